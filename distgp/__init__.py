@@ -1,0 +1,1 @@
+"""Distributed graph pretraining and prompt tuning."""

@@ -1,0 +1,92 @@
+"""Typed settings with helpful errors, and registries of named methods."""
+
+import difflib
+import hashlib
+import importlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from distgp.errors import InputError
+
+T = TypeVar("T")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The nearest known word as a question, or else the list of all of them."""
+    names = sorted(set(known))
+    near = difflib.get_close_matches(word.lower(), names, n=1)
+    return f'Did you mean "{near[0]}"?' if near else f"Choose from: {', '.join(names)}."
+
+
+def digest(*parts: object) -> str:
+    """A stable hash of JSON-like values, for fingerprints and cache keys."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Config(BaseModel):
+    """Immutable settings that refuse unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], place: str) -> Self:
+        """Validate `values`; an error names `place` and the key."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            # A mistyped key also shows up as a missing one, so it is reported first.
+            first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            key = str(first["loc"][0]) if first["loc"] else ""
+            cause = first["msg"].removeprefix("Value error, ").rstrip(".")
+            if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+                message = f'unknown setting "{key}". {suggest(key, cls.model_fields)}'
+            elif first["type"] == "missing":
+                message = f'"{".".join(map(str, first["loc"]))}" is required.'
+            elif key:
+                message = f'"{key}" is {repr(values.get(key))[:80]}: {cause[0].lower()}{cause[1:]}.'
+            else:
+                message = f"{cause}."
+            raise InputError(f"{place}: {message}") from None
+
+
+def deal(
+    options: Mapping[str, Any], configs: Iterable[type[Config]], place: str, also: Iterable[str] = ()
+) -> list[dict]:
+    """Give each option to the first of `configs` that has such a field. `also` names further keys worth suggesting."""
+    fields = [config.model_fields for config in configs]
+    hands: list[dict] = [{} for _ in fields]
+    for key, value in options.items():
+        owner = next((index for index, names in enumerate(fields) if key in names), None)
+        if owner is None:
+            known = [*also, *(name for names in fields for name in names)]
+            raise InputError(f'{place}: unknown setting "{key}". {suggest(key, known)}')
+        hands[owner][key] = value
+    return hands
+
+
+class Registry(Generic[T]):
+    """Classes by name. Built-in ones are given as "module:Class" and imported on first use."""
+
+    def __init__(self, what: str, built_in: dict[str, str]) -> None:
+        self.what = what
+        self._built_in = built_in
+        self.added: dict[str, T] = {}
+
+    def names(self) -> list[str]:
+        return [*self._built_in, *self.added]
+
+    def add(self, name: str, value: T) -> None:
+        if name in self._built_in:
+            raise InputError(f'"{name}" is a built-in {self.what}. Register yours under another name.')
+        self.added[name] = value
+
+    def __getitem__(self, name: str) -> T:
+        if name in self.added:
+            return self.added[name]
+        if name not in self._built_in:
+            raise InputError(f'Unknown {self.what} "{name}". {suggest(name, self.names())}')
+        module, _, attribute = self._built_in[name].partition(":")
+        return getattr(importlib.import_module(module), attribute)

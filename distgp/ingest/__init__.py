@@ -1,0 +1,1 @@
+"""Tables, PyG datasets, text, molecules and generated graphs, on their way into a store."""

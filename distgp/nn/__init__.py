@@ -1,0 +1,1 @@
+"""Encoders and the other neural building blocks."""

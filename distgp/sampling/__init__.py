@@ -1,0 +1,1 @@
+"""Access to a stored graph, and the batches drawn from it."""

@@ -1,0 +1,1 @@
+"""One file per verb: its settings, its checks and its plan. Heavy libraries load only once a verb runs."""

@@ -1,0 +1,1 @@
+"""The Parquet store, the host cache, and outputs that appear whole or not at all."""

@@ -1,0 +1,128 @@
+"""Paths on a local disk or in object storage, behind `pyarrow.fs`."""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import pyarrow as pa
+from pyarrow import fs as arrow_fs
+
+from distgp.errors import InputError
+
+
+@cache
+def _bucket(root: str) -> arrow_fs.FileSystem:
+    try:
+        return arrow_fs.FileSystem.from_uri(root)[0]
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{root}: cannot be opened ({error}).") from None
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute path or a URI such as `s3://bucket/key`. It pickles as its text, and so carries no credentials."""
+
+    uri: str
+
+    @staticmethod
+    def of(path: "str | os.PathLike[str] | Location") -> "Location":
+        if isinstance(path, Location):
+            return path
+        text = os.fspath(path).removeprefix("file://")
+        return Location(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+    def __str__(self) -> str:
+        """The form for messages: relative to the working folder where it lies below it."""
+        return self.uri.removeprefix(os.getcwd() + os.sep)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.uri}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.uri
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.uri.rpartition("/")[0] or "/")
+
+    @property
+    def path(self) -> str:
+        """The path that `fs` understands."""
+        return self.uri if self.is_local else self.uri.partition("://")[2]
+
+    @property
+    def fs(self) -> arrow_fs.FileSystem:
+        return arrow_fs.LocalFileSystem() if self.is_local else _bucket("/".join(self.uri.split("/")[:3]))
+
+    def info(self) -> arrow_fs.FileInfo:
+        return self.fs.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return self.info().type != arrow_fs.FileType.NotFound
+
+    def is_folder(self) -> bool:
+        return self.info().type == arrow_fs.FileType.Directory
+
+    def files(self) -> list[str]:
+        """The relative names of all files below this folder, sorted; none if it does not exist."""
+        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True, recursive=True))
+        return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
+
+    def make_folder(self) -> None:
+        if self.is_local:
+            os.makedirs(self.uri, exist_ok=True)
+
+    def open(self) -> pa.NativeFile:
+        """Open for random-access reading."""
+        return self.fs.open_input_file(self.path)
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[pa.NativeFile]:
+        """A stream whose bytes appear here only if the block ends without an error."""
+        self.parent.make_folder()
+        draft = self.parent / f".{uuid.uuid4().hex}.draft"
+        try:
+            with self.fs.open_output_stream(draft.path, compression=None) as stream:
+                yield stream
+            self.fs.move(draft.path, self.path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                draft.delete()
+            raise
+
+    def write(self, content: bytes) -> None:
+        with self.writer() as stream:
+            stream.write(content)
+
+    def copy_to(self, target: "Location") -> None:
+        with self.open() as source, target.writer() as stream:
+            while block := source.read(1 << 22):
+                stream.write(block)
+
+    def delete(self) -> None:
+        """Remove this file or folder, if it exists."""
+        kind = self.info().type
+        if kind == arrow_fs.FileType.Directory:
+            self.fs.delete_dir(self.path)
+        elif kind != arrow_fs.FileType.NotFound:
+            self.fs.delete_file(self.path)
+
+    def sha256(self) -> str:
+        checksum = hashlib.sha256()
+        with self.open() as stream:
+            while block := stream.read(1 << 22):
+                checksum.update(block)
+        return checksum.hexdigest()

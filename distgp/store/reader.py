@@ -1,0 +1,61 @@
+"""Stream a store's Parquet parts."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distgp.store.location import Location
+from distgp.store.manifest import Manifest, Table, part_file
+
+
+@dataclass
+class Store:
+    location: Location
+    manifest: Manifest
+    _verified: dict[str, Location] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def open(path: str | os.PathLike[str] | Location) -> "Store":
+        location = Location.of(path)
+        return Store(location, Manifest.read(location))
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Part p owns the nodes from `bounds[p]` up to `bounds[p + 1]`."""
+        return np.cumsum([0, *(part.nodes for part in self.manifest.parts)])
+
+    def batches(
+        self, table: Table, columns: Sequence[str], parts: Sequence[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """Row groups of `table` in internal order. Each file's checksum is confirmed before it is first read."""
+        for part in range(len(self.manifest.parts)) if parts is None else parts:
+            name = part_file(table, part)
+            if name not in self._verified:
+                self._verified[name] = self.manifest.verified(self.location, name)
+            with self._verified[name].open() as stream:
+                file = pq.ParquetFile(stream)
+                for group in range(file.num_row_groups):
+                    yield from file.read_row_group(group, columns=list(columns), use_threads=False).to_batches()
+
+    def table(self, table: Table, columns: Sequence[str]) -> pa.Table:
+        """Whole columns in memory. Meant for narrow ones, such as ids and labels."""
+        batches = list(self.batches(table, columns))
+        if batches:
+            return pa.Table.from_batches(batches)
+        with (self.location / part_file(table, 0)).open() as stream:
+            return pq.read_table(stream, columns=list(columns))
+
+
+def matrix(column: pa.FixedSizeListArray) -> np.ndarray:
+    """A list column as a [rows, width] array, without a copy."""
+    return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
+
+
+def list_column(rows: np.ndarray) -> pa.FixedSizeListArray:
+    """A [rows, width] array as a list column."""
+    return pa.FixedSizeListArray.from_arrays(pa.array(np.ascontiguousarray(rows).reshape(-1)), rows.shape[1])

@@ -1,0 +1,1 @@
+"""The training loop, collectives, checkpoints and saved models."""
