@@ -1,0 +1,109 @@
+"""Read ids and numbers out of cells."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Column = pa.Array | pa.ChunkedArray
+
+#: What stands for "no value" among numbers. Among ids and class names these are ordinary words.
+MISSING_WORDS = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "?", "-", "--", ".", "\\n", "<na>", "–", "—"]
+_GAPS = "[ '’\u00a0\u202f]"
+_STYLE = (
+    r"^[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:{0}|{2})[0-9]{{3}})+)(?:{1}[0-9]*)?|{1}[0-9]+)(?:[eE][+-]?[0-9]+)?$"
+)
+#: Numbers written with each decimal mark. "1,234" and "1.234" match both.
+NUMBER = {".": _STYLE.format(",", r"\.", _GAPS), ",": _STYLE.format(r"\.", ",", _GAPS)}
+_POINT, _COMMA = re.compile(NUMBER["."]), re.compile(NUMBER[","])
+
+
+def is_number(cell: str) -> bool:
+    return bool(_POINT.match(cell) or _COMMA.match(cell))
+
+
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
+    """The decimal mark of a file with these cells, if they or its delimiter give it away."""
+    marks, commas = set(), False
+    for cell in cells:
+        if "." in cell or "," in cell:
+            point, comma = bool(_POINT.match(cell)), bool(_COMMA.match(cell))
+            commas |= comma and "," in cell
+            if point != comma:
+                marks.add("." if point else ",")
+    if len(marks) == 1:
+        return marks.pop()
+    return "," if delimiter == ";" and commas and not marks else None
+
+
+def whole(column: Column) -> pa.Array:
+    """One array, with categories spelled out."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type):
+        column = column.cast(pa.string())
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return any(test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+
+
+def as_written(column: Column) -> pa.Array:
+    """int64 if every value is an integer that prints back identically, else string. Blanks stay null.
+
+    Whole floats count as integers, and NaN as blank: that is what pandas makes of an integer column with gaps.
+    """
+    values = whole(column)
+    if pa.types.is_floating(values.type):
+        values = values.cast(pa.float64())
+        values = pc.if_else(pc.is_nan(values), None, values)
+    if pa.types.is_boolean(values.type):
+        return pc.if_else(values, "True", "False")
+    if not is_numeric(values.type):
+        values = values.cast(pa.string())
+    try:
+        integers = values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return values.cast(pa.string())
+    return integers if is_numeric(values.type) or integers.cast(pa.string()).equals(values) else values
+
+
+def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """float64 values with NaN for blanks, and masks of the cells that are no numbers and that are ambiguous.
+
+    The column's own clear cells decide its decimal mark, or else `decimal` does.
+    """
+    nothing = np.zeros(len(values), bool)
+    if not pa.types.is_string(values.type):
+        if not (is_numeric(values.type) or pa.types.is_boolean(values.type) or pa.types.is_null(values.type)):
+            return np.full(len(values), np.nan), values.is_valid().to_numpy(zero_copy_only=False), nothing
+        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nothing, nothing
+    if decimal != ",":
+        try:
+            return values.cast(pa.float64()).to_numpy(zero_copy_only=False), nothing, nothing
+        except pa.ArrowInvalid:
+            pass
+
+    def matching(pattern: str) -> np.ndarray:
+        return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+    text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "−", "-")
+    text = pc.if_else(pc.is_in(text, pa.array(["", *MISSING_WORDS])), None, text)
+    text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
+    point, comma = matching(NUMBER["."]), matching(NUMBER[","])
+    points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
+    mark = ("." if points >= commas else ",") if points or commas else decimal
+    ambiguous = point & matching(",") if mark is None else nothing
+    good = (comma if mark == "," else point) | matching("^[+-]?inf(inity)?$")
+    bad = ~good & text.is_valid().to_numpy(zero_copy_only=False)
+    text = pc.replace_substring_regex(pc.if_else(good, text, None), _GAPS + (r"|\." if mark == "," else "|,"), "")
+    return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False), bad, ambiguous

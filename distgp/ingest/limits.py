@@ -1,0 +1,21 @@
+"""Limits on input, far above real use. Past them, reading stops before much memory is spent."""
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_COLUMNS = 100_000
+MAX_FEATURES = 100_000
+#: Of a label column, and of a categorical feature column.
+MAX_CLASSES = 50_000
+#: Node numbers fit 31 bits, so that an edge is one 64-bit sort key.
+MAX_NODES = 2**31 - 1
+MAX_PARTS = 10_000
+MAX_JSON_BYTES = 1 << 30
+MAX_SMILES_CHARACTERS = 10_000
+
+#: Work is cut into slices of this size whatever the memory and the number of workers, so that neither alters a store.
+SLICE_BYTES = 16 << 20
+SLICE_ROWS = 1 << 20
+
+
+def rows_per_slice(width: int) -> int:
+    """How many rows of `width` float32 values make a slice."""
+    return min(SLICE_ROWS, max(1, SLICE_BYTES // (4 * max(width, 1))))

@@ -1,0 +1,48 @@
+"""The usual names of columns."""
+
+import re
+from collections.abc import Iterable
+
+#: For each role, its names in order of preference, as `plain` spells them.
+USUAL = {
+    role: names.split()
+    for role, names in {
+        "id": "id nodeid node vertexid vertex nid entityid entity",
+        "src": "src source from id1 node1 srcid sourceid fromid fromnodeid sourcenode fromnode srcnode sourcenodeid "
+        "nodeid1 node1id nodea vertex1 head subject start startid origin u",
+        "dst": "dst target to id2 node2 dstid targetid toid tonodeid targetnode tonode dstnode targetnodeid "
+        "nodeid2 node2id nodeb vertex2 tail object end endid destination dest tgt v",
+        "graph": "graph graphid gid graphindex graphidx",
+        "label": "label labels class classlabel y target relation rel predicate rating",
+        "task": "task taskid taskname",
+        "split": "split set subset fold",
+        "kind": "kind nodekind",
+        "weight": "weight weights edgeweight w",
+        "text": "text",
+        "smiles": "smiles canonicalsmiles",
+        "x": "x features feature feat embedding",
+    }.items()
+}
+_KNOWN = {name for names in USUAL.values() for name in names}
+
+
+def plain(name: str) -> str:
+    """A name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def find(role: str, columns: Iterable[str]) -> str | None:
+    """The column that plays `role`. "target" is an edge's end where a source stands beside it, else a label."""
+    spelled = {plain(column): column for column in reversed(list(columns))}
+    if "target" in spelled and role in ("dst", "label"):
+        has_source = any(name in spelled for name in USUAL["src"])
+        is_end = has_source and not any(name in spelled for name in USUAL["dst"] if name != "target")
+        if is_end != (role == "dst"):
+            del spelled["target"]
+    return next((spelled[name] for name in USUAL[role] if name in spelled), None)
+
+
+def count_known(cells: Iterable[str], also: Iterable[str] = ()) -> int:
+    """How many different cells are usual column names, or among `also`. Single letters may well be ids."""
+    names = {plain(cell) for cell in cells if len(cell) < 100}
+    return len({name for name in names & _KNOWN if len(name) > 1} | names & {plain(name) for name in also} - {""})

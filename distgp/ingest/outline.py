@@ -1,0 +1,54 @@
+"""What every kind of input is turned into before it becomes a store: slices in the scratch space, and their outline.
+
+Nodes are numbered from 0 in the input's order. The slices are Arrow tables:
+
+    node slices   `node`, and any of `id`, `kind`, `label_J` and `x_K`, the features from column K on. Several slices
+                  may hold different columns of one node.
+    edge slices   `src`, `dst`, and all or none with `weight`, `x` and `label_J`; `held` marks edges to hold out.
+    GRAPHS        in a collection, one row per graph: `graph`, and maybe `group` and `label_J`.
+    MEMBERSHIP    in a collection, an int32 array with each node's row in GRAPHS.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from distgp.config import Config
+from distgp.store.manifest import FeatureSpace, LabelColumn, Level
+
+GRAPHS, MEMBERSHIP = "staged/graphs", "staged/membership"
+Dtype = Literal["float32", "float16"]
+
+
+class Outline(Config):
+    source: str
+    nodes: int
+    #: Rows of the edge slices.
+    edges: int
+    graphs: int = 0
+    node_slices: list[str]
+    edge_slices: list[str]
+    #: None asks for degree features.
+    node_features: FeatureSpace | None = None
+    edge_features: FeatureSpace | None = None
+    labels: dict[Level, list[LabelColumn]] = Field(default_factory=dict)
+    directed: bool = False
+    weighted: bool = False
+    grouped: bool = False
+    generated: bool = False
+    kinds: tuple[str, str] | None = None
+    notes: list[str] = Field(default_factory=list)
+
+    def label_names(self, level: Level) -> list[str]:
+        return [f"label_{index}" for index in range(len(self.labels.get(level, [])))]
+
+
+class Shape(Config):
+    """The user's wishes for the store, whatever the input."""
+
+    parts: int | None = None
+    partitioner: Literal["stream", "metis"] = "stream"
+    dtype: Dtype = "float32"
+    #: The fraction of edges to hold out.
+    hold_out: float = 0.0
+    seed: int = 0

@@ -1,0 +1,114 @@
+"""Assign nodes to parts, so that parts have equally many nodes and edges and few edges run between them."""
+
+import tempfile
+from collections.abc import Iterable
+
+import numba
+import numpy as np
+
+from distgp.errors import InputError
+
+Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
+
+#: Neighbours that the streaming partitioner remembers of each node.
+SAMPLE = 16
+PASSES = 6
+#: How far a part may grow past its share.
+SLACK = 1.03
+METIS_BYTES_PER_EDGE = 200
+
+
+@numba.njit(cache=True)
+def _remember(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, sample: np.ndarray) -> None:
+    """Reservoir sampling of each node's neighbours, with a hash for the random number."""
+    for index in range(len(ends)):
+        node, other = ends[index], others[index]
+        slot = seen[node]
+        seen[node] += 1
+        if slot >= SAMPLE:
+            mixed = (np.uint64(node) * np.uint64(0x9E3779B1) + np.uint64(slot)) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+            slot = np.int64(((mixed >> np.uint64(32)) * np.uint64(slot + 1)) >> np.uint64(32))
+        if slot < SAMPLE:
+            sample[node, slot] = other
+
+
+@numba.njit(cache=True)
+def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.ndarray, parts: int) -> np.ndarray:
+    """Restreaming linear deterministic greedy (Nishimura and Ugander, KDD 2013), under two constraints.
+
+    A node goes to the part with the largest (its neighbours there) × (1 − the part's fullness). Fullness is the mean
+    of the shares of nodes and of edges that the part has taken, and a part that is full in either takes no more.
+    """
+    part = np.full(len(order), -1, np.int32)
+    node_room, edge_room = np.ceil(SLACK * len(order) / parts), SLACK * max(load.sum(), 1) / parts
+    votes = np.zeros(parts)
+    for _ in range(PASSES):
+        nodes, edges = np.zeros(parts), np.zeros(parts)
+        for node in order:
+            votes[:] = 0
+            for slot in range(min(seen[node], SAMPLE)):
+                other = sample[node, slot]
+                if other != node and part[other] >= 0:
+                    votes[part[other]] += 1
+            best, best_score = 0, -np.inf
+            for candidate in range(parts):
+                by_nodes, by_edges = (nodes[candidate] + 1) / node_room, (edges[candidate] + load[node]) / edge_room
+                if by_nodes > 1:
+                    continue
+                score = (votes[candidate] + 0.01) * (1.001 - (by_nodes + by_edges) / 2) if by_edges <= 1 else -by_edges
+                if score > best_score:
+                    best, best_score = candidate, score
+            part[node] = best
+            nodes[best] += 1
+            edges[best] += load[node]
+    return part
+
+
+def stream_partition(pairs: Pairs, nodes: int, parts: int, directed: bool) -> np.ndarray:
+    """Each node's part, from one pass over the edges. The neighbour samples lie in a file, not in memory."""
+    seen, incoming = np.zeros(nodes, np.int64), np.zeros(nodes if directed else 0, np.int64)
+    with tempfile.TemporaryFile() as file:
+        sample = np.asarray(np.memmap(file, np.int32, "w+", shape=(nodes, SAMPLE)))
+        for src, dst in pairs:
+            _remember(dst, src, seen, sample)
+            _remember(src, dst, seen, sample)
+            if directed:
+                np.add.at(incoming, dst, 1)
+        load = incoming if directed else seen
+        # Heavy nodes come first, while there is room for them; the light ones then even out the counts.
+        return _assign(np.argsort(-load, kind="stable"), seen, sample, load, parts)
+
+
+def metis_partition(pairs: Pairs, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
+    """Each node's part by METIS (Karypis and Kumar, 1998), which holds the whole graph."""
+    if (needed := METIS_BYTES_PER_EDGE * (edges + nodes)) > memory:
+        raise InputError(
+            f"METIS holds the whole graph, which needs about {needed / 1e9:.2f} GB, more than --memory. "
+            "Raise --memory, or use --partitioner stream."
+        )
+    import scipy.sparse
+    import torch
+
+    try:
+        import torch_sparse  # noqa: F401  (registers torch.ops.torch_sparse)
+    except ImportError:
+        raise InputError(
+            "METIS comes with torch-sparse, which is not installed. `distgp doctor` prints the line that installs it; "
+            "or use --partitioner stream."
+        ) from None
+    src, dst = (np.concatenate(ends) for ends in zip((np.zeros(0, np.int32),) * 2, *pairs, strict=True))
+    links = src != dst
+    matrix = scipy.sparse.csr_array((np.ones(links.sum(), bool), (src[links], dst[links])), shape=(nodes, nodes))
+    matrix = matrix + matrix.T
+    if matrix.nnz == 0:
+        return (np.arange(nodes) * parts // nodes).astype(np.int32)
+    degrees = np.diff(matrix.indptr)
+    # METIS balances one weight, so a node counts once for itself and once for a mean node's worth of edges.
+    weights = np.rint(10 * (1 + degrees / degrees.mean()))
+    pointers, columns, weights = (
+        torch.from_numpy(a.astype(np.int64)) for a in (matrix.indptr, matrix.indices, weights)
+    )
+    return (
+        torch.ops.torch_sparse.partition2(pointers, columns, None, weights, parts, parts <= 8).numpy().astype(np.int32)
+    )

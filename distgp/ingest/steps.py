@@ -1,0 +1,116 @@
+"""Sharding as steps that workers run. A step's files and result are kept, so that a killed run goes on."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar, get_type_hints
+
+import numpy as np
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from distgp.console import progress
+from distgp.store.location import Location
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Call:
+    key: str
+    step: Callable[..., Any]
+    arguments: tuple
+
+
+@cache
+def _result_type(step: Callable[..., Any]) -> TypeAdapter:
+    return TypeAdapter(get_type_hints(step)["return"])
+
+
+class Worker:
+    """Runs steps, and gives them the scratch space that all workers share."""
+
+    def __init__(self, scratch: Location, memory: int) -> None:
+        self.scratch, self.memory = scratch, memory
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def run(self, call: Call) -> Any:
+        done, result_type = self.scratch / "done" / f"{call.key}.json", _result_type(call.step)
+        if done.exists():
+            return result_type.validate_json(done.read())
+        result = call.step(self, *call.arguments)
+        done.write(result_type.dump_json(result))
+        pa.default_memory_pool().release_unused()
+        return result
+
+    def put(self, name: str, table: pa.Table) -> str:
+        self.put_batches(name, table.schema, table.to_batches())
+        return name
+
+    def put_batches(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        with (self.scratch / name).writer() as stream, pa.ipc.new_file(stream, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+
+    def get(self, name: str, batch: int | None = None) -> pa.Table:
+        """A table, or one batch of it. On a local disk, only the columns that are used are read."""
+        file = self.scratch / name
+        with pa.memory_map(file.path) if file.is_local else file.open() as stream:
+            reader = pa.ipc.open_file(stream)
+            return reader.read_all() if batch is None else pa.table(reader.get_batch(batch))
+
+    def put_array(self, name: str, array: np.ndarray) -> None:
+        with (self.scratch / name).writer() as stream:
+            stream.write(np.ascontiguousarray(array).data.cast("B"))
+
+    def array(self, name: str, dtype: type) -> np.ndarray:
+        """An array with one entry per node, mapped from disk."""
+        if name not in self._arrays:
+            file = self.scratch / name
+            if file.is_local:
+                self._arrays[name] = np.memmap(file.path, dtype, "r")
+            else:
+                with tempfile.TemporaryFile() as copy, file.open() as stream:
+                    shutil.copyfileobj(stream, copy, 1 << 24)
+                    copy.flush()
+                    self._arrays[name] = np.memmap(copy, dtype, "r")
+        return np.asarray(self._arrays[name])
+
+
+class Steps:
+    """The driver's side. A step is a function of a `Worker` and more, whose result is small and JSON-like."""
+
+    def __init__(self, local: Worker, spread: Callable[[list[Call]], Iterable[Any]] | None = None) -> None:
+        """`spread` runs calls on the workers, and yields their results in order. Without it, `local` runs them."""
+        self.local = local
+        self._spread = spread
+        self._count = 0
+
+    def _key(self, step: Callable[..., Any]) -> str:
+        self._count += 1
+        return f"{self._count}-{step.__name__}"
+
+    def map(self, title: str, step: Callable[..., R], items: Sequence[Any], *shared: Any) -> list[R]:
+        """`step(worker, item, *shared)` for each item."""
+        key = self._key(step)
+        calls = [Call(f"{key}-{index}", step, (item, *shared)) for index, item in enumerate(items)]
+        if self._spread is None:
+            return [self.local.run(call) for call in calls]
+        results = []
+        # A few slices pass in no time, and a bar would only bury what shard has to say.
+        with progress(title, len(calls) if len(calls) > 3 else 1) as update:
+            for result in self._spread(calls):
+                results.append(result)
+                update(len(results) if len(calls) > 3 else len(results) // len(calls))
+        return results
+
+    def one(self, step: Callable[..., R], *arguments: Any) -> R:
+        """`step(worker, *arguments)` on one worker."""
+        call = Call(self._key(step), step, arguments)
+        return self.local.run(call) if self._spread is None else list(self._spread([call])).pop()
+
+    def here(self, step: Callable[..., R], *arguments: Any) -> R:
+        """`step(worker, *arguments)` in this process, for input that only this process has."""
+        return self.local.run(Call(self._key(step), step, arguments))
