@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -70,23 +70,39 @@ def deal(
 class Registry(Generic[T]):
     """Classes by name. Built-in ones are given as "module:Class" and imported on first use."""
 
+    #: Users' own classes, by what they are and by name. A job takes these along to its workers.
+    ADDED: ClassVar[dict[tuple[str, str], Any]] = {}
+
     def __init__(self, what: str, built_in: dict[str, str]) -> None:
         self.what = what
         self._built_in = built_in
-        self.added: dict[str, T] = {}
 
     def names(self) -> list[str]:
-        return [*self._built_in, *self.added]
+        return [*self._built_in, *(name for what, name in self.ADDED if what == self.what)]
 
     def add(self, name: str, value: T) -> None:
         if name in self._built_in:
             raise InputError(f'"{name}" is a built-in {self.what}. Register yours under another name.')
-        self.added[name] = value
+        self.ADDED[self.what, name] = value
 
     def __getitem__(self, name: str) -> T:
-        if name in self.added:
-            return self.added[name]
+        if (self.what, name) in self.ADDED:
+            return self.ADDED[self.what, name]
         if name not in self._built_in:
             raise InputError(f'Unknown {self.what} "{name}". {suggest(name, self.names())}')
         module, _, attribute = self._built_in[name].partition(":")
         return getattr(importlib.import_module(module), attribute)
+
+
+class MethodDefaults:
+    """A method's measured defaults, and named sets of settings that replace them, such as its paper's."""
+
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    @classmethod
+    def preset(cls, name: str | None, place: str) -> Mapping[str, Any]:
+        if name is not None and name not in cls.PRESETS:
+            known = suggest(name, cls.PRESETS) if cls.PRESETS else "It has none."
+            raise InputError(f'{place}: this method has no preset "{name}". {known}')
+        return {} if name is None else cls.PRESETS[name]

@@ -65,3 +65,11 @@ class StageSettings(VerbSettings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU where there is one.")
     seed: int = Field(0, ge=0, lt=2**63, description="Decides every random choice.")
     overwrite: bool = Field(False, description="Replace an existing output.")
+
+
+class GraphSettings(StageSettings):
+    """For the stages that compute on a store."""
+
+    placement: Literal["auto", "local", "sharded"] = Field(
+        "auto", description="local: every host maps the whole store. sharded: actors hold its parts. auto goes by size."
+    )

@@ -17,6 +17,10 @@ RelativeName = Annotated[str, Field(pattern=r"^[\w-][\w.-]*(/[\w-][\w.-]*)*$")]
 Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
+class NewerFormat(InputError):
+    """Saved by a later release of distgp."""
+
+
 class Checksum(Config):
     bytes: int
     sha256: str
@@ -74,7 +78,7 @@ class Document(Config):
         if not isinstance(version, int) or version < 1:
             raise InputError(f"{file}: damaged, it has no format version.")
         if version > cls.VERSION:
-            raise InputError(
+            raise NewerFormat(
                 f"{file}: format version {version} is newer than this distgp reads ({cls.VERSION}). Upgrade distgp."
             )
         return cls.parse(content, str(file))

@@ -108,6 +108,13 @@ class Manifest(Document):
         """0 unless the store is a collection."""
         return sum(part.graphs for part in self.parts)
 
+    @property
+    def decoded_bytes(self) -> int:
+        """The size of the topology and the features in memory."""
+        value = 2 if self.dtype == "float16" else 4
+        per_edge = 4 + 4 * self.weighted + value * (self.edge_features.width if self.edge_features else 0)
+        return self.nodes * (16 + value * self.node_features.width) + self.edges * per_edge
+
     def sealed(self) -> "Manifest":
         """This manifest with its fingerprint set."""
         content = self.model_dump(mode="json", exclude={"fingerprint", "source", "notes", "generated", "partitioner"})

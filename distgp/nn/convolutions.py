@@ -1,0 +1,167 @@
+"""Layers whose edge coefficients do not depend on the features: GCN, GraphSAGE and GIN."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from distgp.nn.config import EncoderConfig
+from distgp.nn.sparse import aggregate, row_sum
+from distgp.sampling.batches import Block
+
+
+class Layer(nn.Module, ABC):
+    """One round of message passing. Subclasses take `(width_in, width_out, edge_width, config)`.
+
+    It comes in two halves, so that inference can compute each node's `message` once for the whole graph.
+    """
+
+    def message(self, x: Tensor) -> Tensor:
+        """The row-wise part: what a node sends."""
+        return x
+
+    @abstractmethod
+    def combine(self, own: Tensor, messages: Tensor, block: Block) -> Tensor:
+        """The targets' outputs, from their own inputs and the table of messages that `block` indexes."""
+
+    def forward(self, x: Tensor, block: Block) -> Tensor:
+        block, x = block.compacted(x)
+        return self.combine(block.own_rows(x), self.message(x), block)
+
+
+def is_loop(block: Block) -> Tensor:
+    """[edges] whether an edge joins a node to itself."""
+    around = block.surroundings
+    if around is None:
+        return block.pattern.col == block.pattern.row
+    return around.source_nodes == around.target_nodes.index_select(0, block.pattern.row)
+
+
+def sum_weights(block: Block) -> Tensor | None:
+    """Edge weights under which a sum over the sampled edges estimates the sum over all."""
+    if block.surroundings is None or block.surroundings.scale is None:
+        return block.weight
+    scale = block.surroundings.scale.index_select(0, block.pattern.row)
+    return scale if block.weight is None else scale * block.weight
+
+
+def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """The entries of D^-½ Â D^-½ for the edges and for the diagonal. Â has a loop of weight 1 wherever A has none."""
+    if "gcn" in block.memo:
+        return block.memo["gcn"]
+    pattern, around, looped = block.pattern, block.surroundings, is_loop(block)
+    given = sum_weights(block)
+    weight = torch.ones_like(looped, dtype=dtype) if given is None else given
+    if around is None:
+        diagonal = row_sum(weight * looped, pattern) + (row_sum(looped.to(dtype), pattern) == 0)
+        target = _inverse_root(row_sum(weight * ~looped, pattern) + diagonal)
+        source = target.index_select(0, pattern.col)
+    else:
+        # Many edges over few nodes, as in inference: work per node first.
+        per_node = len(around.strength) < len(pattern.col)
+
+        def normaliser(nodes: Tensor | slice) -> Tensor:
+            strength, loop = around.strength[nodes], around.loop[nodes]
+            return _inverse_root((strength - loop.clamp(min=0)) * around.kept + loop.abs())
+
+        diagonal, target = around.loop[around.target_nodes].abs(), normaliser(around.target_nodes)
+        sources = around.source_nodes
+        source = normaliser(slice(None)).index_select(0, sources) if per_node else normaliser(sources)
+    result = weight * ~looped * source * target.index_select(0, pattern.row), diagonal * target * target
+    if not weight.requires_grad:
+        block.memo["gcn"] = result
+    return result
+
+
+def _inverse_root(degree: Tensor) -> Tensor:
+    return degree.clamp(min=1e-12).rsqrt() * (degree > 0)
+
+
+class Convolution(Layer):
+    """finish(W · mix(x)), where `mix` is a weighted sum of rows. W may therefore come first, where that is cheaper.
+
+    With edge features, or under `relu_messages`, a neighbour sends ReLU(x_j + E e_ij) instead, as in GINE.
+    """
+
+    def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width_in, width_out, bias=False)
+        self.bias = nn.Parameter(torch.zeros(width_out))
+        self.edge = nn.Linear(edge_width, width_in, bias=False) if edge_width else None
+        self.rectified = config.relu_messages or edge_width > 0
+        self.narrows = width_out < width_in and not self.rectified
+
+    @abstractmethod
+    def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+        """The [edges] weights of the mix (None for ones), and the [targets] weights of own rows (None for zeros)."""
+
+    def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
+        """The rest of the layer. The targets' inputs are `block.own_rows(x)`, or `x` itself without a block."""
+        return mixed + self.bias
+
+    def mix(self, table: Tensor, block: Block) -> Tensor:
+        weight, diagonal = self.coefficients(block, self.bias.dtype)
+        if self.edge is not None and block.attr is not None:
+            sent = (table.index_select(0, block.pattern.col) + self.edge(block.attr)).relu()
+            mixed = row_sum(sent if weight is None else sent * weight[:, None], block.pattern)
+        elif self.rectified:
+            used, rows = block.compacted(table)
+            mixed = aggregate(rows.relu(), weight, used.pattern)
+        else:
+            mixed = aggregate(table, weight, block.pattern)
+        return mixed if diagonal is None else torch.addcmul(mixed, diagonal[:, None], block.own_rows(table))
+
+    def message(self, x: Tensor) -> Tensor:
+        return self.linear(x) if self.narrows else x
+
+    def combine(self, own: Tensor, messages: Tensor, block: Block) -> Tensor:
+        mixed = self.mix(messages, block)
+        return self.finish(mixed if self.narrows else self.linear(mixed), own, None)
+
+    def forward(self, x: Tensor, block: Block) -> Tensor:
+        if block.surroundings is None:  # as many targets as sources, so let the narrower side travel
+            return self.combine(x, self.message(x), block)
+        return self.finish(self.linear(self.mix(x, block)), x, block)
+
+
+class Gcn(Convolution):
+    """D^-½ Â D^-½ X W + b (Kipf and Welling, ICLR 2017)."""
+
+    def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
+        super().__init__(width_in, width_out, edge_width, config)
+        nn.init.xavier_uniform_(self.linear.weight)
+
+    def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return gcn_weights(block, dtype)
+
+
+class Sage(Convolution):
+    """W₁ x_i + W₂ mean_j x_j + b (Hamilton, Ying and Leskovec, NeurIPS 2017). Edge weights make it a weighted mean."""
+
+    def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
+        super().__init__(width_in, width_out, edge_width, config)
+        self.root = nn.Linear(width_in, width_out, bias=False)
+
+    def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor, None]:
+        pattern = block.pattern
+        if block.weight is None:
+            return pattern.ptr.diff().to(dtype).reciprocal().index_select(0, pattern.row), None
+        total = row_sum(block.weight, pattern)
+        return block.weight / torch.where(total > 0, total, 1).index_select(0, pattern.row), None
+
+    def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
+        return mixed + nn.functional.linear(block.own_rows(x) if block else x, self.root.weight, self.bias)
+
+
+class Gin(Convolution):
+    """MLP(x_i + Σ_j x_j), with one hidden layer (Xu et al., ICLR 2019)."""
+
+    def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
+        super().__init__(width_in, width_out, edge_width, config)
+        self.output = nn.Linear(width_out, width_out)
+
+    def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor]:
+        return sum_weights(block), torch.ones(1, dtype=dtype, device=block.pattern.col.device)
+
+    def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
+        return self.output((mixed + self.bias).relu())

@@ -1,0 +1,72 @@
+"""The graph encoder: a stack of layers that takes both batch types."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from distgp.config import Registry
+from distgp.nn.config import EncoderConfig
+from distgp.nn.convolutions import Layer
+from distgp.nn.norm import BatchNorm
+from distgp.sampling.batches import Block, GraphBatch, Pattern, TreeBatch
+
+ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
+    "encoder",
+    {
+        "gcn": "distgp.nn.convolutions:Gcn",
+        "sage": "distgp.nn.convolutions:Sage",
+        "gin": "distgp.nn.convolutions:Gin",
+        "gat": "distgp.nn.attention:Gat",
+        "transformer": "distgp.nn.attention:Transformer",
+    },
+)
+_NORMS: dict[str, Callable[[int], nn.Module]] = {"none": nn.Identity, "batch": BatchNorm, "layer": nn.LayerNorm}
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "prelu": nn.PReLU, "elu": nn.ELU}
+
+
+class Encoder(nn.Module):
+    """Layer, norm, activation and dropout, repeated. A store's edge features are used if `edge_width` is set."""
+
+    def __init__(self, config: EncoderConfig, width_in: int, edge_width: int = 0) -> None:
+        super().__init__()
+        self.config, self.width_in, self.edge_width = config, width_in, edge_width
+        #: The width of an embedding.
+        self.width = config.hidden * (config.layers if config.concat else 1)
+        layer, widths = ENCODERS[config.encoder], [width_in] + [config.hidden] * (config.layers - 1)
+        self.layers = nn.ModuleList(layer(width, config.hidden, edge_width, config) for width in widths)
+        self.norms = nn.ModuleList(_NORMS[config.norm](config.hidden) for _ in widths)
+        self.activations = nn.ModuleList(_ACTIVATIONS[config.activation]() for _ in widths[not config.activate_last :])
+
+    def finish(self, depth: int, h: Tensor, sample: Tensor | None = None) -> Tensor:
+        """All that follows layer `depth`; row-wise, outside training."""
+        norm = self.norms[depth]
+        h = norm(h, sample) if isinstance(norm, BatchNorm) else norm(h)
+        if depth < len(self.activations):
+            h = self.activations[depth](h)
+        if depth + 1 < len(self.layers) and self.config.dropout:
+            h = nn.functional.dropout(h, self.config.dropout, self.training)
+        return h
+
+    def forward(self, batch: TreeBatch | GraphBatch) -> Tensor:
+        """[roots, width] for trees, [nodes, width] for graphs."""
+        # Trees share rows in a way that depends on the batch. Their roots do not, so batch statistics use those.
+        roots = batch.roots if isinstance(batch, TreeBatch) else None
+        blocks = batch.blocks if isinstance(batch, TreeBatch) else [batch.block] * len(self.layers)
+        h, outputs = batch.x, []
+        for depth, (layer, block) in enumerate(zip(self.layers, blocks, strict=True)):
+            h = self.finish(depth, layer(h, block), roots)
+            if self.config.concat or depth + 1 == len(blocks):
+                outputs.append(h if roots is None else h.index_select(0, roots))
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def on_edges(
+        self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
+    ) -> Tensor:
+        """Embed a graph given as PyG gives it."""
+        if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= len(x)):
+            raise IndexError(f"edge_index must hold row numbers of x, which has {len(x)} rows")
+        pattern, order = Pattern.from_edges(edge_index[0].long(), edge_index[1].long(), len(x), len(x))
+        weight, attr = (None if values is None else values.index_select(0, order) for values in (edge_weight, edge_attr))
+        nodes = torch.arange(len(x), device=x.device)
+        return self(GraphBatch(x, Block(pattern, weight, attr), nodes.new_tensor([0, len(x)]), nodes))

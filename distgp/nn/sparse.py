@@ -1,0 +1,101 @@
+"""Sparse products without a row per edge in memory. Each is the other's gradient, so both differentiate twice."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from distgp.sampling.backends import kernels
+from distgp.sampling.batches import Pattern
+
+#: From about this size a table is out of the processor's caches, and the prefetching kernel wins.
+LARGE_TABLE_BYTES = 16 << 20
+
+
+def _sum_rows(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+    half = table.dtype == torch.float16
+    if not len(pattern.col):
+        return table.new_zeros(pattern.targets, table.shape[1], dtype=torch.float32 if half else None)
+    table = table.detach().contiguous()
+    worth_it = half or (table.dtype == torch.float32 and table.nbytes > LARGE_TABLE_BYTES and torch.get_num_threads() == 1)
+    if worth_it and (compiled := kernels(table)):
+        out = torch.empty(pattern.targets, table.shape[1])
+        factors = torch.ones(len(pattern.col)) if weight is None else weight.detach().float()
+        arrays = (table.view(torch.int16) if half else table, pattern.ptr, pattern.col, factors, out)
+        compiled.sum_rows(*(array.contiguous().numpy() for array in arrays))
+        return out
+    col = pattern.col
+    if half:  # sums in half precision would overflow
+        table, col = table.index_select(0, col).float(), torch.arange(len(col), device=col.device)
+    weight = None if weight is None else weight.detach().to(table.dtype)
+    return embedding_bag(col, table, pattern.ptr, mode="sum", per_sample_weights=weight, include_last_offset=True)
+
+
+class _Aggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weight)
+        return _sum_rows(table, weight, pattern)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        table, weight = ctx.saved_tensors
+        return (
+            _scatter(grad, weight, ctx.pattern) if ctx.needs_input_grad[0] else None,
+            edge_dot(grad, table, ctx.pattern) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+class _EdgeDot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, targets: Tensor, table: Tensor, pattern: Pattern) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(targets, table)
+        if table.dtype != targets.dtype or not len(pattern.col):
+            return (targets.index_select(0, pattern.row) * table.index_select(0, pattern.col)).sum(1)
+        return torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            targets.contiguous(), table.contiguous(), pattern.col, pattern.ptr, pattern.row, 0
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        targets, table = ctx.saved_tensors
+        return (
+            aggregate(table, grad, ctx.pattern) if ctx.needs_input_grad[0] else None,
+            _scatter(targets, grad, ctx.pattern) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+def _scatter(rows: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+    transposed, order = pattern.transposed
+    return aggregate(rows, None if weight is None else weight.index_select(0, order), transposed)
+
+
+def _full(values: Tensor) -> Tensor:
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
+def aggregate(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+    """[targets, width]: for each target, the sum over its edges of weight · table[source]."""
+    return _Aggregate.apply(_full(table), weight, pattern)
+
+
+def edge_dot(targets: Tensor, table: Tensor, pattern: Pattern) -> Tensor:
+    """[edges]: for each edge, targets[target] · table[source]."""
+    return _EdgeDot.apply(_full(targets), _full(table), pattern)
+
+
+def row_sum(values: Tensor, pattern: Pattern) -> Tensor:
+    """Sum per-edge values over each target's edges."""
+    return values.new_zeros(pattern.targets, *values.shape[1:]).index_add(0, pattern.row, values)
+
+
+def pool(rows: Tensor, ptr: Tensor, how: str = "sum") -> Tensor:
+    """The "sum" or "mean" of each run of rows `ptr[g]:ptr[g + 1]`."""
+    runs = Pattern(ptr, torch.arange(len(rows), device=rows.device), len(rows))
+    total = row_sum(_full(rows), runs)
+    return total / ptr.diff().clamp(min=1)[:, None] if how == "mean" else total

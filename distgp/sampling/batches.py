@@ -1,0 +1,164 @@
+"""The two batch types, and the blocks of edges that an encoder's layers see in both."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from distgp.sampling.segments import to_rows
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """A sparse [targets, sources] matrix without values, in CSR form."""
+
+    ptr: Tensor
+    col: Tensor
+    sources: int
+
+    @property
+    def targets(self) -> int:
+        return len(self.ptr) - 1
+
+    @cached_property
+    def row(self) -> Tensor:
+        return to_rows(self.ptr, len(self.col))
+
+    @cached_property
+    def transposed(self) -> tuple["Pattern", Tensor]:
+        """The transposed pattern, and where each of its edges stands in this one."""
+        return Pattern.from_edges(self.row, self.col, self.targets, self.sources)
+
+    @staticmethod
+    def from_edges(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple["Pattern", Tensor]:
+        """The pattern of an edge list in any order, and the order into which it was sorted."""
+        ordered, order = dst.sort(stable=True)
+        ptr = torch.searchsorted(ordered, torch.arange(targets + 1, device=dst.device))
+        return Pattern(ptr, src.index_select(0, order), sources), order
+
+
+@dataclass(frozen=True, eq=False)
+class Surroundings:
+    """What a block that holds only some of a graph's edges must know about the rest."""
+
+    #: [targets] true over sampled degree, which makes a sampled sum unbiased.
+    scale: Tensor | None
+    #: The nodes of the targets, and of each edge's source.
+    target_nodes: Tensor
+    source_nodes: Tensor
+    #: `Topology.strength` and `Topology.loop`, which those nodes index.
+    strength: Tensor
+    loop: Tensor
+    #: The share of the graph's edges that an augmentation has left.
+    kept: float = 1.0
+
+    def gathered(self) -> "Surroundings":
+        """The same without the arrays of the whole graph."""
+        nodes, index = torch.cat([self.target_nodes, self.source_nodes]).unique(return_inverse=True)
+        targets = len(self.target_nodes)
+        return Surroundings(self.scale, index[:targets], index[targets:], self.strength[nodes], self.loop[nodes], self.kept)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The edges along which one layer sends messages from a table of source rows to its targets."""
+
+    pattern: Pattern
+    #: [edges]; an edge of weight 0 counts as absent. Gradients flow to these.
+    weight: Tensor | None = None
+    #: [edges, width] edge features.
+    attr: Tensor | None = None
+    #: [targets] each target's own row in the table; None where the targets are its first rows.
+    own: Tensor | None = None
+    #: None where the block is a whole graph.
+    surroundings: Surroundings | None = None
+    #: What layers have worked out from this block, such as normalised weights.
+    memo: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def own_rows(self, table: Tensor) -> Tensor:
+        rows = table[: self.pattern.targets] if self.own is None else table.index_select(0, self.own)
+        return rows.float() if rows.dtype == torch.float16 else rows
+
+    def compacted(self, table: Tensor) -> tuple["Block", Tensor]:
+        """This block over a copy of just the rows that it uses."""
+        if self.own is None:
+            return self, table
+        rows, index = torch.cat([self.own, self.pattern.col]).unique(return_inverse=True)
+        pattern = Pattern(self.pattern.ptr, index[len(self.own) :], len(rows))
+        block = dataclasses.replace(self, pattern=pattern, own=index[: len(self.own)])
+        used = table.index_select(0, rows)
+        return block, used.float() if used.dtype == torch.float16 else used
+
+
+@dataclass(frozen=True, eq=False)
+class TreeBatch:
+    """Computation trees. Each block's targets are the rows that the next one needs, and the last's are the roots."""
+
+    #: The first block's table. Unless the batch is compact it is the whole feature array: do not transform it.
+    x: Tensor
+    blocks: Sequence[Block]
+    #: For each requested root, its row among the last block's targets.
+    roots: Tensor
+    #: In a compact batch, the node of each row of `x`.
+    nodes: Tensor | None = None
+
+    def with_features(self, x: Tensor) -> "TreeBatch":
+        return dataclasses.replace(self, x=x)
+
+
+@dataclass(frozen=True, eq=False)
+class GraphBatch:
+    """Disjoint graphs: induced subgraphs, or whole small ones. Graph g has the rows from `ptr[g]` up to `ptr[g + 1]`."""
+
+    x: Tensor
+    block: Block
+    ptr: Tensor
+    #: The stored node behind each row.
+    nodes: Tensor
+    #: For ego subgraphs, [graphs, 1 or 2] rows of the node or pair at the centre.
+    roots: Tensor | None = None
+
+    @property
+    def graphs(self) -> int:
+        return len(self.ptr) - 1
+
+    @cached_property
+    def graph(self) -> Tensor:
+        """The graph of each row."""
+        return to_rows(self.ptr, len(self.x))
+
+    def with_features(self, x: Tensor) -> "GraphBatch":
+        return dataclasses.replace(self, x=x)
+
+    def with_weights(self, factor: Tensor) -> "GraphBatch":
+        """Each edge's weight multiplied by `factor`, given in the order of `block.pattern`."""
+        weight = factor if self.block.weight is None else factor * self.block.weight
+        return dataclasses.replace(self, block=dataclasses.replace(self.block, weight=weight))
+
+
+def moved(value: T, device: torch.device) -> T:
+    """`value` with every tensor in it on `device`, through dataclasses, tuples, lists and dicts.
+
+    Copies to a GPU go through pinned memory, so that they overlap the work already queued there.
+    """
+    anything: Any = value
+    if isinstance(value, Tensor):
+        pinned = value.pin_memory() if device.type == "cuda" and value.is_cpu else value
+        anything = pinned.to(device, non_blocking=device.type == "cuda")
+    elif dataclasses.is_dataclass(anything):
+        if isinstance(value, Surroundings) and value.strength.device.type != device.type:
+            anything = value.gathered()
+        fields = (field.name for field in dataclasses.fields(anything) if field.init)
+        anything = dataclasses.replace(anything, **{name: moved(getattr(anything, name), device) for name in fields})
+    elif isinstance(value, dict):
+        anything = {name: moved(item, device) for name, item in value.items()}
+    elif isinstance(value, list | tuple):
+        items = [moved(item, device) for item in value]
+        anything = anything._make(items) if hasattr(value, "_make") else type(anything)(items)
+    return anything

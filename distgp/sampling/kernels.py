@@ -1,0 +1,144 @@
+"""Numba kernels for the loops that profiles show torch to be slow at on a CPU. They trust their indices.
+
+Each has a torch twin, which serves GPUs and machines without Numba, and which the tests hold it against.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+from distgp.sampling import keys
+
+STEP, FIRST, SECOND = (np.uint64(value % 2**64) for value in (keys.STEP, keys.FIRST, keys.SECOND))
+kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), int32(0), int32(2), int32(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), build
+
+
+@intrinsic
+def _from_half(_: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.int16), build
+
+
+def _widen(value: Any) -> Any:
+    """A table's entry as float32. Numba has no float16, so such tables come as their int16 bits."""
+
+
+@overload(_widen, inline="always")
+def _widen_for(value: Any) -> Any:
+    return (lambda value: _from_half(value)) if value == types.int16 else (lambda value: value)
+
+
+@kernel
+def _mix(state: np.uint64, index: int) -> np.uint64:
+    x = np.uint64(index + 1) * STEP + state
+    x = (x ^ (x >> np.uint64(30))) * FIRST
+    x = (x ^ (x >> np.uint64(27))) * SECOND
+    return x ^ (x >> np.uint64(31))
+
+
+@kernel
+def pick_edges(starts: np.ndarray, degrees: np.ndarray, nodes: np.ndarray, ptr: np.ndarray, key: int) -> np.ndarray:
+    """Floyd's sampling without replacement; the twin of `backends.pick_with_torch`."""
+    edges = np.empty(ptr[-1], np.int64)
+    for row in range(len(nodes)):
+        first, count, start, degree = ptr[row], ptr[row + 1] - ptr[row], starts[row], degrees[row]
+        state = _mix(np.uint64(key), nodes[row])
+        for slot in range(count):
+            last = degree - count + slot
+            edge = start + last
+            if count < degree:
+                drawn = start + np.int64((_mix(state, slot) & np.uint64(2**63 - 1)) % np.uint64(last + 1))
+                taken = False
+                for earlier in range(first, first + slot):
+                    taken |= edges[earlier] == drawn
+                edge = edge if taken else drawn
+            edges[first + slot] = edge
+    return edges
+
+
+@kernel
+def _grown(array: np.ndarray, needed: int) -> np.ndarray:
+    larger = np.empty(2 * needed, array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+@kernel
+def _scan(col: np.ndarray, start: int, stop: int, member: np.ndarray, edges: np.ndarray, found: int) -> int:
+    for edge in range(start, stop):
+        edges[np.uint64(found)] = edge
+        found += member[np.uint64(col[np.uint64(edge)])]
+    return found
+
+
+@kernel
+def _search(col: np.ndarray, start: int, stop: int, wanted: np.ndarray, edges: np.ndarray, found: int) -> int:
+    for node in wanted:
+        start += np.searchsorted(col[start:stop], node)
+        if start < stop and col[start] == node:
+            edges[found] = start
+            found += 1
+    return found
+
+
+@kernel
+def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The edges inside each group of ascending nodes, as (ptr, source positions, edge ids); see `Topology.induce`."""
+    member, place = np.zeros(len(ptr) - 1, np.uint8), np.empty(len(ptr) - 1, np.int64)
+    out = np.zeros(len(nodes) + 1, np.int64)
+    edges, sources = np.empty(8 * len(nodes), np.int64), np.empty(8 * len(nodes), np.int64)
+    found = 0
+    for group in range(len(groups) - 1):
+        first, last = groups[group], groups[group + 1]
+        for index in range(first, last):
+            member[nodes[index]], place[nodes[index]] = 1, index
+            _prefetch(np.int64(col.ctypes.data) + np.int64(ptr[nodes[index]]) * col.itemsize)
+        for index in range(first, last):
+            if found + last - first >= len(edges):
+                edges, sources = _grown(edges, found + last - first + 1), _grown(sources, found + last - first + 1)
+            start, stop = np.int64(ptr[nodes[index]]), np.int64(ptr[nodes[index] + 1])
+            if stop - start > 40 * (last - first):  # a hub
+                found = _search(col, start, stop, nodes[first:last], edges, found)
+            else:
+                found = _scan(col, start, stop, member, edges, found)
+            out[index + 1] = found
+            for slot in range(out[index], found):
+                sources[slot] = place[col[edges[slot]]]
+        for index in range(first, last):
+            member[nodes[index]] = 0
+    return out, sources[:found], edges[:found]
+
+
+@kernel
+def sum_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = Σ weight[e] · table[col[e]] over row i's edges, asking for rows a few edges before they are needed."""
+    width, stride, address = table.shape[1], table.strides[0], np.int64(table.ctypes.data)
+    ahead = max(2, 4096 // stride)
+    for row in range(len(ptr) - 1):
+        total = out[row]
+        total[:] = 0
+        for edge in range(ptr[row], ptr[row + 1]):
+            if edge + ahead < len(col):
+                for offset in range(0, stride + 63, 64):
+                    _prefetch(address + col[edge + ahead] * stride + offset)
+            source, factor = table[col[edge]], weight[edge]
+            for column in range(width):
+                total[column] += factor * _widen(source[column])

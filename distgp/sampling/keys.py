@@ -1,0 +1,53 @@
+"""Random numbers that are a function of a key and of ids, and of nothing else.
+
+What is drawn for a node does not depend on its batch, its worker or its device, and no generator has to be saved in
+a checkpoint. The hash is the finaliser of SplitMix64, on wrapping int64.
+"""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+STEP, FIRST, SECOND = map(_signed, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def _mix(x: Tensor) -> Tensor:
+    # The masks turn torch's arithmetic shifts into logical ones.
+    x = (x ^ ((x >> 30) & (2**34 - 1))) * FIRST
+    x = (x ^ ((x >> 27) & (2**37 - 1))) * SECOND
+    return x ^ ((x >> 31) & (2**33 - 1))
+
+
+def subkey(*parts: int | str) -> int:
+    """A key in [0, 2**63) for one purpose, such as `subkey(seed, step, "negatives")`."""
+    x = 0
+    for part in parts:
+        x = (x + (1 + (zlib.crc32(part.encode()) if isinstance(part, str) else int(part))) * STEP) % 2**64
+        x = (x ^ (x >> 30)) * FIRST % 2**64
+        x = (x ^ (x >> 27)) * SECOND % 2**64
+        x ^= x >> 31
+    return x >> 1
+
+
+def bits(key: int, first: Tensor, *more: Tensor) -> Tensor:
+    """63 random bits for each element of the broadcast id tensors."""
+    x = _mix((first.long() + 1) * STEP + key)
+    for ids in more:
+        x = _mix((ids.long() + 1) * STEP + x)
+    return x & (2**63 - 1)
+
+
+def uniform(key: int, first: Tensor, *more: Tensor) -> Tensor:
+    """float32 in [0, 1), for each element of the broadcast id tensors."""
+    return (bits(key, first, *more) >> 39).float() / 2**24
+
+
+def generator(*parts: int | str) -> torch.Generator:
+    """A CPU generator, for draws that are the same on every worker."""
+    return torch.Generator().manual_seed(subkey(*parts))

@@ -1,0 +1,47 @@
+"""Draw a neighbour or a non-neighbour for each node. Both end on any graph, and give -1 where there is none."""
+
+import torch
+from torch import Tensor
+
+from distgp.sampling import keys
+from distgp.sampling.graph import Graph
+from distgp.sampling.segments import to_ptr
+
+
+def draw_linked(graph: Graph, nodes: Tensor, key: int) -> Tensor:
+    """A uniform neighbour other than the node itself."""
+    found = graph.topology.neighbours(nodes, 2, keys.subkey(key, "two"))  # at most one of two is a self-loop
+    found = found.select(found.col != nodes[found.rows()])
+    counts = found.ptr.diff()
+    chosen = found.ptr[:-1] + keys.bits(key, nodes) % counts.clamp(min=1)
+    return torch.where(counts > 0, torch.nn.functional.pad(found.col, (0, 1))[chosen], -1)
+
+
+def draw_unlinked(graph: Graph, nodes: Tensor, key: int, draws: Tensor | None = None) -> Tensor:
+    """A uniform node of the same graph that is neither the node nor its neighbour.
+
+    Equal nodes get equal answers, unless `draws` numbers them differently.
+    """
+    member = torch.searchsorted(graph.graph_ptr, nodes, right=True) - 1
+    first, size = graph.graph_ptr[member], graph.graph_ptr[member + 1] - graph.graph_ptr[member]
+    draws = nodes if draws is None else draws
+    drawn = first + keys.bits(key, draws) % size
+    redo = ((drawn == nodes) | graph.topology.has_edges(drawn, nodes)).nonzero().flatten()
+    if len(redo):
+        luck = keys.bits(keys.subkey(key, "again"), draws[redo])
+        drawn[redo] = _draw_exactly(graph, nodes[redo], first[redo], size[redo], luck)
+    return drawn
+
+
+def _draw_exactly(graph: Graph, nodes: Tensor, first: Tensor, size: Tensor, luck: Tensor) -> Tensor:
+    """Pick the r-th allowed node: it lies r places in, plus one for each forbidden node that comes before it."""
+    found = graph.topology.neighbours(nodes)
+    everyone = torch.arange(len(nodes), device=nodes.device)
+    forbidden = torch.cat([found.rows() * graph.nodes + found.col, everyone * graph.nodes + nodes]).unique()
+    row, node = forbidden // graph.nodes, forbidden % graph.nodes
+    counts = row.bincount(minlength=len(nodes))
+    allowed = size - counts
+    rank = luck % allowed.clamp(min=1)
+    allowed_before = node - first[row] - (torch.arange(len(row), device=row.device) - to_ptr(counts)[row])
+    skipped = row[allowed_before <= rank[row]].bincount(minlength=len(nodes))
+    return torch.where(allowed > 0, first + rank + skipped, -1)

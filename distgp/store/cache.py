@@ -1,0 +1,92 @@
+"""The host cache: arrays decoded or derived once per host, and memory-mapped by all of its workers.
+
+Entries are named by content fingerprints, appear atomically, and can be deleted whenever no job runs.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import DTypeLike
+
+#: Part of every entry's path, so that a release which changes what entries hold never reads older ones.
+LAYOUT = "v1"
+#: Past this size, entries that have been idle for `IDLE_SECONDS` are removed, the longest idle first.
+LIMIT_BYTES = 20 << 30
+IDLE_SECONDS = 24 * 3600
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distgp"
+    return Path(os.environ.get("DISTGP_CACHE") or default) / LAYOUT
+
+
+def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> Path:
+    """The folder `name` among a store's entries. If it is missing, one process runs `build` and the others wait."""
+    folder = cache_root() / fingerprint / name
+    if not folder.exists():
+        _prune(cache_root())
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                draft = Path(f"{folder}.draft")
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                try:
+                    build(draft)
+                    draft.rename(folder)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
+    os.utime(folder)
+    return folder
+
+
+@cache
+def _prune(root: Path) -> None:
+    """Runs once per process."""
+    entries = []
+    for folder in root.glob("*/*/"):
+        with suppress(FileNotFoundError):  # another process may be pruning too
+            entries.append((folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()), folder))
+    total = 0
+    for used, size, folder in sorted(entries, reverse=True):
+        total += size
+        if total > LIMIT_BYTES and time.time() - used > IDLE_SECONDS:
+            with suppress(OSError):
+                shutil.rmtree(folder.rename(f"{folder}.old"))
+
+
+@contextmanager
+def array_writer(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Iterator[Callable[[np.ndarray], object]]:
+    """Yield a function that appends rows to a .npy file.
+
+    Plain writes report a full disk as an error, where a writable memory map would crash the process.
+    """
+    with path.open("wb") as file:
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(map(int, shape))}
+        np.lib.format.write_array_header_1_0(file, header)
+        yield lambda rows: file.write(np.ascontiguousarray(rows, dtype=dtype).reshape(-1).data)
+
+
+def load(path: Path) -> np.ndarray:
+    """Map a cached array. Copy-on-write, because torch does not take read-only memory."""
+    return np.asarray(np.load(path, mmap_mode="c"))
+
+
+def cached_array(
+    fingerprint: str, name: str, shape: tuple[int, ...], dtype: DTypeLike, blocks: Callable[[], Iterable[np.ndarray]]
+) -> np.ndarray:
+    """An entry of one array, made from its `blocks` of rows if it is missing."""
+
+    def build(folder: Path) -> None:
+        with array_writer(folder / "array.npy", shape, dtype) as append:
+            for block in blocks():
+                append(block)
+
+    return load(entry(fingerprint, name, build) / "array.npy")

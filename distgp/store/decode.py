@@ -1,0 +1,97 @@
+"""Decode a run of parts into the host cache: the CSR by target, and the feature arrays."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from distgp.errors import InputError
+from distgp.store.cache import array_writer, cached_array, entry, load
+from distgp.store.reader import Store, matrix
+
+
+@dataclass(frozen=True)
+class CsrArrays:
+    """The edges into the nodes `first`, `first + 1`, ... Columns are global ids, ascending in each row."""
+
+    first: int
+    ptr: np.ndarray
+    col: np.ndarray
+    weight: np.ndarray | None
+    attr: np.ndarray | None
+    #: Per node: the summed weight of its edges, and the weight of its self-loop (-1 if it has none).
+    strength: np.ndarray
+    loop: np.ndarray
+
+
+def _span(store: Store, parts: range | None) -> tuple[range, int, int]:
+    parts = range(len(store.manifest.parts)) if parts is None else parts
+    return parts, int(store.bounds[parts.start]), int(store.bounds[parts.stop] - store.bounds[parts.start])
+
+
+def decode_features(store: Store, parts: range | None = None) -> np.ndarray:
+    """[nodes, width], in the store's own precision."""
+    parts, _, count = _span(store, parts)
+    return _decode_rows(store, "nodes", parts, (count, store.manifest.node_features.width))
+
+
+def _decode_rows(store: Store, table: Literal["nodes", "edges"], parts: range, shape: tuple[int, int]) -> np.ndarray:
+    return cached_array(
+        store.manifest.fingerprint,
+        f"{table}-x-{parts.start}-{parts.stop}",
+        shape,
+        store.manifest.dtype,
+        lambda: (matrix(batch["x"]) for batch in store.batches(table, ["x"], parts)),
+    )
+
+
+def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
+    parts, first, count = _span(store, parts)
+    manifest = store.manifest
+    edges = sum(manifest.parts[part].edges for part in parts)
+    # pyg-lib is about twice as fast on int32, and wants one type for all index arrays.
+    index = np.int32 if max(edges, manifest.nodes) < 2**31 else np.int64
+
+    def build(folder: Path) -> None:
+        degree, strength, loop = np.zeros(count, np.int64), np.zeros(count), np.full(count, -1, np.float32)
+        columns = ["src", "dst", "weight"] if manifest.weighted else ["src", "dst"]
+        with (
+            array_writer(folder / "col.npy", (edges,), index) as append_col,
+            array_writer(folder / "weight.npy", (edges if manifest.weighted else 0,), np.float32) as append_weight,
+        ):
+            last = 0
+            for batch in store.batches("edges", columns, parts):
+                if not len(batch):
+                    continue
+                src, row = batch["src"].to_numpy(), batch["dst"].to_numpy() - first
+                # These ids go on to native code, which trusts them.
+                in_range = src.min() >= 0 and src.max() < manifest.nodes and row[0] >= last and row[-1] < count
+                if not in_range or (np.diff(row) < 0).any():
+                    raise InputError(f"{store.location}: damaged, its edges are out of range or out of order.")
+                last = row[-1]
+                weight = batch["weight"].to_numpy() if manifest.weighted else np.ones(len(src), np.float32)
+                degree[row[0] : last + 1] += np.bincount(row - row[0])
+                strength[row[0] : last + 1] += np.bincount(row - row[0], weight)
+                loops = src == row + first
+                loop[row[loops]] = weight[loops]
+                append_col(src)
+                if manifest.weighted:
+                    append_weight(weight)
+        if degree.sum() != edges:
+            raise InputError(f"{store.location}: damaged, it has {degree.sum():,} edges where {edges:,} are listed.")
+        np.save(folder / "ptr.npy", np.concatenate([[0], degree.cumsum()]).astype(index))
+        np.save(folder / "strength.npy", strength.astype(np.float32))
+        np.save(folder / "loop.npy", loop)
+
+    folder = entry(manifest.fingerprint, f"csr-{parts.start}-{parts.stop}", build)
+    space = manifest.edge_features
+    return CsrArrays(
+        first=first,
+        ptr=load(folder / "ptr.npy"),
+        col=load(folder / "col.npy"),
+        weight=load(folder / "weight.npy") if manifest.weighted else None,
+        attr=_decode_rows(store, "edges", parts, (edges, space.width)) if space else None,
+        strength=load(folder / "strength.npy"),
+        loop=load(folder / "loop.npy"),
+    )

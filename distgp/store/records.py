@@ -1,0 +1,119 @@
+"""The JSON side of saved models and prompts. Reading it needs no torch."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, PositiveInt
+
+from distgp.config import Config
+from distgp.store.document import Document, Fingerprint
+from distgp.store.manifest import FeatureSpace, Label, Level
+
+
+class StoreReference(Config):
+    path: str
+    #: The same store as seen from the folder that holds this record, for when both are moved together.
+    relative: str | None = None
+    fingerprint: Fingerprint
+    source: str = ""
+
+
+class ModelRecord(Document):
+    """Beside it, weights.safetensors holds `encoder.*`, the objective's other tensors, and `features.N.*`."""
+
+    KIND: ClassVar[str] = "model"
+    FILE: ClassVar[str] = "model.json"
+
+    #: Of the weights and of all that decides what they compute.
+    fingerprint: Fingerprint
+    method: str
+    options: dict[str, Any]
+    encoder: dict[str, Any]
+    fanout: list[int]
+    #: The width of the encoder's input, and of an embedding.
+    width_in: PositiveInt
+    width: PositiveInt
+    #: The features that the model has a map for: `features.N.*` belongs to the N-th.
+    spaces: list[FeatureSpace]
+    edge_features: FeatureSpace | None = None
+    #: The width to which maps project, if they do. Only then can a map be fitted to other features.
+    svd: PositiveInt | None = None
+    inputs: Literal["scaled", "raw", "constant"] = "scaled"
+    #: How it was trained.
+    schedule: dict[str, Any] = Field(default_factory=dict)
+    stores: list[StoreReference] = Field(default_factory=list)
+    workers: int = 1
+    device: str = "cpu"
+    #: The first worker's time in sample, fetch, compute and synchronise.
+    seconds: dict[str, float] = Field(default_factory=dict)
+
+
+class CheckpointRecord(Document):
+    KIND: ClassVar[str] = "checkpoint"
+    FILE: ClassVar[str] = "checkpoint.json"
+
+    step: int
+
+
+class TaskRecord(Config):
+    name: Label
+    #: None for regression.
+    classes: list[Label] | None
+    #: The number of training items.
+    labelled: int
+    #: What the tuner chose or observed.
+    notes: dict[str, Any] = Field(default_factory=dict)
+    #: Each metric, the floor's as `floor_*`, and those of the constant answer as `majority` or `mean_*`.
+    scores: dict[str, float] = Field(default_factory=dict)
+    #: Test counts by true class (rows) and predicted class.
+    confusion: list[list[int]] | None = None
+    #: Why this task has no prompt.
+    error: str | None = None
+
+
+class ChunkRecord(Document):
+    """In chunks/N/. Beside it, prompts.safetensors holds the I-th task's prompt as `I.*`."""
+
+    KIND: ClassVar[str] = "chunk"
+    FILE: ClassVar[str] = "chunk.json"
+
+    tasks: list[TaskRecord]
+
+
+class Spread(Config):
+    mean: float
+    std: float
+
+
+class PromptsRecord(Document):
+    """Beside it: model/, a copy of the model; state.safetensors, what all tasks share; chunks/; scores.parquet."""
+
+    KIND: ClassVar[str] = "prompts"
+    FILE: ClassVar[str] = "prompts.json"
+
+    method: str
+    options: dict[str, Any]
+    level: Level
+    seed: int
+    store: StoreReference
+    features: FeatureSpace
+    tasks: int
+    failed: int
+    chunks: int
+    #: Over the scored tasks.
+    summary: dict[str, Spread] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+    seconds: float = 0.0
+
+
+class StartRecord(Document):
+    """A meta-learned starting point for tuning. Beside it, start.safetensors holds its tensors."""
+
+    KIND: ClassVar[str] = "start"
+    FILE: ClassVar[str] = "start.json"
+
+    method: str
+    options: dict[str, Any]
+    #: The fingerprint of the model that it was learned on.
+    model: Fingerprint
+    schedule: dict[str, Any] = Field(default_factory=dict)
+    summary: dict[str, Spread] = Field(default_factory=dict)
