@@ -91,10 +91,10 @@ def metis_partition(pairs: Pairs, nodes: int, edges: int, parts: int, memory: in
     import torch
 
     try:
-        import torch_sparse  # noqa: F401  (registers torch.ops.torch_sparse)
+        from pyg_lib.partition import metis
     except ImportError:
         raise InputError(
-            "METIS comes with torch-sparse, which is not installed. `distgp doctor` prints the line that installs it; "
+            "METIS comes with pyg-lib, which is not installed. `distgp doctor` prints the line that installs it; "
             "or use --partitioner stream."
         ) from None
     src, dst = (np.concatenate(ends) for ends in zip((np.zeros(0, np.int32),) * 2, *pairs, strict=True))
@@ -106,9 +106,5 @@ def metis_partition(pairs: Pairs, nodes: int, edges: int, parts: int, memory: in
     degrees = np.diff(matrix.indptr)
     # METIS balances one weight, so a node counts once for itself and once for a mean node's worth of edges.
     weights = np.rint(10 * (1 + degrees / degrees.mean()))
-    pointers, columns, weights = (
-        torch.from_numpy(a.astype(np.int64)) for a in (matrix.indptr, matrix.indices, weights)
-    )
-    return (
-        torch.ops.torch_sparse.partition2(pointers, columns, None, weights, parts, parts <= 8).numpy().astype(np.int32)
-    )
+    arrays = [torch.from_numpy(array.astype(np.int64)) for array in (matrix.indptr, matrix.indices, weights)]
+    return metis(arrays[0], arrays[1], parts, node_weight=arrays[2], recursive=parts <= 8).numpy().astype(np.int32)

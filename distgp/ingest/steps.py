@@ -32,8 +32,8 @@ def _result_type(step: Callable[..., Any]) -> TypeAdapter:
 class Worker:
     """Runs steps, and gives them the scratch space that all workers share."""
 
-    def __init__(self, scratch: Location, memory: int) -> None:
-        self.scratch, self.memory = scratch, memory
+    def __init__(self, scratch: Location, memory: int, device: str = "cpu") -> None:
+        self.scratch, self.memory, self.device = scratch, memory, device
         self._arrays: dict[str, np.ndarray] = {}
 
     def run(self, call: Call) -> Any:

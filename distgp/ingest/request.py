@@ -1,0 +1,52 @@
+"""What the user gave `shard` to read, and how they want it read. The fields are explained in its settings."""
+
+from typing import Any, Literal
+
+from distgp.config import Config
+from distgp.ingest.labels import LabelType
+from distgp.ingest.vectors import Missing
+
+#: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
+NODE_INPUTS = ("nodes", "features", "texts", "labels")
+INPUTS = ("edges", "hold_out", *NODE_INPUTS, "graphs")
+
+
+class Reading(Config):
+    """How tables are read."""
+
+    kinds: tuple[str, str] | None = None
+    src: str | None = None
+    dst: str | None = None
+    id: str | None = None
+    graph: str | None = None
+    weight: str | None = None
+    text: str | None = None
+    smiles: str | None = None
+    label: list[str] | None = None
+    feature_columns: list[str] | None = None
+    ignore: list[str] | None = None
+    label_type: LabelType = "auto"
+    missing: Missing = "error"
+    unknown: Literal["error", "skip", "add"] = "error"
+    header: bool | None = None
+    encoding: str | None = None
+    text_model: str = ""
+    directed: bool | None = None
+
+
+class Request(Reading):
+    """With the inputs, which may be large objects and so stay in the driver."""
+
+    dataset: Any = None
+    root: str | None = None
+    edges: Any = None
+    hold_out: list[Any] | None = None
+    nodes: Any = None
+    features: Any = None
+    texts: Any = None
+    labels: Any = None
+    graphs: Any = None
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{key: getattr(self, key) for key in Reading.model_fields})
