@@ -1,7 +1,7 @@
 """Graphs that are arrays in this process."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.ingest.build import begin, build_store, check_size
 from distgp.ingest.labels import LabelType, describe_labels, encode_labels, label_column, label_values
-from distgp.ingest.limits import rows_per_slice
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline, Shape
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.tables import Table
-from distgp.ingest.vectors import Missing, column_sums, feature_column, fill_values, weight_column
+from distgp.ingest.vectors import Missing, FeatureMatrix, spans, weight_column
 from distgp.store.location import Location
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level, Manifest
 from distgp.store.output import open_output
@@ -83,28 +82,6 @@ def _labels(
     return described, encoded
 
 
-def _spans(count: int, width: int) -> Iterator[slice]:
-    rows = rows_per_slice(width)
-    return (slice(start, min(start + rows, count)) for start in range(0, max(count, 1), rows))
-
-
-class _Matrix:
-    """Features, a slice at a time."""
-
-    def __init__(self, name: str, x: Any, dtype: Dtype, missing: Missing) -> None:
-        x = np.asarray(x)
-        self.name, self.dtype, self.x = name, dtype, x[:, None] if x.ndim == 1 else x
-        if self.x.ndim != 2 or x.dtype.kind not in "biuf":
-            raise InputError(f"{name} must be a matrix of numbers, not {x.dtype} of shape {x.shape}.")
-        self.space = FeatureSpace(width=self.x.shape[1])
-        self.fill = fill_values(missing, lambda: sum(column_sums(self.x[rows]) for rows in _spans(*self.x.shape)))
-
-    def column(self, rows: slice) -> pa.Array:
-        return feature_column(
-            self.x[rows], self.dtype, self.fill, lambda row, column: f"{self.name}[{rows.start + row}, {column}]"
-        )
-
-
 def _stage_graphs(worker: Worker, arrays: Arrays, label_type: LabelType) -> tuple[np.ndarray, list[LabelColumn]]:
     names, membership = np.unique(np.asarray(arrays.graph), return_inverse=True)
     labels, columns = _labels(arrays.source, "graph_y", arrays.graph_y, len(names), label_type)
@@ -151,10 +128,12 @@ def stage_arrays(
     for name in ("edge_x", "edge_weight"):
         _check_length(source, name, getattr(arrays, name), edges, "edges")
     x, edge_x = (
-        None if values is None or 0 in np.shape(values)[1:] else _Matrix(f"{source}: {name}", values, dtype, missing)
+        None
+        if values is None or 0 in np.shape(values)[1:]
+        else FeatureMatrix(f"{source}: {name}", values, dtype, missing)
         for name, values in (("x", arrays.x), ("edge_x", arrays.edge_x))
     )
-    check_size(source, nodes, max(matrix.space.width if matrix else 0 for matrix in (x, edge_x)))
+    check_size(source, nodes, max(matrix.shape[1] if matrix else 0 for matrix in (x, edge_x)))
     ids = Table.of(source, pa.table({"id": np.arange(nodes) if arrays.ids is None else arrays.ids})).written("id")
     if arrays.ids is not None and len(pc.unique(ids).drop_null()) < nodes:
         raise InputError(f"{source}: the nodes' ids must all be given, and all differ.")
@@ -167,11 +146,11 @@ def stage_arrays(
         membership, labels["graph"] = _stage_graphs(worker, arrays, label_type)
 
     node_slices, edge_slices = [], []
-    for rows in _spans(nodes, x.space.width if x else 0):
+    for rows in spans(nodes, x.shape[1] if x else 0):
         columns = {"node": np.arange(rows.start, rows.stop), "id": ids[rows], **({"x_0": x.column(rows)} if x else {})}
         columns |= {name: values[rows] for name, values in node_labels.items()}
         node_slices.append(worker.put(f"staged/nodes-{rows.start}", pa.table(columns)))
-    for rows in _spans(edges, edge_x.space.width if edge_x else 0):
+    for rows in spans(edges, edge_x.shape[1] if edge_x else 0):
         columns = {**_ends(arrays, rows, nodes, membership), **({"x": edge_x.column(rows)} if edge_x else {})}
         if arrays.edge_weight is not None:
             weights = np.asarray(arrays.edge_weight[rows], np.float64).reshape(-1)
@@ -185,8 +164,8 @@ def stage_arrays(
         graphs=0 if membership is None else int(membership.max()) + 1,
         node_slices=node_slices,
         edge_slices=edge_slices,
-        node_features=x.space if x else None,
-        edge_features=edge_x.space if edge_x else None,
+        node_features=FeatureSpace(width=x.shape[1]) if x else None,
+        edge_features=FeatureSpace(width=edge_x.shape[1]) if edge_x else None,
         labels=labels,
         directed=arrays.directed,
         weighted=arrays.edge_weight is not None,

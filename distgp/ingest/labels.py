@@ -20,13 +20,17 @@ MAX_NUMBERED_CLASSES = 1000
 
 
 class LabelValues(Config):
-    """What one chunk holds in a label column."""
+    """What some rows hold in a label column."""
 
     #: Its distinct values as text, or one more than MAX_CLASSES of them.
     distinct: list[str]
     #: Whether they are strings by their type, whatever they look like.
     strings: bool
     decimal: str | None
+
+    def joined(self, other: "LabelValues") -> "LabelValues":
+        distinct = list(dict.fromkeys([*self.distinct, *other.distinct]))[: MAX_CLASSES + 1]
+        return LabelValues(distinct=distinct, strings=self.strings or other.strings, decimal=self.decimal)
 
 
 def label_values(table: Table, column: str) -> LabelValues:

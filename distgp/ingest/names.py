@@ -1,7 +1,7 @@
 """The usual names of columns."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 #: For each role, its names in order of preference, as `plain` spells them.
 USUAL = {
@@ -23,6 +23,7 @@ USUAL = {
         "x": "x features feature feat embedding",
     }.items()
 }
+_COUNTERS = ("index", "indexlevel0", "row", "rowid", "userid", "rownumber", "key", "num", "no", "nr")
 _KNOWN = {name for names in USUAL.values() for name in names}
 
 
@@ -46,3 +47,32 @@ def count_known(cells: Iterable[str], also: Iterable[str] = ()) -> int:
     """How many different cells are usual column names, or among `also`. Single letters may well be ids."""
     names = {plain(cell) for cell in cells if len(cell) < 100}
     return len({name for name in names & _KNOWN if len(name) > 1} | names & {plain(name) for name in also} - {""})
+
+
+def words(name: str) -> list[str]:
+    """The lower-case words of snake_case, camelCase or spaced names."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+
+
+def is_label_name(name: str) -> bool:
+    """Such as label_2, task_churn or ml_target."""
+    found = words(name)
+    return bool(re.fullmatch(r"(label|task)\d*", found[0])) or found[-1] in ("label", "target")
+
+
+def bookkeeping(name: str) -> str | None:
+    """Why a column of this name is no feature, if it is not."""
+    found = words(name)
+    if found[-1] in ("id", "idx", "uuid", "guid") or found[0] in ("id", "unnamed") or plain(name) in _COUNTERS:
+        return "looks like an id"
+    if found[-1] in ("timestamp", "date", "at"):
+        return "looks like a date"
+    if plain(name) in ("split", "fold", "train", "test", "val", "valid", "istrain", "istest") or found[-1] == "mask":
+        return "looks like a split"
+    return None
+
+
+def listing(columns: Sequence[str]) -> str:
+    """Some columns' names, for a message."""
+    more = f" and {len(columns) - 6:,} more" if len(columns) > 6 else ""
+    return ", ".join(f'"{name[:40]}"' for name in columns[:6]) + more or "nothing else"

@@ -16,6 +16,7 @@ from distgp.ingest.outline import Outline, Shape
 from distgp.ingest.request import INPUTS, Reading, Request
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.synthetic import GraphRecipe, parse_recipe, stage_synthetic
+from distgp.ingest.tables import is_path
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
 LARGE_BYTES = 1 << 30
@@ -78,9 +79,16 @@ def _named(request: Request, shape: Shape) -> Source:
 
 
 def _tables(request: Request, shape: Shape, name: str | None = None) -> Source:
-    from distgp.ingest.from_tables import open_tables
+    from distgp.ingest.from_tables import Tables  # DuckDB takes a while to import.
 
-    return open_tables(request, shape, name)
+    tables = Tables(request, shape.dtype, name)
+    files = [(file.uri, (info := file.info()).size, info.mtime_ns) for file in tables.files]
+    in_memory = [piece for table in tables.inputs if not table.files for piece in table.pieces]
+    matrix = None if is_path(tables.matrix) else tables.matrix
+    identity = {"input": digest(files, content_hash([in_memory, matrix])), **request.reading.model_dump(mode="json")}
+    # Text is slower to read than arrays are, and SMILES much slower.
+    size = sum(size for _, size, _ in files) * (200 if "smiles" in tables.roles[0].columns else 4)
+    return Source(identity, tables.stage, size > LARGE_BYTES, tables.embeds)
 
 
 def open_source(request: Request, shape: Shape) -> Source:

@@ -2,7 +2,9 @@
 
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar, get_type_hints
@@ -15,6 +17,9 @@ from distgp.console import progress
 from distgp.store.location import Location
 
 R = TypeVar("R")
+
+#: A step that ends sooner shows no progress bar, which would only bury what shard has to say.
+QUIET_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Steps:
     def __init__(self, local: Worker, spread: Callable[[list[Call]], Iterable[Any]] | None = None) -> None:
         """`spread` runs calls on the workers, and yields their results in order. Without it, `local` runs them."""
         self.local = local
-        self._spread = spread
+        self._spread = spread or (lambda calls: map(local.run, calls))
         self._count = 0
 
     def _key(self, step: Callable[..., Any]) -> str:
@@ -96,20 +101,20 @@ class Steps:
         """`step(worker, item, *shared)` for each item."""
         key = self._key(step)
         calls = [Call(f"{key}-{index}", step, (item, *shared)) for index, item in enumerate(items)]
-        if self._spread is None:
-            return [self.local.run(call) for call in calls]
-        results = []
-        # A few slices pass in no time, and a bar would only bury what shard has to say.
-        with progress(title, len(calls) if len(calls) > 3 else 1) as update:
+        results, update, started = [], None, time.monotonic()
+        with ExitStack() as stack:
             for result in self._spread(calls):
                 results.append(result)
-                update(len(results) if len(calls) > 3 else len(results) // len(calls))
+                if update is None and len(results) < len(calls) and time.monotonic() - started > QUIET_SECONDS:
+                    update = stack.enter_context(progress(title, len(calls)))
+                if update is not None:
+                    update(len(results))
         return results
 
     def one(self, step: Callable[..., R], *arguments: Any) -> R:
         """`step(worker, *arguments)` on one worker."""
-        call = Call(self._key(step), step, arguments)
-        return self.local.run(call) if self._spread is None else list(self._spread([call])).pop()
+        (result,) = self._spread([Call(self._key(step), step, arguments)])
+        return result
 
     def here(self, step: Callable[..., R], *arguments: Any) -> R:
         """`step(worker, *arguments)` in this process, for input that only this process has."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -90,20 +91,36 @@ class Table:
         """A run of rows of one file."""
         return replace(self, data=self.data.slice(start, stop - start), lines=self.lines[start:stop])
 
+    def take(self, rows: np.ndarray) -> "Table":
+        """Some rows of one file."""
+        return replace(self, data=self.data.take(rows), lines=self.lines[rows])
+
 
 @dataclass(frozen=True)
 class TableFile:
     """One file of a table, which any worker can read."""
 
     file: Location
-    #: None for Parquet.
-    dialect: Dialect | None
-    encoding: str | None
+    what: str
+    hints: Hints
     #: Columns that the file's folders stand for.
     constants: dict[str, str | None]
+    #: The dialect of the table's first file.
+    first: Dialect | None = None
+
+    def is_text(self) -> bool:
+        start = starts_with(self.file)
+        if other := next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None):
+            raise InputError(f"{self.file}: is {other}, not a table of {self.what}. Save it as CSV or Parquet.")
+        return not start.startswith(b"PAR1") and not (start and self.file.name.endswith(".parquet"))
+
+    @cached_property
+    def dialect(self) -> Dialect | None:
+        """None for Parquet, and for an empty file."""
+        return sniff(self.file, self.hints, self.first) if self.is_text() else None
 
     def chunks(self) -> Iterator[Table]:
-        for chunk in self._text(self.dialect) if self.dialect else self._parquet():
+        for chunk in self._text(self.dialect) if self.dialect else () if self.is_text() else self._parquet():
             data = chunk.data
             for key, value in self.constants.items():
                 if key not in data.column_names:
@@ -112,7 +129,7 @@ class TableFile:
 
     def _text(self, dialect: Dialect) -> Iterator[Table]:
         name = str(self.file)
-        for data, lines in read_blocks(self.file, dialect, self.encoding):
+        for data, lines in read_blocks(self.file, dialect, self.hints.encoding):
             has_header = dialect.names != column_names([""] * len(dialect.names))
             yield Table(name, data, lines, ((0, f"{name} line"),), has_header, False, dialect.decimal)
 
@@ -144,18 +161,12 @@ def is_path(source: object) -> bool:
 
 
 def table_files(source: Any, what: str, hints: Hints) -> list[TableFile]:
-    """The files of the table at a path, folder or glob, without the empty ones."""
+    """The files of the table at a path, folder or glob. Only the first is opened, for the others to be read like it."""
     path = Location.of(source).uri
-    found: list[TableFile] = []
-    for file in find_files(path, what):
-        start = starts_with(file)
-        if other := next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None):
-            raise InputError(f"{file}: is {other}, but the {what} table must be CSV or Parquet. Save it as either.")
-        is_parquet = start.startswith(b"PAR1") or (bool(start) and file.name.endswith(".parquet"))
-        dialect = None if is_parquet else sniff(file, hints, found[0].dialect if found else None)
-        if is_parquet or dialect:
-            found.append(TableFile(file, dialect, hints.encoding, partition_values(file, path)))
-    return found
+    first, *rest = (TableFile(file, what, hints, partition_values(file, path)) for file in find_files(path, what))
+    while rest and first.is_text() and first.dialect is None:
+        first, *rest = rest
+    return [first, *(replace(file, first=first.dialect) for file in rest)]
 
 
 def arrow_table(source: Any, what: str) -> pa.Table:

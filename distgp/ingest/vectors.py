@@ -1,12 +1,13 @@
 """Check feature rows, and give them the store's type."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
+from distgp.ingest.limits import rows_per_slice
 from distgp.ingest.outline import Dtype
 from distgp.store.reader import list_column
 
@@ -62,3 +63,30 @@ def weight_column(weights: np.ndarray, place: Callable[[int], str]) -> np.ndarra
             "Correct it, or take the column as --label, or --ignore it."
         )
     return weights.astype(np.float32)
+
+
+def spans(count: int, width: int) -> Iterator[slice]:
+    """The slices of `count` rows; one empty slice if there are none."""
+    rows = rows_per_slice(width)
+    return (slice(start, min(start + rows, count)) for start in range(0, max(count, 1), rows))
+
+
+class FeatureMatrix:
+    """A dense or SciPy sparse matrix, made into feature columns a slice at a time."""
+
+    def __init__(self, name: str, x: Any, dtype: Dtype, missing: Missing) -> None:
+        x = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
+        self.name, self.dtype, self.x = name, dtype, x[:, None] if x.ndim == 1 else x
+        if self.x.ndim != 2 or x.dtype.kind not in "biuf":
+            raise InputError(f"{name}: must be a matrix of numbers, not {x.dtype} of shape {x.shape}.")
+        self.shape: tuple[int, int] = self.x.shape
+        self.fill = fill_values(missing, lambda: sum(column_sums(self._dense(rows)) for rows in spans(*self.shape)))
+
+    def _dense(self, rows: slice) -> np.ndarray:
+        return self.x[rows] if isinstance(self.x, np.ndarray) else self.x[rows].toarray()
+
+    def column(self, rows: slice) -> pa.Array:
+        def place(row: int, column: int) -> str:
+            return f"{self.name}[{rows.start + row}, {column}]"
+
+        return feature_column(self._dense(rows), self.dtype, self.fill, place)
