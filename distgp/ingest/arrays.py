@@ -15,7 +15,7 @@ from distgp.ingest.labels import LabelType, describe_labels, encode_labels, labe
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline, Shape
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.tables import Table
-from distgp.ingest.vectors import Missing, FeatureMatrix, spans, weight_column
+from distgp.ingest.vectors import FeatureMatrix, Missing, spans, weight_column
 from distgp.store.location import Location
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level, Manifest
 from distgp.store.output import open_output

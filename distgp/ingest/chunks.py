@@ -9,7 +9,9 @@ import pyarrow as pa
 from distgp.config import Config
 from distgp.ingest.inputs import Input, MemoryTable, Piece
 from distgp.ingest.labels import LabelType, LabelValues, label_column, label_values
+from distgp.ingest.names import is_unnamed
 from distgp.ingest.roles import Roles
+from distgp.ingest.spelling import odd_ids
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.tables import Table, aligned
 from distgp.store.manifest import LabelColumn
@@ -30,6 +32,9 @@ class Chunk(Config):
     start: int = 0
     integer_ids: bool = True
     integer_graphs: bool = True
+    #: How many ids are not plain digits, and where the first of them is.
+    odd_ids: int = 0
+    first_odd: str | None = None
 
     def load(self, worker: Worker) -> Table:
         data = worker.get(f"staged/{self.key}")
@@ -58,6 +63,15 @@ class Staged:
         """What is worth sending along with each chunk."""
         return replace(self, chunks=[], label_values=[])
 
+    @property
+    def notes(self) -> list[str]:
+        """What was taken from it; and a warning of the likes of "7.0" or "Total" among integer ids."""
+        odd = sum(chunk.odd_ids for chunk in self.chunks)
+        if not 0 < odd <= 0.75 * self.rows * len(self.roles.id_columns):
+            return self.roles.notes
+        first = next(chunk.first_odd for chunk in self.chunks if chunk.first_odd)
+        return [*self.roles.notes, f"Warning: {first} is no plain integer like other ids, and is kept as typed."]
+
     def sample(self) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Rows spread over the whole table, which may be sorted."""
         chunks = self.chunks[:: -(-len(self.chunks) // SAMPLE_CHUNKS)]
@@ -76,6 +90,7 @@ def _copy_chunk(worker: Worker, key: str, table: Table, roles: Roles) -> Chunk:
         table.refuse(blank, name, "the id is missing. Fill it in, or remove the row.")
     worker.put(f"staged/{key}", pa.table([*columns.values(), table.lines], [*columns, ""]))
     ids, graphs = (all(columns[name].type == pa.int64() for name in some) for some in (roles.id_columns, graph))
+    odd = [odd_ids(table, name, columns[name]) for name in roles.id_columns]
     return Chunk(
         key=key,
         name=table.name,
@@ -85,6 +100,8 @@ def _copy_chunk(worker: Worker, key: str, table: Table, roles: Roles) -> Chunk:
         rows=len(table.data),
         integer_ids=ids,
         integer_graphs=graphs,
+        odd_ids=sum(count for count, _ in odd),
+        first_odd=next((first for _, first in odd if first), None),
     )
 
 
@@ -126,7 +143,10 @@ def row_numbers(steps: Steps, name: str, rows: int) -> Staged:
 
 def label_columns(tables: Sequence[Staged], label_type: LabelType) -> list[LabelColumn]:
     """The labels of the first table. The others hold more rows of the same columns."""
+    names = tables[0].roles.labels
+    if len(names) == 1 and (is_unnamed(names[0]) or names[0].lower() == "label"):
+        names = ["label"]
     return [
         label_column(tables[0].name, name, [seen for table in tables for seen in table.label_values[index]], label_type)
-        for index, name in enumerate(tables[0].roles.labels)
+        for index, name in enumerate(names)
     ]

@@ -29,8 +29,8 @@ def graph_labels(worker: Worker, graphs: Staged, labels: Sequence[LabelColumn]) 
     """The graph table's columns `label_J`."""
     tables = [chunk.load(worker) for chunk in graphs.chunks]
     columns = {
-        f"label_{index}": pa.chunked_array([encode_labels(table, label.name, label) for table in tables])
-        for index, label in enumerate(labels)
+        f"label_{index}": pa.chunked_array([encode_labels(table, name, label) for table in tables])
+        for index, (name, label) in enumerate(zip(graphs.roles.labels, labels, strict=True))
     }
     return pa.table(columns)
 

@@ -169,7 +169,7 @@ class _Rows:
         return int(self.pointers[-1])
 
     def __getitem__(self, entries: slice) -> np.ndarray:
-        counts = np.diff(np.clip(self.pointers, entries.start, entries.stop))
+        counts: np.ndarray = np.diff(np.clip(self.pointers, entries.start, entries.stop))
         return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
 
 

@@ -28,7 +28,7 @@ _CLEAR_COMMENT = re.compile(r"(#+|%+|//)[ \t]")
 
 codecs.register_error(
     "or-cp1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252"), error.end),  # type: ignore[attr-defined]
+    lambda error: (error.object[error.start : error.end].decode("cp1252"), error.end),  # type: ignore[union-attr]
 )
 
 

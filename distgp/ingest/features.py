@@ -15,6 +15,7 @@ from distgp.ingest.chunks import Chunk, Staged
 from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.ingest.outline import Dtype
+from distgp.ingest.spelling import lookalikes
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.tables import Table
 from distgp.ingest.vectors import Missing, column_sums, feature_column, fill_values
@@ -35,8 +36,8 @@ class Feature:
     @property
     def names(self) -> list[str] | None:
         if self.kind == "category":
-            return [f"{self.column}={category}" for category in self.categories]
-        return [self.column] if self.kind == "number" else None
+            return [f"{self.column.lower()}={category}" for category in self.categories]
+        return [self.column.lower()] if self.kind == "number" else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Encoding:
     features: list[Feature]
     #: What stands in for a missing value in each feature, or None to refuse it.
     fill: list[float] | None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [note for f in self.features for note in lookalikes(f.categories, f'in "{f.column}", the categories')]
 
     @property
     def width(self) -> int:
@@ -145,6 +150,8 @@ def _objection(sample: Table, feature: Feature, targets: Sequence[leaks.Target],
         distinct = len(pc.unique(words))
         if distinct > MAX_UNASKED_CATEGORIES or distinct > max(len(words) / 2, min(len(words) - 1, 5)):
             return "looks like names or ids; --text embeds it", True
+        if distinct == 1 and not sample.data[name].null_count:
+            return "is the same in every row", True
         values = leaks.codes(pc.binary_join(_lists(sample, feature), "|"))
     for target in targets:
         numeric = feature.kind == "number"

@@ -12,7 +12,7 @@ from distgp.ingest.collection import stage_collection
 from distgp.ingest.convert import Context, EdgeColumns
 from distgp.ingest.features import Encoding, plan_encoding
 from distgp.ingest.ids import Naming, build_index
-from distgp.ingest.inputs import open_input
+from distgp.ingest.inputs import open_inputs
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.matrices import matrix_source, stage_matrix
 from distgp.ingest.molecules import stage_molecules
@@ -42,7 +42,7 @@ class _Features:
     def add_encoding(self, encoding: Encoding, staged: Staged) -> None:
         parts = [feature.names for feature in encoding.features]
         spelled = [name for part in parts for name in part or []]
-        numbered = any(name.startswith("column ") for name in spelled)
+        numbered = any(names.is_unnamed(feature.column) for feature in encoding.features)
         columns = names.listing([feature.column for feature in encoding.features])
         categorical = [feature.column for feature in encoding.features if feature.kind == "category"]
         one_hot = f" (one-hot: {names.listing(categorical)})" if categorical else ""
@@ -51,8 +51,9 @@ class _Features:
     def space(self) -> FeatureSpace | None:
         if not self.width:
             return None
-        origin = "text" if self.text_model else "given"
-        return FeatureSpace(width=self.width, origin=origin, names=self.names, text_model=self.text_model)
+        if self.text_model:
+            return FeatureSpace(width=self.width, origin="text", text_model=self.text_model)
+        return FeatureSpace(width=self.width, names=self.names)
 
     def notes(self, level: str) -> list[str]:
         return [f"{level} features ({self.width:,}): {'; '.join(self.described)}."] if self.width else []
@@ -64,13 +65,13 @@ class Tables:
     def __init__(self, request: Request, dtype: Dtype, name: str | None) -> None:
         self.reading, self.dtype = request.reading, dtype
         self.matrix = None if request.features is None else matrix_source(request.features)
-        hints = Hints(request.header, request.encoding, flag_names(self.reading))
         given = {what: [getattr(request, what)] for what in INPUTS} | {"hold_out": request.hold_out or []}
         if self.matrix is not None:
             del given["features"]
         if request.edges is None and (other := [what for what in INPUTS[:-1] if getattr(request, what) is not None]):
             raise InputError(f"--{other[0].replace('_', '-')} needs --edges.")
-        self.inputs = [open_input(table, what, hints) for what in given for table in given[what] if table is not None]
+        sources = [(source, what) for what in given for source in given[what] if source is not None]
+        self.inputs = open_inputs(sources, Hints(request.header, request.encoding, flag_names(self.reading)))
         self.roles = assign_roles(self.reading, self.inputs)
         self.name = name or self.inputs[0].name
         self.text_model = text.model_source(request.text_model) if self.embeds else ""
@@ -85,7 +86,7 @@ class Tables:
     def files(self) -> list[Location]:
         return [
             *(file for table in self.inputs for file in table.files),
-            *[self.matrix] * isinstance(self.matrix, Location),
+            *([self.matrix] if isinstance(self.matrix, Location) else []),
         ]
 
     def stage(self, steps: Steps) -> Outline:
@@ -102,7 +103,7 @@ class _Staging:
         self.edges = [table for table in staged if table.what in EDGE_TABLES]
         self.nodes = [table for table in staged if table.what in NODE_INPUTS]
         self.graphs = next((table for table in staged if table.what == "graphs"), None)
-        self.notes = [note for table in staged for note in table.roles.notes]
+        self.notes = [note for table in staged for note in table.notes]
         self.node_slices: list[str] = []
         self.features = _Features()
 
@@ -188,8 +189,8 @@ class _Staging:
         if not staged.roles.features and "text" not in staged.roles.columns:
             return Encoding([], None), False
         chosen, embeds, notes = self.steps.one(convert.review_columns, staged, context, *labels)
-        self.notes += notes
         encoding = plan_encoding(self.steps, staged, chosen, self.reading.missing)
+        self.notes += [*notes, *encoding.warnings]
         check_size(staged.name, context.index.nodes, features.width + encoding.width)
         if encoding.width:
             features.add_encoding(encoding, staged)

@@ -185,5 +185,5 @@ def refuse_unknown(table: Table, staged: Staged, numbers: Sequence[np.ndarray], 
             unknown,
             column,
             f"node {{}} is not in {roster} ({index.unknown:,} such id{'s' * (index.unknown > 1)}). "
-            "Correct the ids, or pass --unknown skip or --unknown add.",
+            "Ids are compared exactly as typed. Correct them, or pass --unknown skip or --unknown add.",
         )

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Protocol
 
@@ -104,6 +104,11 @@ class Input:
     dialect: Dialect | None = None
 
     @property
+    def doubtful(self) -> bool:
+        """Whether its first row could be either column names or data."""
+        return self.dialect is not None and self.dialect.doubtful
+
+    @property
     def files(self) -> list[Location]:
         return [piece.file for piece in self.pieces if hasattr(piece, "file")]
 
@@ -115,7 +120,7 @@ def _holds_lines(file: Location, what: str, hints: Hints) -> bool:
     try:
         dialect = sniff(file, hints)
     except InputError:
-        return True  # Prose need not close its quotes.
+        return what == "texts"  # Prose need not close its quotes.
     if dialect is None or len(dialect.names) == 1:
         return what == "texts" or dialect is None or dialect.header is None or names.count_known(dialect.header) > 0
     named = dialect.delimiter != SPACE and names.count_known(dialect.header or ()) > 1
@@ -136,9 +141,23 @@ def _pieces(source: Any, what: str, hints: Hints) -> Sequence[Piece]:
     return files
 
 
-def open_input(source: Any, what: str, hints: Hints) -> Input:
+def _open(source: Any, what: str, hints: Hints) -> Input:
     name, pieces = str(Location.of(source)) if is_path(source) else f"the {what} table", _pieces(source, what, hints)
     head = next((chunk for piece in pieces for chunk in piece.chunks() if len(chunk.data)), None)
     if head is None:
         raise no_rows(name, what)
     return Input(what, name, pieces, head, getattr(pieces[0], "dialect", None))
+
+
+def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints) -> list[Input]:
+    """Open (source, what) pairs. `hints.header` settles the tables that are in doubt or, if none is, the first."""
+    tables = [_open(*source, replace(hints, header=None)) for source in sources]
+    doubtful = [index for index, table in enumerate(tables) if table.doubtful]
+    if hints.header is None and doubtful:
+        raise InputError(
+            f"{tables[doubtful[0]].head.place(0)}: it is unclear whether this row holds column names or data. "
+            "Pass --header or --no-header."
+        )
+    for index in [] if hints.header is None else doubtful or [0]:
+        tables[index] = _open(*sources[index], hints)
+    return tables

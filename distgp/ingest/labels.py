@@ -11,6 +11,7 @@ from distgp.config import Config
 from distgp.errors import InputError
 from distgp.ingest.cells import MISSING_WORDS, as_written, is_numeric, to_numbers, whole
 from distgp.ingest.limits import MAX_CLASSES
+from distgp.ingest.spelling import lookalikes
 from distgp.ingest.tables import Table
 from distgp.store.manifest import LabelColumn
 
@@ -92,4 +93,7 @@ def describe_labels(level: str, columns: Sequence[LabelColumn]) -> list[str]:
         for column in columns[:8]
     ]
     more = f" and {len(columns) - 8:,} more" if len(columns) > 8 else ""
-    return [f"{level.capitalize()} labels: {', '.join(shown)}{more}."] if columns else []
+    alike = [
+        note for column in columns for note in lookalikes(column.classes or [], f'in "{column.name}", the classes')
+    ]
+    return [f"{level.capitalize()} labels: {', '.join(shown)}{more}.", *alike[:3]] if columns else []

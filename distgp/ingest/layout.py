@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from distgp.ingest.steps import Worker
 POSITIONS, SIZED_GRAPHS = "layout/positions", "layout/graphs"
 PART_BYTES = 128 << 20
 #: Larger buckets only sort more slowly.
-MAX_BUCKET_BYTES = 256 << 20
+MAX_BUCKET_BYTES = 400 << 20
 
 
 class Layout(Config):
@@ -84,16 +85,25 @@ def _split_collection(worker: Worker, outline: Outline, sizes: np.ndarray, parts
     return np.r_[0, np.maximum.accumulate(np.clip(cuts - steps, 0, len(sizes) - parts)) + steps, len(sizes)]
 
 
-def _edge_cuts(worker: Worker, outline: Outline, positions: np.ndarray, capacity: int) -> np.ndarray:
-    """Quantiles of a sample of the keys, which also cut through the edges of one giant hub."""
-    stride, keys = max(1, capacity // 256), [np.zeros(0, np.int64)]
+def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
+    """The starts of as few equal runs as keep each within `capacity`."""
+    runs = -(-(high - low) // capacity)
+    return low + np.arange(runs) * (high - low) // max(runs, 1)
+
+
+def _edge_cuts(worker: Worker, outline: Outline, positions: np.ndarray, bounds: np.ndarray, capacity: int) -> list[int]:
+    """Quantiles of a sample of each part's keys, which also cut through the edges of one giant hub."""
+    stride, samples = max(1, capacity // 1024), [np.zeros(0, np.int64)]
     if 2 * outline.edges > capacity:
         rng = np.random.default_rng(0)
         for src, dst in _pairs(worker, outline):
             rows = rng.integers(max(len(src), 1), size=rng.binomial(len(src), 1 / stride))
             src, dst = positions[src[rows]], positions[dst[rows]]
-            keys += [edge_key(src, dst)] if outline.directed else [edge_key(src, dst), edge_key(dst, src)]
-    return np.sort(np.concatenate(keys))[:: capacity // stride]
+            samples += [edge_key(src, dst)] if outline.directed else [edge_key(src, dst), edge_key(dst, src)]
+    keys = np.sort(np.concatenate(samples))
+    runs = pairwise(np.searchsorted(keys, bounds << 32))
+    cuts = np.concatenate([keys[_even_cuts(low, high, capacity // stride)[1:]] for low, high in runs])
+    return np.union1d(bounds[:-1] << 32, cuts).tolist()
 
 
 def lay_out(worker: Worker, outline: Outline, shape: Shape) -> Layout:
@@ -119,6 +129,6 @@ def lay_out(worker: Worker, outline: Outline, shape: Shape) -> Layout:
     return Layout(
         bounds=bounds.tolist(),
         graph_bounds=graph_bounds.tolist(),
-        node_buckets=np.union1d(bounds[:-1], np.arange(0, outline.nodes, node_rows)).tolist(),
-        edge_buckets=np.union1d(bounds[:-1] << 32, _edge_cuts(worker, outline, positions, edge_rows)).tolist(),
+        node_buckets=np.concatenate([_even_cuts(low, high, node_rows) for low, high in pairwise(bounds)]).tolist(),
+        edge_buckets=_edge_cuts(worker, outline, positions, bounds, edge_rows),
     )

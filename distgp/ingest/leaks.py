@@ -93,4 +93,4 @@ def spells_out(texts: Sequence[str | None], target: Target) -> bool:
     own = np.mean([names[label] in text for text, label in zip(words, labels, strict=True)])
     others = np.random.default_rng(0).permutation(labels)
     foreign = [names[other] in text for text, other, label in zip(words, others, labels, strict=True) if other != label]
-    return bool(own >= 0.9 and np.mean(foreign or [0]) < 0.5)
+    return bool(own >= 0.9 and np.mean(foreign or [False]) < 0.5)

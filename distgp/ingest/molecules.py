@@ -51,7 +51,7 @@ def _atom(atom: Any) -> tuple[int, ...]:
     )
 
 
-def _codes(rows: list[tuple[int, ...]], widths: tuple[int, ...]) -> pa.Array:
+def _codes(rows: Sequence[tuple[int, ...]], widths: tuple[int, ...]) -> pa.Array:
     return list_column(np.array(rows, np.int64).reshape(-1, len(widths)).clip(0, np.array(widths) - 1).astype(np.uint8))
 
 

@@ -54,6 +54,11 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
 
 
+def is_unnamed(name: str) -> bool:
+    """Whether this is the name that a column without one was given."""
+    return bool(re.fullmatch(r"column \d+", name))
+
+
 def is_label_name(name: str) -> bool:
     """Such as label_2, task_churn or ml_target."""
     found = words(name)

@@ -87,7 +87,7 @@ def _table(own: dict[str, list], attributes: Sequence[dict], what: str) -> pa.Ta
     """Columns of the graph's own, then one per attribute."""
     columns = dict(own)
     for key in dict.fromkeys(key for row in attributes for key in row):
-        values = (row.get(key) for row in attributes)
+        values: list[Any] = [row.get(key) for row in attributes]
         name = f"{key} (attribute)" if key in own else str(key)
         columns[name] = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     arrays = {}
@@ -105,7 +105,7 @@ def networkx_tables(value: Any) -> tuple[dict[str, pa.Table], bool]:
     """The edges, nodes and graphs tables of a graph or a list of graphs, and whether they are directed."""
     is_collection = isinstance(value, list | tuple)
     graphs = value if is_collection else [value]
-    integers = all(isinstance(node, int | np.integer) and abs(node) < 2**63 for graph in graphs for node in graph)
+    integers = all(isinstance(node, int | np.integer) and abs(int(node)) < 2**63 for graph in graphs for node in graph)
     spell = int if integers else str
     nodes = [(index, *row) for index, graph in enumerate(graphs) for row in graph.nodes(data=True)]
     edges = [(index, *row) for index, graph in enumerate(graphs) for row in graph.edges(data=True)]

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.config import Config
+from distgp.ingest.cells import whole
 from distgp.ingest.degrees import degree_features
 from distgp.ingest.layout import SIZED_GRAPHS, Layout
 from distgp.ingest.limits import rows_per_slice
@@ -101,7 +102,7 @@ def _gather_nodes(
     for piece in pieces:
         rows = piece["node"].to_numpy() - first
         for name, column in zip(piece.column_names[1:], piece.columns[1:], strict=True):
-            values = column.chunk(0)
+            values = whole(column)
             if name.startswith("x_"):
                 x[rows, int(name[2:]) : int(name[2:]) + values.type.list_size] = matrix(values)
             else:

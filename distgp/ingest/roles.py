@@ -14,6 +14,7 @@ from distgp.ingest import names
 from distgp.ingest.cells import is_list, is_numeric, to_numbers, whole
 from distgp.ingest.inputs import Input
 from distgp.ingest.request import Reading
+from distgp.ingest.spelling import lookalikes
 from distgp.ingest.tables import Table
 
 EDGE_TABLES = ("edges", "hold_out")
@@ -134,7 +135,10 @@ class _Assigner:
         self.roles = Roles(labels=flagged.get("label", []), features=flagged.get("feature_columns", []))
         self.roles.named = bool(self.roles.features)
         taken = {name for columns in flagged.values() for name in columns}
-        self.free = [name for name in self.head.data.column_names if name not in taken]
+        # A separator at the end of each line makes an empty column without a name.
+        data = self.head.data
+        taken |= {name for name in data.column_names if names.is_unnamed(name) and data[name].null_count == len(data)}
+        self.free = [name for name in data.column_names if name not in taken]
         self.roles.features = [name for name in self.roles.features if name not in self.roles.labels]
         ignored = flagged.get("ignore", [])
         for chosen in (self.roles.labels, self.roles.features):
@@ -252,7 +256,7 @@ class _Assigner:
         best = max(distinct, key=lambda name: shared[name], default=None)
         if best is not None and shared[best]:
             return distinct[0] if 2 * shared[distinct[0]] > shared[best] else best
-        first = self.free[0] if self.free else None
+        first = next(iter(self.free), "")
         return (
             first if first in distinct and (names.bookkeeping(first) or not holds_numbers(self.head, first)) else None
         )
@@ -274,7 +278,7 @@ class _Assigner:
         self.labels_by_name()
         if "graph" not in self.roles.columns and "smiles" not in self.roles.columns:
             raise InputError(
-                f'{self.table.name}: has no column "graph" or "smiles", only {names.listing(self.head.data.column_names)}. '
+                f'{self.table.name}: has no column "graph" or "smiles", only {names.listing(self.free)}. '
                 "Name it with --graph or --smiles."
             )
         if not self.roles.labels:
@@ -290,18 +294,19 @@ def _summary(table: Input, roles: Roles) -> list[str]:
         said.append(f"skipped the title {table.dialect.title[:60]!r}")
     if roles.unused:
         said.append(f"left out {names.listing(roles.unused)}")
-    return [f"{table.name}: {'; '.join(said)}."]
+    notes = [f"{table.name}: {'; '.join(said)}."]
+    if roles.id_columns and not table.head.typed:
+        ids = pa.concat_arrays([whole(table.head.data[name][:5000]) for name in roles.id_columns])
+        notes += lookalikes(pc.unique(ids).to_pylist(), "the ids")
+        if str(last := table.head.data[roles.id_columns[0]][-1].as_py()).casefold() in ("total", "totals", "sum"):
+            notes.append(f'Warning: {table.head.place(len(table.head.data) - 1)}: "{last}" is taken for a node.')
+    return notes
 
 
 def assign_roles(reading: Reading, tables: Sequence[Input]) -> list[Roles]:
     """The edge table, if there is one, comes first."""
     assigned: list[Roles] = []
     for table, flagged in zip(tables, _flagged(reading, tables), strict=True):
-        if table.dialect and table.dialect.doubtful:
-            raise InputError(
-                f"{table.head.place(0)}: it is unclear whether this row holds column names or data. "
-                "Pass --header or --no-header."
-            )
         assigner = _Assigner(table, flagged)
         if table.what in EDGE_TABLES:
             assigner.edges(reading)

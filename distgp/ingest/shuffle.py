@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from distgp.ingest.cells import whole
 from distgp.ingest.layout import POSITIONS, Layout, edge_key
 from distgp.ingest.outline import Shape
 from distgp.ingest.steps import Worker
@@ -23,7 +24,7 @@ def _deal(
     """Row i of `own`, whose first column is its key, travels with row `rows[i]` of `payload`. Order is kept."""
     bucket = np.searchsorted(starts, own.column(0).to_numpy(), side="right") - 1
     order = np.argsort(bucket.astype(np.min_scalar_type(len(starts))), kind="stable")
-    columns = [column.combine_chunks() for column in payload.columns]
+    columns = [whole(column) for column in payload.columns]
     schema = pa.schema([*own.schema, *payload.schema])
     batches = (
         pa.record_batch([*own.take(chosen).columns, *(column.take(rows[chosen]) for column in columns)], schema=schema)

@@ -90,7 +90,7 @@ def _read(sample: str, delimiter: str, hints: Hints) -> _Reading | None:
         fits = len(cells) == width and filled >= min(2, width)
         if numeric or fits or (known > 1 and known == filled) or (known == len(cells) == 1) or index > MAX_TITLE_LINES:
             # A title can have as many words as the table has columns.
-            if fits and not numeric and known < 2 and _names_follow(records[index + 1 : index + 4], width):
+            if fits and not numeric and known < 2 and _names_follow(cells, records[index + 1 : index + 4]):
                 title = title or text.strip()
                 continue
             start = index
@@ -105,8 +105,10 @@ def _read(sample: str, delimiter: str, hints: Hints) -> _Reading | None:
     return _Reading(delimiter, [(records[start][0], records[start][2]), *body], known, title)
 
 
-def _names_follow(records: Sequence[tuple[int, str, list[str]]], width: int) -> bool:
-    return any(len(cells) == width and count_known(cells) > 1 for _, _, cells in records)
+def _names_follow(row: list[str], records: Sequence[tuple[int, str, list[str]]]) -> bool:
+    """Whether a header comes soon. One usual name is enough below a row with gaps, such as one that groups columns."""
+    needed = 2 if all(row[1:]) or count_known(row) else 1
+    return any(len(cells) == len(row) and count_known(cells) >= needed for _, _, cells in records)
 
 
 def _is_header(reading: _Reading) -> bool | None:
@@ -146,7 +148,7 @@ def column_names(header: Sequence[str]) -> tuple[str, ...]:
 def sniff(file: Location, hints: Hints, first: Dialect | None = None) -> Dialect | None:
     """The file's dialect, or None if it is empty. `first` is that of the first file of the same table."""
     sample = _sample(file, hints.encoding)
-    if "\0" in sample[:1000]:
+    if len(re.findall(r"[\0-\x08\x0e-\x1a]", sample[:2000])) > len(sample[:2000]) / 25:
         raise InputError(f"{file}: is not a text table or a Parquet file. Save it as CSV or Parquet.")
     readings = [reading for delimiter in DELIMITERS if (reading := _read(sample, delimiter, hints))]
     if not readings:

@@ -31,8 +31,8 @@ class Recipe(Config):
 class GraphRecipe(Recipe):
     """A degree-corrected block model (Karrer and Newman, 2011).
 
-    Each class has a run of slots, and nodes are dealt to slots at random. An edge's end falls on slot ⌊size · u²⌋ of its
-    class for uniform u, which gives degrees a power-law tail of exponent 3.
+    Each class has a run of slots, and nodes are dealt to slots at random. An edge's end falls on slot ⌊size · u²⌋ of
+    its class for uniform u, which gives degrees a power-law tail of exponent 3.
     """
 
     nodes: int = Field(ge=2, le=MAX_NODES)

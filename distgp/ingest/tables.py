@@ -169,20 +169,26 @@ def table_files(source: Any, what: str, hints: Hints) -> list[TableFile]:
     return [first, *(replace(file, first=first.dialect) for file in rest)]
 
 
+def _from_frame(frame: Any, what: str) -> pa.Table:
+    """The index becomes a column if it has a name, or if it may be all that says which nodes the rows are."""
+    index, frame = frame.index, frame.rename(columns=str)
+    if any(name is not None and name not in frame.columns for name in index.names):
+        frame = frame.reset_index()
+    elif not any(names.find(role, frame.columns) for role in ("id", "src", "smiles")) and what != "edges":
+        if what in ("nodes", "features") and not np.array_equal(index, np.arange(len(frame))):
+            frame = frame.assign(index=index)
+        elif index.dtype.kind not in "iu" or (frame.shape[1] == 1 and what in ("labels", "texts")):
+            frame = frame.assign(**{"graph" if what == "graphs" else "id": index})
+    # Ids that mix integers and strings are all strings.
+    mixed = [key for key in frame if frame[key].dtype == object and _is_mixed(frame[key])]
+    return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False)
+
+
 def arrow_table(source: Any, what: str) -> pa.Table:
-    """A pandas, Arrow or similar table as Arrow. A DataFrame's index is a column unless it just counts the rows."""
+    """A pandas, Arrow or similar table as Arrow."""
     try:
-        if hasattr(source, "reset_index") and hasattr(source, "columns"):
-            index = source.index
-            is_named = index.name is not None and index.name not in source.columns
-            frame = source.rename(columns=str)
-            if is_named or (index.dtype.kind not in "iu" and names.find("id", frame.columns) is None):
-                frame = frame.reset_index(names=None if is_named or index.nlevels > 1 else "id")
-            # Ids that mix integers and strings are all strings.
-            mixed = [key for key in frame if frame[key].dtype == object and _is_mixed(frame[key])]
-            source = pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False)
-        return _tidy(pa.table(source))
-    except (pa.ArrowException, TypeError, ValueError) as error:
+        return _tidy(_from_frame(source, what) if hasattr(source, "iloc") else pa.table(source))
+    except (pa.ArrowException, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(
             f"The {what} table must be a path, a pandas DataFrame or an Arrow table. "
             f"This {type(source).__name__} cannot be read as one ({error})."

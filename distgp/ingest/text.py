@@ -49,7 +49,9 @@ def model_identity(source: str) -> str:
 @lru_cache(maxsize=1)
 def _model(source: str, device: str) -> Any:
     from sentence_transformers import SentenceTransformer
+    from transformers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
     try:
         return SentenceTransformer(source, device=device, trust_remote_code=False)
     except Exception as error:  # The hub client, the tokeniser and the weights each have their own errors.

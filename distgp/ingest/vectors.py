@@ -1,6 +1,7 @@
 """Check feature rows, and give them the store's type."""
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -80,7 +81,10 @@ class FeatureMatrix:
         if self.x.ndim != 2 or x.dtype.kind not in "biuf":
             raise InputError(f"{name}: must be a matrix of numbers, not {x.dtype} of shape {x.shape}.")
         self.shape: tuple[int, int] = self.x.shape
-        self.fill = fill_values(missing, lambda: sum(column_sums(self._dense(rows)) for rows in spans(*self.shape)))
+        self.fill = fill_values(missing, self._sums)
+
+    def _sums(self) -> np.ndarray:
+        return reduce(np.add, (column_sums(self._dense(rows)) for rows in spans(*self.shape)))
 
     def _dense(self, rows: slice) -> np.ndarray:
         return self.x[rows] if isinstance(self.x, np.ndarray) else self.x[rows].toarray()

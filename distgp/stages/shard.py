@@ -119,8 +119,9 @@ def execute(settings: Settings) -> str:
     target, values = Location.of(settings.out), dict(settings)
     check_target(target, Manifest, settings.overwrite)
     fraction = settings.hold_out if isinstance(settings.hold_out, float) else 0.0
-    shape = Shape(**{key: values[key] for key in Shape.model_fields} | {"hold_out": fraction})
-    request = Request(**{key: values[key] for key in Request.model_fields} | ({"hold_out": None} if fraction else {}))
+    shape = Shape.model_validate({key: values[key] for key in Shape.model_fields} | {"hold_out": fraction})
+    values["hold_out"] = None if fraction else settings.hold_out
+    request = Request.model_validate({key: values[key] for key in Request.model_fields})
     source = open_source(request, shape)
     device = settings.device if source.embeds else "cpu"
     with (
