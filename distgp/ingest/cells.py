@@ -108,3 +108,9 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     bad = ~good & text.is_valid().to_numpy(zero_copy_only=False)
     text = pc.replace_substring_regex(pc.if_else(good, text, None), _GAPS + (r"|\." if mark == "," else "|,"), "")
     return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False), bad, ambiguous
+
+
+def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
+    """Whether a column is one of numbers, though it may have gaps and a few slips."""
+    numbers, bad, _ = to_numbers(values, decimal)
+    return bool(bad.sum() <= np.sum(~np.isnan(numbers)))

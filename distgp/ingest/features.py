@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest import leaks, names
-from distgp.ingest.cells import is_list, is_numeric, to_numbers, whole
+from distgp.ingest.cells import is_list, is_numeric, mostly_numbers, to_numbers, whole
 from distgp.ingest.chunks import Chunk, Staged
 from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.limits import MAX_CLASSES, MAX_FEATURES
@@ -122,7 +122,7 @@ def _classify(sample: Table, name: str) -> Feature | None:
         kind = values.type.value_type
         if not (is_numeric(kind) or pa.types.is_boolean(kind)):
             return None
-    elif 2 * to_numbers(given, sample.decimal)[1].sum() <= len(given):
+    elif mostly_numbers(given, sample.decimal):
         return Feature(name, "number")
     elif not pa.types.is_string(values.type):
         return None

@@ -11,14 +11,15 @@ from distgp.ingest.chunks import Staged, label_columns, row_numbers, stage_table
 from distgp.ingest.collection import stage_collection
 from distgp.ingest.convert import Context, EdgeColumns
 from distgp.ingest.features import Encoding, plan_encoding
+from distgp.ingest.flags import flag_names
 from distgp.ingest.ids import Naming, build_index
 from distgp.ingest.inputs import open_inputs
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.matrices import matrix_source, stage_matrix
 from distgp.ingest.molecules import stage_molecules
 from distgp.ingest.outline import Dtype, Outline
-from distgp.ingest.request import INPUTS, NODE_INPUTS, Request
-from distgp.ingest.roles import EDGE_TABLES, assign_roles, flag_names
+from distgp.ingest.request import EDGE_INPUTS, INPUTS, NODE_INPUTS, Request
+from distgp.ingest.roles import assign_roles
 from distgp.ingest.sniff import Hints
 from distgp.ingest.steps import Steps
 from distgp.store.location import Location
@@ -100,7 +101,7 @@ class Tables:
 class _Staging:
     def __init__(self, tables: Tables, steps: Steps, staged: Sequence[Staged]) -> None:
         self.tables, self.steps, self.reading = tables, steps, tables.reading
-        self.edges = [table for table in staged if table.what in EDGE_TABLES]
+        self.edges = [table for table in staged if table.what in EDGE_INPUTS]
         self.nodes = [table for table in staged if table.what in NODE_INPUTS]
         self.graphs = next((table for table in staged if table.what == "graphs"), None)
         self.notes = [note for table in staged for note in table.notes]

@@ -9,9 +9,9 @@ USUAL = {
     for role, names in {
         "id": "id nodeid node vertexid vertex nid entityid entity",
         "src": "src source from id1 node1 srcid sourceid fromid fromnodeid sourcenode fromnode srcnode sourcenodeid "
-        "nodeid1 node1id nodea vertex1 head subject start startid origin u",
+        "nodeid1 node1id nodea vertex1 head subject sender startid origin u",
         "dst": "dst target to id2 node2 dstid targetid toid tonodeid targetnode tonode dstnode targetnodeid "
-        "nodeid2 node2id nodeb vertex2 tail object end endid destination dest tgt v",
+        "nodeid2 node2id nodeb vertex2 tail object receiver recipient endid destination dest tgt v",
         "graph": "graph graphid gid graphindex graphidx",
         "label": "label labels class classlabel y target relation rel predicate rating",
         "task": "task taskid taskname",
@@ -23,7 +23,8 @@ USUAL = {
         "x": "x features feature feat embedding",
     }.items()
 }
-_COUNTERS = ("index", "indexlevel0", "row", "rowid", "userid", "rownumber", "key", "num", "no", "nr")
+_DATES = ("timestamp", "date", "at")
+_COUNTERS = ("index", "indexlevel0", "row", "rowid", "rownumber", "key", "num", "no", "nr")
 _KNOWN = {name for names in USUAL.values() for name in names}
 
 
@@ -41,6 +42,12 @@ def find(role: str, columns: Iterable[str]) -> str | None:
         if is_end != (role == "dst"):
             del spelled["target"]
     return next((spelled[name] for name in USUAL[role] if name in spelled), None)
+
+
+def find_end(role: str, columns: Sequence[str]) -> str | None:
+    """The column of an edge's "src" or "dst", also by one word of its name, as in from_account."""
+    marks = set(USUAL[role][:3])
+    return find(role, columns) or next((name for name in columns if marks & set(words(name))), None)
 
 
 def count_known(cells: Iterable[str], also: Iterable[str] = ()) -> int:
@@ -65,12 +72,22 @@ def is_label_name(name: str) -> bool:
     return bool(re.fullmatch(r"(label|task)\d*", found[0])) or found[-1] in ("label", "target")
 
 
+def numbers_rows(name: str) -> bool:
+    """Whether a column of this name counts or dates a table's rows."""
+    counts = plain(name) in ("id", "edgeid", "column1", "unnamed0", *_COUNTERS)
+    return counts or words(name)[-1] in ("time", "year", *_DATES)
+
+
 def bookkeeping(name: str) -> str | None:
     """Why a column of this name is no feature, if it is not."""
     found = words(name)
-    if found[-1] in ("id", "idx", "uuid", "guid") or found[0] in ("id", "unnamed") or plain(name) in _COUNTERS:
+    if (
+        found[-1] in ("id", "idx", "uuid", "guid")
+        or found[0] in ("id", "unnamed")
+        or plain(name) in ("userid", *_COUNTERS)
+    ):
         return "looks like an id"
-    if found[-1] in ("timestamp", "date", "at"):
+    if found[-1] in _DATES:
         return "looks like a date"
     if plain(name) in ("split", "fold", "train", "test", "val", "valid", "istrain", "istest") or found[-1] == "mask":
         return "looks like a split"

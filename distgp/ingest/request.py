@@ -8,7 +8,8 @@ from distgp.ingest.vectors import Missing
 
 #: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
 NODE_INPUTS = ("nodes", "features", "texts", "labels")
-INPUTS = ("edges", "hold_out", *NODE_INPUTS, "graphs")
+EDGE_INPUTS = ("edges", "hold_out")
+INPUTS = (*EDGE_INPUTS, *NODE_INPUTS, "graphs")
 
 
 class Reading(Config):

@@ -2,36 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.config import suggest
 from distgp.errors import InputError
 from distgp.ingest import names
-from distgp.ingest.cells import is_list, is_numeric, to_numbers, whole
+from distgp.ingest.cells import is_numeric, mostly_numbers, whole
+from distgp.ingest.flags import FLAGS, flagged_columns
 from distgp.ingest.inputs import Input
-from distgp.ingest.request import Reading
+from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
 from distgp.ingest.spelling import lookalikes
 from distgp.ingest.tables import Table
 
-EDGE_TABLES = ("edges", "hold_out")
-_NODE_TABLES = ("nodes", "features", "texts", "labels")
-#: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
-FLAGS = {
-    "src": EDGE_TABLES,
-    "dst": EDGE_TABLES,
-    "weight": EDGE_TABLES,
-    "id": _NODE_TABLES,
-    "smiles": ("graphs",),
-    "graph": (*_NODE_TABLES, *EDGE_TABLES, "graphs"),
-    "text": ("texts", "nodes", *EDGE_TABLES),
-    "label": ("labels", "nodes", "features", *EDGE_TABLES, "graphs"),
-    "feature_columns": ("features", "nodes", *EDGE_TABLES),
-    "ignore": (*_NODE_TABLES, *EDGE_TABLES, "graphs"),
-}
 _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
 
 
@@ -55,74 +39,19 @@ class Roles:
         return [self.columns[role] for role in ("src", "dst", "id") if role in self.columns]
 
 
-def flag_names(reading: Reading) -> tuple[str, ...]:
-    """The column names in flags, which help to tell a header from data."""
-    given = [spec for flag in FLAGS for spec in _specs(reading, flag)]
-    return tuple(spec for spec in given if not spec.rpartition(":")[2].isdecimal())
-
-
-def _specs(reading: Reading, flag: str) -> list[str]:
-    value = getattr(reading, flag)
-    return [value] if isinstance(value, str) else value or []
-
-
-def _matching(spec: str, table: Input, by_number: bool) -> list[str]:
-    """The columns that `spec` means: a name, a pattern or a number, maybe after "edges:" or another table's flag."""
-    columns = table.head.data.column_names
-    if spec in columns:
-        return [spec]
-    prefix, colon, rest = spec.partition(":")
-    if colon and prefix in FLAGS["graph"]:
-        return _matching(rest, table, True) if prefix == table.what.replace("hold_out", "edges") else []
-    if spec.isdecimal():
-        return columns[int(spec) - 1 : int(spec)] if by_number else []
-    if "*" in spec:
-        usual = {table.head.find(role) for role in ("id", "src", "dst", "graph", "smiles")}
-        found = [name for name in columns if fnmatchcase(name.casefold(), spec.casefold()) and name not in usual]
-        return [name for name in found if spec != "*" or not names.bookkeeping(name)]
-    return [name for name in columns if names.plain(name) == names.plain(spec)][:1]
-
-
-def _flagged(reading: Reading, tables: Sequence[Input]) -> list[dict[str, list[str]]]:
-    """For each table, the columns that each flag names."""
-    found: list[dict[str, list[str]]] = [{} for _ in tables]
-    for flag, places in FLAGS.items():
-        first = next((what for what in places if any(table.what == what for table in tables)), None)
-        for spec in _specs(reading, flag):
-            known, hit = [], False
-            for table, own in zip(tables, found, strict=True):
-                if table.what in places:
-                    known += table.head.data.column_names
-                    by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
-                    if columns := _matching(spec, table, by_number):
-                        own[flag], hit = list(dict.fromkeys([*own.get(flag, []), *columns])), True
-            if not hit:
-                where = " or ".join(table.name for table in tables if table.what in places)
-                cause = f'{where}: has no column "{spec}"' if where else f"There is no --{places[0]} table"
-                raise InputError(
-                    f"{cause} for --{flag.replace('_', '-')}. {suggest(spec, known[:50]) if known else ''}"
-                )
-    return found
-
-
 def _sample(head: Table, column: str) -> pa.Array:
     return whole(head.data[column][:50_000]).drop_null()
 
 
-def holds_numbers(head: Table, column: str) -> bool:
+def _holds_numbers(head: Table, column: str) -> bool:
     """Whether most of a column's first values are numbers."""
-    values = _sample(head, column)[:2000]
-    return not is_list(values.type) and 2 * to_numbers(values, head.decimal)[1].sum() <= len(values)
+    return mostly_numbers(_sample(head, column)[:2000], head.decimal)
 
 
-def id_sample(head: Table, column: str) -> pa.Array:
+def _id_sample(head: Table, column: str) -> pa.Array:
     """A column's first values as text, or none if they cannot be ids."""
-    values = _sample(head, column)
-    return (
-        head.written(column).cast(pa.string())
-        if is_numeric(values.type) or values.type == pa.string()
-        else pa.array([], pa.string())
-    )
+    kind = _sample(head, column).type
+    return head.written(column).cast(pa.string()) if is_numeric(kind) or kind == pa.string() else pa.array([], "string")
 
 
 def _shared(values: pa.Array, known: pa.Array) -> int:
@@ -132,88 +61,102 @@ def _shared(values: pa.Array, known: pa.Array) -> int:
 class _Assigner:
     def __init__(self, table: Input, flagged: dict[str, list[str]]) -> None:
         self.table, self.head, self.flagged = table, table.head, flagged
-        self.roles = Roles(labels=flagged.get("label", []), features=flagged.get("feature_columns", []))
-        self.roles.named = bool(self.roles.features)
+        ignored = set(flagged.get("ignore", []))
+        labels = [name for name in flagged.get("label", []) if name not in ignored]
+        ignored.update(labels)
+        features = [name for name in flagged.get("feature_columns", []) if name not in ignored]
+        self.roles = Roles(labels=labels, features=features, named="feature_columns" in flagged)
         taken = {name for columns in flagged.values() for name in columns}
         # A separator at the end of each line makes an empty column without a name.
         data = self.head.data
         taken |= {name for name in data.column_names if names.is_unnamed(name) and data[name].null_count == len(data)}
         self.free = [name for name in data.column_names if name not in taken]
-        self.roles.features = [name for name in self.roles.features if name not in self.roles.labels]
-        ignored = flagged.get("ignore", [])
-        for chosen in (self.roles.labels, self.roles.features):
-            chosen[:] = [name for name in chosen if name not in ignored]
 
-    def take(self, role: str, column: str | None) -> None:
-        if column is not None:
-            self.free = [name for name in self.free if name != column]
-            if role in ("label", "x"):
-                (self.roles.labels if role == "label" else self.roles.features).append(column)
-            else:
-                self.roles.columns[role] = column
+    def take(self, role: str, *columns: str | None) -> None:
+        found = dict.fromkeys(column for column in columns if column is not None)
+        self.free = [name for name in self.free if name not in found]
+        if role in ("label", "x"):
+            (self.roles.labels if role == "label" else self.roles.features).extend(found)
+        else:
+            self.roles.columns.update((role, column) for column in found)
 
     def by_name(self, *wanted: str) -> None:
         for role in wanted:
             self.take(role, self.flagged[role][0] if role in self.flagged else names.find(role, self.free))
 
     def labels_by_name(self) -> None:
-        if "label" not in self.flagged:
-            usual = names.find("label", self.free)
-            if usual and self.table.what not in EDGE_TABLES and names.plain(usual) == "rating":
-                usual = None  # A node's rating describes it.
-            if (
-                usual
-                and names.plain(usual) == "y"
-                and self.head.find("x")
-                and holds_numbers(self.head, self.head.find("x") or "")
-            ):
-                usual = None  # Coordinates.
-            for name in [name for name in self.free if name == usual or names.is_label_name(name)]:
-                self.take("label", name)
+        if "label" in self.flagged:
+            return
+        usual, spelled = names.find("label", self.free), set(map(names.plain, self.free))
+        if usual and names.plain(usual) == "rating" and self.table.what in NODE_INPUTS[:2]:
+            usual = None  # A node's rating describes it.
+        if usual and names.plain(usual) == "y" and "x" in spelled and self._is_coordinate(usual):
+            usual = None
+        self.take("label", *(name for name in self.free if name == usual or names.is_label_name(name)))
+
+    def _is_coordinate(self, y: str) -> bool:
+        numbers = _holds_numbers(self.head, self.head.find("x") or y) and _holds_numbers(self.head, y)
+        return numbers and bool(np.nansum(self.head.numbers(y) % 1))
 
     def edges(self, reading: Reading) -> None:
         head, columns = self.head, self.roles.columns
-        for role in ("src", "dst"):
-            found = self.flagged[role][0] if role in self.flagged else head.find(role)
-            self.take(role, found if role in self.flagged or found in self.free else None)
+        # One usual name alone, far to the right, is more likely an email's subject or the data's source.
+        usual = {role: names.find_end(role, self.free) for role in ("src", "dst")}
+        for role, name in usual.items():
+            trusted = all(usual.values()) or name in head.data.column_names[:2] or {"src", "dst"} & set(self.flagged)
+            self.take(role, self.flagged[role][0] if role in self.flagged else name if trusted else None)
         self.by_name("graph", "weight", "text")
         if not head.has_header and not columns and len(self.free) == 3 and self._is_triple():
             self.take("label", self.free[1])
-        self.labels_by_name()
-        guessed = [role for role in ("src", "dst") if role not in columns]
-        for role in guessed:
-            counter = (
-                head.has_header and len(self.free) > 2 and self.free[0] in ("column 1", "Unnamed: 0", "id", "index")
-            )
-            if len(self.free) <= counter:
-                raise InputError(
-                    f"{self.table.name}: an edge table needs a source and a target column, but it has only "
-                    f"{names.listing(head.data.column_names)}. Check its separators, or name them with --src and --dst."
-                )
-            self.take(role, self.free[counter])
-        if guessed and head.has_header and not reading.kinds:
-            self._check_one_kind()
+        missing = [role for role in ("src", "dst") if role not in columns]
+        if len(self.free) > len(missing):
+            self.labels_by_name()
+        if missing:
+            self._guess_ends(missing, reading)
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
-            if not holds_numbers(head, self.free[0]):
+            if not _holds_numbers(head, self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
             elif not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > 1e8:  # Those are times.
                 self.take("weight", self.free[0])
-        if not self.roles.named and (x := names.find("x", self.free)):
-            self.take("x", x)
+        if not self.roles.named:
+            self.take("x", names.find("x", self.free))
+
+    def _guess_ends(self, missing: list[str], reading: Reading) -> None:
+        """The first columns that are left, after any that count or date the rows."""
+        head, free = self.head, list(self.free)
+        while head.has_header and len(free) > len(missing) and names.numbers_rows(free[0]):
+            del free[0]
+        if len(free) < len(missing):
+            raise InputError(
+                f"{self.table.name}: an edge table needs a source and a target column, but it has only "
+                f"{names.listing(head.data.column_names)}. Check its separators, or name them with --src and --dst."
+            )
+        for role, name in zip(missing, free, strict=False):
+            self.take(role, name)
+        if not head.has_header or reading.kinds:
+            return
+        self._check_one_kind()
+        if len(missing) == 2 and len(free) > 2:
+            first, second, third = (_id_sample(head, name) for name in free[:3])
+            if not _shared(first, second) and 2 * _shared(third, second) > len(pc.unique(second)):
+                raise InputError(
+                    f"{self.table.name}: it is unclear which of {names.listing(free[:3])} are an edge's ends. "
+                    "Name them with --src and --dst."
+                )
 
     def _is_triple(self) -> bool:
         """Head, relation, tail: the middle is a word that is no id, and the ends are alike."""
-        first, middle, last = (id_sample(self.head, name) for name in self.free)
-        if holds_numbers(self.head, self.free[1]) or _shared(middle, first):
+        first, middle, last = (_id_sample(self.head, name) for name in self.free)
+        if _holds_numbers(self.head, self.free[1]) or _shared(middle, first):
             return False
-        return holds_numbers(self.head, self.free[0]) == holds_numbers(self.head, self.free[2]) and (
+        return _holds_numbers(self.head, self.free[0]) == _holds_numbers(self.head, self.free[2]) and (
             _shared(last, first) > 0 or len(pc.unique(middle)) < len(pc.unique(last))
         )
 
     def _check_one_kind(self) -> None:
         src, dst = self.roles.id_columns
         stems = [names.plain(name).removesuffix("id") for name in (src, dst)]
-        overlap = _shared(id_sample(self.head, src), id_sample(self.head, dst))
+        overlap = _shared(_id_sample(self.head, src), _id_sample(self.head, dst))
         if overlap and (stems[0] in _ITEMS) != (stems[1] in _ITEMS):
             raise InputError(
                 f'{self.table.name}: "{src}" and "{dst}" share ids, but seem to be different kinds of node. Pass '
@@ -233,15 +176,13 @@ class _Assigner:
                 )
             self.take("text", self.free[0])
         elif what == "labels" and not self.roles.labels:
-            for name in [name for name in self.free if not names.bookkeeping(name)]:
-                self.take("label", name)
+            self.take("label", *(name for name in self.free if not names.bookkeeping(name)))
         elif what in ("nodes", "features") and not self.roles.named:
-            if not head.has_header and self.free and not self.roles.labels and not holds_numbers(head, self.free[-1]):
+            if not head.has_header and self.free and not self.roles.labels and not _holds_numbers(head, self.free[-1]):
                 last = _sample(head, self.free[-1])
                 self.take("label", self.free[-1] if len(pc.unique(last)) < len(last) else None)
             x = names.find("x", self.free)
-            for name in [x] if x and not holds_numbers(head, x) else list(self.free):
-                self.take("x", name)
+            self.take("x", *([x] if x and not _holds_numbers(head, x) else self.free))
         if reading.kinds and "kind" not in columns:
             self.roles.kind = self._kind(reading.kinds, edges)
 
@@ -250,7 +191,7 @@ class _Assigner:
         same = [name for name in self.free if names.plain(name) in map(names.plain, edges.id_columns)]
         if same and self.head.has_header:
             return same[0]
-        values = {name: id_sample(self.head, name) for name in self.free[:20]}
+        values = {name: _id_sample(self.head, name) for name in self.free[:20]}
         distinct = [name for name, ids in values.items() if len(pc.unique(ids)) >= 0.9 * len(self.head.data)]
         shared = {name: _shared(values[name], ends) for name in distinct}
         best = max(distinct, key=lambda name: shared[name], default=None)
@@ -258,7 +199,7 @@ class _Assigner:
             return distinct[0] if 2 * shared[distinct[0]] > shared[best] else best
         first = next(iter(self.free), "")
         return (
-            first if first in distinct and (names.bookkeeping(first) or not holds_numbers(self.head, first)) else None
+            first if first in distinct and (names.bookkeeping(first) or not _holds_numbers(self.head, first)) else None
         )
 
     def _kind(self, kinds: tuple[str, str], edges: Roles) -> str:
@@ -282,13 +223,13 @@ class _Assigner:
                 "Name it with --graph or --smiles."
             )
         if not self.roles.labels:
-            for name in [name for name in self.free if not names.bookkeeping(name) and holds_numbers(self.head, name)]:
-                self.take("label", name)
+            numeric = (name for name in self.free if _holds_numbers(self.head, name))
+            self.take("label", *(name for name in numeric if not names.bookkeeping(name)))
 
 
 def _summary(table: Input, roles: Roles) -> list[str]:
     said = [f'{role} = "{column}"' for role, column in roles.columns.items()]
-    if table.what in _NODE_TABLES and "id" not in roles.columns:
+    if table.what in NODE_INPUTS and "id" not in roles.columns:
         said.insert(0, "no ids, so its rows are the nodes in order")
     if table.dialect and table.dialect.title:
         said.append(f"skipped the title {table.dialect.title[:60]!r}")
@@ -306,14 +247,14 @@ def _summary(table: Input, roles: Roles) -> list[str]:
 def assign_roles(reading: Reading, tables: Sequence[Input]) -> list[Roles]:
     """The edge table, if there is one, comes first."""
     assigned: list[Roles] = []
-    for table, flagged in zip(tables, _flagged(reading, tables), strict=True):
+    for table, flagged in zip(tables, flagged_columns(reading, tables), strict=True):
         assigner = _Assigner(table, flagged)
-        if table.what in EDGE_TABLES:
+        if table.what in EDGE_INPUTS:
             assigner.edges(reading)
         elif table.what == "graphs":
             assigner.graphs()
         else:
-            ends = pa.concat_arrays([id_sample(tables[0].head, name) for name in assigned[0].id_columns])
+            ends = pa.concat_arrays([_id_sample(tables[0].head, name) for name in assigned[0].id_columns])
             assigner.nodes(reading, assigned[0], ends)
         roles = assigner.roles
         if len(set(roles.id_columns)) < len(roles.id_columns):

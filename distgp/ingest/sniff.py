@@ -148,7 +148,7 @@ def column_names(header: Sequence[str]) -> tuple[str, ...]:
 def sniff(file: Location, hints: Hints, first: Dialect | None = None) -> Dialect | None:
     """The file's dialect, or None if it is empty. `first` is that of the first file of the same table."""
     sample = _sample(file, hints.encoding)
-    if len(re.findall(r"[\0-\x08\x0e-\x1a]", sample[:2000])) > len(sample[:2000]) / 25:
+    if len(re.findall(r"[\0-\x08\x0e-\x1a]", sample[:2000])) > max(12, len(sample[:2000]) / 25):
         raise InputError(f"{file}: is not a text table or a Parquet file. Save it as CSV or Parquet.")
     readings = [reading for delimiter in DELIMITERS if (reading := _read(sample, delimiter, hints))]
     if not readings:
