@@ -56,7 +56,9 @@ class Gat(Layer):
             logits = logits + self.edge(block.attr)
         weight, others = sum_weights(block), (~is_loop(block)).to(logits.dtype)
         own_logits = leaky_relu(block.own_rows(sent) + wanted, 0.2)
-        shares, own_share = _softmax(leaky_relu(logits, 0.2), others if weight is None else others * weight, pattern, own_logits)
+        shares, own_share = _softmax(
+            leaky_relu(logits, 0.2), others if weight is None else others * weight, pattern, own_logits
+        )
         return (_by_head(values, shares, pattern) + own_share[..., None] * mine).flatten(1) + self.bias
 
 
@@ -78,7 +80,9 @@ class Transformer(Layer):
         pattern = block.pattern
         keys, values = messages.unflatten(1, (2, *self.shape)).unbind(1)
         query = self.query(own).unflatten(1, self.shape) / math.sqrt(self.shape[1])
-        logits = torch.stack([edge_dot(*head, pattern) for head in zip(query.unbind(1), keys.unbind(1), strict=True)], 1)
+        logits = torch.stack(
+            [edge_dot(*head, pattern) for head in zip(query.unbind(1), keys.unbind(1), strict=True)], 1
+        )
         edges = None if self.edge is None or block.attr is None else self.edge(block.attr).unflatten(1, self.shape)
         if edges is not None:
             logits = logits + (query.index_select(0, pattern.row) * edges).sum(2)

@@ -67,6 +67,8 @@ class Encoder(nn.Module):
         if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= len(x)):
             raise IndexError(f"edge_index must hold row numbers of x, which has {len(x)} rows")
         pattern, order = Pattern.from_edges(edge_index[0].long(), edge_index[1].long(), len(x), len(x))
-        weight, attr = (None if values is None else values.index_select(0, order) for values in (edge_weight, edge_attr))
+        weight, attr = (
+            None if values is None else values.index_select(0, order) for values in (edge_weight, edge_attr)
+        )
         nodes = torch.arange(len(x), device=x.device)
         return self(GraphBatch(x, Block(pattern, weight, attr), nodes.new_tensor([0, len(x)]), nodes))

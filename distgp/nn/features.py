@@ -57,7 +57,9 @@ class FeatureMap:
     def rows(self, graph: Graph) -> Rows:
         if not self.tensors:
             return graph.features
-        return map_rows(graph, ["features", fingerprint(self.tensors)], self.width(graph.features.width), self, graph.features)
+        return map_rows(
+            graph, ["features", fingerprint(self.tensors)], self.width(graph.features.width), self, graph.features
+        )
 
 
 def sample_rows(graphs: Sequence[Graph]) -> Iterator[Tensor]:

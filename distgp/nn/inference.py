@@ -55,7 +55,9 @@ def embed(graph: Graph, encoder: Encoder, x: Rows) -> Rows:
     # A user's own layer may change while its name and weights stay, so its code is part of the key.
     kind = type(encoder.layers[0])
     code = [getattr(kind, name).__code__ for name in ("message", "combine")]
-    own_code = [] if kind.__module__.startswith("distgp.") else [repr((c.co_code, c.co_names, c.co_consts)) for c in code]
+    own_code = (
+        [] if kind.__module__.startswith("distgp.") else [repr((c.co_code, c.co_names, c.co_consts)) for c in code]
+    )
     identity = [encoder.config.model_dump(), fingerprint(encoder.state_dict()), own_code]
     outputs = []
     for depth in range(len(encoder.layers)):
@@ -72,7 +74,9 @@ def _embed_layer(graph: Graph, encoder: Encoder, depth: int, x: Rows, identity: 
     sent = layer.message(probe)
     messages = x
     if sent is not probe:
-        messages = map_rows(graph, ["message", identity, depth], sent.shape[1], lambda h: layer.message(h.to(device)), x)
+        messages = map_rows(
+            graph, ["message", identity, depth], sent.shape[1], lambda h: layer.message(h.to(device)), x
+        )
 
     def compute(graph: Graph, start: int, stop: int) -> Tensor:
         block, table = span_block(graph.topology, messages, start, stop)

@@ -23,7 +23,9 @@ class BatchNorm(nn.Module):
     def forward(self, x: Tensor, sample: Tensor | None = None) -> Tensor:
         """Statistics come from the rows `sample`, or from all."""
         if not self.training or (self.total is None and sample is None and len(x) > 1):
-            return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
+            return nn.functional.batch_norm(
+                x, self.running_mean, self.running_var, self.weight, self.bias, self.training
+            )
         total = self.total or (lambda values: values)
         rows = (x if sample is None else x.index_select(0, sample)).to(self.bias.dtype)
         sums = total(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))

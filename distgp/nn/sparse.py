@@ -18,7 +18,9 @@ def _sum_rows(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
     if not len(pattern.col):
         return table.new_zeros(pattern.targets, table.shape[1], dtype=torch.float32 if half else None)
     table = table.detach().contiguous()
-    worth_it = half or (table.dtype == torch.float32 and table.nbytes > LARGE_TABLE_BYTES and torch.get_num_threads() == 1)
+    worth_it = half or (
+        table.dtype == torch.float32 and table.nbytes > LARGE_TABLE_BYTES and torch.get_num_threads() == 1
+    )
     if worth_it and (compiled := kernels(table)):
         out = torch.empty(pattern.targets, table.shape[1])
         factors = torch.ones(len(pattern.col)) if weight is None else weight.detach().float()

@@ -74,7 +74,9 @@ class Recipe:
         if feed.fanout and len(feed.fanout) != encoder.layers:
             raise InputError(f"{place}: fanout has {len(feed.fanout)} entries, but there are {encoder.layers} layers.")
         if feed.sampler == "pyg-lib" and not backends.has_pyg_lib():
-            raise InputError(f"{place}: sampler is pyg-lib, which is not installed. `distgp doctor` shows how to get it.")
+            raise InputError(
+                f"{place}: sampler is pyg-lib, which is not installed. `distgp doctor` shows how to get it."
+            )
         if schedule.epochs and graphs:
             steps = sum(max(1, (graph.graphs or graph.nodes) // schedule.batch_size) for graph in graphs)
             schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * steps)})

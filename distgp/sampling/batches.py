@@ -62,7 +62,9 @@ class Surroundings:
         """The same without the arrays of the whole graph."""
         nodes, index = torch.cat([self.target_nodes, self.source_nodes]).unique(return_inverse=True)
         targets = len(self.target_nodes)
-        return Surroundings(self.scale, index[:targets], index[targets:], self.strength[nodes], self.loop[nodes], self.kept)
+        return Surroundings(
+            self.scale, index[:targets], index[targets:], self.strength[nodes], self.loop[nodes], self.kept
+        )
 
 
 @dataclass(frozen=True, eq=False)

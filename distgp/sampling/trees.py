@@ -141,7 +141,11 @@ def _blocks(
         targets, count = sizes[hop], sum(len(earlier.col) for earlier in hops[: hop + 1])
         ptr, sources = found.ptr[: targets + 1], found.col[:count]
         leaves = hop + 1 == len(hops)
-        pattern = Pattern(ptr, sources, len(topology.degree)) if leaves else Pattern(ptr, torch.cat(rows[: hop + 1]), sizes[hop + 1])
+        pattern = (
+            Pattern(ptr, sources, len(topology.degree))
+            if leaves
+            else Pattern(ptr, torch.cat(rows[: hop + 1]), sizes[hop + 1])
+        )
         weight, attr = (None if values is None else values[:count] for values in (found.weight, found.attr))
         around = Surroundings(
             scale[:targets], nodes[:targets], sources, topology.strength, topology.loop, edges.share if edges else 1.0

@@ -37,6 +37,10 @@ class VerbSettings(Config):
     POSITIONAL: ClassVar[tuple[str, ...]] = ()
     #: Fields that name input files. In a job file they are relative to it, and their content decides what is redone.
     INPUTS: ClassVar[tuple[str, ...]] = ()
+    #: Fields that Python callers may leave out, but the command line needs.
+    FLAGS_REQUIRED: ClassVar[tuple[str, ...]] = ()
+    #: Fields whose flag may be given several times.
+    REPEATABLE: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def gather(cls, values: Mapping[str, Any], place: str) -> Self:

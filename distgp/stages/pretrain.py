@@ -31,17 +31,21 @@ class Settings(GraphSettings):
         min_length=1, description="The stores to learn from."
     )
     out: PathText = Field(description="The model's folder. Repeating an interrupted command resumes it.")
-    method: str = Field("auto", description="auto, graphprompt, adgcl, gft, graphcl, simgrace, dgi, graphmae or edgepred.")
+    method: str = Field(
+        "auto", description="auto, graphprompt, adgcl, gft, graphcl, simgrace, dgi, graphmae or edgepred."
+    )
     preset: str | None = Field(None, description="paper: the settings of the method's paper.")
     encoder: str | None = Field(None, description="gcn, sage, gin, gat or transformer. Default: the method's.")
     hidden: PositiveInt | None = Field(None, description="The width of a layer. Default: the method's.")
     fanout: Annotated[list[int] | None, BeforeValidator(listed)] = Field(
         None, description="Neighbours per hop, one entry per layer, such as 10,10; -1 takes all."
     )
-    svd: Annotated[PositiveInt | Literal["auto", "off"] | None, BeforeValidator(lambda v: "off" if v is False else v)] = (
-        Field(None, description="Project features to this width, or off. Default: 128, if they are wider.")
+    svd: Annotated[
+        PositiveInt | Literal["auto", "off"] | None, BeforeValidator(lambda v: "off" if v is False else v)
+    ] = Field(None, description="Project features to this width, or off. Default: 128, if they are wider.")
+    batch_size: PositiveInt | None = Field(
+        None, description="Root nodes, triplets or graphs per step, over all workers."
     )
-    batch_size: PositiveInt | None = Field(None, description="Root nodes, triplets or graphs per step, over all workers.")
     steps: int | None = Field(None, ge=0, description="Optimiser steps; 0 saves an untrained encoder.")
     weights: Annotated[list[PositiveFloat] | None, BeforeValidator(listed)] = Field(
         None, description="Each store's share of the steps, such as 2,1,1. Default: equal."
@@ -95,7 +99,11 @@ def execute(settings: Settings) -> str:
             f"Pretraining {recipe.encoder.encoder} by {recipe.method}: {steps:,} steps on {pool.workers} {device} "
             f"worker{'s' * (pool.workers > 1)}{f', resuming after step {done:,}' if done else ''}."
         )
-        if model.record.edge_features is None and recipe.feed.edge_features and any(s.manifest.edge_features for s in stores):
+        if (
+            model.record.edge_features is None
+            and recipe.feed.edge_features
+            and any(s.manifest.edge_features for s in stores)
+        ):
             say("The stores' edge features differ, so the encoder does not use them.")
 
         def work(world: "World") -> None:
@@ -112,8 +120,13 @@ def execute(settings: Settings) -> str:
 
         last = (read_metrics(folder) or [{}])[-1]
         seconds = {activity: last[f"seconds_{activity}"] for activity in ACTIVITIES} if last else {}
-        used = [StoreReference(path=s.location.uri, fingerprint=s.manifest.fingerprint, source=s.manifest.source) for s in stores]
-        record = model.record.model_copy(update={"stores": used, "workers": pool.workers, "device": device, "seconds": seconds})
+        used = [
+            StoreReference(path=s.location.uri, fingerprint=s.manifest.fingerprint, source=s.manifest.source)
+            for s in stores
+        ]
+        record = model.record.model_copy(
+            update={"stores": used, "workers": pool.workers, "device": device, "seconds": seconds}
+        )
         record = Model(record, model.tensors | under("objective", checkpoints.newest(quiet=True)[1])).save(folder)
         output.commit(record)
         (target / checkpoints.folder.name).delete()

@@ -36,7 +36,9 @@ class Trainer:
         self.objective = objective.to(self.device).train()
         self.world, self.schedule = objective.world, objective.schedule
         self.phases = objective.phases()
-        self.optimisers = [Adam(phase.parameters, self.schedule.lr, self.schedule.weight_decay) for phase in self.phases]
+        self.optimisers = [
+            Adam(phase.parameters, self.schedule.lr, self.schedule.weight_decay) for phase in self.phases
+        ]
         for module in objective.modules():
             if isinstance(module, BatchNorm) and self.world.size > 1:
                 module.total = self.world.total
@@ -86,7 +88,9 @@ class Trainer:
             return loss.detach(), gradients
         parts = [*gradients, loss.detach()]
         flat = self.world.reduce_(torch.cat([part.reshape(-1) for part in parts]))
-        sums = [piece.view(part.shape) for piece, part in zip(flat.split([p.numel() for p in parts]), parts, strict=True)]
+        sums = [
+            piece.view(part.shape) for piece, part in zip(flat.split([p.numel() for p in parts]), parts, strict=True)
+        ]
         return sums[-1], sums[:-1]
 
     def step(self, step: int, batch: Any) -> Tensor:
@@ -167,7 +171,9 @@ class _Meter:
 
     def line(self) -> dict[str, float]:
         trainer = self.trainer
-        line = dict(zip((phase.name for phase in trainer.phases), torch.stack(self.losses).mean(0).tolist(), strict=True))
+        line = dict(
+            zip((phase.name for phase in trainer.phases), torch.stack(self.losses).mean(0).tolist(), strict=True)
+        )
         self._book("compute", "synchronise", trainer.world.seconds)  # a GPU has only now caught up
         line |= {name: float(value.detach()) for name, value in trainer.objective.logs.items()}
         line["steps_per_second"] = len(self.losses) / (self.marked - self.logged)

@@ -49,7 +49,9 @@ class Model:
     def save(self, folder: Location) -> ModelRecord:
         """Write the weights, and return the record that completes the folder once it is written too."""
         identity = digest(fingerprint(self.tensors), self.record.encoder, self.record.fanout)
-        return self.record.model_copy(update={"files": save_tensors(folder, WEIGHTS, self.tensors), "fingerprint": identity})
+        return self.record.model_copy(
+            update={"files": save_tensors(folder, WEIGHTS, self.tensors), "fingerprint": identity}
+        )
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
         """A new copy of the encoder, frozen: in eval mode and without gradients."""
@@ -61,7 +63,9 @@ class Model:
         try:
             encoder.load_state_dict(weights, assign=True)
         except RuntimeError as error:
-            raise InputError(f"{WEIGHTS} does not fit {ModelRecord.FILE}: {str(error).splitlines()[-1].strip()}") from None
+            raise InputError(
+                f"{WEIGHTS} does not fit {ModelRecord.FILE}: {str(error).splitlines()[-1].strip()}"
+            ) from None
         return encoder.to(device).eval().requires_grad_(False)
 
     def feature_map(self, space: FeatureSpace) -> FeatureMap | None:

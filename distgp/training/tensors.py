@@ -14,7 +14,9 @@ Tensors = dict[str, Tensor]
 
 def save_tensors(folder: Location, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Checksum]:
     """Write one file, and return its entry for `Document.files`."""
-    (folder / name).write(safetensors.torch.save({key: t.detach().cpu().contiguous().clone() for key, t in tensors.items()}))
+    (folder / name).write(
+        safetensors.torch.save({key: t.detach().cpu().contiguous().clone() for key, t in tensors.items()})
+    )
     return {name: Checksum.of(folder / name)}
 
 

@@ -1,0 +1,5 @@
+"""`python -m distgp` is the `distgp` command."""
+
+from distgp.cli import main
+
+main()

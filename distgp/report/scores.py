@@ -1,0 +1,78 @@
+"""Scores as tables: one row per task, and their summary beside the floor."""
+
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from distgp.store.manifest import Label
+from distgp.store.records import Spread, TaskRecord
+
+SCORES = "scores.parquet"
+#: Metrics that are shares, and so are shown in per cent.
+SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits")
+TITLES = {"macro_f1": "macro-F1", "auroc": "AUROC", "mae": "MAE", "mse": "MSE", "mrr": "MRR"}
+ORDER = ("accuracy", "macro_f1", "auroc", "mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "calibration_error")
+
+
+def label_type(labels: Sequence[Label]) -> pa.DataType:
+    """Integers stay integers, unless they share a column with strings."""
+    return pa.int64() if all(isinstance(label, int) for label in labels) else pa.string()
+
+
+def label_array(labels: Sequence[Label], kind: pa.DataType) -> pa.Array:
+    return pa.array([str(label) for label in labels] if kind == pa.string() else labels, kind)
+
+
+def score_table(tasks: Sequence[TaskRecord]) -> pa.Table:
+    names = [task.name for task in tasks]
+    columns = {
+        "task": label_array(names, label_type(names)),
+        "classes": pa.array([task.classes and len(task.classes) for task in tasks], pa.int64()),
+        "labelled": pa.array([task.labelled for task in tasks]),
+    }
+    for metric in dict.fromkeys(metric for task in tasks for metric in task.scores):
+        columns[metric] = pa.array([task.scores.get(metric) for task in tasks], pa.float64())
+    columns["notes"] = pa.array([json.dumps(task.notes) if task.notes else None for task in tasks], pa.string())
+    return pa.table(columns | {"error": pa.array([task.error for task in tasks], pa.string())})
+
+
+def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
+    values: dict[str, list[float]] = {}
+    for task in tasks:
+        for metric, value in task.scores.items():
+            values.setdefault(metric, []).append(value)
+    return {metric: Spread(mean=statistics.fmean(v), std=statistics.pstdev(v)) for metric, v in values.items()}
+
+
+def title(metric: str) -> str:
+    return TITLES.get(metric) or metric.replace("hits_", "Hits@").replace("_", " ")
+
+
+def shown(metric: str, spread: Spread | None) -> str:
+    if spread is None:
+        return ""
+    if metric.startswith(SHARES):
+        return f"{100 * spread.mean:.1f} ± {100 * spread.std:.1f}%"
+    return f"{spread.mean:.3f} ± {spread.std:.3f}"
+
+
+def summary_rows(method: str, summary: Mapping[str, Spread]) -> list[list[str]]:
+    """A header, then the method, the floor and the constant answer, as mean ± standard deviation over tasks."""
+    metrics = [metric for metric in ORDER if metric in summary]
+    constant = {"accuracy": summary.get("majority")}
+    rows = [["", *map(title, metrics)], [method, *(shown(metric, summary[metric]) for metric in metrics)]]
+    if method != "floor":
+        rows.append(["floor", *(shown(metric, summary.get(f"floor_{metric}")) for metric in metrics)])
+    if "majority" in summary:
+        rows.append(["majority class", *(shown(metric, constant.get(metric)) for metric in metrics)])
+    if "mean_mae" in summary:
+        rows.append(["training mean", *(shown(metric, summary.get(f"mean_{metric}")) for metric in metrics)])
+    return rows
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows as plain text in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,223 @@
+"""Learn a prompt for each task, and score it where test labels are at hand."""
+
+import dataclasses
+import os
+import time
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field, PositiveInt
+
+from distgp.config import deal
+from distgp.console import progress, say
+from distgp.errors import DistgpError, InputError
+from distgp.stages.base import GraphSettings, PathText, TableSource
+from distgp.store.document import Checksum
+from distgp.store.location import Location
+from distgp.store.manifest import Level
+from distgp.store.output import check_target, open_output
+from distgp.store.records import ChunkRecord, PromptsRecord, StartRecord, StoreReference, TaskRecord
+
+if TYPE_CHECKING:
+    from distgp.cluster.pool import Pool
+    from distgp.store.reader import Store
+    from distgp.tasks.drawn import DrawConfig
+    from distgp.tasks.source import TaskSource
+    from distgp.training.model import Model
+    from distgp.training.tensors import Tensors
+    from distgp.tuners.chunks import Tuning
+
+#: Seconds of one core from which tuning repays Ray's start-up.
+LARGE_SECONDS = 60
+#: Tuning fills little of a GPU, so several tasks share one.
+GPU_SHARE = 0.25
+
+
+class Settings(GraphSettings):
+    POSITIONAL: ClassVar[tuple[str, ...]] = ("store",)
+    INPUTS: ClassVar[tuple[str, ...]] = ("labels",)
+
+    store: PathText = Field(description="The store whose items are labelled.")
+    model: PathText | None = Field(None, description="A pretrained model. Only floor and supervised do without.")
+    out: PathText = Field(description="The prompts' folder. Repeating an interrupted command resumes it.")
+    method: str = Field(
+        "auto",
+        description="auto, graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune, supervised or floor.",
+    )
+    preset: str | None = Field(None, description="paper: the settings of the method's paper.")
+    start: PathText | None = Field(None, description="Begin from the result of `distgp meta`.")
+    labels: TableSource = Field(None, description="A table of labels: task, the item, label, and optionally split.")
+    shots: PositiveInt | None = Field(
+        None, description="Or draw tasks from the store's labels, with this many a class."
+    )
+    tasks: int | None = Field(None, gt=0, le=1_000_000, description="How many tasks to draw. Default: 10.")
+    level: Level | None = Field(None, description="Default: that of the labels.")
+    regression: bool | None = Field(None, description="Whether labels are values. Default: if they have fractions.")
+    skip_unknown: bool = Field(False, description="Leave out rows whose ids are not in the store.")
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    def resolved(
+        self, place: str = "tune", inherited: dict[str, Any] | None = None
+    ) -> "tuple[dict[str, Any], DrawConfig]":
+        """The method's options in full, and how tasks are drawn. `inherited` ones come with a start."""
+        from distgp.tasks.drawn import DrawConfig
+        from distgp.tuners import TUNERS
+
+        kind = TUNERS[self.method]
+        values = {**kind.DEFAULTS, **(inherited or {}), **kind.preset(self.preset, place), **self.options}
+        own, drawing = deal(values, (kind.Config, DrawConfig), place, type(self).model_fields.keys() - {"options"})
+        return kind.Config.parse(own, place).model_dump(mode="json"), DrawConfig.parse(drawing, place)
+
+    def check(self, place: str) -> None:
+        from distgp.tuners import TUNERS
+
+        if (self.labels is None) == (self.shots is None) or (self.labels is not None and self.tasks):
+            raise InputError(f"{place}: give either --labels FILE, or --shots K with --tasks N.")
+        if self.model is None and TUNERS[self.method].NEEDS_MODEL:
+            raise InputError(f"{place}: {self.method} needs --model. Make one with `distgp pretrain`.")
+        self.resolved(place)
+
+    def source(self, store: "Store") -> "TaskSource":
+        from distgp.tasks.drawn import DrawnTasks
+        from distgp.tasks.table import TableTasks
+
+        if self.shots is None:
+            return TableTasks(self.labels, store, self.level, self.skip_unknown, self.regression)
+        return DrawnTasks(
+            store, self.level, self.shots, self.tasks or 10, self.resolved()[1], self.seed, self.regression
+        )
+
+
+def execute(settings: Settings) -> Any:
+    """Learn a prompt for each task. Returns a DataFrame with one row per task, and its scores where it has any."""
+    import pyarrow.parquet as pq
+
+    from distgp.cluster.placement import open_graph
+    from distgp.cluster.pool import open_pool
+    from distgp.objectives.recipe import Recipe
+    from distgp.report.scores import SCORES, aligned, score_table, summarise, summary_rows
+    from distgp.stages.applying import adapt, load_model
+    from distgp.store.reader import Store
+    from distgp.training.tensors import save_tensors
+    from distgp.tuners import TUNERS
+    from distgp.tuners.bench import Bench
+    from distgp.tuners.chunks import Tuning
+    from distgp.tuners.saved import MODEL, STATE
+
+    began = time.perf_counter()
+    store, target = Store.open(settings.store), Location.of(settings.out)
+    check_target(target, PromptsRecord, settings.overwrite)
+    model = load_model(settings.model, store) if settings.model else None
+    method, options, start, started_from = _method(settings, model)
+    kind, source = TUNERS[method], settings.source(store)
+    if source.level not in kind.LEVELS:
+        raise InputError(
+            f"{method} tunes {' and '.join(kind.LEVELS)} tasks, not {source.level} tasks. Use another --method."
+        )
+    if 0 in source.class_counts and not kind.REGRESSION:
+        raise InputError(
+            f'{method} compares classes, but task "{source.names[source.class_counts.index(0)]}" has numeric values. '
+            "Use --method auto or linear; or pass --no-regression if they are classes."
+        )
+    identity = {
+        **{"method": method, **options, "seed": settings.seed, "tasks": source.fingerprint, "start": started_from},
+        **{"store": store.manifest.fingerprint, "model": model and model.record.fingerprint},
+    }
+    large = kind.COST * sum(source.sizes) > LARGE_SECONDS
+
+    with ExitStack() as stack:
+        output = stack.enter_context(open_output(target, PromptsRecord, identity, settings.overwrite))
+        pool = stack.enter_context(
+            open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
+        )
+        graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
+        if model is None:
+            model = pool.once(Recipe.resolve("dgi", {"steps": 0}, settings.seed).untrained, [graph])
+        model = adapt(model, graph, pool)
+        bench = Bench(method, options, model, graph, source.level, pool.device, settings.seed, start)
+        bench, notes = pool.once(Bench.prepared, bench)
+        floor = bench if method == "floor" and source.scored else None
+        if source.scored and floor is None:
+            floor = pool.once(Bench.prepared, dataclasses.replace(bench, method="floor", options={}, state=None))[0]
+        for note in (notes := [*source.notes, *notes]):
+            say(note)
+        folder, chunks = output.folder, source.chunks(kind.CHUNK)
+        tasks, files = _run_chunks(Tuning(bench, floor, source, folder), chunks, pool)
+        model.save(folder / MODEL).write(folder / MODEL)
+        scores = score_table(tasks)
+        with (folder / SCORES).writer() as stream:
+            pq.write_table(scores, stream)
+        local = store.location.is_local and target.is_local
+        record = PromptsRecord(
+            files=files | save_tensors(folder, STATE, bench.state or {}),
+            method=method,
+            options=options,
+            level=source.level,
+            seed=settings.seed,
+            store=StoreReference(
+                path=store.location.uri,
+                relative=os.path.relpath(store.location.uri, target.uri) if local else None,
+                fingerprint=store.manifest.fingerprint,
+                source=store.manifest.source,
+            ),
+            features=store.manifest.node_features,
+            tasks=len(tasks),
+            failed=sum(task.error is not None for task in tasks),
+            chunks=len(chunks),
+            summary=summarise(tasks),
+            notes=notes,
+            seconds=time.perf_counter() - began,
+        )
+        output.commit(record)
+    if record.summary:
+        print(aligned(summary_rows(method, record.summary)), flush=True)
+    say(f"Wrote {record.tasks - record.failed:,} {source.level}-level prompts to {target}.")
+    return scores.to_pandas()
+
+
+def _method(settings: Settings, model: "Model | None") -> "tuple[str, dict[str, Any], Tensors | None, str | None]":
+    """The method, its options, and the start's tensors and checksum. A start brings its own method and options."""
+    from distgp.training.tensors import load_tensors
+    from distgp.tuners import TUNERS
+
+    if settings.start is None:
+        return settings.method, settings.resolved()[0], None, None
+    folder = Location.of(settings.start)
+    record = StartRecord.read(folder)
+    if "method" not in settings.model_fields_set or settings.method == "auto":
+        settings = settings.model_copy(update={"method": record.method})
+    if settings.method != record.method or not TUNERS[record.method].TAKES_START:
+        raise InputError(f"{folder} is a start for {record.method}, not for {settings.method}. Leave out --method.")
+    if model is None or model.record.fingerprint != record.model:
+        raise InputError(f"{folder} was learned on another model than {settings.model}. Pass that model.")
+    tensors = load_tensors(folder, record, "start.safetensors")
+    return (
+        record.method,
+        settings.resolved(inherited=record.options)[0],
+        tensors,
+        record.files["start.safetensors"].sha256,
+    )
+
+
+def _run_chunks(
+    tuning: "Tuning", chunks: list[list[int]], pool: "Pool"
+) -> tuple[list[TaskRecord], dict[str, Checksum]]:
+    """Every task's record in the source's order, and the checksums of the chunks' records."""
+    done: dict[int, TaskRecord] = {}
+    files = {}
+    with progress("tune", len(tuning.source.names)) as update:
+        for number, record in enumerate(pool.map(type(tuning).run_chunk, tuning, enumerate(chunks))):
+            done |= zip(chunks[number], record.tasks, strict=True)
+            name = f"chunks/{number}/{ChunkRecord.FILE}"
+            files[name] = Checksum.of(tuning.folder / name)
+            update(len(done))
+    tasks = [done[index] for index in sorted(done)]
+    failed = [task for task in tasks if task.error]
+    if len(failed) == len(tasks):
+        (tuning.folder / "chunks").delete()
+        raise DistgpError(f'Every task failed. The first, "{failed[0].name}", with {failed[0].error}')
+    for task in failed[:5]:
+        say(f'Warning: task "{task.name}" failed and has no prompt: {task.error}')
+    if len(failed) > 5:
+        say(f"Warning: {len(failed):,} tasks failed in all; scores.parquet lists them.")
+    return tasks, files

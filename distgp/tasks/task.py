@@ -1,0 +1,109 @@
+"""A task as a tuner sees it: training labels, perhaps validation labels, and never a test label."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from distgp.store.manifest import Label
+
+
+@dataclass(frozen=True)
+class Examples:
+    #: Internal ids: [n] nodes or graphs, or [n, 2] pairs of nodes.
+    items: Tensor
+    #: [n] int64 indices into the task's classes, or float32 values.
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class Task:
+    name: Label
+    #: None for regression.
+    classes: list[Label] | None
+    train: Examples
+    validation: Examples | None = None
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.classes is None else len(self.classes)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """The examples of several tasks as one tensor program takes them: T tasks, at most S examples and C classes."""
+
+    #: The distinct items of all tasks, and each example's [T, S] position among them.
+    items: Tensor
+    index: Tensor
+    #: [T, S] labels, 0 where padded; and which examples are real.
+    labels: Tensor
+    mask: Tensor
+    #: [T, C] which classes are real.
+    classes: Tensor
+
+    @staticmethod
+    def of(tasks: Sequence[Task], device: torch.device, validation: bool = False) -> "Padded":
+        """`items` stays on the CPU; the rest goes to `device`. A task without validation examples gets an empty row."""
+        examples = [task.train for task in tasks]
+        if validation:
+            examples = [task.validation or Examples(task.train.items[:0], task.train.labels[:0]) for task in tasks]
+        items, index = distinct(torch.cat([one.items for one in examples]))
+        counts = torch.tensor([len(one.labels) for one in examples])
+        outputs = torch.tensor([task.outputs for task in tasks])
+        return Padded(
+            items,
+            pad_sequence(list(index.split(counts.tolist())), batch_first=True).to(device),
+            pad_sequence([one.labels for one in examples], batch_first=True).to(device),
+            (torch.arange(int(counts.max())) < counts[:, None]).to(device),
+            (torch.arange(int(outputs.max())) < outputs[:, None]).to(device),
+        )
+
+    @property
+    def regression(self) -> bool:
+        return self.labels.is_floating_point()
+
+    def spread(self, vectors: Tensor) -> Tensor:
+        """One vector per distinct item as [T, S, width], zero where padded."""
+        return vectors.index_select(0, self.index.flatten()).unflatten(0, self.index.shape) * self.mask[..., None]
+
+    def one_hot(self) -> Tensor:
+        """[T, S, C], zero where padded."""
+        return (torch.nn.functional.one_hot(self.labels, self.classes.shape[1]) * self.mask[..., None]).float()
+
+    def class_means(self, vectors: Tensor) -> Tensor:
+        """[T, S, width] to [T, C, width]."""
+        members = self.one_hot().mT.to(vectors.dtype)
+        return members @ vectors / members.sum(2, keepdim=True).clamp(min=1)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """[T, S] to each task's mean over its real examples."""
+        return (values * self.mask).sum(1) / self.mask.sum(1).clamp(min=1)
+
+    def masked(self, logits: Tensor) -> Tensor:
+        """[T, any, C] logits that give padded classes no probability."""
+        return logits.masked_fill(~self.classes[:, None], -1e9)
+
+    def loss(self, outputs: Tensor) -> Tensor:
+        """[T]: the mean cross-entropy of [T, S, C] logits, or the mean squared error of [T, S, 1] values."""
+        if self.regression:
+            return self.mean((outputs[..., 0] - self.labels).square())
+        # Over the middle axis, because torch vectorises a softmax poorly along a short last one.
+        return -self.mean(self.masked(outputs).mT.log_softmax(1).gather(1, self.labels[:, None])[:, 0])
+
+    def merit(self, outputs: Tensor) -> Tensor:
+        """[T], higher is better: accuracy with ties broken by the loss, or the negated squared error."""
+        if self.regression:
+            return -self.loss(outputs)
+        return self.mean(self.masked(outputs).argmax(2) == self.labels) - 1e-4 * self.loss(outputs).tanh()
+
+
+def distinct(items: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct nodes, graphs or pairs, sorted, and each item's position among them."""
+    if items.dim() == 1:
+        return items.unique(return_inverse=True)
+    size = int(items.max()) + 1 if len(items) else 1
+    pairs, index = (items[:, 0] * size + items[:, 1]).unique(return_inverse=True)
+    return torch.stack([pairs // size, pairs % size], 1), index

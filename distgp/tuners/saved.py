@@ -1,0 +1,54 @@
+"""Saved prompts, opened for predicting."""
+
+import os
+from dataclasses import dataclass
+
+from distgp.errors import InputError
+from distgp.sampling.graph import Graph
+from distgp.store.location import Location
+from distgp.store.manifest import Manifest
+from distgp.store.reader import Store
+from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
+from distgp.training.model import Model, describe, same_features
+from distgp.training.tensors import load_tensors
+from distgp.tuners.bench import Bench
+
+MODEL, STATE = "model", "state.safetensors"
+
+
+@dataclass(frozen=True)
+class SavedPrompts:
+    folder: Location
+    record: PromptsRecord
+
+    @staticmethod
+    def open(path: str | Location) -> "SavedPrompts":
+        return SavedPrompts(Location.of(path), PromptsRecord.read(Location.of(path)))
+
+    def tasks(self, chunk: int) -> list[TaskRecord]:
+        return ChunkRecord.read(self.record.verified(self.folder, f"chunks/{chunk}/{ChunkRecord.FILE}").parent).tasks
+
+    def store(self, other: str | None = None) -> Store:
+        """The store that the prompts were tuned on, or an `other` with the same features."""
+        reference = self.record.store
+        if other is not None:
+            store = Store.open(other)
+            if not same_features(store.manifest.node_features, self.record.features):
+                raise InputError(
+                    f"{store.location}: it has {describe(store.manifest.node_features)}, but the prompts in "
+                    f"{self.folder} take {describe(self.record.features)}. Use a store with the same features, or tune on this one."
+                )
+            return store
+        places = [Location.of(reference.path)]
+        if reference.relative and self.folder.is_local:
+            places.insert(0, Location.of(os.path.join(self.folder.uri, reference.relative)))
+        for place in places:
+            if Manifest.found_in(place) and (store := Store.open(place)).manifest.fingerprint == reference.fingerprint:
+                return store
+        raise InputError(f"{self.folder}: its store {reference.path} has moved or changed. Name one with --store.")
+
+    def bench(self, graph: Graph, device: str) -> Bench:
+        record, model = self.record, Model.load(self.folder / MODEL)
+        model.check(graph.store)
+        state = load_tensors(self.folder, record, STATE)
+        return Bench(record.method, record.options, model, graph, record.level, device, record.seed, state=state)

@@ -1,0 +1,71 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["DISTGP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The real datasets; see docs/architecture.md for the folder's layout."""
+    if not os.environ.get("DISTGP_DATA"):
+        pytest.skip("set DISTGP_DATA to a folder with the real datasets")
+    return Path(os.environ["DISTGP_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def ray_pool(private_cache):
+    """One private Ray instance for all tests. While it runs, any stage with workers=2 uses it."""
+    from distgp.cluster.pool import open_pool
+
+    with open_pool(2, None, large=True) as pool:
+        yield pool
+
+
+def _sharded(tmp_path_factory, dataset, **settings):
+    import distgp
+
+    return distgp.shard(dataset=dataset, out=tmp_path_factory.mktemp("stores") / "store", workers=1, **settings)
+
+
+@pytest.fixture(scope="session")
+def small_store(tmp_path_factory, private_cache):
+    """A generated graph of 400 labelled nodes, in two parts."""
+    return _sharded(tmp_path_factory, "synthetic:small,nodes=400,edges=3000", parts=2)
+
+
+@pytest.fixture(scope="session")
+def collection_store(tmp_path_factory, private_cache):
+    return _sharded(tmp_path_factory, "synthetic:graphs", parts=2)
+
+
+@pytest.fixture(scope="session")
+def cora_store(tmp_path_factory, private_cache, data_dir):
+    return _sharded(tmp_path_factory, "planetoid:Cora", root=data_dir)
+
+
+def _pretrained(tmp_path_factory, store):
+    import distgp
+
+    out = tmp_path_factory.mktemp("models") / "model"
+    return distgp.pretrain(store, out=out, method="graphprompt", hidden=16, steps=5, batch_size=32, workers=1)
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory, small_store):
+    return _pretrained(tmp_path_factory, small_store)
+
+
+@pytest.fixture(scope="session")
+def collection_model(tmp_path_factory, collection_store):
+    return _pretrained(tmp_path_factory, collection_store)
