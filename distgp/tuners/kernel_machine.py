@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from distgp.nn.features import unit
 from distgp.training.tensors import Tensors
@@ -79,14 +78,12 @@ class Machine:
     penalty: float
     sharpness: float
 
-    def classify(self, z: Tensor, labels: Tensor, pool: Tensor, rounds: int) -> Tensors:
-        """Fit items z [tasks, n, width] with labels [tasks, n], of which padding is -1 and comes last.
+    def classify(self, z: Tensor, y: Tensor, pool: Tensor, rounds: int) -> Tensors:
+        """Fit items z [tasks, n, width] to one-hot labels y [tasks, n, classes]. Padding is zero and comes last.
 
         `pool` [m, width] holds unlabelled items. With `rounds` > 0 they move the prototypes and set class shares.
         """
-        real = labels >= 0
-        y = one_hot(labels + 1)[..., 1:].float()
-        counts = y.sum(1, keepdim=True)
+        real, counts = y.any(-1), y.sum(1, keepdim=True)
         present, shares = counts > 0, counts / counts.sum(-1, keepdim=True)
         checkable = (y * counts).sum(-1) > 1  # an item that is alone in its class cannot be left out
         centred = (y - shares) * real[..., None]
@@ -108,12 +105,12 @@ class Machine:
                 prototypes = _unit_under(first.lerp(means, PULL), metric)
 
         bias = self._bias(scores, counts) if rounds else torch.zeros_like(counts)
-        hits = ((ridge.left_out(centred) + shares + absent).argmax(-1) == labels) & checkable
+        hits = ((ridge.left_out(centred) + shares + absent).argmax(-1) == y.argmax(-1)) & checkable
         chance = 1 / present.sum((1, 2))
         expected = (hits.sum(1) + GUESS_LABELS * (chance + GUESS * (1 - chance))) / (checkable.sum(1) + GUESS_LABELS)
         scale = _scale_for(scores[:, :256] + bias, expected.maximum(chance + 0.02))[:, None, None]
         scaled = {name: fit[name] * scale for name in ("prototypes", "coefficients")}
-        return fit | scaled | {"bias": bias * scale, "expected": expected}
+        return fit | scaled | {"bias": (bias * scale).masked_fill(~present, -1e4), "expected": expected}
 
     def regress(self, z: Tensor, targets: Tensor, real: Tensor) -> Tensors:
         """Fit targets [tasks, n] where `real`, with the penalty that predicts left-out items best."""
@@ -144,7 +141,7 @@ class Machine:
         return fit, _Ridge(self._kernel(fit, z), real, self.penalty)
 
     def _bias(self, scores: Tensor, counts: Tensor) -> Tensor:
-        """Shift scores from the labels' class shares to the pool's, by EM (Saerens et al., 2002); less so on few labels."""
+        """Shift scores from the labels' class shares to the pool's, by EM; less so on few labels."""
         classes, labelled = (counts > 0).sum(-1, keepdim=True), counts.sum(-1, keepdim=True)
         damping, sharpness = labelled / (labelled + 0.7 * classes), self.sharpness / 2
         bias = torch.zeros_like(counts)
