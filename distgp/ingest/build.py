@@ -6,6 +6,7 @@ from distgp.errors import InputError
 from distgp.ingest.degrees import DEGREE_FEATURES
 from distgp.ingest.layout import lay_out
 from distgp.ingest.limits import MAX_FEATURES, MAX_NODES
+from distgp.ingest.names import counted
 from distgp.ingest.outline import Outline, Shape
 from distgp.ingest.parts import write_part
 from distgp.ingest.shuffle import route_edges, route_nodes
@@ -37,11 +38,14 @@ def _notes(outline: Outline, shape: Shape, counts: Counter[str], parts: int) -> 
     notes = [
         (outline.node_features is None, "No node features were given, so each node's features encode its degree."),
         (repeats, f"Merged {repeats:,} of {outline.edges:,} edge rows, which {repeated}."),
-        (counts["conflicts"], f"{counts['conflicts']:,} repeated edges have differing labels; each keeps its first."),
-        (counts["loops"], f"Kept {counts['loops']:,} self-loops."),
-        (counts["held"], f"Held out {counts['held']:,} edges, in both directions."),
-        (counts["twins"], f"Dropped {counts['twins']:,} edge rows that join the same nodes as a held-out edge."),
-        (parts < (shape.parts or 0), f"Made {parts:,} parts, as there are no more nodes or graphs to share out."),
+        (counts["conflicts"], f"Kept the first of differing labels on {counted(counts['conflicts'], 'edge')}."),
+        (counts["loops"], f"Kept {counted(counts['loops'], 'self-loop')}."),
+        (counts["held"], f"Held out {counted(counts['held'], 'edge')}, in both directions."),
+        (counts["twins"], f"Dropped {counted(counts['twins'], 'edge row')} between the ends of a held-out edge."),
+        (
+            parts < (shape.parts or 0),
+            f"Made {counted(parts, 'part')}, as there are no more nodes or graphs to share out.",
+        ),
     ]
     return [*outline.notes, *(note for applies, note in notes if applies)]
 

@@ -43,7 +43,7 @@ def whole(column: Column) -> pa.Array:
     """One array, with categories spelled out."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    if pa.types.is_large_string(column.type) or pa.types.is_string_view(column.type):
+    if pa.types.is_large_string(column.type):
         column = column.cast(pa.string())
     if isinstance(column, pa.ChunkedArray):
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -56,6 +56,15 @@ def is_list(kind: pa.DataType) -> bool:
 
 def is_numeric(kind: pa.DataType) -> bool:
     return any(test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+
+
+def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """None if some value does not fit. Arrow words an error for every such value, so a few are tried first."""
+    try:
+        values[:32].cast(kind)
+        return values.cast(kind)
+    except pa.ArrowInvalid:
+        return None
 
 
 def as_written(column: Column) -> pa.Array:
@@ -71,9 +80,7 @@ def as_written(column: Column) -> pa.Array:
         return pc.if_else(values, "True", "False")
     if not is_numeric(values.type):
         values = values.cast(pa.string())
-    try:
-        integers = values.cast(pa.int64())
-    except pa.ArrowInvalid:
+    if (integers := _cast(values, pa.int64())) is None:
         return values.cast(pa.string())
     return integers if is_numeric(values.type) or integers.cast(pa.string()).equals(values) else values
 
@@ -88,11 +95,8 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
         if not (is_numeric(values.type) or pa.types.is_boolean(values.type) or pa.types.is_null(values.type)):
             return np.full(len(values), np.nan), values.is_valid().to_numpy(zero_copy_only=False), nothing
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nothing, nothing
-    if decimal != ",":
-        try:
-            return values.cast(pa.float64()).to_numpy(zero_copy_only=False), nothing, nothing
-        except pa.ArrowInvalid:
-            pass
+    if decimal != "," and (plain := _cast(values, pa.float64())) is not None:
+        return plain.to_numpy(zero_copy_only=False), nothing, nothing
 
     def matching(pattern: str) -> np.ndarray:
         return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)

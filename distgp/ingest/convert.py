@@ -136,6 +136,10 @@ def review_columns(
         targets.append(leaks.Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
     features, notes = choose_features(sample, staged, targets)
+    if column := staged.roles.columns.get("weight"):
+        weights = sample.numbers(column)
+        given_away = [t.column.name for t in targets if leaks.determines(weights, t) or leaks.copies(weights, t)]
+        notes += [f'Warning: the weight gives the label "{name}" away. Pass --ignore {column}.' for name in given_away]
     if (column := staged.roles.columns.get("text")) is None:
         return features, False, notes
     texts = sample.written(column).cast(pa.string())

@@ -17,6 +17,7 @@ from distgp.ingest.inputs import open_inputs
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.matrices import matrix_source, stage_matrix
 from distgp.ingest.molecules import stage_molecules
+from distgp.ingest.names import counted
 from distgp.ingest.outline import Dtype, Outline
 from distgp.ingest.request import EDGE_INPUTS, INPUTS, NODE_INPUTS, Request
 from distgp.ingest.roles import assign_roles
@@ -187,7 +188,7 @@ class _Staging:
 
     def _encoding(self, staged: Staged, context: Context, features: _Features, *labels: Any) -> tuple[Encoding, bool]:
         """How a table's feature columns are encoded, and whether its text is embedded."""
-        if not staged.roles.features and "text" not in staged.roles.columns:
+        if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
             return Encoding([], None), False
         chosen, embeds, notes = self.steps.one(convert.review_columns, staged, context, *labels)
         encoding = plan_encoding(self.steps, staged, chosen, self.reading.missing)
@@ -257,7 +258,9 @@ class _Staging:
             edge_slices = self._embed(edge_slices, main, edge_features, "x")
         if context.index.unknown:
             skipped = sum(table.rows for table in self.edges) - rows
-            self.notes.append(f"Skipped {context.index.unknown:,} unknown ids, and with them {skipped:,} edge rows.")
+            self.notes.append(
+                f"Skipped {counted(context.index.unknown, 'unknown id')} and {counted(skipped, 'edge row')}."
+            )
 
         labels: dict = {"node": node_labels, "edge": edge_labels, "graph": graph_labels}
         self.notes += [*self.features.notes("Node"), *edge_features.notes("Edge")]

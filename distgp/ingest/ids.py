@@ -19,6 +19,7 @@ from distgp.config import Config
 from distgp.ingest.cells import whole
 from distgp.ingest.chunks import Chunk, Staged
 from distgp.ingest.limits import MAX_NODES, SLICE_ROWS
+from distgp.ingest.names import counted
 from distgp.ingest.steps import Worker
 from distgp.ingest.tables import Table
 
@@ -184,6 +185,6 @@ def refuse_unknown(table: Table, staged: Staged, numbers: Sequence[np.ndarray], 
         table.refuse(
             unknown,
             column,
-            f"node {{}} is not in {roster} ({index.unknown:,} such id{'s' * (index.unknown > 1)}). "
+            f"node {{}} is not in {roster} ({counted(index.unknown, 'such id')}). "
             "Ids are compared exactly as typed. Correct them, or pass --unknown skip or --unknown add.",
         )

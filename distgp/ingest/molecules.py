@@ -14,6 +14,7 @@ from distgp.ingest.chunks import Chunk, Staged, label_columns
 from distgp.ingest.collection import graph_ids, graph_labels
 from distgp.ingest.labels import LabelType, describe_labels
 from distgp.ingest.limits import MAX_SMILES_CHARACTERS
+from distgp.ingest.names import counted
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.tables import joined
@@ -135,7 +136,9 @@ def stage_molecules(steps: Steps, source: str, staged: Staged, dtype: Dtype, lab
     slices = steps.map("Encoding atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
     labels = label_columns([staged], label_type)
     graphs = steps.one(_collect, staged, keys, labels)
-    skipped = [f"Skipped {staged.rows - graphs:,} rows whose SMILES RDKit cannot read; the first is {failure}."]
+    skipped = [
+        f"Skipped {counted(staged.rows - graphs, 'row')} whose SMILES RDKit cannot read; the first is {failure}."
+    ]
     return Outline(
         source=source,
         nodes=starts[-1],

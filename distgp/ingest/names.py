@@ -98,3 +98,8 @@ def listing(columns: Sequence[str]) -> str:
     """Some columns' names, for a message."""
     more = f" and {len(columns) - 6:,} more" if len(columns) > 6 else ""
     return ", ".join(f'"{name[:40]}"' for name in columns[:6]) + more or "nothing else"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 edge" or "2,000 edges"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

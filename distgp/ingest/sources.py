@@ -86,8 +86,8 @@ def _tables(request: Request, shape: Shape, name: str | None = None) -> Source:
     in_memory = [piece for table in tables.inputs if not table.files for piece in table.pieces]
     matrix = None if is_path(tables.matrix) else tables.matrix
     identity = {"input": digest(files, content_hash([in_memory, matrix])), **request.reading.model_dump(mode="json")}
-    # Text is slower to read than arrays are, and SMILES much slower.
-    size = sum(size for _, size, _ in files) * (200 if "smiles" in tables.roles[0].columns else 4)
+    # Tables are slower to read than arrays are, and SMILES and text to embed far slower.
+    size = sum(size for _, size, _ in files) * (200 if tables.embeds or "smiles" in tables.roles[0].columns else 4)
     return Source(identity, tables.stage, size > LARGE_BYTES, tables.embeds)
 
 

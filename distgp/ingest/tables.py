@@ -153,6 +153,10 @@ def _rows_per_chunk(rows: int, size: int) -> int:
 
 
 def _tidy(data: pa.Table) -> pa.Table:
+    """Distinct names, and no string views, for which Arrow lacks many operations."""
+    for index, field in enumerate(data.schema):
+        if pa.types.is_string_view(field.type):
+            data = data.set_column(index, field.name, data.column(index).cast(pa.large_string()))
     return data.rename_columns(column_names(data.column_names)).replace_schema_metadata()
 
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, ByteSize, Field
 from distgp.console import say
 from distgp.errors import InputError
 from distgp.ingest.limits import MAX_PARTS
+from distgp.ingest.names import counted
 from distgp.stages.base import PathText, StageSettings, TableSource, listed
 
 MIN_MEMORY = 128 * 10**6
@@ -137,8 +138,8 @@ def execute(settings: Settings) -> str:
 
     for note in manifest.notes:
         say(note)
-    counts = {"graphs": manifest.graphs, "nodes": manifest.nodes, "edges": manifest.edges}
-    counts |= {"features": manifest.node_features.width, "parts": len(manifest.parts)}
-    shown = [f"{count:,} {what[:-1] if count == 1 else what}" for what, count in counts.items() if count]
+    counts = {"graph": manifest.graphs, "node": manifest.nodes, "edge": manifest.edges}
+    counts |= {"feature": manifest.node_features.width, "part": len(manifest.parts)}
+    shown = [counted(count, what) for what, count in counts.items() if count or what != "graph"]
     say(f"Wrote {target}: {', '.join(shown)}.")
     return target.uri

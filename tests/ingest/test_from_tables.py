@@ -152,6 +152,7 @@ def test_a_copy_of_a_regression_target_is_no_feature(tmp_path):
     ("files", "warning"),
     [
         ({"edges": "src,dst\n1,2.0\n2,3.0\n"}, "line 2, column \"dst\": the id '2.0' is no plain integer"),
+        ({"edges": "src,dst,weight,label\n" + "1,2,1,no\n2,3,5,yes\n" * 20}, 'the weight gives the label "label" away'),
         ({"edges": "src,dst\nAnn,bob\nann,bob\n"}, "the ids 'Ann' and 'ann' look alike"),
         ({"edges": EDGES, "nodes": "id,label\n0,red\n1,Red\n2,x\n"}, "the classes 'Red' and 'red' look alike"),
         ({"edges": "src,dst\na,b\n", "nodes": "id,n\na,1\nb,2\nTotal,3\n"}, 'line 4: "Total" is taken for a node'),
@@ -217,7 +218,7 @@ def test_hold_out_files(tmp_path, directed):
     assert given_pairs(store) == [("b", "c")]
     assert pairs(store, "held-out") == [("b", "a"), ("c", "new")]
     assert labels(store, "edge", table="held-out") == ["z", "x"]
-    assert "Dropped 1 edge rows" in notes(store)
+    assert "Dropped 1 edge row " in notes(store)
 
 
 def test_collections(tmp_path):

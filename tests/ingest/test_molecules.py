@@ -28,7 +28,7 @@ def test_molecules_agree_with_pyg(tmp_path, monkeypatch):
     # Toluene and phenol share a scaffold, and so do molecules without rings.
     assert store.table("graphs", ["graph", "group"]).to_pydict() == {"graph": [0, 2, 3, 4, 5], "group": [0, 1, 0, 1, 2]}
     assert labels(store, "graph") == [0.5, 2.5, 3.5, 4.5, 5.5]
-    assert "Skipped 1 rows" in notes(store)
+    assert "Skipped 1 row " in notes(store)
     assert "graphs.csv line 3" in notes(store)
 
 
