@@ -63,12 +63,13 @@ def _command(verb: str) -> Callable[..., None]:
 
     def command(**flags: Any) -> None:
         given = {name: value for name, value in flags.items() if value is not None and value != []}
-        result = module.execute(settings.gather(given | {"set": _assignments(given.get("set", []))}, verb))
+        checked = settings.gather(given | {"set": _assignments(given.get("set", []))}, verb)
+        result = module.execute(checked)
         if hasattr(module, "show"):
-            module.show(result, **given)
+            module.show(result, checked)
 
     own_first = sorted(settings.model_fields.items(), key=lambda entry: entry[0] not in settings.__annotations__)
-    parameters = [_parameter(settings, name, field) for name, field in own_first if name != "options"]
+    parameters = [_parameter(settings, field.alias or name, field) for name, field in own_first if name != "options"]
     if "workers" in settings.model_fields or "options" in settings.model_fields:
         parameters.append(
             inspect.Parameter(

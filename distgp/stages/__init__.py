@@ -17,7 +17,7 @@ def as_function(verb: str) -> Callable[..., Any]:
     """The verb as a Python function with the command's arguments. A method's own settings are further keywords."""
     module = stage(verb)
     settings = module.Settings
-    fields = {name: field for name, field in settings.model_fields.items() if name != "options"}
+    fields = {field.alias or name: field for name, field in settings.model_fields.items() if name != "options"}
 
     def function(*given: Any, **values: Any) -> Any:
         if len(given) > 1 and settings.POSITIONAL == ("stores",):

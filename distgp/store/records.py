@@ -117,3 +117,16 @@ class StartRecord(Document):
     model: Fingerprint
     schedule: dict[str, Any] = Field(default_factory=dict)
     summary: dict[str, Spread] = Field(default_factory=dict)
+
+
+class RunRecord(Document):
+    """What `distgp run` has done in a folder. It is rewritten after each stage."""
+
+    KIND: ClassVar[str] = "run"
+    FILE: ClassVar[str] = "run.json"
+
+    job: str = ""
+    #: For each stage, the paths of the latest job's results: relative to the folder, or absolute.
+    outputs: dict[str, list[str]] = Field(default_factory=dict)
+    #: For each output that was begun, a hash of the inputs and settings that it is made from.
+    signatures: dict[str, str] = Field(default_factory=dict)

@@ -1,0 +1,200 @@
+"""Run a job file's stages in order, skipping those already done with the same inputs and settings."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field
+
+from distgp.console import say
+from distgp.errors import InputError
+from distgp.stages import stage
+from distgp.stages.base import GraphSettings, PathText
+from distgp.store.location import Location
+from distgp.store.lock import exclusive
+from distgp.store.records import PromptsRecord, RunRecord
+
+if TYPE_CHECKING:
+    from distgp.stages.plan import Step
+    from distgp.stages.sweep import Row
+
+RESULTS = "results.parquet"
+
+
+class Settings(GraphSettings):
+    """Flags that are given replace the job's top-level keys, and `--set tune.shots=5` replaces a section's."""
+
+    POSITIONAL: ClassVar[tuple[str, ...]] = ("job",)
+
+    job: PathText = Field(description="A YAML job file.")
+    out: PathText | None = Field(None, description="The run's folder. Default: the job's `out`, or runs/NAME.")
+    overwrite: bool = Field(False, description="Redo the stages whose inputs or settings have changed.")
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+def plan(settings: Settings) -> "tuple[Location, list[tuple[Row, list[Step]]], dict[str, Any]]":
+    """Validate the whole job, reading no data. Returns its folder, each variant's steps, and its top-level keys."""
+    from distgp.stages.job_file import read_job
+    from distgp.stages.plan import SHARED, Planner
+    from distgp.stages.sweep import overridden, variants
+
+    source = read_job(settings.job)
+    flags = {key: getattr(settings, key) for key in SHARED if key in settings.model_fields_set}
+    try:
+        job = overridden(source.content, flags | settings.options)
+        points = variants(job)
+    except InputError as error:
+        raise source.located(error, "sweep") from None
+    folder = Location.of(settings.out or f"runs/{source.file.name.rsplit('.', 1)[0]}")
+    if "out" in job and not settings.out:
+        folder = Location(source.path(str(job["out"])))
+    sweep = bool(job.get("sweep"))
+    plans = [(axes, Planner(source, folder, sweep).plan(variant, job.get("seed", 0))) for axes, variant in points]
+    return folder, plans, {key: job[key] for key in SHARED if key in job}
+
+
+def execute(settings: Settings) -> str:
+    """Run a job file's stages, skipping those already done. Returns the run's folder."""
+    from distgp.cluster.runtime import keep_alive
+    from distgp.stages.plan import SECTIONS, content
+
+    folder, plans, shared = plan(settings)
+    steps = {step.out: step for _, variant in plans for step in variant}
+    content.cache_clear()
+    with exclusive(folder), keep_alive():
+        ledger = _Ledger(folder, settings.job, list(steps.values()))
+        todo = ledger.outstanding(settings.overwrite)
+        for verb in SECTIONS:
+            wave = [step for step in todo if step.verb == verb]
+            ledger.begin(wave)
+            if len(wave) > 1 and len(plans) > 1 and verb != "shard":
+                _fan_out(wave, GraphSettings.parse(shared, settings.job), settings.overwrite, ledger)
+                continue
+            for step in wave:
+                say(f"== {verb}")
+                ledger.finish(_perform(settings.overwrite, step))
+        ledger.save()
+        if plans[0][0] or any(step.verb == "experiment" for step in steps.values()):
+            _tabulate(folder, plans)
+        if todo or not (folder / "report.html").exists():
+            report = stage("report")
+            report.execute(report.Settings.gather({"folder": folder.uri, "overwrite": True}, "report"))
+    return folder.uri
+
+
+class _Ledger:
+    """Keeps run.json. An output counts as done if it exists and was begun with today's signature."""
+
+    def __init__(self, folder: Location, job: str, steps: "list[Step]") -> None:
+        self.folder, self.job, self.steps = folder, Location.of(job).name, steps
+        self.recorded = dict(RunRecord.read(folder).signatures) if RunRecord.found_in(folder) else {}
+        self.wanted = {step.out: step.signature() for step in steps}
+        if (folder / "report.html").exists() and not RunRecord.found_in(folder):
+            raise InputError(f"{folder} holds a report.html that no run wrote. Move it, or choose another --out.")
+
+    def _name(self, step: "Step") -> str:
+        return step.out.uri.removeprefix(f"{self.folder.uri}/")
+
+    def outstanding(self, overwrite: bool) -> "list[Step]":
+        """The steps to run. Refuses, before any of them runs, to replace a result without `overwrite`."""
+        todo: list[Step] = []
+        for step in self.steps:
+            if step.exists() and self.recorded.get(self._name(step)) == self.wanted[step.out]:
+                say(f"== {step.verb}: already done in {step.out}")
+            elif step.exists() and not overwrite:
+                raise InputError(
+                    f"{step.out} already exists, made from other inputs or settings. "
+                    "Pass --overwrite to redo the stages that have changed, or choose another --out."
+                )
+            else:
+                todo.append(step)
+        return todo
+
+    def begin(self, steps: "list[Step]") -> None:
+        for step in steps:  # an older result stays in place until its replacement is whole
+            self.recorded[self._name(step)] = "" if step.exists() else self.wanted[step.out]
+        if steps:
+            self.save()
+
+    def finish(self, out: Location) -> None:
+        self.recorded[out.uri.removeprefix(f"{self.folder.uri}/")] = self.wanted[out]
+        self.save()
+
+    def save(self) -> None:
+        outputs: dict[str, list[str]] = {}
+        for step in self.steps:
+            outputs.setdefault(step.verb, []).append(self._name(step))
+        RunRecord(job=self.job, outputs=outputs, signatures=self.recorded).write(self.folder)
+
+
+def _perform(overwrite: bool, step: "Step") -> Location:
+    if step.verb != "experiment":
+        stage(step.verb).execute(step.settings.model_copy(update={"overwrite": overwrite}))
+        return step.out
+
+    from distgp.cluster.pool import open_pool
+    from distgp.experiments import experiment
+    from distgp.experiments._lab import Lab
+    from distgp.store.reader import Store
+
+    settings, scratch = step.settings, Location(f"{step.out.uri}.scratch")
+    common, stores = settings.common, {name: Store.open(path) for name, path in settings.stores.items()}
+    try:
+        with open_pool(common.workers, common.address, large=True, device=common.device) as pool:
+            rows = experiment(settings.name, "experiment").run(
+                settings.own, Lab(stores, settings.outputs, pool, common.seed, scratch)
+            )
+    finally:
+        scratch.delete()
+    step.out.write(json.dumps(rows, indent=1, default=float).encode())
+    return step.out
+
+
+def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool, ledger: _Ledger) -> None:
+    """One Ray task for each variant's step, which has that one worker to itself."""
+    from distgp.cluster.pool import open_pool
+
+    alone = {"workers": 1, "address": None}
+
+    def confined(step: "Step") -> "Step":
+        if step.verb != "experiment":
+            return dataclasses.replace(step, settings=step.settings.model_copy(update=alone))
+        common = step.settings.common.model_copy(update=alone)
+        return dataclasses.replace(step, settings=dataclasses.replace(step.settings, common=common))
+
+    with open_pool(shared.workers, shared.address, large=True, device=shared.device) as pool:
+        for done, out in enumerate(pool.map(_perform, overwrite, map(confined, wave)), 1):
+            ledger.finish(out)
+            say(f"== {wave[0].verb}: {done} of {len(wave)} variants done")
+
+
+def _tabulate(folder: Location, plans: "list[tuple[Row, list[Step]]]") -> None:
+    """One row for each variant's tuning, or its experiment's rows."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from distgp.report.scores import aligned
+    from distgp.stages.sweep import over_seeds
+
+    rows: list[Row] = []
+    for axes, steps in plans:
+        outputs = {step.verb: step.out for step in steps}
+        if "experiment" in outputs:
+            rows += [axes | row for row in json.loads(outputs["experiment"].read())]
+        elif "tune" in outputs:
+            rows.append(
+                axes | {name: spread.mean for name, spread in PromptsRecord.read(outputs["tune"]).summary.items()}
+            )
+    if not rows:
+        return
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        kinds = {type(value) for value in values if value is not None}
+        columns[name] = (
+            values if len(kinds) < 2 or kinds == {int, float} else [v if v is None else str(v) for v in values]
+        )
+    with (folder / RESULTS).writer() as stream:
+        pq.write_table(pa.table(columns), stream)
+    brief = ("calibration_error", "floor_calibration_error", "floor_macro_f1", "floor_auroc")
+    print(aligned(over_seeds([{k: v for k, v in row.items() if k not in brief} for row in rows])), flush=True)
