@@ -10,12 +10,12 @@ from distgp.training.schedule import Draw
 from distgp.training.world import World
 
 
-def draw_graphs(sampler: Sampler, draw: Draw) -> GraphBatch:
-    """This worker's graphs for a step: whole ones of a collection, or else ego subgraphs within the fan-out."""
+def draw_graphs(sampler: Sampler, draw: Draw, hops: int | None = None) -> GraphBatch:
+    """This worker's graphs for a step: whole ones of a collection, or else egos within the fan-out and `hops`."""
     graph = sampler.graph
     if graph.graphs:
         return sampler.graphs(draw.items(graph.graphs, graph.device))
-    return sampler.egos(draw.items(graph.nodes, graph.device), draw.key("egos"))
+    return sampler.egos(draw.items(graph.nodes, graph.device), draw.key("egos"), sampler.fanout[:hops])
 
 
 def owners(batch: GraphBatch) -> Tensor:
