@@ -38,7 +38,7 @@ class Masked:
 
 
 class GraphMae(Objective[GraphMaeConfig]):
-    """mean (1 − cos(x̂, x))^γ over masked nodes, where one layer of the encoder's kind decodes x̂ (Hou et al., KDD 2022)."""
+    """mean (1 − cos(x̂, x))^γ over masked nodes; one layer of the encoder's kind decodes x̂ (Hou et al., KDD 2022)."""
 
     Config = GraphMaeConfig
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"activation": "prelu", "activate_last": True, "steps": 200}

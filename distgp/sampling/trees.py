@@ -82,13 +82,13 @@ def sample_tree(
         hops.append(found)
         sizes.append(len(nodes))
         if hop + 1 < len(fanout):
-            frontier, numbered = _number(nodes, found.col)
+            frontier, numbered = number_nodes(nodes, found.col)
             nodes = torch.cat([nodes, frontier])
             rows.append(numbered)
     return Tree(_blocks(topology, nodes, hops, rows, torch.cat(sampled), sizes, edges), root_rows)
 
 
-def _number(known: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
+def number_nodes(known: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
     """The nodes of `met` that are new, and the row of each of `met` once those follow `known`."""
     distinct, index = torch.cat([known, met]).unique(return_inverse=True)
     row = torch.full_like(distinct, -1)

@@ -15,6 +15,7 @@ from distgp.stages.base import GraphSettings, PathText, TableSource
 from distgp.store.document import Checksum
 from distgp.store.location import Location
 from distgp.store.manifest import Level
+from distgp.store.metrics import METRICS
 from distgp.store.output import check_target, open_output
 from distgp.store.records import ChunkRecord, PromptsRecord, StartRecord, StoreReference, TaskRecord
 
@@ -79,13 +80,14 @@ class Settings(GraphSettings):
 
     def source(self, store: "Store") -> "TaskSource":
         from distgp.tasks.drawn import DrawnTasks
+        from distgp.tasks.links import LinkTasks, wants_links
         from distgp.tasks.table import TableTasks
 
         if self.shots is None:
             return TableTasks(self.labels, store, self.level, self.skip_unknown, self.regression)
-        return DrawnTasks(
-            store, self.level, self.shots, self.tasks or 10, self.resolved()[1], self.seed, self.regression
-        )
+        drawing = self.resolved()[1]
+        kind = LinkTasks if wants_links(store, self.level, drawing.target) else DrawnTasks
+        return kind(store, self.level, self.shots, self.tasks or 10, drawing, self.seed, self.regression)
 
 
 def execute(settings: Settings) -> Any:
@@ -130,6 +132,7 @@ def execute(settings: Settings) -> Any:
         pool = stack.enter_context(
             open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
         )
+        pool.check_shared(output.scratch)
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
         if model is None:
             model = pool.once(Recipe.resolve("dgi", {"steps": 0}, settings.seed).untrained, [graph])
@@ -139,11 +142,14 @@ def execute(settings: Settings) -> Any:
         floor = bench if method == "floor" and source.scored else None
         if source.scored and floor is None:
             floor = pool.once(Bench.prepared, dataclasses.replace(bench, method="floor", options={}, state=None))[0]
-        for note in (notes := [*source.notes, *notes]):
+        doubts = source.doubts(model.record.stores) if kind.NEEDS_MODEL else []
+        for note in (notes := [*source.notes, *notes, *doubts]):
             say(note)
         folder, chunks = output.folder, source.chunks(kind.CHUNK)
         tasks, files = _run_chunks(Tuning(bench, floor, source, folder), chunks, pool)
         model.save(folder / MODEL).write(folder / MODEL)
+        if settings.model and (curves := Location.of(settings.model) / METRICS).exists():  # for the report
+            curves.copy_to(folder / MODEL / METRICS)
         scores = score_table(tasks)
         with (folder / SCORES).writer() as stream:
             pq.write_table(scores, stream)

@@ -18,7 +18,7 @@ from distgp.tasks.task import Examples, Task
 
 
 class DrawConfig(Config):
-    #: The store's label column; by default its first.
+    #: The store's label column; by default its first. "link" asks for link prediction on held-out edges.
     target: str | None = None
     #: Validation items per class, on which a tuner chooses its best step.
     validation_shots: int = Field(0, ge=0)

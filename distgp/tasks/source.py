@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from distgp.store.manifest import Label, Level
+from distgp.store.records import StoreReference
 from distgp.tasks.metrics import Exam
 from distgp.tasks.task import Task
 
@@ -26,6 +27,10 @@ class TaskSource(ABC):
     @abstractmethod
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam | None]:
         """These tasks, all of one kind, and their test labels if they have any."""
+
+    def doubts(self, pretrained_on: Sequence[StoreReference]) -> list[str]:
+        """Warnings, where a model that was pretrained on these stores may have seen the test labels."""
+        return []
 
     def chunks(self, budget: int) -> list[list[int]]:
         """Group like tasks, so that a chunk pads to at most `budget` examples and mixes no regression with classes."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distgp.config import Config, MethodDefaults
 from distgp.nn.encoder import Encoder
+from distgp.nn.features import unit
 from distgp.nn.inference import embed, pool_graphs
 from distgp.sampling.graph import Graph
 from distgp.sampling.rows import Rows
@@ -70,13 +71,29 @@ class Context(Travelling):
         """The encoder's exact output for every node."""
         return embed(self.graph, self.encoder, self.sampler.x)
 
-    def vectors(self, rows: Rows, items: Tensor, pooling: str = "sum") -> Tensor:
-        """[items, width] on `device`: a node's row, the mean of a pair's rows, or a graph's rows pooled."""
+    def vectors(self, rows: Rows, items: Tensor, pooling: str = "sum", joined: bool = False) -> Tensor:
+        """[items, width] on `device`: a node's row, the mean of a pair's rows, or a graph's rows pooled.
+
+        If `joined`, a pair gets the twice as wide vector of `join_ends`, which link tasks need.
+        """
         items = items.to(self.graph.device)
         if self.level == "graph":
             return pool_graphs(self.graph, rows, items, pooling).to(self.device)
         found = rows.take(items.flatten()).to(self.device)
-        return found.unflatten(0, items.shape).mean(1) if self.level == "edge" else found
+        if self.level != "edge":
+            return found
+        ends = found.unflatten(0, items.shape)
+        return join_ends(ends) if joined else ends.mean(1)
+
+
+def join_ends(ends: Tensor) -> Tensor:
+    """[..., 2, width] to [..., 2 · width]: the ends' mean, which says what they are, and how alike they are.
+
+    The second half is √width · û ⊙ v̂ for the unit-length ends, at the mean's length: it sums to a multiple of their cosine.
+    """
+    mean = ends.mean(-2)
+    one, other = unit(ends).unbind(-2)
+    return torch.cat([unit(mean), one * other * ends.shape[-1] ** 0.5], -1)
 
 
 class Tuner(MethodDefaults, ABC, Generic[C]):

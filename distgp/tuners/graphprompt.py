@@ -64,7 +64,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
-        return self.context.vectors(self._rows, items, self.config.readout)
+        return self.context.vectors(self._rows, items, self.config.readout, joined=True)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         config = self.config

@@ -67,7 +67,7 @@ class Linear(Tuner[LinearConfig]):
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
-        return self.context.vectors(self.context.embeddings, items, self.config.pooling)
+        return self.context.vectors(self.context.embeddings, items, self.config.pooling, joined=True)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         return fit_linear(tasks, self._vectors, self.config, self.device)
