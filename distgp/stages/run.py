@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import time
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
 from distgp.console import say
 from distgp.errors import InputError
+from distgp.report.comparison import RESULTS, Row, over_seeds
 from distgp.stages import stage
 from distgp.stages.base import GraphSettings, PathText
 from distgp.store.location import Location
@@ -16,9 +18,6 @@ from distgp.store.records import PromptsRecord, RunRecord
 
 if TYPE_CHECKING:
     from distgp.stages.plan import Step
-    from distgp.stages.sweep import Row
-
-RESULTS = "results.parquet"
 
 
 class Settings(GraphSettings):
@@ -87,7 +86,8 @@ class _Ledger:
 
     def __init__(self, folder: Location, job: str, steps: "list[Step]") -> None:
         self.folder, self.job, self.steps = folder, Location.of(job).name, steps
-        self.recorded = dict(RunRecord.read(folder).signatures) if RunRecord.found_in(folder) else {}
+        earlier = RunRecord.read(folder) if RunRecord.found_in(folder) else RunRecord()
+        self.recorded, self.seconds = dict(earlier.signatures), dict(earlier.seconds)
         self.wanted = {step.out: step.signature() for step in steps}
         if (folder / "report.html").exists() and not RunRecord.found_in(folder):
             raise InputError(f"{folder} holds a report.html that no run wrote. Move it, or choose another --out.")
@@ -114,17 +114,20 @@ class _Ledger:
         for step in steps:  # an older result stays in place until its replacement is whole
             self.recorded[self._name(step)] = "" if step.exists() else self.wanted[step.out]
         if steps:
+            self.verb, self.began = steps[0].verb, time.perf_counter()
             self.save()
 
     def finish(self, out: Location) -> None:
         self.recorded[out.uri.removeprefix(f"{self.folder.uri}/")] = self.wanted[out]
+        self.seconds[self.verb] = time.perf_counter() - self.began
         self.save()
 
     def save(self) -> None:
         outputs: dict[str, list[str]] = {}
         for step in self.steps:
             outputs.setdefault(step.verb, []).append(self._name(step))
-        RunRecord(job=self.job, outputs=outputs, signatures=self.recorded).write(self.folder)
+        seconds = {verb: self.seconds[verb] for verb in outputs if verb in self.seconds}
+        RunRecord(job=self.job, outputs=outputs, signatures=self.recorded, seconds=seconds).write(self.folder)
 
 
 def _perform(overwrite: bool, step: "Step") -> Location:
@@ -141,6 +144,7 @@ def _perform(overwrite: bool, step: "Step") -> Location:
     common, stores = settings.common, {name: Store.open(path) for name, path in settings.stores.items()}
     try:
         with open_pool(common.workers, common.address, large=True, device=common.device) as pool:
+            pool.check_shared(scratch)
             rows = experiment(settings.name, "experiment").run(
                 settings.own, Lab(stores, settings.outputs, pool, common.seed, scratch)
             )
@@ -163,6 +167,7 @@ def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool, ledger:
         return dataclasses.replace(step, settings=dataclasses.replace(step.settings, common=common))
 
     with open_pool(shared.workers, shared.address, large=True, device=shared.device) as pool:
+        pool.check_shared(ledger.folder / "scratch")
         for done, out in enumerate(pool.map(_perform, overwrite, map(confined, wave)), 1):
             ledger.finish(out)
             say(f"== {wave[0].verb}: {done} of {len(wave)} variants done")
@@ -174,7 +179,6 @@ def _tabulate(folder: Location, plans: "list[tuple[Row, list[Step]]]") -> None:
     import pyarrow.parquet as pq
 
     from distgp.report.scores import aligned
-    from distgp.stages.sweep import over_seeds
 
     rows: list[Row] = []
     for axes, steps in plans:

@@ -3,14 +3,13 @@
 import copy
 import itertools
 import math
-import statistics
 from collections.abc import Mapping
 from typing import Any
 
 from distgp.errors import InputError
+from distgp.report.comparison import Row
 
 MAX_VARIANTS = 10_000
-Row = dict[str, Any]
 
 
 def overridden(job: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,31 +54,3 @@ def variants(job: Mapping[str, Any]) -> list[tuple[Row, dict[str, Any]]]:
 
 def _cell(value: Any) -> Any:
     return value if isinstance(value, int | str) else str(value)  # floats in a row are results
-
-
-def over_seeds(rows: list[Row]) -> list[list[str]]:
-    """A header and one line per setting. Floats are results, shown as mean ± standard deviation over the seeds."""
-    columns = list(dict.fromkeys(name for row in rows for name in row if name != "seed"))
-    results = [name for name in columns if any(isinstance(row.get(name), float) for row in rows)]
-    settings = [name for name in columns if name not in results]
-    groups: dict[tuple, list[list[Row]]] = {}
-    seen: dict[tuple, int] = {}
-    for row in rows:  # rows of one seed that differ only in floats stay apart
-        key = tuple(str(row.get(name, "")) for name in settings)
-        turn = seen[key, row.get("seed")] = seen.get((key, row.get("seed")), -1) + 1
-        lines = groups.setdefault(key, [])
-        lines += [[]] * (turn == len(lines))
-        lines[turn].append(row)
-    table = [[*settings, *results]]
-    for key, lines in groups.items():
-        table += [
-            [*key, *(_mean([row[name] for row in line if row.get(name) is not None]) for name in results)]
-            for line in lines
-        ]
-    return table
-
-
-def _mean(values: list[float]) -> str:
-    if len(values) < 2 or not all(map(math.isfinite, values)):
-        return f"{sum(values) / len(values):.4g}" if values else ""
-    return f"{statistics.fmean(values):.4g} ± {statistics.pstdev(values):.2g}"

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.store.cache import array_writer, cached_array, entry, load
+from distgp.store.cache import array_writer, cache_root, cached_array, entry, load
 from distgp.store.reader import Store, matrix
 
 
@@ -28,6 +28,12 @@ class CsrArrays:
 def _span(store: Store, parts: range | None) -> tuple[range, int, int]:
     parts = range(len(store.manifest.parts)) if parts is None else parts
     return parts, int(store.bounds[parts.start]), int(store.bounds[parts.stop] - store.bounds[parts.start])
+
+
+def is_decoded(store: Store) -> bool:
+    """Whether this host's cache holds the whole store's edges and features."""
+    folder, parts = cache_root() / store.manifest.fingerprint, len(store.manifest.parts)
+    return all((folder / f"{name}-0-{parts}").exists() for name in ("csr", "nodes-x"))
 
 
 def decode_features(store: Store, parts: range | None = None) -> np.ndarray:

@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distgp.errors import InputError
 from distgp.store.location import Location
 from distgp.store.manifest import Manifest, Table, part_file
+from distgp.store.records import StoreReference
 
 
 @dataclass
@@ -49,6 +51,17 @@ class Store:
             return pa.Table.from_batches(batches)
         with (self.location / part_file(table, 0)).open() as stream:
             return pq.read_table(stream, columns=list(columns))
+
+
+def find_store(reference: StoreReference, folder: Location, way_out: str = "") -> Store:
+    """The store that a record in `folder` refers to, if it is still there and unchanged."""
+    places = [Location.of(reference.path)]
+    if reference.relative and folder.is_local:
+        places.insert(0, Location.of(os.path.join(folder.uri, reference.relative)))
+    for place in places:
+        if Manifest.found_in(place) and (store := Store.open(place)).manifest.fingerprint == reference.fingerprint:
+            return store
+    raise InputError(f"{folder}: its store {reference.path} has moved or changed. {way_out}".rstrip())
 
 
 def matrix(column: pa.FixedSizeListArray) -> np.ndarray:

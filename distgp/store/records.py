@@ -130,3 +130,5 @@ class RunRecord(Document):
     outputs: dict[str, list[str]] = Field(default_factory=dict)
     #: For each output that was begun, a hash of the inputs and settings that it is made from.
     signatures: dict[str, str] = Field(default_factory=dict)
+    #: For each stage, how long it took when it last ran.
+    seconds: dict[str, float] = Field(default_factory=dict)

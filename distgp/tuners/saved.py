@@ -1,13 +1,11 @@
 """Saved prompts, opened for predicting."""
 
-import os
 from dataclasses import dataclass
 
 from distgp.errors import InputError
 from distgp.sampling.graph import Graph
 from distgp.store.location import Location
-from distgp.store.manifest import Manifest
-from distgp.store.reader import Store
+from distgp.store.reader import Store, find_store
 from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
 from distgp.training.model import Model, describe, same_features
 from distgp.training.tensors import load_tensors
@@ -30,22 +28,16 @@ class SavedPrompts:
 
     def store(self, other: str | None = None) -> Store:
         """The store that the prompts were tuned on, or an `other` with the same features."""
-        reference = self.record.store
         if other is not None:
             store = Store.open(other)
             if not same_features(store.manifest.node_features, self.record.features):
                 raise InputError(
                     f"{store.location}: it has {describe(store.manifest.node_features)}, but the prompts in "
-                    f"{self.folder} take {describe(self.record.features)}. Use a store with the same features, or tune on this one."
+                    f"{self.folder} take {describe(self.record.features)}. "
+                    "Use a store with the same features, or tune on this one."
                 )
             return store
-        places = [Location.of(reference.path)]
-        if reference.relative and self.folder.is_local:
-            places.insert(0, Location.of(os.path.join(self.folder.uri, reference.relative)))
-        for place in places:
-            if Manifest.found_in(place) and (store := Store.open(place)).manifest.fingerprint == reference.fingerprint:
-                return store
-        raise InputError(f"{self.folder}: its store {reference.path} has moved or changed. Name one with --store.")
+        return find_store(self.record.store, self.folder, "Name one with --store.")
 
     def bench(self, graph: Graph, device: str) -> Bench:
         record, model = self.record, Model.load(self.folder / MODEL)
