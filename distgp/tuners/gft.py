@@ -1,5 +1,6 @@
 """GFT's tuning: every task is tree classification, by prototypes of codes and by a linear layer on codes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -7,31 +8,25 @@ from typing import Any, ClassVar, Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear, nll_loss, one_hot, pad
+from torch.nn.functional import cross_entropy, linear, one_hot, pad
 
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
+from distgp.nn.inference import embed
 from distgp.nn.quantiser import Quantiser, fit_quantiser
 from distgp.nn.sparse import pool
 from distgp.sampling import keys
-from distgp.sampling.batches import GraphBatch, TreeBatch
-from distgp.sampling.trees import EdgeFilter, sample_tree
+from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Examples, Task
-from distgp.training.adam import Adam
-from distgp.training.tensors import Tensors, prefixed, under
-from distgp.tuners.base import Prompt, Tuner, TunerConfig
+from distgp.training.tensors import Tensors, under
+from distgp.tuners.base import Prompt, Tuner
+from distgp.tuners.networks import Batch, NetworkConfig, fixed_batches, train_network
 
 #: A vocabulary is fitted to at most this many embeddings.
 SAMPLE = 8192
 
 
-class GftConfig(TunerConfig):
-    steps: int = Field(30, ge=0)
-    lr: PositiveFloat = 1e-3
-    #: Training items per step. The memory bank is refreshed once per pass over them.
-    batch_size: PositiveInt = 1024
-    #: With validation labels: stop after this many passes without a better score.
-    patience: PositiveInt = 200
+class GftConfig(NetworkConfig):
     #: a, b and m: loss = a · CE_prototype + b · CE_linear, and the linear classifier's share of a prediction.
     prototype_weight: NonNegativeFloat = 1.0
     linear_weight: NonNegativeFloat = 1.0
@@ -67,54 +62,93 @@ def prototype_logits(z: Tensor, prototypes: Tensor, temperature: float) -> Tenso
     return (2 * torch.tensordot(unit(z), unit(prototypes), ([1], [2])) - 2) / temperature
 
 
-def mixed(by_prototype: Tensor, by_linear: Tensor, mix: float) -> Tensor:
-    """[n, classes] probabilities, from `prototype_logits` and the linear classifier's logits."""
-    return by_prototype.mean(2).softmax(1).lerp(by_linear.softmax(1), mix)
+class TreeClassifier(nn.Module):
+    """One task's encoder, prototypes and linear layer. The frozen quantiser is the model's, and no part of its state."""
+
+    prototypes: Tensor
+
+    def __init__(
+        self, encoder: Encoder, quantiser: Quantiser | None, config: GftConfig, classes: int, pairs: bool
+    ) -> None:
+        super().__init__()
+        self.encoder, self.config, self.pairs = encoder, config, pairs
+        self._quantise = None if quantiser is None else quantiser.forward
+        heads = 1 if quantiser is None else len(quantiser.codes)
+        self.weight = nn.Parameter(torch.zeros(classes, heads * encoder.width))
+        self.bias = nn.Parameter(torch.zeros(classes))
+        self.register_buffer("prototypes", torch.zeros(classes, heads, encoder.width))
+
+    def vectors(self, batch: Batch) -> Tensor:
+        """z: a node's embedding, the mean of a pair's, or the mean over all of a graph's nodes."""
+        h = self.encoder(batch)
+        if isinstance(batch, GraphBatch):
+            return pool(h, batch.ptr, "mean")
+        return h.unflatten(0, (-1, 2)).mean(1) if self.pairs else h
+
+    def codes(self, z: Tensor) -> Tensor:
+        """[n, heads, width], with straight-through gradients."""
+        return self._quantise(z).straight if self._quantise else unit(z)[:, None]
+
+    @torch.no_grad()
+    def remember(self, bank: Sequence[Batch], labels: Tensor) -> None:
+        """Refresh the prototypes from the memory bank's items, as the encoder sees them outside training."""
+        training = self.training
+        codes = torch.cat([self.codes(self.eval().vectors(batch)) for batch in bank])
+        self.prototypes.copy_(class_prototypes(codes, labels, len(self.bias)))
+        self.train(training)
+
+    def _logits(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        by_linear = linear(self.codes(z).flatten(1), self.weight, self.bias)
+        return prototype_logits(z, self.prototypes, self.config.temperature), by_linear
+
+    def loss(self, z: Tensor, labels: Tensor) -> Tensor:
+        by_prototype, by_linear = self._logits(z)
+        per_head = cross_entropy(by_prototype, labels[:, None].expand(-1, by_prototype.shape[2]))
+        return self.config.prototype_weight * per_head + self.config.linear_weight * cross_entropy(by_linear, labels)
+
+    def forward(self, z: Tensor) -> Tensor:
+        """[n, classes] probabilities."""
+        by_prototype, by_linear = self._logits(z)
+        return by_prototype.mean(2).softmax(1).lerp(by_linear.softmax(1), self.config.mix)
 
 
 class Gft(Tuner[GftConfig]):
-    """Fine-tune a copy of the encoder for each task, under frozen codes (Wang et al., NeurIPS 2024).
-
-    z is a node's embedding, the mean of a pair's, or the mean over a graph; it is pooled first and quantised then.
-    """
+    """Fine-tune a copy of the encoder for each task, under frozen codes (Wang et al., NeurIPS 2024)."""
 
     Config = GftConfig
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"steps": 30, "lr": 1e-3}
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {"steps": 1000, "lr": 1e-3, "temperature": 1.0, "mix": 0.5, "drop_norm": True}
+        "paper": {
+            **{"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1},
+            **{"temperature": 1.0, "mix": 0.5, "drop_norm": True},
+        }
     }
+    #: Every prompt holds an encoder, so chunks are small.
     CHUNK = 64
     COST = 2e-2
 
-    @property
-    def _lacks_vocabulary(self) -> bool:
-        """Codes that no tree has ever chosen, as after `--steps 0`, are no vocabulary."""
-        tensors = self.context.model.tensors
-        return self.config.quantise and not ("quantiser.codes" in tensors and tensors["code_counts"].any())
-
     def survey(self) -> Tensors:
-        if not self._lacks_vocabulary:
+        """A vocabulary, if the model has none. Codes that no tree has chosen, as after `--steps 0`, are none."""
+        context, config, tensors = self.context, self.config, self.context.model.tensors
+        if not config.quantise or ("quantiser.codes" in tensors and tensors["code_counts"].any()):
             return {}
-        context, config = self.context, self.config
-        generator = keys.generator(context.seed, "vocabulary")
-        count = context.graph.graphs if context.level == "graph" else context.graph.nodes
-        items = torch.randperm(count, generator=generator)[:SAMPLE]
-        z = self.embed(self._encoder(), items[:, None] if context.level == "edge" else items)
+        generator, graph = keys.generator(context.seed, "vocabulary"), context.graph
+        items = torch.randperm(graph.graphs if context.level == "graph" else graph.nodes, generator=generator)[:SAMPLE]
+        rows = embed(graph, self._encoder(), context.sampler.x)
+        z = context.vectors(rows, items[:, None] if context.level == "edge" else items, "mean")
         return fit_quantiser(z, config.codebooks, config.codes, generator)
 
     def prepare(self) -> list[str]:
         _ = self.context.sampler
-        if not self._lacks_vocabulary:
+        if not self.state:
             return []
         heads, size, _ = self.state["codes"].shape
         return [f"The model has no vocabulary, so one of {heads} × {size} codes was fitted to its embeddings."]
 
     @cached_property
-    def _quantiser(self) -> Quantiser:
-        return Quantiser.holding(self.state or under("quantiser", self.context.model.tensors)).to(self.device)
-
-    def codes(self, z: Tensor) -> Tensor:
-        """[n, heads, width], with straight-through gradients."""
-        return self._quantiser(z).straight if self.config.quantise else unit(z)[:, None]
+    def _quantiser(self) -> Quantiser | None:
+        tensors = self.state or under("quantiser", self.context.model.tensors)
+        return Quantiser.holding(tensors).to(self.device) if self.config.quantise else None
 
     def _encoder(self) -> Encoder:
         encoder = self.context.model.encoder(self.device)
@@ -123,70 +157,14 @@ class Gft(Tuner[GftConfig]):
             encoder.norms = nn.ModuleList(nn.Identity() for _ in encoder.norms)
         return encoder
 
-    def tuned_encoder(self, prompt: Tensors) -> Encoder:
-        encoder = self._encoder()
-        encoder.load_state_dict(under("encoder", prompt))
-        return encoder
+    def _classifier(self, classes: int) -> TreeClassifier:
+        pairs = self.context.level == "edge"
+        return TreeClassifier(self._encoder(), self._quantiser, self.config, classes, pairs).to(self.device).eval()
 
-    def _batch(self, items: Tensor, key: int, exact: bool = False) -> TreeBatch | GraphBatch:
-        sampler, graph = self.context.sampler, self.context.graph
-        items = items.to(graph.device)
-        if self.context.level == "graph":
-            return sampler.graphs(items)
-        if exact:
-            return sampler.attach(sample_tree(graph.topology, items.flatten(), [-1] * len(sampler.fanout), 0))
-        hidden = EdgeFilter.hiding(items, graph.nodes) if self.context.level == "edge" else None
-        return sampler.trees(items.flatten(), key, hidden)
-
-    def _vectors(self, encoder: Encoder, items: Tensor, key: int, exact: bool = False) -> Tensor:
-        batch = self._batch(items, key, exact)
-        h = encoder(batch)
-        return (
-            pool(h, batch.ptr, "mean") if isinstance(batch, GraphBatch) else h.view(len(items), -1, h.shape[1]).mean(1)
-        )
-
-    @torch.no_grad()
-    def embed(self, encoder: Encoder, items: Tensor) -> Tensor:
-        """[items, width] z, in eval mode and with every neighbour."""
-        size = 256 if self.context.level == "graph" else 8192
-        return torch.cat([self._vectors(encoder.eval(), block, 0, True) for block in items.split(size)])
-
-    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
-        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []), torch.enable_grad():
-            return [self._fit(task) for task in tasks]
-
-    def _fit(self, task: Task) -> Prompt:
-        config, seed, train = self.config, self.context.seed, task.train
-        torch.manual_seed(keys.subkey(seed, "dropout"))
-        encoder, bank = self._encoder().requires_grad_(), self._banked(train)
-        inputs = self.codes(torch.zeros(1, encoder.width, device=self.device)).numel()
-        head = {"weight": torch.zeros(task.outputs, inputs), "bias": torch.zeros(task.outputs)}
-        head = {name: tensor.to(self.device).requires_grad_() for name, tensor in head.items()}
-        optimiser = Adam([*encoder.parameters(), *head.values()], config.lr)
-        step, epoch, best, best_epoch = 0, 0, -torch.inf, 0
-        while True:
-            with torch.no_grad():
-                held = self.codes(self._sampled(encoder, bank.items))
-                head["prototypes"] = class_prototypes(held, bank.labels.to(self.device), task.outputs)
-                merit = self._merit(encoder, head, task.validation) if task.validation else 0.0
-            if merit >= best:
-                best, best_epoch = merit, epoch
-                tensors = prefixed("encoder", encoder.state_dict()) | head
-                kept = Prompt({name: t.detach().clone() for name, t in tensors.items()}, {"step": step})
-            if step == config.steps or epoch - best_epoch >= config.patience:
-                return kept
-            order = torch.randperm(len(train.labels), generator=keys.generator(seed, "order", epoch))
-            for rows in order.split(config.batch_size)[: config.steps - step]:
-                z = self._vectors(encoder.train(), train.items[rows], keys.subkey(seed, "trees", step))
-                optimiser.step(optimiser.gradients(self._loss(z, head, train.labels[rows].to(self.device))))
-                step += 1
-            epoch += 1
-
-    def _sampled(self, encoder: Encoder, items: Tensor) -> Tensor:
-        blocks = items.split(self.config.batch_size)
-        return torch.cat(
-            [self._vectors(encoder.eval(), block, keys.subkey(self.context.seed, "bank")) for block in blocks]
-        )
+    def restored(self, prompt: Tensors) -> TreeClassifier:
+        classifier = self._classifier(len(prompt["bias"]))
+        classifier.load_state_dict(prompt)
+        return classifier
 
     def _banked(self, train: Examples) -> Examples:
         """The items in the memory bank: all, or a random `bank` of each class."""
@@ -196,21 +174,29 @@ class Gft(Tuner[GftConfig]):
         rows = torch.cat([order[train.labels[order] == label][: self.config.bank] for label in train.labels.unique()])
         return Examples(train.items[rows], train.labels[rows])
 
-    def _logits(self, z: Tensor, head: Tensors) -> tuple[Tensor, Tensor]:
-        by_linear = linear(self.codes(z).flatten(1), head["weight"], head["bias"])
-        return prototype_logits(z, head["prototypes"], self.config.temperature), by_linear
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        return [self._fit(task) for task in tasks]
 
-    def _loss(self, z: Tensor, head: Tensors, labels: Tensor) -> Tensor:
-        by_prototype, by_linear = self._logits(z, head)
-        per_head = cross_entropy(by_prototype, labels[:, None].expand(-1, by_prototype.shape[2]))
-        return self.config.prototype_weight * per_head + self.config.linear_weight * cross_entropy(by_linear, labels)
+    def _fit(self, task: Task) -> Prompt:
+        classifier, banked = self._classifier(task.outputs).requires_grad_(), self._banked(task.train)
+        bank = list(fixed_batches(self.context, banked.items)), banked.labels.to(self.device)
+        turns = itertools.cycle(range(max(1, len(task.train.labels) // self.config.batch_size)))
 
-    def _merit(self, encoder: Encoder, head: Tensors, held: Examples) -> float:
-        """Accuracy, with ties broken by the loss."""
-        said = mixed(*self._logits(self._sampled(encoder, held.items), head), self.config.mix).cpu()
-        return float((said.argmax(1) == held.labels).double().mean() - 1e-4 * nll_loss(said.log(), held.labels).tanh())
+        def loss(batch: Batch, labels: Tensor) -> Tensor:
+            if next(turns) == 0:  # a new epoch
+                classifier.remember(*bank)
+            return classifier.loss(classifier.vectors(batch), labels)
+
+        def logits(batch: Batch) -> Tensor:
+            classifier.remember(*bank)
+            return classifier(classifier.vectors(batch)).clamp(min=1e-30).log()
+
+        state, step = train_network(classifier, loss, task, self.config, self.context, logits)
+        classifier.load_state_dict(state)
+        classifier.remember(*bank)
+        return Prompt(classifier.state_dict(), {"step": step} if task.validation else {})
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        classes = max(len(prompt["bias"]) for prompt in prompts)
-        each = (mixed(*self._logits(self.embed(self.tuned_encoder(p), items), p), self.config.mix) for p in prompts)
+        classes, batches = max(len(prompt["bias"]) for prompt in prompts), list(fixed_batches(self.context, items))
+        each = (torch.cat([one(one.vectors(batch)) for batch in batches]) for one in map(self.restored, prompts))
         return torch.stack([pad(said, (0, classes - said.shape[1])) for said in each])
