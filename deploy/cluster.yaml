@@ -1,0 +1,67 @@
+# jobs/reddit.yaml on AWS, with Ray's cluster launcher: one host with four GPUs, and two CPU shard hosts.
+# Replace YOUR_IMAGE (built from deploy/Dockerfile), YOUR_AMI (Ubuntu with Docker, the NVIDIA driver and container
+# toolkit), YOUR_PROFILE (an instance profile that may read and write the bucket) and YOUR_BUCKET, then:
+#
+#   ray up deploy/cluster.yaml
+#   ray exec deploy/cluster.yaml "python /opt/distgp/deploy/wait_for_hosts.py auto 4"
+#   ray exec deploy/cluster.yaml "distgp run /opt/distgp/jobs/reddit.yaml --out s3://YOUR_BUCKET/reddit --address auto --workers 4 --device cuda --placement sharded"
+#   ray down deploy/cluster.yaml
+cluster_name: distgp
+auth_mode: token
+max_workers: 3
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: YOUR_IMAGE
+  container_name: distgp
+  run_options: [--ulimit nofile=65536:65536]
+
+head_node_type: head
+available_node_types:
+  # The head runs the driver. Without CPUs it gets neither trainers nor shards.
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: &ami YOUR_AMI
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3}
+  trainers:
+    min_workers: 1
+    max_workers: 1
+    resources: {CPU: 48, GPU: 4}
+    docker:
+      worker_run_options: [--gpus all]
+    node_config:
+      InstanceType: g5.12xlarge
+      ImageId: *ami
+      IamInstanceProfile: &profile {Name: YOUR_PROFILE}
+      BlockDeviceMappings: *disk
+  shards:
+    min_workers: 2
+    max_workers: 2
+    resources: {CPU: 16}
+    node_config:
+      InstanceType: r6i.4xlarge
+      ImageId: *ami
+      IamInstanceProfile: *profile
+      BlockDeviceMappings: *disk
+
+# Log in to a private image registry here.
+initialization_commands: []
+# The image has everything. Left out, these would install Ray and boto3 again.
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray start --head --port=6379 --num-cpus=0 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray start --address=$RAY_HEAD_IP:6379
