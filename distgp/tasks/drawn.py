@@ -9,11 +9,13 @@ from pydantic import Field, PositiveInt
 from distgp.config import Config, digest
 from distgp.errors import InputError
 from distgp.sampling import keys
+from distgp.sampling.graph import LocalGraph
 from distgp.store.manifest import Level
 from distgp.store.reader import Store
 from distgp.tasks.metrics import Exam
 from distgp.tasks.source import TaskSource
 from distgp.tasks.stored import EdgeRule, default_level, stored_labels
+from distgp.tasks.subgraphs import majority_labels
 from distgp.tasks.task import Examples, Task
 
 
@@ -43,7 +45,10 @@ class DrawnTasks(TaskSource):
         regression: bool | None = None,
     ) -> None:
         self.level, self.shots, self.config, self.seed = level or default_level(store), shots, config, seed
+        subgraphs = self.level == "graph" and not store.manifest.graphs and bool(store.manifest.labels.get("node"))
+        self.level = "node" if subgraphs else self.level
         stored = stored_labels(store, self.level, config.target, config.edge_rule)
+        stored = majority_labels(LocalGraph(store), stored, seed) if subgraphs else stored
         self.classes, self.items, self.labels = stored.classes, stored.items, stored.labels
         if regression and self.classes is not None:
             if any(isinstance(label, str) for label in self.classes):
@@ -51,11 +56,11 @@ class DrawnTasks(TaskSource):
                     f'{store.location}: the label "{stored.name}" is not a number, so it cannot be regressed.'
                 )
             self.classes, self.labels = None, np.array(self.classes, np.float32)[self.labels]
-        self.notes = []
+        self.notes = ["Each item is the subgraph around a node, with its majority class."] if subgraphs else []
         # A regression draws from all items, as if they were one class.
         groups = np.zeros(len(self.labels), np.int64) if self.classes is None else self.labels
         self.members = np.split(groups.argsort(kind="stable"), np.bincount(groups, minlength=1).cumsum()[:-1])
-        derived = self.level == "edge" and not store.manifest.labels.get("edge")
+        derived = subgraphs or (self.level == "edge" and not store.manifest.labels.get("edge"))
         self.eligible = self._eligible(store, optional=derived or config.ways is not None)
         self.ways = len(self.eligible) if self.classes is None else config.ways or len(self.eligible)
         self.pool = np.arange(len(self.items))
@@ -66,8 +71,14 @@ class DrawnTasks(TaskSource):
         self.sizes = [self.ways * (shots + config.validation_shots)] * count
         self.class_counts = [0 if self.classes is None else self.ways] * count
         self.fingerprint = digest(
-            store.manifest.fingerprint, self.level, shots, count, config.model_dump(), seed, regression
+            store.manifest.fingerprint, self.level, subgraphs, shots, count, config.model_dump(), seed, regression
         )
+
+    def withhold(self, seen: np.ndarray) -> None:
+        self.pool = self.pool[~np.isin(self.items[self.pool], seen).reshape(len(self.pool), -1).any(1)]
+        if not len(self.pool):
+            raise InputError("--start has read every label, so none is left to score. Run meta with --set share=0.5.")
+        self.notes.append(f"Scores are on the {len(self.pool):,} items whose labels the start has not read.")
 
     def _generator(self, *purpose: int | str) -> np.random.Generator:
         return np.random.default_rng(keys.subkey(self.seed, "tasks", *purpose))
@@ -83,8 +94,8 @@ class DrawnTasks(TaskSource):
             who = "the label" if self.classes is None else f'class "{self.classes[worst]}"'
             way_out = f", or draw from the larger classes with --set ways={len(eligible)}" * (len(eligible) > 1)
             raise InputError(
-                f"{store.location}: {who} has only {counts[worst]} labelled {self.level}{'s' * int(counts[worst] > 1)}, but "
-                f"--shots {self.shots} needs {needed}, with one to test on. Lower --shots{way_out}."
+                f"{store.location}: {who} has only {counts[worst]} labelled {self.level}{'s' * int(counts[worst] > 1)}"
+                f", but --shots {self.shots} needs {needed}, with one to test on. Lower --shots{way_out}."
             )
         if len(eligible) < wanted:
             raise InputError(

@@ -60,7 +60,7 @@ class Ranking(Exam):
 
 
 class LinkTasks(TaskSource):
-    """Half of the held-out edges are for testing. A task draws `shots` of the others (class 1), each with a non-edge (0)."""
+    """Half the held-out edges are the test. A task draws `shots` others (class 1), each with a non-edge (class 0)."""
 
     def __init__(
         self,
@@ -84,13 +84,13 @@ class LinkTasks(TaskSource):
         self.level, self.shots, self.seed = "edge", shots, seed
         self.wanted, self.store = shots + config.validation_shots, store.manifest.fingerprint
         held = np.concatenate([pairs for pairs, _ in stored_pairs(store, "held-out")])
-        held = self._generator("split").permutation(held[held[:, 0] != held[:, 1]])
+        non_edges, held = NonEdges(store), self._generator("split").permutation(held[held[:, 0] != held[:, 1]])
+        held = held[non_edges.firsts(held)]  # a directed graph may hold out an edge and its reverse
         test, rest = np.array_split(held, 2)
         rest, test = rest[: max(POOL, 2 * self.wanted)], test[: max(1, config.test_items // (1 + NEGATIVES))]
-        non_edges = NonEdges(store)
         couples = non_edges.beside(rest, 1, self._generator("training"))
         #: [n, 2, 2]: an edge and its non-edge. No pair stands twice, and none is tested on.
-        self.couples = couples[np.sort(np.unique(non_edges.codes(couples[:, 1]), return_index=True)[1])]
+        self.couples = couples[non_edges.firsts(couples[:, 1])]
         self.runs = non_edges.beside(test, NEGATIVES, self._generator("test"), avoid=self.couples[:, 1])
         if len(self.couples) < self.wanted or not len(self.runs):
             raise InputError(
@@ -113,8 +113,8 @@ class LinkTasks(TaskSource):
     def doubts(self, pretrained_on: Sequence[StoreReference]) -> list[str]:
         others = [reference.path for reference in pretrained_on if reference.fingerprint != self.store]
         warning = (
-            f"Warning: the model was pretrained on {', '.join(others)}. If that holds the edges that are held out here, "
-            "the model has seen the answers and the scores are too high: pretrain on this store instead."
+            f"Warning: the model was pretrained on {', '.join(others)}. If that holds the edges that are held out "
+            "here, the model has seen the answers and the scores are too high: pretrain on this store instead."
         )
         return [warning] if others else []
 

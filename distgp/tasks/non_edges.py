@@ -28,6 +28,10 @@ class NonEdges:
         src, dst = pairs[..., 0], pairs[..., 1]
         return np.minimum(src, dst) * self.nodes + np.maximum(src, dst)
 
+    def firsts(self, pairs: np.ndarray) -> np.ndarray:
+        """The rows of [n, 2] pairs that neither repeat nor reverse an earlier one."""
+        return np.sort(np.unique(self.codes(pairs), return_index=True)[1])
+
     def beside(
         self, edges: np.ndarray, count: int, random: np.random.Generator, avoid: np.ndarray | None = None
     ) -> np.ndarray:

@@ -181,8 +181,9 @@ def _checked(
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     if (clash := (labels != labels[first][group]) | (split != split[first][group])).any():
         row = int(clash.argmax())
+        earlier = table.place(int(rows[first[group[row]]]))
         raise InputError(
-            f'{table.place(int(rows[row]))}: task "{name}" has this item at {table.place(int(rows[first[group[row]]]))} '
+            f'{table.place(int(rows[row]))}: task "{name}" has this item at {earlier} '
             "too, with another label or split. Keep one of them."
         )
     rows, items, labels, split = rows[first], items[first], labels[first], split[first]

@@ -87,13 +87,13 @@ class Context(Travelling):
 
 
 def join_ends(ends: Tensor) -> Tensor:
-    """[..., 2, width] to [..., 2 · width]: the ends' mean, which says what they are, and how alike they are.
+    """[..., 2, width] to [..., 2 · width]: what a pair's ends are, and how alike they are.
 
-    The second half is √width · û ⊙ v̂ for the unit-length ends, at the mean's length: it sums to a multiple of their cosine.
+    The first half is their mean, at unit length. The second is √width · û ⊙ v̂ for the unit-length ends: about as long,
+    and its entries sum to a multiple of their cosine, which no linear function of the mean can express.
     """
-    mean = ends.mean(-2)
     one, other = unit(ends).unbind(-2)
-    return torch.cat([unit(mean), one * other * ends.shape[-1] ** 0.5], -1)
+    return torch.cat([unit(ends.mean(-2)), one * other * ends.shape[-1] ** 0.5], -1)
 
 
 class Tuner(MethodDefaults, ABC, Generic[C]):

@@ -51,7 +51,7 @@ def token_logits(tokens: Tensor, h: Tensor, cluster: Tensor) -> Tensor:
 
 
 class Gppt(Tuner[GpptConfig]):
-    """logits = E_k h, where h is the mean embedding of a node and its neighbours, and k its cluster (Sun et al., KDD 2022).
+    """logits = E_k h, for the mean embedding h of a node and its neighbours, in cluster k (Sun et al., KDD 2022).
 
     Each E_k starts as the training class means; the loss adds λ · mean_k ‖E_k E_kᵀ − I‖_F. The encoder is frozen, so h
     never moves, and the clusters are fitted once instead of in every epoch.

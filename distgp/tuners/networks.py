@@ -1,5 +1,6 @@
 """Train a whole network for one task: what the tuners that change the encoder share."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,6 +32,8 @@ class NetworkConfig(TunerConfig):
     batch_size: PositiveInt = 256
     #: Steps between looks at the validation labels, if the task has any.
     check_every: PositiveInt = 5
+    #: With validation labels, stop after this many steps without a better score.
+    patience: PositiveInt | None = None
 
 
 def item_batch(context: Context, items: Tensor, key: int) -> Batch:
@@ -80,7 +83,8 @@ def train_network(
     """
     optimiser = Adam([p for p in network.parameters() if p.requires_grad], config.lr, config.weight_decay)
     merit = _judge(task, context, outputs or network) if task.validation else None
-    kept: tuple[float, Tensors, int] | None = None
+    best, improved = -math.inf, 0
+    kept: tuple[Tensors, int] | None = None
     with seeded(context, "dropout"):
         for step in range(config.steps + 1):
             if step:
@@ -92,10 +96,14 @@ def train_network(
             if step == config.steps or (merit and step % config.check_every == 0):
                 network.eval()
                 now = merit() if merit else 0.0
-                if kept is None or now >= kept[0]:
-                    kept = now, {name: tensor.clone() for name, tensor in network.state_dict().items()}, step
+                if kept is None or now >= best:
+                    kept = {name: tensor.clone() for name, tensor in network.state_dict().items()}, step
+                if now > best:
+                    best, improved = now, step
+                if config.patience and step - improved >= config.patience:
+                    break
     assert kept is not None
-    return kept[1:]
+    return kept
 
 
 def _examples(train: Examples, draw: Draw) -> Examples:
