@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 
 from distgp.sampling import keys
 
@@ -30,20 +30,15 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _from_half(_: Any, value: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-
-    return types.float32(types.int16), build
-
-
-def _widen(value: Any) -> Any:
+def _widen(_: Any, value: Any) -> Any:
     """A table's entry as float32. Numba has no float16, so such tables come as their int16 bits."""
 
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if value != types.int16:
+            return arguments[0]
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
 
-@overload(_widen, inline="always")
-def _widen_for(value: Any) -> Any:
-    return (lambda value: _from_half(value)) if value == types.int16 else (lambda value: value)
+    return types.float32(value), build
 
 
 @kernel

@@ -77,6 +77,7 @@ class Topology(ABC):
 
         A group's nodes must be distinct and ascending.
         """
+        check_ids(nodes, 0, len(self.degree))
         offset = to_rows(groups, len(nodes)) * len(self.degree)
         members = offset + nodes
         pieces = []

@@ -1,0 +1,50 @@
+"""Small graphs for tests, written through the real store."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from distgp.ingest.arrays import write_store
+from distgp.sampling.graph import LocalGraph
+from distgp.sampling.sampler import Sampler
+
+
+def make_graph(folder, edges, nodes, x=None, **settings):
+    """`edges` is a list of pairs. With one part, internal ids are the given ones."""
+    x = np.random.default_rng(0).normal(size=(nodes, 5)) if x is None else x
+    edge_index = np.array(edges, np.int64).reshape(-1, 2).T
+    return LocalGraph(write_store(folder / "store", edge_index=edge_index, x=np.asarray(x, np.float32), **settings))
+
+
+def awkward_graph(folder, weighted=False, edge_width=0, directed=False):
+    """40 nodes with a hub, self-loops, repeated edges and isolated nodes."""
+    random = np.random.default_rng(1)
+    edges = [*random.integers(0, 35, (70, 2)).tolist(), *([0, n] for n in range(1, 25)), [3, 3], [7, 7], [1, 2], [1, 2]]
+    return make_graph(
+        folder,
+        edges,
+        40,
+        directed=directed,
+        edge_weight=random.uniform(0.2, 2, len(edges)) if weighted else None,
+        edge_x=random.normal(size=(len(edges), edge_width)) if edge_width else None,
+    )
+
+
+def edge_list(graph):
+    """The stored edges as PyG takes them, read from Parquet and not through the sampler."""
+    columns = ["src", "dst"] + ["weight"] * graph.manifest.weighted + ["x"] * bool(graph.manifest.edge_features)
+    table = graph.store.table("edges", columns).to_pydict()
+    values = (torch.tensor(table[name]) if name in table else None for name in ("weight", "x"))
+    return torch.tensor([table["src"], table["dst"]], dtype=torch.long), *values
+
+
+def sampler_of(graph, fanout, keyed=True):
+    return Sampler(graph, graph.features, fanout, torch.device("cpu"), keyed)
+
+
+@st.composite
+def small_graphs(draw):
+    """(edges, nodes), from edgeless to complete."""
+    nodes = draw(st.integers(1, 9))
+    every = [(u, v) for u in range(nodes) for v in range(nodes)]
+    return draw(st.one_of(st.lists(st.sampled_from(every), max_size=30), st.just(every))), nodes

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+
+from distgp.tasks.metrics import Exam
+
+
+@given(seed=st.integers(0, 1000), classes=st.integers(2, 5), levels=st.sampled_from([2, 5, 10**6]))
+def test_scores_equal_scikit_learns_also_under_ties(seed, classes, levels):
+    random = np.random.default_rng(seed)
+    weights = random.integers(0, levels, (40, classes)) + np.eye(classes)[random.integers(0, classes, 40)]
+    probabilities = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+    truth = np.concatenate([[0, 1], random.integers(-1, classes, 38)])
+    padded = torch.tensor(np.pad(probabilities, ((0, 0), (0, 2))))
+    exam = Exam(torch.arange(40), torch.tensor(truth)[None])
+    (marks,) = exam.mark(padded[None])
+    true, scored = truth[truth >= 0], probabilities[truth >= 0]
+    said = scored.argmax(1)
+    assert marks.scores["accuracy"] == pytest.approx(metrics.accuracy_score(true, said))
+    assert marks.scores["macro_f1"] == pytest.approx(metrics.f1_score(true, said, average="macro"))
+    assert marks.scores["auroc"] == pytest.approx(np.mean([metrics.roc_auc_score(true == c, scored[:, c]) for c in set(true)]))
+    assert marks.confusion == metrics.confusion_matrix(true, said, labels=range(len(marks.confusion))).tolist()
+    assert exam.baseline([torch.zeros(1)]) == [{"majority": pytest.approx(np.bincount(true).max() / len(true))}]
+
+
+def test_calibration_error_and_regression_errors_by_hand():
+    sure = torch.tensor([[[0.95, 0.05], [0.95, 0.05], [0.35, 0.65], [0.35, 0.65]]])
+    (marks,) = Exam(torch.arange(4), torch.tensor([[0, 1, 1, 1]])).mark(sure)
+    assert marks.scores["calibration_error"] == pytest.approx((0.45 + 0.35) / 2)
+    exam = Exam(torch.arange(3), torch.tensor([[1.0, torch.nan, 5.0]]))
+    assert exam.mark(torch.tensor([[[2.0], [99.0], [2.0]]]))[0].scores == {"mae": 2.0, "mse": 5.0}
+    assert exam.baseline([torch.tensor([0.0, 2.0])]) == [{"mean_mae": 2.0, "mean_mse": 8.0}]
