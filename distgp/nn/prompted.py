@@ -82,7 +82,7 @@ class PromptedGraphs:
         self._site = site + owner * self.real.shape[1] - to_ptr(counts)[owner]
 
     def _lay_edges(self, graphs: GraphBatch, order: Tensor, place: Tensor, owner: Tensor) -> None:
-        """Edges among tokens, stored edges, then edges from tokens to nodes; and the order that sorts them by target."""
+        """Edges among tokens, stored edges, then edges from tokens to nodes; and the order that sorts by target."""
         block, first, count = graphs.block, self._first, self._targets[0]
         row, col = block.pattern.row, block.pattern.col
         weight = self.x.new_ones(len(col)) if block.weight is None else block.weight.to(self.x.dtype)

@@ -17,15 +17,15 @@ from distgp.store.location import Location
 from distgp.store.manifest import Level
 from distgp.store.metrics import METRICS
 from distgp.store.output import check_target, open_output
-from distgp.store.records import ChunkRecord, PromptsRecord, StartRecord, StoreReference, TaskRecord
+from distgp.store.records import ChunkRecord, PromptsRecord, StoreReference, TaskRecord
 
 if TYPE_CHECKING:
     from distgp.cluster.pool import Pool
+    from distgp.stages.starts import Start
     from distgp.store.reader import Store
     from distgp.tasks.drawn import DrawConfig
     from distgp.tasks.source import TaskSource
     from distgp.training.model import Model
-    from distgp.training.tensors import Tensors
     from distgp.tuners.chunks import Tuning
 
 #: Seconds of one core from which tuning repays Ray's start-up.
@@ -46,7 +46,7 @@ class Settings(GraphSettings):
         description="auto, graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune, supervised or floor.",
     )
     preset: str | None = Field(None, description="paper: the settings of the method's paper.")
-    start: PathText | None = Field(None, description="Begin from the result of `distgp meta`.")
+    start: PathText | None = Field(None, description="Begin from the result of `distgp meta`, or from earlier prompts.")
     labels: TableSource = Field(None, description="A table of labels: task, the item, label, and optionally split.")
     shots: PositiveInt | None = Field(
         None, description="Or draw tasks from the store's labels, with this many a class."
@@ -57,15 +57,18 @@ class Settings(GraphSettings):
     skip_unknown: bool = Field(False, description="Leave out rows whose ids are not in the store.")
     options: dict[str, Any] = Field(default_factory=dict)
 
-    def resolved(
-        self, place: str = "tune", inherited: dict[str, Any] | None = None
-    ) -> "tuple[dict[str, Any], DrawConfig]":
-        """The method's options in full, and how tasks are drawn. `inherited` ones come with a start."""
+    def resolved(self, place: str = "tune", start: "Start | None" = None) -> "tuple[dict[str, Any], DrawConfig]":
+        """The method's options in full, and how tasks are drawn. A start brings options of its own."""
         from distgp.tasks.drawn import DrawConfig
         from distgp.tuners import TUNERS
 
-        kind = TUNERS[self.method]
-        values = {**kind.DEFAULTS, **(inherited or {}), **kind.preset(self.preset, place), **self.options}
+        kind = TUNERS[start.method if start else self.method]
+        values = {
+            **kind.DEFAULTS,
+            **(start.options if start else {}),
+            **kind.preset(self.preset, place),
+            **self.options,
+        }
         own, drawing = deal(values, (kind.Config, DrawConfig), place, type(self).model_fields.keys() - {"options"})
         return kind.Config.parse(own, place).model_dump(mode="json"), DrawConfig.parse(drawing, place)
 
@@ -76,7 +79,8 @@ class Settings(GraphSettings):
             raise InputError(f"{place}: give either --labels FILE, or --shots K with --tasks N.")
         if self.model is None and TUNERS[self.method].NEEDS_MODEL:
             raise InputError(f"{place}: {self.method} needs --model. Make one with `distgp pretrain`.")
-        self.resolved(place)
+        if self.start is None or self.method != "auto":  # else only the start says whose options they are
+            self.resolved(place)
 
     def source(self, store: "Store") -> "TaskSource":
         from distgp.tasks.drawn import DrawnTasks
@@ -110,8 +114,10 @@ def execute(settings: Settings) -> Any:
     store, target = Store.open(settings.store), Location.of(settings.out)
     check_target(target, PromptsRecord, settings.overwrite)
     model = load_model(settings.model, store) if settings.model else None
-    method, options, start, started_from = _method(settings, model)
-    kind, source = TUNERS[method], settings.source(store)
+    method, options, start = _method(settings, model)
+    kind, source = TUNERS[method], settings.model_copy(update={"method": method}).source(store)
+    if start:
+        start.protect(source, store)
     if source.level not in kind.LEVELS:
         raise InputError(
             f"{method} tunes {' and '.join(kind.LEVELS)} tasks, not {source.level} tasks. Use another --method."
@@ -122,8 +128,9 @@ def execute(settings: Settings) -> Any:
             "Use --method auto or linear; or pass --no-regression if they are classes."
         )
     identity = {
-        **{"method": method, **options, "seed": settings.seed, "tasks": source.fingerprint, "start": started_from},
+        **{"method": method, **options, "seed": settings.seed, "tasks": source.fingerprint},
         **{"store": store.manifest.fingerprint, "model": model and model.record.fingerprint},
+        "start": start and start.fingerprint,
     }
     large = kind.COST * sum(source.sizes) > LARGE_SECONDS
 
@@ -137,7 +144,7 @@ def execute(settings: Settings) -> Any:
         if model is None:
             model = pool.once(Recipe.resolve("dgi", {"steps": 0}, settings.seed).untrained, [graph])
         model = adapt(model, graph, pool)
-        bench = Bench(method, options, model, graph, source.level, pool.device, settings.seed, start)
+        bench = Bench(method, options, model, graph, source.level, pool.device, settings.seed, start and start.tensors)
         bench, notes = pool.once(Bench.prepared, bench)
         floor = bench if method == "floor" and source.scored else None
         if source.scored and floor is None:
@@ -181,28 +188,18 @@ def execute(settings: Settings) -> Any:
     return scores.to_pandas()
 
 
-def _method(settings: Settings, model: "Model | None") -> "tuple[str, dict[str, Any], Tensors | None, str | None]":
-    """The method, its options, and the start's tensors and checksum. A start brings its own method and options."""
-    from distgp.training.tensors import load_tensors
-    from distgp.tuners import TUNERS
+def _method(settings: Settings, model: "Model | None") -> "tuple[str, dict[str, Any], Start | None]":
+    """The method, its options and its start. A start brings its own method and options."""
+    from distgp.stages.starts import Start
 
     if settings.start is None:
-        return settings.method, settings.resolved()[0], None, None
-    folder = Location.of(settings.start)
-    record = StartRecord.read(folder)
-    if "method" not in settings.model_fields_set or settings.method == "auto":
-        settings = settings.model_copy(update={"method": record.method})
-    if settings.method != record.method or not TUNERS[record.method].TAKES_START:
-        raise InputError(f"{folder} is a start for {record.method}, not for {settings.method}. Leave out --method.")
-    if model is None or model.record.fingerprint != record.model:
-        raise InputError(f"{folder} was learned on another model than {settings.model}. Pass that model.")
-    tensors = load_tensors(folder, record, "start.safetensors")
-    return (
-        record.method,
-        settings.resolved(inherited=record.options)[0],
-        tensors,
-        record.files["start.safetensors"].sha256,
-    )
+        return settings.method, settings.resolved()[0], None
+    start = Start.load(settings.start, model)
+    if settings.method not in ("auto", start.method):
+        raise InputError(
+            f"{settings.start} is a start for {start.method}, not for {settings.method}. Leave out --method."
+        )
+    return start.method, settings.resolved(start=start)[0], start
 
 
 def _run_chunks(

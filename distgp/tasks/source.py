@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
+
 from distgp.store.manifest import Label, Level
 from distgp.store.records import StoreReference
 from distgp.tasks.metrics import Exam
@@ -27,6 +29,10 @@ class TaskSource(ABC):
     @abstractmethod
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam | None]:
         """These tasks, all of one kind, and their test labels if they have any."""
+
+    def withhold(self, seen: np.ndarray) -> None:
+        """Do not score the store's labels of these nodes or graphs, nor of their edges: a start has read them."""
+        return
 
     def doubts(self, pretrained_on: Sequence[StoreReference]) -> list[str]:
         """Warnings, where a model that was pretrained on these stores may have seen the test labels."""

@@ -1,5 +1,6 @@
 """The labels that a store holds, as items and one label for each."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,13 +66,19 @@ def _labelled(column: LabelColumn, items: np.ndarray, values: pa.ChunkedArray) -
 
 
 def _from_ends(store: Store, table: StoreTable, nodes: StoredLabels, rule: EdgeRule) -> StoredLabels:
-    """ "pairs" labels an edge with the unordered pair of its ends' classes; "same" keeps only edges inside a class."""
     if nodes.classes is None:
         raise InputError(f'{store.location}: edges have no labels, and the node label "{nodes.name}" has no classes.')
-    of_node, count = np.full(store.manifest.nodes, -1, np.int32), len(nodes.classes)
+    return edge_labels((pairs for pairs, _ in stored_pairs(store, table)), nodes, store.manifest.nodes, rule)
+
+
+def edge_labels(edges: Iterable[np.ndarray], nodes: StoredLabels, size: int, rule: EdgeRule) -> StoredLabels:
+    """From blocks of [n, 2] edges. "pairs" gives each the unordered pair of its ends' classes; "same" keeps only
+    edges inside a class."""
+    assert nodes.classes is not None
+    of_node, count = np.full(size, -1, np.int32), len(nodes.classes)
     of_node[nodes.items] = nodes.labels
     items, codes = [np.zeros((0, 2), np.int64)], [np.zeros(0, np.int64)]
-    for pairs, _ in stored_pairs(store, table):
+    for pairs in edges:
         low, high = np.sort(of_node[pairs], 1).astype(np.int64).T
         keep = (low >= 0) & (pairs[:, 0] != pairs[:, 1]) & ((low == high) | (rule == "pairs"))
         items.append(pairs[keep])

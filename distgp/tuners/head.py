@@ -11,7 +11,7 @@ HEAD = ("weight", "bias")
 
 
 def answer(parameters: Tensors, vectors: Tensor, regression: bool = False) -> Tensor:
-    """[tasks, items, outputs] from [tasks, items, width]. Without a head the vectors are logits, and a value is σ of one."""
+    """[tasks, items, outputs] from [tasks, items, width]. Without a head these are logits; a value is σ of one."""
     if "weight" not in parameters:
         return vectors.sigmoid() if regression else vectors
     return torch.baddbmm(parameters["bias"][..., None], parameters["weight"], vectors.mT).mT

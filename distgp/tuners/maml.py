@@ -1,0 +1,151 @@
+"""MAML over a prompt and its head (Finn et al., ICML 2017, as in All in One). One Ray task does a chunk of episodes."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from distgp.config import Config
+from distgp.sampling.batches import moved
+from distgp.tasks.episodes import Episodes, Kind, level_of
+from distgp.tasks.task import Padded, Task
+from distgp.training.tensors import Tensors
+from distgp.tuners.base import Travelling
+from distgp.tuners.bench import Bench
+from distgp.tuners.head import answer
+from distgp.tuners.input_prompt import InputPrompt
+
+#: Episodes per chunk. It is fixed, so that gradients are summed alike on any number of workers.
+CHUNK = 4
+
+Loss = Callable[[Tensors], Tensor]
+
+
+class MamlConfig(Config):
+    #: α and J: each task adapts by this many steps of plain gradient descent on its support set.
+    inner_lr: PositiveFloat = 0.01
+    inner_steps: PositiveInt = 2
+    #: β, for Adam on the query losses.
+    outer_lr: PositiveFloat = 0.001
+    #: Leave out the Hessian.
+    first_order: bool = False
+    #: For each step; and to compare the result with a random start, on the tasks that were not trained on.
+    episodes: PositiveInt = 8
+    test_episodes: PositiveInt = 64
+
+
+def adapted(start: Tensors, tasks: int, loss: Loss, config: MamlConfig, graph: bool) -> Tensors:
+    """Each task's u ← u − α ∇loss(u), J times. With `graph`, those gradients can be differentiated in turn."""
+    own = {name: tensor.expand(tasks, *tensor.shape) for name, tensor in start.items()}
+    for _ in range(config.inner_steps):
+        slopes = torch.autograd.grad(loss(own).sum(), list(own.values()), create_graph=graph, materialize_grads=True)
+        own = {name: own[name] - config.inner_lr * slope for name, slope in zip(own, slopes, strict=True)}
+    return own
+
+
+def _leaves(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+
+
+def meta_gradient(start: Tensors, tasks: int, support: Loss, query: Loss, config: MamlConfig) -> tuple[Tensors, float]:
+    """The gradient and the value of Σ_i query_i(u adapted on support_i). Each loss gives one value per task."""
+    start = _leaves(start)
+    total = query(adapted(start, tasks, support, config, not config.first_order)).sum()
+    slopes = torch.autograd.grad(total, list(start.values()), materialize_grads=True)
+    return dict(zip(start, slopes, strict=True)), total.item()
+
+
+def summed(parts: Sequence[tuple[Tensors, float]]) -> tuple[Tensors, float]:
+    """Gradients and losses, added in the order given."""
+    first = parts[0][0]
+    return {name: sum((p[name] for p, _ in parts[1:]), first[name]) for name in first}, sum(loss for _, loss in parts)
+
+
+def chunked(first: int, count: int) -> list[range]:
+    return [range(start, min(start + CHUNK, first + count)) for start in range(first, first + count, CHUNK)]
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Sums round differently on different numbers of threads, and Ray's workers have one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@dataclass
+class Maml(Travelling):
+    """It goes to each worker once, and keeps its encoder and the items' graphs there."""
+
+    bench: Bench
+    episodes: Episodes
+    config: MamlConfig
+    #: The head reads the vectors divided by this, so that α means the same for every encoder.
+    scale: float = 1.0
+
+    @cached_property
+    def _tuners(self) -> dict[Kind, InputPrompt]:
+        def tuner(kind: Kind) -> InputPrompt:
+            options = {**self.bench.options, **({"readout": "mean"} if kind == "subgraph" else {})}
+            return cast(InputPrompt, dataclasses.replace(self.bench, level=level_of(kind), options=options).tuner)
+
+        return {kind: tuner(kind) for kind in self.episodes.contrasts["train"]}
+
+    def prepared(self) -> tuple["Maml", Tensors]:
+        """This with its `scale` measured, and the parameters that tuning begins with where it has no start."""
+        kind, tasks = next(iter(self.episodes.tasks("train", range(CHUNK)).items()))
+        tuner = self._tuners[kind]
+        tuner.prepare()
+        start, batch = tuner.initial(2), Padded.of(tasks, tuner.device)
+        if "weight" in start:
+            own = {name: tensor.to(tuner.device).expand(CHUNK, *tensor.shape) for name, tensor in start.items()}
+            with _one_thread():
+                self.scale = float(tuner.vectors(own, tuner.lay_out(batch), batch).square().mean().sqrt()) or 1.0
+        return self, start
+
+    def for_tuning(self, start: Tensors) -> Tensors:
+        """With a head that reads the vectors as they are."""
+        return {name: tensor / self.scale if name == "weight" else tensor for name, tensor in start.items()}
+
+    def logits(self, kind: Kind, tasks: list[Task], query: bool) -> tuple[Padded, Loss]:
+        """The tasks' support or query examples, and their [tasks, examples, 2] logits under any parameters."""
+        tuner = self._tuners[kind]
+        batch = Padded.of(tasks, tuner.device, validation=query)
+        pieces = tuner.lay_out(batch)
+        return batch, lambda own: answer(own, tuner.vectors(own, pieces, batch) / self.scale)
+
+    def loss(self, kind: Kind, tasks: list[Task], query: bool) -> Loss:
+        batch, logits = self.logits(kind, tasks, query)
+        return lambda own: batch.loss(logits(own))
+
+    @_one_thread()
+    def gradient(self, work: tuple[Tensors, range]) -> tuple[Tensors, float]:
+        """The summed meta-gradient and query loss of these training episodes, at these parameters."""
+        start, parts = moved(work[0], torch.device(self.bench.device)), []
+        for kind, tasks in self.episodes.tasks("train", work[1]).items():
+            losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
+            parts.append(meta_gradient(start, len(tasks), *losses, self.config))
+        return moved(summed(parts), torch.device("cpu"))
+
+    @_one_thread()
+    def examine(self, work: tuple[dict[str, Tensors], range]) -> dict[str, list[float]]:
+        """For each task of these test episodes: the query accuracy and loss after adapting from each named start."""
+        scores: dict[str, list[float]] = {}
+        for kind, tasks in self.episodes.tasks("test", work[1]).items():
+            support, (batch, logits) = self.loss(kind, tasks, query=False), self.logits(kind, tasks, query=True)
+            for name, start in moved(work[0], torch.device(self.bench.device)).items():
+                own = adapted(_leaves(start), len(tasks), support, self.config, graph=False)
+                with torch.no_grad():
+                    found = logits(own)
+                scores.setdefault(f"accuracy{name}", []).extend(batch.mean(found.argmax(2) == batch.labels).tolist())
+                scores.setdefault(f"loss{name}", []).extend(batch.loss(found).tolist())
+        return scores
