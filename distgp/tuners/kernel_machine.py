@@ -21,8 +21,8 @@ CENTRES = 512
 PULL = 0.7
 #: How much leave-one-out evidence counts against the label-free prior over mixes.
 EVIDENCE = 3.0
-#: Before any label is seen, accuracy is guessed this far from chance to 1, with the weight of so many labels.
-GUESS, GUESS_LABELS = 0.45, 12
+#: In the estimate of a task's accuracy, the margins on unlabelled items count as much as this many labels.
+MARGIN_LABELS = 25
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _products(a: Tensor, b: Tensor) -> Tensor:
 class _Ridge:
     """Kernel ridge regression on the first items as centres, which is exact where all items are centres."""
 
-    def __init__(self, kernel: Tensor, real: Tensor, penalty: float | Tensor) -> None:
+    def __init__(self, kernel: Tensor, real: Tensor, penalty: Tensor) -> None:
         centres = kernel.shape[-1]
         self.real, self.kernel = real, kernel * (real[:, :, None] & real[:, None, :centres])
         full, eye = self.kernel.double(), torch.eye(centres, device=kernel.device)
@@ -73,10 +73,14 @@ class Machine:
     #: [mixes, views] the weights to choose from, and [mixes] their log prior.
     mixes: Tensor
     prior: Tensor
-    #: The weight of the prototypes' cosines, the ridge penalty, and the inverse temperature of pseudo-labels.
+    #: The weight of the prototypes' cosines, and the largest ridge penalty.
     trust: float
     penalty: float
+    #: The factors on scores that give pseudo-labels, and that give probabilities of about the right size.
     sharpness: float
+    confidence: float
+    #: Whether unlabelled items set the classes' shares.
+    shares: bool = False
 
     def classify(self, z: Tensor, y: Tensor, pool: Tensor, rounds: int) -> Tensors:
         """Fit items z [tasks, n, width] to one-hot labels y [tasks, n, classes]. Padding is zero and comes last.
@@ -104,11 +108,13 @@ class Machine:
                 means = member.mT @ unlabelled / (member.sum(1)[..., None] + 1e-3)
                 prototypes = _unit_under(first.lerp(means, PULL), metric)
 
-        bias = self._bias(scores, counts) if rounds else torch.zeros_like(counts)
+        bias = self._bias(scores, counts) if rounds and self.shares else torch.zeros_like(counts)
         hits = ((ridge.left_out(centred) + shares + absent).argmax(-1) == y.argmax(-1)) & checkable
-        chance = 1 / present.sum((1, 2))
-        expected = (hits.sum(1) + GUESS_LABELS * (chance + GUESS * (1 - chance))) / (checkable.sum(1) + GUESS_LABELS)
-        scale = _scale_for(scores[:, :256] + bias, expected.maximum(chance + 0.02))[:, None, None]
+        scores = scores[:, :256] + bias
+        guess = (scores * self.confidence).softmax(-1).amax(-1).mean(1)
+        expected = (hits.sum(1) + MARGIN_LABELS * guess) / (checkable.sum(1) + MARGIN_LABELS)
+        expected = expected.maximum(1 / present.sum((1, 2)) + 0.02)
+        scale = _scale_for(scores, expected)[:, None, None]
         scaled = {name: fit[name] * scale for name in ("prototypes", "coefficients")}
         return fit | scaled | {"bias": (bias * scale).masked_fill(~present, -1e4), "expected": expected}
 
@@ -118,7 +124,7 @@ class Machine:
         mean = targets.sum(1, keepdim=True) / real.sum(1)[:, None, None]
         centred = (targets - mean) * real[..., None]
         fit, ridge = self._start(z, real, centred, real)
-        options = [_Ridge(ridge.kernel, real, self.penalty * factor) for factor in (1, 0.03, 0.2, 5, 25)]
+        options = [_Ridge(ridge.kernel, real, self._penalty(real) * factor) for factor in (1, 0.03, 0.2, 5, 25)]
         best = torch.stack([(option.left_out(centred) - centred).square().sum((1, 2)) for option in options]).argmin(0)
         coefficients = torch.stack([option.solver @ centred for option in options])[best, torch.arange(len(z))]
         return fit | {"coefficients": coefficients, "bias": mean, "prototypes": torch.zeros_like(z[:, :1])}
@@ -133,21 +139,26 @@ class Machine:
         centres = z[:, :CENTRES] * real[:, :CENTRES, None]
         kernels = torch.stack(self._kernels(centres, centres), -1)
         y, counted = y[:, :CENTRES], checkable[:, :CENTRES, None]
-        guesses = [_Ridge(1 + kernels @ mix, real[:, :CENTRES], self.penalty).left_out(y) for mix in self.mixes]
+        penalty = self._penalty(real)
+        guesses = [_Ridge(1 + kernels @ mix, real[:, :CENTRES], penalty).left_out(y) for mix in self.mixes]
         agreement = (unit((torch.stack(guesses) * counted).flatten(2)) * unit((y * counted).flatten(1))).sum(-1).T
         freedom = counted.sum((1, 2)) * ((y != 0).any(1).sum(1) - 1).clamp(min=1)
         weights = (self.prior + EVIDENCE * freedom.sqrt()[:, None] * agreement).softmax(-1) @ self.mixes
         fit = {"weights": weights, "centres": centres}
-        return fit, _Ridge(self._kernel(fit, z), real, self.penalty)
+        return fit, _Ridge(self._kernel(fit, z), real, penalty)
+
+    def _penalty(self, real: Tensor) -> Tensor:
+        """The fewer the labels, the more is left to the prototypes."""
+        return (8 / real.sum(1)).clamp(0.1, self.penalty)[:, None, None]
 
     def _bias(self, scores: Tensor, counts: Tensor) -> Tensor:
         """Shift scores from the labels' class shares to the pool's, by EM; less so on few labels."""
         classes, labelled = (counts > 0).sum(-1, keepdim=True), counts.sum(-1, keepdim=True)
-        damping, sharpness = labelled / (labelled + 0.7 * classes), self.sharpness / 2
+        damping = labelled / (labelled + 0.7 * classes)
         bias = torch.zeros_like(counts)
         for _ in range(5):
-            found = ((scores + bias) * sharpness).softmax(-1).mean(1, keepdim=True)
-            bias = damping * ((found + 0.1 / classes) / (counts / labelled + 0.1 / classes)).log() / sharpness
+            found = ((scores + bias) * self.confidence).softmax(-1).mean(1, keepdim=True)
+            bias = damping * ((found + 0.1 / classes) / (counts / labelled + 0.1 / classes)).log() / self.confidence
         return bias
 
     def _split(self, z: Tensor) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,7 +71,7 @@ class Lens(ABC):
         centre, scale = self._fitted(name, fit)
         return lambda items: (values(items) - centre) * scale
 
-    def _machine(self, views: list[View], mixes: list[list[float]], prior: list[float], **settings: float) -> Machine:
+    def _machine(self, views: list[View], mixes: list[list[float]], prior: list[float], **settings: Any) -> Machine:
         device = self.context.device
         return Machine(tuple(views), torch.tensor(mixes, device=device), torch.tensor(prior, device=device), **settings)
 
@@ -102,6 +103,8 @@ class NodeLens(Lens):
             trust=2.0,
             penalty=0.2,
             sharpness=8.0,
+            confidence=4.0,
+            shares=True,
         )
 
     def _features(self) -> Rows:
@@ -166,6 +169,7 @@ class PairLens(Lens):
             trust=1.0,
             penalty=ends.penalty,
             sharpness=ends.sharpness,
+            confidence=3.0,
         )
 
     def _ends(self, pairs: Tensor) -> tuple[Tensor, ...]:
@@ -193,24 +197,29 @@ class PairLens(Lens):
 
 
 class GraphLens(Lens):
-    """The floor's counts; and the log of the summed positive, and of the summed negative, parts of the embeddings."""
+    """The floor's counts; the log sums of the embeddings' positive and negative parts; the mean input features."""
 
     def __init__(self, context: Context, state: Tensors) -> None:
         super().__init__(context, state)
-        h = context.embeddings
+        h, x = context.embeddings, context.sampler.x
         parts = map_rows(self.graph, "signs apart", 2 * h.width, lambda z: torch.cat([z, -z], 1).relu(), h)
         self._views = (
             self._standardised("counts", lambda graphs: graph_summaries(self.graph, graphs).to(context.device), 1),
             self._standardised("embedding", lambda graphs: signed_log(context.vectors(parts, graphs)), 2),
+            self._standardised("composition", lambda graphs: context.vectors(x, graphs, "mean"), 1),
         )
-        counts = self._views[0](self.sample(1)).shape[1]
         self.machine = self._machine(
-            [View("counts", counts, manhattan=True), View("embedding", parts.width, prototypes=False)],
-            [[0.5, 0.5], [0.9, 0.1], [0.1, 0.9]],
-            [0.0, -2.0, -2.0],
+            [
+                View("counts", state["counts"].shape[1], manhattan=True),
+                View("embedding", parts.width, prototypes=False),
+                View("composition", x.width, manhattan=True, prototypes=False),
+            ],
+            [[0.35, 0.4, 0.25], [0.8, 0.1, 0.1], [0.1, 0.8, 0.1], [0.1, 0.1, 0.8]],
+            [0.0, -2.0, -2.0, -2.0],
             trust=0.3,
-            penalty=0.4,
+            penalty=0.8,
             sharpness=15.0,
+            confidence=1.9,
         )
 
     def vectors(self, items: Tensor) -> Tensor:
