@@ -1,16 +1,18 @@
-"""Fan work out over Ray tasks or actors. With one worker the same calls run in this process, and Ray is not imported."""
+"""Fan work out over Ray tasks or actors. With one worker the same calls run in this process, without Ray."""
 
 import itertools
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from distgp.cluster import runtime
 from distgp.console import say
 from distgp.errors import DistgpError, InputError
+from distgp.store.location import Location
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -20,6 +22,10 @@ R = TypeVar("R")
 RETRIES = 3
 #: How long work may wait for a cluster that has no host left to run it.
 PATIENCE_SECONDS = 300
+#: How often a long wait is looked into, or mentioned.
+NOTICE_SECONDS = 60
+
+_alone = ContextVar("alone", default=False)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Pool:
     """One worker: this process."""
 
     on_ray = False
+    #: The share of a GPU that each worker reserves.
+    gpus: float = 0
 
     def __init__(self, workers: int = 1, device: str = "cpu") -> None:
         self.workers = workers
@@ -56,6 +64,18 @@ class Pool:
         worker = factory(*arguments)
         yield Crew(lambda method, items: map(getattr(worker, method), items))
 
+    def memories(self) -> list[float]:
+        """The bytes of memory of each host that takes work."""
+        import psutil
+
+        return [psutil.virtual_memory().total]
+
+    def check_readable(self, path: Location) -> None:
+        """Refuse a file or folder that some worker could not see. This process is the only one."""
+
+    def check_shared(self, folder: Location) -> None:
+        """Refuse an output's scratch folder if some worker could not see it. This process is the only one."""
+
 
 class RayPool(Pool):
     on_ray = True
@@ -76,7 +96,21 @@ class RayPool(Pool):
     def once(self, function: Callable[[S], R], shared: S) -> R:
         if self.device == "cpu" and len(runtime.hosts()) == 1:
             return function(shared)  # here it has every core, and it fills the cache that the workers read
-        return next(self.map(lambda shared, _: function(shared), shared, [None]))
+        return next(self.map(_run_alone, (function, shared), [None]))
+
+    def memories(self) -> list[float]:
+        hosts = runtime.working_hosts()
+        return [host["Resources"].get("memory", 0) for host in hosts] if runtime.hosts()[1:] else super().memories()
+
+    def check_readable(self, path: Location) -> None:
+        from distgp.cluster import hosts
+
+        hosts.check_readable(path)
+
+    def check_shared(self, folder: Location) -> None:
+        from distgp.cluster import hosts
+
+        hosts.check_shared(folder)
 
     @contextmanager
     def actors(self, factory: Callable[..., Any], *arguments: Any) -> Iterator[Crew]:
@@ -86,7 +120,8 @@ class RayPool(Pool):
 
         recipe = Parcel.of((factory, arguments), inline=True)
         # No CPU is reserved, so that the actor of a lost host can start again on any other.
-        options = {"num_cpus": 0, "num_gpus": self.gpus, "max_restarts": RETRIES, "max_task_retries": RETRIES}
+        # A call is repeated for as long as its actor has restarts left.
+        options = {"num_cpus": 0, "num_gpus": self.gpus, "max_restarts": RETRIES, "max_task_retries": -1}
         actor = ray.remote(Host).options(scheduling_strategy="SPREAD", **options)
         crew = [actor.remote(recipe) for _ in range(self.workers)]
         try:
@@ -127,30 +162,55 @@ class RayPool(Pool):
     def _wait(self, references: list[Any]) -> Any:
         import ray
 
-        last_room = time.monotonic()
-        while not (ready := ray.wait(references, timeout=30, fetch_local=False)[0]):
-            if runtime.slots(1, self.gpus):
-                last_room = time.monotonic()
-            elif time.monotonic() - last_room > PATIENCE_SECONDS:
-                raise DistgpError("No host that can run this job is left. Repeat the command to resume it.")
-            else:
-                say("Waiting for a host: none that is alive can run this job.")
+        while not (ready := ray.wait(references, timeout=NOTICE_SECONDS, fetch_local=False)[0]):
+            wait_for_room(self.gpus)
         return ready[0]
 
 
-def fetch(reference: Any) -> Any:
+def _run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
+    token = _alone.set(True)
+    try:
+        return job[0](job[1])
+    finally:
+        _alone.reset(token)
+
+
+def may_fan_out() -> bool:
+    """Whether this process may use the pool's workers. If it is one of several, each could wait for the others."""
+    import ray
+
+    return _alone.get() or ray.get_runtime_context().worker.mode != ray.WORKER_MODE
+
+
+def wait_for_room(gpus: float) -> int:
+    """How many workers the live hosts can run, once that is at least one."""
+    if not runtime.slots(1, gpus):
+        say(f"No host that can run this job is left. Waiting up to {PATIENCE_SECONDS} seconds for one.")
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (room := runtime.slots(1, gpus)):
+        if time.monotonic() > deadline:
+            raise DistgpError("No host that can run this job came back. Repeat the command to resume it.")
+        time.sleep(1)
+    return room
+
+
+def fetch(references: Any, waiting_for: str = "a result") -> Any:
     """`ray.get`, with a worker's error raised as it was raised there."""
     import ray
 
     try:
-        return ray.get(reference)
+        for turn in itertools.count(1):
+            try:
+                return ray.get(references, timeout=NOTICE_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                say(f"Still waiting for {waiting_for}, after {turn * NOTICE_SECONDS} seconds.")
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, DistgpError | OSError):
             raise error.cause from None
         raise
     except ray.exceptions.RayError as error:
         raise DistgpError(
-            f"A worker was lost more than {RETRIES} times ({str(error).splitlines()[0]}). "
+            f"A worker was lost too many times ({str(error).splitlines()[0]}). "
             "Finished work is kept: repeat the command to resume."
         ) from None
 

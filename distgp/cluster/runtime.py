@@ -77,6 +77,7 @@ def _start_private() -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, for notices that only a cluster gets
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         REAL_HOME: str(Path.home()),
@@ -148,6 +149,11 @@ def hosts() -> list[dict]:
     import ray
 
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def working_hosts() -> list[dict]:
+    """The live hosts that take work. A head is often started with no CPUs, to keep work off it."""
+    return [host for host in hosts() if host["Resources"].get("CPU")]
 
 
 def slots(cpus: float, gpus: float) -> int:

@@ -1,13 +1,14 @@
 """Run one function on every rank of a data-parallel group, through Ray Train."""
 
-import json
 import logging
 import os
+import signal
 import socket
 import tempfile
+import time
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,12 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from distgp.cluster.pool import RETRIES, Pool
+from distgp.cluster import runtime
+from distgp.cluster.hosts import roll_call
+from distgp.cluster.pool import RETRIES, Pool, wait_for_room
 from distgp.cluster.worker import Parcel
-from distgp.errors import DistgpError, InputError
+from distgp.console import say
+from distgp.errors import DistgpError
 from distgp.store.location import Location
 
 if TYPE_CHECKING:  # Ray Train's controller imports this module, and has no use for torch
@@ -27,6 +31,10 @@ if TYPE_CHECKING:  # Ray Train's controller imports this module, and has no use 
 
 #: How long a collective waits for a worker that is alive but silent. The first waits for every host's cache.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+#: How long a lost host is waited for before the group goes on without it.
+GRACE_SECONDS = 10
+#: A group that has worked for this long starts with its retries anew.
+STABLE_SECONDS = 600
 
 
 class _SharedGpus(Backend):
@@ -45,56 +53,88 @@ def run_ranks(pool: Pool, work: "Callable[[World], None]", scratch: Location) ->
     """Call `work(world)` on each of the pool's workers, and on all of them again if one is lost.
 
     `work` must therefore resume from its own checkpoints. When a host does not come back, the group goes on smaller.
+    The retries are made here and not by Ray Train, which would repeat the work's own errors too, and in silence.
     """
-    run = scratch / f"train-{uuid.uuid4().hex}"
+    job, size, losses = Parcel.of(work), pool.workers, 0
+    while True:
+        began = time.monotonic()
+        try:
+            return _fit(job, size, pool.device, scratch)
+        except ray.train.TrainingFailedError as error:
+            _raise_own_error(getattr(error, "worker_failures", {}).values())
+            what = "lost a worker" if isinstance(error, ray.train.WorkerGroupError) else "could not start its workers"
+            losses = 1 if time.monotonic() - began > STABLE_SECONDS else losses + 1
+            if losses > RETRIES:
+                raise DistgpError(
+                    f"Training {what} {losses} times in a row ({str(error).strip().splitlines()[-1]}). "
+                    "Repeat the command to resume from the last checkpoint."
+                ) from None
+        size = _regroup(pool)
+        say(f"Training {what}. Resuming from the last checkpoint, on {size} of {pool.workers} workers.")
+
+
+def _fit(job: Parcel, size: int, device: str, scratch: Location) -> None:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     trainer = DataParallelTrainer(
         _rank,
-        train_loop_config={"work": Parcel.of(work), "device": pool.device, "run": run.uri},
+        train_loop_config={"work": job, "device": device},
         backend_config=_Backend(),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=(1, pool.workers) if pool.workers > 1 else 1,
-            use_gpu=pool.device == "cuda",
-            resources_per_worker={"CPU": 1, "GPU": 1} if pool.device == "cuda" else {"CPU": 1},
+            num_workers=size,
+            use_gpu=device == "cuda",
+            resources_per_worker={"CPU": 1, "GPU": 1} if device == "cuda" else {"CPU": 1},
         ),
         run_config=ray.train.RunConfig(
-            name=run.name,
+            name=f"train-{uuid.uuid4().hex}",
             storage_path=scratch.uri,
-            failure_config=ray.train.FailureConfig(max_failures=RETRIES, controller_failure_limit=RETRIES),
+            failure_config=ray.train.FailureConfig(max_failures=0, controller_failure_limit=0),
         ),
     )
+    handler = signal.getsignal(signal.SIGINT)
     try:
         trainer.fit()
     except SystemExit:  # how Ray Train answers Ctrl-C
         raise KeyboardInterrupt from None
-    except ray.train.TrainingFailedError as error:
-        raise DistgpError(
-            f"Training lost workers more than {RETRIES} times ({str(error).strip().splitlines()[-1]}). "
-            "Repeat the command to resume from the last checkpoint."
-        ) from None
-    if (run / "failure.json").exists():
-        failure = json.loads((run / "failure.json").read())
-        raise (InputError if failure["input"] else DistgpError)(failure["message"])
+    finally:
+        if handler is not None and signal.getsignal(signal.SIGINT) is not handler:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _raise_own_error(failures: Iterable[BaseException]) -> None:
+    """An error of the work itself would only recur."""
+    for failure in failures:
+        if isinstance(failure, _WorkFailed):
+            raise failure.args[0] from None
+
+
+def _regroup(pool: Pool) -> int:
+    """The size of the next group, after lost hosts have had a moment to come back."""
+    roll_call()
+    deadline = time.monotonic() + GRACE_SECONDS
+    while runtime.slots(1, pool.gpus) < pool.workers and time.monotonic() < deadline:
+        time.sleep(1)
+    return min(wait_for_room(pool.gpus), pool.workers)
+
+
+class _WorkFailed(Exception):
+    """Carries the error that the driver is to raise."""
 
 
 def _rank(config: dict[str, Any]) -> None:
-    """An error of the work itself would only recur, so it is handed to the driver and not to Ray's retries."""
     import torch.distributed as dist
 
     from distgp.training.world import PeerLost
 
-    failure = Location(config["run"]) / "failure.json"
     work, world = config["work"].open(), _join_group(config["device"])
     try:
         work(world)
     except PeerLost:
-        if not failure.exists():
-            raise
+        raise
     except Exception as error:
-        message = str(error) if isinstance(error, DistgpError | OSError) else traceback.format_exc()
-        failure.write(json.dumps({"input": isinstance(error, InputError), "message": message}).encode())
-    finally:
-        dist.destroy_process_group()
+        # The group is left standing, so that this error arrives before any other rank reports a lost peer.
+        known = isinstance(error, DistgpError | OSError)
+        raise _WorkFailed(error if known else DistgpError(traceback.format_exc())) from None
+    dist.destroy_process_group()
 
 
 def _join_group(device: str) -> "World":

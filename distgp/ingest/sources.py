@@ -17,6 +17,7 @@ from distgp.ingest.request import INPUTS, Reading, Request
 from distgp.ingest.steps import Steps, Worker
 from distgp.ingest.synthetic import GraphRecipe, parse_recipe, stage_synthetic
 from distgp.ingest.tables import is_path
+from distgp.store.location import Location
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
 LARGE_BYTES = 1 << 30
@@ -30,6 +31,8 @@ class Source:
     large: bool = False
     #: Whether text is embedded, which a GPU speeds up.
     embeds: bool = False
+    #: The input files that workers read.
+    files: tuple[Location, ...] = ()
 
 
 def content_hash(value: object) -> str:
@@ -88,7 +91,7 @@ def _tables(request: Request, shape: Shape, name: str | None = None) -> Source:
     identity = {"input": digest(files, content_hash([in_memory, matrix])), **request.reading.model_dump(mode="json")}
     # Tables are slower to read than arrays are, and SMILES and text to embed far slower.
     size = sum(size for _, size, _ in files) * (200 if tables.embeds or "smiles" in tables.roles[0].columns else 4)
-    return Source(identity, tables.stage, size > LARGE_BYTES, tables.embeds)
+    return Source(identity, tables.stage, size > LARGE_BYTES, tables.embeds, tuple(tables.files))
 
 
 def open_source(request: Request, shape: Shape) -> Source:

@@ -74,6 +74,8 @@ class StageSettings(VerbSettings):
 class GraphSettings(StageSettings):
     """For the stages that compute on a store."""
 
-    placement: Literal["auto", "local", "sharded"] = Field(
-        "auto", description="local: every host maps the whole store. sharded: actors hold its parts. auto goes by size."
+    placement: Literal["auto", "local", "sharded", "sharded-features"] = Field(
+        "auto",
+        description="local: every host maps the whole store. sharded: actors hold its parts; "
+        "sharded-features: all but its edges. auto goes by size.",
     )

@@ -64,6 +64,7 @@ def execute(settings: Settings) -> Any:
         pool = stack.enter_context(
             open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
         )
+        pool.check_readable(saved.folder)
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
         bench, _ = pool.once(Bench.prepared, saved.bench(graph, pool.device))
         answers = pool.map(Predicting.answer, Predicting(bench, saved.folder), _questions(chunks, ids, items))

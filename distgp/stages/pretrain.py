@@ -88,6 +88,7 @@ def execute(settings: Settings) -> str:
     with ExitStack() as stack:
         output = stack.enter_context(open_output(target, ModelRecord, identity, settings.overwrite))
         pool = stack.enter_context(open_pool(settings.workers, settings.address, large=large, device=settings.device))
+        pool.check_shared(output.scratch)
         graphs = [stack.enter_context(open_graph(store, settings.placement, pool, output.scratch)) for store in stores]
         folder, device, checkpoints = output.folder, pool.device, Checkpoints(output.folder, steps)
         # A resumed run keeps its feature maps: on another machine they could come out a rounding error apart.
@@ -114,6 +115,8 @@ def execute(settings: Settings) -> str:
                 if pool.on_ray:
                     from distgp.cluster.train import run_ranks
 
+                    for graph in filter(lambda graph: graph.remote, graphs):  # else every rank would map all features
+                        pool.once(lambda graph: model.sampler(graph).x.key, graph)
                     run_ranks(pool, work, output.scratch)
                 else:
                     work(World())

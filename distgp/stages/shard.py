@@ -130,6 +130,9 @@ def execute(settings: Settings) -> str:
         open_pool(settings.workers, settings.address, large=source.large, device=device) as pool,
         pool.actors(Worker, output.scratch, int(settings.memory), pool.device) as crew,
     ):
+        pool.check_shared(output.scratch)
+        for file in {file.parent: file for file in source.files}.values():  # one of each folder
+            pool.check_readable(file)
         if output.resumed:
             say(f"Resuming the unfinished store {target}.")
         begin(output)

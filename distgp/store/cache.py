@@ -15,6 +15,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import DTypeLike
 
+from distgp.store.location import naming_full_disk
+
 #: Part of every entry's path, so that a release which changes what entries hold never reads older ones.
 LAYOUT = "v1"
 #: Past this size, entries that have been idle for `IDLE_SECONDS` are removed, the longest idle first.
@@ -33,7 +35,7 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> Path:
     if not folder.exists():
         _prune(cache_root())
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with naming_full_disk(cache_root(), "Make room or set DISTGP_CACHE"), FileLock(f"{folder}.lock"):
             if not folder.exists():
                 draft = Path(f"{folder}.draft")
                 shutil.rmtree(draft, ignore_errors=True)

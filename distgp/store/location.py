@@ -1,6 +1,7 @@
 """Paths on a local disk or in object storage, behind `pyarrow.fs`."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import uuid
@@ -11,7 +12,7 @@ from functools import cache
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
-from distgp.errors import InputError
+from distgp.errors import DistgpError, InputError
 
 
 @cache
@@ -20,6 +21,19 @@ def _bucket(root: str) -> arrow_fs.FileSystem:
         return arrow_fs.FileSystem.from_uri(root)[0]
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{root}: cannot be opened ({error}).") from None
+
+
+@contextlib.contextmanager
+def naming_full_disk(place: object, way_out: str = "Make room") -> Iterator[None]:
+    """The system's own message does not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DistgpError(
+            f"{place}: cannot be written, the disk is full. {way_out}, and repeat the command: finished work is kept."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -92,19 +106,21 @@ class Location:
     @contextlib.contextmanager
     def writer(self) -> Iterator[pa.NativeFile]:
         """A stream whose bytes appear here only if the block ends without an error."""
-        self.parent.make_folder()
         draft = self.parent / f".{uuid.uuid4().hex}.draft"
         try:
-            with self.fs.open_output_stream(draft.path, compression=None) as stream:
-                yield stream
-            self.fs.move(draft.path, self.path)
+            with naming_full_disk(self):
+                self.parent.make_folder()
+                with self.fs.open_output_stream(draft.path, compression=None) as stream:
+                    yield stream
+                self.fs.move(draft.path, self.path)
         except BaseException:
             with contextlib.suppress(OSError):
                 draft.delete()
             raise
 
     def write(self, content: bytes) -> None:
-        with self.writer() as stream:
+        # One upload is whole or absent by itself, and moving an object would copy it.
+        with self.writer() if self.is_local else self.fs.open_output_stream(self.path, compression=None) as stream:
             stream.write(content)
 
     def copy_to(self, target: "Location") -> None:

@@ -4,28 +4,39 @@ import json
 import tempfile
 import time
 
-from distgp.store.location import Location
+from distgp.store.location import Location, naming_full_disk
 from distgp.store.metrics import METRICS, read_metrics
 
 
 class Journal:
     def __init__(self, run: Location, step: int) -> None:
         """Go on after `step`, dropping what an interrupted run logged past it."""
-        from tensorboardX import SummaryWriter
+        # Not SummaryWriter: on a full disk its thread dies, and training would wait for it for ever.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
 
         self._run = run
         self.lines = [line for line in read_metrics(run) if line["step"] <= step]
         self._text = "".join(f"{json.dumps(line)}\n" for line in self.lines)
         self._staging = None if run.is_local else tempfile.TemporaryDirectory()
         self._folder = Location.of(self._staging.name) if self._staging else run / "tensorboard"
-        self._events = SummaryWriter(self._folder.path, purge_step=step + 1 if step else None, flush_secs=10)
+        with naming_full_disk(self._folder):
+            self._folder.make_folder()
+            self._events = EventsWriter((self._folder / "events").path)
+        self._event(step + 1, session_log=SessionLog(status=SessionLog.START))  # hides earlier files' later steps
         self._written_at = 0.0
+
+    def _event(self, step: int, **content: object) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with naming_full_disk(self._folder):
+            self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+            self._events.flush()
 
     def add(self, step: int, values: dict[str, float]) -> None:
         self.lines.append({"step": step, **values})
         self._text += f"{json.dumps(self.lines[-1])}\n"
-        for name, value in values.items():
-            self._events.add_scalar(name, value, step)
+        self._event(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
         if time.monotonic() - self._written_at > (1 if self._run.is_local else 5):
             self.flush()
 
@@ -36,7 +47,8 @@ class Journal:
             (self._folder / name).copy_to(self._run / "tensorboard" / name)
 
     def close(self) -> None:
-        self._events.close()
+        with naming_full_disk(self._folder):
+            self._events.close()
         self.flush()
         if self._staging:
             self._staging.cleanup()

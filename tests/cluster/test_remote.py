@@ -1,0 +1,142 @@
+"""Shard actors answer exactly as the host cache does."""
+
+import dataclasses
+import os
+import signal
+
+import numpy as np
+import pytest
+import ray
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distgp.cluster.fleet import divide
+from distgp.cluster.placement import open_graph
+from distgp.cluster.remote import ShardedGraph
+from distgp.errors import DistgpError
+from distgp.ingest.arrays import write_store
+from distgp.nn.inference import map_rows, propagate
+from distgp.sampling.graph import Graph, LocalGraph
+from distgp.sampling.sampler import Sampler
+from distgp.store.location import Location
+
+NODES = 300
+node_lists = st.lists(st.integers(0, NODES - 1), max_size=40).map(lambda ids: torch.tensor(ids, dtype=torch.long))
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    """Directed, with hubs, self-loops, nodes without edges, weights, edge features and float16."""
+    rng = np.random.default_rng(0)
+    edges = np.unique((rng.random((2, 3000)) ** 3 * (NODES - 20)).astype(int), axis=1)
+    count = edges.shape[1]
+    store = write_store(
+        tmp_path_factory.mktemp("remote") / "store",
+        edge_index=edges,
+        x=rng.normal(size=(NODES, 5)),
+        edge_weight=rng.random(count),
+        edge_x=rng.normal(size=(count, 2)),
+        directed=True,
+        dtype="float16",
+        parts=5,
+    )
+    return LocalGraph(store)
+
+
+@pytest.fixture(scope="module")
+def sharded(local, ray_pool, tmp_path_factory):
+    with open_graph(local.store, "sharded", ray_pool, Location.of(tmp_path_factory.mktemp("scratch"))) as graph:
+        assert len(graph.fleet.actors) > 1
+        yield graph
+
+
+def afresh(graph):
+    return ShardedGraph(graph.store, graph.fleet, graph.derived, graph.pool, graph.local_edges)
+
+
+def plain(value):
+    """Nested lists, which compare exactly."""
+    if dataclasses.is_dataclass(value):
+        return [plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+@given(nodes=node_lists, fanout=st.sampled_from([-1, 1, 3]), key=st.integers(0, 99))
+def test_both_seams_equal_the_local_ones(local, sharded, nodes, fanout, key):
+    for ask in (
+        lambda graph: graph.topology.neighbours(nodes, fanout, key),
+        lambda graph: graph.topology.has_edges(nodes.flip(0) // 9, nodes),
+        lambda graph: graph.features.take(nodes),
+    ):
+        assert plain(ask(sharded)) == plain(ask(local))
+
+
+@given(roots=node_lists, fanout=st.sampled_from([[-1, -1], [3, 2]]))
+def test_batches_equal_the_local_ones(local, sharded, roots, fanout):
+    near, far = (Sampler(graph, graph.features, fanout, torch.device("cpu")) for graph in (local, sharded))
+    assert plain(far.trees(roots, 7, compact=True)) == plain(near.trees(roots, 7, compact=True))
+    assert plain(far.egos(roots, 7)) == plain(near.egos(roots, 7))
+
+
+def test_unkeyed_samples_are_distinct_edges_of_the_graph(local, sharded):
+    nodes = torch.arange(NODES)
+    found = sharded.topology.neighbours(nodes, 4, key=1, keyed=False)
+    assert found.ptr.diff().tolist() == local.topology.degree.clamp(max=4).tolist()
+    assert local.topology.has_edges(found.col, found.rows()).all()
+    assert len((found.rows() * NODES + found.col).unique()) == len(found.col)
+
+
+def test_a_request_is_one_call_per_shard_and_hot_rows_cross_once(local, sharded):
+    graph, fleet, everyone = afresh(sharded), sharded.fleet, torch.arange(NODES)
+    graph.hot_rows(graph.features)
+
+    def traffic(ids):
+        calls, received = fleet.calls, fleet.received
+        assert torch.equal(graph.features.take(ids), local.features.take(ids))
+        return fleet.calls - calls, (fleet.received - received) // (5 * 2)
+
+    assert traffic(everyone.repeat(3)) == (len(fleet.actors), NODES)
+    assert traffic(everyone) == (len(fleet.actors), NODES * 4 // 5)
+    assert traffic(local.topology.degree.topk(10).indices) == (0, 0)
+
+
+def test_ids_outside_the_graph_never_reach_a_shard(sharded):
+    for ask in (sharded.features.take, sharded.topology.neighbours):
+        with pytest.raises(IndexError):
+            ask(torch.tensor([0, NODES]))
+
+
+def test_derived_arrays_are_computed_by_other_processes(local, sharded, monkeypatch):
+    monkeypatch.setattr(Graph, "SPAN_EDGES", 64)
+    far, near = (propagate(graph, propagate(graph, graph.features)) for graph in (sharded, local))
+    assert far.table is None
+    assert torch.allclose(far.span(0, NODES), near.span(0, NODES), atol=1e-6)
+    pids = map_rows(sharded, "pid", 1, lambda x: torch.full((len(x), 1), float(os.getpid())), sharded.features)
+    assert os.getpid() not in pids.span(0, NODES)
+
+
+def test_a_killed_shard_comes_back_with_its_derived_rows(local, sharded):
+    doubled = map_rows(sharded, "double", 5, lambda x: 2 * x, sharded.features)
+    process = sharded.fleet.actors[0].__ray_call__
+    victim = ray.get(process.remote(lambda _: os.getpid()))
+    os.kill(victim, signal.SIGKILL)
+    assert torch.equal(doubled.span(0, NODES), 2 * local.features.span(0, NODES))
+    assert ray.get(process.remote(lambda _: os.getpid())) != victim
+
+
+def test_a_shard_that_stays_dead_is_an_error_and_not_a_hang(local, ray_pool, tmp_path):
+    with open_graph(local.store, "sharded-features", ray_pool, Location.of(tmp_path)) as graph:
+        ray.kill(graph.fleet.actors[0], no_restart=True)
+        with pytest.raises(DistgpError, match="lost too many times"):
+            graph.features.span(0, NODES)
+
+
+@given(sizes=st.lists(st.integers(0, 50), min_size=1, max_size=12).filter(any), count=st.integers(1, 6))
+def test_parts_are_divided_into_balanced_runs(sizes, count):
+    runs = divide(sizes, count)
+    assert [part for run in runs for part in run] == list(range(len(sizes)))
+    assert len(runs) <= count
+    assert all(0 < sum(sizes[run.start : run.stop]) <= sum(sizes) / count + max(sizes) for run in runs)
