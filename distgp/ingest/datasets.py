@@ -145,7 +145,7 @@ class Dataset:
                 raise
             except Exception as error:  # A damaged file can fail anywhere in PyG's parsers.
                 raise InputError(f"{raw}: PyG cannot read these files ({error!r}). Fetch them again.") from None
-            return pyg_arrays(dataset, str(self), directed)
+            return pyg_arrays(dataset, str(self), bool(directed))
 
 
 def _copy_raw(raw: Location, target: Location) -> None:

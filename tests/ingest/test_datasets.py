@@ -69,7 +69,8 @@ def test_published_counts(tmp_path, monkeypatch, data_dir, name):
     if name in ("bbbp", "qm9") or name.startswith("moleculenet"):
         pytest.importorskip("rdkit")
     monkeypatch.chdir(data_dir)
-    store = run_shard(tmp_path, **(documented(name) if name in COUNTS else {"dataset": name, "root": "."}))
+    named = {"dataset": name, "root": "."} | ({"directed": True} if name.startswith("webkb") else {})
+    store = run_shard(tmp_path, **(documented(name) if name in COUNTS else named))
     assert counts(store) == (COUNTS | NAMED)[name]
     shutil.rmtree(store.location.path)
 
