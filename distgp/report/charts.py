@@ -22,6 +22,7 @@ P = ParamSpec("P")
 INK, SOFT, LINE, GREY = "#1d2733", "#5c6878", "#e1e6ed", "#b8c1cc"
 COLOURS = ("#2a66c9", "#ee8a1d", "#1f9d6b", "#d6453d", "#8a5cc7", "#22b3cf", "#d760a8", "#8c6239", "#a3ad1f", "#28364d")
 BLUES = LinearSegmentedColormap.from_list("blues", ["#f6f9fe", "#8fb4ec", "#1c4c9c"])
+SIGNED = LinearSegmentedColormap.from_list("signed", [COLOURS[1], "#f7f8fa", COLOURS[0]])
 #: Past these many, a matrix has no counts in its cells, and no names along its sides.
 MAX_COUNTED, MAX_NAMED = 10, 24
 _STYLE = {
@@ -121,6 +122,8 @@ def columns(axes: Axes, series: Mapping[str, Sequence[float]], x: str, y: str, s
         else:
             handles += axes.plot(at, values, drawstyle="steps-mid", linewidth=1)
     axes.set(xlabel=x, ylabel=y, ylim=(0, None))
+    if len(values) == 1:
+        axes.set_xlim(-0.99, 0.99)
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     axes.grid(False, axis="x")
     if shares:
@@ -184,7 +187,7 @@ def heat(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> None:
     """Values above and below `centre`."""
     reach = float(np.abs(values - centre).max()) or 1.0
     limits = {"vmin": centre - reach, "vmax": centre + reach}
-    image = axes.imshow(values, cmap="RdBu", aspect="auto", interpolation="nearest", **limits)
+    image = axes.imshow(values, cmap=SIGNED, aspect="auto", interpolation="nearest", **limits)
     axes.figure.colorbar(image, aspect=30).outline.set_visible(False)
     axes.set(xlabel=x, ylabel=y, frame_on=False)
     axes.locator_params(integer=True, min_n_ticks=1)
@@ -224,8 +227,8 @@ def network(axes: Axes, weights: np.ndarray, sizes: np.ndarray) -> None:
     points, named = np.stack([np.sin(angles), np.cos(angles)], 1), count <= MAX_NAMED
     one, other = np.triu(weights, 1).nonzero()
     strength = weights[one, other]
-    colours = BLUES(0.15 + 0.85 * strength, alpha=0.8 if named else 0.2)
-    widths = (0.3 + 2 * strength) if named else 0.3
+    colours = BLUES(0.15 + 0.85 * strength, alpha=0.6 if named else 0.2)
+    widths = (0.3 + 1.2 * strength) if named else 0.3
     lines = np.stack([points[one], points[other]], 1)
     axes.add_collection(LineCollection(list(lines), colors=colours, linewidths=widths, rasterized=not named))
     areas = (0.4 + 0.6 * sizes / (sizes.max() or 1)) * min(360, 4500 / count)

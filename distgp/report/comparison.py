@@ -8,6 +8,12 @@ RESULTS = "results.parquet"
 Row = dict[str, Any]
 
 
+def in_brief(rows: list[Row]) -> list[Row]:
+    """Without the lesser scores, so that a table fits a screen."""
+    lesser = ("calibration_error", "floor_calibration_error", "floor_macro_f1", "floor_auroc")
+    return [{name: value for name, value in row.items() if name not in lesser} for row in rows]
+
+
 def over_seeds(rows: list[Row]) -> list[list[str]]:
     """A header and one line per setting. Floats are results, shown as mean ± standard deviation over the seeds."""
     columns = list(dict.fromkeys(name for row in rows for name in row if name != "seed"))

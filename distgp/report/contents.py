@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from distgp.errors import InputError
 from distgp.report.blocks import Block, Note, Section, Table, clipped, counted
-from distgp.report.comparison import RESULTS, over_seeds
+from distgp.report.comparison import RESULTS, in_brief, over_seeds
 from distgp.report.embedding_map import embedding_map
 from distgp.report.graph_section import graph_section
 from distgp.report.method_pictures import model_pictures, prompt_pictures
@@ -24,7 +24,9 @@ from distgp.training.model import Model
 from distgp.tuners.chunks import load_chunk
 from distgp.tuners.saved import MODEL, SavedPrompts
 
-MAX_STORES, MAX_PROMPTS = 6, 40
+MAX_STORES, MAX_PROMPTS = 6, 12
+#: The stages of which a sweep has many results.
+_VARIED = ("pretrain", "meta", "tune")
 _OTHERS = "Run `distgp report` on another one's folder to see it."
 _UNREADABLE = (InputError, OSError, pa.ArrowException)
 
@@ -83,26 +85,25 @@ class _Contents:
         record = RunRecord.read(folder)
         if (folder / RESULTS).exists():
             self._attempt(self.results, folder / RESULTS)
+        if firsts := [paths[0] for stage, paths in record.outputs.items() if stage in _VARIED and len(paths) > 1]:
+            note = Note(f"The sections below show one variant only: {', '.join(firsts)}. {_OTHERS}")
+            self.found.append(Section("First variant", "", [note]))
         readers = {"shard": self.store, "pretrain": self.model, "tune": self.prompts, "meta": self.start}
         for stage, read in readers.items():
             paths = record.outputs.get(stage, [])
-            if stage != "shard" and len(paths) > 1:
-                self._miss(
-                    f"Of {len(paths):,} results of {stage}, only {paths[0]} is shown in detail. {_OTHERS}", False
-                )
-            for path in paths if stage == "shard" else paths[:1]:
+            for path in paths[:1] if stage in _VARIED else paths:
                 self._attempt(read, Location.of(path if path.startswith("/") or "://" in path else folder / path))
         self.seconds = record.seconds
 
     def results(self, file: Location) -> None:
         with file.open() as stream:
             found = pq.read_table(stream).to_pylist()
-        header, *lines = over_seeds(found)
+        header, *lines = over_seeds(in_brief(found))
         rows = [list(map(clipped, line)) for line in lines[:MAX_ROWS]]
         worded = [n for n, name in enumerate(header) if any(isinstance(row[name], str) for row in found)]
         seeds = len({row.get("seed") for row in found})
         caption = f"Mean ± standard deviation over {seeds:,} seeds. " if seeds > 1 else ""
-        caption += f"{RESULTS} has {counted(len(found), 'row')}, unrounded."
+        caption += f"{RESULTS} has {counted(len(found), 'row')}, with every column."
         table = Table("", [clipped(title(name)) for name in header], rows, worded, caption, open_rows=100)
         self.found.append(Section("Comparison", "", [table]))
 

@@ -16,7 +16,7 @@ def graph_section(store: Store) -> Section:
     tiles = {"graphs": f"{manifest.graphs:,}"} if manifest.graphs else {}
     tiles |= {
         "nodes": f"{manifest.nodes:,}",
-        "directed edges" if manifest.directed else "edges, counted both ways": f"{manifest.edges:,}",
+        "directed edges" if manifest.directed else "edges, both ways": f"{manifest.edges:,}",
         "features": f"{manifest.node_features.width:,}",
         "parts": f"{len(manifest.parts):,}",
         "edges between parts": f"{cut:.1%}",

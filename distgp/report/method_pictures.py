@@ -1,15 +1,15 @@
 """Pictures of what a method learned, read from its saved tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from distgp.report import charts
 from distgp.report.blocks import Block, Picture, clipped, counted
 from distgp.store.records import PromptsRecord, TaskRecord
 from distgp.training.tensors import Tensors
 
+#: Of a larger prompt graph, this many tokens are drawn.
 MAX_TOKENS = 100
 
 
@@ -33,15 +33,19 @@ def prompt_pictures(record: PromptsRecord, prompts: Sequence[tuple[TaskRecord, T
         return []
     task, first = prompts[0]
     name = clipped(task.name, 60)
-    if "tokens" in first:
-        tokens = first["tokens"].reshape(-1, *first["tokens"].shape[-2:])[0, :MAX_TOKENS].float()
-        values = charts.heat(tokens.numpy(), "input feature", "token", 0.0)
-        pictures: list[Block] = [Picture("Prompt tokens", values, f'What task "{name}" learned.')]
-        if record.method == "all-in-one":
-            image = charts.network(_token_edges(tokens, first, record.options).numpy(), tokens.norm(dim=1).numpy())
-            caption = f'The tokens of task "{name}", sized by their length, and the edges among them.'
-            pictures.insert(0, Picture("Prompt graph", image, caption))
-        return pictures
+    if "tokens" in first and record.method in ("all-in-one", "gpf", "gpf-plus"):
+        tokens, structure, owner = first["tokens"], first.get("structure"), f'task "{name}"'
+        if tokens.dim() == 3:  # without a head, each class has a prompt of its own
+            tokens, structure = tokens[0], first["structure"][0]
+            owner = f'class "{clipped((task.classes or [0])[0], 60)}" of {owner}'
+        image = charts.heat(tokens.numpy(), "input feature", "token", 0.0)
+        values = Picture("Prompt tokens", image, f"What {owner} learned.")
+        if structure is None:
+            return [values]
+        image = charts.network(structure[:MAX_TOKENS, :MAX_TOKENS].numpy(), tokens[:MAX_TOKENS].norm(dim=1).numpy())
+        edges = counted(int(structure.triu(1).count_nonzero()), "edge")
+        caption = f"{counted(len(tokens), 'token')} of {owner}, sized by their length, and {edges} among them."
+        return [Picture("Prompt graph", image, caption), values]
     if record.method != "graphprompt" or "prompt" not in first:
         return []
     if first["prompt"].dim() == 2:
@@ -49,12 +53,4 @@ def prompt_pictures(record: PromptsRecord, prompts: Sequence[tuple[TaskRecord, T
         return [Picture("Prompt", image, f'How far the matrix of task "{name}" has moved from the identity.')]
     vectors = torch.stack([tensors["prompt"] for _, tensors in prompts])
     image = charts.heat(vectors.numpy(), "dimension of the embedding", "task", 1.0)
-    return [Picture("Prompts", image, f"The weights of the first {counted(len(vectors), 'task')}. All began at 1.")]
-
-
-def _token_edges(tokens: Tensor, prompt: Tensors, options: Mapping) -> Tensor:
-    count = len(tokens)
-    if "structure" in prompt:
-        return prompt["structure"].reshape(-1, *prompt["structure"].shape[-2:])[0, :count, :count].sigmoid()
-    similarity = (tokens @ tokens.T).sigmoid()
-    return similarity * (similarity > 0.3) * (options.get("structure") != "none")
+    return [Picture("Prompts", image, f"The weights that {counted(len(vectors), 'task')} learned. All began at 1.")]

@@ -26,7 +26,9 @@ from distgp.store.records import PromptsRecord, TaskRecord
 #: A task is judged by the first of these that it has. Beside each stands the constant answer's score.
 HEADLINES = {"mrr": None, "accuracy": "majority", "mae": "mean_mae"}
 CONSTANTS = {"majority": "majority class", "mean_mae": "training mean"}
-MAX_ROWS, MAX_NOTES, WEAKEST = 2000, 8, 3
+MAX_ROWS, MAX_NOTES = 2000, 8
+#: One row of pictures: those of the prompts, and the weakest tasks' confusion matrices in the places left.
+PICTURES = 3
 
 
 def headline(task: TaskRecord) -> str | None:
@@ -63,7 +65,7 @@ def _lead(metric: str, score: float, floor: float | None, unit: str = "") -> Cel
         return Cell("–")
     gap = score - floor
     text = f"{100 * abs(gap):.1f}{unit}" if metric.startswith(SHARES) else _score(metric, abs(gap))
-    if not gap:
+    if round(gap, 3) == 0 if metric.startswith(SHARES) else not gap:
         return Cell(text)
     return Cell(f"{'+' if gap > 0 else '−'}{text}", "good" if (gap < 0) == (metric == "mae") else "bad")
 
@@ -183,7 +185,7 @@ def tasks_section(record: PromptsRecord, tasks: Sequence[TaskRecord], prompts: S
         blocks.append(Table("Failed, and without a prompt", ["task", "cause"], failed[:MAX_ROWS], worded=(0, 1)))
     blocks += [_task_table(record.method, metric, group) for metric, group in groups.items()]
     confused = [task for task in groups.get("accuracy", []) if task.confusion]
-    for task in confused[:WEAKEST] if len(confused) > 1 else ():
+    for task in confused[: PICTURES - len(prompts)] if len(confused) > 1 else ():
         blocks.append(_confusion(f"Weak: {_named(task)}", [task], f"Accuracy {task.scores['accuracy']:.1%}."))
     settings = listing("Settings", {"method": record.method, "seed": record.seed}, record.options)
     return Section("Tasks", "", [*blocks, *prompts, settings])

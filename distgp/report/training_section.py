@@ -33,7 +33,7 @@ def curve_pictures(lines: Lines) -> list[Block]:
         curve = charts.curves(_curves(lines, ["loss"]), "loss")
         pictures.append(
             Picture(
-                "Loss", curve, "The objective that training descends. A faint line has the values before smoothing."
+                "Loss", curve, "Over the global batch. Long curves are smoothed, with the logged values faint behind."
             )
         )
     if "steps_per_second" in names:

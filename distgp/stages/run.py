@@ -9,7 +9,7 @@ from pydantic import Field
 
 from distgp.console import say
 from distgp.errors import InputError
-from distgp.report.comparison import RESULTS, Row, over_seeds
+from distgp.report.comparison import RESULTS, Row, in_brief, over_seeds
 from distgp.stages import stage
 from distgp.stages.base import GraphSettings, PathText
 from distgp.store.location import Location
@@ -200,5 +200,4 @@ def _tabulate(folder: Location, plans: "list[tuple[Row, list[Step]]]") -> None:
         )
     with (folder / RESULTS).writer() as stream:
         pq.write_table(pa.table(columns), stream)
-    brief = ("calibration_error", "floor_calibration_error", "floor_macro_f1", "floor_auroc")
-    print(aligned(over_seeds([{k: v for k, v in row.items() if k not in brief} for row in rows])), flush=True)
+    print(aligned(over_seeds(in_brief(rows))), flush=True)
