@@ -1,6 +1,9 @@
 """Start a store's shard actors, and put batched requests to them."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,17 +11,82 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distgp.cluster import runtime
-from distgp.cluster.pool import fetch
+from distgp.cluster import runtime, wire
+from distgp.cluster.pool import NOTICE_SECONDS, RETRIES, fetch
 from distgp.cluster.shard import Shard, id_type
 from distgp.cluster.worker import Host, Parcel
+from distgp.console import say
+from distgp.errors import DistgpError
 from distgp.store.location import Location
 from distgp.store.reader import Store
 
-#: A shard answers one request at a time, so a host gets one for each so many of its CPUs.
+#: One Python process cannot keep many cores busy, so a host gets a shard for each so many of its CPUs.
 CPUS_PER_SHARD = 8
 #: How often one shard is started again. It lives as long as the job, so it is given more lives than a task.
 RESTARTS = 10
+
+
+class Line:
+    """One process's connection to one shard, wherever that has been started."""
+
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self._socket: socket.socket | None = None
+        self._address: wire.Address | None = None
+
+    def through_ray(self, method: str, *arguments: Any) -> Any:
+        """This waits for a lost shard to be started again, and fails once it will not be."""
+        return fetch(self.actor.call.remote(method, *arguments), waiting_for="a shard actor")
+
+    def send(self, request: tuple) -> None:
+        """A failure shows in `receive`."""
+        if self._socket is None:
+            self._address = self.through_ray("address")
+        try:
+            assert self._address is not None
+            self._socket = self._socket or wire.connect(self._address)
+            wire.send(self._socket, request)
+        except OSError:
+            self.close()
+
+    def receive(self, request: tuple) -> list[Any]:
+        """The answer to the `request` just sent. It is sent again if the shard or the connection is lost."""
+        for attempt in range(1 + RETRIES):
+            if attempt:
+                self.send(request)
+            try:
+                if self._socket is not None:
+                    answer = wire.receive(self._socket, self._watch())
+                    break
+            except OSError:
+                self.close()
+        else:
+            assert self._address is not None
+            raise DistgpError(
+                f"The shard actor at {self._address.host}:{self._address.port} cannot be reached. "
+                "The hosts must accept each other's TCP connections on any port."
+            )
+        # An empty answer means an error. The same call through Ray raises it here, as it was raised there.
+        return answer or self.through_ray("answer", list(request))
+
+    def _watch(self) -> Callable[[], None]:
+        """What to do about a silent shard. It may be decoding its parts, or its host may be gone."""
+        turns = itertools.count(1)
+
+        def check() -> None:
+            if self.through_ray("address") != self._address:
+                raise ConnectionError("the shard has been started again")
+            if (waited := next(turns) * wire.SILENCE_SECONDS) % NOTICE_SECONDS == 0:
+                say(f"Still waiting for a shard actor, after {waited} seconds. It is alive.")
+
+        return check
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+        self._socket = None
+
+    __del__ = close
 
 
 class Fleet:
@@ -27,6 +95,7 @@ class Fleet:
     def __init__(self, actors: list[Any], bounds: np.ndarray) -> None:
         self.actors, self.bounds = actors, bounds
         self.id_type = id_type(int(bounds[-1]))
+        self._lines, self._turn = [Line(actor) for actor in actors], threading.Lock()
         #: This process's calls so far, and the bytes of their answers.
         self.calls = self.received = 0
 
@@ -37,14 +106,20 @@ class Fleet:
         return np.searchsorted(self.bounds[1:], nodes, side="right")
 
     def ask(self, method: str, requests: Iterable[tuple[int, tuple]]) -> list[Any]:
-        """The answers to (shard, arguments) pairs. The shards work on them at the same time."""
-        asked = [self.actors[shard].call.remote(method, *arguments) for shard, arguments in requests]
-        answers = fetch(asked, waiting_for="a shard actor")
-        for answer in answers:
-            arrays = answer if isinstance(answer, tuple) else (answer,)
-            self.received += sum(array.nbytes for array in arrays if array is not None)
-        self.calls += len(asked)
-        return answers
+        """The answers to (shard, arguments) pairs, one for a shard at most. The shards work at the same time."""
+        asked = [(self._lines[shard], (method, *arguments)) for shard, arguments in requests]
+        with self._turn:
+            try:
+                for line, request in asked:
+                    line.send(request)
+                answers = [line.receive(request) for line, request in asked]
+            except BaseException:
+                for line, _ in asked:  # else an unread answer would be taken for the next one
+                    line.close()
+                raise
+            self.calls += len(asked)
+            self.received += sum(array.nbytes for answer in answers for array in answer if array is not None)
+        return [answer if len(answer) > 1 else answer[0] for answer in answers]
 
     def ask_owners(self, method: str, arguments: tuple, nodes: np.ndarray) -> list[Any]:
         """One call to each owner of the ascending `nodes`, which follow `arguments`. There is at least one answer."""
@@ -74,7 +149,7 @@ def open_fleet(store: Store, derived: Location) -> Iterator[Fleet]:
     runs = divide([part.nodes for part in store.manifest.parts], max(len(homes), 2))
     # No CPU is reserved and the host is only a wish, so that the shard of a lost host can start on any other.
     # A call is repeated for as long as its shard has restarts left.
-    actor = ray.remote(num_cpus=0, max_restarts=RESTARTS, max_task_retries=-1, enable_task_events=False)(Host)
+    actor = ray.remote(num_cpus=0, max_restarts=RESTARTS, max_task_retries=-1)(Host)
     actors = []
     try:
         for number, parts in enumerate(runs):

@@ -63,7 +63,7 @@ class RemoteTopology(Topology):
 
     def neighbours(self, nodes: Tensor, fanout: int = ALL, key: int = 0, keyed: bool = True) -> Neighbours:
         distinct, index = _distinct(nodes, len(self.degree))
-        return _joined(self.fleet.ask_owners("neighbours", (fanout, key, keyed), distinct), index)
+        return _joined(self.fleet.ask_owners("neighbours", (int(fanout), int(key), keyed), distinct), index)
 
     def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
         check_ids(dst, 0, len(self.degree))

@@ -1,22 +1,24 @@
 """The owner of a run of a store's parts. It only reads, so one that is started again on any host answers the same.
 
-Requests and answers are NumPy arrays, which Ray passes without pickling their data. torch is imported only by a
-shard that is asked about edges.
+Requests and answers are NumPy arrays. torch is imported only by a shard that is asked about edges.
 """
 
 import dataclasses
 import io
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import ray
 
+from distgp.cluster import wire
 from distgp.errors import DistgpError
 from distgp.store.cache import cached_array
 from distgp.store.decode import CsrArrays, decode_csr, decode_features
 from distgp.store.location import Location
 from distgp.store.reader import Store
+from distgp.training.memory import reuse_freed_memory
 
 if TYPE_CHECKING:
     from distgp.sampling.topology import Csr, Neighbours
@@ -47,6 +49,23 @@ class Shard:
         self.store, self.parts, self.derived = Store.open(store), parts, derived
         self.start, self.stop = int(self.store.bounds[parts.start]), int(self.store.bounds[parts.stop])
         self._tables: dict[str, np.ndarray] = {}
+        reuse_freed_memory()
+        self._address = wire.serve(ray.util.get_node_ip_address(), self._try_to_answer)
+
+    def address(self) -> wire.Address:
+        return self._address
+
+    def answer(self, request: list[Any]) -> list[Any]:
+        """A request is the name of one of these methods, and its arguments."""
+        methods = (self.rows, self.per_node, self.neighbours, self.has_edges, self.induce)
+        result = {method.__name__: method for method in methods}[request[0]](*request[1:])  # type: ignore[operator]
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def _try_to_answer(self, request: list[Any]) -> list[Any]:
+        try:
+            return self.answer(request)
+        except Exception:  # the caller repeats the request through Ray, which can carry the error
+            return []
 
     def rows(self, name: str | None, width: int, nodes: np.ndarray) -> np.ndarray:
         """Rows of the derived array `name`, or without a name of the features, in their stored precision."""

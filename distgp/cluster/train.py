@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import tempfile
 import time
 import traceback
@@ -18,7 +17,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from distgp.cluster import runtime
+from distgp.cluster import runtime, wire
 from distgp.cluster.hosts import roll_call
 from distgp.cluster.pool import RETRIES, Pool, wait_for_room
 from distgp.cluster.worker import Parcel
@@ -158,7 +157,7 @@ def _join_group(device: str) -> "World":
         file = os.path.join(tempfile.gettempdir(), f"distgp-group-{uuid.uuid4().hex}")
         store = dist.FileStore(broadcast_from_rank_zero(file), size)
     elif rank == 0:
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        listener = wire.listen(address)
         port = listener.getsockname()[1]
         store = dist.TCPStore(address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
         broadcast_from_rank_zero((address, port))

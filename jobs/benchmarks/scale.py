@@ -1,0 +1,225 @@
+"""How sharding and training scale, on a generated graph of Reddit's size and on a multiple of it.
+
+    python jobs/benchmarks/scale.py [size] [memory] [placement] [--method NAME] [--set KEY=VALUE] [--folder DIR]
+
+size       shards and trains at both sizes: CPU time, and the most private memory of any process
+memory     private memory at the start and the end of a long run
+placement  steps per CPU-second of sharded against local placement, and the bytes that a step fetches
+
+Private memory is resident memory that no file backs, so it leaves out the mapped host cache. Each measure runs in a
+new process. Stores and caches go to a temporary folder, which is removed. Exits 1 if a target is missed.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+import distgp
+from distgp.store.reader import Store
+
+NODES, EDGES = 232_965, 23_213_838
+#: Disk for each multiple of Reddit's size: the store, the scratch files of sharding, and the host cache.
+DISK_BYTES = 3e9
+WARM_UP, TIMED = 20, 200
+MEASURES = ("size", "memory", "placement")
+
+
+def family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def readings(read: Callable[[psutil.Process], float], processes: list[psutil.Process]) -> list[float]:
+    values = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            values.append(read(process))
+    return values
+
+
+def private_bytes(process: psutil.Process) -> float:
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def cpu_seconds(everyone: bool = True) -> float:
+    """Of this process, and with `everyone` of all that it has started, Ray's own among them."""
+    if not everyone:
+        return sum(psutil.Process().cpu_times()[:2])
+    return sum(readings(lambda process: sum(process.cpu_times()[:4]), family()))
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result of a call in a new process, and the most private memory that any process had, read every 50 ms."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        call, peak = pool.submit(function, *arguments), 0.0
+        for turn in itertools.count():
+            if turn % 20 == 0:
+                processes = family()
+            peak = max(peak, *readings(private_bytes, processes))
+            if wait([call], timeout=0.05).done:
+                break
+        return call.result(), peak
+
+
+def shard(store: Path, times: int, settings: dict[str, Any]) -> float:
+    dataset, before = f"synthetic:reddit,nodes={NODES * times},edges={EDGES * times}", cpu_seconds()
+    distgp.shard(dataset=dataset, out=store, **{"memory": "1GB", "workers": 1, **settings})
+    return cpu_seconds() - before
+
+
+@contextmanager
+def training(store: Path, placement: str, options: argparse.Namespace, cache: bool = True) -> Iterator[tuple]:
+    """Yields the graph, and a function that takes so many more steps on one worker."""
+    from distgp.cluster.placement import open_graph
+    from distgp.cluster.pool import Pool
+    from distgp.objectives.recipe import Recipe
+    from distgp.store.location import Location
+    from distgp.training.world import World
+
+    with open_graph(Store.open(store), placement, Pool(), Location.of(store.parent / "scratch")) as graph:
+        if not cache:
+            graph.CACHE_SHARE = 0
+        settings = {key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in options.set)}
+        recipe = Recipe.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
+        trainer = recipe.trainer(recipe.untrained([graph]), [graph], World())
+        with closing(trainer.batches(0)) as batches:
+            numbered = enumerate(batches)
+
+            def advance(count: int) -> None:
+                for step, batch in itertools.islice(numbered, count):
+                    trainer.step(step, batch)
+
+            advance(WARM_UP)
+            yield graph, advance
+
+
+def step_seconds(stores: list[Path], placements: list[str], options: argparse.Namespace) -> list[float]:
+    """CPU time per step of each store with its placement. They take turns, so that they share the machine's moods."""
+    with ExitStack() as stack:
+        runs = [stack.enter_context(training(*pair, options)) for pair in zip(stores, placements, strict=True)]
+        seconds = [0.0] * len(runs)
+        for _, (number, (graph, advance)) in itertools.product(range(5), enumerate(runs)):
+            before = cpu_seconds(graph.remote)
+            advance(TIMED // 5)
+            seconds[number] += (cpu_seconds(graph.remote) - before) / TIMED
+        return seconds
+
+
+def memory_by_tenth(store: Path, options: argparse.Namespace) -> list[float]:
+    """The private memory of all processes together: the highest of ten readings in each tenth of the run."""
+    with training(store, options.placement, options) as (_, advance):
+        totals = []
+        for _ in range(100):
+            advance(max(1, options.steps // 100))
+            totals.append(sum(readings(private_bytes, family())))
+    return [max(totals[start : start + 10]) for start in range(0, 100, 10)]
+
+
+def traffic(stores: list[Path], options: argparse.Namespace) -> list[tuple[float, float]]:
+    """Bytes and calls per step for each store, with the cache and then without."""
+    from distgp.cluster.runtime import keep_alive
+
+    found = []
+    with keep_alive():
+        for store, cache in itertools.product(stores, (True, False)):
+            with training(store, "sharded", options, cache) as (graph, advance):
+                received, calls = graph.fleet.received, graph.fleet.calls
+                advance(40)
+                found.append(((graph.fleet.received - received) / 40, (graph.fleet.calls - calls) / 40))
+    return found
+
+
+def verdict(what: str, value: float, limit: float, at_least: bool = False) -> bool:
+    met = value >= limit if at_least else value <= limit
+    target = f"at {'least' if at_least else 'most'} {limit:g}"
+    print(f"{what}: {value:.2f} ({target}: {'met' if met else 'MISSED'})", flush=True)
+    return met
+
+
+def sharded(store: Path, times: int, **settings: Any) -> tuple[float, float]:
+    seconds, peak = apart(shard, store, times, settings)
+    manifest, size = Store.open(store).manifest, sum(file.stat().st_size for file in store.rglob("*.parquet"))
+    cut = sum(part.cut for part in manifest.parts) / manifest.edges
+    print(
+        f"shard {times}x, {manifest.partitioner}: {manifest.nodes:,} nodes, {manifest.edges:,} edges, "
+        f"{len(manifest.parts)} parts, {cut:.0%} of edges cut, {size / 1e9:.2f} GB stored, "
+        f"{manifest.decoded_bytes / 1e9:.2f} GB decoded, {seconds:.1f} CPU-s, peak {peak / 1e9:.2f} GB",
+        flush=True,
+    )
+    return seconds, peak
+
+
+def measure_size(store: Path, base: tuple[float, float], options: argparse.Namespace) -> list[bool]:
+    large = store.with_name("large")
+    seconds, peak = sharded(large, options.times)
+    # One process trains at both sizes, so its peak is more than either would need.
+    (small_step, large_step), held = apart(step_seconds, [store, large], [options.placement] * 2, options)
+    print(f"train: {small_step * 1e3:.1f} and {large_step * 1e3:.1f} CPU-ms per step, peak {held / 1e9:.2f} GB")
+    shutil.rmtree(large)
+    return [
+        verdict("most private memory, GB", max(base[1], peak, held) / 1e9, 1.5),
+        verdict("growth of sharding time", seconds / base[0], 1.2 * options.times),
+        verdict("growth of time per step", large_step / small_step, 1.5),
+    ]
+
+
+def measure_memory(store: Path, options: argparse.Namespace) -> list[bool]:
+    tenths, _ = apart(memory_by_tenth, store, options)
+    print(f"private MB in each tenth of {options.steps:,} steps: {' '.join(f'{held / 1e6:.0f}' for held in tenths)}")
+    return [verdict("last tenth over the second", tenths[-1] / tenths[1], 1.1)]
+
+
+def measure_placement(store: Path, options: argparse.Namespace) -> list[bool]:
+    placements = ["local", "sharded", "sharded-features"]
+    seconds, _ = apart(step_seconds, [store] * 3, placements, options)
+    for placement, spent in zip(placements, seconds, strict=True):
+        print(f"{placement}: {1 / spent:.1f} steps per CPU-second")
+    met = verdict("sharded over local", seconds[0] / seconds[1], 0.5, at_least=True)
+    sharded(metis := store.with_name("metis"), 1, partitioner="metis", memory="8GB")
+    cases = itertools.product(("stream", "metis"), ("with", "without"))
+    for (partitioner, cache), (size, calls) in zip(cases, apart(traffic, [store, metis], options)[0], strict=True):
+        print(f"{partitioner}, {cache} the cache: {size / 1e6:.2f} MB in {calls:.1f} calls per step")
+    return [met]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measures", nargs="*", help="default: all three")
+    parser.add_argument("--method", default="auto", help="the pretraining method")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a pretraining setting")
+    parser.add_argument("--placement", default="local", choices=["local", "sharded", "sharded-features"])
+    parser.add_argument("--times", type=int, default=10, help="the larger size, in multiples of Reddit's")
+    parser.add_argument("--steps", type=int, default=2000, help="the length of the memory run")
+    parser.add_argument("--folder", default=tempfile.gettempdir(), help="where the temporary folder goes")
+    options = parser.parse_args()
+    measures = options.measures or MEASURES
+    if unknown := set(measures) - set(MEASURES):
+        parser.error(f"no measure is called {unknown.pop()}")
+    needed, free = DISK_BYTES * (2 + options.times * ("size" in measures)), shutil.disk_usage(options.folder).free
+    if free < needed:
+        parser.error(f"{options.folder} has {free / 1e9:.0f} GB free, and {needed / 1e9:.0f} GB are needed")
+
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        os.environ |= {"DISTGP_CACHE": f"{folder}/cache", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+        store = Path(folder, "reddit")
+        base = sharded(store, 1)
+        met = measure_size(store, base, options) if "size" in measures else []
+        met += measure_memory(store, options) if "memory" in measures else []
+        met += measure_placement(store, options) if "placement" in measures else []
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()
