@@ -19,8 +19,12 @@ class FineTuneConfig(NetworkConfig):
 
 
 class Network(nn.Module):
-    """shift + spread · (W z / length + b), for an item's vector z. The three constants bring all to a scale of 1."""
+    """shift + spread · (W (z − centre) / length + b), for an item's vector z. The constants bring all to a scale of 1.
 
+    Only a regression is centred. Without that, its bias has far to go before sums can tell small graphs from large.
+    """
+
+    centre: Tensor
     length: Tensor
     shift: Tensor
     spread: Tensor
@@ -30,6 +34,7 @@ class Network(nn.Module):
         self.encoder, self.level, self.pooling = encoder, level, pooling
         self.weight = nn.Parameter(torch.zeros(outputs, encoder.width * (2 if level == "edge" else 1)))
         self.bias = nn.Parameter(torch.zeros(outputs))
+        self.register_buffer("centre", torch.zeros(self.weight.shape[1]))
         for name, value in (("length", 1.0), ("shift", 0.0), ("spread", 1.0)):
             self.register_buffer(name, torch.tensor(value))
 
@@ -37,7 +42,8 @@ class Network(nn.Module):
         return read_out(self.encoder(batch), batch, self.level, self.pooling)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.shift + self.spread * linear(self.vectors(batch) / self.length, self.weight, self.bias)
+        z = (self.vectors(batch) - self.centre) / self.length
+        return self.shift + self.spread * linear(z, self.weight, self.bias)
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         if labels.is_floating_point():
@@ -74,10 +80,11 @@ class FineTune(Tuner[FineTuneConfig]):
             some = task.train.items[:: len(labels) // self.config.batch_size + 1]
             # In the mode in which it trains, because fresh batch statistics can change an embedding's scale entirely.
             with seeded(self.context, "length"):
-                probe = self._network(task.outputs).train()
-                length = probe.vectors(next(fixed_batches(self.context, some))).square().mean().sqrt()
+                z = self._network(task.outputs).train().vectors(next(fixed_batches(self.context, some)))
+            length = z.square().mean().sqrt()
             network.length.copy_(torch.where(length > 1e-6, length, 1))
             if task.classes is None:
+                network.centre.copy_(z.mean(0))
                 network.shift.copy_(labels.mean())
                 network.spread.copy_(torch.where((spread := labels.std(correction=0)) > 1e-12, spread, 1))
         state, step = train_network(network, network.loss, task, self.config, self.context)

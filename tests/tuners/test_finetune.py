@@ -74,7 +74,7 @@ def test_patience_ends_a_run_that_gets_no_better(graph):
 
 def test_regression_learns_values_of_any_scale(tmp_path):
     random, member = np.random.default_rng(0), np.arange(300) // 3
-    x = random.normal(size=(300, 2))
+    x = 5 + random.normal(size=(300, 2))
     graph = make_graph(tmp_path, [(n, n + 1) for n in range(0, 300, 3)], 300, x, graph=member)
     values = torch.tensor(5e4 + 1e3 * np.bincount(member, x[:, 0]), dtype=torch.float32)
     ours = bench(graph, "supervised", "graph", steps=60, lr=0.03, batch_size=32)
