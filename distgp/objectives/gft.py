@@ -74,15 +74,15 @@ class Gft(Objective[GftConfig]):
 
     Config = GftConfig
     DEFAULTS: ClassVar[Mapping[str, Any]] = {
-        **{"encoder": "sage", "norm": "batch", "batch_size": 256, "steps": 300, "lr": 3e-3, "decay": "cosine"},
-        **{"clip": 1.0, "feature_weight": 1.0, "link_weight": 1.0},
+        **{"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0},
+        **{"feature_weight": 10.0, "commit_weight": 100.0, "link_weight": 1.0},
     }
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
             **{"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15},
             **{"fanout": [10, 10], "svd": "off", "inputs": "raw", "batch_size": 1024, "epochs": 50},
             **{"lr": 1e-4, "weight_decay": 1e-5, "clip": 1.0, "decay": "cosine"},
-            **{"feature_weight": 100.0, "link_weight": 0.01, "edge_weight": 100.0},
+            **{"feature_weight": 100.0, "commit_weight": 10.0, "link_weight": 0.01, "edge_weight": 100.0},
         }
     }
 
@@ -104,6 +104,7 @@ class Gft(Objective[GftConfig]):
         self.to_features = nn.Linear(width, encoder.width_in)
         self.to_teacher = nn.Linear(width, width)
         self.to_links = nn.Linear(width, width)
+        nn.init.normal_(self.to_links.weight, std=1 / width)  # products of whole rows would start out saturated
         self.to_edge = nn.Linear(2 * width, encoder.edge_width) if encoder.edge_width else None
         if config.quantise:
             self.quantiser = Quantiser(width, config.codebooks, config.codes)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear, one_hot, pad
+from torch.nn.functional import cross_entropy, one_hot, pad
 
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
@@ -19,8 +19,8 @@ from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Examples, Task
 from distgp.training.tensors import Tensors, under
-from distgp.tuners.base import Prompt, Tuner
-from distgp.tuners.networks import Batch, NetworkConfig, fixed_batches, train_network
+from distgp.tuners.base import Prompt, Tuner, join_ends
+from distgp.tuners.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
 #: A vocabulary is fitted to at most this many embeddings.
 SAMPLE = 8192
@@ -39,6 +39,8 @@ class GftConfig(NetworkConfig):
     #: The size of the vocabulary that is fitted to a model without one.
     codebooks: int = Field(4, gt=0, le=64)
     codes: int = Field(128, gt=0, le=16384)
+    #: Whether the linear classifier also sees how alike a pair's ends are, which their mean cannot say.
+    product: bool = True
     #: Whether node tasks take BatchNorm out of the encoder.
     drop_norm: bool = False
 
@@ -59,11 +61,11 @@ def class_prototypes(codes: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 def prototype_logits(z: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
     """[n, classes, heads]: −(2 − 2 cos(z, P)) / τ."""
-    return (2 * torch.tensordot(unit(z), unit(prototypes), ([1], [2])) - 2) / temperature
+    return (2 * torch.tensordot(unit(z[:, : prototypes.shape[2]]), unit(prototypes), ([1], [2])) - 2) / temperature
 
 
 class TreeClassifier(nn.Module):
-    """One task's encoder, prototypes and linear layer. The frozen quantiser is the model's, and no part of its state."""
+    """One task's encoder, prototypes and linear layer. The frozen quantiser is no part of its state."""
 
     prototypes: Tensor
 
@@ -74,19 +76,26 @@ class TreeClassifier(nn.Module):
         self.encoder, self.config, self.pairs = encoder, config, pairs
         self._quantise = None if quantiser is None else quantiser.forward
         heads = 1 if quantiser is None else len(quantiser.codes)
-        self.weight = nn.Parameter(torch.zeros(classes, heads * encoder.width))
-        self.bias = nn.Parameter(torch.zeros(classes))
+        # Not from zero: if all items start on the same codes, these weights alone give the encoder a gradient.
+        self.linear = nn.Linear((heads + (pairs and config.product)) * encoder.width, classes)
         self.register_buffer("prototypes", torch.zeros(classes, heads, encoder.width))
 
     def vectors(self, batch: Batch) -> Tensor:
-        """z: a node's embedding, the mean of a pair's, or the mean over all of a graph's nodes."""
+        """z: a node's embedding, the mean of a pair's, or the mean over all of a graph's nodes.
+
+        With `product`, a pair's z is followed by the product of its ends' directions, for the linear layer alone.
+        """
         h = self.encoder(batch)
         if isinstance(batch, GraphBatch):
             return pool(h, batch.ptr, "mean")
-        return h.unflatten(0, (-1, 2)).mean(1) if self.pairs else h
+        if not self.pairs:
+            return h
+        ends = h.unflatten(0, (-1, 2))
+        return torch.cat([ends.mean(1), join_ends(ends)[:, h.shape[1] :]], 1) if self.config.product else ends.mean(1)
 
     def codes(self, z: Tensor) -> Tensor:
         """[n, heads, width], with straight-through gradients."""
+        z = z[:, : self.encoder.width]
         return self._quantise(z).straight if self._quantise else unit(z)[:, None]
 
     @torch.no_grad()
@@ -94,11 +103,11 @@ class TreeClassifier(nn.Module):
         """Refresh the prototypes from the memory bank's items, as the encoder sees them outside training."""
         training = self.training
         codes = torch.cat([self.codes(self.eval().vectors(batch)) for batch in bank])
-        self.prototypes.copy_(class_prototypes(codes, labels, len(self.bias)))
+        self.prototypes.copy_(class_prototypes(codes, labels, len(self.prototypes)))
         self.train(training)
 
     def _logits(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        by_linear = linear(self.codes(z).flatten(1), self.weight, self.bias)
+        by_linear = self.linear(torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1))
         return prototype_logits(z, self.prototypes, self.config.temperature), by_linear
 
     def loss(self, z: Tensor, labels: Tensor) -> Tensor:
@@ -116,11 +125,11 @@ class Gft(Tuner[GftConfig]):
     """Fine-tune a copy of the encoder for each task, under frozen codes (Wang et al., NeurIPS 2024)."""
 
     Config = GftConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"steps": 30, "lr": 1e-3}
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"steps": 20, "lr": 1e-3}
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
-            **{"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1},
-            **{"temperature": 1.0, "mix": 0.5, "drop_norm": True},
+            **{"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200},
+            **{"temperature": 1.0, "mix": 0.5, "drop_norm": True, "product": False},
         }
     }
     #: Every prompt holds an encoder, so chunks are small.
@@ -159,10 +168,11 @@ class Gft(Tuner[GftConfig]):
 
     def _classifier(self, classes: int) -> TreeClassifier:
         pairs = self.context.level == "edge"
-        return TreeClassifier(self._encoder(), self._quantiser, self.config, classes, pairs).to(self.device).eval()
+        with seeded(self.context, "weights"):
+            return TreeClassifier(self._encoder(), self._quantiser, self.config, classes, pairs).to(self.device).eval()
 
     def restored(self, prompt: Tensors) -> TreeClassifier:
-        classifier = self._classifier(len(prompt["bias"]))
+        classifier = self._classifier(len(prompt["prototypes"]))
         classifier.load_state_dict(prompt)
         return classifier
 
@@ -197,6 +207,9 @@ class Gft(Tuner[GftConfig]):
         return Prompt(classifier.state_dict(), {"step": step} if task.validation else {})
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        classes, batches = max(len(prompt["bias"]) for prompt in prompts), list(fixed_batches(self.context, items))
+        classes, batches = (
+            max(len(prompt["prototypes"]) for prompt in prompts),
+            list(fixed_batches(self.context, items)),
+        )
         each = (torch.cat([one(one.vectors(batch)) for batch in batches]) for one in map(self.restored, prompts))
         return torch.stack([pad(said, (0, classes - said.shape[1])) for said in each])
