@@ -51,6 +51,9 @@ class ProtocolSettings(Config):
 
     def collections(self, lab: Lab) -> "dict[str, Collection]":
         graphs = self.graphs(lab).items()
+        for name, graph in graphs:
+            if not graph.manifest.labels.get("graph"):
+                raise InputError(f'experiment: the store "{name}" has no graph labels. Name others under "stores".')
         return {name: Collection(graph, stored_labels(graph.store, "graph"), lab.pool.device) for name, graph in graphs}
 
     def seed_range(self, lab: Lab) -> range:
