@@ -78,6 +78,7 @@ class AdGcl(Objective[AdGclConfig]):
     """
 
     Config = AdGclConfig
+    DRAWS_GRAPHS = True
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 32, "steps": 300}
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {

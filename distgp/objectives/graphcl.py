@@ -76,6 +76,7 @@ class GraphCl(Objective[GraphClConfig]):
     """One view of a graph must pick its other view from those of the whole batch (You et al., NeurIPS 2020)."""
 
     Config = GraphClConfig
+    DRAWS_GRAPHS = True
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": ALL_IN_ONE}
 

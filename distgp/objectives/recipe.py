@@ -78,7 +78,9 @@ class Recipe:
                 f"{place}: sampler is pyg-lib, which is not installed. `distgp doctor` shows how to get it."
             )
         if schedule.epochs and graphs:
-            steps = sum(max(1, (graph.graphs or graph.nodes) // schedule.batch_size) for graph in graphs)
+            steps = sum(
+                max(1, (graph.graphs * kind.DRAWS_GRAPHS or graph.nodes) // schedule.batch_size) for graph in graphs
+            )
             schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * steps)})
         feed = feed.model_copy(update={"fanout": feed.fanout or [10] * encoder.layers})
         return Recipe(method, kind.Config.parse(own, place), schedule, encoder, feed, seed)

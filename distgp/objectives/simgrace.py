@@ -28,6 +28,7 @@ class SimGrace(Objective[SimGraceConfig]):
     """A graph must pick its own embedding under a noisy copy of the encoder (Xia et al., WWW 2022)."""
 
     Config = SimGraceConfig
+    DRAWS_GRAPHS = True
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": ALL_IN_ONE}
 

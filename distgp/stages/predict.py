@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field
 
 from distgp.console import say
-from distgp.errors import InputError
 from distgp.stages.base import GraphSettings, PathText, TableSource
 from distgp.store.records import TaskRecord
 
@@ -79,8 +78,6 @@ def _read_items(settings: Settings, ids: "Ids") -> "np.ndarray":
     from distgp.tasks.items import item_columns
 
     table = read_table(settings.items, "items")
-    if not len(table.data):
-        raise InputError(f"{table.name}: has no rows. List the items to score, or leave out --items.")
     items, known = ids.resolve(table, item_columns(table, ids.level)[1], settings.skip_unknown)
     if not known.all():
         say(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")

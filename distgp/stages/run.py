@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from distgp.stages import stage
 from distgp.stages.base import GraphSettings, PathText
 from distgp.store.location import Location
 from distgp.store.lock import exclusive
-from distgp.store.records import PromptsRecord, RunRecord
+from distgp.store.records import PromptsRecord
 
 if TYPE_CHECKING:
     from distgp.stages.plan import Step
@@ -55,23 +55,21 @@ def plan(settings: Settings) -> "tuple[Location, list[tuple[Row, list[Step]]], d
 def execute(settings: Settings) -> str:
     """Run a job file's stages, skipping those already done. Returns the run's folder."""
     from distgp.cluster.runtime import keep_alive
+    from distgp.stages.ledger import Ledger
     from distgp.stages.plan import SECTIONS, content
 
     folder, plans, shared = plan(settings)
     steps = {step.out: step for _, variant in plans for step in variant}
     content.cache_clear()
     with exclusive(folder), keep_alive():
-        ledger = _Ledger(folder, settings.job, list(steps.values()))
+        ledger = Ledger(folder, settings.job, list(steps.values()))
         todo = ledger.outstanding(settings.overwrite)
         for verb in SECTIONS:
             wave = [step for step in todo if step.verb == verb]
-            ledger.begin(wave)
             if len(wave) > 1 and len(plans) > 1 and verb != "shard":
-                _fan_out(wave, GraphSettings.parse(shared, settings.job), settings.overwrite, ledger)
-                continue
-            for step in wave:
-                say(f"== {verb}")
-                ledger.finish(_perform(settings.overwrite, step))
+                ledger.record(wave, _fan_out(wave, GraphSettings.parse(shared, settings.job), settings.overwrite))
+            elif wave:
+                ledger.record(wave, (_perform(settings.overwrite, step) for step in wave))
         ledger.save()
         if plans[0][0] or any(step.verb == "experiment" for step in steps.values()):
             _tabulate(folder, plans)
@@ -81,56 +79,8 @@ def execute(settings: Settings) -> str:
     return folder.uri
 
 
-class _Ledger:
-    """Keeps run.json. An output counts as done if it exists and was begun with today's signature."""
-
-    def __init__(self, folder: Location, job: str, steps: "list[Step]") -> None:
-        self.folder, self.job, self.steps = folder, Location.of(job).name, steps
-        earlier = RunRecord.read(folder) if RunRecord.found_in(folder) else RunRecord()
-        self.recorded, self.seconds = dict(earlier.signatures), dict(earlier.seconds)
-        self.wanted = {step.out: step.signature() for step in steps}
-        if (folder / "report.html").exists() and not RunRecord.found_in(folder):
-            raise InputError(f"{folder} holds a report.html that no run wrote. Move it, or choose another --out.")
-
-    def _name(self, step: "Step") -> str:
-        return step.out.uri.removeprefix(f"{self.folder.uri}/")
-
-    def outstanding(self, overwrite: bool) -> "list[Step]":
-        """The steps to run. Refuses, before any of them runs, to replace a result without `overwrite`."""
-        todo: list[Step] = []
-        for step in self.steps:
-            if step.exists() and self.recorded.get(self._name(step)) == self.wanted[step.out]:
-                say(f"== {step.verb}: already done in {step.out}")
-            elif step.exists() and not overwrite:
-                raise InputError(
-                    f"{step.out} already exists, made from other inputs or settings. "
-                    "Pass --overwrite to redo the stages that have changed, or choose another --out."
-                )
-            else:
-                todo.append(step)
-        return todo
-
-    def begin(self, steps: "list[Step]") -> None:
-        for step in steps:  # an older result stays in place until its replacement is whole
-            self.recorded[self._name(step)] = "" if step.exists() else self.wanted[step.out]
-        if steps:
-            self.verb, self.began = steps[0].verb, time.perf_counter()
-            self.save()
-
-    def finish(self, out: Location) -> None:
-        self.recorded[out.uri.removeprefix(f"{self.folder.uri}/")] = self.wanted[out]
-        self.seconds[self.verb] = time.perf_counter() - self.began
-        self.save()
-
-    def save(self) -> None:
-        outputs: dict[str, list[str]] = {}
-        for step in self.steps:
-            outputs.setdefault(step.verb, []).append(self._name(step))
-        seconds = {verb: self.seconds[verb] for verb in outputs if verb in self.seconds}
-        RunRecord(job=self.job, outputs=outputs, signatures=self.recorded, seconds=seconds).write(self.folder)
-
-
 def _perform(overwrite: bool, step: "Step") -> Location:
+    say(f"== {step.verb}")
     if step.verb != "experiment":
         stage(step.verb).execute(step.settings.model_copy(update={"overwrite": overwrite}))
         return step.out
@@ -154,7 +104,7 @@ def _perform(overwrite: bool, step: "Step") -> Location:
     return step.out
 
 
-def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool, ledger: _Ledger) -> None:
+def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool) -> Iterator[Location]:
     """One Ray task for each variant's step, which has that one worker to itself."""
     from distgp.cluster.pool import open_pool
 
@@ -169,7 +119,7 @@ def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool, ledger:
     with open_pool(shared.workers, shared.address, large=True, device=shared.device) as pool:
         pool.check_shared(ledger.folder / "scratch")
         for done, out in enumerate(pool.map(_perform, overwrite, map(confined, wave)), 1):
-            ledger.finish(out)
+            yield out
             say(f"== {wave[0].verb}: {done} of {len(wave)} variants done")
 
 

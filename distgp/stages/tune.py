@@ -75,12 +75,12 @@ class Settings(GraphSettings):
     def check(self, place: str) -> None:
         from distgp.tuners import TUNERS
 
+        if self.start is None or self.method != "auto":  # else only the start says whose options they are
+            self.resolved(place)
         if (self.labels is None) == (self.shots is None) or (self.labels is not None and self.tasks):
             raise InputError(f"{place}: give either --labels FILE, or --shots K with --tasks N.")
         if self.model is None and TUNERS[self.method].NEEDS_MODEL:
             raise InputError(f"{place}: {self.method} needs --model. Make one with `distgp pretrain`.")
-        if self.start is None or self.method != "auto":  # else only the start says whose options they are
-            self.resolved(place)
 
     def source(self, store: "Store") -> "TaskSource":
         from distgp.tasks.drawn import DrawnTasks

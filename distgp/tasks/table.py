@@ -56,8 +56,6 @@ class TableTasks(TaskSource):
         regression: bool | None = None,
     ) -> None:
         table = read_table(source, "labels")
-        if not len(table.data):
-            raise InputError(f"{table.name}: has no rows. Give at least two labelled items.")
         self.level, columns = item_columns(table, level)
         items, known = Ids(store, self.level).resolve(table, columns, skip_unknown)
         self.notes = [] if known.all() else [f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids."]

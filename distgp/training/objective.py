@@ -39,6 +39,8 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    #: Whether a batch counts graphs when the store is a collection. Otherwise it counts nodes, and so does an epoch.
+    DRAWS_GRAPHS: ClassVar[bool] = False
 
     def __init__(self, config: C, encoder: Encoder, world: World, schedule: Schedule) -> None:
         super().__init__()

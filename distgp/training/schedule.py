@@ -17,7 +17,7 @@ from distgp.training.world import World
 
 class Schedule(Config):
     steps: int = Field(300, ge=0)
-    #: If set, `steps` becomes this many passes over the stores' nodes, or over their graphs in a collection.
+    #: If set, `steps` becomes this many passes over the nodes or graphs that the method draws.
     epochs: float | None = Field(None, gt=0)
     batch_size: int = Field(512, gt=0)
     lr: float = Field(1e-3, gt=0)

@@ -1,0 +1,62 @@
+import json
+import shutil
+
+import pytest
+
+import distgp
+from distgp.training.loop import Trainer
+
+SETTINGS = {"method": "dgi", "hidden": 8, "steps": 10, "batch_size": 8, "workers": 1}
+
+
+def interrupt(store, out, monkeypatch, **settings):
+    step = Trainer.step
+
+    def stopping(trainer, number, batch):
+        if number == 5:
+            raise KeyboardInterrupt
+        return step(trainer, number, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "step", stopping)
+        distgp.pretrain(store, out=out, **SETTINGS | settings)
+
+
+def test_an_unfinished_run_is_no_model_and_resumes_under_no_other_settings_or_data(
+    small_store, collection_store, tmp_path, monkeypatch
+):
+    interrupt(small_store, tmp_path / "model", monkeypatch)
+    with pytest.raises(distgp.InputError, match="is unfinished"):
+        distgp.info(tmp_path / "model")
+    with pytest.raises(distgp.InputError, match=r"other settings or data \(lr was 0.001, now 0.5\)"):
+        distgp.pretrain(small_store, out=tmp_path / "model", lr=0.5, **SETTINGS)
+    with pytest.raises(distgp.InputError, match="stores was"):
+        distgp.pretrain(collection_store, out=tmp_path / "model", **SETTINGS)
+    assert (tmp_path / "model/checkpoints/step-5").exists()
+    model = distgp.pretrain(small_store, out=tmp_path / "model", lr=0.5, overwrite=True, **SETTINGS)
+    assert distgp.info(model)["schedule"]["lr"] == 0.5
+
+
+def test_the_old_model_stays_whole_until_its_replacement_is(small_store, tmp_path, monkeypatch):
+    old = distgp.info(distgp.pretrain(small_store, out=tmp_path / "model", **SETTINGS))
+    interrupt(small_store, tmp_path / "model", monkeypatch, seed=1, overwrite=True)
+    assert distgp.info(tmp_path / "model") == old
+    new = distgp.info(distgp.pretrain(small_store, out=tmp_path / "model", seed=1, overwrite=True, **SETTINGS))
+    assert new["fingerprint"] != old["fingerprint"] and [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert set(new["seconds"]) == {"sample", "fetch", "compute", "synchronise"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "format version 2 is newer than this distgp reads"),
+        ({"width_in": 10**9}, "does not fit model.json"),
+        ({"files": {"../../secret": {"bytes": 1, "sha256": ""}}}, '"files" is'),
+        ({"encoder": {"encoder": "os:system"}}, 'Unknown encoder "os:system"'),
+    ],
+)
+def test_a_newer_or_altered_model_is_refused(small_store, small_model, tmp_path, change, message):
+    record = shutil.copytree(small_model, tmp_path / "model") / "model.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(distgp.InputError, match=message):
+        distgp.embed(small_store, model=tmp_path / "model")
