@@ -18,6 +18,15 @@ from distgp.errors import InputError
 #: Processes of a private instance start under a private HOME. This variable tells them the real one.
 REAL_HOME = "DISTGP_REAL_HOME"
 
+#: With Ray's own limits, start-up fails on a busy machine, and workers yield to every other process on it.
+PATIENT_START = {
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+    "RAY_worker_niceness": "0",
+}
+
 _keepers: list[ExitStack] = []
 
 
@@ -74,6 +83,7 @@ def _start_private() -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+        **PATIENT_START,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
