@@ -8,8 +8,8 @@ Three things keep a step cheap, and none changes its result:
 - Rows are ordered by their distance from those that are read out. Each layer computes only the first so many.
 """
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,19 +20,28 @@ from distgp.sampling.batches import Block, GraphBatch, Pattern, Surroundings, Tr
 from distgp.sampling.rows import Rows
 from distgp.sampling.segments import to_ptr
 
-#: The mean or the product of the embeddings of the item's own nodes, or the mean over its graph, tokens included.
-#: A whole graph has no nodes of its own, and always takes the last.
-Readout = Literal["targets", "product", "mean"]
+#: From the [graphs, 1 or 2, width] embeddings of an item's own nodes to its vector.
+Readout = Callable[[Tensor], Tensor]
 
 
 class PromptedGraphs:
-    """Graph g belongs to `task[g]`, and each of the `tasks` has `tokens` extra nodes with room for every edge."""
+    """Graph g belongs to `task[g]`, and each of the `tasks` has `tokens` extra nodes with room for every edge.
+
+    A whole graph, or any graph without a `readout`, is read as the mean of its nodes and its tokens.
+    """
 
     def __init__(
-        self, encoder: Encoder, rows: Rows, graphs: GraphBatch, task: Tensor, tasks: int, tokens: int, readout: Readout
+        self,
+        encoder: Encoder,
+        rows: Rows,
+        graphs: GraphBatch,
+        task: Tensor,
+        tasks: int,
+        tokens: int,
+        readout: Readout | None,
     ) -> None:
         self.encoder = encoder
-        self.readout: Readout = "mean" if graphs.roots is None else readout
+        self.readout = None if graphs.roots is None else readout
         self.task, self._tasks, self._tokens, self._first = task, tasks, tokens, tasks * tokens
         self._given = rows, graphs
         depth = self._depths(graphs)
@@ -43,7 +52,7 @@ class PromptedGraphs:
         owner = task[graphs.graph[order]]
         self._gather_features(rows, graphs.nodes[order], owner)
         self._lay_edges(graphs, order, place, owner)
-        if graphs.roots is not None and self.readout != "mean":
+        if graphs.roots is not None and self.readout:
             self._roots = place[graphs.roots]
         else:
             members = torch.cat([place, self._tokens_of(task)])
@@ -60,7 +69,7 @@ class PromptedGraphs:
 
     def _depths(self, graphs: GraphBatch) -> Tensor:
         """Each row's hops from one that is read out, counted up to one more than the encoder reaches."""
-        if graphs.roots is None or self.readout == "mean":
+        if graphs.roots is None or self.readout is None:
             return torch.zeros_like(graphs.nodes)
         layers, pattern = len(self.encoder.layers), graphs.block.pattern
         depth = torch.full_like(graphs.nodes, layers + 1).index_fill(0, graphs.roots.flatten(), 0)
@@ -143,7 +152,6 @@ class PromptedGraphs:
 
     def _read_out(self, table: Tensor, blocks: list[Block]) -> Tensor:
         h = self.encoder(TreeBatch(table, blocks, self._range(self._targets[-1], table)))
-        if self.readout == "mean":
+        if self.readout is None:
             return aggregate(h, None, self._pool) / self._pool.ptr.diff()[:, None]
-        own = h.index_select(0, self._roots.flatten()).unflatten(0, self._roots.shape)
-        return own[:, 0] * own[:, 1] if self.readout == "product" and own.shape[1] == 2 else own.mean(1)
+        return self.readout(h.index_select(0, self._roots.flatten()).unflatten(0, self._roots.shape))

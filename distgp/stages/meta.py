@@ -55,7 +55,8 @@ class Settings(GraphSettings):
         kind = TUNERS[self.method]
         if not issubclass(kind, InputPrompt):
             raise InputError(f'{place}: "method" {self.method} has no start to learn. Use all-in-one, gpf or gpf-plus.')
-        values = {**kind.DEFAULTS, **kind.preset(self.preset, place), **self.options}
+        rates = {"outer_lr": 0.001, "outer_head_lr": 0.001} if self.preset else {}  # every preset is the paper's
+        values = {**kind.DEFAULTS, **kind.preset(self.preset, place), **rates, **self.options}
         also = type(self).model_fields.keys() - {"options"}
         own, maml, drawing = deal(values, (kind.Config, MamlConfig, EpisodeConfig), place, also)
         options = kind.Config.parse(own, place).model_dump(mode="json")
@@ -99,9 +100,10 @@ def execute(settings: Settings) -> str:
             open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
         )
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
-        given = labels_of_tasks(table) if table else labels_of_store(graph, drawing.share, seed)
+        given = (labels_of_tasks(table),) if table else labels_of_store(graph, drawing.share, seed)
+        labels = [with_derived(graph, one, drawing.edge_rule, seed) for one in given]
         place = "--labels" if table else str(store.location)
-        episodes = Episodes(with_derived(graph, given, drawing.edge_rule, seed), drawing, seed, place)
+        episodes = Episodes(labels[0], labels[-1], drawing, seed, place)
         training = episodes.contrasts["train"]
         usual = math.ceil(PASSES * episodes.count("train") / (config.episodes * len(training)))
         steps = usual if settings.steps is None else settings.steps
@@ -116,7 +118,7 @@ def execute(settings: Settings) -> str:
         scores = _examine(maml, learned, untrained, pool)
         record = StartRecord(
             files=save_tensors(output.folder, START, maml.for_tuning(learned))
-            | save_tensors(output.folder, SEEN, seen_items(given)),
+            | save_tensors(output.folder, SEEN, seen_items(given[0])),
             method=settings.method,
             options=options,
             model=model.record.fingerprint,
@@ -135,11 +137,13 @@ def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpo
     """Only the parameters travel at each step: out with the episodes' numbers, and back as gradients."""
     from distgp.training.adam import Adam
     from distgp.training.journal import Journal
+    from distgp.tuners.head import HEAD
     from distgp.tuners.maml import chunked, summed
 
     config, start = maml.config, {name: tensor.clone() for name, tensor in untrained.items()}
-    optimiser = Adam(start.values(), config.outer_lr, maml.bench.options["weight_decay"])
-    state = start | optimiser.state("adam")
+    rates = {name: config.outer_head_lr if name in HEAD else config.outer_lr for name in start}
+    optimisers = {name: Adam([start[name]], rate, maml.bench.options["weight_decay"]) for name, rate in rates.items()}
+    state = start | {key: t for name, adam in optimisers.items() for key, t in adam.state(f"adam.{name}").items()}
     if done := checkpoints.restore(state):
         say(f"Resuming after step {done:,}.")
     gradients = pool.mapper(type(maml).gradient, maml)
@@ -150,7 +154,8 @@ def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpo
             gradient, loss = summed(list(gradients((start, numbers) for numbers in chunks)))
             if not all(slope.isfinite().all() for slope in gradient.values()):
                 raise DistgpError(f"The meta-gradient is not finite at step {step}. Lower --set inner_lr=VALUE.")
-            optimiser.step([gradient[name] for name in start])
+            for name, adam in optimisers.items():
+                adam.step([gradient[name]])
             journal.add(step, {"loss": loss / tasks, "steps_per_second": 1 / (time.perf_counter() - began)})
             if checkpoints.planned(step) or checkpoints.overdue():
                 journal.flush()

@@ -42,16 +42,21 @@ def _subset(labels: StoredLabels, chosen: np.ndarray) -> StoredLabels:
     return StoredLabels(labels.name, labels.classes, labels.items[chosen], labels.labels[chosen])
 
 
-def labels_of_store(graph: Graph, share: float, seed: int) -> Labels:
-    """Every column of classes, on a random share of the nodes or graphs. An edge needs both its ends in the share."""
-    found: Labels = []
+def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labels]:
+    """Every column of classes: on a random share of the nodes or graphs, to train on; and on others, to test on.
+
+    An edge needs both its ends in the one or the other. Where the share leaves no others, the two are the same.
+    """
+    train: Labels = []
+    test: Labels = []
     for level, columns in graph.manifest.labels.items():
         rate = min(share, MAX_READ / (graph.graphs if level == "graph" else graph.nodes))
         for column in (column for column in columns if column.classes is not None):
             stored = stored_labels(graph.store, level, column.name)
-            read = keys.uniform(keys.subkey(seed, "read"), torch.tensor(stored.items)).numpy() < rate
-            found.append((level, _subset(stored, read.all(1) if level == "edge" else read)))
-    return found
+            luck = keys.uniform(keys.subkey(seed, "read"), torch.tensor(stored.items)).numpy()
+            for found, read in ((train, luck < rate), (test, (luck >= max(rate, 1 - rate)) | (rate == 1))):
+                found.append((level, _subset(stored, read.all(1) if level == "edge" else read)))
+    return train, test
 
 
 def labels_of_tasks(source: TaskSource) -> Labels:
@@ -114,18 +119,20 @@ def _contrasts(labels: StoredLabels, shots: int, seed: int) -> Iterator[Contrast
 class Episodes:
     """An episode has one task of each kind. Episode n follows from the seed, the split and n alone."""
 
-    def __init__(self, labels: Labels, config: EpisodeConfig, seed: int, place: str) -> None:
+    def __init__(self, train: Labels, test: Labels, config: EpisodeConfig, seed: int, place: str) -> None:
+        """Half of each kind's tasks train, on the items of `train`. The others are tested, on those of `test`."""
         self.config, self.seed = config, seed
-        by_kind: dict[Kind, list[Contrast]] = {}
-        for kind, one in labels:
-            by_kind.setdefault(kind, []).extend(_contrasts(one, config.shots, seed))
-        #: Half of each kind's tasks are never trained on.
         self.contrasts: Mapping[Split, dict[Kind, list[Contrast]]] = {"train": {}, "test": {}}
-        for kind, found in by_kind.items():
+        for kind in dict.fromkeys(kind for kind, _ in train):
+            found, spare = (
+                [c for its, one in labels if its == kind for c in _contrasts(one, config.shots, seed)]
+                for labels in (train, test)
+            )
             found.sort(key=lambda contrast: keys.subkey(seed, "split", contrast.name))
-            half = (len(found) + 1) // 2
-            for split, part in zip(self.contrasts.values(), (found[:half], found[half:]), strict=True):
-                split.update({kind: part} if part else {})
+            if trained := found[: (len(found) + 1) // 2]:
+                self.contrasts["train"][kind], names = trained, {contrast.name for contrast in trained}
+                if unseen := [contrast for contrast in spare if contrast.name not in names]:
+                    self.contrasts["test"][kind] = unseen
         if not self.contrasts["train"]:
             raise InputError(
                 f"{place}: meta-learning needs two classes with more than {config.shots} labelled items each, and "
@@ -144,7 +151,7 @@ class Episodes:
         turn, index = divmod(number, len(contrasts))
         order = np.random.default_rng(keys.subkey(self.seed, split, kind, "order", turn)).permutation(len(contrasts))
         random, contrast = np.random.default_rng(keys.subkey(self.seed, split, kind, number)), contrasts[order[index]]
-        # Which side is class 1 is random, so the start cannot learn the classes by heart.
+        # Which side is class 1 is random. Otherwise the head learns the training tasks by heart, and fails on others.
         sides = contrast.sides()[:: random.choice([1, -1])]
         size = min(shots + self.config.queries, *map(len, sides))
         drawn = torch.from_numpy(np.stack([random.choice(side, size, replace=False) for side in sides]))

@@ -51,12 +51,16 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     }
 
     @property
+    def headed(self) -> bool:
+        return self.config.answer == "head"
+
+    @property
     def token_nodes(self) -> int:
         return self.config.tokens if self.config.insert == "link" and self.config.answer != "match" else 0
 
     def initial(self, outputs: int) -> Tensors:
         count, width, seed = self.config.tokens, self.context.encoder.width_in, self.context.seed
-        if self.config.answer == "head":
+        if self.headed:
             own = {"tokens": random_tokens(count, width, seed, "tokens")} | self.new_head(outputs)
         else:
             own = {"tokens": torch.stack([random_tokens(count, width, seed, "tokens", c) for c in range(outputs)])}
@@ -84,7 +88,7 @@ class AllInOne(InputPrompt[AllInOneConfig]):
 
     def encode(self, parameters: Tensors, graphs: PromptedGraphs) -> Tensor:
         tokens, structure = parameters["tokens"], self.structure(parameters)
-        if self.config.answer == "head":
+        if self.headed:
             return self._inserted(tokens, structure, graphs)
         if self.config.answer == "match":
             groups = encode_alone(graphs.encoder, tokens.flatten(0, 1), structure.flatten(0, 1))
@@ -98,7 +102,7 @@ class AllInOne(InputPrompt[AllInOneConfig]):
         tokens, structure = parameters["tokens"], self.structure(parameters)
         if self.config.answer == "match":  # nothing is inserted
             return [({"structure": own}, {}) for own in structure]
-        first = tokens if self.config.answer == "head" else tokens[:, 0]
+        first = tokens if self.headed else tokens[:, 0]
         linked = torch.stack([(self._links(first, piece).mean(2) * piece.real).sum(1) for piece in pieces]).sum(0)
         density = linked / torch.stack([piece.real.sum(1) for piece in pieces]).sum(0)
         return [

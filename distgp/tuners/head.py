@@ -14,37 +14,43 @@ def answer(parameters: Tensors, vectors: Tensor, regression: bool = False) -> Te
     """[tasks, items, outputs] from [tasks, items, width]. Without a head these are logits; a value is σ of one."""
     if "weight" not in parameters:
         return vectors.sigmoid() if regression else vectors
-    return torch.baddbmm(parameters["bias"][..., None], parameters["weight"], vectors.mT).mT
+    weight = parameters["weight"][..., : vectors.shape[2]]  # a head that also serves pairs is wider than other items
+    return torch.baddbmm(parameters["bias"][..., None], weight, vectors.mT).mT
 
 
 class Head:
-    """It learns a correction to `start`, on vectors that are centred and scaled as the task's first ones were.
+    """It learns a correction to `start`, on vectors that are centred on the task's training items, and scaled.
 
-    Pooled embeddings differ little beside what they share. On them as they are, a head needs thousands of steps.
+    Prompted embeddings differ little beside what they share, and each step of the prompt moves the shared part. A head
+    on them as they are is always out of date.
     """
 
-    def __init__(self, start: Tensors, vectors: Tensor, batch: Padded, lr: float, penalty: float) -> None:
-        self._start, self._batch, self._penalty = start, batch, penalty
+    def __init__(self, start: Tensors, vectors: Tensor, batch: Padded, lr: float, penalty: float | None) -> None:
+        self._start, self._batch = start, batch
+        self._penalty = (1.0 if batch.regression else 10.0) if penalty is None else penalty
         self._count = batch.mask.sum(1)
-        self._centre = vectors.sum(1, keepdim=True) / self._count[:, None, None]
-        # Logits want entries of about 1; values in [0, 1] want whole vectors of about that length.
-        power = (vectors - self._centre).square()
-        spread = batch.mean(power.sum(2) if batch.regression else power.mean(2)).sqrt()
-        self._scale = torch.where(spread > 1e-5, spread, 1)[:, None, None]
         self._change = {name: torch.zeros_like(start[name]) for name in HEAD}
         if batch.regression:
             self._change["bias"] = batch.mean(batch.labels - answer(start, vectors)[..., 0])[:, None]
         self._optimiser = Adam([tensor.requires_grad_() for tensor in self._change.values()], lr)
 
     def train(self, vectors: Tensor, steps: int) -> Tensors:
-        """The head after so many more steps, as it applies to vectors that are not centred or scaled."""
-        given, x = answer(self._start, vectors), (vectors - self._centre) / self._scale
+        """The head after so many more steps, as it applies to the vectors as they are.
+
+        Gradients flow through the centre and the scale, so a prompt gains nothing by shifting or stretching them all.
+        """
+        centre = vectors.sum(1, keepdim=True) / self._count[:, None, None]
+        # Logits want entries of about 1; values in [0, 1] want whole vectors of about that length.
+        squares = (vectors - centre).square()
+        power = self._batch.mean(squares.sum(2) if self._batch.regression else squares.mean(2))
+        scale = torch.where(power > 1e-10, power, 1).sqrt()[:, None, None]
+        given, x = answer(self._start, vectors.detach()), ((vectors - centre) / scale).detach()
         for _ in range(steps):
             size = self._change["weight"].square().sum((1, 2)) / (2 * self._count)
             loss = self._batch.loss(given + answer(self._change, x)) + self._penalty * size
             self._optimiser.step(self._optimiser.gradients(loss.sum()))
-        weight = self._change["weight"].detach() / self._scale
-        bias = self._change["bias"].detach() - (weight * self._centre).sum(2)
+        weight = self._change["weight"].detach() / scale
+        bias = self._change["bias"].detach() - (weight * centre).sum(2)
         return {"weight": self._start["weight"] + weight, "bias": self._start["bias"] + bias}
 
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from distgp.errors import InputError
-from distgp.nn.prompted import PromptedGraphs, Readout
+from distgp.nn.prompted import PromptedGraphs
 from distgp.sampling.batches import GraphBatch, moved
 from distgp.sampling.induced import Reach
 from distgp.sampling.item_graphs import ItemGraphs, repeated
 from distgp.tasks.task import Padded, Task
 from distgp.training.adam import Adam
 from distgp.training.tensors import Tensors
-from distgp.tuners.base import Prompt, Tuner, TunerConfig, probabilities, stack
+from distgp.tuners.base import Prompt, Tuner, TunerConfig, join_ends, probabilities, stack
 from distgp.tuners.head import HEAD, Best, Head, answer
 
 #: Nodes that go through the encoder at once. A chunk with more holds the activations of only this many.
@@ -27,15 +27,16 @@ PIECE_NODES = 1 << 17
 
 
 class InputPromptConfig(Reach, TunerConfig):
-    readout: Readout = "targets"
-    #: Each step trains the head `head_steps` times, and then the prompt once.
+    #: The embeddings of the item's own nodes; the product of a pair's; or the mean over its whole graph.
+    readout: Literal["targets", "product", "mean"] = "targets"
+    #: Each step trains the head `head_steps` times and then, except for the last, the prompt once.
     steps: int = Field(40, ge=0)
     head_steps: PositiveInt = 3
     lr: PositiveFloat = 0.003
     head_lr: PositiveFloat = 0.01
     weight_decay: NonNegativeFloat = 0.0
-    #: The weight of the head's squared norm, against the summed loss of a task's examples.
-    penalty: NonNegativeFloat = 3.0
+    #: The weight of the head's squared norm, against the summed loss of a task's examples. Default: 10; for values, 1.
+    penalty: NonNegativeFloat | None = None
     #: The part that stays as it starts.
     frozen: Literal["none", "prompt", "head"] = "none"
 
@@ -68,6 +69,10 @@ class InputPrompt(Tuner[C]):
         """[graphs, width] vectors, each under the prompt of its own task."""
 
     @property
+    def headed(self) -> bool:
+        return True
+
+    @property
     def token_nodes(self) -> int:
         """The nodes that a prompt adds to a graph."""
         return 0
@@ -85,10 +90,22 @@ class InputPrompt(Tuner[C]):
         return []
 
     def new_head(self, outputs: int) -> Tensors:
-        return {"weight": torch.zeros(outputs, self.context.encoder.width), "bias": torch.zeros(outputs)}
+        width = self.context.encoder.width * (1 + self._joins)
+        return {"weight": torch.zeros(outputs, width), "bias": torch.zeros(outputs)}
+
+    @property
+    def _joins(self) -> bool:
+        return self.context.level == "edge" and self.config.readout == "targets" and self.headed
+
+    def _read_out(self, own: Tensor) -> Tensor:
+        """A head reads a pair's mean as it reads a node, so it can move between levels; then how alike the ends are."""
+        if self._joins:
+            return join_ends(own) * own.mean(1).norm(dim=1, keepdim=True)
+        return own[:, 0] * own[:, 1] if self.config.readout == "product" and own.shape[1] == 2 else own.mean(1)
 
     def _prompted(self, graphs: GraphBatch, task: Tensor, tasks: int) -> PromptedGraphs:
-        encoder, rows, readout = self.context.encoder, self.context.sampler.x, self.config.readout
+        encoder, rows = self.context.encoder, self.context.sampler.x
+        readout = None if self.config.readout == "mean" else self._read_out
         graphs, task = moved((graphs, task), self.device)
         return PromptedGraphs(encoder, rows, graphs, task, tasks, self.token_nodes, readout)
 
@@ -113,7 +130,11 @@ class InputPrompt(Tuner[C]):
 
     def _start(self, task: Task) -> Tensors:
         """Untrained parameters, with all of `context.start` that fits: a head fits only equally many classes."""
-        own, start = self.initial(task.outputs), self.context.start or {}
+        own, start = self.initial(task.outputs), dict(self.context.start or {})
+        if "weight" in own and "weight" in start:  # between pairs and other items, it gains or loses its second half
+            start["weight"] = torch.nn.functional.pad(
+                start["weight"], (0, own["weight"].shape[1] - start["weight"].shape[1])
+            )
         fitting = {name: start[name] for name in own if name in start and start[name].shape == own[name].shape}
         if self.config.frozen == "head" and "weight" not in fitting:
             raise InputError(
@@ -161,15 +182,15 @@ class InputPrompt(Tuner[C]):
                 if learning or not step:
                     vectors = self.vectors(prompt, pieces, batch)
                 now = start | prompt
-                if "weight" in start and config.frozen != "head":
+                if self.headed and config.frozen != "head":
                     head = head or Head(start, vectors.detach(), batch, config.head_lr, config.penalty)
-                    now |= head.train(vectors.detach(), config.head_steps)
-                if learning and vectors.requires_grad:
-                    optimiser.step(optimiser.gradients(batch.loss(answer(now, vectors, batch.regression)).sum()))
+                    now |= head.train(vectors, config.head_steps)
                 with torch.no_grad():
                     kept.offer(
                         now, held and held.merit(answer(now, self.vectors(now, held_pieces, held), held.regression))
                     )
+                if learning and step + 1 < config.steps:  # the head has the last word, so that it fits the prompt
+                    optimiser.step(optimiser.gradients(batch.loss(answer(now, vectors, batch.regression)).sum()))
         return kept.parameters
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:

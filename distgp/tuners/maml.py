@@ -31,8 +31,9 @@ class MamlConfig(Config):
     #: α and J: each task adapts by this many steps of plain gradient descent on its support set.
     inner_lr: PositiveFloat = 0.01
     inner_steps: PositiveInt = 2
-    #: β, for Adam on the query losses.
-    outer_lr: PositiveFloat = 0.001
+    #: β, for Adam on the query losses. The paper has 0.001 for both; a head then drifts by more than a task adapts it.
+    outer_lr: PositiveFloat = 0.01
+    outer_head_lr: PositiveFloat = 0.0001
     #: Leave out the Hessian.
     first_order: bool = False
     #: For each step; and to compare the result with a random start, on the tasks that were not trained on.
@@ -110,7 +111,7 @@ class Maml(Travelling):
             own = {name: tensor.to(tuner.device).expand(CHUNK, *tensor.shape) for name, tensor in start.items()}
             with _one_thread():
                 self.scale = float(tuner.vectors(own, tuner.lay_out(batch), batch).square().mean().sqrt()) or 1.0
-        return self, start
+        return self, self._tuners.get("edge", tuner).initial(2)  # whose head is the widest
 
     def for_tuning(self, start: Tensors) -> Tensors:
         """With a head that reads the vectors as they are."""
