@@ -117,7 +117,7 @@ def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool) -> Iter
         return dataclasses.replace(step, settings=dataclasses.replace(step.settings, common=common))
 
     with open_pool(shared.workers, shared.address, large=True, device=shared.device) as pool:
-        pool.check_shared(ledger.folder / "scratch")
+        pool.check_shared(wave[0].out.parent / "scratch")
         for done, out in enumerate(pool.map(_perform, overwrite, map(confined, wave)), 1):
             yield out
             say(f"== {wave[0].verb}: {done} of {len(wave)} variants done")

@@ -38,7 +38,7 @@ def test_only_stages_whose_inputs_or_settings_changed_are_redone(job, capsys):
     (job.parent / "run/predictions.parquet").unlink()
     assert stages_run(job, capsys) == ["predict"]
     (job.parent / "labels.csv").write_text("id,label\na,x\ne,y\n")
-    with pytest.raises(distgp.InputError, match="prompts already exists, made from other inputs.*--overwrite"):
+    with pytest.raises(distgp.InputError, match=r"prompts already exists, made from other inputs.*--overwrite"):
         stages_run(job, capsys)
     assert set(pd.read_parquet(job.parent / "run/predictions.parquet").label) == {"hub", "leaf"}
     assert stages_run(job, capsys, overwrite=True) == ["tune", "predict"]

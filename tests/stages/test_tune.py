@@ -123,7 +123,7 @@ def test_prompts_predict_on_another_store_only_if_it_has_the_same_features(cliqu
     found = distgp.predict(tmp_path / "prompts", store=two_cliques(tmp_path / "other", list(range(10, 18))))
     assert found.sort_values("id").label.tolist() == list("aaaabbbb")
     wider = two_cliques(tmp_path / "wider", list(range(4)), width=3)
-    with pytest.raises(distgp.InputError, match="wider: it has 3 features, but the prompts .* take 2"):
+    with pytest.raises(distgp.InputError, match=r"wider: it has 3 features, but the prompts .* take 2"):
         distgp.predict(tmp_path / "prompts", store=wider)
     with pytest.raises(distgp.InputError, match="wider: it has 3 features, but the model takes 2"):
         distgp.embed(wider, model=cliques / "model")
@@ -151,7 +151,7 @@ def test_prompts_follow_a_moved_folder_and_notice_a_changed_store(cliques, tmp_p
     assert len(distgp.predict(moved / "prompts")) == 6
     shutil.rmtree(moved / "store")
     two_cliques(moved / "store", list(range(4)))
-    with pytest.raises(distgp.InputError, match="has moved or changed. Name one with --store"):
+    with pytest.raises(distgp.InputError, match=r"has moved or changed. Name one with --store"):
         distgp.predict(moved / "prompts")
 
 
