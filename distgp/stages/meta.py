@@ -1,6 +1,5 @@
 """Meta-learn a starting point for tuning, from episodes that mix node, edge and graph tasks."""
 
-import dataclasses
 import math
 import statistics
 import time
@@ -90,9 +89,7 @@ def execute(settings: Settings) -> str:
         **{"method": settings.method, **options, **schedule, "steps": settings.steps},
         **{"model": model.record.fingerprint, "labels": table and table.fingerprint},
     }
-    large = (settings.steps or 0) * config.episodes > LARGE_RUN or bool(
-        table and len(table.names) > LARGE_RUN // PASSES
-    )
+    large = max((settings.steps or 0) * config.episodes, PASSES * len(table.names) if table else 0) > LARGE_RUN
 
     with ExitStack() as stack:
         output = stack.enter_context(open_output(target, StartRecord, identity, settings.overwrite))
@@ -166,28 +163,18 @@ def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpo
 
 def _examine(maml: "Maml", learned: "Tensors", untrained: "Tensors", pool: "Pool") -> dict[str, list[float]]:
     """Paired scores on the tasks that were held out, one for each task drawn; none if no task could be spared."""
-    import torch
-
-    from distgp.tasks.episodes import level_of
-    from distgp.tuners.bench import Bench
     from distgp.tuners.maml import chunked
 
     if not maml.episodes.count("test"):
         return {}
     chunks, starts = chunked(0, maml.config.test_episodes), {"": learned, "_random_start": untrained}
-    scores: dict[str, list[float]] = {"accuracy_floor": []}
+    scores: dict[str, list[float]] = {}
     for found in pool.map(type(maml).examine, maml, ((starts, numbers) for numbers in chunks)):
         for name, values in found.items():
             scores.setdefault(name, []).extend(values)
     pairs = zip(scores["accuracy"], scores["accuracy_random_start"], strict=True)
     scores["accuracy_gain"] = [own - random for own, random in pairs]
-    for kind, tasks in maml.episodes.tasks("test", range(maml.config.test_episodes)).items():
-        floor = dataclasses.replace(maml.bench, method="floor", options={}, level=level_of(kind))
-        floor = pool.once(Bench.prepared, floor)[0]
-        for task, prompt in zip(tasks, floor.tuner.fit(tasks), strict=True):
-            assert task.validation is not None
-            chosen = floor.predict([prompt.tensors], task.validation.items)[0].argmax(1)
-            scores["accuracy_floor"].append(float(torch.eq(chosen, task.validation.labels).float().mean()))
+    scores["accuracy_floor"] = pool.once(type(maml).floor, maml)
     return dict(sorted(scores.items()))
 
 

@@ -72,6 +72,11 @@ class TableTasks(TaskSource):
             checksum.update(task.items.tobytes() + task.labels.tobytes() + task.split.tobytes() + b";")
         self.fingerprint = checksum.hexdigest()[:32]
 
+    def withhold(self, seen: np.ndarray) -> None:
+        """The user chose these test rows, and the start may have read other labels of them. So they stay."""
+        if any(np.isin(task.items[task.split == TEST], seen).any() for task in self._tasks):
+            self.notes.append("Warning: --start has read labels of some test items, so the scores may be too high.")
+
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam | None]:
         tasks, tests = [], [self._tasks[index].examples(TEST) for index in indices]
         for index in indices:

@@ -44,7 +44,6 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     """A prompt holds `tokens`, and `pairs` if its structure is learnable. Without a head, both are per class."""
 
     Config = AllInOneConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"lr": 0.001}
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": _PAPER,
         "paper-head-free": _PAPER | {"answer": "match", "tokens": 100, "structure_threshold": 0.01, "steps": 200},
@@ -53,6 +52,10 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     @property
     def headed(self) -> bool:
         return self.config.answer == "head"
+
+    @property
+    def lr(self) -> float:
+        return self.config.lr or (0.001 if self.headed else 0.01)
 
     @property
     def token_nodes(self) -> int:

@@ -32,7 +32,8 @@ class InputPromptConfig(Reach, TunerConfig):
     #: Each step trains the head `head_steps` times and then, except for the last, the prompt once.
     steps: int = Field(40, ge=0)
     head_steps: PositiveInt = 3
-    lr: PositiveFloat = 0.003
+    #: The prompt's. Default: 0.003; for All in One 0.001, or 0.01 without a head.
+    lr: PositiveFloat | None = None
     head_lr: PositiveFloat = 0.01
     weight_decay: NonNegativeFloat = 0.0
     #: The weight of the head's squared norm, against the summed loss of a task's examples. Default: 10; for values, 1.
@@ -71,6 +72,10 @@ class InputPrompt(Tuner[C]):
     @property
     def headed(self) -> bool:
         return True
+
+    @property
+    def lr(self) -> float:
+        return self.config.lr or 0.003
 
     @property
     def token_nodes(self) -> int:
@@ -132,9 +137,8 @@ class InputPrompt(Tuner[C]):
         """Untrained parameters, with all of `context.start` that fits: a head fits only equally many classes."""
         own, start = self.initial(task.outputs), dict(self.context.start or {})
         if "weight" in own and "weight" in start:  # between pairs and other items, it gains or loses its second half
-            start["weight"] = torch.nn.functional.pad(
-                start["weight"], (0, own["weight"].shape[1] - start["weight"].shape[1])
-            )
+            missing = own["weight"].shape[1] - start["weight"].shape[1]
+            start["weight"] = torch.nn.functional.pad(start["weight"], (0, missing))
         fitting = {name: start[name] for name in own if name in start and start[name].shape == own[name].shape}
         if self.config.frozen == "head" and "weight" not in fitting:
             raise InputError(
@@ -173,9 +177,13 @@ class InputPrompt(Tuner[C]):
         config = self.config
         prompt = {name: tensor.clone() for name, tensor in start.items() if name not in HEAD}
         learning = config.frozen != "prompt"
-        optimiser = Adam([t.requires_grad_(learning) for t in prompt.values()], config.lr, config.weight_decay)
+        optimiser = Adam([t.requires_grad_(learning) for t in prompt.values()], self.lr, config.weight_decay)
         held_pieces = self.lay_out(held) if held else []
         head, kept = None, Best(start)
+
+        @torch.no_grad()
+        def merit(now: Tensors) -> Tensor | None:
+            return held and held.merit(answer(now, self.vectors(now, held_pieces, held), held.regression))
 
         with torch.enable_grad():
             for step in range(config.steps):
@@ -185,10 +193,7 @@ class InputPrompt(Tuner[C]):
                 if self.headed and config.frozen != "head":
                     head = head or Head(start, vectors.detach(), batch, config.head_lr, config.penalty)
                     now |= head.train(vectors, config.head_steps)
-                with torch.no_grad():
-                    kept.offer(
-                        now, held and held.merit(answer(now, self.vectors(now, held_pieces, held), held.regression))
-                    )
+                kept.offer(now, merit(now))
                 if learning and step + 1 < config.steps:  # the head has the last word, so that it fits the prompt
                     optimiser.step(optimiser.gradients(batch.loss(answer(now, vectors, batch.regression)).sum()))
         return kept.parameters

@@ -150,3 +150,14 @@ class Maml(Travelling):
                 scores.setdefault(f"accuracy{name}", []).extend(batch.mean(found.argmax(2) == batch.labels).tolist())
                 scores.setdefault(f"loss{name}", []).extend(batch.loss(found).tolist())
         return scores
+
+    def floor(self) -> list[float]:
+        """The floor's query accuracy on each task of the test episodes."""
+        found = []
+        for kind, tasks in self.episodes.tasks("test", range(self.config.test_episodes)).items():
+            floor = dataclasses.replace(self.bench, method="floor", options={}, level=level_of(kind))
+            for task, prompt in zip(tasks, floor.tuner.fit(tasks), strict=True):
+                assert task.validation is not None
+                chosen = floor.predict([prompt.tensors], task.validation.items)[0].argmax(1)
+                found.append(float((chosen == task.validation.labels).float().mean()))
+        return found

@@ -52,7 +52,7 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
     for ours, layer in zip(encoder.layers, layers, strict=True):
         layer.requires_grad_(False).load_state_dict({"lin.weight": ours.linear.weight, "bias": ours.bias})
     tokens, count = start["tokens"].requires_grad_(), config.tokens
-    optimiser, batch, head = torch.optim.Adam([tokens], config.lr), Padded.of([task], CPU), None
+    optimiser, batch, head = torch.optim.Adam([tokens], tuner.lr), Padded.of([task], CPU), None
     for step in range(config.steps):
         among = ((tokens @ tokens.T).sigmoid() > config.structure_threshold).fill_diagonal_(False).nonzero().T
         vectors = []
@@ -76,7 +76,7 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
 def speed(model: Model, graph: LocalGraph, source: DrawnTasks, readout: str) -> None:
     """CPU time. Ours includes sampling the graphs; the loop is given them."""
     tasks, exam = source.chunk(range(len(source.names)))
-    warm, bench = (Bench("all-in-one", {**AllInOne.DEFAULTS, "readout": readout}, model, graph, "node") for _ in "ab")
+    warm, bench = (Bench("all-in-one", {"readout": readout}, model, graph, "node") for _ in "ab")
     warm.tuner.fit(tasks[:1])
     graphs = plain_graphs(warm.tuner, tasks[0])
     plain_fit(warm.tuner, tasks[0], graphs)  # both are timed on their second run

@@ -14,4 +14,4 @@ sweep:
     supervised: {tune.method: supervised}
     finetune: {tune.method: finetune}
     all-in-one: {tune.method: all-in-one}
-    head-free: {tune.method: all-in-one, tune.answer: match, tune.lr: 0.01}
+    head-free: {tune.method: all-in-one, tune.answer: match}

@@ -13,6 +13,7 @@ from distgp.stages.starts import Start
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
+from distgp.tasks.table import TableTasks
 from distgp.training.model import Model
 from distgp.tuners.bench import Bench
 from distgp.tuners.maml import Maml, MamlConfig, meta_gradient
@@ -130,13 +131,17 @@ def test_no_item_that_meta_learning_used_is_scored(graph, small_model, episodes,
     assert len(scored) > 100 and not np.isin(scored, used).any()
 
 
-def test_a_labels_file_gives_its_training_rows_alone(small_store, small_model, graph, tmp_path):
+def test_a_labels_file_gives_its_training_rows_alone(small_store, small_model, graph, start, tmp_path):
     ids = graph.store.table("nodes", ["id"])["id"].to_pylist()[:60]
     labels = pd.DataFrame({"id": ids, "label": np.arange(60) % 3, "split": ["train"] * 40 + ["test"] * 20})
     first = learn(small_store, small_model, tmp_path / "one", labels=labels, steps=1)
     labels.loc[40:, "label"] = 0
     assert learn(small_store, small_model, tmp_path / "other", labels=labels, steps=1) == first
     assert load_file(tmp_path / "one/seen.safetensors")["nodes"].tolist() == list(range(40))
+    for folder, warnings in ((tmp_path / "one", 0), (start, 1)):  # the second has read the store's own labels
+        source = TableTasks(labels, graph.store)
+        Start.load(str(folder), Model.load(small_model)).protect(source, graph.store)
+        assert len(source.notes) == warnings
     with pytest.raises(InputError, match="more than 30 labelled items"):
         learn(small_store, small_model, tmp_path / "few", labels=labels, shots=30)
     assert not (tmp_path / "few").exists()
