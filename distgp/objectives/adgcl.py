@@ -91,7 +91,8 @@ class AdGcl(Objective[AdGclConfig]):
     def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
         if all(graph.graphs for graph in graphs):
             return {"encoder": "gin", "layers": 5, "hidden": 32, "norm": "batch"}
-        return {}
+        # Ego subgraphs are easy to tell apart: at the paper's λ, the augmenter soon drops nothing.
+        return {"penalty": 0.5, "batch_size": 64, "steps": 100}
 
     def build(self) -> None:
         self.head = projection(self.encoder.width)
