@@ -71,7 +71,7 @@ def chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
     return drawn
 
 
-def _per_cent(share: float, _position: int) -> str:
+def _per_cent(share: float, _position: float) -> str:
     return f"{100 * share:.4g}%"
 
 
@@ -175,7 +175,7 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[object]) -> None
     ticks = range(0, size, (size - 1) // MAX_NAMED + 1)
     names, font = [clipped(classes[tick], 14) for tick in ticks], 8.5 if size <= MAX_COUNTED else 6
     crowded = max(map(len, names)) * len(names) > 34
-    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    slant: dict = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(ticks, names, fontsize=font, **slant)
     axes.set_yticks(ticks, names, fontsize=font)
     axes.set(xlabel="predicted", ylabel="true", frame_on=False)
@@ -186,7 +186,7 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[object]) -> None
 def heat(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> None:
     """Values above and below `centre`."""
     reach = float(np.abs(values - centre).max()) or 1.0
-    limits = {"vmin": centre - reach, "vmax": centre + reach}
+    limits: dict = {"vmin": centre - reach, "vmax": centre + reach}
     image = axes.imshow(values, cmap=SIGNED, aspect="auto", interpolation="nearest", **limits)
     axes.figure.colorbar(image, aspect=30).outline.set_visible(False)
     axes.set(xlabel=x, ylabel=y, frame_on=False)
@@ -205,7 +205,7 @@ def cloud(axes: Axes, points: np.ndarray, labels: np.ndarray, classes: Sequence[
     elif classes is None:
         low, high = np.percentile(labels[known], [2, 98])
         axes.scatter(*points[~known].T, color=GREY, **style)
-        dots = axes.scatter(*points[known].T, c=labels[known], vmin=low, vmax=high, **style)
+        dots = axes.scatter(points[known, 0], points[known, 1], c=labels[known], vmin=low, vmax=high, **style)
         axes.figure.colorbar(dots, aspect=30).outline.set_visible(False)
     else:
         present, counts = np.unique(labels[known].astype(int), return_counts=True)
@@ -232,7 +232,7 @@ def network(axes: Axes, weights: np.ndarray, sizes: np.ndarray) -> None:
     lines = np.stack([points[one], points[other]], 1)
     axes.add_collection(LineCollection(list(lines), colors=colours, linewidths=widths, rasterized=not named))
     areas = (0.4 + 0.6 * sizes / (sizes.max() or 1)) * min(360, 4500 / count)
-    axes.scatter(*points.T, areas, COLOURS[1], edgecolors="white", linewidths=0.8, zorder=3)
+    axes.scatter(points[:, 0], points[:, 1], areas, COLOURS[1], edgecolors="white", linewidths=0.8, zorder=3)
     for number, (x, y) in enumerate(points if named else ()):
         axes.text(x, y, str(number), ha="center", va="center", fontsize=7.5)
     axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15), aspect="equal")

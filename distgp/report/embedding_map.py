@@ -67,7 +67,8 @@ def sample_items(store: Store, of_graphs: bool) -> tuple[np.ndarray, np.ndarray]
     table: Table = "graphs" if of_graphs else "nodes"
     bounds = np.cumsum([0, *(part.graphs if of_graphs else part.nodes for part in manifest.parts)])
     filled = np.diff(bounds).nonzero()[0]
-    parts = filled[:: sum(manifest.files[part_file(table, part)].bytes for part in filled) // READ_BYTES + 1]
+    size = sum(manifest.files[part_file(table, int(part))].bytes for part in filled)
+    parts = filled[:: size // READ_BYTES + 1]
     ends = np.diff(bounds)[parts].cumsum()
     rows = np.sort(np.random.default_rng(0).choice(ends[-1], min(POINTS, ends[-1]), replace=False))
     labels, first = np.full(len(rows), np.nan), 0
@@ -109,6 +110,6 @@ def embedding_map(model: Model, store: Store, of_graphs: bool) -> Block:
     colour = f', coloured by the stored label "{clipped(column.name, 60)}"' if column else ""
     return Picture(
         "Map of the embeddings",
-        charts.cloud(flattened(z), labels, column and column.classes),
+        charts.cloud(flattened(z), labels, column.classes if column else None),
         f"{len(items):,} of {total}{colour}. Near points have like embeddings; the axes mean nothing.",
     )

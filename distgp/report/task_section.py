@@ -181,7 +181,7 @@ def tasks_section(record: PromptsRecord, tasks: Sequence[TaskRecord], prompts: S
     """`prompts` are pictures of what the tasks learned."""
     groups = weakest_first(tasks)
     blocks: list[Block] = []
-    if failed := [[clipped(task.name), Cell(clipped(task.error), "bad")] for task in tasks if task.error is not None]:
+    if failed := [(clipped(task.name), clipped(task.error)) for task in tasks if task.error is not None]:
         blocks.append(Table("Failed, and without a prompt", ["task", "cause"], failed[:MAX_ROWS], worded=(0, 1)))
     blocks += [_task_table(record.method, metric, group) for metric, group in groups.items()]
     confused = [task for task in groups.get("accuracy", []) if task.confusion]
