@@ -150,7 +150,7 @@ class Sage(Convolution):
         return block.weight / torch.where(total > 0, total, 1).index_select(0, pattern.row), None
 
     def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
-        return mixed + nn.functional.linear(block.own_rows(x) if block else x, self.root.weight, self.bias)
+        return nn.functional.linear(block.own_rows(x) if block else x, self.root.weight, self.bias).add_(mixed)
 
 
 class Gin(Convolution):

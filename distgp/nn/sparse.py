@@ -9,23 +9,17 @@ from torch.nn.functional import embedding_bag
 from distgp.sampling.backends import kernels
 from distgp.sampling.batches import Pattern
 
-#: From about this size a table is out of the processor's caches, and the prefetching kernel wins.
-LARGE_TABLE_BYTES = 16 << 20
-
 
 def _sum_rows(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
     half = table.dtype == torch.float16
     if not len(pattern.col):
         return table.new_zeros(pattern.targets, table.shape[1], dtype=torch.float32 if half else None)
     table = table.detach().contiguous()
-    worth_it = half or (
-        table.dtype == torch.float32 and table.nbytes > LARGE_TABLE_BYTES and torch.get_num_threads() == 1
-    )
-    if worth_it and (compiled := kernels(table)):
+    if half and (compiled := kernels(table)):
         out = torch.empty(pattern.targets, table.shape[1])
         factors = torch.ones(len(pattern.col)) if weight is None else weight.detach().float()
-        arrays = (table.view(torch.int16) if half else table, pattern.ptr, pattern.col, factors, out)
-        compiled.sum_rows(*(array.contiguous().numpy() for array in arrays))
+        arrays = (table.view(torch.int16), pattern.ptr, pattern.col, factors, out)
+        compiled.sum_half_rows(*(array.contiguous().numpy() for array in arrays))
         return out
     col = pattern.col
     if half:  # sums in half precision would overflow

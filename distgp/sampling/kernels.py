@@ -31,14 +31,12 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _widen(_: Any, value: Any) -> Any:
-    """A table's entry as float32. Numba has no float16, so such tables come as their int16 bits."""
+    """A float16 as float32. Numba has no float16, so it comes as its int16 bits."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if value != types.int16:
-            return arguments[0]
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
 
-    return types.float32(value), build
+    return types.float32(types.int16), build
 
 
 @kernel
@@ -123,17 +121,16 @@ def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarr
 
 
 @kernel
-def sum_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
-    """out[i] = Σ weight[e] · table[col[e]] over row i's edges, asking for rows a few edges before they are needed."""
-    width, stride, address = table.shape[1], table.strides[0], np.int64(table.ctypes.data)
-    ahead = max(2, 4096 // stride)
+def sum_half_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = Σ weight[e] · table[col[e]] over row i's edges, in float32. torch would sum into float16."""
+    stride, address = table.strides[0], np.int64(table.ctypes.data)
     for row in range(len(ptr) - 1):
         total = out[row]
         total[:] = 0
         for edge in range(ptr[row], ptr[row + 1]):
-            if edge + ahead < len(col):
-                for offset in range(0, stride + 63, 64):
-                    _prefetch(address + col[edge + ahead] * stride + offset)
+            if edge + 8 < len(col):
+                for offset in (0, 64, 128, 192):
+                    _prefetch(address + col[edge + 8] * stride + offset)
             source, factor = table[col[edge]], weight[edge]
-            for column in range(width):
+            for column in range(table.shape[1]):
                 total[column] += factor * _widen(source[column])

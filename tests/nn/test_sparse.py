@@ -10,8 +10,6 @@ from distgp.sampling.batches import Pattern
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("compiled", [True, False])
 def test_products_equal_dense_ones(monkeypatch, width, dtype, compiled):
-    monkeypatch.setattr(sparse, "LARGE_TABLE_BYTES", 0)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     if not compiled:
         monkeypatch.setattr(sparse, "kernels", lambda tensor: None)
     torch.manual_seed(0)
