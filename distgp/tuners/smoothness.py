@@ -13,7 +13,8 @@ def homophily(rows: Tensor, own: Tensor, linked: Tensor) -> Tensor:
     `rows` [n, width] are random nodes; edge e joins `rows[own[e]]` to `linked[e]`. On the leading principal components,
     this is the covariance across edges over the variance above noise, whose largest eigenvalue is the median's
     (1 + √(width / n))² times (Marchenko and Pastur). So weak features do not pass for a useless graph. If features
-    are a class mean plus noise, it estimates the share of same-class edges, adjusted for chance.
+    are a class mean plus noise, it estimates the share of same-class edges, adjusted for chance; a little too
+    high where they are weak.
     """
     centred = (rows - rows.mean(0)).double()
     values, vectors = torch.linalg.eigh(centred.T @ centred / len(rows))
