@@ -1,0 +1,105 @@
+"""The training step of pretrain.py on a GPU, against PyG on the same card, in root nodes per second of wall time.
+
+PyG gets two paths. One is its NeighborLoader with the features on the card, where pyg-lib is installed.
+The other is its layers on batches that already lie on the card, so that its sampling costs nothing.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+
+import harness
+import peers
+import pretrain
+import torch
+import torch_geometric.typing
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch_geometric.data import Data
+from torch_geometric.loader import NeighborLoader
+
+from distgp.sampling.graph import Graph, LocalGraph
+from distgp.sampling.sampler import Sampler
+from distgp.store.reader import Store
+
+STEPS = 50
+
+
+class Ready:
+    """Batches as NeighborLoader lays them out. Their features are gathered in each step, as they would have to be."""
+
+    def __init__(self, graph: Graph, x: Tensor, batch_size: int) -> None:
+        self.x, self.batches = x, []
+        sampler = Sampler(graph, graph.features, [10, 10], graph.device)
+        for key in range(8):
+            first, last = sampler.tree(torch.randperm(graph.nodes)[:batch_size], key).blocks
+            leaves = first.pattern.col.unique()
+            nodes = torch.cat([first.own, leaves[~torch.isin(leaves, first.own)]])
+            row = torch.empty(graph.nodes, dtype=torch.long).index_put((nodes,), torch.arange(len(nodes)))
+            batch = Data(edge_index=torch.stack([row[first.pattern.col], first.pattern.row]), n_id=nodes).to(x.device)
+            batch.batch_size = last.pattern.targets
+            batch.num_sampled_nodes = [batch.batch_size, len(first.own) - batch.batch_size, len(nodes) - len(first.own)]
+            batch.num_sampled_edges = [len(last.pattern.col), len(first.pattern.col) - len(last.pattern.col)]
+            self.batches.append(batch)
+
+    def __iter__(self) -> Iterator[Data]:
+        return iter(self.batches)
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
+    host, graph = LocalGraph(store), LocalGraph(store, device)
+    ours = {
+        precision: pretrain.trainer_of(graph, "classify", "sage", device, batch_size=batch_size, precision=precision)
+        for precision in ("fp32", "bf16")
+    }
+    x, head = graph.features.table.to(device), torch.nn.Linear(128, pretrain.CLASSES).to(device)
+    model = peers.as_pyg(ours["fp32"].objective.encoder).to(device)
+
+    def loss(batch: Data) -> Tensor:
+        batch = batch.to(device, non_blocking=True)
+        z = peers.trimmed(model, batch, x[batch.n_id])
+        return cross_entropy(head(z), batch.n_id[: batch.batch_size] % pretrain.CLASSES)
+
+    loaders = {"PyG layers, sampling left out": Ready(host, x, batch_size)}
+    batch = loaders["PyG layers, sampling left out"].batches[0]
+    trees = Sampler(host, host.features, [10, 10], torch.device(device)).trees(batch.n_id[:batch_size].cpu(), 0)
+    torch.testing.assert_close(
+        peers.trimmed(model, batch, x[batch.n_id]), ours["fp32"].objective.encoder(trees), atol=1e-2, rtol=1e-2
+    )
+    if torch_geometric.typing.WITH_PYG_LIB:
+        data = Data(edge_index=peers.as_data(host).edge_index, num_nodes=host.nodes)
+        workers = {
+            "num_workers": len(os.sched_getaffinity(0)) // 2 + 1,
+            "persistent_workers": True,
+            "pin_memory": device == "cuda",
+        }
+        loaders["PyG NeighborLoader, features on the card"] = NeighborLoader(
+            data, [10, 10], batch_size=batch_size, shuffle=True, is_sorted=True, **workers
+        )
+    work = {f"distgp {precision}": pretrain.our_steps(trainer, STEPS) for precision, trainer in ours.items()}
+    both = torch.nn.ModuleList([model, head])
+    work |= {name: peers.training_steps(both, loader, loss, STEPS) for name, loader in loaders.items()}
+    rates = {name: harness.timed(steps, clock) for name, steps in work.items()}
+    harness.compare(f"SAGE step on {device}, {batch_size} roots", "roots/s", rates, rounds)
+
+
+def main() -> None:
+    options = harness.arguments(__doc__, pinned=False)
+    if not torch.cuda.is_available():
+        print("\nThe GPU benchmark is skipped: torch finds no CUDA GPU.")
+        return
+    print(torch.cuda.get_device_name())
+    for batch_size in (512, 8192):
+        compare(
+            Store.open(harness.store_of(options.work, options.dataset, workers=1)), batch_size, options.rounds, "cuda"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""What the speed benchmarks share: their stores, paired timing on one thread, and ratios with their spread."""
+
+import argparse
+import contextlib
+import io
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+#: One thread, and an allocator that keeps freed memory. distgp sets the second itself; here the peers get it too.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "17179869184",
+}
+
+
+def arguments(description: str | None, pinned: bool = True) -> argparse.Namespace:
+    """Parse the command line. A `pinned` benchmark first starts again under `ENVIRONMENT`."""
+    if pinned and any(os.environ.get(name) != value for name, value in ENVIRONMENT.items()):
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ENVIRONMENT)
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="where stores are kept between runs")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contestant, taken in turn")
+    parser.add_argument("--dataset", default="synthetic:reddit", help="a smaller generated graph makes a quick check")
+    parser.add_argument("--data", default=os.environ.get("DISTGP_DATA", "data"), help="the folder that holds Cora")
+    parser.add_argument("--dgl-python", default=os.environ.get("DGL_PYTHON"), help="the python of DGL's environment")
+    parser.add_argument("--only", default="", help="run only the comparisons whose title contains this")
+    return parser.parse_args()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        yield
+
+
+def store_of(work: Path, dataset: str, **settings: object) -> str:
+    import distgp
+
+    folder = work / dataset.replace(":", "-")
+    return str(folder) if (folder / "manifest.json").exists() else distgp.shard(dataset=dataset, out=folder, **settings)
+
+
+def timed(work: Callable[[], float], clock: Callable[[], float] = time.process_time) -> Callable[[], float]:
+    """Turn a function that returns how many units it did into one that returns their rate."""
+
+    def rate() -> float:
+        start = clock()
+        return work() / (clock() - start)
+
+    return rate
+
+
+def compare(title: str, unit: str, rates: Mapping[str, Callable[[], float]], rounds: int, warm: bool = True) -> None:
+    """Run the contestants in turn, and print the first one's rate over each other's, round by round."""
+    for rate in rates.values() if warm else ():
+        rate()
+    found: dict[str, list[float]] = {name: [] for name in rates}
+    for _ in range(rounds):
+        for name, rate in rates.items():
+            found[name].append(rate())
+    (first, ours), *others = found.items()
+    print(f"\n{title}\n  {first:<44}{statistics.median(ours):>12,.1f} {unit}")
+    for name, theirs in others:
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"  {name:<44}{statistics.median(theirs):>12,.1f} {unit}   ratio {spread}", flush=True)
