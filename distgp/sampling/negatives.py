@@ -6,11 +6,18 @@ from torch import Tensor
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.segments import to_ptr
+from distgp.sampling.topology import on_device
 
 
 def draw_linked(graph: Graph, nodes: Tensor, key: int) -> Tensor:
     """A uniform neighbour other than the node itself."""
-    found = graph.topology.neighbours(nodes, 2, keys.subkey(key, "two"))  # at most one of two is a self-loop
+    two = keys.subkey(key, "two")  # at most one of two neighbours is the node itself
+    if on_device(graph.topology):
+        found, real = graph.topology.padded(nodes, 2, two)
+        first, second = (real.view(-1, 2) & (found.col.view(-1, 2) != nodes[:, None])).unbind(1)
+        take_first = first & (~second | (keys.bits(key, nodes) % 2 == 0))
+        return torch.where(take_first, found.col[::2], torch.where(second, found.col[1::2], -1))
+    found = graph.topology.neighbours(nodes, 2, two)
     found = found.select(found.col != nodes[found.rows()])
     counts = found.ptr.diff()
     chosen = found.ptr[:-1] + keys.bits(key, nodes) % counts.clamp(min=1)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -88,8 +89,13 @@ class Topology(ABC):
         return Neighbours.concatenate(pieces)
 
 
+def on_device(topology: Topology) -> "TypeGuard[Csr]":
+    """Whether to sample `padded`, so that the host never waits to learn a size."""
+    return isinstance(topology, Csr) and not topology.col.is_cpu and len(topology.col) > 0
+
+
 class Csr(Topology):
-    """Edges in the host cache or on a GPU. A shard's `Csr` answers for its own nodes, and its arrays start at `first`."""
+    """Edges in the host cache or on a GPU. A shard answers for its own nodes, and its arrays start at `first`."""
 
     def __init__(self, arrays: CsrArrays, device: torch.device | str = "cpu") -> None:
         self.first = arrays.first
@@ -105,7 +111,7 @@ class Csr(Topology):
         check_ids(nodes, self.first, self.first + len(self.degree))
         return (nodes - self.first if self.first else nodes).contiguous()
 
-    def with_values(self, ptr: Tensor, col: Tensor, edges: Tensor | slice) -> Neighbours:
+    def _with_values(self, ptr: Tensor, col: Tensor, edges: Tensor) -> Neighbours:
         weight, attr = (None if values is None else values[edges].float() for values in (self.weight, self.attr))
         return Neighbours(ptr, col.long(), weight, attr)
 
@@ -121,7 +127,15 @@ class Csr(Topology):
             edges = torch.from_numpy(compiled.pick_edges(*arrays, key))
         else:
             edges = backends.pick_with_torch(starts, degrees, nodes, limit, key)
-        return self.with_values(ptr, self.col.index_select(0, edges), edges)
+        return self._with_values(ptr, self.col.index_select(0, edges), edges)
+
+    def padded(self, nodes: Tensor, fanout: int, key: int) -> tuple[Neighbours, Tensor]:
+        """The keyed sample as exactly `fanout` edges per node, and which are real. No shape depends on the data."""
+        degrees = self.degree[nodes].long()
+        slots = backends.pick_slots(degrees, nodes, fanout, key)
+        real = (slots < degrees[:, None]).flatten()
+        chosen = (self.ptr[nodes, None] + slots).flatten() * real
+        return self._with_values(to_ptr(torch.full_like(degrees, fanout)), self.col[chosen], chosen), real
 
     def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
         rows = self._rows(dst)
@@ -139,4 +153,4 @@ class Csr(Topology):
         if not (compiled := backends.kernels(nodes)):
             return super().induce(nodes, groups)
         arrays = (tensor.numpy() for tensor in (self.ptr, self.col, self._rows(nodes), groups.contiguous()))
-        return self.with_values(*map(torch.from_numpy, compiled.induce(*arrays)))
+        return self._with_values(*map(torch.from_numpy, compiled.induce(*arrays)))

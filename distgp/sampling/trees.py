@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distgp.sampling import backends, keys
+from distgp.sampling import keys
 from distgp.sampling.batches import Block, Pattern, Surroundings, TreeBatch
 from distgp.sampling.rows import Rows
-from distgp.sampling.segments import locate, to_ptr
-from distgp.sampling.topology import Csr, Neighbours, Topology
+from distgp.sampling.segments import locate
+from distgp.sampling.topology import Csr, Neighbours, Topology, on_device
+
+#: Above this fan-out, padding would cost a GPU more than waiting does.
+MAX_PADDED = 32
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,16 @@ class Tree:
     def attach(self, x: Rows, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None) -> TreeBatch:
         """Join features to the trees, copying none if `x` is at hand.
 
-        A `compact` batch has its own copy of the rows used, one per node. With `remap`, node v gets the features of
-        node `remap(v)`.
+        A `compact` batch has its own copy of the rows used; on a GPU they may repeat. With `remap`, node v gets
+        the features of node `remap(v)`.
         """
         first, nodes = self.blocks[0], None
         assert first.own is not None
         ids = torch.cat([first.own, first.pattern.col])
         if compact:
-            nodes, index = ids.unique(return_inverse=True)
+            nodes, index = (
+                ids.unique(return_inverse=True) if ids.is_cpu else (ids, torch.arange(len(ids), device=ids.device))
+            )
             table = x.take(remap(nodes) if remap else nodes)
         else:
             table, index = x.source(remap(ids) if remap else ids)
@@ -69,7 +74,7 @@ def sample_tree(
     edges: EdgeFilter | None = None,
 ) -> Tree:
     """Trees with one level per entry of `fanout`, counted from the roots. A node is expanded once, where first met."""
-    if not roots.is_cpu and isinstance(topology, Csr) and min(fanout) > 0 and len(topology.col):
+    if on_device(topology) and 0 < min(fanout) <= max(fanout) <= MAX_PADDED:
         return sample_padded_tree(topology, roots, fanout, key, edges)
     nodes, root_rows = roots.unique(return_inverse=True)
     frontier = nodes
@@ -106,15 +111,11 @@ def sample_padded_tree(csr: Csr, roots: Tensor, fanout: Sequence[int], key: int,
     nodes = frontier = roots
     hops, rows, sampled, sizes = [], [], [], []
     for hop, limit in enumerate(fanout):
-        degrees = csr.degree[frontier].long()
-        slots = backends.pick_slots(degrees, frontier, limit, keys.subkey(key, hop))
-        real = (slots < degrees[:, None]).flatten()
-        chosen = (csr.ptr[frontier, None] + slots).flatten() * real
-        found = csr.with_values(to_ptr(torch.full_like(degrees, limit)), csr.col[chosen], chosen)
+        found, real = csr.padded(frontier, limit, keys.subkey(key, hop))
         if edges:
             real = real & edges.keep(found.col, frontier[found.rows()])
         hops.append(dataclasses.replace(found, weight=real.float() if found.weight is None else found.weight * real))
-        sampled.append(degrees.clamp(max=limit))
+        sampled.append(csr.degree[frontier].clamp(max=limit))
         sizes.append(len(nodes))
         if hop + 1 < len(fanout):
             frontier = found.col
