@@ -12,6 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from distgp.config import Config
+from distgp.nn.features import unit
 from distgp.sampling.batches import moved
 from distgp.tasks.episodes import Episodes, Kind, level_of
 from distgp.tasks.task import Padded, Task
@@ -90,7 +91,7 @@ class Maml(Travelling):
     bench: Bench
     episodes: Episodes
     config: MamlConfig
-    #: The head reads the vectors divided by this, so that α means the same for every encoder.
+    #: The typical entry of a vector. Here the head reads vectors whose entries are about 1, and in tuning it does not.
     scale: float = 1.0
 
     @cached_property
@@ -122,7 +123,14 @@ class Maml(Travelling):
         tuner = self._tuners[kind]
         batch = Padded.of(tasks, tuner.device, validation=query)
         pieces = tuner.lay_out(batch)
-        return batch, lambda own: answer(own, tuner.vectors(own, pieces, batch) / self.scale)
+
+        def logits(own: Tensors) -> Tensor:
+            # At a fixed length, α means the same for every encoder. Otherwise, too, the prompt learns to lengthen the
+            # vectors, which speeds up the inner steps until they overshoot.
+            vectors = tuner.vectors(own, pieces, batch)
+            return answer(own, unit(vectors) * tuner.context.encoder.width**0.5 if tuner.headed else vectors)
+
+        return batch, logits
 
     def loss(self, kind: Kind, tasks: list[Task], query: bool) -> Loss:
         batch, logits = self.logits(kind, tasks, query)

@@ -11,4 +11,5 @@ sweep:
     CiteSeer: {shard.dataset: "planetoid:CiteSeer"}
     PROTEINS_full: {shard.dataset: "tu:PROTEINS_full"}
     ENZYMES: {shard.dataset: "tu:ENZYMES", tune.shots: 50}
-  pretrain.method: [graphcl, auto]
+    Cora-auto: {pretrain.method: auto} # the default pretraining, in place of the paper's
+    CiteSeer-auto: {shard.dataset: "planetoid:CiteSeer", pretrain.method: auto}

@@ -3,6 +3,6 @@ shard: {dataset: "planetoid:Cora", root: "${DISTGP_DATA:-../../data}"}
 
 pretrain: {}
 
-meta: {}
+meta: {steps: 100, episodes: 4}
 
 tune: {shots: 5, tasks: 20, ways: 2}
