@@ -41,7 +41,7 @@ def open_graph(store: Store, placement: Placement, pool: Pool, scratch: Location
     """The store as a `Graph` that the pool's workers can use. Shards keep derived arrays in `scratch`."""
     pool.check_readable(store.location / Manifest.FILE)
     if placement == "auto":
-        placement, reason = choose(store.manifest, pool.memories())
+        placement, reason = choose(store.manifest, runtime.memories())
         say(f"Placement is {placement}: {reason}.")
     if placement == "local":
         yield LocalGraph(store, pool.device)

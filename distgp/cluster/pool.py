@@ -64,12 +64,6 @@ class Pool:
         worker = factory(*arguments)
         yield Crew(lambda method, items: map(getattr(worker, method), items))
 
-    def memories(self) -> list[float]:
-        """The bytes of memory of each host that takes work."""
-        import psutil
-
-        return [psutil.virtual_memory().total]
-
     def check_readable(self, path: Location) -> None:
         """Refuse a file or folder that some worker could not see. This process is the only one."""
 
@@ -97,10 +91,6 @@ class RayPool(Pool):
         if self.device == "cpu" and len(runtime.hosts()) == 1:
             return function(shared)  # here it has every core, and it fills the cache that the workers read
         return next(self.map(_run_alone, (function, shared), [None]))
-
-    def memories(self) -> list[float]:
-        hosts = runtime.working_hosts()
-        return [host["Resources"].get("memory", 0) for host in hosts] if runtime.hosts()[1:] else super().memories()
 
     def check_readable(self, path: Location) -> None:
         from distgp.cluster import hosts

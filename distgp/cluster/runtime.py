@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
+
 from distgp.console import say
 from distgp.errors import InputError
 
@@ -164,6 +166,13 @@ def hosts() -> list[dict]:
 def working_hosts() -> list[dict]:
     """The live hosts that take work. A head is often started with no CPUs, to keep work off it."""
     return [host for host in hosts() if host["Resources"].get("CPU")]
+
+
+def memories() -> list[float]:
+    """The bytes of memory of each host that takes work."""
+    if is_running() and len(hosts()) > 1:
+        return [host["Resources"].get("memory", 0) for host in working_hosts()]
+    return [psutil.virtual_memory().total]
 
 
 def slots(cpus: float, gpus: float) -> int:

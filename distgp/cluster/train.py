@@ -62,14 +62,16 @@ def run_ranks(pool: Pool, work: "Callable[[World], None]", scratch: Location) ->
         except ray.train.TrainingFailedError as error:
             _raise_own_error(getattr(error, "worker_failures", {}).values())
             what = "lost a worker" if isinstance(error, ray.train.WorkerGroupError) else "could not start its workers"
+            cause = str(error).strip().splitlines()[-1][:300]
             losses = 1 if time.monotonic() - began > STABLE_SECONDS else losses + 1
             if losses > RETRIES:
                 raise DistgpError(
-                    f"Training {what} {losses} times in a row ({str(error).strip().splitlines()[-1]}). "
+                    f"Training {what} {losses} times in a row ({cause}). "
                     "Repeat the command to resume from the last checkpoint."
                 ) from None
+        say(f"Training {what} ({cause}).")
         size = _regroup(pool)
-        say(f"Training {what}. Resuming from the last checkpoint, on {size} of {pool.workers} workers.")
+        say(f"Resuming from the last checkpoint, on {size} of {pool.workers} workers.")
 
 
 def _fit(job: Parcel, size: int, device: str, scratch: Location) -> None:
@@ -100,10 +102,12 @@ def _fit(job: Parcel, size: int, device: str, scratch: Location) -> None:
 
 
 def _raise_own_error(failures: Iterable[BaseException]) -> None:
-    """An error of the work itself would only recur."""
-    for failure in failures:
-        if isinstance(failure, _WorkFailed):
-            raise failure.args[0] from None
+    """An error of the work itself would only recur, unless it followed from another worker's death."""
+    from distgp.training.world import PeerLost
+
+    own = [failure for failure in failures if not isinstance(failure, PeerLost)]
+    if own and all(isinstance(failure, _WorkFailed) for failure in own):
+        raise own[0].args[0] from None
 
 
 def _regroup(pool: Pool) -> int:
@@ -159,7 +163,10 @@ def _join_group(device: str) -> "World":
     elif rank == 0:
         listener = wire.listen(address)
         port = listener.getsockname()[1]
-        store = dist.TCPStore(address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        # Only the server without libuv takes a socket that is already bound to one address.
+        store = dist.TCPStore(
+            address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+        )
         broadcast_from_rank_zero((address, port))
     else:
         store = dist.TCPStore(*broadcast_from_rank_zero(None), size)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
+from distgp.console import say
 from distgp.errors import InputError
 from distgp.store.location import Location
 
@@ -17,8 +18,8 @@ from distgp.store.location import Location
 LEASE_SECONDS = 30.0
 
 
-def _busy(output: Location, hint: str = "") -> InputError:
-    return InputError(f"{output}: another job is writing here. Wait for it, or choose another --out.{hint}")
+def _busy(output: Location) -> InputError:
+    return InputError(f"{output}: another job is writing here. Wait for it, or choose another --out.")
 
 
 @contextmanager
@@ -46,22 +47,43 @@ def _lock(output: Location, file: Location) -> Iterator[None]:
         lock.release()
 
 
+def _holder(file: Location) -> bytes | None:
+    try:
+        return file.read()
+    except FileNotFoundError:
+        return None
+
+
+def _outwait(output: Location, file: Location) -> None:
+    """Return once no job holds the lease. A live job shows by renewing it, so no two clocks need to agree."""
+    if (seen := _holder(file)) is None:
+        return
+    say(f"{output} is claimed by another job. Waiting up to {LEASE_SECONDS:.0f} seconds to see whether that is alive.")
+    deadline = time.monotonic() + LEASE_SECONDS
+    while time.monotonic() < deadline and (now := _holder(file)) is not None:
+        if now != seen:
+            raise _busy(output)
+        time.sleep(LEASE_SECONDS / 30)
+
+
 @contextmanager
 def _lease(output: Location, file: Location) -> Iterator[None]:
-    info = file.info()
-    if info.is_file and time.time() - info.mtime.timestamp() < LEASE_SECONDS:
-        raise _busy(output, f" A job that has died lets go after {LEASE_SECONDS:.0f} seconds.")
-    mine = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
-    file.write(mine)
+    def claim() -> bytes:
+        mine = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
+        file.write(mine)
+        return mine
+
+    _outwait(output, file)
+    mine = claim()
     time.sleep(0.2)  # of two jobs that start together, the later write wins
-    if file.read() != mine:
+    if _holder(file) != mine:
         raise _busy(output)
     done = threading.Event()
 
     def renew() -> None:
-        while not done.wait(LEASE_SECONDS / 4):
+        while not done.wait(LEASE_SECONDS / 6):
             with suppress(OSError):
-                file.write(mine)
+                claim()
 
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()

@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import distgp
 from distgp.cluster.placement import choose
+from distgp.stages.starts import START
 from distgp.store.manifest import FeatureSpace, Manifest, Part
 from tests.cluster.helpers import QUICK, weights
 
@@ -63,3 +65,9 @@ def test_predictions_are_equal_with_the_prompt_on_either_side_of_the_encoder(
         distgp.tune(small_store, model=small_model, out=out, shots=3, tasks=2, **method, **where)
         tables.append(distgp.predict(out, **where))
     pd.testing.assert_frame_equal(*tables, atol=1e-4)
+
+
+def test_meta_learns_the_same_start(ray_pool, small_store, small_model, tmp_path):
+    for placement in ("local", "sharded"):
+        distgp.meta(small_store, model=small_model, out=tmp_path / placement, steps=2, placement=placement, workers=1)
+    torch.testing.assert_close(*(load_file(tmp_path / where / START) for where in ("local", "sharded")))

@@ -1,0 +1,118 @@
+"""A head and two worker hosts, with nothing in common but S3. Run by `make test-cluster`."""
+
+import re
+import secrets
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+
+import distgp
+from distgp.cluster.runtime import PATIENT_START
+from tests.cluster import s3
+from tests.cluster.helpers import weights
+from tests.cluster.machines import Machine, address
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+
+HEAD = f"{address(0)}:6379"
+DISTGP = (sys.executable, "-m", "distgp")
+STEPS = 300
+JOB = {
+    "shard": {"dataset": "synthetic:small,nodes=2000,edges=20000", "parts": 4},
+    # With this sampler a step's batch does not depend on the number of workers.
+    "pretrain": {"hidden": 32, "steps": STEPS, "batch_size": 64, "sampler": "torch"},
+    "tune": {"shots": 5, "tasks": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    assert s3.WEED, "needs seaweedfs: micromamba install -c conda-forge seaweedfs"
+    folder = tmp_path_factory.mktemp("cluster")
+    (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{address(n)} host{n}\n" for n in range(3)))
+    environment = {
+        **s3.client_environment(address(0), 9000),
+        **PATIENT_START,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    }
+    with ExitStack() as stack:
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short, for Ray's sockets
+        machines = []
+        for number in range(3):
+            machines.append(Machine(number, private, folder / "hosts", environment))
+            stack.callback(machines[-1].kill)
+        head, *workers = machines
+        head.make_bridge()
+        for worker in workers:
+            worker.plug_into(head)
+        for machine in machines:
+            assert [route.split()[0] for route in machine.run("ip", "route").splitlines()] == ["10.87.0.0/24"]
+
+        log, s3_log = (stack.enter_context((folder / name).open("w")) for name in ("log", "s3.log"))
+        head.start(*s3.server_command(folder, head.address, range(9000, 9008)), output=s3_log)
+
+        def start_ray(machine, *flags):
+            sizes = ("--object-store-memory=200000000", "--memory=2000000000")
+            return machine.start("ray", "start", f"--node-ip-address={machine.address}", *sizes, *flags, output=log)
+
+        started = start_ray(head, "--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false")
+        assert started.wait() == 0, (folder / "log").read_text()
+        for started in [start_ray(worker, f"--address={HEAD}", "--num-cpus=1") for worker in workers]:
+            assert started.wait() == 0, (folder / "log").read_text()
+        head.run(sys.executable, "-c", "from tests.cluster.s3 import make_bucket; make_bucket()")
+        yield SimpleNamespace(head=head, workers=workers, private=private)
+
+
+def test_paths_that_only_the_head_sees_are_refused_before_any_work(cluster, small_store):
+    head, private, there = cluster.head, cluster.private, ("--address", HEAD, "--workers", 2)
+    head.run("cp", "-r", small_store, private / "store")
+    head.run("sh", "-c", f"printf 'src,dst\\n1,2\\n' > {private}/edges.csv")
+    for hidden, command in {
+        "model": ("pretrain", small_store, "--out", private / "model"),
+        "store": ("pretrain", private / "store", "--out", f"{s3.BUCKET}/refused"),
+        "edges.csv": ("shard", "--edges", private / "edges.csv", "--out", f"{s3.BUCKET}/refused"),
+    }.items():
+        said = head.run(*DISTGP, *command, *there, status=2)
+        assert re.search(rf"{private.name}/{hidden}\S*: the host 10\.87\.0\.[23] cannot see this", said), said
+        assert "Pretraining" not in said
+    assert "model" not in head.run("ls", private)
+
+
+def test_the_whole_job_outlives_a_host(cluster, tmp_path):
+    head, (lost, left), out = cluster.head, cluster.workers, f"{s3.BUCKET}/run"
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(JOB))
+    flags = ("--address", HEAD, "--workers", 2, "--placement", "sharded")
+    job, lines, killed = head.start(*DISTGP, "run", tmp_path / "job.yaml", "--out", out, *flags), [], False
+    for line in job.stdout:
+        print(line, end="")
+        lines.append(line)
+        if not killed and line.startswith("pretrain: "):  # the first tenth is done
+            decoded = [
+                set(host.run("sh", "-c", "ls $DISTGP_CACHE/*/* | grep '^nodes-x-[-0-9]*$'").split())
+                for host in (lost, left)
+            ]
+            lost.kill()
+            killed = True
+    said = "".join(lines)
+    assert job.wait() == 0, said
+    assert sorted(map(sorted, decoded)) == [["nodes-x-0-2"], ["nodes-x-2-4"]]
+    assert "Resuming from the last checkpoint, on 1 of 2 workers" in said
+
+    copy = f"from pyarrow import fs; fs.copy_files({out!r}, {str(tmp_path / 'broken')!r})"
+    head.run(sys.executable, "-c", copy)
+    broken, unbroken = tmp_path / "broken", Path(distgp.run(tmp_path / "job.yaml", out=tmp_path / "whole", workers=1))
+    assert (broken / "report.html").exists()
+    # The sums of two workers' gradients round differently from one worker's.
+    torch.testing.assert_close(weights(broken / "model"), weights(unbroken / "model"), atol=1e-4, rtol=0)
+    predictions = (pd.read_parquet(folder / "predictions.parquet") for folder in (broken, unbroken))
+    pd.testing.assert_frame_equal(*predictions, atol=1e-3)

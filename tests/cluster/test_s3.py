@@ -1,0 +1,102 @@
+"""Stores, checkpoints and outputs in object storage. Several workers on S3 are in test_hosts.py."""
+
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import pandas as pd
+import pytest
+import torch
+
+import distgp
+from distgp.store import lock
+from distgp.store.location import Location
+from distgp.store.reader import Store
+from tests.cluster import s3
+from tests.cluster.helpers import QUICK, interrupted_at, weights
+
+pytestmark = pytest.mark.skipif(not s3.WEED, reason="needs seaweedfs: micromamba install -c conda-forge seaweedfs")
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
+        for name, value in s3.client_environment("127.0.0.1", ports[0]).items():
+            patch.setenv(name, value)
+        server = subprocess.Popen(s3.server_command(folder, "127.0.0.1", ports), stdout=log, stderr=log, cwd=folder)
+        try:
+            s3.make_bucket()
+            yield Location(s3.BUCKET)
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.fixture(scope="module")
+def store(bucket):
+    return distgp.shard(dataset="synthetic:small,nodes=400,edges=3000", out=f"{bucket}/store", parts=2, workers=1)
+
+
+def test_every_stage_gives_what_it_gives_on_disk(bucket, store, small_store, tmp_path, monkeypatch):
+    assert Store.open(store).manifest.fingerprint == Store.open(small_store).manifest.fingerprint
+    tables = []
+    for source, folder in [(store, bucket / "s3"), (small_store, Location.of(tmp_path / "disk"))]:
+        monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / f"cache-{folder.name}"))
+        model = distgp.pretrain(source, out=f"{folder.uri}/model", workers=1, **QUICK)
+        distgp.tune(source, model=model, out=f"{folder.uri}/prompts", method="graphprompt", shots=3, workers=1)
+        written = distgp.predict(f"{folder.uri}/prompts", out=f"{folder.uri}/predictions.parquet", workers=1)
+        with Location(written).open() as stream:
+            tables.append(pd.read_parquet(stream))
+        assert not [name for name in folder.files() if name.endswith((".lock", ".draft")) or "scratch/" in name]
+    pd.testing.assert_frame_equal(*tables)
+
+
+def test_an_interrupted_run_resumes_from_its_checkpoint(bucket, store, tmp_path, capsys):
+    pending = [KeyboardInterrupt()]
+
+    def interrupt(_):
+        if pending:
+            raise pending.pop()
+
+    distgp.register_objective("interrupted", interrupted_at(11, interrupt))
+    settings = {"method": "interrupted", "workers": 1, **QUICK}
+    with pytest.raises(KeyboardInterrupt):
+        distgp.pretrain(store, out=f"{bucket}/resumed", **settings)
+    resumed = distgp.pretrain(store, out=f"{bucket}/resumed", **settings)
+    assert "resuming after step 10" in capsys.readouterr().err
+    unbroken = distgp.pretrain(store, out=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
+
+
+def test_a_result_is_replaced_only_with_overwrite_and_then_wholly(bucket):
+    settings = {"dataset": "synthetic:small,nodes=50,edges=200", "out": f"{bucket}/replaced", "workers": 1}
+    distgp.shard(parts=3, **settings)
+    with pytest.raises(distgp.InputError, match="already exists"):
+        distgp.shard(parts=1, **settings)
+    distgp.shard(parts=1, overwrite=True, **settings)
+    found = [name for name in bucket.files() if "replaced" in name]
+    assert found == ["replaced/edges/part-0.parquet", "replaced/manifest.json", "replaced/nodes/part-0.parquet"]
+
+
+def test_a_second_job_is_refused_while_the_first_lives(bucket, store, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 6)
+    with lock.exclusive(bucket / "busy"), pytest.raises(distgp.InputError, match="another job is writing here"):
+        distgp.pretrain(store, out=f"{bucket}/busy", workers=1, **QUICK)
+    assert not (bucket / "busy").files()
+
+
+def test_the_lease_of_a_dead_job_is_taken_over(bucket, store, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+    (bucket / ".orphan.lock").write(b"a job that was killed")
+    assert weights(distgp.pretrain(store, out=f"{bucket}/orphan", workers=1, steps=0))
+    assert not (bucket / ".orphan.lock").exists()
+
+
+def test_a_missing_store_or_bucket_is_bad_input(bucket, store):
+    with pytest.raises(distgp.InputError, match="s3://bucket/nothing: no store here"):
+        distgp.pretrain(f"{bucket}/nothing", out=f"{bucket}/unused", workers=1)
+    with pytest.raises(distgp.InputError, match="s3://no-such-bucket/model: cannot be written"):
+        distgp.pretrain(store, out="s3://no-such-bucket/model", workers=1, steps=0)
