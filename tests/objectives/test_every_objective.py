@@ -105,7 +105,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, monk
 def test_every_encoder_learns_from_every_method(small_store, collection_store, method, encoder):
     for store in (small_store, collection_store):
         trainer = trainer_of(
-            method, LocalGraph(Store.open(store)), World(), encoder=encoder, fanout=[3, 3], batch_size=8
+            method, LocalGraph(Store.open(store)), World(), encoder=encoder, fanout=[3, 3], batch_size=32
         )
         before = [parameter.clone() for parameter in trainer.objective.encoder.layers[0].parameters()]
         assert trainer.step(0, trainer.batch(0)).isfinite().all()
