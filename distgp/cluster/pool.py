@@ -239,4 +239,7 @@ def open_pool(
         share = gpus if on_gpu else 0
         count = workers if isinstance(workers, int) else max(runtime.slots(1, share), 1) if large else 1
         runtime.check_fit(count, share)
+        if (room := wait_for_room(share)) < count:
+            say(f"Hosts have been lost. Going on with {room} of {count} workers.")
+            count = room
         yield RayPool(count, "cuda" if on_gpu else "cpu", share)

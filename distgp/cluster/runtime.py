@@ -30,6 +30,8 @@ PATIENT_START = {
 }
 
 _keepers: list[ExitStack] = []
+#: The hosts that the joined cluster had at first.
+_first_hosts: list[dict] = []
 
 
 def cores() -> int:
@@ -137,8 +139,10 @@ def _join(address: str) -> Iterator[None]:
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"--address {address}: cannot join the Ray cluster ({error}).") from None
         try:
+            _first_hosts.extend(hosts())
             yield
         finally:
+            _first_hosts.clear()
             ray.shutdown()
 
 
@@ -175,19 +179,19 @@ def memories() -> list[float]:
     return [psutil.virtual_memory().total]
 
 
-def slots(cpus: float, gpus: float) -> int:
-    """How many workers of this size the live hosts can run together."""
+def slots(cpus: float, gpus: float, among: list[dict] | None = None) -> int:
+    """How many workers of this size the live hosts, or those given, can run together."""
     needs = {"CPU": cpus, "GPU": gpus}
     return sum(
         min(int(host["Resources"].get(name, 0) / need + 1e-6) for name, need in needs.items() if need)
-        for host in hosts()
+        for host in among or hosts()
     )
 
 
 def check_fit(workers: int, gpus: float) -> None:
-    """Refuse a job that Ray would keep waiting for ever."""
+    """Refuse a job that Ray would keep waiting for ever. Hosts that it has lost on the way do not count against it."""
     room = slots(1, gpus)
-    if room < workers:
+    if max(room, slots(1, gpus, _first_hosts)) < workers:
         have = {name: sum(host["Resources"].get(name, 0) for host in hosts()) for name in ("CPU", "GPU")}
         need = f"{workers} CPUs" + (f" and {workers * gpus:g} GPUs" if gpus else "")
         way_out = f"Pass --workers {room}" if room else "Pass --device cpu"

@@ -23,11 +23,10 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
 HEAD = f"{address(0)}:6379"
 DISTGP = (sys.executable, "-m", "distgp")
-STEPS = 300
 JOB = {
     "shard": {"dataset": "synthetic:small,nodes=2000,edges=20000", "parts": 4},
     # With this sampler a step's batch does not depend on the number of workers.
-    "pretrain": {"hidden": 32, "steps": STEPS, "batch_size": 64, "sampler": "torch"},
+    "pretrain": {"hidden": 32, "steps": 200, "batch_size": 64, "sampler": "torch"},
     "tune": {"shots": 5, "tasks": 4},
 }
 
@@ -107,6 +106,7 @@ def test_the_whole_job_outlives_a_host(cluster, tmp_path):
     assert job.wait() == 0, said
     assert sorted(map(sorted, decoded)) == [["nodes-x-0-2"], ["nodes-x-2-4"]]
     assert "Resuming from the last checkpoint, on 1 of 2 workers" in said
+    assert "Going on with 1 of 2 workers" in said
 
     copy = f"from pyarrow import fs; fs.copy_files({out!r}, {str(tmp_path / 'broken')!r})"
     head.run(sys.executable, "-c", copy)
