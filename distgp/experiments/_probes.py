@@ -9,6 +9,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from torch import Tensor
 
+from distgp.errors import InputError
+
 #: The SVMs' C, and the ridge penalty.
 GRID = tuple(10.0**power for power in range(-3, 4))
 INNER_FOLDS = 5
@@ -39,6 +41,11 @@ def svm_weights(x: Tensor, signs: Tensor, cost: float, start: Tensor) -> Tensor:
 
 def linear_svm(x: np.ndarray, train: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """A class for every row of `x`, one against the rest, given the `labels` of the rows `train`."""
+    if (np.bincount(labels) >= INNER_FOLDS).sum() < 2:
+        raise InputError(
+            f"experiment: a training part of {len(labels)} graphs is too small for the SVM's search, which needs "
+            f"{INNER_FOLDS} of each of two classes. Use more folds, or a larger collection."
+        )
     rows = torch.nn.functional.pad(torch.from_numpy(standardised(x, train)), (0, 1), value=1.0)
     classes, index = torch.from_numpy(labels).unique(return_inverse=True)
     held = torch.zeros(INNER_FOLDS + 1, len(train), dtype=torch.bool)  # the last fit takes all

@@ -84,7 +84,7 @@ def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
     for data in collections.values():
         if data.stored.classes is None:
             raise InputError(f'{data.graph.store.location}: its label is a number. Name others under "stores".')
-    trials = [(variant, joined) for variant in settings.variants for joined in ("true", "random")]
+    trials = [(str(variant), joined) for variant in settings.variants for joined in ("true", "random")]
     trials += [(control, "none") for control in ("untrained", "floor", "constant answer")]
     for store, data in collections.items():
         results = lab.pool.map(_trial, (data, settings.pretrain), [(*trial, s) for trial in trials for s in seeds])

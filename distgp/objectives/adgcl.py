@@ -33,7 +33,7 @@ class AdGclConfig(ObjectiveConfig):
     #: Whether both directions of an edge share one weight.
     symmetric: bool = False
     #: If set, there is no augmenter, and each edge is dropped with this probability: the NAD control.
-    uniform_drop: float | None = Field(None, ge=0, lt=1)
+    uniform_drop: float | None = Field(None, ge=0, le=1)
     #: On a single graph, ego subgraphs reach at most this far, however deep the encoder is.
     hops: int = Field(2, gt=0)
 

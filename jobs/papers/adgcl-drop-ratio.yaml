@@ -5,4 +5,4 @@ shard:
 experiment:
   name: drop-ratio
   pretrain: {preset: paper, inputs: constant, edge_features: false, epochs: 20}
-  seeds: 2
+  seeds: 1

@@ -6,4 +6,4 @@ experiment:
   name: random-labels
   variants: [infomax]
   pretrain: {preset: paper, steps: 400}
-  seeds: 2
+  seeds: 1

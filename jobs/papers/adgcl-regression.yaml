@@ -8,5 +8,5 @@ shard:
 experiment:
   name: unsupervised
   variants: [fix, nad-fix]
-  pretrain: {preset: paper, steps: 250}
+  pretrain: {preset: paper, steps: 150}
   seeds: 1

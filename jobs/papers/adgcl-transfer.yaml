@@ -12,9 +12,10 @@ pretrain:
   weights: [2, 1, 7]
   method: adgcl
   preset: paper
-  steps: 600
+  steps: 300
 
 experiment:
   name: transfer
   stores: [BBBP, BACE]
-  tune: {steps: 300, batch_size: 32, check_every: 25, pooling: mean}
+  seeds: 2
+  tune: {steps: 200, batch_size: 32, check_every: 25, pooling: mean}

@@ -13,5 +13,5 @@ experiment:
 sweep:
   epochs:
     "150": {experiment.stores: [MUTAG]}
-    "40": {experiment.stores: [PROTEINS], experiment.pretrain: {<<: *paper, epochs: 40}}
-    "15": {experiment.stores: [IMDB-BINARY], experiment.pretrain: {<<: *paper, epochs: 15}}
+    "15": {experiment.stores: [PROTEINS], experiment.pretrain: {<<: *paper, epochs: 15}}
+    "10": {experiment.stores: [IMDB-BINARY], experiment.pretrain: {<<: *paper, epochs: 10}}

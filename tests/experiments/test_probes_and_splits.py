@@ -9,6 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
+from distgp.errors import InputError
 from distgp.experiments._probes import GRID, kernel_svm, linear_svm, svm_weights
 from distgp.experiments._splits import Split, by_group, folds
 from distgp.experiments.unsupervised import Outcome, best_of, probed
@@ -35,6 +36,11 @@ def test_a_probe_predicts_as_scikit_learns_search_does(probe, plain, classes):
     (x, y), train = problem(classes), np.arange(100)
     search = make_pipeline(StandardScaler(), GridSearchCV(plain, {"C": GRID})).fit(x[train], y[train])
     assert np.array_equal(probe(x, train, y[train]), search.predict(x))
+
+
+def test_too_few_graphs_for_the_search_are_refused():
+    with pytest.raises(InputError, match="part of 8 graphs is too small"):
+        linear_svm(np.eye(8), np.arange(8), np.arange(8) % 2)
 
 
 @pytest.mark.parametrize("values", [False, True])
