@@ -70,7 +70,7 @@ class Ids:
                 raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
             kinds = [table.written(name)]
         found = np.stack([self._lookup(table, column, kind) for column, kind in zip(columns, kinds, strict=True)], 1)
-        known = (found >= 0).all(1)
+        known = found.min(1) >= 0
         if not known.any() or not (skip_unknown or known.all()):
             row, wrong = int(known.argmin()), int((~known).sum())
             value = table.data[columns[int(found[row].argmin())]][row].as_py()
