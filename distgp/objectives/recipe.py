@@ -34,7 +34,8 @@ class InputConfig(Config):
     svd: Annotated[PositiveInt, Field(le=16384)] | Literal["auto", "off"] = "auto"
     inputs: Inputs = "scaled"
     edge_features: bool = True
-    #: auto is pyg-lib where it is installed. With torch, samples do not depend on the number of workers.
+    #: With torch, samples do not depend on the number of workers. auto takes it where Numba compiles it, which is
+    #: faster than pyg-lib; it takes pyg-lib otherwise, and in shard actors.
     sampler: Literal["auto", "pyg-lib", "torch"] = "auto"
 
 
@@ -150,10 +151,14 @@ class Recipe:
         record = model.record
         objective = self._objective(record.width_in, record.edge_features.width if record.edge_features else 0, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
-        # pyg-lib shares torch's global generator with dropout, so it cannot run in this process's prefetch thread.
         ahead = any(graph.remote or graph.device.type != device for graph in graphs)
-        samplers = [
-            model.sampler(graph, device, self.feed.sampler == "torch" or (ahead and isinstance(graph.topology, Csr)))
-            for graph in graphs
-        ]
+        samplers = [model.sampler(graph, device, self._keyed(graph, ahead)) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
+
+    def _keyed(self, graph: Graph, ahead: bool) -> bool:
+        """Whether to sample with the torch back end, and not with pyg-lib."""
+        topology, wanted = graph.topology, self.feed.sampler
+        if not isinstance(topology, Csr):
+            return wanted == "torch"
+        # pyg-lib shares torch's global generator with dropout, so it cannot run in this process's prefetch thread.
+        return ahead or wanted == "torch" or (wanted == "auto" and backends.kernels(topology.col) is not None)

@@ -136,6 +136,10 @@ def classifier(title: str, graph: Graph, encoder: str, options: argparse.Namespa
 
     theirs = peers.training_steps(torch.nn.ModuleList([model, head]), loader, loss, STEPS)
     rates = {"distgp": harness.timed(our_steps(trainer)), "PyG NeighborLoader, trim_to_layer": harness.timed(theirs)}
+    if encoder == "sage":
+        rates["distgp, sampler=pyg-lib"] = harness.timed(
+            our_steps(trainer_of(graph, "classify", encoder, sampler="pyg-lib"))
+        )
     with dgl_rates(options.dgl_python, trainer) if encoder == "sage" else contextlib.nullcontext({}) as dgl:
         limit = (
             {"the first layer's products alone": harness.timed(matrix_products(trainer))} if encoder == "sage" else {}

@@ -68,9 +68,12 @@ def test_two_workers_give_one_workers_gradient(ray_pool, small_store, collection
         assert (first[name] - expected).norm() <= 2e-4 * expected.norm() + 1e-5, case
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, monkeypatch, capsys, method):
+@pytest.mark.parametrize(("method", "sampler"), [*((method, "auto") for method in METHODS), ("graphprompt", "pyg-lib")])
+def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, monkeypatch, capsys, method, sampler):
+    if sampler == "pyg-lib":
+        pytest.importorskip("pyg_lib")
     settings = {
+        "sampler": sampler,
         "method": method,
         "hidden": 8,
         "fanout": [3, 3],
