@@ -132,11 +132,8 @@ class Gft(Objective[GftConfig]):
         strangers = draw_unlinked(graph, near, draw.key("non-links"), near * graph.nodes + found.col)
         exists = strangers >= 0
         noisy = sampler.trees(torch.cat([roots, found.col, strangers[exists]]), draw.key("trees"), kept, compact=True)
-        width = sampler.x.width
-        shown = (
-            torch.randperm(width, generator=keys.generator(draw.key("columns"))) >= config.mask_features * width - 0.5
-        )
-        noisy = noisy.with_features(noisy.x * shown.to(noisy.x.device))
+        order = torch.randperm(sampler.x.width, generator=keys.generator(draw.key("columns"))).to(noisy.x.device)
+        noisy = noisy.with_features(noisy.x * (order >= round(config.mask_features * len(order))))
         clean = sampler.trees(roots, draw.key("trees"))
         return Trees(noisy, clean, sampler.x.take(roots), links, links[exists], found.attr)
 
