@@ -25,14 +25,14 @@ class Head:
     on them as they are is always out of date.
     """
 
-    def __init__(self, start: Tensors, vectors: Tensor, batch: Padded, lr: float, penalty: float | None) -> None:
+    def __init__(self, start: Tensors, batch: Padded, lr: float, penalty: float | None) -> None:
         self._start, self._batch = start, batch
         self._penalty = (1.0 if batch.regression else 10.0) if penalty is None else penalty
         self._count = batch.mask.sum(1)
         self._change = {name: torch.zeros_like(start[name]) for name in HEAD}
-        if batch.regression:
-            self._change["bias"] = batch.mean(batch.labels - answer(start, vectors)[..., 0])[:, None]
-        self._optimiser = Adam([tensor.requires_grad_() for tensor in self._change.values()], lr)
+        # A regression's bias has a closed form. Adam would turn the rounding errors in its gradient into whole steps.
+        learned = ["weight"] if batch.regression else HEAD
+        self._optimiser = Adam([self._change[name].requires_grad_() for name in learned], lr)
 
     def train(self, vectors: Tensor, steps: int) -> Tensors:
         """The head after so many more steps, as it applies to the vectors as they are.
@@ -45,6 +45,8 @@ class Head:
         power = self._batch.mean(squares.sum(2) if self._batch.regression else squares.mean(2))
         scale = torch.where(power > 1e-10, power, 1).sqrt()[:, None, None]
         given, x = answer(self._start, vectors.detach()), ((vectors - centre) / scale).detach()
+        if self._batch.regression:
+            self._change["bias"] = self._batch.mean(self._batch.labels - given[..., 0])[:, None]
         for _ in range(steps):
             size = self._change["weight"].square().sum((1, 2)) / (2 * self._count)
             loss = self._batch.loss(given + answer(self._change, x)) + self._penalty * size

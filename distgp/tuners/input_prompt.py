@@ -179,7 +179,8 @@ class InputPrompt(Tuner[C]):
         learning = config.frozen != "prompt"
         optimiser = Adam([t.requires_grad_(learning) for t in prompt.values()], self.lr, config.weight_decay)
         held_pieces = self.lay_out(held) if held else []
-        head, kept = None, Best(start)
+        head = Head(start, batch, config.head_lr, config.penalty) if self.headed and config.frozen != "head" else None
+        kept = Best(start)
 
         @torch.no_grad()
         def merit(now: Tensors) -> Tensor | None:
@@ -190,8 +191,7 @@ class InputPrompt(Tuner[C]):
                 if learning or not step:
                     vectors = self.vectors(prompt, pieces, batch)
                 now = start | prompt
-                if self.headed and config.frozen != "head":
-                    head = head or Head(start, vectors.detach(), batch, config.head_lr, config.penalty)
+                if head:
                     now |= head.train(vectors, config.head_steps)
                 kept.offer(now, merit(now))
                 if learning and step + 1 < config.steps:  # the head has the last word, so that it fits the prompt

@@ -29,7 +29,7 @@ from distgp.training.model import Model
 from distgp.tuners.affine import affine_outputs
 from distgp.tuners.all_in_one import AllInOne
 from distgp.tuners.bench import Bench
-from distgp.tuners.head import Head, answer
+from distgp.tuners.head import HEAD, Head, answer
 from distgp.tuners.linear import LinearConfig, fit_linear
 
 CPU = torch.device("cpu")
@@ -52,7 +52,8 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
     for ours, layer in zip(encoder.layers, layers, strict=True):
         layer.requires_grad_(False).load_state_dict({"lin.weight": ours.linear.weight, "bias": ours.bias})
     tokens, count = start["tokens"].requires_grad_(), config.tokens
-    optimiser, batch, head = torch.optim.Adam([tokens], tuner.lr), Padded.of([task], CPU), None
+    optimiser, untrained = torch.optim.Adam([tokens], tuner.lr), {name: start[name][None] for name in HEAD}
+    head = Head(untrained, Padded.of([task], CPU), config.head_lr, config.penalty)
     for step in range(config.steps):
         among = ((tokens @ tokens.T).sigmoid() > config.structure_threshold).fill_diagonal_(False).nonzero().T
         vectors = []
@@ -62,8 +63,6 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
             h = second(encoder.activations[0](first(torch.cat([tokens, x]), joined)), joined)
             vectors.append(h.mean(0) if config.readout == "mean" else h[count + centre])
         z = torch.stack(vectors)[None]
-        untrained = {name: start[name][None] for name in ("weight", "bias")}
-        head = head or Head(untrained, z.detach(), batch, config.head_lr, config.penalty)
         trained = head.train(z, config.head_steps)
         if step + 1 == config.steps:
             break

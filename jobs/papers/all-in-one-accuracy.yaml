@@ -11,5 +11,4 @@ sweep:
     CiteSeer: {shard.dataset: "planetoid:CiteSeer"}
     PROTEINS_full: {shard.dataset: "tu:PROTEINS_full"}
     ENZYMES: {shard.dataset: "tu:ENZYMES", tune.shots: 50}
-    Cora-auto: {pretrain.method: auto} # the default pretraining, in place of the paper's
-    CiteSeer-auto: {shard.dataset: "planetoid:CiteSeer", pretrain.method: auto}
+  pretrain.method: [graphcl, auto]
