@@ -35,7 +35,7 @@ class InputConfig(Config):
     inputs: Inputs = "scaled"
     edge_features: bool = True
     #: With torch, samples do not depend on the number of workers. auto takes it where Numba compiles it, which is
-    #: faster than pyg-lib; it takes pyg-lib otherwise, and in shard actors.
+    #: faster than pyg-lib; it takes pyg-lib otherwise. Shard actors take pyg-lib only if asked to.
     sampler: Literal["auto", "pyg-lib", "torch"] = "auto"
 
 
@@ -159,6 +159,6 @@ class Recipe:
         """Whether to sample with the torch back end, and not with pyg-lib."""
         topology, wanted = graph.topology, self.feed.sampler
         if not isinstance(topology, Csr):
-            return wanted == "torch"
+            return wanted != "pyg-lib"
         # pyg-lib shares torch's global generator with dropout, so it cannot run in this process's prefetch thread.
         return ahead or wanted == "torch" or (wanted == "auto" and backends.kernels(topology.col) is not None)

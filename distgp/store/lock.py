@@ -73,8 +73,11 @@ def _lease(output: Location, file: Location) -> Iterator[None]:
         file.write(mine)
         return mine
 
-    _outwait(output, file)
-    mine = claim()
+    try:
+        _outwait(output, file)
+        mine = claim()
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written ({error}). Check the bucket and the credentials.") from None
     time.sleep(0.2)  # of two jobs that start together, the later write wins
     if _holder(file) != mine:
         raise _busy(output)
