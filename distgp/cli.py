@@ -24,7 +24,7 @@ def _parameter(settings: Any, name: str, field: FieldInfo) -> inspect.Parameter:
     required = field.is_required() or name in settings.FLAGS_REQUIRED
     flag, kinds = name.replace("_", "-"), (field.annotation, *typing.get_args(field.annotation))
     default = None if required else field.get_default(call_default_factory=True)
-    described = {
+    described: dict[str, Any] = {
         "help": field.description,
         "show_default": str(default) if default or (default == 0 and bool not in kinds) else False,
     }
@@ -34,7 +34,6 @@ def _parameter(settings: Any, name: str, field: FieldInfo) -> inspect.Parameter:
     elif set(kinds[1:] or kinds) <= {bool, type(None)}:
         kind, info = bool, typer.Option(f"--{flag}" if default is False else f"--{flag}/--no-{flag}", **described)
     else:
-        kind = list[str] if name in settings.REPEATABLE else str
         info = typer.Option(f"--{flag}", metavar="VALUE", **described)
     return inspect.Parameter(
         name,

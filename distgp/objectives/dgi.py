@@ -16,7 +16,7 @@ from distgp.training.schedule import Draw
 
 
 class Dgi(Objective[ObjectiveConfig]):
-    """Tell real nodes from nodes encoded with shuffled feature rows, by h_iᵀ W σ(mean h) (Veličković et al., ICLR 2019)."""
+    """Tell real nodes from those with shuffled feature rows, by h_iᵀ W σ(mean h) (Veličković et al., ICLR 2019)."""
 
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"activation": "prelu", "activate_last": True, "steps": 200}
 

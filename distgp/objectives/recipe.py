@@ -17,12 +17,13 @@ from distgp.objectives import OBJECTIVES
 from distgp.sampling import backends, keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.topology import Csr
+from distgp.store.manifest import FeatureSpace
 from distgp.store.records import ModelRecord
 from distgp.training.loop import Trainer
 from distgp.training.model import Model, describe
 from distgp.training.objective import Objective, ObjectiveConfig
 from distgp.training.schedule import Schedule
-from distgp.training.tensors import prefixed
+from distgp.training.tensors import Tensors, prefixed
 from distgp.training.world import World
 
 
@@ -111,7 +112,7 @@ class Recipe:
 
     def untrained(self, graphs: Sequence[Graph]) -> Model:
         """The model at step 0, with its feature maps fitted. Stores with the same features share a map."""
-        svd, spaces, tensors = self.svd_width(graphs), [], {}
+        svd, spaces, tensors = self.svd_width(graphs), list[FeatureSpace](), Tensors()
         for graph in graphs:
             if (space := graph.manifest.node_features) not in spaces:
                 alike = [other for other in graphs if other.manifest.node_features == space]

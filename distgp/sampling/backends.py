@@ -36,7 +36,7 @@ def has_pyg_lib() -> bool:
 
 
 def pick_with_pyg_lib(ptr: Tensor, col: Tensor, rows: Tensor, fanout: int, key: int) -> Tensor:
-    """The chosen edges' positions, row after row. `rows` must be in range; unlike for other pyg-lib calls, they may repeat."""
+    """The chosen edges' positions, row after row. `rows` must be in range. In this call they may repeat."""
     generator = torch.default_generator  # pyg-lib takes no other
     with _generator_lock:
         state = generator.get_state()
@@ -48,7 +48,7 @@ def pick_with_pyg_lib(ptr: Tensor, col: Tensor, rows: Tensor, fanout: int, key: 
 
 
 def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: int) -> Tensor:
-    """[nodes, fanout] positions within each node's row, by Floyd's algorithm. Slots past the degree are to be ignored."""
+    """[nodes, fanout] positions within each node's row, by Floyd's algorithm. Ignore slots past the degree."""
     slots = torch.arange(fanout, device=nodes.device)
     last = (degrees[:, None] - fanout).clamp(min=0) + slots
     chosen = keys.bits(key, nodes[:, None], slots) % (last + 1)

@@ -116,7 +116,7 @@ class TreeBatch:
 
 @dataclass(frozen=True, eq=False)
 class GraphBatch:
-    """Disjoint graphs: induced subgraphs, or whole small ones. Graph g has the rows from `ptr[g]` up to `ptr[g + 1]`."""
+    """Disjoint graphs: induced subgraphs, or whole small ones. Graph g has the rows `ptr[g]:ptr[g + 1]`."""
 
     x: Tensor
     block: Block

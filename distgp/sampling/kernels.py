@@ -85,7 +85,7 @@ def _scan(col: np.ndarray, start: int, stop: int, member: np.ndarray, edges: np.
 @kernel
 def _search(col: np.ndarray, start: int, stop: int, wanted: np.ndarray, edges: np.ndarray, found: int) -> int:
     for node in wanted:
-        start += np.searchsorted(col[start:stop], node)
+        start += int(np.searchsorted(col[start:stop], node))
         if start < stop and col[start] == node:
             edges[found] = start
             found += 1

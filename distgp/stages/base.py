@@ -39,8 +39,6 @@ class VerbSettings(Config):
     INPUTS: ClassVar[tuple[str, ...]] = ()
     #: Fields that Python callers may leave out, but the command line needs.
     FLAGS_REQUIRED: ClassVar[tuple[str, ...]] = ()
-    #: Fields whose flag may be given several times.
-    REPEATABLE: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def gather(cls, values: Mapping[str, Any], place: str) -> Self:

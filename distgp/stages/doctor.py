@@ -106,7 +106,8 @@ def execute(settings: Settings) -> list[dict[str, Any]]:
     import torch
 
     pip = f"{sys.executable} -m pip install"
-    build = f"{torch.__version__.split('+')[0]}+{'cu' + torch.version.cuda.replace('.', '') if torch.version.cuda else 'cpu'}"
+    accelerator = f"cu{torch.version.cuda.replace('.', '')}" if torch.version.cuda else "cpu"
+    build = f"{torch.__version__.split('+')[0]}+{accelerator}"
 
     def native(conda: str, wheel: str) -> str:
         if os.path.isdir(os.path.join(sys.prefix, "conda-meta")) and not torch.version.cuda:

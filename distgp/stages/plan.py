@@ -12,6 +12,7 @@ from distgp.experiments import experiment
 from distgp.stages import stage
 from distgp.stages.base import StageSettings
 from distgp.stages.job_file import JobFile
+from distgp.store.document import Document
 from distgp.store.location import Location
 from distgp.store.manifest import Manifest
 from distgp.store.records import ModelRecord, PromptsRecord, StartRecord
@@ -26,7 +27,12 @@ SECTIONS = {
     "embed": "embeddings.parquet",
     "experiment": "experiment.json",
 }
-DOCUMENTS = {"shard": Manifest, "pretrain": ModelRecord, "meta": StartRecord, "tune": PromptsRecord}
+DOCUMENTS: dict[str, type[Document]] = {
+    "shard": Manifest,
+    "pretrain": ModelRecord,
+    "meta": StartRecord,
+    "tune": PromptsRecord,
+}
 #: Top-level keys that every section inherits.
 SHARED = ("workers", "address", "device", "seed", "placement")
 #: Settings that name another stage's output, and that stage.
@@ -77,7 +83,7 @@ class ExperimentSettings:
 
 @dataclass
 class Planner:
-    """In a `sweep`, outputs are named after their settings, so that variants share the steps that they have in common."""
+    """In a `sweep`, outputs are named after their settings, so that variants share their common steps."""
 
     source: JobFile
     folder: Location

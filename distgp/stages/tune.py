@@ -144,7 +144,8 @@ def execute(settings: Settings) -> Any:
         if model is None:
             model = pool.once(Recipe.resolve("dgi", {"steps": 0}, settings.seed).untrained, [graph])
         model = adapt(model, graph, pool)
-        bench = Bench(method, options, model, graph, source.level, pool.device, settings.seed, start and start.tensors)
+        learned = start.tensors if start else None
+        bench = Bench(method, options, model, graph, source.level, pool.device, settings.seed, learned)
         bench, notes = pool.once(Bench.prepared, bench)
         floor = bench if method == "floor" and source.scored else None
         if source.scored and floor is None:

@@ -55,7 +55,7 @@ def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labe
             stored = stored_labels(graph.store, level, column.name)
             luck = keys.uniform(keys.subkey(seed, "read"), torch.tensor(stored.items)).numpy()
             for found, read in ((train, luck < rate), (test, (luck >= max(rate, 1 - rate)) | (rate == 1))):
-                found.append((level, _subset(stored, read.all(1) if level == "edge" else read)))
+                found.append((level, _subset(stored, np.asarray(read.all(1)) if level == "edge" else read)))
     return train, test
 
 

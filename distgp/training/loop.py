@@ -59,7 +59,7 @@ class Trainer:
 
     @torch.no_grad()
     def batch(self, step: int) -> Any:
-        sampler = self.samplers[self._sources[step]]
+        sampler = self.samplers[int(self._sources[step])]
         draw = Draw(self.seed, step, self.schedule.batch_size, self.world, int(self._turns[step]))
         batch = self.objective.sample(sampler, draw)
         return batch if sampler.graph.device.type == self.device.type else moved(batch, self.device)

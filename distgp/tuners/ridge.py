@@ -7,7 +7,7 @@ from distgp.tasks.task import Padded
 
 
 def fit_ridge(x: Tensor, batch: Padded, penalty: float) -> tuple[Tensor, Tensor]:
-    """[T, 1, width] weights and [T, 1] intercepts from [T, S, width] vectors. `penalty` is relative to their variance."""
+    """[T, 1, width] weights and [T, 1] intercepts from [T, S, width] vectors. `penalty` scales their variance."""
     mask = batch.mask[..., None]
     count = mask.sum(1, keepdim=True)
     centre, level = (x * mask).sum(1, keepdim=True) / count, batch.mean(batch.labels)[:, None]

@@ -30,11 +30,20 @@ def in_pyg(name, layer, width):
         theirs, weights = pyg.GCNConv(width, 4), {"lin.weight": ours["linear.weight"], "bias": ours["bias"]}
     elif name == "sage":
         theirs = pyg.SAGEConv(width, 4)
-        weights = {"lin_l.weight": ours["linear.weight"], "lin_l.bias": ours["bias"], "lin_r.weight": ours["root.weight"]}
+        weights = {
+            "lin_l.weight": ours["linear.weight"],
+            "lin_l.bias": ours["bias"],
+            "lin_r.weight": ours["root.weight"],
+        }
     elif name == "gin":
         mlp = torch.nn.Sequential(torch.nn.Linear(width, 4), torch.nn.ReLU(), torch.nn.Linear(4, 4))
         theirs = pyg.GINEConv(mlp, edge_dim=3) if "edge.weight" in ours else pyg.GINConv(mlp)
-        names = {"nn.0.weight": "linear.weight", "nn.0.bias": "bias", "nn.2.weight": "output.weight", "nn.2.bias": "output.bias"}
+        names = {
+            "nn.0.weight": "linear.weight",
+            "nn.0.bias": "bias",
+            "nn.2.weight": "output.weight",
+            "nn.2.bias": "output.bias",
+        }
         weights = {"eps": torch.zeros(1), **{key: ours[own] for key, own in names.items()}}
         if "edge.weight" in ours:
             weights |= {"lin.weight": ours["edge.weight"], "lin.bias": torch.zeros(width)}
@@ -133,7 +142,9 @@ def test_a_context_is_a_set_and_not_a_count_of_walks(tmp_path, hops):
     adjacency = torch.eye(40).index_put(tuple(edge_list(graph)[0]), torch.ones(()))
     within = (adjacency.matrix_power(hops) > 0).float()
     assert_close(context_sums(graph, graph.features, hops).table, within @ graph.features.table)
-    assert_close(context_sums(graph, graph.features, hops, "mean").table, within @ graph.features.table / within.sum(1, True))
+    assert_close(
+        context_sums(graph, graph.features, hops, "mean").table, within @ graph.features.table / within.sum(1, True)
+    )
 
 
 def test_batch_norm_on_a_sample_of_rows_equals_torchs_on_those_rows():

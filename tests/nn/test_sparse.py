@@ -15,7 +15,11 @@ def test_products_equal_dense_ones(monkeypatch, width, dtype, compiled):
     torch.manual_seed(0)
     dense = torch.rand(30, 50) * (torch.rand(30, 50) < torch.linspace(0, 0.6, 30)[:, None])
     dst, src = dense.nonzero().T
-    pattern, table, targets = Pattern.from_edges(src, dst, 50, 30)[0], torch.randn(50, width).to(dtype), torch.randn(30, width)
+    pattern, table, targets = (
+        Pattern.from_edges(src, dst, 50, 30)[0],
+        torch.randn(50, width).to(dtype),
+        torch.randn(30, width),
+    )
     assert_close(sparse.aggregate(table, dense[dst, src], pattern), dense @ table.float())
     assert_close(sparse.aggregate(table, None, pattern), (dense > 0).float() @ table.float())
     assert_close(sparse.edge_dot(targets, table, pattern), (targets @ table.float().T)[dst, src], atol=1e-4, rtol=1e-4)

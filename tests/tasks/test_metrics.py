@@ -21,7 +21,9 @@ def test_scores_equal_scikit_learns_also_under_ties(seed, classes, levels):
     said = scored.argmax(1)
     assert marks.scores["accuracy"] == pytest.approx(metrics.accuracy_score(true, said))
     assert marks.scores["macro_f1"] == pytest.approx(metrics.f1_score(true, said, average="macro"))
-    assert marks.scores["auroc"] == pytest.approx(np.mean([metrics.roc_auc_score(true == c, scored[:, c]) for c in set(true)]))
+    assert marks.scores["auroc"] == pytest.approx(
+        np.mean([metrics.roc_auc_score(true == c, scored[:, c]) for c in set(true)])
+    )
     assert marks.confusion == metrics.confusion_matrix(true, said, labels=range(len(marks.confusion))).tolist()
     assert exam.baseline([torch.zeros(1)]) == [{"majority": pytest.approx(np.bincount(true).max() / len(true))}]
 

@@ -72,7 +72,9 @@ def test_linear_equals_scikit_learn(small_store, small_model):
     np.testing.assert_allclose(outputs, expected, atol=5e-3)
     values = Examples(TASK.train.items, torch.linspace(-1, 4, 12))
     expected = Ridge(alpha=z.shape[1]).fit(z[values.items], values.labels).predict(z[ITEMS])
-    np.testing.assert_allclose(tuned("linear", small_store, small_model, Task(0, None, values))[1][:, 0], expected, atol=1e-4)
+    np.testing.assert_allclose(
+        tuned("linear", small_store, small_model, Task(0, None, values))[1][:, 0], expected, atol=1e-4
+    )
 
 
 def test_the_floor_equals_its_dense_definition(small_store, small_model):
