@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distgp.cluster import runtime, wire
 from distgp.cluster.pool import NOTICE_SECONDS, RETRIES, fetch
@@ -140,22 +139,15 @@ def divide(sizes: list[int], count: int) -> list[range]:
 @contextmanager
 def open_fleet(store: Store, derived: Location) -> Iterator[Fleet]:
     """Shards on every host that has CPUs; at least two, so that no process maps the whole store."""
-    homes = [
-        (turn, host["NodeID"])
-        for host in runtime.working_hosts()
-        for turn in range(max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
-    ]
-    homes.sort()
+    homes = runtime.homes(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
     runs = divide([part.nodes for part in store.manifest.parts], max(len(homes), 2))
-    # No CPU is reserved and the host is only a wish, so that the shard of a lost host can start on any other.
     # A call is repeated for as long as its shard has restarts left.
-    actor = ray.remote(num_cpus=0, max_restarts=RESTARTS, max_task_retries=-1)(Host)
+    actor = ray.remote(max_restarts=RESTARTS, max_task_retries=-1)(Host)
     actors = []
     try:
         for number, parts in enumerate(runs):
-            home = NodeAffinitySchedulingStrategy(homes[number % len(homes)][1], soft=True)
             recipe = Parcel.of((Shard, (store.location, parts, derived)), inline=True)
-            actors.append(actor.options(scheduling_strategy=home).remote(recipe))
+            actors.append(actor.options(**homes[number % len(homes)]).remote(recipe))
         yield Fleet(actors, store.bounds[[0, *(parts.stop for parts in runs)]])
     finally:
         for member in actors:

@@ -109,11 +109,10 @@ class RayPool(Pool):
         from distgp.cluster.worker import Host, Parcel
 
         recipe = Parcel.of((factory, arguments), inline=True)
-        # No CPU is reserved, so that the actor of a lost host can start again on any other.
         # A call is repeated for as long as its actor has restarts left.
-        options = {"num_cpus": 0, "num_gpus": self.gpus, "max_restarts": RETRIES, "max_task_retries": -1}
-        actor = ray.remote(Host).options(scheduling_strategy="SPREAD", **options)
-        crew = [actor.remote(recipe) for _ in range(self.workers)]
+        actor = ray.remote(num_gpus=self.gpus, max_restarts=RETRIES, max_task_retries=-1)(Host)
+        homes = runtime.homes(lambda host: runtime.slots(1, self.gpus, [host]))
+        crew = [actor.options(**homes[number % len(homes)]).remote(recipe) for number in range(self.workers)]
         try:
             yield Crew(lambda method, items: self._in_order(lambda n, item: crew[n].call.remote(method, item), items))
         finally:

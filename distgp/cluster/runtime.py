@@ -7,7 +7,7 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -186,6 +186,19 @@ def slots(cpus: float, gpus: float, among: list[dict] | None = None) -> int:
         min(int(host["Resources"].get(name, 0) / need + 1e-6) for name, need in needs.items() if need)
         for host in among or hosts()
     )
+
+
+def homes(places: Callable[[dict], int]) -> list[dict]:
+    """Options for actors, dealt to the working hosts in turn, each of which has `places(host)`.
+
+    No CPU is reserved and the host is only a wish, so that the actor of a lost host can start on any other. Ray ignores
+    the wish of an actor that reserves nothing at all, hence the token amount of memory.
+    """
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    dealt = sorted((turn, host["NodeID"]) for host in working_hosts() for turn in range(places(host)))
+    wishes = (NodeAffinitySchedulingStrategy(host, soft=True) for _, host in dealt)
+    return [{"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": wish} for wish in wishes]
 
 
 def check_fit(workers: int, gpus: float) -> None:

@@ -97,7 +97,7 @@ def test_the_whole_job_outlives_a_host(cluster, tmp_path):
         lines.append(line)
         if not killed and line.startswith("pretrain: "):  # the first tenth is done
             decoded = [
-                set(host.run("sh", "-c", "ls $DISTGP_CACHE/*/* | grep '^nodes-x-[-0-9]*$'").split())
+                set(host.run("sh", "-c", "ls $DISTGP_CACHE/*/* | sed -n '/^nodes-x-[-0-9]*$/p'").split())
                 for host in (lost, left)
             ]
             lost.kill()
