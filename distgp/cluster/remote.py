@@ -162,7 +162,8 @@ class ShardedGraph(Graph):
 
     def hot_rows(self, rows: Rows) -> HotRows:
         size = min(int(self.CACHE_SHARE * self.nodes), self.CACHE_BYTES // (4 * rows.width))
-        hot = self._hot[rows.key] = self._hot.pop(rows.key, None) or HotRows(self._rank, size, rows.width)
+        known = self._hot.pop(rows.key, None)
+        hot = self._hot[rows.key] = known or HotRows(self._rank, size, rows.width)
         if len(self._hot) > self.CACHED_ARRAYS:
             del self._hot[next(iter(self._hot))]
         return hot

@@ -169,7 +169,8 @@ def _join_group(device: str) -> "World":
         )
         broadcast_from_rank_zero((address, port))
     else:
-        store = dist.TCPStore(*broadcast_from_rank_zero(None), size)
+        host, port = broadcast_from_rank_zero(None)
+        store = dist.TCPStore(host, port, size)
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
     return World(rank, size)

@@ -43,7 +43,7 @@ def send(line: socket.socket, values: Sequence[Any]) -> None:
     described = [{"type": v.dtype.str, "shape": v.shape} if isinstance(v, np.ndarray) else v for v in values]
     head = json.dumps(described).encode()
     arrays = (np.ascontiguousarray(v).reshape(-1).view(np.uint8) for v in values if isinstance(v, np.ndarray))
-    rest = [memoryview(piece) for piece in (len(head).to_bytes(4, "big") + head, *(array.data for array in arrays))]
+    rest = [memoryview(len(head).to_bytes(4, "big") + head), *(array.data for array in arrays)]
     while rest:
         sent = line.sendmsg(rest)
         while rest and sent >= len(rest[0]):

@@ -39,7 +39,7 @@ def graphlet_histogram(topology: Topology, roots: Tensor) -> Histogram:
 
     A shape is named by its sorted degrees as digits, such as 1122 for a path. Exact up to degree `FANOUT`.
     """
-    sets, histogram = roots[:, None], dict[int, float]()
+    sets, histogram = roots[:, None], dict[tuple[int, int], float]()
     for size in (2, 3, 4):
         found = topology.neighbours(sets.flatten(), FANOUT)
         sets = torch.cat([sets[found.rows() // (size - 1)], found.col[:, None]], 1)

@@ -66,7 +66,7 @@ class _Side:
         return _Side(bench, floor, labels)
 
     def classes(self, needed: int) -> list[Label]:
-        counts = np.bincount(self.labels.labels) if self.labels.classes else []
+        counts = np.bincount(self.labels.labels) if self.labels.classes else np.zeros(0)
         return [name for name, count in zip(self.labels.classes or [], counts, strict=False) if count >= needed]
 
     def draw(self, names: list[Label], random: np.random.Generator) -> list[np.ndarray]:

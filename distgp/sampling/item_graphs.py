@@ -42,9 +42,7 @@ class _Shelf:
 
     def joined(self, other: "_Shelf") -> "_Shelf":
         mine, theirs = vars(self), vars(other)
-        return _Shelf(
-            **{name: part if part is None else torch.cat([part, theirs[name]]) for name, part in mine.items()}
-        )
+        return _Shelf(**mine | {name: torch.cat([t, theirs[name]]) for name, t in mine.items() if t is not None})
 
     def pieces(self, slots: Tensor, budget: int) -> Iterator[GraphBatch]:
         first_row = to_ptr(self.sizes)

@@ -54,7 +54,7 @@ def read_job(path: str) -> JobFile:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):  # before anything recurses
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
+            if depth > MAX_DEPTH and event.start_mark:
                 raise InputError(f"{file} line {event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
         _survey(file, yaml.compose(text, yaml.SafeLoader), lines)
         content = yaml.safe_load(text)

@@ -184,7 +184,7 @@ class InputPrompt(Tuner[C]):
 
         @torch.no_grad()
         def merit(now: Tensors) -> Tensor | None:
-            return held and held.merit(answer(now, self.vectors(now, held_pieces, held), held.regression))
+            return held.merit(answer(now, self.vectors(now, held_pieces, held), held.regression)) if held else None
 
         with torch.enable_grad():
             for step in range(config.steps):
