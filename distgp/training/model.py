@@ -80,7 +80,7 @@ class Model:
         if edges and record.edge_features and not same_features(edges, record.edge_features):
             raise InputError(
                 f"{store.location}: its edges have {describe(edges)}, but the model takes "
-                f"{describe(record.edge_features)}. Pretrain with --set edge_features=false for a model that takes both."
+                f"{describe(record.edge_features)}. Pretrain with --set edge_features=false to take both."
             )
         if self.feature_map(space):
             return
