@@ -6,7 +6,7 @@ from distgp.objectives.graphprompt import GraphPrompt
 from distgp.training.model import Model
 
 #: A short run whose samples do not depend on the workers or the placement.
-QUICK = {"hidden": 16, "steps": 20, "batch_size": 32, "sampler": "torch"}
+QUICK = {"hidden": 16, "steps": 20, "batch_size": 32, "fanout": [-1, -1]}
 
 
 def weights(model):

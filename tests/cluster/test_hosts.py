@@ -25,8 +25,8 @@ HEAD = f"{address(0)}:6379"
 DISTGP = (sys.executable, "-m", "distgp")
 JOB = {
     "shard": {"dataset": "synthetic:small,nodes=2000,edges=20000", "parts": 4},
-    # With this sampler a step's batch does not depend on the number of workers.
-    "pretrain": {"hidden": 32, "steps": 200, "batch_size": 64, "sampler": "torch"},
+    # At full fan-out a step's gradient does not depend on the number of workers.
+    "pretrain": {"hidden": 32, "steps": 200, "batch_size": 64, "fanout": [-1, -1]},
     "tune": {"shots": 5, "tasks": 4},
 }
 
