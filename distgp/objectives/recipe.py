@@ -35,8 +35,8 @@ class InputConfig(Config):
     svd: Annotated[PositiveInt, Field(le=16384)] | Literal["auto", "off"] = "auto"
     inputs: Inputs = "scaled"
     edge_features: bool = True
-    #: With torch, samples do not depend on the number of workers. auto takes it where Numba compiles it, which is
-    #: faster than pyg-lib; it takes pyg-lib otherwise. Shard actors take pyg-lib only if asked to.
+    #: With torch and equal fan-outs, samples do not depend on the number of workers. auto takes it where Numba
+    #: compiles it, which is faster than pyg-lib, and in shard actors; otherwise it takes pyg-lib.
     sampler: Literal["auto", "pyg-lib", "torch"] = "auto"
 
 

@@ -73,14 +73,17 @@ def sample_tree(
     keyed: bool = True,
     edges: EdgeFilter | None = None,
 ) -> Tree:
-    """Trees with one level per entry of `fanout`, counted from the roots. A node is expanded once, where first met."""
+    """Trees with one level per entry of `fanout`, counted from the roots. A node is expanded once, where first met.
+
+    Where that is depends on the batch. Keyed hops share one key, so that under equal fan-outs a root's tree does not.
+    """
     if on_device(topology) and 0 < min(fanout) <= max(fanout) <= MAX_PADDED:
         return sample_padded_tree(topology, roots, fanout, key, edges)
     nodes, root_rows = roots.unique(return_inverse=True)
     frontier = nodes
     hops, rows, sampled, sizes = [], [], [], []
     for hop, limit in enumerate(fanout):
-        found = topology.neighbours(frontier, limit, keys.subkey(key, hop), keyed)
+        found = topology.neighbours(frontier, limit, keys.subkey(key, 0 if keyed else hop), keyed)
         sampled.append(found.ptr.diff())
         if edges:
             found = found.select(edges.keep(found.col, frontier[found.rows()]))
@@ -111,7 +114,7 @@ def sample_padded_tree(csr: Csr, roots: Tensor, fanout: Sequence[int], key: int,
     nodes = frontier = roots
     hops, rows, sampled, sizes = [], [], [], []
     for hop, limit in enumerate(fanout):
-        found, real = csr.padded(frontier, limit, keys.subkey(key, hop))
+        found, real = csr.padded(frontier, limit, keys.subkey(key, 0))
         if edges:
             real = real & edges.keep(found.col, frontier[found.rows()])
         hops.append(dataclasses.replace(found, weight=real.float() if found.weight is None else found.weight * real))

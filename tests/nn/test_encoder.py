@@ -107,11 +107,13 @@ def test_an_edge_of_weight_zero_is_absent_and_weights_get_exact_gradients(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["gcn", "sage", "gin"])
-def test_padded_trees_equal_ordinary_ones_under_sampling_and_dropping(tmp_path, name):
-    graph, encoder, nodes = awkward_graph(tmp_path, True), encoder_of(name, layers=1), torch.arange(40)
+def test_a_sampled_tree_is_the_same_padded_alone_and_in_a_batch(tmp_path, name):
+    graph, encoder, nodes = awkward_graph(tmp_path, True), encoder_of(name), torch.arange(40)
     dropping = EdgeFilter.dropping(0.3, 4)
-    padded = sample_padded_tree(graph.topology, nodes, [3], 9, dropping).attach(graph.features)
-    assert_close(encoder(padded), encoder(sampler_of(graph, [3]).trees(nodes, 9, dropping)))
+    padded = sample_padded_tree(graph.topology, nodes, [3, 3], 9, dropping).attach(graph.features)
+    for size in (1, 40):
+        trees = (sampler_of(graph, [3, 3]).trees(roots, 9, dropping) for roots in nodes.split(size))
+        assert_close(torch.cat([encoder(batch) for batch in trees]), encoder(padded))
 
 
 def test_a_sampled_sum_is_unbiased(tmp_path):
