@@ -60,13 +60,11 @@ def cluster(tmp_path_factory):
         log, s3_log = (stack.enter_context((folder / name).open("w")) for name in ("log", "s3.log"))
         head.start(*s3.server_command(folder, head.address, range(9000, 9008)), output=s3_log)
 
-        def start_ray(machine, *flags):
-            sizes = ("--object-store-memory=200000000", "--memory=2000000000")
-            return machine.start("ray", "start", f"--node-ip-address={machine.address}", *sizes, *flags, output=log)
-
-        started = start_ray(head, "--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false")
-        assert started.wait() == 0, (folder / "log").read_text()
-        for started in [start_ray(worker, f"--address={HEAD}", "--num-cpus=1") for worker in workers]:
+        # One after the other: a raylet gives up if its agent takes long to start.
+        for machine in machines:
+            role = ["--head", "--port=6379", "--include-dashboard=false"] if machine is head else [f"--address={HEAD}"]
+            size = [f"--num-cpus={int(machine is not head)}", "--object-store-memory=200000000", "--memory=2000000000"]
+            started = machine.start("ray", "start", f"--node-ip-address={machine.address}", *role, *size, output=log)
             assert started.wait() == 0, (folder / "log").read_text()
         head.run(sys.executable, "-c", "from tests.cluster.s3 import make_bucket; make_bucket()")
         yield SimpleNamespace(head=head, workers=workers, private=private)

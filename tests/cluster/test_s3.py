@@ -98,5 +98,5 @@ def test_the_lease_of_a_dead_job_is_taken_over(bucket, store, monkeypatch):
 def test_a_missing_store_or_bucket_is_bad_input(bucket, store):
     with pytest.raises(distgp.InputError, match="s3://bucket/nothing: no store here"):
         distgp.pretrain(f"{bucket}/nothing", out=f"{bucket}/unused", workers=1)
-    with pytest.raises(distgp.InputError, match="s3://no-such-bucket/model: cannot be written"):
-        distgp.pretrain(store, out="s3://no-such-bucket/model", workers=1, steps=0)
+    with pytest.raises(distgp.InputError, match="s3://x/model: cannot be written"):
+        distgp.pretrain(store, out="s3://x/model", workers=1, steps=0)  # seaweedfs makes any validly named bucket
