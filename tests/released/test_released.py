@@ -1,0 +1,48 @@
+"""What an earlier release saved must open, and give the answers that it gave then."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import distgp
+from tests.released.make import SMALL
+
+
+@pytest.fixture(scope="module", params=["v1"])
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.zip"), folder)
+    return folder
+
+
+def test_the_store_and_every_model_open(saved):
+    assert distgp.info(saved / "store")["nodes"] == 60
+    then = pd.read_parquet(saved / "embeddings.parquet").groupby("method")
+    assert len(then) >= 9
+    for method, expected in then:
+        found = distgp.embed(saved / "store", model=saved / "models" / method)
+        assert found.id.tolist() == expected.id.tolist()
+        np.testing.assert_allclose(np.stack(found.z), np.stack(expected.z), atol=1e-4, err_msg=method)
+
+
+def test_every_tuners_prompts_predict(saved):
+    then = pd.read_parquet(saved / "predictions.parquet").groupby("method")
+    assert len(then) >= 11
+    for method, expected in then:
+        expected = expected.drop(columns="method").reset_index(drop=True)
+        pd.testing.assert_frame_equal(distgp.predict(saved / "prompts" / method), expected, atol=1e-3, obj=method)
+
+
+def test_the_start_tunes(saved, tmp_path):
+    given = {"model": saved / "models/auto", "start": saved / "start", "shots": 1, "tasks": 1, "steps": 1}
+    assert distgp.tune(saved / "store", out=tmp_path / "prompts", **given).accuracy.notna().all()
+
+
+def test_the_checkpoint_resumes_to_the_model_of_an_unbroken_run(saved, capsys):
+    distgp.pretrain(saved / "store", out=saved / "unfinished", method="dgi", **SMALL)
+    assert "resuming after step 2" in capsys.readouterr().err
+    resumed, unbroken = (distgp.embed(saved / "store", model=saved / model).z for model in ("unfinished", "models/dgi"))
+    np.testing.assert_allclose(np.stack(resumed), np.stack(unbroken), atol=1e-4)

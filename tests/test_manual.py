@@ -1,0 +1,71 @@
+"""The manual's examples run as they are written, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import distgp
+from distgp.cli import main
+from distgp.config import Registry
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def own_graph(tmp_path, monkeypatch):
+    """Two communities of users, in the files that the README names. Returns each user's community."""
+    monkeypatch.chdir(tmp_path)
+    random, side = np.random.default_rng(0), np.arange(60) % 2
+    ids, kind = np.array([f"u{n}" for n in range(60)]), np.array(["fraud", "honest"])[side]
+    src = random.integers(0, 60, 200)
+    pd.DataFrame({"src": ids[src], "dst": ids[(src + 2 * random.integers(1, 30, 200)) % 60]}).to_csv(
+        "edges.csv", index=False
+    )
+    pd.DataFrame({"id": ids, "age": random.normal(3 * side), "spend": random.normal(-side)}).to_csv(
+        "nodes.csv", index=False
+    )
+    pd.DataFrame({"task": "fraud", "id": ids[:8], "label": kind[:8]}).to_csv("labels.csv", index=False)
+    return pd.Series(kind, ids)
+
+
+def test_the_readmes_commands_and_python(own_graph):
+    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("distgp ")]
+    assert len(lines) == 4
+    for line in lines:
+        with pytest.raises(SystemExit) as ended:
+            main(shlex.split(line, comments=True)[1:])
+        assert ended.value.code == 0, line
+    names = {}
+    exec(blocks("README.md", "python")[0], names)
+    for answers in (pd.read_csv("predictions.csv"), names["predictions"]):
+        assert (answers.set_index("id").label[own_graph.index] == own_graph).mean() > 0.9
+
+
+def test_the_example_of_a_users_own_method(own_graph, monkeypatch):
+    monkeypatch.setattr(Registry, "ADDED", {})
+    distgp.shard(edges="edges.csv", nodes="nodes.csv", out="store")
+    exec(blocks("docs/architecture.md", "python")[0], {})
+    assert distgp.info("smooth")["options"] == {"weight": 2}
+
+
+def test_the_example_job_with_its_sweep(own_graph):
+    from distgp.stages import run
+
+    Path("job.yaml").write_text("".join(blocks("docs/commands.md", "yaml")))
+    assert len(run.plan(run.Settings.gather({"job": "job.yaml"}, "run"))[1]) == 12
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_and_named_files_exist(page):
+    text = page.read_text()
+    named = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
+    named += [ROOT / name for name in re.findall(r"\b(?:jobs|deploy|tests)/[\w/-]+\.(?:py|yaml|yml|sh)\b", text)]
+    assert [path for path in named if not path.exists()] == []
