@@ -8,6 +8,9 @@ shard:
 
 pretrain:
   method: graphprompt
+  preset: paper     # its GIN; under the default GCN, a graph's summed embedding says little about its class
+  steps: 100
+  batch_size: 256
 
 tune:
   method: graphprompt
