@@ -51,7 +51,8 @@ def test_the_meta_gradient_matches_finite_differences(graph, small_model, episod
     maml.config = MamlConfig(inner_lr=0.1, first_order=True)
     rough = maml.gradient((start, range(2)))[0]
     for name, tensor in start.items():
-        way = torch.randn_like(tensor)
+        hessian_term = gradient[name] - rough[name]  # a purely random direction may all but miss it
+        way = torch.randn_like(tensor) + 2 * hessian_term / hessian_term.square().mean().sqrt()
         ahead, behind = (maml.gradient((start | {name: tensor + step * way}, range(2)))[1] for step in (1e-6, -1e-6))
         assert float((gradient[name] * way).sum()) == pytest.approx((ahead - behind) / 2e-6, rel=1e-4)
         assert float((rough[name] * way).sum()) != pytest.approx((ahead - behind) / 2e-6, rel=1e-3)
