@@ -15,22 +15,42 @@ SAMPLE = 16
 PASSES = 6
 #: How far a part may grow past its share.
 SLACK = 1.03
+#: So that a part without neighbours, or one that is just full, still ranks by the other factor.
+BASE_VOTE, BASE_ROOM = 0.01, 1.001
+#: Nodes whose samples are fetched together, so that their cache misses overlap.
+BLOCK = 1024
 METIS_BYTES_PER_EDGE = 200
 
 
 @numba.njit(cache=True)
 def _remember(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, sample: np.ndarray) -> None:
-    """Reservoir sampling of each node's neighbours, with a hash for the random number."""
+    """Reservoir sampling of each node's neighbours, with a hash for the random number.
+
+    Counting has a loop of its own: a branch on each count would make the cache misses wait for one another.
+    """
+    turns = np.empty(len(ends), np.int64)
     for index in range(len(ends)):
-        node, other = ends[index], others[index]
-        slot = seen[node]
-        seen[node] += 1
-        if slot >= SAMPLE:
-            mixed = (np.uint64(node) * np.uint64(0x9E3779B1) + np.uint64(slot)) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
-            slot = np.int64(((mixed >> np.uint64(32)) * np.uint64(slot + 1)) >> np.uint64(32))
-        if slot < SAMPLE:
-            sample[node, slot] = other
+        turns[index] = seen[ends[index]]
+        seen[ends[index]] += 1
+    places, values, kept = np.empty(len(ends), np.int64), np.empty_like(others), 0
+    for index in range(len(ends)):
+        node, turn = ends[index], turns[index]
+        mixed = (np.uint64(node) * np.uint64(0x9E3779B1) + np.uint64(turn)) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+        slot = turn if turn < SAMPLE else np.int64(((mixed >> np.uint64(32)) * np.uint64(turn + 1)) >> np.uint64(32))
+        places[kept], values[kept] = np.int64(node) * SAMPLE + slot, others[index]
+        kept += int(slot < SAMPLE)
+    flat = sample.reshape(-1)
+    for index in range(kept):
+        flat[places[index]] = values[index]
+
+
+@numba.njit(cache=True, inline="always")
+def _score(votes: float, by_nodes: float, by_edges: float) -> float:
+    """Of a part that the node would leave this full. Too many edges are a last resort, and too many nodes none."""
+    if by_nodes > 1:
+        return -np.inf
+    return (votes + BASE_VOTE) * (BASE_ROOM - (by_nodes + by_edges) / 2) if by_edges <= 1 else -by_edges
 
 
 @numba.njit(cache=True)
@@ -39,30 +59,40 @@ def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.nd
 
     A node goes to the part with the largest (its neighbours there) × (1 − the part's fullness). Fullness is the mean
     of the shares of nodes and of edges that the part has taken, and a part that is full in either takes no more.
+    Parts without a neighbour are looked at only where one could win, so that the time hardly grows with their number.
     """
-    part = np.full(len(order), -1, np.int32)
+    part = np.full(len(order), -1, np.int16)
     node_room, edge_room = np.ceil(SLACK * len(order) / parts), SLACK * max(load.sum(), 1) / parts
-    votes = np.zeros(parts)
+    votes, every = np.zeros(parts), np.arange(parts)
+    theirs, voted = np.empty(SAMPLE, np.int64), np.empty(SAMPLE, np.int64)
     for _ in range(PASSES):
         nodes, edges = np.zeros(parts), np.zeros(parts)
-        for node in order:
-            votes[:] = 0
-            for slot in range(min(seen[node], SAMPLE)):
-                other = sample[node, slot]
-                if other != node and part[other] >= 0:
-                    votes[part[other]] += 1
-            best, best_score = 0, -np.inf
-            for candidate in range(parts):
-                by_nodes, by_edges = (nodes[candidate] + 1) / node_room, (edges[candidate] + load[node]) / edge_room
-                if by_nodes > 1:
-                    continue
-                score = (votes[candidate] + 0.01) * (1.001 - (by_nodes + by_edges) / 2) if by_edges <= 1 else -by_edges
-                if score > best_score:
-                    best, best_score = candidate, score
-            part[node] = best
-            nodes[best] += 1
-            edges[best] += load[node]
-    return part
+        for first in range(0, len(order), BLOCK):
+            block = order[first : first + BLOCK]
+            counts, loads, others = np.minimum(seen[block], SAMPLE), load[block], sample[block]
+            for row, node in enumerate(block):
+                own, found = loads[row], 0
+                for slot in range(SAMPLE):
+                    theirs[slot] = part[others[row, slot]]
+                for slot in range(counts[row]):
+                    if others[row, slot] != node and theirs[slot] >= 0:
+                        voted[found] = theirs[slot]
+                        found += votes[theirs[slot]] == 0
+                        votes[theirs[slot]] += 1
+                best, best_score = 0, -np.inf
+                for candidates in (voted[:found], every):
+                    for one in candidates:
+                        score = _score(votes[one], (nodes[one] + 1) / node_room, (edges[one] + own) / edge_room)
+                        if score > best_score or (score == best_score and one < best):
+                            best, best_score = one, score
+                    if best_score > BASE_VOTE * BASE_ROOM:
+                        break
+                for one in voted[:found]:
+                    votes[one] = 0
+                part[node] = best
+                nodes[best] += 1
+                edges[best] += own
+    return part.astype(np.int32)
 
 
 def stream_partition(pairs: Pairs, nodes: int, parts: int, directed: bool) -> np.ndarray:

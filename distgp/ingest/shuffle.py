@@ -1,6 +1,7 @@
 """Send each slice's rows to the buckets that own them: one scratch file per slice, with one batch per bucket."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -9,28 +10,45 @@ from distgp.ingest.cells import whole
 from distgp.ingest.layout import POSITIONS, Layout, edge_key
 from distgp.ingest.outline import Shape
 from distgp.ingest.steps import Worker
+from distgp.store.reader import list_column, matrix
 
 #: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out.
 MIRRORED, HELD = 1, 2
+TABLE_BITS = 14
 
 
 def routed(name: str) -> str:
     return f"routed/{name.rpartition('/')[2]}"
 
 
+def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
+    """Each key's bucket. A table by the top bits answers for most, because a search slows as buckets multiply."""
+    shift = max(0, int(keys.max(initial=0)).bit_length() - TABLE_BITS)
+    lowest = np.arange(1 << TABLE_BITS) << shift
+    first, last = (np.searchsorted(starts, ends, side="right") - 1 for ends in (lowest, lowest + ((1 << shift) - 1)))
+    found = np.where(first == last, first, len(starts)).astype(np.min_scalar_type(len(starts)))[keys >> shift]
+    unsure = np.flatnonzero(found == len(starts))
+    found[unsure] = np.searchsorted(starts, keys[unsure], side="right") - 1
+    return found
+
+
+def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
+    """Arrow would take a vector value by value, which is several times slower than copying its row."""
+    if pa.types.is_fixed_size_list(column.type) and not column.null_count:
+        return list_column(matrix(column).take(rows, axis=0))
+    return column.take(rows)
+
+
 def _deal(
     worker: Worker, name: str, own: pa.RecordBatch, starts: Sequence[int], payload: pa.Table, rows: np.ndarray
 ) -> None:
     """Row i of `own`, whose first column is its key, travels with row `rows[i]` of `payload`. Order is kept."""
-    bucket = np.searchsorted(starts, own.column(0).to_numpy(), side="right") - 1
-    order = np.argsort(bucket.astype(np.min_scalar_type(len(starts))), kind="stable")
-    columns = [whole(column) for column in payload.columns]
-    schema = pa.schema([*own.schema, *payload.schema])
-    batches = (
-        pa.record_batch([*own.take(chosen).columns, *(column.take(rows[chosen]) for column in columns)], schema=schema)
-        for chosen in np.split(order, np.cumsum(np.bincount(bucket, minlength=len(starts)))[:-1])
-    )
-    worker.put_batches(routed(name), schema, batches)
+    bucket = find_buckets(starts, own.column(0).to_numpy())
+    order = np.argsort(bucket, kind="stable")
+    columns = [*own.take(order).columns, *(_taken(whole(column), rows[order]) for column in payload.columns)]
+    dealt = pa.record_batch(columns, schema=pa.schema([*own.schema, *payload.schema]))
+    bounds = np.r_[0, np.cumsum(np.bincount(bucket, minlength=len(starts)))]
+    worker.put_batches(routed(name), dealt.schema, (dealt[low:high] for low, high in pairwise(bounds)))
 
 
 def route_nodes(worker: Worker, name: str, layout: Layout) -> None:
