@@ -85,7 +85,9 @@ class RayPool(Pool):
 
         job = Parcel.of((function, shared))
         task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=RETRIES, max_calls=0)(run_task)
-        return lambda items: self._in_order(lambda _, item: task.remote(job, item), items)
+        # Where Ray has no room for more calls than workers, the next ones can wait there, and start without a gap.
+        lanes = self.workers * (2 if runtime.slots(1, self.gpus) <= self.workers else 1)
+        return lambda items: self._in_order(lambda _, item: task.remote(job, item), items, lanes)
 
     def once(self, function: Callable[[S], R], shared: S) -> R:
         if self.device == "cpu" and len(runtime.hosts()) == 1:
@@ -114,33 +116,37 @@ class RayPool(Pool):
         homes = runtime.homes(lambda host: runtime.slots(1, self.gpus, [host]))
         crew = [actor.options(**homes[number % len(homes)]).remote(recipe) for number in range(self.workers)]
         try:
-            yield Crew(lambda method, items: self._in_order(lambda n, item: crew[n].call.remote(method, item), items))
+            yield Crew(
+                lambda method, items: self._in_order(
+                    lambda n, item: crew[n].call.remote(method, item), items, len(crew)
+                )
+            )
         finally:
             for member in crew:
                 ray.kill(member)
 
-    def _in_order(self, submit: Callable[[int, T], Any], items: Iterable[T]) -> Iterator[Any]:
-        """Keep each worker busy with one call. Only a few results wait for an earlier one, which bounds memory."""
+    def _in_order(self, submit: Callable[[int, T], Any], items: Iterable[T], lanes: int) -> Iterator[Any]:
+        """Keep one call in each lane. Only a few results wait for an earlier one, which bounds memory."""
         import ray
 
         todo = enumerate(items)
-        free = list(range(self.workers))
+        free = list(range(lanes))
         running: dict[Any, tuple[int, int]] = {}
         finished: dict[int, Any] = {}
         try:
             for wanted in itertools.count():
                 while True:
                     while free and len(finished) < 4 * self.workers and (entry := next(todo, None)):
-                        worker = free.pop()
-                        running[submit(worker, entry[1])] = (entry[0], worker)
+                        lane = free.pop()
+                        running[submit(lane, entry[1])] = (entry[0], lane)
                     if wanted in finished:
                         break
                     if not running:
                         return
                     reference = self._wait(list(running))
-                    position, worker = running.pop(reference)
+                    position, lane = running.pop(reference)
                     finished[position] = reference
-                    free.append(worker)
+                    free.append(lane)
                 yield fetch(finished.pop(wanted))
         finally:
             for reference in running:

@@ -135,7 +135,7 @@ def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpo
     from distgp.training.adam import Adam
     from distgp.training.journal import Journal
     from distgp.tuners.head import HEAD
-    from distgp.tuners.maml import chunked, summed
+    from distgp.tuners.maml import chunked
 
     config, start = maml.config, {name: tensor.clone() for name, tensor in untrained.items()}
     rates = {name: config.outer_head_lr if name in HEAD else config.outer_lr for name in start}
@@ -148,7 +148,7 @@ def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpo
     with closing(Journal(checkpoints.folder.parent, done)) as journal, progress("meta", steps) as update:
         for step in range(done + 1, steps + 1):
             began, chunks = time.perf_counter(), chunked((step - 1) * config.episodes, config.episodes)
-            gradient, loss = summed(list(gradients((start, numbers) for numbers in chunks)))
+            gradient, loss = maml.total_gradient(start, chunks, gradients)
             if not all(slope.isfinite().all() for slope in gradient.values()):
                 raise DistgpError(f"The meta-gradient is not finite at step {step}. Lower --set inner_lr=VALUE.")
             for name, adam in optimisers.items():

@@ -144,9 +144,9 @@ class Episodes:
 
     def tasks(self, split: Split, numbers: Sequence[int]) -> dict[Kind, list[Task]]:
         """These episodes' tasks. A task's support set is its `train`, and its query set its `validation`."""
-        return {kind: [self._task(split, kind, number) for number in numbers] for kind in self.contrasts[split]}
+        return {kind: [self.task(split, kind, number) for number in numbers] for kind in self.contrasts[split]}
 
-    def _task(self, split: Split, kind: Kind, number: int) -> Task:
+    def task(self, split: Split, kind: Kind, number: int) -> Task:
         contrasts, shots = self.contrasts[split][kind], self.config.shots
         turn, index = divmod(number, len(contrasts))
         order = np.random.default_rng(keys.subkey(self.seed, split, kind, "order", turn)).permutation(len(contrasts))

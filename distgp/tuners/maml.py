@@ -1,12 +1,16 @@
-"""MAML over a prompt and its head (Finn et al., ICML 2017, as in All in One). One Ray task does a chunk of episodes."""
+"""MAML over a prompt and its head (Finn et al., ICML 2017, as in All in One).
+
+One Ray task does the tasks of one kind in a chunk of episodes.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
@@ -25,7 +29,12 @@ from distgp.tuners.input_prompt import InputPrompt
 #: Episodes per chunk. It is fixed, so that gradients are summed alike on any number of workers.
 CHUNK = 4
 
+COSTLIEST_FIRST: tuple[Kind, ...] = ("subgraph", "graph", "edge", "node")
+
 Loss = Callable[[Tensors], Tensor]
+#: Parameters and gradients on their way between processes. Tensors take ten times as long to pickle.
+Arrays = dict[str, np.ndarray]
+Spread = Callable[[Iterable[tuple[Arrays, Kind, range]]], Iterable[tuple[Arrays, float]]]
 
 
 class MamlConfig(Config):
@@ -63,7 +72,11 @@ def meta_gradient(start: Tensors, tasks: int, support: Loss, query: Loss, config
     return dict(zip(start, slopes, strict=True)), total.item()
 
 
-def summed(parts: Sequence[tuple[Tensors, float]]) -> tuple[Tensors, float]:
+def _arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+
+def _summed(parts: Sequence[tuple[Arrays, float]]) -> tuple[Arrays, float]:
     """Gradients and losses, added in the order given."""
     first = parts[0][0]
     return {name: sum((p[name] for p, _ in parts[1:]), first[name]) for name in first}, sum(loss for _, loss in parts)
@@ -137,13 +150,25 @@ class Maml(Travelling):
         return lambda own: batch.loss(logits(own))
 
     @_one_thread()
-    def gradient(self, work: tuple[Tensors, range]) -> tuple[Tensors, float]:
-        """The summed meta-gradient and query loss of these training episodes, at these parameters."""
-        start, parts = moved(work[0], torch.device(self.bench.device)), []
-        for kind, tasks in self.episodes.tasks("train", work[1]).items():
-            losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
-            parts.append(meta_gradient(start, len(tasks), *losses, self.config))
-        return moved(summed(parts), torch.device("cpu"))
+    def gradient(self, work: tuple[Arrays, Kind, range]) -> tuple[Arrays, float]:
+        """The summed meta-gradient and query loss of one kind's tasks in these training episodes."""
+        arrays, kind, numbers = work
+        start = {name: torch.tensor(array, device=self.bench.device) for name, array in arrays.items()}
+        tasks = [self.episodes.task("train", kind, number) for number in numbers]
+        losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
+        slopes, loss = meta_gradient(start, len(tasks), *losses, self.config)
+        return _arrays(slopes), loss
+
+    def total_gradient(self, start: Tensors, chunks: Sequence[range], spread: Spread) -> tuple[Tensors, float]:
+        """The sum over these chunks and all kinds. `spread` maps `gradient` over the workers.
+
+        The kinds with the largest graphs go first, so that the workers end on short tasks and finish together.
+        """
+        kinds, arrays = self.episodes.contrasts["train"], _arrays(start)
+        units = [(kind, numbers) for kind in COSTLIEST_FIRST if kind in kinds for numbers in chunks]
+        found = dict(zip(units, spread((arrays, *unit) for unit in units), strict=True))
+        slopes, loss = _summed([_summed([found[kind, numbers] for kind in kinds]) for numbers in chunks])
+        return {name: torch.tensor(array) for name, array in slopes.items()}, loss
 
     @_one_thread()
     def examine(self, work: tuple[dict[str, Tensors], range]) -> dict[str, list[float]]:

@@ -1,7 +1,8 @@
 """Two workers against two independent one-worker runs side by side, in steady state, by the wall clock.
 
 It needs two idle cores. Start-up is left out: pretrain and meta are timed by their own metrics.jsonl after the first
-third of the run, and tune by the times at which its chunks were written.
+third of the run, and tune by the times at which its chunks were written. The independent runs have different seeds, or
+each would find the other's rows in the processor's cache, and no Ray instance is up beside them.
 """
 
 import json
@@ -15,7 +16,6 @@ from pathlib import Path
 import harness
 
 import distgp
-from distgp.cluster.runtime import keep_alive
 
 
 def steps_per_second(out: Path) -> float:
@@ -43,9 +43,9 @@ def compare(verb: str, store: str, settings: dict, doubled: str, rate: Callable[
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "distgp", verb, store, "--workers", "1", *flags, "--out"]
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            runs = [subprocess.Popen([*command, f"{folder}/{n}"], **quiet) for n in "ab"]
+            runs = [subprocess.Popen([*command, f"{folder}/{n}", "--seed", n], **quiet) for n in "01"]
             assert not any([run.wait() for run in runs]), command  # noqa: C419 - wait for both
-            return sum(rate(Path(folder, n)) for n in "ab")
+            return sum(rate(Path(folder, n)) for n in "01")
 
     rates = {"two workers": together, "two independent runs": apart}
     harness.compare(f"Two workers, {verb}", "chunks/s" if share == 1 else "steps/s", rates, rounds, warm=False)
@@ -55,7 +55,7 @@ def main() -> None:
     options = harness.arguments(__doc__)
     large = harness.store_of(options.work, options.dataset)
     cora = harness.store_of(options.work, "planetoid:Cora", root=options.data)
-    with tempfile.TemporaryDirectory() as folder, keep_alive():
+    with tempfile.TemporaryDirectory() as folder:
         with harness.quietly():
             model = distgp.pretrain(cora, out=f"{folder}/model", steps=20, workers=1)
         training = {"method": "dgi", "encoder": "sage", "svd": "off", "steps": 60, "batch_size": 512}
@@ -66,7 +66,7 @@ def main() -> None:
             ("meta", cora, {"model": model, "steps": 24, "episodes": 12}, "episodes", steps_per_second),
         ):
             if options.only in f"Two workers, {verb}":
-                compare(verb, *case, min(options.rounds, 3))
+                compare(verb, *case, options.rounds)
 
 
 if __name__ == "__main__":

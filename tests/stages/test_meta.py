@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -47,13 +48,17 @@ def test_the_meta_gradient_matches_finite_differences(graph, small_model, episod
         tuner.context.encoder.double()
     torch.manual_seed(0)
     start = {name: tensor.double() + 0.1 * torch.randn_like(tensor) for name, tensor in start.items()}
-    gradient = maml.gradient((start, range(2)))[0]
+
+    def at(parameters):
+        return maml.total_gradient(parameters, [range(2)], partial(map, maml.gradient))
+
+    gradient = at(start)[0]
     maml.config = MamlConfig(inner_lr=0.1, first_order=True)
-    rough = maml.gradient((start, range(2)))[0]
+    rough = at(start)[0]
     for name, tensor in start.items():
         hessian_term = gradient[name] - rough[name]  # a purely random direction may all but miss it
         way = torch.randn_like(tensor) + 2 * hessian_term / hessian_term.square().mean().sqrt()
-        ahead, behind = (maml.gradient((start | {name: tensor + step * way}, range(2)))[1] for step in (1e-6, -1e-6))
+        ahead, behind = (at(start | {name: tensor + step * way})[1] for step in (1e-6, -1e-6))
         assert float((gradient[name] * way).sum()) == pytest.approx((ahead - behind) / 2e-6, rel=1e-4)
         assert float((rough[name] * way).sum()) != pytest.approx((ahead - behind) / 2e-6, rel=1e-3)
 
@@ -94,8 +99,9 @@ def test_an_interrupted_run_resumes_to_the_same_start(small_store, small_model, 
     gradient, asked = Maml.gradient, []
 
     def failing_once(self, work):
-        asked.append(work[1].start)
-        if len(asked) == 6:
+        if work[1] == "node":
+            asked.append(work[2].start)
+        if len(asked) == 6 and work[1] == "node":
             raise KeyboardInterrupt
         return gradient(self, work)
 
