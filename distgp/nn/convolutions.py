@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from distgp.nn.config import EncoderConfig
+from distgp.nn.fused import can_fuse, mix_linear, own_linear
 from distgp.nn.sparse import aggregate, row_sum
 from distgp.sampling.batches import Block
 
@@ -121,6 +122,10 @@ class Convolution(Layer):
     def forward(self, x: Tensor, block: Block) -> Tensor:
         if block.surroundings is None:  # as many targets as sources, so let the narrower side travel
             return self.combine(x, self.message(x), block)
+        if not self.rectified and can_fuse(x, self.linear.weight):
+            coefficients = self.coefficients(block, x.dtype)
+            if not any(values is not None and values.requires_grad for values in coefficients):
+                return self.finish(mix_linear(x, block, *coefficients, self.linear.weight), x, block)
         return self.finish(self.linear(self.mix(x, block)), x, block)
 
 
@@ -150,6 +155,8 @@ class Sage(Convolution):
         return block.weight / torch.where(total > 0, total, 1).index_select(0, pattern.row), None
 
     def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
+        if block and can_fuse(x, self.root.weight):
+            return own_linear(x, block, self.root.weight).add_(self.bias).add_(mixed)
         return nn.functional.linear(block.own_rows(x) if block else x, self.root.weight, self.bias).add_(mixed)
 
 

@@ -18,7 +18,7 @@ kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"}
 
 
 @intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
+def prefetch(_: Any, address: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
@@ -103,7 +103,7 @@ def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarr
         first, last = groups[group], groups[group + 1]
         for index in range(first, last):
             member[nodes[index]], place[nodes[index]] = 1, index
-            _prefetch(np.int64(col.ctypes.data) + np.int64(ptr[nodes[index]]) * col.itemsize)
+            prefetch(np.int64(col.ctypes.data) + np.int64(ptr[nodes[index]]) * col.itemsize)
         for index in range(first, last):
             if found + last - first >= len(edges):
                 edges, sources = _grown(edges, found + last - first + 1), _grown(sources, found + last - first + 1)
@@ -130,7 +130,7 @@ def sum_half_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: n
         for edge in range(ptr[row], ptr[row + 1]):
             if edge + 8 < len(col):
                 for offset in (0, 64, 128, 192):
-                    _prefetch(address + col[edge + 8] * stride + offset)
+                    prefetch(address + col[edge + 8] * stride + offset)
             source, factor = table[col[edge]], weight[edge]
             for column in range(table.shape[1]):
                 total[column] += factor * _widen(source[column])
