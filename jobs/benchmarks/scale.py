@@ -168,9 +168,10 @@ def measure_size(store: Path, base: tuple[float, float], options: argparse.Names
     (small_step, large_step), held = apart(step_seconds, [store, large], [options.placement] * 2, options)
     print(f"train: {small_step * 1e3:.1f} and {large_step * 1e3:.1f} CPU-ms per step, peak {held / 1e9:.2f} GB")
     shutil.rmtree(large)
+    again = sharded(store.with_name("again"), 1)  # a machine's speed drifts, so the small run brackets the large one
     return [
         verdict("most private memory, GB", max(base[1], peak, held) / 1e9, 1.5),
-        verdict("growth of sharding time", seconds / base[0], 1.2 * options.times),
+        verdict("growth of sharding time", 2 * seconds / (base[0] + again[0]), 1.2 * options.times),
         verdict("growth of time per step", large_step / small_step, 1.5),
     ]
 
@@ -207,7 +208,7 @@ def main() -> None:
     measures = options.measures or MEASURES
     if unknown := set(measures) - set(MEASURES):
         parser.error(f"no measure is called {unknown.pop()}")
-    needed, free = DISK_BYTES * (2 + options.times * ("size" in measures)), shutil.disk_usage(options.folder).free
+    needed, free = DISK_BYTES * (3 + options.times * ("size" in measures)), shutil.disk_usage(options.folder).free
     if free < needed:
         parser.error(f"{options.folder} has {free / 1e9:.0f} GB free, and {needed / 1e9:.0f} GB are needed")
 

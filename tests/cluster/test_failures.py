@@ -52,6 +52,19 @@ def test_a_killed_trainer_is_replaced_and_its_own_error_is_not_repeated(
     assert [line["step"] for line in read_metrics(Location(model))] == list(range(1, 21))
 
 
+def test_training_gives_up_on_a_worker_that_keeps_dying(ray_pool, small_store, tmp_path, monkeypatch):
+    def crash(world):
+        if world.rank == 1:
+            (tmp_path / f"life-{os.getpid()}").touch()
+            die()
+
+    monkeypatch.setattr("distgp.cluster.train.RETRIES", 1)
+    with pytest.raises(distgp.DistgpError, match="Training lost a worker 2 times in a row"):
+        pretrain_with(crash, small_store, tmp_path / "model", workers=2)
+    assert len(list(tmp_path.glob("life-*"))) == 2
+    assert Checkpoints(Location.of(tmp_path / "model"), 20).newest()[0] == 10
+
+
 def test_a_killed_tuning_task_runs_again(ray_pool, small_store, small_model, tmp_path):
     class Mortal(TUNERS["graphprompt"]):
         def fit(self, tasks):

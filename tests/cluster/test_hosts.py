@@ -12,9 +12,11 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 
 import distgp
 from distgp.cluster.runtime import PATIENT_START
+from distgp.stages.starts import START
 from tests.cluster import s3
 from tests.cluster.helpers import weights
 from tests.cluster.machines import Machine, address
@@ -85,19 +87,36 @@ def test_paths_that_only_the_head_sees_are_refused_before_any_work(cluster, smal
     assert "model" not in head.run("ls", private)
 
 
+def fetched(head, folder, target):
+    head.run(sys.executable, "-c", f"from pyarrow import fs; fs.copy_files({folder!r}, {str(target)!r})")
+    return target
+
+
+def feature_runs(cluster):
+    """The runs of parts whose features each worker host has decoded."""
+    listing = "ls $DISTGP_CACHE/*/* 2>/dev/null | sed -n '/^nodes-x-[-0-9]*$/p'"
+    return [set(host.run("sh", "-c", listing).split()) for host in cluster.workers]
+
+
+def test_meta_learning_over_the_hosts_gives_one_workers_start(cluster, small_store, small_model, tmp_path):
+    out, flags = f"{s3.BUCKET}/start", ("--address", HEAD, "--workers", 2, "--placement", "sharded")
+    short = ("--steps", 3, "--set", "test_episodes=4")
+    cluster.head.run(*DISTGP, "meta", small_store, "--model", small_model, "--out", out, *short, *flags)
+    distgp.meta(small_store, model=small_model, out=tmp_path / "alone", steps=3, test_episodes=4, workers=1)
+    starts = (fetched(cluster.head, out, tmp_path / "spread"), tmp_path / "alone")
+    torch.testing.assert_close(*(load_file(folder / START) for folder in starts))
+
+
 def test_the_whole_job_outlives_a_host(cluster, tmp_path):
-    head, (lost, left), out = cluster.head, cluster.workers, f"{s3.BUCKET}/run"
+    head, lost, out = cluster.head, cluster.workers[0], f"{s3.BUCKET}/run"
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(JOB))
-    flags = ("--address", HEAD, "--workers", 2, "--placement", "sharded")
+    flags, earlier = ("--address", HEAD, "--workers", 2, "--placement", "sharded"), feature_runs(cluster)
     job, lines, killed = head.start(*DISTGP, "run", tmp_path / "job.yaml", "--out", out, *flags), [], False
     for line in job.stdout:
         print(line, end="")
         lines.append(line)
         if not killed and line.startswith("pretrain: "):  # the first tenth is done
-            decoded = [
-                set(host.run("sh", "-c", "ls $DISTGP_CACHE/*/* | sed -n '/^nodes-x-[-0-9]*$/p'").split())
-                for host in (lost, left)
-            ]
+            decoded = [held - before for held, before in zip(feature_runs(cluster), earlier, strict=True)]
             lost.kill()
             killed = True
     said = "".join(lines)
@@ -106,11 +125,27 @@ def test_the_whole_job_outlives_a_host(cluster, tmp_path):
     assert "Resuming from the last checkpoint, on 1 of 2 workers" in said
     assert "Going on with 1 of 2 workers" in said
 
-    copy = f"from pyarrow import fs; fs.copy_files({out!r}, {str(tmp_path / 'broken')!r})"
-    head.run(sys.executable, "-c", copy)
-    broken, unbroken = tmp_path / "broken", Path(distgp.run(tmp_path / "job.yaml", out=tmp_path / "whole", workers=1))
+    broken = fetched(head, out, tmp_path / "broken")
+    unbroken = Path(distgp.run(tmp_path / "job.yaml", out=tmp_path / "whole", workers=1))
     assert (broken / "report.html").exists()
     # The sums of two workers' gradients round differently from one worker's.
     torch.testing.assert_close(weights(broken / "model"), weights(unbroken / "model"), atol=1e-4, rtol=0)
     predictions = (pd.read_parquet(folder / "predictions.parquet") for folder in (broken, unbroken))
     pd.testing.assert_frame_equal(*predictions, atol=1e-3)
+
+
+def test_a_job_that_loses_its_last_host_says_so_and_stops(cluster, small_store, small_model):
+    """This leaves the cluster without workers, so it stands last."""
+    impatient = (
+        "import runpy; from distgp.cluster import pool; pool.NOTICE_SECONDS = pool.PATIENCE_SECONDS = 2; "
+        "runpy.run_module('distgp', run_name='__main__')"
+    )
+    flags = ("--model", small_model, "--out", f"{s3.BUCKET}/stranded", "--steps", 100_000, "--address", HEAD)
+    job = cluster.head.start(sys.executable, "-c", impatient, "meta", small_store, *flags, "--workers", 1)
+    assert any(line.startswith("Meta-learning") for line in job.stdout)
+    for worker in cluster.workers:
+        worker.kill()
+    said = job.communicate(timeout=180)[0]
+    assert job.returncode == 1, said
+    assert "No host that can run this job is left" in said
+    assert "No host that can run this job came back. Repeat the command" in said
