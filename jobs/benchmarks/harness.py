@@ -57,13 +57,18 @@ def timed(work: Callable[[], float], clock: Callable[[], float] = time.process_t
 
 
 def compare(title: str, unit: str, rates: Mapping[str, Callable[[], float]], rounds: int, warm: bool = True) -> None:
-    """Run the contestants in turn, and print the first one's rate over each other's, round by round."""
+    """Run the contestants in turn, and `show` their rates."""
     for rate in rates.values() if warm else ():
         rate()
     found: dict[str, list[float]] = {name: [] for name in rates}
     for _ in range(rounds):
         for name, rate in rates.items():
             found[name].append(rate())
+    show(title, unit, found)
+
+
+def show(title: str, unit: str, found: Mapping[str, list[float]]) -> None:
+    """Print the first contestant's rate over each other's, round by round."""
     (first, ours), *others = found.items()
     print(f"\n{title}\n  {first:<44}{statistics.median(ours):>12,.1f} {unit}")
     for name, theirs in others:

@@ -1,72 +1,140 @@
 """Two workers against two independent one-worker runs side by side, in steady state, by the wall clock.
 
-It needs two idle cores. Start-up is left out: pretrain and meta are timed by their own metrics.jsonl after the first
-third of the run, and tune by the times at which its chunks were written. The independent runs have different seeds, or
-each would find the other's rows in the processor's cache, and no Ray instance is up beside them.
+It needs two idle cores. A shared machine's speed drifts by more than the difference in question, so both sides are
+started and warmed up, and then take turns of two seconds while the other's processes are suspended. Progress is read
+from the times of a run's TensorBoard events or finished chunks. The independent runs have different seeds, or each
+would find the other's rows in the processor's cache.
 """
 
-import json
-import statistics
+import signal
+import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import harness
+import numpy as np
+import psutil
+from tensorboardX.proto.event_pb2 import Event
 
 import distgp
 
-
-def steps_per_second(out: Path) -> float:
-    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return statistics.harmonic_mean([line["steps_per_second"] for line in lines[len(lines) // 3 :]])
-
-
-def chunks_per_second(out: Path) -> float:
-    times = sorted(file.stat().st_mtime for file in out.glob("chunks/*/chunk.json"))[4:]
-    return (len(times) - 1) / (times[-1] - times[0])
+TURN_SECONDS, TURNS_PER_ROUND = 2, 5
+#: The steps or chunks that each run has done before timing starts.
+WARM_UP = 8
 
 
-def compare(verb: str, store: str, settings: dict, doubled: str, rate: Callable[[Path], float], rounds: int) -> None:
+def progress(out: Path) -> list[tuple[float, int]]:
+    """When each logged step or each chunk was done, and its number."""
+    if chunks := sorted(file.stat().st_mtime for file in out.glob("chunks/*/chunk.json")):
+        return [(at, number) for number, at in enumerate(chunks, 1)]
+    records, found = b"".join(file.read_bytes() for file in out.glob("tensorboard/events*")), []
+    while len(records) >= 8 and len(records) >= 16 + (size := struct.unpack_from("<Q", records)[0]):
+        event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
+        found += [(event.wall_time, event.step)] if event.HasField("summary") else []
+    return found
+
+
+class Side:
+    """Runs that are timed together."""
+
+    def __init__(self, runs: dict[Path, subprocess.Popen]) -> None:
+        self.runs = runs
+        #: The start and the end of each turn.
+        self.turns: list[float] = []
+
+    def processes(self) -> list[psutil.Process]:
+        if any(run.poll() is not None for run in self.runs.values()):
+            raise SystemExit(f"A run ended before it was timed:\n{next(iter(self.runs)).with_name('log').read_text()}")
+        drivers = [psutil.Process(run.pid) for run in self.runs.values()]
+        return [process for driver in drivers for process in (driver, *driver.children(recursive=True))]
+
+    def warm_up(self) -> None:
+        while self.processes() and min((progress(out) or [(0, 0)])[-1][1] for out in self.runs) < WARM_UP:
+            time.sleep(0.5)
+        send(self.processes(), signal.SIGSTOP)
+        self.turns = [0, time.time()]
+
+    def take_turn(self) -> None:
+        send(processes := self.processes(), signal.SIGCONT)
+        self.turns.append(time.time())
+        time.sleep(TURN_SECONDS)
+        self.turns.append(time.time())
+        send(processes, signal.SIGSTOP)
+
+    def rates(self, rounds: int) -> np.ndarray:
+        """In each round, on a clock that stands still between turns."""
+        clock = np.repeat(np.r_[0, np.cumsum(np.diff(self.turns)[::2])], 2)[1:-1]
+        ends, done = clock[1 :: 2 * TURNS_PER_ROUND][: rounds + 1], 0
+        for out in self.runs:
+            times, numbers = zip(*progress(out), strict=True)
+            done += np.interp(ends, np.interp(times, self.turns, clock), numbers)
+        return np.diff(done) / np.diff(ends)
+
+
+def send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def started(command: list[str], settings: dict, workers: int, runs: int) -> Iterator[Side]:
+    """Once the runs are warm and suspended. They are interrupted at the end, so that Ray clears up after itself."""
+    flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        side = Side({})
+        try:
+            for seed in range(runs):
+                own = ["--workers", str(workers), "--seed", str(seed), "--out", f"{folder}/{seed}"]
+                arguments = [sys.executable, "-m", "distgp", *command, *flags, *own]
+                side.runs[Path(own[-1])] = subprocess.Popen(arguments, stdout=log, stderr=log)
+            side.warm_up()
+            yield side
+        finally:
+            for run in (run for run in side.runs.values() if run.poll() is None):
+                driver = psutil.Process(run.pid)
+                send([driver, *driver.children(recursive=True)], signal.SIGCONT)
+                run.send_signal(signal.SIGINT)
+                run.wait()
+
+
+def compare(command: list[str], settings: dict, doubled: str, rounds: int) -> None:
     """Two workers get twice as much of `doubled` as each independent run."""
-    share = 1 if doubled == "tasks" else 2  # a step of the pair is worth two
-
-    def together() -> float:
-        with tempfile.TemporaryDirectory() as folder, harness.quietly():
-            getattr(distgp, verb)(store, out=f"{folder}/out", workers=2, **settings | {doubled: 2 * settings[doubled]})
-            return share * rate(Path(folder, "out"))
-
-    def apart() -> float:
-        flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-        flags += ["--model", settings["model"]] if "model" in settings else []
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "distgp", verb, store, "--workers", "1", *flags, "--out"]
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            runs = [subprocess.Popen([*command, f"{folder}/{n}", "--seed", n], **quiet) for n in "01"]
-            assert not any([run.wait() for run in runs]), command  # noqa: C419 - wait for both
-            return sum(rate(Path(folder, n)) for n in "01")
-
-    rates = {"two workers": together, "two independent runs": apart}
-    harness.compare(f"Two workers, {verb}", "chunks/s" if share == 1 else "steps/s", rates, rounds, warm=False)
+    unit, worth = ("chunks/s", 1) if doubled == "tasks" else ("steps/s", 2)
+    with (
+        started(command, settings, workers=1, runs=2) as apart,
+        started(command, settings | {doubled: 2 * settings[doubled]}, workers=2, runs=1) as together,
+    ):
+        for _ in range(rounds * TURNS_PER_ROUND + 1):  # one more, so that the last round's end lies between records
+            together.take_turn()
+            apart.take_turn()
+        rates = {"two workers": worth * together.rates(rounds), "two independent runs": apart.rates(rounds)}
+    harness.show(f"Two workers, {command[0]}", unit, {name: list(values) for name, values in rates.items()})
 
 
 def main() -> None:
     options = harness.arguments(__doc__)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job, the runs would inherit "ignore"
     large = harness.store_of(options.work, options.dataset)
     cora = harness.store_of(options.work, "planetoid:Cora", root=options.data)
     with tempfile.TemporaryDirectory() as folder:
         with harness.quietly():
             model = distgp.pretrain(cora, out=f"{folder}/model", steps=20, workers=1)
-        training = {"method": "dgi", "encoder": "sage", "svd": "off", "steps": 60, "batch_size": 512}
-        tuning = {"model": model, "method": "graphprompt", "shots": 5, "tasks": 2000}
-        for verb, *case in (
-            ("pretrain", large, training, "batch_size", steps_per_second),
-            ("tune", cora, tuning, "tasks", chunks_per_second),
-            ("meta", cora, {"model": model, "steps": 24, "episodes": 12}, "episodes", steps_per_second),
+        steps = 200 * options.rounds + 100  # more than there is time for
+        training = {"method": "dgi", "encoder": "sage", "svd": "off", "steps": steps, "batch_size": 512}
+        tuning = {"method": "graphprompt", "shots": 5, "tasks": 20 * steps}
+        for command, settings, doubled in (
+            (["pretrain", large], training, "batch_size"),
+            (["tune", cora, "--model", model], tuning, "tasks"),
+            (["meta", cora, "--model", model], {"steps": steps, "episodes": 12}, "episodes"),
         ):
-            if options.only in f"Two workers, {verb}":
-                compare(verb, *case, options.rounds)
+            if options.only in f"Two workers, {command[0]}":
+                compare(command, settings, doubled, options.rounds)
 
 
 if __name__ == "__main__":
