@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.sampler import Sampler
@@ -32,7 +32,10 @@ class Dgi(Objective[ObjectiveConfig]):
         return sampler.attach(tree), sampler.attach(tree, remap=lambda nodes: (nodes * a + b) % size)
 
     def loss(self, batch: tuple[TreeBatch, TreeBatch]) -> Tensor:
-        real, shuffled = map(self.encoder, batch)
-        count = self.world.count(len(real), real)
-        target = self.bilinear(torch.sigmoid(self.world.total(real.sum(0)) / count))
+        real = self.encoder(batch[0])
+        sums = self.world.total_later(pad(real.sum(0).to(self.bilinear.weight.dtype), (0, 1), value=len(real)))
+        shuffled = self.encoder(batch[1])  # while the sum and the count of all workers' rows are on their way
+        total = sums()
+        count = total[-1].detach()
+        target = self.bilinear(torch.sigmoid(total[:-1] / count))
         return (softplus(-(real @ target)) + softplus(shuffled @ target)).sum() / count

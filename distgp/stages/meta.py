@@ -148,7 +148,7 @@ def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpo
     with closing(Journal(checkpoints.folder.parent, done)) as journal, progress("meta", steps) as update:
         for step in range(done + 1, steps + 1):
             began, chunks = time.perf_counter(), chunked((step - 1) * config.episodes, config.episodes)
-            gradient, loss = maml.total_gradient(start, chunks, gradients)
+            gradient, loss = maml.total_gradient(start, chunks, gradients, pool.workers)
             if not all(slope.isfinite().all() for slope in gradient.values()):
                 raise DistgpError(f"The meta-gradient is not finite at step {step}. Lower --set inner_lr=VALUE.")
             for name, adam in optimisers.items():

@@ -1,9 +1,10 @@
 """The one training loop. It serves every objective, on one worker or many."""
 
+import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
@@ -25,6 +26,12 @@ from distgp.training.memory import reuse_freed_memory
 from distgp.training.objective import Objective
 from distgp.training.schedule import Draw
 from distgp.training.tensors import Tensors, prefixed
+
+Errand = Callable[[], None]
+
+
+def _nothing() -> None:
+    pass
 
 
 class Trainer:
@@ -79,21 +86,21 @@ class Trainer:
                     ahead.append(thread.submit(self.batch, step + 2))
                 yield batch
 
-    def gradients(self, phase: int, batch: Any) -> tuple[Tensor, list[Tensor]]:
-        """The loss and the gradients of the global batch, in one all-reduce."""
+    def gradients(self, phase: int, batch: Any, meanwhile: Errand = _nothing) -> tuple[Tensor, list[Tensor]]:
+        """The loss and the gradients of the global batch, in one all-reduce. `meanwhile` fills the wait for that."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.schedule.precision == "bf16"):
             loss = self.phases[phase].loss(batch)
         gradients = self.optimisers[phase].gradients(loss)
         if self.world.size == 1:
             return loss.detach(), gradients
         parts = [*gradients, loss.detach()]
-        flat = self.world.reduce_(torch.cat([part.reshape(-1) for part in parts]))
-        sums = [
-            piece.view(part.shape) for piece, part in zip(flat.split([p.numel() for p in parts]), parts, strict=True)
-        ]
+        summed = self.world.reduce_later_(torch.cat([part.reshape(-1) for part in parts]))
+        meanwhile()
+        pieces = summed().split([part.numel() for part in parts])
+        sums = [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
         return sums[-1], sums[:-1]
 
-    def step(self, step: int, batch: Any) -> Tensor:
+    def step(self, step: int, batch: Any, meanwhile: Errand = _nothing) -> Tensor:
         """Update the weights, and return each phase's loss. Nothing here waits for a GPU."""
         noise = keys.subkey(self.seed, step, self.world.rank, "dropout")
         torch.default_generator.manual_seed(noise)
@@ -101,7 +108,7 @@ class Trainer:
             torch.cuda.manual_seed(noise)
         losses = []
         for phase, optimiser in enumerate(self.optimisers):
-            loss, gradients = self.gradients(phase, batch)
+            loss, gradients = self.gradients(phase, batch, meanwhile)
             if self.schedule.clip:
                 factor = (self.schedule.clip / (torch.nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1)
                 gradients = [gradient * factor for gradient in gradients]
@@ -120,9 +127,17 @@ class Trainer:
         with ExitStack() as stack:
             journal = stack.enter_context(closing(Journal(folder, first))) if self.world.rank == 0 else None
             meter = _Meter(self, journal.lines[-1] if journal and journal.lines else {})
-            for step, batch in enumerate(stack.enter_context(closing(self.batches(first))), first):
-                meter.sampled()
-                meter.stepped(self.step(step, batch))
+            batches, ready = stack.enter_context(closing(self.batches(first))), deque[Any]()
+
+            def draw() -> None:
+                if not ready:
+                    meter.computed()
+                    ready.extend(itertools.islice(batches, 1))
+                    meter.sampled()
+
+            for step in range(first, steps):
+                draw()
+                meter.stepped(self.step(step, ready.popleft(), draw))
                 due = checkpoints.planned(step + 1)
                 if due or (step + 1) % interval == 0 or (journal and checkpoints.overdue()):
                     line = meter.line()
@@ -165,16 +180,19 @@ class _Meter:
     def sampled(self) -> None:
         self._book("sample", "fetch", self._fetched())
 
+    def computed(self) -> None:
+        self._book("compute", "synchronise", self.trainer.world.seconds)
+
     def stepped(self, losses: Tensor) -> None:
         self.losses.append(losses)
-        self._book("compute", "synchronise", self.trainer.world.seconds)
+        self.computed()
 
     def line(self) -> dict[str, float]:
         trainer = self.trainer
         line = dict(
             zip((phase.name for phase in trainer.phases), torch.stack(self.losses).mean(0).tolist(), strict=True)
         )
-        self._book("compute", "synchronise", trainer.world.seconds)  # a GPU has only now caught up
+        self.computed()  # a GPU has only now caught up
         line |= {name: float(value.detach()) for name, value in trainer.objective.logs.items()}
         line["steps_per_second"] = len(self.losses) / (self.marked - self.logged)
         self.losses, self.logged = [], self.marked

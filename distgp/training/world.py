@@ -5,7 +5,10 @@ All ranks must make the same calls in the same order, also a rank whose part of 
 """
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,20 +31,43 @@ class World:
         """This rank's part of a global batch of `count`."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    @contextmanager
+    def _collective(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            raise PeerLost(str(error)) from error
+        self.seconds += time.perf_counter() - start
+
+    def reduce_later_(self, values: Tensor) -> Callable[[], Tensor]:
+        """Begin `reduce_`. The function that this returns waits for the sum."""
+        if self.size == 1:
+            return lambda: values
+        with self._collective():
+            work = dist.all_reduce(values, async_op=True)
+
+        def finish() -> Tensor:
+            with self._collective():
+                work.wait()
+            return values
+
+        return finish
+
     def reduce_(self, values: Tensor) -> Tensor:
         """Sum over all ranks, in place and outside autograd."""
-        if self.size > 1:
-            start = time.perf_counter()
-            try:
-                dist.all_reduce(values)
-            except RuntimeError as error:
-                raise PeerLost(str(error)) from error
-            self.seconds += time.perf_counter() - start
-        return values
+        return self.reduce_later_(values)()
+
+    def total_later(self, values: Tensor) -> Callable[[], Tensor]:
+        """Begin `total`. Work done before the result is asked for hides the wait for other ranks, in both passes."""
+        if self.size == 1:
+            return lambda: values
+        exchange = _Exchange(self)
+        return partial(_Receive.apply, _Send.apply(values, exchange), exchange)
 
     def total(self, values: Tensor) -> Tensor:
         """The differentiable sum over all ranks."""
-        return values if self.size == 1 else _Total.apply(values, self)
+        return self.total_later(values)()
 
     def count(self, local: int, like: Tensor) -> Tensor | int:
         """The sum of every rank's `local`; at least 1, so that it can divide."""
@@ -63,12 +89,38 @@ class World:
         return self.total(padded), before
 
 
-class _Total(torch.autograd.Function):
+@dataclass
+class _Exchange:
+    """One sum on its way: forward that of the values, and then backward that of their gradients."""
+
+    world: World
+    finish: Callable[[], Tensor] = field(init=False)
+
+    def start(self, values: Tensor) -> None:
+        self.finish = self.world.reduce_later_(values.clone(memory_format=torch.contiguous_format))
+
+
+class _Send(torch.autograd.Function):
+    """With `_Receive`, a sum in two halves that swap roles in the backward pass. Only an empty token joins them."""
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, world: World) -> Tensor:
-        ctx.world = world
-        return world.reduce_(values.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, values: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        exchange.start(values)
+        return values.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> tuple[Tensor, None]:
+        return ctx.exchange.finish(), None
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.finish().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.world.reduce_(grad.clone(memory_format=torch.contiguous_format)), None
+        ctx.exchange.start(grad)
+        return grad.new_empty(0), None

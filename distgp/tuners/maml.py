@@ -1,7 +1,4 @@
-"""MAML over a prompt and its head (Finn et al., ICML 2017, as in All in One).
-
-One Ray task does the tasks of one kind in a chunk of episodes.
-"""
+"""MAML over a prompt and its head (Finn et al., ICML 2017, as in All in One). One Ray task does a chunk of episodes."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,7 +31,8 @@ COSTLIEST_FIRST: tuple[Kind, ...] = ("subgraph", "graph", "edge", "node")
 Loss = Callable[[Tensors], Tensor]
 #: Parameters and gradients on their way between processes. Tensors take ten times as long to pickle.
 Arrays = dict[str, np.ndarray]
-Spread = Callable[[Iterable[tuple[Arrays, Kind, range]]], Iterable[tuple[Arrays, float]]]
+Work = tuple[Arrays, list[Kind], range]
+Spread = Callable[[Iterable[Work]], Iterable[list[tuple[Arrays, float]]]]
 
 
 class MamlConfig(Config):
@@ -150,23 +148,29 @@ class Maml(Travelling):
         return lambda own: batch.loss(logits(own))
 
     @_one_thread()
-    def gradient(self, work: tuple[Arrays, Kind, range]) -> tuple[Arrays, float]:
-        """The summed meta-gradient and query loss of one kind's tasks in these training episodes."""
-        arrays, kind, numbers = work
-        start = {name: torch.tensor(array, device=self.bench.device) for name, array in arrays.items()}
-        tasks = [self.episodes.task("train", kind, number) for number in numbers]
-        losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
-        slopes, loss = meta_gradient(start, len(tasks), *losses, self.config)
-        return _arrays(slopes), loss
+    def gradient(self, work: Work) -> list[tuple[Arrays, float]]:
+        """For each of these kinds: the summed meta-gradient and query loss of its tasks in these training episodes."""
+        arrays, kinds, numbers = work
+        start, found = {name: torch.tensor(array, device=self.bench.device) for name, array in arrays.items()}, []
+        for kind in kinds:
+            tasks = [self.episodes.task("train", kind, number) for number in numbers]
+            losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
+            slopes, loss = meta_gradient(start, len(tasks), *losses, self.config)
+            found.append((_arrays(slopes), loss))
+        return found
 
-    def total_gradient(self, start: Tensors, chunks: Sequence[range], spread: Spread) -> tuple[Tensors, float]:
+    def total_gradient(
+        self, start: Tensors, chunks: Sequence[range], spread: Spread, workers: int
+    ) -> tuple[Tensors, float]:
         """The sum over these chunks and all kinds. `spread` maps `gradient` over the workers.
 
-        The kinds with the largest graphs go first, so that the workers end on short tasks and finish together.
+        Each worker's last chunk is cut up by kind, so that they all end on short calls and finish together.
         """
-        kinds, arrays = self.episodes.contrasts["train"], _arrays(start)
-        units = [(kind, numbers) for kind in COSTLIEST_FIRST if kind in kinds for numbers in chunks]
-        found = dict(zip(units, spread((arrays, *unit) for unit in units), strict=True))
+        kinds, arrays = list(self.episodes.contrasts["train"]), _arrays(start)
+        calls = [(kinds, numbers) for numbers in chunks[:-workers]]
+        calls += [([kind], numbers) for kind in COSTLIEST_FIRST if kind in kinds for numbers in chunks[-workers:]]
+        parts = (part for answer in spread((arrays, *call) for call in calls) for part in answer)
+        found = dict(zip(((kind, numbers) for some, numbers in calls for kind in some), parts, strict=True))
         slopes, loss = _summed([_summed([found[kind, numbers] for kind in kinds]) for numbers in chunks])
         return {name: torch.tensor(array) for name, array in slopes.items()}, loss
 

@@ -50,7 +50,7 @@ def test_the_meta_gradient_matches_finite_differences(graph, small_model, episod
     start = {name: tensor.double() + 0.1 * torch.randn_like(tensor) for name, tensor in start.items()}
 
     def at(parameters):
-        return maml.total_gradient(parameters, [range(2)], partial(map, maml.gradient))
+        return maml.total_gradient(parameters, [range(2)], partial(map, maml.gradient), 1)
 
     gradient = at(start)[0]
     maml.config = MamlConfig(inner_lr=0.1, first_order=True)
@@ -99,9 +99,9 @@ def test_an_interrupted_run_resumes_to_the_same_start(small_store, small_model, 
     gradient, asked = Maml.gradient, []
 
     def failing_once(self, work):
-        if work[1] == "node":
+        if "node" in work[1]:
             asked.append(work[2].start)
-        if len(asked) == 6 and work[1] == "node":
+        if len(asked) == 6:
             raise KeyboardInterrupt
         return gradient(self, work)
 
