@@ -115,12 +115,12 @@ class RayPool(Pool):
         actor = ray.remote(num_gpus=self.gpus, max_restarts=RETRIES, max_task_retries=-1)(Host)
         homes = runtime.homes(lambda host: runtime.slots(1, self.gpus, [host]))
         crew = [actor.options(**homes[number % len(homes)]).remote(recipe) for number in range(self.workers)]
+
+        def each(method: str, items: Iterable[Any]) -> Iterator[Any]:
+            return self._in_order(lambda lane, item: crew[lane].call.remote(method, item), items, len(crew))
+
         try:
-            yield Crew(
-                lambda method, items: self._in_order(
-                    lambda n, item: crew[n].call.remote(method, item), items, len(crew)
-                )
-            )
+            yield Crew(each)
         finally:
             for member in crew:
                 ray.kill(member)

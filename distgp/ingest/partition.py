@@ -61,7 +61,7 @@ def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.nd
     of the shares of nodes and of edges that the part has taken, and a part that is full in either takes no more.
     Parts without a neighbour are looked at only where one could win, so that the time hardly grows with their number.
     """
-    part = np.full(len(order), -1, np.int16)
+    part = np.full(len(order), -1, np.int16)  # holds `MAX_PARTS`, and is read at random
     node_room, edge_room = np.ceil(SLACK * len(order) / parts), SLACK * max(load.sum(), 1) / parts
     votes, every = np.zeros(parts), np.arange(parts)
     theirs, voted = np.empty(SAMPLE, np.int64), np.empty(SAMPLE, np.int64)

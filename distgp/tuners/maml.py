@@ -29,7 +29,7 @@ CHUNK = 4
 COSTLIEST_FIRST: tuple[Kind, ...] = ("subgraph", "graph", "edge", "node")
 
 Loss = Callable[[Tensors], Tensor]
-#: Parameters and gradients on their way between processes. Tensors take ten times as long to pickle.
+#: Parameters and gradients on their way between processes. Tensors are much slower to pickle.
 Arrays = dict[str, np.ndarray]
 Work = tuple[Arrays, list[Kind], range]
 Spread = Callable[[Iterable[Work]], Iterable[list[tuple[Arrays, float]]]]

@@ -13,11 +13,11 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.location import Location
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store
-from distgp.training.loop import Trainer
 from distgp.training.model import Model
 from distgp.training.tensors import load_tensors, save_tensors
 from distgp.training.world import World
 from tests.graphs import make_graph
+from tests.interrupts import stopped_after
 
 METHODS = OBJECTIVES.names()
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
@@ -69,7 +69,7 @@ def test_two_workers_give_one_workers_gradient(ray_pool, small_store, collection
 
 
 @pytest.mark.parametrize(("method", "sampler"), [*((method, "auto") for method in METHODS), ("graphprompt", "pyg-lib")])
-def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, monkeypatch, capsys, method, sampler):
+def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, capsys, method, sampler):
     if sampler == "pyg-lib":
         pytest.importorskip("pyg_lib")
     settings = {
@@ -83,15 +83,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, monk
         "workers": 1,
     }
     unbroken = Model.load(distgp.pretrain(small_store, out=tmp_path / "unbroken", **settings))
-    step = Trainer.step
-
-    def interrupted(trainer, number, batch):
-        if number == 13:
-            raise KeyboardInterrupt
-        return step(trainer, number, batch)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", interrupted)
+    with stopped_after(13):
         distgp.pretrain(small_store, out=tmp_path / "resumed", **settings)
     resumed = Model.load(distgp.pretrain(small_store, out=tmp_path / "resumed", **settings))
     assert "resuming after step 12" in capsys.readouterr().err

@@ -101,8 +101,8 @@ def test_an_interrupted_run_resumes_to_the_same_start(small_store, small_model, 
     def failing_once(self, work):
         if "node" in work[1]:
             asked.append(work[2].start)
-        if len(asked) == 6:
-            raise KeyboardInterrupt
+            if len(asked) == 6:
+                raise KeyboardInterrupt
         return gradient(self, work)
 
     monkeypatch.setattr(Maml, "gradient", failing_once)

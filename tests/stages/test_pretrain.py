@@ -4,28 +4,20 @@ import shutil
 import pytest
 
 import distgp
-from distgp.training.loop import Trainer
+from tests.interrupts import stopped_after
 
 SETTINGS = {"method": "dgi", "hidden": 8, "steps": 10, "batch_size": 8, "workers": 1}
 
 
-def interrupt(store, out, monkeypatch, **settings):
-    step = Trainer.step
-
-    def stopping(trainer, number, batch):
-        if number == 5:
-            raise KeyboardInterrupt
-        return step(trainer, number, batch)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", stopping)
+def interrupt(store, out, **settings):
+    with stopped_after(5):
         distgp.pretrain(store, out=out, **SETTINGS | settings)
 
 
 def test_an_unfinished_run_is_no_model_and_resumes_under_no_other_settings_or_data(
-    small_store, collection_store, tmp_path, monkeypatch
+    small_store, collection_store, tmp_path
 ):
-    interrupt(small_store, tmp_path / "model", monkeypatch)
+    interrupt(small_store, tmp_path / "model")
     with pytest.raises(distgp.InputError, match="is unfinished"):
         distgp.info(tmp_path / "model")
     with pytest.raises(distgp.InputError, match=r"other settings or data \(lr was 0.001, now 0.5\)"):
@@ -37,9 +29,9 @@ def test_an_unfinished_run_is_no_model_and_resumes_under_no_other_settings_or_da
     assert distgp.info(model)["schedule"]["lr"] == 0.5
 
 
-def test_the_old_model_stays_whole_until_its_replacement_is(small_store, tmp_path, monkeypatch):
+def test_the_old_model_stays_whole_until_its_replacement_is(small_store, tmp_path):
     old = distgp.info(distgp.pretrain(small_store, out=tmp_path / "model", **SETTINGS))
-    interrupt(small_store, tmp_path / "model", monkeypatch, seed=1, overwrite=True)
+    interrupt(small_store, tmp_path / "model", seed=1, overwrite=True)
     assert distgp.info(tmp_path / "model") == old
     new = distgp.info(distgp.pretrain(small_store, out=tmp_path / "model", seed=1, overwrite=True, **SETTINGS))
     assert new["fingerprint"] != old["fingerprint"] and [path.name for path in tmp_path.iterdir()] == ["model"]

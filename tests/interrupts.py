@@ -1,0 +1,20 @@
+from contextlib import contextmanager
+
+import pytest
+
+from distgp.training.loop import Trainer
+
+
+@contextmanager
+def stopped_after(steps):
+    """The pretraining inside must be stopped, as by Ctrl-C, once it has taken so many steps in this process."""
+    step = Trainer.step
+
+    def stopping(trainer, number, *arguments):
+        if number == steps:
+            raise KeyboardInterrupt
+        return step(trainer, number, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "step", stopping)
+        yield
