@@ -1,7 +1,7 @@
 """A Numba kernel that sums rows of a large table and multiplies the sums by a matrix, both at once.
 
 Done one after the other, the sum waits for memory and the product for arithmetic. Here each piece of the product
-prefetches the rows that the next tile's sums will need, so that the wait costs almost nothing.
+prefetches the rows that the next tile's sums will need, which hides about half of that wait.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ TILE = 4 * ROWS
 LINE = 16
 
 _features = binding.get_host_cpu_features()
-#: With wider registers, or other ones, the maths library's product would win back more than the overlap saves.
+#: The only kind on which it has been timed. With wider registers the maths library's own product may well win.
 SUITS_PROCESSOR = bool(_features.get("avx2") and _features.get("fma") and not _features.get("avx512f"))
 
 _VECTOR = ir.VectorType(ir.FloatType(), COLUMNS)

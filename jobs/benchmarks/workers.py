@@ -42,8 +42,8 @@ def progress(out: Path) -> list[tuple[float, int]]:
 class Side:
     """Runs that are timed together."""
 
-    def __init__(self, runs: dict[Path, subprocess.Popen]) -> None:
-        self.runs = runs
+    def __init__(self) -> None:
+        self.runs: dict[Path, subprocess.Popen] = {}
         #: The start and the end of each turn.
         self.turns: list[float] = []
 
@@ -87,7 +87,7 @@ def started(command: list[str], settings: dict, workers: int, runs: int) -> Iter
     """Once the runs are warm and suspended. They are interrupted at the end, so that Ray clears up after itself."""
     flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        side = Side({})
+        side = Side()
         try:
             for seed in range(runs):
                 own = ["--workers", str(workers), "--seed", str(seed), "--out", f"{folder}/{seed}"]

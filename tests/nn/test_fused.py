@@ -13,6 +13,7 @@ from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.sampling.batches import Block, Pattern
 from distgp.sampling.rows import ArrayRows
+from distgp.tuners.maml import _one_thread
 from tests.graphs import awkward_graph, sampler_of
 
 
@@ -47,18 +48,10 @@ def test_a_row_outside_the_table_is_refused():
         fused.mix_linear(torch.zeros(4, 16), block, None, None, torch.zeros(16, 16))
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.mark.parametrize("learned", ["nothing else", "features", "edges"])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ["gcn", "sage", "gin"])
-def test_layers_give_the_same_outputs_and_gradients(tmp_path, monkeypatch, one_thread, name, weighted, learned):
+def test_layers_give_the_same_outputs_and_gradients(tmp_path, monkeypatch, name, weighted, learned):
     torch.manual_seed(0)
     graph, encoder = awkward_graph(tmp_path, weighted), Encoder(EncoderConfig(encoder=name, hidden=32), 300)
     inputs, x = list(encoder.parameters()), torch.randn(40, 300, requires_grad=learned == "features")
@@ -69,6 +62,7 @@ def test_layers_give_the_same_outputs_and_gradients(tmp_path, monkeypatch, one_t
         first = dataclasses.replace(batch.blocks[0], weight=inputs[-1])
         batch = dataclasses.replace(batch, blocks=[first, batch.blocks[1]])
 
+    @_one_thread()
     def step():
         z = encoder(batch)
         return z, torch.autograd.grad(z.square().mean(), inputs)
