@@ -1,0 +1,116 @@
+"""Release 86c3838's programs, job files, saved results and interrupted jobs all work today."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import distgp
+from distgp.cli import main
+from distgp.config import Registry
+from tests.released import cases
+
+
+@pytest.fixture(autouse=True)
+def archive(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).with_name("v1-cases.zip"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Registry, "ADDED", {})
+    distgp.register_encoder("summing", cases.Summing)
+
+
+@pytest.mark.parametrize("name", cases.STORES)
+def test_the_same_input_gives_the_same_store(name):
+    again = distgp.shard(out="again", workers=1, **cases.STORES[name])
+    then, now = (distgp.info(store) for store in (f"stores/{name}", again))
+    for varying in ("fingerprint", "bytes"):  # with the version of the Parquet writer
+        del then[varying], now[varying]
+    assert now == then
+    for part in Path("stores", name).rglob("*.parquet"):
+        pd.testing.assert_frame_equal(
+            pd.read_parquet("again" / part.relative_to("stores", name)), pd.read_parquet(part)
+        )
+
+
+@pytest.mark.parametrize("name", cases.MODELS)
+def test_a_model_gives_the_same_embeddings(name):
+    then = pd.read_parquet(f"answers/model-{name}.parquet")
+    now = distgp.embed(f"stores/{cases.MODELS[name][0]}", model=f"models/{name}")
+    pd.testing.assert_frame_equal(now.drop(columns="z"), then.drop(columns="z"))
+    np.testing.assert_allclose(np.stack(now.z), np.stack(then.z), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.PROMPTS)
+def test_prompts_give_the_same_predictions(name):
+    then = pd.read_parquet(f"answers/prompts-{name}.parquet")
+    pd.testing.assert_frame_equal(distgp.predict(f"prompts/{name}"), then, atol=1e-3)
+
+
+@pytest.mark.parametrize("verb", cases.RESUMABLE)
+def test_an_interrupted_job_ends_as_its_unbroken_run_did(verb, capsys):
+    cases.RESUMABLE[verb](f"unfinished/{verb}")
+    assert verb == "tune" or "resuming" in capsys.readouterr().err.lower()
+    results = [file for file in Path("finished", verb).rglob("*") if file.suffix in (".parquet", ".safetensors")]
+    assert results
+    for file in results:
+        resumed = "unfinished" / file.relative_to("finished")
+        if file.suffix == ".parquet":
+            pd.testing.assert_frame_equal(pd.read_parquet(resumed), pd.read_parquet(file))
+        else:
+            torch.testing.assert_close(load_file(resumed), load_file(file), atol=1e-4, rtol=0)
+
+
+def test_a_finished_run_counts_as_done(capsys):
+    distgp.run("job.yaml", out="run")
+    assert capsys.readouterr().err.count("already done") == 5
+    assert distgp.info("run")["outputs"]["tune"] == ["prompts"]
+
+
+def test_no_name_argument_or_flag_is_gone():
+    then = json.loads(Path("surface.json").read_text())
+    now = cases.surface("stores/social", "models/sage")
+    assert set(then["names"]) <= set(now["names"])
+    for verb in cases.VERBS:
+        assert set(then["flags"][verb]) <= set(now["flags"][verb]), verb
+        assert set(then["arguments"][verb]) - {"options"} <= set(now["arguments"][verb]), verb
+    for name, members in then["members"].items():
+        for member, parameters in members.items():
+            assert now["members"][name][member][: len(parameters)] == parameters, (name, member)
+
+
+def test_its_readme_and_its_example_of_an_own_method_run():
+    shutil.rmtree("prompts")
+    for line in Path("manual/README-1.sh").read_text().splitlines():
+        with pytest.raises(SystemExit) as ended:
+            main(shlex.split(line)[1:])
+        assert ended.value.code == 0, line
+    names = {}
+    exec(Path("manual/README-0.python").read_text(), names)
+    assert len(names["predictions"]) == len(pd.read_csv("predictions.csv")) == 2 * 40
+    exec(Path("manual/architecture-0.python").read_text(), {})
+    assert distgp.info("smooth")["options"] == {"weight": 2}
+
+
+def test_its_example_job_runs_with_its_sweep():
+    shutil.copy("edges.csv", "follows.csv")
+    shutil.copy("nodes.csv", "users.csv")
+    Path("labels.csv").write_text("id,label,split\n" + "".join(f"u{n},{n % 2},{'test' * (n > 9)}\n" for n in range(40)))
+    Path("sweep.yaml").write_text("".join(file.read_text() for file in sorted(Path("manual").glob("commands-*.yaml"))))
+    distgp.run("sweep.yaml", out="sweep", workers=1, set={"pretrain.hidden": 4, "pretrain.fanout": [2]})
+    results = pd.read_parquet("sweep/results.parquet")
+    assert len(results) == 12 and results.accuracy.notna().all()
+
+
+def test_every_one_of_its_job_files_is_valid():
+    from distgp.stages import run
+
+    jobs = sorted(Path("manual/jobs").rglob("*.yaml"))
+    assert len(jobs) == 30
+    for job in jobs:
+        assert run.plan(run.Settings.gather({"job": job}, "run"))[1]
