@@ -15,18 +15,14 @@ _LAZY = {
     "register_tuner": "distgp.stages.library",
     "Layer": "distgp.nn.convolutions",
     "aggregate": "distgp.nn.sparse",
-    "Objective": "distgp.training.objective",
-    "ObjectiveConfig": "distgp.training.objective",
-    "Prompt": "distgp.tuners.base",
-    "Tuner": "distgp.tuners.base",
-    "TunerConfig": "distgp.tuners.base",
+    "Objective": "distgp.pretraining.objectives.base",
+    "ObjectiveConfig": "distgp.pretraining.objectives.base",
+    "Prompt": "distgp.tuning.base",
+    "Tuner": "distgp.tuning.base",
+    "TunerConfig": "distgp.tuning.base",
 }
 __all__ = ["DistgpError", "InputError"]
 __all__ += [*VERBS, *_LAZY]
-
-# Importing a subpackage binds its name here. That must happen first, or it would replace the verb of that name.
-importlib.import_module("distgp.report")
-del globals()["report"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from distgp import __version__
-from distgp.console import say
 from distgp.errors import DistgpError, InputError
+from distgp.log import logger
 from distgp.stages import VERBS, stage
 
 _SET = typer.Option("--set", metavar="KEY=VALUE", help="Any further setting, such as a method's own. Repeatable.")
@@ -109,5 +109,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="distgp")
     except (DistgpError, OSError) as error:
-        say(f"Error: {error}")
+        logger.info(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -14,7 +14,7 @@ from distgp.errors import InputError
 T = TypeVar("T")
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The nearest known word as a question, or else the list of all of them."""
     names = sorted(set(known))
     near = difflib.get_close_matches(word.lower(), names, n=1)
@@ -42,7 +42,7 @@ class Config(BaseModel):
             key = str(first["loc"][0]) if first["loc"] else ""
             cause = first["msg"].removeprefix("Value error, ").rstrip(".")
             if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
-                message = f'unknown setting "{key}". {suggest(key, cls.model_fields)}'
+                message = f'unknown setting "{key}". {did_you_mean(key, cls.model_fields)}'
             elif first["type"] == "missing":
                 message = f'"{".".join(map(str, first["loc"]))}" is required.'
             elif key:
@@ -52,7 +52,7 @@ class Config(BaseModel):
             raise InputError(f"{place}: {message}") from None
 
 
-def deal(
+def split_options(
     options: Mapping[str, Any], configs: Iterable[type[Config]], place: str, also: Iterable[str] = ()
 ) -> list[dict]:
     """Give each option to the first of `configs` that has such a field. `also` names further keys worth suggesting."""
@@ -62,7 +62,7 @@ def deal(
         owner = next((index for index, names in enumerate(fields) if key in names), None)
         if owner is None:
             known = [*also, *(name for names in fields for name in names)]
-            raise InputError(f'{place}: unknown setting "{key}". {suggest(key, known)}')
+            raise InputError(f'{place}: unknown setting "{key}". {did_you_mean(key, known)}')
         hands[owner][key] = value
     return hands
 
@@ -89,7 +89,7 @@ class Registry(Generic[T]):
         if (self.what, name) in self.ADDED:
             return self.ADDED[self.what, name]
         if name not in self._built_in:
-            raise InputError(f'Unknown {self.what} "{name}". {suggest(name, self.names())}')
+            raise InputError(f'Unknown {self.what} "{name}". {did_you_mean(name, self.names())}')
         module, _, attribute = self._built_in[name].partition(":")
         return getattr(importlib.import_module(module), attribute)
 
@@ -103,6 +103,6 @@ class MethodDefaults:
     @classmethod
     def preset(cls, name: str | None, place: str) -> Mapping[str, Any]:
         if name is not None and name not in cls.PRESETS:
-            known = suggest(name, cls.PRESETS) if cls.PRESETS else "It has none."
+            known = did_you_mean(name, cls.PRESETS) if cls.PRESETS else "It has none."
             raise InputError(f'{place}: this method has no preset "{name}". {known}')
         return {} if name is None else cls.PRESETS[name]

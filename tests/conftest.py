@@ -27,11 +27,11 @@ def data_dir():
 
 
 @pytest.fixture(scope="session")
-def ray_pool(private_cache):
+def ray_executor(private_cache):
     """One private Ray instance for all tests. While it runs, any stage with workers=2 uses it."""
-    from distgp.cluster.pool import open_pool
+    from distgp.cluster.pool import open_executor
 
-    with open_pool(2, None, large=True) as pool:
+    with open_executor(2, None, large=True) as pool:
         yield pool
 
 

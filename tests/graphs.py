@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from distgp.ingest.arrays import write_store
+from distgp.ingest.sources.arrays import write_store
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import Sampler
 

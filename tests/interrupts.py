@@ -2,7 +2,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from distgp.training.loop import Trainer
+from distgp.pretraining.trainer import Trainer
 
 
 @contextmanager

@@ -9,15 +9,15 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distgp
-from distgp.objectives import OBJECTIVES
-from distgp.objectives.recipe import Recipe
+from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling import negatives
 from distgp.sampling.batches import moved
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
-from distgp.training.world import World
-from distgp.tuners import TUNERS
+from distgp.tuning.methods import TUNERS
 from tests.graphs import awkward_graph
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -44,7 +44,7 @@ def trainer_of(method, store, graph_on, device, world=None, **settings):
         "sampler": "torch",
         **settings,
     }
-    recipe = Recipe.resolve(method, given, 0, [graph])
+    recipe = PretrainSpec.resolve(method, given, 0, [graph])
     return recipe.trainer(recipe.untrained([LocalGraph(graph.store)]), [graph], world or World(), device)
 
 

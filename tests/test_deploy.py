@@ -171,7 +171,7 @@ def test_the_slurm_script_stops_when_the_head_dies(tmp_path):
     assert "distgp" not in [call[0] for call in calls]
 
 
-def test_waiting_for_hosts_ends_when_they_are_there_or_time_is_up(ray_pool, monkeypatch, capsys):
+def test_waiting_for_hosts_ends_when_they_are_there_or_time_is_up(ray_executor, monkeypatch, capsys):
     main = runpy.run_path(str(DEPLOY / "wait_for_hosts.py"))["main"]
     monkeypatch.setattr(sys, "argv", ["wait", "auto", "1"])
     main()

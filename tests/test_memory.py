@@ -8,7 +8,7 @@ import pytest
 
 STEPS = """
 import resource, threading
-from distgp.training.memory import reuse_freed_memory
+from distgp.allocator import reuse_freed_memory
 
 def train():
     reuse_freed_memory()

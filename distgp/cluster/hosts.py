@@ -9,9 +9,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distgp.cluster import runtime
-from distgp.cluster.worker import Parcel, run_task
+from distgp.cluster.worker import Broadcast, run_task
 from distgp.errors import InputError
-from distgp.store.location import Location
+from distgp.io.location import Location
 
 #: Longer than Ray takes to declare a silent host dead.
 ANSWER_SECONDS = 120
@@ -19,7 +19,7 @@ ANSWER_SECONDS = 120
 
 def ask_all(function: Callable[[Any, None], Any], shared: Any) -> list[tuple[str, Any]]:
     """Each host's address and its `function(shared, None)`. A host that turns out to be lost is left out."""
-    job, task = Parcel.of((function, shared)), ray.remote(num_cpus=0, max_retries=0)(run_task)
+    job, task = Broadcast.of((function, shared)), ray.remote(num_cpus=0, max_retries=0)(run_task)
     asked = {}
     for host in runtime.hosts():
         there = NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)

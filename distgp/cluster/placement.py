@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Literal
 
 from distgp.cluster import runtime
-from distgp.cluster.pool import Pool
-from distgp.console import say
+from distgp.cluster.pool import Executor
+from distgp.io.location import Location
+from distgp.log import logger
 from distgp.sampling.graph import Graph, LocalGraph
-from distgp.store.location import Location
 from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
 
@@ -37,22 +37,22 @@ def choose(manifest: Manifest, memories: Sequence[float]) -> tuple[Placement, st
 
 
 @contextmanager
-def open_graph(store: Store, placement: Placement, pool: Pool, scratch: Location) -> Iterator[Graph]:
+def open_graph(store: Store, placement: Placement, pool: Executor, scratch: Location) -> Iterator[Graph]:
     """The store as a `Graph` that the pool's workers can use. Shards keep derived arrays in `scratch`."""
     pool.check_readable(store.location / Manifest.FILE)
     if placement == "auto":
         placement, reason = choose(store.manifest, runtime.memories())
-        say(f"Placement is {placement}: {reason}.")
+        logger.info(f"Placement is {placement}: {reason}.")
     if placement == "local":
         yield LocalGraph(store, pool.device)
         return
     with runtime.connect(None):  # with one worker, Ray may not be running yet
-        from distgp.cluster.fleet import open_fleet
         from distgp.cluster.hosts import check_shared
         from distgp.cluster.remote import ShardedGraph
+        from distgp.cluster.shard_client import open_fleet
 
         check_shared(scratch)
         derived = scratch / "derived"
         with open_fleet(store, derived) as fleet:
-            say(f"Shard actors for {store.location}: {len(fleet.actors)}.")
+            logger.info(f"Shard actors for {store.location}: {len(fleet.actors)}.")
             yield ShardedGraph(store, fleet, derived, pool, local_edges=placement == "sharded-features")

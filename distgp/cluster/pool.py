@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from distgp.cluster import runtime
-from distgp.console import say
 from distgp.errors import DistgpError, InputError
-from distgp.store.location import Location
+from distgp.io.location import Location
+from distgp.log import logger
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Crew:
     map: Callable[[str, Iterable[Any]], Iterator[Any]]
 
 
-class Pool:
+class Executor:
     """One worker: this process."""
 
     on_ray = False
@@ -71,7 +71,7 @@ class Pool:
         """Refuse an output's scratch folder if some worker could not see it. This process is the only one."""
 
 
-class RayPool(Pool):
+class RayExecutor(Executor):
     on_ray = True
 
     def __init__(self, workers: int, device: str, gpus: float) -> None:
@@ -81,9 +81,9 @@ class RayPool(Pool):
     def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
         import ray
 
-        from distgp.cluster.worker import Parcel, run_task
+        from distgp.cluster.worker import Broadcast, run_task
 
-        job = Parcel.of((function, shared))
+        job = Broadcast.of((function, shared))
         task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=RETRIES, max_calls=0)(run_task)
         # Where Ray has no room for more calls than workers, the next ones can wait there, and start without a gap.
         lanes = self.workers * (2 if runtime.slots(1, self.gpus) <= self.workers else 1)
@@ -108,9 +108,9 @@ class RayPool(Pool):
     def actors(self, factory: Callable[..., Any], *arguments: Any) -> Iterator[Crew]:
         import ray
 
-        from distgp.cluster.worker import Host, Parcel
+        from distgp.cluster.worker import Broadcast, Host
 
-        recipe = Parcel.of((factory, arguments), inline=True)
+        recipe = Broadcast.of((factory, arguments), inline=True)
         # A call is repeated for as long as its actor has restarts left.
         actor = ray.remote(num_gpus=self.gpus, max_restarts=RETRIES, max_task_retries=-1)(Host)
         homes = runtime.homes(lambda host: runtime.slots(1, self.gpus, [host]))
@@ -180,7 +180,7 @@ def may_fan_out() -> bool:
 def wait_for_room(gpus: float) -> int:
     """How many workers the live hosts can run, once that is at least one."""
     if not runtime.slots(1, gpus):
-        say(f"No host that can run this job is left. Waiting up to {PATIENCE_SECONDS} seconds for one.")
+        logger.info(f"No host that can run this job is left. Waiting up to {PATIENCE_SECONDS} seconds for one.")
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (room := runtime.slots(1, gpus)):
         if time.monotonic() > deadline:
@@ -198,7 +198,7 @@ def fetch(references: Any, waiting_for: str = "a result") -> Any:
             try:
                 return ray.get(references, timeout=NOTICE_SECONDS)
             except ray.exceptions.GetTimeoutError:
-                say(f"Still waiting for {waiting_for}, after {turn * NOTICE_SECONDS} seconds.")
+                logger.info(f"Still waiting for {waiting_for}, after {turn * NOTICE_SECONDS} seconds.")
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, DistgpError | OSError):
             raise error.cause from None
@@ -220,14 +220,14 @@ def local_gpus(device: str) -> int:
     if not count and device == "cuda":
         raise InputError("--device cuda: torch finds no GPU here. `distgp doctor` says why; or pass --device cpu.")
     if not count and shutil.which("nvidia-smi"):
-        say("Warning: this machine has an NVIDIA driver, but torch finds no GPU. Using the CPU; run `distgp doctor`.")
+        logger.warning("this machine has an NVIDIA driver, but torch finds no GPU. Using the CPU; run `distgp doctor`.")
     return count
 
 
 @contextmanager
-def open_pool(
+def open_executor(
     workers: int | Literal["auto"], address: str | None, *, large: bool, device: str = "cpu", gpus: float = 1
-) -> Iterator[Pool]:
+) -> Iterator[Executor]:
     """The pool that the user's flags ask for.
 
     `large` says whether the job would repay Ray's start-up, and `gpus` is the share of a GPU that a worker takes.
@@ -237,7 +237,7 @@ def open_pool(
         if workers == "auto":
             workers = (min(int(found / gpus), runtime.cores()) if found else runtime.cores()) if large else 1
         if workers == 1:
-            yield Pool(1, "cuda" if found else "cpu")
+            yield Executor(1, "cuda" if found else "cpu")
             return
     with runtime.connect(address):
         on_gpu = device == "cuda" or (device == "auto" and runtime.slots(1, gpus) > 0)
@@ -245,6 +245,6 @@ def open_pool(
         count = workers if isinstance(workers, int) else max(runtime.slots(1, share), 1) if large else 1
         runtime.check_fit(count, share)
         if (room := wait_for_room(share)) < count:
-            say(f"Hosts have been lost. Going on with {room} of {count} workers.")
+            logger.info(f"Hosts have been lost. Going on with {room} of {count} workers.")
             count = room
-        yield RayPool(count, "cuda" if on_gpu else "cpu", share)
+        yield RayExecutor(count, "cuda" if on_gpu else "cpu", share)

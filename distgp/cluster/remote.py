@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgp.cluster.fleet import Fleet
-from distgp.cluster.pool import Pool, may_fan_out
+from distgp.cluster.pool import Executor, may_fan_out
 from distgp.cluster.shard import Edges, save_piece, saved_pieces
+from distgp.cluster.shard_client import ShardClient
+from distgp.io.location import Location
 from distgp.sampling.graph import Compute, Graph
-from distgp.sampling.rows import Rows
 from distgp.sampling.segments import ranges, to_ptr
-from distgp.sampling.topology import ALL, Csr, Neighbours, Topology, check_ids
+from distgp.sampling.topology import ALL, CsrGraphStore, GraphStore, Neighbours, check_ids
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr
-from distgp.store.location import Location
+from distgp.store.feature_store import FeatureStore
 from distgp.store.reader import Store
 
 
@@ -45,10 +45,10 @@ def _joined(answers: list[Edges], rows: Tensor | None) -> Neighbours:
     return Neighbours(to_ptr(counts), col.long(), weight, attr)
 
 
-class RemoteTopology(Topology):
+class ShardedGraphStore(GraphStore):
     """The edges stay with the shards. Twelve bytes per node are copied to the host cache."""
 
-    def __init__(self, fleet: Fleet, store: Store) -> None:
+    def __init__(self, fleet: ShardClient, store: Store) -> None:
         self.fleet = fleet
 
         def copied(name: str, dtype: type) -> Tensor:
@@ -84,7 +84,7 @@ class RemoteTopology(Topology):
         return _joined(answers, torch.from_numpy(answer * len(nodes) + np.arange(len(nodes))))
 
 
-class RemoteRows(Rows):
+class ShardedFeatureStore(FeatureStore):
     """The features, or the derived array `name`."""
 
     def __init__(self, graph: "ShardedGraph", key: str, width: int, name: str | None = None) -> None:
@@ -133,7 +133,7 @@ class ShardedGraph(Graph):
     #: Spans that one task computes and publishes as one file.
     PIECE_SPANS = 8
 
-    def __init__(self, store: Store, fleet: Fleet, derived: Location, pool: Pool, local_edges: bool) -> None:
+    def __init__(self, store: Store, fleet: ShardClient, derived: Location, pool: Executor, local_edges: bool) -> None:
         super().__init__(store)
         self.fleet, self.derived, self.pool, self.local_edges = fleet, derived, pool, local_edges
         self._hot: dict[str, HotRows] = {}
@@ -142,12 +142,12 @@ class ShardedGraph(Graph):
         return ShardedGraph, (self.store, self.fleet, self.derived, self.pool, self.local_edges)
 
     @cached_property
-    def topology(self) -> Topology:
-        return Csr(decode_csr(self.store)) if self.local_edges else RemoteTopology(self.fleet, self.store)
+    def topology(self) -> GraphStore:
+        return CsrGraphStore(decode_csr(self.store)) if self.local_edges else ShardedGraphStore(self.fleet, self.store)
 
     @cached_property
-    def features(self) -> Rows:
-        return RemoteRows(self, self.manifest.fingerprint, self.manifest.node_features.width)
+    def features(self) -> FeatureStore:
+        return ShardedFeatureStore(self, self.manifest.fingerprint, self.manifest.node_features.width)
 
     @cached_property
     def _rank(self) -> np.ndarray:
@@ -160,7 +160,7 @@ class ShardedGraph(Graph):
 
         return cached_array(self.manifest.fingerprint, "rank", (self.nodes,), self.fleet.id_type, places)
 
-    def hot_rows(self, rows: Rows) -> HotRows:
+    def hot_rows(self, rows: FeatureStore) -> HotRows:
         size = min(int(self.CACHE_SHARE * self.nodes), self.CACHE_BYTES // (4 * rows.width))
         known = self._hot.pop(rows.key, None)
         hot = self._hot[rows.key] = known or HotRows(self._rank, size, rows.width)
@@ -168,15 +168,15 @@ class ShardedGraph(Graph):
             del self._hot[next(iter(self._hot))]
         return hot
 
-    def _derive(self, key: str, width: int, compute: Compute) -> Rows:
+    def _derive(self, key: str, width: int, compute: Compute) -> FeatureStore:
         """Compute the pieces that shared storage lacks. A shard copies its own from there when first asked for them."""
         name = f"{key}-{self.pool.device}"
         spans, saved = list(self.spans(width)), set(saved_pieces(self.derived / name))
         pieces = (spans[first : first + self.PIECE_SPANS] for first in range(0, len(spans), self.PIECE_SPANS))
         missing = [piece for piece in pieces if (piece[0][0], piece[-1][1]) not in saved]
-        pool = self.pool if len(missing) > 1 and self.pool.workers > 1 and may_fan_out() else Pool()
+        pool = self.pool if len(missing) > 1 and self.pool.workers > 1 and may_fan_out() else Executor()
         list(pool.map(_publish, (self, compute, self.derived / name), missing))
-        return RemoteRows(self, key, width, name)
+        return ShardedFeatureStore(self, key, width, name)
 
 
 @torch.no_grad()

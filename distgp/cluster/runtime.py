@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from distgp.console import say
 from distgp.errors import InputError
+from distgp.log import logger
 
 #: Processes of a private instance start under a private HOME. This variable tells them the real one.
 REAL_HOME = "DISTGP_REAL_HOME"
@@ -90,7 +90,7 @@ def _environment(**values: str) -> Iterator[None]:
 
 @contextmanager
 def _start_private() -> Iterator[None]:
-    say("Starting a private Ray instance.")
+    logger.info("Starting a private Ray instance.")
     # Ray's socket paths lie below this folder, and may not be longer than about 100 bytes.
     folder = Path(tempfile.mkdtemp(prefix="distgp-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None))
     # Without this file in HOME, a Ray head asks the cloud providers' metadata addresses where it runs.

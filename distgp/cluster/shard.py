@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import ray
 
+from distgp.allocator import reuse_freed_memory
 from distgp.cluster import wire
 from distgp.errors import DistgpError
+from distgp.io.location import Location
 from distgp.store.cache import cached_array
 from distgp.store.decode import CsrArrays, decode_csr, decode_features
-from distgp.store.location import Location
 from distgp.store.reader import Store
-from distgp.training.memory import reuse_freed_memory
 
 if TYPE_CHECKING:
-    from distgp.sampling.topology import Csr, Neighbours
+    from distgp.sampling.topology import CsrGraphStore, Neighbours
 
 #: `Neighbours` on the wire: edges per node, their sources, and any weights and features.
 Edges = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]
@@ -98,21 +98,21 @@ class Shard:
         return decode_csr(self.store, self.parts)
 
     @cached_property
-    def _csr(self) -> "Csr":
-        from distgp.sampling.topology import Csr
+    def _csr(self) -> "CsrGraphStore":
+        from distgp.sampling.topology import CsrGraphStore
 
-        return Csr(self._arrays)
+        return CsrGraphStore(self._arrays)
 
     @cached_property
-    def _padded(self) -> "Csr":
+    def _padded(self) -> "CsrGraphStore":
         """The whole graph as this shard knows it: other shards' nodes have no edges."""
-        from distgp.sampling.topology import Csr
+        from distgp.sampling.topology import CsrGraphStore
 
         ptr = np.pad(self._arrays.ptr, (self.start, self.store.manifest.nodes - self.stop), "edge")
-        return Csr(dataclasses.replace(self._arrays, first=0, ptr=ptr))
+        return CsrGraphStore(dataclasses.replace(self._arrays, first=0, ptr=ptr))
 
     def per_node(self, name: str) -> np.ndarray:
-        """This shard's stretch of `Topology.degree`, `strength` or `loop`."""
+        """This shard's stretch of `GraphStore.degree`, `strength` or `loop`."""
         return np.diff(self._arrays.ptr) if name == "degree" else getattr(self._arrays, name)
 
     def neighbours(self, fanout: int, key: int, keyed: bool, nodes: np.ndarray) -> Edges:
@@ -129,7 +129,7 @@ class Shard:
         return self._csr.has_edges(*(torch.from_numpy(ids.astype(np.int64)) for ids in (src, dst))).numpy()
 
     def induce(self, nodes: np.ndarray, groups: np.ndarray) -> Edges:
-        """`Topology.induce`, with the edges into this shard's nodes only."""
+        """`GraphStore.induce`, with the edges into this shard's nodes only."""
         import torch
 
         return self._packed(self._padded.induce(*(torch.from_numpy(ids.astype(np.int64)) for ids in (nodes, groups))))

@@ -19,14 +19,14 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from distgp.cluster import runtime, wire
 from distgp.cluster.hosts import roll_call
-from distgp.cluster.pool import RETRIES, Pool, wait_for_room
-from distgp.cluster.worker import Parcel
-from distgp.console import say
+from distgp.cluster.pool import RETRIES, Executor, wait_for_room
+from distgp.cluster.worker import Broadcast
 from distgp.errors import DistgpError
-from distgp.store.location import Location
+from distgp.io.location import Location
+from distgp.log import logger
 
 if TYPE_CHECKING:  # Ray Train's controller imports this module, and has no use for torch
-    from distgp.training.world import World
+    from distgp.pretraining.collectives import World
 
 #: How long a collective waits for a worker that is alive but silent. The first waits for every host's cache.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -48,13 +48,13 @@ class _Backend(BackendConfig):
         return _SharedGpus
 
 
-def run_ranks(pool: Pool, work: "Callable[[World], None]", scratch: Location) -> None:
+def run_ranks(pool: Executor, work: "Callable[[World], None]", scratch: Location) -> None:
     """Call `work(world)` on each of the pool's workers, and on all of them again if one is lost.
 
     `work` must therefore resume from its own checkpoints. When a host does not come back, the group goes on smaller.
     The retries are made here and not by Ray Train, which would repeat the work's own errors too, and in silence.
     """
-    job, size, losses = Parcel.of(work), pool.workers, 0
+    job, size, losses = Broadcast.of(work), pool.workers, 0
     while True:
         began = time.monotonic()
         try:
@@ -69,12 +69,12 @@ def run_ranks(pool: Pool, work: "Callable[[World], None]", scratch: Location) ->
                     f"Training {what} {losses} times in a row ({cause}). "
                     "Repeat the command to resume from the last checkpoint."
                 ) from None
-        say(f"Training {what} ({cause}).")
+        logger.info(f"Training {what} ({cause}).")
         size = _regroup(pool)
-        say(f"Resuming from the last checkpoint, on {size} of {pool.workers} workers.")
+        logger.info(f"Resuming from the last checkpoint, on {size} of {pool.workers} workers.")
 
 
-def _fit(job: Parcel, size: int, device: str, scratch: Location) -> None:
+def _fit(job: Broadcast, size: int, device: str, scratch: Location) -> None:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     trainer = DataParallelTrainer(
         _rank,
@@ -103,14 +103,14 @@ def _fit(job: Parcel, size: int, device: str, scratch: Location) -> None:
 
 def _raise_own_error(failures: Iterable[BaseException]) -> None:
     """An error of the work itself would only recur, unless it followed from another worker's death."""
-    from distgp.training.world import PeerLost
+    from distgp.pretraining.collectives import PeerLost
 
     own = [failure for failure in failures if not isinstance(failure, PeerLost)]
     if own and all(isinstance(failure, _WorkFailed) for failure in own):
         raise own[0].args[0] from None
 
 
-def _regroup(pool: Pool) -> int:
+def _regroup(pool: Executor) -> int:
     """The size of the next group, after lost hosts have had a moment to come back."""
     roll_call()
     deadline = time.monotonic() + GRACE_SECONDS
@@ -126,7 +126,7 @@ class _WorkFailed(Exception):
 def _rank(config: dict[str, Any]) -> None:
     import torch.distributed as dist
 
-    from distgp.training.world import PeerLost
+    from distgp.pretraining.collectives import PeerLost
 
     work, world = config["work"].open(), _join_group(config["device"])
     try:
@@ -145,7 +145,7 @@ def _join_group(device: str) -> "World":
     import torch
     import torch.distributed as dist
 
-    from distgp.training.world import World
+    from distgp.pretraining.collectives import World
 
     context = ray.train.get_context()
     rank, size, address = context.get_world_rank(), context.get_world_size(), ray.util.get_node_ip_address()

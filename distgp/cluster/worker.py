@@ -19,17 +19,17 @@ _KEPT = 2
 
 
 @dataclass(frozen=True)
-class Parcel(Generic[T]):
+class Broadcast(Generic[T]):
     """A value in Ray's object store. Each worker process fetches and unpickles it once, however many tasks use it."""
 
     token: str
     reference: Any
 
     @staticmethod
-    def of(value: T, inline: bool = False) -> "Parcel[T]":
+    def of(value: T, inline: bool = False) -> "Broadcast[T]":
         """An `inline` parcel carries its value itself, as the arguments of an actor that may restart must."""
         content = ray.cloudpickle.dumps((Registry.ADDED, value))
-        return Parcel(uuid.uuid4().hex, content if inline else ray.put(content))
+        return Broadcast(uuid.uuid4().hex, content if inline else ray.put(content))
 
     def open(self) -> T:
         if self.token not in _unpacked:
@@ -43,7 +43,7 @@ class Parcel(Generic[T]):
         return _unpacked[self.token]
 
 
-def run_task(job: Parcel[tuple[Callable, Any]], item: Any) -> Any:
+def run_task(job: Broadcast[tuple[Callable, Any]], item: Any) -> Any:
     function, shared = job.open()
     return function(shared, item)
 
@@ -51,7 +51,7 @@ def run_task(job: Parcel[tuple[Callable, Any]], item: Any) -> Any:
 class Host:
     """The Ray actor around a plain object."""
 
-    def __init__(self, recipe: Parcel[tuple[Callable, tuple]]) -> None:
+    def __init__(self, recipe: Broadcast[tuple[Callable, tuple]]) -> None:
         self._recipe = recipe
         self._object: Any = None
 

@@ -8,12 +8,12 @@ import importlib
 import pkgutil
 from typing import Any
 
-from distgp.config import suggest
+from distgp.config import did_you_mean
 from distgp.errors import InputError
 
 
 def experiment(name: str, place: str) -> Any:
     found = [module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"]
     if name not in found:
-        raise InputError(f'{place}: unknown experiment "{name}". {suggest(name, found)}')
+        raise InputError(f'{place}: unknown experiment "{name}". {did_you_mean(name, found)}')
     return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")

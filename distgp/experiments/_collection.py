@@ -8,28 +8,28 @@ import numpy as np
 import torch
 from pydantic import AfterValidator, Field, PositiveInt
 
-from distgp.config import Config, suggest
+from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
-from distgp.experiments._lab import Lab
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._splits import Split, by_group, folds, has_classes
+from distgp.nn.model import Model
 from distgp.nn.sparse import pool
-from distgp.objectives.recipe import Recipe
-from distgp.report.scores import SHARES
+from distgp.pretraining.collectives import World
+from distgp.pretraining.spec import PretrainSpec
+from distgp.pretraining.trainer import Trainer
 from distgp.sampling.graph import Graph, LocalGraph
-from distgp.tasks.metrics import Exam
+from distgp.tasks.metrics import TestSet
 from distgp.tasks.stored import StoredLabels, stored_labels
 from distgp.tasks.task import Examples, Task
-from distgp.training.loop import Trainer
-from distgp.training.model import Model
-from distgp.training.world import World
-from distgp.tuners import TUNERS
-from distgp.tuners.bench import Bench
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.scores import SHARES
+from distgp.tuning.spec import TunerSpec
 
 PLACE = "experiment.pretrain"
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    Recipe.resolve("adgcl", options, place=PLACE)
+    PretrainSpec.resolve("adgcl", options, place=PLACE)
     return options
 
 
@@ -43,21 +43,24 @@ class ProtocolSettings(Config):
     #: How many seeds, counting from the job's. Rows hold the mean and the standard deviation over them.
     seeds: PositiveInt = 3
 
-    def graphs(self, lab: Lab) -> dict[str, Graph]:
-        for name in (names := self.stores or list(lab.stores)):
-            if name not in lab.stores:
-                raise InputError(f'experiment: the job has no store "{name}". {suggest(name, lab.stores)}')
-        return {name: LocalGraph(lab.stores[name], lab.pool.device) for name in names}
+    def graphs(self, context: ExperimentContext) -> dict[str, Graph]:
+        for name in (names := self.stores or list(context.stores)):
+            if name not in context.stores:
+                raise InputError(f'experiment: the job has no store "{name}". {did_you_mean(name, context.stores)}')
+        return {name: LocalGraph(context.stores[name], context.executor.device) for name in names}
 
-    def collections(self, lab: Lab) -> "dict[str, Collection]":
-        graphs = self.graphs(lab).items()
+    def collections(self, context: ExperimentContext) -> "dict[str, Collection]":
+        graphs = self.graphs(context).items()
         for name, graph in graphs:
             if not graph.manifest.labels.get("graph"):
                 raise InputError(f'experiment: the store "{name}" has no graph labels. Name others under "stores".')
-        return {name: Collection(graph, stored_labels(graph.store, "graph"), lab.pool.device) for name, graph in graphs}
+        return {
+            name: Collection(graph, stored_labels(graph.store, "graph"), context.executor.device)
+            for name, graph in graphs
+        }
 
-    def seed_range(self, lab: Lab) -> range:
-        return range(lab.seed, lab.seed + self.seeds)
+    def seed_range(self, context: ExperimentContext) -> range:
+        return range(context.seed, context.seed + self.seeds)
 
 
 @dataclass(frozen=True)
@@ -111,9 +114,9 @@ class Collection:
         items, labels = torch.tensor(self.stored.items), torch.tensor(self.labels)
         train, validation = (Examples(items[part], labels[part]) for part in (split.train, split.validation))
         task = Task(self.stored.name, self.stored.classes, train, validation if len(split.validation) else None)
-        bench = Bench(method, {**TUNERS[method].DEFAULTS, **options}, model, self.graph, "graph", self.device, seed)
-        exam = Exam(items[split.test], labels[None, split.test])
-        scores = exam.mark(bench.predict([bench.tuner.fit([task])[0].tensors], exam.items))[0].scores
+        spec = TunerSpec(method, {**TUNERS[method].DEFAULTS, **options}, model, self.graph, "graph", self.device, seed)
+        test_set = TestSet(items[split.test], labels[None, split.test])
+        scores = test_set.score(spec.predict([spec.tuner.fit([task])[0].tensors], test_set.items))[0].scores
         return scores | ({"rmse": scores["mse"] ** 0.5} if "mse" in scores else {})
 
     def constant(self, split: Split) -> float:
@@ -124,11 +127,11 @@ class Collection:
         return float(np.sqrt(np.square(truth - self.labels[split.train].mean()).mean()))
 
 
-def adgcl_recipe(options: Mapping[str, Any], graph: Graph, seed: int) -> Recipe:
-    return Recipe.resolve("adgcl", options, seed, [graph], PLACE)
+def adgcl_recipe(options: Mapping[str, Any], graph: Graph, seed: int) -> PretrainSpec:
+    return PretrainSpec.resolve("adgcl", options, seed, [graph], PLACE)
 
 
-def start(recipe: Recipe, graph: Graph, device: str) -> Trainer:
+def start(recipe: PretrainSpec, graph: Graph, device: str) -> Trainer:
     """A run in this process, at step 0."""
     return recipe.trainer(recipe.untrained([graph]), [graph], World(), device)
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from distgp.console import progress
 from distgp.errors import InputError
 from distgp.experiments._collection import Collection, ProtocolSettings, row
-from distgp.experiments._lab import Lab
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._splits import Split
-from distgp.training.model import Model
-from distgp.tuners.finetune import FineTune
+from distgp.log import progress
+from distgp.nn.model import Model
+from distgp.tuning.methods.finetune import FineTune
 
 #: Each row's tuning method.
 VARIANTS = {"pretrained": "finetune", "untrained": "supervised", "floor": "floor"}
@@ -34,13 +34,16 @@ def _scores(shared: tuple[Collection, Model, dict[str, Any]], item: tuple[str, i
 
 
 def compare(
-    settings: FineTuningSettings, lab: Lab, splits_of: Callable[[Collection, int], list[Split]], auroc: bool = False
+    settings: FineTuningSettings,
+    context: ExperimentContext,
+    splits_of: Callable[[Collection, int], list[Split]],
+    auroc: bool = False,
 ) -> list[dict[str, Any]]:
     """Rows for each store, from `splits_of(collection, seed)`. Classes are scored by accuracy, or by `auroc`."""
-    if "pretrain" not in lab.outputs:
+    if "pretrain" not in context.outputs:
         raise InputError('experiment: it fine-tunes the job\'s model, so the job needs a "pretrain" section.')
-    model, seeds, rows = Model.load(lab.outputs["pretrain"]), settings.seed_range(lab), []
-    collections = settings.collections(lab)
+    model, seeds, rows = Model.load(context.outputs["pretrain"]), settings.seed_range(context), []
+    collections = settings.collections(context)
     for data in collections.values():
         model.check(data.graph.store)
     splits = {store: [(s, one) for s in seeds for one in splits_of(data, s)] for store, data in collections.items()}
@@ -48,7 +51,7 @@ def compare(
         metric = "auroc" if auroc and data.stored.classes else data.metric
         work, values = [(method, *pair) for method in VARIANTS.values() for pair in splits[store]], []
         with progress(store, len(work)) as update:
-            for scores in lab.pool.map(_scores, (data, model.adapted(data.graph), settings.tune), work):
+            for scores in context.executor.map(_scores, (data, model.adapted(data.graph), settings.tune), work):
                 values.append(scores[metric])
                 update(len(values))
         values += [0.5 if metric == "auroc" else data.constant(split) for _, split in splits[store]]

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from distgp.objectives.recipe import Recipe
-from distgp.tuners.gft import Gft, GftConfig
+from distgp.pretraining.spec import PretrainSpec
+from distgp.tuning.methods.gft import Gft, GftConfig
 
 
 def _pretraining(options: dict[str, Any]) -> dict[str, Any]:
-    Recipe.resolve("gft", options, place="experiment.pretrain")
+    PretrainSpec.resolve("gft", options, place="experiment.pretrain")
     return options
 
 

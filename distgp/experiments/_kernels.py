@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.sampling.topology import Topology
+from distgp.sampling.topology import GraphStore
 
 Histogram = dict[tuple[int, int], float]
 #: Graphlets grow along at most this many edges of each node, so that a hub does not make billions.
@@ -18,7 +18,7 @@ def _shares(group: int, patterns: Tensor) -> Histogram:
     return {(group, pattern): count / len(patterns) for pattern, count in Counter(patterns.tolist()).items()}
 
 
-def tree_colours(topology: Topology, nodes: Tensor, depth: int) -> Tensor:
+def tree_colours(topology: GraphStore, nodes: Tensor, depth: int) -> Tensor:
     """A hash of each node's unlabelled computation tree: its Weisfeiler–Lehman colour after `depth` rounds."""
     if depth == 1:
         return keys.bits(0, topology.degree[nodes])
@@ -28,13 +28,13 @@ def tree_colours(topology: Topology, nodes: Tensor, depth: int) -> Tensor:
     return keys.bits(depth, torch.zeros_like(nodes).index_add_(0, found.rows(), children))
 
 
-def tree_histogram(topology: Topology, roots: Tensor, depth: int) -> Histogram:
+def tree_histogram(topology: GraphStore, roots: Tensor, depth: int) -> Histogram:
     """The Weisfeiler–Lehman subtree kernel's features: the share of each tree, for each depth from 1."""
     each = (_shares(level, tree_colours(topology, roots, level)) for level in range(1, depth + 1))
     return {pattern: share for shares in each for pattern, share in shares.items()}
 
 
-def graphlet_histogram(topology: Topology, roots: Tensor) -> Histogram:
+def graphlet_histogram(topology: GraphStore, roots: Tensor) -> Histogram:
     """The graphlet kernel's features: the share of each connected shape, among those of 3 and of 4 nodes.
 
     A shape is named by its sorted degrees as digits, such as 1122 for a path. Exact up to degree `FANOUT`.
@@ -52,7 +52,7 @@ def graphlet_histogram(topology: Topology, roots: Tensor) -> Histogram:
     return histogram
 
 
-def _shapes(topology: Topology, sets: Tensor) -> Tensor:
+def _shapes(topology: GraphStore, sets: Tensor) -> Tensor:
     degrees = torch.zeros_like(sets)
     for pair in torch.combinations(torch.arange(sets.shape[1])):
         one, other = sets[:, pair].unbind(1)

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from distgp.config import suggest
+from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.experiments._lab import Lab
+from distgp.experiments._context import ExperimentContext
+from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.manifest import Level
-from distgp.training.model import Model
-from distgp.tuners import TUNERS
-from distgp.tuners.bench import Bench
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.spec import TunerSpec
 
 
 def in_full(method: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,14 +19,16 @@ def in_full(method: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return kind.Config.parse({**kind.DEFAULTS, **options}, "experiment").model_dump(mode="json")
 
 
-def open_bench(lab: Lab, store: str | None, level: Level | None = None) -> Bench:
+def open_tuner_spec(context: ExperimentContext, store: str | None, level: Level | None = None) -> TunerSpec:
     """The floor and the job's model on one of its stores, by default the first, at the level of its own items."""
-    if "pretrain" not in lab.outputs or not lab.stores:
+    if "pretrain" not in context.outputs or not context.stores:
         raise InputError('experiment: this one needs a store and a model. Add "shard" and "pretrain" sections.')
-    if store is not None and store not in lab.stores:
-        raise InputError(f'experiment: the job has no store "{store}". {suggest(store, lab.stores)}')
-    graph = LocalGraph(lab.stores[store or next(iter(lab.stores))], lab.pool.device)
-    model = Model.load(lab.outputs["pretrain"])
+    if store is not None and store not in context.stores:
+        raise InputError(f'experiment: the job has no store "{store}". {did_you_mean(store, context.stores)}')
+    graph = LocalGraph(context.stores[store or next(iter(context.stores))], context.executor.device)
+    model = Model.load(context.outputs["pretrain"])
     model.check(graph.store)
     level = level or ("graph" if graph.graphs else "node")
-    return Bench("floor", {}, lab.pool.once(model.adapted, graph), graph, level, lab.pool.device, lab.seed)
+    return TunerSpec(
+        "floor", {}, context.executor.once(model.adapted, graph), graph, level, context.executor.device, context.seed
+    )

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field, NonNegativeFloat
 
 from distgp.experiments._collection import Pretraining, ProtocolSettings, adgcl_recipe, row, start, train
-from distgp.experiments._lab import Lab
-from distgp.objectives.adgcl import PENALTIES
-from distgp.objectives.recipe import Recipe
+from distgp.experiments._context import ExperimentContext
+from distgp.pretraining.objectives.adgcl import PENALTIES
+from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import Graph
 
 
@@ -16,15 +16,15 @@ class Settings(ProtocolSettings):
     penalties: list[NonNegativeFloat] = Field(default=list(PENALTIES), min_length=1)
 
 
-def _final_ratio(shared: tuple[Graph, str], recipe: Recipe) -> float:
+def _final_ratio(shared: tuple[Graph, str], recipe: PretrainSpec) -> float:
     return list(train(start(recipe, *shared)))[-1]
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    rows, seeds = [], settings.seed_range(lab)
-    for store, graph in settings.graphs(lab).items():
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    rows, seeds = [], settings.seed_range(context)
+    for store, graph in settings.graphs(context).items():
         options = [settings.pretrain | {"penalty": penalty} for penalty in settings.penalties]
         recipes = [adgcl_recipe(one, graph, seed) for one in options for seed in seeds]
-        ratios = lab.pool.map(_final_ratio, (graph, lab.pool.device), recipes)
+        ratios = context.executor.map(_final_ratio, (graph, context.executor.device), recipes)
         rows += [row(store, "fix", "drop_ratio", [next(ratios) for _ in seeds], penalty=p) for p in settings.penalties]
     return rows

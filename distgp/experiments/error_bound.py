@@ -12,17 +12,17 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from distgp.config import Config
-from distgp.experiments._lab import Lab
-from distgp.experiments._prompting import in_full, open_bench
+from distgp.experiments._context import ExperimentContext
+from distgp.experiments._prompting import in_full, open_tuner_spec
+from distgp.io.tensors import Tensors
 from distgp.nn.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import moved
-from distgp.tasks.task import Examples, Padded, Task
-from distgp.training.tensors import Tensors
-from distgp.tuners.bench import Bench
-from distgp.tuners.descent import descend
-from distgp.tuners.head import HEAD
-from distgp.tuners.input_prompt import PIECE_NODES, InputPrompt, stacked
+from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tuning.methods.descent import descend
+from distgp.tuning.methods.head import HEAD
+from distgp.tuning.methods.input_prompt import PIECE_NODES, InputPrompt, stacked
+from distgp.tuning.spec import TunerSpec
 
 Operation = Literal["drop nodes", "drop edges", "mask features"]
 
@@ -62,14 +62,14 @@ def operated(tuner: InputPrompt, items: Tensor, operation: Operation | None, rat
     return torch.cat(vectors)
 
 
-def _errors(shared: tuple[Settings, Bench, Tensor], case: tuple[int, Operation]) -> tuple[float, float]:
+def _errors(shared: tuple[Settings, TunerSpec, Tensor], case: tuple[int, Operation]) -> tuple[float, float]:
     """The mean error without a prompt, and at the best step with so many tokens; 0 stands for one added vector."""
-    (settings, bench, items), (tokens, operation) = shared, case
+    (settings, spec, items), (tokens, operation) = shared, case
     method, options = ("all-in-one", {"tokens": tokens, "insert": settings.insert}) if tokens else ("gpf", {})
-    bench = dataclasses.replace(bench, method=method, options=in_full(method, {"readout": "mean", **options}))
-    tuner = cast(InputPrompt, bench.tuner)
+    spec = dataclasses.replace(spec, method=method, options=in_full(method, {"readout": "mean", **options}))
+    tuner = cast(InputPrompt, spec.tuner)
     groups = items[None] if settings.shared else items[:, None]
-    batch = Padded.of([Task("", None, Examples(group, torch.zeros(len(group)))) for group in groups], tuner.device)
+    batch = PaddedTasks.of([Task("", None, Examples(group, torch.zeros(len(group)))) for group in groups], tuner.device)
     pieces = tuner.lay_out(batch)
     plain, wanted = (
         operated(tuner, items, one, settings.ratio).unflatten(0, groups.shape) for one in (None, operation)
@@ -83,13 +83,13 @@ def _errors(shared: tuple[Settings, Bench, Tensor], case: tuple[int, Operation])
     return float((plain - wanted).norm(dim=2).mean()), float(error(fitted).mean())
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
     """For each prompt: its error under each operation, and the mean share of the unprompted error that it removes."""
-    bench, operations = open_bench(lab, settings.store), get_args(Operation)
-    population = bench.graph.graphs or bench.graph.nodes
-    items = torch.randperm(population, generator=keys.generator(lab.seed, "graphs"))[: settings.graphs]
+    spec, operations = open_tuner_spec(context, settings.store), get_args(Operation)
+    population = spec.graph.graphs or spec.graph.nodes
+    items = torch.randperm(population, generator=keys.generator(context.seed, "graphs"))[: settings.graphs]
     cases = list(itertools.product([0, *settings.tokens], operations))
-    errors = dict(zip(cases, lab.pool.map(_errors, (settings, bench, items), cases), strict=True))
+    errors = dict(zip(cases, context.executor.map(_errors, (settings, spec, items), cases), strict=True))
     rows = [{"prompt": "none", **{operation: errors[0, operation][0] for operation in operations}, "reduction": 0.0}]
     for tokens in (0, *settings.tokens):
         found = {operation: errors[tokens, operation] for operation in operations}

@@ -6,10 +6,10 @@ from typing import Any, cast
 from pydantic import Field, PositiveInt
 
 from distgp.config import Config
-from distgp.experiments._lab import Lab
-from distgp.experiments._prompting import in_full, open_bench
-from distgp.tuners.head import HEAD
-from distgp.tuners.input_prompt import InputPrompt
+from distgp.experiments._context import ExperimentContext
+from distgp.experiments._prompting import in_full, open_tuner_spec
+from distgp.tuning.methods.head import HEAD
+from distgp.tuning.methods.input_prompt import InputPrompt
 
 
 class Settings(Config):
@@ -18,9 +18,9 @@ class Settings(Config):
     tokens: PositiveInt = 10
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    bench, tokens = open_bench(lab, settings.store), {"tokens": settings.tokens}
-    encoder = sum(parameter.numel() for parameter in bench.model.encoder().parameters())
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    spec, tokens = open_tuner_spec(context, settings.store), {"tokens": settings.tokens}
+    encoder = sum(parameter.numel() for parameter in spec.model.encoder().parameters())
     prompts: dict[str, tuple[str, dict[str, Any]]] = {
         "all-in-one": ("all-in-one", tokens),
         "all-in-one, learnable structure": ("all-in-one", tokens | {"structure": "learnable"}),
@@ -30,7 +30,7 @@ def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
     }
     rows = []
     for name, (method, options) in prompts.items():
-        tuner = cast(InputPrompt, dataclasses.replace(bench, method=method, options=in_full(method, options)).tuner)
+        tuner = cast(InputPrompt, dataclasses.replace(spec, method=method, options=in_full(method, options)).tuner)
         sizes = {key: tensor.numel() for key, tensor in tuner.initial(settings.classes).items()}
         head = sum(sizes.get(key, 0) for key in HEAD)
         prompt = sum(sizes.values()) - head

@@ -15,15 +15,15 @@ from pydantic import Field, PositiveInt
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.experiments._lab import Lab
-from distgp.experiments._prompting import in_full, open_bench
+from distgp.experiments._context import ExperimentContext
+from distgp.experiments._prompting import in_full, open_tuner_spec
 from distgp.sampling import keys
 from distgp.store.manifest import Label, Level
-from distgp.tasks.metrics import Exam
+from distgp.tasks.metrics import TestSet
 from distgp.tasks.stored import StoredLabels, stored_labels
 from distgp.tasks.subgraphs import majority_labels
 from distgp.tasks.task import Examples, Task
-from distgp.tuners.bench import Bench
+from distgp.tuning.spec import TunerSpec
 
 #: What each way of transferring tunes on the target task.
 WAYS: dict[str, dict[str, Any]] = {
@@ -49,21 +49,21 @@ class Settings(Config):
 
 @dataclass(frozen=True)
 class _Side:
-    bench: Bench
-    floor: Bench
+    spec: TunerSpec
+    floor: TunerSpec
     labels: StoredLabels
 
     @staticmethod
-    def of(settings: Settings, lab: Lab, store: str | None, level: Level) -> "_Side":
-        floor, options = open_bench(lab, store, level), settings.tune
+    def of(settings: Settings, context: ExperimentContext, store: str | None, level: Level) -> "_Side":
+        floor, options = open_tuner_spec(context, store, level), settings.tune
         graph = floor.graph
         if level == "graph" and not graph.graphs:
-            labels = majority_labels(graph, stored_labels(graph.store, "node"), lab.seed)
+            labels = majority_labels(graph, stored_labels(graph.store, "node"), context.seed)
             floor, options = dataclasses.replace(floor, level="node"), {"readout": "mean", **options}
         else:
             labels = stored_labels(graph.store, level, edge_rule="same")
-        bench = dataclasses.replace(floor, method=settings.method, options=in_full(settings.method, options))
-        return _Side(bench, floor, labels)
+        spec = dataclasses.replace(floor, method=settings.method, options=in_full(settings.method, options))
+        return _Side(spec, floor, labels)
 
     def classes(self, needed: int) -> list[Label]:
         counts = np.bincount(self.labels.labels) if self.labels.classes else np.zeros(0)
@@ -84,8 +84,8 @@ def _examples(sides: list[np.ndarray], count: int) -> Examples:
 def _transfer(shared: tuple[Settings, _Side, _Side], number: int) -> dict[str, dict[str, float]]:
     """Each way's scores on one pair of tasks."""
     settings, source, target = shared
-    random, shots = np.random.default_rng(keys.subkey(source.bench.seed, "transfer", number)), settings.shots
-    same = source.bench.graph.manifest.fingerprint == target.bench.graph.manifest.fingerprint
+    random, shots = np.random.default_rng(keys.subkey(source.spec.seed, "transfer", number)), settings.shots
+    same = source.spec.graph.manifest.fingerprint == target.spec.graph.manifest.fingerprint
     theirs, ours = source.classes(shots), target.classes(2 * shots)
     if same:
         theirs = ours = [name for name in ours if name in theirs]
@@ -100,21 +100,21 @@ def _transfer(shared: tuple[Settings, _Side, _Side], number: int) -> dict[str, d
     test = _examples(rest, settings.test_items)
     if not len(test.labels):
         raise InputError("experiment: the source task's items leave none to test on. Lower shots.")
-    start = source.bench.tuner.fit([Task(number, theirs, known)])[0].tensors
-    own = target.bench
+    start = source.spec.tuner.fit([Task(number, theirs, known)])[0].tensors
+    own = target.spec
     benches = {way: dataclasses.replace(own, options={**own.options, **WAYS[way]}, start=start) for way in WAYS}
-    exam = Exam(test.items, test.labels[None])
+    test_set = TestSet(test.items, test.labels[None])
     return {
-        way: exam.mark(bench.predict([bench.tuner.fit([task])[0].tensors], test.items))[0].scores
-        for way, bench in (benches | {"no transfer": own, "floor": target.floor}).items()
+        way: test_set.score(spec.predict([spec.tuner.fit([task])[0].tensors], test.items))[0].scores
+        for way, spec in (benches | {"no transfer": own, "floor": target.floor}).items()
     }
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    source = _Side.of(settings, lab, settings.source, settings.source_level)
-    target = _Side.of(settings, lab, settings.target, settings.target_level)
-    target = dataclasses.replace(target, floor=lab.pool.once(Bench.prepared, target.floor)[0])
-    found = list(lab.pool.map(_transfer, (settings, source, target), range(settings.tasks)))
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    source = _Side.of(settings, context, settings.source, settings.source_level)
+    target = _Side.of(settings, context, settings.target, settings.target_level)
+    target = dataclasses.replace(target, floor=context.executor.once(TunerSpec.prepared, target.floor)[0])
+    found = list(context.executor.map(_transfer, (settings, source, target), range(settings.tasks)))
     metrics = ("accuracy", "macro_f1", "auroc")
     return [
         {"way": way, **{metric: statistics.fmean(one[way][metric] for one in found) for metric in metrics}}

@@ -15,12 +15,12 @@ from torch.nn.functional import cross_entropy
 
 from distgp.errors import InputError
 from distgp.experiments._collection import Collection, Pretraining, ProtocolSettings, adgcl_recipe, row, start, train
-from distgp.experiments._lab import Lab
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._probes import linear_svm
 from distgp.nn.sparse import pool
-from distgp.objectives.adgcl import AdGcl, Noisy
+from distgp.pretraining.objectives.adgcl import AdGcl, Noisy
+from distgp.pretraining.trainer import Trainer
 from distgp.sampling import keys
-from distgp.training.loop import Trainer
 
 #: infomax contrasts each graph with itself, unchanged.
 CHANGES: dict[str, dict[str, Any]] = {"infomax": {"uniform_drop": 0.0}, "fix": {}}
@@ -79,15 +79,17 @@ def _trial(shared: tuple[Collection, dict[str, Any]], item: tuple[str, str, int]
     return float((said == data.labels)[split.test].mean()), contrast
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    rows, seeds, collections = [], settings.seed_range(lab), settings.collections(lab)
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    rows, seeds, collections = [], settings.seed_range(context), settings.collections(context)
     for data in collections.values():
         if data.stored.classes is None:
             raise InputError(f'{data.graph.store.location}: its label is a number. Name others under "stores".')
     trials = [(str(variant), joined) for variant in settings.variants for joined in ("true", "random")]
     trials += [(control, "none") for control in ("untrained", "floor", "constant answer")]
     for store, data in collections.items():
-        results = lab.pool.map(_trial, (data, settings.pretrain), [(*trial, s) for trial in trials for s in seeds])
+        results = context.executor.map(
+            _trial, (data, settings.pretrain), [(*trial, s) for trial in trials for s in seeds]
+        )
         for variant, joined in trials:
             accuracies, contrasts = zip(*(next(results) for _ in seeds), strict=True)
             rows.append(row(store, variant, "accuracy", accuracies, labels=joined))

@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import Field
 
 from distgp.experiments._collection import Collection
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._finetuning import FineTuningSettings, compare
-from distgp.experiments._lab import Lab
 from distgp.experiments._splits import Split
 
 
@@ -16,9 +16,9 @@ class Settings(FineTuningSettings):
     share: float = Field(0.1, gt=0, lt=1)
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
     def splits(data: Collection, seed: int) -> list[Split]:
         folds = data.folds(settings.folds, seed, held=settings.share)
         return [Split(fold.validation, fold.validation[:0], fold.test) for fold in folds]
 
-    return compare(settings, lab, splits)
+    return compare(settings, context, splits)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._finetuning import FineTuningSettings, compare
-from distgp.experiments._lab import Lab
 
 Settings = FineTuningSettings
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    return compare(settings, lab, lambda data, _: [data.scaffold_split()], auroc=True)
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    return compare(settings, context, lambda data, _: [data.scaffold_split()], auroc=True)

@@ -15,16 +15,16 @@ from pydantic import PositiveInt
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._gft_options import Pretraining, Tuning
 from distgp.experiments._kernels import graphlet_histogram, similarity, tree_histogram
-from distgp.experiments._lab import Lab
-from distgp.objectives.recipe import Recipe
+from distgp.nn.model import Model
+from distgp.pretraining.collectives import World
+from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.training.model import Model
-from distgp.training.world import World
-from distgp.tuners.bench import Bench
+from distgp.tuning.spec import TunerSpec
 
 KERNELS = ("tree", "motif")
 
@@ -43,7 +43,7 @@ class Settings(Config):
 @dataclass(frozen=True)
 class _Study:
     settings: Settings
-    recipes: dict[str, Recipe]
+    recipes: dict[str, PretrainSpec]
     graphs: dict[str, Graph]
     tasks: dict[str, DrawnTasks]
     device: str
@@ -61,10 +61,10 @@ class _Study:
     def _scores(self, model: Model, target: str) -> dict[str, float]:
         graph, source, scores = self.graphs[target], self.tasks[target], {}
         model.check(graph.store)
-        model, (tasks, exam) = model.adapted(graph), source.chunk(range(self.settings.tasks))
+        model, (tasks, test_set) = model.adapted(graph), source.chunk(range(self.settings.tasks))
         for name, method, options in (("accuracy", "gft", self.settings.tune), ("floor_accuracy", "floor", {})):
-            bench = Bench(method, options, model, graph, source.level, self.device, source.seed)
-            marks = exam.mark(bench.predict([prompt.tensors for prompt in bench.tuner.fit(tasks)], exam.items))
+            spec = TunerSpec(method, options, model, graph, source.level, self.device, source.seed)
+            marks = test_set.score(spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], test_set.items))
             scores[name] = statistics.fmean(mark.scores["accuracy"] for mark in marks if mark.scores)
         return scores
 
@@ -78,24 +78,26 @@ def within_targets(rows: list[dict[str, Any]], column: str) -> float:
     return float(np.corrcoef(values.T)[0, 1]) if (values.std(0) > 1e-12).all() else 0.0
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    if len(lab.stores) < 3:
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    if len(context.stores) < 3:
         raise InputError(
-            f"experiment: tree-similarity compares sources, so it needs 3 stores or more, not {len(lab.stores)}."
+            f"experiment: tree-similarity compares sources, so it needs 3 stores or more, not {len(context.stores)}."
         )
     drawing = DrawConfig(test_items=settings.test_items)
-    graphs: dict[str, Graph] = {name: LocalGraph(store) for name, store in lab.stores.items()}
-    recipes = {name: Recipe.resolve("gft", settings.pretrain, lab.seed, [graph]) for name, graph in graphs.items()}
+    graphs: dict[str, Graph] = {name: LocalGraph(store) for name, store in context.stores.items()}
+    recipes = {
+        name: PretrainSpec.resolve("gft", settings.pretrain, context.seed, [graph]) for name, graph in graphs.items()
+    }
     tasks, histograms = {}, {}
     for name, graph in graphs.items():
-        tasks[name] = DrawnTasks(graph.store, None, settings.shots, settings.tasks, drawing, lab.seed)
+        tasks[name] = DrawnTasks(graph.store, None, settings.shots, settings.tasks, drawing, context.seed)
         if tasks[name].classes is None:
             raise InputError(f'experiment: the labels of "{name}" are values, but GFT needs classes. Leave it out.')
-        roots = torch.randperm(graph.nodes, generator=keys.generator(lab.seed, "roots"))[: settings.roots]
+        roots = torch.randperm(graph.nodes, generator=keys.generator(context.seed, "roots"))[: settings.roots]
         histograms[name, "tree"] = tree_histogram(graph.topology, roots, recipes[name].encoder.layers)
         histograms[name, "motif"] = graphlet_histogram(graph.topology, roots)
-    study = _Study(settings, recipes, graphs, tasks, lab.pool.device)
-    scores = dict(zip(graphs, lab.pool.map(_Study.transfer, study, graphs), strict=True))
+    study = _Study(settings, recipes, graphs, tasks, context.executor.device)
+    scores = dict(zip(graphs, context.executor.map(_Study.transfer, study, graphs), strict=True))
     rows = [
         {"source": source, "target": target, **scores[source][target]}
         | {f"{kind}_similarity": similarity(histograms[source, kind], histograms[target, kind]) for kind in KERNELS}

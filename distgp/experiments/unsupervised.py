@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from distgp.console import progress
 from distgp.experiments._collection import Collection, Pretraining, ProtocolSettings, adgcl_recipe, row, start, train
-from distgp.experiments._lab import Lab
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._probes import kernel_svm, linear_svm, ridge
 from distgp.experiments._splits import Split, has_classes
-from distgp.objectives.adgcl import PENALTIES
+from distgp.log import progress
+from distgp.pretraining.objectives.adgcl import PENALTIES
 
 
 class Settings(ProtocolSettings):
@@ -106,12 +106,12 @@ def _control(shared: tuple[Settings, dict[str, Collection]], item: tuple[str, st
     return float(np.mean([fold[data.metric] for fold in scores]))
 
 
-def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
-    collections, seeds = settings.collections(lab), settings.seed_range(lab)
+def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+    collections, seeds = settings.collections(context), settings.seed_range(context)
     shared, done = (settings, collections), dict[Run, Outcome]()
     splits = {store: [data.folds(settings.folds, seed) for seed in seeds] for store, data in collections.items()}
     fixed = {
-        store: ("penalty", adgcl_recipe(settings.pretrain, data.graph, lab.seed).flat()["penalty"])
+        store: ("penalty", adgcl_recipe(settings.pretrain, data.graph, context.seed).flat()["penalty"])
         for store, data in collections.items()
     }
 
@@ -128,13 +128,13 @@ def run(settings: Settings, lab: Lab) -> list[dict[str, Any]]:
 
     methods = ["supervised"] * (settings.supervised is not None) + ["floor"]
     wanted = [(store, method, seed) for store in collections for method in methods for seed in seeds]
-    controls = dict(zip(wanted, lab.pool.map(_control, shared, wanted), strict=True))
+    controls = dict(zip(wanted, context.executor.map(_control, shared, wanted), strict=True))
     variants = [*dict.fromkeys(settings.variants), "untrained"]
     for wave in ([name.replace("nad-fix", "fix") for name in variants], variants):
         runs = (one for store in collections for name in wave for s in seeds for one in candidates(name, store, s))
         if todo := [one for one in dict.fromkeys(runs) if one not in done]:
             with progress("runs", len(todo)) as update:
-                for number, outcome in enumerate(lab.pool.map(_outcome, shared, todo)):
+                for number, outcome in enumerate(context.executor.map(_outcome, shared, todo)):
                     done[todo[number]] = outcome
                     update(number + 1)
 

@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from distgp.config import Config
-from distgp.ingest.labels import LabelType
-from distgp.ingest.vectors import Missing
+from distgp.ingest.columns.labels import LabelType
+from distgp.ingest.columns.vectors import Missing
 
 #: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
 NODE_INPUTS = ("nodes", "features", "texts", "labels")

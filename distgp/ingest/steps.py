@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter
 
-from distgp.console import progress
-from distgp.store.location import Location
+from distgp.io.location import Location
+from distgp.log import progress
 
 R = TypeVar("R")
 

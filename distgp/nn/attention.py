@@ -9,10 +9,12 @@ from torch.nn.functional import leaky_relu
 from distgp.nn.config import EncoderConfig
 from distgp.nn.convolutions import Layer, is_loop, sum_weights
 from distgp.nn.sparse import aggregate, edge_dot, row_sum
-from distgp.sampling.batches import Block, Pattern
+from distgp.sampling.batches import Block, SparsityPattern
 
 
-def _softmax(logits: Tensor, weight: Tensor | None, pattern: Pattern, own: Tensor | None) -> tuple[Tensor, Tensor]:
+def _softmax(
+    logits: Tensor, weight: Tensor | None, pattern: SparsityPattern, own: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The shares of [edges, heads] logits and of a further [targets, heads] logit for the target itself, if given."""
     own = logits.new_full((pattern.targets, logits.shape[1]), -1e30) if own is None else own
     present = logits if weight is None else logits.masked_fill(weight[:, None] == 0, -1e30)
@@ -24,7 +26,7 @@ def _softmax(logits: Tensor, weight: Tensor | None, pattern: Pattern, own: Tenso
     return terms / total.index_select(0, pattern.row), own_term / total
 
 
-def _by_head(values: Tensor, shares: Tensor, pattern: Pattern) -> Tensor:
+def _by_head(values: Tensor, shares: Tensor, pattern: SparsityPattern) -> Tensor:
     """Aggregate [sources, heads, width] values under [edges, heads] shares."""
     return torch.stack([aggregate(*head, pattern) for head in zip(values.unbind(1), shares.unbind(1), strict=True)], 1)
 

@@ -9,7 +9,7 @@ from distgp.config import Registry
 from distgp.nn.config import EncoderConfig
 from distgp.nn.convolutions import Layer
 from distgp.nn.norm import BatchNorm
-from distgp.sampling.batches import Block, GraphBatch, Pattern, TreeBatch
+from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
     "encoder",
@@ -66,7 +66,7 @@ class Encoder(nn.Module):
         """Embed a graph given as PyG gives it."""
         if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= len(x)):
             raise IndexError(f"edge_index must hold row numbers of x, which has {len(x)} rows")
-        pattern, order = Pattern.from_edges(edge_index[0].long(), edge_index[1].long(), len(x), len(x))
+        pattern, order = SparsityPattern.from_edges(edge_index[0].long(), edge_index[1].long(), len(x), len(x))
         weight, attr = (
             None if values is None else values.index_select(0, order) for values in (edge_weight, edge_attr)
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 from distgp.nn.inference import fingerprint, map_rows
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.sampling.rows import Rows
+from distgp.store.feature_store import FeatureStore
 
 Inputs = Literal["scaled", "raw", "constant"]
 
@@ -54,7 +54,7 @@ class FeatureMap:
     def width(self, width_in: int) -> int:
         return self(torch.zeros(1, width_in)).shape[1]
 
-    def rows(self, graph: Graph) -> Rows:
+    def rows(self, graph: Graph) -> FeatureStore:
         if not self.tensors:
             return graph.features
         return map_rows(

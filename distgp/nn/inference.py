@@ -1,4 +1,4 @@
-"""Exact computations over a whole graph, one layer at a time, in bounded memory. Results are cached `Rows`."""
+"""Exact computations over a whole graph, one layer at a time, in bounded memory. Results are cached `FeatureStore`."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -10,13 +10,13 @@ from torch import Tensor
 from distgp.nn.convolutions import Layer, gcn_weights
 from distgp.nn.encoder import Encoder
 from distgp.nn.sparse import aggregate, pool
-from distgp.sampling.batches import Pattern, moved
+from distgp.sampling.batches import SparsityPattern, moved
 from distgp.sampling.egos import ego_nodes
 from distgp.sampling.graph import Graph
-from distgp.sampling.rows import Rows
 from distgp.sampling.segments import runs
 from distgp.sampling.topology import ALL
 from distgp.sampling.trees import span_block
+from distgp.store.feature_store import FeatureStore
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
@@ -28,7 +28,9 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return checksum.hexdigest()[:32]
 
 
-def map_rows(graph: Graph, recipe: object, width: int, function: Callable[..., Tensor], *inputs: Rows) -> Rows:
+def map_rows(
+    graph: Graph, recipe: object, width: int, function: Callable[..., Tensor], *inputs: FeatureStore
+) -> FeatureStore:
     """A row-wise `function` of one tensor per input. `recipe` names the function, as in `Graph.derive`."""
     return graph.derive(
         [recipe, *(rows.key for rows in inputs)],
@@ -37,7 +39,7 @@ def map_rows(graph: Graph, recipe: object, width: int, function: Callable[..., T
     )
 
 
-def propagate(graph: Graph, z: Rows, restart: Rows | None = None, rate: float = 0.0) -> Rows:
+def propagate(graph: Graph, z: FeatureStore, restart: FeatureStore | None = None, rate: float = 0.0) -> FeatureStore:
     """One step z ← (1 − rate) · Â z + rate · restart, where Â is normalised as in GCN."""
 
     def compute(graph: Graph, start: int, stop: int) -> Tensor:
@@ -49,7 +51,7 @@ def propagate(graph: Graph, z: Rows, restart: Rows | None = None, rate: float = 
     return graph.derive(["propagate", z.key, restart and restart.key, rate], z.width, compute)
 
 
-def embed(graph: Graph, encoder: Encoder, x: Rows) -> Rows:
+def embed(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
     """What the encoder, in eval mode, gives on the whole graph with every neighbour."""
     encoder.eval()
     # A user's own layer may change while its name and weights stay, so its code is part of the key.
@@ -68,7 +70,7 @@ def embed(graph: Graph, encoder: Encoder, x: Rows) -> Rows:
     return x
 
 
-def _embed_layer(graph: Graph, encoder: Encoder, depth: int, x: Rows, identity: object) -> Rows:
+def _embed_layer(graph: Graph, encoder: Encoder, depth: int, x: FeatureStore, identity: object) -> FeatureStore:
     layer, device = cast(Layer, encoder.layers[depth]), next(encoder.parameters()).device
     probe = torch.zeros(1, x.width, device=device)
     sent = layer.message(probe)
@@ -87,7 +89,7 @@ def _embed_layer(graph: Graph, encoder: Encoder, depth: int, x: Rows, identity: 
     return graph.derive(["layer", identity, depth, x.key], encoder.config.hidden, compute)
 
 
-def context_sums(graph: Graph, h: Rows, hops: int, how: str = "sum") -> Rows:
+def context_sums(graph: Graph, h: FeatureStore, hops: int, how: str = "sum") -> FeatureStore:
     """For each node, the "sum" or "mean" of `h` over the set of nodes within `hops` of it, itself included."""
 
     def compute(graph: Graph, start: int, stop: int) -> Tensor:
@@ -100,14 +102,14 @@ def context_sums(graph: Graph, h: Rows, hops: int, how: str = "sum") -> Rows:
         for centres in torch.arange(start, stop, device=graph.device).split(max(1, (1 << 24) // graph.nodes)):
             nodes, ptr = ego_nodes(graph.topology, centres, [ALL] * hops, 0)
             table, index = h.source(nodes)
-            total = aggregate(table, None, Pattern(ptr, index, len(table)))
+            total = aggregate(table, None, SparsityPattern(ptr, index, len(table)))
             pieces.append(total / ptr.diff()[:, None] if how == "mean" else total)
         return torch.cat(pieces)
 
     return graph.derive(["context", h.key, hops, how], h.width, compute) if hops else h
 
 
-def pool_graphs(graph: Graph, h: Rows, graphs: Tensor, how: str = "sum") -> Tensor:
+def pool_graphs(graph: Graph, h: FeatureStore, graphs: Tensor, how: str = "sum") -> Tensor:
     """[graphs, width]: the "sum" or "mean" of `h` over each of these graphs of a collection."""
     sizes = graph.graph_ptr[graphs + 1] - graph.graph_ptr[graphs]
     pieces = []

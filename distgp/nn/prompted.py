@@ -16,9 +16,9 @@ from torch import Tensor
 
 from distgp.nn.encoder import Encoder
 from distgp.nn.sparse import aggregate, row_sum
-from distgp.sampling.batches import Block, GraphBatch, Pattern, Surroundings, TreeBatch
-from distgp.sampling.rows import Rows
+from distgp.sampling.batches import Block, DegreeInfo, GraphBatch, SparsityPattern, TreeBatch
 from distgp.sampling.segments import to_ptr
+from distgp.store.feature_store import FeatureStore
 
 #: From the [graphs, 1 or 2, width] embeddings of an item's own nodes to its vector.
 Readout = Callable[[Tensor], Tensor]
@@ -33,7 +33,7 @@ class PromptedGraphs:
     def __init__(
         self,
         encoder: Encoder,
-        rows: Rows,
+        rows: FeatureStore,
         graphs: GraphBatch,
         task: Tensor,
         tasks: int,
@@ -45,9 +45,9 @@ class PromptedGraphs:
         self.task, self._tasks, self._tokens, self._first = task, tasks, tokens, tasks * tokens
         self._given = rows, graphs
         depth = self._depths(graphs)
-        order = depth.argsort(stable=True)[: int((depth <= len(encoder.layers)).sum())]
+        order = depth.argsort(stable=True)[: int((depth <= encoder.config.layers).sum())]
         #: The rows that each layer computes.
-        self._targets = [self._first + int((depth < far).sum()) for far in range(len(encoder.layers), 0, -1)]
+        self._targets = [self._first + int((depth < far).sum()) for far in range(encoder.config.layers, 0, -1)]
         place = torch.full_like(depth, -1).index_copy(0, order, self._first + self._range(len(order), order))
         owner = task[graphs.graph[order]]
         self._gather_features(rows, graphs.nodes[order], owner)
@@ -57,7 +57,7 @@ class PromptedGraphs:
         else:
             members = torch.cat([place, self._tokens_of(task)])
             graph = torch.cat([graphs.graph, self._range(len(task), task).repeat_interleave(tokens)])
-            self._pool = Pattern.from_edges(members, graph, self._targets[-1], len(task))[0]
+            self._pool = SparsityPattern.from_edges(members, graph, self._targets[-1], len(task))[0]
 
     @staticmethod
     def _range(count: int, like: Tensor) -> Tensor:
@@ -71,14 +71,14 @@ class PromptedGraphs:
         """Each row's hops from one that is read out, counted up to one more than the encoder reaches."""
         if graphs.roots is None or self.readout is None:
             return torch.zeros_like(graphs.nodes)
-        layers, pattern = len(self.encoder.layers), graphs.block.pattern
+        layers, pattern = self.encoder.config.layers, graphs.block.pattern
         depth = torch.full_like(graphs.nodes, layers + 1).index_fill(0, graphs.roots.flatten(), 0)
         for hop in range(layers):
             reached = pattern.col[depth[pattern.row] == hop]
             depth[reached] = depth[reached].clamp(max=hop + 1)
         return depth
 
-    def _gather_features(self, rows: Rows, nodes: Tensor, owner: Tensor) -> None:
+    def _gather_features(self, rows: FeatureStore, nodes: Tensor, owner: Tensor) -> None:
         size = int(nodes.max()) + 1
         sites, site = (owner * size + nodes).unique(return_inverse=True)
         counts = torch.bincount(sites // size, minlength=self._tasks)
@@ -104,7 +104,7 @@ class PromptedGraphs:
         sources = torch.cat([among, place[col[used]], self._tokens_of(owner[: count - first])])
         receivers = targets.repeat_interleave(self._tokens)
         receivers = torch.cat([receivers[: len(among)], place[row[used]], receivers[len(among) :]])
-        whole, self._order = Pattern.from_edges(sources, receivers, first + len(order), count)
+        whole, self._order = SparsityPattern.from_edges(sources, receivers, first + len(order), count)
         self._attr = None
         if block.attr is not None and self.encoder.edge_width:  # the tokens' edges have zeros for features
             padding = (0, 0, len(among), (count - first) * self._tokens)
@@ -112,8 +112,8 @@ class PromptedGraphs:
         # The first layer reads from a table of the tokens and `x`; each later one from the rows of the one before.
         in_table = torch.cat([targets[:first], first + self._site])
         self._own, self._sources = in_table[:count], whole.col
-        self._patterns = [Pattern(whole.ptr, in_table[whole.col], first + self.real.numel())] + [
-            Pattern(whole.ptr[: now + 1], whole.col[: int(whole.ptr[now])], before)
+        self._patterns = [SparsityPattern(whole.ptr, in_table[whole.col], first + self.real.numel())] + [
+            SparsityPattern(whole.ptr[: now + 1], whole.col[: int(whole.ptr[now])], before)
             for before, now in zip(self._targets, self._targets[1:], strict=False)
         ]
 
@@ -121,7 +121,7 @@ class PromptedGraphs:
         blocks = []
         for depth, pattern in enumerate(self._patterns):
             edges, targets = len(pattern.col), self._range(pattern.targets, weight)
-            around = Surroundings(None, targets, self._sources[:edges], strength, self._loop)
+            around = DegreeInfo(None, targets, self._sources[:edges], strength, self._loop)
             attr = None if self._attr is None else self._attr[:edges]
             blocks.append(Block(pattern, weight[:edges], attr, None if depth else self._own, around))
         return blocks

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from distgp.nn.features import unit
+from distgp.sampling import keys
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Quantiser(nn.Module):
     def holding(tensors: dict[str, Tensor]) -> "Quantiser":
         """A frozen quantiser from its `state_dict`."""
         heads, size, width = tensors["codes"].shape
-        with torch.random.fork_rng(devices=[]):
+        with keys.seeded(0):  # its random weights are replaced at once
             quantiser = Quantiser(width, heads, size)
         quantiser.load_state_dict(tensors, assign=True)
         return quantiser.requires_grad_(False)

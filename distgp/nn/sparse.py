@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from distgp.sampling.backends import kernels
-from distgp.sampling.batches import Pattern
+from distgp.sampling.batches import SparsityPattern
 
 
-def _sum_rows(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+def _sum_rows(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
     half = table.dtype == torch.float16
     if not len(pattern.col):
         return table.new_zeros(pattern.targets, table.shape[1], dtype=torch.float32 if half else None)
@@ -30,7 +30,7 @@ def _sum_rows(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
 
 class _Aggregate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+    def forward(ctx: Any, table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(table if ctx.needs_input_grad[1] else None, weight)
         return _sum_rows(table, weight, pattern)
@@ -47,7 +47,7 @@ class _Aggregate(torch.autograd.Function):
 
 class _EdgeDot(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, targets: Tensor, table: Tensor, pattern: Pattern) -> Tensor:
+    def forward(ctx: Any, targets: Tensor, table: Tensor, pattern: SparsityPattern) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(targets, table)
         if table.dtype != targets.dtype or not len(pattern.col):
@@ -66,7 +66,7 @@ class _EdgeDot(torch.autograd.Function):
         )
 
 
-def _scatter(rows: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+def _scatter(rows: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
     transposed, order = pattern.transposed
     return aggregate(rows, None if weight is None else weight.index_select(0, order), transposed)
 
@@ -75,23 +75,23 @@ def _full(values: Tensor) -> Tensor:
     return values.float() if values.dtype == torch.bfloat16 else values
 
 
-def aggregate(table: Tensor, weight: Tensor | None, pattern: Pattern) -> Tensor:
+def aggregate(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
     """[targets, width]: for each target, the sum over its edges of weight · table[source]."""
     return _Aggregate.apply(_full(table), weight, pattern)
 
 
-def edge_dot(targets: Tensor, table: Tensor, pattern: Pattern) -> Tensor:
+def edge_dot(targets: Tensor, table: Tensor, pattern: SparsityPattern) -> Tensor:
     """[edges]: for each edge, targets[target] · table[source]."""
     return _EdgeDot.apply(_full(targets), _full(table), pattern)
 
 
-def row_sum(values: Tensor, pattern: Pattern) -> Tensor:
+def row_sum(values: Tensor, pattern: SparsityPattern) -> Tensor:
     """Sum per-edge values over each target's edges."""
     return values.new_zeros(pattern.targets, *values.shape[1:]).index_add(0, pattern.row, values)
 
 
 def pool(rows: Tensor, ptr: Tensor, how: str = "sum") -> Tensor:
     """The "sum" or "mean" of each run of rows `ptr[g]:ptr[g + 1]`."""
-    runs = Pattern(ptr, torch.arange(len(rows), device=rows.device), len(rows))
+    runs = SparsityPattern(ptr, torch.arange(len(rows), device=rows.device), len(rows))
     total = row_sum(_full(rows), runs)
     return total / ptr.diff().clamp(min=1)[:, None] if how == "mean" else total

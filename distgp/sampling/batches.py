@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Pattern:
+class SparsityPattern:
     """A sparse [targets, sources] matrix without values, in CSR form."""
 
     ptr: Tensor
@@ -31,20 +31,20 @@ class Pattern:
         return to_rows(self.ptr, len(self.col))
 
     @cached_property
-    def transposed(self) -> tuple["Pattern", Tensor]:
+    def transposed(self) -> tuple["SparsityPattern", Tensor]:
         """The transposed pattern, and where each of its edges stands in this one."""
-        return Pattern.from_edges(self.row, self.col, self.targets, self.sources)
+        return SparsityPattern.from_edges(self.row, self.col, self.targets, self.sources)
 
     @staticmethod
-    def from_edges(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple["Pattern", Tensor]:
+    def from_edges(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple["SparsityPattern", Tensor]:
         """The pattern of an edge list in any order, and the order into which it was sorted."""
         ordered, order = dst.sort(stable=True)
         ptr = torch.searchsorted(ordered, torch.arange(targets + 1, device=dst.device))
-        return Pattern(ptr, src.index_select(0, order), sources), order
+        return SparsityPattern(ptr, src.index_select(0, order), sources), order
 
 
 @dataclass(frozen=True, eq=False)
-class Surroundings:
+class DegreeInfo:
     """What a block that holds only some of a graph's edges must know about the rest."""
 
     #: [targets] true over sampled degree, which makes a sampled sum unbiased.
@@ -52,17 +52,17 @@ class Surroundings:
     #: The nodes of the targets, and of each edge's source.
     target_nodes: Tensor
     source_nodes: Tensor
-    #: `Topology.strength` and `Topology.loop`, which those nodes index.
+    #: `GraphStore.strength` and `GraphStore.loop`, which those nodes index.
     strength: Tensor
     loop: Tensor
     #: The share of the graph's edges that an augmentation has left.
     kept: float = 1.0
 
-    def gathered(self) -> "Surroundings":
+    def gathered(self) -> "DegreeInfo":
         """The same without the arrays of the whole graph."""
         nodes, index = torch.cat([self.target_nodes, self.source_nodes]).unique(return_inverse=True)
         targets = len(self.target_nodes)
-        return Surroundings(
+        return DegreeInfo(
             self.scale, index[:targets], index[targets:], self.strength[nodes], self.loop[nodes], self.kept
         )
 
@@ -71,7 +71,7 @@ class Surroundings:
 class Block:
     """The edges along which one layer sends messages from a table of source rows to its targets."""
 
-    pattern: Pattern
+    pattern: SparsityPattern
     #: [edges]; an edge of weight 0 counts as absent. Gradients flow to these.
     weight: Tensor | None = None
     #: [edges, width] edge features.
@@ -79,7 +79,7 @@ class Block:
     #: [targets] each target's own row in the table; None where the targets are its first rows.
     own: Tensor | None = None
     #: None where the block is a whole graph.
-    surroundings: Surroundings | None = None
+    surroundings: DegreeInfo | None = None
     #: What layers have worked out from this block, such as normalised weights.
     memo: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
@@ -92,7 +92,7 @@ class Block:
         if self.own is None:
             return self, table
         rows, index = torch.cat([self.own, self.pattern.col]).unique(return_inverse=True)
-        pattern = Pattern(self.pattern.ptr, index[len(self.own) :], len(rows))
+        pattern = SparsityPattern(self.pattern.ptr, index[len(self.own) :], len(rows))
         block = dataclasses.replace(self, pattern=pattern, own=index[: len(self.own)])
         used = table.index_select(0, rows)
         return block, used.float() if used.dtype == torch.float16 else used
@@ -154,7 +154,7 @@ def moved(value: T, device: torch.device) -> T:
         pinned = value.pin_memory() if device.type == "cuda" and value.is_cpu else value
         anything = pinned.to(device, non_blocking=device.type == "cuda")
     elif dataclasses.is_dataclass(anything):
-        if isinstance(value, Surroundings) and value.strength.device.type != device.type:
+        if isinstance(value, DegreeInfo) and value.strength.device.type != device.type:
             anything = value.gathered()
         fields = (field.name for field in dataclasses.fields(anything) if field.init)
         anything = dataclasses.replace(anything, **{name: moved(getattr(anything, name), device) for name in fields})

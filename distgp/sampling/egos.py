@@ -7,11 +7,11 @@ from torch import Tensor
 
 from distgp.sampling import keys
 from distgp.sampling.segments import locate
-from distgp.sampling.topology import Topology, check_ids
+from distgp.sampling.topology import GraphStore, check_ids
 
 
 def ego_nodes(
-    topology: Topology, centres: Tensor, fanout: Sequence[int], key: int, keyed: bool = True
+    topology: GraphStore, centres: Tensor, fanout: Sequence[int], key: int, keyed: bool = True
 ) -> tuple[Tensor, Tensor]:
     """The nodes that sampling reaches from each of the [n] nodes or [n, 2] pairs, centres included.
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from distgp.config import digest
-from distgp.sampling.rows import ArrayRows, Rows
 from distgp.sampling.segments import ranges, runs, to_ptr
-from distgp.sampling.topology import Csr, Topology
+from distgp.sampling.topology import CsrGraphStore, GraphStore
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr, decode_features
+from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 from distgp.store.reader import Store
 
-#: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with the `Rows` that it holds.
+#: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with all that it holds.
 Compute = Callable[["Graph", int, int], Tensor]
 
 
@@ -33,7 +33,7 @@ class Graph(ABC):
         self.manifest = store.manifest
         self.nodes = store.manifest.nodes
         self.graphs = store.manifest.graphs
-        self._derived: dict[str, Rows] = {}
+        self._derived: dict[str, FeatureStore] = {}
 
     @property
     def device(self) -> torch.device:
@@ -42,16 +42,16 @@ class Graph(ABC):
 
     @cached_property
     @abstractmethod
-    def topology(self) -> Topology: ...
+    def topology(self) -> GraphStore: ...
 
     @cached_property
     @abstractmethod
-    def features(self) -> Rows: ...
+    def features(self) -> FeatureStore: ...
 
     @abstractmethod
-    def _derive(self, key: str, width: int, compute: Compute) -> Rows: ...
+    def _derive(self, key: str, width: int, compute: Compute) -> FeatureStore: ...
 
-    def derive(self, recipe: object, width: int, compute: Compute) -> Rows:
+    def derive(self, recipe: object, width: int, compute: Compute) -> FeatureStore:
         """A [nodes, width] array, computed span by span and cached, so that no process holds it whole.
 
         `recipe` is JSON-like and must name all that the values depend on: the keys of the input rows, and the
@@ -103,14 +103,16 @@ class LocalGraph(Graph):
         return torch.device("cuda", torch.cuda.current_device()) if fits else torch.device("cpu")
 
     @cached_property
-    def topology(self) -> Topology:
-        return Csr(decode_csr(self.store), self.device)
+    def topology(self) -> GraphStore:
+        return CsrGraphStore(decode_csr(self.store), self.device)
 
     @cached_property
-    def features(self) -> Rows:
-        return ArrayRows(self.manifest.fingerprint, torch.from_numpy(decode_features(self.store)).to(self.device))
+    def features(self) -> FeatureStore:
+        return TensorFeatureStore(
+            self.manifest.fingerprint, torch.from_numpy(decode_features(self.store)).to(self.device)
+        )
 
-    def _derive(self, key: str, width: int, compute: Compute) -> Rows:
+    def _derive(self, key: str, width: int, compute: Compute) -> FeatureStore:
         array = cached_array(
             self.manifest.fingerprint,
             f"{key}-{self.device.type}",
@@ -118,4 +120,4 @@ class LocalGraph(Graph):
             "float32",
             lambda: (compute(self, *span).cpu().numpy() for span in self.spans(width)),
         )
-        return ArrayRows(key, torch.from_numpy(array).to(self.device))
+        return TensorFeatureStore(key, torch.from_numpy(array).to(self.device))

@@ -9,13 +9,13 @@ from torch import Tensor
 from distgp.config import Config
 from distgp.sampling import keys
 from distgp.sampling.segments import runs, to_ptr
-from distgp.sampling.topology import ALL, Topology, check_ids
+from distgp.sampling.topology import ALL, GraphStore, check_ids
 
 #: Where so few neighbours of each node already fill a graph, the others are never read.
 FIRST_FANOUT = 8
 
 
-class Reach(Config):
+class SubgraphConfig(Config):
     """How far an item's graph extends."""
 
     #: hops counts edges; weight takes an edge's weight as its length.
@@ -30,7 +30,7 @@ class Reach(Config):
     max_nodes: int = Field(100, ge=2, le=1 << 20)
 
 
-def induced_nodes(topology: Topology, centres: Tensor, reach: Reach, seed: int) -> tuple[Tensor, Tensor]:
+def induced_nodes(topology: GraphStore, centres: Tensor, reach: SubgraphConfig, seed: int) -> tuple[Tensor, Tensor]:
     """The nodes around each of [n] nodes or [n, 2] pairs, ascending within each, and the [n + 1] offsets.
 
     An item's nodes follow from the seed and the item alone.
@@ -45,7 +45,7 @@ def induced_nodes(topology: Topology, centres: Tensor, reach: Reach, seed: int) 
 class _Search:
     """Bellman-Ford from all items at once. A member is one number, item · size + node, so one sort serves all."""
 
-    def __init__(self, topology: Topology, ends: Tensor, reach: Reach, key: int) -> None:
+    def __init__(self, topology: GraphStore, ends: Tensor, reach: SubgraphConfig, key: int) -> None:
         self.topology, self.ends, self.reach, self.key = topology, ends, reach, key
         self.size, self.hops = len(topology.degree), reach.distance == "hops"
         pair = ends.shape[1] == 2

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from distgp.errors import InputError
-from distgp.sampling.batches import Block, GraphBatch, Pattern
+from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.graph import Graph
-from distgp.sampling.induced import Reach, induced_nodes
-from distgp.sampling.rows import ArrayRows
+from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.sampler import Sampler
 from distgp.sampling.segments import locate, ranges, runs, to_ptr
+from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.manifest import Level
 
 #: Past this many nodes and edges, the kept graphs are dropped. They come out the same when sampled again.
@@ -53,7 +53,7 @@ class _Shelf:
             ptr = to_ptr(sizes[run])
             col = self.col[edges] + ptr[:-1].repeat_interleave(lengths[run])
             weight, attr = (None if values is None else values[edges] for values in (self.weight, self.attr))
-            block = Block(Pattern(to_ptr(self.degree[rows]), col, len(rows)), weight, attr)
+            block = Block(SparsityPattern(to_ptr(self.degree[rows]), col, len(rows)), weight, attr)
             roots = None if self.roots is None else self.roots[slots[run]] + ptr[:-1, None]
             yield GraphBatch(torch.empty(len(rows), 0, device=rows.device), block, ptr, self.nodes[rows], roots)
 
@@ -69,13 +69,13 @@ def repeated(batch: GraphBatch, copies: int) -> GraphBatch:
 class ItemGraphs:
     """The induced graphs of nodes or pairs, or the whole graphs of a collection. A pair's own edge is left out."""
 
-    def __init__(self, graph: Graph, level: Level, reach: Reach, seed: int) -> None:
+    def __init__(self, graph: Graph, level: Level, reach: SubgraphConfig, seed: int) -> None:
         if reach.distance == "weight" and not graph.manifest.weighted:
             raise InputError(
                 f"{graph.store.location}: its edges have no weights to take as lengths. Use --set distance=hops."
             )
         self.graph, self.level, self.reach, self.seed = graph, level, reach, seed
-        self._sampler = Sampler(graph, ArrayRows("", torch.empty(graph.nodes, 0)), (), graph.device)
+        self._sampler = Sampler(graph, TensorFeatureStore("", torch.empty(graph.nodes, 0)), (), graph.device)
         self._shelf: _Shelf | None = None
         #: The kept items as one number each, ascending, and the place of each on the shelf.
         self._items = self._slots = torch.zeros(0, dtype=torch.long, device=graph.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.sampling.batches import Block, Pattern, Surroundings
+from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Graph
 from distgp.sampling.trees import Tree, number_nodes
 
@@ -44,14 +44,16 @@ class _Copies:
         new, rows = number_nodes(targets, found.col + (targets - real)[found.rows()])
         nodes = torch.cat([targets, new])
         stored, (missing, weight) = nodes % self.size, self.lost(nodes)
-        around = Surroundings(
+        around = DegreeInfo(
             (self.topology.degree[real] - (lost >= 0).int()) / found.ptr.diff().clamp(min=1),
             torch.arange(len(targets), device=targets.device),
             rows,
             self.topology.strength[stored] - weight,
             torch.where(missing == stored, -1, self.topology.loop[stored]),
         )
-        pattern = Pattern(found.ptr, found.col, self.size) if first else Pattern(found.ptr, rows, len(nodes))
+        pattern = (
+            SparsityPattern(found.ptr, found.col, self.size) if first else SparsityPattern(found.ptr, rows, len(nodes))
+        )
         return Block(pattern, found.weight, found.attr, real if first else None, around), nodes
 
 

@@ -94,7 +94,7 @@ def _search(col: np.ndarray, start: int, stop: int, wanted: np.ndarray, edges: n
 
 @kernel
 def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The edges inside each group of ascending nodes, as (ptr, source positions, edge ids); see `Topology.induce`."""
+    """The edges inside each group of ascending nodes, as (ptr, source positions, edge ids); see `GraphStore.induce`."""
     member, place = np.zeros(len(ptr) - 1, np.uint8), np.empty(len(ptr) - 1, np.int64)
     out = np.zeros(len(nodes) + 1, np.int64)
     edges, sources = np.empty(8 * len(nodes), np.int64), np.empty(8 * len(nodes), np.int64)

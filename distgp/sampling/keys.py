@@ -4,10 +4,17 @@ What is drawn for a node does not depend on its batch, its worker or its device,
 a checkpoint. The hash is the finaliser of SplitMix64, on wrapping int64.
 """
 
+import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+#: Held by the thread that has borrowed torch's global generator.
+_global_generator_lock = threading.RLock()
 
 
 def _signed(value: int) -> int:
@@ -51,3 +58,33 @@ def uniform(key: int, first: Tensor, *more: Tensor) -> Tensor:
 def generator(*parts: int | str) -> torch.Generator:
     """A CPU generator, for draws that are the same on every worker."""
     return torch.Generator().manual_seed(subkey(*parts))
+
+
+@contextmanager
+def seeded(key: int, device: torch.device | None = None) -> Iterator[None]:
+    """Lend torch's global generator to code that takes no other: weight initialisation, dropout and pyg-lib.
+
+    Inside, its draws follow from `key`, on the CPU and on `device`. Afterwards it is as the caller left it. Threads
+    take turns.
+    """
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with _global_generator_lock, torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(key)
+        if gpus:
+            torch.cuda.manual_seed(key)
+        yield
+
+
+@lru_cache(maxsize=8)
+def _shuffled(key: int, population: int) -> Tensor:
+    return torch.randperm(population, generator=generator(key), dtype=torch.int32 if population < 2**31 else None)
+
+
+def epoch_batch(seed: int, turn: int, population: int, batch_size: int) -> Tensor:
+    """The `turn`-th batch of distinct items, or all items if there are fewer.
+
+    An epoch is one shuffle of the population. Its remainder is left to later epochs, so that every batch is full.
+    """
+    size = min(batch_size, population)
+    epoch, index = divmod(turn, population // size)
+    return _shuffled(subkey(seed, epoch, "order"), population)[index * size : (index + 1) * size].long()

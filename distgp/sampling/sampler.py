@@ -9,13 +9,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from distgp.sampling.batches import Block, GraphBatch, Pattern, TreeBatch, moved
+from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch, moved
 from distgp.sampling.egos import ego_nodes
 from distgp.sampling.graph import Graph
-from distgp.sampling.rows import Rows
 from distgp.sampling.segments import to_rows
 from distgp.sampling.topology import Neighbours
 from distgp.sampling.trees import EdgeFilter, Tree, sample_tree
+from distgp.store.feature_store import FeatureStore
 
 Batch = TypeVar("Batch", TreeBatch, GraphBatch)
 
@@ -26,11 +26,11 @@ class Sampler:
 
     graph: Graph
     #: The encoder's input: the store's features after the model's feature map.
-    x: Rows
+    x: FeatureStore
     #: Neighbours per hop, one entry per encoder layer.
     fanout: Sequence[int]
     device: torch.device
-    #: See `Topology.neighbours`. Tuning is keyed, so that an item's subgraph never depends on its batch.
+    #: See `GraphStore.neighbours`. Tuning is keyed, so that an item's subgraph never depends on its batch.
     keyed: bool = True
     #: The time spent getting feature rows so far.
     fetch_seconds: float = 0.0
@@ -75,7 +75,7 @@ class Sampler:
         return self._graph_batch(found, nodes, ptr, None)
 
     def _graph_batch(self, found: Neighbours, nodes: Tensor, ptr: Tensor, roots: Tensor | None) -> GraphBatch:
-        block = Block(Pattern(found.ptr, found.col, len(nodes)), found.weight, found.attr)
+        block = Block(SparsityPattern(found.ptr, found.col, len(nodes)), found.weight, found.attr)
         with self._fetching():
             return self._deliver(GraphBatch(self.x.take(nodes), block, ptr, nodes, roots))
 

@@ -54,7 +54,7 @@ def check_ids(ids: Tensor, start: int, stop: int) -> None:
             raise IndexError(f"node ids must lie in [{start}, {stop}), but range from {int(low)} to {int(high)}")
 
 
-class Topology(ABC):
+class GraphStore(ABC):
     """A node's neighbours are the sources of the edges into it. Node ids are int64 tensors on `degree`'s device."""
 
     #: Per node: how many edges end there, their summed weight, and its self-loop's weight (-1 if it has none).
@@ -89,12 +89,12 @@ class Topology(ABC):
         return Neighbours.concatenate(pieces)
 
 
-def on_device(topology: Topology) -> "TypeGuard[Csr]":
+def on_device(topology: GraphStore) -> "TypeGuard[CsrGraphStore]":
     """Whether to sample `padded`, so that the host never waits to learn a size."""
-    return isinstance(topology, Csr) and not topology.col.is_cpu and len(topology.col) > 0
+    return isinstance(topology, CsrGraphStore) and not topology.col.is_cpu and len(topology.col) > 0
 
 
-class Csr(Topology):
+class CsrGraphStore(GraphStore):
     """Edges in the host cache or on a GPU. A shard answers for its own nodes, and its arrays start at `first`."""
 
     def __init__(self, arrays: CsrArrays, device: torch.device | str = "cpu") -> None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.sampling.batches import Block, Pattern, Surroundings, TreeBatch
-from distgp.sampling.rows import Rows
+from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, TreeBatch
 from distgp.sampling.segments import locate
-from distgp.sampling.topology import Csr, Neighbours, Topology, on_device
+from distgp.sampling.topology import CsrGraphStore, GraphStore, Neighbours, on_device
+from distgp.store.feature_store import FeatureStore
 
 #: Above this fan-out, padding would cost a GPU more than waiting does.
 MAX_PADDED = 32
@@ -43,7 +43,9 @@ class Tree:
     blocks: Sequence[Block]
     roots: Tensor
 
-    def attach(self, x: Rows, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None) -> TreeBatch:
+    def attach(
+        self, x: FeatureStore, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None
+    ) -> TreeBatch:
         """Join features to the trees, copying none if `x` is at hand.
 
         A `compact` batch has its own copy of the rows used; on a GPU they may repeat. With `remap`, node v gets
@@ -59,13 +61,13 @@ class Tree:
             table = x.take(remap(nodes) if remap else nodes)
         else:
             table, index = x.source(remap(ids) if remap else ids)
-        pattern = Pattern(first.pattern.ptr, index[len(first.own) :], len(table))
+        pattern = SparsityPattern(first.pattern.ptr, index[len(first.own) :], len(table))
         block = dataclasses.replace(first, pattern=pattern, own=index[: len(first.own)])
         return TreeBatch(table, [block, *self.blocks[1:]], self.roots, nodes)
 
 
 def sample_tree(
-    topology: Topology,
+    topology: GraphStore,
     roots: Tensor,
     fanout: Sequence[int],
     key: int,
@@ -106,7 +108,9 @@ def number_nodes(known: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
     return distinct[new], row[index[len(known) :]]
 
 
-def sample_padded_tree(csr: Csr, roots: Tensor, fanout: Sequence[int], key: int, edges: EdgeFilter | None) -> Tree:
+def sample_padded_tree(
+    csr: CsrGraphStore, roots: Tensor, fanout: Sequence[int], key: int, edges: EdgeFilter | None
+) -> Tree:
     """Trees whose shapes follow from the fan-out alone, so that a GPU never has to report a size to the host.
 
     Every node has `fanout` edges, of weight 0 where it has too few, and a node met twice is expanded twice.
@@ -129,7 +133,7 @@ def sample_padded_tree(csr: Csr, roots: Tensor, fanout: Sequence[int], key: int,
 
 
 def _blocks(
-    topology: Topology,
+    topology: GraphStore,
     nodes: Tensor,
     hops: list[Neighbours],
     rows: list[Tensor],
@@ -146,19 +150,19 @@ def _blocks(
         ptr, sources = found.ptr[: targets + 1], found.col[:count]
         leaves = hop + 1 == len(hops)
         pattern = (
-            Pattern(ptr, sources, len(topology.degree))
+            SparsityPattern(ptr, sources, len(topology.degree))
             if leaves
-            else Pattern(ptr, torch.cat(rows[: hop + 1]), sizes[hop + 1])
+            else SparsityPattern(ptr, torch.cat(rows[: hop + 1]), sizes[hop + 1])
         )
         weight, attr = (None if values is None else values[:count] for values in (found.weight, found.attr))
-        around = Surroundings(
+        around = DegreeInfo(
             scale[:targets], nodes[:targets], sources, topology.strength, topology.loop, edges.share if edges else 1.0
         )
         blocks.append(Block(pattern, weight, attr, nodes if leaves else None, around))
     return blocks
 
 
-def span_block(topology: Topology, x: Rows, start: int, stop: int) -> tuple[Block, Tensor]:
+def span_block(topology: GraphStore, x: FeatureStore, start: int, stop: int) -> tuple[Block, Tensor]:
     """All edges into a range of nodes, over a table of `x`. Exact inference works through the graph in these."""
     nodes = torch.arange(start, stop, device=topology.degree.device)
     found = topology.neighbours(nodes)
@@ -166,5 +170,5 @@ def span_block(topology: Topology, x: Rows, start: int, stop: int) -> tuple[Bloc
     if table is None:
         table, index = x.source(torch.cat([nodes, found.col]))
         own, col = index[: len(nodes)], index[len(nodes) :]
-    around = Surroundings(None, nodes, found.col, topology.strength, topology.loop)
-    return Block(Pattern(found.ptr, col, len(table)), found.weight, found.attr, own, around), table
+    around = DegreeInfo(None, nodes, found.col, topology.strength, topology.loop)
+    return Block(SparsityPattern(found.ptr, col, len(table)), found.weight, found.attr, own, around), table

@@ -35,21 +35,21 @@ def _sample_and_step(keyed: bool, device: str) -> None:
 
     from distgp.nn.config import EncoderConfig
     from distgp.nn.encoder import Encoder
-    from distgp.sampling.rows import ArrayRows
-    from distgp.sampling.topology import Csr
+    from distgp.sampling.topology import CsrGraphStore
     from distgp.sampling.trees import sample_tree
     from distgp.store.decode import CsrArrays
+    from distgp.store.feature_store import TensorFeatureStore
 
     col = np.sort((np.arange(50)[:, None] + [-2, -1, 1, 2]) % 50).ravel().astype(np.int32)
     full = np.ones(50, np.float32)
-    ring = Csr(CsrArrays(0, np.arange(0, 201, 4, dtype=np.int32), col, None, None, 4 * full, -full), device)
+    ring = CsrGraphStore(CsrArrays(0, np.arange(0, 201, 4, dtype=np.int32), col, None, None, 4 * full, -full), device)
     tree = sample_tree(ring, torch.arange(8, device=device), [2, 2], 0, keyed=keyed)
     first = tree.blocks[0]
     assert first.own is not None
     if not ring.has_edges(first.pattern.col, first.own[first.pattern.row]).all() or len(first.pattern.col) < 16:
         raise RuntimeError("it sampled wrong edges")
     output = Encoder(EncoderConfig(hidden=8), 4).to(device)(
-        tree.attach(ArrayRows("", torch.ones(50, 4, device=device)))
+        tree.attach(TensorFeatureStore("", torch.ones(50, 4, device=device)))
     )
     output.sum().backward()
 

@@ -10,7 +10,7 @@ from distgp.stages.base import GraphSettings, PathText
 if TYPE_CHECKING:
     import numpy as np
 
-    from distgp.tuners.base import Context
+    from distgp.tuning.base import TunerContext
 
 
 class Settings(GraphSettings):
@@ -30,12 +30,12 @@ def execute(settings: Settings) -> Any:
     import torch
 
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import open_pool
+    from distgp.cluster.pool import open_executor
     from distgp.stages.applying import adapt, load_model
     from distgp.stages.table_output import open_table
     from distgp.store.reader import Store, list_column
     from distgp.tasks.items import Ids
-    from distgp.tuners.base import Context
+    from distgp.tuning.base import TunerContext
 
     store = Store.open(settings.store)
     model = load_model(settings.model, store)
@@ -44,16 +44,18 @@ def execute(settings: Settings) -> Any:
     schema = pa.schema([*names, ("z", pa.list_(pa.float32(), model.record.width))])
     with ExitStack() as stack:
         output = stack.enter_context(open_table(settings.out, settings.overwrite))
-        pool = stack.enter_context(open_pool(settings.workers, settings.address, large=False, device=settings.device))
+        pool = stack.enter_context(
+            open_executor(settings.workers, settings.address, large=False, device=settings.device)
+        )
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
-        job = Context(adapt(model, graph, pool), graph, ids.level, torch.device(pool.device)), settings.pooling
+        job = TunerContext(adapt(model, graph, pool), graph, ids.level, torch.device(pool.device)), settings.pooling
         pool.once(lambda job: job[0].embeddings.key, job)
         blocks = pool.map(_vectors, job, ids.every(max(1, graph.SPAN_VALUES // model.record.width)))
         tables = (pa.table([*ids.columns(items).values(), list_column(z)], schema=schema) for items, z in blocks)
         return output.deliver(schema, tables, f"{ids.level} embeddings")
 
 
-def _vectors(job: "tuple[Context, str]", items: "np.ndarray") -> "tuple[np.ndarray, np.ndarray]":
+def _vectors(job: "tuple[TunerContext, str]", items: "np.ndarray") -> "tuple[np.ndarray, np.ndarray]":
     import torch
 
     context, pooling = job

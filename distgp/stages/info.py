@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from distgp.errors import InputError
+from distgp.io.document import Document
+from distgp.io.location import Location
+from distgp.io.output import UNFINISHED
 from distgp.stages.base import PathText, VerbSettings
-from distgp.store.document import Document
-from distgp.store.location import Location
 from distgp.store.manifest import Manifest
-from distgp.store.output import UNFINISHED
 from distgp.store.records import ModelRecord, PromptsRecord, RunRecord, StartRecord
 
 

@@ -8,12 +8,12 @@ from distgp.errors import InputError
 from distgp.nn.convolutions import Layer
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import FeatureMap
-from distgp.objectives import OBJECTIVES
+from distgp.nn.model import Model, describe
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.pretraining.objectives.base import Objective
 from distgp.store.reader import Store
-from distgp.training.model import Model, describe
-from distgp.training.objective import Objective
-from distgp.tuners import TUNERS
-from distgp.tuners.base import Tuner
+from distgp.tuning.base import Tuner
+from distgp.tuning.methods import TUNERS
 
 
 class PretrainedEncoder(nn.Module):

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from distgp.config import deal
-from distgp.console import progress, say
+from distgp.config import split_options
 from distgp.errors import DistgpError, InputError
+from distgp.io.location import Location
+from distgp.io.output import check_target, open_output
+from distgp.log import logger, progress
 from distgp.stages.base import GraphSettings, PathText, TableSource
 from distgp.stages.tune import GPU_SHARE
-from distgp.store.location import Location
-from distgp.store.output import check_target, open_output
 from distgp.store.records import Spread, StartRecord
 
 if TYPE_CHECKING:
-    from distgp.cluster.pool import Pool
+    from distgp.cluster.pool import Executor
+    from distgp.io.tensors import Tensors
+    from distgp.store.checkpoints import Checkpoints
     from distgp.tasks.episodes import EpisodeConfig
-    from distgp.training.checkpoints import Checkpoints
-    from distgp.training.tensors import Tensors
-    from distgp.tuners.maml import Maml, MamlConfig
+    from distgp.tuning.maml import Maml, MamlConfig
 
 #: Passes over the training tasks, unless `--steps` is given.
 PASSES = 20
@@ -47,9 +47,9 @@ class Settings(GraphSettings):
     def resolved(self, place: str = "meta") -> "tuple[dict[str, Any], MamlConfig, EpisodeConfig]":
         """The method's options in full, and those of the optimisation and the episodes."""
         from distgp.tasks.episodes import EpisodeConfig
-        from distgp.tuners import TUNERS
-        from distgp.tuners.input_prompt import InputPrompt
-        from distgp.tuners.maml import MamlConfig
+        from distgp.tuning.maml import MamlConfig
+        from distgp.tuning.methods import TUNERS
+        from distgp.tuning.methods.input_prompt import InputPrompt
 
         kind = TUNERS[self.method]
         if not issubclass(kind, InputPrompt):
@@ -57,7 +57,7 @@ class Settings(GraphSettings):
         rates = {"outer_lr": 0.001, "outer_head_lr": 0.001} if self.preset else {}  # every preset is the paper's
         values = {**kind.DEFAULTS, **kind.preset(self.preset, place), **rates, **self.options}
         also = type(self).model_fields.keys() - {"options"}
-        own, maml, drawing = deal(values, (kind.Config, MamlConfig, EpisodeConfig), place, also)
+        own, maml, drawing = split_options(values, (kind.Config, MamlConfig, EpisodeConfig), place, also)
         options = kind.Config.parse(own, place).model_dump(mode="json")
         return options, MamlConfig.parse(maml, place), EpisodeConfig.parse(drawing, place)
 
@@ -68,17 +68,17 @@ class Settings(GraphSettings):
 def execute(settings: Settings) -> str:
     """Meta-learn a start for `tune --start`, by MAML over the prompt and its head. Returns the start's path."""
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import open_pool
-    from distgp.report.scores import aligned
+    from distgp.cluster.pool import open_executor
+    from distgp.io.tensors import save_tensors
     from distgp.stages.applying import adapt, load_model
-    from distgp.stages.starts import SEEN, START
+    from distgp.store.checkpoints import Checkpoints
     from distgp.store.reader import Store
     from distgp.tasks.episodes import Episodes, labels_of_store, labels_of_tasks, seen_items, with_derived
     from distgp.tasks.table import TableTasks
-    from distgp.training.checkpoints import Checkpoints
-    from distgp.training.tensors import save_tensors
-    from distgp.tuners.bench import Bench
-    from distgp.tuners.maml import Maml
+    from distgp.tuning.maml import Maml
+    from distgp.tuning.scores import aligned
+    from distgp.tuning.spec import TunerSpec
+    from distgp.tuning.start import SEEN, START
 
     store, target, seed = Store.open(settings.store), Location.of(settings.out), settings.seed
     check_target(target, StartRecord, settings.overwrite)
@@ -94,7 +94,7 @@ def execute(settings: Settings) -> str:
     with ExitStack() as stack:
         output = stack.enter_context(open_output(target, StartRecord, identity, settings.overwrite))
         pool = stack.enter_context(
-            open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
+            open_executor(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
         )
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
         given = (labels_of_tasks(table),) if table else labels_of_store(graph, drawing.share, seed)
@@ -106,10 +106,12 @@ def execute(settings: Settings) -> str:
         steps = usual if settings.steps is None else settings.steps
         counts = ", ".join(f"{len(contrasts):,} {kind}" for kind, contrasts in training.items())
         for note in table.notes if table else ():
-            say(note)
-        say(f"Meta-learning {settings.method}: {steps:,} steps on {counts} tasks; {episodes.count('test'):,} held out.")
-        bench = Bench(settings.method, options, adapt(model, graph, pool), graph, "node", pool.device, seed)
-        maml, untrained = pool.once(Maml.prepared, Maml(bench, episodes, config))
+            logger.info(note)
+        logger.info(
+            f"Meta-learning {settings.method}: {steps:,} steps on {counts} tasks; {episodes.count('test'):,} held out."
+        )
+        spec = TunerSpec(settings.method, options, adapt(model, graph, pool), graph, "node", pool.device, seed)
+        maml, untrained = pool.once(Maml.prepared, Maml(spec, episodes, config))
         checkpoints = Checkpoints(output.folder, steps)
         learned = _train(maml, untrained, steps, pool, checkpoints)
         scores = _examine(maml, learned, untrained, pool)
@@ -126,44 +128,44 @@ def execute(settings: Settings) -> str:
         (target / checkpoints.folder.name).delete()
     if scores:
         print(aligned(_rows(record)), flush=True)
-    say(f"Wrote the start {target}.")
+    logger.info(f"Wrote the start {target}.")
     return target.uri
 
 
-def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Pool", checkpoints: "Checkpoints") -> "Tensors":
+def _train(maml: "Maml", untrained: "Tensors", steps: int, pool: "Executor", checkpoints: "Checkpoints") -> "Tensors":
     """Only the parameters travel at each step: out with the episodes' numbers, and back as gradients."""
-    from distgp.training.adam import Adam
-    from distgp.training.journal import Journal
-    from distgp.tuners.head import HEAD
-    from distgp.tuners.maml import chunked
+    from distgp.nn.adam import Adam
+    from distgp.store.metrics_logger import MetricsLogger
+    from distgp.tuning.maml import chunked
+    from distgp.tuning.methods.head import HEAD
 
     config, start = maml.config, {name: tensor.clone() for name, tensor in untrained.items()}
     rates = {name: config.outer_head_lr if name in HEAD else config.outer_lr for name in start}
-    optimisers = {name: Adam([start[name]], rate, maml.bench.options["weight_decay"]) for name, rate in rates.items()}
+    optimisers = {name: Adam([start[name]], rate, maml.spec.options["weight_decay"]) for name, rate in rates.items()}
     state = start | {key: t for name, adam in optimisers.items() for key, t in adam.state(f"adam.{name}").items()}
     if done := checkpoints.restore(state):
-        say(f"Resuming after step {done:,}.")
+        logger.info(f"Resuming after step {done:,}.")
     gradients = pool.mapper(type(maml).gradient, maml)
     tasks = config.episodes * len(maml.episodes.contrasts["train"])
-    with closing(Journal(checkpoints.folder.parent, done)) as journal, progress("meta", steps) as update:
+    with closing(MetricsLogger(checkpoints.folder.parent, done)) as metrics, progress("meta", steps) as update:
         for step in range(done + 1, steps + 1):
             began, chunks = time.perf_counter(), chunked((step - 1) * config.episodes, config.episodes)
             gradient, loss = maml.total_gradient(start, chunks, gradients, pool.workers)
-            if not all(slope.isfinite().all() for slope in gradient.values()):
+            if not all(grad.isfinite().all() for grad in gradient.values()):
                 raise DistgpError(f"The meta-gradient is not finite at step {step}. Lower --set inner_lr=VALUE.")
             for name, adam in optimisers.items():
                 adam.step([gradient[name]])
-            journal.add(step, {"loss": loss / tasks, "steps_per_second": 1 / (time.perf_counter() - began)})
+            metrics.add(step, {"loss": loss / tasks, "steps_per_second": 1 / (time.perf_counter() - began)})
             if checkpoints.planned(step) or checkpoints.overdue():
-                journal.flush()
+                metrics.flush()
                 checkpoints.save(step, state)
             update(step, f"loss {loss / tasks:.4f}")
     return start
 
 
-def _examine(maml: "Maml", learned: "Tensors", untrained: "Tensors", pool: "Pool") -> dict[str, list[float]]:
+def _examine(maml: "Maml", learned: "Tensors", untrained: "Tensors", pool: "Executor") -> dict[str, list[float]]:
     """Paired scores on the tasks that were held out, one for each task drawn; none if no task could be spared."""
-    from distgp.tuners.maml import chunked
+    from distgp.tuning.maml import chunked
 
     if not maml.episodes.count("test"):
         return {}
@@ -179,7 +181,7 @@ def _examine(maml: "Maml", learned: "Tensors", untrained: "Tensors", pool: "Pool
 
 
 def _rows(record: StartRecord) -> list[list[str]]:
-    from distgp.report.scores import shown
+    from distgp.tuning.scores import shown
 
     summary, count = record.summary, record.schedule["scored_tasks"]
     gain = summary["accuracy_gain"]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from distgp.console import say
+from distgp.log import logger
 from distgp.stages.base import GraphSettings, PathText, TableSource
 from distgp.store.records import TaskRecord
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from distgp.tasks.items import Ids
-    from distgp.tuners.predictions import Question
+    from distgp.tuning.predictor import PredictRequest
 
 #: Probabilities per question, which bounds a worker's memory.
 VALUES = 1 << 22
@@ -38,14 +38,14 @@ class Settings(GraphSettings):
 def execute(settings: Settings) -> Any:
     """Predict with saved prompts. Returns the path of `out`, or without it a DataFrame."""
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import open_pool
+    from distgp.cluster.pool import open_executor
     from distgp.stages.table_output import open_table
     from distgp.stages.tune import GPU_SHARE
     from distgp.tasks.items import Ids
-    from distgp.tuners import TUNERS
-    from distgp.tuners.bench import Bench
-    from distgp.tuners.predictions import Predicting
-    from distgp.tuners.saved import SavedPrompts
+    from distgp.tuning.methods import TUNERS
+    from distgp.tuning.predictor import Predicting
+    from distgp.tuning.saved import SavedPrompts
+    from distgp.tuning.spec import TunerSpec
 
     saved = SavedPrompts.open(settings.prompts)
     record, store = saved.record, saved.store(settings.store)
@@ -53,7 +53,7 @@ def execute(settings: Settings) -> Any:
     items = None if settings.items is None else _read_items(settings, ids)
     chunks = [saved.tasks(number) for number in range(record.chunks)]
     if record.failed:
-        say(f"Warning: {record.failed:,} tasks failed in tuning, and have no predictions.")
+        logger.warning(f"{record.failed:,} tasks failed in tuning, and have no predictions.")
     counts = {"node": store.manifest.nodes, "edge": store.manifest.edges, "graph": store.manifest.graphs}
     rows = record.tasks * (counts[record.level] if items is None else len(items))
     large = rows * TUNERS[record.method].COST / TUNERS["graphprompt"].COST > LARGE_ROWS
@@ -61,12 +61,12 @@ def execute(settings: Settings) -> Any:
     with ExitStack() as stack:
         output = stack.enter_context(open_table(settings.out, settings.overwrite))
         pool = stack.enter_context(
-            open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
+            open_executor(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
         )
         pool.check_readable(saved.folder)
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
-        bench, _ = pool.once(Bench.prepared, saved.bench(graph, pool.device))
-        answers = pool.map(Predicting.answer, Predicting(bench, saved.folder), _questions(chunks, ids, items))
+        spec, _ = pool.once(TunerSpec.prepared, saved.spec(graph, pool.device))
+        answers = pool.map(Predicting.answer, Predicting(spec, saved.folder), _questions(chunks, ids, items))
         return output.deliver(layout.schema, (layout.table(*answer) for answer in answers), "predictions")
 
 
@@ -74,19 +74,19 @@ def _read_items(settings: Settings, ids: "Ids") -> "np.ndarray":
     """The distinct items, in the order of their first rows."""
     import numpy as np
 
-    from distgp.ingest.tables import read_table
+    from distgp.tables.table import read_table
     from distgp.tasks.items import item_columns
 
     table = read_table(settings.items, "items")
     items, known = ids.resolve(table, item_columns(table, ids.level)[1], settings.skip_unknown)
     if not known.all():
-        say(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
+        logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
     return items[known][np.sort(np.unique(items[known], axis=0, return_index=True)[1])]
 
 
-def _questions(chunks: list[list[TaskRecord]], ids: "Ids", items: "np.ndarray | None") -> "Iterator[Question]":
-    from distgp.tuners.bench import BLOCK
-    from distgp.tuners.predictions import Question
+def _questions(chunks: list[list[TaskRecord]], ids: "Ids", items: "np.ndarray | None") -> "Iterator[PredictRequest]":
+    from distgp.tuning.predictor import PredictRequest
+    from distgp.tuning.spec import BLOCK
 
     for number, tasks in enumerate(chunks):
         sound = [position for position, task in enumerate(tasks) if task.error is None]
@@ -94,7 +94,7 @@ def _questions(chunks: list[list[TaskRecord]], ids: "Ids", items: "np.ndarray | 
         blocks = ids.every(BLOCK) if items is None else (items[n : n + BLOCK] for n in range(0, len(items), BLOCK))
         for block in blocks if sound else ():
             size = max(1, VALUES // (len(block) * outputs))
-            yield from (Question(number, sound[n : n + size], block) for n in range(0, len(sound), size))
+            yield from (PredictRequest(number, sound[n : n + size], block) for n in range(0, len(sound), size))
 
 
 class _Layout:
@@ -104,7 +104,7 @@ class _Layout:
         import numpy as np
         import pyarrow as pa
 
-        from distgp.report.scores import label_type
+        from distgp.tuning.scores import label_type
 
         self.chunks, self.ids = chunks, ids
         tasks = [task for chunk in chunks for task in chunk]
@@ -115,11 +115,11 @@ class _Layout:
         names = [("task", label_type([task.name for task in tasks])), *((k, v.type) for k, v in item.items())]
         self.schema = pa.schema([*names, ("label", label), ("score", pa.float32())])
 
-    def table(self, question: "Question", answers: "np.ndarray", scores: "np.ndarray | None") -> "pa.Table":
+    def table(self, question: "PredictRequest", answers: "np.ndarray", scores: "np.ndarray | None") -> "pa.Table":
         import numpy as np
         import pyarrow as pa
 
-        from distgp.report.scores import label_array
+        from distgp.tuning.scores import label_array
 
         tasks = [self.chunks[question.chunk][position] for position in question.tasks]
         count, kind = len(question.items), self.schema.field("label").type

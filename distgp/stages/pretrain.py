@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from distgp.console import progress, say
 from distgp.errors import InputError
+from distgp.io.location import Location
+from distgp.io.output import check_target, open_output
+from distgp.log import logger, progress
 from distgp.stages.base import GraphSettings, PathText, listed
-from distgp.store.location import Location
 from distgp.store.metrics import ACTIVITIES, read_metrics
-from distgp.store.output import check_target, open_output
 from distgp.store.records import ModelRecord, StoreReference
 
 if TYPE_CHECKING:
-    from distgp.objectives.recipe import Recipe
+    from distgp.pretraining.collectives import World
+    from distgp.pretraining.spec import PretrainSpec
     from distgp.sampling.graph import Graph
-    from distgp.training.world import World
 
 #: Multiply-adds in the first layer from which a run repays Ray Train's start-up: a few minutes of one core.
 LARGE_RUN = 2e12
@@ -52,12 +52,12 @@ class Settings(GraphSettings):
     )
     options: dict[str, Any] = Field(default_factory=dict)
 
-    def recipe(self, place: str = "pretrain", graphs: "list[Graph] | None" = None) -> "Recipe":
-        from distgp.objectives.recipe import Recipe
+    def recipe(self, place: str = "pretrain", graphs: "list[Graph] | None" = None) -> "PretrainSpec":
+        from distgp.pretraining.spec import PretrainSpec
 
         flags = {"preset", "encoder", "hidden", "fanout", "svd", "batch_size", "steps"}
         given = self.model_dump(include=flags, exclude_none=True) | self.options
-        return Recipe.resolve(self.method, given, self.seed, graphs or (), place, list(type(self).model_fields))
+        return PretrainSpec.resolve(self.method, given, self.seed, graphs or (), place, list(type(self).model_fields))
 
     def check(self, place: str) -> None:
         if self.weights and len(self.weights) != len(self.stores):
@@ -68,13 +68,13 @@ class Settings(GraphSettings):
 def execute(settings: Settings) -> str:
     """Train an encoder on one or more stores, without labels. Returns the model's path."""
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import open_pool
+    from distgp.cluster.pool import open_executor
+    from distgp.io.tensors import under
+    from distgp.nn.model import Model
+    from distgp.pretraining.collectives import World
     from distgp.sampling.graph import LocalGraph
+    from distgp.store.checkpoints import Checkpoints
     from distgp.store.reader import Store
-    from distgp.training.checkpoints import Checkpoints
-    from distgp.training.model import Model
-    from distgp.training.tensors import under
-    from distgp.training.world import World
 
     stores, target = [Store.open(path) for path in settings.stores], Location.of(settings.out)
     check_target(target, ModelRecord, settings.overwrite)
@@ -87,7 +87,9 @@ def execute(settings: Settings) -> str:
 
     with ExitStack() as stack:
         output = stack.enter_context(open_output(target, ModelRecord, identity, settings.overwrite))
-        pool = stack.enter_context(open_pool(settings.workers, settings.address, large=large, device=settings.device))
+        pool = stack.enter_context(
+            open_executor(settings.workers, settings.address, large=large, device=settings.device)
+        )
         pool.check_shared(output.scratch)
         graphs = [stack.enter_context(open_graph(store, settings.placement, pool, output.scratch)) for store in stores]
         folder, device, checkpoints = output.folder, pool.device, Checkpoints(output.folder, steps)
@@ -96,7 +98,7 @@ def execute(settings: Settings) -> str:
             pool.once(recipe.untrained, graphs).save(initial).write(initial)
         model = Model.load(initial)
         done = checkpoints.newest()[0]
-        say(
+        logger.info(
             f"Pretraining {recipe.encoder.encoder} by {recipe.method}: {steps:,} steps on {pool.workers} {device} "
             f"worker{'s' * (pool.workers > 1)}{f', resuming after step {done:,}' if done else ''}."
         )
@@ -105,7 +107,7 @@ def execute(settings: Settings) -> str:
             and recipe.feed.edge_features
             and any(s.manifest.edge_features for s in stores)
         ):
-            say("The stores' edge features differ, so the encoder does not use them.")
+            logger.info("The stores' edge features differ, so the encoder does not use them.")
 
         def work(world: "World") -> None:
             recipe.trainer(model, graphs, world, device, weights).run(folder)
@@ -135,8 +137,8 @@ def execute(settings: Settings) -> str:
         (target / checkpoints.folder.name).delete()
     if total := sum(seconds.values()):
         shares = ", ".join(f"{activity} {100 * spent / total:.0f}%" for activity, spent in seconds.items())
-        say(f"Final loss {last['loss']:.4f}, after {total:.1f} s: {shares}.")
-    say(f"Wrote the model {target}.")
+        logger.info(f"Final loss {last['loss']:.4f}, after {total:.1f} s: {shares}.")
+    logger.info(f"Wrote the model {target}.")
     return target.uri
 
 

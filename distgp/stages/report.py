@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from distgp.console import say
 from distgp.errors import InputError
+from distgp.log import logger
 from distgp.stages.base import PathText, VerbSettings
 
 
@@ -23,14 +23,14 @@ class Settings(VerbSettings):
 
 def execute(settings: Settings) -> str:
     """Write an HTML page on a run, a store, a model or prompts, which works offline. Returns the page's path."""
-    from distgp.report.contents import gather, kind_of
-    from distgp.report.page import render
-    from distgp.store.location import Location
-    from distgp.store.output import open_file
+    from distgp.io.location import Location
+    from distgp.io.output import open_file
+    from distgp.reporting.contents import gather, kind_of
+    from distgp.reporting.page import render
 
     folder = Location.of(settings.folder)
     kind, target = kind_of(folder), Location.of(settings.out or folder / "report.html")
     with open_file(target, settings.overwrite) as stream:
         stream.write(render(folder.name, f"distgp {kind.KIND} report", gather(folder)))
-    say(f"Wrote the report {target}.")
+    logger.info(f"Wrote the report {target}.")
     return target.uri

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from distgp.console import say
 from distgp.errors import InputError
-from distgp.report.comparison import RESULTS, Row, in_brief, over_seeds
+from distgp.io.location import Location
+from distgp.io.lock import exclusive
+from distgp.log import logger
+from distgp.reporting.comparison import RESULTS, Row, in_brief, over_seeds
 from distgp.stages import stage
 from distgp.stages.base import GraphSettings, PathText
-from distgp.store.location import Location
-from distgp.store.lock import exclusive
 from distgp.store.records import PromptsRecord
 
 if TYPE_CHECKING:
-    from distgp.stages.plan import Step
+    from distgp.pipeline.planner import Step
 
 
 class Settings(GraphSettings):
@@ -33,9 +33,9 @@ class Settings(GraphSettings):
 
 def plan(settings: Settings) -> "tuple[Location, list[tuple[Row, list[Step]]], dict[str, Any]]":
     """Validate the whole job, reading no data. Returns its folder, each variant's steps, and its top-level keys."""
-    from distgp.stages.job_file import read_job
-    from distgp.stages.plan import SHARED, Planner
-    from distgp.stages.sweep import overridden, variants
+    from distgp.pipeline.job_file import read_job
+    from distgp.pipeline.planner import SHARED, Planner
+    from distgp.pipeline.sweep import overridden, variants
 
     source = read_job(settings.job)
     flags = {key: getattr(settings, key) for key in SHARED if key in settings.model_fields_set}
@@ -55,22 +55,22 @@ def plan(settings: Settings) -> "tuple[Location, list[tuple[Row, list[Step]]], d
 def execute(settings: Settings) -> str:
     """Run a job file's stages, skipping those already done. Returns the run's folder."""
     from distgp.cluster.runtime import keep_alive
-    from distgp.stages.ledger import Ledger
-    from distgp.stages.plan import SECTIONS, content
+    from distgp.pipeline.planner import SECTIONS, content
+    from distgp.pipeline.run_state import RunState
 
     folder, plans, shared = plan(settings)
     steps = {step.out: step for _, variant in plans for step in variant}
     content.cache_clear()
     with exclusive(folder), keep_alive():
-        ledger = Ledger(folder, settings.job, list(steps.values()))
-        todo = ledger.outstanding(settings.overwrite)
+        state = RunState(folder, settings.job, list(steps.values()))
+        todo = state.outstanding(settings.overwrite)
         for verb in SECTIONS:
             wave = [step for step in todo if step.verb == verb]
             if len(wave) > 1 and len(plans) > 1 and verb != "shard":
-                ledger.record(wave, _fan_out(wave, GraphSettings.parse(shared, settings.job), settings.overwrite))
+                state.record(wave, _fan_out(wave, GraphSettings.parse(shared, settings.job), settings.overwrite))
             elif wave:
-                ledger.record(wave, (_perform(settings.overwrite, step) for step in wave))
-        ledger.save()
+                state.record(wave, (_perform(settings.overwrite, step) for step in wave))
+        state.save()
         if plans[0][0] or any(step.verb == "experiment" for step in steps.values()):
             _tabulate(folder, plans)
         if todo or not (folder / "report.html").exists():
@@ -80,23 +80,23 @@ def execute(settings: Settings) -> str:
 
 
 def _perform(overwrite: bool, step: "Step") -> Location:
-    say(f"== {step.verb}")
+    logger.info(f"== {step.verb}")
     if step.verb != "experiment":
         stage(step.verb).execute(step.settings.model_copy(update={"overwrite": overwrite}))
         return step.out
 
-    from distgp.cluster.pool import open_pool
+    from distgp.cluster.pool import open_executor
     from distgp.experiments import experiment
-    from distgp.experiments._lab import Lab
+    from distgp.experiments._context import ExperimentContext
     from distgp.store.reader import Store
 
     settings, scratch = step.settings, Location(f"{step.out.uri}.scratch")
     common, stores = settings.common, {name: Store.open(path) for name, path in settings.stores.items()}
     try:
-        with open_pool(common.workers, common.address, large=True, device=common.device) as pool:
+        with open_executor(common.workers, common.address, large=True, device=common.device) as pool:
             pool.check_shared(scratch)
             rows = experiment(settings.name, "experiment").run(
-                settings.own, Lab(stores, settings.outputs, pool, common.seed, scratch)
+                settings.own, ExperimentContext(stores, settings.outputs, pool, common.seed, scratch)
             )
     finally:
         scratch.delete()
@@ -106,7 +106,7 @@ def _perform(overwrite: bool, step: "Step") -> Location:
 
 def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool) -> Iterator[Location]:
     """One Ray task for each variant's step, which has that one worker to itself."""
-    from distgp.cluster.pool import open_pool
+    from distgp.cluster.pool import open_executor
 
     alone = {"workers": 1, "address": None}
 
@@ -116,11 +116,11 @@ def _fan_out(wave: "list[Step]", shared: GraphSettings, overwrite: bool) -> Iter
         common = step.settings.common.model_copy(update=alone)
         return dataclasses.replace(step, settings=dataclasses.replace(step.settings, common=common))
 
-    with open_pool(shared.workers, shared.address, large=True, device=shared.device) as pool:
+    with open_executor(shared.workers, shared.address, large=True, device=shared.device) as pool:
         pool.check_shared(wave[0].out.parent / "scratch")
         for done, out in enumerate(pool.map(_perform, overwrite, map(confined, wave)), 1):
             yield out
-            say(f"== {wave[0].verb}: {done} of {len(wave)} variants done")
+            logger.info(f"== {wave[0].verb}: {done} of {len(wave)} variants done")
 
 
 def _tabulate(folder: Location, plans: "list[tuple[Row, list[Step]]]") -> None:
@@ -128,7 +128,7 @@ def _tabulate(folder: Location, plans: "list[tuple[Row, list[Step]]]") -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from distgp.report.scores import aligned
+    from distgp.tuning.scores import aligned
 
     rows: list[Row] = []
     for axes, steps in plans:

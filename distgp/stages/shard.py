@@ -7,11 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field
 
-from distgp.console import say
 from distgp.errors import InputError
-from distgp.ingest.limits import MAX_PARTS
-from distgp.ingest.names import counted
+from distgp.log import counted, logger
 from distgp.stages.base import PathText, StageSettings, TableSource, listed
+from distgp.tables.limits import MAX_PARTS
 
 MIN_MEMORY = 128 * 10**6
 
@@ -107,15 +106,15 @@ class Settings(StageSettings):
 
 def execute(settings: Settings) -> str:
     """Write the store, and return its location."""
-    from distgp.cluster.pool import open_pool
-    from distgp.ingest.build import begin, build_store
+    from distgp.cluster.pool import open_executor
+    from distgp.ingest.build.builder import begin, build_store
     from distgp.ingest.outline import Shape
     from distgp.ingest.request import Request
-    from distgp.ingest.sources import open_source
+    from distgp.ingest.sources.choose import open_source
     from distgp.ingest.steps import Steps, Worker
-    from distgp.store.location import Location
+    from distgp.io.location import Location
+    from distgp.io.output import check_target, open_output
     from distgp.store.manifest import Manifest
-    from distgp.store.output import check_target, open_output
 
     target, values = Location.of(settings.out), dict(settings)
     check_target(target, Manifest, settings.overwrite)
@@ -127,22 +126,22 @@ def execute(settings: Settings) -> str:
     device = settings.device if source.embeds else "cpu"
     with (
         open_output(target, Manifest, source.identity | shape.model_dump(), settings.overwrite) as output,
-        open_pool(settings.workers, settings.address, large=source.large, device=device) as pool,
+        open_executor(settings.workers, settings.address, large=source.large, device=device) as pool,
         pool.actors(Worker, output.scratch, int(settings.memory), pool.device) as crew,
     ):
         pool.check_shared(output.scratch)
         for file in {file.parent: file for file in source.files}.values():  # one of each folder
             pool.check_readable(file)
         if output.resumed:
-            say(f"Resuming the unfinished store {target}.")
+            logger.info(f"Resuming the unfinished store {target}.")
         begin(output)
         steps = Steps(Worker(output.scratch, settings.memory), lambda calls: crew.map("run", calls))
         manifest = build_store(steps, output, source.stage(steps), shape, holds_out=bool(request.hold_out))
 
     for note in manifest.notes:
-        say(note)
+        logger.info(note)
     counts = {"graph": manifest.graphs, "node": manifest.nodes, "edge": manifest.edges}
     counts |= {"feature": manifest.node_features.width, "part": len(manifest.parts)}
     shown = [counted(count, what) for what, count in counts.items() if count or what != "graph"]
-    say(f"Wrote {target}: {', '.join(shown)}.")
+    logger.info(f"Wrote {target}: {', '.join(shown)}.")
     return target.uri

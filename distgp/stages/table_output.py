@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from distgp.console import say
-from distgp.report.writer import check_format, write_tables
-from distgp.store.location import Location
-from distgp.store.output import open_file
+from distgp.io.location import Location
+from distgp.io.output import open_file
+from distgp.io.table_writer import check_format, write_tables
+from distgp.log import logger
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class TableOutput:
         """Stream to the file and return its path; or, without a file, return a DataFrame."""
         if self.target is None:
             return pa.concat_tables([schema.empty_table(), *tables]).to_pandas()
-        say(f"Wrote {write_tables(self.target, self.stream, schema, tables):,} {what} to {self.target}.")
+        logger.info(f"Wrote {write_tables(self.target, self.stream, schema, tables):,} {what} to {self.target}.")
         return self.target.uri
 
 

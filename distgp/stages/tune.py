@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
-from distgp.config import deal
-from distgp.console import progress, say
+from distgp.config import split_options
 from distgp.errors import DistgpError, InputError
+from distgp.io.document import Checksum
+from distgp.io.location import Location
+from distgp.io.output import check_target, open_output
+from distgp.log import logger, progress
 from distgp.stages.base import GraphSettings, PathText, TableSource
-from distgp.store.document import Checksum
-from distgp.store.location import Location
 from distgp.store.manifest import Level
 from distgp.store.metrics import METRICS
-from distgp.store.output import check_target, open_output
 from distgp.store.records import ChunkRecord, PromptsRecord, StoreReference, TaskRecord
 
 if TYPE_CHECKING:
-    from distgp.cluster.pool import Pool
-    from distgp.stages.starts import Start
+    from distgp.cluster.pool import Executor
+    from distgp.nn.model import Model
     from distgp.store.reader import Store
     from distgp.tasks.drawn import DrawConfig
     from distgp.tasks.source import TaskSource
-    from distgp.training.model import Model
-    from distgp.tuners.chunks import Tuning
+    from distgp.tuning.chunks import Tuning
+    from distgp.tuning.start import Start
 
 #: Seconds of one core from which tuning repays Ray's start-up.
 LARGE_SECONDS = 60
@@ -60,7 +60,7 @@ class Settings(GraphSettings):
     def resolved(self, place: str = "tune", start: "Start | None" = None) -> "tuple[dict[str, Any], DrawConfig]":
         """The method's options in full, and how tasks are drawn. A start brings options of its own."""
         from distgp.tasks.drawn import DrawConfig
-        from distgp.tuners import TUNERS
+        from distgp.tuning.methods import TUNERS
 
         kind = TUNERS[start.method if start else self.method]
         values = {
@@ -69,11 +69,13 @@ class Settings(GraphSettings):
             **kind.preset(self.preset, place),
             **self.options,
         }
-        own, drawing = deal(values, (kind.Config, DrawConfig), place, type(self).model_fields.keys() - {"options"})
+        own, drawing = split_options(
+            values, (kind.Config, DrawConfig), place, type(self).model_fields.keys() - {"options"}
+        )
         return kind.Config.parse(own, place).model_dump(mode="json"), DrawConfig.parse(drawing, place)
 
     def check(self, place: str) -> None:
-        from distgp.tuners import TUNERS
+        from distgp.tuning.methods import TUNERS
 
         if self.start is None or self.method != "auto":  # else only the start says whose options they are
             self.resolved(place)
@@ -99,16 +101,16 @@ def execute(settings: Settings) -> Any:
     import pyarrow.parquet as pq
 
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import open_pool
-    from distgp.objectives.recipe import Recipe
-    from distgp.report.scores import SCORES, aligned, score_table, summarise, summary_rows
+    from distgp.cluster.pool import open_executor
+    from distgp.io.tensors import save_tensors
+    from distgp.pretraining.spec import PretrainSpec
     from distgp.stages.applying import adapt, load_model
     from distgp.store.reader import Store
-    from distgp.training.tensors import save_tensors
-    from distgp.tuners import TUNERS
-    from distgp.tuners.bench import Bench
-    from distgp.tuners.chunks import Tuning
-    from distgp.tuners.saved import MODEL, STATE
+    from distgp.tuning.chunks import Tuning
+    from distgp.tuning.methods import TUNERS
+    from distgp.tuning.saved import MODEL, STATE
+    from distgp.tuning.scores import SCORES, aligned, score_table, summarise, summary_rows
+    from distgp.tuning.spec import TunerSpec
 
     began = time.perf_counter()
     store, target = Store.open(settings.store), Location.of(settings.out)
@@ -137,24 +139,24 @@ def execute(settings: Settings) -> Any:
     with ExitStack() as stack:
         output = stack.enter_context(open_output(target, PromptsRecord, identity, settings.overwrite))
         pool = stack.enter_context(
-            open_pool(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
+            open_executor(settings.workers, settings.address, large=large, device=settings.device, gpus=GPU_SHARE)
         )
         pool.check_shared(output.scratch)
         graph = stack.enter_context(open_graph(store, settings.placement, pool, output.scratch))
         if model is None:
-            model = pool.once(Recipe.resolve("dgi", {"steps": 0}, settings.seed).untrained, [graph])
+            model = pool.once(PretrainSpec.resolve("dgi", {"steps": 0}, settings.seed).untrained, [graph])
         model = adapt(model, graph, pool)
         learned = start.tensors if start else None
-        bench = Bench(method, options, model, graph, source.level, pool.device, settings.seed, learned)
-        bench, notes = pool.once(Bench.prepared, bench)
-        floor = bench if method == "floor" and source.scored else None
+        spec = TunerSpec(method, options, model, graph, source.level, pool.device, settings.seed, learned)
+        spec, notes = pool.once(TunerSpec.prepared, spec)
+        floor = spec if method == "floor" and source.scored else None
         if source.scored and floor is None:
-            floor = pool.once(Bench.prepared, dataclasses.replace(bench, method="floor", options={}, state=None))[0]
+            floor = pool.once(TunerSpec.prepared, dataclasses.replace(spec, method="floor", options={}, state=None))[0]
         doubts = source.doubts(model.record.stores) if kind.NEEDS_MODEL else []
         for note in (notes := [*source.notes, *notes, *doubts]):
-            say(note)
+            logger.info(note)
         folder, chunks = output.folder, source.chunks(kind.CHUNK)
-        tasks, files = _run_chunks(Tuning(bench, floor, source, folder), chunks, pool)
+        tasks, files = _run_chunks(Tuning(spec, floor, source, folder), chunks, pool)
         model.save(folder / MODEL).write(folder / MODEL)
         if settings.model and (curves := Location.of(settings.model) / METRICS).exists():  # for the report
             curves.copy_to(folder / MODEL / METRICS)
@@ -163,7 +165,7 @@ def execute(settings: Settings) -> Any:
             pq.write_table(scores, stream)
         local = store.location.is_local and target.is_local
         record = PromptsRecord(
-            files=files | save_tensors(folder, STATE, bench.state or {}),
+            files=files | save_tensors(folder, STATE, spec.state or {}),
             method=method,
             options=options,
             level=source.level,
@@ -185,13 +187,13 @@ def execute(settings: Settings) -> Any:
         output.commit(record)
     if record.summary:
         print(aligned(summary_rows(method, record.summary)), flush=True)
-    say(f"Wrote {record.tasks - record.failed:,} {source.level}-level prompts to {target}.")
+    logger.info(f"Wrote {record.tasks - record.failed:,} {source.level}-level prompts to {target}.")
     return scores.to_pandas()
 
 
 def _method(settings: Settings, model: "Model | None") -> "tuple[str, dict[str, Any], Start | None]":
     """The method, its options and its start. A start brings its own method and options."""
-    from distgp.stages.starts import Start
+    from distgp.tuning.start import Start
 
     if settings.start is None:
         return settings.method, settings.resolved()[0], None
@@ -204,7 +206,7 @@ def _method(settings: Settings, model: "Model | None") -> "tuple[str, dict[str, 
 
 
 def _run_chunks(
-    tuning: "Tuning", chunks: list[list[int]], pool: "Pool"
+    tuning: "Tuning", chunks: list[list[int]], pool: "Executor"
 ) -> tuple[list[TaskRecord], dict[str, Checksum]]:
     """Every task's record in the source's order, and the checksums of the chunks' records."""
     done: dict[int, TaskRecord] = {}
@@ -221,7 +223,7 @@ def _run_chunks(
         (tuning.folder / "chunks").delete()
         raise DistgpError(f'Every task failed. The first, "{failed[0].name}", with {failed[0].error}')
     for task in failed[:5]:
-        say(f'Warning: task "{task.name}" failed and has no prompt: {task.error}')
+        logger.info(f'Warning: task "{task.name}" failed and has no prompt: {task.error}')
     if len(failed) > 5:
-        say(f"Warning: {len(failed):,} tasks failed in all; scores.parquet lists them.")
+        logger.warning(f"{len(failed):,} tasks failed in all; scores.parquet lists them.")
     return tasks, files

@@ -1,1 +1,1 @@
-"""The Parquet store, the host cache, and outputs that appear whole or not at all."""
+"""What distgp saves, the host cache, and the two seams through which a graph is read."""

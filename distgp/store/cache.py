@@ -16,7 +16,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import DTypeLike
 
-from distgp.store.location import naming_full_disk
+from distgp.io.location import naming_full_disk
 
 #: Part of every entry's path, so that a release which changes what entries hold never reads older ones.
 LAYOUT = "v1"

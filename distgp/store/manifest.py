@@ -32,15 +32,15 @@ from typing import ClassVar, Literal
 from pydantic import Field, StrictInt, StrictStr
 
 from distgp.config import Config, digest
-from distgp.store.document import Document, Fingerprint
+from distgp.io.document import Document, Fingerprint
 
 Level = Literal["node", "edge", "graph"]
-Table = Literal["nodes", "edges", "graphs", "held-out"]
+TableName = Literal["nodes", "edges", "graphs", "held-out"]
 #: A class label as the user wrote it.
 Label = StrictInt | StrictStr
 
 
-def part_file(table: Table, part: int) -> str:
+def part_file(table: TableName, part: int) -> str:
     return f"{table}/part-{part}.parquet"
 
 

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from distgp.store.location import Location
+from distgp.io.location import Location
 
 METRICS = "metrics.jsonl"
 #: Where a step's time goes. Each line has the seconds so far as `seconds_sample` and so on.

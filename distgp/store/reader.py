@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.errors import InputError
-from distgp.store.location import Location
-from distgp.store.manifest import Manifest, Table, part_file
+from distgp.io.location import Location
+from distgp.store.manifest import Manifest, TableName, part_file
 from distgp.store.records import StoreReference
 
 
@@ -32,7 +32,7 @@ class Store:
         return np.cumsum([0, *(part.nodes for part in self.manifest.parts)])
 
     def batches(
-        self, table: Table, columns: Sequence[str], parts: Sequence[int] | None = None
+        self, table: TableName, columns: Sequence[str], parts: Sequence[int] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """Row groups of `table` in internal order. Each file's checksum is confirmed before it is first read."""
         for part in range(len(self.manifest.parts)) if parts is None else parts:
@@ -44,7 +44,7 @@ class Store:
                 for group in range(file.num_row_groups):
                     yield from file.read_row_group(group, columns=list(columns), use_threads=False).to_batches()
 
-    def table(self, table: Table, columns: Sequence[str]) -> pa.Table:
+    def table(self, table: TableName, columns: Sequence[str]) -> pa.Table:
         """Whole columns in memory. Meant for narrow ones, such as ids and labels."""
         batches = list(self.batches(table, columns))
         if batches:

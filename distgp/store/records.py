@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 
 from distgp.config import Config
-from distgp.store.document import Document, Fingerprint
+from distgp.io.document import Document, Fingerprint
 from distgp.store.manifest import FeatureSpace, Label, Level
 
 

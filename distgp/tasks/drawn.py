@@ -12,7 +12,7 @@ from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.store.manifest import Level
 from distgp.store.reader import Store
-from distgp.tasks.metrics import Exam
+from distgp.tasks.metrics import TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.stored import EdgeRule, default_level, stored_labels
 from distgp.tasks.subgraphs import majority_labels
@@ -105,7 +105,7 @@ class DrawnTasks(TaskSource):
             self.notes.append(f"Left out {len(short)} classes with fewer than {needed} items.")
         return eligible
 
-    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam]:
+    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet]:
         tasks, truths = [], []
         for index in indices:
             random = self._generator(index)
@@ -127,4 +127,4 @@ class DrawnTasks(TaskSource):
             truth, place = labels(self.pool), self.pool.searchsorted(drawn).clip(max=len(self.pool) - 1)
             truth[place[self.pool[place] == drawn]] = np.nan if self.classes is None else -1
             truths.append(truth)
-        return tasks, Exam(torch.from_numpy(self.items[self.pool]), torch.from_numpy(np.stack(truths)))
+        return tasks, TestSet(torch.from_numpy(self.items[self.pool]), torch.from_numpy(np.stack(truths)))

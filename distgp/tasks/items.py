@@ -8,16 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.ingest.tables import Table
-from distgp.store.manifest import Level
-from distgp.store.manifest import Table as StoreTable
+from distgp.store.manifest import Level, TableName
 from distgp.store.reader import Store
+from distgp.tables.table import Table
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
 
 
 def stored_pairs(
-    store: Store, table: StoreTable, columns: tuple[str, ...] = ()
+    store: Store, table: TableName, columns: tuple[str, ...] = ()
 ) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
     """Each edge of "edges" or "held-out" once, as [n, 2] internal ids in the user's direction, with further columns."""
     once = ("given",) if table == "edges" else ()
@@ -48,7 +47,7 @@ class Ids:
             count = manifest.graphs if self.level == "graph" else manifest.nodes
             yield from (np.arange(start, min(start + block, count)) for start in range(0, count, block))
             return
-        tables: tuple[StoreTable, ...] = ("edges", "held-out") if manifest.held_out else ("edges",)
+        tables: tuple[TableName, ...] = ("edges", "held-out") if manifest.held_out else ("edges",)
         for pairs, _ in (found for table in tables for found in stored_pairs(self.store, table)):
             yield from (pairs[start : start + block] for start in range(0, len(pairs), block))
 

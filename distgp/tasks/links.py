@@ -15,7 +15,7 @@ from distgp.store.reader import Store
 from distgp.store.records import StoreReference
 from distgp.tasks.drawn import DrawConfig
 from distgp.tasks.items import stored_pairs
-from distgp.tasks.metrics import Exam, Marks
+from distgp.tasks.metrics import TaskScores, TestSet
 from distgp.tasks.non_edges import NonEdges
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Examples, Task
@@ -40,17 +40,19 @@ def wants_links(store: Store, level: Level | None, target: str | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Ranking(Exam):
+class RankingTestSet(TestSet):
     """`items` holds runs of one edge and its `NEGATIVES` non-edges. Every task is scored on all of them."""
 
-    def mark(self, outputs: Tensor) -> list[Marks]:
+    def score(self, outputs: Tensor) -> list[TaskScores]:
         """rank = 1 + #higher + #tied / 2. MRR is the mean of 1 / rank, and Hits@n the share with rank ≤ n."""
         # Odds, because probabilities near 1 round to ties that their complements still resolve.
         odds = (outputs[..., 1].double() / outputs[..., 0]).cpu().unflatten(1, (-1, 1 + NEGATIVES))
         edge, others = odds[..., :1], odds[..., 1:]
         ranks = 1 + NEGATIVES - (others < edge).sum(2) - (others == edge).sum(2).double() / 2
         return [
-            Marks({"mrr": float((1 / rank).mean()), **{f"hits_{n}": float((rank <= n).double().mean()) for n in HITS}})
+            TaskScores(
+                {"mrr": float((1 / rank).mean()), **{f"hits_{n}": float((rank <= n).double().mean()) for n in HITS}}
+            )
             for rank in ranks
         ]
 
@@ -118,7 +120,7 @@ class LinkTasks(TaskSource):
         )
         return [warning] if others else []
 
-    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam]:
+    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet]:
         def examples(couples: np.ndarray) -> Examples:
             return Examples(torch.from_numpy(couples.reshape(-1, 2)), torch.tensor([1, 0]).repeat(len(couples)))
 
@@ -129,4 +131,4 @@ class LinkTasks(TaskSource):
             tasks.append(Task(index, [0, 1], train, validation if len(validation.labels) else None))
         items = torch.tensor(self.runs.reshape(-1, 2))
         truth = (torch.arange(len(items)) % (1 + NEGATIVES) == 0).long()
-        return tasks, Ranking(items, truth.expand(len(tasks), -1))
+        return tasks, RankingTestSet(items, truth.expand(len(tasks), -1))

@@ -11,28 +11,28 @@ MAX_CONFUSION = 64
 
 
 @dataclass(frozen=True)
-class Marks:
+class TaskScores:
     scores: dict[str, float]
     confusion: list[list[int]] | None = None
 
 
 @dataclass(frozen=True)
-class Exam:
+class TestSet:
     """The test items that T tasks share. A task with no test item gets no scores."""
 
     items: Tensor
     #: [T, items]: class indices with -1, or values with NaN, where a task does not score the item.
     truth: Tensor
 
-    def of(self, tasks: list[int]) -> "Exam":
+    def of(self, tasks: list[int]) -> "TestSet":
         """The exam of some of the tasks."""
         return type(self)(self.items, self.truth[tasks])
 
-    def mark(self, outputs: Tensor) -> list[Marks]:
+    def score(self, outputs: Tensor) -> list[TaskScores]:
         """From [T, items, classes] probabilities or [T, items, 1] values."""
         truth = self.truth.numpy()
         if self.truth.is_floating_point():
-            return [Marks(errors(*task)) for task in zip(outputs[..., 0].cpu().numpy(), truth, strict=True)]
+            return [TaskScores(errors(*task)) for task in zip(outputs[..., 0].cpu().numpy(), truth, strict=True)]
         return classification(outputs.mT.cpu().contiguous(), truth)
 
     def baseline(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
@@ -61,14 +61,14 @@ def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
     return top, (count - chosen).long()
 
 
-def classification(probabilities: Tensor, truth: np.ndarray) -> list[Marks]:
+def classification(probabilities: Tensor, truth: np.ndarray) -> list[TaskScores]:
     """Accuracy, macro-F1, macro one-against-rest AUROC and calibration error, from [T, classes, items]."""
     count = probabilities.shape[1]
     confidence, chosen = (tensor.numpy() for tensor in most_likely(probabilities))
     marks = []
     for task, (labels, scored) in enumerate(zip(truth, truth >= 0, strict=True)):
         if not scored.any():
-            marks.append(Marks({}))
+            marks.append(TaskScores({}))
             continue
         true, said, sure = labels[scored], chosen[task, scored], confidence[task, scored]
         confusion = np.bincount(true * count + said, minlength=count * count).reshape(count, count)
@@ -84,7 +84,7 @@ def classification(probabilities: Tensor, truth: np.ndarray) -> list[Marks]:
         if np.count_nonzero(actual) > 1:
             scores["auroc"] = _auroc(probabilities[task].numpy().compress(scored, 1), true, actual)
         size = int(seen.nonzero()[0][-1]) + 1
-        marks.append(Marks(scores, confusion[:size, :size].tolist() if size <= MAX_CONFUSION else None))
+        marks.append(TaskScores(scores, confusion[:size, :size].tolist() if size <= MAX_CONFUSION else None))
     return marks
 
 

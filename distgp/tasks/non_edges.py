@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from distgp.store.manifest import Table
+from distgp.store.manifest import TableName
 from distgp.store.reader import Store
 
 #: Candidates for each missing non-edge, in each pass over the edges.
@@ -61,7 +61,7 @@ class NonEdges:
         wanted, index = np.unique(self.codes(pairs), return_inverse=True)
         asked, linked = np.zeros(self.nodes, bool), np.zeros(len(wanted), bool)
         asked[pairs[..., 0]] = True
-        tables: tuple[Table, ...] = ("edges", "held-out")
+        tables: tuple[TableName, ...] = ("edges", "held-out")
         for batch in (batch for table in tables for batch in self.store.batches(table, ("src", "dst"))):
             src, dst = batch["src"].to_numpy(), batch["dst"].to_numpy()
             near = asked[src] | asked[dst]

@@ -7,7 +7,7 @@ import numpy as np
 
 from distgp.store.manifest import Label, Level
 from distgp.store.records import StoreReference
-from distgp.tasks.metrics import Exam
+from distgp.tasks.metrics import TestSet
 from distgp.tasks.task import Task
 
 
@@ -27,7 +27,7 @@ class TaskSource(ABC):
     notes: list[str]
 
     @abstractmethod
-    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam | None]:
+    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         """These tasks, all of one kind, and their test labels if they have any."""
 
     def withhold(self, seen: np.ndarray) -> None:

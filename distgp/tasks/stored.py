@@ -7,10 +7,9 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from distgp.config import suggest
+from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.store.manifest import Label, LabelColumn, Level
-from distgp.store.manifest import Table as StoreTable
+from distgp.store.manifest import Label, LabelColumn, Level, TableName
 from distgp.store.reader import Store
 from distgp.tasks.items import stored_pairs
 
@@ -43,14 +42,14 @@ def stored_labels(store: Store, level: Level, target: str | None = None, edge_ru
     If the store has held-out edges, those are its edge items, because the encoder has never seen them.
     """
     columns = store.manifest.labels.get(level) or []
-    edges: StoreTable = "held-out" if store.manifest.held_out else "edges"
+    edges: TableName = "held-out" if store.manifest.held_out else "edges"
     if not columns and level == "edge" and store.manifest.labels.get("node"):
         return _from_ends(store, edges, stored_labels(store, "node", target), edge_rule)
     if not columns:
         raise InputError(f"{store.location} has no {level} labels. Choose another --level, or pass --labels FILE.")
     names = [column.name for column in columns]
     if target is not None and target not in names:
-        raise InputError(f'{store.location} has no {level} label "{target}". {suggest(target, names)}')
+        raise InputError(f'{store.location} has no {level} label "{target}". {did_you_mean(target, names)}')
     index = 0 if target is None else names.index(target)
     column, field = columns[index], f"label_{index}"
     if level != "edge":
@@ -65,7 +64,7 @@ def _labelled(column: LabelColumn, items: np.ndarray, values: pa.ChunkedArray) -
     return StoredLabels(column.name, column.classes, items[values.is_valid().to_numpy()], labels)
 
 
-def _from_ends(store: Store, table: StoreTable, nodes: StoredLabels, rule: EdgeRule) -> StoredLabels:
+def _from_ends(store: Store, table: TableName, nodes: StoredLabels, rule: EdgeRule) -> StoredLabels:
     if nodes.classes is None:
         raise InputError(f'{store.location}: edges have no labels, and the node label "{nodes.name}" has no classes.')
     return edge_labels((pairs for pairs, _ in stored_pairs(store, table)), nodes, store.manifest.nodes, rule)

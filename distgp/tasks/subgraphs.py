@@ -6,7 +6,7 @@ import torch
 from distgp.errors import InputError
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.sampling.induced import Reach, induced_nodes
+from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.segments import locate, to_rows
 from distgp.tasks.stored import StoredLabels
 
@@ -17,7 +17,7 @@ MAX_SUBGRAPHS = 20_000
 def majority_labels(graph: Graph, nodes: StoredLabels, seed: int) -> StoredLabels:
     """Each subgraph takes the commonest class of its labelled nodes, and the lowest of equally common ones.
 
-    The subgraphs are those of the default `Reach` whatever the tuner reads, so that all tuners get the same tasks.
+    The subgraphs follow the default `SubgraphConfig` whatever the tuner reads, so all tuners get the same tasks.
     """
     if nodes.classes is None:
         raise InputError(
@@ -29,7 +29,7 @@ def majority_labels(graph: Graph, nodes: StoredLabels, seed: int) -> StoredLabel
     centres = known[keys.bits(keys.subkey(seed, "subgraphs"), known).argsort()[:MAX_SUBGRAPHS]].sort().values
     labels = []
     for block in centres.split(1024):
-        members, ptr = induced_nodes(graph.topology, block, Reach(), seed)
+        members, ptr = induced_nodes(graph.topology, block, SubgraphConfig(), seed)
         position, labelled = locate(members, known)
         votes = (to_rows(ptr, len(members)) * count + classes[position])[labelled]
         labels.append(torch.bincount(votes, minlength=len(block) * count).view(-1, count).cpu().numpy().argmax(1))

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import torch
 
 from distgp.errors import InputError
-from distgp.ingest.tables import Table, read_table
 from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
+from distgp.tables.table import Table, read_table
 from distgp.tasks.items import Ids, item_columns
-from distgp.tasks.metrics import Exam
+from distgp.tasks.metrics import TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Examples, Task, distinct
 
@@ -77,7 +77,7 @@ class TableTasks(TaskSource):
         if any(np.isin(task.items[task.split == TEST], seen).any() for task in self._tasks):
             self.notes.append("Warning: --start has read labels of some test items, so the scores may be too high.")
 
-    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], Exam | None]:
+    def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         tasks, tests = [], [self._tasks[index].examples(TEST) for index in indices]
         for index in indices:
             task = self._tasks[index]
@@ -90,7 +90,7 @@ class TableTasks(TaskSource):
         truth = torch.full((len(tasks), len(items)), torch.nan if tasks[0].classes is None else -1)
         for row, test, place in zip(truth, tests, places.split(counts), strict=True):
             row[place] = test.labels
-        return tasks, Exam(items, truth)
+        return tasks, TestSet(items, truth)
 
 
 def _splits(table: Table) -> np.ndarray:

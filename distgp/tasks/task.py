@@ -32,7 +32,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Padded:
+class PaddedTasks:
     """The examples of several tasks as one tensor program takes them: T tasks, at most S examples and C classes."""
 
     #: The distinct items of all tasks, and each example's [T, S] position among them.
@@ -45,7 +45,7 @@ class Padded:
     classes: Tensor
 
     @staticmethod
-    def of(tasks: Sequence[Task], device: torch.device, validation: bool = False) -> "Padded":
+    def of(tasks: Sequence[Task], device: torch.device, validation: bool = False) -> "PaddedTasks":
         """`items` stays on the CPU; the rest goes to `device`. A task without validation examples gets an empty row."""
         examples = [task.train for task in tasks]
         if validation:
@@ -53,7 +53,7 @@ class Padded:
         items, index = distinct(torch.cat([one.items for one in examples]))
         counts = torch.tensor([len(one.labels) for one in examples])
         outputs = torch.tensor([task.outputs for task in tasks])
-        return Padded(
+        return PaddedTasks(
             items,
             pad_sequence(list(index.split(counts.tolist())), batch_first=True).to(device),
             pad_sequence([one.labels for one in examples], batch_first=True).to(device),

@@ -17,20 +17,20 @@ from torch import Tensor
 from torch_geometric.nn import GCNConv
 
 import distgp
+from distgp.nn.model import Model
 from distgp.nn.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
-from distgp.sampling.induced import Reach, induced_nodes
+from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.segments import to_ptr
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.tasks.task import Padded, Task
-from distgp.training.model import Model
-from distgp.tuners.affine import affine_outputs
-from distgp.tuners.all_in_one import AllInOne
-from distgp.tuners.bench import Bench
-from distgp.tuners.head import HEAD, Head, answer
-from distgp.tuners.linear import LinearConfig, fit_linear
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.methods.affine import affine_outputs
+from distgp.tuning.methods.all_in_one import AllInOne
+from distgp.tuning.methods.head import HEAD, Head, answer
+from distgp.tuning.methods.linear import LinearConfig, fit_linear
+from distgp.tuning.spec import TunerSpec
 
 CPU = torch.device("cpu")
 #: A graph's features, its edges as PyG takes them, and the row of its centre.
@@ -53,7 +53,7 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
         layer.requires_grad_(False).load_state_dict({"lin.weight": ours.linear.weight, "bias": ours.bias})
     tokens, count = start["tokens"].requires_grad_(), config.tokens
     optimiser, untrained = torch.optim.Adam([tokens], tuner.lr), {name: start[name][None] for name in HEAD}
-    head = Head(untrained, Padded.of([task], CPU), config.head_lr, config.penalty)
+    head = Head(untrained, PaddedTasks.of([task], CPU), config.head_lr, config.penalty)
     for step in range(config.steps):
         among = ((tokens @ tokens.T).sigmoid() > config.structure_threshold).fill_diagonal_(False).nonzero().T
         vectors = []
@@ -74,25 +74,25 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
 
 def speed(model: Model, graph: LocalGraph, source: DrawnTasks, readout: str) -> None:
     """CPU time. Ours includes sampling the graphs; the loop is given them."""
-    tasks, exam = source.chunk(range(len(source.names)))
-    warm, bench = (Bench("all-in-one", {"readout": readout}, model, graph, "node") for _ in "ab")
+    tasks, test_set = source.chunk(range(len(source.names)))
+    warm, spec = (TunerSpec("all-in-one", {"readout": readout}, model, graph, "node") for _ in "ab")
     warm.tuner.fit(tasks[:1])
     graphs = plain_graphs(warm.tuner, tasks[0])
     plain_fit(warm.tuner, tasks[0], graphs)  # both are timed on their second run
     began = time.process_time()
-    prompts = [p.tensors for chunk in source.chunks(AllInOne.CHUNK) for p in bench.tuner.fit([tasks[n] for n in chunk])]
+    prompts = [p.tensors for chunk in source.chunks(AllInOne.CHUNK) for p in spec.tuner.fit([tasks[n] for n in chunk])]
     ours, began = len(tasks) / (time.process_time() - began), time.process_time()
     looped = plain_fit(warm.tuner, tasks[0], graphs)
     theirs = 1 / (time.process_time() - began)
-    one, other = (bench.predict([prompt], exam.items)[0].argmax(1) for prompt in (prompts[0], looped))
+    one, other = (spec.predict([prompt], test_set.items)[0].argmax(1) for prompt in (prompts[0], looped))
     print(f"batched: {ours:.2f} tasks a second\nloop:    {theirs:.2f} tasks a second\nratio:   {ours / theirs:.1f}")
     print(f"The two prompts for the first task agree on {(one == other).float().mean():.1%} of {len(one):,} nodes.")
 
 
 def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
     """The paper's induced graphs, mean-pooled, under a linear head: as they are, and padded to 100 nodes."""
-    tasks, exam = source.chunk(range(len(source.names)))
-    sampler, encoder, reach = model.sampler(graph), model.encoder(), Reach(min_nodes=100, max_nodes=300)
+    tasks, test_set = source.chunk(range(len(source.names)))
+    sampler, encoder, reach = model.sampler(graph), model.encoder(), SubgraphConfig(min_nodes=100, max_nodes=300)
     items = torch.from_numpy(source.items)
     nodes, ptr = induced_nodes(graph.topology, items, reach, 0)
     honest, padded = nodes.split(ptr.diff().tolist()), []
@@ -108,7 +108,9 @@ def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
             batch = sampler.subgraphs(torch.cat(some), to_ptr(torch.tensor([len(group) for group in some])))
             z[items[first : first + 256]] = pool(encoder(batch), batch.ptr, "mean")
         heads = [prompt.tensors for prompt in fit_linear(tasks, z.__getitem__, LinearConfig(), CPU)]
-        scores = torch.tensor([marks.scores["accuracy"] for marks in exam.mark(affine_outputs(heads, z[exam.items]))])
+        scores = torch.tensor(
+            [marks.scores["accuracy"] for marks in test_set.score(affine_outputs(heads, z[test_set.items]))]
+        )
         print(f"{name}: {100 * scores.mean():.1f} ± {100 * scores.std(correction=0):.1f}%")
 
 

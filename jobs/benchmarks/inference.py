@@ -16,11 +16,11 @@ from torch_geometric.loader import NeighborLoader, ShaDowKHopSampler
 from torch_sparse import SparseTensor
 
 import distgp
+from distgp.nn.model import Model
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.cache import cache_root
 from distgp.store.reader import Store, matrix
-from distgp.training.model import Model
 
 BATCH = 256
 

@@ -23,14 +23,14 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
 import distgp
-from distgp.objectives.recipe import Recipe
+from distgp.pretraining.collectives import World
+from distgp.pretraining.schedule import Draw
+from distgp.pretraining.spec import PretrainSpec
+from distgp.pretraining.trainer import Trainer
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
-from distgp.training.loop import Trainer
-from distgp.training.schedule import Draw
-from distgp.training.world import World
 
 BATCH, STEPS, CLASSES = 512, 8, 41
 
@@ -52,7 +52,7 @@ class Classify(distgp.Objective):
 def trainer_of(graph: Graph, method: str, encoder: str, device: str = "cpu", **settings: object) -> Trainer:
     distgp.register_objective("classify", Classify)
     given = {"encoder": encoder, "hidden": 128, "svd": "off", "inputs": "raw", "batch_size": BATCH, "steps": 10_000}
-    recipe = Recipe.resolve(method, given | {"activation": "relu"} | settings, graphs=[graph])
+    recipe = PretrainSpec.resolve(method, given | {"activation": "relu"} | settings, graphs=[graph])
     return recipe.trainer(recipe.untrained([graph]), [graph], World(), device)
 
 

@@ -83,16 +83,16 @@ def shard(store: Path, times: int, settings: dict[str, Any]) -> float:
 def training(store: Path, placement: str, options: argparse.Namespace, cache: bool = True) -> Iterator[tuple]:
     """Yields the graph, and a function that takes so many more steps on one worker."""
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import Pool
-    from distgp.objectives.recipe import Recipe
-    from distgp.store.location import Location
-    from distgp.training.world import World
+    from distgp.cluster.pool import Executor
+    from distgp.io.location import Location
+    from distgp.pretraining.collectives import World
+    from distgp.pretraining.spec import PretrainSpec
 
-    with open_graph(Store.open(store), placement, Pool(), Location.of(store.parent / "scratch")) as graph:
+    with open_graph(Store.open(store), placement, Executor(), Location.of(store.parent / "scratch")) as graph:
         if not cache:
             graph.CACHE_SHARE = 0
         settings = {key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in options.set)}
-        recipe = Recipe.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
+        recipe = PretrainSpec.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
         trainer = recipe.trainer(recipe.untrained([graph]), [graph], World())
         with closing(trainer.batches(0)) as batches:
             numbered = enumerate(batches)

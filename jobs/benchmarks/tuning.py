@@ -14,13 +14,13 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import distgp
 from distgp.nn.inference import context_sums
+from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import Task
-from distgp.training.model import Model
-from distgp.tuners.base import Context
-from distgp.tuners.graphprompt import GraphPrompt
+from distgp.tuning.base import TunerContext
+from distgp.tuning.methods.graphprompt import GraphPrompt
 
 MANY, FEW, LOOPED = 3000, 100, 30
 
@@ -48,9 +48,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with harness.quietly():
             model = distgp.pretrain(store, out=f"{folder}/model", method="graphprompt", workers=1)
-        context = Context(Model.load(model), LocalGraph(Store.open(store)), "node", torch.device("cpu"))
+        context = TunerContext(Model.load(model), LocalGraph(Store.open(store)), "node", torch.device("cpu"))
         s = context_sums(context.graph, context.embeddings, 1).table.clone()
-        tasks, exam = DrawnTasks(context.graph.store, "node", 5, LOOPED, DrawConfig(), 0).chunk(range(LOOPED))
+        tasks, test_set = DrawnTasks(context.graph.store, "node", 5, LOOPED, DrawConfig(), 0).chunk(range(LOOPED))
         accuracies = {}
 
         def seconds(count: int) -> float:
@@ -63,7 +63,7 @@ def main() -> None:
             return time.process_time() - start
 
         def loop() -> int:
-            accuracies["loop"] = [plain_task(s, task, truth) for task, truth in zip(tasks, exam.truth, strict=True)]
+            accuracies["loop"] = [plain_task(s, task, truth) for task, truth in zip(tasks, test_set.truth, strict=True)]
             return LOOPED
 
         seconds(FEW), loop()

@@ -2,8 +2,8 @@ import os
 import signal
 from pathlib import Path
 
-from distgp.objectives.graphprompt import GraphPrompt
-from distgp.training.model import Model
+from distgp.nn.model import Model
+from distgp.pretraining.objectives.graphprompt import GraphPrompt
 
 #: A short run whose samples do not depend on the workers or the placement.
 QUICK = {"hidden": 16, "steps": 20, "batch_size": 32, "fanout": [-1, -1]}

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import distgp
-from distgp.cluster.pool import RETRIES, open_pool
-from distgp.store.location import Location
+from distgp.cluster.pool import RETRIES, open_executor
+from distgp.io.location import Location
+from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import read_metrics
-from distgp.training.checkpoints import Checkpoints
-from distgp.tuners import TUNERS
+from distgp.tuning.methods import TUNERS
 from tests.cluster.helpers import QUICK, die, first_time, flip_a_byte, interrupted_at, weights
 
 
@@ -31,7 +31,7 @@ def pretrain_with(action, store, out, **settings):
 
 
 def test_a_killed_trainer_is_replaced_and_its_own_error_is_not_repeated(
-    ray_pool, small_store, unbroken, tmp_path, capsys
+    ray_executor, small_store, unbroken, tmp_path, capsys
 ):
     def fail(world):
         with (tmp_path / f"rank-{world.rank}-of-{world.size}").open("a") as visits:
@@ -52,7 +52,7 @@ def test_a_killed_trainer_is_replaced_and_its_own_error_is_not_repeated(
     assert [line["step"] for line in read_metrics(Location(model))] == list(range(1, 21))
 
 
-def test_training_gives_up_on_a_worker_that_keeps_dying(ray_pool, small_store, tmp_path, monkeypatch):
+def test_training_gives_up_on_a_worker_that_keeps_dying(ray_executor, small_store, tmp_path, monkeypatch):
     def crash(world):
         if world.rank == 1:
             (tmp_path / f"life-{os.getpid()}").touch()
@@ -65,7 +65,7 @@ def test_training_gives_up_on_a_worker_that_keeps_dying(ray_pool, small_store, t
     assert Checkpoints(Location.of(tmp_path / "model"), 20).newest()[0] == 10
 
 
-def test_a_killed_tuning_task_runs_again(ray_pool, small_store, small_model, tmp_path):
+def test_a_killed_tuning_task_runs_again(ray_executor, small_store, small_model, tmp_path):
     class Mortal(TUNERS["graphprompt"]):
         def fit(self, tasks):
             if first_time(tmp_path / "killed"):
@@ -80,7 +80,7 @@ def test_a_killed_tuning_task_runs_again(ray_pool, small_store, small_model, tmp
     pd.testing.assert_frame_equal(survived, expected)
 
 
-def test_a_killed_actor_is_started_again(ray_pool, tmp_path):
+def test_a_killed_actor_is_started_again(ray_executor, tmp_path):
     class Doubler:
         def double(self, number):
             if number == 3 and not (tmp_path / "killed").exists():
@@ -88,23 +88,26 @@ def test_a_killed_actor_is_started_again(ray_pool, tmp_path):
                 os._exit(1)
             return 2 * number
 
-    with ray_pool.actors(Doubler) as crew:
+    with ray_executor.actors(Doubler) as crew:
         assert list(crew.map("double", range(6))) == [0, 2, 4, 6, 8, 10]
     assert (tmp_path / "killed").exists()
 
 
-def test_retries_are_bounded(ray_pool, tmp_path):
+def test_retries_are_bounded(ray_executor, tmp_path):
     def crash(folder, _):
         (folder / str(os.getpid())).touch()
         os._exit(1)
 
     with pytest.raises(distgp.DistgpError, match="lost too many times"):
-        list(ray_pool.map(crash, tmp_path, [None]))
+        list(ray_executor.map(crash, tmp_path, [None]))
     assert len(list(tmp_path.iterdir())) == 1 + RETRIES
 
 
-def test_a_job_that_cannot_fit_is_refused(ray_pool):
-    with pytest.raises(distgp.InputError, match="--workers 4096 needs 4096 CPUs"), open_pool(4096, None, large=True):
+def test_a_job_that_cannot_fit_is_refused(ray_executor):
+    with (
+        pytest.raises(distgp.InputError, match="--workers 4096 needs 4096 CPUs"),
+        open_executor(4096, None, large=True),
+    ):
         pass
 
 
@@ -135,7 +138,7 @@ def test_a_damaged_part_is_named(small_store, tmp_path, monkeypatch, part, damag
     assert not (tmp_path / "model").exists()
 
 
-def test_a_shard_actor_names_a_damaged_part(ray_pool, tmp_path):
+def test_a_shard_actor_names_a_damaged_part(ray_executor, tmp_path):
     store = distgp.shard(dataset="synthetic:small,nodes=51,edges=200", out=tmp_path / "store", parts=2, workers=1)
     flip_a_byte(tmp_path / "store/edges/part-1.parquet")
     with pytest.raises(distgp.InputError, match=r"edges/part-1\.parquet is damaged"):

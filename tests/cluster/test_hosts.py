@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import distgp
 from distgp.cluster.runtime import PATIENT_START
-from distgp.stages.starts import START
+from distgp.tuning.start import START
 from tests.cluster import s3
 from tests.cluster.helpers import weights
 from tests.cluster.machines import Machine, address

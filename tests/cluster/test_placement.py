@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 import distgp
 from distgp.cluster.placement import choose
-from distgp.stages.starts import START
 from distgp.store.manifest import FeatureSpace, Manifest, Part
+from distgp.tuning.start import START
 from tests.cluster.helpers import QUICK, weights
 
 GB = 10**9
@@ -38,7 +38,7 @@ def test_auto_says_what_it_chose(small_store, small_model, capsys):
 
 
 @pytest.mark.parametrize("placement", ["sharded", "sharded-features"])
-def test_one_worker_pretrains_the_same_model(ray_pool, small_store, tmp_path, placement):
+def test_one_worker_pretrains_the_same_model(ray_executor, small_store, tmp_path, placement):
     settings = {**QUICK, "method": "graphprompt", "fanout": [4, 4], "workers": 1}
     models = [
         distgp.pretrain(small_store, out=tmp_path / where, placement=where, **settings)
@@ -48,7 +48,7 @@ def test_one_worker_pretrains_the_same_model(ray_pool, small_store, tmp_path, pl
 
 
 @pytest.mark.parametrize("kind", ["small", "collection"])
-def test_embeddings_are_equal(ray_pool, request, kind):
+def test_embeddings_are_equal(ray_executor, request, kind):
     store, model = (request.getfixturevalue(f"{kind}_{what}") for what in ("store", "model"))
     local = distgp.embed(store, model=model, placement="local", workers=1)
     sharded = distgp.embed(store, model=model, placement="sharded", workers=2)
@@ -58,7 +58,7 @@ def test_embeddings_are_equal(ray_pool, request, kind):
 
 @pytest.mark.parametrize("method", [{"method": "auto"}, {"method": "gpf", "steps": 3}], ids=["after", "before"])
 def test_predictions_are_equal_with_the_prompt_on_either_side_of_the_encoder(
-    ray_pool, small_store, small_model, tmp_path, method
+    ray_executor, small_store, small_model, tmp_path, method
 ):
     tables = []
     for where in ({"placement": "local", "workers": 1}, {"placement": "sharded", "workers": 2}):
@@ -68,7 +68,7 @@ def test_predictions_are_equal_with_the_prompt_on_either_side_of_the_encoder(
     pd.testing.assert_frame_equal(*tables, atol=1e-4)
 
 
-def test_meta_learns_the_same_start(ray_pool, small_store, small_model, tmp_path):
+def test_meta_learns_the_same_start(ray_executor, small_store, small_model, tmp_path):
     for placement in ("local", "sharded"):
         distgp.meta(small_store, model=small_model, out=tmp_path / placement, steps=2, placement=placement, workers=1)
     torch.testing.assert_close(*(load_file(tmp_path / where / START) for where in ("local", "sharded")))

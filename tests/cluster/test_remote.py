@@ -11,15 +11,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distgp.cluster.fleet import divide
 from distgp.cluster.placement import open_graph
 from distgp.cluster.remote import ShardedGraph
+from distgp.cluster.shard_client import divide
 from distgp.errors import DistgpError
-from distgp.ingest.arrays import write_store
+from distgp.ingest.sources.arrays import write_store
+from distgp.io.location import Location
 from distgp.nn.inference import map_rows, propagate
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
-from distgp.store.location import Location
 
 NODES = 300
 node_lists = st.lists(st.integers(0, NODES - 1), max_size=40).map(lambda ids: torch.tensor(ids, dtype=torch.long))
@@ -45,8 +45,8 @@ def local(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sharded(local, ray_pool, tmp_path_factory):
-    with open_graph(local.store, "sharded", ray_pool, Location.of(tmp_path_factory.mktemp("scratch"))) as graph:
+def sharded(local, ray_executor, tmp_path_factory):
+    with open_graph(local.store, "sharded", ray_executor, Location.of(tmp_path_factory.mktemp("scratch"))) as graph:
         assert len(graph.fleet.actors) > 1
         yield graph
 
@@ -127,8 +127,8 @@ def test_a_killed_shard_comes_back_with_its_derived_rows(local, sharded):
     assert ray.get(process.remote(lambda _: os.getpid())) != victim
 
 
-def test_a_shard_that_stays_dead_is_an_error_and_not_a_hang(local, ray_pool, tmp_path):
-    with open_graph(local.store, "sharded-features", ray_pool, Location.of(tmp_path)) as graph:
+def test_a_shard_that_stays_dead_is_an_error_and_not_a_hang(local, ray_executor, tmp_path):
+    with open_graph(local.store, "sharded-features", ray_executor, Location.of(tmp_path)) as graph:
         ray.kill(graph.fleet.actors[0], no_restart=True)
         with pytest.raises(DistgpError, match="lost too many times"):
             graph.features.span(0, NODES)

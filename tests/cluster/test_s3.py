@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import distgp
-from distgp.store import lock
-from distgp.store.location import Location
+from distgp.io import lock
+from distgp.io.location import Location
 from distgp.store.reader import Store
 from tests.cluster import s3
 from tests.cluster.helpers import QUICK, interrupted_at, weights

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import distgp
-from distgp.cluster.pool import Pool
+from distgp.cluster.pool import Executor
 from distgp.errors import InputError
 from distgp.experiments import experiment, random_labels
-from distgp.experiments._lab import Lab
-from distgp.ingest.arrays import write_store
-from distgp.store.location import Location
+from distgp.experiments._context import ExperimentContext
+from distgp.ingest.sources.arrays import write_store
+from distgp.io.location import Location
 from distgp.store.reader import Store
 
 SMALL = {"layers": 2, "hidden": 8, "batch_size": 30, "steps": 4}
@@ -30,7 +30,7 @@ def lab(tmp_path_factory):
         "values": write_store(folder / "values", **shared, graph_y=10 * y + random.normal(0, 0.1, 90)),
     }
     model = distgp.pretrain(folder / "values", out=folder / "model", method="adgcl", workers=1, **SMALL)
-    return Lab(stores, {"pretrain": Location.of(model)}, Pool(), 0, Location.of(folder / "scratch"))
+    return ExperimentContext(stores, {"pretrain": Location.of(model)}, Executor(), 0, Location.of(folder / "scratch"))
 
 
 def run(name, lab, **settings):
@@ -59,9 +59,9 @@ def test_unsupervised_scores_every_variant_beside_the_controls(lab):
     assert classes["nad-opt"]["drop_ratio"] == pytest.approx(0.7, abs=0.06)
 
 
-def test_the_search_gives_the_same_rows_on_ray(lab, ray_pool):
+def test_the_search_gives_the_same_rows_on_ray(lab, ray_executor):
     settings = {"pretrain": SMALL, "folds": 2, "variants": ["opt"], "penalties": [0.1, 10], "kernel": False}
-    alone, spread = (run("unsupervised", one, **settings) for one in (lab, dataclasses.replace(lab, pool=ray_pool)))
+    alone, spread = (run("unsupervised", one, **settings) for one in (lab, dataclasses.replace(lab, pool=ray_executor)))
     assert spread == [pytest.approx(row, abs=1e-4) for row in alone]
 
 

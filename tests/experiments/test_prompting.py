@@ -1,17 +1,17 @@
 import pytest
 
-from distgp.cluster.pool import Pool
+from distgp.cluster.pool import Executor
 from distgp.errors import InputError
 from distgp.experiments import experiment
-from distgp.experiments._lab import Lab
-from distgp.store.location import Location
+from distgp.experiments._context import ExperimentContext
+from distgp.io.location import Location
 from distgp.store.reader import Store
 
 
 @pytest.fixture
 def run(small_store, small_model, tmp_path):
-    lab = Lab(
-        {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Pool(), 0, Location.of(tmp_path)
+    lab = ExperimentContext(
+        {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Executor(), 0, Location.of(tmp_path)
     )
     return lambda name, **settings: (module := experiment(name, "test")).run(module.Settings(**settings), lab)
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from hypothesis import given
 
-from distgp.cluster.pool import Pool
+from distgp.cluster.pool import Executor
 from distgp.errors import InputError
 from distgp.experiments import tree_episodes, tree_similarity
+from distgp.experiments._context import ExperimentContext
 from distgp.experiments._kernels import graphlet_histogram, similarity, tree_colours, tree_histogram
-from distgp.experiments._lab import Lab
-from distgp.store.location import Location
+from distgp.io.location import Location
 from distgp.store.reader import Store
-from distgp.tasks.metrics import Exam
+from distgp.tasks.metrics import TestSet
 from distgp.tasks.task import Examples
 from tests.graphs import make_graph, small_graphs
 
@@ -61,7 +61,9 @@ def test_an_easy_target_does_not_pass_for_a_correlation():
 
 def lab_of(stores, tmp_path, **outputs):
     opened = {name: Store.open(path) for name, path in stores.items()}
-    return Lab(opened, {verb: Location.of(path) for verb, path in outputs.items()}, Pool(), 0, Location.of(tmp_path))
+    return ExperimentContext(
+        opened, {verb: Location.of(path) for verb, path in outputs.items()}, Executor(), 0, Location.of(tmp_path)
+    )
 
 
 def test_the_diagnostic_scores_every_ordered_pair(small_store, collection_store, tmp_path):
@@ -86,6 +88,6 @@ def test_episodes_beat_chance_and_take_no_more_ways_than_there_are_classes(small
 
 
 def test_episodes_are_not_scored_on_the_fine_tuning_items():
-    exam = Exam(torch.tensor([[0, 1], [1, 0], [2, 3]]), torch.tensor([[0, 1, 2]]))
-    left = tree_episodes._without(exam, Examples(torch.tensor([[1, 0], [7, 8]]), torch.tensor([1, 1])))
+    test_set = TestSet(torch.tensor([[0, 1], [1, 0], [2, 3]]), torch.tensor([[0, 1, 2]]))
+    left = tree_episodes._without(test_set, Examples(torch.tensor([[1, 0], [7, 8]]), torch.tensor([1, 1])))
     assert left.items.tolist() == [[0, 1], [2, 3]] and left.truth.tolist() == [[0, 2]]

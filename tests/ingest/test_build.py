@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.ingest import arrays, limits, parts
-from distgp.ingest.arrays import write_store
-from distgp.ingest.degrees import degree_features
+from distgp.ingest.build import parts
+from distgp.ingest.build.degrees import degree_features
+from distgp.ingest.sources import arrays
+from distgp.ingest.sources.arrays import write_store
+from distgp.tables import limits
 from tests.ingest.helpers import features, ids, labels, pairs
 
 ROW = st.tuples(st.integers(0, 6), st.integers(0, 6), st.integers(0, 5), st.sampled_from([None, "a", "b"]))

@@ -12,7 +12,7 @@ import scipy.sparse
 from torch_geometric import datasets
 
 from distgp.errors import InputError
-from distgp.ingest import limits
+from distgp.tables import limits
 from tests.ingest.helpers import features, labels, pairs, run_shard
 
 #: Graphs, nodes, edges, features and classes, as published with each dataset, for the commands in docs/input.md.
@@ -80,7 +80,8 @@ def test_text_datasets(tmp_path, monkeypatch, data_dir):
     pytest.importorskip("sentence_transformers")
     monkeypatch.chdir(data_dir)
     monkeypatch.setattr(
-        "distgp.ingest.text.embed_texts", lambda texts, *_: np.array([[len(text)] for text in texts.to_pylist()])
+        "distgp.ingest.sources.text.embed_texts",
+        lambda texts, *_: np.array([[len(text)] for text in texts.to_pylist()]),
     )
     cora = run_shard(tmp_path, **documented("text-cora"))
     assert labels(cora) == [

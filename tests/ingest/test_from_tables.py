@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.ingest import delimited
-from distgp.ingest import ids as id_index
+from distgp.ingest.sources import ids as id_index
+from distgp.tables import delimited
 from tests.ingest.helpers import features, given_pairs, ids, labels, notes, pairs, run_shard, shard_files
 
 EDGES = "src,dst\n0,1\n1,2\n"

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgp.ingest.partition import PASSES, SAMPLE, SLACK, _remember, stream_partition
-from distgp.ingest.shuffle import find_buckets
+from distgp.ingest.build.partition import PASSES, SAMPLE, SLACK, _remember, stream_partition
+from distgp.ingest.build.shuffle import find_buckets
 
 
 def greedy(neighbours, parts):

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from distgp.errors import InputError
-from distgp.ingest import text
+from distgp.ingest.sources import text
 from tests.ingest.helpers import features, notes, run_shard, shard_files
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from distgp.nn import fused, fused_kernel
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
-from distgp.sampling.batches import Block, Pattern
-from distgp.sampling.rows import ArrayRows
-from distgp.tuners.maml import _one_thread
+from distgp.sampling.batches import Block, SparsityPattern
+from distgp.store.feature_store import TensorFeatureStore
+from distgp.tuning.maml import _one_thread
 from tests.graphs import awkward_graph, sampler_of
 
 
@@ -24,14 +24,14 @@ def test_any_shape_equals_the_dense_product(seed, targets, edges, width, panels)
     edges *= targets > 0
     table, matrix = torch.randn(50, width), torch.randn(16 * panels, width, requires_grad=True)
     dst = (targets * torch.rand(edges) ** 3).long()  # a hub, and targets without edges
-    pattern = Pattern.from_edges(torch.randint(50, (edges,)), dst, 50, targets)[0]
+    pattern = SparsityPattern.from_edges(torch.randint(50, (edges,)), dst, 50, targets)[0]
     block, weight, diagonal = (
         Block(pattern, own=torch.randint(50, (targets,))),
         torch.randn(edges),
         torch.randn(targets),
     )
     mix = torch.zeros(targets, 50).index_put((pattern.row, pattern.col), weight, accumulate=True)
-    own, slope = torch.eye(50)[block.own], torch.randn(targets, len(matrix))
+    own, grad = torch.eye(50)[block.own], torch.randn(targets, len(matrix))
     for found, dense in (
         (fused.mix_linear(table, block, weight, None, matrix), mix),
         (fused.mix_linear(table, block, weight, diagonal, matrix), mix + diagonal[:, None] * own),
@@ -39,11 +39,11 @@ def test_any_shape_equals_the_dense_product(seed, targets, edges, width, panels)
     ):
         expected = dense @ table @ matrix.T
         assert_close(found, expected, atol=1e-3, rtol=1e-4)
-        assert_close(*(torch.autograd.grad(out, matrix, slope) for out in (found, expected)), atol=1e-3, rtol=1e-4)
+        assert_close(*(torch.autograd.grad(out, matrix, grad) for out in (found, expected)), atol=1e-3, rtol=1e-4)
 
 
 def test_a_row_outside_the_table_is_refused():
-    block = Block(Pattern(torch.tensor([0, 1]), torch.tensor([4]), 4))
+    block = Block(SparsityPattern(torch.tensor([0, 1]), torch.tensor([4]), 4))
     with pytest.raises(IndexError, match="must lie in"):
         fused.mix_linear(torch.zeros(4, 16), block, None, None, torch.zeros(16, 16))
 
@@ -55,7 +55,7 @@ def test_layers_give_the_same_outputs_and_gradients(tmp_path, monkeypatch, name,
     torch.manual_seed(0)
     graph, encoder = awkward_graph(tmp_path, weighted), Encoder(EncoderConfig(encoder=name, hidden=32), 300)
     inputs, x = list(encoder.parameters()), torch.randn(40, 300, requires_grad=learned == "features")
-    batch = sampler_of(graph, [3, 3]).tree(torch.arange(40), 0).attach(ArrayRows("", x))
+    batch = sampler_of(graph, [3, 3]).tree(torch.arange(40), 0).attach(TensorFeatureStore("", x))
     if learned != "nothing else":
         inputs.append(x if learned == "features" else torch.rand(len(batch.blocks[0].pattern.col), requires_grad=True))
     if learned == "edges":

@@ -6,7 +6,7 @@ from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.prompt_graph import encode_alone, inserting_weights, learned_structure, similarity_structure
 from distgp.nn.prompted import PromptedGraphs
-from distgp.sampling.induced import Reach
+from distgp.sampling.induced import SubgraphConfig
 from distgp.sampling.item_graphs import ItemGraphs
 from tests.graphs import awkward_graph
 
@@ -52,7 +52,7 @@ def test_a_batch_equals_each_prompted_graph_built_alone(graphs, name, rich, pool
     graph, config = graphs[rich], EncoderConfig(encoder=name, hidden=4, layers=2 + rich, concat=rich, activation="elu")
     encoder = Encoder(config, 5, 2 * rich).eval().requires_grad_(False)
     items = torch.tensor([[0, 1], [3, 39], [7, 30], [0, 1]]) if rich else torch.tensor([30, 3, 39, 30])
-    task, kept = torch.tensor([0, 0, 1, 1]), ItemGraphs(graph, "edge" if rich else "node", Reach(radius=4), 0)
+    task, kept = torch.tensor([0, 0, 1, 1]), ItemGraphs(graph, "edge" if rich else "node", SubgraphConfig(radius=4), 0)
     readout = None if pooled else lambda own: own.mean(1)
     batch = PromptedGraphs(encoder, graph.features, next(kept.pieces(items, 1000)), task, 2, 3, readout)
     tokens, pairs = torch.randn(2, 3, 5, requires_grad=True), torch.randn(2, 3, requires_grad=True)
@@ -63,9 +63,9 @@ def test_a_batch_equals_each_prompted_graph_built_alone(graphs, name, rich, pool
         [one_graph(encoder, *g, tokens[t], structure[t], pooled) for g, t in zip(alone, task, strict=True)]
     )
     assert_close(found, wanted, atol=1e-4, rtol=1e-4)
-    slopes = [torch.autograd.grad(z.sin().sum(), [tokens, pairs], retain_graph=True) for z in (found, wanted)]
-    assert_close(*slopes, atol=1e-3, rtol=1e-3)
-    assert slopes[0][1].any()  # a learnable structure does learn
+    grads = [torch.autograd.grad(z.sin().sum(), [tokens, pairs], retain_graph=True) for z in (found, wanted)]
+    assert_close(*grads, atol=1e-3, rtol=1e-3)
+    assert grads[0][1].any()  # a learnable structure does learn
     bare = [one_graph(encoder, *g, tokens[0, :0], structure[0, :0, :0], pooled) for g in alone]
     assert_close(batch.unprompted, torch.stack(bare), atol=1e-4, rtol=1e-4)
 

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from distgp.nn import sparse
-from distgp.sampling.batches import Pattern
+from distgp.sampling.batches import SparsityPattern
 
 
 @pytest.mark.parametrize("width", [1, 7, 64, 602])
@@ -16,7 +16,7 @@ def test_products_equal_dense_ones(monkeypatch, width, dtype, compiled):
     dense = torch.rand(30, 50) * (torch.rand(30, 50) < torch.linspace(0, 0.6, 30)[:, None])
     dst, src = dense.nonzero().T
     pattern, table, targets = (
-        Pattern.from_edges(src, dst, 50, 30)[0],
+        SparsityPattern.from_edges(src, dst, 50, 30)[0],
         torch.randn(50, width).to(dtype),
         torch.randn(30, width),
     )

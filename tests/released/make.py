@@ -13,9 +13,9 @@ from unittest import mock
 import pandas as pd
 
 import distgp
-from distgp.objectives import OBJECTIVES
-from distgp.training.checkpoints import Checkpoints
-from distgp.tuners import TUNERS
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.store.checkpoints import Checkpoints
+from distgp.tuning.methods import TUNERS
 
 SMALL = {"hidden": 4, "fanout": [3, 3], "batch_size": 8, "steps": 4, "svd": 3, "sampler": "torch", "workers": 1}
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.sampling import item_graphs
-from distgp.sampling.induced import Reach, induced_nodes
+from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.item_graphs import ItemGraphs
 from distgp.tasks.stored import StoredLabels
 from distgp.tasks.subgraphs import majority_labels
@@ -38,7 +38,7 @@ def test_graphs_hold_the_nodes_that_dijkstra_finds_nearest(graph, distance, radi
     lengths = weight.tolist() if distance == "weight" else [1] * len(weight)
     towards.add_weighted_edges_from(zip(edges[1].tolist(), edges[0].tolist(), lengths, strict=True))
     limits = {"radius": radius, "pair_radius": radius, "max_radius": 4, "max_pair_radius": 3}
-    reach = Reach(distance=distance, min_nodes=min_nodes, max_nodes=max_nodes, **limits)
+    reach = SubgraphConfig(distance=distance, min_nodes=min_nodes, max_nodes=max_nodes, **limits)
     centres = torch.arange(40).view(-1, 2) if pairs else torch.arange(40)
     for centre, found in zip(centres, groups(graph, centres, reach), strict=True):
         ends = set(centre.flatten().tolist())
@@ -51,14 +51,14 @@ def test_graphs_hold_the_nodes_that_dijkstra_finds_nearest(graph, distance, radi
 
 
 def test_a_subsample_depends_on_the_seed_and_not_on_the_batch(graph):
-    reach, centres = Reach(max_nodes=6), torch.arange(40)
+    reach, centres = SubgraphConfig(max_nodes=6), torch.arange(40)
     together = groups(graph, centres, reach)
     assert together == [groups(graph, centre[None], reach)[0] for centre in centres]
     assert together != groups(graph, centres, reach, seed=1)
 
 
 def test_items_are_sampled_once_and_come_back_as_the_sampler_gives_them(graph, monkeypatch):
-    sampled, reach = [], Reach(max_nodes=12)
+    sampled, reach = [], SubgraphConfig(max_nodes=12)
     counting = lambda topology, centres, *more: sampled.append(len(centres)) or induced_nodes(topology, centres, *more)  # noqa: E731
     monkeypatch.setattr(item_graphs, "induced_nodes", counting)
     kept, pairs = ItemGraphs(graph, "edge", reach, 0), torch.tensor([[0, 1], [5, 9], [38, 39], [1, 2]])
@@ -86,4 +86,4 @@ def test_a_subgraph_takes_its_majority_class_and_the_lowest_of_a_tie(tmp_path):
     tied = StoredLabels("y", ["a", "b", "c"], np.array([0, 1]), np.array([2, 1]))
     assert majority_labels(path, tied, 0).labels.tolist() == [1, 1]
     with pytest.raises(InputError, match="no weights"):
-        ItemGraphs(path, "node", Reach(distance="weight"), 0)
+        ItemGraphs(path, "node", SubgraphConfig(distance="weight"), 0)

@@ -24,7 +24,7 @@ def test_a_loaded_encoder_is_a_plain_module_that_equals_embed(tmp_path):
         encoder(torch.ones(3, 4), edge_index)
 
 
-def test_a_users_own_encoder_objective_and_tuner_run_on_ray(ray_pool, small_store, tmp_path, monkeypatch):
+def test_a_users_own_encoder_objective_and_tuner_run_on_ray(ray_executor, small_store, tmp_path, monkeypatch):
     monkeypatch.setattr(Registry, "ADDED", {})
 
     class Summing(distgp.Layer):

@@ -17,7 +17,7 @@ JOBS = Path(__file__).parents[2] / "jobs"
     ("job", "items", "column", "least"), [("cora", 2708, "id", 0.69), ("proteins", 1113, "graph", 0.55)]
 )
 def test_the_dataset_jobs_run_every_stage_on_two_workers(
-    ray_pool, data_dir, tmp_path, capsys, job, items, column, least
+    ray_executor, data_dir, tmp_path, capsys, job, items, column, least
 ):
     distgp.run(JOBS / f"{job}.yaml", out=tmp_path)
     printed = capsys.readouterr().out
@@ -57,7 +57,7 @@ def test_the_facebook_csv_comes_back_under_its_own_ids_in_another_process(data_d
     assert len(both) == 22_470 and (both.label == both.page_type).mean() > 0.55  # the largest class has 31%
 
 
-def test_two_workers_tune_predict_and_embed_as_one_does(ray_pool, small_store, small_model, tmp_path):
+def test_two_workers_tune_predict_and_embed_as_one_does(ray_executor, small_store, small_model, tmp_path):
     results = []
     for workers in (1, 2):
         out = tmp_path / str(workers)
@@ -76,7 +76,7 @@ def test_two_workers_tune_predict_and_embed_as_one_does(ray_pool, small_store, s
         pd.testing.assert_frame_equal(one, two, atol=1e-5)
 
 
-def test_a_job_that_does_not_fit_the_cluster_is_refused_at_once(ray_pool, small_store, tmp_path):
+def test_a_job_that_does_not_fit_the_cluster_is_refused_at_once(ray_executor, small_store, tmp_path):
     with pytest.raises(distgp.InputError, match=r"--workers 5000 needs 5000 CPUs, but the cluster has \d+ CPUs"):
         distgp.pretrain(small_store, out=tmp_path / "model", workers=5000)
     assert not list(tmp_path.iterdir())

@@ -9,15 +9,15 @@ from safetensors.torch import load_file
 
 import distgp
 from distgp.errors import InputError
+from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
-from distgp.stages.starts import Start
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
 from distgp.tasks.table import TableTasks
-from distgp.training.model import Model
-from distgp.tuners.bench import Bench
-from distgp.tuners.maml import Maml, MamlConfig, meta_gradient
+from distgp.tuning.maml import Maml, MamlConfig, meta_gradient
+from distgp.tuning.spec import TunerSpec
+from distgp.tuning.start import Start
 
 QUICK = {"steps": 4, "episodes": 6, "test_episodes": 2, "max_nodes": 8, "tokens": 3, "shots": 2, "queries": 3}
 
@@ -42,8 +42,8 @@ def episodes(graph):
 
 @pytest.mark.parametrize("options", [{"structure": "learnable"}, {"insert": "add"}, {"answer": "inserted"}], ids=str)
 def test_the_meta_gradient_matches_finite_differences(graph, small_model, episodes, options):
-    bench = Bench("all-in-one", {"max_nodes": 8, "tokens": 3, **options}, Model.load(small_model), graph, "node")
-    maml, start = Maml(bench, episodes, MamlConfig(inner_lr=0.1)).prepared()
+    spec = TunerSpec("all-in-one", {"max_nodes": 8, "tokens": 3, **options}, Model.load(small_model), graph, "node")
+    maml, start = Maml(spec, episodes, MamlConfig(inner_lr=0.1)).prepared()
     for tuner in maml._tuners.values():
         tuner.context.encoder.double()
     torch.manual_seed(0)
@@ -90,7 +90,7 @@ def start(small_store, small_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("placement", ["local", "sharded"])
-def test_two_workers_learn_what_one_does(small_store, small_model, start, ray_pool, tmp_path, placement):
+def test_two_workers_learn_what_one_does(small_store, small_model, start, ray_executor, tmp_path, placement):
     found = learn(small_store, small_model, tmp_path / "start", workers=2, placement=placement)
     assert found == (start / "start.safetensors").read_bytes()
 

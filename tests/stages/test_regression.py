@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.tuners import TUNERS
+from distgp.tuning.methods import TUNERS
 
 METHODS = [name for name in TUNERS.names() if TUNERS[name].REGRESSION and "edge" in TUNERS[name].LEVELS]
 

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.ingest.arrays import write_store
-from distgp.store.location import Location
+from distgp.ingest.sources.arrays import write_store
+from distgp.io.location import Location
 from distgp.store.records import RunRecord
-from tests.report.helpers import AWKWARD, Page, drawn_text
+from tests.reporting.helpers import AWKWARD, Page, drawn_text
 
 
 @pytest.fixture(scope="module")

@@ -59,7 +59,7 @@ def test_a_failed_replacement_leaves_the_old_results_done(job, capsys):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_sweep_shares_stages_and_makes_one_table(job, request, capsys, workers):
     if workers == 2:
-        request.getfixturevalue("ray_pool")
+        request.getfixturevalue("ray_executor")
     job.write_text(JOB + "sweep:\n  seed: [0, 1]\n  how: {probe: , floor: {tune.method: floor}}\n")
     folder = Path(distgp.run(job, out=job.parent / "run", workers=workers, set={"shard.workers": 1}))
     results = pd.read_parquet(folder / "results.parquet")

@@ -13,7 +13,7 @@ from tests.ingest.helpers import features, run_shard, shard_files
 
 KILLED_AT_THE_THIRD_PART = """
 import os, signal, sys
-from distgp.ingest import parts
+from distgp.ingest.build import parts
 from distgp.stages import shard
 
 gather, calls = parts._gather_nodes, []
@@ -36,7 +36,7 @@ def edges(tmp_path):
     return tmp_path / "edges"
 
 
-def test_two_workers_write_the_store_that_one_does(tmp_path, edges, ray_pool):
+def test_two_workers_write_the_store_that_one_does(tmp_path, edges, ray_executor):
     nodes = pd.DataFrame({"id": [f"n{n}" for n in range(300)], "a": np.arange(300) / 7, "label": np.arange(300) % 3})
     for settings in ({"edges": edges, "nodes": nodes, "hold_out": 0.1}, {"dataset": "synthetic:small"}):
         one = run_shard(tmp_path, **settings, parts=3)

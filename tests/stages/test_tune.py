@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distgp
-from distgp.tuners.graphprompt import GraphPrompt
+from distgp.tuning.methods.graphprompt import GraphPrompt
 
 
 def two_cliques(folder, ids, width=2):

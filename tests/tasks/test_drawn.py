@@ -16,9 +16,9 @@ def store(tmp_path):
 
 def test_training_validation_and_test_items_are_disjoint_and_labelled(store):
     source = DrawnTasks(store, None, 1, 5, DrawConfig(validation_shots=1), seed=0)
-    tasks, exam = source.chunk(range(5))
-    for task, truth in zip(tasks, exam.truth, strict=True):
-        items = torch.cat([task.train.items, task.validation.items, exam.items[truth >= 0]])
+    tasks, test_set = source.chunk(range(5))
+    for task, truth in zip(tasks, test_set.truth, strict=True):
+        items = torch.cat([task.train.items, task.validation.items, test_set.items[truth >= 0]])
         assert sorted(items.tolist()) == list(range(43))
         assert task.train.labels.tolist() == [0, 1, 2] == [n % 2 if n < 40 else 2 for n in task.train.items.tolist()]
     assert torch.equal(source.chunk([3])[0][0].train.items, tasks[3].train.items)
@@ -28,8 +28,8 @@ def test_training_validation_and_test_items_are_disjoint_and_labelled(store):
 def test_a_class_with_too_few_items_is_named_and_ways_gets_past_it(store):
     with pytest.raises(InputError, match=r'class "c" has only 3 labelled nodes, but --shots 3 needs 4.*ways=2'):
         DrawnTasks(store, None, 3, 1, DrawConfig(), seed=0)
-    (task,), exam = DrawnTasks(store, None, 3, 1, DrawConfig(ways=2), seed=0).chunk([0])
-    assert task.classes == ["a", "b"] and (exam.truth >= 0).sum() == 34
+    (task,), test_set = DrawnTasks(store, None, 3, 1, DrawConfig(ways=2), seed=0).chunk([0])
+    assert task.classes == ["a", "b"] and (test_set.truth >= 0).sum() == 34
 
 
 @pytest.mark.parametrize(("rule", "classes"), [("pairs", ["a+a", "a+b", "b+b"]), ("same", ["a", "b"])])

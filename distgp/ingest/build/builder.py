@@ -1,0 +1,93 @@
+"""Turn staged slices into a finished store."""
+
+from collections import Counter
+
+from distgp.errors import InputError
+from distgp.ingest.build.degrees import DEGREE_FEATURES
+from distgp.ingest.build.layout import lay_out
+from distgp.tables.limits import MAX_FEATURES, MAX_NODES
+from distgp.log import counted
+from distgp.ingest.outline import Outline, Shape
+from distgp.ingest.build.parts import write_part
+from distgp.ingest.build.shuffle import route_edges, route_nodes
+from distgp.ingest.steps import Steps
+from distgp.store.manifest import Manifest
+from distgp.io.output import SCRATCH, UNFINISHED, Output
+
+#: Present in the scratch space from the first step until just before that space is cleared.
+INTACT = "intact"
+
+
+def begin(output: Output) -> None:
+    """Keep an interrupted run's steps, unless it was stopped while clearing them away."""
+    if not (output.scratch / INTACT).exists():
+        output.scratch.delete()
+        (output.scratch / INTACT).write(b"")
+
+
+def check_size(source: str, nodes: int, width: int) -> None:
+    if not 0 < nodes <= MAX_NODES:
+        raise InputError(f"{source}: has {nodes:,} nodes, but a store takes from 1 to {MAX_NODES:,}.")
+    if width > MAX_FEATURES:
+        raise InputError(f"{source}: has {width:,} features, more than the limit of {MAX_FEATURES:,}. Reduce them.")
+
+
+def _notes(outline: Outline, shape: Shape, counts: Counter[str], parts: int) -> list[str]:
+    repeats = outline.edges - counts["given"] - counts["held"] - counts["twins"]
+    repeated = "repeat an earlier edge" if outline.directed else "repeat or reverse an earlier edge"
+    notes = [
+        (outline.node_features is None, "No node features were given, so each node's features encode its degree."),
+        (repeats, f"Merged {repeats:,} of {outline.edges:,} edge rows, which {repeated}."),
+        (counts["conflicts"], f"Kept the first of differing labels on {counted(counts['conflicts'], 'edge')}."),
+        (counts["loops"], f"Kept {counted(counts['loops'], 'self-loop')}."),
+        (counts["held"], f"Held out {counted(counts['held'], 'edge')}, in both directions."),
+        (counts["twins"], f"Dropped {counted(counts['twins'], 'edge row')} between the ends of a held-out edge."),
+        (
+            parts < (shape.parts or 0),
+            f"Made {counted(parts, 'part')}, as there are no more nodes or graphs to share out.",
+        ),
+    ]
+    return [*outline.notes, *(note for applies, note in notes if applies)]
+
+
+def build_store(steps: Steps, output: Output, outline: Outline, shape: Shape, holds_out: bool = False) -> Manifest:
+    """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
+    holds_out = holds_out or shape.hold_out > 0
+    layout = steps.one(lay_out, outline, shape)
+    steps.map("Routing nodes", route_nodes, outline.node_slices, layout)
+    steps.map("Routing edges", route_edges, outline.edge_slices, layout, shape, outline.directed)
+    (output.scratch / "staged").delete()
+    parts = range(len(layout.bounds) - 1)
+    written = steps.map("Writing parts", write_part, parts, output.folder, outline, layout, shape, holds_out)
+
+    counts: Counter[str] = Counter()
+    for result in written:
+        counts.update(result.counts)
+    if holds_out and not counts["held"]:
+        raise InputError(f"{outline.source}: --hold-out chose none of its {outline.edges:,} edges. Raise the fraction.")
+    manifest = Manifest(
+        **outline.model_dump(include={"source", "generated", "directed", "weighted", "grouped", "kinds"}),
+        files={name: checksum for result in written for name, checksum in result.files.items()},
+        notes=_notes(outline, shape, counts, len(parts)),
+        partitioner="graphs" if outline.graphs else shape.partitioner,
+        parts=[result.part for result in written],
+        held_out=counts["held"],
+        node_features=outline.node_features or DEGREE_FEATURES,
+        edge_features=outline.edge_features,
+        dtype=shape.dtype,
+        labels={
+            level: [
+                column.model_copy(update={"labelled": counts[f"{level}/label_{index}"]})
+                for index, column in enumerate(columns)
+            ]
+            for level, columns in outline.labels.items()
+            if columns
+        },
+    ).sealed()
+    (output.scratch / INTACT).delete()
+    # A killed worker leaves the draft of the file that it was writing.
+    for name in output.folder.files():
+        if name not in manifest.files and name != UNFINISHED and not name.startswith(f"{SCRATCH}/"):
+            (output.folder / name).delete()
+    output.commit(manifest)
+    return manifest

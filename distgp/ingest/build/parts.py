@@ -1,0 +1,160 @@
+"""Write one part of a store from its buckets."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distgp.config import Config
+from distgp.tables.cells import whole
+from distgp.ingest.build.degrees import degree_features
+from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
+from distgp.tables.limits import rows_per_slice
+from distgp.ingest.build.merge import merge_edges
+from distgp.ingest.outline import Outline, Shape
+from distgp.ingest.build.shuffle import routed
+from distgp.ingest.steps import Worker
+from distgp.io.document import Checksum
+from distgp.io.location import Location
+from distgp.store.manifest import Level, Part, TableName, part_file
+from distgp.store.reader import list_column, matrix
+
+MAX_GROUP_ROWS = 1 << 18
+
+
+class Written(Config):
+    part: Part
+    files: dict[str, Checksum]
+    #: What the driver adds up: edges merged and held out, and labelled items as "level/label_J".
+    counts: dict[str, int]
+
+
+class _GroupWriter:
+    """Writes row groups of a fixed size, so that a file's bytes do not depend on how its rows arrived."""
+
+    def __init__(self, stream: pa.NativeFile) -> None:
+        self.stream, self.rows = stream, 0
+        self._writer: pq.ParquetWriter | None = None
+        self._waiting: list[pa.Table] = []
+
+    def add(self, table: pa.Table, last: bool = False) -> None:
+        self.rows += len(table)
+        table = pa.concat_tables([*self._waiting, table])
+        if self._writer is None:
+            deltas = {name: "DELTA_BINARY_PACKED" for name in ("src", "dst") if name in table.column_names}
+            self._writer = pq.ParquetWriter(
+                self.stream,
+                table.schema,
+                compression="lz4",
+                use_dictionary=False,
+                write_statistics=False,
+                column_encoding=deltas or None,
+            )
+        size = min(MAX_GROUP_ROWS, rows_per_slice(table["x"].type.list_size if "x" in table.column_names else 0))
+        while len(table) >= (1 if last else size):
+            self._writer.write_table(table.slice(0, size).combine_chunks())
+            table = table.slice(size) if len(table) > size else table.schema.empty_table()
+        # A copy, so that the rest of the bucket can be freed.
+        self._waiting = [table.take(np.arange(len(table)))]
+
+    def close(self, flush: bool) -> None:
+        if self._writer is not None:
+            if flush:
+                self.add(self._waiting[0].slice(0, 0), last=True)
+            self._writer.close()
+
+
+@contextmanager
+def _parquet(file: Location) -> Iterator[_GroupWriter]:
+    with file.writer() as stream:
+        writer, finished = _GroupWriter(stream), False
+        try:
+            yield writer
+            finished = True
+        finally:
+            writer.close(flush=finished)
+
+
+def _buckets(starts: Sequence[int], low: int, high: int) -> range:
+    return range(bisect_left(starts, low), bisect_left(starts, high))
+
+
+def _count_labels(counts: Counter[str], level: Level, table: pa.Table) -> None:
+    names = [name for name in table.column_names if name.startswith("label_")]
+    if names and "given" in table.column_names:
+        table = table.select(names).filter(table["given"])
+    counts.update({f"{level}/{name}": len(table) - table[name].null_count for name in names})
+
+
+def _gather_nodes(
+    pieces: Sequence[pa.Table], first: int, degrees: np.ndarray, outline: Outline, shape: Shape
+) -> pa.Table:
+    """Join the pieces of the nodes from `first` on. What no piece gives is null, or zero among the features."""
+    if outline.node_features is None:
+        x = degree_features(degrees).astype(shape.dtype)
+    else:
+        x = np.zeros((len(degrees), outline.node_features.width), shape.dtype)
+    found: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
+    for piece in pieces:
+        rows = piece["node"].to_numpy() - first
+        for name, column in zip(piece.column_names[1:], piece.columns[1:], strict=True):
+            values = whole(column)
+            if name.startswith("x_"):
+                x[rows, int(name[2:]) : int(name[2:]) + values.type.list_size] = matrix(values)
+            else:
+                found.setdefault(name, []).append((rows, values))
+    columns = {"x": list_column(x)}
+    for name, parts in found.items():
+        rows, index = np.concatenate([rows for rows, _ in parts]), np.full(len(x), -1)
+        index[rows] = np.arange(len(rows))
+        columns[name] = pa.concat_arrays([values for _, values in parts]).take(pa.array(index, mask=index < 0))
+    order = ["id", *(["kind"] if outline.kinds else []), "x", *outline.label_names("node")]
+    return pa.table({name: columns[name] for name in order})
+
+
+def write_part(
+    worker: Worker, part: int, folder: Location, outline: Outline, layout: Layout, shape: Shape, holds_out: bool
+) -> Written:
+    """Edges come first, because degree features count the edges that are left after merging and holding out."""
+    low, high = layout.bounds[part : part + 2]
+    tables: list[TableName] = ["nodes", "edges"]
+    if outline.graphs:
+        tables.append("graphs")
+    if holds_out:
+        tables.append("held-out")
+    counts: Counter[str] = Counter()
+    degrees, cut = np.zeros(high - low, np.int64), 0
+    with ExitStack() as stack:
+        writers = {table: stack.enter_context(_parquet(folder / part_file(table, part))) for table in tables}
+        for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
+            rows = pa.concat_tables(worker.get(routed(name), bucket) for name in outline.edge_slices)
+            edges, held_out = merge_edges(rows, outline.directed, counts)
+            src = edges["src"].to_numpy()
+            cut += int(np.sum((src < low) | (src >= high)))
+            degrees += np.bincount(edges["dst"].to_numpy() - low, minlength=high - low)
+            counts["held"] += len(held_out)
+            _count_labels(counts, "edge", edges)
+            _count_labels(counts, "edge", held_out)
+            writers["edges"].add(edges)
+            if holds_out:
+                writers["held-out"].add(held_out)
+        for bucket in _buckets(layout.node_buckets, low, high):
+            first, stop = [*layout.node_buckets[bucket : bucket + 2], high][:2]
+            pieces = [worker.get(routed(name), bucket) for name in outline.node_slices]
+            nodes = _gather_nodes(pieces, first, degrees[first - low : stop - low], outline, shape)
+            _count_labels(counts, "node", nodes)
+            writers["nodes"].add(nodes)
+        start, end = layout.graph_bounds[part : part + 2]
+        if outline.graphs:
+            graphs = worker.get(SIZED_GRAPHS).slice(start, end - start)
+            _count_labels(counts, "graph", graphs)
+            writers["graphs"].add(graphs)
+    return Written(
+        part=Part(nodes=high - low, edges=writers["edges"].rows, graphs=end - start, cut=cut),
+        files={part_file(table, part): Checksum.of(folder / part_file(table, part)) for table in tables},
+        counts=dict(counts),
+    )

@@ -1,0 +1,152 @@
+"""Copy the user's tables into the scratch space in chunks, so that any worker can take any of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from distgp.config import Config
+from distgp.ingest.columns.inputs import Input, MemoryTable, Piece
+from distgp.ingest.columns.labels import LabelType, LabelValues, label_column, label_values
+from distgp.ingest.columns.roles import Roles
+from distgp.ingest.columns.spelling import odd_ids
+from distgp.ingest.steps import Steps, Worker
+from distgp.store.manifest import LabelColumn
+from distgp.tables.names import is_unnamed
+from distgp.tables.table import Table, aligned
+
+SAMPLE_ROWS, SAMPLE_CELLS, SAMPLE_CHUNKS = 20_000, 2_000_000, 16
+
+
+class Chunk(Config):
+    """A `Table` in the scratch space. Its last column holds the line numbers, and its ids are int64 or strings."""
+
+    key: str
+    name: str
+    origin: str
+    typed: bool
+    decimal: str | None
+    rows: int
+    #: The number of rows before it in its table.
+    start: int = 0
+    integer_ids: bool = True
+    integer_graphs: bool = True
+    #: How many ids are not plain digits, and where the first of them is.
+    odd_ids: int = 0
+    first_odd: str | None = None
+
+    def load(self, worker: Worker) -> Table:
+        data = worker.get(f"staged/{self.key}")
+        lines = data.columns[-1].to_numpy()
+        data = data.remove_column(data.num_columns - 1)
+        return Table(self.name, data, lines, ((0, self.origin),), typed=self.typed, decimal=self.decimal)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A table in chunks."""
+
+    what: str
+    name: str
+    roles: Roles
+    chunks: list[Chunk]
+    #: For each of `roles.labels`, what each piece of the table holds.
+    label_values: list[list[LabelValues]]
+
+    @property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
+
+    @property
+    def light(self) -> "Staged":
+        """What is worth sending along with each chunk."""
+        return replace(self, chunks=[], label_values=[])
+
+    @property
+    def notes(self) -> list[str]:
+        """What was taken from it; and a warning of the likes of "7.0" or "Total" among integer ids."""
+        odd = sum(chunk.odd_ids for chunk in self.chunks)
+        if not 0 < odd <= 0.75 * self.rows * len(self.roles.id_columns):
+            return self.roles.notes
+        first = next(chunk.first_odd for chunk in self.chunks if chunk.first_odd)
+        return [*self.roles.notes, f"Warning: {first} is no plain integer like other ids, and is kept as typed."]
+
+    def sample(self) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """Rows spread over the whole table, which may be sorted."""
+        chunks = self.chunks[:: -(-len(self.chunks) // SAMPLE_CHUNKS)]
+        rows = max(1, min(SAMPLE_ROWS, SAMPLE_CELLS // (1 + len(self.roles.features))) // len(chunks))
+        for chunk in chunks:
+            yield chunk, np.sort(np.random.default_rng(0).permutation(chunk.rows)[:rows])
+
+
+def _copy_chunk(worker: Worker, key: str, table: Table, roles: Roles) -> Chunk:
+    graph = [roles.columns["graph"]] if "graph" in roles.columns else []
+    used = dict.fromkeys([*roles.columns.values(), *roles.labels, *roles.features])
+    columns = {name: table.data[name] for name in used}
+    for name in (*roles.id_columns, *graph):
+        columns[name] = table.written(name)
+        blank = columns[name].is_null().to_numpy(zero_copy_only=False)
+        table.refuse(blank, name, "the id is missing. Fill it in, or remove the row.")
+    worker.put(f"staged/{key}", pa.table([*columns.values(), table.lines], [*columns, ""]))
+    ids, graphs = (all(columns[name].type == pa.int64() for name in some) for some in (roles.id_columns, graph))
+    odd = [odd_ids(table, name, columns[name]) for name in roles.id_columns]
+    return Chunk(
+        key=key,
+        name=table.name,
+        origin=table.origins[0][1],
+        typed=table.typed,
+        decimal=table.decimal,
+        rows=len(table.data),
+        integer_ids=ids,
+        integer_graphs=graphs,
+        odd_ids=sum(count for count, _ in odd),
+        first_odd=next((first for _, first in odd if first), None),
+    )
+
+
+def _copy_piece(
+    worker: Worker, item: tuple[str, Piece], roles: Roles, columns: list[str], first: str
+) -> tuple[list[Chunk], list[LabelValues]]:
+    key, piece = item
+    chunks: list[Chunk] = []
+    seen: list[LabelValues] = []
+    for table in piece.chunks():
+        if len(table.data):
+            table = aligned(table, columns, first)
+            chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles))
+            values = [label_values(table, name) for name in roles.labels]
+            seen = [old.joined(new) for old, new in zip(seen, values, strict=True)] if seen else values
+    return chunks, seen
+
+
+def stage_table(steps: Steps, key: str, table: Input, roles: Roles) -> Staged:
+    items = [(f"{key}-{index}", piece) for index, piece in enumerate(table.pieces)]
+    shared = roles, table.head.data.column_names, table.head.name
+    if isinstance(table.pieces[0], MemoryTable):
+        copied = [steps.here(_copy_piece, items[0], *shared)]
+    else:
+        copied = steps.map(f"Reading {table.name}", _copy_piece, items, *shared)
+    chunks, start = [], 0
+    for chunk in (chunk for some, _ in copied for chunk in some):
+        chunks.append(chunk.model_copy(update={"start": start}))
+        start += chunk.rows
+    values = [[seen[index] for _, seen in copied if seen] for index in range(len(roles.labels))]
+    return Staged(table.what, table.name, roles, chunks, values)
+
+
+def row_numbers(steps: Steps, name: str, rows: int) -> Staged:
+    """A node table without columns, which stands for the rows of a matrix."""
+    piece = MemoryTable(pa.table({"row": pa.nulls(rows)}), "features")
+    return stage_table(steps, "rows", Input("features", name, [piece], Table.of(name, piece.data[:0])), Roles())
+
+
+def label_columns(tables: Sequence[Staged], label_type: LabelType) -> list[LabelColumn]:
+    """The labels of the first table. The others hold more rows of the same columns."""
+    names = tables[0].roles.labels
+    if len(names) == 1 and (is_unnamed(names[0]) or names[0].lower() == "label"):
+        names = ["label"]
+    return [
+        label_column(tables[0].name, name, [seen for table in tables for seen in table.label_values[index]], label_type)
+        for index, name in enumerate(names)
+    ]

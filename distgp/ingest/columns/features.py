@@ -1,0 +1,234 @@
+"""Turn columns into feature vectors: numbers, lists of numbers, categories and lists of active indices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgp.errors import InputError
+from distgp.ingest.columns import leaks
+from distgp.ingest.columns.chunks import Chunk, Staged
+from distgp.ingest.columns.inputs import ACTIVE
+from distgp.ingest.columns.spelling import lookalikes
+from distgp.ingest.columns.vectors import Missing, column_sums, feature_column, fill_values
+from distgp.ingest.outline import Dtype
+from distgp.ingest.steps import Steps, Worker
+from distgp.tables import names
+from distgp.tables.cells import is_list, is_numeric, mostly_numbers, to_numbers, whole
+from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
+from distgp.tables.table import Table
+
+#: A column with more distinct words is a feature only if it is asked for.
+MAX_UNASKED_CATEGORIES = 100
+_VALUE = r"([-+]?[.0-9]+([eE][-+]?[0-9]+)?|nan|NaN)"
+_VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
+
+
+@dataclass(frozen=True)
+class Feature:
+    column: str
+    kind: Literal["number", "vector", "category", "active"]
+    width: int = 1
+    categories: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str] | None:
+        if self.kind == "category":
+            return [f"{self.column.lower()}={category}" for category in self.categories]
+        return [self.column.lower()] if self.kind == "number" else None
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a table's columns become a run of features."""
+
+    features: list[Feature]
+    #: What stands in for a missing value in each feature, or None to refuse it.
+    fill: list[float] | None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [note for f in self.features for note in lookalikes(f.categories, f'in "{f.column}", the categories')]
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    def column(self, table: Table, dtype: Dtype) -> pa.Array:
+        ends = np.cumsum([feature.width for feature in self.features])
+
+        def place(row: int, column: int) -> str:
+            name = self.features[np.searchsorted(ends, column, "right")].column
+            return f'{table.place(row)}, column "{name}"'
+
+        blocks = [_block(table, feature) for feature in self.features]
+        x = blocks[0] if len(blocks) == 1 else np.concatenate([block.T for block in blocks]).T
+        return feature_column(x, dtype, None if self.fill is None else np.array(self.fill), place)
+
+
+def _lists(table: Table, feature: Feature) -> pa.Array:
+    """A column of lists. Text is split: at "|" for categories, and at commas or spaces for numbers."""
+    values = whole(table.data[feature.column])
+    if is_list(values.type):
+        return values
+    if feature.kind == "category":
+        return pc.split_pattern(table.written(feature.column).cast(pa.string()), "|")
+    bare = pc.replace_substring(pc.replace_substring(values.cast(pa.string()), ",", " "), ";", " ")
+    return pc.ascii_split_whitespace(pc.utf8_trim(bare, "[](){} \t\r\n"))
+
+
+def _block(table: Table, feature: Feature) -> np.ndarray:
+    """[rows, width], with NaN for what is missing."""
+    name, count = feature.column, len(table.data)
+    if feature.kind == "number":
+        return table.numbers(name)[:, None]
+    lists = _lists(table, feature)
+    values, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
+    if feature.kind != "vector":
+        if feature.kind == "category":
+            values = pc.index_in(values.cast(pa.string()), pa.array(feature.categories, pa.string()))
+        known = values.is_valid().to_numpy(zero_copy_only=False)
+        block = np.zeros((count, feature.width), np.float32)
+        block[np.repeat(np.arange(count), lengths)[known], values.drop_null().cast(pa.int64()).to_numpy()] = 1
+        return block
+    given = lists.is_valid().to_numpy(zero_copy_only=False)
+    table.refuse(
+        given & (lengths != feature.width), name, f"{{}} does not have {feature.width} values like the other rows."
+    )
+    if pa.types.is_float32(values.type):
+        numbers = values.to_numpy(zero_copy_only=False)
+    else:
+        numbers, bad, _ = to_numbers(values, ".")
+        wrong = np.zeros(count, bool)
+        wrong[given] = bad.reshape(-1, feature.width).any(axis=1)
+        table.refuse(wrong, name, "{} is not a list of numbers. Correct it.")
+    if given.all():
+        return numbers.reshape(count, feature.width)
+    block = np.full((count, feature.width), np.nan)
+    block[given] = numbers.reshape(-1, feature.width)
+    return block
+
+
+def _classify(sample: Table, name: str) -> Feature | None:
+    values = whole(sample.data[name])
+    given = values.drop_null()
+    if name == ACTIVE:
+        return Feature(name, "active")
+    if is_list(values.type):
+        if pa.types.is_string(values.type.value_type) or pa.types.is_large_string(values.type.value_type):
+            return Feature(name, "category")
+        kind = values.type.value_type
+        if not (is_numeric(kind) or pa.types.is_boolean(kind)):
+            return None
+    elif mostly_numbers(given, sample.decimal):
+        return Feature(name, "number")
+    elif not pa.types.is_string(values.type):
+        return None
+    elif 2 * pc.sum(pc.match_substring_regex(given, _VECTOR)).as_py() <= len(given):
+        return Feature(name, "category")
+    lengths = pc.mode(pc.list_value_length(_lists(sample, Feature(name, "vector"))))
+    return Feature(name, "vector", lengths[0]["mode"].as_py()) if len(lengths) and lengths[0]["mode"].as_py() else None
+
+
+def _objection(sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int) -> tuple[str | None, bool]:
+    """What is wrong with a column as a feature, if anything, and whether that is sure enough to leave it out."""
+    name = feature.column
+    if feature.kind in ("vector", "active"):
+        return None, False
+    if reason := names.bookkeeping(name):
+        return reason, True
+    if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
+        return "is empty", True
+    if feature.kind == "number":
+        values = to_numbers(whole(sample.data[name]), sample.decimal)[0]
+        if leaks.looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
+            return "looks like an id", True
+    else:
+        words = _lists(sample, feature).flatten().cast(pa.string())
+        distinct = len(pc.unique(words))
+        if distinct > MAX_UNASKED_CATEGORIES or distinct > max(len(words) / 2, min(len(words) - 1, 5)):
+            return "looks like names or ids; --text embeds it", True
+        if distinct == 1 and not sample.data[name].null_count:
+            return "is the same in every row", True
+        values = leaks.codes(pc.binary_join(_lists(sample, feature), "|"))
+    for target in targets:
+        numeric = feature.kind == "number"
+        if leaks.determines(values, target) or (numeric and leaks.copies(values, target)):
+            return f'gives the label "{target.column.name}" away', True
+        if numeric and leaks.separates(values, target):
+            return f'alone tells the classes of "{target.column.name}" apart', False
+    return None, False
+
+
+def choose_features(sample: Table, staged: Staged, targets: Sequence[leaks.Target]) -> tuple[list[Feature], list[str]]:
+    """The columns that qualify, and notes on the others."""
+    features, notes = [], []
+    dropped: dict[str, list[str]] = {}
+    for name in staged.roles.features:
+        feature = _classify(sample, name)
+        if feature is None and staged.roles.named:
+            raise InputError(f'{staged.name}: column "{name}" holds {sample.data[name].type}, which is no feature.')
+        reason, sure = _objection(sample, feature, targets, staged.rows) if feature else ("holds no numbers", True)
+        if reason and sure and not staged.roles.named:
+            dropped.setdefault(reason, []).append(name)
+        elif feature:
+            features.append(feature)
+            if reason and not (staged.roles.named and reason.startswith("looks like names")):
+                notes.append(f'Warning: the feature "{name}" {reason}. To leave it out, pass --ignore.')
+    notes += [f"Not a feature: {names.listing(columns)} ({reason})." for reason, columns in dropped.items()]
+    if dropped:
+        notes[-1] += " --feature-columns overrides this."
+    return features, notes[-10:]
+
+
+def _survey(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[str] | int]:
+    """Each categorical column's words, and the width that each list of indices needs."""
+    table = chunk.load(worker)
+    found: list[list[str] | int] = []
+    for feature in features:
+        lists = _lists(table, feature)
+        values = lists.flatten()
+        if feature.kind == "category":
+            found.append(pc.unique(values.cast(pa.string())).drop_null()[: MAX_CLASSES + 1].to_pylist())
+            continue
+        indices, wrong = values.cast(pa.int64()).fill_null(-1).to_numpy(), np.zeros(len(lists), bool)
+        wrong[pc.list_parent_indices(lists).to_numpy()[(indices < 0) | (indices >= MAX_FEATURES)]] = True
+        table.refuse(wrong, feature.column, f"{{}} has an index outside 0 to {MAX_FEATURES - 1:,}, the limit.")
+        found.append(int(indices.max(initial=0)) + 1)
+    return found
+
+
+def _sums(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[float]]:
+    table = chunk.load(worker)
+    sums = [
+        column_sums(_block(table, feature)) if feature.kind in ("number", "vector") else np.zeros((2, feature.width))
+        for feature in features
+    ]
+    return np.concatenate(sums, axis=1).tolist()
+
+
+def plan_encoding(steps: Steps, staged: Staged, features: list[Feature], missing: Missing) -> Encoding:
+    """Pass over the whole table for what the sample cannot tell: all categories, and the means."""
+    open_ended = [feature for feature in features if feature.kind in ("category", "active")]
+    surveys = steps.map("Finding categories", _survey, staged.chunks if open_ended else [], open_ended)
+    settled = {}
+    for feature, found in zip(open_ended, zip(*surveys, strict=True), strict=True):
+        if feature.kind == "active":
+            settled[feature] = replace(feature, width=max(found))
+            continue
+        categories = sorted({word for words in found for word in words} - {""})
+        if len(categories) > MAX_CLASSES:
+            raise InputError(
+                f'{staged.name}: column "{feature.column}" has more categories than the limit of {MAX_CLASSES:,}. '
+                "Pass it to --ignore or --text."
+            )
+        settled[feature] = replace(feature, width=len(categories), categories=tuple(categories))
+    features = [settled.get(feature, feature) for feature in features]
+    width = sum(feature.width for feature in features)
+    if not width:
+        return Encoding([], None)
+    fill = fill_values(missing, lambda: np.sum(steps.map("Taking means", _sums, staged.chunks, features), axis=0))
+    return Encoding(features, None if fill is None else np.broadcast_to(fill, width).tolist())

@@ -1,0 +1,74 @@
+"""Find the columns that flags such as --src and --label name."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from distgp.config import did_you_mean
+from distgp.errors import InputError
+from distgp.ingest.columns.inputs import Input
+from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
+from distgp.tables import names
+
+#: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
+FLAGS = {
+    "src": EDGE_INPUTS,
+    "dst": EDGE_INPUTS,
+    "weight": EDGE_INPUTS,
+    "id": NODE_INPUTS,
+    "smiles": ("graphs",),
+    "graph": (*NODE_INPUTS, *EDGE_INPUTS, "graphs"),
+    "text": ("texts", "nodes", *EDGE_INPUTS),
+    "label": ("labels", "nodes", "features", *EDGE_INPUTS, "graphs"),
+    "feature_columns": ("features", "nodes", *EDGE_INPUTS),
+    "ignore": (*NODE_INPUTS, *EDGE_INPUTS, "graphs"),
+}
+
+
+def flag_names(reading: Reading) -> tuple[str, ...]:
+    """The column names in flags, which help to tell a header from data."""
+    given = [spec for flag in FLAGS for spec in _specs(reading, flag)]
+    return tuple(spec for spec in given if not spec.rpartition(":")[2].isdecimal())
+
+
+def _specs(reading: Reading, flag: str) -> list[str]:
+    value = getattr(reading, flag)
+    return [value] if isinstance(value, str) else value or []
+
+
+def _matching(spec: str, table: Input, by_number: bool) -> list[str]:
+    """The columns that `spec` means: a name, a pattern or a number, maybe after "edges:" or another table's flag."""
+    columns = table.head.data.column_names
+    if spec in columns:
+        return [spec]
+    prefix, colon, rest = spec.partition(":")
+    if colon and prefix in FLAGS["graph"]:
+        return _matching(rest, table, True) if prefix == table.what.replace("hold_out", "edges") else []
+    if spec.isdecimal():
+        return columns[int(spec) - 1 : int(spec)] if by_number else []
+    if "*" in spec:
+        usual = {table.head.find(role) for role in ("id", "src", "dst", "graph", "smiles")}
+        found = [name for name in columns if fnmatchcase(name.casefold(), spec.casefold()) and name not in usual]
+        return [name for name in found if spec != "*" or not names.bookkeeping(name)]
+    return [name for name in columns if names.plain(name) == names.plain(spec)][:1]
+
+
+def flagged_columns(reading: Reading, tables: Sequence[Input]) -> list[dict[str, list[str]]]:
+    """For each table, the columns that each flag names."""
+    found: list[dict[str, list[str]]] = [{} for _ in tables]
+    for flag, places in FLAGS.items():
+        first = next((what for what in places if any(table.what == what for table in tables)), None)
+        for spec in _specs(reading, flag):
+            known, hit = [], False
+            for table, own in zip(tables, found, strict=True):
+                if table.what in places:
+                    known += table.head.data.column_names
+                    by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
+                    if columns := _matching(spec, table, by_number):
+                        own[flag], hit = list(dict.fromkeys([*own.get(flag, []), *columns])), True
+            if not hit:
+                where = " or ".join(table.name for table in tables if table.what in places)
+                cause = f'{where}: has no column "{spec}"' if where else f"There is no --{places[0]} table"
+                raise InputError(
+                    f"{cause} for --{flag.replace('_', '-')}. {did_you_mean(spec, known[:50]) if known else ''}"
+                )
+    return found

@@ -1,0 +1,1 @@
+"""Each kind of input, turned into staged slices of nodes and edges."""

@@ -1,0 +1,154 @@
+"""A table of SMILES as a collection of graphs, through RDKit."""
+
+import hashlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distgp.config import Config
+from distgp.errors import InputError
+from distgp.ingest.columns.chunks import Chunk, Staged, label_columns
+from distgp.ingest.columns.labels import LabelType, describe_labels
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline
+from distgp.ingest.sources.collection import graph_ids, graph_labels
+from distgp.ingest.steps import Steps, Worker
+from distgp.log import counted
+from distgp.store.manifest import FeatureSpace, LabelColumn
+from distgp.store.reader import list_column, matrix
+from distgp.tables.limits import MAX_SMILES_CHARACTERS
+from distgp.tables.table import joined
+
+MOLECULES_PER_SLICE = 1000
+#: The width of each property's one-hot code, whose last place also takes all larger values. They are those of OGB:
+#: element, chirality, degree, charge + 3, hydrogens, radical electrons, hybridisation, aromatic, in a ring.
+ATOM_WIDTHS = (119, 4, 7, 7, 5, 3, 8, 2, 2)
+#: Single, double, triple, aromatic or other; stereo; conjugated.
+BOND_WIDTHS = (5, 6, 2)
+_BOND_TYPES = {"SINGLE": 0, "DOUBLE": 1, "TRIPLE": 2, "AROMATIC": 3}
+
+
+class _Parsed(Config):
+    key: str
+    atoms: int
+    bonds: int
+    #: The place of the first SMILES that does not parse.
+    failure: str | None
+
+
+def _atom(atom: Any) -> tuple[int, ...]:
+    return (
+        atom.GetAtomicNum(),
+        int(atom.GetChiralTag()),
+        atom.GetTotalDegree(),
+        atom.GetFormalCharge() + 3,
+        atom.GetTotalNumHs(),
+        atom.GetNumRadicalElectrons(),
+        int(atom.GetHybridization()),
+        atom.GetIsAromatic(),
+        atom.IsInRing(),
+    )
+
+
+def _codes(rows: Sequence[tuple[int, ...]], widths: tuple[int, ...]) -> pa.Array:
+    return list_column(np.array(rows, np.int64).reshape(-1, len(widths)).clip(0, np.array(widths) - 1).astype(np.uint8))
+
+
+def _one_hot(codes: pa.ChunkedArray, widths: tuple[int, ...], dtype: Dtype) -> pa.Array:
+    x = np.zeros((len(codes), sum(widths)), dtype)
+    np.put_along_axis(x, matrix(codes.combine_chunks()) + np.cumsum([0, *widths[:-1]]), 1, axis=1)
+    return list_column(x)
+
+
+def _parse(worker: Worker, item: tuple[Chunk, int], column: str) -> _Parsed:
+    """Atoms and bonds numbered within this slice; and each row's size, 0 if it failed, and Bemis–Murcko scaffold."""
+    from rdkit import Chem, rdBase
+    from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
+
+    chunk, start = item
+    table = chunk.load(worker).rows(start, start + MOLECULES_PER_SLICE)
+    texts = [str(text or "").strip() for text in table.data[column].to_pylist()]
+    too_long = np.array([len(text) > MAX_SMILES_CHARACTERS for text in texts])
+    table.refuse(too_long, column, f"the SMILES is longer than the limit of {MAX_SMILES_CHARACTERS:,} characters.")
+    atoms: list[tuple[int, ...]] = []
+    ends, bonds, sizes, scaffolds = [], [], np.zeros(len(texts), np.int64), np.zeros(len(texts), np.int64)
+    with rdBase.BlockLogs():
+        for row, text in enumerate(texts):
+            if (molecule := Chem.MolFromSmiles(text)) is None:
+                continue
+            for bond in molecule.GetBonds():
+                ends.append((len(atoms) + bond.GetBeginAtomIdx(), len(atoms) + bond.GetEndAtomIdx()))
+                bonds.append(
+                    (_BOND_TYPES.get(bond.GetBondType().name, 4), int(bond.GetStereo()), bond.GetIsConjugated())
+                )
+            atoms += map(_atom, molecule.GetAtoms())
+            sizes[row] = molecule.GetNumAtoms()
+            Chem.RemoveStereochemistry(molecule)
+            scaffolds[row] = int(hashlib.sha256(MurckoScaffoldSmiles(mol=molecule).encode()).hexdigest()[:15], 16)
+    key, (src, dst) = f"{chunk.key}-{start}", np.array(ends, np.int32).reshape(-1, 2).T
+    worker.put(f"staged/atoms-{key}", pa.table({"codes": _codes(atoms, ATOM_WIDTHS)}))
+    worker.put(f"staged/bonds-{key}", pa.table({"src": src, "dst": dst, "codes": _codes(bonds, BOND_WIDTHS)}))
+    worker.put(f"staged/molecules-{key}", pa.table({"size": sizes, "scaffold": scaffolds}))
+    failure = None if sizes.all() else table.place(int(sizes.argmin()))
+    return _Parsed(key=key, atoms=len(atoms), bonds=len(bonds), failure=failure)
+
+
+def _expand(worker: Worker, item: tuple[str, int], dtype: Dtype) -> tuple[str, str]:
+    key, first = item
+    atoms, bonds = worker.get(f"staged/atoms-{key}"), worker.get(f"staged/bonds-{key}")
+    numbers = np.arange(len(atoms)) + first
+    nodes = {"node": numbers, "id": numbers, "x_0": _one_hot(atoms["codes"], ATOM_WIDTHS, dtype)}
+    edges = {end: bonds[end].to_numpy() + first for end in ("src", "dst")}
+    edges["x"] = _one_hot(bonds["codes"], BOND_WIDTHS, dtype)
+    return worker.put(f"staged/nodes-{key}", pa.table(nodes)), worker.put(f"staged/edges-{key}", pa.table(edges))
+
+
+def _collect(worker: Worker, staged: Staged, keys: Sequence[str], labels: Sequence[LabelColumn]) -> int:
+    molecules = pa.concat_tables(worker.get(f"staged/molecules-{key}") for key in keys)
+    sizes = molecules["size"].to_numpy()
+    columns = {"graph": pa.array(np.arange(len(sizes)))}
+    if "graph" in staged.roles.columns:
+        kind = pa.int64() if all(chunk.integer_graphs for chunk in staged.chunks) else pa.string()
+        listing = joined(staged.name, [chunk.load(worker) for chunk in staged.chunks])
+        columns["graph"] = graph_ids(listing, staged.roles.columns["graph"], kind)
+    encoded = graph_labels(worker, staged, labels)
+    graphs = pa.table(columns | dict(zip(encoded.column_names, encoded.columns, strict=True))).filter(sizes > 0)
+    groups = molecules["scaffold"].filter(sizes > 0).combine_chunks().dictionary_encode().indices
+    worker.put(GRAPHS, graphs.add_column(1, "group", groups))
+    worker.put_array(MEMBERSHIP, np.repeat(np.arange(len(graphs), dtype=np.int32), sizes[sizes > 0]))
+    return len(graphs)
+
+
+def stage_molecules(steps: Steps, source: str, staged: Staged, dtype: Dtype, label_type: LabelType) -> Outline:
+    """Graphs are named by the table's ids, or else by their rows, from 0. Rows that do not parse are skipped."""
+    if importlib.util.find_spec("rdkit") is None:
+        raise InputError(f"{staged.name}: reading SMILES needs RDKit. Run `pip install 'distgp[molecules]'`.")
+    items = [(chunk, start) for chunk in staged.chunks for start in range(0, chunk.rows, MOLECULES_PER_SLICE)]
+    parsed = steps.map("Parsing SMILES", _parse, items, staged.roles.columns["smiles"])
+    failure = next((result.failure for result in parsed if result.failure), None)
+    keys, starts = [result.key for result in parsed], np.cumsum([0, *(result.atoms for result in parsed)]).tolist()
+    if not starts[-1]:
+        raise InputError(
+            f"{failure}: RDKit can read neither this SMILES nor any other. Name their column with --smiles."
+        )
+    slices = steps.map("Encoding atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
+    labels = label_columns([staged], label_type)
+    graphs = steps.one(_collect, staged, keys, labels)
+    skipped = [
+        f"Skipped {counted(staged.rows - graphs, 'row')} whose SMILES RDKit cannot read; the first is {failure}."
+    ]
+    return Outline(
+        source=source,
+        nodes=starts[-1],
+        edges=sum(result.bonds for result in parsed),
+        graphs=graphs,
+        node_slices=[nodes for nodes, _ in slices],
+        edge_slices=[edges for _, edges in slices],
+        node_features=FeatureSpace(width=sum(ATOM_WIDTHS), origin="atoms"),
+        edge_features=FeatureSpace(width=sum(BOND_WIDTHS), origin="atoms"),
+        labels={"graph": labels},
+        grouped=True,
+        notes=[*staged.roles.notes, *describe_labels("graph", labels), *(skipped if failure else [])],
+    )

@@ -1,0 +1,1 @@
+"""Locations, locks, and outputs that appear whole or not at all."""

@@ -1,0 +1,36 @@
+"""Named tensors on disk, as safetensors. Reading them runs no code."""
+
+from collections.abc import Mapping
+
+import safetensors.torch
+from torch import Tensor
+
+from distgp.errors import InputError
+from distgp.io.document import Checksum, Document
+from distgp.io.location import Location
+
+Tensors = dict[str, Tensor]
+
+
+def save_tensors(folder: Location, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Checksum]:
+    """Write one file, and return its entry for `Document.files`."""
+    (folder / name).write(
+        safetensors.torch.save({key: t.detach().cpu().contiguous().clone() for key, t in tensors.items()})
+    )
+    return {name: Checksum.of(folder / name)}
+
+
+def load_tensors(folder: Location, document: Document, name: str) -> Tensors:
+    try:
+        return safetensors.torch.load(document.verified(folder, name).read())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{folder / name} is damaged: it is not a safetensors file ({error}).") from None
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """The inverse of `prefixed`."""
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}

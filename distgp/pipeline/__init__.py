@@ -1,0 +1,1 @@
+"""Job files, their plans and sweeps, and a run's state."""

@@ -1,0 +1,106 @@
+"""Read a YAML job file, within limits, remembering the line of each key."""
+
+import os
+import re
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import yaml
+
+from distgp.errors import InputError
+from distgp.io.location import Location
+
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
+#: ${NAME} or ${NAME:-default}
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+
+
+@dataclass(frozen=True)
+class JobFile:
+    file: Location
+    content: dict[str, Any]
+    #: The line of each key, by its path of keys.
+    lines: dict[tuple[str, ...], int]
+
+    def path(self, path: str) -> str:
+        """A job's paths are relative to its file."""
+        absolute = "://" in path or os.path.isabs(os.path.expanduser(path))
+        return Location.of(path if absolute else (self.file.parent / path).uri).uri
+
+    def located(self, error: InputError, section: str | None) -> InputError:
+        """`error` with this file in front, and the line of the key that it quotes, or else of its section."""
+        quoted = re.search(r'"([^"]+)"', str(error))
+        wanted = {quoted[1], f"{section}.{quoted[1]}"} if quoted else set()
+        inside = [
+            line
+            for path, line in self.lines.items()
+            if path[-1].replace("-", "_") in wanted
+            and (len(path) == 1 if section is None else path[0] in (section, "sweep"))
+        ]
+        line = inside[0] if inside else self.lines.get((section or "",))
+        return InputError(f"{self.file}{f' line {line}' if line else ''}: {error}")
+
+
+def read_job(path: str) -> JobFile:
+    file = Location.of(path)
+    size = file.info().size
+    if size is None:
+        raise InputError(f"{file}: the job file was not found. Check the path.")
+    if size > MAX_BYTES:
+        raise InputError(f"{file}: a job file may have at most {MAX_BYTES >> 20} MB.")
+    text, lines = file.read(), dict[tuple[str, ...], int]()
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):  # before anything recurses
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH and event.start_mark:
+                raise InputError(f"{file} line {event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
+        _survey(file, yaml.compose(text, yaml.SafeLoader), lines)
+        content = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{file}{line}: not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{file}: not valid YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None
+    if not isinstance(content, dict) or not content:
+        raise InputError(
+            f'{file}: {"is empty" if not content else "is not a mapping"}. A job has sections such as "shard:".'
+        )
+    return JobFile(file, _expanded(file, content), lines)
+
+
+def _survey(file: Location, root: yaml.Node | None, lines: dict[tuple[str, ...], int]) -> None:
+    """Note each key's line. Refuses repeated keys, and aliases that expand without bound."""
+    todo: list[tuple[yaml.Node | None, tuple[str, ...], int]] = [(root, (), 0)]
+    for node, path, depth in todo:
+        if len(todo) > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"{file}: expands to more than {MAX_VALUES:,} values, or more than {MAX_DEPTH} deep.")
+        if isinstance(node, yaml.SequenceNode):
+            todo += [(item, path, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(f"{file} line {line}: a key must be a plain word.")
+                if key.value in seen:
+                    raise InputError(f'{file} line {line}: "{key.value}" is given twice. Keep one.')
+                seen.add(key.value)
+                lines.setdefault((*path, key.value), line)
+                todo.append((value, (*path, key.value), depth + 1))
+
+
+def _expanded(file: Location, value: Any) -> Any:
+    def variable(match: re.Match[str]) -> str:
+        if (found := os.environ.get(match[1]) or match[2]) is None:
+            raise InputError(f"{file}: uses the environment variable {match[1]}, which is not set.")
+        return os.path.abspath(found) if match[1] in os.environ and os.path.exists(found) else found
+
+    if isinstance(value, dict):
+        return {str(key): _expanded(file, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(file, item) for item in value]
+    if isinstance(value, date):  # YAML reads a task or folder called 2024-05-01 as one
+        return str(value)
+    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Data-parallel pretraining without labels."""

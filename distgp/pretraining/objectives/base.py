@@ -1,0 +1,76 @@
+"""What the training loop needs of a pretraining method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from distgp.config import Config, MethodDefaults
+from distgp.nn.encoder import Encoder
+from distgp.pretraining.collectives import World
+from distgp.pretraining.schedule import Draw, Schedule
+from distgp.sampling.graph import Graph
+from distgp.sampling.sampler import Sampler
+
+
+class ObjectiveConfig(Config):
+    """A method's own settings. Users give them with `--set`."""
+
+
+C = TypeVar("C", bound=ObjectiveConfig)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimiser, and the loss that it descends in every step."""
+
+    name: str
+    parameters: list[nn.Parameter]
+    loss: Callable[[Any], Tensor]
+
+
+class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
+    """A pretraining method. All its state must be parameters or buffers: those are what is checkpointed and saved.
+
+    `DEFAULTS` and `PRESETS` may name any field of `Config`, `EncoderConfig` or `Schedule`, and `fanout`, `svd`,
+    `inputs` and `edge_features`.
+    """
+
+    Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    #: Whether a batch counts graphs when the store is a collection. Otherwise it counts nodes, and so does an epoch.
+    DRAWS_GRAPHS: ClassVar[bool] = False
+
+    def __init__(self, config: C, encoder: Encoder, world: World, schedule: Schedule) -> None:
+        super().__init__()
+        self.config, self.encoder, self.world, self.schedule = config, encoder, world, schedule
+        #: Values for metrics.jsonl, set during a step. The first worker's are logged, so make them global.
+        self.logs: dict[str, Tensor] = {}
+        self.build()
+
+    def build(self) -> None:
+        """Add the method's own modules."""
+
+    @classmethod
+    def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
+        """Defaults that depend on the stores' manifests. Raise `InputError` for stores that the method cannot use."""
+        return {}
+
+    @abstractmethod
+    def sample(self, sampler: Sampler, draw: Draw) -> Any:
+        """This worker's part of a step's batch: tensors and batches, in tuples or dataclasses.
+
+        It may run ahead of the step in another thread, so it uses no weights, collectives or global generator.
+        """
+
+    @abstractmethod
+    def loss(self, batch: Any) -> Tensor:
+        """This worker's share of the global batch's loss; see `World`."""
+
+    def phases(self) -> list[Phase]:
+        """They run in order on the same batch. The one called "loss" is the run's headline."""
+        return [Phase("loss", [parameter for parameter in self.parameters() if parameter.requires_grad], self.loss)]
+
+    def after_step(self, step: int) -> None:
+        """Runs without gradients once all phases of `step` have updated their weights."""

@@ -1,0 +1,210 @@
+"""GFT's pretraining: reconstruct computation trees from a discrete vocabulary."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, softplus
+
+from distgp.nn.features import unit
+from distgp.nn.quantiser import Quantised, Quantiser, perplexity, sum_by_code, usage
+from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.schedule import Draw
+from distgp.sampling import keys
+from distgp.sampling.batches import TreeBatch
+from distgp.sampling.graph import Graph
+from distgp.sampling.negatives import draw_unlinked
+from distgp.sampling.sampler import Sampler
+from distgp.sampling.trees import EdgeFilter
+
+#: Of the running sums that are the codes under the "ema" rule.
+CODE_DECAY = 0.8
+#: `reset_after` is an epoch, but no more than this: a run on a large graph may be shorter than one epoch.
+LONGEST_IDLE = 8192
+
+
+class GftConfig(ObjectiveConfig):
+    #: Without the quantiser, the decoders read the encoder's output.
+    quantise: bool = True
+    #: The quantiser's heads, and the codes of each.
+    codebooks: int = Field(4, gt=0, le=64)
+    codes: int = Field(128, gt=0, le=16384)
+    #: What moves the codes: L_vocab and L_ortho, L_ortho alone, or running sums of their views.
+    codebook_rule: Literal["vocab", "ortho_only", "ema"] = "vocab"
+    #: A code that none of this many roots has chosen moves to a view from the batch; 0 for never.
+    reset_after: NonNegativeInt = LONGEST_IDLE
+    mask_features: float = Field(0.2, ge=0, lt=1)
+    drop_edges: float = Field(0.2, ge=0, lt=1)
+    #: The share of the roots' sampled edges that the topology loss reconstructs.
+    link_share: float = Field(0.1, ge=0, le=1)
+    teacher_decay: float = Field(0.99, ge=0, le=1)
+    gamma: float = Field(1.0, ge=1)
+    #: The weight of each term of the loss.
+    vocab_weight: NonNegativeFloat = 1.0
+    commit_weight: NonNegativeFloat = 10.0
+    feature_weight: NonNegativeFloat = 100.0
+    semantic_weight: NonNegativeFloat = 1.0
+    link_weight: NonNegativeFloat = 0.01
+    edge_weight: NonNegativeFloat = 100.0
+    ortho_weight: NonNegativeFloat = 1.0
+
+
+@dataclass(frozen=True)
+class Trees:
+    #: Augmented, and rooted at: the roots, then the far ends of `links`, then those of `non_links`.
+    noisy: TreeBatch
+    #: The roots' trees and features as they are stored.
+    clean: TreeBatch
+    x: Tensor
+    #: For each edge and each non-edge, the position of its near end among the roots.
+    links: Tensor
+    non_links: Tensor
+    #: The features of `links`, if the store has any.
+    attr: Tensor | None
+
+
+class Gft(Objective[GftConfig]):
+    """From a noisy tree's quantised embedding q, recover the root's features, a teacher's embedding of the clean tree,
+    and the root's edges (Wang et al., NeurIPS 2024). Collections are treated as one large graph.
+    """
+
+    Config = GftConfig
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        **{"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0},
+        **{"feature_weight": 10.0, "commit_weight": 100.0, "link_weight": 1.0},
+    }
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            **{"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15},
+            **{"fanout": [10, 10], "svd": "off", "inputs": "raw", "batch_size": 1024, "epochs": 50},
+            **{"lr": 1e-4, "weight_decay": 1e-5, "clip": 1.0, "decay": "cosine"},
+            **{"feature_weight": 100.0, "commit_weight": 10.0, "link_weight": 0.01, "edge_weight": 100.0},
+        }
+    }
+
+    #: [heads, codes] how many roots chose each code: since the last round of resets, and since the one before it.
+    recent_counts: Tensor
+    code_counts: Tensor
+    code_sums: Tensor
+
+    @classmethod
+    def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
+        # The paper's weight of 100 suits unit-length text embeddings, whose entries are small.
+        text = all(space.origin == "text" for graph in graphs if (space := graph.manifest.edge_features))
+        epoch = sum(graph.nodes for graph in graphs)
+        return {"reset_after": min(epoch, LONGEST_IDLE), "edge_weight": 100.0 if text else 1.0}
+
+    def build(self) -> None:
+        config, encoder, width = self.config, self.encoder, self.encoder.width
+        self.teacher = copy.deepcopy(encoder).eval().requires_grad_(False)
+        self.to_features = nn.Linear(width, encoder.width_in)
+        self.to_teacher = nn.Linear(width, width)
+        self.to_links = nn.Linear(width, width)
+        nn.init.normal_(self.to_links.weight, std=1 / width)  # products of whole rows would start out saturated
+        self.to_edge = nn.Linear(2 * width, encoder.edge_width) if encoder.edge_width else None
+        if config.quantise:
+            self.quantiser = Quantiser(width, config.codebooks, config.codes)
+            self.merge = nn.Linear(config.codebooks * width, width)
+            for name in ("recent_counts", "code_counts"):
+                self.register_buffer(name, torch.zeros(config.codebooks, config.codes, dtype=torch.long))
+            if config.codebook_rule == "ema":
+                self.register_buffer("code_sums", self.quantiser.codes.requires_grad_(False).clone())
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.teacher.eval()
+        return self
+
+    def sample(self, sampler: Sampler, draw: Draw) -> Trees:
+        config, graph = self.config, sampler.graph
+        roots = draw.items(graph.nodes, graph.device)
+        # One random number per edge decides both, so the edges to reconstruct are among the dropped ones.
+        kept, spared = (EdgeFilter.dropping(rate, draw.key("edges")) for rate in (config.drop_edges, config.link_share))
+        found = graph.topology.neighbours(roots, sampler.fanout[0], draw.key("links"))
+        near = roots[found.rows()]
+        found = found.select(~spared.keep(found.col, near) & (found.col != near))
+        links = found.rows()
+        near = roots[links]
+        strangers = draw_unlinked(graph, near, draw.key("non-links"), near * graph.nodes + found.col)
+        exists = strangers >= 0
+        noisy = sampler.trees(torch.cat([roots, found.col, strangers[exists]]), draw.key("trees"), kept, compact=True)
+        order = torch.randperm(sampler.x.width, generator=keys.generator(draw.key("columns"))).to(noisy.x.device)
+        noisy = noisy.with_features(noisy.x * (order >= round(config.mask_features * len(order))))
+        clean = sampler.trees(roots, draw.key("trees"))
+        return Trees(noisy, clean, sampler.x.take(roots), links, links[exists], found.attr)
+
+    def terms(self, batch: Trees) -> dict[str, Tensor]:
+        """This worker's share of each term of the loss, before its weight."""
+        mean, count = self.world.mean, len(batch.x)
+        q, terms = self.encoder(batch.noisy), {}
+        if self.config.quantise:
+            found = self.quantiser(q)
+            q = self.merge(found.straight.flatten(1) * q.shape[1] ** 0.5)  # entries of about 1 learn faster
+            self._roots = Quantised(found.views[:count].detach(), found.codes[:count].detach(), found.index[:count])
+            terms = self.vocabulary_terms(found.views[:count], found.codes[:count])
+        roots, linked, _ = q.split([count, len(batch.links), len(batch.non_links)])
+        terms["feature"] = mean((self.to_features(roots) - batch.x).square())
+        distance = 1 - cosine_similarity(self.to_teacher(roots), self.teacher(batch.clean))
+        terms["semantic"] = mean(distance.clamp(min=0) ** self.config.gamma)
+        ends = self.to_links(q)
+        scores = (ends.index_select(0, torch.cat([batch.links, batch.non_links])) * ends[count:]).sum(1)
+        terms["link"] = mean(softplus(-scores[: len(linked)])) + mean(softplus(scores[len(linked) :]))
+        if self.to_edge is not None and batch.attr is not None:
+            pairs = torch.cat([roots.index_select(0, batch.links), linked], 1)
+            terms["edge"] = mean((self.to_edge(pairs) - batch.attr).square())
+        return terms
+
+    def vocabulary_terms(self, views: Tensor, codes: Tensor) -> dict[str, Tensor]:
+        rule = self.config.codebook_rule
+        terms = {"commit": self.world.mean((views - codes.detach()).square())}
+        if rule == "vocab":
+            terms["vocab"] = self.world.mean((views.detach() - codes).square())
+        if rule != "ema":
+            terms["ortho"] = self.quantiser.orthogonality() / self.world.size
+        return terms
+
+    def loss(self, batch: Trees) -> Tensor:
+        terms = self.terms(batch)
+        totals = self.world.reduce_(torch.stack([term.detach().float() for term in terms.values()]))
+        self.logs = {f"{name}_loss": total for name, total in zip(terms, totals, strict=True)}
+        return torch.stack([getattr(self.config, f"{name}_weight") * term for name, term in terms.items()]).sum()
+
+    def after_step(self, step: int) -> None:
+        for slow, fast in zip(self.teacher.state_dict().values(), self.encoder.state_dict().values(), strict=True):
+            if slow.is_floating_point():
+                slow.lerp_(fast, 1 - self.config.teacher_decay)
+        if self.config.quantise:
+            self._update_codes(step)
+
+    def _update_codes(self, step: int) -> None:
+        """All that changes a code here has been summed over the workers, so their codebooks stay identical."""
+        config, codes, roots = self.config, self.quantiser.codes, self._roots
+        counts = self.world.reduce_(sum_by_code(torch.ones_like(roots.index), roots.index, config.codes))
+        self.recent_counts += counts
+        self.code_counts += counts
+        if config.codebook_rule == "ema":
+            self.code_sums.lerp_(
+                self.world.reduce_(sum_by_code(roots.views, roots.index, config.codes)), 1 - CODE_DECAY
+            )
+            # The sum of an idle code keeps its direction, but would shrink until it underflows.
+            codes.copy_(torch.where(counts[..., None] > 0, self.code_sums, codes))
+        codes.copy_(unit(codes))
+        self.logs |= {"code_usage": usage(self.code_counts), "perplexity": perplexity(self.code_counts)}
+        # The first step has a round too, which starts the codebooks among the data.
+        if step % max(1, (config.reset_after or LONGEST_IDLE) // self.schedule.batch_size) == 0:
+            if config.reset_after:
+                self._reset(self.recent_counts == 0, self.world.gather(roots.views)[0])
+            self.code_counts.copy_(self.recent_counts)
+            self.recent_counts.zero_()
+
+    def _reset(self, dead: Tensor, views: Tensor) -> None:
+        """A head's n-th dead code becomes its view of the global batch's n-th root, while there are roots."""
+        turn = dead.cumsum(1) - 1
+        moving = (dead & (turn < len(views)))[..., None]
+        chosen = views.transpose(0, 1).take_along_dim(turn.clamp(0, len(views) - 1)[..., None], 1)
+        for book in (self.quantiser.codes, *([self.code_sums] if self.config.codebook_rule == "ema" else [])):
+            book.copy_(torch.where(moving, chosen, book))

@@ -1,0 +1,63 @@
+"""GraphPrompt's link-prediction pretraining."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, softplus
+
+from distgp.nn.sparse import aggregate
+from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.schedule import Draw
+from distgp.sampling.batches import SparsityPattern, TreeBatch
+from distgp.sampling.egos import ego_nodes
+from distgp.sampling.negatives import draw_linked, draw_unlinked
+from distgp.sampling.sampler import Sampler
+
+
+class GraphPromptConfig(ObjectiveConfig):
+    temperature: PositiveFloat = 1.0
+    #: δ: a context holds the nodes within this many hops.
+    hops: int = Field(1, ge=0, le=8)
+    #: Neighbours sampled per hop of a context; by default the first entry of `--fanout`.
+    context: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Triplets:
+    #: Rooted at the members of every context.
+    trees: TreeBatch
+    #: Sums those roots into contexts: all anchors', then the linked nodes', then the unlinked nodes'.
+    contexts: SparsityPattern
+
+
+class GraphPrompt(Objective[GraphPromptConfig]):
+    """Linked nodes get more similar context subgraphs than unlinked ones (Liu et al., WWW 2023)."""
+
+    Config = GraphPromptConfig
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            **{"encoder": "gin", "layers": 3, "hidden": 32, "norm": "batch", "concat": True, "activate_last": True},
+            **{"fanout": [-1, -1, -1], "svd": "off", "temperature": 1.0, "edge_features": False},
+            **{"lr": 1e-3, "weight_decay": 1e-5, "epochs": 200, "batch_size": 1024},
+        }
+    }
+
+    def sample(self, sampler: Sampler, draw: Draw) -> Triplets:
+        graph = sampler.graph
+        anchors = draw.items(graph.nodes, graph.device)
+        linked, unlinked = draw_linked(graph, anchors, draw.key("a")), draw_unlinked(graph, anchors, draw.key("b"))
+        centres = torch.stack([anchors, linked, unlinked])[:, (linked >= 0) & (unlinked >= 0)].flatten()
+        fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
+        members, ptr = ego_nodes(graph.topology, centres, fanout, draw.key("context"), sampler.keyed)
+        contexts = SparsityPattern(ptr, torch.arange(len(members), device=members.device), len(members))
+        return Triplets(sampler.trees(members, draw.key("trees")), contexts)
+
+    def loss(self, batch: Triplets) -> Tensor:
+        anchor, linked, unlinked = aggregate(self.encoder(batch.trees), None, batch.contexts).tensor_split(3)
+        margin = cosine_similarity(anchor, unlinked) - cosine_similarity(anchor, linked)
+        return self.world.mean(softplus(margin / self.config.temperature))

@@ -1,0 +1,63 @@
+"""How long and how fast a run trains, and which items each step takes."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from distgp.config import Config
+from distgp.pretraining.collectives import World
+from distgp.sampling import keys
+from distgp.sampling.batches import moved
+
+
+class Schedule(Config):
+    steps: int = Field(300, ge=0)
+    #: If set, `steps` becomes this many passes over the nodes or graphs that the method draws.
+    epochs: float | None = Field(None, gt=0)
+    batch_size: int = Field(512, gt=0)
+    lr: float = Field(1e-3, gt=0)
+    weight_decay: float = Field(0.0, ge=0)
+    #: The largest gradient norm.
+    clip: float | None = Field(None, gt=0)
+    decay: Literal["none", "cosine"] = "none"
+    #: bf16 runs the dense products in bfloat16; weights and sums over edges stay in float32.
+    precision: Literal["fp32", "bf16"] = "fp32"
+
+    def lr_factor(self, step: int) -> float:
+        return (1 + math.cos(math.pi * step / self.steps)) / 2 if self.decay == "cosine" else 1.0
+
+
+@lru_cache(maxsize=8)
+def _order(key: int, population: int) -> Tensor:
+    return torch.randperm(population, generator=keys.generator(key), dtype=torch.int32 if population < 2**31 else None)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The randomness of one step. It follows from the seed and the step, whatever the number of workers."""
+
+    seed: int
+    step: int
+    batch_size: int
+    world: World
+    #: How many earlier steps drew from the same store.
+    turn: int
+
+    def key(self, purpose: str = "") -> int:
+        """The same on all workers. Hash it with item or node ids, through `sampling.keys`."""
+        return keys.subkey(self.seed, self.step, purpose)
+
+    def items(self, population: int, device: torch.device) -> Tensor:
+        """This worker's part of the step's `batch_size` distinct items, or of all if there are fewer.
+
+        An epoch is one shuffle of the population. Its remainder is left to later epochs, so that every batch is full.
+        """
+        size = min(self.batch_size, population)
+        epoch, index = divmod(self.turn, population // size)
+        batch = _order(keys.subkey(self.seed, epoch, "order"), population)[index * size : (index + 1) * size]
+        return moved(batch[self.world.part(size)].long(), device)

@@ -1,0 +1,66 @@
+"""Checkpoints of a run's tensors. The two newest are kept, so that a damaged one costs only a few steps."""
+
+import re
+import time
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from distgp.errors import InputError
+from distgp.io.document import NewerFormat
+from distgp.io.location import Location
+from distgp.io.tensors import Tensors, load_tensors, save_tensors
+from distgp.log import logger
+from distgp.store.records import CheckpointRecord
+
+STATE = "state.safetensors"
+#: The longest time between two checkpoints.
+INTERVAL_SECONDS = 240
+
+
+class Checkpoints:
+    def __init__(self, run: Location, steps: int) -> None:
+        self.folder = run / "checkpoints"
+        self._steps = steps
+        self._saved_at = time.monotonic()
+
+    def planned(self, step: int) -> bool:
+        """Every tenth of the run, and at its end."""
+        return step == self._steps or step % max(1, self._steps // 10) == 0
+
+    def overdue(self) -> bool:
+        return time.monotonic() - self._saved_at > INTERVAL_SECONDS
+
+    def _found(self) -> list[int]:
+        matches = (re.match(r"step-(\d+)/", name) for name in self.folder.files())
+        return sorted({int(match[1]) for match in matches if match}, reverse=True)
+
+    def save(self, step: int, state: Mapping[str, Tensor]) -> None:
+        folder = self.folder / f"step-{step}"
+        CheckpointRecord(step=step, files=save_tensors(folder, STATE, state)).write(folder)
+        for old in [other for other in self._found() if other < step][1:]:
+            (self.folder / f"step-{old}").delete()
+        self._saved_at = time.monotonic()
+
+    def newest(self, quiet: bool = False) -> tuple[int, Tensors]:
+        """The newest sound checkpoint, or step 0 and no tensors."""
+        for step in self._found():
+            folder = self.folder / f"step-{step}"
+            try:
+                if CheckpointRecord.found_in(folder):  # else it was still being written
+                    return step, load_tensors(folder, CheckpointRecord.read(folder), STATE)
+            except NewerFormat:
+                raise
+            except InputError as error:
+                if not quiet:
+                    logger.info(f"Passing over a bad checkpoint: {str(error).split('. Restore')[0].rstrip('.')}.")
+        return 0, {}
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Tensor]) -> int:
+        """Copy the newest checkpoint into the live tensors of `state`, and return its step."""
+        step, saved = self.newest(quiet=True)
+        for name, tensor in state.items() if step else ():
+            tensor.copy_(saved[name])
+        return step

@@ -1,0 +1,1 @@
+"""The reader of users' tables, for every verb."""

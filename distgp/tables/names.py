@@ -1,0 +1,100 @@
+"""The usual names of columns."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+#: For each role, its names in order of preference, as `plain` spells them.
+USUAL = {
+    role: names.split()
+    for role, names in {
+        "id": "id nodeid node vertexid vertex nid entityid entity",
+        "src": "src source from id1 node1 srcid sourceid fromid fromnodeid sourcenode fromnode srcnode sourcenodeid "
+        "nodeid1 node1id nodea vertex1 head subject sender startid origin u",
+        "dst": "dst target to id2 node2 dstid targetid toid tonodeid targetnode tonode dstnode targetnodeid "
+        "nodeid2 node2id nodeb vertex2 tail object receiver recipient endid destination dest tgt v",
+        "graph": "graph graphid gid graphindex graphidx",
+        "label": "label labels class classlabel y target relation rel predicate rating",
+        "task": "task taskid taskname",
+        "split": "split set subset fold",
+        "kind": "kind nodekind",
+        "weight": "weight weights edgeweight w",
+        "text": "text",
+        "smiles": "smiles canonicalsmiles",
+        "x": "x features feature feat embedding",
+    }.items()
+}
+_DATES = ("timestamp", "date", "at")
+_COUNTERS = ("index", "indexlevel0", "row", "rowid", "rownumber", "key", "num", "no", "nr")
+_KNOWN = {name for names in USUAL.values() for name in names}
+
+
+def plain(name: str) -> str:
+    """A name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def find(role: str, columns: Iterable[str]) -> str | None:
+    """The column that plays `role`. "target" is an edge's end where a source stands beside it, else a label."""
+    spelled = {plain(column): column for column in reversed(list(columns))}
+    if "target" in spelled and role in ("dst", "label"):
+        has_source = any(name in spelled for name in USUAL["src"])
+        is_end = has_source and not any(name in spelled for name in USUAL["dst"] if name != "target")
+        if is_end != (role == "dst"):
+            del spelled["target"]
+    return next((spelled[name] for name in USUAL[role] if name in spelled), None)
+
+
+def find_end(role: str, columns: Sequence[str]) -> str | None:
+    """The column of an edge's "src" or "dst", also by one word of its name, as in from_account."""
+    marks = set(USUAL[role][:3])
+    return find(role, columns) or next((name for name in columns if marks & set(words(name))), None)
+
+
+def count_known(cells: Iterable[str], also: Iterable[str] = ()) -> int:
+    """How many different cells are usual column names, or among `also`. Single letters may well be ids."""
+    names = {plain(cell) for cell in cells if len(cell) < 100}
+    return len({name for name in names & _KNOWN if len(name) > 1} | names & {plain(name) for name in also} - {""})
+
+
+def words(name: str) -> list[str]:
+    """The lower-case words of snake_case, camelCase or spaced names."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+
+
+def is_unnamed(name: str) -> bool:
+    """Whether this is the name that a column without one was given."""
+    return bool(re.fullmatch(r"column \d+", name))
+
+
+def is_label_name(name: str) -> bool:
+    """Such as label_2, task_churn or ml_target."""
+    found = words(name)
+    return bool(re.fullmatch(r"(label|task)\d*", found[0])) or found[-1] in ("label", "target")
+
+
+def numbers_rows(name: str) -> bool:
+    """Whether a column of this name counts or dates a table's rows."""
+    counts = plain(name) in ("id", "edgeid", "column1", "unnamed0", *_COUNTERS)
+    return counts or words(name)[-1] in ("time", "year", *_DATES)
+
+
+def bookkeeping(name: str) -> str | None:
+    """Why a column of this name is no feature, if it is not."""
+    found = words(name)
+    if (
+        found[-1] in ("id", "idx", "uuid", "guid")
+        or found[0] in ("id", "unnamed")
+        or plain(name) in ("userid", *_COUNTERS)
+    ):
+        return "looks like an id"
+    if found[-1] in _DATES:
+        return "looks like a date"
+    if plain(name) in ("split", "fold", "train", "test", "val", "valid", "istrain", "istest") or found[-1] == "mask":
+        return "looks like a split"
+    return None
+
+
+def listing(columns: Sequence[str]) -> str:
+    """Some columns' names, for a message."""
+    more = f" and {len(columns) - 6:,} more" if len(columns) > 6 else ""
+    return ", ".join(f'"{name[:40]}"' for name in columns[:6]) + more or "nothing else"

@@ -1,1 +1,0 @@
-"""The training loop, collectives, checkpoints and saved models."""

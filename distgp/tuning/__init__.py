@@ -1,0 +1,1 @@
+"""Prompt tuning, meta-learning and prediction."""

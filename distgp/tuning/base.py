@@ -1,0 +1,148 @@
+"""What a tuning method is, and what it has to work with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from distgp.config import Config, MethodDefaults
+from distgp.io.tensors import Tensors
+from distgp.nn.encoder import Encoder
+from distgp.nn.features import unit
+from distgp.nn.inference import embed, pool_graphs
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.sampling.sampler import Sampler
+from distgp.store.feature_store import FeatureStore
+from distgp.store.manifest import Level
+from distgp.tasks.task import Task
+
+
+class TunerConfig(Config):
+    """A method's own settings. Users give them with `--set`."""
+
+
+C = TypeVar("C", bound=TunerConfig)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """All that one task learned. With the model and the tuner's `state`, it scores any item of any like store."""
+
+    tensors: Tensors
+    #: JSON values for the user, such as what the tuner chose.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class PicklesFieldsOnly:
+    """A dataclass that pickles as its fields alone. What it has cached, each process works out again."""
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self)}
+
+
+@dataclass
+class TunerContext(PicklesFieldsOnly):
+    """A model on a graph. Each property is computed when first used, once per process."""
+
+    model: Model
+    graph: Graph
+    level: Level
+    device: torch.device
+    seed: int = 0
+    #: What `distgp meta` learned, if tuning starts from it.
+    start: Tensors | None = None
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """Frozen. `model.encoder()` makes a copy to train."""
+        return self.model.encoder(self.device)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return self.model.sampler(self.graph, self.device)
+
+    @cached_property
+    def embeddings(self) -> FeatureStore:
+        """The encoder's exact output for every node."""
+        return embed(self.graph, self.encoder, self.sampler.x)
+
+    def vectors(self, rows: FeatureStore, items: Tensor, pooling: str = "sum", joined: bool = False) -> Tensor:
+        """[items, width] on `device`: a node's row, the mean of a pair's rows, or a graph's rows pooled.
+
+        If `joined`, a pair gets the twice as wide vector of `join_ends`, which link tasks need.
+        """
+        items = items.to(self.graph.device)
+        if self.level == "graph":
+            return pool_graphs(self.graph, rows, items, pooling).to(self.device)
+        found = rows.take(items.flatten()).to(self.device)
+        if self.level != "edge":
+            return found
+        ends = found.unflatten(0, items.shape)
+        return join_ends(ends) if joined else ends.mean(1)
+
+
+def join_ends(ends: Tensor) -> Tensor:
+    """[..., 2, width] to [..., 2 · width]: what a pair's ends are, and how alike they are.
+
+    The first half is their mean, at unit length. The second is √width · û ⊙ v̂ for the unit-length ends: about as long,
+    and its entries sum to a multiple of their cosine, which no linear function of the mean can express.
+    """
+    one, other = unit(ends).unbind(-2)
+    return torch.cat([unit(ends.mean(-2)), one * other * ends.shape[-1] ** 0.5], -1)
+
+
+class Tuner(MethodDefaults, ABC, Generic[C]):
+    """Fits a chunk of tasks at once. A task's result must not depend on the other tasks of its chunk."""
+
+    Config: ClassVar[type[TunerConfig]] = TunerConfig
+    LEVELS: ClassVar[tuple[Level, ...]] = ("node", "edge", "graph")
+    REGRESSION: ClassVar[bool] = False
+    #: Whether it needs a pretrained model, and whether it can begin from `distgp meta`'s result.
+    NEEDS_MODEL: ClassVar[bool] = True
+    TAKES_START: ClassVar[bool] = False
+    #: Padded training examples per chunk.
+    CHUNK: ClassVar[int] = 4096
+    #: Rough seconds of one core per training example, from which `--workers auto` decides.
+    COST: ClassVar[float] = 1e-4
+
+    def __init__(self, config: C, context: TunerContext, state: Tensors | None = None) -> None:
+        self.config, self.context, self.device = config, context, context.device
+        #: Shared by all tasks of a run and saved with them.
+        self.state = {name: t.to(self.device) for name, t in (self.survey() if state is None else state).items()}
+
+    def survey(self) -> Tensors:
+        """Fit `state` to the graph, without labels. Runs once per run, and not again when prompts predict."""
+        return {}
+
+    def prepare(self) -> list[str]:
+        """Derive the arrays that all chunks read, before the work fans out. Returns what to tell the user."""
+        return []
+
+    @abstractmethod
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        """The tasks are all classifications, with differing classes and sizes, or all regressions."""
+
+    @abstractmethod
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        """[prompts, items, classes] probabilities, zero past a task's own classes; or [prompts, items, 1] values.
+
+        Runs without gradients. The prompts are on `device` and of one kind; `items` is on the CPU.
+        """
+
+
+def stack(prompts: Sequence[Tensors], name: str, padding: float = 0.0) -> Tensor:
+    """One tensor of every prompt, padded along its first axis."""
+    return torch.nn.utils.rnn.pad_sequence([prompt[name] for prompt in prompts], True, padding)
+
+
+def probabilities(logits: Tensor, counts: Sequence[int]) -> Tensor:
+    """The softmax of [tasks, classes, items] logits over each task's own classes, as `predict` returns it."""
+    padded = torch.arange(logits.shape[1]) >= torch.tensor(counts)[:, None]
+    if padded.any():
+        logits = logits.masked_fill(padded[..., None].to(logits.device), -torch.inf)
+    return logits.softmax(1).mT

@@ -1,0 +1,200 @@
+"""MAML over a prompt and its head (Finn et al., ICML 2017, as in All in One). One Ray task does a chunk of episodes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from distgp.config import Config
+from distgp.io.tensors import Tensors
+from distgp.nn.features import unit
+from distgp.sampling.batches import moved
+from distgp.tasks.episodes import Episodes, Kind, level_of
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import PicklesFieldsOnly
+from distgp.tuning.methods.head import answer
+from distgp.tuning.methods.input_prompt import InputPrompt
+from distgp.tuning.spec import TunerSpec
+
+#: Episodes per chunk. It is fixed, so that gradients are summed alike on any number of workers.
+CHUNK = 4
+
+COSTLIEST_FIRST: tuple[Kind, ...] = ("subgraph", "graph", "edge", "node")
+
+Loss = Callable[[Tensors], Tensor]
+#: Parameters and gradients on their way between processes. Tensors are much slower to pickle.
+Arrays = dict[str, np.ndarray]
+Work = tuple[Arrays, list[Kind], range]
+Spread = Callable[[Iterable[Work]], Iterable[list[tuple[Arrays, float]]]]
+
+
+class MamlConfig(Config):
+    #: α and J: each task adapts by this many steps of plain gradient descent on its support set.
+    inner_lr: PositiveFloat = 0.01
+    inner_steps: PositiveInt = 2
+    #: β, for Adam on the query losses. The paper has 0.001 for both; a head then drifts by more than a task adapts it.
+    outer_lr: PositiveFloat = 0.01
+    outer_head_lr: PositiveFloat = 0.0001
+    #: Leave out the Hessian.
+    first_order: bool = False
+    #: For each step; and to compare the result with a random start, on the tasks that were not trained on.
+    episodes: PositiveInt = 8
+    test_episodes: PositiveInt = 64
+
+
+def adapted(start: Tensors, tasks: int, loss: Loss, config: MamlConfig, graph: bool) -> Tensors:
+    """Each task's u ← u − α ∇loss(u), J times. With `graph`, those gradients can be differentiated in turn."""
+    own = {name: tensor.expand(tasks, *tensor.shape) for name, tensor in start.items()}
+    for _ in range(config.inner_steps):
+        grads = torch.autograd.grad(loss(own).sum(), list(own.values()), create_graph=graph, materialize_grads=True)
+        own = {name: own[name] - config.inner_lr * grad for name, grad in zip(own, grads, strict=True)}
+    return own
+
+
+def _leaves(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+
+
+def meta_gradient(start: Tensors, tasks: int, support: Loss, query: Loss, config: MamlConfig) -> tuple[Tensors, float]:
+    """The gradient and the value of Σ_i query_i(u adapted on support_i). Each loss gives one value per task."""
+    start = _leaves(start)
+    total = query(adapted(start, tasks, support, config, not config.first_order)).sum()
+    grads = torch.autograd.grad(total, list(start.values()), materialize_grads=True)
+    return dict(zip(start, grads, strict=True)), total.item()
+
+
+def _arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+
+def _summed(parts: Sequence[tuple[Arrays, float]]) -> tuple[Arrays, float]:
+    """Gradients and losses, added in the order given."""
+    first = parts[0][0]
+    return {name: sum((p[name] for p, _ in parts[1:]), first[name]) for name in first}, sum(loss for _, loss in parts)
+
+
+def chunked(first: int, count: int) -> list[range]:
+    return [range(start, min(start + CHUNK, first + count)) for start in range(first, first + count, CHUNK)]
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Sums round differently on different numbers of threads, and Ray's workers have one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@dataclass
+class Maml(PicklesFieldsOnly):
+    """It goes to each worker once, and keeps its encoder and the items' graphs there."""
+
+    spec: TunerSpec
+    episodes: Episodes
+    config: MamlConfig
+    #: The typical entry of a vector. Here the head reads vectors whose entries are about 1, and in tuning it does not.
+    scale: float = 1.0
+
+    @cached_property
+    def _tuners(self) -> dict[Kind, InputPrompt]:
+        def tuner(kind: Kind) -> InputPrompt:
+            options = {**self.spec.options, **({"readout": "mean"} if kind == "subgraph" else {})}
+            return cast(InputPrompt, dataclasses.replace(self.spec, level=level_of(kind), options=options).tuner)
+
+        return {kind: tuner(kind) for kind in self.episodes.contrasts["train"]}
+
+    def prepared(self) -> tuple["Maml", Tensors]:
+        """This with its `scale` measured, and the parameters that tuning begins with where it has no start."""
+        kind, tasks = next(iter(self.episodes.tasks("train", range(CHUNK)).items()))
+        tuner = self._tuners[kind]
+        tuner.prepare()
+        start, batch = tuner.initial(2), PaddedTasks.of(tasks, tuner.device)
+        if "weight" in start:
+            own = {name: tensor.to(tuner.device).expand(CHUNK, *tensor.shape) for name, tensor in start.items()}
+            with _one_thread():
+                self.scale = float(tuner.vectors(own, tuner.lay_out(batch), batch).square().mean().sqrt()) or 1.0
+        return self, self._tuners.get("edge", tuner).initial(2)  # whose head is the widest
+
+    def for_tuning(self, start: Tensors) -> Tensors:
+        """With a head that reads the vectors as they are."""
+        return {name: tensor / self.scale if name == "weight" else tensor for name, tensor in start.items()}
+
+    def logits(self, kind: Kind, tasks: list[Task], query: bool) -> tuple[PaddedTasks, Loss]:
+        """The tasks' support or query examples, and their [tasks, examples, 2] logits under any parameters."""
+        tuner = self._tuners[kind]
+        batch = PaddedTasks.of(tasks, tuner.device, validation=query)
+        pieces = tuner.lay_out(batch)
+
+        def logits(own: Tensors) -> Tensor:
+            # At a fixed length, α means the same for every encoder. Otherwise, too, the prompt learns to lengthen the
+            # vectors, which speeds up the inner steps until they overshoot.
+            vectors = tuner.vectors(own, pieces, batch)
+            return answer(own, unit(vectors) * tuner.context.encoder.width**0.5 if tuner.headed else vectors)
+
+        return batch, logits
+
+    def loss(self, kind: Kind, tasks: list[Task], query: bool) -> Loss:
+        batch, logits = self.logits(kind, tasks, query)
+        return lambda own: batch.loss(logits(own))
+
+    @_one_thread()
+    def gradient(self, work: Work) -> list[tuple[Arrays, float]]:
+        """For each of these kinds: the summed meta-gradient and query loss of its tasks in these training episodes."""
+        arrays, kinds, numbers = work
+        start, found = {name: torch.tensor(array, device=self.spec.device) for name, array in arrays.items()}, []
+        for kind in kinds:
+            tasks = [self.episodes.task("train", kind, number) for number in numbers]
+            losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
+            grads, loss = meta_gradient(start, len(tasks), *losses, self.config)
+            found.append((_arrays(grads), loss))
+        return found
+
+    def total_gradient(
+        self, start: Tensors, chunks: Sequence[range], spread: Spread, workers: int
+    ) -> tuple[Tensors, float]:
+        """The sum over these chunks and all kinds. `spread` maps `gradient` over the workers.
+
+        Each worker's last chunk is cut up by kind, so that they all end on short calls and finish together.
+        """
+        kinds, arrays = list(self.episodes.contrasts["train"]), _arrays(start)
+        calls = [(kinds, numbers) for numbers in chunks[:-workers]]
+        calls += [([kind], numbers) for kind in COSTLIEST_FIRST if kind in kinds for numbers in chunks[-workers:]]
+        parts = (part for answer in spread((arrays, *call) for call in calls) for part in answer)
+        found = dict(zip(((kind, numbers) for some, numbers in calls for kind in some), parts, strict=True))
+        grads, loss = _summed([_summed([found[kind, numbers] for kind in kinds]) for numbers in chunks])
+        return {name: torch.tensor(array) for name, array in grads.items()}, loss
+
+    @_one_thread()
+    def examine(self, work: tuple[dict[str, Tensors], range]) -> dict[str, list[float]]:
+        """For each task of these test episodes: the query accuracy and loss after adapting from each named start."""
+        scores: dict[str, list[float]] = {}
+        for kind, tasks in self.episodes.tasks("test", work[1]).items():
+            support, (batch, logits) = self.loss(kind, tasks, query=False), self.logits(kind, tasks, query=True)
+            for name, start in moved(work[0], torch.device(self.spec.device)).items():
+                own = adapted(_leaves(start), len(tasks), support, self.config, graph=False)
+                with torch.no_grad():
+                    found = logits(own)
+                scores.setdefault(f"accuracy{name}", []).extend(batch.mean(found.argmax(2) == batch.labels).tolist())
+                scores.setdefault(f"loss{name}", []).extend(batch.loss(found).tolist())
+        return scores
+
+    def floor(self) -> list[float]:
+        """The floor's query accuracy on each task of the test episodes."""
+        found = []
+        for kind, tasks in self.episodes.tasks("test", range(self.config.test_episodes)).items():
+            floor = dataclasses.replace(self.spec, method="floor", options={}, level=level_of(kind))
+            for task, prompt in zip(tasks, floor.tuner.fit(tasks), strict=True):
+                assert task.validation is not None
+                chosen = floor.predict([prompt.tensors], task.validation.items)[0].argmax(1)
+                found.append(float((chosen == task.validation.labels).float().mean()))
+        return found

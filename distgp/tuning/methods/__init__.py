@@ -1,0 +1,25 @@
+"""Tuning methods: one file and one line here for each."""
+
+from typing import TYPE_CHECKING
+
+from distgp.config import Registry
+
+if TYPE_CHECKING:
+    from distgp.tuning.base import Tuner
+
+TUNERS: "Registry[type[Tuner]]" = Registry(
+    "tuning method",
+    {
+        "auto": "distgp.tuning.methods.auto.tuner:Auto",
+        "graphprompt": "distgp.tuning.methods.graphprompt:GraphPrompt",
+        "all-in-one": "distgp.tuning.methods.all_in_one:AllInOne",
+        "gft": "distgp.tuning.methods.gft:Gft",
+        "gpf": "distgp.tuning.methods.gpf:Gpf",
+        "gpf-plus": "distgp.tuning.methods.gpf:GpfPlus",
+        "gppt": "distgp.tuning.methods.gppt:Gppt",
+        "linear": "distgp.tuning.methods.linear:Linear",
+        "finetune": "distgp.tuning.methods.finetune:FineTune",
+        "supervised": "distgp.tuning.methods.finetune:Supervised",
+        "floor": "distgp.tuning.methods.floor:Floor",
+    },
+)

@@ -1,0 +1,106 @@
+"""The floor: what a user gets with no training at all. Every score is printed beside it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from distgp.io.tensors import Tensors
+from distgp.nn.features import FeatureMap, signed_log, top_directions, unit
+from distgp.nn.inference import map_rows, pool_graphs, propagate
+from distgp.sampling.graph import Graph
+from distgp.store.feature_store import FeatureStore
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import Prompt, Tuner, TunerConfig
+from distgp.tuning.methods.affine import affine_outputs, affine_prompts
+from distgp.tuning.methods.ridge import fit_ridge
+
+WIDTH, RESTART, MAX_DEGREE = 100, 0.1, 10
+#: Turns cosines into probabilities; it changes no predicted class.
+TEMPERATURE = 0.1
+
+
+class FloorConfig(TunerConfig):
+    #: Steps of propagation; 0 uses each node's own features alone.
+    propagation: int = 10
+
+
+def graph_summaries(graph: Graph, graphs: Tensor) -> Tensor:
+    """Per graph, the signed log1p of: its summed features and one-hot degrees, and its node and edge counts."""
+
+    def counts(graph: Graph, start: int, stop: int) -> Tensor:
+        degree = graph.topology.degree[start:stop].long()
+        columns = (
+            one_hot(degree.clamp(max=MAX_DEGREE), MAX_DEGREE + 1),
+            torch.ones_like(degree)[:, None],
+            degree[:, None],
+        )
+        return torch.cat(columns, 1).float()
+
+    arrays = (graph.features, graph.derive("degree counts", MAX_DEGREE + 3, counts))
+    return signed_log(torch.cat([pool_graphs(graph, rows, graphs.to(graph.device)) for rows in arrays], 1))
+
+
+class Floor(Tuner[FloorConfig]):
+    """The nearest class mean by cosine, or ridge regression, on vectors that need no training.
+
+    Nodes: unit-length rows, SVD to 100, ten steps of z ← 0.9 Âz + 0.1 x, then normalise, centre, normalise.
+    Edges: the mean of both ends. Graphs: `graph_summaries`, standardised.
+    """
+
+    Config = FloorConfig
+    REGRESSION = True
+    NEEDS_MODEL = False
+    COST = 2e-5
+
+    def survey(self) -> Tensors:
+        graph = self.context.graph
+        if self.context.level == "graph":
+            summaries = graph_summaries(graph, torch.arange(0, graph.graphs, graph.graphs // 100_000 + 1))
+            spread = summaries.std(0, correction=0)
+            return {"centre": summaries.mean(0), "spread": torch.where(spread > 1e-6, spread, 1)}
+        mapping = {"unit": torch.ones(())}
+        if graph.features.width > WIDTH:
+            mapping["basis"] = top_directions([graph], FeatureMap(mapping), WIDTH)[0]
+        z = self._smoothed(mapping)
+        return mapping | {
+            "centre": torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)]).sum(0) / graph.nodes
+        }
+
+    def _smoothed(self, state: Tensors) -> FeatureStore:
+        graph = self.context.graph
+        z = x = FeatureMap({name: state[name].cpu() for name in ("unit", "basis") if name in state}).rows(graph)
+        for _ in range(self.config.propagation):
+            z = propagate(graph, z, x, RESTART)
+        return z
+
+    @cached_property
+    def _rows(self) -> FeatureStore:
+        z, centre = self._smoothed(self.state), self.state["centre"].cpu()
+        recipe = ["floor", centre.tolist()]
+        return map_rows(self.context.graph, recipe, z.width, lambda rows: unit(unit(rows) - centre.to(rows.device)), z)
+
+    def prepare(self) -> list[str]:
+        self._vectors(torch.zeros((1, 2) if self.context.level == "edge" else 1, dtype=torch.long))
+        return []
+
+    def _vectors(self, items: Tensor) -> Tensor:
+        if self.context.level == "graph":
+            return (graph_summaries(self.context.graph, items).to(self.device) - self.state["centre"]) / self.state[
+                "spread"
+            ]
+        return self.context.vectors(self._rows, items)
+
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        batch = PaddedTasks.of(tasks, self.device)
+        vectors = batch.spread(self._vectors(batch.items))
+        if batch.regression:
+            return affine_prompts(tasks, *fit_ridge(vectors, batch, 1.0))
+        weight = unit(batch.class_means(vectors)) / TEMPERATURE
+        return affine_prompts(tasks, weight, torch.zeros_like(weight[..., 0]))
+
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        vectors = self._vectors(items)
+        return affine_outputs(prompts, vectors if len(prompts[0]["bias"]) == 1 else unit(vectors))

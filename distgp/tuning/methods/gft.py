@@ -1,0 +1,215 @@
+"""GFT's tuning: every task is tree classification, by prototypes of codes and by a linear layer on codes."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, one_hot, pad
+
+from distgp.io.tensors import Tensors, under
+from distgp.nn.encoder import Encoder
+from distgp.nn.features import unit
+from distgp.nn.inference import embed
+from distgp.nn.quantiser import Quantiser, fit_quantiser
+from distgp.nn.sparse import pool
+from distgp.sampling import keys
+from distgp.sampling.batches import GraphBatch
+from distgp.tasks.task import Examples, Task
+from distgp.tuning.base import Prompt, Tuner, join_ends
+from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
+
+#: A vocabulary is fitted to at most this many embeddings.
+SAMPLE = 8192
+
+
+class GftConfig(NetworkConfig):
+    #: a, b and m: loss = a · CE_prototype + b · CE_linear, and the linear classifier's share of a prediction.
+    prototype_weight: NonNegativeFloat = 1.0
+    linear_weight: NonNegativeFloat = 1.0
+    mix: float = Field(0.5, ge=0, le=1)
+    temperature: PositiveFloat = 1.0
+    #: The most items of a class that the memory bank holds.
+    bank: PositiveInt | None = None
+    #: Without the quantiser, an item's code is its own direction.
+    quantise: bool = True
+    #: The size of the vocabulary that is fitted to a model without one.
+    codebooks: int = Field(4, gt=0, le=64)
+    codes: int = Field(128, gt=0, le=16384)
+    #: Whether the linear classifier also sees how alike a pair's ends are, which their mean cannot say.
+    product: bool = True
+    #: Whether node tasks take BatchNorm out of the encoder.
+    drop_norm: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if not self.prototype_weight and not self.linear_weight:
+            raise ValueError("prototype_weight and linear_weight are both 0, so nothing would be learned. Raise one")
+        if self.mix and not self.linear_weight:
+            raise ValueError("linear_weight is 0, so the linear classifier stays untrained. Set mix=0 too")
+        return self
+
+
+def class_prototypes(codes: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """[classes, heads, width]: the mean of each class's [n, heads, width] codes."""
+    members = one_hot(labels, classes).T.to(codes.dtype)
+    return torch.tensordot(members / members.sum(1, keepdim=True).clamp(min=1), codes, 1)
+
+
+def prototype_logits(z: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
+    """[n, classes, heads]: −(2 − 2 cos(z, P)) / τ."""
+    return (2 * torch.tensordot(unit(z[:, : prototypes.shape[2]]), unit(prototypes), ([1], [2])) - 2) / temperature
+
+
+class TreeClassifier(nn.Module):
+    """One task's encoder, prototypes and linear layer. The frozen quantiser is no part of its state."""
+
+    prototypes: Tensor
+
+    def __init__(
+        self, encoder: Encoder, quantiser: Quantiser | None, config: GftConfig, classes: int, pairs: bool
+    ) -> None:
+        super().__init__()
+        self.encoder, self.config, self.pairs = encoder, config, pairs
+        self._quantise = None if quantiser is None else quantiser.forward
+        heads = 1 if quantiser is None else len(quantiser.codes)
+        # Not from zero: if all items start on the same codes, these weights alone give the encoder a gradient.
+        self.linear = nn.Linear((heads + (pairs and config.product)) * encoder.width, classes)
+        self.register_buffer("prototypes", torch.zeros(classes, heads, encoder.width))
+
+    def vectors(self, batch: Batch) -> Tensor:
+        """z: a node's embedding, the mean of a pair's, or the mean over all of a graph's nodes.
+
+        With `product`, a pair's z is followed by the product of its ends' directions, for the linear layer alone.
+        """
+        h = self.encoder(batch)
+        if isinstance(batch, GraphBatch):
+            return pool(h, batch.ptr, "mean")
+        if not self.pairs:
+            return h
+        ends = h.unflatten(0, (-1, 2))
+        return torch.cat([ends.mean(1), join_ends(ends)[:, h.shape[1] :]], 1) if self.config.product else ends.mean(1)
+
+    def codes(self, z: Tensor) -> Tensor:
+        """[n, heads, width], with straight-through gradients."""
+        z = z[:, : self.encoder.width]
+        return self._quantise(z).straight if self._quantise else unit(z)[:, None]
+
+    @torch.no_grad()
+    def remember(self, bank: Sequence[Batch], labels: Tensor) -> None:
+        """Refresh the prototypes from the memory bank's items, as the encoder sees them outside training."""
+        training = self.training
+        codes = torch.cat([self.codes(self.eval().vectors(batch)) for batch in bank])
+        self.prototypes.copy_(class_prototypes(codes, labels, len(self.prototypes)))
+        self.train(training)
+
+    def _logits(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        by_linear = self.linear(torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1))
+        return prototype_logits(z, self.prototypes, self.config.temperature), by_linear
+
+    def loss(self, z: Tensor, labels: Tensor) -> Tensor:
+        by_prototype, by_linear = self._logits(z)
+        per_head = cross_entropy(by_prototype, labels[:, None].expand(-1, by_prototype.shape[2]))
+        return self.config.prototype_weight * per_head + self.config.linear_weight * cross_entropy(by_linear, labels)
+
+    def forward(self, z: Tensor) -> Tensor:
+        """[n, classes] probabilities."""
+        by_prototype, by_linear = self._logits(z)
+        return by_prototype.mean(2).softmax(1).lerp(by_linear.softmax(1), self.config.mix)
+
+
+class Gft(Tuner[GftConfig]):
+    """Fine-tune a copy of the encoder for each task, under frozen codes (Wang et al., NeurIPS 2024)."""
+
+    Config = GftConfig
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"steps": 20, "lr": 1e-3}
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "paper": {
+            **{"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200},
+            **{"temperature": 1.0, "mix": 0.5, "drop_norm": True, "product": False},
+        }
+    }
+    #: Every prompt holds an encoder, so chunks are small.
+    CHUNK = 64
+    COST = 2e-2
+
+    def survey(self) -> Tensors:
+        """A vocabulary, if the model has none. Codes that no tree has chosen, as after `--steps 0`, are none."""
+        context, config, tensors = self.context, self.config, self.context.model.tensors
+        if not config.quantise or ("quantiser.codes" in tensors and tensors["code_counts"].any()):
+            return {}
+        generator, graph = keys.generator(context.seed, "vocabulary"), context.graph
+        items = torch.randperm(graph.graphs if context.level == "graph" else graph.nodes, generator=generator)[:SAMPLE]
+        rows = embed(graph, self._encoder(), context.sampler.x)
+        z = context.vectors(rows, items[:, None] if context.level == "edge" else items, "mean")
+        return fit_quantiser(z, config.codebooks, config.codes, generator)
+
+    def prepare(self) -> list[str]:
+        _ = self.context.sampler
+        if not self.state:
+            return []
+        heads, size, _ = self.state["codes"].shape
+        return [f"The model has no vocabulary, so one of {heads} × {size} codes was fitted to its embeddings."]
+
+    @cached_property
+    def _quantiser(self) -> Quantiser | None:
+        tensors = self.state or under("quantiser", self.context.model.tensors)
+        return Quantiser.holding(tensors).to(self.device) if self.config.quantise else None
+
+    def _encoder(self) -> Encoder:
+        encoder = self.context.model.encoder(self.device)
+        if self.config.drop_norm and self.context.level == "node" and encoder.config.norm == "batch":
+            encoder.config = encoder.config.model_copy(update={"norm": "none"})
+            encoder.norms = nn.ModuleList(nn.Identity() for _ in encoder.norms)
+        return encoder
+
+    def _classifier(self, classes: int) -> TreeClassifier:
+        pairs = self.context.level == "edge"
+        with seeded(self.context, "weights"):
+            return TreeClassifier(self._encoder(), self._quantiser, self.config, classes, pairs).to(self.device).eval()
+
+    def restored(self, prompt: Tensors) -> TreeClassifier:
+        classifier = self._classifier(len(prompt["prototypes"]))
+        classifier.load_state_dict(prompt)
+        return classifier
+
+    def _banked(self, train: Examples) -> Examples:
+        """The items in the memory bank: all, or a random `bank` of each class."""
+        if self.config.bank is None:
+            return train
+        order = torch.randperm(len(train.labels), generator=keys.generator(self.context.seed, "bank"))
+        rows = torch.cat([order[train.labels[order] == label][: self.config.bank] for label in train.labels.unique()])
+        return Examples(train.items[rows], train.labels[rows])
+
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        return [self._fit(task) for task in tasks]
+
+    def _fit(self, task: Task) -> Prompt:
+        classifier, banked = self._classifier(task.outputs).requires_grad_(), self._banked(task.train)
+        bank = list(fixed_batches(self.context, banked.items)), banked.labels.to(self.device)
+        turns = itertools.cycle(range(max(1, len(task.train.labels) // self.config.batch_size)))
+
+        def loss(batch: Batch, labels: Tensor) -> Tensor:
+            if next(turns) == 0:  # a new epoch
+                classifier.remember(*bank)
+            return classifier.loss(classifier.vectors(batch), labels)
+
+        def logits(batch: Batch) -> Tensor:
+            classifier.remember(*bank)
+            return classifier(classifier.vectors(batch)).clamp(min=1e-30).log()
+
+        state, step = train_network(classifier, loss, task, self.config, self.context, logits)
+        classifier.load_state_dict(state)
+        classifier.remember(*bank)
+        return Prompt(classifier.state_dict(), {"step": step} if task.validation else {})
+
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        classes, batches = (
+            max(len(prompt["prototypes"]) for prompt in prompts),
+            list(fixed_batches(self.context, items)),
+        )
+        each = (torch.cat([one(one.vectors(batch)) for batch in batches]) for one in map(self.restored, prompts))
+        return torch.stack([pad(said, (0, classes - said.shape[1])) for said in each])

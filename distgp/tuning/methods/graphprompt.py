@@ -1,0 +1,96 @@
+"""GraphPrompt's tuning: a task learns one vector that reweighs the readout."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.nn.features import unit
+from distgp.nn.inference import context_sums
+from distgp.store.feature_store import FeatureStore
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
+from distgp.tuning.methods.affine import affine_outputs
+from distgp.tuning.methods.descent import descend
+from distgp.tuning.methods.linear import LinearConfig, fit_linear
+
+
+class GraphPromptConfig(TunerConfig):
+    #: The paper's variants: no prompt, a matrix in place of the vector, or a linear classifier on the readout.
+    prompt: Literal["vector", "none", "matrix", "linear"] = "vector"
+    readout: Literal["sum", "mean"] = "sum"
+    #: δ: a node's subgraph holds the nodes within this many hops.
+    hops: int = Field(1, ge=0, le=8)
+    temperature: PositiveFloat = 0.1
+    steps: int = Field(100, ge=0)
+    #: By default the paper's: 0.01 for graphs, 0.1 for nodes and edges.
+    lr: PositiveFloat | None = None
+
+
+def cosines(prompt: Tensor, vectors: Tensor, means: Tensor, squares: Tensor | None = None) -> Tensor:
+    """[T, C, S] cosines between prompted [T, C, width] class means and prompted [T or none, S, width] vectors.
+
+    The mean of prompted vectors is the prompted mean, so the prototypes follow the prompt, with gradient. For a vector
+    p, every product is a sum weighted by p², so the prompted vectors are never built. `squares` is `vectors²`.
+    """
+    if prompt.dim() == 3:
+        return unit(means @ prompt) @ unit(vectors @ prompt).mT
+    weight = prompt.square()[:, None]
+    weighted = means * weight
+    lengths = weight @ (vectors.square() if squares is None else squares).mT
+    mean_lengths = (weighted * means).sum(2, keepdim=True)
+    return (weighted @ vectors.mT) * mean_lengths.clamp(min=1e-16).rsqrt() * lengths.clamp(min=1e-16).rsqrt()
+
+
+class GraphPrompt(Tuner[GraphPromptConfig]):
+    """logit_y = cos(p ⊙ s_x, mean of class y's p ⊙ s) / τ, where s sums h over x's subgraph (Liu et al., WWW 2023)."""
+
+    Config = GraphPromptConfig
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"lr": 0.001}
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"lr": None}}
+
+    @cached_property
+    def _rows(self) -> FeatureStore:
+        context = self.context
+        hops = 0 if context.level == "graph" else self.config.hops
+        return context_sums(context.graph, context.embeddings, hops, self.config.readout)
+
+    def prepare(self) -> list[str]:
+        _ = self._rows
+        return []
+
+    def _vectors(self, items: Tensor) -> Tensor:
+        return self.context.vectors(self._rows, items, self.config.readout, joined=True)
+
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        config = self.config
+        if config.prompt == "linear":
+            return fit_linear(tasks, self._vectors, LinearConfig(steps=config.steps), self.device)
+        batch = PaddedTasks.of(tasks, self.device)
+        vectors = batch.spread(self._vectors(batch.items))
+        means, width = batch.class_means(vectors), vectors.shape[2]
+
+        def judged(by: Callable[[Tensor], Tensor], vectors: Tensor) -> Callable[[Tensors], Tensor]:
+            squares = vectors.square()
+            return lambda tuned: by(cosines(tuned["prompt"], vectors, means, squares).mT / config.temperature)
+
+        merit = None
+        if any(task.validation for task in tasks):
+            held = PaddedTasks.of(tasks, self.device, validation=True)
+            merit = judged(held.merit, held.spread(self._vectors(held.items)))
+        neutral = torch.eye(width) if config.prompt == "matrix" else torch.ones(width)
+        start = {"prompt": neutral.to(self.device).expand(len(tasks), *neutral.shape)}
+        lr = config.lr or (0.01 if self.context.level == "graph" else 0.1)
+        steps = 0 if config.prompt == "none" else config.steps
+        tuned = descend(start, judged(batch.loss, vectors), steps, lr, merit=merit)["prompt"]
+        return [Prompt({"prompt": tuned[n], "means": means[n, : task.outputs]}) for n, task in enumerate(tasks)]
+
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        if self.config.prompt == "linear":
+            return affine_outputs(prompts, self._vectors(items))
+        logits = cosines(stack(prompts, "prompt"), self._vectors(items), stack(prompts, "means"))
+        return probabilities(logits.div_(self.config.temperature), [len(prompt["means"]) for prompt in prompts])

@@ -1,0 +1,54 @@
+"""A tuner with all that it needs, in a form that travels to workers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distgp.allocator import reuse_freed_memory
+from distgp.io.tensors import Tensors
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.store.manifest import Level
+from distgp.tuning.base import PicklesFieldsOnly, Tuner, TunerContext
+from distgp.tuning.methods import TUNERS
+
+#: Items per call of `Tuner.predict`.
+BLOCK = 8192
+
+
+@dataclass
+class TunerSpec(PicklesFieldsOnly):
+    method: str
+    options: Mapping[str, Any]
+    model: Model
+    graph: Graph
+    level: Level
+    device: str = "cpu"
+    seed: int = 0
+    start: Tensors | None = None
+    #: The tuner's `state`; None until `prepared` has surveyed the graph.
+    state: Tensors | None = None
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        reuse_freed_memory()
+        kind = TUNERS[self.method]
+        context = TunerContext(self.model, self.graph, self.level, torch.device(self.device), self.seed, self.start)
+        return kind(kind.Config.parse(self.options, "tune"), context, self.state)
+
+    def prepared(self) -> tuple["TunerSpec", list[str]]:
+        """This bench with its state fitted and its shared arrays cached, and the tuner's notes for the user."""
+        notes = self.tuner.prepare()
+        self.state = {name: tensor.cpu() for name, tensor in self.tuner.state.items()}
+        return self, notes
+
+    @torch.no_grad()
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        """`Tuner.predict` for any number of items, from and to the CPU."""
+        placed = [{name: tensor.to(self.device) for name, tensor in prompt.items()} for prompt in prompts]
+        blocks = [self.tuner.predict(placed, block).cpu() for block in items.split(BLOCK)]
+        return blocks[0] if len(blocks) == 1 else torch.cat([block.mT for block in blocks], 2).mT

@@ -1,0 +1,69 @@
+"""What `tune --start` begins from: the result of `meta`, or the first prompt of an earlier `tune`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from distgp.errors import InputError
+from distgp.io.location import Location
+from distgp.io.tensors import Tensors, load_tensors, under
+from distgp.nn.inference import fingerprint
+from distgp.nn.model import Model
+from distgp.store.reader import Store
+from distgp.store.records import PromptsRecord, StartRecord
+from distgp.tasks.source import TaskSource
+from distgp.tuning.chunks import load_chunk
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.saved import MODEL
+
+START, SEEN = "start.safetensors", "seen.safetensors"
+
+
+@dataclass(frozen=True)
+class Start:
+    method: str
+    options: dict[str, Any]
+    tensors: Tensors
+    #: The fingerprint of the store that it learned from; and, where recorded, the ids whose labels it read there.
+    store: str | None
+    seen: Tensors = field(default_factory=dict)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.tensors | self.seen)
+
+    @staticmethod
+    def load(path: str, model: Model | None) -> "Start":
+        folder = Location.of(path)
+        if PromptsRecord.found_in(folder):
+            start, fits = _from_prompts(folder, model)
+        else:
+            record = StartRecord.read(folder)
+            tensors, seen = (load_tensors(folder, record, name) for name in (START, SEEN))
+            start = Start(record.method, record.options, tensors, record.schedule.get("store"), seen)
+            fits = model is not None and model.record.fingerprint == record.model
+        if not TUNERS[start.method].TAKES_START:
+            raise InputError(f"{folder}: {start.method} cannot begin from a start. Use all-in-one, gpf or gpf-plus.")
+        if not fits:
+            raise InputError(f"{folder} was learned on another model than --model. Pass that model.")
+        return start
+
+    def protect(self, source: TaskSource, store: Store) -> None:
+        """Keep the labels that the start has read out of the source's scores."""
+        if self.store != store.manifest.fingerprint or not source.scored:
+            return
+        if self.seen:
+            source.withhold(np.asarray(self.seen["graphs" if source.level == "graph" else "nodes"]))
+        else:
+            source.notes.append("Warning: --start was tuned on this store, so its labels may be among those scored.")
+
+
+def _from_prompts(folder: Location, model: Model | None) -> tuple[Start, bool]:
+    record, own = PromptsRecord.read(folder), Model.load(folder / MODEL)
+    tuned = (prompt for chunk in range(record.chunks) for task, prompt in load_chunk(folder, chunk) if not task.error)
+    # How that run was scheduled is not part of its prompt.
+    options = {key: value for key, value in record.options.items() if key not in ("steps", "frozen")}
+    # Its model may have gained a feature map, so only the encoders are compared.
+    fits = model is not None and len({fingerprint(under("encoder", one.tensors)) for one in (own, model)}) == 1
+    return Start(record.method, options, next(tuned, {}), record.store.fingerprint), fits

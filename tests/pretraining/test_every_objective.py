@@ -1,0 +1,138 @@
+"""What must hold for every registered pretraining method."""
+
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import distgp
+from distgp.io.location import Location
+from distgp.io.tensors import load_tensors, save_tensors
+from distgp.nn.model import Model
+from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.pretraining.spec import PretrainSpec
+from distgp.sampling.graph import LocalGraph
+from distgp.store.metrics import read_metrics
+from distgp.store.reader import Store
+from tests.graphs import make_graph
+from tests.interrupts import stopped_after
+
+METHODS = OBJECTIVES.names()
+ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
+
+
+def trainer_of(method, graph, world, **settings):
+    recipe = PretrainSpec.resolve(method, {"hidden": 8, "steps": 3, **settings}, 1, [graph])
+    return recipe.trainer(recipe.untrained([graph]), [graph], world)
+
+
+def gradients_of(cases, world):
+    """Each phase's loss and gradient at step 1, at full fan-out and without dropout."""
+    found = {}
+    for number, (method, store, batch_size) in enumerate(cases):
+        settings = {"fanout": [-1, -1], "dropout": 0, "norm": "batch", "batch_size": batch_size}
+        trainer = trainer_of(method, LocalGraph(Store.open(store)), world, **settings)
+        batch = trainer.batch(1)
+        for phase in range(len(trainer.phases)):
+            loss, gradients = trainer.gradients(phase, batch)
+            found[f"{number}.{phase}"] = torch.cat([loss[None], *(gradient.flatten() for gradient in gradients)])
+    return found
+
+
+def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collection_store, tmp_path):
+    """Batches of 7 do not divide evenly, and batches of 1 leave one worker with nothing."""
+    import ray.cloudpickle
+
+    from distgp.cluster.train import run_ranks
+    from distgp.store.records import CheckpointRecord
+
+    cases = [
+        (method, store, size) for method in METHODS for store in (small_store, collection_store) for size in (7, 1)
+    ]
+    folder = Location.of(tmp_path)
+
+    def work(world):
+        assert world.size == 2
+        own = folder / str(world.rank)
+        CheckpointRecord(step=0, files=save_tensors(own, "g", gradients_of(cases, world))).write(own)
+
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    run_ranks(ray_executor, work, folder / "scratch")
+    first, second = (load_tensors(folder / rank, CheckpointRecord.read(folder / rank), "g") for rank in "01")
+    for name, expected in gradients_of(cases, World()).items():
+        case = cases[int(name.split(".")[0])]
+        assert torch.equal(first[name], second[name]), case
+        assert case[2] == 1 or expected[1:].abs().max() > 0, case
+        assert (first[name] - expected).norm() <= 2e-4 * expected.norm() + 1e-5, case
+
+
+@pytest.mark.parametrize(("method", "sampler"), [*((method, "auto") for method in METHODS), ("graphprompt", "pyg-lib")])
+def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, capsys, method, sampler):
+    if sampler == "pyg-lib":
+        pytest.importorskip("pyg_lib")
+    settings = {
+        "sampler": sampler,
+        "method": method,
+        "hidden": 8,
+        "fanout": [3, 3],
+        "steps": 20,
+        "batch_size": 16,
+        "dropout": 0.2,
+        "workers": 1,
+    }
+    unbroken = Model.load(distgp.pretrain(small_store, out=tmp_path / "unbroken", **settings))
+    with stopped_after(13):
+        distgp.pretrain(small_store, out=tmp_path / "resumed", **settings)
+    resumed = Model.load(distgp.pretrain(small_store, out=tmp_path / "resumed", **settings))
+    assert "resuming after step 12" in capsys.readouterr().err
+    assert_close(resumed.tensors, unbroken.tensors, atol=0, rtol=0)
+    logs = [
+        [(line["step"], line["loss"]) for line in read_metrics(Location.of(tmp_path / run))]
+        for run in ("resumed", "unbroken")
+    ]
+    assert logs[0] == logs[1] and len(logs[0]) == 20
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("method", METHODS)
+def test_every_encoder_learns_from_every_method(small_store, collection_store, method, encoder):
+    for store in (small_store, collection_store):
+        trainer = trainer_of(
+            method, LocalGraph(Store.open(store)), World(), encoder=encoder, fanout=[3, 3], batch_size=32
+        )
+        before = [parameter.clone() for parameter in trainer.objective.encoder.layers[0].parameters()]
+        assert trainer.step(0, trainer.batch(0)).isfinite().all()
+        assert not all(map(torch.equal, before, trainer.objective.encoder.layers[0].parameters()))
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "graph"),
+    [
+        ([], 1, None),
+        ([], 4, None),
+        ([(0, 0), (0, 1), (1, 2), (0, 2)], 3, None),
+        ([], 3, [0, 1, 2]),
+        ([(0, 1)], 3, [0, 0, 1]),
+    ],
+    ids=["one node", "edgeless", "complete", "one-node graphs", "a graph without edges"],
+)
+@pytest.mark.parametrize("method", METHODS)
+def test_degenerate_graphs_and_a_batch_of_one_give_finite_losses(tmp_path, method, edges, nodes, graph):
+    opened = make_graph(tmp_path, edges, nodes, graph=graph)
+    for batch_size in (1, 8):
+        trainer = trainer_of(method, opened, World(), batch_size=batch_size, norm="batch")
+        assert all(trainer.step(step, trainer.batch(step)).isfinite().all() for step in range(3))
+        assert all(tensor.isfinite().all() for tensor in trainer.state().values())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_bf16_stays_near_full_precision(small_store, method):
+    graph = LocalGraph(Store.open(small_store))
+    trainers = [
+        trainer_of(method, graph, World(), precision=precision, batch_size=16) for precision in ("fp32", "bf16")
+    ]
+    full, half = (trainer.step(0, trainer.batch(0)) for trainer in trainers)
+    assert not torch.equal(half, full)
+    assert_close(half, full, atol=0.1, rtol=0.05)

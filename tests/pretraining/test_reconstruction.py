@@ -1,0 +1,49 @@
+"""GraphMAE and edge prediction against their formulas on the whole graph."""
+
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity
+from torch.testing import assert_close
+
+from distgp.nn.config import EncoderConfig
+from distgp.nn.encoder import ENCODERS, Encoder
+from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives.base import ObjectiveConfig
+from distgp.pretraining.objectives.edgepred import EdgePred
+from distgp.pretraining.objectives.graphmae import GraphMae, GraphMaeConfig
+from distgp.pretraining.schedule import Draw, Schedule
+from distgp.sampling import keys
+from distgp.sampling.batches import Block, SparsityPattern
+from tests.graphs import awkward_graph, edge_list, sampler_of
+
+
+@pytest.mark.parametrize("name", ENCODERS.names())
+def test_graphmae_equals_masking_the_whole_graph(tmp_path, name):
+    torch.manual_seed(0)
+    graph, draw = awkward_graph(tmp_path, weighted=True, edge_width=2), Draw(0, 0, 40, World(), 0)
+    encoder = Encoder(EncoderConfig(encoder=name, hidden=8), 5, 2)
+    objective = GraphMae(GraphMaeConfig(), encoder, World(), Schedule())
+    for parameter in objective.parameters():
+        parameter.data.normal_()
+    (edges, weight, attr), x = edge_list(graph), graph.features.span(0, 40)
+    masked = keys.uniform(draw.key("mask"), torch.arange(40)) < 0.75
+    h = encoder.on_edges(torch.where(masked[:, None], objective.token, x), edges, weight, attr) * ~masked[:, None]
+    pattern, order = SparsityPattern.from_edges(*edges, 40, 40)
+    rebuilt = objective.decoder(h, Block(pattern, weight[order], attr[order]))
+    expected = (1 - cosine_similarity(rebuilt, x))[masked].square().mean()
+    assert_close(objective.loss(objective.sample(sampler_of(graph, [-1, -1]), draw)), expected, atol=1e-3, rtol=0)
+
+
+def test_edge_prediction_scores_edges_that_carry_no_message(tmp_path):
+    graph = awkward_graph(tmp_path)
+    encoder = Encoder(EncoderConfig(encoder="sage", hidden=8), 5)
+    objective = EdgePred(ObjectiveConfig(), encoder, World(), Schedule())
+    batch = objective.sample(sampler_of(graph, [-1, -1]), Draw(0, 0, 12, World(), 0))
+    anchor, linked, unlinked = batch.blocks[0].own[batch.roots].view(3, -1).tolist()
+    stored = {tuple(edge) for edge in edge_list(graph)[0].T.tolist()}
+    positives = {*zip(anchor, linked, strict=True), *zip(linked, anchor, strict=True)}
+    assert len(anchor) > 6 and positives <= stored and not stored & {*zip(anchor, unlinked, strict=True)}
+    h = encoder.on_edges(graph.features.span(0, 40), torch.tensor(sorted(stored - positives)).T)
+    logits = (h[anchor * 2] * h[linked + unlinked]).sum(1)
+    expected = binary_cross_entropy_with_logits(logits, torch.tensor([1.0, 0]).repeat_interleave(len(anchor)))
+    assert_close(objective.loss(batch), expected)

@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import distgp
+from distgp.errors import InputError
+from distgp.io.location import Location
+from distgp.nn.model import Model
+from distgp.sampling.graph import LocalGraph
+from distgp.store.reader import Store
+from distgp.tasks.drawn import DrawConfig, DrawnTasks
+from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tuning.chunks import load_chunk
+from distgp.tuning.methods import input_prompt
+from distgp.tuning.methods.input_prompt import stacked
+from distgp.tuning.spec import TunerSpec
+
+VARIANTS = [
+    {"insert": "link", "structure": "learnable"},
+    {"insert": "add"},
+    {"structure": "none", "readout": "mean"},
+    {"answer": "match", "structure": "learnable"},
+    {"answer": "inserted"},
+]
+
+
+@pytest.fixture(scope="module")
+def bench_of(small_store, small_model):
+    graph, model = LocalGraph(Store.open(small_store)), Model.load(small_model)
+    return lambda method="all-in-one", **options: TunerSpec(method, {"max_nodes": 12, **options}, model, graph, "node")
+
+
+@pytest.fixture(scope="module")
+def tasks(small_store):
+    store = Store.open(small_store)
+    return [DrawnTasks(store, "node", 4, 1, DrawConfig(ways=ways), ways).chunk([0])[0][0] for ways in (2, 3)]
+
+
+def fitted(spec, tasks, items):
+    return spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], items)
+
+
+@pytest.mark.parametrize("options", VARIANTS, ids=str)
+def test_each_variant_learns_and_a_chunk_equals_one_task_alone(bench_of, tasks, options):
+    values = [Task(t.name, None, Examples(t.train.items, 10 * t.train.labels - 50.0)) for t in tasks]
+    before, after = (bench_of(steps=steps, lr=0.02, tokens=3, **options) for steps in (0, 8))
+    for some in (tasks, values):
+        items, labels = some[0].train.items, some[0].train.labels
+        together, alone = fitted(after, some, items)[0], fitted(after, some[:1], items)[0]
+        assert_close(together[:, : some[0].outputs], alone, atol=1e-3, rtol=1e-3)
+        untrained = fitted(before, some[:1], items)[0]
+        if some is tasks:
+            assert alone.gather(1, labels[:, None]).log().mean() > untrained.gather(1, labels[:, None]).log().mean()
+        else:  # and in the labels' own units
+            assert (alone[:, 0] - labels).square().mean() < (untrained[:, 0] - labels).square().mean() <= 100
+
+
+@pytest.mark.parametrize("method", ["gpf", "gpf-plus", "all-in-one"])
+def test_added_prompts_follow_their_formulas(bench_of, tasks, method):
+    torch.manual_seed(0)
+    tuner = bench_of(method, readout="mean", **({"insert": "add"} if method == "all-in-one" else {})).tuner
+    p = {name: torch.randn_like(tensor) for name, tensor in tuner.initial(2).items()}
+    batch = PaddedTasks.of(tasks[:1], tuner.device)
+    found = tuner.vectors(stacked([p]), tuner.lay_out(batch), batch)[0]
+    for vector, graph in zip(found, tuner.graphs.pieces(tasks[0].train.items, 1), strict=True):
+        x = tuner.context.sampler.x.take(graph.nodes)
+        if method == "gpf":
+            added = p["vector"]
+        elif method == "gpf-plus":
+            added = (x @ p["gate"].T + p["gate_bias"]).softmax(1) @ p["vectors"]
+        else:
+            added = torch.nn.functional.threshold((x @ p["tokens"].T).sigmoid(), 0.1, 0) @ p["tokens"]
+        assert_close(vector, tuner.context.encoder(graph.with_features(x + added)).mean(0), atol=1e-4, rtol=1e-4)
+
+
+def test_a_chunk_too_large_for_one_pass_gives_the_same(bench_of, tasks, monkeypatch):
+    whole = fitted(bench_of(steps=3), tasks, torch.arange(20))
+    monkeypatch.setattr(input_prompt, "PIECE_NODES", 70)
+    assert_close(fitted(bench_of(steps=3), tasks, torch.arange(20)), whole, atol=1e-4, rtol=1e-3)
+
+
+def test_the_link_density_is_noted(bench_of, tasks):
+    densities = [bench_of(steps=1, insert_threshold=t).tuner.fit(tasks)[0].notes["link_density"] for t in (0, 0.5, 1)]
+    assert densities[0] == 1 and 0.2 < densities[1] < 0.8 and densities[2] == 0
+
+
+def test_prompts_transfer_from_nodes_to_edges(small_store, small_model, tmp_path):
+    def tune(name, **settings):
+        common = {"model": small_model, "shots": 5, "tasks": 1, "ways": 2, "test_items": 40, "workers": 1, "steps": 3}
+        distgp.tune(small_store, out=tmp_path / name, **common | settings)
+        return load_chunk(Location.of(tmp_path / name), 0)[0][1]
+
+    source = tune("source", method="all-in-one", tokens=4, max_nodes=10)
+    ways = {"hard": {"steps": 0}, "head": {"frozen": "prompt"}, "prompt": {"frozen": "head"}}
+    for way, settings in ways.items():
+        found = tune(way, start=tmp_path / "source", level="edge", **settings)
+        assert torch.equal(found["tokens"], source["tokens"]) == (way != "prompt")
+        assert torch.equal(found["weight"][:, :16], source["weight"]) == (way != "head")
+    with pytest.raises(InputError, match="none with the 3 outputs"):
+        tune("wider", start=tmp_path / "source", frozen="head", ways=3)
+    with pytest.raises(InputError, match="no tokens of the shape"):
+        tune("more", start=tmp_path / "source", tokens=5)
+
+
+@pytest.mark.parametrize("shots", [5, 20])
+def test_on_cora_it_is_within_five_points_of_the_floor(cora_store, cora_model, tmp_path, shots):
+    settings = {"method": "all-in-one", "shots": shots, "tasks": 3, "test_items": 1000, "workers": 1}
+    scores = distgp.tune(cora_store, model=cora_model, out=tmp_path / "prompts", **settings)
+    assert np.mean(scores.accuracy - scores.floor_accuracy) > -0.05
+
+
+@pytest.fixture(scope="module")
+def cora_model(cora_store, tmp_path_factory):
+    return distgp.pretrain(cora_store, out=tmp_path_factory.mktemp("cora") / "model", steps=100, workers=1)
