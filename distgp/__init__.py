@@ -1,36 +1,54 @@
 """Distributed graph pretraining and prompt tuning. The names in `__all__` are the public API; nothing else is."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distgp.errors import DistgpError, InputError
-from distgp.stages import VERBS, as_function
+
+if TYPE_CHECKING:  # for editors; at run time these load on first use, so that importing distgp costs nothing
+    from distgp.api import (
+        doctor,
+        embed,
+        info,
+        load_encoder,
+        meta,
+        predict,
+        pretrain,
+        pyg_encoder,
+        pyg_stores,
+        register_encoder,
+        register_objective,
+        register_tuner,
+        report,
+        run,
+        shard,
+        to_pyg,
+        tune,
+    )
+    from distgp.nn.convolutions import Layer
+    from distgp.nn.sparse import aggregate
+    from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+    from distgp.tuning.base import Prompt, Tuner, TunerConfig
 
 __version__ = "0.1.0"
-
-_LAZY = {
-    "load_encoder": "distgp.stages.library",
-    "register_encoder": "distgp.stages.library",
-    "register_objective": "distgp.stages.library",
-    "register_tuner": "distgp.stages.library",
-    "Layer": "distgp.nn.convolutions",
-    "aggregate": "distgp.nn.sparse",
-    "Objective": "distgp.pretraining.objectives.base",
-    "ObjectiveConfig": "distgp.pretraining.objectives.base",
-    "Prompt": "distgp.tuning.base",
-    "Tuner": "distgp.tuning.base",
-    "TunerConfig": "distgp.tuning.base",
-}
 __all__ = ["DistgpError", "InputError"]
-__all__ += [*VERBS, *_LAZY]
+__all__ += ["doctor", "embed", "info", "meta", "predict", "pretrain", "report", "run", "shard", "tune"]
+__all__ += ["load_encoder", "pyg_encoder", "pyg_stores", "to_pyg"]
+__all__ += ["Layer", "aggregate", "register_encoder"]
+__all__ += ["Objective", "ObjectiveConfig", "register_objective"]
+__all__ += ["Prompt", "Tuner", "TunerConfig", "register_tuner"]
+
+_MODULES = {"Layer": "nn.convolutions", "aggregate": "nn.sparse"}
+_MODULES |= dict.fromkeys(["Objective", "ObjectiveConfig"], "pretraining.objectives.base")
+_MODULES |= dict.fromkeys(["Prompt", "Tuner", "TunerConfig"], "tuning.base")
 
 
 def __getattr__(name: str) -> Any:
-    """Load on first use, so that importing distgp imports neither torch nor Ray."""
+    if name == "api":
+        return importlib.import_module("distgp.api")
     if name not in __all__:
         raise AttributeError(f"module 'distgp' has no attribute '{name}'")
-    globals()[name] = as_function(name) if name in VERBS else getattr(importlib.import_module(_LAZY[name]), name)
-    return globals()[name]
+    return getattr(importlib.import_module(f"distgp.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

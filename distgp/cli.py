@@ -1,84 +1,108 @@
-"""The `distgp` command. Each verb's flags are the fields of its `Settings`."""
+"""The `distgp` command. A verb's flags are the arguments of its function in `api.py`, and their help its docstring."""
 
 import inspect
+import json
+import re
 import signal
 import sys
-import typing
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 import yaml
-from pydantic.fields import FieldInfo
 
-from distgp import __version__
+from distgp import __version__, api
+from distgp.allocator import reuse_freed_memory
 from distgp.errors import DistgpError, InputError
 from distgp.log import logger
-from distgp.stages import VERBS, stage
 
-_SET = typer.Option("--set", metavar="KEY=VALUE", help="Any further setting, such as a method's own. Repeatable.")
+VERBS = ("run", "shard", "pretrain", "meta", "tune", "predict", "embed", "report", "info", "doctor")
 
 
-def _parameter(settings: Any, name: str, field: FieldInfo) -> inspect.Parameter:
-    """Values stay text, and None when not given: converting and defaulting are the settings' job."""
-    required = field.is_required() or name in settings.FLAGS_REQUIRED
-    flag, kinds = name.replace("_", "-"), (field.annotation, *typing.get_args(field.annotation))
-    default = None if required else field.get_default(call_default_factory=True)
-    described: dict[str, Any] = {
-        "help": field.description,
-        "show_default": str(default) if default or (default == 0 and bool not in kinds) else False,
-    }
-    kind: Any = str
-    if name in settings.POSITIONAL:
-        kind, info = list[str] if name == "stores" else str, typer.Argument(**described)
-    elif set(kinds[1:] or kinds) <= {bool, type(None)}:
-        kind, info = bool, typer.Option(f"--{flag}" if default is False else f"--{flag}/--no-{flag}", **described)
+def _explanations(documented: object) -> dict[str, str]:
+    """Each indented "name: text" entry of a docstring."""
+    entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(documented) or "", re.MULTILINE)
+    return {name: " ".join(text.split()) for name, text in entries}
+
+
+def _flag(verb: str, argument: inspect.Parameter, explanation: str | None) -> inspect.Parameter:
+    """Values stay text, and None when not given: converting and defaulting are the function's job."""
+    name = argument.name.replace("_", "-")
+    # A command cannot return a table, so it always needs the file.
+    required = argument.default is argument.empty or (name == "out" and verb in ("predict", "embed"))
+    has_default = not required and argument.default is not None and argument.default is not False
+    shown: dict[str, Any] = {"help": explanation, "show_default": str(argument.default) if has_default else False}
+    kind: Any = list[str] if name in ("stores", "set") else str
+    if argument.kind is not argument.KEYWORD_ONLY:
+        option = typer.Argument(**shown)
+    elif argument.annotation in (bool, bool | None):
+        kind = bool
+        option = typer.Option(f"--{name}" if argument.default is False else f"--{name}/--no-{name}", **shown)
     else:
-        info = typer.Option(f"--{flag}", metavar="VALUE", **described)
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if required else None,
-        annotation=Annotated[kind if required else kind | None, info],
-    )
+        option = typer.Option(f"--{name}", metavar="KEY=VALUE" if name == "set" else "VALUE", **shown)
+    if required:
+        return argument.replace(kind=argument.KEYWORD_ONLY, default=argument.empty, annotation=Annotated[kind, option])
+    return argument.replace(default=None, annotation=Annotated[kind | None, option])
 
 
-def _assignments(pairs: list[str]) -> dict[str, Any]:
-    values = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        try:
-            if not equals:
-                raise yaml.YAMLError
-            values[key.strip()] = yaml.safe_load(text)
-        except (yaml.YAMLError, RecursionError):
-            raise InputError(f'--set {pair[:80]}: write it as KEY=VALUE, such as "lr=0.01".') from None
-    return values
+def _assignment(pair: str) -> tuple[str, Any]:
+    try:
+        key, text = pair.split("=", 1)
+        return key.strip(), yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError, RecursionError):
+        raise InputError(f'--set {pair[:80]}: write it as KEY=VALUE, such as "lr=0.01".') from None
 
 
 def _command(verb: str) -> Callable[..., None]:
-    module = stage(verb)
-    settings = module.Settings
+    function = getattr(api, verb)
 
     def command(**flags: Any) -> None:
-        given = {name: value for name, value in flags.items() if value is not None and value != []}
-        checked = settings.gather(given | {"set": _assignments(given.get("set", []))}, verb)
-        result = module.execute(checked)
-        if hasattr(module, "show"):
-            module.show(result, checked)
+        given = {name: value for name, value in flags.items() if value is not None}
+        result = function(**given | {"set": dict(map(_assignment, given.get("set", [])))})
+        if given.get("json"):
+            print(json.dumps(result, indent=1))
+        elif verb == "info":
+            _print_info(result)
+        elif verb == "doctor":
+            _print_checks(result)
 
-    own_first = sorted(settings.model_fields.items(), key=lambda entry: entry[0] not in settings.__annotations__)
-    parameters = [_parameter(settings, field.alias or name, field) for name, field in own_first if name != "options"]
-    if "workers" in settings.model_fields or "options" in settings.model_fields:
-        parameters.append(
-            inspect.Parameter(
-                "set", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[list[str] | None, _SET]
-            )
-        )
-    command.__dict__["__signature__"] = inspect.Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    command.__doc__ = module.execute.__doc__.split(" Returns")[0]
+    arguments = dict(inspect.signature(function).parameters)
+    for name in ("options", "more_stores") if "workers" in arguments else ("options", "set"):
+        arguments.pop(name, None)
+    explanations = _explanations(api) | _explanations(function)
+    flags = [_flag(verb, argument, explanations.get(name)) for name, argument in arguments.items()]
+    command.__dict__["__signature__"] = inspect.Signature(flags)
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    command.__doc__ = (function.__doc__ or "").partition("\n")[0]
     return command
+
+
+def _print_info(described: dict[str, Any]) -> None:
+    for name, value in described.items():
+        if value in (None, "", [], {}):
+            continue
+        lines = value if isinstance(value, list) and isinstance(value[0], str | dict) else [value]
+        if name == "summary":
+            lines = [f"{metric} {spread['mean']:.4f} ± {spread['std']:.4f}" for metric, spread in value.items()]
+        print(f"{name.replace('_', ' '):<16}" + f"\n{'':<16}".join(map(_as_text, lines)))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_as_text(item)}" for name, item in value.items() if item is not None)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _print_checks(checks: list[dict[str, Any]]) -> None:
+    """Optional parts may be missing; a broken one fails the command."""
+    for check in checks:
+        print(f"{check['name']:<15}{check['status']:<9}{check['detail']}")
+        if "install" in check:
+            print(f"{'':<24}{check['install']}")
+    if broken := [check["name"] for check in checks if check["status"] == "broken"]:
+        raise DistgpError(f"{' and '.join(broken)}: installed, but not working. See the line to run above.")
 
 
 def _version(asked: bool) -> None:
@@ -95,7 +119,6 @@ def _about(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit 0 on success, 2 for bad input or settings, 1 for anything else."""
-    arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(
         callback=_about,
         no_args_is_help=True,
@@ -103,11 +126,12 @@ def main(arguments: list[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for verb in arguments[:1] if arguments and arguments[0] in VERBS else VERBS:
+    for verb in VERBS:
         app.command(verb)(_command(verb))
+    reuse_freed_memory()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     try:
         app(arguments, prog_name="distgp")
     except (DistgpError, OSError) as error:
-        logger.info(f"Error: {error}")
+        logger.error(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

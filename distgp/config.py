@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import importlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -53,18 +53,31 @@ class Config(BaseModel):
 
 
 def split_options(
-    options: Mapping[str, Any], configs: Iterable[type[Config]], place: str, also: Iterable[str] = ()
+    options: Mapping[str, Any], configs: Sequence[type[Config]], place: str, also: Iterable[str] = ()
 ) -> list[dict]:
     """Give each option to the first of `configs` that has such a field. `also` names further keys worth suggesting."""
-    fields = [config.model_fields for config in configs]
-    hands: list[dict] = [{} for _ in fields]
-    for key, value in options.items():
-        owner = next((index for index, names in enumerate(fields) if key in names), None)
-        if owner is None:
-            known = [*also, *(name for names in fields for name in names)]
-            raise InputError(f'{place}: unknown setting "{key}". {did_you_mean(key, known)}')
-        hands[owner][key] = value
-    return hands
+    shares: list[dict] = [{} for _ in configs]
+    for name, value in options.items():
+        owners = [share for share, config in zip(shares, configs, strict=True) if name in config.model_fields]
+        if not owners:
+            known = [*also, *(field for config in configs for field in config.model_fields)]
+            raise InputError(f'{place}: unknown setting "{name}". {did_you_mean(name, known)}')
+        owners[0][name] = value
+    return shares
+
+
+def with_nested(values: Any, path: str, value: Any, remove: bool = False) -> Any:
+    """A copy of `values` with `value` at a `path` such as "a.b.c". A list on the way stands for each of its items."""
+    if isinstance(values, list):
+        return [with_nested(item, path, value, remove) for item in values]
+    if not isinstance(values, Mapping):
+        raise InputError(f'"{path}" cannot be set inside {values!r}, which is not a section of settings.')
+    name, _, rest = path.partition(".")
+    if rest:
+        return {**values, name: with_nested(values.get(name) or {}, rest, value, remove)}
+    if remove:
+        return {key: item for key, item in values.items() if key != name}
+    return {**values, name: value}
 
 
 class Registry(Generic[T]):
@@ -80,7 +93,12 @@ class Registry(Generic[T]):
     def names(self) -> list[str]:
         return [*self._built_in, *(name for what, name in self.ADDED if what == self.what)]
 
-    def add(self, name: str, value: T) -> None:
+    def is_built_in(self, name: str) -> bool:
+        return name in self._built_in
+
+    def add(self, name: str, value: T, base: type) -> None:
+        if not (isinstance(value, type) and issubclass(value, base)):
+            raise InputError(f'"{name}" must be registered with a subclass of distgp.{base.__name__}, not {value!r}.')
         if name in self._built_in:
             raise InputError(f'"{name}" is a built-in {self.what}. Register yours under another name.')
         self.ADDED[self.what, name] = value

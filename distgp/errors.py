@@ -7,3 +7,7 @@ class DistgpError(Exception):
 
 class InputError(DistgpError, ValueError):
     """Bad input or settings. The message names the place, the cause and the way out. The command exits 2."""
+
+
+class PeerLost(RuntimeError):
+    """A collective failed, because another worker has stopped."""

@@ -1,4 +1,4 @@
-# GraphPrompt on Cora: 100 five-shot node tasks. PyG downloads the data unless `root` already holds it.
+# What `make run` runs: 100 five-shot node tasks on Cora. PyG downloads the data unless `root` already holds it.
 workers: 2
 
 shard:
@@ -6,11 +6,9 @@ shard:
   root: ${DISTGP_DATA:-../data}
   parts: 2
 
-pretrain:
-  method: graphprompt
+pretrain: {}
 
 tune:
-  method: graphprompt
   shots: 5
   tasks: 100
 

@@ -1,4 +1,4 @@
-# GraphPrompt on PROTEINS: 100 five-shot graph tasks. PyG downloads the data unless `root` already holds it.
+# 200 five-shot graph tasks on PROTEINS. PyG downloads the data unless `root` already holds it.
 workers: 2
 
 shard:
@@ -6,15 +6,10 @@ shard:
   root: ${DISTGP_DATA:-../data}
   parts: 2
 
-pretrain:
-  method: graphprompt
-  preset: paper     # its GIN; under the default GCN, a graph's summed embedding says little about its class
-  steps: 100
-  batch_size: 256
+pretrain: {}
 
 tune:
-  method: graphprompt
   shots: 5
-  tasks: 100
+  tasks: 200
 
 predict: {}

@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 # Ray gives a worker one thread. With the same here, one worker and two can be compared to the bit.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Some tests import Ray before distgp does. Without this it would look up the route to an outside address.
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
@@ -29,10 +31,11 @@ def data_dir():
 @pytest.fixture(scope="session")
 def ray_executor(private_cache):
     """One private Ray instance for all tests. While it runs, any stage with workers=2 uses it."""
-    from distgp.cluster.pool import open_executor
+    from distgp.cluster.session import Session
+    from distgp.settings import StageSettings
 
-    with open_executor(2, None, large=True) as pool:
-        yield pool
+    with Session(StageSettings(workers=2, device="cpu")) as session:
+        yield session.executor
 
 
 def _sharded(tmp_path_factory, dataset, **settings):

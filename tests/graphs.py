@@ -39,7 +39,7 @@ def edge_list(graph):
 
 
 def sampler_of(graph, fanout, keyed=True):
-    return Sampler(graph, graph.features, fanout, torch.device("cpu"), keyed)
+    return Sampler(graph, graph.features, fanout, torch.device("cpu"), "keyed" if keyed else "pyg-lib")
 
 
 @st.composite

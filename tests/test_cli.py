@@ -1,13 +1,10 @@
-import inspect
 import json
 import subprocess
 import sys
 
 import pytest
 
-import distgp
 from distgp.cli import main
-from distgp.stages import VERBS
 
 
 @pytest.fixture
@@ -81,14 +78,6 @@ def test_help_and_info_import_neither_torch_nor_ray(small_store, arguments):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "typer" in imported and not imported & {"torch", "ray"}
-
-
-@pytest.mark.parametrize("verb", VERBS)
-def test_each_verb_is_a_function_with_the_commands_arguments(command, verb):
-    page = command(f"{verb} --help")[1]
-    for name, parameter in inspect.signature(getattr(distgp, verb)).parameters.items():
-        assert parameter.kind != parameter.KEYWORD_ONLY or name == "set" or f"--{name.replace('_', '-')}" in page
-    assert getattr(distgp, verb).__name__ == verb
 
 
 def test_doctor_names_what_is_missing_and_fails_on_an_unusable_gpu(command, monkeypatch):

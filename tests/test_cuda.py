@@ -13,12 +13,13 @@ from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling import negatives
-from distgp.sampling.batches import moved
+from distgp.sampling.batches import to_device
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 from distgp.tuning.methods import TUNERS
 from tests.graphs import awkward_graph
+from tests.trainers import loss_and_grads
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 METHODS = OBJECTIVES.names()
@@ -41,7 +42,7 @@ def trainer_of(method, store, graph_on, device, world=None, **settings):
         "dropout": 0,
         "batch_size": 16,
         "steps": 4,
-        "sampler": "torch",
+        "sampler": "keyed",
         **settings,
     }
     recipe = PretrainSpec.resolve(method, given, 0, [graph])
@@ -51,7 +52,7 @@ def trainer_of(method, store, graph_on, device, world=None, **settings):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_tensor_of_a_batch_can_be_moved(small_store, collection_store, method):
     for store in (small_store, collection_store):
-        found = tensors_in(moved(trainer_of(method, store, "cpu", "cpu").batch(0), torch.device("meta")))
+        found = tensors_in(to_device(trainer_of(method, store, "cpu", "cpu").loader.batch(0), torch.device("meta")))
         assert found and all(tensor.is_meta for tensor in found)
 
 
@@ -60,15 +61,15 @@ def test_sampling_on_a_device_reads_no_value_on_the_host(small_store, method):
     """Reading a meta tensor's value, or asking for a shape that depends on one, raises an error."""
     trainer, graph = trainer_of(method, small_store, "cpu", "cpu"), LocalGraph(Store.open(small_store))
     graph.device = torch.device("meta")
-    trainer.samplers, trainer.device = [Sampler(graph, graph.features, [3, 2], graph.device)], graph.device
-    for view in trainer.batch(0):
+    trainer.loader.samplers = [Sampler(graph, graph.features, [3, 2], graph.device)]
+    for view in trainer.loader.batch(0):
         assert [(block.pattern.targets, len(block.pattern.col)) for block in view.blocks] == [(64, 144), (16, 48)]
 
 
 def test_a_device_draws_the_neighbours_that_a_cpu_does(tmp_path, monkeypatch):
     graph, nodes = awkward_graph(tmp_path), torch.arange(40)
     expected = [negatives.draw_linked(graph, nodes, key).tolist() for key in range(20)]
-    monkeypatch.setattr(negatives, "on_device", lambda topology: True)
+    monkeypatch.setattr(graph.topology, "max_padded_fanout", 2)
     assert [negatives.draw_linked(graph, nodes, key).tolist() for key in range(20)] == expected
 
 
@@ -84,7 +85,7 @@ def test_a_step_uses_no_operation_that_makes_a_gpu_wait(small_store, method, enc
             return operation(*args, **(kwargs or {}))
 
     trainer = trainer_of(method, small_store, "cpu", "cpu", encoder=encoder, fanout=[3, 3], norm="batch", clip=1)
-    batch = trainer.batch(0)
+    batch = trainer.loader.batch(0)
     with Watch():
         losses = trainer.step(0, batch)
     assert losses.isfinite().all()
@@ -99,9 +100,15 @@ def test_cpu_and_gpu_give_the_same_gradients(small_store, collection_store, meth
         cpu, cuda = (
             trainer_of(method, store, *where, encoder=encoder) for where in (("cpu", "cpu"), (graph_on, "cuda"))
         )
-        batch = next(cuda.batches(0))
+        batch = next(cuda.loader.batches(0))
         assert all(tensor.is_cuda for tensor in tensors_in(batch))
-        assert_close(cuda.gradients(0, batch), cpu.gradients(0, cpu.batch(0)), check_device=False, atol=1e-3, rtol=1e-2)
+        assert_close(
+            loss_and_grads(cuda, 0, batch),
+            loss_and_grads(cpu, 0, cpu.loader.batch(0)),
+            check_device=False,
+            atol=1e-3,
+            rtol=1e-2,
+        )
 
 
 @gpu
@@ -109,10 +116,10 @@ def test_cpu_and_gpu_give_the_same_gradients(small_store, collection_store, meth
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_resident_step_never_waits_for_the_gpu(small_store, precision, method):
     trainer = trainer_of(method, small_store, "cuda", "cuda", fanout=[5, 5], precision=precision)
-    trainer.step(0, trainer.batch(0))
+    trainer.step(0, trainer.loader.batch(0))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = trainer.step(1, trainer.batch(1))
+        losses = trainer.step(1, trainer.loader.batch(1))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()
@@ -131,7 +138,7 @@ def test_a_one_rank_nccl_run_equals_a_plain_one(small_store, tmp_path):
         trainers = [
             trainer_of("auto", small_store, "cuda", "cuda", world, norm="batch") for world in (OverNccl(0, 2), World())
         ]
-        over_nccl, plain = (trainer.gradients(0, trainer.batch(0)) for trainer in trainers)
+        over_nccl, plain = (loss_and_grads(trainer, 0, trainer.loader.batch(0)) for trainer in trainers)
     finally:
         dist.destroy_process_group()
     assert trainers[0].world.seconds > 0

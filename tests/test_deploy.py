@@ -15,6 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from distgp import cli
+from distgp.pipeline.planner import plan_job
 from distgp.stages import run
 
 ROOT = Path(__file__).parent.parent
@@ -37,13 +38,12 @@ def planned(monkeypatch):
     def plan(words):
         stages = {}
 
-        def execute(settings):
-            """Plan only."""
+        def plan_only(settings):
             assert settings.job == "jobs/reddit.yaml"
-            stages.update({step.verb: step.settings for step in run.plan(settings)[1][0][1]})
+            stages.update({step.verb: step.settings for step in plan_job(settings).variants[0][1]})
 
         monkeypatch.chdir(ROOT)
-        monkeypatch.setattr(run, "execute", execute)
+        monkeypatch.setattr(run, "run", plan_only)
         monkeypatch.setattr("signal.signal", lambda *_: None)
         assert words[0] == "distgp"
         with pytest.raises(SystemExit) as end:

@@ -11,6 +11,8 @@ import pytest
 import distgp
 from distgp.cli import main
 from distgp.config import Registry
+from distgp.pipeline.planner import plan_job
+from distgp.settings import RunSettings
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,10 +59,8 @@ def test_the_example_of_a_users_own_method(own_graph, monkeypatch):
 
 
 def test_the_example_job_with_its_sweep(own_graph):
-    from distgp.stages import run
-
     Path("job.yaml").write_text("".join(blocks("docs/commands.md", "yaml")))
-    assert len(run.plan(run.Settings.gather({"job": "job.yaml"}, "run"))[1]) == 12
+    assert len(plan_job(RunSettings(job="job.yaml")).variants) == 12
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

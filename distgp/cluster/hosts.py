@@ -1,5 +1,6 @@
-"""Ask every host something: whether it is there, and whether it sees a job's files."""
+"""The cluster's hosts: what they have room for, whether they are there, and whether they see a job's files."""
 
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,21 +10,85 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distgp.cluster import runtime
-from distgp.cluster.worker import Broadcast, run_task
-from distgp.errors import InputError
+from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
+from distgp.log import logger
 
 #: Longer than Ray takes to declare a silent host dead.
 ANSWER_SECONDS = 120
+#: How long work may wait for a cluster that has no host left to run it.
+PATIENCE_SECONDS = 300
+#: Ray ignores the preferred host of an actor that reserves nothing at all.
+TOKEN_MEMORY = 1 << 20
 
 
-def ask_all(function: Callable[[Any, None], Any], shared: Any) -> list[tuple[str, Any]]:
-    """Each host's address and its `function(shared, None)`. A host that turns out to be lost is left out."""
-    job, task = Broadcast.of((function, shared)), ray.remote(num_cpus=0, max_retries=0)(run_task)
-    asked = {}
-    for host in runtime.hosts():
-        there = NodeAffinitySchedulingStrategy(host["NodeID"], soft=False)
-        asked[task.options(scheduling_strategy=there).remote(job, None)] = host["NodeManagerAddress"]
+def alive() -> list[dict]:
+    """Ray's records of the live hosts."""
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def working() -> list[dict]:
+    """The live hosts that take work. A head is often started with no CPUs, to keep work off it."""
+    return [host for host in alive() if host["Resources"].get("CPU")]
+
+
+def slots(gpus: float, among: list[dict] | None = None) -> int:
+    """How many workers, each with one CPU and this share of a GPU, the live hosts or those given can run together."""
+    needs = {"CPU": 1, "GPU": gpus}
+    return sum(
+        min(int(host["Resources"].get(name, 0) / need + 1e-6) for name, need in needs.items() if need)
+        for host in among or alive()
+    )
+
+
+def actor_options(places: Callable[[dict], int]) -> list[dict]:
+    """Options that spread actors over the working hosts in turn, each of which has `places(host)`.
+
+    No CPU is reserved and the host is only preferred, so that the actor of a lost host can start on any other.
+    """
+    ordered = sorted((place, host["NodeID"]) for host in working() for place in range(places(host)))
+    strategies = [NodeAffinitySchedulingStrategy(host, soft=True) for _, host in ordered]
+    return [{"num_cpus": 0, "memory": TOKEN_MEMORY, "scheduling_strategy": strategy} for strategy in strategies]
+
+
+def check_fit(workers: int, gpus: float) -> None:
+    """Refuse a job that Ray would keep waiting for ever. Hosts that it has lost on the way do not count against it."""
+    room = slots(gpus)
+    if max(room, slots(gpus, runtime.first_hosts)) < workers:
+        have = ray.cluster_resources()
+        need = f"{workers} CPUs and {workers * gpus:g} GPUs" if gpus else f"{workers} CPUs"
+        way_out = f"Pass --workers {room}" if room else "Pass --device cpu"
+        raise InputError(
+            f"--workers {workers} needs {need}, but the cluster has {have.get('CPU', 0):g} CPUs and "
+            f"{have.get('GPU', 0):g} GPUs: room for {workers - room} of the workers is missing. "
+            f"{way_out}, or add hosts."
+        )
+
+
+def wait_for_room(gpus: float) -> int:
+    """How many workers the live hosts can run, once that is at least one."""
+    if not slots(gpus):
+        logger.info(f"No host that can run this job is left. Waiting up to {PATIENCE_SECONDS} seconds for one.")
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (room := slots(gpus)):
+        if time.monotonic() > deadline:
+            raise DistgpError("No host that can run this job came back. Repeat the command to resume it.")
+        time.sleep(1)
+    return room
+
+
+def pinned_to(host_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(host_id, soft=False)
+
+
+def submit_to(host_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A small task on that very host, however busy it is."""
+    return ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=pinned_to(host_id))(function).remote(*arguments)
+
+
+def ask_all(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, Any]]:
+    """Each host's address and answer. Lost hosts are left out; once this returns, Ray knows that they are lost."""
+    asked = {submit_to(host["NodeID"], function, *arguments): host["NodeManagerAddress"] for host in alive()}
     answers = []
     for reference in ray.wait(list(asked), num_returns=len(asked), timeout=ANSWER_SECONDS)[0]:
         try:
@@ -35,12 +100,7 @@ def ask_all(function: Callable[[Any, None], Any], shared: Any) -> list[tuple[str
     return answers
 
 
-def roll_call() -> None:
-    """Return once Ray knows which hosts are left. It takes some seconds to notice that one has gone."""
-    ask_all(lambda *_: None, None)
-
-
-def _look(path: Location, _: None) -> int | str:
+def _size_or_problem(path: Location) -> int | str:
     """A file's size, 0 for a folder, or why there is neither."""
     try:
         return (path.info().size or 0) if path.exists() else "it is not there"
@@ -50,23 +110,21 @@ def _look(path: Location, _: None) -> int | str:
 
 def check_readable(path: Location, shown: Location | None = None) -> None:
     """Refuse a file or folder that some host does not see as this one does."""
-    if len(runtime.hosts()) == 1:
+    if len(alive()) == 1:
         return
-    here = _look(path, None)
-    for address, there in ask_all(_look, path):
+    here = _size_or_problem(path)
+    way_out = "Give every host the storage's credentials and endpoint"
+    if path.is_local:
+        way_out = "Use an s3:// URI, or a file system that all hosts mount at the same path"
+    for address, there in ask_all(_size_or_problem, path):
         if there != here:
-            way_out = (
-                "Use an s3:// URI, or a file system that all hosts mount at the same path"
-                if path.is_local
-                else "Give every host the storage's credentials and endpoint"
-            )
             cause = there if isinstance(there, str) else "it has another file of that name"
             raise InputError(f"{shown or path}: the host {address} cannot see this ({cause}). {way_out}.")
 
 
 def check_shared(folder: Location) -> None:
     """Refuse a folder unless what is written to it here shows on every host."""
-    if len(runtime.hosts()) == 1:
+    if len(alive()) == 1:
         return
     marker = folder / f"marker-{uuid.uuid4().hex}"
     marker.write(b"distgp")

@@ -1,23 +1,22 @@
-"""Start a store's shard actors, and put batched requests to them."""
+"""Start a store's shard actors, and put requests to them in few calls."""
 
-import itertools
-import socket
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
-import ray
+from greenlet import getcurrent, greenlet
 
-from distgp.cluster import runtime, wire
-from distgp.cluster.pool import NOTICE_SECONDS, RETRIES, fetch
-from distgp.cluster.shard import Shard, id_type
-from distgp.cluster.worker import Broadcast, Host
-from distgp.errors import DistgpError
+from distgp.cluster import hosts
+from distgp.cluster.ray_executor import fetch, start_actors
+from distgp.cluster.shard import Request, Shard, id_type
+from distgp.cluster.watchdog import Watchdog
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.store.reader import Store
+
+T = TypeVar("T")
 
 #: One Python process cannot keep many cores busy, so a host gets a shard for each so many of its CPUs.
 CPUS_PER_SHARD = 8
@@ -25,106 +24,66 @@ CPUS_PER_SHARD = 8
 RESTARTS = 10
 
 
-class Line:
-    """One process's connection to one shard, wherever that has been started."""
-
-    def __init__(self, actor: Any) -> None:
-        self.actor = actor
-        self._socket: socket.socket | None = None
-        self._address: wire.Address | None = None
-
-    def through_ray(self, method: str, *arguments: Any) -> Any:
-        """This waits for a lost shard to be started again, and fails once it will not be."""
-        return fetch(self.actor.call.remote(method, *arguments), waiting_for="a shard actor")
-
-    def send(self, request: tuple) -> None:
-        """A failure shows in `receive`."""
-        if self._socket is None:
-            self._address = self.through_ray("address")
-        try:
-            assert self._address is not None
-            self._socket = self._socket or wire.connect(self._address)
-            wire.send(self._socket, request)
-        except OSError:
-            self.close()
-
-    def receive(self, request: tuple) -> list[Any]:
-        """The answer to the `request` just sent. It is sent again if the shard or the connection is lost."""
-        for attempt in range(1 + RETRIES):
-            if attempt:
-                self.send(request)
-            try:
-                if self._socket is not None:
-                    answer = wire.receive(self._socket, self._watch())
-                    break
-            except OSError:
-                self.close()
-        else:
-            assert self._address is not None
-            raise DistgpError(
-                f"The shard actor at {self._address.host}:{self._address.port} cannot be reached. "
-                "The hosts must accept each other's TCP connections on any port."
-            )
-        # An empty answer means an error. The same call through Ray raises it here, as it was raised there.
-        return answer or self.through_ray("answer", list(request))
-
-    def _watch(self) -> Callable[[], None]:
-        """What to do about a silent shard. It may be decoding its parts, or its host may be gone."""
-        turns = itertools.count(1)
-
-        def check() -> None:
-            if self.through_ray("address") != self._address:
-                raise ConnectionError("the shard has been started again")
-            if (waited := next(turns) * wire.SILENCE_SECONDS) % NOTICE_SECONDS == 0:
-                logger.info(f"Still waiting for a shard actor, after {waited} seconds. It is alive.")
-
-        return check
-
-    def close(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
-        self._socket = None
-
-    __del__ = close
-
-
 class ShardClient:
-    """Shard s owns the nodes from `bounds[s]` up to `bounds[s + 1]`."""
+    """Shard s owns the nodes from `bounds[s]` up to `bounds[s + 1]`, and finds derived arrays in `derived`."""
 
-    def __init__(self, actors: list[Any], bounds: np.ndarray) -> None:
-        self.actors, self.bounds = actors, bounds
+    def __init__(self, actors: list[Any], bounds: np.ndarray, derived: Location) -> None:
+        self.actors = actors
+        self.bounds = bounds
+        self.derived = derived
         self.id_type = id_type(int(bounds[-1]))
-        self._lines, self._turn = [Line(actor) for actor in actors], threading.Lock()
-        #: This process's calls so far, and the bytes of their answers.
-        self.calls = self.received = 0
-
-    def __reduce__(self) -> tuple:
-        return ShardClient, (self.actors, self.bounds)
+        #: This process's actor calls so far, and the bytes of their answers.
+        self.calls = 0
+        self.received = 0
 
     def owners(self, nodes: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.bounds[1:], nodes, side="right")
 
-    def ask(self, method: str, requests: Iterable[tuple[int, tuple]]) -> list[Any]:
-        """The answers to (shard, arguments) pairs, one for a shard at most. The shards work at the same time."""
-        asked = [(self._lines[shard], (method, *arguments)) for shard, arguments in requests]
-        with self._turn:
-            try:
-                for line, request in asked:
-                    line.send(request)
-                answers = [line.receive(request) for line, request in asked]
-            except BaseException:
-                for line, _ in asked:  # else an unread answer would be taken for the next one
-                    line.close()
-                raise
-            self.calls += len(asked)
-            self.received += sum(array.nbytes for answer in answers for array in answer if array is not None)
-        return [answer if len(answer) > 1 else answer[0] for answer in answers]
+    def ask(self, requests: list[Request]) -> list[Any]:
+        """The answers, in order. Inside `in_lockstep`, the requests wait to travel with those of the other steps."""
+        step: Any = getcurrent()
+        if getattr(step, "client", None) is self:
+            return step.parent.switch(requests)
+        return self._send(requests)
 
     def ask_owners(self, method: str, arguments: tuple, nodes: np.ndarray) -> list[Any]:
-        """One call to each owner of the ascending `nodes`, which follow `arguments`. There is at least one answer."""
+        """A request to each owner of the ascending `nodes`, which follow `arguments`. There is at least one answer."""
         shares = np.split(nodes.astype(self.id_type), np.searchsorted(nodes, self.bounds[1:-1]))
-        busy = [shard for shard, share in enumerate(shares) if len(share)] or [0]
-        return self.ask(method, ((shard, (*arguments, shares[shard])) for shard in busy))
+        owners = [shard for shard, share in enumerate(shares) if len(share)] or [0]
+        return self.ask([Request(shard, method, (*arguments, shares[shard])) for shard in owners])
+
+    def in_lockstep(self, calls: Sequence[Callable[[], T]]) -> list[T]:
+        """The results of calls that each sample one step's batch, with one actor call per shard for all of them.
+
+        Each runs as a coroutine, so that ordinary sampling code pauses where it asks the shards. Once all have paused,
+        their requests are sent together. They run one at a time, and each gets the answers that it would get alone.
+        """
+        steps: list[Any] = [greenlet(call) for call in calls]
+        for step in steps:
+            step.client = self
+        latest = {step: step.switch() for step in steps}  # a paused step's requests, or a finished one's result
+        while paused := [step for step in steps if not step.dead]:
+            answers = iter(self._send([request for step in paused for request in latest[step]]))
+            for step in paused:
+                latest[step] = step.switch([next(answers) for _ in latest[step]])
+        return list(latest.values())
+
+    def _send(self, requests: list[Request]) -> list[Any]:
+        """One call to each shard concerned. The shards work at the same time."""
+        by_shard: dict[int, list[Request]] = {}
+        for request in requests:
+            by_shard.setdefault(request.shard, []).append(request)
+        references = [self.actors[shard].call.remote("answer", own) for shard, own in by_shard.items()]
+        replies = dict(zip(by_shard, map(iter, fetch(references, "a shard actor")), strict=True))
+        answers = [next(replies[request.shard]) for request in requests]
+        self.calls += len(references)
+        self.received += sum(map(_bytes, answers))
+        return answers
+
+
+def _bytes(answer: np.ndarray | tuple) -> int:
+    arrays = answer if isinstance(answer, tuple) else [answer]
+    return sum(array.nbytes for array in arrays if array is not None)
 
 
 def divide(sizes: list[int], count: int) -> list[range]:
@@ -137,18 +96,14 @@ def divide(sizes: list[int], count: int) -> list[range]:
 
 
 @contextmanager
-def open_fleet(store: Store, derived: Location) -> Iterator[ShardClient]:
+def start_shards(store: Store, scratch: Location, watchdog: Watchdog) -> Iterator[ShardClient]:
     """Shards on every host that has CPUs; at least two, so that no process maps the whole store."""
-    homes = runtime.homes(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
-    runs = divide([part.nodes for part in store.manifest.parts], max(len(homes), 2))
-    # A call is repeated for as long as its shard has restarts left.
-    actor = ray.remote(max_restarts=RESTARTS, max_task_retries=-1)(Host)
-    actors = []
-    try:
-        for number, parts in enumerate(runs):
-            recipe = Broadcast.of((Shard, (store.location, parts, derived)), inline=True)
-            actors.append(actor.options(**homes[number % len(homes)]).remote(recipe))
-        yield ShardClient(actors, store.bounds[[0, *(parts.stop for parts in runs)]])
-    finally:
-        for member in actors:
-            ray.kill(member)
+    hosts.check_shared(scratch)
+    derived = scratch / "derived"
+    places = hosts.actor_options(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
+    runs = divide([part.nodes for part in store.manifest.parts], max(len(places), 2))
+    factories = [partial(Shard, store.location, parts, derived) for parts in runs]
+    options = [place | {"max_restarts": RESTARTS} for place in places]
+    with start_actors(watchdog, "Shard actor", factories, options) as actors:
+        logger.info(f"Shard actors for {store.location}: {len(actors)}.")
+        yield ShardClient(actors, store.bounds[[0, *(parts.stop for parts in runs)]], derived)

@@ -3,32 +3,35 @@
 import logging
 import os
 import signal
+import socket
 import tempfile
 import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from distgp.cluster import runtime, wire
-from distgp.cluster.hosts import roll_call
-from distgp.cluster.pool import RETRIES, Executor, wait_for_room
+from distgp.cluster import hosts
+from distgp.cluster.ray_executor import RETRIES, RayExecutor
+from distgp.cluster.watchdog import Watchdog
 from distgp.cluster.worker import Broadcast
-from distgp.errors import DistgpError
+from distgp.errors import DistgpError, PeerLost
 from distgp.io.location import Location
 from distgp.log import logger
 
 if TYPE_CHECKING:  # Ray Train's controller imports this module, and has no use for torch
     from distgp.pretraining.collectives import World
 
-#: How long a collective waits for a worker that is alive but silent. The first waits for every host's cache.
+#: How long a collective waits for a worker that the watchdog sees computing. The first waits for every host's cache.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 #: How long a lost host is waited for before the group goes on without it.
 GRACE_SECONDS = 10
@@ -36,54 +39,70 @@ GRACE_SECONDS = 10
 STABLE_SECONDS = 600
 
 
-class _SharedGpus(Backend):
+class _Backend(Backend):
     share_cuda_visible_devices = True  # NCCL must see its peers' GPUs
 
+    def on_start(self, worker_group: Any, backend_config: "_BackendConfig") -> None:
+        backend_config.watchdog.watch_this_process("Ray Train's controller")
 
-class _Backend(BackendConfig):
+
+@dataclass
+class _BackendConfig(BackendConfig):
     """Leaves the process group to `_join_group`. Ray's own torch back end listens on every interface."""
+
+    watchdog: Watchdog
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
+        return _Backend
 
 
-def run_ranks(pool: Executor, work: "Callable[[World], None]", scratch: Location) -> None:
-    """Call `work(world)` on each of the pool's workers, and on all of them again if one is lost.
+class _WorkFailed(Exception):
+    """Carries the error that the driver is to raise."""
+
+
+def run_ranks(work: "Callable[[World], None]", executor: RayExecutor, scratch: Location) -> None:
+    """Call `work(world)` on each of the executor's workers, and on all of them again if one is lost.
 
     `work` must therefore resume from its own checkpoints. When a host does not come back, the group goes on smaller.
     The retries are made here and not by Ray Train, which would repeat the work's own errors too, and in silence.
     """
-    job, size, losses = Broadcast.of(work), pool.workers, 0
+    job = Broadcast.of(work)
+    size = executor.workers
+    failures = 0
     while True:
         began = time.monotonic()
         try:
-            return _fit(job, size, pool.device, scratch)
+            return _fit(job, size, executor, scratch)
+        except ray.exceptions.RayActorError:
+            # Its placement group outlives it, so a new group would find no room.
+            raise DistgpError(
+                "Ray Train's controller was lost. Repeat the command to resume from the last checkpoint."
+            ) from None
         except ray.train.TrainingFailedError as error:
             _raise_own_error(getattr(error, "worker_failures", {}).values())
-            what = "lost a worker" if isinstance(error, ray.train.WorkerGroupError) else "could not start its workers"
+            what = "could not start its workers" if isinstance(error, ray.train.ControllerError) else "lost a worker"
             cause = str(error).strip().splitlines()[-1][:300]
-            losses = 1 if time.monotonic() - began > STABLE_SECONDS else losses + 1
-            if losses > RETRIES:
+            failures = 1 if time.monotonic() - began > STABLE_SECONDS else failures + 1
+            if failures > RETRIES:
                 raise DistgpError(
-                    f"Training {what} {losses} times in a row ({cause}). "
+                    f"Training {what} {failures} times in a row ({cause}). "
                     "Repeat the command to resume from the last checkpoint."
                 ) from None
         logger.info(f"Training {what} ({cause}).")
-        size = _regroup(pool)
-        logger.info(f"Resuming from the last checkpoint, on {size} of {pool.workers} workers.")
+        size = _next_size(executor)
+        logger.info(f"Resuming from the last checkpoint, on {size} of {executor.workers} workers.")
 
 
-def _fit(job: Broadcast, size: int, device: str, scratch: Location) -> None:
+def _fit(job: Broadcast, size: int, executor: RayExecutor, scratch: Location) -> None:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
+    on_gpu = executor.device == "cuda"
     trainer = DataParallelTrainer(
-        _rank,
-        train_loop_config={"work": job, "device": device},
-        backend_config=_Backend(),
+        _run_rank,
+        train_loop_config={"work": job, "device": executor.device, "watchdog": executor.watchdog},
+        backend_config=_BackendConfig(executor.watchdog),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=size,
-            use_gpu=device == "cuda",
-            resources_per_worker={"CPU": 1, "GPU": 1} if device == "cuda" else {"CPU": 1},
+            num_workers=size, use_gpu=on_gpu, resources_per_worker={"CPU": 1, "GPU": 1} if on_gpu else {"CPU": 1}
         ),
         run_config=ray.train.RunConfig(
             name=f"train-{uuid.uuid4().hex}",
@@ -103,52 +122,56 @@ def _fit(job: Broadcast, size: int, device: str, scratch: Location) -> None:
 
 def _raise_own_error(failures: Iterable[BaseException]) -> None:
     """An error of the work itself would only recur, unless it followed from another worker's death."""
-    from distgp.pretraining.collectives import PeerLost
-
     own = [failure for failure in failures if not isinstance(failure, PeerLost)]
     if own and all(isinstance(failure, _WorkFailed) for failure in own):
         raise own[0].args[0] from None
 
 
-def _regroup(pool: Executor) -> int:
+def _next_size(executor: RayExecutor) -> int:
     """The size of the next group, after lost hosts have had a moment to come back."""
-    roll_call()
+    hosts.ask_all(lambda: None)
     deadline = time.monotonic() + GRACE_SECONDS
-    while runtime.slots(1, pool.gpus) < pool.workers and time.monotonic() < deadline:
+    while hosts.slots(executor.gpus) < executor.workers and time.monotonic() < deadline:
         time.sleep(1)
-    return min(wait_for_room(pool.gpus), pool.workers)
+    return min(hosts.wait_for_room(executor.gpus), executor.workers)
 
 
-class _WorkFailed(Exception):
-    """Carries the error that the driver is to raise."""
+def _run_rank(config: dict[str, Any]) -> None:
+    """The process group is never destroyed: Ray Train ends the whole process.
+
+    gloo's destructor joins its threads while it holds the GIL. A thread that is just freeing the last collective's
+    tensor needs the GIL for that, and both then wait for ever. A group left standing also lets a rank's own error
+    arrive before the others report a lost peer.
+    """
+    context = ray.train.get_context()
+    world = None
+    name = f"Trainer {context.get_world_rank()} of {context.get_world_size()}"
+    config["watchdog"].watch_this_process(name, lambda: world is None or world.is_making_progress())
+    work = config["work"].open()
+    with tempfile.TemporaryDirectory(prefix="distgp-group-") as folder:
+        world = _join_group(config["device"], folder)
+        try:
+            work(world)
+        except PeerLost:
+            raise
+        except (DistgpError, OSError) as error:
+            raise _WorkFailed(error) from None
+        except Exception:
+            raise _WorkFailed(DistgpError(traceback.format_exc())) from None
+        finally:
+            world = None  # it now only waits to be ended
 
 
-def _rank(config: dict[str, Any]) -> None:
-    import torch.distributed as dist
-
-    from distgp.pretraining.collectives import PeerLost
-
-    work, world = config["work"].open(), _join_group(config["device"])
-    try:
-        work(world)
-    except PeerLost:
-        raise
-    except Exception as error:
-        # The group is left standing, so that this error arrives before any other rank reports a lost peer.
-        known = isinstance(error, DistgpError | OSError)
-        raise _WorkFailed(error if known else DistgpError(traceback.format_exc())) from None
-    dist.destroy_process_group()
-
-
-def _join_group(device: str) -> "World":
-    import psutil
+def _join_group(device: str, folder: str) -> "World":
+    """On one host the ranks meet in the first one's `folder`, and otherwise at its address."""
     import torch
     import torch.distributed as dist
 
     from distgp.pretraining.collectives import World
 
     context = ray.train.get_context()
-    rank, size, address = context.get_world_rank(), context.get_world_size(), ray.util.get_node_ip_address()
+    world = World(context.get_world_rank(), context.get_world_size())
+    address = ray.util.get_node_ip_address()
     if device == "cuda":
         from ray.train.torch import get_device
 
@@ -157,20 +180,19 @@ def _join_group(device: str) -> "World":
         if any(entry.address == address for entry in entries):  # else gloo would ask DNS for this host's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store: dist.Store
-    if context.get_local_world_size() == size:
-        file = os.path.join(tempfile.gettempdir(), f"distgp-group-{uuid.uuid4().hex}")
-        store = dist.FileStore(broadcast_from_rank_zero(file), size)
-    elif rank == 0:
-        listener = wire.listen(address)
+    if context.get_local_world_size() == world.size:
+        store = dist.FileStore(os.path.join(broadcast_from_rank_zero(folder), "store"), world.size)
+    elif world.rank == 0:
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = listener.getsockname()[1]
         # Only the server without libuv takes a socket that is already bound to one address.
         store = dist.TCPStore(
-            address, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+            address, port, world.size, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
         )
         broadcast_from_rank_zero((address, port))
     else:
         host, port = broadcast_from_rank_zero(None)
-        store = dist.TCPStore(host, port, size)
+        store = dist.TCPStore(host, port, world.size)
     backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
-    return World(rank, size)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=COLLECTIVE_TIMEOUT)
+    return world

@@ -104,7 +104,7 @@ class Collection:
     def embeddings(self, trainer: Trainer) -> np.ndarray:
         """The labelled graphs' summed node vectors, from the encoder as it now is, in eval mode."""
         encoder, blocks = trainer.objective.encoder.eval(), torch.from_numpy(self.stored.items).split(256)
-        batches = (trainer.samplers[0].graphs(block.to(self.graph.device)) for block in blocks)
+        batches = (trainer.loader.samplers[0].graphs(block.to(self.graph.device)) for block in blocks)
         vectors = torch.cat([pool(encoder(batch), batch.ptr) for batch in batches])
         encoder.train()
         return vectors.cpu().numpy()
@@ -138,12 +138,12 @@ def start(recipe: PretrainSpec, graph: Graph, device: str) -> Trainer:
 
 def train(trainer: Trainer, every: int = 1) -> Iterator[float]:
     """Train, and pause after each `every` epochs and at the end to yield the latest epoch's mean drop ratio."""
-    graph, schedule, ratios = trainer.samplers[0].graph, trainer.schedule, []
+    graph, schedule, ratios = trainer.loader.samplers[0].graph, trainer.schedule, []
     epoch = max(1, (graph.graphs or graph.nodes) // schedule.batch_size)
     if not schedule.steps:
         raise InputError(f"{PLACE}: steps is 0, so there is nothing to compare. Give it steps or epochs.")
     for step in range(schedule.steps):
-        losses = trainer.step(step, trainer.batch(step))
+        losses = trainer.step(step, trainer.loader.batch(step))
         ratios.append(trainer.objective.logs["drop_ratio"])
         if (step + 1) % (every * epoch) == 0 or step + 1 == schedule.steps:
             if not losses.isfinite().all():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from distgp.cluster.pool import Executor
+from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.store.reader import Store
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.sampling.topology import GraphStore
+from distgp.store.graph_store import GraphStore
 
 Histogram = dict[tuple[int, int], float]
 #: Graphlets grow along at most this many edges of each node, so that a hub does not make billions.

@@ -17,7 +17,7 @@ from distgp.experiments._prompting import in_full, open_tuner_spec
 from distgp.io.tensors import Tensors
 from distgp.nn.sparse import pool
 from distgp.sampling import keys
-from distgp.sampling.batches import moved
+from distgp.sampling.batches import to_device
 from distgp.tasks.task import Examples, PaddedTasks, Task
 from distgp.tuning.methods.descent import descend
 from distgp.tuning.methods.head import HEAD
@@ -46,7 +46,7 @@ def operated(tuner: InputPrompt, items: Tensor, operation: Operation | None, rat
     context, vectors = tuner.context, []
     key = keys.subkey(context.seed, "operation")
     for graphs in tuner.graphs.pieces(items, PIECE_NODES):
-        batch = moved(graphs.with_features(context.sampler.x.take(graphs.nodes)), tuner.device)
+        batch = to_device(graphs.with_features(context.sampler.x.take(graphs.nodes)), tuner.device)
         nodes, pattern, first = batch.nodes, batch.block.pattern, batch.nodes[batch.ptr[:-1]][batch.graph]
         kept = torch.ones_like(nodes, dtype=torch.float32)
         if operation == "drop nodes":

@@ -72,7 +72,7 @@ def _trial(shared: tuple[Collection, dict[str, Any]], item: tuple[str, str, int]
         labels[data.stored.items[split.train]] = shown
         per_node = labels.repeat_interleave(graph.graph_ptr.diff().cpu())
         objective = Joined(trainer.objective, per_node, len(data.stored.classes or ()))
-        trainer = Trainer(objective, trainer.samplers, [1.0], seed)
+        trainer = Trainer(objective, trainer.loader.samplers, [1.0], seed)
         list(train(trainer))
         contrast = float(np.mean(objective.contrasts[recipe.schedule.steps * 9 // 10 :]))
     said = linear_svm(data.embeddings(trainer), split.train, data.labels[split.train])

@@ -53,7 +53,7 @@ class _Study:
         recipe, graphs = self.recipes[source], [self.graphs[source]]
         model = recipe.untrained(graphs)
         trainer = recipe.trainer(model, graphs, World(), self.device)
-        for step, batch in enumerate(trainer.batches(0)):
+        for step, batch in enumerate(trainer.loader.batches(0)):
             trainer.step(step, batch)
         model = Model(model.record, model.tensors | trainer.objective.cpu().state_dict())
         return {target: self._scores(model, target) for target in self.graphs if target != source}

@@ -5,7 +5,7 @@ import errno
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,6 +13,22 @@ import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
 from distgp.errors import DistgpError, InputError
+
+#: Files are copied and hashed in blocks of this size.
+BLOCK_BYTES = 1 << 22
+
+#: For each output that this process has leased: a check that raises if it may no longer write there.
+_guards: dict[str, Callable[[], None]] = {}
+
+
+@contextlib.contextmanager
+def guarding_writes(output: "Location", check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` before each change to `output`, to what is in it, and to its replacement."""
+    _guards[output.uri] = check
+    try:
+        yield
+    finally:
+        del _guards[output.uri]
 
 
 @cache
@@ -103,6 +119,11 @@ class Location:
         with self.open() as stream:
             return stream.read()
 
+    def _check_guards(self) -> None:
+        for output, check in list(_guards.items()):
+            if f"{self.uri}/".startswith((f"{output}/", f"{output}.partial/")):
+                check()
+
     @contextlib.contextmanager
     def writer(self) -> Iterator[pa.NativeFile]:
         """A stream whose bytes appear here only if the block ends without an error."""
@@ -112,6 +133,7 @@ class Location:
                 self.parent.make_folder()
                 with self.fs.open_output_stream(draft.path, compression=None) as stream:
                     yield stream
+                self._check_guards()
                 self.fs.move(draft.path, self.path)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -119,17 +141,19 @@ class Location:
             raise
 
     def write(self, content: bytes) -> None:
+        self._check_guards()
         # One upload is whole or absent by itself, and moving an object would copy it.
         with self.writer() if self.is_local else self.fs.open_output_stream(self.path, compression=None) as stream:
             stream.write(content)
 
     def copy_to(self, target: "Location") -> None:
         with self.open() as source, target.writer() as stream:
-            while block := source.read(1 << 22):
+            while block := source.read(BLOCK_BYTES):
                 stream.write(block)
 
     def delete(self) -> None:
         """Remove this file or folder, if it exists."""
+        self._check_guards()
         kind = self.info().type
         if kind == arrow_fs.FileType.Directory:
             self.fs.delete_dir(self.path)
@@ -139,6 +163,6 @@ class Location:
     def sha256(self) -> str:
         checksum = hashlib.sha256()
         with self.open() as stream:
-            while block := stream.read(1 << 22):
+            while block := stream.read(BLOCK_BYTES):
                 checksum.update(block)
         return checksum.hexdigest()

@@ -1,5 +1,6 @@
 """Named tensors on disk, as safetensors. Reading them runs no code."""
 
+import hashlib
 from collections.abc import Mapping
 
 import safetensors.torch
@@ -14,9 +15,8 @@ Tensors = dict[str, Tensor]
 
 def save_tensors(folder: Location, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Checksum]:
     """Write one file, and return its entry for `Document.files`."""
-    (folder / name).write(
-        safetensors.torch.save({key: t.detach().cpu().contiguous().clone() for key, t in tensors.items()})
-    )
+    copies = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}
+    (folder / name).write(safetensors.torch.save(copies))
     return {name: Checksum.of(folder / name)}
 
 
@@ -25,6 +25,15 @@ def load_tensors(folder: Location, document: Document, name: str) -> Tensors:
         return safetensors.torch.load(document.verified(folder, name).read())
     except safetensors.SafetensorError as error:
         raise InputError(f"{folder / name} is damaged: it is not a safetensors file ({error}).") from None
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """A hash of tensors' names, shapes and values."""
+    checksum = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        checksum.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
+        checksum.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return checksum.hexdigest()[:32]
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

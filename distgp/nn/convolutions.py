@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from distgp.nn.config import EncoderConfig
-from distgp.nn.fused import can_fuse, mix_linear, own_linear
 from distgp.nn.sparse import aggregate, row_sum
-from distgp.sampling.batches import Block
+from distgp.sampling.batches import Block, DegreeInfo
 
 
 class Layer(nn.Module, ABC):
@@ -16,6 +15,13 @@ class Layer(nn.Module, ABC):
 
     It comes in two halves, so that inference can compute each node's `message` once for the whole graph.
     """
+
+    #: Whether it passes messages over all hops by itself, so that an encoder has only one of it.
+    is_whole_model = False
+
+    def needs_whole_graph(self) -> bool:
+        """Whether a node's output depends on more than the edges into it, so that inference cannot go span by span."""
+        return False
 
     def message(self, x: Tensor) -> Tensor:
         """The row-wise part: what a node sends."""
@@ -32,10 +38,10 @@ class Layer(nn.Module, ABC):
 
 def is_loop(block: Block) -> Tensor:
     """[edges] whether an edge joins a node to itself."""
-    around = block.surroundings
-    if around is None:
+    info = block.surroundings
+    if info is None:
         return block.pattern.col == block.pattern.row
-    return around.source_nodes == around.target_nodes.index_select(0, block.pattern.row)
+    return info.source_nodes == info.target_nodes.index_select(0, block.pattern.row)
 
 
 def sum_weights(block: Block) -> Tensor | None:
@@ -50,28 +56,32 @@ def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tenso
     """The entries of D^-½ Â D^-½ for the edges and for the diagonal. Â has a loop of weight 1 wherever A has none."""
     if "gcn" in block.memo:
         return block.memo["gcn"]
-    pattern, around, looped = block.pattern, block.surroundings, is_loop(block)
-    given = sum_weights(block)
-    weight = torch.ones_like(looped, dtype=dtype) if given is None else given
-    if around is None:
+    pattern = block.pattern
+    info = block.surroundings
+    looped = is_loop(block)
+    weight = sum_weights(block)
+    if weight is None:
+        weight = torch.ones_like(looped, dtype=dtype)
+    if info is None:
         diagonal = row_sum(weight * looped, pattern) + (row_sum(looped.to(dtype), pattern) == 0)
         target = _inverse_root(row_sum(weight * ~looped, pattern) + diagonal)
         source = target.index_select(0, pattern.col)
     else:
-        # Many edges over few nodes, as in inference: work per node first.
-        per_node = len(around.strength) < len(pattern.col)
-
-        def normaliser(nodes: Tensor | slice) -> Tensor:
-            strength, loop = around.strength[nodes], around.loop[nodes]
-            return _inverse_root((strength - loop.clamp(min=0)) * around.kept + loop.abs())
-
-        diagonal, target = around.loop[around.target_nodes].abs(), normaliser(around.target_nodes)
-        sources = around.source_nodes
-        source = normaliser(slice(None)).index_select(0, sources) if per_node else normaliser(sources)
+        diagonal = info.loop[info.target_nodes].abs()
+        target = _normaliser(info, info.target_nodes)
+        if len(info.strength) < len(pattern.col):  # many edges over few nodes, as in inference
+            source = _normaliser(info, slice(None)).index_select(0, info.source_nodes)
+        else:
+            source = _normaliser(info, info.source_nodes)
     result = weight * ~looped * source * target.index_select(0, pattern.row), diagonal * target * target
     if not weight.requires_grad:
         block.memo["gcn"] = result
     return result
+
+
+def _normaliser(info: DegreeInfo, nodes: Tensor | slice) -> Tensor:
+    loop = info.loop[nodes]
+    return _inverse_root((info.strength[nodes] - loop.clamp(min=0)) * info.kept + loop.abs())
 
 
 def _inverse_root(degree: Tensor) -> Tensor:
@@ -122,10 +132,6 @@ class Convolution(Layer):
     def forward(self, x: Tensor, block: Block) -> Tensor:
         if block.surroundings is None:  # as many targets as sources, so let the narrower side travel
             return self.combine(x, self.message(x), block)
-        if not self.rectified and can_fuse(x, self.linear.weight):
-            coefficients = self.coefficients(block, x.dtype)
-            if not any(values is not None and values.requires_grad for values in coefficients):
-                return self.finish(mix_linear(x, block, *coefficients, self.linear.weight), x, block)
         return self.finish(self.linear(self.mix(x, block)), x, block)
 
 
@@ -155,8 +161,6 @@ class Sage(Convolution):
         return block.weight / torch.where(total > 0, total, 1).index_select(0, pattern.row), None
 
     def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
-        if block and can_fuse(x, self.root.weight):
-            return own_linear(x, block, self.root.weight).add_(self.bias).add_(mixed)
         return nn.functional.linear(block.own_rows(x) if block else x, self.root.weight, self.bias).add_(mixed)
 
 

@@ -10,6 +10,7 @@ from distgp.nn.config import EncoderConfig
 from distgp.nn.convolutions import Layer
 from distgp.nn.norm import BatchNorm
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
+from distgp.store.segments import select_optional
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
     "encoder",
@@ -30,13 +31,23 @@ class Encoder(nn.Module):
 
     def __init__(self, config: EncoderConfig, width_in: int, edge_width: int = 0) -> None:
         super().__init__()
-        self.config, self.width_in, self.edge_width = config, width_in, edge_width
+        self.config = config
+        self.width_in = width_in
+        self.edge_width = edge_width
+        make_layer = ENCODERS[config.encoder]
+        first = make_layer(width_in, config.hidden, edge_width, config)
+        depth = 1 if first.is_whole_model else config.layers
+        later = [make_layer(config.hidden, config.hidden, edge_width, config) for _ in range(depth - 1)]
+        self.layers = nn.ModuleList([first, *later])
+        self.norms = nn.ModuleList(_NORMS[config.norm](config.hidden) for _ in range(depth))
+        activated = depth if config.activate_last else depth - 1
+        self.activations = nn.ModuleList(_ACTIVATIONS[config.activation]() for _ in range(activated))
         #: The width of an embedding.
-        self.width = config.hidden * (config.layers if config.concat else 1)
-        layer, widths = ENCODERS[config.encoder], [width_in] + [config.hidden] * (config.layers - 1)
-        self.layers = nn.ModuleList(layer(width, config.hidden, edge_width, config) for width in widths)
-        self.norms = nn.ModuleList(_NORMS[config.norm](config.hidden) for _ in widths)
-        self.activations = nn.ModuleList(_ACTIVATIONS[config.activation]() for _ in widths[not config.activate_last :])
+        self.width = config.hidden * depth if config.concat else config.hidden
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     def finish(self, depth: int, h: Tensor, sample: Tensor | None = None) -> Tensor:
         """All that follows layer `depth`; row-wise, outside training."""
@@ -50,11 +61,17 @@ class Encoder(nn.Module):
 
     def forward(self, batch: TreeBatch | GraphBatch) -> Tensor:
         """[roots, width] for trees, [nodes, width] for graphs."""
-        # Trees share rows in a way that depends on the batch. Their roots do not, so batch statistics use those.
-        roots = batch.roots if isinstance(batch, TreeBatch) else None
-        blocks = batch.blocks if isinstance(batch, TreeBatch) else [batch.block] * len(self.layers)
-        h, outputs = batch.x, []
+        if isinstance(batch, TreeBatch):
+            # A whole model takes only the first block, which holds every sampled edge.
+            blocks = batch.blocks[:1] if self.layers[0].is_whole_model else batch.blocks
+            roots = batch.roots
+        else:
+            blocks = [batch.block] * len(self.layers)
+            roots = None
+        h = batch.x
+        outputs = []
         for depth, (layer, block) in enumerate(zip(self.layers, blocks, strict=True)):
+            # Trees share rows in a way that depends on the batch. Their roots do not, so batch statistics use those.
             h = self.finish(depth, layer(h, block), roots)
             if self.config.concat or depth + 1 == len(blocks):
                 outputs.append(h if roots is None else h.index_select(0, roots))
@@ -67,8 +84,6 @@ class Encoder(nn.Module):
         if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= len(x)):
             raise IndexError(f"edge_index must hold row numbers of x, which has {len(x)} rows")
         pattern, order = SparsityPattern.from_edges(edge_index[0].long(), edge_index[1].long(), len(x), len(x))
-        weight, attr = (
-            None if values is None else values.index_select(0, order) for values in (edge_weight, edge_attr)
-        )
+        block = Block(pattern, select_optional(edge_weight, order), select_optional(edge_attr, order))
         nodes = torch.arange(len(x), device=x.device)
-        return self(GraphBatch(x, Block(pattern, weight, attr), nodes.new_tensor([0, len(x)]), nodes))
+        return self(GraphBatch(x, block, nodes.new_tensor([0, len(x)]), nodes))

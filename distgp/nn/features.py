@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from distgp.nn.inference import fingerprint, map_rows
+from distgp.io.tensors import fingerprint
+from distgp.nn.inference import map_rows
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore

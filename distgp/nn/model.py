@@ -4,15 +4,18 @@ import os
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
 
 from distgp.config import digest
 from distgp.errors import InputError
+from distgp.executor import Executor
 from distgp.io.location import Location
-from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors, under
+from distgp.io.tensors import Tensors, fingerprint, load_tensors, prefixed, save_tensors, under
+from distgp.log import logger
 from distgp.nn.config import EncoderConfig
-from distgp.nn.encoder import Encoder
+from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import FeatureMap, fit_feature_map
-from distgp.nn.inference import fingerprint
+from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.manifest import FeatureSpace
@@ -20,19 +23,6 @@ from distgp.store.reader import Store
 from distgp.store.records import ModelRecord
 
 WEIGHTS = "weights.safetensors"
-
-
-def describe(space: FeatureSpace) -> str:
-    if space.text_model:
-        return f"{space.width} features from the text model {space.text_model}"
-    names = f" ({', '.join(space.names[:4])}{', ...' if len(space.names) > 4 else ''})" if space.names else ""
-    return f"{space.width} {'' if space.origin == 'given' else space.origin + ' '}features{names}"
-
-
-def same_features(one: FeatureSpace, other: FeatureSpace) -> bool:
-    """Unnamed columns are taken on trust."""
-    named = one.names is not None and other.names is not None
-    return one == other if named else one.model_dump(exclude={"names"}) == other.model_dump(exclude={"names"})
 
 
 @dataclass(frozen=True)
@@ -46,6 +36,12 @@ class Model:
         record = ModelRecord.read(folder)
         return Model(record, load_tensors(folder, record, WEIGHTS))
 
+    @staticmethod
+    def load_for(path: str | Location, store: Store) -> "Model":
+        model = Model.load(path)
+        model.check(store)
+        return model
+
     def save(self, folder: Location) -> ModelRecord:
         """Write the weights, and return the record that completes the folder once it is written too."""
         identity = digest(fingerprint(self.tensors), self.record.encoder, self.record.fanout)
@@ -55,10 +51,11 @@ class Model:
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
         """A new copy of the encoder, frozen: in eval mode and without gradients."""
-        record, edges = self.record, self.record.edge_features
-        config = EncoderConfig.parse(record.encoder, ModelRecord.FILE)
-        with torch.device("meta"):  # the sizes in the record cost no memory until the weights confirm them
-            encoder = Encoder(config, record.width_in, edges.width if edges else 0)
+        config = EncoderConfig.parse(self.record.encoder, ModelRecord.FILE)
+        # On "meta", the sizes in the record cost no memory until the weights confirm them. Users' layers may compute
+        # while they are built, or hold tensors outside their state, so they get real ones.
+        with torch.device("meta" if ENCODERS.is_built_in(config.encoder) else "cpu"), keys.seeded(0):
+            encoder = Encoder(config, self.record.width_in, self.record.edge_width)
         weights = {name: tensor.clone() for name, tensor in under("encoder", self.tensors).items()}
         try:
             encoder.load_state_dict(weights, assign=True)
@@ -70,21 +67,23 @@ class Model:
 
     def feature_map(self, space: FeatureSpace) -> FeatureMap | None:
         spaces = self.record.spaces
-        known = [index for index, other in enumerate(spaces) if same_features(space, other)]
+        known = [index for index, other in enumerate(spaces) if space.matches(other)]
         exact = [index for index in known if spaces[index] == space]
         return FeatureMap(under(f"features.{(exact or known)[0]}", self.tensors)) if known else None
 
     def check(self, store: Store) -> None:
         """Refuse a store that the model cannot be applied to, even through `adapted`."""
-        space, edges, record = store.manifest.node_features, store.manifest.edge_features, self.record
-        if edges and record.edge_features and not same_features(edges, record.edge_features):
+        record = self.record
+        space = store.manifest.node_features
+        edges = store.manifest.edge_features
+        if edges and record.edge_features and not edges.matches(record.edge_features):
             raise InputError(
-                f"{store.location}: its edges have {describe(edges)}, but the model takes "
-                f"{describe(record.edge_features)}. Pretrain with --set edge_features=false to take both."
+                f"{store.location}: its edges have {edges}, but the model takes "
+                f"{record.edge_features}. Pretrain with --set edge_features=false to take both."
             )
         if self.feature_map(space):
             return
-        mismatch = f"{store.location}: it has {describe(space)}, but the model takes {describe(record.spaces[0])}."
+        mismatch = f"{store.location}: it has {space}, but the model takes {record.spaces[0]}."
         if space.text_model and record.spaces[0].text_model:
             raise InputError(f"{mismatch} Shard it again with that text model.")
         if record.svd is None:
@@ -92,15 +91,49 @@ class Model:
 
     def adapted(self, graph: Graph) -> "Model":
         """This model, with an SVD map fitted to the graph's features if it has none for them."""
-        space, record = graph.manifest.node_features, self.record
+        record = self.record
+        space = graph.manifest.node_features
         if self.feature_map(space):
             return self
         fitted = fit_feature_map([graph], record.svd, record.inputs)
         tensors = self.tensors | prefixed(f"features.{len(record.spaces)}", fitted.tensors)
         return Model(record.model_copy(update={"spaces": [*record.spaces, space]}), tensors)
 
+    def transferred(self, graph: Graph, executor: Executor) -> "Model":
+        """`adapted`, by a worker, and with a notice if a map has to be fitted."""
+        if self.feature_map(graph.manifest.node_features):
+            return self
+        logger.info(
+            f"{graph.store.location} has {graph.manifest.node_features}, and the model knows {self.record.spaces[0]}. "
+            f"Transferring through this store's own SVD to {self.record.svd}; equal width does not align the two."
+        )
+        return executor.once(self.adapted, graph)
+
     def sampler(self, graph: Graph, device: torch.device | str = "cpu", keyed: bool = True) -> Sampler:
         """Batches of the graph as this model's encoder takes them."""
         mapping = self.feature_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
-        return Sampler(graph, mapping.rows(graph), self.record.fanout, torch.device(device), keyed)
+        return Sampler(
+            graph, mapping.rows(graph), self.record.fanout, torch.device(device), "keyed" if keyed else "pyg-lib"
+        )
+
+
+class PretrainedEncoder(nn.Module):
+    """Maps raw features as in pretraining, then encodes. Called like a PyG model; returns [nodes, width]."""
+
+    def __init__(self, features: FeatureMap, encoder: Encoder, width_in: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.width_in = width_in
+        self.width = encoder.width
+        self.features = nn.Module()
+        for name, tensor in features.tensors.items():
+            self.features.register_buffer(name, tensor)
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
+    ) -> Tensor:
+        if x.dim() != 2 or x.shape[1] != self.width_in:
+            raise InputError(f"x has the shape {list(x.shape)}, but the model takes [nodes, {self.width_in}].")
+        mapped = FeatureMap(dict(self.features.named_buffers()))(x)
+        return self.encoder.on_edges(mapped, edge_index, edge_weight, edge_attr)

@@ -17,8 +17,8 @@ from torch import Tensor
 from distgp.nn.encoder import Encoder
 from distgp.nn.sparse import aggregate, row_sum
 from distgp.sampling.batches import Block, DegreeInfo, GraphBatch, SparsityPattern, TreeBatch
-from distgp.sampling.segments import to_ptr
 from distgp.store.feature_store import FeatureStore
+from distgp.store.segments import to_ptr
 
 #: From the [graphs, 1 or 2, width] embeddings of an item's own nodes to its vector.
 Readout = Callable[[Tensor], Tensor]

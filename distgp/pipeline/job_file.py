@@ -32,14 +32,13 @@ class JobFile:
         """`error` with this file in front, and the line of the key that it quotes, or else of its section."""
         quoted = re.search(r'"([^"]+)"', str(error))
         wanted = {quoted[1], f"{section}.{quoted[1]}"} if quoted else set()
-        inside = [
-            line
-            for path, line in self.lines.items()
-            if path[-1].replace("-", "_") in wanted
-            and (len(path) == 1 if section is None else path[0] in (section, "sweep"))
-        ]
-        line = inside[0] if inside else self.lines.get((section or "",))
-        return InputError(f"{self.file}{f' line {line}' if line else ''}: {error}")
+        for path, line in self.lines.items():
+            in_section = len(path) == 1 if section is None else path[0] in (section, "sweep")
+            if in_section and path[-1].replace("-", "_") in wanted:
+                return InputError(f"{self.file} line {line}: {error}")
+        if section and (section,) in self.lines:
+            return InputError(f"{self.file} line {self.lines[section,]}: {error}")
+        return InputError(f"{self.file}: {error}")
 
 
 def read_job(path: str) -> JobFile:
@@ -49,14 +48,14 @@ def read_job(path: str) -> JobFile:
         raise InputError(f"{file}: the job file was not found. Check the path.")
     if size > MAX_BYTES:
         raise InputError(f"{file}: a job file may have at most {MAX_BYTES >> 20} MB.")
-    text, lines = file.read(), dict[tuple[str, ...], int]()
+    text = file.read()
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):  # before anything recurses
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH and event.start_mark:
                 raise InputError(f"{file} line {event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
-        _survey(file, yaml.compose(text, yaml.SafeLoader), lines)
+        lines = _key_lines(file, yaml.compose(text, yaml.SafeLoader))
         content = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -64,14 +63,14 @@ def read_job(path: str) -> JobFile:
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{file}: not valid YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None
     if not isinstance(content, dict) or not content:
-        raise InputError(
-            f'{file}: {"is empty" if not content else "is not a mapping"}. A job has sections such as "shard:".'
-        )
+        problem = "is not a mapping" if content else "is empty"
+        raise InputError(f'{file}: {problem}. A job has sections such as "shard:".')
     return JobFile(file, _expanded(file, content), lines)
 
 
-def _survey(file: Location, root: yaml.Node | None, lines: dict[tuple[str, ...], int]) -> None:
-    """Note each key's line. Refuses repeated keys, and aliases that expand without bound."""
+def _key_lines(file: Location, root: yaml.Node | None) -> dict[tuple[str, ...], int]:
+    """Each key's line. Refuses repeated keys, and aliases that expand without bound."""
+    lines: dict[tuple[str, ...], int] = {}
     todo: list[tuple[yaml.Node | None, tuple[str, ...], int]] = [(root, (), 0)]
     for node, path, depth in todo:
         if len(todo) > MAX_VALUES or depth > MAX_DEPTH:
@@ -89,6 +88,7 @@ def _survey(file: Location, root: yaml.Node | None, lines: dict[tuple[str, ...],
                 seen.add(key.value)
                 lines.setdefault((*path, key.value), line)
                 todo.append((value, (*path, key.value), depth + 1))
+    return lines
 
 
 def _expanded(file: Location, value: Any) -> Any:

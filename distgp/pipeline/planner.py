@@ -1,44 +1,70 @@
-"""Turn one job into validated steps, each with its output's place and a hash of all that it is made from."""
+"""Turn a job into validated steps, each with its output's place and a hash of all that it is made from."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from distgp.config import did_you_mean, digest
 from distgp.errors import InputError
 from distgp.experiments import experiment
 from distgp.io.document import Document
 from distgp.io.location import Location
-from distgp.pipeline.job_file import JobFile
-from distgp.stages import stage
-from distgp.stages.base import StageSettings
+from distgp.pipeline.experiment import ExperimentSettings
+from distgp.pipeline.job_file import JobFile, read_job
+from distgp.pipeline.sweep import overridden, variants
+from distgp.pretraining.spec import PretrainSpec
+from distgp.reporting.comparison import Row
+from distgp.settings import (
+    EmbedSettings,
+    GraphSettings,
+    MetaSettings,
+    PredictSettings,
+    PretrainSettings,
+    RunSettings,
+    ShardSettings,
+    StageSettings,
+    TuneSettings,
+)
 from distgp.store.manifest import Manifest
 from distgp.store.records import ModelRecord, PromptsRecord, StartRecord
+from distgp.tuning.options import check_tune, meta_options
 
-#: In the order in which they run, with their outputs' names.
+
+class Section(NamedTuple):
+    settings: type[StageSettings]
+    #: The output's name in the run's folder, and its record if it is a folder.
+    output: str
+    document: type[Document] | None = None
+    #: Refuses a method's unknown or invalid options, reading no data.
+    check: Callable[[Any], object] | None = None
+
+
+#: In the order in which they run.
 SECTIONS = {
-    "shard": "store",
-    "pretrain": "model",
-    "meta": "start",
-    "tune": "prompts",
-    "predict": "predictions.parquet",
-    "embed": "embeddings.parquet",
-    "experiment": "experiment.json",
-}
-DOCUMENTS: dict[str, type[Document]] = {
-    "shard": Manifest,
-    "pretrain": ModelRecord,
-    "meta": StartRecord,
-    "tune": PromptsRecord,
+    "shard": Section(ShardSettings, "store", Manifest),
+    "pretrain": Section(PretrainSettings, "model", ModelRecord, PretrainSpec.of),
+    "meta": Section(MetaSettings, "start", StartRecord, meta_options),
+    "tune": Section(TuneSettings, "prompts", PromptsRecord, check_tune),
+    "predict": Section(PredictSettings, "predictions.parquet"),
+    "embed": Section(EmbedSettings, "embeddings.parquet"),
+    "experiment": Section(ExperimentSettings, "experiment.json"),
 }
 #: Top-level keys that every section inherits.
-SHARED = ("workers", "address", "device", "seed", "placement")
+SHARED = ("workers", "address", "device", "seed", "placement", "stall_timeout")
 #: Settings that name another stage's output, and that stage.
 _REFERENCES = {"store": "shard", "stores": "shard", "model": "pretrain", "start": "meta", "prompts": "tune"}
 #: Settings that do not change a result.
-_INCIDENTAL = {"workers", "address", "device", "placement", "memory", "overwrite", "out"}
+_INCIDENTAL = {"workers", "address", "device", "placement", "stall_timeout", "memory", "overwrite", "out"}
+
+
+@dataclass
+class Dependencies:
+    """What a step reads: the job's earlier steps, input files, and saved results as (verb, path)."""
+
+    steps: list["Step"] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    saved: list[tuple[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -46,44 +72,49 @@ class Step:
     verb: str
     out: Location
     settings: Any
-    #: The settings as text, and the steps and files that it reads.
-    recipe: str
-    earlier: tuple["Step", ...] = ()
-    files: tuple[str, ...] = ()
-    saved: tuple[tuple[str, str], ...] = ()
+    #: The settings that decide its result, as text.
+    description: str
+    reads: Dependencies
 
     def exists(self) -> bool:
-        return DOCUMENTS[self.verb].found_in(self.out) if self.verb in DOCUMENTS else self.out.exists()
-
-    def signature(self) -> str:
-        """Reads the input files, so it is not part of validating a job."""
-        saved = [DOCUMENTS[verb].read(Location.of(path)).model_dump(mode="json")["files"] for verb, path in self.saved]
-        return digest(
-            self.recipe, [step.signature() for step in self.earlier], [content(path) for path in self.files], saved
-        )
-
-
-@cache
-def content(path: str) -> list[str]:
-    """Checksums of an input's local files; for object storage, their sizes and times."""
-    from distgp.tables.files import find_files
-
-    files = find_files(path, "input")
-    return [file.sha256() if file.is_local else f"{file.info().size} {file.info().mtime_ns}" for file in files]
+        document = SECTIONS[self.verb].document
+        return document.found_in(self.out) if document else self.out.exists()
 
 
 @dataclass(frozen=True)
-class ExperimentSettings:
-    name: str
-    own: Any
-    common: StageSettings
-    stores: dict[str, str]
-    outputs: dict[str, Location]
+class Plan:
+    job: Location
+    folder: Location
+    #: For each variant, its place on the sweep's axes and its steps. Without a sweep there is one.
+    variants: list[tuple[Row, list[Step]]]
+    shared: dict[str, Any]
+
+    def shared_settings(self) -> GraphSettings:
+        return GraphSettings.parse(self.shared, str(self.job))
+
+
+def plan_job(settings: RunSettings) -> Plan:
+    """Validate the whole job, reading no data."""
+    source = read_job(settings.job)
+    flags = {name: getattr(settings, name) for name in SHARED if name in settings.model_fields_set}
+    try:
+        job = overridden(source.content, flags | settings.options)
+        points = variants(job)
+    except InputError as error:
+        raise source.located(error, "sweep") from None
+    folder = Location.of(settings.out or f"runs/{source.file.name.rsplit('.', 1)[0]}")
+    if "out" in job and not settings.out:
+        folder = Location(source.path(str(job["out"])))
+    planned = []
+    for axes, variant in points:
+        planner = _Planner(source, folder, sweep=bool(job.get("sweep")))
+        planned.append((axes, planner.plan(variant, shard_seed=job.get("seed", 0))))
+    return Plan(source.file, folder, planned, {name: job[name] for name in SHARED if name in job})
 
 
 @dataclass
-class Planner:
-    """In a `sweep`, outputs are named after their settings, so that variants share their common steps."""
+class _Planner:
+    """Plans one variant. In a `sweep`, outputs are named after their settings, so that variants share common steps."""
 
     source: JobFile
     folder: Location
@@ -99,10 +130,11 @@ class Planner:
                 raise InputError(f'unknown section "{key}". {did_you_mean(key, [*SECTIONS, *SHARED, "out", "sweep"])}')
             if not job.keys() & SECTIONS.keys():
                 raise InputError(f"has no stage to run. Add some of: {', '.join(SECTIONS)}.")
-            shared = {key: job[key] for key in SHARED if key in job}
             if "tune" in job and not self.sweep:
                 job = {"predict": {}, **job}
             for verb in (verb for verb in SECTIONS if verb in job):
+                known = SECTIONS[verb].settings.model_fields
+                shared = {name: job[name] for name in SHARED if name in job and name in known}
                 several = verb == "shard" and isinstance(job[verb], list)
                 for section in job[verb] if several else [job[verb] or {}]:
                     if not isinstance(section, dict):
@@ -111,81 +143,90 @@ class Planner:
                     if verb == "experiment":
                         self._add_experiment(shared | values)
                     elif verb == "shard":
-                        self._add_store(values, shared | {"seed": shard_seed}, several)
+                        self._add_store(shared | {"seed": shard_seed} | values, several)
                     else:
-                        self._add(verb, values, shared, SECTIONS[verb])
+                        self._add(verb, shared | values, SECTIONS[verb].output)
         except InputError as error:
             raise self.source.located(error, verb) from None
         return self.steps
 
-    def _place(self, name: str, recipe: str, earlier: list[Step]) -> Location:
+    def _place(self, name: str, description: str, earlier: list[Step]) -> Location:
         if not self.sweep:
             return self.folder / name
-        return (
-            self.folder
-            / "variants"
-            / f"{digest(recipe, [step.out.name for step in earlier])[:12]}-{name.split('/')[-1]}"
-        )
+        prefix = digest(description, [step.out.name for step in earlier])[:12]
+        return self.folder / "variants" / f"{prefix}-{name.split('/')[-1]}"
 
-    def _add_store(self, values: dict[str, Any], shared: dict[str, Any], several: bool) -> None:
+    def _add_store(self, values: dict[str, Any], several: bool) -> None:
         name = str(values.pop("name", len(self.stores)))
         if not re.fullmatch(r"[\w-]+", name) or name in self.stores:
             raise InputError(f'shard: "name" is {name!r}, but each store needs its own, of letters, digits, - and _.')
-        self.stores[name] = self._add("shard", values, shared, f"stores/{name}" if several else SECTIONS["shard"])
+        self.stores[name] = self._add("shard", values, f"stores/{name}" if several else SECTIONS["shard"].output)
 
-    def _add(self, verb: str, values: dict[str, Any], shared: dict[str, Any], name: str) -> Step:
-        kind = stage(verb).Settings
-        values = {key: value for key, value in shared.items() if key in kind.model_fields} | values
-        references = kind.model_fields.keys() & _REFERENCES.keys()
-        earlier, saved = self._link(verb, values, references)
-        files: list[str] = []
-        for key in (key for key in kind.INPUTS if key in values):
-            paths = values[key].split(",") if key == "hold_out" and isinstance(values[key], str) else values[key]
-            if isinstance(paths, str) or (isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
-                found = [self.source.path(path) for path in ([paths] if isinstance(paths, str) else paths)]
-                values[key] = found[0] if isinstance(paths, str) else found
-                files += found * (key != "root")
-                references.add(key)
-        settings = kind.gather({"out": "-"} | values, verb)
+    def _add(self, verb: str, values: dict[str, Any], name: str) -> Step:
+        section = SECTIONS[verb]
+        reads = Dependencies()
+        references = section.settings.model_fields.keys() & _REFERENCES.keys()
+        for key in sorted(references):
+            self._link(verb, key, values, reads)
+        files = {key for key in section.settings.INPUTS if key in values and self._locate(key, values, reads)}
+        settings: Any = section.settings.gather({"out": "-"} | values, verb)
+        if section.check:
+            section.check(settings)
         # Only what the job states, so that a release with a new setting does not make old results look stale.
-        # Paths count by their content, which `Step.signature` adds.
+        # Paths count by their content, which `RunState` adds.
         stated = sorted(settings.model_fields_set - _INCIDENTAL)
-        recipe = repr([(key, "" if key in references else getattr(settings, key)) for key in stated])
-        own = self.source.path(settings.out) if "out" in values and not self.sweep else None
-        out = Location(own) if own else self._place(name, recipe + repr([files, saved]), earlier)
-        self.steps.append(
-            Step(verb, out, settings.model_copy(update={"out": out.uri}), recipe, (*earlier,), (*files,), (*saved,))
-        )
+        description = repr([(key, "" if key in references | files else getattr(settings, key)) for key in stated])
+        if "out" in values and not self.sweep:
+            out = Location(self.source.path(settings.out))
+        else:
+            out = self._place(name, description + repr([reads.files, reads.saved]), reads.steps)
+        self.steps.append(Step(verb, out, settings.model_copy(update={"out": out.uri}), description, reads))
         return self.steps[-1]
 
-    def _link(self, verb: str, values: dict[str, Any], keys: set[str]) -> tuple[list[Step], list[tuple[str, str]]]:
-        """Point each reference at a step of this job, or at a saved result where the job names a path."""
-        earlier, saved = [], []
-        for key in sorted(keys):
-            made = [step for step in self.steps if step.verb == _REFERENCES[key]]
-            if key not in values and (not made or (verb, key) == ("predict", "store")):
-                continue
-            given = values.get(key, made if key == "stores" else made[:1])
-            paths = []
-            for one in [] if given is None else given if isinstance(given, list) else [given]:
-                step = one if isinstance(one, Step) else self.stores.get(str(one)) if key.startswith("store") else None
-                earlier += [step] if step else []
-                saved += [] if step else [(_REFERENCES[key], self.source.path(str(one)))]
-                paths.append(step.out.uri if step else saved[-1][1])
-            values[key] = paths if key == "stores" else paths[0] if paths else None
-        return earlier, saved
+    def _locate(self, key: str, values: dict[str, Any], reads: Dependencies) -> bool:
+        """Make an input's paths absolute. Returns whether it is given by paths."""
+        given = values[key].split(",") if key == "hold_out" and isinstance(values[key], str) else values[key]
+        paths = [given] if isinstance(given, str) else given
+        if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):
+            return False
+        located = [self.source.path(path) for path in paths]
+        values[key] = located[0] if isinstance(given, str) else located
+        if key != "root":
+            reads.files += located
+        return True
+
+    def _link(self, verb: str, key: str, values: dict[str, Any], reads: Dependencies) -> None:
+        """Point a reference at a step of this job, or at a saved result where the job names a path."""
+        made = [step for step in self.steps if step.verb == _REFERENCES[key]]
+        if key in values:
+            if values[key] is None:
+                return
+            wanted = values[key] if isinstance(values[key], list) else [values[key]]
+        elif made and (verb, key) != ("predict", "store"):
+            wanted = made if key == "stores" else made[:1]
+        else:
+            return
+        paths = []
+        for one in wanted:
+            if _REFERENCES[key] == "shard" and not isinstance(one, Step):
+                one = self.stores.get(str(one), one)
+            if isinstance(one, Step):
+                reads.steps.append(one)
+                paths.append(one.out.uri)
+            else:
+                paths.append(self.source.path(str(one)))
+                reads.saved.append((_REFERENCES[key], paths[-1]))
+        values[key] = paths if key == "stores" else next(iter(paths), None)
 
     def _add_experiment(self, values: dict[str, Any]) -> None:
         name = str(values.pop("name", ""))
+        values.pop("placement", None)
         common = {key: values.pop(key) for key in SHARED if key in values}
-        common.pop("placement", None)
-        settings = ExperimentSettings(
-            name,
-            experiment(name, "experiment").Settings.parse(values, "experiment"),
-            StageSettings.parse(common, "experiment"),
-            {key: step.out.uri for key, step in self.stores.items()},
-            {step.verb: step.out for step in self.steps if step.verb != "shard"},
-        )
-        recipe = repr([name, settings.own.model_dump(mode="json"), settings.common.seed, list(self.stores)])
-        out = self._place(SECTIONS["experiment"], recipe, self.steps)
-        self.steps.append(Step("experiment", out, settings, recipe, (*self.steps,)))
+        own = experiment(name, "experiment").Settings.parse(values, "experiment")
+        stores = {key: step.out.uri for key, step in self.stores.items()}
+        outputs = {step.verb: step.out.uri for step in self.steps if step.verb != "shard"}
+        given = common | {"name": name, "own": own, "stores": stores, "outputs": outputs}
+        settings = ExperimentSettings.parse(given, "experiment")
+        description = repr([name, own.model_dump(mode="json"), settings.seed, list(stores)])
+        out = self._place(SECTIONS["experiment"].output, description, self.steps)
+        self.steps.append(Step("experiment", out, settings, description, Dependencies(list(self.steps))))

@@ -2,24 +2,49 @@
 
 import time
 from collections.abc import Iterable
+from functools import cache
 
+from distgp.config import digest
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
-from distgp.pipeline.planner import Step
+from distgp.pipeline.planner import SECTIONS, Plan, Step
 from distgp.store.records import RunRecord
+from distgp.tables.files import find_files
+
+
+def _content(path: str) -> list[str]:
+    """Checksums of an input's local files; for object storage, their sizes and times."""
+    files = find_files(path, "input")
+    return [file.sha256() if file.is_local else f"{file.info().size} {file.info().mtime_ns}" for file in files]
+
+
+def _saved_files(verb: str, path: str) -> dict:
+    document = SECTIONS[verb].document
+    assert document is not None
+    return document.read(Location.of(path)).model_dump(mode="json")["files"]
 
 
 class RunState:
     """Keeps run.json. An output counts as done if it exists and was begun with today's signature."""
 
-    def __init__(self, folder: Location, job: str, steps: list[Step]) -> None:
-        self.folder, self.job, self.steps = folder, Location.of(job).name, steps
+    def __init__(self, plan: Plan) -> None:
+        self.folder = folder = plan.folder
+        self.job = plan.job.name
+        self.steps = list({step.out: step for _, steps in plan.variants for step in steps}.values())
         earlier = RunRecord.read(folder) if RunRecord.found_in(folder) else RunRecord()
-        self.recorded, self.seconds = dict(earlier.signatures), dict(earlier.seconds)
-        self.wanted = {step.out: step.signature() for step in steps}
+        self.recorded = dict(earlier.signatures)
+        self.seconds = dict(earlier.seconds)
+        self._content = cache(_content)
+        self.wanted = {step.out: self._signature(step) for step in self.steps}
         if (folder / "report.html").exists() and not RunRecord.found_in(folder):
             raise InputError(f"{folder} holds a report.html that no run wrote. Move it, or choose another --out.")
+
+    def _signature(self, step: Step) -> str:
+        """A hash of all that the step's output is made from."""
+        earlier = [self._signature(other) for other in step.reads.steps]
+        files = [self._content(path) for path in step.reads.files]
+        return digest(step.description, earlier, files, [_saved_files(*saved) for saved in step.reads.saved])
 
     def _name(self, step: Step) -> str:
         return step.out.uri.removeprefix(f"{self.folder.uri}/")
@@ -41,7 +66,8 @@ class RunState:
 
     def record(self, steps: list[Step], finishing: Iterable[Location]) -> None:
         """Follow one stage's steps. `finishing` runs them, and gives each one's output in turn."""
-        names, began = {step.out: self._name(step) for step in steps}, time.perf_counter()
+        began = time.perf_counter()
+        names = {step.out: self._name(step) for step in steps}
         replaced = {step.out: self.recorded.get(names[step.out], "") for step in steps if step.exists()}
         # While an output is being replaced, a crash could leave either the old one or the new one in its place.
         self.recorded |= {name: "" if out in replaced else self.wanted[out] for out, name in names.items()}

@@ -1,11 +1,11 @@
-"""A job's `sweep` section: the variants that it stands for, and the one table of their results."""
+"""A job's `sweep` section: the variants that it stands for."""
 
-import copy
 import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from distgp.config import with_nested
 from distgp.errors import InputError
 from distgp.reporting.comparison import Row
 
@@ -13,18 +13,10 @@ MAX_VARIANTS = 10_000
 
 
 def overridden(job: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`job` with changes such as {"tune.shots": 5}. A change to "shard" reaches each of its stores."""
-    result = copy.deepcopy(dict(job))
-    for key, value in changes.items():
-        section, dot, name = key.partition(".")
-        if not dot:
-            result.pop(key, None) if value is None else result.update({key: copy.deepcopy(value)})
-            continue
-        found = result[section] = result.get(section) or {}
-        for settings in found if isinstance(found, list) else [found]:
-            if not isinstance(settings, dict):
-                raise InputError(f'"{key}" cannot be set, because "{section}" is not a section.')
-            settings.pop(name, None) if value is None else settings.update({name: value})
+    """`job` with changes such as {"tune.shots": 5}. None removes, and a change to "shard" reaches each store."""
+    result = dict(job)
+    for path, value in changes.items():
+        result = with_nested(result, path, value, remove=value is None)
     return result
 
 

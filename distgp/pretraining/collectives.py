@@ -15,9 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-class PeerLost(RuntimeError):
-    """A collective failed, because another worker has stopped."""
+from distgp.errors import PeerLost
 
 
 @dataclass
@@ -26,6 +24,14 @@ class World:
     size: int = 1
     #: The time spent in collectives so far.
     seconds: float = 0.0
+    _waiting: bool = field(default=False, init=False)
+    _seconds_when_asked: float = field(default=0.0, init=False)
+
+    def is_making_progress(self) -> bool:
+        """For the watchdog: whether this rank is yet to begin, waits for others, or has met them since last asked."""
+        met = self.seconds > self._seconds_when_asked
+        self._seconds_when_asked = self.seconds
+        return met or self._waiting or not self.seconds
 
     def part(self, count: int) -> slice:
         """This rank's part of a global batch of `count`."""
@@ -34,10 +40,12 @@ class World:
     @contextmanager
     def _collective(self) -> Iterator[None]:
         start = time.perf_counter()
+        self._waiting = True
         try:
             yield
         except RuntimeError as error:
             raise PeerLost(str(error)) from error
+        self._waiting = False
         self.seconds += time.perf_counter() - start
 
     def reduce_later_(self, values: Tensor) -> Callable[[], Tensor]:
@@ -71,7 +79,9 @@ class World:
 
     def count(self, local: int, like: Tensor) -> Tensor | int:
         """The sum of every rank's `local`; at least 1, so that it can divide."""
-        return max(local, 1) if self.size == 1 else self.reduce_(torch.full((), local, device=like.device)).clamp(min=1)
+        if self.size == 1:
+            return max(local, 1)
+        return self.reduce_(torch.full((), local, device=like.device)).clamp(min=1)
 
     def mean(self, values: Tensor) -> Tensor:
         """This rank's share of the mean over all ranks' values."""
@@ -84,7 +94,8 @@ class World:
         counts = torch.zeros(self.size, dtype=torch.long, device=rows.device)
         counts[self.rank] = len(rows)
         sizes = self.reduce_(counts).tolist()
-        before, after = sum(sizes[: self.rank]), sum(sizes[self.rank + 1 :])
+        before = sum(sizes[: self.rank])
+        after = sum(sizes[self.rank + 1 :])
         padded = torch.cat([rows.new_zeros(before, *rows.shape[1:]), rows, rows.new_zeros(after, *rows.shape[1:])])
         return self.total(padded), before
 

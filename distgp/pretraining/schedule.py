@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from distgp.config import Config
 from distgp.pretraining.collectives import World
 from distgp.sampling import keys
-from distgp.sampling.batches import moved
+from distgp.sampling.batches import to_device
 
 
 class Schedule(Config):
@@ -32,11 +31,6 @@ class Schedule(Config):
         return (1 + math.cos(math.pi * step / self.steps)) / 2 if self.decay == "cosine" else 1.0
 
 
-@lru_cache(maxsize=8)
-def _order(key: int, population: int) -> Tensor:
-    return torch.randperm(population, generator=keys.generator(key), dtype=torch.int32 if population < 2**31 else None)
-
-
 @dataclass(frozen=True)
 class Draw:
     """The randomness of one step. It follows from the seed and the step, whatever the number of workers."""
@@ -53,11 +47,6 @@ class Draw:
         return keys.subkey(self.seed, self.step, purpose)
 
     def items(self, population: int, device: torch.device) -> Tensor:
-        """This worker's part of the step's `batch_size` distinct items, or of all if there are fewer.
-
-        An epoch is one shuffle of the population. Its remainder is left to later epochs, so that every batch is full.
-        """
-        size = min(self.batch_size, population)
-        epoch, index = divmod(self.turn, population // size)
-        batch = _order(keys.subkey(self.seed, epoch, "order"), population)[index * size : (index + 1) * size]
-        return moved(batch[self.world.part(size)].long(), device)
+        """This worker's part of the step's `batch_size` distinct items, or of all if there are fewer."""
+        batch = keys.epoch_batch(self.seed, self.turn, population, self.batch_size)
+        return to_device(batch[self.world.part(len(batch))], device)

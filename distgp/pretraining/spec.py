@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import Field, PositiveInt
 
 from distgp.config import Config, split_options
@@ -14,7 +13,7 @@ from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import DEFAULT_WIDTH, Inputs, fit_feature_map
-from distgp.nn.model import Model, describe
+from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
@@ -22,22 +21,26 @@ from distgp.pretraining.schedule import Schedule
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import backends, keys
 from distgp.sampling.graph import Graph
-from distgp.sampling.topology import CsrGraphStore
+from distgp.settings import PretrainSettings
+from distgp.store.graph_store import SamplerBackend
 from distgp.store.manifest import FeatureSpace
 from distgp.store.records import ModelRecord
+
+DEFAULT_FANOUT = 10
+#: Settings that say one thing in two ways. Where a later layer of settings has the first, the second is dropped.
+ALTERNATIVES = (("steps", "epochs"), ("fanout", "layers"), ("layers", "fanout"))
 
 
 class InputConfig(Config):
     """What the encoder is fed."""
 
-    #: Neighbours per hop, from the roots outward; -1 takes all. By default 10 for each layer.
+    #: Neighbours per hop, from the roots outward; -1 takes all.
     fanout: list[Literal[-1] | Annotated[int, Field(gt=0, lt=2**31)]] | None = Field(None, min_length=1)
     svd: Annotated[PositiveInt, Field(le=16384)] | Literal["auto", "off"] = "auto"
     inputs: Inputs = "scaled"
     edge_features: bool = True
-    #: With torch and equal fan-outs, samples do not depend on the number of workers. auto takes it where Numba
-    #: compiles it, which is faster than pyg-lib, and in shard actors; otherwise it takes pyg-lib.
-    sampler: Literal["auto", "pyg-lib", "torch"] = "auto"
+    #: auto is pyg-lib where that is installed, unless a graph is on a GPU. torch is another name for keyed.
+    sampler: Literal["auto", "pyg-lib", "keyed", "torch"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -46,120 +49,128 @@ class PretrainSpec:
     options: ObjectiveConfig
     schedule: Schedule
     encoder: EncoderConfig
-    feed: InputConfig
+    input: InputConfig
     seed: int
 
     @staticmethod
+    def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
+        flags = {"preset", "encoder", "hidden", "fanout", "svd", "batch_size", "steps"}
+        given = settings.model_dump(include=flags, exclude_none=True) | settings.options
+        return PretrainSpec.resolve(settings.method, given, settings.seed, graphs)
+
+    @staticmethod
     def resolve(
-        method: str,
-        given: Mapping[str, Any],
-        seed: int = 0,
-        graphs: Sequence[Graph] = (),
-        place: str = "pretrain",
-        also: Sequence[str] = (),
+        method: str, given: Mapping[str, Any], seed: int = 0, graphs: Sequence[Graph] = (), place: str = "pretrain"
     ) -> "PretrainSpec":
         """Lay the `given` settings over the method's `preset`, if they name one, and that over its defaults."""
-        kind, given = OBJECTIVES[method], dict(given)
-        fitted = kind.defaults_for(list(graphs)) if graphs else {}
+        kind = OBJECTIVES[method]
+        given = dict(given)
+        preset = kind.preset(given.pop("preset", None), place)
         values: dict[str, Any] = {}
-        for layer in (kind.DEFAULTS, fitted, kind.preset(given.pop("preset", None), place), given):
-            # Each of these pairs says one thing in two ways; the later layer has the say.
-            for one, other in (("steps", "epochs"), ("fanout", "layers"), ("layers", "fanout")):
-                if one in layer:
-                    values.pop(other, None)
-            values |= layer
+        for layer in (kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}, preset, given):
+            replaced = {second for first, second in ALTERNATIVES if first in layer}
+            values = {name: value for name, value in values.items() if name not in replaced} | dict(layer)
         configs = (kind.Config, Schedule, EncoderConfig, InputConfig)
-        own, timing, shape, feeding = split_options(values, configs, place, [*also, "preset"])
-        feed, schedule = InputConfig.parse(feeding, place), Schedule.parse(timing, place)
-        encoder = EncoderConfig.parse({"layers": len(feed.fanout) if feed.fanout else 2} | shape, place)
-        ENCODERS[encoder.encoder]
-        if feed.fanout and len(feed.fanout) != encoder.layers:
-            raise InputError(f"{place}: fanout has {len(feed.fanout)} entries, but there are {encoder.layers} layers.")
-        if feed.sampler == "pyg-lib" and not backends.has_pyg_lib():
+        own, for_schedule, for_encoder, for_input = split_options(values, configs, place, PretrainSettings.names())
+        inputs = InputConfig.parse(for_input, place)
+        if inputs.fanout:
+            for_encoder.setdefault("layers", len(inputs.fanout))
+        encoder = EncoderConfig.parse(for_encoder, place)
+        ENCODERS[encoder.encoder]  # refuses an unknown name
+        fanout = inputs.fanout or [DEFAULT_FANOUT] * encoder.layers
+        if len(fanout) != encoder.layers:
+            raise InputError(f"{place}: fanout has {len(fanout)} entries, but there are {encoder.layers} layers.")
+        if inputs.sampler == "pyg-lib" and not backends.has_pyg_lib():
             raise InputError(
                 f"{place}: sampler is pyg-lib, which is not installed. `distgp doctor` shows how to get it."
             )
+        schedule = Schedule.parse(for_schedule, place)
         if schedule.epochs and graphs:
-            steps = sum(
-                max(1, (graph.graphs * kind.DRAWS_GRAPHS or graph.nodes) // schedule.batch_size) for graph in graphs
-            )
-            schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * steps)})
-        feed = feed.model_copy(update={"fanout": feed.fanout or [10] * encoder.layers})
-        return PretrainSpec(method, kind.Config.parse(own, place), schedule, encoder, feed, seed)
+            items = [graph.graphs if kind.DRAWS_GRAPHS and graph.graphs else graph.nodes for graph in graphs]
+            epoch = sum(max(1, count // schedule.batch_size) for count in items)
+            schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * epoch)})
+        inputs = inputs.model_copy(update={"fanout": fanout})
+        return PretrainSpec(method, kind.Config.parse(own, place), schedule, encoder, inputs, seed)
 
     def flat(self) -> dict[str, Any]:
         """Every setting, as JSON values."""
-        parts = (self.options, self.schedule, self.encoder, self.feed)
-        values = {key: value for part in reversed(parts) for key, value in part.model_dump(mode="json").items()}
-        return {"method": self.method, "seed": self.seed, **values}
+        values: dict[str, Any] = {"method": self.method, "seed": self.seed}
+        for part in (self.input, self.encoder, self.schedule, self.options):
+            values |= part.model_dump(mode="json")
+        return values
 
     def svd_width(self, graphs: Sequence[Graph]) -> int | None:
         """The width that all stores' features are projected to, if any. Refuses stores that cannot be mixed."""
-        first = graphs[0]
-        space = first.manifest.node_features
-        for graph in graphs:
-            other = graph.manifest.node_features
-            texts = {g.manifest.node_features.text_model for g in graphs} - {None}
-            clash = f"{first.store.location} has {describe(space)}, but {graph.store.location} has {describe(other)}."
-            if other != space and len(texts) > 1 and not isinstance(self.feed.svd, int):
+        if isinstance(self.input.svd, int):
+            return self.input.svd
+        spaces = [graph.manifest.node_features for graph in graphs]
+        different = [graph for graph, space in zip(graphs, spaces, strict=True) if space != spaces[0]]
+        reads_features = self.input.inputs != "constant"
+        if different:
+            other = different[0].store
+            clash = (
+                f"{graphs[0].store.location} has {spaces[0]}, but {other.location} has {other.manifest.node_features}."
+            )
+            if len({space.text_model for space in spaces} - {None}) > 1:
                 raise InputError(f"{clash} Shard them with one text model, or pass --svd N to mix them unaligned.")
-            if other != space and self.feed.svd == "off" and self.feed.inputs != "constant":
+            if self.input.svd == "off" and reads_features:
                 raise InputError(f"{clash} Leave out --svd off, so that each is projected to one width.")
-        if isinstance(self.feed.svd, int):
-            return self.feed.svd
-        needed = space.width > DEFAULT_WIDTH or any(graph.manifest.node_features != space for graph in graphs)
-        return DEFAULT_WIDTH if needed and self.feed.svd == "auto" and self.feed.inputs != "constant" else None
+        needed = bool(different) or spaces[0].width > DEFAULT_WIDTH
+        return DEFAULT_WIDTH if needed and self.input.svd == "auto" and reads_features else None
+
+    def _sampler(self, graphs: Sequence[Graph]) -> SamplerBackend:
+        if self.input.sampler == "auto":
+            on_host = all(graph.device.type == "cpu" for graph in graphs)
+            return "pyg-lib" if on_host and backends.has_pyg_lib() else "keyed"
+        return "pyg-lib" if self.input.sampler == "pyg-lib" else "keyed"
 
     def untrained(self, graphs: Sequence[Graph]) -> Model:
         """The model at step 0, with its feature maps fitted. Stores with the same features share a map."""
-        svd, spaces, tensors = self.svd_width(graphs), list[FeatureSpace](), Tensors()
-        for graph in graphs:
-            if (space := graph.manifest.node_features) not in spaces:
-                alike = [other for other in graphs if other.manifest.node_features == space]
-                mapping = fit_feature_map(alike, svd, self.feed.inputs)
+        svd = self.svd_width(graphs)
+        spaces: list[FeatureSpace] = []
+        tensors: Tensors = {}
+        for space in (graph.manifest.node_features for graph in graphs):
+            if space not in spaces:
+                alike = [graph for graph in graphs if graph.manifest.node_features == space]
+                mapping = fit_feature_map(alike, svd, self.input.inputs)
                 tensors |= prefixed(f"features.{len(spaces)}", mapping.tensors)
                 spaces.append(space)
         edges = [graph.manifest.edge_features for graph in graphs if graph.manifest.edge_features]
-        shared = bool(edges) and self.feed.edge_features and all(space == edges[0] for space in edges)
+        uses_edges = bool(edges) and self.input.edge_features and all(space == edges[0] for space in edges)
         width_in = mapping.width(spaces[-1].width)
-        objective = self._objective(width_in, edges[0].width if shared else 0, World())
+        objective = self._objective(width_in, edges[0].width if uses_edges else 0, World())
         record = ModelRecord(
             fingerprint="0" * 32,
             method=self.method,
             options=self.options.model_dump(mode="json"),
             encoder=self.encoder.model_dump(mode="json"),
-            fanout=list(self.feed.fanout or ()),
+            fanout=list(self.input.fanout or ()),
             width_in=width_in,
             width=objective.encoder.width,
             spaces=spaces,
-            edge_features=edges[0] if shared else None,
+            edge_features=edges[0] if uses_edges else None,
             svd=svd,
-            inputs=self.feed.inputs,
-            schedule=self.schedule.model_dump(mode="json") | {"seed": self.seed},
+            inputs=self.input.inputs,
+            schedule=self.schedule.model_dump(mode="json") | {"seed": self.seed, "sampler": self._sampler(graphs)},
         )
         return Model(record, tensors | objective.state_dict())
 
     def _objective(self, width_in: int, edge_width: int, world: World) -> Objective:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(keys.subkey(self.seed, "weights"))
+        with keys.seeded(keys.subkey(self.seed, "weights")):
             encoder = Encoder(self.encoder, width_in, edge_width)
             return OBJECTIVES[self.method](self.options, encoder, world, self.schedule)
 
     def trainer(
         self, model: Model, graphs: Sequence[Graph], world: World, device: str = "cpu", weights: Sequence[float] = ()
     ) -> Trainer:
-        """One worker's trainer, starting from `model`."""
-        record = model.record
-        objective = self._objective(record.width_in, record.edge_features.width if record.edge_features else 0, world)
+        """One worker's trainer, starting from `model`, with the sampler that `model` records."""
+        objective = self._objective(model.record.width_in, model.record.edge_width, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
-        ahead = any(graph.remote or graph.device.type != device for graph in graphs)
-        samplers = [model.sampler(graph, device, self._keyed(graph, ahead)) for graph in graphs]
+        keyed = model.record.schedule["sampler"] == "keyed"
+        samplers = [model.sampler(graph, device, keyed) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
 
-    def _keyed(self, graph: Graph, ahead: bool) -> bool:
-        """Whether to sample with the torch back end, and not with pyg-lib."""
-        topology, wanted = graph.topology, self.feed.sampler
-        if not isinstance(topology, CsrGraphStore):
-            return wanted != "pyg-lib"
-        # pyg-lib shares torch's global generator with dropout, so it cannot run in this process's prefetch thread.
-        return ahead or wanted == "torch" or (wanted == "auto" and backends.kernels(topology.col) is not None)
+
+def blank_model(graph: Graph, seed: int) -> Model:
+    """For the tuners that take no pretrained model: they use only its feature map and its encoder's shape."""
+    return PretrainSpec.resolve("dgi", {"steps": 0}, seed).untrained([graph])

@@ -13,11 +13,11 @@ from distgp.reporting import charts
 from distgp.reporting.blocks import Block, Note, Picture, clipped
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.segments import ranges, to_ptr, to_rows
 from distgp.store.decode import is_decoded
 from distgp.store.feature_store import FeatureStore
 from distgp.store.manifest import TableName, part_file
 from distgp.store.reader import Store
+from distgp.store.segments import concat_ranges, to_ptr, to_rows
 
 POINTS = 1000
 #: A graph of a collection is stood in for by at most this many of its nodes.
@@ -55,7 +55,7 @@ def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: boo
     if of_graphs:
         starts, sizes = graph.graph_ptr[items], graph.graph_ptr.diff()[items]
         counts = sizes.clamp(max=NODES_PER_GRAPH)
-        ptr, turn = to_ptr(counts), ranges(torch.zeros_like(counts), counts)
+        ptr, turn = to_ptr(counts), concat_ranges(torch.zeros_like(counts), counts)
         owner = to_rows(ptr, len(turn))
         nodes = starts[owner] + turn * sizes[owner] // counts[owner]
     batches = nodes.split(max(1, 8 * graph.SPAN_VALUES // (LEAVES * max(graph.features.width, encoder.width))))

@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distgp.sampling.segments import to_rows
-
-T = TypeVar("T")
+from distgp.store.segments import to_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,23 +142,23 @@ class GraphBatch:
         return dataclasses.replace(self, block=dataclasses.replace(self.block, weight=weight))
 
 
-def moved(value: T, device: torch.device) -> T:
+def to_device(value: Any, device: torch.device) -> Any:
     """`value` with every tensor in it on `device`, through dataclasses, tuples, lists and dicts.
 
-    Copies to a GPU go through pinned memory, so that they overlap the work already queued there.
+    Copies to a GPU go through pinned memory, so that the host need not wait for them.
     """
-    anything: Any = value
     if isinstance(value, Tensor):
-        pinned = value.pin_memory() if device.type == "cuda" and value.is_cpu else value
-        anything = pinned.to(device, non_blocking=device.type == "cuda")
-    elif dataclasses.is_dataclass(anything):
-        if isinstance(value, DegreeInfo) and value.strength.device.type != device.type:
-            anything = value.gathered()
-        fields = (field.name for field in dataclasses.fields(anything) if field.init)
-        anything = dataclasses.replace(anything, **{name: moved(getattr(anything, name), device) for name in fields})
-    elif isinstance(value, dict):
-        anything = {name: moved(item, device) for name, item in value.items()}
-    elif isinstance(value, list | tuple):
-        items = [moved(item, device) for item in value]
-        anything = anything._make(items) if hasattr(value, "_make") else type(anything)(items)
-    return anything
+        if device.type == "cuda" and value.is_cpu:
+            return value.pin_memory().to(device, non_blocking=True)
+        return value.to(device)
+    if isinstance(value, DegreeInfo) and value.strength.device.type != device.type:
+        value = value.gathered()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(value, **{name: to_device(getattr(value, name), device) for name in names})
+    if isinstance(value, dict):
+        return {name: to_device(item, device) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        rebuild = getattr(value, "_make", type(value))  # a named tuple has `_make`
+        return rebuild(to_device(item, device) for item in value)
+    return value

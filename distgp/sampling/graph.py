@@ -1,31 +1,41 @@
-"""A stored graph, opened for computing: its topology, its features, and arrays derived from them."""
+"""A stored graph, opened for computing: its graph store, its feature store, and arrays derived from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from distgp.config import digest
-from distgp.sampling.segments import ranges, runs, to_ptr
-from distgp.sampling.topology import CsrGraphStore, GraphStore
+from distgp.sampling.backends.csr import CsrGraphStore
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr, decode_features
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
+from distgp.store.graph_store import GraphStore
 from distgp.store.reader import Store
+from distgp.store.segments import concat_ranges, split_by_cost, to_ptr
 
+T = TypeVar("T")
 #: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with all that it holds.
 Compute = Callable[["Graph", int, int], Tensor]
 
+#: The share of a card that a store may fill. Derived arrays and batches need the rest.
+GPU_SHARE_OF_STORE = 1 / 3
+#: An edge with features has a message of its own. So many of its values count as one further edge.
+MESSAGE_VALUES_PER_EDGE = 16
+
 
 class Graph(ABC):
-    """It pickles as a small description, and opens again in the process that unpickles it."""
+    """Each subclass is one back end. It pickles as a small description, and opens again where it is unpickled."""
 
     #: Bound what one call of a `Compute` sees: edges, and values of its input or output.
     SPAN_EDGES = 1 << 19
     SPAN_VALUES = 1 << 21
-    #: Whether batches wait on the network, so that it pays to draw them ahead.
+    #: Whether shard actors hold it. distgp itself never asks; users' methods may.
     remote = False
 
     def __init__(self, store: Store) -> None:
@@ -49,26 +59,29 @@ class Graph(ABC):
     def features(self) -> FeatureStore: ...
 
     @abstractmethod
-    def _derive(self, key: str, width: int, compute: Compute) -> FeatureStore: ...
+    def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
+        """The results of calls that sample batches for `device`, in order, made ahead wherever that hides a wait."""
+
+    @abstractmethod
+    def _derive(self, fingerprint: str, width: int, compute: Compute) -> FeatureStore: ...
 
     def derive(self, recipe: object, width: int, compute: Compute) -> FeatureStore:
         """A [nodes, width] array, computed span by span and cached, so that no process holds it whole.
 
-        `recipe` is JSON-like and must name all that the values depend on: the keys of the input rows, and the
-        fingerprints of any weights.
+        `recipe` is JSON-like and must name all that the values depend on, such as the fingerprints of inputs.
         """
-        key = digest(self.manifest.fingerprint, recipe)
-        if key not in self._derived:
+        fingerprint = digest(self.manifest.fingerprint, recipe)
+        if fingerprint not in self._derived:
             with torch.no_grad():
-                self._derived[key] = self._derive(key, width, compute)
-        return self._derived[key]
+                self._derived[fingerprint] = self._derive(fingerprint, width, compute)
+        return self._derived[fingerprint]
 
     def spans(self, width: int, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         """Ranges of nodes that are small enough to work on, with all their edges."""
         per_node = self.SPAN_EDGES * max(width, self.features.width) // self.SPAN_VALUES + 1
-        per_edge = 1 + (self.manifest.edge_features is not None) * width // 16  # such edges have a message each
-        for run in runs(self.topology.degree[start:stop].long() * per_edge + per_node, self.SPAN_EDGES):
-            yield start + run.start, start + run.stop
+        per_edge = 1 + width // MESSAGE_VALUES_PER_EDGE if self.manifest.edge_features else 1
+        for span in split_by_cost(self.topology.degree[start:stop].long() * per_edge + per_node, self.SPAN_EDGES):
+            yield start + span.start, start + span.stop
 
     @cached_property
     def graph_ptr(self) -> Tensor:
@@ -80,7 +93,18 @@ class Graph(ABC):
         """The nodes of these graphs, one graph after another, and the [graphs + 1] offsets between them."""
         starts = self.graph_ptr[graphs]
         sizes = self.graph_ptr[graphs + 1] - starts
-        return ranges(starts, sizes), to_ptr(sizes)
+        return concat_ranges(starts, sizes), to_ptr(sizes)
+
+
+def prefetch(groups: Iterator[list[T]], ahead: int, device: torch.device) -> Generator[T, None, None]:
+    """The items of the groups, in order. A thread makes up to `ahead` groups while an earlier one is in use."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        if device.type == "cuda":  # a new thread starts out on the first card
+            thread.submit(torch.cuda.set_device, torch.cuda.current_device())
+        coming = deque(thread.submit(next, groups, list[T]()) for _ in range(ahead))
+        while group := coming.popleft().result():
+            coming.append(thread.submit(next, groups, list[T]()))
+            yield from group
 
 
 class LocalGraph(Graph):
@@ -88,19 +112,18 @@ class LocalGraph(Graph):
 
     def __init__(self, store: Store, device: str = "cpu") -> None:
         super().__init__(store)
-        self._wanted = device
+        self._wanted_device = device
 
     def __reduce__(self) -> tuple:
-        return LocalGraph, (self.store, self._wanted)
+        return LocalGraph, (self.store, self._wanted_device)
 
     @cached_property
     def device(self) -> torch.device:
-        if self._wanted == "cpu" or not torch.cuda.is_available():
-            return torch.device("cpu")
-        # A third of the card, because derived arrays and batches need room too. The total, not what is free now,
-        # so that all workers decide alike.
-        fits = self.manifest.decoded_bytes < torch.cuda.mem_get_info()[1] / 3
-        return torch.device("cuda", torch.cuda.current_device()) if fits else torch.device("cpu")
+        if self._wanted_device != "cpu" and torch.cuda.is_available():
+            _, total = torch.cuda.mem_get_info()  # not what is free now, so that all workers decide alike
+            if self.manifest.decoded_bytes < GPU_SHARE_OF_STORE * total:
+                return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
 
     @cached_property
     def topology(self) -> GraphStore:
@@ -108,16 +131,21 @@ class LocalGraph(Graph):
 
     @cached_property
     def features(self) -> FeatureStore:
-        return TensorFeatureStore(
-            self.manifest.fingerprint, torch.from_numpy(decode_features(self.store)).to(self.device)
-        )
+        table = torch.from_numpy(decode_features(self.store))
+        return TensorFeatureStore(self.manifest.fingerprint, table.to(self.device))
 
-    def _derive(self, key: str, width: int, compute: Compute) -> FeatureStore:
+    def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
+        _ = self.topology  # decoded now, and not between two steps while other workers wait
+        if device.type == self.device.type:
+            return (call() for call in calls)
+        return prefetch(([call()] for call in calls), 2, device)
+
+    def _derive(self, fingerprint: str, width: int, compute: Compute) -> FeatureStore:
         array = cached_array(
             self.manifest.fingerprint,
-            f"{key}-{self.device.type}",
+            f"{fingerprint}-{self.device.type}",
             (self.nodes, width),
             "float32",
             lambda: (compute(self, *span).cpu().numpy() for span in self.spans(width)),
         )
-        return TensorFeatureStore(key, torch.from_numpy(array).to(self.device))
+        return TensorFeatureStore(fingerprint, torch.from_numpy(array).to(self.device))

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from distgp.config import Config
 from distgp.sampling import keys
-from distgp.sampling.segments import runs, to_ptr
-from distgp.sampling.topology import ALL, GraphStore, check_ids
+from distgp.store.graph_store import ALL, GraphStore, check_ids
+from distgp.store.segments import split_by_cost, to_ptr
 
 #: Where so few neighbours of each node already fill a graph, the others are never read.
 FIRST_FANOUT = 8
@@ -81,7 +81,7 @@ class _Search:
     def _expand(self, frontier: Tensor) -> tuple[Tensor, Tensor]:
         degree = self.topology.degree[self.members[frontier] % self.size]
         if not self.hops:
-            steps = [self._step(frontier[run], ALL) for run in runs(degree, 1 << 22)]
+            steps = [self._step(frontier[run], ALL) for run in split_by_cost(degree, 1 << 22)]
         else:
             steps = [self._step(frontier, FIRST_FANOUT)]
             short = self._counts(torch.cat([self.members, steps[0][0]]).unique()) < self.reach.max_nodes

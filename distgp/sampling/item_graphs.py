@@ -11,9 +11,9 @@ from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.segments import locate, ranges, runs, to_ptr
 from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.manifest import Level
+from distgp.store.segments import concat_ranges, locate, split_by_cost, to_ptr
 
 #: Past this many nodes and edges, the kept graphs are dropped. They come out the same when sampled again.
 KEPT_VALUES = 1 << 24
@@ -48,8 +48,11 @@ class _Shelf:
         first_row = to_ptr(self.sizes)
         first_edge = to_ptr(self.degree)[first_row]
         sizes, lengths = self.sizes[slots], first_edge.diff()[slots]
-        for run in runs(sizes + lengths // 16, budget):
-            rows, edges = ranges(first_row[slots[run]], sizes[run]), ranges(first_edge[slots[run]], lengths[run])
+        for run in split_by_cost(sizes + lengths // 16, budget):
+            rows, edges = (
+                concat_ranges(first_row[slots[run]], sizes[run]),
+                concat_ranges(first_edge[slots[run]], lengths[run]),
+            )
             ptr = to_ptr(sizes[run])
             col = self.col[edges] + ptr[:-1].repeat_interleave(lengths[run])
             weight, attr = (None if values is None else values[edges] for values in (self.weight, self.attr))

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
+from distgp.sampling.base import TreeSamplerOutput
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Graph
-from distgp.sampling.trees import Tree, number_nodes
+from distgp.sampling.neighbour_sampling import number_nodes
 
 
 class _Copies:
@@ -57,7 +58,7 @@ class _Copies:
         return Block(pattern, found.weight, found.attr, real if first else None, around), nodes
 
 
-def item_trees(graph: Graph, items: Tensor, fanout: list[int], key: int) -> Tree:
+def item_trees(graph: Graph, items: Tensor, fanout: list[int], key: int) -> TreeSamplerOutput:
     """Trees rooted at [n] nodes, or at the ends of [n, 2] pairs, pair after pair.
 
     Each layer samples a node's neighbours by the key and the node alone. A pair that is an edge gets trees of its own,
@@ -69,4 +70,4 @@ def item_trees(graph: Graph, items: Tensor, fanout: list[int], key: int) -> Tree
     for hop, limit in enumerate(fanout):
         block, nodes = copies.layer(nodes, limit, keys.subkey(key, hop), first=hop + 1 == len(fanout))
         blocks.append(block)
-    return Tree(blocks[::-1], roots)
+    return TreeSamplerOutput(blocks[::-1], roots)

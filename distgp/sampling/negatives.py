@@ -5,19 +5,18 @@ from torch import Tensor
 
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.sampling.segments import to_ptr
-from distgp.sampling.topology import on_device
+from distgp.store.segments import to_ptr
 
 
 def draw_linked(graph: Graph, nodes: Tensor, key: int) -> Tensor:
     """A uniform neighbour other than the node itself."""
-    two = keys.subkey(key, "two")  # at most one of two neighbours is the node itself
-    if on_device(graph.topology):
-        found, real = graph.topology.padded(nodes, 2, two)
+    pair_key = keys.subkey(key, "two")  # at most one of two neighbours is the node itself
+    if graph.topology.max_padded_fanout:
+        found, real = graph.topology.padded(nodes, 2, pair_key)
         first, second = (real.view(-1, 2) & (found.col.view(-1, 2) != nodes[:, None])).unbind(1)
         take_first = first & (~second | (keys.bits(key, nodes) % 2 == 0))
         return torch.where(take_first, found.col[::2], torch.where(second, found.col[1::2], -1))
-    found = graph.topology.neighbours(nodes, 2, two)
+    found = graph.topology.neighbours(nodes, 2, pair_key)
     found = found.select(found.col != nodes[found.rows()])
     counts = found.ptr.diff()
     chosen = found.ptr[:-1] + keys.bits(key, nodes) % counts.clamp(min=1)
@@ -30,25 +29,27 @@ def draw_unlinked(graph: Graph, nodes: Tensor, key: int, draws: Tensor | None = 
     Equal nodes get equal answers, unless `draws` numbers them differently.
     """
     member = torch.searchsorted(graph.graph_ptr, nodes, right=True) - 1
-    first, size = graph.graph_ptr[member], graph.graph_ptr[member + 1] - graph.graph_ptr[member]
+    first = graph.graph_ptr[member]
+    size = graph.graph_ptr[member + 1] - first
     draws = nodes if draws is None else draws
     drawn = first + keys.bits(key, draws) % size
     redo = ((drawn == nodes) | graph.topology.has_edges(drawn, nodes)).nonzero().flatten()
     if len(redo):
-        luck = keys.bits(keys.subkey(key, "again"), draws[redo])
-        drawn[redo] = _draw_exactly(graph, nodes[redo], first[redo], size[redo], luck)
+        noise = keys.bits(keys.subkey(key, "again"), draws[redo])
+        drawn[redo] = _draw_exactly(graph, nodes[redo], first[redo], size[redo], noise)
     return drawn
 
 
-def _draw_exactly(graph: Graph, nodes: Tensor, first: Tensor, size: Tensor, luck: Tensor) -> Tensor:
+def _draw_exactly(graph: Graph, nodes: Tensor, first: Tensor, size: Tensor, noise: Tensor) -> Tensor:
     """Pick the r-th allowed node: it lies r places in, plus one for each forbidden node that comes before it."""
     found = graph.topology.neighbours(nodes)
     everyone = torch.arange(len(nodes), device=nodes.device)
     forbidden = torch.cat([found.rows() * graph.nodes + found.col, everyone * graph.nodes + nodes]).unique()
-    row, node = forbidden // graph.nodes, forbidden % graph.nodes
+    row = forbidden // graph.nodes
+    node = forbidden % graph.nodes
     counts = row.bincount(minlength=len(nodes))
     allowed = size - counts
-    rank = luck % allowed.clamp(min=1)
+    rank = noise % allowed.clamp(min=1)
     allowed_before = node - first[row] - (torch.arange(len(row), device=row.device) - to_ptr(counts)[row])
     skipped = row[allowed_before <= rank[row]].bincount(minlength=len(nodes))
     return torch.where(allowed > 0, first + rank + skipped, -1)

@@ -1,23 +1,23 @@
 """Batches from a graph and its input features, ready for an encoder."""
 
+import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch, moved
-from distgp.sampling.egos import ego_nodes
+from distgp.sampling.base import EdgeFilter, EgoSamplerOutput, NodeSamplerInput, TreeSamplerOutput
+from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch, to_device
 from distgp.sampling.graph import Graph
-from distgp.sampling.segments import to_rows
-from distgp.sampling.topology import Neighbours
-from distgp.sampling.trees import EdgeFilter, Tree, sample_tree
+from distgp.sampling.neighbour_sampling import as_columns, sample_egos, sample_trees
 from distgp.store.feature_store import FeatureStore
+from distgp.store.graph_store import Neighbours, SamplerBackend
+from distgp.store.segments import to_rows
 
-Batch = TypeVar("Batch", TreeBatch, GraphBatch)
+T = TypeVar("T")
 
 
 @dataclass
@@ -30,40 +30,55 @@ class Sampler:
     #: Neighbours per hop, one entry per encoder layer.
     fanout: Sequence[int]
     device: torch.device
-    #: See `GraphStore.neighbours`. Tuning is keyed, so that an item's subgraph never depends on its batch.
-    keyed: bool = True
+    #: Tuning is always keyed, so that an item's answer never depends on its batch.
+    backend: SamplerBackend = "keyed"
     #: The time spent getting feature rows so far.
     fetch_seconds: float = 0.0
 
-    def tree(self, roots: Tensor, key: int, edges: EdgeFilter | None = None) -> Tree:
-        """The structure alone, to `attach` once or several times."""
-        return sample_tree(self.graph.topology, roots, self.fanout, key, keyed=self.keyed, edges=edges)
+    @property
+    def keyed(self) -> bool:
+        return self.backend == "keyed"
 
-    def attach(self, tree: Tree, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None) -> TreeBatch:
-        """See `Tree.attach`."""
-        with self._fetching():
-            return self._deliver(tree.attach(self.x, compact or self._far, remap))
+    def _seeds(self, nodes: Tensor, key: int, fanout: Sequence[int] | None) -> NodeSamplerInput:
+        return NodeSamplerInput(nodes, self.fanout if fanout is None else fanout, key, self.backend)
+
+    def tree(
+        self, roots: Tensor, key: int, edges: EdgeFilter | None = None, fanout: Sequence[int] | None = None
+    ) -> TreeSamplerOutput:
+        """The structure alone, to `attach` once or several times."""
+        return sample_trees(self.graph.topology, self._seeds(roots, key, fanout), edges)
+
+    def attach(
+        self, tree: TreeSamplerOutput, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None
+    ) -> TreeBatch:
+        """See `TreeSamplerOutput.attach`."""
+        return self._fetch(lambda: tree.attach(self.x, compact or self._copies_batches, remap))
 
     def trees(self, roots: Tensor, key: int, edges: EdgeFilter | None = None, compact: bool = False) -> TreeBatch:
+        """The roots' computation trees."""
         return self.attach(self.tree(roots, key, edges), compact)
+
+    def ego_nodes(self, centres: Tensor, key: int, fanout: Sequence[int] | None = None) -> EgoSamplerOutput:
+        """The nodes of `egos`, without their edges and features."""
+        return sample_egos(self.graph.topology, self._seeds(centres, key, fanout))
 
     def egos(self, centres: Tensor, key: int, fanout: Sequence[int] | None = None) -> GraphBatch:
         """Induced subgraphs around [n] nodes or [n, 2] pairs. A pair's own edge is left out of its subgraph."""
-        hops = self.fanout if fanout is None else fanout
-        return self.subgraphs(*ego_nodes(self.graph.topology, centres, hops, key, self.keyed), centres)
+        return self.subgraphs(*self.ego_nodes(centres, key, fanout), centres)
 
     def subgraphs(self, nodes: Tensor, ptr: Tensor, centres: Tensor | None = None) -> GraphBatch:
         """The subgraphs induced by groups of distinct, ascending nodes, each of which holds its centres."""
-        found, roots = self.graph.topology.induce(nodes, ptr), None
-        if centres is not None:
-            offsets = torch.arange(len(centres), device=nodes.device)[:, None] * self.graph.nodes
-            group = to_rows(ptr, len(nodes))
-            wanted = offsets + (centres if centres.dim() == 2 else centres[:, None])
-            roots = torch.searchsorted(group * self.graph.nodes + nodes, wanted)
-            if roots.shape[1] == 2:
-                row = found.rows()
-                one, other = roots[group[row]].unbind(1)
-                found = found.select(~(((row == one) & (found.col == other)) | ((row == other) & (found.col == one))))
+        found = self.graph.topology.induce(nodes, ptr)
+        if centres is None:
+            return self._graph_batch(found, nodes, ptr, None)
+        group = to_rows(ptr, len(nodes))
+        offsets = torch.arange(len(centres), device=nodes.device)[:, None] * self.graph.nodes
+        roots = torch.searchsorted(group * self.graph.nodes + nodes, offsets + as_columns(centres))
+        if roots.shape[1] == 2:
+            row = found.rows()
+            one, other = roots[group[row]].unbind(1)
+            between = ((row == one) & (found.col == other)) | ((row == other) & (found.col == one))
+            found = found.select(~between)
         return self._graph_batch(found, nodes, ptr, roots)
 
     def graphs(self, graphs: Tensor) -> GraphBatch:
@@ -71,23 +86,22 @@ class Sampler:
         nodes, ptr = self.graph.members(graphs)
         found = self.graph.topology.neighbours(nodes)
         shift = torch.arange(len(nodes), device=nodes.device) - nodes
-        found = Neighbours(found.ptr, found.col + shift[found.rows()], found.weight, found.attr)
-        return self._graph_batch(found, nodes, ptr, None)
+        return self._graph_batch(dataclasses.replace(found, col=found.col + shift[found.rows()]), nodes, ptr, None)
 
     def _graph_batch(self, found: Neighbours, nodes: Tensor, ptr: Tensor, roots: Tensor | None) -> GraphBatch:
         block = Block(SparsityPattern(found.ptr, found.col, len(nodes)), found.weight, found.attr)
-        with self._fetching():
-            return self._deliver(GraphBatch(self.x.take(nodes), block, ptr, nodes, roots))
+        return self._fetch(lambda: GraphBatch(self.x.take(nodes), block, ptr, nodes, roots))
 
     @property
-    def _far(self) -> bool:
+    def _copies_batches(self) -> bool:
         return self.device.type != self.graph.device.type
 
-    def _deliver(self, batch: Batch) -> Batch:
-        return moved(batch, self.device) if self._far else batch
+    def deliver(self, batch: T) -> T:
+        """`batch` with all its tensors on `device`."""
+        return to_device(batch, self.device) if self._copies_batches else batch
 
-    @contextmanager
-    def _fetching(self) -> Iterator[None]:
+    def _fetch(self, with_features: Callable[[], T]) -> T:
         start = time.perf_counter()
-        yield
+        batch = self.deliver(with_features())
         self.fetch_seconds += time.perf_counter() - start
+        return batch

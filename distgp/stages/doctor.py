@@ -9,14 +9,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from distgp.errors import DistgpError
-from distgp.stages.base import VerbSettings
+import numpy as np
+import torch
+
+from distgp.nn.config import EncoderConfig
+from distgp.nn.encoder import Encoder
+from distgp.sampling import keys
+from distgp.sampling.backends import has_pyg_lib
+from distgp.sampling.backends.csr import CsrGraphStore
+from distgp.sampling.base import NodeSamplerInput
+from distgp.sampling.neighbour_sampling import sample_trees
+from distgp.store.decode import CsrArrays
+from distgp.store.feature_store import TensorFeatureStore
+from distgp.store.graph_store import SamplerBackend
 
 NO_GPU = "no NVIDIA GPU here"
-
-
-class Settings(VerbSettings):
-    pass
 
 
 class _Missing(Exception):
@@ -28,119 +35,90 @@ def has_nvidia_gpu() -> bool:
     return bool(tool and b"GPU" in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout)
 
 
-def _sample_and_step(keyed: bool, device: str) -> None:
+def _sample_and_step(backend: SamplerBackend, device: str = "cpu") -> None:
     """Sample trees on a ring in which each node has four neighbours, check every edge, and take a gradient."""
-    import numpy as np
-    import torch
-
-    from distgp.nn.config import EncoderConfig
-    from distgp.nn.encoder import Encoder
-    from distgp.sampling.topology import CsrGraphStore
-    from distgp.sampling.trees import sample_tree
-    from distgp.store.decode import CsrArrays
-    from distgp.store.feature_store import TensorFeatureStore
-
     col = np.sort((np.arange(50)[:, None] + [-2, -1, 1, 2]) % 50).ravel().astype(np.int32)
-    full = np.ones(50, np.float32)
-    ring = CsrGraphStore(CsrArrays(0, np.arange(0, 201, 4, dtype=np.int32), col, None, None, 4 * full, -full), device)
-    tree = sample_tree(ring, torch.arange(8, device=device), [2, 2], 0, keyed=keyed)
+    ones = np.ones(50, np.float32)
+    ring = CsrGraphStore(CsrArrays(0, np.arange(0, 201, 4, dtype=np.int32), col, None, None, 4 * ones, -ones), device)
+    tree = sample_trees(ring, NodeSamplerInput(torch.arange(8, device=device), [2, 2], 0, backend))
     first = tree.blocks[0]
     assert first.own is not None
     if not ring.has_edges(first.pattern.col, first.own[first.pattern.row]).all() or len(first.pattern.col) < 16:
         raise RuntimeError("it sampled wrong edges")
-    output = Encoder(EncoderConfig(hidden=8), 4).to(device)(
-        tree.attach(TensorFeatureStore("", torch.ones(50, 4, device=device)))
-    )
-    output.sum().backward()
+    with keys.seeded(0):
+        encoder = Encoder(EncoderConfig(hidden=8), 4).to(device)
+    encoder(tree.attach(TensorFeatureStore("", torch.ones(50, 4, device=device)))).sum().backward()
 
 
-def _version(distribution: str, module: str) -> str:
-    if importlib.util.find_spec(module) is None:
+def _version(distribution: str) -> str:
+    if importlib.util.find_spec(distribution.replace("-", "_")) is None:
         raise _Missing
     return importlib.metadata.version(distribution)
 
 
-def _torch_sampler() -> str:
-    _sample_and_step(keyed=True, device="cpu")
-    return f"torch {_version('torch', 'torch')}; sampled a batch and took a gradient"
+def _keyed_sampler() -> str:
+    _sample_and_step("keyed")
+    return f"torch {_version('torch')}; sampled a batch with the keyed sampler, and took a gradient"
 
 
 def _pyg_lib() -> str:
-    from distgp.sampling.backends import has_pyg_lib
-
-    version = _version("pyg_lib", "pyg_lib")
+    version = _version("pyg_lib")
     if not has_pyg_lib():
         raise RuntimeError("it was built for another torch")
-    _sample_and_step(keyed=False, device="cpu")
+    _sample_and_step("pyg-lib")
     return f"{version}; sampled a batch"
 
 
 def _torch_sparse() -> str:
-    import torch
-
-    version = _version("torch_sparse", "torch_sparse")
+    version = _version("torch_sparse")
     importlib.import_module("torch_sparse").SparseTensor.eye(3).matmul(torch.ones(3, 1))
-    return f"{version}; only the PyG side of the benchmarks uses it"
+    return f"{version}; took a sparse product"
 
 
 def _numba() -> str:
-    version = _version("numba", "numba")
-    importlib.import_module("distgp.sampling.kernels")
-    _sample_and_step(keyed=True, device="cpu")
+    version = _version("numba")
+    importlib.import_module("distgp.sampling.backends.numba_kernels")
+    _sample_and_step("keyed")
     return f"{version}; compiled the CPU kernels"
 
 
 def _cuda() -> str:
-    import torch
-
     if torch.cuda.is_available():
-        _sample_and_step(keyed=True, device="cuda")
+        _sample_and_step("keyed", "cuda")
         return f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}; sampled a batch there"
     if has_nvidia_gpu():
         raise RuntimeError(f"this machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it")
     return NO_GPU
 
 
-def execute(settings: Settings) -> list[dict[str, Any]]:
-    """Check which back ends work, by really sampling a batch. Returns one dictionary for each."""
-    import torch
-
-    pip = f"{sys.executable} -m pip install"
+def _native_install(conda_name: str, wheel_name: str) -> str:
+    if os.path.isdir(os.path.join(sys.prefix, "conda-meta")) and not torch.version.cuda:
+        return f"conda install -p {sys.prefix} -c conda-forge {conda_name}"
     accelerator = f"cu{torch.version.cuda.replace('.', '')}" if torch.version.cuda else "cpu"
     build = f"{torch.__version__.split('+')[0]}+{accelerator}"
+    return f"{sys.executable} -m pip install --no-index {wheel_name} -f https://data.pyg.org/whl/torch-{build}.html"
 
-    def native(conda: str, wheel: str) -> str:
-        if os.path.isdir(os.path.join(sys.prefix, "conda-meta")) and not torch.version.cuda:
-            return f"conda install -p {sys.prefix} -c conda-forge {conda}"
-        return f"{pip} --no-index {wheel} -f https://data.pyg.org/whl/torch-{build}.html"
 
+def run() -> list[dict[str, Any]]:
+    pip = f"{sys.executable} -m pip install"
     checks: list[tuple[str, Callable[[], str], str]] = [
-        ("torch sampler", _torch_sampler, f"{pip} --force-reinstall torch"),
-        ("pyg-lib", _pyg_lib, native("pyg-lib", "pyg_lib")),
-        ("torch-sparse", _torch_sparse, native("pytorch_sparse", "torch_sparse")),
+        ("torch sampler", _keyed_sampler, f"{pip} --force-reinstall torch"),
+        ("pyg-lib", _pyg_lib, _native_install("pyg-lib", "pyg_lib")),
+        ("torch-sparse", _torch_sparse, _native_install("pytorch_sparse", "torch_sparse")),
         ("numba", _numba, f"{pip} --upgrade numba"),
         ("cuda", _cuda, f"{pip} --force-reinstall torch   # a CUDA build; see https://pytorch.org/get-started"),
-        ("ray", lambda: _version("ray", "ray"), f"{pip} 'ray[train]'"),
-        ("text", lambda: _version("sentence-transformers", "sentence_transformers"), f"{pip} sentence-transformers"),
-        ("molecules", lambda: _version("rdkit", "rdkit"), f"{pip} rdkit"),
+        ("ray", lambda: _version("ray"), f"{pip} 'ray[train]'"),
+        ("text", lambda: _version("sentence-transformers"), f"{pip} sentence-transformers"),
+        ("molecules", lambda: _version("rdkit"), f"{pip} rdkit"),
     ]
     results = []
     for name, check, install in checks:
         try:
-            result = {"status": "ok" if (detail := check()) != NO_GPU else "absent", "detail": detail}
+            detail = check()
+            result = {"status": "absent" if detail == NO_GPU else "ok", "detail": detail}
         except _Missing:
             result = {"status": "missing", "detail": "not installed", "install": install}
         except Exception as error:
             result = {"status": "broken", "detail": str(error).splitlines()[0], "install": install}
         results.append({"name": name, **result})
     return results
-
-
-def show(results: list[dict[str, Any]], settings: Settings) -> None:
-    """Optional parts may be missing; a broken one fails the command."""
-    for result in results:
-        print(f"{result['name']:<15}{result['status']:<9}{result['detail']}")
-        if "install" in result:
-            print(f"{'':<24}{result['install']}")
-    if broken := [result["name"] for result in results if result["status"] == "broken"]:
-        raise DistgpError(f"{' and '.join(broken)}: installed, but not working. See the line to run above.")

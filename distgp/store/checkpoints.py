@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from distgp.errors import InputError
@@ -15,7 +14,8 @@ from distgp.log import logger
 from distgp.store.records import CheckpointRecord
 
 STATE = "state.safetensors"
-#: The longest time between two checkpoints.
+#: A run has this many checkpoints at even steps, and further ones if they lie further apart than the interval.
+PER_RUN = 10
 INTERVAL_SECONDS = 240
 
 
@@ -26,8 +26,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def planned(self, step: int) -> bool:
-        """Every tenth of the run, and at its end."""
-        return step == self._steps or step % max(1, self._steps // 10) == 0
+        return step == self._steps or step % max(1, self._steps // PER_RUN) == 0
 
     def overdue(self) -> bool:
         return time.monotonic() - self._saved_at > INTERVAL_SECONDS
@@ -56,11 +55,3 @@ class Checkpoints:
                 if not quiet:
                     logger.info(f"Passing over a bad checkpoint: {str(error).split('. Restore')[0].rstrip('.')}.")
         return 0, {}
-
-    @torch.no_grad()
-    def restore(self, state: Mapping[str, Tensor]) -> int:
-        """Copy the newest checkpoint into the live tensors of `state`, and return its step."""
-        step, saved = self.newest(quiet=True)
-        for name, tensor in state.items() if step else ():
-            tensor.copy_(saved[name])
-        return step

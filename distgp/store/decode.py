@@ -32,8 +32,8 @@ def _span(store: Store, parts: range | None) -> tuple[range, int, int]:
 
 def is_decoded(store: Store) -> bool:
     """Whether this host's cache holds the whole store's edges and features."""
-    folder, parts = cache_root() / store.manifest.fingerprint, len(store.manifest.parts)
-    return all((folder / f"{name}-0-{parts}").exists() for name in ("csr", "nodes-x"))
+    folder = cache_root() / store.manifest.fingerprint
+    return all((folder / f"{name}-0-{len(store.manifest.parts)}").exists() for name in ("csr", "nodes-x"))
 
 
 def decode_features(store: Store, parts: range | None = None) -> np.ndarray:
@@ -60,7 +60,9 @@ def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
     index = np.int32 if max(edges, manifest.nodes) < 2**31 else np.int64
 
     def build(folder: Path) -> None:
-        degree, strength, loop = np.zeros(count, np.int64), np.zeros(count), np.full(count, -1, np.float32)
+        degree = np.zeros(count, np.int64)
+        strength = np.zeros(count)
+        loop = np.full(count, -1, np.float32)
         columns = ["src", "dst", "weight"] if manifest.weighted else ["src", "dst"]
         with (
             array_writer(folder / "col.npy", (edges,), index) as append_col,
@@ -70,7 +72,8 @@ def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
             for batch in store.batches("edges", columns, parts):
                 if not len(batch):
                     continue
-                src, row = batch["src"].to_numpy(), batch["dst"].to_numpy() - first
+                src = batch["src"].to_numpy()
+                row = batch["dst"].to_numpy() - first
                 # These ids go on to native code, which trusts them.
                 in_range = src.min() >= 0 and src.max() < manifest.nodes and row[0] >= last and row[-1] < count
                 if not in_range or (np.diff(row) < 0).any():

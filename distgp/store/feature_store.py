@@ -7,11 +7,14 @@ from torch import Tensor
 
 
 class FeatureStore(ABC):
-    #: A fingerprint of the content. Arrays derived from this one build their keys on it.
-    key: str
-    width: int
     #: The whole [nodes, width] array if this process can address it, in float32 or float16. Never write to it.
     table: Tensor | None = None
+
+    def __init__(self, fingerprint: str, width: int) -> None:
+        #: Of the content. Those of the arrays that are derived from this one build on it.
+        self.fingerprint = fingerprint
+        self.key = fingerprint  # the name that released programs use
+        self.width = width
 
     @abstractmethod
     def take(self, ids: Tensor) -> Tensor:
@@ -19,12 +22,10 @@ class FeatureStore(ABC):
 
     def span(self, start: int, stop: int) -> Tensor:
         """The rows of a range of nodes, in float32. Never write to them."""
-        return self.take(torch.arange(start, stop)) if self.table is None else self.table[start:stop].float()
+        return self.take(torch.arange(start, stop))
 
     def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """A table and an index into it, such that `table[index]` are the rows of `ids`, with the least copying."""
-        if self.table is not None:
-            return self.table, ids
         distinct, index = ids.unique(return_inverse=True)
         return self.take(distinct), index
 
@@ -34,8 +35,15 @@ class TensorFeatureStore(FeatureStore):
 
     table: Tensor
 
-    def __init__(self, key: str, table: Tensor) -> None:
-        self.key, self.table, self.width = key, table, table.shape[1]
+    def __init__(self, fingerprint: str, table: Tensor) -> None:
+        super().__init__(fingerprint, table.shape[1])
+        self.table = table
 
     def take(self, ids: Tensor) -> Tensor:
         return self.table.index_select(0, ids.to(self.table.device)).float().to(ids.device)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.table[start:stop].float()
+
+    def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.table, ids

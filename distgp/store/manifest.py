@@ -38,6 +38,7 @@ Level = Literal["node", "edge", "graph"]
 TableName = Literal["nodes", "edges", "graphs", "held-out"]
 #: A class label as the user wrote it.
 Label = StrictInt | StrictStr
+VALUE_BYTES = {"float32": 4, "float16": 2}
 
 
 def part_file(table: TableName, part: int) -> str:
@@ -60,7 +61,7 @@ class LabelColumn(Config):
 
 
 class FeatureSpace(Config):
-    """What a feature vector means. Two stores have the same features if these are equal."""
+    """What a feature vector means."""
 
     width: int
     origin: Literal["given", "degree", "text", "atoms"] = "given"
@@ -68,6 +69,20 @@ class FeatureSpace(Config):
     names: list[str] | None = None
     #: The sentence-transformers model that embedded the text.
     text_model: str | None = None
+
+    def __str__(self) -> str:
+        if self.text_model:
+            return f"{self.width} features from the text model {self.text_model}"
+        text = f"{self.width} features" if self.origin == "given" else f"{self.width} {self.origin} features"
+        if not self.names:
+            return text
+        return f"{text} ({', '.join(self.names[:4])}{', ...' if len(self.names) > 4 else ''})"
+
+    def matches(self, other: "FeatureSpace") -> bool:
+        """Whether both mean the same. Unnamed columns are taken on trust."""
+        if self.names is None or other.names is None:
+            return self.model_dump(exclude={"names"}) == other.model_dump(exclude={"names"})
+        return self == other
 
 
 class Manifest(Document):
@@ -109,11 +124,17 @@ class Manifest(Document):
         return sum(part.graphs for part in self.parts)
 
     @property
+    def feature_bytes(self) -> int:
+        """The size of the nodes' features in memory."""
+        return self.nodes * self.node_features.width * VALUE_BYTES[self.dtype]
+
+    @property
     def decoded_bytes(self) -> int:
-        """The size of the topology and the features in memory."""
-        value = 2 if self.dtype == "float16" else 4
-        per_edge = 4 + 4 * self.weighted + value * (self.edge_features.width if self.edge_features else 0)
-        return self.nodes * (16 + value * self.node_features.width) + self.edges * per_edge
+        """The size of the features and of the CSR, which has four 32-bit numbers for each node."""
+        per_edge = 8 if self.weighted else 4
+        if self.edge_features:
+            per_edge += self.edge_features.width * VALUE_BYTES[self.dtype]
+        return self.feature_bytes + 16 * self.nodes + self.edges * per_edge
 
     def sealed(self) -> "Manifest":
         """This manifest with its fingerprint set."""

@@ -31,6 +31,16 @@ class Store:
         """Part p owns the nodes from `bounds[p]` up to `bounds[p + 1]`."""
         return np.cumsum([0, *(part.nodes for part in self.manifest.parts)])
 
+    def reference(self, seen_from: Location | None = None) -> StoreReference:
+        """What a record in the folder `seen_from` keeps, to find this store again."""
+        relative = None
+        if seen_from and seen_from.is_local and self.location.is_local:
+            relative = os.path.relpath(self.location.uri, seen_from.uri)
+        manifest = self.manifest
+        return StoreReference(
+            path=self.location.uri, relative=relative, fingerprint=manifest.fingerprint, source=manifest.source
+        )
+
     def batches(
         self, table: TableName, columns: Sequence[str], parts: Sequence[int] | None = None
     ) -> Iterator[pa.RecordBatch]:

@@ -1,5 +1,7 @@
 """The JSON side of saved models and prompts. Reading it needs no torch."""
 
+import statistics
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
@@ -38,13 +40,17 @@ class ModelRecord(Document):
     #: The width to which maps project, if they do. Only then can a map be fitted to other features.
     svd: PositiveInt | None = None
     inputs: Literal["scaled", "raw", "constant"] = "scaled"
-    #: How it was trained.
+    #: How it was trained: the schedule, the seed and the sampler.
     schedule: dict[str, Any] = Field(default_factory=dict)
     stores: list[StoreReference] = Field(default_factory=list)
     workers: int = 1
     device: str = "cpu"
     #: The first worker's time in sample, fetch, compute and synchronise.
     seconds: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def edge_width(self) -> int:
+        return self.edge_features.width if self.edge_features else 0
 
 
 class CheckpointRecord(Document):
@@ -82,6 +88,10 @@ class ChunkRecord(Document):
 class Spread(Config):
     mean: float
     std: float
+
+    @staticmethod
+    def of(values: Sequence[float]) -> "Spread":
+        return Spread(mean=statistics.fmean(values), std=statistics.pstdev(values))
 
 
 class PromptsRecord(Document):

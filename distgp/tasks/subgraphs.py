@@ -7,7 +7,7 @@ from distgp.errors import InputError
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
-from distgp.sampling.segments import locate, to_rows
+from distgp.store.segments import locate, to_rows
 from distgp.tasks.stored import StoredLabels
 
 #: Of more labelled nodes than this, a random sample become centres.

@@ -15,6 +15,7 @@ from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import Model
+from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
@@ -111,9 +112,11 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     COST: ClassVar[float] = 1e-4
 
     def __init__(self, config: C, context: TunerContext, state: Tensors | None = None) -> None:
-        self.config, self.context, self.device = config, context, context.device
+        self.config = config
+        self.context = context
+        self.device = context.device
         #: Shared by all tasks of a run and saved with them.
-        self.state = {name: t.to(self.device) for name, t in (self.survey() if state is None else state).items()}
+        self.state: Tensors = to_device(self.survey() if state is None else state, self.device)
 
     def survey(self) -> Tensors:
         """Fit `state` to the graph, without labels. Runs once per run, and not again when prompts predict."""
@@ -125,7 +128,10 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
 
     @abstractmethod
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
-        """The tasks are all classifications, with differing classes and sizes, or all regressions."""
+        """The tasks are all classifications, with differing classes and sizes, or all regressions.
+
+        To fail one task and let the others go on, raise ValueError where it is among `tasks`.
+        """
 
     @abstractmethod
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:

@@ -1,10 +1,14 @@
 """Tune, score and save one chunk of tasks. One Ray task does this for one chunk."""
 
+import dis
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from distgp.errors import DistgpError, InputError
+import torch
+
+from distgp.errors import InputError
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors
 from distgp.store.records import ChunkRecord, TaskRecord
@@ -35,25 +39,25 @@ def load_chunk(prompts: Location, number: int) -> list[tuple[TaskRecord, Tensors
 
 
 @dataclass(frozen=True)
-class Tuning:
+class ChunkTuner:
     spec: TunerSpec
     #: The floor, on the same graph; None if no task is scored.
     floor: TunerSpec | None
     source: TaskSource
     folder: Location
 
-    def run_chunk(self, chunk: tuple[int, Sequence[int]]) -> ChunkRecord:
-        """A chunk that an earlier attempt finished is kept."""
-        folder = chunk_folder(self.folder, chunk[0])
-        try:
+    def run(self, chunk: tuple[int, Sequence[int]]) -> ChunkRecord:
+        """Takes a chunk's number and tasks. A chunk that an earlier attempt finished is kept."""
+        number, indices = chunk
+        folder = chunk_folder(self.folder, number)
+        with suppress(InputError):
             record = ChunkRecord.read(folder)
             record.verified(folder, PROMPTS)
             return record
-        except InputError:
-            pass
-        tasks, test_set = self.source.chunk(chunk[1])
-        results = self._attempt(tasks, test_set)
-        tensors = {k: t for n, (_, prompt) in enumerate(results) for k, t in prefixed(str(n), prompt).items()}
+        results = self._attempt(*self.source.chunk(indices))
+        tensors: Tensors = {}
+        for position, (_, prompt) in enumerate(results):
+            tensors |= prefixed(str(position), prompt)
         record = ChunkRecord(tasks=[task for task, _ in results], files=save_tensors(folder, PROMPTS, tensors))
         record.write(folder)
         return record
@@ -62,15 +66,15 @@ class Tuning:
         """Halve a failing group until the tasks at fault stand alone."""
         try:
             return self._tune(tasks, test_set)
-        except (DistgpError, OSError):
-            raise
         except Exception as error:
+            if not _is_the_tasks_fault(error):
+                raise
             if len(tasks) == 1:
                 return [(_record(tasks[0], error=f"{type(error).__name__}: {error}"), {})]
-        halves = (list(range(len(tasks) // 2)), list(range(len(tasks) // 2, len(tasks))))
-        return [
-            done for half in halves for done in self._attempt([tasks[n] for n in half], test_set and test_set.of(half))
-        ]
+        results = []
+        for half in (range(len(tasks) // 2), range(len(tasks) // 2, len(tasks))):
+            results += self._attempt([tasks[n] for n in half], test_set.of(list(half)) if test_set else None)
+        return results
 
     def _tune(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
         prompts = self.spec.tuner.fit(tasks)
@@ -78,24 +82,40 @@ class Tuning:
             raise FloatingPointError("the prompt is not finite; try a lower --set lr=VALUE")
         if test_set is None or self.floor is None:
             return [(_record(task, notes=p.notes), p.tensors) for task, p in zip(tasks, prompts, strict=True)]
-        marks = _marks(self.spec, tasks, prompts, test_set)
-        floors = marks if self.floor is self.spec else _marks(self.floor, tasks, self.floor.tuner.fit(tasks), test_set)
+        own_scores = floor_scores = _score(self.spec, tasks, prompts, test_set)
+        if self.floor is not self.spec:
+            floor_scores = _score(self.floor, tasks, self.floor.tuner.fit(tasks), test_set)
         constants = test_set.baseline([task.train.labels for task in tasks])
         results = []
-        for task, prompt, mark, floor, constant in zip(tasks, prompts, marks, floors, constants, strict=True):
-            scores = mark.scores | {f"floor_{name}": value for name, value in floor.scores.items()} | constant
-            results.append((_record(task, notes=prompt.notes, scores=scores, confusion=mark.confusion), prompt.tensors))
+        for task, prompt, own, floor, constant in zip(tasks, prompts, own_scores, floor_scores, constants, strict=True):
+            scores = own.scores | {f"floor_{name}": value for name, value in floor.scores.items()} | constant
+            results.append((_record(task, notes=prompt.notes, scores=scores, confusion=own.confusion), prompt.tensors))
         return results
+
+
+def _is_the_tasks_fault(error: Exception) -> bool:
+    """Whether its numbers broke down, or the tuner refused it by raising ValueError or RuntimeError.
+
+    Anything else is a bug or a lack of memory, and must stop the run. Native code reports those as RuntimeError too,
+    so the error has to come from a `raise` statement.
+    """
+    if isinstance(error, FloatingPointError | torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        return True
+    origin = error.__traceback__
+    while origin and origin.tb_next:
+        origin = origin.tb_next
+    deliberate = origin is not None and dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"
+    return deliberate and type(error) in (ValueError, RuntimeError) and "out of memory" not in str(error)
 
 
 def _record(task: Task, **fields: Any) -> TaskRecord:
     return TaskRecord(name=task.name, classes=task.classes, labelled=len(task.train.labels), **fields)
 
 
-def _marks(spec: TunerSpec, tasks: list[Task], prompts: list[Prompt], test_set: TestSet) -> list[TaskScores]:
+def _score(spec: TunerSpec, tasks: list[Task], prompts: list[Prompt], test_set: TestSet) -> list[TaskScores]:
     size = max(1, SCORING_VALUES // (len(test_set.items) * max(task.outputs for task in tasks)))
-    marks = []
+    scores = []
     for start in range(0, len(tasks), size):
         group = list(range(start, min(start + size, len(tasks))))
-        marks += test_set.of(group).score(spec.predict([prompts[n].tensors for n in group], test_set.items))
-    return marks
+        scores += test_set.of(group).score(spec.predict([prompts[n].tensors for n in group], test_set.items))
+    return scores

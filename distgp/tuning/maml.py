@@ -15,7 +15,7 @@ from torch import Tensor
 from distgp.config import Config
 from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
-from distgp.sampling.batches import moved
+from distgp.sampling.batches import to_device
 from distgp.tasks.episodes import Episodes, Kind, level_of
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import PicklesFieldsOnly
@@ -180,7 +180,7 @@ class Maml(PicklesFieldsOnly):
         scores: dict[str, list[float]] = {}
         for kind, tasks in self.episodes.tasks("test", work[1]).items():
             support, (batch, logits) = self.loss(kind, tasks, query=False), self.logits(kind, tasks, query=True)
-            for name, start in moved(work[0], torch.device(self.spec.device)).items():
+            for name, start in to_device(work[0], torch.device(self.spec.device)).items():
                 own = adapted(_leaves(start), len(tasks), support, self.config, graph=False)
                 with torch.no_grad():
                     found = logits(own)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from distgp.errors import InputError
 from distgp.io.location import Location
 from distgp.io.tensors import load_tensors
-from distgp.nn.model import Model, describe, same_features
+from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.reader import Store, find_store
 from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
@@ -30,17 +30,17 @@ class SavedPrompts:
         """The store that the prompts were tuned on, or an `other` with the same features."""
         if other is not None:
             store = Store.open(other)
-            if not same_features(store.manifest.node_features, self.record.features):
+            if not store.manifest.node_features.matches(self.record.features):
                 raise InputError(
-                    f"{store.location}: it has {describe(store.manifest.node_features)}, but the prompts in "
-                    f"{self.folder} take {describe(self.record.features)}. "
+                    f"{store.location}: it has {store.manifest.node_features}, but the prompts in "
+                    f"{self.folder} take {self.record.features}. "
                     "Use a store with the same features, or tune on this one."
                 )
             return store
         return find_store(self.record.store, self.folder, "Name one with --store.")
 
     def spec(self, graph: Graph, device: str) -> TunerSpec:
-        record, model = self.record, Model.load(self.folder / MODEL)
-        model.check(graph.store)
+        record = self.record
+        model = Model.load_for(self.folder / MODEL, graph.store)
         state = load_tensors(self.folder, record, STATE)
         return TunerSpec(record.method, record.options, model, graph, record.level, device, record.seed, state=state)

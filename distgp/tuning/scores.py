@@ -1,13 +1,12 @@
 """Scores as tables: one row per task, and their summary beside the floor."""
 
 import json
-import statistics
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
 from distgp.store.manifest import Label
-from distgp.store.records import Spread, TaskRecord
+from distgp.store.records import Spread, StartRecord, TaskRecord
 
 SCORES = "scores.parquet"
 #: Metrics that are shares, and so are shown in per cent.
@@ -43,7 +42,7 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
     for task in tasks:
         for metric, value in task.scores.items():
             values.setdefault(metric, []).append(value)
-    return {metric: Spread(mean=statistics.fmean(v), std=statistics.pstdev(v)) for metric, v in values.items()}
+    return {metric: Spread.of(v) for metric, v in values.items()}
 
 
 def title(metric: str) -> str:
@@ -76,3 +75,15 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Rows as plain text in columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def start_rows(record: StartRecord) -> list[list[str]]:
+    """A header, then a meta-learned start beside a random one, the floor and the constant answer."""
+    count = record.schedule["scored_tasks"]
+    rows = [[f"{count:,} held-out tasks", "accuracy", "query loss"]]
+    for name, suffix in (("meta-learned start", ""), ("random start", "_random_start"), ("floor", "_floor")):
+        rows.append([name, *(shown(metric, record.summary.get(metric + suffix)) for metric in ("accuracy", "loss"))])
+    rows.append(["majority class", "50.0%", ""])
+    gain = record.summary["accuracy_gain"]
+    error = gain.std / max(1, count - 1) ** 0.5
+    return [*rows, ["gain over random", f"{100 * gain.mean:+.1f} points", f"(standard error {100 * error:.1f})"]]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distgp.allocator import reuse_freed_memory
 from distgp.io.tensors import Tensors
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
@@ -18,6 +17,8 @@ from distgp.tuning.methods import TUNERS
 
 #: Items per call of `Tuner.predict`.
 BLOCK = 8192
+#: Tuning fills little of a GPU, so several tasks share one.
+GPU_SHARE = 0.25
 
 
 @dataclass
@@ -35,13 +36,12 @@ class TunerSpec(PicklesFieldsOnly):
 
     @cached_property
     def tuner(self) -> Tuner:
-        reuse_freed_memory()
         kind = TUNERS[self.method]
         context = TunerContext(self.model, self.graph, self.level, torch.device(self.device), self.seed, self.start)
         return kind(kind.Config.parse(self.options, "tune"), context, self.state)
 
     def prepared(self) -> tuple["TunerSpec", list[str]]:
-        """This bench with its state fitted and its shared arrays cached, and the tuner's notes for the user."""
+        """This spec with its state fitted and its shared arrays cached, and the tuner's notes for the user."""
         notes = self.tuner.prepare()
         self.state = {name: tensor.cpu() for name, tensor in self.tuner.state.items()}
         return self, notes

@@ -7,8 +7,7 @@ import numpy as np
 
 from distgp.errors import InputError
 from distgp.io.location import Location
-from distgp.io.tensors import Tensors, load_tensors, under
-from distgp.nn.inference import fingerprint
+from distgp.io.tensors import Tensors, fingerprint, load_tensors, under
 from distgp.nn.model import Model
 from distgp.store.reader import Store
 from distgp.store.records import PromptsRecord, StartRecord
@@ -40,7 +39,8 @@ class Start:
             start, fits = _from_prompts(folder, model)
         else:
             record = StartRecord.read(folder)
-            tensors, seen = (load_tensors(folder, record, name) for name in (START, SEEN))
+            tensors = load_tensors(folder, record, START)
+            seen = load_tensors(folder, record, SEEN)
             start = Start(record.method, record.options, tensors, record.schedule.get("store"), seen)
             fits = model is not None and model.record.fingerprint == record.model
         if not TUNERS[start.method].TAKES_START:
@@ -60,7 +60,8 @@ class Start:
 
 
 def _from_prompts(folder: Location, model: Model | None) -> tuple[Start, bool]:
-    record, own = PromptsRecord.read(folder), Model.load(folder / MODEL)
+    record = PromptsRecord.read(folder)
+    own = Model.load(folder / MODEL)
     tuned = (prompt for chunk in range(record.chunks) for task, prompt in load_chunk(folder, chunk) if not task.error)
     # How that run was scheduled is not part of its prompt.
     options = {key: value for key, value in record.options.items() if key not in ("steps", "frozen")}

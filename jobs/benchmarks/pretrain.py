@@ -57,7 +57,7 @@ def trainer_of(graph: Graph, method: str, encoder: str, device: str = "cpu", **s
 
 
 def our_steps(trainer: Trainer, steps: int = 3 * STEPS) -> Callable[[], float]:
-    batches = enumerate(trainer.batches(0))
+    batches = enumerate(trainer.loader.batches(0))
 
     def work() -> float:
         for step, batch in itertools.islice(batches, steps):
@@ -69,7 +69,7 @@ def our_steps(trainer: Trainer, steps: int = 3 * STEPS) -> Callable[[], float]:
 
 def exact_embeddings(trainer: Trainer) -> tuple[Tensor, Tensor]:
     """A few roots with small neighbourhoods, and their embeddings with every neighbour."""
-    graph = trainer.samplers[0].graph
+    graph = trainer.loader.samplers[0].graph
     roots = graph.topology.degree.where(graph.topology.degree > 1, graph.nodes).argsort()[:4]
     with torch.no_grad():
         return roots, trainer.objective.encoder(
@@ -79,7 +79,7 @@ def exact_embeddings(trainer: Trainer) -> tuple[Tensor, Tensor]:
 
 def matrix_products(trainer: Trainer) -> Callable[[], float]:
     """The first SAGE layer's two products and their weight gradients, on as many rows as a real step has."""
-    rows, layer = trainer.batch(0)[0].blocks[0].pattern.targets, trainer.objective.encoder.layers[0]
+    rows, layer = trainer.loader.batch(0)[0].blocks[0].pattern.targets, trainer.objective.encoder.layers[0]
     weights = [layer.linear.weight.detach(), layer.root.weight.detach()]
     inputs, gradient = [torch.randn(rows, weight.shape[1]) for weight in weights], torch.randn(rows, 128)
 
@@ -97,7 +97,7 @@ def dgl_rates(python: str | None, trainer: Trainer) -> Iterator[dict[str, Callab
         print("\nDGL is left out: pass --dgl-python; dgl_peer.py says how to make its environment.")
         yield {}
         return
-    graph, (roots, expected) = trainer.samplers[0].graph, exact_embeddings(trainer)
+    graph, (roots, expected) = trainer.loader.samplers[0].graph, exact_embeddings(trainer)
     inputs = {"ptr": graph.topology.ptr, "col": graph.topology.col, "x": graph.features.table, "roots": roots}
     inputs |= {
         "y": torch.arange(graph.nodes) % CLASSES,
@@ -120,7 +120,10 @@ def dgl_rates(python: str | None, trainer: Trainer) -> Iterator[dict[str, Callab
 
 def checked_peer(trainer: Trainer) -> tuple[torch.nn.Module, NeighborLoader]:
     encoder = trainer.objective.encoder
-    data, model = peers.as_data(trainer.samplers[0].graph, encoder.config.encoder == "gcn"), peers.as_pyg(encoder)
+    data, model = (
+        peers.as_data(trainer.loader.samplers[0].graph, encoder.config.encoder == "gcn"),
+        peers.as_pyg(encoder),
+    )
     roots, expected = exact_embeddings(trainer)
     theirs = peers.exactly(model, data, roots)
     assert (theirs.relu() if encoder.config.activate_last else theirs).sub(expected).norm() < 1e-3 * expected.norm()

@@ -83,7 +83,7 @@ def shard(store: Path, times: int, settings: dict[str, Any]) -> float:
 def training(store: Path, placement: str, options: argparse.Namespace, cache: bool = True) -> Iterator[tuple]:
     """Yields the graph, and a function that takes so many more steps on one worker."""
     from distgp.cluster.placement import open_graph
-    from distgp.cluster.pool import Executor
+    from distgp.executor import Executor
     from distgp.io.location import Location
     from distgp.pretraining.collectives import World
     from distgp.pretraining.spec import PretrainSpec
@@ -94,7 +94,7 @@ def training(store: Path, placement: str, options: argparse.Namespace, cache: bo
         settings = {key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in options.set)}
         recipe = PretrainSpec.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
         trainer = recipe.trainer(recipe.untrained([graph]), [graph], World())
-        with closing(trainer.batches(0)) as batches:
+        with closing(trainer.loader.batches(0)) as batches:
             numbered = enumerate(batches)
 
             def advance(count: int) -> None:

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import distgp
-from distgp.cluster.pool import RETRIES, open_executor
+from distgp.cluster.ray_executor import RETRIES
+from distgp.cluster.session import Session
 from distgp.io.location import Location
+from distgp.settings import StageSettings
 from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import read_metrics
 from distgp.tuning.methods import TUNERS
@@ -52,6 +54,7 @@ def test_a_killed_trainer_is_replaced_and_its_own_error_is_not_repeated(
     assert [line["step"] for line in read_metrics(Location(model))] == list(range(1, 21))
 
 
+@pytest.mark.cluster
 def test_training_gives_up_on_a_worker_that_keeps_dying(ray_executor, small_store, tmp_path, monkeypatch):
     def crash(world):
         if world.rank == 1:
@@ -88,8 +91,8 @@ def test_a_killed_actor_is_started_again(ray_executor, tmp_path):
                 os._exit(1)
             return 2 * number
 
-    with ray_executor.actors(Doubler) as crew:
-        assert list(crew.map("double", range(6))) == [0, 2, 4, 6, 8, 10]
+    with ray_executor.actors(Doubler, "double") as map_double:
+        assert list(map_double(range(6))) == [0, 2, 4, 6, 8, 10]
     assert (tmp_path / "killed").exists()
 
 
@@ -106,7 +109,7 @@ def test_retries_are_bounded(ray_executor, tmp_path):
 def test_a_job_that_cannot_fit_is_refused(ray_executor):
     with (
         pytest.raises(distgp.InputError, match="--workers 4096 needs 4096 CPUs"),
-        open_executor(4096, None, large=True),
+        Session(StageSettings(workers=4096)),
     ):
         pass
 

@@ -39,7 +39,7 @@ def test_auto_says_what_it_chose(small_store, small_model, capsys):
 
 @pytest.mark.parametrize("placement", ["sharded", "sharded-features"])
 def test_one_worker_pretrains_the_same_model(ray_executor, small_store, tmp_path, placement):
-    settings = {**QUICK, "method": "graphprompt", "fanout": [4, 4], "workers": 1}
+    settings = {**QUICK, "method": "graphprompt", "fanout": [4, 4], "sampler": "keyed", "workers": 1}
     models = [
         distgp.pretrain(small_store, out=tmp_path / where, placement=where, **settings)
         for where in ("local", placement)

@@ -9,6 +9,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 
 def test_it_is_private_and_gone_after_ctrl_c(small_store, tmp_path):
@@ -61,3 +62,30 @@ def test_it_is_private_and_gone_after_ctrl_c(small_store, tmp_path):
     assert len(processes) > 5 and not alive
     assert job.returncode == 130 and "Traceback" not in error, error
     assert (tmp_path / "model/unfinished.json").exists()
+
+
+IMPORTS_RAY_FIRST = """
+import os, psutil, ray
+from distgp.cluster.session import Session
+from distgp.settings import StageSettings
+
+before = dict(os.environ)
+for _ in range(2):
+    with Session(StageSettings(workers=2, device="cpu")) as session:
+        assert list(session.executor.map(lambda base, item: base + item, 1, [1, 2])) == [2, 3]
+        print(*{link.laddr.ip.removeprefix("::ffff:") for link in psutil.net_connections("tcp")})
+    assert not psutil.Process().children()
+assert os.environ == before
+"""
+
+
+@pytest.mark.cluster
+def test_it_keeps_to_loopback_in_a_program_that_imported_ray_first(tmp_path):
+    """In a network of its own, whose default route leads nowhere, every socket is this program's."""
+    network = "ip link set lo up; ip link add out type veth peer name end; ip addr add 10.88.0.1/24 dev out"
+    script = f'{network}; ip link set out up; ip link set end up; ip route add default dev out; exec "$0" -c "$1"'
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    command = ["unshare", "--net", "sh", "-ec", script, sys.executable, IMPORTS_RAY_FIRST]
+    done = subprocess.run(command, env=environment | {"HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert done.stdout.split() == ["127.0.0.1"] * 2, done.stderr
+    assert done.returncode == 0, done.stderr

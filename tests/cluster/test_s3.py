@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import time
 from contextlib import ExitStack
 
 import pandas as pd
@@ -93,6 +94,37 @@ def test_the_lease_of_a_dead_job_is_taken_over(bucket, store, monkeypatch):
     (bucket / ".orphan.lock").write(b"a job that was killed")
     assert weights(distgp.pretrain(store, out=f"{bucket}/orphan", workers=1, steps=0))
     assert not (bucket / ".orphan.lock").exists()
+
+
+def test_a_job_that_lost_its_lease_stops_and_changes_nothing(bucket, store, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.2)
+    lease, found = bucket / ".stalled.lock", []
+
+    def be_taken_over(_):
+        found.extend((bucket / "stalled").files())
+        for _ in range(600):  # as the other job renews; this job is to be interrupted here
+            lease.write(b"another job")
+            time.sleep(0.05)
+
+    distgp.register_objective("stalling", interrupted_at(11, be_taken_over))
+    with pytest.raises(distgp.DistgpError, match="another took over its output"):
+        distgp.pretrain(store, out=f"{bucket}/stalled", method="stalling", workers=1, **QUICK)
+    assert lease.read() == b"another job"
+    assert (bucket / "stalled").files() == found
+
+
+def test_a_stalled_job_checks_its_lease_before_it_writes(bucket, monkeypatch):
+    output = bucket / "asleep"
+    with lock.exclusive(output):
+        (output / "early").write(b"")
+        (bucket / ".asleep.lock").write(b"another job")
+        now = time.time()
+        monkeypatch.setattr(lock.time, "time", lambda: now + lock.LEASE_SECONDS)
+        for change in (lambda: (output / "late").write(b""), output.delete):
+            with pytest.raises(distgp.DistgpError, match="another took over"):
+                change()
+        monkeypatch.undo()
+    assert output.files() == ["early"]
 
 
 def test_a_missing_store_or_bucket_is_bad_input(bucket, store):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import distgp
-from distgp.cluster.pool import Executor
 from distgp.errors import InputError
+from distgp.executor import Executor
 from distgp.experiments import experiment, random_labels
 from distgp.experiments._context import ExperimentContext
 from distgp.ingest.sources.arrays import write_store

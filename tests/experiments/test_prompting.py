@@ -1,7 +1,7 @@
 import pytest
 
-from distgp.cluster.pool import Executor
 from distgp.errors import InputError
+from distgp.executor import Executor
 from distgp.experiments import experiment
 from distgp.experiments._context import ExperimentContext
 from distgp.io.location import Location

@@ -8,8 +8,8 @@ import pytest
 import torch
 from hypothesis import given
 
-from distgp.cluster.pool import Executor
 from distgp.errors import InputError
+from distgp.executor import Executor
 from distgp.experiments import tree_episodes, tree_similarity
 from distgp.experiments._context import ExperimentContext
 from distgp.experiments._kernels import graphlet_histogram, similarity, tree_colours, tree_histogram

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from distgp.stages import shard
+import distgp
 from distgp.store.reader import Store, matrix
 
 _numbers = itertools.count()
@@ -12,7 +12,7 @@ _numbers = itertools.count()
 
 def run_shard(folder, **settings):
     settings = {"out": folder / f"store{next(_numbers)}", "workers": 1, **settings}
-    return Store.open(shard.execute(shard.Settings.gather(settings, "shard")))
+    return Store.open(distgp.shard(**settings))
 
 
 def shard_files(folder, **settings):

@@ -7,8 +7,9 @@ from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import context_sums, embed
 from distgp.nn.norm import BatchNorm
+from distgp.sampling.base import EdgeFilter, NodeSamplerInput
 from distgp.sampling.graph import Graph
-from distgp.sampling.trees import EdgeFilter, sample_padded_tree
+from distgp.sampling.neighbour_sampling import sample_padded_trees
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
 
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
@@ -64,7 +65,7 @@ def all_paths(graph, encoder):
     return [
         encoder(sampler.trees(nodes, 0)),
         torch.cat([encoder(sampler.trees(part, 0, compact=True)) for part in nodes.split(7)]),
-        encoder(sample_padded_tree(graph.topology, nodes, [40, 40], 0, None).attach(graph.features)),
+        encoder(sample_padded_trees(graph.topology, NodeSamplerInput(nodes, [40, 40]), None).attach(graph.features)),
         encoder(sampler.subgraphs(nodes, torch.tensor([0, graph.nodes]))),
         embed(graph, encoder, graph.features).table,
     ]
@@ -110,7 +111,7 @@ def test_an_edge_of_weight_zero_is_absent_and_weights_get_exact_gradients(tmp_pa
 def test_a_sampled_tree_is_the_same_padded_alone_and_in_a_batch(tmp_path, name):
     graph, encoder, nodes = awkward_graph(tmp_path, True), encoder_of(name), torch.arange(40)
     dropping = EdgeFilter.dropping(0.3, 4)
-    padded = sample_padded_tree(graph.topology, nodes, [3, 3], 9, dropping).attach(graph.features)
+    padded = sample_padded_trees(graph.topology, NodeSamplerInput(nodes, [3, 3], 9), dropping).attach(graph.features)
     for size in (1, 40):
         trees = (sampler_of(graph, [3, 3]).trees(roots, 9, dropping) for roots in nodes.split(size))
         assert_close(torch.cat([encoder(batch) for batch in trees]), encoder(padded))

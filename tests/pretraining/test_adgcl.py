@@ -14,6 +14,7 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from tests.graphs import awkward_graph, make_graph
+from tests.trainers import loss_and_grads
 
 
 def trainer_of(graph, **settings):
@@ -35,7 +36,7 @@ def test_the_worked_example(tmp_path, monkeypatch):
     """The graph with three edges also has a self-loop, and two graphs without edges fill the batch."""
     graph = make_graph(tmp_path, [(0, 1), (1, 2), (2, 3), (3, 3)], 6, graph=[0, 0, 0, 0, 1, 2], directed=True)
     trainer = trainer_of(graph)
-    objective, batch = trainer.objective, trainer.samplers[0].graphs(torch.arange(3))
+    objective, batch = trainer.objective, trainer.loader.samplers[0].graphs(torch.arange(3))
     z, view = torch.tensor([[1.0, 0], [0, 1], [1, 1]]), torch.tensor([[2.0, 1], [0, 1], [1, 2]])
     monkeypatch.setattr(objective.augmenter, "forward", lambda _: torch.tensor([0.0, 2, -1, -9]))
     monkeypatch.setattr(objective, "project", lambda graphs: z if graphs is batch else view)
@@ -51,7 +52,7 @@ def test_a_larger_penalty_drops_fewer_edges(collection):
     for penalty in (0.0, 1.0, 30.0):
         trainer = trainer_of(collection, penalty=penalty, lr=0.003, steps=50)
         for step in range(50):
-            trainer.step(step, trainer.batch(step))
+            trainer.step(step, trainer.loader.batch(step))
         ratios.append(trainer.objective.logs["drop_ratio"].item())
     assert ratios[0] > 0.5 and ratios[0] > ratios[1] > ratios[2] and ratios[2] < 0.1
 
@@ -61,7 +62,9 @@ def test_the_augmenter_gets_a_gradient_through_every_encoder(collection, single,
     """Without the penalty, the only path to the augmenter leads through the encoder's edge weights."""
     for graph in (collection, single):
         trainer = trainer_of(graph, encoder=encoder, penalty=0.0)
-        gradients = dict(zip(trainer.phases[0].parameters, trainer.gradients(0, trainer.batch(0))[1], strict=True))
+        gradients = dict(
+            zip(trainer.phases[0].parameters, loss_and_grads(trainer, 0, trainer.loader.batch(0))[1], strict=True)
+        )
         augmenter = trainer.objective.augmenter
         assert all(gradient.isfinite().all() for gradient in gradients.values())
         assert gradients[augmenter.second.weight].abs().max() > 1e-6
@@ -71,11 +74,12 @@ def test_the_augmenter_gets_a_gradient_through_every_encoder(collection, single,
 def test_each_phase_changes_its_own_player_alone(collection):
     """That includes batch statistics, which the other player, in eval mode, must not update."""
     trainer = trainer_of(collection, norm="batch")
-    batch = trainer.batch(0)
+    batch = trainer.loader.batch(0)
     assert not torch.equal(*batch.noise)
     for phase, players in enumerate([{"augmenter"}, {"encoder", "head"}]):
         before = {name: tensor.clone() for name, tensor in trainer.objective.state_dict().items()}
-        trainer.optimisers[phase].step(trainer.gradients(phase, batch)[1])
+        trainer.backward(phase, batch)()
+        trainer.optimisers[phase].step()
         changed = [name for name, now in trainer.objective.state_dict().items() if not torch.equal(now, before[name])]
         assert {name.split(".")[0] for name in changed} == players
         assert any(name.endswith("running_mean") for name in changed)
@@ -83,7 +87,7 @@ def test_each_phase_changes_its_own_player_alone(collection):
 
 def test_the_edge_scorer_is_an_mlp_on_both_ends(single):
     trainer = trainer_of(single)
-    augmenter, batch = trainer.objective.augmenter, trainer.batch(0).graphs
+    augmenter, batch = trainer.objective.augmenter, trainer.loader.batch(0).graphs
     g, edges = augmenter.gnn(batch), batch.block.pattern
     expected = augmenter.second(augmenter.first(torch.cat([g[edges.col], g[edges.row]], 1)).relu())
     assert_close(augmenter(batch), expected[:, 0])
@@ -93,7 +97,7 @@ def test_the_edge_scorer_is_an_mlp_on_both_ends(single):
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_directions_share_a_weight_only_if_symmetric(single, symmetric, uniform_drop):
     trainer = trainer_of(single, symmetric=symmetric, uniform_drop=uniform_drop)
-    batch = trainer.batch(0)
+    batch = trainer.loader.batch(0)
     edges, size = batch.graphs.block.pattern, len(batch.graphs.x)
     dense = torch.zeros(size, size).index_put(
         (edges.row, edges.col), trainer.objective.kept(batch.graphs, batch.noise[0])
@@ -104,7 +108,7 @@ def test_directions_share_a_weight_only_if_symmetric(single, symmetric, uniform_
 @pytest.mark.parametrize("ratio", [0.0, 0.3, 0.9])
 def test_nad_drops_its_share_and_has_no_augmenter(collection, ratio):
     trainer = trainer_of(collection, uniform_drop=ratio, batch_size=64)
-    assert len(trainer.step(0, trainer.batch(0))) == 1
+    assert len(trainer.step(0, trainer.loader.batch(0))) == 1
     assert trainer.objective.logs["drop_ratio"].item() == pytest.approx(ratio, abs=0.03)
     assert not any("augmenter" in name for name in trainer.state())
 
@@ -114,13 +118,13 @@ def test_edge_features_reach_the_encoder_and_the_augmenter(single):
     objective = trainer.objective
     weights = [gnn.layers[0].edge.weight for gnn in (objective.encoder, objective.augmenter.gnn)]
     before = [weight.clone() for weight in weights]
-    trainer.step(0, trainer.batch(0))
+    trainer.step(0, trainer.loader.batch(0))
     assert not any(map(torch.equal, before, weights))
 
 
 def test_egos_stop_at_hops_however_deep_the_encoder(tmp_path):
     ring = make_graph(tmp_path, [(n, (n + 1) % 30) for n in range(30)], 30)
-    assert np.unique(trainer_of(ring, layers=5, hops=3).batch(0).graphs.ptr.diff()).tolist() == [7]
+    assert np.unique(trainer_of(ring, layers=5, hops=3).loader.batch(0).graphs.ptr.diff()).tolist() == [7]
 
 
 @given(st.integers(0, 2**62), st.integers(2, 5))
@@ -128,7 +132,7 @@ def test_an_edges_noise_does_not_depend_on_the_number_of_workers(single, seed, w
     trainer = trainer_of(single, sampler="torch")
 
     def noise(world):
-        return torch.stack(trainer.objective.sample(trainer.samplers[0], Draw(seed, 0, 4, world, 0)).noise)
+        return torch.stack(trainer.objective.sample(trainer.loader.samplers[0], Draw(seed, 0, 4, world, 0)).noise)
 
     whole = noise(World())
     assert torch.equal(whole, torch.cat([noise(World(rank, workers)) for rank in range(workers)], 1))

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import distgp
 from distgp.io.location import Location
 from distgp.io.tensors import load_tensors, save_tensors
+from distgp.nn import optim
 from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
@@ -17,7 +18,7 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store
 from tests.graphs import make_graph
-from tests.interrupts import stopped_after
+from tests.trainers import loss_and_grads, stopped_after
 
 METHODS = OBJECTIVES.names()
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
@@ -34,9 +35,9 @@ def gradients_of(cases, world):
     for number, (method, store, batch_size) in enumerate(cases):
         settings = {"fanout": [-1, -1], "dropout": 0, "norm": "batch", "batch_size": batch_size}
         trainer = trainer_of(method, LocalGraph(Store.open(store)), world, **settings)
-        batch = trainer.batch(1)
+        batch = trainer.loader.batch(1)
         for phase in range(len(trainer.phases)):
-            loss, gradients = trainer.gradients(phase, batch)
+            loss, gradients = loss_and_grads(trainer, phase, batch)
             found[f"{number}.{phase}"] = torch.cat([loss[None], *(gradient.flatten() for gradient in gradients)])
     return found
 
@@ -59,7 +60,7 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
         CheckpointRecord(step=0, files=save_tensors(own, "g", gradients_of(cases, world))).write(own)
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    run_ranks(ray_executor, work, folder / "scratch")
+    run_ranks(work, ray_executor, folder / "scratch")
     first, second = (load_tensors(folder / rank, CheckpointRecord.read(folder / rank), "g") for rank in "01")
     for name, expected in gradients_of(cases, World()).items():
         case = cases[int(name.split(".")[0])]
@@ -68,10 +69,8 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
         assert (first[name] - expected).norm() <= 2e-4 * expected.norm() + 1e-5, case
 
 
-@pytest.mark.parametrize(("method", "sampler"), [*((method, "auto") for method in METHODS), ("graphprompt", "pyg-lib")])
+@pytest.mark.parametrize(("method", "sampler"), [*((method, "auto") for method in METHODS), ("gft", "keyed")])
 def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, capsys, method, sampler):
-    if sampler == "pyg-lib":
-        pytest.importorskip("pyg_lib")
     settings = {
         "sampler": sampler,
         "method": method,
@@ -97,14 +96,19 @@ def test_an_interrupted_run_resumes_to_the_same_bits(small_store, tmp_path, caps
 
 @pytest.mark.parametrize("encoder", ENCODERS)
 @pytest.mark.parametrize("method", METHODS)
-def test_every_encoder_learns_from_every_method(small_store, collection_store, method, encoder):
+def test_every_encoder_lowers_every_methods_loss(small_store, collection_store, method, encoder):
     for store in (small_store, collection_store):
-        trainer = trainer_of(
-            method, LocalGraph(Store.open(store)), World(), encoder=encoder, fanout=[3, 3], batch_size=32
-        )
-        before = [parameter.clone() for parameter in trainer.objective.encoder.layers[0].parameters()]
-        assert trainer.step(0, trainer.batch(0)).isfinite().all()
-        assert not all(map(torch.equal, before, trainer.objective.encoder.layers[0].parameters()))
+        settings = {"encoder": encoder, "fanout": [3, 3], "batch_size": 32}
+        trainer = trainer_of(method, LocalGraph(Store.open(store)), World(), **settings)
+        objective = trainer.objective
+        objective.requires_grad_(False).encoder.requires_grad_(True)  # so that no head can do the learning
+        batch = trainer.loader.batch(0)
+        optimiser = optim.adamw(objective.encoder.parameters(), 0.01)
+        losses = []
+        for _ in range(8):
+            losses.append(objective.loss(batch))
+            optim.minimise(optimiser, losses[-1])
+        assert losses[-1] < losses[0] - 0.005, losses
 
 
 @pytest.mark.parametrize(
@@ -123,7 +127,7 @@ def test_degenerate_graphs_and_a_batch_of_one_give_finite_losses(tmp_path, metho
     opened = make_graph(tmp_path, edges, nodes, graph=graph)
     for batch_size in (1, 8):
         trainer = trainer_of(method, opened, World(), batch_size=batch_size, norm="batch")
-        assert all(trainer.step(step, trainer.batch(step)).isfinite().all() for step in range(3))
+        assert all(trainer.step(step, trainer.loader.batch(step)).isfinite().all() for step in range(3))
         assert all(tensor.isfinite().all() for tensor in trainer.state().values())
 
 
@@ -133,6 +137,6 @@ def test_bf16_stays_near_full_precision(small_store, method):
     trainers = [
         trainer_of(method, graph, World(), precision=precision, batch_size=16) for precision in ("fp32", "bf16")
     ]
-    full, half = (trainer.step(0, trainer.batch(0)) for trainer in trainers)
+    full, half = (trainer.step(0, trainer.loader.batch(0)) for trainer in trainers)
     assert not torch.equal(half, full)
     assert_close(half, full, atol=0.1, rtol=0.05)

@@ -32,7 +32,7 @@ def trainer_of(graph, world=None, **settings):
 
 def advance(trainer, *steps):
     for step in steps:
-        trainer.step(step, trainer.batch(step))
+        trainer.step(step, trainer.loader.batch(step))
 
 
 def test_the_worked_example(graph):
@@ -46,7 +46,7 @@ def test_the_worked_example(graph):
 def test_the_papers_loss_equals_its_formula_on_the_whole_graph(graph):
     trainer = trainer_of(graph, preset="paper", norm="none", dropout=0, drop_edges=0.4, link_share=0.3, gamma=2)
     advance(trainer, 0, 1)  # the teacher now differs from the encoder
-    own, batch = trainer.objective, trainer.batch(2)
+    own, batch = trainer.objective, trainer.loader.batch(2)
     x, (edges, _, attr) = graph.features.span(0, 40), edge_list(graph)
     nodes = batch.noisy.blocks[-1].surroundings.target_nodes[batch.noisy.roots]
     roots, linked, unlinked = nodes.split([13, len(batch.links), len(batch.non_links)])
@@ -93,7 +93,7 @@ def test_what_moves_the_codes_apart_from_orthogonality(graph, rule):
     trainer = trainer_of(graph, codebook_rule=rule, ortho_weight=0, reset_after=0, norm="none")
     own = trainer.objective
     before = own.quantiser.codes.detach().clone()
-    found = own.quantiser(own.encoder(trainer.batch(0).noisy)[:13])
+    found = own.quantiser(own.encoder(trainer.loader.batch(0).noisy)[:13])
     advance(trainer, 0)
     moved = (own.quantiser.codes - before).norm(dim=2) > 1e-5
     assert torch.equal(moved, (own.code_counts > 0) & (rule != "ortho_only")) and not moved.all()
@@ -111,7 +111,7 @@ def test_only_a_code_that_was_idle_for_a_whole_round_moves_to_a_batch_vector(gra
     with torch.no_grad():
         own.quantiser.codes[:, 9] = -own.quantiser.codes.mean(1)  # far from every tree
     advance(trainer, 1)
-    before, found = own.quantiser.codes.detach().clone(), own.quantiser(own.encoder(trainer.batch(2).noisy)[:13])
+    before, found = own.quantiser.codes.detach().clone(), own.quantiser(own.encoder(trainer.loader.batch(2).noisy)[:13])
     assert (torch.einsum("nhw,hw->nh", found.views, before[:, 9]) < 0.5).all()
     advance(trainer, 2)
     dead = own.code_counts == 0
@@ -151,7 +151,7 @@ def test_two_workers_hold_one_workers_codebook_after_every_step(ray_executor, sm
         safetensors.torch.save_file(codebooks_of(small_store, world), tmp_path / f"{world.rank}-of-{world.size}")
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    run_ranks(ray_executor, work, Location.of(tmp_path / "scratch"))
+    run_ranks(work, ray_executor, Location.of(tmp_path / "scratch"))
     first, second = (safetensors.torch.load_file(tmp_path / f"{rank}-of-2") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, codebooks_of(small_store, World()), atol=1e-3, rtol=0)

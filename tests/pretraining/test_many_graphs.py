@@ -42,7 +42,7 @@ def test_weights_set_each_stores_share_of_the_steps_and_each_gets_whole_epochs(t
     graphs = [make_graph(tmp_path / str(n), [(0, 1)], 12, x=np.arange(12)[:, None] + 100 * n) for n in range(3)]
     recipe = PretrainSpec.resolve("gft", {"hidden": 4, "batch_size": 4, "steps": 300, "inputs": "raw"}, 0, graphs)
     trainer = recipe.trainer(recipe.untrained(graphs), graphs, World(), weights=[6, 3, 1])
-    roots = torch.cat([trainer.batch(step).x[:, 0] for step in range(300)]).long()
+    roots = torch.cat([trainer.loader.batch(step).x[:, 0] for step in range(300)]).long()
     assert ((roots // 100).bincount() / len(roots)).tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.07)
     for n in range(3):
         assert sorted((roots[roots // 100 == n] % 100)[:12].tolist()) == list(range(12))

@@ -80,7 +80,7 @@ def write_tables():
     pd.DataFrame(labels).to_csv("labels.csv", index=False)
 
 
-def _flags(verb):
+def flags_of(verb):
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
         main([verb, "--help"])
     return sorted(set(re.findall(r"(?:^  | / )(--[a-z-]+)", printed.getvalue(), re.MULTILINE)))
@@ -141,6 +141,6 @@ def surface(store, model):
     return {
         "names": sorted(distgp.__all__),
         "arguments": {verb: list(inspect.signature(getattr(distgp, verb)).parameters) for verb in VERBS},
-        "flags": {verb: _flags(verb) for verb in VERBS},
+        "flags": {verb: flags_of(verb) for verb in VERBS},
         "members": {name: _members(value) for name, value in _handed_to_methods(store, model).items()},
     }

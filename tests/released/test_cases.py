@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 import distgp
 from distgp.cli import main
 from distgp.config import Registry
+from distgp.pipeline.planner import plan_job
+from distgp.settings import RunSettings
 from tests.released import cases
 
 
@@ -108,9 +110,7 @@ def test_its_example_job_runs_with_its_sweep():
 
 
 def test_every_one_of_its_job_files_is_valid():
-    from distgp.stages import run
-
     jobs = sorted(Path("manual/jobs").rglob("*.yaml"))
     assert len(jobs) == 30
     for job in jobs:
-        assert run.plan(run.Settings.gather({"job": job}, "run"))[1]
+        assert plan_job(RunSettings(job=job)).variants

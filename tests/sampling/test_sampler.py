@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch_geometric.utils import k_hop_subgraph, subgraph
 
-from distgp.sampling.trees import EdgeFilter
+from distgp.sampling.base import EdgeFilter
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
 
 

@@ -14,19 +14,26 @@ JOBS = Path(__file__).parents[2] / "jobs"
 
 
 @pytest.mark.parametrize(
-    ("job", "items", "column", "least"), [("cora", 2708, "id", 0.69), ("proteins", 1113, "graph", 0.55)]
+    ("job", "items", "column", "over_floor", "over_majority"),
+    [("cora", 2708, "id", 0.04, 0.45), ("proteins", 1113, "graph", 0.005, 0.05)],
 )
-def test_the_dataset_jobs_run_every_stage_on_two_workers(
-    ray_executor, data_dir, tmp_path, capsys, job, items, column, least
+def test_the_dataset_jobs_beat_the_floor_and_the_majority_class_on_two_workers(
+    ray_executor, data_dir, tmp_path, capsys, job, items, column, over_floor, over_majority
 ):
+    """Cora's is the job of `make run`."""
+    pytest.importorskip("pyg_lib")
     distgp.run(JOBS / f"{job}.yaml", out=tmp_path)
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("graphprompt", "floor", "majority", "macro-F1", "AUROC", "±"))
-    assert distgp.info(tmp_path / "model")["workers"] == 2
-    assert distgp.info(tmp_path / "prompts")["summary"]["accuracy"]["mean"] >= least
+    assert all(word in printed for word in ("auto", "floor", "majority", "macro-F1", "AUROC", "±"))
+    model, prompts = (distgp.info(tmp_path / name) for name in ("model", "prompts"))
+    assert (model["workers"], model["sampler"]) == (2, "pyg-lib") and prompts["chunks"] > 1
+    accuracy, floor, majority = (
+        prompts["summary"][name]["mean"] for name in ("accuracy", "floor_accuracy", "majority")
+    )
+    assert accuracy >= floor + over_floor and accuracy >= majority + over_majority
     predictions = pd.read_parquet(tmp_path / "predictions.parquet")
     assert list(predictions) == ["task", column, "label", "score"]
-    assert len(predictions.drop_duplicates(["task", column])) == len(predictions) == 100 * items
+    assert len(predictions.drop_duplicates(["task", column])) == len(predictions) == prompts["tasks"] * items
     losses = [json.loads(line)["loss"] for line in (tmp_path / "model/metrics.jsonl").read_text().splitlines()]
     assert sum(losses[-10:]) < sum(losses[:10])
     assert any(b"loss" in file.read_bytes() for file in (tmp_path / "model/tensorboard").glob("events.*"))

@@ -2,9 +2,10 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import distgp
-from tests.interrupts import stopped_after
+from tests.trainers import stopped_after
 
 SETTINGS = {"method": "dgi", "hidden": 8, "steps": 10, "batch_size": 8, "workers": 1}
 
@@ -27,6 +28,29 @@ def test_an_unfinished_run_is_no_model_and_resumes_under_no_other_settings_or_da
     assert (tmp_path / "model/checkpoints/step-5").exists()
     model = distgp.pretrain(small_store, out=tmp_path / "model", lr=0.5, overwrite=True, **SETTINGS)
     assert distgp.info(model)["schedule"]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("placement", ["local", "sharded-features"])
+def test_pyg_lib_samples_by_default_also_ahead_of_the_step(ray_executor, small_store, tmp_path, monkeypatch, placement):
+    pytest.importorskip("pyg_lib")
+    calls, sample = [], torch.ops.pyg.dist_neighbor_sample
+    monkeypatch.setattr(torch.ops.pyg, "dist_neighbor_sample", lambda *given: calls.append(1) or sample(*given))
+    settings = SETTINGS | {"placement": placement, "dropout": 0.5}
+    models = [distgp.info(distgp.pretrain(small_store, out=tmp_path / name, **settings)) for name in "ab"]
+    assert len(calls) == 2 * 10 * 2 and models[0]["sampler"] == "pyg-lib"
+    assert models[0]["fingerprint"] == models[1]["fingerprint"]
+    keyed = distgp.info(distgp.pretrain(small_store, out=tmp_path / "keyed", sampler="keyed", **settings))
+    assert len(calls) == 2 * 10 * 2 and keyed["sampler"] == "keyed"
+
+
+def test_without_pyg_lib_the_default_is_keyed_but_no_run_changes_its_sampler(small_store, tmp_path, monkeypatch):
+    pytest.importorskip("pyg_lib")
+    interrupt(small_store, tmp_path / "begun")
+    monkeypatch.setattr("distgp.sampling.backends.has_pyg_lib", lambda: False)
+    assert distgp.info(distgp.pretrain(small_store, out=tmp_path / "new", **SETTINGS))["sampler"] == "keyed"
+    with pytest.raises(distgp.InputError, match="samples with pyg-lib, which this host lacks"):
+        distgp.pretrain(small_store, out=tmp_path / "begun", **SETTINGS)
+    assert (tmp_path / "begun/checkpoints/step-5").exists()
 
 
 def test_the_old_model_stays_whole_until_its_replacement_is(small_store, tmp_path):

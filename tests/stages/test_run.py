@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.stages import run
+from distgp.pipeline.planner import plan_job
+from distgp.settings import RunSettings
 
 JOB = """
 workers: 1
@@ -18,7 +19,7 @@ tune:
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    monkeypatch.setattr("distgp.stages.report.execute", lambda settings: None)  # tests/report covers the page
+    monkeypatch.setattr("distgp.stages.report.run", lambda settings: None)  # tests/reporting covers the page
     (tmp_path / "edges.csv").write_text("src,dst\na,b\na,c\na,d\ne,f\n")
     (tmp_path / "labels.csv").write_text("id,label,split\na,hub,train\ne,leaf,train\nf,leaf,test\n")
     (tmp_path / "job.yaml").write_text(JOB)
@@ -111,5 +112,5 @@ def test_a_bad_job_is_refused_before_any_stage_runs(job, text, message):
     "file", sorted((Path(__file__).parents[2] / "jobs").rglob("*.yaml")), ids=lambda file: file.name
 )
 def test_every_shipped_job_is_valid(file):
-    _, plans, _ = run.plan(run.Settings.gather({"job": file}, "run"))
+    plans = plan_job(RunSettings(job=file)).variants
     assert all(len(steps) >= 2 for _, steps in plans) and plans

@@ -8,20 +8,20 @@ import pandas as pd
 import pytest
 
 from distgp.errors import InputError
-from distgp.stages.shard import Settings
+from distgp.settings import ShardSettings
 from tests.ingest.helpers import features, run_shard, shard_files
 
 KILLED_AT_THE_THIRD_PART = """
 import os, signal, sys
 from distgp.ingest.build import parts
-from distgp.stages import shard
+import distgp
 
 gather, calls = parts._gather_nodes, []
 def gather_or_die(*arguments):
     calls.append(1)
     return gather(*arguments) if len(calls) < 3 else os.kill(os.getpid(), signal.SIGKILL)
 parts._gather_nodes = gather_or_die
-shard.execute(shard.Settings(edges=sys.argv[1], out=sys.argv[2], parts=4, workers=1))
+distgp.shard(edges=sys.argv[1], out=sys.argv[2], parts=4, workers=1)
 """
 
 
@@ -111,5 +111,7 @@ def test_bad_settings(tmp_path, settings, message):
 
 
 def test_hold_out_is_a_fraction_or_files():
-    values = [Settings(out="s", hold_out=value).hold_out for value in ("0.1", 0.1, "a.txt,b.txt", ["a.txt"])]
+    values = [
+        ShardSettings(out="s", edges="e", hold_out=value).hold_out for value in ("0.1", 0.1, "a.txt,b.txt", ["a.txt"])
+    ]
     assert values == [0.1, 0.1, ["a.txt", "b.txt"], ["a.txt"]]

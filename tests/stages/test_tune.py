@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -168,6 +169,37 @@ def test_a_failing_task_does_not_sink_the_rest(cliques, tmp_path, monkeypatch, c
     assert scores.error.fillna("").tolist() == ["", "RuntimeError: no luck", ""]
     assert 'task "bad" failed' in capsys.readouterr().err
     assert set(distgp.predict(tmp_path / "prompts").task) == {"one", "two"}
+
+
+def out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("bug", "kind"),
+    [
+        (lambda: bytearray(1 << 60), MemoryError),
+        (lambda: torch.empty(1 << 50), RuntimeError),
+        (out_of_memory, RuntimeError),
+        (lambda: torch.ones(2) @ torch.ones(3), RuntimeError),
+        (lambda: int("seven"), ValueError),
+        (lambda: None.weight, AttributeError),
+        (lambda: {}["weight"], KeyError),
+    ],
+)
+def test_a_bug_or_a_lack_of_memory_stops_the_run_and_commits_nothing(cliques, tmp_path, monkeypatch, bug, kind):
+    fit = GraphPrompt.fit
+
+    def buggy(tuner, tasks):
+        if any(task.name == "bad" for task in tasks):
+            bug()
+        return fit(tuner, tasks)
+
+    monkeypatch.setattr(GraphPrompt, "fit", buggy)
+    with pytest.raises(kind) as raised:
+        tune(cliques, tmp_path, "id,one,bad,two\n007,a,a,a\nb,b,b,b\n")
+    assert "buggy" in [entry.name for entry in raised.traceback]
+    assert not list(tmp_path.glob("prompts/**/*.safetensors"))
 
 
 def test_finished_chunks_survive_an_interruption(small_store, small_model, tmp_path, monkeypatch):

@@ -12,10 +12,10 @@ from distgp.nn.features import unit
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
-from distgp.sampling.batches import TreeBatch, moved
+from distgp.sampling.base import EdgeFilter
+from distgp.sampling.batches import TreeBatch, to_device
 from distgp.sampling.negatives import draw_linked
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.trees import EdgeFilter
 
 
 class AutoConfig(ObjectiveConfig):
@@ -48,7 +48,7 @@ class Auto(Objective[AutoConfig]):
         edges = EdgeFilter.dropping(self.config.drop_edges, keys.subkey(key, "edges"))
         batch, width = sampler.trees(nodes, key, edges, compact=True), sampler.x.width
         kept = torch.randperm(width, generator=keys.generator(key, "columns")) >= int(self.config.mask_features * width)
-        return batch.with_features(batch.x * moved(kept / kept.float().mean(), batch.x.device))
+        return batch.with_features(batch.x * to_device(kept / kept.float().mean(), batch.x.device))
 
     def loss(self, batch: tuple[TreeBatch, TreeBatch]) -> Tensor:
         roots, ends = (unit(self.encoder(view)) for view in batch)

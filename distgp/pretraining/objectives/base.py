@@ -44,7 +44,10 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
 
     def __init__(self, config: C, encoder: Encoder, world: World, schedule: Schedule) -> None:
         super().__init__()
-        self.config, self.encoder, self.world, self.schedule = config, encoder, world, schedule
+        self.config = config
+        self.encoder = encoder
+        self.world = world
+        self.schedule = schedule
         #: Values for metrics.jsonl, set during a step. The first worker's are logged, so make them global.
         self.logs: dict[str, Tensor] = {}
         self.build()
@@ -61,7 +64,8 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
     def sample(self, sampler: Sampler, draw: Draw) -> Any:
         """This worker's part of a step's batch: tensors and batches, in tuples or dataclasses.
 
-        It may run ahead of the step in another thread, so it uses no weights, collectives or global generator.
+        It may run ahead in another thread, and take turns with other steps' calls wherever it reads the graph. So it
+        uses no weights, collectives or global generator, and keeps nothing on `self`.
         """
 
     @abstractmethod

@@ -11,10 +11,10 @@ from torch.nn.functional import softplus
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
+from distgp.sampling.base import EdgeFilter
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.negatives import draw_linked, draw_unlinked
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.trees import EdgeFilter
 
 
 class EdgePred(Objective[ObjectiveConfig]):

@@ -15,11 +15,11 @@ from distgp.nn.quantiser import Quantised, Quantiser, perplexity, sum_by_code, u
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
+from distgp.sampling.base import EdgeFilter
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.graph import Graph
 from distgp.sampling.negatives import draw_unlinked
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.trees import EdgeFilter
 
 #: Of the running sums that are the codes under the "ema" rule.
 CODE_DECAY = 0.8

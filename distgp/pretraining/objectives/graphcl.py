@@ -15,7 +15,7 @@ from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.segments import to_ptr
+from distgp.store.segments import to_ptr
 
 #: The encoder and schedule with which the All in One paper runs GraphCL and SimGRACE.
 ALL_IN_ONE: Mapping[str, Any] = {

@@ -16,7 +16,6 @@ from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, SparsityPattern, TreeBatch
 from distgp.sampling.sampler import Sampler
-from distgp.sampling.trees import sample_tree
 
 
 class GraphMaeConfig(ObjectiveConfig):
@@ -55,7 +54,7 @@ class GraphMae(Objective[GraphMaeConfig]):
 
         graph = sampler.graph
         nodes = draw.items(graph.nodes, graph.device)
-        hop = sample_tree(graph.topology, nodes[masked(nodes)], sampler.fanout[:1], draw.key(), keyed=sampler.keyed)
+        hop = sampler.tree(nodes[masked(nodes)], draw.key(), fanout=sampler.fanout[:1])
         block = hop.blocks[0]
         assert block.own is not None
         shown = ~masked(block.pattern.col)

@@ -13,7 +13,6 @@ from distgp.nn.sparse import aggregate
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import SparsityPattern, TreeBatch
-from distgp.sampling.egos import ego_nodes
 from distgp.sampling.negatives import draw_linked, draw_unlinked
 from distgp.sampling.sampler import Sampler
 
@@ -53,7 +52,7 @@ class GraphPrompt(Objective[GraphPromptConfig]):
         linked, unlinked = draw_linked(graph, anchors, draw.key("a")), draw_unlinked(graph, anchors, draw.key("b"))
         centres = torch.stack([anchors, linked, unlinked])[:, (linked >= 0) & (unlinked >= 0)].flatten()
         fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
-        members, ptr = ego_nodes(graph.topology, centres, fanout, draw.key("context"), sampler.keyed)
+        members, ptr = sampler.ego_nodes(centres, draw.key("context"), fanout)
         contexts = SparsityPattern(ptr, torch.arange(len(members), device=members.device), len(members))
         return Triplets(sampler.trees(members, draw.key("trees")), contexts)
 

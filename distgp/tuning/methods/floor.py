@@ -71,10 +71,8 @@ class Floor(Tuner[FloorConfig]):
 
     def _smoothed(self, state: Tensors) -> FeatureStore:
         graph = self.context.graph
-        z = x = FeatureMap({name: state[name].cpu() for name in ("unit", "basis") if name in state}).rows(graph)
-        for _ in range(self.config.propagation):
-            z = propagate(graph, z, x, RESTART)
-        return z
+        x = FeatureMap({name: state[name].cpu() for name in ("unit", "basis") if name in state}).rows(graph)
+        return propagate(graph, x, self.config.propagation, RESTART)
 
     @cached_property
     def _rows(self) -> FeatureStore:

@@ -15,7 +15,7 @@ from distgp.errors import InputError
 from distgp.io.tensors import Tensors
 from distgp.nn.optim import adamw, minimise
 from distgp.nn.prompted import PromptedGraphs
-from distgp.sampling.batches import GraphBatch, moved
+from distgp.sampling.batches import GraphBatch, to_device
 from distgp.sampling.induced import SubgraphConfig
 from distgp.sampling.item_graphs import ItemGraphs, repeated
 from distgp.tasks.task import PaddedTasks, Task
@@ -111,7 +111,7 @@ class InputPrompt(Tuner[C]):
     def _prompted(self, graphs: GraphBatch, task: Tensor, tasks: int) -> PromptedGraphs:
         encoder, rows = self.context.encoder, self.context.sampler.x
         readout = None if self.config.readout == "mean" else self._read_out
-        graphs, task = moved((graphs, task), self.device)
+        graphs, task = to_device((graphs, task), self.device)
         return PromptedGraphs(encoder, rows, graphs, task, tasks, self.token_nodes, readout)
 
     def lay_out(self, batch: PaddedTasks) -> list[PromptedGraphs]:
@@ -163,7 +163,7 @@ class InputPrompt(Tuner[C]):
             batch = dataclasses.replace(batch, labels=(batch.labels - low[:, None]) / span[:, None])
             held = held and dataclasses.replace(held, labels=(held.labels - low[:, None]) / span[:, None])
         starts, pieces = [self._start(task) for task in tasks], self.lay_out(batch)
-        tuned = self._descend(moved(stacked(starts), self.device), pieces, batch, held)
+        tuned = self._descend(to_device(stacked(starts), self.device), pieces, batch, held)
         described = self.describe(tuned, pieces)
         prompts = []
         for n, (start, scaling, (drawn, notes)) in enumerate(zip(starts, ranges, described, strict=True)):

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgp.io.tensors import Tensors, prefixed, under
+from distgp.io.tensors import Tensors, fingerprint, prefixed, under
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, fit_feature_map, signed_log, unit
-from distgp.nn.inference import fingerprint, map_rows, propagate
+from distgp.nn.inference import map_rows, propagate
 from distgp.sampling import keys
 from distgp.sampling.negatives import draw_linked
 from distgp.store.feature_store import FeatureStore
@@ -135,10 +135,7 @@ class NodeFeaturizer(Featurizer):
         return map_rows(self.graph, ["auto", fingerprint({name: self.state[name]})], rows.width, function, rows)
 
     def _smoothed(self, rows: FeatureStore) -> FeatureStore:
-        z = rows
-        for _ in range(PROPAGATION):
-            z = propagate(self.graph, z, rows, RESTART)
-        return z
+        return propagate(self.graph, rows, PROPAGATION, RESTART)
 
     def vectors(self, items: Tensor) -> Tensor:
         nodes = items.to(self.graph.device)

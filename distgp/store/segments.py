@@ -16,15 +16,14 @@ def to_rows(ptr: Tensor, total: int | None = None) -> Tensor:
     return torch.repeat_interleave(ptr.diff(), output_size=total)
 
 
-def ranges(starts: Tensor, counts: Tensor) -> Tensor:
+def concat_ranges(starts: Tensor, counts: Tensor) -> Tensor:
     """`range(start, start + count)` for each pair, concatenated."""
-    ptr = to_ptr(counts)
-    offsets = torch.repeat_interleave(starts - ptr[:-1], counts)
+    offsets = torch.repeat_interleave(starts - to_ptr(counts)[:-1], counts)
     return offsets + torch.arange(len(offsets), device=starts.device)
 
 
-def runs(costs: Tensor, budget: int) -> Iterator[slice]:
-    """Cut a sequence into runs whose summed cost fits the budget. An element above it gets a run of its own."""
+def split_by_cost(costs: Tensor, budget: int) -> Iterator[slice]:
+    """Cut a sequence into slices whose summed cost fits the budget. An element above it gets a slice of its own."""
     ptr = to_ptr(costs.cpu())
     start = 0
     while start < len(costs):
@@ -39,3 +38,8 @@ def locate(wanted: Tensor, ordered: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(wanted), torch.zeros_like(wanted, dtype=torch.bool)
     position = torch.searchsorted(ordered, wanted.contiguous()).clamp_(max=len(ordered) - 1)
     return position, ordered[position] == wanted
+
+
+def select_optional(values: Tensor | None, index: Tensor | slice) -> Tensor | None:
+    """`values[index]`, for edge weights and features, which a graph need not have."""
+    return None if values is None else values[index]

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from distgp.sampling import backends
-from distgp.sampling.egos import ego_nodes
+from distgp.sampling.base import NodeSamplerInput
 from distgp.sampling.negatives import draw_linked, draw_unlinked
+from distgp.sampling.neighbour_sampling import sample_egos
 from tests.graphs import awkward_graph, make_graph, small_graphs
 
 
@@ -57,7 +58,7 @@ def test_ids_out_of_range_never_reach_native_code(tmp_path, keyed, node):
     for call in (
         lambda: topology.neighbours(nodes, 2, 0, keyed),
         lambda: topology.induce(nodes, torch.tensor([0, 1])),
-        lambda: ego_nodes(topology, nodes, [2], 0, keyed),
+        lambda: sample_egos(topology, NodeSamplerInput(nodes, [2], 0, "keyed" if keyed else "pyg-lib")),
     ):
         with pytest.raises(IndexError, match="node ids must lie in"):
             call()

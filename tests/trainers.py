@@ -18,3 +18,9 @@ def stopped_after(steps):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "step", stopping)
         yield
+
+
+def loss_and_grads(trainer, phase, batch):
+    """Of the global batch, without a step."""
+    loss = trainer.backward(phase, batch)()
+    return loss, [parameter.grad.clone() for parameter in trainer.phases[phase].parameters]

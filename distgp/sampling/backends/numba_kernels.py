@@ -1,6 +1,6 @@
 """Numba kernels for the loops that profiles show torch to be slow at on a CPU. They trust their indices.
 
-Each has a torch twin, which serves GPUs and machines without Numba, and which the tests hold it against.
+Each has a torch twin, which serves GPUs, and which the tests hold it against.
 """
 
 from typing import Any
@@ -14,6 +14,11 @@ from numba.extending import intrinsic
 from distgp.sampling import keys
 
 STEP, FIRST, SECOND = (np.uint64(value % 2**64) for value in (keys.STEP, keys.FIRST, keys.SECOND))
+#: A node with this many neighbours for each node of its subgraph is searched for those, and not scanned.
+HUB_FACTOR = 40
+#: Rows are prefetched this many edges ahead, by their first four cache lines.
+PREFETCH_EDGES = 8
+
 kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
@@ -49,10 +54,11 @@ def _mix(state: np.uint64, index: int) -> np.uint64:
 
 @kernel
 def pick_edges(starts: np.ndarray, degrees: np.ndarray, nodes: np.ndarray, ptr: np.ndarray, key: int) -> np.ndarray:
-    """Floyd's sampling without replacement; the twin of `backends.pick_with_torch`."""
+    """Floyd's sampling without replacement; the twin of `keyed.pick_edges`."""
     edges = np.empty(ptr[-1], np.int64)
     for row in range(len(nodes)):
-        first, count, start, degree = ptr[row], ptr[row + 1] - ptr[row], starts[row], degrees[row]
+        first, count = ptr[row], ptr[row + 1] - ptr[row]
+        start, degree = starts[row], degrees[row]
         state = _mix(np.uint64(key), nodes[row])
         for slot in range(count):
             last = degree - count + slot
@@ -108,7 +114,7 @@ def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarr
             if found + last - first >= len(edges):
                 edges, sources = _grown(edges, found + last - first + 1), _grown(sources, found + last - first + 1)
             start, stop = np.int64(ptr[nodes[index]]), np.int64(ptr[nodes[index] + 1])
-            if stop - start > 40 * (last - first):  # a hub
+            if stop - start > HUB_FACTOR * (last - first):
                 found = _search(col, start, stop, nodes[first:last], edges, found)
             else:
                 found = _scan(col, start, stop, member, edges, found)
@@ -128,9 +134,9 @@ def sum_half_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: n
         total = out[row]
         total[:] = 0
         for edge in range(ptr[row], ptr[row + 1]):
-            if edge + 8 < len(col):
+            if edge + PREFETCH_EDGES < len(col):
                 for offset in (0, 64, 128, 192):
-                    prefetch(address + col[edge + 8] * stride + offset)
+                    prefetch(address + col[edge + PREFETCH_EDGES] * stride + offset)
             source, factor = table[col[edge]], weight[edge]
             for column in range(table.shape[1]):
                 total[column] += factor * _widen(source[column])

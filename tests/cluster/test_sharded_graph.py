@@ -11,15 +11,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distgp.cluster.placement import open_graph
-from distgp.cluster.remote import ShardedGraph
+from distgp.cluster.session import Session
 from distgp.cluster.shard_client import divide
+from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph
 from distgp.errors import DistgpError
 from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.nn.inference import map_rows, propagate
+from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
+from distgp.settings import GraphSettings
 
 NODES = 300
 node_lists = st.lists(st.integers(0, NODES - 1), max_size=40).map(lambda ids: torch.tensor(ids, dtype=torch.long))
@@ -46,13 +50,14 @@ def local(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sharded(local, ray_executor, tmp_path_factory):
-    with open_graph(local.store, "sharded", ray_executor, Location.of(tmp_path_factory.mktemp("scratch"))) as graph:
-        assert len(graph.fleet.actors) > 1
+    with Session(GraphSettings(workers=2, placement="sharded")) as session:
+        graph = session.open_graph(local.store, Location.of(tmp_path_factory.mktemp("scratch")))
+        assert len(graph.shards.actors) > 1
         yield graph
 
 
 def afresh(graph):
-    return ShardedGraph(graph.store, graph.fleet, graph.derived, graph.pool, graph.local_edges)
+    return ShardedGraph(graph.store, graph.shards, graph.executor, graph.local_edges)
 
 
 def plain(value):
@@ -81,7 +86,7 @@ def test_batches_equal_the_local_ones(local, sharded, roots, fanout):
     assert plain(far.egos(roots, 7)) == plain(near.egos(roots, 7))
 
 
-def test_unkeyed_samples_are_distinct_edges_of_the_graph(local, sharded):
+def test_pyg_libs_samples_are_distinct_edges_of_the_graph(local, sharded):
     nodes = torch.arange(NODES)
     found = sharded.topology.neighbours(nodes, 4, key=1, keyed=False)
     assert found.ptr.diff().tolist() == local.topology.degree.clamp(max=4).tolist()
@@ -90,17 +95,52 @@ def test_unkeyed_samples_are_distinct_edges_of_the_graph(local, sharded):
 
 
 def test_a_request_is_one_call_per_shard_and_hot_rows_cross_once(local, sharded):
-    graph, fleet, everyone = afresh(sharded), sharded.fleet, torch.arange(NODES)
-    graph.hot_rows(graph.features)
+    graph, shards, everyone = afresh(sharded), sharded.shards, torch.arange(NODES)
+    graph.row_cache(graph.features)
 
     def traffic(ids):
-        calls, received = fleet.calls, fleet.received
+        calls, received = shards.calls, shards.received
         assert torch.equal(graph.features.take(ids), local.features.take(ids))
-        return fleet.calls - calls, (fleet.received - received) // (5 * 2)
+        return shards.calls - calls, (shards.received - received) // (5 * 2)
 
-    assert traffic(everyone.repeat(3)) == (len(fleet.actors), NODES)
-    assert traffic(everyone) == (len(fleet.actors), NODES * 4 // 5)
+    assert traffic(everyone.repeat(3)) == (len(shards.actors), NODES)
+    assert traffic(everyone) == (len(shards.actors), NODES * 4 // 5)
     assert traffic(local.topology.degree.topk(10).indices) == (0, 0)
+
+
+def loader_of(graph, method, sampler):
+    settings = {"hidden": 4, "fanout": [3, 2], "batch_size": 8, "steps": 1 + 2 * STEPS_PER_CALL, "inputs": "raw"}
+    spec = PretrainSpec.resolve(method, settings | {"sampler": sampler}, graphs=[graph])
+    return spec.trainer(spec.untrained([graph]), [graph], World()).loader
+
+
+@pytest.mark.parametrize("method", OBJECTIVES.names())
+def test_steps_that_share_calls_get_the_batches_that_each_would_get_alone(sharded, method):
+    pytest.importorskip("pyg_lib")
+    loader = loader_of(sharded, method, "pyg-lib")
+    together = list(loader.batches())
+    for step in (0, 1, 7, 2 * STEPS_PER_CALL):
+        assert plain(together[step]) == plain(loader.batch(step))
+
+
+def test_one_call_carries_the_requests_of_sixteen_steps_and_is_made_ahead(sharded):
+    loader = loader_of(sharded, "auto", "keyed")
+    shards = sharded.shards
+    loader.batch(0)
+    most = 9 * len(shards.actors)  # three steps of the walk; and for each of two views, two hops and the rows
+    before = shards.calls
+    batches = loader.batches()
+    next(batches)
+    batches.close()  # which waits for what is on its way
+    assert most < shards.calls - before <= 2 * most
+    before = shards.calls
+    assert len(list(loader.batches())) == 33 and shards.calls - before <= 3 * most
+
+
+def test_an_error_in_one_steps_sampling_reaches_the_caller(sharded):
+    calls = [lambda node=node: sharded.topology.neighbours(torch.tensor([node])) for node in (0, 1, NODES, 2)]
+    with pytest.raises(IndexError):
+        list(sharded.stream(iter(calls), torch.device("cpu")))
 
 
 def test_ids_outside_the_graph_never_reach_a_shard(sharded):
@@ -111,7 +151,8 @@ def test_ids_outside_the_graph_never_reach_a_shard(sharded):
 
 def test_derived_arrays_are_computed_by_other_processes(local, sharded, monkeypatch):
     monkeypatch.setattr(Graph, "SPAN_EDGES", 64)
-    far, near = (propagate(graph, propagate(graph, graph.features)) for graph in (sharded, local))
+    monkeypatch.setattr("distgp.nn.inference.IN_MEMORY_EDGES", 0)
+    far, near = (propagate(graph, graph.features, 2, 0.1) for graph in (sharded, local))
     assert far.table is None
     assert torch.allclose(far.span(0, NODES), near.span(0, NODES), atol=1e-6)
     pids = map_rows(sharded, "pid", 1, lambda x: torch.full((len(x), 1), float(os.getpid())), sharded.features)
@@ -120,7 +161,7 @@ def test_derived_arrays_are_computed_by_other_processes(local, sharded, monkeypa
 
 def test_a_killed_shard_comes_back_with_its_derived_rows(local, sharded):
     doubled = map_rows(sharded, "double", 5, lambda x: 2 * x, sharded.features)
-    process = sharded.fleet.actors[0].__ray_call__
+    process = sharded.shards.actors[0].__ray_call__
     victim = ray.get(process.remote(lambda _: os.getpid()))
     os.kill(victim, signal.SIGKILL)
     assert torch.equal(doubled.span(0, NODES), 2 * local.features.span(0, NODES))
@@ -128,8 +169,9 @@ def test_a_killed_shard_comes_back_with_its_derived_rows(local, sharded):
 
 
 def test_a_shard_that_stays_dead_is_an_error_and_not_a_hang(local, ray_executor, tmp_path):
-    with open_graph(local.store, "sharded-features", ray_executor, Location.of(tmp_path)) as graph:
-        ray.kill(graph.fleet.actors[0], no_restart=True)
+    with Session(GraphSettings(placement="sharded-features")) as session:
+        graph = session.open_graph(local.store, Location.of(tmp_path))
+        ray.kill(graph.shards.actors[0], no_restart=True)
         with pytest.raises(DistgpError, match="lost too many times"):
             graph.features.span(0, NODES)
 

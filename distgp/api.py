@@ -1,0 +1,493 @@
+"""The public functions. Each verb takes its command's flags as arguments, and its job section's keys are the same.
+
+Bad input raises `InputError`, and other failures `DistgpError`. These arguments mean the same in every verb:
+
+    workers: 1 runs in this process, more run on Ray; auto uses Ray when the job repays its start-up.
+    address: A Ray cluster to run on. Without it a private one is started.
+    device: auto, cpu or cuda. auto takes a GPU where there is one.
+    placement: local: every host maps the whole store. sharded: actors hold its parts; sharded-features: all but its
+        edges. auto goes by size.
+    stall_timeout: Seconds after which a silent Ray worker is killed, and its work is retried.
+    seed: Decides every random choice.
+    overwrite: Replace an existing output.
+    set: Any further setting, such as a method's own. In Python these may also be keywords.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from pandas import DataFrame
+from pyarrow import Table
+
+from distgp import settings
+from distgp.errors import InputError
+from distgp.settings import STALL_TIMEOUT, TEXT_MODEL, Device, Placement
+
+if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `info` load neither torch nor Ray
+    from torch import nn
+    from torch_geometric.data import Data, FeatureStore, GraphStore
+
+    from distgp.nn.convolutions import Layer
+    from distgp.pretraining.objectives.base import Objective
+    from distgp.tuning.base import Tuner
+
+#: A local path, or a URI such as s3://bucket/key.
+Path: TypeAlias = str | os.PathLike[str]
+TableLike: TypeAlias = Path | DataFrame | Table
+Workers: TypeAlias = int | Literal["auto"]
+#: A column's name, or its number from 1.
+Column: TypeAlias = str | int
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A verb's `locals()`, with its further keywords beside the named ones."""
+    return {name: value for name, value in arguments.items() if name != "options"} | arguments["options"]
+
+
+def shard(
+    *,
+    out: Path,
+    edges: TableLike | None = None,
+    nodes: TableLike | None = None,
+    graphs: TableLike | None = None,
+    dataset: Any = None,
+    root: Path | None = None,
+    features: Any = None,
+    labels: TableLike | None = None,
+    texts: TableLike | None = None,
+    hold_out: float | TableLike | Sequence[TableLike] | None = None,
+    directed: bool | None = None,
+    kinds: str | Sequence[str] | None = None,
+    parts: int | None = None,
+    partitioner: Literal["stream", "metis"] = "stream",
+    memory: str | int = "2GB",
+    dtype: Literal["float32", "float16"] = "float32",
+    src: Column | None = None,
+    dst: Column | None = None,
+    id: Column | None = None,
+    graph: Column | None = None,
+    weight: Column | None = None,
+    text: Column | None = None,
+    smiles: Column | None = None,
+    label: Column | Sequence[Column] | None = None,
+    feature_columns: Column | Sequence[Column] | None = None,
+    ignore: Column | Sequence[Column] | None = None,
+    label_type: Literal["auto", "class", "number"] = "auto",
+    missing: Literal["error", "mean", "zero"] = "error",
+    unknown: Literal["error", "skip", "add"] = "error",
+    header: bool | None = None,
+    encoding: str | None = None,
+    text_model: str = TEXT_MODEL,
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> str:
+    """Turn tables, a named dataset or a Python graph into a store.
+
+    Returns the store's path. `help(distgp.api)` explains workers, address, device, stall_timeout, seed, overwrite
+    and set.
+
+    Args:
+        out: The store to write: a folder or an s3:// URI.
+        edges: The edge table: a CSV or Parquet file, a folder or a glob.
+        nodes: The node table: ids, and any features, labels and text.
+        graphs: The graph table of a collection, or a table of SMILES.
+        dataset: In place of tables: planetoid:Cora, tu:MUTAG, moleculenet:ESOL, reddit, synthetic:small ... In Python
+            also a PyG or NetworkX graph.
+        root: The folder that holds the dataset's raw files.
+        features: Node features kept apart: .npy, .npz, a JSON map, or a table.
+        labels: Node labels kept apart: a table, or one label per line.
+        texts: Node texts kept apart: a table, or one text per line.
+        hold_out: Edges to keep out of the graph for link tasks: a fraction, or edge files.
+        directed: Keep directions. Tables are undirected without it.
+        kinds: What an edge's ends are, such as user,movie, where equal ids are different nodes.
+        parts: By default one for each 128 MB of data.
+        partitioner: stream or metis, which needs the graph to fit --memory.
+        memory: What each worker may hold.
+        dtype: How features are stored: float32 or float16.
+        src: The column of an edge's source, by name or number.
+        dst: The column of an edge's target.
+        id: The column of a node's id.
+        graph: The column that says which graph a row belongs to.
+        weight: The column of an edge's weight.
+        text: The column of text to embed.
+        smiles: The column of SMILES in the graph table.
+        label: The label columns, one per task. Patterns such as task_* work.
+        feature_columns: The feature columns, in place of all that qualify.
+        ignore: Columns to leave out.
+        label_type: auto, class, or number, which makes a regression target.
+        missing: What replaces a missing feature value: error, mean or zero.
+        unknown: What to do with ids that --nodes lacks: error, skip or add.
+        header: Whether text tables start with column names, where that is unclear.
+        encoding: Of text tables that are not Unicode or Windows-1252.
+        text_model: The sentence-transformers model: a hub id or a folder.
+    """
+    checked = settings.ShardSettings.gather(_given(locals()), "shard")
+    from distgp.stages.shard import run
+
+    return run(checked)
+
+
+def pretrain(
+    stores: Path | Sequence[Path],
+    *more_stores: Path,
+    out: Path,
+    method: str = "auto",
+    preset: str | None = None,
+    encoder: str | None = None,
+    hidden: int | None = None,
+    fanout: str | int | Sequence[int] | None = None,
+    svd: int | Literal["auto", "off"] | None = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    weights: str | Sequence[float] | None = None,
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    placement: Placement = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> str:
+    """Train an encoder on one or more stores, without labels.
+
+    Returns the model's path. Further keywords are the method's settings, such as `lr` or `sampler`.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+
+    Args:
+        stores: The stores to learn from.
+        out: The model's folder. Repeating an interrupted command resumes it.
+        method: auto, graphprompt, adgcl, gft, graphcl, simgrace, dgi, graphmae or edgepred.
+        preset: paper: the settings of the method's paper.
+        encoder: gcn, sage, gin, gat or transformer. Default: the method's.
+        hidden: The width of a layer. Default: the method's.
+        fanout: Neighbours per hop, one entry per layer, such as 10,10; -1 takes all.
+        svd: Project features to this width, or off. Default: 128, if they are wider.
+        batch_size: Root nodes, triplets or graphs per step, over all workers.
+        steps: Optimiser steps; 0 saves an untrained encoder.
+        weights: Each store's share of the steps, such as 2,1,1. Default: equal.
+    """
+    given = _given(locals())
+    if given.pop("more_stores"):
+        given["stores"] = [stores, *more_stores]
+    from distgp.stages.pretrain import run
+
+    return run(settings.PretrainSettings.gather(given, "pretrain"))
+
+
+def meta(
+    store: Path,
+    *,
+    model: Path,
+    out: Path,
+    method: str = "all-in-one",
+    preset: str | None = None,
+    labels: TableLike | None = None,
+    steps: int | None = None,
+    skip_unknown: bool = False,
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    placement: Placement = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> str:
+    """Meta-learn a start for `tune --start`, by MAML over the prompt and its head.
+
+    Returns the start's path. Further keywords are the settings of the method, of MAML and of the episodes.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+
+    Args:
+        store: The store whose items are labelled.
+        model: A pretrained model. Its encoder stays frozen.
+        out: The start's folder. Repeating an interrupted command resumes it.
+        method: all-in-one, gpf or gpf-plus.
+        preset: paper: the settings of the method's paper.
+        labels: A table of labels, as for tune. Default: the store's labels.
+        steps: Meta-learning's steps; the tuner's own are options.steps. Default: 20 passes over the training tasks.
+        skip_unknown: Leave out rows whose ids are not in the store.
+    """
+    checked = settings.MetaSettings.gather(_given(locals()), "meta")
+    from distgp.stages.meta import run
+
+    return run(checked)
+
+
+def tune(
+    store: Path,
+    *,
+    out: Path,
+    model: Path | None = None,
+    method: str = "auto",
+    preset: str | None = None,
+    start: Path | None = None,
+    labels: TableLike | None = None,
+    shots: int | None = None,
+    tasks: int | None = None,
+    level: Literal["node", "edge", "graph"] | None = None,
+    regression: bool | None = None,
+    skip_unknown: bool = False,
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    placement: Placement = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> DataFrame:
+    """Learn a prompt for each task.
+
+    Returns one row per task, with its scores where it has test labels. Further keywords are the method's settings.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+
+    Args:
+        store: The store whose items are labelled.
+        out: The prompts' folder. Repeating an interrupted command resumes it.
+        model: A pretrained model. Only floor and supervised do without.
+        method: auto, graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune, supervised or floor.
+        preset: paper: the settings of the method's paper.
+        start: Begin from the result of `distgp meta`, or from earlier prompts.
+        labels: A table of labels: task, the item, label, and optionally split.
+        shots: Or draw tasks from the store's labels, with this many a class.
+        tasks: How many tasks to draw. Default: 10.
+        level: node, edge or graph. Default: that of the labels.
+        regression: Whether labels are values. Default: if they have fractions.
+        skip_unknown: Leave out rows whose ids are not in the store.
+    """
+    checked = settings.TuneSettings.gather(_given(locals()), "tune")
+    from distgp.stages.tune import run
+
+    return run(checked)
+
+
+def predict(
+    prompts: Path,
+    *,
+    out: Path | None = None,
+    store: Path | None = None,
+    items: TableLike | None = None,
+    skip_unknown: bool = False,
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    placement: Placement = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> DataFrame | str:
+    """Predict with saved prompts.
+
+    Returns the path of `out`; or without it a DataFrame of task, the item, label and score.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+
+    Args:
+        prompts: The result of `distgp tune`.
+        out: A .parquet, .csv or .tsv file.
+        store: Another store with the same features. Default: the one tuned on.
+        items: A table of the nodes, pairs or graphs to score. Default: all.
+        skip_unknown: Leave out rows whose ids are not in the store.
+    """
+    checked = settings.PredictSettings.gather(_given(locals()), "predict")
+    from distgp.stages.predict import run
+
+    return run(checked)
+
+
+def embed(
+    store: Path,
+    *,
+    model: Path,
+    out: Path | None = None,
+    level: Literal["node", "graph"] | None = None,
+    pooling: Literal["sum", "mean"] = "sum",
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    placement: Placement = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> DataFrame | str:
+    """Embed a store, exactly and layer by layer.
+
+    Returns the path of `out`; or without it a DataFrame of the item and the list column z.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+
+    Args:
+        store: The store to embed.
+        model: A pretrained model.
+        out: A .parquet, .csv or .tsv file.
+        level: node or graph. Default: graph for a collection, else node.
+        pooling: How a graph's vector comes from its nodes': sum or mean.
+    """
+    checked = settings.EmbedSettings.gather(_given(locals()), "embed")
+    from distgp.stages.embed import run
+
+    return run(checked)
+
+
+def run(
+    job: Path,
+    *,
+    out: Path | None = None,
+    workers: Workers | None = None,
+    address: str | None = None,
+    device: Device | None = None,
+    placement: Placement | None = None,
+    stall_timeout: float | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> str:
+    """Run a job file's stages, skipping those already done.
+
+    Returns the run's folder. Where given, workers, address, device, placement, stall_timeout and seed replace the
+    job's own; `help(distgp.api)` explains them.
+
+    Args:
+        job: A YAML job file.
+        out: The run's folder. Default: the job's `out`, or runs/NAME.
+        overwrite: Redo the stages whose inputs or settings have changed.
+        set: Changes to the job, by paths such as tune.shots or experiment.pretrain.steps.
+    """
+    given = {name: value for name, value in _given(locals()).items() if value is not None or name in options}
+    from distgp.stages.run import run
+
+    return run(settings.RunSettings.gather(given, "run"))
+
+
+def report(
+    folder: Path,
+    *,
+    out: Path | None = None,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> str:
+    """Write an HTML page on a run, a store, a model or prompts, which works offline.
+
+    Returns the page's path. `set` may hold the other arguments.
+
+    Args:
+        folder: The folder of a run, a store, a model, a start or prompts.
+        out: An .html file. Default: report.html in that folder.
+        overwrite: Replace an existing page.
+    """
+    checked = settings.ReportSettings.gather(_given(locals()), "report")
+    from distgp.stages.report import run
+
+    return run(checked)
+
+
+def info(path: Path, *, json: bool = False, set: Mapping[str, Any] | None = None, **options: Any) -> dict[str, Any]:
+    """Describe a store, a model, a start, prompts or a run.
+
+    Returns a dictionary. `set` may hold the other arguments.
+
+    Args:
+        path: A store, a model, a start, prompts or a run's folder.
+        json: Have the command print JSON.
+    """
+    checked = settings.InfoSettings.gather(_given(locals()), "info")
+    from distgp.stages.info import run
+
+    return run(checked)
+
+
+def doctor(*, set: Mapping[str, Any] | None = None, **options: Any) -> list[dict[str, Any]]:
+    """Check which back ends work, by really sampling a batch.
+
+    Returns, for each, its name, status and detail, and how to install it if it is missing. There is nothing to `set`.
+    """
+    settings.VerbSettings.gather(_given(locals()), "doctor")
+    from distgp.stages.doctor import run
+
+    return run()
+
+
+def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
+    """The model's encoder, in eval mode and ready to fine-tune: `encoder(x, edge_index)`.
+
+    For a model pretrained on stores with different features, `store` says whose to take; by default the first's.
+    """
+    from distgp.nn.model import Model, PretrainedEncoder
+    from distgp.store.reader import Store
+
+    loaded = Model.load(model)
+    space = Store.open(store).manifest.node_features if store else loaded.record.spaces[0]
+    features = loaded.feature_map(space)
+    if features is None:
+        raise InputError(f"{store}: it has {space}, which {model} was not pretrained on.")
+    return PretrainedEncoder(features, loaded.encoder().requires_grad_(True), space.width).eval()
+
+
+def to_pyg(store: Path) -> "Data":
+    """A store as PyG's `Data`, in memory, in the store's order and without its held-out edges.
+
+    It has `x`, `edge_index` and your `id`; and where the store has them, `y`, `kind`, `edge_weight`, `edge_attr` and
+    `edge_y`. A collection also has `batch`, `graph_id` and `graph_y`. A missing class is -1, and a missing number NaN.
+    """
+    from distgp.store.pyg import to_data
+    from distgp.store.reader import Store
+
+    return to_data(Store.open(store))
+
+
+def pyg_stores(store: Path) -> "tuple[FeatureStore, GraphStore]":
+    """A store as PyG's `NeighborLoader` takes it, memory-mapped. Nodes are numbered as in `to_pyg`."""
+    from distgp.store.pyg import PygFeatureStore, PygGraphStore
+    from distgp.store.reader import Store
+
+    opened = Store.open(store)
+    return PygFeatureStore(opened), PygGraphStore(opened)
+
+
+def pyg_encoder(build: "Callable[..., nn.Module]") -> "type[Layer]":
+    """Adapt a PyG convolution or model for `register_encoder`.
+
+    `build(in_channels, out_channels)` makes the module; a class such as `GATv2Conv` will do. If it has a parameter
+    `edge_dim`, the module gets the store's edge features. A convolution is stacked once per hop. Any other module is
+    the whole encoder, and is called as `module(x, edge_index)`.
+    """
+    from distgp.nn.pyg import PygLayer
+
+    return type("PygLayer", (PygLayer,), {"build": staticmethod(build)})
+
+
+def register_encoder(name: str, layer: "type[Layer]") -> None:
+    """Make `pretrain(encoder=name)` stack this layer. Register it again in any program that opens such a model."""
+    from distgp.nn.encoder import ENCODERS, Layer
+
+    ENCODERS.add(name, layer, Layer)
+
+
+def register_objective(name: str, objective: "type[Objective]") -> None:
+    """Make `pretrain(method=name)` use this class, here and on Ray's workers."""
+    from distgp.pretraining.objectives import OBJECTIVES, base
+
+    OBJECTIVES.add(name, objective, base.Objective)
+
+
+def register_tuner(name: str, tuner: "type[Tuner]") -> None:
+    """Make `tune(method=name)` use this class. Register it again in any program that predicts with its prompts."""
+    from distgp.tuning import base, methods
+
+    methods.TUNERS.add(name, tuner, base.Tuner)

@@ -1,0 +1,216 @@
+"""The two seams, served by shard actors."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.cluster.shard import Edges, Request, save_piece, saved_pieces
+from distgp.cluster.shard_client import ShardClient
+from distgp.executor import Executor
+from distgp.io.location import Location
+from distgp.sampling.backends.csr import CsrGraphStore
+from distgp.sampling.graph import Compute, Graph, prefetch
+from distgp.store.cache import cached_array
+from distgp.store.decode import decode_csr
+from distgp.store.feature_store import FeatureStore
+from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids
+from distgp.store.reader import Store
+from distgp.store.segments import concat_ranges, select_optional, to_ptr
+
+T = TypeVar("T")
+
+#: The steps whose requests share one actor call. Ray takes a millisecond or two for each call.
+STEPS_PER_CALL = 16
+#: Fewer steps share a call if they would fetch more than this, beside which the cost of a call is small.
+BYTES_PER_WINDOW = 128 << 20
+#: Each process caches the rows of this share of the nodes, those of highest degree, up to this size, for each of the
+#: few arrays that it has used last.
+CACHE_SHARE, CACHE_BYTES, CACHED_ARRAYS = 0.2, 128 << 20, 3
+#: Spans that one task computes and publishes as one file.
+PIECE_SPANS = 8
+
+
+def _distinct(ids: Tensor, nodes: int) -> tuple[np.ndarray, Tensor | None]:
+    """The distinct ids in ascending order, and where each of `ids` is among them, unless they came like that."""
+    check_ids(ids, 0, nodes)
+    given = ids.numpy()
+    if (given[1:] > given[:-1]).all():
+        return given, None
+    distinct, index = np.unique(given, return_inverse=True)
+    return distinct, torch.from_numpy(index)
+
+
+def _joined(answers: list[Edges], rows: Tensor | None) -> Neighbours:
+    """The shards' answers end to end, or the given `rows` of that."""
+    counts, col, weight, attr = (
+        None if arrays[0] is None else torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*answers, strict=True)
+    )
+    assert counts is not None and col is not None
+    ptr = to_ptr(counts)
+    if rows is None:
+        return Neighbours(ptr, col.long(), weight, attr)
+    counts = counts.index_select(0, rows).long()
+    edges = concat_ranges(ptr.index_select(0, rows), counts)
+    col = col.index_select(0, edges).long()
+    return Neighbours(to_ptr(counts), col, select_optional(weight, edges), select_optional(attr, edges))
+
+
+class ShardedGraphStore(GraphStore):
+    """The edges stay with the shards. Twelve bytes per node are copied to the host cache."""
+
+    def __init__(self, shards: ShardClient, store: Store) -> None:
+        def copied(name: str, dtype: type) -> Tensor:
+            requests = [Request(shard, "per_node", (name,)) for shard in range(len(shards.actors))]
+            shape = (store.manifest.nodes,)
+            array = cached_array(store.manifest.fingerprint, name, shape, dtype, lambda: shards.ask(requests))
+            return torch.from_numpy(array)
+
+        self.shards = shards
+        self.degree = copied("degree", shards.id_type)
+        self.strength = copied("strength", np.float32)
+        self.loop = copied("loop", np.float32)
+
+    def sample(self, hop: HopInput) -> Neighbours:
+        distinct, index = _distinct(hop.nodes, len(self.degree))
+        return _joined(self.shards.ask_owners("sample", (int(hop.fanout), int(hop.key), hop.backend), distinct), index)
+
+    def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
+        check_ids(dst, 0, len(self.degree))
+        pairs = torch.stack([src, dst]).numpy().astype(self.shards.id_type)
+        owners = self.shards.owners(pairs[1])
+        masks = {shard: owners == shard for shard in np.unique(owners).tolist()}
+        answers = self.shards.ask([Request(shard, "has_edges", tuple(pairs[:, mask])) for shard, mask in masks.items()])
+        linked = np.zeros(len(dst), bool)
+        for mask, answer in zip(masks.values(), answers, strict=True):
+            linked[mask] = answer
+        return torch.from_numpy(linked)
+
+    def induce(self, nodes: Tensor, groups: Tensor) -> Neighbours:
+        check_ids(nodes, 0, len(self.degree))
+        arguments = (nodes.numpy().astype(self.shards.id_type), groups.numpy())
+        owners, answer_of_node = np.unique(self.shards.owners(nodes.numpy()), return_inverse=True)
+        answers = self.shards.ask([Request(shard, "induce", arguments) for shard in owners.tolist() or [0]])
+        return _joined(answers, torch.from_numpy(answer_of_node * len(nodes) + np.arange(len(nodes))))
+
+
+class ShardedFeatureStore(FeatureStore):
+    """The features, or the derived array `name`."""
+
+    def __init__(self, graph: "ShardedGraph", fingerprint: str, width: int, name: str | None = None) -> None:
+        super().__init__(fingerprint, width)
+        self.graph = graph
+        self.name = name
+
+    def take(self, ids: Tensor) -> Tensor:
+        nodes, index = _distinct(ids.cpu(), self.graph.nodes)
+        rows = self.graph.row_cache(self).take(nodes, self._fetch)
+        return (rows if index is None else rows.index_select(0, index)).to(ids.device)
+
+    def _fetch(self, nodes: np.ndarray) -> list[np.ndarray]:
+        return self.graph.shards.ask_owners("rows", (self.name, self.width), nodes)
+
+
+class RowCache:
+    """Keeps the rows of the `size` nodes of lowest `rank`, each from the first time that it is fetched."""
+
+    def __init__(self, rank: np.ndarray, size: int, width: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.table = torch.empty(size + 1, width)
+        self.held = np.zeros(size + 1, bool)  # the last slot stands for all other nodes, and is never held
+
+    def take(self, nodes: np.ndarray, fetch: Callable[[np.ndarray], list[np.ndarray]]) -> Tensor:
+        """The rows of distinct `nodes`. `fetch` gives those that are missing, in blocks."""
+        slots = np.minimum(self.rank.take(nodes), self.size, dtype=np.int64)
+        missing = np.flatnonzero(~self.held.take(slots))
+        fresh = missing[slots[missing] < self.size]
+        blocks = fetch(nodes[missing]) if len(missing) else []
+        rows = self.table.index_select(0, torch.from_numpy(slots))
+        for block in blocks:
+            rows.numpy()[missing[: len(block)]] = block
+            missing = missing[len(block) :]
+        self.table.numpy()[slots[fresh]] = rows.numpy()[fresh]
+        self.held[slots[fresh]] = True
+        return rows
+
+
+class ShardedGraph(Graph):
+    """Features and derived arrays are served by shards, and so are the edges unless `local_edges` is set."""
+
+    remote = True
+
+    def __init__(self, store: Store, shards: ShardClient, executor: Executor, local_edges: bool) -> None:
+        super().__init__(store)
+        self.shards = shards
+        self.executor = executor
+        self.local_edges = local_edges
+        self._caches: dict[str, RowCache] = {}
+
+    def __reduce__(self) -> tuple:
+        return ShardedGraph, (self.store, self.shards, self.executor, self.local_edges)
+
+    @cached_property
+    def topology(self) -> GraphStore:
+        if self.local_edges:
+            return CsrGraphStore(decode_csr(self.store))
+        return ShardedGraphStore(self.shards, self.store)
+
+    @cached_property
+    def features(self) -> FeatureStore:
+        return ShardedFeatureStore(self, self.manifest.fingerprint, self.manifest.node_features.width)
+
+    def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
+        def windows() -> Iterator[list[T]]:
+            size = 1  # the first step shows how much a step fetches
+            while window := list(itertools.islice(calls, size)):
+                before = self.shards.received
+                with torch.no_grad():  # around them all, or the first to finish would switch gradients back on
+                    batches = self.shards.in_lockstep(window)
+                bytes_per_step = (self.shards.received - before) // len(window) + 1
+                size = max(1, min(STEPS_PER_CALL, BYTES_PER_WINDOW // bytes_per_step))
+                yield batches
+
+        _ = self.topology, self._rank  # now, because a paused step must not hold a lock of the host cache
+        return prefetch(windows(), 1, device)
+
+    @cached_property
+    def _rank(self) -> np.ndarray:
+        """Each node's place in the order of falling degree: sampling meets a node in proportion to its degree."""
+
+        def places() -> list[np.ndarray]:
+            rank = np.empty(self.nodes, self.shards.id_type)
+            rank[np.argsort(-self.topology.degree.numpy(), kind="stable")] = np.arange(self.nodes)
+            return [rank]
+
+        return cached_array(self.manifest.fingerprint, "rank", (self.nodes,), self.shards.id_type, places)
+
+    def row_cache(self, rows: FeatureStore) -> RowCache:
+        size = min(int(CACHE_SHARE * self.nodes), CACHE_BYTES // (4 * rows.width))
+        cache = self._caches.pop(rows.fingerprint, None) or RowCache(self._rank, size, rows.width)
+        self._caches[rows.fingerprint] = cache
+        if len(self._caches) > CACHED_ARRAYS:
+            del self._caches[next(iter(self._caches))]
+        return cache
+
+    def _derive(self, fingerprint: str, width: int, compute: Compute) -> FeatureStore:
+        """Compute the pieces that shared storage lacks. A shard copies its own from there when first asked for them."""
+        name = f"{fingerprint}-{self.executor.device}"
+        folder = self.shards.derived / name
+        spans = list(self.spans(width))
+        saved = set(saved_pieces(folder))
+        pieces = [spans[first : first + PIECE_SPANS] for first in range(0, len(spans), PIECE_SPANS)]
+        missing = [piece for piece in pieces if (piece[0][0], piece[-1][1]) not in saved]
+        executor = self.executor if len(missing) > 1 else Executor()
+        list(executor.map(_publish, (self, compute, folder), missing))
+        return ShardedFeatureStore(self, fingerprint, width, name)
+
+
+@torch.no_grad()
+def _publish(job: tuple[Graph, Compute, Location], spans: list[tuple[int, int]]) -> None:
+    graph, compute, folder = job
+    save_piece(folder, spans[0][0], torch.cat([compute(graph, *span).float().cpu() for span in spans]).numpy())

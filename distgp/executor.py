@@ -1,0 +1,41 @@
+"""Where a stage's work runs. This one runs it in the calling process; `cluster/` has the one that fans out over Ray."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from distgp.io.location import Location
+
+S = TypeVar("S")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Executor:
+    def __init__(self, workers: int = 1, device: str = "cpu") -> None:
+        self.workers = workers
+        self.device = device
+
+    def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
+        """`map` for repeated use: `shared` is sent to each worker once, and what a worker caches on it stays there."""
+        return lambda items: (function(shared, item) for item in items)
+
+    def map(self, function: Callable[[S, T], R], shared: S, items: Iterable[T]) -> Iterator[R]:
+        """`function(shared, item)` for each item, in order. A call may be repeated after a failure."""
+        return self.mapper(function, shared)(items)
+
+    def once(self, function: Callable[[S], R], shared: S) -> R:
+        """`function(shared)`, somewhere that is fit to open the graph."""
+        return function(shared)
+
+    @contextmanager
+    def actors(self, factory: Callable[[], Any], method: str) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
+        """Make one object per worker. Yields a `map` that gives each item to the `method` of a free one."""
+        call = getattr(factory(), method)
+        yield lambda items: map(call, items)
+
+    def check_readable(self, path: Location) -> None:
+        """Refuse a file or folder that some worker could not see."""
+
+    def check_shared(self, folder: Location) -> None:
+        """Refuse an output's scratch folder if some worker could not see what is written there."""

@@ -1,0 +1,47 @@
+"""One run of `shard`, from its input to a store."""
+
+from functools import partial
+
+from distgp.executor import Executor
+from distgp.ingest.build.builder import begin, build_store
+from distgp.ingest.outline import Shape
+from distgp.ingest.request import Request
+from distgp.ingest.sources.choose import open_source
+from distgp.ingest.steps import Steps, Worker
+from distgp.io.location import Location
+from distgp.io.output import Output, check_target
+from distgp.log import counted, log_notes, logger
+from distgp.settings import ShardSettings
+from distgp.store.manifest import Manifest
+
+
+class ShardRunner:
+    """Making one looks at the start of each input, and starts nothing."""
+
+    def __init__(self, settings: ShardSettings) -> None:
+        self.target = Location.of(settings.out)
+        check_target(self.target, Manifest, settings.overwrite)
+        self.memory = int(settings.memory)
+        fraction = settings.hold_out if isinstance(settings.hold_out, float) else 0.0
+        tables = None if fraction else settings.hold_out
+        self.shape = Shape(**{name: getattr(settings, name) for name in Shape.model_fields} | {"hold_out": fraction})
+        request = Request(**{name: getattr(settings, name) for name in Request.model_fields} | {"hold_out": tables})
+        self.holds_out_tables = bool(tables)
+        self.source = open_source(request, self.shape)
+        self.identity = self.source.identity | self.shape.model_dump()
+
+    def run(self, output: Output, executor: Executor) -> None:
+        executor.check_shared(output.scratch)
+        for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
+            executor.check_readable(file)
+        if output.resumed:
+            logger.info(f"Resuming the unfinished store {self.target}.")
+        begin(output)
+        with executor.actors(partial(Worker, output.scratch, self.memory, executor.device), "run") as map_calls:
+            steps = Steps(Worker(output.scratch, self.memory), map_calls)
+            manifest = build_store(steps, output, self.source.stage(steps), self.shape, self.holds_out_tables)
+        log_notes(manifest.notes)
+        counts = {"graph": manifest.graphs} if manifest.graphs else {}
+        counts |= {"node": manifest.nodes, "edge": manifest.edges}
+        counts |= {"feature": manifest.node_features.width, "part": len(manifest.parts)}
+        logger.info(f"Wrote {self.target}: {', '.join(counted(count, what) for what, count in counts.items())}.")

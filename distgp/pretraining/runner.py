@@ -1,0 +1,113 @@
+"""One run of `pretrain`, from its stores to a saved model."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from distgp.executor import Executor
+from distgp.io.location import Location
+from distgp.io.output import Output, check_target
+from distgp.io.tensors import under
+from distgp.log import counted, logger, progress
+from distgp.nn.model import Model
+from distgp.pretraining.collectives import World
+from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
+from distgp.sampling.graph import Graph, LocalGraph
+from distgp.settings import PretrainSettings
+from distgp.store.checkpoints import Checkpoints
+from distgp.store.metrics import ACTIVITIES, read_metrics
+from distgp.store.reader import Store
+from distgp.store.records import ModelRecord
+
+#: Multiply-adds in the first layer from which a run repays Ray Train's start-up: a few minutes of one core.
+LARGE_RUN = 2e12
+
+RunRanks = Callable[[Callable[[World], None], Location], None]
+
+
+class PretrainingRunner:
+    """Making one checks the settings against the stores, and starts nothing."""
+
+    def __init__(self, settings: PretrainSettings) -> None:
+        self.stores = [Store.open(path) for path in settings.stores]
+        self.target = Location.of(settings.out)
+        check_target(self.target, ModelRecord, settings.overwrite)
+        unopened = [LocalGraph(store) for store in self.stores]
+        self.spec = spec = PretrainSpec.of(settings, unopened)
+        self.weights = settings.weights or []
+        width = spec.svd_width(unopened) or self.stores[0].manifest.node_features.width
+        rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
+        self.large = rows * width * spec.encoder.hidden > LARGE_RUN
+        #: pyg-lib samples on the CPU only.
+        self.on_host = spec.input.sampler == "pyg-lib"
+        fingerprints = [store.manifest.fingerprint for store in self.stores]
+        self.identity = spec.flat() | {"stores": fingerprints, "weights": self.weights}
+
+    def run(self, graphs: Sequence[Graph], output: Output, executor: Executor, run_ranks: RunRanks) -> None:
+        steps = self.spec.schedule.steps
+        model = self._initial_model(graphs, output.scratch / "initial", executor)
+        checkpoints = Checkpoints(output.folder, steps)
+        done, _ = checkpoints.newest()
+        logger.info(
+            f"Pretraining {self.spec.encoder.encoder} by {self.spec.method}: {steps:,} steps on "
+            f"{counted(executor.workers, f'{executor.device} worker')}, with the {model.record.schedule['sampler']} "
+            f"sampler{f', resuming after step {done:,}' if done else ''}."
+        )
+        has_edge_features = any(store.manifest.edge_features for store in self.stores)
+        if has_edge_features and self.spec.input.edge_features and not model.record.edge_features:
+            logger.info("The stores' edge features differ, so the encoder does not use them.")
+
+        def train(world: World) -> None:
+            self.spec.trainer(model, graphs, world, executor.device, self.weights).run(output.folder)
+
+        if done < steps:
+            for graph in graphs:  # map the features once, and not in every rank
+                executor.once(lambda graph: model.sampler(graph).x.width, graph)
+            with _showing_progress(output.folder, steps):
+                run_ranks(train, output.scratch)
+        _, state = checkpoints.newest(quiet=True)
+        self._save(Model(model.record, model.tensors | under("objective", state)), output, executor)
+        (self.target / checkpoints.folder.name).delete()
+
+    def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
+        """A resumed run keeps its sampler, and its feature maps, which another machine could round differently."""
+        if not ModelRecord.found_in(folder):
+            executor.once(self.spec.untrained, graphs).save(folder).write(folder)
+        model = Model.load(folder)
+        # A run that recorded no sampler was begun by a release whose default was keyed.
+        model.record.schedule.setdefault("sampler", "pyg-lib" if self.spec.input.sampler == "pyg-lib" else "keyed")
+        return model
+
+    def _save(self, model: Model, output: Output, executor: Executor) -> None:
+        lines = read_metrics(output.folder)
+        seconds = {activity: lines[-1][f"seconds_{activity}"] for activity in ACTIVITIES} if lines else {}
+        stores = [store.reference() for store in self.stores]
+        history = {"stores": stores, "workers": executor.workers, "device": executor.device, "seconds": seconds}
+        output.commit(model.save(output.folder).model_copy(update=history))
+        if total := sum(seconds.values()):
+            shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
+            logger.info(f"Final loss {lines[-1]['loss']:.4f}, after {total:.1f} s: {shares}.")
+
+
+@contextmanager
+def _showing_progress(folder: Location, steps: int) -> Iterator[None]:
+    """Drive a progress bar from metrics.jsonl, wherever the first worker runs."""
+    finished = threading.Event()
+
+    def show() -> None:
+        if lines := read_metrics(folder):
+            update(int(lines[-1]["step"]), f"loss {lines[-1]['loss']:.4f}")
+
+    def follow() -> None:
+        while not finished.wait(1):
+            show()
+
+    with progress("pretrain", steps) as update:
+        thread = threading.Thread(target=follow, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            thread.join()
+        show()

@@ -1,0 +1,262 @@
+"""Each verb's settings, validated. They are its flags, its job keys and its arguments, which `api.py` explains."""
+
+import codecs
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from distgp.config import Config, with_nested
+from distgp.errors import InputError
+
+Device = Literal["auto", "cpu", "cuda"]
+Placement = Literal["auto", "local", "sharded", "sharded-features"]
+
+#: Seconds for which a worker may be silent. It is longer than any pause of a healthy one, short of computing.
+STALL_TIMEOUT = 120.0
+TEXT_MODEL = "sentence-transformers/all-mpnet-base-v2"
+MAX_PARTS = 10_000
+MAX_TASKS = 1_000_000
+MIN_MEMORY = 128 * 10**6
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) or value is None else [value]
+
+
+def _split_at_commas(value: object) -> object:
+    """Accept one value, or "a,b,c", where a list is wanted."""
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else _as_list(value)
+
+
+def _fraction_or_tables(value: Any) -> object:
+    values = _split_at_commas(value)
+    if not isinstance(values, list | tuple):
+        return values
+    if len(values) == 1 and isinstance(values[0], str | int | float):
+        with contextlib.suppress(ValueError):
+            value = float(values[0])
+    if not isinstance(value, float):
+        return [_path_as_text(table) for table in values]
+    if not 0 < value < 1:
+        raise ValueError("a fraction must lie between 0 and 1")
+    return value
+
+
+CommaSeparated = BeforeValidator(_split_at_commas)
+#: A local path or a URI.
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+#: A table: a path, or in Python a pandas or Arrow table.
+TableSource = Annotated[Any, BeforeValidator(_path_as_text)]
+#: A column's name, or its number from 1.
+Column = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
+Columns = Annotated[list[Column], CommaSeparated]
+#: YAML reads "off" as false.
+SvdWidth = Annotated[PositiveInt | Literal["auto", "off"], BeforeValidator(lambda v: "off" if v is False else v)]
+
+
+class VerbSettings(Config):
+    #: Fields that name input files. In a job file they are relative to it, and their content decides what is redone.
+    INPUTS: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def gather(cls, values: Mapping[str, Any], place: str) -> Self:
+        """Validate a user's values. Those under "set" count as given directly; a method's own go to `options`."""
+        further = values.get("set") or {}
+        if not isinstance(further, Mapping):
+            raise InputError(f'{place}: "set" takes a mapping of keys to values.')
+        given = {str(key).replace("-", "_"): value for key, value in {**values, **further}.items() if key != "set"}
+        if "options" in cls.model_fields:
+            others = {key: given.pop(key) for key in list(given) if key not in cls.model_fields or key == "options"}
+            given["options"] = cls._as_options(others)
+        return cls.parse(given, place)
+
+    @classmethod
+    def _as_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Dots nest. What is under "options" is the method's even if the verb has a setting of that name."""
+        nested: dict[str, Any] = {}
+        for path, value in values.items():
+            nested = with_nested(nested, path, value)
+        explicit = nested.pop("options") if isinstance(nested.get("options"), Mapping) else {}
+        return nested | explicit
+
+
+class StageSettings(VerbSettings):
+    workers: PositiveInt | Literal["auto"] = "auto"
+    address: str | None = None
+    device: Device = "auto"
+    stall_timeout: float = Field(STALL_TIMEOUT, ge=1)
+    seed: int = Field(0, ge=0, lt=2**63)
+    overwrite: bool = False
+
+
+class GraphSettings(StageSettings):
+    """For the stages that compute on a store."""
+
+    placement: Placement = "auto"
+
+
+class ShardSettings(StageSettings):
+    TABLES: ClassVar[tuple[str, ...]] = ("edges", "nodes", "graphs", "features", "labels", "texts")
+    INPUTS = (*TABLES, "hold_out", "root")
+
+    out: PathText
+    edges: TableSource = None
+    nodes: TableSource = None
+    graphs: TableSource = None
+    dataset: TableSource = None
+    root: PathText | None = None
+    features: TableSource = None
+    labels: TableSource = None
+    texts: TableSource = None
+    hold_out: Annotated[Any, BeforeValidator(_fraction_or_tables)] = None
+    directed: bool | None = None
+    kinds: Annotated[list[str], CommaSeparated, Field(min_length=2, max_length=2)] | None = None
+    parts: int | None = Field(None, ge=1, le=MAX_PARTS)
+    partitioner: Literal["stream", "metis"] = "stream"
+    memory: ByteSize = Field("2GB", validate_default=True)  # type: ignore[assignment]
+    dtype: Literal["float32", "float16"] = "float32"
+    src: Column | None = None
+    dst: Column | None = None
+    id: Column | None = None
+    graph: Column | None = None
+    weight: Column | None = None
+    text: Column | None = None
+    smiles: Column | None = None
+    label: Columns | None = None
+    feature_columns: Columns | None = None
+    ignore: Columns | None = None
+    label_type: Literal["auto", "class", "number"] = "auto"
+    missing: Literal["error", "mean", "zero"] = "error"
+    unknown: Literal["error", "skip", "add"] = "error"
+    header: bool | None = None
+    encoding: str | None = None
+    text_model: str = TEXT_MODEL
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        tables = [name for name in self.TABLES if getattr(self, name) is not None]
+        if self.dataset is not None and tables:
+            raise ValueError(f"--dataset and --{tables[0]} cannot be combined. Give one of them")
+        if self.dataset is None and self.edges is None and self.graphs is None:
+            raise ValueError("give the graph as --edges FILE or --dataset NAME, or SMILES as --graphs FILE")
+        if self.root is not None and self.dataset is None:
+            raise ValueError("--root goes with --dataset. Give tables by their own paths")
+        if self.memory < MIN_MEMORY:
+            raise ValueError("--memory must be at least 128MB. Write it with a unit, such as 2GB")
+        if self.kinds and self.kinds[0] == self.kinds[1]:
+            raise ValueError("--kinds needs two different names, such as user,movie")
+        try:
+            codecs.encode("", self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise ValueError(f'unknown --encoding "{self.encoding}". Try one such as cp1251') from None
+        return self
+
+
+class MethodSettings(GraphSettings):
+    """For the stages that run a method."""
+
+    out: PathText
+    method: str = "auto"
+    preset: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def names(cls) -> set[str]:
+        """The verb's own settings, for suggesting one in place of a mistyped option."""
+        return cls.model_fields.keys() - {"options"}
+
+
+class PretrainSettings(MethodSettings):
+    stores: Annotated[list[PathText], BeforeValidator(_as_list)] = Field(min_length=1)
+    encoder: str | None = None
+    hidden: PositiveInt | None = None
+    fanout: Annotated[list[int] | None, CommaSeparated] = None
+    svd: SvdWidth | None = None
+    batch_size: PositiveInt | None = None
+    steps: NonNegativeInt | None = None
+    weights: Annotated[list[PositiveFloat] | None, CommaSeparated] = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.weights and len(self.weights) != len(self.stores):
+            raise ValueError(f"there are {len(self.stores)} stores but {len(self.weights)} weights")
+        return self
+
+
+class MetaSettings(MethodSettings):
+    INPUTS = ("labels",)
+
+    store: PathText
+    model: PathText
+    method: str = "all-in-one"
+    labels: TableSource = None
+    steps: NonNegativeInt | None = None
+    skip_unknown: bool = False
+
+
+class TuneSettings(MethodSettings):
+    INPUTS = ("labels",)
+
+    store: PathText
+    model: PathText | None = None
+    start: PathText | None = None
+    labels: TableSource = None
+    shots: PositiveInt | None = None
+    tasks: int | None = Field(None, gt=0, le=MAX_TASKS)
+    level: Literal["node", "edge", "graph"] | None = None
+    regression: bool | None = None
+    skip_unknown: bool = False
+
+
+class PredictSettings(GraphSettings):
+    INPUTS = ("items",)
+
+    prompts: PathText
+    out: PathText | None = None
+    store: PathText | None = None
+    items: TableSource = None
+    skip_unknown: bool = False
+
+
+class EmbedSettings(GraphSettings):
+    store: PathText
+    model: PathText
+    out: PathText | None = None
+    level: Literal["node", "graph"] | None = None
+    pooling: Literal["sum", "mean"] = "sum"
+
+
+class RunSettings(GraphSettings):
+    """Fields that are given replace the job's top-level keys, and options such as "tune.shots" a section's."""
+
+    job: PathText
+    out: PathText | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def _as_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values  # their paths lead into the job
+
+
+class ReportSettings(VerbSettings):
+    folder: PathText
+    out: PathText | None = None
+    overwrite: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.out and not self.out.lower().endswith((".html", ".htm")):
+            raise ValueError(f"the name of --out must end in .html, and {self.out} does not")
+        return self
+
+
+class InfoSettings(VerbSettings):
+    path: PathText
+    as_json: bool = Field(False, alias="json")

@@ -1,0 +1,40 @@
+"""Stream a frozen encoder's exact embeddings under the user's own ids."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from distgp.executor import Executor
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.settings import EmbedSettings
+from distgp.store.reader import Store, list_column
+from distgp.tasks.items import Ids
+from distgp.tuning.base import TunerContext
+
+
+class Embedder:
+    """Making one opens the store and the model, and starts nothing."""
+
+    def __init__(self, settings: EmbedSettings) -> None:
+        self.pooling = settings.pooling
+        self.store = Store.open(settings.store)
+        self.model = Model.load_for(settings.model, self.store)
+        self.ids = Ids(self.store, settings.level or ("graph" if self.store.manifest.graphs else "node"))
+        first_item = pa.table(self.ids.columns(next(self.ids.every(1))))
+        self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
+
+    def tables(self, graph: Graph, executor: Executor) -> Iterator[pa.Table]:
+        model = self.model.transferred(graph, executor)
+        context = TunerContext(model, graph, self.ids.level, torch.device(executor.device))
+        executor.once(lambda context: context.embeddings.width, context)
+        blocks = self.ids.every(max(1, graph.SPAN_VALUES // model.record.width))
+        for items, z in executor.map(_vectors, (context, self.pooling), blocks):
+            yield pa.table([*self.ids.columns(items).values(), list_column(z)], schema=self.schema)
+
+
+def _vectors(job: tuple[TunerContext, str], items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    context, pooling = job
+    return items, context.vectors(context.embeddings, torch.from_numpy(items), pooling).cpu().numpy()

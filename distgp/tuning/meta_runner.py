@@ -1,0 +1,153 @@
+"""One run of `meta`, from episodes that mix node, edge and graph tasks to a saved start."""
+
+import math
+import time
+from contextlib import closing
+
+from distgp.errors import DistgpError
+from distgp.executor import Executor
+from distgp.io.location import Location
+from distgp.io.output import Output, check_target
+from distgp.io.tensors import Tensors, save_tensors
+from distgp.log import log_notes, logger, progress
+from distgp.nn import optim
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.settings import MetaSettings
+from distgp.store.checkpoints import Checkpoints
+from distgp.store.metrics import MetricsLogger
+from distgp.store.reader import Store
+from distgp.store.records import Spread, StartRecord
+from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
+from distgp.tasks.table import TableTasks
+from distgp.tuning.maml import Maml, chunked
+from distgp.tuning.methods.head import HEAD
+from distgp.tuning.options import meta_options
+from distgp.tuning.spec import TunerSpec
+from distgp.tuning.start import SEEN, START
+
+#: Passes over the training tasks, unless `--steps` is given.
+PASSES = 20
+#: Episodes from which a run repays Ray's start-up.
+LARGE_RUN = 5000
+
+
+class MetaRunner:
+    """Making one checks the settings and any labels table, and starts nothing."""
+
+    def __init__(self, settings: MetaSettings) -> None:
+        self.options, self.config, self.episode_config = meta_options(settings)
+        self.settings = settings
+        self.store = Store.open(settings.store)
+        self.target = Location.of(settings.out)
+        check_target(self.target, StartRecord, settings.overwrite)
+        self.model = Model.load_for(settings.model, self.store)
+        self.table = None
+        episodes = (settings.steps or 0) * self.config.episodes
+        if settings.labels is not None:
+            self.table = TableTasks(settings.labels, self.store, None, settings.skip_unknown)
+            episodes = max(episodes, PASSES * len(self.table.names))
+        self.large = episodes > LARGE_RUN
+        self.schedule = self.config.model_dump() | self.episode_config.model_dump()
+        self.schedule |= {"seed": settings.seed, "store": self.store.manifest.fingerprint}
+        self.identity = {
+            "method": settings.method,
+            **self.options,
+            **self.schedule,
+            "steps": settings.steps,
+            "model": self.model.record.fingerprint,
+            "labels": self.table.fingerprint if self.table else None,
+        }
+
+    def _episodes(self, graph: Graph) -> tuple[Episodes, Labels]:
+        """The episodes, and the labels that their training tasks read."""
+        config = self.episode_config
+        seed = self.settings.seed
+        if self.table:
+            log_notes(self.table.notes)
+            read = labels_of_tasks(self.table)
+            labels = with_derived(graph, read, config.edge_rule, seed)
+            return Episodes(labels, labels, config, seed, "--labels"), read
+        read, held_out = labels_of_store(graph, config.share, seed)
+        train = with_derived(graph, read, config.edge_rule, seed)
+        test = with_derived(graph, held_out, config.edge_rule, seed)
+        return Episodes(train, test, config, seed, str(self.store.location)), read
+
+    def run(self, graph: Graph, output: Output, executor: Executor) -> StartRecord:
+        method = self.settings.method
+        episodes, read = self._episodes(graph)
+        by_kind = episodes.contrasts["train"]
+        steps = self.settings.steps
+        if steps is None:
+            steps = math.ceil(PASSES * episodes.count("train") / (self.config.episodes * len(by_kind)))
+        counts = ", ".join(f"{len(tasks):,} {kind}" for kind, tasks in by_kind.items())
+        logger.info(f"Meta-learning {method}: {steps:,} steps on {counts} tasks; {episodes.count('test'):,} held out.")
+        model = self.model.transferred(graph, executor)
+        spec = TunerSpec(method, self.options, model, graph, "node", executor.device, self.settings.seed)
+        maml, untrained = executor.once(Maml.prepared, Maml(spec, episodes, self.config))
+        learned = _train(maml, untrained, steps, executor, output.folder)
+        scores = _evaluate(maml, learned, untrained, executor)
+        files = save_tensors(output.folder, START, maml.for_tuning(learned))
+        record = StartRecord(
+            files=files | save_tensors(output.folder, SEEN, seen_items(read)),
+            method=method,
+            options=self.options,
+            model=self.model.record.fingerprint,
+            schedule=self.schedule | {"steps": steps, "scored_tasks": len(scores.get("accuracy", ()))},
+            summary={name: Spread.of(values) for name, values in scores.items()},
+        )
+        output.commit(record)
+        Checkpoints(self.target, steps).folder.delete()
+        return record
+
+
+def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folder: Location) -> Tensors:
+    """Only the parameters travel at each step: out with the episodes' numbers, and back as gradients."""
+    config = maml.config
+    checkpoints = Checkpoints(folder, steps)
+    done, saved = checkpoints.newest()
+    params = {name: saved.get(name, tensor).clone() for name, tensor in untrained.items()}
+    optimisers = {}
+    for name, param in params.items():
+        lr = config.outer_head_lr if name in HEAD else config.outer_lr
+        optimisers[name] = optim.adamw([param], lr, maml.spec.options["weight_decay"])
+        if done:
+            optim.load_optimiser_state(optimisers[name], f"adam.{name}", saved)
+    if done:
+        logger.info(f"Resuming after step {done:,}.")
+    map_gradients = executor.mapper(Maml.gradient, maml)
+    tasks = config.episodes * len(maml.episodes.contrasts["train"])
+    with closing(MetricsLogger(folder, done)) as metrics, progress("meta", steps) as update:
+        for step in range(done + 1, steps + 1):
+            began = time.perf_counter()
+            chunks = chunked((step - 1) * config.episodes, config.episodes)
+            grads, loss = maml.total_gradient(params, chunks, map_gradients, executor.workers)
+            if not all(grad.isfinite().all() for grad in grads.values()):
+                raise DistgpError(f"The meta-gradient is not finite at step {step}. Lower --set inner_lr=VALUE.")
+            state = dict(params)
+            for name, optimiser in optimisers.items():
+                params[name].grad = grads[name].contiguous()
+                optimiser.step()
+                state |= optim.optimiser_state(optimiser, f"adam.{name}")
+            metrics.add(step, {"loss": loss / tasks, "steps_per_second": 1 / (time.perf_counter() - began)})
+            if checkpoints.planned(step) or checkpoints.overdue():
+                metrics.flush()
+                checkpoints.save(step, state)
+            update(step, f"loss {loss / tasks:.4f}")
+    return params
+
+
+def _evaluate(maml: Maml, learned: Tensors, untrained: Tensors, executor: Executor) -> dict[str, list[float]]:
+    """Paired scores on the tasks that were held out, one for each task drawn; none if no task could be spared."""
+    if not maml.episodes.count("test"):
+        return {}
+    starts = {"": learned, "_random_start": untrained}
+    work = [(starts, numbers) for numbers in chunked(0, maml.config.test_episodes)]
+    scores: dict[str, list[float]] = {}
+    for found in executor.map(Maml.examine, maml, work):
+        for name, values in found.items():
+            scores.setdefault(name, []).extend(values)
+    pairs = zip(scores["accuracy"], scores["accuracy_random_start"], strict=True)
+    scores["accuracy_gain"] = [own - random for own, random in pairs]
+    scores["accuracy_floor"] = executor.once(Maml.floor, maml)
+    return dict(sorted(scores.items()))

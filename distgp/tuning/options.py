@@ -1,0 +1,48 @@
+"""Sort the options of `tune` and `meta` into those of the method, of the tasks and of meta-learning. Reads no data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from distgp.config import split_options
+from distgp.errors import InputError
+from distgp.settings import MetaSettings, TuneSettings
+from distgp.tasks.drawn import DrawConfig
+from distgp.tasks.episodes import EpisodeConfig
+from distgp.tuning.maml import MamlConfig
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.methods.input_prompt import InputPrompt
+
+#: Every preset is the paper's, and so takes the paper's outer rates.
+PAPER_OUTER_RATES = {"outer_lr": 0.001, "outer_head_lr": 0.001}
+
+
+def tune_options(
+    settings: TuneSettings, method: str, from_start: Mapping[str, Any]
+) -> tuple[dict[str, Any], DrawConfig]:
+    """The method's options in full, and how tasks are drawn."""
+    kind = TUNERS[method]
+    values = {**kind.DEFAULTS, **from_start, **kind.preset(settings.preset, "tune"), **settings.options}
+    own, drawing = split_options(values, (kind.Config, DrawConfig), "tune", settings.names())
+    return kind.Config.parse(own, "tune").model_dump(mode="json"), DrawConfig.parse(drawing, "tune")
+
+
+def check_tune(settings: TuneSettings) -> None:
+    if settings.start is None or settings.method != "auto":  # else only the start says whose options they are
+        tune_options(settings, settings.method, {})
+    has_table = settings.labels is not None
+    if has_table == (settings.shots is not None) or (has_table and settings.tasks):
+        raise InputError("tune: give either --labels FILE, or --shots K with --tasks N.")
+    if settings.model is None and TUNERS[settings.method].NEEDS_MODEL:
+        raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
+
+
+def meta_options(settings: MetaSettings) -> tuple[dict[str, Any], MamlConfig, EpisodeConfig]:
+    """The method's options in full, and those of the optimisation and the episodes."""
+    kind = TUNERS[settings.method]
+    if not issubclass(kind, InputPrompt):
+        raise InputError(f'meta: "method" {settings.method} has no start to learn. Use all-in-one, gpf or gpf-plus.')
+    rates = PAPER_OUTER_RATES if settings.preset else {}
+    values = {**kind.DEFAULTS, **kind.preset(settings.preset, "meta"), **rates, **settings.options}
+    own, maml, episodes = split_options(values, (kind.Config, MamlConfig, EpisodeConfig), "meta", settings.names())
+    options = kind.Config.parse(own, "meta").model_dump(mode="json")
+    return options, MamlConfig.parse(maml, "meta"), EpisodeConfig.parse(episodes, "meta")

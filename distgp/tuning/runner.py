@@ -1,0 +1,166 @@
+"""One run of `tune`, from its labels to saved prompts."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distgp.errors import DistgpError, InputError
+from distgp.executor import Executor
+from distgp.io.document import Checksum
+from distgp.io.location import Location
+from distgp.io.output import Output, check_target
+from distgp.io.tensors import save_tensors
+from distgp.log import log_notes, logger, progress
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.settings import TuneSettings
+from distgp.store.metrics import METRICS
+from distgp.store.reader import Store
+from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
+from distgp.tasks.drawn import DrawConfig, DrawnTasks
+from distgp.tasks.links import LinkTasks, wants_links
+from distgp.tasks.source import TaskSource
+from distgp.tasks.table import TableTasks
+from distgp.tuning.chunks import ChunkTuner
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.options import check_tune, tune_options
+from distgp.tuning.saved import MODEL, STATE
+from distgp.tuning.scores import SCORES, score_table, summarise
+from distgp.tuning.spec import TunerSpec
+from distgp.tuning.start import Start
+
+#: Seconds of one core from which tuning repays Ray's start-up.
+LARGE_SECONDS = 60
+DEFAULT_TASKS = 10
+#: Failed tasks that get a warning of their own.
+NAMED_FAILURES = 5
+
+
+class TuningRunner:
+    """Making one reads and checks the labels, and starts nothing."""
+
+    def __init__(self, settings: TuneSettings) -> None:
+        self._began = time.perf_counter()
+        check_tune(settings)
+        self.settings = settings
+        self.store = Store.open(settings.store)
+        self.target = Location.of(settings.out)
+        check_target(self.target, PromptsRecord, settings.overwrite)
+        self.model = Model.load_for(settings.model, self.store) if settings.model else None
+        self.start = start = Start.load(settings.start, self.model) if settings.start else None
+        self.method = start.method if start else settings.method
+        if settings.method not in ("auto", self.method):
+            raise InputError(
+                f"{settings.start} is a start for {self.method}, not for {settings.method}. Leave out --method."
+            )
+        self.options, drawing = tune_options(settings, self.method, start.options if start else {})
+        self.source = self._load_tasks(drawing)
+        if start:
+            start.protect(self.source, self.store)
+        self._check_method()
+        self.large = TUNERS[self.method].COST * sum(self.source.sizes) > LARGE_SECONDS
+        self.identity = {
+            "method": self.method,
+            **self.options,
+            "seed": settings.seed,
+            "tasks": self.source.fingerprint,
+            "store": self.store.manifest.fingerprint,
+            "model": self.model.record.fingerprint if self.model else None,
+            "start": start.fingerprint if start else None,
+        }
+
+    def _load_tasks(self, drawing: DrawConfig) -> TaskSource:
+        settings = self.settings
+        if settings.shots is None:
+            return TableTasks(settings.labels, self.store, settings.level, settings.skip_unknown, settings.regression)
+        kind = LinkTasks if wants_links(self.store, settings.level, drawing.target) else DrawnTasks
+        count = settings.tasks or DEFAULT_TASKS
+        return kind(self.store, settings.level, settings.shots, count, drawing, settings.seed, settings.regression)
+
+    def _check_method(self) -> None:
+        kind = TUNERS[self.method]
+        if self.source.level not in kind.LEVELS:
+            raise InputError(
+                f"{self.method} tunes {' and '.join(kind.LEVELS)} tasks, not {self.source.level} tasks. "
+                "Use another --method."
+            )
+        if 0 in self.source.class_counts and not kind.REGRESSION:
+            name = self.source.names[self.source.class_counts.index(0)]
+            raise InputError(
+                f'{self.method} compares classes, but task "{name}" has numeric values. '
+                "Use --method auto or linear; or pass --no-regression if they are classes."
+            )
+
+    def run(
+        self, graph: Graph, output: Output, executor: Executor, blank_model: Callable[[Graph], Model]
+    ) -> tuple[PromptsRecord, pa.Table]:
+        """Returns the saved record and scores. `blank_model` stands in where no model was given."""
+        source = self.source
+        kind = TUNERS[self.method]
+        model = self.model.transferred(graph, executor) if self.model else executor.once(blank_model, graph)
+        start = self.start.tensors if self.start else None
+        spec = TunerSpec(
+            self.method, self.options, model, graph, source.level, executor.device, self.settings.seed, start
+        )
+        spec, notes = executor.once(TunerSpec.prepared, spec)
+        floor = spec if source.scored else None
+        if floor and self.method != "floor":
+            floor, _ = executor.once(
+                TunerSpec.prepared, dataclasses.replace(spec, method="floor", options={}, state=None)
+            )
+        notes = [*source.notes, *notes, *(source.doubts(model.record.stores) if kind.NEEDS_MODEL else [])]
+        log_notes(notes)
+        chunks = source.chunks(kind.CHUNK)
+        tasks = _tune_chunks(ChunkTuner(spec, floor, source, output.folder), chunks, executor)
+        return self._save(spec, tasks, len(chunks), notes, output)
+
+    def _save(
+        self, spec: TunerSpec, tasks: list[TaskRecord], chunks: int, notes: list[str], output: Output
+    ) -> tuple[PromptsRecord, pa.Table]:
+        folder = output.folder
+        spec.model.save(folder / MODEL).write(folder / MODEL)
+        if self.settings.model and (curves := Location.of(self.settings.model) / METRICS).exists():  # for the report
+            curves.copy_to(folder / MODEL / METRICS)
+        scores = score_table(tasks)
+        with (folder / SCORES).writer() as stream:
+            pq.write_table(scores, stream)
+        names = [f"chunks/{number}/{ChunkRecord.FILE}" for number in range(chunks)]
+        record = PromptsRecord(
+            files={name: Checksum.of(folder / name) for name in names} | save_tensors(folder, STATE, spec.state or {}),
+            method=spec.method,
+            options=self.options,
+            level=spec.level,
+            seed=spec.seed,
+            store=self.store.reference(seen_from=self.target),
+            features=self.store.manifest.node_features,
+            tasks=len(tasks),
+            failed=sum(task.error is not None for task in tasks),
+            chunks=chunks,
+            summary=summarise(tasks),
+            notes=notes,
+            seconds=time.perf_counter() - self._began,
+        )
+        output.commit(record)
+        return record, scores
+
+
+def _tune_chunks(tuner: ChunkTuner, chunks: list[list[int]], executor: Executor) -> list[TaskRecord]:
+    """Every task's record, in the source's order."""
+    done: dict[int, TaskRecord] = {}
+    with progress("tune", len(tuner.source.names)) as update:
+        for chunk, record in zip(chunks, executor.map(ChunkTuner.run, tuner, enumerate(chunks)), strict=True):
+            done |= zip(chunk, record.tasks, strict=True)
+            update(len(done))
+    tasks = [done[index] for index in sorted(done)]
+    failed = [task for task in tasks if task.error]
+    if len(failed) == len(tasks):
+        (tuner.folder / "chunks").delete()
+        raise DistgpError(f'Every task failed. The first, "{failed[0].name}", with {failed[0].error}')
+    for task in failed[:NAMED_FAILURES]:
+        logger.warning(f'task "{task.name}" failed and has no prompt: {task.error}')
+    if len(failed) > NAMED_FAILURES:
+        logger.warning(f"{len(failed):,} tasks failed in all; scores.parquet lists them.")
+    return tasks
