@@ -20,8 +20,7 @@ from distgp.experiments._prompting import in_full, open_tuner_spec
 from distgp.sampling import keys
 from distgp.store.manifest import Label, Level
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.stored import StoredLabels, stored_labels
-from distgp.tasks.subgraphs import majority_labels
+from distgp.tasks.stored import StoredLabels, majority_labels, stored_labels
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.spec import TunerSpec
 

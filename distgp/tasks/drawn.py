@@ -1,5 +1,6 @@
 """Few-shot tasks drawn from a store's labels, and scored on the items that they did not draw."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,13 +11,12 @@ from distgp.config import Config, digest
 from distgp.errors import InputError
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
-from distgp.store.manifest import Level
+from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.source import TaskSource
-from distgp.tasks.stored import EdgeRule, default_level, stored_labels
-from distgp.tasks.subgraphs import majority_labels
-from distgp.tasks.task import Examples, Task
+from distgp.tasks.stored import EdgeRule, default_level, majority_labels, stored_labels
+from distgp.tasks.task import Task, make_task
 
 
 class DrawConfig(Config):
@@ -31,8 +31,14 @@ class DrawConfig(Config):
     edge_rule: EdgeRule = "pairs"
 
 
-class DrawnTasks(TaskSource):
+class FewShotTasks(TaskSource):
     """Task t follows from the seed and t alone, so every method is compared on the same tasks."""
+
+    #: Keeps the random streams of the subclasses apart.
+    STREAM: str
+    #: Each task takes `ways` of these classes. A regression has None, and draws from all items as from one class.
+    classes: list[Label] | None
+    ways: int
 
     def __init__(
         self,
@@ -44,87 +50,108 @@ class DrawnTasks(TaskSource):
         seed: int,
         regression: bool | None = None,
     ) -> None:
-        self.level, self.shots, self.config, self.seed = level or default_level(store), shots, config, seed
+        self.shots = shots
+        self.config = config
+        self.seed = seed
+        self.per_class = shots + config.validation_shots
+        self._arguments = (shots, count, config.model_dump(), seed)  # for the fingerprint
+        self.names = list(range(count))
+        self.notes = []
+        self._load(store, level, regression)
+        self.sizes = [self.ways * self.per_class] * count
+        self.class_counts = [0 if self.classes is None else self.ways] * count
+
+    @abstractmethod
+    def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
+        """Read what the tasks draw from, and set `level`, `classes`, `ways` and `fingerprint`."""
+
+    def _rng(self, purpose: int | str) -> np.random.Generator:
+        return np.random.default_rng(keys.subkey(self.seed, self.STREAM, purpose))
+
+
+class DrawnTasks(FewShotTasks):
+    STREAM = "tasks"
+
+    def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
+        self.level = level or default_level(store)
         subgraphs = self.level == "graph" and not store.manifest.graphs and bool(store.manifest.labels.get("node"))
-        self.level = "node" if subgraphs else self.level
-        stored = stored_labels(store, self.level, config.target, config.edge_rule)
-        stored = majority_labels(LocalGraph(store), stored, seed) if subgraphs else stored
-        self.classes, self.items, self.labels = stored.classes, stored.items, stored.labels
+        if subgraphs:
+            self.level = "node"
+        stored = stored_labels(store, self.level, self.config.target, self.config.edge_rule)
+        if subgraphs:
+            stored = majority_labels(LocalGraph(store), stored, self.seed)
+            self.notes.append("Each item is the subgraph around a node, with its majority class.")
+        self.classes = stored.classes
+        self.items = stored.items
+        self.labels = stored.labels
         if regression and self.classes is not None:
             if any(isinstance(label, str) for label in self.classes):
                 raise InputError(
                     f'{store.location}: the label "{stored.name}" is not a number, so it cannot be regressed.'
                 )
-            self.classes, self.labels = None, np.array(self.classes, np.float32)[self.labels]
-        self.notes = ["Each item is the subgraph around a node, with its majority class."] if subgraphs else []
-        # A regression draws from all items, as if they were one class.
+            self.labels = np.array(self.classes, np.float32)[self.labels]
+            self.classes = None
         groups = np.zeros(len(self.labels), np.int64) if self.classes is None else self.labels
         self.members = np.split(groups.argsort(kind="stable"), np.bincount(groups, minlength=1).cumsum()[:-1])
         derived = subgraphs or (self.level == "edge" and not store.manifest.labels.get("edge"))
-        self.eligible = self._eligible(store, optional=derived or config.ways is not None)
-        self.ways = len(self.eligible) if self.classes is None else config.ways or len(self.eligible)
-        self.pool = np.arange(len(self.items))
-        if len(self.pool) > config.test_items:
-            self.pool = np.sort(self._generator("test").choice(len(self.pool), config.test_items, replace=False))
-            self.notes.append(f"Scores are on a random {len(self.pool):,} of the {len(self.items):,} labelled items.")
-        self.names = list(range(count))
-        self.sizes = [self.ways * (shots + config.validation_shots)] * count
-        self.class_counts = [0 if self.classes is None else self.ways] * count
-        self.fingerprint = digest(
-            store.manifest.fingerprint, self.level, subgraphs, shots, count, config.model_dump(), seed, regression
-        )
+        self.eligible = self._eligible(store, may_skip=derived or self.config.ways is not None)
+        self.ways = 1 if self.classes is None else self.config.ways or len(self.eligible)
+        self.test_rows = np.arange(len(self.items))
+        if len(self.items) > (limit := self.config.test_items):
+            self.test_rows = np.sort(self._rng("test").choice(len(self.items), limit, replace=False))
+            self.notes.append(f"Scores are on a random {limit:,} of the {len(self.items):,} labelled items.")
+        self.fingerprint = digest(store.manifest.fingerprint, self.level, subgraphs, *self._arguments, regression)
 
     def withhold(self, seen: np.ndarray) -> None:
-        self.pool = self.pool[~np.isin(self.items[self.pool], seen).reshape(len(self.pool), -1).any(1)]
-        if not len(self.pool):
+        is_seen = np.isin(self.items[self.test_rows], seen).reshape(len(self.test_rows), -1).any(1)
+        self.test_rows = self.test_rows[~is_seen]
+        if not len(self.test_rows):
             raise InputError("--start has read every label, so none is left to score. Run meta with --set share=0.5.")
-        self.notes.append(f"Scores are on the {len(self.pool):,} items whose labels the start has not read.")
+        self.notes.append(f"Scores are on the {len(self.test_rows):,} items whose labels the start has not read.")
 
-    def _generator(self, *purpose: int | str) -> np.random.Generator:
-        return np.random.default_rng(keys.subkey(self.seed, "tasks", *purpose))
-
-    def _eligible(self, store: Store, optional: bool) -> np.ndarray:
+    def _eligible(self, store: Store, may_skip: bool) -> np.ndarray:
         """The classes with enough items to draw from and one to spare for testing."""
-        needed = self.shots + self.config.validation_shots + 1
+        needed = self.per_class + 1
         counts = np.array([len(members) for members in self.members])
-        eligible, short = (counts >= needed).nonzero()[0], ((counts < needed) & (counts > 0)).nonzero()[0]
-        wanted = 1 if self.classes is None else self.config.ways or 2
-        if len(short) and (not optional or len(eligible) < wanted):
-            worst = int(short[counts[short].argmin()])
-            who = "the label" if self.classes is None else f'class "{self.classes[worst]}"'
-            way_out = f", or draw from the larger classes with --set ways={len(eligible)}" * (len(eligible) > 1)
+        eligible = np.flatnonzero(counts >= needed)
+        too_small = np.flatnonzero((counts < needed) & (counts > 0))
+        min_ways = 1 if self.classes is None else self.config.ways or 2
+        if len(too_small) and (not may_skip or len(eligible) < min_ways):
+            smallest = too_small[counts[too_small].argmin()]
+            subject = "the label" if self.classes is None else f'class "{self.classes[smallest]}"'
+            noun = f"{self.level}s" if counts[smallest] > 1 else self.level
+            way_out = f", or draw from the larger classes with --set ways={len(eligible)}" if len(eligible) > 1 else ""
             raise InputError(
-                f"{store.location}: {who} has only {counts[worst]} labelled {self.level}{'s' * int(counts[worst] > 1)}"
-                f", but --shots {self.shots} needs {needed}, with one to test on. Lower --shots{way_out}."
+                f"{store.location}: {subject} has only {counts[smallest]} labelled {noun}, but --shots {self.shots} "
+                f"needs {needed}, with one to test on. Lower --shots{way_out}."
             )
-        if len(eligible) < wanted:
+        if len(eligible) < min_ways:
             raise InputError(
-                f"{store.location}: a task needs {wanted} classes, but only {len(eligible)} have labelled items."
+                f"{store.location}: a task needs {min_ways} classes, but only {len(eligible)} have labelled items."
             )
-        if len(short):
-            self.notes.append(f"Left out {len(short)} classes with fewer than {needed} items.")
+        if len(too_small):
+            self.notes.append(f"Left out {len(too_small)} classes with fewer than {needed} items.")
         return eligible
 
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet]:
-        tasks, truths = [], []
-        for index in indices:
-            random = self._generator(index)
-            chosen = np.sort(random.choice(self.eligible, self.ways, replace=False))
-            wanted = self.shots + self.config.validation_shots
-            drawn = np.stack([random.choice(self.members[label], wanted, replace=False) for label in chosen])
-            number = np.full(len(self.members), -1)
-            number[chosen] = np.arange(len(chosen))
+        tasks, truths = zip(*map(self._draw, indices), strict=True)
+        return list(tasks), TestSet(torch.from_numpy(self.items[self.test_rows]), torch.from_numpy(np.stack(truths)))
 
-            def labels(rows: np.ndarray, number: np.ndarray = number) -> np.ndarray:
-                return self.labels[rows] if self.classes is None else number[self.labels[rows]]
-
-            train, validation = (
-                Examples(torch.from_numpy(self.items[rows.ravel()]), torch.from_numpy(labels(rows.ravel())))
-                for rows in np.split(drawn, [self.shots], 1)
-            )
-            classes = None if self.classes is None else [self.classes[label] for label in chosen]
-            tasks.append(Task(index, classes, train, validation if len(validation.labels) else None))
-            truth, place = labels(self.pool), self.pool.searchsorted(drawn).clip(max=len(self.pool) - 1)
-            truth[place[self.pool[place] == drawn]] = np.nan if self.classes is None else -1
-            truths.append(truth)
-        return tasks, TestSet(torch.from_numpy(self.items[self.pool]), torch.from_numpy(np.stack(truths)))
+    def _draw(self, index: int) -> tuple[Task, np.ndarray]:
+        """A task, and its row of `TestSet.truth`."""
+        rng = self._rng(index)
+        chosen = np.sort(rng.choice(self.eligible, self.ways, replace=False))
+        rows = np.concatenate([rng.choice(self.members[label], self.per_class, replace=False) for label in chosen])
+        classes = None
+        labels = self.labels[rows]
+        truth = self.labels[self.test_rows]
+        if self.classes is not None:
+            classes = [self.classes[label] for label in chosen]
+            renumbered = np.full(len(self.members), -1)
+            renumbered[chosen] = np.arange(self.ways)
+            labels = renumbered[labels]
+            truth = renumbered[truth]
+        positions = self.test_rows.searchsorted(rows).clip(max=len(truth) - 1)
+        truth[positions[self.test_rows[positions] == rows]] = np.nan if classes is None else -1
+        is_train = np.arange(len(rows)) % self.per_class < self.shots
+        return make_task(index, classes, self.items[rows], labels, is_train), truth

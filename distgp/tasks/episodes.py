@@ -15,9 +15,8 @@ from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.manifest import Level
 from distgp.tasks.source import TaskSource
-from distgp.tasks.stored import EdgeRule, StoredLabels, edge_labels, stored_labels
-from distgp.tasks.subgraphs import majority_labels
-from distgp.tasks.task import Examples, Task
+from distgp.tasks.stored import EdgeRule, StoredLabels, edge_labels, majority_labels, stored_labels
+from distgp.tasks.task import Task, make_task
 
 Kind = Literal["node", "edge", "subgraph", "graph"]
 Split = Literal["train", "test"]
@@ -30,16 +29,12 @@ MAX_CLASSES = 24
 
 
 class EpisodeConfig(Config):
-    #: A task's support items for each of its two sides; and its query items, or as many as are left.
+    #: A task's support items for each of its two classes; and its query items, or as many as are left.
     shots: PositiveInt = 5
     queries: PositiveInt = 10
     #: The share of a store's nodes and graphs whose labels are read. Tuning from the start scores only the others.
     share: float = Field(0.5, gt=0, le=1)
     edge_rule: EdgeRule = "pairs"
-
-
-def _subset(labels: StoredLabels, chosen: np.ndarray) -> StoredLabels:
-    return StoredLabels(labels.name, labels.classes, labels.items[chosen], labels.labels[chosen])
 
 
 def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labels]:
@@ -51,11 +46,13 @@ def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labe
     test: Labels = []
     for level, columns in graph.manifest.labels.items():
         rate = min(share, MAX_READ / (graph.graphs if level == "graph" else graph.nodes))
-        for column in (column for column in columns if column.classes is not None):
+        for column in columns:
+            if column.classes is None:
+                continue
             stored = stored_labels(graph.store, level, column.name)
-            luck = keys.uniform(keys.subkey(seed, "read"), torch.tensor(stored.items)).numpy()
-            for found, read in ((train, luck < rate), (test, (luck >= max(rate, 1 - rate)) | (rate == 1))):
-                found.append((level, _subset(stored, np.asarray(read.all(1)) if level == "edge" else read)))
+            uniform = keys.uniform(keys.subkey(seed, "read"), torch.tensor(stored.items)).numpy()
+            for split, read in ((train, uniform < rate), (test, (uniform >= max(rate, 1 - rate)) | (rate == 1))):
+                split.append((level, stored.subset(np.asarray(read.all(1)) if level == "edge" else read)))
     return train, test
 
 
@@ -70,15 +67,15 @@ def labels_of_tasks(source: TaskSource) -> Labels:
 
 def with_derived(graph: Graph, given: Labels, rule: EdgeRule, seed: int) -> Labels:
     """Also the labels that node classes give to the edges between them, and in a single graph to subgraphs."""
-    found = list(given)
+    result = list(given)
     for nodes in (labels for kind, labels in given if kind == "node" and len(labels.items)):
         members = torch.tensor(nodes.items, device=graph.device).sort().values
         edges = graph.topology.induce(members, members.new_tensor([0, len(members)]))
         pairs = torch.stack([members[edges.col], members[edges.rows()]], 1).cpu().numpy()
-        found.append(("edge", edge_labels([pairs], nodes, graph.nodes, rule)))
+        result.append(("edge", edge_labels([pairs], nodes, graph.nodes, rule)))
         if not graph.graphs:
-            found.append(("subgraph", majority_labels(graph, nodes, seed)))
-    return found
+            result.append(("subgraph", majority_labels(graph, nodes, seed)))
+    return result
 
 
 def seen_items(given: Labels) -> dict[str, torch.Tensor]:
@@ -90,7 +87,7 @@ def seen_items(given: Labels) -> dict[str, torch.Tensor]:
 
 
 @dataclass(frozen=True)
-class Contrast:
+class BinaryProblem:
     """One class against another, or against all the rest."""
 
     name: str
@@ -98,22 +95,25 @@ class Contrast:
     one: int
     other: int | None
 
-    def sides(self) -> tuple[np.ndarray, np.ndarray]:
-        items, labels = self.labels.items, self.labels.labels
-        return items[labels == self.one], items[labels != self.one if self.other is None else labels == self.other]
+    def items_by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        labels = self.labels.labels
+        is_other = labels != self.one if self.other is None else labels == self.other
+        return self.labels.items[labels == self.one], self.labels.items[is_other]
 
 
-def _contrasts(labels: StoredLabels, shots: int, seed: int) -> Iterator[Contrast]:
-    if labels.items.ndim == 2:  # a pair has one graph in either order, so it must not be in both support and query
-        labels = _subset(labels, np.unique(np.sort(labels.items, 1), axis=0, return_index=True)[1])
-    counts, names = np.bincount(labels.labels), labels.classes or []
-    large = sorted((counts > shots).nonzero()[0].tolist(), key=lambda c: keys.subkey(seed, "classes", c))
-    chosen = sorted(large[:MAX_CLASSES])
-    for one, other in itertools.combinations(chosen, 2):
-        yield Contrast(f"{labels.name}: {names[one]} or {names[other]}", labels, one, other)
-    for one in chosen if np.count_nonzero(counts) > 2 else ():
-        if len(labels.labels) - counts[one] > shots:
-            yield Contrast(f"{labels.name}: {names[one]} or the rest", labels, one, None)
+def _binary_problems(given: Labels, kind: Kind, shots: int, seed: int) -> Iterator[BinaryProblem]:
+    for labels in (labels for its_kind, labels in given if its_kind == kind):
+        if kind == "edge":  # a pair has one graph in either order, so it must not be in both support and query
+            labels = labels.subset(np.unique(np.sort(labels.items, 1), axis=0, return_index=True)[1])
+        names = labels.classes or []
+        counts = np.bincount(labels.labels)
+        eligible = sorted(np.flatnonzero(counts > shots).tolist(), key=lambda c: keys.subkey(seed, "classes", c))
+        chosen = sorted(eligible[:MAX_CLASSES])
+        for one, other in itertools.combinations(chosen, 2):
+            yield BinaryProblem(f"{labels.name}: {names[one]} or {names[other]}", labels, one, other)
+        for one in chosen:
+            if np.count_nonzero(counts) > 2 and len(labels.labels) - counts[one] > shots:
+                yield BinaryProblem(f"{labels.name}: {names[one]} or the rest", labels, one, None)
 
 
 class Episodes:
@@ -121,18 +121,18 @@ class Episodes:
 
     def __init__(self, train: Labels, test: Labels, config: EpisodeConfig, seed: int, place: str) -> None:
         """Half of each kind's tasks train, on the items of `train`. The others are tested, on those of `test`."""
-        self.config, self.seed = config, seed
-        self.contrasts: Mapping[Split, dict[Kind, list[Contrast]]] = {"train": {}, "test": {}}
+        self.config = config
+        self.seed = seed
+        self.contrasts: Mapping[Split, dict[Kind, list[BinaryProblem]]] = {"train": {}, "test": {}}
         for kind in dict.fromkeys(kind for kind, _ in train):
-            found, spare = (
-                [c for its, one in labels if its == kind for c in _contrasts(one, config.shots, seed)]
-                for labels in (train, test)
-            )
-            found.sort(key=lambda contrast: keys.subkey(seed, "split", contrast.name))
-            if trained := found[: (len(found) + 1) // 2]:
-                self.contrasts["train"][kind], names = trained, {contrast.name for contrast in trained}
-                if unseen := [contrast for contrast in spare if contrast.name not in names]:
-                    self.contrasts["test"][kind] = unseen
+            problems = list(_binary_problems(train, kind, config.shots, seed))
+            if not problems:
+                continue
+            problems.sort(key=lambda problem: keys.subkey(seed, "split", problem.name))
+            self.contrasts["train"][kind] = problems[: (len(problems) + 1) // 2]
+            trained = {problem.name for problem in self.contrasts["train"][kind]}
+            if unseen := [one for one in _binary_problems(test, kind, config.shots, seed) if one.name not in trained]:
+                self.contrasts["test"][kind] = unseen
         if not self.contrasts["train"]:
             raise InputError(
                 f"{place}: meta-learning needs two classes with more than {config.shots} labelled items each, and "
@@ -147,19 +147,17 @@ class Episodes:
         return {kind: [self.task(split, kind, number) for number in numbers] for kind in self.contrasts[split]}
 
     def task(self, split: Split, kind: Kind, number: int) -> Task:
-        contrasts, shots = self.contrasts[split][kind], self.config.shots
-        turn, index = divmod(number, len(contrasts))
-        order = np.random.default_rng(keys.subkey(self.seed, split, kind, "order", turn)).permutation(len(contrasts))
-        random, contrast = np.random.default_rng(keys.subkey(self.seed, split, kind, number)), contrasts[order[index]]
-        # Which side is class 1 is random. Otherwise the head learns the training tasks by heart, and fails on others.
-        sides = contrast.sides()[:: random.choice([1, -1])]
-        size = min(shots + self.config.queries, *map(len, sides))
-        drawn = torch.from_numpy(np.stack([random.choice(side, size, replace=False) for side in sides]))
-        support, query = (
-            Examples(part.flatten(0, 1), torch.arange(2).repeat_interleave(part.shape[1]))
-            for part in drawn.split([shots, size - shots], 1)
-        )
-        return Task(contrast.name, [0, 1], support, query)
+        problems = self.contrasts[split][kind]
+        epoch, index = divmod(number, len(problems))
+        order = np.random.default_rng(keys.subkey(self.seed, split, kind, "order", epoch)).permutation(len(problems))
+        problem = problems[order[index]]
+        rng = np.random.default_rng(keys.subkey(self.seed, split, kind, number))
+        # Which class is number 1 is random. Otherwise the head learns the training tasks by heart, and fails on others.
+        by_class = problem.items_by_class()[:: rng.choice([1, -1])]
+        size = min(self.config.shots + self.config.queries, *map(len, by_class))
+        items = np.concatenate([rng.choice(members, size, replace=False) for members in by_class])
+        is_support = np.arange(len(items)) % size < self.config.shots
+        return make_task(problem.name, [0, 1], items, np.arange(2).repeat(size), is_support)
 
 
 def level_of(kind: Kind) -> Level:

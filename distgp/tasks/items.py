@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.log import counted
 from distgp.store.manifest import Level, TableName
 from distgp.store.reader import Store
 from distgp.tables.table import Table
@@ -19,9 +20,10 @@ def stored_pairs(
     store: Store, table: TableName, columns: tuple[str, ...] = ()
 ) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
     """Each edge of "edges" or "held-out" once, as [n, 2] internal ids in the user's direction, with further columns."""
-    once = ("given",) if table == "edges" else ()
-    for batch in store.batches(table, ("src", "dst", *once, *columns)):
-        batch = batch.filter(batch["given"]) if once else batch
+    both_ways = table == "edges"
+    for batch in store.batches(table, ("src", "dst", "given", *columns) if both_ways else ("src", "dst", *columns)):
+        if both_ways:
+            batch = batch.filter(batch["given"])
         yield np.stack([batch["src"].to_numpy(), batch["dst"].to_numpy()], 1).astype(np.int64), batch
 
 
@@ -31,11 +33,12 @@ class Ids:
     def __init__(self, store: Store, level: Level) -> None:
         if level == "graph" and not store.manifest.graphs:
             raise InputError(f"{store.location} is a single graph, so it has no graph-level items. Use nodes or edges.")
-        self.store, self.level = store, level
+        self.store = store
+        self.level = level
         self.kinds = store.manifest.kinds if level != "graph" else None
 
     @cached_property
-    def _known(self) -> pa.Table:
+    def _user_ids(self) -> pa.Table:
         if self.level == "graph":
             return self.store.table("graphs", ["graph"]).combine_chunks()
         return self.store.table("nodes", ["id", "kind"] if self.kinds else ["id"]).combine_chunks()
@@ -48,15 +51,16 @@ class Ids:
             yield from (np.arange(start, min(start + block, count)) for start in range(0, count, block))
             return
         tables: tuple[TableName, ...] = ("edges", "held-out") if manifest.held_out else ("edges",)
-        for pairs, _ in (found for table in tables for found in stored_pairs(self.store, table)):
-            yield from (pairs[start : start + block] for start in range(0, len(pairs), block))
+        for table in tables:
+            for pairs, _ in stored_pairs(self.store, table):
+                yield from (pairs[start : start + block] for start in range(0, len(pairs), block))
 
     def columns(self, items: np.ndarray) -> dict[str, pa.Array]:
         """Internal ids as the user's own columns."""
-        ids = self._known.column(0).chunk(0)
+        ids = self._user_ids.column(0).chunk(0)
         if self.level == "edge":
             return {"src": ids.take(items[:, 0]), "dst": ids.take(items[:, 1])}
-        kind = {"kind": self._known["kind"].chunk(0).take(items)} if self.kinds else {}
+        kind = {"kind": self._user_ids["kind"].chunk(0).take(items)} if self.kinds else {}
         return {ROLES[self.level][0]: ids.take(items), **kind}
 
     def resolve(self, table: Table, columns: list[str], skip_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -68,36 +72,34 @@ class Ids:
             if (name := table.find("kind")) is None:
                 raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
             kinds = [table.written(name)]
-        found = np.stack([self._lookup(table, column, kind) for column, kind in zip(columns, kinds, strict=True)], 1)
-        known = found.min(1) >= 0
+        items = np.stack([self._lookup(table, column, kind) for column, kind in zip(columns, kinds, strict=True)], 1)
+        known = items.min(1) >= 0
         if not known.any() or not (skip_unknown or known.all()):
-            row, wrong = int(known.argmin()), int((~known).sum())
-            value = table.data[columns[int(found[row].argmin())]][row].as_py()
+            row = int(known.argmin())
+            value = table.data[columns[int(items[row].argmin())]][row].as_py()
             noun = "graph" if self.level == "graph" else "node"
-            what = f"the {noun} id is blank" if value is None else f'{noun} "{str(value)[:60]}" is not in the store'
-            raise InputError(
-                f"{table.place(row)}: {what} ({wrong:,} such row{'s' * (wrong > 1)}). "
-                f"Correct the ids{', or pass --skip-unknown' * bool(known.any())}."
-            )
-        return found if self.level == "edge" else found[:, 0], known
+            cause = f"the {noun} id is blank" if value is None else f'{noun} "{str(value)[:60]}" is not in the store'
+            way_out = "Correct the ids, or pass --skip-unknown" if known.any() else "Correct the ids"
+            raise InputError(f"{table.place(row)}: {cause} ({counted(int((~known).sum()), 'such row')}). {way_out}.")
+        return items if self.level == "edge" else items[:, 0], known
 
     def _lookup(self, table: Table, column: str, kind: pa.Array | str | None) -> np.ndarray:
-        wanted, ids = table.written(column), self._known.column(0).chunk(0)
+        wanted = table.written(column)
+        ids = self._user_ids.column(0).chunk(0)
         if wanted.type != ids.type or kind is not None:
-            wanted, ids = wanted.cast(pa.string()), ids.cast(pa.string())
+            wanted = wanted.cast(pa.string())
+            ids = ids.cast(pa.string())
         if kind is not None:
-            wanted = pc.binary_join_element_wise(
-                kind if isinstance(kind, str) else kind.cast(pa.string()), wanted, "\0"
-            )
-            ids = pc.binary_join_element_wise(self._known["kind"].chunk(0).cast(pa.string()), ids, "\0")
+            wanted = pc.binary_join_element_wise(pc.cast(kind, pa.string()), wanted, "\0")
+            ids = pc.binary_join_element_wise(self._user_ids["kind"].chunk(0).cast(pa.string()), ids, "\0")
         return pc.index_in(wanted, value_set=ids).fill_null(-1).to_numpy().astype(np.int64)
 
 
 def item_columns(table: Table, level: Level | None) -> tuple[Level, list[str]]:
-    """Which level a labels or items table speaks of, and in which columns."""
+    """Which level a labels or items table is about, and in which columns."""
     levels: tuple[Level, ...] = (level,) if level else ("edge", "node", "graph")
     for candidate in levels:
-        columns = [name for role in ROLES[candidate] if (name := table.find(role))]
+        columns = list(filter(None, map(table.find, ROLES[candidate])))
         if len(columns) == len(ROLES[candidate]):
             return candidate, columns
     if level == "graph" and (name := table.find("id")):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 #: Confusion matrices of more classes than this are not kept.
 MAX_CONFUSION = 64
+CALIBRATION_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -25,30 +26,30 @@ class TestSet:
     truth: Tensor
 
     def of(self, tasks: list[int]) -> "TestSet":
-        """The exam of some of the tasks."""
+        """The test set of some of the tasks."""
         return type(self)(self.items, self.truth[tasks])
 
     def score(self, outputs: Tensor) -> list[TaskScores]:
         """From [T, items, classes] probabilities or [T, items, 1] values."""
         truth = self.truth.numpy()
         if self.truth.is_floating_point():
-            return [TaskScores(errors(*task)) for task in zip(outputs[..., 0].cpu().numpy(), truth, strict=True)]
-        return classification(outputs.mT.cpu().contiguous(), truth)
+            values = outputs[..., 0].cpu().numpy()
+            return [TaskScores(_regression_scores(*task)) for task in zip(values, truth, strict=True)]
+        return _classification_scores(outputs.mT.cpu().contiguous(), truth)
 
     def baseline(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
         """The scores of a constant answer: the test items' largest class, or the mean training value."""
         if self.truth.is_floating_point():
             tasks = zip(training_labels, self.truth.numpy(), strict=True)
-            return [
-                {f"mean_{k}": v for k, v in errors(labels.mean().numpy(), truth).items()} for labels, truth in tasks
-            ]
+            scores = (_regression_scores(labels.mean().numpy(), truth) for labels, truth in tasks)
+            return [{f"mean_{metric}": value for metric, value in task.items()} for task in scores]
         counts = (np.bincount(truth + 1)[1:] for truth in self.truth.numpy())
         return [{"majority": float(count.max() / count.sum())} if count.any() else {} for count in counts]
 
 
-def errors(values: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    wrong = (values - truth)[~np.isnan(truth)].astype(np.float64)
-    return {"mae": float(np.abs(wrong).mean()), "mse": float(np.square(wrong).mean())} if len(wrong) else {}
+def _regression_scores(y_pred: np.ndarray, y_true: np.ndarray) -> dict[str, float]:
+    errors = (y_pred - y_true)[~np.isnan(y_true)].astype(np.float64)
+    return {"mae": float(np.abs(errors).mean()), "mse": float(np.square(errors).mean())} if len(errors) else {}
 
 
 def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,44 +62,49 @@ def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
     return top, (count - chosen).long()
 
 
-def classification(probabilities: Tensor, truth: np.ndarray) -> list[TaskScores]:
+def _classification_scores(probabilities: Tensor, truth: np.ndarray) -> list[TaskScores]:
     """Accuracy, macro-F1, macro one-against-rest AUROC and calibration error, from [T, classes, items]."""
     count = probabilities.shape[1]
-    confidence, chosen = (tensor.numpy() for tensor in most_likely(probabilities))
-    marks = []
-    for task, (labels, scored) in enumerate(zip(truth, truth >= 0, strict=True)):
+    top, chosen = most_likely(probabilities)
+    results = []
+    for task, scored in enumerate(truth >= 0):
         if not scored.any():
-            marks.append(TaskScores({}))
+            results.append(TaskScores({}))
             continue
-        true, said, sure = labels[scored], chosen[task, scored], confidence[task, scored]
-        confusion = np.bincount(true * count + said, minlength=count * count).reshape(count, count)
-        actual, claimed, hits = confusion.sum(1), confusion.sum(0), confusion.diagonal()
-        seen = actual + claimed > 0
-        # Expected calibration error: over ten bins of confidence, how far it lies from the accuracy.
-        gaps = np.bincount(np.minimum(sure * 10, 9).astype(np.int64), sure - (true == said))
+        y_true = truth[task, scored]
+        y_pred = chosen.numpy()[task, scored]
+        confidence = top.numpy()[task, scored]
+        confusion = np.bincount(y_true * count + y_pred, minlength=count * count).reshape(count, count)
+        support = confusion.sum(1)
+        occurrences = support + confusion.sum(0)
+        present = np.flatnonzero(occurrences)
+        # Expected calibration error: in each bin of confidence, how far it lies from the accuracy.
+        bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+        gaps = np.bincount(bins, confidence - (y_true == y_pred))
         scores = {
-            "accuracy": float(hits.sum() / len(true)),
-            "macro_f1": float((2 * hits[seen] / (actual + claimed)[seen]).mean()),
-            "calibration_error": float(np.abs(gaps).sum() / len(true)),
+            "accuracy": float(confusion.trace() / len(y_true)),
+            "macro_f1": float((2 * confusion.diagonal()[present] / occurrences[present]).mean()),
+            "calibration_error": float(np.abs(gaps).sum() / len(y_true)),
         }
-        if np.count_nonzero(actual) > 1:
-            scores["auroc"] = _auroc(probabilities[task].numpy().compress(scored, 1), true, actual)
-        size = int(seen.nonzero()[0][-1]) + 1
-        marks.append(TaskScores(scores, confusion[:size, :size].tolist() if size <= MAX_CONFUSION else None))
-    return marks
+        if np.count_nonzero(support) > 1:
+            scores["auroc"] = _auroc(probabilities[task].numpy().compress(scored, 1), y_true, support)
+        size = present[-1] + 1
+        results.append(TaskScores(scores, confusion[:size, :size].tolist() if size <= MAX_CONFUSION else None))
+    return results
 
 
-def _auroc(probabilities: np.ndarray, true: np.ndarray, actual: np.ndarray) -> float:
+def _auroc(probabilities: np.ndarray, y_true: np.ndarray, support: np.ndarray) -> float:
     """The Mann-Whitney statistic for each class that occurs, averaged.
 
     Probabilities order as their bits do, so a flag in the lowest bit rides through a plain integer sort. Sorting once
     with the positives flagged and once with the negatives gives tied items their mean rank.
     """
-    present = actual.nonzero()[0]
+    present = support.nonzero()[0]
     bits = probabilities[present].astype(np.float32, copy=False).view(np.uint32) << 1
-    flagged = bits | (true == present[:, None])
-    ranks = np.arange(len(true), dtype=np.float64)
+    flagged = bits | (y_true == present[:, None])
+    ranks = np.arange(len(y_true), dtype=np.float64)
     high = (np.sort(flagged) & 1) @ ranks
     low = ranks.sum() - (np.sort(flagged ^ 1) & 1) @ ranks
-    positives = actual[present]
-    return float((((high + low) / 2 - positives * (positives - 1) / 2) / (positives * (len(true) - positives))).mean())
+    positives = support[present]
+    u_statistic = (high + low) / 2 - positives * (positives - 1) / 2
+    return float((u_statistic / (positives * (len(y_true) - positives))).mean())

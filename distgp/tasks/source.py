@@ -10,6 +10,9 @@ from distgp.store.records import StoreReference
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.task import Task
 
+#: A task with fewer examples counts as this many in a chunk's budget.
+MIN_TASK_SIZE = 16
+
 
 class TaskSource(ABC):
     """A numbered list of tasks at one level. It is sent to each worker once, and builds chunks there."""
@@ -40,12 +43,13 @@ class TaskSource(ABC):
 
     def chunks(self, budget: int) -> list[list[int]]:
         """Group like tasks, so that a chunk pads to at most `budget` examples and mixes no regression with classes."""
-        groups: list[list[int]] = []
-        order = sorted(range(len(self.names)), key=lambda task: (self.class_counts[task] == 0, self.sizes[task]))
-        for task in order:
-            fits = groups and (len(groups[-1]) + 1) * max(self.sizes[task], 16) <= budget
-            if fits and (self.class_counts[groups[-1][0]] == 0) == (self.class_counts[task] == 0):
-                groups[-1].append(task)
-            else:
-                groups.append([task])
-        return groups
+        chunks: list[list[int]] = []
+        for regression in (False, True):
+            tasks = [task for task, classes in enumerate(self.class_counts) if (classes == 0) == regression]
+            chunk: list[int] = []
+            for task in sorted(tasks, key=self.sizes.__getitem__):
+                if not chunk or (len(chunk) + 1) * max(self.sizes[task], MIN_TASK_SIZE) > budget:
+                    chunk = []
+                    chunks.append(chunk)
+                chunk.append(task)
+        return chunks

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -29,6 +30,13 @@ class Task:
     @property
     def outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
+
+
+def make_task(name: Label, classes: list[Label] | None, items: np.ndarray, y: np.ndarray, is_train: np.ndarray) -> Task:
+    """The items that are not for training are for validation. `y` holds their labels."""
+    train = Examples(torch.from_numpy(items[is_train]), torch.from_numpy(y[is_train]))
+    validation = Examples(torch.from_numpy(items[~is_train]), torch.from_numpy(y[~is_train]))
+    return Task(name, classes, train, None if is_train.all() else validation)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from distgp.errors import InputError
 from distgp.sampling import item_graphs
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.item_graphs import ItemGraphs
-from distgp.tasks.stored import StoredLabels
-from distgp.tasks.subgraphs import majority_labels
+from distgp.tasks.stored import StoredLabels, majority_labels
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
 
 

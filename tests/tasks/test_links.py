@@ -23,15 +23,15 @@ def test_ranks_count_half_of_the_ties():
     edge[1, 1:4], edge[1, 4:6] = 0.9, 0.5  # rank 1 + 3 + 2 / 2
     edge[2, 1:] = 0.5  # rank 51
     outputs = torch.stack([1 - edge.flatten(), edge.flatten()], 1)[None]
-    (marks,) = RankingTestSet(torch.zeros(303, 2), torch.zeros(1, 303)).score(outputs)
+    (result,) = RankingTestSet(torch.zeros(303, 2), torch.zeros(1, 303)).score(outputs)
     expected = {"mrr": (1 + 1 / 5 + 1 / 51) / 3, "hits_1": 1 / 3, "hits_5": 2 / 3, "hits_10": 2 / 3}
-    assert marks.scores == pytest.approx(expected)
+    assert result.scores == pytest.approx(expected)
 
 
 def test_probabilities_that_round_to_one_still_rank():
     logits = torch.stack([torch.zeros(101), torch.tensor([60.0] + [40.0] * 100)], 1)
-    (marks,) = RankingTestSet(torch.zeros(101, 2), torch.zeros(1, 101)).score(logits.softmax(1)[None])
-    assert marks.scores["mrr"] == 1
+    (result,) = RankingTestSet(torch.zeros(101, 2), torch.zeros(1, 101)).score(logits.softmax(1)[None])
+    assert result.scores["mrr"] == 1
 
 
 def unordered(pairs):
@@ -114,10 +114,10 @@ def test_predict_scores_pairs_that_are_no_edges(alike, tmp_path):
     store = Store.open(alike["store"])
     known = stored(store, "edges") | stored(store, "held-out")
     pairs = [(u, v) for u in range(30) for v in range(30, 90) if frozenset((u, v)) not in known]
-    said = distgp.predict(tmp_path / "p", items=pd.DataFrame(pairs, columns=["src", "dst"]), workers=1)
-    assert list(zip(said.src, said.dst, strict=True)) == pairs
-    together = (said.src - said.dst) % 15 == 0
-    assert said.label[together].mean() > 0.9 and said.label[~together].mean() < 0.2
+    predicted = distgp.predict(tmp_path / "p", items=pd.DataFrame(pairs, columns=["src", "dst"]), workers=1)
+    assert list(zip(predicted.src, predicted.dst, strict=True)) == pairs
+    together = (predicted.src - predicted.dst) % 15 == 0
+    assert predicted.label[together].mean() > 0.9 and predicted.label[~together].mean() < 0.2
 
 
 def test_seen_links_are_refused_or_warned_of(alike, tmp_path):

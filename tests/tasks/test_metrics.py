@@ -16,22 +16,22 @@ def test_scores_equal_scikit_learns_also_under_ties(seed, classes, levels):
     truth = np.concatenate([[0, 1], random.integers(-1, classes, 38)])
     padded = torch.tensor(np.pad(probabilities, ((0, 0), (0, 2))))
     test_set = TestSet(torch.arange(40), torch.tensor(truth)[None])
-    (marks,) = test_set.score(padded[None])
+    (result,) = test_set.score(padded[None])
     true, scored = truth[truth >= 0], probabilities[truth >= 0]
-    said = scored.argmax(1)
-    assert marks.scores["accuracy"] == pytest.approx(metrics.accuracy_score(true, said))
-    assert marks.scores["macro_f1"] == pytest.approx(metrics.f1_score(true, said, average="macro"))
-    assert marks.scores["auroc"] == pytest.approx(
+    predicted = scored.argmax(1)
+    assert result.scores["accuracy"] == pytest.approx(metrics.accuracy_score(true, predicted))
+    assert result.scores["macro_f1"] == pytest.approx(metrics.f1_score(true, predicted, average="macro"))
+    assert result.scores["auroc"] == pytest.approx(
         np.mean([metrics.roc_auc_score(true == c, scored[:, c]) for c in set(true)])
     )
-    assert marks.confusion == metrics.confusion_matrix(true, said, labels=range(len(marks.confusion))).tolist()
+    assert result.confusion == metrics.confusion_matrix(true, predicted, labels=range(len(result.confusion))).tolist()
     assert test_set.baseline([torch.zeros(1)]) == [{"majority": pytest.approx(np.bincount(true).max() / len(true))}]
 
 
 def test_calibration_error_and_regression_errors_by_hand():
-    sure = torch.tensor([[[0.95, 0.05], [0.95, 0.05], [0.35, 0.65], [0.35, 0.65]]])
-    (marks,) = TestSet(torch.arange(4), torch.tensor([[0, 1, 1, 1]])).score(sure)
-    assert marks.scores["calibration_error"] == pytest.approx((0.45 + 0.35) / 2)
+    probabilities = torch.tensor([[[0.95, 0.05], [0.95, 0.05], [0.35, 0.65], [0.35, 0.65]]])
+    (result,) = TestSet(torch.arange(4), torch.tensor([[0, 1, 1, 1]])).score(probabilities)
+    assert result.scores["calibration_error"] == pytest.approx((0.45 + 0.35) / 2)
     test_set = TestSet(torch.arange(3), torch.tensor([[1.0, torch.nan, 5.0]]))
     assert test_set.score(torch.tensor([[[2.0], [99.0], [2.0]]]))[0].scores == {"mae": 2.0, "mse": 5.0}
     assert test_set.baseline([torch.tensor([0.0, 2.0])]) == [{"mean_mae": 2.0, "mean_mse": 8.0}]
