@@ -41,8 +41,7 @@ class StoredLabels:
 
 
 def default_level(store: Store) -> Level:
-    levels: tuple[Level, ...] = ("graph", "node", "edge")
-    for level in levels:
+    for level in ("graph", "node", "edge"):
         if store.manifest.labels.get(level):
             return level
     raise InputError(f"{store.location} has no labels to draw tasks from. Pass --labels FILE, or shard it with labels.")

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,22 +20,14 @@ from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task, distinct, make_task
 
 TRAIN, VALIDATION, TEST = range(3)
-SPLITS = {
-    "train": TRAIN,
-    "training": TRAIN,
-    "val": VALIDATION,
-    "valid": VALIDATION,
-    "validation": VALIDATION,
-    "test": TEST,
-}
+SPLITS = {TRAIN: ["train", "training"], VALIDATION: ["val", "valid", "validation"], TEST: ["test"]}
 _DECIMAL = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
 MAX_CLASSES = 10_000
 #: A value to regress counts as finite below this.
 MAX_VALUE = 1e30
 
 
-@dataclass(frozen=True)
-class _TaskRows:
+class _TaskRows(NamedTuple):
     classes: list[Label] | None
     items: np.ndarray
     labels: np.ndarray
@@ -100,9 +92,10 @@ def _splits(table: Table) -> np.ndarray:
     if (column := table.find("split")) is None:
         return np.full(len(table.data), TRAIN, np.int8)
     words = pc.utf8_lower(pc.utf8_trim_whitespace(table.written(column).cast(pa.string()).fill_null("train")))
-    index = pc.index_in(words, value_set=pa.array(list(SPLITS))).fill_null(-1).to_numpy()
-    table.refuse(index < 0, column, "{} is not a split. Write train, validation or test.")
-    return np.array(list(SPLITS.values()), np.int8)[index]
+    matches = [pc.is_in(words, pa.array(names)).to_numpy(False) for names in SPLITS.values()]
+    split = np.select(matches, list(SPLITS), -1).astype(np.int8)
+    table.refuse(split < 0, column, "{} is not a split. Write train, validation or test.")
+    return split
 
 
 class _LabelColumn:
