@@ -9,8 +9,9 @@ import torch
 import distgp
 from distgp.cluster.pool import Executor
 from distgp.errors import InputError
-from distgp.experiments import experiment, random_labels
-from distgp.experiments._context import ExperimentContext
+from distgp.experiments import experiment
+from distgp.experiments.adgcl import random_labels
+from distgp.experiments.context import ExperimentContext
 from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.store.reader import Store
@@ -19,9 +20,9 @@ SMALL = {"layers": 2, "hidden": 8, "batch_size": 30, "steps": 4}
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def context(tmp_path_factory):
     """90 paths of four nodes. The first feature gives the label away, and each three graphs share a group."""
-    folder, random = tmp_path_factory.mktemp("lab"), np.random.default_rng(0)
+    folder, random = tmp_path_factory.mktemp("context"), np.random.default_rng(0)
     y, graph, src = np.arange(90) % 2, np.arange(360) // 4, np.flatnonzero(np.arange(360) % 4 < 3)
     x = np.stack([y[graph], random.random(360) < 0.5], 1).astype(np.float32)
     shared = {"edge_index": np.stack([src, src + 1]), "x": x, "graph": graph}
@@ -33,19 +34,19 @@ def lab(tmp_path_factory):
     return ExperimentContext(stores, {"pretrain": Location.of(model)}, Executor(), 0, Location.of(folder / "scratch"))
 
 
-def run(name, lab, **settings):
+def run(name, context, **settings):
     module = experiment(name, "experiment")
-    return module.run(module.Settings.parse({"seeds": 1, "stores": ["classes"], **settings}, "experiment"), lab)
+    return module.run(module.Settings.parse({"seeds": 1, "stores": ["classes"], **settings}, "experiment"), context)
 
 
 def by_variant(rows, **only):
     return {row["variant"]: row for row in rows if only.items() <= row.items()}
 
 
-def test_unsupervised_scores_every_variant_beside_the_controls(lab):
+def test_unsupervised_scores_every_variant_beside_the_controls(context):
     rows = run(
         "unsupervised",
-        lab,
+        context,
         **{"stores": ["classes", "values"], "pretrain": SMALL, "folds": 2, "supervised": {"steps": 20, "lr": 0.03}},
         **{"variants": ["fix", "opt", "nad-fix", "nad-opt"], "penalties": [0.1, 5], "ratios": [0.7], "kernel": False},
     )
@@ -59,9 +60,11 @@ def test_unsupervised_scores_every_variant_beside_the_controls(lab):
     assert classes["nad-opt"]["drop_ratio"] == pytest.approx(0.7, abs=0.06)
 
 
-def test_the_search_gives_the_same_rows_on_ray(lab, ray_executor):
+def test_the_search_gives_the_same_rows_on_ray(context, ray_executor):
     settings = {"pretrain": SMALL, "folds": 2, "variants": ["opt"], "penalties": [0.1, 10], "kernel": False}
-    alone, spread = (run("unsupervised", one, **settings) for one in (lab, dataclasses.replace(lab, pool=ray_executor)))
+    alone, spread = (
+        run("unsupervised", one, **settings) for one in (context, dataclasses.replace(context, executor=ray_executor))
+    )
     assert spread == [pytest.approx(row, abs=1e-4) for row in alone]
 
 
@@ -69,29 +72,29 @@ def test_the_search_gives_the_same_rows_on_ray(lab, ray_executor):
     ("name", "settings", "metric"),
     [("transfer", {}, "auroc"), ("semi-supervised", {"folds": 2, "share": 0.3}, "accuracy")],
 )
-def test_fine_tuning_stands_beside_the_untrained_encoder_and_the_floor(lab, name, settings, metric):
-    rows = by_variant(run(name, lab, tune={"steps": 30, "lr": 0.01}, **settings), metric=metric)
+def test_fine_tuning_stands_beside_the_untrained_encoder_and_the_floor(context, name, settings, metric):
+    rows = by_variant(run(name, context, tune={"steps": 30, "lr": 0.01}, **settings), metric=metric)
     assert list(rows) == ["pretrained", "untrained", "floor", "constant answer"]
     assert [row["mean"] > 80 for row in rows.values()] == [True, True, True, False]
 
 
-def test_the_drop_ratio_falls_with_the_penalty(lab):
-    rows = run("drop-ratio", lab, pretrain=SMALL | {"steps": 20, "lr": 0.01}, penalties=[0, 100])
+def test_the_drop_ratio_falls_with_the_penalty(context):
+    rows = run("drop-ratio", context, pretrain=SMALL | {"steps": 20, "lr": 0.01}, penalties=[0, 100])
     assert [row["penalty"] for row in rows] == [0, 100] and rows[0]["mean"] > rows[1]["mean"] + 0.2
 
 
-def test_only_training_labels_join_the_contrast_and_random_ones_are_those_shuffled(lab, monkeypatch):
-    shown, joined = [], random_labels.Joined
+def test_only_training_labels_join_the_contrast_and_random_ones_are_those_shuffled(context, monkeypatch):
+    shown, joined = [], random_labels.SupervisedAdGcl
 
     def watched(plain, labels, classes):
         shown.append(labels[::4])
         return joined(plain, labels, classes)
 
-    monkeypatch.setattr(random_labels, "Joined", watched)
-    rows = run("random-labels", lab, pretrain=SMALL, variants=["fix"])
+    monkeypatch.setattr(random_labels, "SupervisedAdGcl", watched)
+    rows = run("random-labels", context, pretrain=SMALL, variants=["fix"])
     assert [(row["labels"], "contrastive_loss" in row) for row in rows[:3]] == [("true", 1), ("random", 1), ("none", 0)]
     true, random = shown
-    test = random_labels.Settings().collections(lab)["classes"].folds(5, 0)[0].test
+    test = random_labels.Settings().collections(context)["classes"].folds(5, 0)[0].test
     assert (true < 0).nonzero()[:, 0].tolist() == (random < 0).nonzero()[:, 0].tolist() == test.tolist()
     assert torch.equal(true[true >= 0], (torch.arange(90) % 2)[true >= 0])
     assert true.sum() == random.sum() and (true != random).sum() > 20
@@ -110,11 +113,11 @@ def test_only_training_labels_join_the_contrast_and_random_ones_are_those_shuffl
         ("random-labels", {"stores": ["values"]}, "its label is a number"),
     ],
 )
-def test_bad_settings_are_refused(lab, small_store, name, settings, message):
+def test_bad_settings_are_refused(context, small_store, name, settings, message):
     with pytest.raises(InputError, match=message):
-        run(name, dataclasses.replace(lab, stores=lab.stores | {"single": Store.open(small_store)}), **settings)
+        run(name, dataclasses.replace(context, stores=context.stores | {"single": Store.open(small_store)}), **settings)
 
 
-def test_fine_tuning_needs_the_jobs_model(lab):
+def test_fine_tuning_needs_the_jobs_model(context):
     with pytest.raises(InputError, match='needs a "pretrain" section'):
-        run("transfer", dataclasses.replace(lab, outputs={}))
+        run("transfer", dataclasses.replace(context, outputs={}))

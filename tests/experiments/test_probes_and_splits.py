@@ -10,9 +10,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 from distgp.errors import InputError
-from distgp.experiments._probes import GRID, kernel_svm, linear_svm, svm_weights
-from distgp.experiments._splits import Split, by_group, folds
-from distgp.experiments.unsupervised import Outcome, best_of, probed
+from distgp.experiments.adgcl.collection import Split, group_split, k_folds
+from distgp.experiments.adgcl.probes import GRID, kernel_svm, linear_svm, svm_weights
+from distgp.experiments.adgcl.unsupervised import Outcome, best_of, probe_checkpoints
 
 
 def problem(classes):
@@ -52,7 +52,7 @@ def test_the_epoch_is_picked_by_validation_labels_alone(values):
         np.where(np.isin(np.arange(60), part), 1 - y, y)[:, None] for part in (split.test, split.validation)
     )
     for checks in ([fools, flatters], [flatters, fools]):
-        scores = probed(checks, labels, [split], kernel=True).scores
+        scores = probe_checkpoints(checks, labels, [split], kernel=True).scores
         expected = {"ridge": 1} if values else {"linear SVM": 0, "kernel SVM": 0}
         assert {name: score[0] for name, score in scores.items()} == pytest.approx(expected, abs=0.01)
 
@@ -67,7 +67,7 @@ def test_each_fold_picks_its_own_candidate():
 @given(st.integers(0, 2**63 - 1), st.integers(2, 10))
 def test_folds_are_disjoint_stratified_and_test_everything_once(seed, count):
     labels = (np.arange(120) % 4 == 0).astype(np.int64)
-    splits = folds(labels, count, seed)
+    splits = k_folds(labels, count, seed)
     assert sorted(np.concatenate([split.test for split in splits])) == list(range(120))
     for split in splits:
         assert sorted(np.concatenate([split.train, split.validation, split.test])) == list(range(120))
@@ -76,12 +76,12 @@ def test_folds_are_disjoint_stratified_and_test_everything_once(seed, count):
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=80))
 def test_a_scaffold_split_keeps_groups_whole(groups):
-    split, groups = by_group(np.array(groups)), np.array(groups)
+    split, groups = group_split(np.array(groups)), np.array(groups)
     assert sorted(np.concatenate([*vars(split).values()])) == list(range(len(groups)))
     assert sum(len(set(groups[part])) for part in vars(split).values()) == len(set(groups))
     assert len(split.train) <= 0.8 * len(groups) + 1e-9
 
 
 def test_the_rarest_scaffolds_are_tested():
-    split = by_group(np.array([7, 5, 5, 5, 9, 5, 5, 2, 2, 4]))
+    split = group_split(np.array([7, 5, 5, 5, 9, 5, 5, 2, 2, 4]))
     assert (split.validation.tolist(), split.test.tolist()) == ([4], [0])

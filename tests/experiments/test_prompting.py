@@ -3,17 +3,17 @@ import pytest
 from distgp.cluster.pool import Executor
 from distgp.errors import InputError
 from distgp.experiments import experiment
-from distgp.experiments._context import ExperimentContext
+from distgp.experiments.context import ExperimentContext
 from distgp.io.location import Location
 from distgp.store.reader import Store
 
 
 @pytest.fixture
 def run(small_store, small_model, tmp_path):
-    lab = ExperimentContext(
+    context = ExperimentContext(
         {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Executor(), 0, Location.of(tmp_path)
     )
-    return lambda name, **settings: (module := experiment(name, "test")).run(module.Settings(**settings), lab)
+    return lambda name, **settings: (module := experiment(name, "test")).run(module.Settings(**settings), context)
 
 
 def test_parameter_counts_follow_the_formulas(run, small_store):

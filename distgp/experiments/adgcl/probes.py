@@ -14,28 +14,34 @@ from distgp.errors import InputError
 #: The SVMs' C, and the ridge penalty.
 GRID = tuple(10.0**power for power in range(-3, 4))
 INNER_FOLDS = 5
+#: Newton's method stops after so many steps, or at a step this small beside the weights.
+MAX_STEPS = 100
+TOLERANCE = 1e-5
+#: Its line search tries this many step lengths: 1, 1/2, 1/4 ...
+STEP_LENGTHS = 12
 
 
 def standardised(x: np.ndarray, train: np.ndarray) -> np.ndarray:
-    return StandardScaler().fit(x[train].astype(np.float64)).transform(x.astype(np.float64))
+    x = x.astype(np.float64)
+    return StandardScaler().fit(x[train]).transform(x)
 
 
-def svm_weights(x: Tensor, signs: Tensor, cost: float, start: Tensor) -> Tensor:
+def svm_weights(x: Tensor, signs: Tensor, cost: float, w: Tensor) -> Tensor:
     """For each row y of the [problems, n] `signs`, the w that minimises ½‖w‖² + C Σ_i max(0, 1 − y_i w·x_i)².
 
     A sign of 0 leaves the item out. This is LinearSVC's problem; Newton's method solves all folds together and starts
-    from the previous C's solution, which a search at every checkpoint needs in order to cost less than the training.
+    from the previous C's solution `w`, which a search at every checkpoint needs to cost less than the training.
     """
-    w, rates = start, 0.5 ** torch.arange(12, dtype=x.dtype)[:, None, None]
-    for _ in range(100):
+    lengths = 0.5 ** torch.arange(STEP_LENGTHS, dtype=x.dtype)[:, None, None]
+    for _ in range(MAX_STEPS):
         slack = signs.abs() - signs * (w @ x.T)
-        inside = x.T * (slack > 0)[:, None]
-        hessian = 2 * cost * inside @ x + torch.eye(x.shape[1], dtype=x.dtype)
+        in_margin = x.T * (slack > 0)[:, None]
+        hessian = 2 * cost * in_margin @ x + torch.eye(x.shape[1], dtype=x.dtype)
         step = torch.linalg.solve(hessian, 2 * cost * (signs * slack.relu()) @ x - w)
-        if step.norm(dim=1).le(1e-5 * w.norm(dim=1) + 1e-12).all():
+        if step.norm(dim=1).le(TOLERANCE * w.norm(dim=1) + 1e-12).all():
             break
-        losses = (slack - rates * (signs * (step @ x.T))).relu().square().sum(2)
-        w = w + rates[:, 0][((w + rates * step).square().sum(2) / 2 + cost * losses).argmin(0)] * step
+        losses = (slack - lengths * (signs * (step @ x.T))).relu().square().sum(2)
+        w = w + lengths[:, 0][((w + lengths * step).square().sum(2) / 2 + cost * losses).argmin(0)] * step
     return w
 
 
@@ -48,26 +54,26 @@ def linear_svm(x: np.ndarray, train: np.ndarray, labels: np.ndarray) -> np.ndarr
         )
     rows = torch.nn.functional.pad(torch.from_numpy(standardised(x, train)), (0, 1), value=1.0)
     classes, index = torch.from_numpy(labels).unique(return_inverse=True)
-    held = torch.zeros(INNER_FOLDS + 1, len(train), dtype=torch.bool)  # the last fit takes all
-    for fold, (_, out) in enumerate(StratifiedKFold(INNER_FOLDS).split(labels, labels)):
-        held[fold, out] = True
-    sides = torch.arange(len(classes))[int(len(classes) == 2) :, None]
-    signs = (torch.where(index == sides, 1, -1) * ~held[:, None]).flatten(0, 1).double()
-    w, merits, answers = rows.new_zeros(len(signs), rows.shape[1]), [], []
+    held_out = torch.zeros(INNER_FOLDS + 1, len(train), dtype=torch.bool)  # the last fit takes all
+    for fold, (_, test) in enumerate(StratifiedKFold(INNER_FOLDS).split(labels, labels)):
+        held_out[fold, test] = True
+    positives = torch.tensor([1]) if len(classes) == 2 else torch.arange(len(classes))
+    signs = (torch.where(index == positives[:, None], 1, -1) * ~held_out[:, None]).flatten(0, 1).double()
+    w = rows.new_zeros(len(signs), rows.shape[1])
+    predictions = []
     for cost in GRID:
         w = svm_weights(rows[train], signs, cost, w)
-        margins = (w @ rows.T).unflatten(0, (len(held), len(sides)))
-        said = (margins[:, 0] > 0).long() if len(classes) == 2 else margins.argmax(1)
-        merits.append(int(((said[:, train] == index) & held).sum()))
-        answers.append(said[-1])
-    return classes[answers[int(np.argmax(merits))]].numpy()
+        margins = (w @ rows.T).unflatten(0, (len(held_out), len(positives)))
+        predictions.append((margins[:, 0] > 0).long() if len(classes) == 2 else margins.argmax(1))
+    best = max(predictions, key=lambda y_pred: int(((y_pred[:, train] == index) & held_out).sum()))
+    return classes[best[-1]].numpy()
 
 
 def kernel_svm(x: np.ndarray, train: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """As `linear_svm`, with the kernel exp(−‖a − b‖² / width)."""
     x = standardised(x, train)
     gram = rbf_kernel(x, x[train])
-    search = GridSearchCV(SVC(kernel="precomputed"), {"C": GRID}, cv=INNER_FOLDS)
+    search = GridSearchCV(SVC(kernel="precomputed", random_state=0), {"C": GRID}, cv=INNER_FOLDS)
     return search.fit(gram[train], labels).predict(gram)
 
 

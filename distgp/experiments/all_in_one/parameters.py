@@ -1,13 +1,12 @@
 """How many numbers a task learns under each prompt, beside the encoder that fine-tuning would train."""
 
-import dataclasses
 from typing import Any, cast
 
 from pydantic import Field, PositiveInt
 
 from distgp.config import Config
-from distgp.experiments._context import ExperimentContext
-from distgp.experiments._prompting import in_full, open_tuner_spec
+from distgp.experiments.all_in_one.specs import floor_spec, with_method
+from distgp.experiments.context import ExperimentContext, Rows
 from distgp.tuning.methods.head import HEAD
 from distgp.tuning.methods.input_prompt import InputPrompt
 
@@ -18,9 +17,10 @@ class Settings(Config):
     tokens: PositiveInt = 10
 
 
-def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
-    spec, tokens = open_tuner_spec(context, settings.store), {"tokens": settings.tokens}
+def run(settings: Settings, context: ExperimentContext) -> Rows:
+    spec = floor_spec(context, settings.store)
     encoder = sum(parameter.numel() for parameter in spec.model.encoder().parameters())
+    tokens = {"tokens": settings.tokens}
     prompts: dict[str, tuple[str, dict[str, Any]]] = {
         "all-in-one": ("all-in-one", tokens),
         "all-in-one, learnable structure": ("all-in-one", tokens | {"structure": "learnable"}),
@@ -30,7 +30,7 @@ def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
     }
     rows = []
     for name, (method, options) in prompts.items():
-        tuner = cast(InputPrompt, dataclasses.replace(spec, method=method, options=in_full(method, options)).tuner)
+        tuner = cast(InputPrompt, with_method(spec, method, options).tuner)
         sizes = {key: tensor.numel() for key, tensor in tuner.initial(settings.classes).items()}
         head = sum(sizes.get(key, 0) for key in HEAD)
         prompt = sum(sizes.values()) - head

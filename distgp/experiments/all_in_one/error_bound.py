@@ -3,17 +3,17 @@
 A prompt is fitted to minimise ‖f(prompted G) − f(g(G))‖₂, where f is the frozen encoder with mean pooling.
 """
 
-import dataclasses
-import itertools
-from typing import Any, Literal, cast, get_args
+from functools import partial
+from itertools import product
+from typing import Literal, cast, get_args
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from distgp.config import Config
-from distgp.experiments._context import ExperimentContext
-from distgp.experiments._prompting import in_full, open_tuner_spec
+from distgp.experiments.all_in_one.specs import floor_spec, with_method
+from distgp.experiments.context import ExperimentContext, Rows
 from distgp.io.tensors import Tensors
 from distgp.nn.sparse import pool
 from distgp.sampling import keys
@@ -41,62 +41,58 @@ class Settings(Config):
     lr: PositiveFloat = 0.02
 
 
-def operated(tuner: InputPrompt, items: Tensor, operation: Operation | None, ratio: float) -> Tensor:
+def embed(tuner: InputPrompt, items: Tensor, operation: Operation | None, ratio: float) -> Tensor:
     """[items, width] f(g(G)). A graph never loses its first node."""
-    context, vectors = tuner.context, []
-    key = keys.subkey(context.seed, "operation")
+    key = keys.subkey(tuner.context.seed, "operation")
+    vectors = []
     for graphs in tuner.graphs.pieces(items, PIECE_NODES):
-        batch = moved(graphs.with_features(context.sampler.x.take(graphs.nodes)), tuner.device)
-        nodes, pattern, first = batch.nodes, batch.block.pattern, batch.nodes[batch.ptr[:-1]][batch.graph]
-        kept = torch.ones_like(nodes, dtype=torch.float32)
+        batch = moved(graphs.with_features(tuner.context.sampler.x.take(graphs.nodes)), tuner.device)
+        edges = batch.block.pattern
+        first = batch.nodes[batch.ptr[:-1]][batch.graph]
+        kept = torch.ones_like(first, dtype=torch.float32)
         if operation == "drop nodes":
-            kept = ((keys.uniform(key, first, nodes) >= ratio) | (nodes == first)).float()
-            batch = batch.with_weights(kept[pattern.row] * kept[pattern.col])
+            kept = ((keys.uniform(key, first, batch.nodes) >= ratio) | (batch.nodes == first)).float()
+            batch = batch.with_weights(kept[edges.row] * kept[edges.col])
         elif operation == "drop edges":
-            ends = torch.stack([nodes[pattern.row], nodes[pattern.col]]).sort(0).values
-            batch = batch.with_weights((keys.uniform(key, first[pattern.row], *ends) >= ratio).float())
+            ends = torch.stack([batch.nodes[edges.row], batch.nodes[edges.col]]).sort(0).values
+            batch = batch.with_weights((keys.uniform(key, first[edges.row], *ends) >= ratio).float())
         elif operation == "mask features":
-            columns = torch.arange(batch.x.shape[1], device=nodes.device)
+            columns = torch.arange(batch.x.shape[1], device=first.device)
             batch = batch.with_features(batch.x * (keys.uniform(key, first[:, None], columns) >= ratio))
-        vectors.append(pool(context.encoder(batch) * kept[:, None], batch.ptr) / pool(kept[:, None], batch.ptr))
+        vectors.append(pool(tuner.context.encoder(batch) * kept[:, None], batch.ptr) / pool(kept[:, None], batch.ptr))
     return torch.cat(vectors)
 
 
-def _errors(shared: tuple[Settings, TunerSpec, Tensor], case: tuple[int, Operation]) -> tuple[float, float]:
+def _errors(settings: Settings, spec: TunerSpec, items: Tensor, tokens: int, g: Operation) -> tuple[float, float]:
     """The mean error without a prompt, and at the best step with so many tokens; 0 stands for one added vector."""
-    (settings, spec, items), (tokens, operation) = shared, case
     method, options = ("all-in-one", {"tokens": tokens, "insert": settings.insert}) if tokens else ("gpf", {})
-    spec = dataclasses.replace(spec, method=method, options=in_full(method, {"readout": "mean", **options}))
-    tuner = cast(InputPrompt, spec.tuner)
+    tuner = cast(InputPrompt, with_method(spec, method, {"readout": "mean", **options}).tuner)
     groups = items[None] if settings.shared else items[:, None]
     batch = PaddedTasks.of([Task("", None, Examples(group, torch.zeros(len(group)))) for group in groups], tuner.device)
     pieces = tuner.lay_out(batch)
-    plain, wanted = (
-        operated(tuner, items, one, settings.ratio).unflatten(0, groups.shape) for one in (None, operation)
-    )
+    original = embed(tuner, items, None, settings.ratio).unflatten(0, groups.shape)
+    target = embed(tuner, items, g, settings.ratio).unflatten(0, groups.shape)
 
     def error(prompts: Tensors) -> Tensor:
-        return (tuner.vectors(prompts, pieces, batch) - wanted).norm(dim=2).mean(1)
+        return (tuner.vectors(prompts, pieces, batch) - target).norm(dim=2).mean(1)
 
     start = {name: tensor.to(tuner.device) for name, tensor in tuner.initial(1).items() if name not in HEAD}
     fitted = descend(stacked([start] * len(groups)), error, settings.steps, settings.lr, merit=lambda p: -error(p))
-    return float((plain - wanted).norm(dim=2).mean()), float(error(fitted).mean())
+    return float((original - target).norm(dim=2).mean()), float(error(fitted).mean())
 
 
-def run(settings: Settings, context: ExperimentContext) -> list[dict[str, Any]]:
+def run(settings: Settings, context: ExperimentContext) -> Rows:
     """For each prompt: its error under each operation, and the mean share of the unprompted error that it removes."""
-    spec, operations = open_tuner_spec(context, settings.store), get_args(Operation)
+    spec = floor_spec(context, settings.store)
     population = spec.graph.graphs or spec.graph.nodes
     items = torch.randperm(population, generator=keys.generator(context.seed, "graphs"))[: settings.graphs]
-    cases = list(itertools.product([0, *settings.tokens], operations))
-    errors = dict(zip(cases, context.executor.map(_errors, (settings, spec, items), cases), strict=True))
-    rows = [{"prompt": "none", **{operation: errors[0, operation][0] for operation in operations}, "reduction": 0.0}]
+    operations = get_args(Operation)
+    cases = list(product([0, *settings.tokens], operations))
+    errors = dict(zip(cases, context.starmap(partial(_errors, settings, spec, items), cases), strict=True))
+    rows = [{"prompt": "none", **{g: errors[0, g][0] for g in operations}, "reduction": 0.0}]
     for tokens in (0, *settings.tokens):
-        found = {operation: errors[tokens, operation] for operation in operations}
-        shares = [1 - after / before for before, after in found.values() if before > 0]
-        rows.append(
-            {"prompt": f"{tokens} tokens" if tokens else "one vector"}
-            | {operation: after for operation, (_, after) in found.items()}
-            | {"reduction": sum(shares) / max(1, len(shares))}
-        )
+        name = f"{tokens} tokens" if tokens else "one vector"
+        shares = [1 - after / before for before, after in (errors[tokens, g] for g in operations) if before > 0]
+        reduction = sum(shares) / max(1, len(shares))
+        rows.append({"prompt": name, **{g: errors[tokens, g][1] for g in operations}, "reduction": reduction})
     return rows

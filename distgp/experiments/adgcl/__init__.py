@@ -1,0 +1,1 @@
+"""AD-GCL's protocols and diagnostics, on labelled collections of graphs."""

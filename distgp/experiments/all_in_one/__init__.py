@@ -1,0 +1,1 @@
+"""All in One's studies of prompts."""

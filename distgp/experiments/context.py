@@ -1,0 +1,55 @@
+"""What every experiment works with: the context that its job hands it, checked options, and test scores."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distgp.cluster.pool import Executor
+from distgp.config import did_you_mean
+from distgp.errors import InputError
+from distgp.io.location import Location
+from distgp.pretraining.spec import PretrainSpec
+from distgp.sampling.graph import Graph, LocalGraph
+from distgp.store.reader import Store
+from distgp.tasks.metrics import TestSet
+from distgp.tasks.task import Task
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.spec import TunerSpec
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ExperimentContext:
+    #: The job's stores by name, in its order.
+    stores: dict[str, Store]
+    #: The results of the job's "pretrain", "meta" and "tune" sections, where it has them.
+    outputs: dict[str, Location]
+    executor: Executor
+    seed: int
+    #: Removed when the experiment ends.
+    scratch: Location
+
+    def graph(self, store: str) -> Graph:
+        if store not in self.stores:
+            raise InputError(f'experiment: the job has no store "{store}". {did_you_mean(store, self.stores)}')
+        return LocalGraph(self.stores[store], self.executor.device)
+
+    def starmap(self, function: Callable[..., Any], items: Iterable[tuple]) -> Iterator[Any]:
+        """`function(*item)` for each item, in order. What a `partial` binds is sent to each worker only once."""
+        return self.executor.map(lambda call, item: call(*item), function, items)
+
+
+def check_pretrain(method: str, options: dict[str, Any]) -> dict[str, Any]:
+    PretrainSpec.resolve(method, options, place="experiment.pretrain")
+    return options
+
+
+def tuner_options(method: str, options: Mapping[str, Any], place: str = "experiment.tune") -> dict[str, Any]:
+    """The options, checked, over the method's defaults."""
+    return TUNERS[method].Config.parse({**TUNERS[method].DEFAULTS, **options}, place).model_dump(mode="json")
+
+
+def tune_and_score(spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[dict[str, float]]:
+    prompts = [prompt.tensors for prompt in spec.tuner.fit(tasks)]
+    return [task.scores for task in test_set.score(spec.predict(prompts, test_set.items))]

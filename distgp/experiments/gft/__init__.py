@@ -1,0 +1,1 @@
+"""GFT's few-shot protocol and its diagnostic."""
