@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec
@@ -15,35 +16,45 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
-from distgp.reporting.blocks import clipped
+from distgp.reporting.page import clipped
 
 P = ParamSpec("P")
 
-INK, SOFT, LINE, GREY = "#1d2733", "#5c6878", "#e1e6ed", "#b8c1cc"
+TEXT = "#1d2733"
+MUTED = "#5c6878"
+GREY = "#b8c1cc"
 COLOURS = ("#2a66c9", "#ee8a1d", "#1f9d6b", "#d6453d", "#8a5cc7", "#22b3cf", "#d760a8", "#8c6239", "#a3ad1f", "#28364d")
 BLUES = LinearSegmentedColormap.from_list("blues", ["#f6f9fe", "#8fb4ec", "#1c4c9c"])
 SIGNED = LinearSegmentedColormap.from_list("signed", [COLOURS[1], "#f7f8fa", COLOURS[0]])
 #: Past these many, a matrix has no counts in its cells, and no names along its sides.
-MAX_COUNTED, MAX_NAMED = 10, 24
+MAX_COUNTED = 10
+MAX_NAMED = 24
+#: The most characters of a name in a legend or beside a bar, and of an axis label.
+NAME_LENGTH = 22
+LABEL_LENGTH = 40
+#: More bars than this are drawn as lines.
+MAX_BARS = 64
+#: Matplotlib takes some settings from its global rcParams only. One thread at a time borrows and restores them.
+_STYLE_LOCK = threading.Lock()
 _STYLE = {
     "text.parse_math": False,  # a label such as "$5-$10" is not a formula
     "svg.fonttype": "none",  # the browser has fonts for more scripts than Matplotlib has
     "svg.hashsalt": "distgp",
     "font.size": 8.5,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
-    "text.color": INK,
+    "text.color": TEXT,
     "axes.prop_cycle": f"cycler(color={COLOURS})".replace("#", ""),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
-    "axes.labelcolor": SOFT,
+    "axes.labelcolor": MUTED,
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "grid.color": LINE,
+    "grid.color": "#e1e6ed",
     "grid.linewidth": 0.6,
-    "xtick.color": SOFT,
-    "ytick.color": SOFT,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
     "lines.linewidth": 1.5,
@@ -61,7 +72,7 @@ def chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
     @functools.wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> str:
         svg = io.BytesIO()
-        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             figure = Figure(figsize=(4, 3.1), dpi=160, layout="constrained")
             draw(figure.add_subplot(), *args, **kwargs)
@@ -77,22 +88,23 @@ def _per_cent(share: float, _position: float) -> str:
 
 def _legend(axes: Axes, handles: Sequence, names: Sequence[object], **style: float) -> None:
     # Matplotlib leaves out a label that begins with an underscore.
-    labels = [f" {clipped(name, 22)}" for name in names]
+    labels = [f" {clipped(name, NAME_LENGTH)}" for name in names]
     columns = 48 // (max(map(len, labels)) + 3)
     axes.figure.legend(handles, labels, loc="outside lower center", ncols=columns, **style)
 
 
 @chart
-def curves(axes: Axes, lines: Mapping[str, tuple[list, list]], label: str, from_zero: bool = False) -> None:
-    """Values over training steps. A long curve is faint, under its running mean."""
+def curves(axes: Axes, lines: Mapping[str, list[tuple]], label: str, from_zero: bool = False) -> None:
+    """(step, value) pairs. A long curve is faint, under its running mean."""
     handles = []
-    for colour, (x, y) in zip(COLOURS, lines.values(), strict=False):
-        if (reach := len(x) // 50) > 0:
+    for colour, points in zip(COLOURS, lines.values(), strict=False):
+        x, y = np.array(points).T
+        if radius := len(x) // 50:
             axes.plot(x, y, color=colour, alpha=0.25, linewidth=0.8)
-            window = np.ones(2 * reach + 1)
-            y = (np.convolve(y, window, "same") / np.convolve(np.ones(len(y)), window, "same")).tolist()
+            window = np.ones(2 * radius + 1)
+            y = np.convolve(y, window, "same") / np.convolve(np.ones(len(y)), window, "same")
         handles += axes.plot(x, y, color=colour, marker="o" if len(x) < 12 else "", markersize=3)
-    axes.set(xlabel="step", ylabel=clipped(label, 40))
+    axes.set(xlabel="step", ylabel=clipped(label, LABEL_LENGTH))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     if from_zero:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
@@ -104,7 +116,7 @@ def curves(axes: Axes, lines: Mapping[str, tuple[list, list]], label: str, from_
 def bars(axes: Axes, names: Sequence[object], values: Sequence[float], texts: Sequence[str]) -> None:
     """A few named amounts, each with its text."""
     axes.bar_label(axes.barh(range(len(names)), values, 0.6), texts, padding=4)
-    axes.set_yticks(range(len(names)), [clipped(name, 22) for name in names])
+    axes.set_yticks(range(len(names)), [clipped(name, NAME_LENGTH) for name in names])
     spare = max(0, 5 - len(names)) / 2
     axes.set(xticks=[], xlim=(0, 1.5 * max(values) or 1), ylim=(len(names) - 0.5 + spare, -0.5 - spare))
     axes.spines["bottom"].set_visible(False)
@@ -112,15 +124,15 @@ def bars(axes: Axes, names: Sequence[object], values: Sequence[float], texts: Se
 
 
 @chart
-def columns(axes: Axes, series: Mapping[str, Sequence[float]], x: str, y: str, shares: bool = False) -> None:
-    """Amounts by number, side by side; as lines once there are too many for that."""
+def grouped_bars(axes: Axes, series: Mapping[str, Sequence[float]], x: str, y: str, shares: bool = False) -> None:
+    """Amounts by number, side by side."""
     handles: list = []
-    for place, values in enumerate(series.values()):
-        width, at = 0.8 / len(series), np.arange(len(values))
-        if len(values) * len(series) <= 64:
-            handles.append(axes.bar(at - 0.4 + width * (place + 0.5), values, width))
+    width = 0.8 / len(series)
+    for number, values in enumerate(series.values()):
+        if len(values) * len(series) <= MAX_BARS:
+            handles.append(axes.bar(np.arange(len(values)) - 0.4 + width * (number + 0.5), values, width))
         else:
-            handles += axes.plot(at, values, drawstyle="steps-mid", linewidth=1)
+            handles += axes.plot(values, drawstyle="steps-mid", linewidth=1)
     axes.set(xlabel=x, ylabel=y, ylim=(0, None))
     if len(values) == 1:
         axes.set_xlim(-0.99, 0.99)
@@ -133,14 +145,14 @@ def columns(axes: Axes, series: Mapping[str, Sequence[float]], x: str, y: str, s
 
 
 @chart
-def spread(axes: Axes, values: np.ndarray, x: str, y: str) -> None:
+def log_histogram(axes: Axes, values: np.ndarray, x: str, y: str) -> None:
     """How often whole numbers occur, in bins that double in width."""
     counts = np.bincount(np.frexp(values)[1])
     first = int(counts.nonzero()[0][0])
-    places = range(first, len(counts))
-    axes.bar(places, counts[first:], 0.9, align="edge", log=True)
-    plain, ticks = EngFormatter(places=0, sep=""), range(first, len(counts) + 1, len(places) // 9 + 1)
-    axes.set_xticks(ticks, [plain(2**place // 2) for place in ticks])
+    bins = range(first, len(counts))
+    axes.bar(bins, counts[first:], 0.9, align="edge", log=True)
+    ticks = range(first, len(counts) + 1, len(bins) // 9 + 1)
+    axes.set_xticks(ticks, [EngFormatter(places=0, sep="")(2**tick // 2) for tick in ticks])
     axes.set(xlabel=x, ylabel=y, ylim=(0.6, None))
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_minor_locator(NullLocator())
@@ -148,15 +160,16 @@ def spread(axes: Axes, values: np.ndarray, x: str, y: str) -> None:
 
 
 @chart
-def versus(axes: Axes, x: np.ndarray, y: np.ndarray, ahead: np.ndarray, names: tuple[str, str], shares: bool) -> None:
+def parity_plot(axes: Axes, x: np.ndarray, y: np.ndarray, better: np.ndarray, names: tuple, shares: bool) -> None:
     """Pairs of scores around the line of equal ones."""
     low, high = min(x.min(), y.min()), max(x.max(), y.max())
     margin = 0.08 * (high - low) or 0.05 * abs(high) or 0.05
-    ends, many = (low - margin, high + margin), len(x) > 200
-    axes.plot(ends, ends, color=SOFT, linewidth=0.8, linestyle="--")
-    colours = np.where(ahead, COLOURS[0], COLOURS[3])
+    limits = (low - margin, high + margin)
+    many = len(x) > 200
+    axes.plot(limits, limits, color=MUTED, linewidth=0.8, linestyle="--")
+    colours = np.where(better, COLOURS[0], COLOURS[3])
     axes.scatter(x, y, 8 if many else 22, colours, alpha=0.55 if many else 0.8, linewidths=0, rasterized=many)
-    axes.set(xlabel=clipped(names[0], 40), ylabel=clipped(names[1], 40), xlim=ends, ylim=ends)
+    axes.set(xlabel=clipped(names[0], LABEL_LENGTH), ylabel=clipped(names[1], LABEL_LENGTH), xlim=limits, ylim=limits)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         if shares:
@@ -166,28 +179,30 @@ def versus(axes: Axes, x: np.ndarray, y: np.ndarray, ahead: np.ndarray, names: t
 @chart
 def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[object]) -> None:
     """Each true class's items by predicted class, in per cent of its row."""
-    shares, size = counts / counts.sum(1, keepdims=True).clip(1), len(counts)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
     axes.imshow(shares, cmap=BLUES, vmin=0, vmax=1, aspect="auto", interpolation="none")
-    for (row, column), share in np.ndenumerate(shares) if size <= MAX_COUNTED else ():
-        if counts[row, column]:
-            text, colour = f"{100 * share:.0f}" if share >= 0.005 else "·", "white" if share > 0.65 else INK
+    small = len(counts) <= MAX_COUNTED
+    for (row, column), share in np.ndenumerate(shares):
+        if small and share:
+            text = f"{100 * share:.0f}" if share >= 0.005 else "·"
+            colour = "white" if share > 0.65 else TEXT
             axes.text(column, row, text, ha="center", va="center", color=colour, in_layout=False)
-    ticks = range(0, size, (size - 1) // MAX_NAMED + 1)
-    names, font = [clipped(classes[tick], 14) for tick in ticks], 8.5 if size <= MAX_COUNTED else 6
+    ticks = range(0, len(counts), (len(counts) - 1) // MAX_NAMED + 1)
+    names = [clipped(classes[tick], 14) for tick in ticks]
     crowded = max(map(len, names)) * len(names) > 34
     slant: dict = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-    axes.set_xticks(ticks, names, fontsize=font, **slant)
-    axes.set_yticks(ticks, names, fontsize=font)
+    axes.set_xticks(ticks, names, **slant)
+    axes.set_yticks(ticks, names)
+    axes.tick_params(labelsize=8.5 if small else 6)
     axes.set(xlabel="predicted", ylabel="true", frame_on=False)
     axes.grid(False)
 
 
 @chart
-def heat(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> None:
+def heatmap(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> None:
     """Values above and below `centre`."""
-    reach = float(np.abs(values - centre).max()) or 1.0
-    limits: dict = {"vmin": centre - reach, "vmax": centre + reach}
-    image = axes.imshow(values, cmap=SIGNED, aspect="auto", interpolation="nearest", **limits)
+    span = float(np.abs(values - centre).max()) or 1.0
+    image = axes.imshow(values, SIGNED, aspect="auto", interpolation="nearest", vmin=centre - span, vmax=centre + span)
     axes.figure.colorbar(image, aspect=30).outline.set_visible(False)
     axes.set(xlabel=x, ylabel=y, frame_on=False)
     axes.locator_params(integer=True, min_n_ticks=1)
@@ -195,7 +210,7 @@ def heat(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> None:
 
 
 @chart
-def cloud(axes: Axes, points: np.ndarray, labels: np.ndarray, classes: Sequence[object] | None) -> None:
+def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray, classes: Sequence[object] | None) -> None:
     """Points by class index, or without `classes` by value. NaN is no label. The commonest classes get the colours."""
     axes.set_axis_off()
     style: dict = {"s": 9 if len(points) > 300 else 20, "linewidths": 0, "rasterized": True}
@@ -215,7 +230,8 @@ def cloud(axes: Axes, points: np.ndarray, labels: np.ndarray, classes: Sequence[
         handles = [axes.scatter(*points[labels == c].T, color=COLOURS[n], **style) for n, c in enumerate(chosen)]
         names = [classes[index] for index in chosen]
         if rest.any():
-            handles, names = [*handles, grey], [*names, "other" if known[rest].any() else "no label"]
+            handles.append(grey)
+            names.append("other" if known[rest].any() else "no label")
         _legend(axes, handles, names, markerscale=1.8)
 
 
@@ -224,16 +240,17 @@ def network(axes: Axes, weights: np.ndarray, sizes: np.ndarray) -> None:
     """Nodes on a circle, joined by lines as strong as their weights in [0, 1]."""
     count = len(weights)
     angles = 2 * np.pi * np.arange(count) / count
-    points, named = np.stack([np.sin(angles), np.cos(angles)], 1), count <= MAX_NAMED
-    one, other = np.triu(weights, 1).nonzero()
-    strength = weights[one, other]
+    points = np.stack([np.sin(angles), np.cos(angles)], 1)
+    named = count <= MAX_NAMED
+    edges = np.argwhere(np.triu(weights, 1))
+    strength = weights[*edges.T]
     colours = BLUES(0.15 + 0.85 * strength, alpha=0.6 if named else 0.2)
     widths = (0.3 + 1.2 * strength) if named else 0.3
-    lines = np.stack([points[one], points[other]], 1)
-    axes.add_collection(LineCollection(list(lines), colors=colours, linewidths=widths, rasterized=not named))
+    axes.add_collection(LineCollection(list(points[edges]), colors=colours, linewidths=widths, rasterized=not named))
     areas = (0.4 + 0.6 * sizes / (sizes.max() or 1)) * min(360, 4500 / count)
     axes.scatter(points[:, 0], points[:, 1], areas, COLOURS[1], edgecolors="white", linewidths=0.8, zorder=3)
-    for number, (x, y) in enumerate(points if named else ()):
-        axes.text(x, y, str(number), ha="center", va="center", fontsize=7.5)
+    if named:
+        for number, (x, y) in enumerate(points):
+            axes.text(x, y, str(number), ha="center", va="center", fontsize=7.5)
     axes.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15), aspect="equal")
     axes.set_axis_off()

@@ -2,6 +2,8 @@
 
 import math
 import statistics
+from collections import defaultdict
+from itertools import zip_longest
 from typing import Any
 
 RESULTS = "results.parquet"
@@ -19,24 +21,19 @@ def over_seeds(rows: list[Row]) -> list[list[str]]:
     columns = list(dict.fromkeys(name for row in rows for name in row if name != "seed"))
     results = [name for name in columns if any(isinstance(row.get(name), float) for row in rows)]
     settings = [name for name in columns if name not in results]
-    groups: dict[tuple, list[list[Row]]] = {}
-    seen: dict[tuple, int] = {}
-    for row in rows:  # rows of one seed that differ only in floats stay apart
-        key = tuple(str(row.get(name, "")) for name in settings)
-        turn = seen[key, row.get("seed")] = seen.get((key, row.get("seed")), -1) + 1
-        lines = groups.setdefault(key, [])
-        lines += [[]] * (turn == len(lines))
-        lines[turn].append(row)
+    groups: dict[tuple, dict[Any, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        groups[tuple(str(row.get(name, "")) for name in settings)][row.get("seed")].append(row)
     table = [[*settings, *results]]
-    for key, lines in groups.items():
-        table += [
-            [*key, *(_mean([row[name] for row in line if row.get(name) is not None]) for name in results)]
-            for line in lines
-        ]
+    for setting, by_seed in groups.items():
+        # Rows of one seed that differ only in floats stay apart: the n-th rows of all seeds make a line.
+        for line in zip_longest(*by_seed.values(), fillvalue=Row()):
+            table.append([*setting, *(_mean(line, name) for name in results)])
     return table
 
 
-def _mean(values: list[float]) -> str:
+def _mean(rows: tuple[Row, ...], column: str) -> str:
+    values = [row[column] for row in rows if row.get(column) is not None]
     if len(values) < 2 or not all(map(math.isfinite, values)):
         return f"{sum(values) / len(values):.4g}" if values else ""
     return f"{statistics.fmean(values):.4g} ± {statistics.pstdev(values):.2g}"

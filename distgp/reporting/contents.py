@@ -1,6 +1,7 @@
 """Find what a folder holds or refers to, and gather the report's sections from it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,13 +11,12 @@ from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.log import counted
 from distgp.nn.model import Model
-from distgp.reporting.blocks import Block, Note, Section, Table, clipped
 from distgp.reporting.comparison import RESULTS, in_brief, over_seeds
 from distgp.reporting.embedding_map import embedding_map
 from distgp.reporting.graph_section import graph_section
-from distgp.reporting.method_pictures import model_pictures, prompt_pictures
-from distgp.reporting.task_section import MAX_ROWS, results_section, tasks_section
-from distgp.reporting.training_section import meta_section, pretraining_section, time_picture
+from distgp.reporting.page import Element, HtmlTable, Note, Section, clipped
+from distgp.reporting.task_section import MAX_ROWS, prompt_pictures, results_section, tasks_section
+from distgp.reporting.training_section import meta_section, model_pictures, pretraining_section, time_picture
 from distgp.store.manifest import Manifest
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store, find_store
@@ -25,7 +25,8 @@ from distgp.tuning.chunks import load_chunk
 from distgp.tuning.saved import MODEL, SavedPrompts
 from distgp.tuning.scores import title
 
-MAX_STORES, MAX_PROMPTS = 6, 12
+MAX_STORES = 6
+MAX_PROMPTS = 12
 #: The stages of which a sweep has many results.
 _VARIED = ("pretrain", "meta", "tune")
 _OTHERS = "Run `distgp report` on another one's folder to see it."
@@ -44,69 +45,67 @@ def gather(folder: Location) -> list[Section]:
     """The folder itself must be whole. What it only refers to may be gone or damaged, and then leaves a note."""
     contents = _Contents()
     getattr(contents, kind_of(folder).KIND)(folder)
-    return list(contents.sections())
+    return contents.finish()
 
 
 class _Contents:
     """Reads each kind of folder by the method of that name."""
 
     def __init__(self) -> None:
-        self.found: list[Section] = []
-        self.missing: list[Block] = []
+        self.sections: list[Section] = []
+        self.left_out: list[Element] = []
         self.stores: dict[str, Store] = {}
         #: Models with their folders, and the ones that have had their map, by `_identity`.
         self.models: dict[str, tuple[Model, Location]] = {}
         self.mapped: set[str] = set()
         self.seconds: dict[str, float] = {}
 
-    def sections(self) -> Iterator[Section]:
-        """The answers first, then how they came about."""
-        yield from self.found
+    def finish(self) -> list[Section]:
+        """After the results come the sections on how they came about."""
         for identity, (model, folder) in self.models.items():
             pictures = model_pictures(model.tensors)
-            stores = [store for reference in model.record.stores if (store := self._follow(reference, folder))]
+            stores = list(filter(None, (self._find(reference, folder) for reference in model.record.stores)))
             if identity not in self.mapped and stores:
                 labels = stores[0].manifest.labels
                 of_graphs = bool(stores[0].manifest.graphs) and bool(labels.get("graph") or not labels.get("node"))
-                pictures += self._map(model, stores[0], of_graphs)
-            yield pretraining_section(model.record, read_metrics(folder), pictures)
+                pictures.append(self._map(model, stores[0], of_graphs))
+            self.sections.append(pretraining_section(model.record, read_metrics(folder), pictures))
         if len(self.stores) > MAX_STORES:
-            self._miss(f"Of {len(self.stores):,} stores, only {MAX_STORES} are shown. {_OTHERS}", False)
+            self.left_out.append(Note(f"Of {len(self.stores):,} stores, only {MAX_STORES} are shown. {_OTHERS}"))
         for store in list(self.stores.values())[:MAX_STORES]:
-            try:
-                yield graph_section(store)
-            except _UNREADABLE as error:
-                self._miss(str(error))
-        if pictures := time_picture("Where the run's time went", self.seconds, "By the wall clock."):
-            yield Section("Time", "", pictures)
-        if self.missing:
-            yield Section("Left out", "", self.missing)
+            with self._noting_errors():
+                self.sections.append(graph_section(store))
+        time = time_picture("Where the run's time went", self.seconds, "By the wall clock.")
+        self.sections += [Section("Time", "", time), Section("Left out", "", list(dict.fromkeys(self.left_out)))]
+        return [section for section in self.sections if section.elements]
 
     def run(self, folder: Location) -> None:
         record = RunRecord.read(folder)
         if (folder / RESULTS).exists():
-            self._attempt(self.results, folder / RESULTS)
+            with self._noting_errors():
+                self.results(folder / RESULTS)
         if firsts := [paths[0] for stage, paths in record.outputs.items() if stage in _VARIED and len(paths) > 1]:
             note = Note(f"The sections below show one variant only: {', '.join(firsts)}. {_OTHERS}")
-            self.found.append(Section("First variant", "", [note]))
+            self.sections.append(Section("First variant", "", [note]))
         readers = {"shard": self.store, "pretrain": self.model, "tune": self.prompts, "meta": self.start}
         for stage, read in readers.items():
             paths = record.outputs.get(stage, [])
             for path in paths[:1] if stage in _VARIED else paths:
-                self._attempt(read, Location.of(path if path.startswith("/") or "://" in path else folder / path))
+                with self._noting_errors():
+                    read(Location.of(path if path.startswith("/") or "://" in path else folder / path))
         self.seconds = record.seconds
 
     def results(self, file: Location) -> None:
         with file.open() as stream:
-            found = pq.read_table(stream).to_pylist()
-        header, *lines = over_seeds(in_brief(found))
+            results = pq.read_table(stream).to_pylist()
+        header, *lines = over_seeds(in_brief(results))
         rows = [list(map(clipped, line)) for line in lines[:MAX_ROWS]]
-        worded = [n for n, name in enumerate(header) if any(isinstance(row[name], str) for row in found)]
-        seeds = len({row.get("seed") for row in found})
+        text_columns = [n for n, name in enumerate(header) if any(isinstance(row[name], str) for row in results)]
+        seeds = len({row.get("seed") for row in results})
         caption = f"Mean ± standard deviation over {seeds:,} seeds. " if seeds > 1 else ""
-        caption += f"{RESULTS} has {counted(len(found), 'row')}, with every column."
-        table = Table("", [clipped(title(name)) for name in header], rows, worded, caption, open_rows=100)
-        self.found.append(Section("Comparison", "", [table]))
+        caption += f"{RESULTS} has {counted(len(results), 'row')}, with every column."
+        table = HtmlTable("", [clipped(title(name)) for name in header], rows, text_columns, caption, visible_rows=100)
+        self.sections.append(Section("Comparison", "", [table]))
 
     def store(self, folder: Location) -> None:
         store = Store.open(folder)
@@ -118,45 +117,41 @@ class _Contents:
         return model
 
     def start(self, folder: Location) -> None:
-        self.found.append(meta_section(StartRecord.read(folder), read_metrics(folder)))
+        self.sections.append(meta_section(StartRecord.read(folder), read_metrics(folder)))
 
     def prompts(self, folder: Location) -> None:
         saved = SavedPrompts.open(folder)
-        record, store = saved.record, self._follow(saved.record.store, folder)
+        record = saved.record
+        store = self._find(record.store, folder)
         tasks = [task for chunk in range(record.chunks) for task in saved.tasks(chunk)]
-        embeddings: list[Block] = []
+        embeddings: list[Element] = []
         if ModelRecord.read(folder / MODEL).stores:  # else it is the blank that a method without a model is given
             model = self.model(folder / MODEL)
             if store:
-                embeddings = self._map(model, store, record.level == "graph")
+                embeddings.append(self._map(model, store, record.level == "graph"))
         tuned = [(task, tensors) for task, tensors in load_chunk(folder, 0) if tensors][:MAX_PROMPTS]
-        self.found.append(results_section(record, tasks, embeddings))
-        self.found.append(tasks_section(record, tasks, prompt_pictures(record, tuned)))
+        self.sections.append(results_section(record, tasks, embeddings))
+        self.sections.append(tasks_section(record, tasks, prompt_pictures(record, tuned)))
 
-    def _map(self, model: Model, store: Store, of_graphs: bool) -> list[Block]:
+    def _map(self, model: Model, store: Store, of_graphs: bool) -> Element:
         self.mapped.add(_identity(model))
         try:
-            return [embedding_map(model, store, of_graphs)]
+            return embedding_map(model, store, of_graphs)
         except _UNREADABLE as error:
-            return [Note(f"No map of the embeddings: {error}", warning=True)]
+            return Note(f"No map of the embeddings: {error}", warning=True)
 
-    def _follow(self, reference: StoreReference, folder: Location) -> Store | None:
+    def _find(self, reference: StoreReference, folder: Location) -> Store | None:
         if reference.fingerprint not in self.stores:
-            try:
+            with self._noting_errors():
                 self.stores[reference.fingerprint] = find_store(reference, folder)
-            except _UNREADABLE as error:
-                self._miss(str(error))
         return self.stores.get(reference.fingerprint)
 
-    def _attempt(self, read: Callable[[Location], object], place: Location) -> None:
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
         try:
-            read(place)
+            yield
         except _UNREADABLE as error:
-            self._miss(str(error))
-
-    def _miss(self, cause: str, warning: bool = True) -> None:
-        if (note := Note(cause, warning)) not in self.missing:
-            self.missing.append(note)
+            self.left_out.append(Note(str(error), warning=True))
 
 
 def _identity(model: Model) -> str:

@@ -4,8 +4,8 @@ import numpy as np
 
 from distgp.log import counted
 from distgp.reporting import charts
-from distgp.reporting.blocks import Block, Picture, Section, Table, Tiles, clipped, notes
-from distgp.reporting.embedding_map import within_reach
+from distgp.reporting.embedding_map import fits_cache
+from distgp.reporting.page import Element, HtmlTable, Picture, Section, Tiles, clipped, notes
 from distgp.store.decode import decode_csr
 from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
@@ -22,23 +22,25 @@ def graph_section(store: Store) -> Section:
         "parts": f"{len(manifest.parts):,}",
         "edges between parts": f"{cut:.1%}",
     }
-    blocks: list[Block] = [Tiles(tiles), _partitions(manifest)]
+    elements: list[Element] = [Tiles(tiles), _partitions(manifest)]
     if manifest.graphs:
         sizes = store.table("graphs", ["size"])["size"].to_numpy()
-        blocks.append(Picture("Graph sizes", charts.spread(sizes, "nodes", "graphs"), _range(sizes)))
-    if within_reach(store):
+        elements.append(Picture("Graph sizes", charts.log_histogram(sizes, "nodes", "graphs"), _range(sizes)))
+    if fits_cache(store):
         degrees = np.diff(decode_csr(store).ptr)
         caption = f"{_range(degrees)} Nodes without any: {(degrees == 0).sum():,}."
-        blocks.append(Picture("Degrees", charts.spread(degrees, "edges into a node", "nodes"), caption))
+        elements.append(Picture("Degrees", charts.log_histogram(degrees, "edges into a node", "nodes"), caption))
     labels = [
         [clipped(c.name), level, "values" if c.classes is None else counted(len(c.classes), "class"), f"{c.labelled:,}"]
         for level, columns in manifest.labels.items()
         for c in columns
     ]
     if labels:
-        blocks.append(Table("Stored labels", ["label", "level", "kind", "labelled"], labels, worded=(0, 1, 2)))
-    source = f"{clipped(manifest.source or store.location.name)}{' (generated)' if manifest.generated else ''}"
-    return Section("Graph", source, [*blocks, *notes(manifest.notes)])
+        elements.append(
+            HtmlTable("Stored labels", ["label", "level", "kind", "labelled"], labels, text_columns=(0, 1, 2))
+        )
+    source = clipped(manifest.source or store.location.name) + (" (generated)" if manifest.generated else "")
+    return Section("Graph", source, [*elements, *notes(manifest.notes)])
 
 
 def _range(values: np.ndarray) -> str:
@@ -46,7 +48,8 @@ def _range(values: np.ndarray) -> str:
 
 
 def _partitions(manifest: Manifest) -> Picture:
-    parts, edges = manifest.parts, max(manifest.edges, 1)
+    parts = manifest.parts
+    edges = max(manifest.edges, 1)
     shares = {
         "nodes": [part.nodes / manifest.nodes for part in parts],
         "edges": [part.edges / edges for part in parts],
@@ -54,9 +57,9 @@ def _partitions(manifest: Manifest) -> Picture:
     }
     caption = "One part holds the whole graph."
     if len(parts) > 1:
-        nodes, most = (len(parts) * max(shares[name]) for name in ("nodes", "edges"))
+        largest = {name: len(parts) * max(values) for name, values in shares.items()}
         caption = (
-            f'By "{manifest.partitioner}". The largest parts have {nodes:.2f} times the mean nodes and {most:.2f} '
-            "times the mean edges. A cut edge comes from another part."
+            f'By "{manifest.partitioner}". The largest parts have {largest["nodes"]:.2f} times the mean nodes and '
+            f"{largest['edges']:.2f} times the mean edges. A cut edge comes from another part."
         )
-    return Picture("Partitions", charts.columns(shares, "part", "share of the graph", shares=True), caption)
+    return Picture("Partitions", charts.grouped_bars(shares, "part", "share of the graph", shares=True), caption)

@@ -3,16 +3,19 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from distgp.io.tensors import Tensors
 from distgp.log import counted
 from distgp.reporting import charts
-from distgp.reporting.blocks import Block, Note, Picture, Section, Table, Tiles, duration, listing, written
+from distgp.reporting.page import Element, HtmlTable, Listing, Note, Picture, Section, Tiles, formatted
 from distgp.store.records import ModelRecord, StartRecord
 from distgp.tuning.scores import shown, title
 
 Lines = Sequence[Mapping[str, float]]
 
-#: What methods log besides their loss, and how to read it.
-OWN_CURVES = {
+#: Logged values that get a chart of their own: its title, and how to read it.
+OWN_CHARTS = {
+    "loss": ("Loss", "Over the global batch. Long curves are smoothed, with the logged values faint behind."),
+    "steps_per_second": ("Throughput", "Steps over the whole global batch, by the wall clock."),
     "drop_ratio": ("Drop ratio", "The share of edges that the learned augmenter drops. Near 0 or 1 it has collapsed."),
     "code_usage": ("Code usage", "The share of the vocabulary that is in use."),
     "perplexity": ("Code perplexity", "How many codes, used equally, would spread as widely as these do."),
@@ -21,68 +24,77 @@ OWN_CURVES = {
 MAX_CURVES = 8
 
 
-def _curves(lines: Lines, names: Sequence[str]) -> dict[str, tuple[list[float], list[float]]]:
-    logged = {name: [line for line in lines if name in line] for name in names}
-    return {title(name): ([x["step"] for x in own], [x[name] for x in own]) for name, own in logged.items()}
+def _curves(lines: Lines, names: Sequence[str]) -> dict[str, list[tuple[float, float]]]:
+    return {title(name): [(line["step"], line[name]) for line in lines if name in line] for name in names}
 
 
-def curve_pictures(lines: Lines) -> list[Block]:
+def curve_pictures(lines: Lines) -> list[Element]:
     """Loss, throughput, the method's own values, and whatever else was logged."""
     names = [name for name in dict.fromkeys(n for line in lines for n in line) if not name.startswith("seconds_")]
-    pictures: list[Block] = []
-    if "loss" in names:
-        curve = charts.curves(_curves(lines, ["loss"]), "loss")
-        pictures.append(
-            Picture(
-                "Loss", curve, "Over the global batch. Long curves are smoothed, with the logged values faint behind."
-            )
-        )
-    if "steps_per_second" in names:
-        curve = charts.curves(_curves(lines, ["steps_per_second"]), "steps a second", from_zero=True)
-        pictures.append(Picture("Throughput", curve, "Steps over the whole global batch, by the wall clock."))
-    for name, (heading, caption) in OWN_CURVES.items():
+    pictures: list[Element] = []
+    for name, (heading, caption) in OWN_CHARTS.items():
         if name in names:
-            curve = charts.curves(_curves(lines, [name]), title(name), from_zero=True)
-            pictures.append(Picture(heading, curve, caption))
-    if others := [name for name in names if name not in {"step", "loss", "steps_per_second", *OWN_CURVES}][:MAX_CURVES]:
-        curve = charts.curves(_curves(lines, others), title(others[0]) if len(others) == 1 else "value")
-        pictures.append(Picture("Also logged", curve, "The method's further values, such as the terms of its loss."))
+            label = "steps a second" if name == "steps_per_second" else title(name)
+            image = charts.curves(_curves(lines, [name]), label, from_zero=name != "loss")
+            pictures.append(Picture(heading, image, caption))
+    if others := [name for name in names if name not in {"step", *OWN_CHARTS}][:MAX_CURVES]:
+        image = charts.curves(_curves(lines, others), title(others[0]) if len(others) == 1 else "value")
+        pictures.append(Picture("Also logged", image, "The method's further values, such as the terms of its loss."))
     return pictures
 
 
-def time_picture(heading: str, seconds: Mapping[str, float], caption: str) -> list[Block]:
+def duration(seconds: float) -> str:
+    if seconds < 2 * 60:
+        return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds:.2f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 2 * 3600 else f"{seconds / 3600:.1f} h"
+
+
+def time_picture(heading: str, seconds: Mapping[str, float], caption: str) -> list[Element]:
     if not (total := sum(seconds.values())):
         return []
     texts = [f"{duration(spent)} ({spent / total:.0%})" for spent in seconds.values()]
     return [Picture(heading, charts.bars(list(seconds), list(seconds.values()), texts), caption)]
 
 
-def pretraining_section(record: ModelRecord, lines: Lines, pictures: Sequence[Block]) -> Section:
+def model_pictures(tensors: Tensors) -> list[Element]:
+    """GFT's vocabulary: how often each code was chosen."""
+    counts = next((tensor for name, tensor in tensors.items() if name.endswith("code_counts")), None)
+    if counts is None or not counts.sum() > 0:
+        return []
+    heads = counts.reshape(-1, counts.shape[-1]).double()
+    shares = (heads / heads.sum(1, keepdim=True).clamp(min=1e-12)).sort(descending=True).values
+    series = {f"head {number}": row.tolist() for number, row in enumerate(shares[: len(charts.COLOURS)])}
+    image = charts.grouped_bars(series, "code, commonest first", "share of choices", shares=True)
+    caption = f"{int((heads > 0).sum()):,} of {counted(heads.numel(), 'code')} were chosen."
+    return [Picture("Vocabulary", image, caption)]
+
+
+def pretraining_section(record: ModelRecord, lines: Lines, pictures: Sequence[Element]) -> Section:
     """`pictures` are those that come from the model's weights."""
-    tiles = {"steps": written(record.schedule.get("steps")), "batch size": written(record.schedule.get("batch_size"))}
+    tiles = {title(name): formatted(record.schedule.get(name)) for name in ("steps", "batch_size")}
     if lines and "loss" in lines[-1]:
-        tiles["final loss"] = written(lines[-1]["loss"])
+        tiles["final loss"] = formatted(lines[-1]["loss"])
     if rates := [line["steps_per_second"] for line in lines if "steps_per_second" in line]:
         tiles["steps a second, median"] = f"{statistics.median(rates):,.1f}"
     tiles["training time"] = duration(sum(record.seconds.values()))
     caption = "The first worker's time drawing batches, getting their features, computing and waiting for the others."
     missing = "No curves: metrics.jsonl is missing or empty." if record.seconds else "The encoder is untrained."
     inputs = {"fanout": record.fanout, "svd": record.svd or "off", "inputs": record.inputs}
-    blocks = [
+    elements = [
         Tiles(tiles),
         *(curve_pictures(lines) or [Note(missing)]),
         *time_picture("Where the time went", record.seconds, caption),
         *pictures,
-        listing("Settings", record.options, record.encoder, inputs, record.schedule),
+        Listing(record.options | record.encoder | inputs | record.schedule),
     ]
     encoder = f"{record.encoder.get('encoder')}, {len(record.fanout)} × {record.encoder.get('hidden')}"
-    sources = written([store.source or store.path for store in record.stores])
+    sources = formatted([store.source or store.path for store in record.stores])
     workers = counted(record.workers, f"{record.device} worker")
-    return Section("Pretraining", f"{record.method} · {encoder} · {workers} · {sources}", blocks)
+    return Section("Pretraining", f"{record.method} · {encoder} · {workers} · {sources}", elements)
 
 
 def meta_section(record: StartRecord, lines: Lines) -> Section:
     rows = [[title(name), shown(name, spread)] for name, spread in record.summary.items()]
-    table = [Table("", ["", "mean ± standard deviation"], rows)] if rows else []
-    blocks = [*table, *curve_pictures(lines), listing("Settings", record.options, record.schedule)]
-    return Section("Meta-learning", f"a start for {record.method}", blocks)
+    table = [HtmlTable("", ["", "mean ± standard deviation"], rows)] if rows else []
+    elements = [*table, *curve_pictures(lines), Listing(record.options | record.schedule)]
+    return Section("Meta-learning", f"a start for {record.method}", elements)

@@ -7,7 +7,7 @@ from distgp.ingest.sources.arrays import write_store
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import Model
 from distgp.reporting import embedding_map as maps
-from distgp.reporting.blocks import Note, Picture
+from distgp.reporting.page import Note, Picture
 from distgp.sampling.graph import LocalGraph
 from distgp.store.cache import cache_root
 from distgp.store.reader import Store
@@ -69,13 +69,13 @@ def test_graphs_of_a_collection_have_their_own_labels(collection_store):
 def test_the_map_keeps_clusters_apart():
     groups = torch.arange(90) % 3
     z = 4 * torch.eye(3, 20)[groups] + 0.3 * torch.randn(90, 20, generator=torch.Generator().manual_seed(0))
-    points = torch.from_numpy(maps.flattened(z))
+    points = torch.from_numpy(maps.project_2d(z))
     nearest = torch.cdist(points, points).fill_diagonal_(torch.inf).argmin(1)
     assert torch.equal(groups[nearest], groups)
 
 
 @pytest.mark.parametrize("z", [torch.ones(1, 4), torch.ones(50, 4), torch.arange(50.0)[:, None]])
 def test_degenerate_embeddings_still_get_a_place(z):
-    points = maps.flattened(z)
+    points = maps.project_2d(z)
     assert points.shape == (len(z), 2)
     assert np.isfinite(points).all()

@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgp.reporting import charts, task_section
-from distgp.reporting.blocks import Cell, Note, Picture, Table, Tiles, clipped
-from distgp.reporting.method_pictures import model_pictures, prompt_pictures
-from distgp.reporting.task_section import results_section, tasks_section
-from distgp.reporting.training_section import curve_pictures
+from distgp.reporting.page import Cell, HtmlTable, Note, Picture, Tiles, clipped
+from distgp.reporting.task_section import prompt_pictures, results_section, tasks_section
+from distgp.reporting.training_section import curve_pictures, model_pictures
 from distgp.store.records import TaskRecord
 from tests.reporting.helpers import AWKWARD, drawn_text, prompts_record
 
@@ -18,7 +17,7 @@ def task(name, classes=("a", "b"), **fields):
 
 
 def only(section, kind):
-    return [block for block in section.blocks if isinstance(block, kind)]
+    return [element for element in section.elements if isinstance(element, kind)]
 
 
 MIXED = [
@@ -34,7 +33,7 @@ MIXED = [
 
 
 def test_each_kind_of_task_has_its_table_with_the_weakest_first():
-    failed, links, classes, values, unscored = only(tasks_section(prompts_record("auto"), MIXED, []), Table)
+    failed, links, classes, values, unscored = only(tasks_section(prompts_record("auto"), MIXED, []), HtmlTable)
     assert failed.rows == [("broken", "FloatingPointError: not finite")]
     assert links.header == ["task", "labelled", "MRR", "floor", "difference", "Hits@10"]
     assert links.rows == [["links", "4", "0.250", "0.200", Cell("+0.050", "good"), "50.0%"]]
@@ -63,7 +62,7 @@ def test_headline_figures_count_only_their_own_tasks():
 def test_a_table_of_too_many_tasks_keeps_the_weakest_and_says_so(monkeypatch):
     monkeypatch.setattr(task_section, "MAX_ROWS", 3)
     tasks = [task(n, scores={"accuracy": 1 - n / 10}) for n in range(10)]
-    (table,) = only(tasks_section(prompts_record("floor"), tasks, []), Table)
+    (table,) = only(tasks_section(prompts_record("floor"), tasks, []), HtmlTable)
     assert [row[0] for row in table.rows] == ["9", "8", "7"]
     assert "3 of 10" in table.caption
 
@@ -81,7 +80,7 @@ def test_confusion_sums_only_tasks_with_the_same_classes():
 @pytest.mark.filterwarnings("error")
 def test_awkward_names_are_drawn_as_typed():
     names = [name[:14].strip() for name in AWKWARD]
-    for image in (charts.confusion(np.eye(4, dtype=int), names), charts.cloud(np.eye(4, 2), np.arange(4.0), names)):
+    for image in (charts.confusion(np.eye(4, dtype=int), names), charts.scatter(np.eye(4, 2), np.arange(4.0), names)):
         assert {name.replace("\x08", " ") for name in names} <= set(drawn_text(image))
 
 
