@@ -5,7 +5,7 @@ from typing import Any
 
 from distgp.cluster.session import Session
 from distgp.experiments import experiment
-from distgp.experiments._context import ExperimentContext
+from distgp.experiments.context import ExperimentContext
 from distgp.io.location import Location
 from distgp.settings import StageSettings
 from distgp.store.reader import Store

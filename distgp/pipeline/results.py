@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.pipeline.planner import Plan
-from distgp.reporting.comparison import RESULTS, Row, in_brief, over_seeds
+from distgp.reporting.comparison import RESULTS, Row, aggregate_seeds, main_columns
 from distgp.store.records import PromptsRecord
 from distgp.tuning.scores import aligned
 
@@ -32,4 +32,4 @@ def write_results(plan: Plan) -> None:
         columns[name] = values
     with (plan.folder / RESULTS).writer() as stream:
         pq.write_table(pa.table(columns), stream)
-    print(aligned(over_seeds(in_brief(rows))), flush=True)
+    print(aligned(aggregate_seeds(main_columns(rows))), flush=True)

@@ -3,7 +3,7 @@
 from distgp.io.location import Location
 from distgp.io.output import open_file
 from distgp.log import logger
-from distgp.reporting.contents import gather, kind_of
+from distgp.reporting.contents import kind_of, read_sections
 from distgp.reporting.page import render
 from distgp.settings import ReportSettings
 
@@ -13,6 +13,6 @@ def run(settings: ReportSettings) -> str:
     kind = kind_of(folder)
     target = Location.of(settings.out or folder / "report.html")
     with open_file(target, settings.overwrite) as stream:
-        stream.write(render(folder.name, f"distgp {kind.KIND} report", gather(folder)))
+        stream.write(render(folder.name, f"distgp {kind.KIND} report", read_sections(folder)))
     logger.info(f"Wrote the report {target}.")
     return target.uri

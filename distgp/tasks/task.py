@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -29,6 +30,13 @@ class Task:
     @property
     def outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
+
+
+def make_task(name: Label, classes: list[Label] | None, items: np.ndarray, y: np.ndarray, is_train: np.ndarray) -> Task:
+    """The items that are not for training are for validation. `y` holds their labels."""
+    train = Examples(torch.from_numpy(items[is_train]), torch.from_numpy(y[is_train]))
+    validation = Examples(torch.from_numpy(items[~is_train]), torch.from_numpy(y[~is_train]))
+    return Task(name, classes, train, None if is_train.all() else validation)
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class PaddedTasks:
     def regression(self) -> bool:
         return self.labels.is_floating_point()
 
-    def spread(self, vectors: Tensor) -> Tensor:
+    def gather(self, vectors: Tensor) -> Tensor:
         """One vector per distinct item as [T, S, width], zero where padded."""
         return vectors.index_select(0, self.index.flatten()).unflatten(0, self.index.shape) * self.mask[..., None]
 
@@ -93,7 +101,7 @@ class PaddedTasks:
         # Over the middle axis, because torch vectorises a softmax poorly along a short last one.
         return -self.mean(self.masked(outputs).mT.log_softmax(1).gather(1, self.labels[:, None])[:, 0])
 
-    def merit(self, outputs: Tensor) -> Tensor:
+    def validation_score(self, outputs: Tensor) -> Tensor:
         """[T], higher is better: accuracy with ties broken by the loss, or the negated squared error."""
         if self.regression:
             return -self.loss(outputs)

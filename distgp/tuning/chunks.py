@@ -73,7 +73,7 @@ class ChunkTuner:
                 return [(_record(tasks[0], error=f"{type(error).__name__}: {error}"), {})]
         results = []
         for half in (range(len(tasks) // 2), range(len(tasks) // 2, len(tasks))):
-            results += self._attempt([tasks[n] for n in half], test_set.of(list(half)) if test_set else None)
+            results += self._attempt([tasks[n] for n in half], test_set.select(list(half)) if test_set else None)
         return results
 
     def _tune(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
@@ -85,7 +85,7 @@ class ChunkTuner:
         own_scores = floor_scores = _score(self.spec, tasks, prompts, test_set)
         if self.floor is not self.spec:
             floor_scores = _score(self.floor, tasks, self.floor.tuner.fit(tasks), test_set)
-        constants = test_set.baseline([task.train.labels for task in tasks])
+        constants = test_set.constant_scores([task.train.labels for task in tasks])
         results = []
         for task, prompt, own, floor, constant in zip(tasks, prompts, own_scores, floor_scores, constants, strict=True):
             scores = own.scores | {f"floor_{name}": value for name, value in floor.scores.items()} | constant
@@ -117,5 +117,5 @@ def _score(spec: TunerSpec, tasks: list[Task], prompts: list[Prompt], test_set: 
     scores = []
     for start in range(0, len(tasks), size):
         group = list(range(start, min(start + size, len(tasks))))
-        scores += test_set.of(group).score(spec.predict([prompts[n].tensors for n in group], test_set.items))
+        scores += test_set.select(group).score(spec.predict([prompts[n].tensors for n in group], test_set.items))
     return scores

@@ -23,14 +23,14 @@ class Embedder:
         self.store = Store.open(settings.store)
         self.model = Model.load_for(settings.model, self.store)
         self.ids = Ids(self.store, settings.level or ("graph" if self.store.manifest.graphs else "node"))
-        first_item = pa.table(self.ids.columns(next(self.ids.every(1))))
+        first_item = pa.table(self.ids.columns(next(self.ids.blocks(1))))
         self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
 
     def tables(self, graph: Graph, executor: Executor) -> Iterator[pa.Table]:
         model = self.model.transferred(graph, executor)
         context = TunerContext(model, graph, self.ids.level, torch.device(executor.device))
         executor.once(lambda context: context.embeddings.width, context)
-        blocks = self.ids.every(max(1, graph.SPAN_VALUES // model.record.width))
+        blocks = self.ids.blocks(max(1, graph.SPAN_VALUES // model.record.width))
         for items, z in executor.map(_vectors, (context, self.pooling), blocks):
             yield pa.table([*self.ids.columns(items).values(), list_column(z)], schema=self.schema)
 

@@ -111,7 +111,7 @@ class Maml(PicklesFieldsOnly):
             options = {**self.spec.options, **({"readout": "mean"} if kind == "subgraph" else {})}
             return cast(InputPrompt, dataclasses.replace(self.spec, level=level_of(kind), options=options).tuner)
 
-        return {kind: tuner(kind) for kind in self.episodes.contrasts["train"]}
+        return {kind: tuner(kind) for kind in self.episodes.problems["train"]}
 
     def prepared(self) -> tuple["Maml", Tensors]:
         """This with its `scale` measured, and the parameters that tuning begins with where it has no start."""
@@ -166,7 +166,7 @@ class Maml(PicklesFieldsOnly):
 
         Each worker's last chunk is cut up by kind, so that they all end on short calls and finish together.
         """
-        kinds, arrays = list(self.episodes.contrasts["train"]), _arrays(start)
+        kinds, arrays = list(self.episodes.problems["train"]), _arrays(start)
         calls = [(kinds, numbers) for numbers in chunks[:-workers]]
         calls += [([kind], numbers) for kind in COSTLIEST_FIRST if kind in kinds for numbers in chunks[-workers:]]
         parts = (part for answer in spread((arrays, *call) for call in calls) for part in answer)

@@ -76,7 +76,7 @@ class MetaRunner:
     def run(self, graph: Graph, output: Output, executor: Executor) -> StartRecord:
         method = self.settings.method
         episodes, read = self._episodes(graph)
-        by_kind = episodes.contrasts["train"]
+        by_kind = episodes.problems["train"]
         steps = self.settings.steps
         if steps is None:
             steps = math.ceil(PASSES * episodes.count("train") / (self.config.episodes * len(by_kind)))
@@ -116,7 +116,7 @@ def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folde
     if done:
         logger.info(f"Resuming after step {done:,}.")
     map_gradients = executor.mapper(Maml.gradient, maml)
-    tasks = config.episodes * len(maml.episodes.contrasts["train"])
+    tasks = config.episodes * len(maml.episodes.problems["train"])
     with closing(MetricsLogger(folder, done)) as metrics, progress("meta", steps) as update:
         for step in range(done + 1, steps + 1):
             began = time.perf_counter()

@@ -101,7 +101,7 @@ class Predictor:
 
     def _blocks(self) -> Iterator[np.ndarray]:
         if self.items is None:
-            return self.ids.every(BLOCK)
+            return self.ids.blocks(BLOCK)
         return (self.items[first : first + BLOCK] for first in range(0, len(self.items), BLOCK))
 
     def _requests(self) -> Iterator[PredictRequest]:

@@ -111,7 +111,7 @@ class TuningRunner:
             floor, _ = executor.once(
                 TunerSpec.prepared, dataclasses.replace(spec, method="floor", options={}, state=None)
             )
-        notes = [*source.notes, *notes, *(source.doubts(model.record.stores) if kind.NEEDS_MODEL else [])]
+        notes = [*source.notes, *notes, *(source.leakage_warnings(model.record.stores) if kind.NEEDS_MODEL else [])]
         log_notes(notes)
         chunks = source.chunks(kind.CHUNK)
         tasks = _tune_chunks(ChunkTuner(spec, floor, source, output.folder), chunks, executor)

@@ -133,7 +133,7 @@ def test_tuning_begins_from_the_start(small_store, small_model, collection_model
 def test_no_item_that_meta_learning_used_is_scored(graph, small_model, episodes, start, level):
     source = DrawnTasks(graph.store, level, 2, 1, DrawConfig(), 0)
     Start.load(str(start), Model.load(small_model)).protect(source, graph.store)
-    used = np.concatenate([c.labels.items.ravel() for found in episodes.contrasts["train"].values() for c in found])
+    used = np.concatenate([c.labels.items.ravel() for found in episodes.problems["train"].values() for c in found])
     scored = source.chunk([0])[1].items.numpy()
     assert len(scored) > 100 and not np.isin(scored, used).any()
 

@@ -32,7 +32,7 @@ def test_graphprompts_worked_example(tmp_path):
     s = context_sums(graph, graph.features, 1).table
     assert s.tolist() == [[3, 1], [3, 2], [2, 5], [0, 4]]
     batch = PaddedTasks.of([Task(0, ["A", "B"], Examples(torch.tensor([0, 3]), torch.tensor([0, 1])))], CPU)
-    found = cosines(torch.tensor([[2.0, 1.0]]), s, batch.class_means(batch.spread(s[batch.items]))).mT
+    found = cosines(torch.tensor([[2.0, 1.0]]), s, batch.class_means(batch.gather(s[batch.items]))).mT
     assert_close(found[0, 1:3], torch.tensor([[0.9878, 0.3162], [0.7446, 0.7809]]), atol=1e-4, rtol=0)
     assert batch.loss(found[:, [0, 3]] / 0.5).item() == pytest.approx(0.1723, abs=1e-4)
 

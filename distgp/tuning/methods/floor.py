@@ -93,7 +93,7 @@ class Floor(Tuner[FloorConfig]):
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         batch = PaddedTasks.of(tasks, self.device)
-        vectors = batch.spread(self._vectors(batch.items))
+        vectors = batch.gather(self._vectors(batch.items))
         if batch.regression:
             return affine_prompts(tasks, *fit_ridge(vectors, batch, 1.0))
         weight = unit(batch.class_means(vectors)) / TEMPERATURE

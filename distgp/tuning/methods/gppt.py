@@ -83,7 +83,7 @@ class Gppt(Tuner[GpptConfig]):
 
         def placed(batch: PaddedTasks) -> tuple[Tensor, Tensor]:
             h = context.vectors(self._rows, batch.items)
-            return batch.spread(h), nearest(h, centres)[batch.index]
+            return batch.gather(h), nearest(h, centres)[batch.index]
 
         batch, identity = PaddedTasks.of(tasks, self.device), torch.eye(classes, device=self.device)
         h, cluster = placed(batch)
@@ -99,7 +99,7 @@ class Gppt(Tuner[GpptConfig]):
             held_h, held_cluster = placed(held)
 
             def merit(tuned: Tensors) -> Tensor:
-                return held.merit(token_logits(tuned["tokens"], held_h, held_cluster))
+                return held.validation_score(token_logits(tuned["tokens"], held_h, held_cluster))
 
         start = {"tokens": batch.class_means(h)[:, None].expand(-1, len(centres), -1, -1)}
         tuned = descend(start, loss, config.steps, config.lr, merit=merit)["tokens"]

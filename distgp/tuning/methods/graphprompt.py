@@ -71,7 +71,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         if config.prompt == "linear":
             return fit_linear(tasks, self._vectors, LinearConfig(steps=config.steps), self.device)
         batch = PaddedTasks.of(tasks, self.device)
-        vectors = batch.spread(self._vectors(batch.items))
+        vectors = batch.gather(self._vectors(batch.items))
         means, width = batch.class_means(vectors), vectors.shape[2]
 
         def judged(by: Callable[[Tensor], Tensor], vectors: Tensor) -> Callable[[Tensors], Tensor]:
@@ -81,7 +81,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         merit = None
         if any(task.validation for task in tasks):
             held = PaddedTasks.of(tasks, self.device, validation=True)
-            merit = judged(held.merit, held.spread(self._vectors(held.items)))
+            merit = judged(held.validation_score, held.gather(self._vectors(held.items)))
         neutral = torch.eye(width) if config.prompt == "matrix" else torch.ones(width)
         start = {"prompt": neutral.to(self.device).expand(len(tasks), *neutral.shape)}
         lr = config.lr or (0.01 if self.context.level == "graph" else 0.1)

@@ -186,7 +186,11 @@ class InputPrompt(Tuner[C]):
 
         @torch.no_grad()
         def merit(now: Tensors) -> Tensor | None:
-            return held.merit(answer(now, self.vectors(now, held_pieces, held), held.regression)) if held else None
+            return (
+                held.validation_score(answer(now, self.vectors(now, held_pieces, held), held.regression))
+                if held
+                else None
+            )
 
         with torch.enable_grad():
             for step in range(config.steps):

@@ -28,7 +28,7 @@ def fit_linear(
 ) -> list[Prompt]:
     """Logistic or ridge regression on each task's vectors, centred and scaled by its own training items."""
     batch = PaddedTasks.of(tasks, device)
-    x = batch.spread(vectors_of(batch.items))
+    x = batch.gather(vectors_of(batch.items))
     if batch.regression:
         return affine_prompts(tasks, *fit_ridge(x, batch, config.penalty))
     count = batch.mask.sum(1)
@@ -45,10 +45,10 @@ def fit_linear(
     merit = None
     if any(task.validation for task in tasks):
         held = PaddedTasks.of(tasks, device, validation=True)
-        held_x = (held.spread(vectors_of(held.items)) - centre) / scale
+        held_x = (held.gather(vectors_of(held.items)) - centre) / scale
 
         def merit(head: Tensors) -> Tensor:
-            return held.merit(logits(head, held_x))
+            return held.validation_score(logits(head, held_x))
 
     start = {"weight": x.new_zeros(*batch.classes.shape, x.shape[2]), "bias": x.new_zeros(batch.classes.shape)}
     head = descend(start, loss, config.steps, config.lr, merit=merit)

@@ -104,6 +104,6 @@ def _judge(task: Task, context: TunerContext, outputs: Callable[[Batch], Tensor]
 
     @torch.no_grad()
     def merit() -> float:
-        return float(held.merit(held.spread(torch.cat([outputs(batch) for batch in batches]))))
+        return float(held.validation_score(held.gather(torch.cat([outputs(batch) for batch in batches]))))
 
     return merit

@@ -50,7 +50,7 @@ class Auto(Tuner[AutoConfig]):
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         learner = self._featurizer.learner
         batch = PaddedTasks.of([Task(task.name, task.classes, _mixed(task.train)) for task in tasks], self.device)
-        z = batch.spread(self._featurizer.vectors(batch.items))
+        z = batch.gather(self._featurizer.vectors(batch.items))
         rounds = ROUNDS * (self.config.unlabelled and self._featurizer.TRANSDUCTIVE and not batch.regression)
         if batch.regression:
             fit = learner.regress(z, batch.labels, batch.mask)
