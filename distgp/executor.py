@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from distgp.io.location import Location
@@ -9,6 +10,16 @@ from distgp.io.location import Location
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+@dataclass
+class Rank:
+    """A worker's place in a data-parallel group."""
+
+    index: int = 0
+    size: int = 1
+    #: The watchdog's question to this worker. The work may put its own answer here.
+    is_making_progress: Callable[[], bool] = lambda: True
 
 
 class Executor:
@@ -33,6 +44,10 @@ class Executor:
         """Make one object per worker. Yields a `map` that gives each item to the `method` of a free one."""
         call = getattr(factory(), method)
         yield lambda items: map(call, items)
+
+    def run_ranks(self, work: Callable[[Rank], None], scratch: Location) -> None:
+        """Call `work` on every worker, as one data-parallel group. It must resume from its own checkpoints."""
+        work(Rank())
 
     def check_readable(self, path: Location) -> None:
         """Refuse a file or folder that some worker could not see."""

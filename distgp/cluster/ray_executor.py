@@ -10,14 +10,12 @@ import ray
 
 from distgp.cluster import hosts
 from distgp.cluster.watchdog import Watchdog
-from distgp.cluster.worker import Broadcast, ObjectActor, run_task
+from distgp.cluster.worker import RETRIES, Broadcast, ObjectActor, run_task
 from distgp.errors import DistgpError
-from distgp.executor import Executor, R, S, T
+from distgp.executor import Executor, R, Rank, S, T
 from distgp.io.location import Location
 from distgp.log import logger
 
-#: How often a task, an actor or a group of trainers is started again after its process or host died.
-RETRIES = 3
 #: How often a long wait is looked into, or mentioned.
 NOTICE_SECONDS = 60
 #: Finished results per worker that may wait for an earlier one. This bounds memory.
@@ -51,6 +49,11 @@ class RayExecutor(Executor):
         if self.device == "cpu" and len(hosts.alive()) == 1:
             return function(shared)  # here it has every core, and it fills the cache that the workers read
         return next(self.map(_run_alone, (function, shared), [None]))
+
+    def run_ranks(self, work: Callable[[Rank], None], scratch: Location) -> None:
+        from distgp.cluster.train import TrainerGroup  # Ray Train is slow to import
+
+        TrainerGroup(self.workers, self.gpus, self.watchdog, scratch).run(work)
 
     def check_readable(self, path: Location) -> None:
         hosts.check_readable(path)

@@ -11,17 +11,25 @@ import psutil
 from distgp.cluster import runtime
 from distgp.cluster.placement import choose
 from distgp.errors import InputError
-from distgp.executor import Executor
+from distgp.executor import Executor, S
 from distgp.io.location import Location
 from distgp.log import logger
+from distgp.runner import R, Runner
 from distgp.settings import StageSettings
 from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
 
 if TYPE_CHECKING:  # Ray is imported only once it is needed, and `shard` does without torch
     from distgp.cluster.watchdog import Watchdog
-    from distgp.pretraining.collectives import World
     from distgp.sampling.graph import Graph
+
+
+def execute(make_runner: Callable[[S], Runner[R]], settings: S) -> R:
+    """Check a verb's input, and only then claim its output, start its workers and open its graphs."""
+    runner = make_runner(settings)
+    with runner.open_output() as output, Session(runner.settings, runner.large, runner.gpus) as session:
+        graphs = [session.open_graph(store, output.scratch, runner.on_host) for store in runner.stores]
+        return runner.run(output, session.executor, *graphs)
 
 
 class Session(ExitStack):
@@ -96,16 +104,6 @@ class Session(ExitStack):
 
         shards = self.enter_context(start_shards(store, scratch, watchdog))
         return ShardedGraph(store, shards, self.executor, local_edges=placement == "sharded-features")
-
-    def run_ranks(self, work: "Callable[[World], None]", scratch: Location) -> None:
-        """Call `work(world)` on every worker, as one data-parallel group."""
-        from distgp.pretraining.collectives import World
-
-        if type(self.executor) is Executor:
-            return work(World())
-        from distgp.cluster.train import run_ranks
-
-        return run_ranks(work, self.executor, scratch)  # type: ignore[arg-type]
 
 
 def _host_memories() -> list[float]:

@@ -15,6 +15,8 @@ from distgp.config import Registry
 
 T = TypeVar("T")
 
+#: How often a task, an actor or a group of trainers is started again after its process or host died.
+RETRIES = 3
 #: A process keeps this many opened values: a stage's own, and one that it fans out in the meantime.
 KEPT_VALUES = 2
 

@@ -8,19 +8,18 @@ from distgp.ingest.outline import Shape
 from distgp.ingest.request import Request
 from distgp.ingest.sources.choose import open_source
 from distgp.ingest.steps import Steps, Worker
-from distgp.io.location import Location
-from distgp.io.output import Output, check_target
+from distgp.io.output import Output
 from distgp.log import counted, log_notes, logger
+from distgp.runner import FolderRunner
 from distgp.settings import ShardSettings
 from distgp.store.manifest import Manifest
 
 
-class ShardRunner:
-    """Making one looks at the start of each input, and starts nothing."""
+class ShardRunner(FolderRunner[str]):
+    RECORD = Manifest
 
     def __init__(self, settings: ShardSettings) -> None:
-        self.target = Location.of(settings.out)
-        check_target(self.target, Manifest, settings.overwrite)
+        super().__init__(settings)
         self.memory = int(settings.memory)
         fraction = settings.hold_out if isinstance(settings.hold_out, float) else 0.0
         tables = None if fraction else settings.hold_out
@@ -29,8 +28,11 @@ class ShardRunner:
         self.holds_out_tables = bool(tables)
         self.source = open_source(request, self.shape)
         self.identity = self.source.identity | self.shape.model_dump()
+        self.large = self.source.large
+        if not self.source.embeds:  # only text has a use for a GPU
+            self.settings = settings.model_copy(update={"device": "cpu"})
 
-    def run(self, output: Output, executor: Executor) -> None:
+    def run(self, output: Output, executor: Executor) -> str:
         executor.check_shared(output.scratch)
         for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
             executor.check_readable(file)
@@ -45,3 +47,4 @@ class ShardRunner:
         counts |= {"node": manifest.nodes, "edge": manifest.edges}
         counts |= {"feature": manifest.node_features.width, "part": len(manifest.parts)}
         logger.info(f"Wrote {self.target}: {', '.join(counted(count, what) for what, count in counts.items())}.")
+        return self.target.uri

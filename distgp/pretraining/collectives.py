@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distgp.errors import PeerLost
+from distgp.executor import Rank
 
 
 @dataclass
@@ -27,8 +28,14 @@ class World:
     _waiting: bool = field(default=False, init=False)
     _seconds_when_asked: float = field(default=0.0, init=False)
 
-    def is_making_progress(self) -> bool:
-        """For the watchdog: whether this rank is yet to begin, waits for others, or has met them since last asked."""
+    @staticmethod
+    def of(rank: Rank) -> "World":
+        world = World(rank.index, rank.size)
+        rank.is_making_progress = world._is_making_progress
+        return world
+
+    def _is_making_progress(self) -> bool:
+        """Whether this rank is yet to begin, waits for others, or has met them since last asked."""
         met = self.seconds > self._seconds_when_asked
         self._seconds_when_asked = self.seconds
         return met or self._waiting or not self.seconds

@@ -1,17 +1,18 @@
 """One run of `pretrain`, from its stores to a saved model."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from distgp.executor import Executor
+from distgp.executor import Executor, Rank
 from distgp.io.location import Location
-from distgp.io.output import Output, check_target
+from distgp.io.output import Output
 from distgp.io.tensors import under
 from distgp.log import counted, logger, progress
 from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
+from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.settings import PretrainSettings
 from distgp.store.checkpoints import Checkpoints
@@ -22,28 +23,25 @@ from distgp.store.records import ModelRecord
 #: Multiply-adds in the first layer from which a run repays Ray Train's start-up: a few minutes of one core.
 LARGE_RUN = 2e12
 
-RunRanks = Callable[[Callable[[World], None], Location], None]
 
-
-class PretrainingRunner:
-    """Making one checks the settings against the stores, and starts nothing."""
+class PretrainingRunner(FolderRunner[str]):
+    RECORD = ModelRecord
 
     def __init__(self, settings: PretrainSettings) -> None:
+        super().__init__(settings)
         self.stores = [Store.open(path) for path in settings.stores]
-        self.target = Location.of(settings.out)
-        check_target(self.target, ModelRecord, settings.overwrite)
         unopened = [LocalGraph(store) for store in self.stores]
         self.spec = spec = PretrainSpec.of(settings, unopened)
         self.weights = settings.weights or []
         width = spec.svd_width(unopened) or self.stores[0].manifest.node_features.width
         rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
         self.large = rows * width * spec.encoder.hidden > LARGE_RUN
-        #: pyg-lib samples on the CPU only.
-        self.on_host = spec.input.sampler == "pyg-lib"
+        self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
         fingerprints = [store.manifest.fingerprint for store in self.stores]
         self.identity = spec.flat() | {"stores": fingerprints, "weights": self.weights}
 
-    def run(self, graphs: Sequence[Graph], output: Output, executor: Executor, run_ranks: RunRanks) -> None:
+    def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
+        executor.check_shared(output.scratch)
         steps = self.spec.schedule.steps
         model = self._initial_model(graphs, output.scratch / "initial", executor)
         checkpoints = Checkpoints(output.folder, steps)
@@ -57,17 +55,19 @@ class PretrainingRunner:
         if has_edge_features and self.spec.input.edge_features and not model.record.edge_features:
             logger.info("The stores' edge features differ, so the encoder does not use them.")
 
-        def train(world: World) -> None:
-            self.spec.trainer(model, graphs, world, executor.device, self.weights).run(output.folder)
+        def train(rank: Rank) -> None:
+            self.spec.trainer(model, graphs, World.of(rank), executor.device, self.weights).run(output.folder)
 
         if done < steps:
             for graph in graphs:  # map the features once, and not in every rank
                 executor.once(lambda graph: model.sampler(graph).x.width, graph)
             with _showing_progress(output.folder, steps):
-                run_ranks(train, output.scratch)
+                executor.run_ranks(train, output.scratch)
         _, state = checkpoints.newest(quiet=True)
         self._save(Model(model.record, model.tensors | under("objective", state)), output, executor)
         (self.target / checkpoints.folder.name).delete()
+        logger.info(f"Wrote the model {self.target}.")
+        return self.target.uri
 
     def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
         """A resumed run keeps its sampler, and its feature maps, which another machine could round differently."""

@@ -1,1 +1,1 @@
-"""One thin file per verb. Its `run(settings)` opens the output and the session, and hands them to the layer below."""
+"""One thin file per verb, whose `run(settings)` hands the work to the layers below."""

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.log import counted
+from distgp.log import counted, logger
 from distgp.store.manifest import Level, TableName
 from distgp.store.reader import Store
-from distgp.tables.table import Table
+from distgp.tables.table import Table, read_table
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
 
@@ -62,6 +63,16 @@ class Ids:
             return {"src": ids.take(items[:, 0]), "dst": ids.take(items[:, 1])}
         kind = {"kind": self._user_ids["kind"].chunk(0).take(items)} if self.kinds else {}
         return {ROLES[self.level][0]: ids.take(items), **kind}
+
+    def read(self, source: Any, skip_unknown: bool) -> np.ndarray:
+        """The distinct items of a user's table, in the order of their first rows."""
+        table = read_table(source, "items")
+        _, columns = item_columns(table, self.level)
+        items, known = self.resolve(table, columns, skip_unknown)
+        if not known.all():
+            logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
+        _, first_rows = np.unique(items[known], axis=0, return_index=True)
+        return items[known][np.sort(first_rows)]
 
     def resolve(self, table: Table, columns: list[str], skip_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
         """The items that a table's `columns` name, and which of its rows are in the store."""

@@ -1,13 +1,16 @@
 """Stream a frozen encoder's exact embeddings under the user's own ids."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from distgp.executor import Executor
+from distgp.io.table_writer import TableOutput
 from distgp.nn.model import Model
+from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import EmbedSettings
 from distgp.store.reader import Store, list_column
@@ -15,18 +18,21 @@ from distgp.tasks.items import Ids
 from distgp.tuning.base import TunerContext
 
 
-class Embedder:
-    """Making one opens the store and the model, and starts nothing."""
-
+class Embedder(TableRunner):
     def __init__(self, settings: EmbedSettings) -> None:
+        self.settings = settings
         self.pooling = settings.pooling
         self.store = Store.open(settings.store)
+        self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
         self.ids = Ids(self.store, settings.level or ("graph" if self.store.manifest.graphs else "node"))
         first_item = pa.table(self.ids.columns(next(self.ids.blocks(1))))
         self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
 
-    def tables(self, graph: Graph, executor: Executor) -> Iterator[pa.Table]:
+    def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
+        return output.write(self.schema, self._tables(graph, executor), f"{self.ids.level} embeddings")
+
+    def _tables(self, graph: Graph, executor: Executor) -> Iterator[pa.Table]:
         model = self.model.transferred(graph, executor)
         context = TunerContext(model, graph, self.ids.level, torch.device(executor.device))
         executor.once(lambda context: context.embeddings.width, context)

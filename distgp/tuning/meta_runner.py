@@ -7,11 +7,12 @@ from contextlib import closing
 from distgp.errors import DistgpError
 from distgp.executor import Executor
 from distgp.io.location import Location
-from distgp.io.output import Output, check_target
+from distgp.io.output import Output
 from distgp.io.tensors import Tensors, save_tensors
 from distgp.log import log_notes, logger, progress
 from distgp.nn import optim
 from distgp.nn.model import Model
+from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.checkpoints import Checkpoints
@@ -23,7 +24,8 @@ from distgp.tasks.table import TableTasks
 from distgp.tuning.maml import Maml, chunked
 from distgp.tuning.methods.head import HEAD
 from distgp.tuning.options import meta_options
-from distgp.tuning.spec import TunerSpec
+from distgp.tuning.scores import aligned, start_rows
+from distgp.tuning.spec import GPU_SHARE, TunerSpec
 from distgp.tuning.start import SEEN, START
 
 #: Passes over the training tasks, unless `--steps` is given.
@@ -32,15 +34,16 @@ PASSES = 20
 LARGE_RUN = 5000
 
 
-class MetaRunner:
-    """Making one checks the settings and any labels table, and starts nothing."""
+class MetaRunner(FolderRunner[str]):
+    RECORD = StartRecord
+    gpus = GPU_SHARE
+    settings: MetaSettings
 
     def __init__(self, settings: MetaSettings) -> None:
         self.options, self.config, self.episode_config = meta_options(settings)
-        self.settings = settings
+        super().__init__(settings)
         self.store = Store.open(settings.store)
-        self.target = Location.of(settings.out)
-        check_target(self.target, StartRecord, settings.overwrite)
+        self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
         self.table = None
         episodes = (settings.steps or 0) * self.config.episodes
@@ -73,7 +76,7 @@ class MetaRunner:
         test = with_derived(graph, held_out, config.edge_rule, seed)
         return Episodes(train, test, config, seed, str(self.store.location)), read
 
-    def run(self, graph: Graph, output: Output, executor: Executor) -> StartRecord:
+    def run(self, output: Output, executor: Executor, graph: Graph) -> str:
         method = self.settings.method
         episodes, read = self._episodes(graph)
         by_kind = episodes.problems["train"]
@@ -98,7 +101,10 @@ class MetaRunner:
         )
         output.commit(record)
         Checkpoints(self.target, steps).folder.delete()
-        return record
+        if record.summary:
+            print(aligned(start_rows(record)), flush=True)
+        logger.info(f"Wrote the start {self.target}.")
+        return self.target.uri
 
 
 def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folder: Location) -> Tensors:

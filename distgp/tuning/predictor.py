@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,19 +11,20 @@ import torch
 
 from distgp.executor import Executor
 from distgp.io.location import Location
+from distgp.io.table_writer import TableOutput
 from distgp.io.tensors import Tensors
 from distgp.log import logger
+from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings
 from distgp.store.records import TaskRecord
-from distgp.tables.table import read_table
-from distgp.tasks.items import Ids, item_columns
+from distgp.tasks.items import Ids
 from distgp.tasks.metrics import most_likely
 from distgp.tuning.chunks import load_chunk
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import SavedPrompts
 from distgp.tuning.scores import label_array, label_type
-from distgp.tuning.spec import BLOCK, TunerSpec
+from distgp.tuning.spec import BLOCK, GPU_SHARE, TunerSpec
 
 #: Probabilities per request, which bounds a worker's memory.
 REQUEST_VALUES = 1 << 22
@@ -57,31 +60,23 @@ class _Worker:
         return request, classes.int().numpy(), scores.numpy()
 
 
-class Predictor:
-    """Making one opens the prompts and reads the items, and starts nothing."""
+class Predictor(TableRunner):
+    gpus = GPU_SHARE
 
     def __init__(self, settings: PredictSettings) -> None:
+        self.settings = settings
         self.saved = SavedPrompts.open(settings.prompts)
         record = self.saved.record
         self.store = self.saved.store(settings.store)
+        self.stores = [self.store]
         self.ids = Ids(self.store, record.level)
-        self.items = None if settings.items is None else self._read_items(settings)
+        self.items = None if settings.items is None else self.ids.read(settings.items, settings.skip_unknown)
         self.chunks = [self.saved.tasks(number) for number in range(record.chunks)]
         if record.failed:
             logger.warning(f"{record.failed:,} tasks failed in tuning, and have no predictions.")
         count = getattr(self.store.manifest, f"{record.level}s") if self.items is None else len(self.items)
         self.large = record.tasks * count * TUNERS[record.method].COST / TUNERS["graphprompt"].COST > LARGE_ROWS
         self.schema = self._schema()
-
-    def _read_items(self, settings: PredictSettings) -> np.ndarray:
-        """The distinct items, in the order of their first rows."""
-        table = read_table(settings.items, "items")
-        _, columns = item_columns(table, self.ids.level)
-        items, known = self.ids.resolve(table, columns, settings.skip_unknown)
-        if not known.all():
-            logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
-        _, first_rows = np.unique(items[known], axis=0, return_index=True)
-        return items[known][np.sort(first_rows)]
 
     def _schema(self) -> pa.Schema:
         """`label` is an integer, a float or a string, whichever holds every task's answers."""
@@ -93,11 +88,11 @@ class Predictor:
         task = label_type([task.name for task in tasks])
         return pa.schema([("task", task), *pa.table(no_items).schema, ("label", label), ("score", pa.float32())])
 
-    def tables(self, graph: Graph, executor: Executor) -> Iterator[pa.Table]:
+    def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
         executor.check_readable(self.saved.folder)
         spec, _ = executor.once(TunerSpec.prepared, self.saved.spec(graph, executor.device))
-        for answer in executor.map(_Worker.answer, _Worker(spec, self.saved.folder), self._requests()):
-            yield self._table(*answer)
+        answers = executor.map(_Worker.answer, _Worker(spec, self.saved.folder), self._requests())
+        return output.write(self.schema, starmap(self._table, answers), "predictions")
 
     def _blocks(self) -> Iterator[np.ndarray]:
         if self.items is None:

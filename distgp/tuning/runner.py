@@ -3,18 +3,20 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
 
-import pyarrow as pa
 import pyarrow.parquet as pq
+from pandas import DataFrame
 
 from distgp.errors import DistgpError, InputError
 from distgp.executor import Executor
 from distgp.io.document import Checksum
 from distgp.io.location import Location
-from distgp.io.output import Output, check_target
+from distgp.io.output import Output
 from distgp.io.tensors import save_tensors
 from distgp.log import log_notes, logger, progress
 from distgp.nn.model import Model
+from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.metrics import METRICS
@@ -28,8 +30,8 @@ from distgp.tuning.chunks import ChunkTuner
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.options import check_tune, tune_options
 from distgp.tuning.saved import MODEL, STATE
-from distgp.tuning.scores import SCORES, score_table, summarise
-from distgp.tuning.spec import TunerSpec
+from distgp.tuning.scores import SCORES, aligned, score_table, summarise, summary_rows
+from distgp.tuning.spec import GPU_SHARE, TunerSpec
 from distgp.tuning.start import Start
 
 #: Seconds of one core from which tuning repays Ray's start-up.
@@ -39,16 +41,19 @@ DEFAULT_TASKS = 10
 NAMED_FAILURES = 5
 
 
-class TuningRunner:
-    """Making one reads and checks the labels, and starts nothing."""
+class TuningRunner(FolderRunner[DataFrame]):
+    RECORD = PromptsRecord
+    gpus = GPU_SHARE
+    settings: TuneSettings
 
-    def __init__(self, settings: TuneSettings) -> None:
+    def __init__(self, settings: TuneSettings, blank_model: Callable[..., Model]) -> None:
+        """`blank_model(graph, seed)` stands in where no model was given."""
         self._began = time.perf_counter()
         check_tune(settings)
-        self.settings = settings
+        super().__init__(settings)
+        self.blank_model = partial(blank_model, seed=settings.seed)
         self.store = Store.open(settings.store)
-        self.target = Location.of(settings.out)
-        check_target(self.target, PromptsRecord, settings.overwrite)
+        self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store) if settings.model else None
         self.start = start = Start.load(settings.start, self.model) if settings.start else None
         self.method = start.method if start else settings.method
@@ -94,13 +99,12 @@ class TuningRunner:
                 "Use --method auto or linear; or pass --no-regression if they are classes."
             )
 
-    def run(
-        self, graph: Graph, output: Output, executor: Executor, blank_model: Callable[[Graph], Model]
-    ) -> tuple[PromptsRecord, pa.Table]:
-        """Returns the saved record and scores. `blank_model` stands in where no model was given."""
+    def run(self, output: Output, executor: Executor, graph: Graph) -> DataFrame:
+        """Returns the scores."""
+        executor.check_shared(output.scratch)
         source = self.source
         kind = TUNERS[self.method]
-        model = self.model.transferred(graph, executor) if self.model else executor.once(blank_model, graph)
+        model = self.model.transferred(graph, executor) if self.model else executor.once(self.blank_model, graph)
         start = self.start.tensors if self.start else None
         spec = TunerSpec(
             self.method, self.options, model, graph, source.level, executor.device, self.settings.seed, start
@@ -119,7 +123,7 @@ class TuningRunner:
 
     def _save(
         self, spec: TunerSpec, tasks: list[TaskRecord], chunks: int, notes: list[str], output: Output
-    ) -> tuple[PromptsRecord, pa.Table]:
+    ) -> DataFrame:
         folder = output.folder
         spec.model.save(folder / MODEL).write(folder / MODEL)
         if self.settings.model and (curves := Location.of(self.settings.model) / METRICS).exists():  # for the report
@@ -144,7 +148,10 @@ class TuningRunner:
             seconds=time.perf_counter() - self._began,
         )
         output.commit(record)
-        return record, scores
+        if record.summary:
+            print(aligned(summary_rows(record.method, record.summary)), flush=True)
+        logger.info(f"Wrote {record.tasks - record.failed:,} {record.level}-level prompts to {self.target}.")
+        return scores.to_pandas()
 
 
 def _tune_chunks(tuner: ChunkTuner, chunks: list[list[int]], executor: Executor) -> list[TaskRecord]:

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import distgp
-from distgp.cluster.ray_executor import RETRIES
 from distgp.cluster.session import Session
+from distgp.cluster.worker import RETRIES
 from distgp.io.location import Location
 from distgp.settings import StageSettings
 from distgp.store.checkpoints import Checkpoints

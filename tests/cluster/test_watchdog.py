@@ -15,8 +15,8 @@ import torch
 
 import distgp
 from distgp.cluster.session import Session
-from distgp.cluster.train import run_ranks
 from distgp.io.location import Location
+from distgp.pretraining.collectives import World
 from distgp.settings import GraphSettings
 from distgp.store.reader import Store
 from tests.cluster.helpers import first_time, interrupted_at, weights
@@ -72,12 +72,12 @@ def test_a_shard_actor_that_is_deadlocked_is_named_and_started_again(session, sm
 def test_a_group_ends_while_gloo_still_waits_for_the_gil(session, tmp_path, capsys):
     """With this switch interval, destroying the process group deadlocks nearly every time."""
 
-    def work(world):
+    def work(rank):
         sys.setswitchinterval(1)
-        world.reduce_(torch.ones(1000))
+        World.of(rank).reduce_(torch.ones(1000))
         (tmp_path / str(os.getpid())).touch()
 
-    run_ranks(work, session.executor, Location.of(tmp_path / "scratch"))
+    session.executor.run_ranks(work, Location.of(tmp_path / "scratch"))
     assert "lost a worker" not in capsys.readouterr().err
     ranks = [int(file.name) for file in tmp_path.iterdir() if file.name.isdigit()]
     assert len(ranks) == 2

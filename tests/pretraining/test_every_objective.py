@@ -46,7 +46,6 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
     """Batches of 7 do not divide evenly, and batches of 1 leave one worker with nothing."""
     import ray.cloudpickle
 
-    from distgp.cluster.train import run_ranks
     from distgp.store.records import CheckpointRecord
 
     cases = [
@@ -54,13 +53,14 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
     ]
     folder = Location.of(tmp_path)
 
-    def work(world):
+    def work(rank):
+        world = World.of(rank)
         assert world.size == 2
         own = folder / str(world.rank)
         CheckpointRecord(step=0, files=save_tensors(own, "g", gradients_of(cases, world))).write(own)
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    run_ranks(work, ray_executor, folder / "scratch")
+    ray_executor.run_ranks(work, folder / "scratch")
     first, second = (load_tensors(folder / rank, CheckpointRecord.read(folder / rank), "g") for rank in "01")
     for name, expected in gradients_of(cases, World()).items():
         case = cases[int(name.split(".")[0])]

@@ -145,13 +145,12 @@ def codebooks_of(store, world):
 def test_two_workers_hold_one_workers_codebook_after_every_step(ray_executor, small_store, tmp_path):
     import ray.cloudpickle
 
-    from distgp.cluster.train import run_ranks
-
-    def work(world):
+    def work(rank):
+        world = World.of(rank)
         safetensors.torch.save_file(codebooks_of(small_store, world), tmp_path / f"{world.rank}-of-{world.size}")
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    run_ranks(work, ray_executor, Location.of(tmp_path / "scratch"))
+    ray_executor.run_ranks(work, Location.of(tmp_path / "scratch"))
     first, second = (safetensors.torch.load_file(tmp_path / f"{rank}-of-2") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, codebooks_of(small_store, World()), atol=1e-3, rtol=0)

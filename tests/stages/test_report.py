@@ -64,7 +64,7 @@ onload = () => {
   page.querySelector("label").click();
   seen.unfolded = rows();
   seen.requests = frame.contentWindow.performance.getEntriesByType("resource").length;
-  seen.targets = [...page.links].blocks(link => page.querySelector(link.hash));
+  seen.targets = [...page.links].every(link => page.querySelector(link.hash));
   seen.overflow = [1200, 380].map(width => (frame.width = width, root.scrollWidth - root.clientWidth));
   document.querySelector("pre").textContent = JSON.stringify(seen);
 };

@@ -1,0 +1,63 @@
+"""What each verb that computes has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Generic, TypeVar
+
+from distgp.executor import Executor
+from distgp.io.document import Document
+from distgp.io.location import Location
+from distgp.io.output import Output, check_target, open_output
+from distgp.io.table_writer import TableOutput, open_table
+from distgp.settings import EmbedSettings, MethodSettings, PredictSettings, ShardSettings, StageSettings
+from distgp.store.reader import Store
+
+R = TypeVar("R")
+
+
+class Runner(ABC, Generic[R]):
+    """One run of a verb. Making one checks its settings and input, and starts nothing."""
+
+    settings: StageSettings
+    #: The stores that `run` wants as graphs.
+    stores: Sequence[Store] = ()
+    #: Whether the work would repay Ray's start-up.
+    large = False
+    #: A worker's share of a GPU.
+    gpus: float = 1
+    #: Whether the graphs must stay in host memory, even if they would fit a GPU.
+    on_host = False
+
+    @abstractmethod
+    def open_output(self) -> AbstractContextManager[Any]:
+        """Claim the output, which has a `scratch` folder."""
+
+    @abstractmethod
+    def run(self, output: Any, executor: Executor, *graphs: Any, **_: Any) -> R:
+        """Do the work, given one graph for each of `stores`."""
+
+
+class FolderRunner(Runner[R]):
+    """Writes a folder, and resumes one that an interrupted run left."""
+
+    RECORD: ClassVar[type[Document]]
+    #: All that the result depends on, as JSON values.
+    identity: dict[str, Any]
+
+    def __init__(self, settings: MethodSettings | ShardSettings) -> None:
+        self.settings = settings
+        self.target = Location.of(settings.out)
+        check_target(self.target, self.RECORD, settings.overwrite)
+
+    def open_output(self) -> AbstractContextManager[Output]:
+        return open_output(self.target, self.RECORD, self.identity, self.settings.overwrite)
+
+
+class TableRunner(Runner[Any]):
+    """Writes a table and returns its path; or, without `out`, returns a DataFrame."""
+
+    settings: PredictSettings | EmbedSettings
+
+    def open_output(self) -> AbstractContextManager[TableOutput]:
+        return open_table(self.settings.out, self.settings.overwrite)
