@@ -1,8 +1,7 @@
 """AD-GCL: contrast between a graph and the view that an adversary leaves of it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -22,6 +21,8 @@ from distgp.sampling.sampler import Sampler
 PENALTIES = (0.1, 0.3, 0.5, 1.0, 2.0, 5.0, 10.0)
 #: ε stays this far from 0 and 1, where its logit is infinite.
 MARGIN = 1e-4
+PAPER_ENCODER = {"encoder": "gin", "layers": 5, "hidden": 32, "norm": "batch"}
+PAPER_TRAINING = {"svd": "off", "inputs": "raw", "lr": 1e-3, "batch_size": 32, "epochs": 150, "penalty": 5.0}
 
 
 class AdGclConfig(ObjectiveConfig):
@@ -79,18 +80,13 @@ class AdGcl(Objective[AdGclConfig]):
 
     Config = AdGclConfig
     DRAWS_GRAPHS = True
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 32, "steps": 300}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            **{"encoder": "gin", "layers": 5, "hidden": 32, "norm": "batch", "svd": "off", "inputs": "raw"},
-            **{"lr": 1e-3, "batch_size": 32, "epochs": 150, "penalty": 5.0},
-        }
-    }
+    DEFAULTS = {"batch_size": 32, "steps": 300}
+    PRESETS = {"paper": PAPER_ENCODER | PAPER_TRAINING}
 
     @classmethod
     def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
         if all(graph.graphs for graph in graphs):
-            return {"encoder": "gin", "layers": 5, "hidden": 32, "norm": "batch"}
+            return dict(PAPER_ENCODER)
         # Ego subgraphs are easy to tell apart: at the paper's λ, the augmenter soon drops nothing.
         return {"penalty": 0.5, "batch_size": 64, "steps": 100}
 

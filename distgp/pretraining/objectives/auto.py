@@ -1,8 +1,5 @@
 """The default pretraining: contrast between the two ends of short random walks."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
@@ -35,7 +32,7 @@ class Auto(Objective[AutoConfig]):
     """
 
     Config = AutoConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"activation": "elu", "batch_size": 256, "lr": 2e-3, "steps": 300}
+    DEFAULTS = {"activation": "elu", "batch_size": 256, "lr": 2e-3, "steps": 300}
 
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, TreeBatch]:
         roots = ends = draw.items(sampler.graph.nodes, sampler.graph.device)

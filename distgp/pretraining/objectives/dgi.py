@@ -2,8 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +16,7 @@ from distgp.sampling.sampler import Sampler
 class Dgi(Objective[ObjectiveConfig]):
     """Tell real nodes from those with shuffled feature rows, by h_iᵀ W σ(mean h) (Veličković et al., ICLR 2019)."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"activation": "prelu", "activate_last": True, "steps": 200}
+    DEFAULTS = {"activation": "prelu", "activate_last": True, "steps": 200}
 
     def build(self) -> None:
         self.bilinear = nn.Linear(self.encoder.width, self.encoder.width, bias=False)

@@ -1,8 +1,6 @@
 """Edge prediction."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +18,7 @@ from distgp.sampling.trees import EdgeFilter
 class EdgePred(Objective[ObjectiveConfig]):
     """Binary cross-entropy on h_u · h_v, for edges hidden from message passing and as many non-edges."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 256, "steps": 200}
+    DEFAULTS = {"batch_size": 256, "steps": 200}
 
     def sample(self, sampler: Sampler, draw: Draw) -> TreeBatch:
         graph = sampler.graph

@@ -1,9 +1,8 @@
 """GFT's pretraining: reconstruct computation trees from a discrete vocabulary."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
@@ -25,6 +24,11 @@ from distgp.sampling.trees import EdgeFilter
 CODE_DECAY = 0.8
 #: `reset_after` is an epoch, but no more than this: a run on a large graph may be shorter than one epoch.
 LONGEST_IDLE = 8192
+DEFAULT_TRAINING = {"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0}
+PAPER_ENCODER = {"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15}
+PAPER_INPUTS = {"fanout": [10, 10], "svd": "off", "inputs": "raw"}
+PAPER_SCHEDULE = {"batch_size": 1024, "epochs": 50, "lr": 1e-4, "weight_decay": 1e-5, "clip": 1.0, "decay": "cosine"}
+PAPER_LOSS = {"feature_weight": 100.0, "commit_weight": 10.0, "link_weight": 0.01, "edge_weight": 100.0}
 
 
 class GftConfig(ObjectiveConfig):
@@ -73,18 +77,8 @@ class Gft(Objective[GftConfig]):
     """
 
     Config = GftConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {
-        **{"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0},
-        **{"feature_weight": 10.0, "commit_weight": 100.0, "link_weight": 1.0},
-    }
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            **{"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15},
-            **{"fanout": [10, 10], "svd": "off", "inputs": "raw", "batch_size": 1024, "epochs": 50},
-            **{"lr": 1e-4, "weight_decay": 1e-5, "clip": 1.0, "decay": "cosine"},
-            **{"feature_weight": 100.0, "commit_weight": 10.0, "link_weight": 0.01, "edge_weight": 100.0},
-        }
-    }
+    DEFAULTS = DEFAULT_TRAINING | {"feature_weight": 10.0, "commit_weight": 100.0, "link_weight": 1.0}
+    PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_SCHEDULE | PAPER_LOSS}
 
     #: [heads, codes] how many roots chose each code: since the last round of resets, and since the one before it.
     recent_counts: Tensor

@@ -1,8 +1,7 @@
 """GraphCL and its three augmentations. Each is a function of a key and of node ids, so all workers agree on it."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -18,10 +17,8 @@ from distgp.sampling.sampler import Sampler
 from distgp.sampling.segments import to_ptr
 
 #: The encoder and schedule with which the All in One paper runs GraphCL and SimGRACE.
-ALL_IN_ONE: Mapping[str, Any] = {
-    **{"encoder": "gcn", "layers": 2, "hidden": 100, "svd": 100, "temperature": 0.1},
-    **{"batch_size": 10, "lr": 0.01, "weight_decay": 1e-5, "steps": 2000},
-}
+PAPER_ENCODER = {"encoder": "gcn", "layers": 2, "hidden": 100, "svd": 100}
+PAPER_TRAINING = {"temperature": 0.1, "batch_size": 10, "lr": 0.01, "weight_decay": 1e-5, "steps": 2000}
 
 
 def _block(old: Block, edges: Tensor, src: Tensor, dst: Tensor, nodes: int) -> Block:
@@ -77,8 +74,8 @@ class GraphCl(Objective[GraphClConfig]):
 
     Config = GraphClConfig
     DRAWS_GRAPHS = True
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": ALL_IN_ONE}
+    DEFAULTS = {"batch_size": 128, "steps": 100}
+    PRESETS = {"paper": PAPER_ENCODER | PAPER_TRAINING}
 
     def build(self) -> None:
         self.projection = projection(self.encoder.width)

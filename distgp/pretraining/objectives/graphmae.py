@@ -1,9 +1,7 @@
 """GraphMAE: rebuild masked features."""
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -41,7 +39,7 @@ class GraphMae(Objective[GraphMaeConfig]):
     """mean (1 − cos(x̂, x))^γ over masked nodes; one layer of the encoder's kind decodes x̂ (Hou et al., KDD 2022)."""
 
     Config = GraphMaeConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"activation": "prelu", "activate_last": True, "steps": 200}
+    DEFAULTS = {"activation": "prelu", "activate_last": True, "steps": 200}
 
     def build(self) -> None:
         encoder = self.encoder

@@ -1,8 +1,6 @@
 """GraphPrompt's link-prediction pretraining."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -16,6 +14,10 @@ from distgp.sampling.batches import SparsityPattern, TreeBatch
 from distgp.sampling.egos import ego_nodes
 from distgp.sampling.negatives import draw_linked, draw_unlinked
 from distgp.sampling.sampler import Sampler
+
+PAPER_ENCODER = {"encoder": "gin", "layers": 3, "hidden": 32, "norm": "batch", "concat": True, "activate_last": True}
+PAPER_INPUTS = {"fanout": [-1, -1, -1], "svd": "off", "edge_features": False}
+PAPER_TRAINING = {"temperature": 1.0, "lr": 1e-3, "weight_decay": 1e-5, "epochs": 200, "batch_size": 1024}
 
 
 class GraphPromptConfig(ObjectiveConfig):
@@ -38,14 +40,8 @@ class GraphPrompt(Objective[GraphPromptConfig]):
     """Linked nodes get more similar context subgraphs than unlinked ones (Liu et al., WWW 2023)."""
 
     Config = GraphPromptConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            **{"encoder": "gin", "layers": 3, "hidden": 32, "norm": "batch", "concat": True, "activate_last": True},
-            **{"fanout": [-1, -1, -1], "svd": "off", "temperature": 1.0, "edge_features": False},
-            **{"lr": 1e-3, "weight_decay": 1e-5, "epochs": 200, "batch_size": 1024},
-        }
-    }
+    DEFAULTS = {"batch_size": 128, "steps": 100}
+    PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_TRAINING}
 
     def sample(self, sampler: Sampler, draw: Draw) -> Triplets:
         graph = sampler.graph

@@ -1,7 +1,6 @@
 """SimGRACE: contrast without augmenting the data."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -10,7 +9,7 @@ from torch import Tensor
 from distgp.nn.sparse import pool
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.objectives.contrast import draw_graphs, projection, row_loss
-from distgp.pretraining.objectives.graphcl import ALL_IN_ONE
+from distgp.pretraining.objectives.graphcl import PAPER_ENCODER, PAPER_TRAINING
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
@@ -29,8 +28,8 @@ class SimGrace(Objective[SimGraceConfig]):
 
     Config = SimGraceConfig
     DRAWS_GRAPHS = True
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": ALL_IN_ONE}
+    DEFAULTS = {"batch_size": 128, "steps": 100}
+    PRESETS = {"paper": PAPER_ENCODER | PAPER_TRAINING}
 
     def build(self) -> None:
         self.projection = projection(self.encoder.width)

@@ -1,7 +1,7 @@
 """All in One: a small learned graph is inserted into each input of a frozen encoder (Sun et al., KDD 2023)."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -19,6 +19,10 @@ from distgp.nn.prompt_graph import (
 from distgp.nn.prompted import PromptedGraphs
 from distgp.tuning.methods.input_prompt import InputPrompt, InputPromptConfig
 
+PAPER_GRAPHS = {"readout": "mean", "pair_radius": 1, "min_nodes": 100, "max_nodes": 300, "insert": "link"}
+PAPER_TRAINING = {"steps": 100, "head_steps": 1, "lr": 0.001, "head_lr": 0.01, "weight_decay": 1e-5, "penalty": 0.0}
+HEAD_FREE = {"answer": "match", "tokens": 100, "structure_threshold": 0.01, "steps": 200}
+
 
 class AllInOneConfig(InputPromptConfig):
     tokens: int = Field(10, gt=0, le=1024)
@@ -34,20 +38,11 @@ class AllInOneConfig(InputPromptConfig):
     temperature: PositiveFloat = 0.1
 
 
-_PAPER = {
-    **{"readout": "mean", "pair_radius": 1, "min_nodes": 100, "max_nodes": 300, "insert": "link"},
-    **{"steps": 100, "head_steps": 1, "lr": 0.001, "head_lr": 0.01, "weight_decay": 1e-5, "penalty": 0.0},
-}
-
-
 class AllInOne(InputPrompt[AllInOneConfig]):
     """A prompt holds `tokens`, and `pairs` if its structure is learnable. Without a head, both are per class."""
 
     Config = AllInOneConfig
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": _PAPER,
-        "paper-head-free": _PAPER | {"answer": "match", "tokens": 100, "structure_threshold": 0.01, "steps": 200},
-    }
+    PRESETS = {"paper": PAPER_GRAPHS | PAPER_TRAINING, "paper-head-free": PAPER_GRAPHS | PAPER_TRAINING | HEAD_FREE}
 
     @property
     def headed(self) -> bool:

@@ -1,7 +1,7 @@
 """The baselines without a prompt: each task trains an encoder of its own, and a linear head."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +55,7 @@ class FineTune(Tuner[FineTuneConfig]):
     """The pretrained encoder and a linear head, both trained. A task's prompt is all their weights."""
 
     Config = FineTuneConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"lr": 0.001}
+    DEFAULTS = {"lr": 0.001}
     REGRESSION = True
     CHUNK = 256
     COST = 5e-3
@@ -103,7 +103,7 @@ class FineTune(Tuner[FineTuneConfig]):
 class Supervised(FineTune):
     """The same from random weights. A model, if there is one, lends only its architecture and its feature map."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    DEFAULTS = {}
     NEEDS_MODEL = False
 
     def encoder(self) -> Encoder:

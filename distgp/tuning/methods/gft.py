@@ -1,9 +1,9 @@
 """GFT's tuning: every task is tree classification, by prototypes of codes and by a linear layer on codes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -24,6 +24,7 @@ from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, 
 
 #: A vocabulary is fitted to at most this many embeddings.
 SAMPLE = 8192
+PAPER_SCHEDULE = {"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200}
 
 
 class GftConfig(NetworkConfig):
@@ -125,13 +126,8 @@ class Gft(Tuner[GftConfig]):
     """Fine-tune a copy of the encoder for each task, under frozen codes (Wang et al., NeurIPS 2024)."""
 
     Config = GftConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"steps": 20, "lr": 1e-3}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            **{"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200},
-            **{"temperature": 1.0, "mix": 0.5, "drop_norm": True, "product": False},
-        }
-    }
+    DEFAULTS = {"steps": 20, "lr": 1e-3}
+    PRESETS = {"paper": PAPER_SCHEDULE | {"temperature": 1.0, "mix": 0.5, "drop_norm": True, "product": False}}
     #: Every prompt holds an encoder, so chunks are small.
     CHUNK = 64
     COST = 2e-2

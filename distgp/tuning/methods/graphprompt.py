@@ -1,8 +1,8 @@
 """GraphPrompt's tuning: a task learns one vector that reweighs the readout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -50,8 +50,8 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
     """logit_y = cos(p ⊙ s_x, mean of class y's p ⊙ s) / τ, where s sums h over x's subgraph (Liu et al., WWW 2023)."""
 
     Config = GraphPromptConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"lr": 0.001}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {"paper": {"lr": None}}
+    DEFAULTS = {"lr": 0.001}
+    PRESETS = {"paper": {"lr": None}}
 
     @cached_property
     def _rows(self) -> FeatureStore:
