@@ -9,4 +9,4 @@ TREES = torch.tensor([[4.0, 1], [1, 1], [-1, 2], [3, 4]])
 
 def example_quantiser():
     codes = torch.tensor([[[1, 0], [0, 1], [0.6, 0.8]]])
-    return Quantiser.holding({"codes": codes, "project.weight": torch.eye(2), "project.bias": torch.zeros(2)})
+    return Quantiser.from_state({"codes": codes, "project.weight": torch.eye(2), "project.bias": torch.zeros(2)})

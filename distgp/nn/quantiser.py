@@ -11,16 +11,16 @@ from distgp.sampling import keys
 
 @dataclass(frozen=True)
 class Quantised:
-    #: [n, heads, width] y, each head's unit-length view of the input; and c, the code nearest to it.
-    views: Tensor
+    #: [n, heads, width] each head's unit-length projection of the input; and c, the code nearest to it.
+    y: Tensor
     codes: Tensor
     #: [n, heads] the number of that code.
     index: Tensor
 
     @property
-    def straight(self) -> Tensor:
-        """y + sg(c − y): the codes' values, with the views' gradients."""
-        return self.views + (self.codes - self.views).detach()
+    def straight_through(self) -> Tensor:
+        """y + sg(c − y): the codes' values, with y's gradients."""
+        return self.y + (self.codes - self.y).detach()
 
 
 class Quantiser(nn.Module):
@@ -37,7 +37,7 @@ class Quantiser(nn.Module):
             self.project.weight += torch.eye(width).repeat(heads, 1)
 
     @staticmethod
-    def holding(tensors: dict[str, Tensor]) -> "Quantiser":
+    def from_state(tensors: dict[str, Tensor]) -> "Quantiser":
         """A frozen quantiser from its `state_dict`."""
         heads, size, width = tensors["codes"].shape
         with keys.seeded(0):  # its random weights are replaced at once
@@ -47,25 +47,26 @@ class Quantiser(nn.Module):
 
     def forward(self, z: Tensor) -> Quantised:
         heads, size, width = self.codes.shape
-        views, book = unit(self.project(z).to(self.codes.dtype).unflatten(1, (heads, width))), unit(self.codes)
+        y = unit(self.project(z).to(self.codes.dtype).unflatten(1, (heads, width)))
+        codebook = unit(self.codes)
         with torch.no_grad(), torch.autocast(z.device.type, enabled=False):  # bfloat16 cannot tell close codes apart
-            index = (views.transpose(0, 1) @ book.mT).argmax(2).T
-        return Quantised(views, book.flatten(0, 1).index_select(0, _flat(index, size)).view_as(views), index)
+            index = (y.transpose(0, 1) @ codebook.mT).argmax(2).T
+        return Quantised(y, codebook.flatten(0, 1).index_select(0, _flat_index(index, size)).view_as(y), index)
 
     def orthogonality(self) -> Tensor:
         """The mean over heads of ‖CCᵀ − I‖² / K²."""
-        book = unit(self.codes)
-        return (book @ book.mT - torch.eye(book.shape[1], device=book.device)).square().mean()
+        codebook = unit(self.codes)
+        return (codebook @ codebook.mT - torch.eye(codebook.shape[1], device=codebook.device)).square().mean()
 
 
-def _flat(index: Tensor, size: int) -> Tensor:
+def _flat_index(index: Tensor, size: int) -> Tensor:
     return (index + size * torch.arange(index.shape[1], device=index.device)).flatten()
 
 
 def sum_by_code(values: Tensor, index: Tensor, size: int) -> Tensor:
     """[heads, size, ...]: the sums of [n, heads, ...] values by their [n, heads] codes."""
     sums = values.new_zeros(index.shape[1] * size, *values.shape[2:])
-    return sums.index_add_(0, _flat(index, size), values.flatten(0, 1)).unflatten(0, (-1, size))
+    return sums.index_add_(0, _flat_index(index, size), values.flatten(0, 1)).unflatten(0, (-1, size))
 
 
 def usage(counts: Tensor) -> Tensor:
@@ -81,12 +82,13 @@ def perplexity(counts: Tensor) -> Tensor:
 @torch.no_grad()
 def fit_quantiser(z: Tensor, heads: int, size: int, generator: torch.Generator, rounds: int = 10) -> dict[str, Tensor]:
     """The tensors of a quantiser for the vectors z: identity maps, and one run of spherical k-means for each head."""
-    size, width = min(size, len(z)), z.shape[1]
-    seeds = torch.stack([torch.randperm(len(z), generator=generator)[:size] for _ in range(heads)])
-    maps = {"project.weight": torch.eye(width).repeat(heads, 1), "project.bias": torch.zeros(heads * width)}
-    quantiser = Quantiser.holding(maps | {"codes": unit(z[seeds.to(z.device)])}).to(z.device)
+    size = min(size, len(z))
+    width = z.shape[1]
+    initial = torch.stack([torch.randperm(len(z), generator=generator)[:size] for _ in range(heads)])
+    identity = {"project.weight": torch.eye(width).repeat(heads, 1), "project.bias": torch.zeros(heads * width)}
+    quantiser = Quantiser.from_state(identity | {"codes": unit(z[initial.to(z.device)])}).to(z.device)
     for _ in range(rounds):
-        found = quantiser(z)
-        sums = sum_by_code(found.views, found.index, size)
+        quantised = quantiser(z)
+        sums = sum_by_code(quantised.y, quantised.index, size)
         quantiser.codes.copy_(torch.where(sums.any(2, keepdim=True), unit(sums), quantiser.codes))
     return quantiser.state_dict()

@@ -30,9 +30,9 @@ def test_each_head_gives_its_nearest_code_and_passes_the_gradient_straight_throu
     found, projected = quantiser(z), quantiser.project(z).view(count, heads, width)
     for head, book in enumerate(quantiser.codes):
         nearest = cosine_similarity(projected[:, head, None], book, 2).argmax(1)
-        assert_close(found.straight[:, head], book[nearest])
+        assert_close(found.straight_through[:, head], book[nearest])
     pull = torch.randn(count, heads, width)
-    through, to_codes = torch.autograd.grad(found.straight, [z, quantiser.codes], pull, allow_unused=True)
+    through, to_codes = torch.autograd.grad(found.straight_through, [z, quantiser.codes], pull, allow_unused=True)
     assert_close(through, torch.autograd.grad(projected / projected.norm(dim=2, keepdim=True), z, pull)[0])
     assert to_codes is None
 
@@ -40,7 +40,7 @@ def test_each_head_gives_its_nearest_code_and_passes_the_gradient_straight_throu
 def test_a_fitted_vocabulary_is_a_fixed_point_of_spherical_k_means():
     generator = torch.Generator().manual_seed(0)
     z = torch.eye(6).repeat(20, 1) * 3 + 0.3 * torch.randn(120, 6, generator=generator)
-    quantiser = Quantiser.holding(fit_quantiser(z, 2, 4, generator, rounds=30))
+    quantiser = Quantiser.from_state(fit_quantiser(z, 2, 4, generator, rounds=30))
     directions = z / z.norm(dim=1, keepdim=True)
     for book, index in zip(quantiser.codes, quantiser(z).index.T, strict=True):
         for code in index.unique():

@@ -40,7 +40,7 @@ def test_the_worked_example(tmp_path, monkeypatch):
     monkeypatch.setattr(objective.augmenter, "forward", lambda _: torch.tensor([0.0, 2, -1, -9]))
     monkeypatch.setattr(objective, "project", lambda graphs: z if graphs is batch else view)
     noise = torch.tensor([0.5, 0.2, 0.9, 0.1])
-    assert objective.kept(batch, noise).tolist() == pytest.approx([0.5, 0.6488, 0.7680, 1], abs=1e-4)
+    assert objective.keep_weights(batch, noise).tolist() == pytest.approx([0.5, 0.6488, 0.7680, 1], abs=1e-4)
     assert objective.augmenter_loss(Noisy(batch, (noise, noise))).item() == pytest.approx(2.3978, abs=1e-4)
     assert objective.loss(Noisy(batch, (noise, noise))).item() == pytest.approx(-0.5925, abs=1e-4)
     assert objective.logs["drop_ratio"].item() == pytest.approx(0.3611, abs=1e-4)
@@ -96,7 +96,7 @@ def test_directions_share_a_weight_only_if_symmetric(single, symmetric, uniform_
     batch = trainer.batch(0)
     edges, size = batch.graphs.block.pattern, len(batch.graphs.x)
     dense = torch.zeros(size, size).index_put(
-        (edges.row, edges.col), trainer.objective.kept(batch.graphs, batch.noise[0])
+        (edges.row, edges.col), trainer.objective.keep_weights(batch.graphs, batch.noise[0])
     )
     assert torch.allclose(dense, dense.T, atol=1e-6) == symmetric
 

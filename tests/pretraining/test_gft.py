@@ -39,7 +39,7 @@ def test_the_worked_example(graph):
     objective = trainer_of(graph).objective
     objective.quantiser = example_quantiser()
     found = objective.quantiser(TREES)
-    terms = {name: float(term) for name, term in objective.vocabulary_terms(found.views, found.codes).items()}
+    terms = {name: float(term) for name, term in objective.vocabulary_terms(found.y, found.codes).items()}
     assert terms == pytest.approx({"vocab": 0.0364, "commit": 0.0364, "ortho": 0.2222}, abs=1e-4)
 
 
@@ -48,7 +48,7 @@ def test_the_papers_loss_equals_its_formula_on_the_whole_graph(graph):
     advance(trainer, 0, 1)  # the teacher now differs from the encoder
     own, batch = trainer.objective, trainer.batch(2)
     x, (edges, _, attr) = graph.features.span(0, 40), edge_list(graph)
-    nodes = batch.noisy.blocks[-1].surroundings.target_nodes[batch.noisy.roots]
+    nodes = batch.augmented.blocks[-1].surroundings.target_nodes[batch.augmented.roots]
     roots, linked, unlinked = nodes.split([13, len(batch.links), len(batch.non_links)])
     stored = {tuple(pair): row for row, pair in enumerate(edges.T.tolist())}
     links = [stored[pair] for pair in zip(linked.tolist(), roots[batch.links].tolist(), strict=True)]
@@ -56,7 +56,7 @@ def test_the_papers_loss_equals_its_formula_on_the_whole_graph(graph):
     assert not stored.keys() & set(zip(unlinked.tolist(), roots[batch.non_links].tolist(), strict=True))
 
     kept = keys.uniform(keys.subkey(1, 2, "edges"), edges.amin(0), edges.amax(0)) >= 0.4
-    shown = batch.noisy.x.any(0)
+    shown = batch.augmented.x.any(0)
     assert shown.sum() == 4 and not kept[links].any()  # an edge to reconstruct is absent from the input
     z = own.encoder.on_edges(x * shown, edges[:, kept], edge_attr=attr[kept])
     y, book = normalize(own.quantiser.project(z).view(40, 2, 8), dim=2), own.quantiser.codes
@@ -93,13 +93,13 @@ def test_what_moves_the_codes_apart_from_orthogonality(graph, rule):
     trainer = trainer_of(graph, codebook_rule=rule, ortho_weight=0, reset_after=0, norm="none")
     own = trainer.objective
     before = own.quantiser.codes.detach().clone()
-    found = own.quantiser(own.encoder(trainer.batch(0).noisy)[:13])
+    found = own.quantiser(own.encoder(trainer.batch(0).augmented)[:13])
     advance(trainer, 0)
     moved = (own.quantiser.codes - before).norm(dim=2) > 1e-5
     assert torch.equal(moved, (own.code_counts > 0) & (rule != "ortho_only")) and not moved.all()
     assert_close(own.quantiser.codes.norm(dim=2), torch.ones(2, 6))
     for head, code in moved.nonzero().tolist() if rule == "ema" else ():
-        total = 0.8 * before[head, code] + 0.2 * found.views[found.index[:, head] == code, head].sum(0)
+        total = 0.8 * before[head, code] + 0.2 * found.y[found.index[:, head] == code, head].sum(0)
         assert_close(own.quantiser.codes[head, code], total / total.norm())
 
 
@@ -111,13 +111,13 @@ def test_only_a_code_that_was_idle_for_a_whole_round_moves_to_a_batch_vector(gra
     with torch.no_grad():
         own.quantiser.codes[:, 9] = -own.quantiser.codes.mean(1)  # far from every tree
     advance(trainer, 1)
-    before, found = own.quantiser.codes.detach().clone(), own.quantiser(own.encoder(trainer.batch(2).noisy)[:13])
-    assert (torch.einsum("nhw,hw->nh", found.views, before[:, 9]) < 0.5).all()
+    before, found = own.quantiser.codes.detach().clone(), own.quantiser(own.encoder(trainer.batch(2).augmented)[:13])
+    assert (torch.einsum("nhw,hw->nh", found.y, before[:, 9]) < 0.5).all()
     advance(trainer, 2)
     dead = own.code_counts == 0
     assert dead[:, 9].all() and own.code_counts.sum(1).tolist() == [26, 26]
     for head in range(2):
-        assert_close(own.quantiser.codes[head, dead[head]], found.views[: dead[head].sum(), head])
+        assert_close(own.quantiser.codes[head, dead[head]], found.y[: dead[head].sum(), head])
     assert rule == "ema" or torch.allclose(own.quantiser.codes[~dead], before[~dead], atol=1e-5)
     assert own.logs["code_usage"] > 0 and 1 <= own.logs["perplexity"] <= 10
 

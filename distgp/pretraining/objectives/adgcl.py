@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from distgp.nn.encoder import Encoder
 from distgp.nn.sparse import pool
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, Phase
-from distgp.pretraining.objectives.contrast import draw_graphs, owners, projection, symmetric_loss
+from distgp.pretraining.objectives.contrast import draw_graphs, graph_ids, projection, symmetric_loss
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
@@ -43,36 +43,35 @@ class AdGclConfig(ObjectiveConfig):
 class Noisy:
     graphs: GraphBatch
     #: [edges] ε, for the augmenter's phase and for the encoder's.
-    noise: tuple[Tensor, Tensor]
-
-
-def keep_weights(logits: Tensor, noise: Tensor, temperature: float) -> Tensor:
-    """p = σ((ω + ln ε − ln(1 − ε)) / t)."""
-    return torch.sigmoid((logits.float() + noise.logit()) / temperature)
+    noise: list[Tensor]
 
 
 class Augmenter(nn.Module):
     """ω = MLP([g_a ; g_b]) for each edge a → b, where g comes from a GNN of its own, shaped like the encoder."""
 
-    def __init__(self, like: Encoder, symmetric: bool, hidden: int = 64) -> None:
+    def __init__(self, encoder: Encoder, symmetric: bool, hidden: int = 64) -> None:
         super().__init__()
-        self.gnn, self.symmetric = Encoder(like.config, like.width_in, like.edge_width), symmetric
-        self.first, self.second = nn.Linear(2 * like.width, hidden), nn.Linear(hidden, 1)
+        self.symmetric = symmetric
+        self.gnn = Encoder(encoder.config, encoder.width_in, encoder.edge_width)
+        self.first = nn.Linear(2 * encoder.width, hidden)
+        self.second = nn.Linear(hidden, 1)
 
     def forward(self, batch: GraphBatch) -> Tensor:
+        g = self.gnn(batch)
         # The first layer is a sum of a term for each end, so it runs once per node, not once per edge.
-        g, (left, right), edges = self.gnn(batch), self.first.weight.chunk(2, 1), batch.block.pattern
-        as_source, as_target = nn.functional.linear(g, left, self.first.bias), nn.functional.linear(g, right)
+        left, right = self.first.weight.chunk(2, 1)
+        as_source = nn.functional.linear(g, left, self.first.bias)
+        as_target = nn.functional.linear(g, right)
 
         def logits(a: Tensor, b: Tensor) -> Tensor:
             return self.second(as_source.index_select(0, a).add_(as_target.index_select(0, b)).relu_())[:, 0]
 
-        forth = logits(edges.col, edges.row)
-        return (forth + logits(edges.row, edges.col)) / 2 if self.symmetric else forth
+        src, dst = batch.block.pattern.col, batch.block.pattern.row
+        return (logits(src, dst) + logits(dst, src)) / 2 if self.symmetric else logits(src, dst)
 
 
 class AdGcl(Objective[AdGclConfig]):
-    """The augmenter descends −L + λR, and then the encoder descends L (Suresh et al., NeurIPS 2021).
+    """The augmenter minimises −L + λR, and then the encoder minimises L (Suresh et al., NeurIPS 2021).
 
     L is the contrastive loss between each graph and its view, in which a message along edge e is multiplied by p_e.
     R is the share of edges dropped: the mean over graphs with edges of mean_e (1 − p_e).
@@ -101,49 +100,50 @@ class AdGcl(Objective[AdGclConfig]):
         a, b = batch.nodes.index_select(0, edges.col), batch.nodes.index_select(0, edges.row)
         if self.config.symmetric:
             a, b = a.minimum(b), a.maximum(b)
-        names = keys.bits(draw.key("edges"), (owners(batch) * sampler.graph.nodes).index_select(0, edges.row) + a, b)
-        first, second = (MARGIN + (1 - 2 * MARGIN) * keys.uniform(phase, names) for phase in range(2))
-        return Noisy(batch, (first, second))
+        source_ids = (graph_ids(batch) * sampler.graph.nodes).index_select(0, edges.row) + a
+        edge_ids = keys.bits(draw.key("edges"), source_ids, b)
+        return Noisy(batch, [MARGIN + (1 - 2 * MARGIN) * keys.uniform(phase, edge_ids) for phase in range(2)])
 
     def phases(self) -> list[Phase]:
-        learner = Phase(
-            "loss", [p for name, p in self.named_parameters() if not name.startswith("augmenter.")], self.loss
-        )
+        params = [param for name, param in self.named_parameters() if not name.startswith("augmenter.")]
+        encoder_phase = Phase("loss", params, self.loss)
         if self.config.uniform_drop is not None:
-            return [learner]
-        return [Phase("augmenter_loss", list(self.augmenter.parameters()), self.augmenter_loss), learner]
+            return [encoder_phase]
+        return [Phase("augmenter_loss", list(self.augmenter.parameters()), self.augmenter_loss), encoder_phase]
 
     def augmenter_loss(self, batch: Noisy) -> Tensor:
         self.encoder.eval()
         with torch.no_grad():
             original = self.project(batch.graphs)
-        kept = self.kept(batch.graphs, batch.noise[0])
-        view = self.project(batch.graphs.with_weights(kept))
+        p = self.keep_weights(batch.graphs, batch.noise[0])
+        view = self.project(batch.graphs.with_weights(p))
         self.encoder.train()
         contrast = symmetric_loss(self.world, original, view, self.config.temperature)
-        return self.config.penalty * self.dropped(batch.graphs, kept) - contrast
+        return self.config.penalty * self.drop_ratio(batch.graphs, p) - contrast
 
     def loss(self, batch: Noisy) -> Tensor:
         with torch.no_grad():
-            kept = self.kept(batch.graphs, batch.noise[1], training=False)
-            self.logs["drop_ratio"] = self.world.total(self.dropped(batch.graphs, kept))
-        original, view = self.project(batch.graphs), self.project(batch.graphs.with_weights(kept))
+            p = self.keep_weights(batch.graphs, batch.noise[1], training=False)
+            self.logs["drop_ratio"] = self.world.total(self.drop_ratio(batch.graphs, p))
+        original = self.project(batch.graphs)
+        view = self.project(batch.graphs.with_weights(p))
         return symmetric_loss(self.world, original, view, self.config.temperature)
 
     def project(self, batch: GraphBatch) -> Tensor:
         return self.head(pool(self.encoder(batch), batch.ptr))
 
-    def kept(self, batch: GraphBatch, noise: Tensor, training: bool = True) -> Tensor:
-        """[edges] p. A self-loop is a node's own term, and keeps its weight."""
+    def keep_weights(self, batch: GraphBatch, noise: Tensor, training: bool = True) -> Tensor:
+        """[edges] p = σ((ω + ln ε − ln(1 − ε)) / t). A self-loop is a node's own term, and keeps its weight."""
         if self.config.uniform_drop is None:
-            kept = keep_weights(self.augmenter.train(training)(batch), noise, self.config.gate_temperature)
+            logits = self.augmenter.train(training)(batch)
+            p = torch.sigmoid((logits.float() + noise.logit()) / self.config.gate_temperature)
         else:
-            kept = (noise >= self.config.uniform_drop).float()
-        return kept.masked_fill(batch.block.pattern.col == batch.block.pattern.row, 1)
+            p = (noise >= self.config.uniform_drop).float()
+        return p.masked_fill(batch.block.pattern.col == batch.block.pattern.row, 1)
 
-    def dropped(self, batch: GraphBatch, kept: Tensor) -> Tensor:
+    def drop_ratio(self, batch: GraphBatch, p: Tensor) -> Tensor:
         """This worker's share of R."""
         edges = batch.block.pattern
-        lost, count = pool(torch.stack([1 - kept, (edges.col != edges.row).float()], 1), edges.ptr[batch.ptr]).T
+        dropped, count = pool(torch.stack([1 - p, (edges.col != edges.row).float()], 1), edges.ptr[batch.ptr]).T
         count = count.detach()
-        return (lost / count.clamp(min=1)).sum() / self.world.total((count > 0).sum()).clamp(min=1)
+        return (dropped / count.clamp(min=1)).sum() / self.world.total((count > 0).sum()).clamp(min=1)

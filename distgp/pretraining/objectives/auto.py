@@ -43,15 +43,16 @@ class Auto(Objective[AutoConfig]):
 
     def _view(self, sampler: Sampler, nodes: Tensor, key: int) -> TreeBatch:
         edges = EdgeFilter.dropping(self.config.drop_edges, keys.subkey(key, "edges"))
-        batch, width = sampler.trees(nodes, key, edges, compact=True), sampler.x.width
-        kept = torch.randperm(width, generator=keys.generator(key, "columns")) >= int(self.config.mask_features * width)
-        return batch.with_features(batch.x * moved(kept / kept.float().mean(), batch.x.device))
+        batch = sampler.trees(nodes, key, edges, compact=True)
+        order = torch.randperm(sampler.x.width, generator=keys.generator(key, "columns"))
+        mask = (order >= int(self.config.mask_features * len(order))).float()
+        return batch.with_features(batch.x * moved(mask / mask.mean(), batch.x.device))
 
     def loss(self, batch: tuple[TreeBatch, TreeBatch]) -> Tensor:
         roots, ends = (unit(self.encoder(view)) for view in batch)
-        return (self._pick(roots, ends) + self._pick(ends, roots)) / 2
+        return (self._info_nce(roots, ends) + self._info_nce(ends, roots)) / 2
 
-    def _pick(self, own: Tensor, partners: Tensor) -> Tensor:
-        everyone, first = self.world.gather(partners)
-        right = torch.arange(first, first + len(own), device=own.device)
-        return self.world.mean(cross_entropy(own @ everyone.T / self.config.temperature, right, reduction="none"))
+    def _info_nce(self, anchors: Tensor, positives: Tensor) -> Tensor:
+        gathered, offset = self.world.gather(positives)
+        labels = torch.arange(offset, offset + len(anchors), device=anchors.device)
+        return self.world.mean(cross_entropy(anchors @ gathered.T / self.config.temperature, labels, reduction="none"))

@@ -31,9 +31,9 @@ class Dgi(Objective[ObjectiveConfig]):
 
     def loss(self, batch: tuple[TreeBatch, TreeBatch]) -> Tensor:
         real = self.encoder(batch[0])
-        sums = self.world.total_later(pad(real.sum(0).to(self.bilinear.weight.dtype), (0, 1), value=len(real)))
+        wait = self.world.total_later(pad(real.sum(0).to(self.bilinear.weight.dtype), (0, 1), value=len(real)))
         shuffled = self.encoder(batch[1])  # while the sum and the count of all workers' rows are on their way
-        total = sums()
+        total = wait()
         count = total[-1].detach()
-        target = self.bilinear(torch.sigmoid(total[:-1] / count))
-        return (softplus(-(real @ target)) + softplus(shuffled @ target)).sum() / count
+        summary = self.bilinear(torch.sigmoid(total[:-1] / count))
+        return (softplus(-(real @ summary)) + softplus(shuffled @ summary)).sum() / count

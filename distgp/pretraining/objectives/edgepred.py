@@ -10,9 +10,18 @@ from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import TreeBatch
+from distgp.sampling.graph import Graph
 from distgp.sampling.negatives import draw_linked, draw_unlinked
 from distgp.sampling.sampler import Sampler
 from distgp.sampling.trees import EdgeFilter
+
+
+def draw_triplets(graph: Graph, draw: Draw) -> Tensor:
+    """[3, n]: the step's nodes, each with a neighbour and a non-neighbour. Those that lack either are left out."""
+    anchors = draw.items(graph.nodes, graph.device)
+    positives = draw_linked(graph, anchors, draw.key("a"))
+    negatives = draw_unlinked(graph, anchors, draw.key("b"))
+    return torch.stack([anchors, positives, negatives])[:, (positives >= 0) & (negatives >= 0)]
 
 
 class EdgePred(Objective[ObjectiveConfig]):
@@ -21,14 +30,11 @@ class EdgePred(Objective[ObjectiveConfig]):
     DEFAULTS = {"batch_size": 256, "steps": 200}
 
     def sample(self, sampler: Sampler, draw: Draw) -> TreeBatch:
-        graph = sampler.graph
         # Every worker draws the whole batch's edges, because all must pass messages over the same graph.
-        anchors = dataclasses.replace(draw, world=World()).items(graph.nodes, graph.device)
-        linked, unlinked = draw_linked(graph, anchors, draw.key("a")), draw_unlinked(graph, anchors, draw.key("b"))
-        triplets = torch.stack([anchors, linked, unlinked], 1)[(linked >= 0) & (unlinked >= 0)]
-        hidden = EdgeFilter.hiding(triplets[:, :2], graph.nodes)
-        return sampler.trees(triplets[draw.world.part(len(triplets))].T.flatten(), draw.key("trees"), hidden)
+        triplets = draw_triplets(sampler.graph, dataclasses.replace(draw, world=World()))
+        hidden = EdgeFilter.hiding(triplets[:2].T, sampler.graph.nodes)
+        return sampler.trees(triplets[:, draw.world.part(triplets.shape[1])].flatten(), draw.key("trees"), hidden)
 
     def loss(self, batch: TreeBatch) -> Tensor:
-        anchor, linked, unlinked = self.encoder(batch).float().tensor_split(3)
-        return self.world.mean(softplus(torch.cat([-(anchor * linked).sum(1), (anchor * unlinked).sum(1)])))
+        anchor, positive, negative = self.encoder(batch).float().tensor_split(3)
+        return self.world.mean(softplus(torch.cat([-(anchor * positive).sum(1), (anchor * negative).sum(1)])))

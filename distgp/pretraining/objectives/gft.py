@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, softplus
 
 from distgp.nn.features import unit
-from distgp.nn.quantiser import Quantised, Quantiser, perplexity, sum_by_code, usage
+from distgp.nn.quantiser import Quantiser, perplexity, sum_by_code, usage
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
@@ -23,7 +23,7 @@ from distgp.sampling.trees import EdgeFilter
 #: Of the running sums that are the codes under the "ema" rule.
 CODE_DECAY = 0.8
 #: `reset_after` is an epoch, but no more than this: a run on a large graph may be shorter than one epoch.
-LONGEST_IDLE = 8192
+MAX_IDLE = 8192
 DEFAULT_TRAINING = {"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0}
 PAPER_ENCODER = {"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15}
 PAPER_INPUTS = {"fanout": [10, 10], "svd": "off", "inputs": "raw"}
@@ -37,10 +37,10 @@ class GftConfig(ObjectiveConfig):
     #: The quantiser's heads, and the codes of each.
     codebooks: int = Field(4, gt=0, le=64)
     codes: int = Field(128, gt=0, le=16384)
-    #: What moves the codes: L_vocab and L_ortho, L_ortho alone, or running sums of their views.
+    #: What moves the codes: L_vocab and L_ortho, L_ortho alone, or running sums of their projections.
     codebook_rule: Literal["vocab", "ortho_only", "ema"] = "vocab"
-    #: A code that none of this many roots has chosen moves to a view from the batch; 0 for never.
-    reset_after: NonNegativeInt = LONGEST_IDLE
+    #: A code that none of this many roots has chosen moves to a projection from the batch; 0 for never.
+    reset_after: NonNegativeInt = MAX_IDLE
     mask_features: float = Field(0.2, ge=0, lt=1)
     drop_edges: float = Field(0.2, ge=0, lt=1)
     #: The share of the roots' sampled edges that the topology loss reconstructs.
@@ -58,9 +58,9 @@ class GftConfig(ObjectiveConfig):
 
 
 @dataclass(frozen=True)
-class Trees:
-    #: Augmented, and rooted at: the roots, then the far ends of `links`, then those of `non_links`.
-    noisy: TreeBatch
+class GftBatch:
+    #: Rooted at: the roots, then the far ends of `links`, then those of `non_links`.
+    augmented: TreeBatch
     #: The roots' trees and features as they are stored.
     clean: TreeBatch
     x: Tensor
@@ -72,8 +72,8 @@ class Trees:
 
 
 class Gft(Objective[GftConfig]):
-    """From a noisy tree's quantised embedding q, recover the root's features, a teacher's embedding of the clean tree,
-    and the root's edges (Wang et al., NeurIPS 2024). Collections are treated as one large graph.
+    """From an augmented tree's quantised embedding q, recover the root's features, a teacher's embedding of the clean
+    tree, and the root's edges (Wang et al., NeurIPS 2024). Collections are treated as one large graph.
     """
 
     Config = GftConfig
@@ -88,12 +88,15 @@ class Gft(Objective[GftConfig]):
     @classmethod
     def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
         # The paper's weight of 100 suits unit-length text embeddings, whose entries are small.
-        text = all(space.origin == "text" for graph in graphs if (space := graph.manifest.edge_features))
+        spaces = [graph.manifest.edge_features for graph in graphs]
+        text = all(space.origin == "text" for space in spaces if space)
         epoch = sum(graph.nodes for graph in graphs)
-        return {"reset_after": min(epoch, LONGEST_IDLE), "edge_weight": 100.0 if text else 1.0}
+        return {"reset_after": min(epoch, MAX_IDLE), "edge_weight": 100.0 if text else 1.0}
 
     def build(self) -> None:
-        config, encoder, width = self.config, self.encoder, self.encoder.width
+        config = self.config
+        encoder = self.encoder
+        width = encoder.width
         self.teacher = copy.deepcopy(encoder).eval().requires_grad_(False)
         self.to_features = nn.Linear(width, encoder.width_in)
         self.to_teacher = nn.Linear(width, width)
@@ -113,92 +116,97 @@ class Gft(Objective[GftConfig]):
         self.teacher.eval()
         return self
 
-    def sample(self, sampler: Sampler, draw: Draw) -> Trees:
-        config, graph = self.config, sampler.graph
+    def sample(self, sampler: Sampler, draw: Draw) -> GftBatch:
+        graph = sampler.graph
         roots = draw.items(graph.nodes, graph.device)
         # One random number per edge decides both, so the edges to reconstruct are among the dropped ones.
-        kept, spared = (EdgeFilter.dropping(rate, draw.key("edges")) for rate in (config.drop_edges, config.link_share))
-        found = graph.topology.neighbours(roots, sampler.fanout[0], draw.key("links"))
-        near = roots[found.rows()]
-        found = found.select(~spared.keep(found.col, near) & (found.col != near))
-        links = found.rows()
+        input_edges = EdgeFilter.dropping(self.config.drop_edges, draw.key("edges"))
+        unscored_edges = EdgeFilter.dropping(self.config.link_share, draw.key("edges"))
+        edges = graph.topology.neighbours(roots, sampler.fanout[0], draw.key("links"))
+        near = roots[edges.rows()]
+        edges = edges.select(~unscored_edges.keep(edges.col, near) & (edges.col != near))
+        links = edges.rows()
         near = roots[links]
-        strangers = draw_unlinked(graph, near, draw.key("non-links"), near * graph.nodes + found.col)
-        exists = strangers >= 0
-        noisy = sampler.trees(torch.cat([roots, found.col, strangers[exists]]), draw.key("trees"), kept, compact=True)
-        order = torch.randperm(sampler.x.width, generator=keys.generator(draw.key("columns"))).to(noisy.x.device)
-        noisy = noisy.with_features(noisy.x * (order >= round(config.mask_features * len(order))))
+        negatives = draw_unlinked(graph, near, draw.key("non-links"), near * graph.nodes + edges.col)
+        valid = negatives >= 0
+        nodes = torch.cat([roots, edges.col, negatives[valid]])
+        trees = sampler.trees(nodes, draw.key("trees"), input_edges, compact=True)
+        order = torch.randperm(sampler.x.width, generator=keys.generator(draw.key("columns"))).to(trees.x.device)
+        augmented = trees.with_features(trees.x * (order >= round(self.config.mask_features * len(order))))
         clean = sampler.trees(roots, draw.key("trees"))
-        return Trees(noisy, clean, sampler.x.take(roots), links, links[exists], found.attr)
+        return GftBatch(augmented, clean, sampler.x.take(roots), links, links[valid], edges.attr)
 
-    def terms(self, batch: Trees) -> dict[str, Tensor]:
+    def terms(self, batch: GftBatch) -> dict[str, Tensor]:
         """This worker's share of each term of the loss, before its weight."""
-        mean, count = self.world.mean, len(batch.x)
-        q, terms = self.encoder(batch.noisy), {}
+        mean = self.world.mean
+        count = len(batch.x)
+        terms = {}
+        q = self.encoder(batch.augmented)
         if self.config.quantise:
-            found = self.quantiser(q)
-            q = self.merge(found.straight.flatten(1) * q.shape[1] ** 0.5)  # entries of about 1 learn faster
-            self._roots = Quantised(found.views[:count].detach(), found.codes[:count].detach(), found.index[:count])
-            terms = self.vocabulary_terms(found.views[:count], found.codes[:count])
+            quantised = self.quantiser(q)
+            q = self.merge(quantised.straight_through.flatten(1) * q.shape[1] ** 0.5)  # entries of about 1 learn faster
+            self._root_y = quantised.y[:count].detach()
+            self._root_index = quantised.index[:count]
+            terms = self.vocabulary_terms(quantised.y[:count], quantised.codes[:count])
         roots, linked, _ = q.split([count, len(batch.links), len(batch.non_links)])
         terms["feature"] = mean((self.to_features(roots) - batch.x).square())
         distance = 1 - cosine_similarity(self.to_teacher(roots), self.teacher(batch.clean))
         terms["semantic"] = mean(distance.clamp(min=0) ** self.config.gamma)
         ends = self.to_links(q)
-        scores = (ends.index_select(0, torch.cat([batch.links, batch.non_links])) * ends[count:]).sum(1)
-        terms["link"] = mean(softplus(-scores[: len(linked)])) + mean(softplus(scores[len(linked) :]))
+        logits = (ends.index_select(0, torch.cat([batch.links, batch.non_links])) * ends[count:]).sum(1)
+        terms["link"] = mean(softplus(-logits[: len(linked)])) + mean(softplus(logits[len(linked) :]))
         if self.to_edge is not None and batch.attr is not None:
             pairs = torch.cat([roots.index_select(0, batch.links), linked], 1)
             terms["edge"] = mean((self.to_edge(pairs) - batch.attr).square())
         return terms
 
-    def vocabulary_terms(self, views: Tensor, codes: Tensor) -> dict[str, Tensor]:
+    def vocabulary_terms(self, y: Tensor, codes: Tensor) -> dict[str, Tensor]:
         rule = self.config.codebook_rule
-        terms = {"commit": self.world.mean((views - codes.detach()).square())}
+        terms = {"commit": self.world.mean((y - codes.detach()).square())}
         if rule == "vocab":
-            terms["vocab"] = self.world.mean((views.detach() - codes).square())
+            terms["vocab"] = self.world.mean((y.detach() - codes).square())
         if rule != "ema":
             terms["ortho"] = self.quantiser.orthogonality() / self.world.size
         return terms
 
-    def loss(self, batch: Trees) -> Tensor:
+    def loss(self, batch: GftBatch) -> Tensor:
         terms = self.terms(batch)
         totals = self.world.reduce_(torch.stack([term.detach().float() for term in terms.values()]))
         self.logs = {f"{name}_loss": total for name, total in zip(terms, totals, strict=True)}
         return torch.stack([getattr(self.config, f"{name}_weight") * term for name, term in terms.items()]).sum()
 
     def after_step(self, step: int) -> None:
-        for slow, fast in zip(self.teacher.state_dict().values(), self.encoder.state_dict().values(), strict=True):
-            if slow.is_floating_point():
-                slow.lerp_(fast, 1 - self.config.teacher_decay)
+        for ema, student in zip(self.teacher.state_dict().values(), self.encoder.state_dict().values(), strict=True):
+            if ema.is_floating_point():
+                ema.lerp_(student, 1 - self.config.teacher_decay)
         if self.config.quantise:
-            self._update_codes(step)
+            self._update_codes(step, self._root_y, self._root_index)
 
-    def _update_codes(self, step: int) -> None:
+    def _update_codes(self, step: int, y: Tensor, index: Tensor) -> None:
         """All that changes a code here has been summed over the workers, so their codebooks stay identical."""
-        config, codes, roots = self.config, self.quantiser.codes, self._roots
-        counts = self.world.reduce_(sum_by_code(torch.ones_like(roots.index), roots.index, config.codes))
+        config = self.config
+        codes = self.quantiser.codes
+        counts = self.world.reduce_(sum_by_code(torch.ones_like(index), index, config.codes))
         self.recent_counts += counts
         self.code_counts += counts
         if config.codebook_rule == "ema":
-            self.code_sums.lerp_(
-                self.world.reduce_(sum_by_code(roots.views, roots.index, config.codes)), 1 - CODE_DECAY
-            )
+            self.code_sums.lerp_(self.world.reduce_(sum_by_code(y, index, config.codes)), 1 - CODE_DECAY)
             # The sum of an idle code keeps its direction, but would shrink until it underflows.
             codes.copy_(torch.where(counts[..., None] > 0, self.code_sums, codes))
         codes.copy_(unit(codes))
         self.logs |= {"code_usage": usage(self.code_counts), "perplexity": perplexity(self.code_counts)}
         # The first step has a round too, which starts the codebooks among the data.
-        if step % max(1, (config.reset_after or LONGEST_IDLE) // self.schedule.batch_size) == 0:
+        if step % max(1, (config.reset_after or MAX_IDLE) // self.schedule.batch_size) == 0:
             if config.reset_after:
-                self._reset(self.recent_counts == 0, self.world.gather(roots.views)[0])
+                self._reset(self.recent_counts == 0, self.world.gather(y)[0])
             self.code_counts.copy_(self.recent_counts)
             self.recent_counts.zero_()
 
-    def _reset(self, dead: Tensor, views: Tensor) -> None:
-        """A head's n-th dead code becomes its view of the global batch's n-th root, while there are roots."""
-        turn = dead.cumsum(1) - 1
-        moving = (dead & (turn < len(views)))[..., None]
-        chosen = views.transpose(0, 1).take_along_dim(turn.clamp(0, len(views) - 1)[..., None], 1)
-        for book in (self.quantiser.codes, *([self.code_sums] if self.config.codebook_rule == "ema" else [])):
-            book.copy_(torch.where(moving, chosen, book))
+    def _reset(self, dead: Tensor, y: Tensor) -> None:
+        """A head's n-th dead code becomes its projection y of the global batch's n-th root, while there are roots."""
+        rank = dead.cumsum(1) - 1
+        mask = (dead & (rank < len(y)))[..., None]
+        new = y.transpose(0, 1).take_along_dim(rank.clamp(0, len(y) - 1)[..., None], 1)
+        self.quantiser.codes.copy_(torch.where(mask, new, self.quantiser.codes))
+        if self.config.codebook_rule == "ema":
+            self.code_sums.copy_(torch.where(mask, new, self.code_sums))

@@ -16,6 +16,9 @@ from distgp.sampling.batches import Block, SparsityPattern, TreeBatch
 from distgp.sampling.sampler import Sampler
 from distgp.sampling.trees import sample_tree
 
+#: A node without unmasked neighbours is first decoded as exactly zero, where the cosine's gradient has no bound.
+NORM_EPS = 1e-4
+
 
 class GraphMaeConfig(ObjectiveConfig):
     #: The share of nodes whose features are hidden.
@@ -25,11 +28,11 @@ class GraphMaeConfig(ObjectiveConfig):
 
 
 @dataclass(frozen=True)
-class Masked:
+class GraphMaeBatch:
     #: Rooted at the masked nodes' unmasked neighbours: all other embeddings are zeroed, so none is computed.
     trees: TreeBatch
     #: Which rows of `trees.x` the token replaces.
-    hidden: Tensor
+    mask: Tensor
     #: The decoder's edges, from a table of one zero row and then the trees' roots.
     block: Block
     features: Tensor
@@ -47,7 +50,7 @@ class GraphMae(Objective[GraphMaeConfig]):
         layer = ENCODERS[encoder.config.encoder]
         self.decoder = layer(encoder.width, encoder.width_in, encoder.edge_width, encoder.config)
 
-    def sample(self, sampler: Sampler, draw: Draw) -> Masked:
+    def sample(self, sampler: Sampler, draw: Draw) -> GraphMaeBatch:
         def masked(nodes: Tensor) -> Tensor:
             return keys.uniform(draw.key("mask"), nodes) < self.config.mask
 
@@ -56,16 +59,15 @@ class GraphMae(Objective[GraphMaeConfig]):
         hop = sample_tree(graph.topology, nodes[masked(nodes)], sampler.fanout[:1], draw.key(), keyed=sampler.keyed)
         block = hop.blocks[0]
         assert block.own is not None
-        shown = ~masked(block.pattern.col)
-        trees = sampler.trees(block.pattern.col[shown], draw.key("trees"), compact=True)
+        visible = ~masked(block.pattern.col)
+        trees = sampler.trees(block.pattern.col[visible], draw.key("trees"), compact=True)
         assert trees.nodes is not None
-        pattern = SparsityPattern(block.pattern.ptr, shown.cumsum(0) * shown, len(trees.roots) + 1)
-        decoding = dataclasses.replace(block, pattern=pattern, own=torch.zeros_like(block.own))
-        return Masked(trees, masked(trees.nodes), decoding, sampler.x.take(block.own))
+        pattern = SparsityPattern(block.pattern.ptr, visible.cumsum(0).where(visible, 0), len(trees.roots) + 1)
+        decoder_block = dataclasses.replace(block, pattern=pattern, own=torch.zeros_like(block.own))
+        return GraphMaeBatch(trees, masked(trees.nodes), decoder_block, sampler.x.take(block.own))
 
-    def loss(self, batch: Masked) -> Tensor:
-        h = self.encoder(batch.trees.with_features(torch.where(batch.hidden[:, None], self.token, batch.trees.x)))
-        rebuilt = self.decoder(nn.functional.pad(h, (0, 0, 1, 0)), batch.block).float()
-        # A node without unmasked neighbours starts out as exactly zero, where the cosine's gradient has no bound.
-        direction = rebuilt * (rebuilt.square().sum(1, keepdim=True) + 1e-4).rsqrt()
+    def loss(self, batch: GraphMaeBatch) -> Tensor:
+        h = self.encoder(batch.trees.with_features(torch.where(batch.mask[:, None], self.token, batch.trees.x)))
+        decoded = self.decoder(nn.functional.pad(h, (0, 0, 1, 0)), batch.block).float()
+        direction = decoded * (decoded.square().sum(1, keepdim=True) + NORM_EPS).rsqrt()
         return self.world.mean((1 - (direction * unit(batch.features)).sum(1)).clamp(min=0) ** self.config.power)

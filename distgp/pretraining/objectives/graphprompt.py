@@ -9,10 +9,10 @@ from torch.nn.functional import cosine_similarity, softplus
 
 from distgp.nn.sparse import aggregate
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.objectives.edgepred import draw_triplets
 from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import SparsityPattern, TreeBatch
 from distgp.sampling.egos import ego_nodes
-from distgp.sampling.negatives import draw_linked, draw_unlinked
 from distgp.sampling.sampler import Sampler
 
 PAPER_ENCODER = {"encoder": "gin", "layers": 3, "hidden": 32, "norm": "batch", "concat": True, "activate_last": True}
@@ -32,7 +32,7 @@ class GraphPromptConfig(ObjectiveConfig):
 class Triplets:
     #: Rooted at the members of every context.
     trees: TreeBatch
-    #: Sums those roots into contexts: all anchors', then the linked nodes', then the unlinked nodes'.
+    #: Sums those roots into contexts: all anchors', then the positives', then the negatives'.
     contexts: SparsityPattern
 
 
@@ -44,16 +44,13 @@ class GraphPrompt(Objective[GraphPromptConfig]):
     PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_TRAINING}
 
     def sample(self, sampler: Sampler, draw: Draw) -> Triplets:
-        graph = sampler.graph
-        anchors = draw.items(graph.nodes, graph.device)
-        linked, unlinked = draw_linked(graph, anchors, draw.key("a")), draw_unlinked(graph, anchors, draw.key("b"))
-        centres = torch.stack([anchors, linked, unlinked])[:, (linked >= 0) & (unlinked >= 0)].flatten()
+        centres = draw_triplets(sampler.graph, draw).flatten()
         fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
-        members, ptr = ego_nodes(graph.topology, centres, fanout, draw.key("context"), sampler.keyed)
+        members, ptr = ego_nodes(sampler.graph.topology, centres, fanout, draw.key("context"), sampler.keyed)
         contexts = SparsityPattern(ptr, torch.arange(len(members), device=members.device), len(members))
         return Triplets(sampler.trees(members, draw.key("trees")), contexts)
 
     def loss(self, batch: Triplets) -> Tensor:
-        anchor, linked, unlinked = aggregate(self.encoder(batch.trees), None, batch.contexts).tensor_split(3)
-        margin = cosine_similarity(anchor, unlinked) - cosine_similarity(anchor, linked)
+        anchor, positive, negative = aggregate(self.encoder(batch.trees), None, batch.contexts).tensor_split(3)
+        margin = cosine_similarity(anchor, negative) - cosine_similarity(anchor, positive)
         return self.world.mean(softplus(margin / self.config.temperature))

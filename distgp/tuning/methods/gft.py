@@ -97,7 +97,7 @@ class TreeClassifier(nn.Module):
     def codes(self, z: Tensor) -> Tensor:
         """[n, heads, width], with straight-through gradients."""
         z = z[:, : self.encoder.width]
-        return self._quantise(z).straight if self._quantise else unit(z)[:, None]
+        return self._quantise(z).straight_through if self._quantise else unit(z)[:, None]
 
     @torch.no_grad()
     def remember(self, bank: Sequence[Batch], labels: Tensor) -> None:
@@ -153,7 +153,7 @@ class Gft(Tuner[GftConfig]):
     @cached_property
     def _quantiser(self) -> Quantiser | None:
         tensors = self.state or under("quantiser", self.context.model.tensors)
-        return Quantiser.holding(tensors).to(self.device) if self.config.quantise else None
+        return Quantiser.from_state(tensors).to(self.device) if self.config.quantise else None
 
     def _encoder(self) -> Encoder:
         encoder = self.context.model.encoder(self.device)
