@@ -83,12 +83,12 @@ class PromptedGraphs:
         sites, site = (owner * size + nodes).unique(return_inverse=True)
         counts = torch.bincount(sites // size, minlength=self._tasks)
         #: [tasks, nodes, width] the features of each task's distinct nodes, and which of them are not padding.
-        self.real = self._range(int(counts.max()), nodes) < counts[:, None]
+        self.mask = self._range(int(counts.max()), nodes) < counts[:, None]
         distinct, index = (sites % size).unique(return_inverse=True)
         table = rows.take(distinct).to(next(self.encoder.parameters()).dtype)
-        self.x = table.new_zeros(*self.real.shape, rows.width)
-        self.x[self.real] = table[index]
-        self._site = site + owner * self.real.shape[1] - to_ptr(counts)[owner]
+        self.x = table.new_zeros(*self.mask.shape, rows.width)
+        self.x[self.mask] = table[index]
+        self._site = site + owner * self.mask.shape[1] - to_ptr(counts)[owner]
 
     def _lay_edges(self, graphs: GraphBatch, order: Tensor, place: Tensor, owner: Tensor) -> None:
         """Edges among tokens, stored edges, then edges from tokens to nodes; and the order that sorts by target."""
@@ -112,7 +112,7 @@ class PromptedGraphs:
         # The first layer reads from a table of the tokens and `x`; each later one from the rows of the one before.
         in_table = torch.cat([targets[:first], first + self._site])
         self._own, self._sources = in_table[:count], whole.col
-        self._patterns = [SparsityPattern(whole.ptr, in_table[whole.col], first + self.real.numel())] + [
+        self._patterns = [SparsityPattern(whole.ptr, in_table[whole.col], first + self.mask.numel())] + [
             SparsityPattern(whole.ptr[: now + 1], whole.col[: int(whole.ptr[now])], before)
             for before, now in zip(self._targets, self._targets[1:], strict=False)
         ]

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -19,7 +20,7 @@ from distgp.sampling.batches import moved
 from distgp.tasks.episodes import Episodes, Kind, level_of
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import PicklesFieldsOnly
-from distgp.tuning.methods.head import answer
+from distgp.tuning.methods.head import apply_head
 from distgp.tuning.methods.input_prompt import InputPrompt
 from distgp.tuning.spec import TunerSpec
 
@@ -49,13 +50,14 @@ class MamlConfig(Config):
     test_episodes: PositiveInt = 64
 
 
-def adapted(start: Tensors, tasks: int, loss: Loss, config: MamlConfig, graph: bool) -> Tensors:
-    """Each task's u ← u − α ∇loss(u), J times. With `graph`, those gradients can be differentiated in turn."""
-    own = {name: tensor.expand(tasks, *tensor.shape) for name, tensor in start.items()}
+def adapt(start: Tensors, tasks: int, loss: Loss, config: MamlConfig, second_order: bool) -> Tensors:
+    """Each task's u ← u − α ∇loss(u), J times. If `second_order`, those gradients can be differentiated in turn."""
+    params = {name: tensor.expand(tasks, *tensor.shape) for name, tensor in start.items()}
     for _ in range(config.inner_steps):
-        grads = torch.autograd.grad(loss(own).sum(), list(own.values()), create_graph=graph, materialize_grads=True)
-        own = {name: own[name] - config.inner_lr * grad for name, grad in zip(own, grads, strict=True)}
-    return own
+        total = loss(params).sum()
+        grads = torch.autograd.grad(total, list(params.values()), create_graph=second_order, materialize_grads=True)
+        params = {name: params[name] - config.inner_lr * grad for name, grad in zip(params, grads, strict=True)}
+    return params
 
 
 def _leaves(tensors: Tensors) -> Tensors:
@@ -65,7 +67,7 @@ def _leaves(tensors: Tensors) -> Tensors:
 def meta_gradient(start: Tensors, tasks: int, support: Loss, query: Loss, config: MamlConfig) -> tuple[Tensors, float]:
     """The gradient and the value of Σ_i query_i(u adapted on support_i). Each loss gives one value per task."""
     start = _leaves(start)
-    total = query(adapted(start, tasks, support, config, not config.first_order)).sum()
+    total = query(adapt(start, tasks, support, config, not config.first_order)).sum()
     grads = torch.autograd.grad(total, list(start.values()), materialize_grads=True)
     return dict(zip(start, grads, strict=True)), total.item()
 
@@ -76,8 +78,8 @@ def _arrays(tensors: Tensors) -> Arrays:
 
 def _summed(parts: Sequence[tuple[Arrays, float]]) -> tuple[Arrays, float]:
     """Gradients and losses, added in the order given."""
-    first = parts[0][0]
-    return {name: sum((p[name] for p, _ in parts[1:]), first[name]) for name in first}, sum(loss for _, loss in parts)
+    grads, losses = zip(*parts, strict=True)
+    return {name: reduce(np.add, (part[name] for part in grads)) for name in grads[0]}, sum(losses)
 
 
 def chunked(first: int, count: int) -> list[range]:
@@ -108,7 +110,7 @@ class Maml(PicklesFieldsOnly):
     @cached_property
     def _tuners(self) -> dict[Kind, InputPrompt]:
         def tuner(kind: Kind) -> InputPrompt:
-            options = {**self.spec.options, **({"readout": "mean"} if kind == "subgraph" else {})}
+            options = {**self.spec.options, "readout": "mean"} if kind == "subgraph" else self.spec.options
             return cast(InputPrompt, dataclasses.replace(self.spec, level=level_of(kind), options=options).tuner)
 
         return {kind: tuner(kind) for kind in self.episodes.contrasts["train"]}
@@ -118,11 +120,12 @@ class Maml(PicklesFieldsOnly):
         kind, tasks = next(iter(self.episodes.tasks("train", range(CHUNK)).items()))
         tuner = self._tuners[kind]
         tuner.prepare()
-        start, batch = tuner.initial(2), PaddedTasks.of(tasks, tuner.device)
+        start = tuner.initial(2)
+        batch = PaddedTasks.of(tasks, tuner.device)
         if "weight" in start:
-            own = {name: tensor.to(tuner.device).expand(CHUNK, *tensor.shape) for name, tensor in start.items()}
+            params = {name: tensor.to(tuner.device).expand(CHUNK, *tensor.shape) for name, tensor in start.items()}
             with _one_thread():
-                self.scale = float(tuner.vectors(own, tuner.lay_out(batch), batch).square().mean().sqrt()) or 1.0
+                self.scale = float(tuner.vectors(params, tuner.lay_out(batch), batch).square().mean().sqrt()) or 1.0
         return self, self._tuners.get("edge", tuner).initial(2)  # whose head is the widest
 
     def for_tuning(self, start: Tensors) -> Tensors:
@@ -133,31 +136,33 @@ class Maml(PicklesFieldsOnly):
         """The tasks' support or query examples, and their [tasks, examples, 2] logits under any parameters."""
         tuner = self._tuners[kind]
         batch = PaddedTasks.of(tasks, tuner.device, validation=query)
-        pieces = tuner.lay_out(batch)
+        minibatches = tuner.lay_out(batch)
 
-        def logits(own: Tensors) -> Tensor:
+        def logits(params: Tensors) -> Tensor:
             # At a fixed length, α means the same for every encoder. Otherwise, too, the prompt learns to lengthen the
             # vectors, which speeds up the inner steps until they overshoot.
-            vectors = tuner.vectors(own, pieces, batch)
-            return answer(own, unit(vectors) * tuner.context.encoder.width**0.5 if tuner.headed else vectors)
+            vectors = tuner.vectors(params, minibatches, batch)
+            return apply_head(params, unit(vectors) * tuner.context.encoder.width**0.5) if tuner.has_head else vectors
 
         return batch, logits
 
     def loss(self, kind: Kind, tasks: list[Task], query: bool) -> Loss:
         batch, logits = self.logits(kind, tasks, query)
-        return lambda own: batch.loss(logits(own))
+        return lambda params: batch.loss(logits(params))
 
     @_one_thread()
     def gradient(self, work: Work) -> list[tuple[Arrays, float]]:
         """For each of these kinds: the summed meta-gradient and query loss of its tasks in these training episodes."""
-        arrays, kinds, numbers = work
-        start, found = {name: torch.tensor(array, device=self.spec.device) for name, array in arrays.items()}, []
+        arrays, kinds, episodes = work
+        start = {name: torch.tensor(array, device=self.spec.device) for name, array in arrays.items()}
+        results = []
         for kind in kinds:
-            tasks = [self.episodes.task("train", kind, number) for number in numbers]
-            losses = self.loss(kind, tasks, query=False), self.loss(kind, tasks, query=True)
-            grads, loss = meta_gradient(start, len(tasks), *losses, self.config)
-            found.append((_arrays(grads), loss))
-        return found
+            tasks = [self.episodes.task("train", kind, number) for number in episodes]
+            support = self.loss(kind, tasks, query=False)
+            query = self.loss(kind, tasks, query=True)
+            grads, loss = meta_gradient(start, len(tasks), support, query, self.config)
+            results.append((_arrays(grads), loss))
+        return results
 
     def total_gradient(
         self, start: Tensors, chunks: Sequence[range], spread: Spread, workers: int
@@ -166,35 +171,38 @@ class Maml(PicklesFieldsOnly):
 
         Each worker's last chunk is cut up by kind, so that they all end on short calls and finish together.
         """
-        kinds, arrays = list(self.episodes.contrasts["train"]), _arrays(start)
-        calls = [(kinds, numbers) for numbers in chunks[:-workers]]
-        calls += [([kind], numbers) for kind in COSTLIEST_FIRST if kind in kinds for numbers in chunks[-workers:]]
-        parts = (part for answer in spread((arrays, *call) for call in calls) for part in answer)
-        found = dict(zip(((kind, numbers) for some, numbers in calls for kind in some), parts, strict=True))
-        grads, loss = _summed([_summed([found[kind, numbers] for kind in kinds]) for numbers in chunks])
+        kinds = list(self.episodes.contrasts["train"])
+        arrays = _arrays(start)
+        work = [(arrays, kinds, chunk) for chunk in chunks[:-workers]]
+        work += [(arrays, [kind], chunk) for kind in COSTLIEST_FIRST if kind in kinds for chunk in chunks[-workers:]]
+        order = [(kind, chunk) for _, work_kinds, chunk in work for kind in work_kinds]
+        results = dict(zip(order, chain.from_iterable(spread(work)), strict=True))
+        grads, loss = _summed([_summed([results[kind, chunk] for kind in kinds]) for chunk in chunks])
         return {name: torch.tensor(array) for name, array in grads.items()}, loss
 
     @_one_thread()
     def examine(self, work: tuple[dict[str, Tensors], range]) -> dict[str, list[float]]:
         """For each task of these test episodes: the query accuracy and loss after adapting from each named start."""
+        starts, episodes = work
         scores: dict[str, list[float]] = {}
-        for kind, tasks in self.episodes.tasks("test", work[1]).items():
-            support, (batch, logits) = self.loss(kind, tasks, query=False), self.logits(kind, tasks, query=True)
-            for name, start in moved(work[0], torch.device(self.spec.device)).items():
-                own = adapted(_leaves(start), len(tasks), support, self.config, graph=False)
+        for kind, tasks in self.episodes.tasks("test", episodes).items():
+            support = self.loss(kind, tasks, query=False)
+            batch, logits_of = self.logits(kind, tasks, query=True)
+            for name, start in moved(starts, torch.device(self.spec.device)).items():
+                params = adapt(_leaves(start), len(tasks), support, self.config, second_order=False)
                 with torch.no_grad():
-                    found = logits(own)
-                scores.setdefault(f"accuracy{name}", []).extend(batch.mean(found.argmax(2) == batch.labels).tolist())
-                scores.setdefault(f"loss{name}", []).extend(batch.loss(found).tolist())
+                    logits = logits_of(params)
+                scores.setdefault(f"accuracy{name}", []).extend(batch.mean(logits.argmax(2) == batch.labels).tolist())
+                scores.setdefault(f"loss{name}", []).extend(batch.loss(logits).tolist())
         return scores
 
     def floor(self) -> list[float]:
         """The floor's query accuracy on each task of the test episodes."""
-        found = []
+        results = []
         for kind, tasks in self.episodes.tasks("test", range(self.config.test_episodes)).items():
             floor = dataclasses.replace(self.spec, method="floor", options={}, level=level_of(kind))
             for task, prompt in zip(tasks, floor.tuner.fit(tasks), strict=True):
                 assert task.validation is not None
-                chosen = floor.predict([prompt.tensors], task.validation.items)[0].argmax(1)
-                found.append(float((chosen == task.validation.labels).float().mean()))
-        return found
+                predicted = floor.predict([prompt.tensors], task.validation.items)[0].argmax(1)
+                results.append(float((predicted == task.validation.labels).float().mean()))
+        return results

@@ -26,10 +26,9 @@ from distgp.sampling.segments import to_ptr
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.methods.affine import affine_outputs
 from distgp.tuning.methods.all_in_one import AllInOne
-from distgp.tuning.methods.head import HEAD, Head, answer
-from distgp.tuning.methods.linear import LinearConfig, fit_linear
+from distgp.tuning.methods.head import HEAD, Head, apply_head
+from distgp.tuning.methods.linear import LinearConfig, affine_outputs, fit_linear
 from distgp.tuning.spec import TunerSpec
 
 CPU = torch.device("cpu")
@@ -67,7 +66,7 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
         if step + 1 == config.steps:
             break
         optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(answer(trained, z)[0], task.train.labels).backward()
+        torch.nn.functional.cross_entropy(apply_head(trained, z)[0], task.train.labels).backward()
         optimiser.step()
     return {"tokens": tokens.detach(), **{name: tensor[0].detach() for name, tensor in trained.items()}}
 
@@ -92,9 +91,9 @@ def speed(model: Model, graph: LocalGraph, source: DrawnTasks, readout: str) -> 
 def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
     """The paper's induced graphs, mean-pooled, under a linear head: as they are, and padded to 100 nodes."""
     tasks, test_set = source.chunk(range(len(source.names)))
-    sampler, encoder, reach = model.sampler(graph), model.encoder(), SubgraphConfig(min_nodes=100, max_nodes=300)
+    sampler, encoder, config = model.sampler(graph), model.encoder(), SubgraphConfig(min_nodes=100, max_nodes=300)
     items = torch.from_numpy(source.items)
-    nodes, ptr = induced_nodes(graph.topology, items, reach, 0)
+    nodes, ptr = induced_nodes(graph.topology, items, config, 0)
     honest, padded = nodes.split(ptr.diff().tolist()), []
     for number, (own, label) in enumerate(zip(honest, source.labels, strict=True)):
         alike = items[source.members[label]]

@@ -26,7 +26,7 @@ VARIANTS = [
 
 
 @pytest.fixture(scope="module")
-def bench_of(small_store, small_model):
+def spec_of(small_store, small_model):
     graph, model = LocalGraph(Store.open(small_store)), Model.load(small_model)
     return lambda method="all-in-one", **options: TunerSpec(method, {"max_nodes": 12, **options}, model, graph, "node")
 
@@ -42,9 +42,9 @@ def fitted(spec, tasks, items):
 
 
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
-def test_each_variant_learns_and_a_chunk_equals_one_task_alone(bench_of, tasks, options):
+def test_each_variant_learns_and_a_chunk_equals_one_task_alone(spec_of, tasks, options):
     values = [Task(t.name, None, Examples(t.train.items, 10 * t.train.labels - 50.0)) for t in tasks]
-    before, after = (bench_of(steps=steps, lr=0.02, tokens=3, **options) for steps in (0, 8))
+    before, after = (spec_of(steps=steps, lr=0.02, tokens=3, **options) for steps in (0, 8))
     for some in (tasks, values):
         items, labels = some[0].train.items, some[0].train.labels
         together, alone = fitted(after, some, items)[0], fitted(after, some[:1], items)[0]
@@ -57,9 +57,9 @@ def test_each_variant_learns_and_a_chunk_equals_one_task_alone(bench_of, tasks, 
 
 
 @pytest.mark.parametrize("method", ["gpf", "gpf-plus", "all-in-one"])
-def test_added_prompts_follow_their_formulas(bench_of, tasks, method):
+def test_added_prompts_follow_their_formulas(spec_of, tasks, method):
     torch.manual_seed(0)
-    tuner = bench_of(method, readout="mean", **({"insert": "add"} if method == "all-in-one" else {})).tuner
+    tuner = spec_of(method, readout="mean", **({"insert": "add"} if method == "all-in-one" else {})).tuner
     p = {name: torch.randn_like(tensor) for name, tensor in tuner.initial(2).items()}
     batch = PaddedTasks.of(tasks[:1], tuner.device)
     found = tuner.vectors(stacked([p]), tuner.lay_out(batch), batch)[0]
@@ -74,14 +74,14 @@ def test_added_prompts_follow_their_formulas(bench_of, tasks, method):
         assert_close(vector, tuner.context.encoder(graph.with_features(x + added)).mean(0), atol=1e-4, rtol=1e-4)
 
 
-def test_a_chunk_too_large_for_one_pass_gives_the_same(bench_of, tasks, monkeypatch):
-    whole = fitted(bench_of(steps=3), tasks, torch.arange(20))
+def test_a_chunk_too_large_for_one_pass_gives_the_same(spec_of, tasks, monkeypatch):
+    whole = fitted(spec_of(steps=3), tasks, torch.arange(20))
     monkeypatch.setattr(input_prompt, "PIECE_NODES", 70)
-    assert_close(fitted(bench_of(steps=3), tasks, torch.arange(20)), whole, atol=1e-4, rtol=1e-3)
+    assert_close(fitted(spec_of(steps=3), tasks, torch.arange(20)), whole, atol=1e-4, rtol=1e-3)
 
 
-def test_the_link_density_is_noted(bench_of, tasks):
-    densities = [bench_of(steps=1, insert_threshold=t).tuner.fit(tasks)[0].notes["link_density"] for t in (0, 0.5, 1)]
+def test_the_link_density_is_noted(spec_of, tasks):
+    densities = [spec_of(steps=1, insert_threshold=t).tuner.fit(tasks)[0].notes["link_density"] for t in (0, 0.5, 1)]
     assert densities[0] == 1 and 0.2 < densities[1] < 0.8 and densities[2] == 0
 
 

@@ -51,8 +51,8 @@ def test_it_equals_a_plain_pyg_loop(graph):
 @pytest.mark.parametrize(("method", "same"), [("supervised", True), ("finetune", False)])
 def test_only_finetune_uses_the_models_weights(graph, method, same):
     settings = {"dropout": 0.5, "norm": "batch"}
-    benches = [spec(graph, method, model=settings | {"seed": seed}, steps=3, batch_size=5) for seed in (0, 1)]
-    one, other = (b.predict([b.tuner.fit([Task(0, [0, 1, 2], TRAIN)])[0].tensors], torch.arange(40)) for b in benches)
+    specs = [spec(graph, method, model=settings | {"seed": seed}, steps=3, batch_size=5) for seed in (0, 1)]
+    one, other = (b.predict([b.tuner.fit([Task(0, [0, 1, 2], TRAIN)])[0].tensors], torch.arange(40)) for b in specs)
     assert torch.equal(one, other) == same
 
 

@@ -43,7 +43,7 @@ class AdGclConfig(ObjectiveConfig):
 class Noisy:
     graphs: GraphBatch
     #: [edges] ε, for the augmenter's phase and for the encoder's.
-    noise: list[Tensor]
+    noise: tuple[Tensor, ...]
 
 
 class Augmenter(nn.Module):
@@ -102,7 +102,7 @@ class AdGcl(Objective[AdGclConfig]):
             a, b = a.minimum(b), a.maximum(b)
         source_ids = (graph_ids(batch) * sampler.graph.nodes).index_select(0, edges.row) + a
         edge_ids = keys.bits(draw.key("edges"), source_ids, b)
-        return Noisy(batch, [MARGIN + (1 - 2 * MARGIN) * keys.uniform(phase, edge_ids) for phase in range(2)])
+        return Noisy(batch, tuple(MARGIN + (1 - 2 * MARGIN) * keys.uniform(phase, edge_ids) for phase in range(2)))
 
     def phases(self) -> list[Phase]:
         params = [param for name, param in self.named_parameters() if not name.startswith("augmenter.")]

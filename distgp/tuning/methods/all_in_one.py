@@ -1,22 +1,19 @@
-"""All in One: a small learned graph is inserted into each input of a frozen encoder (Sun et al., KDD 2023)."""
+"""All in One: a small learned graph is inserted into each input of a frozen encoder (Sun et al., KDD 2023).
 
-from collections.abc import Sequence
-from typing import Any, Literal
+Tokens are [..., T, width]. The leading axes are tasks, or groups of tokens.
+"""
+
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
+from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
-from distgp.nn.prompt_graph import (
-    encode_alone,
-    inserting_weights,
-    learned_structure,
-    random_tokens,
-    similarity_structure,
-)
 from distgp.nn.prompted import PromptedGraphs
+from distgp.tuning.base import Prompt
 from distgp.tuning.methods.input_prompt import InputPrompt, InputPromptConfig
 
 PAPER_GRAPHS = {"readout": "mean", "pair_radius": 1, "min_nodes": 100, "max_nodes": 300, "insert": "link"}
@@ -28,14 +25,44 @@ class AllInOneConfig(InputPromptConfig):
     tokens: int = Field(10, gt=0, le=1024)
     structure: Literal["similarity", "learnable", "none"] = "similarity"
     structure_threshold: float = Field(0.3, ge=0, le=1)
-    #: link: tokens are further nodes, with an edge to each node that they reach. add: they are added to its features.
+    #: link: tokens are further nodes, with an edge to each node that they select. add: they are added to its features.
     insert: Literal["link", "add"] = "link"
-    #: A token reaches the nodes where σ(p · x) is above this; with 1, none.
+    #: A token selects the nodes where σ(p · x) is above this; with 1, none.
     insert_threshold: float = Field(0.1, ge=0, le=1)
     #: Without a head, each class has a group of tokens. Its logit is f(G) · f(group) under `match`, and
     #: cos(f(G), f(G with the group inserted)) / temperature under `inserted`.
     answer: Literal["head", "match", "inserted"] = "head"
     temperature: PositiveFloat = 0.1
+
+
+def learned_structure(pairs: Tensor, count: int) -> Tensor:
+    """Symmetric [..., T, T] edge weights σ(a_ij), from one parameter for each of the T(T − 1)/2 pairs."""
+    first, second = torch.triu_indices(count, count, 1, device=pairs.device)
+    flat = pairs.new_zeros(*pairs.shape[:-1], count * count).index_copy(-1, first * count + second, pairs.sigmoid())
+    upper = flat.unflatten(-1, (count, count))
+    return upper + upper.mT
+
+
+def similarity_structure(tokens: Tensor, threshold: float) -> Tensor:
+    """[..., T, T]: 1 between different tokens with σ(p_i · p_j) > threshold. It carries no gradient."""
+    off_diagonal = ~torch.eye(tokens.shape[-2], dtype=torch.bool, device=tokens.device)
+    return (((tokens.detach() @ tokens.detach().mT).sigmoid() > threshold) & off_diagonal).to(tokens.dtype)
+
+
+def inserting_weights(x: Tensor, tokens: Tensor, threshold: float) -> Tensor:
+    """[..., nodes, T]: w_ik = σ(p_k · x_i) where that exceeds the threshold, else 0."""
+    weight = (x @ tokens.mT).sigmoid()
+    return weight * (weight > threshold)
+
+
+def encode_alone(encoder: Encoder, tokens: Tensor, structure: Tensor) -> Tensor:
+    """[groups, width]: the mean embedding of each group's tokens, as a graph of their own."""
+    groups, count = tokens.shape[:2]
+    off_diagonal = ~torch.eye(count, dtype=torch.bool, device=tokens.device)
+    group, target, source = off_diagonal.expand(groups, -1, -1).nonzero().unbind(1)
+    edges = torch.stack([source, target]) + group * count
+    weight = structure.flatten().index_select(0, edges[1] * count + source)
+    return encoder.on_edges(tokens.flatten(0, 1), edges, weight).unflatten(0, (groups, count)).mean(1)
 
 
 class AllInOne(InputPrompt[AllInOneConfig]):
@@ -45,35 +72,35 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     PRESETS = {"paper": PAPER_GRAPHS | PAPER_TRAINING, "paper-head-free": PAPER_GRAPHS | PAPER_TRAINING | HEAD_FREE}
 
     @property
-    def headed(self) -> bool:
+    def has_head(self) -> bool:
         return self.config.answer == "head"
 
     @property
     def lr(self) -> float:
-        return self.config.lr or (0.001 if self.headed else 0.01)
+        return self.config.lr or (0.001 if self.has_head else 0.01)
 
     @property
     def token_nodes(self) -> int:
         return self.config.tokens if self.config.insert == "link" and self.config.answer != "match" else 0
 
     def initial(self, outputs: int) -> Tensors:
-        count, width, seed = self.config.tokens, self.context.encoder.width_in, self.context.seed
-        if self.headed:
-            own = {"tokens": random_tokens(count, width, seed, "tokens")} | self.new_head(outputs)
+        count = self.config.tokens
+        if self.has_head:
+            params = {"tokens": self.random_tokens(count, "tokens")} | self.new_head(outputs)
         else:
-            own = {"tokens": torch.stack([random_tokens(count, width, seed, "tokens", c) for c in range(outputs)])}
+            params = {"tokens": torch.stack([self.random_tokens(count, "tokens", c) for c in range(outputs)])}
         if self.config.structure == "learnable":
-            own["pairs"] = torch.zeros(*own["tokens"].shape[:-2], count * (count - 1) // 2)
-        return own
+            params["pairs"] = torch.zeros(*params["tokens"].shape[:-2], count * (count - 1) // 2)
+        return params
 
-    def structure(self, parameters: Tensors) -> Tensor:
+    def structure(self, params: Tensors) -> Tensor:
         """[..., T, T] weights of the edges among tokens."""
-        config, tokens = self.config, parameters["tokens"]
-        if config.structure == "learnable":
-            return learned_structure(parameters["pairs"], config.tokens)
-        if config.structure == "similarity":
-            return similarity_structure(tokens, config.structure_threshold)
-        return tokens.new_zeros(*tokens.shape[:-1], config.tokens)
+        tokens = params["tokens"]
+        if self.config.structure == "learnable":
+            return learned_structure(params["pairs"], self.config.tokens)
+        if self.config.structure == "similarity":
+            return similarity_structure(tokens, self.config.structure_threshold)
+        return tokens.new_zeros(*tokens.shape[:-1], self.config.tokens)
 
     def _inserted(self, tokens: Tensor, structure: Tensor, graphs: PromptedGraphs) -> Tensor:
         if self.config.insert == "add":
@@ -84,26 +111,26 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     def _links(self, tokens: Tensor, graphs: PromptedGraphs) -> Tensor:
         return inserting_weights(graphs.x, tokens.detach(), self.config.insert_threshold).sign_()
 
-    def encode(self, parameters: Tensors, graphs: PromptedGraphs) -> Tensor:
-        tokens, structure = parameters["tokens"], self.structure(parameters)
-        if self.headed:
+    def encode(self, params: Tensors, graphs: PromptedGraphs) -> Tensor:
+        tokens = params["tokens"]
+        structure = self.structure(params)
+        if self.has_head:
             return self._inserted(tokens, structure, graphs)
         if self.config.answer == "match":
             groups = encode_alone(graphs.encoder, tokens.flatten(0, 1), structure.flatten(0, 1))
-            own = groups.unflatten(0, tokens.shape[:2]).index_select(0, graphs.task)
-            return (own * graphs.unprompted[:, None]).sum(2)
+            per_graph = groups.unflatten(0, tokens.shape[:2]).index_select(0, graphs.task)
+            return (per_graph * graphs.unprompted[:, None]).sum(2)
         views = [self._inserted(*group, graphs) for group in zip(tokens.unbind(1), structure.unbind(1), strict=True)]
         return (unit(torch.stack(views, 1)) * unit(graphs.unprompted)[:, None]).sum(2) / self.config.temperature
 
-    def describe(self, parameters: Tensors, pieces: Sequence[PromptedGraphs]) -> list[tuple[Tensors, dict[str, Any]]]:
+    def annotate(self, prompts: list[Prompt], params: Tensors, minibatches: list[PromptedGraphs]) -> None:
         """The structure, to draw; and the share of all possible links to the training graphs' nodes that exist."""
-        tokens, structure = parameters["tokens"], self.structure(parameters)
+        for prompt, structure in zip(prompts, self.structure(params), strict=True):
+            prompt.tensors["structure"] = structure[: len(prompt.tensors["tokens"])]
         if self.config.answer == "match":  # nothing is inserted
-            return [({"structure": own}, {}) for own in structure]
-        first = tokens if self.headed else tokens[:, 0]
-        linked = torch.stack([(self._links(first, piece).mean(2) * piece.real).sum(1) for piece in pieces]).sum(0)
-        density = linked / torch.stack([piece.real.sum(1) for piece in pieces]).sum(0)
-        return [
-            ({"structure": own}, {"link_density": round(share, 4)})
-            for own, share in zip(structure, density.tolist(), strict=True)
-        ]
+            return
+        tokens = params["tokens"] if self.has_head else params["tokens"][:, 0]
+        linked = torch.stack([(self._links(tokens, graphs).mean(2) * graphs.mask).sum(1) for graphs in minibatches])
+        densities = linked.sum(0) / sum(graphs.mask.sum(1) for graphs in minibatches)
+        for prompt, density in zip(prompts, densities.tolist(), strict=True):
+            prompt.notes["link_density"] = round(density, 4)

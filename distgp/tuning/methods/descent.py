@@ -1,43 +1,62 @@
-"""Gradient descent on many tasks at once."""
+"""Gradient descent on many tasks at once. The first axis of every parameter is the task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.nn.optim import adamw, minimise
+from distgp.tasks.task import PaddedTasks, Task
+
+#: From parameters to each task's logits, loss or validation score.
+PerTask = Callable[[Tensors], Tensor]
+
+
+def validation_score(
+    tasks: Sequence[Task], device: torch.device, logits_on: Callable[[PaddedTasks], PerTask]
+) -> PerTask | None:
+    """The score of `logits_on` the tasks' validation examples, if there are any."""
+    if not any(task.validation for task in tasks):
+        return None
+    batch = PaddedTasks.of(tasks, device, validation=True)
+    logits = logits_on(batch)
+    return lambda params: batch.merit(logits(params))
+
+
+class BestStep:
+    """Each task's parameters at its highest `score`, the latest of equal ones; without a score, at its last step."""
+
+    def __init__(self, start: Tensors, score: PerTask | None) -> None:
+        self.params = start
+        self._score = score
+        self._best: Tensor | None = None
+
+    @torch.no_grad()
+    def update(self, params: Tensors) -> None:
+        if self._score is None:
+            self.params = {name: tensor.detach() for name, tensor in params.items()}
+            return
+        score = self._score(params)
+        if self._best is None:
+            self.params = dict(params)
+            self._best = score
+        better = score >= self._best
+        self._best = self._best.maximum(score)
+        for name, tensor in params.items():
+            self.params[name] = torch.where(better.view(-1, *[1] * (tensor.dim() - 1)), tensor, self.params[name])
 
 
 def descend(
-    start: Tensors,
-    loss: Callable[[Tensors], Tensor],
-    steps: int,
-    lr: float,
-    weight_decay: float = 0.0,
-    merit: Callable[[Tensors], Tensor] | None = None,
+    start: Tensors, loss: PerTask, steps: int, lr: float, weight_decay: float = 0.0, merit: PerTask | None = None
 ) -> Tensors:
-    """Adam on parameters whose first axis is the task. `loss` gives one value per task, so the tasks stay apart.
-
-    With a `merit` from validation labels, each task keeps its best step, and the latest of equally good ones.
-    """
-    parameters = {
-        name: tensor.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
-        for name, tensor in start.items()
-    }
-    optimiser = adamw(parameters.values(), lr, weight_decay)
-    kept = {name: tensor.detach() for name, tensor in parameters.items()}
-    best = None
-    if merit:
-        kept = {name: tensor.clone() for name, tensor in kept.items()}
-        best = merit(kept)
+    """Adam on the sum of the tasks' losses, so the tasks stay apart. `merit` is the score that picks a `BestStep`."""
+    params = {name: t.detach().clone(memory_format=torch.contiguous_format) for name, t in start.items()}
+    optimiser = adamw([tensor.requires_grad_() for tensor in params.values()], lr, weight_decay)
+    best = BestStep(start, merit)
+    best.update(params)
     for _ in range(steps):
         with torch.enable_grad():
-            minimise(optimiser, loss(parameters).sum())
-        if merit and best is not None:
-            with torch.no_grad():
-                now = merit(parameters)
-                better, best = now >= best, best.maximum(now)
-                for name, tensor in parameters.items():
-                    kept[name] = torch.where(better.view(-1, *[1] * (tensor.dim() - 1)), tensor, kept[name])
-    return kept
+            minimise(optimiser, loss(params).sum())
+        best.update(params)
+    return best.params

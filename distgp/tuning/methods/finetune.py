@@ -6,12 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, mse_loss
+from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors
 from distgp.nn.encoder import Encoder
+from distgp.nn.sparse import pool
+from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Task
-from distgp.tuning.base import Prompt, Tuner, probabilities
-from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, read_out, seeded, train_network
+from distgp.tuning.base import Prompt, Tuner, join_ends, probabilities
+from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
 
 class FineTuneConfig(NetworkConfig):
@@ -24,22 +27,24 @@ class Network(nn.Module):
     Only a regression is centred. Without that, its bias has far to go before sums can tell small graphs from large.
     """
 
-    centre: Tensor
-    length: Tensor
-    shift: Tensor
-    spread: Tensor
-
     def __init__(self, encoder: Encoder, level: str, pooling: str, outputs: int) -> None:
         super().__init__()
-        self.encoder, self.level, self.pooling = encoder, level, pooling
+        self.encoder = encoder
+        self.level = level
+        self.pooling = pooling
         self.weight = nn.Parameter(torch.zeros(outputs, encoder.width * (2 if level == "edge" else 1)))
         self.bias = nn.Parameter(torch.zeros(outputs))
-        self.register_buffer("centre", torch.zeros(self.weight.shape[1]))
-        for name, value in (("length", 1.0), ("shift", 0.0), ("spread", 1.0)):
-            self.register_buffer(name, torch.tensor(value))
+        self.centre = nn.Buffer(torch.zeros(self.weight.shape[1]))
+        self.length = nn.Buffer(torch.ones(()))
+        self.shift = nn.Buffer(torch.zeros(()))
+        self.spread = nn.Buffer(torch.ones(()))
 
     def vectors(self, batch: Batch) -> Tensor:
-        return read_out(self.encoder(batch), batch, self.level, self.pooling)
+        """One for each item. A pair's is twice as wide."""
+        h = self.encoder(batch)
+        if isinstance(batch, GraphBatch):
+            return pool(h, batch.ptr, self.pooling)
+        return join_ends(h.unflatten(0, (-1, 2))) if self.level == "edge" else h
 
     def forward(self, batch: Batch) -> Tensor:
         z = (self.vectors(batch) - self.centre) / self.length
@@ -75,29 +80,31 @@ class FineTune(Tuner[FineTuneConfig]):
         return [self._fit(task) for task in tasks]
 
     def _fit(self, task: Task) -> Prompt:
-        network, labels = self._network(task.outputs).requires_grad_(), task.train.labels
+        network = self._network(task.outputs).requires_grad_()
+        labels = task.train.labels
         with torch.no_grad():
-            some = task.train.items[:: len(labels) // self.config.batch_size + 1]
+            sample = task.train.items[:: len(labels) // self.config.batch_size + 1]
             # In the mode in which it trains, because fresh batch statistics can change an embedding's scale entirely.
             with seeded(self.context, "length"):
-                z = self._network(task.outputs).train().vectors(next(fixed_batches(self.context, some)))
+                z = self._network(task.outputs).train().vectors(next(fixed_batches(self.context, sample)))
             length = z.square().mean().sqrt()
             network.length.copy_(torch.where(length > 1e-6, length, 1))
             if task.classes is None:
                 network.centre.copy_(z.mean(0))
                 network.shift.copy_(labels.mean())
-                network.spread.copy_(torch.where((spread := labels.std(correction=0)) > 1e-12, spread, 1))
-        state, step = train_network(network, network.loss, task, self.config, self.context)
-        return Prompt(state, {"step": step} if task.validation else {})
+                std = labels.std(correction=0)
+                network.spread.copy_(torch.where(std > 1e-12, std, 1))
+        return train_network(network, network.loss, task, self.config, self.context)
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        counts, batches = [len(prompt["bias"]) for prompt in prompts], list(fixed_batches(self.context, items))
-        outputs = torch.zeros(len(prompts), max(counts), len(items), device=self.device)
-        for row, prompt, count in zip(outputs, prompts, counts, strict=True):
-            network = self._network(count)
+        batches = list(fixed_batches(self.context, items))
+        rows = []
+        for prompt in prompts:
+            network = self._network(len(prompt["bias"]))
             network.load_state_dict(prompt)
-            row[:count] = torch.cat([network(batch) for batch in batches]).T
-        return outputs.mT if max(counts) == 1 else probabilities(outputs, counts)
+            rows.append(torch.cat([network(batch) for batch in batches]).T)
+        outputs = pad_sequence(rows, batch_first=True)
+        return outputs.mT if outputs.shape[1] == 1 else probabilities(outputs, [len(row) for row in rows])
 
 
 class Supervised(FineTune):
@@ -107,6 +114,6 @@ class Supervised(FineTune):
     NEEDS_MODEL = False
 
     def encoder(self) -> Encoder:
-        like = self.context.encoder
+        encoder = self.context.encoder
         with seeded(self.context, "weights"):
-            return Encoder(like.config, like.width_in, like.edge_width)
+            return Encoder(encoder.config, encoder.width_in, encoder.edge_width)

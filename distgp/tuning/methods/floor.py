@@ -14,10 +14,14 @@ from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig
-from distgp.tuning.methods.affine import affine_outputs, affine_prompts
-from distgp.tuning.methods.ridge import fit_ridge
+from distgp.tuning.methods.linear import affine_outputs, affine_prompts, fit_ridge
 
-WIDTH, RESTART, MAX_DEGREE = 100, 0.1, 10
+SVD_WIDTH = 100
+RESTART = 0.1
+#: Higher degrees share this one's column.
+MAX_DEGREE = 10
+#: Summaries are standardised on at most this many graphs.
+SAMPLE_GRAPHS = 100_000
 #: Turns cosines into probabilities; it changes no predicted class.
 TEMPERATURE = 0.1
 
@@ -30,16 +34,12 @@ class FloorConfig(TunerConfig):
 def graph_summaries(graph: Graph, graphs: Tensor) -> Tensor:
     """Per graph, the signed log1p of: its summed features and one-hot degrees, and its node and edge counts."""
 
-    def counts(graph: Graph, start: int, stop: int) -> Tensor:
+    def degree_counts(graph: Graph, start: int, stop: int) -> Tensor:
         degree = graph.topology.degree[start:stop].long()
-        columns = (
-            one_hot(degree.clamp(max=MAX_DEGREE), MAX_DEGREE + 1),
-            torch.ones_like(degree)[:, None],
-            degree[:, None],
-        )
-        return torch.cat(columns, 1).float()
+        degrees = one_hot(degree.clamp(max=MAX_DEGREE), MAX_DEGREE + 1)
+        return torch.column_stack([degrees, torch.ones_like(degree), degree]).float()
 
-    arrays = (graph.features, graph.derive("degree counts", MAX_DEGREE + 3, counts))
+    arrays = (graph.features, graph.derive("degree counts", MAX_DEGREE + 3, degree_counts))
     return signed_log(torch.cat([pool_graphs(graph, rows, graphs.to(graph.device)) for rows in arrays], 1))
 
 
@@ -58,16 +58,15 @@ class Floor(Tuner[FloorConfig]):
     def survey(self) -> Tensors:
         graph = self.context.graph
         if self.context.level == "graph":
-            summaries = graph_summaries(graph, torch.arange(0, graph.graphs, graph.graphs // 100_000 + 1))
-            spread = summaries.std(0, correction=0)
-            return {"centre": summaries.mean(0), "spread": torch.where(spread > 1e-6, spread, 1)}
+            summaries = graph_summaries(graph, torch.arange(0, graph.graphs, graph.graphs // SAMPLE_GRAPHS + 1))
+            std = summaries.std(0, correction=0)
+            return {"centre": summaries.mean(0), "spread": torch.where(std > 1e-6, std, 1)}
         mapping = {"unit": torch.ones(())}
-        if graph.features.width > WIDTH:
-            mapping["basis"] = top_directions([graph], FeatureMap(mapping), WIDTH)[0]
+        if graph.features.width > SVD_WIDTH:
+            mapping["basis"] = top_directions([graph], FeatureMap(mapping), SVD_WIDTH)[0]
         z = self._smoothed(mapping)
-        return mapping | {
-            "centre": torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)]).sum(0) / graph.nodes
-        }
+        sums = torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)])
+        return mapping | {"centre": sums.sum(0) / graph.nodes}
 
     def _smoothed(self, state: Tensors) -> FeatureStore:
         graph = self.context.graph
@@ -77,8 +76,9 @@ class Floor(Tuner[FloorConfig]):
         return z
 
     @cached_property
-    def _rows(self) -> FeatureStore:
-        z, centre = self._smoothed(self.state), self.state["centre"].cpu()
+    def _node_vectors(self) -> FeatureStore:
+        z = self._smoothed(self.state)
+        centre = self.state["centre"].cpu()
         recipe = ["floor", centre.tolist()]
         return map_rows(self.context.graph, recipe, z.width, lambda rows: unit(unit(rows) - centre.to(rows.device)), z)
 
@@ -88,19 +88,19 @@ class Floor(Tuner[FloorConfig]):
 
     def _vectors(self, items: Tensor) -> Tensor:
         if self.context.level == "graph":
-            return (graph_summaries(self.context.graph, items).to(self.device) - self.state["centre"]) / self.state[
-                "spread"
-            ]
-        return self.context.vectors(self._rows, items)
+            summaries = graph_summaries(self.context.graph, items).to(self.device)
+            return (summaries - self.state["centre"]) / self.state["spread"]
+        return self.context.vectors(self._node_vectors, items)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         batch = PaddedTasks.of(tasks, self.device)
         vectors = batch.spread(self._vectors(batch.items))
         if batch.regression:
-            return affine_prompts(tasks, *fit_ridge(vectors, batch, 1.0))
+            return affine_prompts(tasks, *fit_ridge(vectors, batch, penalty=1.0))
         weight = unit(batch.class_means(vectors)) / TEMPERATURE
         return affine_prompts(tasks, weight, torch.zeros_like(weight[..., 0]))
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         vectors = self._vectors(items)
-        return affine_outputs(prompts, vectors if len(prompts[0]["bias"]) == 1 else unit(vectors))
+        regression = len(prompts[0]["bias"]) == 1
+        return affine_outputs(prompts, vectors if regression else unit(vectors))

@@ -8,7 +8,8 @@ from typing import Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot, pad
+from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors, under
 from distgp.nn.encoder import Encoder
@@ -23,7 +24,7 @@ from distgp.tuning.base import Prompt, Tuner, join_ends
 from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
 #: A vocabulary is fitted to at most this many embeddings.
-SAMPLE = 8192
+VOCABULARY_SAMPLE = 8192
 PAPER_SCHEDULE = {"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200}
 
 
@@ -68,18 +69,19 @@ def prototype_logits(z: Tensor, prototypes: Tensor, temperature: float) -> Tenso
 class TreeClassifier(nn.Module):
     """One task's encoder, prototypes and linear layer. The frozen quantiser is no part of its state."""
 
-    prototypes: Tensor
-
     def __init__(
         self, encoder: Encoder, quantiser: Quantiser | None, config: GftConfig, classes: int, pairs: bool
     ) -> None:
         super().__init__()
-        self.encoder, self.config, self.pairs = encoder, config, pairs
+        self.encoder = encoder
+        self.config = config
+        self.pairs = pairs
         self._quantise = None if quantiser is None else quantiser.forward
         heads = 1 if quantiser is None else len(quantiser.codes)
+        parts = heads + 1 if pairs and config.product else heads
         # Not from zero: if all items start on the same codes, these weights alone give the encoder a gradient.
-        self.linear = nn.Linear((heads + (pairs and config.product)) * encoder.width, classes)
-        self.register_buffer("prototypes", torch.zeros(classes, heads, encoder.width))
+        self.linear = nn.Linear(parts * encoder.width, classes)
+        self.prototypes = nn.Buffer(torch.zeros(classes, heads, encoder.width))
 
     def vectors(self, batch: Batch) -> Tensor:
         """z: a node's embedding, the mean of a pair's, or the mean over all of a graph's nodes.
@@ -92,7 +94,8 @@ class TreeClassifier(nn.Module):
         if not self.pairs:
             return h
         ends = h.unflatten(0, (-1, 2))
-        return torch.cat([ends.mean(1), join_ends(ends)[:, h.shape[1] :]], 1) if self.config.product else ends.mean(1)
+        z = ends.mean(1)
+        return torch.cat([z, join_ends(ends)[:, h.shape[1] :]], 1) if self.config.product else z
 
     def codes(self, z: Tensor) -> Tensor:
         """[n, heads, width], with straight-through gradients."""
@@ -100,8 +103,8 @@ class TreeClassifier(nn.Module):
         return self._quantise(z).straight_through if self._quantise else unit(z)[:, None]
 
     @torch.no_grad()
-    def remember(self, bank: Sequence[Batch], labels: Tensor) -> None:
-        """Refresh the prototypes from the memory bank's items, as the encoder sees them outside training."""
+    def update_prototypes(self, bank: Sequence[Batch], labels: Tensor) -> None:
+        """From the memory bank's items, encoded in eval mode."""
         training = self.training
         codes = torch.cat([self.codes(self.eval().vectors(batch)) for batch in bank])
         self.prototypes.copy_(class_prototypes(codes, labels, len(self.prototypes)))
@@ -134,14 +137,16 @@ class Gft(Tuner[GftConfig]):
 
     def survey(self) -> Tensors:
         """A vocabulary, if the model has none. Codes that no tree has chosen, as after `--steps 0`, are none."""
-        context, config, tensors = self.context, self.config, self.context.model.tensors
-        if not config.quantise or ("quantiser.codes" in tensors and tensors["code_counts"].any()):
+        context = self.context
+        tensors = context.model.tensors
+        if not self.config.quantise or ("quantiser.codes" in tensors and tensors["code_counts"].any()):
             return {}
-        generator, graph = keys.generator(context.seed, "vocabulary"), context.graph
-        items = torch.randperm(graph.graphs if context.level == "graph" else graph.nodes, generator=generator)[:SAMPLE]
-        rows = embed(graph, self._encoder(), context.sampler.x)
-        z = context.vectors(rows, items[:, None] if context.level == "edge" else items, "mean")
-        return fit_quantiser(z, config.codebooks, config.codes, generator)
+        generator = keys.generator(context.seed, "vocabulary")
+        population = context.graph.graphs if context.level == "graph" else context.graph.nodes
+        items = torch.randperm(population, generator=generator)[:VOCABULARY_SAMPLE]
+        h = embed(context.graph, self._encoder(), context.sampler.x)
+        z = context.vectors(h, items[:, None] if context.level == "edge" else items, "mean")
+        return fit_quantiser(z, self.config.codebooks, self.config.codes, generator)
 
     def prepare(self) -> list[str]:
         _ = self.context.sampler
@@ -172,8 +177,8 @@ class Gft(Tuner[GftConfig]):
         classifier.load_state_dict(prompt)
         return classifier
 
-    def _banked(self, train: Examples) -> Examples:
-        """The items in the memory bank: all, or a random `bank` of each class."""
+    def _memory_bank(self, train: Examples) -> Examples:
+        """All examples, or a random `bank` of each class."""
         if self.config.bank is None:
             return train
         order = torch.randperm(len(train.labels), generator=keys.generator(self.context.seed, "bank"))
@@ -184,28 +189,28 @@ class Gft(Tuner[GftConfig]):
         return [self._fit(task) for task in tasks]
 
     def _fit(self, task: Task) -> Prompt:
-        classifier, banked = self._classifier(task.outputs).requires_grad_(), self._banked(task.train)
-        bank = list(fixed_batches(self.context, banked.items)), banked.labels.to(self.device)
-        turns = itertools.cycle(range(max(1, len(task.train.labels) // self.config.batch_size)))
+        classifier = self._classifier(task.outputs).requires_grad_()
+        examples = self._memory_bank(task.train)
+        bank = list(fixed_batches(self.context, examples.items)), examples.labels.to(self.device)
+        step_in_epoch = itertools.cycle(range(max(1, len(task.train.labels) // self.config.batch_size)))
 
         def loss(batch: Batch, labels: Tensor) -> Tensor:
-            if next(turns) == 0:  # a new epoch
-                classifier.remember(*bank)
+            if next(step_in_epoch) == 0:
+                classifier.update_prototypes(*bank)
             return classifier.loss(classifier.vectors(batch), labels)
 
         def logits(batch: Batch) -> Tensor:
-            classifier.remember(*bank)
+            classifier.update_prototypes(*bank)
             return classifier(classifier.vectors(batch)).clamp(min=1e-30).log()
 
-        state, step = train_network(classifier, loss, task, self.config, self.context, logits)
-        classifier.load_state_dict(state)
-        classifier.remember(*bank)
-        return Prompt(classifier.state_dict(), {"step": step} if task.validation else {})
+        best = train_network(classifier, loss, task, self.config, self.context, logits)
+        classifier.load_state_dict(best.tensors)
+        classifier.update_prototypes(*bank)
+        return Prompt(classifier.state_dict(), best.notes)
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        classes, batches = (
-            max(len(prompt["prototypes"]) for prompt in prompts),
-            list(fixed_batches(self.context, items)),
-        )
-        each = (torch.cat([one(one.vectors(batch)) for batch in batches]) for one in map(self.restored, prompts))
-        return torch.stack([pad(said, (0, classes - said.shape[1])) for said in each])
+        batches = list(fixed_batches(self.context, items))
+        rows = []
+        for classifier in map(self.restored, prompts):
+            rows.append(torch.cat([classifier(classifier.vectors(batch)) for batch in batches]).T)
+        return pad_sequence(rows, batch_first=True).mT

@@ -5,7 +5,6 @@ from pydantic import Field
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
-from distgp.nn.prompt_graph import random_tokens
 from distgp.nn.prompted import PromptedGraphs
 from distgp.tuning.methods.input_prompt import InputPrompt, InputPromptConfig
 
@@ -18,8 +17,8 @@ class Gpf(InputPrompt[InputPromptConfig]):
     def initial(self, outputs: int) -> Tensors:
         return {"vector": torch.zeros(self.context.encoder.width_in)} | self.new_head(outputs)
 
-    def encode(self, parameters: Tensors, graphs: PromptedGraphs) -> Tensor:
-        return graphs.encode(graphs.x + parameters["vector"][:, None])
+    def encode(self, params: Tensors, graphs: PromptedGraphs) -> Tensor:
+        return graphs.encode(graphs.x + params["vector"][:, None])
 
 
 class GpfPlusConfig(InputPromptConfig):
@@ -32,10 +31,9 @@ class GpfPlus(InputPrompt[GpfPlusConfig]):
     Config = GpfPlusConfig
 
     def initial(self, outputs: int) -> Tensors:
-        count, width, seed = self.config.vectors, self.context.encoder.width_in, self.context.seed
-        drawn = {name: random_tokens(count, width, seed, name) for name in ("vectors", "gate")}
-        return drawn | {"gate_bias": torch.zeros(count)} | self.new_head(outputs)
+        params = {name: self.random_tokens(self.config.vectors, name) for name in ("vectors", "gate")}
+        return params | {"gate_bias": torch.zeros(self.config.vectors)} | self.new_head(outputs)
 
-    def encode(self, parameters: Tensors, graphs: PromptedGraphs) -> Tensor:
-        shares = torch.baddbmm(parameters["gate_bias"][..., None], parameters["gate"], graphs.x.mT).softmax(1)
-        return graphs.encode(torch.baddbmm(graphs.x, shares.mT, parameters["vectors"]))
+    def encode(self, params: Tensors, graphs: PromptedGraphs) -> Tensor:
+        weights = torch.baddbmm(params["gate_bias"][..., None], params["gate"], graphs.x.mT).softmax(1)
+        return graphs.encode(torch.baddbmm(graphs.x, weights.mT, params["vectors"]))

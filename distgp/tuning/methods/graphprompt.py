@@ -1,6 +1,6 @@
 """GraphPrompt's tuning: a task learns one vector that reweighs the readout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -14,9 +14,8 @@ from distgp.nn.inference import context_sums
 from distgp.store.feature_store import FeatureStore
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
-from distgp.tuning.methods.affine import affine_outputs
-from distgp.tuning.methods.descent import descend
-from distgp.tuning.methods.linear import LinearConfig, fit_linear
+from distgp.tuning.methods.descent import PerTask, descend, validation_score
+from distgp.tuning.methods.linear import LinearConfig, affine_outputs, fit_linear
 
 
 class GraphPromptConfig(TunerConfig):
@@ -41,9 +40,9 @@ def cosines(prompt: Tensor, vectors: Tensor, means: Tensor, squares: Tensor | No
         return unit(means @ prompt) @ unit(vectors @ prompt).mT
     weight = prompt.square()[:, None]
     weighted = means * weight
-    lengths = weight @ (vectors.square() if squares is None else squares).mT
-    mean_lengths = (weighted * means).sum(2, keepdim=True)
-    return (weighted @ vectors.mT) * mean_lengths.clamp(min=1e-16).rsqrt() * lengths.clamp(min=1e-16).rsqrt()
+    sq_norms = weight @ (vectors.square() if squares is None else squares).mT
+    mean_sq_norms = (weighted * means).sum(2, keepdim=True)
+    return (weighted @ vectors.mT) * mean_sq_norms.clamp(min=1e-16).rsqrt() * sq_norms.clamp(min=1e-16).rsqrt()
 
 
 class GraphPrompt(Tuner[GraphPromptConfig]):
@@ -54,17 +53,17 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
     PRESETS = {"paper": {"lr": None}}
 
     @cached_property
-    def _rows(self) -> FeatureStore:
+    def _readouts(self) -> FeatureStore:
         context = self.context
         hops = 0 if context.level == "graph" else self.config.hops
         return context_sums(context.graph, context.embeddings, hops, self.config.readout)
 
     def prepare(self) -> list[str]:
-        _ = self._rows
+        _ = self._readouts
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
-        return self.context.vectors(self._rows, items, self.config.readout, joined=True)
+        return self.context.vectors(self._readouts, items, self.config.readout, joined=True)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         config = self.config
@@ -72,21 +71,19 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
             return fit_linear(tasks, self._vectors, LinearConfig(steps=config.steps), self.device)
         batch = PaddedTasks.of(tasks, self.device)
         vectors = batch.spread(self._vectors(batch.items))
-        means, width = batch.class_means(vectors), vectors.shape[2]
+        means = batch.class_means(vectors)
 
-        def judged(by: Callable[[Tensor], Tensor], vectors: Tensor) -> Callable[[Tensors], Tensor]:
+        def logits_of(vectors: Tensor) -> PerTask:
             squares = vectors.square()
-            return lambda tuned: by(cosines(tuned["prompt"], vectors, means, squares).mT / config.temperature)
+            return lambda params: cosines(params["prompt"], vectors, means, squares).mT / config.temperature
 
-        merit = None
-        if any(task.validation for task in tasks):
-            held = PaddedTasks.of(tasks, self.device, validation=True)
-            merit = judged(held.merit, held.spread(self._vectors(held.items)))
-        neutral = torch.eye(width) if config.prompt == "matrix" else torch.ones(width)
+        logits = logits_of(vectors)
+        score = validation_score(tasks, self.device, lambda val: logits_of(val.spread(self._vectors(val.items))))
+        neutral = torch.eye(means.shape[2]) if config.prompt == "matrix" else torch.ones(means.shape[2])
         start = {"prompt": neutral.to(self.device).expand(len(tasks), *neutral.shape)}
         lr = config.lr or (0.01 if self.context.level == "graph" else 0.1)
         steps = 0 if config.prompt == "none" else config.steps
-        tuned = descend(start, judged(batch.loss, vectors), steps, lr, merit=merit)["prompt"]
+        tuned = descend(start, lambda params: batch.loss(logits(params)), steps, lr, merit=score)["prompt"]
         return [Prompt({"prompt": tuned[n], "means": means[n, : task.outputs]}) for n, task in enumerate(tasks)]
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:

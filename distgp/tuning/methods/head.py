@@ -8,14 +8,16 @@ from distgp.nn.optim import adamw, minimise
 from distgp.tasks.task import PaddedTasks
 
 HEAD = ("weight", "bias")
+#: Vectors that vary less than this are taken as constant, and not scaled.
+MIN_VARIANCE = 1e-10
 
 
-def answer(parameters: Tensors, vectors: Tensor, regression: bool = False) -> Tensor:
+def apply_head(params: Tensors, vectors: Tensor, regression: bool = False) -> Tensor:
     """[tasks, items, outputs] from [tasks, items, width]. Without a head these are logits; a value is σ of one."""
-    if "weight" not in parameters:
+    if "weight" not in params:
         return vectors.sigmoid() if regression else vectors
-    weight = parameters["weight"][..., : vectors.shape[2]]  # a head that also serves pairs is wider than other items
-    return torch.baddbmm(parameters["bias"][..., None], weight, vectors.mT).mT
+    weight = params["weight"][..., : vectors.shape[2]]  # a head that also serves pairs is wider than other items
+    return torch.baddbmm(params["bias"][..., None], weight, vectors.mT).mT
 
 
 class Head:
@@ -26,13 +28,15 @@ class Head:
     """
 
     def __init__(self, start: Tensors, batch: PaddedTasks, lr: float, penalty: float | None) -> None:
-        self._start, self._batch = start, batch
-        self._penalty = (1.0 if batch.regression else 10.0) if penalty is None else penalty
+        self._start = start
+        self._batch = batch
+        default_penalty = 1.0 if batch.regression else 10.0
+        self._penalty = default_penalty if penalty is None else penalty
         self._count = batch.mask.sum(1)
-        self._change = {name: torch.zeros_like(start[name]) for name in HEAD}
+        self._delta = {name: torch.zeros_like(start[name]) for name in HEAD}
         # A regression's bias has a closed form. Adam would turn the rounding errors in its gradient into whole steps.
-        learned = ["weight"] if batch.regression else HEAD
-        self._optimiser = adamw([self._change[name].requires_grad_() for name in learned], lr)
+        trained = ["weight"] if batch.regression else HEAD
+        self._optimiser = adamw([self._delta[name].requires_grad_() for name in trained], lr)
 
     def train(self, vectors: Tensor, steps: int) -> Tensors:
         """The head after so many more steps, as it applies to the vectors as they are.
@@ -42,31 +46,16 @@ class Head:
         centre = vectors.sum(1, keepdim=True) / self._count[:, None, None]
         # Logits want entries of about 1; values in [0, 1] want whole vectors of about that length.
         squares = (vectors - centre).square()
-        power = self._batch.mean(squares.sum(2) if self._batch.regression else squares.mean(2))
-        scale = torch.where(power > 1e-10, power, 1).sqrt()[:, None, None]
-        given, x = answer(self._start, vectors.detach()), ((vectors - centre) / scale).detach()
+        variance = self._batch.mean(squares.sum(2) if self._batch.regression else squares.mean(2))
+        scale = torch.where(variance > MIN_VARIANCE, variance, 1).sqrt()[:, None, None]
+        initial = apply_head(self._start, vectors.detach())
+        x = ((vectors - centre) / scale).detach()
         if self._batch.regression:
-            self._change["bias"] = self._batch.mean(self._batch.labels - given[..., 0])[:, None]
+            self._delta["bias"] = self._batch.mean(self._batch.labels - initial[..., 0])[:, None]
         for _ in range(steps):
-            size = self._change["weight"].square().sum((1, 2)) / (2 * self._count)
-            loss = self._batch.loss(given + answer(self._change, x)) + self._penalty * size
+            norm = self._delta["weight"].square().sum((1, 2)) / (2 * self._count)
+            loss = self._batch.loss(initial + apply_head(self._delta, x)) + self._penalty * norm
             minimise(self._optimiser, loss.sum())
-        weight = self._change["weight"].detach() / scale
-        bias = self._change["bias"].detach() - (weight * centre).sum(2)
+        weight = self._delta["weight"].detach() / scale
+        bias = self._delta["bias"].detach() - (weight * centre).sum(2)
         return {"weight": self._start["weight"] + weight, "bias": self._start["bias"] + bias}
-
-
-class Best:
-    """Each task's parameters at its best step, the latest of equally good ones; without a merit, at its last."""
-
-    def __init__(self, parameters: Tensors) -> None:
-        self.parameters = parameters
-        self._merit: Tensor | None = None
-
-    def offer(self, parameters: Tensors, merit: Tensor | None) -> None:
-        if merit is None or self._merit is None:
-            self.parameters, self._merit = {name: t.detach().clone() for name, t in parameters.items()}, merit
-            return
-        better, self._merit = merit >= self._merit, self._merit.maximum(merit)
-        for name, tensor in parameters.items():
-            self.parameters[name][better] = tensor.detach()[better]

@@ -1,4 +1,4 @@
-"""The linear probe."""
+"""The linear probe, and prompts that come down to one weight vector and one bias for each class."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import Prompt, Tuner, TunerConfig
-from distgp.tuning.methods.affine import affine_outputs, affine_prompts
-from distgp.tuning.methods.descent import descend
-from distgp.tuning.methods.ridge import fit_ridge
+from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
+from distgp.tuning.methods.descent import PerTask, descend, validation_score
+from distgp.tuning.methods.head import apply_head
 
 
 class LinearConfig(TunerConfig):
@@ -21,6 +20,34 @@ class LinearConfig(TunerConfig):
     #: The weight of the squared norm, against the summed loss of a task's examples.
     penalty: PositiveFloat = 1.0
     pooling: Literal["sum", "mean"] = "sum"
+
+
+def affine_prompts(tasks: Sequence[Task], weight: Tensor, bias: Tensor) -> list[Prompt]:
+    """From padded [T, C, width] weights and [T, C] biases."""
+    return [Prompt({"weight": weight[n, : t.outputs], "bias": bias[n, : t.outputs]}) for n, t in enumerate(tasks)]
+
+
+def affine_outputs(prompts: Sequence[Tensors], vectors: Tensor) -> Tensor:
+    """What `Tuner.predict` returns for [items, width] vectors. A single output is a regression's value."""
+    outputs = stack(prompts, "weight") @ vectors.T + stack(prompts, "bias")[..., None]
+    return outputs.mT if outputs.shape[1] == 1 else probabilities(outputs, [len(prompt["bias"]) for prompt in prompts])
+
+
+def fit_ridge(x: Tensor, batch: PaddedTasks, penalty: float) -> tuple[Tensor, Tensor]:
+    """[T, 1, width] weights and [T, 1] intercepts from [T, S, width] vectors. `penalty` scales their variance."""
+    mask = batch.mask[..., None]
+    count = mask.sum(1, keepdim=True)
+    x_mean = (x * mask).sum(1, keepdim=True) / count
+    y_mean = batch.mean(batch.labels)[:, None]
+    x = ((x - x_mean) * mask).double()
+    y = ((batch.labels - y_mean)[..., None] * mask).double()
+    ridge = (penalty * x.square().sum((1, 2), keepdim=True) / count).clamp(min=1e-12)
+    dual = x.shape[1] < x.shape[2]  # solve the smaller of the two equivalent systems
+    gram = x @ x.mT if dual else x.mT @ x
+    factor = torch.linalg.cholesky(gram + ridge * torch.eye(gram.shape[1], device=x.device))
+    solution = x.mT @ torch.cholesky_solve(y, factor) if dual else torch.cholesky_solve(x.mT @ y, factor)
+    weight = solution.mT.float()
+    return weight, y_mean - (weight * x_mean).sum(2)
 
 
 def fit_linear(
@@ -36,22 +63,15 @@ def fit_linear(
     scale = batch.mean((x - centre).square().mean(2)).sqrt().clamp(min=1e-8)[:, None, None]
     x = (x - centre) / scale
 
-    def logits(head: Tensors, x: Tensor) -> Tensor:
-        return torch.baddbmm(head["bias"][..., None], head["weight"], x.mT).mT
-
     def loss(head: Tensors) -> Tensor:
-        return batch.loss(logits(head, x)) + config.penalty * head["weight"].square().sum((1, 2)) / (2 * count)
+        return batch.loss(apply_head(head, x)) + config.penalty * head["weight"].square().sum((1, 2)) / (2 * count)
 
-    merit = None
-    if any(task.validation for task in tasks):
-        held = PaddedTasks.of(tasks, device, validation=True)
-        held_x = (held.spread(vectors_of(held.items)) - centre) / scale
-
-        def merit(head: Tensors) -> Tensor:
-            return held.merit(logits(head, held_x))
+    def logits_on(examples: PaddedTasks) -> PerTask:
+        vectors = (examples.spread(vectors_of(examples.items)) - centre) / scale
+        return lambda head: apply_head(head, vectors)
 
     start = {"weight": x.new_zeros(*batch.classes.shape, x.shape[2]), "bias": x.new_zeros(batch.classes.shape)}
-    head = descend(start, loss, config.steps, config.lr, merit=merit)
+    head = descend(start, loss, config.steps, config.lr, merit=validation_score(tasks, device, logits_on))
     weight = head["weight"] / scale
     return affine_prompts(tasks, weight, head["bias"] - (weight * centre).sum(2))
 
