@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
@@ -80,11 +80,6 @@ class Gft(Objective[GftConfig]):
     DEFAULTS = DEFAULT_TRAINING | {"feature_weight": 10.0, "commit_weight": 100.0, "link_weight": 1.0}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_SCHEDULE | PAPER_LOSS}
 
-    #: [heads, codes] how many roots chose each code: since the last round of resets, and since the one before it.
-    recent_counts: Tensor
-    code_counts: Tensor
-    code_sums: Tensor
-
     @classmethod
     def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
         # The paper's weight of 100 suits unit-length text embeddings, whose entries are small.
@@ -97,7 +92,7 @@ class Gft(Objective[GftConfig]):
         config = self.config
         encoder = self.encoder
         width = encoder.width
-        self.teacher = copy.deepcopy(encoder).eval().requires_grad_(False)
+        self.teacher = copy.deepcopy(encoder).requires_grad_(False)
         self.to_features = nn.Linear(width, encoder.width_in)
         self.to_teacher = nn.Linear(width, width)
         self.to_links = nn.Linear(width, width)
@@ -106,15 +101,11 @@ class Gft(Objective[GftConfig]):
         if config.quantise:
             self.quantiser = Quantiser(width, config.codebooks, config.codes)
             self.merge = nn.Linear(config.codebooks * width, width)
-            for name in ("recent_counts", "code_counts"):
-                self.register_buffer(name, torch.zeros(config.codebooks, config.codes, dtype=torch.long))
+            #: [heads, codes] how many roots chose each code: since the last round of resets, and since the one before.
+            self.recent_counts = nn.Buffer(torch.zeros(config.codebooks, config.codes, dtype=torch.long))
+            self.code_counts = nn.Buffer(torch.zeros_like(self.recent_counts))
             if config.codebook_rule == "ema":
-                self.register_buffer("code_sums", self.quantiser.codes.requires_grad_(False).clone())
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.teacher.eval()
-        return self
+                self.code_sums = nn.Buffer(self.quantiser.codes.requires_grad_(False).clone())
 
     def sample(self, sampler: Sampler, draw: Draw) -> GftBatch:
         graph = sampler.graph
@@ -150,7 +141,7 @@ class Gft(Objective[GftConfig]):
             terms = self.vocabulary_terms(quantised.y[:count], quantised.codes[:count])
         roots, linked, _ = q.split([count, len(batch.links), len(batch.non_links)])
         terms["feature"] = mean((self.to_features(roots) - batch.x).square())
-        distance = 1 - cosine_similarity(self.to_teacher(roots), self.teacher(batch.clean))
+        distance = 1 - cosine_similarity(self.to_teacher(roots), self.teacher.eval()(batch.clean))
         terms["semantic"] = mean(distance.clamp(min=0) ** self.config.gamma)
         ends = self.to_links(q)
         logits = (ends.index_select(0, torch.cat([batch.links, batch.non_links])) * ends[count:]).sum(1)
@@ -187,8 +178,8 @@ class Gft(Objective[GftConfig]):
         config = self.config
         codes = self.quantiser.codes
         counts = self.world.reduce_(sum_by_code(torch.ones_like(index), index, config.codes))
-        self.recent_counts += counts
-        self.code_counts += counts
+        self.recent_counts.add_(counts)
+        self.code_counts.add_(counts)
         if config.codebook_rule == "ema":
             self.code_sums.lerp_(self.world.reduce_(sum_by_code(y, index, config.codes)), 1 - CODE_DECAY)
             # The sum of an idle code keeps its direction, but would shrink until it underflows.

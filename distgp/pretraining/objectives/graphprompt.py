@@ -1,7 +1,5 @@
 """GraphPrompt's link-prediction pretraining."""
 
-from dataclasses import dataclass
-
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -28,14 +26,6 @@ class GraphPromptConfig(ObjectiveConfig):
     context: PositiveInt | None = None
 
 
-@dataclass(frozen=True)
-class Triplets:
-    #: Rooted at the members of every context.
-    trees: TreeBatch
-    #: Sums those roots into contexts: all anchors', then the positives', then the negatives'.
-    contexts: SparsityPattern
-
-
 class GraphPrompt(Objective[GraphPromptConfig]):
     """Linked nodes get more similar context subgraphs than unlinked ones (Liu et al., WWW 2023)."""
 
@@ -43,14 +33,16 @@ class GraphPrompt(Objective[GraphPromptConfig]):
     DEFAULTS = {"batch_size": 128, "steps": 100}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_TRAINING}
 
-    def sample(self, sampler: Sampler, draw: Draw) -> Triplets:
+    def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, SparsityPattern]:
+        """The trees of all contexts' members, and what sums them into contexts: anchors', positives', negatives'."""
         centres = draw_triplets(sampler.graph, draw).flatten()
         fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
         members, ptr = ego_nodes(sampler.graph.topology, centres, fanout, draw.key("context"), sampler.keyed)
         contexts = SparsityPattern(ptr, torch.arange(len(members), device=members.device), len(members))
-        return Triplets(sampler.trees(members, draw.key("trees")), contexts)
+        return sampler.trees(members, draw.key("trees")), contexts
 
-    def loss(self, batch: Triplets) -> Tensor:
-        anchor, positive, negative = aggregate(self.encoder(batch.trees), None, batch.contexts).tensor_split(3)
+    def loss(self, batch: tuple[TreeBatch, SparsityPattern]) -> Tensor:
+        trees, contexts = batch
+        anchor, positive, negative = aggregate(self.encoder(trees), None, contexts).tensor_split(3)
         margin = cosine_similarity(anchor, negative) - cosine_similarity(anchor, positive)
         return self.world.mean(softplus(margin / self.config.temperature))
