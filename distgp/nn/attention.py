@@ -1,6 +1,7 @@
 """Layers that attend over a node's neighbours. An edge's weight multiplies its term in the softmax."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,24 +12,31 @@ from distgp.nn.convolutions import Layer, is_loop, sum_weights
 from distgp.nn.sparse import aggregate, edge_dot, row_sum
 from distgp.sampling.batches import Block, SparsityPattern
 
+#: Of GAT's LeakyReLU, as in the paper.
+NEGATIVE_SLOPE = 0.2
+#: The logit of what is absent. Unlike −∞, it can be subtracted from itself.
+MASKED = -1e30
+#: An edge of weight 0 may exceed its target's maximum, and its exponential must stay finite.
+MAX_EXPONENT = 30
+
 
 def _softmax(
-    logits: Tensor, weight: Tensor | None, pattern: SparsityPattern, own: Tensor | None
+    logits: Tensor, weight: Tensor | None, pattern: SparsityPattern, self_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The shares of [edges, heads] logits and of a further [targets, heads] logit for the target itself, if given."""
-    own = logits.new_full((pattern.targets, logits.shape[1]), -1e30) if own is None else own
-    present = logits if weight is None else logits.masked_fill(weight[:, None] == 0, -1e30)
-    top = own.detach().scatter_reduce(0, pattern.row[:, None].expand_as(logits), present.detach(), "amax")
-    terms = (logits - top.index_select(0, pattern.row)).clamp(max=30).exp()
-    terms = terms if weight is None else terms * weight[:, None]
-    own_term = (own - top).exp()
-    total = row_sum(terms, pattern) + own_term
-    return terms / total.index_select(0, pattern.row), own_term / total
+    """The attention from [edges, heads] logits, and from a further [targets, heads] logit for the target itself."""
+    present = logits if weight is None else logits.masked_fill(weight[:, None] == 0, MASKED)
+    maximum = self_logits.detach().scatter_reduce(0, pattern.row[:, None].expand_as(logits), present.detach(), "amax")
+    terms = (logits - maximum.index_select(0, pattern.row)).clamp(max=MAX_EXPONENT).exp()
+    if weight is not None:
+        terms = terms * weight[:, None]
+    self_term = (self_logits - maximum).exp()
+    total = row_sum(terms, pattern) + self_term
+    return terms / total.index_select(0, pattern.row), self_term / total
 
 
-def _by_head(values: Tensor, shares: Tensor, pattern: SparsityPattern) -> Tensor:
-    """Aggregate [sources, heads, width] values under [edges, heads] shares."""
-    return torch.stack([aggregate(*head, pattern) for head in zip(values.unbind(1), shares.unbind(1), strict=True)], 1)
+def _per_head(product: Callable[..., Tensor], left: Tensor, right: Tensor, pattern: SparsityPattern) -> Tensor:
+    """A sparse product for each head. Axis 1 is the head."""
+    return torch.stack([product(*head, pattern) for head in zip(left.unbind(1), right.unbind(1), strict=True)], 1)
 
 
 class Gat(Layer):
@@ -50,18 +58,21 @@ class Gat(Layer):
 
     def combine(self, own: Tensor, messages: Tensor, block: Block) -> Tensor:
         block, messages = block.compacted(messages)
-        pattern, values = block.pattern, messages.unflatten(1, self.as_source.shape)
-        mine, sent = block.own_rows(values), (values * self.as_source).sum(2)
-        wanted = (mine * self.as_target).sum(2)
-        logits = sent.index_select(0, pattern.col) + wanted.index_select(0, pattern.row)
+        pattern = block.pattern
+        values = messages.unflatten(1, self.as_source.shape)
+        self_values = block.own_rows(values)
+        alpha_src = (values * self.as_source).sum(2)
+        alpha_dst = (self_values * self.as_target).sum(2)
+        logits = alpha_src.index_select(0, pattern.col) + alpha_dst.index_select(0, pattern.row)
         if self.edge is not None and block.attr is not None:
             logits = logits + self.edge(block.attr)
-        weight, others = sum_weights(block), (~is_loop(block)).to(logits.dtype)
-        own_logits = leaky_relu(block.own_rows(sent) + wanted, 0.2)
-        shares, own_share = _softmax(
-            leaky_relu(logits, 0.2), others if weight is None else others * weight, pattern, own_logits
-        )
-        return (_by_head(values, shares, pattern) + own_share[..., None] * mine).flatten(1) + self.bias
+        weight = sum_weights(block)
+        not_loop = (~is_loop(block)).to(logits.dtype)
+        weight = not_loop if weight is None else not_loop * weight
+        self_logits = leaky_relu(block.own_rows(alpha_src) + alpha_dst, NEGATIVE_SLOPE)
+        alpha, self_alpha = _softmax(leaky_relu(logits, NEGATIVE_SLOPE), weight, pattern, self_logits)
+        out = _per_head(aggregate, values, alpha, pattern) + self_alpha[..., None] * self_values
+        return out.flatten(1) + self.bias
 
 
 class Transformer(Layer):
@@ -71,7 +82,10 @@ class Transformer(Layer):
         super().__init__()
         heads = math.gcd(config.heads, width_out)
         self.shape = (heads, width_out // heads)
-        self.query, self.key, self.value, self.skip = (nn.Linear(width_in, width_out) for _ in range(4))
+        self.query = nn.Linear(width_in, width_out)
+        self.key = nn.Linear(width_in, width_out)
+        self.value = nn.Linear(width_in, width_out)
+        self.skip = nn.Linear(width_in, width_out)
         self.edge = nn.Linear(edge_width, width_out, bias=False) if edge_width else None
 
     def message(self, x: Tensor) -> Tensor:
@@ -80,16 +94,16 @@ class Transformer(Layer):
     def combine(self, own: Tensor, messages: Tensor, block: Block) -> Tensor:
         block, messages = block.compacted(messages)
         pattern = block.pattern
-        keys, values = messages.unflatten(1, (2, *self.shape)).unbind(1)
-        query = self.query(own).unflatten(1, self.shape) / math.sqrt(self.shape[1])
-        logits = torch.stack(
-            [edge_dot(*head, pattern) for head in zip(query.unbind(1), keys.unbind(1), strict=True)], 1
-        )
-        edges = None if self.edge is None or block.attr is None else self.edge(block.attr).unflatten(1, self.shape)
+        k, v = messages.unflatten(1, (2, *self.shape)).unbind(1)
+        q = self.query(own).unflatten(1, self.shape) / math.sqrt(self.shape[1])
+        logits = _per_head(edge_dot, q, k, pattern)
+        edges = None
+        if self.edge is not None and block.attr is not None:
+            edges = self.edge(block.attr).unflatten(1, self.shape)
+            logits = logits + (q.index_select(0, pattern.row) * edges).sum(2)
+        no_self = logits.new_full((pattern.targets, logits.shape[1]), MASKED)
+        alpha, _ = _softmax(logits, sum_weights(block), pattern, no_self)
+        out = _per_head(aggregate, v, alpha, pattern)
         if edges is not None:
-            logits = logits + (query.index_select(0, pattern.row) * edges).sum(2)
-        shares, _ = _softmax(logits, sum_weights(block), pattern, None)
-        attended = _by_head(values, shares, pattern)
-        if edges is not None:
-            attended = attended + row_sum(edges * shares[..., None], pattern)
-        return attended.flatten(1) + self.skip(own)
+            out = out + row_sum(edges * alpha[..., None], pattern)
+        return out.flatten(1) + self.skip(own)

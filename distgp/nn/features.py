@@ -18,6 +18,13 @@ Inputs = Literal["scaled", "raw", "constant"]
 DEFAULT_WIDTH = 128
 #: Maps are fitted on at most this many rows of each store.
 SAMPLE_ROWS = 32768
+#: Wide features are in different units if a mostly non-zero column's RMS is this many times the median one.
+UNITS_RATIO = 30
+#: The SVD multiplies by a sparse matrix if at most one entry in this many is non-zero.
+SPARSE_ONE_IN = 20
+#: The SVD is exact up to this width. Beyond it, it takes so many rounds of subspace iteration.
+EXACT_WIDTH = 1024
+SVD_ROUNDS = 6
 
 
 def signed_log(x: Tensor) -> Tensor:
@@ -42,14 +49,14 @@ class FeatureMap:
     tensors: dict[str, Tensor]
 
     def __call__(self, x: Tensor) -> Tensor:
-        own = {name: tensor.to(x.device) for name, tensor in self.tensors.items()}
-        if "logged" in own:
-            x = (torch.where(own["logged"], signed_log(x), x) - own["shift"]) * own["scale"]
-        if "unit" in own:
+        tensors = {name: tensor.to(x.device) for name, tensor in self.tensors.items()}
+        if "logged" in tensors:
+            x = (torch.where(tensors["logged"], signed_log(x), x) - tensors["shift"]) * tensors["scale"]
+        if "unit" in tensors:
             x = unit(x)
-        if "basis" in own:
-            x = x @ own["basis"]
-        return own["constant"].expand(len(x), -1) if "constant" in own else x
+        if "basis" in tensors:
+            x = x @ tensors["basis"]
+        return tensors["constant"].expand(len(x), -1) if "constant" in tensors else x
 
     def width(self, width_in: int) -> int:
         return self(torch.zeros(1, width_in)).shape[1]
@@ -57,9 +64,8 @@ class FeatureMap:
     def rows(self, graph: Graph) -> FeatureStore:
         if not self.tensors:
             return graph.features
-        return map_rows(
-            graph, ["features", fingerprint(self.tensors)], self.width(graph.features.width), self, graph.features
-        )
+        recipe = ["features", fingerprint(self.tensors)]
+        return map_rows(graph, recipe, self.width(graph.features.width), self, graph.features)
 
 
 def sample_rows(graphs: Sequence[Graph]) -> Iterator[Tensor]:
@@ -76,15 +82,15 @@ def fit_feature_map(graphs: Sequence[Graph], width: int | None, inputs: Inputs =
     Narrow features are taken as attributes: every column that is not 0/1 is logged and standardised. Wide ones are
     taken as bags of words or embeddings, which that would harm, so their rows get unit length before the SVD.
     """
-    given = graphs[0].features.width
+    width_in = graphs[0].features.width
     if inputs == "constant":
         return FeatureMap({"constant": torch.ones(1, width or 1)})
-    wide = given > (width or DEFAULT_WIDTH)
+    wide = width_in > (width or DEFAULT_WIDTH)
     tensors = _fit_columns(graphs, wide) if inputs == "scaled" else {}
-    if width is None:
+    if width is None or width == width_in:
         return FeatureMap(tensors)
     if not wide:
-        return FeatureMap(tensors | ({"basis": torch.eye(given, width)} if given < width else {}))
+        return FeatureMap(tensors | {"basis": torch.eye(width_in, width)})
     if inputs == "scaled":
         tensors["unit"] = torch.ones(())
     basis, energy = top_directions(graphs, FeatureMap(tensors), width)
@@ -93,23 +99,35 @@ def fit_feature_map(graphs: Sequence[Graph], width: int | None, inputs: Inputs =
     return FeatureMap(tensors | {"basis": basis})
 
 
+def _sample_size(graphs: Sequence[Graph]) -> int:
+    return sum(min(graph.nodes, SAMPLE_ROWS) for graph in graphs)
+
+
 def _fit_columns(graphs: Sequence[Graph], wide: bool) -> dict[str, Tensor]:
-    count, sums = 0, torch.zeros(5, graphs[0].features.width, dtype=torch.float64)
-    for block in sample_rows(graphs):
-        logged, present = signed_log(block).double(), block != 0
-        columns = (logged, logged.square(), block.double().square(), present, present & (block != 1))
-        count, sums = count + len(block), sums + torch.stack([column.sum(0).double() for column in columns])
-    mean, square, power, density, other = sums / count
-    chosen = other > 0
+    sums = torch.zeros(5, graphs[0].features.width, dtype=torch.float64)
+    for x in sample_rows(graphs):
+        logged = signed_log(x).double()
+        nonzero = x != 0
+        statistics = (logged, logged.square(), x.double().square(), nonzero, nonzero & (x != 1))
+        sums += torch.stack([values.sum(0).double() for values in statistics])
+    log_mean, log_square, square, density, non_binary = sums / _sample_size(graphs)
+    mask = non_binary > 0
     if wide:  # only a table of attributes in very different units is rescaled
-        chosen &= density > 0.5
-        if not chosen.any() or power[chosen].max() < 900 * power[density > 0].median():
-            return {}
-    if not chosen.any():
+        mask &= density > 0.5
+    if not mask.any() or (wide and square[mask].max() < UNITS_RATIO**2 * square[density > 0].median()):
         return {}
-    spread = (square - mean.square()).clamp(min=0).sqrt()
-    scale = torch.where(chosen & (spread > 1e-6), 1 / spread, 1)
-    return {"logged": chosen, "shift": (mean * chosen).float(), "scale": scale.float()}
+    std = (log_square - log_mean.square()).clamp(min=0).sqrt()
+    scale = torch.where(mask & (std > 1e-6), 1 / std, 1)
+    return {"logged": mask, "shift": (log_mean * mask).float(), "scale": scale.float()}
+
+
+def _sparse_sample(graphs: Sequence[Graph], before: FeatureMap) -> Tensor | None:
+    blocks = []
+    for x in map(before, sample_rows(graphs)):
+        if x.count_nonzero() > x.numel() / SPARSE_ONE_IN:
+            return None
+        blocks.append(x.to_sparse())
+    return torch.cat(blocks).coalesce()
 
 
 def top_directions(graphs: Sequence[Graph], before: FeatureMap, count: int) -> tuple[Tensor, float]:
@@ -118,24 +136,23 @@ def top_directions(graphs: Sequence[Graph], before: FeatureMap, count: int) -> t
     Each vector's largest entry is positive. Columns past the data's rank are zero.
     """
     width = graphs[0].features.width
-    rows, sparse, dense = 0, [], False
-    for block in sample_rows(graphs):
-        rows += len(block)
-        dense = dense or bool((block := before(block)).count_nonzero() > block.numel() / 20)
-        sparse += [] if dense else [block.to_sparse()]
-    held = None if dense else torch.cat(sparse).coalesce()
+    exact = width <= max(EXACT_WIDTH, 2 * count)
+    sparse = _sparse_sample(graphs, before)
 
     def gram_times(q: Tensor) -> Tensor:
-        if held is not None:
-            return held.t() @ (held @ q)
-        return sum((x.T @ (x if q.shape[1] == width else x @ q) for x in map(before, sample_rows(graphs))), 0 * q)
+        if sparse is not None:
+            return sparse.t() @ (sparse @ q)
+        return sum((x.T @ (x if exact else x @ q) for x in map(before, sample_rows(graphs))), torch.zeros_like(q))
 
-    q = torch.eye(width) if width <= max(1024, 2 * count) else None
-    if q is None:  # subspace iteration, with as many spare directions as wanted ones
+    if exact:
+        q = torch.eye(width)
+    else:  # with as many spare directions as wanted ones
         q = torch.randn(width, 2 * count, generator=keys.generator("svd"))
-        for _ in range(6):
+        for _ in range(SVD_ROUNDS):
             q = torch.linalg.qr(gram_times(q)).Q
     values, vectors = torch.linalg.eigh((q.T @ gram_times(q)).double())
-    values, basis = values.flip(0)[:count], q @ vectors.flip(1)[:, :count].float()
+    values = values.flip(0)[:count]
+    basis = q @ vectors.flip(1)[:, :count].float()
     basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign() * (values > 1e-6 * values[0])
-    return torch.nn.functional.pad(basis, (0, count - basis.shape[1])).contiguous(), float(values.sum()) / rows
+    energy = float(values.sum()) / _sample_size(graphs)
+    return torch.nn.functional.pad(basis, (0, count - basis.shape[1])).contiguous(), energy
