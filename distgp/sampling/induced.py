@@ -1,5 +1,6 @@
 """Induced graphs: the nodes within some distance of a node or a pair (Sun et al., KDD 2023). Never padded."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -13,6 +14,11 @@ from distgp.sampling.topology import ALL, GraphStore, check_ids
 
 #: Where so few neighbours of each node already fill a graph, the others are never read.
 FIRST_FANOUT = 8
+#: Items searched together: at most as many as `_prune` can sort, with about so many candidate nodes in all.
+MAX_ITEMS = 1 << 11
+MAX_CANDIDATES = 1 << 24
+#: Edges read at once, where every neighbour is needed.
+MAX_EDGES = 1 << 22
 
 
 class SubgraphConfig(Config):
@@ -37,83 +43,94 @@ def induced_nodes(topology: GraphStore, centres: Tensor, reach: SubgraphConfig, 
     """
     check_ids(centres, 0, len(topology.degree))
     ends = centres if centres.dim() == 2 else centres[:, None]
-    block = min(2048, max(1, (1 << 24) // reach.max_nodes**2))
-    found = [_Search(topology, part, reach, keys.subkey(seed, "induced")).run() for part in ends.split(block)]
-    return torch.cat([nodes for nodes, _ in found]), to_ptr(torch.cat([counts for _, counts in found]))
+    block = min(MAX_ITEMS, max(1, MAX_CANDIDATES // reach.max_nodes**2))
+    parts = [_BellmanFord(topology, part, reach, keys.subkey(seed, "induced")).run() for part in ends.split(block)]
+    return torch.cat([nodes for nodes, _ in parts]), to_ptr(torch.cat([counts for _, counts in parts]))
 
 
-class _Search:
-    """Bellman-Ford from all items at once. A member is one number, item · size + node, so one sort serves all."""
+@dataclass
+class _BellmanFord:
+    """From all items at once. A member is one number, item · size + node, so one sort serves all."""
 
-    def __init__(self, topology: GraphStore, ends: Tensor, reach: SubgraphConfig, key: int) -> None:
-        self.topology, self.ends, self.reach, self.key = topology, ends, reach, key
-        self.size, self.hops = len(topology.degree), reach.distance == "hops"
-        pair = ends.shape[1] == 2
-        self.radius = reach.pair_radius if pair else reach.radius
-        widest = max(self.radius, reach.max_pair_radius if pair else reach.max_radius)
+    graph_store: GraphStore
+    ends: Tensor
+    config: SubgraphConfig
+    key: int
+
+    def __post_init__(self) -> None:
+        config = self.config
+        device = self.ends.device
+        self.size = len(self.graph_store.degree)
+        pairs = self.ends.shape[1] == 2
+        self.radius = config.pair_radius if pairs else config.radius
+        max_radius = config.max_pair_radius if pairs else config.max_radius
+        limit = max(self.radius, max_radius) if config.min_nodes > 1 else self.radius
         #: Each item's radius. It only shrinks, as nodes are found.
-        self.limit = torch.full(
-            (len(ends),), widest if reach.min_nodes > 1 else self.radius, device=ends.device
-        ).float()
-        self.members = (torch.arange(len(ends), device=ends.device)[:, None] * self.size + ends).unique()
-        self.distance = torch.zeros(len(self.members), device=ends.device)
+        self.limit = torch.full((len(self.ends),), limit, dtype=torch.float32, device=device)
+        self.members = (torch.arange(len(self.ends), device=device)[:, None] * self.size + self.ends).unique()
+        self.distance = torch.zeros(len(self.members), device=device)
 
     def run(self) -> tuple[Tensor, Tensor]:
         """The nodes, and how many each item has."""
-        fresh = torch.ones_like(self.members, dtype=torch.bool)
+        min_length = 1 if self.config.distance == "hops" else 0
+        improved = torch.ones_like(self.members, dtype=torch.bool)
         while True:
-            kept = self._kept()
-            self.members, self.distance = self.members[kept], self.distance[kept]
-            frontier = (fresh[kept] & (self.distance + self.hops <= self.limit[self.members // self.size])).nonzero()[
-                :, 0
-            ]
+            keep = self._prune()
+            self.members = self.members[keep]
+            self.distance = self.distance[keep]
+            inside = self.distance + min_length <= self.limit[self.members // self.size]
+            frontier = (improved[keep] & inside).nonzero()[:, 0]
             if not len(frontier):
                 return self.members % self.size, self._counts(self.members)
-            reached, far = self._expand(frontier)
-            members, place = torch.cat([self.members, reached]).unique(return_inverse=True)
-            before = far.new_full(members.shape, torch.inf).index_copy(0, place[: len(self.members)], self.distance)
-            self.distance = before.scatter_reduce(0, place[len(self.members) :], far, "amin")
-            self.members, fresh = members, self.distance < before
+            reached, distance = self._expand(frontier)
+            known = len(self.members)
+            self.members, index = torch.cat([self.members, reached]).unique(return_inverse=True)
+            before = distance.new_full(self.members.shape, torch.inf).index_copy(0, index[:known], self.distance)
+            self.distance = before.scatter_reduce(0, index[known:], distance, "amin")
+            improved = self.distance < before
 
     def _counts(self, members: Tensor) -> Tensor:
         return torch.bincount(members // self.size, minlength=len(self.ends))
 
     def _expand(self, frontier: Tensor) -> tuple[Tensor, Tensor]:
-        degree = self.topology.degree[self.members[frontier] % self.size]
-        if not self.hops:
-            steps = [self._step(frontier[run], ALL) for run in runs(degree, 1 << 22)]
+        degree = self.graph_store.degree[self.members[frontier] % self.size]
+        if self.config.distance == "weight":
+            steps = [self._step(frontier[run], ALL) for run in runs(degree, MAX_EDGES)]
         else:
             steps = [self._step(frontier, FIRST_FANOUT)]
-            short = self._counts(torch.cat([self.members, steps[0][0]]).unique()) < self.reach.max_nodes
-            again = short[self.members[frontier] // self.size] & (degree > FIRST_FANOUT)
-            steps.append(self._step(frontier[again], self.reach.max_nodes))
-        return torch.cat([reached for reached, _ in steps]), torch.cat([far for _, far in steps])
+            unfilled = self._counts(torch.cat([self.members, steps[0][0]]).unique()) < self.config.max_nodes
+            again = unfilled[self.members[frontier] // self.size] & (degree > FIRST_FANOUT)
+            steps.append(self._step(frontier[again], self.config.max_nodes))
+        return torch.cat([reached for reached, _ in steps]), torch.cat([distance for _, distance in steps])
 
     def _step(self, frontier: Tensor, fanout: int) -> tuple[Tensor, Tensor]:
         """The members one edge further that lie within their item's limit, and their distances."""
         members = self.members[frontier]
-        found = self.topology.neighbours(members % self.size, fanout, self.key)
-        row = found.rows()
+        edges = self.graph_store.neighbours(members % self.size, fanout, self.key)
+        row = edges.rows()
         # No length is quite 0, so that the targets stay the nearest.
-        length = 1 if self.hops or found.weight is None else found.weight.clamp(min=1e-30)
-        item, far = (members // self.size)[row], self.distance[frontier][row] + length
-        near = far <= self.limit[item]
-        return (item * self.size + found.col)[near], far[near]
+        length = 1 if self.config.distance == "hops" or edges.weight is None else edges.weight.clamp(min=1e-30)
+        item = (members // self.size)[row]
+        distance = self.distance[frontier][row] + length
+        inside = distance <= self.limit[item]
+        return (item * self.size + edges.col)[inside], distance[inside]
 
-    def _kept(self) -> Tensor:
+    def _prune(self) -> Tensor:
         """Shrink the limits to what has been found, and say which members stay."""
-        reach, item, counts = self.reach, self.members // self.size, self._counts(self.members)
-        if reach.min_nodes <= 1 and not (counts >= reach.max_nodes).any():
+        config = self.config
+        item = self.members // self.size
+        counts = self._counts(self.members)
+        if config.min_nodes <= 1 and not (counts >= config.max_nodes).any():
             return torch.ones_like(item, dtype=torch.bool)
-        luck = keys.bits(self.key, self.members % self.size, *self.ends.sort(1).values[item].unbind(1)) >> 43
-        # 11 bits of item, 31 of distance (floats order as their bits do) and 20 of luck.
-        order = (item << 51 | self.distance.view(torch.int32).long() << 20 | luck).argsort(stable=True)
+        noise = keys.bits(self.key, self.members % self.size, *self.ends.sort(1).values[item].unbind(1)) >> 43
+        # 11 bits of item, 31 of distance (floats order as their bits do) and 20 of noise.
+        order = (item << 51 | self.distance.view(torch.int32).long() << 20 | noise).argsort(stable=True)
         first = to_ptr(counts)[:-1]
 
-        def nth(n: int) -> Tensor:
+        def nth_distance(n: int) -> Tensor:
             return torch.where(counts >= n, self.distance[order[first + counts.clamp(max=n) - 1]], torch.inf)
 
-        grown = self.radius + (nth(max(1, reach.min_nodes)) - self.radius).clamp(min=0).ceil()
-        self.limit = self.limit.minimum(grown).minimum(nth(reach.max_nodes))
+        grown = self.radius + (nth_distance(max(1, config.min_nodes)) - self.radius).clamp(min=0).ceil()
+        self.limit = self.limit.minimum(grown).minimum(nth_distance(config.max_nodes))
         rank = torch.empty_like(order).index_copy(0, order, torch.arange(len(order), device=order.device)) - first[item]
-        return (rank < reach.max_nodes) & (self.distance <= self.limit[item])
+        return (rank < config.max_nodes) & (self.distance <= self.limit[item])

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
@@ -9,52 +10,55 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.trees import Tree, number_nodes
 
 
-class _Copies:
-    """Copy 0 is the graph. Copy i + 1 is the graph without pair i's edge, and holds node v as (i + 1) · nodes + v."""
+class _LeaveOneEdgeOut:
+    """Copy 0 is the graph. Copy i + 1 is the graph without pair i's edge, and holds node v as (i + 1) · size + v."""
 
     def __init__(self, graph: Graph, items: Tensor) -> None:
-        self.topology, self.size = graph.topology, graph.nodes
+        self.graph_store = graph.topology
+        self.size = graph.nodes
         pairs = items if items.dim() == 2 else items.new_zeros(0, 2)
-        others = pairs.flip(1)
-        #: [pairs, 2] whether an edge comes into each end from the other, and its weight.
-        present = self.topology.has_edges(others.flatten(), pairs.flatten()).view(pairs.shape)
-        weight = present.float()
+        sources = pairs.flip(1)
+        linked = self.graph_store.has_edges(sources.flatten(), pairs.flatten()).view(pairs.shape)
+        weight = linked.float()
         if graph.manifest.weighted:
-            found = self.topology.neighbours(pairs[present])
-            assert found.weight is not None
-            weight[present] = found.weight[found.col == others[present][found.rows()]]
-        copy = torch.arange(1, len(pairs) + 1, device=items.device) * present.any(1)
+            edges = self.graph_store.neighbours(pairs[linked])
+            assert edges.weight is not None
+            weight[linked] = edges.weight[edges.col == sources[linked][edges.rows()]]
+        copy = torch.arange(1, len(pairs) + 1, device=items.device).where(linked.any(1), 0)
         self.roots = (pairs + copy[:, None] * self.size).flatten() if items.dim() == 2 else items
-        self.pairs, self.present, self.weight = (
-            torch.cat([rows.new_full((1, 2), blank), rows]) for rows, blank in ((pairs, -1), (present, 0), (weight, 0))
-        )
+        #: [copies, 2] the pair; and for the edge into each end from the other, its source (-1 for none) and weight.
+        self.pairs = pad(pairs, (0, 0, 1, 0), value=-1)
+        self.sources = pad(sources.where(linked, -1), (0, 0, 1, 0), value=-1)
+        self.weight = pad(weight, (0, 0, 1, 0))
 
-    def lost(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    def removed_edge(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """The neighbour that each node lacks in its copy (-1 for none), and that edge's weight."""
         copy, node = nodes // self.size, nodes % self.size
         end = (self.pairs[copy, 1] == node).long()
-        lacks = (self.pairs[copy, end] == node) & self.present[copy, end]
-        return torch.where(lacks, self.pairs[copy, 1 - end], -1), self.weight[copy, end] * lacks
+        in_pair = self.pairs[copy, end] == node
+        return self.sources[copy, end].where(in_pair, -1), self.weight[copy, end].where(in_pair, 0)
 
     def layer(self, targets: Tensor, fanout: int, key: int, first: bool) -> tuple[Block, Tensor]:
         """The block into `targets`, and the nodes that it reads, of which the targets come first."""
-        real, lost = targets % self.size, self.lost(targets)[0]
-        found = self.topology.neighbours(real, fanout, key)
-        found = found.select(found.col != lost[found.rows()])
-        new, rows = number_nodes(targets, found.col + (targets - real)[found.rows()])
+        target_ids = targets % self.size
+        removed, _ = self.removed_edge(targets)
+        edges = self.graph_store.neighbours(target_ids, fanout, key)
+        edges = edges.select(edges.col != removed[edges.rows()])
+        new, rows = number_nodes(targets, edges.col + (targets - target_ids)[edges.rows()])
         nodes = torch.cat([targets, new])
-        stored, (missing, weight) = nodes % self.size, self.lost(nodes)
-        around = DegreeInfo(
-            (self.topology.degree[real] - (lost >= 0).int()) / found.ptr.diff().clamp(min=1),
+        ids = nodes % self.size
+        source, weight = self.removed_edge(nodes)
+        degrees = DegreeInfo(
+            (self.graph_store.degree[target_ids] - (removed >= 0).int()) / edges.ptr.diff().clamp(min=1),
             torch.arange(len(targets), device=targets.device),
             rows,
-            self.topology.strength[stored] - weight,
-            torch.where(missing == stored, -1, self.topology.loop[stored]),
+            self.graph_store.strength[ids] - weight,
+            torch.where(source == ids, -1, self.graph_store.loop[ids]),
         )
-        pattern = (
-            SparsityPattern(found.ptr, found.col, self.size) if first else SparsityPattern(found.ptr, rows, len(nodes))
-        )
-        return Block(pattern, found.weight, found.attr, real if first else None, around), nodes
+        if first:  # it reads the stored features, by node id
+            pattern = SparsityPattern(edges.ptr, edges.col, self.size)
+            return Block(pattern, edges.weight, edges.attr, target_ids, degrees), nodes
+        return Block(SparsityPattern(edges.ptr, rows, len(nodes)), edges.weight, edges.attr, None, degrees), nodes
 
 
 def item_trees(graph: Graph, items: Tensor, fanout: list[int], key: int) -> Tree:
@@ -63,7 +67,7 @@ def item_trees(graph: Graph, items: Tensor, fanout: list[int], key: int) -> Tree
     Each layer samples a node's neighbours by the key and the node alone. A pair that is an edge gets trees of its own,
     from a graph without that edge in either direction: not even the degrees show it. Other items share their rows.
     """
-    copies = _Copies(graph, items)
+    copies = _LeaveOneEdgeOut(graph, items)
     nodes, roots = copies.roots.unique(return_inverse=True)
     blocks = []
     for hop, limit in enumerate(fanout):

@@ -19,8 +19,8 @@ def graph(tmp_path_factory, request):
     return awkward_graph(tmp_path_factory.mktemp("awkward"), weighted=True, edge_width=2, directed=request.param)
 
 
-def groups(graph, centres, reach, seed=0):
-    nodes, ptr = induced_nodes(graph.topology, centres, reach, seed)
+def groups(graph, centres, config, seed=0):
+    nodes, ptr = induced_nodes(graph.topology, centres, config, seed)
     return [group.tolist() for group in nodes.split(ptr.diff().tolist())]
 
 
@@ -38,9 +38,9 @@ def test_graphs_hold_the_nodes_that_dijkstra_finds_nearest(graph, distance, radi
     lengths = weight.tolist() if distance == "weight" else [1] * len(weight)
     towards.add_weighted_edges_from(zip(edges[1].tolist(), edges[0].tolist(), lengths, strict=True))
     limits = {"radius": radius, "pair_radius": radius, "max_radius": 4, "max_pair_radius": 3}
-    reach = SubgraphConfig(distance=distance, min_nodes=min_nodes, max_nodes=max_nodes, **limits)
+    config = SubgraphConfig(distance=distance, min_nodes=min_nodes, max_nodes=max_nodes, **limits)
     centres = torch.arange(40).view(-1, 2) if pairs else torch.arange(40)
-    for centre, found in zip(centres, groups(graph, centres, reach), strict=True):
+    for centre, found in zip(centres, groups(graph, centres, config), strict=True):
         ends = set(centre.flatten().tolist())
         far, limit = nx.multi_source_dijkstra_path_length(towards, ends), radius
         while sum(d <= limit for d in far.values()) < min_nodes and limit < 4 - pairs:
@@ -51,28 +51,28 @@ def test_graphs_hold_the_nodes_that_dijkstra_finds_nearest(graph, distance, radi
 
 
 def test_a_subsample_depends_on_the_seed_and_not_on_the_batch(graph):
-    reach, centres = SubgraphConfig(max_nodes=6), torch.arange(40)
-    together = groups(graph, centres, reach)
-    assert together == [groups(graph, centre[None], reach)[0] for centre in centres]
-    assert together != groups(graph, centres, reach, seed=1)
+    config, centres = SubgraphConfig(max_nodes=6), torch.arange(40)
+    together = groups(graph, centres, config)
+    assert together == [groups(graph, centre[None], config)[0] for centre in centres]
+    assert together != groups(graph, centres, config, seed=1)
 
 
 def test_items_are_sampled_once_and_come_back_as_the_sampler_gives_them(graph, monkeypatch):
-    sampled, reach = [], SubgraphConfig(max_nodes=12)
+    sampled, config = [], SubgraphConfig(max_nodes=12)
     counting = lambda topology, centres, *more: sampled.append(len(centres)) or induced_nodes(topology, centres, *more)  # noqa: E731
     monkeypatch.setattr(item_graphs, "induced_nodes", counting)
-    kept, pairs = ItemGraphs(graph, "edge", reach, 0), torch.tensor([[0, 1], [5, 9], [38, 39], [1, 2]])
+    kept, pairs = ItemGraphs(graph, "edge", config, 0), torch.tensor([[0, 1], [5, 9], [38, 39], [1, 2]])
 
     def check(items):
         (found,) = kept.pieces(items, 1000)
-        wanted = sampler_of(graph, []).subgraphs(*induced_nodes(graph.topology, items, reach, 0), items)
+        wanted = sampler_of(graph, []).subgraphs(*induced_nodes(graph.topology, items, config, 0), items)
         for part in (lambda b: b.nodes, lambda b: b.roots, lambda b: b.block.pattern.col, lambda b: b.block.attr):
             assert torch.equal(part(found), part(wanted))
 
     for chosen in ([1, 3], [3, 0, 1, 3], [2, 1, 0]):
         check(pairs[chosen])
     assert sampled == [2, 1, 1]
-    monkeypatch.setattr(item_graphs, "KEPT_VALUES", 5)
+    monkeypatch.setattr(item_graphs, "CACHE_VALUES", 5)
     check(pairs)
     assert sampled[3:] == [4]
     assert [piece.graphs for piece in kept.pieces(pairs, 1)] == [1] * 4
