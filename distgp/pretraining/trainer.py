@@ -39,7 +39,7 @@ class Trainer:
         self.optimisers = [optim.adamw(phase.parameters, schedule.lr, schedule.weight_decay) for phase in self.phases]
         for module in objective.modules():
             if isinstance(module, BatchNorm) and self.world.size > 1:
-                module.total = self.world.total
+                module.all_reduce = self.world.total
 
     def _sample(self, sampler: Sampler, step: int, turn: int) -> Any:
         return self.objective.sample(sampler, Draw(self.seed, step, self.schedule.batch_size, self.world, turn))

@@ -101,7 +101,7 @@ class PaddedTasks:
         # Over the middle axis, because torch vectorises a softmax poorly along a short last one.
         return -self.mean(self.masked(outputs).mT.log_softmax(1).gather(1, self.labels[:, None])[:, 0])
 
-    def validation_score(self, outputs: Tensor) -> Tensor:
+    def score(self, outputs: Tensor) -> Tensor:
         """[T], higher is better: accuracy with ties broken by the loss, or the negated squared error."""
         if self.regression:
             return -self.loss(outputs)

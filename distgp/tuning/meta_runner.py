@@ -22,7 +22,7 @@ from distgp.store.records import Spread, StartRecord
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
 from distgp.tuning.maml import Maml, chunked
-from distgp.tuning.methods.head import HEAD
+from distgp.tuning.methods.head import HEAD_PARAMS
 from distgp.tuning.options import meta_options
 from distgp.tuning.scores import aligned, start_rows
 from distgp.tuning.spec import GPU_SHARE, TunerSpec
@@ -115,7 +115,7 @@ def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folde
     params = {name: saved.get(name, tensor).clone() for name, tensor in untrained.items()}
     optimisers = {}
     for name, param in params.items():
-        lr = config.outer_head_lr if name in HEAD else config.outer_lr
+        lr = config.outer_head_lr if name in HEAD_PARAMS else config.outer_lr
         optimisers[name] = optim.adamw([param], lr, maml.spec.options["weight_decay"])
         if done:
             optim.load_optimiser_state(optimisers[name], f"adam.{name}", saved)
@@ -150,10 +150,10 @@ def _evaluate(maml: Maml, learned: Tensors, untrained: Tensors, executor: Execut
     starts = {"": learned, "_random_start": untrained}
     work = [(starts, numbers) for numbers in chunked(0, maml.config.test_episodes)]
     scores: dict[str, list[float]] = {}
-    for found in executor.map(Maml.examine, maml, work):
+    for found in executor.map(Maml.evaluate, maml, work):
         for name, values in found.items():
             scores.setdefault(name, []).extend(values)
     pairs = zip(scores["accuracy"], scores["accuracy_random_start"], strict=True)
     scores["accuracy_gain"] = [own - random for own, random in pairs]
-    scores["accuracy_floor"] = executor.once(Maml.floor, maml)
+    scores["accuracy_floor"] = executor.once(Maml.floor_accuracies, maml)
     return dict(sorted(scores.items()))

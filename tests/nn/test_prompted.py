@@ -4,10 +4,10 @@ from torch.testing import assert_close
 
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.prompt_graph import encode_alone, inserting_weights, learned_structure, similarity_structure
 from distgp.nn.prompted import PromptedGraphs
 from distgp.sampling.induced import SubgraphConfig
 from distgp.sampling.item_graphs import ItemGraphs
+from distgp.tuning.methods.all_in_one import encode_alone, inserting_weights, learned_structure, similarity_structure
 from tests.graphs import awkward_graph
 
 
@@ -54,11 +54,11 @@ def test_a_batch_equals_each_prompted_graph_built_alone(graphs, name, rich, pool
     items = torch.tensor([[0, 1], [3, 39], [7, 30], [0, 1]]) if rich else torch.tensor([30, 3, 39, 30])
     task, kept = torch.tensor([0, 0, 1, 1]), ItemGraphs(graph, "edge" if rich else "node", SubgraphConfig(radius=4), 0)
     readout = None if pooled else lambda own: own.mean(1)
-    batch = PromptedGraphs(encoder, graph.features, next(kept.pieces(items, 1000)), task, 2, 3, readout)
+    batch = PromptedGraphs(encoder, graph.features, next(kept.batches(items, 1000)), task, 2, 3, readout)
     tokens, pairs = torch.randn(2, 3, 5, requires_grad=True), torch.randn(2, 3, requires_grad=True)
     structure = learned_structure(pairs, 3)
     found = batch.encode_linked(tokens, structure, inserting_weights(batch.x, tokens.detach(), 0.4).sign())
-    alone = [(graph.features.take(one.nodes), one) for one in kept.pieces(items, 1)]
+    alone = [(graph.features.take(one.nodes), one) for one in kept.batches(items, 1)]
     wanted = torch.stack(
         [one_graph(encoder, *g, tokens[t], structure[t], pooled) for g, t in zip(alone, task, strict=True)]
     )

@@ -69,7 +69,7 @@ def test_the_encoder_trains_and_prototypes_are_means_of_its_pooled_then_quantise
     prompt = tuner.fit([task])[0].tensors
     assert not torch.equal(prompt["encoder.layers.0.linear.weight"], saved["encoder.layers.0.linear.weight"])
 
-    h = tuner.restored(prompt).encoder.on_edges(tuner.context.sampler.x.span(0, graph.nodes), edges)
+    h = tuner.load_classifier(prompt).encoder.on_edges(tuner.context.sampler.x.span(0, graph.nodes), edges)
     if level == "graph":
         z = torch.stack([rows.mean(0) for rows in h.tensor_split(graph.graph_ptr[1:-1])])[items]
     else:

@@ -19,7 +19,7 @@ from distgp.experiments.adgcl.probes import linear_svm
 from distgp.experiments.adgcl.training import PretrainOptions, new_trainer, pretrain_spec, train
 from distgp.experiments.context import ExperimentContext, Rows
 from distgp.nn.sparse import pool
-from distgp.pretraining.objectives.adgcl import AdGcl, Noisy
+from distgp.pretraining.objectives.adgcl import AdGcl, AdGclBatch
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import keys
 
@@ -49,7 +49,7 @@ class SupervisedAdGcl(AdGcl):
         nn.init.zeros_(self.classifier.weight)
         self.contrastive_losses: list[float] = []
 
-    def loss(self, batch: Noisy) -> Tensor:
+    def loss(self, batch: AdGclBatch) -> Tensor:
         contrastive = super().loss(batch)
         self.contrastive_losses.append(float(contrastive.detach()))
         labels = self.labels[batch.graphs.nodes[batch.graphs.ptr[:-1]]]

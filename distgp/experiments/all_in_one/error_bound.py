@@ -19,9 +19,9 @@ from distgp.nn.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.tasks.task import Examples, PaddedTasks, Task
-from distgp.tuning.methods.descent import descend
-from distgp.tuning.methods.head import HEAD
-from distgp.tuning.methods.input_prompt import PIECE_NODES, InputPrompt, stacked
+from distgp.tuning.methods.descent import optimise
+from distgp.tuning.methods.head import HEAD_PARAMS
+from distgp.tuning.methods.input_prompt import MINIBATCH_NODES, InputPrompt, stack_params
 from distgp.tuning.spec import TunerSpec
 
 Operation = Literal["drop nodes", "drop edges", "mask features"]
@@ -45,7 +45,7 @@ def embed(tuner: InputPrompt, items: Tensor, operation: Operation | None, ratio:
     """[items, width] f(g(G)). A graph never loses its first node."""
     key = keys.subkey(tuner.context.seed, "operation")
     vectors = []
-    for graphs in tuner.graphs.pieces(items, PIECE_NODES):
+    for graphs in tuner.graphs.batches(items, MINIBATCH_NODES):
         batch = to_device(graphs.with_features(tuner.context.sampler.x.take(graphs.nodes)), tuner.device)
         edges = batch.block.pattern
         first = batch.nodes[batch.ptr[:-1]][batch.graph]
@@ -69,15 +69,17 @@ def _errors(settings: Settings, spec: TunerSpec, items: Tensor, tokens: int, g: 
     tuner = cast(InputPrompt, with_method(spec, method, {"readout": "mean", **options}).tuner)
     groups = items[None] if settings.shared else items[:, None]
     batch = PaddedTasks.of([Task("", None, Examples(group, torch.zeros(len(group)))) for group in groups], tuner.device)
-    pieces = tuner.lay_out(batch)
+    minibatches = tuner.minibatches(batch)
     original = embed(tuner, items, None, settings.ratio).unflatten(0, groups.shape)
     target = embed(tuner, items, g, settings.ratio).unflatten(0, groups.shape)
 
     def error(prompts: Tensors) -> Tensor:
-        return (tuner.vectors(prompts, pieces, batch) - target).norm(dim=2).mean(1)
+        return (tuner.vectors(prompts, minibatches, batch) - target).norm(dim=2).mean(1)
 
-    start = {name: tensor.to(tuner.device) for name, tensor in tuner.initial(1).items() if name not in HEAD}
-    fitted = descend(stacked([start] * len(groups)), error, settings.steps, settings.lr, merit=lambda p: -error(p))
+    start = {name: tensor.to(tuner.device) for name, tensor in tuner.initial(1).items() if name not in HEAD_PARAMS}
+    fitted = optimise(
+        stack_params([start] * len(groups)), error, settings.steps, settings.lr, score=lambda p: -error(p)
+    )
     return float((original - target).norm(dim=2).mean()), float(error(fitted).mean())
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from distgp.config import Config
 from distgp.experiments.all_in_one.specs import floor_spec, with_method
 from distgp.experiments.context import ExperimentContext, Rows
-from distgp.tuning.methods.head import HEAD
+from distgp.tuning.methods.head import HEAD_PARAMS
 from distgp.tuning.methods.input_prompt import InputPrompt
 
 
@@ -32,7 +32,7 @@ def run(settings: Settings, context: ExperimentContext) -> Rows:
     for name, (method, options) in prompts.items():
         tuner = cast(InputPrompt, with_method(spec, method, options).tuner)
         sizes = {key: tensor.numel() for key, tensor in tuner.initial(settings.classes).items()}
-        head = sum(sizes.get(key, 0) for key in HEAD)
+        head = sum(sizes.get(key, 0) for key in HEAD_PARAMS)
         prompt = sum(sizes.values()) - head
         rows.append({"method": name, "prompt": prompt, "head": head, "encoder": encoder, "ratio": prompt / encoder})
     return rows

@@ -73,7 +73,7 @@ def _score(settings: Settings, device: str, seed: int, model: Model, store: Stor
     episodes, test_set = source.chunk(range(settings.episodes))
     test_set = _without(test_set, task.train)
     tuner = cast(Gft, TunerSpec("gft", settings.tune, model, graph, source.level, device, seed).tuner)
-    classifier = tuner.restored(tuner.fit([task])[0].tensors)
+    classifier = tuner.load_classifier(tuner.fit([task])[0].tensors)
 
     def vectors(items: torch.Tensor) -> torch.Tensor:
         return torch.cat([classifier.vectors(batch) for batch in fixed_batches(tuner.context, items)])

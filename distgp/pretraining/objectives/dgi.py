@@ -2,8 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +16,7 @@ from distgp.sampling.sampler import Sampler
 class Dgi(Objective[ObjectiveConfig]):
     """Tell real nodes from those with shuffled feature rows, by h_iᵀ W σ(mean h) (Veličković et al., ICLR 2019)."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"activation": "prelu", "activate_last": True, "steps": 200}
+    DEFAULTS = {"activation": "prelu", "activate_last": True, "steps": 200}
 
     def build(self) -> None:
         self.bilinear = nn.Linear(self.encoder.width, self.encoder.width, bias=False)
@@ -33,9 +31,9 @@ class Dgi(Objective[ObjectiveConfig]):
 
     def loss(self, batch: tuple[TreeBatch, TreeBatch]) -> Tensor:
         real = self.encoder(batch[0])
-        sums = self.world.total_later(pad(real.sum(0).to(self.bilinear.weight.dtype), (0, 1), value=len(real)))
+        wait = self.world.total_later(pad(real.sum(0).to(self.bilinear.weight.dtype), (0, 1), value=len(real)))
         shuffled = self.encoder(batch[1])  # while the sum and the count of all workers' rows are on their way
-        total = sums()
+        total = wait()
         count = total[-1].detach()
-        target = self.bilinear(torch.sigmoid(total[:-1] / count))
-        return (softplus(-(real @ target)) + softplus(shuffled @ target)).sum() / count
+        summary = self.bilinear(torch.sigmoid(total[:-1] / count))
+        return (softplus(-(real @ summary)) + softplus(shuffled @ summary)).sum() / count

@@ -1,9 +1,5 @@
 """GraphPrompt's link-prediction pretraining."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
-
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -11,10 +7,14 @@ from torch.nn.functional import cosine_similarity, softplus
 
 from distgp.nn.sparse import aggregate
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.objectives.edgepred import draw_triplets
 from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import SparsityPattern, TreeBatch
-from distgp.sampling.negatives import draw_linked, draw_unlinked
 from distgp.sampling.sampler import Sampler
+
+PAPER_ENCODER = {"encoder": "gin", "layers": 3, "hidden": 32, "norm": "batch", "concat": True, "activate_last": True}
+PAPER_INPUTS = {"fanout": [-1, -1, -1], "svd": "off", "edge_features": False}
+PAPER_TRAINING = {"temperature": 1.0, "lr": 1e-3, "weight_decay": 1e-5, "epochs": 200, "batch_size": 1024}
 
 
 class GraphPromptConfig(ObjectiveConfig):
@@ -25,38 +25,23 @@ class GraphPromptConfig(ObjectiveConfig):
     context: PositiveInt | None = None
 
 
-@dataclass(frozen=True)
-class Triplets:
-    #: Rooted at the members of every context.
-    trees: TreeBatch
-    #: Sums those roots into contexts: all anchors', then the linked nodes', then the unlinked nodes'.
-    contexts: SparsityPattern
-
-
 class GraphPrompt(Objective[GraphPromptConfig]):
     """Linked nodes get more similar context subgraphs than unlinked ones (Liu et al., WWW 2023)."""
 
     Config = GraphPromptConfig
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {"batch_size": 128, "steps": 100}
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "paper": {
-            **{"encoder": "gin", "layers": 3, "hidden": 32, "norm": "batch", "concat": True, "activate_last": True},
-            **{"fanout": [-1, -1, -1], "svd": "off", "temperature": 1.0, "edge_features": False},
-            **{"lr": 1e-3, "weight_decay": 1e-5, "epochs": 200, "batch_size": 1024},
-        }
-    }
+    DEFAULTS = {"batch_size": 128, "steps": 100}
+    PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_TRAINING}
 
-    def sample(self, sampler: Sampler, draw: Draw) -> Triplets:
-        graph = sampler.graph
-        anchors = draw.items(graph.nodes, graph.device)
-        linked, unlinked = draw_linked(graph, anchors, draw.key("a")), draw_unlinked(graph, anchors, draw.key("b"))
-        centres = torch.stack([anchors, linked, unlinked])[:, (linked >= 0) & (unlinked >= 0)].flatten()
+    def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, SparsityPattern]:
+        """The trees of all contexts' members, and what sums them into contexts: anchors', positives', negatives'."""
+        centres = draw_triplets(sampler.graph, draw).flatten()
         fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
         members, ptr = sampler.ego_nodes(centres, draw.key("context"), fanout)
         contexts = SparsityPattern(ptr, torch.arange(len(members), device=members.device), len(members))
-        return Triplets(sampler.trees(members, draw.key("trees")), contexts)
+        return sampler.trees(members, draw.key("trees")), contexts
 
-    def loss(self, batch: Triplets) -> Tensor:
-        anchor, linked, unlinked = aggregate(self.encoder(batch.trees), None, batch.contexts).tensor_split(3)
-        margin = cosine_similarity(anchor, unlinked) - cosine_similarity(anchor, linked)
+    def loss(self, batch: tuple[TreeBatch, SparsityPattern]) -> Tensor:
+        trees, contexts = batch
+        anchor, positive, negative = aggregate(self.encoder(trees), None, contexts).tensor_split(3)
+        margin = cosine_similarity(anchor, negative) - cosine_similarity(anchor, positive)
         return self.world.mean(softplus(margin / self.config.temperature))
