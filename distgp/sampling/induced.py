@@ -36,15 +36,15 @@ class SubgraphConfig(Config):
     max_nodes: int = Field(100, ge=2, le=1 << 20)
 
 
-def induced_nodes(topology: GraphStore, centres: Tensor, reach: SubgraphConfig, seed: int) -> tuple[Tensor, Tensor]:
+def induced_nodes(store: GraphStore, centres: Tensor, config: SubgraphConfig, seed: int) -> tuple[Tensor, Tensor]:
     """The nodes around each of [n] nodes or [n, 2] pairs, ascending within each, and the [n + 1] offsets.
 
     An item's nodes follow from the seed and the item alone.
     """
-    check_ids(centres, 0, len(topology.degree))
+    check_ids(centres, 0, len(store.degree))
     ends = centres if centres.dim() == 2 else centres[:, None]
-    block = min(MAX_ITEMS, max(1, MAX_CANDIDATES // reach.max_nodes**2))
-    parts = [_BellmanFord(topology, part, reach, keys.subkey(seed, "induced")).run() for part in ends.split(block)]
+    block = min(MAX_ITEMS, max(1, MAX_CANDIDATES // config.max_nodes**2))
+    parts = [_BellmanFord(store, part, config, keys.subkey(seed, "induced")).run() for part in ends.split(block)]
     return torch.cat([nodes for nodes, _ in parts]), to_ptr(torch.cat([counts for _, counts in parts]))
 
 

@@ -76,7 +76,7 @@ def test_added_prompts_follow_their_formulas(spec_of, tasks, method):
 
 def test_a_chunk_too_large_for_one_pass_gives_the_same(spec_of, tasks, monkeypatch):
     whole = fitted(spec_of(steps=3), tasks, torch.arange(20))
-    monkeypatch.setattr(input_prompt, "PIECE_NODES", 70)
+    monkeypatch.setattr(input_prompt, "MINIBATCH_NODES", 70)
     assert_close(fitted(spec_of(steps=3), tasks, torch.arange(20)), whole, atol=1e-4, rtol=1e-3)
 
 

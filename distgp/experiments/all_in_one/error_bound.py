@@ -77,9 +77,7 @@ def _errors(settings: Settings, spec: TunerSpec, items: Tensor, tokens: int, g: 
         return (tuner.vectors(prompts, minibatches, batch) - target).norm(dim=2).mean(1)
 
     start = {name: tensor.to(tuner.device) for name, tensor in tuner.initial(1).items() if name not in HEAD_PARAMS}
-    fitted = optimise(
-        stack_params([start] * len(groups)), error, settings.steps, settings.lr, score=lambda p: -error(p)
-    )
+    fitted = optimise(stack_params([start] * len(groups)), error, settings.steps, settings.lr, lambda p: -error(p))
     return float((original - target).norm(dim=2).mean()), float(error(fitted).mean())
 
 

@@ -7,13 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from distgp.pretraining.objectives.contrast import (
-    ContrastConfig,
-    GraphContrast,
-    draw_graphs,
-    graph_ids,
-    row_loss,
-)
+from distgp.pretraining.objectives.contrast import ContrastConfig, GraphContrast, draw_graphs, graph_ids, row_loss
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern

@@ -175,9 +175,8 @@ class InputPrompt(Tuner[C]):
                 val = dataclasses.replace(val, labels=(val.labels - low[:, None]) / span[:, None])
         starts = [self._start(task) for task in tasks]
         minibatches = self.minibatches(batch)
-        tuned = self._train(
-            to_device(stack_params(starts), self.device), minibatches, batch, self._score(val) if val else None
-        )
+        score = self._score(val) if val else None
+        tuned = self._train(to_device(stack_params(starts), self.device), minibatches, batch, score)
         prompts = []
         for n, start in enumerate(starts):
             prompts.append(Prompt({name: tuned[name][n, : len(tensor)] for name, tensor in start.items()}))
