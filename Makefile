@@ -1,15 +1,20 @@
 # CONDA=none builds .venv with pip alone, even where micromamba, mamba or conda is on the PATH.
 BIN := .venv/bin
+# The folder of the public datasets. Without one, `run` downloads Cora into data/, and tests that need them skip.
+export DISTGP_DATA ?= $(realpath ../shared/data)
 
 .PHONY: run test test-cluster lint
 
+# Status 2 is for bad input, which here means that Cora is neither at hand nor to be downloaded.
 run: .venv/.installed
-	$(BIN)/distgp run jobs/quickstart.yaml --overwrite
+	$(BIN)/distgp run jobs/cora.yaml --overwrite || { test $$? = 2 \
+		&& echo "Running the same job on a generated graph instead." \
+		&& $(BIN)/distgp run jobs/quickstart.yaml --overwrite; }
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q
 
-# Several hosts in network namespaces, with the store on S3. Needs root, iproute2 and seaweedfs.
+# Stopped workers, and several hosts in network namespaces with the store on S3. Needs root, iproute2 and seaweedfs.
 test-cluster: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m cluster
 

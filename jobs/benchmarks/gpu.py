@@ -54,8 +54,9 @@ def clock() -> float:
 
 def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
     host, graph = LocalGraph(store), LocalGraph(store, device)
+    settings = {"batch_size": batch_size, "sampler": "keyed"}
     ours = {
-        precision: pretrain.trainer_of(graph, "classify", "sage", device, batch_size=batch_size, precision=precision)
+        precision: pretrain.trainer_of(graph, "classify", "sage", device, precision=precision, **settings)
         for precision in ("fp32", "bf16")
     }
     x, head = graph.features.table.to(device), torch.nn.Linear(128, pretrain.CLASSES).to(device)
@@ -63,14 +64,14 @@ def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
 
     def loss(batch: Data) -> Tensor:
         batch = batch.to(device, non_blocking=True)
-        z = peers.trimmed(model, batch, x[batch.n_id])
+        z = peers.bipartite(model, batch, x[batch.n_id])
         return cross_entropy(head(z), batch.n_id[: batch.batch_size] % pretrain.CLASSES)
 
     loaders = {"PyG layers, sampling left out": Ready(host, x, batch_size)}
     batch = loaders["PyG layers, sampling left out"].batches[0]
     trees = Sampler(host, host.features, [10, 10], torch.device(device)).trees(batch.n_id[:batch_size].cpu(), 0)
     torch.testing.assert_close(
-        peers.trimmed(model, batch, x[batch.n_id]), ours["fp32"].objective.encoder(trees), atol=1e-2, rtol=1e-2
+        peers.bipartite(model, batch, x[batch.n_id]), ours["fp32"].objective.encoder(trees), atol=1e-2, rtol=1e-2
     )
     if torch_geometric.typing.WITH_PYG_LIB:
         data = Data(edge_index=peers.as_data(host).edge_index, num_nodes=host.nodes)

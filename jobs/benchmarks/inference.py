@@ -27,7 +27,7 @@ BATCH = 256
 
 def egos(graph: Graph, options: argparse.Namespace) -> None:
     """Both take two hops of ten neighbours. Rates count subgraph nodes, so that a difference in size cannot help."""
-    sampler = Sampler(graph, graph.features, [10, 10], torch.device("cpu"), keyed=False)
+    sampler = Sampler(graph, graph.features, [10, 10], torch.device("cpu"), "pyg-lib")
     data = peers.as_data(graph)
     data.n_id = torch.arange(graph.nodes)
     loader = ShaDowKHopSampler(data, 2, 10, batch_size=BATCH, shuffle=True)

@@ -7,8 +7,10 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.index import index2ptr
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.utils import spmm
 
 from distgp.nn.encoder import Encoder
 from distgp.sampling.graph import Graph
@@ -43,17 +45,32 @@ def as_pyg(encoder: Encoder) -> torch.nn.Module:
     return model
 
 
-def trimmed(model: torch.nn.Module, batch: Data, x: Tensor | None = None) -> Tensor:
-    """The roots' embeddings, through trim_to_layer."""
-    sizes = {"num_sampled_nodes_per_hop": batch.num_sampled_nodes, "num_sampled_edges_per_hop": batch.num_sampled_edges}
-    return model(batch.x if x is None else x, batch.edge_index, batch.edge_weight, **sizes)[: batch.batch_size]
+def bipartite(model: torch.nn.Module, batch: Data, x: Tensor) -> Tensor:
+    """The roots' embeddings. Each layer computes only the rows that the next reads, by a sparse CSR product.
+
+    This is several times as fast as PyG's own `trim_to_layer`, which also transforms the last hop's nodes.
+    """
+    nodes = list(itertools.accumulate(batch.num_sampled_nodes))[:-1]
+    edges = list(itertools.accumulate(batch.num_sampled_edges))
+    for conv, targets, count in zip(model.convs, reversed(nodes), reversed(edges), strict=True):
+        src, dst = batch.edge_index[:, :count]
+        weight = x.new_ones(count) if batch.edge_weight is None else batch.edge_weight[:count]
+        adjacency = torch.sparse_csr_tensor(index2ptr(dst, targets), src, weight, (targets, len(x)))
+        if isinstance(conv, pyg.GCNConv):  # it takes no pair, and would transform every source before it sums
+            x = conv.lin(spmm(adjacency, x)) + conv.bias
+        else:
+            x = conv((x, x[:targets]), adjacency)
+        if conv is not model.convs[-1]:
+            x = x.relu()
+    return x
 
 
 def exactly(model: torch.nn.Module, data: Data, roots: Tensor) -> Tensor:
     """The roots' embeddings with every neighbour."""
     loader = NeighborLoader(data, [-1, -1], input_nodes=roots, batch_size=len(roots), is_sorted=True)
     with torch.no_grad():
-        return trimmed(model, next(iter(loader)))
+        batch = next(iter(loader))
+        return bipartite(model, batch, batch.x)
 
 
 def training_steps(

@@ -32,7 +32,7 @@ from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 
-BATCH, STEPS, CLASSES = 512, 8, 41
+BATCH, STEPS, CLASSES = 512, 24, 41
 
 
 class Classify(distgp.Objective):
@@ -56,7 +56,7 @@ def trainer_of(graph: Graph, method: str, encoder: str, device: str = "cpu", **s
     return recipe.trainer(recipe.untrained([graph]), [graph], World(), device)
 
 
-def our_steps(trainer: Trainer, steps: int = 3 * STEPS) -> Callable[[], float]:
+def our_steps(trainer: Trainer, steps: int = STEPS) -> Callable[[], float]:
     batches = enumerate(trainer.loader.batches(0))
 
     def work() -> float:
@@ -84,9 +84,9 @@ def matrix_products(trainer: Trainer) -> Callable[[], float]:
     inputs, gradient = [torch.randn(rows, weight.shape[1]) for weight in weights], torch.randn(rows, 128)
 
     def work() -> float:
-        for _, (x, weight) in itertools.product(range(3 * STEPS), zip(inputs, weights, strict=True)):
+        for _, (x, weight) in itertools.product(range(STEPS), zip(inputs, weights, strict=True)):
             torch.mm(x, weight.T), torch.mm(gradient.T, x)
-        return 3 * STEPS * BATCH
+        return STEPS * BATCH
 
     return work
 
@@ -135,14 +135,13 @@ def classifier(title: str, graph: Graph, encoder: str, options: argparse.Namespa
     model, loader = checked_peer(trainer)
 
     def loss(batch: Data) -> Tensor:
-        return cross_entropy(head(peers.trimmed(model, batch)), batch.n_id[: batch.batch_size] % CLASSES)
+        return cross_entropy(head(peers.bipartite(model, batch, batch.x)), batch.n_id[: batch.batch_size] % CLASSES)
 
     theirs = peers.training_steps(torch.nn.ModuleList([model, head]), loader, loss, STEPS)
-    rates = {"distgp": harness.timed(our_steps(trainer)), "PyG NeighborLoader, trim_to_layer": harness.timed(theirs)}
+    rates = {"distgp": harness.timed(our_steps(trainer)), "PyG, bipartite CSR layers": harness.timed(theirs)}
     if encoder == "sage":
-        rates["distgp, sampler=pyg-lib"] = harness.timed(
-            our_steps(trainer_of(graph, "classify", encoder, sampler="pyg-lib"))
-        )
+        keyed = trainer_of(graph, "classify", encoder, sampler="keyed")
+        rates["distgp, sampler=keyed"] = harness.timed(our_steps(keyed))
     with dgl_rates(options.dgl_python, trainer) if encoder == "sage" else contextlib.nullcontext({}) as dgl:
         limit = (
             {"the first layer's products alone": harness.timed(matrix_products(trainer))} if encoder == "sage" else {}
@@ -154,20 +153,23 @@ def infomax(title: str, graph: Graph, encoder: str, options: argparse.Namespace)
     trainer = trainer_of(graph, "dgi", encoder)
     model, loader = checked_peer(trainer)
 
-    class Trimmed(torch.nn.Module):
+    class Bipartite(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.model = model
 
         def forward(self, x: Tensor, batch: Data) -> Tensor:
-            return peers.trimmed(self.model, batch, x).relu()
+            return peers.bipartite(self.model, batch, x).relu()
 
     def shuffled(x: Tensor, batch: Data) -> tuple[Tensor, Data]:
         return x.index_select(0, torch.randperm(len(x))), batch
 
-    dgi = pyg.DeepGraphInfomax(128, Trimmed(), lambda z, *_: z.mean(0).sigmoid(), shuffled)
-    theirs = peers.training_steps(dgi, loader, lambda batch: dgi.loss(*dgi(batch.x, batch)), STEPS // 2)
-    rates = {"distgp": harness.timed(our_steps(trainer)), "PyG DeepGraphInfomax, trim_to_layer": harness.timed(theirs)}
+    dgi = pyg.DeepGraphInfomax(128, Bipartite(), lambda z, *_: z.mean(0).sigmoid(), shuffled)
+    theirs = peers.training_steps(dgi, loader, lambda batch: dgi.loss(*dgi(batch.x, batch)), STEPS)
+    rates = {
+        "distgp": harness.timed(our_steps(trainer)),
+        "PyG DeepGraphInfomax, bipartite": harness.timed(theirs),
+    }
     harness.compare(title, "roots/s", rates, options.rounds)
 
 

@@ -27,12 +27,15 @@ import psutil
 import yaml
 
 import distgp
+from distgp.allocator import reuse_freed_memory
+from distgp.settings import GraphSettings
 from distgp.store.reader import Store
 
 NODES, EDGES = 232_965, 23_213_838
 #: Disk for each multiple of Reddit's size: the store, the scratch files of sharding, and the host cache.
 DISK_BYTES = 3e9
-WARM_UP, TIMED = 20, 200
+#: Shards are asked for one step, and then for 16 at a time. Each turn ends with such a window, so none spills over.
+WARM_UP, TIMED = 33, 320
 MEASURES = ("size", "memory", "placement")
 
 
@@ -82,15 +85,18 @@ def shard(store: Path, times: int, settings: dict[str, Any]) -> float:
 @contextmanager
 def training(store: Path, placement: str, options: argparse.Namespace, cache: bool = True) -> Iterator[tuple]:
     """Yields the graph, and a function that takes so many more steps on one worker."""
-    from distgp.cluster.placement import open_graph
-    from distgp.executor import Executor
+    from distgp.cluster import sharded_graph
+    from distgp.cluster.session import Session
     from distgp.io.location import Location
     from distgp.pretraining.collectives import World
     from distgp.pretraining.spec import PretrainSpec
 
-    with open_graph(Store.open(store), placement, Executor(), Location.of(store.parent / "scratch")) as graph:
+    reuse_freed_memory()  # as the command does
+    with Session(GraphSettings(workers=1, placement=placement)) as session, ExitStack() as stack:
+        graph = session.open_graph(Store.open(store), Location.of(store.parent / "scratch"))
         if not cache:
-            graph.CACHE_SHARE = 0
+            stack.callback(setattr, sharded_graph, "CACHE_SHARE", sharded_graph.CACHE_SHARE)
+            sharded_graph.CACHE_SHARE = 0
         settings = {key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in options.set)}
         recipe = PretrainSpec.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
         trainer = recipe.trainer(recipe.untrained([graph]), [graph], World())
@@ -135,9 +141,9 @@ def traffic(stores: list[Path], options: argparse.Namespace) -> list[tuple[float
     with keep_alive():
         for store, cache in itertools.product(stores, (True, False)):
             with training(store, "sharded", options, cache) as (graph, advance):
-                received, calls = graph.fleet.received, graph.fleet.calls
-                advance(40)
-                found.append(((graph.fleet.received - received) / 40, (graph.fleet.calls - calls) / 40))
+                received, calls = graph.shards.received, graph.shards.calls
+                advance(TIMED)
+                found.append(((graph.shards.received - received) / TIMED, (graph.shards.calls - calls) / TIMED))
     return found
 
 
