@@ -452,7 +452,7 @@ def to_pyg(store: Path) -> "Data":
 
 
 def pyg_stores(store: Path) -> "tuple[FeatureStore, GraphStore]":
-    """A store as PyG's `NeighborLoader` takes it, memory-mapped. Nodes are numbered as in `to_pyg`."""
+    """A store as PyG's `NeighborLoader` takes it, memory-mapped. Its `input_nodes` are numbered as in `to_pyg`."""
     from distgp.store.pyg import PygFeatureStore, PygGraphStore
     from distgp.store.reader import Store
 

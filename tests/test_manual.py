@@ -58,6 +58,17 @@ def test_the_example_of_a_users_own_method(own_graph, monkeypatch):
     assert distgp.info("smooth")["options"] == {"weight": 2}
 
 
+def test_the_example_of_pyg_in_and_out(own_graph, monkeypatch):
+    pytest.importorskip("pyg_lib")
+    monkeypatch.setattr(Registry, "ADDED", {})
+    distgp.shard(edges="edges.csv", nodes="nodes.csv", out="store")
+    names = {}
+    exec(blocks("docs/commands.md", "python")[0], names)
+    assert distgp.info("gatv2")["encoder"]["encoder"] == "gatv2"
+    assert sorted(names["data"].id) == sorted(own_graph.index)
+    assert sum(batch.batch_size for batch in names["loader"]) == 50
+
+
 def test_the_example_job_with_its_sweep(own_graph):
     Path("job.yaml").write_text("".join(blocks("docs/commands.md", "yaml")))
     assert len(plan_job(RunSettings(job="job.yaml")).variants) == 12
