@@ -4,9 +4,42 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from distgp.ingest.sources.arrays import write_store
+from distgp.ingest.arrays import Arrays
+from distgp.ingest.build.builder import begin, build_store
+from distgp.ingest.outline import Shape
+from distgp.ingest.sources.arrays import stage_arrays
+from distgp.ingest.steps import Steps, Worker
+from distgp.io.location import Location
+from distgp.io.output import open_output
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import Sampler
+from distgp.store.manifest import Manifest
+from distgp.store.reader import Store
+
+
+def _node_count(given):
+    y = given.get("y")
+    if isinstance(y, dict):
+        y = next(iter(y.values()), None)
+    for values in (given.get("x"), given.get("ids"), given.get("graph"), y):
+        if values is not None:
+            return len(values)
+    return 1 + max(int(np.max(ends, initial=-1)) for ends in given["edge_index"])
+
+
+def write_store(out, *, parts=1, memory=2 * 10**9, **given):
+    """Write a store in this process. `given` holds fields of `Arrays`, and of `Shape` such as `hold_out`.
+
+    With one part, nodes keep their order; in a collection, they keep it within each graph.
+    """
+    shape = Shape(parts=parts, **{key: given.pop(key) for key in list(given) if key in Shape.model_fields})
+    given.setdefault("nodes", _node_count(given))
+    with open_output(Location.of(out), Manifest, {}, overwrite=False) as output:
+        output.scratch.delete()
+        begin(output)
+        steps = Steps(Worker(output.scratch, memory))
+        build_store(steps, output, stage_arrays(steps.local, Arrays(**given), shape.dtype), shape)
+    return Store.open(out)
 
 
 def make_graph(folder, edges, nodes, x=None, **settings):

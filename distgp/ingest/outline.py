@@ -14,7 +14,9 @@ from typing import Literal
 from pydantic import Field
 
 from distgp.config import Config
+from distgp.errors import InputError
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
+from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 
 GRAPHS, MEMBERSHIP = "staged/graphs", "staged/membership"
 Dtype = Literal["float32", "float16"]
@@ -52,3 +54,10 @@ class Shape(Config):
     #: The fraction of edges to hold out.
     hold_out: float = 0.0
     seed: int = 0
+
+
+def check_size(source: str, nodes: int, width: int) -> None:
+    if not 0 < nodes <= MAX_NODES:
+        raise InputError(f"{source}: has {nodes:,} nodes, but a store takes from 1 to {MAX_NODES:,}.")
+    if width > MAX_FEATURES:
+        raise InputError(f"{source}: has {width:,} features, more than the limit of {MAX_FEATURES:,}. Reduce them.")

@@ -3,8 +3,10 @@
 from typing import Any, Literal
 
 from distgp.config import Config
-from distgp.ingest.columns.labels import LabelType
-from distgp.ingest.columns.vectors import Missing
+
+LabelType = Literal["auto", "class", "number"]
+#: What becomes of a feature value that is blank or NaN.
+Missing = Literal["error", "mean", "zero"]
 
 #: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
 NODE_INPUTS = ("nodes", "features", "texts", "labels")

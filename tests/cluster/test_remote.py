@@ -15,11 +15,11 @@ from distgp.cluster.placement import open_graph
 from distgp.cluster.remote import ShardedGraph
 from distgp.cluster.shard_client import divide
 from distgp.errors import DistgpError
-from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.nn.inference import map_rows, propagate
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
+from tests.graphs import write_store
 
 NODES = 300
 node_lists = st.lists(st.integers(0, NODES - 1), max_size=40).map(lambda ids: torch.tensor(ids, dtype=torch.long))

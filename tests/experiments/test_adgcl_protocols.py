@@ -11,9 +11,9 @@ from distgp.cluster.pool import Executor
 from distgp.errors import InputError
 from distgp.experiments import experiment, random_labels
 from distgp.experiments._context import ExperimentContext
-from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.store.reader import Store
+from tests.graphs import write_store
 
 SMALL = {"layers": 2, "hidden": 8, "batch_size": 30, "steps": 4}
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from distgp.errors import InputError
 from distgp.ingest.build import parts
 from distgp.ingest.build.degrees import degree_features
-from distgp.ingest.sources import arrays
-from distgp.ingest.sources.arrays import write_store
 from distgp.tables import limits
+from tests.graphs import write_store
 from tests.ingest.helpers import features, ids, labels, pairs
 
 ROW = st.tuples(st.integers(0, 6), st.integers(0, 6), st.integers(0, 5), st.sampled_from([None, "a", "b"]))
@@ -64,8 +63,7 @@ def test_little_memory_cuts_a_hub_into_buckets_and_changes_no_byte(tmp_path, mon
 
     sizes, merge = [], parts.merge_edges
     monkeypatch.setattr(parts, "merge_edges", lambda rows, *rest: sizes.append(len(rows)) or merge(rows, *rest))
-    monkeypatch.setattr(arrays, "DEFAULT_MEMORY", 10**6)
-    tight = write_store(tmp_path / "tight", **graph, parts=2, hold_out=0.1)
+    tight = write_store(tmp_path / "tight", **graph, parts=2, hold_out=0.1, memory=10**6)
     assert max(sizes) < 6000
     assert tight.manifest == roomy.manifest
 

@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import distgp
-from distgp.ingest.sources.arrays import write_store
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import Model
 from distgp.reporting import embedding_map as maps
@@ -11,6 +10,7 @@ from distgp.reporting.blocks import Note, Picture
 from distgp.sampling.graph import LocalGraph
 from distgp.store.cache import cache_root
 from distgp.store.reader import Store
+from tests.graphs import write_store
 
 
 @pytest.fixture

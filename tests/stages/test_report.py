@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.store.records import RunRecord
+from tests.graphs import write_store
 from tests.reporting.helpers import AWKWARD, Page, drawn_text
 
 

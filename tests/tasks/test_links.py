@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 import distgp
 from distgp.errors import InputError
-from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.store.reader import Store
 from distgp.store.records import PromptsRecord
 from distgp.tasks.drawn import DrawConfig
 from distgp.tasks.links import LinkTasks, RankingTestSet, wants_links
 from distgp.tuning.methods import TUNERS
+from tests.graphs import write_store
 from tests.ingest.helpers import run_shard
 
 

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.ingest.sources.arrays import write_store
 from distgp.tuning.saved import SavedPrompts
+from tests.graphs import write_store
 
 Y = np.arange(900) % 3
 

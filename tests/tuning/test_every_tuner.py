@@ -7,13 +7,13 @@ import torch
 from torch.testing import assert_close
 
 import distgp
-from distgp.ingest.sources.arrays import write_store
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.spec import TunerSpec
+from tests.graphs import write_store
 
 METHODS = TUNERS.names()
 CASES = [(method, level) for method in METHODS for level in TUNERS[method].LEVELS]

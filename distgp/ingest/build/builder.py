@@ -5,14 +5,13 @@ from collections import Counter
 from distgp.errors import InputError
 from distgp.ingest.build.degrees import DEGREE_FEATURES
 from distgp.ingest.build.layout import lay_out
-from distgp.tables.limits import MAX_FEATURES, MAX_NODES
-from distgp.log import counted
-from distgp.ingest.outline import Outline, Shape
 from distgp.ingest.build.parts import write_part
 from distgp.ingest.build.shuffle import route_edges, route_nodes
+from distgp.ingest.outline import Outline, Shape
 from distgp.ingest.steps import Steps
-from distgp.store.manifest import Manifest
 from distgp.io.output import SCRATCH, UNFINISHED, Output
+from distgp.log import counted
+from distgp.store.manifest import Manifest
 
 #: Present in the scratch space from the first step until just before that space is cleared.
 INTACT = "intact"
@@ -23,13 +22,6 @@ def begin(output: Output) -> None:
     if not (output.scratch / INTACT).exists():
         output.scratch.delete()
         (output.scratch / INTACT).write(b"")
-
-
-def check_size(source: str, nodes: int, width: int) -> None:
-    if not 0 < nodes <= MAX_NODES:
-        raise InputError(f"{source}: has {nodes:,} nodes, but a store takes from 1 to {MAX_NODES:,}.")
-    if width > MAX_FEATURES:
-        raise InputError(f"{source}: has {width:,} features, more than the limit of {MAX_FEATURES:,}. Reduce them.")
 
 
 def _notes(outline: Outline, shape: Shape, counts: Counter[str], parts: int) -> list[str]:

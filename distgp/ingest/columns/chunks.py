@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config
-from distgp.ingest.columns.inputs import Input, MemoryTable, Piece
-from distgp.ingest.columns.labels import LabelType, LabelValues, label_column, label_values
+from distgp.ingest.columns.labels import LabelValues, label_column, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.columns.spelling import odd_ids
+from distgp.ingest.inputs import Input, MemoryTable, Piece
+from distgp.ingest.request import LabelType
 from distgp.ingest.steps import Steps, Worker
 from distgp.store.manifest import LabelColumn
 from distgp.tables.names import is_unnamed

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.ingest.columns import leaks
 from distgp.ingest.columns.chunks import Chunk, Staged
-from distgp.ingest.columns.inputs import ACTIVE
 from distgp.ingest.columns.spelling import lookalikes
-from distgp.ingest.columns.vectors import Missing, column_sums, feature_column, fill_values
+from distgp.ingest.columns.vectors import column_sums, feature_column, fill_values
+from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.outline import Dtype
+from distgp.ingest.request import Missing
 from distgp.ingest.steps import Steps, Worker
 from distgp.tables import names
 from distgp.tables.cells import is_list, is_numeric, mostly_numbers, to_numbers, whole

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.ingest.columns.inputs import Input
+from distgp.ingest.inputs import Input
 from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
 from distgp.tables import names
 

@@ -1,7 +1,6 @@
 """Decide whether a label column holds classes or numbers, and encode it."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +9,12 @@ import pyarrow.compute as pc
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.ingest.columns.spelling import lookalikes
+from distgp.ingest.request import LabelType
 from distgp.store.manifest import LabelColumn
 from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, to_numbers, whole
 from distgp.tables.limits import MAX_CLASSES
 from distgp.tables.table import Table
 
-LabelType = Literal["auto", "class", "number"]
 #: Whole numbers with more distinct values than this are taken for a regression target.
 MAX_NUMBERED_CLASSES = 1000
 

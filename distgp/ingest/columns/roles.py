@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.columns.flags import FLAGS, flagged_columns
-from distgp.ingest.columns.inputs import Input
 from distgp.ingest.columns.spelling import lookalikes
+from distgp.ingest.inputs import Input
 from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
 from distgp.tables import names
 from distgp.tables.cells import is_numeric, mostly_numbers, whole

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.ingest.outline import Dtype
+from distgp.ingest.request import Missing
 from distgp.store.reader import list_column
 from distgp.tables.limits import rows_per_slice
-
-#: What becomes of a feature value that is blank or NaN.
-Missing = Literal["error", "mean", "zero"]
 
 
 def column_sums(x: np.ndarray) -> np.ndarray:

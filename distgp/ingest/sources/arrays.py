@@ -1,8 +1,6 @@
-"""Graphs that are arrays in this process."""
+"""Check arrays, and cut them into slices."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,46 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.ingest.build.builder import begin, build_store, check_size
-from distgp.ingest.columns.labels import LabelType, describe_labels, encode_labels, label_column, label_values
-from distgp.ingest.columns.vectors import FeatureMatrix, Missing, spans, weight_column
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline, Shape
-from distgp.ingest.steps import Steps, Worker
-from distgp.io.location import Location
-from distgp.io.output import open_output
-from distgp.store.manifest import FeatureSpace, LabelColumn, Level, Manifest
-from distgp.store.reader import Store
+from distgp.ingest.arrays import Arrays
+from distgp.ingest.columns.labels import describe_labels, encode_labels, label_column, label_values
+from distgp.ingest.columns.vectors import FeatureMatrix, spans, weight_column
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline, check_size
+from distgp.ingest.request import LabelType, Missing
+from distgp.ingest.steps import Worker
+from distgp.store.manifest import FeatureSpace, LabelColumn, Level
 from distgp.tables.table import Table
-
-DEFAULT_MEMORY = 2 * 10**9
-
-
-@dataclass
-class Arrays:
-    """One graph, or a collection. Arrays may be mapped from disk: they are read a slice at a time.
-
-    Labels are one array, a matrix with a column per task, or a mapping from names to arrays. None, NaN, a masked
-    entry, and -1 among classes that count from 0, mean unlabelled.
-    """
-
-    #: Two rows of node numbers: sources and targets.
-    edge_index: Any
-    x: Any = None
-    y: Any = None
-    #: What users call the nodes; their numbers by default.
-    ids: Any = None
-    #: Each node's graph. `graph_y` and `group` have one entry per distinct graph, in sorted order.
-    graph: Any = None
-    graph_y: Any = None
-    group: Any = None
-    edge_weight: Any = None
-    edge_x: Any = None
-    edge_y: Any = None
-    directed: bool = False
-    #: The number of nodes, where nothing else gives it.
-    nodes: int | None = None
-    source: str = "arrays"
-    notes: list[str] = field(default_factory=list)
 
 
 def _check_length(source: str, name: str, values: Any, count: int, items: str) -> None:
@@ -108,21 +74,13 @@ def _ends(arrays: Arrays, rows: slice, nodes: int, membership: np.ndarray | None
     return {"src": src.astype(np.int32), "dst": dst.astype(np.int32)}
 
 
-def _node_count(arrays: Arrays) -> int:
-    y = next(iter(arrays.y.values()), None) if isinstance(arrays.y, Mapping) else arrays.y
-    sizes = [len(values) for values in (arrays.x, arrays.ids, arrays.graph, y) if values is not None]
-    if arrays.nodes is not None or sizes:
-        return sizes[0] if arrays.nodes is None else arrays.nodes
-    return 1 + max(int(np.max(ends, initial=-1)) for ends in arrays.edge_index)
-
-
 def stage_arrays(
     worker: Worker, arrays: Arrays, dtype: Dtype, missing: Missing = "error", label_type: LabelType = "auto"
 ) -> Outline:
     source = arrays.source
     if len(arrays.edge_index) != 2 or len(arrays.edge_index[0]) != len(arrays.edge_index[1]):
         raise InputError(f"{source}: edge_index must have two rows of equal length, sources and targets.")
-    nodes, edges = _node_count(arrays), len(arrays.edge_index[0])
+    nodes, edges = arrays.nodes, len(arrays.edge_index[0])
     for name in ("x", "ids", "graph"):
         _check_length(source, name, getattr(arrays, name), nodes, "nodes")
     for name in ("edge_x", "edge_weight"):
@@ -172,17 +130,3 @@ def stage_arrays(
         grouped=arrays.group is not None,
         notes=[*arrays.notes, *(note for level in labels for note in describe_labels(level, labels[level]))],
     )
-
-
-def write_store(out: str | os.PathLike[str] | Location, *, parts: int = 1, **given: Any) -> Store:
-    """Write a store in this process. `given` holds fields of `Arrays`, and of `Shape` such as `hold_out`.
-
-    With one part, nodes keep their order; in a collection, they keep it within each graph.
-    """
-    shape = Shape(parts=parts, **{key: given.pop(key) for key in list(given) if key in Shape.model_fields})
-    with open_output(Location.of(out), Manifest, {}, overwrite=False) as output:
-        output.scratch.delete()
-        begin(output)
-        steps = Steps(Worker(output.scratch, DEFAULT_MEMORY))
-        build_store(steps, output, stage_arrays(steps.local, Arrays(**given), shape.dtype), shape)
-    return Store.open(out)

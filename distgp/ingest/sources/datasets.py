@@ -12,7 +12,7 @@ import numpy as np
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.ingest.sources.arrays import Arrays
+from distgp.ingest.arrays import Arrays
 from distgp.ingest.sources.npz import map_npy, map_npz
 from distgp.ingest.sources.objects import pyg_arrays
 from distgp.io.location import Location
@@ -178,11 +178,12 @@ def _reddit(raw: Location, source: str, directed: bool) -> Arrays:
     if source == "reddit":
         nodes = map_npz(raw / "reddit_data.npz", ("feature", "label"))
         edges = map_npz(raw / "reddit_graph.npz", ("row", "col"))
-        return Arrays((edges["row"], edges["col"]), nodes["feature"], nodes["label"], directed=directed, source=source)
+        x, y = nodes["feature"], nodes["label"]
+        return Arrays((edges["row"], edges["col"]), x, y, directed=directed, nodes=len(x), source=source)
     edges, x = map_npz(raw / "adj_full.npz", ("indptr", "indices")), map_npy(raw / "feats.npy")
     try:
         classes = json.loads((raw / "class_map.json").read())
     except (OSError, ValueError) as error:
         raise InputError(f"{raw / 'class_map.json'}: cannot be read ({error}). Fetch it again.") from None
-    y = [classes.get(str(node)) for node in range(len(x))]
-    return Arrays((_Rows(edges["indptr"]), edges["indices"]), x, y, directed=directed, source=source)
+    labels = [classes.get(str(node)) for node in range(len(x))]
+    return Arrays((_Rows(edges["indptr"]), edges["indices"]), x, labels, directed=directed, nodes=len(x), source=source)

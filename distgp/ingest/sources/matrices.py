@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.ingest.columns.vectors import FeatureMatrix, Missing, spans
+from distgp.ingest.columns.vectors import FeatureMatrix, spans
 from distgp.ingest.outline import Dtype
+from distgp.ingest.request import Missing
 from distgp.ingest.sources.npz import map_npy, map_npz
 from distgp.ingest.steps import Worker
 from distgp.io.location import Location

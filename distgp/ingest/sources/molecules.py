@@ -11,8 +11,9 @@ import pyarrow as pa
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.ingest.columns.chunks import Chunk, Staged, label_columns
-from distgp.ingest.columns.labels import LabelType, describe_labels
+from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline
+from distgp.ingest.request import LabelType
 from distgp.ingest.sources.collection import graph_ids, graph_labels
 from distgp.ingest.steps import Steps, Worker
 from distgp.log import counted

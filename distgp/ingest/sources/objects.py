@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.ingest.sources.arrays import Arrays
+from distgp.ingest.arrays import Arrays
 
 
 def _made_by(value: Any, package: str) -> bool:

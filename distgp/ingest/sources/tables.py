@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distgp.errors import InputError
-from distgp.ingest.build.builder import check_size
 from distgp.ingest.columns.chunks import Staged, label_columns, row_numbers, stage_table
 from distgp.ingest.columns.features import Encoding, plan_encoding
 from distgp.ingest.columns.flags import flag_names
-from distgp.ingest.columns.inputs import open_inputs
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.columns.roles import assign_roles
-from distgp.ingest.outline import Dtype, Outline
+from distgp.ingest.inputs import open_inputs
+from distgp.ingest.outline import Dtype, Outline, check_size
 from distgp.ingest.request import EDGE_INPUTS, INPUTS, NODE_INPUTS, Request
 from distgp.ingest.sources import convert, text
 from distgp.ingest.sources.collection import stage_collection

@@ -29,6 +29,7 @@ class Piece(Protocol):
     def chunks(self) -> Iterator[Table]: ...
 
 
+# Its module, name and fields are hashed into a job's identity. If they change, unfinished stores do not resume.
 @dataclass(frozen=True)
 class MemoryTable:
     data: pa.Table
