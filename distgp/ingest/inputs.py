@@ -93,7 +93,7 @@ class JsonMap:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputTable:
     """One of the user's tables."""
 
     #: The flag that gave it.
@@ -142,15 +142,15 @@ def _pieces(source: Any, what: str, hints: Hints) -> Sequence[Piece]:
     return files
 
 
-def _open(source: Any, what: str, hints: Hints) -> Input:
+def _open(source: Any, what: str, hints: Hints) -> InputTable:
     name, pieces = str(Location.of(source)) if is_path(source) else f"the {what} table", _pieces(source, what, hints)
     head = next((chunk for piece in pieces for chunk in piece.chunks() if len(chunk.data)), None)
     if head is None:
         raise no_rows(name, what)
-    return Input(what, name, pieces, head, getattr(pieces[0], "dialect", None))
+    return InputTable(what, name, pieces, head, getattr(pieces[0], "dialect", None))
 
 
-def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints) -> list[Input]:
+def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints) -> list[InputTable]:
     """Open (source, what) pairs. `hints.header` settles the tables that are in doubt or, if none is, the first."""
     tables = [_open(*source, replace(hints, header=None)) for source in sources]
     doubtful = [index for index, table in enumerate(tables) if table.doubtful]

@@ -22,7 +22,7 @@ GRAPHS, MEMBERSHIP = "staged/graphs", "staged/membership"
 Dtype = Literal["float32", "float16"]
 
 
-class Outline(Config):
+class StagedGraph(Config):
     source: str
     nodes: int
     #: Rows of the edge slices.

@@ -14,7 +14,7 @@ EDGE_INPUTS = ("edges", "hold_out")
 INPUTS = (*EDGE_INPUTS, *NODE_INPUTS, "graphs")
 
 
-class Reading(Config):
+class ReadOptions(Config):
     """How tables are read."""
 
     kinds: tuple[str, str] | None = None
@@ -37,7 +37,7 @@ class Reading(Config):
     directed: bool | None = None
 
 
-class Request(Reading):
+class Request(ReadOptions):
     """With the inputs, which may be large objects and so stay in the driver."""
 
     dataset: Any = None
@@ -51,5 +51,5 @@ class Request(Reading):
     graphs: Any = None
 
     @property
-    def reading(self) -> Reading:
-        return Reading(**{key: getattr(self, key) for key in Reading.model_fields})
+    def options(self) -> ReadOptions:
+        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})

@@ -39,7 +39,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     return "," if delimiter == ";" and commas and not marks else None
 
 
-def whole(column: Column) -> pa.Array:
+def as_array(column: Column) -> pa.Array:
     """One array, with categories spelled out."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
@@ -72,7 +72,7 @@ def as_written(column: Column) -> pa.Array:
 
     Whole floats count as integers, and NaN as blank: that is what pandas makes of an integer column with gaps.
     """
-    values = whole(column)
+    values = as_array(column)
     if pa.types.is_floating(values.type):
         values = values.cast(pa.float64())
         values = pc.if_else(pc.is_nan(values), None, values)

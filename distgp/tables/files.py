@@ -9,7 +9,7 @@ from distgp.errors import InputError
 from distgp.io.location import Location
 
 
-def _in_order(name: str) -> list[str | int]:
+def _natural_order(name: str) -> list[str | int]:
     """Sort part-2 before part-10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split("([0-9]{1,30})", name))]
 
@@ -43,7 +43,7 @@ def find_files(path: str, what: str) -> list[Location]:
         raise InputError(f"{place}: cannot be read ({error}).") from None
     if not found:
         raise InputError(f"{place}: no {what} files were found there. Check the path.")
-    return [Location(uri) for uri in sorted(found, key=_in_order)]
+    return [Location(uri) for uri in sorted(found, key=_natural_order)]
 
 
 def partition_values(file: Location, path: str) -> dict[str, str | None]:

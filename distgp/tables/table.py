@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from distgp.errors import InputError
 from distgp.io.location import Location
 from distgp.tables import names
-from distgp.tables.cells import as_written, to_numbers, whole
+from distgp.tables.cells import as_array, as_written, to_numbers
 from distgp.tables.delimited import Dialect, read_blocks
 from distgp.tables.files import find_files, partition_values, starts_with
 from distgp.tables.limits import SLICE_BYTES, SLICE_ROWS
@@ -68,7 +68,7 @@ class Table:
 
     def numbers(self, column: str) -> np.ndarray:
         """float64, with NaN for blanks. Decimal commas are honoured."""
-        values, bad, ambiguous = to_numbers(whole(self.data[column]), self.decimal)
+        values, bad, ambiguous = to_numbers(as_array(self.data[column]), self.decimal)
         self.refuse(bad, column, "{} is not a number written like the others. Correct it.")
         self.refuse(
             ambiguous,
@@ -79,7 +79,7 @@ class Table:
 
     def written(self, column: str) -> pa.Array:
         """A column of ids or labels as int64 or string. Strings of a typed source stay strings."""
-        values = whole(self.data[column])
+        values = as_array(self.data[column])
         try:
             return values if self.typed and pa.types.is_string(values.type) else as_written(values)
         except pa.ArrowException:

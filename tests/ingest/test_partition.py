@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgp.ingest.build.partition import PASSES, SAMPLE, SLACK, _remember, stream_partition
+from distgp.ingest.build.partition import PASSES, SAMPLE, SLACK, _sample_neighbours, stream_partition
 from distgp.ingest.build.shuffle import find_buckets
 
 
@@ -37,7 +37,7 @@ def test_the_streaming_partitioner_chooses_as_if_it_scored_every_part(seed, part
 def test_a_hub_remembers_early_and_late_neighbours_alike():
     hubs, degree = 500, 10 * SAMPLE
     seen, sample = np.zeros(hubs, np.int64), np.zeros((hubs, SAMPLE), np.int32)
-    _remember(
+    _sample_neighbours(
         np.tile(np.arange(hubs, dtype=np.int32), degree), np.arange(degree, dtype=np.int32).repeat(hubs), seen, sample
     )
     assert (seen == degree).all()

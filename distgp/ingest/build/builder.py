@@ -7,7 +7,7 @@ from distgp.ingest.build.degrees import DEGREE_FEATURES
 from distgp.ingest.build.layout import lay_out
 from distgp.ingest.build.parts import write_part
 from distgp.ingest.build.shuffle import route_edges, route_nodes
-from distgp.ingest.outline import Outline, Shape
+from distgp.ingest.outline import Shape, StagedGraph
 from distgp.ingest.steps import Steps
 from distgp.io.output import SCRATCH, UNFINISHED, Output
 from distgp.log import counted
@@ -24,12 +24,12 @@ def begin(output: Output) -> None:
         (output.scratch / INTACT).write(b"")
 
 
-def _notes(outline: Outline, shape: Shape, counts: Counter[str], parts: int) -> list[str]:
-    repeats = outline.edges - counts["given"] - counts["held"] - counts["twins"]
-    repeated = "repeat an earlier edge" if outline.directed else "repeat or reverse an earlier edge"
+def _notes(graph: StagedGraph, shape: Shape, counts: Counter[str], parts: int) -> list[str]:
+    repeats = graph.edges - counts["given"] - counts["held"] - counts["twins"]
+    repeated = "repeat an earlier edge" if graph.directed else "repeat or reverse an earlier edge"
     notes = [
-        (outline.node_features is None, "No node features were given, so each node's features encode its degree."),
-        (repeats, f"Merged {repeats:,} of {outline.edges:,} edge rows, which {repeated}."),
+        (graph.node_features is None, "No node features were given, so each node's features encode its degree."),
+        (repeats, f"Merged {repeats:,} of {graph.edges:,} edge rows, which {repeated}."),
         (counts["conflicts"], f"Kept the first of differing labels on {counted(counts['conflicts'], 'edge')}."),
         (counts["loops"], f"Kept {counted(counts['loops'], 'self-loop')}."),
         (counts["held"], f"Held out {counted(counts['held'], 'edge')}, in both directions."),
@@ -39,40 +39,40 @@ def _notes(outline: Outline, shape: Shape, counts: Counter[str], parts: int) -> 
             f"Made {counted(parts, 'part')}, as there are no more nodes or graphs to share out.",
         ),
     ]
-    return [*outline.notes, *(note for applies, note in notes if applies)]
+    return [*graph.notes, *(note for applies, note in notes if applies)]
 
 
-def build_store(steps: Steps, output: Output, outline: Outline, shape: Shape, holds_out: bool = False) -> Manifest:
+def build_store(steps: Steps, output: Output, graph: StagedGraph, shape: Shape, holds_out: bool = False) -> Manifest:
     """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
     holds_out = holds_out or shape.hold_out > 0
-    layout = steps.one(lay_out, outline, shape)
-    steps.map("Routing nodes", route_nodes, outline.node_slices, layout)
-    steps.map("Routing edges", route_edges, outline.edge_slices, layout, shape, outline.directed)
+    layout = steps.one(lay_out, graph, shape)
+    steps.map("Routing nodes", route_nodes, graph.node_slices, layout)
+    steps.map("Routing edges", route_edges, graph.edge_slices, layout, shape, graph.directed)
     (output.scratch / "staged").delete()
     parts = range(len(layout.bounds) - 1)
-    written = steps.map("Writing parts", write_part, parts, output.folder, outline, layout, shape, holds_out)
+    written = steps.map("Writing parts", write_part, parts, output.folder, graph, layout, shape, holds_out)
 
     counts: Counter[str] = Counter()
     for result in written:
         counts.update(result.counts)
     if holds_out and not counts["held"]:
-        raise InputError(f"{outline.source}: --hold-out chose none of its {outline.edges:,} edges. Raise the fraction.")
+        raise InputError(f"{graph.source}: --hold-out chose none of its {graph.edges:,} edges. Raise the fraction.")
     manifest = Manifest(
-        **outline.model_dump(include={"source", "generated", "directed", "weighted", "grouped", "kinds"}),
+        **graph.model_dump(include={"source", "generated", "directed", "weighted", "grouped", "kinds"}),
         files={name: checksum for result in written for name, checksum in result.files.items()},
-        notes=_notes(outline, shape, counts, len(parts)),
-        partitioner="graphs" if outline.graphs else shape.partitioner,
+        notes=_notes(graph, shape, counts, len(parts)),
+        partitioner="graphs" if graph.graphs else shape.partitioner,
         parts=[result.part for result in written],
         held_out=counts["held"],
-        node_features=outline.node_features or DEGREE_FEATURES,
-        edge_features=outline.edge_features,
+        node_features=graph.node_features or DEGREE_FEATURES,
+        edge_features=graph.edge_features,
         dtype=shape.dtype,
         labels={
             level: [
                 column.model_copy(update={"labelled": counts[f"{level}/label_{index}"]})
                 for index, column in enumerate(columns)
             ]
-            for level, columns in outline.labels.items()
+            for level, columns in graph.labels.items()
             if columns
         },
     ).sealed()

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from distgp.config import Config
 from distgp.ingest.build.degrees import DEGREE_FEATURES
-from distgp.tables.limits import MAX_PARTS
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Outline, Shape
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Shape, StagedGraph
 from distgp.ingest.steps import Worker
+from distgp.tables.limits import MAX_PARTS
 
 #: An int32 array with each input node's internal id, and the rows of GRAPHS with their sizes.
 POSITIONS, SIZED_GRAPHS = "layout/positions", "layout/graphs"
@@ -34,26 +34,26 @@ def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
     return dst.astype(np.int64) << 32 | src
 
 
-def _row_bytes(outline: Outline) -> tuple[int, int]:
+def _row_bytes(graph: StagedGraph) -> tuple[int, int]:
     """Of a node and of an edge."""
-    node = 16 + 4 * (outline.node_features or DEGREE_FEATURES).width + 8 * len(outline.label_names("node"))
-    edge = 16 + 4 * (outline.edge_features.width if outline.edge_features else 0) + 8 * len(outline.label_names("edge"))
+    node = 16 + 4 * (graph.node_features or DEGREE_FEATURES).width + 8 * len(graph.label_names("node"))
+    edge = 16 + 4 * (graph.edge_features.width if graph.edge_features else 0) + 8 * len(graph.label_names("edge"))
     return node, edge
 
 
-def _part_count(outline: Outline, shape: Shape) -> int:
-    node_bytes, edge_bytes = _row_bytes(outline)
-    size = outline.nodes * node_bytes + outline.edges * edge_bytes * (1 if outline.directed else 2)
-    return min(shape.parts or math.ceil(size / PART_BYTES), outline.graphs or outline.nodes, MAX_PARTS)
+def _part_count(graph: StagedGraph, shape: Shape) -> int:
+    node_bytes, edge_bytes = _row_bytes(graph)
+    size = graph.nodes * node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
+    return min(shape.parts or math.ceil(size / PART_BYTES), graph.graphs or graph.nodes, MAX_PARTS)
 
 
-def _pairs(worker: Worker, outline: Outline) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for name in outline.edge_slices:
+def _edge_ends(worker: Worker, graph: StagedGraph) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for name in graph.edge_slices:
         edges = worker.get(name)
         yield edges["src"].to_numpy().astype(np.int32), edges["dst"].to_numpy().astype(np.int32)
 
 
-def _filled(part: np.ndarray, parts: int) -> np.ndarray:
+def _fill_empty_parts(part: np.ndarray, parts: int) -> np.ndarray:
     """Give each empty part a node of the largest, which a tiny graph can need."""
     counts = np.bincount(part, minlength=parts)
     for empty in np.flatnonzero(counts == 0):
@@ -63,21 +63,21 @@ def _filled(part: np.ndarray, parts: int) -> np.ndarray:
     return part
 
 
-def _split_graph(worker: Worker, outline: Outline, shape: Shape, parts: int) -> np.ndarray:
+def _split_graph(worker: Worker, graph: StagedGraph, shape: Shape, parts: int) -> np.ndarray:
     if parts == 1:
-        return np.zeros(outline.nodes, np.int32)
+        return np.zeros(graph.nodes, np.int32)
     from distgp.ingest.build.partition import metis_partition, stream_partition
 
-    pairs = _pairs(worker, outline)
+    ends = _edge_ends(worker, graph)
     if shape.partitioner == "metis":
-        return _filled(metis_partition(pairs, outline.nodes, outline.edges, parts, worker.memory), parts)
-    return _filled(stream_partition(pairs, outline.nodes, parts, outline.directed), parts)
+        return _fill_empty_parts(metis_partition(ends, graph.nodes, graph.edges, parts, worker.memory), parts)
+    return _fill_empty_parts(stream_partition(ends, graph.nodes, parts, graph.directed), parts)
 
 
-def _split_collection(worker: Worker, outline: Outline, sizes: np.ndarray, parts: int) -> np.ndarray:
+def _split_collection(worker: Worker, graph: StagedGraph, sizes: np.ndarray, parts: int) -> np.ndarray:
     """Bounds of runs of whole graphs, each with an equal share of nodes and edges together."""
     membership, edges = worker.array(MEMBERSHIP, np.int32), np.zeros(len(sizes))
-    for _, dst in _pairs(worker, outline):
+    for _, dst in _edge_ends(worker, graph):
         edges += np.bincount(membership[dst], minlength=len(sizes))
     load = np.cumsum(sizes / sizes.sum() + edges / max(edges.sum(), 1))
     steps = np.arange(1, parts)
@@ -91,44 +91,46 @@ def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
     return low + np.arange(runs) * (high - low) // max(runs, 1)
 
 
-def _edge_cuts(worker: Worker, outline: Outline, positions: np.ndarray, bounds: np.ndarray, capacity: int) -> list[int]:
+def _edge_cuts(
+    worker: Worker, graph: StagedGraph, positions: np.ndarray, bounds: np.ndarray, capacity: int
+) -> list[int]:
     """Quantiles of a sample of each part's keys, which also cut through the edges of one giant hub."""
     stride, samples = max(1, capacity // 1024), [np.zeros(0, np.int64)]
-    if 2 * outline.edges > capacity:
+    if 2 * graph.edges > capacity:
         rng = np.random.default_rng(0)
-        for src, dst in _pairs(worker, outline):
+        for src, dst in _edge_ends(worker, graph):
             rows = rng.integers(max(len(src), 1), size=rng.binomial(len(src), 1 / stride))
             src, dst = positions[src[rows]], positions[dst[rows]]
-            samples += [edge_key(src, dst)] if outline.directed else [edge_key(src, dst), edge_key(dst, src)]
+            samples += [edge_key(src, dst)] if graph.directed else [edge_key(src, dst), edge_key(dst, src)]
     keys = np.sort(np.concatenate(samples))
     runs = pairwise(np.searchsorted(keys, bounds << 32))
     cuts = np.concatenate([keys[_even_cuts(low, high, capacity // stride)[1:]] for low, high in runs])
     return np.union1d(bounds[:-1] << 32, cuts).tolist()
 
 
-def lay_out(worker: Worker, outline: Outline, shape: Shape) -> Layout:
+def lay_out(worker: Worker, graph: StagedGraph, shape: Shape) -> Layout:
     """Nodes keep their input order within a part, or within a graph. Only the buckets depend on the memory."""
-    parts = _part_count(outline, shape)
-    if outline.graphs:
+    parts = _part_count(graph, shape)
+    if graph.graphs:
         group = worker.array(MEMBERSHIP, np.int32)
-        sizes = np.bincount(group, minlength=outline.graphs)
+        sizes = np.bincount(group, minlength=graph.graphs)
         worker.put(SIZED_GRAPHS, worker.get(GRAPHS).add_column(1, "size", pa.array(sizes, pa.int64())))
-        graph_bounds = _split_collection(worker, outline, sizes, parts)
+        graph_bounds = _split_collection(worker, graph, sizes, parts)
         bounds = np.r_[0, np.cumsum(sizes)][graph_bounds]
     else:
-        group = _split_graph(worker, outline, shape, parts)
+        group = _split_graph(worker, graph, shape, parts)
         graph_bounds = np.zeros(parts + 1, np.int64)
         bounds = np.r_[0, np.cumsum(np.bincount(group, minlength=parts))]
-    positions = np.empty(outline.nodes, np.int32)
-    positions[np.argsort(group, kind="stable")] = np.arange(outline.nodes, dtype=np.int32)
+    positions = np.empty(graph.nodes, np.int32)
+    positions[np.argsort(group, kind="stable")] = np.arange(graph.nodes, dtype=np.int32)
     worker.put_array(POSITIONS, positions)
 
     # A bucket is held about three times over, and sorting adds some arrays of indices.
     room = min(worker.memory // 2, MAX_BUCKET_BYTES)
-    node_rows, edge_rows = (max(1, room // (3 * size + 64)) for size in _row_bytes(outline))
+    node_rows, edge_rows = (max(1, room // (3 * size + 64)) for size in _row_bytes(graph))
     return Layout(
         bounds=bounds.tolist(),
         graph_bounds=graph_bounds.tolist(),
         node_buckets=np.concatenate([_even_cuts(low, high, node_rows) for low, high in pairwise(bounds)]).tolist(),
-        edge_buckets=_edge_cuts(worker, outline, positions, bounds, edge_rows),
+        edge_buckets=_edge_cuts(worker, graph, positions, bounds, edge_rows),
     )

@@ -8,7 +8,7 @@ import pyarrow as pa
 from distgp.ingest.build.shuffle import HELD, MIRRORED
 
 
-class _Groups:
+class _KeyGroups:
     """The rows of each distinct key, in key order."""
 
     def __init__(self, keys: np.ndarray) -> None:
@@ -32,7 +32,7 @@ class _Groups:
         return group
 
 
-def _labels(column: pa.ChunkedArray, groups: _Groups, where: np.ndarray, chosen: np.ndarray) -> pa.ChunkedArray:
+def _labels(column: pa.ChunkedArray, groups: _KeyGroups, where: np.ndarray, chosen: np.ndarray) -> pa.ChunkedArray:
     """The first label that each chosen group was given."""
     rows = groups.first(where & column.is_valid().to_numpy())[chosen]
     return column.take(pa.array(rows, mask=rows == groups.none))
@@ -49,7 +49,7 @@ def merge_edges(rows: pa.Table, directed: bool, counts: Counter[str]) -> tuple[p
     takes the larger of its two sums, so that listing both directions does not double it.
     """
     rows = rows.combine_chunks()
-    groups, flags = _Groups(rows["key"].to_numpy()), rows["flags"].to_numpy()
+    groups, flags = _KeyGroups(rows["key"].to_numpy()), rows["flags"].to_numpy()
     forward, held = flags & MIRRORED == 0, flags & HELD != 0
     first = groups.first()
     first_held = groups.first(held) if held.any() else np.full(len(first), groups.none)

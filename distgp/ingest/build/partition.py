@@ -8,7 +8,7 @@ import numpy as np
 
 from distgp.errors import InputError
 
-Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
+EdgeEnds = Iterable[tuple[np.ndarray, np.ndarray]]
 
 #: Neighbours that the streaming partitioner remembers of each node.
 SAMPLE = 16
@@ -23,7 +23,7 @@ METIS_BYTES_PER_EDGE = 200
 
 
 @numba.njit(cache=True)
-def _remember(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, sample: np.ndarray) -> None:
+def _sample_neighbours(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, sample: np.ndarray) -> None:
     """Reservoir sampling of each node's neighbours, with a hash for the random number.
 
     Counting has a loop of its own: a branch on each count would make the cache misses wait for one another.
@@ -95,14 +95,14 @@ def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.nd
     return part.astype(np.int32)
 
 
-def stream_partition(pairs: Pairs, nodes: int, parts: int, directed: bool) -> np.ndarray:
+def stream_partition(pairs: EdgeEnds, nodes: int, parts: int, directed: bool) -> np.ndarray:
     """Each node's part, from one pass over the edges. The neighbour samples lie in a file, not in memory."""
     seen, incoming = np.zeros(nodes, np.int64), np.zeros(nodes if directed else 0, np.int64)
     with tempfile.TemporaryFile() as file:
         sample = np.asarray(np.memmap(file, np.int32, "w+", shape=(nodes, SAMPLE)))
         for src, dst in pairs:
-            _remember(dst, src, seen, sample)
-            _remember(src, dst, seen, sample)
+            _sample_neighbours(dst, src, seen, sample)
+            _sample_neighbours(src, dst, seen, sample)
             if directed:
                 np.add.at(incoming, dst, 1)
         load = incoming if directed else seen
@@ -110,7 +110,7 @@ def stream_partition(pairs: Pairs, nodes: int, parts: int, directed: bool) -> np
         return _assign(np.argsort(-load, kind="stable"), seen, sample, load, parts)
 
 
-def metis_partition(pairs: Pairs, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
+def metis_partition(pairs: EdgeEnds, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
     """Each node's part by METIS (Karypis and Kumar, 1998), which holds the whole graph."""
     if (needed := METIS_BYTES_PER_EDGE * (edges + nodes)) > memory:
         raise InputError(

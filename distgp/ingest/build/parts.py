@@ -10,30 +10,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.config import Config
-from distgp.tables.cells import whole
 from distgp.ingest.build.degrees import degree_features
 from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
-from distgp.tables.limits import rows_per_slice
 from distgp.ingest.build.merge import merge_edges
-from distgp.ingest.outline import Outline, Shape
-from distgp.ingest.build.shuffle import routed
+from distgp.ingest.build.shuffle import routed_name
+from distgp.ingest.outline import Shape, StagedGraph
 from distgp.ingest.steps import Worker
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.store.manifest import Level, Part, TableName, part_file
 from distgp.store.reader import list_column, matrix
+from distgp.tables.cells import as_array
+from distgp.tables.limits import rows_per_slice
 
 MAX_GROUP_ROWS = 1 << 18
 
 
-class Written(Config):
+class WrittenPart(Config):
     part: Part
     files: dict[str, Checksum]
     #: What the driver adds up: edges merged and held out, and labelled items as "level/label_J".
     counts: dict[str, int]
 
 
-class _GroupWriter:
+class _RowGroupWriter:
     """Writes row groups of a fixed size, so that a file's bytes do not depend on how its rows arrived."""
 
     def __init__(self, stream: pa.NativeFile) -> None:
@@ -69,9 +69,9 @@ class _GroupWriter:
 
 
 @contextmanager
-def _parquet(file: Location) -> Iterator[_GroupWriter]:
+def _parquet(file: Location) -> Iterator[_RowGroupWriter]:
     with file.writer() as stream:
-        writer, finished = _GroupWriter(stream), False
+        writer, finished = _RowGroupWriter(stream), False
         try:
             yield writer
             finished = True
@@ -91,18 +91,18 @@ def _count_labels(counts: Counter[str], level: Level, table: pa.Table) -> None:
 
 
 def _gather_nodes(
-    pieces: Sequence[pa.Table], first: int, degrees: np.ndarray, outline: Outline, shape: Shape
+    pieces: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, shape: Shape
 ) -> pa.Table:
     """Join the pieces of the nodes from `first` on. What no piece gives is null, or zero among the features."""
-    if outline.node_features is None:
+    if graph.node_features is None:
         x = degree_features(degrees).astype(shape.dtype)
     else:
-        x = np.zeros((len(degrees), outline.node_features.width), shape.dtype)
+        x = np.zeros((len(degrees), graph.node_features.width), shape.dtype)
     found: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
     for piece in pieces:
         rows = piece["node"].to_numpy() - first
         for name, column in zip(piece.column_names[1:], piece.columns[1:], strict=True):
-            values = whole(column)
+            values = as_array(column)
             if name.startswith("x_"):
                 x[rows, int(name[2:]) : int(name[2:]) + values.type.list_size] = matrix(values)
             else:
@@ -112,17 +112,17 @@ def _gather_nodes(
         rows, index = np.concatenate([rows for rows, _ in parts]), np.full(len(x), -1)
         index[rows] = np.arange(len(rows))
         columns[name] = pa.concat_arrays([values for _, values in parts]).take(pa.array(index, mask=index < 0))
-    order = ["id", *(["kind"] if outline.kinds else []), "x", *outline.label_names("node")]
+    order = ["id", *(["kind"] if graph.kinds else []), "x", *graph.label_names("node")]
     return pa.table({name: columns[name] for name in order})
 
 
 def write_part(
-    worker: Worker, part: int, folder: Location, outline: Outline, layout: Layout, shape: Shape, holds_out: bool
-) -> Written:
+    worker: Worker, part: int, folder: Location, graph: StagedGraph, layout: Layout, shape: Shape, holds_out: bool
+) -> WrittenPart:
     """Edges come first, because degree features count the edges that are left after merging and holding out."""
     low, high = layout.bounds[part : part + 2]
     tables: list[TableName] = ["nodes", "edges"]
-    if outline.graphs:
+    if graph.graphs:
         tables.append("graphs")
     if holds_out:
         tables.append("held-out")
@@ -131,8 +131,8 @@ def write_part(
     with ExitStack() as stack:
         writers = {table: stack.enter_context(_parquet(folder / part_file(table, part))) for table in tables}
         for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
-            rows = pa.concat_tables(worker.get(routed(name), bucket) for name in outline.edge_slices)
-            edges, held_out = merge_edges(rows, outline.directed, counts)
+            rows = pa.concat_tables(worker.get(routed_name(name), bucket) for name in graph.edge_slices)
+            edges, held_out = merge_edges(rows, graph.directed, counts)
             src = edges["src"].to_numpy()
             cut += int(np.sum((src < low) | (src >= high)))
             degrees += np.bincount(edges["dst"].to_numpy() - low, minlength=high - low)
@@ -144,16 +144,16 @@ def write_part(
                 writers["held-out"].add(held_out)
         for bucket in _buckets(layout.node_buckets, low, high):
             first, stop = [*layout.node_buckets[bucket : bucket + 2], high][:2]
-            pieces = [worker.get(routed(name), bucket) for name in outline.node_slices]
-            nodes = _gather_nodes(pieces, first, degrees[first - low : stop - low], outline, shape)
+            pieces = [worker.get(routed_name(name), bucket) for name in graph.node_slices]
+            nodes = _gather_nodes(pieces, first, degrees[first - low : stop - low], graph, shape)
             _count_labels(counts, "node", nodes)
             writers["nodes"].add(nodes)
         start, end = layout.graph_bounds[part : part + 2]
-        if outline.graphs:
+        if graph.graphs:
             graphs = worker.get(SIZED_GRAPHS).slice(start, end - start)
             _count_labels(counts, "graph", graphs)
             writers["graphs"].add(graphs)
-    return Written(
+    return WrittenPart(
         part=Part(nodes=high - low, edges=writers["edges"].rows, graphs=end - start, cut=cut),
         files={part_file(table, part): Checksum.of(folder / part_file(table, part)) for table in tables},
         counts=dict(counts),

@@ -6,25 +6,25 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from distgp.tables.cells import whole
 from distgp.ingest.build.layout import POSITIONS, Layout, edge_key
 from distgp.ingest.outline import Shape
 from distgp.ingest.steps import Worker
 from distgp.store.reader import list_column, matrix
+from distgp.tables.cells import as_array
 
 #: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out.
 MIRRORED, HELD = 1, 2
-TABLE_BITS = 14
+LOOKUP_BITS = 14
 
 
-def routed(name: str) -> str:
+def routed_name(name: str) -> str:
     return f"routed/{name.rpartition('/')[2]}"
 
 
 def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
     """Each key's bucket. A table by the top bits answers for most, because a search slows as buckets multiply."""
-    shift = max(0, int(keys.max(initial=0)).bit_length() - TABLE_BITS)
-    lowest = np.arange(1 << TABLE_BITS) << shift
+    shift = max(0, int(keys.max(initial=0)).bit_length() - LOOKUP_BITS)
+    lowest = np.arange(1 << LOOKUP_BITS) << shift
     first, last = (np.searchsorted(starts, ends, side="right") - 1 for ends in (lowest, lowest + ((1 << shift) - 1)))
     found = np.where(first == last, first, len(starts)).astype(np.min_scalar_type(len(starts)))[keys >> shift]
     unsure = np.flatnonzero(found == len(starts))
@@ -32,43 +32,43 @@ def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
     return found
 
 
-def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
+def _take(column: pa.Array, rows: np.ndarray) -> pa.Array:
     """Arrow would take a vector value by value, which is several times slower than copying its row."""
     if pa.types.is_fixed_size_list(column.type) and not column.null_count:
         return list_column(matrix(column).take(rows, axis=0))
     return column.take(rows)
 
 
-def _deal(
+def _write_buckets(
     worker: Worker, name: str, own: pa.RecordBatch, starts: Sequence[int], payload: pa.Table, rows: np.ndarray
 ) -> None:
     """Row i of `own`, whose first column is its key, travels with row `rows[i]` of `payload`. Order is kept."""
     bucket = find_buckets(starts, own.column(0).to_numpy())
     order = np.argsort(bucket, kind="stable")
-    columns = [*own.take(order).columns, *(_taken(whole(column), rows[order]) for column in payload.columns)]
-    dealt = pa.record_batch(columns, schema=pa.schema([*own.schema, *payload.schema]))
+    columns = [*own.take(order).columns, *(_take(as_array(column), rows[order]) for column in payload.columns)]
+    batch = pa.record_batch(columns, schema=pa.schema([*own.schema, *payload.schema]))
     bounds = np.r_[0, np.cumsum(np.bincount(bucket, minlength=len(starts)))]
-    worker.put_batches(routed(name), dealt.schema, (dealt[low:high] for low, high in pairwise(bounds)))
+    worker.put_batches(routed_name(name), batch.schema, (batch[low:high] for low, high in pairwise(bounds)))
 
 
 def route_nodes(worker: Worker, name: str, layout: Layout) -> None:
     nodes = worker.get(name)
     own = pa.record_batch({"node": worker.array(POSITIONS, np.int32)[nodes["node"].to_numpy()]})
-    _deal(worker, name, own, layout.node_buckets, nodes.drop_columns("node"), np.arange(len(nodes)))
+    _write_buckets(worker, name, own, layout.node_buckets, nodes.drop_columns("node"), np.arange(len(nodes)))
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
+def _splitmix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output function."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)
 
 
-def _drawn(src: np.ndarray, dst: np.ndarray, shape: Shape) -> np.ndarray:
+def _draw_held_out(src: np.ndarray, dst: np.ndarray, shape: Shape) -> np.ndarray:
     """Whether to hold each edge out. The draw is a hash of the pair, so both directions and all repeats agree."""
     pair = edge_key(np.minimum(src, dst), np.maximum(src, dst)).astype(np.uint64)
     salt = np.random.SeedSequence(shape.seed).generate_state(1, np.uint64)
-    return (_mixed(_mixed(pair) + salt) < np.uint64(shape.hold_out * 2.0**64)) & (src != dst)
+    return (_splitmix(_splitmix(pair) + salt) < np.uint64(shape.hold_out * 2.0**64)) & (src != dst)
 
 
 def route_edges(worker: Worker, name: str, layout: Layout, shape: Shape, directed: bool) -> None:
@@ -77,7 +77,7 @@ def route_edges(worker: Worker, name: str, layout: Layout, shape: Shape, directe
     src, dst = edges["src"].to_numpy(), edges["dst"].to_numpy()
     held = edges["held"].to_numpy() if "held" in edges.column_names else np.zeros(len(edges), bool)
     if shape.hold_out:
-        held = held | _drawn(src, dst, shape)
+        held = held | _draw_held_out(src, dst, shape)
     positions = worker.array(POSITIONS, np.int32)
     src, dst = positions[src], positions[dst]
     flags = held.astype(np.uint8) * np.uint8(HELD)
@@ -89,4 +89,4 @@ def route_edges(worker: Worker, name: str, layout: Layout, shape: Shape, directe
         }
     )
     payload = edges.select([column for column in edges.column_names if column not in ("src", "dst", "held")])
-    _deal(worker, name, own, layout.edge_buckets, payload, wanted >> 1)
+    _write_buckets(worker, name, own, layout.edge_buckets, payload, wanted >> 1)

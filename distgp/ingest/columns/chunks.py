@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config
-from distgp.ingest.columns.labels import LabelValues, label_column, label_values
+from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.columns.spelling import odd_ids
-from distgp.ingest.inputs import Input, MemoryTable, Piece
+from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.request import LabelType
 from distgp.ingest.steps import Steps, Worker
 from distgp.store.manifest import LabelColumn
@@ -45,7 +45,7 @@ class Chunk(Config):
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedTable:
     """A table in chunks."""
 
     what: str
@@ -60,7 +60,7 @@ class Staged:
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
-    def light(self) -> "Staged":
+    def light(self) -> "StagedTable":
         """What is worth sending along with each chunk."""
         return replace(self, chunks=[], label_values=[])
 
@@ -121,7 +121,7 @@ def _copy_piece(
     return chunks, seen
 
 
-def stage_table(steps: Steps, key: str, table: Input, roles: Roles) -> Staged:
+def stage_table(steps: Steps, key: str, table: InputTable, roles: Roles) -> StagedTable:
     items = [(f"{key}-{index}", piece) for index, piece in enumerate(table.pieces)]
     shared = roles, table.head.data.column_names, table.head.name
     if isinstance(table.pieces[0], MemoryTable):
@@ -133,21 +133,21 @@ def stage_table(steps: Steps, key: str, table: Input, roles: Roles) -> Staged:
         chunks.append(chunk.model_copy(update={"start": start}))
         start += chunk.rows
     values = [[seen[index] for _, seen in copied if seen] for index in range(len(roles.labels))]
-    return Staged(table.what, table.name, roles, chunks, values)
+    return StagedTable(table.what, table.name, roles, chunks, values)
 
 
-def row_numbers(steps: Steps, name: str, rows: int) -> Staged:
+def row_numbers(steps: Steps, name: str, rows: int) -> StagedTable:
     """A node table without columns, which stands for the rows of a matrix."""
     piece = MemoryTable(pa.table({"row": pa.nulls(rows)}), "features")
-    return stage_table(steps, "rows", Input("features", name, [piece], Table.of(name, piece.data[:0])), Roles())
+    return stage_table(steps, "rows", InputTable("features", name, [piece], Table.of(name, piece.data[:0])), Roles())
 
 
-def label_columns(tables: Sequence[Staged], label_type: LabelType) -> list[LabelColumn]:
+def infer_labels(tables: Sequence[StagedTable], label_type: LabelType) -> list[LabelColumn]:
     """The labels of the first table. The others hold more rows of the same columns."""
     names = tables[0].roles.labels
     if len(names) == 1 and (is_unnamed(names[0]) or names[0].lower() == "label"):
         names = ["label"]
     return [
-        label_column(tables[0].name, name, [seen for table in tables for seen in table.label_values[index]], label_type)
+        infer_label(tables[0].name, name, [seen for table in tables for seen in table.label_values[index]], label_type)
         for index, name in enumerate(names)
     ]

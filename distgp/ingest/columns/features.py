@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.columns import leaks
-from distgp.ingest.columns.chunks import Chunk, Staged
+from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.columns.spelling import lookalikes
 from distgp.ingest.columns.vectors import column_sums, feature_column, fill_values
 from distgp.ingest.inputs import ACTIVE
@@ -18,7 +18,7 @@ from distgp.ingest.outline import Dtype
 from distgp.ingest.request import Missing
 from distgp.ingest.steps import Steps, Worker
 from distgp.tables import names
-from distgp.tables.cells import is_list, is_numeric, mostly_numbers, to_numbers, whole
+from distgp.tables.cells import as_array, is_list, is_numeric, mostly_numbers, to_numbers
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.tables.table import Table
 
@@ -43,7 +43,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class FeatureEncoder:
     """How a table's columns become a run of features."""
 
     features: list[Feature]
@@ -72,7 +72,7 @@ class Encoding:
 
 def _lists(table: Table, feature: Feature) -> pa.Array:
     """A column of lists. Text is split: at "|" for categories, and at commas or spaces for numbers."""
-    values = whole(table.data[feature.column])
+    values = as_array(table.data[feature.column])
     if is_list(values.type):
         return values
     if feature.kind == "category":
@@ -114,7 +114,7 @@ def _block(table: Table, feature: Feature) -> np.ndarray:
 
 
 def _classify(sample: Table, name: str) -> Feature | None:
-    values = whole(sample.data[name])
+    values = as_array(sample.data[name])
     given = values.drop_null()
     if name == ACTIVE:
         return Feature(name, "active")
@@ -134,7 +134,7 @@ def _classify(sample: Table, name: str) -> Feature | None:
     return Feature(name, "vector", lengths[0]["mode"].as_py()) if len(lengths) and lengths[0]["mode"].as_py() else None
 
 
-def _objection(sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int) -> tuple[str | None, bool]:
+def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int) -> tuple[str | None, bool]:
     """What is wrong with a column as a feature, if anything, and whether that is sure enough to leave it out."""
     name = feature.column
     if feature.kind in ("vector", "active"):
@@ -144,7 +144,7 @@ def _objection(sample: Table, feature: Feature, targets: Sequence[leaks.Target],
     if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
         return "is empty", True
     if feature.kind == "number":
-        values = to_numbers(whole(sample.data[name]), sample.decimal)[0]
+        values = to_numbers(as_array(sample.data[name]), sample.decimal)[0]
         if leaks.looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
             return "looks like an id", True
     else:
@@ -164,7 +164,9 @@ def _objection(sample: Table, feature: Feature, targets: Sequence[leaks.Target],
     return None, False
 
 
-def choose_features(sample: Table, staged: Staged, targets: Sequence[leaks.Target]) -> tuple[list[Feature], list[str]]:
+def choose_features(
+    sample: Table, staged: StagedTable, targets: Sequence[leaks.Target]
+) -> tuple[list[Feature], list[str]]:
     """The columns that qualify, and notes on the others."""
     features, notes = [], []
     dropped: dict[str, list[str]] = {}
@@ -172,7 +174,7 @@ def choose_features(sample: Table, staged: Staged, targets: Sequence[leaks.Targe
         feature = _classify(sample, name)
         if feature is None and staged.roles.named:
             raise InputError(f'{staged.name}: column "{name}" holds {sample.data[name].type}, which is no feature.')
-        reason, sure = _objection(sample, feature, targets, staged.rows) if feature else ("holds no numbers", True)
+        reason, sure = _problem(sample, feature, targets, staged.rows) if feature else ("holds no numbers", True)
         if reason and sure and not staged.roles.named:
             dropped.setdefault(reason, []).append(name)
         elif feature:
@@ -211,7 +213,7 @@ def _sums(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[fl
     return np.concatenate(sums, axis=1).tolist()
 
 
-def plan_encoding(steps: Steps, staged: Staged, features: list[Feature], missing: Missing) -> Encoding:
+def fit_encoder(steps: Steps, staged: StagedTable, features: list[Feature], missing: Missing) -> FeatureEncoder:
     """Pass over the whole table for what the sample cannot tell: all categories, and the means."""
     open_ended = [feature for feature in features if feature.kind in ("category", "active")]
     surveys = steps.map("Finding categories", _survey, staged.chunks if open_ended else [], open_ended)
@@ -230,6 +232,6 @@ def plan_encoding(steps: Steps, staged: Staged, features: list[Feature], missing
     features = [settled.get(feature, feature) for feature in features]
     width = sum(feature.width for feature in features)
     if not width:
-        return Encoding([], None)
+        return FeatureEncoder([], None)
     fill = fill_values(missing, lambda: np.sum(steps.map("Taking means", _sums, staged.chunks, features), axis=0))
-    return Encoding(features, None if fill is None else np.broadcast_to(fill, width).tolist())
+    return FeatureEncoder(features, None if fill is None else np.broadcast_to(fill, width).tolist())

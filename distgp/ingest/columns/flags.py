@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.ingest.inputs import Input
-from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
+from distgp.ingest.inputs import InputTable
+from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, ReadOptions
 from distgp.tables import names
 
 #: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
@@ -24,18 +24,18 @@ FLAGS = {
 }
 
 
-def flag_names(reading: Reading) -> tuple[str, ...]:
+def flag_names(options: ReadOptions) -> tuple[str, ...]:
     """The column names in flags, which help to tell a header from data."""
-    given = [spec for flag in FLAGS for spec in _specs(reading, flag)]
+    given = [spec for flag in FLAGS for spec in _specs(options, flag)]
     return tuple(spec for spec in given if not spec.rpartition(":")[2].isdecimal())
 
 
-def _specs(reading: Reading, flag: str) -> list[str]:
-    value = getattr(reading, flag)
+def _specs(options: ReadOptions, flag: str) -> list[str]:
+    value = getattr(options, flag)
     return [value] if isinstance(value, str) else value or []
 
 
-def _matching(spec: str, table: Input, by_number: bool) -> list[str]:
+def _matching(spec: str, table: InputTable, by_number: bool) -> list[str]:
     """The columns that `spec` means: a name, a pattern or a number, maybe after "edges:" or another table's flag."""
     columns = table.head.data.column_names
     if spec in columns:
@@ -52,12 +52,12 @@ def _matching(spec: str, table: Input, by_number: bool) -> list[str]:
     return [name for name in columns if names.plain(name) == names.plain(spec)][:1]
 
 
-def flagged_columns(reading: Reading, tables: Sequence[Input]) -> list[dict[str, list[str]]]:
+def flagged_columns(options: ReadOptions, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
     """For each table, the columns that each flag names."""
     found: list[dict[str, list[str]]] = [{} for _ in tables]
     for flag, places in FLAGS.items():
         first = next((what for what in places if any(table.what == what for table in tables)), None)
-        for spec in _specs(reading, flag):
+        for spec in _specs(options, flag):
             known, hit = [], False
             for table, own in zip(tables, found, strict=True):
                 if table.what in places:

@@ -11,7 +11,7 @@ from distgp.errors import InputError
 from distgp.ingest.columns.spelling import lookalikes
 from distgp.ingest.request import LabelType
 from distgp.store.manifest import LabelColumn
-from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, to_numbers, whole
+from distgp.tables.cells import MISSING_WORDS, as_array, as_written, is_numeric, to_numbers
 from distgp.tables.limits import MAX_CLASSES
 from distgp.tables.table import Table
 
@@ -35,7 +35,7 @@ class LabelValues(Config):
 
 def label_values(table: Table, column: str) -> LabelValues:
     values = table.written(column)
-    kind = whole(table.data[column]).type
+    kind = as_array(table.data[column]).type
     return LabelValues(
         distinct=pc.unique(values).drop_null()[: MAX_CLASSES + 1].cast(pa.string()).to_pylist(),
         strings=table.typed and not is_numeric(kind) and not pa.types.is_null(kind),
@@ -43,7 +43,7 @@ def label_values(table: Table, column: str) -> LabelValues:
     )
 
 
-def label_column(source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType) -> LabelColumn:
+def infer_label(source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType) -> LabelColumn:
     """Strings and whole numbers (also "1.0") are classes. Other numbers are a regression target."""
     distinct = sorted({value for values in seen for value in values.distinct} - {""})
     numeric = not any(values.strings for values in seen)

@@ -34,14 +34,14 @@ def looks_like_id(values: np.ndarray, rows: int) -> bool:
     return bool(np.ptp(values) < rows or values.min() >= 1e8)
 
 
-def _both(values: np.ndarray, target: Target) -> tuple[np.ndarray, np.ndarray]:
+def _finite_pairs(values: np.ndarray, target: Target) -> tuple[np.ndarray, np.ndarray]:
     known = np.isfinite(values) & np.isfinite(target.values)
     return values[known], target.values[known]
 
 
 def determines(values: np.ndarray, target: Target, chance: float = 1e-4) -> bool:
-    """Whether values recur, and rows of equal value have equal labels, which luck would bring about below `chance`."""
-    values, labels = _both(values, target)
+    """Whether values recur, and rows of equal value have equal labels, with odds below `chance` of an accident."""
+    values, labels = _finite_pairs(values, target)
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
     recurs = sizes[groups] > 1
     if 2 * recurs.sum() <= len(values):
@@ -51,14 +51,14 @@ def determines(values: np.ndarray, target: Target, chance: float = 1e-4) -> bool
     agreeing = np.zeros(len(sizes), np.int64)
     np.maximum.at(agreeing, pairs // len(shares), counts)
     errors, base_errors = len(labels) - agreeing.sum(), len(labels) - shares.max()
-    # Rare classes can all fall on one value by luck, so only the rows outside the commonest class count as evidence.
+    # Rare classes can all fall on one value by accident, so only rows outside the commonest class count as evidence.
     repeats = min(len(labels) - np.count_nonzero(agreeing), 2 * base_errors)
     return bool(errors <= 0.01 * base_errors and np.sum((shares / len(labels)) ** 2) ** repeats < chance)
 
 
 def copies(values: np.ndarray, target: Target) -> bool:
     """Whether a numeric column is a regression target over again, in whatever unit."""
-    values, labels = _both(values, target)
+    values, labels = _finite_pairs(values, target)
     if target.column.classes is not None or len(values) < MIN_ROWS // 2 or not (np.ptp(values) and np.ptp(labels)):
         return False
     return bool(abs(np.corrcoef(values, labels)[0, 1]) > 0.9999)
@@ -66,7 +66,7 @@ def copies(values: np.ndarray, target: Target) -> bool:
 
 def separates(values: np.ndarray, target: Target) -> bool:
     """Whether thresholds on a numeric column tell the classes apart, but for one row in a hundred."""
-    values, labels = _both(values, target)
+    values, labels = _finite_pairs(values, target)
     if target.column.classes is None or len(values) < 2 * MIN_ROWS:
         return False
     classes, labels, sizes = np.unique(labels, return_inverse=True, return_counts=True)

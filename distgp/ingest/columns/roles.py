@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.ingest.columns.flags import FLAGS, flagged_columns
 from distgp.ingest.columns.spelling import lookalikes
-from distgp.ingest.inputs import Input
-from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
+from distgp.ingest.inputs import InputTable
+from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, ReadOptions
 from distgp.tables import names
-from distgp.tables.cells import is_numeric, mostly_numbers, whole
+from distgp.tables.cells import as_array, is_numeric, mostly_numbers
 from distgp.tables.table import Table
 
 _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
@@ -40,7 +40,7 @@ class Roles:
 
 
 def _sample(head: Table, column: str) -> pa.Array:
-    return whole(head.data[column][:50_000]).drop_null()
+    return as_array(head.data[column][:50_000]).drop_null()
 
 
 def _holds_numbers(head: Table, column: str) -> bool:
@@ -58,8 +58,8 @@ def _shared(values: pa.Array, known: pa.Array) -> int:
     return pc.sum(pc.is_in(pc.unique(values), known)).as_py() or 0
 
 
-class _Assigner:
-    def __init__(self, table: Input, flagged: dict[str, list[str]]) -> None:
+class _RoleAssigner:
+    def __init__(self, table: InputTable, flagged: dict[str, list[str]]) -> None:
         self.table, self.head, self.flagged = table, table.head, flagged
         ignored = set(flagged.get("ignore", []))
         labels = [name for name in flagged.get("label", []) if name not in ignored]
@@ -98,7 +98,7 @@ class _Assigner:
         numbers = _holds_numbers(self.head, self.head.find("x") or y) and _holds_numbers(self.head, y)
         return numbers and bool(np.nansum(self.head.numbers(y) % 1))
 
-    def edges(self, reading: Reading) -> None:
+    def edges(self, options: ReadOptions) -> None:
         head, columns = self.head, self.roles.columns
         # One usual name alone, far to the right, is more likely an email's subject or the data's source.
         usual = {role: names.find_end(role, self.free) for role in ("src", "dst")}
@@ -112,7 +112,7 @@ class _Assigner:
         if len(self.free) > len(missing):
             self.labels_by_name()
         if missing:
-            self._guess_ends(missing, reading)
+            self._guess_ends(missing, options)
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
             if not _holds_numbers(head, self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
@@ -121,7 +121,7 @@ class _Assigner:
         if not self.roles.named:
             self.take("x", names.find("x", self.free))
 
-    def _guess_ends(self, missing: list[str], reading: Reading) -> None:
+    def _guess_ends(self, missing: list[str], options: ReadOptions) -> None:
         """The first columns that are left, after any that count or date the rows."""
         head, free = self.head, list(self.free)
         while head.has_header and len(free) > len(missing) and names.numbers_rows(free[0]):
@@ -133,7 +133,7 @@ class _Assigner:
             )
         for role, name in zip(missing, free, strict=False):
             self.take(role, name)
-        if not head.has_header or reading.kinds:
+        if not head.has_header or options.kinds:
             return
         self._check_one_kind()
         if len(missing) == 2 and len(free) > 2:
@@ -163,9 +163,9 @@ class _Assigner:
                 f"--kinds {','.join(stems)} to keep them apart, or --src {src} --dst {dst} if equal ids are one node."
             )
 
-    def nodes(self, reading: Reading, edges: Roles, ends: pa.Array) -> None:
+    def nodes(self, options: ReadOptions, edges: Roles, ends: pa.Array) -> None:
         head, what, columns = self.head, self.table.what, self.roles.columns
-        self.by_name("id", "graph", *(["kind"] if reading.kinds else []), *(["text"] if what in FLAGS["text"] else []))
+        self.by_name("id", "graph", *(["kind"] if options.kinds else []), *(["text"] if what in FLAGS["text"] else []))
         self.labels_by_name()
         if "id" not in columns and len(head.data.columns) > 1:
             self.take("id", self._id_column(edges, ends))
@@ -183,8 +183,8 @@ class _Assigner:
                 self.take("label", self.free[-1] if len(pc.unique(last)) < len(last) else None)
             x = names.find("x", self.free)
             self.take("x", *([x] if x and not _holds_numbers(head, x) else self.free))
-        if reading.kinds and "kind" not in columns:
-            self.roles.kind = self._kind(reading.kinds, edges)
+        if options.kinds and "kind" not in columns:
+            self.roles.kind = self._kind(options.kinds, edges)
 
     def _id_column(self, edges: Roles, ends: pa.Array) -> str | None:
         """The column that an edge column is named like, else the one of distinct values that the edges mention most."""
@@ -227,7 +227,7 @@ class _Assigner:
             self.take("label", *(name for name in numeric if not names.bookkeeping(name)))
 
 
-def _summary(table: Input, roles: Roles) -> list[str]:
+def _summary(table: InputTable, roles: Roles) -> list[str]:
     said = [f'{role} = "{column}"' for role, column in roles.columns.items()]
     if table.what in NODE_INPUTS and "id" not in roles.columns:
         said.insert(0, "no ids, so its rows are the nodes in order")
@@ -237,25 +237,25 @@ def _summary(table: Input, roles: Roles) -> list[str]:
         said.append(f"left out {names.listing(roles.unused)}")
     notes = [f"{table.name}: {'; '.join(said)}."]
     if roles.id_columns and not table.head.typed:
-        ids = pa.concat_arrays([whole(table.head.data[name][:5000]) for name in roles.id_columns])
+        ids = pa.concat_arrays([as_array(table.head.data[name][:5000]) for name in roles.id_columns])
         notes += lookalikes(pc.unique(ids).to_pylist(), "the ids")
         if str(last := table.head.data[roles.id_columns[0]][-1].as_py()).casefold() in ("total", "totals", "sum"):
             notes.append(f'Warning: {table.head.place(len(table.head.data) - 1)}: "{last}" is taken for a node.')
     return notes
 
 
-def assign_roles(reading: Reading, tables: Sequence[Input]) -> list[Roles]:
+def assign_roles(options: ReadOptions, tables: Sequence[InputTable]) -> list[Roles]:
     """The edge table, if there is one, comes first."""
     assigned: list[Roles] = []
-    for table, flagged in zip(tables, flagged_columns(reading, tables), strict=True):
-        assigner = _Assigner(table, flagged)
+    for table, flagged in zip(tables, flagged_columns(options, tables), strict=True):
+        assigner = _RoleAssigner(table, flagged)
         if table.what in EDGE_INPUTS:
-            assigner.edges(reading)
+            assigner.edges(options)
         elif table.what == "graphs":
             assigner.graphs()
         else:
             ends = pa.concat_arrays([_id_sample(tables[0].head, name) for name in assigned[0].id_columns])
-            assigner.nodes(reading, assigned[0], ends)
+            assigner.nodes(options, assigned[0], ends)
         roles = assigner.roles
         if len(set(roles.id_columns)) < len(roles.id_columns):
             raise InputError(f'{table.name}: --src and --dst both name "{roles.id_columns[0]}". Name two columns.')

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from distgp.tables.table import Table
 
 
-def _folded(word: str) -> str:
+def _normalise(word: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", word).casefold().split())
     return re.sub(r"(?<=\d)\.0+$|\.$", "", text)
 
@@ -20,7 +20,7 @@ def lookalikes(words: Iterable[object], what: str) -> list[str]:
     """A warning, if two of the distinct `words` differ only in case, spacing, Unicode form or a final point."""
     seen: dict[str, str] = {}
     for word in words:
-        if isinstance(word, str) and (other := seen.setdefault(_folded(word), word)) != word:
+        if isinstance(word, str) and (other := seen.setdefault(_normalise(word), word)) != word:
             return [f"Warning: {what} {other[:40]!a} and {word[:40]!a} look alike, but are kept apart as typed."]
     return []
 

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.arrays import Arrays
-from distgp.ingest.columns.labels import describe_labels, encode_labels, label_column, label_values
+from distgp.ingest.columns.labels import describe_labels, encode_labels, infer_label, label_values
 from distgp.ingest.columns.vectors import FeatureMatrix, spans, weight_column
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline, check_size
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, StagedGraph, check_size
 from distgp.ingest.request import LabelType, Missing
 from distgp.ingest.steps import Worker
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
@@ -43,7 +43,7 @@ def _labels(
         ):
             column = pc.if_else(pc.equal(column, -1), None, column)
         table = Table.of(f"{source}: {name}", pa.table({key: column}), first_row=0)
-        described.append(label_column(source, key, [label_values(table, key)], label_type))
+        described.append(infer_label(source, key, [label_values(table, key)], label_type))
         encoded[f"label_{index}"] = encode_labels(table, key, described[-1])
     return described, encoded
 
@@ -76,7 +76,7 @@ def _ends(arrays: Arrays, rows: slice, nodes: int, membership: np.ndarray | None
 
 def stage_arrays(
     worker: Worker, arrays: Arrays, dtype: Dtype, missing: Missing = "error", label_type: LabelType = "auto"
-) -> Outline:
+) -> StagedGraph:
     source = arrays.source
     if len(arrays.edge_index) != 2 or len(arrays.edge_index[0]) != len(arrays.edge_index[1]):
         raise InputError(f"{source}: edge_index must have two rows of equal length, sources and targets.")
@@ -115,7 +115,7 @@ def stage_arrays(
             columns["weight"] = weight_column(weights, lambda row, at=rows.start: f"{source}: edge {at + row}")  # type: ignore[misc]
         columns |= {name: values[rows] for name, values in edge_labels.items()}
         edge_slices.append(worker.put(f"staged/edges-{rows.start}", pa.table(columns)))
-    return Outline(
+    return StagedGraph(
         source=source,
         nodes=nodes,
         edges=edges,

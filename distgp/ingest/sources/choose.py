@@ -9,11 +9,11 @@ from typing import Any
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.ingest.outline import Outline, Shape
-from distgp.ingest.request import INPUTS, Reading, Request
+from distgp.ingest.outline import Shape, StagedGraph
+from distgp.ingest.request import INPUTS, ReadOptions, Request
 from distgp.ingest.sources.arrays import stage_arrays
 from distgp.ingest.sources.datasets import MOLECULE_SETS, Dataset
-from distgp.ingest.sources.generated import GraphRecipe, parse_recipe, stage_synthetic
+from distgp.ingest.sources.generated import BlockModelConfig, parse_config, stage_synthetic
 from distgp.ingest.sources.objects import is_networkx, is_pyg, networkx_tables, pyg_arrays
 from distgp.ingest.steps import Steps, Worker
 from distgp.io.location import Location
@@ -27,7 +27,7 @@ LARGE_BYTES = 1 << 30
 class Source:
     #: All that the store depends on, as JSON values. An interrupted run is resumed only if it is the same.
     identity: dict[str, Any]
-    stage: Callable[[Steps], Outline]
+    stage: Callable[[Steps], StagedGraph]
     large: bool = False
     #: Whether text is embedded, which a GPU speeds up.
     embeds: bool = False
@@ -57,27 +57,27 @@ def _refuse_table_settings(request: Request, name: str, allowed: tuple[str, ...]
             raise InputError(f"--{key.replace('_', '-')} does not apply to {name}. {hint}")
 
 
-def _stage_dataset(worker: Worker, dataset: Dataset, reading: Reading, shape: Shape) -> Outline:
-    return stage_arrays(worker, dataset.arrays(reading.directed), shape.dtype, reading.missing, reading.label_type)
+def _stage_dataset(worker: Worker, dataset: Dataset, options: ReadOptions, shape: Shape) -> StagedGraph:
+    return stage_arrays(worker, dataset.arrays(options.directed), shape.dtype, options.missing, options.label_type)
 
 
 def _named(request: Request, shape: Shape) -> Source:
-    name, reading = request.dataset, request.reading
+    name, options = request.dataset, request.options
     family, _, rest = name.partition(":")
     if family.lower() == "synthetic":
         _refuse_table_settings(request, "a generated graph", ("root",))
-        recipe = parse_recipe(rest)
-        size = 4 * recipe.nodes * recipe.features + 16 * recipe.edges if isinstance(recipe, GraphRecipe) else 0
-        return Source({"dataset": name}, lambda steps: stage_synthetic(steps, name, recipe, shape), size > LARGE_BYTES)
+        config = parse_config(rest)
+        size = 4 * config.nodes * config.features + 16 * config.edges if isinstance(config, BlockModelConfig) else 0
+        return Source({"dataset": name}, lambda steps: stage_synthetic(steps, name, config, shape), size > LARGE_BYTES)
     dataset = Dataset.named(name, request.root)
     if dataset.family == "moleculenet":
         file, label = MOLECULE_SETS[dataset.name]
         table = {"graphs": (dataset.raw_folder() / file).uri, "label": request.label or [label]}
         return _tables(request.model_copy(update=table), shape, str(dataset))
     _refuse_table_settings(request, str(dataset), ("root", "directed", "missing", "label_type"))
-    identity = {"dataset": str(dataset), "root": dataset.root.uri, **reading.model_dump(mode="json")}
+    identity = {"dataset": str(dataset), "root": dataset.root.uri, **options.model_dump(mode="json")}
     return Source(
-        identity, lambda steps: steps.here(_stage_dataset, dataset, reading, shape), dataset.family == "reddit"
+        identity, lambda steps: steps.here(_stage_dataset, dataset, options, shape), dataset.family == "reddit"
     )
 
 
@@ -88,7 +88,7 @@ def _tables(request: Request, shape: Shape, name: str | None = None) -> Source:
     files = [(file.uri, (info := file.info()).size, info.mtime_ns) for file in tables.files]
     in_memory = [piece for table in tables.inputs if not table.files for piece in table.pieces]
     matrix = None if is_path(tables.matrix) else tables.matrix
-    identity = {"input": digest(files, content_hash([in_memory, matrix])), **request.reading.model_dump(mode="json")}
+    identity = {"input": digest(files, content_hash([in_memory, matrix])), **request.options.model_dump(mode="json")}
     # Tables are slower to read than arrays are, and SMILES and text to embed far slower.
     size = sum(size for _, size, _ in files) * (200 if tables.embeds or "smiles" in tables.roles[0].columns else 4)
     return Source(identity, tables.stage, size > LARGE_BYTES, tables.embeds, tuple(tables.files))

@@ -7,25 +7,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.ingest.columns.chunks import Staged
+from distgp.ingest.columns.chunks import StagedTable
 from distgp.ingest.columns.labels import encode_labels
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP
-from distgp.ingest.sources.ids import Index
+from distgp.ingest.sources.ids import NodeIndex
 from distgp.ingest.steps import Worker
 from distgp.store.manifest import LabelColumn
-from distgp.tables.cells import whole
+from distgp.tables.cells import as_array
 from distgp.tables.table import Table, joined
 
 
 def graph_ids(table: Table, column: str, kind: pa.DataType) -> pa.Array:
     """The ids of a graph table, which must all differ."""
-    ids = whole(table.data[column]).cast(kind)
+    ids = as_array(table.data[column]).cast(kind)
     repeated = pc.index_in(ids, ids).to_numpy() != np.arange(len(ids))
     table.refuse(repeated, column, "graph {} is listed a second time. Keep one row for each graph.")
     return ids
 
 
-def graph_labels(worker: Worker, graphs: Staged, labels: Sequence[LabelColumn]) -> pa.Table:
+def graph_labels(worker: Worker, graphs: StagedTable, labels: Sequence[LabelColumn]) -> pa.Table:
     """The graph table's columns `label_J`."""
     tables = [chunk.load(worker) for chunk in graphs.chunks]
     columns = {
@@ -36,7 +36,11 @@ def graph_labels(worker: Worker, graphs: Staged, labels: Sequence[LabelColumn]) 
 
 
 def stage_collection(
-    worker: Worker, index: Index, members: Sequence[Staged], graphs: Staged | None, labels: Sequence[LabelColumn]
+    worker: Worker,
+    index: NodeIndex,
+    members: Sequence[StagedTable],
+    graphs: StagedTable | None,
+    labels: Sequence[LabelColumn],
 ) -> int:
     """Write GRAPHS and MEMBERSHIP from the tables that have a graph column, and return the number of graphs.
 
@@ -55,7 +59,7 @@ def stage_collection(
     membership = np.full(index.nodes, -1, np.int32)
     for staged, chunk in chunks:
         table, column = chunk.load(worker), staged.roles.columns["graph"]
-        rows = pc.index_in(whole(table.data[column]).cast(kind), ids).fill_null(-1).to_numpy()
+        rows = pc.index_in(as_array(table.data[column]).cast(kind), ids).fill_null(-1).to_numpy()
         table.refuse(
             rows < 0, column, f"graph {{}} is not in {graphs and graphs.name}. Correct the id, or list it there."
         )

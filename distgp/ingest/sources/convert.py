@@ -8,18 +8,18 @@ import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.ingest.columns import leaks
-from distgp.ingest.columns.chunks import Chunk, Staged
-from distgp.ingest.columns.features import Encoding, Feature, choose_features
+from distgp.ingest.columns.chunks import Chunk, StagedTable
+from distgp.ingest.columns.features import Feature, FeatureEncoder, choose_features
 from distgp.ingest.columns.labels import encode_labels
 from distgp.ingest.columns.vectors import weight_column
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype
-from distgp.ingest.request import Reading
-from distgp.ingest.sources.ids import Index, refuse_unknown
+from distgp.ingest.request import ReadOptions
+from distgp.ingest.sources.ids import NodeIndex, refuse_unknown
 from distgp.ingest.sources.text import TEXTS_PER_SLICE
 from distgp.ingest.steps import Worker
 from distgp.store.manifest import LabelColumn
 from distgp.store.reader import list_column
-from distgp.tables.cells import whole
+from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
 from distgp.tables.table import Table, joined
 
@@ -31,26 +31,26 @@ MAX_CHECKED_LABELS = 20
 class Context:
     """What the steps share."""
 
-    reading: Reading
+    options: ReadOptions
     dtype: Dtype
-    index: Index
+    index: NodeIndex
     #: The name of the table that lists the nodes.
-    roster: str
+    node_list: str
     collection: bool = False
 
-    def numbers(self, worker: Worker, chunk: Chunk, staged: Staged) -> tuple[Table, list[np.ndarray]]:
+    def numbers(self, worker: Worker, chunk: Chunk, staged: StagedTable) -> tuple[Table, list[np.ndarray]]:
         """A chunk's rows without those that are skipped, and their nodes."""
         table = chunk.load(worker)
         numbers = self.index.numbers(worker, table, staged, chunk)
-        if self.reading.unknown == "error":
-            refuse_unknown(table, staged, numbers, self.index, self.roster)
+        if self.options.unknown == "error":
+            refuse_unknown(table, staged, numbers, self.index, self.node_list)
         known = np.logical_and.reduce([(found >= 0) & (found < self.index.nodes) for found in numbers])
         if known.all():
             return table, numbers
         return table.take(np.flatnonzero(known)), [found[known] for found in numbers]
 
 
-def check_rows(worker: Worker, staged: Staged, context: Context, listed: int) -> int:
+def check_rows(worker: Worker, staged: StagedTable, context: Context, listed: int) -> int:
     """Refuse a node table that lists a node twice, or has no ids and not `listed` rows. Returns the nodes covered."""
     if not staged.roles.id_columns:
         # Blank lines at the end of a file mean nothing.
@@ -58,7 +58,7 @@ def check_rows(worker: Worker, staged: Staged, context: Context, listed: int) ->
         surplus = table.slice(max(0, listed - staged.chunks[-1].start))
         if staged.rows < listed or any(column.null_count < len(column) for column in surplus.columns):
             raise InputError(
-                f"{staged.name}: has no ids and {staged.rows:,} rows, but {context.roster} has {listed:,} nodes. "
+                f"{staged.name}: has no ids and {staged.rows:,} rows, but {context.node_list} has {listed:,} nodes. "
                 'Give it one row for each node, or a column "id".'
             )
         return listed
@@ -73,13 +73,13 @@ def check_rows(worker: Worker, staged: Staged, context: Context, listed: int) ->
     return int(seen.sum())
 
 
-def _label_columns(table: Table, staged: Staged, labels: Sequence[LabelColumn], first: int) -> dict[str, pa.Array]:
+def _label_columns(table: Table, staged: StagedTable, labels: Sequence[LabelColumn], first: int) -> dict[str, pa.Array]:
     pairs = enumerate(zip(staged.roles.labels, labels, strict=True), first)
     return {f"label_{index}": encode_labels(table, name, label) for index, (name, label) in pairs}
 
 
 def label_nodes(
-    worker: Worker, chunk: Chunk, staged: Staged, context: Context, labels: Sequence[LabelColumn], first: int
+    worker: Worker, chunk: Chunk, staged: StagedTable, context: Context, labels: Sequence[LabelColumn], first: int
 ) -> str:
     table, (nodes,) = context.numbers(worker, chunk, staged)
     return worker.put(
@@ -88,7 +88,7 @@ def label_nodes(
 
 
 def _floats(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    return whole(column).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return as_array(column).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _node_targets(
@@ -109,7 +109,7 @@ def _node_targets(
 
 def review_columns(
     worker: Worker,
-    staged: Staged,
+    staged: StagedTable,
     context: Context,
     labels: Sequence[LabelColumn],
     label_slices: Sequence[str] = (),
@@ -156,12 +156,12 @@ def _runs(rows: int, size: int) -> list[tuple[int, int]]:
     return [(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
 
 
-def _text(table: Table, staged: Staged) -> pa.Array:
+def _text(table: Table, staged: StagedTable) -> pa.Array:
     return table.written(staged.roles.columns["text"]).cast(pa.string())
 
 
 def feature_nodes(
-    worker: Worker, chunk: Chunk, staged: Staged, context: Context, encoding: Encoding, offset: int
+    worker: Worker, chunk: Chunk, staged: StagedTable, context: Context, encoding: FeatureEncoder, offset: int
 ) -> list[str]:
     table, (nodes,) = context.numbers(worker, chunk, staged)
     return [
@@ -175,7 +175,7 @@ def feature_nodes(
     ]
 
 
-def text_nodes(worker: Worker, chunk: Chunk, staged: Staged, context: Context) -> list[str]:
+def text_nodes(worker: Worker, chunk: Chunk, staged: StagedTable, context: Context) -> list[str]:
     table, (nodes,) = context.numbers(worker, chunk, staged)
     texts = pa.table({"node": nodes, "text": _text(table, staged)})
     runs = _runs(len(nodes), TEXTS_PER_SLICE)
@@ -185,7 +185,7 @@ def text_nodes(worker: Worker, chunk: Chunk, staged: Staged, context: Context) -
 def mark_kinds(worker: Worker, name: str, context: Context, offset: int) -> str:
     """Two features that tell the kinds apart, so that a kind without features is not all zero."""
     ids = worker.get(name)
-    is_second = ids["kind"].to_numpy() == (context.reading.kinds or "  ")[1]
+    is_second = ids["kind"].to_numpy() == (context.options.kinds or "  ")[1]
     x = list_column(np.stack([~is_second, is_second], axis=1).astype(context.dtype))
     return worker.put(f"{name}-kinds", pa.table({"node": ids["node"], f"x_{offset}": x}))
 
@@ -195,13 +195,13 @@ class EdgeColumns:
     """What every edge slice holds besides its ends."""
 
     weighted: bool
-    encoding: Encoding
+    encoding: FeatureEncoder
     text: bool
     labels: Sequence[LabelColumn]
 
 
 def convert_edges(
-    worker: Worker, chunk: Chunk, staged: Staged, context: Context, plan: EdgeColumns
+    worker: Worker, chunk: Chunk, staged: StagedTable, context: Context, plan: EdgeColumns
 ) -> list[tuple[str, int]]:
     """Slices and their rows. Edges of a hold-out table need only their ends and labels; the rest is filler."""
     whole_table, (src, dst) = context.numbers(worker, chunk, staged)

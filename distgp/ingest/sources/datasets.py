@@ -159,7 +159,7 @@ def _copy_raw(raw: Location, target: Location) -> None:
                 (target / name.rpartition("/")[2]).write(archive.read(name))
 
 
-class _Rows:
+class _CsrRows:
     """The row of each entry of a CSR matrix, worked out for one slice at a time."""
 
     def __init__(self, pointers: np.ndarray) -> None:
@@ -186,4 +186,6 @@ def _reddit(raw: Location, source: str, directed: bool) -> Arrays:
     except (OSError, ValueError) as error:
         raise InputError(f"{raw / 'class_map.json'}: cannot be read ({error}). Fetch it again.") from None
     labels = [classes.get(str(node)) for node in range(len(x))]
-    return Arrays((_Rows(edges["indptr"]), edges["indices"]), x, labels, directed=directed, nodes=len(x), source=source)
+    return Arrays(
+        (_CsrRows(edges["indptr"]), edges["indices"]), x, labels, directed=directed, nodes=len(x), source=source
+    )

@@ -9,7 +9,7 @@ from pydantic import Field
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
 from distgp.ingest.columns.labels import describe_labels
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Outline, Shape
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Shape, StagedGraph
 from distgp.ingest.steps import Steps, Worker
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
 from distgp.store.reader import list_column
@@ -21,17 +21,17 @@ _ORDER, _CENTRES, _FEATURES, _EDGES, _PILOT = range(5)
 GRAPHS_PER_SLICE = 10_000
 
 
-class Recipe(Config):
+class GeneratorConfig(Config):
     features: int = Field(ge=0, le=MAX_FEATURES)
     classes: int = Field(ge=2, le=MAX_CLASSES)
     #: The distance of each class's centre from the origin, in standard deviations of the features' noise.
     signal: float = Field(ge=0, le=1000)
 
 
-class GraphRecipe(Recipe):
+class BlockModelConfig(GeneratorConfig):
     """A degree-corrected block model (Karrer and Newman, 2011).
 
-    Each class has a run of slots, and nodes are dealt to slots at random. An edge's end falls on slot ⌊size · u²⌋ of
+    Each class has a run of slots, and nodes are assigned to slots at random. An edge's end falls on slot ⌊size · u²⌋ of
     its class for uniform u, which gives degrees a power-law tail of exponent 3.
     """
 
@@ -57,7 +57,7 @@ class GraphRecipe(Recipe):
 
     def draws_needed(self, seed: int) -> int:
         """How many draws leave `edges` after merging: m draws give m · E[(1 − e^(−mp)) / mp] distinct pairs."""
-        classes, ranks = self.draw(_stream(seed, _PILOT), 200_000)
+        classes, ranks = self.draw(_rng(seed, _PILOT), 200_000)
         sizes, same = np.diff(self.starts)[classes], classes[0] == classes[1]
         within = (np.sqrt(ranks + 1) - np.sqrt(ranks)) / np.sqrt(sizes)
         shares = sizes / self.nodes
@@ -71,65 +71,70 @@ class GraphRecipe(Recipe):
         return round(draws)
 
 
-class CollectionRecipe(Recipe):
+class CollectionConfig(GeneratorConfig):
     """Random trees of 10 to 30 nodes with a few more edges. With a signal, later classes have more pronounced hubs."""
 
     graphs: int = Field(ge=2, le=MAX_NODES // 30)
 
 
-PRESETS: dict[str, Recipe] = {
-    "small": GraphRecipe(nodes=3000, edges=24_000, features=32, classes=5, signal=1.5, homophily=0.6, imbalance=0),
-    "reddit": GraphRecipe(
+PRESETS: dict[str, GeneratorConfig] = {
+    "small": BlockModelConfig(nodes=3000, edges=24_000, features=32, classes=5, signal=1.5, homophily=0.6, imbalance=0),
+    "reddit": BlockModelConfig(
         nodes=232_965, edges=23_213_838, features=602, classes=41, signal=2, homophily=0.7, imbalance=0.8
     ),
-    "graphs": CollectionRecipe(graphs=600, features=8, classes=3, signal=0.35),
+    "graphs": CollectionConfig(graphs=600, features=8, classes=3, signal=0.35),
 }
 
 
-def parse_recipe(name: str) -> Recipe:
+def parse_config(name: str) -> GeneratorConfig:
     """From a preset's name and changes to it, such as "small,features=100,signal=0"."""
     preset, *changes = (word.strip() for word in name.split(","))
-    if (recipe := PRESETS.get(preset.lower())) is None:
+    if (config := PRESETS.get(preset.lower())) is None:
         raise InputError(f'Unknown generated graph "{preset}". {did_you_mean(preset, PRESETS)}')
     values: dict = dict(change.partition("=")[::2] for change in changes)
-    changed = type(recipe).parse(recipe.model_dump() | values, f"synthetic:{preset}")
-    if isinstance(recipe, GraphRecipe) and isinstance(changed, GraphRecipe):
+    changed = type(config).parse(config.model_dump() | values, f"synthetic:{preset}")
+    if isinstance(config, BlockModelConfig) and isinstance(changed, BlockModelConfig):
         if changed.classes > changed.nodes:
             raise InputError(f"synthetic:{preset}: there are more classes than nodes. Lower classes=.")
         if "edges" not in values:
-            return changed.model_copy(update={"edges": recipe.edges * changed.nodes // recipe.nodes})
+            return changed.model_copy(update={"edges": config.edges * changed.nodes // config.nodes})
     return changed
 
 
-def _stream(seed: int, purpose: int, start: int = 0) -> np.random.Generator:
+def _rng(seed: int, purpose: int, start: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, purpose, start])
 
 
-def _deal_nodes(worker: Worker, recipe: GraphRecipe, seed: int) -> None:
-    node_at, class_of = _stream(seed, _ORDER).permutation(recipe.nodes), np.empty(recipe.nodes, np.int32)
-    class_of[node_at] = np.repeat(np.arange(recipe.classes), np.diff(recipe.starts))
+def _assign_node_classes(worker: Worker, config: BlockModelConfig, seed: int) -> None:
+    node_at, class_of = _rng(seed, _ORDER).permutation(config.nodes), np.empty(config.nodes, np.int32)
+    class_of[node_at] = np.repeat(np.arange(config.classes), np.diff(config.starts))
     worker.put_array(_NODE_AT, node_at.astype(np.int32))
     worker.put_array(_CLASS_OF, class_of)
 
 
-def _deal_graphs(worker: Worker, recipe: CollectionRecipe, seed: int) -> int:
-    rng = _stream(seed, _ORDER)
-    labels = (rng.permutation(recipe.graphs) % recipe.classes).astype(np.int32)
-    membership = np.repeat(np.arange(recipe.graphs, dtype=np.int32), rng.integers(10, 31, recipe.graphs))
-    worker.put(GRAPHS, pa.table({"graph": np.arange(recipe.graphs), "label_0": labels}))
+def _assign_graph_classes(worker: Worker, config: CollectionConfig, seed: int) -> int:
+    rng = _rng(seed, _ORDER)
+    labels = (rng.permutation(config.graphs) % config.classes).astype(np.int32)
+    membership = np.repeat(np.arange(config.graphs, dtype=np.int32), rng.integers(10, 31, config.graphs))
+    worker.put(GRAPHS, pa.table({"graph": np.arange(config.graphs), "label_0": labels}))
     worker.put_array(MEMBERSHIP, membership)
     worker.put_array(_CLASS_OF, labels[membership])
     return len(membership)
 
 
-def _node_slice(worker: Worker, start: int, recipe: Recipe, shape: Shape) -> str:
-    classes = worker.array(_CLASS_OF, np.int32)[start : start + rows_per_slice(recipe.features)]
+# A step's result is saved under its name, and unfinished stores know these two by their earlier ones.
+_assign_node_classes.__name__ = "_deal_nodes"
+_assign_graph_classes.__name__ = "_deal_graphs"
+
+
+def _node_slice(worker: Worker, start: int, config: GeneratorConfig, shape: Shape) -> str:
+    classes = worker.array(_CLASS_OF, np.int32)[start : start + rows_per_slice(config.features)]
     nodes = np.arange(start, start + len(classes))
-    columns = {"node": nodes, "id": nodes, **({"label_0": classes} if isinstance(recipe, GraphRecipe) else {})}
-    if recipe.features:
-        centres = _stream(shape.seed, _CENTRES).standard_normal((recipe.classes, recipe.features), np.float32)
-        centres *= recipe.signal / np.linalg.norm(centres, axis=1, keepdims=True)
-        x = _stream(shape.seed, _FEATURES, start).standard_normal((len(nodes), recipe.features), np.float32)
+    columns = {"node": nodes, "id": nodes, **({"label_0": classes} if isinstance(config, BlockModelConfig) else {})}
+    if config.features:
+        centres = _rng(shape.seed, _CENTRES).standard_normal((config.classes, config.features), np.float32)
+        centres *= config.signal / np.linalg.norm(centres, axis=1, keepdims=True)
+        x = _rng(shape.seed, _FEATURES, start).standard_normal((len(nodes), config.features), np.float32)
         x += centres[classes]
         columns["x_0"] = list_column(x.astype(shape.dtype, copy=False))
     return worker.put(f"staged/nodes-{start}", pa.table(columns))
@@ -140,42 +145,42 @@ def _put_edges(worker: Worker, start: int, src: np.ndarray, dst: np.ndarray) -> 
     return worker.put(f"staged/edges-{start}", edges), len(edges)
 
 
-def _edge_slice(worker: Worker, start: int, recipe: GraphRecipe, seed: int, draws: int) -> tuple[str, int]:
-    classes, ranks = recipe.draw(_stream(seed, _EDGES, start), min(SLICE_ROWS, draws - start))
-    return _put_edges(worker, start, *worker.array(_NODE_AT, np.int32)[recipe.starts[classes] + ranks])
+def _edge_slice(worker: Worker, start: int, config: BlockModelConfig, seed: int, draws: int) -> tuple[str, int]:
+    classes, ranks = config.draw(_rng(seed, _EDGES, start), min(SLICE_ROWS, draws - start))
+    return _put_edges(worker, start, *worker.array(_NODE_AT, np.int32)[config.starts[classes] + ranks])
 
 
-def _tree_slice(worker: Worker, start: int, recipe: CollectionRecipe, seed: int) -> tuple[str, int]:
-    membership, rng = worker.array(MEMBERSHIP, np.int32), _stream(seed, _EDGES, start)
+def _tree_slice(worker: Worker, start: int, config: CollectionConfig, seed: int) -> tuple[str, int]:
+    membership, rng = worker.array(MEMBERSHIP, np.int32), _rng(seed, _EDGES, start)
     low, high = np.searchsorted(membership, np.array([start, start + GRAPHS_PER_SLICE], np.int32))
     nodes = np.arange(low, high)
     roots = np.searchsorted(membership, membership[low:high])
-    pull = 1 + 3 * min(recipe.signal, 1) * worker.array(_CLASS_OF, np.int32)[low:high] / (recipe.classes - 1)
+    pull = 1 + 3 * min(config.signal, 1) * worker.array(_CLASS_OF, np.int32)[low:high] / (config.classes - 1)
     parents = roots + ((nodes - roots) * rng.random((2, len(nodes))) ** pull).astype(np.int64)
     extra = rng.random(len(nodes)) < 0.3
     return _put_edges(worker, start, np.r_[nodes, nodes[extra]], np.r_[parents[0], parents[1, extra]])
 
 
-def stage_synthetic(steps: Steps, source: str, recipe: Recipe, shape: Shape) -> Outline:
+def stage_synthetic(steps: Steps, source: str, config: GeneratorConfig, shape: Shape) -> StagedGraph:
     level: Level
-    if isinstance(recipe, GraphRecipe):
-        level, nodes, graphs, draws = "node", recipe.nodes, 0, recipe.draws_needed(shape.seed)
-        steps.one(_deal_nodes, recipe, shape.seed)
-        edges = steps.map("Drawing edges", _edge_slice, range(0, max(draws, 1), SLICE_ROWS), recipe, shape.seed, draws)
+    if isinstance(config, BlockModelConfig):
+        level, nodes, graphs, draws = "node", config.nodes, 0, config.draws_needed(shape.seed)
+        steps.one(_assign_node_classes, config, shape.seed)
+        edges = steps.map("Drawing edges", _edge_slice, range(0, max(draws, 1), SLICE_ROWS), config, shape.seed, draws)
     else:
-        assert isinstance(recipe, CollectionRecipe)
-        level, nodes, graphs = "graph", steps.one(_deal_graphs, recipe, shape.seed), recipe.graphs
-        edges = steps.map("Drawing edges", _tree_slice, range(0, graphs, GRAPHS_PER_SLICE), recipe, shape.seed)
-    labels = [LabelColumn(name="label", classes=list(range(recipe.classes)), labelled=0)]
-    starts = range(0, nodes, rows_per_slice(recipe.features))
-    return Outline(
+        assert isinstance(config, CollectionConfig)
+        level, nodes, graphs = "graph", steps.one(_assign_graph_classes, config, shape.seed), config.graphs
+        edges = steps.map("Drawing edges", _tree_slice, range(0, graphs, GRAPHS_PER_SLICE), config, shape.seed)
+    labels = [LabelColumn(name="label", classes=list(range(config.classes)), labelled=0)]
+    starts = range(0, nodes, rows_per_slice(config.features))
+    return StagedGraph(
         source=source,
         nodes=nodes,
         edges=sum(count for _, count in edges),
         graphs=graphs,
-        node_slices=steps.map("Drawing features", _node_slice, starts, recipe, shape),
+        node_slices=steps.map("Drawing features", _node_slice, starts, config, shape),
         edge_slices=[name for name, _ in edges],
-        node_features=FeatureSpace(width=recipe.features) if recipe.features else None,
+        node_features=FeatureSpace(width=config.features) if config.features else None,
         labels={level: labels},
         generated=True,
         notes=["This graph is generated, not real data.", *describe_labels(level, labels)],

@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.ingest.columns.chunks import Chunk, Staged
+from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.steps import Worker
 from distgp.log import counted
-from distgp.tables.cells import whole
+from distgp.tables.cells import as_array
 from distgp.tables.limits import MAX_NODES, SLICE_ROWS
 from distgp.tables.table import Table
 
@@ -28,7 +28,7 @@ _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": 
 
 
 @dataclass(frozen=True)
-class Naming:
+class IdScheme:
     """How ids name nodes."""
 
     integers: bool
@@ -40,10 +40,10 @@ class Naming:
     def type(self) -> pa.DataType:
         return pa.int64() if self.integers else pa.string()
 
-    def mentions(self, table: Table, staged: Staged, chunk: Chunk) -> list[pa.Table]:
+    def mentions(self, table: Table, staged: StagedTable, chunk: Chunk) -> list[pa.Table]:
         """A table of `id`, and `scope` if there is one, for each id column. Without ids, rows count from 0."""
         roles, rows = staged.roles, len(table.data)
-        ids = [whole(table.data[name]) for name in roles.id_columns] or [pa.array(np.arange(rows) + chunk.start)]
+        ids = [as_array(table.data[name]) for name in roles.id_columns] or [pa.array(np.arange(rows) + chunk.start)]
         found = [pa.table({"id": column.cast(self.type)}) for column in ids]
         if self.scope == "graph":
             scopes = [table.data[roles.columns["graph"]].cast(pa.string())] * 2
@@ -81,8 +81,8 @@ def _keys(mentions: pa.Table, salt: int) -> np.ndarray:
         return pa.table(hashed)["key"].to_numpy().view(np.int64)
 
 
-class Index(Config):
-    naming: Naming
+class NodeIndex(Config):
+    naming: IdScheme
     salt: int
     nodes: int
     #: Ids that the node table lacks, and that are no nodes.
@@ -92,7 +92,7 @@ class Index(Config):
     #: Node slices with `id`, and `kind` if there are kinds.
     slices: list[str]
 
-    def numbers(self, worker: Worker, table: Table, staged: Staged, chunk: Chunk) -> list[np.ndarray]:
+    def numbers(self, worker: Worker, table: Table, staged: StagedTable, chunk: Chunk) -> list[np.ndarray]:
         """The node of each row, for each id column; -1 for an unknown id."""
         if not staged.roles.id_columns:
             return [np.arange(len(table.data), dtype=np.int32) + chunk.start]
@@ -111,12 +111,12 @@ class Index(Config):
 
 
 def _all_mentions(
-    worker: Worker, naming: Naming, roster: Staged | None, others: Sequence[Staged]
+    worker: Worker, naming: IdScheme, node_list: StagedTable | None, others: Sequence[StagedTable]
 ) -> Iterator[pa.RecordBatch]:
-    for staged in [*filter(None, [roster]), *others]:
-        for chunk in staged.chunks if staged is roster or staged.roles.id_columns else []:
+    for staged in [*filter(None, [node_list]), *others]:
+        for chunk in staged.chunks if staged is node_list or staged.roles.id_columns else []:
             mentions = pa.concat_tables(naming.mentions(chunk.load(worker), staged, chunk))
-            if staged is roster:
+            if staged is node_list:
                 rows = pa.array(np.arange(chunk.rows) + chunk.start)
             else:
                 mentions = mentions.group_by(mentions.column_names, use_threads=False).aggregate([])
@@ -125,22 +125,22 @@ def _all_mentions(
 
 
 def build_index(
-    worker: Worker, naming: Naming, roster: Staged | None, others: Sequence[Staged], add_unknown: bool
-) -> Index:
-    """The roster's ids are numbered in its order, and further ids after them in sorted order.
+    worker: Worker, naming: IdScheme, node_list: StagedTable | None, others: Sequence[StagedTable], add_unknown: bool
+) -> NodeIndex:
+    """The node list's ids are numbered in its order, and further ids after them in sorted order.
 
-    An id that the roster lacks is a node only if `add_unknown`, or if the roster lists none of its kind.
+    An id that the node list lacks is a node only if `add_unknown`, or if the node list lists none of its kind.
     """
     names = "scope, id" if naming.scope else "id"
     schema = pa.schema(
         [("id", naming.type), *([("scope", pa.string())] if naming.scope else []), ("listed", pa.int64())]
     )
-    is_node = "true" if add_unknown or roster is None else "listed IS NOT NULL"
+    is_node = "true" if add_unknown or node_list is None else "listed IS NOT NULL"
     if naming.kinds:
         is_node += " OR scope NOT IN (SELECT DISTINCT scope FROM ids WHERE listed IS NOT NULL)"
     with _database(worker.memory) as database:
         database.execute("SET preserve_insertion_order = false")
-        batches = _all_mentions(worker, naming, roster, others)
+        batches = _all_mentions(worker, naming, node_list, others)
         database.register("mentions", pa.RecordBatchReader.from_batches(schema, batches))
         database.execute(f"CREATE TABLE ids AS SELECT {names}, min(listed) AS listed FROM mentions GROUP BY ALL")
         distinct = "count(DISTINCT id)" if naming.scope == "graph" else "count(*)"
@@ -163,19 +163,23 @@ def build_index(
     order[order >= min(nodes, MAX_NODES)] = -1
     worker.put_array(_KEYS, keys)
     worker.put_array(_NUMBERS, order.astype(np.int32))
-    return Index(naming=naming, salt=salt, nodes=nodes, unknown=total - nodes, qualified=plain < total, slices=slices)
+    return NodeIndex(
+        naming=naming, salt=salt, nodes=nodes, unknown=total - nodes, qualified=plain < total, slices=slices
+    )
 
 
-def _id_slice(rows: pa.Table, start: int, naming: Naming, qualified: bool) -> pa.Table:
-    columns = {"node": np.arange(len(rows)) + start, "id": whole(rows["id"])}
+def _id_slice(rows: pa.Table, start: int, naming: IdScheme, qualified: bool) -> pa.Table:
+    columns = {"node": np.arange(len(rows)) + start, "id": as_array(rows["id"])}
     if qualified:
-        columns["id"] = pc.binary_join_element_wise(whole(rows["scope"]), rows["id"].cast(pa.string()), "/")
+        columns["id"] = pc.binary_join_element_wise(as_array(rows["scope"]), rows["id"].cast(pa.string()), "/")
     if naming.kinds:
-        columns["kind"] = whole(rows["scope"])
+        columns["kind"] = as_array(rows["scope"])
     return pa.table(columns)
 
 
-def refuse_unknown(table: Table, staged: Staged, numbers: Sequence[np.ndarray], index: Index, roster: str) -> None:
+def refuse_unknown(
+    table: Table, staged: StagedTable, numbers: Sequence[np.ndarray], index: NodeIndex, node_list: str
+) -> None:
     """Raise for the first row with an id that is no node."""
     unknown = np.logical_or.reduce([found < 0 for found in numbers])
     if unknown.any():
@@ -185,6 +189,6 @@ def refuse_unknown(table: Table, staged: Staged, numbers: Sequence[np.ndarray], 
         table.refuse(
             unknown,
             column,
-            f"node {{}} is not in {roster} ({counted(index.unknown, 'such id')}). "
+            f"node {{}} is not in {node_list} ({counted(index.unknown, 'such id')}). "
             "Ids are compared exactly as typed. Correct them, or pass --unknown skip or --unknown add.",
         )

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.ingest.columns.chunks import Chunk, Staged, label_columns
+from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels
 from distgp.ingest.columns.labels import describe_labels
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Outline
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, StagedGraph
 from distgp.ingest.request import LabelType
 from distgp.ingest.sources.collection import graph_ids, graph_labels
 from distgp.ingest.steps import Steps, Worker
@@ -31,7 +31,7 @@ BOND_WIDTHS = (5, 6, 2)
 _BOND_TYPES = {"SINGLE": 0, "DOUBLE": 1, "TRIPLE": 2, "AROMATIC": 3}
 
 
-class _Parsed(Config):
+class _ParsedSlice(Config):
     key: str
     atoms: int
     bonds: int
@@ -63,7 +63,7 @@ def _one_hot(codes: pa.ChunkedArray, widths: tuple[int, ...], dtype: Dtype) -> p
     return list_column(x)
 
 
-def _parse(worker: Worker, item: tuple[Chunk, int], column: str) -> _Parsed:
+def _parse(worker: Worker, item: tuple[Chunk, int], column: str) -> _ParsedSlice:
     """Atoms and bonds numbered within this slice; and each row's size, 0 if it failed, and Bemis–Murcko scaffold."""
     from rdkit import Chem, rdBase
     from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
@@ -93,7 +93,7 @@ def _parse(worker: Worker, item: tuple[Chunk, int], column: str) -> _Parsed:
     worker.put(f"staged/bonds-{key}", pa.table({"src": src, "dst": dst, "codes": _codes(bonds, BOND_WIDTHS)}))
     worker.put(f"staged/molecules-{key}", pa.table({"size": sizes, "scaffold": scaffolds}))
     failure = None if sizes.all() else table.place(int(sizes.argmin()))
-    return _Parsed(key=key, atoms=len(atoms), bonds=len(bonds), failure=failure)
+    return _ParsedSlice(key=key, atoms=len(atoms), bonds=len(bonds), failure=failure)
 
 
 def _expand(worker: Worker, item: tuple[str, int], dtype: Dtype) -> tuple[str, str]:
@@ -106,7 +106,7 @@ def _expand(worker: Worker, item: tuple[str, int], dtype: Dtype) -> tuple[str, s
     return worker.put(f"staged/nodes-{key}", pa.table(nodes)), worker.put(f"staged/edges-{key}", pa.table(edges))
 
 
-def _collect(worker: Worker, staged: Staged, keys: Sequence[str], labels: Sequence[LabelColumn]) -> int:
+def _collect(worker: Worker, staged: StagedTable, keys: Sequence[str], labels: Sequence[LabelColumn]) -> int:
     molecules = pa.concat_tables(worker.get(f"staged/molecules-{key}") for key in keys)
     sizes = molecules["size"].to_numpy()
     columns = {"graph": pa.array(np.arange(len(sizes)))}
@@ -122,7 +122,7 @@ def _collect(worker: Worker, staged: Staged, keys: Sequence[str], labels: Sequen
     return len(graphs)
 
 
-def stage_molecules(steps: Steps, source: str, staged: Staged, dtype: Dtype, label_type: LabelType) -> Outline:
+def stage_molecules(steps: Steps, source: str, staged: StagedTable, dtype: Dtype, label_type: LabelType) -> StagedGraph:
     """Graphs are named by the table's ids, or else by their rows, from 0. Rows that do not parse are skipped."""
     if importlib.util.find_spec("rdkit") is None:
         raise InputError(f"{staged.name}: reading SMILES needs RDKit. Run `pip install 'distgp[molecules]'`.")
@@ -134,13 +134,13 @@ def stage_molecules(steps: Steps, source: str, staged: Staged, dtype: Dtype, lab
         raise InputError(
             f"{failure}: RDKit can read neither this SMILES nor any other. Name their column with --smiles."
         )
-    slices = steps.map("Encoding atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
-    labels = label_columns([staged], label_type)
+    slices = steps.map("FeatureEncoder atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
+    labels = infer_labels([staged], label_type)
     graphs = steps.one(_collect, staged, keys, labels)
     skipped = [
         f"Skipped {counted(staged.rows - graphs, 'row')} whose SMILES RDKit cannot read; the first is {failure}."
     ]
-    return Outline(
+    return StagedGraph(
         source=source,
         nodes=starts[-1],
         edges=sum(result.bonds for result in parsed),

@@ -30,7 +30,7 @@ def _numpy(tensor: Any) -> np.ndarray:
     return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
 
 
-def _gathered(graphs: Sequence[Any], key: str, source: str) -> np.ndarray | None:
+def _concatenate(graphs: Sequence[Any], key: str, source: str) -> np.ndarray | None:
     values = [getattr(graph, key, None) for graph in graphs]
     if all(value is None for value in values):
         return None
@@ -61,22 +61,22 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
         raise InputError(f"{source}: graph {sizes.argmin()} has no nodes. Leave it out.")
     starts = np.cumsum(sizes) - sizes
     edge_index = np.concatenate([_numpy(g.edge_index) + start for g, start in zip(graphs, starts, strict=True)], axis=1)
-    nodes, y = int(sizes.sum()), _gathered(graphs, "y", source)
+    nodes, y = int(sizes.sum()), _concatenate(graphs, "y", source)
     of_graphs = y is not None and len(y) == len(graphs) and (len(graphs) > 1 or nodes > 1)
     # A link split's edge_label belongs to its edge_label_index, not to the edges.
-    edge_y = None if "edge_label_index" in graphs[0] else _gathered(graphs, "edge_label", source)
+    edge_y = None if "edge_label_index" in graphs[0] else _concatenate(graphs, "edge_label", source)
     if directed is None:
         directed = not _is_symmetric(edge_index, nodes)
     return Arrays(
         edge_index=edge_index,
         nodes=nodes,
-        x=_gathered(graphs, "x", source),
+        x=_concatenate(graphs, "x", source),
         y=None if of_graphs else y,
         graph=np.repeat(np.arange(len(graphs)), sizes) if len(graphs) > 1 or of_graphs else None,
         graph_y=y if of_graphs else None,
-        edge_weight=_gathered(graphs, "edge_weight", source),
-        edge_x=_gathered(graphs, "edge_attr", source),
-        edge_y=_gathered(graphs, "edge_type", source) if edge_y is None else edge_y,
+        edge_weight=_concatenate(graphs, "edge_weight", source),
+        edge_x=_concatenate(graphs, "edge_attr", source),
+        edge_y=_concatenate(graphs, "edge_type", source) if edge_y is None else edge_y,
         directed=directed,
         source=source,
         notes=["The graph is directed."] if directed else [],

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distgp.errors import InputError
-from distgp.ingest.columns.chunks import Staged, label_columns, row_numbers, stage_table
-from distgp.ingest.columns.features import Encoding, plan_encoding
+from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers, stage_table
+from distgp.ingest.columns.features import FeatureEncoder, fit_encoder
 from distgp.ingest.columns.flags import flag_names
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.columns.roles import assign_roles
 from distgp.ingest.inputs import open_inputs
-from distgp.ingest.outline import Dtype, Outline, check_size
+from distgp.ingest.outline import Dtype, StagedGraph, check_size
 from distgp.ingest.request import EDGE_INPUTS, INPUTS, NODE_INPUTS, Request
 from distgp.ingest.sources import convert, text
 from distgp.ingest.sources.collection import stage_collection
 from distgp.ingest.sources.convert import Context, EdgeColumns
-from distgp.ingest.sources.ids import Naming, build_index
+from distgp.ingest.sources.ids import IdScheme, build_index
 from distgp.ingest.sources.matrices import matrix_source, stage_matrix
 from distgp.ingest.sources.molecules import stage_molecules
 from distgp.ingest.steps import Steps
@@ -41,7 +41,7 @@ class _Features:
         self.names = None if self.names is None or names is None else self.names + names
         self.described.append(description)
 
-    def add_encoding(self, encoding: Encoding, staged: Staged) -> None:
+    def add_encoder(self, encoding: FeatureEncoder, staged: StagedTable) -> None:
         parts = [feature.names for feature in encoding.features]
         spelled = [name for part in parts for name in part or []]
         numbered = any(names.is_unnamed(feature.column) for feature in encoding.features)
@@ -65,7 +65,7 @@ class Tables:
     """The user's tables, opened and with their columns' roles settled."""
 
     def __init__(self, request: Request, dtype: Dtype, name: str | None) -> None:
-        self.reading, self.dtype = request.reading, dtype
+        self.options, self.dtype = request.options, dtype
         self.matrix = None if request.features is None else matrix_source(request.features)
         given = {what: [getattr(request, what)] for what in INPUTS} | {"hold_out": request.hold_out or []}
         if self.matrix is not None:
@@ -73,8 +73,8 @@ class Tables:
         if request.edges is None and (other := [what for what in INPUTS[:-1] if getattr(request, what) is not None]):
             raise InputError(f"--{other[0].replace('_', '-')} needs --edges.")
         sources = [(source, what) for what in given for source in given[what] if source is not None]
-        self.inputs = open_inputs(sources, Hints(request.header, request.encoding, flag_names(self.reading)))
-        self.roles = assign_roles(self.reading, self.inputs)
+        self.inputs = open_inputs(sources, Hints(request.header, request.encoding, flag_names(self.options)))
+        self.roles = assign_roles(self.options, self.inputs)
         self.name = name or self.inputs[0].name
         self.text_model = text.model_source(request.text_model) if self.embeds else ""
         if request.edges is None and "smiles" not in self.roles[0].columns:
@@ -91,17 +91,17 @@ class Tables:
             *([self.matrix] if isinstance(self.matrix, Location) else []),
         ]
 
-    def stage(self, steps: Steps) -> Outline:
+    def stage(self, steps: Steps) -> StagedGraph:
         pairs = enumerate(zip(self.inputs, self.roles, strict=True))
         staged = [stage_table(steps, f"table{index}", table, roles) for index, (table, roles) in pairs]
         if staged[0].what == "graphs":
-            return stage_molecules(steps, self.name, staged[0], self.dtype, self.reading.label_type)
+            return stage_molecules(steps, self.name, staged[0], self.dtype, self.options.label_type)
         return _Staging(self, steps, staged).outline()
 
 
 class _Staging:
-    def __init__(self, tables: Tables, steps: Steps, staged: Sequence[Staged]) -> None:
-        self.tables, self.steps, self.reading = tables, steps, tables.reading
+    def __init__(self, tables: Tables, steps: Steps, staged: Sequence[StagedTable]) -> None:
+        self.tables, self.steps, self.options = tables, steps, tables.options
         self.edges = [table for table in staged if table.what in EDGE_INPUTS]
         self.nodes = [table for table in staged if table.what in NODE_INPUTS]
         self.graphs = next((table for table in staged if table.what == "graphs"), None)
@@ -114,7 +114,7 @@ class _Staging:
         if (source := self.tables.matrix) is None:
             return None
         run = self.steps.one if isinstance(source, Location) else self.steps.here
-        self.node_slices, rows, width = run(stage_matrix, source, 0, self.tables.dtype, self.reading.missing)
+        self.node_slices, rows, width = run(stage_matrix, source, 0, self.tables.dtype, self.options.missing)
         self.features.add(width, None, f"the rows of {self._matrix_name}, in the nodes' order")
         return rows
 
@@ -122,40 +122,40 @@ class _Staging:
     def _matrix_name(self) -> str:
         return str(self.tables.matrix) if isinstance(self.tables.matrix, Location) else "the feature matrix"
 
-    def _roster(self, matrix_rows: int | None) -> Staged | None:
+    def _node_list(self, matrix_rows: int | None) -> StagedTable | None:
         """The table that lists the nodes. Where rows have no ids, the nodes are 0, 1, 2 ..."""
         first = next((table for table in self.nodes if table.what != "labels" or not table.roles.id_columns), None)
         if matrix_rows is None or (first and first.what == "nodes"):
             return first
-        if self.reading.kinds:
+        if self.options.kinds:
             raise InputError(f"{self._matrix_name}: with --kinds, its rows need a --nodes table to name them.")
         return row_numbers(self.steps, self._matrix_name, matrix_rows)
 
     def _context(self) -> Context:
         """Number the nodes, and check that the node tables agree."""
         matrix_rows = self._matrix()
-        roster = self._roster(matrix_rows)
-        others = [table for table in (*self.nodes, *self.edges) if table is not roster]
-        everything = [*filter(None, [roster]), *others]
+        node_list = self._node_list(matrix_rows)
+        others = [table for table in (*self.nodes, *self.edges) if table is not node_list]
+        everything = [*filter(None, [node_list]), *others]
         by_graph = all(
-            "graph" in table.roles.columns for table in everything if table is roster or table.roles.id_columns
+            "graph" in table.roles.columns for table in everything if table is node_list or table.roles.id_columns
         )
-        naming = Naming(
+        naming = IdScheme(
             integers=all(chunk.integer_ids for table in everything for chunk in table.chunks),
-            scope="kind" if self.reading.kinds else "graph" if by_graph else None,
-            kinds=self.reading.kinds,
+            scope="kind" if self.options.kinds else "graph" if by_graph else None,
+            kinds=self.options.kinds,
         )
-        index = self.steps.one(build_index, naming, roster, others, self.reading.unknown == "add")
+        index = self.steps.one(build_index, naming, node_list, others, self.options.unknown == "add")
         check_size(self.tables.name, index.nodes, 0)
         self.node_slices += index.slices
         if index.qualified:
             self.notes.append('Ids repeat across graphs, so a node is called "graph/id".')
-        where = roster.name + " (0, 1, 2 ... for its rows)" * (not roster.roles.id_columns) if roster else ""
-        context = Context(self.reading, self.tables.dtype, index, where)
-        listed = roster.rows if roster else index.nodes
+        where = node_list.name + " (0, 1, 2 ... for its rows)" * (not node_list.roles.id_columns) if node_list else ""
+        context = Context(self.options, self.tables.dtype, index, where)
+        listed = node_list.rows if node_list else index.nodes
         for table in self.nodes:
             covered = self.steps.one(convert.check_rows, table, context, listed)
-            if table.what == "features" and covered < listed and self.reading.missing == "error":
+            if table.what == "features" and covered < listed and self.options.missing == "error":
                 raise InputError(
                     f"{table.name}: has no row for {listed - covered:,} of the nodes in {where}. "
                     "Add them, or pass --missing zero."
@@ -164,8 +164,8 @@ class _Staging:
             raise InputError(
                 f"{self._matrix_name}: has {matrix_rows:,} rows, but {where} has {listed:,}. Make them agree."
             )
-        if roster and index.nodes > listed:
-            self.notes.append(f"{index.nodes - listed:,} nodes are not in {roster.name}, and take nothing from it.")
+        if node_list and index.nodes > listed:
+            self.notes.append(f"{index.nodes - listed:,} nodes are not in {node_list.name}, and take nothing from it.")
         return context
 
     def _collection(self, context: Context) -> tuple[int, list[LabelColumn]]:
@@ -175,10 +175,10 @@ class _Staging:
                 f'{self.graphs.name}: it and the node table both need a column "graph". Name it with --graph; '
                 "or, for SMILES, leave out --edges."
             )
-        labels = label_columns([self.graphs], self.reading.label_type) if self.graphs else []
+        labels = infer_labels([self.graphs], self.options.label_type) if self.graphs else []
         return self.steps.one(stage_collection, context.index, members, self.graphs, labels) if members else 0, labels
 
-    def _embed(self, slices: Sequence[str], staged: Staged, features: _Features, column: str) -> list[str]:
+    def _embed(self, slices: Sequence[str], staged: StagedTable, features: _Features, column: str) -> list[str]:
         model = self.tables.text_model
         text.check_installed(staged.name, staged.roles.columns["text"])
         done = self.steps.map("Embedding text", text.embed_slice, slices, model, column, self.tables.dtype)
@@ -186,16 +186,18 @@ class _Staging:
         features.add(done[0][1], None, f'"{staged.roles.columns["text"]}" embedded by {features.text_model}')
         return [name for name, _ in done]
 
-    def _encoding(self, staged: Staged, context: Context, features: _Features, *labels: Any) -> tuple[Encoding, bool]:
+    def _encoding(
+        self, staged: StagedTable, context: Context, features: _Features, *labels: Any
+    ) -> tuple[FeatureEncoder, bool]:
         """How a table's feature columns are encoded, and whether its text is embedded."""
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
-            return Encoding([], None), False
+            return FeatureEncoder([], None), False
         chosen, embeds, notes = self.steps.one(convert.review_columns, staged, context, *labels)
-        encoding = plan_encoding(self.steps, staged, chosen, self.reading.missing)
+        encoding = fit_encoder(self.steps, staged, chosen, self.options.missing)
         self.notes += [*notes, *encoding.warnings]
         check_size(staged.name, context.index.nodes, features.width + encoding.width)
         if encoding.width:
-            features.add_encoding(encoding, staged)
+            features.add_encoder(encoding, staged)
         return encoding, embeds
 
     def _node_columns(self, context: Context, graph_labels: list[LabelColumn]) -> list[LabelColumn]:
@@ -203,7 +205,7 @@ class _Staging:
         labels: list[LabelColumn] = []
         label_slices: list[str] = []
         for table in self.nodes:
-            if own := label_columns([table], self.reading.label_type):
+            if own := infer_labels([table], self.options.label_type):
                 shared = table.light, context, own, len(labels)
                 label_slices += steps.map("Reading labels", convert.label_nodes, table.chunks, *shared)
                 labels += own
@@ -223,11 +225,11 @@ class _Staging:
                 "Reading features", convert.feature_nodes, chunks, table.light, context, encoding, offset
             ):
                 self.node_slices += some
-        if self.reading.kinds and features.width:
+        if self.options.kinds and features.width:
             self.node_slices += steps.map(
                 "Marking kinds", convert.mark_kinds, context.index.slices, context, features.width
             )
-            features.add(2, [f"kind={kind}" for kind in self.reading.kinds], "the node's kind")
+            features.add(2, [f"kind={kind}" for kind in self.options.kinds], "the node's kind")
         for table in with_text[-1:]:
             texts = steps.map("Reading text", convert.text_nodes, table.chunks, table.light, context)
             self.node_slices += self._embed(
@@ -235,7 +237,7 @@ class _Staging:
             )
         return labels
 
-    def outline(self) -> Outline:
+    def outline(self) -> StagedGraph:
         context = self._context()
         graphs, graph_labels = self._collection(context)
         context = replace(context, collection=graphs > 0)
@@ -245,7 +247,7 @@ class _Staging:
         for table in self.edges:
             if table.roles.labels and len(table.roles.labels) != len(main.roles.labels):
                 raise InputError(f"{table.name}: has other label columns than {main.name}. Make them agree.")
-        edge_labels = label_columns([main, *(t for t in self.edges[1:] if t.roles.labels)], self.reading.label_type)
+        edge_labels = infer_labels([main, *(t for t in self.edges[1:] if t.roles.labels)], self.options.label_type)
         encoding, embeds = self._encoding(main, context, edge_features, edge_labels, (), graph_labels)
         plan, slices = EdgeColumns("weight" in main.roles.columns, encoding, embeds, edge_labels), []
         for table in self.edges:
@@ -264,7 +266,7 @@ class _Staging:
 
         labels: dict = {"node": node_labels, "edge": edge_labels, "graph": graph_labels}
         self.notes += [*self.features.notes("Node"), *edge_features.notes("Edge")]
-        return Outline(
+        return StagedGraph(
             source=self.tables.name,
             nodes=context.index.nodes,
             edges=rows,
@@ -274,8 +276,8 @@ class _Staging:
             node_features=self.features.space(),
             edge_features=edge_features.space(),
             labels=labels,
-            directed=bool(self.reading.directed),
+            directed=bool(self.options.directed),
             weighted=plan.weighted,
-            kinds=self.reading.kinds,
+            kinds=self.options.kinds,
             notes=[*self.notes, *(note for level in labels for note in describe_labels(level, labels[level]))],
         )
