@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +16,11 @@ from distgp.tables import names
 from distgp.tables.delimited import SPACE, Dialect, Lines, open_text
 from distgp.tables.limits import MAX_JSON_BYTES
 from distgp.tables.sniff import Hints, sniff
-from distgp.tables.table import Table, arrow_table, is_path, memory_chunks, no_rows, table_files
+from distgp.tables.table import Table, TableFile, arrow_table, is_path, memory_chunks, no_rows, table_files
 
 LINES_PER_CHUNK = 20_000
 #: The column of a JSON map's index lists.
 ACTIVE = "active features"
-
-
-class Piece(Protocol):
-    """A share of a table that one worker reads."""
-
-    def chunks(self) -> Iterator[Table]: ...
 
 
 # Its module, name and fields are hashed into a job's identity. If they change, unfinished stores do not resume.
@@ -76,20 +70,25 @@ class JsonMap:
             entries = json.loads(text, object_pairs_hook=tuple)
             if not isinstance(entries, tuple):
                 raise ValueError("it is not an object")
-            keys, values = pa.array([key for key, _ in entries], pa.string()), pa.array([row for _, row in entries])
-            numbers = values.flatten().cast(pa.float64()).to_numpy(zero_copy_only=False)
+            ids = pa.array([name for name, _ in entries], pa.string())
+            values = pa.array([row for _, row in entries])
+            numbers = np.asarray(values.flatten().cast(pa.float64()))
         except InputError:
             raise
         except (ValueError, RecursionError, OverflowError, AttributeError, pa.ArrowException) as error:
             raise InputError(f'{name}: must map ids to lists of numbers, as in {{"7": [3, 41]}} ({error}).') from None
-        lengths = np.unique(values.value_lengths().fill_null(0))
-        # Lists of active indices hold no index twice.
-        repeats = len(lengths) == 1 and (np.diff(np.sort(numbers.reshape(len(keys), -1))) == 0).any(axis=1).mean() > 0.5
-        dense = pa.types.is_floating(values.type.value_type) or repeats
-        data = pa.table({"id": keys, "x" if dense else ACTIVE: values})
+        dense = pa.types.is_floating(values.type.value_type)
+        if not dense and len(np.unique(values.value_lengths().fill_null(0))) == 1:
+            # Lists of active indices hold no index twice.
+            dense = (np.diff(np.sort(numbers.reshape(len(ids), -1))) == 0).any(axis=1).mean() > 0.5
+        data = pa.table({"id": ids, "x" if dense else ACTIVE: values})
         for start in range(0, len(data), LINES_PER_CHUNK):
             rows = data.slice(start, LINES_PER_CHUNK)
             yield Table(name, rows, np.arange(len(rows)) + start + 1, ((0, f"{name} entry"),), typed=False)
+
+
+#: A share of a table that one worker reads.
+Piece = TableFile | MemoryTable | LineFile | JsonMap
 
 
 @dataclass(frozen=True)
@@ -105,13 +104,8 @@ class InputTable:
     dialect: Dialect | None = None
 
     @property
-    def doubtful(self) -> bool:
-        """Whether its first row could be either column names or data."""
-        return self.dialect is not None and self.dialect.doubtful
-
-    @property
     def files(self) -> list[Location]:
-        return [piece.file for piece in self.pieces if hasattr(piece, "file")]
+        return [piece.file for piece in self.pieces if not isinstance(piece, MemoryTable)]
 
 
 def _holds_lines(file: Location, what: str, hints: Hints) -> bool:
@@ -129,21 +123,23 @@ def _holds_lines(file: Location, what: str, hints: Hints) -> bool:
 
 
 def _pieces(source: Any, what: str, hints: Hints) -> Sequence[Piece]:
+    column = {"labels": "label", "texts": "text"}.get(what)  # These may come as one bare column.
     if not is_path(source):
-        if what in ("labels", "texts") and not hasattr(source, "columns") and not isinstance(source, dict):
-            source = source.rename(what[:-1]).to_frame() if hasattr(source, "to_frame") else {what[:-1]: source}
+        if column and not hasattr(source, "columns") and not isinstance(source, dict):
+            source = source.rename(column).to_frame() if hasattr(source, "to_frame") else {column: source}
         return [MemoryTable(arrow_table(source, what), what)]
     files = table_files(source, what, hints)
     file = files[0].file
     if len(files) == 1 and what == "features" and re.search(r"\.json(\.\w+)?$", file.name.lower()):
         return [JsonMap(file)]
-    if len(files) == 1 and what in ("labels", "texts") and files[0].is_text() and _holds_lines(file, what, hints):
-        return [LineFile(file, what[:-1], hints.encoding)]
+    if len(files) == 1 and column and files[0].is_text and _holds_lines(file, what, hints):
+        return [LineFile(file, column, hints.encoding)]
     return files
 
 
 def _open(source: Any, what: str, hints: Hints) -> InputTable:
-    name, pieces = str(Location.of(source)) if is_path(source) else f"the {what} table", _pieces(source, what, hints)
+    name = str(Location.of(source)) if is_path(source) else f"the {what} table"
+    pieces = _pieces(source, what, hints)
     head = next((chunk for piece in pieces for chunk in piece.chunks() if len(chunk.data)), None)
     if head is None:
         raise no_rows(name, what)
@@ -153,12 +149,13 @@ def _open(source: Any, what: str, hints: Hints) -> InputTable:
 def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints) -> list[InputTable]:
     """Open (source, what) pairs. `hints.header` settles the tables that are in doubt or, if none is, the first."""
     tables = [_open(*source, replace(hints, header=None)) for source in sources]
-    doubtful = [index for index, table in enumerate(tables) if table.doubtful]
-    if hints.header is None and doubtful:
+    doubtful = [index for index, table in enumerate(tables) if table.dialect and table.dialect.doubtful]
+    if hints.header is not None:
+        for index in doubtful or [0]:
+            tables[index] = _open(*sources[index], hints)
+    elif doubtful:
         raise InputError(
             f"{tables[doubtful[0]].head.place(0)}: it is unclear whether this row holds column names or data. "
             "Pass --header or --no-header."
         )
-    for index in [] if hints.header is None else doubtful or [0]:
-        tables[index] = _open(*sources[index], hints)
     return tables

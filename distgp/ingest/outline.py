@@ -1,4 +1,4 @@
-"""What every kind of input is turned into before it becomes a store: slices in the scratch space, and their outline.
+"""What every kind of input is turned into before it becomes a store: slices in the scratch space, and a StagedGraph.
 
 Nodes are numbered from 0 in the input's order. The slices are Arrow tables:
 
@@ -18,8 +18,10 @@ from distgp.errors import InputError
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
 from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 
-GRAPHS, MEMBERSHIP = "staged/graphs", "staged/membership"
+GRAPHS = "staged/graphs"
+MEMBERSHIP = "staged/membership"
 Dtype = Literal["float32", "float16"]
+DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
 
 
 class StagedGraph(Config):

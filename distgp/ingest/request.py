@@ -52,4 +52,4 @@ class Request(ReadOptions):
 
     @property
     def options(self) -> ReadOptions:
-        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
+        return ReadOptions(**{name: getattr(self, name) for name in ReadOptions.model_fields})

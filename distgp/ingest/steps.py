@@ -1,5 +1,6 @@
 """Sharding as steps that workers run. A step's files and result are kept, so that a killed run goes on."""
 
+import itertools
 import shutil
 import tempfile
 import time
@@ -24,7 +25,7 @@ QUIET_SECONDS = 3
 
 @dataclass(frozen=True)
 class Call:
-    key: str
+    name: str
     step: Callable[..., Any]
     arguments: tuple
 
@@ -38,11 +39,14 @@ class Worker:
     """Runs steps, and gives them the scratch space that all workers share."""
 
     def __init__(self, scratch: Location, memory: int, device: str = "cpu") -> None:
-        self.scratch, self.memory, self.device = scratch, memory, device
+        self.scratch = scratch
+        self.memory = memory
+        self.device = device
         self._arrays: dict[str, np.ndarray] = {}
 
     def run(self, call: Call) -> Any:
-        done, result_type = self.scratch / "done" / f"{call.key}.json", _result_type(call.step)
+        done = self.scratch / "done" / f"{call.name}.json"
+        result_type = _result_type(call.step)
         if done.exists():
             return result_type.validate_json(done.read())
         result = call.step(self, *call.arguments)
@@ -91,17 +95,19 @@ class Steps:
         """`spread` runs calls on the workers, and yields their results in order. Without it, `local` runs them."""
         self.local = local
         self._spread = spread or (lambda calls: map(local.run, calls))
-        self._count = 0
+        self._counter = itertools.count(1)
 
-    def _key(self, step: Callable[..., Any]) -> str:
-        self._count += 1
-        return f"{self._count}-{step.__name__}"
+    def _name(self, step: Callable[..., Any]) -> str:
+        """What a result is saved under. An unfinished store resumes only if its steps keep their names and order."""
+        return f"{next(self._counter)}-{step.__name__}"
 
     def map(self, title: str, step: Callable[..., R], items: Sequence[Any], *shared: Any) -> list[R]:
         """`step(worker, item, *shared)` for each item."""
-        key = self._key(step)
-        calls = [Call(f"{key}-{index}", step, (item, *shared)) for index, item in enumerate(items)]
-        results, update, started = [], None, time.monotonic()
+        name = self._name(step)
+        calls = [Call(f"{name}-{index}", step, (item, *shared)) for index, item in enumerate(items)]
+        results = []
+        update = None
+        started = time.monotonic()
         with ExitStack() as stack:
             for result in self._spread(calls):
                 results.append(result)
@@ -113,9 +119,9 @@ class Steps:
 
     def one(self, step: Callable[..., R], *arguments: Any) -> R:
         """`step(worker, *arguments)` on one worker."""
-        (result,) = self._spread([Call(self._key(step), step, arguments)])
+        (result,) = self._spread([Call(self._name(step), step, arguments)])
         return result
 
     def here(self, step: Callable[..., R], *arguments: Any) -> R:
         """`step(worker, *arguments)` in this process, for input that only this process has."""
-        return self.local.run(Call(self._key(step), step, arguments))
+        return self.local.run(Call(self._name(step), step, arguments))

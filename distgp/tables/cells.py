@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
-Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 #: What stands for "no value" among numbers. Among ids and class names these are ordinary words.
 MISSING_WORDS = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "?", "-", "--", ".", "\\n", "<na>", "–", "—"]
@@ -18,7 +15,8 @@ _STYLE = (
 )
 #: Numbers written with each decimal mark. "1,234" and "1.234" match both.
 NUMBER = {".": _STYLE.format(",", r"\.", _GAPS), ",": _STYLE.format(r"\.", ",", _GAPS)}
-_POINT, _COMMA = re.compile(NUMBER["."]), re.compile(NUMBER[","])
+_POINT = re.compile(NUMBER["."])
+_COMMA = re.compile(NUMBER[","])
 
 
 def is_number(cell: str) -> bool:
@@ -27,19 +25,17 @@ def is_number(cell: str) -> bool:
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """The decimal mark of a file with these cells, if they or its delimiter give it away."""
-    marks, commas = set(), False
-    for cell in cells:
-        if "." in cell or "," in cell:
-            point, comma = bool(_POINT.match(cell)), bool(_COMMA.match(cell))
-            commas |= comma and "," in cell
-            if point != comma:
-                marks.add("." if point else ",")
-    if len(marks) == 1:
-        return marks.pop()
-    return "," if delimiter == ";" and commas and not marks else None
+    marked = {cell for cell in cells if "." in cell or "," in cell}
+    point = set(filter(_POINT.match, marked))
+    comma = set(filter(_COMMA.match, marked))
+    if point > comma:
+        return "."
+    if comma > point or (comma == point and delimiter == ";" and any("," in cell for cell in comma)):
+        return ","
+    return None
 
 
-def as_array(column: Column) -> pa.Array:
+def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, with categories spelled out."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
@@ -55,7 +51,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_numeric(kind: pa.DataType) -> bool:
-    return any(test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
 def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
@@ -67,7 +63,7 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return None
 
 
-def as_written(column: Column) -> pa.Array:
+def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """int64 if every value is an integer that prints back identically, else string. Blanks stay null.
 
     Whole floats count as integers, and NaN as blank: that is what pandas makes of an integer column with gaps.
@@ -91,27 +87,28 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     The column's own clear cells decide its decimal mark, or else `decimal` does.
     """
     nothing = np.zeros(len(values), bool)
-    if not pa.types.is_string(values.type):
-        if not (is_numeric(values.type) or pa.types.is_boolean(values.type) or pa.types.is_null(values.type)):
-            return np.full(len(values), np.nan), values.is_valid().to_numpy(zero_copy_only=False), nothing
-        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nothing, nothing
+    if is_numeric(values.type) or values.type in (pa.bool_(), pa.null()):
+        return np.asarray(values.cast(pa.float64(), safe=False)), nothing, nothing
+    if values.type != pa.string():
+        return np.full(len(values), np.nan), np.asarray(values.is_valid()), nothing
     if decimal != "," and (plain := _cast(values, pa.float64())) is not None:
-        return plain.to_numpy(zero_copy_only=False), nothing, nothing
+        return np.asarray(plain), nothing, nothing
 
     def matching(pattern: str) -> np.ndarray:
-        return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+        return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
 
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "−", "-")
     text = pc.if_else(pc.is_in(text, pa.array(["", *MISSING_WORDS])), None, text)
     text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
-    point, comma = matching(NUMBER["."]), matching(NUMBER[","])
-    points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
-    mark = ("." if points >= commas else ",") if points or commas else decimal
-    ambiguous = point & matching(",") if mark is None else nothing
-    good = (comma if mark == "," else point) | matching("^[+-]?inf(inity)?$")
-    bad = ~good & text.is_valid().to_numpy(zero_copy_only=False)
-    text = pc.replace_substring_regex(pc.if_else(good, text, None), _GAPS + (r"|\." if mark == "," else "|,"), "")
-    return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False), bad, ambiguous
+    fits = {mark: matching(pattern) for mark, pattern in NUMBER.items()}
+    if (fits["."] != fits[","]).any():
+        decimal = max(fits, key=lambda mark: fits[mark].sum())
+    ambiguous = fits["."] & matching(",") if decimal is None else nothing
+    good = fits[decimal or "."] | matching("^[+-]?inf(inity)?$")
+    bad = ~good & np.asarray(text.is_valid())
+    thousands = r"\." if decimal == "," else ","
+    text = pc.replace_substring_regex(pc.if_else(good, text, None), f"{_GAPS}|{thousands}", "")
+    return np.asarray(pc.replace_substring(text, ",", ".").cast(pa.float64())), bad, ambiguous
 
 
 def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:

@@ -8,6 +8,9 @@ from urllib.parse import unquote
 from distgp.errors import InputError
 from distgp.io.location import Location
 
+_WILDCARD = re.compile(r"[*?\[]")
+_HIDDEN = re.compile("(^|/)[._]")
+
 
 def _natural_order(name: str) -> list[str | int]:
     """Sort part-2 before part-10."""
@@ -25,33 +28,32 @@ def find_files(path: str, what: str) -> list[Location]:
     place = Location.of(path)
     try:
         if place.is_folder():
-            names = [name for name in place.files() if not re.search("(^|/)[._]", name)]
-            found = [f"{place.uri}/{name}" for name in names]
+            found = {place / name for name in place.files() if not _HIDDEN.search(name)}
         elif place.exists():
             return [place]
-        elif not (magic := re.search(r"[*?\[]", place.uri)):
+        elif not _WILDCARD.search(place.uri):
             raise InputError(f"{place}: the {what} file was not found. Check the path.")
         elif place.is_local:
-            matched = glob.glob(place.uri, recursive=True)
-            found = list({file.uri for name in matched if name[-8:] != "_SUCCESS" for file in find_files(name, what)})
+            matched = [name for name in glob.glob(place.uri, recursive=True) if not name.endswith("_SUCCESS")]
+            found = {file for name in matched for file in find_files(name, what)}
         else:
-            folder = Location(place.uri[: magic.start()].rpartition("/")[0])
-            pattern = place.uri[len(folder.uri) + 1 :]
-            names = [name for name in folder.files() if _matches(name, pattern) and not re.search("(^|/)[._]", name)]
-            found = [f"{folder.uri}/{name}" for name in names]
+            folder = Location(_WILDCARD.split(place.uri)[0].rpartition("/")[0])
+            pattern = place.uri.removeprefix(f"{folder.uri}/")
+            found = {folder / name for name in folder.files() if _matches(name, pattern) and not _HIDDEN.search(name)}
     except OSError as error:
         raise InputError(f"{place}: cannot be read ({error}).") from None
     if not found:
         raise InputError(f"{place}: no {what} files were found there. Check the path.")
-    return [Location(uri) for uri in sorted(found, key=_natural_order)]
+    return sorted(found, key=lambda file: (_natural_order(file.uri), file.uri))
 
 
 def partition_values(file: Location, path: str) -> dict[str, str | None]:
     """The columns that Spark and Hive keep in folder names (`year=2020/`) below `path`."""
-    root = re.split(r"[*?\[]", Location.of(path).uri)[0]
-    folders = file.uri[root.rfind("/") + 1 if root != Location.of(path).uri else len(root) :].split("/")[:-1]
+    root, *after_wildcard = _WILDCARD.split(Location.of(path).uri)
+    start = root.rfind("/") + 1 if after_wildcard else len(root)
+    folders = file.uri[start:].split("/")[:-1]
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
-    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+    return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 
 
 def starts_with(file: Location, count: int = 8) -> bytes:

@@ -19,3 +19,8 @@ SLICE_ROWS = 1 << 20
 def rows_per_slice(width: int) -> int:
     """How many rows of `width` float32 values make a slice."""
     return min(SLICE_ROWS, max(1, SLICE_BYTES // (4 * max(width, 1))))
+
+
+def row_slices(count: int, size: int) -> list[slice]:
+    """`count` rows in slices of `size`; one empty slice if there are none."""
+    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]

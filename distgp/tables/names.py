@@ -25,7 +25,10 @@ USUAL = {
 }
 _DATES = ("timestamp", "date", "at")
 _COUNTERS = ("index", "indexlevel0", "row", "rowid", "rownumber", "key", "num", "no", "nr")
-_KNOWN = {name for names in USUAL.values() for name in names}
+#: Single letters are left out, for they may well be ids.
+_KNOWN = {name for names in USUAL.values() for name in names if len(name) > 1}
+#: Messages show this many columns.
+MAX_LISTED = 6
 
 
 def plain(name: str) -> str:
@@ -51,9 +54,9 @@ def find_end(role: str, columns: Sequence[str]) -> str | None:
 
 
 def count_known(cells: Iterable[str], also: Iterable[str] = ()) -> int:
-    """How many different cells are usual column names, or among `also`. Single letters may well be ids."""
-    names = {plain(cell) for cell in cells if len(cell) < 100}
-    return len({name for name in names & _KNOWN if len(name) > 1} | names & {plain(name) for name in also} - {""})
+    """How many different cells are usual column names, or among `also`."""
+    known = _KNOWN | set(map(plain, also))
+    return len(known & {plain(cell) for cell in cells if len(cell) < 100} - {""})
 
 
 def words(name: str) -> list[str]:
@@ -81,11 +84,8 @@ def numbers_rows(name: str) -> bool:
 def bookkeeping(name: str) -> str | None:
     """Why a column of this name is no feature, if it is not."""
     found = words(name)
-    if (
-        found[-1] in ("id", "idx", "uuid", "guid")
-        or found[0] in ("id", "unnamed")
-        or plain(name) in ("userid", *_COUNTERS)
-    ):
+    is_counter = plain(name) in ("userid", *_COUNTERS)
+    if is_counter or found[-1] in ("id", "idx", "uuid", "guid") or found[0] in ("id", "unnamed"):
         return "looks like an id"
     if found[-1] in _DATES:
         return "looks like a date"
@@ -96,5 +96,7 @@ def bookkeeping(name: str) -> str | None:
 
 def listing(columns: Sequence[str]) -> str:
     """Some columns' names, for a message."""
-    more = f" and {len(columns) - 6:,} more" if len(columns) > 6 else ""
-    return ", ".join(f'"{name[:40]}"' for name in columns[:6]) + more or "nothing else"
+    shown = ", ".join(f'"{name[:40]}"' for name in columns[:MAX_LISTED])
+    if len(columns) > MAX_LISTED:
+        return f"{shown} and {len(columns) - MAX_LISTED:,} more"
+    return shown or "nothing else"

@@ -19,8 +19,6 @@ from distgp.tables.files import find_files, partition_values, starts_with
 from distgp.tables.limits import SLICE_BYTES, SLICE_ROWS
 from distgp.tables.sniff import Hints, column_names, sniff
 
-__all__ = ["Table", "as_written", "read_table"]
-
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or a zip archive",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -66,26 +64,29 @@ class Table:
             shown = "a blank" if cell is None else f'"{str(cell)[:60]}"'
             raise InputError(f'{self.place(row)}, column "{column}": {problem.replace("{}", shown, 1)}')
 
+    def array(self, column: str) -> pa.Array:
+        return as_array(self.data[column])
+
     def numbers(self, column: str) -> np.ndarray:
         """float64, with NaN for blanks. Decimal commas are honoured."""
-        values, bad, ambiguous = to_numbers(as_array(self.data[column]), self.decimal)
+        values, bad, ambiguous = to_numbers(self.array(column), self.decimal)
         self.refuse(bad, column, "{} is not a number written like the others. Correct it.")
-        self.refuse(
-            ambiguous,
-            column,
-            "the comma in {} could be a decimal mark or a thousands separator. Write it with a point, or with none.",
-        )
+        problem = "the comma in {} could be a decimal mark or a thousands separator."
+        self.refuse(ambiguous, column, f"{problem} Write it with a point, or with none.")
         return values
 
     def written(self, column: str) -> pa.Array:
         """A column of ids or labels as int64 or string. Strings of a typed source stay strings."""
-        values = as_array(self.data[column])
+        values = self.array(column)
         try:
             return values if self.typed and pa.types.is_string(values.type) else as_written(values)
         except pa.ArrowException:
             raise InputError(
                 f'{self.name}: column "{column}" holds {values.type}, but ids and labels are integers or strings.'
             ) from None
+
+    def strings(self, column: str) -> pa.Array:
+        return self.written(column).cast(pa.string())
 
     def rows(self, start: int, stop: int) -> "Table":
         """A run of rows of one file."""
@@ -108,35 +109,39 @@ class TableFile:
     #: The dialect of the table's first file.
     first: Dialect | None = None
 
+    @cached_property
     def is_text(self) -> bool:
         start = starts_with(self.file)
-        if other := next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None):
-            raise InputError(f"{self.file}: is {other}, not a table of {self.what}. Save it as CSV or Parquet.")
+        for magic, other in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise InputError(f"{self.file}: is {other}, not a table of {self.what}. Save it as CSV or Parquet.")
         return not start.startswith(b"PAR1") and not (start and self.file.name.endswith(".parquet"))
 
     @cached_property
     def dialect(self) -> Dialect | None:
         """None for Parquet, and for an empty file."""
-        return sniff(self.file, self.hints, self.first) if self.is_text() else None
+        return sniff(self.file, self.hints, self.first) if self.is_text else None
 
     def chunks(self) -> Iterator[Table]:
-        for chunk in self._text(self.dialect) if self.dialect else () if self.is_text() else self._parquet():
+        for chunk in self._text() if self.is_text else self._parquet():
             data = chunk.data
-            for key, value in self.constants.items():
-                if key not in data.column_names:
-                    data = data.append_column(key, as_written(pa.repeat(pa.scalar(value, pa.string()), len(data))))
+            for name, value in self.constants.items():
+                if name not in data.column_names:
+                    data = data.append_column(name, as_written(pa.repeat(pa.scalar(value, pa.string()), len(data))))
             yield replace(chunk, data=data)
 
-    def _text(self, dialect: Dialect) -> Iterator[Table]:
-        name = str(self.file)
-        for data, lines in read_blocks(self.file, dialect, self.hints.encoding):
+    def _text(self) -> Iterator[Table]:
+        if dialect := self.dialect:
+            name = str(self.file)
             has_header = dialect.names != column_names([""] * len(dialect.names))
-            yield Table(name, data, lines, ((0, f"{name} line"),), has_header, False, dialect.decimal)
+            for data, lines in read_blocks(self.file, dialect, self.hints.encoding):
+                yield Table(name, data, lines, ((0, f"{name} line"),), has_header, False, dialect.decimal)
 
     def _parquet(self) -> Iterator[Table]:
         try:
             with self.file.open() as stream:
-                reader, row = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False), 1
+                reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                row = 1
                 for group in range(reader.num_row_groups):
                     about = reader.metadata.row_group(group)
                     values = sum(about.column(index).num_values for index in range(about.num_columns))
@@ -167,15 +172,16 @@ def is_path(source: object) -> bool:
 def table_files(source: Any, what: str, hints: Hints) -> list[TableFile]:
     """The files of the table at a path, folder or glob. Only the first is opened, for the others to be read like it."""
     path = Location.of(source).uri
-    first, *rest = (TableFile(file, what, hints, partition_values(file, path)) for file in find_files(path, what))
-    while rest and first.is_text() and first.dialect is None:
-        first, *rest = rest
-    return [first, *(replace(file, first=first.dialect) for file in rest)]
+    files = [TableFile(file, what, hints, partition_values(file, path)) for file in find_files(path, what)]
+    while len(files) > 1 and files[0].is_text and files[0].dialect is None:
+        del files[0]
+    return [files[0], *(replace(file, first=files[0].dialect) for file in files[1:])]
 
 
 def _from_frame(frame: Any, what: str) -> pa.Table:
     """The index becomes a column if it has a name, or if it may be all that says which nodes the rows are."""
-    index, frame = frame.index, frame.rename(columns=str)
+    index = frame.index
+    frame = frame.rename(columns=str)
     if any(name is not None and name not in frame.columns for name in index.names):
         frame = frame.reset_index()
     elif not any(names.find(role, frame.columns) for role in ("id", "src", "smiles")) and what != "edges":
@@ -184,7 +190,7 @@ def _from_frame(frame: Any, what: str) -> pa.Table:
         elif index.dtype.kind not in "iu" or (frame.shape[1] == 1 and what in ("labels", "texts")):
             frame = frame.assign(**{"graph" if what == "graphs" else "id": index})
     # Ids that mix integers and strings are all strings.
-    mixed = [key for key in frame if frame[key].dtype == object and _is_mixed(frame[key])]
+    mixed = [name for name in frame if frame[name].dtype == object and _is_mixed(frame[name])]
     return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False)
 
 
@@ -224,7 +230,7 @@ def aligned(chunk: Table, columns: Sequence[str], first: str) -> Table:
     return replace(chunk, data=pa.table([chunk.data[spelled[name.casefold()]] for name in columns], list(columns)))
 
 
-def joined(name: str, chunks: Sequence[Table]) -> Table:
+def concat_chunks(name: str, chunks: Sequence[Table]) -> Table:
     """One table from chunks. Where their types differ, a column becomes text."""
     parts = [aligned(chunk, chunks[0].data.column_names, chunks[0].name).data for chunk in chunks]
     try:
@@ -253,4 +259,4 @@ def read_table(source: Any, what: str) -> Table:
         chunks = list(memory_chunks(arrow_table(source, what), what))
     if not chunks:
         raise no_rows(name, what)
-    return joined(name, chunks)
+    return concat_chunks(name, chunks)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.ingest.build import parts
-from distgp.ingest.build.degrees import degree_features
+from distgp.ingest.build.parts import degree_features
 from distgp.tables import limits
 from tests.graphs import write_store
 from tests.ingest.helpers import features, ids, labels, pairs

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.tables import delimited
-from distgp.tables.table import as_written, read_table
+from distgp.tables.cells import as_written
+from distgp.tables.table import read_table
 
 CLEAN = "src,dst,weight\n007,Zoë,1.5\nZoë,12,2\n12,007,1234.25\n"
 SEMICOLONS = CLEAN.replace(",", ";")

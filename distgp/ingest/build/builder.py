@@ -3,15 +3,14 @@
 from collections import Counter
 
 from distgp.errors import InputError
-from distgp.ingest.build.degrees import DEGREE_FEATURES
 from distgp.ingest.build.layout import lay_out
 from distgp.ingest.build.parts import write_part
 from distgp.ingest.build.shuffle import route_edges, route_nodes
-from distgp.ingest.outline import Shape, StagedGraph
+from distgp.ingest.outline import DEGREE_FEATURES, Shape, StagedGraph
 from distgp.ingest.steps import Steps
 from distgp.io.output import SCRATCH, UNFINISHED, Output
 from distgp.log import counted
-from distgp.store.manifest import Manifest
+from distgp.store.manifest import LabelColumn, Level, Manifest
 
 #: Present in the scratch space from the first step until just before that space is cleared.
 INTACT = "intact"
@@ -27,6 +26,7 @@ def begin(output: Output) -> None:
 def _notes(graph: StagedGraph, shape: Shape, counts: Counter[str], parts: int) -> list[str]:
     repeats = graph.edges - counts["given"] - counts["held"] - counts["twins"]
     repeated = "repeat an earlier edge" if graph.directed else "repeat or reverse an earlier edge"
+    too_few = parts < (shape.parts or 0)
     notes = [
         (graph.node_features is None, "No node features were given, so each node's features encode its degree."),
         (repeats, f"Merged {repeats:,} of {graph.edges:,} edge rows, which {repeated}."),
@@ -34,10 +34,7 @@ def _notes(graph: StagedGraph, shape: Shape, counts: Counter[str], parts: int) -
         (counts["loops"], f"Kept {counted(counts['loops'], 'self-loop')}."),
         (counts["held"], f"Held out {counted(counts['held'], 'edge')}, in both directions."),
         (counts["twins"], f"Dropped {counted(counts['twins'], 'edge row')} between the ends of a held-out edge."),
-        (
-            parts < (shape.parts or 0),
-            f"Made {counted(parts, 'part')}, as there are no more nodes or graphs to share out.",
-        ),
+        (too_few, f"Made {counted(parts, 'part')}, as there are no more nodes or graphs to share out."),
     ]
     return [*graph.notes, *(note for applies, note in notes if applies)]
 
@@ -57,6 +54,10 @@ def build_store(steps: Steps, output: Output, graph: StagedGraph, shape: Shape, 
         counts.update(result.counts)
     if holds_out and not counts["held"]:
         raise InputError(f"{graph.source}: --hold-out chose none of its {graph.edges:,} edges. Raise the fraction.")
+    labels: dict[Level, list[LabelColumn]] = {}
+    for level, columns in graph.labels.items():
+        for name, column in zip(graph.label_names(level), columns, strict=True):
+            labels.setdefault(level, []).append(column.model_copy(update={"labelled": counts[f"{level}/{name}"]}))
     manifest = Manifest(
         **graph.model_dump(include={"source", "generated", "directed", "weighted", "grouped", "kinds"}),
         files={name: checksum for result in written for name, checksum in result.files.items()},
@@ -67,14 +68,7 @@ def build_store(steps: Steps, output: Output, graph: StagedGraph, shape: Shape, 
         node_features=graph.node_features or DEGREE_FEATURES,
         edge_features=graph.edge_features,
         dtype=shape.dtype,
-        labels={
-            level: [
-                column.model_copy(update={"labelled": counts[f"{level}/label_{index}"]})
-                for index, column in enumerate(columns)
-            ]
-            for level, columns in graph.labels.items()
-            if columns
-        },
+        labels=labels,
     ).sealed()
     (output.scratch / INTACT).delete()
     # A killed worker leaves the draft of the file that it was writing.

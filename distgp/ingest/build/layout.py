@@ -8,16 +8,19 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config
-from distgp.ingest.build.degrees import DEGREE_FEATURES
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Shape, StagedGraph
+from distgp.ingest.outline import DEGREE_FEATURES, GRAPHS, MEMBERSHIP, Shape, StagedGraph
 from distgp.ingest.steps import Worker
 from distgp.tables.limits import MAX_PARTS
 
-#: An int32 array with each input node's internal id, and the rows of GRAPHS with their sizes.
-POSITIONS, SIZED_GRAPHS = "layout/positions", "layout/graphs"
+#: An int32 array with each input node's internal id.
+POSITIONS = "layout/positions"
+#: The rows of GRAPHS with their sizes.
+SIZED_GRAPHS = "layout/graphs"
 PART_BYTES = 128 << 20
 #: Larger buckets only sort more slowly.
 MAX_BUCKET_BYTES = 400 << 20
+#: Buckets of edges are cut by a sample with about this many keys for each.
+SAMPLES_PER_BUCKET = 1024
 
 
 class Layout(Config):
@@ -35,7 +38,7 @@ def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
 
 
 def _row_bytes(graph: StagedGraph) -> tuple[int, int]:
-    """Of a node and of an edge."""
+    """Of a node and of an edge: ids, features and labels."""
     node = 16 + 4 * (graph.node_features or DEGREE_FEATURES).width + 8 * len(graph.label_names("node"))
     edge = 16 + 4 * (graph.edge_features.width if graph.edge_features else 0) + 8 * len(graph.label_names("edge"))
     return node, edge
@@ -76,18 +79,19 @@ def _split_graph(worker: Worker, graph: StagedGraph, shape: Shape, parts: int) -
 
 def _split_collection(worker: Worker, graph: StagedGraph, sizes: np.ndarray, parts: int) -> np.ndarray:
     """Bounds of runs of whole graphs, each with an equal share of nodes and edges together."""
-    membership, edges = worker.array(MEMBERSHIP, np.int32), np.zeros(len(sizes))
+    membership = worker.array(MEMBERSHIP, np.int32)
+    edges = np.zeros(len(sizes))
     for _, dst in _edge_ends(worker, graph):
         edges += np.bincount(membership[dst], minlength=len(sizes))
     load = np.cumsum(sizes / sizes.sum() + edges / max(edges.sum(), 1))
-    steps = np.arange(1, parts)
-    cuts = np.searchsorted(load, load[-1] * steps / parts, side="right")
-    return np.r_[0, np.maximum.accumulate(np.clip(cuts - steps, 0, len(sizes) - parts)) + steps, len(sizes)]
+    later = np.arange(1, parts)
+    cuts = np.searchsorted(load, load[-1] * later / parts, side="right")
+    return np.r_[0, np.maximum.accumulate(np.clip(cuts - later, 0, len(sizes) - parts)) + later, len(sizes)]
 
 
 def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
     """The starts of as few equal runs as keep each within `capacity`."""
-    runs = -(-(high - low) // capacity)
+    runs = math.ceil((high - low) / capacity)
     return low + np.arange(runs) * (high - low) // max(runs, 1)
 
 
@@ -95,7 +99,8 @@ def _edge_cuts(
     worker: Worker, graph: StagedGraph, positions: np.ndarray, bounds: np.ndarray, capacity: int
 ) -> list[int]:
     """Quantiles of a sample of each part's keys, which also cut through the edges of one giant hub."""
-    stride, samples = max(1, capacity // 1024), [np.zeros(0, np.int64)]
+    stride = max(1, capacity // SAMPLES_PER_BUCKET)
+    samples = [np.zeros(0, np.int64)]
     if 2 * graph.edges > capacity:
         rng = np.random.default_rng(0)
         for src, dst in _edge_ends(worker, graph):

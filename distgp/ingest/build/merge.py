@@ -49,21 +49,23 @@ def merge_edges(rows: pa.Table, directed: bool, counts: Counter[str]) -> tuple[p
     takes the larger of its two sums, so that listing both directions does not double it.
     """
     rows = rows.combine_chunks()
-    groups, flags = _KeyGroups(rows["key"].to_numpy()), rows["flags"].to_numpy()
-    forward, held = flags & MIRRORED == 0, flags & HELD != 0
+    groups = _KeyGroups(rows["key"].to_numpy())
+    forward = rows["flags"].to_numpy() & MIRRORED == 0
+    held = rows["flags"].to_numpy() & HELD != 0
+    scoring = held & forward if directed else held
     first = groups.first()
     first_held = groups.first(held) if held.any() else np.full(len(first), groups.none)
     kept = first_held == groups.none
-    scoring = held & forward if directed else held
-    first_held = groups.first(scoring) if directed and held.any() else first_held
+    if directed and held.any():
+        first_held = groups.first(scoring)
     scored = np.append(forward, False)[first_held]
 
     given = forward[first[kept]]
     edges = {**_ends(groups.keys[kept]), "given": given}
     held_out = _ends(groups.keys[scored])
     if "weight" in rows.column_names:
-        group, weight = groups.of_rows(), rows["weight"].to_numpy()
-        sums = [np.bincount(group, weight * side, len(first)) for side in (forward, ~forward)]
+        group = groups.of_rows()
+        sums = [np.bincount(group, rows["weight"].to_numpy() * side, len(first)) for side in (forward, ~forward)]
         edges["weight"] = np.minimum(np.maximum(*sums)[kept], np.finfo(np.float32).max).astype(np.float32)
     if "x" in rows.column_names:
         edges["x"] = rows["x"].take(first[kept])

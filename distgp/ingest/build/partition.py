@@ -10,16 +10,20 @@ from distgp.errors import InputError
 
 EdgeEnds = Iterable[tuple[np.ndarray, np.ndarray]]
 
-#: Neighbours that the streaming partitioner remembers of each node.
+#: Neighbours that the streaming partitioner samples of each node.
 SAMPLE = 16
 PASSES = 6
 #: How far a part may grow past its share.
 SLACK = 1.03
 #: So that a part without neighbours, or one that is just full, still ranks by the other factor.
-BASE_VOTE, BASE_ROOM = 0.01, 1.001
+BASE_VOTE = 0.01
+BASE_ROOM = 1.001
 #: Nodes whose samples are fetched together, so that their cache misses overlap.
 BLOCK = 1024
 METIS_BYTES_PER_EDGE = 200
+METIS_MAX_RECURSIVE_PARTS = 8
+#: METIS takes whole numbers as weights, so they are scaled before rounding.
+METIS_WEIGHT_SCALE = 10
 
 
 @numba.njit(cache=True)
@@ -28,17 +32,20 @@ def _sample_neighbours(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, s
 
     Counting has a loop of its own: a branch on each count would make the cache misses wait for one another.
     """
-    turns = np.empty(len(ends), np.int64)
+    ranks = np.empty(len(ends), np.int64)
     for index in range(len(ends)):
-        turns[index] = seen[ends[index]]
+        ranks[index] = seen[ends[index]]
         seen[ends[index]] += 1
-    places, values, kept = np.empty(len(ends), np.int64), np.empty_like(others), 0
+    places = np.empty(len(ends), np.int64)
+    values = np.empty_like(others)
+    kept = 0
     for index in range(len(ends)):
-        node, turn = ends[index], turns[index]
-        mixed = (np.uint64(node) * np.uint64(0x9E3779B1) + np.uint64(turn)) * np.uint64(0x9E3779B97F4A7C15)
+        node, rank = ends[index], ranks[index]
+        mixed = (np.uint64(node) * np.uint64(0x9E3779B1) + np.uint64(rank)) * np.uint64(0x9E3779B97F4A7C15)
         mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
-        slot = turn if turn < SAMPLE else np.int64(((mixed >> np.uint64(32)) * np.uint64(turn + 1)) >> np.uint64(32))
-        places[kept], values[kept] = np.int64(node) * SAMPLE + slot, others[index]
+        slot = rank if rank < SAMPLE else np.int64(((mixed >> np.uint64(32)) * np.uint64(rank + 1)) >> np.uint64(32))
+        places[kept] = np.int64(node) * SAMPLE + slot
+        values[kept] = others[index]
         kept += int(slot < SAMPLE)
     flat = sample.reshape(-1)
     for index in range(kept):
@@ -50,7 +57,9 @@ def _score(votes: float, by_nodes: float, by_edges: float) -> float:
     """Of a part that the node would leave this full. Too many edges are a last resort, and too many nodes none."""
     if by_nodes > 1:
         return -np.inf
-    return (votes + BASE_VOTE) * (BASE_ROOM - (by_nodes + by_edges) / 2) if by_edges <= 1 else -by_edges
+    if by_edges > 1:
+        return -by_edges
+    return (votes + BASE_VOTE) * (BASE_ROOM - (by_nodes + by_edges) / 2)
 
 
 @numba.njit(cache=True)
@@ -62,16 +71,20 @@ def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.nd
     Parts without a neighbour are looked at only where one could win, so that the time hardly grows with their number.
     """
     part = np.full(len(order), -1, np.int16)  # holds `MAX_PARTS`, and is read at random
-    node_room, edge_room = np.ceil(SLACK * len(order) / parts), SLACK * max(load.sum(), 1) / parts
-    votes, every = np.zeros(parts), np.arange(parts)
-    theirs, voted = np.empty(SAMPLE, np.int64), np.empty(SAMPLE, np.int64)
+    node_room = np.ceil(SLACK * len(order) / parts)
+    edge_room = SLACK * max(load.sum(), 1) / parts
+    votes = np.zeros(parts)
+    every = np.arange(parts)
+    theirs = np.empty(SAMPLE, np.int64)
+    voted = np.empty(SAMPLE, np.int64)
     for _ in range(PASSES):
         nodes, edges = np.zeros(parts), np.zeros(parts)
         for first in range(0, len(order), BLOCK):
             block = order[first : first + BLOCK]
             counts, loads, others = np.minimum(seen[block], SAMPLE), load[block], sample[block]
             for row, node in enumerate(block):
-                own, found = loads[row], 0
+                own = loads[row]
+                found = 0
                 for slot in range(SAMPLE):
                     theirs[slot] = part[others[row, slot]]
                 for slot in range(counts[row]):
@@ -95,22 +108,22 @@ def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.nd
     return part.astype(np.int32)
 
 
-def stream_partition(pairs: EdgeEnds, nodes: int, parts: int, directed: bool) -> np.ndarray:
+def stream_partition(ends: EdgeEnds, nodes: int, parts: int, directed: bool) -> np.ndarray:
     """Each node's part, from one pass over the edges. The neighbour samples lie in a file, not in memory."""
-    seen, incoming = np.zeros(nodes, np.int64), np.zeros(nodes if directed else 0, np.int64)
+    seen = np.zeros(nodes, np.int64)
+    load = np.zeros(nodes, np.int64) if directed else seen
     with tempfile.TemporaryFile() as file:
         sample = np.asarray(np.memmap(file, np.int32, "w+", shape=(nodes, SAMPLE)))
-        for src, dst in pairs:
+        for src, dst in ends:
             _sample_neighbours(dst, src, seen, sample)
             _sample_neighbours(src, dst, seen, sample)
             if directed:
-                np.add.at(incoming, dst, 1)
-        load = incoming if directed else seen
+                np.add.at(load, dst, 1)
         # Heavy nodes come first, while there is room for them; the light ones then even out the counts.
         return _assign(np.argsort(-load, kind="stable"), seen, sample, load, parts)
 
 
-def metis_partition(pairs: EdgeEnds, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
+def metis_partition(ends: EdgeEnds, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
     """Each node's part by METIS (Karypis and Kumar, 1998), which holds the whole graph."""
     if (needed := METIS_BYTES_PER_EDGE * (edges + nodes)) > memory:
         raise InputError(
@@ -127,7 +140,7 @@ def metis_partition(pairs: EdgeEnds, nodes: int, edges: int, parts: int, memory:
             "METIS comes with pyg-lib, which is not installed. `distgp doctor` prints the line that installs it; "
             "or use --partitioner stream."
         ) from None
-    src, dst = (np.concatenate(ends) for ends in zip((np.zeros(0, np.int32),) * 2, *pairs, strict=True))
+    src, dst = np.concatenate([np.zeros((2, 0), np.int32), *ends], axis=1)
     links = src != dst
     matrix = scipy.sparse.csr_array((np.ones(links.sum(), bool), (src[links], dst[links])), shape=(nodes, nodes))
     matrix = matrix + matrix.T
@@ -135,6 +148,7 @@ def metis_partition(pairs: EdgeEnds, nodes: int, edges: int, parts: int, memory:
         return (np.arange(nodes) * parts // nodes).astype(np.int32)
     degrees = np.diff(matrix.indptr)
     # METIS balances one weight, so a node counts once for itself and once for a mean node's worth of edges.
-    weights = np.rint(10 * (1 + degrees / degrees.mean()))
-    arrays = [torch.from_numpy(array.astype(np.int64)) for array in (matrix.indptr, matrix.indices, weights)]
-    return metis(arrays[0], arrays[1], parts, node_weight=arrays[2], recursive=parts <= 8).numpy().astype(np.int32)
+    weights = torch.from_numpy(np.rint(METIS_WEIGHT_SCALE * (1 + degrees / degrees.mean()))).long()
+    csr = [torch.from_numpy(array.astype(np.int64)) for array in (matrix.indptr, matrix.indices)]
+    part = metis(*csr, parts, node_weight=weights, recursive=parts <= METIS_MAX_RECURSIVE_PARTS)
+    return part.numpy().astype(np.int32)

@@ -2,19 +2,18 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.config import Config
-from distgp.ingest.build.degrees import degree_features
 from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
 from distgp.ingest.build.merge import merge_edges
 from distgp.ingest.build.shuffle import routed_name
-from distgp.ingest.outline import Shape, StagedGraph
+from distgp.ingest.outline import DEGREE_FEATURES, Shape, StagedGraph
 from distgp.ingest.steps import Worker
 from distgp.io.document import Checksum
 from distgp.io.location import Location
@@ -24,6 +23,10 @@ from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
 
 MAX_GROUP_ROWS = 1 << 18
+_PARQUET = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
+#: Degree features are exact below this degree, and from there on have this many bins per doubling.
+EXACT_DEGREES = 32
+BINS_PER_DOUBLING = 4
 
 
 class WrittenPart(Config):
@@ -36,47 +39,41 @@ class WrittenPart(Config):
 class _RowGroupWriter:
     """Writes row groups of a fixed size, so that a file's bytes do not depend on how its rows arrived."""
 
-    def __init__(self, stream: pa.NativeFile) -> None:
-        self.stream, self.rows = stream, 0
+    def __init__(self, file: Location, stack: ExitStack) -> None:
+        """The file appears when `stack` closes without an error."""
+        self.rows = 0
+        self._stack = stack
+        self._stream = stack.enter_context(file.writer())
         self._writer: pq.ParquetWriter | None = None
-        self._waiting: list[pa.Table] = []
 
-    def add(self, table: pa.Table, last: bool = False) -> None:
+    def add(self, table: pa.Table) -> None:
         self.rows += len(table)
-        table = pa.concat_tables([*self._waiting, table])
         if self._writer is None:
             deltas = {name: "DELTA_BINARY_PACKED" for name in ("src", "dst") if name in table.column_names}
-            self._writer = pq.ParquetWriter(
-                self.stream,
-                table.schema,
-                compression="lz4",
-                use_dictionary=False,
-                write_statistics=False,
-                column_encoding=deltas or None,
-            )
+            self._writer = pq.ParquetWriter(self._stream, table.schema, column_encoding=deltas or None, **_PARQUET)
+            self._stack.enter_context(self._writer)
+        else:
+            table = pa.concat_tables([self._pending, table])
         size = min(MAX_GROUP_ROWS, rows_per_slice(table["x"].type.list_size if "x" in table.column_names else 0))
-        while len(table) >= (1 if last else size):
+        while len(table) >= size:
             self._writer.write_table(table.slice(0, size).combine_chunks())
             table = table.slice(size) if len(table) > size else table.schema.empty_table()
         # A copy, so that the rest of the bucket can be freed.
-        self._waiting = [table.take(np.arange(len(table)))]
+        self._pending: pa.Table = table.take(np.arange(len(table)))
 
-    def close(self, flush: bool) -> None:
-        if self._writer is not None:
-            if flush:
-                self.add(self._waiting[0].slice(0, 0), last=True)
-            self._writer.close()
+    def flush(self) -> None:
+        if self._writer is not None and len(self._pending):
+            self._writer.write_table(self._pending.combine_chunks())
 
 
-@contextmanager
-def _parquet(file: Location) -> Iterator[_RowGroupWriter]:
-    with file.writer() as stream:
-        writer, finished = _RowGroupWriter(stream), False
-        try:
-            yield writer
-            finished = True
-        finally:
-            writer.close(flush=finished)
+def degree_features(degrees: np.ndarray) -> np.ndarray:
+    """[nodes, 64] for a graph without features: the degree's bin, one-hot; last, ln(1 + degree) / 4."""
+    doublings = np.log2(np.maximum(degrees, EXACT_DEGREES) / EXACT_DEGREES)
+    bins = np.minimum(degrees, EXACT_DEGREES) + np.floor(BINS_PER_DOUBLING * doublings).astype(np.int64)
+    x = np.zeros((len(degrees), DEGREE_FEATURES.width), np.float32)
+    x[np.arange(len(degrees)), np.minimum(bins, DEGREE_FEATURES.width - 2)] = 1
+    x[:, -1] = np.log1p(degrees) / 4
+    return x
 
 
 def _buckets(starts: Sequence[int], low: int, high: int) -> range:
@@ -91,29 +88,30 @@ def _count_labels(counts: Counter[str], level: Level, table: pa.Table) -> None:
 
 
 def _gather_nodes(
-    pieces: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, shape: Shape
+    batches: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, shape: Shape
 ) -> pa.Table:
-    """Join the pieces of the nodes from `first` on. What no piece gives is null, or zero among the features."""
+    """Join the columns of the nodes from `first` on. What no batch gives is null, or zero among the features."""
     if graph.node_features is None:
         x = degree_features(degrees).astype(shape.dtype)
     else:
         x = np.zeros((len(degrees), graph.node_features.width), shape.dtype)
     found: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
-    for piece in pieces:
-        rows = piece["node"].to_numpy() - first
-        for name, column in zip(piece.column_names[1:], piece.columns[1:], strict=True):
-            values = as_array(column)
+    for batch in batches:
+        rows = batch["node"].to_numpy() - first
+        for name, values in zip(batch.column_names[1:], map(as_array, batch.columns[1:]), strict=True):
             if name.startswith("x_"):
-                x[rows, int(name[2:]) : int(name[2:]) + values.type.list_size] = matrix(values)
+                offset = int(name.removeprefix("x_"))
+                x[rows, offset : offset + values.type.list_size] = matrix(values)
             else:
                 found.setdefault(name, []).append((rows, values))
     columns = {"x": list_column(x)}
-    for name, parts in found.items():
-        rows, index = np.concatenate([rows for rows, _ in parts]), np.full(len(x), -1)
+    for name, runs in found.items():
+        rows = np.concatenate([rows for rows, _ in runs])
+        index = np.full(len(x), -1)
         index[rows] = np.arange(len(rows))
-        columns[name] = pa.concat_arrays([values for _, values in parts]).take(pa.array(index, mask=index < 0))
-    order = ["id", *(["kind"] if graph.kinds else []), "x", *graph.label_names("node")]
-    return pa.table({name: columns[name] for name in order})
+        columns[name] = pa.concat_arrays([values for _, values in runs]).take(pa.array(index, mask=index < 0))
+    order = ["id", "kind", "x"] if graph.kinds else ["id", "x"]
+    return pa.table({name: columns[name] for name in order + graph.label_names("node")})
 
 
 def write_part(
@@ -127,9 +125,10 @@ def write_part(
     if holds_out:
         tables.append("held-out")
     counts: Counter[str] = Counter()
-    degrees, cut = np.zeros(high - low, np.int64), 0
+    degrees = np.zeros(high - low, np.int64)
+    cut = 0
     with ExitStack() as stack:
-        writers = {table: stack.enter_context(_parquet(folder / part_file(table, part))) for table in tables}
+        writers = {table: _RowGroupWriter(folder / part_file(table, part), stack) for table in tables}
         for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
             rows = pa.concat_tables(worker.get(routed_name(name), bucket) for name in graph.edge_slices)
             edges, held_out = merge_edges(rows, graph.directed, counts)
@@ -144,8 +143,8 @@ def write_part(
                 writers["held-out"].add(held_out)
         for bucket in _buckets(layout.node_buckets, low, high):
             first, stop = [*layout.node_buckets[bucket : bucket + 2], high][:2]
-            pieces = [worker.get(routed_name(name), bucket) for name in graph.node_slices]
-            nodes = _gather_nodes(pieces, first, degrees[first - low : stop - low], graph, shape)
+            batches = [worker.get(routed_name(name), bucket) for name in graph.node_slices]
+            nodes = _gather_nodes(batches, first, degrees[first - low : stop - low], graph, shape)
             _count_labels(counts, "node", nodes)
             writers["nodes"].add(nodes)
         start, end = layout.graph_bounds[part : part + 2]
@@ -153,6 +152,8 @@ def write_part(
             graphs = worker.get(SIZED_GRAPHS).slice(start, end - start)
             _count_labels(counts, "graph", graphs)
             writers["graphs"].add(graphs)
+        for writer in writers.values():
+            writer.flush()
     return WrittenPart(
         part=Part(nodes=high - low, edges=writers["edges"].rows, graphs=end - start, cut=cut),
         files={part_file(table, part): Checksum.of(folder / part_file(table, part)) for table in tables},

@@ -14,6 +14,7 @@ from distgp.tables.cells import as_array
 
 #: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out.
 MIRRORED, HELD = 1, 2
+#: `find_buckets` looks up this many top bits of a key.
 LOOKUP_BITS = 14
 
 
@@ -22,10 +23,11 @@ def routed_name(name: str) -> str:
 
 
 def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
-    """Each key's bucket. A table by the top bits answers for most, because a search slows as buckets multiply."""
+    """Each key's bucket. A look-up by the top bits answers for most, because a search slows as buckets multiply."""
     shift = max(0, int(keys.max(initial=0)).bit_length() - LOOKUP_BITS)
     lowest = np.arange(1 << LOOKUP_BITS) << shift
-    first, last = (np.searchsorted(starts, ends, side="right") - 1 for ends in (lowest, lowest + ((1 << shift) - 1)))
+    first = np.searchsorted(starts, lowest, side="right") - 1
+    last = np.searchsorted(starts, lowest + ((1 << shift) - 1), side="right") - 1
     found = np.where(first == last, first, len(starts)).astype(np.min_scalar_type(len(starts)))[keys >> shift]
     unsure = np.flatnonzero(found == len(starts))
     found[unsure] = np.searchsorted(starts, keys[unsure], side="right") - 1
@@ -81,12 +83,9 @@ def route_edges(worker: Worker, name: str, layout: Layout, shape: Shape, directe
     positions = worker.array(POSITIONS, np.int32)
     src, dst = positions[src], positions[dst]
     flags = held.astype(np.uint8) * np.uint8(HELD)
-    wanted = np.flatnonzero(np.stack([np.ones(len(src), bool), (src != dst) & (held | (not directed))], axis=1))
-    own = pa.record_batch(
-        {
-            "key": np.stack([edge_key(src, dst), edge_key(dst, src)], axis=1).ravel()[wanted],
-            "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted],
-        }
-    )
+    mirrored = (src != dst) & (held | (not directed))
+    wanted = np.flatnonzero(np.stack([np.ones(len(src), bool), mirrored], axis=1))
+    keys = np.stack([edge_key(src, dst), edge_key(dst, src)], axis=1).ravel()[wanted]
+    own = pa.record_batch({"key": keys, "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted]})
     payload = edges.select([column for column in edges.column_names if column not in ("src", "dst", "held")])
     _write_buckets(worker, name, own, layout.edge_buckets, payload, wanted >> 1)

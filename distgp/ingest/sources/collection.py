@@ -14,7 +14,7 @@ from distgp.ingest.sources.ids import NodeIndex
 from distgp.ingest.steps import Worker
 from distgp.store.manifest import LabelColumn
 from distgp.tables.cells import as_array
-from distgp.tables.table import Table, joined
+from distgp.tables.table import Table, concat_chunks
 
 
 def graph_ids(table: Table, column: str, kind: pa.DataType) -> pa.Array:
@@ -50,7 +50,7 @@ def stage_collection(
     integers = all(chunk.integer_graphs for staged in [*members, *filter(None, [graphs])] for chunk in staged.chunks)
     kind = pa.int64() if integers else pa.string()
     if graphs:
-        listing = joined(graphs.name, [chunk.load(worker) for chunk in graphs.chunks])
+        listing = concat_chunks(graphs.name, [chunk.load(worker) for chunk in graphs.chunks])
         ids = graph_ids(listing, graphs.roles.columns["graph"], kind)
     else:
         seen = (chunk.load(worker).data[staged.roles.columns["graph"]].cast(kind) for staged, chunk in chunks)

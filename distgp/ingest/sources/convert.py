@@ -21,7 +21,7 @@ from distgp.store.manifest import LabelColumn
 from distgp.store.reader import list_column
 from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
-from distgp.tables.table import Table, joined
+from distgp.tables.table import Table, concat_chunks
 
 #: Features are checked against this many label columns of each level.
 MAX_CHECKED_LABELS = 20
@@ -122,7 +122,7 @@ def review_columns(
         rows = rows[rows < len(table.data)]
         tables.append(table.take(rows))
         firsts.append(numbers[0][rows])
-    sample, nodes = joined(staged.name, tables), np.concatenate(firsts)
+    sample, nodes = concat_chunks(staged.name, tables), np.concatenate(firsts)
     if "src" in staged.roles.columns:
         encoded = [_label_columns(table, staged, labels, 0) for table in tables]
         targets = [

@@ -20,7 +20,7 @@ from distgp.log import counted
 from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS
-from distgp.tables.table import joined
+from distgp.tables.table import concat_chunks
 
 MOLECULES_PER_SLICE = 1000
 #: The width of each property's one-hot code, whose last place also takes all larger values. They are those of OGB:
@@ -112,7 +112,7 @@ def _collect(worker: Worker, staged: StagedTable, keys: Sequence[str], labels: S
     columns = {"graph": pa.array(np.arange(len(sizes)))}
     if "graph" in staged.roles.columns:
         kind = pa.int64() if all(chunk.integer_graphs for chunk in staged.chunks) else pa.string()
-        listing = joined(staged.name, [chunk.load(worker) for chunk in staged.chunks])
+        listing = concat_chunks(staged.name, [chunk.load(worker) for chunk in staged.chunks])
         columns["graph"] = graph_ids(listing, staged.roles.columns["graph"], kind)
     encoded = graph_labels(worker, staged, labels)
     graphs = pa.table(columns | dict(zip(encoded.column_names, encoded.columns, strict=True))).filter(sizes > 0)
