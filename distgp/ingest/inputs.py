@@ -103,10 +103,6 @@ class InputTable:
     head: Table
     dialect: Dialect | None = None
 
-    @property
-    def files(self) -> list[Location]:
-        return [piece.file for piece in self.pieces if not isinstance(piece, MemoryTable)]
-
 
 def _holds_lines(file: Location, what: str, hints: Hints) -> bool:
     """Whether a text file of labels or texts has just one value on each line."""

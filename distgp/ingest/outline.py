@@ -21,6 +21,7 @@ from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 GRAPHS = "staged/graphs"
 MEMBERSHIP = "staged/membership"
 Dtype = Literal["float32", "float16"]
+Labels = dict[Level, list[LabelColumn]]
 DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
 
 
@@ -35,7 +36,7 @@ class StagedGraph(Config):
     #: None asks for degree features.
     node_features: FeatureSpace | None = None
     edge_features: FeatureSpace | None = None
-    labels: dict[Level, list[LabelColumn]] = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict)
     directed: bool = False
     weighted: bool = False
     grouped: bool = False

@@ -14,8 +14,8 @@ EDGE_INPUTS = ("edges", "hold_out")
 INPUTS = (*EDGE_INPUTS, *NODE_INPUTS, "graphs")
 
 
-class ReadOptions(Config):
-    """How tables are read."""
+class Request(Config):
+    """Its inputs may be large objects, so it stays in the driver."""
 
     kinds: tuple[str, str] | None = None
     src: str | None = None
@@ -36,10 +36,6 @@ class ReadOptions(Config):
     text_model: str = ""
     directed: bool | None = None
 
-
-class Request(ReadOptions):
-    """With the inputs, which may be large objects and so stay in the driver."""
-
     dataset: Any = None
     root: str | None = None
     edges: Any = None
@@ -50,6 +46,6 @@ class Request(ReadOptions):
     labels: Any = None
     graphs: Any = None
 
-    @property
-    def options(self) -> ReadOptions:
-        return ReadOptions(**{name: getattr(self, name) for name in ReadOptions.model_fields})
+    def read_options(self) -> dict[str, Any]:
+        """All but the inputs, as JSON values."""
+        return self.model_dump(mode="json", exclude={"dataset", "root", *INPUTS})

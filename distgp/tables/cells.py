@@ -1,6 +1,7 @@
 """Read ids and numbers out of cells."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -78,7 +79,8 @@ def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         values = values.cast(pa.string())
     if (integers := _cast(values, pa.int64())) is None:
         return values.cast(pa.string())
-    return integers if is_numeric(values.type) or integers.cast(pa.string()).equals(values) else values
+    prints_back = is_numeric(values.type) or integers.cast(pa.string()).equals(values)
+    return integers if prints_back else values
 
 
 def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -91,7 +93,8 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
         return np.asarray(values.cast(pa.float64(), safe=False)), nothing, nothing
     if values.type != pa.string():
         return np.full(len(values), np.nan), np.asarray(values.is_valid()), nothing
-    if decimal != "," and (plain := _cast(values, pa.float64())) is not None:
+    plain = None if decimal == "," else _cast(values, pa.float64())
+    if plain is not None:
         return np.asarray(plain), nothing, nothing
 
     def matching(pattern: str) -> np.ndarray:
@@ -115,3 +118,15 @@ def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
     """Whether a column is one of numbers, though it may have gaps and a few slips."""
     numbers, bad, _ = to_numbers(values, decimal)
     return bool(bad.sum() <= np.sum(~np.isnan(numbers)))
+
+
+def lookalikes(words: Iterable[object], what: str) -> list[str]:
+    """A warning, if two of the distinct `words` differ only in case, spacing, Unicode form or a final point."""
+    seen: dict[str, str] = {}
+    for word in words:
+        if isinstance(word, str):
+            folded = " ".join(unicodedata.normalize("NFKC", word).casefold().split())
+            other = seen.setdefault(re.sub(r"(?<=\d)\.0+$|\.$", "", folded), word)
+            if other != word:
+                return [f"Warning: {what} {other[:40]!a} and {word[:40]!a} look alike, but are kept apart as typed."]
+    return []

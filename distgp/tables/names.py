@@ -94,9 +94,11 @@ def bookkeeping(name: str) -> str | None:
     return None
 
 
+def abridged(items: Sequence[str], limit: int) -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
 def listing(columns: Sequence[str]) -> str:
     """Some columns' names, for a message."""
-    shown = ", ".join(f'"{name[:40]}"' for name in columns[:MAX_LISTED])
-    if len(columns) > MAX_LISTED:
-        return f"{shown} and {len(columns) - MAX_LISTED:,} more"
-    return shown or "nothing else"
+    return abridged([f'"{name[:40]}"' for name in columns], MAX_LISTED) or "nothing else"

@@ -190,7 +190,8 @@ def _from_frame(frame: Any, what: str) -> pa.Table:
         elif index.dtype.kind not in "iu" or (frame.shape[1] == 1 and what in ("labels", "texts")):
             frame = frame.assign(**{"graph" if what == "graphs" else "id": index})
     # Ids that mix integers and strings are all strings.
-    mixed = [name for name in frame if frame[name].dtype == object and _is_mixed(frame[name])]
+    types = {name: set(map(type, frame[name].dropna())) for name in frame if frame[name].dtype == object}
+    mixed = [name for name in types if str in types[name] and len(types[name]) > 1]
     return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False)
 
 
@@ -203,11 +204,6 @@ def arrow_table(source: Any, what: str) -> pa.Table:
             f"The {what} table must be a path, a pandas DataFrame or an Arrow table. "
             f"This {type(source).__name__} cannot be read as one ({error})."
         ) from None
-
-
-def _is_mixed(series: Any) -> bool:
-    kinds = set(map(type, series.dropna()))
-    return str in kinds and len(kinds) > 1
 
 
 def memory_chunks(data: pa.Table, what: str) -> Iterator[Table]:

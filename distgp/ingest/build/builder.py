@@ -6,11 +6,11 @@ from distgp.errors import InputError
 from distgp.ingest.build.layout import lay_out
 from distgp.ingest.build.parts import write_part
 from distgp.ingest.build.shuffle import route_edges, route_nodes
-from distgp.ingest.outline import DEGREE_FEATURES, Shape, StagedGraph
+from distgp.ingest.outline import DEGREE_FEATURES, Labels, Shape, StagedGraph
 from distgp.ingest.steps import Steps
 from distgp.io.output import SCRATCH, UNFINISHED, Output
 from distgp.log import counted
-from distgp.store.manifest import LabelColumn, Level, Manifest
+from distgp.store.manifest import Manifest
 
 #: Present in the scratch space from the first step until just before that space is cleared.
 INTACT = "intact"
@@ -54,7 +54,7 @@ def build_store(steps: Steps, output: Output, graph: StagedGraph, shape: Shape, 
         counts.update(result.counts)
     if holds_out and not counts["held"]:
         raise InputError(f"{graph.source}: --hold-out chose none of its {graph.edges:,} edges. Raise the fraction.")
-    labels: dict[Level, list[LabelColumn]] = {}
+    labels: Labels = {}
     for level, columns in graph.labels.items():
         for name, column in zip(graph.label_names(level), columns, strict=True):
             labels.setdefault(level, []).append(column.model_copy(update={"labelled": counts[f"{level}/{name}"]}))

@@ -44,26 +44,10 @@ def _row_bytes(graph: StagedGraph) -> tuple[int, int]:
     return node, edge
 
 
-def _part_count(graph: StagedGraph, shape: Shape) -> int:
-    node_bytes, edge_bytes = _row_bytes(graph)
-    size = graph.nodes * node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
-    return min(shape.parts or math.ceil(size / PART_BYTES), graph.graphs or graph.nodes, MAX_PARTS)
-
-
 def _edge_ends(worker: Worker, graph: StagedGraph) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for name in graph.edge_slices:
         edges = worker.get(name)
         yield edges["src"].to_numpy().astype(np.int32), edges["dst"].to_numpy().astype(np.int32)
-
-
-def _fill_empty_parts(part: np.ndarray, parts: int) -> np.ndarray:
-    """Give each empty part a node of the largest, which a tiny graph can need."""
-    counts = np.bincount(part, minlength=parts)
-    for empty in np.flatnonzero(counts == 0):
-        largest = counts.argmax()
-        part[np.flatnonzero(part == largest)[-1]] = empty
-        counts[largest] -= 1
-    return part
 
 
 def _split_graph(worker: Worker, graph: StagedGraph, shape: Shape, parts: int) -> np.ndarray:
@@ -73,8 +57,16 @@ def _split_graph(worker: Worker, graph: StagedGraph, shape: Shape, parts: int) -
 
     ends = _edge_ends(worker, graph)
     if shape.partitioner == "metis":
-        return _fill_empty_parts(metis_partition(ends, graph.nodes, graph.edges, parts, worker.memory), parts)
-    return _fill_empty_parts(stream_partition(ends, graph.nodes, parts, graph.directed), parts)
+        part = metis_partition(ends, graph.nodes, graph.edges, parts, worker.memory)
+    else:
+        part = stream_partition(ends, graph.nodes, parts, graph.directed)
+    # Give each empty part a node of the largest, which a tiny graph can need.
+    counts = np.bincount(part, minlength=parts)
+    for empty in np.flatnonzero(counts == 0):
+        largest = counts.argmax()
+        part[np.flatnonzero(part == largest)[-1]] = empty
+        counts[largest] -= 1
+    return part
 
 
 def _split_collection(worker: Worker, graph: StagedGraph, sizes: np.ndarray, parts: int) -> np.ndarray:
@@ -115,7 +107,9 @@ def _edge_cuts(
 
 def lay_out(worker: Worker, graph: StagedGraph, shape: Shape) -> Layout:
     """Nodes keep their input order within a part, or within a graph. Only the buckets depend on the memory."""
-    parts = _part_count(graph, shape)
+    node_bytes, edge_bytes = _row_bytes(graph)
+    size = graph.nodes * node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
+    parts = min(shape.parts or math.ceil(size / PART_BYTES), graph.graphs or graph.nodes, MAX_PARTS)
     if graph.graphs:
         group = worker.array(MEMBERSHIP, np.int32)
         sizes = np.bincount(group, minlength=graph.graphs)
@@ -132,7 +126,8 @@ def lay_out(worker: Worker, graph: StagedGraph, shape: Shape) -> Layout:
 
     # A bucket is held about three times over, and sorting adds some arrays of indices.
     room = min(worker.memory // 2, MAX_BUCKET_BYTES)
-    node_rows, edge_rows = (max(1, room // (3 * size + 64)) for size in _row_bytes(graph))
+    node_rows = max(1, room // (3 * node_bytes + 64))
+    edge_rows = max(1, room // (3 * edge_bytes + 64))
     return Layout(
         bounds=bounds.tolist(),
         graph_bounds=graph_bounds.tolist(),

@@ -125,7 +125,8 @@ def stream_partition(ends: EdgeEnds, nodes: int, parts: int, directed: bool) -> 
 
 def metis_partition(ends: EdgeEnds, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
     """Each node's part by METIS (Karypis and Kumar, 1998), which holds the whole graph."""
-    if (needed := METIS_BYTES_PER_EDGE * (edges + nodes)) > memory:
+    needed = METIS_BYTES_PER_EDGE * (edges + nodes)
+    if needed > memory:
         raise InputError(
             f"METIS holds the whole graph, which needs about {needed / 1e9:.2f} GB, more than --memory. "
             "Raise --memory, or use --partitioner stream."

@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 
 from distgp.config import Config
 from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
-from distgp.ingest.build.merge import merge_edges
-from distgp.ingest.build.shuffle import routed_name
+from distgp.ingest.build.shuffle import merge_edges, routed_name
 from distgp.ingest.outline import DEGREE_FEATURES, Shape, StagedGraph
 from distgp.ingest.steps import Worker
 from distgp.io.document import Checksum

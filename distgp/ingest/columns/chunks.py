@@ -1,15 +1,17 @@
 """Copy the user's tables into the scratch space in chunks, so that any worker can take any of them."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
-from distgp.ingest.columns.spelling import odd_ids
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.request import LabelType
 from distgp.ingest.steps import Steps, Worker
@@ -17,12 +19,16 @@ from distgp.store.manifest import LabelColumn
 from distgp.tables.names import is_unnamed
 from distgp.tables.table import Table, aligned
 
+#: Columns are judged by a sample of at most this size.
 SAMPLE_ROWS, SAMPLE_CELLS, SAMPLE_CHUNKS = 20_000, 2_000_000, 16
+#: Where more of the ids are no plain integers, that is how ids are written, and no slip.
+MAX_ODD_SHARE = 0.75
 
 
 class Chunk(Config):
     """A `Table` in the scratch space. Its last column holds the line numbers, and its ids are int64 or strings."""
 
+    #: Its name in the scratch space.
     key: str
     name: str
     origin: str
@@ -60,22 +66,17 @@ class StagedTable:
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
-    def light(self) -> "StagedTable":
-        """What is worth sending along with each chunk."""
-        return replace(self, chunks=[], label_values=[])
-
-    @property
     def notes(self) -> list[str]:
         """What was taken from it; and a warning of the likes of "7.0" or "Total" among integer ids."""
         odd = sum(chunk.odd_ids for chunk in self.chunks)
-        if not 0 < odd <= 0.75 * self.rows * len(self.roles.id_columns):
+        if not 0 < odd <= MAX_ODD_SHARE * self.rows * len(self.roles.id_columns):
             return self.roles.notes
         first = next(chunk.first_odd for chunk in self.chunks if chunk.first_odd)
         return [*self.roles.notes, f"Warning: {first} is no plain integer like other ids, and is kept as typed."]
 
     def sample(self) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Rows spread over the whole table, which may be sorted."""
-        chunks = self.chunks[:: -(-len(self.chunks) // SAMPLE_CHUNKS)]
+        chunks = self.chunks[:: math.ceil(len(self.chunks) / SAMPLE_CHUNKS)]
         rows = max(1, min(SAMPLE_ROWS, SAMPLE_CELLS // (1 + len(self.roles.features))) // len(chunks))
         for chunk in chunks:
             yield chunk, np.sort(np.random.default_rng(0).permutation(chunk.rows)[:rows])
@@ -83,15 +84,19 @@ class StagedTable:
 
 def _copy_chunk(worker: Worker, key: str, table: Table, roles: Roles) -> Chunk:
     graph = [roles.columns["graph"]] if "graph" in roles.columns else []
-    used = dict.fromkeys([*roles.columns.values(), *roles.labels, *roles.features])
-    columns = {name: table.data[name] for name in used}
+    columns = {name: table.data[name] for name in (*roles.columns.values(), *roles.labels, *roles.features)}
     for name in (*roles.id_columns, *graph):
         columns[name] = table.written(name)
-        blank = columns[name].is_null().to_numpy(zero_copy_only=False)
-        table.refuse(blank, name, "the id is missing. Fill it in, or remove the row.")
+        table.refuse(np.asarray(columns[name].is_null()), name, "the id is missing. Fill it in, or remove the row.")
     worker.put(f"staged/{key}", pa.table([*columns.values(), table.lines], [*columns, ""]))
-    ids, graphs = (all(columns[name].type == pa.int64() for name in some) for some in (roles.id_columns, graph))
-    odd = [odd_ids(table, name, columns[name]) for name in roles.id_columns]
+    odd_ids = 0
+    first_odd = None
+    for name in roles.id_columns:
+        if not table.typed and columns[name].type == pa.string():
+            odd = np.flatnonzero(pc.invert(pc.match_substring_regex(columns[name], "^-?[0-9]+$")))
+            odd_ids += len(odd)
+            if len(odd) and not first_odd:
+                first_odd = f'{table.place(odd[0])}, column "{name}": the id {columns[name][odd[0]].as_py()[:40]!r}'
     return Chunk(
         key=key,
         name=table.name,
@@ -99,10 +104,10 @@ def _copy_chunk(worker: Worker, key: str, table: Table, roles: Roles) -> Chunk:
         typed=table.typed,
         decimal=table.decimal,
         rows=len(table.data),
-        integer_ids=ids,
-        integer_graphs=graphs,
-        odd_ids=sum(count for count, _ in odd),
-        first_odd=next((first for _, first in odd if first), None),
+        integer_ids=all(columns[name].type == pa.int64() for name in roles.id_columns),
+        integer_graphs=all(columns[name].type == pa.int64() for name in graph),
+        odd_ids=odd_ids,
+        first_odd=first_odd,
     )
 
 
@@ -117,7 +122,7 @@ def _copy_piece(
             table = aligned(table, columns, first)
             chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles))
             values = [label_values(table, name) for name in roles.labels]
-            seen = [old.joined(new) for old, new in zip(seen, values, strict=True)] if seen else values
+            seen = [old.union(new) for old, new in zip(seen, values, strict=True)] if seen else values
     return chunks, seen
 
 
@@ -128,10 +133,10 @@ def stage_table(steps: Steps, key: str, table: InputTable, roles: Roles) -> Stag
         copied = [steps.here(_copy_piece, items[0], *shared)]
     else:
         copied = steps.map(f"Reading {table.name}", _copy_piece, items, *shared)
-    chunks, start = [], 0
-    for chunk in (chunk for some, _ in copied for chunk in some):
+    chunks: list[Chunk] = []
+    for chunk in chain.from_iterable(some for some, _ in copied):
+        start = chunks[-1].start + chunks[-1].rows if chunks else 0
         chunks.append(chunk.model_copy(update={"start": start}))
-        start += chunk.rows
     values = [[seen[index] for _, seen in copied if seen] for index in range(len(roles.labels))]
     return StagedTable(table.what, table.name, roles, chunks, values)
 
@@ -147,7 +152,8 @@ def infer_labels(tables: Sequence[StagedTable], label_type: LabelType) -> list[L
     names = tables[0].roles.labels
     if len(names) == 1 and (is_unnamed(names[0]) or names[0].lower() == "label"):
         names = ["label"]
-    return [
-        infer_label(tables[0].name, name, [seen for table in tables for seen in table.label_values[index]], label_type)
-        for index, name in enumerate(names)
-    ]
+    labels = []
+    for index, name in enumerate(names):
+        seen = [values for table in tables for values in table.label_values[index]]
+        labels.append(infer_label(tables[0].name, name, seen, label_type))
+    return labels

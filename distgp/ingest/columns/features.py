@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.ingest.columns import leaks
 from distgp.ingest.columns.chunks import Chunk, StagedTable
-from distgp.ingest.columns.spelling import lookalikes
 from distgp.ingest.columns.vectors import column_sums, feature_column, fill_values
 from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.outline import Dtype
@@ -24,6 +23,9 @@ from distgp.tables.table import Table
 
 #: A column with more distinct words is a feature only if it is asked for.
 MAX_UNASKED_CATEGORIES = 100
+#: Up to this many words are categories as soon as one recurs. More must each stand in two rows on average.
+FEW_CATEGORIES = 5
+MAX_NOTES = 10
 _VALUE = r"([-+]?[.0-9]+([eE][-+]?[0-9]+)?|nan|NaN)"
 _VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
 
@@ -35,30 +37,32 @@ class Feature:
     width: int = 1
     categories: tuple[str, ...] = ()
 
-    @property
-    def names(self) -> list[str] | None:
-        if self.kind == "category":
-            return [f"{self.column.lower()}={category}" for category in self.categories]
-        return [self.column.lower()] if self.kind == "number" else None
-
 
 @dataclass(frozen=True)
 class FeatureEncoder:
     """How a table's columns become a run of features."""
 
     features: list[Feature]
+    dtype: Dtype
     #: What stands in for a missing value in each feature, or None to refuse it.
-    fill: list[float] | None
+    fill: np.ndarray | float | None = None
 
     @property
-    def warnings(self) -> list[str]:
-        return [note for f in self.features for note in lookalikes(f.categories, f'in "{f.column}", the categories')]
+    def names(self) -> list[str] | None:
+        """None unless every feature has one."""
+        spelled = []
+        for feature in self.features:
+            if feature.kind in ("vector", "active") or names.is_unnamed(feature.column):
+                return None
+            column = feature.column.lower()
+            spelled += [column] if feature.kind == "number" else [f"{column}={word}" for word in feature.categories]
+        return spelled
 
     @property
     def width(self) -> int:
         return sum(feature.width for feature in self.features)
 
-    def column(self, table: Table, dtype: Dtype) -> pa.Array:
+    def column(self, table: Table) -> pa.Array:
         ends = np.cumsum([feature.width for feature in self.features])
 
         def place(row: int, column: int) -> str:
@@ -67,7 +71,7 @@ class FeatureEncoder:
 
         blocks = [_block(table, feature) for feature in self.features]
         x = blocks[0] if len(blocks) == 1 else np.concatenate([block.T for block in blocks]).T
-        return feature_column(x, dtype, None if self.fill is None else np.array(self.fill), place)
+        return feature_column(x, self.dtype, self.fill, place)
 
 
 def _lists(table: Table, feature: Feature) -> pa.Array:
@@ -76,36 +80,36 @@ def _lists(table: Table, feature: Feature) -> pa.Array:
     if is_list(values.type):
         return values
     if feature.kind == "category":
-        return pc.split_pattern(table.written(feature.column).cast(pa.string()), "|")
+        return pc.split_pattern(table.strings(feature.column), "|")
     bare = pc.replace_substring(pc.replace_substring(values.cast(pa.string()), ",", " "), ";", " ")
     return pc.ascii_split_whitespace(pc.utf8_trim(bare, "[](){} \t\r\n"))
 
 
 def _block(table: Table, feature: Feature) -> np.ndarray:
     """[rows, width], with NaN for what is missing."""
-    name, count = feature.column, len(table.data)
     if feature.kind == "number":
-        return table.numbers(name)[:, None]
+        return table.numbers(feature.column)[:, None]
     lists = _lists(table, feature)
-    values, lengths = lists.flatten(), pc.list_value_length(lists).fill_null(0).to_numpy()
+    count = len(lists)
+    values = lists.flatten()
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     if feature.kind != "vector":
         if feature.kind == "category":
             values = pc.index_in(values.cast(pa.string()), pa.array(feature.categories, pa.string()))
-        known = values.is_valid().to_numpy(zero_copy_only=False)
+        rows = np.repeat(np.arange(count), lengths)[np.asarray(values.is_valid())]
         block = np.zeros((count, feature.width), np.float32)
-        block[np.repeat(np.arange(count), lengths)[known], values.drop_null().cast(pa.int64()).to_numpy()] = 1
+        block[rows, values.drop_null().cast(pa.int64()).to_numpy()] = 1
         return block
-    given = lists.is_valid().to_numpy(zero_copy_only=False)
-    table.refuse(
-        given & (lengths != feature.width), name, f"{{}} does not have {feature.width} values like the other rows."
-    )
+    given = np.asarray(lists.is_valid())
+    problem = f"{{}} does not have {feature.width} values like the other rows."
+    table.refuse(given & (lengths != feature.width), feature.column, problem)
     if pa.types.is_float32(values.type):
-        numbers = values.to_numpy(zero_copy_only=False)
+        numbers = np.asarray(values)
     else:
         numbers, bad, _ = to_numbers(values, ".")
         wrong = np.zeros(count, bool)
         wrong[given] = bad.reshape(-1, feature.width).any(axis=1)
-        table.refuse(wrong, name, "{} is not a list of numbers. Correct it.")
+        table.refuse(wrong, feature.column, "{} is not a list of numbers. Correct it.")
     if given.all():
         return numbers.reshape(count, feature.width)
     block = np.full((count, feature.width), np.nan)
@@ -114,14 +118,14 @@ def _block(table: Table, feature: Feature) -> np.ndarray:
 
 
 def _classify(sample: Table, name: str) -> Feature | None:
-    values = as_array(sample.data[name])
+    values = sample.array(name)
     given = values.drop_null()
     if name == ACTIVE:
         return Feature(name, "active")
     if is_list(values.type):
-        if pa.types.is_string(values.type.value_type) or pa.types.is_large_string(values.type.value_type):
-            return Feature(name, "category")
         kind = values.type.value_type
+        if kind in (pa.string(), pa.large_string()):
+            return Feature(name, "category")
         if not (is_numeric(kind) or pa.types.is_boolean(kind)):
             return None
     elif mostly_numbers(given, sample.decimal):
@@ -130,8 +134,8 @@ def _classify(sample: Table, name: str) -> Feature | None:
         return None
     elif 2 * pc.sum(pc.match_substring_regex(given, _VECTOR)).as_py() <= len(given):
         return Feature(name, "category")
-    lengths = pc.mode(pc.list_value_length(_lists(sample, Feature(name, "vector"))))
-    return Feature(name, "vector", lengths[0]["mode"].as_py()) if len(lengths) and lengths[0]["mode"].as_py() else None
+    modes = pc.mode(pc.list_value_length(_lists(sample, Feature(name, "vector")))).field("mode").to_pylist()
+    return Feature(name, "vector", modes[0]) if any(modes) else None
 
 
 def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int) -> tuple[str | None, bool]:
@@ -143,20 +147,20 @@ def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], r
         return reason, True
     if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
         return "is empty", True
-    if feature.kind == "number":
-        values = to_numbers(as_array(sample.data[name]), sample.decimal)[0]
+    numeric = feature.kind == "number"
+    if numeric:
+        values = to_numbers(sample.array(name), sample.decimal)[0]
         if leaks.looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
             return "looks like an id", True
     else:
         words = _lists(sample, feature).flatten().cast(pa.string())
         distinct = len(pc.unique(words))
-        if distinct > MAX_UNASKED_CATEGORIES or distinct > max(len(words) / 2, min(len(words) - 1, 5)):
+        if distinct > MAX_UNASKED_CATEGORIES or distinct > max(len(words) / 2, min(len(words) - 1, FEW_CATEGORIES)):
             return "looks like names or ids; --text embeds it", True
         if distinct == 1 and not sample.data[name].null_count:
             return "is the same in every row", True
         values = leaks.codes(pc.binary_join(_lists(sample, feature), "|"))
     for target in targets:
-        numeric = feature.kind == "number"
         if leaks.determines(values, target) or (numeric and leaks.copies(values, target)):
             return f'gives the label "{target.column.name}" away', True
         if numeric and leaks.separates(values, target):
@@ -184,7 +188,7 @@ def choose_features(
     notes += [f"Not a feature: {names.listing(columns)} ({reason})." for reason, columns in dropped.items()]
     if dropped:
         notes[-1] += " --feature-columns overrides this."
-    return features, notes[-10:]
+    return features, notes[-MAX_NOTES:]
 
 
 def _survey(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[str] | int]:
@@ -197,7 +201,8 @@ def _survey(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[
         if feature.kind == "category":
             found.append(pc.unique(values.cast(pa.string())).drop_null()[: MAX_CLASSES + 1].to_pylist())
             continue
-        indices, wrong = values.cast(pa.int64()).fill_null(-1).to_numpy(), np.zeros(len(lists), bool)
+        indices = values.cast(pa.int64()).fill_null(-1).to_numpy()
+        wrong = np.zeros(len(lists), bool)
         wrong[pc.list_parent_indices(lists).to_numpy()[(indices < 0) | (indices >= MAX_FEATURES)]] = True
         table.refuse(wrong, feature.column, f"{{}} has an index outside 0 to {MAX_FEATURES - 1:,}, the limit.")
         found.append(int(indices.max(initial=0)) + 1)
@@ -206,14 +211,16 @@ def _survey(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[
 
 def _sums(worker: Worker, chunk: Chunk, features: list[Feature]) -> list[list[float]]:
     table = chunk.load(worker)
-    sums = [
-        column_sums(_block(table, feature)) if feature.kind in ("number", "vector") else np.zeros((2, feature.width))
-        for feature in features
-    ]
+    sums = []
+    for feature in features:
+        has_gaps = feature.kind in ("number", "vector")
+        sums.append(column_sums(_block(table, feature)) if has_gaps else np.zeros((2, feature.width)))
     return np.concatenate(sums, axis=1).tolist()
 
 
-def fit_encoder(steps: Steps, staged: StagedTable, features: list[Feature], missing: Missing) -> FeatureEncoder:
+def fit_encoder(
+    steps: Steps, staged: StagedTable, features: list[Feature], dtype: Dtype, missing: Missing
+) -> FeatureEncoder:
     """Pass over the whole table for what the sample cannot tell: all categories, and the means."""
     open_ended = [feature for feature in features if feature.kind in ("category", "active")]
     surveys = steps.map("Finding categories", _survey, staged.chunks if open_ended else [], open_ended)
@@ -230,8 +237,7 @@ def fit_encoder(steps: Steps, staged: StagedTable, features: list[Feature], miss
             )
         settled[feature] = replace(feature, width=len(categories), categories=tuple(categories))
     features = [settled.get(feature, feature) for feature in features]
-    width = sum(feature.width for feature in features)
-    if not width:
-        return FeatureEncoder([], None)
+    if not any(feature.width for feature in features):
+        return FeatureEncoder([], dtype)
     fill = fill_values(missing, lambda: np.sum(steps.map("Taking means", _sums, staged.chunks, features), axis=0))
-    return FeatureEncoder(features, None if fill is None else np.broadcast_to(fill, width).tolist())
+    return FeatureEncoder(features, dtype, fill)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from distgp.config import did_you_mean
 from distgp.errors import InputError
 from distgp.ingest.inputs import InputTable
-from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, ReadOptions
+from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Request
 from distgp.tables import names
 
 #: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
@@ -24,14 +24,14 @@ FLAGS = {
 }
 
 
-def flag_names(options: ReadOptions) -> tuple[str, ...]:
+def flag_names(request: Request) -> tuple[str, ...]:
     """The column names in flags, which help to tell a header from data."""
-    given = [spec for flag in FLAGS for spec in _specs(options, flag)]
+    given = [spec for flag in FLAGS for spec in _specs(request, flag)]
     return tuple(spec for spec in given if not spec.rpartition(":")[2].isdecimal())
 
 
-def _specs(options: ReadOptions, flag: str) -> list[str]:
-    value = getattr(options, flag)
+def _specs(request: Request, flag: str) -> list[str]:
+    value = getattr(request, flag)
     return [value] if isinstance(value, str) else value or []
 
 
@@ -52,23 +52,23 @@ def _matching(spec: str, table: InputTable, by_number: bool) -> list[str]:
     return [name for name in columns if names.plain(name) == names.plain(spec)][:1]
 
 
-def flagged_columns(options: ReadOptions, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
+def flagged_columns(request: Request, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
     """For each table, the columns that each flag names."""
     found: list[dict[str, list[str]]] = [{} for _ in tables]
     for flag, places in FLAGS.items():
+        searched = [(table, own) for table, own in zip(tables, found, strict=True) if table.what in places]
         first = next((what for what in places if any(table.what == what for table in tables)), None)
-        for spec in _specs(options, flag):
-            known, hit = [], False
-            for table, own in zip(tables, found, strict=True):
-                if table.what in places:
-                    known += table.head.data.column_names
-                    by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
-                    if columns := _matching(spec, table, by_number):
-                        own[flag], hit = list(dict.fromkeys([*own.get(flag, []), *columns])), True
-            if not hit:
-                where = " or ".join(table.name for table in tables if table.what in places)
-                cause = f'{where}: has no column "{spec}"' if where else f"There is no --{places[0]} table"
-                raise InputError(
-                    f"{cause} for --{flag.replace('_', '-')}. {did_you_mean(spec, known[:50]) if known else ''}"
-                )
+        for spec in _specs(request, flag):
+            if not searched:
+                raise InputError(f"There is no --{places[0]} table for --{flag.replace('_', '-')}. ")
+            matched = False
+            for table, own in searched:
+                by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
+                if columns := _matching(spec, table, by_number):
+                    own[flag] = list(dict.fromkeys([*own.get(flag, []), *columns]))
+                    matched = True
+            if not matched:
+                where = " or ".join(table.name for table, _ in searched)
+                hint = did_you_mean(spec, [name for table, _ in searched for name in table.head.data.column_names][:50])
+                raise InputError(f'{where}: has no column "{spec}" for --{flag.replace("_", "-")}. {hint}')
     return found

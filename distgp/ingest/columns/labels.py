@@ -8,15 +8,20 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.ingest.columns.spelling import lookalikes
+from distgp.ingest.outline import Labels
 from distgp.ingest.request import LabelType
 from distgp.store.manifest import LabelColumn
-from distgp.tables.cells import MISSING_WORDS, as_array, as_written, is_numeric, to_numbers
+from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, lookalikes, to_numbers
 from distgp.tables.limits import MAX_CLASSES
+from distgp.tables.names import abridged
 from distgp.tables.table import Table
 
 #: Whole numbers with more distinct values than this are taken for a regression target.
 MAX_NUMBERED_CLASSES = 1000
+#: So is a column with more than this many distinct fractions for each word.
+FRACTIONS_PER_WORD = 3
+#: Of each level, the notes name this many labels, and warn of this many.
+MAX_LISTED, MAX_WARNINGS = 8, 3
 
 
 class LabelValues(Config):
@@ -28,14 +33,14 @@ class LabelValues(Config):
     strings: bool
     decimal: str | None
 
-    def joined(self, other: "LabelValues") -> "LabelValues":
+    def union(self, other: "LabelValues") -> "LabelValues":
         distinct = list(dict.fromkeys([*self.distinct, *other.distinct]))[: MAX_CLASSES + 1]
         return LabelValues(distinct=distinct, strings=self.strings or other.strings, decimal=self.decimal)
 
 
 def label_values(table: Table, column: str) -> LabelValues:
     values = table.written(column)
-    kind = as_array(table.data[column]).type
+    kind = table.array(column).type
     return LabelValues(
         distinct=pc.unique(values).drop_null()[: MAX_CLASSES + 1].cast(pa.string()).to_pylist(),
         strings=table.typed and not is_numeric(kind) and not pa.types.is_null(kind),
@@ -43,27 +48,29 @@ def label_values(table: Table, column: str) -> LabelValues:
     )
 
 
-def infer_label(source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType) -> LabelColumn:
-    """Strings and whole numbers (also "1.0") are classes. Other numbers are a regression target."""
+def _classes(seen: Sequence[LabelValues], auto: bool) -> list | None:
+    """Strings and whole numbers (also "1.0") are classes. If `auto`, other numbers give None: a regression target."""
     distinct = sorted({value for values in seen for value in values.distinct} - {""})
-    numeric = not any(values.strings for values in seen)
-    if label_type == "number":
-        return LabelColumn(name=name, classes=None, labelled=0)
-    classes: list = distinct
-    if numeric and distinct:
-        text = pa.array([value for value in distinct if value.lower() not in MISSING_WORDS], pa.string())
-        numbers, bad, _ = to_numbers(text, seen[0].decimal)
-        coded = pc.any(pc.match_substring_regex(text, r"^(\+[0-9]+|0[0-9]+|(?i:true|false|inf))$")).as_py()
-        if pa.types.is_integer(as_written(text).type):
-            classes = sorted(as_written(text).to_pylist())
-        elif not bad.any() and np.all((numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)):
-            classes = distinct if coded else np.unique(numbers).astype(np.int64).tolist()
-        elif label_type == "auto" and np.sum(~bad & (numbers != np.round(numbers))) > max(bad.sum() * 3, 0):
-            # A stray word among the numbers is reported when the column is encoded.
-            return LabelColumn(name=name, classes=None, labelled=0)
-        if label_type == "auto" and classes is not distinct and len(classes) > MAX_NUMBERED_CLASSES:
-            return LabelColumn(name=name, classes=None, labelled=0)
-    if len(classes) > MAX_CLASSES:
+    if not distinct or any(values.strings for values in seen):
+        return distinct
+    text = pa.array([value for value in distinct if value.lower() not in MISSING_WORDS], pa.string())
+    numbers, bad, _ = to_numbers(text, seen[0].decimal)
+    if pa.types.is_integer(as_written(text).type):
+        classes = sorted(as_written(text).to_pylist())
+    elif bad.any() or not np.all((numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)):
+        # A stray word among the numbers is reported when the column is encoded.
+        fractions = np.sum(~bad & (numbers != np.round(numbers)))
+        return None if auto and fractions > FRACTIONS_PER_WORD * bad.sum() else distinct
+    elif pc.any(pc.match_substring_regex(text, r"^(\+[0-9]+|0[0-9]+|(?i:true|false|inf))$")).as_py():
+        return distinct
+    else:
+        classes = np.unique(numbers).astype(np.int64).tolist()
+    return None if auto and len(classes) > MAX_NUMBERED_CLASSES else classes
+
+
+def infer_label(source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType) -> LabelColumn:
+    classes = None if label_type == "number" else _classes(seen, auto=label_type == "auto")
+    if classes and len(classes) > MAX_CLASSES:
         raise InputError(
             f'{source}: the label "{name}" has more classes than the limit of {MAX_CLASSES:,}. '
             "Name the right column with --label."
@@ -85,14 +92,15 @@ def encode_labels(table: Table, column: str, label: LabelColumn) -> pa.Array:
     return pc.index_in(values, pa.array(label.classes, pa.int64()))
 
 
-def describe_labels(level: str, columns: Sequence[LabelColumn]) -> list[str]:
-    """A note for people, if there are labels."""
-    shown = [
-        f'"{column.name}" ({"numbers" if column.classes is None else f"{len(column.classes):,} classes"})'
-        for column in columns[:8]
-    ]
-    more = f" and {len(columns) - 8:,} more" if len(columns) > 8 else ""
-    alike = [
-        note for column in columns for note in lookalikes(column.classes or [], f'in "{column.name}", the classes')
-    ]
-    return [f"{level.capitalize()} labels: {', '.join(shown)}{more}.", *alike[:3]] if columns else []
+def describe_labels(labels: Labels) -> list[str]:
+    """Notes for people, on each level that has labels."""
+    notes = []
+    for level, columns in labels.items():
+        shown, warnings = [], []
+        for column in columns:
+            holds = "numbers" if column.classes is None else f"{len(column.classes):,} classes"
+            shown.append(f'"{column.name}" ({holds})')
+            warnings += lookalikes(column.classes or [], f'in "{column.name}", the classes')
+        if columns:
+            notes += [f"{level.capitalize()} labels: {abridged(shown, MAX_LISTED)}.", *warnings[:MAX_WARNINGS]]
+    return notes

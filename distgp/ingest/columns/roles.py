@@ -9,14 +9,19 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.columns.flags import FLAGS, flagged_columns
-from distgp.ingest.columns.spelling import lookalikes
+from distgp.ingest.columns.leaks import MAX_AMOUNT
 from distgp.ingest.inputs import InputTable
-from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, ReadOptions
+from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Request
 from distgp.tables import names
-from distgp.tables.cells import as_array, is_numeric, mostly_numbers
+from distgp.tables.cells import as_array, is_numeric, lookalikes, mostly_numbers
 from distgp.tables.table import Table
 
 _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
+#: Roles are guessed from the start of a table: so many rows, values of a column in them, and columns.
+MAX_ROWS, MAX_VALUES, MAX_COLUMNS = 50_000, 2000, 20
+LOOKALIKE_ROWS = 5000
+#: An id column has at least this share of distinct values.
+DISTINCT_SHARE = 0.9
 
 
 @dataclass
@@ -31,7 +36,6 @@ class Roles:
     named: bool = False
     #: The kind of all of a node table's rows.
     kind: str | None = None
-    unused: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -40,18 +44,18 @@ class Roles:
 
 
 def _sample(head: Table, column: str) -> pa.Array:
-    return as_array(head.data[column][:50_000]).drop_null()
+    return as_array(head.data[column][:MAX_ROWS]).drop_null()
 
 
 def _holds_numbers(head: Table, column: str) -> bool:
     """Whether most of a column's first values are numbers."""
-    return mostly_numbers(_sample(head, column)[:2000], head.decimal)
+    return mostly_numbers(_sample(head, column)[:MAX_VALUES], head.decimal)
 
 
 def _id_sample(head: Table, column: str) -> pa.Array:
     """A column's first values as text, or none if they cannot be ids."""
     kind = _sample(head, column).type
-    return head.written(column).cast(pa.string()) if is_numeric(kind) or kind == pa.string() else pa.array([], "string")
+    return head.strings(column) if is_numeric(kind) or kind == pa.string() else pa.array([], "string")
 
 
 def _shared(values: pa.Array, known: pa.Array) -> int:
@@ -60,7 +64,9 @@ def _shared(values: pa.Array, known: pa.Array) -> int:
 
 class _RoleAssigner:
     def __init__(self, table: InputTable, flagged: dict[str, list[str]]) -> None:
-        self.table, self.head, self.flagged = table, table.head, flagged
+        self.table = table
+        self.head = table.head
+        self.flagged = flagged
         ignored = set(flagged.get("ignore", []))
         labels = [name for name in flagged.get("label", []) if name not in ignored]
         ignored.update(labels)
@@ -87,24 +93,30 @@ class _RoleAssigner:
     def labels_by_name(self) -> None:
         if "label" in self.flagged:
             return
-        usual, spelled = names.find("label", self.free), set(map(names.plain, self.free))
-        if usual and names.plain(usual) == "rating" and self.table.what in NODE_INPUTS[:2]:
-            usual = None  # A node's rating describes it.
-        if usual and names.plain(usual) == "y" and "x" in spelled and self._is_coordinate(usual):
+        usual = names.find("label", self.free)
+        if usual and self._is_feature(usual):
             usual = None
         self.take("label", *(name for name in self.free if name == usual or names.is_label_name(name)))
 
-    def _is_coordinate(self, y: str) -> bool:
-        numbers = _holds_numbers(self.head, self.head.find("x") or y) and _holds_numbers(self.head, y)
-        return numbers and bool(np.nansum(self.head.numbers(y) % 1))
+    def _is_feature(self, name: str) -> bool:
+        """A node's rating describes it, and fractions in a "y" beside an "x" are coordinates."""
+        if names.plain(name) == "rating":
+            return self.table.what in ("nodes", "features")
+        if names.plain(name) != "y" or "x" not in map(names.plain, self.free):
+            return False
+        numbers = _holds_numbers(self.head, self.head.find("x") or name) and _holds_numbers(self.head, name)
+        return numbers and bool(np.nansum(self.head.numbers(name) % 1))
 
-    def edges(self, options: ReadOptions) -> None:
-        head, columns = self.head, self.roles.columns
+    def edges(self, request: Request) -> None:
+        head = self.head
+        columns = self.roles.columns
         # One usual name alone, far to the right, is more likely an email's subject or the data's source.
         usual = {role: names.find_end(role, self.free) for role in ("src", "dst")}
         for role, name in usual.items():
-            trusted = all(usual.values()) or name in head.data.column_names[:2] or {"src", "dst"} & set(self.flagged)
-            self.take(role, self.flagged[role][0] if role in self.flagged else name if trusted else None)
+            if role in self.flagged:
+                self.take(role, self.flagged[role][0])
+            elif all(usual.values()) or name in head.data.column_names[:2] or {"src", "dst"} & set(self.flagged):
+                self.take(role, name)
         self.by_name("graph", "weight", "text")
         if not head.has_header and not columns and len(self.free) == 3 and self._is_triple():
             self.take("label", self.free[1])
@@ -112,18 +124,19 @@ class _RoleAssigner:
         if len(self.free) > len(missing):
             self.labels_by_name()
         if missing:
-            self._guess_ends(missing, options)
+            self._guess_ends(missing, request)
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
             if not _holds_numbers(head, self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
-            elif not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > 1e8:  # Those are times.
+            elif not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > MAX_AMOUNT:  # Those are times.
                 self.take("weight", self.free[0])
         if not self.roles.named:
             self.take("x", names.find("x", self.free))
 
-    def _guess_ends(self, missing: list[str], options: ReadOptions) -> None:
+    def _guess_ends(self, missing: list[str], request: Request) -> None:
         """The first columns that are left, after any that count or date the rows."""
-        head, free = self.head, list(self.free)
+        head = self.head
+        free = list(self.free)
         while head.has_header and len(free) > len(missing) and names.numbers_rows(free[0]):
             del free[0]
         if len(free) < len(missing):
@@ -133,7 +146,7 @@ class _RoleAssigner:
             )
         for role, name in zip(missing, free, strict=False):
             self.take(role, name)
-        if not head.has_header or options.kinds:
+        if not head.has_header or request.kinds:
             return
         self._check_one_kind()
         if len(missing) == 2 and len(free) > 2:
@@ -149,9 +162,8 @@ class _RoleAssigner:
         first, middle, last = (_id_sample(self.head, name) for name in self.free)
         if _holds_numbers(self.head, self.free[1]) or _shared(middle, first):
             return False
-        return _holds_numbers(self.head, self.free[0]) == _holds_numbers(self.head, self.free[2]) and (
-            _shared(last, first) > 0 or len(pc.unique(middle)) < len(pc.unique(last))
-        )
+        alike = _holds_numbers(self.head, self.free[0]) == _holds_numbers(self.head, self.free[2])
+        return alike and (_shared(last, first) > 0 or len(pc.unique(middle)) < len(pc.unique(last)))
 
     def _check_one_kind(self) -> None:
         src, dst = self.roles.id_columns
@@ -163,17 +175,21 @@ class _RoleAssigner:
                 f"--kinds {','.join(stems)} to keep them apart, or --src {src} --dst {dst} if equal ids are one node."
             )
 
-    def nodes(self, options: ReadOptions, edges: Roles, ends: pa.Array) -> None:
-        head, what, columns = self.head, self.table.what, self.roles.columns
-        self.by_name("id", "graph", *(["kind"] if options.kinds else []), *(["text"] if what in FLAGS["text"] else []))
+    def nodes(self, request: Request, edges: Roles, ends: pa.Array) -> None:
+        head = self.head
+        what = self.table.what
+        self.by_name("id", "graph")
+        if request.kinds:
+            self.by_name("kind")
+        if what in FLAGS["text"]:
+            self.by_name("text")
         self.labels_by_name()
-        if "id" not in columns and len(head.data.columns) > 1:
+        if "id" not in self.roles.columns and len(head.data.columns) > 1:
             self.take("id", self._id_column(edges, ends))
-        if what == "texts" and "text" not in columns:
+        if what == "texts" and "text" not in self.roles.columns:
             if len(self.free) != 1:
-                raise InputError(
-                    f"{self.table.name}: has {names.listing(self.free)}. Name the text's column with --text."
-                )
+                left = names.listing(self.free)
+                raise InputError(f"{self.table.name}: has {left}. Name the text's column with --text.")
             self.take("text", self.free[0])
         elif what == "labels" and not self.roles.labels:
             self.take("label", *(name for name in self.free if not names.bookkeeping(name)))
@@ -183,24 +199,24 @@ class _RoleAssigner:
                 self.take("label", self.free[-1] if len(pc.unique(last)) < len(last) else None)
             x = names.find("x", self.free)
             self.take("x", *([x] if x and not _holds_numbers(head, x) else self.free))
-        if options.kinds and "kind" not in columns:
-            self.roles.kind = self._kind(options.kinds, edges)
+        if request.kinds and "kind" not in self.roles.columns:
+            self.roles.kind = self._kind(request.kinds, edges)
 
     def _id_column(self, edges: Roles, ends: pa.Array) -> str | None:
         """The column that an edge column is named like, else the one of distinct values that the edges mention most."""
         same = [name for name in self.free if names.plain(name) in map(names.plain, edges.id_columns)]
         if same and self.head.has_header:
             return same[0]
-        values = {name: _id_sample(self.head, name) for name in self.free[:20]}
-        distinct = [name for name, ids in values.items() if len(pc.unique(ids)) >= 0.9 * len(self.head.data)]
+        values = {name: _id_sample(self.head, name) for name in self.free[:MAX_COLUMNS]}
+        distinct = [name for name, ids in values.items() if len(pc.unique(ids)) >= DISTINCT_SHARE * len(self.head.data)]
         shared = {name: _shared(values[name], ends) for name in distinct}
         best = max(distinct, key=lambda name: shared[name], default=None)
         if best is not None and shared[best]:
             return distinct[0] if 2 * shared[distinct[0]] > shared[best] else best
         first = next(iter(self.free), "")
-        return (
-            first if first in distinct and (names.bookkeeping(first) or not _holds_numbers(self.head, first)) else None
-        )
+        if first in distinct and (names.bookkeeping(first) or not _holds_numbers(self.head, first)):
+            return first
+        return None
 
     def _kind(self, kinds: tuple[str, str], edges: Roles) -> str:
         own = names.plain(self.roles.columns.get("id", ""))
@@ -227,39 +243,39 @@ class _RoleAssigner:
             self.take("label", *(name for name in numeric if not names.bookkeeping(name)))
 
 
-def _summary(table: InputTable, roles: Roles) -> list[str]:
+def _summary(table: InputTable, roles: Roles, unused: list[str]) -> list[str]:
     said = [f'{role} = "{column}"' for role, column in roles.columns.items()]
     if table.what in NODE_INPUTS and "id" not in roles.columns:
         said.insert(0, "no ids, so its rows are the nodes in order")
     if table.dialect and table.dialect.title:
         said.append(f"skipped the title {table.dialect.title[:60]!r}")
-    if roles.unused:
-        said.append(f"left out {names.listing(roles.unused)}")
+    if unused:
+        said.append(f"left out {names.listing(unused)}")
     notes = [f"{table.name}: {'; '.join(said)}."]
     if roles.id_columns and not table.head.typed:
-        ids = pa.concat_arrays([as_array(table.head.data[name][:5000]) for name in roles.id_columns])
+        ids = pa.concat_arrays([as_array(table.head.data[name][:LOOKALIKE_ROWS]) for name in roles.id_columns])
         notes += lookalikes(pc.unique(ids).to_pylist(), "the ids")
-        if str(last := table.head.data[roles.id_columns[0]][-1].as_py()).casefold() in ("total", "totals", "sum"):
+        last = table.head.data[roles.id_columns[0]][-1].as_py()
+        if str(last).casefold() in ("total", "totals", "sum"):
             notes.append(f'Warning: {table.head.place(len(table.head.data) - 1)}: "{last}" is taken for a node.')
     return notes
 
 
-def assign_roles(options: ReadOptions, tables: Sequence[InputTable]) -> list[Roles]:
+def assign_roles(request: Request, tables: Sequence[InputTable]) -> list[Roles]:
     """The edge table, if there is one, comes first."""
     assigned: list[Roles] = []
-    for table, flagged in zip(tables, flagged_columns(options, tables), strict=True):
+    for table, flagged in zip(tables, flagged_columns(request, tables), strict=True):
         assigner = _RoleAssigner(table, flagged)
         if table.what in EDGE_INPUTS:
-            assigner.edges(options)
+            assigner.edges(request)
         elif table.what == "graphs":
             assigner.graphs()
         else:
             ends = pa.concat_arrays([_id_sample(tables[0].head, name) for name in assigned[0].id_columns])
-            assigner.nodes(options, assigned[0], ends)
+            assigner.nodes(request, assigned[0], ends)
         roles = assigner.roles
         if len(set(roles.id_columns)) < len(roles.id_columns):
             raise InputError(f'{table.name}: --src and --dst both name "{roles.id_columns[0]}". Name two columns.')
-        roles.unused = [*assigner.free, *flagged.get("ignore", [])]
-        roles.notes = _summary(table, roles)
+        roles.notes = _summary(table, roles, unused=[*assigner.free, *flagged.get("ignore", [])])
         assigned.append(roles)
     return assigned

@@ -1,7 +1,6 @@
 """Check feature rows, and give them the store's type."""
 
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from distgp.errors import InputError
 from distgp.ingest.outline import Dtype
 from distgp.ingest.request import Missing
 from distgp.store.reader import list_column
-from distgp.tables.limits import rows_per_slice
+from distgp.tables.limits import row_slices, rows_per_slice
 
 
 def column_sums(x: np.ndarray) -> np.ndarray:
@@ -20,7 +19,7 @@ def column_sums(x: np.ndarray) -> np.ndarray:
     return np.stack([np.where(finite, x, 0).sum(axis=0, dtype=np.float64), finite.sum(axis=0)])
 
 
-def fill_values(missing: Missing, sums: Callable[[], np.ndarray]) -> np.ndarray | float | None:
+def fill_values(missing: Missing, sums: Callable[[], Any]) -> np.ndarray | float | None:
     """What `feature_column` puts in the gaps."""
     if missing == "mean":
         total, count = sums()
@@ -43,10 +42,10 @@ def feature_column(
             problem = "is missing or NaN. Fill it in, or pass --missing mean or --missing zero"
         elif np.isinf(value):
             problem = "is infinite. Correct it"
+        elif dtype == "float16":
+            problem = f"{value:g} is too large for float16. Rescale it, or use --dtype float32"
         else:
-            problem = f"{value:g} is too large for {dtype}. Rescale it" + ", or use --dtype float32" * (
-                dtype == "float16"
-            )
+            problem = f"{value:g} is too large for {dtype}. Rescale it"
         raise InputError(f"{place(row, column)}: the feature value {problem}.")
     return list_column(stored)
 
@@ -64,31 +63,25 @@ def weight_column(weights: np.ndarray, place: Callable[[int], str]) -> np.ndarra
     return weights.astype(np.float32)
 
 
-def spans(count: int, width: int) -> Iterator[slice]:
-    """The slices of `count` rows; one empty slice if there are none."""
-    rows = rows_per_slice(width)
-    return (slice(start, min(start + rows, count)) for start in range(0, max(count, 1), rows))
-
-
 class FeatureMatrix:
     """A dense or SciPy sparse matrix, made into feature columns a slice at a time."""
 
     def __init__(self, name: str, x: Any, dtype: Dtype, missing: Missing) -> None:
         x = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
-        self.name, self.dtype, self.x = name, dtype, x[:, None] if x.ndim == 1 else x
-        if self.x.ndim != 2 or x.dtype.kind not in "biuf":
+        if x.ndim not in (1, 2) or x.dtype.kind not in "biuf":
             raise InputError(f"{name}: must be a matrix of numbers, not {x.dtype} of shape {x.shape}.")
-        self.shape: tuple[int, int] = self.x.shape
-        self.fill = fill_values(missing, self._sums)
+        self.name = name
+        self.dtype = dtype
+        self.x = x[:, None] if x.ndim == 1 else x
+        self.rows, self.width = self.x.shape
+        self.fill = fill_values(missing, lambda: sum(column_sums(self._dense(rows)) for rows in self.slices()))
 
-    def _sums(self) -> np.ndarray:
-        return reduce(np.add, (column_sums(self._dense(rows)) for rows in spans(*self.shape)))
+    def slices(self) -> list[slice]:
+        return row_slices(self.rows, rows_per_slice(self.width))
 
     def _dense(self, rows: slice) -> np.ndarray:
         return self.x[rows] if isinstance(self.x, np.ndarray) else self.x[rows].toarray()
 
     def column(self, rows: slice) -> pa.Array:
-        def place(row: int, column: int) -> str:
-            return f"{self.name}[{rows.start + row}, {column}]"
-
-        return feature_column(self._dense(rows), self.dtype, self.fill, place)
+        x = self._dense(rows)
+        return feature_column(x, self.dtype, self.fill, lambda row, at: f"{self.name}[{rows.start + row}, {at}]")

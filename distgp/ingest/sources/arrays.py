@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.ingest.arrays import Arrays
 from distgp.ingest.columns.labels import describe_labels, encode_labels, infer_label, label_values
-from distgp.ingest.columns.vectors import FeatureMatrix, spans, weight_column
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, StagedGraph, check_size
+from distgp.ingest.columns.vectors import FeatureMatrix, weight_column
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Labels, StagedGraph, check_size
 from distgp.ingest.request import LabelType, Missing
 from distgp.ingest.steps import Worker
-from distgp.store.manifest import FeatureSpace, LabelColumn, Level
+from distgp.store.manifest import FeatureSpace, LabelColumn
+from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
 
 
@@ -33,18 +34,15 @@ def _labels(
         columns = np.asanyarray(given).T if np.ndim(given) == 2 else [given]
         given = {f"label_{index}" if several else "label": values for index, values in enumerate(columns)}
     described, encoded = [], {}
-    for index, (key, values) in enumerate(given.items()):
+    for index, (title, values) in enumerate(given.items()):
         _check_length(source, name, values, count, "items to label")
         column = pa.array(values, from_pandas=True)
-        if (
-            pa.types.is_signed_integer(column.type)
-            and pc.min(column).as_py() == -1
-            and pc.index(column, 0).as_py() >= 0
-        ):
+        signed = pa.types.is_signed_integer(column.type)
+        if signed and pc.min(column).as_py() == -1 and pc.index(column, 0).as_py() >= 0:
             column = pc.if_else(pc.equal(column, -1), None, column)
-        table = Table.of(f"{source}: {name}", pa.table({key: column}), first_row=0)
-        described.append(infer_label(source, key, [label_values(table, key)], label_type))
-        encoded[f"label_{index}"] = encode_labels(table, key, described[-1])
+        table = Table.of(f"{source}: {name}", pa.table({title: column}), first_row=0)
+        described.append(infer_label(source, title, [label_values(table, title)], label_type))
+        encoded[f"label_{index}"] = encode_labels(table, title, described[-1])
     return described, encoded
 
 
@@ -59,19 +57,34 @@ def _stage_graphs(worker: Worker, arrays: Arrays, label_type: LabelType) -> tupl
     return membership, labels
 
 
-def _ends(arrays: Arrays, rows: slice, nodes: int, membership: np.ndarray | None) -> dict[str, np.ndarray]:
+def _features(name: str, values: Any, dtype: Dtype, missing: Missing) -> FeatureMatrix:
+    """Of width 0 if there are none."""
+    absent = values is None or 0 in np.shape(values)[1:]
+    return FeatureMatrix(name, np.empty((0, 0)) if absent else values, dtype, missing)
+
+
+def _edge_columns(arrays: Arrays, rows: slice, x: FeatureMatrix, membership: np.ndarray | None) -> dict[str, Any]:
     src, dst = (np.asarray(ends[rows]) for ends in arrays.edge_index)
-    wrong, problem = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= nodes), f"there are only {nodes:,} nodes"
+
+    def place(row: int) -> str:
+        return f"{arrays.source}: edge {rows.start + row}"
+
+    wrong = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= arrays.nodes)
+    problem = f"there are only {arrays.nodes:,} nodes"
     if len(src) and src.dtype.kind not in "iu":
         raise InputError(f"{arrays.source}: edge_index must hold integers, not {src.dtype}.")
     if membership is not None and len(src) and not wrong.any():
-        wrong, problem = membership[src] != membership[dst], "these lie in different graphs"
+        wrong = membership[src] != membership[dst]
+        problem = "these lie in different graphs"
     if wrong.any():
         row = int(wrong.argmax())
-        raise InputError(
-            f"{arrays.source}: edge {rows.start + row} joins nodes {src[row]} and {dst[row]}, but {problem}."
-        )
-    return {"src": src.astype(np.int32), "dst": dst.astype(np.int32)}
+        raise InputError(f"{place(row)} joins nodes {src[row]} and {dst[row]}, but {problem}.")
+    columns = {"src": src.astype(np.int32), "dst": dst.astype(np.int32)}
+    if x.width:
+        columns["x"] = x.column(rows)
+    if arrays.edge_weight is not None:
+        columns["weight"] = weight_column(np.asarray(arrays.edge_weight[rows], np.float64).reshape(-1), place)
+    return columns
 
 
 def stage_arrays(
@@ -80,23 +93,20 @@ def stage_arrays(
     source = arrays.source
     if len(arrays.edge_index) != 2 or len(arrays.edge_index[0]) != len(arrays.edge_index[1]):
         raise InputError(f"{source}: edge_index must have two rows of equal length, sources and targets.")
-    nodes, edges = arrays.nodes, len(arrays.edge_index[0])
+    nodes = arrays.nodes
+    edges = len(arrays.edge_index[0])
     for name in ("x", "ids", "graph"):
         _check_length(source, name, getattr(arrays, name), nodes, "nodes")
     for name in ("edge_x", "edge_weight"):
         _check_length(source, name, getattr(arrays, name), edges, "edges")
-    x, edge_x = (
-        None
-        if values is None or 0 in np.shape(values)[1:]
-        else FeatureMatrix(f"{source}: {name}", values, dtype, missing)
-        for name, values in (("x", arrays.x), ("edge_x", arrays.edge_x))
-    )
-    check_size(source, nodes, max(matrix.shape[1] if matrix else 0 for matrix in (x, edge_x)))
+    x = _features(f"{source}: x", arrays.x, dtype, missing)
+    edge_x = _features(f"{source}: edge_x", arrays.edge_x, dtype, missing)
+    check_size(source, nodes, max(x.width, edge_x.width))
     ids = Table.of(source, pa.table({"id": np.arange(nodes) if arrays.ids is None else arrays.ids})).written("id")
     if arrays.ids is not None and len(pc.unique(ids).drop_null()) < nodes:
         raise InputError(f"{source}: the nodes' ids must all be given, and all differ.")
 
-    labels: dict[Level, list[LabelColumn]] = {}
+    labels: Labels = {}
     labels["node"], node_labels = _labels(source, "y", arrays.y, nodes, label_type)
     labels["edge"], edge_labels = _labels(source, "edge_y", arrays.edge_y, edges, label_type)
     membership = None
@@ -104,15 +114,14 @@ def stage_arrays(
         membership, labels["graph"] = _stage_graphs(worker, arrays, label_type)
 
     node_slices, edge_slices = [], []
-    for rows in spans(nodes, x.shape[1] if x else 0):
-        columns = {"node": np.arange(rows.start, rows.stop), "id": ids[rows], **({"x_0": x.column(rows)} if x else {})}
+    for rows in row_slices(nodes, rows_per_slice(x.width)):
+        columns = {"node": np.arange(rows.start, rows.stop), "id": ids[rows]}
+        if x.width:
+            columns["x_0"] = x.column(rows)
         columns |= {name: values[rows] for name, values in node_labels.items()}
         node_slices.append(worker.put(f"staged/nodes-{rows.start}", pa.table(columns)))
-    for rows in spans(edges, edge_x.shape[1] if edge_x else 0):
-        columns = {**_ends(arrays, rows, nodes, membership), **({"x": edge_x.column(rows)} if edge_x else {})}
-        if arrays.edge_weight is not None:
-            weights = np.asarray(arrays.edge_weight[rows], np.float64).reshape(-1)
-            columns["weight"] = weight_column(weights, lambda row, at=rows.start: f"{source}: edge {at + row}")  # type: ignore[misc]
+    for rows in row_slices(edges, rows_per_slice(edge_x.width)):
+        columns = _edge_columns(arrays, rows, edge_x, membership)
         columns |= {name: values[rows] for name, values in edge_labels.items()}
         edge_slices.append(worker.put(f"staged/edges-{rows.start}", pa.table(columns)))
     return StagedGraph(
@@ -122,11 +131,11 @@ def stage_arrays(
         graphs=0 if membership is None else int(membership.max()) + 1,
         node_slices=node_slices,
         edge_slices=edge_slices,
-        node_features=FeatureSpace(width=x.shape[1]) if x else None,
-        edge_features=FeatureSpace(width=edge_x.shape[1]) if edge_x else None,
+        node_features=FeatureSpace(width=x.width) if x.width else None,
+        edge_features=FeatureSpace(width=edge_x.width) if edge_x.width else None,
         labels=labels,
         directed=arrays.directed,
         weighted=arrays.edge_weight is not None,
         grouped=arrays.group is not None,
-        notes=[*arrays.notes, *(note for level in labels for note in describe_labels(level, labels[level]))],
+        notes=arrays.notes + describe_labels(labels),
     )

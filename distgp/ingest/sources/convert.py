@@ -1,70 +1,49 @@
 """The steps that turn chunks of the user's node and edge tables into slices."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.columns import leaks
 from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.columns.features import Feature, FeatureEncoder, choose_features
 from distgp.ingest.columns.labels import encode_labels
+from distgp.ingest.columns.roles import Roles
 from distgp.ingest.columns.vectors import weight_column
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype
-from distgp.ingest.request import ReadOptions
-from distgp.ingest.sources.ids import NodeIndex, refuse_unknown
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, Labels
+from distgp.ingest.sources.ids import NodeResolver
 from distgp.ingest.sources.text import TEXTS_PER_SLICE
 from distgp.ingest.steps import Worker
 from distgp.store.manifest import LabelColumn
 from distgp.store.reader import list_column
-from distgp.tables.cells import as_array
-from distgp.tables.limits import rows_per_slice
+from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table, concat_chunks
 
 #: Features are checked against this many label columns of each level.
 MAX_CHECKED_LABELS = 20
+#: The `chance` below which an edge's text counts as determining its label.
+EDGE_TEXT_CHANCE = 0.3
 
 
-@dataclass(frozen=True)
-class Context:
-    """What the steps share."""
-
-    options: ReadOptions
-    dtype: Dtype
-    index: NodeIndex
-    #: The name of the table that lists the nodes.
-    node_list: str
-    collection: bool = False
-
-    def numbers(self, worker: Worker, chunk: Chunk, staged: StagedTable) -> tuple[Table, list[np.ndarray]]:
-        """A chunk's rows without those that are skipped, and their nodes."""
-        table = chunk.load(worker)
-        numbers = self.index.numbers(worker, table, staged, chunk)
-        if self.options.unknown == "error":
-            refuse_unknown(table, staged, numbers, self.index, self.node_list)
-        known = np.logical_and.reduce([(found >= 0) & (found < self.index.nodes) for found in numbers])
-        if known.all():
-            return table, numbers
-        return table.take(np.flatnonzero(known)), [found[known] for found in numbers]
-
-
-def check_rows(worker: Worker, staged: StagedTable, context: Context, listed: int) -> int:
+def check_rows(worker: Worker, staged: StagedTable, resolver: NodeResolver, listed: int) -> int:
     """Refuse a node table that lists a node twice, or has no ids and not `listed` rows. Returns the nodes covered."""
     if not staged.roles.id_columns:
         # Blank lines at the end of a file mean nothing.
-        table = staged.chunks[-1].load(worker).data
-        surplus = table.slice(max(0, listed - staged.chunks[-1].start))
+        surplus = staged.chunks[-1].load(worker).data.slice(max(0, listed - staged.chunks[-1].start))
         if staged.rows < listed or any(column.null_count < len(column) for column in surplus.columns):
             raise InputError(
-                f"{staged.name}: has no ids and {staged.rows:,} rows, but {context.node_list} has {listed:,} nodes. "
+                f"{staged.name}: has no ids and {staged.rows:,} rows, but {resolver.node_list} has {listed:,} nodes. "
                 'Give it one row for each node, or a column "id".'
             )
         return listed
-    seen = np.zeros(context.index.nodes, bool)
+    seen = np.zeros(resolver.index.nodes, bool)
     for chunk in staged.chunks:
-        table, (nodes,) = context.numbers(worker, chunk, staged)
+        table, (nodes,) = resolver.load(worker, chunk, staged.roles)
         repeated = np.ones(len(nodes), bool)
         repeated[np.unique(nodes, return_index=True)[1]] = False
         problem = "node {} is listed a second time. Keep one row for each node."
@@ -73,66 +52,51 @@ def check_rows(worker: Worker, staged: StagedTable, context: Context, listed: in
     return int(seen.sum())
 
 
-def _label_columns(table: Table, staged: StagedTable, labels: Sequence[LabelColumn], first: int) -> dict[str, pa.Array]:
-    pairs = enumerate(zip(staged.roles.labels, labels, strict=True), first)
+def _label_columns(table: Table, roles: Roles, labels: Sequence[LabelColumn], first: int = 0) -> dict[str, pa.Array]:
+    pairs = enumerate(zip(roles.labels, labels, strict=True), first)
     return {f"label_{index}": encode_labels(table, name, label) for index, (name, label) in pairs}
 
 
 def label_nodes(
-    worker: Worker, chunk: Chunk, staged: StagedTable, context: Context, labels: Sequence[LabelColumn], first: int
+    worker: Worker, chunk: Chunk, roles: Roles, resolver: NodeResolver, labels: Sequence[LabelColumn], first: int
 ) -> str:
-    table, (nodes,) = context.numbers(worker, chunk, staged)
-    return worker.put(
-        f"staged/labels-{chunk.key}", pa.table({"node": nodes, **_label_columns(table, staged, labels, first)})
-    )
+    table, (nodes,) = resolver.load(worker, chunk, roles)
+    columns = {"node": nodes} | _label_columns(table, roles, labels, first)
+    return worker.put(f"staged/labels-{chunk.key}", pa.table(columns))
 
 
-def _floats(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    return as_array(column).cast(pa.float64()).to_numpy(zero_copy_only=False)
-
-
-def _node_targets(
-    worker: Worker, nodes: np.ndarray, slices: Sequence[str], labels: Sequence[LabelColumn]
-) -> list[leaks.Target]:
-    targets = [leaks.Target(label, np.full(len(nodes), np.nan)) for label in labels[:MAX_CHECKED_LABELS]]
-    order = np.argsort(nodes)
-    for name in slices if len(nodes) else []:
-        rows = worker.get(name)
-        labelled = rows["node"].to_numpy()
-        at = order[np.minimum(np.searchsorted(nodes[order], labelled), len(nodes) - 1)]
-        hit = nodes[at] == labelled
-        for index, target in enumerate(targets):
-            if f"label_{index}" in rows.column_names:
-                target.values[at[hit]] = _floats(rows[f"label_{index}"])[hit]
-    return targets
+def _node_labels(worker: Worker, nodes: np.ndarray, slices: Sequence[str]) -> dict[str, np.ndarray]:
+    """The columns `label_J` of some distinct nodes, with NaN where the slices give none."""
+    columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(nodes), np.nan))
+    for rows in map(worker.get, slices):
+        at = pc.index_in(rows["node"], pa.array(nodes)).fill_null(-1).to_numpy()
+        for name in {f"label_{index}" for index in range(MAX_CHECKED_LABELS)} & set(rows.column_names):
+            columns[name][at[at >= 0]] = np.asarray(rows[name])[at >= 0]
+    return columns
 
 
 def review_columns(
-    worker: Worker,
-    staged: StagedTable,
-    context: Context,
-    labels: Sequence[LabelColumn],
-    label_slices: Sequence[str] = (),
-    graph_labels: Sequence[LabelColumn] = (),
+    worker: Worker, staged: StagedTable, resolver: NodeResolver, labels: Labels, label_slices: Sequence[str]
 ) -> tuple[list[Feature], bool, list[str]]:
     """From a sample: the columns that become features, whether the text is embedded, and notes."""
     tables, firsts = [], []
     for chunk, rows in staged.sample():
-        table, numbers = context.numbers(worker, chunk, staged)
+        table, ends = resolver.load(worker, chunk, staged.roles)
         rows = rows[rows < len(table.data)]
         tables.append(table.take(rows))
-        firsts.append(numbers[0][rows])
-    sample, nodes = concat_chunks(staged.name, tables), np.concatenate(firsts)
-    if "src" in staged.roles.columns:
-        encoded = [_label_columns(table, staged, labels, 0) for table in tables]
-        targets = [
-            leaks.Target(label, np.concatenate([_floats(columns[f"label_{index}"]) for columns in encoded]))
-            for index, label in enumerate(labels[:MAX_CHECKED_LABELS])
-        ]
+        firsts.append(ends[0, rows])
+    sample = concat_chunks(staged.name, tables)
+    nodes = np.concatenate(firsts)
+    on_edges = "src" in staged.roles.columns
+    if on_edges:
+        values = pa.concat_tables(pa.table(_label_columns(table, staged.roles, labels["edge"])) for table in tables)
     else:
-        targets = _node_targets(worker, nodes, label_slices, labels)
-    for index, label in enumerate(graph_labels[:MAX_CHECKED_LABELS]):
-        of_graphs = _floats(worker.get(GRAPHS)[f"label_{index}"])
+        values = _node_labels(worker, nodes, label_slices)
+    targets = []
+    for index, label in enumerate(labels["edge" if on_edges else "node"][:MAX_CHECKED_LABELS]):
+        targets.append(leaks.Target(label, np.asarray(values[f"label_{index}"], np.float64)))
+    for index, label in enumerate(labels["graph"][:MAX_CHECKED_LABELS]):
+        of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{index}"], np.float64)
         targets.append(leaks.Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
     features, notes = choose_features(sample, staged, targets)
@@ -142,89 +106,82 @@ def review_columns(
         notes += [f'Warning: the weight gives the label "{name}" away. Pass --ignore {column}.' for name in given_away]
     if (column := staged.roles.columns.get("text")) is None:
         return features, False, notes
-    texts = sample.written(column).cast(pa.string())
+    texts = sample.strings(column)
+    codes = leaks.codes(texts)
     for target in targets:
-        on_edges = "src" in staged.roles.columns
-        if leaks.determines(leaks.codes(texts), target, 0.3 if on_edges else 1e-4) or (
-            on_edges and leaks.spells_out(texts.to_pylist(), target)
-        ):
+        if on_edges:
+            leaked = leaks.determines(codes, target, EDGE_TEXT_CHANCE) or leaks.spells_out(texts.to_pylist(), target)
+        else:
+            leaked = leaks.determines(codes, target)
+        if leaked:
             return features, False, [*notes, f'Not embedded: "{column}" gives the label "{target.column.name}" away.']
     return features, True, notes
 
 
-def _runs(rows: int, size: int) -> list[tuple[int, int]]:
-    return [(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
-
-
-def _text(table: Table, staged: StagedTable) -> pa.Array:
-    return table.written(staged.roles.columns["text"]).cast(pa.string())
-
-
 def feature_nodes(
-    worker: Worker, chunk: Chunk, staged: StagedTable, context: Context, encoding: FeatureEncoder, offset: int
+    worker: Worker, chunk: Chunk, roles: Roles, resolver: NodeResolver, encoder: FeatureEncoder, offset: int
 ) -> list[str]:
-    table, (nodes,) = context.numbers(worker, chunk, staged)
-    return [
-        worker.put(
-            f"staged/features-{chunk.key}-{start}",
-            pa.table(
-                {"node": nodes[start:stop], f"x_{offset}": encoding.column(table.rows(start, stop), context.dtype)}
-            ),
-        )
-        for start, stop in _runs(len(nodes), rows_per_slice(encoding.width))
-    ]
+    table, (nodes,) = resolver.load(worker, chunk, roles)
+    slices = []
+    for rows in row_slices(len(nodes), rows_per_slice(encoder.width)):
+        columns = {"node": nodes[rows], f"x_{offset}": encoder.column(table.rows(rows.start, rows.stop))}
+        slices.append(worker.put(f"staged/features-{chunk.key}-{rows.start}", pa.table(columns)))
+    return slices
 
 
-def text_nodes(worker: Worker, chunk: Chunk, staged: StagedTable, context: Context) -> list[str]:
-    table, (nodes,) = context.numbers(worker, chunk, staged)
-    texts = pa.table({"node": nodes, "text": _text(table, staged)})
-    runs = _runs(len(nodes), TEXTS_PER_SLICE)
-    return [worker.put(f"staged/texts-{chunk.key}-{start}", texts[start:stop]) for start, stop in runs]
+def text_nodes(worker: Worker, chunk: Chunk, roles: Roles, resolver: NodeResolver) -> list[str]:
+    table, (nodes,) = resolver.load(worker, chunk, roles)
+    texts = pa.table({"node": nodes, "text": table.strings(roles.columns["text"])})
+    slices = row_slices(len(nodes), TEXTS_PER_SLICE)
+    return [worker.put(f"staged/texts-{chunk.key}-{rows.start}", texts[rows]) for rows in slices]
 
 
-def mark_kinds(worker: Worker, name: str, context: Context, offset: int) -> str:
+def mark_kinds(worker: Worker, name: str, kinds: tuple[str, str], dtype: Dtype, offset: int) -> str:
     """Two features that tell the kinds apart, so that a kind without features is not all zero."""
     ids = worker.get(name)
-    is_second = ids["kind"].to_numpy() == (context.options.kinds or "  ")[1]
-    x = list_column(np.stack([~is_second, is_second], axis=1).astype(context.dtype))
+    is_second = ids["kind"].to_numpy() == kinds[1]
+    x = list_column(np.stack([~is_second, is_second], axis=1).astype(dtype))
     return worker.put(f"{name}-kinds", pa.table({"node": ids["node"], f"x_{offset}": x}))
 
 
 @dataclass(frozen=True)
 class EdgeColumns:
-    """What every edge slice holds besides its ends."""
+    """What every edge slice holds besides its ends, and whether those must lie in one graph of a collection."""
 
     weighted: bool
-    encoding: FeatureEncoder
+    encoder: FeatureEncoder
     text: bool
     labels: Sequence[LabelColumn]
+    collection: bool
 
 
 def convert_edges(
-    worker: Worker, chunk: Chunk, staged: StagedTable, context: Context, plan: EdgeColumns
+    worker: Worker, chunk: Chunk, roles: Roles, resolver: NodeResolver, plan: EdgeColumns, held: bool
 ) -> list[tuple[str, int]]:
-    """Slices and their rows. Edges of a hold-out table need only their ends and labels; the rest is filler."""
-    whole_table, (src, dst) = context.numbers(worker, chunk, staged)
-    if context.collection:
+    """Slices and their rows. Edges that are `held` out need only their ends and labels; the rest is filler."""
+    edges, (src, dst) = resolver.load(worker, chunk, roles)
+    if plan.collection:
         membership = worker.array(MEMBERSHIP, np.int32)
         problem = "the edge from {} joins two graphs. Correct its ids, or the graphs of its nodes."
-        whole_table.refuse(membership[src] != membership[dst], staged.roles.columns["src"], problem)
-    held, slices = staged.what == "hold_out", []
-    for start, stop in _runs(len(src), TEXTS_PER_SLICE if plan.text else rows_per_slice(plan.encoding.width)):
-        table, count = whole_table.rows(start, stop), stop - start
-        columns = {"src": src[start:stop], "dst": dst[start:stop], "held": np.full(count, held)}
+        edges.refuse(membership[src] != membership[dst], roles.columns["src"], problem)
+    slices = []
+    for rows in row_slices(len(src), TEXTS_PER_SLICE if plan.text else rows_per_slice(plan.encoder.width)):
+        table = edges.rows(rows.start, rows.stop)
+        count = len(table.data)
+        columns = {"src": src[rows], "dst": dst[rows], "held": np.full(count, held)}
         if plan.weighted:
-            weights = np.zeros(count) if held else table.numbers(staged.roles.columns["weight"])
+            weights = np.zeros(count) if held else table.numbers(roles.columns["weight"])
             columns["weight"] = weight_column(weights, table.place)
-        if plan.encoding.width:
-            filler = np.zeros((count * held, plan.encoding.width), context.dtype)
-            columns["x"] = list_column(filler) if held else plan.encoding.column(table, context.dtype)
+        if plan.encoder.width and held:
+            columns["x"] = list_column(np.zeros((count, plan.encoder.width), plan.encoder.dtype))
+        elif plan.encoder.width:
+            columns["x"] = plan.encoder.column(table)
         if plan.text:
-            columns["text"] = pa.nulls(count, pa.string()) if held else _text(table, staged)
-        if staged.roles.labels:
-            columns |= _label_columns(table, staged, plan.labels, 0)
+            columns["text"] = pa.nulls(count, pa.string()) if held else table.strings(roles.columns["text"])
+        if roles.labels:
+            columns |= _label_columns(table, roles, plan.labels)
         else:
             types = [pa.float64() if label.classes is None else pa.int32() for label in plan.labels]
             columns |= {f"label_{index}": pa.nulls(count, kind) for index, kind in enumerate(types)}
-        slices.append((worker.put(f"staged/edges-{chunk.key}-{start}", pa.table(columns)), count))
+        slices.append((worker.put(f"staged/edges-{chunk.key}-{rows.start}", pa.table(columns)), count))
     return slices

@@ -13,7 +13,7 @@ import numpy as np
 from distgp.config import did_you_mean
 from distgp.errors import InputError
 from distgp.ingest.arrays import Arrays
-from distgp.ingest.sources.npz import map_npy, map_npz
+from distgp.ingest.sources.matrices import map_npy, map_npz
 from distgp.ingest.sources.objects import pyg_arrays
 from distgp.io.location import Location
 from distgp.log import logger
@@ -45,6 +45,10 @@ FAMILIES = {
 }
 
 
+class _Downloaded(Exception):
+    """Stops PyG before it processes what it has downloaded."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     family: str
@@ -59,17 +63,15 @@ class Dataset:
         family, _, name = (word.strip() for word in text.partition(":"))
         family = family.lower()
         if family not in FAMILIES:
-            known = [f"{key}:{name}".rstrip(":") for key in FAMILIES for name in FAMILIES[key][1] or ["MUTAG"]]
+            names = {other: FAMILIES[other][1] or ["MUTAG"] for other in FAMILIES}
+            known = [f"{other}:{name}".rstrip(":") for other in names for name in names[other]]
             same = [full for full in known if full.lower().endswith(f":{family}")]
             hint = f'Did you mean "{same[0]}"?' if same else did_you_mean(family, [*FAMILIES, "synthetic"])
             raise InputError(f'Unknown dataset "{text}". {hint}')
         spelled = {known.lower(): known for known in FAMILIES[family][1]}
         if name.lower() not in spelled and (spelled or not re.fullmatch(r"\w[\w.-]*", name)):
-            hint = (
-                did_you_mean(name, spelled)
-                if any(spelled)
-                else f"Write {'tu:MUTAG or the like' if not spelled else family}."
-            )
+            example = family if spelled else "tu:MUTAG or the like"
+            hint = did_you_mean(name, spelled) if any(spelled) else f"Write {example}."
             raise InputError(f'Unknown dataset "{text}". {hint}')
         default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "distgp-datasets")
         return Dataset(family, spelled.get(name.lower(), name), Location.of(root or default))
@@ -86,7 +88,8 @@ class Dataset:
             for spelling in (name, name.lower(), name.upper(), name.capitalize())
             if place.is_folder() and (place != self.root.parent or spelling == self.root.name)
         ]
-        found += [] if self.name else [Location(self.root.uri + suffix)]
+        if not self.name:
+            found.append(Location(self.root.uri + suffix))
         return next((place for place in found if place.exists() and (suffix == ".zip" or place.files())), None)
 
     def _open(self, root: str, **methods: Any) -> Any:
@@ -99,7 +102,8 @@ class Dataset:
 
         base = getattr(torch_geometric.datasets, FAMILIES[self.family][0])
         options = {"use_node_attr": True, "use_edge_attr": True} if self.family == "tu" else {}
-        return type(base.__name__, (base,), {"_process": quiet, **methods})(root, *filter(None, [self.name]), **options)
+        subclass = type(base.__name__, (base,), {"_process": quiet, **methods})
+        return subclass(root, self.name, **options) if self.name else subclass(root)
 
     def raw_folder(self) -> Location:
         """The folder of raw files, which PyG downloads if the root lacks it."""
@@ -110,15 +114,12 @@ class Dataset:
         if folder.is_local:
             logger.info(f"{self} is not under {self.root}. Downloading it there.")
 
-            class Downloaded(Exception):
-                pass
-
             def stop(dataset: Any) -> None:
-                raise Downloaded(dataset.raw_dir)
+                raise _Downloaded(dataset.raw_dir)
 
             try:
                 self._open(folder.path, _process=stop)
-            except Downloaded as done:
+            except _Downloaded as done:
                 return Location.of(done.args[0])
             except Exception as error:  # Each of PyG's download libraries has its own errors.
                 cause = error
@@ -177,15 +178,14 @@ def _reddit(raw: Location, source: str, directed: bool) -> Arrays:
     """PyG's classes would hold all of Reddit in memory, so its raw arrays are mapped from disk instead."""
     if source == "reddit":
         nodes = map_npz(raw / "reddit_data.npz", ("feature", "label"))
-        edges = map_npz(raw / "reddit_graph.npz", ("row", "col"))
-        x, y = nodes["feature"], nodes["label"]
-        return Arrays((edges["row"], edges["col"]), x, y, directed=directed, nodes=len(x), source=source)
-    edges, x = map_npz(raw / "adj_full.npz", ("indptr", "indices")), map_npy(raw / "feats.npy")
+        coo = map_npz(raw / "reddit_graph.npz", ("row", "col"))
+        x = nodes["feature"]
+        return Arrays((coo["row"], coo["col"]), x, nodes["label"], directed=directed, nodes=len(x), source=source)
+    csr = map_npz(raw / "adj_full.npz", ("indptr", "indices"))
+    x = map_npy(raw / "feats.npy")
     try:
         classes = json.loads((raw / "class_map.json").read())
     except (OSError, ValueError) as error:
         raise InputError(f"{raw / 'class_map.json'}: cannot be read ({error}). Fetch it again.") from None
-    labels = [classes.get(str(node)) for node in range(len(x))]
-    return Arrays(
-        (_CsrRows(edges["indptr"]), edges["indices"]), x, labels, directed=directed, nodes=len(x), source=source
-    )
+    y = [classes.get(str(node)) for node in range(len(x))]
+    return Arrays((_CsrRows(csr["indptr"]), csr["indices"]), x, y, directed=directed, nodes=len(x), source=source)

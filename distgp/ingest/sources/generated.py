@@ -9,16 +9,24 @@ from pydantic import Field
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
 from distgp.ingest.columns.labels import describe_labels
-from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Shape, StagedGraph
+from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Labels, Shape, StagedGraph
 from distgp.ingest.steps import Steps, Worker
-from distgp.store.manifest import FeatureSpace, LabelColumn, Level
+from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.store.reader import list_column
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES, MAX_NODES, SLICE_ROWS, rows_per_slice
 
-_NODE_AT, _CLASS_OF = "staged/node-at", "staged/class-of"
+_NODE_AT = "staged/node-at"
+_CLASS_OF = "staged/class-of"
 #: Independent random streams.
 _ORDER, _CENTRES, _FEATURES, _EDGES, _PILOT = range(5)
 GRAPHS_PER_SLICE = 10_000
+#: The draws that give the wanted edges are estimated from a pilot sample, by fixed-point iteration.
+PILOT_DRAWS = 200_000
+ITERATIONS = 30
+MAX_DRAWS_PER_EDGE = 3
+#: In a collection: the size of a graph, and a node's chance of an edge besides that to its parent.
+MIN_GRAPH_NODES, MAX_GRAPH_NODES = 10, 30
+EXTRA_EDGE_CHANCE = 0.3
 
 
 class GeneratorConfig(Config):
@@ -57,24 +65,25 @@ class BlockModelConfig(GeneratorConfig):
 
     def draws_needed(self, seed: int) -> int:
         """How many draws leave `edges` after merging: m draws give m · E[(1 − e^(−mp)) / mp] distinct pairs."""
-        classes, ranks = self.draw(_rng(seed, _PILOT), 200_000)
-        sizes, same = np.diff(self.starts)[classes], classes[0] == classes[1]
+        classes, ranks = self.draw(_rng(seed, _PILOT), PILOT_DRAWS)
+        sizes = np.diff(self.starts)[classes]
+        same = classes[0] == classes[1]
         within = (np.sqrt(ranks + 1) - np.sqrt(ranks)) / np.sqrt(sizes)
         shares = sizes / self.nodes
         chance = 2 * within.prod(0) * shares[0] * (self.homophily * same + (1 - self.homophily) * shares[1])
-        chance, wanted = chance[~same | (ranks[0] != ranks[1])], self.edges / 2
-        draws = wanted
-        for _ in range(30 if wanted else 0):
+        chance = chance[~same | (ranks[0] != ranks[1])]
+        draws = wanted = self.edges / 2
+        for _ in range(ITERATIONS if wanted else 0):
             draws = wanted / max(np.sum(-np.expm1(-draws * chance) / (draws * chance)) / len(same), 1e-9)
-            if draws > 3 * wanted:
+            if draws > MAX_DRAWS_PER_EDGE * wanted:
                 raise InputError(f"{self.edges:,} edges are too many for {self.nodes:,} nodes. Lower edges=.")
         return round(draws)
 
 
 class CollectionConfig(GeneratorConfig):
-    """Random trees of 10 to 30 nodes with a few more edges. With a signal, later classes have more pronounced hubs."""
+    """Random trees with a few more edges. With a signal, later classes have more pronounced hubs."""
 
-    graphs: int = Field(ge=2, le=MAX_NODES // 30)
+    graphs: int = Field(ge=2, le=MAX_NODES // MAX_GRAPH_NODES)
 
 
 PRESETS: dict[str, GeneratorConfig] = {
@@ -106,7 +115,8 @@ def _rng(seed: int, purpose: int, start: int = 0) -> np.random.Generator:
 
 
 def _assign_node_classes(worker: Worker, config: BlockModelConfig, seed: int) -> None:
-    node_at, class_of = _rng(seed, _ORDER).permutation(config.nodes), np.empty(config.nodes, np.int32)
+    node_at = _rng(seed, _ORDER).permutation(config.nodes)
+    class_of = np.empty(config.nodes, np.int32)
     class_of[node_at] = np.repeat(np.arange(config.classes), np.diff(config.starts))
     worker.put_array(_NODE_AT, node_at.astype(np.int32))
     worker.put_array(_CLASS_OF, class_of)
@@ -115,7 +125,8 @@ def _assign_node_classes(worker: Worker, config: BlockModelConfig, seed: int) ->
 def _assign_graph_classes(worker: Worker, config: CollectionConfig, seed: int) -> int:
     rng = _rng(seed, _ORDER)
     labels = (rng.permutation(config.graphs) % config.classes).astype(np.int32)
-    membership = np.repeat(np.arange(config.graphs, dtype=np.int32), rng.integers(10, 31, config.graphs))
+    sizes = rng.integers(MIN_GRAPH_NODES, MAX_GRAPH_NODES + 1, config.graphs)
+    membership = np.repeat(np.arange(config.graphs, dtype=np.int32), sizes)
     worker.put(GRAPHS, pa.table({"graph": np.arange(config.graphs), "label_0": labels}))
     worker.put_array(MEMBERSHIP, membership)
     worker.put_array(_CLASS_OF, labels[membership])
@@ -130,7 +141,9 @@ _assign_graph_classes.__name__ = "_deal_graphs"
 def _node_slice(worker: Worker, start: int, config: GeneratorConfig, shape: Shape) -> str:
     classes = worker.array(_CLASS_OF, np.int32)[start : start + rows_per_slice(config.features)]
     nodes = np.arange(start, start + len(classes))
-    columns = {"node": nodes, "id": nodes, **({"label_0": classes} if isinstance(config, BlockModelConfig) else {})}
+    columns = {"node": nodes, "id": nodes}
+    if isinstance(config, BlockModelConfig):
+        columns["label_0"] = classes
     if config.features:
         centres = _rng(shape.seed, _CENTRES).standard_normal((config.classes, config.features), np.float32)
         centres *= config.signal / np.linalg.norm(centres, axis=1, keepdims=True)
@@ -151,27 +164,31 @@ def _edge_slice(worker: Worker, start: int, config: BlockModelConfig, seed: int,
 
 
 def _tree_slice(worker: Worker, start: int, config: CollectionConfig, seed: int) -> tuple[str, int]:
-    membership, rng = worker.array(MEMBERSHIP, np.int32), _rng(seed, _EDGES, start)
+    membership = worker.array(MEMBERSHIP, np.int32)
+    rng = _rng(seed, _EDGES, start)
     low, high = np.searchsorted(membership, np.array([start, start + GRAPHS_PER_SLICE], np.int32))
     nodes = np.arange(low, high)
     roots = np.searchsorted(membership, membership[low:high])
     pull = 1 + 3 * min(config.signal, 1) * worker.array(_CLASS_OF, np.int32)[low:high] / (config.classes - 1)
     parents = roots + ((nodes - roots) * rng.random((2, len(nodes))) ** pull).astype(np.int64)
-    extra = rng.random(len(nodes)) < 0.3
+    extra = rng.random(len(nodes)) < EXTRA_EDGE_CHANCE
     return _put_edges(worker, start, np.r_[nodes, nodes[extra]], np.r_[parents[0], parents[1, extra]])
 
 
 def stage_synthetic(steps: Steps, source: str, config: GeneratorConfig, shape: Shape) -> StagedGraph:
-    level: Level
     if isinstance(config, BlockModelConfig):
-        level, nodes, graphs, draws = "node", config.nodes, 0, config.draws_needed(shape.seed)
+        nodes = config.nodes
+        graphs = 0
+        draws = config.draws_needed(shape.seed)
         steps.one(_assign_node_classes, config, shape.seed)
         edges = steps.map("Drawing edges", _edge_slice, range(0, max(draws, 1), SLICE_ROWS), config, shape.seed, draws)
     else:
         assert isinstance(config, CollectionConfig)
-        level, nodes, graphs = "graph", steps.one(_assign_graph_classes, config, shape.seed), config.graphs
+        nodes = steps.one(_assign_graph_classes, config, shape.seed)
+        graphs = config.graphs
         edges = steps.map("Drawing edges", _tree_slice, range(0, graphs, GRAPHS_PER_SLICE), config, shape.seed)
-    labels = [LabelColumn(name="label", classes=list(range(config.classes)), labelled=0)]
+    label = LabelColumn(name="label", classes=list(range(config.classes)), labelled=0)
+    labels: Labels = {"graph" if graphs else "node": [label]}
     starts = range(0, nodes, rows_per_slice(config.features))
     return StagedGraph(
         source=source,
@@ -181,7 +198,7 @@ def stage_synthetic(steps: Steps, source: str, config: GeneratorConfig, shape: S
         node_slices=steps.map("Drawing features", _node_slice, starts, config, shape),
         edge_slices=[name for name, _ in edges],
         node_features=FeatureSpace(width=config.features) if config.features else None,
-        labels={level: labels},
+        labels=labels,
         generated=True,
-        notes=["This graph is generated, not real data.", *describe_labels(level, labels)],
+        notes=["This graph is generated, not real data.", *describe_labels(labels)],
     )

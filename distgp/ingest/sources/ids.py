@@ -6,7 +6,6 @@ worker, which looks its own chunks up in them.
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,14 +16,19 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.ingest.columns.chunks import Chunk, StagedTable
+from distgp.ingest.columns.roles import Roles
 from distgp.ingest.steps import Worker
 from distgp.log import counted
 from distgp.tables.cells import as_array
 from distgp.tables.limits import MAX_NODES, SLICE_ROWS
 from distgp.tables.table import Table
 
-_KEYS, _NUMBERS = "staged/keys", "staged/numbers"
-_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+_KEYS = "staged/keys"
+_NUMBERS = "staged/numbers"
+_OFFLINE: dict = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+MIN_DATABASE_BYTES = 96 << 20
+MAX_SALTS = 100
+IDS_PER_SLICE = SLICE_ROWS // 4
 
 
 @dataclass(frozen=True)
@@ -40,33 +44,21 @@ class IdScheme:
     def type(self) -> pa.DataType:
         return pa.int64() if self.integers else pa.string()
 
-    def mentions(self, table: Table, staged: StagedTable, chunk: Chunk) -> list[pa.Table]:
+    def mentions(self, table: Table, roles: Roles, chunk: Chunk) -> list[pa.Table]:
         """A table of `id`, and `scope` if there is one, for each id column. Without ids, rows count from 0."""
-        roles, rows = staged.roles, len(table.data)
-        ids = [as_array(table.data[name]) for name in roles.id_columns] or [pa.array(np.arange(rows) + chunk.start)]
+        ids = [table.array(name) for name in roles.id_columns] or [pa.array(np.arange(chunk.rows) + chunk.start)]
         found = [pa.table({"id": column.cast(self.type)}) for column in ids]
         if self.scope == "graph":
             scopes = [table.data[roles.columns["graph"]].cast(pa.string())] * 2
         elif self.kinds and "kind" in roles.columns:
-            scopes = [table.written(roles.columns["kind"]).cast(pa.string())]
-            other = ~pc.is_in(scopes[0], pa.array(self.kinds)).to_numpy(zero_copy_only=False)
-            table.refuse(
-                other, roles.columns["kind"], f"{{}} is not one of --kinds {','.join(self.kinds)}. Correct it."
-            )
+            scopes = [table.strings(roles.columns["kind"])]
+            problem = f"{{}} is not one of --kinds {','.join(self.kinds)}. Correct it."
+            table.refuse(~np.asarray(pc.is_in(scopes[0], pa.array(self.kinds))), roles.columns["kind"], problem)
         elif self.kinds:
-            scopes = [pa.repeat(kind, rows) for kind in ([roles.kind] if roles.kind else self.kinds)]
+            scopes = [pa.repeat(kind, chunk.rows) for kind in ([roles.kind] if roles.kind else self.kinds)]
         else:
             return found
         return [mention.append_column("scope", scope) for mention, scope in zip(found, scopes, strict=False)]
-
-
-@contextmanager
-def _database(memory: int) -> Iterator[duckdb.DuckDBPyConnection]:
-    with tempfile.TemporaryDirectory() as spill:
-        limits = {"memory_limit": f"{max(memory // 2, 96 << 20)}B", "temp_directory": spill}
-        with duckdb.connect(config={**_OFFLINE, **limits}) as database:  # type: ignore[dict-item]
-            database.execute("SET enable_progress_bar = false")
-            yield database
 
 
 def _keys(mentions: pa.Table, salt: int) -> np.ndarray:
@@ -74,7 +66,7 @@ def _keys(mentions: pa.Table, salt: int) -> np.ndarray:
     scoped = "scope" in mentions.column_names
     if mentions["id"].type == pa.int64() and not scoped:
         return mentions["id"].to_numpy()
-    with duckdb.connect(config=dict(_OFFLINE)) as database:  # type: ignore[arg-type]
+    with duckdb.connect(config=_OFFLINE) as database:
         database.register("mentions", mentions)
         scope = "strlen(scope), ':', scope, " if scoped else ""
         hashed = database.sql(f"SELECT hash(concat({salt}, ':', {scope} id)) AS key FROM mentions")
@@ -92,30 +84,56 @@ class NodeIndex(Config):
     #: Node slices with `id`, and `kind` if there are kinds.
     slices: list[str]
 
-    def numbers(self, worker: Worker, table: Table, staged: StagedTable, chunk: Chunk) -> list[np.ndarray]:
-        """The node of each row, for each id column; -1 for an unknown id."""
-        if not staged.roles.id_columns:
-            return [np.arange(len(table.data), dtype=np.int32) + chunk.start]
-        keys, numbers = worker.array(_KEYS, np.int64), worker.array(_NUMBERS, np.int32)
-        found = []
-        for mentions in self.naming.mentions(table, staged, chunk):
+    def lookup(self, worker: Worker, table: Table, roles: Roles, chunk: Chunk) -> np.ndarray:
+        """[id columns, rows]: each id's node, or -1 if it is unknown."""
+        if not roles.id_columns:
+            return np.arange(chunk.rows, dtype=np.int32)[None] + chunk.start
+        keys = worker.array(_KEYS, np.int64)
+        numbers = worker.array(_NUMBERS, np.int32)
+        nodes = np.empty((len(roles.id_columns), chunk.rows), np.int32)
+        for column, mentions in enumerate(self.naming.mentions(table, roles, chunk)):
             wanted = _keys(mentions, self.salt)
             if int(keys[-1]) - int(keys[0]) == len(keys) - 1:
-                found.append(numbers[wanted - keys[0]])
-                continue
-            # Sorted queries walk through the keys once, instead of jumping about in them.
-            order, result = np.argsort(wanted), np.empty(len(wanted), np.int32)
-            result[order] = numbers[np.searchsorted(keys, wanted[order])]
-            found.append(result)
-        return found
+                nodes[column] = numbers[wanted - keys[0]]
+            else:
+                # Sorted queries walk through the keys once, instead of jumping about in them.
+                order = np.argsort(wanted)
+                nodes[column, order] = numbers[np.searchsorted(keys, wanted[order])]
+        return nodes
+
+
+@dataclass(frozen=True)
+class NodeResolver:
+    """Loads chunks along with their nodes, and refuses or skips the rows of unknown ids."""
+
+    index: NodeIndex
+    #: The name of the table that lists the nodes.
+    node_list: str
+    strict: bool
+
+    def load(self, worker: Worker, chunk: Chunk, roles: Roles) -> tuple[Table, np.ndarray]:
+        table = chunk.load(worker)
+        nodes = self.index.lookup(worker, table, roles, chunk)
+        unknown = nodes.min(axis=0) < 0
+        if self.strict and unknown.any():
+            table.refuse(
+                unknown,
+                roles.id_columns[nodes[:, unknown.argmax()].argmin()],
+                f"node {{}} is not in {self.node_list} ({counted(self.index.unknown, 'such id')}). "
+                "Ids are compared exactly as typed. Correct them, or pass --unknown skip or --unknown add.",
+            )
+        known = ~unknown & (nodes.max(axis=0) < self.index.nodes)
+        if known.all():
+            return table, nodes
+        return table.take(np.flatnonzero(known)), nodes.compress(known, axis=1)
 
 
 def _all_mentions(
-    worker: Worker, naming: IdScheme, node_list: StagedTable | None, others: Sequence[StagedTable]
+    worker: Worker, scheme: IdScheme, node_list: StagedTable | None, tables: Sequence[StagedTable]
 ) -> Iterator[pa.RecordBatch]:
-    for staged in [*filter(None, [node_list]), *others]:
-        for chunk in staged.chunks if staged is node_list or staged.roles.id_columns else []:
-            mentions = pa.concat_tables(naming.mentions(chunk.load(worker), staged, chunk))
+    for staged in tables:
+        for chunk in staged.chunks:
+            mentions = pa.concat_tables(scheme.mentions(chunk.load(worker), staged.roles, chunk))
             if staged is node_list:
                 rows = pa.array(np.arange(chunk.rows) + chunk.start)
             else:
@@ -125,36 +143,39 @@ def _all_mentions(
 
 
 def build_index(
-    worker: Worker, naming: IdScheme, node_list: StagedTable | None, others: Sequence[StagedTable], add_unknown: bool
+    worker: Worker, scheme: IdScheme, node_list: StagedTable | None, tables: Sequence[StagedTable], add_unknown: bool
 ) -> NodeIndex:
-    """The node list's ids are numbered in its order, and further ids after them in sorted order.
+    """The ids of `node_list`, one of `tables`, are numbered in its order, and further ids after them in sorted order.
 
-    An id that the node list lacks is a node only if `add_unknown`, or if the node list lists none of its kind.
+    An id that it lacks is a node only if `add_unknown`, or if it lists none of that id's kind.
     """
-    names = "scope, id" if naming.scope else "id"
-    schema = pa.schema(
-        [("id", naming.type), *([("scope", pa.string())] if naming.scope else []), ("listed", pa.int64())]
-    )
+    names = "scope, id" if scheme.scope else "id"
+    scope = [("scope", pa.string())] if scheme.scope else []
+    schema = pa.schema([("id", scheme.type), *scope, ("listed", pa.int64())])
     is_node = "true" if add_unknown or node_list is None else "listed IS NOT NULL"
-    if naming.kinds:
+    if scheme.kinds:
         is_node += " OR scope NOT IN (SELECT DISTINCT scope FROM ids WHERE listed IS NOT NULL)"
-    with _database(worker.memory) as database:
+    config = _OFFLINE | {"memory_limit": f"{max(worker.memory // 2, MIN_DATABASE_BYTES)}B"}
+    with tempfile.TemporaryDirectory() as spill, duckdb.connect(config=config | {"temp_directory": spill}) as database:
+        database.execute("SET enable_progress_bar = false")
         database.execute("SET preserve_insertion_order = false")
-        batches = _all_mentions(worker, naming, node_list, others)
+        batches = _all_mentions(worker, scheme, node_list, tables)
         database.register("mentions", pa.RecordBatchReader.from_batches(schema, batches))
         database.execute(f"CREATE TABLE ids AS SELECT {names}, min(listed) AS listed FROM mentions GROUP BY ALL")
-        distinct = "count(DISTINCT id)" if naming.scope == "graph" else "count(*)"
+        distinct = "count(DISTINCT id)" if scheme.scope == "graph" else "count(*)"
         total, plain = database.execute(f"SELECT count(*), {distinct} FROM ids").fetchall()[0]
         query = f"SELECT {names}, {is_node} AS is_node FROM ids ORDER BY is_node DESC, listed NULLS LAST, {names}"
-        for salt in range(100):
-            keys, slices, start, nodes = np.empty(total, np.int64), [], 0, 0
+        for salt in range(MAX_SALTS):
+            keys = np.empty(total, np.int64)
+            slices = []
+            start = nodes = 0
             for batch in pa.RecordBatchReader.from_stream(database.sql(query)):
-                for offset in range(0, len(batch), SLICE_ROWS // 4):
-                    rows = pa.table(batch.slice(offset, SLICE_ROWS // 4))
+                for offset in range(0, len(batch), IDS_PER_SLICE):
+                    rows = pa.table(batch.slice(offset, IDS_PER_SLICE))
                     keys[start : start + len(rows)] = _keys(rows, salt)
                     start += len(rows)
                     rows = rows.filter(rows["is_node"])
-                    slices.append(worker.put(f"staged/ids-{start}", _id_slice(rows, nodes, naming, plain < total)))
+                    slices.append(worker.put(f"staged/ids-{start}", _id_slice(rows, nodes, scheme, plain < total)))
                     nodes += len(rows)
             order = np.argsort(keys)
             keys = keys[order]
@@ -163,32 +184,14 @@ def build_index(
     order[order >= min(nodes, MAX_NODES)] = -1
     worker.put_array(_KEYS, keys)
     worker.put_array(_NUMBERS, order.astype(np.int32))
-    return NodeIndex(
-        naming=naming, salt=salt, nodes=nodes, unknown=total - nodes, qualified=plain < total, slices=slices
-    )
+    unknown = total - nodes
+    return NodeIndex(naming=scheme, salt=salt, nodes=nodes, unknown=unknown, qualified=plain < total, slices=slices)
 
 
-def _id_slice(rows: pa.Table, start: int, naming: IdScheme, qualified: bool) -> pa.Table:
+def _id_slice(rows: pa.Table, start: int, scheme: IdScheme, qualified: bool) -> pa.Table:
     columns = {"node": np.arange(len(rows)) + start, "id": as_array(rows["id"])}
     if qualified:
         columns["id"] = pc.binary_join_element_wise(as_array(rows["scope"]), rows["id"].cast(pa.string()), "/")
-    if naming.kinds:
+    if scheme.kinds:
         columns["kind"] = as_array(rows["scope"])
     return pa.table(columns)
-
-
-def refuse_unknown(
-    table: Table, staged: StagedTable, numbers: Sequence[np.ndarray], index: NodeIndex, node_list: str
-) -> None:
-    """Raise for the first row with an id that is no node."""
-    unknown = np.logical_or.reduce([found < 0 for found in numbers])
-    if unknown.any():
-        column = next(
-            name for name, found in zip(staged.roles.id_columns, numbers, strict=True) if found[unknown.argmax()] < 0
-        )
-        table.refuse(
-            unknown,
-            column,
-            f"node {{}} is not in {node_list} ({counted(index.unknown, 'such id')}). "
-            "Ids are compared exactly as typed. Correct them, or pass --unknown skip or --unknown add.",
-        )

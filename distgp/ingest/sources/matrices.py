@@ -1,15 +1,20 @@
-"""Node features that come as one matrix, dense or sparse, with a row per node in the nodes' order."""
+"""NumPy and SciPy matrices, such as node features. Files are mapped from disk, and nothing is unpickled."""
 
-from typing import Any
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.ingest.columns.vectors import FeatureMatrix, spans
+from distgp.ingest.columns.vectors import FeatureMatrix
 from distgp.ingest.outline import Dtype
 from distgp.ingest.request import Missing
-from distgp.ingest.sources.npz import map_npy, map_npz
 from distgp.ingest.steps import Worker
 from distgp.io.location import Location
 from distgp.tables.files import find_files, starts_with
@@ -17,12 +22,46 @@ from distgp.tables.limits import MAX_FEATURES
 from distgp.tables.table import is_path
 
 
+@contextmanager
+def _refusing_damage(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{file}: is not a whole NumPy file of plain numbers ({error}). Save it again with NumPy or SciPy."
+        ) from None
+
+
+def _mapped(stream: IO[bytes]) -> np.ndarray:
+    """The mapping outlives its temporary file's name."""
+    with stream, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy, 1 << 24)
+        copy.flush()
+        return np.load(copy.name, mmap_mode="r", allow_pickle=False)
+
+
+def map_npy(file: Location) -> np.ndarray:
+    with _refusing_damage(file):
+        return np.load(file.path, mmap_mode="r", allow_pickle=False) if file.is_local else _mapped(file.open())
+
+
+def map_npz(file: Location, required: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
+    """An archive's arrays by name."""
+    with _refusing_damage(file), file.open() as stream, zipfile.ZipFile(stream) as archive:
+        arrays = {name.removesuffix(".npy"): _mapped(archive.open(name)) for name in archive.namelist()}
+    if absent := [name for name in required if name not in arrays]:
+        raise InputError(f'{file}: has no array "{absent[0]}". Check that it is the right file.')
+    return arrays
+
+
 def matrix_source(source: Any) -> Any:
     """The file or the array, if `source` is a matrix and not a table."""
     if not is_path(source):
         return source if hasattr(source, "shape") and not hasattr(source, "columns") else None
     file, *more = find_files(Location.of(source).uri, "features")
-    return file if not more and (file.name.endswith((".npy", ".npz")) or starts_with(file, 6) == b"\x93NUMPY") else None
+    if not more and (file.name.endswith((".npy", ".npz")) or starts_with(file, 6) == b"\x93NUMPY"):
+        return file
+    return None
 
 
 def _from_archive(file: Location) -> Any:
@@ -35,9 +74,8 @@ def _from_archive(file: Location) -> Any:
 
     try:
         if arrays["format"].item() in (b"csr", "csr"):
-            sparse = scipy.sparse.csr_array(
-                (arrays["data"], arrays["indices"], arrays["indptr"]), tuple(arrays["shape"])
-            )
+            csr = arrays["data"], arrays["indices"], arrays["indptr"]
+            sparse = scipy.sparse.csr_array(csr, tuple(arrays["shape"]))
         else:
             with file.open() as stream:
                 sparse = scipy.sparse.load_npz(stream)
@@ -49,17 +87,16 @@ def _from_archive(file: Location) -> Any:
         raise InputError(f"{file}: is not a SciPy sparse matrix ({error}). Save it with save_npz.") from None
 
 
-def stage_matrix(
-    worker: Worker, source: Any, offset: int, dtype: Dtype, missing: Missing
-) -> tuple[list[str], int, int]:
-    """Node slices with the features from column `offset` on, and the matrix's rows and width."""
+def stage_matrix(worker: Worker, source: Any, dtype: Dtype, missing: Missing) -> tuple[list[str], int, int]:
+    """Node slices of a matrix with a row per node in the nodes' order, and its rows and width."""
     name = str(source) if isinstance(source, Location) else "features"
     if isinstance(source, Location):
         source = _from_archive(source) if starts_with(source, 2) == b"PK" else map_npy(source)
     if len(source.shape) > 1 and not 0 < source.shape[1] <= MAX_FEATURES:
         raise InputError(f"{name}: has {source.shape[1]:,} features, but the limit is from 1 to {MAX_FEATURES:,}.")
-    x, slices = FeatureMatrix(name, source, dtype, missing), []
-    for rows in spans(*x.shape):
-        columns = {"node": np.arange(rows.start, rows.stop), f"x_{offset}": x.column(rows)}
+    x = FeatureMatrix(name, source, dtype, missing)
+    slices = []
+    for rows in x.slices():
+        columns = {"node": np.arange(rows.start, rows.stop), "x_0": x.column(rows)}
         slices.append(worker.put(f"staged/matrix-{rows.start}", pa.table(columns)))
-    return slices, *x.shape
+    return slices, x.rows, x.width

@@ -14,13 +14,12 @@ from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.outline import GRAPHS, MEMBERSHIP, Dtype, StagedGraph
 from distgp.ingest.request import LabelType
-from distgp.ingest.sources.collection import graph_ids, graph_labels
+from distgp.ingest.sources.collection import graph_ids, graph_labels, id_type
 from distgp.ingest.steps import Steps, Worker
 from distgp.log import counted
 from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS
-from distgp.tables.table import concat_chunks
 
 MOLECULES_PER_SLICE = 1000
 #: The width of each property's one-hot code, whose last place also takes all larger values. They are those of OGB:
@@ -32,6 +31,7 @@ _BOND_TYPES = {"SINGLE": 0, "DOUBLE": 1, "TRIPLE": 2, "AROMATIC": 3}
 
 
 class _ParsedSlice(Config):
+    #: Of its files in the scratch space.
     key: str
     atoms: int
     bonds: int
@@ -74,21 +74,23 @@ def _parse(worker: Worker, item: tuple[Chunk, int], column: str) -> _ParsedSlice
     too_long = np.array([len(text) > MAX_SMILES_CHARACTERS for text in texts])
     table.refuse(too_long, column, f"the SMILES is longer than the limit of {MAX_SMILES_CHARACTERS:,} characters.")
     atoms: list[tuple[int, ...]] = []
-    ends, bonds, sizes, scaffolds = [], [], np.zeros(len(texts), np.int64), np.zeros(len(texts), np.int64)
+    ends, bonds = [], []
+    sizes = np.zeros(len(texts), np.int64)
+    scaffolds = np.zeros(len(texts), np.int64)
     with rdBase.BlockLogs():
         for row, text in enumerate(texts):
             if (molecule := Chem.MolFromSmiles(text)) is None:
                 continue
             for bond in molecule.GetBonds():
                 ends.append((len(atoms) + bond.GetBeginAtomIdx(), len(atoms) + bond.GetEndAtomIdx()))
-                bonds.append(
-                    (_BOND_TYPES.get(bond.GetBondType().name, 4), int(bond.GetStereo()), bond.GetIsConjugated())
-                )
+                kind = _BOND_TYPES.get(bond.GetBondType().name, len(_BOND_TYPES))
+                bonds.append((kind, int(bond.GetStereo()), bond.GetIsConjugated()))
             atoms += map(_atom, molecule.GetAtoms())
             sizes[row] = molecule.GetNumAtoms()
             Chem.RemoveStereochemistry(molecule)
             scaffolds[row] = int(hashlib.sha256(MurckoScaffoldSmiles(mol=molecule).encode()).hexdigest()[:15], 16)
-    key, (src, dst) = f"{chunk.key}-{start}", np.array(ends, np.int32).reshape(-1, 2).T
+    key = f"{chunk.key}-{start}"
+    src, dst = np.array(ends, np.int32).reshape(-1, 2).T
     worker.put(f"staged/atoms-{key}", pa.table({"codes": _codes(atoms, ATOM_WIDTHS)}))
     worker.put(f"staged/bonds-{key}", pa.table({"src": src, "dst": dst, "codes": _codes(bonds, BOND_WIDTHS)}))
     worker.put(f"staged/molecules-{key}", pa.table({"size": sizes, "scaffold": scaffolds}))
@@ -98,7 +100,8 @@ def _parse(worker: Worker, item: tuple[Chunk, int], column: str) -> _ParsedSlice
 
 def _expand(worker: Worker, item: tuple[str, int], dtype: Dtype) -> tuple[str, str]:
     key, first = item
-    atoms, bonds = worker.get(f"staged/atoms-{key}"), worker.get(f"staged/bonds-{key}")
+    atoms = worker.get(f"staged/atoms-{key}")
+    bonds = worker.get(f"staged/bonds-{key}")
     numbers = np.arange(len(atoms)) + first
     nodes = {"node": numbers, "id": numbers, "x_0": _one_hot(atoms["codes"], ATOM_WIDTHS, dtype)}
     edges = {end: bonds[end].to_numpy() + first for end in ("src", "dst")}
@@ -109,13 +112,10 @@ def _expand(worker: Worker, item: tuple[str, int], dtype: Dtype) -> tuple[str, s
 def _collect(worker: Worker, staged: StagedTable, keys: Sequence[str], labels: Sequence[LabelColumn]) -> int:
     molecules = pa.concat_tables(worker.get(f"staged/molecules-{key}") for key in keys)
     sizes = molecules["size"].to_numpy()
-    columns = {"graph": pa.array(np.arange(len(sizes)))}
+    ids = np.arange(len(sizes))
     if "graph" in staged.roles.columns:
-        kind = pa.int64() if all(chunk.integer_graphs for chunk in staged.chunks) else pa.string()
-        listing = concat_chunks(staged.name, [chunk.load(worker) for chunk in staged.chunks])
-        columns["graph"] = graph_ids(listing, staged.roles.columns["graph"], kind)
-    encoded = graph_labels(worker, staged, labels)
-    graphs = pa.table(columns | dict(zip(encoded.column_names, encoded.columns, strict=True))).filter(sizes > 0)
+        _, ids = graph_ids(worker, staged, id_type([staged]))
+    graphs = pa.table({"graph": ids} | graph_labels(worker, staged, labels)).filter(sizes > 0)
     groups = molecules["scaffold"].filter(sizes > 0).combine_chunks().dictionary_encode().indices
     worker.put(GRAPHS, graphs.add_column(1, "group", groups))
     worker.put_array(MEMBERSHIP, np.repeat(np.arange(len(graphs), dtype=np.int32), sizes[sizes > 0]))
@@ -129,17 +129,18 @@ def stage_molecules(steps: Steps, source: str, staged: StagedTable, dtype: Dtype
     items = [(chunk, start) for chunk in staged.chunks for start in range(0, chunk.rows, MOLECULES_PER_SLICE)]
     parsed = steps.map("Parsing SMILES", _parse, items, staged.roles.columns["smiles"])
     failure = next((result.failure for result in parsed if result.failure), None)
-    keys, starts = [result.key for result in parsed], np.cumsum([0, *(result.atoms for result in parsed)]).tolist()
+    keys = [result.key for result in parsed]
+    starts = np.cumsum([0, *(result.atoms for result in parsed)]).tolist()
     if not starts[-1]:
-        raise InputError(
-            f"{failure}: RDKit can read neither this SMILES nor any other. Name their column with --smiles."
-        )
+        problem = "RDKit can read neither this SMILES nor any other"
+        raise InputError(f"{failure}: {problem}. Name their column with --smiles.")
     slices = steps.map("FeatureEncoder atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
     labels = infer_labels([staged], label_type)
     graphs = steps.one(_collect, staged, keys, labels)
-    skipped = [
-        f"Skipped {counted(staged.rows - graphs, 'row')} whose SMILES RDKit cannot read; the first is {failure}."
-    ]
+    notes = staged.roles.notes + describe_labels({"graph": labels})
+    if failure:
+        skipped = counted(staged.rows - graphs, "row")
+        notes.append(f"Skipped {skipped} whose SMILES RDKit cannot read; the first is {failure}.")
     return StagedGraph(
         source=source,
         nodes=starts[-1],
@@ -151,5 +152,5 @@ def stage_molecules(steps: Steps, source: str, staged: StagedTable, dtype: Dtype
         edge_features=FeatureSpace(width=sum(BOND_WIDTHS), origin="atoms"),
         labels={"graph": labels},
         grouped=True,
-        notes=[*staged.roles.notes, *describe_labels("graph", labels), *(skipped if failure else [])],
+        notes=notes,
     )

@@ -30,8 +30,8 @@ def _numpy(tensor: Any) -> np.ndarray:
     return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
 
 
-def _concatenate(graphs: Sequence[Any], key: str, source: str) -> np.ndarray | None:
-    values = [getattr(graph, key, None) for graph in graphs]
+def _concatenate(graphs: Sequence[Any], attribute: str, source: str) -> np.ndarray | None:
+    values = [getattr(graph, attribute, None) for graph in graphs]
     if all(value is None for value in values):
         return None
     try:
@@ -40,7 +40,7 @@ def _concatenate(graphs: Sequence[Any], key: str, source: str) -> np.ndarray | N
             return arrays[0] if len(arrays) == 1 else np.concatenate([a for a in arrays if len(a)] or arrays[:1])
     except ValueError:
         pass
-    raise InputError(f"{source}: not all graphs have `{key}`, or not in the same shape. Make them agree.")
+    raise InputError(f"{source}: not all graphs have `{attribute}`, or not in the same shape. Make them agree.")
 
 
 def _is_symmetric(edge_index: np.ndarray, nodes: int) -> bool:
@@ -52,8 +52,10 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
     """A `Data`, `Batch`, dataset or list. Unless told, it is directed if some edge lacks its reverse."""
     if hasattr(value, "to_data_list"):
         graphs = value.to_data_list()
+    elif hasattr(value, "stores"):
+        graphs = [value]
     else:
-        graphs = [value] if hasattr(value, "stores") else [value[index] for index in range(len(value))]
+        graphs = [value[index] for index in range(len(value))]
     if not graphs or any(hasattr(graph, "node_types") or graph.edge_index is None for graph in graphs):
         raise InputError(f"{source}: needs `Data` objects with an edge_index. For HeteroData, call to_homogeneous().")
     sizes = np.array([graph.num_nodes or 0 for graph in graphs])
@@ -61,7 +63,8 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
         raise InputError(f"{source}: graph {sizes.argmin()} has no nodes. Leave it out.")
     starts = np.cumsum(sizes) - sizes
     edge_index = np.concatenate([_numpy(g.edge_index) + start for g, start in zip(graphs, starts, strict=True)], axis=1)
-    nodes, y = int(sizes.sum()), _concatenate(graphs, "y", source)
+    nodes = int(sizes.sum())
+    y = _concatenate(graphs, "y", source)
     of_graphs = y is not None and len(y) == len(graphs) and (len(graphs) > 1 or nodes > 1)
     # A link split's edge_label belongs to its edge_label_index, not to the edges.
     edge_y = None if "edge_label_index" in graphs[0] else _concatenate(graphs, "edge_label", source)
@@ -86,18 +89,17 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
 def _table(own: dict[str, list], attributes: Sequence[dict], what: str) -> pa.Table:
     """Columns of the graph's own, then one per attribute."""
     columns = dict(own)
-    for key in dict.fromkeys(key for row in attributes for key in row):
-        values: list[Any] = [row.get(key) for row in attributes]
-        name = f"{key} (attribute)" if key in own else str(key)
+    for attribute in dict.fromkeys(attribute for row in attributes for attribute in row):
+        values: list[Any] = [row.get(attribute) for row in attributes]
+        name = f"{attribute} (attribute)" if attribute in own else str(attribute)
         columns[name] = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     arrays = {}
     for name, column in columns.items():
         try:
             arrays[name] = pa.array(column, from_pandas=True)
         except (pa.ArrowException, OverflowError) as error:
-            raise InputError(
-                f'The NetworkX {what} attribute "{name}" mixes types ({error}). Make them agree.'
-            ) from None
+            problem = f'The NetworkX {what} attribute "{name}" mixes types ({error})'
+            raise InputError(f"{problem}. Make them agree.") from None
     return pa.table(arrays)
 
 
@@ -112,7 +114,8 @@ def networkx_tables(value: Any) -> tuple[dict[str, pa.Table], bool]:
 
     def table(rows: list[tuple], id_names: list[str], what: str) -> pa.Table:
         own: dict[str, list] = {name: [spell(row[at]) for row in rows] for at, name in enumerate(id_names, 1)}
-        own |= {"graph": [row[0] for row in rows]} if is_collection else {}
+        if is_collection:
+            own["graph"] = [row[0] for row in rows]
         return _table(own, [row[-1] for row in rows], what)
 
     tables = {"nodes": table(nodes, ["id"], "node"), "edges": table(edges, ["src", "dst"], "edge")}

@@ -30,7 +30,8 @@ def check_installed(table: str, column: str) -> None:
 
 def model_source(model: str) -> str:
     """What to load: a folder's absolute path, or a full hub id."""
-    if os.path.isdir(folder := os.path.abspath(os.path.expanduser(model))):
+    folder = os.path.abspath(os.path.expanduser(model))
+    if os.path.isdir(folder):
         return folder
     if model.startswith((".", "/", "~")):
         raise InputError(f"{model}: the --text-model folder was not found. Check the path.")
@@ -72,6 +73,8 @@ def embed_slice(worker: Worker, name: str, source: str, column: str, dtype: Dtyp
     """Replace a slice's `text` by its embedding, at the end of `column`. Returns the new slice and the width."""
     rows = worker.get(name)
     vectors = embed_texts(rows["text"].combine_chunks(), source, worker.device).astype(dtype)
-    x = np.hstack([matrix(rows[column].combine_chunks()), vectors]) if column in rows.column_names else vectors
+    x = vectors
+    if column in rows.column_names:
+        x = np.hstack([matrix(rows[column].combine_chunks()), vectors])
     rows = rows.select([other for other in rows.column_names if other not in ("text", column)])
     return worker.put(f"{name}-embedded", rows.append_column(column, list_column(x))), vectors.shape[1]
