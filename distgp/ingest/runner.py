@@ -1,18 +1,24 @@
 """One run of `shard`, from its input to a store."""
 
 from functools import partial
+from typing import Any
 
+from distgp.config import Config
 from distgp.executor import Executor
-from distgp.ingest.build.builder import begin, build_store
-from distgp.ingest.outline import Shape
-from distgp.ingest.request import Request
+from distgp.ingest.build.builder import build_store, prepare_scratch
 from distgp.ingest.sources.choose import open_source
-from distgp.ingest.steps import Steps, Worker
+from distgp.ingest.spec import InputSpec
+from distgp.ingest.staged import StoreOptions
+from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.output import Output
 from distgp.log import counted, log_notes, logger
 from distgp.runner import FolderRunner
 from distgp.settings import ShardSettings
 from distgp.store.manifest import Manifest
+
+
+def _values(settings: ShardSettings, part: type[Config]) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in part.model_fields}
 
 
 class ShardRunner(FolderRunner[str]):
@@ -23,11 +29,11 @@ class ShardRunner(FolderRunner[str]):
         self.memory = int(settings.memory)
         fraction = settings.hold_out if isinstance(settings.hold_out, float) else 0.0
         tables = None if fraction else settings.hold_out
-        self.shape = Shape(**{name: getattr(settings, name) for name in Shape.model_fields} | {"hold_out": fraction})
-        request = Request(**{name: getattr(settings, name) for name in Request.model_fields} | {"hold_out": tables})
+        self.options = StoreOptions(**_values(settings, StoreOptions) | {"hold_out": fraction})
+        spec = InputSpec(**_values(settings, InputSpec) | {"hold_out": tables})
         self.holds_out_tables = bool(tables)
-        self.source = open_source(request, self.shape)
-        self.identity = self.source.identity | self.shape.model_dump()
+        self.source = open_source(spec, self.options)
+        self.identity = self.source.identity | self.options.model_dump()
         self.large = self.source.large
         if not self.source.embeds:  # only text has a use for a GPU
             self.settings = settings.model_copy(update={"device": "cpu"})
@@ -38,10 +44,10 @@ class ShardRunner(FolderRunner[str]):
             executor.check_readable(file)
         if output.resumed:
             logger.info(f"Resuming the unfinished store {self.target}.")
-        begin(output)
-        with executor.actors(partial(Worker, output.scratch, self.memory, executor.device), "run") as map_calls:
-            steps = Steps(Worker(output.scratch, self.memory), map_calls)
-            manifest = build_store(steps, output, self.source.stage(steps), self.shape, self.holds_out_tables)
+        prepare_scratch(output)
+        with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
+            steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
+            manifest = build_store(steps, output, self.source.stage(steps), self.options, self.holds_out_tables)
         log_notes(manifest.notes)
         counts = {"graph": manifest.graphs} if manifest.graphs else {}
         counts |= {"node": manifest.nodes, "edge": manifest.edges}

@@ -7,7 +7,6 @@ MAX_FEATURES = 100_000
 MAX_CLASSES = 50_000
 #: Node numbers fit 31 bits, so that an edge is one 64-bit sort key.
 MAX_NODES = 2**31 - 1
-MAX_PARTS = 10_000
 MAX_JSON_BYTES = 1 << 30
 MAX_SMILES_CHARACTERS = 10_000
 
@@ -19,3 +18,8 @@ SLICE_ROWS = 1 << 20
 def rows_per_slice(width: int) -> int:
     """How many rows of `width` float32 values make a slice."""
     return min(SLICE_ROWS, max(1, SLICE_BYTES // (4 * max(width, 1))))
+
+
+def row_slices(count: int, size: int) -> list[slice]:
+    """`count` rows in slices of `size`; one empty slice if there are none."""
+    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]

@@ -15,7 +15,6 @@ from distgp.cluster.session import Session
 from distgp.cluster.shard_client import divide
 from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph
 from distgp.errors import DistgpError
-from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.nn.inference import map_rows, propagate
 from distgp.pretraining.collectives import World
@@ -24,6 +23,7 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.settings import GraphSettings
+from tests.graphs import write_store
 
 NODES = 300
 node_lists = st.lists(st.integers(0, NODES - 1), max_size=40).map(lambda ids: torch.tensor(ids, dtype=torch.long))

@@ -12,9 +12,9 @@ from distgp.executor import Executor
 from distgp.experiments import experiment
 from distgp.experiments.adgcl import random_labels
 from distgp.experiments.context import ExperimentContext
-from distgp.ingest.sources.arrays import write_store
 from distgp.io.location import Location
 from distgp.store.reader import Store
+from tests.graphs import write_store
 
 SMALL = {"layers": 2, "hidden": 8, "batch_size": 30, "steps": 4}
 

@@ -1,92 +1,171 @@
-"""Send each slice's rows to the buckets that own them: one scratch file per slice, with one batch per bucket."""
+"""Send rows to the buckets that own them, in a file per slice with a batch per bucket; then merge a bucket's edges."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from distgp.tables.cells import whole
 from distgp.ingest.build.layout import POSITIONS, Layout, edge_key
-from distgp.ingest.outline import Shape
-from distgp.ingest.steps import Worker
+from distgp.ingest.staged import StoreOptions
+from distgp.ingest.steps import StepWorker
 from distgp.store.reader import list_column, matrix
+from distgp.tables.cells import as_array
 
 #: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out.
 MIRRORED, HELD = 1, 2
-TABLE_BITS = 14
+#: `find_buckets` looks up this many top bits of a key.
+LOOKUP_BITS = 14
 
 
-def routed(name: str) -> str:
+def routed_name(name: str) -> str:
     return f"routed/{name.rpartition('/')[2]}"
 
 
 def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
-    """Each key's bucket. A table by the top bits answers for most, because a search slows as buckets multiply."""
-    shift = max(0, int(keys.max(initial=0)).bit_length() - TABLE_BITS)
-    lowest = np.arange(1 << TABLE_BITS) << shift
-    first, last = (np.searchsorted(starts, ends, side="right") - 1 for ends in (lowest, lowest + ((1 << shift) - 1)))
+    """Each key's bucket. A look-up by the top bits answers for most, because a search slows as buckets multiply."""
+    shift = max(0, int(keys.max(initial=0)).bit_length() - LOOKUP_BITS)
+    lowest = np.arange(1 << LOOKUP_BITS) << shift
+    first = np.searchsorted(starts, lowest, side="right") - 1
+    last = np.searchsorted(starts, lowest + ((1 << shift) - 1), side="right") - 1
     found = np.where(first == last, first, len(starts)).astype(np.min_scalar_type(len(starts)))[keys >> shift]
     unsure = np.flatnonzero(found == len(starts))
     found[unsure] = np.searchsorted(starts, keys[unsure], side="right") - 1
     return found
 
 
-def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
+def _take(column: pa.Array, rows: np.ndarray) -> pa.Array:
     """Arrow would take a vector value by value, which is several times slower than copying its row."""
     if pa.types.is_fixed_size_list(column.type) and not column.null_count:
         return list_column(matrix(column).take(rows, axis=0))
     return column.take(rows)
 
 
-def _deal(
-    worker: Worker, name: str, own: pa.RecordBatch, starts: Sequence[int], payload: pa.Table, rows: np.ndarray
+def _write_buckets(
+    worker: StepWorker, name: str, own: pa.RecordBatch, starts: Sequence[int], payload: pa.Table, rows: np.ndarray
 ) -> None:
     """Row i of `own`, whose first column is its key, travels with row `rows[i]` of `payload`. Order is kept."""
     bucket = find_buckets(starts, own.column(0).to_numpy())
     order = np.argsort(bucket, kind="stable")
-    columns = [*own.take(order).columns, *(_taken(whole(column), rows[order]) for column in payload.columns)]
-    dealt = pa.record_batch(columns, schema=pa.schema([*own.schema, *payload.schema]))
+    columns = [*own.take(order).columns, *(_take(as_array(column), rows[order]) for column in payload.columns)]
+    batch = pa.record_batch(columns, schema=pa.schema([*own.schema, *payload.schema]))
     bounds = np.r_[0, np.cumsum(np.bincount(bucket, minlength=len(starts)))]
-    worker.put_batches(routed(name), dealt.schema, (dealt[low:high] for low, high in pairwise(bounds)))
+    worker.put_batches(routed_name(name), batch.schema, (batch[low:high] for low, high in pairwise(bounds)))
 
 
-def route_nodes(worker: Worker, name: str, layout: Layout) -> None:
+def route_nodes(worker: StepWorker, name: str, layout: Layout) -> None:
     nodes = worker.get(name)
     own = pa.record_batch({"node": worker.array(POSITIONS, np.int32)[nodes["node"].to_numpy()]})
-    _deal(worker, name, own, layout.node_buckets, nodes.drop_columns("node"), np.arange(len(nodes)))
+    _write_buckets(worker, name, own, layout.node_buckets, nodes.drop_columns("node"), np.arange(len(nodes)))
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
+def _splitmix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output function."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)
 
 
-def _drawn(src: np.ndarray, dst: np.ndarray, shape: Shape) -> np.ndarray:
+def _draw_held_out(src: np.ndarray, dst: np.ndarray, options: StoreOptions) -> np.ndarray:
     """Whether to hold each edge out. The draw is a hash of the pair, so both directions and all repeats agree."""
     pair = edge_key(np.minimum(src, dst), np.maximum(src, dst)).astype(np.uint64)
-    salt = np.random.SeedSequence(shape.seed).generate_state(1, np.uint64)
-    return (_mixed(_mixed(pair) + salt) < np.uint64(shape.hold_out * 2.0**64)) & (src != dst)
+    salt = np.random.SeedSequence(options.seed).generate_state(1, np.uint64)
+    return (_splitmix(_splitmix(pair) + salt) < np.uint64(options.hold_out * 2.0**64)) & (src != dst)
 
 
-def route_edges(worker: Worker, name: str, layout: Layout, shape: Shape, directed: bool) -> None:
+def route_edges(worker: StepWorker, name: str, layout: Layout, options: StoreOptions, directed: bool) -> None:
     """Each row is followed by its mirror image, which a directed graph needs only to remove a held-out edge's twin."""
     edges = worker.get(name)
     src, dst = edges["src"].to_numpy(), edges["dst"].to_numpy()
     held = edges["held"].to_numpy() if "held" in edges.column_names else np.zeros(len(edges), bool)
-    if shape.hold_out:
-        held = held | _drawn(src, dst, shape)
+    if options.hold_out:
+        held = held | _draw_held_out(src, dst, options)
     positions = worker.array(POSITIONS, np.int32)
     src, dst = positions[src], positions[dst]
     flags = held.astype(np.uint8) * np.uint8(HELD)
-    wanted = np.flatnonzero(np.stack([np.ones(len(src), bool), (src != dst) & (held | (not directed))], axis=1))
-    own = pa.record_batch(
-        {
-            "key": np.stack([edge_key(src, dst), edge_key(dst, src)], axis=1).ravel()[wanted],
-            "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted],
-        }
-    )
+    mirrored = (src != dst) & (held | (not directed))
+    wanted = np.flatnonzero(np.stack([np.ones(len(src), bool), mirrored], axis=1))
+    keys = np.stack([edge_key(src, dst), edge_key(dst, src)], axis=1).ravel()[wanted]
+    own = pa.record_batch({"key": keys, "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted]})
     payload = edges.select([column for column in edges.column_names if column not in ("src", "dst", "held")])
-    _deal(worker, name, own, layout.edge_buckets, payload, wanted >> 1)
+    _write_buckets(worker, name, own, layout.edge_buckets, payload, wanted >> 1)
+
+
+class _KeyGroups:
+    """The rows of each distinct key, in key order."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self.order = np.argsort(keys)
+        ordered = keys[self.order]
+        self.is_first = np.ones(len(keys), bool)
+        self.is_first[1:] = ordered[1:] != ordered[:-1]
+        self.starts = np.flatnonzero(self.is_first)
+        self.keys = ordered[self.starts]
+        #: What `first` gives for a group without such a row.
+        self.none = len(keys)
+
+    def first(self, where: np.ndarray | None = None) -> np.ndarray:
+        """Each group's earliest row among those for which `where` holds."""
+        rows = self.order if where is None else np.where(where[self.order], self.order, self.none)
+        return rows if len(self.starts) == len(rows) else np.minimum.reduceat(rows, self.starts)
+
+    def of_rows(self) -> np.ndarray:
+        group = np.empty(self.none, np.int64)
+        group[self.order] = np.cumsum(self.is_first) - 1
+        return group
+
+
+def _first_labels(
+    column: pa.ChunkedArray, groups: _KeyGroups, where: np.ndarray, chosen: np.ndarray
+) -> pa.ChunkedArray:
+    """The first label that each chosen group was given."""
+    rows = groups.first(where & column.is_valid().to_numpy())[chosen]
+    return column.take(pa.array(rows, mask=rows == groups.none))
+
+
+def _split_keys(keys: np.ndarray) -> dict[str, np.ndarray]:
+    return {"src": keys & 0xFFFFFFFF, "dst": keys >> 32}
+
+
+def merge_edges(rows: pa.Table, directed: bool, counts: Counter[str]) -> tuple[pa.Table, pa.Table]:
+    """The bucket's edges and its held-out edges, in the store's format. `rows` stand in the input's order.
+
+    A repeated edge keeps its first features and label. Weights add up within a direction, and an undirected edge
+    takes the larger of its two sums, so that listing both directions does not double it.
+    """
+    rows = rows.combine_chunks()
+    groups = _KeyGroups(rows["key"].to_numpy())
+    forward = rows["flags"].to_numpy() & MIRRORED == 0
+    held = rows["flags"].to_numpy() & HELD != 0
+    scoring = held & forward if directed else held
+    first = groups.first()
+    first_held = groups.first(held) if held.any() else np.full(len(first), groups.none)
+    kept = first_held == groups.none
+    if directed and held.any():
+        first_held = groups.first(scoring)
+    scored = np.append(forward, False)[first_held]
+
+    given = forward[first[kept]]
+    edges = {**_split_keys(groups.keys[kept]), "given": given}
+    held_out = _split_keys(groups.keys[scored])
+    if "weight" in rows.column_names:
+        group = groups.of_rows()
+        sums = [np.bincount(group, rows["weight"].to_numpy() * side, len(first)) for side in (forward, ~forward)]
+        edges["weight"] = np.minimum(np.maximum(*sums)[kept], np.finfo(np.float32).max).astype(np.float32)
+    if "x" in rows.column_names:
+        edges["x"] = rows["x"].take(first[kept])
+    for name in rows.column_names:
+        if name.startswith("label_"):
+            edges[name] = _first_labels(rows[name], groups, ~held, kept)
+            held_out[name] = _first_labels(rows[name], groups, scoring, scored)
+            values = rows[name].to_numpy().astype(np.float64)[groups.order]
+            if len(values):
+                differ = np.fmax.reduceat(values, groups.starts) > np.fmin.reduceat(values, groups.starts)
+                counts["conflicts"] += int(differ[kept][given].sum() + differ[scored].sum())
+
+    counts["given"] += int(given.sum())
+    counts["loops"] += int(np.sum(edges["src"] == edges["dst"]))
+    if not kept.all():
+        counts["twins"] += int(np.sum(forward & ~held & ~kept[groups.of_rows()]))
+    return pa.table(edges), pa.table(held_out)

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.ingest.columns.inputs import Input
-from distgp.ingest.request import EDGE_INPUTS, NODE_INPUTS, Reading
+from distgp.ingest.inputs import InputTable
+from distgp.ingest.spec import EDGE_INPUTS, NODE_INPUTS, InputSpec
 from distgp.tables import names
 
 #: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
@@ -24,51 +24,53 @@ FLAGS = {
 }
 
 
-def flag_names(reading: Reading) -> tuple[str, ...]:
+def flag_names(spec: InputSpec) -> tuple[str, ...]:
     """The column names in flags, which help to tell a header from data."""
-    given = [spec for flag in FLAGS for spec in _specs(reading, flag)]
-    return tuple(spec for spec in given if not spec.rpartition(":")[2].isdecimal())
+    given = [pattern for flag in FLAGS for pattern in _patterns(spec, flag)]
+    return tuple(pattern for pattern in given if not pattern.rpartition(":")[2].isdecimal())
 
 
-def _specs(reading: Reading, flag: str) -> list[str]:
-    value = getattr(reading, flag)
+def _patterns(spec: InputSpec, flag: str) -> list[str]:
+    value = getattr(spec, flag)
     return [value] if isinstance(value, str) else value or []
 
 
-def _matching(spec: str, table: Input, by_number: bool) -> list[str]:
-    """The columns that `spec` means: a name, a pattern or a number, maybe after "edges:" or another table's flag."""
+def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
+    """The columns that `pattern` means: a name, a glob or a number, maybe after "edges:" or another table's flag."""
     columns = table.head.data.column_names
-    if spec in columns:
-        return [spec]
-    prefix, colon, rest = spec.partition(":")
+    if pattern in columns:
+        return [pattern]
+    prefix, colon, rest = pattern.partition(":")
     if colon and prefix in FLAGS["graph"]:
         return _matching(rest, table, True) if prefix == table.what.replace("hold_out", "edges") else []
-    if spec.isdecimal():
-        return columns[int(spec) - 1 : int(spec)] if by_number else []
-    if "*" in spec:
+    if pattern.isdecimal():
+        return columns[int(pattern) - 1 : int(pattern)] if by_number else []
+    if "*" in pattern:
         usual = {table.head.find(role) for role in ("id", "src", "dst", "graph", "smiles")}
-        found = [name for name in columns if fnmatchcase(name.casefold(), spec.casefold()) and name not in usual]
-        return [name for name in found if spec != "*" or not names.bookkeeping(name)]
-    return [name for name in columns if names.plain(name) == names.plain(spec)][:1]
+        found = [name for name in columns if fnmatchcase(name.casefold(), pattern.casefold()) and name not in usual]
+        return [name for name in found if pattern != "*" or not names.bookkeeping(name)]
+    return [name for name in columns if names.plain(name) == names.plain(pattern)][:1]
 
 
-def flagged_columns(reading: Reading, tables: Sequence[Input]) -> list[dict[str, list[str]]]:
+def flagged_columns(spec: InputSpec, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
     """For each table, the columns that each flag names."""
     found: list[dict[str, list[str]]] = [{} for _ in tables]
     for flag, places in FLAGS.items():
+        searched = [(table, own) for table, own in zip(tables, found, strict=True) if table.what in places]
         first = next((what for what in places if any(table.what == what for table in tables)), None)
-        for spec in _specs(reading, flag):
-            known, hit = [], False
-            for table, own in zip(tables, found, strict=True):
-                if table.what in places:
-                    known += table.head.data.column_names
-                    by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
-                    if columns := _matching(spec, table, by_number):
-                        own[flag], hit = list(dict.fromkeys([*own.get(flag, []), *columns])), True
-            if not hit:
-                where = " or ".join(table.name for table in tables if table.what in places)
-                cause = f'{where}: has no column "{spec}"' if where else f"There is no --{places[0]} table"
-                raise InputError(
-                    f"{cause} for --{flag.replace('_', '-')}. {did_you_mean(spec, known[:50]) if known else ''}"
+        for pattern in _patterns(spec, flag):
+            if not searched:
+                raise InputError(f"There is no --{places[0]} table for --{flag.replace('_', '-')}. ")
+            matched = False
+            for table, own in searched:
+                by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
+                if columns := _matching(pattern, table, by_number):
+                    own[flag] = list(dict.fromkeys([*own.get(flag, []), *columns]))
+                    matched = True
+            if not matched:
+                where = " or ".join(table.name for table, _ in searched)
+                hint = did_you_mean(
+                    pattern, [name for table, _ in searched for name in table.head.data.column_names][:50]
                 )
+                raise InputError(f'{where}: has no column "{pattern}" for --{flag.replace("_", "-")}. {hint}')
     return found

@@ -3,8 +3,10 @@
 from typing import Any, Literal
 
 from distgp.config import Config
-from distgp.ingest.columns.labels import LabelType
-from distgp.ingest.columns.vectors import Missing
+
+LabelType = Literal["auto", "class", "number"]
+#: What becomes of a feature value that is blank or NaN.
+Missing = Literal["error", "mean", "zero"]
 
 #: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
 NODE_INPUTS = ("nodes", "features", "texts", "labels")
@@ -12,8 +14,8 @@ EDGE_INPUTS = ("edges", "hold_out")
 INPUTS = (*EDGE_INPUTS, *NODE_INPUTS, "graphs")
 
 
-class Reading(Config):
-    """How tables are read."""
+class InputSpec(Config):
+    """Its inputs may be large objects, so it stays in the driver."""
 
     kinds: tuple[str, str] | None = None
     src: str | None = None
@@ -34,10 +36,6 @@ class Reading(Config):
     text_model: str = ""
     directed: bool | None = None
 
-
-class Request(Reading):
-    """With the inputs, which may be large objects and so stay in the driver."""
-
     dataset: Any = None
     root: str | None = None
     edges: Any = None
@@ -48,6 +46,6 @@ class Request(Reading):
     labels: Any = None
     graphs: Any = None
 
-    @property
-    def reading(self) -> Reading:
-        return Reading(**{key: getattr(self, key) for key in Reading.model_fields})
+    def read_options(self) -> dict[str, Any]:
+        """All but the inputs, as JSON values."""
+        return self.model_dump(mode="json", exclude={"dataset", "root", *INPUTS})

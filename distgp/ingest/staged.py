@@ -1,4 +1,4 @@
-"""What every kind of input is turned into before it becomes a store: slices in the scratch space, and their outline.
+"""What every kind of input is turned into before it becomes a store: slices in the scratch space, and a StagedGraph.
 
 Nodes are numbered from 0 in the input's order. The slices are Arrow tables:
 
@@ -14,13 +14,18 @@ from typing import Literal
 from pydantic import Field
 
 from distgp.config import Config
+from distgp.errors import InputError
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
+from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 
-GRAPHS, MEMBERSHIP = "staged/graphs", "staged/membership"
+GRAPHS = "staged/graphs"
+MEMBERSHIP = "staged/membership"
 Dtype = Literal["float32", "float16"]
+Labels = dict[Level, list[LabelColumn]]
+DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
 
 
-class Outline(Config):
+class StagedGraph(Config):
     source: str
     nodes: int
     #: Rows of the edge slices.
@@ -31,7 +36,7 @@ class Outline(Config):
     #: None asks for degree features.
     node_features: FeatureSpace | None = None
     edge_features: FeatureSpace | None = None
-    labels: dict[Level, list[LabelColumn]] = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict)
     directed: bool = False
     weighted: bool = False
     grouped: bool = False
@@ -43,7 +48,7 @@ class Outline(Config):
         return [f"label_{index}" for index in range(len(self.labels.get(level, [])))]
 
 
-class Shape(Config):
+class StoreOptions(Config):
     """The user's wishes for the store, whatever the input."""
 
     parts: int | None = None
@@ -52,3 +57,10 @@ class Shape(Config):
     #: The fraction of edges to hold out.
     hold_out: float = 0.0
     seed: int = 0
+
+
+def check_size(source: str, nodes: int, width: int) -> None:
+    if not 0 < nodes <= MAX_NODES:
+        raise InputError(f"{source}: has {nodes:,} nodes, but a store takes from 1 to {MAX_NODES:,}.")
+    if width > MAX_FEATURES:
+        raise InputError(f"{source}: has {width:,} features, more than the limit of {MAX_FEATURES:,}. Reduce them.")
