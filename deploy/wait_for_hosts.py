@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from distgp.cluster import runtime
+from distgp.cluster import hosts, runtime
 from distgp.errors import InputError
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     deadline = time.monotonic() + given.timeout
     try:
         with runtime.connect(given.address):
-            while (joined := len(runtime.hosts())) < given.hosts:
+            while (joined := len(hosts.alive())) < given.hosts:
                 if time.monotonic() >= deadline:
                     sys.exit(f"Only {joined} of {given.hosts} hosts joined within {given.timeout:g} seconds.")
                 time.sleep(2)

@@ -32,6 +32,7 @@ def pretrain_with(action, store, out, **settings):
     return distgp.pretrain(store, out=out, method="interrupted", **{"workers": 1, **QUICK, **settings})
 
 
+@pytest.mark.cluster
 def test_a_killed_trainer_is_replaced_and_its_own_error_is_not_repeated(
     ray_executor, small_store, unbroken, tmp_path, capsys
 ):
@@ -68,6 +69,7 @@ def test_training_gives_up_on_a_worker_that_keeps_dying(ray_executor, small_stor
     assert Checkpoints(Location.of(tmp_path / "model"), 20).newest()[0] == 10
 
 
+@pytest.mark.cluster
 def test_a_killed_tuning_task_runs_again(ray_executor, small_store, small_model, tmp_path):
     class Mortal(TUNERS["graphprompt"]):
         def fit(self, tasks):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 
+@pytest.mark.cluster
 def test_it_is_private_and_gone_after_ctrl_c(small_store, tmp_path):
     command = [
         sys.executable,

@@ -35,6 +35,7 @@ def session(ray_executor):
         yield session
 
 
+@pytest.mark.cluster
 def test_a_stopped_task_is_named_and_runs_again_but_one_that_computes_is_left_alone(session, tmp_path, capsys):
     def work(folder, item):
         if item == "stop" and first_time(folder / "stopped"):
