@@ -6,7 +6,7 @@ from distgp.errors import InputError
 from distgp.ingest.build.layout import lay_out
 from distgp.ingest.build.parts import write_part
 from distgp.ingest.build.shuffle import route_edges, route_nodes
-from distgp.ingest.staged import DEGREE_FEATURES, Labels, StoreOptions, StagedGraph
+from distgp.ingest.staged import DEGREE_FEATURES, Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner
 from distgp.io.output import SCRATCH, UNFINISHED, Output
 from distgp.log import counted
@@ -39,7 +39,9 @@ def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], part
     return [*graph.notes, *(note for applies, note in notes if applies)]
 
 
-def build_store(steps: StepRunner, output: Output, graph: StagedGraph, options: StoreOptions, holds_out: bool = False) -> Manifest:
+def build_store(
+    steps: StepRunner, output: Output, graph: StagedGraph, options: StoreOptions, holds_out: bool = False
+) -> Manifest:
     """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
     holds_out = holds_out or options.hold_out > 0
     layout = steps.one(lay_out, graph, options)

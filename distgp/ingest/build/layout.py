@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config
-from distgp.ingest.staged import DEGREE_FEATURES, GRAPHS, MEMBERSHIP, StoreOptions, StagedGraph
+from distgp.ingest.staged import DEGREE_FEATURES, GRAPHS, MEMBERSHIP, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.settings import MAX_PARTS
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from distgp.config import Config
 from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
 from distgp.ingest.build.shuffle import merge_edges, routed_name
-from distgp.ingest.staged import DEGREE_FEATURES, StoreOptions, StagedGraph
+from distgp.ingest.staged import DEGREE_FEATURES, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.io.document import Checksum
 from distgp.io.location import Location
@@ -114,7 +114,13 @@ def _gather_nodes(
 
 
 def write_part(
-    worker: StepWorker, part: int, folder: Location, graph: StagedGraph, layout: Layout, options: StoreOptions, holds_out: bool
+    worker: StepWorker,
+    part: int,
+    folder: Location,
+    graph: StagedGraph,
+    layout: Layout,
+    options: StoreOptions,
+    holds_out: bool,
 ) -> WrittenPart:
     """Edges come first, because degree features count the edges that are left after merging and holding out."""
     low, high = layout.bounds[part : part + 2]

@@ -1,0 +1,1 @@
+"""From staged slices to a store: partition the nodes, shuffle the rows, and write the parts."""
