@@ -13,6 +13,9 @@ from distgp.errors import InputError
 
 Device = Literal["auto", "cpu", "cuda"]
 Placement = Literal["auto", "local", "sharded", "sharded-features"]
+LabelType = Literal["auto", "class", "number"]
+#: What becomes of a feature value that is blank or NaN.
+Missing = Literal["error", "mean", "zero"]
 
 #: Seconds for which a worker may be silent. It is longer than any pause of a healthy one, short of computing.
 STALL_TIMEOUT = 120.0
@@ -102,11 +105,9 @@ class GraphSettings(StageSettings):
     placement: Placement = "auto"
 
 
-class ShardSettings(StageSettings):
-    TABLES: ClassVar[tuple[str, ...]] = ("edges", "nodes", "graphs", "features", "labels", "texts")
-    INPUTS = (*TABLES, "hold_out", "root")
+class InputSettings(Config):
+    """What `shard` reads, and how. The inputs may be large objects, so these stay in the driver."""
 
-    out: PathText
     edges: TableSource = None
     nodes: TableSource = None
     graphs: TableSource = None
@@ -118,10 +119,6 @@ class ShardSettings(StageSettings):
     hold_out: Annotated[Any, BeforeValidator(_fraction_or_tables)] = None
     directed: bool | None = None
     kinds: Annotated[list[str], CommaSeparated, Field(min_length=2, max_length=2)] | None = None
-    parts: int | None = Field(None, ge=1, le=MAX_PARTS)
-    partitioner: Literal["stream", "metis"] = "stream"
-    memory: ByteSize = Field("2GB", validate_default=True)  # type: ignore[assignment]
-    dtype: Literal["float32", "float16"] = "float32"
     src: Column | None = None
     dst: Column | None = None
     id: Column | None = None
@@ -132,12 +129,23 @@ class ShardSettings(StageSettings):
     label: Columns | None = None
     feature_columns: Columns | None = None
     ignore: Columns | None = None
-    label_type: Literal["auto", "class", "number"] = "auto"
-    missing: Literal["error", "mean", "zero"] = "error"
+    label_type: LabelType = "auto"
+    missing: Missing = "error"
     unknown: Literal["error", "skip", "add"] = "error"
     header: bool | None = None
     encoding: str | None = None
     text_model: str = TEXT_MODEL
+
+
+class ShardSettings(InputSettings, StageSettings):
+    TABLES: ClassVar[tuple[str, ...]] = ("edges", "nodes", "graphs", "features", "labels", "texts")
+    INPUTS = (*TABLES, "hold_out", "root")
+
+    out: PathText
+    parts: int | None = Field(None, ge=1, le=MAX_PARTS)
+    partitioner: Literal["stream", "metis"] = "stream"
+    memory: ByteSize = Field("2GB", validate_default=True)  # type: ignore[assignment]
+    dtype: Literal["float32", "float16"] = "float32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -27,8 +27,6 @@ class ExperimentContext:
     outputs: dict[str, Location]
     executor: Executor
     seed: int
-    #: Removed when the experiment ends.
-    scratch: Location
 
     def graph(self, store: str) -> Graph:
         if store not in self.stores:

@@ -18,6 +18,10 @@ from distgp.tables.limits import MAX_JSON_BYTES
 from distgp.tables.sniff import Hints, sniff
 from distgp.tables.table import Table, TableFile, arrow_table, is_path, memory_chunks, no_rows, table_files
 
+#: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
+NODE_INPUTS = ("nodes", "features", "texts", "labels")
+EDGE_INPUTS = ("edges", "hold_out")
+INPUTS = (*EDGE_INPUTS, *NODE_INPUTS, "graphs")
 LINES_PER_CHUNK = 20_000
 #: The column of a JSON map's index lists.
 ACTIVE = "active features"

@@ -1,13 +1,10 @@
 """One run of `shard`, from its input to a store."""
 
 from functools import partial
-from typing import Any
 
-from distgp.config import Config
 from distgp.executor import Executor
 from distgp.ingest.build.builder import build_store, prepare_scratch
 from distgp.ingest.sources.choose import open_source
-from distgp.ingest.spec import InputSpec
 from distgp.ingest.staged import StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.output import Output
@@ -15,10 +12,6 @@ from distgp.log import counted, log_notes, logger
 from distgp.runner import FolderRunner
 from distgp.settings import ShardSettings
 from distgp.store.manifest import Manifest
-
-
-def _values(settings: ShardSettings, part: type[Config]) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in part.model_fields}
 
 
 class ShardRunner(FolderRunner[str]):
@@ -29,10 +22,11 @@ class ShardRunner(FolderRunner[str]):
         self.memory = int(settings.memory)
         fraction = settings.hold_out if isinstance(settings.hold_out, float) else 0.0
         tables = None if fraction else settings.hold_out
-        self.options = StoreOptions(**_values(settings, StoreOptions) | {"hold_out": fraction})
-        spec = InputSpec(**_values(settings, InputSpec) | {"hold_out": tables})
+        self.options = StoreOptions(
+            hold_out=fraction, **settings.model_dump(include={"parts", "partitioner", "dtype", "seed"})
+        )
         self.holds_out_tables = bool(tables)
-        self.source = open_source(spec, self.options)
+        self.source = open_source(settings.model_copy(update={"hold_out": tables}), self.options)
         self.identity = self.source.identity | self.options.model_dump()
         self.large = self.source.large
         if not self.source.embeds:  # only text has a use for a GPU

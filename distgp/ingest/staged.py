@@ -41,7 +41,7 @@ class StagedGraph(Config):
     weighted: bool = False
     grouped: bool = False
     generated: bool = False
-    kinds: tuple[str, str] | None = None
+    kinds: list[str] | None = None
     notes: list[str] = Field(default_factory=list)
 
     def label_names(self, level: Level) -> list[str]:

@@ -27,7 +27,7 @@ def run_experiment(settings: ExperimentSettings, out: Location) -> None:
     try:
         with Session(settings, large=True) as session:
             session.executor.check_shared(scratch)
-            context = ExperimentContext(stores, outputs, session.executor, settings.seed, scratch)
+            context = ExperimentContext(stores, outputs, session.executor, settings.seed)
             rows = experiment(settings.name, "experiment").run(settings.own, context)
     finally:
         scratch.delete()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distgp.config import Config
 from distgp.sampling import keys
+from distgp.sampling.neighbour_sampling import as_columns
 from distgp.store.graph_store import ALL, GraphStore, check_ids
 from distgp.store.segments import split_by_cost, to_ptr
 
@@ -42,7 +43,7 @@ def induced_nodes(store: GraphStore, centres: Tensor, config: SubgraphConfig, se
     An item's nodes follow from the seed and the item alone.
     """
     check_ids(centres, 0, len(store.degree))
-    ends = centres if centres.dim() == 2 else centres[:, None]
+    ends = as_columns(centres)
     block = min(MAX_ITEMS, max(1, MAX_CANDIDATES // config.max_nodes**2))
     parts = [_BellmanFord(store, part, config, keys.subkey(seed, "induced")).run() for part in ends.split(block)]
     return torch.cat([nodes for nodes, _ in parts]), to_ptr(torch.cat([counts for _, counts in parts]))

@@ -12,7 +12,7 @@ from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.manifest import Level
-from distgp.store.segments import concat_ranges, locate, split_by_cost, to_ptr
+from distgp.store.segments import concat_ranges, locate, select_optional, split_by_cost, to_ptr
 
 #: Past this many nodes and edges, the cached graphs are dropped. They come out the same when sampled again.
 CACHE_VALUES = 1 << 24
@@ -48,8 +48,8 @@ def _select(batch: GraphBatch, graphs: Tensor, budget: int) -> Iterator[GraphBat
         ptr = to_ptr(sizes[run])
         shift = ptr[:-1] - first_row[run]
         col = pattern.col[edges] + shift.repeat_interleave(edge_counts[run])
-        weight = None if batch.block.weight is None else batch.block.weight[edges]
-        attr = None if batch.block.attr is None else batch.block.attr[edges]
+        weight = select_optional(batch.block.weight, edges)
+        attr = select_optional(batch.block.attr, edges)
         block = Block(SparsityPattern(to_ptr(pattern.ptr[rows + 1] - pattern.ptr[rows]), col, len(rows)), weight, attr)
         roots = None if batch.roots is None else batch.roots[graphs[run]] + shift[:, None]
         yield GraphBatch(batch.x[rows], block, ptr, batch.nodes[rows], roots)

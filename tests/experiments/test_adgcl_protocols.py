@@ -31,7 +31,7 @@ def context(tmp_path_factory):
         "values": write_store(folder / "values", **shared, graph_y=10 * y + random.normal(0, 0.1, 90)),
     }
     model = distgp.pretrain(folder / "values", out=folder / "model", method="adgcl", workers=1, **SMALL)
-    return ExperimentContext(stores, {"pretrain": Location.of(model)}, Executor(), 0, Location.of(folder / "scratch"))
+    return ExperimentContext(stores, {"pretrain": Location.of(model)}, Executor(), 0)
 
 
 def run(name, context, **settings):

@@ -9,9 +9,9 @@ from distgp.store.reader import Store
 
 
 @pytest.fixture
-def run(small_store, small_model, tmp_path):
+def run(small_store, small_model):
     context = ExperimentContext(
-        {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Executor(), 0, Location.of(tmp_path)
+        {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Executor(), 0
     )
     return lambda name, **settings: (module := experiment(name, "test")).run(module.Settings(**settings), context)
 

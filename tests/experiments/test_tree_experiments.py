@@ -59,32 +59,30 @@ def test_an_easy_target_does_not_pass_for_a_correlation():
     assert tree_similarity.within_targets(rows, "alike") == pytest.approx(-1)
 
 
-def context_of(stores, tmp_path, **outputs):
+def context_of(stores, **outputs):
     opened = {name: Store.open(path) for name, path in stores.items()}
-    return ExperimentContext(
-        opened, {verb: Location.of(path) for verb, path in outputs.items()}, Executor(), 0, Location.of(tmp_path)
-    )
+    return ExperimentContext(opened, {verb: Location.of(path) for verb, path in outputs.items()}, Executor(), 0)
 
 
-def test_the_diagnostic_scores_every_ordered_pair(small_store, collection_store, tmp_path):
+def test_the_diagnostic_scores_every_ordered_pair(small_store, collection_store):
     pretrain = {"hidden": 8, "svd": 8, "codes": 8, "steps": 2, "batch_size": 8}
     values = {"pretrain": pretrain, "tune": {"steps": 1}, "shots": 2, "tasks": 1, "test_items": 50, "roots": 20}
     settings, stores = tree_similarity.Settings.parse(values, "test"), {"a": small_store, "twin": small_store}
     with pytest.raises(InputError, match="3 stores or more"):
-        tree_similarity.run(settings, context_of(stores, tmp_path))
-    *rows, total = tree_similarity.run(settings, context_of(stores | {"b": collection_store}, tmp_path))
+        tree_similarity.run(settings, context_of(stores))
+    *rows, total = tree_similarity.run(settings, context_of(stores | {"b": collection_store}))
     pairs = {(row["source"], row["target"]): row for row in rows}
     assert len(pairs) == 6 and -1 <= total["tree_correlation"] <= 1
     assert pairs["twin", "a"]["tree_similarity"] == pytest.approx(1) and pairs["b", "a"]["tree_similarity"] < 0.9
     assert pairs["twin", "b"]["accuracy"] == pairs["a", "b"]["accuracy"]
 
 
-def test_episodes_beat_chance_and_take_no_more_ways_than_there_are_classes(small_store, small_model, tmp_path):
+def test_episodes_beat_chance_and_take_no_more_ways_than_there_are_classes(small_store, small_model):
     settings = tree_episodes.Settings.parse({"tune": {"steps": 10}, "episodes": 4, "ways": 9}, "test")
-    (row,) = tree_episodes.run(settings, context_of({"a": small_store}, tmp_path, pretrain=small_model))
+    (row,) = tree_episodes.run(settings, context_of({"a": small_store}, pretrain=small_model))
     assert row["ways"] == 5 and min(row["accuracy"], row["floor_accuracy"]) > 0.3
     with pytest.raises(InputError, match="pretrain"):
-        tree_episodes.run(settings, context_of({"a": small_store}, tmp_path))
+        tree_episodes.run(settings, context_of({"a": small_store}))
 
 
 def test_episodes_are_not_scored_on_the_fine_tuning_items():

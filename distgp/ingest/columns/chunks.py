@@ -13,8 +13,8 @@ from distgp.config import Config
 from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
-from distgp.ingest.spec import LabelType
 from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.settings import LabelType
 from distgp.store.manifest import LabelColumn
 from distgp.tables.names import is_unnamed
 from distgp.tables.table import Table, aligned

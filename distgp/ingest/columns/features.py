@@ -13,9 +13,9 @@ from distgp.ingest.columns import leaks
 from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.columns.vectors import column_sums, feature_column, fill_values
 from distgp.ingest.inputs import ACTIVE
-from distgp.ingest.spec import Missing
 from distgp.ingest.staged import Dtype
 from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.settings import Missing
 from distgp.tables import names
 from distgp.tables.cells import as_array, is_list, is_numeric, mostly_numbers, to_numbers
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES

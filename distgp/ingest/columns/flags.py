@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.ingest.inputs import InputTable
-from distgp.ingest.spec import EDGE_INPUTS, NODE_INPUTS, InputSpec
+from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS, InputTable
+from distgp.settings import InputSettings
 from distgp.tables import names
 
 #: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
@@ -24,14 +24,14 @@ FLAGS = {
 }
 
 
-def flag_names(spec: InputSpec) -> tuple[str, ...]:
+def flag_names(settings: InputSettings) -> tuple[str, ...]:
     """The column names in flags, which help to tell a header from data."""
-    given = [pattern for flag in FLAGS for pattern in _patterns(spec, flag)]
+    given = [pattern for flag in FLAGS for pattern in _patterns(settings, flag)]
     return tuple(pattern for pattern in given if not pattern.rpartition(":")[2].isdecimal())
 
 
-def _patterns(spec: InputSpec, flag: str) -> list[str]:
-    value = getattr(spec, flag)
+def _patterns(settings: InputSettings, flag: str) -> list[str]:
+    value = getattr(settings, flag)
     return [value] if isinstance(value, str) else value or []
 
 
@@ -52,13 +52,13 @@ def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
     return [name for name in columns if names.plain(name) == names.plain(pattern)][:1]
 
 
-def flagged_columns(spec: InputSpec, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
+def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
     """For each table, the columns that each flag names."""
     found: list[dict[str, list[str]]] = [{} for _ in tables]
     for flag, places in FLAGS.items():
         searched = [(table, own) for table, own in zip(tables, found, strict=True) if table.what in places]
         first = next((what for what in places if any(table.what == what for table in tables)), None)
-        for pattern in _patterns(spec, flag):
+        for pattern in _patterns(settings, flag):
             if not searched:
                 raise InputError(f"There is no --{places[0]} table for --{flag.replace('_', '-')}. ")
             matched = False

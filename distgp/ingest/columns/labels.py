@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.ingest.spec import LabelType
 from distgp.ingest.staged import Labels
+from distgp.settings import LabelType
 from distgp.store.manifest import LabelColumn
 from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, lookalikes, to_numbers
 from distgp.tables.limits import MAX_CLASSES

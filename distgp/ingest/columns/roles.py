@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.ingest.columns.flags import FLAGS, flagged_columns
 from distgp.ingest.columns.leaks import MAX_AMOUNT
-from distgp.ingest.inputs import InputTable
-from distgp.ingest.spec import EDGE_INPUTS, NODE_INPUTS, InputSpec
+from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS, InputTable
+from distgp.settings import InputSettings
 from distgp.tables import names
 from distgp.tables.cells import as_array, is_numeric, lookalikes, mostly_numbers
 from distgp.tables.table import Table
@@ -107,7 +107,7 @@ class _RoleAssigner:
         numbers = _holds_numbers(self.head, self.head.find("x") or name) and _holds_numbers(self.head, name)
         return numbers and bool(np.nansum(self.head.numbers(name) % 1))
 
-    def edges(self, spec: InputSpec) -> None:
+    def edges(self, settings: InputSettings) -> None:
         head = self.head
         columns = self.roles.columns
         # One usual name alone, far to the right, is more likely an email's subject or the data's source.
@@ -124,7 +124,7 @@ class _RoleAssigner:
         if len(self.free) > len(missing):
             self.labels_by_name()
         if missing:
-            self._guess_ends(missing, spec)
+            self._guess_ends(missing, settings)
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
             if not _holds_numbers(head, self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
@@ -133,7 +133,7 @@ class _RoleAssigner:
         if not self.roles.named:
             self.take("x", names.find("x", self.free))
 
-    def _guess_ends(self, missing: list[str], spec: InputSpec) -> None:
+    def _guess_ends(self, missing: list[str], settings: InputSettings) -> None:
         """The first columns that are left, after any that count or date the rows."""
         head = self.head
         free = list(self.free)
@@ -146,7 +146,7 @@ class _RoleAssigner:
             )
         for role, name in zip(missing, free, strict=False):
             self.take(role, name)
-        if not head.has_header or spec.kinds:
+        if not head.has_header or settings.kinds:
             return
         self._check_one_kind()
         if len(missing) == 2 and len(free) > 2:
@@ -175,11 +175,11 @@ class _RoleAssigner:
                 f"--kinds {','.join(stems)} to keep them apart, or --src {src} --dst {dst} if equal ids are one node."
             )
 
-    def nodes(self, spec: InputSpec, edges: Roles, ends: pa.Array) -> None:
+    def nodes(self, settings: InputSettings, edges: Roles, ends: pa.Array) -> None:
         head = self.head
         what = self.table.what
         self.by_name("id", "graph")
-        if spec.kinds:
+        if settings.kinds:
             self.by_name("kind")
         if what in FLAGS["text"]:
             self.by_name("text")
@@ -199,8 +199,8 @@ class _RoleAssigner:
                 self.take("label", self.free[-1] if len(pc.unique(last)) < len(last) else None)
             x = names.find("x", self.free)
             self.take("x", *([x] if x and not _holds_numbers(head, x) else self.free))
-        if spec.kinds and "kind" not in self.roles.columns:
-            self.roles.kind = self._kind(spec.kinds, edges)
+        if settings.kinds and "kind" not in self.roles.columns:
+            self.roles.kind = self._kind(settings.kinds, edges)
 
     def _id_column(self, edges: Roles, ends: pa.Array) -> str | None:
         """The column that an edge column is named like, else the one of distinct values that the edges mention most."""
@@ -218,7 +218,7 @@ class _RoleAssigner:
             return first
         return None
 
-    def _kind(self, kinds: tuple[str, str], edges: Roles) -> str:
+    def _kind(self, kinds: list[str], edges: Roles) -> str:
         own = names.plain(self.roles.columns.get("id", ""))
         for kind, end in zip(kinds, edges.id_columns, strict=True):
             if own and (own == names.plain(end) or own.removesuffix("id") == names.plain(kind)):
@@ -261,18 +261,18 @@ def _summary(table: InputTable, roles: Roles, unused: list[str]) -> list[str]:
     return notes
 
 
-def assign_roles(spec: InputSpec, tables: Sequence[InputTable]) -> list[Roles]:
+def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[Roles]:
     """The edge table, if there is one, comes first."""
     assigned: list[Roles] = []
-    for table, flagged in zip(tables, flagged_columns(spec, tables), strict=True):
+    for table, flagged in zip(tables, flagged_columns(settings, tables), strict=True):
         assigner = _RoleAssigner(table, flagged)
         if table.what in EDGE_INPUTS:
-            assigner.edges(spec)
+            assigner.edges(settings)
         elif table.what == "graphs":
             assigner.graphs()
         else:
             ends = pa.concat_arrays([_id_sample(tables[0].head, name) for name in assigned[0].id_columns])
-            assigner.nodes(spec, assigned[0], ends)
+            assigner.nodes(settings, assigned[0], ends)
         roles = assigner.roles
         if len(set(roles.id_columns)) < len(roles.id_columns):
             raise InputError(f'{table.name}: --src and --dst both name "{roles.id_columns[0]}". Name two columns.')

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.ingest.spec import Missing
 from distgp.ingest.staged import Dtype
+from distgp.settings import Missing
 from distgp.store.reader import list_column
 from distgp.tables.limits import row_slices, rows_per_slice
 

@@ -136,7 +136,7 @@ def text_nodes(worker: StepWorker, chunk: Chunk, roles: Roles, resolver: NodeRes
     return [worker.put(f"staged/texts-{chunk.key}-{rows.start}", texts[rows]) for rows in slices]
 
 
-def mark_kinds(worker: StepWorker, name: str, kinds: tuple[str, str], dtype: Dtype, offset: int) -> str:
+def mark_kinds(worker: StepWorker, name: str, kinds: list[str], dtype: Dtype, offset: int) -> str:
     """Two features that tell the kinds apart, so that a kind without features is not all zero."""
     ids = worker.get(name)
     is_second = ids["kind"].to_numpy() == kinds[1]

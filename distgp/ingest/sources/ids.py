@@ -38,7 +38,7 @@ class IdScheme:
     integers: bool
     #: What an id is unique within, besides the whole input.
     scope: Literal["kind", "graph"] | None = None
-    kinds: tuple[str, str] | None = None
+    kinds: list[str] | None = None
 
     @property
     def type(self) -> pa.DataType:

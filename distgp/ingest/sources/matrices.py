@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.ingest.columns.vectors import FeatureMatrix
-from distgp.ingest.spec import Missing
 from distgp.ingest.staged import Dtype
 from distgp.ingest.steps import StepWorker
 from distgp.io.location import Location
+from distgp.settings import Missing
 from distgp.tables.files import find_files, starts_with
 from distgp.tables.limits import MAX_FEATURES
 from distgp.tables.table import is_path

@@ -13,10 +13,10 @@ from distgp.errors import InputError
 from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.sources.collection import graph_ids, graph_labels, id_type
-from distgp.ingest.spec import LabelType
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, StagedGraph
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
+from distgp.settings import LabelType
 from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS

@@ -9,15 +9,16 @@ from distgp.errors import InputError
 from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers
 from distgp.ingest.columns.features import FeatureEncoder, fit_encoder
 from distgp.ingest.columns.labels import describe_labels
+from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
 from distgp.ingest.sources import convert, text
 from distgp.ingest.sources.collection import stage_collection
 from distgp.ingest.sources.ids import IdScheme, NodeResolver, build_index
 from distgp.ingest.sources.matrices import stage_matrix
-from distgp.ingest.spec import EDGE_INPUTS, NODE_INPUTS, InputSpec
 from distgp.ingest.staged import Dtype, Labels, StagedGraph, check_size
 from distgp.ingest.steps import StepRunner
 from distgp.io.location import Location
 from distgp.log import counted
+from distgp.settings import InputSettings
 from distgp.store.manifest import FeatureSpace
 from distgp.tables.cells import lookalikes
 from distgp.tables.names import listing
@@ -46,9 +47,11 @@ class _FeatureLayout:
 class TableConverter:
     """Turns staged tables of edges, nodes and graphs into slices."""
 
-    def __init__(self, steps: StepRunner, tables: list[StagedTable], spec: InputSpec, dtype: Dtype, model: str) -> None:
+    def __init__(
+        self, steps: StepRunner, tables: list[StagedTable], settings: InputSettings, dtype: Dtype, model: str
+    ) -> None:
         self.steps = steps
-        self.spec = spec
+        self.settings = settings
         self.dtype = dtype
         self.text_model = model
         self.edge_tables = [staged for staged in tables if staged.what in EDGE_INPUTS]
@@ -80,9 +83,9 @@ class TableConverter:
             node_features=self.node_features.space(),
             edge_features=self.edge_features.space(),
             labels=self.labels,
-            directed=bool(self.spec.directed),
+            directed=bool(self.settings.directed),
             weighted="weight" in self.edge_tables[0].roles.columns,
-            kinds=self.spec.kinds,
+            kinds=self.settings.kinds,
             notes=self.notes + describe_labels(self.labels),
         )
 
@@ -93,10 +96,10 @@ class TableConverter:
             return self._index(source, node_list)
         name = str(matrix) if isinstance(matrix, Location) else "the feature matrix"
         run = self.steps.one if isinstance(matrix, Location) else self.steps.here
-        self.node_slices, rows, width = run(stage_matrix, matrix, self.dtype, self.spec.missing)
+        self.node_slices, rows, width = run(stage_matrix, matrix, self.dtype, self.settings.missing)
         self.node_features.add(width, None, f"the rows of {name}, in the nodes' order")
         if node_list is None or node_list.what != "nodes":
-            if self.spec.kinds:
+            if self.settings.kinds:
                 raise InputError(f"{name}: with --kinds, its rows need a --nodes table to name them.")
             node_list = row_numbers(self.steps, name, rows)
         resolver = self._index(source, node_list)
@@ -113,20 +116,20 @@ class TableConverter:
             tables.insert(0, node_list)
             where = node_list.name if node_list.roles.id_columns else f"{node_list.name} (0, 1, 2 ... for its rows)"
         integers = all(chunk.integer_ids for staged in tables for chunk in staged.chunks)
-        if self.spec.kinds:
-            scheme = IdScheme(integers, "kind", self.spec.kinds)
+        if self.settings.kinds:
+            scheme = IdScheme(integers, "kind", self.settings.kinds)
         else:
             scheme = IdScheme(integers, "graph" if all("graph" in t.roles.columns for t in tables) else None)
-        index = self.steps.one(build_index, scheme, node_list, tables, self.spec.unknown == "add")
+        index = self.steps.one(build_index, scheme, node_list, tables, self.settings.unknown == "add")
         check_size(source, index.nodes, 0)
         self.node_slices += index.slices
         if index.qualified:
             self.notes.append('Ids repeat across graphs, so a node is called "graph/id".')
-        resolver = NodeResolver(index, where, strict=self.spec.unknown == "error")
+        resolver = NodeResolver(index, where, strict=self.settings.unknown == "error")
         listed = node_list.rows if node_list else index.nodes
         for staged in self.node_tables:
             covered = self.steps.one(convert.check_rows, staged, resolver, listed)
-            if staged.what == "features" and covered < listed and self.spec.missing == "error":
+            if staged.what == "features" and covered < listed and self.settings.missing == "error":
                 raise InputError(
                     f"{staged.name}: has no row for {listed - covered:,} of the nodes in {where}. "
                     "Add them, or pass --missing zero."
@@ -144,7 +147,7 @@ class TableConverter:
                     f'{self.graph_table.name}: it and the node table both need a column "graph". '
                     "Name it with --graph; or, for SMILES, leave out --edges."
                 )
-            self.labels["graph"] = infer_labels([self.graph_table], self.spec.label_type)
+            self.labels["graph"] = infer_labels([self.graph_table], self.settings.label_type)
         if not members:
             return 0
         return self.steps.one(stage_collection, resolver.index, members, self.graph_table, self.labels["graph"])
@@ -163,7 +166,7 @@ class TableConverter:
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
             return FeatureEncoder([], self.dtype), False
         chosen, embeds, notes = self.steps.one(convert.review_columns, staged, resolver, self.labels, label_slices)
-        encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.spec.missing)
+        encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)
         self.notes += notes
         for feature in encoder.features:
             self.notes += lookalikes(feature.categories, f'in "{feature.column}", the categories')
@@ -179,7 +182,7 @@ class TableConverter:
         labels = self.labels["node"]
         slices: list[str] = []
         for staged in self.node_tables:
-            if own := infer_labels([staged], self.spec.label_type):
+            if own := infer_labels([staged], self.settings.label_type):
                 shared = staged.roles, resolver, own, len(labels)
                 slices += self.steps.map("Reading labels", convert.label_nodes, staged.chunks, *shared)
                 labels += own
@@ -202,10 +205,10 @@ class TableConverter:
             chunks = staged.chunks if encoder.width else []
             shared = staged.roles, resolver, encoder, offset
             self.node_slices += chain(*self.steps.map("Reading features", convert.feature_nodes, chunks, *shared))
-        if self.spec.kinds and features.width:
-            marking = self.spec.kinds, self.dtype, features.width
+        if self.settings.kinds and features.width:
+            marking = self.settings.kinds, self.dtype, features.width
             self.node_slices += self.steps.map("Marking kinds", convert.mark_kinds, resolver.index.slices, *marking)
-            features.add(2, [f"kind={kind}" for kind in self.spec.kinds], "the node's kind")
+            features.add(2, [f"kind={kind}" for kind in self.settings.kinds], "the node's kind")
         if with_text:
             texts = self.steps.map("Reading text", convert.text_nodes, with_text.chunks, with_text.roles, resolver)
             self.node_slices += self._embed(list(chain(*texts)), with_text, features, f"x_{features.width}")
@@ -217,7 +220,7 @@ class TableConverter:
         for staged in labelled:
             if len(staged.roles.labels) != len(main.roles.labels):
                 raise InputError(f"{staged.name}: has other label columns than {main.name}. Make them agree.")
-        self.labels["edge"] = infer_labels([main, *labelled], self.spec.label_type)
+        self.labels["edge"] = infer_labels([main, *labelled], self.settings.label_type)
         encoder, embeds = self._encoder(main, resolver, self.edge_features)
         plan = convert.EdgeColumns("weight" in main.roles.columns, encoder, embeds, self.labels["edge"], collection)
         sizes: dict[str, int] = {}

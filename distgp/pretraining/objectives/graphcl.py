@@ -12,15 +12,13 @@ from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.sampler import Sampler
-from distgp.store.segments import to_ptr
+from distgp.store.segments import select_optional, to_ptr
 
 
 def _rewire(block: Block, edges: Tensor, src: Tensor, dst: Tensor, nodes: int) -> Block:
     """The block's `edges`, with their weights and features, between new ends."""
     pattern, order = SparsityPattern.from_edges(src[edges], dst[edges], nodes, nodes)
-    weight = None if block.weight is None else block.weight[edges[order]]
-    attr = None if block.attr is None else block.attr[edges[order]]
-    return Block(pattern, weight, attr)
+    return Block(pattern, select_optional(block.weight, edges[order]), select_optional(block.attr, edges[order]))
 
 
 def drop_nodes(batch: GraphBatch, ratio: float, key: int) -> GraphBatch:
