@@ -93,8 +93,9 @@ class Table:
         return replace(self, data=self.data.slice(start, stop - start), lines=self.lines[start:stop])
 
     def take(self, rows: np.ndarray) -> "Table":
-        """Some rows of one file."""
-        return replace(self, data=self.data.take(rows), lines=self.lines[rows])
+        """Some rows, in ascending order."""
+        origins = tuple((int(np.searchsorted(rows, first)), text) for first, text in self.origins)
+        return replace(self, data=self.data.take(rows), lines=self.lines[rows], origins=origins)
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class _LabelColumn:
         return bool(self.is_number[self.codes[rows]].all() and self.is_fraction[self.codes[rows]].any())
 
     def values(self, rows: np.ndarray) -> np.ndarray:
-        part = replace(self.table, data=self.table.data.select([self.name]), origins=self.table.origins[:1]).take(rows)
+        part = replace(self.table, data=self.table.data.select([self.name])).take(rows)
         values = part.numbers(self.name)
         part.refuse(~(np.abs(values) < MAX_VALUE), self.name, "{} is not a finite number. Correct it.")
         return values.astype(np.float32)

@@ -83,6 +83,13 @@ def test_labels_may_come_one_column_per_task_with_blanks(cliques, tmp_path):
     assert [found["spend", "=a"], found["spend", "b"]] == pytest.approx([1.5, 9.5], abs=0.01)
 
 
+def test_a_bad_value_is_blamed_on_its_own_file(cliques, tmp_path):
+    (tmp_path / "labels-1.csv").write_text("task,id,label\nage,007,1.5\nage,b,2.5\nspend,007,3.5\n")
+    (tmp_path / "labels-2.csv").write_text("task,id,label\nspend,b,1e99\nspend,7,0.5\n")
+    with pytest.raises(distgp.InputError, match=r'labels-2.csv line 2, column "label": "1e99" is not a finite number'):
+        distgp.tune(cliques / "store", labels=tmp_path / "labels-*.csv", method="floor", out=tmp_path / "prompts")
+
+
 def test_edge_tasks_predict_each_edge_once_as_written(cliques, tmp_path):
     tune(cliques, tmp_path, "source,target,label\n7,007,left\nb,é,right\n")
     assert sorted(distgp.predict(tmp_path / "prompts")[["src", "dst", "label"]].values.tolist()) == [
