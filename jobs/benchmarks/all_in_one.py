@@ -108,7 +108,7 @@ def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
             z[items[first : first + 256]] = pool(encoder(batch), batch.ptr, "mean")
         heads = [prompt.tensors for prompt in fit_linear(tasks, z.__getitem__, LinearConfig(), CPU)]
         scores = torch.tensor(
-            [marks.scores["accuracy"] for marks in test_set.score(affine_outputs(heads, z[test_set.items]))]
+            [result.scores["accuracy"] for result in test_set.score(affine_outputs(heads, z[test_set.items]))]
         )
         print(f"{name}: {100 * scores.mean():.1f} ± {100 * scores.std(correction=0):.1f}%")
 

@@ -52,8 +52,8 @@ class Classify(distgp.Objective):
 def trainer_of(graph: Graph, method: str, encoder: str, device: str = "cpu", **settings: object) -> Trainer:
     distgp.register_objective("classify", Classify)
     given = {"encoder": encoder, "hidden": 128, "svd": "off", "inputs": "raw", "batch_size": BATCH, "steps": 10_000}
-    recipe = PretrainSpec.resolve(method, given | {"activation": "relu"} | settings, graphs=[graph])
-    return recipe.trainer(recipe.untrained([graph]), [graph], World(), device)
+    spec = PretrainSpec.resolve(method, given | {"activation": "relu"} | settings, graphs=[graph])
+    return spec.trainer(spec.untrained([graph]), [graph], World(), device)
 
 
 def our_steps(trainer: Trainer, steps: int = STEPS) -> Callable[[], float]:

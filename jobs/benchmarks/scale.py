@@ -98,8 +98,8 @@ def training(store: Path, placement: str, options: argparse.Namespace, cache: bo
             stack.callback(setattr, sharded_graph, "CACHE_SHARE", sharded_graph.CACHE_SHARE)
             sharded_graph.CACHE_SHARE = 0
         settings = {key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in options.set)}
-        recipe = PretrainSpec.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
-        trainer = recipe.trainer(recipe.untrained([graph]), [graph], World())
+        spec = PretrainSpec.resolve(options.method, settings | {"steps": options.steps + 10 * TIMED}, graphs=[graph])
+        trainer = spec.trainer(spec.untrained([graph]), [graph], World())
         with closing(trainer.loader.batches(0)) as batches:
             numbered = enumerate(batches)
 
