@@ -48,10 +48,19 @@ def test_a_model_gives_the_same_embeddings(name):
     np.testing.assert_allclose(np.stack(now.z), np.stack(then.z), atol=1e-4)
 
 
+def numbers_apart(predictions):
+    """Beside text classes, regression values are text too. Their last digit depends on the CPU."""
+    is_value = predictions.score.isna()
+    classes, values = predictions[~is_value], predictions[is_value]
+    return classes, values.astype({"label": float})
+
+
 @pytest.mark.parametrize("name", cases.PROMPTS)
 def test_prompts_give_the_same_predictions(name):
-    then = pd.read_parquet(f"answers/prompts-{name}.parquet")
-    pd.testing.assert_frame_equal(distgp.predict(f"prompts/{name}"), then, atol=1e-3)
+    classes_then, values_then = numbers_apart(pd.read_parquet(f"answers/prompts-{name}.parquet"))
+    classes_now, values_now = numbers_apart(distgp.predict(f"prompts/{name}"))
+    pd.testing.assert_frame_equal(classes_now, classes_then, atol=1e-3)
+    pd.testing.assert_frame_equal(values_now, values_then, atol=1e-5)
 
 
 @pytest.mark.parametrize("verb", cases.RESUMABLE)
