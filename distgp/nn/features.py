@@ -26,6 +26,8 @@ SPARSE_ONE_IN = 20
 #: The SVD is exact up to this width. Beyond it, it takes so many rounds of subspace iteration.
 EXACT_WIDTH = 1024
 SVD_ROUNDS = 6
+#: Equal float32 rows can leave a few matrix products this far apart, as a share of their length.
+ROUNDING = 1e-6
 
 
 def signed_log(x: Tensor) -> Tensor:
@@ -35,6 +37,13 @@ def signed_log(x: Tensor) -> Tensor:
 def unit(x: Tensor) -> Tensor:
     """Unit length along the last axis; zero stays zero."""
     return torch.nn.functional.normalize(x, dim=-1, eps=1e-8)
+
+
+def deviation(x: Tensor, mean: Tensor) -> Tensor:
+    """x − mean. A row that differs only by rounding gives zero, or normalising it would turn noise into a direction."""
+    difference = x - mean.to(x.device)
+    is_noise = difference.norm(dim=-1) < ROUNDING * x.norm(dim=-1)
+    return difference.masked_fill_(is_noise[..., None], 0)
 
 
 @dataclass(frozen=True)

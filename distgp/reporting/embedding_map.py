@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distgp.log import counted
-from distgp.nn.features import FeatureMap, unit
+from distgp.nn.features import FeatureMap, deviation, unit
 from distgp.nn.model import Model
 from distgp.nn.sparse import pool
 from distgp.reporting import charts
@@ -95,7 +95,7 @@ def project_2d(z: Tensor) -> np.ndarray:
     """[items, 2] by t-SNE on the cosines of centred embeddings."""
     from sklearn.manifold import TSNE
 
-    z = unit(z - z.mean(0))
+    z = unit(deviation(z, z.mean(0)))
     principal = torch.nn.functional.pad(z @ torch.linalg.svd(z, full_matrices=False).Vh[:COMPONENTS].T, (0, 1))
     if len(principal.round(decimals=3).unique(dim=0)) < MIN_DISTINCT:
         return principal[:, :2].numpy()

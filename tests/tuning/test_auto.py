@@ -85,6 +85,18 @@ def test_equal_items_get_even_odds(tmp_path, width):
     assert distgp.predict(tmp_path / "prompts", workers=1).score.to_numpy() == pytest.approx(1 / 3, abs=0.03)
 
 
+@pytest.mark.parametrize("method", ["auto", "floor"])
+@pytest.mark.parametrize("width", [1, 20, 200])
+def test_a_difference_of_rounding_is_no_signal(tmp_path, width, method):
+    """Equal rows can leave a matrix product a last bit apart. Here they start so, on every CPU."""
+    x = np.full((12, width), 3, np.float32)
+    x[Y[:12] == 0, ::2] = np.nextafter(x[0, 0], np.float32(4))
+    write_store(tmp_path / "store", edge_index=np.zeros((2, 0), int), x=x, y=Y[:12])
+    model = distgp.pretrain(tmp_path / "store", out=tmp_path / "model", hidden=4, steps=2, workers=1)
+    tuned(tmp_path / "store", model, tmp_path / "prompts", method=method, shots=2, tasks=1)
+    assert distgp.predict(tmp_path / "prompts", workers=1).score.to_numpy() == pytest.approx(1 / 3, abs=0.03)
+
+
 def test_one_column_keeps_its_size(tmp_path):
     x = np.random.default_rng(0).uniform(0, 9, (300, 1))
     write_store(tmp_path / "store", edge_index=np.zeros((2, 0), int), x=x, y=np.sin(x[:, 0] / 2))

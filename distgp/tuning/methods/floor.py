@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import Tensors
-from distgp.nn.features import FeatureMap, signed_log, top_directions, unit
+from distgp.nn.features import ROUNDING, FeatureMap, deviation, signed_log, top_directions, unit
 from distgp.nn.inference import map_rows, pool_graphs, propagate
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
@@ -77,8 +77,8 @@ class Floor(Tuner[FloorConfig]):
     def _node_vectors(self) -> FeatureStore:
         z = self._smoothed(self.state)
         centre = self.state["centre"].cpu()
-        recipe = ["floor", centre.tolist()]
-        return map_rows(self.context.graph, recipe, z.width, lambda rows: unit(unit(rows) - centre.to(rows.device)), z)
+        recipe = ["floor", ROUNDING, centre.tolist()]
+        return map_rows(self.context.graph, recipe, z.width, lambda rows: unit(deviation(unit(rows), centre)), z)
 
     def prepare(self) -> list[str]:
         self._vectors(torch.zeros((1, 2) if self.context.level == "edge" else 1, dtype=torch.long))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors, fingerprint, prefixed, under
-from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, fit_feature_map, signed_log, unit
+from distgp.nn.features import DEFAULT_WIDTH, ROUNDING, FeatureMap, deviation, fit_feature_map, signed_log, unit
 from distgp.nn.inference import map_rows, propagate
 from distgp.sampling import keys
 from distgp.sampling.negatives import draw_linked
@@ -125,14 +125,15 @@ class NodeFeaturizer(Featurizer):
         """Normalise, centre and normalise; narrow rows are centred and brought to a typical length of 1."""
         if rows.width > NARROW:
             mean = self._fitted(name, lambda: unit(rows.take(self.sample(SAMPLE))).mean(0))
-            return lambda z: unit(unit(z) - mean.to(z.device))
+            return lambda z: unit(deviation(unit(z), mean))
         mean, variance = self._fitted(
             name, lambda: torch.stack(torch.var_mean(rows.take(self.sample(SAMPLE)), 0, correction=0)[::-1])
         )
-        return lambda z: (z - mean.to(z.device)) / float(variance.sum().sqrt().clamp(min=1e-6))
+        return lambda z: deviation(z, mean) / float(variance.sum().sqrt().clamp(min=1e-6))
 
     def _mapped(self, name: str, rows: FeatureStore, function: Callable[[Tensor], Tensor]) -> FeatureStore:
-        return map_rows(self.graph, ["auto", fingerprint({name: self.state[name]})], rows.width, function, rows)
+        recipe = ["auto", ROUNDING, fingerprint({name: self.state[name]})]
+        return map_rows(self.graph, recipe, rows.width, function, rows)
 
     def _smoothed(self, rows: FeatureStore) -> FeatureStore:
         return propagate(self.graph, rows, PROPAGATION, RESTART)
