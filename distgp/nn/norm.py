@@ -35,6 +35,7 @@ class BatchNorm(nn.Module):
         variance = total((rows - mean).square().sum(0)) / count
         with torch.no_grad():
             rate = MOMENTUM * (count > 1).to(mean.dtype)
-            self.running_mean.lerp_(mean, rate)
-            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), rate)
+            # Through `data`, or an earlier call of `batch_norm` in this step would refuse its backward pass.
+            self.running_mean.data.lerp_(mean, rate)
+            self.running_var.data.lerp_(variance * count / (count - 1).clamp(min=1), rate)
         return torch.addcmul(self.bias, x - mean, self.weight * (variance + EPS).rsqrt())
