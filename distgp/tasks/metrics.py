@@ -9,6 +9,8 @@ from torch import Tensor
 #: Confusion matrices of more classes than this are not kept.
 MAX_CONFUSION = 64
 CALIBRATION_BINS = 10
+#: Probabilities that are sorted at once for the AUROC, which takes about six times their memory.
+SORTED_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -74,37 +76,48 @@ def _classification_scores(probabilities: Tensor, truth: np.ndarray) -> list[Tas
         y_true = truth[task, scored]
         y_pred = chosen.numpy()[task, scored]
         confidence = top.numpy()[task, scored]
-        confusion = np.bincount(y_true * count + y_pred, minlength=count * count).reshape(count, count)
-        support = confusion.sum(1)
-        occurrences = support + confusion.sum(0)
+        support = np.bincount(y_true, minlength=count)
+        hits = np.bincount(y_true[y_true == y_pred], minlength=count)
+        occurrences = support + np.bincount(y_pred, minlength=count)
         present = np.flatnonzero(occurrences)
         # Expected calibration error: in each bin of confidence, how far it lies from the accuracy.
         bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
         gaps = np.bincount(bins, confidence - (y_true == y_pred))
         scores = {
-            "accuracy": float(confusion.trace() / len(y_true)),
-            "macro_f1": float((2 * confusion.diagonal()[present] / occurrences[present]).mean()),
+            "accuracy": float(hits.sum() / len(y_true)),
+            "macro_f1": float((2 * hits[present] / occurrences[present]).mean()),
             "calibration_error": float(np.abs(gaps).sum() / len(y_true)),
         }
         if np.count_nonzero(support) > 1:
-            scores["auroc"] = _auroc(probabilities[task].numpy().compress(scored, 1), y_true, support)
-        size = present[-1] + 1
-        results.append(TaskScores(scores, confusion[:size, :size].tolist() if size <= MAX_CONFUSION else None))
+            scores["auroc"] = _macro_auroc(probabilities[task].numpy(), scored, y_true, support)
+        results.append(TaskScores(scores, _confusion(y_true, y_pred, present[-1] + 1)))
     return results
 
 
-def _auroc(probabilities: np.ndarray, y_true: np.ndarray, support: np.ndarray) -> float:
-    """The Mann-Whitney statistic for each class that occurs, averaged.
+def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[int]] | None:
+    if size > MAX_CONFUSION:
+        return None
+    return np.bincount(y_true * size + y_pred, minlength=size * size).reshape(size, size).tolist()
+
+
+def _macro_auroc(probabilities: np.ndarray, scored: np.ndarray, y_true: np.ndarray, support: np.ndarray) -> float:
+    """The mean over the classes that occur, from [classes, items] probabilities."""
+    present = support.nonzero()[0]
+    groups = np.array_split(present, 1 + len(present) * len(scored) // SORTED_VALUES)
+    areas = [_aurocs(probabilities[group].compress(scored, 1), y_true == group[:, None]) for group in groups]
+    return float(np.concatenate(areas).mean())
+
+
+def _aurocs(probabilities: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    """The Mann-Whitney statistic of each row.
 
     Probabilities order as their bits do, so a flag in the lowest bit rides through a plain integer sort. Sorting once
     with the positives flagged and once with the negatives gives tied items their mean rank.
     """
-    present = support.nonzero()[0]
-    bits = probabilities[present].astype(np.float32, copy=False).view(np.uint32) << 1
-    flagged = bits | (y_true == present[:, None])
-    ranks = np.arange(len(y_true), dtype=np.float64)
+    flagged = probabilities.astype(np.float32, copy=False).view(np.uint32) << 1 | is_positive
+    ranks = np.arange(is_positive.shape[1], dtype=np.float64)
     high = (np.sort(flagged) & 1) @ ranks
     low = ranks.sum() - (np.sort(flagged ^ 1) & 1) @ ranks
-    positives = support[present]
+    positives = is_positive.sum(1)
     u_statistic = (high + low) / 2 - positives * (positives - 1) / 2
-    return float((u_statistic / (positives * (len(y_true) - positives))).mean())
+    return u_statistic / (positives * (len(ranks) - positives))

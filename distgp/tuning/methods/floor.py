@@ -95,7 +95,9 @@ class Floor(Tuner[FloorConfig]):
         vectors = batch.gather(self._vectors(batch.items))
         if batch.regression:
             return affine_prompts(tasks, *fit_ridge(vectors, batch, penalty=1.0))
-        weight = unit(batch.class_means(vectors)) / TEMPERATURE
+        sums = vectors.new_zeros(*batch.classes.shape, vectors.shape[2])
+        sums.scatter_add_(1, batch.labels[..., None].expand_as(vectors), vectors)
+        weight = unit(sums) / TEMPERATURE
         return affine_prompts(tasks, weight, torch.zeros_like(weight[..., 0]))
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
