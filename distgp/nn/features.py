@@ -1,6 +1,6 @@
 """The label-free map from a store's features to an encoder's input: scaling, then SVD."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +21,8 @@ DEFAULT_WIDTH = 128
 SAMPLE_ROWS = 32768
 #: Wide features are in different units if a mostly non-zero column's RMS is this many times the median one.
 UNITS_RATIO = 30
+#: log1p bends at 1. A column whose small values are all above this is in such large units that its bend is moved there.
+LARGE_UNITS = 10
 #: The SVD multiplies by a sparse matrix if at most one entry in this many is non-zero.
 SPARSE_ONE_IN = 20
 #: The SVD is exact up to this width. Beyond it, it takes so many rounds of subspace iteration.
@@ -28,6 +30,8 @@ EXACT_WIDTH = 1024
 SVD_ROUNDS = 6
 #: Equal float32 rows can leave a few matrix products this far apart, as a share of their length.
 ROUNDING = 1e-6
+#: Of float32's normal numbers.
+MIN_EXPONENT = -126
 
 
 def signed_log(x: Tensor) -> Tensor:
@@ -37,6 +41,12 @@ def signed_log(x: Tensor) -> Tensor:
 def unit(x: Tensor) -> Tensor:
     """Unit length along the last axis; zero stays zero."""
     return torch.nn.functional.normalize(x, dim=-1, eps=1e-8)
+
+
+def _near_one(x: Tensor) -> Tensor:
+    """Each row times the power of two that brings its largest entry near 1, so that its squares fit float32."""
+    _, exponent = torch.frexp(x.detach().abs().amax(-1, keepdim=True))
+    return x * torch.exp2(-exponent.clamp(min=MIN_EXPONENT).to(x.dtype))
 
 
 def deviation(x: Tensor, mean: Tensor) -> Tensor:
@@ -50,6 +60,7 @@ def deviation(x: Tensor, mean: Tensor) -> Tensor:
 class FeatureMap:
     """Its tensors say what it does, in this order; without any it is the identity.
 
+    - `knee`: x / knee.
     - `logged`, `shift`, `scale`: signed log1p on the marked columns, then (x − shift) · scale.
     - `unit`: unit-length rows.
     - `basis`: x · basis.
@@ -60,10 +71,12 @@ class FeatureMap:
 
     def __call__(self, x: Tensor) -> Tensor:
         tensors = {name: tensor.to(x.device) for name, tensor in self.tensors.items()}
+        if "knee" in tensors:
+            x = x / tensors["knee"]
         if "logged" in tensors:
             x = (torch.where(tensors["logged"], signed_log(x), x) - tensors["shift"]) * tensors["scale"]
         if "unit" in tensors:
-            x = unit(x)
+            x = unit(_near_one(x))
         if "basis" in tensors:
             x = x @ tensors["basis"]
         return tensors["constant"].expand(len(x), -1) if "constant" in tensors else x
@@ -113,22 +126,37 @@ def _sample_size(graphs: Sequence[Graph]) -> int:
     return sum(min(graph.nodes, SAMPLE_ROWS) for graph in graphs)
 
 
+def _column_means(graphs: Sequence[Graph], statistics: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
+    """[statistics, width], over the sample."""
+    sums = [torch.stack([values.sum(0).double() for values in statistics(x)]) for x in sample_rows(graphs)]
+    return torch.stack(sums).sum(0) / _sample_size(graphs)
+
+
 def _fit_columns(graphs: Sequence[Graph], wide: bool) -> dict[str, Tensor]:
-    sums = torch.zeros(5, graphs[0].features.width, dtype=torch.float64)
-    for x in sample_rows(graphs):
-        logged = signed_log(x).double()
-        nonzero = x != 0
-        statistics = (logged, logged.square(), x.double().square(), nonzero, nonzero & (x != 1))
-        sums += torch.stack([values.sum(0).double() for values in statistics])
-    log_mean, log_square, square, density, non_binary = sums / _sample_size(graphs)
+    square, density, non_binary = _column_means(graphs, lambda x: (x.double().square(), x != 0, (x != 0) & (x != 1)))
     mask = non_binary > 0
     if wide:  # only a table of attributes in very different units is rescaled
         mask &= density > 0.5
     if not mask.any() or (wide and square[mask].max() < UNITS_RATIO**2 * square[density > 0].median()):
         return {}
+    small = _small_values(graphs, density)
+    knee = torch.where(mask & (small > LARGE_UNITS), small, 1)
+    log_mean, log_square = _column_means(graphs, lambda x: _powers(signed_log(x / knee)))
     std = (log_square - log_mean.square()).clamp(min=0).sqrt()
-    scale = torch.where(mask & (std > 1e-6), 1 / std, 1)
-    return {"logged": mask, "shift": (log_mean * mask).float(), "scale": scale.float()}
+    varies = (std > ROUNDING * log_square.sqrt()) & (std > 2.0**MIN_EXPONENT)
+    scale = torch.where(mask & varies, 1 / std, 1)
+    tensors = {"logged": mask, "shift": (log_mean * mask).float(), "scale": scale.float()}
+    return tensors | ({"knee": knee} if (knee != 1).any() else {})
+
+
+def _powers(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.double(), x.double().square()
+
+
+def _small_values(graphs: Sequence[Graph], density: Tensor) -> Tensor:
+    """For each column, the size of its non-zero values at one standard deviation below their mean, on a log scale."""
+    mean, square = _column_means(graphs, lambda x: _powers(x.abs().log().nan_to_num(neginf=0))) / density
+    return (mean - (square - mean.square()).clamp(min=0).sqrt()).exp().float()
 
 
 def _sparse_sample(graphs: Sequence[Graph], before: FeatureMap) -> Tensor | None:
