@@ -22,6 +22,8 @@ STALL_TIMEOUT = 120.0
 TEXT_MODEL = "sentence-transformers/all-mpnet-base-v2"
 MAX_PARTS = 10_000
 MAX_TASKS = 1_000_000
+#: The dense algebra of structure vectors grows with the square of their width.
+MAX_STRUCTURE = 1024
 MIN_MEMORY = 128 * 10**6
 
 
@@ -61,7 +63,9 @@ TableSource = Annotated[Any, BeforeValidator(_path_as_text)]
 Column = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
 Columns = Annotated[list[Column], CommaSeparated]
 #: YAML reads "off" as false.
-SvdWidth = Annotated[PositiveInt | Literal["auto", "off"], BeforeValidator(lambda v: "off" if v is False else v)]
+_FalseAsOff = BeforeValidator(lambda value: "off" if value is False else value)
+SvdWidth = Annotated[PositiveInt | Literal["auto", "off"], _FalseAsOff]
+StructureWidth = Annotated[Annotated[PositiveInt, Field(le=MAX_STRUCTURE)] | Literal["off"], _FalseAsOff]
 
 
 class VerbSettings(Config):

@@ -35,7 +35,7 @@ def test_the_four_commands_and_their_flags(command, tmp_path):
     assert [store[key] for key in ("nodes", "edges", "features", "graphs", "parts")] == [4, 3, 1, 1, 2]
     assert (model["fanout"], model["options"]["temperature"], model["schedule"]["lr"]) == ([2, -1, 2], 0.5, 0.01)
     assert "floor_accuracy" in command("info prompts")[1]
-    assert (tmp_path / "z.csv").read_text().startswith('"id","z"\n')
+    assert (tmp_path / "z.csv").read_text().startswith('"id","z","structure"\n')
 
 
 @pytest.mark.parametrize(

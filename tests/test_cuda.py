@@ -62,7 +62,11 @@ def test_sampling_on_a_device_reads_no_value_on_the_host(small_store, method):
     trainer, graph = trainer_of(method, small_store, "cpu", "cpu"), LocalGraph(Store.open(small_store))
     graph.device = torch.device("meta")
     trainer.loader.samplers = [Sampler(graph, graph.features, [3, 2], graph.device)]
-    for view in trainer.loader.batch(0):
+    views = trainer.loader.batch(0)
+    if method == "auto":
+        roots, *views = views
+        assert roots.is_meta and len(roots) == 16
+    for view in views:
         assert [(block.pattern.targets, len(block.pattern.col)) for block in view.blocks] == [(64, 144), (16, 48)]
 
 

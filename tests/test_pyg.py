@@ -143,7 +143,7 @@ def test_every_objective_trains_it(small_store, tmp_path, name, method):
 def test_every_tuner_and_meta_learn_with_it(small_store, tmp_path, name):
     model = distgp.pretrain(small_store, out=tmp_path / "model", encoder=name, **TINY | {"hidden": 32, "lr": 0.01})
     for method in TUNERS.names():
-        steps = {} if method in ("auto", "floor") else {"steps": 10}
+        steps = {} if method in ("auto", "floor", "baseline") else {"steps": 10}
         scores = distgp.tune(small_store, model=model, out=tmp_path / method, method=method, shots=10, tasks=1, **steps)
         assert scores.auroc[0] > 0.6, method
         assert len(distgp.predict(tmp_path / method)) == 400

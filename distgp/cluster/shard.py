@@ -13,7 +13,7 @@ import numpy as np
 
 from distgp.errors import DistgpError
 from distgp.io.location import Location
-from distgp.store.cache import cached_array
+from distgp.store.cache import cached_array, remove
 from distgp.store.decode import CsrArrays, decode_csr, decode_features
 from distgp.store.reader import Store
 
@@ -85,8 +85,17 @@ class Shard:
             if reached < self.stop:
                 raise DistgpError(f"{folder}: files were removed while the job ran. Repeat the command.")
 
-        entry = f"{name}-{self.start}-{self.stop}"
-        return cached_array(self.store.manifest.fingerprint, entry, (self.stop - self.start, width), "float32", pieces)
+        shape = (self.stop - self.start, width)
+        return cached_array(self.store.manifest.fingerprint, self._entry(name), shape, "float32", pieces)
+
+    def _entry(self, name: str) -> str:
+        return f"{name}-{self.start}-{self.stop}"
+
+    def discard(self, name: str) -> tuple[()]:
+        """Free this shard's copy of a derived array."""
+        self._tables.pop(name, None)
+        remove(self.store.manifest.fingerprint, self._entry(name))
+        return ()
 
     @cached_property
     def _arrays(self) -> CsrArrays:

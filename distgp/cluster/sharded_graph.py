@@ -197,17 +197,27 @@ class ShardedGraph(Graph):
             del self._caches[next(iter(self._caches))]
         return cache
 
-    def _derive(self, fingerprint: str, width: int, compute: Compute) -> FeatureStore:
+    def _name(self, fingerprint: str) -> str:
+        return f"{fingerprint}-{self.executor.device}"
+
+    def _derive(self, fingerprint: str, width: int, prepare: Callable[[], Compute]) -> FeatureStore:
         """Compute the pieces that shared storage lacks. A shard copies its own from there when first asked for them."""
-        name = f"{fingerprint}-{self.executor.device}"
+        name = self._name(fingerprint)
         folder = self.shards.derived / name
         spans = list(self.spans(width))
         saved = set(saved_pieces(folder))
         pieces = [spans[first : first + PIECE_SPANS] for first in range(0, len(spans), PIECE_SPANS)]
         missing = [piece for piece in pieces if (piece[0][0], piece[-1][1]) not in saved]
-        executor = self.executor if len(missing) > 1 else Executor()
-        list(executor.map(_publish, (self, compute, folder), missing))
+        if missing:
+            executor = self.executor if len(missing) > 1 else Executor()
+            list(executor.map(_publish, (self, prepare(), folder), missing))
         return ShardedFeatureStore(self, fingerprint, width, name)
+
+    def _discard(self, fingerprint: str) -> None:
+        name = self._name(fingerprint)
+        self.shards.ask([Request(shard, "discard", (name,)) for shard in range(len(self.shards.actors))])
+        (self.shards.derived / name).delete()
+        self._caches.pop(fingerprint, None)
 
 
 @torch.no_grad()

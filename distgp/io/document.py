@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from distgp.config import Config
 from distgp.errors import InputError
@@ -51,6 +51,12 @@ class Document(Config):
     VERSION: ClassVar[int] = 1
 
     files: dict[RelativeName, Checksum] = Field(default_factory=dict)
+    _older_version: int | None = PrivateAttr(None)
+
+    @property
+    def version(self) -> int:
+        """The format version that it was read in."""
+        return self._older_version or self.VERSION
 
     def write(self, folder: Location) -> None:
         content = {"format": f"distgp-{self.KIND}", "version": self.VERSION, **self.model_dump(mode="json")}
@@ -81,7 +87,10 @@ class Document(Config):
             raise NewerFormat(
                 f"{file}: format version {version} is newer than this distgp reads ({cls.VERSION}). Upgrade distgp."
             )
-        return cls.parse(content, str(file))
+        document = cls.parse(content, str(file))
+        if version < cls.VERSION:
+            document._older_version = version
+        return document
 
     def verified(self, folder: Location, name: str) -> Location:
         """The data file `name`, once its checksum has been confirmed."""

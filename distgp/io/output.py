@@ -81,7 +81,7 @@ def open_output(
     """
     with exclusive(target):
         check_target(target, kind, overwrite)
-        folder = Location(f"{target.uri}.partial") if kind.found_in(target) else target
+        folder = _work_folder(target, kind)
         if folder != target:
             check_target(folder, kind, overwrite)
         resumed = _resumable(folder, json.loads(json.dumps(settings)), overwrite)
@@ -97,13 +97,28 @@ def open_output(
             raise
 
 
+def _work_folder(target: Location, kind: type[Document]) -> Location:
+    return Location(f"{target.uri}.partial") if kind.found_in(target) else target
+
+
+def unfinished_settings(target: Location, kind: type[Document]) -> dict[str, Any]:
+    """The settings of an interrupted job for this target; none if there is no such job, or they are damaged."""
+    return _read_settings(_work_folder(target, kind))
+
+
+def _read_settings(folder: Location) -> dict[str, Any]:
+    if not (folder / UNFINISHED).exists():
+        return {}
+    try:
+        return dict(json.loads((folder / UNFINISHED).read()))
+    except (ValueError, TypeError):
+        return {}
+
+
 def _resumable(folder: Location, settings: dict[str, Any], overwrite: bool) -> bool:
     if not (folder / UNFINISHED).exists():
         return False
-    try:
-        earlier = dict(json.loads((folder / UNFINISHED).read()))
-    except (ValueError, TypeError):
-        earlier = {}
+    earlier = _read_settings(folder)
     changed = [key for key in {**earlier, **settings} if earlier.get(key) != settings.get(key)]
     if changed and not overwrite:
         detail = "; ".join(f"{key} was {earlier.get(key)!r}, now {settings.get(key)!r}" for key in changed[:3])

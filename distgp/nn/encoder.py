@@ -77,6 +77,10 @@ class Encoder(nn.Module):
                 outputs.append(h if roots is None else h.index_select(0, roots))
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
+    def alone(self, x: Tensor) -> Tensor:
+        """Embed each row as a node without neighbours."""
+        return self.on_edges(x, torch.zeros(2, 0, dtype=torch.long, device=x.device))
+
     def on_edges(
         self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
     ) -> Tensor:

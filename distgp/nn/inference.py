@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint
-from distgp.nn.convolutions import Layer, gcn_weights
+from distgp.nn.convolutions import Layer, gcn_weights, is_loop
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.sparse import aggregate, pool
+from distgp.nn.sparse import aggregate, pool, row_sum
 from distgp.sampling import backends
 from distgp.sampling.base import NodeSamplerInput
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, to_device
@@ -22,8 +22,8 @@ from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import ALL
 from distgp.store.segments import split_by_cost
 
-#: Up to this many edges and values, all steps of a propagation run in memory, and only the last is cached. Beyond it,
-#: torch-sparse's product, which is slower than `aggregate`, would cost more than writing out each step does.
+#: Up to this many edges and values, all steps of a propagation run in memory. Beyond it, torch-sparse's product,
+#: which is slower than `aggregate`, would cost more than writing out each step does.
 IN_MEMORY_EDGES = 1 << 20
 IN_MEMORY_VALUES = 1 << 24
 #: Members of ego subgraphs that are held at once, if each could reach the whole graph.
@@ -43,13 +43,14 @@ def map_rows(
     )
 
 
-def span_block(graph: Graph, x: FeatureStore, start: int, stop: int) -> tuple[Block, Tensor]:
+def span_block(graph: Graph, x: FeatureStore, start: int, stop: int, undirected: bool = False) -> tuple[Block, Tensor]:
     """All edges into a range of nodes, and the table of `x` that they read."""
+    topology = graph.undirected if undirected else graph.topology
     nodes = torch.arange(start, stop, device=graph.device)
-    found = graph.topology.neighbours(nodes)
+    found = topology.neighbours(nodes)
     table, index = x.source(torch.cat([nodes, found.col]))
     own, col = index.tensor_split([len(nodes)])
-    info = DegreeInfo(None, nodes, found.col, graph.topology.strength, graph.topology.loop)
+    info = DegreeInfo(None, nodes, found.col, topology.strength, topology.loop)
     return Block(SparsityPattern(found.ptr, col, len(table)), found.weight, found.attr, own, info), table
 
 
@@ -71,8 +72,12 @@ class _OnWholeGraphs:
         return self.latest[first, last][start - first : stop - first]
 
 
-def propagate(graph: Graph, x: FeatureStore, steps: int, restart: float) -> FeatureStore:
+def propagate(graph: Graph, x: FeatureStore, steps: int, restart: float, undirected: bool = False) -> FeatureStore:
     """Personalised PageRank: from z = x, so many steps of z ← (1 − restart) · Â z + restart · x, with GCN's Â."""
+    both_ways = undirected and graph.manifest.directed
+    recipe = ["pagerank", x.fingerprint, steps, restart, both_ways]
+    #: The step before the last, which is kept until the result is complete.
+    unfinished: list[FeatureStore] = []
 
     def in_memory(x: Tensor, block: Block) -> Tensor:
         weight, diagonal = gcn_weights(block)
@@ -84,19 +89,44 @@ def propagate(graph: Graph, x: FeatureStore, steps: int, restart: float) -> Feat
 
     def one_step(z: FeatureStore) -> Compute:
         def compute(graph: Graph, start: int, stop: int) -> Tensor:
-            block, table = span_block(graph, z, start, stop)
+            block, table = span_block(graph, z, start, stop, both_ways)
             weight, diagonal = gcn_weights(block)
             spread = aggregate(table, weight, block.pattern).addcmul_(diagonal[:, None], block.own_rows(table))
             return spread.lerp_(x.span(start, stop), restart)
 
         return compute
 
-    if graph.manifest.edges <= IN_MEMORY_EDGES and graph.nodes * x.width <= IN_MEMORY_VALUES:
-        return graph.derive(["pagerank", x.fingerprint, steps, restart], x.width, _OnWholeGraphs(in_memory, x))
-    z = x
-    for _ in range(steps):
-        z = graph.derive(["propagate", z.fingerprint, x.fingerprint, restart], x.width, one_step(z))
-    return z
+    def last_step() -> Compute:
+        z = x
+        for step in range(1, steps):
+            z = graph.derive([recipe, step], x.width, one_step(z))
+            if unfinished:
+                graph.discard(unfinished.pop())
+            unfinished.append(z)
+        return one_step(z)
+
+    if not steps:
+        return x
+    if graph.manifest.edges <= IN_MEMORY_EDGES and graph.nodes * x.width <= IN_MEMORY_VALUES and not both_ways:
+        return graph.derive(recipe, x.width, _OnWholeGraphs(in_memory, x))
+    result = graph.derive_lazily(recipe, x.width, last_step)
+    if unfinished:
+        graph.discard(unfinished.pop())
+    return result
+
+
+def neighbour_means(graph: Graph, x: FeatureStore) -> FeatureStore:
+    """The mean of `x` over each node's neighbours in either direction, without the node itself; zero if it has none."""
+
+    def compute(graph: Graph, start: int, stop: int) -> Tensor:
+        block, table = span_block(graph, x, start, stop, undirected=True)
+        weight = (~is_loop(block)).float()
+        if block.weight is not None:
+            weight *= block.weight
+        total = row_sum(weight, block.pattern)
+        return aggregate(table, weight, block.pattern) / torch.where(total > 0, total, 1)[:, None]
+
+    return graph.derive(["neighbour means", x.fingerprint], x.width, compute)
 
 
 def _sparse_matrix(pattern: SparsityPattern, weight: Tensor) -> Callable[[Tensor], Tensor]:
@@ -114,7 +144,7 @@ def _sparse_matrix(pattern: SparsityPattern, weight: Tensor) -> Callable[[Tensor
 def embed(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
     """What the encoder, in eval mode, gives on the whole graph with every neighbour."""
     encoder.eval()
-    identity = [encoder.config.model_dump(), fingerprint(encoder.state_dict()), _own_code(graph, encoder, x)]
+    identity = _identity(graph, encoder, x)
     outputs = []
     for depth in range(len(encoder.layers)):
         x = _embed_layer(graph, encoder, depth, x, identity)
@@ -122,6 +152,17 @@ def embed(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
     if encoder.config.concat and len(outputs) > 1:
         return map_rows(graph, "concat", encoder.width, lambda *rows: torch.cat(rows, 1), *outputs)
     return x
+
+
+def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
+    """What the encoder, in eval mode, gives for each node without its neighbours."""
+    encoder.eval()
+    recipe = ["alone", _identity(graph, encoder, x)]
+    return map_rows(graph, recipe, encoder.width, lambda rows: encoder.alone(rows.to(encoder.device)), x)
+
+
+def _identity(graph: Graph, encoder: Encoder, x: FeatureStore) -> list:
+    return [encoder.config.model_dump(), fingerprint(encoder.state_dict()), _own_code(graph, encoder, x)]
 
 
 @torch.no_grad()

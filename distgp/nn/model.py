@@ -1,7 +1,7 @@
 """A pretrained model: the encoder, the maps from stores' features to its input, and what its objective learned."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,32 +9,40 @@ from torch import Tensor, nn
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, fingerprint, load_tensors, prefixed, save_tensors, under
 from distgp.log import logger
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import FeatureMap, fit_feature_map
+from distgp.nn.structure import StructureSolver
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.manifest import FeatureSpace
 from distgp.store.reader import Store
-from distgp.store.records import ModelRecord
+from distgp.store.records import ModelRecord, StructureRecord
+from distgp.store.structure import Structure
 
 WEIGHTS = "weights.safetensors"
+STRUCTURE = "structure"
 
 
 @dataclass(frozen=True)
 class Model:
     record: ModelRecord
     tensors: Tensors
+    #: By the fingerprint of the store whose nodes they belong to.
+    structures: dict[str, Structure] = field(default_factory=dict)
 
     @staticmethod
     def load(path: str | os.PathLike[str] | Location) -> "Model":
         folder = Location.of(path)
         record = ModelRecord.read(folder)
-        return Model(record, load_tensors(folder, record, WEIGHTS))
+        listed = [name for name in record.files if name.startswith(f"{STRUCTURE}/")]
+        structures = [Structure.open(record.verified(folder, name).parent) for name in listed]
+        return Model(record, load_tensors(folder, record, WEIGHTS), {one.record.store: one for one in structures})
 
     @staticmethod
     def load_for(path: str | Location, store: Store) -> "Model":
@@ -45,9 +53,32 @@ class Model:
     def save(self, folder: Location) -> ModelRecord:
         """Write the weights, and return the record that completes the folder once it is written too."""
         identity = digest(fingerprint(self.tensors), self.record.encoder, self.record.fanout)
-        return self.record.model_copy(
-            update={"files": save_tensors(folder, WEIGHTS, self.tensors), "fingerprint": identity}
-        )
+        files = save_tensors(folder, WEIGHTS, self.tensors)
+        for store, structure in self.structures.items():
+            structure.copy_to(folder / STRUCTURE / store)
+            name = f"{STRUCTURE}/{store}/{StructureRecord.FILE}"
+            files[name] = Checksum.of(folder / name)
+        return self.record.model_copy(update={"files": files, "fingerprint": identity})
+
+    def structure_of(self, graph: Graph) -> Structure | None:
+        return self.structures.get(graph.manifest.fingerprint)
+
+    def with_structure(self, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> "Model":
+        """This model with the graph's structure vectors, if it takes any, copied or computed into a model's `folder`.
+
+        A collection has none, because no edge joins its graphs.
+        """
+        if self.record.structure is None or graph.graphs:
+            return self
+        store = graph.manifest.fingerprint
+        target = folder / STRUCTURE / store
+        if store in self.structures:
+            structure = self.structures[store].copy_to(target)
+        else:
+            logger.info(f"Computing {self.record.structure} structure vectors for {graph.store.location}.")
+            seed = self.record.schedule["seed"]
+            structure = StructureSolver(graph, self.record.structure, seed, target, scratch).run(executor)
+        return replace(self, structures=self.structures | {store: structure})
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
         """A new copy of the encoder, frozen: in eval mode and without gradients."""
@@ -97,7 +128,7 @@ class Model:
             return self
         fitted = fit_feature_map([graph], record.svd, record.inputs)
         tensors = self.tensors | prefixed(f"features.{len(record.spaces)}", fitted.tensors)
-        return Model(record.model_copy(update={"spaces": [*record.spaces, space]}), tensors)
+        return replace(self, record=record.model_copy(update={"spaces": [*record.spaces, space]}), tensors=tensors)
 
     def transferred(self, graph: Graph, executor: Executor) -> "Model":
         """`adapted`, by a worker, and with a notice if a map has to be fitted."""

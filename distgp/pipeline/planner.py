@@ -28,7 +28,7 @@ from distgp.settings import (
 )
 from distgp.store.manifest import Manifest
 from distgp.store.records import ModelRecord, PromptsRecord, StartRecord
-from distgp.tuning.options import check_tune, meta_options
+from distgp.tuning.options import check_meta, check_tune
 
 
 class Section(NamedTuple):
@@ -44,7 +44,7 @@ class Section(NamedTuple):
 SECTIONS = {
     "shard": Section(ShardSettings, "store", Manifest),
     "pretrain": Section(PretrainSettings, "model", ModelRecord, PretrainSpec.of),
-    "meta": Section(MetaSettings, "start", StartRecord, meta_options),
+    "meta": Section(MetaSettings, "start", StartRecord, check_meta),
     "tune": Section(TuneSettings, "prompts", PromptsRecord, check_tune),
     "predict": Section(PredictSettings, "predictions.parquet"),
     "embed": Section(EmbedSettings, "embeddings.parquet"),

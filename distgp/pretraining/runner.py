@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 from distgp.executor import Executor, Rank
 from distgp.io.location import Location
-from distgp.io.output import Output
+from distgp.io.output import Output, unfinished_settings
 from distgp.io.tensors import under
 from distgp.log import counted, logger, progress
-from distgp.nn.model import Model
+from distgp.nn.model import STRUCTURE, Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
+from distgp.pretraining.stagnation import stagnation_warning
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.settings import PretrainSettings
@@ -26,12 +27,16 @@ LARGE_RUN = 2e12
 
 class PretrainingRunner(FolderRunner[str]):
     RECORD = ModelRecord
+    settings: PretrainSettings
 
     def __init__(self, settings: PretrainSettings) -> None:
         super().__init__(settings)
         self.stores = [Store.open(path) for path in settings.stores]
         unopened = [LocalGraph(store) for store in self.stores]
-        self.spec = spec = PretrainSpec.of(settings, unopened)
+        is_old = self._was_begun_with_walks()
+        self.spec = spec = PretrainSpec.of(
+            settings.model_copy(update={"preset": "walks"}) if is_old else settings, unopened
+        )
         self.weights = settings.weights or []
         width = spec.svd_width(unopened) or self.stores[0].manifest.node_features.width
         rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
@@ -39,6 +44,13 @@ class PretrainingRunner(FolderRunner[str]):
         self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
         fingerprints = [store.manifest.fingerprint for store in self.stores]
         self.identity = spec.flat() | {"stores": fingerprints, "weights": self.weights}
+        if is_old:
+            del self.identity["root_alone"]
+
+    def _was_begun_with_walks(self) -> bool:
+        """Whether to resume a run of `auto` from format version 1, whose defaults are now the preset "walks"."""
+        earlier = unfinished_settings(self.target, self.RECORD)
+        return self.settings.method == earlier.get("method") == "auto" and "root_alone" not in earlier
 
     def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
         executor.check_shared(output.scratch)
@@ -46,11 +58,7 @@ class PretrainingRunner(FolderRunner[str]):
         model = self._initial_model(graphs, output.scratch / "initial", executor)
         checkpoints = Checkpoints(output.folder, steps)
         done, _ = checkpoints.newest()
-        logger.info(
-            f"Pretraining {self.spec.encoder.encoder} by {self.spec.method}: {steps:,} steps on "
-            f"{counted(executor.workers, f'{executor.device} worker')}, with the {model.record.schedule['sampler']} "
-            f"sampler{f', resuming after step {done:,}' if done else ''}."
-        )
+        logger.info(self._announcement(model, done, executor))
         has_edge_features = any(store.manifest.edge_features for store in self.stores)
         if has_edge_features and self.spec.input.edge_features and not model.record.edge_features:
             logger.info("The stores' edge features differ, so the encoder does not use them.")
@@ -64,10 +72,29 @@ class PretrainingRunner(FolderRunner[str]):
             with _showing_progress(output.folder, steps):
                 executor.run_ranks(train, output.scratch)
         _, state = checkpoints.newest(quiet=True)
-        self._save(Model(model.record, model.tensors | under("objective", state)), output, executor)
+        record = model.record.model_copy(update={"structure": self.spec.structure})
+        model = Model(record, model.tensors | under("objective", state))
+        if self.spec.structure is None:  # an interrupted run may have asked for them
+            (output.folder / STRUCTURE).delete()
+        for graph in graphs:
+            model = model.with_structure(graph, output.folder, output.scratch, executor)
+        self._save(model, output, executor)
         (self.target / checkpoints.folder.name).delete()
         logger.info(f"Wrote the model {self.target}.")
         return self.target.uri
+
+    def _announcement(self, model: Model, done: int, executor: Executor) -> str:
+        spec = self.spec
+        if not spec.schedule.steps and self.settings.steps is None:
+            return (
+                "The encoder is left untrained: on whole graphs, and on nodes without features, training it adds "
+                "nothing to the default tuner. To train it for another tuner, pass --steps 300."
+            )
+        return (
+            f"Pretraining {spec.encoder.encoder} by {spec.method}: {spec.schedule.steps:,} steps on "
+            f"{counted(executor.workers, f'{executor.device} worker')}, with the {model.record.schedule['sampler']} "
+            f"sampler{f', resuming after step {done:,}' if done else ''}."
+        )
 
     def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
         """A resumed run keeps its sampler, and its feature maps, which another machine could round differently."""
@@ -87,6 +114,8 @@ class PretrainingRunner(FolderRunner[str]):
         if total := sum(seconds.values()):
             shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
             logger.info(f"Final loss {lines[-1]['loss']:.4f}, after {total:.1f} s: {shares}.")
+        if warning := stagnation_warning(lines):
+            logger.warning(warning)
 
 
 @contextmanager

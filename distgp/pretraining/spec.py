@@ -21,7 +21,7 @@ from distgp.pretraining.schedule import Schedule
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import backends, keys
 from distgp.sampling.graph import Graph
-from distgp.settings import PretrainSettings
+from distgp.settings import PretrainSettings, StructureWidth
 from distgp.store.graph_store import SamplerBackend
 from distgp.store.manifest import FeatureSpace
 from distgp.store.records import ModelRecord
@@ -43,6 +43,11 @@ class InputConfig(Config):
     sampler: Literal["auto", "pyg-lib", "keyed", "torch"] = "auto"
 
 
+class StructureConfig(Config):
+    #: How many structure vectors each node of a single graph gets.
+    structure: StructureWidth = 128
+
+
 @dataclass(frozen=True)
 class PretrainSpec:
     method: str
@@ -51,6 +56,8 @@ class PretrainSpec:
     encoder: EncoderConfig
     input: InputConfig
     seed: int
+    #: The width of the structure vectors; None if there are none.
+    structure: int | None = None
 
     @staticmethod
     def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
@@ -70,8 +77,10 @@ class PretrainSpec:
         for layer in (kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}, preset, given):
             replaced = {second for first, second in ALTERNATIVES if first in layer}
             values = {name: value for name, value in values.items() if name not in replaced} | dict(layer)
-        configs = (kind.Config, Schedule, EncoderConfig, InputConfig)
-        own, for_schedule, for_encoder, for_input = split_options(values, configs, place, PretrainSettings.names())
+        configs = (kind.Config, Schedule, EncoderConfig, InputConfig, StructureConfig)
+        own, for_schedule, for_encoder, for_input, for_structure = split_options(
+            values, configs, place, PretrainSettings.names()
+        )
         inputs = InputConfig.parse(for_input, place)
         if inputs.fanout:
             for_encoder.setdefault("layers", len(inputs.fanout))
@@ -90,10 +99,12 @@ class PretrainSpec:
             epoch = sum(max(1, count // schedule.batch_size) for count in items)
             schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * epoch)})
         inputs = inputs.model_copy(update={"fanout": fanout})
-        return PretrainSpec(method, kind.Config.parse(own, place), schedule, encoder, inputs, seed)
+        width = StructureConfig.parse(for_structure, place).structure
+        structure = None if width == "off" else width
+        return PretrainSpec(method, kind.Config.parse(own, place), schedule, encoder, inputs, seed, structure)
 
     def flat(self) -> dict[str, Any]:
-        """Every setting, as JSON values."""
+        """Every setting that the encoder depends on, as JSON values."""
         values: dict[str, Any] = {"method": self.method, "seed": self.seed}
         for part in (self.input, self.encoder, self.schedule, self.options):
             values |= part.model_dump(mode="json")

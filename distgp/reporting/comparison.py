@@ -6,13 +6,16 @@ from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
+from distgp.tuning.scores import YARDSTICKS
+
 RESULTS = "results.parquet"
 Row = dict[str, Any]
 
 
 def main_columns(rows: list[Row]) -> list[Row]:
     """Without the lesser scores, so that a table fits a screen."""
-    lesser = ("calibration_error", "floor_calibration_error", "floor_macro_f1", "floor_auroc")
+    of_yardsticks = ("calibration_error", "macro_f1", "auroc")
+    lesser = ["calibration_error", *(f"{name}_{metric}" for name in YARDSTICKS for metric in of_yardsticks)]
     return [{name: value for name, value in row.items() if name not in lesser} for row in rows]
 
 

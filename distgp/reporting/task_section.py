@@ -1,4 +1,4 @@
-"""The report on tuned prompts: scores beside the floor, every task with the weakest first, and confusion matrices."""
+"""The report on tuned prompts: scores beside their yardsticks, every task from the weakest, and confusions."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ MAIN_METRICS = ("mrr", "accuracy", "mae")
 #: The score of a constant answer that stands beside a metric, and its title.
 CONSTANTS = {"accuracy": ("majority", "majority class"), "mae": ("mean_mae", "training mean")}
 MAX_ROWS = 2000
-MAX_NOTES = 8
+MAX_NOTES = 12
 #: One row of pictures: those of the prompts, and the weakest tasks' confusion matrices in the places left.
 PICTURES = 3
 #: Of a larger prompt graph, this many tokens are drawn.
@@ -94,6 +94,11 @@ def _against_floor(method: str, metric: str, tasks: Sequence[TaskRecord]) -> tup
     tiles["the floor: no training"] = _score(metric, floor.mean())
     tiles["difference"] = _difference(metric, own.mean(), floor.mean(), " points")
     tiles["tasks that beat the floor"] = f"{better.sum():,} of {len(tasks):,}"
+    compared = [task.scores for task in tasks if f"baseline_{metric}" in task.scores]
+    if compared and method != "baseline":
+        paired, baseline = (float(np.mean([one[name] for one in compared])) for name in (metric, f"baseline_{metric}"))
+        tiles["the baseline"] = _score(metric, baseline)
+        tiles["difference to the baseline"] = _difference(metric, paired, baseline, " points")
     names = (f"{title(metric)} of the floor", f"{title(metric)} of {method}")
     side = "below" if metric == "mae" else "above"
     image = charts.parity_plot(floor, own, better, names, metric.startswith(SHARES))
@@ -159,7 +164,8 @@ def _task_table(method: str, metric: str | None, tasks: Sequence[TaskRecord]) ->
 
     def add_scores(name: str, heading: str) -> None:
         if any(name in task.scores for task in listed):
-            columns.append([heading, *(_score(name.removeprefix("floor_"), task.scores.get(name)) for task in listed)])
+            kind = name.removeprefix("floor_").removeprefix("baseline_")
+            columns.append([heading, *(_score(kind, task.scores.get(name)) for task in listed)])
 
     if metric:
         add_scores(metric, title(metric))
@@ -167,6 +173,8 @@ def _task_table(method: str, metric: str | None, tasks: Sequence[TaskRecord]) ->
             add_scores(f"floor_{metric}", "floor")
             cells = [_difference(metric, task.scores[metric], task.scores.get(f"floor_{metric}")) for task in listed]
             columns.append(["difference", *cells])
+        if method != "baseline":
+            add_scores(f"baseline_{metric}", "baseline")
         if metric in CONSTANTS:
             add_scores(*CONSTANTS[metric])
         for other in ORDER:

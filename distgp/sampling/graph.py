@@ -7,17 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distgp.config import digest
 from distgp.sampling.backends.csr import CsrGraphStore
-from distgp.store.cache import cached_array
+from distgp.store.cache import cached_array, remove
 from distgp.store.decode import decode_csr, decode_features
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 from distgp.store.graph_store import GraphStore
 from distgp.store.reader import Store
 from distgp.store.segments import concat_ranges, split_by_cost, to_ptr
+from distgp.store.undirected import decode_undirected
 
 T = TypeVar("T")
 #: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with all that it holds.
@@ -55,6 +57,13 @@ class Graph(ABC):
     def topology(self) -> GraphStore: ...
 
     @cached_property
+    def undirected(self) -> GraphStore:
+        """The edges in both directions. For a directed store each host makes a copy, whatever the placement."""
+        if self.manifest.directed:
+            return CsrGraphStore(decode_undirected(self.store), self.device)
+        return self.topology
+
+    @cached_property
     @abstractmethod
     def features(self) -> FeatureStore: ...
 
@@ -63,18 +72,30 @@ class Graph(ABC):
         """The results of calls that sample batches for `device`, in order, made ahead wherever that hides a wait."""
 
     @abstractmethod
-    def _derive(self, fingerprint: str, width: int, compute: Compute) -> FeatureStore: ...
+    def _derive(self, fingerprint: str, width: int, prepare: Callable[[], Compute]) -> FeatureStore: ...
+
+    @abstractmethod
+    def _discard(self, fingerprint: str) -> None: ...
 
     def derive(self, recipe: object, width: int, compute: Compute) -> FeatureStore:
         """A [nodes, width] array, computed span by span and cached, so that no process holds it whole.
 
         `recipe` is JSON-like and must name all that the values depend on, such as the fingerprints of inputs.
         """
+        return self.derive_lazily(recipe, width, lambda: compute)
+
+    def derive_lazily(self, recipe: object, width: int, prepare: Callable[[], Compute]) -> FeatureStore:
+        """`derive`, for a `Compute` whose inputs are worth making only if the array is not cached."""
         fingerprint = digest(self.manifest.fingerprint, recipe)
         if fingerprint not in self._derived:
             with torch.no_grad():
-                self._derived[fingerprint] = self._derive(fingerprint, width, compute)
+                self._derived[fingerprint] = self._derive(fingerprint, width, prepare)
         return self._derived[fingerprint]
+
+    def discard(self, rows: FeatureStore) -> None:
+        """Free a derived array. Its recipe must be one that no other job can be using."""
+        del self._derived[rows.fingerprint]
+        self._discard(rows.fingerprint)
 
     def spans(self, width: int, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         """Ranges of nodes that are small enough to work on, with all their edges."""
@@ -140,12 +161,19 @@ class LocalGraph(Graph):
             return (call() for call in calls)
         return prefetch(([call()] for call in calls), 2, device)
 
-    def _derive(self, fingerprint: str, width: int, compute: Compute) -> FeatureStore:
+    def _entry(self, fingerprint: str) -> str:
+        return f"{fingerprint}-{self.device.type}"
+
+    def _derive(self, fingerprint: str, width: int, prepare: Callable[[], Compute]) -> FeatureStore:
+        def blocks() -> Iterator[np.ndarray]:
+            compute = prepare()
+            for span in self.spans(width):
+                yield compute(self, *span).cpu().numpy()
+
         array = cached_array(
-            self.manifest.fingerprint,
-            f"{fingerprint}-{self.device.type}",
-            (self.nodes, width),
-            "float32",
-            lambda: (compute(self, *span).cpu().numpy() for span in self.spans(width)),
+            self.manifest.fingerprint, self._entry(fingerprint), (self.nodes, width), "float32", blocks
         )
         return TensorFeatureStore(fingerprint, torch.from_numpy(array).to(self.device))
+
+    def _discard(self, fingerprint: str) -> None:
+        remove(self.manifest.fingerprint, self._entry(fingerprint))

@@ -65,7 +65,7 @@ _KINDS: dict[type[Document], Callable[[Any], dict[str, Any]]] = {
     Manifest: _store,
     ModelRecord: _model,
     PromptsRecord: lambda record: _plain(record) | {"store": record.store.path, "features": record.features.width},
-    StartRecord: _plain,
+    StartRecord: lambda record: _plain(record) | {"features": record.features and record.features.width},
     RunRecord: _plain,
 }
 
@@ -74,7 +74,8 @@ def run(settings: InfoSettings) -> dict[str, Any]:
     folder = Location.of(settings.path)
     for kind, describe in _KINDS.items():
         if kind.found_in(folder):
-            return {"kind": kind.KIND, "version": kind.VERSION, **describe(kind.read(folder))}
+            record = kind.read(folder)
+            return {"kind": kind.KIND, "version": record.version, **describe(record)}
     if not folder.exists():
         raise InputError(f"{folder}: not found.")
     if folder.is_folder() and (folder / UNFINISHED).exists():

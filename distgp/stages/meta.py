@@ -2,8 +2,9 @@
 
 from distgp.cluster.session import execute
 from distgp.settings import MetaSettings
+from distgp.tuning.history_runner import HistoryRunner
 from distgp.tuning.meta_runner import MetaRunner
 
 
 def run(settings: MetaSettings) -> str:
-    return execute(MetaRunner, settings)
+    return execute(HistoryRunner if settings.method == "auto" else MetaRunner, settings)

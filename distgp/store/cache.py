@@ -52,6 +52,14 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def remove(fingerprint: str, name: str) -> None:
+    """Remove an entry that no other process will ask for."""
+    folder = cache_root() / fingerprint / name
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(f"{folder}.old"))
+    Path(f"{folder}.lock").unlink(missing_ok=True)
+
+
 @cache
 def _prune(root: Path) -> None:
     """Runs once per process."""

@@ -24,6 +24,7 @@ class ModelRecord(Document):
 
     KIND: ClassVar[str] = "model"
     FILE: ClassVar[str] = "model.json"
+    VERSION: ClassVar[int] = 2
 
     #: Of the weights and of all that decides what they compute.
     fingerprint: Fingerprint
@@ -40,6 +41,8 @@ class ModelRecord(Document):
     #: The width to which maps project, if they do. Only then can a map be fitted to other features.
     svd: PositiveInt | None = None
     inputs: Literal["scaled", "raw", "constant"] = "scaled"
+    #: The width of its structure vectors, if it has any. Those of a store are in structure/FINGERPRINT/.
+    structure: PositiveInt | None = None
     #: How it was trained: the schedule, the seed and the sampler.
     schedule: dict[str, Any] = Field(default_factory=dict)
     stores: list[StoreReference] = Field(default_factory=list)
@@ -51,6 +54,21 @@ class ModelRecord(Document):
     @property
     def edge_width(self) -> int:
         return self.edge_features.width if self.edge_features else 0
+
+
+class StructureRecord(Document):
+    """Beside it, part-N.safetensors hold `vectors`: a row for each of the store's nodes, in its internal order."""
+
+    KIND: ClassVar[str] = "structure"
+    FILE: ClassVar[str] = "structure.json"
+
+    store: Fingerprint
+    nodes: PositiveInt
+    seed: int
+    #: τ, which is added to every degree.
+    regulariser: float
+    #: One for each column, falling.
+    eigenvalues: list[float]
 
 
 class CheckpointRecord(Document):
@@ -68,7 +86,7 @@ class TaskRecord(Config):
     labelled: int
     #: What the tuner chose or observed.
     notes: dict[str, Any] = Field(default_factory=dict)
-    #: Each metric, the floor's as `floor_*`, and those of the constant answer as `majority` or `mean_*`.
+    #: Each metric, also as `floor_*` and `baseline_*`; and those of the constant answer as `majority` or `mean_*`.
     scores: dict[str, float] = Field(default_factory=dict)
     #: Test counts by true class (rows) and predicted class.
     confusion: list[list[int]] | None = None
@@ -81,6 +99,7 @@ class ChunkRecord(Document):
 
     KIND: ClassVar[str] = "chunk"
     FILE: ClassVar[str] = "chunk.json"
+    VERSION: ClassVar[int] = 2
 
     tasks: list[TaskRecord]
 
@@ -99,6 +118,7 @@ class PromptsRecord(Document):
 
     KIND: ClassVar[str] = "prompts"
     FILE: ClassVar[str] = "prompts.json"
+    VERSION: ClassVar[int] = 2
 
     method: str
     options: dict[str, Any]
@@ -120,11 +140,15 @@ class StartRecord(Document):
 
     KIND: ClassVar[str] = "start"
     FILE: ClassVar[str] = "start.json"
+    VERSION: ClassVar[int] = 2
 
     method: str
     options: dict[str, Any]
     #: The fingerprint of the model that it was learned on.
     model: Fingerprint
+    #: For auto: the level of the earlier tasks, and the features of their store.
+    level: Level | None = None
+    features: FeatureSpace | None = None
     schedule: dict[str, Any] = Field(default_factory=dict)
     summary: dict[str, Spread] = Field(default_factory=dict)
 

@@ -68,6 +68,14 @@ class TableTasks(TaskSource):
         if any(np.isin(task.items[task.split == TEST], seen).any() for task in self._tasks):
             self.notes.append("Warning: --start has read labels of some test items, so the scores may be too high.")
 
+    def without_test_rows(self) -> list[Task]:
+        """Every task, with its validation rows as further training rows."""
+        tasks = []
+        for name, rows in zip(self.names, self._tasks, strict=True):
+            kept = rows.split != TEST
+            tasks.append(make_task(name, rows.classes, rows.items[kept], rows.labels[kept], np.ones(kept.sum(), bool)))
+        return tasks
+
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         tasks = []
         test_items = []
@@ -136,7 +144,8 @@ def _find_tasks(
     task = table.find("task")
     label = table.find("label")
     headers = table.data.column_names
-    others = [name for name in headers if name not in (*id_columns, task, table.find("split"), table.find("kind"))]
+    reserved = {*id_columns, task, table.find("split"), table.find("kind")}
+    others = [name for name in headers if name not in reserved]
     if label is None and (not others or (task and len(others) > 1)):
         raise InputError(f'{table.name}: has the columns {", ".join(headers)[:200]}, but none is "label".')
     for header in [label] if label else others:

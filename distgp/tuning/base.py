@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distgp.config import Config, MethodDefaults
+from distgp.executor import Executor
 from distgp.io.tensors import Tensors
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
@@ -106,6 +107,8 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     #: Whether it needs a pretrained model, and whether it can begin from `distgp meta`'s result.
     NEEDS_MODEL: ClassVar[bool] = True
     TAKES_START: ClassVar[bool] = False
+    #: Whether it reads the model's structure vectors. Only then are they computed for it and saved with its prompts.
+    READS_STRUCTURE: ClassVar[bool] = False
     #: Padded training examples per chunk.
     CHUNK: ClassVar[int] = 4096
     #: Rough seconds of one core per training example, from which `--workers auto` decides.
@@ -117,6 +120,10 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
         self.device = context.device
         #: Shared by all tasks of a run and saved with them.
         self.state: Tensors = to_device(self.survey() if state is None else state, self.device)
+
+    @classmethod
+    def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
+        """Fan out any costly work that depends on the store alone, into the host cache. Runs on the driver, first."""
 
     def survey(self) -> Tensors:
         """Fit `state` to the graph, without labels. Runs once per run, and not again when prompts predict."""

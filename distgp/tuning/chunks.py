@@ -1,7 +1,7 @@
 """Tune, score and save one chunk of tasks. One Ray task does this for one chunk."""
 
 import dis
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +11,18 @@ import torch
 from distgp.errors import InputError
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors
+from distgp.store.manifest import Label
 from distgp.store.records import ChunkRecord, TaskRecord
 from distgp.tasks.metrics import TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt
+from distgp.tuning.leakage import LeakGuard
 from distgp.tuning.spec import TunerSpec
 
 PROMPTS = "prompts.safetensors"
+#: The note of a task that was not scored on some of its test items.
+WITHHELD = "test_items_read_by_start"
 #: Probabilities held at once while scoring.
 SCORING_VALUES = 1 << 23
 
@@ -41,10 +45,14 @@ def load_chunk(prompts: Location, number: int) -> list[tuple[TaskRecord, Tensors
 @dataclass(frozen=True)
 class ChunkTuner:
     spec: TunerSpec
-    #: The floor, on the same graph; None if no task is scored.
-    floor: TunerSpec | None
     source: TaskSource
     folder: Location
+    #: The yardsticks, on the same graph; None if no task is scored.
+    floor: TunerSpec | None = None
+    baseline: TunerSpec | None = None
+    #: The tasks that are compared with the baseline.
+    compared: Collection[Label] = ()
+    guard: LeakGuard | None = None
 
     def run(self, chunk: tuple[int, Sequence[int]]) -> ChunkRecord:
         """Takes a chunk's number and tasks. A chunk that an earlier attempt finished is kept."""
@@ -53,7 +61,8 @@ class ChunkTuner:
         with suppress(InputError):
             record = ChunkRecord.read(folder)
             record.verified(folder, PROMPTS)
-            return record
+            if record.version == ChunkRecord.VERSION:  # else its prompts may be of another kind than the rest
+                return record
         results = self._attempt(*self.source.chunk(indices))
         tensors: Tensors = {}
         for position, (_, prompt) in enumerate(results):
@@ -82,15 +91,31 @@ class ChunkTuner:
             raise FloatingPointError("the prompt is not finite; try a lower --set lr=VALUE")
         if test_set is None or self.floor is None:
             return [(_record(task, notes=p.notes), p.tensors) for task, p in zip(tasks, prompts, strict=True)]
-        own_scores = floor_scores = _score(self.spec, tasks, prompts, test_set)
-        if self.floor is not self.spec:
-            floor_scores = _score(self.floor, tasks, self.floor.tuner.fit(tasks), test_set)
+        withheld = [0] * len(tasks)
+        if self.guard:
+            test_set, withheld = self.guard.cleared(tasks, test_set)
+        own = _score(self.spec, tasks, prompts, test_set)
+        scores = [dict(task.scores) for task in own]
+        compared = [n for n, task in enumerate(tasks) if task.name in self.compared]
+        for name, spec, chosen in (
+            ("floor", self.floor, list(range(len(tasks)))),
+            ("baseline", self.baseline, compared),
+        ):
+            if spec is None or not chosen:
+                continue
+            results = [own[n] for n in chosen]
+            if spec is not self.spec:
+                subset = [tasks[n] for n in chosen]
+                results = _score(spec, subset, spec.tuner.fit(subset), test_set.select(chosen))
+            for n, result in zip(chosen, results, strict=True):
+                scores[n] |= {f"{name}_{metric}": value for metric, value in result.scores.items()}
         constants = test_set.constant_scores([task.train.labels for task in tasks])
-        results = []
-        for task, prompt, own, floor, constant in zip(tasks, prompts, own_scores, floor_scores, constants, strict=True):
-            scores = own.scores | {f"floor_{name}": value for name, value in floor.scores.items()} | constant
-            results.append((_record(task, notes=prompt.notes, scores=scores, confusion=own.confusion), prompt.tensors))
-        return results
+        records = []
+        for n, (task, prompt) in enumerate(zip(tasks, prompts, strict=True)):
+            notes = prompt.notes | ({WITHHELD: withheld[n]} if withheld[n] else {})
+            record = _record(task, notes=notes, scores=scores[n] | constants[n], confusion=own[n].confusion)
+            records.append((record, prompt.tensors))
+        return records
 
 
 def _is_the_tasks_fault(error: Exception) -> bool:

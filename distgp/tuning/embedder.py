@@ -9,6 +9,7 @@ import torch
 
 from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
+from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
@@ -28,6 +29,11 @@ class Embedder(TableRunner):
         self.ids = Ids(self.store, settings.level or ("graph" if self.store.manifest.graphs else "node"))
         first_item = pa.table(self.ids.columns(next(self.ids.blocks(1))))
         self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
+        self.structure = self.model.structures.get(self.store.manifest.fingerprint)
+        if self.structure:
+            self.schema = self.schema.append(pa.field("structure", pa.list_(pa.float32(), self.structure.width)))
+        elif self.model.structures and self.ids.level == "node":
+            logger.info("The model's structure vectors belong to another graph, so that column is left out.")
 
     def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
         return output.write(self.schema, self._tables(graph, executor), f"{self.ids.level} embeddings")
@@ -38,7 +44,10 @@ class Embedder(TableRunner):
         executor.once(lambda context: context.embeddings.width, context)
         blocks = self.ids.blocks(max(1, graph.SPAN_VALUES // model.record.width))
         for items, z in executor.map(_vectors, (context, self.pooling), blocks):
-            yield pa.table([*self.ids.columns(items).values(), list_column(z)], schema=self.schema)
+            columns = [*self.ids.columns(items).values(), list_column(z)]
+            if self.structure:  # a block is a range of nodes
+                columns.append(list_column(self.structure.span(int(items[0]), int(items[-1]) + 1).numpy()))
+            yield pa.table(columns, schema=self.schema)
 
 
 def _vectors(job: tuple[TunerContext, str], items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

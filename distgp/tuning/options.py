@@ -36,11 +36,30 @@ def check_tune(settings: TuneSettings) -> None:
         raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
 
 
+def check_meta(settings: MetaSettings) -> None:
+    if settings.method == "auto":
+        history_options(settings)
+    else:
+        meta_options(settings)
+
+
+def history_options(settings: MetaSettings) -> dict[str, Any]:
+    """The options of auto, which tuning from its start takes over."""
+    if settings.labels is None:
+        raise InputError("meta: auto learns from earlier tasks. Give their table as --labels FILE.")
+    kind = TUNERS[settings.method]
+    values = {**kind.preset(settings.preset, "meta"), **settings.options}
+    (own,) = split_options(values, (kind.Config,), "meta", settings.names())
+    return kind.Config.parse(own, "meta").model_dump(mode="json")
+
+
 def meta_options(settings: MetaSettings) -> tuple[dict[str, Any], MamlConfig, EpisodeConfig]:
     """The method's options in full, and those of the optimisation and the episodes."""
     kind = TUNERS[settings.method]
     if not issubclass(kind, InputPrompt):
-        raise InputError(f'meta: "method" {settings.method} has no start to learn. Use all-in-one, gpf or gpf-plus.')
+        raise InputError(
+            f'meta: "method" {settings.method} has no start to learn. Use auto, all-in-one, gpf or gpf-plus.'
+        )
     rates = PAPER_OUTER_RATES if settings.preset else {}
     values = {**kind.DEFAULTS, **kind.preset(settings.preset, "meta"), **rates, **settings.options}
     own, maml, episodes = split_options(values, (kind.Config, MamlConfig, EpisodeConfig), "meta", settings.names())

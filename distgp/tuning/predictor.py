@@ -13,7 +13,7 @@ from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.io.table_writer import TableOutput
 from distgp.io.tensors import Tensors
-from distgp.log import logger
+from distgp.log import log_notes, logger
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings
@@ -90,7 +90,10 @@ class Predictor(TableRunner):
 
     def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
         executor.check_readable(self.saved.folder)
-        spec, _ = executor.once(TunerSpec.prepared, self.saved.spec(graph, executor.device))
+        spec = self.saved.spec(graph, executor.device)
+        (spec.kind or TUNERS[spec.method]).precompute(graph, spec.level, executor)
+        spec, notes = executor.once(TunerSpec.prepared, spec)
+        log_notes(note for note in notes if note not in self.saved.record.notes)
         answers = executor.map(_Worker.answer, _Worker(spec, self.saved.folder), self._requests())
         return output.write(self.schema, starmap(self._table, answers), "predictions")
 

@@ -14,7 +14,7 @@ from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.io.tensors import save_tensors
-from distgp.log import log_notes, logger, progress
+from distgp.log import counted, log_notes, logger, progress
 from distgp.nn.model import Model
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
@@ -26,11 +26,12 @@ from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.links import LinkTasks, wants_links
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
-from distgp.tuning.chunks import ChunkTuner
-from distgp.tuning.methods import TUNERS
+from distgp.tuning import molecules
+from distgp.tuning.chunks import WITHHELD, ChunkTuner
+from distgp.tuning.methods import TUNERS, baseline
 from distgp.tuning.options import check_tune, tune_options
 from distgp.tuning.saved import MODEL, STATE
-from distgp.tuning.scores import SCORES, aligned, score_table, summarise, summary_rows
+from distgp.tuning.scores import SCORES, aligned, chosen_views, score_table, summarise, summary_rows
 from distgp.tuning.spec import GPU_SHARE, TunerSpec
 from distgp.tuning.start import Start
 
@@ -63,10 +64,13 @@ class TuningRunner(FolderRunner[DataFrame]):
             )
         self.options, drawing = tune_options(settings, self.method, start.options if start else {})
         self.source = self._load_tasks(drawing)
+        self.guard = None
         if start:
-            start.protect(self.source, self.store)
+            start.check(self.source, self.store)
+            self.guard = start.protect(self.source, self.store)
         self._check_method()
-        self.large = TUNERS[self.method].COST * sum(self.source.sizes) > LARGE_SECONDS
+        is_slow = TUNERS[self.method].COST * sum(self.source.sizes) > LARGE_SECONDS and len(self.source.sizes) > 1
+        self.large = is_slow or molecules.is_large(self.store.manifest)
         self.identity = {
             "method": self.method,
             **self.options,
@@ -76,6 +80,9 @@ class TuningRunner(FolderRunner[DataFrame]):
             "model": self.model.record.fingerprint if self.model else None,
             "start": start.fingerprint if start else None,
         }
+        structure = self.model.structures.get(self.store.manifest.fingerprint) if self.model else None
+        if structure and TUNERS[self.method].READS_STRUCTURE:
+            self.identity["structure"] = structure.fingerprint
 
     def _load_tasks(self, drawing: DrawConfig) -> TaskSource:
         settings = self.settings
@@ -104,22 +111,39 @@ class TuningRunner(FolderRunner[DataFrame]):
         executor.check_shared(output.scratch)
         source = self.source
         kind = TUNERS[self.method]
-        model = self.model.transferred(graph, executor) if self.model else executor.once(self.blank_model, graph)
+        kind.precompute(graph, source.level, executor)
+        model = self._model_for(graph, output, executor)
         start = self.start.tensors if self.start else None
         spec = TunerSpec(
             self.method, self.options, model, graph, source.level, executor.device, self.settings.seed, start
         )
         spec, notes = executor.once(TunerSpec.prepared, spec)
-        floor = spec if source.scored else None
-        if floor and self.method != "floor":
-            floor, _ = executor.once(
-                TunerSpec.prepared, dataclasses.replace(spec, method="floor", options={}, state=None)
-            )
         notes = [*source.notes, *notes, *(source.leakage_warnings(model.record.stores) if kind.NEEDS_MODEL else [])]
+        tuner = ChunkTuner(spec, source, output.folder, guard=self.guard)
+        if source.scored:
+            compared = baseline.affordable_tasks(source, graph.manifest)
+            notes.append(
+                _baseline_note(baseline.description(graph.manifest, source.level), compared, len(source.names))
+            )
+            floor, competent = (_yardstick(method, spec, executor) for method in ("floor", "baseline"))
+            tuner = dataclasses.replace(tuner, floor=floor, baseline=competent, compared=set(source.names[:compared]))
         log_notes(notes)
         chunks = source.chunks(kind.CHUNK)
-        tasks = _tune_chunks(ChunkTuner(spec, floor, source, output.folder), chunks, executor)
-        return self._save(spec, tasks, len(chunks), notes, output)
+        tasks = _tune_chunks(tuner, chunks, executor)
+        findings = [*chosen_views(tasks), *_leak_warnings(tasks)]
+        log_notes(findings)
+        return self._save(spec, tasks, len(chunks), [*notes, *findings], output)
+
+    def _model_for(self, graph: Graph, output: Output, executor: Executor) -> Model:
+        """Of all structure vectors it keeps only those that the tuner reads, in the output, where workers see them."""
+        if self.model is None:
+            return executor.once(self.blank_model, graph)
+        model = self.model.transferred(graph, executor)
+        kept = {}
+        if TUNERS[self.method].READS_STRUCTURE:
+            model = model.with_structure(graph, output.folder / MODEL, output.scratch, executor)
+            kept = {store: one for store, one in model.structures.items() if store == graph.manifest.fingerprint}
+        return dataclasses.replace(model, structures=kept)
 
     def _save(
         self, spec: TunerSpec, tasks: list[TaskRecord], chunks: int, notes: list[str], output: Output
@@ -152,6 +176,31 @@ class TuningRunner(FolderRunner[DataFrame]):
             print(aligned(summary_rows(record.method, record.summary)), flush=True)
         logger.info(f"Wrote {record.tasks - record.failed:,} {record.level}-level prompts to {self.target}.")
         return scores.to_pandas()
+
+
+def _yardstick(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:
+    if method == spec.method:
+        return spec
+    TUNERS[method].precompute(spec.graph, spec.level, executor)
+    other = dataclasses.replace(spec, method=method, options={}, start=None, state=None)
+    return executor.once(TunerSpec.prepared, other)[0]
+
+
+def _baseline_note(description: str, compared: int, tasks: int) -> str:
+    if compared == tasks:
+        return f"The baseline is {description}."
+    extent = f"scored on the first {counted(compared, 'task')} only" if compared else "left out"
+    return f"The baseline, {description}, is {extent}: each task costs it a pass over this large graph."
+
+
+def _leak_warnings(tasks: list[TaskRecord]) -> list[str]:
+    repeats = [task for task in tasks if WITHHELD in task.notes]
+    if not repeats:
+        return []
+    return [
+        f'Warning: --start has read test labels of {counted(len(repeats), "task")}, such as "{repeats[0].name}", '
+        "as those of an earlier task. Those items are not scored."
+    ]
 
 
 def _tune_chunks(tuner: ChunkTuner, chunks: list[list[int]], executor: Executor) -> list[TaskRecord]:

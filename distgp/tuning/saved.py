@@ -9,6 +9,7 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.reader import Store, find_store
 from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
+from distgp.tuning.methods.auto.version1 import AutoVersion1
 from distgp.tuning.spec import TunerSpec
 
 MODEL, STATE = "model", "state.safetensors"
@@ -43,4 +44,7 @@ class SavedPrompts:
         record = self.record
         model = Model.load_for(self.folder / MODEL, graph.store)
         state = load_tensors(self.folder, record, STATE)
-        return TunerSpec(record.method, record.options, model, graph, record.level, device, record.seed, state=state)
+        kind = AutoVersion1 if (record.method, record.version) == ("auto", 1) else None
+        return TunerSpec(
+            record.method, record.options, model, graph, record.level, device, record.seed, state=state, kind=kind
+        )

@@ -1,9 +1,10 @@
-"""Scores as tables: one row per task, and their summary beside the floor."""
+"""Scores as tables: one row per task, and their summary beside the floor and the baseline."""
 
 import json
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
+from pandas import DataFrame
 
 from distgp.store.manifest import Label
 from distgp.store.records import Spread, StartRecord, TaskRecord
@@ -13,6 +14,9 @@ SCORES = "scores.parquet"
 SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits")
 TITLES = {"macro_f1": "macro-F1", "auroc": "AUROC", "mae": "MAE", "mse": "MSE", "mrr": "MRR"}
 ORDER = ("accuracy", "macro_f1", "auroc", "mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "calibration_error")
+YARDSTICKS = ("floor", "baseline")
+#: A view with less than this share of the weight goes unmentioned.
+NOTABLE_WEIGHT = 0.05
 
 
 def label_type(labels: Sequence[Label]) -> pa.DataType:
@@ -45,6 +49,16 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
     return {metric: Spread.of(v) for metric, v in values.items()}
 
 
+def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:
+    """A line for the user on the mean of the tasks' `weight_*` notes, if the tuner gives any."""
+    notes = DataFrame([task.notes for task in tasks if task.error is None])
+    weights = notes.filter(regex="^weight_").select_dtypes("number").mean().sort_values(ascending=False)
+    parts = [
+        f"{name.removeprefix('weight_')} {weight:.0%}" for name, weight in weights.items() if weight >= NOTABLE_WEIGHT
+    ]
+    return [f"The views' weights, on average over the tasks: {', '.join(parts)}."] if parts else []
+
+
 def title(metric: str) -> str:
     return TITLES.get(metric) or metric.replace("hits_", "Hits@").replace("_", " ")
 
@@ -58,12 +72,13 @@ def shown(metric: str, spread: Spread | None) -> str:
 
 
 def summary_rows(method: str, summary: Mapping[str, Spread]) -> list[list[str]]:
-    """A header, then the method, the floor and the constant answer, as mean ± standard deviation over tasks."""
+    """A header, then the method, the yardsticks and the constant answer, as mean ± standard deviation over tasks."""
     metrics = [metric for metric in ORDER if metric in summary]
     constant = {"accuracy": summary.get("majority")}
     rows = [["", *map(title, metrics)], [method, *(shown(metric, summary[metric]) for metric in metrics)]]
-    if method != "floor":
-        rows.append(["floor", *(shown(metric, summary.get(f"floor_{metric}")) for metric in metrics)])
+    for yardstick in YARDSTICKS:
+        if method != yardstick and any(f"{yardstick}_{metric}" in summary for metric in metrics):
+            rows.append([yardstick, *(shown(metric, summary.get(f"{yardstick}_{metric}")) for metric in metrics)])
     if "majority" in summary:
         rows.append(["majority class", *(shown(metric, constant.get(metric)) for metric in metrics)])
     if "mean_mae" in summary:

@@ -33,10 +33,12 @@ class TunerSpec(PicklesFieldsOnly):
     start: Tensors | None = None
     #: The tuner's `state`; None until `prepared` has surveyed the graph.
     state: Tensors | None = None
+    #: The class, if it is not the one that is registered for `method` today.
+    kind: type[Tuner] | None = None
 
     @cached_property
     def tuner(self) -> Tuner:
-        kind = TUNERS[self.method]
+        kind = self.kind or TUNERS[self.method]
         context = TunerContext(self.model, self.graph, self.level, torch.device(self.device), self.seed, self.start)
         return kind(kind.Config.parse(self.options, "tune"), context, self.state)
 

@@ -11,7 +11,8 @@ import distgp
 
 FIGURES = Path(__file__).with_name("figures.json")
 DATASETS = {"single": "synthetic:small,nodes=400,edges=3000", "collection": "synthetic:graphs"}
-OBJECTIVES = ["auto", "graphprompt", "adgcl", "gft", "graphcl", "simgrace", "dgi", "graphmae", "edgepred"]
+#: "walks" is that preset of auto.
+OBJECTIVES = ["auto", "walks", "graphprompt", "adgcl", "gft", "graphcl", "simgrace", "dgi", "graphmae", "edgepred"]
 TUNERS = ["auto", "graphprompt", "all-in-one", "gft", "gpf", "gpf-plus", "linear", "finetune", "supervised", "floor"]
 #: Small enough that most nodes have more neighbours than are sampled; with dropout, so that its seeding is pinned too.
 PRETRAINING = {"hidden": 16, "fanout": [3, 3], "batch_size": 32, "steps": 10, "dropout": 0.1, "workers": 1}
@@ -37,12 +38,14 @@ class Runs:
         for data, dataset in DATASETS.items():
             store = distgp.shard(dataset=dataset, out=folder / data, parts=2, workers=1)
             self.stores[data] = store
-            self.models[data] = distgp.pretrain(store, out=folder / f"{data}-model", sampler="torch", **PRETRAINING)
+            out = folder / f"{data}-model"
+            self.models[data] = distgp.pretrain(store, out=out, preset="walks", sampler="torch", **PRETRAINING)
 
     def curve(self, name):
         method, data, sampler = name.split("/")
         out = self.folder / "curves" / name
-        return losses(distgp.pretrain(self.stores[data], out=out, method=method, sampler=sampler, **PRETRAINING))
+        chosen = {"preset": method} if method == "walks" else {"method": method}
+        return losses(distgp.pretrain(self.stores[data], out=out, sampler=sampler, **chosen, **PRETRAINING))
 
     def scores(self, name):
         method, level = name.split("/")

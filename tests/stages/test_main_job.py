@@ -20,9 +20,9 @@ JOBS = Path(__file__).parents[2] / "jobs"
 def test_the_dataset_jobs_beat_the_floor_and_the_majority_class_on_two_workers(
     ray_executor, data_dir, tmp_path, capsys, job, items, column, over_floor, over_majority
 ):
-    """Cora's is the job of `make run`."""
+    """Cora's is the job of `make run`. The steps are its default, and make the other train too."""
     pytest.importorskip("pyg_lib")
-    distgp.run(JOBS / f"{job}.yaml", out=tmp_path)
+    distgp.run(JOBS / f"{job}.yaml", out=tmp_path, set={"pretrain.steps": 300})
     printed = capsys.readouterr().out
     assert all(word in printed for word in ("auto", "floor", "majority", "macro-F1", "AUROC", "±"))
     model, prompts = (distgp.info(tmp_path / name) for name in ("model", "prompts"))

@@ -129,7 +129,7 @@ def test_seen_links_are_refused_or_warned_of(alike, tmp_path):
     with pytest.raises(InputError, match="Leave out --level"):
         distgp.tune(**alike, **settings, level="node")
     distgp.tune(**alike | {"model": whole["model"]}, **settings, tasks=1, test_items=101)
-    assert f"pretrained on {whole['store']}" in PromptsRecord.read(Location.of(tmp_path / "p")).notes[-1]
+    assert f"pretrained on {whole['store']}" in "\n".join(PromptsRecord.read(Location.of(tmp_path / "p")).notes)
 
 
 def test_labels_come_before_links(tmp_path):

@@ -20,6 +20,10 @@ def planted(folder, homophily, signal=0.25, seed=0, **pretraining):
     return folder / "store", distgp.pretrain(folder / "store", out=folder / "model", **settings)
 
 
+def features(store):
+    return np.stack(pd.read_parquet(store / "nodes").x)
+
+
 def tuned(store, model, out, **settings):
     scores = distgp.tune(store, model=model, out=out, workers=1, **settings)
     assert scores.error.isna().all()
@@ -39,20 +43,24 @@ def test_it_uses_neighbours_that_help_and_says_so(communities, tmp_path, capsys)
 
 
 def test_it_ignores_neighbours_that_do_not_even_at_one_shot(tmp_path, capsys):
-    scores, notes = tuned(*planted(tmp_path, 0, signal=0.5), tmp_path / "prompts", shots=1, tasks=20)
+    store, model = planted(tmp_path, 0, signal=0.5)
+    scores, notes = tuned(store, model, tmp_path / "prompts", shots=1, tasks=20)
+    write_store(tmp_path / "bare", edge_index=np.zeros((2, 0), int), x=features(store), y=Y)
+    without_edges, _ = tuned(tmp_path / "bare", model, tmp_path / "bare-prompts", shots=1, tasks=20)
     assert scores.accuracy.mean() > scores.floor_accuracy.mean() + 0.1
-    assert (notes.weight_own > 0.9).all()
+    assert scores.accuracy.mean() > without_edges.accuracy.mean() - 0.02
+    assert (notes.weight_own > 10 * notes.weight_neighbourhood).all()
     assert "starts from each node's own features" in capsys.readouterr().err
 
 
 def test_many_sorted_labels_overrule_the_graph(communities, tmp_path):
-    """The target is one node's own column, which its neighbours know nothing of. There are more labels than centres."""
+    """The target is one node's own column, which its neighbours know nothing of."""
     store, model = communities
-    column = np.stack(pd.read_parquet(store / "nodes").x)[:, 0]
+    column = features(store)[:, 0]
     labels = pd.DataFrame({"id": range(900), "label": np.where(column > 0, "high", "low")})
     labels["split"] = np.where(labels.id < 700, "train", "test")
     scores, notes = tuned(store, model, tmp_path / "prompts", labels=labels.sort_values("label"))
-    assert notes.weight_own[0] > 0.5 and scores.accuracy[0] > 0.85
+    assert notes.weight_own[0] + notes.weight_trees[0] > 0.5 and scores.accuracy[0] > 0.97
 
 
 def test_unlabelled_items_can_be_refused(communities, tmp_path):
@@ -109,3 +117,30 @@ def test_the_defaults_reach_their_marks_on_cora(cora_store, tmp_path):
     model = distgp.pretrain(cora_store, out=tmp_path / "model", workers=1)
     one, five = (tuned(cora_store, model, tmp_path / str(k), shots=k, tasks=100)[0] for k in (1, 5))
     assert one.accuracy.mean() > 0.64 and five.accuracy.mean() > 0.76 and five.calibration_error.mean() < 0.1
+
+
+@pytest.mark.parametrize("width", [4, 32, 200])
+def test_the_units_of_the_features_do_not_matter(tmp_path, width):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(3, width))[Y[:300]] * 3 / width**0.5 + random.normal(size=(300, width))
+    accuracies = []
+    for size in (1, 1e-30, 1e4, 1e30):
+        folder = tmp_path / str(size)
+        write_store(folder / "store", edge_index=np.zeros((2, 0), int), x=x * size, y=Y[:300])
+        model = distgp.pretrain(folder / "store", out=folder / "model", hidden=4, steps=2, structure="off", workers=1)
+        scores, _ = tuned(folder / "store", model, folder / "prompts", shots=10, tasks=3)
+        accuracies.append([scores.accuracy.mean(), scores.floor_accuracy.mean()])
+    assert np.min(accuracies) > 0.6 and np.ptp(accuracies, axis=0).max() < 0.04
+
+
+def test_half_of_a_graph_in_uneven_classes_does_as_well_as_label_propagation(tmp_path):
+    random = np.random.default_rng(0)
+    y = np.sort(random.geometric(0.3, 3000).clip(max=12))
+    src = random.integers(0, 3000, 9000)
+    inside = random.integers(np.searchsorted(y, y[src]), np.searchsorted(y, y[src], "right"))
+    dst = np.where(random.random(9000) < 0.7, inside, random.integers(0, 3000, 9000))
+    write_store(tmp_path / "store", edge_index=np.stack([src, dst]), nodes=3000)
+    model = distgp.pretrain(tmp_path / "store", out=tmp_path / "model", workers=1)
+    labels = pd.DataFrame({"id": range(3000), "label": y, "split": ["train", "test"] * 1500})
+    scores, _ = tuned(tmp_path / "store", model, tmp_path / "prompts", labels=labels)
+    assert scores.accuracy[0] > scores.baseline_accuracy[0] - 0.015 > 0.8

@@ -23,8 +23,9 @@ from distgp.tables.limits import MAX_SMILES_CHARACTERS
 
 MOLECULES_PER_SLICE = 1000
 #: The width of each property's one-hot code, whose last place also takes all larger values. They are those of OGB:
-#: element, chirality, degree, charge + 3, hydrogens, radical electrons, hybridisation, aromatic, in a ring.
+#: element, chirality, degree, charge + offset, hydrogens, radical electrons, hybridisation, aromatic, in a ring.
 ATOM_WIDTHS = (119, 4, 7, 7, 5, 3, 8, 2, 2)
+CHARGE_OFFSET = 3
 #: Single, double, triple, aromatic or other; stereo; conjugated.
 BOND_WIDTHS = (5, 6, 2)
 _BOND_TYPES = {"SINGLE": 0, "DOUBLE": 1, "TRIPLE": 2, "AROMATIC": 3}
@@ -44,7 +45,7 @@ def _atom(atom: Any) -> tuple[int, ...]:
         atom.GetAtomicNum(),
         int(atom.GetChiralTag()),
         atom.GetTotalDegree(),
-        atom.GetFormalCharge() + 3,
+        atom.GetFormalCharge() + CHARGE_OFFSET,
         atom.GetTotalNumHs(),
         atom.GetNumRadicalElectrons(),
         int(atom.GetHybridization()),

@@ -1,4 +1,7 @@
-"""The default pretraining: contrast between the two ends of short random walks."""
+"""The default pretraining: a node's own features must find the neighbourhood of a node that it is linked to."""
+
+import math
+from typing import Any
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -6,22 +9,25 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from distgp.nn.features import unit
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.objectives.base import CHANCE, Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.base import EdgeFilter
 from distgp.sampling.batches import TreeBatch, to_device
+from distgp.sampling.graph import Graph
 from distgp.sampling.negatives import draw_linked
 from distgp.sampling.sampler import Sampler
 
 
 class AutoConfig(ObjectiveConfig):
-    temperature: PositiveFloat = 0.5
+    temperature: PositiveFloat = 0.7
     #: Steps from a root to its partner; with 0, the partner is a second view of the root.
-    walk: int = Field(3, ge=0, le=64)
+    walk: int = Field(1, ge=0, le=64)
     #: The shares of edges and of feature columns that each view loses.
     drop_edges: float = Field(0.5, ge=0, lt=1)
-    mask_features: float = Field(0.6, ge=0, lt=1)
+    mask_features: float = Field(0.3, ge=0, lt=1)
+    #: Whether a root is encoded without its neighbours. Otherwise the two views overlap, and can be matched by that.
+    root_alone: bool = True
 
 
 class Auto(Objective[AutoConfig]):
@@ -33,26 +39,42 @@ class Auto(Objective[AutoConfig]):
 
     Config = AutoConfig
     DEFAULTS = {"activation": "elu", "batch_size": 256, "lr": 2e-3, "steps": 300}
+    PRESETS = {"walks": {"root_alone": False, "walk": 3, "mask_features": 0.6, "temperature": 0.5, "steps": 300}}
 
-    def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, TreeBatch]:
+    @classmethod
+    def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
+        """Training adds nothing to the other views of whole graphs, or of nodes without features."""
+        is_useful = any(not graph.graphs and graph.manifest.node_features.origin != "degree" for graph in graphs)
+        return {} if is_useful else {"steps": 0}
+
+    def sample(self, sampler: Sampler, draw: Draw) -> tuple[Tensor | TreeBatch, TreeBatch]:
         roots = ends = draw.items(sampler.graph.nodes, sampler.graph.device)
         for step in range(self.config.walk):
             linked = draw_linked(sampler.graph, ends, draw.key(f"walk {step}"))
             ends = torch.where(linked >= 0, linked, ends)
+        if self.config.root_alone:
+            x = to_device(sampler.x.take(roots), sampler.device)
+            return self._masked(x, draw.key("roots")), self._view(sampler, ends, draw.key("ends"))
         return self._view(sampler, roots, draw.key("roots")), self._view(sampler, ends, draw.key("ends"))
 
     def _view(self, sampler: Sampler, nodes: Tensor, key: int) -> TreeBatch:
         edges = EdgeFilter.dropping(self.config.drop_edges, keys.subkey(key, "edges"))
         batch = sampler.trees(nodes, key, edges, compact=True)
-        order = torch.randperm(sampler.x.width, generator=keys.generator(key, "columns"))
-        mask = (order >= int(self.config.mask_features * len(order))).float()
-        return batch.with_features(batch.x * to_device(mask / mask.mean(), batch.x.device))
+        return batch.with_features(self._masked(batch.x, key))
 
-    def loss(self, batch: tuple[TreeBatch, TreeBatch]) -> Tensor:
-        roots, ends = (unit(self.encoder(view)) for view in batch)
+    def _masked(self, x: Tensor, key: int) -> Tensor:
+        order = torch.randperm(x.shape[1], generator=keys.generator(key, "columns"))
+        mask = (order >= int(self.config.mask_features * len(order))).float()
+        return x * to_device(mask / mask.mean(), x.device)
+
+    def loss(self, batch: tuple[Tensor | TreeBatch, TreeBatch]) -> Tensor:
+        root_view, end_view = batch
+        roots = unit(self.encoder.alone(root_view) if isinstance(root_view, Tensor) else self.encoder(root_view))
+        ends = unit(self.encoder(end_view))
         return (self._info_nce(roots, ends) + self._info_nce(ends, roots)) / 2
 
     def _info_nce(self, anchors: Tensor, positives: Tensor) -> Tensor:
         gathered, offset = self.world.gather(positives)
+        self.logs[CHANCE] = torch.tensor(math.log(len(gathered)))
         labels = torch.arange(offset, offset + len(anchors), device=anchors.device)
         return self.world.mean(cross_entropy(anchors @ gathered.T / self.config.temperature, labels, reduction="none"))

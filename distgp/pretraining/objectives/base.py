@@ -14,6 +14,9 @@ from distgp.pretraining.schedule import Draw, Schedule
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 
+#: Under this name in `logs`, an objective may give the loss that guessing would get.
+CHANCE = "chance"
+
 
 class ObjectiveConfig(Config):
     """A method's own settings. Users give them with `--set`."""

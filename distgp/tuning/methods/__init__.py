@@ -21,5 +21,6 @@ TUNERS: "Registry[type[Tuner]]" = Registry(
         "finetune": "distgp.tuning.methods.finetune:FineTune",
         "supervised": "distgp.tuning.methods.finetune:Supervised",
         "floor": "distgp.tuning.methods.floor:Floor",
+        "baseline": "distgp.tuning.methods.baseline:Baseline",
     },
 )

@@ -1,24 +1,30 @@
-"""The default tuner: it weighs several views of an item by the graph and by the task's own labels."""
+"""The default tuner."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from distgp.io.tensors import Tensors
-from distgp.sampling import keys
-from distgp.tasks.task import Examples, PaddedTasks, Task
-from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
-from distgp.tuning.methods.auto.featurizers import Featurizer, GraphFeaturizer, NodeFeaturizer, PairFeaturizer
-from distgp.tuning.methods.auto.kernel_ridge import CENTRES
+from distgp.executor import Executor
+from distgp.io.tensors import Tensors, prefixed, under
+from distgp.sampling.batches import to_device
+from distgp.sampling.graph import Graph
+from distgp.store.manifest import Level
+from distgp.tasks.task import Task
+from distgp.tuning import molecules
+from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
+from distgp.tuning.methods.auto.learner import HERE, fit_task, task_scores
+from distgp.tuning.methods.auto.views.base import View
+from distgp.tuning.methods.auto.views.earlier import earlier_graph_views, earlier_node_views
+from distgp.tuning.methods.auto.views.graphs import GraphViews
+from distgp.tuning.methods.auto.views.nodes import NodeViews
+from distgp.tuning.methods.auto.views.pairs import PairViews
+from distgp.tuning.methods.auto.views.survey import Survey
 
-FEATURIZERS: dict[str, type[Featurizer]] = {"node": NodeFeaturizer, "edge": PairFeaturizer, "graph": GraphFeaturizer}
-#: How many unlabelled items refine the prototypes, and how often.
-POOL, ROUNDS = 2048, 3
-#: Kernel values held at once while predicting.
-KERNEL_VALUES = 1 << 21
+LevelViews = NodeViews | PairViews | GraphViews
+LEVELS: dict[str, type[LevelViews]] = {"node": NodeViews, "edge": PairViews, "graph": GraphViews}
+#: Where the state keeps what `meta` has learned.
+HISTORY = "history"
 
 
 class AutoConfig(TunerConfig):
@@ -27,73 +33,58 @@ class AutoConfig(TunerConfig):
 
 
 class Auto(Tuner[AutoConfig]):
-    """A `Featurizer` for the level makes the views, and its `PrototypeKernelRidge` learns from them."""
-
     Config = AutoConfig
     REGRESSION = True
+    TAKES_START = True
+    READS_STRUCTURE = True
     CHUNK = 1024
+    COST = 5e-4
+
+    @classmethod
+    def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
+        molecules.precompute(graph, level, executor)
 
     def survey(self) -> Tensors:
-        return FEATURIZERS[self.context.level](self.context, {}).state
+        state = prefixed(HISTORY, to_device(self.context.start or {}, self.device))
+        _all_views(LEVELS[self.context.level](Survey(self.context, state)), state)
+        return state
 
     @cached_property
-    def _featurizer(self) -> Featurizer:
-        return FEATURIZERS[self.context.level](self.context, self.state)
+    def _level(self) -> LevelViews:
+        return LEVELS[self.context.level](Survey(self.context, self.state))
 
     @cached_property
-    def _pool(self) -> Tensor:
-        return self._featurizer.vectors(self._featurizer.sample(POOL))
+    def _views(self) -> list[View]:
+        return _all_views(self._level, self.state)
 
     def prepare(self) -> list[str]:
-        return self._featurizer.notes()
+        _ = self._views
+        if self._level.survey.same_store:
+            return self._level.notes()
+        if self.context.level == "graph" and not under(HISTORY, self.state):
+            return []
+        return [
+            "This is not the store that the prompts were tuned on. Its structure vectors and labels say nothing about "
+            "this one, so they are left out, and the answers come from the other views."
+        ]
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
-        learner = self._featurizer.learner
-        batch = PaddedTasks.of([Task(task.name, task.classes, _mixed(task.train)) for task in tasks], self.device)
-        z = batch.gather(self._featurizer.vectors(batch.items))
-        rounds = ROUNDS * (self.config.unlabelled and self._featurizer.TRANSDUCTIVE and not batch.regression)
-        if batch.regression:
-            fit = learner.regress(z, batch.labels, batch.mask)
-        else:
-            fit = learner.classify(z, batch.one_hot(), self._pool, rounds)
-        prompts = []
-        for n, task in enumerate(tasks):
-            centres, outputs = len(task.train.labels), task.outputs
-            tensors = {
-                "weights": fit["weights"][n],
-                "centres": fit["centres"][n, :centres],
-                "coefficients": fit["coefficients"][n, :centres, :outputs],
-                "prototypes": fit["prototypes"][n, :outputs],
-                "bias": fit["bias"][n, 0, :outputs],
-            }
-            notes: dict[str, Any] = {
-                f"weight_{view.name}": round(weight, 2)
-                for view, weight in zip(learner.views, tensors["weights"].tolist(), strict=True)
-            }
-            notes["unlabelled_items"] = len(self._pool) if rounds else 0
-            if not batch.regression:
-                notes["expected_accuracy"] = round(float(fit["expected"][n]), 2)
-            prompts.append(Prompt(tensors, notes))
-        return prompts
+        # The sample of pairs is no sample of what a task will be asked about.
+        refine = self.config.unlabelled and self.context.level != "edge"
+        return [fit_task(task, self._views, self._level.survey.sample, refine, self.device) for task in tasks]
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        fit = {name: stack(prompts, name) for name in ("weights", "centres", "prototypes")}
-        fit["bias"] = stack(prompts, "bias")[:, None]
-        fit["coefficients"] = fit["bias"].new_zeros(*fit["centres"].shape[:2], fit["bias"].shape[2])
-        for padded, prompt in zip(fit["coefficients"], prompts, strict=True):
-            padded[: len(prompt["centres"]), : len(prompt["bias"])] = prompt["coefficients"]
-        blocks = self._featurizer.vectors(items).split(max(1, KERNEL_VALUES // fit["centres"].shape[:2].numel()))
-        scores = torch.cat([self._featurizer.learner.scores(fit, block).mT for block in blocks], 2)
-        return scores.mT if scores.shape[1] == 1 else probabilities(scores, [len(p["bias"]) for p in prompts])
+        scores = task_scores(prompts, self._views, items, self._level.survey.same_store)
+        if scores.shape[1] == 1:
+            return scores.mT
+        return probabilities(scores, [len(prompt[f"{HERE}.bias"]) for prompt in prompts])
 
 
-def _mixed(examples: Examples) -> Examples:
-    """Only the first examples become the kernel's centres, so many are shuffled, with the classes taking turns."""
-    if len(examples.labels) <= CENTRES:
-        return examples
-    order = torch.randperm(len(examples.labels), generator=keys.generator("centres"))
-    if not examples.labels.is_floating_point():
-        labels, grouped = examples.labels[order].sort(stable=True)
-        turn = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
-        order = order[grouped][turn.argsort(stable=True)]
-    return Examples(examples.items[order], examples.labels[order])
+def _all_views(level: LevelViews, state: Tensors) -> list[View]:
+    views = level.all()
+    history = under(HISTORY, state)
+    if history and isinstance(level, NodeViews):
+        views += earlier_node_views(level, history)
+    if history and isinstance(level, GraphViews):
+        views += earlier_graph_views(level, history)
+    return views

@@ -1,0 +1,205 @@
+"""Structure vectors: the leading eigenvectors of M = (D + τ)^-½ A (D + τ)^-½, with the edges taken as undirected.
+
+τ keeps small pieces of the graph and dangling trees from claiming the leading eigenvectors (Qin and Rohe, NeurIPS
+2013). They are found by Chebyshev-filtered subspace iteration (Zhou and Saad, 2007), which needs only sparse products,
+span by span, and dense algebra of the vectors' width.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distgp.executor import Executor
+from distgp.io.location import Location
+from distgp.log import progress
+from distgp.nn.sparse import aggregate, row_sum
+from distgp.sampling import keys
+from distgp.sampling.batches import SparsityPattern
+from distgp.sampling.graph import Graph
+from distgp.store.feature_store import FeatureStore
+from distgp.store.graph_store import Neighbours
+from distgp.store.records import StructureRecord
+from distgp.store.structure import Structure
+
+#: τ, as a share of the mean degree.
+REGULARISATION = 0.5
+#: Further vectors that are iterated and then dropped. The last ones of a subspace converge slowest.
+SPARE_VECTORS = 16
+#: Each round applies a polynomial of this degree. A higher one would spread the vectors' sizes past float32's reach.
+DEGREE = 6
+#: Tasks gain nothing from more.
+ROUNDS = 4
+#: Directions with less than this share of the largest one's energy are rounding noise, as in a tiny graph.
+MIN_ENERGY = 1e-12
+#: Eigenvalues below this count as zero, and so do their vectors: linked nodes do not agree on them.
+MIN_EIGENVALUE = 1e-4
+
+
+def _regulariser(graph: Graph) -> float:
+    return REGULARISATION * float(graph.undirected.strength.double().mean()) or 1.0
+
+
+def _product(graph: Graph, edges: Neighbours, vectors: FeatureStore, tau: float) -> Tensor:
+    """[targets, width]: M · vectors, for targets that are known only by their `edges`."""
+    table, index = vectors.source(edges.col)
+    pattern = SparsityPattern(edges.ptr, index, len(table))
+    weight = (graph.undirected.strength[edges.col] + tau).rsqrt()
+    degree = edges.ptr.diff()
+    if edges.weight is not None:
+        weight = weight * edges.weight
+        degree = row_sum(edges.weight, pattern)
+    return aggregate(table, weight, pattern).mul_((degree + tau).rsqrt()[:, None])
+
+
+def _edges_of(graph: Graph, start: int, stop: int) -> Neighbours:
+    return graph.undirected.neighbours(torch.arange(start, stop, device=graph.device))
+
+
+def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord, edges: Neighbours) -> Tensor:
+    """[nodes, width]: the vectors of nodes with these `edges` to the graph's nodes. They need not be in it themselves.
+
+    This is the eigenvector equation u = M u / λ, read for one more row of M (the Nyström extension).
+    """
+    eigenvalues = torch.tensor(record.eigenvalues, device=graph.device)
+    inverse = torch.where(eigenvalues > MIN_EIGENVALUE, 1 / eigenvalues, 0)
+    return _product(graph, edges, vectors, record.regulariser) * inverse
+
+
+def structure_rows(graph: Graph, structure: Structure, owner: str = "") -> FeatureStore:
+    """The saved vectors as a feature store. An `owner` gets a copy of its own, which it may discard."""
+    assert structure.record.store == graph.manifest.fingerprint, "the rows of one store say nothing about another's"
+    recipe = ["structure", structure.fingerprint, owner]
+    return graph.derive(recipe, structure.width, lambda _, start, stop: structure.span(start, stop))
+
+
+class _Recurrence(NamedTuple):
+    """gain · M x − shift · x − previous."""
+
+    x: FeatureStore
+    tau: float
+    gain: float = 1.0
+    shift: float = 0.0
+    previous: FeatureStore | None = None
+
+    def rows(self, graph: Graph, start: int, stop: int) -> Tensor:
+        rows = _product(graph, _edges_of(graph, start, stop), self.x, self.tau).mul_(self.gain)
+        if self.shift:
+            rows.sub_(self.x.span(start, stop), alpha=self.shift)
+        return rows if self.previous is None else rows.sub_(self.previous.span(start, stop))
+
+    def derive(self, graph: Graph) -> FeatureStore:
+        recipe = ["recurrence", self.x.fingerprint, self.gain, self.shift]
+        return graph.derive(recipe, self.x.width, self.rows)
+
+
+@dataclass(frozen=True)
+class StructureSolver:
+    graph: Graph
+    width: int
+    seed: int
+    #: Where the result goes; and where each round is saved until the next one is, so that a run can resume.
+    folder: Location
+    scratch: Location
+
+    def run(self, executor: Executor) -> Structure:
+        if StructureRecord.found_in(self.folder) and self._is_own(finished := Structure.open(self.folder)):
+            return finished
+        self.folder.delete()
+        done = max((number for number in range(1, ROUNDS + 1) if self._is_saved(number)), default=0)
+        with progress("structure", ROUNDS) as update:
+            for number in range(done + 1, ROUNDS + 1):
+                executor.once(self._round, number)
+                self._saved_round(number - 1).delete()
+                update(number)
+        return executor.once(StructureSolver._finish, self)
+
+    def _is_own(self, structure: Structure) -> bool:
+        return structure.width == self.width and structure.record.seed == self.seed
+
+    def _saved_round(self, number: int) -> Location:
+        return self.scratch / f"structure-{self.graph.manifest.fingerprint}-{self.width}-{self.seed}-{number}"
+
+    def _is_saved(self, number: int) -> bool:
+        return StructureRecord.found_in(self._saved_round(number))
+
+    def _round(self, number: int) -> None:
+        graph = self.graph
+        tau = _regulariser(graph)
+        if number == 1:
+            start = self._random_vectors()
+            cut = 0.0
+        else:
+            earlier = Structure.open(self._saved_round(number - 1))
+            start = structure_rows(graph, earlier, self.scratch.uri)
+            cut = max(min(earlier.record.eigenvalues), 0.0)
+        x = self._filtered(start, tau, cut)
+        eigenvalues, rotation = self._rayleigh_ritz(x, tau)
+        record = StructureRecord(
+            store=graph.manifest.fingerprint,
+            nodes=graph.nodes,
+            seed=self.seed,
+            regulariser=tau,
+            eigenvalues=eigenvalues.tolist(),
+        )
+        Structure.write(self._saved_round(number), record, lambda *span: (x.span(*span).double() @ rotation).float())
+        graph.discard(x)
+
+    def _random_vectors(self) -> FeatureStore:
+        width = self.width + SPARE_VECTORS
+        key = keys.subkey(self.seed, "structure")
+
+        def compute(graph: Graph, start: int, stop: int) -> Tensor:
+            nodes = torch.arange(start, stop, device=graph.device)
+            return keys.uniform(key, nodes[:, None], torch.arange(width, device=graph.device)) - 0.5
+
+        return self.graph.derive(["random", key, width, self.scratch.uri], width, compute)
+
+    def _filtered(self, x: FeatureStore, tau: float, cut: float) -> FeatureStore:
+        """T(M) x, for the Chebyshev polynomial that stays within ±1 from −1 to `cut`, and grows fastest above."""
+        radius = (cut + 1) / 2
+        centre = (cut - 1) / 2
+        previous = x
+        current = _Recurrence(x, tau, 1 / radius, centre / radius).derive(self.graph)
+        for _ in range(DEGREE - 1):
+            following = _Recurrence(current, tau, 2 / radius, 2 * centre / radius, previous).derive(self.graph)
+            self.graph.discard(previous)
+            previous = current
+            current = following
+        self.graph.discard(previous)
+        return current
+
+    def _rayleigh_ritz(self, x: FeatureStore, tau: float) -> tuple[Tensor, Tensor]:
+        """M's eigenvalues in the span of x, falling; and the map from x to their vectors, of mean square 1."""
+        graph = self.graph
+        product = _Recurrence(x, tau).derive(graph)
+        gram = torch.zeros(x.width, x.width, dtype=torch.float64, device=graph.device)
+        projected = torch.zeros_like(gram)
+        for span in graph.spans(x.width):
+            rows = x.span(*span).double()
+            gram.addmm_(rows.T, rows)
+            projected.addmm_(rows.T, product.span(*span).double())
+        graph.discard(product)
+        scale = gram.diagonal().clamp(min=MIN_ENERGY).rsqrt()
+        energies, directions = torch.linalg.eigh(gram * scale * scale[:, None])
+        sound = energies > MIN_ENERGY * energies[-1]
+        whiten = scale[:, None] * directions * torch.where(sound, energies.rsqrt(), 0)
+        eigenvalues, vectors = torch.linalg.eigh(whiten.T @ (projected + projected.T) @ whiten / 2)
+        return eigenvalues.flip(0), (whiten @ vectors).flip(1) * graph.nodes**0.5
+
+    def _finish(self) -> Structure:
+        """Each node gets its vector as a new node would, which also gives isolated nodes exactly zero."""
+        graph = self.graph
+        last = Structure.open(self._saved_round(ROUNDS))
+        iterated = structure_rows(graph, last, self.scratch.uri)
+
+        def compute(graph: Graph, start: int, stop: int) -> Tensor:
+            return from_neighbours(graph, iterated, last.record, _edges_of(graph, start, stop))[:, : self.width]
+
+        vectors = graph.derive(["extended", iterated.fingerprint], self.width, compute)
+        record = last.record.model_copy(update={"eigenvalues": last.record.eigenvalues[: self.width]})
+        structure = Structure.write(self.folder, record, vectors.span)
+        graph.discard(vectors)
+        graph.discard(iterated)
+        return structure

@@ -1,0 +1,255 @@
+"""Fit one task: weigh its experts, refine them on unlabelled items, and calibrate.
+
+    score(item) = bias + Σ_e weight_e · score_e(item)
+
+A classification's scores are logits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from distgp.io.tensors import Tensors, prefixed, under
+from distgp.tasks.task import Task
+from distgp.tuning.base import Prompt
+from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
+from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
+from distgp.tuning.methods.auto.views.base import Expert, View
+
+#: Unlabelled items, on which experts are standardised and refined. Tasks of very many classes get fewer.
+POOL = 1024
+MIN_POOL = 64
+#: Before any label is held out: the standard deviation of an item's logits over the classes.
+CONFIDENCE = 1.2
+#: The prior's strength at `STRENGTH_LABELS` labels. It grows with their root, as does the evidence that chance gives.
+STRENGTH = 2.0
+REGRESSION_STRENGTH = 2.0
+STRENGTH_LABELS = 10
+#: The overall confidence is one number, which needs little help from its prior.
+CONFIDENCE_STRENGTH = 1.0
+#: Rounds in which unlabelled items move the prototypes, and the factor on the logits that label them.
+ROUNDS = 2
+SHARPNESS = 3.0
+#: A prototype of one label takes this share from unlabelled items, and half of it at `PULL_LABELS` more.
+PULL = 0.8
+PULL_LABELS = 30
+#: Less than this is not worth the rounds.
+MIN_PULL = 0.1
+#: Labels count as balanced by design if no class has this many times the labels of another.
+BALANCED = 1.5
+#: Estimating class shares: the rounds of EM; the labels a class at which it is half trusted; and the share of an even
+#: class that is added to each, which bounds the correction.
+SHARE_ROUNDS = 5
+SHARE_LABELS = 0.7
+SHARE_SMOOTHING = 0.1
+#: An expert with less than this share of the weight is not worth refining or saving.
+NEGLIGIBLE = 0.015
+#: In the estimate of a task's accuracy, its confidence on unlabelled items counts as much as this many labels.
+CONFIDENCE_LABELS = 25
+#: Scores with less spread than this are constant.
+MIN_SPREAD = 1e-4
+#: A prompt mixes its experts twice: all of them for its own store, and the portable ones for any other.
+HERE = "here"
+ELSEWHERE = "elsewhere"
+
+
+@dataclass(frozen=True)
+class _Member:
+    view: View
+    expert: Expert
+    #: Multiplies the expert's scores, so that the weights of different experts compare.
+    scale: Tensor
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    members: list[_Member]
+    #: [members], and [outputs].
+    weights: Tensor
+    bias: Tensor
+
+    @property
+    def factors(self) -> Tensor:
+        return self.weights * torch.stack([member.scale for member in self.members])
+
+    def out_of_sample(self) -> Tensor:
+        """[held out, outputs], without the bias."""
+        return torch.stack([member.expert.out_of_sample for member in self.members], 2) @ self.factors
+
+    def unlabelled(self) -> Tensor:
+        """[unlabelled, outputs], without the bias."""
+        return torch.tensordot(self.factors, torch.stack([member.expert.unlabelled.T for member in self.members]), 1).T
+
+    def pruned(self) -> "_Mixture":
+        kept = self.weights >= NEGLIGIBLE * self.weights.sum()
+        return _Mixture(list(compress(self.members, kept.tolist())), self.weights[kept], self.bias)
+
+    def shares(self) -> dict[str, float]:
+        """Each view's share of the weight."""
+        shares: dict[str, float] = {}
+        for member, share in zip(self.members, (self.weights / self.weights.sum()).tolist(), strict=True):
+            shares[member.view.name] = shares.get(member.view.name, 0.0) + share
+        return shares
+
+
+def fit_task(task: Task, views: Sequence[View], sample: Tensor, refine: bool, device: torch.device) -> Prompt:
+    """`sample` holds unlabelled items. If `refine`, they move the prototypes and set the classes' shares."""
+    labels = task.train.labels.to(device)
+    unlabelled = sample[: max(MIN_POOL, min(POOL, MAX_SCORES // task.outputs))]
+    if task.classes is None:
+        return _fit_regression(task, labels, views, unlabelled)
+    folds = Folds.of(task, labels)
+    members = [
+        _Member(view, expert, _inverse_spread(expert.unlabelled))
+        for view in views
+        for expert in view.fit(folds, unlabelled)
+    ]
+    mixture = _weigh_classes(members, folds)
+    mixtures = {HERE: mixture}
+    if not all(member.view.portable for member in mixture.members):
+        mixtures[ELSEWHERE] = _weigh_classes([member for member in members if member.view.portable], folds)
+    if refine:
+        mixtures[HERE] = _with_class_shares(_refined(mixture, folds), folds)
+    notes = {
+        "unlabelled_items": len(unlabelled) * refine,
+        "expected_accuracy": _expected_accuracy(mixtures[HERE], folds),
+    }
+    return _prompt(mixtures, views, notes)
+
+
+def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelled: Tensor) -> Prompt:
+    """Experts learn the standardised values, and their scale turns those back."""
+    spread, mean = torch.std_mean(values.double(), correction=0)
+    folds = Folds.of(task, ((values - mean) / spread.clamp(min=torch.finfo(values.dtype).tiny)).float())
+    members = [_Member(view, expert, spread.float()) for view in views for expert in view.fit(folds, unlabelled)]
+
+    def weigh(members: list[_Member]) -> _Mixture:
+        weights = _prior(members)
+        if folds.held_out:
+            predictions = torch.cat([member.expert.out_of_sample for member in members], 1)
+            strength = REGRESSION_STRENGTH * _strength_growth(folds)
+            weights = weigh_regressors(predictions, folds.labels[: folds.held_out], weights, strength)
+        return _Mixture(members, weights, mean.float()[None]).pruned()
+
+    mixtures = {HERE: weigh(members)}
+    if not all(member.view.portable for member in mixtures[HERE].members):
+        mixtures[ELSEWHERE] = weigh([member for member in members if member.view.portable])
+    return _prompt(mixtures, views, {"unlabelled_items": 0})
+
+
+def _prior(members: Sequence[_Member]) -> Tensor:
+    prior = members[0].scale.new_tensor([member.view.prior * member.expert.share for member in members])
+    return prior / prior.sum()
+
+
+def _strength_growth(folds: Folds) -> float:
+    return (folds.held_out / STRENGTH_LABELS) ** 0.5
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Of [items, classes]. Torch vectorises a softmax poorly along a short last axis."""
+    return logits.T.softmax(0).T
+
+
+def _inverse_spread(logits: Tensor) -> Tensor:
+    """One over the typical standard deviation of an item's logits; 0 if they say nothing."""
+    spread = (logits - logits.mean(1, keepdim=True)).norm() / (len(logits) * (logits.shape[1] - 1)) ** 0.5
+    return torch.where(spread > MIN_SPREAD, 1 / spread, 0)
+
+
+def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
+    """The log of the classes' shares among the labels counts as one more expert, which gives the bias."""
+    log_shares = folds.sizes.log() - folds.sizes.log().mean()
+    mixture = _Mixture(members, CONFIDENCE * _prior(members), log_shares)
+    if not folds.held_out:
+        return mixture.pruned()
+    labels = folds.labels[: folds.held_out]
+    offset = log_shares.expand(len(labels), -1)
+    one = log_shares.new_ones(1)
+    scores = torch.stack([*(member.expert.out_of_sample * member.scale for member in members), offset], 2)
+    weights = weigh_classifiers(scores, labels, torch.cat([mixture.weights, one]), STRENGTH * _strength_growth(folds))
+    mixture = _Mixture(members, weights[:-1], weights[-1] * log_shares).pruned()
+    # The prior has held the weights' sum back too, so the confidence is fitted again by itself.
+    scores = torch.stack([mixture.out_of_sample(), weights[-1] * offset], 2)
+    confidence, offset_factor = weigh_classifiers(scores, labels, one.repeat(2), CONFIDENCE_STRENGTH)
+    return _Mixture(mixture.members, confidence * mixture.weights, offset_factor * mixture.bias)
+
+
+def _refined(mixture: _Mixture, folds: Folds) -> _Mixture:
+    """Self-training: all experts together label the unlabelled items, and each one's prototypes move towards them."""
+    pull = PULL * PULL_LABELS / (PULL_LABELS + folds.sizes - 1)
+    if pull.mean() < MIN_PULL:
+        return mixture
+    before = scores = mixture.unlabelled()
+    refined = mixture
+    for _ in range(ROUNDS):
+        soft_labels = _softmax(SHARPNESS * (scores + mixture.bias))
+        members = [
+            replace(member, expert=member.expert.refit(soft_labels, pull)) if member.expert.refit else member
+            for member in mixture.members
+        ]
+        refined = replace(mixture, members=members)
+        scores = refined.unlabelled()
+    # Prototypes that have moved to the items score them higher, which is no reason for more confidence.
+    growth = _inverse_spread(before) / _inverse_spread(scores)
+    return replace(refined, weights=refined.weights / growth.nan_to_num(1, 1).clamp(min=1))
+
+
+def _with_class_shares(mixture: _Mixture, folds: Folds) -> _Mixture:
+    """Balanced labels say nothing of the classes' shares, so those are estimated on the unlabelled items by EM.
+
+    Uneven labels are taken as a sample, whose shares the bias already has.
+    """
+    sizes = folds.sizes
+    if sizes.max() >= BALANCED * sizes.min():
+        return mixture
+    scores = mixture.unlabelled() + mixture.bias
+    trust = sizes.mean() / (sizes.mean() + SHARE_LABELS)
+    smoothing = SHARE_SMOOTHING / len(sizes)
+    shift = torch.zeros_like(sizes)
+    for _ in range(SHARE_ROUNDS):
+        shares = _softmax(scores + shift).mean(0)
+        shift = trust * ((shares + smoothing) / (sizes / sizes.sum() + smoothing)).log()
+    return replace(mixture, bias=mixture.bias + shift)
+
+
+def _expected_accuracy(mixture: _Mixture, folds: Folds) -> float:
+    hits = (mixture.out_of_sample() + mixture.bias).argmax(1) == folds.labels[: folds.held_out]
+    confidence = _softmax(mixture.unlabelled() + mixture.bias).amax(1).mean()
+    return round(float((hits.sum() + CONFIDENCE_LABELS * confidence) / (len(hits) + CONFIDENCE_LABELS)), 2)
+
+
+def _prompt(mixtures: dict[str, _Mixture], views: Sequence[View], notes: dict[str, Any]) -> Prompt:
+    """Holds `MIXTURE.bias`; and for each expert of a mixture `MIXTURE.VIEW.EXPERT`, its factor, and `VIEW.EXPERT.*`."""
+    tensors: Tensors = {}
+    for name, mixture in reversed(mixtures.items()):  # so that the refined experts are the ones that stay
+        tensors[f"{name}.bias"] = mixture.bias
+        for member, factor in zip(mixture.members, mixture.factors, strict=True):
+            expert = f"{member.view.name}.{member.expert.name}"
+            tensors |= {f"{name}.{expert}": factor} | prefixed(expert, member.expert.tensors)
+    shares = mixtures[HERE].shares()
+    weights: dict[str, float] = {}
+    for view in views:
+        weights[f"weight_{view.family}"] = weights.get(f"weight_{view.family}", 0.0) + shares.get(view.name, 0.0)
+    return Prompt(tensors, {name: round(weight, 2) for name, weight in weights.items()} | notes)
+
+
+def task_scores(prompts: Sequence[Tensors], views: Sequence[View], items: Tensor, same_store: bool) -> Tensor:
+    """[tasks, outputs, items] logits or values; zero past a task's own outputs."""
+    biases = []
+    experts: dict[str, list[list[tuple[Tensor, Tensors]]]] = {view.name: [[] for _ in prompts] for view in views}
+    for task, prompt in enumerate(prompts):
+        factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
+        biases.append(factors.pop("bias"))
+        for expert, factor in factors.items():
+            experts[expert.partition(".")[0]][task].append((factor, under(expert, prompt)))
+    total = pad_sequence(biases, batch_first=True)[..., None].repeat(1, 1, len(items))
+    for view in views:
+        if any(experts[view.name]):
+            view.add_scores(total, experts[view.name], items)
+    return total

@@ -1,0 +1,53 @@
+"""What a view is.
+
+To add one, write a function from items to vectors, and list a `LinearView` of it in nodes.py, pairs.py or graphs.py,
+with a share of its family's prior. `Survey.centred` and `Survey.kernel_features` bring vectors into the form that it
+takes. A view that is no such function, like trees.py, subclasses `View`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.tuning.methods.auto.folds import Folds
+
+
+@dataclass
+class Expert:
+    """One model of one view, fitted to one task."""
+
+    name: str
+    #: Its share of the view's prior.
+    share: float
+    #: [held out, outputs] from fits that have not seen the item; and [unlabelled, outputs] from all labels.
+    out_of_sample: Tensor
+    unlabelled: Tensor
+    #: What the prompt keeps.
+    tensors: Tensors
+    #: If set, takes [unlabelled, classes] soft labels and the [classes] shares that they get, and fits again.
+    refit: Callable[[Tensor, Tensor], "Expert"] | None = None
+
+
+@dataclass
+class View(ABC):
+    name: str
+    #: Its weight before any label is seen. The views of a family divide one weight among them.
+    prior: float
+    #: Whether what a task learns from it means the same on another store.
+    portable: bool
+
+    @property
+    def family(self) -> str:
+        """What the user is told of: "structure" for "structure_fine"."""
+        return self.name.partition("_")[0]
+
+    @abstractmethod
+    def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
+        """The list is empty if the view does not suit the task. `unlabelled` is the start of `Survey.sample`."""
+
+    @abstractmethod
+    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+        """Add to [tasks, outputs, items] the scores of each task's experts, given as their weights and tensors."""

@@ -1,0 +1,68 @@
+"""The views that earlier tasks give, from what `history.py` has learned of them."""
+
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors, fingerprint, under
+from distgp.nn.inference import neighbour_means, propagate
+from distgp.sampling.graph import Graph
+from distgp.store.feature_store import FeatureStore
+from distgp.store.segments import locate
+from distgp.tuning.methods.auto.views.base import View
+from distgp.tuning.methods.auto.views.graphs import GraphViews
+from distgp.tuning.methods.auto.views.linear import LinearView
+from distgp.tuning.methods.auto.views.nodes import FAR, NodeViews
+from distgp.tuning.methods.auto.views.survey import Survey
+
+#: The prior of all these views together, beside about 1 for the others, where the earlier labels are fully trusted.
+PRIOR = 1.5
+
+
+def known_profiles(history: Tensors, items: Tensor) -> Tensor:
+    """[items, width]: each item's earlier labels, compressed; zero for an item without any."""
+    position, is_known = locate(items.to(history["items"].device), history["items"])
+    return history["profiles"][position].float() * is_known[:, None]
+
+
+def profile_rows(graph: Graph, history: Tensors) -> FeatureStore:
+    """`known_profiles` for every node."""
+    known = {name: history[name].cpu() for name in ("items", "profiles")}
+    recipe = ["profiles", fingerprint(known)]
+    return graph.derive(recipe, known["profiles"].shape[1], lambda _, *span: known_profiles(known, torch.arange(*span)))
+
+
+def earlier_node_views(nodes: NodeViews, history: Tensors) -> list[View]:
+    """A node's own earlier labels, its neighbours', and those of its wider surroundings."""
+    survey = nodes.survey
+    if not survey.is_store(history["store"]):
+        return []
+    graph = nodes.graph
+    own = profile_rows(graph, history)
+    arrays = {
+        "earlier": (0.4, own),
+        "earlier_neighbours": (0.3, neighbour_means(graph, own)),
+        "earlier_far": (0.3, propagate(graph, own, *FAR, undirected=True)),
+    }
+    prior = PRIOR * float(history["trust"])
+    return [
+        LinearView(name, share * prior, False, survey.centred(name, nodes.rows_of(rows)), clustered=False)
+        for name, (share, rows) in arrays.items()
+    ]
+
+
+def earlier_graph_views(graphs: GraphViews, history: Tensors) -> list[View]:
+    """What a network that learned the earlier tasks says of a graph; and on their own store, their labels."""
+    survey = graphs.survey
+    prior = PRIOR * float(history["trust"])
+    inputs = GraphViews(Survey(graphs.context, under("survey", history))).inputs  # scaled as the network learned them
+
+    def predicted(items: Tensor) -> Tensor:
+        hidden = (inputs(items) @ history["hidden.weight"].T + history["hidden.bias"]).relu()
+        return hidden @ history["output"]
+
+    vectors = survey.scaled("earlier_predicted", predicted)
+    views: list[View] = [graphs.view("earlier_predicted", 0.5 * prior, vectors, fingerprint(history))]
+    if survey.is_store(history["store"]):
+        known = survey.scaled("earlier", lambda items: known_profiles(history, items))
+        views.append(LinearView("earlier", 0.5 * prior, False, known, clustered=False))
+    return views

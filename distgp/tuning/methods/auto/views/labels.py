@@ -1,0 +1,59 @@
+"""The task's own labels, propagated along the edges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.tuning import propagation
+from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.views.base import Expert, View
+from distgp.tuning.propagation import LabelPropagator, saved_labels, seed_rows
+
+#: This view alone costs each task a pass over the whole graph. It may take so many multiplications for each label:
+#: about 2 ms where features say much the same, and 75 ms without them. A large graph gets it only with many labels.
+WORK_WITH_FEATURES = 4e6
+WORK_WITHOUT_FEATURES = 1.5e8
+#: Added to what reaches a node, as a share of the mean over all nodes. Less than this tells nothing.
+SMOOTHING = 0.01
+
+
+@dataclass
+class PropagatedLabels(View):
+    propagator: LabelPropagator
+    has_features: bool
+
+    def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
+        graph = self.propagator.graph
+        columns = (folds.count + 1) * max(folds.outputs, 2)
+        work_per_label = WORK_WITH_FEATURES if self.has_features else WORK_WITHOUT_FEATURES
+        too_slow = propagation.work(graph.manifest, columns) > work_per_label * len(folds.items)
+        if too_slow or graph.nodes * columns > propagation.MAX_VALUES:
+            return []
+        seeds = folds.used.T[..., None] * seed_rows(folds.labels, folds.outputs)[:, None]
+        reached = self.propagator.propagate(folds.items, seeds.flatten(1)).unflatten(1, seeds.shape[1:])
+        means = reached.mean(0)
+        saved = saved_labels(folds.items, folds.labels, folds.outputs)
+        self.propagator.keep(saved, reached[:, -1].clone())
+        held_out = _scores(reached[folds.items[: folds.held_out]], means, folds.regression).to(seeds.device)
+        pool = _scores(reached[unlabelled, -1], means[-1], folds.regression).to(seeds.device)
+        return [
+            Expert("propagated", 1.0, folds.out_of_sample(held_out.transpose(0, 1)), pool, saved | {"means": means[-1]})
+        ]
+
+    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+        for of_task, own in zip(total, experts, strict=True):
+            for factor, tensors in own:
+                saved = {name: tensor for name, tensor in tensors.items() if name != "means"}
+                reached = self.propagator.of_prompt(saved)[items].to(total.device)
+                scores = _scores(reached, tensors["means"], tensors["labels"].is_floating_point())
+                of_task[: scores.shape[1]] += factor * scores.T
+
+
+def _scores(reached: Tensor, means: Tensor, regression: bool) -> Tensor:
+    """The mean of the values that reach a node; or for each class, the log of its amount over its mean in the graph."""
+    if regression:
+        return reached[..., :1] / (reached[..., 1:] + SMOOTHING * means[..., 1:])
+    return torch.log(reached / means + SMOOTHING)

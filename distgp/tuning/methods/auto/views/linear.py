@@ -1,0 +1,124 @@
+"""A view of vectors, with two linear experts: class prototypes, which need fewest labels, and ridge regression."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from distgp.io.tensors import Tensors
+from distgp.nn.features import unit
+from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
+from distgp.tuning.methods.auto.views.base import Expert, View
+
+#: For vectors of length 1. It is that of a Gaussian process in which half of a label's variance is noise.
+PENALTY = 1.0
+#: Measured values are less noisy than classes, so a regression also gets an expert with this penalty.
+LIGHT_PENALTY = 0.03
+#: Ridge regression's share of the prior. The prototypes have the rest.
+RIDGE_SHARE = 0.35
+#: Labelled items whose vectors are held at once.
+BLOCK = 8192
+#: A class that no unlabelled item belongs to must not divide by zero.
+MIN_MEMBERS = 1e-3
+
+
+@dataclass
+class LinearView(View):
+    #: Gives [items, width]: centred on the store, and about 1 long.
+    vectors: Callable[[Tensor], Tensor]
+    #: Whether a class tends to be one cluster of the vectors. If not, as for assays, prototypes only mislead.
+    clustered: bool = True
+    _unlabelled: Tensor | None = field(default=None, repr=False)
+
+    def _inputs(self, items: Tensor) -> Tensor:
+        """The vectors, and a last column of ones for the intercept."""
+        return pad(self.vectors(items), (0, 1), value=1.0)
+
+    def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
+        if self._unlabelled is None or len(self._unlabelled) < len(unlabelled):
+            self._unlabelled = self._inputs(unlabelled).T.contiguous().T
+        moments = _Moments(folds, self._inputs)
+        pool = self._unlabelled[: len(unlabelled)]
+
+        def expert(name: str, share: float, weight: Tensor) -> Expert:
+            scores = folds.out_of_sample((weight.mT @ moments.held_out.T).mT)
+            return Expert(name, share, scores, _product(pool, weight[-1]), {"weight": weight[-1]})
+
+        if folds.regression:
+            return [expert("ridge", 0.5, moments.ridge(PENALTY)), expert("light", 0.5, moments.ridge(LIGHT_PENALTY))]
+        if not self.clustered:
+            return [expert("ridge", 1.0, moments.ridge(PENALTY))]
+        prototypes = expert("prototypes", 1 - RIDGE_SHARE, _directions(moments.sums))
+        refit = partial(_pulled, prototypes, pool)
+        return [replace(prototypes, refit=refit), expert("ridge", RIDGE_SHARE, moments.ridge(PENALTY))]
+
+    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+        inputs = self._inputs(items)
+        weights = total.new_zeros(*total.shape[:2], inputs.shape[1])
+        for of_task, own in zip(weights, experts, strict=True):
+            for factor, tensors in own:
+                of_task[: tensors["weight"].shape[1]] += factor * tensors["weight"].T
+        total.flatten(0, 1).addmm_(weights.flatten(0, 1), inputs.T)
+
+
+def _product(tall: Tensor, narrow: Tensor) -> Tensor:
+    """tall @ narrow, in column-major order. With few classes as columns, that is several times faster."""
+    return (narrow.T.contiguous() @ tall.T).T
+
+
+def _directions(sums: Tensor) -> Tensor:
+    """[..., width + 1, classes] prototypes of length 1, with no intercept."""
+    return pad(unit(sums[..., :-1, :].mT).mT, (0, 0, 0, 1))
+
+
+def _pulled(prototypes: Expert, pool: Tensor, members: Tensor, pull: Tensor) -> Expert:
+    """The prototypes, moved towards the mean of their soft members."""
+    means = _product(pool.T, members) / members.sum(0).clamp(min=MIN_MEMBERS)
+    weight = _directions(prototypes.tensors["weight"].lerp(means, pull))
+    return replace(prototypes, unlabelled=_product(pool, weight), tensors={"weight": weight})
+
+
+class _Moments:
+    """What every fit of a task needs of its inputs X and targets Y. Its size does not grow with the labels."""
+
+    def __init__(self, folds: Folds, inputs: Callable[[Tensor], Tensor]) -> None:
+        self.folds = folds
+        size = max(folds.held_out, min(BLOCK, MAX_SCORES // folds.outputs), 1)
+        first = inputs(folds.items[:size])
+        self.held_out = first[: folds.held_out]
+        #: All of X, if its rows are fewer than its columns. Ridge regression is then cheaper in its dual form.
+        self.all = first if len(folds.items) <= min(size, first.shape[1]) else None
+        #: [fits, width + 1, outputs] XᵀY, and [fits, width + 1, width + 1] XᵀX.
+        self.sums = ((folds.used[:, None, :size] * folds.targets(slice(size)).T) @ first).mT
+        if self.all is not None:
+            return
+        always_used = _gram(first[folds.held_out :])
+        for start in range(size, len(folds.items), size):
+            rows = inputs(folds.items[start : start + size])
+            self.sums += _product(rows.T, folds.targets(slice(start, start + size)))
+            always_used += _gram(rows)
+        of_folds = [_gram(self.held_out[folds.fold == fold]) for fold in range(folds.count)]
+        gram = sum(of_folds, always_used)
+        self.gram = torch.stack([*(gram - left_out for left_out in of_folds), gram])
+
+    def ridge(self, penalty: float) -> Tensor:
+        """[fits, width + 1, outputs] weights. Classes are regressed on as one-hot rows less their mean."""
+        folds = self.folds
+        if self.all is None:
+            sums = self.sums if folds.regression else self.sums - self.sums.mean(2, keepdim=True)
+            return _solve(self.gram, sums, penalty)
+        targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
+        kernel = self.all @ self.all.T * (folds.used[:, :, None] & folds.used[:, None])
+        return self.all.T @ _solve(kernel.double(), folds.used[..., None] * targets, penalty)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    return (rows.T @ rows).double()
+
+
+def _solve(gram: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    factor = torch.linalg.cholesky(gram + penalty * torch.eye(gram.shape[-1], device=gram.device))
+    return torch.cholesky_solve(targets.double(), factor).float()

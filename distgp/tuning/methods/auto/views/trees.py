@@ -1,0 +1,99 @@
+"""Gradient-boosted trees on tabular columns, by LightGBM. They run on the CPU."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.views.base import Expert, View
+
+#: With fewer labels than this, in all or for the mean class, trees find nothing that the linear experts miss.
+MIN_LABELS = 64
+MIN_LABELS_PER_CLASS = 25
+#: Each class costs a tree in every round.
+MAX_CLASSES = 20
+#: Further labels are left out, at random. It bounds the table's rows × columns.
+MAX_VALUES = 1 << 24
+#: Rounds grow with the root of the labels, within these bounds.
+MIN_ROUNDS = 40
+MAX_ROUNDS = 300
+ROUNDS_PER_ROOT = 2
+#: A leaf holds a twentieth of the labels, within these bounds.
+MIN_LEAF = 3
+MAX_LEAF = 20
+PARAMETERS = {
+    "learning_rate": 0.07,
+    "num_leaves": 12,
+    "feature_fraction": 0.6,
+    "lambda_l2": 1.0,
+    "max_bin": 63,
+    "min_data_in_bin": 1,
+    # One thread and one layout, so that a task's result does not depend on its worker.
+    "num_threads": 1,
+    "force_col_wise": True,
+    "verbosity": -1,
+}
+
+
+@dataclass
+class BoostedTrees(View):
+    #: Gives [items, columns], in any units.
+    columns: Callable[[Tensor], Tensor]
+
+    def _table(self, items: Tensor) -> np.ndarray:
+        return self.columns(items).cpu().numpy()
+
+    def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
+        count = len(folds.items)
+        if count < max(MIN_LABELS, MIN_LABELS_PER_CLASS * folds.outputs) or folds.outputs > MAX_CLASSES:
+            return []
+        pool = self._table(unlabelled)
+        others = folds.held_out + np.random.default_rng(0).permutation(count - folds.held_out)
+        rows = np.concatenate([np.arange(folds.held_out), others[: MAX_VALUES // pool.shape[1]]])
+        table = self._table(folds.items[rows])
+        labels = folds.labels.cpu().numpy()[rows]
+        boosters = [_boost(table[used], labels[used], folds.outputs) for used in folds.used.cpu().numpy()[:, rows]]
+        device = folds.labels.device
+        held_out = torch.stack([_scores(booster, table[: folds.held_out], folds.outputs) for booster in boosters])
+        packed = bytearray(zlib.compress(boosters[-1].model_to_string().encode()))
+        tensors = {"model": torch.frombuffer(packed, dtype=torch.uint8), "outputs": torch.tensor(folds.outputs)}
+        pool_scores = _scores(boosters[-1], pool, folds.outputs).to(device)
+        return [Expert("boosted", 1.0, folds.out_of_sample(held_out.to(device)), pool_scores, tensors)]
+
+    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+        table = self._table(items)
+        for of_task, own in zip(total, experts, strict=True):
+            for factor, tensors in own:
+                scores = _scores(_unpacked(tensors["model"].cpu().numpy().tobytes()), table, int(tensors["outputs"]))
+                of_task[: scores.shape[1]] += factor * scores.T.to(total.device)
+
+
+def _boost(table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:
+    import lightgbm  # it takes a second, which few jobs need to spend
+
+    objective: dict[str, Any] = {"objective": "multiclass", "num_class": outputs}
+    if outputs <= 2:
+        objective = {"objective": "regression" if outputs == 1 else "binary"}
+    leaf = int(np.clip(len(table) // MAX_LEAF, MIN_LEAF, MAX_LEAF))
+    rounds = int(np.clip(ROUNDS_PER_ROOT * len(table) ** 0.5, MIN_ROUNDS, MAX_ROUNDS))
+    return lightgbm.train(PARAMETERS | objective | {"min_data_in_leaf": leaf}, lightgbm.Dataset(table, labels), rounds)
+
+
+@lru_cache(maxsize=16)
+def _unpacked(packed: bytes) -> Any:
+    import lightgbm
+
+    return lightgbm.Booster(model_str=zlib.decompress(packed).decode())
+
+
+def _scores(booster: Any, table: np.ndarray, outputs: int) -> Tensor:
+    """[items, outputs] logits or values."""
+    scores = torch.from_numpy(booster.predict(table, raw_score=True, num_threads=1)).float().view(len(table), -1)
+    return torch.cat([-scores, scores], 1) / 2 if outputs == 2 else scores

@@ -1,0 +1,160 @@
+"""The baseline: what a competent user builds in ten minutes. Every score is printed beside it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.io.tensors import Tensors
+from distgp.sampling import keys
+from distgp.sampling.graph import Graph
+from distgp.store.manifest import Level, Manifest
+from distgp.tasks.source import TaskSource
+from distgp.tasks.task import Task
+from distgp.tuning import molecules, propagation
+from distgp.tuning.base import Prompt, Tuner, TunerConfig
+from distgp.tuning.methods.auto.views.graphs import GraphViews
+from distgp.tuning.methods.auto.views.survey import Survey, Vectors, store_key
+from distgp.tuning.methods.linear import affine_outputs
+from distgp.tuning.propagation import LabelPropagator, saved_labels, seed_rows
+
+#: The multiplications that a run may spend on label propagation only to compare with it: about a minute of one core.
+COMPARISON_WORK = 1.2e11
+#: Of ridge regression, on vectors of length 1.
+PENALTY = 0.3
+#: Turns predicted one-hot rows into logits; it changes no predicted class.
+TEMPERATURE = 0.25
+#: Labelled items whose vectors are held at once.
+BLOCK = 8192
+#: Similarities read at most this many neighbours of a node; for item-to-item, in each of three hops.
+FANOUT = 512
+ITEM_FANOUT = 64
+#: Added to a similarity before its log is taken.
+SMOOTHING = 1e-3
+
+
+def description(manifest: Manifest, level: Level) -> str:
+    if level == "node":
+        return "label propagation"
+    if level == "edge":
+        return f"the better of popularity and {'item-to-item similarity' if manifest.kinds else 'common neighbours'}"
+    if molecules.holds_molecules(manifest) and molecules.has_rdkit():
+        return "kernel ridge regression on fingerprints and descriptors"
+    return "ridge regression on the floor's counts"
+
+
+def affordable_tasks(source: TaskSource, manifest: Manifest) -> int:
+    """How many of the tasks, from the first, can be compared with the baseline. Each costs a pass over the graph."""
+    if source.level != "node":
+        return len(source.names)
+    columns = np.maximum(source.class_counts, 2)
+    spent = np.cumsum(columns * float(propagation.work(manifest, 1)))
+    return int(np.cumprod((spent <= COMPARISON_WORK) & (columns * manifest.nodes <= propagation.MAX_VALUES)).sum())
+
+
+class Baseline(Tuner[TunerConfig]):
+    """See `description`."""
+
+    REGRESSION = True
+    NEEDS_MODEL = False
+
+    @classmethod
+    def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
+        molecules.precompute(graph, level, executor)
+
+    def survey(self) -> Tensors:
+        state: Tensors = {}
+        if self.context.level == "graph":
+            GraphViews(Survey(self.context, state)).for_baseline()
+        if self.context.level == "node":
+            state["store"] = store_key(self.context.graph)
+        return state
+
+    def prepare(self) -> list[str]:
+        if self.context.level == "node" and not torch.equal(self.state["store"].cpu(), store_key(self.context.graph)):
+            raise InputError("Label propagation answers only for the store that it was tuned on. Leave out --store.")
+        return []
+
+    @cached_property
+    def _propagator(self) -> LabelPropagator:
+        return LabelPropagator(self.context.graph)
+
+    @cached_property
+    def _vectors(self) -> Vectors:
+        if self.context.level == "graph":
+            return GraphViews(Survey(self.context, self.state)).for_baseline()
+        return lambda pairs: _popularity_and_similarity(self.context.graph, pairs).to(self.device)
+
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        if self.context.level == "node":
+            return [Prompt(saved_labels(task.train.items, task.train.labels, task.outputs)) for task in tasks]
+        return [Prompt(self._ridge(task)) for task in tasks]
+
+    def _ridge(self, task: Task) -> Tensors:
+        """On all of a graph's columns, or on that one of a pair's which explains the labels better."""
+        labels = task.train.labels.to(self.device)
+        gram = products = torch.zeros((), dtype=torch.float64, device=self.device)
+        for items, block in zip(task.train.items.split(BLOCK), labels.split(BLOCK), strict=True):
+            x = torch.nn.functional.pad(self._vectors(items), (0, 1), value=1.0).double()
+            gram = gram + x.T @ x
+            products = products + x.T @ seed_rows(block, task.outputs)[:, : task.outputs].double()
+        count = len(labels)
+        x_mean = gram[-1, :-1] / count
+        y_mean = products[-1] / count
+        gram = gram[:-1, :-1] - count * x_mean[:, None] * x_mean + PENALTY * torch.eye(len(x_mean), device=self.device)
+        products = products[:-1] - count * x_mean[:, None] * y_mean
+        if self.context.level == "edge":
+            weight = products / gram.diagonal()[:, None]
+            weight[(weight * products).sum(1).argmin()] = 0
+        else:
+            weight = torch.linalg.solve(gram, products)
+        scale = 1 if task.classes is None else 1 / TEMPERATURE
+        return {"weight": (scale * weight.T).float(), "bias": (scale * (y_mean - x_mean @ weight)).float()}
+
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        if self.context.level != "node":
+            return affine_outputs(prompts, self._vectors(items))
+        outputs = [self._propagated(prompt, items).T for prompt in prompts]
+        return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True).mT
+
+    def _propagated(self, prompt: Tensors, nodes: Tensor) -> Tensor:
+        """[nodes, outputs]. With few labels each class gets the same mass. A node that none reaches gets the prior."""
+        labels = prompt["labels"]
+        everywhere = self._propagator.of_prompt(prompt)
+        reached = everywhere[nodes].to(self.device)
+        if labels.is_floating_point():
+            return torch.where(reached[:, 1:] > 0, reached[:, :1] / reached[:, 1:], labels.mean())
+        if not propagation.is_dense(self.context.graph.manifest, len(labels)):
+            reached = reached / everywhere.sum(0).to(self.device)
+        total = reached.sum(1, keepdim=True)
+        return torch.where(total > 0, reached / total, labels.long().bincount() / len(labels))
+
+
+def _popularity_and_similarity(graph: Graph, pairs: Tensor) -> Tensor:
+    """[pairs, 2]: the logs of the product of the ends' degrees, and of their similarity."""
+    edges = graph.undirected
+    degree = edges.degree.cpu().numpy().clip(1).astype(np.float32)
+    fanout = ITEM_FANOUT if graph.manifest.kinds else FANOUT
+
+    def rows(nodes: np.ndarray) -> scipy.sparse.csr_array:
+        """Of the adjacency matrix."""
+        found = edges.neighbours(torch.from_numpy(nodes).long().to(graph.device), fanout, keys.subkey("baseline"))
+        parts = (np.ones(len(found.col), np.float32), found.col.cpu().numpy(), found.ptr.cpu().numpy())
+        return scipy.sparse.csr_array(parts, (len(nodes), graph.nodes))
+
+    src, dst = pairs.numpy().T
+    sources, index = np.unique(src, return_inverse=True)
+    own = rows(sources)
+    if graph.manifest.kinds:  # the sum of the cosines between dst and the items that src has
+        items = np.unique(own.indices)
+        sharing = own[:, items].multiply(degree[items] ** -0.5) @ rows(items)
+        similarity = sharing[index].multiply(rows(dst)).sum(1) * degree[dst] ** -0.5
+    else:  # resource allocation (Zhou, Lü and Zhang, 2009)
+        similarity = own[index].multiply(rows(dst)) @ (1 / degree)
+    columns = [np.log(degree[src]) + np.log(degree[dst]), np.log(similarity + SMOOTHING)]
+    return torch.from_numpy(np.stack(columns, 1)).float()

@@ -1,0 +1,106 @@
+"""No view of the default tuner finds signal in noise, or reads a test label. Each is tried alone, with a start."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+import distgp
+from distgp.nn.model import Model
+from distgp.sampling.graph import LocalGraph
+from distgp.store.reader import Store
+from distgp.tasks.task import Examples, Task
+from distgp.tuning.methods.auto import learner
+from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.spec import TunerSpec
+from distgp.tuning.start import Start
+from tests.graphs import write_store
+
+COUNT = 800
+LABELLED = 400
+#: Four standard errors of the AUROC of 400 items.
+CHANCE = pytest.approx(0.5, abs=0.115)
+FAMILIES = {
+    "nodes": {"own", "neighbours", "neighbourhood", "embedding", "structure", "labels", "degree", "trees", "earlier"},
+    "pairs": {"own", "neighbours", "neighbourhood", "embedding", "structure", "degree", "affinity"},
+    "graphs": {"counts", "composition", "embedding", "trees", "earlier"},
+    "molecules": {"fingerprint", "descriptors", "embedding", "earlier"},
+}
+Y = np.random.default_rng(0).permutation(np.arange(COUNT) % 2)
+#: The same training labels, and other test labels.
+SHUFFLED = np.concatenate([Y[:LABELLED], np.random.default_rng(1).permutation(Y[LABELLED:])])
+
+
+def write_noise(store, kind, y):
+    random = np.random.default_rng(2)
+    if kind == "molecules":
+        pytest.importorskip("rdkit")
+        smiles = ["C" + "".join(random.choice(["C", "N", "O", "C(C)", "C(F)", "C(=O)"], 7)) for _ in y]
+        distgp.shard(graphs=pd.DataFrame({"smiles": smiles, "label": y}), out=store, workers=1)
+    elif kind == "graphs":
+        src = random.integers(0, 4 * COUNT, 4 * COUNT)
+        edges = np.stack([src, src // 4 * 4 + random.integers(0, 4, len(src))])
+        x = random.normal(size=(4 * COUNT, 4))
+        write_store(store, edge_index=edges, x=x, graph=np.arange(4 * COUNT) // 4, graph_y=y)
+    else:
+        write_store(store, edge_index=random.integers(0, COUNT, (2, 2000)), x=random.normal(size=(COUNT, 8)), y=y)
+
+
+@pytest.fixture(scope="module")
+def views_of(tmp_path_factory):
+    """The views of a store of noise that holds the labels `Y`, or `SHUFFLED`; and its unlabelled sample."""
+
+    @cache
+    def build(kind, shuffled):
+        folder = tmp_path_factory.mktemp(kind)
+        store, level = folder / "store", {"nodes": "node", "pairs": "edge"}.get(kind, "graph")
+        write_noise(store, kind, SHUFFLED if shuffled else Y)
+        model = distgp.pretrain(store, out=folder / "model", hidden=8, steps=3, structure=16, workers=1)
+        start = None
+        if kind != "pairs":
+            earlier = pd.DataFrame(np.random.default_rng(3).integers(0, 2, (COUNT, 4))).add_prefix("tag")
+            labels = earlier.rename_axis("id" if level == "node" else "graph").reset_index()
+            path = distgp.meta(store, model=model, method="auto", labels=labels, steps=20, out=folder / "start")
+            start = Start.load(path, Model.load(model)).tensors
+        spec = TunerSpec("auto", {}, Model.load(model), LocalGraph(Store.open(store)), level, start=start)
+        return spec.tuner._views, spec.tuner._level.survey.sample
+
+    return build
+
+
+def task_and_test_items(kind):
+    items = torch.arange(COUNT)
+    if kind == "pairs":
+        items = torch.stack([items, (7 * items + 1) % COUNT], 1)
+    return Task("noise", [0, 1], Examples(items[:LABELLED], torch.from_numpy(Y[:LABELLED]))), items[LABELLED:]
+
+
+def scores_alone(view, sample, kind):
+    task, items = task_and_test_items(kind)
+    view = replace(view, portable=True)  # a task needs one that is
+    prompt = learner.fit_task(task, [view], sample, True, torch.device("cpu"))
+    return learner.task_scores([prompt.tensors], [view], items, True)[0].diff(dim=0)[0]
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_on_noise_every_view_scores_chance_and_knows_it(views_of, kind):
+    views, sample = views_of(kind, False)
+    assert {view.family for view in views} == FAMILIES[kind]
+    task, _ = task_and_test_items(kind)
+    folds = Folds.of(task, task.train.labels)
+    for view in views:
+        assert roc_auc_score(Y[LABELLED:], scores_alone(view, sample, kind)) == CHANCE, view.name
+        for expert in view.fit(folds, sample):
+            assert roc_auc_score(folds.labels, expert.out_of_sample.diff(dim=1)) == CHANCE, (view.name, expert.name)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_shuffling_test_labels_changes_no_view(views_of, kind):
+    (views, sample), (others, other_sample) = views_of(kind, False), views_of(kind, True)
+    for view, other in zip(views, others, strict=True):
+        scores = scores_alone(view, sample, kind)
+        assert scores.std() > 0 and scores.equal(scores_alone(other, other_sample, kind)), view.name
