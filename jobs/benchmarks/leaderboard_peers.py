@@ -1,0 +1,67 @@
+"""What a skilled user writes with scikit-learn. Each peer scores the tasks of a labels table, in per cent."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from distgp.sampling.graph import LocalGraph
+from distgp.store.reader import Store
+from distgp.tuning import molecules
+
+#: A forest gains nothing from more.
+FOREST_TREES = 300
+
+
+def degree(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
+    """Logistic regression on the log of a node's degree."""
+    columns = np.log1p(_adjacency(store).sum(1))[:, None]
+    return _scores(lambda: make_pipeline(StandardScaler(), LogisticRegression()), store, columns, tasks, metric)
+
+
+def boosted_trees(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
+    """On a node's features and log degree, their means over its neighbours, and the features' two-hop means."""
+    adjacency = _adjacency(store)
+    degrees = adjacency.sum(1)[:, None]
+    mean = adjacency.multiply(1 / degrees.clip(1)).tocsr()
+    x = np.stack(pd.read_parquet(store / "nodes", columns=["x"]).x)
+    columns = np.hstack([x, mean @ x, mean @ (mean @ x), np.log1p(degrees), mean @ np.log1p(degrees)])
+    return _scores(lambda: HistGradientBoostingClassifier(random_state=0), store, columns, tasks, metric)
+
+
+def forest(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
+    """On the same Morgan counts and descriptors that distgp reads."""
+    rows = molecules.molecule_rows(LocalGraph(Store.open(store))).float().numpy()
+    columns = np.hstack([rows[:, molecules.MORGAN], rows[:, molecules.DESCRIPTORS]])
+    return _scores(lambda: RandomForestClassifier(FOREST_TREES, random_state=0), store, columns, tasks, metric)
+
+
+def _adjacency(store: Path) -> scipy.sparse.csr_array:
+    edges = pd.read_parquet(store / "edges", columns=["src", "dst"])
+    nodes = Store.open(store).manifest.nodes
+    directed = scipy.sparse.csr_array((np.ones(len(edges)), (edges.dst, edges.src)), (nodes, nodes))
+    return (directed + directed.T).sign()
+
+
+def _scores(model: Callable[[], Any], store: Path, columns: np.ndarray, tasks: pd.DataFrame, metric: str) -> pd.Series:
+    """`columns` has the store's items in the store's order."""
+    table, key = ("graphs", "graph") if "graph" in tasks else ("nodes", "id")
+    ids = pd.Index(pd.read_parquet(store / table, columns=[key])[key])
+    scores = {}
+    for task, rows in tasks.groupby("task"):
+        train, test = (rows[rows.split == split] for split in ("train", "test"))
+        fitted = model().fit(columns[ids.get_indexer(train[key])], train.label)
+        x = columns[ids.get_indexer(test[key])]
+        if metric == "auroc":
+            scores[task] = roc_auc_score(test.label, fitted.predict_proba(x)[:, 1])
+        else:
+            scores[task] = fitted.score(x, test.label)
+    return 100 * pd.Series(scores)
