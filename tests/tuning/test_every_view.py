@@ -26,7 +26,7 @@ LABELLED = 400
 CHANCE = pytest.approx(0.5, abs=0.115)
 FAMILIES = {
     "nodes": {"own", "neighbours", "neighbourhood", "embedding", "structure", "labels", "degree", "trees", "earlier"},
-    "pairs": {"own", "neighbours", "neighbourhood", "embedding", "structure", "degree", "affinity"},
+    "pairs": {"own", "neighbours", "neighbourhood", "embedding", "structure", "degree", "affinity", "overlap"},
     "graphs": {"counts", "composition", "embedding", "trees", "earlier"},
     "molecules": {"fingerprint", "descriptors", "embedding", "earlier"},
 }

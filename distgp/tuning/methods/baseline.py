@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.io.tensors import Tensors
-from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.manifest import Level, Manifest
 from distgp.tasks.source import TaskSource
@@ -21,6 +19,7 @@ from distgp.tuning.base import Prompt, Tuner, TunerConfig
 from distgp.tuning.methods.auto.views.graphs import GraphViews
 from distgp.tuning.methods.auto.views.survey import Survey, Vectors, store_key
 from distgp.tuning.methods.linear import affine_outputs
+from distgp.tuning.overlap import popularity_and_similarity
 from distgp.tuning.propagation import LabelPropagator, saved_labels, seed_rows
 
 #: The multiplications that a run may spend on label propagation only to compare with it: about a minute of one core.
@@ -31,11 +30,6 @@ PENALTY = 0.3
 TEMPERATURE = 0.25
 #: Labelled items whose vectors are held at once.
 BLOCK = 8192
-#: Similarities read at most this many neighbours of a node; for item-to-item, in each of three hops.
-FANOUT = 512
-ITEM_FANOUT = 64
-#: Added to a similarity before its log is taken.
-SMOOTHING = 1e-3
 
 
 def description(manifest: Manifest, level: Level) -> str:
@@ -88,7 +82,7 @@ class Baseline(Tuner[TunerConfig]):
     def _vectors(self) -> Vectors:
         if self.context.level == "graph":
             return GraphViews(Survey(self.context, self.state)).for_baseline()
-        return lambda pairs: _popularity_and_similarity(self.context.graph, pairs).to(self.device)
+        return lambda pairs: popularity_and_similarity(self.context.graph, pairs).to(self.device)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         if self.context.level == "node":
@@ -133,28 +127,3 @@ class Baseline(Tuner[TunerConfig]):
             reached = reached / everywhere.sum(0).to(self.device)
         total = reached.sum(1, keepdim=True)
         return torch.where(total > 0, reached / total, labels.long().bincount() / len(labels))
-
-
-def _popularity_and_similarity(graph: Graph, pairs: Tensor) -> Tensor:
-    """[pairs, 2]: the logs of the product of the ends' degrees, and of their similarity."""
-    edges = graph.undirected
-    degree = edges.degree.cpu().numpy().clip(1).astype(np.float32)
-    fanout = ITEM_FANOUT if graph.manifest.kinds else FANOUT
-
-    def rows(nodes: np.ndarray) -> scipy.sparse.csr_array:
-        """Of the adjacency matrix."""
-        found = edges.neighbours(torch.from_numpy(nodes).long().to(graph.device), fanout, keys.subkey("baseline"))
-        parts = (np.ones(len(found.col), np.float32), found.col.cpu().numpy(), found.ptr.cpu().numpy())
-        return scipy.sparse.csr_array(parts, (len(nodes), graph.nodes))
-
-    src, dst = pairs.numpy().T
-    sources, index = np.unique(src, return_inverse=True)
-    own = rows(sources)
-    if graph.manifest.kinds:  # the sum of the cosines between dst and the items that src has
-        items = np.unique(own.indices)
-        sharing = own[:, items].multiply(degree[items] ** -0.5) @ rows(items)
-        similarity = sharing[index].multiply(rows(dst)).sum(1) * degree[dst] ** -0.5
-    else:  # resource allocation (Zhou, Lü and Zhang, 2009)
-        similarity = own[index].multiply(rows(dst)) @ (1 / degree)
-    columns = [np.log(degree[src]) + np.log(degree[dst]), np.log(similarity + SMOOTHING)]
-    return torch.from_numpy(np.stack(columns, 1)).float()

@@ -11,8 +11,11 @@ from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.nodes import NodeViews
 from distgp.tuning.methods.auto.views.survey import Survey, gaussian
+from distgp.tuning.overlap import popularity_and_similarity
 
-#: The share of the prior that goes to how alike the ends are.
+#: The prior of how far the ends' neighbours overlap, beside 1 for the other views.
+OVERLAP_PRIOR = 0.3
+#: The share of that 1 which goes to how alike the ends are.
 AFFINITY_SHARE = 0.3
 #: Dimensions that are kept of its kernel.
 AFFINITY_WIDTH = 48
@@ -38,7 +41,18 @@ class PairViews:
                 curved = self.survey.kernel_features(f"{name}_kernel", gaps, gaussian, AFFINITY_WIDTH)
                 views.append(LinearView(name, AFFINITY_SHARE / 4, portable, self.survey.scaled(name, gaps)))
                 views.append(LinearView(f"{name}_kernel", AFFINITY_SHARE / 4, portable, curved))
-        return views
+        return [*views, *self._overlap()]
+
+    def _overlap(self) -> list[View]:
+        """By itself, and beside the ends' popularity."""
+        survey = self.survey
+
+        def statistics(pairs: Tensor) -> Tensor:
+            return popularity_and_similarity(survey.graph, pairs).to(survey.context.device)
+
+        both = survey.standardised("overlap", statistics)
+        columns = {"overlap": lambda pairs: both(pairs)[:, 1:], "overlap_popularity": both}
+        return [LinearView(name, OVERLAP_PRIOR / 2, True, survey.scaled(name, rows)) for name, rows in columns.items()]
 
     def notes(self) -> list[str]:
         return self.nodes.notes()
