@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from distgp.executor import Executor, Rank
 from distgp.io.location import Location
@@ -33,24 +34,26 @@ class PretrainingRunner(FolderRunner[str]):
         super().__init__(settings)
         self.stores = [Store.open(path) for path in settings.stores]
         unopened = [LocalGraph(store) for store in self.stores]
-        is_old = self._was_begun_with_walks()
-        self.spec = spec = PretrainSpec.of(
-            settings.model_copy(update={"preset": "walks"}) if is_old else settings, unopened
-        )
+        self.spec = spec = PretrainSpec.of(settings, unopened)
         self.weights = settings.weights or []
         width = spec.svd_width(unopened) or self.stores[0].manifest.node_features.width
         rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
         self.large = rows * width * spec.encoder.hidden > LARGE_RUN
         self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
-        fingerprints = [store.manifest.fingerprint for store in self.stores]
-        self.identity = spec.flat() | {"stores": fingerprints, "weights": self.weights}
-        if is_old:
-            del self.identity["root_alone"]
+        self.identity = self._identity(spec)
+        if settings.method == "auto" and settings.preset is None:
+            self._resume_version_1(unopened)
 
-    def _was_begun_with_walks(self) -> bool:
-        """Whether to resume a run of `auto` from format version 1, whose defaults are now the preset "walks"."""
-        earlier = unfinished_settings(self.target, self.RECORD)
-        return self.settings.method == earlier.get("method") == "auto" and "root_alone" not in earlier
+    def _identity(self, spec: PretrainSpec) -> dict[str, Any]:
+        return spec.flat() | {"stores": [store.manifest.fingerprint for store in self.stores], "weights": self.weights}
+
+    def _resume_version_1(self, graphs: Sequence[Graph]) -> None:
+        """If this command was interrupted under format version 1, go on with its defaults, now the preset "walks"."""
+        spec = PretrainSpec.of(self.settings.model_copy(update={"preset": "walks"}), graphs)
+        identity = self._identity(spec)
+        if not identity.pop("root_alone") and identity == unfinished_settings(self.target, self.RECORD):
+            self.spec = spec
+            self.identity = identity
 
     def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
         executor.check_shared(output.scratch)
