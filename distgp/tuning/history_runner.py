@@ -18,12 +18,10 @@ from distgp.tuning import molecules
 from distgp.tuning.base import TunerContext
 from distgp.tuning.leakage import read_labels
 from distgp.tuning.methods.auto.history import learn_history
+from distgp.tuning.methods.auto.views.earlier import LOW_TRUST
 from distgp.tuning.options import history_options
 from distgp.tuning.spec import GPU_SHARE
 from distgp.tuning.start import SEEN, START
-
-#: Below this trust, the user is told that the start will hardly be used.
-LOW_TRUST = 0.2
 
 
 class HistoryRunner(FolderRunner[str]):

@@ -18,6 +18,7 @@ from distgp.tuning.methods.auto import learner
 from distgp.tuning.methods.auto.folds import ENOUGH_HELD_OUT, Folds
 from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
 from distgp.tuning.methods.auto.views import linear
+from distgp.tuning.methods.auto.views.discriminant import Discriminant
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.smoothness import shared_directions, trust_in_neighbours
 from distgp.tuning.methods.auto.views.survey import Survey, gaussian, tanimoto
@@ -163,6 +164,32 @@ def test_more_labels_in_uneven_classes_stay_near_the_best_possible(count):
     probabilities, _ = fitted(task_of(truth[:count]), [view_of("a", (table - table.mean(0)) / 1.7)], 10_000, True)
     shortfall = (bayes == truth).float().mean() - (probabilities.argmax(1) == truth).float().mean()
     assert shortfall < (0.07 if count == 60 else 0.02)
+
+
+def discriminant_cosines(labels_from):
+    """With the true direction, over 40 tasks: the discriminant's, and that of the difference of the labels' means."""
+    truth = (torch.arange(8000) % 20 == 0).long()
+    table = normal(0, 8000, 64) / 8 + truth[:, None] * torch.eye(64)[0] / 4
+    table -= table.mean(0)
+    discriminant, random, cosines = Discriminant.of(table), np.random.default_rng(0), []
+    for _ in range(40):
+        candidates = [np.flatnonzero((truth == label) & labels_from(table)) for label in (0, 1)]
+        items = torch.from_numpy(np.concatenate([random.choice(members, 24, False) for members in candidates]))
+        folds = Folds.of(task_of(truth[items], items), truth[items])
+        ours = discriminant.fit(folds, table[folds.items])[-1, :-1, 1]
+        cosines.append([unit(ours)[0], unit((2 * truth[items] - 1.0) @ table[items])[0]])
+    return np.mean(cosines, 0)
+
+
+def test_the_discriminant_gains_from_a_rare_class():
+    """With 24 labels a class, the cosines are (1 + 63 / 96)^-½ = 0.78 if the share is known, and 0.66 without it."""
+    ours, plain = discriminant_cosines(lambda table: True)
+    assert plain == pytest.approx(0.66, abs=0.03) and plain + 0.04 < ours < 0.8
+
+
+def test_the_discriminant_is_not_misled_by_labels_from_one_corner_of_the_store():
+    ours, plain = discriminant_cosines(lambda table: table[:, 1] > 0.12)
+    assert ours > plain - 0.04
 
 
 def test_kernel_features_multiply_to_the_centred_kernel(tmp_path):

@@ -51,4 +51,4 @@ def test_tasks_share_one_description_and_keep_no_molecule(tmp_path, monkeypatch)
         scores = distgp.tune(store, model=model, labels=labels, out=tmp_path / str(count), workers=1)
         sizes.append((tmp_path / str(count) / "chunks/0/prompts.safetensors").stat().st_size)
         assert scores.auroc[0] > max(0.9, scores.floor_auroc[0])
-    assert described == [600] and max(sizes) < 10_000
+    assert described == [600] and max(sizes) < 20_000  # three molecules' rows

@@ -16,6 +16,8 @@ from distgp.tuning.methods.auto.views.survey import Survey
 
 #: The prior of all these views together, beside about 1 for the others, where the earlier labels are fully trusted.
 PRIOR = 1.5
+#: Below this trust only an item's own earlier labels are a view. The others could match a task's labels only by chance.
+LOW_TRUST = 0.2
 
 
 def known_profiles(history: Tensors, items: Tensor) -> Tensor:
@@ -38,11 +40,10 @@ def earlier_node_views(nodes: NodeViews, history: Tensors) -> list[View]:
         return []
     graph = nodes.graph
     own = profile_rows(graph, history)
-    arrays = {
-        "earlier": (0.4, own),
-        "earlier_neighbours": (0.3, neighbour_means(graph, own)),
-        "earlier_far": (0.3, propagate(graph, own, *FAR, undirected=True)),
-    }
+    arrays = {"earlier": (0.4, own)}
+    if history["trust"] >= LOW_TRUST:
+        arrays["earlier_neighbours"] = (0.3, neighbour_means(graph, own))
+        arrays["earlier_far"] = (0.3, propagate(graph, own, *FAR, undirected=True))
     prior = PRIOR * float(history["trust"])
     return [
         LinearView(name, share * prior, False, survey.centred(name, nodes.rows_of(rows)), clustered=False)
@@ -60,8 +61,10 @@ def earlier_graph_views(graphs: GraphViews, history: Tensors) -> list[View]:
         hidden = (inputs(items) @ history["hidden.weight"].T + history["hidden.bias"]).relu()
         return hidden @ history["output"]
 
-    vectors = survey.scaled("earlier_predicted", predicted)
-    views: list[View] = [graphs.view("earlier_predicted", 0.5 * prior, vectors, fingerprint(history))]
+    views: list[View] = []
+    if history["trust"] >= LOW_TRUST:
+        vectors = survey.scaled("earlier_predicted", predicted)
+        views.append(graphs.view("earlier_predicted", 0.5 * prior, vectors, fingerprint(history)))
     if survey.is_store(history["store"]):
         known = survey.scaled("earlier", lambda items: known_profiles(history, items))
         views.append(LinearView("earlier", 0.5 * prior, False, known, clustered=False))

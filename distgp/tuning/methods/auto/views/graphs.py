@@ -77,7 +77,8 @@ class GraphViews:
     def view(self, name: str, prior: float, vectors: Vectors, *depends_on: str) -> LinearView:
         """Of vectors that depend only on the store, on what has been surveyed so far, and on `depends_on`."""
         recipe = [name, self.survey.fingerprint(), *depends_on]
-        return LinearView(name, prior, True, self._cached(recipe, vectors), clustered=not self.uses_rdkit)
+        cached = self._cached(recipe, vectors)
+        return LinearView(name, prior, True, cached, clustered=not self.uses_rdkit, discriminates=self.uses_rdkit)
 
     def _cached(self, recipe: object, vectors: Vectors) -> Vectors:
         graph = self.graph

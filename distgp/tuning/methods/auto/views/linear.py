@@ -1,4 +1,4 @@
-"""A view of vectors, with two linear experts: class prototypes, which need fewest labels, and ridge regression."""
+"""A view of vectors, and its linear experts: class prototypes, ridge regression and a discriminant."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
 from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
 from distgp.tuning.methods.auto.views.base import Expert, View
+from distgp.tuning.methods.auto.views.discriminant import Discriminant
 
 #: For vectors of length 1. It is that of a Gaussian process in which half of a label's variance is noise.
 PENALTY = 1.0
@@ -19,6 +20,9 @@ PENALTY = 1.0
 LIGHT_PENALTY = 0.03
 #: Ridge regression's share of the prior. The prototypes have the rest.
 RIDGE_SHARE = 0.35
+#: In a task of two classes and at most so many labels, the discriminant takes this share from both.
+DISCRIMINANT_LABELS = 512
+DISCRIMINANT_SHARE = 0.5
 #: Labelled items whose vectors are held at once.
 BLOCK = 8192
 #: A class that no unlabelled item belongs to must not divide by zero.
@@ -31,7 +35,10 @@ class LinearView(View):
     vectors: Callable[[Tensor], Tensor]
     #: Whether a class tends to be one cluster of the vectors. If not, as for assays, prototypes only mislead.
     clustered: bool = True
+    #: Whether it fits a discriminant. That pays where one class is rare, and the vectors have many directions.
+    discriminates: bool = True
     _unlabelled: Tensor | None = field(default=None, repr=False)
+    _discriminant: Discriminant | None = field(default=None, repr=False)
 
     def _inputs(self, items: Tensor) -> Tensor:
         """The vectors, and a last column of ones for the intercept."""
@@ -49,11 +56,16 @@ class LinearView(View):
 
         if folds.regression:
             return [expert("ridge", 0.5, moments.ridge(PENALTY)), expert("light", 0.5, moments.ridge(LIGHT_PENALTY))]
-        if not self.clustered:
-            return [expert("ridge", 1.0, moments.ridge(PENALTY))]
-        prototypes = expert("prototypes", 1 - RIDGE_SHARE, _directions(moments.sums))
-        refit = partial(_pulled, prototypes, pool)
-        return [replace(prototypes, refit=refit), expert("ridge", RIDGE_SHARE, moments.ridge(PENALTY))]
+        experts = [expert("ridge", RIDGE_SHARE if self.clustered else 1.0, moments.ridge(PENALTY))]
+        if self.clustered:
+            prototypes = expert("prototypes", 1 - RIDGE_SHARE, _directions(moments.sums))
+            experts.append(replace(prototypes, refit=partial(_pulled, prototypes, pool)))
+        if self.discriminates and folds.outputs == 2 and len(folds.items) <= DISCRIMINANT_LABELS:
+            self._discriminant = self._discriminant or Discriminant.of(pool[:, :-1])
+            weight = self._discriminant.fit(folds, moments.first[:, :-1])
+            experts = [replace(one, share=one.share * (1 - DISCRIMINANT_SHARE)) for one in experts]
+            experts.append(expert("discriminant", DISCRIMINANT_SHARE, weight))
+        return experts
 
     def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
         inputs = self._inputs(items)
@@ -87,7 +99,8 @@ class _Moments:
     def __init__(self, folds: Folds, inputs: Callable[[Tensor], Tensor]) -> None:
         self.folds = folds
         size = max(folds.held_out, min(BLOCK, MAX_SCORES // folds.outputs), 1)
-        first = inputs(folds.items[:size])
+        #: The first block of X.
+        self.first = first = inputs(folds.items[:size])
         self.held_out = first[: folds.held_out]
         #: All of X, if its rows are fewer than its columns. Ridge regression is then cheaper in its dual form.
         self.all = first if len(folds.items) <= min(size, first.shape[1]) else None
