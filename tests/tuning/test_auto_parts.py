@@ -17,7 +17,7 @@ from distgp.tuning.base import TunerContext
 from distgp.tuning.methods.auto import learner
 from distgp.tuning.methods.auto.folds import ENOUGH_HELD_OUT, Folds
 from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
-from distgp.tuning.methods.auto.views import linear
+from distgp.tuning.methods.auto.views import forest, linear
 from distgp.tuning.methods.auto.views.discriminant import Discriminant
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.smoothness import shared_directions, trust_in_neighbours
@@ -190,6 +190,14 @@ def test_the_discriminant_gains_from_a_rare_class():
 def test_the_discriminant_is_not_misled_by_labels_from_one_corner_of_the_store():
     ours, plain = discriminant_cosines(lambda table: table[:, 1] > 0.12)
     assert ours > plain - 0.04
+
+
+@given(seed=st.integers(0, 100), outputs=st.integers(1, 3))
+def test_a_packed_forest_answers_as_scikit_learns_trees_do(seed, outputs):
+    table = normal(seed, 90, 30).half().float().numpy()
+    trees = forest._grow(table[:40], normal(seed + 1, 40, outputs).numpy(), 5, np.random.RandomState(seed))
+    expected = np.mean([tree.predict(table).reshape(90, outputs) for tree in trees], 0)
+    np.testing.assert_allclose(forest._scores(forest._packed(trees), table), expected, atol=2e-3)
 
 
 def test_kernel_features_multiply_to_the_centred_kernel(tmp_path):

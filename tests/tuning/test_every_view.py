@@ -16,23 +16,27 @@ from distgp.store.reader import Store
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.methods.auto import learner
 from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.views import forest
 from distgp.tuning.spec import TunerSpec
 from distgp.tuning.start import Start
 from tests.graphs import write_store
 
 COUNT = 800
 LABELLED = 400
-#: Four standard errors of the AUROC of 400 items.
-CHANCE = pytest.approx(0.5, abs=0.115)
 FAMILIES = {
     "nodes": {"own", "neighbours", "neighbourhood", "embedding", "structure", "labels", "degree", "trees", "earlier"},
     "pairs": {"own", "neighbours", "neighbourhood", "embedding", "structure", "degree", "affinity", "overlap"},
     "graphs": {"counts", "composition", "embedding", "trees", "earlier"},
-    "molecules": {"fingerprint", "descriptors", "embedding", "earlier"},
+    "molecules": {"fingerprint", "descriptors", "embedding", "forest", "earlier"},
 }
 Y = np.random.default_rng(0).permutation(np.arange(COUNT) % 2)
 #: The same training labels, and other test labels.
 SHUFFLED = np.concatenate([Y[:LABELLED], np.random.default_rng(1).permutation(Y[LABELLED:])])
+
+
+def chance(items):
+    """Within four standard errors of the AUROC."""
+    return pytest.approx(0.5, abs=4 / (3 * items) ** 0.5)
 
 
 def write_noise(store, kind, y):
@@ -76,7 +80,8 @@ def task_and_test_items(kind):
     items = torch.arange(COUNT)
     if kind == "pairs":
         items = torch.stack([items, (7 * items + 1) % COUNT], 1)
-    return Task("noise", [0, 1], Examples(items[:LABELLED], torch.from_numpy(Y[:LABELLED]))), items[LABELLED:]
+    count = forest.MAX_LABELS if kind == "molecules" else LABELLED
+    return Task("noise", [0, 1], Examples(items[:count], torch.from_numpy(Y[:count]))), items[LABELLED:]
 
 
 def scores_alone(view, sample, kind):
@@ -93,9 +98,9 @@ def test_on_noise_every_view_scores_chance_and_knows_it(views_of, kind):
     task, _ = task_and_test_items(kind)
     folds = Folds.of(task, task.train.labels)
     for view in views:
-        assert roc_auc_score(Y[LABELLED:], scores_alone(view, sample, kind)) == CHANCE, view.name
+        assert roc_auc_score(Y[LABELLED:], scores_alone(view, sample, kind)) == chance(COUNT - LABELLED), view.name
         for expert in view.fit(folds, sample):
-            assert roc_auc_score(folds.labels, expert.out_of_sample.diff(dim=1)) == CHANCE, (view.name, expert.name)
+            assert roc_auc_score(folds.labels, expert.out_of_sample.diff(dim=1)) == chance(folds.held_out), view.name
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -45,7 +45,7 @@ def test_tasks_share_one_description_and_keep_no_molecule(tmp_path, monkeypatch)
     model = distgp.pretrain(store, out=tmp_path / "model", workers=1)
     is_ester = smiles.str.contains("C(=O)O", regex=False) | smiles.str.contains("OC(=O)", regex=False)
     sizes = []
-    for count in (100, 500):
+    for count in (200, 500):
         labels = pd.DataFrame({"graph": range(600), "label": is_ester.astype(int)})
         labels["split"] = np.where(labels.graph < count, "train", "test")
         scores = distgp.tune(store, model=model, labels=labels, out=tmp_path / str(count), workers=1)

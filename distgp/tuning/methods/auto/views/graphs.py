@@ -45,6 +45,7 @@ class GraphViews:
                 self._kernel_view("descriptors", 0.30, self._descriptors, gaussian),
                 self.view("descriptors_linear", 0.10, self.survey.scaled("descriptors_linear", self._descriptors)),
                 self._embedding(0.10),
+                self._forest(1.0),
             ]
         views = [
             self.view("counts", 0.45, self.survey.scaled("counts", self._counts)),
@@ -99,6 +100,12 @@ class GraphViews:
 
     def _fingerprint(self, prior: float) -> LinearView:
         return self._kernel_view("fingerprint", prior, self._columns(molecules.MORGAN), tanimoto, FINGERPRINT_WIDTH)
+
+    def _forest(self, prior: float) -> View:
+        from distgp.tuning.methods.auto.views.forest import Forest  # its libraries take a second to import
+
+        parts = [self._columns(columns) for columns in (molecules.MORGAN, molecules.DESCRIPTORS)]
+        return Forest("forest", prior, True, lambda graphs: torch.cat([part(graphs) for part in parts], 1))
 
     def _columns(self, columns: slice) -> Vectors:
         return self._rows_of(molecules.molecule_rows(self.graph)[:, columns])

@@ -1,0 +1,101 @@
+"""A random forest on wide columns, for tasks with few labels. scikit-learn grows it, and it runs on the CPU.
+
+Each fold's fit grows a part of the trees, so the parts give out-of-sample scores, and together they are the forest.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import sklearn.tree
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.views.base import Expert, View
+
+#: Twice as many gain nothing.
+TREES = 150
+#: With fewer labels the trees are stumps. With more, they cost many times the other views' time and space.
+MIN_LABELS = 8
+MAX_LABELS = 160
+
+
+@dataclass
+class Forest(View):
+    #: Gives [items, columns], in any units.
+    columns: Callable[[Tensor], Tensor]
+
+    def _table(self, items: Tensor) -> np.ndarray:
+        return self.columns(items).cpu().numpy()
+
+    def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
+        if not (folds.count and MIN_LABELS <= len(folds.items) <= MAX_LABELS):
+            return []
+        table = self._table(folds.items)
+        targets = folds.targets().cpu().numpy()
+        used = folds.used[:-1].cpu().numpy()
+        random = np.random.RandomState(0)
+        parts = [_grow(table[rows], targets[rows], TREES // folds.count, random) for rows in used]
+        device = folds.labels.device
+        held_out = torch.stack([_scores(_packed(part), table[: folds.held_out]) for part in parts]).to(device)
+        tensors = _packed([tree for part in parts for tree in part])
+        pool = _scores(tensors, self._table(unlabelled)).to(device)
+        return [Expert("forest", 1.0, folds.out_of_sample(held_out), pool, tensors)]
+
+    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+        table = self._table(items)
+        for of_task, own in zip(total, experts, strict=True):
+            for factor, tensors in own:
+                scores = _scores(tensors, table)
+                of_task[: scores.shape[1]] += factor * scores.T.to(total.device)
+
+
+def _grow(table: np.ndarray, targets: np.ndarray, count: int, random: np.random.RandomState) -> list[Any]:
+    """Squared error on one-hot classes splits as Gini impurity does. The checks would take most of the time."""
+    with sklearn.config_context(skip_parameter_validation=True):
+        models = [sklearn.tree.DecisionTreeRegressor(max_features="sqrt", random_state=random) for _ in range(count)]
+        return [model.fit(table, targets, check_input=False).tree_ for model in models]
+
+
+def _packed(trees: list[Any]) -> Tensors:
+    """All trees' nodes in one list. A leaf has a negative column. A node's left child follows it."""
+    arrays = {
+        "sizes": np.array([tree.node_count for tree in trees], np.int16),
+        "column": np.concatenate([tree.feature for tree in trees]).astype(np.int16),
+        "threshold": np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
+        "right": np.concatenate([tree.children_right for tree in trees]).astype(np.int16),
+        "value": np.concatenate([tree.value[..., 0] for tree in trees]).astype(np.float16),
+    }
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _scores(tensors: Tensors, table: np.ndarray) -> Tensor:
+    """[items, outputs]: the mean of the leaves that each item reaches."""
+    nodes = [tensors[name].cpu().numpy() for name in ("sizes", "column", "threshold", "right")]
+    return torch.from_numpy(_mean_leaves(table, *nodes, tensors["value"].float().cpu().numpy()))
+
+
+@numba.njit(cache=True, boundscheck=True)
+def _mean_leaves(
+    table: np.ndarray,
+    sizes: np.ndarray,
+    column: np.ndarray,
+    threshold: np.ndarray,
+    right: np.ndarray,
+    value: np.ndarray,
+) -> np.ndarray:
+    total = np.zeros((len(table), value.shape[1]), np.float32)
+    for item, row in enumerate(table):
+        root = 0
+        for size in sizes:
+            node = root
+            while column[node] >= 0:
+                node = node + 1 if row[column[node]] <= threshold[node] else root + right[node]
+            for output in range(value.shape[1]):
+                total[item, output] += value[node, output] / len(sizes)
+            root += size
+    return total
