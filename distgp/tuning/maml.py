@@ -196,13 +196,13 @@ class Maml(PicklesFieldsOnly):
                 scores.setdefault(f"loss{name}", []).extend(batch.loss(logits).tolist())
         return scores
 
-    def floor_accuracies(self) -> list[float]:
-        """The floor's query accuracy on each task of the test episodes."""
+    def yardstick_accuracies(self, method: str) -> list[float]:
+        """The floor's or the baseline's query accuracy on each task of the test episodes."""
         results = []
         for kind, tasks in self.episodes.tasks("test", range(self.config.test_episodes)).items():
-            floor = dataclasses.replace(self.spec, method="floor", options={}, level=level_of(kind))
-            for task, prompt in zip(tasks, floor.tuner.fit(tasks), strict=True):
+            spec = dataclasses.replace(self.spec, method=method, options={}, level=level_of(kind))
+            for task, prompt in zip(tasks, spec.tuner.fit(tasks), strict=True):
                 assert task.validation is not None
-                predicted = floor.predict([prompt.tensors], task.validation.items)[0].argmax(1)
+                predicted = spec.predict([prompt.tensors], task.validation.items)[0].argmax(1)
                 results.append(float((predicted == task.validation.labels).float().mean()))
         return results

@@ -22,6 +22,7 @@ from distgp.store.records import Spread, StartRecord
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
 from distgp.tuning.maml import Maml, chunked
+from distgp.tuning.methods import baseline
 from distgp.tuning.methods.head import HEAD_PARAMS
 from distgp.tuning.options import meta_options
 from distgp.tuning.scores import aligned, start_rows
@@ -155,5 +156,9 @@ def _evaluate(maml: Maml, learned: Tensors, untrained: Tensors, executor: Execut
             scores.setdefault(name, []).extend(values)
     pairs = zip(scores["accuracy"], scores["accuracy_random_start"], strict=True)
     scores["accuracy_gain"] = [own - random for own, random in pairs]
-    scores["accuracy_floor"] = executor.once(Maml.floor_accuracies, maml)
+    scores["accuracy_floor"] = executor.once(maml.yardstick_accuracies, "floor")
+    if baseline.affordable_count([2] * len(scores["accuracy"]), maml.spec.graph.manifest) == len(scores["accuracy"]):
+        scores["accuracy_baseline"] = executor.once(maml.yardstick_accuracies, "baseline")
+    else:
+        logger.info("The baseline is left out: each task costs it a pass over this large graph.")
     return dict(sorted(scores.items()))

@@ -93,10 +93,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def start_rows(record: StartRecord) -> list[list[str]]:
-    """A header, then a meta-learned start beside a random one, the floor and the constant answer."""
+    """A header, then a meta-learned start beside a random one, the yardsticks and the constant answer."""
     count = record.schedule["scored_tasks"]
     rows = [[f"{count:,} held-out tasks", "accuracy", "query loss"]]
-    for name, suffix in (("meta-learned start", ""), ("random start", "_random_start"), ("floor", "_floor")):
+    yardsticks = {name: f"_{name}" for name in YARDSTICKS if f"accuracy_{name}" in record.summary}
+    for name, suffix in ({"meta-learned start": "", "random start": "_random_start"} | yardsticks).items():
         rows.append([name, *(shown(metric, record.summary.get(metric + suffix)) for metric in ("accuracy", "loss"))])
     rows.append(["majority class", "50.0%", ""])
     gain = record.summary["accuracy_gain"]

@@ -159,3 +159,14 @@ def test_a_collection_gives_graph_tasks(collection_store, collection_model, tmp_
     distgp.meta(collection_store, model=collection_model, out=tmp_path / "start", method="gpf", workers=1, **settings)
     assert json.loads((tmp_path / "start/start.json").read_text())["schedule"]["scored_tasks"] >= 2
     assert len(load_file(tmp_path / "start/seen.safetensors")["graphs"]) == pytest.approx(300, abs=50)
+
+
+def test_its_scores_stand_beside_both_yardsticks_unless_the_graph_is_too_large(
+    small_store, small_model, start, tmp_path, monkeypatch, capsys
+):
+    summary = distgp.info(start)["summary"]
+    assert summary["accuracy_baseline"]["mean"] > 0.5 and summary["accuracy_floor"]["mean"] > 0.5
+    monkeypatch.setattr("distgp.tuning.methods.baseline.COMPARISON_WORK", 0)
+    learn(small_store, small_model, tmp_path / "start")
+    shown = capsys.readouterr()
+    assert "floor" in shown.out and "baseline" not in shown.out and "The baseline is left out" in shown.err

@@ -43,10 +43,13 @@ def description(manifest: Manifest, level: Level) -> str:
 
 
 def affordable_tasks(source: TaskSource, manifest: Manifest) -> int:
-    """How many of the tasks, from the first, can be compared with the baseline. Each costs a pass over the graph."""
-    if source.level != "node":
-        return len(source.names)
-    columns = np.maximum(source.class_counts, 2)
+    """How many of the tasks, from the first, can be compared with the baseline."""
+    return affordable_count(source.class_counts, manifest) if source.level == "node" else len(source.names)
+
+
+def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:
+    """The same for node tasks of so many classes, each of which costs a pass over the graph."""
+    columns = np.maximum(class_counts, 2)
     spent = np.cumsum(columns * float(propagation.work(manifest, 1)))
     return int(np.cumprod((spent <= COMPARISON_WORK) & (columns * manifest.nodes <= propagation.MAX_VALUES)).sum())
 
