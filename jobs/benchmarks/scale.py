@@ -1,10 +1,11 @@
 """How sharding and training scale, on a generated graph of Reddit's size and on a multiple of it.
 
-    python jobs/benchmarks/scale.py [size] [memory] [placement] [--method NAME] [--set KEY=VALUE] [--folder DIR]
+    python jobs/benchmarks/scale.py [size] [memory] [placement] [labels] [--method NAME] [--set KEY=VALUE]
 
 size       shards and trains at both sizes: CPU time, and the most private memory of any process
 memory     private memory at the start and the end of a long run
 placement  steps per CPU-second of sharded against local placement, and the bytes that a step fetches
+labels     CPU time and private memory of one default task, from a thousand labels to a million
 
 Private memory is resident memory that no file backs, so it leaves out the mapped host cache. Each measure runs in a
 new process. Stores and caches go to a temporary folder, which is removed. Exits 1 if a target is missed.
@@ -20,9 +21,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import psutil
 import yaml
 
@@ -36,7 +39,10 @@ NODES, EDGES = 232_965, 23_213_838
 DISK_BYTES = 3e9
 #: Shards are asked for one step, and then for 16 at a time. Each turn ends with such a window, so none spills over.
 WARM_UP, TIMED = 33, 320
-MEASURES = ("size", "memory", "placement")
+MEASURES = ("size", "memory", "placement", "labels")
+#: For "labels": the labels that train, and their classes if those are not the graph's own. So many others are scored.
+LABELLINGS = ((1000, None), (1_000_000, None), (30_000, 10_000))
+SCORED = 10_000
 
 
 def family() -> list[psutil.Process]:
@@ -201,9 +207,36 @@ def measure_placement(store: Path, options: argparse.Namespace) -> list[bool]:
     return [met]
 
 
+def tune(store: Path, model: Path, count: int, classes: int | None) -> tuple[float, float]:
+    """CPU seconds, and the accuracy."""
+    labels = pd.read_parquet(store / "nodes", columns=["id", "label_0"]).set_axis(["id", "label"], axis=1)
+    labels = labels.sample(count + SCORED, random_state=0, ignore_index=True)
+    labels["split"] = ["test"] * SCORED + ["train"] * count
+    if classes:
+        labels["label"] = labels.index % classes
+    before = cpu_seconds()
+    scores = distgp.tune(store, model=model, labels=labels, out=store.with_name("prompts"), workers=1, overwrite=True)
+    return cpu_seconds() - before, scores.accuracy[0]
+
+
+def measure_labels(folder: Path) -> list[bool]:
+    store, model = folder / "labelled", folder / "model"
+    nodes = SCORED + max(count for count, _ in LABELLINGS)
+    distgp.shard(dataset=f"synthetic:small,nodes={nodes},edges={5 * nodes}", out=store, workers=1)
+    apart(partial(distgp.pretrain, store, out=model, workers=1))
+    apart(tune, store, model, *LABELLINGS[0])  # fills the cache with the views
+    peaks = []
+    for count, classes in LABELLINGS:
+        (seconds, accuracy), peak = apart(tune, store, model, count, classes)
+        kind = f"{classes:,} random classes" if classes else "the graph's classes"
+        print(f"{count:,} labels in {kind}: {seconds:.0f} CPU-s, peak {peak / 1e9:.2f} GB, accuracy {accuracy:.1%}")
+        peaks.append(peak)
+    return [verdict("most private memory, GB", max(peaks) / 1e9, 2)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measures", nargs="*", help="default: all three")
+    parser.add_argument("measures", nargs="*", help="default: all")
     parser.add_argument("--method", default="auto", help="the pretraining method")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a pretraining setting")
     parser.add_argument("--placement", default="local", choices=["local", "sharded", "sharded-features"])
@@ -214,7 +247,10 @@ def main() -> None:
     measures = options.measures or MEASURES
     if unknown := set(measures) - set(MEASURES):
         parser.error(f"no measure is called {unknown.pop()}")
-    needed, free = DISK_BYTES * (3 + options.times * ("size" in measures)), shutil.disk_usage(options.folder).free
+    needed, free = (
+        DISK_BYTES * (3 + options.times * ("size" in measures) + 4 * ("labels" in measures)),
+        shutil.disk_usage(options.folder).free,
+    )
     if free < needed:
         parser.error(f"{options.folder} has {free / 1e9:.0f} GB free, and {needed / 1e9:.0f} GB are needed")
 
@@ -225,6 +261,7 @@ def main() -> None:
         met = measure_size(store, base, options) if "size" in measures else []
         met += measure_memory(store, options) if "memory" in measures else []
         met += measure_placement(store, options) if "placement" in measures else []
+        met += measure_labels(Path(folder)) if "labels" in measures else []
     sys.exit(0 if all(met) else 1)
 
 
