@@ -9,6 +9,7 @@ dependencies:
   - pyg-lib
   - pytorch_sparse
   # These share C++ libraries with torch. pip's pyarrow, imported before this torch, fails to load.
+  - lightgbm
   - numba
   - numpy
   - pandas
