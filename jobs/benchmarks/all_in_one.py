@@ -125,7 +125,9 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as work:
         store = Store.open(distgp.shard(dataset=asked.dataset, root=asked.root, out=f"{work}/store", workers=1))
-        model = Model.load(distgp.pretrain(f"{work}/store", out=f"{work}/model", workers=1, device="cpu"))
+        model = Model.load(
+            distgp.pretrain(f"{work}/store", out=f"{work}/model", preset="walks", workers=1, device="cpu")
+        )
         source = DrawnTasks(store, "node", asked.shots, asked.tasks, DrawConfig(), 0)
         if asked.padding:
             padding(model, LocalGraph(store), source)

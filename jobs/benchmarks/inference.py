@@ -56,7 +56,7 @@ def embedding(graph: Graph, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         settings = {"method": "dgi", "encoder": "sage", "activation": "relu", "activate_last": False, "svd": "off"}
         with harness.quietly():
-            model = distgp.pretrain(store, out=f"{folder}/model", steps=0, inputs="raw", **settings)
+            model = distgp.pretrain(store, out=f"{folder}/model", steps=0, inputs="raw", structure="off", **settings)
         theirs, results = peers.as_pyg(Model.load(model).encoder()).eval(), []
         adjacency = SparseTensor(
             rowptr=csr.ptr.long(), col=csr.col.long(), sparse_sizes=(graph.nodes,) * 2, is_sorted=True

@@ -11,4 +11,6 @@ sweep:
     CiteSeer: {shard.dataset: "planetoid:CiteSeer"}
     PROTEINS_full: {shard.dataset: "tu:PROTEINS_full"}
     ENZYMES: {shard.dataset: "tu:ENZYMES", tune.shots: 50}
-  pretrain.method: [graphcl, auto]
+  encoder:
+    graphcl: {}
+    walks: {pretrain.method: auto, pretrain.preset: walks}

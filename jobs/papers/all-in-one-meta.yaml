@@ -1,7 +1,7 @@
 # MAML on Cora. `meta` prints its start against a random one, on tasks and items that it never trained on.
 shard: {dataset: "planetoid:Cora", root: "${DISTGP_DATA:-../../data}"}
 
-pretrain: {}
+pretrain: {preset: walks}
 
 meta: {steps: 100, episodes: 4}
 
