@@ -157,22 +157,22 @@ def pretrain(
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> str:
-    """Train an encoder on one or more stores, without labels.
+    """Train an encoder and find structure vectors on one or more stores, without labels.
 
-    Returns the model's path. Further keywords are the method's settings, such as `lr` or `sampler`.
+    Returns the model's path. Further keywords are the method's settings, such as `lr` or `structure`.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
         stores: The stores to learn from.
         out: The model's folder. Repeating an interrupted command resumes it.
         method: auto, graphprompt, adgcl, gft, graphcl, simgrace, dgi, graphmae or edgepred.
-        preset: paper: the settings of the method's paper.
+        preset: paper: the settings of the method's paper. For auto, walks: contrast along longer walks.
         encoder: gcn, sage, gin, gat or transformer. Default: the method's.
         hidden: The width of a layer. Default: the method's.
         fanout: Neighbours per hop, one entry per layer, such as 10,10; -1 takes all.
         svd: Project features to this width, or off. Default: 128, if they are wider.
         batch_size: Root nodes, triplets or graphs per step, over all workers.
-        steps: Optimiser steps; 0 saves an untrained encoder.
+        steps: Optimiser steps; 0 saves an untrained encoder, as auto does for collections and featureless graphs.
         weights: Each store's share of the steps, such as 2,1,1. Default: equal.
     """
     given = _given(locals())
@@ -203,7 +203,7 @@ def meta(
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> str:
-    """Meta-learn a start for `tune --start`, by MAML over the prompt and its head.
+    """Learn a start for `tune --start`: from earlier tasks, or by MAML over the prompt and its head.
 
     Returns the start's path. Further keywords are the settings of the method, of MAML and of the episodes.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
@@ -212,10 +212,10 @@ def meta(
         store: The store whose items are labelled.
         model: A pretrained model. Its encoder stays frozen.
         out: The start's folder. Repeating an interrupted command resumes it.
-        method: all-in-one, gpf or gpf-plus.
+        method: auto, which learns views from the earlier tasks in --labels; or all-in-one, gpf or gpf-plus.
         preset: paper: the settings of the method's paper.
-        labels: A table of labels, as for tune. Default: the store's labels.
-        steps: Meta-learning's steps; the tuner's own are options.steps. Default: 20 passes over the training tasks.
+        labels: A table of labels, as for tune. Default, except for auto: the store's labels.
+        steps: Meta-learning's steps; the tuner's own are options.steps. MAML's default is 20 passes over its tasks.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     checked = settings.MetaSettings.gather(_given(locals()), "meta")
@@ -256,8 +256,9 @@ def tune(
     Args:
         store: The store whose items are labelled.
         out: The prompts' folder. Repeating an interrupted command resumes it.
-        model: A pretrained model. Only floor and supervised do without.
-        method: auto, graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune, supervised or floor.
+        model: A pretrained model. Only floor, baseline and supervised do without.
+        method: auto, graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune, supervised, floor or
+            baseline.
         preset: paper: the settings of the method's paper.
         start: Begin from the result of `distgp meta`, or from earlier prompts.
         labels: A table of labels: task, the item, label, and optionally split.
@@ -327,7 +328,8 @@ def embed(
 ) -> DataFrame | str:
     """Embed a store, exactly and layer by layer.
 
-    Returns the path of `out`; or without it a DataFrame of the item and the list column z.
+    Returns the path of `out`; or without it a DataFrame of the item and the list columns z and, where the model has
+    them for these nodes, structure.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
