@@ -78,6 +78,11 @@ def test_shuffled_earlier_labels_cost_nothing_and_get_a_warning(team, tmp_path, 
     assert tuned(folder, tasks, tmp_path / "with", start).auroc.mean() > without - 0.015
 
 
+def test_a_history_of_few_graphs_is_trusted_too(tmp_path):
+    few = population(tmp_path, "graph")[:80]
+    assert distgp.info(learned(tmp_path, few, tmp_path / "start"))["schedule"]["trust"] > 0.5
+
+
 def test_test_rows_of_the_earlier_table_are_not_read(team, tmp_path):
     folder, tags = team
     rows = tags.melt(var_name="task", value_name="label", ignore_index=False)

@@ -38,8 +38,10 @@ MAX_STEPS = 5000
 LEARNING_RATE = 2e-3
 WEIGHT_DECAY = 0.05
 DROPOUT = 0.3
-#: One item in so many is kept from the first half of training, to measure the trust on; but at most so many.
+#: One item in so many is kept from the first half of training, to measure the trust on. Fewer than the minimum could
+#: not tell it from chance, so a small history gives up to half of its items.
 HELD_OUT_ONE_IN = 8
+MIN_HELD_OUT = 400
 MAX_HELD_OUT = 2048
 #: Predictions that correlate this well with the labels, beyond what chance gives, earn full trust.
 TRUSTED_CORRELATION = 0.1
@@ -157,7 +159,7 @@ def _train_network(
             optim.minimise(optimiser, nn.functional.mse_loss(*predict(batch)))
         network.eval()
 
-    held_out = min(len(order) // HELD_OUT_ONE_IN, MAX_HELD_OUT)
+    held_out = min(max(len(order) // HELD_OUT_ONE_IN, MIN_HELD_OUT), MAX_HELD_OUT, len(order) // 2)
     train(order[held_out:], range(steps // 2))
     with torch.no_grad():
         trust = _trust(*predict(order[:held_out])) if held_out else torch.tensor(MIN_TRUST)
