@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pandas as pd
@@ -102,9 +103,11 @@ def test_a_job_that_lost_its_lease_stops_and_changes_nothing(bucket, store, monk
 
     def be_taken_over(_):
         found.extend((bucket / "stalled").files())
-        for _ in range(600):  # as the other job renews; this job is to be interrupted here
-            lease.write(b"another job")
-            time.sleep(0.05)
+        # The other job renews in a thread of its own, because this one is interrupted, perhaps in mid-write.
+        with ThreadPoolExecutor(1) as other_job:
+            for _ in range(600):
+                other_job.submit(lease.write, b"another job").result()
+                time.sleep(0.05)
 
     distgp.register_objective("stalling", interrupted_at(11, be_taken_over))
     with pytest.raises(distgp.DistgpError, match="another took over its output"):
