@@ -108,6 +108,13 @@ class PaddedTasks:
         return self.mean(self.masked(outputs).argmax(2) == self.labels) - 1e-4 * self.loss(outputs).tanh()
 
 
+def target_rows(labels: Tensor, outputs: int) -> Tensor:
+    """[n, outputs] one-hot classes, or [n, 1] values."""
+    if labels.is_floating_point():
+        return labels[:, None]
+    return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
+
+
 def distinct(items: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct nodes, graphs or pairs, sorted, and each item's position among them."""
     if items.dim() == 1:

@@ -13,6 +13,7 @@ from distgp.nn.sparse import aggregate
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Graph
 from distgp.store.manifest import Manifest
+from distgp.tasks.task import target_rows
 
 STEPS = 20
 #: Few labels have to travel far. Where this share of the nodes has one, the near ones say more.
@@ -51,7 +52,7 @@ def seed_rows(labels: Tensor, outputs: int) -> Tensor:
     """[n, classes] one-hot rows; or [n, 2] each value and a one, whose ratio, once spread, is a weighted mean."""
     if labels.is_floating_point():
         return torch.stack([labels, torch.ones_like(labels)], 1)
-    return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
+    return target_rows(labels, outputs)
 
 
 class LabelPropagator:
@@ -68,7 +69,7 @@ class LabelPropagator:
             found = edges.neighbours(nodes)
             info = DegreeInfo(None, nodes, found.col, edges.strength, edges.loop)
             block = Block(SparsityPattern(found.ptr, found.col, graph.nodes), found.weight, None, nodes, info)
-            yield slice(start, stop), SparsityPattern(found.ptr, found.col, graph.nodes), *gcn_weights(block)
+            yield slice(start, stop), block.pattern, *gcn_weights(block)
 
     @cached_property
     def _kept_spans(self) -> list[tuple[slice, SparsityPattern, Tensor, Tensor]] | None:

@@ -13,14 +13,14 @@ from distgp.io.tensors import Tensors
 from distgp.sampling.graph import Graph
 from distgp.store.manifest import Level, Manifest
 from distgp.tasks.source import TaskSource
-from distgp.tasks.task import Task
+from distgp.tasks.task import Task, target_rows
 from distgp.tuning import molecules, propagation
 from distgp.tuning.base import Prompt, Tuner, TunerConfig
 from distgp.tuning.methods.auto.views.graphs import GraphViews
 from distgp.tuning.methods.auto.views.survey import Survey, Vectors, store_key
 from distgp.tuning.methods.linear import affine_outputs
 from distgp.tuning.overlap import popularity_and_similarity
-from distgp.tuning.propagation import LabelPropagator, saved_labels, seed_rows
+from distgp.tuning.propagation import LabelPropagator, saved_labels
 
 #: The multiplications that a run may spend on label propagation only to compare with it: about a minute of one core.
 COMPARISON_WORK = 1.2e11
@@ -73,7 +73,7 @@ class Baseline(Tuner[TunerConfig]):
         return state
 
     def prepare(self) -> list[str]:
-        if self.context.level == "node" and not torch.equal(self.state["store"].cpu(), store_key(self.context.graph)):
+        if self.context.level == "node" and not Survey(self.context, self.state).same_store:
             raise InputError("Label propagation answers only for the store that it was tuned on. Leave out --store.")
         return []
 
@@ -99,7 +99,7 @@ class Baseline(Tuner[TunerConfig]):
         for items, block in zip(task.train.items.split(BLOCK), labels.split(BLOCK), strict=True):
             x = torch.nn.functional.pad(self._vectors(items), (0, 1), value=1.0).double()
             gram = gram + x.T @ x
-            products = products + x.T @ seed_rows(block, task.outputs)[:, : task.outputs].double()
+            products = products + x.T @ target_rows(block, task.outputs).double()
         count = len(labels)
         x_mean = gram[-1, :-1] / count
         y_mean = products[-1] / count

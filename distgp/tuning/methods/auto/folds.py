@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.tasks.task import Task
+from distgp.tasks.task import Task, target_rows
 
 MAX_FOLDS = 5
 #: Held-out labels that suffice to weigh a few dozen experts. With many labels, fewer folds reach this number.
@@ -70,10 +70,7 @@ class Folds:
 
     def targets(self, rows: slice = slice(None)) -> Tensor:
         """[rows, outputs] one-hot classes, or values."""
-        labels = self.labels[rows, None]
-        if self.regression:
-            return labels
-        return torch.zeros(len(labels), self.outputs, device=labels.device).scatter_(1, labels, 1.0)
+        return target_rows(self.labels[rows], self.outputs)
 
     def out_of_sample(self, scores: Tensor) -> Tensor:
         """From every fit's [fits, held out, outputs] scores, each item's from the fit that has not seen it."""

@@ -2,7 +2,7 @@
 
 To add one, write a function from items to vectors, and list a `LinearView` of it in nodes.py, pairs.py or graphs.py,
 with a share of its family's prior. `Survey.centred` and `Survey.kernel_features` bring vectors into the form that it
-takes. A view that is no such function, like trees.py, subclasses `View`.
+takes. A view that is no such function, like labels.py, subclasses `View`.
 """
 
 from abc import ABC, abstractmethod

@@ -3,8 +3,6 @@
 Each fold's fit grows a part of the trees, so the parts give out-of-sample scores, and together they are the forest.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numba
@@ -15,7 +13,8 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.views.base import Expert, View
+from distgp.tuning.methods.auto.views.base import Expert
+from distgp.tuning.methods.auto.views.table import TableView
 
 #: Twice as many gain nothing.
 TREES = 150
@@ -24,18 +23,11 @@ MIN_LABELS = 8
 MAX_LABELS = 160
 
 
-@dataclass
-class Forest(View):
-    #: Gives [items, columns], in any units.
-    columns: Callable[[Tensor], Tensor]
-
-    def _table(self, items: Tensor) -> np.ndarray:
-        return self.columns(items).cpu().numpy()
-
+class Forest(TableView):
     def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
         if not (folds.count and MIN_LABELS <= len(folds.items) <= MAX_LABELS):
             return []
-        table = self._table(folds.items)
+        table = self.table(folds.items)
         targets = folds.targets().cpu().numpy()
         used = folds.used[:-1].cpu().numpy()
         random = np.random.RandomState(0)
@@ -43,15 +35,11 @@ class Forest(View):
         device = folds.labels.device
         held_out = torch.stack([_scores(_packed(part), table[: folds.held_out]) for part in parts]).to(device)
         tensors = _packed([tree for part in parts for tree in part])
-        pool = _scores(tensors, self._table(unlabelled)).to(device)
+        pool = _scores(tensors, self.table(unlabelled)).to(device)
         return [Expert("forest", 1.0, folds.out_of_sample(held_out), pool, tensors)]
 
-    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
-        table = self._table(items)
-        for of_task, own in zip(total, experts, strict=True):
-            for factor, tensors in own:
-                scores = _scores(tensors, table)
-                of_task[: scores.shape[1]] += factor * scores.T.to(total.device)
+    def scores(self, tensors: Tensors, table: np.ndarray) -> Tensor:
+        return _scores(tensors, table)
 
 
 def _grow(table: np.ndarray, targets: np.ndarray, count: int, random: np.random.RandomState) -> list[Any]:

@@ -1,8 +1,6 @@
 """Gradient-boosted trees on tabular columns, by LightGBM. They run on the CPU."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +10,8 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.views.base import Expert, View
+from distgp.tuning.methods.auto.views.base import Expert
+from distgp.tuning.methods.auto.views.table import TableView
 
 #: With fewer labels than this, in all or for the mean class, trees find nothing that the linear experts miss.
 MIN_LABELS = 64
@@ -42,22 +41,15 @@ PARAMETERS = {
 }
 
 
-@dataclass
-class BoostedTrees(View):
-    #: Gives [items, columns], in any units.
-    columns: Callable[[Tensor], Tensor]
-
-    def _table(self, items: Tensor) -> np.ndarray:
-        return self.columns(items).cpu().numpy()
-
+class BoostedTrees(TableView):
     def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
         count = len(folds.items)
         if count < max(MIN_LABELS, MIN_LABELS_PER_CLASS * folds.outputs) or folds.outputs > MAX_CLASSES:
             return []
-        pool = self._table(unlabelled)
+        pool = self.table(unlabelled)
         others = folds.held_out + np.random.default_rng(0).permutation(count - folds.held_out)
         rows = np.concatenate([np.arange(folds.held_out), others[: MAX_VALUES // pool.shape[1]]])
-        table = self._table(folds.items[rows])
+        table = self.table(folds.items[rows])
         labels = folds.labels.cpu().numpy()[rows]
         boosters = [_boost(table[used], labels[used], folds.outputs) for used in folds.used.cpu().numpy()[:, rows]]
         device = folds.labels.device
@@ -67,12 +59,8 @@ class BoostedTrees(View):
         pool_scores = _scores(boosters[-1], pool, folds.outputs).to(device)
         return [Expert("boosted", 1.0, folds.out_of_sample(held_out.to(device)), pool_scores, tensors)]
 
-    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
-        table = self._table(items)
-        for of_task, own in zip(total, experts, strict=True):
-            for factor, tensors in own:
-                scores = _scores(_unpacked(tensors["model"].cpu().numpy().tobytes()), table, int(tensors["outputs"]))
-                of_task[: scores.shape[1]] += factor * scores.T.to(total.device)
+    def scores(self, tensors: Tensors, table: np.ndarray) -> Tensor:
+        return _scores(_unpacked(tensors["model"].cpu().numpy().tobytes()), table, int(tensors["outputs"]))
 
 
 def _boost(table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:
