@@ -435,10 +435,10 @@ def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
 
     loaded = Model.load(model)
     space = Store.open(store).manifest.node_features if store else loaded.record.spaces[0]
-    features = loaded.feature_map(space)
-    if features is None:
+    inputs = loaded.input_map(space)
+    if inputs is None:
         raise InputError(f"{store}: it has {space}, which {model} was not pretrained on.")
-    return PretrainedEncoder(features, loaded.encoder().requires_grad_(True), space.width).eval()
+    return PretrainedEncoder(inputs, loaded.encoder().requires_grad_(True), space.width).eval()
 
 
 def to_pyg(store: Path) -> "Data":

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from distgp.executor import Executor
 from distgp.io.document import Document
 from distgp.io.location import Location
-from distgp.io.output import Output, check_target, open_output
+from distgp.io.output import Output, check_target, open_output, unfinished_settings
 from distgp.io.table_writer import TableOutput, open_table
 from distgp.settings import EmbedSettings, MethodSettings, PredictSettings, ShardSettings, StageSettings
 from distgp.store.reader import Store
@@ -49,6 +49,20 @@ class FolderRunner(Runner[R]):
         self.settings = settings
         self.target = Location.of(settings.out)
         check_target(self.target, self.RECORD, settings.overwrite)
+
+    def resumes_version_1(self, identity: dict[str, Any]) -> bool:
+        """Whether the target holds an interrupted job of format version 1 with this `identity`; if so, it is resumed.
+
+        That release had other defaults, and did not record the settings that it lacked.
+        """
+        earlier = unfinished_settings(self.target, self.RECORD)
+        added = identity.keys() - earlier.keys()
+        given = getattr(self.settings, "options", {})
+        is_same = all(name in identity and identity[name] == value for name, value in earlier.items())
+        if not (earlier and added and is_same) or added & given.keys():
+            return False
+        self.identity = earlier
+        return True
 
     def open_output(self) -> AbstractContextManager[Output]:
         return open_output(self.target, self.RECORD, self.identity, self.settings.overwrite)

@@ -22,3 +22,7 @@ class EncoderConfig(Config):
     concat: bool = False
     #: For gcn, sage and gin: pass each neighbour's row through ReLU before it is summed.
     relu_messages: bool = False
+    #: Whether the embedding is the node's own input plus a correction from the layers, which starts at zero.
+    residual: bool = False
+    #: Multiplies that correction, and so sets how fast training can move the embedding away from the input.
+    correction_scale: float = Field(1.0, gt=0)

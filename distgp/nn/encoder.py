@@ -9,8 +9,7 @@ from distgp.config import Registry
 from distgp.nn.config import EncoderConfig
 from distgp.nn.convolutions import Layer
 from distgp.nn.norm import BatchNorm
-from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
-from distgp.store.segments import select_optional
+from distgp.sampling.batches import Block, GraphBatch, TreeBatch
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
     "encoder",
@@ -44,6 +43,10 @@ class Encoder(nn.Module):
         self.activations = nn.ModuleList(_ACTIVATIONS[config.activation]() for _ in range(activated))
         #: The width of an embedding.
         self.width = config.hidden * depth if config.concat else config.hidden
+        if config.residual:
+            self.correction = nn.Linear(self.width, self.width)
+            nn.init.zeros_(self.correction.weight)
+            nn.init.zeros_(self.correction.bias)
 
     @property
     def device(self) -> torch.device:
@@ -58,6 +61,10 @@ class Encoder(nn.Module):
         if depth + 1 < len(self.layers) and self.config.dropout:
             h = nn.functional.dropout(h, self.config.dropout, self.training)
         return h
+
+    def corrected(self, x: Tensor, h: Tensor) -> Tensor:
+        """A residual encoder's output: its inputs `x`, cut or padded to its width, plus a map of its layers' `h`."""
+        return nn.functional.pad(x, (0, self.width - self.width_in)) + self.config.correction_scale * self.correction(h)
 
     def forward(self, batch: TreeBatch | GraphBatch) -> Tensor:
         """[roots, width] for trees, [nodes, width] for graphs."""
@@ -75,7 +82,10 @@ class Encoder(nn.Module):
             h = self.finish(depth, layer(h, block), roots)
             if self.config.concat or depth + 1 == len(blocks):
                 outputs.append(h if roots is None else h.index_select(0, roots))
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        h = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        if not self.config.residual:
+            return h
+        return self.corrected(batch.root_rows() if isinstance(batch, TreeBatch) else batch.x, h)
 
     def alone(self, x: Tensor) -> Tensor:
         """Embed each row as a node without neighbours."""
@@ -85,9 +95,9 @@ class Encoder(nn.Module):
         self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
     ) -> Tensor:
         """Embed a graph given as PyG gives it."""
-        if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= len(x)):
-            raise IndexError(f"edge_index must hold row numbers of x, which has {len(x)} rows")
-        pattern, order = SparsityPattern.from_edges(edge_index[0].long(), edge_index[1].long(), len(x), len(x))
-        block = Block(pattern, select_optional(edge_weight, order), select_optional(edge_attr, order))
+        return self.on_block(x, Block.from_edges(len(x), edge_index, edge_weight, edge_attr))
+
+    def on_block(self, x: Tensor, block: Block) -> Tensor:
+        """Embed a whole graph."""
         nodes = torch.arange(len(x), device=x.device)
         return self(GraphBatch(x, block, nodes.new_tensor([0, len(x)]), nodes))

@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from distgp.io.tensors import fingerprint
 from distgp.nn.inference import map_rows
@@ -13,7 +14,7 @@ from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 
-Inputs = Literal["scaled", "raw", "constant"]
+Scaling = Literal["scaled", "uncentred", "raw", "constant"]
 
 #: Features wider than this are reduced to it, unless `--svd` says otherwise.
 DEFAULT_WIDTH = 128
@@ -23,6 +24,8 @@ SAMPLE_ROWS = 32768
 UNITS_RATIO = 30
 #: log1p bends at 1. A column whose small values are all above this is in such large units that its bend is moved there.
 LARGE_UNITS = 10
+#: Columns that hold only this share of the non-zero values can be dropped, as most of a one-hot code of atoms can.
+NEGLIGIBLE_SHARE = 0.001
 #: The SVD multiplies by a sparse matrix if at most one entry in this many is non-zero.
 SPARSE_ONE_IN = 20
 #: The SVD is exact up to this width. Beyond it, it takes so many rounds of subspace iteration.
@@ -35,7 +38,9 @@ MIN_EXPONENT = -126
 
 
 def signed_log(x: Tensor) -> Tensor:
-    return x.sign() * x.abs().log1p()
+    """sign(x) · ln(1 + |x|), written so that its slope at 0 is 1."""
+    sign = torch.ones_like(x).copysign(x.detach())
+    return sign * (sign * x).log1p()
 
 
 def unit(x: Tensor) -> Tensor:
@@ -52,7 +57,7 @@ def _near_one(x: Tensor) -> Tensor:
 def deviation(x: Tensor, mean: Tensor) -> Tensor:
     """x − mean. A row that differs only by rounding gives zero, or normalising it would turn noise into a direction."""
     difference = x - mean.to(x.device)
-    is_noise = difference.norm(dim=-1) < ROUNDING * x.norm(dim=-1)
+    is_noise = difference.detach().norm(dim=-1) < ROUNDING * x.detach().norm(dim=-1)
     return difference.masked_fill_(is_noise[..., None], 0)
 
 
@@ -99,25 +104,33 @@ def sample_rows(graphs: Sequence[Graph]) -> Iterator[Tensor]:
             yield graph.features.take(block)
 
 
-def fit_feature_map(graphs: Sequence[Graph], width: int | None, inputs: Inputs = "scaled") -> FeatureMap:
+def fit_feature_map(graphs: Sequence[Graph], width: int | None, scaling: Scaling = "scaled") -> FeatureMap:
     """One map for graphs with the same features. With a `width`, wider features are reduced and narrower ones padded.
 
     Narrow features are taken as attributes: every column that is not 0/1 is logged and standardised. Wide ones are
     taken as bags of words or embeddings, which that would harm, so their rows get unit length before the SVD.
+    `uncentred` keeps counts as counts: it divides columns by their size, and drops rare ones if that spares the SVD.
     """
     width_in = graphs[0].features.width
-    if inputs == "constant":
+    if scaling == "constant":
         return FeatureMap({"constant": torch.ones(1, width or 1)})
     wide = width_in > (width or DEFAULT_WIDTH)
-    tensors = _fit_columns(graphs, wide) if inputs == "scaled" else {}
+    if scaling == "uncentred" and wide and width and (basis := _common_columns(graphs, width)) is not None:
+        return FeatureMap(_fit_sizes(graphs) | {"basis": basis})
+    if scaling == "raw":
+        tensors = {}
+    elif scaling == "uncentred" and not wide:
+        tensors = _fit_sizes(graphs)
+    else:
+        tensors = _fit_columns(graphs, wide)
     if width is None or width == width_in:
         return FeatureMap(tensors)
     if not wide:
         return FeatureMap(tensors | {"basis": torch.eye(width_in, width)})
-    if inputs == "scaled":
+    if scaling != "raw":
         tensors["unit"] = torch.ones(())
     basis, energy = top_directions(graphs, FeatureMap(tensors), width)
-    if inputs == "scaled" and energy > 0:
+    if scaling != "raw" and energy > 0:
         basis = basis * (width / energy) ** 0.5  # entries of about 1
     return FeatureMap(tensors | {"basis": basis})
 
@@ -147,6 +160,21 @@ def _fit_columns(graphs: Sequence[Graph], wide: bool) -> dict[str, Tensor]:
     scale = torch.where(mask & varies, 1 / std, 1)
     tensors = {"logged": mask, "shift": (log_mean * mask).float(), "scale": scale.float()}
     return tensors | ({"knee": knee} if (knee != 1).any() else {})
+
+
+def _fit_sizes(graphs: Sequence[Graph]) -> dict[str, Tensor]:
+    """Each column's non-zero values get a root mean square of 1, which leaves a 0/1 column as it is."""
+    square, density = _column_means(graphs, lambda x: (x.double().square(), x != 0))
+    return {"knee": (square / density).sqrt().nan_to_num(1).float()}
+
+
+def _common_columns(graphs: Sequence[Graph], count: int) -> Tensor | None:
+    """[width, count], which picks the columns that are most often non-zero; None if the others matter too."""
+    (density,) = _column_means(graphs, lambda x: (x != 0,))
+    order = density.argsort(descending=True, stable=True)
+    if density[order[count:]].sum() > NEGLIGIBLE_SHARE * density.sum():
+        return None
+    return one_hot(order[:count], len(density)).T.float().contiguous()
 
 
 def _powers(x: Tensor) -> tuple[Tensor, Tensor]:

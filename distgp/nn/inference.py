@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import torch
@@ -72,20 +73,22 @@ class _OnWholeGraphs:
         return self.latest[first, last][start - first : stop - first]
 
 
+def propagate_block(x: Tensor, block: Block, steps: int, restart: float) -> Tensor:
+    """`propagate` on a graph that is in memory."""
+    weight, diagonal = gcn_weights(block)
+    multiply = _sparse_matrix(block.pattern, weight)
+    z = x
+    for _ in range(steps):
+        z = multiply(z).addcmul_(diagonal[:, None], z).lerp_(x, restart)
+    return z
+
+
 def propagate(graph: Graph, x: FeatureStore, steps: int, restart: float, undirected: bool = False) -> FeatureStore:
     """Personalised PageRank: from z = x, so many steps of z ← (1 − restart) · Â z + restart · x, with GCN's Â."""
     both_ways = undirected and graph.manifest.directed
     recipe = ["pagerank", x.fingerprint, steps, restart, both_ways]
     #: The step before the last, which is kept until the result is complete.
     unfinished: list[FeatureStore] = []
-
-    def in_memory(x: Tensor, block: Block) -> Tensor:
-        weight, diagonal = gcn_weights(block)
-        multiply = _sparse_matrix(block.pattern, weight)
-        z = x
-        for _ in range(steps):
-            z = multiply(z).addcmul_(diagonal[:, None], z).lerp_(x, restart)
-        return z
 
     def one_step(z: FeatureStore) -> Compute:
         def compute(graph: Graph, start: int, stop: int) -> Tensor:
@@ -108,7 +111,7 @@ def propagate(graph: Graph, x: FeatureStore, steps: int, restart: float, undirec
     if not steps:
         return x
     if graph.manifest.edges <= IN_MEMORY_EDGES and graph.nodes * x.width <= IN_MEMORY_VALUES and not both_ways:
-        return graph.derive(recipe, x.width, _OnWholeGraphs(in_memory, x))
+        return graph.derive(recipe, x.width, _OnWholeGraphs(partial(propagate_block, steps=steps, restart=restart), x))
     result = graph.derive_lazily(recipe, x.width, last_step)
     if unfinished:
         graph.discard(unfinished.pop())
@@ -145,13 +148,19 @@ def embed(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
     """What the encoder, in eval mode, gives on the whole graph with every neighbour."""
     encoder.eval()
     identity = _identity(graph, encoder, x)
+    h = x
     outputs = []
     for depth in range(len(encoder.layers)):
-        x = _embed_layer(graph, encoder, depth, x, identity)
-        outputs.append(x)
+        h = _embed_layer(graph, encoder, depth, h, identity)
+        outputs.append(h)
     if encoder.config.concat and len(outputs) > 1:
-        return map_rows(graph, "concat", encoder.width, lambda *rows: torch.cat(rows, 1), *outputs)
-    return x
+        h = map_rows(graph, "concat", encoder.width, lambda *rows: torch.cat(rows, 1), *outputs)
+    if not encoder.config.residual:
+        return h
+    recipe = ["residual", identity]
+    return map_rows(
+        graph, recipe, encoder.width, lambda *rows: encoder.corrected(*to_device(rows, encoder.device)), x, h
+    )
 
 
 def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:

@@ -15,9 +15,11 @@ from distgp.io.tensors import Tensors, fingerprint, load_tensors, prefixed, save
 from distgp.log import logger
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.features import FeatureMap, fit_feature_map
+from distgp.nn.features import FeatureMap
+from distgp.nn.inputs import InputMap, fit_input_map
 from distgp.nn.structure import StructureSolver
 from distgp.sampling import keys
+from distgp.sampling.batches import Block
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.manifest import FeatureSpace
@@ -97,10 +99,17 @@ class Model:
         return encoder.to(device).eval().requires_grad_(False)
 
     def feature_map(self, space: FeatureSpace) -> FeatureMap | None:
+        """The row-wise part of `input_map`."""
+        inputs = self.input_map(space)
+        return inputs.features if inputs else None
+
+    def input_map(self, space: FeatureSpace) -> InputMap | None:
         spaces = self.record.spaces
         known = [index for index, other in enumerate(spaces) if space.matches(other)]
         exact = [index for index in known if spaces[index] == space]
-        return FeatureMap(under(f"features.{(exact or known)[0]}", self.tensors)) if known else None
+        if not known:
+            return None
+        return InputMap(self.record.inputs, under(f"features.{(exact or known)[0]}", self.tensors))
 
     def check(self, store: Store) -> None:
         """Refuse a store that the model cannot be applied to, even through `adapted`."""
@@ -126,7 +135,7 @@ class Model:
         space = graph.manifest.node_features
         if self.feature_map(space):
             return self
-        fitted = fit_feature_map([graph], record.svd, record.inputs)
+        fitted = fit_input_map([graph], record.svd, record.inputs)
         tensors = self.tensors | prefixed(f"features.{len(record.spaces)}", fitted.tensors)
         return replace(self, record=record.model_copy(update={"spaces": [*record.spaces, space]}), tensors=tensors)
 
@@ -142,7 +151,7 @@ class Model:
 
     def sampler(self, graph: Graph, device: torch.device | str = "cpu", keyed: bool = True) -> Sampler:
         """Batches of the graph as this model's encoder takes them."""
-        mapping = self.feature_map(graph.manifest.node_features)
+        mapping = self.input_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
         return Sampler(
             graph, mapping.rows(graph), self.record.fanout, torch.device(device), "keyed" if keyed else "pyg-lib"
@@ -152,13 +161,14 @@ class Model:
 class PretrainedEncoder(nn.Module):
     """Maps raw features as in pretraining, then encodes. Called like a PyG model; returns [nodes, width]."""
 
-    def __init__(self, features: FeatureMap, encoder: Encoder, width_in: int) -> None:
+    def __init__(self, inputs: InputMap, encoder: Encoder, width_in: int) -> None:
         super().__init__()
         self.encoder = encoder
         self.width_in = width_in
         self.width = encoder.width
+        self._kind = inputs.kind
         self.features = nn.Module()
-        for name, tensor in features.tensors.items():
+        for name, tensor in inputs.tensors.items():
             self.features.register_buffer(name, tensor)
 
     def forward(
@@ -166,5 +176,6 @@ class PretrainedEncoder(nn.Module):
     ) -> Tensor:
         if x.dim() != 2 or x.shape[1] != self.width_in:
             raise InputError(f"x has the shape {list(x.shape)}, but the model takes [nodes, {self.width_in}].")
-        mapped = FeatureMap(dict(self.features.named_buffers()))(x)
-        return self.encoder.on_edges(mapped, edge_index, edge_weight, edge_attr)
+        block = Block.from_edges(len(x), edge_index, edge_weight, edge_attr)
+        inputs = InputMap(self._kind, dict(self.features.named_buffers()))
+        return self.encoder.on_block(inputs.on_block(x, block), block)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from distgp.nn.features import unit
 from distgp.sampling import keys
 
+KMEANS_ROUNDS = 10
+
 
 @dataclass(frozen=True)
 class Quantised:
@@ -26,15 +28,20 @@ class Quantised:
 class Quantiser(nn.Module):
     """Per head, y = normalise(linear(z)), and c is the unit-length code of highest cosine (Wang et al., NeurIPS 2024).
 
-    Each head's linear map starts at the identity plus noise, because tuning compares z itself with codes.
+    Each head's linear map starts at the identity plus noise, because tuning compares z itself with codes. Without
+    `project` it is the identity, and stays so.
     """
 
-    def __init__(self, width: int, heads: int, size: int) -> None:
+    def __init__(self, width: int, heads: int, size: int, project: bool = True) -> None:
         super().__init__()
         self.project = nn.Linear(width, heads * width)
         self.codes = nn.Parameter(unit(torch.randn(heads, size, width)))
+        if not project:
+            nn.init.zeros_(self.project.weight)
+            nn.init.zeros_(self.project.bias)
         with torch.no_grad():
             self.project.weight += torch.eye(width).repeat(heads, 1)
+        self.project.requires_grad_(project)
 
     @staticmethod
     def from_state(tensors: dict[str, Tensor]) -> "Quantiser":
@@ -79,16 +86,22 @@ def perplexity(counts: Tensor) -> Tensor:
     return torch.special.entr(counts / counts.sum(1, keepdim=True).clamp(min=1)).sum(1).exp().mean()
 
 
-@torch.no_grad()
-def fit_quantiser(z: Tensor, heads: int, size: int, generator: torch.Generator, rounds: int = 10) -> dict[str, Tensor]:
-    """The tensors of a quantiser for the vectors z: identity maps, and one run of spherical k-means for each head."""
-    size = min(size, len(z))
-    width = z.shape[1]
+def fit_quantiser(
+    z: Tensor, heads: int, size: int, generator: torch.Generator, rounds: int = KMEANS_ROUNDS
+) -> dict[str, Tensor]:
+    """`refit_quantiser`, from a random choice of the vectors for each head."""
     initial = torch.stack([torch.randperm(len(z), generator=generator)[:size] for _ in range(heads)])
+    return refit_quantiser(z, z[initial.to(z.device)], rounds)
+
+
+@torch.no_grad()
+def refit_quantiser(z: Tensor, codes: Tensor, rounds: int = KMEANS_ROUNDS) -> dict[str, Tensor]:
+    """The tensors of a quantiser for [n, width] vectors: identity maps, and spherical k-means from these `codes`."""
+    heads, _, width = codes.shape
     identity = {"project.weight": torch.eye(width).repeat(heads, 1), "project.bias": torch.zeros(heads * width)}
-    quantiser = Quantiser.from_state(identity | {"codes": unit(z[initial.to(z.device)])}).to(z.device)
+    quantiser = Quantiser.from_state(identity | {"codes": unit(codes)}).to(z.device)
     for _ in range(rounds):
         quantised = quantiser(z)
-        sums = sum_by_code(quantised.y, quantised.index, size)
+        sums = sum_by_code(quantised.y, quantised.index, codes.shape[1])
         quantiser.codes.copy_(torch.where(sums.any(2, keepdim=True), unit(sums), quantiser.codes))
     return quantiser.state_dict()

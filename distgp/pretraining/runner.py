@@ -7,11 +7,11 @@ from typing import Any
 
 from distgp.executor import Executor, Rank
 from distgp.io.location import Location
-from distgp.io.output import Output, unfinished_settings
-from distgp.io.tensors import under
+from distgp.io.output import Output
 from distgp.log import counted, logger, progress
 from distgp.nn.model import STRUCTURE, Model
 from distgp.pretraining.collectives import World
+from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
 from distgp.pretraining.stagnation import stagnation_warning
 from distgp.runner import FolderRunner
@@ -41,19 +41,12 @@ class PretrainingRunner(FolderRunner[str]):
         self.large = rows * width * spec.encoder.hidden > LARGE_RUN
         self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
         self.identity = self._identity(spec)
-        if settings.method == "auto" and settings.preset is None:
-            self._resume_version_1(unopened)
+        former = PretrainSpec.of_version_1(settings, unopened)
+        if self.resumes_version_1(self._identity(former)):
+            self.spec = former
 
     def _identity(self, spec: PretrainSpec) -> dict[str, Any]:
         return spec.flat() | {"stores": [store.manifest.fingerprint for store in self.stores], "weights": self.weights}
-
-    def _resume_version_1(self, graphs: Sequence[Graph]) -> None:
-        """If this command was interrupted under format version 1, go on with its defaults, now the preset "walks"."""
-        spec = PretrainSpec.of(self.settings.model_copy(update={"preset": "walks"}), graphs)
-        identity = self._identity(spec)
-        if not identity.pop("root_alone") and identity == unfinished_settings(self.target, self.RECORD):
-            self.spec = spec
-            self.identity = identity
 
     def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
         executor.check_shared(output.scratch)
@@ -74,9 +67,14 @@ class PretrainingRunner(FolderRunner[str]):
                 executor.once(lambda graph: model.sampler(graph).x.width, graph)
             with _showing_progress(output.folder, steps):
                 executor.run_ranks(train, output.scratch)
-        _, state = checkpoints.newest(quiet=True)
-        record = model.record.model_copy(update={"structure": self.spec.structure})
-        model = Model(record, model.tensors | under("objective", state))
+        kept, weights = selected(checkpoints.newest(quiet=True)[1], steps)
+        if kept < steps:
+            logger.info(
+                f"Keeping step {kept:,}: later ones lose the clusters in the data. --set keep=last overrides this."
+            )
+        schedule = model.record.schedule | {"kept_step": kept}
+        record = model.record.model_copy(update={"structure": self.spec.structure, "schedule": schedule})
+        model = Model(record, model.tensors | weights)
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
         for graph in graphs:

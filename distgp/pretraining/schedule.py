@@ -26,6 +26,8 @@ class Schedule(Config):
     decay: Literal["none", "cosine"] = "none"
     #: bf16 runs the dense products in bfloat16; weights and sums over edges stay in float32.
     precision: Literal["fp32", "bf16"] = "fp32"
+    #: Which step's weights become the model: the last, or those that `selection` chooses without labels.
+    keep: Literal["last", "best"] = "last"
 
     def lr_factor(self, step: int) -> float:
         return (1 + math.cos(math.pi * step / self.steps)) / 2 if self.decay == "cosine" else 1.0

@@ -12,7 +12,8 @@ from distgp.errors import InputError
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.features import DEFAULT_WIDTH, Inputs, fit_feature_map
+from distgp.nn.features import DEFAULT_WIDTH
+from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, fit_input_map
 from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
@@ -24,11 +25,17 @@ from distgp.sampling.graph import Graph
 from distgp.settings import PretrainSettings, StructureWidth
 from distgp.store.graph_store import SamplerBackend
 from distgp.store.manifest import FeatureSpace
-from distgp.store.records import ModelRecord
+from distgp.store.records import Inputs, ModelRecord
 
 DEFAULT_FANOUT = 10
 #: Settings that say one thing in two ways. Where a later layer of settings has the first, the second is dropped.
 ALTERNATIVES = (("steps", "epochs"), ("fanout", "layers"), ("layers", "fanout"))
+#: The same for those that are only implied: a given λ is the price of all dropping, and a fan-out holds for contexts.
+IMPLIED = (("penalty", "drop_target"), ("fanout", "context"))
+#: Such a start takes at most one step for so many nodes. A small graph would be learned by heart, which no check sees.
+NODES_PER_STEP = 16
+#: A narrower embedding cannot pass on enough of its input to start as the floor.
+MIN_FLOOR_WIDTH = 32
 
 
 class InputConfig(Config):
@@ -48,6 +55,27 @@ class StructureConfig(Config):
     structure: StructureWidth = 128
 
 
+def _given(settings: PretrainSettings) -> dict[str, Any]:
+    flags = {"preset", "encoder", "hidden", "fanout", "svd", "batch_size", "steps"}
+    return settings.model_dump(include=flags, exclude_none=True) | settings.options
+
+
+def _allows_floor(given: Mapping[str, Any]) -> bool:
+    """Unless it names such inputs, whether it leaves the embedding room for them, which takes an SVD."""
+    if "inputs" in given:
+        return given["inputs"] in FLOOR_INPUTS
+    hidden = given.get("hidden")
+    is_narrow = isinstance(hidden, int) and hidden < MIN_FLOOR_WIDTH
+    return not is_narrow and given.get("svd") != "off" and given.get("residual") is not False
+
+
+def _floor_defaults(kind: type[Objective], graphs: Sequence[Graph]) -> dict[str, Any]:
+    floor = kind.floor_defaults(collection=bool(graphs) and all(graph.graphs for graph in graphs))
+    if floor and graphs:
+        floor["steps"] = min(floor["steps"], math.ceil(sum(graph.nodes for graph in graphs) / NODES_PER_STEP))
+    return floor
+
+
 @dataclass(frozen=True)
 class PretrainSpec:
     method: str
@@ -61,21 +89,38 @@ class PretrainSpec:
 
     @staticmethod
     def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
-        flags = {"preset", "encoder", "hidden", "fanout", "svd", "batch_size", "steps"}
-        given = settings.model_dump(include=flags, exclude_none=True) | settings.options
-        return PretrainSpec.resolve(settings.method, given, settings.seed, graphs)
+        return PretrainSpec.resolve(settings.method, _given(settings), settings.seed, graphs)
+
+    @staticmethod
+    def of_version_1(settings: PretrainSettings, graphs: Sequence[Graph]) -> "PretrainSpec":
+        """What the settings meant in format version 1, where nothing started as the floor and auto was its "walks"."""
+        given = _given(settings)
+        if settings.method == "auto":
+            given.setdefault("preset", "walks")
+        return PretrainSpec.resolve(settings.method, given, settings.seed, graphs, as_floor=False)
 
     @staticmethod
     def resolve(
-        method: str, given: Mapping[str, Any], seed: int = 0, graphs: Sequence[Graph] = (), place: str = "pretrain"
+        method: str,
+        given: Mapping[str, Any],
+        seed: int = 0,
+        graphs: Sequence[Graph] = (),
+        place: str = "pretrain",
+        as_floor: bool = True,
     ) -> "PretrainSpec":
-        """Lay the `given` settings over the method's `preset`, if they name one, and that over its defaults."""
+        """Lay the `given` settings over the method's `preset`, if they name one, and that over its defaults.
+
+        Those that start it as the floor are left out under a preset, and where other inputs are asked for.
+        """
         kind = OBJECTIVES[method]
         given = dict(given)
         preset = kind.preset(given.pop("preset", None), place)
+        floor = {}
+        if as_floor and not preset and _allows_floor(given):
+            floor = _floor_defaults(kind, graphs)
         values: dict[str, Any] = {}
-        for layer in (kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}, preset, given):
-            replaced = {second for first, second in ALTERNATIVES if first in layer}
+        for layer in (kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}, floor, preset, given):
+            replaced = {second for first, second in (*ALTERNATIVES, *IMPLIED) if first in layer}
             values = {name: value for name, value in values.items() if name not in replaced} | dict(layer)
         configs = (kind.Config, Schedule, EncoderConfig, InputConfig, StructureConfig)
         own, for_schedule, for_encoder, for_input, for_structure = split_options(
@@ -126,8 +171,12 @@ class PretrainSpec:
                 raise InputError(f"{clash} Shard them with one text model, or pass --svd N to mix them unaligned.")
             if self.input.svd == "off" and reads_features:
                 raise InputError(f"{clash} Leave out --svd off, so that each is projected to one width.")
-        needed = bool(different) or spaces[0].width > DEFAULT_WIDTH
-        return DEFAULT_WIDTH if needed and self.input.svd == "auto" and reads_features else None
+        width = DEFAULT_WIDTH
+        if self.encoder.residual:  # its embedding has to hold its input
+            room = self.encoder.hidden - DEGREE_COLUMNS * (self.input.inputs == "counts")
+            width = max(1, min(width, room))
+        needed = bool(different) or spaces[0].width > width
+        return width if needed and self.input.svd == "auto" and reads_features else None
 
     def _sampler(self, graphs: Sequence[Graph]) -> SamplerBackend:
         if self.input.sampler == "auto":
@@ -143,7 +192,7 @@ class PretrainSpec:
         for space in (graph.manifest.node_features for graph in graphs):
             if space not in spaces:
                 alike = [graph for graph in graphs if graph.manifest.node_features == space]
-                mapping = fit_feature_map(alike, svd, self.input.inputs)
+                mapping = fit_input_map(alike, svd, self.input.inputs)
                 tensors |= prefixed(f"features.{len(spaces)}", mapping.tensors)
                 spaces.append(space)
         edges = [graph.manifest.edge_features for graph in graphs if graph.manifest.edge_features]

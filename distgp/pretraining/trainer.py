@@ -17,6 +17,7 @@ from distgp.nn import optim
 from distgp.nn.norm import BatchNorm
 from distgp.pretraining.objectives.base import Objective
 from distgp.pretraining.schedule import Draw
+from distgp.pretraining.selection import CLUSTER_ACCURACY, Selection
 from distgp.sampling import keys
 from distgp.sampling.loader import Loader
 from distgp.sampling.sampler import Sampler
@@ -99,12 +100,19 @@ class Trainer:
         return torch.stack(losses)
 
     def run(self, folder: Location) -> None:
-        """Train from the newest checkpoint in `folder` to the last step. The first worker logs and checkpoints."""
+        """Train from the newest checkpoint in `folder` to the last step.
+
+        The first worker logs and checkpoints, and makes the `Selection`.
+        """
         steps = self.schedule.steps
         checkpoints = Checkpoints(folder, steps)
         first, saved = checkpoints.newest(quiet=True)
+        selects = self.schedule.keep == "best" and self.world.rank == 0
+        selection = Selection(self.objective, self.loader.samplers) if selects else None
         if first:
             self.load_state(saved)
+        if first and selection:
+            selection.state = under("selection", saved)
         interval = min(max(1, steps // LOGGED_LINES), MAX_LOG_INTERVAL)
         with ExitStack() as stack:
             metrics = stack.enter_context(closing(MetricsLogger(folder, first))) if self.world.rank == 0 else None
@@ -116,14 +124,19 @@ class Trainer:
                 meter.losses.append(self.step(step, batch, lambda: ready.extend(itertools.islice(batches, 1))))
                 done = step + 1
                 saving = checkpoints.planned(done) or (metrics is not None and checkpoints.overdue())
-                if saving or done % interval == 0:
+                checking = selection is not None and done in selection.steps
+                if saving or checking or done % interval == 0:
                     line = meter.line()
                     self._check_finite(line, done, weights_too=saving)
+                    if selection and checking:
+                        line[CLUSTER_ACCURACY] = selection.check(done)
                     if metrics:
                         metrics.add(done, line)
                     if metrics and saving:
                         metrics.flush()
-                        checkpoints.save(done, self.state())
+                        checkpoints.save(
+                            done, self.state() | prefixed("selection", selection.state if selection else {})
+                        )
 
     def _check_finite(self, line: dict[str, float], step: int, weights_too: bool) -> None:
         finite = all(math.isfinite(line[phase.name]) for phase in self.phases)

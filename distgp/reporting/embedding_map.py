@@ -7,6 +7,7 @@ from torch import Tensor
 
 from distgp.log import counted
 from distgp.nn.features import FeatureMap, deviation, unit
+from distgp.nn.inputs import FLOOR_INPUTS
 from distgp.nn.model import Model
 from distgp.nn.sparse import pool
 from distgp.reporting import charts
@@ -52,11 +53,13 @@ class _MappedFeatures(FeatureStore):
 @torch.no_grad()
 def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: bool) -> Tensor:
     """[items, width], through sampled trees. A graph's vector is the mean over evenly spaced nodes of it."""
-    mapping = model.adapted(graph).feature_map(graph.manifest.node_features)
+    mapping = model.adapted(graph).input_map(graph.manifest.node_features)
     assert mapping is not None
+    reads_edges = mapping.kind in FLOOR_INPUTS
+    x = mapping.rows(graph) if reads_edges else _MappedFeatures(graph.features, mapping.features)
     most = min(FANOUT, max(2, int(LEAVES ** (1 / len(model.record.fanout)))))
     fanout = [most if limit < 0 else min(limit, most) for limit in model.record.fanout]
-    sampler = Sampler(graph, _MappedFeatures(graph.features, mapping), fanout, graph.device)
+    sampler = Sampler(graph, x, fanout, graph.device)
     encoder = model.encoder()
     nodes = items
     counts = torch.ones_like(items)

@@ -17,6 +17,10 @@ OWN_CHARTS = {
     "loss": ("Loss", "Over the global batch. Long curves are smoothed, with the logged values faint behind."),
     "steps_per_second": ("Throughput", "Steps over the whole global batch, by the wall clock."),
     "drop_ratio": ("Drop ratio", "The share of edges that the learned augmenter drops. Near 0 or 1 it has collapsed."),
+    "cluster_accuracy": (
+        "Cluster accuracy",
+        "Few-shot accuracy on clusters of the starting embeddings. The model is the last step near its best.",
+    ),
     "code_usage": ("Code usage", "The share of the vocabulary that is in use."),
     "perplexity": ("Code perplexity", "How many codes, used equally, would spread as widely as these do."),
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distgp.store.segments import to_rows
+from distgp.store.segments import select_optional, to_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +81,14 @@ class Block:
     #: What layers have worked out from this block, such as normalised weights.
     memo: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
+    @staticmethod
+    def from_edges(nodes: int, edge_index: Tensor, weight: Tensor | None, attr: Tensor | None) -> "Block":
+        """A whole graph, given as PyG gives it."""
+        if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= nodes):
+            raise IndexError(f"edge_index must hold row numbers of x, which has {nodes} rows")
+        pattern, order = SparsityPattern.from_edges(edge_index[0].long(), edge_index[1].long(), nodes, nodes)
+        return Block(pattern, select_optional(weight, order), select_optional(attr, order))
+
     def own_rows(self, table: Tensor) -> Tensor:
         rows = table[: self.pattern.targets] if self.own is None else table.index_select(0, self.own)
         return rows.float() if rows.dtype == torch.float16 else rows
@@ -107,6 +115,12 @@ class TreeBatch:
     roots: Tensor
     #: In a compact batch, the node of each row of `x`.
     nodes: Tensor | None = None
+
+    def root_rows(self) -> Tensor:
+        """[roots, width] the roots' own features."""
+        own = self.blocks[0].own
+        rows = self.x.index_select(0, self.roots if own is None else own.index_select(0, self.roots))
+        return rows.float() if rows.dtype == torch.float16 else rows
 
     def with_features(self, x: Tensor) -> "TreeBatch":
         return dataclasses.replace(self, x=x)

@@ -10,6 +10,9 @@ from distgp.config import Config
 from distgp.io.document import Document, Fingerprint
 from distgp.store.manifest import FeatureSpace, Label, Level
 
+#: What an encoder is fed; see `distgp.nn.inputs`.
+Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
+
 
 class StoreReference(Config):
     path: str
@@ -40,7 +43,7 @@ class ModelRecord(Document):
     edge_features: FeatureSpace | None = None
     #: The width to which maps project, if they do. Only then can a map be fitted to other features.
     svd: PositiveInt | None = None
-    inputs: Literal["scaled", "raw", "constant"] = "scaled"
+    inputs: Inputs = "scaled"
     #: The width of its structure vectors, if it has any. Those of a store are in structure/FINGERPRINT/.
     structure: PositiveInt | None = None
     #: How it was trained: the schedule, the seed and the sampler.

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.adgcl import AdGclBatch
+from distgp.pretraining.objectives.adgcl import AdGclBatch, neighbour_weights
 from distgp.pretraining.schedule import Draw
 from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from tests.graphs import awkward_graph, make_graph
+from tests.graphs import awkward_graph, make_graph, sampler_of
 from tests.trainers import loss_and_grads
 
 
@@ -39,7 +39,7 @@ def test_the_worked_example(tmp_path, monkeypatch):
     objective, batch = trainer.objective, trainer.loader.samplers[0].graphs(torch.arange(3))
     z, view = torch.tensor([[1.0, 0], [0, 1], [1, 1]]), torch.tensor([[2.0, 1], [0, 1], [1, 2]])
     monkeypatch.setattr(objective.augmenter, "forward", lambda _: torch.tensor([0.0, 2, -1, -9]))
-    monkeypatch.setattr(objective, "project", lambda graphs: z if graphs is batch else view)
+    monkeypatch.setattr(objective, "project", lambda graphs, p=None: z if p is None else view)
     noise = torch.tensor([0.5, 0.2, 0.9, 0.1])
     assert objective.keep_weights(batch, noise).tolist() == pytest.approx([0.5, 0.6488, 0.7680, 1], abs=1e-4)
     assert objective.augmenter_loss(AdGclBatch(batch, (noise, noise))).item() == pytest.approx(2.3978, abs=1e-4)
@@ -137,3 +137,26 @@ def test_an_edges_noise_does_not_depend_on_the_number_of_workers(single, seed, w
     whole = noise(World())
     assert torch.equal(whole, torch.cat([noise(World(rank, workers)) for rank in range(workers)], 1))
     assert whole.logit().isfinite().all()
+
+
+@pytest.mark.parametrize("target", [0.2, 0.7])
+def test_starting_as_the_floor_the_augmenter_keeps_to_its_target(small_store, target):
+    trainer = trainer_of(LocalGraph(Store.open(small_store)), hidden=32, layers=1, drop_target=target, steps=100)
+    ratios = []
+    for step in range(100):
+        trainer.step(step, trainer.loader.batch(step))
+        ratios.append(trainer.objective.logs["drop_ratio"].item())
+    assert np.mean(ratios[-30:]) == pytest.approx(target, abs=0.05)  # it swings about the target
+
+
+def test_a_given_penalty_is_the_price_of_all_dropping():
+    assert PretrainSpec.resolve("adgcl", {"penalty": 1}).options.drop_target == 0
+    assert PretrainSpec.resolve("adgcl", {"penalty": 1, "drop_target": 0.3}).options.drop_target == 0.3
+
+
+def test_a_neighbour_counts_as_far_as_its_edge_to_the_centre_is_kept(tmp_path):
+    """Around node 1 of the path 0 - 1 - 2 - 3, the edges are 1→0, 0→1, 2→1, 1→2, 3→2 and 2→3."""
+    ego = sampler_of(make_graph(tmp_path, [(0, 1), (1, 2), (2, 3)], 4), [-1, -1]).egos(torch.tensor([1]), 0)
+    assert neighbour_weights(ego, torch.tensor([0.1, 0.2, 0.3, 0.4, 0.5, 0.6])).tolist() == pytest.approx(
+        [0.2, 1, 0.3, 1]
+    )

@@ -22,6 +22,8 @@ from tests.trainers import loss_and_grads, stopped_after
 
 METHODS = OBJECTIVES.names()
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
+#: Each method with a plain encoder; and those that can, with one wide enough to start as the floor.
+WIDTHS = [(method, 8) for method in METHODS] + [(method, 32) for method in ("graphprompt", "graphcl", "adgcl", "gft")]
 
 
 def trainer_of(method, graph, world, **settings):
@@ -32,9 +34,11 @@ def trainer_of(method, graph, world, **settings):
 def gradients_of(cases, world):
     """Each phase's loss and gradient at step 1, at full fan-out and without dropout."""
     found = {}
-    for number, (method, store, batch_size) in enumerate(cases):
-        settings = {"fanout": [-1, -1], "dropout": 0, "norm": "batch", "batch_size": batch_size}
+    for number, (method, store, batch_size, hidden) in enumerate(cases):
+        settings = {"fanout": [-1, -1], "dropout": 0, "norm": "batch", "batch_size": batch_size, "hidden": hidden}
         trainer = trainer_of(method, LocalGraph(Store.open(store)), world, **settings)
+        if trainer.objective.encoder.config.residual:  # at zero, no gradient would reach the layers
+            trainer.objective.encoder.correction.weight.data.copy_(torch.eye(hidden))
         batch = trainer.loader.batch(1)
         for phase in range(len(trainer.phases)):
             loss, gradients = loss_and_grads(trainer, phase, batch)
@@ -49,7 +53,10 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
     from distgp.store.records import CheckpointRecord
 
     cases = [
-        (method, store, size) for method in METHODS for store in (small_store, collection_store) for size in (7, 1)
+        (method, store, size, hidden)
+        for method, hidden in WIDTHS
+        for store in (small_store, collection_store)
+        for size in (7, 1)
     ]
     folder = Location.of(tmp_path)
 
@@ -122,11 +129,11 @@ def test_every_encoder_lowers_every_methods_loss(small_store, collection_store, 
     ],
     ids=["one node", "edgeless", "complete", "one-node graphs", "a graph without edges"],
 )
-@pytest.mark.parametrize("method", METHODS)
-def test_degenerate_graphs_and_a_batch_of_one_give_finite_losses(tmp_path, method, edges, nodes, graph):
+@pytest.mark.parametrize(("method", "hidden"), WIDTHS)
+def test_degenerate_graphs_and_a_batch_of_one_give_finite_losses(tmp_path, method, hidden, edges, nodes, graph):
     opened = make_graph(tmp_path, edges, nodes, graph=graph)
     for batch_size in (1, 8):
-        trainer = trainer_of(method, opened, World(), batch_size=batch_size, norm="batch")
+        trainer = trainer_of(method, opened, World(), batch_size=batch_size, norm="batch", hidden=hidden)
         assert all(trainer.step(step, trainer.loader.batch(step)).isfinite().all() for step in range(3))
         assert all(tensor.isfinite().all() for tensor in trainer.state().values())
 

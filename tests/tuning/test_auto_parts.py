@@ -12,6 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from torch.testing import assert_close
 
 from distgp.nn.features import unit
+from distgp.nn.smoothness import shared_directions, trust_in_neighbours
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.base import TunerContext
 from distgp.tuning.methods.auto import learner
@@ -20,7 +21,6 @@ from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regress
 from distgp.tuning.methods.auto.views import forest, linear
 from distgp.tuning.methods.auto.views.discriminant import Discriminant
 from distgp.tuning.methods.auto.views.linear import LinearView
-from distgp.tuning.methods.auto.views.smoothness import shared_directions, trust_in_neighbours
 from distgp.tuning.methods.auto.views.survey import Survey, gaussian, tanimoto
 from tests.graphs import make_graph
 

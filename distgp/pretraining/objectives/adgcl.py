@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from distgp.nn.encoder import Encoder
 from distgp.nn.sparse import pool
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, Phase
-from distgp.pretraining.objectives.contrast import draw_graphs, graph_ids, projection, symmetric_loss
+from distgp.pretraining.objectives.contrast import (
+    Projection,
+    contrast_from_floor,
+    draw_graphs,
+    graph_ids,
+    projection,
+    symmetric_loss,
+)
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
@@ -28,7 +35,12 @@ PAPER_TRAINING = {"svd": "off", "inputs": "raw", "lr": 1e-3, "batch_size": 32, "
 class AdGclConfig(ObjectiveConfig):
     #: λ: what the augmenter pays for dropping edges.
     penalty: NonNegativeFloat = 5.0
+    #: The drop ratio that costs nothing. With 0, as in the paper, the augmenter mostly ends up dropping all or none.
+    drop_target: float = Field(0.0, ge=0, lt=1)
     temperature: PositiveFloat = 0.2
+    projection: Projection = "mlp"
+    #: Whether a neighbour counts in an ego subgraph's sum only as far as its edge to the centre is kept.
+    drop_neighbours: bool = False
     #: t: the lower, the nearer an edge's weight lies to 0 or 1.
     gate_temperature: PositiveFloat = 1.0
     #: Whether both directions of an edge share one weight.
@@ -57,6 +69,7 @@ class Augmenter(nn.Module):
         self.second = nn.Linear(hidden, 1)
 
     def forward(self, batch: GraphBatch) -> Tensor:
+        """[edges] ω, in the order of the batch's pattern."""
         g = self.gnn(batch)
         # The first layer is a sum of a term for each end, so it runs once per node, not once per edge.
         left, right = self.first.weight.chunk(2, 1)
@@ -70,8 +83,18 @@ class Augmenter(nn.Module):
         return (logits(src, dst) + logits(dst, src)) / 2 if self.symmetric else logits(src, dst)
 
 
+def neighbour_weights(batch: GraphBatch, p: Tensor) -> Tensor:
+    """[nodes]: p_e for a node with an edge e to its ego subgraph's centre, and 1 for all others."""
+    weights = p.new_ones(len(batch.x))
+    if batch.roots is None:
+        return weights
+    edges = batch.block.pattern
+    is_centre = torch.zeros_like(weights).index_fill_(0, batch.roots[:, 0], 1)
+    return weights.index_add(0, edges.col, (p - 1) * is_centre.index_select(0, edges.row))
+
+
 class AdGcl(Objective[AdGclConfig]):
-    """The augmenter minimises −L + λR, and then the encoder minimises L (Suresh et al., NeurIPS 2021).
+    """The augmenter minimises −L + λ|R − target|, and then the encoder minimises L (Suresh et al., NeurIPS 2021).
 
     L is the contrastive loss between each graph and its view, in which a message along edge e is multiplied by p_e.
     R is the share of edges dropped: the mean over graphs with edges of mean_e (1 − p_e).
@@ -89,8 +112,14 @@ class AdGcl(Objective[AdGclConfig]):
         # Ego subgraphs are easy to tell apart: at the paper's λ, the augmenter soon drops nothing.
         return {"penalty": 0.5, "batch_size": 64, "steps": 100}
 
+    @classmethod
+    def floor_defaults(cls, collection: bool) -> dict[str, Any]:
+        """Edges hardly matter yet to an encoder that starts as the floor, so the augmenter is held to a budget."""
+        own = {} if collection else {"temperature": 2.0, "drop_neighbours": True}
+        return contrast_from_floor(collection) | {"penalty": 5.0, "drop_target": 0.6} | own
+
     def build(self) -> None:
-        self.head = projection(self.encoder.width)
+        self.head = projection(self.config.projection, self.encoder.width, self.world)
         if self.config.uniform_drop is None:
             self.augmenter = Augmenter(self.encoder, self.config.symmetric)
 
@@ -112,25 +141,32 @@ class AdGcl(Objective[AdGclConfig]):
         return [Phase("augmenter_loss", list(self.augmenter.parameters()), self.augmenter_loss), encoder_phase]
 
     def augmenter_loss(self, batch: AdGclBatch) -> Tensor:
+        """This worker's share of −L + λ|R − target|."""
         self.encoder.eval()
         with torch.no_grad():
             original = self.project(batch.graphs)
         p = self.keep_weights(batch.graphs, batch.noise[0])
-        view = self.project(batch.graphs.with_weights(p))
+        view = self.project(batch.graphs, p)
         self.encoder.train()
         contrast = symmetric_loss(self.world, original, view, self.config.temperature)
-        return self.config.penalty * self.drop_ratio(batch.graphs, p) - contrast
+        excess = self.world.total(self.drop_ratio(batch.graphs, p)) - self.config.drop_target
+        return self.config.penalty * excess.abs() / self.world.size - contrast
 
     def loss(self, batch: AdGclBatch) -> Tensor:
+        """This worker's share of L, with fresh noise and p held fixed."""
         with torch.no_grad():
             p = self.keep_weights(batch.graphs, batch.noise[1], training=False)
             self.logs["drop_ratio"] = self.world.total(self.drop_ratio(batch.graphs, p))
         original = self.project(batch.graphs)
-        view = self.project(batch.graphs.with_weights(p))
+        view = self.project(batch.graphs, p)
         return symmetric_loss(self.world, original, view, self.config.temperature)
 
-    def project(self, batch: GraphBatch) -> Tensor:
-        return self.head(pool(self.encoder(batch), batch.ptr))
+    def project(self, batch: GraphBatch, p: Tensor | None = None) -> Tensor:
+        """[graphs, width] z; or with [edges] keep weights, z'."""
+        h = self.encoder(batch if p is None else batch.with_weights(p))
+        if p is not None and self.config.drop_neighbours:
+            h = h * neighbour_weights(batch, p)[:, None]
+        return self.head(pool(h, batch.ptr))
 
     def keep_weights(self, batch: GraphBatch, noise: Tensor, training: bool = True) -> Tensor:
         """[edges] p = σ((ω + ln ε − ln(1 − ε)) / t). A self-loop is a node's own term, and keeps its weight."""

@@ -16,6 +16,18 @@ from distgp.sampling.sampler import Sampler
 
 #: Under this name in `logs`, an objective may give the loss that guessing would get.
 CHANCE = "chance"
+#: Its inputs have already travelled along the edges, so one layer corrects them as well as two do.
+FLOOR_ENCODER = {"residual": True, "encoder": "sage", "layers": 1, "hidden": 128, "norm": "none", "activate_last": True}
+#: A graph's vector sums the corrections of all its nodes, so on collections they are scaled down: most under a loss
+#: on nodes, which does not see what it does to that sum.
+GRAPH_LOSS_SCALE = 0.02
+NODE_LOSS_SCALE = 0.004
+
+
+def starting_as_floor(collection: bool, collection_scale: float = NODE_LOSS_SCALE) -> dict[str, Any]:
+    """The settings of an encoder that starts as the floor, and is stopped before it loses what that knows."""
+    inputs = {"inputs": "counts", "correction_scale": collection_scale} if collection else {"inputs": "propagated"}
+    return FLOOR_ENCODER | inputs | {"steps": 160, "lr": 1e-3, "keep": "best"}
 
 
 class ObjectiveConfig(Config):
@@ -61,6 +73,11 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
     @classmethod
     def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
         """Defaults that depend on the stores' manifests. Raise `InputError` for stores that the method cannot use."""
+        return {}
+
+    @classmethod
+    def floor_defaults(cls, collection: bool) -> dict[str, Any]:
+        """`starting_as_floor` and the settings that suit it, if the method starts so. They override other defaults."""
         return {}
 
     @abstractmethod

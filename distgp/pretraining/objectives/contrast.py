@@ -1,15 +1,16 @@
 """What the methods that contrast whole graphs share."""
 
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from distgp.nn.features import unit
+from distgp.nn.readout import Normaliser
 from distgp.nn.sparse import pool
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.objectives.base import GRAPH_LOSS_SCALE, Objective, ObjectiveConfig, starting_as_floor
 from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import GraphBatch
 from distgp.sampling.sampler import Sampler
@@ -17,6 +18,9 @@ from distgp.sampling.sampler import Sampler
 #: The encoder and schedule with which the All in One paper runs GraphCL and SimGRACE.
 PAPER_ENCODER = {"encoder": "gcn", "layers": 2, "hidden": 100, "svd": 100}
 PAPER_TRAINING = {"temperature": 0.1, "batch_size": 10, "lr": 0.01, "weight_decay": 1e-5, "steps": 2000}
+
+#: The papers' two layers, nothing, or `NormalisedSums`.
+Projection = Literal["mlp", "none", "normalise"]
 
 
 def draw_graphs(sampler: Sampler, draw: Draw, hops: int | None = None) -> GraphBatch:
@@ -33,9 +37,30 @@ def graph_ids(batch: GraphBatch) -> Tensor:
     return batch.nodes.index_select(0, rows.index_select(0, batch.graph))
 
 
-def projection(width: int) -> nn.Module:
-    """The two-layer head between a pooled embedding and the loss."""
-    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+class NormalisedSums(nn.Module):
+    """[graphs, width] sums as a tuner reads them, by the statistics of the global batch."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__()
+        self.world = world
+
+    def forward(self, sums: Tensor) -> Tensor:
+        return Normaliser.fit(self.world.gather(sums)[0], sums=True)(sums)
+
+
+def projection(kind: Projection, width: int, world: World) -> nn.Module:
+    """The head between the [graphs, width] pooled embeddings and the loss."""
+    if kind == "mlp":
+        return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+    return NormalisedSums(world) if kind == "normalise" else nn.Identity()
+
+
+def contrast_from_floor(collection: bool) -> dict[str, Any]:
+    """A learned head would learn in the encoder's place, and a low τ tells single graphs apart, not groups."""
+    shared = starting_as_floor(collection, GRAPH_LOSS_SCALE) | {"temperature": 1.0}
+    if collection:
+        return shared | {"projection": "normalise", "batch_size": 64}
+    return shared | {"projection": "none", "batch_size": 128, "fanout": [5]}
 
 
 def row_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tensor:
@@ -60,6 +85,7 @@ def symmetric_loss(world: World, z: Tensor, other: Tensor, temperature: float) -
 class ContrastConfig(ObjectiveConfig):
     temperature: PositiveFloat = 0.1
     pooling: Literal["mean", "sum"] = "mean"
+    projection: Projection = "mlp"
 
 
 C = TypeVar("C", bound=ContrastConfig)
@@ -71,7 +97,8 @@ class GraphContrast(Objective[C]):
     PRESETS = {"paper": PAPER_ENCODER | PAPER_TRAINING}
 
     def build(self) -> None:
-        self.projection = projection(self.encoder.width)
+        self.projection = projection(self.config.projection, self.encoder.width, self.world)
 
     def project(self, h: Tensor, batch: GraphBatch) -> Tensor:
+        """From [nodes, width] embeddings to the [graphs, width] z that the loss compares."""
         return self.projection(pool(h, batch.ptr, self.config.pooling))

@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity, softplus
 
 from distgp.nn.features import unit
 from distgp.nn.quantiser import Quantiser, perplexity, sum_by_code, usage
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, starting_as_floor
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.base import EdgeFilter
@@ -37,6 +37,8 @@ class GftConfig(ObjectiveConfig):
     #: The quantiser's heads, and the codes of each.
     codebooks: int = Field(4, gt=0, le=64)
     codes: int = Field(128, gt=0, le=16384)
+    #: Whether each head learns a linear map. Without one, the codes are directions among the embeddings themselves.
+    project: bool = True
     #: What moves the codes: L_vocab and L_ortho, L_ortho alone, or running sums of their projections.
     codebook_rule: Literal["vocab", "ortho_only", "ema"] = "vocab"
     #: A code that none of this many roots has chosen moves to a projection from the batch; 0 for never.
@@ -74,6 +76,13 @@ class GftBatch:
 class Gft(Objective[GftConfig]):
     """From an augmented tree's quantised embedding q, recover the root's features, a teacher's embedding of the clean
     tree, and the root's edges (Wang et al., NeurIPS 2024). Collections are treated as one large graph.
+
+    The loss is the weighted sum of `terms`, where D₁ to D₄ are `to_features`, `to_teacher`, `to_links` and `to_edge`:
+
+        feature   MSE(D₁q_i, x_i)                            vocab    MSE(sg(y), c)
+        semantic  mean (1 − cos(D₂q_i, sg(t_i)))^γ           commit   MSE(y, sg(c))
+        link      binary CE of D₃q_i · D₃q_j                 ortho    mean over heads of ‖CCᵀ − I‖² / K²
+        edge      MSE(D₄[q_i ; q_j], e_ij)
     """
 
     Config = GftConfig
@@ -88,6 +97,11 @@ class Gft(Objective[GftConfig]):
         epoch = sum(graph.nodes for graph in graphs)
         return {"reset_after": min(epoch, MAX_IDLE), "edge_weight": 100.0 if text else 1.0}
 
+    @classmethod
+    def floor_defaults(cls, collection: bool) -> dict[str, Any]:
+        own = {"project": False, "feature_weight": 3.0, "batch_size": 256, "decay": "none"}
+        return starting_as_floor(collection) | own
+
     def build(self) -> None:
         config = self.config
         encoder = self.encoder
@@ -99,7 +113,7 @@ class Gft(Objective[GftConfig]):
         nn.init.normal_(self.to_links.weight, std=1 / width)  # products of whole rows would start out saturated
         self.to_edge = nn.Linear(2 * width, encoder.edge_width) if encoder.edge_width else None
         if config.quantise:
-            self.quantiser = Quantiser(width, config.codebooks, config.codes)
+            self.quantiser = Quantiser(width, config.codebooks, config.codes, config.project)
             self.merge = nn.Linear(config.codebooks * width, width)
             #: [heads, codes] how many roots chose each code: since the last round of resets, and since the one before.
             self.recent_counts = nn.Buffer(torch.zeros(config.codebooks, config.codes, dtype=torch.long))
@@ -152,6 +166,7 @@ class Gft(Objective[GftConfig]):
         return terms
 
     def vocabulary_terms(self, y: Tensor, codes: Tensor) -> dict[str, Tensor]:
+        """From the roots' [n, heads, width] projections, and their nearest codes."""
         rule = self.config.codebook_rule
         terms = {"commit": self.world.mean((y - codes.detach()).square())}
         if rule == "vocab":

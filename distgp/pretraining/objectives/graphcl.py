@@ -1,13 +1,20 @@
 """GraphCL and its three augmentations. Each is a function of a key and of node ids, so all workers agree on it."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from distgp.pretraining.objectives.contrast import ContrastConfig, GraphContrast, draw_graphs, graph_ids, row_loss
+from distgp.pretraining.objectives.contrast import (
+    ContrastConfig,
+    GraphContrast,
+    contrast_from_floor,
+    draw_graphs,
+    graph_ids,
+    row_loss,
+)
 from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
@@ -65,9 +72,18 @@ class GraphClConfig(ContrastConfig):
 
 
 class GraphCl(GraphContrast[GraphClConfig]):
-    """One view of a graph must pick its other view from those of the whole batch (You et al., NeurIPS 2020)."""
+    """One view of a graph must pick its other view from those of the whole batch (You et al., NeurIPS 2020).
+
+    z and z' are the two views, encoded, pooled and projected. The loss is their `row_loss`.
+    """
 
     Config = GraphClConfig
+
+    @classmethod
+    def floor_defaults(cls, collection: bool) -> dict[str, Any]:
+        """Two views of an ego subgraph must share few nodes, or matching them takes no more than the start knows."""
+        own = {"pooling": "sum"} if collection else {"augment": "drop-nodes", "ratio": 0.6}
+        return contrast_from_floor(collection) | own
 
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[GraphBatch, GraphBatch]:
         batch = draw_graphs(sampler, draw)

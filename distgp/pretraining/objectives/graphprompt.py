@@ -1,12 +1,14 @@
 """GraphPrompt's link-prediction pretraining."""
 
+from typing import Any
+
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, softplus
 
 from distgp.nn.sparse import aggregate
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
+from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, starting_as_floor
 from distgp.pretraining.objectives.edgepred import draw_triplets
 from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import SparsityPattern, TreeBatch
@@ -25,15 +27,29 @@ class GraphPromptConfig(ObjectiveConfig):
     context: PositiveInt | None = None
 
 
+def link_loss(anchor: Tensor, linked: Tensor, unlinked: Tensor, temperature: float) -> Tensor:
+    """[n] from the [n, width] s_v, s_a and s_b: −ln of a's share of e^{cos(s_v, s_a)/τ} + e^{cos(s_v, s_b)/τ}."""
+    margin = cosine_similarity(anchor, unlinked) - cosine_similarity(anchor, linked)
+    return softplus(margin / temperature)
+
+
 class GraphPrompt(Objective[GraphPromptConfig]):
-    """Linked nodes get more similar context subgraphs than unlinked ones (Liu et al., WWW 2023)."""
+    """Linked nodes get more similar context subgraphs than unlinked ones (Liu et al., WWW 2023).
+
+    s_x = Σ h_v over the nodes within δ hops of x. L_pre is the mean of `link_loss` over triplets (v, a, b).
+    """
 
     Config = GraphPromptConfig
     DEFAULTS = {"batch_size": 128, "steps": 100}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_TRAINING}
 
+    @classmethod
+    def floor_defaults(cls, collection: bool) -> dict[str, Any]:
+        """At the paper's τ of 1 the loss is never content, and goes on merging whole communities."""
+        return starting_as_floor(collection) | {"temperature": 0.3, "context": 4, "batch_size": 256}
+
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, SparsityPattern]:
-        """The trees of all contexts' members, and what sums them into contexts: anchors', positives', negatives'."""
+        """The trees of all contexts' members, and the [3n, members] pattern that sums them into s_v, s_a and s_b."""
         centres = draw_triplets(sampler.graph, draw).flatten()
         fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
         members, ptr = sampler.ego_nodes(centres, draw.key("context"), fanout)
@@ -42,6 +58,6 @@ class GraphPrompt(Objective[GraphPromptConfig]):
 
     def loss(self, batch: tuple[TreeBatch, SparsityPattern]) -> Tensor:
         trees, contexts = batch
-        anchor, positive, negative = aggregate(self.encoder(trees), None, contexts).tensor_split(3)
-        margin = cosine_similarity(anchor, negative) - cosine_similarity(anchor, positive)
-        return self.world.mean(softplus(margin / self.config.temperature))
+        h = self.encoder(trees)
+        anchor, linked, unlinked = aggregate(h, None, contexts).tensor_split(3)
+        return self.world.mean(link_loss(anchor, linked, unlinked, self.config.temperature))

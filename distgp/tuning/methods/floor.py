@@ -10,6 +10,7 @@ from torch.nn.functional import one_hot
 from distgp.io.tensors import Tensors
 from distgp.nn.features import ROUNDING, FeatureMap, deviation, signed_log, top_directions, unit
 from distgp.nn.inference import map_rows, pool_graphs, propagate
+from distgp.nn.inputs import MAX_DEGREE, RESTART, STEPS
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.tasks.task import PaddedTasks, Task
@@ -17,9 +18,6 @@ from distgp.tuning.base import Prompt, Tuner, TunerConfig
 from distgp.tuning.methods.linear import affine_outputs, affine_prompts, fit_ridge
 
 SVD_WIDTH = 100
-RESTART = 0.1
-#: Higher degrees share this one's column.
-MAX_DEGREE = 10
 #: Summaries are standardised on at most this many graphs.
 SAMPLE_GRAPHS = 100_000
 #: Turns cosines into probabilities; it changes no predicted class.
@@ -28,7 +26,7 @@ TEMPERATURE = 0.1
 
 class FloorConfig(TunerConfig):
     #: Steps of propagation; 0 uses each node's own features alone.
-    propagation: int = 10
+    propagation: int = STEPS
 
 
 def graph_summaries(graph: Graph, graphs: Tensor) -> Tensor:

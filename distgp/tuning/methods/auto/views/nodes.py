@@ -8,12 +8,12 @@ from torch import Tensor
 from distgp.io.tensors import fingerprint, prefixed, under
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, deviation, fit_feature_map, unit
 from distgp.nn.inference import embed_alone, map_rows, neighbour_means, propagate
+from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
 from distgp.nn.structure import structure_rows
 from distgp.store.feature_store import FeatureStore
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.labels import PropagatedLabels
 from distgp.tuning.methods.auto.views.linear import LinearView
-from distgp.tuning.methods.auto.views.smoothness import sample_edges, shared_directions, trust_in_neighbours
 from distgp.tuning.methods.auto.views.survey import Survey, Vectors, gaussian
 from distgp.tuning.methods.auto.views.trees import BoostedTrees
 from distgp.tuning.propagation import LabelPropagator

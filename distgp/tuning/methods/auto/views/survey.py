@@ -9,14 +9,13 @@ from torch import Tensor
 from distgp.config import digest
 from distgp.io.tensors import Tensors, fingerprint
 from distgp.nn.features import deviation, unit
+from distgp.nn.inputs import NARROW
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.tuning.base import TunerContext
 
 #: Statistics come from at most this many items.
 SAMPLE = 8192
-#: Rows of at most this many columns keep their length, which carries too much of their meaning to be dropped.
-NARROW = 16
 #: A column with less spread than this is constant.
 MIN_SPREAD = 1e-5
 #: Standardised values are cut off here, so that a rare column does not decide every distance.

@@ -1,0 +1,158 @@
+"""What an encoder is fed: a store's mapped features, alone or as the floor sees them.
+
+Under the two kinds of `FLOOR_INPUTS`, an encoder that only passes its input on is already as good as the floor.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from distgp.io.tensors import Tensors, fingerprint
+from distgp.nn.features import FeatureMap, deviation, fit_feature_map, unit
+from distgp.nn.inference import map_rows, propagate, propagate_block
+from distgp.nn.smoothness import trust_in_neighbours
+from distgp.sampling import keys
+from distgp.sampling.batches import Block, to_device
+from distgp.sampling.graph import Graph
+from distgp.store.feature_store import FeatureStore
+from distgp.store.records import Inputs
+
+FLOOR_INPUTS = ("propagated", "counts")
+#: The floor's personalised PageRank.
+STEPS = 10
+RESTART = 0.1
+#: Higher degrees share this one's column. Two more columns count nodes and sum log degrees.
+MAX_DEGREE = 10
+DEGREE_COLUMNS = MAX_DEGREE + 3
+#: Statistics come from at most this many nodes of each store.
+SAMPLE = 8192
+#: Rows of at most this many columns keep their length, which carries too much of their meaning to be dropped.
+NARROW = 16
+#: The length of the scaled features beside the floor's unit vector: enough to help where the columns' units differ.
+SCALED_LENGTH = 0.7
+PROPAGATION_TENSORS = ("centre", "own_centre", "own_weight", "gain", "floor_centre")
+UNIT_ROWS = FeatureMap({"unit": torch.ones(())})
+
+
+def _degree_columns(degree: Tensor) -> Tensor:
+    """[n, DEGREE_COLUMNS]: 1, the log degree, and the one-hot degree."""
+    degree = degree.long()
+    return torch.column_stack(
+        [torch.ones_like(degree), degree.log1p(), one_hot(degree.clamp(max=MAX_DEGREE), MAX_DEGREE + 1)]
+    )
+
+
+def _direction(rows: Tensor) -> Tensor:
+    return rows if rows.shape[1] <= NARROW else unit(rows)
+
+
+def _centred(rows: Tensor, centre: Tensor) -> Tensor:
+    return _direction(deviation(_direction(rows), centre))
+
+
+def _mixed(x: Tensor, z: Tensor, fitted: Tensors) -> Tensor:
+    return _direction(_centred(z, fitted["centre"]) + fitted["own_weight"] * _centred(x, fitted["own_centre"]))
+
+
+def _propagated(graph: Graph, x: FeatureStore) -> FeatureStore:
+    return propagate(graph, x, STEPS, RESTART)
+
+
+@dataclass(frozen=True)
+class InputMap:
+    """`features` maps each row x. What follows it depends on `kind`.
+
+    - `propagated`: gain · (z + own_weight · x), where z is x after personalised PageRank, and both are centred. With
+      a `floor_centre`, the floor's vector stands before that, because scaling the columns can lose what it sees.
+    - `counts`: the node's degree columns, then x. Summed over a graph, these are what the floor counts.
+    """
+
+    kind: Inputs
+    #: Those of `features`, and any of `PROPAGATION_TENSORS`.
+    tensors: Tensors
+
+    @cached_property
+    def features(self) -> FeatureMap:
+        return FeatureMap({name: tensor for name, tensor in self.tensors.items() if name not in PROPAGATION_TENSORS})
+
+    def width(self, width_in: int) -> int:
+        extra = DEGREE_COLUMNS if self.kind == "counts" else len(self.tensors.get("floor_centre", ()))
+        return extra + self.features.width(width_in)
+
+    def rows(self, graph: Graph) -> FeatureStore:
+        """[nodes, width] for a whole store."""
+        x = self.features.rows(graph)
+        if self.kind == "propagated":
+            arrays = [x, _propagated(graph, x)]
+            if "floor_centre" in self.tensors:
+                arrays.append(_propagated(graph, UNIT_ROWS.rows(graph)))
+            recipe = ["propagated inputs", fingerprint(self.tensors)]
+            return map_rows(graph, recipe, self.width(graph.features.width), self._joined, *arrays)
+        if self.kind != "counts":
+            return x
+
+        def counts(graph: Graph, start: int, stop: int) -> Tensor:
+            return torch.cat([_degree_columns(graph.topology.degree[start:stop]), x.span(start, stop)], 1)
+
+        return graph.derive(["count inputs", x.fingerprint], DEGREE_COLUMNS + x.width, counts)
+
+    def on_block(self, raw: Tensor, block: Block) -> Tensor:
+        """[nodes, width] for a graph that is in memory."""
+        x = self.features(raw)
+        if self.kind == "propagated":
+            sources = [x, UNIT_ROWS(raw)] if "floor_centre" in self.tensors else [x]
+            return self._joined(x, *(propagate_block(rows, block, STEPS, RESTART) for rows in sources))
+        if self.kind == "counts":
+            return torch.cat([_degree_columns(block.pattern.ptr.diff()), x], 1)
+        return x
+
+    def _joined(self, x: Tensor, z: Tensor, floor: Tensor | None = None) -> Tensor:
+        """From mapped rows, and from those and the unit-length rows after propagation; with entries of about 1."""
+        fitted = to_device(self.tensors, x.device)
+        mixed = fitted["gain"] * _mixed(x, z, fitted)
+        if floor is None:
+            return mixed * mixed.shape[1] ** 0.5
+        joined = torch.cat([unit(deviation(unit(floor), fitted["floor_centre"])), SCALED_LENGTH * mixed], 1)
+        return joined * (joined.shape[1] / (1 + SCALED_LENGTH**2)) ** 0.5
+
+
+def fit_input_map(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> InputMap:
+    """One map for graphs with the same features. `width` is that of `fit_feature_map`."""
+    if kind == "counts":
+        return InputMap(kind, fit_feature_map(graphs, width, "uncentred").tensors)
+    if kind != "propagated":
+        return InputMap(kind, fit_feature_map(graphs, width, kind).tensors)
+    # A code of the degree is no table of attributes: standardising it would stress the rarest degrees.
+    has_features = graphs[0].manifest.node_features.origin != "degree"
+    features = fit_feature_map(graphs, width, "scaled" if has_features else "raw")
+    tensors = features.tensors | _fit_mixing(graphs, features)
+    if has_features and width is None:  # projected rows already have unit length, as the floor's do
+        floor = _sample(graphs, lambda graph: _propagated(graph, UNIT_ROWS.rows(graph)))
+        tensors["floor_centre"] = unit(floor).mean(0)
+    return InputMap(kind, tensors)
+
+
+def _sample_nodes(graph: Graph) -> Tensor:
+    return torch.randperm(graph.nodes, generator=keys.generator("input sample"))[:SAMPLE].to(graph.device)
+
+
+def _sample(graphs: Sequence[Graph], rows_of: Callable[[Graph], FeatureStore]) -> Tensor:
+    return torch.cat([rows_of(graph).take(_sample_nodes(graph)).cpu() for graph in graphs])
+
+
+def _fit_mixing(graphs: Sequence[Graph], features: FeatureMap) -> Tensors:
+    """A node's own features get weight where linked nodes are unlike. Squaring leaves doubtful cases near the floor."""
+    x = _sample(graphs, features.rows)
+    z = _sample(graphs, lambda graph: _propagated(graph, features.rows(graph)))
+    trust = [trust_in_neighbours(graph, features.rows(graph), _sample_nodes(graph)).cpu() for graph in graphs]
+    fitted = {
+        "centre": _direction(z).mean(0),
+        "own_centre": _direction(x).mean(0),
+        "own_weight": (1 - torch.stack(trust).mean()).square(),
+    }
+    length = _mixed(x, z, fitted).square().sum(1).mean().sqrt()
+    return fitted | {"gain": torch.where(length > 0, 1 / length, 1)}
