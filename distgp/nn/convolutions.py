@@ -64,7 +64,7 @@ def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tenso
         weight = torch.ones_like(looped, dtype=dtype)
     if info is None:
         diagonal = row_sum(weight * looped, pattern) + (row_sum(looped.to(dtype), pattern) == 0)
-        target = _inverse_root(row_sum(weight * ~looped, pattern) + diagonal)
+        target = inverse_root(row_sum(weight * ~looped, pattern) + diagonal)
         source = target.index_select(0, pattern.col)
     else:
         diagonal = info.loop[info.target_nodes].abs()
@@ -81,10 +81,10 @@ def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tenso
 
 def _normaliser(info: DegreeInfo, nodes: Tensor | slice) -> Tensor:
     loop = info.loop[nodes]
-    return _inverse_root((info.strength[nodes] - loop.clamp(min=0)) * info.kept + loop.abs())
+    return inverse_root((info.strength[nodes] - loop.clamp(min=0)) * info.kept + loop.abs())
 
 
-def _inverse_root(degree: Tensor) -> Tensor:
+def inverse_root(degree: Tensor) -> Tensor:
     return degree.clamp(min=1e-12).rsqrt() * (degree > 0)
 
 

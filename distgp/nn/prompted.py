@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from distgp.nn.encoder import Encoder
+from distgp.nn.pooled_gcn import PooledGcn, can_pool
+from distgp.nn.readout import UNCHANGED, Normaliser
 from distgp.nn.sparse import aggregate, row_sum
 from distgp.sampling.batches import Block, DegreeInfo, GraphBatch, SparsityPattern, TreeBatch
 from distgp.store.feature_store import FeatureStore
@@ -30,7 +32,8 @@ Readout = Callable[[Tensor], Tensor]
 class PromptedGraphs:
     """Graph g belongs to `task[g]`, and each of the `tasks` has `tokens` extra nodes with room for every edge.
 
-    A whole graph, or any graph without a `readout`, is read as the mean of its nodes and its tokens.
+    A whole graph, or any graph without a `readout`, is read by `pooling` its nodes and its tokens. The `normaliser`
+    acts on that vector, or on the embeddings that a `readout` gets.
     """
 
     encoder: Encoder
@@ -40,6 +43,8 @@ class PromptedGraphs:
     tasks: int
     tokens: int
     readout: Readout | None
+    pooling: str = "mean"
+    normaliser: Normaliser = UNCHANGED
 
     def __post_init__(self) -> None:
         graphs = self.graphs
@@ -54,6 +59,10 @@ class PromptedGraphs:
         new_row = torch.full_like(hops, -1).index_copy(0, order, self._first + self._arange(len(order)))
         node_task = self.task[graphs.graph[order]]
         self._gather_features(graphs.nodes[order], node_task)
+        self._shortcut = None
+        if self.tokens and self._roots is None and self.pooling == "mean" and can_pool(self.encoder, self.x):
+            self._shortcut = PooledGcn(self.encoder, graphs, self.task, self.x.flatten(0, 1), self._x_row)
+            return
         self._build_edges(order, new_row, node_task)
         if self._roots is not None:
             self._roots = new_row[self._roots]
@@ -141,6 +150,11 @@ class PromptedGraphs:
         """[graphs, width] with no prompt at all."""
         return replace(self, tokens=0).unprompted if self.tokens else self.encode(self.x)
 
+    @property
+    def stores_activations(self) -> bool:
+        """Whether a step's backward pass needs a row for each node."""
+        return self._shortcut is None
+
     def encode(self, x: Tensor) -> Tensor:
         """[graphs, width], where there are no tokens and `x` takes the place of `self.x`."""
         return self._read_out(x.flatten(0, 1), self._plain_blocks)
@@ -148,6 +162,8 @@ class PromptedGraphs:
     def encode_linked(self, tokens: Tensor, structure: Tensor, links: Tensor) -> Tensor:
         """[graphs, width], from [tasks, T, width] tokens, the [tasks, T, T] weights of the edges among them, and the
         [tasks, nodes, T] weights of their edges to the nodes of `self.x`."""
+        if self._shortcut:
+            return self.normaliser(self._shortcut(tokens, structure, links))
         links = links.flatten(0, 1)
         used = links.index_select(0, self._x_row[: self._targets[0] - self._first])
         weight = torch.cat([structure.flatten(), self._weight, used.flatten()]).index_select(0, self._edge_order)
@@ -157,5 +173,7 @@ class PromptedGraphs:
     def _read_out(self, table: Tensor, blocks: list[Block]) -> Tensor:
         h = self.encoder(TreeBatch(table, blocks, self._arange(self._targets[-1])))
         if self.readout is None or self._roots is None:
-            return aggregate(h, None, self._pool) / self._pool.ptr.diff()[:, None]
-        return self.readout(h.index_select(0, self._roots.flatten()).unflatten(0, self._roots.shape))
+            sums = aggregate(h, None, self._pool)
+            return self.normaliser(sums if self.pooling == "sum" else sums / self._pool.ptr.diff()[:, None])
+        targets = self.normaliser(h.index_select(0, self._roots.flatten()))
+        return self.readout(targets.unflatten(0, self._roots.shape))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from distgp.nn import prompted
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.prompted import PromptedGraphs
@@ -76,3 +77,26 @@ def test_groups_of_tokens_are_encoded_apart():
     structure = similarity_structure(tokens, 0.5)
     wanted = [encoder.on_edges(own, edges.nonzero().T).mean(0) for own, edges in zip(tokens, structure, strict=True)]
     assert_close(encode_alone(encoder, tokens, structure), torch.stack(wanted))
+
+
+@pytest.mark.parametrize("rich", [False, True], ids=["undirected", "weighted and directed"])
+def test_the_pooled_gcn_equals_the_general_route_to_second_order(graphs, monkeypatch, rich):
+    torch.manual_seed(0)
+    graph = graphs[rich]
+    encoder = Encoder(EncoderConfig(hidden=6), 5).eval().requires_grad_(False)
+    for layer in encoder.layers:
+        layer.bias.normal_()
+    kept = next(ItemGraphs(graph, "node", SubgraphConfig(radius=3), 0).batches(torch.tensor([30, 3, 39, 7]), 1000))
+    tokens, pairs = torch.randn(3, 3, 5, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+    results = []
+    for general in (False, True):
+        if general:
+            monkeypatch.setattr(prompted, "can_pool", lambda *_: False)
+        batch = PromptedGraphs(encoder, graph.features, kept, torch.tensor([0, 0, 2, 2]), 3, 3, None)
+        assert batch.stores_activations == general
+        links = inserting_weights(batch.x, tokens.detach(), 0.4).sign()
+        z = batch.encode_linked(tokens, learned_structure(pairs, 3), links)
+        first = torch.autograd.grad(z.sin().sum(), [tokens, pairs], create_graph=True)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), [tokens, pairs])
+        results.append((z, first, second))
+    assert_close(*results, atol=1e-5, rtol=1e-4)

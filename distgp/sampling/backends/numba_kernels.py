@@ -140,3 +140,48 @@ def sum_half_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: n
             source, factor = table[col[edge]], weight[edge]
             for column in range(table.shape[1]):
                 total[column] += factor * _widen(source[column])
+
+
+@njit(inline="always")
+def _add_scaled(total: np.ndarray, factor: np.float32, row: np.ndarray) -> None:
+    for column in range(len(total)):
+        total[column] += factor * row[column]
+
+
+@kernel
+def pool_rectified(
+    table: np.ndarray,
+    ptr: np.ndarray,
+    col: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    links: np.ndarray,
+    sent: np.ndarray,
+    share: np.ndarray,
+    graph_ptr: np.ndarray,
+    sums: np.ndarray,
+    slopes: np.ndarray,
+) -> None:
+    """Add Σ share[i] · ReLU(bias + Σ weight[e] · table[col[e]] + links[i] · sent[g]) over graph g's rows to sums[g].
+
+    Unless `slopes` is empty, add that sum's derivative by each entry of sent[g] to slopes[g]. No row is ever written to
+    memory; see `PooledGcn._pooled_nodes`.
+    """
+    width = table.shape[1]
+    h = np.empty(width, table.dtype)
+    for graph in range(len(graph_ptr) - 1):
+        total = sums[graph]
+        for row in range(graph_ptr[graph], graph_ptr[graph + 1]):
+            for column in range(width):
+                h[column] = bias[column]
+            for edge in range(ptr[row], ptr[row + 1]):
+                _add_scaled(h, weight[edge], table[col[edge]])
+            for token in range(links.shape[1]):
+                _add_scaled(h, links[row, token], sent[graph, token])
+            for column in range(width):
+                slope = share[row] * np.float32(h[column] > 0)
+                total[column] += slope * h[column]
+                h[column] = slope
+            if len(slopes):
+                for token in range(links.shape[1]):
+                    _add_scaled(slopes[graph, token], links[row, token], h)
