@@ -44,8 +44,13 @@ def check_pretrain(method: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def tuner_options(method: str, options: Mapping[str, Any], place: str = "experiment.tune") -> dict[str, Any]:
-    """The options, checked, over the method's defaults."""
-    return TUNERS[method].Config.parse({**TUNERS[method].DEFAULTS, **options}, place).model_dump(mode="json")
+    """The options, checked, over the preset that they name or else over the method's defaults."""
+    kind = TUNERS[method]
+    given = dict(options)
+    preset = kind.preset(given.pop("preset", None), place)
+    return kind.Config.parse({**kind.DEFAULTS, **(preset or kind.FLOOR_DEFAULTS), **given}, place).model_dump(
+        mode="json"
+    )
 
 
 def tune_and_score(spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[dict[str, float]]:

@@ -1,7 +1,7 @@
 """What a tuning method is, and what it has to work with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
@@ -11,17 +11,23 @@ from torch import Tensor
 
 from distgp.config import Config, MethodDefaults
 from distgp.executor import Executor
-from distgp.io.tensors import Tensors
+from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import Model
+from distgp.nn.readout import UNCHANGED, Normaliser
+from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
 from distgp.store.manifest import Level
 from distgp.tasks.task import Task
+
+#: Statistics without labels come from at most this many items.
+SAMPLE = 8192
+NORMALISER = "normaliser"
 
 
 class TunerConfig(Config):
@@ -73,19 +79,38 @@ class TunerContext(PicklesFieldsOnly):
         """The encoder's exact output for every node."""
         return embed(self.graph, self.encoder, self.sampler.x)
 
-    def vectors(self, rows: FeatureStore, items: Tensor, pooling: str = "sum", joined: bool = False) -> Tensor:
+    def vectors(
+        self,
+        rows: FeatureStore,
+        items: Tensor,
+        pooling: str = "sum",
+        joined: bool = False,
+        normaliser: Normaliser = UNCHANGED,
+    ) -> Tensor:
         """[items, width] on `device`: a node's row, the mean of a pair's rows, or a graph's rows pooled.
 
-        If `joined`, a pair gets the twice as wide vector of `join_ends`, which link tasks need.
+        If `joined`, a pair gets the twice as wide vector of `join_ends`, which link tasks need. The `normaliser` acts
+        on a graph's vector, and on each end of a pair.
         """
         items = items.to(self.graph.device)
         if self.level == "graph":
-            return pool_graphs(self.graph, rows, items, pooling).to(self.device)
-        found = rows.take(items.flatten()).to(self.device)
+            return normaliser(pool_graphs(self.graph, rows, items, pooling).to(self.device))
+        found = normaliser(rows.take(items.flatten()).to(self.device))
         if self.level != "edge":
             return found
         ends = found.unflatten(0, items.shape)
         return join_ends(ends) if joined else ends.mean(1)
+
+    def sample_vectors(self, rows: FeatureStore, pooling: str, purpose: str) -> Tensor:
+        """[at most SAMPLE, width]: the vectors of random graphs at that level, and otherwise of random nodes."""
+        population = self.graph.graphs if self.level == "graph" else self.graph.nodes
+        items = torch.randperm(population, generator=keys.generator(self.seed, purpose))[:SAMPLE]
+        return self.vectors(rows, items[:, None] if self.level == "edge" else items, pooling)
+
+    def fit_normaliser(self, rows: FeatureStore, pooling: str) -> Tensors:
+        """The part of a tuner's `state` that becomes its `normaliser`."""
+        sums = self.level == "graph" and pooling == "sum"
+        return prefixed(NORMALISER, Normaliser.fit(self.sample_vectors(rows, pooling, NORMALISER), sums).tensors)
 
 
 def join_ends(ends: Tensor) -> Tensor:
@@ -109,6 +134,8 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     TAKES_START: ClassVar[bool] = False
     #: Whether it reads the model's structure vectors. Only then are they computed for it and saved with its prompts.
     READS_STRUCTURE: ClassVar[bool] = False
+    #: The settings under which it starts as the floor's classifier. They replace `DEFAULTS`, except under a preset.
+    FLOOR_DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     #: Padded training examples per chunk.
     CHUNK: ClassVar[int] = 4096
     #: Rough seconds of one core per training example, from which `--workers auto` decides.
@@ -124,6 +151,11 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     @classmethod
     def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
         """Fan out any costly work that depends on the store alone, into the host cache. Runs on the driver, first."""
+
+    @cached_property
+    def normaliser(self) -> Normaliser:
+        """What `TunerContext.fit_normaliser` has put in `state`; without that, it changes nothing."""
+        return Normaliser(under(NORMALISER, self.state))
 
     def survey(self) -> Tensors:
         """Fit `state` to the graph, without labels. Runs once per run, and not again when prompts predict."""

@@ -16,11 +16,12 @@ from torch import Tensor
 from distgp.config import Config
 from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
+from distgp.nn.prompted import PromptedGraphs
 from distgp.sampling.batches import to_device
 from distgp.tasks.episodes import Episodes, Kind, level_of
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import PicklesFieldsOnly
-from distgp.tuning.methods.head import apply_head
+from distgp.tuning.methods.head import apply_head, with_prototypes
 from distgp.tuning.methods.input_prompt import InputPrompt
 from distgp.tuning.spec import TunerSpec
 
@@ -97,6 +98,45 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+class AdaptationProblem:
+    """Some tasks' support and query sets, as functions of their parameters u. The first axis is the task."""
+
+    def __init__(self, tuner: InputPrompt, tasks: list[Task]) -> None:
+        self._tuner = tuner
+        self.support = PaddedTasks.of(tasks, tuner.device)
+        self.query = PaddedTasks.of(tasks, tuner.device, validation=True)
+        self._support_graphs = tuner.minibatches(self.support)
+        self._query_graphs = tuner.minibatches(self.query)
+
+    def _vectors(self, params: Tensors, graphs: list[PromptedGraphs], batch: PaddedTasks) -> Tensor:
+        """At a fixed length, α means the same for every encoder. Otherwise, too, the prompt learns to lengthen the
+        vectors, which speeds up the inner steps until they overshoot."""
+        vectors = self._tuner.vectors(params, graphs, batch)
+        return unit(vectors) * self._tuner.context.encoder.width**0.5 if self._tuner.has_head else vectors
+
+    @property
+    def _has_prototypes(self) -> bool:
+        return self._tuner.has_head and self._tuner.config.prototypes
+
+    def support_loss(self, params: Tensors) -> Tensor:
+        """[tasks] L_support."""
+        vectors = self._vectors(params, self._support_graphs, self.support)
+        if self._has_prototypes:
+            params = with_prototypes(params, vectors, self.support)
+        return self.support.loss(apply_head(params, vectors))
+
+    def query_logits(self, params: Tensors) -> Tensor:
+        """[tasks, queries, 2]. Prototypes are those of the support set."""
+        vectors = self._vectors(params, self._query_graphs, self.query)
+        if self._has_prototypes:
+            params = with_prototypes(params, self._vectors(params, self._support_graphs, self.support), self.support)
+        return apply_head(params, vectors)
+
+    def query_loss(self, params: Tensors) -> Tensor:
+        """[tasks] L_query."""
+        return self.query.loss(self.query_logits(params))
+
+
 @dataclass
 class Maml(PicklesFieldsOnly):
     """It goes to each worker once, and keeps its encoder and the items' graphs there."""
@@ -113,7 +153,8 @@ class Maml(PicklesFieldsOnly):
             options = {**self.spec.options, "readout": "mean"} if kind == "subgraph" else self.spec.options
             return cast(InputPrompt, dataclasses.replace(self.spec, level=level_of(kind), options=options).tuner)
 
-        return {kind: tuner(kind) for kind in self.episodes.problems["train"]}
+        with _one_thread():
+            return {kind: tuner(kind) for kind in self.episodes.problems["train"]}
 
     def prepared(self) -> tuple["Maml", Tensors]:
         """This with its `scale` measured, and the parameters that tuning begins with where it has no start."""
@@ -132,23 +173,8 @@ class Maml(PicklesFieldsOnly):
         """With a head that reads the vectors as they are."""
         return {name: tensor / self.scale if name == "weight" else tensor for name, tensor in start.items()}
 
-    def logits(self, kind: Kind, tasks: list[Task], query: bool) -> tuple[PaddedTasks, Loss]:
-        """The tasks' support or query examples, and their [tasks, examples, 2] logits under any parameters."""
-        tuner = self._tuners[kind]
-        batch = PaddedTasks.of(tasks, tuner.device, validation=query)
-        minibatches = tuner.minibatches(batch)
-
-        def logits(params: Tensors) -> Tensor:
-            # At a fixed length, α means the same for every encoder. Otherwise, too, the prompt learns to lengthen the
-            # vectors, which speeds up the inner steps until they overshoot.
-            vectors = tuner.vectors(params, minibatches, batch)
-            return apply_head(params, unit(vectors) * tuner.context.encoder.width**0.5) if tuner.has_head else vectors
-
-        return batch, logits
-
-    def loss(self, kind: Kind, tasks: list[Task], query: bool) -> Loss:
-        batch, logits = self.logits(kind, tasks, query)
-        return lambda params: batch.loss(logits(params))
+    def problem(self, kind: Kind, tasks: list[Task]) -> AdaptationProblem:
+        return AdaptationProblem(self._tuners[kind], tasks)
 
     @_one_thread()
     def gradient(self, work: Work) -> list[tuple[Arrays, float]]:
@@ -158,9 +184,8 @@ class Maml(PicklesFieldsOnly):
         results = []
         for kind in kinds:
             tasks = [self.episodes.task("train", kind, number) for number in episodes]
-            support = self.loss(kind, tasks, query=False)
-            query = self.loss(kind, tasks, query=True)
-            grads, loss = meta_gradient(start, len(tasks), support, query, self.config)
+            problem = self.problem(kind, tasks)
+            grads, loss = meta_gradient(start, len(tasks), problem.support_loss, problem.query_loss, self.config)
             results.append((_arrays(grads), loss))
         return results
 
@@ -186,12 +211,12 @@ class Maml(PicklesFieldsOnly):
         starts, episodes = work
         scores: dict[str, list[float]] = {}
         for kind, tasks in self.episodes.tasks("test", episodes).items():
-            support = self.loss(kind, tasks, query=False)
-            batch, logits_of = self.logits(kind, tasks, query=True)
+            problem = self.problem(kind, tasks)
+            batch = problem.query
             for name, start in to_device(starts, torch.device(self.spec.device)).items():
-                params = adapt(_leaves(start), len(tasks), support, self.config, second_order=False)
+                params = adapt(_leaves(start), len(tasks), problem.support_loss, self.config, second_order=False)
                 with torch.no_grad():
-                    logits = logits_of(params)
+                    logits = problem.query_logits(params)
                 scores.setdefault(f"accuracy{name}", []).extend(batch.mean(logits.argmax(2) == batch.labels).tolist())
                 scores.setdefault(f"loss{name}", []).extend(batch.loss(logits).tolist())
         return scores

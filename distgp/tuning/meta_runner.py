@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from typing import Any
 
 from distgp.errors import DistgpError
 from distgp.executor import Executor
@@ -21,7 +22,7 @@ from distgp.store.reader import Store
 from distgp.store.records import Spread, StartRecord
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
-from distgp.tuning.maml import Maml, chunked
+from distgp.tuning.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
 from distgp.tuning.methods.head import HEAD_PARAMS
 from distgp.tuning.options import meta_options
@@ -31,6 +32,8 @@ from distgp.tuning.start import SEEN, START
 
 #: Passes over the training tasks, unless `--steps` is given.
 PASSES = 20
+#: Tokens that start as no change need this many steps to grow, however few the tasks are.
+MIN_STEPS_FROM_NEUTRAL = 100
 #: Episodes from which a run repays Ray's start-up.
 LARGE_RUN = 5000
 
@@ -52,13 +55,22 @@ class MetaRunner(FolderRunner[str]):
             self.table = TableTasks(settings.labels, self.store, None, settings.skip_unknown)
             episodes = max(episodes, PASSES * len(self.table.names))
         self.large = episodes > LARGE_RUN
-        self.schedule = self.config.model_dump() | self.episode_config.model_dump()
-        self.schedule |= {"seed": settings.seed, "store": self.store.manifest.fingerprint}
-        self.identity = {
-            "method": settings.method,
-            **self.options,
-            **self.schedule,
-            "steps": settings.steps,
+        self.identity = self._identity(self.options, self.config)
+        former_options, former_config, _ = meta_options(settings, as_floor=False)
+        if self.resumes_version_1(self._identity(former_options, former_config)):
+            self.options = former_options
+            self.config = former_config
+
+    def _schedule(self, config: MamlConfig) -> dict[str, Any]:
+        source = {"seed": self.settings.seed, "store": self.store.manifest.fingerprint}
+        return config.model_dump() | self.episode_config.model_dump() | source
+
+    def _identity(self, options: dict[str, Any], config: MamlConfig) -> dict[str, Any]:
+        return {
+            "method": self.settings.method,
+            **options,
+            **self._schedule(config),
+            "steps": self.settings.steps,
             "model": self.model.record.fingerprint,
             "labels": self.table.fingerprint if self.table else None,
         }
@@ -84,6 +96,8 @@ class MetaRunner(FolderRunner[str]):
         steps = self.settings.steps
         if steps is None:
             steps = math.ceil(PASSES * episodes.count("train") / (self.config.episodes * len(by_kind)))
+            if self.options.get("neutral_start"):
+                steps = max(steps, MIN_STEPS_FROM_NEUTRAL)
         counts = ", ".join(f"{len(tasks):,} {kind}" for kind, tasks in by_kind.items())
         logger.info(f"Meta-learning {method}: {steps:,} steps on {counts} tasks; {episodes.count('test'):,} held out.")
         model = self.model.transferred(graph, executor)
@@ -97,7 +111,7 @@ class MetaRunner(FolderRunner[str]):
             method=method,
             options=self.options,
             model=self.model.record.fingerprint,
-            schedule=self.schedule | {"steps": steps, "scored_tasks": len(scores.get("accuracy", ()))},
+            schedule=self._schedule(self.config) | {"steps": steps, "scored_tasks": len(scores.get("accuracy", ()))},
             summary={name: Spread.of(values) for name, values in scores.items()},
         )
         output.commit(record)

@@ -14,14 +14,17 @@ from distgp.tuning.methods.input_prompt import InputPrompt
 
 #: Every preset is the paper's, and so takes the paper's outer rates.
 PAPER_OUTER_RATES = {"outer_lr": 0.001, "outer_head_lr": 0.001}
+#: Tokens that start as no change have far to grow.
+FLOOR_OUTER_RATES = {"outer_lr": 0.03}
 
 
 def tune_options(
-    settings: TuneSettings, method: str, from_start: Mapping[str, Any]
+    settings: TuneSettings, method: str, from_start: Mapping[str, Any], as_floor: bool = True
 ) -> tuple[dict[str, Any], DrawConfig]:
-    """The method's options in full, and how tasks are drawn."""
+    """The method's options in full, and how tasks are drawn. A start goes on as it was learned."""
     kind = TUNERS[method]
-    values = {**kind.DEFAULTS, **from_start, **kind.preset(settings.preset, "tune"), **settings.options}
+    floor = kind.FLOOR_DEFAULTS if as_floor and not from_start and settings.preset is None else {}
+    values = {**kind.DEFAULTS, **floor, **from_start, **kind.preset(settings.preset, "tune"), **settings.options}
     own, drawing = split_options(values, (kind.Config, DrawConfig), "tune", settings.names())
     return kind.Config.parse(own, "tune").model_dump(mode="json"), DrawConfig.parse(drawing, "tune")
 
@@ -53,15 +56,19 @@ def history_options(settings: MetaSettings) -> dict[str, Any]:
     return kind.Config.parse(own, "meta").model_dump(mode="json")
 
 
-def meta_options(settings: MetaSettings) -> tuple[dict[str, Any], MamlConfig, EpisodeConfig]:
+def meta_options(settings: MetaSettings, as_floor: bool = True) -> tuple[dict[str, Any], MamlConfig, EpisodeConfig]:
     """The method's options in full, and those of the optimisation and the episodes."""
     kind = TUNERS[settings.method]
     if not issubclass(kind, InputPrompt):
         raise InputError(
             f'meta: "method" {settings.method} has no start to learn. Use auto, all-in-one, gpf or gpf-plus.'
         )
-    rates = PAPER_OUTER_RATES if settings.preset else {}
-    values = {**kind.DEFAULTS, **kind.preset(settings.preset, "meta"), **rates, **settings.options}
+    values = dict(kind.DEFAULTS)
+    if settings.preset:
+        values |= {**kind.preset(settings.preset, "meta"), **PAPER_OUTER_RATES}
+    elif as_floor and kind.FLOOR_DEFAULTS:
+        values |= {**kind.FLOOR_DEFAULTS, **FLOOR_OUTER_RATES}
+    values |= settings.options
     own, maml, episodes = split_options(values, (kind.Config, MamlConfig, EpisodeConfig), "meta", settings.names())
     options = kind.Config.parse(own, "meta").model_dump(mode="json")
     return options, MamlConfig.parse(maml, "meta"), EpisodeConfig.parse(episodes, "meta")

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pyarrow.parquet as pq
 from pandas import DataFrame
@@ -71,18 +72,25 @@ class TuningRunner(FolderRunner[DataFrame]):
         self._check_method()
         is_slow = TUNERS[self.method].COST * sum(self.source.sizes) > LARGE_SECONDS and len(self.source.sizes) > 1
         self.large = is_slow or molecules.is_large(self.store.manifest)
-        self.identity = {
+        self.identity = self._identity(self.options)
+        former, _ = tune_options(settings, self.method, start.options if start else {}, as_floor=False)
+        if TUNERS[self.method].FLOOR_DEFAULTS and self.resumes_version_1(self._identity(former)):
+            self.options = former
+
+    def _identity(self, options: dict[str, Any]) -> dict[str, Any]:
+        identity = {
             "method": self.method,
-            **self.options,
-            "seed": settings.seed,
+            **options,
+            "seed": self.settings.seed,
             "tasks": self.source.fingerprint,
             "store": self.store.manifest.fingerprint,
             "model": self.model.record.fingerprint if self.model else None,
-            "start": start.fingerprint if start else None,
+            "start": self.start.fingerprint if self.start else None,
         }
         structure = self.model.structures.get(self.store.manifest.fingerprint) if self.model else None
         if structure and TUNERS[self.method].READS_STRUCTURE:
-            self.identity["structure"] = structure.fingerprint
+            identity["structure"] = structure.fingerprint
+        return identity
 
     def _load_tasks(self, drawing: DrawConfig) -> TaskSource:
         settings = self.settings

@@ -23,6 +23,9 @@ TUNING_STEPS = 5
 CURVES = [
     f"{method}/{data}/{sampler}" for method in OBJECTIVES for data in DATASETS for sampler in ("torch", "pyg-lib")
 ]
+#: Only an encoder this wide starts as the floor.
+FLOOR_WIDTH = 32
+CURVES += [f"{method}/{data}/torch/floor" for method in ("graphprompt", "adgcl", "gft", "graphcl") for data in DATASETS]
 SCORES = [*(f"{method}/{level}" for method in TUNERS for level in ("node", "edge", "graph")), "gppt/node"]
 
 
@@ -42,10 +45,11 @@ class Runs:
             self.models[data] = distgp.pretrain(store, out=out, preset="walks", sampler="torch", **PRETRAINING)
 
     def curve(self, name):
-        method, data, sampler = name.split("/")
-        out = self.folder / "curves" / name
+        method, data, sampler, *floor = name.split("/")
+        out = self.folder / "curves" / name.replace("/", "-")
+        settings = PRETRAINING | {"hidden": FLOOR_WIDTH} if floor else PRETRAINING
         chosen = {"preset": method} if method == "walks" else {"method": method}
-        return losses(distgp.pretrain(self.stores[data], out=out, sampler=sampler, **chosen, **PRETRAINING))
+        return losses(distgp.pretrain(self.stores[data], out=out, sampler=sampler, **chosen, **settings))
 
     def scores(self, name):
         method, level = name.split("/")

@@ -40,7 +40,11 @@ def episodes(graph):
     return Episodes(*labels, EpisodeConfig(shots=2, queries=3), 0, "store")
 
 
-@pytest.mark.parametrize("options", [{"structure": "learnable"}, {"insert": "add"}, {"answer": "inserted"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"structure": "learnable"}, {"insert": "add"}, {"insert": "add", "prototypes": True}, {"answer": "inserted"}],
+    ids=str,
+)
 def test_the_meta_gradient_matches_finite_differences(graph, small_model, episodes, options):
     spec = TunerSpec("all-in-one", {"max_nodes": 8, "tokens": 3, **options}, Model.load(small_model), graph, "node")
     maml, start = Maml(spec, episodes, MamlConfig(inner_lr=0.1)).prepared()

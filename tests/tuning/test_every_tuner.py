@@ -41,13 +41,17 @@ def random_tasks(level, size, regression):
     return tasks
 
 
-@pytest.mark.parametrize(("method", "level"), CASES)
+@pytest.mark.parametrize(
+    ("method", "level", "as_floor"),
+    [(*case, False) for case in CASES] + [(*case, True) for case in CASES if TUNERS[case[0]].FLOOR_DEFAULTS],
+)
 def test_a_chunk_gives_each_task_its_result_alone(
-    small_store, small_model, collection_store, collection_model, method, level
+    small_store, small_model, collection_store, collection_model, method, level, as_floor
 ):
     store, model = (collection_store, collection_model) if level == "graph" else (small_store, small_model)
     graph, kind = LocalGraph(Store.open(store)), TUNERS[method]
-    spec = TunerSpec(method, {**kind.DEFAULTS, **short(method)}, Model.load(model), graph, level).prepared()[0]
+    options = {**kind.DEFAULTS, **(kind.FLOOR_DEFAULTS if as_floor else {}), **short(method)}
+    spec = TunerSpec(method, options, Model.load(model), graph, level).prepared()[0]
     items = torch.arange(24).view(-1, 2) if level == "edge" else torch.arange(12)
     for regression in (False, True)[: 1 + kind.REGRESSION]:
         tasks = random_tasks(level, graph.graphs or graph.nodes, regression)

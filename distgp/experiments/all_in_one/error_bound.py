@@ -66,6 +66,8 @@ def embed(tuner: InputPrompt, items: Tensor, operation: Operation | None, ratio:
 def _errors(settings: Settings, spec: TunerSpec, items: Tensor, tokens: int, g: Operation) -> tuple[float, float]:
     """The mean error without a prompt, and at the best step with so many tokens; 0 stands for one added vector."""
     method, options = ("all-in-one", {"tokens": tokens, "insert": settings.insert}) if tokens else ("gpf", {})
+    if tokens:  # the error is measured on the encoder's own output
+        options |= {"normalise": False, "neutral_start": False}
     tuner = cast(InputPrompt, with_method(spec, method, {"readout": "mean", **options}).tuner)
     groups = items[None] if settings.shared else items[:, None]
     batch = PaddedTasks.of([Task("", None, Examples(group, torch.zeros(len(group)))) for group in groups], tuner.device)

@@ -24,15 +24,8 @@ from distgp.tuning.methods.gft import Gft, class_prototypes, prototype_logits
 from distgp.tuning.methods.networks import fixed_batches
 from distgp.tuning.spec import TunerSpec
 
-
-def _with_preset(options: dict[str, Any]) -> dict[str, Any]:
-    given = dict(options)
-    preset = Gft.preset(given.pop("preset", None), "experiment.tune")
-    return tuner_options("gft", {**preset, **given})
-
-
 #: Options of `distgp tune --method gft`.
-TuneOptions = Annotated[dict[str, Any], AfterValidator(_with_preset), Field({}, validate_default=True)]
+TuneOptions = Annotated[dict[str, Any], AfterValidator(partial(tuner_options, "gft")), Field({}, validate_default=True)]
 
 
 class Settings(Config):

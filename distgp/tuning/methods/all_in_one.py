@@ -19,6 +19,8 @@ from distgp.tuning.methods.input_prompt import InputPrompt, InputPromptConfig
 PAPER_GRAPHS = {"readout": "mean", "pair_radius": 1, "min_nodes": 100, "max_nodes": 300, "insert": "link"}
 PAPER_TRAINING = {"steps": 100, "head_steps": 1, "lr": 0.001, "head_lr": 0.01, "weight_decay": 1e-5, "penalty": 0.0}
 HEAD_FREE = {"answer": "match", "tokens": 100, "structure_threshold": 0.01, "steps": 200}
+#: Neutral tokens have this share of the usual size. At exactly zero they would never move apart.
+NEUTRAL_SIZE = 0.1
 
 
 class AllInOneConfig(InputPromptConfig):
@@ -33,6 +35,8 @@ class AllInOneConfig(InputPromptConfig):
     #: cos(f(G), f(G with the group inserted)) / temperature under `inserted`.
     answer: Literal["head", "match", "inserted"] = "head"
     temperature: PositiveFloat = 0.1
+    #: Whether the tokens under a head start small and in opposite pairs, so that adding them changes next to nothing.
+    neutral_start: bool = False
 
 
 def learned_structure(pairs: Tensor, count: int) -> Tensor:
@@ -69,6 +73,7 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     """A prompt holds `tokens`, and `pairs` if its structure is learnable. Without a head, both are per class."""
 
     Config = AllInOneConfig
+    FLOOR_DEFAULTS = {"insert": "add", "neutral_start": True, "normalise": True, "prototypes": True}
     PRESETS = {"paper": PAPER_GRAPHS | PAPER_TRAINING, "paper-head-free": PAPER_GRAPHS | PAPER_TRAINING | HEAD_FREE}
 
     @property
@@ -86,12 +91,20 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     def initial(self, outputs: int) -> Tensors:
         count = self.config.tokens
         if self.has_head:
-            params = {"tokens": self.random_tokens(count, "tokens")} | self.new_head(outputs)
+            params = {"tokens": self._initial_tokens()} | self.new_head(outputs)
         else:
             params = {"tokens": torch.stack([self.random_tokens(count, "tokens", c) for c in range(outputs)])}
         if self.config.structure == "learnable":
             params["pairs"] = torch.zeros(*params["tokens"].shape[:-2], count * (count - 1) // 2)
         return params
+
+    def _initial_tokens(self) -> Tensor:
+        """[T, width]. A pair ±p adds tanh(p · x / 2) p to a node, which stretches one direction and shifts nothing."""
+        tokens = self.random_tokens(self.config.tokens, "tokens")
+        if self.config.neutral_start:
+            tokens[1::2] = -tokens[:-1:2]
+            tokens *= NEUTRAL_SIZE
+        return tokens
 
     def structure(self, params: Tensors) -> Tensor:
         """[..., T, T] weights of the edges among tokens."""
@@ -103,15 +116,18 @@ class AllInOne(InputPrompt[AllInOneConfig]):
         return tokens.new_zeros(*tokens.shape[:-1], self.config.tokens)
 
     def _inserted(self, tokens: Tensor, structure: Tensor, graphs: PromptedGraphs) -> Tensor:
+        """[graphs, width] f(G with the tokens): x'_i = x_i + Σ_k w_ik p_k, or an edge k → i wherever w_ik > 0."""
         if self.config.insert == "add":
             weights = inserting_weights(graphs.x, tokens, self.config.insert_threshold)
             return graphs.encode(torch.baddbmm(graphs.x, weights, tokens))
         return graphs.encode_linked(tokens, structure, self._links(tokens, graphs))
 
     def _links(self, tokens: Tensor, graphs: PromptedGraphs) -> Tensor:
+        """[tasks, nodes, T] of 0 and 1, without gradient."""
         return inserting_weights(graphs.x, tokens.detach(), self.config.insert_threshold).sign_()
 
     def encode(self, params: Tensors, graphs: PromptedGraphs) -> Tensor:
+        """[graphs, width] vectors for a head, or else [graphs, classes] logits."""
         tokens = params["tokens"]
         structure = self.structure(params)
         if self.has_head:

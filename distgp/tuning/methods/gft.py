@@ -8,24 +8,24 @@ from typing import Self
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy, one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors, under
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
 from distgp.nn.inference import embed
-from distgp.nn.quantiser import Quantiser, fit_quantiser
+from distgp.nn.quantiser import Quantiser, fit_quantiser, refit_quantiser
+from distgp.nn.readout import UNCHANGED, Normaliser
 from distgp.nn.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Examples, Task
-from distgp.tuning.base import Prompt, Tuner, join_ends
+from distgp.tuning.base import NORMALISER, Prompt, Tuner, join_ends
 from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
-#: A vocabulary is fitted to at most this many embeddings.
-VOCABULARY_SAMPLE = 8192
 PAPER_SCHEDULE = {"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200}
+FLOOR_CLASSIFIERS = {"prototype_start": True, "temperature": 0.2, "mix": 0.2}
 
 
 class GftConfig(NetworkConfig):
@@ -45,6 +45,14 @@ class GftConfig(NetworkConfig):
     product: bool = True
     #: Whether node tasks take BatchNorm out of the encoder.
     drop_norm: bool = False
+    #: Whether z goes through a `Normaliser`, as a sum for a graph. The codes are then refitted to those vectors.
+    normalise: bool = False
+    #: Whether the linear classifier starts from the prototypes, or at random.
+    prototype_start: bool = False
+
+    @property
+    def pooling(self) -> str:
+        return "sum" if self.normalise else "mean"
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:
@@ -70,27 +78,37 @@ class TreeClassifier(nn.Module):
     """One task's encoder, prototypes and linear layer. The frozen quantiser is no part of its state."""
 
     def __init__(
-        self, encoder: Encoder, quantiser: Quantiser | None, config: GftConfig, classes: int, pairs: bool
+        self,
+        encoder: Encoder,
+        quantiser: Quantiser | None,
+        config: GftConfig,
+        classes: int,
+        pairs: bool,
+        normaliser: Normaliser = UNCHANGED,
     ) -> None:
         super().__init__()
         self.encoder = encoder
         self.config = config
         self.pairs = pairs
+        self.normaliser = normaliser
         self._quantise = None if quantiser is None else quantiser.forward
         heads = 1 if quantiser is None else len(quantiser.codes)
         parts = heads + 1 if pairs and config.product else heads
         # Not from zero: if all items start on the same codes, these weights alone give the encoder a gradient.
         self.linear = nn.Linear(parts * encoder.width, classes)
+        #: Multiplies the linear layer's input. Under `prototype_start` that has entries of about 1, which learn faster.
+        self._input_scale = encoder.width**0.5 if config.prototype_start else 1.0
         self.prototypes = nn.Buffer(torch.zeros(classes, heads, encoder.width))
 
     def vectors(self, batch: Batch) -> Tensor:
-        """z: a node's embedding, the mean of a pair's, or the mean over all of a graph's nodes.
+        """[n, width] z: a node's embedding, the mean of a pair's, or those of all of a graph's nodes pooled.
 
         With `product`, a pair's z is followed by the product of its ends' directions, for the linear layer alone.
         """
         h = self.encoder(batch)
         if isinstance(batch, GraphBatch):
-            return pool(h, batch.ptr, "mean")
+            return self.normaliser(pool(h, batch.ptr, self.config.pooling))
+        h = self.normaliser(h)
         if not self.pairs:
             return h
         ends = h.unflatten(0, (-1, 2))
@@ -110,17 +128,29 @@ class TreeClassifier(nn.Module):
         self.prototypes.copy_(class_prototypes(codes, labels, len(self.prototypes)))
         self.train(training)
 
+    @torch.no_grad()
+    def copy_prototypes(self) -> None:
+        """Set the linear layer to the mean over heads of 2 cos(code, P) / τ: the prototypes' logits, but on codes."""
+        heads = self.prototypes.shape[1]
+        weight = unit(self.prototypes).flatten(1) * 2 / (heads * self.config.temperature * self._input_scale)
+        self.linear.weight.copy_(pad(weight, (0, self.linear.in_features - weight.shape[1])))
+        self.linear.bias.zero_()
+
     def _logits(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        by_linear = self.linear(torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1))
+        """[n, classes, heads] by the prototypes, and [n, classes] by the linear layer."""
+        by_linear = self.linear(
+            torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1) * self._input_scale
+        )
         return prototype_logits(z, self.prototypes, self.config.temperature), by_linear
 
     def loss(self, z: Tensor, labels: Tensor) -> Tensor:
+        """a · CE_prototype + b · CE_linear."""
         by_prototype, by_linear = self._logits(z)
         per_head = cross_entropy(by_prototype, labels[:, None].expand(-1, by_prototype.shape[2]))
         return self.config.prototype_weight * per_head + self.config.linear_weight * cross_entropy(by_linear, labels)
 
     def forward(self, z: Tensor) -> Tensor:
-        """[n, classes] probabilities."""
+        """[n, classes]: (1 − m) · softmax_prototype + m · softmax_linear."""
         by_prototype, by_linear = self._logits(z)
         return by_prototype.mean(2).softmax(1).lerp(by_linear.softmax(1), self.config.mix)
 
@@ -130,34 +160,45 @@ class Gft(Tuner[GftConfig]):
 
     Config = GftConfig
     DEFAULTS = {"steps": 20, "lr": 1e-3}
+    FLOOR_DEFAULTS = FLOOR_CLASSIFIERS | {"normalise": True, "lr": 5e-4}
     PRESETS = {"paper": PAPER_SCHEDULE | {"temperature": 1.0, "mix": 0.5, "drop_norm": True, "product": False}}
     #: Every prompt holds an encoder, so chunks are small.
     CHUNK = 64
     COST = 2e-2
 
+    @property
+    def _pretrained_codes(self) -> Tensor | None:
+        """[heads, codes, width]. Codes that no tree has chosen, as after `--steps 0`, are no vocabulary."""
+        tensors = self.context.model.tensors
+        return tensors["quantiser.codes"] if "quantiser.codes" in tensors and tensors["code_counts"].any() else None
+
     def survey(self) -> Tensors:
-        """A vocabulary, if the model has none. Codes that no tree has chosen, as after `--steps 0`, are none."""
+        """The normaliser; and a quantiser, unless the model's serves as it is."""
+        config = self.config
         context = self.context
-        tensors = context.model.tensors
-        if not self.config.quantise or ("quantiser.codes" in tensors and tensors["code_counts"].any()):
+        codes = self._pretrained_codes
+        if not config.normalise and (not config.quantise or codes is not None):
             return {}
-        generator = keys.generator(context.seed, "vocabulary")
-        population = context.graph.graphs if context.level == "graph" else context.graph.nodes
-        items = torch.randperm(population, generator=generator)[:VOCABULARY_SAMPLE]
         h = embed(context.graph, self._encoder(), context.sampler.x)
-        z = context.vectors(h, items[:, None] if context.level == "edge" else items, "mean")
-        return fit_quantiser(z, self.config.codebooks, self.config.codes, generator)
+        state = context.fit_normaliser(h, config.pooling) if config.normalise else {}
+        if not config.quantise:
+            return state
+        z = Normaliser(under(NORMALISER, state))(context.sample_vectors(h, config.pooling, "vocabulary"))
+        if codes is None or context.level == "graph":  # the codes of nodes' trees hardly tell sums of them apart
+            return state | fit_quantiser(z, config.codebooks, config.codes, keys.generator(context.seed, "codes"))
+        return state | refit_quantiser(z, codes.to(self.device))
 
     def prepare(self) -> list[str]:
         _ = self.context.sampler
-        if not self.state:
+        if "codes" not in self.state or self._pretrained_codes is not None:
             return []
         heads, size, _ = self.state["codes"].shape
         return [f"The model has no vocabulary, so one of {heads} × {size} codes was fitted to its embeddings."]
 
     @cached_property
     def _quantiser(self) -> Quantiser | None:
-        tensors = self.state or under("quantiser", self.context.model.tensors)
+        fitted = {name: tensor for name, tensor in self.state.items() if not name.startswith(NORMALISER)}
+        tensors = fitted or under("quantiser", self.context.model.tensors)
         return Quantiser.from_state(tensors).to(self.device) if self.config.quantise else None
 
     def _encoder(self) -> Encoder:
@@ -170,7 +211,8 @@ class Gft(Tuner[GftConfig]):
     def _classifier(self, classes: int) -> TreeClassifier:
         pairs = self.context.level == "edge"
         with seeded(self.context, "weights"):
-            return TreeClassifier(self._encoder(), self._quantiser, self.config, classes, pairs).to(self.device).eval()
+            classifier = TreeClassifier(self._encoder(), self._quantiser, self.config, classes, pairs, self.normaliser)
+        return classifier.to(self.device).eval()
 
     def load_classifier(self, prompt: Tensors) -> TreeClassifier:
         classifier = self._classifier(len(prompt["prototypes"]))
@@ -192,6 +234,9 @@ class Gft(Tuner[GftConfig]):
         classifier = self._classifier(task.outputs).requires_grad_()
         examples = self._memory_bank(task.train)
         bank = list(fixed_batches(self.context, examples.items)), examples.labels.to(self.device)
+        if self.config.prototype_start:
+            classifier.update_prototypes(*bank)
+            classifier.copy_prototypes()
         step_in_epoch = itertools.cycle(range(max(1, len(task.train.labels) // self.config.batch_size)))
 
         def loss(batch: Batch, labels: Tensor) -> Tensor:

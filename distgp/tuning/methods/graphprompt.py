@@ -22,8 +22,11 @@ class GraphPromptConfig(TunerConfig):
     #: The paper's variants: no prompt, a matrix in place of the vector, or a linear classifier on the readout.
     prompt: Literal["vector", "none", "matrix", "linear"] = "vector"
     readout: Literal["sum", "mean"] = "sum"
-    #: δ: a node's subgraph holds the nodes within this many hops.
-    hops: int = Field(1, ge=0, le=8)
+    #: δ: a node's subgraph holds the nodes within this many hops. None is 1, or 0 on a model with propagated inputs,
+    #: whose embeddings are already weighted sums over a node's surroundings.
+    hops: int | None = Field(1, ge=0, le=8)
+    #: Whether readouts go through a `Normaliser`.
+    normalise: bool = False
     temperature: PositiveFloat = 0.1
     steps: int = Field(100, ge=0)
     #: By default the paper's: 0.01 for graphs, 0.1 for nodes and edges.
@@ -50,20 +53,29 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
 
     Config = GraphPromptConfig
     DEFAULTS = {"lr": 0.001}
+    FLOOR_DEFAULTS = {"hops": None, "normalise": True}
     PRESETS = {"paper": {"lr": None}}
 
     @cached_property
     def _readouts(self) -> FeatureStore:
         context = self.context
-        hops = 0 if context.level == "graph" else self.config.hops
-        return context_sums(context.graph, context.embeddings, hops, self.config.readout)
+        hops = self.config.hops
+        if hops is None:
+            hops = int(context.model.record.inputs != "propagated")
+        return context_sums(
+            context.graph, context.embeddings, 0 if context.level == "graph" else hops, self.config.readout
+        )
+
+    def survey(self) -> Tensors:
+        return self.context.fit_normaliser(self._readouts, self.config.readout) if self.config.normalise else {}
 
     def prepare(self) -> list[str]:
         _ = self._readouts
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
-        return self.context.vectors(self._readouts, items, self.config.readout, joined=True)
+        """[items, width] s_x."""
+        return self.context.vectors(self._readouts, items, self.config.readout, joined=True, normaliser=self.normaliser)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         config = self.config

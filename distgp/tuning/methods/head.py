@@ -1,15 +1,51 @@
 """A linear head for each task, trained while a prompt moves the vectors under it."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
+from distgp.nn.features import unit
 from distgp.nn.optim import adamw, minimise
 from distgp.tasks.task import PaddedTasks
 
 HEAD_PARAMS = ("weight", "bias")
 #: Vectors that vary less than this are taken as constant, and not scaled.
 MIN_VARIANCE = 1e-10
+#: Divides the cosines of a prototype head.
+PROTOTYPE_TEMPERATURE = 0.2
+
+
+def default_penalty(batch: PaddedTasks, near_means: bool) -> float:
+    """On a head's squared norm. With a few labels, the largest keeps a classifier close to the nearest class mean."""
+    if batch.regression:
+        return 1.0
+    return 50.0 if near_means else 10.0
+
+
+def with_prototypes(params: Tensors, vectors: Tensor, batch: PaddedTasks) -> Tensors:
+    """`params` with the nearest class mean by cosine added to their head, for vectors with entries of about 1.
+
+    The means are those of the batch's [tasks, examples, width] vectors, and gradients flow through them.
+    """
+    width = vectors.shape[2]
+    weight = unit(batch.class_means(vectors)) / (PROTOTYPE_TEMPERATURE * width**0.5)
+    return params | {"weight": params["weight"][..., :width] + weight}
+
+
+def held_out_loss(vectors: Tensor, batch: PaddedTasks) -> Tensor:
+    """[tasks]: the loss of the nearest class mean on [tasks, examples, width], with each example left out of its own.
+
+    An example that is alone in its class counts for nothing.
+    """
+    members = batch.one_hot()
+    sums = members.mT @ vectors
+    own_class = members @ sums - vectors
+    cosines = unit(vectors) @ unit(sums).mT
+    cosines = torch.where(members > 0, (unit(vectors) * unit(own_class)).sum(2, keepdim=True), cosines)
+    has_others = (members * members.sum(1, keepdim=True)).sum(2) > 1
+    return dataclasses.replace(batch, mask=batch.mask & has_others).loss(cosines / PROTOTYPE_TEMPERATURE)
 
 
 def apply_head(params: Tensors, vectors: Tensor, regression: bool = False) -> Tensor:
@@ -24,14 +60,16 @@ class Head:
     """It learns a correction to `start`, on vectors that are centred on the task's training items, and scaled.
 
     Prompted embeddings differ little beside what they share, and each step of the prompt moves the shared part. A head
-    on them as they are is always out of date.
+    on them as they are is always out of date. With `prototypes`, `start` first gains those of the current vectors.
     """
 
-    def __init__(self, start: Tensors, batch: PaddedTasks, lr: float, penalty: float | None) -> None:
+    def __init__(
+        self, start: Tensors, batch: PaddedTasks, lr: float, penalty: float | None, prototypes: bool = False
+    ) -> None:
         self._start = start
+        self._prototypes = prototypes and not batch.regression
         self._batch = batch
-        default_penalty = 1.0 if batch.regression else 10.0
-        self._penalty = default_penalty if penalty is None else penalty
+        self._penalty = default_penalty(batch, prototypes) if penalty is None else penalty
         self._count = batch.mask.sum(1)
         self._delta = {name: torch.zeros_like(start[name]) for name in HEAD_PARAMS}
         # A regression's bias has a closed form. Adam would turn the rounding errors in its gradient into whole steps.
@@ -48,7 +86,8 @@ class Head:
         squares = (vectors - centre).square()
         variance = self._batch.mean(squares.sum(2) if self._batch.regression else squares.mean(2))
         scale = torch.where(variance > MIN_VARIANCE, variance, 1).sqrt()[:, None, None]
-        initial = apply_head(self._start, vectors.detach())
+        start = with_prototypes(self._start, vectors, self._batch) if self._prototypes else self._start
+        initial = apply_head(start, vectors).detach()
         x = ((vectors - centre) / scale).detach()
         if self._batch.regression:
             self._delta["bias"] = self._batch.mean(self._batch.labels - initial[..., 0])[:, None]
@@ -58,4 +97,4 @@ class Head:
             minimise(self._optimiser, loss.sum())
         weight = self._delta["weight"].detach() / scale
         bias = self._delta["bias"].detach() - (weight * centre).sum(2)
-        return {"weight": self._start["weight"] + weight, "bias": self._start["bias"] + bias}
+        return {"weight": start["weight"] + weight, "bias": start["bias"] + bias}

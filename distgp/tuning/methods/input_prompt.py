@@ -22,7 +22,7 @@ from distgp.sampling.item_graphs import ItemGraphs, repeated
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, join_ends, probabilities, stack
 from distgp.tuning.methods.descent import BestStep, PerTask
-from distgp.tuning.methods.head import HEAD_PARAMS, Head, apply_head
+from distgp.tuning.methods.head import HEAD_PARAMS, Head, apply_head, held_out_loss
 
 #: Nodes that go through the encoder at once. A chunk with more holds the activations of only this many.
 MINIBATCH_NODES = 1 << 17
@@ -40,10 +40,14 @@ class InputPromptConfig(SubgraphConfig, TunerConfig):
     lr: PositiveFloat | None = None
     head_lr: PositiveFloat = 0.01
     weight_decay: NonNegativeFloat = 0.0
-    #: The weight of the head's squared norm, against the summed loss of a task's examples. Default: 10; for values, 1.
+    #: The weight of the head's squared norm, against the summed loss of a task's examples. None is `default_penalty`.
     penalty: NonNegativeFloat | None = None
     #: The part that stays as it starts.
     frozen: Literal["none", "prompt", "head"] = "none"
+    #: Whether vectors go through a `Normaliser`. A whole graph is then read as a sum, unless `readout` is mean.
+    normalise: bool = False
+    #: Whether a head for classes is a correction to the nearest class mean.
+    prototypes: bool = False
 
 
 C = TypeVar("C", bound=InputPromptConfig)
@@ -93,6 +97,15 @@ class InputPrompt(Tuner[C]):
     def graphs(self) -> ItemGraphs:
         return ItemGraphs(self.context.graph, self.context.level, self.config, self.context.seed)
 
+    @property
+    def _pooling(self) -> str:
+        is_summed = self.config.normalise and self.context.level == "graph" and self.config.readout != "mean"
+        return "sum" if is_summed else "mean"
+
+    def survey(self) -> Tensors:
+        context = self.context
+        return context.fit_normaliser(context.embeddings, self._pooling) if self.config.normalise else {}
+
     def prepare(self) -> list[str]:
         _ = self.context.sampler, self.graphs
         return []
@@ -121,7 +134,10 @@ class InputPrompt(Tuner[C]):
         context = self.context
         readout = None if self.config.readout == "mean" else self._read_out
         graphs, task = to_device((graphs, task), self.device)
-        return PromptedGraphs(context.encoder, context.sampler.x, graphs, task, tasks, self.token_nodes, readout)
+        x = context.sampler.x
+        return PromptedGraphs(
+            context.encoder, x, graphs, task, tasks, self.token_nodes, readout, self._pooling, self.normaliser
+        )
 
     def minibatches(self, batch: PaddedTasks) -> list[PromptedGraphs]:
         """The graphs of the batch's examples, in minibatches for `vectors`."""
@@ -135,7 +151,7 @@ class InputPrompt(Tuner[C]):
 
     def vectors(self, params: Tensors, minibatches: Sequence[PromptedGraphs], batch: PaddedTasks) -> Tensor:
         """[tasks, examples, width], zero where padded."""
-        if len(minibatches) > 1 and torch.is_grad_enabled():
+        if len(minibatches) > 1 and torch.is_grad_enabled() and minibatches[0].stores_activations:
             rows = torch.cat([checkpoint(self.encode, params, graphs, use_reentrant=False) for graphs in minibatches])
         else:
             rows = torch.cat([self.encode(params, graphs) for graphs in minibatches])
@@ -175,16 +191,36 @@ class InputPrompt(Tuner[C]):
                 val = dataclasses.replace(val, labels=(val.labels - low[:, None]) / span[:, None])
         starts = [self._start(task) for task in tasks]
         minibatches = self.minibatches(batch)
+        notes: list[dict[str, bool]] = [{} for _ in tasks]
+        if self._may_decline_start(batch):
+            cold = [self.initial(task.outputs) for task in tasks]
+            losses = [
+                held_out_loss(self._vectors_under(params, minibatches, batch), batch) for params in (starts, cold)
+            ]
+            notes = [{"used_start": is_better} for is_better in (losses[0] <= losses[1]).tolist()]
+            starts = [warm if note["used_start"] else own for note, warm, own in zip(notes, starts, cold, strict=True)]
         score = self._score(val) if val else None
         tuned = self._train(to_device(stack_params(starts), self.device), minibatches, batch, score)
         prompts = []
         for n, start in enumerate(starts):
-            prompts.append(Prompt({name: tuned[name][n, : len(tensor)] for name, tensor in start.items()}))
+            prompts.append(Prompt({name: tuned[name][n, : len(tensor)] for name, tensor in start.items()}, notes[n]))
         if batch.regression:
             for prompt, pair in zip(prompts, torch.stack([low, span], 1), strict=True):
                 prompt.tensors["range"] = pair
         self.annotate(prompts, tuned, minibatches)
         return prompts
+
+    def _may_decline_start(self, batch: PaddedTasks) -> bool:
+        """A start stresses what told its own classes apart, which harms tasks about other things."""
+        config = self.config
+        is_tuned_whole = config.steps > 0 and config.frozen == "none"
+        return (
+            bool(self.context.start) and is_tuned_whole and config.prototypes and self.has_head and not batch.regression
+        )
+
+    @torch.no_grad()
+    def _vectors_under(self, params: list[Tensors], minibatches: list[PromptedGraphs], batch: PaddedTasks) -> Tensor:
+        return self.vectors(to_device(stack_params(params), self.device), minibatches, batch)
 
     def _score(self, val: PaddedTasks) -> PerTask:
         minibatches = self.minibatches(val)
@@ -201,7 +237,9 @@ class InputPrompt(Tuner[C]):
             name: tensor.clone().requires_grad_(trainable) for name, tensor in start.items() if name not in HEAD_PARAMS
         }
         optimiser = adamw(prompt.values(), self.lr, config.weight_decay)
-        head = Head(start, batch, config.head_lr, config.penalty) if self.has_head and config.frozen != "head" else None
+        head = None
+        if self.has_head and config.frozen != "head":
+            head = Head(start, batch, config.head_lr, config.penalty, config.prototypes)
         best = BestStep(start, score)
         for step in range(config.steps):
             if trainable or step == 0:

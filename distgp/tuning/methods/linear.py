@@ -11,15 +11,17 @@ from distgp.io.tensors import Tensors
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
 from distgp.tuning.methods.descent import PerTask, optimise, validation_score
-from distgp.tuning.methods.head import apply_head
+from distgp.tuning.methods.head import apply_head, default_penalty
 
 
 class LinearConfig(TunerConfig):
     steps: int = Field(100, ge=0)
     lr: PositiveFloat = 0.01
-    #: The weight of the squared norm, against the summed loss of a task's examples.
-    penalty: PositiveFloat = 1.0
+    #: The weight of the squared norm, against the summed loss of a task's examples. None is `default_penalty`.
+    penalty: PositiveFloat | None = 1.0
     pooling: Literal["sum", "mean"] = "sum"
+    #: Whether vectors go through a `Normaliser`.
+    normalise: bool = False
 
 
 def affine_prompts(tasks: Sequence[Task], weight: Tensor, bias: Tensor) -> list[Prompt]:
@@ -56,15 +58,16 @@ def fit_linear(
     """Logistic or ridge regression on each task's vectors, centred and scaled by its own training items."""
     batch = PaddedTasks.of(tasks, device)
     x = batch.gather(vectors_of(batch.items))
+    penalty = config.penalty or default_penalty(batch, near_means=True)
     if batch.regression:
-        return affine_prompts(tasks, *fit_ridge(x, batch, config.penalty))
+        return affine_prompts(tasks, *fit_ridge(x, batch, penalty))
     count = batch.mask.sum(1)
     centre = x.sum(1, keepdim=True) / count[:, None, None]
     scale = batch.mean((x - centre).square().mean(2)).sqrt().clamp(min=1e-8)[:, None, None]
     x = (x - centre) / scale
 
     def loss(head: Tensors) -> Tensor:
-        return batch.loss(apply_head(head, x)) + config.penalty * head["weight"].square().sum((1, 2)) / (2 * count)
+        return batch.loss(apply_head(head, x)) + penalty * head["weight"].square().sum((1, 2)) / (2 * count)
 
     def logits_on(examples: PaddedTasks) -> PerTask:
         vectors = (examples.gather(vectors_of(examples.items)) - centre) / scale
@@ -80,14 +83,20 @@ class Linear(Tuner[LinearConfig]):
     """A linear head on the frozen encoder's embeddings."""
 
     Config = LinearConfig
+    FLOOR_DEFAULTS = {"normalise": True, "penalty": None}
     REGRESSION = True
+
+    def survey(self) -> Tensors:
+        context = self.context
+        return context.fit_normaliser(context.embeddings, self.config.pooling) if self.config.normalise else {}
 
     def prepare(self) -> list[str]:
         _ = self.context.embeddings
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
-        return self.context.vectors(self.context.embeddings, items, self.config.pooling, joined=True)
+        context = self.context
+        return context.vectors(context.embeddings, items, self.config.pooling, joined=True, normaliser=self.normaliser)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         return fit_linear(tasks, self._vectors, self.config, self.device)
