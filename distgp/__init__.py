@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
         to_pyg,
         tune,
     )
-    from distgp.nn.convolutions import Layer
+    from distgp.nn.layers.convolutions import Layer
     from distgp.nn.sparse import aggregate
     from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
     from distgp.tuning.base import Prompt, Tuner, TunerConfig

@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `
     from torch import nn
     from torch_geometric.data import Data, FeatureStore, GraphStore
 
-    from distgp.nn.convolutions import Layer
+    from distgp.nn.layers.convolutions import Layer
     from distgp.pretraining.objectives.base import Objective
     from distgp.tuning.base import Tuner
 
@@ -469,7 +469,7 @@ def pyg_encoder(build: "Callable[..., nn.Module]") -> "type[Layer]":
     `edge_dim`, the module gets the store's edge features. A convolution is stacked once per hop. Any other module is
     the whole encoder, and is called as `module(x, edge_index)`.
     """
-    from distgp.nn.pyg import PygLayer
+    from distgp.nn.layers.pyg import PygLayer
 
     return type("PygLayer", (PygLayer,), {"build": staticmethod(build)})
 

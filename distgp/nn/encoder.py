@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 from distgp.config import Registry
 from distgp.nn.config import EncoderConfig
-from distgp.nn.convolutions import Layer
-from distgp.nn.norm import BatchNorm
+from distgp.nn.layers.convolutions import Layer
+from distgp.nn.layers.norm import BatchNorm
 from distgp.sampling.batches import Block, GraphBatch, TreeBatch
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
     "encoder",
     {
-        "gcn": "distgp.nn.convolutions:Gcn",
-        "sage": "distgp.nn.convolutions:Sage",
-        "gin": "distgp.nn.convolutions:Gin",
-        "gat": "distgp.nn.attention:Gat",
-        "transformer": "distgp.nn.attention:Transformer",
+        "gcn": "distgp.nn.layers.convolutions:Gcn",
+        "sage": "distgp.nn.layers.convolutions:Sage",
+        "gin": "distgp.nn.layers.convolutions:Gin",
+        "gat": "distgp.nn.layers.attention:Gat",
+        "transformer": "distgp.nn.layers.attention:Transformer",
     },
 )
 _NORMS: dict[str, Callable[[int], nn.Module]] = {"none": nn.Identity, "batch": BatchNorm, "layer": nn.LayerNorm}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint
-from distgp.nn.convolutions import Layer, gcn_weights, is_loop
 from distgp.nn.encoder import ENCODERS, Encoder
+from distgp.nn.layers.convolutions import Layer, gcn_weights, is_loop
 from distgp.nn.sparse import aggregate, pool, row_sum
 from distgp.sampling import backends
 from distgp.sampling.base import NodeSamplerInput

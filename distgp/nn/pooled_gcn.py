@@ -13,8 +13,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from distgp.nn.convolutions import Gcn, inverse_root
 from distgp.nn.encoder import Encoder
+from distgp.nn.layers.convolutions import Gcn, inverse_root
 from distgp.nn.sparse import aggregate, row_sum
 from distgp.sampling.backends import kernels
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern

@@ -14,7 +14,7 @@ from distgp.errors import DistgpError
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn import optim
-from distgp.nn.norm import BatchNorm
+from distgp.nn.layers.norm import BatchNorm
 from distgp.pretraining.objectives.base import Objective
 from distgp.pretraining.schedule import Draw
 from distgp.pretraining.selection import CLUSTER_ACCURACY, Selection

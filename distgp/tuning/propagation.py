@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors, fingerprint
-from distgp.nn.convolutions import gcn_weights
+from distgp.nn.layers.convolutions import gcn_weights
 from distgp.nn.sparse import aggregate
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Graph

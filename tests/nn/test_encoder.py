@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import context_sums, embed
-from distgp.nn.norm import BatchNorm
+from distgp.nn.layers.norm import BatchNorm
 from distgp.sampling.base import EdgeFilter, NodeSamplerInput
 from distgp.sampling.graph import Graph
 from distgp.sampling.neighbour_sampling import sample_padded_trees

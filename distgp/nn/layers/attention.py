@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
 from distgp.nn.config import EncoderConfig
-from distgp.nn.convolutions import Layer, is_loop, sum_weights
+from distgp.nn.layers.convolutions import Layer, is_loop, sum_weights
 from distgp.nn.sparse import aggregate, edge_dot, row_sum
 from distgp.sampling.batches import Block, SparsityPattern
 

@@ -1,0 +1,1 @@
+"""What an encoder is stacked from: message-passing layers, and batch normalisation."""
