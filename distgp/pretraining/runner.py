@@ -115,7 +115,8 @@ class PretrainingRunner(FolderRunner[str]):
         if total := sum(seconds.values()):
             shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
             logger.info(f"Final loss {lines[-1]['loss']:.4f}, after {total:.1f} s: {shares}.")
-        if warning := stagnation_warning(lines):
+        # From the floor, the loss begins near where it ends.
+        if not self.spec.encoder.residual and (warning := stagnation_warning(lines)):
             logger.warning(warning)
 
 

@@ -32,10 +32,10 @@ DEFAULT_FANOUT = 10
 ALTERNATIVES = (("steps", "epochs"), ("fanout", "layers"), ("layers", "fanout"))
 #: The same for those that are only implied: a given λ is the price of all dropping, and a fan-out holds for contexts.
 IMPLIED = (("penalty", "drop_target"), ("fanout", "context"))
-#: Such a start takes at most one step for so many nodes. A small graph would be learned by heart, which no check sees.
-NODES_PER_STEP = 16
 #: A narrower embedding cannot pass on enough of its input to start as the floor.
 MIN_FLOOR_WIDTH = 32
+#: Such a start takes at most one step for so many nodes. A small graph would be learned by heart, which no check sees.
+NODES_PER_STEP = 16
 
 
 class InputConfig(Config):
@@ -61,12 +61,16 @@ def _given(settings: PretrainSettings) -> dict[str, Any]:
 
 
 def _allows_floor(given: Mapping[str, Any]) -> bool:
-    """Unless it names such inputs, whether it leaves the embedding room for them, which takes an SVD."""
+    """Unless the settings name such inputs, whether they leave the embedding room for them, which takes an SVD.
+
+    A user's own encoder is taken as it is.
+    """
     if "inputs" in given:
         return given["inputs"] in FLOOR_INPUTS
     hidden = given.get("hidden")
     is_narrow = isinstance(hidden, int) and hidden < MIN_FLOOR_WIDTH
-    return not is_narrow and given.get("svd") != "off" and given.get("residual") is not False
+    is_own = "encoder" in given and not ENCODERS.is_built_in(str(given["encoder"]))
+    return not (is_narrow or is_own or given.get("svd") == "off" or given.get("residual") is False)
 
 
 def _floor_defaults(kind: type[Objective], graphs: Sequence[Graph]) -> dict[str, Any]:

@@ -134,9 +134,8 @@ class Trainer:
                         metrics.add(done, line)
                     if metrics and saving:
                         metrics.flush()
-                        checkpoints.save(
-                            done, self.state() | prefixed("selection", selection.state if selection else {})
-                        )
+                        chosen = prefixed("selection", selection.state) if selection else {}
+                        checkpoints.save(done, self.state() | chosen)
 
     def _check_finite(self, line: dict[str, float], step: int, weights_too: bool) -> None:
         finite = all(math.isfinite(line[phase.name]) for phase in self.phases)

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import distgp
-from distgp.nn.inference import context_sums
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
@@ -49,7 +48,7 @@ def main() -> None:
         with harness.quietly():
             model = distgp.pretrain(store, out=f"{folder}/model", method="graphprompt", workers=1)
         context = TunerContext(Model.load(model), LocalGraph(Store.open(store)), "node", torch.device("cpu"))
-        s = context_sums(context.graph, context.embeddings, 1).table.clone()
+        s = context.embeddings.table - context.embeddings.table.mean(0)
         tasks, test_set = DrawnTasks(context.graph.store, "node", 5, LOOPED, DrawConfig(), 0).chunk(range(LOOPED))
         accuracies = {}
 

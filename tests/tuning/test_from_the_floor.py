@@ -8,6 +8,7 @@ from torch.nn.functional import cosine_similarity
 from torch.testing import assert_close
 
 import distgp
+from distgp.config import Registry
 from distgp.errors import InputError
 from distgp.experiments.context import tuner_options
 from distgp.nn.model import Model
@@ -20,6 +21,8 @@ from distgp.tuning.chunks import ChunkTuner
 from distgp.tuning.methods.head import PROTOTYPE_TEMPERATURE, held_out_loss
 from distgp.tuning.methods.input_prompt import stack_params
 from distgp.tuning.spec import TunerSpec
+from tests.graphs import awkward_graph
+from tests.released.cases import Summing
 from tests.trainers import stopped_after
 
 PAIRINGS = {"graphprompt": "graphprompt", "graphcl": "all-in-one", "adgcl": "linear", "gft": "gft"}
@@ -42,6 +45,19 @@ RUN = {"workers": 1, "overwrite": True}
 def test_a_method_starts_as_the_floor_unless_its_settings_leave_no_room(method, given, as_floor):
     spec = PretrainSpec.resolve(method, given)
     assert (spec.encoder.residual, spec.input.inputs == "propagated", spec.schedule.keep == "best") == (as_floor,) * 3
+
+
+def test_a_users_own_encoder_is_taken_as_it_is(monkeypatch):
+    monkeypatch.setattr(Registry, "ADDED", {})
+    distgp.register_encoder("summing", Summing)
+    encoder = PretrainSpec.resolve("graphprompt", {"encoder": "summing"}).encoder
+    assert (encoder.residual, encoder.layers) == (False, 2)
+
+
+def test_a_small_graph_gets_fewer_steps(tmp_path):
+    graph = awkward_graph(tmp_path)
+    steps = [PretrainSpec.resolve("gft", given, 0, [graph]).schedule.steps for given in ({}, {"steps": 50})]
+    assert steps == [3, 50]  # 40 nodes
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +83,14 @@ def test_with_its_defaults_each_method_keeps_up_with_the_floor(request, tmp_path
     model = distgp.pretrain(store, out=tmp_path / "model", method=method, structure="off", **RUN)
     scores = distgp.tune(store, model=model, out=tmp_path / "prompts", method=tuner, shots=5, tasks=8, **RUN)
     assert (scores.accuracy - scores.floor_accuracy).mean() > -0.025
+
+
+def test_fine_tuning_reads_a_graphs_counts_as_the_floor_does(data_dir, tmp_path):
+    """On raw sums its error is a quarter above the floor's."""
+    store = distgp.shard(dataset="moleculenet:ESOL", root=data_dir, out=tmp_path / "store", workers=1)
+    model = distgp.pretrain(store, out=tmp_path / "model", method="graphcl", steps=0, **RUN)
+    scores = distgp.tune(store, model=model, out=tmp_path / "prompts", method="finetune", shots=100, tasks=2, **RUN)
+    assert scores.mae.mean() < 1.05 * scores.floor_mae.mean()
 
 
 @pytest.fixture(scope="module")

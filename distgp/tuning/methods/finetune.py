@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors
 from distgp.nn.encoder import Encoder
+from distgp.nn.readout import UNCHANGED, Normaliser
 from distgp.nn.sparse import pool
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Task
@@ -27,11 +28,14 @@ class Network(nn.Module):
     Only a regression is centred. Without that, its bias has far to go before sums can tell small graphs from large.
     """
 
-    def __init__(self, encoder: Encoder, level: str, pooling: str, outputs: int) -> None:
+    def __init__(
+        self, encoder: Encoder, level: str, pooling: str, outputs: int, normaliser: Normaliser = UNCHANGED
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.level = level
         self.pooling = pooling
+        self.normaliser = normaliser
         self.weight = nn.Parameter(torch.zeros(outputs, encoder.width * (2 if level == "edge" else 1)))
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.centre = nn.Buffer(torch.zeros(self.weight.shape[1]))
@@ -43,7 +47,7 @@ class Network(nn.Module):
         """One for each item. A pair's is twice as wide."""
         h = self.encoder(batch)
         if isinstance(batch, GraphBatch):
-            return pool(h, batch.ptr, self.pooling)
+            return self.normaliser(pool(h, batch.ptr, self.pooling))
         return join_ends(h.unflatten(0, (-1, 2))) if self.level == "edge" else h
 
     def forward(self, batch: Batch) -> Tensor:
@@ -65,6 +69,13 @@ class FineTune(Tuner[FineTuneConfig]):
     CHUNK = 256
     COST = 5e-3
 
+    def survey(self) -> Tensors:
+        """An encoder that starts as the floor gives a graph's raw counts, which only a normaliser makes comparable."""
+        context = self.context
+        if context.level != "graph" or not context.encoder.config.residual:
+            return {}
+        return context.fit_normaliser(context.embeddings, self.config.pooling)
+
     def prepare(self) -> list[str]:
         _ = self.context.sampler
         return []
@@ -74,7 +85,8 @@ class FineTune(Tuner[FineTuneConfig]):
         return self.context.model.encoder(self.device)
 
     def _network(self, outputs: int) -> Network:
-        return Network(self.encoder(), self.context.level, self.config.pooling, outputs).to(self.device).eval()
+        network = Network(self.encoder(), self.context.level, self.config.pooling, outputs, self.normaliser)
+        return network.to(self.device).eval()
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         return [self._fit(task) for task in tasks]

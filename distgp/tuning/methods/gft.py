@@ -138,9 +138,8 @@ class TreeClassifier(nn.Module):
 
     def _logits(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """[n, classes, heads] by the prototypes, and [n, classes] by the linear layer."""
-        by_linear = self.linear(
-            torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1) * self._input_scale
-        )
+        inputs = torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1)
+        by_linear = self.linear(inputs * self._input_scale)
         return prototype_logits(z, self.prototypes, self.config.temperature), by_linear
 
     def loss(self, z: Tensor, labels: Tensor) -> Tensor:

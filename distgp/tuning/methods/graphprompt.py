@@ -59,12 +59,10 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
     @cached_property
     def _readouts(self) -> FeatureStore:
         context = self.context
-        hops = self.config.hops
+        hops = 0 if context.level == "graph" else self.config.hops
         if hops is None:
             hops = int(context.model.record.inputs != "propagated")
-        return context_sums(
-            context.graph, context.embeddings, 0 if context.level == "graph" else hops, self.config.readout
-        )
+        return context_sums(context.graph, context.embeddings, hops, self.config.readout)
 
     def survey(self) -> Tensors:
         return self.context.fit_normaliser(self._readouts, self.config.readout) if self.config.normalise else {}

@@ -193,12 +193,7 @@ class InputPrompt(Tuner[C]):
         minibatches = self.minibatches(batch)
         notes: list[dict[str, bool]] = [{} for _ in tasks]
         if self._may_decline_start(batch):
-            cold = [self.initial(task.outputs) for task in tasks]
-            losses = [
-                held_out_loss(self._vectors_under(params, minibatches, batch), batch) for params in (starts, cold)
-            ]
-            notes = [{"used_start": is_better} for is_better in (losses[0] <= losses[1]).tolist()]
-            starts = [warm if note["used_start"] else own for note, warm, own in zip(notes, starts, cold, strict=True)]
+            starts, notes = self._warm_or_cold(starts, tasks, minibatches, batch)
         score = self._score(val) if val else None
         tuned = self._train(to_device(stack_params(starts), self.device), minibatches, batch, score)
         prompts = []
@@ -211,16 +206,27 @@ class InputPrompt(Tuner[C]):
         return prompts
 
     def _may_decline_start(self, batch: PaddedTasks) -> bool:
-        """A start stresses what told its own classes apart, which harms tasks about other things."""
         config = self.config
         is_tuned_whole = config.steps > 0 and config.frozen == "none"
-        return (
-            bool(self.context.start) and is_tuned_whole and config.prototypes and self.has_head and not batch.regression
-        )
+        has_prototypes = config.prototypes and self.has_head and not batch.regression
+        return bool(self.context.start) and is_tuned_whole and has_prototypes
 
     @torch.no_grad()
-    def _vectors_under(self, params: list[Tensors], minibatches: list[PromptedGraphs], batch: PaddedTasks) -> Tensor:
-        return self.vectors(to_device(stack_params(params), self.device), minibatches, batch)
+    def _warm_or_cold(
+        self, warm: list[Tensors], tasks: Sequence[Task], minibatches: list[PromptedGraphs], batch: PaddedTasks
+    ) -> tuple[list[Tensors], list[dict[str, bool]]]:
+        """For each task, whichever parameters suit its own labels better, and a note of which.
+
+        A start stresses what told its own classes apart, which harms tasks about other things.
+        """
+
+        def loss(params: list[Tensors]) -> Tensor:
+            return held_out_loss(self.vectors(to_device(stack_params(params), self.device), minibatches, batch), batch)
+
+        cold = [self.initial(task.outputs) for task in tasks]
+        is_warm = (loss(warm) <= loss(cold)).tolist()
+        chosen = [warm[n] if used else cold[n] for n, used in enumerate(is_warm)]
+        return chosen, [{"used_start": used} for used in is_warm]
 
     def _score(self, val: PaddedTasks) -> PerTask:
         minibatches = self.minibatches(val)
