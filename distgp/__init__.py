@@ -38,7 +38,7 @@ __all__ += ["Layer", "aggregate", "register_encoder"]
 __all__ += ["Objective", "ObjectiveConfig", "register_objective"]
 __all__ += ["Prompt", "Tuner", "TunerConfig", "register_tuner"]
 
-_MODULES = {"Layer": "nn.convolutions", "aggregate": "nn.sparse"}
+_MODULES = {"Layer": "nn.layers.convolutions", "aggregate": "nn.sparse"}
 _MODULES |= dict.fromkeys(["Objective", "ObjectiveConfig"], "pretraining.objectives.base")
 _MODULES |= dict.fromkeys(["Prompt", "Tuner", "TunerConfig"], "tuning.base")
 
