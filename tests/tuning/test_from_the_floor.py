@@ -76,12 +76,13 @@ def test_untrained_it_answers_as_the_floor_does(request, tmp_path, data):
     assert (answers[0] == answers[1]).mean() > 0.93
 
 
-@pytest.mark.parametrize("data", ["cora_store", "mutag_store"])
+@pytest.mark.parametrize(("data", "tasks"), [("cora_store", 8), ("mutag_store", 50)])
 @pytest.mark.parametrize(("method", "tuner"), PAIRINGS.items())
-def test_with_its_defaults_each_method_keeps_up_with_the_floor(request, tmp_path, data, method, tuner):
+def test_with_its_defaults_each_method_keeps_up_with_the_floor(request, tmp_path, data, tasks, method, tuner):
+    """There are tasks enough for a standard error below one point."""
     store = request.getfixturevalue(data)
     model = distgp.pretrain(store, out=tmp_path / "model", method=method, structure="off", **RUN)
-    scores = distgp.tune(store, model=model, out=tmp_path / "prompts", method=tuner, shots=5, tasks=8, **RUN)
+    scores = distgp.tune(store, model=model, out=tmp_path / "prompts", method=tuner, shots=5, tasks=tasks, **RUN)
     assert (scores.accuracy - scores.floor_accuracy).mean() > -0.025
 
 
