@@ -1,6 +1,6 @@
-"""The leaderboard of docs/results.md: the defaults beside the floor, the baseline and an untrained encoder.
+"""The leaderboard of docs/results.md: the defaults, and the papers' methods, beside their yardsticks.
 
-python jobs/benchmarks/leaderboard.py --root DATA [--write] [--only Cora MUTAG] [--tasks 30] [--seed 0]
+python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|methods] [--only Cora MUTAG] [--seed 0]
 """
 
 import argparse
@@ -9,20 +9,21 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from leaderboard_costs import measure_costs
-from leaderboard_jobs import SETS
-from leaderboard_markdown import leaderboard
-from leaderboard_runs import SetRun
+from board.costs import measure_costs
+from board.jobs import SETS
+from board.markdown import leaderboard
+from board.methods_jobs import SETS_BY_JOB
+from board.methods_markdown import methods_leaderboard
+from board.methods_runs import MethodRun
+from board.runs import SetRun
 
 RESULTS = Path(__file__).parents[2] / "docs/results.md"
-#: The part of that file which `--write` replaces.
-GENERATED = re.compile(r"(?<=<!-- leaderboard -->\n).*(?=<!-- end of leaderboard -->)", re.DOTALL)
 
 
 def kept(file: Path, measure: Callable[[], pd.DataFrame]) -> pd.DataFrame:
@@ -39,11 +40,42 @@ def arguments() -> argparse.Namespace:
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--only", nargs="+", choices=SETS, metavar="SET")
     extent.add_argument("--write", action="store_true", help="put the tables into docs/results.md")
-    parser.add_argument("--tasks", type=int, default=30)
+    parser.add_argument("--part", choices=["defaults", "methods"], help="default: both")
+    parser.add_argument("--tasks", type=int, help="in each row; default: 30 for the defaults, and 20 for the methods")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="sets that are measured at once")
     parser.add_argument("--work", type=Path, help="keeps each set's results, so that a stopped run can go on")
     return parser.parse_args()
+
+
+def measured(runs: Sequence[SetRun | MethodRun], given: argparse.Namespace) -> pd.DataFrame:
+    """Each set in a process of its own."""
+    files = [run.work / f"{run.job}, {run.name}, {run.tasks} tasks, seed {run.seed}.parquet" for run in runs]
+    with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        return pd.concat(pool.map(kept, files, [run.measure for run in runs]), ignore_index=True)
+
+
+def defaults(given: argparse.Namespace, work: Path) -> str:
+    runs = [SetRun(name, given.root, work, given.tasks or 30, given.seed) for name in given.only or SETS]
+    results = measured(runs, given)
+    costs = None if given.only else kept(work / "costs.parquet", partial(measure_costs, given.root, work))
+    return leaderboard(results, costs)
+
+
+def methods(given: argparse.Namespace, work: Path) -> str:
+    runs = [
+        MethodRun(job, name, given.root, work, given.tasks or 20, given.seed)
+        for job, names in SETS_BY_JOB.items()
+        for name in names
+        if name in (given.only or names)
+    ]
+    return methods_leaderboard(measured(runs, given))
+
+
+def write(part: str, tables: str) -> None:
+    """Replace what stands between the part's two comments."""
+    generated = re.compile(rf"(?<=<!-- {part} -->\n).*(?=<!-- end of {part} -->)", re.DOTALL)
+    RESULTS.write_text(generated.sub(lambda _: f"\n{tables}\n\n", RESULTS.read_text("utf-8")), "utf-8")
 
 
 def main() -> None:
@@ -52,15 +84,12 @@ def main() -> None:
         work = given.work or Path(folder)
         work.mkdir(parents=True, exist_ok=True)
         os.environ |= {"OMP_NUM_THREADS": "1", "DISTGP_CACHE": str(Path(folder, "cache"))}
-        runs = [SetRun(name, given.root, work, given.tasks, given.seed) for name in given.only or SETS]
-        files = [work / f"{run.name}, {run.tasks} tasks, seed {run.seed}.parquet" for run in runs]
-        with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            results = pd.concat(pool.map(kept, files, [run.measure for run in runs]), ignore_index=True)
-        costs = None if given.only else kept(work / "costs.parquet", partial(measure_costs, given.root, work))
-    tables = leaderboard(results, costs)
-    print(tables)
-    if given.write:
-        RESULTS.write_text(GENERATED.sub(lambda _: f"\n{tables}\n\n", RESULTS.read_text("utf-8")), "utf-8")
+        for part, measure in {"defaults": defaults, "methods": methods}.items():
+            if given.part in (None, part):
+                tables = measure(given, work)
+                print(tables)
+                if given.write:
+                    write(part, tables)
 
 
 if __name__ == "__main__":

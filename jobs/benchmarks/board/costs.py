@@ -6,12 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import leaderboard_tasks as tables
 import pandas as pd
 from harness import quietly
-from leaderboard_sets import make_store
 
 import distgp
+from board import tasks as tables
+from board.sets import make_store
 
 
 def measure_costs(root: Path, work: Path) -> pd.DataFrame:

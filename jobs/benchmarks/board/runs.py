@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import leaderboard_tasks as tables
 import numpy as np
 import pandas as pd
 from harness import quietly
-from leaderboard_jobs import HALF, JOBS, OWN_SPLIT, WITHOUT_EARLIER, Job
-from leaderboard_sets import make_store
 
 import distgp
+from board import tasks as tables
+from board.jobs import HALF, JOBS, OWN_SPLIT, WITHOUT_EARLIER, Job
+from board.sets import make_store
 
 RUN: dict[str, Any] = {"workers": 1, "overwrite": True}
 #: Tasks with hundreds of labels, or on a graph of more nodes than this, are slow and vary little. They are fewer.
@@ -26,6 +26,8 @@ STEPS = 300
 
 @dataclass(frozen=True)
 class SetRun:
+    job: ClassVar[str] = "defaults"
+
     name: str
     root: Path
     work: Path

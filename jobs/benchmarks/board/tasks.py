@@ -32,10 +32,10 @@ def _rows(task: int, labels: pd.Series, train: np.ndarray, tested: pd.Index) -> 
     return pd.concat(parts).reset_index().assign(task=task).astype({"label": int if are_classes else float})
 
 
-def few_shot(labels: pd.DataFrame, shots: int, count: int, seed: int) -> pd.DataFrame:
+def few_shot(labels: pd.DataFrame, shots: int, count: int, seed: int, test_items: int = TEST_ITEMS) -> pd.DataFrame:
     """So many labels of each class that has more. Where there are several columns, they take turns."""
     rng = np.random.default_rng([seed, shots])
-    tested = pd.Index(rng.permutation(labels.index)[:TEST_ITEMS])
+    tested = pd.Index(rng.permutation(labels.index)[:test_items])
     if labels.shape[1] > 1:
         rarest = np.minimum((labels.loc[tested] == 0).sum(), (labels.loc[tested] == 1).sum())
         labels = labels[rng.permutation(labels.columns[rarest >= shots + SPARE])]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import scipy.stats
-from leaderboard_jobs import JOBS, SETS, WITHOUT_EARLIER, Job
-from leaderboard_sets import is_set_aside
+
+from board.jobs import JOBS, SETS, WITHOUT_EARLIER, Job
+from board.sets import is_set_aside
 
 #: Follows the name of a set that no setting was chosen on.
 ASIDE_MARK = " †"
@@ -33,7 +34,7 @@ class Gain:
         return Gain(rows.data.iloc[0], rows.labels.iloc[0], gains.mean(), margin)
 
 
-def _shown(gains: Sequence[Gain], digits: int = 1) -> str:
+def shown(gains: Sequence[Gain], digits: int = 1) -> str:
     """The mean of these rows, whose tasks are drawn independently."""
     if not gains:
         return ""
@@ -42,7 +43,7 @@ def _shown(gains: Sequence[Gain], digits: int = 1) -> str:
     return f"{mean} ± {np.linalg.norm(margins) / len(gains):.{digits}f}" if margins else mean
 
 
-def _markdown(rows: Sequence[dict[str, object]]) -> str:
+def table(rows: Sequence[dict[str, object]]) -> str:
     lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
@@ -65,8 +66,8 @@ def _summary_row(title: str, against: str, results: pd.DataFrame, own: str, riva
     return {
         "Job": title,
         "Against": against,
-        "All sets": _shown(gains),
-        f"Set aside{ASIDE_MARK}": _shown([gain for gain in gains if is_set_aside(gain.data)]),
+        "All sets": shown(gains),
+        f"Set aside{ASIDE_MARK}": shown([gain for gain in gains if is_set_aside(gain.data)]),
         "Worst row": f"{worst.mean:+.1f} ({worst.data}, {worst.labels})".replace("-", "−", int(worst.mean < 0)),
     }
 
@@ -87,7 +88,7 @@ def summary(results: pd.DataFrame) -> str:
     if skips_training.any():
         rows = results[skips_training]
         lines.append(_summary_row("Training it everywhere else too", "untrained", rows, "Trained", ["Untrained"]))
-    return _markdown(lines)
+    return table(lines)
 
 
 def _detail_row(job: Job, rows: pd.DataFrame) -> dict[str, object]:
@@ -99,18 +100,18 @@ def _detail_row(job: Job, rows: pd.DataFrame) -> dict[str, object]:
         "Shots" if job.balanced else "Labels": labels,
         "Score": {"auroc": "AUROC", "mae": "MAE"}.get(metric, metric),
         **{column: f"{rows[column].mean():.{digits}f}" for column in columns},
-        "Gain": _shown([Gain.of(rows, "Default", job.rivals)], digits),
+        "Gain": shown([Gain.of(rows, "Default", job.rivals)], digits),
     }
     if job.earlier:
-        row["Gain, unseen"] = _shown([Gain.of(rows, "Unseen", ["Unseen without"])])
-        row["Gain, shuffled"] = _shown([Gain.of(rows, "Shuffled", job.rivals)])
+        row["Gain, unseen"] = shown([Gain.of(rows, "Unseen", ["Unseen without"])])
+        row["Gain, shuffled"] = shown([Gain.of(rows, "Shuffled", job.rivals)])
     return row
 
 
 def leaderboard(results: pd.DataFrame, costs: pd.DataFrame | None) -> str:
     parts = [summary(results)] if (results.metric != "mae").any() else []
     if costs is not None:
-        parts += ["### Cost", _markdown(costs.to_dict("records"))]
+        parts += ["### Cost", table(costs.to_dict("records"))]
     for job, rows in _jobs(results):
-        parts += [f"### {job.title}", _markdown([_detail_row(job, cell) for cell in _cells(rows)])]
+        parts += [f"### {job.title}", table([_detail_row(job, cell) for cell in _cells(rows)])]
     return "\n\n".join(parts)

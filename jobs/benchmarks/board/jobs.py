@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import leaderboard_peers as peers
 import pandas as pd
-from leaderboard_sets import EDGES_ONLY
+
+from board import peers
+from board.sets import EDGES_ONLY
 
 #: Besides a number of labels: half of all items, or the set's own split.
 HALF = "half"
