@@ -11,6 +11,6 @@ sweep:
     CiteSeer: {shard.dataset: "planetoid:CiteSeer"}
     PROTEINS_full: {shard.dataset: "tu:PROTEINS_full"}
     ENZYMES: {shard.dataset: "tu:ENZYMES", tune.shots: 50}
-  encoder:
-    graphcl: {}
-    walks: {pretrain.method: auto, pretrain.preset: walks}
+  settings:
+    defaults: {}
+    paper: {pretrain.preset: paper, tune.preset: paper}

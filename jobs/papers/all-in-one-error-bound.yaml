@@ -1,7 +1,7 @@
 # How closely a prompt imitates dropping nodes, dropping edges or masking features (All in One's Table 6).
 shard: {dataset: "planetoid:Cora", root: "${DISTGP_DATA:-../../data}"}
 
-pretrain: {method: graphcl}
+pretrain: {method: graphcl, inputs: scaled} # a plain GCN, whose output depends on the edges that are dropped
 
 experiment: {name: error-bound}
 

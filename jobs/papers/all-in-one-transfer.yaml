@@ -1,5 +1,6 @@
 # All in One's transfer across levels and across domains. The encoder is pretrained on the source alone. Equal SVD
 # width does not align two datasets, so an untrained encoder is the control.
+# Sized for a laptop: the paper has 5 tasks a row.
 shard:
   - {name: amazon, dataset: "amazon:Photo", root: "${DISTGP_DATA:-../../data}"}
   - {name: pubmed, dataset: "planetoid:PubMed", root: "${DISTGP_DATA:-../../data}"}
@@ -7,7 +8,7 @@ shard:
 
 pretrain: {method: graphcl, svd: 100, stores: [amazon]}
 
-experiment: {name: prompt-transfer, source: amazon, target: amazon, shots: 100, tasks: 5}
+experiment: {name: prompt-transfer, source: amazon, target: amazon, shots: 100, tasks: 2}
 
 sweep:
   transfer:

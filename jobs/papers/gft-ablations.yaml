@@ -1,4 +1,4 @@
-# GFT without each of its parts, and with other vocabularies, on short runs.
+# GFT without each of its parts, and with other vocabularies, pretrained on three stores and tuned on two of them.
 # Run `python jobs/papers/gft_texts.py DATA` first.
 
 shard:
@@ -19,17 +19,11 @@ shard:
     nodes: ${DISTGP_DATA:-../../data}/gft/bbbp-nodes.csv
     graphs: ${DISTGP_DATA:-../../data}/gft/bbbp-graphs.csv
     text_model: *text
-  - name: facebook
-    edges: ${DISTGP_DATA:-../../data}/csv/facebook/facebook_edges.csv
-    nodes: ${DISTGP_DATA:-../../data}/csv/facebook/facebook_target.csv
-    text: page_name
-    label: page_type
-    text_model: *text
 
 pretrain:
   method: gft
   stores: [cora, wn18rr, bbbp]
-  steps: 250
+  keep: last # the label-free choice would keep step 2, which leaves nothing to compare
 
 tune: {method: gft, shots: 5, tasks: 3, test_items: 500}
 
@@ -52,5 +46,3 @@ sweep:
   task:
     cora: {tune.store: cora}
     wn18rr: {tune.store: wn18rr, tune.ways: 9} # of 11 relations; the rarest have too few held-out edges
-    bbbp: {tune.store: bbbp}
-    facebook: {tune.store: facebook}

@@ -1,12 +1,13 @@
-# GFT's protocol for Cora and PubMed at the paper's sizes: 20 labels a class and 10 splits. It wants a GPU.
+# GFT's protocol for Cora and PubMed: 20 labels a class.
+# Sized for a laptop: the paper has 10 tasks, and the presets' own width and steps, which want a GPU.
 # Planetoid has no text, so each store's features are projected by their own SVD.
 shard:
   - {name: cora, dataset: "planetoid:Cora", root: "${DISTGP_DATA:-../../data}"}
   - {name: pubmed, dataset: "planetoid:PubMed", root: "${DISTGP_DATA:-../../data}"}
 
-pretrain: {method: gft, preset: paper, svd: 100}
+pretrain: {method: gft, preset: paper, svd: 100, hidden: 128, steps: 100}
 
-tune: {method: gft, preset: paper, shots: 20, validation_shots: 50, tasks: 10}
+tune: {method: gft, preset: paper, shots: 20, validation_shots: 50, tasks: 3, steps: 50, test_items: 2000}
 
 sweep:
   task:

@@ -29,6 +29,7 @@ shard:
 pretrain:
   method: gft
   stores: [cora, wn18rr, bbbp]
+  keep: last # the label-free choice would keep step 2, which leaves nothing to compare
 
 experiment: {name: tree-episodes}
 

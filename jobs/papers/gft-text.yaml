@@ -30,6 +30,7 @@ shard:
 pretrain:
   method: gft
   stores: [cora, wn18rr, bbbp]
+  keep: last # the label-free choice would keep step 2, which leaves nothing to compare
 
 tune: {method: gft, shots: 5, tasks: 5, test_items: 1000}
 

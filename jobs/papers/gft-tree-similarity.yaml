@@ -10,7 +10,8 @@ shard:
 experiment:
   name: tree-similarity
   pretrain: {encoder: gin, norm: batch, hidden: 32, inputs: constant, svd: 8, edge_features: false, steps: 100}
-  tune: {steps: 0, quantise: false, mix: 0} # prototypes on the frozen encoder, so that tuning hides no difference
+  # Prototypes on the frozen encoder, so that tuning hides no difference.
+  tune: {steps: 0, quantise: false, normalise: false, mix: 0}
   tasks: 5
   test_items: 300
   roots: 300
