@@ -37,6 +37,9 @@ SCALED_LENGTH = 0.7
 PROPAGATION_TENSORS = ("centre", "own_centre", "own_weight", "gain", "floor_centre")
 UNIT_ROWS = FeatureMap({"unit": torch.ones(())})
 
+#: Each graph, with the nodes that its statistics come from.
+Samples = Sequence[tuple[Graph, Tensor]]
+
 
 def _degree_columns(degree: Tensor) -> Tensor:
     """[n, DEGREE_COLUMNS]: 1, the log degree, and the one-hot degree."""
@@ -129,9 +132,10 @@ def fit_input_map(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> I
     # A code of the degree is no table of attributes: standardising it would stress the rarest degrees.
     has_features = graphs[0].manifest.node_features.origin != "degree"
     features = fit_feature_map(graphs, width, "scaled" if has_features else "raw")
-    tensors = features.tensors | _fit_mixing(graphs, features)
+    samples = [(graph, _sample_nodes(graph)) for graph in graphs]
+    tensors = features.tensors | _fit_mixing(samples, features)
     if has_features and width is None:  # projected rows already have unit length, as the floor's do
-        floor = _sample(graphs, lambda graph: _propagated(graph, UNIT_ROWS.rows(graph)))
+        floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.rows(graph)))
         tensors["floor_centre"] = unit(floor).mean(0)
     return InputMap(kind, tensors)
 
@@ -140,15 +144,15 @@ def _sample_nodes(graph: Graph) -> Tensor:
     return torch.randperm(graph.nodes, generator=keys.generator("input sample"))[:SAMPLE].to(graph.device)
 
 
-def _sample(graphs: Sequence[Graph], rows_of: Callable[[Graph], FeatureStore]) -> Tensor:
-    return torch.cat([rows_of(graph).take(_sample_nodes(graph)).cpu() for graph in graphs])
+def _take(samples: Samples, rows_of: Callable[[Graph], FeatureStore]) -> Tensor:
+    return torch.cat([rows_of(graph).take(nodes).cpu() for graph, nodes in samples])
 
 
-def _fit_mixing(graphs: Sequence[Graph], features: FeatureMap) -> Tensors:
+def _fit_mixing(samples: Samples, features: FeatureMap) -> Tensors:
     """A node's own features get weight where linked nodes are unlike. Squaring leaves doubtful cases near the floor."""
-    x = _sample(graphs, features.rows)
-    z = _sample(graphs, lambda graph: _propagated(graph, features.rows(graph)))
-    trust = [trust_in_neighbours(graph, features.rows(graph), _sample_nodes(graph)).cpu() for graph in graphs]
+    x = _take(samples, features.rows)
+    z = _take(samples, lambda graph: _propagated(graph, features.rows(graph)))
+    trust = [trust_in_neighbours(graph, features.rows(graph), nodes).cpu() for graph, nodes in samples]
     fitted = {
         "centre": _direction(z).mean(0),
         "own_centre": _direction(x).mean(0),
