@@ -21,7 +21,7 @@ from board.markdown import leaderboard
 from board.methods_jobs import SETS_BY_JOB
 from board.methods_markdown import methods_leaderboard
 from board.methods_runs import MethodRun
-from board.runs import SetRun
+from board.runs import Run, SetRun
 
 RESULTS = Path(__file__).parents[2] / "docs/results.md"
 
@@ -48,7 +48,7 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def measured(runs: Sequence[SetRun | MethodRun], given: argparse.Namespace) -> pd.DataFrame:
+def measured(runs: Sequence[Run], given: argparse.Namespace) -> pd.DataFrame:
     """Each set in a process of its own."""
     files = [run.work / f"{run.job}, {run.name}, {run.tasks} tasks, seed {run.seed}.parquet" for run in runs]
     with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
@@ -56,9 +56,9 @@ def measured(runs: Sequence[SetRun | MethodRun], given: argparse.Namespace) -> p
 
 
 def defaults(given: argparse.Namespace, work: Path) -> str:
-    runs = [SetRun(name, given.root, work, given.tasks or 30, given.seed) for name in given.only or SETS]
+    runs = [SetRun("defaults", name, given.root, work, given.tasks or 30, given.seed) for name in given.only or SETS]
     results = measured(runs, given)
-    costs = None if given.only else kept(work / "costs.parquet", partial(measure_costs, given.root, work))
+    costs = None if given.only else kept(work / "costs.parquet", partial(measure_costs, given.root, work / "defaults"))
     return leaderboard(results, costs)
 
 

@@ -1,9 +1,6 @@
 """Run the papers' methods on one set, through the public API."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +12,11 @@ from board import methods_jobs as jobs
 from board import tasks as tables
 from board.jobs import TABULAR_SETS
 from board.methods_stopping import follow
-from board.runs import RUN
-from board.sets import make_store
+from board.runs import RUN, Run
 
 
-@dataclass(frozen=True)
-class MethodRun:
-    #: A key of `SETS_BY_JOB`.
-    job: str
-    name: str
-    root: Path
-    work: Path
-    tasks: int
-    seed: int
+class MethodRun(Run):
+    """Its `job` is a key of `SETS_BY_JOB`."""
 
     def measure(self) -> pd.DataFrame:
         """One row for each method, number of labels and task; or for each check of a run that is followed."""
@@ -39,14 +28,6 @@ class MethodRun:
         }
         with quietly():
             return pd.concat(rows[self.job]()).assign(job=self.job, data=self.name, metric=self.metric)
-
-    @cached_property
-    def store(self) -> Path:
-        return make_store(self.name, self.root, self.work / self.job)
-
-    @cached_property
-    def labels(self) -> pd.DataFrame:
-        return tables.stored_labels(self.store)
 
     @property
     def metric(self) -> str:

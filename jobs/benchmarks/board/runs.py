@@ -1,10 +1,11 @@
 """Run the leaderboard's jobs on one set, through the public API and with no settings."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -25,27 +26,34 @@ STEPS = 300
 
 
 @dataclass(frozen=True)
-class SetRun:
-    job: ClassVar[str] = "defaults"
+class Run(ABC):
+    """One job of the leaderboard on one set."""
 
+    job: str
     name: str
     root: Path
     work: Path
     tasks: int
     seed: int
 
-    def measure(self) -> pd.DataFrame:
-        """One row for each job, number of labels and task. All its columns are scores on that one task."""
-        with quietly():
-            return pd.concat(row for job in JOBS if self.name in job.sets for row in self._rows(job))
+    @abstractmethod
+    def measure(self) -> pd.DataFrame: ...
 
     @cached_property
     def store(self) -> Path:
-        return make_store(self.name, self.root, self.work)
+        """Each job has its own, because its models and prompts are written beside it."""
+        return make_store(self.name, self.root, self.work / self.job)
 
     @cached_property
     def labels(self) -> pd.DataFrame:
         return tables.stored_labels(self.store)
+
+
+class SetRun(Run):
+    def measure(self) -> pd.DataFrame:
+        """One row for each job, number of labels and task. All its columns are scores on that one task."""
+        with quietly():
+            return pd.concat(row for job in JOBS if self.name in job.sets for row in self._rows(job))
 
     @cached_property
     def models(self) -> dict[str, str]:
