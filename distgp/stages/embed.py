@@ -3,8 +3,8 @@
 from pandas import DataFrame
 
 from distgp.cluster.session import execute
+from distgp.prediction.embedder import Embedder
 from distgp.settings import EmbedSettings
-from distgp.tuning.embedder import Embedder
 
 
 def run(settings: EmbedSettings) -> DataFrame | str:

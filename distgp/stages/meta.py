@@ -2,8 +2,8 @@
 
 from distgp.cluster.session import execute
 from distgp.settings import MetaSettings
-from distgp.tuning.history_runner import HistoryRunner
-from distgp.tuning.meta_runner import MetaRunner
+from distgp.tuning.meta.history_runner import HistoryRunner
+from distgp.tuning.meta.maml_runner import MetaRunner
 
 
 def run(settings: MetaSettings) -> str:

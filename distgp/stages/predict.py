@@ -3,8 +3,8 @@
 from pandas import DataFrame
 
 from distgp.cluster.session import execute
+from distgp.prediction.predictor import Predictor
 from distgp.settings import PredictSettings
-from distgp.tuning.predictor import Predictor
 
 
 def run(settings: PredictSettings) -> DataFrame | str:

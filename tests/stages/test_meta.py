@@ -15,7 +15,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
 from distgp.tasks.table import TableTasks
-from distgp.tuning.maml import Maml, MamlConfig, meta_gradient
+from distgp.tuning.meta.maml import Maml, MamlConfig, meta_gradient
 from distgp.tuning.spec import TunerSpec
 from distgp.tuning.start import Start
 

@@ -22,7 +22,7 @@ from distgp.store.reader import Store
 from distgp.store.records import Spread, StartRecord
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
-from distgp.tuning.maml import Maml, MamlConfig, chunked
+from distgp.tuning.meta.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
 from distgp.tuning.methods.head import HEAD_PARAMS
 from distgp.tuning.options import meta_options

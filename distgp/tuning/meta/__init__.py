@@ -1,0 +1,1 @@
+"""Learn a start for `tune --start`: by MAML, or from earlier tasks."""
