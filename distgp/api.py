@@ -38,6 +38,8 @@ TableLike: TypeAlias = Path | DataFrame | Table
 Workers: TypeAlias = int | Literal["auto"]
 #: A column's name, or its number from 1.
 Column: TypeAlias = str | int
+#: A task's name, or a label.
+Name: TypeAlias = str | int
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -191,6 +193,7 @@ def meta(
     method: str = "all-in-one",
     preset: str | None = None,
     labels: TableLike | None = None,
+    multi_label: bool | None = None,
     steps: int | None = None,
     skip_unknown: bool = False,
     workers: Workers = "auto",
@@ -215,6 +218,7 @@ def meta(
         method: auto, which learns views from the earlier tasks in --labels; or all-in-one, gpf or gpf-plus.
         preset: paper: the settings of the method's paper.
         labels: A table of labels, as for tune. Default, except for auto: the store's labels.
+        multi_label: Whether an item may have several labels, as for tune.
         steps: Meta-learning's steps; the tuner's own are options.steps. MAML's default is 20 passes over its tasks.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
@@ -237,6 +241,9 @@ def tune(
     tasks: int | None = None,
     level: Literal["node", "edge", "graph"] | None = None,
     regression: bool | None = None,
+    links: bool = False,
+    multi_label: bool | None = None,
+    prevalence: float | TableLike | None = None,
     skip_unknown: bool = False,
     workers: Workers = "auto",
     address: str | None = None,
@@ -250,7 +257,7 @@ def tune(
 ) -> DataFrame:
     """Learn a prompt for each task.
 
-    Returns one row per task, with its scores where it has test labels. Further keywords are the method's settings.
+    Returns one row per task: whether it is reliable, and its scores. Further keywords are the method's settings.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
@@ -261,11 +268,14 @@ def tune(
             baseline.
         preset: paper: the settings of the method's paper.
         start: Begin from the result of `distgp meta`, or from earlier prompts.
-        labels: A table of labels: task, the item, label, and optionally split.
+        labels: A table of labels: task, the item, label, and optionally split. A task of one class is a ranking.
         shots: Or draw tasks from the store's labels, with this many a class.
         tasks: How many tasks to draw. Default: 10.
         level: node, edge or graph. Default: that of the labels.
         regression: Whether labels are values. Default: if they have fractions.
+        links: Or learn to recommend new links from the store's own edges. It needs no model.
+        multi_label: An item may have several labels, in repeated rows or as a list in a cell. Each becomes a task.
+        prevalence: The true share of the positive class (1, true or yes), or a table of task and prevalence.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     checked = settings.TuneSettings.gather(_given(locals()), "tune")
@@ -280,6 +290,10 @@ def predict(
     out: Path | None = None,
     store: Path | None = None,
     items: TableLike | None = None,
+    task: Name | Sequence[Name] | None = None,
+    label: Name | None = None,
+    all_classes: bool = False,
+    top: int | None = None,
     skip_unknown: bool = False,
     workers: Workers = "auto",
     address: str | None = None,
@@ -293,18 +307,59 @@ def predict(
 ) -> DataFrame | str:
     """Predict with saved prompts.
 
-    Returns the path of `out`; or without it a DataFrame of task, the item, label and score.
+    Returns the path of `out`; or without it a DataFrame of task, the item, label and score, and with `top` rank.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
         prompts: The result of `distgp tune`.
         out: A .parquet, .csv or .tsv file.
         store: Another store with the same features. Default: the one tuned on.
-        items: A table of the nodes, pairs or graphs to score. Default: all.
+        items: A table of the nodes, pairs or graphs to score; for links, also of sources alone. Default: all.
+        task: Only this task; repeat it for several.
+        label: Give every item this label, and as its score the probability of that.
+        all_classes: A row for each class.
+        top: Per task and class, so many best items that it has no label for. For links, each source's best new ones.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     checked = settings.PredictSettings.gather(_given(locals()), "predict")
     from distgp.stages.predict import run
+
+    return run(checked)
+
+
+def suggest(
+    store: Path,
+    *,
+    model: Path,
+    count: int,
+    out: Path | None = None,
+    prompts: Path | None = None,
+    task: Name | Sequence[Name] | None = None,
+    workers: Workers = "auto",
+    address: str | None = None,
+    device: Device = "auto",
+    placement: Placement = "auto",
+    stall_timeout: float = STALL_TIMEOUT,
+    seed: int = 0,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> DataFrame | str:
+    """Choose the items to label next, as a labels table to fill in.
+
+    Returns the path of `out`; or without it a DataFrame of the item and an empty label, best first.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+
+    Args:
+        store: The store whose items are to be labelled.
+        model: A pretrained model.
+        count: The rows to write. Several tasks share them evenly.
+        out: A .csv, .tsv or .parquet file.
+        prompts: Pick what would teach these tasks most. Without it, the items cover the store.
+        task: Only this task of the prompts, or without them the new task's name; repeat it for several.
+    """
+    checked = settings.SuggestSettings.gather(_given(locals()), "suggest")
+    from distgp.stages.suggest import run
 
     return run(checked)
 

@@ -16,7 +16,7 @@ from distgp.allocator import reuse_freed_memory
 from distgp.errors import DistgpError, InputError
 from distgp.log import logger
 
-VERBS = ("run", "shard", "pretrain", "meta", "tune", "predict", "embed", "report", "info", "doctor")
+VERBS = ("run", "shard", "pretrain", "meta", "tune", "predict", "suggest", "embed", "report", "info", "doctor")
 
 
 def _explanations(documented: object) -> dict[str, str]:
@@ -29,10 +29,10 @@ def _flag(verb: str, argument: inspect.Parameter, explanation: str | None) -> in
     """Values stay text, and None when not given: converting and defaulting are the function's job."""
     name = argument.name.replace("_", "-")
     # A command cannot return a table, so it always needs the file.
-    required = argument.default is argument.empty or (name == "out" and verb in ("predict", "embed"))
+    required = argument.default is argument.empty or (name == "out" and verb in ("predict", "suggest", "embed"))
     has_default = not required and argument.default is not None and argument.default is not False
     shown: dict[str, Any] = {"help": explanation, "show_default": str(argument.default) if has_default else False}
-    kind: Any = list[str] if name in ("stores", "set") else str
+    kind: Any = list[str] if name in ("stores", "set", "task") else str
     if argument.kind is not argument.KEYWORD_ONLY:
         option = typer.Argument(**shown)
     elif argument.annotation in (bool, bool | None):

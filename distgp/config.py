@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from distgp.errors import InputError
 
 T = TypeVar("T")
+#: A message lists at most so many of the valid tasks or labels.
+MAX_CHOICES = 50
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -19,6 +21,16 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     names = sorted(set(known))
     near = difflib.get_close_matches(word.lower(), names, n=1)
     return f'Did you mean "{near[0]}"?' if near else f"Choose from: {', '.join(names)}."
+
+
+def choices(known: Iterable[object], near: object = None) -> str:
+    """The user's own names, quoted, for a message. Of too many, those most like `near` are shown."""
+    names = list(dict.fromkeys(map(str, known)))
+    shown = names[:MAX_CHOICES]
+    if len(names) > MAX_CHOICES and near is not None:
+        shown = difflib.get_close_matches(str(near), names, MAX_CHOICES, cutoff=0)
+    more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+    return ", ".join(f'"{name[:60]}"' for name in shown) + more
 
 
 def digest(*parts: object) -> str:

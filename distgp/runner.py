@@ -10,7 +10,14 @@ from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.io.output import Output, check_target, open_output, unfinished_settings
 from distgp.io.table_writer import TableOutput, open_table
-from distgp.settings import EmbedSettings, MethodSettings, PredictSettings, ShardSettings, StageSettings
+from distgp.settings import (
+    EmbedSettings,
+    MethodSettings,
+    PredictSettings,
+    ShardSettings,
+    StageSettings,
+    SuggestSettings,
+)
 from distgp.store.reader import Store
 
 R = TypeVar("R")
@@ -71,7 +78,7 @@ class FolderRunner(Runner[R]):
 class TableRunner(Runner[Any]):
     """Writes a table and returns its path; or, without `out`, returns a DataFrame."""
 
-    settings: PredictSettings | EmbedSettings
+    settings: PredictSettings | EmbedSettings | SuggestSettings
 
     def open_output(self) -> AbstractContextManager[TableOutput]:
         return open_table(self.settings.out, self.settings.overwrite)

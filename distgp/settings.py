@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import numbers
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -35,6 +36,10 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) or value is None else [value]
 
 
+def _as_names(value: Any) -> object:
+    return _as_list(value.tolist() if hasattr(value, "tolist") else value)
+
+
 def _split_at_commas(value: object) -> object:
     """Accept one value, or "a,b,c", where a list is wanted."""
     return [word.strip() for word in value.split(",")] if isinstance(value, str) else _as_list(value)
@@ -54,6 +59,30 @@ def _fraction_or_tables(value: Any) -> object:
     return value
 
 
+def as_number(value: object) -> float | None:
+    """Such as 0.05, "0,05" or "5%"; None for anything else."""
+    if not isinstance(value, str | numbers.Real):
+        return None
+    text = str(value).strip().replace(",", ".")
+    with contextlib.suppress(ValueError):
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    return None
+
+
+def _share_or_table(value: object) -> object:
+    share = as_number(value)
+    if isinstance(value, bool) or (share is not None and not 0 < share < 1):
+        raise ValueError("give a share between 0 and 1, such as 0.05 or 5%, or a table of task and prevalence")
+    return _path_as_text(value) if share is None else share
+
+
+def _name_as_text(value: object) -> object:
+    """YAML reads 7 as a number and yes as true, and pandas has numbers of its own."""
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral) and float(value).is_integer():
+        return str(int(float(value)))
+    return str(value) if isinstance(value, numbers.Real) or hasattr(value, "dtype") else value
+
+
 CommaSeparated = BeforeValidator(_split_at_commas)
 #: A local path or a URI.
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
@@ -62,6 +91,9 @@ TableSource = Annotated[Any, BeforeValidator(_path_as_text)]
 #: A column's name, or its number from 1.
 Column = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
 Columns = Annotated[list[Column], CommaSeparated]
+#: A task's name or a label.
+Name = Annotated[str, BeforeValidator(_name_as_text)]
+Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
 #: YAML reads "off" as false.
 _FalseAsOff = BeforeValidator(lambda value: "off" if value is False else value)
 SvdWidth = Annotated[PositiveInt | Literal["auto", "off"], _FalseAsOff]
@@ -209,12 +241,13 @@ class MetaSettings(MethodSettings):
     model: PathText
     method: str = "all-in-one"
     labels: TableSource = None
+    multi_label: bool | None = None
     steps: NonNegativeInt | None = None
     skip_unknown: bool = False
 
 
 class TuneSettings(MethodSettings):
-    INPUTS = ("labels",)
+    INPUTS = ("labels", "prevalence")
 
     store: PathText
     model: PathText | None = None
@@ -224,6 +257,9 @@ class TuneSettings(MethodSettings):
     tasks: int | None = Field(None, gt=0, le=MAX_TASKS)
     level: Literal["node", "edge", "graph"] | None = None
     regression: bool | None = None
+    links: bool = False
+    multi_label: bool | None = None
+    prevalence: Annotated[Any, BeforeValidator(_share_or_table)] = None
     skip_unknown: bool = False
 
 
@@ -234,7 +270,26 @@ class PredictSettings(GraphSettings):
     out: PathText | None = None
     store: PathText | None = None
     items: TableSource = None
+    task: Names | None = None
+    label: Name | None = None
+    all_classes: bool = False
+    top: PositiveInt | None = None
     skip_unknown: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.all_classes and self.label is not None:
+            raise ValueError("--label and --all-classes cannot be combined. Give one of them")
+        return self
+
+
+class SuggestSettings(GraphSettings):
+    store: PathText
+    model: PathText
+    count: PositiveInt
+    out: PathText | None = None
+    prompts: PathText | None = None
+    task: Names | None = None
 
 
 class EmbedSettings(GraphSettings):

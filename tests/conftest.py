@@ -75,3 +75,15 @@ def small_model(tmp_path_factory, small_store):
 @pytest.fixture(scope="session")
 def collection_model(tmp_path_factory, collection_store):
     return _pretrained(tmp_path_factory, collection_store)
+
+
+@pytest.fixture(scope="session")
+def tune_communities(tmp_path_factory, private_cache):
+    """`tune` on the graph of tests/communities.py, whose store and model are its `args[0]` and `keywords`."""
+    from functools import partial
+
+    import distgp
+    from tests import communities
+
+    store, model = communities.build(tmp_path_factory.mktemp("communities"))
+    return partial(distgp.tune, store, model=model, **communities.ALONE)

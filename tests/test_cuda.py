@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 from distgp.tuning.methods import TUNERS
+from tests.communities import members, tag
 from tests.graphs import awkward_graph
 from tests.trainers import loss_and_grads
 
@@ -160,3 +162,21 @@ def test_the_stages_agree_on_cpu_and_gpu(small_store, tmp_path, method):
         distgp.tune(small_store, model=model, out=tmp_path / device, method=method, shots=5, tasks=2, **short, **common)
         labels.append(distgp.predict(tmp_path / device, **common).label)
     assert (labels[0] == labels[1]).mean() > 0.95
+
+
+@gpu
+def test_rankings_top_lists_and_suggestions_agree_with_the_cpu(tune_communities, tmp_path):
+    labels = pd.concat([tag("tag", 0), pd.DataFrame({"task": "alike", "id": members(1, 20), "label": 1})])
+    lists = []
+    for device in ("cpu", "cuda"):
+        prompts = tmp_path / device
+        tune_communities(labels=labels, prevalence=0.25, device=device, out=prompts)
+        lists.append(distgp.predict(prompts, label=1, top=20, device=device))
+        model = tune_communities.keywords["model"]
+        assert (
+            distgp.suggest(*tune_communities.args, model=model, prompts=prompts, count=6, device=device)
+            .id.notna()
+            .sum()
+            == 6
+        )
+    assert len(lists[0].merge(lists[1], on=["task", "id"])) >= 36

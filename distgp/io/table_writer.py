@@ -31,6 +31,10 @@ class TableOutput:
     #: Space that every worker can see, beside the output.
     scratch: Location
 
+    @property
+    def is_text(self) -> bool:
+        return self.target is not None and self.target.name.lower().endswith(tuple(_DELIMITERS))
+
     def write(self, schema: pa.Schema, tables: Iterable[pa.Table], what: str) -> Any:
         """Stream to the file, in the format of its name, and return its path; or return a DataFrame."""
         if self.target is None:

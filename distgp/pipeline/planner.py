@@ -24,7 +24,9 @@ from distgp.settings import (
     RunSettings,
     ShardSettings,
     StageSettings,
+    SuggestSettings,
     TuneSettings,
+    as_number,
 )
 from distgp.store.manifest import Manifest
 from distgp.store.records import ModelRecord, PromptsRecord, StartRecord
@@ -47,6 +49,7 @@ SECTIONS = {
     "meta": Section(MetaSettings, "start", StartRecord, check_meta),
     "tune": Section(TuneSettings, "prompts", PromptsRecord, check_tune),
     "predict": Section(PredictSettings, "predictions.parquet"),
+    "suggest": Section(SuggestSettings, "suggestions.csv"),
     "embed": Section(EmbedSettings, "embeddings.parquet"),
     "experiment": Section(ExperimentSettings, "experiment.json"),
 }
@@ -185,6 +188,8 @@ class _Planner:
 
     def _locate(self, key: str, values: dict[str, Any], reads: Dependencies) -> bool:
         """Make an input's paths absolute. Returns whether it is given by paths."""
+        if key == "prevalence" and as_number(values[key]) is not None:
+            return False
         given = values[key].split(",") if key == "hold_out" and isinstance(values[key], str) else values[key]
         paths = [given] if isinstance(given, str) else given
         if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):

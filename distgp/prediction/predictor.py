@@ -1,67 +1,40 @@
 """Apply saved prompts, and stream their answers under the user's own ids."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import starmap
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import torch
 
+from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.io.location import Location
 from distgp.io.table_writer import TableOutput
-from distgp.io.tensors import Tensors
-from distgp.log import log_notes, logger
+from distgp.log import counted, log_notes, logger
+from distgp.prediction.answers import Answers, AnswerTable
+from distgp.prediction.every_item import ItemAnswerer
+from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks, with_all_classes, with_label
+from distgp.prediction.top_items import TopItems
+from distgp.prediction.top_links import TopLinks
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings
-from distgp.store.records import TaskRecord
 from distgp.tasks.items import Ids
-from distgp.tasks.metrics import most_likely
-from distgp.tuning.chunks import load_chunk
+from distgp.tasks.population import Population
+from distgp.tuning.links.runner import check_linkable
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import SavedPrompts
-from distgp.tuning.scores import label_array, label_type
 from distgp.tuning.spec import BLOCK, GPU_SHARE, TunerSpec
 
-#: Probabilities per request, which bounds a worker's memory.
-REQUEST_VALUES = 1 << 22
 #: Predictions from which a job repays Ray's start-up, for a tuner as cheap as GraphPrompt.
 LARGE_ROWS = 3e8
-
-
-@dataclass(frozen=True)
-class PredictRequest:
-    """One Ray task's work: some tasks of a chunk, by their positions in it, on one block of items."""
-
-    chunk: int
-    tasks: list[int]
-    items: np.ndarray
-
-
-@dataclass
-class _Worker:
-    spec: TunerSpec
-    folder: Location
-    #: The chunk that it has read last.
-    loaded: dict[int, list[tuple[TaskRecord, Tensors]]] = field(default_factory=dict)
-
-    def answer(self, request: PredictRequest) -> tuple[PredictRequest, np.ndarray, np.ndarray | None]:
-        """[tasks, items] class indices and their probabilities; or values, and None."""
-        if request.chunk not in self.loaded:
-            self.loaded = {request.chunk: load_chunk(self.folder, request.chunk)}
-        tasks, prompts = zip(*(self.loaded[request.chunk][position] for position in request.tasks), strict=True)
-        outputs = self.spec.predict(prompts, torch.from_numpy(request.items)).float()
-        if tasks[0].classes is None:
-            return request, outputs[..., 0].numpy(), None
-        scores, classes = most_likely(outputs.mT)
-        return request, classes.int().numpy(), scores.numpy()
+#: The same in nodes that get new links.
+LARGE_SOURCES = 100_000
+#: The links for each source, where `tune --links`'s prompt is asked about nothing else.
+DEFAULT_LINKS = 10
 
 
 class Predictor(TableRunner):
     gpus = GPU_SHARE
+    settings: PredictSettings
 
     def __init__(self, settings: PredictSettings) -> None:
         self.settings = settings
@@ -70,59 +43,66 @@ class Predictor(TableRunner):
         self.store = self.saved.store(settings.store)
         self.stores = [self.store]
         self.ids = Ids(self.store, record.level)
-        self.items = None if settings.items is None else self.ids.read(settings.items, settings.skip_unknown)
-        self.chunks = [self.saved.tasks(number) for number in range(record.chunks)]
-        if record.failed:
-            logger.warning(f"{record.failed:,} tasks failed in tuning, and have no predictions.")
-        count = getattr(self.store.manifest, f"{record.level}s") if self.items is None else len(self.items)
-        self.large = record.tasks * count * TUNERS[record.method].COST / TUNERS["graphprompt"].COST > LARGE_ROWS
-        self.schema = self._schema()
+        self.items = None
+        if settings.items is not None:
+            may_be_sources = record.links == "edges" or bool(record.links and settings.top)
+            self.items = self.ids.read(settings.items, settings.skip_unknown, may_be_sources)
+        self.top = settings.top
+        if record.links == "edges" and self.top is None and (self.items is None or self.items.ndim == 1):
+            logger.info(f"Each source gets its {DEFAULT_LINKS} best new links; --top changes that.")
+            self.top = DEFAULT_LINKS
+        self.tasks = self._chosen_tasks()
+        records = [task for chunk in range(record.chunks) for task in self.saved.tasks(chunk)]
+        self.table = AnswerTable(self.ids, self.tasks, records, ranked=self.top is not None)
+        self.count = getattr(self.store.manifest, f"{record.level}s") if self.items is None else len(self.items)
+        self.large = len(self.tasks) * self.count * TUNERS[record.method].COST / TUNERS["graphprompt"].COST > LARGE_ROWS
+        if record.links and self.top:
+            check_linkable(self.store)
+            self.large = (self.store.manifest.nodes if self.items is None else len(self.items)) > LARGE_SOURCES
 
-    def _schema(self) -> pa.Schema:
-        """`label` is an integer, a float or a string, whichever holds every task's answers."""
-        tasks = [task for chunk in self.chunks for task in chunk]
-        label = label_type([label for task in tasks for label in task.classes or ()])
-        if label == pa.int64() and any(task.classes is None for task in tasks):
-            label = pa.float64()
-        no_items = self.ids.columns(np.zeros((0, 2) if self.ids.level == "edge" else 0, np.int64))
-        task = label_type([task.name for task in tasks])
-        return pa.schema([("task", task), *pa.table(no_items).schema, ("label", label), ("score", pa.float32())])
+    def _chosen_tasks(self) -> list[SavedTask]:
+        settings = self.settings
+        record = self.saved.record
+        tasks = saved_tasks(self.saved, settings.task)
+        if record.failed and settings.task is None:
+            logger.warning(f"{record.failed:,} tasks failed in tuning, and have no predictions.")
+        if settings.label is not None:
+            tasks = with_label(tasks, settings.label, self.saved.folder)
+        elif settings.all_classes or self.top:
+            tasks = list(map(with_all_classes, tasks))
+        else:
+            tasks = [task if task.kind == 2 else with_all_classes(task) for task in tasks]
+        if record.links and self.top and tasks[0].classes == (0,):
+            raise InputError('predict: --top lists links, whose label is "1". Give that, or leave out --label.')
+        if doubtful := [task.record.name for task in tasks if task.record.reliable is False]:
+            logger.info(f'Not reliable: {len(doubtful):,} of {counted(len(tasks), "task")}, such as "{doubtful[0]}".')
+        return tasks
 
     def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
         executor.check_readable(self.saved.folder)
-        spec = self.saved.spec(graph, executor.device)
-        (spec.kind or TUNERS[spec.method]).precompute(graph, spec.level, executor)
-        spec, notes = executor.once(TunerSpec.prepared, spec)
+        spec, notes = self.saved.prepared(graph, executor)
         log_notes(note for note in notes if note not in self.saved.record.notes)
-        answers = executor.map(_Worker.answer, _Worker(spec, self.saved.folder), self._requests())
-        return output.write(self.schema, starmap(self._table, answers), "predictions")
+        return output.write(self.table.schema, map(self.table.of, self._answers(spec, executor)), "predictions")
+
+    def _answers(self, spec: TunerSpec, executor: Executor) -> Iterator[Answers]:
+        reader = PromptReader(self.saved.folder)
+        if self.top is None:
+            return ItemAnswerer(spec, reader, self.tasks).answers(self._blocks, executor)
+        if self.saved.record.links:
+            return TopLinks(spec, reader, self.tasks, self.top).answers(self.items, executor)
+        top = TopItems(spec, reader, self.tasks, self.top, self._population())
+        return top.answers(self._blocks, self.count, executor)
+
+    def _population(self) -> Population | None:
+        record = self.saved.record
+        if record.store.fingerprint != self.store.manifest.fingerprint:
+            logger.info("This is not the store that the prompts were tuned on, so no item is left out as labelled.")
+            return None
+        if record.version == 1:
+            logger.warning("these prompts do not record their labelled items, so lists may hold them. Tune again.")
+        return Population(self.store, record.level)
 
     def _blocks(self) -> Iterator[np.ndarray]:
         if self.items is None:
             return self.ids.blocks(BLOCK)
         return (self.items[first : first + BLOCK] for first in range(0, len(self.items), BLOCK))
-
-    def _requests(self) -> Iterator[PredictRequest]:
-        for number, tasks in enumerate(self.chunks):
-            tuned = [position for position, task in enumerate(tasks) if task.error is None]
-            outputs = max(len(task.classes) if task.classes else 1 for task in tasks)
-            for block in self._blocks():
-                size = max(1, REQUEST_VALUES // (len(block) * outputs))
-                for first in range(0, len(tuned), size):
-                    yield PredictRequest(number, tuned[first : first + size], block)
-
-    def _table(self, request: PredictRequest, answers: np.ndarray, scores: np.ndarray | None) -> pa.Table:
-        tasks = [self.chunks[request.chunk][position] for position in request.tasks]
-        kind = self.schema.field("label").type
-        if scores is None:
-            label = pa.array(answers.ravel()).cast(kind)
-            score = pa.nulls(answers.size, pa.float32())
-        else:
-            classes = label_array([label for task in tasks for label in task.classes or ()], kind)
-            first_class = np.cumsum([0, *(len(task.classes or ()) for task in tasks[:-1])])
-            label = classes.take((answers + first_class[:, None]).ravel())
-            score = pa.array(scores.ravel())
-        names = label_array([task.name for task in tasks], self.schema.field("task").type)
-        task = names.take(np.arange(len(tasks)).repeat(len(request.items)))
-        item = self.ids.columns(np.concatenate([request.items] * len(tasks)))
-        return pa.table([task, *item.values(), label, score], schema=self.schema)

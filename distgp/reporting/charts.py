@@ -177,6 +177,18 @@ def parity_plot(axes: Axes, x: np.ndarray, y: np.ndarray, better: np.ndarray, na
 
 
 @chart
+def calibration(axes: Axes, stated: np.ndarray, observed: np.ndarray, counts: np.ndarray) -> None:
+    """How often what was given a probability came true, around the line on which the two agree."""
+    top = min(1.0, 1.15 * max(stated.max(), observed.max(), 0.01))
+    axes.plot((0, top), (0, top), color=MUTED, linewidth=0.8, linestyle="--")
+    axes.plot(stated, observed, color=COLOURS[0], linewidth=1)
+    axes.scatter(stated, observed, 12 + 110 * np.sqrt(counts / counts.max()), COLOURS[0], linewidths=0, clip_on=False)
+    axes.set(xlabel="score", ylabel="came true", xlim=(0, top), ylim=(0, top))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(_per_cent)
+
+
+@chart
 def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[object]) -> None:
     """Each true class's items by predicted class, in per cent of its row."""
     shares = counts / counts.sum(1, keepdims=True).clip(1)

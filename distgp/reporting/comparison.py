@@ -14,8 +14,9 @@ Row = dict[str, Any]
 
 def main_columns(rows: list[Row]) -> list[Row]:
     """Without the lesser scores, so that a table fits a screen."""
-    of_yardsticks = ("calibration_error", "macro_f1", "auroc")
-    lesser = ["calibration_error", *(f"{name}_{metric}" for name in YARDSTICKS for metric in of_yardsticks)]
+    lesser = ["calibration_error", "brier", "constant_brier", "precision_100", "recall_10"]
+    of_yardsticks = [*lesser, "macro_f1", "auroc"]
+    lesser += [f"{name}_{metric}" for name in YARDSTICKS for metric in of_yardsticks]
     return [{name: value for name, value in row.items() if name not in lesser} for row in rows]
 
 

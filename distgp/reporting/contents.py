@@ -15,7 +15,9 @@ from distgp.reporting.comparison import RESULTS, aggregate_seeds, main_columns
 from distgp.reporting.embedding_map import embedding_map
 from distgp.reporting.graph_section import graph_section
 from distgp.reporting.page import Element, HtmlTable, Note, Section, clipped
-from distgp.reporting.task_section import MAX_ROWS, prompt_pictures, results_section, tasks_section
+from distgp.reporting.results_section import results_section
+from distgp.reporting.task_section import MAX_ROWS, prompt_pictures, tasks_section
+from distgp.reporting.top_lists import top_lists_section
 from distgp.reporting.training_section import meta_section, model_pictures, pretraining_section, time_picture
 from distgp.store.manifest import Manifest
 from distgp.store.metrics import read_metrics
@@ -131,6 +133,9 @@ class _Contents:
                 embeddings.append(self._map(model, store, record.level == "graph"))
         tuned = [(task, tensors) for task, tensors in load_chunk(folder, 0) if tensors][:MAX_PROMPTS]
         self.sections.append(results_section(record, tasks, embeddings))
+        if store:
+            with self._noting_errors():
+                self.sections.append(top_lists_section(saved, store))
         self.sections.append(tasks_section(record, tasks, prompt_pictures(record, tuned)))
 
     def _map(self, model: Model, store: Store, of_graphs: bool) -> Element:

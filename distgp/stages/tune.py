@@ -7,8 +7,10 @@ from pandas import DataFrame
 from distgp.cluster.session import execute
 from distgp.pretraining.spec import blank_model
 from distgp.settings import TuneSettings
+from distgp.tuning.links.runner import LinkRunner
 from distgp.tuning.runner import TuningRunner
 
 
 def run(settings: TuneSettings) -> DataFrame:
-    return execute(partial(TuningRunner, blank_model=blank_model), settings)
+    runner = LinkRunner if settings.links else TuningRunner
+    return execute(partial(runner, blank_model=blank_model), settings)

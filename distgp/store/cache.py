@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from weakref import WeakSet
 
 import numpy as np
 from filelock import FileLock
@@ -25,6 +26,8 @@ LIMIT_BYTES = 20 << 30
 IDLE_SECONDS = 24 * 3600
 #: Random rows of an array this large miss the TLB so often that huge pages make gathering them a third faster.
 HUGE_BYTES = 256 << 20
+
+_mapped: WeakSet[mmap.mmap] = WeakSet()
 
 
 def cache_root() -> Path:
@@ -94,10 +97,17 @@ def array_writer(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Iterat
 def load(path: Path) -> np.ndarray:
     """Map a cached array. Copy-on-write, because torch does not take read-only memory."""
     array = np.load(path, mmap_mode="c")
+    _mapped.add(array.base)
     if array.nbytes > HUGE_BYTES:
         with suppress(AttributeError, OSError):  # only Linux has this
             array.base.madvise(mmap.MADV_HUGEPAGE)
     return np.asarray(array)
+
+
+def release_pages() -> None:
+    """Hand back the pages of cached arrays that this process has read. The host keeps them while it has room."""
+    for mapping in list(_mapped) if hasattr(mmap, "MADV_DONTNEED") else ():
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def cached_array(

@@ -83,7 +83,7 @@ class CheckpointRecord(Document):
 
 class TaskRecord(Config):
     name: Label
-    #: None for regression.
+    #: None for regression. A ranking has one.
     classes: list[Label] | None
     #: The number of training items.
     labelled: int
@@ -93,12 +93,29 @@ class TaskRecord(Config):
     scores: dict[str, float] = Field(default_factory=dict)
     #: Test counts by true class (rows) and predicted class.
     confusion: list[list[int]] | None = None
+    #: Test counts by tenths of the stated probability: the items, the sum of their probabilities, and those for which
+    #: it came true. It is that of the class that the task looks for, or else of the predicted one.
+    calibration: list[tuple[int, float, int]] | None = None
+    #: Whether its labels show that it beats chance, and by how many standard deviations. Version 1 has neither.
+    reliable: bool | None = None
+    deviations: float | None = None
+    #: The share of the positive class that its probabilities rest on.
+    prevalence: float | None = None
+    #: A factor on the tuner's log odds of class 1, and what is then added to them.
+    correction: tuple[float, float] | None = None
     #: Why this task has no prompt.
     error: str | None = None
 
+    @property
+    def is_ranking(self) -> bool:
+        return self.classes is not None and len(self.classes) == 1
+
 
 class ChunkRecord(Document):
-    """In chunks/N/. Beside it, prompts.safetensors holds the I-th task's prompt as `I.*`."""
+    """In chunks/N/. Beside it, prompts.safetensors holds the I-th task's prompt as `I.*`.
+
+    From version 2, labelled.safetensors holds as `I` the items that it learned from.
+    """
 
     KIND: ClassVar[str] = "chunk"
     FILE: ClassVar[str] = "chunk.json"
@@ -126,6 +143,8 @@ class PromptsRecord(Document):
     method: str
     options: dict[str, Any]
     level: Level
+    #: For link tasks: whether they were learned from the store's own "edges", or drawn from its "held-out" ones.
+    links: Literal["edges", "held-out"] | None = None
     seed: int
     store: StoreReference
     features: FeatureSpace

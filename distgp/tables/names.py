@@ -15,6 +15,7 @@ USUAL = {
         "graph": "graph graphid gid graphindex graphidx",
         "label": "label labels class classlabel y target relation rel predicate rating",
         "task": "task taskid taskname",
+        "prevalence": "prevalence baserate",
         "split": "split set subset fold",
         "kind": "kind nodekind",
         "weight": "weight weights edgeweight w",

@@ -18,6 +18,7 @@ from distgp.tables.delimited import Dialect, read_blocks
 from distgp.tables.files import find_files, partition_values, starts_with
 from distgp.tables.limits import SLICE_BYTES, SLICE_ROWS
 from distgp.tables.sniff import Hints, column_names, sniff
+from distgp.tables.spreadsheet import restored
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or a zip archive",
@@ -87,6 +88,10 @@ class Table:
 
     def strings(self, column: str) -> pa.Array:
         return self.written(column).cast(pa.string())
+
+    def with_column(self, column: str, cells: pa.Array) -> "Table":
+        """The same rows, with these cells as their only column."""
+        return replace(self, data=pa.table({column: cells}))
 
     def rows(self, start: int, stop: int) -> "Table":
         """A run of rows of one file."""
@@ -183,12 +188,13 @@ def _from_frame(frame: Any, what: str) -> pa.Table:
     """The index becomes a column if it has a name, or if it may be all that says which nodes the rows are."""
     index = frame.index
     frame = frame.rename(columns=str)
+    is_one_value = frame.shape[1] == 1 and not names.find("graph", frame.columns)
     if any(name is not None and name not in frame.columns for name in index.names):
         frame = frame.reset_index()
     elif not any(names.find(role, frame.columns) for role in ("id", "src", "smiles")) and what != "edges":
         if what in ("nodes", "features") and not np.array_equal(index, np.arange(len(frame))):
             frame = frame.assign(index=index)
-        elif index.dtype.kind not in "iu" or (frame.shape[1] == 1 and what in ("labels", "texts")):
+        elif index.dtype.kind not in "iu" or (is_one_value and what in ("labels", "texts")):
             frame = frame.assign(**{"graph" if what == "graphs" else "id": index})
     # Ids that mix integers and strings are all strings.
     types = {name: set(map(type, frame[name].dropna())) for name in frame if frame[name].dtype == object}
@@ -256,4 +262,4 @@ def read_table(source: Any, what: str) -> Table:
         chunks = list(memory_chunks(arrow_table(source, what), what))
     if not chunks:
         raise no_rows(name, what)
-    return concat_chunks(name, chunks)
+    return concat_chunks(name, [replace(chunk, data=restored(chunk.data)) for chunk in chunks])

@@ -14,6 +14,7 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tasks.metrics import TestSet
+from distgp.tasks.population import Population
 from distgp.tasks.source import TaskSource
 from distgp.tasks.stored import EdgeRule, default_level, majority_labels, stored_labels
 from distgp.tasks.task import Task, make_task
@@ -58,12 +59,16 @@ class FewShotTasks(TaskSource):
         self.names = list(range(count))
         self.notes = []
         self._load(store, level, regression)
+        self.population = Population(store, self.level)
         self.sizes = [self.ways * self.per_class] * count
         self.class_counts = [0 if self.classes is None else self.ways] * count
 
     @abstractmethod
     def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
         """Read what the tasks draw from, and set `level`, `classes`, `ways` and `fingerprint`."""
+
+    def classes_of(self, index: int) -> list[Label] | None:
+        return self.classes
 
     def _rng(self, purpose: int | str) -> np.random.Generator:
         return np.random.default_rng(keys.subkey(self.seed, self.STREAM, purpose))

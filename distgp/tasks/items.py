@@ -64,10 +64,13 @@ class Ids:
         kind = {"kind": self._user_ids["kind"].chunk(0).take(items)} if self.kinds else {}
         return {ROLES[self.level][0]: ids.take(items), **kind}
 
-    def read(self, source: Any, skip_unknown: bool) -> np.ndarray:
-        """The distinct items of a user's table, in the order of their first rows."""
+    def read(self, source: Any, skip_unknown: bool, may_be_sources: bool = False) -> np.ndarray:
+        """The distinct items of a user's table, in the order of their first rows; or the sources of pairs alone."""
         table = read_table(source, "items")
-        _, columns = item_columns(table, self.level)
+        if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
+            columns = [column]
+        else:
+            _, columns = item_columns(table, self.level)
         items, known = self.resolve(table, columns, skip_unknown)
         if not known.all():
             logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
@@ -78,7 +81,7 @@ class Ids:
         """The items that a table's `columns` name, and which of its rows are in the store."""
         kinds: list[pa.Array | str | None] = [None] * len(columns)
         if self.kinds and self.level == "edge":
-            kinds = list(self.kinds)
+            kinds = list(self.kinds[: len(columns)])
         elif self.kinds:
             if (name := table.find("kind")) is None:
                 raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
@@ -92,7 +95,7 @@ class Ids:
             cause = f"the {noun} id is blank" if value is None else f'{noun} "{str(value)[:60]}" is not in the store'
             way_out = "Correct the ids, or pass --skip-unknown" if known.any() else "Correct the ids"
             raise InputError(f"{table.place(row)}: {cause} ({counted(int((~known).sum()), 'such row')}). {way_out}.")
-        return items if self.level == "edge" else items[:, 0], known
+        return items if len(columns) == 2 else items[:, 0], known
 
     def _lookup(self, table: Table, column: str, kind: pa.Array | str | None) -> np.ndarray:
         wanted = table.written(column)
@@ -103,7 +106,10 @@ class Ids:
         if kind is not None:
             wanted = pc.binary_join_element_wise(pc.cast(kind, pa.string()), wanted, "\0")
             ids = pc.binary_join_element_wise(self._user_ids["kind"].chunk(0).cast(pa.string()), ids, "\0")
-        return pc.index_in(wanted, value_set=ids).fill_null(-1).to_numpy().astype(np.int64)
+        found = pc.index_in(wanted, value_set=ids)
+        if found.null_count and pa.types.is_string(wanted.type):  # distgp's own CSV files put ' before a formula
+            found = found.fill_null(pc.index_in(pc.replace_substring_regex(wanted, "(^|\\x00)'", r"\1"), value_set=ids))
+        return found.fill_null(-1).to_numpy().astype(np.int64)
 
 
 def item_columns(table: Table, level: Level | None) -> tuple[Level, list[str]]:

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.store.manifest import Level
+from distgp.store.manifest import Level, TableName
 from distgp.store.reader import Store
 from distgp.store.records import StoreReference
 from distgp.tasks.drawn import FewShotTasks
+from distgp.tasks.evidence import Evidence
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.metrics import TaskScores, TestSet
+from distgp.tasks.population import node_kinds
 from distgp.tasks.task import Task, make_task
 
 #: The `target` that asks for link prediction.
@@ -50,8 +51,8 @@ class NonEdges:
         self._group = np.zeros(store.manifest.nodes, np.int64)
         if store.manifest.graphs:
             self._group = np.arange(store.manifest.graphs).repeat(store.table("graphs", ["size"])["size"].to_numpy())
-        if kinds := store.manifest.kinds:
-            self._group = 2 * self._group + pc.equal(store.table("nodes", ["kind"])["kind"], kinds[1]).to_numpy()
+        if store.manifest.kinds:
+            self._group = 2 * self._group + node_kinds(store)
         self._members = self._group.argsort(kind="stable")
         self._sizes = np.bincount(self._group)
 
@@ -83,18 +84,20 @@ class NonEdges:
             shape = (len(edge), max(1, min(tries, MAX_CANDIDATES // len(edge))))
             targets = self._members[starts[group] + rng.integers(self._sizes[group], size=shape)]
             pairs = np.stack(np.broadcast_arrays(edges[edge, :1], targets), 2)
-            free = (pairs[..., 0] != targets) & ~self._linked(pairs)
+            free = (pairs[..., 0] != targets) & ~self.linked(pairs)
             if avoid is not None:
                 free &= ~np.isin(self._codes(pairs), self._codes(avoid))
             result[edge, slot, 1] = np.where(free.any(1), targets[np.arange(len(edge)), free.argmax(1)], -1)
         return result[(result[..., 1] >= 0).all(1)]
 
-    def _linked(self, pairs: np.ndarray) -> np.ndarray:
+    def linked(self, pairs: np.ndarray) -> np.ndarray:
+        """Whether each of [..., 2] pairs is an edge or a held-out edge, in either direction."""
         wanted, index = np.unique(self._codes(pairs), return_inverse=True)
         linked = np.zeros(len(wanted), bool)
         is_source = np.zeros(self.store.manifest.nodes, bool)
         is_source[pairs[..., 0]] = True
-        for table in ("edges", "held-out"):
+        tables: tuple[TableName, ...] = ("edges", "held-out") if self.store.manifest.held_out else ("edges",)
+        for table in tables:
             for batch in self.store.batches(table, ("src", "dst")):
                 src, dst = batch["src"].to_numpy(), batch["dst"].to_numpy()
                 near = is_source[src] | is_source[dst]
@@ -108,7 +111,7 @@ class NonEdges:
 class RankingTestSet(TestSet):
     """`items` holds each edge followed by its `NEGATIVES` non-edges. Every task is scored on all of them."""
 
-    def score(self, outputs: Tensor) -> list[TaskScores]:
+    def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
         """rank = 1 + #higher + #tied / 2. MRR is the mean of 1 / rank, and Hits@n the share with rank ≤ n."""
         # Odds, because probabilities near 1 round to ties that their complements still resolve.
         odds = (outputs[..., 1].double() / outputs[..., 0]).cpu().unflatten(1, (-1, 1 + NEGATIVES))
@@ -116,7 +119,9 @@ class RankingTestSet(TestSet):
         results = []
         for ranks in 1 + NEGATIVES - (negatives < edge).sum(2) - (negatives == edge).sum(2).double() / 2:
             hits = {f"hits_{n}": float((ranks <= n).double().mean()) for n in HITS}
-            results.append(TaskScores({"mrr": float((1 / ranks).mean()), **hits}))
+            # By chance, the share of its non-edges that an edge beats is uniform, with a variance of 1/12.
+            evidence = Evidence(0.5 - float(ranks.mean() - 1) / NEGATIVES, 12.0 * len(ranks))
+            results.append(TaskScores({"mrr": float((1 / ranks).mean()), **hits}, evidence=evidence))
         return results
 
     def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
@@ -128,6 +133,7 @@ class LinkTasks(FewShotTasks):
     """Half the held-out edges are the test. A task draws `shots` others (class 1), each with a non-edge (class 0)."""
 
     STREAM = "links"
+    of_links = True
 
     def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
         if level not in (None, "edge") or regression or self.config.ways not in (None, 2):

@@ -1,14 +1,22 @@
 """Score a chunk of tasks on their test labels. Only this module ever sees those."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.tasks.evidence import Evidence, auroc_information, correlation_information
+from distgp.tasks.task import Task
+
 #: Confusion matrices of more classes than this are not kept.
 MAX_CONFUSION = 64
 CALIBRATION_BINS = 10
+#: The lengths of the top lists whose precision is scored.
+TOP = (10, 100)
+#: In place of a positive class: the one that has fewer test items.
+RARER = -1
 #: Probabilities that are sorted at once for the AUROC, which takes about six times their memory.
 SORTED_VALUES = 1 << 22
 
@@ -17,6 +25,9 @@ SORTED_VALUES = 1 << 22
 class TaskScores:
     scores: dict[str, float]
     confusion: list[list[int]] | None = None
+    #: See `TaskRecord.calibration`.
+    calibration: list[tuple[int, float, int]] | None = None
+    evidence: Evidence = field(default_factory=Evidence)
 
 
 @dataclass(frozen=True)
@@ -31,13 +42,25 @@ class TestSet:
         """The test set of some of the tasks."""
         return type(self)(self.items, self.truth[tasks])
 
-    def score(self, outputs: Tensor) -> list[TaskScores]:
-        """From [T, items, classes] probabilities or [T, items, 1] values."""
+    def has_labels(self) -> list[bool]:
+        """For each task."""
+        return (~self.truth.isnan() if self.truth.is_floating_point() else self.truth >= 0).any(1).tolist()
+
+    def hidden_from(self, tasks: Sequence[Task]) -> list[Task]:
+        """The tasks as they must be fitted to be scored. Each is the same object, unless it had a test label."""
+        return list(tasks)
+
+    def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
+        """From [T, items, classes] probabilities or [T, items, 1] values.
+
+        `positives` has, for each task of two classes, the one that it looks for, or `RARER`. Those get further scores.
+        """
         truth = self.truth.numpy()
         if self.truth.is_floating_point():
             values = outputs[..., 0].cpu().numpy()
-            return [TaskScores(_regression_scores(*task)) for task in zip(values, truth, strict=True)]
-        return _classification_scores(outputs.mT.cpu().contiguous(), truth)
+            tasks = zip(values, truth, strict=True)
+            return [TaskScores(_regression_scores(*task), evidence=_correlation(*task)) for task in tasks]
+        return _classification_scores(outputs.mT.cpu().contiguous(), truth, positives or [None] * len(truth))
 
     def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
         """The scores of a constant answer: the test items' largest class, or the mean training value."""
@@ -54,6 +77,19 @@ def _regression_scores(y_pred: np.ndarray, y_true: np.ndarray) -> dict[str, floa
     return {"mae": float(np.abs(errors).mean()), "mse": float(np.square(errors).mean())} if len(errors) else {}
 
 
+def _correlation(y_pred: np.ndarray, y_true: np.ndarray) -> Evidence:
+    both = np.stack([y_pred, y_true])[:, ~np.isnan(y_true)].astype(np.float64)
+    if both.shape[1] < 2 or not np.ptp(both, axis=1).all():
+        return Evidence()
+    return Evidence(float(np.asarray(np.corrcoef(both))[0, 1]) / 2, correlation_information(both.shape[1]))
+
+
+def log_odds(probabilities: Tensor) -> Tensor:
+    """Of class 1, from [..., 2]. Both are read, because a probability near 1 rounds where its complement does not."""
+    logs = probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()
+    return logs[..., 1] - logs[..., 0]
+
+
 def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
     """The top probability and its class, the first on a tie, from [T, classes, items]."""
     top = probabilities.amax(1)
@@ -64,7 +100,9 @@ def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
     return top, (count - chosen).long()
 
 
-def _classification_scores(probabilities: Tensor, truth: np.ndarray) -> list[TaskScores]:
+def _classification_scores(
+    probabilities: Tensor, truth: np.ndarray, positives: Sequence[int | None]
+) -> list[TaskScores]:
     """Accuracy, macro-F1, macro one-against-rest AUROC and calibration error, from [T, classes, items]."""
     count = probabilities.shape[1]
     top, chosen = most_likely(probabilities)
@@ -80,18 +118,43 @@ def _classification_scores(probabilities: Tensor, truth: np.ndarray) -> list[Tas
         hits = np.bincount(y_true[y_true == y_pred], minlength=count)
         occurrences = support + np.bincount(y_pred, minlength=count)
         present = np.flatnonzero(occurrences)
-        # Expected calibration error: in each bin of confidence, how far it lies from the accuracy.
-        bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
-        gaps = np.bincount(bins, confidence - (y_true == y_pred))
+        calibration = calibration_bins(confidence, y_true == y_pred)
         scores = {
             "accuracy": float(hits.sum() / len(y_true)),
             "macro_f1": float((2 * hits[present] / occurrences[present]).mean()),
-            "calibration_error": float(np.abs(gaps).sum() / len(y_true)),
+            "calibration_error": sum(abs(stated - true) for _, stated, true in calibration) / len(y_true),
         }
+        evidence = Evidence()
         if np.count_nonzero(support) > 1:
             scores["auroc"] = _macro_auroc(probabilities[task].numpy(), scored, y_true, support)
-        results.append(TaskScores(scores, _confusion(y_true, y_pred, present[-1] + 1)))
+            evidence = Evidence(scores["auroc"] - 0.5, auroc_information(support[support > 0].tolist()))
+        if (positive := positives[task]) is not None:
+            if positive == RARER:
+                positive = int(support[1] <= support[0])
+            stated = probabilities[task, positive].numpy()[scored]
+            scores |= _positive_scores(stated, y_true == positive)
+            calibration = calibration_bins(stated, y_true == positive)
+        results.append(TaskScores(scores, _confusion(y_true, y_pred, present[-1] + 1), calibration, evidence))
     return results
+
+
+def calibration_bins(stated: np.ndarray, is_true: np.ndarray) -> list[tuple[int, float, int]]:
+    bins = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    items = np.bincount(bins, minlength=CALIBRATION_BINS)
+    sums = np.bincount(bins, stated, CALIBRATION_BINS)
+    true = np.bincount(bins[is_true], minlength=CALIBRATION_BINS)
+    return list(zip(items.tolist(), sums.tolist(), true.tolist(), strict=True))
+
+
+def _positive_scores(stated: np.ndarray, is_positive: np.ndarray) -> dict[str, float]:
+    """The Brier score, and the precision of each top list. Items that tie for its last places share them."""
+    scores = {"brier": float(np.square(stated - is_positive).mean(dtype=np.float64))}
+    for count in (count for count in TOP if count < len(stated)):
+        last = np.partition(stated, -count)[-count]
+        above = is_positive[stated > last]
+        hits = above.sum() + (count - len(above)) * is_positive[stated == last].mean()
+        scores[f"precision_{count}"] = float(hits / count)
+    return scores
 
 
 def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[int]] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from distgp.store.manifest import Label, Level
 from distgp.store.records import StoreReference
 from distgp.tasks.metrics import TestSet
+from distgp.tasks.population import Population
 from distgp.tasks.task import Task
 
 #: A task with fewer examples counts as this many in a chunk's budget.
@@ -19,7 +20,7 @@ class TaskSource(ABC):
 
     level: Level
     names: list[Label]
-    #: For each task: how many labelled items it tunes on, and its classes (0 for regression).
+    #: For each task: how many labelled items it tunes on, and its classes (0 for regression, 1 for a ranking).
     sizes: list[int]
     class_counts: list[int]
     #: Whether any task has test labels.
@@ -28,6 +29,13 @@ class TaskSource(ABC):
     fingerprint: str
     #: Worth telling the user.
     notes: list[str]
+    population: Population
+    #: Whether the tasks ask if a pair of nodes is linked.
+    of_links = False
+
+    @abstractmethod
+    def classes_of(self, index: int) -> list[Label] | None:
+        """The classes that a task has, or draws its own from."""
 
     @abstractmethod
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
@@ -42,10 +50,10 @@ class TaskSource(ABC):
         return []
 
     def chunks(self, budget: int) -> list[list[int]]:
-        """Group like tasks, so that a chunk pads to at most `budget` examples and mixes no regression with classes."""
+        """Group like tasks, so that a chunk pads to at most `budget` examples and holds one kind of task."""
         chunks: list[list[int]] = []
-        for regression in (False, True):
-            tasks = [task for task, classes in enumerate(self.class_counts) if (classes == 0) == regression]
+        for kind in (2, 0, 1):  # classes, values, rankings
+            tasks = [task for task, classes in enumerate(self.class_counts) if min(classes, 2) == kind]
             chunk: list[int] = []
             for task in sorted(tasks, key=self.sizes.__getitem__):
                 if not chunk or (len(chunk) + 1) * max(self.sizes[task], MIN_TASK_SIZE) > budget:

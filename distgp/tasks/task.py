@@ -10,6 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from distgp.store.manifest import Label
 
+#: The classes of a question that is answered by yes or no, in any case.
+POSITIVE_WORDS = ("1", "true", "yes")
+NEGATIVE_WORDS = ("0", "false", "no")
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -17,6 +21,9 @@ class Examples:
     items: Tensor
     #: [n] int64 indices into the task's classes, or float32 values.
     labels: Tensor
+
+    def subset(self, rows: Tensor) -> "Examples":
+        return Examples(self.items[rows], self.labels[rows])
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,48 @@ class Task:
     classes: list[Label] | None
     train: Examples
     validation: Examples | None = None
+    #: Only for a ranking, which the user gave as positives alone: random other items. Its class 1 is the positives, and
+    #: its class 0 the first of these.
+    candidates: Tensor | None = None
+
+    @property
+    def is_ranking(self) -> bool:
+        return self.candidates is not None
+
+    @property
+    def positives(self) -> Tensor:
+        """The items of class 1."""
+        return self.train.items[self.train.labels == 1]
+
+    @property
+    def labelled(self) -> Tensor:
+        """The items whose labels the user has given it to learn from."""
+        if self.is_ranking:
+            return self.positives
+        return torch.cat([examples.items for examples in (self.train, self.validation) if examples])
 
     @property
     def outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
+
+
+def positive_class(classes: Sequence[Label] | None) -> int | None:
+    """Of two classes, the index of the one that says yes."""
+    found = [n for n, label in enumerate(classes or ()) if str(label).strip().casefold() in POSITIVE_WORDS]
+    return found[0] if len(found) == 1 and len(classes or ()) == 2 else None
+
+
+def find_label(typed: object, labels: Sequence[Label]) -> int | None:
+    """The index of the label that a user has typed: as it is written, or else the only one that means the same."""
+
+    def meaning(label: object) -> str:
+        word = str(label).strip().casefold()
+        return "1" if word in POSITIVE_WORDS else "0" if word in NEGATIVE_WORDS else word
+
+    if str(typed) in (written := list(map(str, labels))):
+        return written.index(str(typed))
+    alike = [index for index, label in enumerate(labels) if meaning(label) == meaning(typed)]
+    return alike[0] if len(alike) == 1 else None
 
 
 def make_task(name: Label, classes: list[Label] | None, items: np.ndarray, y: np.ndarray, is_train: np.ndarray) -> Task:

@@ -1,9 +1,9 @@
 """What a tuning method is, and what it has to work with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
 from distgp.store.manifest import Level
+from distgp.tasks.evidence import Evidence
 from distgp.tasks.task import Task
 
 #: Statistics without labels come from at most this many items.
@@ -44,6 +45,15 @@ class Prompt:
     tensors: Tensors
     #: JSON values for the user, such as what the tuner chose.
     notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ValidatedPrompt(Prompt):
+    """From a tuner that has cross-validated the task, and calibrated it on that. Others are fitted again for this."""
+
+    evidence: Evidence = field(default_factory=Evidence)
+    #: The classes' shares that its probabilities rest on, if it has estimated them.
+    shares: list[float] | None = None
 
 
 class PicklesFieldsOnly:
@@ -178,6 +188,14 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
 
         Runs without gradients. The prompts are on `device` and of one kind; `items` is on the CPU.
         """
+
+    def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Tensor], Tensor]:
+        """`predict` with these prompts, for one block of items after another."""
+        return partial(self.predict, prompts)
+
+    def values_kept(self, prompt: Tensors) -> int:
+        """How many numbers it keeps for a prompt from one block to the next, if they grow with the graph."""
+        return 0
 
 
 def stack(prompts: Sequence[Tensors], name: str, padding: float = 0.0) -> Tensor:

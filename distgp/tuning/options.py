@@ -30,13 +30,30 @@ def tune_options(
 
 
 def check_tune(settings: TuneSettings) -> None:
+    if settings.links:
+        _check_links(settings)
+        return
+    if settings.multi_label and settings.labels is None:
+        raise InputError("tune: --multi-label says how to read --labels FILE. Give that too.")
     if settings.start is None or settings.method != "auto":  # else only the start says whose options they are
         tune_options(settings, settings.method, {})
     has_table = settings.labels is not None
     if has_table == (settings.shots is not None) or (has_table and settings.tasks):
-        raise InputError("tune: give either --labels FILE, or --shots K with --tasks N.")
+        raise InputError("tune: give either --labels FILE, or --shots K with --tasks N, or --links.")
     if settings.model is None and TUNERS[settings.method].NEEDS_MODEL:
         raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
+
+
+def _check_links(settings: TuneSettings) -> None:
+    for name in ("labels", "shots", "tasks", "start", "preset", "prevalence", "multi_label", "regression"):
+        if getattr(settings, name) is not None and getattr(settings, name) is not False:
+            raise InputError(f"tune: --links learns from the store's own edges. Leave out --{name.replace('_', '-')}.")
+    if settings.method != "auto" or settings.level not in (None, "edge"):
+        raise InputError(
+            "tune: --links has a method and a level of its own. Leave out --method and --level; or for another "
+            "method, shard with --hold-out and tune with --shots K --set target=link."
+        )
+    split_options(settings.options, (), "tune", settings.names())
 
 
 def check_meta(settings: MetaSettings) -> None:

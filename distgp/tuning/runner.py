@@ -6,15 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import pyarrow.parquet as pq
 from pandas import DataFrame
 
+from distgp.config import digest
 from distgp.errors import DistgpError, InputError
 from distgp.executor import Executor
-from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output
-from distgp.io.tensors import save_tensors
 from distgp.log import counted, log_notes, logger, progress
 from distgp.nn.model import Model
 from distgp.runner import FolderRunner
@@ -22,17 +20,20 @@ from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.metrics import METRICS
 from distgp.store.reader import Store
-from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
+from distgp.store.records import PromptsRecord, TaskRecord
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
+from distgp.tasks.labels.prevalence import read_prevalences
 from distgp.tasks.links import LinkTasks, wants_links
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
 from distgp.tuning import molecules
 from distgp.tuning.chunks import WITHHELD, ChunkTuner
+from distgp.tuning.evaluation.calibration import Calibrator, assumed_shares
+from distgp.tuning.evaluation.scoring import Scorer
 from distgp.tuning.methods import TUNERS, baseline
 from distgp.tuning.options import check_tune, tune_options
-from distgp.tuning.saved import MODEL, STATE
-from distgp.tuning.scores import SCORES, aligned, chosen_views, score_table, summarise, summary_rows
+from distgp.tuning.saved import MODEL, save_prompts
+from distgp.tuning.scores import chosen_views, unreliable
 from distgp.tuning.spec import GPU_SHARE, TunerSpec
 from distgp.tuning.start import Start
 
@@ -65,6 +66,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             )
         self.options, drawing = tune_options(settings, self.method, start.options if start else {})
         self.source = self._load_tasks(drawing)
+        self.prevalences = read_prevalences(settings.prevalence, self.source)
         self.guard = None
         if start:
             start.check(self.source, self.store)
@@ -87,6 +89,8 @@ class TuningRunner(FolderRunner[DataFrame]):
             "model": self.model.record.fingerprint if self.model else None,
             "start": self.start.fingerprint if self.start else None,
         }
+        if self.prevalences:
+            identity["prevalence"] = digest(list(self.prevalences.items()))
         structure = self.model.structures.get(self.store.manifest.fingerprint) if self.model else None
         if structure and TUNERS[self.method].READS_STRUCTURE:
             identity["structure"] = structure.fingerprint
@@ -95,7 +99,10 @@ class TuningRunner(FolderRunner[DataFrame]):
     def _load_tasks(self, drawing: DrawConfig) -> TaskSource:
         settings = self.settings
         if settings.shots is None:
-            return TableTasks(settings.labels, self.store, settings.level, settings.skip_unknown, settings.regression)
+            reading = (settings.level, settings.skip_unknown, settings.regression, settings.multi_label)
+            table = TableTasks(settings.labels, self.store, *reading)
+            table.check_rankings(self.store)
+            return table
         kind = LinkTasks if wants_links(self.store, settings.level, drawing.target) else DrawnTasks
         count = settings.tasks or DEFAULT_TASKS
         return kind(self.store, settings.level, settings.shots, count, drawing, settings.seed, settings.regression)
@@ -127,20 +134,30 @@ class TuningRunner(FolderRunner[DataFrame]):
         )
         spec, notes = executor.once(TunerSpec.prepared, spec)
         notes = [*source.notes, *notes, *(source.leakage_warnings(model.record.stores) if kind.NEEDS_MODEL else [])]
-        tuner = ChunkTuner(spec, source, output.folder, guard=self.guard)
+        calibrator = Calibrator(source.population, self.prevalences)
+        tuner = ChunkTuner(spec, source, output.folder, calibrator)
         if source.scored:
-            compared = baseline.affordable_tasks(source, graph.manifest)
-            notes.append(
-                _baseline_note(baseline.description(graph.manifest, source.level), compared, len(source.names))
-            )
-            floor, competent = (_yardstick(method, spec, executor) for method in ("floor", "baseline"))
-            tuner = dataclasses.replace(tuner, floor=floor, baseline=competent, compared=set(source.names[:compared]))
+            scorer, note = self._scorer(spec, calibrator, executor)
+            tuner = dataclasses.replace(tuner, scorer=scorer)
+            notes.append(note)
         log_notes(notes)
         chunks = source.chunks(kind.CHUNK)
         tasks = _tune_chunks(tuner, chunks, executor)
-        findings = [*chosen_views(tasks), *_leak_warnings(tasks)]
+        findings = [*chosen_views(tasks), *_leak_warnings(tasks), *unreliable(tasks)]
+        findings += assumed_shares(tasks, self.prevalences)
         log_notes(findings)
-        return self._save(spec, tasks, len(chunks), [*notes, *findings], output)
+        if self.settings.model and (curves := Location.of(self.settings.model) / METRICS).exists():  # for the report
+            curves.copy_to(output.folder / MODEL / METRICS)
+        return save_prompts(
+            output,
+            self.target,
+            spec,
+            tasks,
+            len(chunks),
+            links="held-out" if source.of_links else None,
+            notes=[*notes, *findings],
+            seconds=time.perf_counter() - self._began,
+        )
 
     def _model_for(self, graph: Graph, output: Output, executor: Executor) -> Model:
         """Of all structure vectors it keeps only those that the tuner reads, in the output, where workers see them."""
@@ -153,37 +170,14 @@ class TuningRunner(FolderRunner[DataFrame]):
             kept = {store: one for store, one in model.structures.items() if store == graph.manifest.fingerprint}
         return dataclasses.replace(model, structures=kept)
 
-    def _save(
-        self, spec: TunerSpec, tasks: list[TaskRecord], chunks: int, notes: list[str], output: Output
-    ) -> DataFrame:
-        folder = output.folder
-        spec.model.save(folder / MODEL).write(folder / MODEL)
-        if self.settings.model and (curves := Location.of(self.settings.model) / METRICS).exists():  # for the report
-            curves.copy_to(folder / MODEL / METRICS)
-        scores = score_table(tasks)
-        with (folder / SCORES).writer() as stream:
-            pq.write_table(scores, stream)
-        names = [f"chunks/{number}/{ChunkRecord.FILE}" for number in range(chunks)]
-        record = PromptsRecord(
-            files={name: Checksum.of(folder / name) for name in names} | save_tensors(folder, STATE, spec.state or {}),
-            method=spec.method,
-            options=self.options,
-            level=spec.level,
-            seed=spec.seed,
-            store=self.store.reference(seen_from=self.target),
-            features=self.store.manifest.node_features,
-            tasks=len(tasks),
-            failed=sum(task.error is not None for task in tasks),
-            chunks=chunks,
-            summary=summarise(tasks),
-            notes=notes,
-            seconds=time.perf_counter() - self._began,
-        )
-        output.commit(record)
-        if record.summary:
-            print(aligned(summary_rows(record.method, record.summary)), flush=True)
-        logger.info(f"Wrote {record.tasks - record.failed:,} {record.level}-level prompts to {self.target}.")
-        return scores.to_pandas()
+    def _scorer(self, spec: TunerSpec, calibrator: Calibrator, executor: Executor) -> tuple[Scorer, str]:
+        """And a note on the baseline."""
+        source = self.source
+        manifest = spec.graph.manifest
+        compared = baseline.affordable_tasks(source, manifest)
+        note = _baseline_note(baseline.description(manifest, source.level), compared, len(source.names))
+        floor, competent = (_yardstick(method, spec, executor) for method in ("floor", "baseline"))
+        return Scorer(calibrator, floor, competent, set(source.names[:compared]), self.guard), note
 
 
 def _yardstick(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:

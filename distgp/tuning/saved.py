@@ -1,18 +1,61 @@
-"""Saved prompts, opened for predicting."""
+"""A folder of prompts: completed after tuning, and opened for predicting."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import pyarrow.parquet as pq
+from pandas import DataFrame
 
 from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.io.document import Checksum
 from distgp.io.location import Location
-from distgp.io.tensors import load_tensors
+from distgp.io.output import Output
+from distgp.io.tensors import load_tensors, save_tensors
+from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.reader import Store, find_store
 from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
+from distgp.tuning.base import Tuner
+from distgp.tuning.links.tuner import LinkTuner
+from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.auto.version1 import AutoVersion1
+from distgp.tuning.scores import SCORES, aligned, score_table, summarise, summary_rows
 from distgp.tuning.spec import TunerSpec
 
 MODEL, STATE = "model", "state.safetensors"
+
+
+def save_prompts(
+    output: Output, target: Location, spec: TunerSpec, tasks: list[TaskRecord], chunks: int, **fields: Any
+) -> DataFrame:
+    """Add what all tasks share to their saved chunks, print the summary, and return the scores."""
+    folder = output.folder
+    spec.model.save(folder / MODEL).write(folder / MODEL)
+    scores = score_table(tasks)
+    with (folder / SCORES).writer() as stream:
+        pq.write_table(scores, stream)
+    names = [f"chunks/{number}/{ChunkRecord.FILE}" for number in range(chunks)]
+    record = PromptsRecord(
+        files={name: Checksum.of(folder / name) for name in names} | save_tensors(folder, STATE, spec.state or {}),
+        method=spec.method,
+        options=dict(spec.options),
+        level=spec.level,
+        seed=spec.seed,
+        store=spec.graph.store.reference(seen_from=target),
+        features=spec.graph.manifest.node_features,
+        tasks=len(tasks),
+        failed=sum(task.error is not None for task in tasks),
+        chunks=chunks,
+        summary=summarise(tasks),
+        **fields,
+    )
+    output.commit(record)
+    if record.summary:
+        print(aligned(summary_rows(record.method, record.summary)), flush=True)
+    logger.info(f"Wrote {record.tasks - record.failed:,} {record.level}-level prompts to {target}.")
+    return scores.to_pandas()
 
 
 @dataclass(frozen=True)
@@ -31,7 +74,7 @@ class SavedPrompts:
         """The store that the prompts were tuned on, or an `other` with the same features."""
         if other is not None:
             store = Store.open(other)
-            if not store.manifest.node_features.matches(self.record.features):
+            if self.record.links != "edges" and not store.manifest.node_features.matches(self.record.features):
                 raise InputError(
                     f"{store.location}: it has {store.manifest.node_features}, but the prompts in "
                     f"{self.folder} take {self.record.features}. "
@@ -40,11 +83,20 @@ class SavedPrompts:
             return store
         return find_store(self.record.store, self.folder, "Name one with --store.")
 
+    def prepared(self, graph: Graph, executor: Executor) -> tuple[TunerSpec, list[str]]:
+        """The tuner, with all that it reads in the cache; and its notes for the user."""
+        spec = self.spec(graph, executor.device)
+        (spec.kind or TUNERS[spec.method]).precompute(graph, spec.level, executor)
+        return executor.once(TunerSpec.prepared, spec)
+
     def spec(self, graph: Graph, device: str) -> TunerSpec:
         record = self.record
-        model = Model.load_for(self.folder / MODEL, graph.store)
+        folder = self.folder / MODEL
+        model = Model.load(folder) if record.links == "edges" else Model.load_for(folder, graph.store)
         state = load_tensors(self.folder, record, STATE)
-        kind = AutoVersion1 if (record.method, record.version) == ("auto", 1) else None
+        kind: type[Tuner] | None = AutoVersion1 if (record.method, record.version) == ("auto", 1) else None
+        if record.links == "edges":
+            kind = LinkTuner
         return TunerSpec(
             record.method, record.options, model, graph, record.level, device, record.seed, state=state, kind=kind
         )

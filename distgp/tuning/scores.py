@@ -1,19 +1,24 @@
 """Scores as tables: one row per task, and their summary beside the floor and the baseline."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 from pandas import DataFrame
 
+from distgp.log import counted
 from distgp.store.manifest import Label
 from distgp.store.records import Spread, StartRecord, TaskRecord
 
 SCORES = "scores.parquet"
 #: Metrics that are shares, and so are shown in per cent.
-SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits")
-TITLES = {"macro_f1": "macro-F1", "auroc": "AUROC", "mae": "MAE", "mse": "MSE", "mrr": "MRR"}
-ORDER = ("accuracy", "macro_f1", "auroc", "mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "calibration_error")
+SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits", "precision", "recall", "average_precision")
+TITLES = {"macro_f1": "macro-F1", "auroc": "AUROC", "mae": "MAE", "mse": "MSE", "mrr": "MRR", "brier": "Brier"}
+ORDER = (
+    *("accuracy", "macro_f1", "auroc", "average_precision", "precision_10", "precision_100", "recall_10", "recall_100"),
+    *("mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "brier", "calibration_error"),
+)
 YARDSTICKS = ("floor", "baseline")
 #: A view with less than this share of the weight goes unmentioned.
 NOTABLE_WEIGHT = 0.05
@@ -37,6 +42,9 @@ def score_table(tasks: Sequence[TaskRecord]) -> pa.Table:
     }
     for metric in dict.fromkeys(metric for task in tasks for metric in task.scores):
         columns[metric] = pa.array([task.scores.get(metric) for task in tasks], pa.float64())
+    columns["reliable"] = pa.array([task.reliable for task in tasks], pa.bool_())
+    if any(task.prevalence is not None for task in tasks):
+        columns["prevalence"] = pa.array([task.prevalence for task in tasks], pa.float64())
     columns["notes"] = pa.array([json.dumps(task.notes) if task.notes else None for task in tasks], pa.string())
     return pa.table(columns | {"error": pa.array([task.error for task in tasks], pa.string())})
 
@@ -59,8 +67,19 @@ def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:
     return [f"The views' weights, on average over the tasks: {', '.join(parts)}."] if parts else []
 
 
+def unreliable(tasks: Sequence[TaskRecord]) -> list[str]:
+    """A line for the user on the tasks whose labels do not show that they beat chance."""
+    names = [task.name for task in tasks if task.error is None and not task.reliable]
+    if not names:
+        return []
+    return [
+        f'Not reliable: {len(names):,} of {counted(len(tasks), "task")}, such as "{names[0]}". Their labels do not '
+        f"show that they beat chance; see {SCORES}."
+    ]
+
+
 def title(metric: str) -> str:
-    return TITLES.get(metric) or metric.replace("hits_", "Hits@").replace("_", " ")
+    return TITLES.get(metric) or re.sub(r"_(?=\d+$)", "@", metric.replace("hits_", "Hits@")).replace("_", " ")
 
 
 def shown(metric: str, spread: Spread | None) -> str:
@@ -74,7 +93,7 @@ def shown(metric: str, spread: Spread | None) -> str:
 def summary_rows(method: str, summary: Mapping[str, Spread]) -> list[list[str]]:
     """A header, then the method, the yardsticks and the constant answer, as mean ± standard deviation over tasks."""
     metrics = [metric for metric in ORDER if metric in summary]
-    constant = {"accuracy": summary.get("majority")}
+    constant = {"accuracy": summary.get("majority"), "brier": summary.get("constant_brier")}
     rows = [["", *map(title, metrics)], [method, *(shown(metric, summary[metric]) for metric in metrics)]]
     for yardstick in YARDSTICKS:
         if method != yardstick and any(f"{yardstick}_{metric}" in summary for metric in metrics):

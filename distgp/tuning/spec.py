@@ -1,6 +1,6 @@
 """A tuner with all that it needs, in a form that travels to workers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -49,8 +49,13 @@ class TunerSpec(PicklesFieldsOnly):
         return self, notes
 
     @torch.no_grad()
+    def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Tensor], Tensor]:
+        """`Tuner.bind_prompts`, from and to the CPU."""
+        placed = [{name: tensor.to(self.device) for name, tensor in prompt.items()} for prompt in prompts]
+        predict = torch.no_grad()(self.tuner.bind_prompts(placed))
+        return lambda items: predict(items).cpu()
+
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         """`Tuner.predict` for any number of items, from and to the CPU."""
-        placed = [{name: tensor.to(self.device) for name, tensor in prompt.items()} for prompt in prompts]
-        blocks = [self.tuner.predict(placed, block).cpu() for block in items.split(BLOCK)]
+        blocks = list(map(self.bind_prompts(prompts), items.split(BLOCK)))
         return blocks[0] if len(blocks) == 1 else torch.cat([block.mT for block in blocks], 2).mT

@@ -14,7 +14,7 @@ from distgp.store.reader import Store
 from distgp.store.records import PromptsRecord, StartRecord
 from distgp.tasks.source import TaskSource
 from distgp.tuning.chunks import load_chunk
-from distgp.tuning.leakage import LeakGuard
+from distgp.tuning.evaluation.leakage import LeakGuard
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import MODEL
 

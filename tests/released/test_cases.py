@@ -72,7 +72,9 @@ def test_an_interrupted_job_ends_as_its_unbroken_run_did(verb, capsys):
     for file in results:
         resumed = "unfinished" / file.relative_to("finished")
         if file.suffix == ".parquet":
-            pd.testing.assert_frame_equal(pd.read_parquet(resumed), pd.read_parquet(file))
+            then = pd.read_parquet(file)
+            now = pd.read_parquet(resumed).drop(columns=["reliable", "prevalence"], errors="ignore")  # added since
+            pd.testing.assert_frame_equal(now, then)
         else:
             torch.testing.assert_close(load_file(resumed), load_file(file), atol=1e-4, rtol=0)
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from distgp.reporting import charts, task_section
 from distgp.reporting.page import Cell, HtmlTable, Note, Picture, Tiles, clipped
-from distgp.reporting.task_section import prompt_pictures, results_section, tasks_section
+from distgp.reporting.results_section import results_section
+from distgp.reporting.task_section import prompt_pictures, tasks_section
 from distgp.reporting.training_section import curve_pictures, model_pictures
 from distgp.store.records import TaskRecord
 from tests.reporting.helpers import AWKWARD, drawn_text, prompts_record
@@ -26,27 +27,39 @@ MIXED = [
     task("price", None, scores={"mae": 100.0, "floor_mae": 150.0, "mean_mae": 400.0, "mse": 2e4}),
     task("stars", None, scores={"mae": 0.9, "floor_mae": 0.8, "mean_mae": 1.0, "mse": 1.2}),
     task("links", scores={"mrr": 0.25, "floor_mrr": 0.2, "hits_10": 0.5}),
-    task("sure", notes={"expected_accuracy": 0.95, "weight_own": 0.5}),
-    task("unsure", notes={"expected_accuracy": 0.55, "weight_own": 0.25}),
+    task("unsure", notes={"expected_accuracy": 0.55, "weight_own": 0.25}, deviations=2.0),
+    task("sure", notes={"expected_accuracy": 0.95, "weight_own": 0.5}, deviations=4.0),
     task("broken", error="FloatingPointError: not finite"),
 ]
 
 
-def test_each_kind_of_task_has_its_table_with_the_weakest_first():
-    failed, links, classes, values, unscored = only(tasks_section(prompts_record("auto"), MIXED, []), HtmlTable)
+def test_each_kind_of_task_has_its_table_with_the_best_first():
+    links, classes, values, unscored, failed = only(tasks_section(prompts_record("auto"), MIXED, []), HtmlTable)
     assert failed.rows == [("broken", "FloatingPointError: not finite")]
     assert links.header == ["task", "labelled", "MRR", "floor", "difference", "Hits@10"]
     assert links.rows == [["links", "4", "0.250", "0.200", Cell("+0.050", "good"), "50.0%"]]
     assert classes.rows == [
-        ["poor", "4", "60.0%", "75.0%", Cell("−15.0", "bad"), "50.0%"],
         ["good", "4", "90.0%", "80.0%", Cell("+10.0", "good"), "50.0%"],
+        ["poor", "4", "60.0%", "75.0%", Cell("−15.0", "bad"), "50.0%"],
     ]
     # "stars" has the smaller error, but is barely better than its training mean.
     assert [(row[0], row[4]) for row in values.rows] == [
-        ("stars", Cell("+0.100", "bad")),
         ("price", Cell("−50.000", "good")),
+        ("stars", Cell("+0.100", "bad")),
     ]
-    assert unscored.rows == [["unsure", "4", "55%", "0.25"], ["sure", "4", "95%", "0.50"]]
+    assert unscored.rows == [["sure", "4", "95%", "0.50"], ["unsure", "4", "55%", "0.25"]]
+
+
+def test_unreliable_tasks_come_after_all_others_whatever_their_scores():
+    lucky = task("lucky", scores={"accuracy": 1.0, "auroc": 0.9, "baseline_auroc": 0.7}, reliable=False)
+    tasks = [lucky, task("untested", reliable=True), task("sound", scores={"accuracy": 0.7}, reliable=True)]
+    tables = only(tasks_section(prompts_record("auto", 3), tasks, []), HtmlTable)
+    assert [(table.title.split(":")[0], table.rows[0][0]) for table in tables] == [
+        ("Reliable", "sound"),
+        ("Reliable", "untested"),
+        ("Unreliable", "lucky"),
+    ]
+    assert tables[2].rows[0][-1] == "90.0% (70.0%)"
 
 
 def test_headline_figures_count_only_their_own_tasks():
@@ -59,11 +72,11 @@ def test_headline_figures_count_only_their_own_tasks():
     assert unscored.startswith("2 of 8 tasks had no test labels")
 
 
-def test_a_table_of_too_many_tasks_keeps_the_weakest_and_says_so(monkeypatch):
+def test_a_table_of_too_many_tasks_keeps_the_best_and_says_so(monkeypatch):
     monkeypatch.setattr(task_section, "MAX_ROWS", 3)
     tasks = [task(n, scores={"accuracy": 1 - n / 10}) for n in range(10)]
     (table,) = only(tasks_section(prompts_record("floor"), tasks, []), HtmlTable)
-    assert [row[0] for row in table.rows] == ["9", "8", "7"]
+    assert [row[0] for row in table.rows] == ["0", "1", "2"]
     assert "3 of 10" in table.caption
 
 
@@ -110,3 +123,10 @@ def test_a_prompt_graph_is_drawn_with_or_without_a_class_axis():
         graph, _ = prompt_pictures(prompts_record("all-in-one"), [(task("t"), tensors)])
         assert drawn_text(graph.image) == ["0", "1", "2"]
         assert "2 edges" in graph.caption
+
+
+def test_tags_go_by_auroc_and_not_by_how_rare_they_are():
+    rare = task("rare", scores={"accuracy": 0.99, "auroc": 0.6}, prevalence=0.01)
+    clear = task("clear", scores={"accuracy": 0.85, "auroc": 0.9}, prevalence=0.3)
+    (table,) = only(tasks_section(prompts_record("auto", 2), [rare, clear], []), HtmlTable)
+    assert [row[:3] for row in table.rows] == [["clear", "4", "90.0%"], ["rare", "4", "60.0%"]]

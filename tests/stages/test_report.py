@@ -38,9 +38,9 @@ def run(tmp_path_factory, private_cache):
 def test_a_run_ends_with_a_page_that_has_every_part(run):
     page = Page.read(run / "report.html")
     assert page.texts["h1"] == ["<b>run & co"]
-    assert page.texts["h2"] == ["Results", "Tasks", "Pretraining", "Graph", "Time"]
+    assert page.texts["h2"] == ["Results", "Top lists", "Tasks", "Pretraining", "Graph", "Time"]
     wanted = {"Against the floor", "Confusion", "Map of the embeddings", "Prompts", "Loss", "Throughput", "Partitions"}
-    assert wanted <= page.pictures.keys()
+    assert wanted | {"Calibration"} <= page.pictures.keys()
     assert {"sample", "compute"} <= set(drawn_text(page.pictures["Where the time went"]))
     assert {"shard", "pretrain", "tune", "predict"} <= set(drawn_text(page.pictures["Where the run's time went"]))
     assert AWKWARD[1] in drawn_text(page.pictures["Map of the embeddings"])
@@ -49,7 +49,7 @@ def test_a_run_ends_with_a_page_that_has_every_part(run):
 
 
 def test_the_table_agrees_with_the_saved_scores(run):
-    scores = pd.read_parquet(run / "prompts/scores.parquet").sort_values("accuracy", kind="stable")
+    scores = pd.read_parquet(run / "prompts/scores.parquet").sort_values("accuracy", ascending=False, kind="stable")
     expected = [(str(t.task), f"{t.accuracy:.1%}", f"{t.floor_accuracy:.1%}") for t in scores.itertuples()]
     rows = Page.read(run / "report.html").table("task")
     assert len(rows) == 1000

@@ -17,6 +17,7 @@ from distgp.tasks.task import Examples, Task
 from distgp.tuning.base import TunerContext
 from distgp.tuning.methods.auto import learner
 from distgp.tuning.methods.auto.folds import ENOUGH_HELD_OUT, Folds
+from distgp.tuning.methods.auto.prompt import bind_scores
 from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
 from distgp.tuning.methods.auto.views import forest, linear
 from distgp.tuning.methods.auto.views.discriminant import Discriminant
@@ -44,7 +45,7 @@ def fitted(task, views, population, refine=False):
     """Every item's [classes] probabilities, and the prompt's notes."""
     items = torch.arange(population)
     prompt = learner.fit_task(task, views, torch.randperm(population, generator=torch.manual_seed(0)), refine, CPU)
-    return learner.task_scores([prompt.tensors], views, items, True)[0].T.softmax(1), prompt.notes
+    return bind_scores([prompt.tensors], views, True)(items)[0].T.softmax(1), prompt.notes
 
 
 @given(sizes=st.lists(st.integers(1, 30), min_size=2, max_size=6))

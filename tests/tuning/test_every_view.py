@@ -16,7 +16,9 @@ from distgp.store.reader import Store
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.methods.auto import learner
 from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.prompt import bind_scores
 from distgp.tuning.methods.auto.views import forest
+from distgp.tuning.methods.auto.views import labels as labels_view
 from distgp.tuning.spec import TunerSpec
 from distgp.tuning.start import Start
 from tests.graphs import write_store
@@ -29,6 +31,7 @@ FAMILIES = {
     "graphs": {"counts", "composition", "embedding", "trees", "earlier"},
     "molecules": {"fingerprint", "descriptors", "embedding", "forest", "earlier"},
 }
+ONLY_FOR_RANKINGS = ("labels_nearby", "earlier_classes")
 Y = np.random.default_rng(0).permutation(np.arange(COUNT) % 2)
 #: The same training labels, and other test labels.
 SHUFFLED = np.concatenate([Y[:LABELLED], np.random.default_rng(1).permutation(Y[LABELLED:])])
@@ -88,7 +91,7 @@ def scores_alone(view, sample, kind):
     task, items = task_and_test_items(kind)
     view = replace(view, portable=True)  # a task needs one that is
     prompt = learner.fit_task(task, [view], sample, True, torch.device("cpu"))
-    return learner.task_scores([prompt.tensors], [view], items, True)[0].diff(dim=0)[0]
+    return bind_scores([prompt.tensors], [view], True)(items)[0].diff(dim=0)[0]
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -98,6 +101,9 @@ def test_on_noise_every_view_scores_chance_and_knows_it(views_of, kind):
     task, _ = task_and_test_items(kind)
     folds = Folds.of(task, task.train.labels)
     for view in views:
+        if not view.fit(folds, sample):
+            assert view.name in ONLY_FOR_RANKINGS
+            continue
         assert roc_auc_score(Y[LABELLED:], scores_alone(view, sample, kind)) == chance(COUNT - LABELLED), view.name
         for expert in view.fit(folds, sample):
             assert roc_auc_score(folds.labels, expert.out_of_sample.diff(dim=1)) == chance(folds.held_out), view.name
@@ -107,5 +113,26 @@ def test_on_noise_every_view_scores_chance_and_knows_it(views_of, kind):
 def test_shuffling_test_labels_changes_no_view(views_of, kind):
     (views, sample), (others, other_sample) = views_of(kind, False), views_of(kind, True)
     for view, other in zip(views, others, strict=True):
+        if view.name in ONLY_FOR_RANKINGS:
+            continue
         scores = scores_alone(view, sample, kind)
         assert scores.std() > 0 and scores.equal(scores_alone(other, other_sample, kind)), view.name
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+def test_from_random_positives_every_ranker_scores_chance_and_its_prompt_agrees(views_of, kind, large, monkeypatch):
+    monkeypatch.setattr(labels_view, "RANKING_WORK", 0 if large else 1e12)
+    views, _ = views_of(kind, False)
+    _, items = task_and_test_items(kind)
+    zeros = torch.zeros(100, dtype=torch.long)
+    folds = Folds.of(Task("noise", [1], Examples(items[:100], zeros)), zeros)
+    rankers = [(view, ranker) for view in views for ranker in view.rank(folds, items[100:])]
+    assert ("labels_nearby" in {view.name for view, _ in rankers}) == (large and kind == "nodes")
+    for view, ranker in rankers:
+        fits = torch.cat([folds.fold, torch.arange(300) % folds.count])
+        out_of_sample = ranker.scores[fits, torch.arange(400)]
+        assert roc_auc_score(np.arange(400) < 100, out_of_sample) == chance(300), view.name
+        total = torch.zeros(1, 1, 300)
+        view.bind([[(torch.tensor(1.0), ranker.tensors)]], 1)(total, items[100:])
+        torch.testing.assert_close(total[0, 0], ranker.scores[-1, 100:], atol=1e-2, rtol=1e-3, msg=view.name)

@@ -16,7 +16,7 @@ from distgp.store.records import StartRecord
 from distgp.tasks.table import TableTasks
 from distgp.tuning import molecules
 from distgp.tuning.base import TunerContext
-from distgp.tuning.leakage import read_labels
+from distgp.tuning.evaluation.leakage import read_labels
 from distgp.tuning.methods.auto.history import learn_history
 from distgp.tuning.methods.auto.views.earlier import LOW_TRUST
 from distgp.tuning.options import history_options
@@ -35,7 +35,7 @@ class HistoryRunner(FolderRunner[str]):
         self.store = Store.open(settings.store)
         self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
-        self.table = TableTasks(settings.labels, self.store, None, settings.skip_unknown)
+        self.table = TableTasks(settings.labels, self.store, None, settings.skip_unknown, None, settings.multi_label)
         if self.table.level == "edge":
             raise InputError("meta: auto learns from the labels of nodes or of graphs, and these are of edges.")
         self.large = molecules.is_large(self.store.manifest)

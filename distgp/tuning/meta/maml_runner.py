@@ -52,7 +52,9 @@ class MetaRunner(FolderRunner[str]):
         self.table = None
         episodes = (settings.steps or 0) * self.config.episodes
         if settings.labels is not None:
-            self.table = TableTasks(settings.labels, self.store, None, settings.skip_unknown)
+            self.table = TableTasks(
+                settings.labels, self.store, None, settings.skip_unknown, None, settings.multi_label
+            )
             episodes = max(episodes, PASSES * len(self.table.names))
         self.large = episodes > LARGE_RUN
         self.identity = self._identity(self.options, self.config)

@@ -54,6 +54,13 @@ def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:
     return int(np.cumprod((spent <= COMPARISON_WORK) & (columns * manifest.nodes <= propagation.MAX_VALUES)).sum())
 
 
+def _seeds(task: Task) -> Tensors:
+    """From positives alone, label propagation is personalised PageRank."""
+    if task.is_ranking:
+        return saved_labels(task.positives, torch.zeros(len(task.positives), dtype=torch.long), 1)
+    return saved_labels(task.train.items, task.train.labels, task.outputs)
+
+
 class Baseline(Tuner[TunerConfig]):
     """See `description`."""
 
@@ -89,7 +96,7 @@ class Baseline(Tuner[TunerConfig]):
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         if self.context.level == "node":
-            return [Prompt(saved_labels(task.train.items, task.train.labels, task.outputs)) for task in tasks]
+            return [Prompt(_seeds(task)) for task in tasks]
         return [Prompt(self._ridge(task)) for task in tasks]
 
     def _ridge(self, task: Task) -> Tensors:
@@ -119,6 +126,9 @@ class Baseline(Tuner[TunerConfig]):
         outputs = [self._propagated(prompt, items).T for prompt in prompts]
         return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True).mT
 
+    def values_kept(self, prompt: Tensors) -> int:
+        return self.context.graph.nodes * max(int(prompt["outputs"]), 2) if self.context.level == "node" else 0
+
     def _propagated(self, prompt: Tensors, nodes: Tensor) -> Tensor:
         """[nodes, outputs]. With few labels each class gets the same mass. A node that none reaches gets the prior."""
         labels = prompt["labels"]
@@ -126,6 +136,9 @@ class Baseline(Tuner[TunerConfig]):
         reached = everywhere[nodes].to(self.device)
         if labels.is_floating_point():
             return torch.where(reached[:, 1:] > 0, reached[:, :1] / reached[:, 1:], labels.mean())
+        if everywhere.shape[1] == 1:  # a ranking, whose odds are what reaches a node over what reaches the average one
+            odds = reached / everywhere.mean().to(self.device)
+            return torch.cat([1 / (1 + odds), odds / (1 + odds)], 1)
         if not propagation.is_dense(self.context.graph.manifest, len(labels)):
             reached = reached / everywhere.sum(0).to(self.device)
         total = reached.sum(1, keepdim=True)

@@ -2,6 +2,8 @@
 
 tuner.py      fits tasks and predicts
 learner.py    one task: weighs its experts, refines them on unlabelled items, and calibrates
+ranking.py    the same for a task of positives alone
+prompt.py     what a prompt holds, and how it scores items
 folds.py      which labels are held out from which fit
 stacking.py   the weights, from a prior and the held-out scores
 views/        what the experts see; views/base.py says how to add one

@@ -68,6 +68,9 @@ class Folds:
         fold = torch.nn.functional.pad(self.fold, (0, len(self.labels) - self.held_out), value=-1)
         return fold != torch.arange(self.count + 1, device=fold.device)[:, None]
 
+    def with_held_out(self, items: Tensor) -> Tensor:
+        return torch.cat([self.items[: self.held_out], items])
+
     def targets(self, rows: slice = slice(None)) -> Tensor:
         """[rows, outputs] one-hot classes, or values."""
         return target_rows(self.labels[rows], self.outputs)

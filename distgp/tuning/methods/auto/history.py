@@ -1,6 +1,7 @@
 """What `meta --method auto` learns from a team's earlier tasks. views/earlier.py turns it into views.
 
 - `items`, `profiles`: every labelled item's labels in all tasks, compressed to their principal components.
+- `members.*`: the items of every class, uncompressed.
 - For graphs, a network that predicts the profile of any graph, be it labelled or not.
 - `trust`, from 0 to 1: whether the labels can be predicted from the store at all. It scales the views' prior.
 """
@@ -80,6 +81,18 @@ class LabelMatrix:
         owners = np.repeat(np.arange(len(values)), [columns.shape[1] for columns in values])
         return scipy.sparse.hstack(values).tocsr(), scipy.sparse.hstack(labelled).tocsr(), owners
 
+    @cached_property
+    def _is_ranking(self) -> np.ndarray:
+        """[columns]. An item that a task of positives alone does not list counts as labelled, and as not having it."""
+        return np.array([task.classes is not None and task.outputs == 1 for task in self.tasks])[self._sparse[2]]
+
+    def members(self) -> Tensors:
+        """A sparse [items, classes] table of ones."""
+        values, _, owners = self._sparse
+        table = values[:, np.array([task.classes is not None for task in self.tasks])[owners]]
+        arrays = {"ptr": table.indptr, "classes": table.indices, "sizes": np.bincount(table.indices, minlength=1)}
+        return {name: torch.from_numpy(array).int() for name, array in arrays.items()}
+
     @property
     def columns(self) -> int:
         return len(self._sparse[2])
@@ -88,7 +101,7 @@ class LabelMatrix:
     def _standardiser(self) -> tuple[np.ndarray, np.ndarray]:
         """Each column's mean, and a factor that brings rare classes halfway to the spread of common ones."""
         values, labelled, owners = self._sparse
-        counts = labelled.sum(0)[owners]
+        counts = np.where(self._is_ranking, len(self.items), labelled.sum(0)[owners])
         mean = values.sum(0) / counts
         variance = values.power(2).sum(0) / counts - mean**2
         return mean, np.maximum(variance, MIN_SPREAD) ** -0.25
@@ -97,7 +110,7 @@ class LabelMatrix:
         """[rows, columns] centred labels, zero where there is none; and where there is one."""
         values, labelled, owners = self._sparse
         mean, factor = self._standardiser
-        mask = labelled[rows.numpy()].toarray()[:, owners]
+        mask = np.maximum(labelled[rows.numpy()].toarray()[:, owners], self._is_ranking)
         centred = (values[rows.numpy()].toarray() - mean) * factor * mask
         return torch.from_numpy(centred).float(), torch.from_numpy(mask)
 
@@ -111,6 +124,7 @@ def learn_history(context: TunerContext, tasks: Sequence[Task], steps: int | Non
         _, _, components = torch.svd_lowrank(sample, min(WIDTH, *sample.shape), niter=4)
         profiles = [labels.dense(rows)[0] @ components for rows in torch.arange(len(order)).split(block)]
         history = {"store": store_key(context.graph), "items": labels.items, "profiles": torch.cat(profiles).half()}
+        history |= prefixed("members", labels.members())
         if context.level == "graph":
             learned = _train_network(GraphViews(Survey(context, {})), labels, order, components, steps)
             return history | {name: tensor.cpu() for name, tensor in learned.items()}

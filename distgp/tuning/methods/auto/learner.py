@@ -1,9 +1,4 @@
-"""Fit one task: weigh its experts, refine them on unlabelled items, and calibrate.
-
-    score(item) = bias + Σ_e weight_e · score_e(item)
-
-A classification's scores are logits.
-"""
+"""Fit one task of classes or values: weigh its experts, refine them on unlabelled items, and calibrate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from distgp.io.tensors import Tensors, prefixed, under
+from distgp.tasks.evidence import Evidence, cross_validated
 from distgp.tasks.task import Task
-from distgp.tuning.base import Prompt
+from distgp.tuning.base import ValidatedPrompt
 from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
+from distgp.tuning.methods.auto.prompt import (
+    ELSEWHERE,
+    HERE,
+    MIN_SPREAD,
+    NEGLIGIBLE,
+    Member,
+    prompt_tensors,
+    strength_growth,
+    weight_notes,
+)
 from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
 from distgp.tuning.methods.auto.views.base import Expert, View
 
@@ -26,10 +30,9 @@ POOL = 1024
 MIN_POOL = 64
 #: Before any label is held out: the standard deviation of an item's logits over the classes.
 CONFIDENCE = 1.2
-#: The prior's strength at `STRENGTH_LABELS` labels. It grows with their root, as does the evidence that chance gives.
+#: The prior's strength; see `strength_growth`.
 STRENGTH = 2.0
 REGRESSION_STRENGTH = 2.0
-STRENGTH_LABELS = 10
 #: The overall confidence is one number, which needs little help from its prior.
 CONFIDENCE_STRENGTH = 1.0
 #: Rounds in which unlabelled items move the prototypes, and the factor on the logits that label them.
@@ -47,15 +50,10 @@ BALANCED = 1.5
 SHARE_ROUNDS = 5
 SHARE_LABELS = 0.7
 SHARE_SMOOTHING = 0.1
-#: An expert with less than this share of the weight is not worth refining or saving.
-NEGLIGIBLE = 0.015
+#: The classes' shares among the labels are half trusted where the largest has so many. Fewer would overrule the views.
+LARGEST_CLASS_LABELS = 10
 #: In the estimate of a task's accuracy, its confidence on unlabelled items counts as much as this many labels.
 CONFIDENCE_LABELS = 25
-#: Scores with less spread than this are constant.
-MIN_SPREAD = 1e-4
-#: A prompt mixes its experts twice: all of them for its own store, and the portable ones for any other.
-HERE = "here"
-ELSEWHERE = "elsewhere"
 
 
 @dataclass(frozen=True)
@@ -85,19 +83,20 @@ class _Mixture:
         """[unlabelled, outputs], without the bias."""
         return torch.tensordot(self.factors, torch.stack([member.expert.unlabelled.T for member in self.members]), 1).T
 
+    def probabilities(self) -> Tensor:
+        """[unlabelled, classes]."""
+        return _softmax(self.unlabelled() + self.bias)
+
     def pruned(self) -> "_Mixture":
         kept = self.weights >= NEGLIGIBLE * self.weights.sum()
         return _Mixture(list(compress(self.members, kept.tolist())), self.weights[kept], self.bias)
 
-    def shares(self) -> dict[str, float]:
-        """Each view's share of the weight."""
-        shares: dict[str, float] = {}
-        for member, share in zip(self.members, (self.weights / self.weights.sum()).tolist(), strict=True):
-            shares[member.view.name] = shares.get(member.view.name, 0.0) + share
-        return shares
+    def saved(self) -> list[Member]:
+        parts = zip(self.members, self.weights, self.factors, strict=True)
+        return [Member(member.view, member.expert, weight, factor) for member, weight, factor in parts]
 
 
-def fit_task(task: Task, views: Sequence[View], sample: Tensor, refine: bool, device: torch.device) -> Prompt:
+def fit_task(task: Task, views: Sequence[View], sample: Tensor, refine: bool, device: torch.device) -> ValidatedPrompt:
     """`sample` holds unlabelled items. If `refine`, they move the prototypes and set the classes' shares."""
     labels = task.train.labels.to(device)
     unlabelled = sample[: max(MIN_POOL, min(POOL, MAX_SCORES // task.outputs))]
@@ -115,14 +114,18 @@ def fit_task(task: Task, views: Sequence[View], sample: Tensor, refine: bool, de
         mixtures[ELSEWHERE] = _weigh_classes([member for member in members if member.view.portable], folds)
     if refine:
         mixtures[HERE] = _with_class_shares(_refined(mixture, folds), folds)
+    evidence = _evidence(members, folds)
+    if folds.held_out:
+        mixtures = {name: _doubted(one, folds, evidence.signal()) for name, one in mixtures.items()}
     notes = {
         "unlabelled_items": len(unlabelled) * refine,
         "expected_accuracy": _expected_accuracy(mixtures[HERE], folds),
     }
-    return _prompt(mixtures, views, notes)
+    prompt = _prompt(mixtures, views, notes, evidence)
+    return replace(prompt, shares=mixtures[HERE].probabilities().mean(0).tolist()) if refine else prompt
 
 
-def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelled: Tensor) -> Prompt:
+def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelled: Tensor) -> ValidatedPrompt:
     """Experts learn the standardised values, and their scale turns those back."""
     spread, mean = torch.std_mean(values.double(), correction=0)
     folds = Folds.of(task, ((values - mean) / spread.clamp(min=torch.finfo(values.dtype).tiny)).float())
@@ -132,14 +135,14 @@ def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelle
         weights = _prior(members)
         if folds.held_out:
             predictions = torch.cat([member.expert.out_of_sample for member in members], 1)
-            strength = REGRESSION_STRENGTH * _strength_growth(folds)
+            strength = REGRESSION_STRENGTH * strength_growth(folds.held_out)
             weights = weigh_regressors(predictions, folds.labels[: folds.held_out], weights, strength)
         return _Mixture(members, weights, mean.float()[None]).pruned()
 
     mixtures = {HERE: weigh(members)}
     if not all(member.view.portable for member in mixtures[HERE].members):
         mixtures[ELSEWHERE] = weigh([member for member in members if member.view.portable])
-    return _prompt(mixtures, views, {"unlabelled_items": 0})
+    return _prompt(mixtures, views, {"unlabelled_items": 0}, _evidence(members, folds))
 
 
 def _prior(members: Sequence[_Member]) -> Tensor:
@@ -147,8 +150,14 @@ def _prior(members: Sequence[_Member]) -> Tensor:
     return prior / prior.sum()
 
 
-def _strength_growth(folds: Folds) -> float:
-    return (folds.held_out / STRENGTH_LABELS) ** 0.5
+def _evidence(members: Sequence[_Member], folds: Folds) -> Evidence:
+    """Of each expert, and with as much weight of their mixture under the prior. No label has chosen any of those."""
+    if not folds.held_out:
+        return Evidence()
+    prior = _prior(members)
+    scores = torch.stack([member.expert.out_of_sample * member.scale for member in members], 2)
+    scores = torch.cat([scores, scores @ prior[:, None]], 2)
+    return cross_validated(scores, folds.labels[: folds.held_out], torch.cat([prior, prior.new_ones(1)]))
 
 
 def _softmax(logits: Tensor) -> Tensor:
@@ -162,9 +171,14 @@ def _inverse_spread(logits: Tensor) -> Tensor:
     return torch.where(spread > MIN_SPREAD, 1 / spread, 0)
 
 
+def _log_shares(folds: Folds) -> Tensor:
+    trust = 1 / (1 + (LARGEST_CLASS_LABELS / folds.sizes.max()) ** 2)
+    return trust * (folds.sizes.log() - folds.sizes.log().mean())
+
+
 def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
     """The log of the classes' shares among the labels counts as one more expert, which gives the bias."""
-    log_shares = folds.sizes.log() - folds.sizes.log().mean()
+    log_shares = _log_shares(folds)
     mixture = _Mixture(members, CONFIDENCE * _prior(members), log_shares)
     if not folds.held_out:
         return mixture.pruned()
@@ -172,7 +186,8 @@ def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
     offset = log_shares.expand(len(labels), -1)
     one = log_shares.new_ones(1)
     scores = torch.stack([*(member.expert.out_of_sample * member.scale for member in members), offset], 2)
-    weights = weigh_classifiers(scores, labels, torch.cat([mixture.weights, one]), STRENGTH * _strength_growth(folds))
+    strength = STRENGTH * strength_growth(folds.held_out)
+    weights = weigh_classifiers(scores, labels, torch.cat([mixture.weights, one]), strength)
     mixture = _Mixture(members, weights[:-1], weights[-1] * log_shares).pruned()
     # The prior has held the weights' sum back too, so the confidence is fitted again by itself.
     scores = torch.stack([mixture.out_of_sample(), weights[-1] * offset], 2)
@@ -218,38 +233,19 @@ def _with_class_shares(mixture: _Mixture, folds: Folds) -> _Mixture:
     return replace(mixture, bias=mixture.bias + shift)
 
 
+def _doubted(mixture: _Mixture, folds: Folds, signal: float) -> _Mixture:
+    """As far as the labels may be noise, the answer is the classes' shares among them."""
+    return _Mixture(mixture.members, signal * mixture.weights, _log_shares(folds).lerp(mixture.bias, signal))
+
+
 def _expected_accuracy(mixture: _Mixture, folds: Folds) -> float:
     hits = (mixture.out_of_sample() + mixture.bias).argmax(1) == folds.labels[: folds.held_out]
-    confidence = _softmax(mixture.unlabelled() + mixture.bias).amax(1).mean()
+    confidence = mixture.probabilities().amax(1).mean()
     return round(float((hits.sum() + CONFIDENCE_LABELS * confidence) / (len(hits) + CONFIDENCE_LABELS)), 2)
 
 
-def _prompt(mixtures: dict[str, _Mixture], views: Sequence[View], notes: dict[str, Any]) -> Prompt:
-    """Holds `MIXTURE.bias`; and for each expert of a mixture `MIXTURE.VIEW.EXPERT`, its factor, and `VIEW.EXPERT.*`."""
-    tensors: Tensors = {}
-    for name, mixture in reversed(mixtures.items()):  # so that the refined experts are the ones that stay
-        tensors[f"{name}.bias"] = mixture.bias
-        for member, factor in zip(mixture.members, mixture.factors, strict=True):
-            expert = f"{member.view.name}.{member.expert.name}"
-            tensors |= {f"{name}.{expert}": factor} | prefixed(expert, member.expert.tensors)
-    shares = mixtures[HERE].shares()
-    weights: dict[str, float] = {}
-    for view in views:
-        weights[f"weight_{view.family}"] = weights.get(f"weight_{view.family}", 0.0) + shares.get(view.name, 0.0)
-    return Prompt(tensors, {name: round(weight, 2) for name, weight in weights.items()} | notes)
-
-
-def task_scores(prompts: Sequence[Tensors], views: Sequence[View], items: Tensor, same_store: bool) -> Tensor:
-    """[tasks, outputs, items] logits or values; zero past a task's own outputs."""
-    biases = []
-    experts: dict[str, list[list[tuple[Tensor, Tensors]]]] = {view.name: [[] for _ in prompts] for view in views}
-    for task, prompt in enumerate(prompts):
-        factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
-        biases.append(factors.pop("bias"))
-        for expert, factor in factors.items():
-            experts[expert.partition(".")[0]][task].append((factor, under(expert, prompt)))
-    total = pad_sequence(biases, batch_first=True)[..., None].repeat(1, 1, len(items))
-    for view in views:
-        if any(experts[view.name]):
-            view.add_scores(total, experts[view.name], items)
-    return total
+def _prompt(
+    mixtures: dict[str, _Mixture], views: Sequence[View], notes: dict[str, Any], evidence: Evidence
+) -> ValidatedPrompt:
+    tensors = prompt_tensors({name: (mixture.saved(), mixture.bias) for name, mixture in mixtures.items()})
+    return ValidatedPrompt(tensors, weight_notes(mixtures[HERE].saved(), views) | notes, evidence)

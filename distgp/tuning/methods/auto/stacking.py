@@ -52,6 +52,28 @@ def weigh_regressors(predictions: Tensor, values: Tensor, prior: Tensor, strengt
     return _minimise(loss, derivatives, prior, strength)
 
 
+def weigh_rankers(positives: Tensor, others: Tensor, prior: Tensor, strength: float) -> Tensor:
+    """[experts] weights for the [n, experts] scores of positives and the [m, experts] ones of random items.
+
+    The loss is that of picking each positive by a softmax, from among itself and the others.
+    """
+
+    def loss(weights: Tensor) -> Tensor:
+        return torch.nn.functional.softplus((others @ weights).logsumexp(0) - positives @ weights).sum()
+
+    def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
+        scores = others @ weights
+        missed = torch.sigmoid(scores.logsumexp(0) - positives @ weights)
+        chances = scores.softmax(0)
+        mean = chances @ others
+        gaps = mean - positives
+        among_others = (others - mean) * (missed.sum() * chances).sqrt()[:, None]
+        weighted = torch.cat([among_others, gaps * (missed * (1 - missed)).sqrt()[:, None]])
+        return missed @ gaps, weighted.T @ weighted
+
+    return _minimise(loss, derivatives, prior, strength)
+
+
 def _minimise(
     loss: Callable[[Tensor], Tensor],
     derivatives: Callable[[Tensor], tuple[Tensor, Tensor]],

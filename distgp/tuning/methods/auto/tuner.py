@@ -1,8 +1,9 @@
 """The default tuner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from distgp.executor import Executor
@@ -13,10 +14,13 @@ from distgp.store.manifest import Level
 from distgp.tasks.task import Task
 from distgp.tuning import molecules
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
-from distgp.tuning.methods.auto.learner import HERE, fit_task, task_scores
+from distgp.tuning.methods.auto.learner import fit_task
+from distgp.tuning.methods.auto.prompt import HERE, RANKING, bind_scores
+from distgp.tuning.methods.auto.ranking import fit_ranking
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.earlier import earlier_graph_views, earlier_node_views
 from distgp.tuning.methods.auto.views.graphs import GraphViews
+from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.nodes import NodeViews
 from distgp.tuning.methods.auto.views.pairs import PairViews
 from distgp.tuning.methods.auto.views.survey import Survey
@@ -69,15 +73,34 @@ class Auto(Tuner[AutoConfig]):
         ]
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        if tasks[0].is_ranking:
+            return [fit_ranking(task, self._views, self.device) for task in tasks]
         # The sample of pairs is no sample of what a task will be asked about.
         refine = self.config.unlabelled and self.context.level != "edge"
         return [fit_task(task, self._views, self._level.survey.sample, refine, self.device) for task in tasks]
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        scores = task_scores(prompts, self._views, items, self._level.survey.same_store)
-        if scores.shape[1] == 1:
-            return scores.mT
-        return probabilities(scores, [len(prompt[f"{HERE}.bias"]) for prompt in prompts])
+        return self.bind_prompts(prompts)(items)
+
+    def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Tensor], Tensor]:
+        scores = bind_scores(prompts, self._views, self._level.survey.same_store)
+        outputs = [len(prompt[f"{HERE}.bias"]) for prompt in prompts]
+
+        def predict(items: Tensor) -> Tensor:
+            found = scores(items)
+            if RANKING in prompts[0]:
+                return torch.cat([-found, found], 1).sigmoid_().mT
+            return found.mT if outputs[0] == 1 else probabilities(found, outputs)
+
+        return predict
+
+    def vectors(self, items: Tensor) -> Tensor:
+        """[items, width]: the views' vectors side by side, so that each one's products count by its prior."""
+        views = [view for view in self._views if isinstance(view, LinearView)]
+        return torch.cat([view.vectors(items) * view.prior**0.5 for view in views], 1)
+
+    def values_kept(self, prompt: Tensors) -> int:
+        return self.context.graph.nodes * len(prompt.get("labels.propagated.means", ()))
 
 
 def _all_views(level: LevelViews, state: Tensors) -> list[View]:

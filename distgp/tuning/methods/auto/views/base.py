@@ -14,6 +14,11 @@ from torch import Tensor
 from distgp.io.tensors import Tensors
 from distgp.tuning.methods.auto.folds import Folds
 
+#: For each task, its experts of one view, as their weights and tensors.
+Experts = Sequence[list[tuple[Tensor, Tensors]]]
+#: Adds to [tasks, outputs, items] the scores of those items.
+AddScores = Callable[[Tensor, Tensor], None]
+
 
 @dataclass
 class Expert:
@@ -29,6 +34,17 @@ class Expert:
     tensors: Tensors
     #: If set, takes [unlabelled, classes] soft labels and the [classes] shares that they get, and fits again.
     refit: Callable[[Tensor, Tensor], "Expert"] | None = None
+
+
+@dataclass
+class Ranker:
+    """One model of one view, fitted to positives alone. Its scores have one output."""
+
+    name: str
+    share: float
+    #: [fits, held out + candidates] every fit's scores, first of the positives that some fit has not seen.
+    scores: Tensor
+    tensors: Tensors
 
 
 @dataclass
@@ -48,6 +64,10 @@ class View(ABC):
     def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
         """The list is empty if the view does not suit the task. `unlabelled` is the start of `Survey.sample`."""
 
+    def rank(self, folds: Folds, candidates: Tensor) -> list[Ranker]:
+        """`fit` for positives alone. The list is empty if the view cannot learn from those."""
+        return []
+
     @abstractmethod
-    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
-        """Add to [tasks, outputs, items] the scores of each task's experts, given as their weights and tensors."""
+    def bind(self, experts: Experts, outputs: int) -> AddScores:
+        """Do once all that scoring with these experts needs, whatever the items."""

@@ -10,12 +10,15 @@ from distgp.store.feature_store import FeatureStore
 from distgp.store.segments import locate
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.graphs import GraphViews
+from distgp.tuning.methods.auto.views.like_classes import LikeClasses
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.nodes import FAR, NodeViews
 from distgp.tuning.methods.auto.views.survey import Survey
 
 #: The prior of all these views together, beside about 1 for the others, where the earlier labels are fully trusted.
 PRIOR = 1.5
+#: In a ranking, that of the earlier classes which overlap with its positives.
+LIKE_CLASSES_PRIOR = 1.5
 #: Below this trust only an item's own earlier labels are a view. The others could match a task's labels only by chance.
 LOW_TRUST = 0.2
 
@@ -45,10 +48,17 @@ def earlier_node_views(nodes: NodeViews, history: Tensors) -> list[View]:
         arrays["earlier_neighbours"] = (0.3, neighbour_means(graph, own))
         arrays["earlier_far"] = (0.3, propagate(graph, own, *FAR, undirected=True))
     prior = PRIOR * float(history["trust"])
-    return [
+    views = [
         LinearView(name, share * prior, False, survey.centred(name, nodes.rows_of(rows)), clustered=False)
         for name, (share, rows) in arrays.items()
     ]
+    return [*views, _like_classes(history)]
+
+
+def _like_classes(history: Tensors) -> View:
+    """Even labels that the store cannot predict may overlap with a new task's, so this needs less trust."""
+    prior = LIKE_CLASSES_PRIOR * max(float(history["trust"]), LOW_TRUST)
+    return LikeClasses("earlier_classes", prior, False, history["items"].cpu(), under("members", history))
 
 
 def earlier_graph_views(graphs: GraphViews, history: Tensors) -> list[View]:
@@ -68,4 +78,5 @@ def earlier_graph_views(graphs: GraphViews, history: Tensors) -> list[View]:
     if survey.is_store(history["store"]):
         known = survey.scaled("earlier", lambda items: known_profiles(history, items))
         views.append(LinearView("earlier", 0.5 * prior, False, known, clustered=False))
+        views.append(_like_classes(history))
     return views

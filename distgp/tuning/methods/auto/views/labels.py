@@ -1,15 +1,15 @@
 """The task's own labels, propagated along the edges."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from distgp.io.tensors import Tensors
+from distgp.store.manifest import Manifest
 from distgp.tuning import propagation
-from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.views.base import Expert, View
+from distgp.tuning.methods.auto.folds import MAX_FOLDS, Folds
+from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
 from distgp.tuning.propagation import LabelPropagator, saved_labels, seed_rows
 
 #: This view alone costs each task a pass over the whole graph. It may take so many multiplications for each label:
@@ -18,6 +18,12 @@ WORK_WITH_FEATURES = 4e6
 WORK_WITHOUT_FEATURES = 1.5e8
 #: Added to what reaches a node, as a share of the mean over all nodes. Less than this tells nothing.
 SMOOTHING = 0.01
+#: A ranking leans on this view, so it may take so many multiplications: about 0.3 s. Beyond that, nearby.py steps in.
+RANKING_WORK = 6e8
+
+
+def ranks_whole_graph(manifest: Manifest) -> bool:
+    return propagation.work(manifest, MAX_FOLDS + 1) <= RANKING_WORK
 
 
 @dataclass
@@ -43,7 +49,21 @@ class PropagatedLabels(View):
             Expert("propagated", 1.0, folds.out_of_sample(held_out.transpose(0, 1)), pool, saved | {"means": means[-1]})
         ]
 
-    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+    def rank(self, folds: Folds, candidates: Tensor) -> list[Ranker]:
+        """Personalised PageRank from the positives."""
+        if not ranks_whole_graph(self.propagator.graph.manifest):
+            return []
+        reached = self.propagator.propagate(folds.items, folds.used.T.float())
+        means = reached.mean(0)
+        saved = saved_labels(folds.items, folds.labels, 1)
+        self.propagator.keep(saved, reached[:, -1:].clone())
+        scores = _scores(reached[folds.with_held_out(candidates)], means, False).T.to(folds.labels.device)
+        return [Ranker("propagated", 1.0, scores, saved | {"means": means[-1:]})]
+
+    def bind(self, experts: Experts, outputs: int) -> AddScores:
+        return partial(self._add_scores, experts)
+
+    def _add_scores(self, experts: Experts, total: Tensor, items: Tensor) -> None:
         for of_task, own in zip(total, experts, strict=True):
             for factor, tensors in own:
                 saved = {name: tensor for name, tensor in tensors.items() if name != "means"}

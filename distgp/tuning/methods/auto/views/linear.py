@@ -1,6 +1,6 @@
 """A view of vectors, and its linear experts: class prototypes, ridge regression and a discriminant."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
 from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
-from distgp.tuning.methods.auto.views.base import Expert, View
+from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
 from distgp.tuning.methods.auto.views.discriminant import Discriminant
 
 #: For vectors of length 1. It is that of a Gaussian process in which half of a label's variance is noise.
@@ -23,10 +22,27 @@ RIDGE_SHARE = 0.35
 #: In a task of two classes and at most so many labels, the discriminant takes this share from both.
 DISCRIMINANT_LABELS = 512
 DISCRIMINANT_SHARE = 0.5
+#: Divided by the number of positives, and added to the covariance that whitens their mean.
+WHITENING_PENALTY = 0.5
 #: Labelled items whose vectors are held at once.
 BLOCK = 8192
 #: A class that no unlabelled item belongs to must not divide by zero.
 MIN_MEMBERS = 1e-3
+
+
+@dataclass(frozen=True)
+class _Background:
+    """The items that positives are ranked against. Most tasks of a run have the same ones."""
+
+    items: Tensor
+    inputs: Tensor
+    mean: Tensor
+    covariance: Tensor
+
+    @staticmethod
+    def of(items: Tensor, inputs: Tensor) -> "_Background":
+        mean = inputs.mean(0)
+        return _Background(items, inputs, mean, _gram(inputs - mean) / len(inputs))
 
 
 @dataclass
@@ -39,6 +55,7 @@ class LinearView(View):
     discriminates: bool = True
     _unlabelled: Tensor | None = field(default=None, repr=False)
     _discriminant: Discriminant | None = field(default=None, repr=False)
+    _background: _Background | None = field(default=None, repr=False)
 
     def _inputs(self, items: Tensor) -> Tensor:
         """The vectors, and a last column of ones for the intercept."""
@@ -67,13 +84,35 @@ class LinearView(View):
             experts.append(expert("discriminant", DISCRIMINANT_SHARE, weight))
         return experts
 
-    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
-        inputs = self._inputs(items)
-        weights = total.new_zeros(*total.shape[:2], inputs.shape[1])
+    def rank(self, folds: Folds, candidates: Tensor) -> list[Ranker]:
+        """The positives' mean; and that mean whitened, so that directions in which all items vary count less."""
+        if self._background is None or not self._background.items.equal(candidates):
+            self._background = _Background.of(candidates, self._inputs(candidates))
+        background = self._background
+        moments = _Moments(folds, self._inputs)
+        means = moments.sums[..., 0] / folds.used.sum(1, keepdim=True) - background.mean
+        whitened = _solve(background.covariance, means.T, WHITENING_PENALTY / len(folds.items)).T
+        rows = torch.cat([moments.held_out, background.inputs])
+        return [
+            Ranker(name, 0.5, weight @ rows.T, {"weight": weight[-1, :, None]})
+            for name, weight in (("mean", means), ("whitened", whitened))
+        ]
+
+    def bind(self, experts: Experts, outputs: int) -> AddScores:
+        example = next(tensors["weight"] for own in experts for _, tensors in own)
+        weights = example.new_zeros(len(experts), outputs, len(example))
         for of_task, own in zip(weights, experts, strict=True):
             for factor, tensors in own:
                 of_task[: tensors["weight"].shape[1]] += factor * tensors["weight"].T
-        total.flatten(0, 1).addmm_(weights.flatten(0, 1), inputs.T)
+
+        def add_scores(total: Tensor, items: Tensor) -> None:
+            total.flatten(0, 1).addmm_(weights.flatten(0, 1), self._inputs(items).T)
+
+        def add_difference(total: Tensor, items: Tensor) -> None:
+            """Of two logits only the difference counts, which takes half of the products."""
+            total[:, 1].addmm_(weights[:, 1] - weights[:, 0], self._inputs(items).T)
+
+        return add_difference if outputs == 2 else add_scores
 
 
 def _product(tall: Tensor, narrow: Tensor) -> Tensor:

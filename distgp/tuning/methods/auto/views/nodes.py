@@ -14,6 +14,7 @@ from distgp.store.feature_store import FeatureStore
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.labels import PropagatedLabels
 from distgp.tuning.methods.auto.views.linear import LinearView
+from distgp.tuning.methods.auto.views.nearby import NearbyPositives
 from distgp.tuning.methods.auto.views.survey import Survey, Vectors, gaussian
 from distgp.tuning.methods.auto.views.trees import BoostedTrees
 from distgp.tuning.propagation import LabelPropagator
@@ -64,6 +65,7 @@ class NodeViews:
             views += self._structure()
             propagator = LabelPropagator(self.graph)
             views.append(PropagatedLabels("labels", self._prior("labels"), False, propagator, self.has_features))
+            views.append(NearbyPositives("labels_nearby", self._prior("labels"), False, self.graph))
         return views
 
     def notes(self) -> list[str]:

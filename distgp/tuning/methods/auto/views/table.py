@@ -1,14 +1,15 @@
 """What the views of tree models share: they read a table of columns, on the CPU."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
-from distgp.tuning.methods.auto.views.base import View
+from distgp.tuning.methods.auto.views.base import AddScores, Experts, View
 
 
 @dataclass
@@ -23,7 +24,10 @@ class TableView(View):
     def scores(self, tensors: Tensors, table: np.ndarray) -> Tensor:
         """[items, outputs], from what a prompt keeps of one expert."""
 
-    def add_scores(self, total: Tensor, experts: Sequence[list[tuple[Tensor, Tensors]]], items: Tensor) -> None:
+    def bind(self, experts: Experts, outputs: int) -> AddScores:
+        return partial(self._add_scores, experts)
+
+    def _add_scores(self, experts: Experts, total: Tensor, items: Tensor) -> None:
         table = self.table(items)
         for of_task, own in zip(total, experts, strict=True):
             for factor, tensors in own:

@@ -59,6 +59,8 @@ class LeakGuard:
         counts = []
         for task, labels in zip(tasks, truth, strict=True):
             scored = (~labels.isnan() if task.classes is None else labels >= 0).nonzero()[:, 0]
+            if task.is_ranking:  # the items that its positives are ranked against have no label
+                scored = scored[labels[scored] == 1]
             earlier = table[test_set.items[scored].numpy()].tocoo()
             leaked = _repeated(earlier, _label_codes(task, labels[scored]), names == _code(task.name))
             labels[scored[leaked]] = torch.nan if task.classes is None else -1

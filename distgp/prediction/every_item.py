@@ -1,0 +1,61 @@
+"""An answer for every item: its likeliest class, or the probabilities of chosen classes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from distgp.executor import Executor
+from distgp.prediction.answers import Answers
+from distgp.prediction.selection import PromptReader, SavedTask
+from distgp.tasks.metrics import most_likely
+from distgp.tuning.evaluation.calibration import corrected
+from distgp.tuning.spec import TunerSpec
+
+#: Probabilities per request, which bounds a worker's memory.
+REQUEST_VALUES = 1 << 22
+
+
+class PredictRequest(NamedTuple):
+    """One Ray task's work: some tasks of one chunk, by their indices, on one block of items."""
+
+    tasks: list[int]
+    items: np.ndarray
+
+
+@dataclass
+class ItemAnswerer:
+    spec: TunerSpec
+    reader: PromptReader
+    tasks: Sequence[SavedTask]
+
+    def answers(self, blocks: Callable[[], Iterator[np.ndarray]], executor: Executor) -> Iterator[Answers]:
+        for items, tasks, classes, values in executor.map(ItemAnswerer._answer, self, self._requests(blocks)):
+            classes = np.broadcast_to(classes, values.shape).ravel()
+            yield Answers(tasks.repeat(len(items)), classes, np.concatenate([items] * len(tasks)), values.ravel())
+
+    def _requests(self, blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[PredictRequest]:
+        for _, of_chunk in groupby(range(len(self.tasks)), lambda index: self.tasks[index].chunk):
+            indices = list(of_chunk)
+            outputs = max(self.tasks[index].outputs for index in indices)
+            for block in blocks():
+                size = max(1, REQUEST_VALUES // (len(block) * outputs))
+                for first in range(0, len(indices), size):
+                    yield PredictRequest(indices[first : first + size], block)
+
+    def _answer(self, request: PredictRequest) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The items; then, for r rows of each, their [r] tasks, [r, 1 or items] classes and [r, items] values."""
+        tasks = [self.tasks[index] for index in request.tasks]
+        outputs = self.spec.predict(list(map(self.reader.prompt, tasks)), torch.from_numpy(request.items)).float()
+        outputs = corrected(outputs, [task.record.correction for task in tasks])
+        indices = np.array(request.tasks)
+        if tasks[0].classes is None:
+            scores, classes = most_likely(outputs.mT)
+            return request.items, indices, classes.int().numpy(), scores.numpy()
+        rows = np.arange(len(tasks)).repeat([len(task.columns) for task in tasks])
+        columns = np.concatenate([task.columns for task in tasks])
+        chosen = np.concatenate([task.classes or () for task in tasks])
+        return request.items, indices[rows], chosen[:, None], outputs.mT[rows, columns].numpy()

@@ -1,0 +1,161 @@
+"""One run of `suggest`: the items that are most worth labelling, as a labels table to fill in."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.io.table_writer import TableOutput
+from distgp.log import logger
+from distgp.nn.features import unit
+from distgp.nn.model import Model
+from distgp.prediction.coverage import cover
+from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
+from distgp.runner import TableRunner
+from distgp.sampling import keys
+from distgp.sampling.graph import Graph
+from distgp.settings import SuggestSettings
+from distgp.store.manifest import Label, Level
+from distgp.store.reader import Store
+from distgp.tables.spreadsheet import with_exact_copies
+from distgp.tasks.items import Ids
+from distgp.tasks.population import Population, is_among
+from distgp.tuning import molecules
+from distgp.tuning.base import PicklesFieldsOnly
+from distgp.tuning.evaluation.calibration import corrected
+from distgp.tuning.methods.auto.tuner import Auto
+from distgp.tuning.saved import SavedPrompts
+from distgp.tuning.scores import label_array, label_type
+from distgp.tuning.spec import GPU_SHARE, TunerSpec
+
+#: Items are picked from random pages of so many, whose cosines are held at once; and at most so many from each page.
+PAGE = 4096
+PICKS_PER_PAGE = 512
+#: The views' principal directions in which items are compared. The further ones are mostly each item's own.
+WIDTH = 64
+#: The task of a labels table that has no column of tasks.
+UNNAMED = "label"
+
+
+@dataclass
+class _Picker(PicklesFieldsOnly):
+    #: The default tuner, whose views say which items are alike; and that of the prompts.
+    views: TunerSpec
+    tuned: TunerSpec | None
+    reader: PromptReader | None
+    population: Population
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        sample, _ = self.population.sample(np.zeros(0, np.int64))
+        vectors = self._in_all_views(sample[:PAGE])
+        return torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -WIDTH:]
+
+    def _in_all_views(self, items: np.ndarray) -> Tensor:
+        assert isinstance(self.views.tuner, Auto)
+        return unit(self.views.tuner.vectors(torch.from_numpy(items))).cpu()
+
+    def _vectors(self, items: np.ndarray) -> Tensor:
+        parts = [self._in_all_views(items[first : first + PAGE]) for first in range(0, len(items), PAGE)]
+        return unit(torch.cat([self._directions[:0], *(part @ self._directions for part in parts)]))
+
+    def pick(self, request: tuple[SavedTask | None, int]) -> np.ndarray:
+        """At most so many items that the task has no label for, best first."""
+        task, count = request
+        labelled = self.reader.labelled(task).numpy() if task and self.reader else np.zeros(0, np.int64)
+        sample, _ = self.population.sample(labelled)
+        labelled = labelled.reshape(-1, *sample.shape[1:])
+        rng = np.random.default_rng(keys.subkey(self.views.seed, "suggest"))
+        free = rng.permutation(sample[~is_among(sample, labelled)])
+        covered = self._vectors(labelled)
+        picked = free[:0]
+        while len(picked) < count and len(free):
+            page = free[:PAGE]
+            vectors = self._vectors(page)
+            rows = cover(vectors, self._doubt(task, page), covered, min(PICKS_PER_PAGE, count - len(picked)))
+            covered = torch.cat([covered, vectors[rows]])
+            picked = np.concatenate([picked, page[rows]])
+            free = np.concatenate([free[PAGE:], np.delete(page, rows, 0)])
+        return picked
+
+    def _doubt(self, task: SavedTask | None, items: np.ndarray) -> Tensor:
+        """How much each item counts: the probability of its second likeliest class over that of the first."""
+        if task is None or self.tuned is None or self.reader is None or task.record.classes is None:
+            return torch.ones(len(items))
+        outputs = self.tuned.predict([self.reader.prompt(task)], torch.from_numpy(items)).float()
+        first, second = corrected(outputs, [task.record.correction])[0].topk(2).values.T
+        return second / first
+
+
+class Suggester(TableRunner):
+    gpus = GPU_SHARE
+    settings: SuggestSettings
+
+    def __init__(self, settings: SuggestSettings) -> None:
+        self.settings = settings
+        self.store = Store.open(settings.store)
+        self.stores = [self.store]
+        self.model = Model.load_for(settings.model, self.store)
+        self.large = molecules.is_large(self.store.manifest)
+        self.level: Level = "graph" if self.store.manifest.graphs else "node"
+        self.saved = None
+        self.tasks: list[SavedTask | None] = [None] * len(settings.task or [UNNAMED])
+        self.names: list[Label] = list(settings.task or [UNNAMED])
+        if settings.prompts:
+            self.saved = self._open_prompts(settings.prompts)
+            tasks = saved_tasks(self.saved, settings.task)
+            tasks.sort(key=lambda task: task.record.labelled)  # where rows are too few for all, these need them most
+            self.level = self.saved.record.level
+            self.tasks = list(tasks)
+            self.names = [task.record.name for task in tasks]
+
+    def _open_prompts(self, path: str) -> SavedPrompts:
+        saved = SavedPrompts.open(path)
+        if saved.record.links:
+            raise InputError(f"{path}: link prompts learn from edges, and take no labels. Leave out --prompts.")
+        if saved.record.store.fingerprint != self.store.manifest.fingerprint:
+            raise InputError(f"{path}: was tuned on {saved.record.store.path}, not on this store. Name that store.")
+        if saved.record.version == 1:
+            logger.warning("these prompts do not record their labelled items, so those may be suggested. Tune again.")
+        return saved
+
+    def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
+        wanted = self.settings.count
+        counts = [len(range(first, wanted, len(self.tasks))) for first in range(min(wanted, len(self.tasks)))]
+        requests = zip(self.tasks, counts, strict=False)
+        picks = list(executor.map(_Picker.pick, self._picker(output, executor, graph), requests))
+        owners = np.arange(len(picks)).repeat(list(map(len, picks)))
+        order = np.concatenate([np.arange(len(items)) for items in picks]).argsort(kind="stable")
+        if len(order) < wanted:
+            logger.info(f"There are only {len(order):,} items to suggest.")
+        columns = Ids(self.store, self.level).columns(np.concatenate(picks)[order])
+        if self.names != [UNNAMED]:
+            columns = {"task": label_array(self.names, label_type(self.names)).take(owners[order])} | columns
+        table = pa.table(columns | {"label": pa.nulls(len(order), pa.string())})
+        if output.is_text:
+            table = with_exact_copies(table, columns)
+        result = output.write(table.schema, [table], "items to label")
+        return result if output.target else result.astype({"label": object})
+
+    def _picker(self, output: TableOutput, executor: Executor, graph: Graph) -> _Picker:
+        if self.saved:
+            executor.check_readable(self.saved.folder)
+        Auto.precompute(graph, self.level, executor)
+        model = self.model.transferred(graph, executor)
+        if structure := model.structure_of(graph):
+            executor.check_readable(structure.folder)
+        elif model.record.structure and not graph.graphs:  # it was pretrained on another graph
+            executor.check_shared(output.scratch)
+            model = model.with_structure(graph, output.scratch / "model", output.scratch, executor)
+        spec = TunerSpec("auto", {}, model, graph, self.level, executor.device, self.settings.seed)
+        views, _ = executor.once(TunerSpec.prepared, spec)
+        population = Population(self.store, self.level)
+        if self.saved is None:
+            return _Picker(views, None, None, population)
+        return _Picker(views, self.saved.prepared(graph, executor)[0], PromptReader(self.saved.folder), population)

@@ -1,0 +1,175 @@
+"""Each task's best items for each of its classes, among those that it has no label for.
+
+Items stream by in blocks, and only the best so far are kept. Of equally good ones, the earlier item comes first.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import groupby, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, hstack
+from torch import Tensor
+
+from distgp.executor import Executor
+from distgp.nn import csr
+from distgp.prediction.answers import Answers, ranks
+from distgp.prediction.selection import PromptReader, SavedTask
+from distgp.store.cache import release_pages
+from distgp.store.segments import split_by_cost
+from distgp.tasks.population import Population, positions_in
+from distgp.tuning.evaluation.calibration import corrected
+from distgp.tuning.propagation import MAX_VALUES
+from distgp.tuning.spec import BLOCK, TunerSpec
+
+#: Tasks × classes that are scored at once. All of them share the work of reading an item's vectors.
+COLUMNS = 1024
+#: Longer lists get fewer columns, so that they have at most so many entries.
+ENTRIES = 1 << 22
+#: The most blocks of items in one request.
+REQUEST_BLOCKS = 256
+#: A probability that comes back from its sort key is exact to this share.
+ROUNDING = 1e-5
+
+
+class TopRequest(NamedTuple):
+    tasks: range
+    items: np.ndarray
+
+
+class _Best(NamedTuple):
+    """Entries of lists, in order. A list's number is its task's index × `TopItems.width` + its class."""
+
+    lists: np.ndarray
+    items: np.ndarray
+    #: See `_entries`.
+    keys: np.ndarray
+
+
+@dataclass
+class TopItems:
+    spec: TunerSpec
+    reader: PromptReader
+    tasks: Sequence[SavedTask]
+    count: int
+    #: None on another store than the prompts' own, where their labelled items mean nothing.
+    population: Population | None
+
+    @property
+    def width(self) -> int:
+        return max(task.outputs for task in self.tasks)
+
+    def answers(self, blocks: Callable[[], Iterator[np.ndarray]], items: int, executor: Executor) -> Iterator[Answers]:
+        """`blocks` gives about so many `items`."""
+        groups = list(self._groups())
+        parts = -(-executor.workers // len(groups))
+        per_request = min(REQUEST_BLOCKS, -(-items // (BLOCK * parts)))
+        requests = (TopRequest(group, part) for group in groups for part in _joined(blocks(), per_request))
+        for _, results in groupby(executor.map(TopItems._best, self, requests), lambda result: result[0]):
+            best = reduce(lambda *two: self._merged(two), (part for _, part in results))
+            tasks, classes = np.divmod(best.lists, self.width)
+            is_regression = len(tasks) and self.tasks[tasks[0]].record.classes is None
+            values = best.keys if is_regression else _probabilities(best.keys)
+            yield Answers(tasks, classes, best.items, values, ranks(best.lists))
+
+    def _groups(self) -> Iterator[range]:
+        columns = min(COLUMNS, ENTRIES // self.count)
+        for _, of_kind in groupby(range(len(self.tasks)), lambda index: self.tasks[index].kind):
+            indices = list(of_kind)
+            size = max(1, columns // max(self.tasks[index].outputs for index in indices))
+            for first in range(0, len(indices), size):
+                yield range(indices[first], indices[first : first + size][-1] + 1)
+
+    def _merged(self, parts: Sequence[_Best]) -> _Best:
+        lists, items, keys = map(np.concatenate, zip(*parts, strict=True))
+        order = np.lexsort((-keys, lists))
+        order = order[ranks(lists[order]) <= self.count]
+        return _Best(lists[order], items[order], keys[order])
+
+    def _best(self, request: TopRequest) -> tuple[range, _Best]:
+        """The tuner may keep much for each prompt, and then takes fewer at once."""
+        prompts = [self.reader.prompt(self.tasks[index]) for index in request.tasks]
+        kept = torch.tensor([self.spec.tuner.values_kept(prompt) for prompt in prompts])
+        parts = split_by_cost(kept + 1, MAX_VALUES // 2)
+        found = [
+            self._scan(request.tasks[part], self.spec.bind_prompts(prompts[part]), request.items) for part in parts
+        ]
+        return request.tasks, self._merged(found)
+
+    def _scan(self, indices: range, predict: Callable[[Tensor], Tensor], items: np.ndarray) -> _Best:
+        tasks = [self.tasks[index] for index in indices]
+        labelled, kinds = self._restrictions(tasks, items)
+        width = max(task.outputs for task in tasks)
+        # Each column of each task has a list, though only the wanted ones are filled.
+        classes = np.full((len(tasks), width), -1)
+        for row, task in enumerate(tasks):
+            classes[row, task.columns] = task.classes
+        labelled = labelled[np.arange(len(tasks)).repeat(width)]
+        is_regression = tasks[0].record.classes is None
+        best = csr_array((classes.size, 0), dtype=np.float32)
+        for start in range(0, len(items), BLOCK):
+            block = items[start : start + BLOCK]
+            outputs = corrected(predict(torch.from_numpy(block)).float(), [task.record.correction for task in tasks])
+            least = np.where(classes < 0, np.inf, self._least(best, is_regression).reshape(classes.shape))
+            values = outputs.mT[:, :width].numpy()
+            may_enter = values >= least.astype(np.float32)[..., None]
+            if self.population and self.population.kinds is not None:
+                may_enter &= self.population.kinds[block] != 1 - kinds[:, None, None]
+            entering = _entries(values, np.flatnonzero(may_enter), is_regression)
+            best = csr.largest(hstack([best, entering], "csr"), self.count, labelled[:, : start + len(block)])
+            release_pages()
+        rows = csr.row_numbers(best)
+        return _Best((indices[0] + rows // width) * self.width + classes.ravel()[rows], items[best.indices], best.data)
+
+    def _least(self, best: csr_array, is_regression: bool) -> np.ndarray:
+        """For each list, a value or probability below which no item can enter it."""
+        is_full = np.diff(best.indptr) == self.count
+        last = best.data[best.indptr[1:][is_full] - 1]
+        least = np.full(len(is_full), -np.inf)
+        least[is_full] = last if is_regression else _probabilities(last) * (1 - ROUNDING)
+        return least
+
+    def _restrictions(self, tasks: Sequence[SavedTask], items: np.ndarray) -> tuple[csr_array, np.ndarray]:
+        """[tasks, items] which are labelled; and the kind of node that each task is about, or -1."""
+        if self.population is None:
+            return csr_array((len(tasks), len(items))), np.full(len(tasks), -1)
+        labelled = [self.reader.labelled(task).numpy().reshape(-1, *items.shape[1:]) for task in tasks]
+        kinds = [self.population.kind_of(own) for own in labelled]
+        owners = np.arange(len(tasks)).repeat(list(map(len, labelled)))
+        every = np.concatenate(labelled)
+        if self.spec.level == "edge" and not (self.spec.graph.manifest.directed or self.spec.graph.manifest.kinds):
+            owners = np.tile(owners, 2)
+            every = np.concatenate([every, every[:, ::-1]])
+        pairs = np.stack([owners, positions_in(every, items)], 1)
+        table = csr.from_pairs(pairs[pairs[:, 1] >= 0], (len(tasks), len(items)))
+        return table, np.array([-1 if kind is None else kind for kind in kinds])
+
+
+def _joined(blocks: Iterator[np.ndarray], count: int) -> Iterator[np.ndarray]:
+    while part := list(islice(blocks, max(count, 1))):
+        yield np.concatenate(part)
+
+
+def _entries(values: np.ndarray, positions: np.ndarray, is_regression: bool) -> csr_array:
+    """The sort keys of [tasks, classes, items] values at these flat positions, with a row for each task and class.
+
+    A key is a value itself, or a probability up to a half; above that, one over its complement. Probabilities near 1
+    round to ties, which the sum of the other classes' still resolves.
+    """
+    tasks, classes, items = values.shape
+    row, item = np.divmod(positions.astype(np.int32 if values.size < 2**31 else np.int64), items)
+    keys = values[row // classes, row % classes, item]
+    if not is_regression:
+        likely = np.flatnonzero(keys > 0.5)
+        others = values[row[likely] // classes, :, item[likely]]
+        others[np.arange(len(likely)), row[likely] % classes] = 0
+        keys[likely] = 1 / others.sum(1).clip(np.finfo(np.float32).tiny, 0.5)
+    ptr = row.searchsorted(np.arange(tasks * classes + 1, dtype=row.dtype)).astype(row.dtype)
+    return csr_array((keys, item, ptr), (tasks * classes, items))
+
+
+def _probabilities(keys: np.ndarray) -> np.ndarray:
+    return np.where(keys > 1, 1 - 1 / np.maximum(keys, 1), keys)

@@ -1,0 +1,1 @@
+"""What is done around any tuner: scoring, cross-validation, calibration, and the guard against leaks."""

@@ -1,0 +1,219 @@
+"""Which nodes are alike by their links; and from that, each source's candidates for new links, and their features.
+
+A is the matrix of links, with a row for each source. Candidates come from sparse products, never from all pairs:
+
+    like targets    A S      targets that are like those which the source has. S is the cosine of A's columns, pruned
+    like sources    S' A     the targets of the sources that are most like it
+    common          U D⁻¹ U  common neighbours, the rare ones counting more. U is A in both directions; one kind only
+    reverse         Aᵀ       in a directed graph, those that link to the source
+
+The most linked targets fill up every list.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, eye_array, vstack
+
+from distgp.nn import csr
+from distgp.nn.sparse import edge_dot
+from distgp.sampling import keys
+from distgp.sampling.batches import SparsityPattern
+from distgp.store import cache
+from distgp.store.manifest import TableName
+from distgp.store.reader import Store
+from distgp.store.segments import split_by_cost
+from distgp.tasks.items import stored_pairs
+from distgp.tasks.population import node_kinds
+
+#: Each node keeps so many most like it, and serves at most so many as one of those.
+ALIKE = 100
+ALIKE_SERVED = 300
+#: A cosine is estimated from so many links of a node, and from so many of each node at their other ends.
+FIRST_HOP = 128
+SECOND_HOP = 256
+#: A product reads at most so many of a hub's links.
+HUB_LINKS = 1000
+#: The ranks at which A's truncated SVD gives a feature: broad tastes, and finer ones.
+RANKS = (16, 64)
+SVD_ROUNDS = 3
+#: Candidates from each product, and from the most linked targets; or as many as a top list is long.
+FROM_PRODUCT = 100
+FROM_POPULAR = 50
+#: Multiplications of one block of a product, which bounds its entries.
+BLOCK_WORK = 1 << 24
+#: Added to a product before its log is taken. It is small beside one common neighbour of a hundred links.
+SMOOTHING = 1e-3
+#: An entry of the truncated SVD is a share of a link, and counts by its log from a tenth on.
+LOW_RANK_SCALE = 10
+PRODUCTS = ("like_targets", "like_sources", "common", "reverse")
+FEATURES = (
+    *("source_links", "target_links"),
+    *(f"{product}_{form}" for product in PRODUCTS for form in ("log", "relative")),
+    *(f"rank_{rank}_{form}" for rank in RANKS for form in ("entry", "cosine")),
+)
+
+
+@dataclass(frozen=True)
+class Links:
+    """How a store's edges become A. With two kinds of node, every link runs from the first kind to the second."""
+
+    store: Store
+
+    @cached_property
+    def kinds(self) -> np.ndarray | None:
+        return node_kinds(self.store) if self.store.manifest.kinds else None
+
+    @property
+    def symmetric(self) -> bool:
+        return not (self.store.manifest.directed or self.store.manifest.kinds)
+
+    def of_kind(self, kind: int) -> np.ndarray:
+        """The nodes that can be sources (0), or targets (1)."""
+        return np.arange(self.store.manifest.nodes) if self.kinds is None else np.flatnonzero(self.kinds == kind)
+
+    def pairs(self, table: TableName) -> np.ndarray:
+        """[n, 2]: each link once, without self-loops."""
+        batches = [pairs.astype(np.int32) for pairs, _ in stored_pairs(self.store, table)]
+        pairs = np.concatenate([np.zeros((0, 2), np.int32), *batches])
+        return pairs[pairs[:, 0] != pairs[:, 1]]
+
+    def matrix(self, pairs: np.ndarray) -> csr_array:
+        nodes = self.store.manifest.nodes
+        return csr.from_pairs(np.concatenate([pairs, pairs[:, ::-1]]) if self.symmetric else pairs, (nodes, nodes))
+
+
+class LinkIndex:
+    def __init__(self, links: Links, matrix: csr_array, arrays: dict[str, np.ndarray] | None = None) -> None:
+        """`arrays` are the costly parts, if they have been worked out before."""
+        self.matrix = matrix
+        reverse = matrix if links.symmetric else matrix.T.tocsr()
+        self.arrays = arrays = arrays or _costly_arrays(matrix, reverse)
+        rng = np.random.default_rng(keys.subkey("hubs"))
+        #: Each product's two factors. One that the graph does not have is left out.
+        self.products = {
+            "like_targets": (matrix, _sparse(arrays, "targets")),
+            "like_sources": (_sparse(arrays, "sources"), csr.sampled(matrix, HUB_LINKS, rng)),
+        }
+        if links.kinds is None:
+            both_ways = (matrix + reverse).sign()
+            shares = csr.scaled(csr.sampled(both_ways, HUB_LINKS, rng), rows=1 / _counts(both_ways).clip(1))
+            self.products["common"] = (both_ways, shares)
+        if links.kinds is None and not links.symmetric:
+            self.products["reverse"] = (reverse, _identity(matrix))
+        self.source_links = np.log1p(_counts(matrix), dtype=np.float32)
+        self.target_links = np.log1p(_counts(reverse), dtype=np.float32)
+        targets = links.of_kind(1)
+        self.popular = targets[np.argsort(-self.target_links[targets], kind="stable")]
+        #: For each rank, the factors of A's truncated SVD.
+        self.factors = [
+            tuple(torch.from_numpy(arrays[side][:, :rank].copy()) for side in ("left", "right")) for rank in RANKS
+        ]
+        self.target_lengths = [right.norm(dim=1).numpy() for _, right in self.factors]
+
+    @staticmethod
+    def of_store(store: Store) -> "LinkIndex":
+        """Of all its edges. The costly parts are worked out once on each host."""
+        links = Links(store)
+        matrix = links.matrix(links.pairs("edges"))
+
+        def build(folder: Path) -> None:
+            for name, array in LinkIndex(links, matrix).arrays.items():
+                np.save(folder / f"{name}.npy", array)
+
+        folder = cache.entry(store.manifest.fingerprint, "link-index", build)
+        return LinkIndex(links, matrix, {file.stem: cache.load(file) for file in folder.glob("*.npy")})
+
+    @cached_property
+    def _work(self) -> torch.Tensor:
+        """For each source."""
+        products = [_multiplications(*factors) for factors in self.products.values()]
+        return torch.stack(products).sum(0) + FROM_POPULAR * len(FEATURES)
+
+    def blocks(self, sources: np.ndarray) -> Iterator["Surroundings"]:
+        for part in split_by_cost(self._work[sources], BLOCK_WORK):
+            yield Surroundings(self, sources[part])
+
+
+class Surroundings:
+    """The products' rows for some sources. A *pattern* has a row for each of them, with entries at targets."""
+
+    def __init__(self, index: LinkIndex, sources: np.ndarray) -> None:
+        self.index = index
+        self.sources = sources
+        loops = np.stack([np.arange(len(sources)), sources], 1)
+        themselves = csr.from_pairs(loops, (len(sources), index.matrix.shape[1]))
+        #: The pattern of what can be no new link.
+        self.taken = index.matrix[sources] + themselves
+        self.rows = {name: left[sources] @ right for name, (left, right) in index.products.items()}
+
+    def candidates(self, count: int) -> csr_array:
+        """A pattern with at least `count` new targets for each source, or all that it has left."""
+        pattern = csr.first_free(self.index.popular, max(count, FROM_POPULAR), self.taken)
+        for rows in self.rows.values():
+            pattern = pattern + csr.largest(rows, max(count, FROM_PRODUCT), self.taken)
+        pattern.sort_indices()
+        return pattern
+
+    def features(self, pattern: csr_array) -> torch.Tensor:
+        """[entries, FEATURES]. A pair's do not depend on the pattern's other entries."""
+        index = self.index
+        row = csr.row_numbers(pattern)
+        columns = [index.source_links[self.sources[row]], index.target_links[pattern.indices]]
+        for name in PRODUCTS:
+            rows = self.rows.get(name, csr_array(pattern.shape, dtype=np.float32))
+            values = csr.values_at(rows, pattern)
+            best = csr.largest(rows, 1, self.taken).sum(1)
+            columns += [np.log(values + SMOOTHING), values / (np.maximum(best[row], values) + SMOOTHING)]
+        ptr = torch.from_numpy(pattern.indptr).long()
+        edges = SparsityPattern(ptr, torch.from_numpy(pattern.indices).long(), pattern.shape[1])
+        for (left, right), lengths in zip(index.factors, index.target_lengths, strict=True):
+            own = left[self.sources]
+            entry = edge_dot(own, right, edges).numpy()
+            cosine = entry / (own.norm(dim=1).numpy()[row] * lengths[pattern.indices] + SMOOTHING**2)
+            columns += [np.arcsinh(LOW_RANK_SCALE * entry), cosine]
+        return torch.from_numpy(np.stack(columns).astype(np.float32, copy=False)).T
+
+
+def _counts(matrix: csr_array) -> np.ndarray:
+    return np.diff(matrix.indptr)
+
+
+def _multiplications(left: csr_array, right: csr_array) -> torch.Tensor:
+    """For each row of their product."""
+    return torch.from_numpy(csr.with_values(left, np.ones_like(left.data)) @ _counts(right)).long()
+
+
+def _identity(like: csr_array) -> csr_array:
+    return eye_array(like.shape[0], dtype=np.float32, format="csr")
+
+
+def _sparse(arrays: dict[str, np.ndarray], name: str) -> csr_array:
+    ptr = arrays[f"{name}_indptr"]
+    return csr_array((arrays[f"{name}_data"], arrays[f"{name}_indices"], ptr), (len(ptr) - 1, len(ptr) - 1))
+
+
+def _costly_arrays(matrix: csr_array, reverse: csr_array) -> dict[str, np.ndarray]:
+    from sklearn.utils.extmath import randomized_svd  # it takes a second to import
+
+    sources = _most_alike(matrix, reverse)
+    targets = sources if reverse is matrix else _most_alike(reverse, matrix)
+    parts = {"sources": sources, "targets": csr.largest(targets.T.tocsr(), ALIKE_SERVED)}
+    arrays = {f"{name}_{part}": getattr(parts[name], part) for name in parts for part in ("data", "indices", "indptr")}
+    left, values, right = randomized_svd(matrix, min(RANKS[-1], matrix.shape[0]), n_iter=SVD_ROUNDS, random_state=0)
+    return arrays | {"left": left * values, "right": np.ascontiguousarray(right.T)}
+
+
+def _most_alike(matrix: csr_array, reverse: csr_array) -> csr_array:
+    """For each row, the other rows with the highest cosine. A column counts by one over the root of its entries."""
+    rng = np.random.default_rng(keys.subkey("alike"))
+    inverse_length = _counts(matrix).clip(1) ** -0.5
+    first = csr.scaled(csr.sampled(matrix, FIRST_HOP, rng), rows=inverse_length)
+    second = csr.scaled(csr.sampled(reverse, SECOND_HOP, rng), _counts(reverse).clip(1) ** -0.5, inverse_length)
+    itself = _identity(matrix)
+    parts = split_by_cost(_multiplications(first, second) + 1, BLOCK_WORK)
+    return vstack([csr.largest(first[part] @ second, ALIKE, itself[part]) for part in parts], "csr")

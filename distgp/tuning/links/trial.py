@@ -1,0 +1,91 @@
+"""Learn a link prompt from edges that are hidden from the index, and score it on others that neither has seen."""
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+from distgp.io.tensors import Tensors
+from distgp.nn import csr
+from distgp.sampling import keys
+from distgp.store.reader import Store
+from distgp.tasks.evidence import Evidence
+from distgp.tasks.metrics import TaskScores, calibration_bins
+from distgp.tuning.links.index import FEATURES, LinkIndex, Links
+from distgp.tuning.links.ranker import Examples, examples, fit_ranker, link_logits
+
+#: The share of the edges that is hidden to learn from, and that is scored where the store holds none out.
+HIDDEN_SHARE = 0.15
+#: A small graph hides other edges again, until the ranker has seen so many or has had so many draws.
+ENOUGH_LINKS = 8000
+MAX_DRAWS = 4
+#: The sources that one draw learns from, and that are scored.
+SOURCES = 3000
+#: The length of the lists that are scored.
+TOP = 10
+
+
+def learn_and_score(store: Store, seed: int) -> tuple[Tensors, TaskScores]:
+    rng = np.random.default_rng(keys.subkey(seed, "links"))
+    links = Links(store)
+    known = links.pairs("edges")
+    if store.manifest.held_out:
+        tested = links.pairs("held-out")
+    else:
+        known, tested = _hide(known, rng)
+    weights = fit_ranker(_examples(links, known, rng), seed)
+    index = LinkIndex.of_store(store) if store.manifest.held_out else LinkIndex(links, links.matrix(known))
+    return weights, _score(weights, index, links.matrix(tested), rng)
+
+
+def _hide(pairs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The links that stay, and the hidden ones. In a directed graph, the reverse of a hidden link may stay."""
+    is_hidden = rng.random(len(pairs)) < HIDDEN_SHARE
+    return pairs[~is_hidden], pairs[is_hidden]
+
+
+def _sources_of(hidden: csr_array, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.permutation(np.flatnonzero(np.diff(hidden.indptr)))[:SOURCES])
+
+
+def _examples(links: Links, pairs: np.ndarray, rng: np.random.Generator) -> list[Examples]:
+    parts: list[Examples] = []
+    for _ in range(MAX_DRAWS):
+        shown, hidden = map(links.matrix, _hide(pairs, rng))
+        parts += examples(LinkIndex(links, shown), hidden, _sources_of(hidden, rng), rng)
+        if sum(int(part.is_link.sum()) for part in parts) >= ENOUGH_LINKS:
+            break
+    return parts
+
+
+def _score(weights: Tensors, index: LinkIndex, tested: csr_array, rng: np.random.Generator) -> TaskScores:
+    """Over the sources that have a tested link. The baseline is whichever of its two rules does better on those."""
+    sources = _sources_of(tested, rng)
+    if not len(sources):
+        return TaskScores({})
+    similarity = "common_log" if "common" in index.products else "like_targets_log"
+    hits: list[np.ndarray] = []
+    stated = []
+    came_true = []
+    for block in index.blocks(sources):
+        pattern = block.candidates(TOP)
+        features = block.features(pattern)
+        rules = [
+            link_logits(weights, features),
+            *(features[:, FEATURES.index(name)] for name in ("target_links", similarity)),
+        ]
+        lists = [csr.largest(csr.with_values(pattern, rule.numpy()), TOP) for rule in rules]
+        found = [csr.with_values(top, csr.values_at(tested[block.sources], top)) for top in lists]
+        hits.append(np.stack([one.sum(1) for one in found]))
+        stated.append(torch.from_numpy(lists[0].data).sigmoid().numpy())
+        came_true.append(found[0].data > 0)
+    own, *yardsticks = np.concatenate(hits, 1).astype(np.float64)
+    wanted = np.diff(tested.indptr)[sources]
+    scores = {}
+    for prefix, counts in (("", own), ("baseline_", max(yardsticks, key=np.sum))):
+        scores[f"{prefix}precision_{TOP}"] = float(counts.mean() / TOP)
+        scores[f"{prefix}recall_{TOP}"] = float((counts / wanted).mean())
+    free = len(index.popular) - np.diff(index.matrix.indptr)[sources]
+    by_chance = float((wanted * np.minimum(TOP / np.maximum(free - 1, 1), 1)).sum())
+    # Chance's hits are about Poisson. One more keeps a single lucky hit from counting as proof.
+    evidence = Evidence((own.sum() - by_chance) / len(sources), len(sources) ** 2 / (by_chance + 1))
+    return TaskScores(scores, None, calibration_bins(np.concatenate(stated), np.concatenate(came_true)), evidence)
