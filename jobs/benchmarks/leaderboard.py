@@ -1,6 +1,6 @@
 """The leaderboard of docs/results.md: the defaults, and the papers' methods, beside their yardsticks.
 
-python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|methods] [--only Cora MUTAG] [--seed 0]
+python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|answers|methods] [--only Cora MUTAG]
 """
 
 import argparse
@@ -15,6 +15,9 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
+from board import answers_runs
+from board.answers_costs import measure_answer_costs
+from board.answers_markdown import answers_leaderboard
 from board.costs import measure_costs
 from board.jobs import SETS
 from board.markdown import leaderboard
@@ -38,10 +41,10 @@ def arguments() -> argparse.Namespace:
     root = os.environ.get("DISTGP_DATA")
     parser.add_argument("--root", type=Path, default=root, required=not root, help="default: $DISTGP_DATA")
     extent = parser.add_mutually_exclusive_group()
-    extent.add_argument("--only", nargs="+", choices=SETS, metavar="SET")
+    extent.add_argument("--only", nargs="+", choices=sorted({*SETS, *answers_runs.SETS}), metavar="SET")
     extent.add_argument("--write", action="store_true", help="put the tables into docs/results.md")
-    parser.add_argument("--part", choices=["defaults", "methods"], help="default: both")
-    parser.add_argument("--tasks", type=int, help="in each row; default: 30 for the defaults, and 20 for the methods")
+    parser.add_argument("--part", choices=["defaults", "answers", "methods"], help="default: all")
+    parser.add_argument("--tasks", type=int, help="in each row; default: 30, and for the methods 20")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="sets that are measured at once")
     parser.add_argument("--work", type=Path, help="keeps each set's results, so that a stopped run can go on")
@@ -56,10 +59,23 @@ def measured(runs: Sequence[Run], given: argparse.Namespace) -> pd.DataFrame:
 
 
 def defaults(given: argparse.Namespace, work: Path) -> str:
-    runs = [SetRun("defaults", name, given.root, work, given.tasks or 30, given.seed) for name in given.only or SETS]
+    names = [name for name in SETS if name in (given.only or SETS)]
+    runs = [SetRun("defaults", name, given.root, work, given.tasks or 30, given.seed) for name in names]
     results = measured(runs, given)
     costs = None if given.only else kept(work / "costs.parquet", partial(measure_costs, given.root, work / "defaults"))
     return leaderboard(results, costs)
+
+
+def answers(given: argparse.Namespace, work: Path) -> str:
+    runs = [
+        run(job, name, given.root, work, given.tasks or 30, given.seed)
+        for job, (run, names) in answers_runs.JOBS.items()
+        for name in names
+        if name in (given.only or names)
+    ]
+    results = measured(runs, given)
+    costs = None if given.only else kept(work / "answer costs.parquet", partial(measure_answer_costs, work / "costs"))
+    return answers_leaderboard(results, costs)
 
 
 def methods(given: argparse.Namespace, work: Path) -> str:
@@ -84,7 +100,7 @@ def main() -> None:
         work = given.work or Path(folder)
         work.mkdir(parents=True, exist_ok=True)
         os.environ |= {"OMP_NUM_THREADS": "1", "DISTGP_CACHE": str(Path(folder, "cache"))}
-        for part, measure in {"defaults": defaults, "methods": methods}.items():
+        for part, measure in {"defaults": defaults, "answers": answers, "methods": methods}.items():
             if given.part in (None, part):
                 tables = measure(given, work)
                 print(tables)

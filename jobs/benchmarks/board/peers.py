@@ -23,15 +23,15 @@ FOREST_TREES = 300
 
 def degree(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
     """Logistic regression on the log of a node's degree."""
-    columns = np.log1p(_adjacency(store).sum(1))[:, None]
+    columns = np.log1p(adjacency(store).sum(1))[:, None]
     return _scores(lambda: make_pipeline(StandardScaler(), LogisticRegression()), store, columns, tasks, metric)
 
 
 def boosted_trees(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
     """On a node's features and log degree, their means over its neighbours, and the features' two-hop means."""
-    adjacency = _adjacency(store)
-    degrees = adjacency.sum(1)[:, None]
-    mean = adjacency.multiply(1 / degrees.clip(1)).tocsr()
+    edges = adjacency(store)
+    degrees = edges.sum(1)[:, None]
+    mean = edges.multiply(1 / degrees.clip(1)).tocsr()
     x = np.stack(pd.read_parquet(store / "nodes", columns=["x"]).x)
     columns = np.hstack([x, mean @ x, mean @ (mean @ x), np.log1p(degrees), mean @ np.log1p(degrees)])
     return _scores(lambda: HistGradientBoostingClassifier(random_state=0), store, columns, tasks, metric)
@@ -44,7 +44,7 @@ def forest(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
     return _scores(lambda: RandomForestClassifier(FOREST_TREES, random_state=0), store, columns, tasks, metric)
 
 
-def _adjacency(store: Path) -> scipy.sparse.csr_array:
+def adjacency(store: Path) -> scipy.sparse.csr_array:
     edges = pd.read_parquet(store / "edges", columns=["src", "dst"])
     nodes = Store.open(store).manifest.nodes
     directed = scipy.sparse.csr_array((np.ones(len(edges)), (edges.dst, edges.src)), (nodes, nodes))

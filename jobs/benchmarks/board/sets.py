@@ -22,6 +22,7 @@ SET_ASIDE = {
     "BBBP",
     "ToxCast",
     "Lipo",
+    "bitcoin",
 }
 #: After a name, asks for the graph without its features.
 EDGES_ONLY = " edges"
@@ -42,6 +43,7 @@ TABLES: dict[str, tuple[str, dict[str, str], dict[str, Any]]] = {
     ),
     "github": ("csv/github", {"edges": "git_edges.csv", "labels": "git_target.csv"}, {}),
     "lastfm": ("edges_only/lastfm", {"edges": "edges.csv", "labels": "target.csv"}, {}),
+    "diseases": ("edges_only/diseases", {"edges": "bio-pathways-network.csv"}, {}),
     "airports": ("edges_only/airports", {"edges": "usa-airports.edgelist", "labels": "labels-usa-airports.txt"}, {}),
     "arxiv": ("edges_only/arxiv", {"edges": "edges.parquet", "nodes": "nodes.parquet"}, {"ignore": ["year", "split"]}),
     **{
