@@ -85,6 +85,7 @@ def test_a_killed_tuning_task_runs_again(ray_executor, small_store, small_model,
     pd.testing.assert_frame_equal(survived, expected)
 
 
+@pytest.mark.cluster
 def test_a_killed_actor_is_started_again(ray_executor, tmp_path):
     class Doubler:
         def double(self, number):
@@ -98,6 +99,7 @@ def test_a_killed_actor_is_started_again(ray_executor, tmp_path):
     assert (tmp_path / "killed").exists()
 
 
+@pytest.mark.cluster
 def test_retries_are_bounded(ray_executor, tmp_path):
     def crash(folder, _):
         (folder / str(os.getpid())).touch()

@@ -55,6 +55,7 @@ def test_a_stopped_task_is_named_and_runs_again_but_one_that_computes_is_left_al
     assert len(killed) == 1
 
 
+@pytest.mark.cluster
 def test_a_shard_actor_that_is_deadlocked_is_named_and_started_again(session, small_store, tmp_path, capsys):
     graph = session.open_graph(Store.open(small_store), Location.of(tmp_path))
     expected = graph.topology.neighbours(torch.arange(400)).col
@@ -70,6 +71,7 @@ def test_a_shard_actor_that_is_deadlocked_is_named_and_started_again(session, sm
     assert f"Shard actor 1 (process {victim} " in capsys.readouterr().err
 
 
+@pytest.mark.cluster
 def test_a_group_ends_while_gloo_still_waits_for_the_gil(session, tmp_path, capsys):
     """With this switch interval, destroying the process group deadlocks nearly every time."""
 
