@@ -52,8 +52,7 @@ class Predictor(TableRunner):
             logger.info(f"Each source gets its {DEFAULT_LINKS} best new links; --top changes that.")
             self.top = DEFAULT_LINKS
         self.tasks = self._chosen_tasks()
-        records = [task for chunk in range(record.chunks) for task in self.saved.tasks(chunk)]
-        self.table = AnswerTable(self.ids, self.tasks, records, ranked=self.top is not None)
+        self.table = AnswerTable(self.ids, self.tasks, self.saved.tasks, ranked=self.top is not None)
         self.count = getattr(self.store.manifest, f"{record.level}s") if self.items is None else len(self.items)
         self.large = len(self.tasks) * self.count * TUNERS[record.method].COST / TUNERS["graphprompt"].COST > LARGE_ROWS
         if record.links and self.top:

@@ -43,7 +43,7 @@ class SavedTask:
 
 def saved_tasks(saved: SavedPrompts, names: Sequence[str] | None) -> list[SavedTask]:
     """Those that have a prompt, chunk by chunk; if `names` are given, only those."""
-    chunks = enumerate(map(saved.tasks, range(saved.record.chunks)))
+    chunks = enumerate(saved.chunks)
     tasks = [SavedTask(chunk, position, record) for chunk, records in chunks for position, record in enumerate(records)]
     if names is None:
         return [task for task in tasks if task.record.error is None]

@@ -125,7 +125,7 @@ class _Contents:
         saved = SavedPrompts.open(folder)
         record = saved.record
         store = self._find(record.store, folder)
-        tasks = [task for chunk in range(record.chunks) for task in saved.tasks(chunk)]
+        tasks = saved.tasks
         embeddings: list[Element] = []
         if ModelRecord.read(folder / MODEL).stores:  # else it is the blank that a method without a model is given
             model = self.model(folder / MODEL)

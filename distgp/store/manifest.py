@@ -124,6 +124,10 @@ class Manifest(Document):
         return sum(part.graphs for part in self.parts)
 
     @property
+    def edge_tables(self) -> tuple[TableName, ...]:
+        return ("edges", "held-out") if self.held_out else ("edges",)
+
+    @property
     def feature_bytes(self) -> int:
         """The size of the nodes' features in memory."""
         return self.nodes * self.node_features.width * VALUE_BYTES[self.dtype]

@@ -51,8 +51,7 @@ class Ids:
             count = manifest.graphs if self.level == "graph" else manifest.nodes
             yield from (np.arange(start, min(start + block, count)) for start in range(0, count, block))
             return
-        tables: tuple[TableName, ...] = ("edges", "held-out") if manifest.held_out else ("edges",)
-        for table in tables:
+        for table in manifest.edge_tables:
             for pairs, _ in stored_pairs(self.store, table):
                 yield from (pairs[start : start + block] for start in range(0, len(pairs), block))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.store.manifest import Level, TableName
+from distgp.store.manifest import Level
 from distgp.store.reader import Store
 from distgp.store.records import StoreReference
 from distgp.tasks.drawn import FewShotTasks
@@ -96,8 +96,7 @@ class NonEdges:
         linked = np.zeros(len(wanted), bool)
         is_source = np.zeros(self.store.manifest.nodes, bool)
         is_source[pairs[..., 0]] = True
-        tables: tuple[TableName, ...] = ("edges", "held-out") if self.store.manifest.held_out else ("edges",)
-        for table in tables:
+        for table in self.store.manifest.edge_tables:
             for batch in self.store.batches(table, ("src", "dst")):
                 src, dst = batch["src"].to_numpy(), batch["dst"].to_numpy()
                 near = is_source[src] | is_source[dst]

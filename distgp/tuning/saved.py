@@ -1,6 +1,7 @@
 """A folder of prompts: completed after tuning, and opened for predicting."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -67,8 +68,15 @@ class SavedPrompts:
     def open(path: str | Location) -> "SavedPrompts":
         return SavedPrompts(Location.of(path), PromptsRecord.read(Location.of(path)))
 
-    def tasks(self, chunk: int) -> list[TaskRecord]:
-        return ChunkRecord.read(self.record.verified(self.folder, f"chunks/{chunk}/{ChunkRecord.FILE}").parent).tasks
+    @cached_property
+    def chunks(self) -> list[list[TaskRecord]]:
+        """Each one's tasks."""
+        names = (f"chunks/{number}/{ChunkRecord.FILE}" for number in range(self.record.chunks))
+        return [ChunkRecord.read(self.record.verified(self.folder, name).parent).tasks for name in names]
+
+    @property
+    def tasks(self) -> list[TaskRecord]:
+        return [task for chunk in self.chunks for task in chunk]
 
     def store(self, other: str | None = None) -> Store:
         """The store that the prompts were tuned on, or an `other` with the same features."""

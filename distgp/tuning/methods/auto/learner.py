@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distgp.tasks.evidence import Evidence, cross_validated
+from distgp.tasks.evidence import Evidence
 from distgp.tasks.task import Task
 from distgp.tuning.base import ValidatedPrompt
 from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
@@ -22,7 +22,7 @@ from distgp.tuning.methods.auto.prompt import (
     strength_growth,
     weight_notes,
 )
-from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
+from distgp.tuning.methods.auto.stacking import evidence_of_experts, weigh_classifiers, weigh_regressors
 from distgp.tuning.methods.auto.views.base import Expert, View
 
 #: Unlabelled items, on which experts are standardised and refined. Tasks of very many classes get fewer.
@@ -151,13 +151,10 @@ def _prior(members: Sequence[_Member]) -> Tensor:
 
 
 def _evidence(members: Sequence[_Member], folds: Folds) -> Evidence:
-    """Of each expert, and with as much weight of their mixture under the prior. No label has chosen any of those."""
     if not folds.held_out:
         return Evidence()
-    prior = _prior(members)
     scores = torch.stack([member.expert.out_of_sample * member.scale for member in members], 2)
-    scores = torch.cat([scores, scores @ prior[:, None]], 2)
-    return cross_validated(scores, folds.labels[: folds.held_out], torch.cat([prior, prior.new_ones(1)]))
+    return evidence_of_experts(scores, folds.labels[: folds.held_out], _prior(members))
 
 
 def _softmax(logits: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distgp.tasks.evidence import Evidence, cross_validated
+from distgp.tasks.evidence import Evidence
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.base import ValidatedPrompt
 from distgp.tuning.methods.auto.folds import Folds
@@ -25,7 +25,7 @@ from distgp.tuning.methods.auto.prompt import (
     strength_growth,
     weight_notes,
 )
-from distgp.tuning.methods.auto.stacking import weigh_rankers
+from distgp.tuning.methods.auto.stacking import evidence_of_experts, weigh_rankers
 from distgp.tuning.methods.auto.views.base import Ranker, View
 
 #: The prior's strength; see `strength_growth`.
@@ -70,12 +70,9 @@ class _Scores:
         return prior / prior.sum()
 
     def evidence(self) -> Evidence:
-        """Of each ranker, and with as much weight of their mixture under the prior."""
         scores = torch.cat([self.held_out, self.others[:EVIDENCE_ITEMS]])
-        scores = torch.cat([scores, scores @ self.prior[:, None]], 1)
         is_positive = torch.arange(len(scores)) < len(self.held_out)
-        prior = torch.cat([self.prior, self.prior.new_ones(1)])
-        return cross_validated(torch.stack([-scores, scores], 1), is_positive.long(), prior)
+        return evidence_of_experts(torch.stack([-scores, scores], 1), is_positive.long(), self.prior)
 
     def mixture(self, signal: float) -> tuple[list[Member], Tensor]:
         """The members, and the bias."""

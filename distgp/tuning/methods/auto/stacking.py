@@ -13,6 +13,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from distgp.tasks.evidence import Evidence, cross_validated
+
 #: Newton's method stops once a step would gain less than this, in nats.
 TOLERANCE = 1e-2
 MAX_STEPS = 50
@@ -21,6 +23,15 @@ MAX_HALVINGS = 10
 MAX_SHRINK = 0.1
 #: The least noise that a regression assumes, as a share of its variance. Without it an exact fit would divide by zero.
 MIN_NOISE = 1e-3
+
+
+def evidence_of_experts(scores: Tensor, labels: Tensor, prior: Tensor) -> Evidence:
+    """Of each one's [n, outputs, experts] scores, and with as much weight of their mixture under the prior.
+
+    No label has chosen any of those, as it has the weights below.
+    """
+    with_mixture = torch.cat([scores, scores @ prior[:, None]], 2)
+    return cross_validated(with_mixture, labels, torch.cat([prior, prior.new_ones(1)]))
 
 
 def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: float) -> Tensor:
