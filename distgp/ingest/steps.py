@@ -70,6 +70,15 @@ class StepWorker:
             reader = pa.ipc.open_file(stream)
             return reader.read_all() if batch is None else pa.table(reader.get_batch(batch))
 
+    def open_local(self, name: str, stack: ExitStack) -> pa.RecordBatchFileReader:
+        """A table's batches, to read many of. A remote file is downloaded once, and kept until `stack` closes."""
+        file = self.scratch / name
+        if not file.is_local:
+            copy = Location.of(stack.enter_context(tempfile.TemporaryDirectory())) / file.name
+            file.copy_to(copy)
+            file = copy
+        return pa.ipc.open_file(stack.enter_context(pa.memory_map(file.path)))
+
     def put_array(self, name: str, array: np.ndarray) -> None:
         with (self.scratch / name).writer() as stream:
             stream.write(np.ascontiguousarray(array).data.cast("B"))

@@ -5,9 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import distgp
 from distgp.errors import InputError
 from distgp.ingest.build import parts
 from distgp.ingest.build.parts import degree_features
+from distgp.ingest.steps import StepWorker
+from distgp.store.reader import Store
 from distgp.tables import limits
 from tests.graphs import write_store
 from tests.ingest.helpers import features, ids, labels, pairs
@@ -143,3 +146,24 @@ def test_bad_arrays_leave_nothing_behind(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         write_store(tmp_path / "s", edge_index=np.array([[0], [1]]), **change)
     assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize("joined", [2, 5])
+def test_joining_routed_files_opens_few_and_leaves_the_same_store(tmp_path, monkeypatch, joined):
+    def shard(name):
+        opened.clear()
+        dataset = "synthetic:small,nodes=300,edges=4000"
+        return Store.open(distgp.shard(dataset=dataset, out=tmp_path / name, parts=20, workers=1)).manifest.fingerprint
+
+    opened, get = [], StepWorker.get
+    monkeypatch.setattr(
+        StepWorker, "get", lambda self, name, batch=None: opened.append(batch) or get(self, name, batch)
+    )
+    monkeypatch.setattr("distgp.ingest.sources.generated.SLICE_ROWS", 100)
+    monkeypatch.setattr("distgp.ingest.sources.generated.rows_per_slice", lambda width: 25)
+    expected = shard("plain")
+    assert opened.count(0) > 30
+    monkeypatch.setattr("distgp.ingest.build.shuffle.MAX_FILES", 3)
+    monkeypatch.setattr("distgp.ingest.build.shuffle.FILES_JOINED", joined)
+    assert shard("joined") == expected
+    assert opened.count(0) <= 6

@@ -5,7 +5,7 @@ from collections import Counter
 from distgp.errors import InputError
 from distgp.ingest.build.layout import lay_out
 from distgp.ingest.build.parts import write_part
-from distgp.ingest.build.shuffle import route_edges, route_nodes
+from distgp.ingest.build.shuffle import few_files, route_edges, route_nodes
 from distgp.ingest.staged import DEGREE_FEATURES, Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner
 from distgp.io.output import SCRATCH, UNFINISHED, Output
@@ -48,8 +48,11 @@ def build_store(
     steps.map("Routing nodes", route_nodes, graph.node_slices, layout)
     steps.map("Routing edges", route_edges, graph.edge_slices, layout, options, graph.directed)
     (output.scratch / "staged").delete()
+    files = {"node_slices": few_files(steps, "nodes", graph.node_slices)}
+    files["edge_slices"] = few_files(steps, "edges", graph.edge_slices)
+    routed = graph.model_copy(update=files)
     parts = range(len(layout.bounds) - 1)
-    written = steps.map("Writing parts", write_part, parts, output.folder, graph, layout, options, holds_out)
+    written = steps.map("Writing parts", write_part, parts, output.folder, routed, layout, options, holds_out)
 
     counts: Counter[str] = Counter()
     for result in written:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from distgp.config import Config
 from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
-from distgp.ingest.build.shuffle import merge_edges, routed_name
+from distgp.ingest.build.shuffle import merge_edges
 from distgp.ingest.staged import DEGREE_FEATURES, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.io.document import Checksum
@@ -122,7 +122,10 @@ def write_part(
     options: StoreOptions,
     holds_out: bool,
 ) -> WrittenPart:
-    """Edges come first, because degree features count the edges that are left after merging and holding out."""
+    """`graph` lists routed files as its slices.
+
+    Edges come first, because degree features count the edges that are left after merging and holding out.
+    """
     low, high = layout.bounds[part : part + 2]
     tables: list[TableName] = ["nodes", "edges"]
     if graph.graphs:
@@ -135,7 +138,7 @@ def write_part(
     with ExitStack() as stack:
         writers = {table: _RowGroupWriter(folder / part_file(table, part), stack) for table in tables}
         for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
-            rows = pa.concat_tables(worker.get(routed_name(name), bucket) for name in graph.edge_slices)
+            rows = pa.concat_tables(worker.get(name, bucket) for name in graph.edge_slices)
             edges, held_out = merge_edges(rows, graph.directed, counts)
             src = edges["src"].to_numpy()
             cut += int(np.sum((src < low) | (src >= high)))
@@ -148,7 +151,7 @@ def write_part(
                 writers["held-out"].add(held_out)
         for bucket in _buckets(layout.node_buckets, low, high):
             first, stop = [*layout.node_buckets[bucket : bucket + 2], high][:2]
-            batches = [worker.get(routed_name(name), bucket) for name in graph.node_slices]
+            batches = [worker.get(name, bucket) for name in graph.node_slices]
             nodes = _gather_nodes(batches, first, degrees[first - low : stop - low], graph, options)
             _count_labels(counts, "node", nodes)
             writers["nodes"].add(nodes)

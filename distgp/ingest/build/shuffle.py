@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from distgp.ingest.build.layout import POSITIONS, Layout, edge_key
 from distgp.ingest.staged import StoreOptions
-from distgp.ingest.steps import StepWorker
+from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.store.reader import list_column, matrix
 from distgp.tables.cells import as_array
 
@@ -17,6 +18,9 @@ from distgp.tables.cells import as_array
 MIRRORED, HELD = 1, 2
 #: `find_buckets` looks up this many top bits of a key.
 LOOKUP_BITS = 14
+#: Each bucket is read from every file, so files are joined, so many into one, until a bucket has few to open.
+FILES_JOINED = 32
+MAX_FILES = 64
 
 
 def routed_name(name: str) -> str:
@@ -90,6 +94,38 @@ def route_edges(worker: StepWorker, name: str, layout: Layout, options: StoreOpt
     own = pa.record_batch({"key": keys, "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted]})
     payload = edges.select([column for column in edges.column_names if column not in ("src", "dst", "held")])
     _write_buckets(worker, name, own, layout.edge_buckets, payload, wanted >> 1)
+
+
+def join_files(worker: StepWorker, group: tuple[str, list[str]]) -> list[str]:
+    """Join routed files bucket by bucket and in order, into one file for each set of columns among them."""
+    target, names = group
+    with ExitStack() as stack:
+        alike: dict[pa.Schema, list[pa.RecordBatchFileReader]] = {}
+        for name in names:
+            reader = worker.open_local(name, stack)
+            alike.setdefault(reader.schema.remove_metadata(), []).append(reader)
+        for number, (schema, readers) in enumerate(alike.items()):
+            buckets = range(readers[0].num_record_batches)
+            joined = (pa.concat_batches([reader.get_batch(bucket) for reader in readers]) for bucket in buckets)
+            worker.put_batches(f"{target}-{number}", schema, joined)
+    return [f"{target}-{number}" for number in range(len(alike))]
+
+
+def few_files(steps: StepRunner, kind: str, slices: Sequence[str]) -> list[str]:
+    """The routed files of these slices, joined if they are many. Otherwise reads would grow as slices × buckets."""
+    names = [routed_name(name) for name in slices]
+    level = 0
+    while len(names) > MAX_FILES:
+        level += 1
+        starts = range(0, len(names), FILES_JOINED)
+        groups = [(f"joined/{kind}-{level}-{start}", names[start : start + FILES_JOINED]) for start in starts]
+        joined = [name for own in steps.map(f"Joining {kind}", join_files, groups) for name in own]
+        for name in names:
+            (steps.local.scratch / name).delete()
+        if len(joined) == len(names):  # each has columns of its own
+            return joined
+        names = joined
+    return names
 
 
 class _KeyGroups:
