@@ -4,6 +4,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from distgp.errors import DistgpError, InputError
 
 #: Files are copied and hashed in blocks of this size.
 BLOCK_BYTES = 1 << 22
+#: Object storage moves a file by copying it, and Amazon S3 copies at most 5 GB in one request.
+MAX_COPY_BYTES = 5 * 10**9
 
 #: For each output that this process has leased: a check that raises if it may no longer write there.
 _guards: dict[str, Callable[[], None]] = {}
@@ -134,11 +137,25 @@ class Location:
                 with self.fs.open_output_stream(draft.path, compression=None) as stream:
                     yield stream
                 self._check_guards()
-                self.fs.move(draft.path, self.path)
+                draft._move_to(self)
         except BaseException:
             with contextlib.suppress(OSError):
                 draft.delete()
             raise
+
+    def _move_to(self, target: "Location") -> None:
+        if self.is_local or self.info().size <= MAX_COPY_BYTES:
+            self.fs.move(self.path, target.path)
+            return
+        # An upload in parts appears only when it is closed. Arrow cannot abort one, so a broken one is deleted.
+        try:
+            with self.open() as source, target.fs.open_output_stream(target.path, compression=None) as stream:
+                shutil.copyfileobj(source, stream, BLOCK_BYTES)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                target.fs.delete_file(target.path)
+            raise
+        self.fs.delete_file(self.path)
 
     def write(self, content: bytes) -> None:
         self._check_guards()

@@ -97,6 +97,7 @@ def test_the_lease_of_a_dead_job_is_taken_over(bucket, store, monkeypatch):
     assert not (bucket / ".orphan.lock").exists()
 
 
+@pytest.mark.cluster
 def test_a_job_that_lost_its_lease_stops_and_changes_nothing(bucket, store, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.2)
     lease, found = bucket / ".stalled.lock", []
@@ -135,3 +136,21 @@ def test_a_missing_store_or_bucket_is_bad_input(bucket, store):
         distgp.pretrain(f"{bucket}/nothing", out=f"{bucket}/unused", workers=1)
     with pytest.raises(distgp.InputError, match="s3://x/model: cannot be written"):
         distgp.pretrain(store, out="s3://x/model", workers=1, steps=0)  # seaweedfs makes any validly named bucket
+
+
+def test_a_file_beyond_the_limit_for_a_copy_is_uploaded_whole_or_not_at_all(bucket, monkeypatch):
+    def broken(source, stream, size):
+        stream.write(source.read(10))
+        raise OSError("connection lost")
+
+    def write(name):
+        with (bucket / "large" / name).writer() as stream:
+            stream.write(content)
+
+    content = bytes(range(256)) * 50_000
+    monkeypatch.setattr("distgp.io.location.MAX_COPY_BYTES", len(content) - 1)
+    write("whole")
+    monkeypatch.setattr("shutil.copyfileobj", broken)
+    with pytest.raises(OSError, match="connection lost"):
+        write("broken")
+    assert (bucket / "large").files() == ["whole"] and (bucket / "large" / "whole").read() == content
