@@ -1,10 +1,16 @@
-# jobs/reddit.yaml on AWS, with Ray's cluster launcher: one host with four GPUs, and two CPU shard hosts.
+# jobs/reddit.yaml on AWS, with Ray's cluster launcher: a head, and one host with four GPUs.
 # Replace YOUR_IMAGE (built from deploy/Dockerfile), YOUR_AMI (Ubuntu with Docker, the NVIDIA driver and container
-# toolkit), YOUR_PROFILE (an instance profile that may read and write the bucket) and YOUR_BUCKET, then:
+# toolkit), YOUR_BUCKET and two instance profiles:
+#
+# - YOUR_PROFILE, for the workers, may read and write the bucket.
+# - YOUR_HEAD_PROFILE may do that too, and starts the workers: it needs AmazonEC2FullAccess, and iam:PassRole on
+#   YOUR_PROFILE's role. The role that Ray would make for the head lacks iam:PassRole, so no worker could start.
+#
+# Then:
 #
 #   ray up deploy/cluster.yaml
-#   ray exec deploy/cluster.yaml "python /opt/distgp/deploy/wait_for_hosts.py auto 4"
-#   ray exec deploy/cluster.yaml "distgp run /opt/distgp/jobs/reddit.yaml --out s3://YOUR_BUCKET/reddit --address auto --workers 4 --device cuda --placement sharded"
+#   ray exec deploy/cluster.yaml "python /opt/distgp/deploy/wait_for_hosts.py auto 2"
+#   ray exec deploy/cluster.yaml "distgp run /opt/distgp/jobs/reddit.yaml --out s3://YOUR_BUCKET/reddit --address auto --workers 4 --device cuda"
 #   ray down deploy/cluster.yaml
 cluster_name: distgp
 auth_mode: token
@@ -30,6 +36,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       ImageId: &ami YOUR_AMI
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
@@ -44,8 +51,9 @@ available_node_types:
       ImageId: *ami
       IamInstanceProfile: &profile {Name: YOUR_PROFILE}
       BlockDeviceMappings: *disk
+  # For a graph that no host's memory holds, raise min_workers and the count of hosts above. Placement follows.
   shards:
-    min_workers: 2
+    min_workers: 0
     max_workers: 2
     resources: {CPU: 16}
     node_config:

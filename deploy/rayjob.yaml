@@ -1,4 +1,4 @@
-# jobs/reddit.yaml on Kubernetes, with KubeRay 1.6 or later: four GPU trainers and two CPU shard hosts.
+# jobs/reddit.yaml on Kubernetes, with KubeRay 1.6 or later: a head and four GPU trainers.
 # Replace YOUR_IMAGE (built from deploy/Dockerfile) and YOUR_BUCKET, then:
 #
 #   kubectl create secret generic distgp-storage --from-env-file=aws.env    # AWS_ACCESS_KEY_ID and the like
@@ -10,7 +10,7 @@ metadata:
 spec:
   entrypoint: >-
     distgp run /opt/distgp/jobs/reddit.yaml --out s3://YOUR_BUCKET/reddit
-    --address auto --workers 4 --device cuda --placement sharded
+    --address auto --workers 4 --device cuda
   # A retry gets a new cluster, and goes on from the finished stages and the last checkpoint in --out.
   backoffLimit: 2
   activeDeadlineSeconds: 14400
@@ -82,11 +82,12 @@ spec:
                   limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
             volumes: *volumes
 
-      # Shard actors are spread over all pods that have CPUs, so add replicas here for a larger graph.
+      # For a graph that no pod's memory holds, raise all three counts. Placement follows, and spreads shard actors
+      # over all pods that have CPUs.
       - groupName: shards
-        replicas: 2
-        minReplicas: 2
-        maxReplicas: 2
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 0
         rayStartParams: {}
         template:
           spec:

@@ -9,7 +9,6 @@ shard:
   memory: 2GB
 
 pretrain:
-  batch_size: 2048
   steps: 2000
 
 tune:

@@ -100,7 +100,7 @@ def test_the_rayjob_asks_for_as_many_trainers_as_it_has_gpus(planned):
         group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"].get(GPU, 0))
         for group in CLUSTER["workerGroupSpecs"]
     ]
-    assert (pretrain.workers, pretrain.device, pretrain.placement) == (sum(gpus), "cuda", "sharded")
+    assert (pretrain.workers, pretrain.device, pretrain.placement) == (sum(gpus), "cuda", "auto")
     assert 0 in gpus
     assert pretrain.out.startswith("s3://")
 
@@ -117,7 +117,29 @@ def test_the_launcher_file_fits_rays_schema_and_its_commands_fit_its_hosts(plann
     wait, job = map(shlex.split, re.findall(r'ray exec \S+ "(.*)"', text))
     kinds = [(kind.get("min_workers", 0), kind["resources"]) for kind in config["available_node_types"].values()]
     assert int(wait[-1]) == 1 + sum(count for count, _ in kinds)
-    assert planned(job)["pretrain"].workers == sum(count * has.get("GPU", 0) for count, has in kinds)
+    pretrain = planned(job)["pretrain"]
+    assert (pretrain.workers, pretrain.placement) == (sum(count * has.get("GPU", 0) for count, has in kinds), "auto")
+    # Once a worker names a profile, Ray's default role for the head could not hand it over.
+    assert all("IamInstanceProfile" in kind["node_config"] for kind in config["available_node_types"].values())
+
+
+@pytest.mark.parametrize(("driver", "torch"), [("550.127.05", "2.8.0"), ("580.65.06", "2.13.0")])
+def test_make_and_doctor_choose_a_torch_that_the_driver_can_run(tmp_path, monkeypatch, driver, torch):
+    from distgp.stages import doctor
+
+    (tmp_path / "bin").mkdir()
+    bodies = {
+        "nvidia-smi": f'[ "$1" = -L ] && echo "GPU 0" || printf "{driver}\\n{driver}\\n"',
+        "python": f'while [ "$1" != --constraint ]; do shift; done; cat "$2" > {tmp_path}/constraints',
+        "distgp": "true",
+    }
+    for name, body in bodies.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.defpath}")
+    subprocess.run(["sh", "deploy/make-venv.sh", tmp_path], cwd=ROOT, check=True)
+    assert (tmp_path / "constraints").read_text().endswith(f"torch=={torch}\n")
+    assert ("torch==2.8.0" in doctor._cuda_install("pip")) == (torch == "2.8.0")
 
 
 def submit(folder, head="exec sleep 60", job="exit 0"):

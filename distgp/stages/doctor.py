@@ -24,6 +24,9 @@ from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.graph_store import SamplerBackend
 
 NO_GPU = "no NVIDIA GPU here"
+#: The newest torch is built for CUDA 13, which needs this driver. For older ones there is a release for CUDA 12.
+CUDA_13_DRIVER = 580
+CUDA_12_TORCH = "torch==2.8.0"
 
 
 class _Missing(Exception):
@@ -33,6 +36,21 @@ class _Missing(Exception):
 def has_nvidia_gpu() -> bool:
     tool = shutil.which("nvidia-smi")
     return bool(tool and b"GPU" in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout)
+
+
+def _driver_version() -> int | None:
+    if not (tool := shutil.which("nvidia-smi")):
+        return None
+    query = [tool, "--query-gpu=driver_version", "--format=csv,noheader"]
+    major = subprocess.run(query, capture_output=True, text=True, check=False).stdout.partition(".")[0]
+    return int(major) if major.isdigit() else None
+
+
+def _cuda_install(pip: str) -> str:
+    driver = _driver_version()
+    if driver and driver < CUDA_13_DRIVER:
+        return f"{pip} --force-reinstall {CUDA_12_TORCH}   # built for CUDA 12; driver {driver} cannot run CUDA 13"
+    return f"{pip} --force-reinstall torch   # a CUDA build; see https://pytorch.org/get-started"
 
 
 def _sample_and_step(backend: SamplerBackend, device: str = "cpu") -> None:
@@ -106,7 +124,7 @@ def run() -> list[dict[str, Any]]:
         ("pyg-lib", _pyg_lib, _native_install("pyg-lib", "pyg_lib")),
         ("torch-sparse", _torch_sparse, _native_install("pytorch_sparse", "torch_sparse")),
         ("numba", _numba, f"{pip} --upgrade numba"),
-        ("cuda", _cuda, f"{pip} --force-reinstall torch   # a CUDA build; see https://pytorch.org/get-started"),
+        ("cuda", _cuda, _cuda_install(pip)),
         ("ray", lambda: _version("ray"), f"{pip} 'ray[train]'"),
         ("text", lambda: _version("sentence-transformers"), f"{pip} sentence-transformers"),
         ("molecules", lambda: _version("rdkit"), f"{pip} rdkit"),
