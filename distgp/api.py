@@ -2,7 +2,8 @@
 
 Bad input raises `InputError`, and other failures `DistgpError`. These arguments mean the same in every verb:
 
-    workers: 1 runs in this process, more run on Ray; auto uses Ray when the job repays its start-up.
+    workers: 1 runs in this process, more run on Ray; auto takes every GPU, the cluster at `address`, and
+        otherwise Ray if the job repays its start-up.
     address: A Ray cluster to run on. Without it a private one is started.
     device: auto, cpu or cuda. auto takes a GPU where there is one.
     placement: local: every host maps the whole store. sharded: actors hold its parts; sharded-features: all but its

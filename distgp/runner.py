@@ -1,5 +1,6 @@
 """What each verb that computes has in common."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -31,10 +32,14 @@ class Runner(ABC, Generic[R]):
     stores: Sequence[Store] = ()
     #: Whether the work would repay Ray's start-up.
     large = False
-    #: A worker's share of a GPU.
+    #: The smallest share of a GPU that a worker can do with.
     gpus: float = 1
     #: Whether the graphs must stay in host memory, even if they would fit a GPU.
     on_host = False
+
+    def useful_workers(self, device: str) -> int:
+        """The most that `--workers auto` takes, because more would have nothing to do."""
+        return sys.maxsize if self.large else 1
 
     @abstractmethod
     def open_output(self) -> AbstractContextManager[Any]:

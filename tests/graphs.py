@@ -12,6 +12,7 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.location import Location
 from distgp.io.output import open_output
 from distgp.sampling.graph import LocalGraph
+from distgp.sampling.padded_trees import sample_padded_trees
 from distgp.sampling.sampler import Sampler
 from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
@@ -75,6 +76,11 @@ def edge_list(graph):
 
 def sampler_of(graph, fanout, keyed=True):
     return Sampler(graph, graph.features, fanout, torch.device("cpu"), "keyed" if keyed else "pyg-lib")
+
+
+def padded_trees(graph, roots, fanout, key=0, edges=None):
+    """As a GPU samples them."""
+    return next(sample_padded_trees(graph.topology, roots[None], fanout, key, edges))
 
 
 @st.composite

@@ -13,12 +13,10 @@ from distgp.config import Registry
 from distgp.nn.model import Model
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.sampling import backends
-from distgp.sampling.base import NodeSamplerInput
 from distgp.sampling.graph import Graph
 from distgp.sampling.item_trees import item_trees
-from distgp.sampling.neighbour_sampling import sample_padded_trees
 from distgp.tuning.methods import TUNERS
-from tests.graphs import awkward_graph, edge_list
+from tests.graphs import awkward_graph, edge_list, padded_trees
 
 TINY = {"hidden": 8, "fanout": [3, 3], "batch_size": 16, "steps": 2, "workers": 1}
 
@@ -78,7 +76,8 @@ def test_embeddings_and_full_trees_equal_the_module_on_the_whole_graph(tmp_path,
     for tree in (
         sampler.tree(roots, 0, fanout=[-1, -1]),
         item_trees(graph, roots, [-1, -1], 0),
-        sample_padded_trees(graph.topology, NodeSamplerInput(roots, [32, 32]), None),
+        padded_trees(graph, roots, [32, 32]),
+        padded_trees(graph, roots, [32, 31]),
     ):
         assert_close(encoder(sampler.attach(tree)), expected[roots])
 

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distgp.cluster import runtime
+from distgp.cluster import devices, runtime
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
@@ -20,6 +20,8 @@ ANSWER_SECONDS = 120
 PATIENCE_SECONDS = 300
 #: Ray ignores the preferred host of an actor that reserves nothing at all.
 TOKEN_MEMORY = 1 << 20
+#: The share of a card that lets a task see one.
+TOKEN_GPU = 0.01
 
 
 def alive() -> list[dict]:
@@ -39,6 +41,19 @@ def slots(gpus: float, among: list[dict] | None = None) -> int:
         min(int(host["Resources"].get(name, 0) / need + 1e-6) for name, need in needs.items() if need)
         for host in among or alive()
     )
+
+
+def cards() -> int:
+    """Those that a worker, which needs a CPU too, can have."""
+    return slots(1)
+
+
+def without_usable_cards() -> list[str]:
+    """The addresses of the hosts that offer Ray a GPU which their torch cannot use."""
+    probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(devices.usable_cards)
+    offering = [host for host in working() if host["Resources"].get("GPU")]
+    counts = ray.get([probe.options(scheduling_strategy=pinned_to(host["NodeID"])).remote() for host in offering])
+    return [host["NodeManagerAddress"] for host, count in zip(offering, counts, strict=True) if not count]
 
 
 def actor_options(places: Callable[[dict], int]) -> list[dict]:

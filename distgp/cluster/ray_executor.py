@@ -1,4 +1,4 @@
-"""Fan work out over Ray tasks or actors."""
+"""Fan work out over Ray tasks or actors. On GPUs, card_executor.py takes the place of the tasks."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,6 +27,10 @@ CANCEL_SECONDS = 10
 _alone = ContextVar("alone", default=False)
 
 
+class WorkerLost(DistgpError):
+    pass
+
+
 class RayExecutor(Executor):
     def __init__(self, workers: int, gpus: float, watchdog: Watchdog) -> None:
         """Each worker reserves one CPU, and the share `gpus` of a card."""
@@ -35,20 +39,28 @@ class RayExecutor(Executor):
         self.watchdog = watchdog
         self._driver = ray.get_runtime_context().get_worker_id()
 
+    @property
+    def in_driver(self) -> bool:
+        return ray.get_runtime_context().get_worker_id() == self._driver
+
+    @property
+    def may_fan_out(self) -> bool:
+        """Workers that all did would wait for each other."""
+        return self.in_driver or (_alone.get() and self.workers > 1)
+
     def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
-        in_worker = ray.get_runtime_context().get_worker_id() != self._driver
-        if in_worker and not (_alone.get() and self.workers > 1):  # workers would wait for each other
+        if not self.may_fan_out:
             return super().mapper(function, shared)
         job = Broadcast.of((function, shared))
-        task = ray.remote(num_cpus=1, num_gpus=self.gpus, max_retries=RETRIES, max_calls=0)(run_task)
+        task = ray.remote(num_cpus=1, max_retries=RETRIES)(run_task)
         # Where Ray has no room for more calls than workers, the next ones can wait there, and start without a gap.
         lanes = 2 * self.workers if hosts.slots(self.gpus) <= self.workers else self.workers
         return lambda items: self._in_order(lambda _, item: task.remote(self.watchdog, job, item), items, lanes)
 
     def once(self, function: Callable[[S], R], shared: S) -> R:
-        if self.device == "cpu" and len(hosts.alive()) == 1:
+        if len(hosts.alive()) == 1:
             return function(shared)  # here it has every core, and it fills the cache that the workers read
-        return next(self.map(_run_alone, (function, shared), [None]))
+        return next(self.map(run_alone, (function, shared), [None]))
 
     def run_ranks(self, work: Callable[[Rank], None], scratch: Location) -> None:
         from distgp.cluster.train import TrainerGroup  # Ray Train is slow to import
@@ -61,10 +73,13 @@ class RayExecutor(Executor):
     def check_shared(self, folder: Location) -> None:
         hosts.check_shared(folder)
 
+    def actor_options(self, restarts: int) -> list[dict]:
+        places = hosts.actor_options(lambda host: hosts.slots(self.gpus, [host]))
+        return [place | {"num_gpus": self.gpus, "max_restarts": restarts} for place in places]
+
     @contextmanager
     def actors(self, factory: Callable[[], Any], method: str) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
-        places = hosts.actor_options(lambda host: hosts.slots(self.gpus, [host]))
-        options = [place | {"num_gpus": self.gpus, "max_restarts": RETRIES} for place in places]
+        options = self.actor_options(RETRIES)
         with start_actors(self.watchdog, "Worker", [factory] * self.workers, options) as actors:
 
             def submit(lane: int, item: Any) -> Any:
@@ -107,7 +122,7 @@ class RayExecutor(Executor):
         return ready[0]
 
 
-def _run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
+def run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
     function, shared = job
     token = _alone.set(True)
     try:
@@ -146,7 +161,7 @@ def fetch(references: Any, waiting_for: str = "a result") -> Any:
             raise error.cause from None
         raise
     except ray.exceptions.RayError as error:
-        raise DistgpError(
+        raise WorkerLost(
             f"A worker was lost too many times ({str(error).splitlines()[0]}). "
             "Finished work is kept: repeat the command to resume."
         ) from None

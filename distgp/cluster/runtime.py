@@ -56,7 +56,10 @@ first_hosts: list[dict] = []
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within this process's affinity and its container's quota."""
+    import joblib  # a tenth of a second, which `--help` need not spend
+
+    return joblib.cpu_count()
 
 
 def is_running() -> bool:

@@ -1,16 +1,15 @@
 """A stage's workers and graphs. This is the one place that chooses between this process and Ray, and a back end."""
 
-import shutil
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import psutil
 
-from distgp.cluster import runtime
+from distgp.cluster import devices, runtime
 from distgp.cluster.placement import choose
-from distgp.errors import InputError
 from distgp.executor import Executor, S
 from distgp.io.location import Location
 from distgp.log import logger
@@ -27,7 +26,8 @@ if TYPE_CHECKING:  # Ray is imported only once it is needed, and `shard` does wi
 def execute(make_runner: Callable[[S], Runner[R]], settings: S) -> R:
     """Check a verb's input, and only then claim its output, start its workers and open its graphs."""
     runner = make_runner(settings)
-    with runner.open_output() as output, Session(runner.settings, runner.large, runner.gpus) as session:
+    session = Session(runner.settings, runner.large, runner.gpus, runner.useful_workers)
+    with runner.open_output() as output, session:
         graphs = [session.open_graph(store, output.scratch, runner.on_host) for store in runner.stores]
         return runner.run(output, session.executor, *graphs)
 
@@ -37,12 +37,19 @@ class Session(ExitStack):
 
     executor: Executor
 
-    def __init__(self, settings: StageSettings, large: bool = False, gpus: float = 1) -> None:
-        """`large` says whether the job would repay Ray's start-up, and `gpus` is a worker's share of a card."""
+    def __init__(
+        self,
+        settings: StageSettings,
+        large: bool = False,
+        gpus: float = 1,
+        useful_workers: Callable[[str], int] = lambda device: sys.maxsize,
+    ) -> None:
+        """The last three are a `Runner`'s."""
         super().__init__()
         self._settings = settings
         self._large = large
         self._gpus = gpus
+        self._useful_workers = useful_workers
 
     def __enter__(self) -> Self:
         try:
@@ -61,28 +68,68 @@ class Session(ExitStack):
         return self.enter_context(open_watchdog(self._settings.stall_timeout))
 
     def _start_executor(self) -> Executor:
-        workers = self._settings.workers
-        if workers == "auto" and not self._large:
-            workers = 1
-        if self._settings.address is None:
-            cards = _local_gpus(self._settings.device)
-            if workers == "auto":
-                workers = min(int(cards / self._gpus), runtime.cores()) if cards else runtime.cores()
-            if workers == 1:
-                return Executor(1, "cuda" if cards else "cpu")
+        settings = self._settings
+        workers = settings.workers
+        if settings.address is not None:
+            return self._ray_executor(workers, self._cluster_has_cards())
+        cards = devices.local_cards(settings.device)
+        device = "cuda" if cards else "cpu"
+        if workers == "auto":
+            workers = min(self._auto_workers(cards, runtime.cores(), at_hand=False), self._useful_workers(device))
+        if workers == 1:
+            self._limit_threads()
+            return Executor(1, device)
+        is_shared_cluster = runtime.is_running() and not cards  # the caller's own, which may have GPUs elsewhere
+        return self._ray_executor(workers, self._cluster_has_cards() if is_shared_cluster else bool(cards))
+
+    def _auto_workers(self, cards: int, cores: int, at_hand: bool) -> int:
+        """Every card gets a worker. Cores do if the job is large, or if Ray is `at_hand` anyway.
+
+        Otherwise one process does the work, with a thread on each core.
+        """
+        if cards:
+            return min(int(cards / self._gpus) if self._large else cards, cores)
+        return cores if self._large or at_hand else 1
+
+    def _limit_threads(self) -> None:
+        """torch starts one for each of the host's cores, whatever a container's quota."""
+        if (torch := sys.modules.get("torch")) and torch.get_num_threads() > runtime.cores():
+            self.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(runtime.cores())
+
+    def _cluster_has_cards(self) -> bool:
+        _ = self._watchdog
+        from distgp.cluster import hosts
+
+        if self._settings.device != "auto" or not hosts.cards():
+            return self._settings.device == "cuda"
+        if unusable := hosts.without_usable_cards():
+            logger.warning(f"torch on {unusable[0]} cannot use its GPU. Using CPUs; run `distgp doctor` there.")
+        return not unusable
+
+    def _ray_executor(self, workers: int | Literal["auto"], on_cards: bool) -> Executor:
         watchdog = self._watchdog
         from distgp.cluster import hosts
+        from distgp.cluster.card_executor import CardExecutor, even_share
         from distgp.cluster.ray_executor import RayExecutor
 
-        device = self._settings.device
-        gpus = self._gpus if device == "cuda" or (device == "auto" and hosts.slots(self._gpus)) else 0
+        gpus = self._gpus if on_cards else 0
+        cards = hosts.cards() if on_cards else 0
+        is_named = workers != "auto"
         if workers == "auto":
-            workers = max(hosts.slots(gpus), 1)
+            offered = self._auto_workers(cards, hosts.slots(gpus), at_hand=True)
+            workers = max(1, min(offered, self._useful_workers("cuda" if on_cards else "cpu")))
         hosts.check_fit(workers, gpus)
         room = hosts.wait_for_room(gpus)
         if room < workers:
             logger.info(f"Hosts have been lost. Going on with {room} of {workers} workers.")
-        return RayExecutor(min(room, workers), gpus, watchdog)
+            workers = room
+        if not on_cards:
+            return RayExecutor(workers, 0, watchdog)
+        started, share = even_share(workers, hosts.cards(), self._gpus)
+        if started < workers and is_named:
+            logger.info(f"Using {started} of {workers} workers, so that every GPU has as many.")
+        return self.enter_context(closing(CardExecutor(started, share, watchdog)))
 
     def open_graph(self, store: Store, scratch: Location, on_host: bool = False) -> "Graph":
         """The store as a `Graph` that the workers can use. Shards keep derived arrays in `scratch`.
@@ -97,7 +144,7 @@ class Session(ExitStack):
             placement, reason = choose(store.manifest, _host_memories())
             logger.info(f"Placement is {placement}: {reason}.")
         if placement == "local":
-            return LocalGraph(store, "cpu" if on_host else self.executor.device)
+            return LocalGraph(store, "cpu" if on_host else self.executor.device, self.executor.card_share)
         watchdog = self._watchdog
         from distgp.cluster.shard_client import start_shards
         from distgp.cluster.sharded_graph import ShardedGraph
@@ -114,17 +161,3 @@ def _host_memories() -> list[float]:
         if len(hosts.alive()) > 1:
             return [host["Resources"].get("memory", 0) for host in hosts.working()]
     return [psutil.virtual_memory().total]
-
-
-def _local_gpus(device: str) -> int:
-    """The GPUs of this machine that `--device` allows."""
-    if device == "cpu":
-        return 0
-    import torch
-
-    count = torch.cuda.device_count()
-    if not count and device == "cuda":
-        raise InputError("--device cuda: torch finds no GPU here. `distgp doctor` says why; or pass --device cpu.")
-    if not count and shutil.which("nvidia-smi"):
-        logger.warning("this machine has an NVIDIA driver, but torch finds no GPU. Using the CPU; run `distgp doctor`.")
-    return count

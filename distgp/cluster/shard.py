@@ -67,13 +67,14 @@ class Shard:
     def answer(self, requests: list[Request]) -> list[Any]:
         return [getattr(self, request.method)(*request.arguments) for request in requests]
 
-    def rows(self, name: str | None, width: int, nodes: np.ndarray) -> np.ndarray:
+    def rows(self, name: str | None, width: int, dtype: str, nodes: np.ndarray) -> np.ndarray:
         """Rows of the derived array `name`, or without a name of the features, in their stored precision."""
         if name not in self._tables:
-            self._tables[name] = self._derived_table(name, width) if name else decode_features(self.store, self.parts)
+            table = self._derived_table(name, width, dtype) if name else decode_features(self.store, self.parts)
+            self._tables[name] = table
         return self._tables[name].take(nodes - self.start, axis=0)
 
-    def _derived_table(self, name: str, width: int) -> np.ndarray:
+    def _derived_table(self, name: str, width: int, dtype: str) -> np.ndarray:
         def pieces() -> Iterator[np.ndarray]:
             folder = self.derived / name
             reached = self.start
@@ -86,7 +87,7 @@ class Shard:
                 raise DistgpError(f"{folder}: files were removed while the job ran. Repeat the command.")
 
         shape = (self.stop - self.start, width)
-        return cached_array(self.store.manifest.fingerprint, self._entry(name), shape, "float32", pieces)
+        return cached_array(self.store.manifest.fingerprint, self._entry(name), shape, dtype, pieces)
 
     def _entry(self, name: str) -> str:
         return f"{name}-{self.start}-{self.stop}"

@@ -14,7 +14,8 @@ from distgp.cluster.shard_client import ShardClient
 from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.sampling.backends.csr import CsrGraphStore
-from distgp.sampling.graph import Compute, Graph, prefetch
+from distgp.sampling.graph import Compute, Graph, Prepare
+from distgp.sampling.prefetch import prefetch
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr
 from distgp.store.feature_store import FeatureStore
@@ -101,10 +102,13 @@ class ShardedGraphStore(GraphStore):
 class ShardedFeatureStore(FeatureStore):
     """The features, or the derived array `name`."""
 
-    def __init__(self, graph: "ShardedGraph", fingerprint: str, width: int, name: str | None = None) -> None:
+    def __init__(
+        self, graph: "ShardedGraph", fingerprint: str, width: int, name: str | None = None, dtype: str = "float32"
+    ) -> None:
         super().__init__(fingerprint, width)
         self.graph = graph
         self.name = name
+        self.dtype = dtype
 
     def take(self, ids: Tensor) -> Tensor:
         nodes, index = _distinct(ids.cpu(), self.graph.nodes)
@@ -112,7 +116,7 @@ class ShardedFeatureStore(FeatureStore):
         return (rows if index is None else rows.index_select(0, index)).to(ids.device)
 
     def _fetch(self, nodes: np.ndarray) -> list[np.ndarray]:
-        return self.graph.shards.ask_owners("rows", (self.name, self.width), nodes)
+        return self.graph.shards.ask_owners("rows", (self.name, self.width, self.dtype), nodes)
 
 
 class RowCache:
@@ -145,14 +149,14 @@ class ShardedGraph(Graph):
     remote = True
 
     def __init__(self, store: Store, shards: ShardClient, executor: Executor, local_edges: bool) -> None:
-        super().__init__(store)
+        super().__init__(store, executor.card_share)
         self.shards = shards
         self.executor = executor
         self.local_edges = local_edges
         self._caches: dict[str, RowCache] = {}
 
     def __reduce__(self) -> tuple:
-        return ShardedGraph, (self.store, self.shards, self.executor, self.local_edges)
+        return ShardedGraph, (self.store, self.shards, self.executor, self.local_edges), {"on_demand": self.on_demand}
 
     @cached_property
     def topology(self) -> GraphStore:
@@ -200,7 +204,10 @@ class ShardedGraph(Graph):
     def _name(self, fingerprint: str) -> str:
         return f"{fingerprint}-{self.executor.device}"
 
-    def _derive(self, fingerprint: str, width: int, prepare: Callable[[], Compute]) -> FeatureStore:
+    def has_derived(self, recipe: object) -> bool:
+        return self.fingerprint_of(recipe) in self._derived
+
+    def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore:
         """Compute the pieces that shared storage lacks. A shard copies its own from there when first asked for them."""
         name = self._name(fingerprint)
         folder = self.shards.derived / name
@@ -210,8 +217,9 @@ class ShardedGraph(Graph):
         missing = [piece for piece in pieces if (piece[0][0], piece[-1][1]) not in saved]
         if missing:
             executor = self.executor if len(missing) > 1 else Executor()
-            list(executor.map(_publish, (self, prepare(), folder), missing))
-        return ShardedFeatureStore(self, fingerprint, width, name)
+            with prepare() as compute:
+                list(executor.map(_publish, (self, compute, folder, dtype), missing))
+        return ShardedFeatureStore(self, fingerprint, width, name, dtype)
 
     def _discard(self, fingerprint: str) -> None:
         name = self._name(fingerprint)
@@ -221,6 +229,7 @@ class ShardedGraph(Graph):
 
 
 @torch.no_grad()
-def _publish(job: tuple[Graph, Compute, Location], spans: list[tuple[int, int]]) -> None:
-    graph, compute, folder = job
-    save_piece(folder, spans[0][0], torch.cat([compute(graph, *span).float().cpu() for span in spans]).numpy())
+def _publish(job: tuple[Graph, Compute, Location, str], spans: list[tuple[int, int]]) -> None:
+    graph, compute, folder, dtype = job
+    rows = torch.cat([compute(graph, *span).cpu() for span in spans])
+    save_piece(folder, spans[0][0], rows.numpy().astype(dtype, copy=False))

@@ -151,6 +151,8 @@ def _run_rank(config: dict[str, Any]) -> None:
     work = config["work"].open()
     with tempfile.TemporaryDirectory(prefix="distgp-group-") as folder:
         _join_group(rank, config["on_gpu"], folder)
+        if config["on_gpu"]:
+            _connect_cards()
         try:
             work(rank)
         except PeerLost:
@@ -161,6 +163,24 @@ def _run_rank(config: dict[str, Any]) -> None:
             raise _WorkFailed(DistgpError(traceback.format_exc())) from None
         finally:
             rank.is_making_progress = lambda: True  # it now only waits to be ended
+
+
+def _connect_cards() -> None:
+    """NCCL sets itself up in the first collective. An error there would recur, unlike the loss of a worker."""
+    import torch
+    import torch.distributed as dist
+
+    try:
+        dist.all_reduce(torch.zeros(1, device="cuda"))
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        interface = os.environ.get("NCCL_SOCKET_IFNAME", "any")
+        raise _WorkFailed(
+            DistgpError(
+                f"NCCL could not connect the GPUs, over the interface {interface.lstrip('=')}: {error}\n"
+                "Set NCCL_DEBUG=INFO on the hosts to see why; NCCL_SOCKET_IFNAME chooses another interface."
+            )
+        ) from None
 
 
 def _join_group(rank: Rank, on_gpu: bool, folder: str) -> None:
@@ -176,6 +196,7 @@ def _join_group(rank: Rank, on_gpu: bool, folder: str) -> None:
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):  # else gloo would ask DNS for this host's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", a prefix of names
     store: dist.Store
     if ray.train.get_context().get_local_world_size() == rank.size:
         store = dist.FileStore(os.path.join(broadcast_from_rank_zero(folder), "store"), rank.size)

@@ -55,8 +55,13 @@ def run_task(watchdog: Watchdog, job: Broadcast[tuple[Callable, Any]], item: Any
     if watchdog not in _watched_by:
         _watched_by.add(watchdog)
         watchdog.watch_this_process("A task worker")
-    function, shared = job.open()
-    return function(shared, item)
+    return TaskWorker().run(job, item)
+
+
+class TaskWorker:
+    def run(self, job: Broadcast[tuple[Callable, Any]], item: Any) -> Any:
+        function, shared = job.open()
+        return function(shared, item)
 
 
 class ObjectActor:

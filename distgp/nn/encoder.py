@@ -9,7 +9,7 @@ from distgp.config import Registry
 from distgp.nn.config import EncoderConfig
 from distgp.nn.layers.convolutions import Layer
 from distgp.nn.layers.norm import BatchNorm
-from distgp.sampling.batches import Block, GraphBatch, TreeBatch
+from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
     "encoder",
@@ -89,7 +89,8 @@ class Encoder(nn.Module):
 
     def alone(self, x: Tensor) -> Tensor:
         """Embed each row as a node without neighbours."""
-        return self.on_edges(x, torch.zeros(2, 0, dtype=torch.long, device=x.device))
+        ptr = torch.zeros(len(x) + 1, dtype=torch.long, device=x.device)
+        return self.on_block(x, Block(SparsityPattern(ptr, ptr[:0], len(x))))
 
     def on_edges(
         self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
@@ -100,4 +101,4 @@ class Encoder(nn.Module):
     def on_block(self, x: Tensor, block: Block) -> Tensor:
         """Embed a whole graph."""
         nodes = torch.arange(len(x), device=x.device)
-        return self(GraphBatch(x, block, nodes.new_tensor([0, len(x)]), nodes))
+        return self(GraphBatch(x, block, torch.arange(2, device=x.device) * len(x), nodes))

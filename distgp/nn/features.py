@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import fingerprint
-from distgp.nn.inference import map_rows
+from distgp.nn.derived.rows import LazyRows, MappedRows
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
@@ -54,10 +54,10 @@ def _near_one(x: Tensor) -> Tensor:
     return x * torch.exp2(-exponent.clamp(min=MIN_EXPONENT).to(x.dtype))
 
 
-def deviation(x: Tensor, mean: Tensor) -> Tensor:
+def deviation(x: Tensor, mean: Tensor, rounding: float = ROUNDING) -> Tensor:
     """x − mean. A row that differs only by rounding gives zero, or normalising it would turn noise into a direction."""
     difference = x - mean.to(x.device)
-    is_noise = difference.detach().norm(dim=-1) < ROUNDING * x.detach().norm(dim=-1)
+    is_noise = difference.detach().norm(dim=-1) < rounding * x.detach().norm(dim=-1)
     return difference.masked_fill_(is_noise[..., None], 0)
 
 
@@ -90,10 +90,11 @@ class FeatureMap:
         return self(torch.zeros(1, width_in)).shape[1]
 
     def rows(self, graph: Graph) -> FeatureStore:
-        if not self.tensors:
-            return graph.features
+        return self.lazy_rows(graph).kept() if self.tensors else graph.features
+
+    def lazy_rows(self, graph: Graph) -> LazyRows:
         recipe = ["features", fingerprint(self.tensors)]
-        return map_rows(graph, recipe, self.width(graph.features.width), self, graph.features)
+        return MappedRows(graph, recipe, self.width(graph.features.width), self, graph.features)
 
 
 def sample_rows(graphs: Sequence[Graph]) -> Iterator[Tensor]:

@@ -1,8 +1,6 @@
-"""Exact computations over a whole graph, in bounded memory. Results are cached feature stores."""
+"""An encoder's exact output for every node, in bounded memory; and sums of rows over contexts and graphs."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -10,12 +8,13 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint
+from distgp.nn.derived.neighbourhoods import NeighbourhoodRows, OnWholeGraphs, span_block
+from distgp.nn.derived.rows import LazyRows, MappedRows, Workspace
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.layers.convolutions import Layer, gcn_weights, is_loop
-from distgp.nn.sparse import aggregate, pool, row_sum
-from distgp.sampling import backends
+from distgp.nn.layers.convolutions import Layer
+from distgp.nn.sparse import aggregate, pool
 from distgp.sampling.base import NodeSamplerInput
-from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, to_device
+from distgp.sampling.batches import Block, SparsityPattern, to_device
 from distgp.sampling.graph import Compute, Graph
 from distgp.sampling.neighbour_sampling import sample_egos
 from distgp.sampling.sampler import Sampler
@@ -23,151 +22,40 @@ from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import ALL
 from distgp.store.segments import split_by_cost
 
-#: Up to this many edges and values, all steps of a propagation run in memory. Beyond it, torch-sparse's product,
-#: which is slower than `aggregate`, would cost more than writing out each step does.
-IN_MEMORY_EDGES = 1 << 20
-IN_MEMORY_VALUES = 1 << 24
 #: Members of ego subgraphs that are held at once, if each could reach the whole graph.
 EGO_MEMBERS = 1 << 24
 #: The nodes on which a user's encoder is tried, to tell whether it still computes what was cached.
 PROBE_NODES = 64
 
 
-def map_rows(
-    graph: Graph, recipe: object, width: int, function: Callable[..., Tensor], *inputs: FeatureStore
-) -> FeatureStore:
-    """A row-wise `function` of one tensor per input. `recipe` names the function, as in `Graph.derive`."""
-    return graph.derive(
-        [recipe, *(rows.fingerprint for rows in inputs)],
-        width,
-        lambda _, start, stop: function(*(rows.span(start, stop) for rows in inputs)),
-    )
-
-
-def span_block(graph: Graph, x: FeatureStore, start: int, stop: int, undirected: bool = False) -> tuple[Block, Tensor]:
-    """All edges into a range of nodes, and the table of `x` that they read."""
-    topology = graph.undirected if undirected else graph.topology
-    nodes = torch.arange(start, stop, device=graph.device)
-    found = topology.neighbours(nodes)
-    table, index = x.source(torch.cat([nodes, found.col]))
-    own, col = index.tensor_split([len(nodes)])
-    info = DegreeInfo(None, nodes, found.col, topology.strength, topology.loop)
-    return Block(SparsityPattern(found.ptr, col, len(table)), found.weight, found.attr, own, info), table
-
-
-@dataclass
-class _OnWholeGraphs:
-    """A `Compute` that applies `function(x, block)` to all of the graphs that a span touches, at once."""
-
-    function: Callable[[Tensor, Block], Tensor]
-    x: FeatureStore
-    latest: dict[tuple[int, int], Tensor] = field(default_factory=dict)
-
-    def __call__(self, graph: Graph, start: int, stop: int) -> Tensor:
-        first = int(graph.graph_ptr[torch.searchsorted(graph.graph_ptr, start, right=True) - 1])
-        last = int(graph.graph_ptr[torch.searchsorted(graph.graph_ptr, stop)])
-        if (first, last) not in self.latest:
-            found = graph.topology.neighbours(torch.arange(first, last, device=graph.device))
-            block = Block(SparsityPattern(found.ptr, found.col - first, last - first), found.weight, found.attr)
-            self.latest = {(first, last): self.function(self.x.span(first, last), block)}
-        return self.latest[first, last][start - first : stop - first]
-
-
-def propagate_block(x: Tensor, block: Block, steps: int, restart: float) -> Tensor:
-    """`propagate` on a graph that is in memory."""
-    weight, diagonal = gcn_weights(block)
-    multiply = _sparse_matrix(block.pattern, weight)
-    z = x
-    for _ in range(steps):
-        z = multiply(z).addcmul_(diagonal[:, None], z).lerp_(x, restart)
-    return z
-
-
-def propagate(graph: Graph, x: FeatureStore, steps: int, restart: float, undirected: bool = False) -> FeatureStore:
-    """Personalised PageRank: from z = x, so many steps of z ← (1 − restart) · Â z + restart · x, with GCN's Â."""
-    both_ways = undirected and graph.manifest.directed
-    recipe = ["pagerank", x.fingerprint, steps, restart, both_ways]
-    #: The step before the last, which is kept until the result is complete.
-    unfinished: list[FeatureStore] = []
-
-    def one_step(z: FeatureStore) -> Compute:
-        def compute(graph: Graph, start: int, stop: int) -> Tensor:
-            block, table = span_block(graph, z, start, stop, both_ways)
-            weight, diagonal = gcn_weights(block)
-            spread = aggregate(table, weight, block.pattern).addcmul_(diagonal[:, None], block.own_rows(table))
-            return spread.lerp_(x.span(start, stop), restart)
-
-        return compute
-
-    def last_step() -> Compute:
-        z = x
-        for step in range(1, steps):
-            z = graph.derive([recipe, step], x.width, one_step(z))
-            if unfinished:
-                graph.discard(unfinished.pop())
-            unfinished.append(z)
-        return one_step(z)
-
-    if not steps:
-        return x
-    if graph.manifest.edges <= IN_MEMORY_EDGES and graph.nodes * x.width <= IN_MEMORY_VALUES and not both_ways:
-        return graph.derive(recipe, x.width, _OnWholeGraphs(partial(propagate_block, steps=steps, restart=restart), x))
-    result = graph.derive_lazily(recipe, x.width, last_step)
-    if unfinished:
-        graph.discard(unfinished.pop())
-    return result
-
-
-def neighbour_means(graph: Graph, x: FeatureStore) -> FeatureStore:
-    """The mean of `x` over each node's neighbours in either direction, without the node itself; zero if it has none."""
-
-    def compute(graph: Graph, start: int, stop: int) -> Tensor:
-        block, table = span_block(graph, x, start, stop, undirected=True)
-        weight = (~is_loop(block)).float()
-        if block.weight is not None:
-            weight *= block.weight
-        total = row_sum(weight, block.pattern)
-        return aggregate(table, weight, block.pattern) / torch.where(total > 0, total, 1)[:, None]
-
-    return graph.derive(["neighbour means", x.fingerprint], x.width, compute)
-
-
-def _sparse_matrix(pattern: SparsityPattern, weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """The product with this square matrix: torch-sparse's where it is installed, and on a CPU."""
-    torch_sparse = backends.optional_import("torch_sparse") if weight.is_cpu else None
-    if torch_sparse is None:
-        return lambda z: aggregate(z, weight, pattern)
-    sizes = (pattern.targets, pattern.sources)
-    matrix = torch_sparse.SparseTensor(
-        rowptr=pattern.ptr, col=pattern.col, value=weight, sparse_sizes=sizes, is_sorted=True
-    )
-    return matrix.matmul
-
-
 def embed(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
     """What the encoder, in eval mode, gives on the whole graph with every neighbour."""
+    return embedded_rows(graph, encoder, x).kept()
+
+
+def embedded_rows(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
+    """`embed`, before any of it is computed."""
     encoder.eval()
     identity = _identity(graph, encoder, x)
-    h = x
-    outputs = []
+    outputs: list[LazyRows] = []
     for depth in range(len(encoder.layers)):
-        h = _embed_layer(graph, encoder, depth, h, identity)
-        outputs.append(h)
+        outputs.append(_LayerRows(graph, encoder, depth, outputs[-1] if outputs else x, identity))
+    h = outputs[-1]
     if encoder.config.concat and len(outputs) > 1:
-        h = map_rows(graph, "concat", encoder.width, lambda *rows: torch.cat(rows, 1), *outputs)
+        h = MappedRows(graph, "concat", encoder.width, lambda *rows: torch.cat(rows, 1), *outputs)
     if not encoder.config.residual:
         return h
     recipe = ["residual", identity]
-    return map_rows(
+    return MappedRows(
         graph, recipe, encoder.width, lambda *rows: encoder.corrected(*to_device(rows, encoder.device)), x, h
     )
 
 
-def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
+def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
     """What the encoder, in eval mode, gives for each node without its neighbours."""
     encoder.eval()
     recipe = ["alone", _identity(graph, encoder, x)]
-    return map_rows(graph, recipe, encoder.width, lambda rows: encoder.alone(rows.to(encoder.device)), x)
+    return MappedRows(graph, recipe, encoder.width, lambda rows: encoder.alone(rows.to(encoder.device)), x)
 
 
 def _identity(graph: Graph, encoder: Encoder, x: FeatureStore) -> list:
@@ -196,37 +84,58 @@ def _own_code(graph: Graph, encoder: Encoder, x: FeatureStore) -> list[str]:
     return [*found, f"{moments.relu().mean():.4g} {moments.square().mean():.4g}"]  # coarser than rounding errors
 
 
-def _embed_layer(graph: Graph, encoder: Encoder, depth: int, x: FeatureStore, identity: object) -> FeatureStore:
-    layer = cast(Layer, encoder.layers[depth])
-    device = encoder.device
-    recipe = ["layer", identity, depth, x.fingerprint]
-    if layer.needs_whole_graph():
-        whole = _OnWholeGraphs(lambda *inputs: encoder.finish(depth, layer(*to_device(inputs, device))), x)
-        return graph.derive(recipe, encoder.config.hidden, whole)
+def _on_device(table: Tensor, block: Block, device: torch.device) -> tuple[Tensor, Block]:
+    if table.device.type != device.type:
+        block, table = to_device(block.compacted(table), device)
+    return table, block
 
-    probe = torch.zeros(1, x.width, device=device)
-    sent = layer.message(probe)
-    messages = x
-    if sent is not probe:
-        messages = map_rows(
-            graph, ["message", identity, depth], sent.shape[1], lambda h: layer.message(h.to(device)), x
-        )
 
-    def compute(graph: Graph, start: int, stop: int) -> Tensor:
-        block, table = span_block(graph, messages, start, stop)
-        if table.device.type != device.type:
-            block, table = to_device(block.compacted(table), device)
-        return encoder.finish(depth, layer.combine(x.span(start, stop).to(device), table, block))
+def _apply_layer(encoder: Encoder, depth: int, table: Tensor, block: Block) -> Tensor:
+    return encoder.finish(depth, encoder.layers[depth](*_on_device(table, block, encoder.device)))
 
-    return graph.derive(recipe, encoder.config.hidden, compute)
+
+class _LayerRows(NeighbourhoodRows):
+    def __init__(self, graph: Graph, encoder: Encoder, depth: int, x: FeatureStore, identity: object) -> None:
+        function = partial(_apply_layer, encoder, depth)
+        super().__init__(graph, ["layer", identity, depth], encoder.config.hidden, function, x)
+        self._encoder = encoder
+        self._depth = depth
+        self._layer = cast(Layer, encoder.layers[depth])
+        self._needs_whole_graph = self._layer.needs_whole_graph()
+
+    def take(self, ids: Tensor) -> Tensor:
+        return self.stored().take(ids) if self._needs_whole_graph else super().take(ids)
+
+    def prepare(self, workspace: Workspace) -> Compute:
+        """Each node's message is computed once, and not once for every span that reads it."""
+        if self._needs_whole_graph:
+            return OnWholeGraphs(self._function, workspace.spans_of(self.x))
+        encoder = self._encoder
+        depth = self._depth
+        layer = self._layer
+        device = encoder.device
+        messages = x = workspace.stored(self.x)
+        probe = torch.zeros(1, x.width, device=device)
+        if (sent := layer.message(probe)) is not probe:
+            messages = workspace.derive(
+                f"messages {self.fingerprint}", sent.shape[1], lambda _, *span: layer.message(x.span(*span).to(device))
+            )
+
+        def compute(graph: Graph, start: int, stop: int) -> Tensor:
+            block, table = span_block(graph, messages, start, stop)
+            own = x.span(start, stop).to(device)
+            return encoder.finish(depth, layer.combine(own, *_on_device(table, block, device)))
+
+        return compute
 
 
 def context_sums(graph: Graph, h: FeatureStore, hops: int, how: str = "sum") -> FeatureStore:
     """For each node, the "sum" or "mean" of `h` over the set of nodes within `hops` of it, itself included."""
 
-    def one_hop(graph: Graph, start: int, stop: int) -> Tensor:
-        block, table = span_block(graph, h, start, stop)
-        missing = graph.topology.loop[start:stop] < 0  # a self-loop has already brought the node in
+    def one_hop(table: Tensor, block: Block) -> Tensor:
+        info = block.surroundings
+        assert info is not None
+        missing = info.loop[info.target_nodes] < 0  # a self-loop has already brought the node in
         total = aggregate(table, None, block.pattern) + block.own_rows(table) * missing[:, None]
         return total / (block.pattern.ptr.diff() + missing)[:, None] if how == "mean" else total
 
@@ -241,7 +150,9 @@ def context_sums(graph: Graph, h: FeatureStore, hops: int, how: str = "sum") -> 
 
     if not hops:
         return h
-    return graph.derive(["context", h.fingerprint, hops, how], h.width, one_hop if hops == 1 else many_hops)
+    if hops == 1:
+        return NeighbourhoodRows(graph, ["context", how], h.width, one_hop, h).kept()
+    return graph.derive(["context", h.fingerprint, hops, how], h.width, many_hops)
 
 
 def pool_graphs(graph: Graph, h: FeatureStore, graphs: Tensor, how: str = "sum") -> Tensor:

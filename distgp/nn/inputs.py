@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import Tensors, fingerprint
+from distgp.nn.derived.propagation import PropagatedRows, propagate_block
+from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import FeatureMap, deviation, fit_feature_map, unit
-from distgp.nn.inference import map_rows, propagate, propagate_block
 from distgp.nn.smoothness import trust_in_neighbours
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, to_device
@@ -62,7 +63,7 @@ def _mixed(x: Tensor, z: Tensor, fitted: Tensors) -> Tensor:
 
 
 def _propagated(graph: Graph, x: FeatureStore) -> FeatureStore:
-    return propagate(graph, x, STEPS, RESTART)
+    return PropagatedRows(graph, x, STEPS, RESTART).kept()
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,9 @@ class InputMap:
         if self.kind == "propagated":
             arrays = [x, _propagated(graph, x)]
             if "floor_centre" in self.tensors:
-                arrays.append(_propagated(graph, UNIT_ROWS.rows(graph)))
+                arrays.append(_propagated(graph, UNIT_ROWS.lazy_rows(graph)))
             recipe = ["propagated inputs", fingerprint(self.tensors)]
-            return map_rows(graph, recipe, self.width(graph.features.width), self._joined, *arrays)
+            return MappedRows(graph, recipe, self.width(graph.features.width), self._joined, *arrays).kept()
         if self.kind != "counts":
             return x
 
@@ -135,7 +136,7 @@ def fit_input_map(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> I
     samples = [(graph, _sample_nodes(graph)) for graph in graphs]
     tensors = features.tensors | _fit_mixing(samples, features)
     if has_features and width is None:  # projected rows already have unit length, as the floor's do
-        floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.rows(graph)))
+        floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.lazy_rows(graph)))
         tensors["floor_centre"] = unit(floor).mean(0)
     return InputMap(kind, tensors)
 

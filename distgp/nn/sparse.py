@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from distgp.sampling.backends import kernels
-from distgp.sampling.batches import SparsityPattern
+from distgp.sampling.batches import SparsityPattern, widened
 
 
 def _sum_rows(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
@@ -77,12 +77,14 @@ def _full(values: Tensor) -> Tensor:
 
 def aggregate(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
     """[targets, width]: for each target, the sum over its edges of weight · table[source]."""
-    return _Aggregate.apply(_full(table), weight, pattern)
+    if table.requires_grad:
+        return _Aggregate.apply(_full(table), weight, pattern)
+    return widened(_Aggregate.apply(table, weight, pattern))  # it may be all of the features, so it is not copied
 
 
 def edge_dot(targets: Tensor, table: Tensor, pattern: SparsityPattern) -> Tensor:
     """[edges]: for each edge, targets[target] · table[source]."""
-    return _EdgeDot.apply(_full(targets), _full(table), pattern)
+    return _EdgeDot.apply(_full(targets), _full(table) if table.requires_grad else table, pattern)
 
 
 def row_sum(values: Tensor, pattern: SparsityPattern) -> Tensor:

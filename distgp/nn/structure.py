@@ -14,10 +14,11 @@ from torch import Tensor
 from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.log import progress
+from distgp.nn.derived.rows import LazyRows, Workspace
 from distgp.nn.sparse import aggregate, row_sum
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
-from distgp.sampling.graph import Graph
+from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import Neighbours
 from distgp.store.records import StructureRecord
@@ -45,7 +46,7 @@ def _product(graph: Graph, edges: Neighbours, vectors: FeatureStore, tau: float)
     """[targets, width]: M · vectors, for targets that are known only by their `edges`."""
     table, index = vectors.source(edges.col)
     pattern = SparsityPattern(edges.ptr, index, len(table))
-    weight = (graph.undirected.strength[edges.col] + tau).rsqrt()
+    weight = graph.undirected.strength.index_select(0, edges.col).add_(tau).rsqrt_()
     degree = edges.ptr.diff()
     if edges.weight is not None:
         weight = weight * edges.weight
@@ -54,7 +55,7 @@ def _product(graph: Graph, edges: Neighbours, vectors: FeatureStore, tau: float)
 
 
 def _edges_of(graph: Graph, start: int, stop: int) -> Neighbours:
-    return graph.undirected.neighbours(torch.arange(start, stop, device=graph.device))
+    return graph.undirected.span(start, stop)
 
 
 def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord, edges: Neighbours) -> Tensor:
@@ -67,11 +68,22 @@ def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord
     return _product(graph, edges, vectors, record.regulariser) * inverse
 
 
-def structure_rows(graph: Graph, structure: Structure, owner: str = "") -> FeatureStore:
-    """The saved vectors as a feature store. An `owner` gets a copy of its own, which it may discard."""
-    assert structure.record.store == graph.manifest.fingerprint, "the rows of one store say nothing about another's"
-    recipe = ["structure", structure.fingerprint, owner]
-    return graph.derive(recipe, structure.width, lambda _, start, stop: structure.span(start, stop))
+class StructureRows(LazyRows):
+    """The saved vectors, read from their files. An `owner` stores a copy of its own, which it may discard."""
+
+    def __init__(self, graph: Graph, structure: Structure, owner: str = "") -> None:
+        assert structure.record.store == graph.manifest.fingerprint, "one store's rows say nothing about another's"
+        super().__init__(graph, ["structure", structure.fingerprint, owner], structure.width)
+        self._structure = structure
+
+    def prepare(self, workspace: Workspace) -> Compute:
+        return lambda _, start, stop: self.span(start, stop)
+
+    def take(self, ids: Tensor) -> Tensor:
+        return self._structure.take(ids.cpu()).to(ids.device)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self._structure.span(start, stop).to(self.graph.device)
 
 
 class _Recurrence(NamedTuple):
@@ -132,7 +144,7 @@ class StructureSolver:
             cut = 0.0
         else:
             earlier = Structure.open(self._saved_round(number - 1))
-            start = structure_rows(graph, earlier, self.scratch.uri)
+            start = StructureRows(graph, earlier, self.scratch.uri).stored()
             cut = max(min(earlier.record.eigenvalues), 0.0)
         x = self._filtered(start, tau, cut)
         eigenvalues, rotation = self._rayleigh_ritz(x, tau)
@@ -192,7 +204,7 @@ class StructureSolver:
         """Each node gets its vector as a new node would, which also gives isolated nodes exactly zero."""
         graph = self.graph
         last = Structure.open(self._saved_round(ROUNDS))
-        iterated = structure_rows(graph, last, self.scratch.uri)
+        iterated = StructureRows(graph, last, self.scratch.uri).stored()
 
         def compute(graph: Graph, start: int, stop: int) -> Tensor:
             return from_neighbours(graph, iterated, last.record, _edges_of(graph, start, stop))[:, : self.width]

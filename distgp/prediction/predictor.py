@@ -9,6 +9,7 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
 from distgp.log import counted, log_notes, logger
+from distgp.nn.derived.propagation import few_nodes
 from distgp.prediction.answers import Answers, AnswerTable
 from distgp.prediction.every_item import ItemAnswerer
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks, with_all_classes, with_label
@@ -26,7 +27,9 @@ from distgp.tuning.spec import BLOCK, GPU_SHARE, TunerSpec
 
 #: Predictions from which a job repays Ray's start-up, for a tuner as cheap as GraphPrompt.
 LARGE_ROWS = 3e8
-#: The same in nodes that get new links.
+#: A worker has to open the graph and the prompts, which fewer blocks of items do not repay.
+MIN_BLOCKS_PER_WORKER = 16
+#: `LARGE_ROWS` in nodes that get new links.
 LARGE_SOURCES = 100_000
 #: The links for each source, where `tune --links`'s prompt is asked about nothing else.
 DEFAULT_LINKS = 10
@@ -59,6 +62,9 @@ class Predictor(TableRunner):
             check_linkable(self.store)
             self.large = (self.store.manifest.nodes if self.items is None else len(self.items)) > LARGE_SOURCES
 
+    def useful_workers(self, device: str) -> int:
+        return max(super().useful_workers(device), self.count // BLOCK // MIN_BLOCKS_PER_WORKER)
+
     def _chosen_tasks(self) -> list[SavedTask]:
         settings = self.settings
         record = self.saved.record
@@ -79,6 +85,7 @@ class Predictor(TableRunner):
 
     def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
         executor.check_readable(self.saved.folder)
+        graph.on_demand = self.items is not None and self.items.size <= few_nodes(graph) and self.top is None
         spec, notes = self.saved.prepared(graph, executor)
         log_notes(note for note in notes if note not in self.saved.record.notes)
         return output.write(self.table.schema, map(self.table.of, self._answers(spec, executor)), "predictions")

@@ -25,6 +25,8 @@ class World:
     size: int = 1
     #: The time spent in collectives so far.
     seconds: float = 0.0
+    #: The collectives begun so far.
+    calls: int = field(default=0, init=False)
     _waiting: bool = field(default=False, init=False)
     _seconds_when_asked: float = field(default=0.0, init=False)
 
@@ -59,6 +61,7 @@ class World:
         """Begin `reduce_`. The function that this returns waits for the sum."""
         if self.size == 1:
             return lambda: values
+        self.calls += 1
         with self._collective():
             work = dist.all_reduce(values, async_op=True)
 
@@ -94,15 +97,22 @@ class World:
         """This rank's share of the mean over all ranks' values."""
         return values.sum() / self.count(values.numel(), values)
 
-    def gather(self, rows: Tensor) -> tuple[Tensor, int]:
-        """All ranks' rows in rank order, differentiably, and where this rank's begin."""
+    def gather(self, rows: Tensor, count: int | None = None) -> tuple[Tensor, int]:
+        """All ranks' rows in rank order, differentiably, and where this rank's begin.
+
+        If they are each rank's `part` of a known `count`, that spares a collective and a wait for the GPU.
+        """
         if self.size == 1:
             return rows, 0
-        counts = torch.zeros(self.size, dtype=torch.long, device=rows.device)
-        counts[self.rank] = len(rows)
-        sizes = self.reduce_(counts).tolist()
-        before = sum(sizes[: self.rank])
-        after = sum(sizes[self.rank + 1 :])
+        if count is None:
+            counts = torch.zeros(self.size, dtype=torch.long, device=rows.device)
+            counts[self.rank] = len(rows)
+            sizes = self.reduce_(counts).tolist()
+            count = sum(sizes)
+            before = sum(sizes[: self.rank])
+        else:
+            before = self.part(count).start
+        after = count - before - len(rows)
         padded = torch.cat([rows.new_zeros(before, *rows.shape[1:]), rows, rows.new_zeros(after, *rows.shape[1:])])
         return self.total(padded), before
 

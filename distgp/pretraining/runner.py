@@ -24,6 +24,10 @@ from distgp.store.records import ModelRecord
 
 #: Multiply-adds in the first layer from which a run repays Ray Train's start-up: a few minutes of one core.
 LARGE_RUN = 2e12
+#: With fewer of a batch's items, a worker spends more time on the sum of gradients than on computing them.
+MIN_ITEMS_PER_WORKER = 32
+#: From so many edges, the structure vectors take one core minutes, and far longer than training does.
+LARGE_GRAPH = 10**8
 
 
 class PretrainingRunner(FolderRunner[str]):
@@ -45,13 +49,25 @@ class PretrainingRunner(FolderRunner[str]):
         if self.resumes_version_1(self._identity(former)):
             self.spec = former
 
+    def useful_workers(self, device: str) -> int:
+        spec = self.spec
+        batch_size = spec.schedule.batch_size
+        if any(store.manifest.edges > LARGE_GRAPH for store in self.stores):
+            return batch_size  # under sharded placement they all share the passes over its edges
+        if not spec.schedule.steps:
+            return 1
+        if device == "cuda" and "batch_size" not in spec.named:
+            return spec.full_batches([LocalGraph(store) for store in self.stores])
+        return max(1, batch_size // MIN_ITEMS_PER_WORKER)
+
     def _identity(self, spec: PretrainSpec) -> dict[str, Any]:
         return spec.flat() | {"stores": [store.manifest.fingerprint for store in self.stores], "weights": self.weights}
 
     def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
         executor.check_shared(output.scratch)
-        steps = self.spec.schedule.steps
         model = self._initial_model(graphs, output.scratch / "initial", executor)
+        self.spec = self.spec.grown(model.record.schedule.get("growth", 1))
+        steps = self.spec.schedule.steps
         checkpoints = Checkpoints(output.folder, steps)
         done, _ = checkpoints.newest()
         logger.info(self._announcement(model, done, executor))
@@ -92,15 +108,19 @@ class PretrainingRunner(FolderRunner[str]):
                 "nothing to the default tuner. To train it for another tuner, pass --steps 300."
             )
         return (
-            f"Pretraining {spec.encoder.encoder} by {spec.method}: {spec.schedule.steps:,} steps on "
+            f"Pretraining {spec.encoder.encoder} by {spec.method}: {spec.schedule.steps:,} steps"
+            f"{f' of {spec.schedule.batch_size:,} items' if model.record.schedule.get('growth', 1) > 1 else ''} on "
             f"{counted(executor.workers, f'{executor.device} worker')}, with the {model.record.schedule['sampler']} "
             f"sampler{f', resuming after step {done:,}' if done else ''}."
         )
 
     def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
-        """A resumed run keeps its sampler, and its feature maps, which another machine could round differently."""
+        """A resumed run keeps its sampler, its batch, and its feature maps, which another machine could round apart."""
         if not ModelRecord.found_in(folder):
-            executor.once(self.spec.untrained, graphs).save(folder).write(folder)
+            growth = self.spec.growth(executor.workers if executor.device == "cuda" else 1, graphs)
+            model = executor.once(self.spec.grown(growth).untrained, graphs)
+            model.record.schedule["growth"] = growth
+            model.save(folder).write(folder)
         model = Model.load(folder)
         # A run that recorded no sampler was begun by a release whose default was keyed.
         model.record.schedule.setdefault("sampler", "pyg-lib" if self.spec.input.sampler == "pyg-lib" else "keyed")

@@ -1,6 +1,7 @@
 """How long and how fast a run trains, and which items each step takes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,10 +25,12 @@ class Schedule(Config):
     #: The largest gradient norm.
     clip: float | None = Field(None, gt=0)
     decay: Literal["none", "cosine"] = "none"
-    #: bf16 runs the dense products in bfloat16; weights and sums over edges stay in float32.
+    #: bf16 keeps the input features in bfloat16, and runs the dense products in it where the hardware can.
     precision: Literal["fp32", "bf16"] = "fp32"
     #: Which step's weights become the model: the last, or those that `selection` chooses without labels.
     keep: Literal["last", "best"] = "last"
+    #: Whether a GPU replays each step's forward and backward passes as one CUDA graph.
+    cuda_graph: bool = False
 
     def lr_factor(self, step: int) -> float:
         return (1 + math.cos(math.pi * step / self.steps)) / 2 if self.decay == "cosine" else 1.0
@@ -52,3 +55,13 @@ class Draw:
         """This worker's part of the step's `batch_size` distinct items, or of all if there are fewer."""
         batch = keys.epoch_batch(self.seed, self.turn, population, self.batch_size)
         return to_device(batch[self.world.part(len(batch))], device)
+
+
+def items_of(draws: Sequence[Draw], population: int, device: torch.device) -> Tensor:
+    """[steps, n]: each draw's `items`, in one copy."""
+    return to_device(torch.stack([draw.items(population, torch.device("cpu")) for draw in draws]), device)
+
+
+def keys_of(draws: Sequence[Draw], purpose: str = "") -> Tensor:
+    """[steps]: each draw's `key`."""
+    return torch.tensor([draw.key(purpose) for draw in draws])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
@@ -11,6 +11,7 @@ from distgp.config import Config, split_options
 from distgp.errors import InputError
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.config import EncoderConfig
+from distgp.nn.derived.rows import in_bfloat16
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import DEFAULT_WIDTH
 from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, fit_input_map
@@ -21,7 +22,9 @@ from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Schedule
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import backends, keys
+from distgp.sampling.card import HotRows
 from distgp.sampling.graph import Graph
+from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings, StructureWidth
 from distgp.store.graph_store import SamplerBackend
 from distgp.store.manifest import FeatureSpace
@@ -90,6 +93,8 @@ class PretrainSpec:
     seed: int
     #: The width of the structure vectors; None if there are none.
     structure: int | None = None
+    #: The settings that the user or a preset has named, as against defaults.
+    named: frozenset[str] = frozenset()
 
     @staticmethod
     def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
@@ -150,7 +155,31 @@ class PretrainSpec:
         inputs = inputs.model_copy(update={"fanout": fanout})
         width = StructureConfig.parse(for_structure, place).structure
         structure = None if width == "off" else width
-        return PretrainSpec(method, kind.Config.parse(own, place), schedule, encoder, inputs, seed, structure)
+        options = kind.Config.parse(own, place)
+        return PretrainSpec(method, options, schedule, encoder, inputs, seed, structure, frozenset({*preset, *given}))
+
+    def full_batches(self, graphs: Sequence[Graph]) -> int:
+        """How many batches the smallest store fills; at least 1."""
+        counts = [graph.graphs if OBJECTIVES[self.method].DRAWS_GRAPHS else 0 for graph in graphs]
+        items = min(count or graph.nodes for count, graph in zip(counts, graphs, strict=True))
+        return max(1, items // self.schedule.batch_size)
+
+    def growth(self, cards: int, graphs: Sequence[Graph]) -> int:
+        """The factor on the batch: each card gets a default one of its own, unless a size is named."""
+        return 1 if "batch_size" in self.named else min(cards, self.full_batches(graphs))
+
+    def grown(self, growth: int) -> "PretrainSpec":
+        """With that many times the batch. Unless they are named, Adam's rate grows by the root, and the steps fall."""
+        if growth == 1:
+            return self
+        schedule = self.schedule
+        changes: dict[str, Any] = {"batch_size": growth * schedule.batch_size}
+        if "lr" not in self.named:
+            changes["lr"] = schedule.lr * growth**0.5
+        if "steps" not in self.named:
+            changes["steps"] = math.ceil(schedule.steps / growth)
+        options = OBJECTIVES[self.method].with_grown_batch(self.options, schedule.batch_size)
+        return replace(self, schedule=schedule.model_copy(update=changes), options=options)
 
     def flat(self) -> dict[str, Any]:
         """Every setting that the encoder depends on, as JSON values."""
@@ -231,8 +260,20 @@ class PretrainSpec:
         objective = self._objective(model.record.width_in, model.record.edge_width, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
         keyed = model.record.schedule["sampler"] == "keyed"
-        samplers = [model.sampler(graph, device, keyed) for graph in graphs]
+        samplers = [self._placed(model.sampler(graph, device, keyed), world, len(graphs)) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
+
+    def _placed(self, sampler: Sampler, world: World, stores: int) -> Sampler:
+        """With its rows in the run's precision; and for a graph that is not on the card, with its hot rows there."""
+        graph = sampler.graph
+        if self.schedule.precision == "bf16":
+            sampler.x = in_bfloat16(graph, sampler.x)
+        if sampler.device.type == "cuda" and graph.device.type == "cpu":
+            roots = self.schedule.steps * self.schedule.batch_size // world.size
+            # More rows would take longer to load than they save.
+            count = min(graph.card_bytes // (4 * sampler.x.width * stores), roots * DEFAULT_FANOUT)
+            sampler.hot_rows = HotRows(sampler.x, graph.topology.degree, count, sampler.device)
+        return sampler
 
 
 def blank_model(graph: Graph, seed: int) -> Model:

@@ -2,27 +2,31 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distgp.errors import DistgpError
+from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn import optim
 from distgp.nn.layers.norm import BatchNorm
+from distgp.nn.products import multiplies_bfloat16
+from distgp.pretraining.cuda import CapturedBackward, deterministic_sums
+from distgp.pretraining.gradients import GradientSum
+from distgp.pretraining.meter import Meter
 from distgp.pretraining.objectives.base import Objective
 from distgp.pretraining.schedule import Draw
 from distgp.pretraining.selection import CLUSTER_ACCURACY, Selection
 from distgp.sampling import keys
-from distgp.sampling.loader import Loader
+from distgp.sampling.loader import Loader, Turn
 from distgp.sampling.sampler import Sampler
 from distgp.store.checkpoints import Checkpoints
-from distgp.store.metrics import ACTIVITIES, MetricsLogger
+from distgp.store.metrics import MetricsLogger
 
 #: A run logs about this many lines, and one at least every so many steps.
 LOGGED_LINES, MAX_LOG_INTERVAL = 200, 100
@@ -35,15 +39,27 @@ class Trainer:
         self.objective = objective.to(self.device).train()
         self.world = objective.world
         self.schedule = schedule = objective.schedule
-        self.loader = Loader(self._sample, samplers, weights, schedule.steps, seed)
+        own_roots = math.ceil(schedule.batch_size / self.world.size)
+        self.loader = Loader(self._sample, samplers, weights, schedule.steps, own_roots, seed)
         self.phases = objective.phases()
         self.optimisers = [optim.adamw(phase.parameters, schedule.lr, schedule.weight_decay) for phase in self.phases]
         for module in objective.modules():
             if isinstance(module, BatchNorm) and self.world.size > 1:
                 module.all_reduce = self.world.total
+        self._captured = None
+        if schedule.cuda_graph and self.device.type == "cuda":
+            if len(self.phases) > 1 or len(samplers) > 1 or not (objective.FIXED_SHAPES and samplers[0].is_padded):
+                raise InputError(
+                    "pretrain: cuda_graph needs batches of one shape: the method auto or dgi, one store that fits the "
+                    "card, and fan-outs up to 32. Leave it out."
+                )
+            self._captured = CapturedBackward(partial(self._own_backward, 0))
 
-    def _sample(self, sampler: Sampler, step: int, turn: int) -> Any:
-        return self.objective.sample(sampler, Draw(self.seed, step, self.schedule.batch_size, self.world, turn))
+    def _sample(self, sampler: Sampler, turns: Sequence[Turn]) -> Iterator[Any]:
+        draws = [Draw(self.seed, step, self.schedule.batch_size, self.world, turn) for step, turn in turns]
+        if sampler.is_padded:
+            return self.objective.sample_steps(sampler, draws)
+        return (self.objective.sample(sampler, draw) for draw in draws)
 
     def state(self) -> Tensors:
         """All that a checkpoint must hold."""
@@ -57,22 +73,31 @@ class Trainer:
         for phase, optimiser in zip(self.phases, self.optimisers, strict=True):
             optim.load_optimiser_state(optimiser, f"adam.{phase.name}", state)
 
+    def _loss(self, phase: int, batch: Any) -> Tensor:
+        in_bfloat16 = self.schedule.precision == "bf16" and multiplies_bfloat16(self.device.type)
+        with torch.autocast(self.device.type, torch.bfloat16, in_bfloat16, cache_enabled=self._captured is None):
+            return self.phases[phase].loss(batch)
+
+    def _own_backward(self, phase: int, batch: Any) -> Tensor:
+        """Set the gradients of this worker's share alone, and return that."""
+        calls = self.world.calls
+        loss = self._loss(phase, batch)
+        if self.world.calls > calls:
+            raise InputError("pretrain: cuda_graph cannot hold this loss, whose workers exchange rows. Leave it out.")
+        optim.backward(self.optimisers[phase], loss)
+        return loss.detach()
+
     def backward(self, phase: int, batch: Any) -> Callable[[], Tensor]:
         """Begin to set a phase's gradients to the global batch's. Calling the result ends that, and gives the loss."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.schedule.precision == "bf16"):
-            loss = self.phases[phase].loss(batch)
-        grads = optim.backward(self.optimisers[phase], loss)
         if self.world.size == 1:
-            return loss.detach
-        wait = self.world.reduce_later_(torch.cat([part.detach().reshape(-1) for part in (*grads, loss)]))
-
-        def finish() -> Tensor:
-            *sums, total_loss = wait().split([*(grad.numel() for grad in grads), 1])
-            for grad, total in zip(grads, sums, strict=True):
-                grad.copy_(total.view(grad.shape))
-            return total_loss[0]
-
-        return finish
+            return (self._captured(batch) if self._captured else self._own_backward(phase, batch)).detach
+        gradients = GradientSum(self.world, self.optimisers[phase])
+        if self._captured:
+            return gradients.send(self._captured(batch))
+        calls = self.world.calls
+        loss = self._loss(phase, batch)
+        gradients.backward(loss, overlap=self.world.calls == calls)
+        return gradients.send(loss)
 
     def _update(self, phase: int, step: int, finish_backward: Callable[[], Tensor]) -> Tensor:
         loss = finish_backward()
@@ -115,8 +140,11 @@ class Trainer:
             selection.state = under("selection", saved)
         interval = min(max(1, steps // LOGGED_LINES), MAX_LOG_INTERVAL)
         with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(deterministic_sums())
             metrics = stack.enter_context(closing(MetricsLogger(folder, first))) if self.world.rank == 0 else None
-            meter = _Meter(self, metrics.lines[-1] if metrics and metrics.lines else {})
+            earlier = metrics.lines[-1] if metrics and metrics.lines else {}
+            meter = Meter(self.objective, self.loader.samplers, earlier)
             batches = meter.timed(stack.enter_context(closing(self.loader.batches(first))))
             ready: list[Any] = []
             for step in range(first, steps):
@@ -146,42 +174,3 @@ class Trainer:
                 f"The loss or the weights stopped being finite by step {step}. The last good checkpoint is kept. "
                 "Start again with --overwrite and a lower --set lr=VALUE."
             )
-
-
-class _Meter:
-    """Averages losses between log lines, and divides the time among `ACTIVITIES`."""
-
-    def __init__(self, trainer: Trainer, earlier: dict[str, float]) -> None:
-        self.trainer = trainer
-        self.losses: list[Tensor] = []
-        self._earlier = earlier
-        self._seconds = dict.fromkeys(ACTIVITIES, 0.0)
-        self._began = self._logged = time.perf_counter()
-
-    def _fetch_seconds(self) -> float:
-        return sum(sampler.fetch_seconds for sampler in self.trainer.loader.samplers)
-
-    def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Books the wait for each batch. Work that was done ahead has cost nothing."""
-        asked, fetched = time.perf_counter(), self._fetch_seconds()
-        for batch in batches:
-            waited = time.perf_counter() - asked
-            fetching = min(self._fetch_seconds() - fetched, waited)
-            self._seconds["fetch"] += fetching
-            self._seconds["sample"] += waited - fetching
-            yield batch
-            asked, fetched = time.perf_counter(), self._fetch_seconds()
-
-    def line(self) -> dict[str, float]:
-        means = torch.stack(self.losses).mean(0).tolist()  # a GPU has only now caught up
-        line = {phase.name: mean for phase, mean in zip(self.trainer.phases, means, strict=True)}
-        line |= {name: float(value.detach()) for name, value in self.trainer.objective.logs.items()}
-        now = time.perf_counter()
-        line["steps_per_second"] = len(self.losses) / (now - self._logged)
-        self.losses = []
-        self._logged = now
-        self._seconds["synchronise"] = self.trainer.world.seconds
-        self._seconds["compute"] += now - self._began - sum(self._seconds.values())
-        for activity, seconds in self._seconds.items():
-            line[f"seconds_{activity}"] = round(self._earlier.get(f"seconds_{activity}", 0.0) + seconds, 4)
-        return line

@@ -1,15 +1,22 @@
 """The two batch types, and the blocks of edges that an encoder's layers see in both."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distgp.store.segments import select_optional, to_rows
+
+
+def widened(rows: Tensor) -> Tensor:
+    """Rows of a 16-bit table in float32, unless they are what the products take."""
+    if rows.dtype == torch.bfloat16 and torch.is_autocast_enabled(rows.device.type):
+        return rows
+    return rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +97,7 @@ class Block:
         return Block(pattern, select_optional(weight, order), select_optional(attr, order))
 
     def own_rows(self, table: Tensor) -> Tensor:
-        rows = table[: self.pattern.targets] if self.own is None else table.index_select(0, self.own)
-        return rows.float() if rows.dtype == torch.float16 else rows
+        return widened(table[: self.pattern.targets] if self.own is None else table.index_select(0, self.own))
 
     def compacted(self, table: Tensor) -> tuple["Block", Tensor]:
         """This block over a copy of just the rows that it uses."""
@@ -100,8 +106,7 @@ class Block:
         rows, index = torch.cat([self.own, self.pattern.col]).unique(return_inverse=True)
         pattern = SparsityPattern(self.pattern.ptr, index[len(self.own) :], len(rows))
         block = dataclasses.replace(self, pattern=pattern, own=index[: len(self.own)])
-        used = table.index_select(0, rows)
-        return block, used.float() if used.dtype == torch.float16 else used
+        return block, widened(table.index_select(0, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +124,7 @@ class TreeBatch:
     def root_rows(self) -> Tensor:
         """[roots, width] the roots' own features."""
         own = self.blocks[0].own
-        rows = self.x.index_select(0, self.roots if own is None else own.index_select(0, self.roots))
-        return rows.float() if rows.dtype == torch.float16 else rows
+        return widened(self.x.index_select(0, self.roots if own is None else own.index_select(0, self.roots)))
 
     def with_features(self, x: Tensor) -> "TreeBatch":
         return dataclasses.replace(self, x=x)
@@ -156,23 +160,46 @@ class GraphBatch:
         return dataclasses.replace(self, block=dataclasses.replace(self.block, weight=weight))
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """`value` with every tensor in it on `device`, through dataclasses, tuples, lists and dicts.
+def map_tensors(value: Any, function: Callable[[Tensor], Tensor], before: Callable[[Any], Any] | None = None) -> Any:
+    """A copy with `function` applied to every tensor, through dataclasses, tuples, lists and dicts.
 
-    Copies to a GPU go through pinned memory, so that the host need not wait for them.
+    `before` may replace each of those containers first.
     """
     if isinstance(value, Tensor):
-        if device.type == "cuda" and value.is_cpu:
-            return value.pin_memory().to(device, non_blocking=True)
-        return value.to(device)
-    if isinstance(value, DegreeInfo) and value.strength.device.type != device.type:
-        value = value.gathered()
+        return function(value)
+    value = before(value) if before else value
+    visit = partial(map_tensors, function=function, before=before)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{name: to_device(getattr(value, name), device) for name in names})
+        return dataclasses.replace(value, **{name: visit(getattr(value, name)) for name in names})
     if isinstance(value, dict):
-        return {name: to_device(item, device) for name, item in value.items()}
+        return {name: visit(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         rebuild = getattr(value, "_make", type(value))  # a named tuple has `_make`
-        return rebuild(to_device(item, device) for item in value)
+        return rebuild(map(visit, value))
     return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """`value` with every tensor in it on `device`. Copies to a GPU use pinned memory, so the host need not wait."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if device.type == "cuda" and tensor.is_cpu:
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    def without_whole_graph(part: Any) -> Any:
+        return part.gathered() if isinstance(part, DegreeInfo) and part.strength.device.type != device.type else part
+
+    return map_tensors(value, move, without_whole_graph)

@@ -1,9 +1,8 @@
 """A stored graph, opened for computing: its graph store, its feature store, and arrays derived from them."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.sampling.backends.csr import CsrGraphStore
-from distgp.store.cache import cached_array, remove
+from distgp.sampling.card import RESIDENT_ARRAYS, CardFeatureStore, ResidentArrays
+from distgp.sampling.prefetch import prefetch
+from distgp.store.cache import cached_array, has_entry, remove
 from distgp.store.decode import decode_csr, decode_features
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 from distgp.store.graph_store import GraphStore
@@ -24,9 +25,13 @@ from distgp.store.undirected import decode_undirected
 T = TypeVar("T")
 #: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with all that it holds.
 Compute = Callable[["Graph", int, int], Tensor]
+#: Gives a `Compute`, and keeps what that reads for as long as its block lasts.
+Prepare = Callable[[], AbstractContextManager[Compute]]
 
-#: The share of a card that a store may fill. Derived arrays and batches need the rest.
-GPU_SHARE_OF_STORE = 1 / 3
+#: Of a worker's part of a card, the share that a graph's edges and arrays may fill. Batches need the rest.
+CARD_SHARE_OF_GRAPH = 0.5
+#: The widest array that the defaults derive: the structure vectors while they are iterated.
+DERIVED_WIDTH = 144
 #: An edge with features has a message of its own. So many of its values count as one further edge.
 MESSAGE_VALUES_PER_EDGE = 16
 
@@ -39,8 +44,12 @@ class Graph(ABC):
     SPAN_VALUES = 1 << 21
     #: Whether shard actors hold it. distgp itself never asks; users' methods may.
     remote = False
+    #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
+    on_demand = False
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, card_share: float = 1.0) -> None:
+        """`card_share` is how much of a GPU each process that opens the graph has to itself."""
+        self.card_share = card_share
         self.store = store
         self.manifest = store.manifest
         self.nodes = store.manifest.nodes
@@ -72,7 +81,11 @@ class Graph(ABC):
         """The results of calls that sample batches for `device`, in order, made ahead wherever that hides a wait."""
 
     @abstractmethod
-    def _derive(self, fingerprint: str, width: int, prepare: Callable[[], Compute]) -> FeatureStore: ...
+    def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore: ...
+
+    @abstractmethod
+    def has_derived(self, recipe: object) -> bool:
+        """Whether that array is there without computing."""
 
     @abstractmethod
     def _discard(self, fingerprint: str) -> None: ...
@@ -82,27 +95,40 @@ class Graph(ABC):
 
         `recipe` is JSON-like and must name all that the values depend on, such as the fingerprints of inputs.
         """
-        return self.derive_lazily(recipe, width, lambda: compute)
+        return self.derive_lazily(recipe, width, lambda: nullcontext(compute))
 
-    def derive_lazily(self, recipe: object, width: int, prepare: Callable[[], Compute]) -> FeatureStore:
-        """`derive`, for a `Compute` whose inputs are worth making only if the array is not cached."""
-        fingerprint = digest(self.manifest.fingerprint, recipe)
+    def derive_lazily(self, recipe: object, width: int, prepare: Prepare, half: bool = False) -> FeatureStore:
+        """`derive`, for inputs that are worth making only if the array is not cached. `half` keeps it as float16."""
+        fingerprint = self.fingerprint_of(recipe)
         if fingerprint not in self._derived:
             with torch.no_grad():
-                self._derived[fingerprint] = self._derive(fingerprint, width, prepare)
+                self._derived[fingerprint] = self._derive(fingerprint, width, prepare, "float16" if half else "float32")
         return self._derived[fingerprint]
+
+    def fingerprint_of(self, recipe: object) -> str:
+        return digest(self.manifest.fingerprint, recipe)
 
     def discard(self, rows: FeatureStore) -> None:
         """Free a derived array. Its recipe must be one that no other job can be using."""
         del self._derived[rows.fingerprint]
         self._discard(rows.fingerprint)
 
+    def costs(self, degrees: Tensor, width: int) -> Tensor:
+        """The memory that a row of this width takes to compute, for nodes of these degrees, in units of one edge."""
+        per_node = self.SPAN_EDGES * max(width, self.manifest.node_features.width) // self.SPAN_VALUES + 1
+        per_edge = 1 + width // MESSAGE_VALUES_PER_EDGE if self.manifest.edge_features else 1
+        return degrees.long() * per_edge + per_node
+
     def spans(self, width: int, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         """Ranges of nodes that are small enough to work on, with all their edges."""
-        per_node = self.SPAN_EDGES * max(width, self.features.width) // self.SPAN_VALUES + 1
-        per_edge = 1 + width // MESSAGE_VALUES_PER_EDGE if self.manifest.edge_features else 1
-        for span in split_by_cost(self.topology.degree[start:stop].long() * per_edge + per_node, self.SPAN_EDGES):
+        for span in split_by_cost(self.costs(self.topology.degree[start:stop], width), self.SPAN_EDGES):
             yield start + span.start, start + span.stop
+
+    @property
+    def card_bytes(self) -> int:
+        """What the graph may take of this process's GPU. It ignores what is free now, so that all workers agree."""
+        _, total = torch.cuda.mem_get_info()
+        return int(CARD_SHARE_OF_GRAPH * self.card_share * total)
 
     @cached_property
     def graph_ptr(self) -> Tensor:
@@ -117,33 +143,25 @@ class Graph(ABC):
         return concat_ranges(starts, sizes), to_ptr(sizes)
 
 
-def prefetch(groups: Iterator[list[T]], ahead: int, device: torch.device) -> Generator[T, None, None]:
-    """The items of the groups, in order. A thread makes up to `ahead` groups while an earlier one is in use."""
-    with ThreadPoolExecutor(1, "prefetch") as thread:
-        if device.type == "cuda":  # a new thread starts out on the first card
-            thread.submit(torch.cuda.set_device, torch.cuda.current_device())
-        coming = deque(thread.submit(next, groups, list[T]()) for _ in range(ahead))
-        while group := coming.popleft().result():
-            coming.append(thread.submit(next, groups, list[T]()))
-            yield from group
-
-
 class LocalGraph(Graph):
-    """Memory-mapped from the host cache, and moved to the GPU if asked to and if it fits there."""
+    """Memory-mapped from the host cache. Its edges move to the GPU if asked to, and if its arrays fit beside them."""
 
-    def __init__(self, store: Store, device: str = "cpu") -> None:
-        super().__init__(store)
+    def __init__(self, store: Store, device: str = "cpu", card_share: float = 1.0) -> None:
+        super().__init__(store, card_share)
         self._wanted_device = device
 
     def __reduce__(self) -> tuple:
-        return LocalGraph, (self.store, self._wanted_device)
+        return LocalGraph, (self.store, self._wanted_device, self.card_share), {"on_demand": self.on_demand}
 
     @cached_property
     def device(self) -> torch.device:
-        if self._wanted_device != "cpu" and torch.cuda.is_available():
-            _, total = torch.cuda.mem_get_info()  # not what is free now, so that all workers decide alike
-            if self.manifest.decoded_bytes < GPU_SHARE_OF_STORE * total:
-                return torch.device("cuda", torch.cuda.current_device())
+        manifest = self.manifest
+        edge_bytes = manifest.decoded_bytes - manifest.feature_bytes
+        two_way_copy = 2 * edge_bytes * manifest.directed
+        array_bytes = max(manifest.feature_bytes, 4 * DERIVED_WIDTH * self.nodes)
+        needed = edge_bytes + two_way_copy + RESIDENT_ARRAYS * array_bytes
+        if self._wanted_device != "cpu" and torch.cuda.is_available() and needed < self.card_bytes:
+            return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
     @cached_property
@@ -152,8 +170,15 @@ class LocalGraph(Graph):
 
     @cached_property
     def features(self) -> FeatureStore:
-        table = torch.from_numpy(decode_features(self.store))
-        return TensorFeatureStore(self.manifest.fingerprint, table.to(self.device))
+        return self._feature_store(self.manifest.fingerprint, decode_features(self.store))
+
+    @cached_property
+    def _resident(self) -> ResidentArrays:
+        return ResidentArrays(self.device)
+
+    def _feature_store(self, fingerprint: str, array: np.ndarray) -> FeatureStore:
+        rows = TensorFeatureStore(fingerprint, torch.from_numpy(array))
+        return rows if self.device.type == "cpu" else CardFeatureStore(rows, self._resident)
 
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
         _ = self.topology  # decoded now, and not between two steps while other workers wait
@@ -164,16 +189,18 @@ class LocalGraph(Graph):
     def _entry(self, fingerprint: str) -> str:
         return f"{fingerprint}-{self.device.type}"
 
-    def _derive(self, fingerprint: str, width: int, prepare: Callable[[], Compute]) -> FeatureStore:
-        def blocks() -> Iterator[np.ndarray]:
-            compute = prepare()
-            for span in self.spans(width):
-                yield compute(self, *span).cpu().numpy()
+    def has_derived(self, recipe: object) -> bool:
+        return has_entry(self.manifest.fingerprint, self._entry(self.fingerprint_of(recipe)))
 
-        array = cached_array(
-            self.manifest.fingerprint, self._entry(fingerprint), (self.nodes, width), "float32", blocks
-        )
-        return TensorFeatureStore(fingerprint, torch.from_numpy(array).to(self.device))
+    def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore:
+        def blocks() -> Iterator[np.ndarray]:
+            with prepare() as compute:
+                for span in self.spans(width):
+                    yield compute(self, *span).to("cpu", getattr(torch, dtype)).numpy()
+
+        array = cached_array(self.manifest.fingerprint, self._entry(fingerprint), (self.nodes, width), dtype, blocks)
+        return self._feature_store(fingerprint, array)
 
     def _discard(self, fingerprint: str) -> None:
+        self._resident.tables.pop(fingerprint, None)
         remove(self.manifest.fingerprint, self._entry(fingerprint))

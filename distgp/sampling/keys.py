@@ -13,6 +13,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from distgp.sampling.batches import to_device
+
+#: One key; or a CPU tensor with one for each step, to go with ids whose first axis is the steps.
+Key = int | Tensor
+
 #: Held by the thread that has borrowed torch's global generator.
 _global_generator_lock = threading.RLock()
 
@@ -42,15 +47,24 @@ def subkey(*parts: int | str) -> int:
     return x >> 1
 
 
-def bits(key: int, first: Tensor, *more: Tensor) -> Tensor:
+def derived(key: Key, purpose: int | str) -> Key:
+    """`subkey(key, purpose)`, for each key."""
+    if isinstance(key, Tensor):
+        return torch.tensor([subkey(one, purpose) for one in key.tolist()])
+    return subkey(key, purpose)
+
+
+def bits(key: Key, first: Tensor, *more: Tensor) -> Tensor:
     """63 random bits for each element of the broadcast id tensors."""
+    if isinstance(key, Tensor):
+        key = to_device(key, first.device).view(-1, *[1] * (first.dim() - 1))
     x = _mix((first.long() + 1) * STEP + key)
     for ids in more:
         x = _mix((ids.long() + 1) * STEP + x)
     return x & (2**63 - 1)
 
 
-def uniform(key: int, first: Tensor, *more: Tensor) -> Tensor:
+def uniform(key: Key, first: Tensor, *more: Tensor) -> Tensor:
     """float32 in [0, 1), for each element of the broadcast id tensors."""
     return (bits(key, first, *more) >> 39).float() / 2**24
 

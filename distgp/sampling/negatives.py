@@ -8,15 +8,15 @@ from distgp.sampling.graph import Graph
 from distgp.store.segments import to_ptr
 
 
-def draw_linked(graph: Graph, nodes: Tensor, key: int) -> Tensor:
-    """A uniform neighbour other than the node itself."""
-    pair_key = keys.subkey(key, "two")  # at most one of two neighbours is the node itself
+def draw_linked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
+    """A uniform neighbour other than the node itself. Only a graph that can be padded takes the keys of many steps."""
+    pair_key = keys.derived(key, "two")  # at most one of two neighbours is the node itself
     if graph.topology.max_padded_fanout:
-        found, real = graph.topology.padded(nodes, 2, pair_key)
-        first, second = (real.view(-1, 2) & (found.col.view(-1, 2) != nodes[:, None])).unbind(1)
+        pair = graph.topology.padded(nodes, 2, pair_key)
+        first, second = (pair.real & (pair.col != nodes[..., None])).unbind(-1)
         take_first = first & (~second | (keys.bits(key, nodes) % 2 == 0))
-        return torch.where(take_first, found.col[::2], torch.where(second, found.col[1::2], -1))
-    found = graph.topology.neighbours(nodes, 2, pair_key)
+        return torch.where(take_first, pair.col[..., 0], torch.where(second, pair.col[..., 1], -1))
+    found = graph.topology.neighbours(nodes, 2, int(pair_key))
     found = found.select(found.col != nodes[found.rows()])
     counts = found.ptr.diff()
     chosen = found.ptr[:-1] + keys.bits(key, nodes) % counts.clamp(min=1)

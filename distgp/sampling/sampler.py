@@ -2,17 +2,19 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from distgp.sampling import keys
 from distgp.sampling.base import EdgeFilter, EgoSamplerOutput, NodeSamplerInput, TreeSamplerOutput
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch, to_device
 from distgp.sampling.graph import Graph
 from distgp.sampling.neighbour_sampling import as_columns, sample_egos, sample_trees
+from distgp.sampling.padded_trees import can_pad, sample_padded_trees
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import Neighbours, SamplerBackend
 from distgp.store.segments import to_rows
@@ -34,10 +36,22 @@ class Sampler:
     backend: SamplerBackend = "keyed"
     #: The time spent getting feature rows so far.
     fetch_seconds: float = 0.0
+    #: If set, batches take their rows from here: those of `x`, already on `device`.
+    hot_rows: FeatureStore | None = None
 
     @property
     def keyed(self) -> bool:
         return self.backend == "keyed"
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether trees have one shape, and those of many steps can be drawn at once."""
+        return can_pad(self.graph.topology, self.fanout)
+
+    @property
+    def _rows(self) -> FeatureStore:
+        _ = self.x.table  # a graph on a GPU loads it there
+        return self.hot_rows or self.x
 
     def _seeds(self, nodes: Tensor, key: int, fanout: Sequence[int] | None) -> NodeSamplerInput:
         return NodeSamplerInput(nodes, self.fanout if fanout is None else fanout, key, self.backend)
@@ -48,11 +62,21 @@ class Sampler:
         """The structure alone, to `attach` once or several times."""
         return sample_trees(self.graph.topology, self._seeds(roots, key, fanout), edges)
 
+    def trees_of_steps(
+        self, roots: Tensor, key: keys.Key, edges: EdgeFilter | None = None
+    ) -> Iterator[TreeSamplerOutput]:
+        """`tree` for [steps, n] roots and a key for each step, by the operations that one step takes. Needs padding."""
+        return sample_padded_trees(self.graph.topology, roots, self.fanout, key, edges)
+
+    def rows(self, nodes: Tensor) -> Tensor:
+        """[nodes, width] their input features."""
+        return self._fetch(lambda: self._rows.take(nodes))
+
     def attach(
         self, tree: TreeSamplerOutput, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None
     ) -> TreeBatch:
         """See `TreeSamplerOutput.attach`."""
-        return self._fetch(lambda: tree.attach(self.x, compact or self._copies_batches, remap))
+        return self._fetch(lambda: tree.attach(self._rows, compact or self._copies_batches, remap))
 
     def trees(self, roots: Tensor, key: int, edges: EdgeFilter | None = None, compact: bool = False) -> TreeBatch:
         """The roots' computation trees."""
@@ -90,7 +114,7 @@ class Sampler:
 
     def _graph_batch(self, found: Neighbours, nodes: Tensor, ptr: Tensor, roots: Tensor | None) -> GraphBatch:
         block = Block(SparsityPattern(found.ptr, found.col, len(nodes)), found.weight, found.attr)
-        return self._fetch(lambda: GraphBatch(self.x.take(nodes), block, ptr, nodes, roots))
+        return self._fetch(lambda: GraphBatch(self._rows.take(nodes), block, ptr, nodes, roots))
 
     @property
     def _copies_batches(self) -> bool:

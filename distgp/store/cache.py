@@ -55,6 +55,10 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def has_entry(fingerprint: str, name: str) -> bool:
+    return (cache_root() / fingerprint / name).exists()
+
+
 def remove(fingerprint: str, name: str) -> None:
     """Remove an entry that no other process will ask for."""
     folder = cache_root() / fingerprint / name

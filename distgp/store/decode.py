@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.store.cache import array_writer, cache_root, cached_array, entry, load
+from distgp.store.cache import array_writer, cached_array, entry, has_entry, load
 from distgp.store.reader import Store, matrix
 
 
@@ -32,8 +32,8 @@ def _span(store: Store, parts: range | None) -> tuple[range, int, int]:
 
 def is_decoded(store: Store) -> bool:
     """Whether this host's cache holds the whole store's edges and features."""
-    folder = cache_root() / store.manifest.fingerprint
-    return all((folder / f"{name}-0-{len(store.manifest.parts)}").exists() for name in ("csr", "nodes-x"))
+    manifest = store.manifest
+    return all(has_entry(manifest.fingerprint, f"{name}-0-{len(manifest.parts)}") for name in ("csr", "nodes-x"))
 
 
 def decode_features(store: Store, parts: range | None = None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -60,6 +61,17 @@ class Neighbours:
         )
 
 
+@dataclass(frozen=True)
+class PaddedNeighbours:
+    """Each tensor has the shape of the nodes that were asked about, and then an axis of `fanout` edges."""
+
+    col: Tensor
+    #: Whether the edge exists.
+    real: Tensor
+    weight: Tensor | None
+    attr: Tensor | None
+
+
 def check_ids(ids: Tensor, start: int, stop: int) -> None:
     """Native code does not check. A GPU does, and asking it here would make the host wait."""
     if ids.is_cpu and ids.numel():
@@ -89,8 +101,18 @@ class GraphStore(ABC):
         """Short for `sample`."""
         return self.sample(HopInput(nodes, fanout, key, "keyed" if keyed else "pyg-lib"))
 
-    def padded(self, nodes: Tensor, fanout: int, key: int) -> tuple[Neighbours, Tensor]:
-        """The keyed sample as exactly `fanout` edges per node, and which are real. No shape depends on the data."""
+    def span(self, start: int, stop: int) -> Neighbours:
+        """All edges into a range of nodes. Never write to them."""
+        return self.neighbours(torch.arange(start, stop, device=self.degree.device))
+
+    @cached_property
+    def gcn_scale(self) -> Tensor:
+        """Per node: GCN's D^-½, where the degree counts a loop of weight 1 for each node that has none."""
+        degree = self.strength + (self.loop < 0)
+        return torch.where(degree > 0, degree.rsqrt(), 0)
+
+    def padded(self, nodes: Tensor, fanout: int, key: int | Tensor) -> PaddedNeighbours:
+        """The keyed sample as exactly `fanout` edges per node. No shape depends on the data."""
         raise ValueError(f"only fan-outs up to max_padded_fanout can be padded, and that is {self.max_padded_fanout}")
 
     def induce(self, nodes: Tensor, groups: Tensor) -> Neighbours:

@@ -53,16 +53,28 @@ class Structure:
     def width(self) -> int:
         return len(self.record.eigenvalues)
 
+    def _vectors_in(self, number: int) -> Tensor:
+        if number not in self._loaded:
+            self._loaded.clear()
+            self._loaded[number] = load_tensors(self.folder, self.record, _file(number))["vectors"]
+        return self._loaded[number]
+
     def span(self, start: int, stop: int) -> Tensor:
         """[stop - start, width]: the vectors of a range of nodes."""
         pieces = []
         for number in range(start // ROWS_PER_FILE, (stop - 1) // ROWS_PER_FILE + 1):
-            if number not in self._loaded:
-                self._loaded.clear()
-                self._loaded[number] = load_tensors(self.folder, self.record, _file(number))["vectors"]
             first = number * ROWS_PER_FILE
-            pieces.append(self._loaded[number][max(start - first, 0) : stop - first])
+            pieces.append(self._vectors_in(number)[max(start - first, 0) : stop - first])
         return torch.cat(pieces)
+
+    def take(self, nodes: Tensor) -> Tensor:
+        """[nodes, width], reading each file once."""
+        rows = torch.empty(len(nodes), self.width)
+        files = nodes // ROWS_PER_FILE
+        for number in files.unique().tolist():
+            inside = files == number
+            rows[inside] = self._vectors_in(number)[nodes[inside] % ROWS_PER_FILE]
+        return rows
 
     def copy_to(self, folder: Location) -> "Structure":
         if folder != self.folder:

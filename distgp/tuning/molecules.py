@@ -5,6 +5,7 @@ A store keeps no SMILES. Its atoms and bonds say all that these need, so each mo
 
 import importlib.metadata
 import importlib.util
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +18,7 @@ from distgp.executor import Executor
 from distgp.ingest.sources.molecules import ATOM_WIDTHS, BOND_WIDTHS, CHARGE_OFFSET
 from distgp.nn.features import signed_log
 from distgp.sampling.graph import Graph
-from distgp.store.cache import cached_array
+from distgp.store.cache import cached_array, has_entry
 from distgp.store.manifest import Level, Manifest
 
 #: The columns of a molecule's row: counts of circular substructures (Morgan, radius 2), counts of pairs of atoms at
@@ -53,19 +54,31 @@ def is_large(manifest: Manifest) -> bool:
 
 def precompute(graph: Graph, level: Level, executor: Executor) -> None:
     """Have all workers fill this host's cache, if the items are molecules."""
-    if level == "graph" and holds_molecules(graph.manifest) and has_rdkit():
+    if level == "graph" and holds_molecules(graph.manifest) and has_rdkit() and not describes_on_demand(graph):
         molecule_rows(graph, executor)
+
+
+def _entry() -> str:
+    return f"molecules-{digest(PROPERTIES, DESCRIPTORS.stop, importlib.metadata.version('rdkit'))}"
+
+
+def describes_on_demand(graph: Graph) -> bool:
+    return graph.on_demand and not has_entry(graph.manifest.fingerprint, _entry())
+
+
+def describe_some(graph: Graph, graphs: Iterable[int]) -> Tensor:
+    """These graphs' `molecule_rows`, without the cache."""
+    return describe([molecule for number in graphs for molecule in rebuild(graph, number, number + 1)])
 
 
 def molecule_rows(graph: Graph, executor: Executor | None = None) -> Tensor:
     """[graphs, columns] in float16, after a signed log1p. They are computed once, into the host cache."""
-    name = f"molecules-{digest(PROPERTIES, DESCRIPTORS.stop, importlib.metadata.version('rdkit'))}"
     starts = range(0, graph.graphs, MOLECULES_PER_TASK)
     shape = (graph.graphs, DESCRIPTORS.stop)
     workers = executor or Executor()
     fingerprint = graph.manifest.fingerprint
     return torch.from_numpy(
-        cached_array(fingerprint, name, shape, "float16", lambda: workers.map(_rows, graph, starts))
+        cached_array(fingerprint, _entry(), shape, "float16", lambda: workers.map(_rows, graph, starts))
     )
 
 

@@ -39,6 +39,8 @@ from distgp.tuning.start import Start
 
 #: Seconds of one core from which tuning repays Ray's start-up.
 LARGE_SECONDS = 60
+#: From so many edges, tasks that spread their labels over the graph take that long too.
+LARGE_GRAPH = 10**8
 DEFAULT_TASKS = 10
 #: Failed tasks that get a warning of their own.
 NAMED_FAILURES = 5
@@ -72,12 +74,17 @@ class TuningRunner(FolderRunner[DataFrame]):
             start.check(self.source, self.store)
             self.guard = start.protect(self.source, self.store)
         self._check_method()
-        is_slow = TUNERS[self.method].COST * sum(self.source.sizes) > LARGE_SECONDS and len(self.source.sizes) > 1
-        self.large = is_slow or molecules.is_large(self.store.manifest)
+        kind = TUNERS[self.method]
+        self.chunks = self.source.chunks(kind.CHUNK)
+        is_slow = kind.COST * sum(self.source.sizes) > LARGE_SECONDS or self.store.manifest.edges > LARGE_GRAPH
+        self.large = (is_slow and len(self.chunks) > 1) or molecules.is_large(self.store.manifest)
         self.identity = self._identity(self.options)
         former, _ = tune_options(settings, self.method, start.options if start else {}, as_floor=False)
         if TUNERS[self.method].FLOOR_DEFAULTS and self.resumes_version_1(self._identity(former)):
             self.options = former
+
+    def useful_workers(self, device: str) -> int:
+        return max(super().useful_workers(device), len(self.chunks))
 
     def _identity(self, options: dict[str, Any]) -> dict[str, Any]:
         identity = {
@@ -141,8 +148,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             tuner = dataclasses.replace(tuner, scorer=scorer)
             notes.append(note)
         log_notes(notes)
-        chunks = source.chunks(kind.CHUNK)
-        tasks = _tune_chunks(tuner, chunks, executor)
+        tasks = _tune_chunks(tuner, self.chunks, executor)
         findings = [*chosen_views(tasks), *_leak_warnings(tasks), *unreliable(tasks)]
         findings += assumed_shares(tasks, self.prevalences)
         log_notes(findings)
@@ -153,7 +159,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             self.target,
             spec,
             tasks,
-            len(chunks),
+            len(self.chunks),
             links="held-out" if source.of_links else None,
             notes=[*notes, *findings],
             seconds=time.perf_counter() - self._began,

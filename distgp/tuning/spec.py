@@ -17,7 +17,7 @@ from distgp.tuning.methods import TUNERS
 
 #: Items per call of `Tuner.predict`.
 BLOCK = 8192
-#: Tuning fills little of a GPU, so several tasks share one.
+#: Tuning fills little of a GPU, so up to four workers may share one.
 GPU_SHARE = 0.25
 
 

@@ -56,6 +56,7 @@ def test_embeddings_are_equal(ray_executor, request, kind):
     np.testing.assert_allclose(np.stack(sharded.z), np.stack(local.z), atol=1e-5)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("method", [{"method": "auto"}, {"method": "gpf", "steps": 3}], ids=["after", "before"])
 def test_predictions_are_equal_with_the_prompt_on_either_side_of_the_encoder(
     ray_executor, small_store, small_model, tmp_path, method
@@ -68,6 +69,7 @@ def test_predictions_are_equal_with_the_prompt_on_either_side_of_the_encoder(
     pd.testing.assert_frame_equal(*tables, atol=1e-4)
 
 
+@pytest.mark.cluster
 def test_meta_learns_the_same_start(ray_executor, small_store, small_model, tmp_path):
     for placement in ("local", "sharded"):
         distgp.meta(small_store, model=small_model, out=tmp_path / placement, steps=2, placement=placement, workers=1)

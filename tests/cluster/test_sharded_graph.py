@@ -16,7 +16,8 @@ from distgp.cluster.shard_client import divide
 from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph
 from distgp.errors import DistgpError
 from distgp.io.location import Location
-from distgp.nn.inference import map_rows, propagate
+from distgp.nn.derived.propagation import PropagatedRows
+from distgp.nn.derived.rows import MappedRows
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
@@ -151,16 +152,18 @@ def test_ids_outside_the_graph_never_reach_a_shard(sharded):
 
 def test_derived_arrays_are_computed_by_other_processes(local, sharded, monkeypatch):
     monkeypatch.setattr(Graph, "SPAN_EDGES", 64)
-    monkeypatch.setattr("distgp.nn.inference.IN_MEMORY_EDGES", 0)
-    far, near = (propagate(graph, graph.features, 2, 0.1) for graph in (sharded, local))
+    monkeypatch.setattr("distgp.nn.derived.propagation.IN_MEMORY_EDGES", 0)
+    far, near = (PropagatedRows(graph, graph.features, 2, 0.1).stored() for graph in (sharded, local))
     assert far.table is None
     assert torch.allclose(far.span(0, NODES), near.span(0, NODES), atol=1e-6)
-    pids = map_rows(sharded, "pid", 1, lambda x: torch.full((len(x), 1), float(os.getpid())), sharded.features)
+    pids = MappedRows(
+        sharded, "pid", 1, lambda x: torch.full((len(x), 1), float(os.getpid())), sharded.features
+    ).stored()
     assert os.getpid() not in pids.span(0, NODES)
 
 
 def test_a_killed_shard_comes_back_with_its_derived_rows(local, sharded):
-    doubled = map_rows(sharded, "double", 5, lambda x: 2 * x, sharded.features)
+    doubled = MappedRows(sharded, "double", 5, lambda x: 2 * x, sharded.features).stored()
     process = sharded.shards.actors[0].__ray_call__
     victim = ray.get(process.remote(lambda _: os.getpid()))
     os.kill(victim, signal.SIGKILL)

@@ -7,10 +7,9 @@ from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import context_sums, embed
 from distgp.nn.layers.norm import BatchNorm
-from distgp.sampling.base import EdgeFilter, NodeSamplerInput
+from distgp.sampling.base import EdgeFilter
 from distgp.sampling.graph import Graph
-from distgp.sampling.neighbour_sampling import sample_padded_trees
-from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
+from tests.graphs import awkward_graph, edge_list, make_graph, padded_trees, sampler_of
 
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
 
@@ -65,7 +64,7 @@ def all_paths(graph, encoder):
     return [
         encoder(sampler.trees(nodes, 0)),
         torch.cat([encoder(sampler.trees(part, 0, compact=True)) for part in nodes.split(7)]),
-        encoder(sample_padded_trees(graph.topology, NodeSamplerInput(nodes, [40, 40]), None).attach(graph.features)),
+        encoder(padded_trees(graph, nodes, [40, 40]).attach(graph.features)),
         encoder(sampler.subgraphs(nodes, torch.tensor([0, graph.nodes]))),
         embed(graph, encoder, graph.features).table,
     ]
@@ -111,7 +110,7 @@ def test_an_edge_of_weight_zero_is_absent_and_weights_get_exact_gradients(tmp_pa
 def test_a_sampled_tree_is_the_same_padded_alone_and_in_a_batch(tmp_path, name):
     graph, encoder, nodes = awkward_graph(tmp_path, True), encoder_of(name), torch.arange(40)
     dropping = EdgeFilter.dropping(0.3, 4)
-    padded = sample_padded_trees(graph.topology, NodeSamplerInput(nodes, [3, 3], 9), dropping).attach(graph.features)
+    padded = padded_trees(graph, nodes, [3, 3], 9, dropping).attach(graph.features)
     for size in (1, 40):
         trees = (sampler_of(graph, [3, 3]).trees(roots, 9, dropping) for roots in nodes.split(size))
         assert_close(torch.cat([encoder(batch) for batch in trees]), encoder(padded))
@@ -154,3 +153,16 @@ def test_batch_norm_on_a_sample_of_rows_equals_torchs_on_those_rows():
     ours, theirs, x, sample = BatchNorm(3), torch.nn.BatchNorm1d(3), torch.randn(9, 3), torch.tensor([1, 4, 4, 7])
     assert_close(ours(x, sample)[sample], theirs(x[sample]))
     assert_close(ours.eval()(x), theirs.eval()(x))
+
+
+@pytest.mark.parametrize("name", ["gcn", "sage", "gin", "gat"])
+def test_trees_that_share_a_few_rows_are_encoded_as_if_each_node_had_its_copy(tmp_path, name):
+    graph = awkward_graph(tmp_path, weighted=True)
+    encoder = Encoder(EncoderConfig(encoder=name, hidden=4), 5)
+    tree = sampler_of(graph, [3, 3]).tree(torch.arange(20), 0)
+    few = graph.features.table[:3]
+    results = []
+    for batch in (tree.with_table(few, lambda nodes: nodes % 3), tree.attach(graph.features, remap=lambda v: v % 3)):
+        z = encoder(batch)
+        results.append((z, torch.autograd.grad(z.square().sum(), list(encoder.parameters()))))
+    assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -13,7 +13,7 @@ from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.nn import structure as solver
 from distgp.nn.model import Model
-from distgp.nn.structure import StructureSolver, from_neighbours, structure_rows
+from distgp.nn.structure import StructureRows, StructureSolver, from_neighbours
 from distgp.sampling.graph import Graph
 from distgp.store import structure as files
 from distgp.store import undirected
@@ -100,7 +100,7 @@ def test_a_new_node_gets_the_vector_that_it_would_have_had(tmp_path):
     structure = solved(graph, tmp_path, 4)
     linked = torch.from_numpy(np.setdiff1d(edges[is_new], 599))
     its_edges = Neighbours(torch.tensor([0, len(linked)]), linked)
-    vector = from_neighbours(graph, structure_rows(graph, structure), structure.record, its_edges)
+    vector = from_neighbours(graph, StructureRows(graph, structure), structure.record, its_edges)
     rotation = torch.linalg.lstsq(structure.span(0, 599), whole[:599]).solution
     assert (vector @ rotation - whole[599]).norm() < 0.05 * whole[599].norm()
 

@@ -34,9 +34,9 @@ def trainer_of(method, graph, world, **settings):
 def gradients_of(cases, world):
     """Each phase's loss and gradient at step 1, at full fan-out and without dropout."""
     found = {}
-    for number, (method, store, batch_size, hidden) in enumerate(cases):
+    for number, (method, store, batch_size, hidden, more) in enumerate(cases):
         settings = {"fanout": [-1, -1], "dropout": 0, "norm": "batch", "batch_size": batch_size, "hidden": hidden}
-        trainer = trainer_of(method, LocalGraph(Store.open(store)), world, **settings)
+        trainer = trainer_of(method, LocalGraph(Store.open(store)), world, **settings | more)
         if trainer.objective.encoder.config.residual:  # at zero, no gradient would reach the layers
             trainer.objective.encoder.correction.weight.data.copy_(torch.eye(hidden))
         batch = trainer.loader.batch(1)
@@ -53,14 +53,19 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
     from distgp.store.records import CheckpointRecord
 
     cases = [
-        (method, store, size, hidden)
+        (method, store, size, hidden, {})
         for method, hidden in WIDTHS
         for store in (small_store, collection_store)
         for size in (7, 1)
     ]
+    # With whole groups and no norm, a worker's buckets leave during its backward pass.
+    cases += [("auto", small_store, size, 8, {"group_size": 4, "norm": "none"}) for size in (16, 12, 7)]
     folder = Location.of(tmp_path)
 
     def work(rank):
+        from distgp.pretraining import gradients
+
+        gradients.BUCKET_BYTES = 200
         world = World.of(rank)
         assert world.size == 2
         own = folder / str(world.rank)
@@ -138,8 +143,10 @@ def test_degenerate_graphs_and_a_batch_of_one_give_finite_losses(tmp_path, metho
         assert all(tensor.isfinite().all() for tensor in trainer.state().values())
 
 
+@pytest.mark.parametrize("products", [False, True], ids=["features alone", "products too"])
 @pytest.mark.parametrize("method", METHODS)
-def test_bf16_stays_near_full_precision(small_store, method):
+def test_bf16_stays_near_full_precision(small_store, monkeypatch, method, products):
+    monkeypatch.setattr("distgp.pretraining.trainer.multiplies_bfloat16", lambda _: products)
     graph = LocalGraph(Store.open(small_store))
     trainers = [
         trainer_of(method, graph, World(), precision=precision, batch_size=16) for precision in ("fp32", "bf16")

@@ -145,6 +145,7 @@ def codebooks_of(store, world):
     return found
 
 
+@pytest.mark.cluster
 def test_two_workers_hold_one_workers_codebook_after_every_step(ray_executor, small_store, tmp_path):
     import ray.cloudpickle
 

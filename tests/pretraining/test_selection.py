@@ -80,6 +80,7 @@ def test_the_choice_survives_an_interruption(small_store, hasty, tmp_path, capsy
     assert_close(Model.load(resumed).tensors, Model.load(hasty).tensors, atol=0, rtol=0)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("placement", ["local", "sharded"])
 def test_two_workers_keep_the_step_that_one_does(small_store, hasty, ray_executor, tmp_path, placement):
     shared = distgp.pretrain(small_store, out=tmp_path / "model", steps=30, workers=2, placement=placement, **HASTY)

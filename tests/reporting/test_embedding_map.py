@@ -42,7 +42,7 @@ def test_a_large_store_is_mapped_only_once_it_is_in_the_cache(rings, monkeypatch
     monkeypatch.setattr(maps, "READ_BYTES", 1000)
     assert isinstance(maps.embedding_map(model, store, True), Note)
     assert not cache_root().exists()
-    next(LocalGraph(store).spans(1))
+    _ = LocalGraph(store).topology, LocalGraph(store).features
     assert isinstance(maps.embedding_map(model, store, True), Picture)
 
 

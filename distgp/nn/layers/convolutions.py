@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from distgp.nn.config import EncoderConfig
+from distgp.nn.products import Linear, linear
 from distgp.nn.sparse import aggregate, row_sum
-from distgp.sampling.batches import Block, DegreeInfo
+from distgp.sampling.batches import Block, DegreeInfo, widened
 
 
 class Layer(nn.Module, ABC):
@@ -58,6 +59,9 @@ def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tenso
         return block.memo["gcn"]
     pattern = block.pattern
     info = block.surroundings
+    if info is None and block.weight is None and not len(pattern.col):
+        ones = torch.ones(pattern.targets, dtype=dtype, device=pattern.col.device)
+        return ones[:0], ones
     looped = is_loop(block)
     weight = sum_weights(block)
     if weight is None:
@@ -96,7 +100,7 @@ class Convolution(Layer):
 
     def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
         super().__init__()
-        self.linear = nn.Linear(width_in, width_out, bias=False)
+        self.linear = Linear(width_in, width_out, bias=False)
         self.bias = nn.Parameter(torch.zeros(width_out))
         self.edge = nn.Linear(edge_width, width_in, bias=False) if edge_width else None
         self.rectified = config.relu_messages or edge_width > 0
@@ -132,6 +136,8 @@ class Convolution(Layer):
     def forward(self, x: Tensor, block: Block) -> Tensor:
         if block.surroundings is None:  # as many targets as sources, so let the narrower side travel
             return self.combine(x, self.message(x), block)
+        if self.narrows and len(x) < block.pattern.targets:  # many targets share a few rows
+            return self.finish(self.mix(self.linear(widened(x)), block), x, block)
         return self.finish(self.linear(self.mix(x, block)), x, block)
 
 
@@ -151,7 +157,7 @@ class Sage(Convolution):
 
     def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
         super().__init__(width_in, width_out, edge_width, config)
-        self.root = nn.Linear(width_in, width_out, bias=False)
+        self.root = Linear(width_in, width_out, bias=False)
 
     def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor, None]:
         pattern = block.pattern
@@ -161,7 +167,9 @@ class Sage(Convolution):
         return block.weight / torch.where(total > 0, total, 1).index_select(0, pattern.row), None
 
     def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
-        return nn.functional.linear(block.own_rows(x) if block else x, self.root.weight, self.bias).add_(mixed)
+        if block and len(x) < block.pattern.targets:
+            return block.own_rows(linear(widened(x), self.root.weight, self.bias)).add_(mixed)
+        return linear(block.own_rows(x) if block else x, self.root.weight, self.bias).add_(mixed)
 
 
 class Gin(Convolution):
@@ -169,7 +177,7 @@ class Gin(Convolution):
 
     def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
         super().__init__(width_in, width_out, edge_width, config)
-        self.output = nn.Linear(width_out, width_out)
+        self.output = Linear(width_out, width_out)
 
     def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor]:
         return sum_weights(block), torch.ones(1, dtype=dtype, device=block.pattern.col.device)

@@ -35,12 +35,11 @@ class PygLayer(Layer):
         self.takes_weights = getattr(self.module, "supports_edge_weight", has_argument)
 
     def combine(self, own: Tensor, messages: Tensor, block: Block) -> Tensor:
-        x, sources = _as_graph(own, messages, block)
-        edge_index = torch.stack([sources, block.pattern.row])
         present = slice(None) if block.weight is None else block.weight != 0
+        x, edge_index = _as_graph(own, messages, block, present)
         weight = None if block.weight is None else block.weight[present]
         attr = block.attr[present] if block.attr is not None and self.edge_width else None
-        output = self._run(x, edge_index[:, present], weight, attr)
+        output = self._run(x, edge_index, weight, attr)
         if output.shape[1:] != (self.width_out,):
             raise InputError(
                 f"The encoder's {type(self.module).__name__} gives rows of the shape {list(output.shape[1:])}, but was "
@@ -90,12 +89,18 @@ class PygLayer(Layer):
         return self.is_whole_model or not torch.allclose(whole[0], star[0], atol=1e-6)
 
 
-def _as_graph(own: Tensor, table: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-    """One row for each target and then for each other source; and each edge's source among those rows."""
+def _as_graph(own: Tensor, table: Tensor, block: Block, present: Tensor | slice) -> tuple[Tensor, Tensor]:
+    """One row for each target and then for each other source; and the `present` edges among those rows."""
     info = block.surroundings
+    col = block.pattern.col[present]
+    row = block.pattern.row[present]
     if info is None:
-        return table, block.pattern.col
-    others, sources = number_nodes(info.target_nodes, info.source_nodes)
-    sources = torch.where(is_loop(block), block.pattern.row, sources)  # on a GPU a node can be several targets
-    table_rows = sources.new_zeros(len(own) + len(others)).index_put((sources,), block.pattern.col)
-    return torch.cat([own, table.index_select(0, table_rows[len(own) :]).to(own.dtype)]), sources
+        return table, torch.stack([col, row])
+    targets = info.target_nodes
+    if block.weight is not None:  # in padded trees a node can be several targets, of which some are without edges
+        targets = torch.full_like(targets, -1).index_put((row,), targets[row])
+    others, sources = number_nodes(targets, info.source_nodes[present])
+    sources = torch.where(is_loop(block)[present], row, sources)
+    table_rows = sources.new_zeros(len(own) + len(others)).index_put((sources,), col)
+    x = torch.cat([own, table.index_select(0, table_rows[len(own) :]).to(own.dtype)])
+    return x, torch.stack([sources, row])

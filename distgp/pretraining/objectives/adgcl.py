@@ -56,6 +56,8 @@ class AdGclBatch:
     graphs: GraphBatch
     #: [edges] ε, for the augmenter's phase and for the encoder's.
     noise: tuple[Tensor, ...]
+    #: The graphs of all workers together, if known.
+    size: int | None = None
 
 
 class Augmenter(nn.Module):
@@ -131,7 +133,8 @@ class AdGcl(Objective[AdGclConfig]):
             a, b = a.minimum(b), a.maximum(b)
         source_ids = (graph_ids(batch) * sampler.graph.nodes).index_select(0, edges.row) + a
         edge_ids = keys.bits(draw.key("edges"), source_ids, b)
-        return AdGclBatch(batch, tuple(MARGIN + (1 - 2 * MARGIN) * keys.uniform(phase, edge_ids) for phase in range(2)))
+        noise = tuple(MARGIN + (1 - 2 * MARGIN) * keys.uniform(phase, edge_ids) for phase in range(2))
+        return AdGclBatch(batch, noise, min(draw.batch_size, sampler.graph.graphs or sampler.graph.nodes))
 
     def phases(self) -> list[Phase]:
         params = [param for name, param in self.named_parameters() if not name.startswith("augmenter.")]
@@ -148,18 +151,18 @@ class AdGcl(Objective[AdGclConfig]):
         p = self.keep_weights(batch.graphs, batch.noise[0])
         view = self.project(batch.graphs, p)
         self.encoder.train()
-        contrast = symmetric_loss(self.world, original, view, self.config.temperature)
-        excess = self.world.total(self.drop_ratio(batch.graphs, p)) - self.config.drop_target
+        contrast = symmetric_loss(self.world, original, view, self.config.temperature, batch.size)
+        excess = self.drop_ratio(batch.graphs, p) - self.config.drop_target
         return self.config.penalty * excess.abs() / self.world.size - contrast
 
     def loss(self, batch: AdGclBatch) -> Tensor:
         """This worker's share of L, with fresh noise and p held fixed."""
         with torch.no_grad():
             p = self.keep_weights(batch.graphs, batch.noise[1], training=False)
-            self.logs["drop_ratio"] = self.world.total(self.drop_ratio(batch.graphs, p))
+            self.logs["drop_ratio"] = self.drop_ratio(batch.graphs, p)
         original = self.project(batch.graphs)
         view = self.project(batch.graphs, p)
-        return symmetric_loss(self.world, original, view, self.config.temperature)
+        return symmetric_loss(self.world, original, view, self.config.temperature, batch.size)
 
     def project(self, batch: GraphBatch, p: Tensor | None = None) -> Tensor:
         """[graphs, width] z; or with [edges] keep weights, z'."""
@@ -178,8 +181,9 @@ class AdGcl(Objective[AdGclConfig]):
         return p.masked_fill(batch.block.pattern.col == batch.block.pattern.row, 1)
 
     def drop_ratio(self, batch: GraphBatch, p: Tensor) -> Tensor:
-        """This worker's share of R."""
+        """R, over all workers' graphs."""
         edges = batch.block.pattern
         dropped, count = pool(torch.stack([1 - p, (edges.col != edges.row).float()], 1), edges.ptr[batch.ptr]).T
         count = count.detach()
-        return (dropped / count.clamp(min=1)).sum() / self.world.total((count > 0).sum()).clamp(min=1)
+        ratios, graphs = self.world.total(torch.stack([dropped / count.clamp(min=1), (count > 0).float()]).sum(1))
+        return ratios / graphs.clamp(min=1)

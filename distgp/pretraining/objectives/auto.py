@@ -1,16 +1,17 @@
 """The default pretraining: a node's own features must find the neighbourhood of a node that it is linked to."""
 
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from distgp.nn.features import unit
 from distgp.pretraining.objectives.base import CHANCE, Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Draw
+from distgp.pretraining.schedule import Draw, items_of, keys_of
 from distgp.sampling import keys
 from distgp.sampling.base import EdgeFilter
 from distgp.sampling.batches import TreeBatch, to_device
@@ -28,6 +29,15 @@ class AutoConfig(ObjectiveConfig):
     mask_features: float = Field(0.3, ge=0, lt=1)
     #: Whether a root is encoded without its neighbours. Otherwise the two views overlap, and can be matched by that.
     root_alone: bool = True
+    #: If set, roots compete within runs of so many, and workers that hold whole runs exchange only their gradients.
+    group_size: PositiveInt | None = None
+
+
+class AutoBatch(NamedTuple):
+    roots: Tensor | TreeBatch
+    ends: TreeBatch
+    #: The roots of all workers together.
+    size: int
 
 
 class Auto(Objective[AutoConfig]):
@@ -38,6 +48,7 @@ class Auto(Objective[AutoConfig]):
     """
 
     Config = AutoConfig
+    FIXED_SHAPES = True
     DEFAULTS = {"activation": "elu", "batch_size": 256, "lr": 2e-3, "steps": 300}
     PRESETS = {"walks": {"root_alone": False, "walk": 3, "mask_features": 0.6, "temperature": 0.5, "steps": 300}}
 
@@ -47,34 +58,80 @@ class Auto(Objective[AutoConfig]):
         is_useful = any(not graph.graphs and graph.manifest.node_features.origin != "degree" for graph in graphs)
         return {} if is_useful else {"steps": 0}
 
-    def sample(self, sampler: Sampler, draw: Draw) -> tuple[Tensor | TreeBatch, TreeBatch]:
-        roots = ends = draw.items(sampler.graph.nodes, sampler.graph.device)
+    @classmethod
+    def with_grown_batch(cls, config: AutoConfig, batch_size: int) -> AutoConfig:
+        return config.model_copy(update={"group_size": config.group_size or batch_size})
+
+    def sample(self, sampler: Sampler, draw: Draw) -> AutoBatch:
+        graph = sampler.graph
+        roots = ends = draw.items(graph.nodes, graph.device)
         for step in range(self.config.walk):
-            linked = draw_linked(sampler.graph, ends, draw.key(f"walk {step}"))
-            ends = torch.where(linked >= 0, linked, ends)
+            ends = _walked(graph, ends, draw.key(f"walk {step}"))
+
+        def view(nodes: Tensor, key: int) -> TreeBatch:
+            trees = sampler.trees(nodes, key, self._dropping(key), compact=True)
+            return trees.with_features(trees.x * to_device(self._mask(sampler, key), sampler.device))
+
         if self.config.root_alone:
-            x = to_device(sampler.x.take(roots), sampler.device)
-            return self._masked(x, draw.key("roots")), self._view(sampler, ends, draw.key("ends"))
-        return self._view(sampler, roots, draw.key("roots")), self._view(sampler, ends, draw.key("ends"))
+            root_view = sampler.rows(roots) * to_device(self._mask(sampler, draw.key("roots")), sampler.device)
+        else:
+            root_view = view(roots, draw.key("roots"))
+        return AutoBatch(root_view, view(ends, draw.key("ends")), min(draw.batch_size, graph.nodes))
 
-    def _view(self, sampler: Sampler, nodes: Tensor, key: int) -> TreeBatch:
-        edges = EdgeFilter.dropping(self.config.drop_edges, keys.subkey(key, "edges"))
-        batch = sampler.trees(nodes, key, edges, compact=True)
-        return batch.with_features(self._masked(batch.x, key))
+    def sample_steps(self, sampler: Sampler, draws: Sequence[Draw]) -> Iterator[AutoBatch]:
+        graph = sampler.graph
+        roots = ends = items_of(draws, graph.nodes, graph.device)
+        for step in range(self.config.walk):
+            ends = _walked(graph, ends, keys_of(draws, f"walk {step}"))
 
-    def _masked(self, x: Tensor, key: int) -> Tensor:
-        order = torch.randperm(x.shape[1], generator=keys.generator(key, "columns"))
+        def masks(purpose: str) -> Tensor:
+            return to_device(torch.stack([self._mask(sampler, draw.key(purpose)) for draw in draws]), sampler.device)
+
+        def views(nodes: Tensor, purpose: str) -> Iterator[TreeBatch]:
+            key = keys_of(draws, purpose)
+            for tree, mask in zip(sampler.trees_of_steps(nodes, key, self._dropping(key)), masks(purpose), strict=True):
+                trees = sampler.attach(tree, compact=True)
+                yield trees.with_features(trees.x * mask)
+
+        if self.config.root_alone:
+            root_views: Any = sampler.rows(roots.flatten()).unflatten(0, roots.shape) * masks("roots")[:, None]
+        else:
+            root_views = views(roots, "roots")
+        for root_view, end_view in zip(root_views, views(ends, "ends"), strict=True):
+            yield AutoBatch(root_view, end_view, min(draws[0].batch_size, graph.nodes))
+
+    def _dropping(self, key: keys.Key) -> EdgeFilter:
+        return EdgeFilter.dropping(self.config.drop_edges, keys.derived(key, "edges"))
+
+    def _mask(self, sampler: Sampler, key: int) -> Tensor:
+        """[width] on the CPU, with a mean of 1."""
+        order = torch.randperm(sampler.x.width, generator=keys.generator(key, "columns"))
         mask = (order >= int(self.config.mask_features * len(order))).float()
-        return x * to_device(mask / mask.mean(), x.device)
+        return mask / mask.mean()
 
-    def loss(self, batch: tuple[Tensor | TreeBatch, TreeBatch]) -> Tensor:
-        root_view, end_view = batch
-        roots = unit(self.encoder.alone(root_view) if isinstance(root_view, Tensor) else self.encoder(root_view))
-        ends = unit(self.encoder(end_view))
-        return (self._info_nce(roots, ends) + self._info_nce(ends, roots)) / 2
+    def loss(self, batch: AutoBatch) -> Tensor:
+        roots = unit(self.encoder.alone(batch.roots) if isinstance(batch.roots, Tensor) else self.encoder(batch.roots))
+        ends = unit(self.encoder(batch.ends))
+        group = min(self.config.group_size or batch.size, batch.size)
+        self.logs[CHANCE] = torch.tensor(math.log(group))
+        if batch.size % (group * self.world.size):
+            return self._across_workers(roots, ends, group, batch.size) / (2 * batch.size)
+        logits = roots.unflatten(0, (-1, group)) @ ends.unflatten(0, (-1, group)).mT / self.config.temperature
+        logits = logits.float()
+        return -(logits.log_softmax(1) + logits.log_softmax(2)).diagonal(dim1=1, dim2=2).sum() / (2 * batch.size)
 
-    def _info_nce(self, anchors: Tensor, positives: Tensor) -> Tensor:
-        gathered, offset = self.world.gather(positives)
-        self.logs[CHANCE] = torch.tensor(math.log(len(gathered)))
-        labels = torch.arange(offset, offset + len(anchors), device=anchors.device)
-        return self.world.mean(cross_entropy(anchors @ gathered.T / self.config.temperature, labels, reduction="none"))
+    def _across_workers(self, roots: Tensor, ends: Tensor, group: int, size: int) -> Tensor:
+        """The summed losses of this worker's roots and ends, whose groups may reach into other workers' rows."""
+        gathered, offset = self.world.gather(torch.stack([ends, roots], 1), size)
+        columns = torch.arange(size, device=roots.device)
+        labels = columns[offset : offset + len(roots)]
+        logits = torch.stack([roots, ends]) @ gathered.permute(1, 2, 0) / self.config.temperature
+        if group < size:
+            logits = logits.masked_fill(labels[:, None] // group != columns // group, -torch.inf)
+        return cross_entropy(logits.flatten(0, 1), labels.repeat(2), reduction="sum")
+
+
+def _walked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
+    """One step of each walk. A node without neighbours stays."""
+    linked = draw_linked(graph, nodes, key)
+    return torch.where(linked >= 0, linked, nodes)

@@ -1,7 +1,7 @@
 """What the training loop needs of a pretraining method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -56,6 +56,8 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     #: Whether a batch counts graphs when the store is a collection. Otherwise it counts nodes, and so does an epoch.
     DRAWS_GRAPHS: ClassVar[bool] = False
+    #: Whether a padded sampler gives it batches of one shape, whose loss reads no value on the host.
+    FIXED_SHAPES: ClassVar[bool] = False
 
     def __init__(self, config: C, encoder: Encoder, world: World, schedule: Schedule) -> None:
         super().__init__()
@@ -80,6 +82,11 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
         """`starting_as_floor` and the settings that suit it, if the method starts so. They override other defaults."""
         return {}
 
+    @classmethod
+    def with_grown_batch(cls, config: Any, batch_size: int) -> ObjectiveConfig:
+        """Its settings once each card has a batch of this size."""
+        return config
+
     @abstractmethod
     def sample(self, sampler: Sampler, draw: Draw) -> Any:
         """This worker's part of a step's batch: tensors and batches, in tuples or dataclasses.
@@ -87,6 +94,10 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
         It may run ahead in another thread, and take turns with other steps' calls wherever it reads the graph. So it
         uses no weights, collectives or global generator, and keeps nothing on `self`.
         """
+
+    def sample_steps(self, sampler: Sampler, draws: Sequence[Draw]) -> Iterator[Any]:
+        """`sample` for each draw. It is called where `sampler.is_padded`, so that a GPU can draw them together."""
+        return (self.sample(sampler, draw) for draw in draws)
 
     @abstractmethod
     def loss(self, batch: Any) -> Tensor:

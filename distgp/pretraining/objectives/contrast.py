@@ -63,13 +63,8 @@ def contrast_from_floor(collection: bool) -> dict[str, Any]:
     return shared | {"projection": "none", "batch_size": 128, "fanout": [5]}
 
 
-def row_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tensor:
-    """This worker's share of L_row = mean_i [−M_ii + ln Σ_{j≠i} exp M_ij], with M_ij = cos(z_i, other_j) / τ.
-
-    j runs over all workers' graphs. A global batch of one has no negative: its loss and gradient are zero.
-    """
-    gathered, offset = world.gather(unit(other.float()))
-    logits = (unit(z.float()) @ gathered.T).float() / temperature
+def _row_loss(z: Tensor, gathered: Tensor, offset: int, temperature: float) -> Tensor:
+    logits = (z @ gathered.T).float() / temperature
     if len(gathered) < 2:
         return logits.sum() * 0
     columns = torch.arange(len(gathered), device=z.device)
@@ -77,9 +72,20 @@ def row_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tens
     return (logits.masked_fill(positive, -torch.inf).logsumexp(1) - (logits * positive).sum(1)).sum() / len(gathered)
 
 
-def symmetric_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tensor:
-    """This worker's share of (L_row + L_col) / 2, where L_col is L_row of Mᵀ."""
-    return (row_loss(world, z, other, temperature) + row_loss(world, other, z, temperature)) / 2
+def row_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tensor:
+    """This worker's share of L_row = mean_i [−M_ii + ln Σ_{j≠i} exp M_ij], with M_ij = cos(z_i, other_j) / τ.
+
+    j runs over all workers' graphs. A global batch of one has no negative: its loss and gradient are zero.
+    """
+    return _row_loss(unit(z.float()), *world.gather(unit(other.float())), temperature)
+
+
+def symmetric_loss(world: World, z: Tensor, other: Tensor, temperature: float, count: int | None = None) -> Tensor:
+    """This worker's share of (L_row + L_col) / 2, where L_col is L_row of Mᵀ. `count` is that of `World.gather`."""
+    own = unit(torch.stack([z, other], 1).float())
+    gathered, offset = world.gather(own, count)
+    rows, columns = (_row_loss(own[:, view], gathered[:, 1 - view], offset, temperature) for view in range(2))
+    return (rows + columns) / 2
 
 
 class ContrastConfig(ObjectiveConfig):

@@ -7,8 +7,8 @@ from torch import Tensor
 from distgp.sampling import backends
 from distgp.sampling.backends import keyed, pyg_lib
 from distgp.store.decode import CsrArrays
-from distgp.store.graph_store import ALL, GraphStore, HopInput, Neighbours, check_ids
-from distgp.store.segments import to_ptr
+from distgp.store.graph_store import ALL, GraphStore, HopInput, Neighbours, PaddedNeighbours, check_ids
+from distgp.store.segments import select_optional, to_ptr
 
 #: Above this fan-out, padding would cost a GPU more than waiting does.
 MAX_PADDED_FANOUT = 32
@@ -36,27 +36,34 @@ class CsrGraphStore(GraphStore):
         check_ids(nodes, self.first, self.first + len(self.degree))
         return (nodes - self.first).contiguous()
 
-    def _with_values(self, ptr: Tensor, col: Tensor, edges: Tensor) -> Neighbours:
-        weight = None if self.weight is None else self.weight[edges]
-        attr = None if self.attr is None else self.attr[edges].float()
-        return Neighbours(ptr, col.long(), weight, attr)
+    def _values(self, edges: Tensor | slice) -> tuple[Tensor | None, Tensor | None]:
+        return select_optional(self.weight, edges), None if self.attr is None else self.attr[edges].float()
+
+    def _with_values(self, ptr: Tensor, col: Tensor, edges: Tensor | slice) -> Neighbours:
+        return Neighbours(ptr, col.long(), *self._values(edges))
 
     def sample(self, hop: HopInput) -> Neighbours:
         rows = self._rows(hop.nodes)
         degrees = self.degree.index_select(0, rows).long()
         fanout = len(self.col) if hop.fanout == ALL else min(hop.fanout, len(self.col))
+        starts = self.ptr.index_select(0, rows).long()
         if hop.backend == "pyg-lib" and rows.is_cpu and len(rows) and 0 < fanout < len(self.col):
-            edges = pyg_lib.pick_edges(self.ptr, self.col, rows, fanout, hop.key)
+            edges = pyg_lib.pick_edges(starts, degrees, self.col, fanout, hop.key)
         else:
-            edges = keyed.pick_edges(self.ptr.index_select(0, rows).long(), degrees, hop.nodes, fanout, hop.key)
+            edges = keyed.pick_edges(starts, degrees, hop.nodes, fanout, hop.key)
         return self._with_values(to_ptr(degrees.clamp(max=fanout)), self.col.index_select(0, edges), edges)
 
-    def padded(self, nodes: Tensor, fanout: int, key: int) -> tuple[Neighbours, Tensor]:
+    def span(self, start: int, stop: int) -> Neighbours:
+        ptr = self.ptr[start - self.first : stop - self.first + 1].long()
+        edges = slice(*ptr[[0, -1]].tolist())
+        return self._with_values(ptr - edges.start, self.col[edges], edges)
+
+    def padded(self, nodes: Tensor, fanout: int, key: int | Tensor) -> PaddedNeighbours:
         degrees = self.degree[nodes].long()
         slots = keyed.pick_slots(degrees, nodes, fanout, key)
-        real = (slots < degrees[:, None]).flatten()
-        edges = (self.ptr[nodes, None] + slots).flatten() * real
-        return self._with_values(to_ptr(torch.full_like(degrees, fanout)), self.col[edges], edges), real
+        real = slots < degrees[..., None]
+        edges = (self.ptr[nodes][..., None] + slots) * real
+        return PaddedNeighbours(self.col[edges].long(), real, *self._values(edges))
 
     def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
         rows = self._rows(dst)

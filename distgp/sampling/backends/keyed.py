@@ -7,15 +7,15 @@ from distgp.sampling import backends, keys
 from distgp.store.segments import concat_ranges, to_ptr
 
 
-def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: int) -> Tensor:
-    """[nodes, fanout] positions within each node's row, by Floyd's algorithm. Ignore slots past the degree."""
+def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: keys.Key) -> Tensor:
+    """[..., fanout] positions within each node's row, by Floyd's algorithm. Ignore slots past the degree."""
     slots = torch.arange(fanout, device=nodes.device)
-    last = (degrees[:, None] - fanout).clamp(min=0) + slots
-    chosen = keys.bits(key, nodes[:, None], slots) % (last + 1)
+    last = (degrees[..., None] - fanout).clamp(min=0) + slots
+    chosen = keys.bits(key, nodes[..., None], slots) % (last + 1)
     for slot in range(1, fanout):
-        taken = (chosen[:, :slot] == chosen[:, slot, None]).any(1)
-        chosen[:, slot] = torch.where(taken, last[:, slot], chosen[:, slot])
-    return torch.where(degrees[:, None] > fanout, chosen, slots)
+        taken = (chosen[..., :slot] == chosen[..., slot, None]).any(-1)
+        chosen[..., slot] = torch.where(taken, last[..., slot], chosen[..., slot])
+    return torch.where(degrees[..., None] > fanout, chosen, slots)
 
 
 def pick_edges(starts: Tensor, degrees: Tensor, nodes: Tensor, fanout: int, key: int) -> Tensor:

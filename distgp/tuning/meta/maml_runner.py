@@ -77,6 +77,9 @@ class MetaRunner(FolderRunner[str]):
             "labels": self.table.fingerprint if self.table else None,
         }
 
+    def useful_workers(self, device: str) -> int:
+        return max(super().useful_workers(device), self.config.episodes)
+
     def _episodes(self, graph: Graph) -> tuple[Episodes, Labels]:
         """The episodes, and the labels that their training tasks read."""
         config = self.episode_config

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import Tensors
-from distgp.nn.features import ROUNDING, FeatureMap, deviation, signed_log, top_directions, unit
-from distgp.nn.inference import map_rows, pool_graphs, propagate
+from distgp.nn.derived.propagation import PropagatedRows
+from distgp.nn.derived.rows import MappedRows
+from distgp.nn.features import FeatureMap, deviation, signed_log, top_directions, unit
+from distgp.nn.inference import pool_graphs
 from distgp.nn.inputs import MAX_DEGREE, RESTART, STEPS
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
@@ -68,15 +70,16 @@ class Floor(Tuner[FloorConfig]):
 
     def _smoothed(self, state: Tensors) -> FeatureStore:
         graph = self.context.graph
-        x = FeatureMap({name: state[name].cpu() for name in ("unit", "basis") if name in state}).rows(graph)
-        return propagate(graph, x, self.config.propagation, RESTART)
+        x = FeatureMap({name: state[name].cpu() for name in ("unit", "basis") if name in state}).lazy_rows(graph)
+        steps = self.config.propagation
+        return (PropagatedRows(graph, x, steps, RESTART) if steps else x).kept()
 
     @cached_property
     def _node_vectors(self) -> FeatureStore:
         z = self._smoothed(self.state)
-        centre = self.state["centre"].cpu()
-        recipe = ["floor", ROUNDING, centre.tolist()]
-        return map_rows(self.context.graph, recipe, z.width, lambda rows: unit(deviation(unit(rows), centre)), z)
+        centre = self.state["centre"]
+        recipe = ["floor", centre.tolist()]
+        return MappedRows(self.context.graph, recipe, z.width, lambda rows: unit(deviation(unit(rows), centre)), z)
 
     def prepare(self) -> list[str]:
         self._vectors(torch.zeros((1, 2) if self.context.level == "edge" else 1, dtype=torch.long))

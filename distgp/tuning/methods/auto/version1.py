@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors, fingerprint, under
+from distgp.nn.derived.propagation import PropagatedRows
+from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import ROUNDING, FeatureMap, deviation, signed_log, unit
-from distgp.nn.inference import map_rows, propagate
 from distgp.store.feature_store import FeatureStore
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt, Tuner, probabilities, stack
@@ -86,7 +87,7 @@ class AutoVersion1(Tuner[AutoConfig]):
 
         def smoothed(name: str, rows: FeatureStore, function: Callable[[Tensor], Tensor]) -> FeatureStore:
             recipe = ["auto", ROUNDING, fingerprint({name: self.state[name]})]
-            return propagate(graph, map_rows(graph, recipe, rows.width, function, rows), *PROPAGATION)
+            return PropagatedRows(graph, MappedRows(graph, recipe, rows.width, function, rows), *PROPAGATION).kept()
 
         h = context.embeddings
         return {
@@ -116,7 +117,7 @@ class AutoVersion1(Tuner[AutoConfig]):
     def _of_graphs(self, graphs: Tensor) -> list[Tensor]:
         context = self.context
         h = context.embeddings
-        parts = map_rows(context.graph, "signs apart", 2 * h.width, lambda z: torch.cat([z, -z], 1).relu(), h)
+        parts = MappedRows(context.graph, "signs apart", 2 * h.width, lambda z: torch.cat([z, -z], 1).relu(), h)
         return [
             self._standardised("counts", graph_summaries(context.graph, graphs).to(self.device)),
             self._standardised("embedding", signed_log(context.vectors(parts, graphs))),

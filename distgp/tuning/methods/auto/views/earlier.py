@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors, fingerprint, under
-from distgp.nn.inference import neighbour_means, propagate
+from distgp.nn.derived.neighbourhoods import neighbour_means
+from distgp.nn.derived.propagation import PropagatedRows
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.store.segments import locate
@@ -43,15 +44,15 @@ def earlier_node_views(nodes: NodeViews, history: Tensors) -> list[View]:
         return []
     graph = nodes.graph
     own = profile_rows(graph, history)
-    arrays = {"earlier": (0.4, own)}
+    vectors = {"earlier": (0.4, survey.centred("earlier", nodes.rows_of(own)))}
     if history["trust"] >= LOW_TRUST:
-        arrays["earlier_neighbours"] = (0.3, neighbour_means(graph, own))
-        arrays["earlier_far"] = (0.3, propagate(graph, own, *FAR, undirected=True))
+        arrays = {
+            "earlier_neighbours": neighbour_means(graph, own),
+            "earlier_far": PropagatedRows(graph, own, *FAR, undirected=True),
+        }
+        vectors |= {name: (0.3, nodes.centred(name, rows)) for name, rows in arrays.items()}
     prior = PRIOR * float(history["trust"])
-    views = [
-        LinearView(name, share * prior, False, survey.centred(name, nodes.rows_of(rows)), clustered=False)
-        for name, (share, rows) in arrays.items()
-    ]
+    views = [LinearView(name, share * prior, False, rows, clustered=False) for name, (share, rows) in vectors.items()]
     return [*views, _like_classes(history)]
 
 

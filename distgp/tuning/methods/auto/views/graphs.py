@@ -1,15 +1,17 @@
 """The views of a whole graph. Each is computed once for every graph of the store, and shared by all tasks."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
 
 from distgp.config import digest
 from distgp.errors import InputError
+from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import signed_log
-from distgp.nn.inference import map_rows
-from distgp.store.cache import cached_array
+from distgp.nn.inference import embedded_rows
+from distgp.store.cache import cached_array, has_entry
 from distgp.tuning import molecules
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
@@ -83,9 +85,12 @@ class GraphViews:
 
     def _cached(self, recipe: object, vectors: Vectors) -> Vectors:
         graph = self.graph
+        name = f"graphs-{digest(recipe)}-{self.context.device.type}"
+        if graph.on_demand and not has_entry(graph.manifest.fingerprint, name):
+            return lambda graphs: vectors(graphs).to(self.context.device)
         table = cached_array(
             graph.manifest.fingerprint,
-            f"graphs-{digest(recipe)}-{self.context.device.type}",
+            name,
             (graph.graphs, vectors(self.survey.sample[:1]).shape[1]),
             "float32",
             lambda: (vectors(block).cpu().numpy() for block in torch.arange(graph.graphs).split(BLOCK)),
@@ -108,7 +113,15 @@ class GraphViews:
         return Forest("forest", prior, True, lambda graphs: torch.cat([part(graphs) for part in parts], 1))
 
     def _columns(self, columns: slice) -> Vectors:
+        if molecules.describes_on_demand(self.graph):
+            return lambda graphs: self._described(tuple(graphs.tolist()))[:, columns]
         return self._rows_of(molecules.molecule_rows(self.graph)[:, columns])
+
+    @cached_property
+    def _described(self) -> Callable[[tuple[int, ...]], Tensor]:
+        """Several views ask for the same molecules in turn."""
+        device = self.context.device
+        return lru_cache(1)(lambda graphs: molecules.describe_some(self.graph, graphs).to(device, torch.float32))
 
     @cached_property
     def _descriptors(self) -> Vectors:
@@ -129,8 +142,8 @@ class GraphViews:
 
     def _embedding(self, prior: float) -> View:
         """The log sums of the embeddings' positive and of their negative parts."""
-        h = self.context.embeddings
-        parts = map_rows(self.graph, "signs apart", 2 * h.width, lambda z: torch.cat([z, -z], 1).relu(), h)
+        h = embedded_rows(self.graph, self.context.encoder, self.context.sampler.x)
+        parts = MappedRows(self.graph, "signs apart", 2 * h.width, lambda z: torch.cat([z, -z], 1).relu(), h)
         sums = self._cached(["sums", parts.fingerprint], lambda graphs: signed_log(self.context.vectors(parts, graphs)))
         vectors = self.survey.kernel_features("embedding", self.survey.standardised("embedding", sums), gaussian, WIDTH)
         return self.view("embedding", prior, vectors, h.fingerprint)

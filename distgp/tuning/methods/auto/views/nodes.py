@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint, prefixed, under
+from distgp.nn.derived.neighbourhoods import neighbour_means
+from distgp.nn.derived.propagation import PropagatedRows
+from distgp.nn.derived.rows import LazyRows, MappedRows
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, deviation, fit_feature_map, unit
-from distgp.nn.inference import embed_alone, map_rows, neighbour_means, propagate
+from distgp.nn.inference import embed_alone
+from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
-from distgp.nn.structure import structure_rows
+from distgp.nn.structure import StructureRows
 from distgp.store.feature_store import FeatureStore
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.labels import PropagatedLabels
@@ -25,6 +29,8 @@ NEAR = (2, 0.2)
 #: Dimensions that are kept of the kernels on degrees, and on tabular features.
 DEGREE_WIDTH = 12
 TABLE_WIDTH = 64
+#: Equal directions can be this far apart once they are rounded to float16.
+HALF_ROUNDING = torch.finfo(torch.float16).eps
 
 #: Each family's prior: where linked nodes have like features, where they do not, and where there are no features.
 PRIORS = {
@@ -110,8 +116,15 @@ class NodeViews:
 
         return rows
 
-    def view(self, name: str, prior: float, rows: FeatureStore, portable: bool = True) -> View:
-        return LinearView(name, prior, portable, self.survey.centred(name, self.rows_of(rows)))
+    def centred(self, name: str, rows: LazyRows) -> Vectors:
+        """`Survey.centred`. That reads only the directions of wide rows, so only those are kept, in 16 bits."""
+        if rows.width <= NARROW:
+            return self.survey.centred(name, self.rows_of(rows.kept()))
+        directions = MappedRows(self.graph, "directions", rows.width, lambda z: unit(z).half(), rows)
+        return self.survey.centred(name, self.rows_of(directions.kept(half=True)), HALF_ROUNDING)
+
+    def view(self, name: str, prior: float, rows: LazyRows, portable: bool = True) -> View:
+        return LinearView(name, prior, portable, self.centred(name, rows))
 
     def _features(self) -> list[View]:
         if not self.has_features:
@@ -125,22 +138,22 @@ class NodeViews:
 
         shared = self.survey.fitted("shared", fit)
         recipe = ["shared directions", fingerprint({"shared": shared})]
-        filtered = map_rows(graph, recipe, x.width, lambda rows: rows @ shared.to(rows.device), x)
-        around = neighbour_means(graph, x)
+        filtered = MappedRows(graph, recipe, x.width, lambda rows: rows @ shared.to(rows.device), x)
+        far = PropagatedRows(graph, filtered, *FAR, undirected=True)
+        near = PropagatedRows(graph, filtered, *NEAR, undirected=True)
         views = [
-            self.view("own", self._prior("own"), x),
-            self.view("neighbours", self._prior("neighbours"), around),
-            self.view("neighbourhood", 0.7 * self._prior("neighbourhood"), propagate(graph, filtered, *FAR, True)),
-            self.view(
-                "neighbourhood_near", 0.3 * self._prior("neighbourhood"), propagate(graph, filtered, *NEAR, True)
-            ),
+            LinearView("own", self._prior("own"), True, self.survey.centred("own", self.rows_of(x))),
+            self.view("neighbours", self._prior("neighbours"), neighbour_means(graph, x)),
+            self.view("neighbourhood", 0.7 * self._prior("neighbourhood"), far),
+            self.view("neighbourhood_near", 0.3 * self._prior("neighbourhood"), near),
         ]
         if not self.tabular:
             return views
         own = self.survey.standardised("table", self.rows_of(x))
         curved = self.survey.kernel_features("table", own, gaussian, TABLE_WIDTH)
         views[0].prior /= 2
-        columns = self.rows_of(x, around, neighbour_means(graph, around), *self._log_degrees)
+        around = neighbour_means(graph, x).kept()
+        columns = self.rows_of(x, around, neighbour_means(graph, around).kept(), *self._log_degrees)
         return [
             *views,
             LinearView("own_kernel", views[0].prior, True, curved),
@@ -153,12 +166,13 @@ class NodeViews:
         record = context.model.record
         if not self.has_features and not record.schedule.get("steps"):
             return []
-        h = context.embeddings
         if record.options.get("root_alone"):
-            h = embed_alone(self.graph, context.encoder, context.sampler.x)
+            h: FeatureStore = embed_alone(self.graph, context.encoder, context.sampler.x)
+        else:
+            h = context.embeddings
         return [self.view("embedding", self._prior("embedding"), self._smoothed("embedded", h, torch.ones(1)))]
 
-    def _smoothed(self, name: str, rows: FeatureStore, weights: Tensor) -> FeatureStore:
+    def _smoothed(self, name: str, rows: FeatureStore, weights: Tensor) -> LazyRows:
         """Weigh the columns, bring every row to length 1, so that each has the same say, centre and propagate."""
         device = self.context.device
         mean = self.survey.fitted(name, lambda: unit(rows.take(self._nodes) * weights.to(self.graph.device)).mean(0))
@@ -168,13 +182,14 @@ class NodeViews:
             block = block.to(device)
             return unit(deviation(unit(block * weights.to(device)), mean)) * block.any(1, keepdim=True)
 
-        return propagate(self.graph, map_rows(self.graph, recipe, rows.width, centred, rows), *FAR, True)
+        directions = MappedRows(self.graph, recipe, rows.width, centred, rows)
+        return PropagatedRows(self.graph, directions, *FAR, undirected=True, half=rows.width > NARROW)
 
     def _structure(self) -> list[View]:
         structure = self.context.model.structure_of(self.graph)
         if structure is None:
             return []
-        rows = structure_rows(self.graph, structure)
+        rows = StructureRows(self.graph, structure)
         scales = _spectral_weights(torch.tensor(structure.record.eigenvalues))
         prior = self._prior("structure") / len(scales)
         return [self.view(name, prior, self._smoothed(name, rows, weights), False) for name, weights in scales.items()]
@@ -185,7 +200,7 @@ class NodeViews:
         own = self.graph.derive(
             "log degree", 1, lambda graph, *span: graph.undirected.degree[slice(*span), None].log1p()
         )
-        return own, neighbour_means(self.graph, own)
+        return own, neighbour_means(self.graph, own).kept()
 
     def _degrees(self) -> list[View]:
         views: list[View] = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.io.tensors import Tensors, fingerprint
-from distgp.nn.features import deviation, unit
+from distgp.nn.features import ROUNDING, deviation, unit
 from distgp.nn.inputs import NARROW
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
@@ -84,15 +84,15 @@ class Survey:
         """Of all that the views so far have asked for, for the recipe of a cached array."""
         return digest(self._read)
 
-    def centred(self, name: str, vectors: Vectors) -> Vectors:
+    def centred(self, name: str, vectors: Vectors, rounding: float = ROUNDING) -> Vectors:
         """Normalised, centred and normalised again; a row of zeros stays so. Narrow ones are `scaled` instead."""
-        if vectors(self.sample[:1]).shape[1] <= NARROW:
+        if vectors(self.sample[:0]).shape[1] <= NARROW:
             return self.scaled(name, vectors)
         mean = self.fitted(f"{name}.mean", lambda: unit(vectors(self.sample)).mean(0))
 
         def centred(items: Tensor) -> Tensor:
             rows = vectors(items)
-            return unit(deviation(unit(rows), mean)) * rows.any(1, keepdim=True)
+            return unit(deviation(unit(rows), mean, rounding)) * rows.any(1, keepdim=True)
 
         return centred
 
