@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The folder of the public datasets. Without one, `run` downloads Cora into data/, and tests that need them skip.
 export DISTGP_DATA ?= $(realpath ../shared/data)
 
-.PHONY: run test test-cluster lint
+.PHONY: run test test-cluster test-standin lint
 
 # Status 2 is for bad input, which here means that Cora is neither at hand nor to be downloaded.
 run: .venv/.installed
@@ -14,9 +14,13 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q
 
-# Stopped workers, and several hosts in network namespaces with the store on S3. Needs root, iproute2 and seaweedfs.
+# Slow runs on Ray, stopped workers, and hosts in network namespaces with S3. Needs root, iproute2 and seaweedfs.
 test-cluster: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m cluster
+
+# The CUDA tests on a stand-in for a GPU, which also counts operations and waits. Needs g++ and conda's CPU torch.
+test-standin: .venv/.installed-dev
+	$(BIN)/python -m pytest -q --standin -m 'not cluster' tests/test_cuda.py tests/standin
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -24,7 +28,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/.installed: pyproject.toml deploy/environment.yml deploy/constraints.txt
+.venv/.installed: pyproject.toml deploy/environment.yml deploy/constraints.txt deploy/constraints-cuda12.txt
 	sh deploy/make-venv.sh .venv
 	touch $@
 

@@ -15,6 +15,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--standin", action="store_true", help="run with the stand-in GPU of tests/standin")
+
+
+def pytest_configure(config):
+    if config.getoption("--standin"):
+        from tests import standin
+
+        standin.install()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["DISTGP_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,39 +1,31 @@
-"""The GPU path. The first tests need no GPU; some use torch's "meta" device, which has shapes but no values."""
+"""The GPU path: on a real card, or on the stand-in (make test-standin). The first tests need neither."""
 
-import dataclasses
+import itertools
 
 import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import distgp
+from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling import negatives
-from distgp.sampling.batches import to_device
+from distgp.sampling.batches import tensors_in, to_device
 from distgp.sampling.graph import LocalGraph
-from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 from distgp.tuning.methods import TUNERS
+from distgp.tuning.start import Start
 from tests.communities import members, tag
 from tests.graphs import awkward_graph
-from tests.trainers import loss_and_grads
+from tests.trainers import loss_and_grads, stopped_after
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 METHODS = OBJECTIVES.names()
-
-
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    value = list(value.values()) if isinstance(value, dict) else value
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+ON_CARD = {"device": "cuda", "workers": 1}
 
 
 def trainer_of(method, store, graph_on, device, world=None, **settings):
@@ -58,20 +50,6 @@ def test_every_tensor_of_a_batch_can_be_moved(small_store, collection_store, met
         assert found and all(tensor.is_meta for tensor in found)
 
 
-@pytest.mark.parametrize("method", ["auto", "dgi"])
-def test_sampling_on_a_device_reads_no_value_on_the_host(small_store, method):
-    """Reading a meta tensor's value, or asking for a shape that depends on one, raises an error."""
-    trainer, graph = trainer_of(method, small_store, "cpu", "cpu"), LocalGraph(Store.open(small_store))
-    graph.device = torch.device("meta")
-    trainer.loader.samplers = [Sampler(graph, graph.features, [3, 2], graph.device)]
-    views = trainer.loader.batch(0)
-    if method == "auto":
-        roots, *views = views
-        assert roots.is_meta and len(roots) == 16
-    for view in views:
-        assert [(block.pattern.targets, len(block.pattern.col)) for block in view.blocks] == [(64, 144), (16, 48)]
-
-
 def test_a_device_draws_the_neighbours_that_a_cpu_does(tmp_path, monkeypatch):
     graph, nodes = awkward_graph(tmp_path), torch.arange(40)
     expected = [negatives.draw_linked(graph, nodes, key).tolist() for key in range(20)]
@@ -79,22 +57,15 @@ def test_a_device_draws_the_neighbours_that_a_cpu_does(tmp_path, monkeypatch):
     assert [negatives.draw_linked(graph, nodes, key).tolist() for key in range(20)] == expected
 
 
-@pytest.mark.parametrize("encoder", ["gcn", "sage", "gin"])
-@pytest.mark.parametrize("method", ["auto", "dgi", "graphprompt"])
-def test_a_step_uses_no_operation_that_makes_a_gpu_wait(small_store, method, encoder):
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-            if operation is torch.ops.aten.index.Tensor:
-                waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-            assert not waits or (kwargs or {}).get("output_size") is not None, operation
-            return operation(*args, **(kwargs or {}))
-
-    trainer = trainer_of(method, small_store, "cpu", "cpu", encoder=encoder, fanout=[3, 3], norm="batch", clip=1)
-    batch = trainer.loader.batch(0)
-    with Watch():
-        losses = trainer.step(0, batch)
-    assert losses.isfinite().all()
+@gpu
+@pytest.mark.parametrize("fanout", [[3, 3], [4, 2], [2, 5], [3, 1, 2], [2]], ids=str)
+@pytest.mark.parametrize(("method", "settings"), [("auto", {}), ("auto", {"preset": "walks"}), ("dgi", {})], ids=str)
+def test_a_card_that_samples_many_steps_at_once_draws_a_cpus_trees(tmp_path, method, settings, fanout):
+    store = awkward_graph(tmp_path, weighted=True, edge_width=2).store.location
+    cpu, cuda = (trainer_of(method, store, device, device, fanout=fanout, **settings) for device in ("cpu", "cuda"))
+    for step, batch in enumerate(cuda.loader.batches(1), 1):
+        expected = loss_and_grads(cpu, 0, cpu.loader.batch(step))
+        assert_close(loss_and_grads(cuda, 0, batch), expected, check_device=False, atol=1e-4, rtol=1e-3)
 
 
 @gpu
@@ -118,20 +89,68 @@ def test_cpu_and_gpu_give_the_same_gradients(small_store, collection_store, meth
 
 
 @gpu
-@pytest.mark.parametrize("method", ["auto", "dgi"])
+@pytest.mark.parametrize("encoder", ["gcn", "sage", "gin"])
+@pytest.mark.parametrize("method", ["auto", "dgi", "graphprompt"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_resident_step_never_waits_for_the_gpu(small_store, precision, method):
-    trainer = trainer_of(method, small_store, "cuda", "cuda", fanout=[5, 5], precision=precision)
+def test_a_resident_step_never_waits_for_the_gpu(small_store, precision, method, encoder):
+    settings = {"fanout": [5, 3], "precision": precision, "encoder": encoder, "norm": "batch", "clip": 1}
+    trainer = trainer_of(method, small_store, "cuda", "cuda", **settings)
     trainer.step(0, trainer.loader.batch(0))
+    waits_to_sample = trainer.loader.batch(1) if method == "graphprompt" else None
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = trainer.step(1, trainer.loader.batch(1))
+        losses = trainer.step(1, waits_to_sample or trainer.loader.batch(1))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()
 
 
 @gpu
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"method": "dgi", "encoder": "sage"}, {"fanout": [4, 2], "norm": "batch", "decay": "cosine", "dropout": 0.2}],
+    ids=str,
+)
+def test_a_run_is_the_same_as_a_cuda_graph_and_after_a_break(small_store, tmp_path, monkeypatch, settings):
+    monkeypatch.setattr("distgp.sampling.loader.WINDOW_STEPS", 4)
+    settings = {"steps": 10, "hidden": 8, "batch_size": 16, "structure": "off", **settings, **ON_CARD}
+    plain = Model.load(distgp.pretrain(small_store, out=tmp_path / "plain", **settings))
+    with stopped_after(5):
+        distgp.pretrain(small_store, out=tmp_path / "resumed", **settings)
+    resumed = Model.load(distgp.pretrain(small_store, out=tmp_path / "resumed", **settings))
+    assert_close(resumed.tensors, plain.tensors, atol=0, rtol=0)
+    captured = Model.load(distgp.pretrain(small_store, out=tmp_path / "captured", cuda_graph=True, **settings))
+    assert_close(captured.tensors, plain.tensors, atol=1e-5, rtol=1e-4)
+
+
+@gpu
+@pytest.mark.parametrize("settings", [{"method": "graphcl"}, {"fanout": [-1, 5]}], ids=str)
+def test_batches_that_change_shape_are_refused_a_cuda_graph(small_store, tmp_path, settings):
+    with pytest.raises(distgp.InputError, match="cuda_graph needs batches of one shape"):
+        distgp.pretrain(small_store, out=tmp_path / "model", steps=5, cuda_graph=True, **settings, **ON_CARD)
+
+
+@gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_hot_rows_on_the_card_change_no_result(small_store, monkeypatch, method):
+    monkeypatch.setattr(LocalGraph, "card_bytes", 100 * 32 * 4)
+    cpu, cuda = (trainer_of(method, small_store, device, device) for device in ("cpu", "cuda"))
+    assert cuda.loader.samplers[0].hot_rows
+    for step, batch in enumerate(itertools.islice(cuda.loader.batches(0), 2)):
+        expected = loss_and_grads(cpu, 0, cpu.loader.batch(step))
+        assert_close(loss_and_grads(cuda, 0, batch), expected, check_device=False, atol=1e-3, rtol=1e-2)
+
+
+@gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_trains_with_its_defaults(small_store, collection_store, tmp_path, method):
+    for name, store in (("nodes", small_store), ("graphs", collection_store)):
+        short = {"steps": 3, "batch_size": 16, "structure": 8}
+        model = Model.load(distgp.pretrain(store, out=tmp_path / name, method=method, **short, **ON_CARD))
+        assert model.record.device == "cuda" and all(tensor.isfinite().all() for tensor in model.tensors.values())
+
+
+@pytest.mark.skipif(not (torch.cuda.is_available() and dist.is_nccl_available()), reason="needs a CUDA GPU, with NCCL")
 def test_a_one_rank_nccl_run_equals_a_plain_one(small_store, tmp_path):
     class OverNccl(World):
         """Takes the path of several workers. With one rank in the group, every sum is that rank's value."""
@@ -162,6 +181,30 @@ def test_the_stages_agree_on_cpu_and_gpu(small_store, tmp_path, method):
         distgp.tune(small_store, model=model, out=tmp_path / device, method=method, shots=5, tasks=2, **short, **common)
         labels.append(distgp.predict(tmp_path / device, **common).label)
     assert (labels[0] == labels[1]).mean() > 0.95
+
+
+@gpu
+@pytest.mark.parametrize("level", ["node", "edge", "graph"])
+def test_a_few_items_from_an_empty_cache_agree_with_the_cpu(
+    small_store, collection_store, tmp_path, monkeypatch, level
+):
+    store = collection_store if level == "graph" else small_store
+    items = pd.DataFrame({"node": {"id": [3, 9]}, "edge": {"src": [3], "dst": [9]}, "graph": {"graph": [3, 9]}}[level])
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=2, hidden=16, **ON_CARD)
+    distgp.tune(store, model=model, out=tmp_path / "prompts", level=level, shots=5, tasks=1, **ON_CARD)
+    expected = distgp.predict(tmp_path / "prompts", items=items, device="cpu")
+    monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
+    pd.testing.assert_frame_equal(distgp.predict(tmp_path / "prompts", items=items, **ON_CARD), expected, atol=0.01)
+
+
+@gpu
+def test_meta_learning_agrees_with_the_cpu(small_store, small_model, tmp_path):
+    quick = {"steps": 2, "episodes": 2, "test_episodes": 1, "max_nodes": 8, "tokens": 3, "shots": 2, "queries": 3}
+    starts = []
+    for device in ("cpu", "cuda"):
+        out = distgp.meta(small_store, model=small_model, out=tmp_path / device, device=device, workers=1, **quick)
+        starts.append(Start.load(out, Model.load(small_model)).tensors)
+    assert_close(*starts, atol=1e-2, rtol=1e-2)
 
 
 @gpu

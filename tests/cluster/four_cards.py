@@ -1,0 +1,66 @@
+"""The checks of test_cards.py that need a Ray instance with 8 CPUs and 4 logical GPUs."""
+
+import os
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+import distgp
+from distgp.cluster import runtime
+from distgp.cluster.session import Session
+from distgp.pretraining.runner import PretrainingRunner
+from distgp.settings import PretrainSettings, StageSettings
+
+
+def place(*_):
+    return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def die_once(marker, item):
+    if item == 5 and not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return item
+
+
+def fan_out(executor):
+    return place(), set(executor.map(place, None, range(12)))
+
+
+def on_cards(workers):
+    return Session(StageSettings(address="auto", device="cuda", workers=workers), gpus=0.25)
+
+
+def check_workers_spread_and_stay(folder):
+    with on_cards(8) as session:
+        places = {one for _ in range(3) for one in session.executor.map(place, None, range(24))}
+        assert len(dict(places)) == len(places) == 8, places
+        assert sorted(Counter(card for _, card in places).items()) == [(card, 2) for card in "0123"], places
+        assert session.executor.card_share == 0.5
+    processes = [psutil.Process(pid) for pid, _ in places if psutil.pid_exists(pid)]
+    assert not psutil.wait_procs(processes, timeout=30)[1]
+
+    with on_cards(6) as session:
+        executor = session.executor
+        own, others = executor.once(fan_out, executor)
+        assert sorted(card for _, card in {own, *others}) == list("0123")
+        assert list(executor.map(die_once, folder / "died", range(20))) == list(range(20))
+
+
+def check_auto_takes_the_cluster(folder):
+    store = distgp.shard(dataset="synthetic:small", out=folder / "store", workers=1)
+    for device, expected in (("cuda", (4, "cuda")), ("cpu", (8, "cpu")), ("auto", (8, "cpu"))):
+        runner = PretrainingRunner(
+            PretrainSettings(stores=[store], out=f"{folder}/model", address="auto", device=device)
+        )
+        with Session(runner.settings, runner.large, runner.gpus, runner.useful_workers) as session:
+            assert (session.executor.workers, session.executor.device) == expected
+
+
+if __name__ == "__main__":
+    with runtime.connect(None):
+        check_workers_spread_and_stay(Path(sys.argv[1]))
+        check_auto_takes_the_cluster(Path(sys.argv[1]))

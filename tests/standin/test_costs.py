@@ -1,0 +1,96 @@
+"""What the defaults ask of a card: operations, waits, all-reduces and memory."""
+
+import gc
+import itertools
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import distgp
+from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.pretraining.spec import PretrainSpec
+from distgp.sampling.graph import LocalGraph
+from distgp.sampling.loader import WINDOW_STEPS
+from distgp.store.reader import Store
+from tests.standin import streams
+from tests.standin.counters import card
+
+pytestmark = pytest.mark.standin
+NODES, WIDTH = 2000, 128
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory, private_cache):
+    dataset = f"synthetic:small,nodes={NODES},features={WIDTH}"
+    return distgp.shard(dataset=dataset, out=tmp_path_factory.mktemp("costs") / "store", workers=1)
+
+
+def measured_steps(store, cards=1, graph_on="cuda", steps=WINDOW_STEPS, **settings):
+    """The first of `cards` workers takes some steps, and then `steps` more that `card` counts."""
+    graph = LocalGraph(Store.open(store), graph_on)
+    spec = PretrainSpec.resolve("auto", settings, graphs=[graph])
+    spec = spec.grown(spec.growth(cards, [graph]))
+    trainer = spec.trainer(spec.untrained([graph]), [graph], World(0, cards), "cuda")
+    with closing(trainer.loader.batches(0)) as batches:
+        for step, batch in enumerate(itertools.islice(batches, 2 * steps)):
+            trainer.step(step, batch)
+            if step + 1 == steps:
+                card.reset()
+    return trainer
+
+
+@pytest.mark.parametrize(("settings", "limit"), [({}, 300), ({"cuda_graph": True}, 60)], ids=["plain", "captured"])
+def test_a_default_step_on_several_cards(store, monkeypatch, capsys, settings, limit):
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: SimpleNamespace(wait=lambda: None))
+    trainer = measured_steps(store, cards=4, **settings)
+    operations = card.operations.total() / WINDOW_STEPS
+    with capsys.disabled():
+        print(f"\n{settings or 'Defaults'}: {operations:.0f} device operations a step, sampling included")
+    assert operations <= limit
+    assert not card.waits
+    assert trainer.world.calls == 2 * WINDOW_STEPS
+
+
+def test_a_graph_too_large_for_the_card_is_fed_from_a_side_stream_and_hot_rows(store, monkeypatch):
+    sent = []
+    for share_on_card in (0, 0.25):
+        monkeypatch.setattr(card, "capacity", int(2 * share_on_card * NODES * WIDTH * 4))
+        trainer = measured_steps(store, steps=8)
+        assert trainer.loader.samplers[0].graph.device.type == "cpu"
+        assert card.copy_streams and streams.default not in card.copy_streams and not card.waits
+        sent.append(card.bytes_from_host)
+    assert sent[1] < 0.8 * sent[0]  # the edges travel too
+
+
+@pytest.mark.parametrize("method", OBJECTIVES.names())
+def test_training_sums_in_a_fixed_order(small_store, tmp_path, monkeypatch, method):
+    def run_ranks(self, work, scratch):
+        card.reset()
+        work(distgp.executor.Rank())
+        assert card.operations and not card.unordered_sums
+
+    monkeypatch.setattr(distgp.executor.Executor, "run_ranks", run_ranks)
+    settings = {"encoder": "gat", "hidden": 8, "steps": 2, "batch_size": 16, "structure": "off"}
+    distgp.pretrain(small_store, out=tmp_path / "model", method=method, device="cuda", workers=1, **settings)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_the_default_tuner_holds_a_few_times_the_features(tmp_path, monkeypatch, capsys):
+    nodes = 20_000
+    # As on a graph thirty times this size, beside which spans and samples are small.
+    monkeypatch.setattr("distgp.nn.derived.propagation.IN_MEMORY_EDGES", 0)
+    monkeypatch.setattr("distgp.sampling.graph.Graph.SPAN_VALUES", 1 << 19)
+    monkeypatch.setattr("distgp.tuning.methods.auto.views.survey.SAMPLE", 1024)
+    store = distgp.shard(dataset=f"synthetic:small,nodes={nodes},features={WIDTH}", out=tmp_path / "store", workers=1)
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=1, device="cpu", workers=1)
+    gc.collect()
+    card.reset()
+    before = card.bytes_held
+    distgp.tune(store, model=model, shots=5, tasks=2, out=tmp_path / "prompts", device="cuda", workers=1)
+    ratio = (card.peak_bytes - before) / (nodes * WIDTH * 4)
+    with capsys.disabled():
+        print(f"\nThe default tuner's peak on the card: {ratio:.1f} times the features")
+    assert 1 < ratio <= 8
