@@ -4,5 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-for name in ("pretrain", "inference", "tuning", "workers", "gpu"):
-    subprocess.run([sys.executable, str(Path(__file__).with_name(f"{name}.py")), *sys.argv[1:]], check=True)
+import harness
+import torch
+
+folder = Path(__file__).parent
+options = harness.arguments(__doc__, pinned=False)
+if options.only in "The stand-in's counts" and not torch.cuda.is_available():
+    costs = ["--standin", "-m", "standin", "tests/standin/test_costs.py"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *costs], cwd=folder.parent.parent, check=True)
+for name in ("pretrain", "inference", "tuning", "workers", "batches", "gpu", "billion"):
+    subprocess.run([sys.executable, str(folder / f"{name}.py"), *sys.argv[1:]], check=True)

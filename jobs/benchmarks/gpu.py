@@ -55,17 +55,19 @@ def clock() -> float:
 def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
     host, graph = LocalGraph(store), LocalGraph(store, device)
     settings = {"batch_size": batch_size, "sampler": "keyed"}
+    variants = {"fp32": {}, "fp32, CUDA graph": {"cuda_graph": True}, "bf16": {"precision": "bf16"}}
     ours = {
-        precision: pretrain.trainer_of(graph, "classify", "sage", device, precision=precision, **settings)
-        for precision in ("fp32", "bf16")
+        name: pretrain.trainer_of(graph, "classify", "sage", device, **own, **settings)
+        for name, own in variants.items()
     }
+    labels = pretrain.training_labels(host).to(device)
     x, head = graph.features.table.to(device), torch.nn.Linear(128, pretrain.CLASSES).to(device)
     model = peers.as_pyg(ours["fp32"].objective.encoder).to(device)
 
     def loss(batch: Data) -> Tensor:
         batch = batch.to(device, non_blocking=True)
         z = peers.bipartite(model, batch, x[batch.n_id])
-        return cross_entropy(head(z), batch.n_id[: batch.batch_size] % pretrain.CLASSES)
+        return cross_entropy(head(z), labels[batch.n_id[: batch.batch_size]])
 
     loaders = {"PyG layers, sampling left out": Ready(host, x, batch_size)}
     batch = loaders["PyG layers, sampling left out"].batches[0]
@@ -83,7 +85,7 @@ def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
         loaders["PyG NeighborLoader, features on the card"] = NeighborLoader(
             data, [10, 10], batch_size=batch_size, shuffle=True, is_sorted=True, **workers
         )
-    work = {f"distgp {precision}": pretrain.our_steps(trainer, STEPS) for precision, trainer in ours.items()}
+    work = {f"distgp {name}": pretrain.our_steps(trainer, STEPS) for name, trainer in ours.items()}
     both = torch.nn.ModuleList([model, head])
     work |= {name: peers.training_steps(both, loader, loss, STEPS) for name, loader in loaders.items()}
     rates = {name: harness.timed(steps, clock) for name, steps in work.items()}

@@ -30,6 +30,7 @@ def arguments(description: str | None, pinned: bool = True) -> argparse.Namespac
     parser.add_argument("--data", default=os.environ.get("DISTGP_DATA", "data"), help="the folder that holds Cora")
     parser.add_argument("--dgl-python", default=os.environ.get("DGL_PYTHON"), help="the python of DGL's environment")
     parser.add_argument("--only", default="", help="run only the comparisons whose title contains this")
+    parser.add_argument("--edges", type=int, default=10**9, help="of billion.py's larger graph; 0 leaves that out")
     return parser.parse_args()
 
 
@@ -68,10 +69,12 @@ def compare(title: str, unit: str, rates: Mapping[str, Callable[[], float]], rou
 
 
 def show(title: str, unit: str, found: Mapping[str, list[float]]) -> None:
-    """Print the first contestant's rate over each other's, round by round."""
-    (first, ours), *others = found.items()
-    print(f"\n{title}\n  {first:<44}{statistics.median(ours):>12,.1f} {unit}")
-    for name, theirs in others:
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"  {name:<44}{statistics.median(theirs):>12,.1f} {unit}   ratio {spread}", flush=True)
+    """Print each contestant's rate, and the ratios of distgp's to it, round by round. The first is always distgp's."""
+    own = [name for number, name in enumerate(found) if number == 0 or name.startswith("distgp")]
+    print(f"\n{title}")
+    for name, theirs in found.items():
+        print(f"  {name:<44}{statistics.median(theirs):>12,.1f} {unit}")
+        for ours in own if name not in own else ():
+            ratios = [a / b for a, b in zip(found[ours], theirs, strict=True)]
+            spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            print(f"      {ours} against it: {spread}", flush=True)

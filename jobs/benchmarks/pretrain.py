@@ -2,14 +2,18 @@
 
 A step samples, gathers, runs forward and backward, and applies Adam: 2 × 128, fan-out 10,10, 512 roots. distgp's side
 is the loop that `distgp pretrain` runs. Before any timing, the peers must give distgp's embeddings at full fan-out.
+Both sides begin with the same weights, and after the timed steps each is scored on nodes that neither trained on.
 """
 
 import argparse
 import contextlib
+import copy
 import itertools
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -23,8 +27,9 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
 import distgp
+from distgp.nn.products import linear, multiplies_bfloat16
 from distgp.pretraining.collectives import World
-from distgp.pretraining.schedule import Draw
+from distgp.pretraining.schedule import Draw, items_of, keys_of
 from distgp.pretraining.spec import PretrainSpec
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling.batches import TreeBatch
@@ -33,27 +38,54 @@ from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 
 BATCH, STEPS, CLASSES = 512, 24, 41
+#: Every so many nodes one is kept out of the loss, and the first so many of those are scored.
+TEST_EVERY, SCORED = 10, 4096
+#: A run of the command has so many steps, beside which its start and its checkpoints count too.
+COMMAND_STEPS = 100
+IGNORED = -100
+
+
+def labels_of(graph: Graph) -> Tensor:
+    return torch.tensor(graph.store.table("nodes", ["label_0"])["label_0"].to_numpy()).long()
+
+
+def training_labels(graph: Graph) -> Tensor:
+    labels = labels_of(graph)
+    labels[::TEST_EVERY] = IGNORED
+    return labels
 
 
 class Classify(distgp.Objective):
-    """The peers' usual step. The labels are arbitrary, which costs the same."""
+    """The peers' usual step. Its `labels` are set from outside."""
+
+    FIXED_SHAPES = True
+    labels: Tensor
 
     def build(self) -> None:
         self.head = torch.nn.Linear(self.encoder.width, CLASSES)
 
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, Tensor]:
         roots = draw.items(sampler.graph.nodes, sampler.graph.device)
-        return sampler.trees(roots, draw.key()), roots % CLASSES
+        return sampler.trees(roots, draw.key()), self.labels[roots]
+
+    def sample_steps(self, sampler: Sampler, draws: Sequence[Draw]) -> Iterator[tuple[TreeBatch, Tensor]]:
+        roots = items_of(draws, sampler.graph.nodes, sampler.graph.device)
+        return zip(map(sampler.attach, sampler.trees_of_steps(roots, keys_of(draws))), self.labels[roots], strict=True)
 
     def loss(self, batch: tuple[TreeBatch, Tensor]) -> Tensor:
-        return self.world.mean(cross_entropy(self.head(self.encoder(batch[0])), batch[1], reduction="none"))
+        return cross_entropy(self.head(self.encoder(batch[0])), batch[1], ignore_index=IGNORED)
+
+
+def model_settings(encoder: str) -> dict[str, object]:
+    return {"encoder": encoder, "hidden": 128, "svd": "off", "inputs": "raw", "activation": "relu", "batch_size": BATCH}
 
 
 def trainer_of(graph: Graph, method: str, encoder: str, device: str = "cpu", **settings: object) -> Trainer:
     distgp.register_objective("classify", Classify)
-    given = {"encoder": encoder, "hidden": 128, "svd": "off", "inputs": "raw", "batch_size": BATCH, "steps": 10_000}
-    spec = PretrainSpec.resolve(method, given | {"activation": "relu"} | settings, graphs=[graph])
-    return spec.trainer(spec.untrained([graph]), [graph], World(), device)
+    spec = PretrainSpec.resolve(method, model_settings(encoder) | {"steps": 10_000} | settings, graphs=[graph])
+    trainer = spec.trainer(spec.untrained([graph]), [graph], World(), device)
+    trainer.objective.labels = training_labels(graph).to(graph.device)
+    return trainer
 
 
 def our_steps(trainer: Trainer, steps: int = STEPS) -> Callable[[], float]:
@@ -79,15 +111,21 @@ def exact_embeddings(trainer: Trainer) -> tuple[Tensor, Tensor]:
 
 def matrix_products(trainer: Trainer) -> Callable[[], float]:
     """The first SAGE layer's two products and their weight gradients, on as many rows as a real step has."""
-    rows, layer = trainer.loader.batch(0)[0].blocks[0].pattern.targets, trainer.objective.encoder.layers[0]
-    weights = [layer.linear.weight.detach(), layer.root.weight.detach()]
-    inputs, gradient = [torch.randn(rows, weight.shape[1]) for weight in weights], torch.randn(rows, 128)
+    rows = trainer.loader.batch(0)[0].blocks[0].pattern.targets
+    weight = trainer.objective.encoder.layers[0].linear.weight.detach().requires_grad_()
+    x = torch.randn(rows, weight.shape[1])
+    gradient = torch.randn(rows, len(weight))
 
     def work() -> float:
-        for _, (x, weight) in itertools.product(range(STEPS), zip(inputs, weights, strict=True)):
-            torch.mm(x, weight.T), torch.mm(gradient.T, x)
+        for _ in range(2 * STEPS):
+            linear(x, weight).backward(gradient)
         return STEPS * BATCH
 
+    work()
+    start = time.process_time()
+    work()
+    operations = 2 * STEPS * 2 * (2 * rows * weight.numel())
+    print(f"\nThe processor multiplies at {operations / (time.process_time() - start) / 1e9:.0f} GFLOP/s.")
     return work
 
 
@@ -100,7 +138,7 @@ def dgl_rates(python: str | None, trainer: Trainer) -> Iterator[dict[str, Callab
     graph, (roots, expected) = trainer.loader.samplers[0].graph, exact_embeddings(trainer)
     inputs = {"ptr": graph.topology.ptr, "col": graph.topology.col, "x": graph.features.table, "roots": roots}
     inputs |= {
-        "y": torch.arange(graph.nodes) % CLASSES,
+        "y": training_labels(graph),
         "expected": expected,
         **trainer.objective.encoder.layers.state_dict(),
     }
@@ -130,23 +168,55 @@ def checked_peer(trainer: Trainer) -> tuple[torch.nn.Module, NeighborLoader]:
     return model, NeighborLoader(data, [10, 10], batch_size=BATCH, shuffle=True, is_sorted=True)
 
 
-def classifier(title: str, graph: Graph, encoder: str, options: argparse.Namespace) -> None:
-    trainer, head = trainer_of(graph, "classify", encoder), torch.nn.Linear(128, CLASSES)
+def peer_classifier(trainer: Trainer, autocast: bool = False) -> tuple[Callable[[], float], Callable[[Tensor], Tensor]]:
+    """What takes the peer's steps, and what gives its logits for some nodes."""
     model, loader = checked_peer(trainer)
+    head = copy.deepcopy(trainer.objective.head)
+    labels = trainer.objective.labels
+
+    def logits(batch: Data) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            return head(peers.bipartite(model, batch, batch.x)).float()
 
     def loss(batch: Data) -> Tensor:
-        return cross_entropy(head(peers.bipartite(model, batch, batch.x)), batch.n_id[: batch.batch_size] % CLASSES)
+        return cross_entropy(logits(batch), labels[batch.n_id[: batch.batch_size]], ignore_index=IGNORED)
 
-    theirs = peers.training_steps(torch.nn.ModuleList([model, head]), loader, loss, STEPS)
-    rates = {"distgp": harness.timed(our_steps(trainer)), "PyG, bipartite CSR layers": harness.timed(theirs)}
-    if encoder == "sage":
-        keyed = trainer_of(graph, "classify", encoder, sampler="keyed")
-        rates["distgp, sampler=keyed"] = harness.timed(our_steps(keyed))
-    with dgl_rates(options.dgl_python, trainer) if encoder == "sage" else contextlib.nullcontext({}) as dgl:
-        limit = (
-            {"the first layer's products alone": harness.timed(matrix_products(trainer))} if encoder == "sage" else {}
-        )
-        harness.compare(title, "roots/s", rates | dgl | limit, options.rounds)
+    def logits_of(nodes: Tensor) -> Tensor:
+        batches = NeighborLoader(loader.data, [10, 10], input_nodes=nodes, batch_size=BATCH, is_sorted=True)
+        return torch.cat([logits(batch) for batch in batches])
+
+    return peers.training_steps(torch.nn.ModuleList([model, head]), loader, loss, STEPS), logits_of
+
+
+def our_logits(trainer: Trainer, nodes: Tensor) -> Tensor:
+    objective = trainer.objective
+    return objective.head(objective.encoder(trainer.loader.samplers[0].trees(nodes, 0)))
+
+
+def classifier(title: str, graph: Graph, encoder: str, options: argparse.Namespace) -> None:
+    variants: dict[str, dict[str, str]] = {"distgp, pyg-lib": {}, "distgp, keyed": {"sampler": "keyed"}}
+    is_main = encoder == "sage"
+    if is_main:
+        variants["distgp, pyg-lib, 16 bits"] = {"precision": "bf16"}
+    trainers = {name: trainer_of(graph, "classify", encoder, **settings) for name, settings in variants.items()}
+    first = trainers["distgp, pyg-lib"]
+    sides = {name: (our_steps(trainer), partial(our_logits, trainer)) for name, trainer in trainers.items()}
+    sides["PyG, bipartite CSR layers"] = peer_classifier(first)
+    if is_main and multiplies_bfloat16("cpu"):
+        sides["PyG under autocast"] = peer_classifier(first, autocast=True)
+    elif is_main:
+        print("\nThis processor has no bfloat16 products: 16 bits means the features alone, and autocast is left out.")
+    rates = {name: harness.timed(steps) for name, (steps, _) in sides.items()}
+    if is_main:
+        rates["the first layer's products alone"] = harness.timed(matrix_products(first))
+    with dgl_rates(options.dgl_python, first) if is_main else contextlib.nullcontext({}) as dgl:
+        harness.compare(title, "roots/s", rates | dgl, options.rounds)
+    nodes = torch.arange(0, graph.nodes, TEST_EVERY)
+    nodes = nodes[:: max(1, len(nodes) // SCORED)]
+    for name, (_, logits) in sides.items():
+        with torch.no_grad():
+            accuracy = (logits(nodes).argmax(1) == labels_of(graph)[nodes]).float().mean()
+        print(f"  Accuracy after {(options.rounds + 1) * STEPS} steps, {name}: {accuracy:.1%}")
 
 
 def infomax(title: str, graph: Graph, encoder: str, options: argparse.Namespace) -> None:
@@ -165,12 +235,17 @@ def infomax(title: str, graph: Graph, encoder: str, options: argparse.Namespace)
         return x.index_select(0, torch.randperm(len(x))), batch
 
     dgi = pyg.DeepGraphInfomax(128, Bipartite(), lambda z, *_: z.mean(0).sigmoid(), shuffled)
-    theirs = peers.training_steps(dgi, loader, lambda batch: dgi.loss(*dgi(batch.x, batch)), STEPS)
-    rates = {
-        "distgp": harness.timed(our_steps(trainer)),
-        "PyG DeepGraphInfomax, bipartite": harness.timed(theirs),
-    }
-    harness.compare(title, "roots/s", rates, options.rounds)
+    theirs = peers.training_steps(dgi, loader, lambda batch: dgi.loss(*dgi(batch.x, batch)), COMMAND_STEPS)
+
+    def command(sampler: str) -> float:
+        settings = model_settings(encoder) | {"steps": COMMAND_STEPS, "structure": "off", "sampler": sampler}
+        with tempfile.TemporaryDirectory() as folder, harness.quietly():
+            distgp.pretrain(graph.store.location.uri, out=f"{folder}/model", method="dgi", workers=1, **settings)
+        return COMMAND_STEPS * BATCH
+
+    rates = {f"distgp pretrain, {name}": harness.timed(partial(command, name)) for name in ("pyg-lib", "keyed")}
+    rates["PyG DeepGraphInfomax, bipartite"] = harness.timed(theirs)
+    harness.compare(title, "roots/s", rates, min(options.rounds, 3), warm=False)
 
 
 def main() -> None:
@@ -179,7 +254,7 @@ def main() -> None:
     for title, run, dataset, encoder in (
         ("SAGE step, all features", classifier, options.dataset, "sage"),
         ("SAGE step, 100 features", classifier, narrow, "sage"),
-        ("DGI step, SAGE", infomax, options.dataset, "sage"),
+        ("DGI through the command, SAGE", infomax, options.dataset, "sage"),
         ("GCN step", classifier, options.dataset, "gcn"),
         ("GIN step", classifier, options.dataset, "gin"),
     ):

@@ -43,6 +43,8 @@ def plain_task(s: Tensor, task: Task, truth: Tensor) -> float:
 
 def main() -> None:
     options = harness.arguments(__doc__)
+    if options.only not in "Added GraphPrompt tasks":
+        return
     store = harness.store_of(options.work, "planetoid:Cora", root=options.data)
     with tempfile.TemporaryDirectory() as folder:
         with harness.quietly():

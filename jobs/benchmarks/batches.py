@@ -1,0 +1,44 @@
+"""Whether the batch that several cards get reaches the accuracy of the default one, in its fewer steps.
+
+The larger batches train on two workers over gloo, with the settings that so many cards would get. The score is that of
+a linear probe on the encoder's output, which the structure vectors cannot help.
+"""
+
+import tempfile
+
+import harness
+import pandas as pd
+
+import distgp
+from distgp.cluster.runtime import keep_alive
+from distgp.pretraining.spec import PretrainSpec
+
+DATASETS = ("planetoid:PubMed", "amazon:Computers")
+CARDS = (1, 2, 4, 8)
+TASKS = 50
+
+
+def accuracy(store: str, **settings: object) -> float:
+    with tempfile.TemporaryDirectory() as folder, harness.quietly():
+        model = distgp.pretrain(store, out=f"{folder}/model", structure="off", device="cpu", **settings)
+        tasks = {"method": "linear", "shots": 5, "tasks": TASKS, "workers": 1}
+        return 100 * distgp.tune(store, model=model, out=f"{folder}/prompts", **tasks).accuracy.mean()
+
+
+def main() -> None:
+    options = harness.arguments(__doc__)
+    if options.only not in "Larger batches":
+        return
+    stores = {name: harness.store_of(options.work, name, root=options.data) for name in DATASETS}
+    rows = {"untrained": {name: accuracy(store, steps=0, workers=1) for name, store in stores.items()}}
+    with keep_alive():
+        for cards in CARDS:
+            spec = PretrainSpec.resolve("auto", {}).grown(cards)
+            settings = {name: spec.flat()[name] for name in ("batch_size", "steps", "lr", "group_size")}
+            found = {name: accuracy(store, workers=min(cards, 2), **settings) for name, store in stores.items()}
+            rows[f"as on {cards}"] = settings | found
+    print(f"\nLarger batches\n{pd.DataFrame(rows).T.to_string()}")
+
+
+if __name__ == "__main__":
+    main()
