@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from distgp.executor import Executor
 from distgp.io.document import Document
 from distgp.io.location import Location
+from distgp.io.lock import remove_stale_lock
 from distgp.io.output import Output, check_target, open_output, unfinished_settings
 from distgp.io.table_writer import TableOutput, open_table
 from distgp.settings import (
@@ -60,6 +61,7 @@ class FolderRunner(Runner[R]):
     def __init__(self, settings: MethodSettings | ShardSettings) -> None:
         self.settings = settings
         self.target = Location.of(settings.out)
+        remove_stale_lock(self.target)
         check_target(self.target, self.RECORD, settings.overwrite)
 
     def resumes_version_1(self, identity: dict[str, Any]) -> bool:

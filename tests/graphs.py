@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from distgp.ingest.arrays import Arrays
-from distgp.ingest.build.builder import build_store, prepare_scratch
+from distgp.ingest.build.builder import build_store
 from distgp.ingest.sources.arrays import stage_arrays
 from distgp.ingest.staged import StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
@@ -39,7 +39,6 @@ def write_store(out, *, parts=1, memory=2 * 10**9, **given):
     given.setdefault("nodes", _node_count(given))
     with open_output(Location.of(out), Manifest, {}, overwrite=False) as output:
         output.scratch.delete()
-        prepare_scratch(output)
         steps = StepRunner(StepWorker(output.scratch, memory))
         build_store(steps, output, stage_arrays(steps.local, Arrays(**given), shape.dtype), shape)
     return Store.open(out)

@@ -3,10 +3,12 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -86,8 +88,10 @@ def connect(address: str | None) -> Iterator[None]:
 @contextmanager
 def _driver(address: str, environment: dict[str, str]) -> Iterator[None]:
     """Connect this process. Ray reads `environment` meanwhile, and then the caller's own is put back."""
+    environment = environment | {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # which prints a native trace on SIGTERM
     before = {name: os.environ[name] for name in environment if name in os.environ}
     os.environ.update(environment)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         import ray
 
@@ -96,6 +100,8 @@ def _driver(address: str, environment: dict[str, str]) -> Iterator[None]:
         for name in environment:
             del os.environ[name]
         os.environ.update(before)
+        if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in its place
     try:
         yield
     finally:
@@ -105,8 +111,8 @@ def _driver(address: str, environment: dict[str, str]) -> Iterator[None]:
 @cache
 def _token() -> str:
     """Ray reads one token per process, for good. So take the user's own, which a later `--address` may need."""
-    file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
-    saved = file.read_text().strip() if file.is_file() else ""
+    file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or os.path.expanduser("~/.ray/auth_token"))
+    saved = file.read_text().strip() if os.access(file, os.R_OK) else ""
     return os.environ.get("RAY_AUTH_TOKEN") or saved or secrets.token_hex(32)
 
 
@@ -120,7 +126,7 @@ def _start_private() -> Iterator[None]:
     environment = {"RAY_AUTH_MODE": "token", **os.environ, **shared, **PATIENT_START, **QUIET}
     environment |= {
         "HOME": folder,
-        REAL_HOME: str(Path.home()),
+        REAL_HOME: os.path.expanduser("~"),
         "RAY_TMPDIR": folder,
         "PYTHONPATH": os.pathsep.join(sys.path),
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",

@@ -3,7 +3,7 @@
 from functools import partial
 
 from distgp.executor import Executor
-from distgp.ingest.build.builder import build_store, prepare_scratch
+from distgp.ingest.build.builder import build_store
 from distgp.ingest.sources.choose import open_source
 from distgp.ingest.staged import StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
@@ -38,7 +38,6 @@ class ShardRunner(FolderRunner[str]):
             executor.check_readable(file)
         if output.resumed:
             logger.info(f"Resuming the unfinished store {self.target}.")
-        prepare_scratch(output)
         with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
             steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
             manifest = build_store(steps, output, self.source.stage(steps), self.options, self.holds_out_tables)

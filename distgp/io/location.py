@@ -19,6 +19,9 @@ from distgp.errors import DistgpError, InputError
 BLOCK_BYTES = 1 << 22
 #: Object storage moves a file by copying it, and Amazon S3 copies at most 5 GB in one request.
 MAX_COPY_BYTES = 5 * 10**9
+#: How the names of files end while they are being written. They start with a point.
+DRAFT = ".draft"
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 #: For each output that this process has leased: a check that raises if it may no longer write there.
 _guards: dict[str, Callable[[], None]] = {}
@@ -43,16 +46,20 @@ def _bucket(root: str) -> arrow_fs.FileSystem:
 
 
 @contextlib.contextmanager
-def naming_full_disk(place: object, way_out: str = "Make room") -> Iterator[None]:
-    """The system's own message does not say which disk is full."""
+def naming_write_errors(place: object, elsewhere: str = "choose another --out") -> Iterator[None]:
+    """The system's own messages name no path, or that of a hidden draft."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise DistgpError(
-            f"{place}: cannot be written, the disk is full. {way_out}, and repeat the command: finished work is kept."
-        ) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            problem = f"the disk is full. Make room or {elsewhere}, and repeat the command: finished work is kept"
+            raise DistgpError(f"{place}: cannot be written, {problem}.") from None
+        if error.errno in _UNWRITABLE:
+            cause = os.strerror(error.errno)
+            raise InputError(
+                f"{place}: cannot be written ({cause}). Check its folder's rights, or {elsewhere}."
+            ) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,10 @@ class Location:
     def fs(self) -> arrow_fs.FileSystem:
         return arrow_fs.LocalFileSystem() if self.is_local else _bucket("/".join(self.uri.split("/")[:3]))
 
+    def beside(self, ending: str) -> "Location":
+        """A hidden neighbour, named after this."""
+        return self.parent / f".{self.name}{ending}"
+
     def info(self) -> arrow_fs.FileInfo:
         return self.fs.get_file_info(self.path)
 
@@ -124,22 +135,23 @@ class Location:
 
     def _check_guards(self) -> None:
         for output, check in list(_guards.items()):
-            if f"{self.uri}/".startswith((f"{output}/", f"{output}.partial/")):
+            own = (output, f"{output}.partial", *(Location(output).beside(end).uri for end in (DRAFT, ".scratch")))
+            if any(f"{self.uri}/".startswith(f"{uri}/") for uri in own):
                 check()
 
     @contextlib.contextmanager
-    def writer(self) -> Iterator[pa.NativeFile]:
+    def writer(self, draft: "Location | None" = None) -> Iterator[pa.NativeFile]:
         """A stream whose bytes appear here only if the block ends without an error."""
-        draft = self.parent / f".{uuid.uuid4().hex}.draft"
+        draft = draft or self.parent / f".{uuid.uuid4().hex}{DRAFT}"
         try:
-            with naming_full_disk(self):
+            with naming_write_errors(self):
                 self.parent.make_folder()
                 with self.fs.open_output_stream(draft.path, compression=None) as stream:
                     yield stream
                 self._check_guards()
                 draft._move_to(self)
         except BaseException:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, DistgpError):
                 draft.delete()
             raise
 
@@ -172,10 +184,11 @@ class Location:
         """Remove this file or folder, if it exists."""
         self._check_guards()
         kind = self.info().type
-        if kind == arrow_fs.FileType.Directory:
-            self.fs.delete_dir(self.path)
-        elif kind != arrow_fs.FileType.NotFound:
-            self.fs.delete_file(self.path)
+        with naming_write_errors(self):
+            if kind == arrow_fs.FileType.Directory:
+                self.fs.delete_dir(self.path)
+            elif kind != arrow_fs.FileType.NotFound:
+                self.fs.delete_file(self.path)
 
     def sha256(self) -> str:
         checksum = hashlib.sha256()

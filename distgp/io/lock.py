@@ -30,9 +30,16 @@ def _busy(output: Location) -> InputError:
 @contextmanager
 def exclusive(output: Location) -> Iterator[None]:
     """Hold the right to write `output`. The lock is a hidden file beside it."""
-    file = output.parent / f".{output.name}.lock"
+    file = output.beside(".lock")
     with _lock(output, file) if output.is_local else _lease(output, file):
         yield
+
+
+def remove_stale_lock(output: Location) -> None:
+    """For a job that was killed when only this was left to do."""
+    if output.is_local and os.path.exists(output.beside(".lock").path):
+        with suppress(InputError), exclusive(output):
+            pass
 
 
 @contextmanager
@@ -43,8 +50,9 @@ def _lock(output: Location, file: Location) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise _busy(output) from None
-    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-        raise InputError(f"{output}: cannot be written ({error.strerror}). Choose another --out.") from None
+    except OSError as error:
+        problem = f"cannot be written ({error.strerror}). Check the folder {output.parent}, or choose another --out"
+        raise InputError(f"{output}: {problem}.") from None
     try:
         yield
     finally:

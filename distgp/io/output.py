@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +12,15 @@ import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.io.document import Document
-from distgp.io.location import Location
+from distgp.io.location import DRAFT, Location
 from distgp.io.lock import exclusive
 
 UNFINISHED = "unfinished.json"
+#: These two folders serve only to resume a job.
 SCRATCH = "scratch"
+CHECKPOINTS = "checkpoints"
+#: In place of a job's settings, while its folder is being emptied.
+DISCARDED = b"{}"
 
 
 def _exists(target: Location) -> InputError:
@@ -38,30 +43,70 @@ class Output:
         return self.folder / SCRATCH
 
     def commit(self, document: Document) -> None:
-        self.scratch.delete()
         document.write(self.folder)
-        (self.folder / UNFINISHED).delete()
-        if self.folder == self.target:
-            return
-        (self.target / document.FILE).delete()
-        self.target.delete()
-        if self.target.is_local:
-            os.rename(self.folder.path, self.target.path)
-            return
-        # Object storage cannot move a folder.
-        for name in sorted(self.folder.files(), key=lambda name: name == document.FILE):
-            self.folder.fs.copy_file((self.folder / name).path, (self.target / name).path)
-        self.folder.delete()
+        finish_commit(self.target, type(document))
+
+
+def _is_draft(name: str) -> bool:
+    return bool(re.search(rf"(^|/)\.[0-9a-f]{{32}}{re.escape(DRAFT)}$", name))
+
+
+def remove_drafts(folder: Location, in_subfolders: bool = True) -> None:
+    """A killed process leaves that of the file that it was writing."""
+    for name in filter(_is_draft, folder.files() if folder.is_folder() else ()):
+        if in_subfolders or "/" not in name:
+            (folder / name).delete()
+
+
+def _is_committing(folder: Location, kind: type[Document]) -> bool:
+    return kind.found_in(folder) and (folder / UNFINISHED).exists()
+
+
+def _discard(folder: Location, kind: type[Document]) -> None:
+    """Empty a folder but for a mark that no job resumes. Wherever this is killed, the folder is still known as ours."""
+    if _is_committing(folder, kind):
+        (folder / kind.FILE).delete()
+    (folder / UNFINISHED).write(DISCARDED)
+    for name in sorted({name.partition("/")[0] for name in folder.files()} - {UNFINISHED}, key=kind.FILE.__ne__):
+        (folder / name).delete()
+
+
+def finish_commit(target: Location, kind: type[Document]) -> None:
+    """Put a folder that has its document in its place, and tidy it. After a kill at any point, this can be repeated."""
+    partial = Location(f"{target.uri}.partial")
+    replaced = target.beside(".replaced")
+    if _is_committing(partial, kind) and target.is_local:
+        if target.exists():
+            replaced.delete()
+            os.rename(target.path, replaced.path)
+        os.rename(partial.path, target.path)
+    elif _is_committing(partial, kind):  # Object storage cannot move a folder.
+        (partial / SCRATCH).delete()
+        _discard(target, kind)
+        for name in sorted(partial.files(), key=kind.FILE.__eq__):
+            partial.fs.copy_file((partial / name).path, (target / name).path)
+        _discard(partial, kind)
+        partial.delete()
+    replaced.delete()
+    if _is_committing(target, kind):
+        (target / SCRATCH).delete()
+        (target / CHECKPOINTS).delete()
+        remove_drafts(target)
+        (target / UNFINISHED).delete()
+
+
+def _is_unused_or_unfinished(folder: Location) -> bool:
+    return (folder / UNFINISHED).exists() or all(map(_is_draft, folder.files()))
 
 
 def check_target(target: Location, kind: type[Document], overwrite: bool) -> None:
     """Refuse a target that holds something which this job may not replace."""
     if kind.found_in(target):
-        if not overwrite:
+        if not overwrite and not (target / UNFINISHED).exists():
             raise _exists(target)
         if f'"distgp-{kind.KIND}"'.encode() in (target / kind.FILE).read():
             return
-    elif not target.exists() or (target.is_folder() and (not target.files() or (target / UNFINISHED).exists())):
+    elif not target.exists() or (target.is_folder() and _is_unused_or_unfinished(target)):
         return
     raise InputError(
         f"{target} already exists and is not a distgp {kind.KIND}, so not even --overwrite replaces it. "
@@ -79,20 +124,27 @@ def open_output(
     same, and otherwise refused, or discarded under `overwrite`. Work that fails on bad input is removed unless it was
     resumed, so that the corrected command starts clean.
     """
+    settings = json.loads(json.dumps(settings))
     with exclusive(target):
+        check_target(target, kind, overwrite)
+        if not overwrite and _is_committing(target, kind) and _read_settings(target) == settings:
+            (target / SCRATCH).delete()  # The job is repeated to its end, so that it returns what it would have.
+            (target / kind.FILE).delete()
+        finish_commit(target, kind)
         check_target(target, kind, overwrite)
         folder = _work_folder(target, kind)
         if folder != target:
             check_target(folder, kind, overwrite)
-        resumed = _resumable(folder, json.loads(json.dumps(settings)), overwrite)
+        resumed = _resumable(folder, settings, overwrite)
         if not resumed:
-            for name in folder.files():
-                (folder / name).delete()
+            _discard(folder, kind)
             (folder / UNFINISHED).write(json.dumps(settings).encode())
         try:
             yield Output(target, folder, resumed)
         except BaseException as error:
-            if folder.files() == [UNFINISHED] or (isinstance(error, InputError) and not resumed):
+            is_useless = folder.files() == [UNFINISHED] or (isinstance(error, InputError) and not resumed)
+            if is_useless and not kind.found_in(folder) and folder.exists():
+                _discard(folder, kind)
                 folder.delete()
             raise
 
@@ -118,6 +170,8 @@ def _read_settings(folder: Location) -> dict[str, Any]:
 def _resumable(folder: Location, settings: dict[str, Any], overwrite: bool) -> bool:
     if not (folder / UNFINISHED).exists():
         return False
+    if (folder / UNFINISHED).read() == DISCARDED:
+        return False
     earlier = _read_settings(folder)
     changed = [key for key in {**earlier, **settings} if earlier.get(key) != settings.get(key)]
     if changed and not overwrite:
@@ -137,5 +191,5 @@ def open_file(target: Location, overwrite: bool) -> Iterator[pa.NativeFile]:
             raise InputError(f"{target} is a folder. Give --out the name of a file.")
         if target.exists() and not overwrite:
             raise _exists(target)
-        with target.writer() as stream:
+        with target.writer(target.beside(DRAFT)) as stream:
             yield stream

@@ -1,7 +1,6 @@
 """Stream a table to Parquet or CSV, or gather it for a caller in Python."""
 
 import tempfile
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,12 +66,13 @@ def open_table(out: str | None, overwrite: bool) -> Iterator[TableOutput]:
     target = Location.of(out)
     if not target.name.lower().endswith((".parquet", ".pq", *_DELIMITERS)):
         raise InputError(f"{target}: the name of --out must end in .parquet, .csv or .tsv.")
-    scratch = target.parent / f".{uuid.uuid4().hex}.scratch"
-    try:
-        with open_file(target, overwrite) as stream:
+    scratch = target.beside(".scratch")
+    with open_file(target, overwrite) as stream:
+        scratch.delete()  # a killed job's
+        try:
             yield TableOutput(target, stream, scratch)
-    finally:
-        scratch.delete()
+        finally:
+            scratch.delete()
 
 
 def _writer(stream: pa.NativeFile, schema: pa.Schema, delimiter: str | None) -> Any:

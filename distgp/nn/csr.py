@@ -2,9 +2,10 @@
 
 import heapq
 
-import numba
 import numpy as np
 from scipy.sparse import csr_array
+
+from distgp.jit import jit
 
 
 def from_pairs(pairs: np.ndarray, shape: tuple[int, int]) -> csr_array:
@@ -70,7 +71,7 @@ def _values(matrix: csr_array) -> np.ndarray:
     return np.ascontiguousarray(matrix.data, np.float32)
 
 
-@numba.njit(cache=True)
+@jit()
 def _largest(
     ptr: np.ndarray,
     columns: np.ndarray,
@@ -105,7 +106,7 @@ def _largest(
     return kept[:end], kept_ptr
 
 
-@numba.njit(cache=True)
+@jit()
 def _values_at(
     ptr: np.ndarray,
     columns: np.ndarray,

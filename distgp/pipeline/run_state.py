@@ -7,6 +7,8 @@ from functools import cache
 from distgp.config import digest
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
+from distgp.io.lock import exclusive, remove_stale_lock
+from distgp.io.output import finish_commit, remove_drafts
 from distgp.log import logger
 from distgp.pipeline.planner import SECTIONS, Plan, Step
 from distgp.store.records import RunRecord
@@ -48,6 +50,24 @@ class RunState:
 
     def _name(self, step: Step) -> str:
         return step.out.uri.removeprefix(f"{self.folder.uri}/")
+
+    def tidy(self) -> None:
+        """After a kill, a stage may lack only the last steps of its commit."""
+        for step in self.steps:
+            if (document := SECTIONS[step.verb].document) is None:
+                remove_stale_lock(step.out)
+                remove_drafts(step.out)
+            elif step.out.parent.exists():
+                with exclusive(step.out):
+                    finish_commit(step.out, document)
+        remove_stale_lock(self.folder / "report.html")
+        remove_drafts(self.folder, in_subfolders=False)
+
+    def is_newer_than(self, file: Location) -> bool:
+        """Whether some output was finished after `file` was written, or that is missing."""
+        documents = [step.out / kind.FILE for step in self.steps if (kind := SECTIONS[step.verb].document)]
+        written = file.info().mtime_ns
+        return written is None or any((document.info().mtime_ns or 0) > written for document in documents)
 
     def outstanding(self, overwrite: bool) -> list[Step]:
         """The steps to run. Refuses, before any of them runs, to replace a result without `overwrite`."""

@@ -96,7 +96,6 @@ class PretrainingRunner(FolderRunner[str]):
         for graph in graphs:
             model = model.with_structure(graph, output.folder, output.scratch, executor)
         self._save(model, output, executor)
-        (self.target / checkpoints.folder.name).delete()
         logger.info(f"Wrote the model {self.target}.")
         return self.target.uri
 

@@ -20,6 +20,7 @@ def run(settings: RunSettings) -> str:
     plan = plan_job(settings)
     with exclusive(plan.folder), keep_alive():
         state = RunState(plan)
+        state.tidy()
         todo = state.outstanding(settings.overwrite)
         for verb in SECTIONS:
             steps = [step for step in todo if step.verb == verb]
@@ -29,7 +30,7 @@ def run(settings: RunSettings) -> str:
                 state.record(steps, (_run_step(settings.overwrite, step) for step in steps))
         state.save()
         write_results(plan)
-        if todo or not (plan.folder / "report.html").exists():
+        if todo or state.is_newer_than(plan.folder / "report.html"):
             _run_stage("report", ReportSettings(folder=plan.folder.uri, overwrite=True))
     return plan.folder.uri
 

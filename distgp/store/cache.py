@@ -1,11 +1,13 @@
 """The host cache: arrays decoded or derived once per host, and memory-mapped by all of its workers.
 
-Entries are named by content fingerprints, appear atomically, and can be deleted whenever no job runs.
+Entries are named by content fingerprints, appear atomically, are rebuilt if damaged, and can be
+deleted whenever no job runs.
 """
 
 import mmap
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +19,9 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import DTypeLike
 
-from distgp.io.location import naming_full_disk
+from distgp.errors import InputError
+from distgp.io.location import naming_write_errors
+from distgp.store.seals import is_intact, seal
 
 #: Part of every entry's path, so that a release which changes what entries hold never reads older ones.
 LAYOUT = "v1"
@@ -31,32 +35,56 @@ _mapped: WeakSet[mmap.mmap] = WeakSet()
 
 
 def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "distgp"
-    return Path(os.environ.get("DISTGP_CACHE") or default) / LAYOUT
+    if named := os.environ.get("DISTGP_CACHE"):
+        return Path(named) / LAYOUT
+    return _default_root(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / LAYOUT
+
+
+@cache
+def _default_root(caches: str) -> Path:
+    """Containers often have no HOME that can be written. Then it is a private folder among the temporary files."""
+    with suppress(OSError):
+        if os.path.isabs(caches):
+            Path(caches, "distgp").mkdir(parents=True, exist_ok=True)
+            if os.access(Path(caches, "distgp"), os.W_OK):
+                return Path(caches, "distgp")
+    root = Path(tempfile.gettempdir(), f"distgp-cache-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    if root.lstat().st_uid != os.getuid():
+        raise InputError(f"{caches} cannot be written, and {root} is another user's. Set DISTGP_CACHE to a folder.")
+    return root
 
 
 def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> Path:
-    """The folder `name` among a store's entries. If it is missing, one process runs `build` and the others wait."""
+    """The folder `name` among a store's entries. If it is missing or damaged, one process runs `build`; others wait."""
     folder = cache_root() / fingerprint / name
-    if not folder.exists():
+    if not is_intact(folder):
         _prune(cache_root())
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with naming_full_disk(cache_root(), "Make room or set DISTGP_CACHE"), FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                draft = Path(f"{folder}.draft")
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
-                try:
-                    build(draft)
-                    draft.rename(folder)
-                finally:
-                    shutil.rmtree(draft, ignore_errors=True)
-    os.utime(folder)
+        with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{folder}.lock"):
+                if not is_intact(folder):
+                    _build(folder, build)
+    with suppress(OSError):  # a cache that has all that is needed may be read-only
+        os.utime(folder)
     return folder
 
 
+def _build(folder: Path, build: Callable[[Path], None]) -> None:
+    draft = Path(f"{folder}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.mkdir()
+    try:
+        build(draft)
+        seal(draft)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def has_entry(fingerprint: str, name: str) -> bool:
-    return (cache_root() / fingerprint / name).exists()
+    return is_intact(cache_root() / fingerprint / name)
 
 
 def remove(fingerprint: str, name: str) -> None:
@@ -72,7 +100,7 @@ def _prune(root: Path) -> None:
     """Runs once per process."""
     entries = []
     for folder in root.glob("*/*/"):
-        with suppress(FileNotFoundError):  # another process may be pruning too
+        with suppress(OSError):  # another process may be pruning too
             entries.append((folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()), folder))
     total = 0
     for used, size, folder in sorted(entries, reverse=True):

@@ -9,6 +9,7 @@ from torch import Tensor
 from distgp.errors import InputError
 from distgp.io.document import NewerFormat
 from distgp.io.location import Location
+from distgp.io.output import CHECKPOINTS
 from distgp.io.tensors import Tensors, load_tensors, save_tensors
 from distgp.log import logger
 from distgp.store.records import CheckpointRecord
@@ -21,7 +22,7 @@ INTERVAL_SECONDS = 240
 
 class Checkpoints:
     def __init__(self, run: Location, steps: int) -> None:
-        self.folder = run / "checkpoints"
+        self.folder = run / CHECKPOINTS
         self._steps = steps
         self._saved_at = time.monotonic()
 

@@ -5,7 +5,7 @@ import tempfile
 import time
 from contextlib import suppress
 
-from distgp.io.location import Location, naming_full_disk
+from distgp.io.location import Location, naming_write_errors
 
 METRICS = "metrics.jsonl"
 #: Where a step's time goes. Each line has the seconds so far as `seconds_sample` and so on.
@@ -34,7 +34,7 @@ class MetricsLogger:
         self._text = "".join(f"{json.dumps(line)}\n" for line in self.lines)
         self._staging = None if run.is_local else tempfile.TemporaryDirectory()
         self._folder = Location.of(self._staging.name) if self._staging else run / "tensorboard"
-        with naming_full_disk(self._folder):
+        with naming_write_errors(self._folder):
             self._folder.make_folder()
             self._events = EventsWriter((self._folder / "events").path)
         self._event(step + 1, session_log={"status": "START"})  # hides earlier files' later steps
@@ -43,7 +43,7 @@ class MetricsLogger:
     def _event(self, step: int, **content: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with naming_full_disk(self._folder):
+        with naming_write_errors(self._folder):
             self._events.write_event(Event(wall_time=time.time(), step=step, **content))
             self._events.flush()
 
@@ -62,7 +62,7 @@ class MetricsLogger:
                 (self._folder / name).copy_to(self._run / "tensorboard" / name)
 
     def close(self) -> None:
-        with naming_full_disk(self._folder):
+        with naming_write_errors(self._folder):
             self._events.close()
         self.flush()
         if self._staging:

@@ -8,19 +8,9 @@ from distgp.ingest.build.parts import write_part
 from distgp.ingest.build.shuffle import few_files, route_edges, route_nodes
 from distgp.ingest.staged import DEGREE_FEATURES, Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner
-from distgp.io.output import SCRATCH, UNFINISHED, Output
+from distgp.io.output import Output
 from distgp.log import counted
 from distgp.store.manifest import Manifest
-
-#: Present in the scratch space from the first step until just before that space is cleared.
-INTACT = "intact"
-
-
-def prepare_scratch(output: Output) -> None:
-    """Keep an interrupted run's steps, unless it was stopped while clearing them away."""
-    if not (output.scratch / INTACT).exists():
-        output.scratch.delete()
-        (output.scratch / INTACT).write(b"")
 
 
 def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], parts: int) -> list[str]:
@@ -75,10 +65,5 @@ def build_store(
         dtype=options.dtype,
         labels=labels,
     ).sealed()
-    (output.scratch / INTACT).delete()
-    # A killed worker leaves the draft of the file that it was writing.
-    for name in output.folder.files():
-        if name not in manifest.files and name != UNFINISHED and not name.startswith(f"{SCRATCH}/"):
-            (output.folder / name).delete()
     output.commit(manifest)
     return manifest

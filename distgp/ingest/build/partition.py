@@ -3,10 +3,10 @@
 import tempfile
 from collections.abc import Iterable
 
-import numba
 import numpy as np
 
 from distgp.errors import InputError
+from distgp.jit import jit
 
 EdgeEnds = Iterable[tuple[np.ndarray, np.ndarray]]
 
@@ -26,7 +26,7 @@ METIS_MAX_RECURSIVE_PARTS = 8
 METIS_WEIGHT_SCALE = 10
 
 
-@numba.njit(cache=True)
+@jit()
 def _sample_neighbours(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, sample: np.ndarray) -> None:
     """Reservoir sampling of each node's neighbours, with a hash for the random number.
 
@@ -52,7 +52,7 @@ def _sample_neighbours(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, s
         flat[places[index]] = values[index]
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _score(votes: float, by_nodes: float, by_edges: float) -> float:
     """Of a part that the node would leave this full. Too many edges are a last resort, and too many nodes none."""
     if by_nodes > 1:
@@ -62,7 +62,7 @@ def _score(votes: float, by_nodes: float, by_edges: float) -> float:
     return (votes + BASE_VOTE) * (BASE_ROOM - (by_nodes + by_edges) / 2)
 
 
-@numba.njit(cache=True)
+@jit()
 def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.ndarray, parts: int) -> np.ndarray:
     """Restreaming linear deterministic greedy (Nishimura and Ugander, KDD 2013), under two constraints.
 

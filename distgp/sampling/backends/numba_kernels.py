@@ -11,6 +11,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from distgp.jit import jit
 from distgp.sampling import keys
 
 STEP, FIRST, SECOND = (np.uint64(value % 2**64) for value in (keys.STEP, keys.FIRST, keys.SECOND))
@@ -19,7 +20,7 @@ HUB_FACTOR = 40
 #: Rows are prefetched this many edges ahead, by their first four cache lines.
 PREFETCH_EDGES = 8
 
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+kernel = jit(nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 @intrinsic

@@ -5,13 +5,13 @@ Each fold's fit grows a part of the trees, so the parts give out-of-sample score
 
 from typing import Any
 
-import numba
 import numpy as np
 import sklearn.tree
 import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
+from distgp.jit import jit
 from distgp.tuning.methods.auto.folds import Folds
 from distgp.tuning.methods.auto.views.base import Expert
 from distgp.tuning.methods.auto.views.table import TableView
@@ -67,7 +67,7 @@ def _scores(tensors: Tensors, table: np.ndarray) -> Tensor:
     return torch.from_numpy(_mean_leaves(table, *nodes, tensors["value"].float().cpu().numpy()))
 
 
-@numba.njit(cache=True, boundscheck=True)
+@jit(boundscheck=True)
 def _mean_leaves(
     table: np.ndarray,
     sizes: np.ndarray,
