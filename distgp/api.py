@@ -11,6 +11,9 @@ Bad input raises `InputError`, and other failures `DistgpError`. These arguments
     stall_timeout: Seconds after which a silent Ray worker is killed, and its work is retried.
     seed: Decides every random choice.
     overwrite: Replace an existing output.
+    header: Whether text tables start with column names, where that is unclear.
+    encoding: Of text tables that are not Unicode or Windows-1252.
+    separator: The character between the cells of text tables, or tab, or space. Default: the one that fits.
     set: Any further setting, such as a method's own. In Python these may also be keywords.
 """
 
@@ -35,7 +38,8 @@ if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `
 
 #: A local path, or a URI such as s3://bucket/key.
 Path: TypeAlias = str | os.PathLike[str]
-TableLike: TypeAlias = Path | DataFrame | Table
+#: The rows of several paths add up.
+TableLike: TypeAlias = Path | Sequence[Path] | DataFrame | Table
 Workers: TypeAlias = int | Literal["auto"]
 #: A column's name, or its number from 1.
 Column: TypeAlias = str | int
@@ -81,6 +85,7 @@ def shard(
     unknown: Literal["error", "skip", "add"] = "error",
     header: bool | None = None,
     encoding: str | None = None,
+    separator: str | None = None,
     text_model: str = TEXT_MODEL,
     workers: Workers = "auto",
     address: str | None = None,
@@ -93,8 +98,8 @@ def shard(
 ) -> str:
     """Turn tables, a named dataset or a Python graph into a store.
 
-    Returns the store's path. `help(distgp.api)` explains workers, address, device, stall_timeout, seed, overwrite
-    and set.
+    Returns the store's path. `help(distgp.api)` explains workers, address, device, stall_timeout, seed, overwrite,
+    set, header, encoding and separator.
 
     Args:
         out: The store to write: a folder or an s3:// URI.
@@ -127,8 +132,6 @@ def shard(
         label_type: auto, class, or number, which makes a regression target.
         missing: What replaces a missing feature value: error, mean or zero.
         unknown: What to do with ids that --nodes lacks: error, skip or add.
-        header: Whether text tables start with column names, where that is unclear.
-        encoding: Of text tables that are not Unicode or Windows-1252.
         text_model: The sentence-transformers model: a hub id or a folder.
     """
     checked = settings.ShardSettings.gather(_given(locals()), "shard")
@@ -197,6 +200,9 @@ def meta(
     multi_label: bool | None = None,
     steps: int | None = None,
     skip_unknown: bool = False,
+    header: bool | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
     workers: Workers = "auto",
     address: str | None = None,
     device: Device = "auto",
@@ -210,7 +216,8 @@ def meta(
     """Learn a start for `tune --start`: from earlier tasks, or by MAML over the prompt and its head.
 
     Returns the start's path. Further keywords are the settings of the method, of MAML and of the episodes.
-    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite, set, header,
+    encoding and separator.
 
     Args:
         store: The store whose items are labelled.
@@ -246,6 +253,9 @@ def tune(
     multi_label: bool | None = None,
     prevalence: float | TableLike | None = None,
     skip_unknown: bool = False,
+    header: bool | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
     workers: Workers = "auto",
     address: str | None = None,
     device: Device = "auto",
@@ -259,7 +269,8 @@ def tune(
     """Learn a prompt for each task.
 
     Returns one row per task: whether it is reliable, and its scores. Further keywords are the method's settings.
-    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite, set, header,
+    encoding and separator.
 
     Args:
         store: The store whose items are labelled.
@@ -296,6 +307,9 @@ def predict(
     all_classes: bool = False,
     top: int | None = None,
     skip_unknown: bool = False,
+    header: bool | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
     workers: Workers = "auto",
     address: str | None = None,
     device: Device = "auto",
@@ -309,7 +323,8 @@ def predict(
     """Predict with saved prompts.
 
     Returns the path of `out`; or without it a DataFrame of task, the item, label and score, and with `top` rank.
-    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
+    `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite, set, header,
+    encoding and separator.
 
     Args:
         prompts: The result of `distgp tune`.

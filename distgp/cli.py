@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -14,9 +13,14 @@ import yaml
 from distgp import __version__, api
 from distgp.allocator import reuse_freed_memory
 from distgp.errors import DistgpError, InputError
+from distgp.io.location import Location
 from distgp.log import logger
+from distgp.signals import ending_on_sigterm
 
 VERBS = ("run", "shard", "pretrain", "meta", "tune", "predict", "suggest", "embed", "report", "info", "doctor")
+#: Given several times, these add up: the rows of tables, and the entries of lists.
+TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items")
+SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
 
 
 def _explanations(documented: object) -> dict[str, str]:
@@ -32,7 +36,7 @@ def _flag(verb: str, argument: inspect.Parameter, explanation: str | None) -> in
     required = argument.default is argument.empty or (name == "out" and verb in ("predict", "suggest", "embed"))
     has_default = not required and argument.default is not None and argument.default is not False
     shown: dict[str, Any] = {"help": explanation, "show_default": str(argument.default) if has_default else False}
-    kind: Any = list[str] if name in ("stores", "set", "task") else str
+    kind: Any = str if argument.kind is not argument.KEYWORD_ONLY and name != "stores" else list[str]
     if argument.kind is not argument.KEYWORD_ONLY:
         option = typer.Argument(**shown)
     elif argument.annotation in (bool, bool | None):
@@ -53,12 +57,46 @@ def _assignment(pair: str) -> tuple[str, Any]:
         raise InputError(f'--set {pair[:80]}: write it as KEY=VALUE, such as "lr=0.01".') from None
 
 
+def _value(verb: str, name: str, given: Any) -> Any:
+    """A flag that is given several times adds up where that makes sense, and is otherwise refused."""
+    if not isinstance(given, list) or name in ("stores", "task", "set"):
+        return given
+    first, *others = dict.fromkeys(given)
+    if not others:
+        return first
+    if name in TABLE_FLAGS:
+        return [Location.of(path) for path in (first, *others)]
+    if name in SHARD_LISTS and verb == "shard":
+        return ",".join([first, *others])
+    raise _given_twice(f"--{name.replace('_', '-')}", first, others[0])
+
+
+def _given_twice(what: str, first: object, second: object) -> InputError:
+    return InputError(f"{what} is given twice, as {first} and as {second}. Keep one of them.")
+
+
+def _assignments(pairs: list[str], flags: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in map(_assignment, pairs):
+        earlier = found.get(key, flags.get(key.replace("-", "_"), value))
+        if str(earlier) != str(value):
+            raise _given_twice(key, earlier, value)
+        found[key] = value
+    return found
+
+
+def _refuse_opposites(arguments: list[str]) -> None:
+    for word in arguments:
+        if word.startswith("--no-") and (opposite := word.replace("--no-", "--", 1)) in arguments:
+            raise InputError(f"{opposite} and {word} are both given. Keep one of them.")
+
+
 def _command(verb: str) -> Callable[..., None]:
     function = getattr(api, verb)
 
     def command(**flags: Any) -> None:
-        given = {name: value for name, value in flags.items() if value is not None}
-        result = function(**given | {"set": dict(map(_assignment, given.get("set", [])))})
+        given = {name: _value(verb, name, value) for name, value in flags.items() if value not in (None, [])}
+        result = function(**given | {"set": _assignments(given.get("set", []), given)})
         if given.get("json"):
             print(json.dumps(result, indent=1))
         elif verb == "info":
@@ -129,9 +167,10 @@ def main(arguments: list[str] | None = None) -> None:
     for verb in VERBS:
         app.command(verb)(_command(verb))
     reuse_freed_memory()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     try:
-        app(arguments, prog_name="distgp")
+        _refuse_opposites(sys.argv[1:] if arguments is None else arguments)
+        with ending_on_sigterm():
+            app(arguments, prog_name="distgp")
     except (DistgpError, OSError) as error:
         logger.error(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

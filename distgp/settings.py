@@ -1,13 +1,21 @@
 """Each verb's settings, validated. They are its flags, its job keys and its arguments, which `api.py` explains."""
 
-import codecs
 import contextlib
 import numbers
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from distgp.config import Config, with_nested
 from distgp.errors import InputError
@@ -15,6 +23,7 @@ from distgp.errors import InputError
 Device = Literal["auto", "cpu", "cuda"]
 Placement = Literal["auto", "local", "sharded", "sharded-features"]
 LabelType = Literal["auto", "class", "number"]
+TableName = Literal["edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items"]
 #: What becomes of a feature value that is blank or NaN.
 Missing = Literal["error", "mean", "zero"]
 
@@ -83,6 +92,21 @@ def _name_as_text(value: object) -> object:
     return str(value) if isinstance(value, numbers.Real) or hasattr(value, "dtype") else value
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'unknown --encoding "{name}". Try one such as cp1251') from None
+    return name
+
+
+def _separator(value: object) -> object:
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(value), value)
+    if not (isinstance(separator, str) and len(separator) == 1 and separator.isascii() and separator not in '"\r\n\0'):
+        raise ValueError("--separator takes one character, or tab, or space")
+    return separator
+
+
 CommaSeparated = BeforeValidator(_split_at_commas)
 #: A local path or a URI.
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
@@ -141,7 +165,16 @@ class GraphSettings(StageSettings):
     placement: Placement = "auto"
 
 
-class InputSettings(Config):
+class TableSettings(Config):
+    """How text tables are read, where their content leaves a doubt."""
+
+    #: Or the names of the tables that have one.
+    header: bool | Annotated[list[TableName], CommaSeparated] | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    separator: Annotated[str, BeforeValidator(_separator)] | None = None
+
+
+class InputSettings(TableSettings):
     """What `shard` reads, and how. The inputs may be large objects, so these stay in the driver."""
 
     edges: TableSource = None
@@ -168,8 +201,6 @@ class InputSettings(Config):
     label_type: LabelType = "auto"
     missing: Missing = "error"
     unknown: Literal["error", "skip", "add"] = "error"
-    header: bool | None = None
-    encoding: str | None = None
     text_model: str = TEXT_MODEL
 
 
@@ -196,10 +227,6 @@ class ShardSettings(InputSettings, StageSettings):
             raise ValueError("--memory must be at least 128MB. Write it with a unit, such as 2GB")
         if self.kinds and self.kinds[0] == self.kinds[1]:
             raise ValueError("--kinds needs two different names, such as user,movie")
-        try:
-            codecs.encode("", self.encoding or "utf-8")
-        except (LookupError, TypeError):
-            raise ValueError(f'unknown --encoding "{self.encoding}". Try one such as cp1251') from None
         return self
 
 
@@ -234,7 +261,7 @@ class PretrainSettings(MethodSettings):
         return self
 
 
-class MetaSettings(MethodSettings):
+class MetaSettings(MethodSettings, TableSettings):
     INPUTS = ("labels",)
 
     store: PathText
@@ -246,7 +273,7 @@ class MetaSettings(MethodSettings):
     skip_unknown: bool = False
 
 
-class TuneSettings(MethodSettings):
+class TuneSettings(MethodSettings, TableSettings):
     INPUTS = ("labels", "prevalence")
 
     store: PathText
@@ -263,7 +290,7 @@ class TuneSettings(MethodSettings):
     skip_unknown: bool = False
 
 
-class PredictSettings(GraphSettings):
+class PredictSettings(GraphSettings, TableSettings):
     INPUTS = ("items",)
 
     prompts: PathText

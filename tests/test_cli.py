@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 from distgp.cli import main
@@ -38,9 +39,29 @@ def test_the_four_commands_and_their_flags(command, tmp_path):
     assert (tmp_path / "z.csv").read_text().startswith('"id","z","structure"\n')
 
 
+def test_flags_that_are_given_twice_add_up(command, tmp_path):
+    (tmp_path / "more.csv").write_text("src,dst\n4,1\n")
+    (tmp_path / "a.csv").write_text("1:x\n2:x\n")
+    (tmp_path / "b.csv").write_text("3:я\n", "cp1251")
+    tables = "--edges edges.csv --edges more.csv --nodes nodes.csv"
+    status, _, said = command(f"shard {tables} --ignore size --ignore label --out store --out store")
+    assert status == 0 and 'left out "size", "label"' in said and "4 nodes, 8 edges" in said
+    assert 'Read nodes.csv, with a header. Numbers: "id", "size". Text: "label".' in said
+    reading = "--separator : --encoding cp1251 --no-header"
+    assert command(f"tune store --method floor --labels a.csv --labels b.csv {reading} --out prompts")[0] == 0
+    assert command(f"predict prompts --items a.csv --items b.csv {reading} --all-classes --out answers.csv")[0] == 0
+    answers = pd.read_csv(tmp_path / "answers.csv")
+    assert (set(answers.id), set(answers.label)) == ({1, 2, 3}, {"x", "я"})
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("shard --edges edges.csv --out x --out y", "--out is given twice, as x and as y"),
+        ("shard --edges edges.csv --out x --directed --no-directed", "--directed and --no-directed"),
+        ("shard --edges edges.csv --out x --parts 2 --set parts=3", "parts is given twice"),
+        ("pretrain store --out x --set lr=0.1 --set lr=0.2", "lr is given twice"),
+        ("shard --graphs edges.csv --id src --out x", "with --graph"),
         ("shard --edges lost.csv --out x", "lost.csv"),
         ("shard --edges edges.csv --out store", "store already exists. Pass --overwrite"),
         ("pretrain lost --out x", "lost: no store here"),

@@ -195,7 +195,7 @@ class _Planner:
         if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):
             return False
         located = [self.source.path(path) for path in paths]
-        values[key] = located[0] if isinstance(given, str) else located
+        values[key] = located[0] if isinstance(given, str) else list(map(Location.of, located))
         if key != "root":
             reads.files += located
         return True

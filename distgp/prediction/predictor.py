@@ -18,6 +18,7 @@ from distgp.prediction.top_links import TopLinks
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings
+from distgp.tables.dialect import Hints
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population
 from distgp.tuning.links.runner import check_linkable
@@ -49,7 +50,9 @@ class Predictor(TableRunner):
         self.items = None
         if settings.items is not None:
             may_be_sources = record.links == "edges" or bool(record.links and settings.top)
-            self.items = self.ids.read(settings.items, settings.skip_unknown, may_be_sources)
+            self.items = self.ids.read(
+                settings.items, Hints.of(settings, "items"), settings.skip_unknown, may_be_sources
+            )
         self.top = settings.top
         if record.links == "edges" and self.top is None and (self.items is None or self.items.ndim == 1):
             logger.info(f"Each source gets its {DEFAULT_LINKS} best new links; --top changes that.")

@@ -1,12 +1,13 @@
 """Read ids and numbers out of cells."""
 
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from distgp.tables.limits import MAX_FEATURES
 
 #: What stands for "no value" among numbers. Among ids and class names these are ordinary words.
 MISSING_WORDS = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "?", "-", "--", ".", "\\n", "<na>", "–", "—"]
@@ -16,6 +17,18 @@ _STYLE = (
 )
 #: Numbers written with each decimal mark. "1,234" and "1.234" match both.
 NUMBER = {".": _STYLE.format(",", r"\.", _GAPS), ",": _STYLE.format(r"\.", ",", _GAPS)}
+_UNIT = r"^([+-]?)[$€£¥]\s*|[\s\pZ]*[$€£¥%]$"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = (
+    r"[12]\d{3}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.][12]\d{3}|\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d"
+    rf"|\d\d?\.?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
+)
+_VALUE = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?[0-9]+)?|nan|NaN)"
+VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
+#: A day, and perhaps a time of it.
+DATE = rf"(?i)^({_DAY})([ T,]+\d\d?:\d\d.*)?$"
+#: So many ids are searched for one that an unknown id may mean.
+NEAR_IDS = 1 << 21
 _POINT = re.compile(NUMBER["."])
 _COMMA = re.compile(NUMBER[","])
 
@@ -64,6 +77,19 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return None
 
 
+def spark_vectors(column: pa.ChunkedArray) -> pa.Array:
+    """Spark's dense and sparse vectors as lists."""
+    _, sizes, indices, values = as_array(column).flatten()
+    counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    is_sparse = np.asarray(indices.is_valid())
+    offsets = np.r_[0, np.cumsum(np.where(is_sparse, sizes.fill_null(0), counts).clip(0, MAX_FEATURES + 1))]
+    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    places[np.repeat(is_sparse, counts)] = indices.flatten()
+    dense = np.zeros(offsets[-1], np.float32)
+    dense[places + np.repeat(offsets[:-1], counts)] = values.flatten()
+    return pa.LargeListArray.from_arrays(offsets, dense, mask=values.is_null())
+
+
 def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """int64 if every value is an integer that prints back identically, else string. Blanks stay null.
 
@@ -103,6 +129,8 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "−", "-")
     text = pc.if_else(pc.is_in(text, pa.array(["", *MISSING_WORDS])), None, text)
     text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
+    scale = np.where(matching("%$"), 100, 1)
+    text = pc.replace_substring_regex(text, _UNIT, r"\1")
     fits = {mark: matching(pattern) for mark, pattern in NUMBER.items()}
     if (fits["."] != fits[","]).any():
         decimal = max(fits, key=lambda mark: fits[mark].sum())
@@ -111,7 +139,9 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     bad = ~good & np.asarray(text.is_valid())
     thousands = r"\." if decimal == "," else ","
     text = pc.replace_substring_regex(pc.if_else(good, text, None), f"{_GAPS}|{thousands}", "")
-    return np.asarray(pc.replace_substring(text, ",", ".").cast(pa.float64())), bad, ambiguous
+    text = pc.replace_substring(text, ",", ".")
+    numbers = _cast(text, pa.float64()) or text.fill_null("nan").to_pylist()  # Arrow refuses what overflows.
+    return np.asarray(numbers, np.float64) / scale, bad, ambiguous
 
 
 def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
@@ -120,13 +150,38 @@ def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
     return bool(bad.sum() <= np.sum(~np.isnan(numbers)))
 
 
-def lookalikes(words: Iterable[object], what: str) -> list[str]:
-    """A warning, if two of the distinct `words` differ only in case, spacing, Unicode form or a final point."""
+def mostly_match(values: pa.Array, pattern: str) -> bool:
+    return pa.types.is_string(values.type) and (pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0) > 0.5
+
+
+def unwrapped(cells: pa.Array) -> pa.Array:
+    """Without what Python prints around numbers: np.float64(0.5), tensor([0.5]) or array([0.5], dtype=float32)."""
+    has_brackets = pc.any(pc.match_substring(cells, ")")).as_py()
+    return (
+        pc.replace_substring_regex(cells, r"np\.\w+\(|^(tensor|array)\(|, dtype=[\w.]+|\)", "")
+        if has_brackets
+        else cells
+    )
+
+
+def _folded(words: pa.Array) -> pa.Array:
+    """Without case, spacing, Unicode form, a final point, or the zeros that do not change a number."""
+    text = pc.utf8_lower(pc.utf8_normalize(words.cast(pa.string()), "NFKC"))
+    return pc.replace_substring_regex(text, r"^0*(\d+)(?:\.0*(?:e\+00)?)?$|\s|\.$", r"\1")
+
+
+def near_match(word: object, known: pa.Array) -> str:
+    """For a message: what among `known` differs from `word` only in its spelling."""
+    at = pc.index(_folded(known[:NEAR_IDS]), _folded(pa.array([str(word)]))[0]).as_py()
+    is_near = at >= 0 and str(known[at].as_py()) != str(word)
+    return f' There is "{known[at].as_py()}", and ids are compared exactly as typed.' if is_near else ""
+
+
+def lookalikes(words: Sequence[object], what: str) -> list[str]:
+    """A warning, if two of the distinct `words` differ only in their spelling."""
+    texts = [word for word in words if isinstance(word, str)]
     seen: dict[str, str] = {}
-    for word in words:
-        if isinstance(word, str):
-            folded = " ".join(unicodedata.normalize("NFKC", word).casefold().split())
-            other = seen.setdefault(re.sub(r"(?<=\d)\.0+$|\.$", "", folded), word)
-            if other != word:
-                return [f"Warning: {what} {other[:40]!a} and {word[:40]!a} look alike, but are kept apart as typed."]
+    for word, folded in zip(texts, _folded(pa.array(texts, pa.string())).to_pylist(), strict=True):
+        if (other := seen.setdefault(folded, word)) != word:
+            return [f"Warning: {what} {other[:40]!a} and {word[:40]!a} look alike, but are kept apart as typed."]
     return []

@@ -1,228 +1,184 @@
-"""Split delimited text into cells, keeping each row's line number."""
+"""Rows of delimited text, with their line numbers. Arrow splits regular blocks, and the csv module the others."""
 
-import codecs
-import io
-import json
+import csv
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import TextIO
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+import pyarrow.csv
 
 from distgp.errors import InputError
-from distgp.io.location import Location
 from distgp.tables.limits import MAX_ROW_CHARACTERS
+from distgp.tables.text import Text
 
-#: As a delimiter, a space stands for any run of spaces and tabs.
+#: As a separator, a space stands for any run of spaces and tabs.
 SPACE = " "
 COMMENT_MARKS = ("#", "%", "//")
-BLOCK_CHARACTERS = 8 << 20
-_COMPRESSION = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 _CLEAR_COMMENT = re.compile(r"(#+|%+|//)[ \t]")
-
-codecs.register_error(
-    "or-cp1252",
-    lambda error: (error.object[error.start : error.end].decode("cp1252"), error.end),  # type: ignore[union-attr]
-)
+_BLANKS = " \t\r\n"
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
 
 @dataclass(frozen=True)
 class Dialect:
-    delimiter: str
+    #: None where each line is one value, as it stands.
+    separator: str | None
     names: tuple[str, ...]
     #: Lines above the first row of data.
-    skip: int
-    #: The header's cells, which are skipped wherever they recur, as in files that were joined.
-    header: tuple[str, ...] | None
+    skip: int = 0
+    header: tuple[str, ...] | None = None
     #: Whether the first row could just as well be the other of header and data.
     doubtful: bool = False
     #: The decimal mark that the file's clear numbers use, if any.
     decimal: str | None = None
     #: The first line above the table that is no comment.
     title: str | None = None
+    #: The file's first line, where some formats describe the graph.
+    banner: str = ""
+
+    @property
+    def repeated(self) -> tuple[str, ...] | None:
+        """The header, which is skipped wherever it recurs, as in files that were joined. One of numbers is not."""
+        return None if "".join(self.header or ()).isdecimal() else self.header
 
 
-@contextmanager
-def open_text(file: Location, encoding: str | None = None) -> Iterator[TextIO]:
-    """Decompress and decode. Bytes that are not Unicode are read as Windows-1252, unless `encoding` is given."""
-    try:
-        with file.open() as raw:
-            start = raw.read(8)
-        compression = next((name for magic, name in _COMPRESSION.items() if start.startswith(magic)), None)
-        with file.fs.open_input_stream(file.path, compression=compression) as raw:
-            stream = io.BufferedReader(raw)
-            errors = "strict" if encoding else "or-cp1252"
-            yield io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek(4)[:4]), errors, newline="")
-    except UnicodeError:
-        raise InputError(
-            f"{file}: is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save it as UTF-8."
-        ) from None
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error}). Check that the file is whole and readable.") from None
+class Row(NamedTuple):
+    line: int
+    text: str
+    cells: list[str]
 
+    @property
+    def is_marked(self) -> bool:
+        return self.text.lstrip().startswith(COMMENT_MARKS)
 
-@cache
-def _cell(delimiter: str) -> re.Pattern[str]:
-    """One cell, quoted or bare, and what ends it."""
-    pad = "[ ]*+" if delimiter == "\t" else "[ \t]*+"
-    mark = " \t" if delimiter == SPACE else re.escape(delimiter)
-    end = r"(?:[ \t]*+(?:\r\n?|\n|\Z)|([ \t]))" if delimiter == SPACE else rf"{pad}(?:\r\n?|\n|\Z|({mark}))"
-    return re.compile(rf'{pad}(?:"((?:[^"]++|"")*+)"|("(?:[^"]++|"")*+\Z)|([^{mark}\r\n]*+)){end}')
-
-
-def split(record: str, delimiter: str) -> list[str] | None:
-    """A record's cells, or None if it ends inside quotes. Spaces around a cell count only inside quotes."""
-    if '"' not in record:
-        if delimiter == SPACE:
-            return re.split("[ \t]+", record.strip(" \t\r\n"))
-        return [cell.strip(" \t\r\n") for cell in record.split(delimiter)]
-    cells = []
-    for match in _cell(delimiter).finditer(record):
-        quoted, unclosed, bare, more = match.groups()
-        if unclosed is not None:
-            return None
-        cells.append(bare.strip(" \t") if quoted is None else quoted.replace('""', '"'))
-        if not more:
-            break
-    return cells
-
-
-class Lines:
-    """A text stream that counts lines, and refuses overlong ones."""
-
-    def __init__(self, stream: TextIO, name: str) -> None:
-        self.stream, self.name = stream, name
-        #: Of the last line read.
-        self.number = 0
-        self._returned = io.StringIO()
-
-    def _too_long(self, line: int) -> InputError:
-        return InputError(
-            f"{self.name} line {line}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
-            "Check for missing line ends or an unclosed quote; keep long vectors in Parquet or .npy."
+    def is_comment(self, separator: str, width: int) -> bool:
+        """A marked line is a comment unless it is shaped like a row, for ids may start with a mark too."""
+        return self.is_marked and (
+            len(self.cells) != width
+            or not any(self.cells[1:] or [not _CLEAR_COMMENT.match(self.text)])
+            or (separator == SPACE and not self.cells[0].strip("#%/"))
         )
 
-    def line(self) -> str:
-        text = self._returned.readline() or self.stream.readline(MAX_ROW_CHARACTERS + 1)
-        self.number += bool(text)
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise self._too_long(self.number)
-        return text
 
-    def block(self) -> str:
-        """Many whole lines, not counted yet."""
-        return self.stream.read(BLOCK_CHARACTERS) + self.stream.readline(MAX_ROW_CHARACTERS + 1)
-
-    def records(self, block: str, delimiter: str) -> Iterator[tuple[int, str, list[str]]]:
-        """The line number, text and cells of each record that starts in `block` and is not blank."""
-        self._returned = io.StringIO(block, newline="")
-        while self._returned.tell() < len(block):
-            text = self.line()
-            first = self.number
-            cells = split(text, delimiter)
-            if cells is None and text.startswith(COMMENT_MARKS):
-                continue
-            pieces, size = [text], len(text)
-            while cells is None:
-                pieces.append(self.line())
-                size += len(pieces[-1])
-                if not pieces[-1]:
-                    raise InputError(f'{self.name} line {first}: a quote (") is opened and never closed. Close it.')
-                if size > MAX_ROW_CHARACTERS:
-                    raise self._too_long(first)
-                if '"' in pieces[-1].replace('""', ""):
-                    cells = split("".join(pieces), delimiter)
-            if any(cells):
-                yield first, text, cells
+def split(line: str, separator: str) -> list[str]:
+    """A line in which quotes mean nothing."""
+    if separator == SPACE:
+        return re.split("[ \t]+", line.strip(_BLANKS))
+    return [cell.strip(_BLANKS) for cell in line.split(separator)]
 
 
-def is_comment(text: str, cells: Sequence[str], delimiter: str, width: int) -> bool:
-    """A marked line is a comment unless it is shaped like a row, for ids may start with a mark too."""
-    if not text.lstrip().startswith(COMMENT_MARKS):
-        return False
-    return (
-        len(cells) != width
-        or not any(cells[1:] or [not _CLEAR_COMMENT.match(text)])
-        or (delimiter == SPACE and not cells[0].strip("#%/"))
-    )
+def _quoted_row(text: Text, first: str, separator: str) -> Row:
+    """It may go on in further lines. Spaces around a cell count only inside quotes."""
+    number = text.number
+    lines = [first]
+    unclosed = InputError(f'{text.name} line {number}: a quote (") is opened and never closed. Close it.')
+
+    def feed() -> Iterator[str]:
+        while lines[-1]:
+            yield lines[-1].replace("\t", " ") if separator == SPACE else lines[-1]
+            lines.append(text.line())
+        raise unclosed
+
+    try:
+        cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:  # Something follows a closing quote: padding, or the rest of "Weird Al" Yankovic.
+        if len(lines) > 1:
+            raise unclosed from None
+        return Row(number, first, [re.sub(r'^"([^"]*)"$', r"\1", cell) for cell in split(first, separator)])
+    written = "".join(lines)
+    for index, cell in enumerate(cells):
+        if cell != cell.strip(" \t") and '"' + cell.replace('"', '""') + '"' not in written:
+            cells[index] = cell.strip(" \t")
+    return Row(number, first, cells[:-1] if separator == SPACE and not cells[-1] else cells)
 
 
-def _plain_block(block: str, dialect: Dialect) -> pa.Table | None:
-    """Parse a block at Arrow's speed, if each of its lines is one ordinary row."""
-    delimiter = dialect.delimiter
+def rows_of(text: Text, block: str, separator: str) -> Iterator[Row]:
+    """The rows that start in `block` and are not blank."""
+    lines = text.unread(block)
+    while lines:
+        line = text.line()
+        if '"' in line and not line.startswith(COMMENT_MARKS if line.count('"') % 2 else ()):
+            row = _quoted_row(text, line, separator)
+        else:
+            row = Row(text.number, line, split(line, separator))
+        if any(row.cells):
+            yield row
+
+
+def _regular_block(block: str, dialect: Dialect, separator: str) -> pa.Table | None:
+    """None unless each line is one ordinary row."""
     if any(mark[0] in block and (block.startswith(mark) or f"\n{mark}" in block) for mark in COMMENT_MARKS):
         return None
     if '"' in block and (' "' in block or '" ' in block or block[block.rfind("\n", 0, -1) + 1 :].count('"') % 2):
         return None
-    if block.startswith("\ufeff") or (delimiter != "\t" and "\t" in block):
+    if block.startswith("\ufeff") or (separator != "\t" and "\t" in block):
         return None
     content = block.encode()
+    types = dict.fromkeys(dialect.names, pa.string())
     try:
-        table = csv.read_csv(
+        table = pyarrow.csv.read_csv(
             pa.BufferReader(content),
-            csv.ReadOptions(column_names=dialect.names, use_threads=False, block_size=len(content) + 1),
-            csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-            csv.ConvertOptions(
-                column_types=dict.fromkeys(dialect.names, pa.string()), null_values=[""], strings_can_be_null=True
-            ),
+            pyarrow.csv.ReadOptions(column_names=dialect.names, use_threads=False, block_size=len(content) + 1),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
         )
     except pa.ArrowInvalid:
         return None
-    ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
-    if len(table) != len(ends) + (block[-1] != "\n") or np.diff(ends, prepend=0, append=len(content)).max() > (
-        MAX_ROW_CHARACTERS
-    ):
+    if len(table) != np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n")) + (block[-1] != "\n"):
         return None
     if " " in block:
-        trimmed = [pc.utf8_trim(column, " ") for column in table.columns]
-        table = pa.table([pc.if_else(pc.equal(column, ""), None, column) for column in trimmed], dialect.names)
+        table = pa.table([_blank_as_null(pc.utf8_trim(column, " ")) for column in table.columns], dialect.names)
     first = table.column(0)
-    if first.null_count or (delimiter == SPACE and any(column.null_count for column in table.columns)):
+    if first.null_count or (separator == SPACE and any(column.null_count for column in table.columns)):
         return None
-    return None if dialect.header and pc.index(first, dialect.header[0]).as_py() >= 0 else table
+    return None if dialect.repeated and pc.index(first, dialect.repeated[0]).as_py() >= 0 else table
 
 
-def _careful_rows(lines: Lines, block: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+def _blank_as_null(cells: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> Iterator[Row]:
     width = len(dialect.names)
-    for number, text, cells in lines.records(block, dialect.delimiter):
-        if is_comment(text, cells, dialect.delimiter, width) or tuple(cells) == dialect.header:
+    repeated = dialect.repeated
+    for row in rows_of(text, block, separator):
+        if row.is_comment(separator, width) or tuple(row.cells) == repeated:
             continue
-        if len(cells) < width or any(cells[width:]):
+        if len(row.cells) < width or any(row.cells[width:]):
+            problem = f"has {len(row.cells)} cells, but the table has {width} columns ({row.text.strip()[:60]!r})"
+            way_out = "Correct the line, put quotes around cells that hold the separator, or pass --separator"
+            if separator in "\t ":
+                way_out += ". An adjacency list or a SIF file must have one edge on each line"
+            raise InputError(f"{text.name} line {row.line}: {problem}. {way_out}.")
+        if _CLEAR_COMMENT.match(row.text):
             raise InputError(
-                f"{lines.name} line {number}: has {len(cells)} cells, but the table has {width} columns "
-                f"({text.strip()[:60]!r}). Correct the line, and put quotes around cells that hold the separator."
-            )
-        if _CLEAR_COMMENT.match(text):
-            raise InputError(
-                f"{lines.name} line {number}: {text.strip()[:60]!r} could be a comment or a row. "
+                f"{text.name} line {row.line}: {row.text.strip()[:60]!r} could be a comment or a row. "
                 "Remove the line, or put quotes around its first cell."
             )
-        yield number, cells[:width]
+        yield row
 
 
-def read_blocks(file: Location, dialect: Dialect, encoding: str | None) -> Iterator[tuple[pa.Table, np.ndarray]]:
+def read_blocks(text: Text, dialect: Dialect) -> Iterator[tuple[pa.Table, np.ndarray]]:
     """Stream the rows as strings, blanks as null, with their line numbers."""
-    with open_text(file, encoding) as stream:
-        lines = Lines(stream, str(file))
-        for _ in range(dialect.skip):
-            lines.line()
-        while block := lines.block():
-            if (table := _plain_block(block, dialect)) is not None:
-                yield table, np.arange(lines.number + 1, lines.number + 1 + len(table))
-                lines.number += len(table)
-                continue
+    for _ in range(dialect.skip):
+        text.line()
+    width = len(dialect.names)
+    while block := text.block():
+        if dialect.separator is None:
+            lines = pc.utf8_trim_whitespace(pa.array(text.lines_of(block), pa.string()))
+            table = pa.table([_blank_as_null(lines)], dialect.names[:1])
+        elif (table := _regular_block(block, dialect, dialect.separator)) is None:
             numbers, cells = [], []
-            for number, row in _careful_rows(lines, block, dialect):
-                numbers.append(number)
-                cells += row
-            if numbers:
-                flat, width = pa.array(cells, pa.string()), len(dialect.names)
-                flat = pc.if_else(pc.equal(flat, ""), None, flat)
-                starts = np.arange(len(numbers)) * width
-                yield pa.table([flat.take(starts + j) for j in range(width)], dialect.names), np.array(numbers)
+            for row in _checked_rows(text, block, dialect, dialect.separator):
+                numbers.append(row.line)
+                cells += row.cells[:width]
+            flat = _blank_as_null(pa.array(cells, pa.string()))
+            starts = np.arange(len(numbers)) * width
+            yield pa.table([flat.take(starts + j) for j in range(width)], dialect.names), np.array(numbers, np.int64)
+            continue
+        yield table, np.arange(len(table)) + text.number + 1
+        text.number += len(table)

@@ -7,7 +7,9 @@ from urllib.parse import unquote
 
 from distgp.errors import InputError
 from distgp.io.location import Location
+from distgp.tables.text import open_bytes, read_bytes
 
+START_BYTES = 512
 _WILDCARD = re.compile(r"[*?\[]")
 _HIDDEN = re.compile("(^|/)[._]")
 
@@ -56,10 +58,7 @@ def partition_values(file: Location, path: str) -> dict[str, str | None]:
     return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 
 
-def starts_with(file: Location, count: int = 8) -> bytes:
-    """A file's first bytes, which tell its format."""
-    try:
-        with file.open() as stream:
-            return stream.read(count)
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error}).") from None
+def starts_with(file: Location) -> bytes:
+    """A file's first bytes, once decompressed, which tell its format."""
+    with open_bytes(file) as stream:
+        return read_bytes(stream, str(file), START_BYTES)

@@ -1,6 +1,6 @@
 """Limits on input, far above real use. Past them, reading stops before much memory is spent."""
 
-MAX_ROW_CHARACTERS = 4_000_000
+MAX_ROW_CHARACTERS = 10_000_000
 MAX_COLUMNS = 100_000
 MAX_FEATURES = 100_000
 #: Of a label column, and of a categorical feature column.
@@ -8,6 +8,8 @@ MAX_CLASSES = 50_000
 #: Node numbers fit 31 bits, so that an edge is one 64-bit sort key.
 MAX_NODES = 2**31 - 1
 MAX_JSON_BYTES = 1 << 30
+#: Of the cells of a table that is read whole: labels or items.
+MAX_WHOLE_BYTES = 10**9
 MAX_SMILES_CHARACTERS = 10_000
 
 #: Work is cut into slices of this size whatever the memory and the number of workers, so that neither alters a store.

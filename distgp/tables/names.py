@@ -28,13 +28,23 @@ _DATES = ("timestamp", "date", "at")
 _COUNTERS = ("index", "indexlevel0", "row", "rowid", "rownumber", "key", "num", "no", "nr")
 #: Single letters are left out, for they may well be ids.
 _KNOWN = {name for names in USUAL.values() for name in names if len(name) > 1}
+_NEO4J = re.compile(r"^[^:]*:((?:start_|end_)?id)(?:\(.*\))?$|:(?:int|long|float|double|boolean|string)(?:\[\])?$")
 #: Messages show this many columns.
 MAX_LISTED = 6
 
 
 def plain(name: str) -> str:
-    """A name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    """A name without case, spaces or punctuation, or the type and id space that Neo4j adds."""
+    return re.sub(r"[\W_]+", "", _NEO4J.sub(r"\1", name.casefold()))
+
+
+def column_names(header: Sequence[str]) -> tuple[str, ...]:
+    """Distinct names. A column without one, or with one that is taken, is known by its number."""
+    names: dict[str, None] = {}
+    for number, cell in enumerate(header, 1):
+        name = cell.strip().lstrip("\ufeff")
+        names[f"{name} (column {number})" if name in names else name or f"column {number}"] = None
+    return tuple(names)
 
 
 def find(role: str, columns: Iterable[str]) -> str | None:
@@ -74,6 +84,15 @@ def is_label_name(name: str) -> bool:
     """Such as label_2, task_churn or ml_target."""
     found = words(name)
     return bool(re.fullmatch(r"(label|task)\d*", found[0])) or found[-1] in ("label", "target")
+
+
+def is_id_of(kind: str, name: str) -> bool:
+    """Such as movieId for the kind movie."""
+    return plain(name).removesuffix("id") == plain(kind)
+
+
+def is_vector_name(name: str) -> bool:
+    return plain(name) in USUAL["x"][1:]
 
 
 def numbers_rows(name: str) -> bool:

@@ -27,8 +27,8 @@ def with_exact_copies(data: pa.Table, columns: Iterable[str]) -> pa.Table:
 
 def restored(data: pa.Table) -> pa.Table:
     """Each column from its exact copy, which is dropped. A row that was added without a copy keeps its own cell."""
-    for name in data.column_names:
-        if EXACT + name not in data.column_names:
+    for name in {name.removeprefix(EXACT) for name in data.column_names if name.startswith(EXACT)}:
+        if name not in data.column_names:
             continue
         copy = data[EXACT + name].cast(pa.string())
         if pc.all(pc.starts_with(copy, MARK), min_count=0).as_py():

@@ -9,12 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.log import counted, logger
+from distgp.log import counted, log_notes, logger
 from distgp.store.manifest import Level, TableName
 from distgp.store.reader import Store
-from distgp.tables.table import Table, read_table
+from distgp.tables import names
+from distgp.tables.cells import near_match
+from distgp.tables.dialect import Hints
+from distgp.tables.reader import read_table
+from distgp.tables.table import Table
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
+#: Ids under another name are looked for in so many rows and columns.
+SEARCHED_ROWS, SEARCHED_COLUMNS = 1000, 20
 
 
 def stored_pairs(
@@ -63,13 +69,32 @@ class Ids:
         kind = {"kind": self._user_ids["kind"].chunk(0).take(items)} if self.kinds else {}
         return {ROLES[self.level][0]: ids.take(items), **kind}
 
-    def read(self, source: Any, skip_unknown: bool, may_be_sources: bool = False) -> np.ndarray:
+    def columns_in(self, table: Table) -> tuple[list[str], list[str]]:
+        """The columns that mostly hold these ids: those named like ids, and the others that are no classes."""
+        head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
+        others = {table.find(role) for role in ("task", "label", "split", "kind")}
+        named: list[str] = []
+        unnamed: list[str] = []
+        for name in sorted(table.data.column_names[:SEARCHED_COLUMNS], key=table.is_index):
+            if name in others or pa.types.is_nested(head.array(name).type):
+                continue
+            items = self._lookup(head, name, None)
+            is_named = names.words(name)[-1] == "id" or names.plain(name) == "userid"
+            is_distinct = 2 * len(np.unique(items)) > len(items) or table.find("task") or not table.has_header
+            if 2 * np.sum(items >= 0) > len(items) and (is_named or is_distinct):
+                (named if is_named else unnamed).append(name)
+        return named, unnamed
+
+    def read(self, source: Any, hints: Hints, skip_unknown: bool, may_be_sources: bool = False) -> np.ndarray:
         """The distinct items of a user's table, in the order of their first rows; or the sources of pairs alone."""
-        table = read_table(source, "items")
+        table = read_table(source, "items", hints)
         if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
             columns = [column]
         else:
-            _, columns = item_columns(table, self.level)
+            _, columns = item_columns(table, self.store, self.level)
+        log_notes(filter(None, [table.warning]))
+        if len(columns) < table.data.num_columns:
+            logger.info(f"{table.name}: the items are in {names.listing(columns)}.")
         items, known = self.resolve(table, columns, skip_unknown)
         if not known.all():
             logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
@@ -82,9 +107,10 @@ class Ids:
         if self.kinds and self.level == "edge":
             kinds = list(self.kinds[: len(columns)])
         elif self.kinds:
-            if (name := table.find("kind")) is None:
+            name = table.find("kind")
+            kinds = [table.written(name)] if name else [kind for kind in self.kinds if names.is_id_of(kind, columns[0])]
+            if not kinds:
                 raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
-            kinds = [table.written(name)]
         items = np.stack([self._lookup(table, column, kind) for column, kind in zip(columns, kinds, strict=True)], 1)
         known = items.min(1) >= 0
         if not known.any() or not (skip_unknown or known.all()):
@@ -93,11 +119,13 @@ class Ids:
             noun = "graph" if self.level == "graph" else "node"
             cause = f"the {noun} id is blank" if value is None else f'{noun} "{str(value)[:60]}" is not in the store'
             way_out = "Correct the ids, or pass --skip-unknown" if known.any() else "Correct the ids"
-            raise InputError(f"{table.place(row)}: {cause} ({counted(int((~known).sum()), 'such row')}). {way_out}.")
+            count = counted(int((~known).sum()), "such row")
+            near = near_match(value, self._user_ids.column(0).chunk(0))
+            raise InputError(f"{table.place(row)}: {cause} ({count}).{near} {way_out}.")
         return items if len(columns) == 2 else items[:, 0], known
 
     def _lookup(self, table: Table, column: str, kind: pa.Array | str | None) -> np.ndarray:
-        wanted = table.written(column)
+        wanted = table.ids(column)
         ids = self._user_ids.column(0).chunk(0)
         if wanted.type != ids.type or kind is not None:
             wanted = wanted.cast(pa.string())
@@ -111,8 +139,8 @@ class Ids:
         return found.fill_null(-1).to_numpy().astype(np.int64)
 
 
-def item_columns(table: Table, level: Level | None) -> tuple[Level, list[str]]:
-    """Which level a labels or items table is about, and in which columns."""
+def item_columns(table: Table, store: Store, level: Level | None) -> tuple[Level, list[str]]:
+    """Which level a labels or items table is about, and in which columns: by their names, or else by their ids."""
     levels: tuple[Level, ...] = (level,) if level else ("edge", "node", "graph")
     for candidate in levels:
         columns = list(filter(None, map(table.find, ROLES[candidate])))
@@ -120,7 +148,23 @@ def item_columns(table: Table, level: Level | None) -> tuple[Level, list[str]]:
             return candidate, columns
     if level == "graph" and (name := table.find("id")):
         return level, [name]
+    headers = table.data.column_names
+    ends = list(dict.fromkeys(filter(None, (names.find_end(role, headers) for role in ROLES["edge"]))))
+    if "edge" in levels and len(ends) == 2:
+        return "edge", ends
+    single: Level = "graph" if store.manifest.graphs and "graph" in levels else "node"
+    named, unnamed = Ids(store, single).columns_in(table)
+    by_kind = [name for kind in store.manifest.kinds or () for name in named if names.is_id_of(kind, name)]
+    if "edge" in levels and len(by_kind) == 2:
+        return "edge", by_kind
+    if level == "edge" and len(pair := named or unnamed) >= 2:
+        return level, pair[:2]
+    may_be_pairs = not level and not table.has_header and len(headers) > 2
+    if level != "edge" and not may_be_pairs and len(found := named or unnamed[:1]) == 1:
+        return single, found
     raise InputError(
-        f"{table.name}: has the columns {', '.join(table.data.column_names)[:200]}, but needs a header with "
+        f"{table.name}: has the columns {', '.join(headers)[:200]}, but needs a header with "
         f"{' and '.join(ROLES[level]) if level else 'id, or src and dst, or graph'}."
+        + " If two of them are a pair's ends, pass --level edge."
+        * (not level and len(named or unnamed) > 1)
     )

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from distgp.errors import InputError
-from distgp.log import counted
+from distgp.log import counted, log_notes
 from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
+from distgp.tables.dialect import Hints
 from distgp.tasks import ranking
-from distgp.tasks.labels.table import TEST, TRAIN, LabelTable, TaskRows
+from distgp.tasks.labels.roles import TEST, TRAIN
+from distgp.tasks.labels.table import LabelTable, TaskRows
 from distgp.tasks.links import NonEdges
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population, is_among
@@ -31,8 +33,10 @@ class TableTasks(TaskSource):
         skip_unknown: bool = False,
         regression: bool | None = None,
         multi_label: bool | None = None,
+        hints: Hints | None = None,
     ) -> None:
-        table = LabelTable(source, store, level, skip_unknown, regression, multi_label)
+        table = LabelTable(source, store, level, skip_unknown, regression, multi_label, hints)
+        log_notes(table.summary)
         self.level = table.level
         self.notes = table.notes
         self._tasks = table.tasks

@@ -21,6 +21,7 @@ from distgp.settings import TuneSettings
 from distgp.store.metrics import METRICS
 from distgp.store.reader import Store
 from distgp.store.records import PromptsRecord, TaskRecord
+from distgp.tables.dialect import Hints
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.labels.prevalence import read_prevalences
 from distgp.tasks.links import LinkTasks, wants_links
@@ -68,7 +69,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             )
         self.options, drawing = tune_options(settings, self.method, start.options if start else {})
         self.source = self._load_tasks(drawing)
-        self.prevalences = read_prevalences(settings.prevalence, self.source)
+        self.prevalences = read_prevalences(settings.prevalence, self.source, settings.encoding)
         self.guard = None
         if start:
             start.check(self.source, self.store)
@@ -107,7 +108,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         settings = self.settings
         if settings.shots is None:
             reading = (settings.level, settings.skip_unknown, settings.regression, settings.multi_label)
-            table = TableTasks(settings.labels, self.store, *reading)
+            table = TableTasks(settings.labels, self.store, *reading, Hints.of(settings, "labels"))
             table.check_rankings(self.store)
             return table
         kind = LinkTasks if wants_links(self.store, settings.level, drawing.target) else DrawnTasks

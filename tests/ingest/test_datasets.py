@@ -157,6 +157,24 @@ def test_absent_files_are_downloaded(tmp_path, monkeypatch):
     assert (tmp_path / "data/moleculenet/freesolv/raw/SAMPL.csv").exists()
 
 
+def test_an_interrupted_download_does_not_count(tmp_path, monkeypatch):
+    def download(dataset):
+        Path(dataset.raw_dir, "SAMPL.csv").write_text("smiles,expt\nC,1.5\n")
+        if not attempts:
+            attempts.append(1)
+            raise KeyboardInterrupt
+        with Path(dataset.raw_dir, "SAMPL.csv").open("a") as file:
+            file.write("CO,2.5\n")
+
+    pytest.importorskip("rdkit")
+    attempts = []
+    monkeypatch.setattr(datasets.MoleculeNet, "download", download)
+    with pytest.raises(KeyboardInterrupt):
+        run_shard(tmp_path, dataset="moleculenet:freesolv", root=tmp_path / "data")
+    assert labels(run_shard(tmp_path, dataset="moleculenet:freesolv", root=tmp_path / "data"), "graph") == [1.5, 2.5]
+    assert [file.name for file in (tmp_path / "data/moleculenet").iterdir()] == ["freesolv"]
+
+
 @pytest.mark.parametrize(
     ("name", "hint"), [("Cora", "planetoid:Cora"), ("planetoid:Corra", '"cora"'), ("tu:../x", "tu:MUTAG")]
 )

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.ingest.sources import ids as id_index
-from distgp.tables import delimited
+from distgp.tables import text as text_file
 from tests.ingest.helpers import features, given_pairs, ids, labels, notes, pairs, run_shard, shard_files
 
 EDGES = "src,dst\n0,1\n1,2\n"
@@ -30,7 +30,7 @@ def test_csv_parquet_and_pandas_give_one_store(tmp_path, monkeypatch):
     assert labels(store) == [1, None, 0, 1]
     assert features(store).tolist() == [[1], [2], [3], [4.5]]
 
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1)  # Some chunks then hold only integers.
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 1)  # Some chunks then hold only integers.
     german = {"sep": ";", "decimal": ",", "index": False}
     forms = [(edges.to_parquet(), nodes.to_parquet()), (edges.to_csv(), nodes.to_csv())]
     for edge_file, node_file in [*forms, (edges.to_csv(**german).encode("utf-16"), nodes.to_csv(**german))]:

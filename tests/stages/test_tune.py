@@ -113,7 +113,7 @@ def test_edge_tasks_predict_each_edge_once_as_written(cliques, tmp_path):
         ("id,label,split\n007,a,train\nb,b,train\n7,c,test\n", 'line 4: class "c" .* has no training item'),
         ("id,label,split\n007,a,train\nb,b,tset\n", 'line 3, column "split": "tset" is not a split'),
         ("task,id,label\nt,007,a\n,b,b\n", 'line 3, column "task": a blank names no task'),
-        ("who,label\n007,a\nb,b\n", "needs a header with id, or src and dst, or graph"),
+        ("who,label\nu981,a\nu982,b\n", "needs a header with id, or src and dst, or graph"),
         ("graph,label\n1,a\n2,b\n", "is a single graph"),
         ("id,label\n007,0.5\nb,1.5\n", "graphprompt compares classes"),
     ],

@@ -1,5 +1,7 @@
 """Labels tables with several labels an item, with positives alone, and with blank rows."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ import distgp
 from distgp.store.reader import Store
 from distgp.tasks.labels.table import LabelTable
 from tests.graphs import write_store
+from tests.ingest.helpers import labels, shard_files
 
 TAGS = {"art": {0: 1, 1: 0, 2: 1}, "bio": {0: 1, 1: 1, 2: 0}}
 
@@ -99,3 +102,83 @@ def test_blank_rows_and_tasks_are_skipped_whatever_their_ids(read):
     assert labels_of(table) == {"x": {0: 0, 1: 1}}
     assert labels_of(read("id,a,b\n0,1,\n1,0,\n")) == {"a": {0: 1, 1: 0}}
     assert labels_of(read(pd.DataFrame({"id": [0, 1, 2], "label": ["a", "", "b"]}))) == {"label": {0: 0, 2: 1}}
+
+
+def meaning(table):
+    """Each item's class or value, for the one task."""
+    (task,) = table.tasks
+    labels = task.labels.tolist() if task.classes is None else [task.classes[index] for index in task.labels]
+    return dict(zip(task.items.tolist(), labels, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["3", "n/a", "10", "NULL"], [3, None, 10, None]),
+        (["3", "10.0", "3.0", "1e1"], [3, 10, 3, 10]),
+        (["1.5", "NA", "2", "-0.25"], [1.5, None, 2, -0.25]),
+        (["EU", "NA", "EU", ""], ["EU", "NA", "EU", None]),
+        (["01", "02", "NA", "01"], ["01", "02", None, "01"]),
+        (["true", "false", "-", "true"], ["true", "false", None, "true"]),
+        ([Decimal("1.50"), Decimal("2.00"), None, Decimal("0.25")], [1.5, 2, None, 0.25]),
+        ([1.0, 2.0, np.nan, 1.0], [1, 2, None, 1]),
+    ],
+)
+def test_labels_mean_the_same_to_shard_and_to_tune(read, tmp_path, cells, expected):
+    frame = pd.DataFrame({"id": range(4), "label": cells})
+    source = frame.to_csv(index=False) if isinstance(cells[0], str) else frame
+    assert labels(shard_files(tmp_path, edges="src,dst\n0,1\n2,3\n", labels=source)) == expected
+    assert meaning(read(source)) == {item: label for item, label in enumerate(expected) if label is not None}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "member_id,label\n4,a\n7,b\n",
+        "account,label\n4,a\n7,b\n",
+        ",account,paid\n0,4,a\n1,7,b\n",
+        "4 a\n7 b\n",
+        "id,when,paid,\n4,2021-03-04,a,\n7,2021-03-05,b,\n",
+        "id,paid,train_mask\n4,a,1\n5,a,0\n7,b,1\n",
+        pd.DataFrame({"paid": ["a", "b"]}, pd.Index([4, 7], name="member")),
+    ],
+    ids=range(7),
+)
+def test_the_items_and_the_one_task_are_found(read, source):
+    assert meaning(read(source)) == {4: "a", 7: "b"}
+
+
+def test_masks_are_a_split(read):
+    table = read("id,label,train_mask,val_mask,test_mask\n0,a,True,False,False\n1,b,1,0,0\n2,a,0,1,0\n3,b,0,0,1\n")
+    assert table.tasks[0].split.tolist() == [0, 0, 1, 2]
+    with pytest.raises(distgp.InputError, match=r"line 2.*another mask"):
+        read("id,label,train_mask,test_mask\n0,a,1,1\n")
+
+
+def test_it_says_what_it_took_and_left(read):
+    table = read("id,class,churn\n0,Gold,1\n1,gold,0\n")
+    assert table.summary[1].endswith('item = "id"; label = "class"; left out "churn".')
+    assert table.summary[2] == 'Tasks: "class" (2 classes).'
+    assert "'Gold' and 'gold' look alike" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("buyer_id,seller_id,label\n0,1,a\n", "--level edge"),
+        ("id,label\n1.0,a\n", 'There is "1"'),
+        ("id,label\n0,.5\n1,1.5\n2,2.5\n3,.1\n4,high\n", 'line 6, column "label": "high" is not a number'),
+        ("who,what\nann,x\n", "--header"),
+    ],
+)
+def test_what_is_unclear_is_refused(read, source, message):
+    with pytest.raises(distgp.InputError, match=message):
+        read(source)
+
+
+def test_a_bad_label_is_blamed_on_its_own_file(read, tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/1.csv").write_text("id,label\n0,.5\n9,\n1,1.5\n2,2.5\n3,.1\n")
+    (tmp_path / "parts/2.csv").write_text("id,label\n4,x\n")
+    with pytest.raises(distgp.InputError, match=r"2\.csv line 2"):
+        read(tmp_path / "parts")

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
+from distgp.ingest.columns.labels import LabelValues, infer_label, label_values, why_no_label
 from distgp.ingest.columns.roles import Roles
-from distgp.ingest.inputs import InputTable, MemoryTable, Piece
+from distgp.ingest.inputs import EDGE_INPUTS, InputTable, MemoryTable, Piece, doubt
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.settings import LabelType
 from distgp.store.manifest import LabelColumn
+from distgp.tables.limits import MAX_CLASSES
 from distgp.tables.names import is_unnamed
 from distgp.tables.table import Table, aligned
 
@@ -42,6 +42,8 @@ class Chunk(Config):
     #: How many ids are not plain digits, and where the first of them is.
     odd_ids: int = 0
     first_odd: str | None = None
+    highest_id: int = -1
+    warning: str | None = None
 
     def load(self, worker: StepWorker) -> Table:
         data = worker.get(f"staged/{self.key}")
@@ -68,11 +70,11 @@ class StagedTable:
     @property
     def notes(self) -> list[str]:
         """What was taken from it; and a warning of the likes of "7.0" or "Total" among integer ids."""
-        odd = sum(chunk.odd_ids for chunk in self.chunks)
-        if not 0 < odd <= MAX_ODD_SHARE * self.rows * len(self.roles.id_columns):
-            return self.roles.notes
-        first = next(chunk.first_odd for chunk in self.chunks if chunk.first_odd)
-        return [*self.roles.notes, f"Warning: {first} is no plain integer like other ids, and is kept as typed."]
+        notes = self.roles.notes + [chunk.warning for chunk in self.chunks if chunk.warning][:1]
+        if 0 < sum(chunk.odd_ids for chunk in self.chunks) <= MAX_ODD_SHARE * self.rows * len(self.roles.id_columns):
+            first = next(chunk.first_odd for chunk in self.chunks if chunk.first_odd)
+            notes.append(f"Warning: {first} is no plain integer like other ids, and is kept as typed.")
+        return notes
 
     def sample(self) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Rows spread over the whole table, which may be sorted."""
@@ -82,11 +84,17 @@ class StagedTable:
             yield chunk, np.sort(np.random.default_rng(0).permutation(chunk.rows)[:rows])
 
 
+def check_limits(table: InputTable, roles: Roles, label_type: LabelType) -> None:
+    """Refuse too many classes as soon as the first chunk shows them."""
+    for name in () if roles.found_labels or len(table.head.data) <= MAX_CLASSES else roles.labels:
+        infer_label(table.name, name, [label_values(table.head, name)], label_type)
+
+
 def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chunk:
     graph = [roles.columns["graph"]] if "graph" in roles.columns else []
     columns = {name: table.data[name] for name in (*roles.columns.values(), *roles.labels, *roles.features)}
     for name in (*roles.id_columns, *graph):
-        columns[name] = table.written(name)
+        columns[name] = table.ids(name)
         table.refuse(np.asarray(columns[name].is_null()), name, "the id is missing. Fill it in, or remove the row.")
     worker.put(f"staged/{key}", pa.table([*columns.values(), table.lines], [*columns, ""]))
     odd_ids = 0
@@ -97,6 +105,7 @@ def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chu
             odd_ids += len(odd)
             if len(odd) and not first_odd:
                 first_odd = f'{table.place(odd[0])}, column "{name}": the id {columns[name][odd[0]].as_py()[:40]!r}'
+    integers = [columns[name] for name in roles.id_columns if columns[name].type == pa.int64()]
     return Chunk(
         key=key,
         name=table.name,
@@ -104,10 +113,12 @@ def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chu
         typed=table.typed,
         decimal=table.decimal,
         rows=len(table.data),
-        integer_ids=all(columns[name].type == pa.int64() for name in roles.id_columns),
+        integer_ids=len(integers) == len(roles.id_columns) or not len(table.data),
         integer_graphs=all(columns[name].type == pa.int64() for name in graph),
         odd_ids=odd_ids,
         first_odd=first_odd,
+        highest_id=max((pc.max(ids).as_py() or 0 for ids in integers), default=-1),
+        warning=table.warning,
     )
 
 
@@ -118,7 +129,7 @@ def _copy_piece(
     chunks: list[Chunk] = []
     seen: list[LabelValues] = []
     for table in piece.chunks():
-        if len(table.data):
+        if len(table.data) or table.data.column_names == columns:
             table = aligned(table, columns, first)
             chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles))
             values = [label_values(table, name) for name in roles.labels]
@@ -134,7 +145,8 @@ def stage_table(steps: StepRunner, key: str, table: InputTable, roles: Roles) ->
     else:
         copied = steps.map(f"Reading {table.name}", _copy_piece, items, *shared)
     chunks: list[Chunk] = []
-    for chunk in chain.from_iterable(some for some, _ in copied):
+    found = [chunk for some, _ in copied for chunk in some]
+    for chunk in [chunk for chunk in found if chunk.rows] or found[:1]:
         start = chunks[-1].start + chunks[-1].rows if chunks else 0
         chunks.append(chunk.model_copy(update={"start": start}))
     values = [[seen[index] for _, seen in copied if seen] for index in range(len(roles.labels))]
@@ -145,6 +157,51 @@ def row_numbers(steps: StepRunner, name: str, rows: int) -> StagedTable:
     """A node table without columns, which stands for the rows of a matrix."""
     piece = MemoryTable(pa.table({"row": pa.nulls(rows)}), "features")
     return stage_table(steps, "rows", InputTable("features", name, [piece], Table.of(name, piece.data[:0])), Roles())
+
+
+def without_false_labels(tables: Sequence[StagedTable]) -> list[StagedTable]:
+    """Leave out the label columns that hold none. Held-out edges have the label columns of the edges, or none."""
+    kept = []
+    for staged in tables:
+        on_edges = staged.what in EDGE_INPUTS
+        count = len(staged.roles.labels)
+        alike = [t for t in tables if t.what in EDGE_INPUTS and len(t.roles.labels) == count] if on_edges else [staged]
+        roles = replace(staged.roles, labels=[], notes=list(staged.roles.notes))
+        values = []
+        for index, name in enumerate(staged.roles.labels):
+            seen = [part for table in alike for part in table.label_values[index]]
+            if roles.found_labels and (reason := why_no_label(seen, sum(table.rows for table in alike), on_edges)):
+                roles.notes.append(f'Not a label: "{name}" of {staged.name} ({reason}). --label overrides this.')
+            else:
+                roles.labels.append(name)
+                values.append(staged.label_values[index])
+        kept.append(replace(staged, roles=roles, label_values=values))
+    return kept
+
+
+def _starts_with_counts(table: InputTable, edges: StagedTable) -> bool:
+    """Whether the first row could hold the numbers of nodes and of edges."""
+    if table.head.has_header or table.banner.startswith("%"):
+        return False
+    src, dst = (table.head.written(name) for name in edges.roles.id_columns)
+    if src.type != pa.int64() or dst.type != pa.int64() or len(src) < 3:
+        return False
+    return dst[0].as_py() == edges.rows - 1 and src[0].as_py() >= pc.max(pa.concat_arrays([src[1:], dst[1:]])).as_py()
+
+
+def late_headers(tables: Sequence[InputTable], staged: Sequence[StagedTable], header: object) -> list[str]:
+    """Under --header, the tables without ids whose first row is one too many. Without a flag, those are refused."""
+    nodes = 1 + max(chunk.highest_id for table in staged for chunk in table.chunks) - tables[0].first_id
+    nodes = next((table.rows for table in staged if table.what == "nodes" and table.roles.id_columns), nodes)
+    pairs = zip(tables, staged, strict=True)
+    late = [
+        table for table, own in pairs if table.may_have_header and not own.roles.id_columns and own.rows == nodes + 1
+    ]
+    if header is None and _starts_with_counts(tables[0], staged[0]):
+        raise doubt(tables[0], tables, ", or the numbers of nodes and edges, which --header skips")
+    if header is None and late:
+        raise doubt(late[0], tables, f": there are {nodes + 1:,} rows for {nodes:,} nodes")
+    return [table.what for table in late if header is True]
 
 
 def infer_labels(tables: Sequence[StagedTable], label_type: LabelType) -> list[LabelColumn]:

@@ -17,7 +17,7 @@ from distgp.ingest.staged import Dtype
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.settings import Missing
 from distgp.tables import names
-from distgp.tables.cells import as_array, is_list, is_numeric, mostly_numbers, to_numbers
+from distgp.tables.cells import as_array, is_list, is_numeric, to_numbers, unwrapped
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.tables.table import Table
 
@@ -26,8 +26,6 @@ MAX_UNASKED_CATEGORIES = 100
 #: Up to this many words are categories as soon as one recurs. More must each stand in two rows on average.
 FEW_CATEGORIES = 5
 MAX_NOTES = 10
-_VALUE = r"([-+]?[.0-9]+([eE][-+]?[0-9]+)?|nan|NaN)"
-_VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def _lists(table: Table, feature: Feature) -> pa.Array:
         return values
     if feature.kind == "category":
         return pc.split_pattern(table.strings(feature.column), "|")
-    bare = pc.replace_substring(pc.replace_substring(values.cast(pa.string()), ",", " "), ";", " ")
+    bare = pc.replace_substring(pc.replace_substring(unwrapped(values.cast(pa.string())), ",", " "), ";", " ")
     return pc.ascii_split_whitespace(pc.utf8_trim(bare, "[](){} \t\r\n"))
 
 
@@ -118,22 +116,15 @@ def _block(table: Table, feature: Feature) -> np.ndarray:
 
 
 def _classify(sample: Table, name: str) -> Feature | None:
-    values = sample.array(name)
-    given = values.drop_null()
-    if name == ACTIVE:
-        return Feature(name, "active")
-    if is_list(values.type):
-        kind = values.type.value_type
-        if kind in (pa.string(), pa.large_string()):
-            return Feature(name, "category")
-        if not (is_numeric(kind) or pa.types.is_boolean(kind)):
-            return None
-    elif mostly_numbers(given, sample.decimal):
-        return Feature(name, "number")
-    elif not pa.types.is_string(values.type):
-        return None
-    elif 2 * pc.sum(pc.match_substring_regex(given, _VECTOR)).as_py() <= len(given):
+    holds = sample.type_of(name, len(sample.data))
+    kind = sample.array(name).type
+    cell = kind.value_type if is_list(kind) else kind
+    if name == ACTIVE or holds in ("numbers", "blanks"):
+        return Feature(name, "active" if name == ACTIVE else "number")
+    if cell in (pa.string(), pa.large_string()) and (is_list(kind) or holds != "lists"):
         return Feature(name, "category")
+    if holds != "lists" or not (is_numeric(cell) or cell in (pa.bool_(), pa.string())):
+        return None
     modes = pc.mode(pc.list_value_length(_lists(sample, Feature(name, "vector")))).field("mode").to_pylist()
     return Feature(name, "vector", modes[0]) if any(modes) else None
 
@@ -148,6 +139,8 @@ def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], r
     if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
         return "is empty", True
     numeric = feature.kind == "number"
+    if not numeric and sample.type_of(name) == "dates":
+        return "looks like a date", True
     if numeric:
         values = to_numbers(sample.array(name), sample.decimal)[0]
         if leaks.looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):

@@ -60,7 +60,8 @@ def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> li
         first = next((what for what in places if any(table.what == what for table in tables)), None)
         for pattern in _patterns(settings, flag):
             if not searched:
-                raise InputError(f"There is no --{places[0]} table for --{flag.replace('_', '-')}. ")
+                hint = "Name the id of a molecule or a graph with --graph." if flag == "id" else "Leave it out."
+                raise InputError(f"There is no --{places[0]} table for --{flag.replace('_', '-')}. {hint}")
             matched = False
             for table, own in searched:
                 by_number = table.what.replace("hold_out", "edges") == first or flag == "id"

@@ -11,15 +11,14 @@ from distgp.errors import InputError
 from distgp.ingest.staged import Labels
 from distgp.settings import LabelType
 from distgp.store.manifest import LabelColumn
-from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, lookalikes, to_numbers
+from distgp.tables.cells import lookalikes, mostly_numbers
+from distgp.tables.labels import holds_strings, read_classes
 from distgp.tables.limits import MAX_CLASSES
 from distgp.tables.names import abridged
 from distgp.tables.table import Table
 
-#: Whole numbers with more distinct values than this are taken for a regression target.
-MAX_NUMBERED_CLASSES = 1000
-#: So is a column with more than this many distinct fractions for each word.
-FRACTIONS_PER_WORD = 3
+#: Ids and captions have at least this share of distinct values. Fewer rows than `MIN_CAPTIONS` may be classes.
+DISTINCT_SHARE, MIN_CAPTIONS = 0.9, 10
 #: Of each level, the notes name this many labels, and warn of this many.
 MAX_LISTED, MAX_WARNINGS = 8, 3
 
@@ -39,43 +38,32 @@ class LabelValues(Config):
 
 
 def label_values(table: Table, column: str) -> LabelValues:
-    values = table.written(column)
-    kind = table.array(column).type
     return LabelValues(
-        distinct=pc.unique(values).drop_null()[: MAX_CLASSES + 1].cast(pa.string()).to_pylist(),
-        strings=table.typed and not is_numeric(kind) and not pa.types.is_null(kind),
+        distinct=pc.unique(table.written(column)).drop_null()[: MAX_CLASSES + 1].cast(pa.string()).to_pylist(),
+        strings=holds_strings(table, column),
         decimal="." if table.typed else table.decimal,
     )
 
 
-def _classes(seen: Sequence[LabelValues], auto: bool) -> list | None:
-    """Strings and whole numbers (also "1.0") are classes. If `auto`, other numbers give None: a regression target."""
-    distinct = sorted({value for values in seen for value in values.distinct} - {""})
-    if not distinct or any(values.strings for values in seen):
-        return distinct
-    text = pa.array([value for value in distinct if value.lower() not in MISSING_WORDS], pa.string())
-    numbers, bad, _ = to_numbers(text, seen[0].decimal)
-    if pa.types.is_integer(as_written(text).type):
-        classes = sorted(as_written(text).to_pylist())
-    elif bad.any() or not np.all((numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)):
-        # A stray word among the numbers is reported when the column is encoded.
-        fractions = np.sum(~bad & (numbers != np.round(numbers)))
-        return None if auto and fractions > FRACTIONS_PER_WORD * bad.sum() else distinct
-    elif pc.any(pc.match_substring_regex(text, r"^(\+[0-9]+|0[0-9]+|(?i:true|false|inf))$")).as_py():
-        return distinct
-    else:
-        classes = np.unique(numbers).astype(np.int64).tolist()
-    return None if auto and len(classes) > MAX_NUMBERED_CLASSES else classes
-
-
 def infer_label(source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType) -> LabelColumn:
-    classes = None if label_type == "number" else _classes(seen, auto=label_type == "auto")
+    cells = sorted({value for values in seen for value in values.distinct} - {""})
+    found = read_classes(cells, any(values.strings for values in seen), seen[0].decimal, label_type)
+    classes = None if found is None else sorted(set(found) - {None})
     if classes and len(classes) > MAX_CLASSES:
         raise InputError(
             f'{source}: the label "{name}" has more classes than the limit of {MAX_CLASSES:,}. '
-            "Name the right column with --label."
+            "Name the right column with --label, or pass --label-type number."
         )
     return LabelColumn(name=name, classes=classes, labelled=0)
+
+
+def why_no_label(seen: Sequence[LabelValues], rows: int, on_edges: bool) -> str | None:
+    """For a column that only its name makes a label. Gephi, for one, calls a node's caption its label."""
+    cells = list({value for values in seen for value in values.distinct} - {""})
+    if len(cells) <= on_edges:
+        return "is the same in every row" if cells else "is empty"
+    all_differ = len(cells) >= min(DISTINCT_SHARE * rows, MAX_CLASSES) and rows >= MIN_CAPTIONS
+    return "holds names, not classes" if all_differ and not mostly_numbers(pa.array(cells), seen[0].decimal) else None
 
 
 def encode_labels(table: Table, column: str, label: LabelColumn) -> pa.Array:

@@ -8,20 +8,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.ingest.columns.ends import (
+    FRACTION,
+    MAX_COLUMNS,
+    distinct_ids,
+    holds_numbers,
+    is_triple,
+    refuse_matrix,
+    refuse_two_kinds,
+    refuse_wrong_ends,
+    shared,
+)
 from distgp.ingest.columns.flags import FLAGS, flagged_columns
+from distgp.ingest.columns.labels import DISTINCT_SHARE
 from distgp.ingest.columns.leaks import MAX_AMOUNT
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS, InputTable
 from distgp.settings import InputSettings
 from distgp.tables import names
-from distgp.tables.cells import as_array, is_numeric, lookalikes, mostly_numbers
-from distgp.tables.table import Table
+from distgp.tables.cells import as_array, lookalikes, mostly_match
 
-_ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
-#: Roles are guessed from the start of a table: so many rows, values of a column in them, and columns.
-MAX_ROWS, MAX_VALUES, MAX_COLUMNS = 50_000, 2000, 20
 LOOKALIKE_ROWS = 5000
-#: An id column has at least this share of distinct values.
-DISTINCT_SHARE = 0.9
 
 
 @dataclass
@@ -36,30 +42,13 @@ class Roles:
     named: bool = False
     #: The kind of all of a node table's rows.
     kind: str | None = None
+    #: Whether the labels were only found by their names, in a table that is there for something else.
+    found_labels: bool = False
     notes: list[str] = field(default_factory=list)
 
     @property
     def id_columns(self) -> list[str]:
         return [self.columns[role] for role in ("src", "dst", "id") if role in self.columns]
-
-
-def _sample(head: Table, column: str) -> pa.Array:
-    return as_array(head.data[column][:MAX_ROWS]).drop_null()
-
-
-def _holds_numbers(head: Table, column: str) -> bool:
-    """Whether most of a column's first values are numbers."""
-    return mostly_numbers(_sample(head, column)[:MAX_VALUES], head.decimal)
-
-
-def _id_sample(head: Table, column: str) -> pa.Array:
-    """A column's first values as text, or none if they cannot be ids."""
-    kind = _sample(head, column).type
-    return head.strings(column) if is_numeric(kind) or kind == pa.string() else pa.array([], "string")
-
-
-def _shared(values: pa.Array, known: pa.Array) -> int:
-    return pc.sum(pc.is_in(pc.unique(values), known)).as_py() or 0
 
 
 class _RoleAssigner:
@@ -99,13 +88,16 @@ class _RoleAssigner:
         self.take("label", *(name for name in self.free if name == usual or names.is_label_name(name)))
 
     def _is_feature(self, name: str) -> bool:
-        """A node's rating describes it, and fractions in a "y" beside an "x" are coordinates."""
+        """A node's rating describes it. A "y" beside an "x" is a coordinate, unless it alone looks like classes."""
         if names.plain(name) == "rating":
             return self.table.what in ("nodes", "features")
-        if names.plain(name) != "y" or "x" not in map(names.plain, self.free):
+        pair = [column for column in self.free if names.plain(column) in ("x", "y")]
+        if names.plain(name) != "y" or len(pair) != 2 or not all(holds_numbers(self.head, axis) for axis in pair):
             return False
-        numbers = _holds_numbers(self.head, self.head.find("x") or name) and _holds_numbers(self.head, name)
-        return numbers and bool(np.nansum(self.head.numbers(name) % 1))
+        x, y = (np.nan_to_num(self.head.numbers(axis)) for axis in sorted(pair, key=names.plain))
+        classes = len(np.unique(y))
+        is_numbered = not np.any(y % 1) and (classes == 2 or np.ptp(y) < classes < len(y))
+        return not is_numbered or (classes > 2 and not np.any(x % 1))
 
     def edges(self, settings: InputSettings) -> None:
         head = self.head
@@ -118,15 +110,16 @@ class _RoleAssigner:
             elif all(usual.values()) or name in head.data.column_names[:2] or {"src", "dst"} & set(self.flagged):
                 self.take(role, name)
         self.by_name("graph", "weight", "text")
-        if not head.has_header and not columns and len(self.free) == 3 and self._is_triple():
+        if not head.has_header and not columns and len(self.free) == 3 and is_triple(head, self.free):
             self.take("label", self.free[1])
         missing = [role for role in ("src", "dst") if role not in columns]
         if len(self.free) > len(missing):
             self.labels_by_name()
         if missing:
             self._guess_ends(missing, settings)
+        refuse_two_kinds(self.table, self.roles.id_columns, settings, bool(missing))
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
-            if not _holds_numbers(head, self.free[0]):
+            if not holds_numbers(head, self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
             elif not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > MAX_AMOUNT:  # Those are times.
                 self.take("weight", self.free[0])
@@ -146,34 +139,11 @@ class _RoleAssigner:
             )
         for role, name in zip(missing, free, strict=False):
             self.take(role, name)
-        if not head.has_header or settings.kinds:
-            return
-        self._check_one_kind()
-        if len(missing) == 2 and len(free) > 2:
-            first, second, third = (_id_sample(head, name) for name in free[:3])
-            if not _shared(first, second) and 2 * _shared(third, second) > len(pc.unique(second)):
-                raise InputError(
-                    f"{self.table.name}: it is unclear which of {names.listing(free[:3])} are an edge's ends. "
-                    "Name them with --src and --dst."
-                )
-
-    def _is_triple(self) -> bool:
-        """Head, relation, tail: the middle is a word that is no id, and the ends are alike."""
-        first, middle, last = (_id_sample(self.head, name) for name in self.free)
-        if _holds_numbers(self.head, self.free[1]) or _shared(middle, first):
-            return False
-        alike = _holds_numbers(self.head, self.free[0]) == _holds_numbers(self.head, self.free[2])
-        return alike and (_shared(last, first) > 0 or len(pc.unique(middle)) < len(pc.unique(last)))
-
-    def _check_one_kind(self) -> None:
-        src, dst = self.roles.id_columns
-        stems = [names.plain(name).removesuffix("id") for name in (src, dst)]
-        overlap = _shared(_id_sample(self.head, src), _id_sample(self.head, dst))
-        if overlap and (stems[0] in _ITEMS) != (stems[1] in _ITEMS):
-            raise InputError(
-                f'{self.table.name}: "{src}" and "{dst}" share ids, but seem to be different kinds of node. Pass '
-                f"--kinds {','.join(stems)} to keep them apart, or --src {src} --dst {dst} if equal ids are one node."
-            )
+        is_declared = self.table.banner.startswith("%")
+        if len(missing) == 2 and not is_declared:
+            refuse_matrix(self.table)
+        if not (settings.kinds or is_declared or self.flagged.keys() & {"src", "dst"}):
+            refuse_wrong_ends(self.table, self.roles.id_columns, free[len(missing) :])
 
     def nodes(self, settings: InputSettings, edges: Roles, ends: pa.Array) -> None:
         head = self.head
@@ -192,13 +162,13 @@ class _RoleAssigner:
                 raise InputError(f"{self.table.name}: has {left}. Name the text's column with --text.")
             self.take("text", self.free[0])
         elif what == "labels" and not self.roles.labels:
-            self.take("label", *(name for name in self.free if not names.bookkeeping(name)))
+            self.take("label", *filter(self._may_be_label, self.free))
         elif what in ("nodes", "features") and not self.roles.named:
-            if not head.has_header and self.free and not self.roles.labels and not _holds_numbers(head, self.free[-1]):
-                last = _sample(head, self.free[-1])
+            if not head.has_header and self.free and not self.roles.labels and not holds_numbers(head, self.free[-1]):
+                last = head.array(self.free[-1]).drop_null()
                 self.take("label", self.free[-1] if len(pc.unique(last)) < len(last) else None)
             x = names.find("x", self.free)
-            self.take("x", *([x] if x and not _holds_numbers(head, x) else self.free))
+            self.take("x", *([x] if x and not holds_numbers(head, x) else self.free))
         if settings.kinds and "kind" not in self.roles.columns:
             self.roles.kind = self._kind(settings.kinds, edges)
 
@@ -207,21 +177,21 @@ class _RoleAssigner:
         same = [name for name in self.free if names.plain(name) in map(names.plain, edges.id_columns)]
         if same and self.head.has_header:
             return same[0]
-        values = {name: _id_sample(self.head, name) for name in self.free[:MAX_COLUMNS]}
-        distinct = [name for name, ids in values.items() if len(pc.unique(ids)) >= DISTINCT_SHARE * len(self.head.data)]
-        shared = {name: _shared(values[name], ends) for name in distinct}
-        best = max(distinct, key=lambda name: shared[name], default=None)
-        if best is not None and shared[best]:
-            return distinct[0] if 2 * shared[distinct[0]] > shared[best] else best
+        values = {name: distinct_ids(self.head, name) for name in self.free[:MAX_COLUMNS]}
+        distinct = [name for name, ids in values.items() if len(ids) >= DISTINCT_SHARE * len(self.head.data)]
+        known = {name: shared(values[name], ends) for name in distinct}
+        best = max((name for name in distinct if known[name]), key=known.__getitem__, default=None)
+        if best and (2 * known[best] > len(values[best]) or not mostly_match(values[best], FRACTION)):
+            return distinct[0] if 2 * known[distinct[0]] > known[best] else best
         first = next(iter(self.free), "")
-        if first in distinct and (names.bookkeeping(first) or not _holds_numbers(self.head, first)):
+        if first in distinct and (names.bookkeeping(first) or not holds_numbers(self.head, first)):
             return first
         return None
 
     def _kind(self, kinds: list[str], edges: Roles) -> str:
         own = names.plain(self.roles.columns.get("id", ""))
         for kind, end in zip(kinds, edges.id_columns, strict=True):
-            if own and (own == names.plain(end) or own.removesuffix("id") == names.plain(kind)):
+            if own and (own == names.plain(end) or names.is_id_of(kind, own)):
                 return kind
         raise InputError(
             f"{self.table.name}: it is unclear whether its rows are of kind {kinds[0]} or {kinds[1]}. "
@@ -230,6 +200,9 @@ class _RoleAssigner:
 
     def graphs(self) -> None:
         self.by_name("graph", "smiles")
+        if self.table.name.lower().endswith((".smi", ".smi.gz")) and not self.head.has_header:
+            for role, name in zip(("smiles", "graph"), self.free, strict=False):
+                self.take(role, None if role in self.flagged else name)
         if "graph" not in self.roles.columns:
             self.take("graph", names.find("id", self.free))
         self.labels_by_name()
@@ -239,8 +212,12 @@ class _RoleAssigner:
                 "Name it with --graph or --smiles."
             )
         if not self.roles.labels:
-            numeric = (name for name in self.free if _holds_numbers(self.head, name))
-            self.take("label", *(name for name in numeric if not names.bookkeeping(name)))
+            self.take(
+                "label", *(name for name in filter(self._may_be_label, self.free) if holds_numbers(self.head, name))
+            )
+
+    def _may_be_label(self, name: str) -> bool:
+        return not names.bookkeeping(name) and not self.head.is_index(name)
 
 
 def _summary(table: InputTable, roles: Roles, unused: list[str]) -> list[str]:
@@ -252,7 +229,7 @@ def _summary(table: InputTable, roles: Roles, unused: list[str]) -> list[str]:
     if unused:
         said.append(f"left out {names.listing(unused)}")
     notes = [f"{table.name}: {'; '.join(said)}."]
-    if roles.id_columns and not table.head.typed:
+    if roles.id_columns and not table.head.typed and len(table.head.data):
         ids = pa.concat_arrays([as_array(table.head.data[name][:LOOKALIKE_ROWS]) for name in roles.id_columns])
         notes += lookalikes(pc.unique(ids).to_pylist(), "the ids")
         last = table.head.data[roles.id_columns[0]][-1].as_py()
@@ -271,9 +248,10 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
         elif table.what == "graphs":
             assigner.graphs()
         else:
-            ends = pa.concat_arrays([_id_sample(tables[0].head, name) for name in assigned[0].id_columns])
+            ends = pa.concat_arrays([distinct_ids(tables[0].head, name) for name in assigned[0].id_columns])
             assigner.nodes(settings, assigned[0], ends)
         roles = assigner.roles
+        roles.found_labels = "label" not in flagged and table.what not in ("labels", "graphs")
         if len(set(roles.id_columns)) < len(roles.id_columns):
             raise InputError(f'{table.name}: --src and --dst both name "{roles.id_columns[0]}". Name two columns.')
         roles.notes = _summary(table, roles, unused=[*assigner.free, *flagged.get("ignore", [])])

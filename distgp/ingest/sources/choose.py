@@ -9,10 +9,10 @@ from typing import Any
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.ingest.columns.chunks import stage_table
+from distgp.ingest.columns.chunks import check_limits, late_headers, stage_table, without_false_labels
 from distgp.ingest.columns.flags import flag_names
 from distgp.ingest.columns.roles import assign_roles
-from distgp.ingest.inputs import INPUTS, MemoryTable, open_inputs
+from distgp.ingest.inputs import INPUTS, MemoryTable, open_inputs, with_header
 from distgp.ingest.sources.arrays import stage_arrays
 from distgp.ingest.sources.datasets import MOLECULE_SETS, Dataset
 from distgp.ingest.sources.generated import BlockModelConfig, parse_config, stage_synthetic
@@ -22,8 +22,9 @@ from distgp.ingest.sources.text import model_source
 from distgp.ingest.staged import StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.location import Location
+from distgp.log import logger
 from distgp.settings import InputSettings
-from distgp.tables.sniff import Hints
+from distgp.tables.dialect import Hints
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
 LARGE_BYTES = 1 << 30
@@ -53,8 +54,9 @@ def content_hash(value: object) -> str:
 
 
 def _read_options(settings: InputSettings) -> dict[str, Any]:
-    """All but the inputs themselves, as JSON values."""
-    return settings.model_dump(mode="json", include=InputSettings.model_fields.keys() - {"dataset", "root", *INPUTS})
+    """All but the inputs themselves, as JSON values. Unfinished stores of format 1 do not record a separator."""
+    left_out = {"dataset", "root", *INPUTS} | (set() if settings.separator else {"separator"})
+    return settings.model_dump(mode="json", include=InputSettings.model_fields.keys() - left_out)
 
 
 def _refuse_table_settings(settings: InputSettings, name: str, allowed: tuple[str, ...]) -> None:
@@ -106,8 +108,12 @@ def _tables(settings: InputSettings, options: StoreOptions, name: str | None = N
     if matrix is not None:
         del given["features"]
     sources = [(source, what) for what in given for source in given[what] if source is not None]
-    tables = open_inputs(sources, Hints(settings.header, settings.encoding, flag_names(settings)))
+    hints = Hints(None, settings.encoding, settings.separator, flag_names(settings))
+    tables = open_inputs(sources, hints, settings.header)
     roles = assign_roles(settings, tables)
+    for table, own in zip(tables, roles, strict=True):
+        logger.info(table.head.described(table.what in with_header(tables)))
+        check_limits(table, own, settings.label_type)
     source = name or tables[0].name
     embeds = any("text" in own.columns for own in roles)
     text_model = model_source(settings.text_model) if embeds else ""
@@ -118,7 +124,13 @@ def _tables(settings: InputSettings, options: StoreOptions, name: str | None = N
         staged = [stage_table(steps, f"table{index}", table, roles[index]) for index, table in enumerate(tables)]
         if settings.edges is None:
             return stage_molecules(steps, source, staged[0], options.dtype, settings.label_type)
-        return TableConverter(steps, staged, settings, options.dtype, text_model).run(source, matrix)
+        if late := late_headers(tables, staged, settings.header):
+            again = settings.model_copy(update={"header": with_header(tables) + late})
+            return _tables(again, options, name).stage(steps)
+        staged = without_false_labels(staged)
+        return TableConverter(steps, staged, settings, options.dtype, text_model, tables[0].first_id).run(
+            source, matrix
+        )
 
     pieces = [piece for table in tables for piece in table.pieces]
     files = [piece.file for piece in pieces if not isinstance(piece, MemoryTable)]

@@ -38,7 +38,7 @@ def check_rows(worker: StepWorker, staged: StagedTable, resolver: NodeResolver, 
         if staged.rows < listed or any(column.null_count < len(column) for column in surplus.columns):
             raise InputError(
                 f"{staged.name}: has no ids and {staged.rows:,} rows, but {resolver.node_list} has {listed:,} nodes. "
-                'Give it one row for each node, or a column "id".'
+                'Give it one row for each node, or a column "id"; or if it has a header, pass --header.'
             )
         return listed
     seen = np.zeros(resolver.index.nodes, bool)

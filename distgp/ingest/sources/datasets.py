@@ -16,6 +16,7 @@ from distgp.ingest.arrays import Arrays
 from distgp.ingest.sources.matrices import map_npy, map_npz
 from distgp.ingest.sources.objects import pyg_arrays
 from distgp.io.location import Location
+from distgp.io.lock import exclusive
 from distgp.log import logger
 
 #: The file of each MoleculeNet set, and its label columns. A pattern's "*" takes all that are no id or SMILES.
@@ -117,10 +118,19 @@ class Dataset:
             def stop(dataset: Any) -> None:
                 raise _Downloaded(dataset.raw_dir)
 
+            # PyG writes straight into the raw folder, which would then count as whole.
+            draft = folder / f".{self.name or self.family}.download"
             try:
-                self._open(folder.path, _process=stop)
-            except _Downloaded as done:
-                return Location.of(done.args[0])
+                with exclusive(draft):
+                    draft.delete()
+                    try:
+                        self._open(draft.path, _process=stop)
+                    except _Downloaded as done:
+                        raw = folder / os.path.relpath(done.args[0], draft.path)
+                        os.renames(done.args[0], raw.path)
+                        return raw
+                    finally:
+                        draft.delete()
             except Exception as error:  # Each of PyG's download libraries has its own errors.
                 cause = error
         raise InputError(

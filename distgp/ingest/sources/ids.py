@@ -19,7 +19,7 @@ from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.steps import StepWorker
 from distgp.log import counted
-from distgp.tables.cells import as_array
+from distgp.tables.cells import NEAR_IDS, as_array, near_match
 from distgp.tables.limits import MAX_NODES, SLICE_ROWS
 from distgp.tables.table import Table
 
@@ -39,14 +39,17 @@ class IdScheme:
     #: What an id is unique within, besides the whole input.
     scope: Literal["kind", "graph"] | None = None
     kinds: list[str] | None = None
+    #: Rows without ids count from here.
+    first: int = 0
 
     @property
     def type(self) -> pa.DataType:
         return pa.int64() if self.integers else pa.string()
 
     def mentions(self, table: Table, roles: Roles, chunk: Chunk) -> list[pa.Table]:
-        """A table of `id`, and `scope` if there is one, for each id column. Without ids, rows count from 0."""
-        ids = [table.array(name) for name in roles.id_columns] or [pa.array(np.arange(chunk.rows) + chunk.start)]
+        """A table of `id`, and `scope` if there is one, for each id column."""
+        ids = [table.array(name) for name in roles.id_columns]
+        ids = ids or [pa.array(np.arange(chunk.rows) + chunk.start + self.first)]
         found = [pa.table({"id": column.cast(self.type)}) for column in ids]
         if self.scope == "graph":
             scopes = [table.data[roles.columns["graph"]].cast(pa.string())] * 2
@@ -116,12 +119,12 @@ class NodeResolver:
         nodes = self.index.lookup(worker, table, roles, chunk)
         unknown = nodes.min(axis=0) < 0
         if self.strict and unknown.any():
-            table.refuse(
-                unknown,
-                roles.id_columns[nodes[:, unknown.argmax()].argmin()],
-                f"node {{}} is not in {self.node_list} ({counted(self.index.unknown, 'such id')}). "
-                "Ids are compared exactly as typed. Correct them, or pass --unknown skip or --unknown add.",
-            )
+            column = roles.id_columns[nodes[:, unknown.argmax()].argmin()]
+            wanted = table.data[column][unknown.argmax()].as_py()
+            ids = pa.concat_tables(map(worker.get, self.index.slices[: NEAR_IDS // IDS_PER_SLICE]))["id"]
+            problem = f"node {{}} is not in {self.node_list} ({counted(self.index.unknown, 'such id')})."
+            way_out = " Correct the ids, or pass --unknown skip or --unknown add."
+            table.refuse(unknown, column, problem + near_match(wanted, as_array(ids)) + way_out)
         known = ~unknown & (nodes.max(axis=0) < self.index.nodes)
         if known.all():
             return table, nodes

@@ -19,16 +19,19 @@ from distgp.io.location import Location
 from distgp.settings import Missing
 from distgp.tables.files import find_files, starts_with
 from distgp.tables.limits import MAX_FEATURES
-from distgp.tables.table import is_path
+from distgp.tables.reader import paths_of
+from distgp.tables.text import open_bytes
+
+_MATRIX_STARTS = (b"\x93NUMPY", b"%%MatrixMarket", b"%MatrixMarket")
 
 
 @contextmanager
-def _refusing_damage(file: Location) -> Iterator[None]:
+def _refusing_damage(file: Location, kind: str = "NumPy") -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, OverflowError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
-            f"{file}: is not a whole NumPy file of plain numbers ({error}). Save it again with NumPy or SciPy."
+            f"{file}: is not a whole {kind} file of plain numbers ({error}). Save it again with NumPy or SciPy."
         ) from None
 
 
@@ -56,12 +59,14 @@ def map_npz(file: Location, required: tuple[str, ...] = ()) -> dict[str, np.ndar
 
 def matrix_source(source: Any) -> Any:
     """The file or the array, if `source` is a matrix and not a table."""
-    if not is_path(source):
+    if not (paths := paths_of(source)):
         return source if hasattr(source, "shape") and not hasattr(source, "columns") else None
-    file, *more = find_files(Location.of(source).uri, "features")
-    if not more and (file.name.endswith((".npy", ".npz")) or starts_with(file, 6) == b"\x93NUMPY"):
-        return file
-    return None
+    file, *more = (file for path in paths for file in find_files(path.uri, "features"))
+    if not (file.name.endswith((".npy", ".npz")) or starts_with(file).startswith(_MATRIX_STARTS)):
+        return None
+    if more:
+        raise InputError(f"{file}: a feature matrix must be one file, but --features also has {more[0]}. Join them.")
+    return file
 
 
 def _from_archive(file: Location) -> Any:
@@ -87,11 +92,19 @@ def _from_archive(file: Location) -> Any:
         raise InputError(f"{file}: is not a SciPy sparse matrix ({error}). Save it with save_npz.") from None
 
 
+def _from_matrix_market(file: Location) -> Any:
+    from scipy.io import mmread
+
+    with _refusing_damage(file, "Matrix Market"), open_bytes(file) as stream:
+        return mmread(stream)
+
+
 def stage_matrix(worker: StepWorker, source: Any, dtype: Dtype, missing: Missing) -> tuple[list[str], int, int]:
     """Node slices of a matrix with a row per node in the nodes' order, and its rows and width."""
     name = str(source) if isinstance(source, Location) else "features"
     if isinstance(source, Location):
-        source = _from_archive(source) if starts_with(source, 2) == b"PK" else map_npy(source)
+        read = {b"P": _from_archive, b"%": _from_matrix_market}.get(starts_with(source)[:1], map_npy)
+        source = read(source)
     if len(source.shape) > 1 and not 0 < source.shape[1] <= MAX_FEATURES:
         raise InputError(f"{name}: has {source.shape[1]:,} features, but the limit is from 1 to {MAX_FEATURES:,}.")
     x = FeatureMatrix(name, source, dtype, missing)

@@ -22,6 +22,8 @@ from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS
 
 MOLECULES_PER_SLICE = 1000
+#: Finding a scaffold takes cubic time, so a larger molecule is its own.
+MAX_SCAFFOLD_ATOMS = 500
 #: The width of each property's one-hot code, whose last place also takes all larger values. They are those of OGB:
 #: element, chirality, degree, charge + offset, hydrogens, radical electrons, hybridisation, aromatic, in a ring.
 ATOM_WIDTHS = (119, 4, 7, 7, 5, 3, 8, 2, 2)
@@ -89,7 +91,8 @@ def _parse(worker: StepWorker, item: tuple[Chunk, int], column: str) -> _ParsedS
             atoms += map(_atom, molecule.GetAtoms())
             sizes[row] = molecule.GetNumAtoms()
             Chem.RemoveStereochemistry(molecule)
-            scaffolds[row] = int(hashlib.sha256(MurckoScaffoldSmiles(mol=molecule).encode()).hexdigest()[:15], 16)
+            scaffold = MurckoScaffoldSmiles(mol=molecule) if sizes[row] <= MAX_SCAFFOLD_ATOMS else text
+            scaffolds[row] = int(hashlib.sha256(scaffold.encode()).hexdigest()[:15], 16)
     key = f"{chunk.key}-{start}"
     src, dst = np.array(ends, np.int32).reshape(-1, 2).T
     worker.put(f"staged/atoms-{key}", pa.table({"codes": _codes(atoms, ATOM_WIDTHS)}))
@@ -128,7 +131,7 @@ def stage_molecules(
 ) -> StagedGraph:
     """Graphs are named by the table's ids, or else by their rows, from 0. Rows that do not parse are skipped."""
     if importlib.util.find_spec("rdkit") is None:
-        raise InputError(f"{staged.name}: reading SMILES needs RDKit. Run `pip install 'distgp[molecules]'`.")
+        raise InputError(f"{staged.name}: reading SMILES needs RDKit. Run `pip install rdkit`.")
     items = [(chunk, start) for chunk in staged.chunks for start in range(0, chunk.rows, MOLECULES_PER_SLICE)]
     parsed = steps.map("Parsing SMILES", _parse, items, staged.roles.columns["smiles"])
     failure = next((result.failure for result in parsed if result.failure), None)
@@ -140,7 +143,7 @@ def stage_molecules(
     slices = steps.map("Encoding atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
     labels = infer_labels([staged], label_type)
     graphs = steps.one(_collect, staged, keys, labels)
-    notes = staged.roles.notes + describe_labels({"graph": labels})
+    notes = staged.notes + describe_labels({"graph": labels})
     if failure:
         skipped = counted(staged.rows - graphs, "row")
         notes.append(f"Skipped {skipped} whose SMILES RDKit cannot read; the first is {failure}.")

@@ -58,6 +58,8 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
         graphs = [value[index] for index in range(len(value))]
     if not graphs or any(hasattr(graph, "node_types") or graph.edge_index is None for graph in graphs):
         raise InputError(f"{source}: needs `Data` objects with an edge_index. For HeteroData, call to_homogeneous().")
+    if shape := next((list(g.edge_index.shape) for g in graphs if list(g.edge_index.shape[:-1]) != [2]), None):
+        raise InputError(f"{source}: edge_index must have the shape [2, edges], but has {shape}. Transpose it.")
     sizes = np.array([graph.num_nodes or 0 for graph in graphs])
     if not sizes.all():
         raise InputError(f"{source}: graph {sizes.argmin()} has no nodes. Leave it out.")

@@ -48,8 +48,16 @@ class TableConverter:
     """Turns staged tables of edges, nodes and graphs into slices."""
 
     def __init__(
-        self, steps: StepRunner, tables: list[StagedTable], settings: InputSettings, dtype: Dtype, model: str
+        self,
+        steps: StepRunner,
+        tables: list[StagedTable],
+        settings: InputSettings,
+        dtype: Dtype,
+        model: str,
+        first: int,
     ) -> None:
+        """`first` is the id of the first of rows that have none."""
+        self.first = first
         self.steps = steps
         self.settings = settings
         self.dtype = dtype
@@ -114,12 +122,18 @@ class TableConverter:
         where = ""
         if node_list:
             tables.insert(0, node_list)
-            where = node_list.name if node_list.roles.id_columns else f"{node_list.name} (0, 1, 2 ... for its rows)"
+            where = (
+                node_list.name
+                if node_list.roles.id_columns
+                else f"{node_list.name} ({self.first}, {self.first + 1}, {self.first + 2} ... for its rows)"
+            )
         integers = all(chunk.integer_ids for staged in tables for chunk in staged.chunks)
         if self.settings.kinds:
-            scheme = IdScheme(integers, "kind", self.settings.kinds)
+            scheme = IdScheme(integers, "kind", self.settings.kinds, self.first)
         else:
-            scheme = IdScheme(integers, "graph" if all("graph" in t.roles.columns for t in tables) else None)
+            scheme = IdScheme(
+                integers, "graph" if all("graph" in t.roles.columns for t in tables) else None, None, self.first
+            )
         index = self.steps.one(build_index, scheme, node_list, tables, self.settings.unknown == "add")
         check_size(source, index.nodes, 0)
         self.node_slices += index.slices

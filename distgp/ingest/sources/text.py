@@ -24,7 +24,7 @@ def check_installed(table: str, column: str) -> None:
     if importlib.util.find_spec("sentence_transformers") is None:
         raise InputError(
             f'{table}: embedding the column "{column}" needs sentence-transformers. '
-            f"Run `pip install 'distgp[text]'`, or pass --ignore {column}."
+            f"Run `pip install sentence-transformers`, or pass --ignore {column}."
         )
 
 

@@ -1,17 +1,20 @@
 """One column of a labels table, whose cells are classes, values, or lists of labels."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.settings import LabelType
+from distgp.store.manifest import Label
 from distgp.tables.cells import is_list
+from distgp.tables.labels import holds_strings, read_classes
 from distgp.tables.table import Table
 from distgp.tasks.labels.multi_label import split_lists
 
-_DECIMAL = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
 #: A value to regress counts as finite below this.
 MAX_VALUE = 1e30
 #: Joins the labels of a list column's cell, so that equal lists can be found as equal strings.
@@ -27,27 +30,27 @@ def is_blank(table: Table, name: str) -> np.ndarray:
 
 
 class LabelColumn:
-    """By default, a task is a regression if all its labels are numbers and some have a fraction."""
+    """Each task's cells mean what they would mean in a column of their own."""
 
     def __init__(self, table: Table, name: str, regression: bool | None) -> None:
-        self.table = table
+        self.table = replace(table, data=table.data.select([name]))
         self.name = name
-        self.regression = regression
+        self._type: LabelType = "auto" if regression is None else "number" if regression else "class"
         cells = table.array(name)
         #: Whether its cells have the type of a list.
         self.holds_lists = is_list(cells.type)
-        if self.holds_lists:
-            cells = self._joined(cells)
-        elif not pa.types.is_floating(cells.type):
-            cells = table.written(name)
-        declared_text = table.typed and pa.types.is_string(cells.type)
+        self._strings = holds_strings(table, name)
+        self._decimal = "." if table.typed else table.decimal
+        cells = self._joined(cells) if self.holds_lists else table.written(name).cast(pa.string())
         encoded = pc.if_else(is_blank(table, name), None, cells).dictionary_encode()
-        #: Each row's index into the distinct `labels`, or -1 for a blank.
+        #: Each row's index into the distinct `cells`, or -1 for a blank.
         self.codes = encoded.indices.fill_null(-1).to_numpy()
-        self.labels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in encoded.dictionary.to_pylist()]
-        text = encoded.dictionary.cast(pa.string())
-        self.is_number = pc.match_substring_regex(text, _DECIMAL).to_numpy(False) & (not declared_text)
-        self.is_fraction = pc.match_substring_regex(text, r"[.,]\d*[1-9]|[eE]-").to_numpy(False)
+        self.cells: list[str] = encoded.dictionary.to_pylist()
+        #: Where some tasks of a text file have words or fractions, the others' whole numbers stay text too.
+        self._as_text = not table.typed and any(isinstance(found, str) for found in self._classes(self.cells, "class"))
+
+    def _classes(self, cells: list[str], label_type: LabelType) -> Any:
+        return read_classes(cells, self._strings, self._decimal, label_type)
 
     def _joined(self, cells: pa.Array) -> pa.Array:
         try:
@@ -57,20 +60,24 @@ class LabelColumn:
                 f'{self.table.name}: column "{self.name}" holds {cells.type}, but labels are integers or strings.'
             ) from None
 
-    def is_regression(self, rows: np.ndarray) -> bool:
-        if self.regression is not None:
-            return self.regression
-        return bool(self.is_number[self.codes[rows]].all() and self.is_fraction[self.codes[rows]].any())
-
-    def values(self, rows: np.ndarray) -> np.ndarray:
-        part = replace(self.table, data=self.table.data.select([self.name])).take(rows)
-        values = part.numbers(self.name)
-        part.refuse(~(np.abs(values) < MAX_VALUE), self.name, "{} is not a finite number. Correct it.")
-        return values.astype(np.float32)
+    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Label] | None]:
+        """Those of the rows that have a label; their values, or their indices into the sorted classes; and those."""
+        codes, cell_of_row = np.unique(self.codes[rows], return_inverse=True)
+        found = self._classes([self.cells[code] for code in codes], "class" if self.holds_lists else self._type)
+        if found is None:
+            part = self.table.take(rows)
+            values = part.numbers(self.name)
+            part.refuse(np.abs(values) >= MAX_VALUE, self.name, "{} is not a finite number. Correct it.")
+            return rows[~np.isnan(values)], values[~np.isnan(values)].astype(np.float32), None
+        found = [str(label) if self._as_text and label is not None else label for label in found]
+        classes = sorted(set(found) - {None})
+        index_of = {label: index for index, label in enumerate(classes)}
+        labels = np.array([index_of.get(label, -1) for label in found])[cell_of_row]
+        return rows[labels >= 0], labels[labels >= 0], classes
 
     def lists(self, codes: np.ndarray) -> list[list[str]]:
-        """Each of these `labels`, as the several that it lists."""
-        cells = [str(self.labels[code]) for code in codes]
+        """Each of these `cells`, as the several that it lists."""
+        cells = [self.cells[code] for code in codes]
         if self.holds_lists:
             return [list(filter(None, cell.split(_JOINER))) for cell in cells]
         return split_lists(cells)

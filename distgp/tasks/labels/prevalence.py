@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.log import counted
 from distgp.store.manifest import Label
-from distgp.tables.table import Table, read_table
+from distgp.tables.dialect import Hints
+from distgp.tables.reader import read_table
+from distgp.tables.table import Table
 from distgp.tasks.labels.column import is_blank
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import find_label, positive_class
@@ -24,7 +24,7 @@ class Prevalence(NamedTuple):
     share: float
 
 
-def read_prevalences(given: Any, source: TaskSource) -> dict[Label, Prevalence]:
+def read_prevalences(given: Any, source: TaskSource, encoding: str | None = None) -> dict[Label, Prevalence]:
     """By task, from one share or from a table. It adds to the source's notes."""
     if given is None:
         return {}
@@ -37,7 +37,7 @@ def read_prevalences(given: Any, source: TaskSource) -> dict[Label, Prevalence]:
                 "give a table with the columns task, label and prevalence."
             )
     else:
-        found = _from_table(read_table(given, "prevalences"), source)
+        found = _from_table(read_table(given, "prevalences", Hints(encoding=encoding)), source)
     if others := [name for name in source.names if name not in found]:
         source.notes.append(f'--prevalence leaves {counted(len(others), "task")} unchanged, such as "{others[0]}".')
     return found
@@ -62,7 +62,8 @@ def _from_table(table: Table, source: TaskSource) -> dict[Label, Prevalence]:
             "and prevalence."
         )
     table = table.take(np.flatnonzero(~is_blank(table, share_column)))
-    shares = _shares(table, share_column)
+    shares = table.numbers(share_column)
+    table.refuse(~((shares > 0) & (shares < 1)), share_column, "{} is not a share between 0 and 1, such as 0.05 or 5%.")
     label_column = table.find("label")
     labels = table.written(label_column).to_pylist() if label_column else [None] * len(shares)
     index_of = {str(name): index for index, name in enumerate(source.names)}
@@ -82,15 +83,3 @@ def _from_table(table: Table, source: TaskSource) -> dict[Label, Prevalence]:
         if found.setdefault(source.names[index], prevalence) != prevalence:
             raise InputError(f'{place}: task "{name}" has another prevalence in an earlier row. Keep one of them.')
     return found
-
-
-def _shares(table: Table, column: str) -> np.ndarray:
-    """Cells such as 0.05 or 5%."""
-    cells = table.array(column)
-    in_per_cent = np.zeros(len(cells), bool)
-    if pa.types.is_string(cells.type):
-        in_per_cent = pc.match_substring_regex(cells, r"%\s*$").to_numpy(False)
-        cells = pc.replace_substring_regex(cells, r"\s*%\s*$", "")
-    shares = table.with_column(column, cells).numbers(column) / np.where(in_per_cent, 100, 1)
-    table.refuse(~((shares > 0) & (shares < 1)), column, "{} is not a share between 0 and 1, such as 0.05 or 5%.")
-    return shares

@@ -1,27 +1,28 @@
 """Read and check a labels table: one row per task and item, one column per task, or positives alone."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.log import counted
+from distgp.settings import MAX_TASKS
 from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
-from distgp.tables.cells import as_written
-from distgp.tables.table import Table, read_table
+from distgp.tables.cells import as_written, lookalikes
+from distgp.tables.dialect import Hints
+from distgp.tables.limits import MAX_CLASSES
+from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
+from distgp.tables.reader import read_table
+from distgp.tables.table import Table
 from distgp.tasks.items import Ids, item_columns
 from distgp.tasks.labels.column import LabelColumn, is_blank
 from distgp.tasks.labels.multi_label import find_list
+from distgp.tasks.labels.roles import TEST, TRAIN, UNUSED, LabelRoles
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS
 
-TRAIN, VALIDATION, TEST = range(3)
-SPLITS = {TRAIN: ["train", "training"], VALIDATION: ["val", "valid", "validation"], TEST: ["test"]}
-MAX_CLASSES = 10_000
 #: Under `--multi-label` every task holds a label for every item, in 8 bytes.
 MAX_MULTI_LABELS = 500_000_000
 _SEVERAL = "If an item may have several labels, pass --multi-label"
@@ -51,33 +52,47 @@ class LabelTable:
         skip_unknown: bool,
         regression: bool | None,
         multi_label: bool | None,
+        hints: Hints | None = None,
     ) -> None:
-        table = read_table(source, "labels")
-        self.level, id_columns = item_columns(table, level)
-        table, headers = _with_label_columns(table, id_columns)
+        table = read_table(source, "labels", hints)
+        self.level, id_columns = item_columns(table, store, level)
+        self._roles = roles = LabelRoles.of(table, id_columns)
+        #: How the table was read. Unlike the `notes`, these lines are not saved.
+        self.summary = [table.described(table.has_header), roles.described(table)]
         self.name = table.name
-        self.notes: list[str] = []
+        self.notes: list[str] = [table.warning] if table.warning else []
         self._multi_label = multi_label
+        table, headers = roles.with_labels(table)
         self._table = table = self._filled_rows(table, headers)
         self._items, known = Ids(store, self.level).resolve(table, id_columns, skip_unknown)
         if not known.all():
             self.notes.append(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
-        self._split = _splits(table)
+        self._split = roles.splits(table)
+        if unused := int((self._split == UNUSED).sum()):
+            self.notes.append(f"Skipped {counted(unused, 'row')} of {table.name} that no mask marks.")
+        is_used = known & (self._split != UNUSED)
         self.tasks: list[TaskRows] = []
         unlabelled = []
-        is_only_group = len(headers) == 1 and table.find("task") is None
-        for name, rows, column in _find_tasks(table, headers, regression):
-            rows = rows[known[rows] & (column.codes[rows] >= 0)]
-            if not len(rows):
-                unlabelled.append(name)
-            elif multi_label and not _is_one_question(column, rows):
+        is_only_group = len(headers) == 1 and roles.task is None
+        for name, rows, column in _find_tasks(table, roles.task, headers, regression):
+            rows = rows[is_used[rows] & (column.codes[rows] >= 0)]
+            if len(rows) and multi_label and not self._is_one_question(column, rows):
                 self.tasks += self._one_task_per_label("" if is_only_group else f"{name}/", column, rows)
+            elif len(rows) and (task := self._read_task(name, column, rows)):
+                self.tasks.append(task)
             else:
-                self.tasks.append(self._read_task(name, column, rows))
+                unlabelled.append(name)
         if not self.tasks:
             raise InputError(f"{table.name}: has no label for any item of the store. Fill some in.")
         if unlabelled:
             self.notes.append(f'Left out {counted(len(unlabelled), "task")} without labels, such as "{unlabelled[0]}".')
+        self.summary.append(f"Tasks: {abridged([_described(task) for task in self.tasks], MAX_LISTED)}.")
+
+    def _is_one_question(self, column: LabelColumn, rows: np.ndarray) -> bool:
+        """Whether the rows say yes or no, under a name of their own, and so need no further dividing."""
+        is_named = self._roles.task is not None or column.table.find("label") is None
+        answers = {column.cells[code].casefold() for code in np.unique(column.codes[rows])}
+        return is_named and not column.holds_lists and answers <= {*POSITIVE_WORDS, *NEGATIVE_WORDS}
 
     def _filled_rows(self, table: Table, headers: list[str]) -> Table:
         filled = np.zeros(len(table.data), bool)
@@ -108,44 +123,42 @@ class LabelTable:
             )
         return first, group
 
-    def _read_task(self, name: Label, column: LabelColumn, rows: np.ndarray) -> TaskRows:
-        """One task, checked, with repeated rows merged and its classes numbered."""
-        regression = not column.holds_lists and column.is_regression(rows)
-        if not regression:
+    def _read_task(self, name: Label, column: LabelColumn, rows: np.ndarray) -> TaskRows | None:
+        """One task, checked, with repeated rows merged and its classes numbered. None if no row has a label."""
+        rows, labels, found = column.read(rows)
+        if not len(rows):
+            return None
+        if found is not None:
             self._refuse_lists(column, rows)
-        labels = column.values(rows) if regression else column.codes[rows]
         first, _ = self._distinct(name, rows, labels)
         rows = rows[first]
         labels = labels[first]
         items = self._items[rows]
         split = self._split[rows]
         place = self._table.place(rows.min())
-        if regression:
+        if found is None:
             if (split == TRAIN).sum() < 2:
                 raise InputError(f'{place}: task "{name}" has fewer than two training items. Label more.')
             return TaskRows(name, None, items, labels, split)
-        classes = {code: column.labels[code] for code in np.unique(labels[split == TRAIN]).tolist()}
-        types = set(map(type, classes.values()))
-        if len(types) > 1 or float in types:
-            classes = {code: str(label) for code, label in classes.items()}
-        codes = sorted(classes, key=classes.__getitem__)
-        if not 1 <= len(codes) <= MAX_CLASSES:
+        trained = np.unique(labels[split == TRAIN])
+        if not 1 <= len(trained) <= MAX_CLASSES:
             raise InputError(
-                f'{place}: task "{name}" trains on {len(codes):,} classes. Label items of 1 to {MAX_CLASSES:,} classes.'
+                f'{place}: task "{name}" trains on {len(trained):,} classes. The limit is 1 to {MAX_CLASSES:,} classes.'
             )
-        index_of = {code: index for index, code in enumerate(codes)}
-        numbered = np.array([index_of.get(code, -1) for code in labels.tolist()], np.int64)
+        if not any("look alike" in note for note in self.notes):
+            self.notes += lookalikes(found, f'in "{name}", the classes')
+        numbered = np.where(np.isin(labels, trained), np.searchsorted(trained, labels), -1)
         unseen = numbered < 0
-        if len(codes) == 1:
+        if len(trained) == 1:
             numbered += 1
             unseen &= split != TEST
         if unseen.any():
             row = unseen.argmax()
             raise InputError(
-                f'{self._table.place(rows[row])}: class "{column.labels[labels[row]]}" of task "{name}" has no '
+                f'{self._table.place(rows[row])}: class "{found[labels[row]]}" of task "{name}" has no '
                 "training item. Label one, or remove the class."
             )
-        return TaskRows(name, [classes[code] for code in codes], items, numbered, split)
+        return TaskRows(name, [found[index] for index in trained], items, numbered, split)
 
     def _refuse_lists(self, column: LabelColumn, rows: np.ndarray) -> None:
         """Lists would otherwise become classes of their own, one for each combination."""
@@ -154,11 +167,11 @@ class LabelTable:
         if self._multi_label is not None:
             return
         codes, first = np.unique(column.codes[rows], return_index=True)
-        position, is_plain = find_list([str(column.labels[code]) for code in codes])
+        position, is_plain = find_list([column.cells[code] for code in codes])
         if position is None:
             return
         message = (
-            f'{self._table.place(rows[first[position]])}: "{column.labels[codes[position]][:60]}" looks like a list of '
+            f'{self._table.place(rows[first[position]])}: "{column.cells[codes[position]][:60]}" looks like a list of '
             f"labels. {_SEVERAL}; if it names one class, pass --no-multi-label."
         )
         if is_plain:
@@ -211,52 +224,28 @@ def _task_names(prefix: str, labels: list[str]) -> list[Any]:
     return as_written(pa.array(labels, pa.string())).to_pylist()
 
 
-def _is_one_question(column: LabelColumn, rows: np.ndarray) -> bool:
-    """Whether the rows say yes or no, under a name of their own, and so need no further dividing."""
-    is_named = column.table.find("task") is not None or column.name != column.table.find("label")
-    answers = {str(column.labels[code]).casefold() for code in np.unique(column.codes[rows])}
-    return is_named and not column.holds_lists and answers <= {*POSITIVE_WORDS, *NEGATIVE_WORDS}
-
-
-def _with_label_columns(table: Table, id_columns: list[str]) -> tuple[Table, list[str]]:
-    """The table and the columns that hold its labels. One that only lists items gains the label 1 for each."""
-    if label := table.find("label"):
-        return table, [label]
-    task = table.find("task")
-    headers = table.data.column_names
-    reserved = {*id_columns, task, table.find("split"), table.find("kind")}
-    others = [name for name in headers if name not in reserved]
-    if task and len(others) > 1:
-        raise InputError(f'{table.name}: has the columns {", ".join(headers)[:200]}, but none is "label".')
-    if others:
-        return table, others
-    ones = pa.array(np.ones(len(table.data), np.int64), mask=is_blank(table, id_columns[0]))
-    return replace(table, data=table.data.append_column("label", ones)), ["label"]
-
-
-def _splits(table: Table) -> np.ndarray:
-    if (column := table.find("split")) is None:
-        return np.full(len(table.data), TRAIN, np.int8)
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(table.written(column).cast(pa.string()).fill_null("train")))
-    matches = [pc.is_in(words, pa.array(names)).to_numpy(False) for names in SPLITS.values()]
-    split = np.select(matches, list(SPLITS), -1).astype(np.int8)
-    table.refuse(split < 0, column, "{} is not a split. Write train, validation or test.")
-    return split
+def _described(task: TaskRows) -> str:
+    holds = "numbers" if task.classes is None else counted(len(task.classes), "class")
+    return f'"{task.name}" ({holds})'
 
 
 def _find_tasks(
-    table: Table, headers: list[str], regression: bool | None
+    table: Table, task: str | None, headers: list[str], regression: bool | None
 ) -> Iterator[tuple[Label, np.ndarray, LabelColumn]]:
     """Each task's name, its rows, and the column that holds its labels."""
-    task = table.find("task")
     for header in headers:
         column = LabelColumn(table, header, regression)
         if task is None:
-            yield header, np.arange(len(table.data)), column
+            is_nameless = len(headers) == 1 and is_unnamed(header)
+            yield "label" if is_nameless else header, np.arange(len(table.data)), column
             continue
         names = table.written(task)
         table.refuse(names.is_null().to_numpy(False), task, "{} names no task. Fill it in.")
         encoded = names.dictionary_encode()
+        if len(encoded.dictionary) > MAX_TASKS:
+            raise InputError(
+                f'{table.name}: column "{task}" names more tasks than the limit of {MAX_TASKS:,}. Split it.'
+            )
         rows_by_task = _positions_by_code(encoded.indices.to_numpy())
         for name, rows in zip(encoded.dictionary.to_pylist(), rows_by_task, strict=True):
             yield name, rows, column

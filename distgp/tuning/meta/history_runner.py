@@ -13,6 +13,7 @@ from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.reader import Store
 from distgp.store.records import StartRecord
+from distgp.tables.dialect import Hints
 from distgp.tasks.table import TableTasks
 from distgp.tuning import molecules
 from distgp.tuning.base import TunerContext
@@ -35,7 +36,8 @@ class HistoryRunner(FolderRunner[str]):
         self.store = Store.open(settings.store)
         self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
-        self.table = TableTasks(settings.labels, self.store, None, settings.skip_unknown, None, settings.multi_label)
+        reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
+        self.table = TableTasks(settings.labels, self.store, None, *reading)
         if self.table.level == "edge":
             raise InputError("meta: auto learns from the labels of nodes or of graphs, and these are of edges.")
         self.large = molecules.is_large(self.store.manifest)

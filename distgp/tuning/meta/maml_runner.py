@@ -20,6 +20,7 @@ from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import MetricsLogger
 from distgp.store.reader import Store
 from distgp.store.records import Spread, StartRecord
+from distgp.tables.dialect import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
 from distgp.tuning.meta.maml import Maml, MamlConfig, chunked
@@ -52,9 +53,8 @@ class MetaRunner(FolderRunner[str]):
         self.table = None
         episodes = (settings.steps or 0) * self.config.episodes
         if settings.labels is not None:
-            self.table = TableTasks(
-                settings.labels, self.store, None, settings.skip_unknown, None, settings.multi_label
-            )
+            reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
+            self.table = TableTasks(settings.labels, self.store, None, *reading)
             episodes = max(episodes, PASSES * len(self.table.names))
         self.large = episodes > LARGE_RUN
         self.identity = self._identity(self.options, self.config)
@@ -120,7 +120,6 @@ class MetaRunner(FolderRunner[str]):
             summary={name: Spread.of(values) for name, values in scores.items()},
         )
         output.commit(record)
-        Checkpoints(self.target, steps).folder.delete()
         if record.summary:
             print(aligned(start_rows(record)), flush=True)
         logger.info(f"Wrote the start {self.target}.")

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.tables import delimited
+from distgp.tables import text as text_file
 from distgp.tables.cells import as_written
-from distgp.tables.table import read_table
+from distgp.tables.reader import read_table
 
 CLEAN = "src,dst,weight\n007,Zoë,1.5\nZoë,12,2\n12,007,1234.25\n"
 SEMICOLONS = CLEAN.replace(",", ";")
@@ -141,7 +141,7 @@ def test_an_endless_row_is_refused_in_little_memory(tmp_path):
 
 @pytest.mark.parametrize("block", [1, 30, 10**6])
 def test_places_are_lines_of_the_file(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", block)
     table = read(tmp_path, 'Title\nid,text\n1,a\n\n2,"b\n\nc"\n# note\n3,d\n4,5" disk\n')
     assert table.data["text"].to_pylist() == ["a", "b\n\nc", "d", '5" disk']
     assert [table.place(row).rpartition("t.csv ")[2] for row in range(4)] == [f"line {n}" for n in (3, 5, 9, 10)]
@@ -156,7 +156,7 @@ def test_whatever_the_csv_module_quotes_comes_back(tmp_path_factory, rows, delim
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([("src", "dst"), *rows])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "BLOCK_CHARACTERS", block)
+        patch.setattr(text_file, "BLOCK_BYTES", block)
         data = read(tmp_path_factory.getbasetemp(), text.getvalue()).data
     assert list(zip(*data.to_pydict().values(), strict=True)) == rows
 

@@ -1,0 +1,56 @@
+"""What the cells of a label column mean, for every verb."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgp.settings import LabelType
+from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, to_numbers
+from distgp.tables.table import Table
+
+#: More distinct whole numbers than this are a regression target, unless they count the classes without a gap.
+MAX_NUMBERED_CLASSES = 1000
+#: So is a column with more than this many distinct fractions for each word.
+FRACTIONS_PER_WORD = 3
+#: Whole numbers that are names all the same, and so keep their spelling.
+_SPELLED = r"^(\+[0-9]+|0[0-9]+|(?i:true|false|inf))$|[$€£¥%]"
+
+
+def holds_strings(table: Table, column: str) -> bool:
+    """Whether its cells are strings by their type, whatever they look like."""
+    kind = table.array(column).type
+    return table.typed and not is_numeric(kind) and not pa.types.is_null(kind)
+
+
+def read_classes(cells: Sequence[str], strings: bool, decimal: str | None, label_type: LabelType) -> list | None:
+    """The class of each of these distinct cells, or None in its place for no label. None for a regression target.
+
+    Strings and whole numbers, also as "1.0", are classes. Among numbers, the likes of "NA" are no label.
+    """
+    if label_type == "number":
+        return None
+    if strings:
+        return list(cells)
+    text = pa.array([None if cell.lower() in MISSING_WORDS else cell for cell in cells], pa.string())
+    if not pa.types.is_integer((whole := as_written(text)).type):
+        numbers, bad, ambiguous = to_numbers(pc.utf8_rtrim(text, "%"), decimal)
+        fractions = np.sum(np.nan_to_num(numbers, posinf=0, neginf=0) % 1 != 0)
+        # An unclear "1,234", or a stray word among fractions, is reported when they are read.
+        if label_type == "auto" and fractions + ambiguous.sum() > FRACTIONS_PER_WORD * bad.sum():
+            return None
+        if bad.any():
+            return list(cells)
+        if (
+            fractions
+            or ambiguous.any()
+            or np.any(np.abs(numbers) >= 2**53)
+            or pc.any(pc.match_substring_regex(text, _SPELLED)).as_py()
+        ):
+            return text.to_pylist()
+        whole = pa.array(numbers, from_pandas=True).cast(pa.int64())
+    count = pc.count_distinct(whole).as_py()
+    if label_type == "auto" and count > MAX_NUMBERED_CLASSES:
+        return whole.to_pylist() if pc.min(whole).as_py() >= 0 and pc.max(whole).as_py() <= count else None
+    return whole.to_pylist()

@@ -1,0 +1,111 @@
+"""A file as lines of text. xopen undoes its compression, and chardet names its encoding."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import chardet
+from xopen import xopen
+
+from distgp.errors import InputError
+from distgp.io.location import Location
+from distgp.tables.limits import MAX_ROW_CHARACTERS
+
+BLOCK_BYTES = 8 << 20
+#: In a few ids, chardet cannot tell the one-byte encodings apart. So all pass for Windows-1252, with a warning.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+
+def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
+    """So many bytes, and the rest of their last line unless that is long."""
+    try:
+        return stream.read(count) + stream.readline(100)
+    except Exception as error:  # Each decompressor has its own errors.
+        raise InputError(f"{name}: cannot be read ({error}). Check that the file is whole.") from None
+
+
+class Text:
+    """Counts its lines, and refuses overlong ones."""
+
+    def __init__(self, name: str, stream: IO[bytes], encoding: str | None) -> None:
+        self.name = name
+        #: Of the last line read.
+        self.number = 0
+        self.warning: str | None = None
+        self.pieces = self._decoded(stream, encoding)
+        self._rest = ""
+        self._unread: list[str] = []
+
+    def _decoded(self, stream: IO[bytes], encoding: str | None) -> Iterator[str]:
+        """Plain ASCII says nothing of the encoding, so the first piece with anything else decides."""
+        decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+        piece = None
+        while piece != b"":
+            piece = read_bytes(stream, self.name, BLOCK_BYTES)
+            if not encoding and (not piece.isascii() or (self.number == 0 and b"\0" in piece[:2])):
+                encoding = chardet.detect(piece, max_bytes=len(piece), include_encodings=ENCODINGS)["encoding"]
+                decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+                if encoding == "Windows-1252" and (word := re.search(rb"[\x80-\xff][\w\x80-\xff]{0,20}", piece)):
+                    example = piece[word.start() : word.end()].decode(encoding, "replace")
+                    self.warning = f'Warning: {self.name} is read as {encoding}, which spells "{example}". '
+                    self.warning += "If that is garbled, pass --encoding, such as --encoding cp1251."
+            try:
+                yield decoder.decode(piece, final=not piece)
+            except UnicodeError as error:
+                line = self.number + piece[: getattr(error, "start", 0)].count(b"\n") + 1
+                problem = f"is not text in {encoding or 'UTF-8'}. Save it as UTF-8, or pass --encoding"
+                raise InputError(f"{self.name} line {line}: {problem}.") from None
+
+    def _too_long(self) -> InputError:
+        return InputError(
+            f"{self.name} line {self.number + 1}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} "
+            "characters. Check for missing line ends or an unclosed quote; keep long vectors in Parquet or .npy."
+        )
+
+    def block(self) -> str:
+        """Many whole lines, which the caller counts or gives to `unread`."""
+        if block := "".join(reversed(self._unread)):
+            self._unread = []
+            return block
+        for piece in self.pieces:
+            self._rest += piece
+            if len(self._rest) > MAX_ROW_CHARACTERS and not re.search("[\r\n]", self._rest[: MAX_ROW_CHARACTERS + 1]):
+                raise self._too_long()
+            if end := max(self._rest.rfind("\n"), self._rest.rfind("\r", 0, -1)) + 1:
+                block, self._rest = self._rest[:end], self._rest[end:]
+                return block
+        block, self._rest = self._rest, ""
+        return block
+
+    @staticmethod
+    def lines_of(block: str) -> list[str]:
+        return io.StringIO(block, newline="").readlines()
+
+    def unread(self, block: str) -> list[str]:
+        """Returns the lines that are left of it, which `line` takes away."""
+        self._unread = self.lines_of(block)[::-1]
+        return self._unread
+
+    def line(self) -> str:
+        if not self._unread and not self.unread(self.block()):
+            return ""
+        self.number += 1
+        return self._unread.pop()
+
+
+@contextmanager
+def open_bytes(file: Location) -> Iterator[IO[bytes]]:
+    try:
+        with file.open() as raw, xopen(io.BufferedReader(raw), "rb", threads=0) as stream:
+            yield stream
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error}). Check that the file is whole and readable.") from None
+
+
+@contextmanager
+def open_text(file: Location, encoding: str | None = None) -> Iterator[Text]:
+    with open_bytes(file) as stream:
+        yield Text(str(file), stream, encoding)
