@@ -4,7 +4,8 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -71,29 +72,32 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip(_BLANKS) for cell in line.split(separator)]
 
 
-def _quoted_row(text: Text, first: str, separator: str) -> Row:
-    """It may go on in further lines. Spaces around a cell count only inside quotes."""
+def _feed(text: Text, lines: list[str], separator: str) -> Iterator[str]:
+    """The first line, and as many further ones as are asked for, which join `lines`."""
+    while lines[-1]:
+        yield lines[-1].replace("\t", " ") if separator == SPACE else lines[-1]
+        lines.append(text.line())
+
+
+def _quoted_cells(text: Text, first: str, separator: str) -> list[str]:
+    """They may go on in further lines. Spaces around a cell count only inside quotes."""
     number = text.number
     lines = [first]
-    unclosed = InputError(f'{text.name} line {number}: a quote (") is opened and never closed. Close it.')
-
-    def feed() -> Iterator[str]:
-        while lines[-1]:
-            yield lines[-1].replace("\t", " ") if separator == SPACE else lines[-1]
-            lines.append(text.line())
-        raise unclosed
-
     try:
-        cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True))
-    except csv.Error:  # Something follows a closing quote: padding, or the rest of "Weird Al" Yankovic.
+        cells = next(csv.reader(_feed(text, lines, separator), _quoting(separator)))
+    except csv.Error:  # The file ends, or something follows a closing quote: padding, or as in "Weird Al" Yankovic.
         if len(lines) > 1:
-            raise unclosed from None
-        return Row(number, first, [re.sub(r'^"([^"]*)"$', r"\1", cell) for cell in split(first, separator)])
-    written = "".join(lines)
+            raise InputError(f'{text.name} line {number}: a quote (") is opened and never closed. Close it.') from None
+        return [cell[1:-1] if cell[:1] == cell[-1:] == '"' else cell for cell in split(first, separator)]
     for index, cell in enumerate(cells):
-        if cell != cell.strip(" \t") and '"' + cell.replace('"', '""') + '"' not in written:
+        if cell != cell.strip(" \t") and '"' + cell.replace('"', '""') + '"' not in "".join(lines):
             cells[index] = cell.strip(" \t")
-    return Row(number, first, cells[:-1] if separator == SPACE and not cells[-1] else cells)
+    return cells[:-1] if separator == SPACE and not cells[-1] else cells
+
+
+@cache
+def _quoting(separator: str) -> Any:
+    return csv.reader((), delimiter=separator, skipinitialspace=True, strict=True).dialect
 
 
 def rows_of(text: Text, block: str, separator: str) -> Iterator[Row]:
@@ -101,12 +105,11 @@ def rows_of(text: Text, block: str, separator: str) -> Iterator[Row]:
     lines = text.unread(block)
     while lines:
         line = text.line()
-        if '"' in line and not line.startswith(COMMENT_MARKS if line.count('"') % 2 else ()):
-            row = _quoted_row(text, line, separator)
-        else:
-            row = Row(text.number, line, split(line, separator))
-        if any(row.cells):
-            yield row
+        number = text.number
+        has_quotes = '"' in line and not (line.startswith(COMMENT_MARKS) and line.count('"') % 2)
+        cells = _quoted_cells(text, line, separator) if has_quotes else split(line, separator)
+        if any(cells):
+            yield Row(number, line, cells)
 
 
 def _regular_block(block: str, dialect: Dialect, separator: str) -> pa.Table | None:
@@ -146,7 +149,8 @@ def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> I
     width = len(dialect.names)
     repeated = dialect.repeated
     for row in rows_of(text, block, separator):
-        if row.is_comment(separator, width) or tuple(row.cells) == repeated:
+        is_marked = row.is_marked
+        if (is_marked and row.is_comment(separator, width)) or tuple(row.cells) == repeated:
             continue
         if len(row.cells) < width or any(row.cells[width:]):
             problem = f"has {len(row.cells)} cells, but the table has {width} columns ({row.text.strip()[:60]!r})"
@@ -154,7 +158,7 @@ def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> I
             if separator in "\t ":
                 way_out += ". An adjacency list or a SIF file must have one edge on each line"
             raise InputError(f"{text.name} line {row.line}: {problem}. {way_out}.")
-        if _CLEAR_COMMENT.match(row.text):
+        if is_marked and _CLEAR_COMMENT.match(row.text):
             raise InputError(
                 f"{text.name} line {row.line}: {row.text.strip()[:60]!r} could be a comment or a row. "
                 "Remove the line, or put quotes around its first cell."

@@ -50,6 +50,13 @@ def _sample(text: Text) -> list[str]:
     return lines
 
 
+def _ends_an_id(line: str, separator: str) -> bool:
+    """Whether the first cell would be one value, as an id is, and not several run together."""
+    cell = line.partition(separator)[0].strip()
+    are_numbers = " " in cell and all(map(is_number, cell.split()))
+    return cell[:1] == '"' or is_number(cell) or not (are_numbers or re.search(r"[;,|]", cell))
+
+
 def _separator(lines: Sequence[str], hints: Hints) -> str:
     """A header of usual names settles it, and so do tabs, which cells rarely hold."""
     lines = [line.strip(" \r\n") for line in lines if line.strip()]
@@ -57,13 +64,16 @@ def _separator(lines: Sequence[str], hints: Hints) -> str:
     present = [separator for separator in SEPARATORS if any(separator in line for line in lines)]
     for separator in present:
         searched = lines[:1] if separator == SPACE else lines[:FEW_LINES]
-        if any(count_known(line.split(separator), hints.names) > 1 for line in searched):
+        named = [line for line in searched if count_known(line.split(separator), hints.names) > 1]
+        if named and (separator != SPACE or not re.search(r"[\t;,|]", named[0])):
             return separator
     tabbed = sum("\t" in line for line in lines)
     if 0 < tabbed < len(lines) and len({len(line.split()) for line in lines}) == 1:
         return SPACE
-    if 2 * tabbed > len(lines) or (count_known(lines[:1], hints.names) and len(lines[0].split()) == 1):
+    is_one_name = count_known(lines[:1], hints.names) and not any(separator in lines[0] for separator in present)
+    if 2 * tabbed > len(lines) or is_one_name:
         return "\t"
+    present = [separator for separator in present if _ends_an_id(lines[-1], separator)] or present
     if len(present) < 2:
         return next(iter(present), "\t")
     from clevercsv.consistency import ConsistencyDetector  # a tenth of a second, which most files need not spend

@@ -5,6 +5,8 @@ MAX_COLUMNS = 100_000
 MAX_FEATURES = 100_000
 #: Of a label column, and of a categorical feature column.
 MAX_CLASSES = 50_000
+#: Tuners hold tables of labels by classes.
+MAX_TASK_CLASSES = 10_000
 #: Node numbers fit 31 bits, so that an edge is one 64-bit sort key.
 MAX_NODES = 2**31 - 1
 MAX_JSON_BYTES = 1 << 30

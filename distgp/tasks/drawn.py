@@ -13,6 +13,7 @@ from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
+from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.source import TaskSource
@@ -101,6 +102,10 @@ class DrawnTasks(FewShotTasks):
         derived = subgraphs or (self.level == "edge" and not store.manifest.labels.get("edge"))
         self.eligible = self._eligible(store, may_skip=derived or self.config.ways is not None)
         self.ways = 1 if self.classes is None else self.config.ways or len(self.eligible)
+        if self.ways > MAX_TASK_CLASSES:
+            raise InputError(
+                f"tune: {self.ways:,} classes exceed a task's limit of {MAX_TASK_CLASSES:,}. Pass --set ways=N."
+            )
         self.test_rows = np.arange(len(self.items))
         if len(self.items) > (limit := self.config.test_items):
             self.test_rows = np.sort(self._rng("test").choice(len(self.items), limit, replace=False))

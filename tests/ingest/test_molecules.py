@@ -9,6 +9,11 @@ pytest.importorskip("rdkit")
 SMILES = ["Cc1ccccc1", "not a molecule", "[Na+].[Cl-]", "Oc1ccccc1", "C#N", "C1CCCCC1"]
 
 
+def test_a_giant_molecule_is_its_own_scaffold(tmp_path):
+    store = shard_files(tmp_path, graphs=f"smiles\nc1ccccc1C\nc1ccccc1{'C' * 6000}\nc1ccccc1O\n")
+    assert store.table("graphs", ["size", "group"]).to_pydict() == {"size": [7, 6006, 7], "group": [0, 1, 0]}
+
+
 def test_molecules_agree_with_pyg(tmp_path, monkeypatch):
     from torch_geometric.data import Batch
     from torch_geometric.utils import from_smiles

@@ -220,7 +220,7 @@ class _RoleAssigner:
         return not names.bookkeeping(name) and not self.head.is_index(name)
 
 
-def _summary(table: InputTable, roles: Roles, unused: list[str]) -> list[str]:
+def _summary(table: InputTable, roles: Roles, unused: list[str], ends: pa.Array) -> list[str]:
     said = [f'{role} = "{column}"' for role, column in roles.columns.items()]
     if table.what in NODE_INPUTS and "id" not in roles.columns:
         said.insert(0, "no ids, so its rows are the nodes in order")
@@ -230,8 +230,8 @@ def _summary(table: InputTable, roles: Roles, unused: list[str]) -> list[str]:
         said.append(f"left out {names.listing(unused)}")
     notes = [f"{table.name}: {'; '.join(said)}."]
     if roles.id_columns and not table.head.typed and len(table.head.data):
-        ids = pa.concat_arrays([as_array(table.head.data[name][:LOOKALIKE_ROWS]) for name in roles.id_columns])
-        notes += lookalikes(pc.unique(ids).to_pylist(), "the ids")
+        ids = [as_array(table.head.data[name][:LOOKALIKE_ROWS]) for name in roles.id_columns]
+        notes += lookalikes(pc.unique(pa.concat_arrays([*ids, ends[:LOOKALIKE_ROWS]])).to_pylist(), "the ids")
         last = table.head.data[roles.id_columns[0]][-1].as_py()
         if str(last).casefold() in ("total", "totals", "sum"):
             notes.append(f'Warning: {table.head.place(len(table.head.data) - 1)}: "{last}" is taken for a node.')
@@ -243,6 +243,7 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
     assigned: list[Roles] = []
     for table, flagged in zip(tables, flagged_columns(settings, tables), strict=True):
         assigner = _RoleAssigner(table, flagged)
+        ends = pa.array([], pa.string())
         if table.what in EDGE_INPUTS:
             assigner.edges(settings)
         elif table.what == "graphs":
@@ -254,6 +255,6 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
         roles.found_labels = "label" not in flagged and table.what not in ("labels", "graphs")
         if len(set(roles.id_columns)) < len(roles.id_columns):
             raise InputError(f'{table.name}: --src and --dst both name "{roles.id_columns[0]}". Name two columns.')
-        roles.notes = _summary(table, roles, unused=[*assigner.free, *flagged.get("ignore", [])])
+        roles.notes = _summary(table, roles, [*assigner.free, *flagged.get("ignore", [])], ends)
         assigned.append(roles)
     return assigned

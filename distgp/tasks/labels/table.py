@@ -13,7 +13,7 @@ from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tables.cells import as_written, lookalikes
 from distgp.tables.dialect import Hints
-from distgp.tables.limits import MAX_CLASSES
+from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table
@@ -86,6 +86,7 @@ class LabelTable:
             raise InputError(f"{table.name}: has no label for any item of the store. Fill some in.")
         if unlabelled:
             self.notes.append(f'Left out {counted(len(unlabelled), "task")} without labels, such as "{unlabelled[0]}".')
+        self.notes += lookalikes([task.name for task in self.tasks], "the tasks")
         self.summary.append(f"Tasks: {abridged([_described(task) for task in self.tasks], MAX_LISTED)}.")
 
     def _is_one_question(self, column: LabelColumn, rows: np.ndarray) -> bool:
@@ -141,9 +142,9 @@ class LabelTable:
                 raise InputError(f'{place}: task "{name}" has fewer than two training items. Label more.')
             return TaskRows(name, None, items, labels, split)
         trained = np.unique(labels[split == TRAIN])
-        if not 1 <= len(trained) <= MAX_CLASSES:
+        if not 1 <= len(trained) <= MAX_TASK_CLASSES:
             raise InputError(
-                f'{place}: task "{name}" trains on {len(trained):,} classes. The limit is 1 to {MAX_CLASSES:,} classes.'
+                f'{place}: task "{name}" trains on {len(trained):,} classes. The limit is 1 to {MAX_TASK_CLASSES:,}.'
             )
         if not any("look alike" in note for note in self.notes):
             self.notes += lookalikes(found, f'in "{name}", the classes')
