@@ -11,10 +11,11 @@ from tests.ingest.helpers import shard_files
 EDGES = "src,dst\n0,1\n1,2\n"
 
 
-def test_too_many_classes_are_refused_before_the_rest_is_read(tmp_path):
+@pytest.mark.parametrize(("flag", "what"), [("label", "classes"), ("feature_columns", "categories")])
+def test_too_many_classes_are_refused_before_the_rest_is_read(tmp_path, flag, what):
     rows = "".join(f"{n},class {n:030}\n" for n in range(300_000))
-    with pytest.raises(distgp.InputError, match="more classes than the limit of 50,000"):
-        shard_files(tmp_path, edges=EDGES, labels=f"id,label\n{rows}a broken last row\n")
+    with pytest.raises(distgp.InputError, match=f"more {what} than the limit of 50,000"):
+        shard_files(tmp_path, edges=EDGES, nodes=f"id,c\n{rows}a broken last row\n", **{flag: "c"})
 
 
 def test_a_json_map_is_measured_before_it_is_parsed(tmp_path, monkeypatch):

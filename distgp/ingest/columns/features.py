@@ -211,6 +211,14 @@ def _sums(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[lis
     return np.concatenate(sums, axis=1).tolist()
 
 
+def check_categories(source: str, column: str, count: int) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f'{source}: column "{column}" has more categories than the limit of {MAX_CLASSES:,}. '
+            "Pass it to --ignore or --text."
+        )
+
+
 def fit_encoder(
     steps: StepRunner, staged: StagedTable, features: list[Feature], dtype: Dtype, missing: Missing
 ) -> FeatureEncoder:
@@ -223,11 +231,7 @@ def fit_encoder(
             settled[feature] = replace(feature, width=max(found))
             continue
         categories = sorted({word for words in found for word in words} - {""})
-        if len(categories) > MAX_CLASSES:
-            raise InputError(
-                f'{staged.name}: column "{feature.column}" has more categories than the limit of {MAX_CLASSES:,}. '
-                "Pass it to --ignore or --text."
-            )
+        check_categories(staged.name, feature.column, len(categories))
         settled[feature] = replace(feature, width=len(categories), categories=tuple(categories))
     features = [settled.get(feature, feature) for feature in features]
     if not any(feature.width for feature in features):

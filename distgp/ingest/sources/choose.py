@@ -9,7 +9,8 @@ from typing import Any
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.ingest.columns.chunks import check_limits, late_headers, stage_table, without_false_labels
+from distgp.ingest.columns.checks import check_limits, late_headers, without_false_labels
+from distgp.ingest.columns.chunks import stage_table
 from distgp.ingest.columns.flags import flag_names
 from distgp.ingest.columns.roles import assign_roles
 from distgp.ingest.inputs import INPUTS, MemoryTable, open_inputs, with_header
