@@ -28,7 +28,7 @@ _OTHERS = (
     (rb"(?i)(.*\n){0,3}\s*(graph\s+\[|\*vertices\s|(di)?graph( .*)? ?\{)", "GML, Pajek or DOT", _VIA_NETWORKX),
     (rb"(.*\n){3}.* V[23]000\s", "an SDF or MOL file", "Write its SMILES to a table with RDKit"),
     (rb"\s*```", "Markdown", "Remove the lines of ```"),
-    (rb"([^\x01-\x08]*[\x01-\x08]){8}", "binary data", _SAVE),
+    (rb"([^\0-\x08\x0e-\x1a]*[\0-\x08\x0e-\x1a]){20}", "binary data", _SAVE),
 )
 
 

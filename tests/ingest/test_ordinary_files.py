@@ -167,6 +167,8 @@ def test_what_only_resembles_those_stays_as_it_was(tmp_path):
     assert labels(shard_files(tmp_path, edges=PATH, nodes="id,x,y\n0,.5,0\n1,1,2\n2,3,1\n3,2,1\n")) == [0, 2, 1, 1]
     assert labels(shard_files(tmp_path, edges=PATH, labels="5%\n10%\n5%\n5%\n")) == ["5%", "10%", "5%", "5%"]
     assert ids(shard_files(tmp_path, edges='src\tdst\n"Weird Al" Y\t5" disk\n')) == ['"Weird Al" Y', '5" disk']
+    counted = "u,i,idx\n" + "".join(f"{n % 9},{100 + n % 7},{n}\n" for n in range(30))
+    assert len(given_pairs(shard_files(tmp_path, edges=counted))) == 30
     assert given_pairs(shard_files(tmp_path, edges="hub a 1\nhub b 2\n")) == [("hub", "a"), ("hub", "b")]
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.ingest.columns.leaks import MIN_ROWS
 from distgp.ingest.inputs import InputTable
 from distgp.settings import InputSettings
 from distgp.tables import names
@@ -20,8 +21,9 @@ _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business
 _RELATIONS = ("interaction", "type", "edgetype", "relationship")
 #: Roles are guessed from the start of a table: so many rows and columns.
 MAX_ROWS, MAX_COLUMNS = 5000, 20
-#: Another pair of columns casts doubt on the ends if it has this many times their overlap.
-BETTER_OVERLAP = 4
+#: Another pair of columns casts doubt on the ends if it has this many times their overlap, and more than times and
+#: amounts have with ids by accident.
+BETTER_OVERLAP, MIN_OVERLAP = 4, 0.1
 FRACTION = r"^-?\d*\.\d*[1-9]\d*$"
 #: Ends, weight and time. A table of two rows with more columns is more likely an array of shape 2 × E.
 EDGE_LIST_WIDTH = 4
@@ -67,20 +69,17 @@ def refuse_matrix(table: InputTable) -> None:
     values = [to_numbers(head.array(name), head.decimal)[0] for name in columns[is_labelled:][:MAX_COLUMNS]]
     corner = np.stack(values, axis=1)[:MAX_COLUMNS]
     square = corner[:, : len(corner)]
+    way_out = "or if its rows are edges, name their ends with --src and --dst"
     if rows == 2 and not is_labelled:
         is_wide = len(columns) > EDGE_LIST_WIDTH and (not head.has_header or columns[-1].isdecimal())
         if np.all(corner % 1 == 0) and (is_wide or set(corner[0]) == set(corner[1])):
             raise InputError(
-                f"{table.name}: looks like a 2 x E array, with a column for each edge. Transpose it; or if its rows "
-                "are edges, name their ends with --src and --dst."
+                f"{table.name}: looks like a 2 x E array, a column for each edge. Transpose it; {way_out}."
             )
-    elif (
-        is_labelled or not square.diagonal().any() or np.array_equal(square, square.T) or np.isin(corner, (0, 1)).all()
-    ):
-        raise InputError(
-            f"{table.name}: looks like an adjacency matrix. Save one row for each edge, as numpy.argwhere gives; or if "
-            "its rows are edges, name their ends with --src and --dst."
-        )
+        return
+    is_symmetric = np.array_equal(square, square.T)
+    if is_labelled or is_symmetric or not square.diagonal().any() or np.isin(corner, (0, 1)).all():
+        raise InputError(f"{table.name}: looks like an adjacency matrix. Save its numpy.argwhere instead; {way_out}.")
 
 
 def refuse_wrong_ends(table: InputTable, ends: Sequence[str], others: Sequence[str]) -> None:
@@ -92,11 +91,14 @@ def refuse_wrong_ends(table: InputTable, ends: Sequence[str], others: Sequence[s
         mostly_match(ids[name], FRACTION) or names.plain(name) in _RELATIONS or (has_words and len(ids[name]) == 1)
         for name in ends
     )
+    rows = len(table.head.data)
+    rivals = [name for name in others[:MAX_COLUMNS] if len(ids[name]) < rows or rows < MIN_ROWS]  # not a counter
+    needed = max(MIN_OVERLAP, BETTER_OVERLAP * _overlap(src, dst))
     has_rival = any(
-        len(ids[other]) >= len(ids[replaced]) and _overlap(ids[kept], ids[other]) > BETTER_OVERLAP * _overlap(src, dst)
-        for (kept, replaced), other in product((ends, ends[::-1]), others[:MAX_COLUMNS])
+        len(ids[rival]) >= len(ids[replaced]) and _overlap(ids[kept], ids[rival]) > needed
+        for (kept, replaced), rival in product((ends, ends[::-1]), rivals)
     )
-    if has_rival or (is_attribute and others and not shared(src, dst) and len(table.head.data) > 1):
+    if has_rival or (is_attribute and others and not shared(src, dst) and rows > 1):
         raise InputError(
             f"{table.name}: it is unclear which of {names.listing([*ends, *others])} are an edge's ends, for "
             f'"{ends[0]}" and "{ends[1]}" share few ids or none. Name them with --src and --dst.'
@@ -107,11 +109,9 @@ def refuse_two_kinds(table: InputTable, ends: Sequence[str], settings: InputSett
     """Equal ids would be one node. Also refuses what a file's banner says cannot be directed."""
     if settings.directed and MATRIX_MARKET.match(table.banner) and "general" not in table.banner.lower():
         raise InputError(f"{table.name}: holds one triangle of a symmetric matrix. Leave out --directed.")
-    kinds = (
-        ["user", "item"]
-        if re.match(r"%.* bip\b", table.banner)
-        else [names.plain(end).removesuffix("id") for end in ends]
-    )
+    kinds = [names.plain(end).removesuffix("id") for end in ends]
+    if re.match(r"%.* bip\b", table.banner):  # KONECT's word
+        kinds = ["user", "item"]
     are_unlike = by_position and not settings.kinds and (kinds[0] in _ITEMS) != (kinds[1] in _ITEMS)
     if are_unlike and shared(*(distinct_ids(table.head, name) for name in ends)):
         raise InputError(

@@ -45,6 +45,11 @@ FAMILIES = {
     "reddit2": ("Reddit2", [""]),
 }
 
+REDDIT_FILES = {
+    "reddit": ("reddit_data.npz", "reddit_graph.npz"),
+    "reddit2": ("adj_full.npz", "feats.npy", "class_map.json"),
+}
+
 
 class _Downloaded(Exception):
     """Stops PyG before it processes what it has downloaded."""
@@ -186,6 +191,8 @@ class _CsrRows:
 
 def _reddit(raw: Location, source: str, directed: bool) -> Arrays:
     """PyG's classes would hold all of Reddit in memory, so its raw arrays are mapped from disk instead."""
+    if absent := [name for name in REDDIT_FILES[source] if not (raw / name).exists()]:
+        raise InputError(f"{raw}: {absent[0]} is missing. Restore it, or remove the folder to download it again.")
     if source == "reddit":
         nodes = map_npz(raw / "reddit_data.npz", ("feature", "label"))
         coo = map_npz(raw / "reddit_graph.npz", ("row", "col"))
