@@ -24,6 +24,7 @@ from distgp.tables.text import open_text
 
 #: Of a chunk with sparse vectors, which grow when they are spelled out.
 SPARSE_ROWS = 2048
+PROBED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -99,15 +100,16 @@ class TableFile:
 
 
 def _batches(reader: pq.ParquetFile) -> Iterator[pa.RecordBatch | pa.Table]:
-    if not reader.metadata.num_rows:
+    """A file's sizes are those of its encoded values, so a few rows are decoded to see what they take."""
+    first = next(reader.iter_batches(PROBED_ROWS, use_threads=False), None)
+    if first is None:
         yield reader.schema_arrow.empty_table()
+        return
+    has_vectors = any(pa.types.is_struct(field.type) for field in first.schema)
     for group in range(reader.num_row_groups):
         about = reader.metadata.row_group(group)
-        values = sum(about.column(index).num_values for index in range(about.num_columns))
-        rows = _rows_per_chunk(about.num_rows, max(about.total_byte_size, 8 * values))
-        if any(pa.types.is_struct(field.type) for field in reader.schema_arrow):
-            rows = min(rows, SPARSE_ROWS)
-        yield from reader.iter_batches(rows, [group], use_threads=False)
+        rows = _rows_per_chunk(about.num_rows, max(about.total_byte_size, about.num_rows * first.nbytes // len(first)))
+        yield from reader.iter_batches(min(rows, SPARSE_ROWS) if has_vectors else rows, [group], use_threads=False)
 
 
 def _rows_per_chunk(rows: int, size: int) -> int:

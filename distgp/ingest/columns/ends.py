@@ -72,7 +72,7 @@ def refuse_matrix(table: InputTable) -> None:
     way_out = "or if its rows are edges, name their ends with --src and --dst"
     if rows == 2 and not is_labelled:
         is_wide = len(columns) > EDGE_LIST_WIDTH and (not head.has_header or columns[-1].isdecimal())
-        if np.all(corner % 1 == 0) and (is_wide or set(corner[0]) == set(corner[1])):
+        if np.all(corner == np.round(corner)) and (is_wide or set(corner[0]) == set(corner[1])):
             raise InputError(
                 f"{table.name}: looks like a 2 x E array, a column for each edge. Transpose it; {way_out}."
             )

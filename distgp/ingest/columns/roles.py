@@ -25,7 +25,7 @@ from distgp.ingest.columns.leaks import MAX_AMOUNT
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS, InputTable
 from distgp.settings import InputSettings
 from distgp.tables import names
-from distgp.tables.cells import as_array, lookalikes, mostly_match
+from distgp.tables.cells import as_array, lookalikes
 
 LOOKALIKE_ROWS = 5000
 
@@ -181,7 +181,8 @@ class _RoleAssigner:
         distinct = [name for name, ids in values.items() if len(ids) >= DISTINCT_SHARE * len(self.head.data)]
         known = {name: shared(values[name], ends) for name in distinct}
         best = max((name for name in distinct if known[name]), key=known.__getitem__, default=None)
-        if best and (2 * known[best] > len(values[best]) or not mostly_match(values[best], FRACTION)):
+        has_fractions = best and pc.any(pc.match_substring_regex(values[best], FRACTION)).as_py()
+        if best and (not has_fractions or 2 * known[best] > len(values[best])):
             return distinct[0] if 2 * known[distinct[0]] > known[best] else best
         first = next(iter(self.free), "")
         if first in distinct and (names.bookkeeping(first) or not holds_numbers(self.head, first)):
