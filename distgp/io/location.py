@@ -184,7 +184,8 @@ class Location:
         """Remove this file or folder, if it exists."""
         self._check_guards()
         kind = self.info().type
-        with naming_write_errors(self):
+        # Object storage may drop an empty folder by itself.
+        with naming_write_errors(self), contextlib.suppress(FileNotFoundError):
             if kind == arrow_fs.FileType.Directory:
                 self.fs.delete_dir(self.path)
             elif kind != arrow_fs.FileType.NotFound:
