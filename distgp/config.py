@@ -54,7 +54,8 @@ class Config(BaseModel):
             key = str(first["loc"][0]) if first["loc"] else ""
             cause = first["msg"].removeprefix("Value error, ").rstrip(".")
             if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
-                message = f'unknown setting "{key}". {did_you_mean(key, cls.model_fields)}'
+                known = [field.alias or name for name, field in cls.model_fields.items()]
+                message = f'unknown setting "{key}". {did_you_mean(key, known)}'
             elif first["type"] == "missing":
                 message = f'"{".".join(map(str, first["loc"]))}" is required.'
             elif key:

@@ -1,4 +1,4 @@
-"""The store's format, version 1.
+"""The store's format, version 2. Version 1 is the same without tables, relations, time and `reading`.
 
 Internal node ids are dense, and contiguous per part. In a collection they are also contiguous per graph, graphs are
 numbered in the same order, and no graph spans two parts. Row groups are small, so that readers can stream.
@@ -25,20 +25,37 @@ graphs/part-N.parquet, only in a collection, one row per graph in internal order
 
 held-out/part-N.parquet, only if `held_out`: edges that were taken out of the graph in both directions, to be scored.
 One row per edge, in the user's direction, in the part that owns dst: src, dst and label_J as in edges/.
+
+A store with `relations` is typed, timed or both. Its edges/ hold every linked pair, whatever its relation and time.
+Within a part its nodes stand kind by kind, and nodes/ has:
+    x         list<float32>     if there are `tables`: the columns of its kind
+    time      int64             from when it exists
+    hash      int64             of its key, or else of its cells. It orders rows alike in every export
+
+history/part-N.parquet, only in such a store: every link from both of its ends, with repeats, sorted by (dst, edge_type,
+time, src's hash):
+    src, dst  int64
+    edge_type int16             see `EdgeType`
+    time      int64             from when it exists
+    x         fixed_size_list<float32>, only if some relation has values; the narrower ones' are padded
 """
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, StrictStr
 
 from distgp.config import Config, digest
 from distgp.io.document import Document, Fingerprint
+from distgp.store.schema import NodeTable, Relation, TimeRange
 
 Level = Literal["node", "edge", "graph"]
-TableName = Literal["nodes", "edges", "graphs", "held-out"]
+TableName = Literal["nodes", "edges", "graphs", "held-out", "history"]
 #: A class label as the user wrote it.
 Label = StrictInt | StrictStr
 VALUE_BYTES = {"float32": 4, "float16": 2}
+#: In the cache: a link's source, type and time; and a node's offset, time and hash.
+HISTORY_BYTES_PER_LINK = 14
+HISTORY_BYTES_PER_NODE = 24
 
 
 def part_file(table: TableName, part: int) -> str:
@@ -64,7 +81,7 @@ class FeatureSpace(Config):
     """What a feature vector means."""
 
     width: int
-    origin: Literal["given", "degree", "text", "atoms"] = "given"
+    origin: Literal["given", "degree", "text", "atoms", "table"] = "given"
     #: One name per column, where the input had names.
     names: list[str] | None = None
     #: The sentence-transformers model that embedded the text.
@@ -88,6 +105,7 @@ class FeatureSpace(Config):
 class Manifest(Document):
     KIND: ClassVar[str] = "store"
     FILE: ClassVar[str] = "manifest.json"
+    VERSION: ClassVar[int] = 2
 
     #: Of the content alone; see `sealed`.
     fingerprint: Fingerprint = "0" * 32
@@ -108,6 +126,37 @@ class Manifest(Document):
     edge_features: FeatureSpace | None = None
     dtype: Literal["float32", "float16"] = "float32"
     labels: dict[Level, list[LabelColumn]] = Field(default_factory=dict)
+
+    #: The kinds of node of a typed graph.
+    tables: list[NodeTable] = Field(default_factory=list)
+    relations: list[Relation] = Field(default_factory=list)
+    #: The rows of each part's history.
+    history: list[int] = Field(default_factory=list)
+    time: TimeRange | None = None
+    #: How its input was read, which `shard --like` repeats.
+    reading: dict[str, Any] | None = None
+
+    @property
+    def is_relational(self) -> bool:
+        """Whether it is typed or timed, and so has a history."""
+        return bool(self.history)
+
+    @property
+    def latest(self) -> int:
+        """The time of a question that names none."""
+        return self.time.last if self.time else 0
+
+    @property
+    def link_width(self) -> int:
+        return max((relation.width for relation in self.relations), default=0)
+
+    @property
+    def layout(self) -> str:
+        """A hash of what its kinds, columns and relations mean. A model that knows them takes only stores with that."""
+        tables = [(table.name, [(one.name, one.type, one.width) for one in table.columns]) for table in self.tables]
+        relations = [relation.model_dump(exclude={"links", "reverse"}) for relation in self.relations]
+        spaces = [] if tables else [space.model_dump() for space in (self.node_features, self.edge_features) if space]
+        return digest(tables, relations, spaces, self.node_features.text_model, self.time is None)
 
     @property
     def nodes(self) -> int:
@@ -130,6 +179,8 @@ class Manifest(Document):
     @property
     def feature_bytes(self) -> int:
         """The size of the nodes' features in memory."""
+        if self.tables:
+            return sum(sum(table.rows) * table.width for table in self.tables) * VALUE_BYTES[self.dtype]
         return self.nodes * self.node_features.width * VALUE_BYTES[self.dtype]
 
     @property
@@ -138,9 +189,21 @@ class Manifest(Document):
         per_edge = 8 if self.weighted else 4
         if self.edge_features:
             per_edge += self.edge_features.width * VALUE_BYTES[self.dtype]
-        return self.feature_bytes + 16 * self.nodes + self.edges * per_edge
+        size = self.feature_bytes + 16 * self.nodes + self.edges * per_edge
+        if self.is_relational:
+            size += HISTORY_BYTES_PER_NODE * self.nodes
+            size += (HISTORY_BYTES_PER_LINK + 4 * self.link_width) * sum(self.history)
+        return size
 
     def sealed(self) -> "Manifest":
-        """This manifest with its fingerprint set."""
-        content = self.model_dump(mode="json", exclude={"fingerprint", "source", "notes", "generated", "partitioner"})
+        """This manifest with its fingerprint set. A plain graph's is the same as in version 1."""
+        left_out = {"fingerprint", "source", "notes", "generated", "partitioner", "reading"}
+        if not self.is_relational:
+            left_out |= {"tables", "relations", "history", "time"}
+        content = self.model_dump(mode="json", exclude=left_out)
         return self.model_copy(update={"fingerprint": digest(content)})
+
+
+def trained_kinds(manifest: Manifest) -> list[int]:
+    """Those whose encoders pretraining trains. Rows without a key are mostly events, and are seldom asked about."""
+    return [kind for kind, table in enumerate(manifest.tables) if table.key] or list(range(len(manifest.tables) or 1))

@@ -1,17 +1,23 @@
-"""A store as PyG's own types: as `Data`, and behind PyG's `FeatureStore` and `GraphStore` interfaces."""
+"""A store as PyG's `Data` or `HeteroData`, and behind PyG's `FeatureStore` and `GraphStore` interfaces."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, EdgeAttr, EdgeLayout, FeatureStore, GraphStore, TensorAttr
+from torch_geometric.data import Data, EdgeAttr, EdgeLayout, FeatureStore, GraphStore, HeteroData, TensorAttr
 
+from distgp.errors import InputError
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr, decode_features
+from distgp.store.flat import flat_columns
+from distgp.store.history import CachedColumns, decode_node_column
+from distgp.store.kinds import KindIndex
 from distgp.store.manifest import Level, TableName
-from distgp.store.reader import Store
+from distgp.store.reader import Store, matrix
+from distgp.store.schema import ALWAYS, SECOND
 from distgp.store.segments import to_ptr, to_rows
 
 #: Edges that are converted to int64 at once.
@@ -24,16 +30,79 @@ def _column(store: Store, table: TableName, name: str) -> Any:
     return column.to_numpy() if pa.types.is_string(column.type) else torch.tensor(column.to_numpy())
 
 
-def _labels(store: Store, level: Level, table: TableName) -> Tensor | None:
+def _labels(store: Store, level: Level, table: TableName, indices: Sequence[int] | None = None) -> Any:
     """[items], or [items, columns]. Classes are indices with -1 for none; beside a number, all are floats with NaN."""
-    described = store.manifest.labels.get(level)
-    if not described:
+    described = store.manifest.labels.get(level, [])
+    indices = range(len(described)) if indices is None else indices
+    if not indices:
         return None
-    columns = [_column(store, table, f"label_{index}").double() for index in range(len(described))]
+    columns = [_column(store, table, f"label_{index}").double() for index in indices]
     labels = torch.stack(columns, 1).squeeze(1)
-    if all(column.classes is not None for column in described):
+    if all(described[index].classes is not None for index in indices):
         return labels.nan_to_num(-1).long()
     return labels.float()
+
+
+def _shown_times(store: Store, times: np.ndarray) -> Tensor:
+    """Seconds: as integers if all are whole. What has always existed gets the store's first time."""
+    assert store.manifest.time
+    times = np.where(times == ALWAYS, store.manifest.time.first, times)
+    return torch.from_numpy(times / SECOND if (times % SECOND).any() else times // SECOND)
+
+
+def _links(store: Store, relation: int) -> dict[str, np.ndarray]:
+    """The columns of one relation's links in the history. One without a direction stands both ways."""
+    names = ["src", "dst", "edge_type", "time", *["x"] * bool(store.manifest.link_width)]
+    links = store.table("history", names)
+    links = links.filter(links["edge_type"].to_numpy() == 2 * relation)
+    columns = {name: links[name].to_numpy() for name in ("src", "dst", "time")}
+    if width := store.manifest.relations[relation].width:
+        columns["x"] = matrix(links["x"].combine_chunks())[:, :width]
+    return columns
+
+
+def to_hetero_data(store: Store) -> HeteroData:
+    manifest = store.manifest
+    kinds = KindIndex(manifest)
+    data = HeteroData()
+    for kind, table in enumerate(manifest.tables):
+        nodes = kinds.nodes_of(kind)
+        own = data[table.name]
+        own.num_nodes = len(nodes)
+        ids = store.table("nodes", ["id"])["id"].take(nodes)
+        own.id = torch.tensor(ids.cast(pa.int64()).to_numpy()) if table.integer_ids else ids.to_numpy()
+        if table.width:
+            own.x = torch.from_numpy(flat_columns(table, CachedColumns(store, kind).take(nodes)))
+        if table.labels:
+            own.y = _labels(store, "node", "nodes", table.labels)[torch.from_numpy(nodes)]
+        if ((times := decode_node_column(store, "time")[nodes]) != ALWAYS).any():
+            own.time = _shown_times(store, times)
+    for number, relation in enumerate(manifest.relations):
+        links = _links(store, number)
+        source = manifest.tables[relation.source].name
+        target = manifest.tables[relation.target].name
+        ends = np.stack([kinds.rows_of(relation.source, links["src"]), kinds.rows_of(relation.target, links["dst"])])
+        directions = {(source, relation.name, target): ends}
+        if relation.reverse:
+            directions[target, relation.reverse, source] = ends[::-1].copy()
+        for name, edge_index in directions.items():
+            data[name].edge_index = torch.from_numpy(edge_index)
+            if relation.width:
+                data[name].edge_attr = torch.tensor(links["x"])
+            if (links["time"] != ALWAYS).any():
+                data[name].time = _shown_times(store, links["time"])
+    return data
+
+
+def _timed_edges(store: Store, data: Data) -> None:
+    """In place of each linked pair, every link with its time."""
+    links = _links(store, 0)
+    weighted = int(store.manifest.weighted)
+    data.edge_index = torch.from_numpy(np.stack([links["src"], links["dst"]]))
+    data.time = _shown_times(store, links["time"])
+    data.edge_weight = torch.tensor(links["x"][:, 0]) if weighted else None
+    data.edge_attr = torch.tensor(links["x"][:, weighted:]) if store.manifest.edge_features else None
+    data.edge_y = None
 
 
 def to_data(store: Store) -> Data:
@@ -47,6 +116,8 @@ def to_data(store: Store) -> Data:
     data.edge_attr = None if csr.attr is None else torch.tensor(csr.attr, dtype=torch.float32)
     data.edge_y = _labels(store, "edge", "edges")
     data.y = _labels(store, "node", "nodes")
+    if store.manifest.time:
+        _timed_edges(store, data)
     if store.manifest.kinds:
         data.kind = _column(store, "nodes", "kind")
     if store.manifest.graphs:
@@ -61,6 +132,8 @@ class PygFeatureStore(FeatureStore):
 
     def __init__(self, store: Store) -> None:
         super().__init__()
+        if store.manifest.tables:
+            raise InputError(f"{store.location}: is a typed graph, which pyg_stores does not serve. Use to_pyg.")
         self._tensors = {"x": torch.from_numpy(decode_features(store))}
         if (labels := _labels(store, "node", "nodes")) is not None:
             self._tensors["y"] = labels

@@ -54,6 +54,22 @@ class Store:
                 for group in range(file.num_row_groups):
                     yield from file.read_row_group(group, columns=list(columns), use_threads=False).to_batches()
 
+    def batches_of_kind(
+        self, kind: int, columns: Sequence[str], parts: Sequence[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """The rows of nodes/ that are of one kind."""
+        tables = self.manifest.tables
+        for part in range(len(self.manifest.parts)) if parts is None else parts:
+            start = sum(table.rows[part] for table in tables[:kind])
+            stop = start + tables[kind].rows[part]
+            for batch in self.batches("nodes", columns, [part]) if stop > start else ():
+                if start < len(batch):
+                    yield batch[max(start, 0) : stop]
+                start -= len(batch)
+                stop -= len(batch)
+                if stop <= 0:
+                    break
+
     def table(self, table: TableName, columns: Sequence[str]) -> pa.Table:
         """Whole columns in memory. Meant for narrow ones, such as ids and labels."""
         batches = list(self.batches(table, columns))

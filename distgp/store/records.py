@@ -53,6 +53,10 @@ class ModelRecord(Document):
     device: str = "cpu"
     #: The first worker's time in sample, fetch, compute and synchronise.
     seconds: dict[str, float] = Field(default_factory=dict)
+    #: Only if it knows kinds, relations and time: its store's `layout`. Then `inputs.*` replace `features.*`.
+    layout: Fingerprint | None = None
+    #: On a timed store: the time of the latest rows that it may have seen.
+    until: int | None = None
 
     @property
     def edge_width(self) -> int:
@@ -103,6 +107,8 @@ class TaskRecord(Config):
     prevalence: float | None = None
     #: A factor on the tuner's log odds of class 1, and what is then added to them.
     correction: tuple[float, float] | None = None
+    #: In a typed graph: the kind of node that it is about.
+    kind: str | None = None
     #: Why this task has no prompt.
     error: str | None = None
 
@@ -145,6 +151,8 @@ class PromptsRecord(Document):
     level: Level
     #: For link tasks: whether they were learned from the store's own "edges", or drawn from its "held-out" ones.
     links: Literal["edges", "held-out"] | None = None
+    #: Whether its labels had times; or under `--links`, its store.
+    timed: bool = False
     seed: int
     store: StoreReference
     features: FeatureSpace

@@ -40,6 +40,8 @@ class Dialect:
     title: str | None = None
     #: The file's first line, where some formats describe the graph.
     banner: str = ""
+    #: If set, a row may end after so many cells, and its others are blank.
+    fewest: int | None = None
 
     @property
     def repeated(self) -> tuple[str, ...] | None:
@@ -152,7 +154,7 @@ def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> I
         is_marked = row.is_marked
         if (is_marked and row.is_comment(separator, width)) or tuple(row.cells) == repeated:
             continue
-        if len(row.cells) < width or any(row.cells[width:]):
+        if len(row.cells) < (dialect.fewest or width) or any(row.cells[width:]):
             problem = f"has {len(row.cells)} cells, but the table has {width} columns ({row.text.strip()[:60]!r})"
             way_out = "Correct the line, put quotes around cells that hold the separator, or pass --separator"
             if separator in "\t ":
@@ -163,6 +165,10 @@ def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> I
                 f"{text.name} line {row.line}: {row.text.strip()[:60]!r} could be a comment or a row. "
                 "Remove the line, or put quotes around its first cell."
             )
+        if len(row.cells) < width:
+            warning = f"Warning: {text.name} line {row.line} ends after {len(row.cells)} of {width} cells."
+            text.warning = text.warning or f"{warning} The missing cells of such rows count as blank."
+            row.cells.extend([""] * (width - len(row.cells)))
         yield row
 
 

@@ -33,6 +33,8 @@ class Hints:
     separator: str | None = None
     #: Column names given in flags.
     names: tuple[str, ...] = ()
+    #: If any are given, a row may end once it has these columns, as where later ones were added to an export.
+    needed: tuple[str, ...] = ()
 
     @staticmethod
     def of(settings: TableSettings, what: str) -> "Hints":
@@ -172,4 +174,7 @@ def find_dialect(file: Location, hints: Hints, first: Dialect | None = None) -> 
     decimal = decimal_mark([row.cells[at] for row in (top, *rest) for at in scalars if at < len(row.cells)], separator)
     banner = lines[0][:200]
     header = tuple(top.cells) if is_header else None
-    return Dialect(separator, names, top.line - (not is_header), header, is_header is None, decimal, title, banner)
+    needed = set(map(plain, hints.needed))
+    fewest = max((number for number, name in enumerate(names, 1) if plain(name) in needed), default=None)
+    skip = top.line - (not is_header)
+    return Dialect(separator, names, skip, header, is_header is None, decimal, title, banner, fewest)

@@ -1,0 +1,137 @@
+"""The links of a typed or timed graph as they stood at a given time, from the host cache or from shard actors."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from distgp.errors import InputError
+from distgp.store.cache import array_writer, cached_array, entry, load
+from distgp.store.kinds import KindIndex
+from distgp.store.reader import Store, matrix
+
+
+class History(NamedTuple):
+    """The i-th node's links are `ptr[i]:ptr[i + 1]`, newest first."""
+
+    ptr: np.ndarray
+    src: np.ndarray
+    time: np.ndarray
+    #: How many of the node's links each one stands for: 1, unless it has more than the limit.
+    weight: np.ndarray
+    #: [links, width]
+    values: np.ndarray
+    #: Per node: how many links it had.
+    degree: np.ndarray
+
+    def owners(self) -> np.ndarray:
+        return np.arange(len(self.degree)).repeat(np.diff(self.ptr))
+
+    def select(self, keep: np.ndarray) -> "History":
+        """Only the links where `keep` is true."""
+        count = np.bincount(self.owners(), self.weight * keep, len(self.degree))
+        own = (self.src[keep], self.time[keep], self.weight[keep], self.values[keep])
+        return History(np.r_[0, keep.cumsum()][self.ptr], *own, count)
+
+    def after(self, times: np.ndarray) -> "History":
+        """Only the links that are later than their node's time."""
+        return self.select(self.time > times[self.owners()])
+
+    def of_nodes(self, nodes: slice) -> "History":
+        ptr = self.ptr[nodes.start : nodes.stop + 1]
+        links = slice(ptr[0], ptr[-1])
+        own = (self.src[links], self.time[links], self.weight[links], self.values[links])
+        return History(ptr - ptr[0], *own, self.degree[nodes])
+
+
+class HistoryStore(ABC):
+    @abstractmethod
+    def up_to(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
+        """Each node's links of one type that exist at its time.
+
+        Of more than `limit`, the newest are all taken, and older ones at growing strides. The choice follows from the
+        links' times and the hashes of their ends, so that neither later rows nor a node's number can change it.
+        """
+
+
+class CachedHistory(HistoryStore):
+    """Of a run of parts, from the host cache."""
+
+    def __init__(self, store: Store, parts: range | None = None) -> None:
+        parts = range(len(store.manifest.parts)) if parts is None else parts
+        self._first = int(store.bounds[parts.start])
+        name = f"history-{parts.start}-{parts.stop}"
+        folder = entry(store.manifest.fingerprint, name, lambda folder: _decode(store, parts, folder))
+        self._arrays = {name: load(folder / f"{name}.npy") for name in ("ptr", "src", "edge_type", "time", "x")}
+
+    def up_to(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
+        from distgp.store import history_kernels  # Numba takes a while to import
+
+        arrays = self._arrays
+        rows = nodes.astype(np.int64) - self._first
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(arrays["ptr"]) - 1:  # native code does not check
+            raise IndexError(f"node ids from {nodes.min()} to {nodes.max()} are not all in these parts")
+        stops, counts = history_kernels.count_links(
+            arrays["ptr"], arrays["edge_type"], arrays["time"], rows, np.ascontiguousarray(times), edge_type
+        )
+        ptr = np.r_[0, counts.clip(max=limit).cumsum()]
+        links, weight = history_kernels.pick_links(arrays["time"], stops, counts, ptr)
+        src, time, values = (arrays[name].take(links, axis=0) for name in ("src", "time", "x"))
+        return History(ptr, src.astype(np.int64), time, weight, values, counts)
+
+
+def _decode(store: Store, parts: range, folder: Path) -> None:
+    manifest = store.manifest
+    first, stop = store.bounds[[parts.start, parts.stop]]
+    links = sum(manifest.history[part] for part in parts)
+    width = manifest.link_width
+    degree = np.zeros(stop - first, np.int64)
+    with (
+        array_writer(folder / "src.npy", (links,), np.int32) as append_src,
+        array_writer(folder / "edge_type.npy", (links,), np.int16) as append_edge_type,
+        array_writer(folder / "time.npy", (links,), np.int64) as append_time,
+        array_writer(folder / "x.npy", (links, width), np.float32) as append_x,
+    ):
+        last = 0
+        for batch in store.batches("history", ["src", "dst", "edge_type", "time", *["x"] * bool(width)], parts):
+            if not len(batch):
+                continue
+            src = batch["src"].to_numpy()
+            row = batch["dst"].to_numpy() - first
+            in_range = src.min() >= 0 and src.max() < manifest.nodes and row[0] >= last and row[-1] < len(degree)
+            if not in_range or (np.diff(row) < 0).any():
+                raise InputError(f"{store.location}: damaged, its history is out of range or out of order.")
+            last = row[-1]
+            degree[row[0] : last + 1] += np.bincount(row - row[0])
+            append_src(src)
+            append_edge_type(batch["edge_type"].to_numpy())
+            append_time(batch["time"].to_numpy())
+            if width:
+                append_x(matrix(batch["x"]))
+    if degree.sum() != links:
+        raise InputError(f"{store.location}: damaged, it has {degree.sum():,} links where {links:,} are listed.")
+    np.save(folder / "ptr.npy", np.r_[0, degree.cumsum()])
+
+
+def decode_node_column(store: Store, name: str) -> np.ndarray:
+    """Every node's "time" or "hash"."""
+    shape = (store.manifest.nodes,)
+    blocks = (batch[name].to_numpy() for batch in store.batches("nodes", [name]))
+    return cached_array(store.manifest.fingerprint, f"nodes-{name}", shape, np.int64, lambda: blocks)
+
+
+class CachedColumns:
+    """The stored columns of one kind's nodes in a run of parts."""
+
+    def __init__(self, store: Store, kind: int, parts: range | None = None) -> None:
+        self._parts = parts = range(len(store.manifest.parts)) if parts is None else parts
+        self._kind = kind
+        self._kinds = KindIndex(store.manifest)
+        shape = (self._kinds.sizes[parts, kind].sum(), store.manifest.tables[kind].width)
+        name = f"columns-{kind}-{parts.start}-{parts.stop}"
+        blocks = (batch["x"].flatten().to_numpy() for batch in store.batches_of_kind(kind, ["x"], parts))
+        self._table = cached_array(store.manifest.fingerprint, name, shape, np.float32, lambda: blocks)
+
+    def take(self, nodes: np.ndarray) -> np.ndarray:
+        return self._table.take(self._kinds.rows_of(self._kind, nodes, self._parts.start), axis=0)
