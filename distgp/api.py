@@ -19,6 +19,7 @@ Bad input raises `InputError`, and other failures `DistgpError`. These arguments
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from pandas import DataFrame
@@ -30,7 +31,7 @@ from distgp.settings import STALL_TIMEOUT, TEXT_MODEL, Device, Placement
 
 if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `info` load neither torch nor Ray
     from torch import nn
-    from torch_geometric.data import Data, FeatureStore, GraphStore
+    from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
 
     from distgp.nn.layers.convolutions import Layer
     from distgp.pretraining.objectives.base import Objective
@@ -45,6 +46,8 @@ Workers: TypeAlias = int | Literal["auto"]
 Column: TypeAlias = str | int
 #: A task's name, or a label.
 Name: TypeAlias = str | int
+#: A date with or without a time and a zone, or a number like those of the store.
+Time: TypeAlias = str | float | date
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -58,12 +61,15 @@ def shard(
     edges: TableLike | None = None,
     nodes: TableLike | None = None,
     graphs: TableLike | None = None,
+    schema: Path | Mapping[str, Any] | None = None,
+    like: Path | None = None,
     dataset: Any = None,
     root: Path | None = None,
     features: Any = None,
     labels: TableLike | None = None,
     texts: TableLike | None = None,
     hold_out: float | TableLike | Sequence[TableLike] | None = None,
+    hold_out_after: Time | None = None,
     directed: bool | None = None,
     kinds: str | Sequence[str] | None = None,
     parts: int | None = None,
@@ -75,6 +81,7 @@ def shard(
     id: Column | None = None,
     graph: Column | None = None,
     weight: Column | None = None,
+    time: Column | None = None,
     text: Column | None = None,
     smiles: Column | None = None,
     label: Column | Sequence[Column] | None = None,
@@ -106,13 +113,16 @@ def shard(
         edges: The edge table: a CSV or Parquet file, a folder or a glob.
         nodes: The node table: ids, and any features, labels and text.
         graphs: The graph table of a collection, or a table of SMILES.
+        schema: Or linked tables: a YAML file that lists them. In Python also a mapping, with DataFrames for paths.
+        like: An earlier store, whose columns and transforms are taken over, so that its models and prompts apply.
         dataset: In place of tables: planetoid:Cora, tu:MUTAG, moleculenet:ESOL, reddit, synthetic:small ... In Python
-            also a PyG or NetworkX graph.
+            also a NetworkX graph, or PyG's Data or HeteroData.
         root: The folder that holds the dataset's raw files.
         features: Node features kept apart: .npy, .npz, a JSON map, or a table.
         labels: Node labels kept apart: a table, or one label per line.
         texts: Node texts kept apart: a table, or one text per line.
         hold_out: Edges to keep out of the graph for link tasks: a fraction, or edge files.
+        hold_out_after: With --time: keep the edges after this time out of the graph, for scoring links.
         directed: Keep directions. Tables are undirected without it.
         kinds: What an edge's ends are, such as user,movie, where equal ids are different nodes.
         parts: By default one for each 128 MB of data.
@@ -124,6 +134,7 @@ def shard(
         id: The column of a node's id.
         graph: The column that says which graph a row belongs to.
         weight: The column of an edge's weight.
+        time: The column of an edge's time.
         text: The column of text to embed.
         smiles: The column of SMILES in the graph table.
         label: The label columns, one per task. Patterns such as task_* work.
@@ -131,7 +142,7 @@ def shard(
         ignore: Columns to leave out.
         label_type: auto, class, or number, which makes a regression target.
         missing: What replaces a missing feature value: error, mean or zero.
-        unknown: What to do with ids that --nodes lacks: error, skip or add.
+        unknown: What to do with ids that --nodes lacks, or links to missing rows: error, skip or add.
         text_model: The sentence-transformers model: a hub id or a folder.
     """
     checked = settings.ShardSettings.gather(_given(locals()), "shard")
@@ -153,6 +164,7 @@ def pretrain(
     batch_size: int | None = None,
     steps: int | None = None,
     weights: str | Sequence[float] | None = None,
+    until: Time | None = None,
     workers: Workers = "auto",
     address: str | None = None,
     device: Device = "auto",
@@ -180,6 +192,7 @@ def pretrain(
         batch_size: Root nodes, triplets or graphs per step, over all workers.
         steps: Optimiser steps; 0 saves an untrained encoder, as auto does for collections and featureless graphs.
         weights: Each store's share of the steps, such as 2,1,1. Default: equal.
+        until: On a timed store: learn only from the rows up to this time.
     """
     given = _given(locals())
     if given.pop("more_stores"):
@@ -280,7 +293,8 @@ def tune(
             baseline.
         preset: paper: the settings of the method's paper.
         start: Begin from the result of `distgp meta`, or from earlier prompts.
-        labels: A table of labels: task, the item, label, and optionally split. A task of one class is a ranking.
+        labels: A table of labels: task, the item, label, and optionally time and split. A task of one class is a
+            ranking.
         shots: Or draw tasks from the store's labels, with this many a class.
         tasks: How many tasks to draw. Default: 10.
         level: node, edge or graph. Default: that of the labels.
@@ -330,7 +344,8 @@ def predict(
         prompts: The result of `distgp tune`.
         out: A .parquet, .csv or .tsv file.
         store: Another store with the same features. Default: the one tuned on.
-        items: A table of the nodes, pairs or graphs to score; for links, also of sources alone. Default: all.
+        items: A table of the nodes, pairs or graphs to score, each perhaps at a time; for links, also of sources
+            alone. Default: all, as of the store's latest time.
         task: Only this task; repeat it for several.
         label: Give every item this label, and as its score the probability of that.
         all_classes: A row for each class.
@@ -505,6 +520,7 @@ def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
     from distgp.store.reader import Store
 
     loaded = Model.load(model)
+    loaded.check_plain("load_encoder")
     space = Store.open(store).manifest.node_features if store else loaded.record.spaces[0]
     inputs = loaded.input_map(space)
     if inputs is None:
@@ -512,16 +528,19 @@ def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
     return PretrainedEncoder(inputs, loaded.encoder().requires_grad_(True), space.width).eval()
 
 
-def to_pyg(store: Path) -> "Data":
+def to_pyg(store: Path) -> "Data | HeteroData":
     """A store as PyG's `Data`, in memory, in the store's order and without its held-out edges.
 
     It has `x`, `edge_index` and your `id`; and where the store has them, `y`, `kind`, `edge_weight`, `edge_attr` and
     `edge_y`. A collection also has `batch`, `graph_id` and `graph_y`. A missing class is -1, and a missing number NaN.
+
+    A typed graph comes as `HeteroData`, with those for each type. Timed nodes and edges have `time`, in seconds.
     """
-    from distgp.store.pyg import to_data
+    from distgp.store.pyg import to_data, to_hetero_data
     from distgp.store.reader import Store
 
-    return to_data(Store.open(store))
+    opened = Store.open(store)
+    return to_hetero_data(opened) if opened.manifest.tables else to_data(opened)
 
 
 def pyg_stores(store: Path) -> "tuple[FeatureStore, GraphStore]":

@@ -117,6 +117,8 @@ Column = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(v
 Columns = Annotated[list[Column], CommaSeparated]
 #: A task's name or a label.
 Name = Annotated[str, BeforeValidator(_name_as_text)]
+#: A date, a Unix time or a plain number, which is read once the store's own times are known.
+Time = Annotated[str, BeforeValidator(lambda value: value if value is None else str(value))]
 Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
 #: YAML reads "off" as false.
 _FalseAsOff = BeforeValidator(lambda value: "off" if value is False else value)
@@ -181,6 +183,9 @@ class InputSettings(TableSettings):
     nodes: TableSource = None
     graphs: TableSource = None
     dataset: TableSource = None
+    #: Users call it "schema", a name that pydantic has taken.
+    tables: TableSource = Field(None, alias="schema")
+    like: PathText | None = None
     root: PathText | None = None
     features: TableSource = None
     labels: TableSource = None
@@ -193,6 +198,8 @@ class InputSettings(TableSettings):
     id: Column | None = None
     graph: Column | None = None
     weight: Column | None = None
+    time: Column | None = None
+    hold_out_after: Time | None = None
     text: Column | None = None
     smiles: Column | None = None
     label: Columns | None = None
@@ -219,8 +226,15 @@ class ShardSettings(InputSettings, StageSettings):
         tables = [name for name in self.TABLES if getattr(self, name) is not None]
         if self.dataset is not None and tables:
             raise ValueError(f"--dataset and --{tables[0]} cannot be combined. Give one of them")
-        if self.dataset is None and self.edges is None and self.graphs is None:
-            raise ValueError("give the graph as --edges FILE or --dataset NAME, or SMILES as --graphs FILE")
+        if self.tables is not None and (self.dataset is not None or tables):
+            raise ValueError(f"--schema and --{(tables or ['dataset'])[0]} cannot be combined. Give one of them")
+        if self.dtype != "float32" and (self.tables is not None or hasattr(self.dataset, "node_types")):
+            raise ValueError("a typed graph's columns are kept in float32. Leave out --dtype")
+        if all(given is None for given in (self.dataset, self.edges, self.graphs, self.tables)):
+            raise ValueError(
+                "give the graph as --edges FILE or --dataset NAME, linked tables as --schema FILE, or SMILES as "
+                "--graphs FILE"
+            )
         if self.root is not None and self.dataset is None:
             raise ValueError("--root goes with --dataset. Give tables by their own paths")
         if self.memory < MIN_MEMORY:
@@ -253,6 +267,7 @@ class PretrainSettings(MethodSettings):
     batch_size: PositiveInt | None = None
     steps: NonNegativeInt | None = None
     weights: Annotated[list[PositiveFloat] | None, CommaSeparated] = None
+    until: Time | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -98,3 +98,19 @@ def tune_communities(tmp_path_factory, private_cache):
 
     store, model = communities.build(tmp_path_factory.mktemp("communities"))
     return partial(distgp.tune, store, model=model, **communities.ALONE)
+
+
+@pytest.fixture(scope="session")
+def typed_shop(tmp_path_factory, private_cache):
+    """The store, model and prompts of tests/shop.py, from its schema."""
+    from tests import shop
+
+    return shop.build(tmp_path_factory.mktemp("typed"), shop.tables(), schema=shop.schema(shop.tables()))
+
+
+@pytest.fixture(scope="session")
+def timed_shop(tmp_path_factory, private_cache):
+    """The same from its orders alone, as an edge list."""
+    from tests import shop
+
+    return shop.build(tmp_path_factory.mktemp("timed"), shop.tables(), edges=shop.edges(shop.tables()), time="placed")

@@ -4,6 +4,7 @@ from functools import partial
 
 from distgp.executor import Executor
 from distgp.ingest.build.builder import build_store
+from distgp.ingest.like import check_like
 from distgp.ingest.sources.choose import open_source
 from distgp.ingest.staged import StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
@@ -12,6 +13,7 @@ from distgp.log import counted, log_notes, logger
 from distgp.runner import FolderRunner
 from distgp.settings import ShardSettings
 from distgp.store.manifest import Manifest
+from distgp.store.reader import Store
 
 
 class ShardRunner(FolderRunner[str]):
@@ -25,9 +27,13 @@ class ShardRunner(FolderRunner[str]):
         self.options = StoreOptions(
             hold_out=fraction, **settings.model_dump(include={"parts", "partitioner", "dtype", "seed"})
         )
-        self.holds_out_tables = bool(tables)
-        self.source = open_source(settings.model_copy(update={"hold_out": tables}), self.options)
+        self.marks_held_out = bool(tables) or settings.hold_out_after is not None
+        self.like = Store.open(settings.like) if settings.like else None
+        earlier = self.like.manifest if self.like else None
+        self.source = open_source(settings.model_copy(update={"hold_out": tables}), self.options, earlier)
         self.identity = self.source.identity | self.options.model_dump()
+        if earlier:
+            self.identity["like"] = earlier.fingerprint
         self.large = self.source.large
         if not self.source.embeds:  # only text has a use for a GPU
             self.settings = settings.model_copy(update={"device": "cpu"})
@@ -40,10 +46,18 @@ class ShardRunner(FolderRunner[str]):
             logger.info(f"Resuming the unfinished store {self.target}.")
         with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
             steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
-            manifest = build_store(steps, output, self.source.stage(steps), self.options, self.holds_out_tables)
+            graph = self.source.stage(steps)
+            if self.like:
+                check_like(graph, self.like.manifest, str(self.like.location))
+            manifest = build_store(steps, output, graph, self.options, self.marks_held_out)
         log_notes(manifest.notes)
         counts = {"graph": manifest.graphs} if manifest.graphs else {}
-        counts |= {"node": manifest.nodes, "edge": manifest.edges}
-        counts |= {"feature": manifest.node_features.width, "part": len(manifest.parts)}
-        logger.info(f"Wrote {self.target}: {', '.join(counted(count, what) for what, count in counts.items())}.")
+        if manifest.tables:
+            counts |= {"table": len(manifest.tables), "row": manifest.nodes, "link": sum(manifest.history) // 2}
+        else:
+            counts |= {"node": manifest.nodes, "edge": manifest.edges, "feature": manifest.node_features.width}
+        said = [counted(count, what) for what, count in (counts | {"part": len(manifest.parts)}).items()]
+        if span := manifest.time:
+            said.append(f"from {span.show(span.first)} to {span.show(span.last)}")
+        logger.info(f"Wrote {self.target}: {', '.join(said)}.")
         return self.target.uri

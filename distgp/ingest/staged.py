@@ -7,15 +7,19 @@ Nodes are numbered from 0 in the input's order. The slices are Arrow tables:
     edge slices   `src`, `dst`, and all or none with `weight`, `x` and `label_J`; `held` marks edges to hold out.
     GRAPHS        in a collection, one row per graph: `graph`, and maybe `group` and `label_J`.
     MEMBERSHIP    in a collection, an int32 array with each node's row in GRAPHS.
+
+In a typed or timed graph, nodes also have `time` and `hash`, and edges `time` and the even `edge_type` of their
+relation. With `tables`, the nodes are numbered kind by kind, and have their columns as the list `x`.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
+from distgp.store.schema import NodeTable, Relation
 from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 
 GRAPHS = "staged/graphs"
@@ -43,6 +47,16 @@ class StagedGraph(Config):
     generated: bool = False
     kinds: list[str] | None = None
     notes: list[str] = Field(default_factory=list)
+    #: Each with all its rows as one part's.
+    tables: list[NodeTable] = Field(default_factory=list)
+    relations: list[Relation] = Field(default_factory=list)
+    #: None without times; else whether they are dates.
+    dated: bool | None = None
+    reading: dict[str, Any] | None = None
+
+    @property
+    def is_relational(self) -> bool:
+        return bool(self.tables or self.relations)
 
     def label_names(self, level: Level) -> list[str]:
         return [f"label_{index}" for index in range(len(self.labels.get(level, [])))]

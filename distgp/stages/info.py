@@ -17,6 +17,29 @@ def _imbalance(sizes: list[int]) -> float:
     return round(max(sizes) * len(sizes) / sum(sizes), 3) if any(sizes) else 1.0
 
 
+def _relational(manifest: Manifest) -> dict[str, Any]:
+    tables = manifest.tables
+    span = manifest.time
+    relations = []
+    for relation in manifest.relations:
+        ends = {"from": tables[relation.source].name, "to": tables[relation.target].name} if tables else {}
+        relations.append({"name": relation.name, **ends, "links": relation.links})
+    return {
+        "tables": [
+            {
+                "name": table.name,
+                "rows": sum(table.rows),
+                "key": table.key,
+                "time": table.time,
+                "columns": len(table.columns),
+            }
+            for table in tables
+        ],
+        "relations": relations,
+        "time_range": span and {"first": span.show(span.first), "last": span.show(span.last)},
+    }
+
+
 def _store(manifest: Manifest) -> dict[str, Any]:
     labels = []
     for level, columns in manifest.labels.items():
@@ -38,7 +61,8 @@ def _store(manifest: Manifest) -> dict[str, Any]:
         "dtype": manifest.dtype,
         "edge_features": manifest.edge_features.width if manifest.edge_features else 0,
         "held_out_edges": manifest.held_out,
-        "kinds": list(manifest.kinds) if manifest.kinds else None,
+        "kinds": [table.name for table in manifest.tables] or (list(manifest.kinds) if manifest.kinds else None),
+        **(_relational(manifest) if manifest.is_relational else {}),
         "labels": labels,
         "parts": len(manifest.parts),
         "partitioner": manifest.partitioner,

@@ -6,14 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
 from distgp.config import Config
 from distgp.ingest.staged import DEGREE_FEATURES, GRAPHS, MEMBERSHIP, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.settings import MAX_PARTS
+from distgp.store.manifest import HISTORY_BYTES_PER_LINK, HISTORY_BYTES_PER_NODE
 
 #: An int32 array with each input node's internal id.
 POSITIONS = "layout/positions"
+#: In a typed or timed graph, an int64 array with the hash of each internal id.
+HASHES = "layout/hashes"
 #: The rows of GRAPHS with their sizes.
 SIZED_GRAPHS = "layout/graphs"
 PART_BYTES = 128 << 20
@@ -30,6 +34,8 @@ class Layout(Config):
     #: The first internal id of each bucket of nodes, and the first `edge_key` of each bucket of edges.
     node_buckets: list[int]
     edge_buckets: list[int]
+    #: For each of a typed graph's kinds, its nodes in each part.
+    kind_rows: list[list[int]] = Field(default_factory=list)
 
 
 def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
@@ -37,10 +43,14 @@ def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
     return dst.astype(np.int64) << 32 | src
 
 
-def _row_bytes(graph: StagedGraph) -> tuple[int, int]:
-    """Of a node and of an edge: ids, features and labels."""
-    node = 16 + 4 * (graph.node_features or DEGREE_FEATURES).width + 8 * len(graph.label_names("node"))
+def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
+    """Of a node of each kind, and of an edge: ids, features, labels and times."""
+    widths = [table.width for table in graph.tables] or [(graph.node_features or DEGREE_FEATURES).width]
+    node = 16 + 4 * np.array(widths) + 8 * len(graph.label_names("node"))
     edge = 16 + 4 * (graph.edge_features.width if graph.edge_features else 0) + 8 * len(graph.label_names("edge"))
+    if graph.is_relational:
+        node += HISTORY_BYTES_PER_NODE
+        edge += HISTORY_BYTES_PER_LINK + 4 * max((relation.width for relation in graph.relations), default=0)
     return node, edge
 
 
@@ -90,7 +100,7 @@ def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
 def _edge_cuts(
     worker: StepWorker, graph: StagedGraph, positions: np.ndarray, bounds: np.ndarray, capacity: int
 ) -> list[int]:
-    """Quantiles of a sample of each part's keys, which also cut through the edges of one giant hub."""
+    """Quantiles of a sample of each part's keys, which cut through a giant hub's edges unless they form a history."""
     stride = max(1, capacity // SAMPLES_PER_BUCKET)
     samples = [np.zeros(0, np.int64)]
     if 2 * graph.edges > capacity:
@@ -98,17 +108,28 @@ def _edge_cuts(
         for src, dst in _edge_ends(worker, graph):
             rows = rng.integers(max(len(src), 1), size=rng.binomial(len(src), 1 / stride))
             src, dst = positions[src[rows]], positions[dst[rows]]
-            samples += [edge_key(src, dst)] if graph.directed else [edge_key(src, dst), edge_key(dst, src)]
+            samples.append(edge_key(src, dst))
+            if graph.is_relational or not graph.directed:
+                samples.append(edge_key(dst, src))
     keys = np.sort(np.concatenate(samples))
     runs = pairwise(np.searchsorted(keys, bounds << 32))
     cuts = np.concatenate([keys[_even_cuts(low, high, capacity // stride)[1:]] for low, high in runs])
-    return np.union1d(bounds[:-1] << 32, cuts).tolist()
+    return np.union1d(bounds[:-1] << 32, cuts >> 32 << 32 if graph.is_relational else cuts).tolist()
+
+
+def _save_hashes(worker: StepWorker, graph: StagedGraph, positions: np.ndarray) -> None:
+    hashes = np.empty(graph.nodes, np.int64)
+    for nodes in map(worker.get, graph.node_slices):
+        if "hash" in nodes.column_names:
+            hashes[positions[nodes["node"].to_numpy()]] = nodes["hash"].to_numpy()
+    worker.put_array(HASHES, hashes)
 
 
 def lay_out(worker: StepWorker, graph: StagedGraph, options: StoreOptions) -> Layout:
     """Nodes keep their input order within a part, or within a graph. Only the buckets depend on the memory."""
     node_bytes, edge_bytes = _row_bytes(graph)
-    size = graph.nodes * node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
+    kind_sizes = np.array([sum(table.rows) for table in graph.tables] or [graph.nodes])
+    size = kind_sizes @ node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
     parts = min(options.parts or math.ceil(size / PART_BYTES), graph.graphs or graph.nodes, MAX_PARTS)
     if graph.graphs:
         group = worker.array(MEMBERSHIP, np.int32)
@@ -123,14 +144,21 @@ def lay_out(worker: StepWorker, graph: StagedGraph, options: StoreOptions) -> La
     positions = np.empty(graph.nodes, np.int32)
     positions[np.argsort(group, kind="stable")] = np.arange(graph.nodes, dtype=np.int32)
     worker.put_array(POSITIONS, positions)
+    if graph.is_relational:
+        _save_hashes(worker, graph, positions)
+    kind_rows = np.diff(bounds)[None]
+    if graph.tables:
+        kind_rows = np.stack([np.bincount(own, minlength=parts) for own in np.split(group, kind_sizes.cumsum()[:-1])])
 
     # A bucket is held about three times over, and sorting adds some arrays of indices.
     room = min(worker.memory // 2, MAX_BUCKET_BYTES)
-    node_rows = max(1, room // (3 * node_bytes + 64))
+    node_rows = np.tile(np.maximum(1, room // (3 * node_bytes + 64)), parts)
+    runs = zip(pairwise(np.r_[0, kind_rows.T.cumsum()]), node_rows, strict=True)
     edge_rows = max(1, room // (3 * edge_bytes + 64))
     return Layout(
         bounds=bounds.tolist(),
         graph_bounds=graph_bounds.tolist(),
-        node_buckets=np.concatenate([_even_cuts(low, high, node_rows) for low, high in pairwise(bounds)]).tolist(),
+        node_buckets=np.concatenate([_even_cuts(low, high, rows) for (low, high), rows in runs]).tolist(),
         edge_buckets=_edge_cuts(worker, graph, positions, bounds, edge_rows),
+        kind_rows=kind_rows.tolist() if graph.tables else [],
     )

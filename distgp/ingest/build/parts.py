@@ -8,9 +8,11 @@ from contextlib import ExitStack
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import Field
 
 from distgp.config import Config
-from distgp.ingest.build.layout import SIZED_GRAPHS, Layout
+from distgp.ingest.build.history import history_rows, plain_rows
+from distgp.ingest.build.layout import HASHES, SIZED_GRAPHS, Layout
 from distgp.ingest.build.shuffle import merge_edges
 from distgp.ingest.staged import DEGREE_FEATURES, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
@@ -18,6 +20,7 @@ from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.store.manifest import Level, Part, TableName, part_file
 from distgp.store.reader import list_column, matrix
+from distgp.store.schema import ALWAYS
 from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
 
@@ -33,14 +36,18 @@ class WrittenPart(Config):
     files: dict[str, Checksum]
     #: What the driver adds up: edges merged and held out, and labelled items as "level/label_J".
     counts: dict[str, int]
+    #: The rows of its history, and the earliest and latest of its times.
+    history: int = 0
+    times: list[int] = Field(default_factory=list)
 
 
 class _RowGroupWriter:
     """Writes row groups of a fixed size, so that a file's bytes do not depend on how its rows arrived."""
 
-    def __init__(self, file: Location, stack: ExitStack) -> None:
-        """The file appears when `stack` closes without an error."""
+    def __init__(self, file: Location, stack: ExitStack, widest: int) -> None:
+        """The file appears when `stack` closes without an error. `widest` bounds an `x` of differing widths."""
         self.rows = 0
+        self._widest = widest
         self._stack = stack
         self._stream = stack.enter_context(file.writer())
         self._writer: pq.ParquetWriter | None = None
@@ -53,7 +60,8 @@ class _RowGroupWriter:
             self._stack.enter_context(self._writer)
         else:
             table = pa.concat_tables([self._pending, table])
-        size = min(MAX_GROUP_ROWS, rows_per_slice(table["x"].type.list_size if "x" in table.column_names else 0))
+        width = getattr(table["x"].type, "list_size", self._widest) if "x" in table.column_names else 0
+        size = min(MAX_GROUP_ROWS, rows_per_slice(width))
         while len(table) >= size:
             self._writer.write_table(table.slice(0, size).combine_chunks())
             table = table.slice(size) if len(table) > size else table.schema.empty_table()
@@ -93,7 +101,7 @@ def _gather_nodes(
     if graph.node_features is None:
         x = degree_features(degrees).astype(options.dtype)
     else:
-        x = np.zeros((len(degrees), graph.node_features.width), options.dtype)
+        x = np.zeros((len(degrees), 0 if graph.tables else graph.node_features.width), options.dtype)
     found: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
     for batch in batches:
         rows = batch["node"].to_numpy() - first
@@ -103,14 +111,21 @@ def _gather_nodes(
                 x[rows, offset : offset + values.type.list_size] = matrix(values)
             else:
                 found.setdefault(name, []).append((rows, values))
-    columns = {"x": list_column(x)}
+    columns = {} if graph.tables else {"x": list_column(x)}
     for name, runs in found.items():
         rows = np.concatenate([rows for rows, _ in runs])
         index = np.full(len(x), -1)
         index[rows] = np.arange(len(rows))
         columns[name] = pa.concat_arrays([values for _, values in runs]).take(pa.array(index, mask=index < 0))
     order = ["id", "kind", "x"] if graph.kinds else ["id", "x"]
+    if graph.is_relational:
+        order += ["time", "hash"]
     return pa.table({name: columns[name] for name in order + graph.label_names("node")})
+
+
+def _extremes(times: pa.ChunkedArray) -> list[int]:
+    given = times.to_numpy()[times.to_numpy() != ALWAYS]
+    return [int(given.min()), int(given.max())] if len(given) else []
 
 
 def write_part(
@@ -132,13 +147,24 @@ def write_part(
         tables.append("graphs")
     if holds_out:
         tables.append("held-out")
+    if graph.is_relational:
+        tables.append("history")
+    widest = max((table.width for table in graph.tables), default=0)
+    times: list[int] = []
     counts: Counter[str] = Counter()
     degrees = np.zeros(high - low, np.int64)
     cut = 0
     with ExitStack() as stack:
-        writers = {table: _RowGroupWriter(folder / part_file(table, part), stack) for table in tables}
+        writers = {table: _RowGroupWriter(folder / part_file(table, part), stack, widest) for table in tables}
         for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
             rows = pa.concat_tables(worker.get(name, bucket) for name in graph.edge_slices)
+            if graph.is_relational:
+                history = history_rows(rows, graph, worker.array(HASHES, np.int64))
+                writers["history"].add(history)
+                times += _extremes(history["time"])
+                by_relation = np.bincount(history["edge_type"].to_numpy() // 2).tolist()
+                counts.update({f"relation/{number}": count for number, count in enumerate(by_relation)})
+                rows = plain_rows(rows, graph)
             edges, held_out = merge_edges(rows, graph.directed, counts)
             src = edges["src"].to_numpy()
             cut += int(np.sum((src < low) | (src >= high)))
@@ -155,6 +181,8 @@ def write_part(
             nodes = _gather_nodes(batches, first, degrees[first - low : stop - low], graph, options)
             _count_labels(counts, "node", nodes)
             writers["nodes"].add(nodes)
+            if graph.is_relational:
+                times += _extremes(nodes["time"])
         start, end = layout.graph_bounds[part : part + 2]
         if graph.graphs:
             graphs = worker.get(SIZED_GRAPHS).slice(start, end - start)
@@ -166,4 +194,6 @@ def write_part(
         part=Part(nodes=high - low, edges=writers["edges"].rows, graphs=end - start, cut=cut),
         files={part_file(table, part): Checksum.of(folder / part_file(table, part)) for table in tables},
         counts=dict(counts),
+        history=writers["history"].rows if graph.is_relational else 0,
+        times=[min(times), max(times)] if times else [],
     )

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.ingest.build.layout import POSITIONS, Layout, edge_key
-from distgp.ingest.staged import StoreOptions
+from distgp.ingest.staged import StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.store.reader import list_column, matrix
 from distgp.tables.cells import as_array
+from distgp.tables.keys import splitmix
 
 #: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out.
 MIRRORED, HELD = 1, 2
@@ -64,22 +65,15 @@ def route_nodes(worker: StepWorker, name: str, layout: Layout) -> None:
     _write_buckets(worker, name, own, layout.node_buckets, nodes.drop_columns("node"), np.arange(len(nodes)))
 
 
-def _splitmix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
-
-
 def _draw_held_out(src: np.ndarray, dst: np.ndarray, options: StoreOptions) -> np.ndarray:
     """Whether to hold each edge out. The draw is a hash of the pair, so both directions and all repeats agree."""
     pair = edge_key(np.minimum(src, dst), np.maximum(src, dst)).astype(np.uint64)
     salt = np.random.SeedSequence(options.seed).generate_state(1, np.uint64)
-    return (_splitmix(_splitmix(pair) + salt) < np.uint64(options.hold_out * 2.0**64)) & (src != dst)
+    return (splitmix(splitmix(pair) + salt) < np.uint64(options.hold_out * 2.0**64)) & (src != dst)
 
 
-def route_edges(worker: StepWorker, name: str, layout: Layout, options: StoreOptions, directed: bool) -> None:
-    """Each row is followed by its mirror image, which a directed graph needs only to remove a held-out edge's twin."""
+def route_edges(worker: StepWorker, name: str, layout: Layout, options: StoreOptions, graph: StagedGraph) -> None:
+    """Each row is followed by its mirror image, which a directed graph needs only for its history or a hold-out."""
     edges = worker.get(name)
     src, dst = edges["src"].to_numpy(), edges["dst"].to_numpy()
     held = edges["held"].to_numpy() if "held" in edges.column_names else np.zeros(len(edges), bool)
@@ -88,7 +82,7 @@ def route_edges(worker: StepWorker, name: str, layout: Layout, options: StoreOpt
     positions = worker.array(POSITIONS, np.int32)
     src, dst = positions[src], positions[dst]
     flags = held.astype(np.uint8) * np.uint8(HELD)
-    mirrored = (src != dst) & (held | (not directed))
+    mirrored = ((src != dst) & (held | (not graph.directed))) | graph.is_relational
     wanted = np.flatnonzero(np.stack([np.ones(len(src), bool), mirrored], axis=1))
     keys = np.stack([edge_key(src, dst), edge_key(dst, src)], axis=1).ravel()[wanted]
     own = pa.record_batch({"key": keys, "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted]})

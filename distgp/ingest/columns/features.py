@@ -67,7 +67,7 @@ class FeatureEncoder:
             name = self.features[np.searchsorted(ends, column, "right")].column
             return f'{table.place(row)}, column "{name}"'
 
-        blocks = [_block(table, feature) for feature in self.features]
+        blocks = [feature_block(table, feature) for feature in self.features]
         x = blocks[0] if len(blocks) == 1 else np.concatenate([block.T for block in blocks]).T
         return feature_column(x, self.dtype, self.fill, place)
 
@@ -83,7 +83,7 @@ def _lists(table: Table, feature: Feature) -> pa.Array:
     return pc.ascii_split_whitespace(pc.utf8_trim(bare, "[](){} \t\r\n"))
 
 
-def _block(table: Table, feature: Feature) -> np.ndarray:
+def feature_block(table: Table, feature: Feature) -> np.ndarray:
     """[rows, width], with NaN for what is missing."""
     if feature.kind == "number":
         return table.numbers(feature.column)[:, None]
@@ -95,8 +95,10 @@ def _block(table: Table, feature: Feature) -> np.ndarray:
         if feature.kind == "category":
             values = pc.index_in(values.cast(pa.string()), pa.array(feature.categories, pa.string()))
         rows = np.repeat(np.arange(count), lengths)[np.asarray(values.is_valid())]
+        indices = values.drop_null().cast(pa.int64()).to_numpy()
+        is_known = (indices >= 0) & (indices < feature.width)  # under --like, an export may have further ones
         block = np.zeros((count, feature.width), np.float32)
-        block[rows, values.drop_null().cast(pa.int64()).to_numpy()] = 1
+        block[rows[is_known], indices[is_known]] = 1
         return block
     given = np.asarray(lists.is_valid())
     problem = f"{{}} does not have {feature.width} values like the other rows."
@@ -115,7 +117,7 @@ def _block(table: Table, feature: Feature) -> np.ndarray:
     return block
 
 
-def _classify(sample: Table, name: str) -> Feature | None:
+def classify(sample: Table, name: str) -> Feature | None:
     holds = sample.type_of(name, len(sample.data))
     kind = sample.array(name).type
     cell = kind.value_type if is_list(kind) else kind
@@ -168,7 +170,7 @@ def choose_features(
     features, notes = [], []
     dropped: dict[str, list[str]] = {}
     for name in staged.roles.features:
-        feature = _classify(sample, name)
+        feature = classify(sample, name)
         if feature is None and staged.roles.named:
             raise InputError(f'{staged.name}: column "{name}" holds {sample.data[name].type}, which is no feature.')
         reason, sure = _problem(sample, feature, targets, staged.rows) if feature else ("holds no numbers", True)
@@ -207,7 +209,7 @@ def _sums(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[lis
     sums = []
     for feature in features:
         has_gaps = feature.kind in ("number", "vector")
-        sums.append(column_sums(_block(table, feature)) if has_gaps else np.zeros((2, feature.width)))
+        sums.append(column_sums(feature_block(table, feature)) if has_gaps else np.zeros((2, feature.width)))
     return np.concatenate(sums, axis=1).tolist()
 
 

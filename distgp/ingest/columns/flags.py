@@ -14,6 +14,7 @@ FLAGS = {
     "src": EDGE_INPUTS,
     "dst": EDGE_INPUTS,
     "weight": EDGE_INPUTS,
+    "time": EDGE_INPUTS,
     "id": NODE_INPUTS,
     "smiles": ("graphs",),
     "graph": (*NODE_INPUTS, *EDGE_INPUTS, "graphs"),
@@ -50,6 +51,10 @@ def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
         found = [name for name in columns if fnmatchcase(name.casefold(), pattern.casefold()) and name not in usual]
         return [name for name in found if pattern != "*" or not names.bookkeeping(name)]
     return [name for name in columns if names.plain(name) == names.plain(pattern)][:1]
+
+
+def is_found(pattern: str, flag: str, tables: Sequence[InputTable]) -> bool:
+    return any(_matching(pattern, table, True) for table in tables if table.what in FLAGS[flag])
 
 
 def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:

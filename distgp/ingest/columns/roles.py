@@ -34,7 +34,7 @@ LOOKALIKE_ROWS = 5000
 class Roles:
     """The columns of one table."""
 
-    #: By role: src, dst, id, graph, kind, weight, text, smiles. A node table without an id lists the nodes in order.
+    #: By role: src, dst, id, graph, kind, weight, time, text, smiles. A node table without an id is in order.
     columns: dict[str, str] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
@@ -121,10 +121,12 @@ class _RoleAssigner:
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
             if not holds_numbers(head, self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
-            elif not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > MAX_AMOUNT:  # Those are times.
-                self.take("weight", self.free[0])
+            elif not settings.time and not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > MAX_AMOUNT:
+                self.take("weight", self.free[0])  # Larger numbers are times.
+        if settings.time:
+            self.take("time", self.flagged["time"][0])
         if not self.roles.named:
-            self.take("x", names.find("x", self.free))
+            self.take("x", *(self.free if settings.time else [names.find("x", self.free)]))
 
     def _guess_ends(self, missing: list[str], settings: InputSettings) -> None:
         """The first columns that are left, after any that count or date the rows."""

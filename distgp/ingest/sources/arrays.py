@@ -24,7 +24,7 @@ def _check_length(source: str, name: str, values: Any, count: int, items: str) -
         raise InputError(f"{source}: {name} has {len(values):,} rows, but there are {count:,} {items}.")
 
 
-def _labels(
+def array_labels(
     source: str, name: str, given: Any, count: int, label_type: LabelType
 ) -> tuple[list[LabelColumn], dict[str, pa.Array]]:
     if given is None:
@@ -48,7 +48,7 @@ def _labels(
 
 def _stage_graphs(worker: StepWorker, arrays: Arrays, label_type: LabelType) -> tuple[np.ndarray, list[LabelColumn]]:
     names, membership = np.unique(np.asarray(arrays.graph), return_inverse=True)
-    labels, columns = _labels(arrays.source, "graph_y", arrays.graph_y, len(names), label_type)
+    labels, columns = array_labels(arrays.source, "graph_y", arrays.graph_y, len(names), label_type)
     _check_length(arrays.source, "group", arrays.group, len(names), "graphs")
     group = {} if arrays.group is None else {"group": np.asarray(arrays.group, np.int32)}
     ids = Table.of(arrays.source, pa.table({"graph": names})).written("graph")
@@ -107,8 +107,8 @@ def stage_arrays(
         raise InputError(f"{source}: the nodes' ids must all be given, and all differ.")
 
     labels: Labels = {}
-    labels["node"], node_labels = _labels(source, "y", arrays.y, nodes, label_type)
-    labels["edge"], edge_labels = _labels(source, "edge_y", arrays.edge_y, edges, label_type)
+    labels["node"], node_labels = array_labels(source, "y", arrays.y, nodes, label_type)
+    labels["edge"], edge_labels = array_labels(source, "edge_y", arrays.edge_y, edges, label_type)
     membership = None
     if arrays.graph is not None:
         membership, labels["graph"] = _stage_graphs(worker, arrays, label_type)

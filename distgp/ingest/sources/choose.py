@@ -2,18 +2,23 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from distgp.config import digest
 from distgp.errors import InputError
+from distgp.ingest import like as earlier
 from distgp.ingest.columns.checks import check_limits, late_headers, without_false_labels
 from distgp.ingest.columns.chunks import stage_table
 from distgp.ingest.columns.flags import flag_names
 from distgp.ingest.columns.roles import assign_roles
-from distgp.ingest.inputs import INPUTS, MemoryTable, open_inputs, with_header
+from distgp.ingest.inputs import INPUTS, InputTable, MemoryTable, open_inputs, with_header
+from distgp.ingest.schema.convert import SchemaConverter
+from distgp.ingest.schema.hetero import hetero_arrays, stage_hetero
+from distgp.ingest.schema.spec import read_schema
+from distgp.ingest.schema.tables import open_table
 from distgp.ingest.sources.arrays import stage_arrays
 from distgp.ingest.sources.datasets import MOLECULE_SETS, Dataset
 from distgp.ingest.sources.generated import BlockModelConfig, parse_config, stage_synthetic
@@ -25,6 +30,7 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.settings import InputSettings
+from distgp.store.manifest import Manifest
 from distgp.tables.dialect import Hints
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
@@ -55,8 +61,9 @@ def content_hash(value: object) -> str:
 
 
 def _read_options(settings: InputSettings) -> dict[str, Any]:
-    """All but the inputs themselves, as JSON values. Unfinished stores of format 1 do not record a separator."""
-    left_out = {"dataset", "root", *INPUTS} | (set() if settings.separator else {"separator"})
+    """All but the inputs themselves, as JSON values. Unfinished stores of format 1 lack the later settings."""
+    later = {name for name in ("separator", "time", "hold_out_after") if getattr(settings, name) is None}
+    left_out = {"dataset", "root", "tables", "like", *INPUTS, *later}
     return settings.model_dump(mode="json", include=InputSettings.model_fields.keys() - left_out)
 
 
@@ -64,7 +71,7 @@ def _refuse_table_settings(settings: InputSettings, name: str, allowed: tuple[st
     for setting, field in InputSettings.model_fields.items():
         value = getattr(settings, setting)
         is_given = value is not None and (setting in INPUTS or value != field.default)
-        if is_given and setting not in ("dataset", "text_model", *allowed):
+        if is_given and setting not in ("dataset", "text_model", "like", *allowed):
             hint = "Give --hold-out a fraction." if setting == "hold_out" else "Leave it out."
             raise InputError(f"--{setting.replace('_', '-')} does not apply to {name}. {hint}")
 
@@ -94,7 +101,53 @@ def _named(settings: InputSettings, options: StoreOptions) -> Source:
     return Source(identity, lambda steps: steps.here(_stage_dataset, dataset, settings, options), large)
 
 
-def _tables(settings: InputSettings, options: StoreOptions, name: str | None = None) -> Source:
+def _from_files(
+    settings: InputSettings,
+    tables: Sequence[InputTable],
+    matrix: Any,
+    stage: Callable[[StepRunner], StagedGraph],
+    cost: int,
+    embeds: bool,
+) -> Source:
+    """`cost` is that of a byte of these tables, beside one of an array."""
+    pieces = [piece for table in tables for piece in table.pieces]
+    files = [piece.file for piece in pieces if not isinstance(piece, MemoryTable)]
+    if isinstance(matrix, Location):
+        files.append(matrix)
+    infos = [file.info() for file in files]
+    versions = [(file.uri, info.size, info.mtime_ns) for file, info in zip(files, infos, strict=True)]
+    in_memory = [piece for piece in pieces if isinstance(piece, MemoryTable)]
+    contents = content_hash([in_memory, None if isinstance(matrix, Location) else matrix])
+    identity = {"input": digest(versions, contents), **_read_options(settings)}
+    return Source(identity, stage, cost * sum(info.size for info in infos) > LARGE_BYTES, embeds, tuple(files))
+
+
+def _schema(settings: InputSettings, like: Manifest | None) -> Source:
+    allowed = ("tables", "unknown", "label_type", "header", "encoding", "separator")
+    _refuse_table_settings(settings, "--schema, which says what each table's columns are", allowed)
+    if settings.unknown == "add":
+        raise InputError("--unknown add does not apply to --schema. Add the missing rows, or pass --unknown skip.")
+    schema = read_schema(settings.tables, like)
+    opened = [
+        open_table(name, spec, settings, like.tables[kind] if like else None)
+        for kind, (name, spec) in enumerate(schema.tables.items())
+    ]
+    embeds = any(table.spec.text for table in opened) or bool(like and like.node_features.text_model)
+
+    def stage(steps: StepRunner) -> StagedGraph:
+        graph = SchemaConverter(steps, opened, settings, like).run(schema.name)
+        return graph.model_copy(update={"reading": earlier.record_reading(settings, {})})
+
+    source = _from_files(
+        settings, [one.input for one in opened], None, stage, TEXT_COST if embeds else TABLE_COST, embeds
+    )
+    source.identity["schema"] = digest([(table.name, table.spec.model_dump()) for table in opened])
+    return source
+
+
+def _tables(
+    settings: InputSettings, options: StoreOptions, name: str | None = None, like: Manifest | None = None
+) -> Source:
     # DuckDB takes a while to import.
     from distgp.ingest.sources.molecules import stage_molecules
     from distgp.ingest.sources.tables import TableConverter
@@ -111,8 +164,13 @@ def _tables(settings: InputSettings, options: StoreOptions, name: str | None = N
     sources = [(source, what) for what in given for source in given[what] if source is not None]
     hints = Hints(None, settings.encoding, settings.separator, flag_names(settings))
     tables = open_inputs(sources, hints, settings.header)
+    if like:
+        settings = earlier.with_earlier_labels(settings, like, tables)
     roles = assign_roles(settings, tables)
+    encoders = {}
     for table, own in zip(tables, roles, strict=True):
+        if like and (encoder := earlier.earlier_encoder(like, table, own, options.dtype)):
+            encoders[table.what] = encoder
         logger.info(table.head.described(table.what in with_header(tables)))
         check_limits(table, own, settings.label_type)
     source = name or tables[0].name
@@ -127,44 +185,48 @@ def _tables(settings: InputSettings, options: StoreOptions, name: str | None = N
             return stage_molecules(steps, source, staged[0], options.dtype, settings.label_type)
         if late := late_headers(tables, staged, settings.header):
             again = settings.model_copy(update={"header": with_header(tables) + late})
-            return _tables(again, options, name).stage(steps)
+            return _tables(again, options, name, like).stage(steps)
         staged = without_false_labels(staged)
-        return TableConverter(steps, staged, settings, options.dtype, text_model, tables[0].first_id).run(
-            source, matrix
-        )
+        converter = TableConverter(steps, staged, settings, options.dtype, text_model, tables[0].first_id, encoders)
+        return converter.run(source, matrix)
 
-    pieces = [piece for table in tables for piece in table.pieces]
-    files = [piece.file for piece in pieces if not isinstance(piece, MemoryTable)]
-    if isinstance(matrix, Location):
-        files.append(matrix)
-    infos = [file.info() for file in files]
-    versions = [(file.uri, info.size, info.mtime_ns) for file, info in zip(files, infos, strict=True)]
-    in_memory = [piece for piece in pieces if isinstance(piece, MemoryTable)]
-    contents = content_hash([in_memory, None if isinstance(matrix, Location) else matrix])
-    identity = {"input": digest(versions, contents), **_read_options(settings)}
     cost = TEXT_COST if embeds or "smiles" in roles[0].columns else TABLE_COST
-    return Source(identity, stage, cost * sum(info.size for info in infos) > LARGE_BYTES, embeds, tuple(files))
+    return _from_files(settings, tables, matrix, stage, cost, embeds)
 
 
-def open_source(settings: InputSettings, options: StoreOptions) -> Source:
+def open_source(settings: InputSettings, options: StoreOptions, like: Manifest | None = None) -> Source:
     """Check the input, without reading more than the start of each file."""
+    if like and settings.dataset is None and bool(like.tables) == (settings.tables is not None):
+        settings = earlier.with_earlier_flags(settings, like)
+    if settings.hold_out_after is not None and settings.time is None:
+        raise InputError("--hold-out-after needs an edge list, and its column of times as --time COLUMN.")
+    if settings.time is not None and (settings.hold_out is not None or options.hold_out):
+        raise InputError("--hold-out would keep later edges in the graph. With --time, use --hold-out-after TIME.")
+    if settings.tables is not None:
+        return _schema(settings, like)
     if is_pyg(settings.edges) or is_networkx(settings.edges):
         settings = settings.model_copy(update={"dataset": settings.edges, "edges": None})
     given = settings.dataset
     if given is None:
-        return _tables(settings, options)
+        return _tables(settings, options, None, like)
     if isinstance(given, str):
         return _named(settings, options)
     if is_networkx(given):
         tables, directed = networkx_tables(given)
         tables = {what: table for what, table in tables.items() if getattr(settings, what) is None}
         update = {**tables, "directed": directed if settings.directed is None else settings.directed}
-        return _tables(settings.model_copy(update=update), options, "NetworkX")
+        return _tables(settings.model_copy(update=update), options, "NetworkX", like)
     if not is_pyg(given):
         raise InputError(
             f"The dataset is a {type(given).__name__}, but must be a name, a PyG Data or dataset, or a NetworkX graph. "
             "Give a table as `edges`."
         )
+    if hasattr(given, "node_types"):
+        _refuse_table_settings(settings, "HeteroData", ("missing", "label_type"))
+        typed = hetero_arrays(given)
+        how = InputSettings(missing=settings.missing, label_type=settings.label_type)
+        identity = {"data": digest(content_hash(typed), how.missing, how.label_type)}
+        return Source(identity, lambda steps: steps.here(stage_hetero, typed, how))
     _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))
     arrays = pyg_arrays(given, f"PyG {type(given).__name__}", settings.directed)
     reading = settings.missing, settings.label_type

@@ -17,6 +17,7 @@ from distgp.ingest.columns.roles import Roles
 from distgp.ingest.columns.vectors import weight_column
 from distgp.ingest.sources.ids import NodeResolver
 from distgp.ingest.sources.text import TEXTS_PER_SLICE
+from distgp.ingest.sources.timed import EdgeTimes
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, Labels
 from distgp.ingest.steps import StepWorker
 from distgp.store.manifest import LabelColumn
@@ -153,6 +154,7 @@ class EdgeColumns:
     text: bool
     labels: Sequence[LabelColumn]
     collection: bool
+    times: EdgeTimes | None = None
 
 
 def convert_edges(
@@ -169,6 +171,8 @@ def convert_edges(
         table = edges.rows(rows.start, rows.stop)
         count = len(table.data)
         columns = {"src": src[rows], "dst": dst[rows], "held": np.full(count, held)}
+        if plan.times:
+            columns |= plan.times.columns(table, roles.columns["time"])
         if plan.weighted:
             weights = np.zeros(count) if held else table.numbers(roles.columns["weight"])
             columns["weight"] = weight_column(weights, table.place)

@@ -23,7 +23,7 @@ def is_networkx(value: Any) -> bool:
     return _made_by(value, "networkx.")
 
 
-def _numpy(tensor: Any) -> np.ndarray:
+def as_numpy(tensor: Any) -> np.ndarray:
     if not hasattr(tensor, "detach"):
         return np.asarray(tensor)
     tensor = tensor.detach().cpu().to_dense()
@@ -35,7 +35,7 @@ def _concatenate(graphs: Sequence[Any], attribute: str, source: str) -> np.ndarr
     if all(value is None for value in values):
         return None
     try:
-        arrays = [np.atleast_1d(_numpy(value)) for value in values if value is not None]
+        arrays = [np.atleast_1d(as_numpy(value)) for value in values if value is not None]
         if len(arrays) == len(graphs):
             return arrays[0] if len(arrays) == 1 else np.concatenate([a for a in arrays if len(a)] or arrays[:1])
     except ValueError:
@@ -57,14 +57,16 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
     else:
         graphs = [value[index] for index in range(len(value))]
     if not graphs or any(hasattr(graph, "node_types") or graph.edge_index is None for graph in graphs):
-        raise InputError(f"{source}: needs `Data` objects with an edge_index. For HeteroData, call to_homogeneous().")
+        raise InputError(f"{source}: needs one `HeteroData`, or `Data` objects with an edge_index.")
     if shape := next((list(g.edge_index.shape) for g in graphs if list(g.edge_index.shape[:-1]) != [2]), None):
         raise InputError(f"{source}: edge_index must have the shape [2, edges], but has {shape}. Transpose it.")
     sizes = np.array([graph.num_nodes or 0 for graph in graphs])
     if not sizes.all():
         raise InputError(f"{source}: graph {sizes.argmin()} has no nodes. Leave it out.")
     starts = np.cumsum(sizes) - sizes
-    edge_index = np.concatenate([_numpy(g.edge_index) + start for g, start in zip(graphs, starts, strict=True)], axis=1)
+    edge_index = np.concatenate(
+        [as_numpy(g.edge_index) + start for g, start in zip(graphs, starts, strict=True)], axis=1
+    )
     nodes = int(sizes.sum())
     y = _concatenate(graphs, "y", source)
     of_graphs = y is not None and len(y) == len(graphs) and (len(graphs) > 1 or nodes > 1)

@@ -10,7 +10,8 @@ from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers
 from distgp.ingest.columns.features import FeatureEncoder, fit_encoder
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
-from distgp.ingest.sources import convert, text
+from distgp.ingest.like import record_reading
+from distgp.ingest.sources import convert, text, timed
 from distgp.ingest.sources.collection import stage_collection
 from distgp.ingest.sources.ids import IdScheme, NodeResolver, build_index
 from distgp.ingest.sources.matrices import stage_matrix
@@ -20,6 +21,7 @@ from distgp.io.location import Location
 from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.manifest import FeatureSpace
+from distgp.store.schema import Relation
 from distgp.tables.cells import lookalikes
 from distgp.tables.names import listing
 
@@ -55,9 +57,11 @@ class TableConverter:
         dtype: Dtype,
         model: str,
         first: int,
+        encoders: dict[str, FeatureEncoder],
     ) -> None:
-        """`first` is the id of the first of rows that have none."""
+        """`first` is the id of the first of rows that have none. `encoders` has those of `--like`, by table."""
         self.first = first
+        self.encoders = dict(encoders)
         self.steps = steps
         self.settings = settings
         self.dtype = dtype
@@ -77,7 +81,16 @@ class TableConverter:
         graphs = self._graphs(resolver)
         label_slices = self._node_labels(resolver)
         self._node_features(resolver, label_slices)
-        edge_slices, edges = self._edges(resolver, collection=graphs > 0)
+        times = None
+        if self.settings.time:
+            if graphs:
+                raise InputError(f"{source}: is a collection of graphs, and --time is for a single one. Leave it out.")
+            times = timed.edge_times(self.steps, self.edge_tables[0], self.settings.hold_out_after)
+            self.node_slices += self.steps.map("Hashing ids", timed.hash_nodes, resolver.index.slices)
+        edge_slices, edges = self._edges(resolver, graphs > 0, times)
+        weighted = "weight" in self.edge_tables[0].roles.columns
+        symmetric = not (self.settings.directed or self.settings.kinds)
+        relation = Relation(name="edge", symmetric=symmetric, width=weighted + self.edge_features.width)
         for level, features in (("Node", self.node_features), ("Edge", self.edge_features)):
             if features.width:
                 self.notes.append(f"{level} features ({features.width:,}): {'; '.join(features.described)}.")
@@ -92,9 +105,12 @@ class TableConverter:
             edge_features=self.edge_features.space(),
             labels=self.labels,
             directed=bool(self.settings.directed),
-            weighted="weight" in self.edge_tables[0].roles.columns,
+            weighted=weighted,
             kinds=self.settings.kinds,
             notes=self.notes + describe_labels(self.labels),
+            relations=[relation] if times else [],
+            dated=times.written.style != "numbers" if times else None,
+            reading=record_reading(self.settings, self.encoders),
         )
 
     def _nodes(self, source: str, matrix: Any) -> NodeResolver:
@@ -180,8 +196,15 @@ class TableConverter:
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
             return FeatureEncoder([], self.dtype), False
         chosen, embeds, notes = self.steps.one(convert.review_columns, staged, resolver, self.labels, label_slices)
-        encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)
-        self.notes += notes
+        if staged.what in self.encoders:
+            encoder = self.encoders[staged.what]
+            chosen = encoder.features
+        else:
+            if chosen and self.settings.missing == "mean" and "time" in staged.roles.columns:
+                raise InputError(f"{staged.name}: --missing mean would carry later rows into earlier ones. Use zero.")
+            encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)
+            self.encoders[staged.what] = encoder
+            self.notes += notes
         for feature in encoder.features:
             self.notes += lookalikes(feature.categories, f'in "{feature.column}", the categories')
         check_size(staged.name, resolver.index.nodes, features.width + encoder.width)
@@ -227,7 +250,7 @@ class TableConverter:
             texts = self.steps.map("Reading text", convert.text_nodes, with_text.chunks, with_text.roles, resolver)
             self.node_slices += self._embed(list(chain(*texts)), with_text, features, f"x_{features.width}")
 
-    def _edges(self, resolver: NodeResolver, collection: bool) -> tuple[list[str], int]:
+    def _edges(self, resolver: NodeResolver, collection: bool, times: timed.EdgeTimes | None) -> tuple[list[str], int]:
         """The edge slices, and their rows in all."""
         main, *held_out = self.edge_tables
         labelled = [staged for staged in held_out if staged.roles.labels]
@@ -236,7 +259,9 @@ class TableConverter:
                 raise InputError(f"{staged.name}: has other label columns than {main.name}. Make them agree.")
         self.labels["edge"] = infer_labels([main, *labelled], self.settings.label_type)
         encoder, embeds = self._encoder(main, resolver, self.edge_features)
-        plan = convert.EdgeColumns("weight" in main.roles.columns, encoder, embeds, self.labels["edge"], collection)
+        plan = convert.EdgeColumns(
+            "weight" in main.roles.columns, encoder, embeds, self.labels["edge"], collection, times
+        )
         sizes: dict[str, int] = {}
         for staged in self.edge_tables:
             shared = staged.roles, resolver, plan, staged.what == "hold_out"

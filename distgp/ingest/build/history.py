@@ -1,0 +1,42 @@
+"""Divide a bucket of a typed or timed graph's edge rows into its history and its plain edges."""
+
+import numpy as np
+import pyarrow as pa
+
+from distgp.ingest.build.shuffle import HELD, MIRRORED
+from distgp.ingest.staged import StagedGraph
+from distgp.store.reader import list_column, matrix
+from distgp.tables.cells import as_array
+
+
+def history_rows(rows: pa.Table, graph: StagedGraph, hashes: np.ndarray) -> pa.Table:
+    """In the store's format. `hashes` are the nodes', by their internal ids."""
+    rows = rows.filter(rows["flags"].to_numpy() & HELD == 0)
+    keys = rows["key"].to_numpy()
+    src = keys & 0xFFFFFFFF
+    dst = keys >> 32
+    edge_type = rows["edge_type"].to_numpy()
+    is_symmetric = np.array([relation.symmetric for relation in graph.relations], bool)[edge_type // 2]
+    edge_type = edge_type + ((rows["flags"].to_numpy() & MIRRORED != 0) & ~is_symmetric)
+    time = rows["time"].to_numpy()
+    order = np.lexsort((hashes[src], time, dst << 16 | edge_type))
+    columns = {"src": src[order], "dst": dst[order], "edge_type": edge_type[order], "time": time[order]}
+    values = [rows["weight"].to_numpy()[:, None]] if graph.weighted else []
+    if "x" in rows.column_names:
+        values.append(matrix(as_array(rows["x"])))
+    if values:
+        columns["x"] = list_column(np.concatenate(values, axis=1, dtype=np.float32)[order])
+    return pa.table(columns)
+
+
+def plain_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
+    """What `merge_edges` would get without times. A pair that was linked before is no new link to hold out."""
+    keys = rows["key"].to_numpy()
+    flags = rows["flags"].to_numpy()
+    is_loop = keys >> 32 == keys & 0xFFFFFFFF
+    kept = (flags & MIRRORED == 0) | ~(is_loop | graph.directed)
+    is_held = flags & HELD != 0
+    if is_held.any():
+        kept &= ~(is_held & np.isin(keys, keys[kept & ~is_held]))
+    rows = rows.drop_columns(["edge_type", "time", *(["x"] if graph.tables and "x" in rows.column_names else [])])
+    return rows if kept.all() else rows.filter(kept)

@@ -1,0 +1,238 @@
+"""From a schema's tables to slices: the order of the steps, and what is said about them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from distgp.config import Config
+from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels, stage_table
+from distgp.ingest.columns.labels import describe_labels, encode_labels
+from distgp.ingest.schema import links, slices
+from distgp.ingest.schema.columns import choose_column, stored_columns
+from distgp.ingest.schema.links import LinkedTable
+from distgp.ingest.schema.tables import OpenedTable
+from distgp.ingest.sources import text
+from distgp.ingest.sources.timed import chunk_clues
+from distgp.ingest.staged import StagedGraph, check_size
+from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.log import counted
+from distgp.settings import InputSettings
+from distgp.store.manifest import LabelColumn, Manifest
+from distgp.store.schema import Column, NodeTable, Relation
+from distgp.tables.keys import read_keys
+from distgp.tables.limits import row_slices, rows_per_slice
+from distgp.tables.names import listing
+from distgp.tables.table import concat_chunks
+from distgp.tables.times import time_format
+
+_PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
+
+
+class _Slices(Config):
+    nodes: list[str]
+    edges: str
+    links: int
+    #: By column.
+    warnings: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _SlicePlan:
+    """What one table's slices hold."""
+
+    linked: LinkedTable
+    #: The number of the relation of each of its link columns.
+    relations: list[int]
+    #: Its own label columns, and those of all tables.
+    label_names: list[str]
+    labels: list[LabelColumn]
+    integer_ids: bool
+    text_model: str
+
+
+def _choose_columns(worker: StepWorker, staged: StagedTable, names: list[str]) -> list[Column | str]:
+    sample = concat_chunks(staged.name, [chunk.load(worker).take(rows) for chunk, rows in staged.sample()])
+    return [choose_column(sample, name) for name in names]
+
+
+def _text_width(worker: StepWorker, model: str) -> int:
+    return text.embed_texts(pa.array([""]), model, worker.device).shape[1]
+
+
+def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices:
+    table = plan.linked.table
+    rows = chunk.load(worker)
+    span = plan.linked.nodes(chunk)
+    nodes = np.arange(span.start, span.stop)
+    times = worker.array(links.TIMES, np.int64)
+    targets = worker.get(f"staged/links-{chunk.key}")
+    ids = read_keys(rows, table.key) if table.key else pa.array(nodes - plan.linked.first)
+    columns = {"node": nodes, "id": ids.cast(pa.int64() if plan.integer_ids else pa.string()), "time": times[span]}
+    for index, name in zip(table.labels, plan.label_names, strict=True):
+        columns[f"label_{index}"] = encode_labels(rows, name, plan.labels[index])
+    hashes = (worker.get(f"staged/keys-{chunk.key}") if table.key else targets)["hash"].to_numpy()
+
+    warnings: dict[str, str] = {}
+    node_slices = []
+    for part in row_slices(chunk.rows, rows_per_slice(table.width)):
+        x = stored_columns(rows.rows(part.start, part.stop), table.columns, plan.text_model, worker.device, warnings)
+        own = hashes[part] if table.key else slices.content_hashes(hashes[part], times[span][part], x)
+        values = {name: column[part] for name, column in columns.items()}
+        values |= {"hash": slices.node_hashes(table.name, own), "x": slices.ragged(x)}
+        node_slices.append(worker.put(f"staged/nodes-{chunk.key}-{part.start}", pa.table(values)))
+
+    edges = [pa.table(slices.link_columns(nodes[:0], nodes[:0], 0, times))]
+    for relation, column in zip(plan.relations, targets.columns, strict=False):
+        dst = column.to_numpy()
+        edges.append(pa.table(slices.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, times)))
+    name = worker.put(f"staged/edges-{chunk.key}", pa.concat_tables(edges))
+    return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings)
+
+
+class SchemaConverter:
+    def __init__(
+        self, steps: StepRunner, opened: Sequence[OpenedTable], settings: InputSettings, like: Manifest | None
+    ) -> None:
+        self.steps = steps
+        self.opened = opened
+        self.settings = settings
+        self.like = like
+        self.text_model = ""
+        self.labels: list[LabelColumn] = []
+        self.notes: list[str] = []
+
+    def run(self, source: str) -> StagedGraph:
+        tables: list[LinkedTable] = []
+        for kind in range(len(self.opened)):
+            tables.append(self._read(kind, sum(linked.rows for linked in tables)))
+        nodes = sum(linked.rows for linked in tables)
+        check_size(source, nodes, max(linked.table.width for linked in tables))
+        dated = links.check_alike(source, tables)
+        self._link(tables)
+        self.steps.one(links.inherit_times, tables)
+
+        relations = self._relations(tables)
+        written: list[_Slices] = []
+        for kind, linked in enumerate(tables):
+            written += self._write(kind, linked, relations, all(other.table.integer_ids for other in tables))
+        kinds = [linked.table.model_copy(update={"rows": [linked.rows]}) for linked in tables]
+        if self.like:
+            kinds, relations = _named_like(kinds, relations, self.like)
+        return StagedGraph(
+            source=source,
+            nodes=nodes,
+            edges=sum(one.links for one in written),
+            node_slices=[name for one in written for name in one.nodes],
+            edge_slices=[one.edges for one in written],
+            node_features=slices.flat_space(kinds, text.model_identity(self.text_model) if self.text_model else None),
+            labels={"node": self.labels},
+            tables=kinds,
+            relations=relations,
+            dated=dated if any(table.time for table in kinds) else None,
+            notes=self.notes + describe_labels({"node": self.labels}),
+        )
+
+    def _read(self, kind: int, first: int) -> LinkedTable:
+        opened = self.opened[kind]
+        spec = opened.spec
+        staged = stage_table(self.steps, f"table{kind}", opened.input, opened.roles)
+        if staged.name != f"the {opened.input.what} table":
+            named = [one.model_copy(update={"origin": f'table "{opened.name}": {one.origin}'}) for one in staged.chunks]
+            staged = replace(staged, chunks=named)
+        self.notes += staged.notes
+        written = None
+        if spec.time:
+            clues = self.steps.map("Reading times", chunk_clues, staged.chunks, spec.time)
+            written = time_format(clues, self.like.tables[kind].time_format if self.like else None)
+        table = NodeTable(
+            name=opened.name,
+            key=spec.key,
+            time=spec.time,
+            time_format=written,
+            columns=self._columns(kind, staged),
+            labels=self._labels(opened.name, staged),
+        )
+        read = self.steps.map("Reading keys", links.read_keys_and_times, staged.chunks, table)
+        if blanks := sum(count for _, count in read):
+            self.notes.append(
+                f'Warning: table "{table.name}" has {counted(blanks, "row")} with a blank "{table.time}". Those take '
+                "the time of the rows that they link to, or else have always existed."
+            )
+        table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
+        kinds = [other.name for other in self.opened]
+        return LinkedTable(table, first, staged.chunks, {name: kinds.index(to) for name, to in spec.links.items()})
+
+    def _labels(self, table: str, staged: StagedTable) -> list[int]:
+        first = len(self.labels)
+        for label in infer_labels([staged], self.settings.label_type):
+            is_taken = any(label.name == other.name for other in self.labels)
+            self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
+        return list(range(first, len(self.labels)))
+
+    def _columns(self, kind: int, staged: StagedTable) -> list[Column]:
+        opened = self.opened[kind]
+        if self.like:
+            earlier = zip(self.like.tables[kind].columns, opened.others, strict=True)
+            columns = [column.model_copy(update={"name": name}) for column, name in earlier]
+        else:
+            names = [name for name in opened.others if name not in opened.spec.text]
+            chosen = dict(zip(names, self.steps.one(_choose_columns, staged, names), strict=True))
+            columns = [column for column in chosen.values() if isinstance(column, Column)]
+            columns += [Column(name=name, type="text") for name in opened.spec.text]
+            self.notes += _summary(opened, columns, {name: why for name, why in chosen.items() if isinstance(why, str)})
+        for index, column in enumerate(columns):
+            if column.type == "text":
+                text.check_installed(staged.name, column.name)
+                self.text_model = text.model_source(self.settings.text_model)
+                columns[index] = column.model_copy(update={"width": self.steps.one(_text_width, self.text_model)})
+        return columns
+
+    def _link(self, tables: list[LinkedTable]) -> None:
+        self.steps.map("Indexing keys", links.index_keys, [one for one in tables if one.table.key and one.rows])
+        strict = self.settings.unknown == "error"
+        for linked in tables:
+            missing = self.steps.map("Following links", links.resolve_links, linked.chunks, linked, tables, strict)
+            for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
+                if count:
+                    place = f'column "{column}" of table "{linked.table.name}"'
+                    self.notes.append(f"Dropped {counted(count, 'link')} to missing rows in {place}.")
+
+    def _relations(self, tables: list[LinkedTable]) -> list[Relation]:
+        """By table and by name, so that a schema's order of links changes nothing."""
+        return [
+            Relation(name=name, source=kind, target=linked.links[name], to_one=True)
+            for kind, linked in enumerate(tables)
+            for name in sorted(linked.links, key=str.casefold)
+        ]
+
+    def _write(self, kind: int, linked: LinkedTable, relations: list[Relation], integer_ids: bool) -> list[_Slices]:
+        own = {relation.name: number for number, relation in enumerate(relations) if relation.source == kind}
+        numbers = [own[name] for name in linked.links]
+        plan = _SlicePlan(linked, numbers, self.opened[kind].spec.label, self.labels, integer_ids, self.text_model)
+        written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
+        self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
+        return written
+
+
+def _named_like(
+    tables: list[NodeTable], relations: list[Relation], like: Manifest
+) -> tuple[list[NodeTable], list[Relation]]:
+    """With the earlier store's names for columns that the new export spells otherwise."""
+    renamed = []
+    for table, earlier in zip(tables, like.tables, strict=True):
+        pairs = zip(table.columns, earlier.columns, strict=True)
+        columns = [column.model_copy(update={"name": other.name}) for column, other in pairs]
+        renamed.append(table.model_copy(update={"columns": columns}))
+    links = zip(relations, like.relations, strict=True)
+    return renamed, [relation.model_copy(update={"name": other.name}) for relation, other in links]
+
+
+def _summary(opened: OpenedTable, columns: list[Column], left_out: dict[str, str]) -> list[str]:
+    said = []
+    for kind, plural in _PLURALS.items():
+        if names := [column.name for column in columns if column.type == kind]:
+            said.append(f"{plural} {listing(names)}")
+    said += [f'left out "{name}", which {reason}' for name, reason in left_out.items()]
+    return [f'Table "{opened.name}": {"; ".join(said)}.'] if said else []

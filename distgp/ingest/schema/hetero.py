@@ -1,0 +1,193 @@
+"""PyG's `HeteroData` as the slices of a typed graph. PyG is not imported here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distgp.errors import InputError
+from distgp.ingest.columns.labels import describe_labels
+from distgp.ingest.columns.vectors import FeatureMatrix
+from distgp.ingest.schema import slices
+from distgp.ingest.sources.arrays import array_labels
+from distgp.ingest.sources.objects import as_numpy
+from distgp.ingest.staged import StagedGraph, check_size
+from distgp.ingest.steps import StepWorker
+from distgp.settings import InputSettings
+from distgp.store.manifest import LabelColumn
+from distgp.store.reader import list_column, matrix
+from distgp.store.schema import ALWAYS, Column, NodeTable, Relation, TimeFormat
+from distgp.tables.keys import hash_keys
+from distgp.tables.limits import row_slices, rows_per_slice
+from distgp.tables.table import Table
+from distgp.tables.times import read_times, time_clues, time_format
+
+SOURCE = "PyG HeteroData"
+
+
+@dataclass
+class HeteroArrays:
+    #: For each node type: its size, and any of x, y, time and id.
+    nodes: dict[str, dict[str, Any]]
+    #: For each edge type: edge_index, and any of edge_attr and time.
+    edges: dict[tuple[str, str, str], dict[str, Any]]
+
+
+def hetero_arrays(data: Any) -> HeteroArrays:
+    def arrays(store: Any, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name.removeprefix("edge_"): as_numpy(store[name]) for name in names if name in store}
+
+    nodes = {}
+    for kind in data.node_types:
+        if (size := data[kind].num_nodes) is None:
+            raise InputError(f'{SOURCE}: the node type "{kind}" has no size. Give it x, or set its num_nodes.')
+        nodes[kind] = {"size": size} | arrays(data[kind], ("x", "y", "time", "id"))
+    edges = {name: arrays(data[name], ("edge_index", "edge_attr", "edge_time", "time")) for name in data.edge_types}
+    for name, values in edges.items():
+        index = values.get("index", np.zeros(0))
+        if index.shape[:-1] != (2,) or (index.size and index.dtype.kind not in "iu"):
+            raise InputError(f"{SOURCE}: the edge type {name} needs an edge_index of integers, of shape [2, edges].")
+        for ends, kind in zip(index, (name[0], name[2]), strict=True):
+            size = nodes[kind]["size"] if kind in nodes else 0
+            if len(wrong := np.flatnonzero((ends < 0) | (ends >= size))):
+                place = f"{SOURCE}: edge {wrong[0]} of {name}"
+                raise InputError(f'{place} ends at {ends[wrong[0]]}, but "{kind}" has only {size:,} nodes.')
+        _check_lengths(name, values, index.shape[1], ("attr", "time"))
+    for kind, values in nodes.items():
+        _check_lengths(kind, values, values["size"], ("x", "y", "time", "id"))
+    return HeteroArrays(nodes, edges)
+
+
+def _check_lengths(owner: object, values: dict[str, Any], size: int, names: tuple[str, ...]) -> None:
+    for name in values.keys() & names:
+        if len(values[name]) != size:
+            raise InputError(f"{SOURCE}: {name} of {owner} has {len(values[name]):,} rows, but needs {size:,}.")
+
+
+def _reverses(edges: dict[tuple[str, str, str], dict[str, Any]]) -> dict[tuple[str, str, str], tuple[str, str, str]]:
+    """For each edge type that `ToUndirected` has mirrored, its mirror image. Links are followed both ways anyway."""
+    found = {}
+    for (source, name, target), values in edges.items():
+        mirror = (target, f"rev_{name}", source)
+        if mirror in edges and np.array_equal(edges[mirror]["index"], values["index"][::-1]):
+            found[source, name, target] = mirror
+    return found
+
+
+class _HeteroConverter:
+    def __init__(self, worker: StepWorker, arrays: HeteroArrays, settings: InputSettings) -> None:
+        self.worker = worker
+        self.arrays = arrays
+        self.settings = settings
+        sizes = [values["size"] for values in arrays.nodes.values()]
+        self.first = dict(zip(arrays.nodes, np.cumsum([0, *sizes]).tolist(), strict=False))
+        check_size(SOURCE, sum(sizes), 0)
+        self.times = np.full(sum(sizes), ALWAYS)
+        self.labels: list[LabelColumn] = []
+        self.node_slices: list[str] = []
+        self.edge_slices: list[str] = []
+        self.ids = {kind: self._ids(kind, values) for kind, values in arrays.nodes.items()}
+        timed = [values for values in (*arrays.nodes.values(), *arrays.edges.values()) if "time" in values]
+        clues = [time_clues(self._time_table(SOURCE, values), "time") for values in timed]
+        self.written: TimeFormat | None = time_format(clues) if timed else None
+
+    def _ids(self, kind: str, values: dict[str, Any]) -> pa.Array:
+        ids = Table.of(SOURCE, pa.table({"id": values.get("id", np.arange(values["size"]))})).written("id")
+        if len(ids.drop_null().unique()) < len(ids):
+            raise InputError(f'{SOURCE}: the ids of "{kind}" must all be given, and all differ.')
+        return ids
+
+    def _time_table(self, owner: object, values: dict[str, Any]) -> Table:
+        return Table.of(f"{SOURCE}: {owner}", pa.table({"time": values["time"].reshape(-1)}), first_row=0)
+
+    def _read_times(self, owner: object, values: dict[str, Any]) -> np.ndarray:
+        assert self.written
+        return read_times(self._time_table(owner, values), "time", self.written)
+
+    def _matrix(self, name: str, values: np.ndarray | None, rows: int) -> FeatureMatrix:
+        x = np.zeros((rows, 0)) if values is None else values
+        return FeatureMatrix(f"{SOURCE}: {name}", x, "float32", self.settings.missing)
+
+    def _nodes(self, kind: str, values: dict[str, Any]) -> NodeTable:
+        size = values["size"]
+        nodes = np.arange(size) + self.first[kind]
+        if "time" in values:
+            self.times[nodes] = self._read_times(kind, values)
+        labels, encoded = array_labels(SOURCE, "y", values.get("y"), size, self.settings.label_type)
+        indices = list(range(len(self.labels), len(self.labels) + len(labels)))
+        self.labels += [label.model_copy(update={"name": f"{kind}.{label.name}"}) for label in labels]
+        is_integer = all(ids.type == pa.int64() for ids in self.ids.values())
+        columns = {
+            "node": nodes,
+            "id": self.ids[kind] if is_integer else self.ids[kind].cast(pa.string()),
+            "time": self.times[nodes],
+            "hash": slices.node_hashes(kind, hash_keys(self.ids[kind])),
+            **{f"label_{index}": column for index, column in zip(indices, encoded.values(), strict=True)},
+        }
+        x = self._matrix(f"{kind}.x", values.get("x"), size)
+        check_size(SOURCE, 1, x.width)
+        for rows in x.slices():
+            own = {name: column[rows] for name, column in columns.items()}
+            own["x"] = slices.ragged(_dense(x, rows))
+            self.node_slices.append(self.worker.put(f"staged/nodes-{len(self.node_slices)}", pa.table(own)))
+        return NodeTable(
+            name=kind,
+            key="id",
+            time="time" if "time" in values else None,
+            columns=[Column(name="x", type="vector", width=x.width)] if x.width else [],
+            labels=indices,
+            integer_ids=self.ids[kind].type == pa.int64(),
+            rows=[size],
+        )
+
+    def _edges(self, relation: int, name: tuple[str, str, str], x: FeatureMatrix, width: int) -> None:
+        values = self.arrays.edges[name]
+        src = values["index"][0].astype(np.int64) + self.first[name[0]]
+        dst = values["index"][1].astype(np.int64) + self.first[name[2]]
+        columns: dict[str, Any] = slices.link_columns(src, dst, relation, self.times)
+        if "time" in values:
+            columns["time"] = np.maximum(columns["time"], self._read_times(name, values))
+        for rows in row_slices(len(src), rows_per_slice(width)):
+            own = {column: cells[rows] for column, cells in columns.items()}
+            if width:
+                own["x"] = list_column(np.pad(_dense(x, rows), ((0, 0), (0, width - x.width))))
+            self.edge_slices.append(self.worker.put(f"staged/edges-{len(self.edge_slices)}", pa.table(own)))
+
+    def run(self) -> StagedGraph:
+        tables = [self._nodes(kind, values) for kind, values in self.arrays.nodes.items()]
+        reverses = _reverses(self.arrays.edges)
+        edges = {name: values for name, values in self.arrays.edges.items() if name not in reverses.values()}
+        if not edges:
+            raise InputError(f"{SOURCE}: has no edge type. Give it an edge_index.")
+        attrs = [
+            self._matrix(f"{name}.edge_attr", one.get("attr"), len(one["index"][0])) for name, one in edges.items()
+        ]
+        kinds = list(self.arrays.nodes)
+        relations = []
+        for number, (name, x) in enumerate(zip(edges, attrs, strict=True)):
+            self._edges(number, name, x, max(other.width for other in attrs))
+            ends = {"source": kinds.index(name[0]), "target": kinds.index(name[2])}
+            reverse = reverses[name][1] if name in reverses else None
+            relations.append(Relation(name=name[1], width=x.width, reverse=reverse, **ends))
+        return StagedGraph(
+            source=SOURCE,
+            nodes=len(self.times),
+            edges=sum(x.rows for x in attrs),
+            node_slices=self.node_slices,
+            edge_slices=self.edge_slices,
+            node_features=slices.flat_space(tables),
+            labels={"node": self.labels},
+            tables=tables,
+            relations=relations,
+            dated=self.written.style != "numbers" if self.written else None,
+            notes=describe_labels({"node": self.labels}),
+        )
+
+
+def _dense(x: FeatureMatrix, rows: slice) -> np.ndarray:
+    return matrix(x.column(rows)) if x.width else np.zeros((rows.stop - rows.start, 0), np.float32)
+
+
+def stage_hetero(worker: StepWorker, arrays: HeteroArrays, settings: InputSettings) -> StagedGraph:
+    return _HeteroConverter(worker, arrays, settings).run()

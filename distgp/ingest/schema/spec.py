@@ -1,0 +1,115 @@
+"""A user's schema, checked without reading its tables."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from distgp.config import Config, did_you_mean
+from distgp.errors import InputError
+from distgp.io.location import Location
+from distgp.io.yaml_file import read_yaml
+from distgp.settings import Column, Columns, TableSource
+from distgp.store.manifest import Manifest
+
+#: Edge types are numbered in 16 bits.
+MAX_TABLES, MAX_RELATIONS = 1000, 10_000
+
+
+class TableSpec(Config):
+    #: A path, a glob or a list of those; or in Python, a table.
+    path: TableSource
+    key: Column | None = None
+    time: Column | None = None
+    #: From a column to the table whose keys it holds.
+    links: dict[Column, Column] = Field(default_factory=dict)
+    text: Columns = Field(default_factory=list)
+    label: Columns = Field(default_factory=list)
+    ignore: Annotated[Columns, BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
+
+    @property
+    def named_columns(self) -> list[str]:
+        return [*filter(None, (self.key, self.time)), *self.links, *self.text, *self.label, *self.ignore]
+
+
+@dataclass(frozen=True)
+class Schema:
+    #: For messages.
+    name: str
+    tables: dict[str, TableSpec]
+
+    @property
+    def paths(self) -> list[str]:
+        given = [spec.path if isinstance(spec.path, list) else [spec.path] for spec in self.tables.values()]
+        return [path for paths in given for path in paths if isinstance(path, str)]
+
+
+def with_paths(content: Any, locate: Callable[[str], str]) -> Any:
+    """A schema's content, with `locate` applied to its tables' paths. What is no schema is left for `read_schema`."""
+
+    def located(path: Any) -> Any:
+        if isinstance(path, list):
+            return list(map(located, path))
+        return locate(path) if isinstance(path, str) else path
+
+    if not (isinstance(content, Mapping) and isinstance(content.get("tables"), Mapping)):
+        return content
+    tables = {}
+    for name, table in content["tables"].items():
+        values = dict(table) if isinstance(table, Mapping) else {"path": table}
+        tables[name] = {key: located(value) if key == "path" else value for key, value in values.items()}
+    return {**content, "tables": tables}
+
+
+def read_schema(source: Any, like: Manifest | None = None, checks_links: bool = True) -> Schema:
+    """From a YAML file, whose paths are relative to it, or from a mapping."""
+    lines: dict[tuple[str, ...], int] = {}
+    if isinstance(source, str | Location):
+        file = read_yaml(str(source), "schema", "tables")
+        name = str(file.file)
+        content = with_paths(file.content, file.path)
+        lines = file.lines
+    else:
+        name = "the schema"
+        content = with_paths(source, str)
+    listed = content.get("tables") if isinstance(content, Mapping) else None
+    if not (isinstance(listed, Mapping) and listed and len(content) == 1):
+        raise InputError(f'{name}: must have the one section "tables", as in "tables: {{users: {{path: users.csv}}}}".')
+
+    def place(table: str) -> str:
+        line = f" line {lines['tables', table]}" if ("tables", table) in lines else ""
+        return f'{name}{line}, table "{table}"'
+
+    tables = {str(table): TableSpec.parse(values, place(table)) for table, values in listed.items()}
+    if like:
+        tables = _like(name, tables, like, place)
+    if len(tables) > MAX_TABLES or sum(len(spec.links) for spec in tables.values()) > MAX_RELATIONS:
+        raise InputError(f"{name}: has more than the limit of {MAX_TABLES:,} tables or {MAX_RELATIONS:,} links.")
+    for table, spec in tables.items() if checks_links else ():
+        for column, target in spec.links.items():
+            link = f'{place(table)}: column "{column}" links to table "{target}"'
+            if target not in tables:
+                raise InputError(f"{link}, which the schema lacks. {did_you_mean(target, tables)}")
+            if tables[target].key is None:
+                raise InputError(f'{link}, which has no key. Name its column of ids, as in "key: id".')
+    return Schema(name, tables)
+
+
+def _like(name: str, tables: dict[str, TableSpec], like: Manifest, place: Callable[[str], str]) -> dict[str, TableSpec]:
+    """The earlier store's tables, in its order. The schema need only give their paths."""
+    earlier = [table.name for table in like.tables]
+    if set(tables) != set(earlier):
+        theirs = f"has {', '.join(earlier)}" if earlier else "was not made from a schema"
+        raise InputError(f"{name}: has the tables {', '.join(tables)}, but the store of --like {theirs}.")
+    completed = {}
+    for kind, table in enumerate(like.tables):
+        links = {relation.name: earlier[relation.target] for relation in like.relations if relation.source == kind}
+        saved: dict[str, Any] = {"key": table.key, "time": table.time, "links": links}
+        given = {setting: getattr(tables[table.name], setting) or saved[setting] for setting in saved}
+        if bool(given["time"]) != bool(table.time) or sorted(given["links"].values()) != sorted(links.values()):
+            raise InputError(
+                f"{place(table.name)}: has another time or other links than in the store of --like. Leave them out."
+            )
+        completed[table.name] = tables[table.name].model_copy(update=given)
+    return completed

@@ -1,0 +1,95 @@
+"""Open a schema's tables, and find the columns that it names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from distgp.config import did_you_mean
+from distgp.errors import InputError
+from distgp.ingest.columns.roles import Roles
+from distgp.ingest.inputs import InputTable, MemoryTable, Piece
+from distgp.ingest.schema.spec import TableSpec
+from distgp.settings import TableSettings
+from distgp.store.schema import NodeTable
+from distgp.tables import names
+from distgp.tables.dialect import Hints
+from distgp.tables.reader import arrow_table, name_of, no_rows, paths_of, table_files, unclear_header
+
+
+@dataclass(frozen=True)
+class OpenedTable:
+    name: str
+    input: InputTable
+    #: With each column's name as the table spells it.
+    spec: TableSpec
+    #: The columns that may become features. Under `--like`, those of the earlier store, in its order.
+    others: list[str]
+
+    @property
+    def roles(self) -> Roles:
+        """What is copied into the scratch space."""
+        own = [*filter(None, (self.spec.key, self.spec.time)), *self.spec.links]
+        return Roles(labels=self.spec.label, features=list(dict.fromkeys([*own, *self.others])))
+
+
+def _open(name: str, spec: TableSpec, settings: TableSettings) -> InputTable:
+    """A table whose columns the schema names has a header."""
+    what = f'"{name}"'
+    words = tuple(column for column in spec.named_columns if not column.isdecimal() and not names.is_unnamed(column))
+    header = settings.header if isinstance(settings.header, bool) else None
+    needed = (*filter(None, (spec.key, spec.time)), *spec.links)
+    hints = Hints(bool(words) or header, settings.encoding, settings.separator, words, needed)
+    pieces: Sequence[Piece]
+    if paths := paths_of(spec.path):
+        pieces = table_files(paths, what, hints)
+    else:
+        pieces = [MemoryTable(arrow_table(spec.path, what), what)]
+    head = None
+    for head in (chunk for piece in pieces for chunk in piece.chunks()):
+        if len(head.data):
+            break
+    if head is None:
+        raise no_rows(name_of(spec.path, what), what)
+    dialect = getattr(pieces[0], "dialect", None)
+    if dialect and dialect.doubtful:
+        raise unclear_header(head)
+    return InputTable(what, name_of(spec.path, what), pieces, head, dialect)
+
+
+def open_table(name: str, spec: TableSpec, settings: TableSettings, like: NodeTable | None) -> OpenedTable:
+    try:
+        table = _open(name, spec, settings)
+    except InputError as error:
+        raise InputError(f'table "{name}": {error}') from None
+    columns = table.head.data.column_names
+
+    def find(wanted: str, purpose: str) -> str:
+        if wanted in columns:
+            return wanted
+        if wanted.isdecimal() and 0 < int(wanted) <= len(columns):
+            return columns[int(wanted) - 1]
+        if alike := [column for column in columns if names.plain(column) == names.plain(wanted)]:
+            return alike[0]
+        hint = did_you_mean(wanted, columns[:50])
+        raise InputError(f'table "{name}": {table.name} has no column "{wanted}" {purpose}. {hint}')
+
+    def find_all(patterns: list[str], purpose: str) -> list[str]:
+        matches = ([column for column in columns if fnmatchcase(column, pattern)] for pattern in patterns)
+        found = (some or [find(pattern, purpose)] for pattern, some in zip(patterns, matches, strict=True))
+        return [column for some in found for column in some]
+
+    spelled = TableSpec(
+        path=None,
+        key=spec.key and find(spec.key, "for its key"),
+        time=spec.time and find(spec.time, "for its time"),
+        links={find(column, f'to link to "{target}"'): target for column, target in spec.links.items()},
+        text=find_all(spec.text, "of text"),
+        label=find_all(spec.label, "of labels"),
+        ignore=find_all(spec.ignore, "to ignore"),
+    )
+    if like:
+        return OpenedTable(name, table, spelled, [find(one.name, "as in the store of --like") for one in like.columns])
+    free = [column for column in columns if column not in spelled.named_columns]
+    if not spelled.label:
+        spelled = spelled.model_copy(update={"label": [column for column in free if names.plain(column) == "label"]})
+    return OpenedTable(name, table, spelled, [column for column in free if column not in spelled.label] + spelled.text)
