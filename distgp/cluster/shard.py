@@ -15,6 +15,7 @@ from distgp.errors import DistgpError
 from distgp.io.location import Location
 from distgp.store.cache import cached_array, remove
 from distgp.store.decode import CsrArrays, decode_csr, decode_features
+from distgp.store.history import CachedColumns, CachedHistory, History
 from distgp.store.reader import Store
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Shard:
         self.derived = derived
         self.start, self.stop = self.store.bounds[[parts.start, parts.stop]].tolist()
         self._tables: dict[str | None, np.ndarray] = {}
+        self._columns: dict[int, CachedColumns] = {}
 
     def answer(self, requests: list[Request]) -> list[Any]:
         return [getattr(self, request.method)(*request.arguments) for request in requests]
@@ -73,6 +75,18 @@ class Shard:
             table = self._derived_table(name, width, dtype) if name else decode_features(self.store, self.parts)
             self._tables[name] = table
         return self._tables[name].take(nodes - self.start, axis=0)
+
+    def columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
+        if kind not in self._columns:
+            self._columns[kind] = CachedColumns(self.store, kind, self.parts)
+        return self._columns[kind].take(nodes)
+
+    @cached_property
+    def _history(self) -> CachedHistory:
+        return CachedHistory(self.store, self.parts)
+
+    def history(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
+        return self._history.up_to(nodes, times, edge_type, limit)
 
     def _derived_table(self, name: str, width: int, dtype: str) -> np.ndarray:
         def pieces() -> Iterator[np.ndarray]:

@@ -19,7 +19,9 @@ from distgp.sampling.prefetch import prefetch
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr
 from distgp.store.feature_store import FeatureStore
+from distgp.store.flat import FlatFeatures
 from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids
+from distgp.store.history import CachedHistory, History, HistoryStore
 from distgp.store.reader import Store
 from distgp.store.segments import concat_ranges, select_optional, to_ptr
 
@@ -99,6 +101,25 @@ class ShardedGraphStore(GraphStore):
         return _joined(answers, torch.from_numpy(answer_of_node * len(nodes) + np.arange(len(nodes))))
 
 
+class ShardedHistory(HistoryStore):
+    def __init__(self, shards: ShardClient) -> None:
+        self.shards = shards
+
+    def up_to(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
+        owners = self.shards.owners(nodes)
+        requests = [
+            Request(shard, "history", (nodes[owners == shard], times[owners == shard], edge_type, limit))
+            for shard in np.unique(owners).tolist() or [0]
+        ]
+        _, src, time, weight, values, count = map(np.concatenate, zip(*self.shards.ask(requests), strict=True))
+        sizes = torch.from_numpy(count.clip(max=limit))
+        place = owners.argsort(kind="stable").argsort()
+        links = concat_ranges(to_ptr(sizes)[place], sizes[place]).numpy()
+        return History(
+            to_ptr(sizes[place]).numpy(), src[links], time[links], weight[links], values[links], count[place]
+        )
+
+
 class ShardedFeatureStore(FeatureStore):
     """The features, or the derived array `name`."""
 
@@ -166,7 +187,17 @@ class ShardedGraph(Graph):
 
     @cached_property
     def features(self) -> FeatureStore:
+        if self.manifest.tables:
+            return FlatFeatures(self.manifest, self.columns)
         return ShardedFeatureStore(self, self.manifest.fingerprint, self.manifest.node_features.width)
+
+    @cached_property
+    def history(self) -> HistoryStore:
+        return CachedHistory(self.store) if self.local_edges else ShardedHistory(self.shards)
+
+    def _table_columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
+        distinct, index = np.unique(nodes, return_inverse=True)
+        return np.concatenate(self.shards.ask_owners("columns", (kind,), distinct))[index]
 
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
         def windows() -> Iterator[list[T]]:

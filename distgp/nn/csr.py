@@ -3,9 +3,14 @@
 import heapq
 
 import numpy as np
-from scipy.sparse import csr_array
+import torch
+from scipy.sparse import csr_array, eye_array, vstack
 
 from distgp.jit import jit
+from distgp.store.segments import split_by_cost
+
+#: Multiplications of one block of a product, which bounds its entries.
+BLOCK_WORK = 1 << 24
 
 
 def from_pairs(pairs: np.ndarray, shape: tuple[int, int]) -> csr_array:
@@ -60,6 +65,18 @@ def first_free(order: np.ndarray, count: int, taken: csr_array) -> csr_array:
 def values_at(matrix: csr_array, pattern: csr_array) -> np.ndarray:
     """The matrix's value, or zero, at each stored entry of the pattern."""
     return _values_at(*_pattern(matrix), _values(matrix), *_pattern(pattern), matrix.shape[1])
+
+
+def multiplications(left: csr_array, right: csr_array) -> torch.Tensor:
+    """For each row of their product."""
+    return torch.from_numpy(with_values(left, np.ones_like(left.data)) @ np.diff(right.indptr)).long()
+
+
+def most_alike(left: csr_array, right: csr_array, count: int) -> csr_array:
+    """The `largest` of each row of a square product, beside its diagonal. The product is never held whole."""
+    itself = eye_array(left.shape[0], dtype=np.float32, format="csr")
+    parts = split_by_cost(multiplications(left, right) + 1, BLOCK_WORK)
+    return vstack([largest(left[part] @ right, count, itself[part]) for part in parts], "csr")
 
 
 def _pattern(matrix: csr_array) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from distgp.io.tensors import fingerprint
 from distgp.nn.derived.rows import LazyRows, MappedRows
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.store.feature_store import FeatureStore
+from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 
 Scaling = Literal["scaled", "uncentred", "raw", "constant"]
 
@@ -97,7 +97,20 @@ class FeatureMap:
         return MappedRows(graph, recipe, self.width(graph.features.width), self, graph.features)
 
 
-def sample_rows(graphs: Sequence[Graph]) -> Iterator[Tensor]:
+class RowsInMemory:
+    """Stands in for a graph, to fit a map on these rows."""
+
+    SPAN_VALUES = Graph.SPAN_VALUES
+
+    def __init__(self, rows: Tensor) -> None:
+        self.nodes = len(rows)
+        self.features = TensorFeatureStore("", rows)
+
+
+Sources: TypeAlias = Sequence[Graph | RowsInMemory]
+
+
+def sample_rows(graphs: Sources) -> Iterator[Tensor]:
     """Blocks of feature rows: the same sample on every call."""
     for graph in graphs:
         ids = torch.randperm(graph.nodes, generator=keys.generator("feature sample"))[:SAMPLE_ROWS].sort().values
@@ -105,7 +118,7 @@ def sample_rows(graphs: Sequence[Graph]) -> Iterator[Tensor]:
             yield graph.features.take(block)
 
 
-def fit_feature_map(graphs: Sequence[Graph], width: int | None, scaling: Scaling = "scaled") -> FeatureMap:
+def fit_feature_map(graphs: Sources, width: int | None, scaling: Scaling = "scaled") -> FeatureMap:
     """One map for graphs with the same features. With a `width`, wider features are reduced and narrower ones padded.
 
     Narrow features are taken as attributes: every column that is not 0/1 is logged and standardised. Wide ones are
@@ -136,17 +149,17 @@ def fit_feature_map(graphs: Sequence[Graph], width: int | None, scaling: Scaling
     return FeatureMap(tensors | {"basis": basis})
 
 
-def _sample_size(graphs: Sequence[Graph]) -> int:
+def _sample_size(graphs: Sources) -> int:
     return sum(min(graph.nodes, SAMPLE_ROWS) for graph in graphs)
 
 
-def _column_means(graphs: Sequence[Graph], statistics: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
+def _column_means(graphs: Sources, statistics: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
     """[statistics, width], over the sample."""
     sums = [torch.stack([values.sum(0).double() for values in statistics(x)]) for x in sample_rows(graphs)]
     return torch.stack(sums).sum(0) / _sample_size(graphs)
 
 
-def _fit_columns(graphs: Sequence[Graph], wide: bool) -> dict[str, Tensor]:
+def _fit_columns(graphs: Sources, wide: bool) -> dict[str, Tensor]:
     square, density, non_binary = _column_means(graphs, lambda x: (x.double().square(), x != 0, (x != 0) & (x != 1)))
     mask = non_binary > 0
     if wide:  # only a table of attributes in very different units is rescaled
@@ -163,13 +176,13 @@ def _fit_columns(graphs: Sequence[Graph], wide: bool) -> dict[str, Tensor]:
     return tensors | ({"knee": knee} if (knee != 1).any() else {})
 
 
-def _fit_sizes(graphs: Sequence[Graph]) -> dict[str, Tensor]:
+def _fit_sizes(graphs: Sources) -> dict[str, Tensor]:
     """Each column's non-zero values get a root mean square of 1, which leaves a 0/1 column as it is."""
     square, density = _column_means(graphs, lambda x: (x.double().square(), x != 0))
     return {"knee": (square / density).sqrt().nan_to_num(1).float()}
 
 
-def _common_columns(graphs: Sequence[Graph], count: int) -> Tensor | None:
+def _common_columns(graphs: Sources, count: int) -> Tensor | None:
     """[width, count], which picks the columns that are most often non-zero; None if the others matter too."""
     (density,) = _column_means(graphs, lambda x: (x != 0,))
     order = density.argsort(descending=True, stable=True)
@@ -182,13 +195,13 @@ def _powers(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.double(), x.double().square()
 
 
-def _small_values(graphs: Sequence[Graph], density: Tensor) -> Tensor:
+def _small_values(graphs: Sources, density: Tensor) -> Tensor:
     """For each column, the size of its non-zero values at one standard deviation below their mean, on a log scale."""
     mean, square = _column_means(graphs, lambda x: _powers(x.abs().log().nan_to_num(neginf=0))) / density
     return (mean - (square - mean.square()).clamp(min=0).sqrt()).exp().float()
 
 
-def _sparse_sample(graphs: Sequence[Graph], before: FeatureMap) -> Tensor | None:
+def _sparse_sample(graphs: Sources, before: FeatureMap) -> Tensor | None:
     blocks = []
     for x in map(before, sample_rows(graphs)):
         if x.count_nonzero() > x.numel() / SPARSE_ONE_IN:
@@ -197,7 +210,7 @@ def _sparse_sample(graphs: Sequence[Graph], before: FeatureMap) -> Tensor | None
     return torch.cat(blocks).coalesce()
 
 
-def top_directions(graphs: Sequence[Graph], before: FeatureMap, count: int) -> tuple[Tensor, float]:
+def top_directions(graphs: Sources, before: FeatureMap, count: int) -> tuple[Tensor, float]:
     """The top right singular vectors as [width, count], and the mean squared length of a row's projection on them.
 
     Each vector's largest entry is positive. Columns past the data's rank are zero.

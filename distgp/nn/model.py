@@ -29,6 +29,8 @@ from distgp.store.structure import Structure
 
 WEIGHTS = "weights.safetensors"
 STRUCTURE = "structure"
+#: Where a model that knows kinds and times keeps the tensors of `fit_inputs`.
+INPUTS = "inputs"
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Model:
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
         """A new copy of the encoder, frozen: in eval mode and without gradients."""
+        self.check_plain("this use")
         config = EncoderConfig.parse(self.record.encoder, ModelRecord.FILE)
         # On "meta", the sizes in the record cost no memory until the weights confirm them. Users' layers may compute
         # while they are built, or hold tensors outside their state, so they get real ones.
@@ -97,6 +100,13 @@ class Model:
                 f"{WEIGHTS} does not fit {ModelRecord.FILE}: {str(error).splitlines()[-1].strip()}"
             ) from None
         return encoder.to(device).eval().requires_grad_(False)
+
+    def check_plain(self, use: str) -> None:
+        if self.record.layout:
+            raise InputError(
+                f"The model reads kinds, relations and times, and {use} needs an encoder of plain graphs. "
+                "Pretrain one, as with --method dgi or --encoder gcn."
+            )
 
     def feature_map(self, space: FeatureSpace) -> FeatureMap | None:
         """The row-wise part of `input_map`."""
@@ -116,6 +126,13 @@ class Model:
         record = self.record
         space = store.manifest.node_features
         edges = store.manifest.edge_features
+        if record.layout:
+            if record.layout != store.manifest.layout:
+                raise InputError(
+                    f"{store.location}: its tables, columns, links or times are not those that the model was "
+                    "pretrained on. Shard it with --like and that store."
+                )
+            return
         if edges and record.edge_features and not edges.matches(record.edge_features):
             raise InputError(
                 f"{store.location}: its edges have {edges}, but the model takes "
@@ -133,7 +150,7 @@ class Model:
         """This model, with an SVD map fitted to the graph's features if it has none for them."""
         record = self.record
         space = graph.manifest.node_features
-        if self.feature_map(space):
+        if record.layout or self.feature_map(space):
             return self
         fitted = fit_input_map([graph], record.svd, record.inputs)
         tensors = self.tensors | prefixed(f"features.{len(record.spaces)}", fitted.tensors)
@@ -141,7 +158,7 @@ class Model:
 
     def transferred(self, graph: Graph, executor: Executor) -> "Model":
         """`adapted`, by a worker, and with a notice if a map has to be fitted."""
-        if self.feature_map(graph.manifest.node_features):
+        if self.record.layout or self.feature_map(graph.manifest.node_features):
             return self
         logger.info(
             f"{graph.store.location} has {graph.manifest.node_features}, and the model knows {self.record.spaces[0]}. "
@@ -151,6 +168,7 @@ class Model:
 
     def sampler(self, graph: Graph, device: torch.device | str = "cpu", keyed: bool = True) -> Sampler:
         """Batches of the graph as this model's encoder takes them."""
+        self.check_plain("this use")
         mapping = self.input_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
         return Sampler(

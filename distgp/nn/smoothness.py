@@ -59,6 +59,16 @@ def trust_in_neighbours(graph: Graph, x: FeatureStore, nodes: Tensor) -> Tensor:
     return clarity.clamp(0, 1) * assortativity.clamp(0, 1)
 
 
+def trust_in_peers(own: Tensor, peers: Tensor) -> Tensor:
+    """`trust_in_neighbours`, from the features of pairs of nodes alone."""
+    if len(own) < 2:
+        return torch.zeros(())
+    mean = own.mean(0)
+    components = torch.linalg.eigh(unit(own - mean).T @ unit(own - mean)).eigenvectors[:, -COMPONENTS:]
+    one, other = (unit(rows - mean) @ components for rows in (own, peers))
+    return ((_correlation(one, other) - CHANCE_ERRORS * (2 / one.numel()) ** 0.5) / CLEAR_CORRELATION).clamp(0, 1)
+
+
 def shared_directions(one: Tensor, other: Tensor) -> Tensor:
     """A [width, width] map that stretches what the two ends of the given edges share, and shrinks the rest.
 

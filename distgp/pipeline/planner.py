@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from distgp.config import did_you_mean, digest
 from distgp.errors import InputError
 from distgp.experiments import experiment
+from distgp.ingest.schema.spec import read_schema, with_paths
 from distgp.io.document import Document
 from distgp.io.location import Location
+from distgp.io.yaml_file import YamlFile, read_yaml
 from distgp.pipeline.experiment import ExperimentSettings
-from distgp.pipeline.job_file import JobFile, read_job
 from distgp.pipeline.sweep import overridden, variants
-from distgp.pretraining.spec import PretrainSpec
+from distgp.pretraining.relational import check_options
 from distgp.reporting.comparison import Row
 from distgp.settings import (
     EmbedSettings,
@@ -45,7 +46,7 @@ class Section(NamedTuple):
 #: In the order in which they run.
 SECTIONS = {
     "shard": Section(ShardSettings, "store", Manifest),
-    "pretrain": Section(PretrainSettings, "model", ModelRecord, PretrainSpec.of),
+    "pretrain": Section(PretrainSettings, "model", ModelRecord, check_options),
     "meta": Section(MetaSettings, "start", StartRecord, check_meta),
     "tune": Section(TuneSettings, "prompts", PromptsRecord, check_tune),
     "predict": Section(PredictSettings, "predictions.parquet"),
@@ -56,7 +57,14 @@ SECTIONS = {
 #: Top-level keys that every section inherits.
 SHARED = ("workers", "address", "device", "seed", "placement", "stall_timeout")
 #: Settings that name another stage's output, and that stage.
-_REFERENCES = {"store": "shard", "stores": "shard", "model": "pretrain", "start": "meta", "prompts": "tune"}
+_REFERENCES = {
+    "store": "shard",
+    "stores": "shard",
+    "model": "pretrain",
+    "start": "meta",
+    "prompts": "tune",
+    "like": "shard",
+}
 #: Settings that do not change a result.
 _INCIDENTAL = {"workers", "address", "device", "placement", "stall_timeout", "memory", "overwrite", "out"}
 
@@ -98,7 +106,7 @@ class Plan:
 
 def plan_job(settings: RunSettings) -> Plan:
     """Validate the whole job, reading no data."""
-    source = read_job(settings.job)
+    source = read_yaml(settings.job, "job", "shard")
     flags = {name: getattr(settings, name) for name in SHARED if name in settings.model_fields_set}
     try:
         job = overridden(source.content, flags | settings.options)
@@ -119,7 +127,7 @@ def plan_job(settings: RunSettings) -> Plan:
 class _Planner:
     """Plans one variant. In a `sweep`, outputs are named after their settings, so that variants share common steps."""
 
-    source: JobFile
+    source: YamlFile
     folder: Location
     sweep: bool
     steps: list[Step] = field(default_factory=list)
@@ -172,6 +180,8 @@ class _Planner:
         for key in sorted(references):
             self._link(verb, key, values, reads)
         files = {key for key in section.settings.INPUTS if key in values and self._locate(key, values, reads)}
+        if verb == "shard" and values.get("schema") is not None:
+            self._locate_schema(values, reads)
         settings: Any = section.settings.gather({"out": "-"} | values, verb)
         if section.check:
             section.check(settings)
@@ -200,6 +210,15 @@ class _Planner:
             reads.files += located
         return True
 
+    def _locate_schema(self, values: dict[str, Any], reads: Dependencies) -> None:
+        """It is a file of its own, or stands in the job. Its tables count among the step's input files."""
+        if isinstance(values["schema"], str):
+            values["schema"] = self.source.path(values["schema"])
+            reads.files.append(values["schema"])
+        else:
+            values["schema"] = with_paths(values["schema"], self.source.path)
+        reads.files += read_schema(values["schema"], checks_links=False).paths
+
     def _link(self, verb: str, key: str, values: dict[str, Any], reads: Dependencies) -> None:
         """Point a reference at a step of this job, or at a saved result where the job names a path."""
         made = [step for step in self.steps if step.verb == _REFERENCES[key]]
@@ -207,7 +226,7 @@ class _Planner:
             if values[key] is None:
                 return
             wanted = values[key] if isinstance(values[key], list) else [values[key]]
-        elif made and (verb, key) != ("predict", "store"):
+        elif made and (verb, key) not in (("predict", "store"), ("shard", "like")):
             wanted = made if key == "stores" else made[:1]
         else:
             return

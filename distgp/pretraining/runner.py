@@ -11,6 +11,7 @@ from distgp.io.output import Output
 from distgp.log import counted, logger, progress
 from distgp.nn.model import STRUCTURE, Model
 from distgp.pretraining.collectives import World
+from distgp.pretraining.relational import RelationalSpec, choose_spec
 from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
 from distgp.pretraining.stagnation import stagnation_warning
@@ -38,20 +39,23 @@ class PretrainingRunner(FolderRunner[str]):
         super().__init__(settings)
         self.stores = [Store.open(path) for path in settings.stores]
         unopened = [LocalGraph(store) for store in self.stores]
-        self.spec = spec = PretrainSpec.of(settings, unopened)
+        self.spec = spec = choose_spec(settings, unopened)
         self.weights = settings.weights or []
         width = spec.svd_width(unopened) or self.stores[0].manifest.node_features.width
         rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
         self.large = rows * width * spec.encoder.hidden > LARGE_RUN
         self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
         self.identity = self._identity(spec)
-        former = PretrainSpec.of_version_1(settings, unopened)
-        if self.resumes_version_1(self._identity(former)):
-            self.spec = former
+        if not isinstance(spec, RelationalSpec):
+            former = PretrainSpec.of_version_1(settings, unopened)
+            if self.resumes_version_1(self._identity(former)):
+                self.spec = former
 
     def useful_workers(self, device: str) -> int:
         spec = self.spec
         batch_size = spec.schedule.batch_size
+        if isinstance(spec, RelationalSpec):
+            return 1  # each would make all the examples, which takes longer than the steps
         if any(store.manifest.edges > LARGE_GRAPH for store in self.stores):
             return batch_size  # under sharded placement they all share the passes over its edges
         if not spec.schedule.steps:
@@ -72,14 +76,17 @@ class PretrainingRunner(FolderRunner[str]):
         done, _ = checkpoints.newest()
         logger.info(self._announcement(model, done, executor))
         has_edge_features = any(store.manifest.edge_features for store in self.stores)
-        if has_edge_features and self.spec.input.edge_features and not model.record.edge_features:
+        is_plain = model.record.layout is None
+        if is_plain and any(store.manifest.is_relational for store in self.stores):
+            logger.info("This encoder knows no kinds, relations or times, so its model takes no timed labels.")
+        if is_plain and has_edge_features and self.spec.input.edge_features and not model.record.edge_features:
             logger.info("The stores' edge features differ, so the encoder does not use them.")
 
         def train(rank: Rank) -> None:
             self.spec.trainer(model, graphs, World.of(rank), executor.device, self.weights).run(output.folder)
 
         if done < steps:
-            for graph in graphs:  # map the features once, and not in every rank
+            for graph in graphs if is_plain else ():  # map the features once, and not in every rank
                 executor.once(lambda graph: model.sampler(graph).x.width, graph)
             with _showing_progress(output.folder, steps):
                 executor.run_ranks(train, output.scratch)
@@ -93,7 +100,7 @@ class PretrainingRunner(FolderRunner[str]):
         model = Model(record, model.tensors | weights)
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
-        for graph in graphs:
+        for graph in (graph for graph in graphs if is_plain or not graph.manifest.time):  # they would mix all times
             model = model.with_structure(graph, output.folder, output.scratch, executor)
         self._save(model, output, executor)
         logger.info(f"Wrote the model {self.target}.")
@@ -101,6 +108,12 @@ class PretrainingRunner(FolderRunner[str]):
 
     def _announcement(self, model: Model, done: int, executor: Executor) -> str:
         spec = self.spec
+        if isinstance(spec, RelationalSpec):
+            span = self.stores[0].manifest.time
+            extent = f" on the rows up to {span.show(spec.until)}" if span else ""
+            resuming = f", resuming after step {done:,}" if done else ""
+            workers = counted(executor.workers, f"{executor.device} worker")
+            return f"Pretraining the relational encoder{extent}: {spec.schedule.steps:,} steps on {workers}{resuming}."
         if not spec.schedule.steps and self.settings.steps is None:
             return (
                 "The encoder is left untrained: on whole graphs, and on nodes without features, training it adds "

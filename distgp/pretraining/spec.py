@@ -58,7 +58,7 @@ class StructureConfig(Config):
     structure: StructureWidth = 128
 
 
-def _given(settings: PretrainSettings) -> dict[str, Any]:
+def given_settings(settings: PretrainSettings) -> dict[str, Any]:
     flags = {"preset", "encoder", "hidden", "fanout", "svd", "batch_size", "steps"}
     return settings.model_dump(include=flags, exclude_none=True) | settings.options
 
@@ -98,12 +98,12 @@ class PretrainSpec:
 
     @staticmethod
     def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
-        return PretrainSpec.resolve(settings.method, _given(settings), settings.seed, graphs)
+        return PretrainSpec.resolve(settings.method, given_settings(settings), settings.seed, graphs)
 
     @staticmethod
     def of_version_1(settings: PretrainSettings, graphs: Sequence[Graph]) -> "PretrainSpec":
         """What the settings meant in format version 1, where nothing started as the floor and auto was its "walks"."""
-        given = _given(settings)
+        given = given_settings(settings)
         if settings.method == "auto":
             given.setdefault("preset", "walks")
         return PretrainSpec.resolve(settings.method, given, settings.seed, graphs, as_floor=False)
@@ -274,8 +274,3 @@ class PretrainSpec:
             count = min(graph.card_bytes // (4 * sampler.x.width * stores), roots * DEFAULT_FANOUT)
             sampler.hot_rows = HotRows(sampler.x, graph.topology.degree, count, sampler.device)
         return sampler
-
-
-def blank_model(graph: Graph, seed: int) -> Model:
-    """For the tuners that take no pretrained model: they use only its feature map and its encoder's shape."""
-    return PretrainSpec.resolve("dgi", {"steps": 0}, seed).untrained([graph])

@@ -17,7 +17,9 @@ from distgp.sampling.prefetch import prefetch
 from distgp.store.cache import cached_array, has_entry, remove
 from distgp.store.decode import decode_csr, decode_features
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
+from distgp.store.flat import FlatFeatures
 from distgp.store.graph_store import GraphStore
+from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, decode_node_column
 from distgp.store.reader import Store
 from distgp.store.segments import concat_ranges, split_by_cost, to_ptr
 from distgp.store.undirected import decode_undirected
@@ -75,6 +77,30 @@ class Graph(ABC):
     @cached_property
     @abstractmethod
     def features(self) -> FeatureStore: ...
+
+    @cached_property
+    @abstractmethod
+    def history(self) -> HistoryStore:
+        """Only a typed or timed graph has one."""
+
+    @abstractmethod
+    def _table_columns(self, kind: int, nodes: np.ndarray) -> np.ndarray: ...
+
+    def columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
+        """[nodes, width]: what the user's tables say of nodes of one kind. Degree features would hold all times."""
+        if not self.manifest.tables and self.manifest.node_features.origin != "degree":
+            return self.features.take(torch.from_numpy(nodes)).numpy()
+        if self.manifest.tables and self.manifest.tables[kind].width:
+            return self._table_columns(kind, nodes)
+        return np.zeros((len(nodes), 0), np.float32)
+
+    @cached_property
+    def node_times(self) -> np.ndarray:
+        return decode_node_column(self.store, "time")
+
+    @cached_property
+    def node_hashes(self) -> np.ndarray:
+        return decode_node_column(self.store, "hash")
 
     @abstractmethod
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
@@ -148,7 +174,8 @@ class LocalGraph(Graph):
 
     def __init__(self, store: Store, device: str = "cpu", card_share: float = 1.0) -> None:
         super().__init__(store, card_share)
-        self._wanted_device = device
+        self._wanted_device = "cpu" if store.manifest.is_relational else device
+        self._columns: dict[int, CachedColumns] = {}
 
     def __reduce__(self) -> tuple:
         return LocalGraph, (self.store, self._wanted_device, self.card_share), {"on_demand": self.on_demand}
@@ -170,7 +197,18 @@ class LocalGraph(Graph):
 
     @cached_property
     def features(self) -> FeatureStore:
+        if self.manifest.tables:
+            return FlatFeatures(self.manifest, self.columns)
         return self._feature_store(self.manifest.fingerprint, decode_features(self.store))
+
+    @cached_property
+    def history(self) -> HistoryStore:
+        return CachedHistory(self.store)
+
+    def _table_columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
+        if kind not in self._columns:
+            self._columns[kind] = CachedColumns(self.store, kind)
+        return self._columns[kind].take(nodes)
 
     @cached_property
     def _resident(self) -> ResidentArrays:

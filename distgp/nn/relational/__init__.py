@@ -1,0 +1,1 @@
+"""Inputs and an encoder for typed and timed graphs."""

@@ -1,0 +1,96 @@
+"""The encoder of typed and timed graphs: one network for each kind, on a node's summaries.
+
+Messages are averaged along each path before any weight meets them, as in SeHGNN (Yang et al., AAAI 2023). So every
+path of relations has its own map into the hidden layer, and an embedding at time t needs only the summaries at t.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from distgp.io.tensors import Tensors, under
+from distgp.nn.relational.summaries import Summariser
+from distgp.store.feature_store import FeatureStore
+from distgp.store.kinds import KindIndex
+
+#: Standardised summaries are cut off here.
+MAX_DEVIATIONS = 4.0
+#: Added to a column's variance, so that one that hardly varies stays small. A row's own numbers have a variance of 1.
+MIN_VARIANCE = 0.1
+#: Nodes whose summaries are held at once.
+BLOCK = 4096
+
+
+class KindEncoder(nn.Module):
+    mean: Tensor
+    scale: Tensor
+    factors: Tensor
+
+    def __init__(self, width_in: int, hidden: int, forecasts: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width_in))
+        self.register_buffer("scale", torch.ones(width_in))
+        self.register_buffer("factors", torch.ones(width_in))
+        self.layers = nn.Sequential(nn.Linear(width_in, 2 * hidden), nn.ELU(), nn.Linear(2 * hidden, hidden))
+        #: From an embedding to what will follow it, in pretraining's standardised units. Without times it has no rows.
+        self.forecast = nn.Parameter(torch.zeros(forecasts, hidden))
+
+    def fit_columns(self, table: Tensor, factors: Tensor) -> None:
+        self.factors = factors
+        if len(table):
+            variance, self.mean = torch.var_mean(table, 0, correction=0)
+            self.scale = (variance + MIN_VARIANCE).rsqrt() * (variance > 0)
+
+    def standardised(self, table: Tensor) -> Tensor:
+        return ((table - self.mean) * self.scale).clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS).mul_(self.factors)
+
+    def forward(self, table: Tensor) -> Tensor:
+        return self.layers(self.standardised(table))
+
+
+class RelationalEncoder(nn.Module):
+    def __init__(self, widths: Sequence[int], hidden: int, forecasts: Sequence[int]) -> None:
+        super().__init__()
+        self.width = hidden
+        self.kinds = nn.ModuleList(
+            KindEncoder(width, hidden, more) for width, more in zip(widths, forecasts, strict=True)
+        )
+
+    def of_kind(self, kind: int) -> KindEncoder:
+        encoder = self.kinds[kind]
+        assert isinstance(encoder, KindEncoder)
+        return encoder
+
+    @staticmethod
+    def frozen(tensors: Tensors, kinds: int, hidden: int) -> "RelationalEncoder":
+        """From a model's tensors."""
+        weights = under("encoder", tensors)
+        widths, forecasts = (
+            [len(weights[f"kinds.{kind}.{name}"]) for kind in range(kinds)] for name in ("mean", "forecast")
+        )
+        with torch.device("meta"):
+            encoder = RelationalEncoder(widths, hidden, forecasts)
+        encoder.load_state_dict(weights, assign=True)
+        return encoder.eval().requires_grad_(False)
+
+
+class LatestEmbeddings(FeatureStore):
+    """Every node's embedding at the store's latest time, computed when it is asked for."""
+
+    def __init__(self, summariser: Summariser, encoder: RelationalEncoder, model: str) -> None:
+        super().__init__(summariser.graph.fingerprint_of(["latest embeddings", model]), encoder.width)
+        self._summariser = summariser
+        self._encoder = encoder
+
+    def take(self, ids: Tensor) -> Tensor:
+        manifest = self._summariser.graph.manifest
+        nodes = ids.cpu().numpy()
+        kinds = KindIndex(manifest).kind_of(nodes)
+        z = torch.empty(len(nodes), self.width)
+        for kind in np.unique(kinds).tolist():
+            for rows in torch.from_numpy(np.flatnonzero(kinds == kind)).split(BLOCK):
+                table = self._summariser.table(kind, nodes[rows.numpy()], np.full(len(rows), manifest.latest))
+                z[rows] = self._encoder.of_kind(kind)(torch.from_numpy(table))
+        return z.to(ids.device)

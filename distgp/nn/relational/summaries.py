@@ -1,0 +1,207 @@
+"""A node at a time as one row of numbers: what lies along each of its paths, as far as it existed then.
+
+Where a step reaches many rows, their values are averaged with the weights exp(−age / scale), and the rows are counted.
+A path of one hop does so at every time scale of its relation, and for the newest rows alone. One of two hops takes a
+middle scale, and fewer links.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from distgp.io.tensors import Tensors, under
+from distgp.nn.relational.rows import Inputs, RowMap
+from distgp.sampling.graph import Graph
+from distgp.sampling.paths import Path, hops, paths_from
+from distgp.store.history import History
+from distgp.store.schema import ALWAYS, EdgeType
+from distgp.store.segments import split_by_cost
+
+#: The links that a node's hop reads: on a path of one hop, and on each of a path of two.
+NEAR_LINKS = 256
+FAR_LINKS = (8, 16)
+#: Without times, items share all that lies behind their first hop, so that more links cost little.
+FAR_LINKS_WITHOUT_TIMES = (16, 128)
+#: Bound the links that are read at once, and the values of their rows.
+LINKS_AT_ONCE = 1 << 21
+VALUES_AT_ONCE = 1 << 23
+#: Of a relation's scales, the one for vectors and for paths of two hops.
+MIDDLE_SCALE = 2
+#: In shortest scales: the unit in which ages are logged, and the scale that leaves only the newest rows.
+AGE_UNIT = 1 / 8
+NEWEST = 1 / 64
+#: In longest scales: the age that stands for no link at all.
+NEVER_LINKED = 4.0
+#: A mean counts so many further rows of zeros, the expected value, so that one of few rows stays near that.
+UNSEEN_ROWS = 0.5
+#: A path counts this much less for each step after its first, since far paths are many and mostly say little.
+STEP_DISCOUNT = 0.5
+
+Part = Literal["counts", "attributes", "vectors"]
+
+
+class Summary(NamedTuple):
+    """Of one path. Counts are those of its last step, if that can reach many rows."""
+
+    counts: np.ndarray
+    attributes: np.ndarray
+    vectors: np.ndarray
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Some columns of a kind's table."""
+
+    path: Path
+    part: Part
+    columns: slice
+
+    @property
+    def width(self) -> int:
+        return self.columns.stop - self.columns.start
+
+
+def step_discounts(segments: Sequence[Segment], ends: int = 1) -> Tensor:
+    """[columns]: how much each counts beside the others, where every segment stands once for each of so many `ends`."""
+    discounts = [STEP_DISCOUNT ** max(len(segment.path) - 1, 0) for segment in segments]
+    return torch.tensor(np.repeat(discounts, [ends * segment.width for segment in segments]), dtype=torch.float32)
+
+
+class Summariser:
+    def __init__(self, graph: Graph, inputs: Tensors) -> None:
+        """`inputs` are those of `fit_inputs`."""
+        self.graph = graph
+        manifest = graph.manifest
+        self._kinds = [RowMap(under(f"kind.{kind}", inputs)) for kind in range(len(manifest.tables) or 1)]
+        self._relations = [RowMap(under(f"relation.{number}", inputs)) for number in range(len(manifest.relations))]
+        self.scales = {int(number): scales.cpu().numpy() for number, scales in under("scales", inputs).items()}
+        self._age_unit = AGE_UNIT * min((scales[0] for scales in self.scales.values()), default=np.inf)
+        self._has_age = inputs["aged"].tolist()
+        self._far_links = FAR_LINKS if manifest.time else FAR_LINKS_WITHOUT_TIMES
+        self.segments = cache(self._segments)
+
+    def _segments(self, kind: int) -> list[Segment]:
+        segments: list[Segment] = []
+        nothing = np.zeros(0, np.int64)
+        for path in paths_from(self.graph.manifest, kind):
+            for part, values in zip(get_args(Part), self.along(kind, path, nothing, nothing), strict=True):
+                start = segments[-1].columns.stop if segments else 0
+                if values.shape[1]:
+                    segments.append(Segment(path, part, slice(start, start + values.shape[1])))
+        return segments
+
+    def width(self, kind: int) -> int:
+        return max((segment.columns.stop for segment in self.segments(kind)), default=0)
+
+    def table(self, kind: int, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """[nodes, width]."""
+        table = np.zeros((len(nodes), self.width(kind)), np.float32)
+        segments = self.segments(kind)
+        for path in dict.fromkeys(segment.path for segment in segments):
+            summary = self.along(kind, path, nodes, times)
+            for segment in (segment for segment in segments if segment.path == path):
+                table[:, segment.columns] = getattr(summary, segment.part)
+        return table
+
+    def along(self, kind: int, path: Path, nodes: np.ndarray, times: np.ndarray) -> Summary:
+        return self._follow(kind, path, 0, nodes, times)
+
+    def mean_attributes(self, path: Path, links: History, times: np.ndarray) -> np.ndarray:
+        """The plain mean along a path of one hop, over these links of its first step."""
+        return self._gather(path, 0, links, times, [np.inf]).attributes
+
+    def own(self, kind: int, nodes: np.ndarray, times: np.ndarray) -> Inputs:
+        """The rows' own inputs; and last, where the kind has times, their age."""
+        attributes, vectors = self._kinds[kind](self.graph.columns(kind, nodes), self.graph.node_hashes[nodes], times)
+        if self._has_age[kind]:
+            born = self.graph.node_times[nodes]
+            ages = np.where(born == ALWAYS, -1, np.log1p((times - born).clip(min=0) / self._age_unit))
+            attributes = np.column_stack([attributes, ages.astype(np.float32)])
+        return Inputs(attributes, vectors)
+
+    def _mean_scales(self, path: Path) -> list[float]:
+        """Those at which its hop averages attributes."""
+        scales = next((self.scales.get(step.number) for step in path if not step.to_one), None)
+        return [NEWEST * scales[0], *scales[1:]] if scales is not None and hops(path) == 1 else [np.inf]
+
+    def _follow(self, kind: int, path: Path, depth: int, nodes: np.ndarray, times: np.ndarray) -> Summary:
+        """What the steps from `depth` on give for these nodes."""
+        if depth == len(path):
+            return Summary(np.zeros((len(nodes), 0), np.float32), *self.own(kind, nodes, times))
+        step = path[depth]
+        limit = NEAR_LINKS if hops(path) == 1 else self._far_links[min(hops(path[:depth]), 1)]
+        limit = 1 if step.to_one else limit
+        width = sum(self._kinds[path[-1].end].widths) + self.graph.manifest.link_width + len(Summary._fields)
+        pieces = []
+        for start in range(0, max(len(nodes), 1), LINKS_AT_ONCE // limit):
+            rows = slice(start, start + LINKS_AT_ONCE // limit)
+            links = self.graph.history.up_to(nodes[rows], times[rows], step.number, limit)
+            costs = torch.from_numpy(np.diff(links.ptr) * width)
+            for part in list(split_by_cost(costs, VALUES_AT_ONCE)) or [slice(0, 0)]:
+                pieces.append(self._gather(path, depth, links.of_nodes(part), times[rows][part]))
+        return pieces[0] if len(pieces) == 1 else Summary(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _gather(
+        self, path: Path, depth: int, links: History, times: np.ndarray, each_scale: list[float] | None = None
+    ) -> Summary:
+        step = path[depth]
+        owners = links.owners()
+        moments, numbers = pd.factorize(times)
+        index, distinct = pd.factorize(moments[owners] * self.graph.nodes + links.src)
+        below = self._follow(
+            step.end, path, depth + 1, distinct % self.graph.nodes, numbers[distinct // self.graph.nodes]
+        )
+
+        scales = None if step.to_one else self.scales.get(step.number)
+        middle = np.inf if scales is None else scales[MIDDLE_SCALE]
+        behind_newest = (links.time[links.ptr[owners]] - links.time).astype(np.float32)
+
+        unseen = 0 if step.to_one or each_scale else UNSEEN_ROWS
+
+        @cache
+        def weights(scale: float) -> np.ndarray:
+            raw = links.weight * np.exp(behind_newest / np.float32(-scale))
+            return raw / (np.bincount(owners, raw, len(times)).astype(np.float32) + unseen)[owners]
+
+        def mean(values: np.ndarray, rows: np.ndarray, scale: float) -> np.ndarray:
+            if not values.shape[1]:
+                return np.zeros((len(times), 0), np.float32)
+            return csr_array((weights(scale), rows, links.ptr), (len(times), len(values))) @ values
+
+        if each_scale is None:
+            each_scale = self._mean_scales(path) if hops(path) == 1 and not step.to_one else [middle]
+        attributes = [(below.attributes, index)]
+        vectors = [(below.vectors, index)]
+        counts = mean(below.counts, index, middle)
+        if depth + 1 == len(path):
+            on_links = self._relations[step.relation](links.values, links.src, links.time)
+            attributes.append((on_links.attributes, np.arange(len(index))))
+            vectors.append((on_links.vectors, np.arange(len(index))))
+            if not step.to_one:
+                counts = self.counts(step, links, times)
+        return Summary(
+            counts,
+            np.hstack([mean(*values, scale) for scale in each_scale for values in attributes]),
+            np.hstack([mean(*values, middle) for values in vectors]),
+        )
+
+    def counts(self, step: EdgeType, links: History, times: np.ndarray) -> np.ndarray:
+        """The logs of: the links; and with times, the newest one's age, the oldest one's, and the decayed counts."""
+        columns = [links.degree]
+        if (scales := self.scales.get(step.number)) is not None:
+            owners = links.owners()
+            ages = (times[owners] - links.time).astype(np.float64)
+            longest = NEVER_LINKED * scales[-1]
+            ends = np.r_[np.where(links.time == ALWAYS, longest, ages), longest] / (AGE_UNIT * scales[0])
+            is_linked = np.diff(links.ptr) > 0
+            columns.append(ends[np.where(is_linked, links.ptr[:-1], -1)])
+            columns.append(ends[links.ptr[1:] - 1] * is_linked)
+            columns += [np.bincount(owners, links.weight * np.exp(-ages / scale), len(times)) for scale in scales]
+        return np.log1p(np.stack(columns, 1, dtype=np.float32))
