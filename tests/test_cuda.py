@@ -19,6 +19,7 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.start import Start
+from tests import shop
 from tests.communities import members, tag
 from tests.graphs import awkward_graph
 from tests.trainers import loss_and_grads, stopped_after
@@ -223,3 +224,16 @@ def test_rankings_top_lists_and_suggestions_agree_with_the_cpu(tune_communities,
             == 6
         )
     assert len(lists[0].merge(lists[1], on=["task", "id"])) >= 36
+
+
+@gpu
+def test_a_typed_graph_gives_on_a_card_what_it_gives_on_a_cpu(tmp_path):
+    tables = shop.tables(80)
+    store = distgp.shard(schema=shop.schema(tables), out=tmp_path / "store", workers=1)
+    found = []
+    for device in ("cpu", "cuda"):
+        where = {"device": device, **shop.ALONE}
+        model = distgp.pretrain(store, out=tmp_path / "model", **shop.QUICK, **where)
+        distgp.tune(store, model=model, labels=shop.labels(tables), out=tmp_path / "prompts", **where)
+        found.append(distgp.predict(tmp_path / "prompts", all_classes=True, **where).score.dropna().to_numpy())
+    assert_close(*found, atol=0.02, rtol=0)

@@ -33,7 +33,7 @@ class AnswerTable:
         if label == pa.int64() and any(task.classes is None for task in saved):
             label = pa.float64()
         name = label_type([task.name for task in saved])
-        no_items = ids.columns(np.zeros((0, 2) if ids.level == "edge" else 0, np.int64))
+        no_items = ids.columns(ids.none)
         fields = [("task", name), *pa.table(no_items).schema, ("label", label), ("score", pa.float32())]
         self.schema = pa.schema([*fields, ("rank", pa.int64())] if ranked else fields)
         self._names = label_array([task.record.name for task in tasks], name)

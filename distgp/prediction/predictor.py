@@ -1,15 +1,18 @@
 """Apply saved prompts, and stream their answers under the user's own ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from distgp.config import choices
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
 from distgp.log import counted, log_notes, logger
 from distgp.nn.derived.propagation import few_nodes
+from distgp.nn.model import Model
 from distgp.prediction.answers import Answers, AnswerTable
 from distgp.prediction.every_item import ItemAnswerer
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks, with_all_classes, with_label
@@ -18,12 +21,14 @@ from distgp.prediction.top_links import TopLinks
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings
+from distgp.store.schema import TimeRange
 from distgp.tables.dialect import Hints
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population
+from distgp.tasks.times import has_times
 from distgp.tuning.links.runner import check_linkable
 from distgp.tuning.methods import TUNERS
-from distgp.tuning.saved import SavedPrompts
+from distgp.tuning.saved import MODEL, SavedPrompts
 from distgp.tuning.spec import BLOCK, GPU_SHARE, TunerSpec
 
 #: Predictions from which a job repays Ray's start-up, for a tuner as cheap as GraphPrompt.
@@ -46,13 +51,20 @@ class Predictor(TableRunner):
         record = self.saved.record
         self.store = self.saved.store(settings.store)
         self.stores = [self.store]
-        self.ids = Ids(self.store, record.level)
+        if self.saved.model_record.layout:
+            Model.load_for(self.saved.folder / MODEL, self.store)
+        asked = saved_tasks(self.saved, settings.task)
+        self.kinds = list(dict.fromkeys(task.record.kind for task in asked if task.record.kind))
+        is_text = str(settings.out).lower().endswith((".csv", ".tsv"))
+        self.ids = Ids(self.store, record.level, self.kinds, is_text)
         self.items = None
         if settings.items is not None:
             may_be_sources = record.links == "edges" or bool(record.links and settings.top)
             self.items = self.ids.read(
                 settings.items, Hints.of(settings, "items"), settings.skip_unknown, may_be_sources
             )
+        if self.store.manifest.is_relational:
+            self.items = self._of_kinds_and_times(self.items)
         self.top = settings.top
         if record.links == "edges" and self.top is None and (self.items is None or self.items.ndim == 1):
             logger.info(f"Each source gets its {DEFAULT_LINKS} best new links; --top changes that.")
@@ -64,6 +76,41 @@ class Predictor(TableRunner):
         if record.links and self.top:
             check_linkable(self.store)
             self.large = (self.store.manifest.nodes if self.items is None else len(self.items)) > LARGE_SOURCES
+
+    def _of_kinds_and_times(self, items: np.ndarray | None) -> np.ndarray | None:
+        """By default the items are all rows of the tasks' kinds. Timed prompts always answer at a time."""
+        record = self.saved.record
+        span = self.store.manifest.time
+        if (rows := self.ids.rows) and items is None:
+            items = np.concatenate([rows.index.nodes_of(kind) for kind in rows.expected])
+        elif rows and items is not None:
+            is_asked = np.isin(rows.index.kind_of(items.reshape(len(items), -1)[:, 0]), rows.expected)
+            if not is_asked.any():
+                raise InputError(f"predict: the tasks are about {choices(self.kinds)}, and no item is of that kind.")
+            if not is_asked.all():
+                logger.info(f"Left out {counted(int((~is_asked).sum()), 'item')} of kinds that no task is about.")
+            items = items[is_asked]
+        if span and items is not None and has_times(items, record.level):
+            self._check_times(items[:, -1], span)
+        elif span and record.timed and not record.links:
+            logger.info(
+                f"The items have no times, so the answers are as of {span.show(span.last)}, the store's latest."
+            )
+            items = self.ids.at_latest(np.concatenate(list(self.ids.blocks(BLOCK))) if items is None else items)
+        return items
+
+    def _check_times(self, times: np.ndarray, span: TimeRange) -> None:
+        model = self.saved.model_record
+        if not self.saved.honours_time:
+            raise InputError(
+                f"The items have times, but the prompts in {self.saved.folder} know no time, and would read rows from "
+                "after an item's. Pretrain and tune with the default method; or remove the items' column of times."
+            )
+        if model.until is not None and times.min() < model.until:
+            logger.warning(
+                f"the model has seen the rows up to {span.show(model.until)}, and items are from "
+                f"{span.show(int(times.min()))} on. To test on the past, pretrain with --until."
+            )
 
     def useful_workers(self, device: str) -> int:
         return max(super().useful_workers(device), self.count // BLOCK // MIN_BLOCKS_PER_WORKER)
@@ -94,13 +141,36 @@ class Predictor(TableRunner):
         return output.write(self.table.schema, map(self.table.of, self._answers(spec, executor)), "predictions")
 
     def _answers(self, spec: TunerSpec, executor: Executor) -> Iterator[Answers]:
+        """In a typed graph, each task answers for the items of its own kind."""
+        population = self._population() if self.top and not self.saved.record.links else None
+        if self.ids.rows is None or self.items is None:
+            yield from self._answers_of(self.tasks, self.items, spec, population, executor)
+            return
+        kinds = self.ids.rows.index.kind_of(self.items.reshape(len(self.items), -1)[:, 0])
+        for name in self.kinds:
+            chosen = np.flatnonzero([task.record.kind == name for task in self.tasks])
+            items = self.items[kinds == self.ids.rows.names.index(name)]
+            if len(chosen) and len(items):
+                tasks = [self.tasks[index] for index in chosen]
+                for answers in self._answers_of(tasks, items, spec, population, executor):
+                    yield answers._replace(tasks=chosen[answers.tasks])
+
+    def _answers_of(
+        self,
+        tasks: Sequence[SavedTask],
+        items: np.ndarray | None,
+        spec: TunerSpec,
+        population: Population | None,
+        executor: Executor,
+    ) -> Iterator[Answers]:
         reader = PromptReader(self.saved.folder)
+        blocks = partial(self._blocks, items)
         if self.top is None:
-            return ItemAnswerer(spec, reader, self.tasks).answers(self._blocks, executor)
+            return ItemAnswerer(spec, reader, tasks).answers(blocks, executor)
         if self.saved.record.links:
-            return TopLinks(spec, reader, self.tasks, self.top).answers(self.items, executor)
-        top = TopItems(spec, reader, self.tasks, self.top, self._population())
-        return top.answers(self._blocks, self.count, executor)
+            return TopLinks(spec, reader, tasks, self.top).answers(items, executor)
+        count = self.count if items is None else len(items)
+        return TopItems(spec, reader, tasks, self.top, population).answers(blocks, count, executor)
 
     def _population(self) -> Population | None:
         record = self.saved.record
@@ -111,7 +181,7 @@ class Predictor(TableRunner):
             logger.warning("these prompts do not record their labelled items, so lists may hold them. Tune again.")
         return Population(self.store, record.level)
 
-    def _blocks(self) -> Iterator[np.ndarray]:
-        if self.items is None:
+    def _blocks(self, items: np.ndarray | None) -> Iterator[np.ndarray]:
+        if items is None:
             return self.ids.blocks(BLOCK)
-        return (self.items[first : first + BLOCK] for first in range(0, len(self.items), BLOCK))
+        return (items[first : first + BLOCK] for first in range(0, len(items), BLOCK))

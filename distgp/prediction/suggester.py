@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from distgp.config import choices
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
@@ -30,6 +31,7 @@ from distgp.tuning import molecules
 from distgp.tuning.base import PicklesFieldsOnly
 from distgp.tuning.evaluation.calibration import corrected
 from distgp.tuning.methods.auto.tuner import Auto
+from distgp.tuning.methods.relational.tuner import RelationalAuto
 from distgp.tuning.saved import SavedPrompts
 from distgp.tuning.scores import label_array, label_type
 from distgp.tuning.spec import GPU_SHARE, TunerSpec
@@ -50,15 +52,17 @@ class _Picker(PicklesFieldsOnly):
     tuned: TunerSpec | None
     reader: PromptReader | None
     population: Population
+    #: Stands for a new task's labels: in a typed graph a node of the kind to suggest, and otherwise nothing.
+    like: np.ndarray
 
     @cached_property
     def _directions(self) -> Tensor:
-        sample, _ = self.population.sample(np.zeros(0, np.int64))
+        sample, _ = self.population.sample(self.like)
         vectors = self._in_all_views(sample[:PAGE])
         return torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -WIDTH:]
 
     def _in_all_views(self, items: np.ndarray) -> Tensor:
-        assert isinstance(self.views.tuner, Auto)
+        assert isinstance(self.views.tuner, Auto | RelationalAuto)
         return unit(self.views.tuner.vectors(torch.from_numpy(items))).cpu()
 
     def _vectors(self, items: np.ndarray) -> Tensor:
@@ -69,7 +73,7 @@ class _Picker(PicklesFieldsOnly):
         """At most so many items that the task has no label for, best first."""
         task, count = request
         labelled = self.reader.labelled(task).numpy() if task and self.reader else np.zeros(0, np.int64)
-        sample, _ = self.population.sample(labelled)
+        sample, _ = self.population.sample(labelled if len(labelled) else self.like)
         labelled = labelled.reshape(-1, *sample.shape[1:])
         rng = np.random.default_rng(keys.subkey(self.views.seed, "suggest"))
         free = rng.permutation(sample[~is_among(sample, labelled)])
@@ -114,11 +118,18 @@ class Suggester(TableRunner):
             self.level = self.saved.record.level
             self.tasks = list(tasks)
             self.names = [task.record.name for task in tasks]
+        #: In a typed graph, the one table to suggest from: that of the tasks, or else the schema's first.
+        self.tables = sorted({task.record.kind for task in self.tasks if task and task.record.kind})
+        self.tables = self.tables or [table.name for table in self.store.manifest.tables[:1]]
+        if len(self.tables) > 1:
+            raise InputError(f"suggest: the tasks are about {choices(self.tables)}. Name those of one with --task.")
 
     def _open_prompts(self, path: str) -> SavedPrompts:
         saved = SavedPrompts.open(path)
         if saved.record.links:
             raise InputError(f"{path}: link prompts learn from edges, and take no labels. Leave out --prompts.")
+        if saved.record.timed:
+            raise InputError(f"{path}: its labels have times, and suggest knows no time. Leave out --prompts.")
         if saved.record.store.fingerprint != self.store.manifest.fingerprint:
             raise InputError(f"{path}: was tuned on {saved.record.store.path}, not on this store. Name that store.")
         if saved.record.version == 1:
@@ -134,7 +145,7 @@ class Suggester(TableRunner):
         order = np.concatenate([np.arange(len(items)) for items in picks]).argsort(kind="stable")
         if len(order) < wanted:
             logger.info(f"There are only {len(order):,} items to suggest.")
-        columns = Ids(self.store, self.level).columns(np.concatenate(picks)[order])
+        columns = Ids(self.store, self.level, self.tables).columns(np.concatenate(picks)[order])
         if self.names != [UNNAMED]:
             columns = {"task": label_array(self.names, label_type(self.names)).take(owners[order])} | columns
         table = pa.table(columns | {"label": pa.nulls(len(order), pa.string())})
@@ -153,9 +164,12 @@ class Suggester(TableRunner):
         elif model.record.structure and not graph.graphs:  # it was pretrained on another graph
             executor.check_shared(output.scratch)
             model = model.with_structure(graph, output.scratch / "model", output.scratch, executor)
-        spec = TunerSpec("auto", {}, model, graph, self.level, executor.device, self.settings.seed)
+        spec = TunerSpec("auto", {}, model, graph, self.level, executor.device, self.settings.seed, tables=self.tables)
         views, _ = executor.once(TunerSpec.prepared, spec)
         population = Population(self.store, self.level)
+        rows = Ids(self.store, self.level, self.tables).rows
+        like = rows.index.nodes_of(rows.expected[0])[:1] if rows else np.zeros(0, np.int64)
         if self.saved is None:
-            return _Picker(views, None, None, population)
-        return _Picker(views, self.saved.prepared(graph, executor)[0], PromptReader(self.saved.folder), population)
+            return _Picker(views, None, None, population, like)
+        tuned, _ = self.saved.prepared(graph, executor)
+        return _Picker(views, tuned, PromptReader(self.saved.folder), population, like)

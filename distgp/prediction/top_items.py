@@ -21,6 +21,7 @@ from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.store.cache import release_pages
 from distgp.store.segments import split_by_cost
 from distgp.tasks.population import Population, positions_in
+from distgp.tasks.times import has_times
 from distgp.tuning.evaluation.calibration import corrected
 from distgp.tuning.propagation import MAX_VALUES
 from distgp.tuning.spec import BLOCK, TunerSpec
@@ -117,7 +118,7 @@ class TopItems:
             values = outputs.mT[:, :width].numpy()
             may_enter = values >= least.astype(np.float32)[..., None]
             if self.population and self.population.kinds is not None:
-                may_enter &= self.population.kinds[block] != 1 - kinds[:, None, None]
+                may_enter &= (kinds[:, None, None] < 0) | (self.population.kinds_of(block) == kinds[:, None, None])
             entering = _entries(values, np.flatnonzero(may_enter), is_regression)
             best = csr.largest(hstack([best, entering], "csr"), self.count, labelled[:, : start + len(block)])
             release_pages()
@@ -136,15 +137,19 @@ class TopItems:
         """[tasks, items] which are labelled; and the kind of node that each task is about, or -1."""
         if self.population is None:
             return csr_array((len(tasks), len(items))), np.full(len(tasks), -1)
-        labelled = [self.reader.labelled(task).numpy().reshape(-1, *items.shape[1:]) for task in tasks]
+        labelled = [self.reader.labelled(task).numpy() for task in tasks]
         kinds = [self.population.kind_of(own) for own in labelled]
+        if has_times(items, self.spec.level) and not self.spec.timed:  # a label without a time holds at all times
+            items = items[:, :2] if self.spec.level == "edge" else items[:, 0]
+        labelled = [own.reshape(-1, *items.shape[1:]) for own in labelled]
         owners = np.arange(len(tasks)).repeat(list(map(len, labelled)))
         every = np.concatenate(labelled)
         if self.spec.level == "edge" and not (self.spec.graph.manifest.directed or self.spec.graph.manifest.kinds):
             owners = np.tile(owners, 2)
-            every = np.concatenate([every, every[:, ::-1]])
-        pairs = np.stack([owners, positions_in(every, items)], 1)
-        table = csr.from_pairs(pairs[pairs[:, 1] >= 0], (len(tasks), len(items)))
+            every = np.concatenate([every, every[:, [1, 0, *range(2, every.shape[1])]]])
+        known = positions_in(every, every)
+        of_tasks = csr.from_pairs(np.stack([owners, known], 1), (len(tasks), len(every) + 1))
+        table = of_tasks[:, positions_in(items, every)].sorted_indices()
         return table, np.array([-1 if kind is None else kind for kind in kinds])
 
 

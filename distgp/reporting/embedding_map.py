@@ -19,6 +19,7 @@ from distgp.store.feature_store import FeatureStore
 from distgp.store.manifest import TableName, part_file
 from distgp.store.reader import Store
 from distgp.store.segments import concat_ranges, to_ptr
+from distgp.tuning.base import TunerContext
 
 POINTS = 1000
 #: At most this many of its nodes stand in for a graph of a collection.
@@ -53,6 +54,8 @@ class _MappedFeatures(FeatureStore):
 @torch.no_grad()
 def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: bool) -> Tensor:
     """[items, width], through sampled trees. A graph's vector is the mean over evenly spaced nodes of it."""
+    if model.record.layout:
+        return TunerContext(model, graph, "node", graph.device).embeddings.take(items)
     mapping = model.adapted(graph).input_map(graph.manifest.node_features)
     assert mapping is not None
     reads_edges = mapping.kind in FLOOR_INPUTS

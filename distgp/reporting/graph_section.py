@@ -5,7 +5,7 @@ import numpy as np
 from distgp.log import counted
 from distgp.reporting import charts
 from distgp.reporting.embedding_map import fits_cache
-from distgp.reporting.page import Element, HtmlTable, Picture, Section, Tiles, clipped, notes
+from distgp.reporting.page import Cell, Element, HtmlTable, Note, Picture, Section, Tiles, clipped, notes
 from distgp.store.decode import decode_csr
 from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
@@ -23,6 +23,10 @@ def graph_section(store: Store) -> Section:
         "edges between parts": f"{cut:.1%}",
     }
     elements: list[Element] = [Tiles(tiles), _partitions(manifest)]
+    if span := manifest.time:
+        elements.append(Note(f"Its rows run from {span.show(span.first)} to {span.show(span.last)}."))
+    if manifest.tables:
+        elements.append(_tables(manifest))
     if manifest.graphs:
         sizes = store.table("graphs", ["size"])["size"].to_numpy()
         elements.append(Picture("Graph sizes", charts.log_histogram(sizes, "nodes", "graphs"), _range(sizes)))
@@ -41,6 +45,16 @@ def graph_section(store: Store) -> Section:
         )
     source = clipped(manifest.source or store.location.name) + (" (generated)" if manifest.generated else "")
     return Section("Graph", source, [*elements, *notes(manifest.notes)])
+
+
+def _tables(manifest: Manifest) -> HtmlTable:
+    rows: list[list[str | Cell]] = []
+    for kind, table in enumerate(manifest.tables):
+        links = [f"{one.name} → {manifest.tables[one.target].name}" for one in manifest.relations if one.source == kind]
+        rows.append(
+            [clipped(table.name), clipped(table.time or ""), ", ".join(map(clipped, links)), f"{sum(table.rows):,}"]
+        )
+    return HtmlTable("Tables", ["table", "time", "links", "rows"], rows, text_columns=(0, 1, 2))
 
 
 def _range(values: np.ndarray) -> str:

@@ -45,10 +45,15 @@ def top_lists_section(saved: SavedPrompts, store: Store) -> Section:
         return Section("Top lists", "", [Note(f"This store is too large to rank here. {command}")])
     by_record = {id(task.record): task for task in saved_tasks(saved, None)}
     chosen = in_order([task.record for task in by_record.values()])[: 1 if record.links else TASKS]
+    chosen = [task for task in chosen if task.kind == chosen[0].kind]
     tasks = [_with_listed_classes(by_record[id(task)]) for task in chosen]
     spec, _ = saved.prepared(LocalGraph(store), Executor())
-    answers, caption = (_of_links if record.links else _of_items)(spec, PromptReader(saved.folder), tasks)
-    table = AnswerTable(Ids(store, record.level), tasks, chosen, ranked=True)
+    ids = Ids(store, record.level)
+    if record.links:
+        answers, caption = _of_links(spec, PromptReader(saved.folder), tasks)
+    else:
+        answers, caption = _of_items(spec, PromptReader(saved.folder), tasks, ids)
+    table = AnswerTable(ids, tasks, chosen, ranked=True)
     lists = pa.concat_tables([table.schema.empty_table(), *map(table.of, answers)]).to_pylist()
     return Section("Top lists", "", [_as_table(lists, tasks, bool(record.links), f"{caption} {command}")])
 
@@ -64,14 +69,21 @@ def _of_links(spec: TunerSpec, reader: PromptReader, tasks: Sequence[SavedTask])
     return TopLinks(spec, reader, tasks, LENGTH).answers(sources, Executor()), "The best new links of random sources."
 
 
-def _of_items(spec: TunerSpec, reader: PromptReader, tasks: Sequence[SavedTask]) -> tuple[Iterable[Answers], str]:
+def _of_items(
+    spec: TunerSpec, reader: PromptReader, tasks: Sequence[SavedTask], ids: Ids
+) -> tuple[Iterable[Answers], str]:
     population = Population(spec.graph.store, spec.level)
     caption = "The best items that each of the first tasks has no label for."
     if spec.level == "edge" or TUNERS[spec.method].COST > TUNERS["auto"].COST:
         items = population.sample(np.zeros(0, np.int64))[0][:COSTLY_SAMPLE]
         caption = f"{caption[:-1]}, among {len(items):,} random ones."
+    elif ids.rows:
+        items = ids.rows.index.nodes_of(ids.rows.names.index(str(tasks[0].record.kind)))
     else:
         items = np.arange(spec.graph.graphs if spec.level == "graph" else spec.graph.nodes)
+    if spec.timed:
+        items = ids.at_latest(items)
+        caption += " They are as of the store's latest time."
     top = TopItems(spec, reader, tasks, LENGTH, population)
     return top.answers(lambda: iter([items]), len(items), Executor()), caption
 

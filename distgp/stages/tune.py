@@ -5,7 +5,7 @@ from functools import partial
 from pandas import DataFrame
 
 from distgp.cluster.session import execute
-from distgp.pretraining.spec import blank_model
+from distgp.pretraining.relational import blank_model
 from distgp.settings import TuneSettings
 from distgp.tuning.links.runner import LinkRunner
 from distgp.tuning.runner import TuningRunner

@@ -112,6 +112,9 @@ class DrawnTasks(FewShotTasks):
             self.notes.append(f"Scores are on a random {limit:,} of the {len(self.items):,} labelled items.")
         self.fingerprint = digest(store.manifest.fingerprint, self.level, subgraphs, *self._arguments, regression)
 
+    def table_of(self, index: int) -> str | None:
+        return self.population.table_of(self.items[:1])
+
     def withhold(self, seen: np.ndarray) -> None:
         is_seen = np.isin(self.items[self.test_rows], seen).reshape(len(self.test_rows), -1).any(1)
         self.test_rows = self.test_rows[~is_seen]

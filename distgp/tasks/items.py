@@ -1,6 +1,6 @@
 """Translate between a user's ids and internal ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,9 @@ from distgp.tables.cells import near_match
 from distgp.tables.dialect import Hints
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table
+from distgp.tasks.rows import RowIds
+from distgp.tasks.task import item_codes
+from distgp.tasks.times import TimeCells, has_times, time_column, with_times
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
 #: Ids under another name are looked for in so many rows and columns.
@@ -37,12 +40,32 @@ def stored_pairs(
 class Ids:
     """The ids of one store's items at one level."""
 
-    def __init__(self, store: Store, level: Level) -> None:
+    def __init__(self, store: Store, level: Level, kinds: Sequence[str] = (), as_text: bool = False) -> None:
+        """In a typed graph, `kinds` are the tables that are asked about. `as_text` keeps times as they were typed."""
+        if level == "edge" and store.manifest.tables:
+            raise InputError(f"{store.location}: the items of linked tables are their rows, not pairs. Use nodes.")
         if level == "graph" and not store.manifest.graphs:
             raise InputError(f"{store.location} is a single graph, so it has no graph-level items. Use nodes or edges.")
         self.store = store
         self.level = level
         self.kinds = store.manifest.kinds if level != "graph" else None
+        self.rows = RowIds(store, kinds) if store.manifest.tables else None
+        self._as_text = as_text
+        #: Set once items have times.
+        self._time_cells: TimeCells | None = None
+
+    @property
+    def none(self) -> np.ndarray:
+        """No items, in the shape of those that were read."""
+        nothing = np.zeros((0, 2) if self.level == "edge" else 0, np.int64)
+        return nothing if self._time_cells is None else with_times(nothing, 0)
+
+    def at_latest(self, items: np.ndarray) -> np.ndarray:
+        """The items as of the store's latest time."""
+        span = self.store.manifest.time
+        assert span
+        self._time_cells = TimeCells.latest(span, self._as_text)
+        return with_times(items, span.last)
 
     @cached_property
     def _user_ids(self) -> pa.Table:
@@ -63,6 +86,12 @@ class Ids:
 
     def columns(self, items: np.ndarray) -> dict[str, pa.Array]:
         """Internal ids as the user's own columns."""
+        if has_times(items, self.level):
+            assert self._time_cells
+            untimed = items[:, :2] if self.level == "edge" else items[:, 0]
+            return self.columns(untimed) | {"time": self._time_cells.of(items[:, -1])}
+        if self.rows:
+            return self.rows.columns(items)
         ids = self._user_ids.column(0).chunk(0)
         if self.level == "edge":
             return {"src": ids.take(items[:, 0]), "dst": ids.take(items[:, 1])}
@@ -73,6 +102,7 @@ class Ids:
         """The columns that mostly hold these ids: those named like ids, and the others that are no classes."""
         head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
         others = {table.find(role) for role in ("task", "label", "split", "kind")}
+        others.add(time_column(table, self.store.manifest, []))
         named: list[str] = []
         unnamed: list[str] = []
         for name in sorted(table.data.column_names[:SEARCHED_COLUMNS], key=table.is_index):
@@ -90,28 +120,31 @@ class Ids:
         table = read_table(source, "items", hints)
         if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
             columns = [column]
+        elif self.rows:
+            columns = [self.rows.id_column(table)]
         else:
             _, columns = item_columns(table, self.store, self.level)
+        time = time_column(table, self.store.manifest, columns)
+        if time and len(columns) < len(ROLES[self.level]):
+            raise InputError(f'{table.name}: links are recommended as of the store\'s latest time. Remove "{time}".')
         log_notes(filter(None, [table.warning]))
         if len(columns) < table.data.num_columns:
-            logger.info(f"{table.name}: the items are in {names.listing(columns)}.")
-        items, known = self.resolve(table, columns, skip_unknown)
+            logger.info(f"{table.name}: the items are in {names.listing([*columns, *filter(None, [time])])}.")
+        items, known = self.resolve(table, columns, skip_unknown, time)
         if not known.all():
             logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
-        _, first_rows = np.unique(items[known], axis=0, return_index=True)
+        _, first_rows = np.unique(item_codes(items[known]), return_index=True)
         return items[known][np.sort(first_rows)]
 
-    def resolve(self, table: Table, columns: list[str], skip_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The items that a table's `columns` name, and which of its rows are in the store."""
-        kinds: list[pa.Array | str | None] = [None] * len(columns)
-        if self.kinds and self.level == "edge":
-            kinds = list(self.kinds[: len(columns)])
-        elif self.kinds:
-            name = table.find("kind")
-            kinds = [table.written(name)] if name else [kind for kind in self.kinds if names.is_id_of(kind, columns[0])]
-            if not kinds:
-                raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
-        items = np.stack([self._lookup(table, column, kind) for column, kind in zip(columns, kinds, strict=True)], 1)
+    def resolve(
+        self, table: Table, columns: list[str], skip_unknown: bool, time: str | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The items that a table's `columns` name, at the times in that column; and which rows are in the store."""
+        if self.rows:
+            nodes, hint = self.rows.look_up(table, columns[0])
+            items = nodes[:, None]
+        else:
+            items = self._look_up_all(table, columns)
         known = items.min(1) >= 0
         if not known.any() or not (skip_unknown or known.all()):
             row = int(known.argmin())
@@ -120,9 +153,28 @@ class Ids:
             cause = f"the {noun} id is blank" if value is None else f'{noun} "{str(value)[:60]}" is not in the store'
             way_out = "Correct the ids, or pass --skip-unknown" if known.any() else "Correct the ids"
             count = counted(int((~known).sum()), "such row")
-            near = near_match(value, self._user_ids.column(0).chunk(0))
-            raise InputError(f"{table.place(row)}: {cause} ({count}).{near} {way_out}.")
-        return items if len(columns) == 2 else items[:, 0], known
+            if not self.rows:
+                hint = near_match(value, self._user_ids.column(0).chunk(0))
+            raise InputError(f"{table.place(row)}: {cause} ({count}).{hint} {way_out}.")
+        if time is None:
+            return items if len(columns) == 2 else items[:, 0], known
+        assert self.store.manifest.time
+        times, self._time_cells = TimeCells.read(table, time, self.store.manifest.time, self._as_text)
+        if self.rows:
+            known &= self.rows.exist(table, time, items[:, 0], times, strict=not skip_unknown)
+        return with_times(items, times), known
+
+    def _look_up_all(self, table: Table, columns: list[str]) -> np.ndarray:
+        """[rows, columns], with -1 for an unknown id."""
+        kinds: list[pa.Array | str | None] = [None] * len(columns)
+        if self.kinds and self.level == "edge":
+            kinds = list(self.kinds[: len(columns)])
+        elif self.kinds:
+            name = table.find("kind")
+            kinds = [table.written(name)] if name else [kind for kind in self.kinds if names.is_id_of(kind, columns[0])]
+            if not kinds:
+                raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
+        return np.stack([self._lookup(table, column, kind) for column, kind in zip(columns, kinds, strict=True)], 1)
 
     def _lookup(self, table: Table, column: str, kind: pa.Array | str | None) -> np.ndarray:
         wanted = table.ids(column)
@@ -141,6 +193,8 @@ class Ids:
 
 def item_columns(table: Table, store: Store, level: Level | None) -> tuple[Level, list[str]]:
     """Which level a labels or items table is about, and in which columns: by their names, or else by their ids."""
+    if store.manifest.tables and level in (None, "node"):
+        return "node", [RowIds(store).id_column(table)]
     levels: tuple[Level, ...] = (level,) if level else ("edge", "node", "graph")
     for candidate in levels:
         columns = list(filter(None, map(table.find, ROLES[candidate])))

@@ -62,7 +62,11 @@ class PositivesTestSet(TestSet):
             train = task.train
             is_scored = torch.from_numpy(is_among(train.items.numpy(), self.items[truth == 1].numpy()))
             kept = ~is_scored | (train.labels == 0)
-            hidden.append(task if kept.all() else replace(task, train=train.subset(kept)))
+            if kept.all():
+                hidden.append(task)
+                continue
+            trial = replace(task, train=train.subset(kept))
+            hidden.append(_without_later_items(trial) if task.timed else trial)
         return hidden
 
     def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
@@ -72,6 +76,17 @@ class PositivesTestSet(TestSet):
     def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
         """A constant answer ranks nothing."""
         return [{} for _ in training_labels]
+
+
+def _without_later_items(task: Task) -> Task:
+    """Its random items are those up to its latest positive, if there are any."""
+    assert task.candidates is not None
+    candidates = task.candidates[task.candidates[:, -1] <= task.positives[:, -1].max()]
+    if not len(candidates):
+        return task
+    return replace(
+        ranking_task(task.name, 1, task.positives.numpy(), candidates.numpy()), classes=task.classes, timed=True
+    )
 
 
 def _ranking_scores(positives: np.ndarray, others: np.ndarray, scale: float) -> TaskScores:

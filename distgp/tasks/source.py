@@ -32,6 +32,9 @@ class TaskSource(ABC):
     population: Population
     #: Whether the tasks ask if a pair of nodes is linked.
     of_links = False
+    #: Whether the items have times; and then, the time of the latest label that no score is about.
+    timed = False
+    learned_until: int | None = None
 
     @abstractmethod
     def classes_of(self, index: int) -> list[Label] | None:
@@ -49,11 +52,22 @@ class TaskSource(ABC):
         """Warnings, where a model that was pretrained on these stores may have seen the test labels."""
         return []
 
+    def time_warnings(self, until: int | None) -> list[str]:
+        """Warnings, where a model that has seen the rows up to this time knows the future of scored labels."""
+        return []
+
+    def table_of(self, index: int) -> str | None:
+        """In a typed graph, where tasks may differ in that: the kind that a task is about."""
+        return None
+
     def chunks(self, budget: int) -> list[list[int]]:
         """Group like tasks, so that a chunk pads to at most `budget` examples and holds one kind of task."""
         chunks: list[list[int]] = []
-        for kind in (2, 0, 1):  # classes, values, rankings
-            tasks = [task for task, classes in enumerate(self.class_counts) if min(classes, 2) == kind]
+        alike: dict[tuple[int, str], list[int]] = {}
+        for task, classes in enumerate(self.class_counts):
+            place = {0: 1, 1: 2}.get(classes, 0)  # classes, values, rankings
+            alike.setdefault((place, self.table_of(task) or ""), []).append(task)
+        for _, tasks in sorted(alike.items()):
             chunk: list[int] = []
             for task in sorted(tasks, key=self.sizes.__getitem__):
                 if not chunk or (len(chunk) + 1) * max(self.sizes[task], MIN_TASK_SIZE) > budget:

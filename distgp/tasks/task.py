@@ -17,7 +17,7 @@ NEGATIVE_WORDS = ("0", "false", "no")
 
 @dataclass(frozen=True)
 class Examples:
-    #: Internal ids: [n] nodes or graphs, or [n, 2] pairs of nodes.
+    #: Internal ids: [n] nodes or graphs, or [n, 2] pairs of nodes. Those of a timed task have a last column of times.
     items: Tensor
     #: [n] int64 indices into the task's classes, or float32 values.
     labels: Tensor
@@ -36,6 +36,8 @@ class Task:
     #: Only for a ranking, which the user gave as positives alone: random other items. Its class 1 is the positives, and
     #: its class 0 the first of these.
     candidates: Tensor | None = None
+    #: Whether its items have times. Its labels then stand in their order.
+    timed: bool = False
 
     @property
     def is_ranking(self) -> bool:
@@ -160,10 +162,22 @@ def target_rows(labels: Tensor, outputs: int) -> Tensor:
     return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
 
 
+def item_codes(items: np.ndarray) -> np.ndarray:
+    """One int64 for each node, graph or pair, with or without a time. They are equal and ordered as the items are."""
+    codes, *others = items.reshape(len(items), -1).T if len(items) else [np.zeros(0, np.int64)]
+    for column in others:
+        codes = _below_31_bits(codes) << 31 | _below_31_bits(column)
+    return codes
+
+
+def _below_31_bits(values: np.ndarray) -> np.ndarray:
+    fits = values.min() >= 0 and values.max() < 1 << 31
+    return (values if fits else np.unique(values, return_inverse=True)[1]).astype(np.int64)
+
+
 def distinct(items: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct nodes, graphs or pairs, sorted, and each item's position among them."""
+    """The distinct items, sorted, and each item's position among them. Rows of several columns are on the CPU."""
     if items.dim() == 1:
         return items.unique(return_inverse=True)
-    size = int(items.max()) + 1 if len(items) else 1
-    pairs, index = (items[:, 0] * size + items[:, 1]).unique(return_inverse=True)
-    return torch.stack([pairs // size, pairs % size], 1), index
+    _, first, index = np.unique(item_codes(items.numpy()), return_index=True, return_inverse=True)
+    return items[first], torch.from_numpy(index)

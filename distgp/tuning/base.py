@@ -15,8 +15,10 @@ from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
 from distgp.nn.inference import embed, pool_graphs
-from distgp.nn.model import Model
+from distgp.nn.model import INPUTS, Model
 from distgp.nn.readout import UNCHANGED, Normaliser
+from distgp.nn.relational.encoder import LatestEmbeddings, RelationalEncoder
+from distgp.nn.relational.summaries import Summariser
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
@@ -74,6 +76,10 @@ class TunerContext(PicklesFieldsOnly):
     seed: int = 0
     #: What `distgp meta` learned, if tuning starts from it.
     start: Tensors | None = None
+    #: Whether the labels have times.
+    timed: bool = False
+    #: In a typed graph: the tables that the tasks are about.
+    tables: Sequence[str] = ()
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -87,7 +93,19 @@ class TunerContext(PicklesFieldsOnly):
     @cached_property
     def embeddings(self) -> FeatureStore:
         """The encoder's exact output for every node."""
+        if self.model.record.layout:
+            return LatestEmbeddings(self.summariser, self.relational_encoder, self.model.record.fingerprint)
         return embed(self.graph, self.encoder, self.sampler.x)
+
+    @cached_property
+    def summariser(self) -> Summariser:
+        """Only for a model that knows kinds and times, like the next."""
+        return Summariser(self.graph, under(INPUTS, self.model.tensors))
+
+    @cached_property
+    def relational_encoder(self) -> RelationalEncoder:
+        kinds = len(self.graph.manifest.tables) or 1
+        return RelationalEncoder.frozen(self.model.tensors, kinds, self.model.record.width)
 
     def vectors(
         self,

@@ -53,12 +53,19 @@ def load_labelled(prompts: Location, number: int) -> list[Tensor] | None:
     return [items[str(position)].long() for position in range(len(record.tasks))]
 
 
+def _narrowed(items: Tensor) -> Tensor:
+    """Ids fit 32 bits. Times need not."""
+    return items.int() if items.int().long().equal(items.long()) else items
+
+
 def save_chunk(folder: Location, results: list[tuple[TaskRecord, Tensors]], labelled: list[Tensor]) -> ChunkRecord:
     tensors: Tensors = {}
     for position, (_, prompt) in enumerate(results):
         tensors |= prefixed(str(position), prompt)
     files = save_tensors(folder, PROMPTS, tensors)
-    files |= save_tensors(folder, LABELLED, {str(position): items.int() for position, items in enumerate(labelled)})
+    files |= save_tensors(
+        folder, LABELLED, {str(position): _narrowed(items) for position, items in enumerate(labelled)}
+    )
     record = ChunkRecord(tasks=[task for task, _ in results], files=files)
     record.write(folder)
     return record
@@ -118,6 +125,7 @@ class ChunkTuner:
                 scores=tested.scores,
                 confusion=tested.confusion,
                 calibration=tested.calibration,
+                kind=self.source.population.table_of(task.labelled.numpy()),
                 prevalence=self.calibrator.share(task, prompt),
                 correction=corrections[n],
             )

@@ -31,7 +31,7 @@ from distgp.tuning import molecules
 from distgp.tuning.chunks import WITHHELD, ChunkTuner
 from distgp.tuning.evaluation.calibration import Calibrator, assumed_shares
 from distgp.tuning.evaluation.scoring import Scorer
-from distgp.tuning.methods import TUNERS, baseline
+from distgp.tuning.methods import RELATIONAL, TUNERS, baseline
 from distgp.tuning.options import check_tune, tune_options
 from distgp.tuning.saved import MODEL, save_prompts
 from distgp.tuning.scores import chosen_views, unreliable
@@ -53,7 +53,7 @@ class TuningRunner(FolderRunner[DataFrame]):
     settings: TuneSettings
 
     def __init__(self, settings: TuneSettings, blank_model: Callable[..., Model]) -> None:
-        """`blank_model(graph, seed)` stands in where no model was given."""
+        """`blank_model(graph, seed, until)` stands in where no model was given."""
         self._began = time.perf_counter()
         check_tune(settings)
         super().__init__(settings)
@@ -70,6 +70,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         self.options, drawing = tune_options(settings, self.method, start.options if start else {})
         self.source = self._load_tasks(drawing)
         self.prevalences = read_prevalences(settings.prevalence, self.source, settings.encoding)
+        self._check_time()
         self.guard = None
         if start:
             start.check(self.source, self.store)
@@ -115,8 +116,25 @@ class TuningRunner(FolderRunner[DataFrame]):
         count = settings.tasks or DEFAULT_TASKS
         return kind(self.store, settings.level, settings.shots, count, drawing, settings.seed, settings.regression)
 
+    def _check_time(self) -> None:
+        if not self.source.timed:
+            return
+        if self.start or not RELATIONAL.is_built_in(self.method):
+            culprit = "--start" if self.start else self.method
+            raise InputError(
+                f"The labels have times, but {culprit} knows no time, and would read rows from after a label's. "
+                "Use --method auto without --start; or remove the labels' column of times."
+            )
+        if self.model and not self.model.record.layout:
+            raise InputError(
+                f"The labels have times, but the encoder of {self.settings.model} knows no time, and would read rows "
+                "from after a label's. Pretrain with the default method and encoder."
+            )
+
     def _check_method(self) -> None:
         kind = TUNERS[self.method]
+        if self.model and not (RELATIONAL.is_built_in(self.method) or self.method == "linear"):
+            self.model.check_plain(self.method)
         if self.source.level not in kind.LEVELS:
             raise InputError(
                 f"{self.method} tunes {' and '.join(kind.LEVELS)} tasks, not {self.source.level} tasks. "
@@ -137,11 +155,12 @@ class TuningRunner(FolderRunner[DataFrame]):
         kind.precompute(graph, source.level, executor)
         model = self._model_for(graph, output, executor)
         start = self.start.tensors if self.start else None
-        spec = TunerSpec(
-            self.method, self.options, model, graph, source.level, executor.device, self.settings.seed, start
-        )
+        tables = sorted(set(filter(None, map(source.table_of, range(len(source.names))))))
+        setting = (graph, source.level, executor.device, self.settings.seed, start)
+        spec = TunerSpec(self.method, self.options, model, *setting, timed=source.timed, tables=tables)
         spec, notes = executor.once(TunerSpec.prepared, spec)
         notes = [*source.notes, *notes, *(source.leakage_warnings(model.record.stores) if kind.NEEDS_MODEL else [])]
+        notes += source.time_warnings(model.record.until) if self.model else []
         calibrator = Calibrator(source.population, self.prevalences)
         tuner = ChunkTuner(spec, source, output.folder, calibrator)
         if source.scored:
@@ -169,10 +188,13 @@ class TuningRunner(FolderRunner[DataFrame]):
     def _model_for(self, graph: Graph, output: Output, executor: Executor) -> Model:
         """Of all structure vectors it keeps only those that the tuner reads, in the output, where workers see them."""
         if self.model is None:
-            return executor.once(self.blank_model, graph)
+            until = self.source.learned_until
+            if until is None and graph.manifest.tables and self.method == "floor":
+                until = graph.manifest.latest
+            return executor.once(partial(self.blank_model, until=until), graph)
         model = self.model.transferred(graph, executor)
         kept = {}
-        if TUNERS[self.method].READS_STRUCTURE:
+        if TUNERS[self.method].READS_STRUCTURE and not self.source.timed:
             model = model.with_structure(graph, output.folder / MODEL, output.scratch, executor)
             kept = {store: one for store, one in model.structures.items() if store == graph.manifest.fingerprint}
         return dataclasses.replace(model, structures=kept)
@@ -182,7 +204,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         source = self.source
         manifest = spec.graph.manifest
         compared = baseline.affordable_tasks(source, manifest)
-        note = _baseline_note(baseline.description(manifest, source.level), compared, len(source.names))
+        note = _baseline_note(baseline.description(manifest, source.level, source.timed), compared, len(source.names))
         floor, competent = (_yardstick(method, spec, executor) for method in ("floor", "baseline"))
         return Scorer(calibrator, floor, competent, set(source.names[:compared]), self.guard), note
 

@@ -17,10 +17,10 @@ from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.reader import Store, find_store
-from distgp.store.records import ChunkRecord, PromptsRecord, TaskRecord
+from distgp.store.records import ChunkRecord, ModelRecord, PromptsRecord, TaskRecord
 from distgp.tuning.base import Tuner
 from distgp.tuning.links.tuner import LinkTuner
-from distgp.tuning.methods import TUNERS
+from distgp.tuning.methods import TUNERS, honours_time
 from distgp.tuning.methods.auto.version1 import AutoVersion1
 from distgp.tuning.scores import SCORES, aligned, score_table, summarise, summary_rows
 from distgp.tuning.spec import TunerSpec
@@ -44,6 +44,7 @@ def save_prompts(
         options=dict(spec.options),
         level=spec.level,
         seed=spec.seed,
+        timed=spec.timed,
         store=spec.graph.store.reference(seen_from=target),
         features=spec.graph.manifest.node_features,
         tasks=len(tasks),
@@ -74,6 +75,14 @@ class SavedPrompts:
         names = (f"chunks/{number}/{ChunkRecord.FILE}" for number in range(self.record.chunks))
         return [ChunkRecord.read(self.record.verified(self.folder, name).parent).tasks for name in names]
 
+    @cached_property
+    def model_record(self) -> ModelRecord:
+        return ModelRecord.read(self.folder / MODEL)
+
+    @property
+    def honours_time(self) -> bool:
+        return honours_time(self.record.method, self.model_record, self.record.timed)
+
     @property
     def tasks(self) -> list[TaskRecord]:
         return [task for chunk in self.chunks for task in chunk]
@@ -82,7 +91,13 @@ class SavedPrompts:
         """The store that the prompts were tuned on, or an `other` with the same features."""
         if other is not None:
             store = Store.open(other)
-            if self.record.links != "edges" and not store.manifest.node_features.matches(self.record.features):
+            reads_features = not (self.record.links == "edges" or self.honours_time)
+            if self.record.links == "edges" and self.record.timed != bool(store.manifest.time):
+                raise InputError(
+                    f"{store.location}: of it and the store of {self.folder}, only one has times. "
+                    "Shard it with --like, or tune on it."
+                )
+            if reads_features and not store.manifest.node_features.matches(self.record.features):
                 raise InputError(
                     f"{store.location}: it has {store.manifest.node_features}, but the prompts in "
                     f"{self.folder} take {self.record.features}. "
@@ -105,6 +120,5 @@ class SavedPrompts:
         kind: type[Tuner] | None = AutoVersion1 if (record.method, record.version) == ("auto", 1) else None
         if record.links == "edges":
             kind = LinkTuner
-        return TunerSpec(
-            record.method, record.options, model, graph, record.level, device, record.seed, state=state, kind=kind
-        )
+        setting = (model, graph, record.level, device, record.seed)
+        return TunerSpec(record.method, record.options, *setting, state=state, kind=kind, timed=record.timed)

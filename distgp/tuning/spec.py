@@ -13,7 +13,7 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.manifest import Level
 from distgp.tuning.base import PicklesFieldsOnly, Tuner, TunerContext
-from distgp.tuning.methods import TUNERS
+from distgp.tuning.methods import tuner_class
 
 #: Items per call of `Tuner.predict`.
 BLOCK = 8192
@@ -35,11 +35,17 @@ class TunerSpec(PicklesFieldsOnly):
     state: Tensors | None = None
     #: The class, if it is not the one that is registered for `method` today.
     kind: type[Tuner] | None = None
+    #: Whether the labels have times.
+    timed: bool = False
+    #: In a typed graph: the tables that the tasks are about.
+    tables: Sequence[str] = ()
 
     @cached_property
     def tuner(self) -> Tuner:
-        kind = self.kind or TUNERS[self.method]
-        context = TunerContext(self.model, self.graph, self.level, torch.device(self.device), self.seed, self.start)
+        kind = self.kind or tuner_class(self.method, self.model.record, self.timed)
+        device = torch.device(self.device)
+        tasks = (self.start, self.timed, self.tables)
+        context = TunerContext(self.model, self.graph, self.level, device, self.seed, *tasks)
         return kind(kind.Config.parse(self.options, "tune"), context, self.state)
 
     def prepared(self) -> tuple["TunerSpec", list[str]]:

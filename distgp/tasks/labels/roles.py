@@ -27,16 +27,17 @@ class LabelRoles:
     #: A column of words, or else PyG's and DGL's masks.
     split: list[str]
     left_out: list[str]
+    time: str | None = None
 
     @staticmethod
-    def of(table: Table, items: list[str]) -> "LabelRoles":
+    def of(table: Table, items: list[str], time: str | None = None) -> "LabelRoles":
         """Without a column called label, each other column is a task, but for an index and dates."""
         headers = table.data.column_names
         task = table.find("task")
         split = (
             [column] if (column := table.find("split")) else [name for name in headers if names.plain(name) in _MASKS]
         )
-        reserved = {*items, task, *split, table.find("kind")}
+        reserved = {*items, task, time, *split, table.find("kind")}
         others = [name for name in headers if name not in reserved]
         if (label := names.find("label", others)) is not None:
             labels = [label]
@@ -45,12 +46,13 @@ class LabelRoles:
         if task and len(labels) > 1:
             raise InputError(f'{table.name}: has the columns {", ".join(headers)[:200]}, but none is "label".')
         kept = set(labels)
-        return LabelRoles(items, task, labels, split, [name for name in others if name not in kept])
+        return LabelRoles(items, task, labels, split, [name for name in others if name not in kept], time)
 
     def described(self, table: Table) -> str:
         roles = {
             "item": self.items,
             "task": [self.task] if self.task else [],
+            "time": [self.time] if self.time else [],
             "label": self.labels,
             "split": self.split,
         }

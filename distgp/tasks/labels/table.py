@@ -21,7 +21,8 @@ from distgp.tasks.items import Ids, item_columns
 from distgp.tasks.labels.column import LabelColumn, is_blank
 from distgp.tasks.labels.multi_label import find_list
 from distgp.tasks.labels.roles import TEST, TRAIN, UNUSED, LabelRoles
-from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS
+from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, item_codes
+from distgp.tasks.times import time_column
 
 #: Under `--multi-label` every task holds a label for every item, in 8 bytes.
 MAX_MULTI_LABELS = 500_000_000
@@ -56,7 +57,8 @@ class LabelTable:
     ) -> None:
         table = read_table(source, "labels", hints)
         self.level, id_columns = item_columns(table, store, level)
-        self._roles = roles = LabelRoles.of(table, id_columns)
+        self._roles = roles = LabelRoles.of(table, id_columns, time_column(table, store.manifest, id_columns))
+        self.timed = roles.time is not None
         #: How the table was read. Unlike the `notes`, these lines are not saved.
         self.summary = [table.described(table.has_header), roles.described(table)]
         self.name = table.name
@@ -64,7 +66,7 @@ class LabelTable:
         self._multi_label = multi_label
         table, headers = roles.with_labels(table)
         self._table = table = self._filled_rows(table, headers)
-        self._items, known = Ids(store, self.level).resolve(table, id_columns, skip_unknown)
+        self._items, known = Ids(store, self.level).resolve(table, id_columns, skip_unknown, roles.time)
         if not known.all():
             self.notes.append(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
         self._split = roles.splits(table)
@@ -109,8 +111,11 @@ class LabelTable:
     def _distinct(self, name: Label, rows: np.ndarray, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Among `rows`: the first of each item, and each row's position in that. An item's rows must agree."""
         items = self._items[rows]
-        codes = items if items.ndim == 1 else items[:, 0] * (int(items.max()) + 1) + items[:, 1]
-        _, first, group = np.unique(codes, return_index=True, return_inverse=True)
+        _, first, group = np.unique(item_codes(items), return_index=True, return_inverse=True)
+        if self.timed:  # in the order of time, and then of the table, which no other export's numbering changes
+            order = np.lexsort((first, items[first, -1]))
+            first = first[order]
+            group = order.argsort()[group]
         split = self._split[rows]
         other_label = np.zeros(len(rows), bool) if labels is None else labels != labels[first][group]
         conflicts = other_label | (split != split[first][group])

@@ -63,7 +63,7 @@ class Calibrator:
         A task of pairs is asked about no known population. So there, the labels' own share is replaced by Bayes' rule.
         """
         corrections: list[Correction] = [None] * len(tasks)
-        by_kind: dict[int | None, dict[int, float]] = {}
+        by_kind: dict[object, dict[int, float]] = {}
         for n, task in enumerate(tasks):
             if (wanted := self.wanted(task)) is None:
                 continue
@@ -73,6 +73,8 @@ class Calibrator:
                     slopes[n],
                     _logit(share) - slopes[n] * _logit(float(task.train.labels.float().mean())),
                 )
+            elif task.timed:  # its sample lies at its own times
+                by_kind[task.name,] = {n: share}
             else:
                 by_kind.setdefault(self.population.kind_of(task.labelled.numpy()), {})[n] = share
         for shares in by_kind.values():

@@ -7,7 +7,7 @@ A is the matrix of links, with a row for each source. Candidates come from spars
     common          U D⁻¹ U  common neighbours, the rare ones counting more. U is A in both directions; one kind only
     reverse         Aᵀ       in a directed graph, those that link to the source
 
-The most linked targets fill up every list.
+The most linked targets fill up every list. A timed store adds what `recency.py` describes.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, eye_array, vstack
+from scipy.sparse import csr_array, eye_array
 
 from distgp.nn import csr
 from distgp.nn.sparse import edge_dot
@@ -29,6 +29,7 @@ from distgp.store.reader import Store
 from distgp.store.segments import split_by_cost
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.population import node_kinds
+from distgp.tuning.links import recency
 
 #: Each node keeps so many most like it, and serves at most so many as one of those.
 ALIKE = 100
@@ -44,8 +45,6 @@ SVD_ROUNDS = 3
 #: Candidates from each product, and from the most linked targets; or as many as a top list is long.
 FROM_PRODUCT = 100
 FROM_POPULAR = 50
-#: Multiplications of one block of a product, which bounds its entries.
-BLOCK_WORK = 1 << 24
 #: Added to a product before its log is taken. It is small beside one common neighbour of a hundred links.
 SMOOTHING = 1e-3
 #: An entry of the truncated SVD is a share of a link, and counts by its log from a tenth on.
@@ -82,15 +81,19 @@ class Links:
         pairs = np.concatenate([np.zeros((0, 2), np.int32), *batches])
         return pairs[pairs[:, 0] != pairs[:, 1]]
 
+    def known(self) -> np.ndarray:
+        """The pairs that are not held out. Those of a timed store come with repeats, and in the order of time."""
+        return recency.in_time_order(self.store) if self.store.manifest.time else self.pairs("edges")
+
     def matrix(self, pairs: np.ndarray) -> csr_array:
         nodes = self.store.manifest.nodes
         return csr.from_pairs(np.concatenate([pairs, pairs[:, ::-1]]) if self.symmetric else pairs, (nodes, nodes))
 
 
 class LinkIndex:
-    def __init__(self, links: Links, matrix: csr_array, arrays: dict[str, np.ndarray] | None = None) -> None:
-        """`arrays` are the costly parts, if they have been worked out before."""
-        self.matrix = matrix
+    def __init__(self, links: Links, pairs: np.ndarray, arrays: dict[str, np.ndarray] | None = None) -> None:
+        """`pairs` are as `Links.known` gives them. `arrays` are the costly parts, if they were worked out before."""
+        self.matrix = matrix = links.matrix(pairs)
         reverse = matrix if links.symmetric else matrix.T.tocsr()
         self.arrays = arrays = arrays or _costly_arrays(matrix, reverse)
         rng = np.random.default_rng(keys.subkey("hubs"))
@@ -108,7 +111,16 @@ class LinkIndex:
         self.source_links = np.log1p(_counts(matrix), dtype=np.float32)
         self.target_links = np.log1p(_counts(reverse), dtype=np.float32)
         targets = links.of_kind(1)
+        self.features: tuple[str, ...] = FEATURES
+        self.recency: recency.Recency | None = None
+        if links.store.manifest.time:
+            self.recency = recency.Recency(pairs, matrix.shape[0], links.symmetric, links.kinds is None)
+            self.products |= self.recency.products
+            self.features += recency.FEATURES
+            # That a node without links is in the store says that it will have some.
+            targets = targets[self.recency.has_appeared[targets]]
         self.popular = targets[np.argsort(-self.target_links[targets], kind="stable")]
+        self.trending = self.recency.trending(self.popular) if self.recency else None
         #: For each rank, the factors of A's truncated SVD.
         self.factors = [
             tuple(torch.from_numpy(arrays[side][:, :rank].copy()) for side in ("left", "right")) for rank in RANKS
@@ -119,23 +131,23 @@ class LinkIndex:
     def of_store(store: Store) -> "LinkIndex":
         """Of all its edges. The costly parts are worked out once on each host."""
         links = Links(store)
-        matrix = links.matrix(links.pairs("edges"))
+        pairs = links.known()
 
         def build(folder: Path) -> None:
-            for name, array in LinkIndex(links, matrix).arrays.items():
+            for name, array in LinkIndex(links, pairs).arrays.items():
                 np.save(folder / f"{name}.npy", array)
 
         folder = cache.entry(store.manifest.fingerprint, "link-index", build)
-        return LinkIndex(links, matrix, {file.stem: cache.load(file) for file in folder.glob("*.npy")})
+        return LinkIndex(links, pairs, {file.stem: cache.load(file) for file in folder.glob("*.npy")})
 
     @cached_property
     def _work(self) -> torch.Tensor:
         """For each source."""
-        products = [_multiplications(*factors) for factors in self.products.values()]
-        return torch.stack(products).sum(0) + FROM_POPULAR * len(FEATURES)
+        products = [csr.multiplications(*factors) for factors in self.products.values()]
+        return torch.stack(products).sum(0) + FROM_POPULAR * len(self.features)
 
     def blocks(self, sources: np.ndarray) -> Iterator["Surroundings"]:
-        for part in split_by_cost(self._work[sources], BLOCK_WORK):
+        for part in split_by_cost(self._work[sources], csr.BLOCK_WORK):
             yield Surroundings(self, sources[part])
 
 
@@ -154,21 +166,19 @@ class Surroundings:
     def candidates(self, count: int) -> csr_array:
         """A pattern with at least `count` new targets for each source, or all that it has left."""
         pattern = csr.first_free(self.index.popular, max(count, FROM_POPULAR), self.taken)
+        if self.index.trending is not None:
+            pattern = pattern + csr.first_free(self.index.trending, FROM_POPULAR, self.taken)
         for rows in self.rows.values():
             pattern = pattern + csr.largest(rows, max(count, FROM_PRODUCT), self.taken)
         pattern.sort_indices()
         return pattern
 
     def features(self, pattern: csr_array) -> torch.Tensor:
-        """[entries, FEATURES]. A pair's do not depend on the pattern's other entries."""
+        """[entries, features]. A pair's do not depend on the pattern's other entries."""
         index = self.index
         row = csr.row_numbers(pattern)
         columns = [index.source_links[self.sources[row]], index.target_links[pattern.indices]]
-        for name in PRODUCTS:
-            rows = self.rows.get(name, csr_array(pattern.shape, dtype=np.float32))
-            values = csr.values_at(rows, pattern)
-            best = csr.largest(rows, 1, self.taken).sum(1)
-            columns += [np.log(values + SMOOTHING), values / (np.maximum(best[row], values) + SMOOTHING)]
+        columns += self._of_products(PRODUCTS, pattern)
         ptr = torch.from_numpy(pattern.indptr).long()
         edges = SparsityPattern(ptr, torch.from_numpy(pattern.indices).long(), pattern.shape[1])
         for (left, right), lengths in zip(index.factors, index.target_lengths, strict=True):
@@ -176,16 +186,24 @@ class Surroundings:
             entry = edge_dot(own, right, edges).numpy()
             cosine = entry / (own.norm(dim=1).numpy()[row] * lengths[pattern.indices] + SMOOTHING**2)
             columns += [np.arcsinh(LOW_RANK_SCALE * entry), cosine]
+        if index.recency:
+            columns += self._of_products(recency.PRODUCTS, pattern)
+            columns += [*index.recency.activity[self.sources[row]].T, *index.recency.activity[pattern.indices].T]
         return torch.from_numpy(np.stack(columns).astype(np.float32, copy=False)).T
+
+    def _of_products(self, names: tuple[str, ...], pattern: csr_array) -> list[np.ndarray]:
+        row = csr.row_numbers(pattern)
+        columns = []
+        for name in names:
+            rows = self.rows.get(name, csr_array(pattern.shape, dtype=np.float32))
+            values = csr.values_at(rows, pattern)
+            best = csr.largest(rows, 1, self.taken).sum(1)
+            columns += [np.log(values + SMOOTHING), values / (np.maximum(best[row], values) + SMOOTHING)]
+        return columns
 
 
 def _counts(matrix: csr_array) -> np.ndarray:
     return np.diff(matrix.indptr)
-
-
-def _multiplications(left: csr_array, right: csr_array) -> torch.Tensor:
-    """For each row of their product."""
-    return torch.from_numpy(csr.with_values(left, np.ones_like(left.data)) @ _counts(right)).long()
 
 
 def _identity(like: csr_array) -> csr_array:
@@ -214,6 +232,4 @@ def _most_alike(matrix: csr_array, reverse: csr_array) -> csr_array:
     inverse_length = _counts(matrix).clip(1) ** -0.5
     first = csr.scaled(csr.sampled(matrix, FIRST_HOP, rng), rows=inverse_length)
     second = csr.scaled(csr.sampled(reverse, SECOND_HOP, rng), _counts(reverse).clip(1) ** -0.5, inverse_length)
-    itself = _identity(matrix)
-    parts = split_by_cost(_multiplications(first, second) + 1, BLOCK_WORK)
-    return vstack([csr.largest(first[part] @ second, ALIKE, itself[part]) for part in parts], "csr")
+    return csr.most_alike(first, second, ALIKE)

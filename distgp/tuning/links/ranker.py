@@ -1,7 +1,7 @@
 """A small network from a candidate's features to its log odds of being a link that the index was not shown."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from distgp.io.tensors import Tensors
 from distgp.nn import csr, optim
 from distgp.sampling import keys
 from distgp.tuning.links.index import FEATURES, LinkIndex
+from distgp.tuning.links.recency import RECENT_POPULARITY
 
 #: The network and its training. The weight decay is strong, because a small graph has few links to learn from.
 HIDDEN = 32
@@ -24,7 +25,7 @@ LINKS_PER_BATCH = 256
 OTHERS_PER_BATCH = 1792
 #: With fewer hidden links than this the network is not trained, and these weights and this bias stand.
 MIN_LINKS = 100
-PRIOR = {name: 1.5 for name in FEATURES if name.endswith("_relative")} | {"target_links": 0.1}
+PRIOR = {name: 1.5 for name in FEATURES if name.endswith("_relative")} | {"target_links": 0.1, RECENT_POPULARITY: 1.0}
 PRIOR_BIAS = -5.0
 #: Besides its candidates, a source shows so many random targets, so that any pair gets a fair score.
 RANDOM_TARGETS = 16
@@ -60,20 +61,20 @@ def link_logits(weights: Tensors, features: Tensor) -> Tensor:
     return hidden @ weights["output"] + x @ weights["linear"] + weights["bias"]
 
 
-def fit_ranker(parts: list[Examples], seed: int) -> Tensors:
+def fit_ranker(parts: list[Examples], seed: int, names: Sequence[str] = FEATURES) -> Tensors:
     generator = keys.generator(seed, "link ranker")
     weights = {
-        "hidden": torch.randn(len(FEATURES), HIDDEN, generator=generator) / len(FEATURES) ** 0.5,
+        "hidden": torch.randn(len(names), HIDDEN, generator=generator) / len(names) ** 0.5,
         "hidden_bias": torch.zeros(HIDDEN),
         "output": torch.zeros(HIDDEN),
-        "linear": torch.tensor([PRIOR.get(name, 0.0) for name in FEATURES]),
+        "linear": torch.tensor([PRIOR.get(name, 0.0) for name in names]),
         "bias": torch.tensor(PRIOR_BIAS),
     }
     is_link = torch.cat([torch.zeros(0, dtype=torch.bool), *(part.is_link for part in parts)])
     links = is_link.nonzero()[:, 0]
     others = (~is_link).nonzero()[:, 0]
     if min(len(links), len(others)) < MIN_LINKS:
-        return weights | {"mean": torch.zeros(len(FEATURES)), "scale": torch.ones(len(FEATURES))}
+        return weights | {"mean": torch.zeros(len(names)), "scale": torch.ones(len(names))}
     features = torch.cat([part.features for part in parts]).contiguous()
     spread, mean = torch.std_mean(features, 0)
     standardiser = {"mean": mean, "scale": torch.where(spread > MIN_SPREAD, 1 / spread, 0)}

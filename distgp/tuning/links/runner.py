@@ -45,10 +45,13 @@ class LinkRunner(FolderRunner[DataFrame]):
 
     def run(self, output: Output, executor: Executor, graph: Graph) -> DataFrame:
         manifest = self.store.manifest
-        tested = "the store's held-out edges" if manifest.held_out else f"a random {HIDDEN_SHARE:.0%} of the edges"
+        tested = f"{'the latest' if manifest.time else 'a random'} {HIDDEN_SHARE:.0%} of the edges"
+        if manifest.held_out:
+            tested = "the store's held-out edges"
+        trending = ", or recent popularity" if manifest.time else ""
         notes = [
             f"Each source's top {TOP} is scored on {tested}, which nothing has learned from.",
-            f"The baseline is {baseline.description(manifest, 'edge')}.",
+            f"The baseline is {baseline.description(manifest, 'edge')}{trending}.",
         ]
         if self.settings.model:
             notes.append("--links does not read the model, which has seen the edges that it learns from.")
@@ -65,12 +68,18 @@ class LinkRunner(FolderRunner[DataFrame]):
         )
         log_notes(unreliable([task]))
         save_chunk(chunk_folder(output.folder, 0), [(task, weights)], [torch.zeros(0, 2)])
-        spec = TunerSpec("auto", {}, executor.once(self.blank_model, graph), graph, "edge", seed=self.settings.seed)
+        model = executor.once(self.blank_model, graph)
+        spec = TunerSpec("auto", {}, model, graph, "edge", seed=self.settings.seed, timed=bool(manifest.time))
         seconds = time.perf_counter() - self._began
         return save_prompts(output, self.target, spec, [task], 1, links="edges", notes=notes, seconds=seconds)
 
 
 def check_linkable(store: Store) -> None:
+    if store.manifest.tables:
+        raise InputError(
+            f"{store.location} has several kinds of link. To recommend those of one table, shard it as an edge list: "
+            "--edges FILE --src COLUMN --dst COLUMN --kinds A,B --time COLUMN."
+        )
     if store.manifest.graphs:
         raise InputError(f"{store.location} is a collection of graphs, and links are recommended within a single one.")
     if not store.manifest.edges:

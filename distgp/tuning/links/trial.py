@@ -10,8 +10,9 @@ from distgp.sampling import keys
 from distgp.store.reader import Store
 from distgp.tasks.evidence import Evidence
 from distgp.tasks.metrics import TaskScores, calibration_bins
-from distgp.tuning.links.index import FEATURES, LinkIndex, Links
+from distgp.tuning.links.index import LinkIndex, Links
 from distgp.tuning.links.ranker import Examples, examples, fit_ranker, link_logits
+from distgp.tuning.links.recency import RECENT_POPULARITY
 
 #: The share of the edges that is hidden to learn from, and that is scored where the store holds none out.
 HIDDEN_SHARE = 0.15
@@ -27,20 +28,27 @@ TOP = 10
 def learn_and_score(store: Store, seed: int) -> tuple[Tensors, TaskScores]:
     rng = np.random.default_rng(keys.subkey(seed, "links"))
     links = Links(store)
-    known = links.pairs("edges")
+    known = links.known()
     if store.manifest.held_out:
-        tested = links.pairs("held-out")
+        tested = links.matrix(links.pairs("held-out"))
     else:
-        known, tested = _hide(known, rng)
-    weights = fit_ranker(_examples(links, known, rng), seed)
-    index = LinkIndex.of_store(store) if store.manifest.held_out else LinkIndex(links, links.matrix(known))
-    return weights, _score(weights, index, links.matrix(tested), rng)
+        known, tested = _hide(links, known, rng)
+    index = LinkIndex.of_store(store) if store.manifest.held_out else LinkIndex(links, known)
+    weights = fit_ranker(_examples(links, known, rng), seed, index.features)
+    return weights, _score(weights, index, tested, rng)
 
 
-def _hide(pairs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The links that stay, and the hidden ones. In a directed graph, the reverse of a hidden link may stay."""
-    is_hidden = rng.random(len(pairs)) < HIDDEN_SHARE
-    return pairs[~is_hidden], pairs[is_hidden]
+def _hide(links: Links, pairs: np.ndarray, rng: np.random.Generator, draw: int = 0) -> tuple[np.ndarray, csr_array]:
+    """The links that stay, and the hidden ones. In a directed graph, the reverse of a hidden link may stay.
+
+    Of timed links, the latest new ones are hidden; and with each further `draw`, those of a stretch further back.
+    """
+    if links.store.manifest.time is None:
+        is_hidden = rng.random(len(pairs)) < HIDDEN_SHARE
+        return pairs[~is_hidden], links.matrix(pairs[is_hidden])
+    stop = round(len(pairs) * (1 - HIDDEN_SHARE / 2) ** draw)
+    start = round(stop * (1 - HIDDEN_SHARE))
+    return pairs[:start], (links.matrix(pairs[start:stop]) > links.matrix(pairs[:start])).astype(np.float32)
 
 
 def _sources_of(hidden: csr_array, rng: np.random.Generator) -> np.ndarray:
@@ -49,30 +57,32 @@ def _sources_of(hidden: csr_array, rng: np.random.Generator) -> np.ndarray:
 
 def _examples(links: Links, pairs: np.ndarray, rng: np.random.Generator) -> list[Examples]:
     parts: list[Examples] = []
-    for _ in range(MAX_DRAWS):
-        shown, hidden = map(links.matrix, _hide(pairs, rng))
-        parts += examples(LinkIndex(links, shown), hidden, _sources_of(hidden, rng), rng)
+    for draw in range(MAX_DRAWS):
+        shown, hidden = _hide(links, pairs, rng, draw)
+        index = LinkIndex(links, shown)
+        if index.recency:  # no list holds a node that has not appeared yet
+            hidden = csr.scaled(hidden, columns=index.recency.has_appeared.astype(np.float32))
+            hidden.eliminate_zeros()
+        parts += examples(index, hidden, _sources_of(hidden, rng), rng)
         if sum(int(part.is_link.sum()) for part in parts) >= ENOUGH_LINKS:
             break
     return parts
 
 
 def _score(weights: Tensors, index: LinkIndex, tested: csr_array, rng: np.random.Generator) -> TaskScores:
-    """Over the sources that have a tested link. The baseline is whichever of its two rules does better on those."""
+    """Over the sources that have a tested link. The baseline is whichever of its rules does best on those."""
     sources = _sources_of(tested, rng)
     if not len(sources):
         return TaskScores({})
     similarity = "common_log" if "common" in index.products else "like_targets_log"
+    baselines = ["target_links", similarity, *[RECENT_POPULARITY] * bool(index.recency)]
     hits: list[np.ndarray] = []
     stated = []
     came_true = []
     for block in index.blocks(sources):
         pattern = block.candidates(TOP)
         features = block.features(pattern)
-        rules = [
-            link_logits(weights, features),
-            *(features[:, FEATURES.index(name)] for name in ("target_links", similarity)),
-        ]
+        rules = [link_logits(weights, features), *(features[:, index.features.index(name)] for name in baselines)]
         lists = [csr.largest(csr.with_values(pattern, rule.numpy()), TOP) for rule in rules]
         found = [csr.with_values(top, csr.values_at(tested[block.sources], top)) for top in lists]
         hits.append(np.stack([one.sum(1) for one in found]))

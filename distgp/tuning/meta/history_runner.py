@@ -36,8 +36,10 @@ class HistoryRunner(FolderRunner[str]):
         self.store = Store.open(settings.store)
         self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
+        self.model.check_plain("meta")
         reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
         self.table = TableTasks(settings.labels, self.store, None, *reading)
+        self.table.refuse_times("meta")
         if self.table.level == "edge":
             raise InputError("meta: auto learns from the labels of nodes or of graphs, and these are of edges.")
         self.large = molecules.is_large(self.store.manifest)

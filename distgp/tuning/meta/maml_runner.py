@@ -50,11 +50,13 @@ class MetaRunner(FolderRunner[str]):
         self.store = Store.open(settings.store)
         self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
+        self.model.check_plain("meta")
         self.table = None
         episodes = (settings.steps or 0) * self.config.episodes
         if settings.labels is not None:
             reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
             self.table = TableTasks(settings.labels, self.store, None, *reading)
+            self.table.refuse_times("meta")
             episodes = max(episodes, PASSES * len(self.table.names))
         self.large = episodes > LARGE_RUN
         self.identity = self._identity(self.options, self.config)

@@ -32,7 +32,9 @@ TEMPERATURE = 0.25
 BLOCK = 8192
 
 
-def description(manifest: Manifest, level: Level) -> str:
+def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
+    if timed:
+        return "a linear model on how recently and how often an item was linked"
     if level == "node":
         return "label propagation"
     if level == "edge":
@@ -44,7 +46,11 @@ def description(manifest: Manifest, level: Level) -> str:
 
 def affordable_tasks(source: TaskSource, manifest: Manifest) -> int:
     """How many of the tasks, from the first, can be compared with the baseline."""
-    return affordable_count(source.class_counts, manifest) if source.level == "node" else len(source.names)
+    return (
+        affordable_count(source.class_counts, manifest)
+        if source.level == "node" and not source.timed
+        else len(source.names)
+    )
 
 
 def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:

@@ -28,12 +28,16 @@ class Folds:
     #: [held out] each one's fold, and the number of folds, which is 0 if no label can be spared.
     fold: Tensor
     count: int
+    timed: bool = False
 
     @staticmethod
     def of(task: Task, labels: Tensor) -> "Folds":
-        """Stratified, so that every fit sees every class. `labels` are the task's, on the device that fits."""
+        """Stratified, so that every fit sees every class. `labels` are the task's, on the device that fits.
+
+        A timed task's folds are stretches of time, from the latest back, because neighbouring labels are alike.
+        """
         total = len(labels)
-        order = torch.randperm(total, generator=keys.generator("folds"))
+        order = torch.arange(total).flip(0) if task.timed else torch.randperm(total, generator=keys.generator("folds"))
         classes = torch.zeros(total, dtype=torch.long) if task.classes is None else task.train.labels
         order = order[classes[order].argsort(stable=True)]
         sizes = classes.bincount()
@@ -42,12 +46,16 @@ class Folds:
         parts = max(min(MAX_FOLDS, int(sizes.max())), total // wanted)
         count = min(parts, -(-wanted * parts // total)) if can_be_spared.any() else 0
         part = torch.arange(total) % parts
+        if task.timed:
+            rank = torch.arange(total) - (sizes.cumsum(0) - sizes)[classes[order]]
+            part = rank * parts // sizes[classes[order]]
         held = can_be_spared & (part < count)
         if not held.any():
             count = 0
         rows = torch.cat([order[held], order[~held]])
         device = labels.device
-        return Folds(task.train.items[rows], labels[rows.to(device)], task.outputs, part[held].to(device), count)
+        examples = task.train.items[rows], labels[rows.to(device)]
+        return Folds(*examples, task.outputs, part[held].to(device), count, task.timed)
 
     @property
     def regression(self) -> bool:

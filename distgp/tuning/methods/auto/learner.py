@@ -33,6 +33,8 @@ CONFIDENCE = 1.2
 #: The prior's strength; see `strength_growth`.
 STRENGTH = 2.0
 REGRESSION_STRENGTH = 2.0
+#: Multiplies both for timed labels, which repeat each other, and say less about later times than about their own.
+TIMED_STRENGTH = 4.0
 #: The overall confidence is one number, which needs little help from its prior.
 CONFIDENCE_STRENGTH = 1.0
 #: Rounds in which unlabelled items move the prototypes, and the factor on the logits that label them.
@@ -135,7 +137,7 @@ def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelle
         weights = _prior(members)
         if folds.held_out:
             predictions = torch.cat([member.expert.out_of_sample for member in members], 1)
-            strength = REGRESSION_STRENGTH * strength_growth(folds.held_out)
+            strength = REGRESSION_STRENGTH * _strength_factor(folds)
             weights = weigh_regressors(predictions, folds.labels[: folds.held_out], weights, strength)
         return _Mixture(members, weights, mean.float()[None]).pruned()
 
@@ -143,6 +145,10 @@ def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelle
     if not all(member.view.portable for member in mixtures[HERE].members):
         mixtures[ELSEWHERE] = weigh([member for member in members if member.view.portable])
     return _prompt(mixtures, views, {"unlabelled_items": 0}, _evidence(members, folds))
+
+
+def _strength_factor(folds: Folds) -> float:
+    return strength_growth(folds.held_out) * (TIMED_STRENGTH if folds.timed else 1)
 
 
 def _prior(members: Sequence[_Member]) -> Tensor:
@@ -183,7 +189,7 @@ def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
     offset = log_shares.expand(len(labels), -1)
     one = log_shares.new_ones(1)
     scores = torch.stack([*(member.expert.out_of_sample * member.scale for member in members), offset], 2)
-    strength = STRENGTH * strength_growth(folds.held_out)
+    strength = STRENGTH * _strength_factor(folds)
     weights = weigh_classifiers(scores, labels, torch.cat([mixture.weights, one]), strength)
     mixture = _Mixture(members, weights[:-1], weights[-1] * log_shares).pruned()
     # The prior has held the weights' sum back too, so the confidence is fitted again by itself.

@@ -92,7 +92,7 @@ class _Scores:
 def fit_ranking(task: Task, views: Sequence[View], device: torch.device) -> ValidatedPrompt:
     assert task.candidates is not None
     labels = torch.zeros(len(task.positives), dtype=torch.long)
-    folds = Folds.of(Task(task.name, [1], Examples(task.positives, labels)), labels.to(device))
+    folds = Folds.of(Task(task.name, [1], Examples(task.positives, labels), timed=task.timed), labels.to(device))
     rankers = [(view, ranker) for view in views for ranker in view.rank(folds, task.candidates)]
     scores = _Scores.of(rankers, folds)
     evidence = scores.evidence()

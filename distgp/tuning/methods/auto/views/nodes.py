@@ -62,6 +62,7 @@ class NodeViews:
         self.context = survey.context
         self.graph = survey.graph
         self.has_features = self.graph.manifest.node_features.origin != "degree"
+        self.far = FAR
         #: Whether the features are a few columns that each mean something, and not words or an embedding.
         self.tabular = self.has_features and self.graph.features.width <= DEFAULT_WIDTH // 2
 
@@ -99,7 +100,7 @@ class NodeViews:
     def _x(self) -> FeatureStore:
         """The model's inputs, unless they are unscaled or too wide for a covariance matrix."""
         record = self.context.model.record
-        if record.inputs == "scaled" and record.width_in <= 4 * DEFAULT_WIDTH:
+        if not record.layout and record.inputs == "scaled" and record.width_in <= 4 * DEFAULT_WIDTH:
             return self.context.sampler.x
         state = self.survey.state
         if not under("features", state):
@@ -164,7 +165,7 @@ class NodeViews:
         """The encoder's output, propagated. That of an encoder which has learned to read nodes alone is taken so."""
         context = self.context
         record = context.model.record
-        if not self.has_features and not record.schedule.get("steps"):
+        if record.layout or not (self.has_features or record.schedule.get("steps")):
             return []
         if record.options.get("root_alone"):
             h: FeatureStore = embed_alone(self.graph, context.encoder, context.sampler.x)
@@ -183,7 +184,7 @@ class NodeViews:
             return unit(deviation(unit(block * weights.to(device)), mean)) * block.any(1, keepdim=True)
 
         directions = MappedRows(self.graph, recipe, rows.width, centred, rows)
-        return PropagatedRows(self.graph, directions, *FAR, undirected=True, half=rows.width > NARROW)
+        return PropagatedRows(self.graph, directions, *self.far, undirected=True, half=rows.width > NARROW)
 
     def _structure(self) -> list[View]:
         structure = self.context.model.structure_of(self.graph)

@@ -51,15 +51,24 @@ class BoostedTrees(TableView):
         rows = np.concatenate([np.arange(folds.held_out), others[: MAX_VALUES // pool.shape[1]]])
         table = self.table(folds.items[rows])
         labels = folds.labels.cpu().numpy()[rows]
-        boosters = [_boost(table[used], labels[used], folds.outputs) for used in folds.used.cpu().numpy()[:, rows]]
+        held_out = []
+        for used in folds.used.cpu().numpy()[:, rows]:
+            columns = self.chosen_columns(table[used], labels[used], folds.outputs)
+            booster = _boost(table[np.ix_(used, columns)], labels[used], folds.outputs)
+            held_out.append(_scores(booster, table[: folds.held_out, columns], folds.outputs))
         device = folds.labels.device
-        held_out = torch.stack([_scores(booster, table[: folds.held_out], folds.outputs) for booster in boosters])
-        packed = bytearray(zlib.compress(boosters[-1].model_to_string().encode()))
+        packed = bytearray(zlib.compress(booster.model_to_string().encode()))
         tensors = {"model": torch.frombuffer(packed, dtype=torch.uint8), "outputs": torch.tensor(folds.outputs)}
-        pool_scores = _scores(boosters[-1], pool, folds.outputs).to(device)
-        return [Expert("boosted", 1.0, folds.out_of_sample(held_out.to(device)), pool_scores, tensors)]
+        tensors["columns"] = torch.tensor(columns)
+        pool_scores = _scores(booster, pool[:, columns], folds.outputs).to(device)
+        return [Expert("boosted", 1.0, folds.out_of_sample(torch.stack(held_out).to(device)), pool_scores, tensors)]
+
+    def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
+        """Those that one fit reads."""
+        return np.arange(table.shape[1])
 
     def scores(self, tensors: Tensors, table: np.ndarray) -> Tensor:
+        table = table[:, tensors["columns"].cpu().numpy()]
         return _scores(_unpacked(tensors["model"].cpu().numpy().tobytes()), table, int(tensors["outputs"]))
 
 

@@ -1,0 +1,79 @@
+"""Experts for a wide table in which few columns matter: each column counts by how well it goes with the labels alone.
+
+Every fit screens on its own labels, so the held-out scores stay honest.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.tasks.task import target_rows
+from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.views.base import Expert
+from distgp.tuning.methods.auto.views.linear import LinearView
+from distgp.tuning.methods.auto.views.trees import BoostedTrees
+
+#: A column is multiplied by this power of its correlation with the labels.
+SCREENING_POWER = 0.75
+#: The penalty, for rows of length 1, is this power of the number of labels. A second expert has a fraction of that.
+PENALTY_POWER = 0.3
+LIGHT_PENALTY = 1 / 16
+LIGHT_SHARE = 0.15
+#: Its prior is halved at so many labels, for among many columns some go with a few labels by chance.
+SCREENING_LABELS = 10
+#: Trees read so many columns.
+TREE_COLUMNS = 128
+#: Keeps a column that is constant in one fit from dividing by zero.
+MIN_SQUARES = 1e-6
+
+
+def correlations(x: Tensor, y: Tensor) -> Tensor:
+    """[columns]: of centred columns with centred [n, outputs] targets; for classes, the root of its summed squares."""
+    return (x.T @ y / y.norm(dim=0).clamp(min=MIN_SQUARES)).norm(dim=1) * (x.square().sum(0) + MIN_SQUARES).rsqrt()
+
+
+@dataclass
+class ScreenedRidge(LinearView):
+    def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
+        x = self.vectors(folds.items)
+        targets = folds.targets()
+        weights = torch.stack([_fit(x[used], targets[used]) for used in folds.used], 1)
+        held_out = self._inputs(folds.items[: folds.held_out])
+        pool = self._inputs(unlabelled)
+        trust = len(x) / (len(x) + SCREENING_LABELS)
+        return [
+            Expert(
+                name, trust * share, folds.out_of_sample(held_out @ weight), pool @ weight[-1], {"weight": weight[-1]}
+            )
+            for name, share, weight in zip(("ridge", "light"), (1 - LIGHT_SHARE, LIGHT_SHARE), weights, strict=True)
+        ]
+
+
+def _fit(x: Tensor, y: Tensor) -> Tensor:
+    """[2, columns + 1, outputs] weights under both penalties. Only a regression has an intercept of its own."""
+    x_mean = x.mean(0)
+    y_mean = y.mean(0)
+    x = x - x_mean
+    y = y - y_mean
+    factors = correlations(x, y) ** SCREENING_POWER
+    factors /= (x.square().mean(0) @ factors.square()).sqrt().clamp(min=MIN_SQUARES)
+    x *= factors
+    is_dual = len(x) < x.shape[1]
+    gram = (x @ x.T if is_dual else x.T @ x).double()
+    identity = torch.eye(len(gram), device=x.device)
+    weights = []
+    for fraction in (1, LIGHT_PENALTY):
+        root = torch.linalg.cholesky(gram + fraction * len(x) ** PENALTY_POWER * identity)
+        solution = torch.cholesky_solve((y if is_dual else x.T @ y).double(), root).float()
+        weight = factors[:, None] * (x.T @ solution if is_dual else solution)
+        weights.append(torch.cat([weight, (y_mean * (y.shape[1] == 1) - x_mean @ weight)[None]]))
+    return torch.stack(weights)
+
+
+class ScreenedTrees(BoostedTrees):
+    def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
+        x = torch.from_numpy(table)
+        y = target_rows(torch.from_numpy(labels), outputs)
+        return correlations(x - x.mean(0), y - y.mean(0)).argsort(descending=True, stable=True)[:TREE_COLUMNS].numpy()

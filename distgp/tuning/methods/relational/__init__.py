@@ -1,0 +1,1 @@
+"""The default tuner and its yardsticks on typed and timed graphs."""
