@@ -4,12 +4,15 @@ import argparse
 import contextlib
 import io
 import os
+import shutil
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+CHECKOUT = Path(__file__).parents[2]
 #: One thread, and an allocator that keeps freed memory. distgp sets the second itself; here the peers get it too.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -45,6 +48,29 @@ def store_of(work: Path, dataset: str, **settings: object) -> str:
 
     folder = work / dataset.replace(":", "-")
     return str(folder) if (folder / "manifest.json").exists() else distgp.shard(dataset=dataset, out=folder, **settings)
+
+
+def cost(folder: Path, line: str, source: Path = CHECKOUT, status: int = 0) -> tuple[float, float]:
+    """CPU seconds and gigabytes."""
+    shutil.rmtree(folder / line.split()[-1], ignore_errors=True)
+    environment = os.environ | {"PYTHONPATH": str(source), "DISTGP_CACHE": f"{folder}/cache"}
+    # A process inherits the peak of the one that starts it, so a small one stands between.
+    measuring = (
+        "import os, subprocess, sys; _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=2).pid, 0);"
+        "print(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)"
+    )
+    command = [sys.executable, "-c", measuring, sys.executable, "-m", "distgp", *line.split(), "--workers", "1"]
+    ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True)
+    code, seconds, gigabytes = map(float, ended.stdout.split())
+    assert code == status and (not status or "limit" in ended.stderr), ended.stderr
+    return seconds, gigabytes
+
+
+def check_out(commit: str, folder: Path) -> None:
+    """The package as it was then."""
+    archive = subprocess.run(["git", "archive", commit, "distgp"], cwd=CHECKOUT, capture_output=True, check=True)
+    folder.mkdir()
+    subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
 
 
 def timed(work: Callable[[], float], clock: Callable[[], float] = time.process_time) -> Callable[[], float]:

@@ -4,10 +4,6 @@ Each command is a process of its own. Its cost is its CPU time and its peak of r
 """
 
 import gzip
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,29 +11,13 @@ from pathlib import Path
 import harness
 import numpy as np
 import pandas as pd
+from harness import CHECKOUT, cost
 
 RELEASE = "86c3838"
-CHECKOUT = Path(__file__).parents[2]
 EDGES = 5_000_000
 RING = "src,dst\n0,1\n1,2\n2,0\n"
 SHARD = "shard --edges edges.csv --out store"
 FLOOR = "tune store --method floor --labels labels.csv --out prompts"
-
-
-def cost(folder: Path, line: str, source: Path = CHECKOUT, status: int = 0) -> tuple[float, float]:
-    """CPU seconds and gigabytes."""
-    shutil.rmtree(folder / line.split()[-1], ignore_errors=True)
-    environment = os.environ | {"PYTHONPATH": str(source), "DISTGP_CACHE": f"{folder}/cache"}
-    # A process inherits the peak of the one that starts it, so a small one stands between.
-    measuring = (
-        "import os, subprocess, sys; _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=2).pid, 0);"
-        "print(os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)"
-    )
-    command = [sys.executable, "-c", measuring, sys.executable, "-m", "distgp", *line.split(), "--workers", "1"]
-    ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True)
-    code, seconds, gigabytes = map(float, ended.stdout.split())
-    assert code == status and (not status or "limit" in ended.stderr), ended.stderr
-    return seconds, gigabytes
 
 
 def random_edges(count: int) -> pd.DataFrame:
@@ -45,9 +25,7 @@ def random_edges(count: int) -> pd.DataFrame:
 
 
 def against_the_release(folder: Path, rounds: int) -> None:
-    archive = subprocess.run(["git", "archive", RELEASE, "distgp"], cwd=CHECKOUT, capture_output=True, check=True)
-    (folder / "release").mkdir()
-    subprocess.run(["tar", "x", "-C", folder / "release"], input=archive.stdout, check=True)
+    harness.check_out(RELEASE, folder / "release")
     edges = random_edges(EDGES)
     forms = {
         "CSV": edges.to_csv(index=False).encode(),
