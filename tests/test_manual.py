@@ -13,12 +13,20 @@ from distgp.cli import main
 from distgp.config import Registry
 from distgp.pipeline.planner import plan_job
 from distgp.settings import RunSettings
+from tests import shop
 
 ROOT = Path(__file__).parents[1]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run(block):
+    for line in block.splitlines():
+        with pytest.raises(SystemExit) as ended:
+            main(shlex.split(line, comments=True)[1:])
+        assert ended.value.code == 0, line
 
 
 @pytest.fixture
@@ -41,14 +49,25 @@ def own_graph(tmp_path, monkeypatch):
 def test_the_readmes_commands_and_python(own_graph):
     lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("distgp ")]
     assert len(lines) == 4
-    for line in lines:
-        with pytest.raises(SystemExit) as ended:
-            main(shlex.split(line, comments=True)[1:])
-        assert ended.value.code == 0, line
+    run("\n".join(lines))
     names = {}
     exec(blocks("README.md", "python")[0], names)
     for answers in (pd.read_csv("predictions.csv"), names["predictions"]):
         assert (answers.set_index("id").label[own_graph.index] == own_graph).mean() > 0.9
+
+
+def test_from_three_files_to_a_churn_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tables = shop.tables(100)
+    for name, table in (tables | {"churn": shop.churn(tables, range(25, 276, 25))}).items():
+        table.to_csv(f"{name}.csv", index=False)
+    Path("schema.yaml").write_text(blocks("docs/tables.md", "yaml")[0])
+    shop.edges(tables).rename(columns={"placed": "when"}).to_csv("ratings.csv", index=False)
+    for block in blocks("docs/tables.md", "sh"):
+        run(block)
+    orders = tables["orders"]
+    assert pd.read_csv("leaving.csv").id.isin(orders.customer[orders.delivery == "late"]).mean() > 0.95
+    assert distgp.info("links")["links"] == "edges"
 
 
 def test_the_example_of_a_users_own_method(own_graph, monkeypatch):

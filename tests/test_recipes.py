@@ -1,7 +1,6 @@
 """docs/recipes.md runs as it is written, and each recipe answers its question."""
 
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +8,12 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.cli import main
 from tests import communities
 from tests.communities import COMMUNITY, IDS, members
-from tests.test_manual import blocks
+from tests.test_manual import blocks, run
 
 PAGE = "docs/recipes.md"
 TAGS = np.array(["chess", "jazz", "golf", "film"])
-
-
-def run(block):
-    for line in block.splitlines():
-        with pytest.raises(SystemExit) as ended:
-            main(shlex.split(line)[1:])
-        assert ended.value.code == 0, line
 
 
 def recipe(output):
