@@ -42,7 +42,7 @@ def test_networkx(tmp_path):
     assert labels(store, "graph") == store.table("graphs", ["size"])["size"].to_pylist() == [2, 3]
 
 
-@pytest.mark.parametrize(("dataset", "message"), [(HeteroData(), "to_homogeneous"), (3.5, "is a float")])
+@pytest.mark.parametrize(("dataset", "message"), [(HeteroData(), "has 0 nodes"), (3.5, "is a float")])
 def test_other_objects_are_refused(tmp_path, dataset, message):
     with pytest.raises(InputError, match=message):
         run_shard(tmp_path, dataset=dataset)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import distgp
+from distgp.nn import csr
 from distgp.store.reader import Store
 from distgp.tuning.links import index, ranker
 from distgp.tuning.links.index import FEATURES, LinkIndex, Links
@@ -88,7 +89,7 @@ def test_few_shot_link_prompts_recommend_too(tmp_path):
 
 
 def test_the_features_equal_their_dense_formulas(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "BLOCK_WORK", 5000)
+    monkeypatch.setattr(csr, "BLOCK_WORK", 5000)
     store = distgp.shard(edges=tastes(150, 40), directed=True, out=tmp_path / "store", **ALONE)
     links = Links(Store.open(store))
     matrix = links.matrix(links.pairs("edges"))
@@ -101,7 +102,7 @@ def test_the_features_equal_their_dense_formulas(tmp_path, monkeypatch):
     both = np.maximum(a, a.T)
     expected = {"like_targets": a @ cosines(a.T), "like_sources": cosines(a) @ a, "reverse": a.T}
     expected["common"] = both / both.sum(1).clip(1) @ both
-    blocks = list(LinkIndex(links, matrix).blocks(np.arange(len(a))))
+    blocks = list(LinkIndex(links, links.known()).blocks(np.arange(len(a))))
     assert len(blocks) > 1
     for block in blocks:
         pattern = block.candidates(len(a))
