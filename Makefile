@@ -33,5 +33,5 @@ lint: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/python -m pip install --quiet --editable '.[dev,molecules,text]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,molecules,serve,text]'
 	touch $@

@@ -24,9 +24,9 @@ if [ ! -x "$venv/bin/python" ]; then
 fi
 
 if [ -d "$venv/conda-meta" ]; then
-    "$venv/bin/python" -m pip install --quiet --editable .
+    "$venv/bin/python" -m pip install --quiet --editable '.[serve]'
 else
-    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable .
+    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable '.[serve]'
 fi
 
 # This fails if there is a GPU that torch cannot use.

@@ -7,6 +7,7 @@ from distgp.errors import DistgpError, InputError
 
 if TYPE_CHECKING:  # for editors; at run time these load on first use, so that importing distgp costs nothing
     from distgp.api import (
+        cache,
         doctor,
         embed,
         info,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
         register_tuner,
         report,
         run,
+        serve,
         shard,
         suggest,
         to_pyg,
@@ -28,18 +30,20 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
     )
     from distgp.nn.layers.convolutions import Layer
     from distgp.nn.sparse import aggregate
+    from distgp.prediction.warm import Predictor
     from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
     from distgp.tuning.base import Prompt, Tuner, TunerConfig
 
 __version__ = "0.1.0"
 __all__ = ["DistgpError", "InputError"]
 __all__ += ["doctor", "embed", "info", "meta", "predict", "pretrain", "report", "run", "shard", "suggest", "tune"]
+__all__ += ["Predictor", "cache", "serve"]
 __all__ += ["load_encoder", "pyg_encoder", "pyg_stores", "to_pyg"]
 __all__ += ["Layer", "aggregate", "register_encoder"]
 __all__ += ["Objective", "ObjectiveConfig", "register_objective"]
 __all__ += ["Prompt", "Tuner", "TunerConfig", "register_tuner"]
 
-_MODULES = {"Layer": "nn.layers.convolutions", "aggregate": "nn.sparse"}
+_MODULES = {"Layer": "nn.layers.convolutions", "aggregate": "nn.sparse", "Predictor": "prediction.warm"}
 _MODULES |= dict.fromkeys(["Objective", "ObjectiveConfig"], "pretraining.objectives.base")
 _MODULES |= dict.fromkeys(["Prompt", "Tuner", "TunerConfig"], "tuning.base")
 

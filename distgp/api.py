@@ -63,6 +63,7 @@ def shard(
     graphs: TableLike | None = None,
     schema: Path | Mapping[str, Any] | None = None,
     like: Path | None = None,
+    append: bool = False,
     dataset: Any = None,
     root: Path | None = None,
     features: Any = None,
@@ -115,6 +116,7 @@ def shard(
         graphs: The graph table of a collection, or a table of SMILES.
         schema: Or linked tables: a YAML file that lists them. In Python also a mapping, with DataFrames for paths.
         like: An earlier store, whose columns and transforms are taken over, so that its models and prompts apply.
+        append: Add these rows to the store at --out, whose models and prompts then answer for them too.
         dataset: In place of tables: planetoid:Cora, tu:MUTAG, moleculenet:ESOL, reddit, synthetic:small ... In Python
             also a NetworkX graph, or PyG's Data or HeteroData.
         root: The folder that holds the dataset's raw files.
@@ -265,6 +267,7 @@ def tune(
     links: bool = False,
     multi_label: bool | None = None,
     prevalence: float | TableLike | None = None,
+    update: bool = False,
     skip_unknown: bool = False,
     header: bool | None = None,
     encoding: str | None = None,
@@ -302,6 +305,7 @@ def tune(
         links: Or learn to recommend new links from the store's own edges. It needs no model.
         multi_label: An item may have several labels, in repeated rows or as a list in a cell. Each becomes a task.
         prevalence: The true share of the positive class (1, true or yes), or a table of task and prevalence.
+        update: Add these new or corrected labels to the prompts at --out, and refit the tasks that they change.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     checked = settings.TuneSettings.gather(_given(locals()), "tune")
@@ -320,6 +324,7 @@ def predict(
     label: Name | None = None,
     all_classes: bool = False,
     top: int | None = None,
+    explain: bool = False,
     skip_unknown: bool = False,
     header: bool | None = None,
     encoding: str | None = None,
@@ -350,6 +355,7 @@ def predict(
         label: Give every item this label, and as its score the probability of that.
         all_classes: A row for each class.
         top: Per task and class, so many best items that it has no label for. For links, each source's best new ones.
+        explain: Add the views that carried each answer, and the labelled examples that weighed most.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     checked = settings.PredictSettings.gather(_given(locals()), "predict")
@@ -431,6 +437,38 @@ def embed(
     return run(checked)
 
 
+def serve(
+    prompts: Path,
+    *,
+    store: Path | None = None,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    token: str | None = None,
+    address: str | None = None,
+    replicas: int | None = None,
+    device: Device = "auto",
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> None:
+    """Answer HTTP requests from saved prompts, and follow their updates and their store's appends.
+
+    It returns after SIGTERM or Ctrl-C. `help(distgp.api)` explains device and set. `Predictor` does the same in Python.
+
+    Args:
+        prompts: The result of `distgp tune`.
+        store: Another store with the same features. Default: the one tuned on.
+        host: The address to listen on. Any but loopback needs a token.
+        port: The port to listen on; 0 takes a free one.
+        token: What clients must send as a bearer token. Default: DISTGP_TOKEN, which other users cannot see.
+        address: A Ray cluster, on which it runs as replicas of Ray Serve.
+        replicas: How many of those. Default: 2.
+    """
+    checked = settings.ServeSettings.gather(_given(locals()), "serve")
+    from distgp.stages.serve import run
+
+    run(checked)
+
+
 def run(
     job: Path,
     *,
@@ -496,6 +534,23 @@ def info(path: Path, *, json: bool = False, set: Mapping[str, Any] | None = None
     """
     checked = settings.InfoSettings.gather(_given(locals()), "info")
     from distgp.stages.info import run
+
+    return run(checked)
+
+
+def cache(
+    *, clear: bool = False, json: bool = False, set: Mapping[str, Any] | None = None, **options: Any
+) -> dict[str, Any]:
+    """Show what this host's cache holds, and for which stores.
+
+    Returns a dictionary. `set` may hold the other arguments.
+
+    Args:
+        clear: Empty it first. Running jobs keep what they have opened, and build the rest again.
+        json: Have the command print JSON.
+    """
+    checked = settings.CacheSettings.gather(_given(locals()), "cache")
+    from distgp.stages.cache import run
 
     return run(checked)
 

@@ -17,7 +17,21 @@ from distgp.io.location import Location
 from distgp.log import logger
 from distgp.signals import ending_on_sigterm
 
-VERBS = ("run", "shard", "pretrain", "meta", "tune", "predict", "suggest", "embed", "report", "info", "doctor")
+VERBS = (
+    "run",
+    "shard",
+    "pretrain",
+    "meta",
+    "tune",
+    "predict",
+    "suggest",
+    "embed",
+    "serve",
+    "report",
+    "info",
+    "cache",
+    "doctor",
+)
 #: Given several times, these add up: the rows of tables, and the entries of lists.
 TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items")
 SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
@@ -99,7 +113,7 @@ def _command(verb: str) -> Callable[..., None]:
         result = function(**given | {"set": _assignments(given.get("set", []), given)})
         if given.get("json"):
             print(json.dumps(result, indent=1))
-        elif verb == "info":
+        elif verb in ("info", "cache"):
             _print_info(result)
         elif verb == "doctor":
             _print_checks(result)

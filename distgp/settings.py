@@ -220,17 +220,23 @@ class ShardSettings(InputSettings, StageSettings):
     partitioner: Literal["stream", "metis"] = "stream"
     memory: ByteSize = Field("2GB", validate_default=True)  # type: ignore[assignment]
     dtype: Literal["float32", "float16"] = "float32"
+    append: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         tables = [name for name in self.TABLES if getattr(self, name) is not None]
+        for name in ("like", "overwrite", "hold_out", "hold_out_after") if self.append else ():
+            if getattr(self, name):
+                raise ValueError(f"--append and --{name.replace('_', '-')} cannot be combined. Give one of them")
         if self.dataset is not None and tables:
             raise ValueError(f"--dataset and --{tables[0]} cannot be combined. Give one of them")
         if self.tables is not None and (self.dataset is not None or tables):
             raise ValueError(f"--schema and --{(tables or ['dataset'])[0]} cannot be combined. Give one of them")
         if self.dtype != "float32" and (self.tables is not None or hasattr(self.dataset, "node_types")):
             raise ValueError("a typed graph's columns are kept in float32. Leave out --dtype")
-        if all(given is None for given in (self.dataset, self.edges, self.graphs, self.tables)):
+        if all(given is None for given in (self.dataset, self.edges, self.graphs, self.tables)) and not (
+            self.append and tables
+        ):
             raise ValueError(
                 "give the graph as --edges FILE or --dataset NAME, linked tables as --schema FILE, or SMILES as "
                 "--graphs FILE"
@@ -302,6 +308,7 @@ class TuneSettings(MethodSettings, TableSettings):
     links: bool = False
     multi_label: bool | None = None
     prevalence: Annotated[Any, BeforeValidator(_share_or_table)] = None
+    update: bool = False
     skip_unknown: bool = False
 
 
@@ -316,6 +323,7 @@ class PredictSettings(GraphSettings, TableSettings):
     label: Name | None = None
     all_classes: bool = False
     top: PositiveInt | None = None
+    explain: bool = False
     skip_unknown: bool = False
 
     @model_validator(mode="after")
@@ -364,6 +372,30 @@ class ReportSettings(VerbSettings):
         if self.out and not self.out.lower().endswith((".html", ".htm")):
             raise ValueError(f"the name of --out must end in .html, and {self.out} does not")
         return self
+
+
+class ServeSettings(VerbSettings):
+    prompts: PathText
+    store: PathText | None = None
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, lt=2**16)
+    token: str | None = Field(None, repr=False)
+    address: str | None = None
+    replicas: PositiveInt | None = None
+    device: Device = "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.address is None and self.replicas is not None:
+            raise ValueError("--replicas run on a Ray cluster. Name it with --address")
+        if self.address is not None and not self.port:
+            raise ValueError("Ray Serve cannot choose a free port. Name one with --port")
+        return self
+
+
+class CacheSettings(VerbSettings):
+    clear: bool = False
+    as_json: bool = Field(False, alias="json")
 
 
 class InfoSettings(VerbSettings):

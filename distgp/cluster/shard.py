@@ -58,8 +58,8 @@ def _tensor(ids: np.ndarray) -> "Tensor":
 
 
 class Shard:
-    def __init__(self, store: Location, parts: range, derived: Location) -> None:
-        self.store = Store.open(store)
+    def __init__(self, store: Store, parts: range, derived: Location) -> None:
+        self.store = store
         self.parts = parts
         self.derived = derived
         self.start, self.stop = self.store.bounds[[parts.start, parts.stop]].tolist()

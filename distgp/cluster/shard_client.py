@@ -102,7 +102,7 @@ def start_shards(store: Store, scratch: Location, watchdog: Watchdog) -> Iterato
     derived = scratch / "derived"
     places = hosts.actor_options(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
     runs = divide([part.nodes for part in store.manifest.parts], max(len(places), 2))
-    factories = [partial(Shard, store.location, parts, derived) for parts in runs]
+    factories = [partial(Shard, store, parts, derived) for parts in runs]
     options = [place | {"max_restarts": RESTARTS} for place in places]
     with start_actors(watchdog, "Shard actor", factories, options) as actors:
         logger.info(f"Shard actors for {store.location}: {len(actors)}.")

@@ -22,8 +22,8 @@ from distgp.store.feature_store import FeatureStore
 from distgp.store.flat import FlatFeatures
 from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids
 from distgp.store.history import CachedHistory, History, HistoryStore
+from distgp.store.ragged import concat_ranges, select_optional, to_ptr
 from distgp.store.reader import Store
-from distgp.store.segments import concat_ranges, select_optional, to_ptr
 
 T = TypeVar("T")
 

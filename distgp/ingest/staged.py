@@ -26,7 +26,6 @@ GRAPHS = "staged/graphs"
 MEMBERSHIP = "staged/membership"
 Dtype = Literal["float32", "float16"]
 Labels = dict[Level, list[LabelColumn]]
-DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
 
 
 class StagedGraph(Config):
@@ -53,6 +52,14 @@ class StagedGraph(Config):
     #: None without times; else whether they are dates.
     dated: bool | None = None
     reading: dict[str, Any] | None = None
+
+    #: For an append. The nodes from this one on are only named, and have no features of their own.
+    described: int | None = None
+    #: The table of the store's rows that are linked to, whose `node` column continues the staged numbers.
+    linked_rows: str | None = None
+    #: Whether a collection's ids only count its nodes, and its graphs.
+    numbered_nodes: bool = False
+    numbered_graphs: bool = False
 
     @property
     def is_relational(self) -> bool:

@@ -121,6 +121,11 @@ class Location:
         found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True, recursive=True))
         return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
 
+    def children(self) -> list["Location"]:
+        """The files and folders directly in this folder; none if it does not exist."""
+        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True))
+        return [self / info.base_name for info in found]
+
     def make_folder(self) -> None:
         if self.is_local:
             os.makedirs(self.uri, exist_ok=True)

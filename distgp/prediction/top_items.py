@@ -19,7 +19,7 @@ from distgp.nn import csr
 from distgp.prediction.answers import Answers, ranks
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.store.cache import release_pages
-from distgp.store.segments import split_by_cost
+from distgp.store.ragged import split_by_cost
 from distgp.tasks.population import Population, positions_in
 from distgp.tasks.times import has_times
 from distgp.tuning.evaluation.calibration import corrected

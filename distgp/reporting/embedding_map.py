@@ -16,9 +16,9 @@ from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.decode import is_decoded
 from distgp.store.feature_store import FeatureStore
-from distgp.store.manifest import TableName, part_file
+from distgp.store.manifest import TableName
+from distgp.store.ragged import concat_ranges, to_ptr
 from distgp.store.reader import Store
-from distgp.store.segments import concat_ranges, to_ptr
 from distgp.tuning.base import TunerContext
 
 POINTS = 1000
@@ -82,7 +82,7 @@ def sample_items(store: Store, of_graphs: bool) -> tuple[np.ndarray, np.ndarray]
     table: TableName = "graphs" if of_graphs else "nodes"
     counts = np.array([getattr(part, table) for part in manifest.parts])
     parts = np.flatnonzero(counts)
-    size = sum(manifest.files[part_file(table, int(part))].bytes for part in parts)
+    size = sum(manifest.files[name].bytes for name in manifest.part_files(table, parts))
     parts = parts[:: size // READ_BYTES + 1]
     ends = counts[parts].cumsum()
     rows = np.sort(np.random.default_rng(0).choice(ends[-1], min(POINTS, ends[-1]), replace=False))

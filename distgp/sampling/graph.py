@@ -14,14 +14,14 @@ from distgp.config import digest
 from distgp.sampling.backends.csr import CsrGraphStore
 from distgp.sampling.card import RESIDENT_ARRAYS, CardFeatureStore, ResidentArrays
 from distgp.sampling.prefetch import prefetch
-from distgp.store.cache import cached_array, has_entry, remove
+from distgp.store.cache import cached_array, has_entry, remove, store_paths
 from distgp.store.decode import decode_csr, decode_features
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 from distgp.store.flat import FlatFeatures
 from distgp.store.graph_store import GraphStore
 from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, decode_node_column
+from distgp.store.ragged import concat_ranges, split_by_cost, to_ptr
 from distgp.store.reader import Store
-from distgp.store.segments import concat_ranges, split_by_cost, to_ptr
 from distgp.store.undirected import decode_undirected
 
 T = TypeVar("T")
@@ -57,6 +57,7 @@ class Graph(ABC):
         self.nodes = store.manifest.nodes
         self.graphs = store.manifest.graphs
         self._derived: dict[str, FeatureStore] = {}
+        store_paths[store.manifest.fingerprint] = store.location.uri
 
     @property
     def device(self) -> torch.device:

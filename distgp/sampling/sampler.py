@@ -17,7 +17,7 @@ from distgp.sampling.neighbour_sampling import as_columns, sample_egos, sample_t
 from distgp.sampling.padded_trees import can_pad, sample_padded_trees
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import Neighbours, SamplerBackend
-from distgp.store.segments import to_rows
+from distgp.store.ragged import to_rows
 
 T = TypeVar("T")
 

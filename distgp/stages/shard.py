@@ -1,9 +1,10 @@
 """Turn tables, a named dataset or a Python graph into a store."""
 
 from distgp.cluster.session import execute
+from distgp.ingest.append.runner import AppendRunner
 from distgp.ingest.runner import ShardRunner
 from distgp.settings import ShardSettings
 
 
 def run(settings: ShardSettings) -> str:
-    return execute(ShardRunner, settings)
+    return execute(AppendRunner if settings.append else ShardRunner, settings)

@@ -1,18 +1,18 @@
 """The host cache: arrays decoded or derived once per host, and memory-mapped by all of its workers.
 
-Entries are named by content fingerprints, appear atomically, are rebuilt if damaged, and can be
-deleted whenever no job runs.
+Entries are named by content fingerprints, appear atomically, and are rebuilt if they are damaged or removed.
 """
 
+import fcntl
 import mmap
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -21,17 +21,21 @@ from numpy.typing import DTypeLike
 
 from distgp.errors import InputError
 from distgp.io.location import naming_write_errors
-from distgp.store.seals import is_intact, seal
+from distgp.store import cache_space
+from distgp.store.seals import SEAL, is_intact, seal
 
 #: Part of every entry's path, so that a release which changes what entries hold never reads older ones.
 LAYOUT = "v1"
-#: Past this size, entries that have been idle for `IDLE_SECONDS` are removed, the longest idle first.
-LIMIT_BYTES = 20 << 30
-IDLE_SECONDS = 24 * 3600
+#: A process measures the cache after its first entry, and again whenever it has added this share of the limit.
+MEASURED_SHARE = 0.01
 #: Random rows of an array this large miss the TLB so often that huge pages make gathering them a third faster.
 HUGE_BYTES = 256 << 20
 
 _mapped: WeakSet[mmap.mmap] = WeakSet()
+#: By fingerprint, the paths of the stores that this process has opened.
+store_paths: dict[str, str] = {}
+#: By cache, the bytes that this process has added since it last measured that.
+_added: dict[Path, float] = {}
 
 
 def cache_root() -> Path:
@@ -55,19 +59,38 @@ def _default_root(caches: str) -> Path:
     return root
 
 
-def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> Path:
-    """The folder `name` among a store's entries. If it is missing or damaged, one process runs `build`; others wait."""
+def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[str, np.ndarray]:
+    """The .npy files of a store's entry, mapped. If it is missing or damaged, one process runs `build`; others wait."""
     folder = cache_root() / fingerprint / name
-    if not is_intact(folder):
-        _prune(cache_root())
-        with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{folder}.lock"):
-                if not is_intact(folder):
-                    _build(folder, build)
+    with suppress(FileNotFoundError):  # it may be removed meanwhile
+        if is_intact(folder):
+            return _arrays_in(folder)
+    limit = cache_space.size_limit()
+    with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"), FileLock(f"{folder}.lock"):
+        if not is_intact(folder):
+            _build(folder, build)
+        if fingerprint in store_paths:
+            (folder.parent / cache_space.STORE_PATH).write_text(store_paths[fingerprint])
+        arrays = _arrays_in(folder)
+    _keep_within(limit, sum(array.nbytes for array in arrays.values()))
+    return arrays
+
+
+def _arrays_in(folder: Path) -> dict[str, np.ndarray]:
+    files = [folder / name for name in os.listdir(folder) if name != SEAL]
+    arrays = {file.stem: load(file) for file in files}
+    (folder / SEAL).stat()  # it has not been removed while it was listed
     with suppress(OSError):  # a cache that has all that is needed may be read-only
         os.utime(folder)
-    return folder
+    return arrays
+
+
+def _keep_within(limit: int, added: int) -> None:
+    root = cache_root()
+    _added[root] = _added.get(root, limit) + added
+    if _added[root] >= MEASURED_SHARE * limit:
+        _added[root] = 0
+        cache_space.make_room(root, limit)
 
 
 def _build(folder: Path, build: Callable[[Path], None]) -> None:
@@ -89,25 +112,7 @@ def has_entry(fingerprint: str, name: str) -> bool:
 
 def remove(fingerprint: str, name: str) -> None:
     """Remove an entry that no other process will ask for."""
-    folder = cache_root() / fingerprint / name
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(f"{folder}.old"))
-    Path(f"{folder}.lock").unlink(missing_ok=True)
-
-
-@cache
-def _prune(root: Path) -> None:
-    """Runs once per process."""
-    entries = []
-    for folder in root.glob("*/*/"):
-        with suppress(OSError):  # another process may be pruning too
-            entries.append((folder.stat().st_mtime, sum(file.stat().st_size for file in folder.iterdir()), folder))
-    total = 0
-    for used, size, folder in sorted(entries, reverse=True):
-        total += size
-        if total > LIMIT_BYTES and time.time() - used > IDLE_SECONDS:
-            with suppress(OSError):
-                shutil.rmtree(folder.rename(f"{folder}.old"))
+    cache_space.remove_entry(cache_root() / fingerprint / name)
 
 
 @contextmanager
@@ -128,7 +133,11 @@ def array_writer(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Iterat
 
 def load(path: Path) -> np.ndarray:
     """Map a cached array. Copy-on-write, because torch does not take read-only memory."""
-    array = np.load(path, mmap_mode="c")
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # The mapping keeps a copy of the descriptor, and with that the lock.
+        np.lib.format.read_magic(file)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        array: Any = np.memmap(file, dtype, "c", file.tell(), shape, "F" if is_fortran else "C")
     _mapped.add(array.base)
     if array.nbytes > HUGE_BYTES:
         with suppress(AttributeError, OSError):  # only Linux has this
@@ -152,4 +161,4 @@ def cached_array(
             for block in blocks():
                 append(block)
 
-    return load(entry(fingerprint, name, build) / "array.npy")
+    return entry(fingerprint, name, build)["array"]

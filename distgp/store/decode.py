@@ -1,5 +1,6 @@
 """Decode a run of parts into the host cache: the CSR by target, and the feature arrays."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,8 +8,11 @@ from typing import Literal
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.store.cache import array_writer, cached_array, entry, has_entry, load
+from distgp.store.cache import array_writer, cached_array, entry, has_entry
+from distgp.store.degrees import degree_features
 from distgp.store.reader import Store, matrix
+
+DEGREES_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,15 @@ def decode_features(store: Store, parts: range | None = None) -> np.ndarray:
 
 
 def _decode_rows(store: Store, table: Literal["nodes", "edges"], parts: range, shape: tuple[int, int]) -> np.ndarray:
-    return cached_array(
-        store.manifest.fingerprint,
-        f"{table}-x-{parts.start}-{parts.stop}",
-        shape,
-        store.manifest.dtype,
-        lambda: (matrix(batch["x"]) for batch in store.batches(table, ["x"], parts)),
-    )
+    manifest = store.manifest
+
+    def blocks() -> Iterator[np.ndarray]:
+        if table == "nodes" and manifest.segments and manifest.node_features.origin == "degree":
+            degrees = np.diff(decode_csr(store, parts).ptr)  # which appended edges have changed
+            return map(degree_features, np.array_split(degrees, len(degrees) // DEGREES_AT_ONCE + 1))
+        return (matrix(batch["x"]) for batch in store.batches(table, ["x"], parts))
+
+    return cached_array(manifest.fingerprint, f"{table}-x-{parts.start}-{parts.stop}", shape, manifest.dtype, blocks)
 
 
 def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
@@ -93,14 +99,14 @@ def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
         np.save(folder / "strength.npy", strength.astype(np.float32))
         np.save(folder / "loop.npy", loop)
 
-    folder = entry(manifest.fingerprint, f"csr-{parts.start}-{parts.stop}", build)
+    arrays = entry(manifest.fingerprint, f"csr-{parts.start}-{parts.stop}", build)
     space = manifest.edge_features
     return CsrArrays(
         first=first,
-        ptr=load(folder / "ptr.npy"),
-        col=load(folder / "col.npy"),
-        weight=load(folder / "weight.npy") if manifest.weighted else None,
+        ptr=arrays["ptr"],
+        col=arrays["col"],
+        weight=arrays["weight"] if manifest.weighted else None,
         attr=_decode_rows(store, "edges", parts, (edges, space.width)) if space else None,
-        strength=load(folder / "strength.npy"),
-        loop=load(folder / "loop.npy"),
+        strength=arrays["strength"],
+        loop=arrays["loop"],
     )

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from distgp.store.segments import locate, select_optional, split_by_cost, to_ptr, to_rows
+from distgp.store.ragged import locate, select_optional, split_by_cost, to_ptr, to_rows
 
 #: The fan-out that takes every neighbour.
 ALL = -1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.store.cache import array_writer, cached_array, entry, load
+from distgp.store.cache import array_writer, cached_array, entry
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store, matrix
 
@@ -62,8 +62,7 @@ class CachedHistory(HistoryStore):
         parts = range(len(store.manifest.parts)) if parts is None else parts
         self._first = int(store.bounds[parts.start])
         name = f"history-{parts.start}-{parts.stop}"
-        folder = entry(store.manifest.fingerprint, name, lambda folder: _decode(store, parts, folder))
-        self._arrays = {name: load(folder / f"{name}.npy") for name in ("ptr", "src", "edge_type", "time", "x")}
+        self._arrays = entry(store.manifest.fingerprint, name, lambda folder: _decode(store, parts, folder))
 
     def up_to(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
         from distgp.store import history_kernels  # Numba takes a while to import

@@ -1,4 +1,4 @@
-"""The store's format, version 2. Version 1 is the same without tables, relations, time and `reading`.
+"""The store's format, version 2. Version 1 is the same without tables, relations, time, segments and `reading`.
 
 Internal node ids are dense, and contiguous per part. In a collection they are also contiguous per graph, graphs are
 numbered in the same order, and no graph spans two parts. Row groups are small, so that readers can stream.
@@ -38,8 +38,13 @@ time, src's hash):
     edge_type int16             see `EdgeType`
     time      int64             from when it exists
     x         fixed_size_list<float32>, only if some relation has values; the narrower ones' are padded
+
+segments/NAME/TABLE.parquet hold what was appended, in the same columns. Their nodes and graphs continue the internal
+ids, and form the last parts. Their edges and history may end at any node, and are sorted by dst. An edge replaces an
+earlier file's row of the same pair. Degree features then follow from the edges, and not from `x`.
 """
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, StrictStr
@@ -56,6 +61,7 @@ VALUE_BYTES = {"float32": 4, "float16": 2}
 #: In the cache: a link's source, type and time; and a node's offset, time and hash.
 HISTORY_BYTES_PER_LINK = 14
 HISTORY_BYTES_PER_NODE = 24
+SEGMENTS = "segments"
 
 
 def part_file(table: TableName, part: int) -> str:
@@ -70,9 +76,35 @@ class Part(Config):
     cut: int = 0
 
 
+class Segment(Config):
+    #: The number of its append, or the first and last of those that it merges.
+    name: str = Field(pattern=r"^\d+(-\d+)?$")
+    nodes: int = 0
+    graphs: int = 0
+
+    def file(self, table: TableName) -> str:
+        return f"{SEGMENTS}/{self.name}/{table}.parquet"
+
+
+class Revision(Config):
+    """A store as it was before an append."""
+
+    fingerprint: Fingerprint
+    nodes: int
+    edges: int
+    graphs: int
+    #: A hash of what was then appended, if that could not be told from further rows by its ids.
+    appended: str = ""
+
+    @staticmethod
+    def of(manifest: "Manifest", appended: str = "") -> "Revision":
+        sizes = {"nodes": manifest.nodes, "edges": manifest.edges, "graphs": manifest.graphs}
+        return Revision(fingerprint=manifest.fingerprint, appended=appended, **sizes)
+
+
 class LabelColumn(Config):
     name: str
-    #: The sorted classes, or None for a regression target.
+    #: The sorted classes and then any appended ones, or None for a regression target.
     classes: list[Label] | None
     labelled: int
 
@@ -136,6 +168,32 @@ class Manifest(Document):
     #: How its input was read, which `shard --like` repeats.
     reading: dict[str, Any] | None = None
 
+    segments: list[Segment] = Field(default_factory=list)
+    #: The segments that the latest merge has replaced. They stay until the next, for jobs that still read them.
+    retired: list[str] = Field(default_factory=list)
+    #: The oldest first.
+    revisions: list[Revision] = Field(default_factory=list)
+
+    @property
+    def lineage(self) -> list[str]:
+        """Its fingerprint, and then those that it had before appends. Their internal ids all still hold."""
+        return [self.fingerprint, *(revision.fingerprint for revision in reversed(self.revisions))]
+
+    def continues(self, fingerprint: str | None) -> bool:
+        return fingerprint in self.lineage
+
+    def has_appended(self, digest: str) -> bool:
+        return bool(digest) and any(revision.appended == digest for revision in self.revisions)
+
+    def part_files(self, table: TableName, parts: Iterable[int]) -> list[str]:
+        """Appended parts have none."""
+        names = [part_file(table, part) for part in parts]
+        return [name for name in names if name in self.files or not self.segments]
+
+    def segment_files(self, table: TableName, segments: Iterable[Segment] | None = None) -> list[str]:
+        names = (segment.file(table) for segment in (self.segments if segments is None else segments))
+        return [name for name in names if name in self.files]
+
     @property
     def is_relational(self) -> bool:
         """Whether it is typed or timed, and so has a history."""
@@ -197,7 +255,9 @@ class Manifest(Document):
 
     def sealed(self) -> "Manifest":
         """This manifest with its fingerprint set. A plain graph's is the same as in version 1."""
-        left_out = {"fingerprint", "source", "notes", "generated", "partitioner", "reading"}
+        left_out = {"fingerprint", "source", "notes", "generated", "partitioner", "reading", "retired"}
+        if not self.segments:
+            left_out |= {"segments", "revisions"}
         if not self.is_relational:
             left_out |= {"tables", "relations", "history", "time"}
         content = self.model_dump(mode="json", exclude=left_out)

@@ -16,9 +16,9 @@ from distgp.store.flat import flat_columns
 from distgp.store.history import CachedColumns, decode_node_column
 from distgp.store.kinds import KindIndex
 from distgp.store.manifest import Level, TableName
+from distgp.store.ragged import to_ptr, to_rows
 from distgp.store.reader import Store, matrix
 from distgp.store.schema import ALWAYS, SECOND
-from distgp.store.segments import to_ptr, to_rows
 
 #: Edges that are converted to int64 at once.
 BLOCK_EDGES = 1 << 24

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse
 
-from distgp.store.cache import array_writer, entry, load
+from distgp.store.cache import array_writer, entry
 from distgp.store.decode import CsrArrays
 from distgp.store.reader import Store
 
@@ -68,14 +68,14 @@ def decode_undirected(store: Store) -> CsrArrays:
         np.save(folder / "strength.npy", strength)
         np.save(folder / "loop.npy", np.where(loop > 0, loop, np.float32(-1)))
 
-    folder = entry(store.manifest.fingerprint, "csr-undirected", build)
-    ptr = load(folder / "ptr.npy")
+    arrays = entry(store.manifest.fingerprint, "csr-undirected", build)
+    ptr = arrays["ptr"]
     return CsrArrays(
         first=0,
         ptr=ptr,
-        col=load(folder / "col.npy")[: ptr[-1]],
-        weight=load(folder / "weight.npy")[: ptr[-1]] if store.manifest.weighted else None,
+        col=arrays["col"][: ptr[-1]],
+        weight=arrays["weight"][: ptr[-1]] if store.manifest.weighted else None,
         attr=None,
-        strength=load(folder / "strength.npy"),
-        loop=load(folder / "loop.npy"),
+        strength=arrays["strength"],
+        loop=arrays["loop"],
     )

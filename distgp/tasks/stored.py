@@ -14,8 +14,8 @@ from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.store.manifest import Label, Level, TableName
+from distgp.store.ragged import locate, to_rows
 from distgp.store.reader import Store
-from distgp.store.segments import locate, to_rows
 from distgp.tasks.items import stored_pairs
 
 #: An edge's class: the unordered pair of its ends' classes; or their common one, leaving out all other edges.

@@ -22,8 +22,8 @@ from distgp.nn.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
+from distgp.store.ragged import to_ptr
 from distgp.store.reader import Store
-from distgp.store.segments import to_ptr
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.methods.all_in_one import AllInOne

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import distgp
 from distgp.errors import InputError
 from distgp.ingest.build import parts
-from distgp.ingest.build.parts import degree_features
 from distgp.ingest.steps import StepWorker
+from distgp.store.degrees import degree_features
 from distgp.store.reader import Store
 from distgp.tables import limits
 from tests.graphs import write_store

@@ -106,7 +106,7 @@ def test_like_keeps_the_columns_whatever_the_new_rows_look_like(tmp_path):
     assert shard_schema(tmp_path, later).manifest.layout != first.manifest.layout
     like = shard_schema(tmp_path, later, {name: {} for name in SCHEMA}, like=first.location.uri)
     assert like.manifest.layout == first.manifest.layout
-    with pytest.raises(InputError, match=r'table "notes".* no column "mood" as in the store of --like'):
+    with pytest.raises(InputError, match=r'table "notes".* no column "mood" as in the earlier store'):
         shard_schema(tmp_path, like=first.location.uri)
 
 

@@ -44,7 +44,7 @@ def test_like_takes_over_flags_categories_and_means(tmp_path):
     assert store.manifest.directed and store.manifest.node_features == first.manifest.node_features
     assert first.manifest.node_features.names == ["age", "city=oslo", "city=rome"]
     assert features(store).tolist() == [[20, 0, 1], [50, 0, 0]]
-    with pytest.raises(InputError, match='no column "city" as in the store of --like'):
+    with pytest.raises(InputError, match='no column "city" as in the earlier store'):
         shard_files(tmp_path, edges="src,dst\n5,6\n", nodes="id,age\n5,1\n6,2\n", like=first.location.uri)
     with pytest.raises(InputError, match="Give the same tables"):
         shard_files(tmp_path, edges="src,dst\n5,6\n", like=first.location.uri)

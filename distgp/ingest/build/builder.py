@@ -6,11 +6,12 @@ from typing import Any
 from distgp.errors import InputError
 from distgp.ingest.build.layout import Layout, lay_out
 from distgp.ingest.build.parts import WrittenPart, write_part
-from distgp.ingest.build.shuffle import few_files, route_edges, route_nodes
-from distgp.ingest.staged import DEGREE_FEATURES, Labels, StagedGraph, StoreOptions
+from distgp.ingest.build.shuffle import route
+from distgp.ingest.staged import Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner
 from distgp.io.output import Output
 from distgp.log import counted
+from distgp.store.degrees import DEGREE_FEATURES
 from distgp.store.manifest import Manifest
 from distgp.store.schema import TimeRange
 
@@ -54,12 +55,7 @@ def build_store(
     """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
     holds_out = holds_out or options.hold_out > 0
     layout = steps.one(lay_out, graph, options)
-    steps.map("Routing nodes", route_nodes, graph.node_slices, layout)
-    steps.map("Routing edges", route_edges, graph.edge_slices, layout, options, graph)
-    (output.scratch / "staged").delete()
-    files = {"node_slices": few_files(steps, "nodes", graph.node_slices)}
-    files["edge_slices"] = few_files(steps, "edges", graph.edge_slices)
-    routed = graph.model_copy(update=files)
+    routed = route(steps, graph, layout, options)
     parts = range(len(layout.bounds) - 1)
     written = steps.map("Writing parts", write_part, parts, output.folder, routed, layout, options, holds_out)
 

@@ -9,24 +9,26 @@ from distgp.store.reader import list_column, matrix
 from distgp.tables.cells import as_array
 
 
-def history_rows(rows: pa.Table, graph: StagedGraph, hashes: np.ndarray) -> pa.Table:
-    """In the store's format. `hashes` are the nodes', by their internal ids."""
-    rows = rows.filter(rows["flags"].to_numpy() & HELD == 0)
+def link_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
+    """The same rows in the columns of the history."""
     keys = rows["key"].to_numpy()
-    src = keys & 0xFFFFFFFF
-    dst = keys >> 32
     edge_type = rows["edge_type"].to_numpy()
     is_symmetric = np.array([relation.symmetric for relation in graph.relations], bool)[edge_type // 2]
     edge_type = edge_type + ((rows["flags"].to_numpy() & MIRRORED != 0) & ~is_symmetric)
-    time = rows["time"].to_numpy()
-    order = np.lexsort((hashes[src], time, dst << 16 | edge_type))
-    columns = {"src": src[order], "dst": dst[order], "edge_type": edge_type[order], "time": time[order]}
+    columns = {"src": keys & 0xFFFFFFFF, "dst": keys >> 32, "edge_type": edge_type, "time": rows["time"].to_numpy()}
     values = [rows["weight"].to_numpy()[:, None]] if graph.weighted else []
     if "x" in rows.column_names:
         values.append(matrix(as_array(rows["x"])))
     if values:
-        columns["x"] = list_column(np.concatenate(values, axis=1, dtype=np.float32)[order])
+        columns["x"] = list_column(np.concatenate(values, axis=1, dtype=np.float32))
     return pa.table(columns)
+
+
+def history_rows(rows: pa.Table, graph: StagedGraph, hashes: np.ndarray) -> pa.Table:
+    """In the store's order. `hashes` are the nodes', by their internal ids."""
+    links = link_rows(rows.filter(rows["flags"].to_numpy() & HELD == 0), graph)
+    src, dst, edge_type, time = (column.to_numpy() for column in links.columns[:4])
+    return links.take(np.lexsort((hashes[src], time, dst << 16 | edge_type)))
 
 
 def plain_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:

@@ -9,10 +9,12 @@ import pyarrow as pa
 from pydantic import Field
 
 from distgp.config import Config
-from distgp.ingest.staged import DEGREE_FEATURES, GRAPHS, MEMBERSHIP, StagedGraph, StoreOptions
+from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.settings import MAX_PARTS
+from distgp.store.degrees import DEGREE_FEATURES
 from distgp.store.manifest import HISTORY_BYTES_PER_LINK, HISTORY_BYTES_PER_NODE
+from distgp.store.merge import edge_key
 
 #: An int32 array with each input node's internal id.
 POSITIONS = "layout/positions"
@@ -38,11 +40,6 @@ class Layout(Config):
     kind_rows: list[list[int]] = Field(default_factory=list)
 
 
-def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-    """One int64 per edge, ordered as (dst, src)."""
-    return dst.astype(np.int64) << 32 | src
-
-
 def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
     """Of a node of each kind, and of an edge: ids, features, labels and times."""
     widths = [table.width for table in graph.tables] or [(graph.node_features or DEGREE_FEATURES).width]
@@ -52,6 +49,13 @@ def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
         node += HISTORY_BYTES_PER_NODE
         edge += HISTORY_BYTES_PER_LINK + 4 * max((relation.width for relation in graph.relations), default=0)
     return node, edge
+
+
+def bucket_rows(graph: StagedGraph, memory: int) -> tuple[np.ndarray, int]:
+    """The nodes of each kind, and the edges, that fit a bucket. It is held about three times over, beside indices."""
+    node_bytes, edge_bytes = _row_bytes(graph)
+    room = min(memory // 2, MAX_BUCKET_BYTES)
+    return np.maximum(1, room // (3 * node_bytes + 64)), max(1, room // (3 * edge_bytes + 64))
 
 
 def _edge_ends(worker: StepWorker, graph: StagedGraph) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -97,7 +101,7 @@ def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
     return low + np.arange(runs) * (high - low) // max(runs, 1)
 
 
-def _edge_cuts(
+def edge_cuts(
     worker: StepWorker, graph: StagedGraph, positions: np.ndarray, bounds: np.ndarray, capacity: int
 ) -> list[int]:
     """Quantiles of a sample of each part's keys, which cut through a giant hub's edges unless they form a history."""
@@ -150,15 +154,12 @@ def lay_out(worker: StepWorker, graph: StagedGraph, options: StoreOptions) -> La
     if graph.tables:
         kind_rows = np.stack([np.bincount(own, minlength=parts) for own in np.split(group, kind_sizes.cumsum()[:-1])])
 
-    # A bucket is held about three times over, and sorting adds some arrays of indices.
-    room = min(worker.memory // 2, MAX_BUCKET_BYTES)
-    node_rows = np.tile(np.maximum(1, room // (3 * node_bytes + 64)), parts)
-    runs = zip(pairwise(np.r_[0, kind_rows.T.cumsum()]), node_rows, strict=True)
-    edge_rows = max(1, room // (3 * edge_bytes + 64))
+    node_rows, edge_rows = bucket_rows(graph, worker.memory)
+    runs = zip(pairwise(np.r_[0, kind_rows.T.cumsum()]), np.tile(node_rows, parts), strict=True)
     return Layout(
         bounds=bounds.tolist(),
         graph_bounds=graph_bounds.tolist(),
         node_buckets=np.concatenate([_even_cuts(low, high, rows) for (low, high), rows in runs]).tolist(),
-        edge_buckets=_edge_cuts(worker, graph, positions, bounds, edge_rows),
+        edge_buckets=edge_cuts(worker, graph, positions, bounds, edge_rows),
         kind_rows=kind_rows.tolist() if graph.tables else [],
     )

@@ -14,10 +14,11 @@ from distgp.config import Config
 from distgp.ingest.build.history import history_rows, plain_rows
 from distgp.ingest.build.layout import HASHES, SIZED_GRAPHS, Layout
 from distgp.ingest.build.shuffle import merge_edges
-from distgp.ingest.staged import DEGREE_FEATURES, StagedGraph, StoreOptions
+from distgp.ingest.staged import StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.io.document import Checksum
 from distgp.io.location import Location
+from distgp.store.degrees import degree_features
 from distgp.store.manifest import Level, Part, TableName, part_file
 from distgp.store.reader import list_column, matrix
 from distgp.store.schema import ALWAYS
@@ -26,9 +27,6 @@ from distgp.tables.limits import rows_per_slice
 
 MAX_GROUP_ROWS = 1 << 18
 _PARQUET = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
-#: Degree features are exact below this degree, and from there on have this many bins per doubling.
-EXACT_DEGREES = 32
-BINS_PER_DOUBLING = 4
 
 
 class WrittenPart(Config):
@@ -41,7 +39,7 @@ class WrittenPart(Config):
     times: list[int] = Field(default_factory=list)
 
 
-class _RowGroupWriter:
+class RowGroupWriter:
     """Writes row groups of a fixed size, so that a file's bytes do not depend on how its rows arrived."""
 
     def __init__(self, file: Location, stack: ExitStack, widest: int) -> None:
@@ -58,6 +56,7 @@ class _RowGroupWriter:
             deltas = {name: "DELTA_BINARY_PACKED" for name in ("src", "dst") if name in table.column_names}
             self._writer = pq.ParquetWriter(self._stream, table.schema, column_encoding=deltas or None, **_PARQUET)
             self._stack.enter_context(self._writer)
+            self._stack.push(self._flush)
         else:
             table = pa.concat_tables([self._pending, table])
         width = getattr(table["x"].type, "list_size", self._widest) if "x" in table.column_names else 0
@@ -68,33 +67,23 @@ class _RowGroupWriter:
         # A copy, so that the rest of the bucket can be freed.
         self._pending: pa.Table = table.take(np.arange(len(table)))
 
-    def flush(self) -> None:
-        if self._writer is not None and len(self._pending):
+    def _flush(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None and self._writer is not None and len(self._pending):
             self._writer.write_table(self._pending.combine_chunks())
-
-
-def degree_features(degrees: np.ndarray) -> np.ndarray:
-    """[nodes, 64] for a graph without features: the degree's bin, one-hot; last, ln(1 + degree) / 4."""
-    doublings = np.log2(np.maximum(degrees, EXACT_DEGREES) / EXACT_DEGREES)
-    bins = np.minimum(degrees, EXACT_DEGREES) + np.floor(BINS_PER_DOUBLING * doublings).astype(np.int64)
-    x = np.zeros((len(degrees), DEGREE_FEATURES.width), np.float32)
-    x[np.arange(len(degrees)), np.minimum(bins, DEGREE_FEATURES.width - 2)] = 1
-    x[:, -1] = np.log1p(degrees) / 4
-    return x
 
 
 def _buckets(starts: Sequence[int], low: int, high: int) -> range:
     return range(bisect_left(starts, low), bisect_left(starts, high))
 
 
-def _count_labels(counts: Counter[str], level: Level, table: pa.Table) -> None:
+def count_labels(counts: Counter[str], level: Level, table: pa.Table) -> None:
     names = [name for name in table.column_names if name.startswith("label_")]
     if names and "given" in table.column_names:
         table = table.select(names).filter(table["given"])
     counts.update({f"{level}/{name}": len(table) - table[name].null_count for name in names})
 
 
-def _gather_nodes(
+def gather_nodes(
     batches: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, options: StoreOptions
 ) -> pa.Table:
     """Join the columns of the nodes from `first` on. What no batch gives is null, or zero among the features."""
@@ -123,7 +112,7 @@ def _gather_nodes(
     return pa.table({name: columns[name] for name in order + graph.label_names("node")})
 
 
-def _extremes(times: pa.ChunkedArray) -> list[int]:
+def extremes(times: pa.ChunkedArray) -> list[int]:
     given = times.to_numpy()[times.to_numpy() != ALWAYS]
     return [int(given.min()), int(given.max())] if len(given) else []
 
@@ -155,13 +144,13 @@ def write_part(
     degrees = np.zeros(high - low, np.int64)
     cut = 0
     with ExitStack() as stack:
-        writers = {table: _RowGroupWriter(folder / part_file(table, part), stack, widest) for table in tables}
+        writers = {table: RowGroupWriter(folder / part_file(table, part), stack, widest) for table in tables}
         for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
             rows = pa.concat_tables(worker.get(name, bucket) for name in graph.edge_slices)
             if graph.is_relational:
                 history = history_rows(rows, graph, worker.array(HASHES, np.int64))
                 writers["history"].add(history)
-                times += _extremes(history["time"])
+                times += extremes(history["time"])
                 by_relation = np.bincount(history["edge_type"].to_numpy() // 2).tolist()
                 counts.update({f"relation/{number}": count for number, count in enumerate(by_relation)})
                 rows = plain_rows(rows, graph)
@@ -170,26 +159,24 @@ def write_part(
             cut += int(np.sum((src < low) | (src >= high)))
             degrees += np.bincount(edges["dst"].to_numpy() - low, minlength=high - low)
             counts["held"] += len(held_out)
-            _count_labels(counts, "edge", edges)
-            _count_labels(counts, "edge", held_out)
+            count_labels(counts, "edge", edges)
+            count_labels(counts, "edge", held_out)
             writers["edges"].add(edges)
             if holds_out:
                 writers["held-out"].add(held_out)
         for bucket in _buckets(layout.node_buckets, low, high):
             first, stop = [*layout.node_buckets[bucket : bucket + 2], high][:2]
             batches = [worker.get(name, bucket) for name in graph.node_slices]
-            nodes = _gather_nodes(batches, first, degrees[first - low : stop - low], graph, options)
-            _count_labels(counts, "node", nodes)
+            nodes = gather_nodes(batches, first, degrees[first - low : stop - low], graph, options)
+            count_labels(counts, "node", nodes)
             writers["nodes"].add(nodes)
             if graph.is_relational:
-                times += _extremes(nodes["time"])
+                times += extremes(nodes["time"])
         start, end = layout.graph_bounds[part : part + 2]
         if graph.graphs:
             graphs = worker.get(SIZED_GRAPHS).slice(start, end - start)
-            _count_labels(counts, "graph", graphs)
+            count_labels(counts, "graph", graphs)
             writers["graphs"].add(graphs)
-        for writer in writers.values():
-            writer.flush()
     return WrittenPart(
         part=Part(nodes=high - low, edges=writers["edges"].rows, graphs=end - start, cut=cut),
         files={part_file(table, part): Checksum.of(folder / part_file(table, part)) for table in tables},

@@ -8,9 +8,10 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from distgp.ingest.build.layout import POSITIONS, Layout, edge_key
+from distgp.ingest.build.layout import POSITIONS, Layout
 from distgp.ingest.staged import StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.store.merge import edge_key
 from distgp.store.reader import list_column, matrix
 from distgp.tables.cells import as_array
 from distgp.tables.keys import splitmix
@@ -72,14 +73,16 @@ def _draw_held_out(src: np.ndarray, dst: np.ndarray, options: StoreOptions) -> n
     return (splitmix(splitmix(pair) + salt) < np.uint64(options.hold_out * 2.0**64)) & (src != dst)
 
 
-def route_edges(worker: StepWorker, name: str, layout: Layout, options: StoreOptions, graph: StagedGraph) -> None:
+def route_edges(
+    worker: StepWorker, name: str, layout: Layout, options: StoreOptions, graph: StagedGraph, ids: str
+) -> None:
     """Each row is followed by its mirror image, which a directed graph needs only for its history or a hold-out."""
     edges = worker.get(name)
     src, dst = edges["src"].to_numpy(), edges["dst"].to_numpy()
     held = edges["held"].to_numpy() if "held" in edges.column_names else np.zeros(len(edges), bool)
     if options.hold_out:
         held = held | _draw_held_out(src, dst, options)
-    positions = worker.array(POSITIONS, np.int32)
+    positions = worker.array(ids, np.int32)
     src, dst = positions[src], positions[dst]
     flags = held.astype(np.uint8) * np.uint8(HELD)
     mirrored = ((src != dst) & (held | (not graph.directed))) | graph.is_relational
@@ -120,6 +123,18 @@ def few_files(steps: StepRunner, kind: str, slices: Sequence[str]) -> list[str]:
             return joined
         names = joined
     return names
+
+
+def route(
+    steps: StepRunner, graph: StagedGraph, layout: Layout, options: StoreOptions, ids: str = POSITIONS
+) -> StagedGraph:
+    """The graph with routed files as its slices. The array `ids` has the internal ids of the edges' ends."""
+    steps.map("Routing nodes", route_nodes, graph.node_slices, layout)
+    steps.map("Routing edges", route_edges, graph.edge_slices, layout, options, graph, ids)
+    (steps.local.scratch / "staged").delete()
+    files = {"node_slices": few_files(steps, "nodes", graph.node_slices)}
+    files["edge_slices"] = few_files(steps, "edges", graph.edge_slices)
+    return graph.model_copy(update=files)
 
 
 class _KeyGroups:

@@ -12,6 +12,7 @@ from distgp.ingest.columns.labels import describe_labels, encode_labels
 from distgp.ingest.schema import links, slices
 from distgp.ingest.schema.columns import choose_column, stored_columns
 from distgp.ingest.schema.links import LinkedTable
+from distgp.ingest.schema.stored import find_linked_rows
 from distgp.ingest.schema.tables import OpenedTable
 from distgp.ingest.sources import text
 from distgp.ingest.sources.timed import chunk_clues
@@ -20,8 +21,9 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.manifest import LabelColumn, Manifest
+from distgp.store.reader import Store
 from distgp.store.schema import Column, NodeTable, Relation
-from distgp.tables.keys import read_keys
+from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
@@ -73,12 +75,16 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     for index, name in zip(table.labels, plan.label_names, strict=True):
         columns[f"label_{index}"] = encode_labels(rows, name, plan.labels[index])
     hashes = (worker.get(f"staged/keys-{chunk.key}") if table.key else targets)["hash"].to_numpy()
+    texts = [column for column in table.columns if column.type == "text"]
+    for column in () if table.key else texts:  # their embeddings differ in the last digits between batches
+        hashes = mixed(hashes, hash_keys(rows.strings(column.name)))
+    exact = table.width - sum(column.width for column in texts)
 
     warnings: dict[str, str] = {}
     node_slices = []
     for part in row_slices(chunk.rows, rows_per_slice(table.width)):
         x = stored_columns(rows.rows(part.start, part.stop), table.columns, plan.text_model, worker.device, warnings)
-        own = hashes[part] if table.key else slices.content_hashes(hashes[part], times[span][part], x)
+        own = hashes[part] if table.key else slices.content_hashes(hashes[part], times[span][part], x[:, :exact])
         values = {name: column[part] for name, column in columns.items()}
         values |= {"hash": slices.node_hashes(table.name, own), "x": slices.ragged(x)}
         node_slices.append(worker.put(f"staged/nodes-{chunk.key}-{part.start}", pa.table(values)))
@@ -93,10 +99,18 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
 
 class SchemaConverter:
     def __init__(
-        self, steps: StepRunner, opened: Sequence[OpenedTable], settings: InputSettings, like: Manifest | None
+        self,
+        steps: StepRunner,
+        opened: Sequence[OpenedTable],
+        settings: InputSettings,
+        like: Manifest | None,
+        appends_to: Store | None,
     ) -> None:
         self.steps = steps
-        self.opened = opened
+        self.kinds = [table.name for table in (like.tables if like else opened)]
+        #: By kind. An append may lack some.
+        self.opened = {self.kinds.index(table.name): table for table in opened}
+        self.appends_to = appends_to
         self.settings = settings
         self.like = like
         self.text_model = ""
@@ -105,34 +119,46 @@ class SchemaConverter:
 
     def run(self, source: str) -> StagedGraph:
         tables: list[LinkedTable] = []
-        for kind in range(len(self.opened)):
-            tables.append(self._read(kind, sum(linked.rows for linked in tables)))
+        for kind in range(len(self.kinds)):
+            read = self._read if kind in self.opened else self._without_rows
+            tables.append(read(kind, sum(linked.rows for linked in tables)))
         nodes = sum(linked.rows for linked in tables)
         check_size(source, nodes, max(linked.table.width for linked in tables))
         dated = links.check_alike(source, tables)
+        if self.like and self.like.time and not any(linked.rows and linked.table.time for linked in tables):
+            dated = self.like.time.dated
         self._link(tables)
-        self.steps.one(links.inherit_times, tables)
+        self.steps.one(links.inherit_times, tables, self.appends_to is not None)
 
         relations = self._relations(tables)
         written: list[_Slices] = []
-        for kind, linked in enumerate(tables):
-            written += self._write(kind, linked, relations, all(other.table.integer_ids for other in tables))
+        for kind in self.opened:
+            written += self._write(kind, tables[kind], relations, all(other.table.integer_ids for other in tables))
         kinds = [linked.table.model_copy(update={"rows": [linked.rows]}) for linked in tables]
         if self.like:
             kinds, relations = _named_like(kinds, relations, self.like)
+        text_model = self.like.node_features.text_model if self.like else None
         return StagedGraph(
             source=source,
             nodes=nodes,
             edges=sum(one.links for one in written),
             node_slices=[name for one in written for name in one.nodes],
             edge_slices=[one.edges for one in written],
-            node_features=slices.flat_space(kinds, text.model_identity(self.text_model) if self.text_model else None),
+            node_features=slices.flat_space(
+                kinds, text.model_identity(self.text_model) if self.text_model else text_model
+            ),
             labels={"node": self.labels},
             tables=kinds,
             relations=relations,
             dated=dated if any(table.time for table in kinds) else None,
             notes=self.notes + describe_labels({"node": self.labels}),
+            linked_rows=links.LINKED_ROWS if self.appends_to else None,
         )
+
+    def _without_rows(self, kind: int, first: int) -> LinkedTable:
+        assert self.like
+        own = {relation.name: relation.target for relation in self.like.relations if relation.source == kind}
+        return LinkedTable(self.like.tables[kind].model_copy(update={"labels": []}), first, [], own)
 
     def _read(self, kind: int, first: int) -> LinkedTable:
         opened = self.opened[kind]
@@ -152,7 +178,7 @@ class SchemaConverter:
             time=spec.time,
             time_format=written,
             columns=self._columns(kind, staged),
-            labels=self._labels(opened.name, staged),
+            labels=self._labels(kind, staged),
         )
         read = self.steps.map("Reading keys", links.read_keys_and_times, staged.chunks, table)
         if blanks := sum(count for _, count in read):
@@ -161,13 +187,15 @@ class SchemaConverter:
                 "the time of the rows that they link to, or else have always existed."
             )
         table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
-        kinds = [other.name for other in self.opened]
-        return LinkedTable(table, first, staged.chunks, {name: kinds.index(to) for name, to in spec.links.items()})
+        columns = sorted(spec.links, key=str.casefold)  # so that a schema's order of links changes nothing
+        return LinkedTable(table, first, staged.chunks, {name: self.kinds.index(spec.links[name]) for name in columns})
 
-    def _labels(self, table: str, staged: StagedTable) -> list[int]:
+    def _labels(self, kind: int, staged: StagedTable) -> list[int]:
         first = len(self.labels)
+        table = self.kinds[kind]
+        earlier = {label.name for label in self.like.labels.get("node", [])} if self.like else set()
         for label in infer_labels([staged], self.settings.label_type):
-            is_taken = any(label.name == other.name for other in self.labels)
+            is_taken = f"{table}.{label.name}" in earlier or any(label.name == other.name for other in self.labels)
             self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
         return list(range(first, len(self.labels)))
 
@@ -191,20 +219,21 @@ class SchemaConverter:
 
     def _link(self, tables: list[LinkedTable]) -> None:
         self.steps.map("Indexing keys", links.index_keys, [one for one in tables if one.table.key and one.rows])
-        strict = self.settings.unknown == "error"
-        for linked in tables:
-            missing = self.steps.map("Following links", links.resolve_links, linked.chunks, linked, tables, strict)
+        if self.appends_to:
+            self.steps.one(find_linked_rows, tables, self.appends_to)
+        rules = (self.settings.unknown == "error", self.appends_to is not None)
+        for linked in (tables[kind] for kind in self.opened):
+            missing = self.steps.map("Following links", links.resolve_links, linked.chunks, linked, tables, *rules)
             for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
                 if count:
                     place = f'column "{column}" of table "{linked.table.name}"'
                     self.notes.append(f"Dropped {counted(count, 'link')} to missing rows in {place}.")
 
     def _relations(self, tables: list[LinkedTable]) -> list[Relation]:
-        """By table and by name, so that a schema's order of links changes nothing."""
         return [
             Relation(name=name, source=kind, target=linked.links[name], to_one=True)
             for kind, linked in enumerate(tables)
-            for name in sorted(linked.links, key=str.casefold)
+            for name in linked.links
         ]
 
     def _write(self, kind: int, linked: LinkedTable, relations: list[Relation], integer_ids: bool) -> list[_Slices]:

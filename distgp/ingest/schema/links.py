@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.columns.chunks import Chunk
+from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
 from distgp.store.schema import ALWAYS, NodeTable
 from distgp.tables.cells import MISSING_WORDS, NEAR_IDS, near_match
@@ -18,6 +19,8 @@ from distgp.tables.times import read_times
 
 #: An int64 array with the time of each node, in the input's order.
 TIMES = "staged/times"
+#: Under `--append`: the `hash`, `time` and `node` of the store's rows that are linked to, sorted by hash.
+LINKED_ROWS = "layout/linked"
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,14 @@ def _look_up(worker: StepWorker, target: LinkedTable, wanted: np.ndarray) -> np.
     return nodes
 
 
+def _look_up_stored(worker: StepWorker, tables: Sequence[LinkedTable], kind: int, wanted: np.ndarray) -> np.ndarray:
+    hashes = pa.array(node_hashes(tables[kind].table.name, wanted))
+    rows = pc.index_in(hashes, worker.get(LINKED_ROWS)["hash"])
+    return pc.add(rows, sum(linked.rows for linked in tables)).fill_null(-1).to_numpy().astype(np.int32)
+
+
 def resolve_links(
-    worker: StepWorker, chunk: Chunk, linked: LinkedTable, tables: Sequence[LinkedTable], strict: bool
+    worker: StepWorker, chunk: Chunk, linked: LinkedTable, tables: Sequence[LinkedTable], strict: bool, appends: bool
 ) -> list[int]:
     """Save each link column's nodes, and a hash of their cells. Returns each one's links to missing rows."""
     rows = chunk.load(worker)
@@ -99,7 +108,10 @@ def resolve_links(
     for number, (column, kind) in enumerate(linked.links.items()):
         keys = read_keys(rows, column)
         hashes = hash_keys(keys)
-        nodes = np.where(keys.is_valid(), _look_up(worker, tables[kind], hashes), -1)
+        nodes = _look_up(worker, tables[kind], hashes)
+        if appends:
+            nodes = np.where(nodes < 0, _look_up_stored(worker, tables, kind, hashes), nodes)
+        nodes = np.where(keys.is_valid(), nodes, -1)
         unknown = (nodes < 0) & np.asarray(keys.is_valid())
         if unknown.any() and keys.type == pa.string():
             unknown &= ~np.asarray(pc.is_in(pc.utf8_lower(keys), pa.array(MISSING_WORDS)))
@@ -114,16 +126,19 @@ def resolve_links(
 
 def _refuse_link(worker: StepWorker, rows: Table, column: str, unknown: np.ndarray, target: LinkedTable) -> None:
     assert target.table.key
-    known = read_keys(target.chunks[0].load(worker), target.table.key)[:NEAR_IDS]
-    near = near_match(rows.data[column][int(unknown.argmax())].as_py(), known)
+    near = ""
+    if target.rows:
+        known = read_keys(target.chunks[0].load(worker), target.table.key)[:NEAR_IDS]
+        near = near_match(rows.data[column][int(unknown.argmax())].as_py(), known)
     problem = f'{{}} is not a key of table "{target.table.name}".{near}'
     rows.refuse(unknown, column, f"{problem} Correct it, or pass --unknown skip to drop such links.")
 
 
-def inherit_times(worker: StepWorker, tables: Sequence[LinkedTable]) -> None:
+def inherit_times(worker: StepWorker, tables: Sequence[LinkedTable], appends: bool) -> None:
     """A row without a time takes the latest of the rows that it links to."""
     chunks = [(linked, chunk) for linked in tables for chunk in linked.chunks]
-    times = np.concatenate([worker.get(f"staged/keys-{chunk.key}")["time"].to_numpy() for _, chunk in chunks])
+    sources = [f"staged/keys-{chunk.key}" for _, chunk in chunks] + [LINKED_ROWS] * appends
+    times = np.concatenate([worker.get(name)["time"].to_numpy() for name in sources])
     is_open = times == ALWAYS
     heirs = [(linked, chunk) for linked, chunk in chunks if linked.links and is_open[linked.nodes(chunk)].any()]
     has_changed = not is_open.all()

@@ -62,7 +62,9 @@ def with_paths(content: Any, locate: Callable[[str], str]) -> Any:
     return {**content, "tables": tables}
 
 
-def read_schema(source: Any, like: Manifest | None = None, checks_links: bool = True) -> Schema:
+def read_schema(
+    source: Any, like: Manifest | None = None, checks_links: bool = True, may_lack_tables: bool = False
+) -> Schema:
     """From a YAML file, whose paths are relative to it, or from a mapping."""
     lines: dict[tuple[str, ...], int] = {}
     if isinstance(source, str | Location):
@@ -83,10 +85,10 @@ def read_schema(source: Any, like: Manifest | None = None, checks_links: bool = 
 
     tables = {str(table): TableSpec.parse(values, place(table)) for table, values in listed.items()}
     if like:
-        tables = _like(name, tables, like, place)
+        tables = _like(name, tables, like, place, may_lack_tables)
     if len(tables) > MAX_TABLES or sum(len(spec.links) for spec in tables.values()) > MAX_RELATIONS:
         raise InputError(f"{name}: has more than the limit of {MAX_TABLES:,} tables or {MAX_RELATIONS:,} links.")
-    for table, spec in tables.items() if checks_links else ():
+    for table, spec in tables.items() if checks_links and not like else ():
         for column, target in spec.links.items():
             link = f'{place(table)}: column "{column}" links to table "{target}"'
             if target not in tables:
@@ -96,20 +98,24 @@ def read_schema(source: Any, like: Manifest | None = None, checks_links: bool = 
     return Schema(name, tables)
 
 
-def _like(name: str, tables: dict[str, TableSpec], like: Manifest, place: Callable[[str], str]) -> dict[str, TableSpec]:
+def _like(
+    name: str, tables: dict[str, TableSpec], like: Manifest, place: Callable[[str], str], may_lack_tables: bool
+) -> dict[str, TableSpec]:
     """The earlier store's tables, in its order. The schema need only give their paths."""
     earlier = [table.name for table in like.tables]
-    if set(tables) != set(earlier):
+    if set(tables) - set(earlier) or (len(tables) < len(earlier) and not may_lack_tables):
         theirs = f"has {', '.join(earlier)}" if earlier else "was not made from a schema"
-        raise InputError(f"{name}: has the tables {', '.join(tables)}, but the store of --like {theirs}.")
+        raise InputError(f"{name}: has the tables {', '.join(tables)}, but the earlier store {theirs}.")
     completed = {}
     for kind, table in enumerate(like.tables):
+        if table.name not in tables:
+            continue
         links = {relation.name: earlier[relation.target] for relation in like.relations if relation.source == kind}
         saved: dict[str, Any] = {"key": table.key, "time": table.time, "links": links}
         given = {setting: getattr(tables[table.name], setting) or saved[setting] for setting in saved}
         if bool(given["time"]) != bool(table.time) or sorted(given["links"].values()) != sorted(links.values()):
             raise InputError(
-                f"{place(table.name)}: has another time or other links than in the store of --like. Leave them out."
+                f"{place(table.name)}: has another time or other links than in the earlier store. Leave them out."
             )
         completed[table.name] = tables[table.name].model_copy(update=given)
     return completed

@@ -8,9 +8,10 @@ from distgp.config import did_you_mean
 from distgp.errors import InputError
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
+from distgp.ingest.like import saved
 from distgp.ingest.schema.spec import TableSpec
 from distgp.settings import TableSettings
-from distgp.store.schema import NodeTable
+from distgp.store.manifest import Manifest
 from distgp.tables import names
 from distgp.tables.dialect import Hints
 from distgp.tables.reader import arrow_table, name_of, no_rows, paths_of, table_files, unclear_header
@@ -56,7 +57,7 @@ def _open(name: str, spec: TableSpec, settings: TableSettings) -> InputTable:
     return InputTable(what, name_of(spec.path, what), pieces, head, dialect)
 
 
-def open_table(name: str, spec: TableSpec, settings: TableSettings, like: NodeTable | None) -> OpenedTable:
+def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manifest | None) -> OpenedTable:
     try:
         table = _open(name, spec, settings)
     except InputError as error:
@@ -88,7 +89,10 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: NodeTa
         ignore=find_all(spec.ignore, "to ignore"),
     )
     if like:
-        return OpenedTable(name, table, spelled, [find(one.name, "as in the store of --like") for one in like.columns])
+        (earlier,) = (one for one in like.tables if one.name == name)
+        labels = [column for column in saved(like, "tables", name, "labels") or () if column in columns]
+        spelled = spelled.model_copy(update={"label": spelled.label or labels})
+        return OpenedTable(name, table, spelled, [find(one.name, "as in the earlier store") for one in earlier.columns])
     free = [column for column in columns if column not in spelled.named_columns]
     if not spelled.label:
         spelled = spelled.model_copy(update={"label": [column for column in free if names.plain(column) == "label"]})

@@ -137,5 +137,7 @@ def stage_arrays(
         directed=arrays.directed,
         weighted=arrays.edge_weight is not None,
         grouped=arrays.group is not None,
+        numbered_nodes=membership is not None and arrays.ids is None,
+        numbered_graphs=membership is not None,
         notes=arrays.notes + describe_labels(labels),
     )

@@ -12,7 +12,7 @@ from distgp.errors import InputError
 from distgp.ingest import like as earlier
 from distgp.ingest.columns.checks import check_limits, late_headers, without_false_labels
 from distgp.ingest.columns.chunks import stage_table
-from distgp.ingest.columns.flags import flag_names
+from distgp.ingest.columns.flags import flag_names, flagged_columns
 from distgp.ingest.columns.roles import assign_roles
 from distgp.ingest.inputs import INPUTS, InputTable, MemoryTable, open_inputs, with_header
 from distgp.ingest.schema.convert import SchemaConverter
@@ -31,6 +31,7 @@ from distgp.io.location import Location
 from distgp.log import logger
 from distgp.settings import InputSettings
 from distgp.store.manifest import Manifest
+from distgp.store.reader import Store
 from distgp.tables.dialect import Hints
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
@@ -122,21 +123,21 @@ def _from_files(
     return Source(identity, stage, cost * sum(info.size for info in infos) > LARGE_BYTES, embeds, tuple(files))
 
 
-def _schema(settings: InputSettings, like: Manifest | None) -> Source:
+def _schema(settings: InputSettings, like: Manifest | None, appends_to: Store | None) -> Source:
     allowed = ("tables", "unknown", "label_type", "header", "encoding", "separator")
     _refuse_table_settings(settings, "--schema, which says what each table's columns are", allowed)
     if settings.unknown == "add":
         raise InputError("--unknown add does not apply to --schema. Add the missing rows, or pass --unknown skip.")
-    schema = read_schema(settings.tables, like)
-    opened = [
-        open_table(name, spec, settings, like.tables[kind] if like else None)
-        for kind, (name, spec) in enumerate(schema.tables.items())
-    ]
+    schema = read_schema(settings.tables, like, may_lack_tables=appends_to is not None)
+    opened = [open_table(name, spec, settings, like) for name, spec in schema.tables.items()]
+    if appends_to:
+        for table in opened:
+            earlier.refuse_further_columns(appends_to.manifest, table.name, table.input, table.spec.named_columns)
     embeds = any(table.spec.text for table in opened) or bool(like and like.node_features.text_model)
 
     def stage(steps: StepRunner) -> StagedGraph:
-        graph = SchemaConverter(steps, opened, settings, like).run(schema.name)
-        return graph.model_copy(update={"reading": earlier.record_reading(settings, {})})
+        graph = SchemaConverter(steps, opened, settings, like, appends_to).run(schema.name)
+        return earlier.with_reading(graph, settings, {table.name: (table.input, table.roles) for table in opened})
 
     source = _from_files(
         settings, [one.input for one in opened], None, stage, TEXT_COST if embeds else TABLE_COST, embeds
@@ -146,12 +147,18 @@ def _schema(settings: InputSettings, like: Manifest | None) -> Source:
 
 
 def _tables(
-    settings: InputSettings, options: StoreOptions, name: str | None = None, like: Manifest | None = None
+    settings: InputSettings,
+    options: StoreOptions,
+    name: str | None = None,
+    like: Manifest | None = None,
+    appends_to: Store | None = None,
 ) -> Source:
     # DuckDB takes a while to import.
     from distgp.ingest.sources.molecules import stage_molecules
     from distgp.ingest.sources.tables import TableConverter
 
+    if appends_to and settings.edges is None and appends_to.manifest.node_features.origin != "atoms":
+        settings = settings.model_copy(update={"edges": earlier.no_edges(appends_to.manifest)})
     matrix = matrix_source(settings.features)
     given = {what: [getattr(settings, what)] for what in INPUTS if getattr(settings, what) is not None}
     other = [what for what in given if what != "graphs"]
@@ -165,15 +172,21 @@ def _tables(
     hints = Hints(None, settings.encoding, settings.separator, flag_names(settings))
     tables = open_inputs(sources, hints, settings.header)
     if like:
-        settings = earlier.with_earlier_labels(settings, like, tables)
+        settings = earlier.with_earlier_columns(settings, like, tables)
     roles = assign_roles(settings, tables)
     encoders = {}
-    for table, own in zip(tables, roles, strict=True):
+    for table, own, flagged in zip(tables, roles, flagged_columns(settings, tables), strict=True):
         if like and (encoder := earlier.earlier_encoder(like, table, own, options.dtype)):
             encoders[table.what] = encoder
-        logger.info(table.head.described(table.what in with_header(tables)))
+        if appends_to:
+            known = [*own.columns.values(), *flagged.get("ignore", [])]
+            earlier.refuse_further_columns(appends_to.manifest, table.what, table, known)
+        if len(table.head.data) or not appends_to:
+            logger.info(table.head.described(table.what in with_header(tables)))
         check_limits(table, own, settings.label_type)
     source = name or tables[0].name
+    if appends_to and not name:
+        source = " and ".join(table.name for table in tables if len(table.head.data))
     embeds = any("text" in own.columns for own in roles)
     text_model = model_source(settings.text_model) if embeds else ""
     if settings.edges is None and "smiles" not in roles[0].columns:
@@ -182,20 +195,28 @@ def _tables(
     def stage(steps: StepRunner) -> StagedGraph:
         staged = [stage_table(steps, f"table{index}", table, roles[index]) for index, table in enumerate(tables)]
         if settings.edges is None:
-            return stage_molecules(steps, source, staged[0], options.dtype, settings.label_type)
-        if late := late_headers(tables, staged, settings.header):
+            graph = stage_molecules(steps, source, staged[0], options.dtype, settings.label_type)
+        elif late := late_headers(tables, staged, settings.header):
             again = settings.model_copy(update={"header": with_header(tables) + late})
-            return _tables(again, options, name, like).stage(steps)
-        staged = without_false_labels(staged)
-        converter = TableConverter(steps, staged, settings, options.dtype, text_model, tables[0].first_id, encoders)
-        return converter.run(source, matrix)
+            return _tables(again, options, name, like, appends_to).stage(steps)
+        else:
+            staged = without_false_labels(staged)
+            reading = (options.dtype, text_model, tables[0].first_id, encoders, like, appends_to)
+            graph = TableConverter(steps, staged, settings, *reading).run(source, matrix)
+        described = {table.what: (table, own.roles) for table, own in zip(tables, staged, strict=True)}
+        return earlier.with_reading(graph, settings, described)
 
     cost = TEXT_COST if embeds or "smiles" in roles[0].columns else TABLE_COST
     return _from_files(settings, tables, matrix, stage, cost, embeds)
 
 
-def open_source(settings: InputSettings, options: StoreOptions, like: Manifest | None = None) -> Source:
-    """Check the input, without reading more than the start of each file."""
+def open_source(
+    settings: InputSettings, options: StoreOptions, like: Manifest | None = None, appends_to: Store | None = None
+) -> Source:
+    """Check the input, without reading more than the start of each file. An append is `like` its store."""
+    if appends_to and settings.directed is None and (is_pyg(settings.dataset) or is_networkx(settings.dataset)):
+        directed = None if appends_to.manifest.tables else appends_to.manifest.directed  # a few edges may not show it
+        settings = settings.model_copy(update={"directed": directed})
     if like and settings.dataset is None and bool(like.tables) == (settings.tables is not None):
         settings = earlier.with_earlier_flags(settings, like)
     if settings.hold_out_after is not None and settings.time is None:
@@ -203,19 +224,19 @@ def open_source(settings: InputSettings, options: StoreOptions, like: Manifest |
     if settings.time is not None and (settings.hold_out is not None or options.hold_out):
         raise InputError("--hold-out would keep later edges in the graph. With --time, use --hold-out-after TIME.")
     if settings.tables is not None:
-        return _schema(settings, like)
+        return _schema(settings, like, appends_to)
     if is_pyg(settings.edges) or is_networkx(settings.edges):
         settings = settings.model_copy(update={"dataset": settings.edges, "edges": None})
     given = settings.dataset
     if given is None:
-        return _tables(settings, options, None, like)
+        return _tables(settings, options, None, like, appends_to)
     if isinstance(given, str):
         return _named(settings, options)
     if is_networkx(given):
         tables, directed = networkx_tables(given)
         tables = {what: table for what, table in tables.items() if getattr(settings, what) is None}
         update = {**tables, "directed": directed if settings.directed is None else settings.directed}
-        return _tables(settings.model_copy(update=update), options, "NetworkX", like)
+        return _tables(settings.model_copy(update=update), options, "NetworkX", like, appends_to)
     if not is_pyg(given):
         raise InputError(
             f"The dataset is a {type(given).__name__}, but must be a name, a PyG Data or dataset, or a NetworkX graph. "

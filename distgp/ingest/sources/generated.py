@@ -197,5 +197,7 @@ def stage_synthetic(steps: StepRunner, source: str, config: GeneratorConfig, opt
         node_features=FeatureSpace(width=config.features) if config.features else None,
         labels=labels,
         generated=True,
+        numbered_nodes=isinstance(config, CollectionConfig),
+        numbered_graphs=isinstance(config, CollectionConfig),
         notes=["This graph is generated, not real data.", *describe_labels(labels)],
     )

@@ -13,12 +13,14 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import Field
 
 from distgp.config import Config
 from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.steps import StepWorker
 from distgp.log import counted
+from distgp.store.reader import Store
 from distgp.tables.cells import NEAR_IDS, as_array, near_match
 from distgp.tables.limits import MAX_NODES, SLICE_ROWS
 from distgp.tables.table import Table
@@ -64,6 +66,39 @@ class IdScheme:
         return [mention.append_column("scope", scope) for mention, scope in zip(found, scopes, strict=False)]
 
 
+@dataclass(frozen=True)
+class StoredIds:
+    """Under `--append`: the store's ids are nodes too, and so is any id of the kinds that needed no node table."""
+
+    store: Store
+    #: Without kinds, "" stands for all ids.
+    open_kinds: list[str]
+
+    @property
+    def are_integers(self) -> bool:
+        return self.store.schema("nodes").field("id").type == pa.int64()
+
+    @property
+    def are_qualified(self) -> bool:
+        if not self.store.manifest.graphs:
+            return False
+        first = np.zeros(1, np.int64)
+        graph = self.store.take("graphs", ["graph"], first)["graph"][0]
+        return str(self.store.take("nodes", ["id"], first)["id"][0]).startswith(f"{graph}/")
+
+    def condition(self, database: duckdb.DuckDBPyConnection, scheme: IdScheme) -> str:
+        """SQL for whether an id of the table `ids` is a node."""
+        if "" in self.open_kinds:
+            return "true"
+        stored = self.store.table("nodes", ["id", "kind"] if scheme.kinds else ["id"])
+        database.register("stored", stored.set_column(0, "id", stored["id"].cast(scheme.type)))
+        if not scheme.kinds:
+            return "listed IS NOT NULL OR id IN (SELECT id FROM stored)"
+        database.register("open_kinds", pa.table({"kind": pa.array(self.open_kinds, pa.string())}))
+        is_stored = "EXISTS (SELECT 1 FROM stored WHERE stored.id = ids.id AND stored.kind = ids.scope)"
+        return f"listed IS NOT NULL OR scope IN (SELECT kind FROM open_kinds) OR {is_stored}"
+
+
 def _keys(mentions: pa.Table, salt: int) -> np.ndarray:
     """A plain integer is its own key. Anything else is hashed; `build_index` tries salts until no keys collide."""
     scoped = "scope" in mentions.column_names
@@ -86,6 +121,8 @@ class NodeIndex(Config):
     qualified: bool
     #: Node slices with `id`, and `kind` if there are kinds.
     slices: list[str]
+    #: See `StoredIds`.
+    open_kinds: list[str] = Field(default_factory=list)
 
     def lookup(self, worker: StepWorker, table: Table, roles: Roles, chunk: Chunk) -> np.ndarray:
         """[id columns, rows]: each id's node, or -1 if it is unknown."""
@@ -151,6 +188,7 @@ def build_index(
     node_list: StagedTable | None,
     tables: Sequence[StagedTable],
     add_unknown: bool,
+    stored: StoredIds | None = None,
 ) -> NodeIndex:
     """The ids of `node_list`, one of `tables`, are numbered in its order, and further ids after them in sorted order.
 
@@ -171,6 +209,13 @@ def build_index(
         database.execute(f"CREATE TABLE ids AS SELECT {names}, min(listed) AS listed FROM mentions GROUP BY ALL")
         distinct = "count(DISTINCT id)" if scheme.scope == "graph" else "count(*)"
         total, plain = database.execute(f"SELECT count(*), {distinct} FROM ids").fetchall()[0]
+        qualified = plain < total or bool(stored and scheme.scope == "graph" and stored.are_qualified)
+        open_kinds = [] if node_list else [""]
+        if scheme.kinds and node_list:
+            listed = database.execute("SELECT DISTINCT scope FROM ids WHERE listed IS NOT NULL").fetchall()
+            open_kinds = [kind for kind in scheme.kinds if (kind,) not in listed]
+        if stored and not add_unknown and not stored.store.manifest.graphs:
+            is_node = stored.condition(database, scheme)
         query = f"SELECT {names}, {is_node} AS is_node FROM ids ORDER BY is_node DESC, listed NULLS LAST, {names}"
         for salt in range(MAX_SALTS):
             keys = np.empty(total, np.int64)
@@ -182,7 +227,7 @@ def build_index(
                     keys[start : start + len(rows)] = _keys(rows, salt)
                     start += len(rows)
                     rows = rows.filter(rows["is_node"])
-                    slices.append(worker.put(f"staged/ids-{start}", _id_slice(rows, nodes, scheme, plain < total)))
+                    slices.append(worker.put(f"staged/ids-{start}", _id_slice(rows, nodes, scheme, qualified)))
                     nodes += len(rows)
             order = np.argsort(keys)
             keys = keys[order]
@@ -192,7 +237,15 @@ def build_index(
     worker.put_array(_KEYS, keys)
     worker.put_array(_NUMBERS, order.astype(np.int32))
     unknown = total - nodes
-    return NodeIndex(naming=scheme, salt=salt, nodes=nodes, unknown=unknown, qualified=plain < total, slices=slices)
+    return NodeIndex(
+        naming=scheme,
+        salt=salt,
+        nodes=nodes,
+        unknown=unknown,
+        qualified=qualified,
+        slices=slices,
+        open_kinds=open_kinds,
+    )
 
 
 def _id_slice(rows: pa.Table, start: int, scheme: IdScheme, qualified: bool) -> pa.Table:

@@ -158,5 +158,7 @@ def stage_molecules(
         edge_features=FeatureSpace(width=sum(BOND_WIDTHS), origin="atoms"),
         labels={"graph": labels},
         grouped=True,
+        numbered_nodes=True,
+        numbered_graphs="graph" not in staged.roles.columns,
         notes=notes,
     )

@@ -10,18 +10,19 @@ from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers
 from distgp.ingest.columns.features import FeatureEncoder, fit_encoder
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
-from distgp.ingest.like import record_reading
+from distgp.ingest.like import record_encoders, saved
 from distgp.ingest.sources import convert, text, timed
 from distgp.ingest.sources.collection import stage_collection
-from distgp.ingest.sources.ids import IdScheme, NodeResolver, build_index
+from distgp.ingest.sources.ids import IdScheme, NodeResolver, StoredIds, build_index
 from distgp.ingest.sources.matrices import stage_matrix
 from distgp.ingest.staged import Dtype, Labels, StagedGraph, check_size
 from distgp.ingest.steps import StepRunner
 from distgp.io.location import Location
 from distgp.log import counted
 from distgp.settings import InputSettings
-from distgp.store.manifest import FeatureSpace
-from distgp.store.schema import Relation
+from distgp.store.manifest import FeatureSpace, Manifest
+from distgp.store.reader import Store
+from distgp.store.schema import Relation, TimeFormat
 from distgp.tables.cells import lookalikes
 from distgp.tables.names import listing
 
@@ -34,6 +35,8 @@ class _FeatureLayout:
     names: list[str] | None = field(default_factory=list)
     text_model: str | None = None
     described: list[str] = field(default_factory=list)
+    #: That of the store, if an append gives no features.
+    stored: FeatureSpace | None = None
 
     def add(self, width: int, names: list[str] | None, description: str) -> None:
         self.width += width
@@ -58,8 +61,21 @@ class TableConverter:
         model: str,
         first: int,
         encoders: dict[str, FeatureEncoder],
+        like: Manifest | None,
+        appends_to: Store | None,
     ) -> None:
-        """`first` is the id of the first of rows that have none. `encoders` has those of `--like`, by table."""
+        """`first` is the id of the first of rows that have none. `encoders` has those of `like`, by table."""
+        self.like = like
+        self.stored = None
+        if appends_to:
+            open_kinds = saved(appends_to.manifest, "open_kinds")
+            if open_kinds is None:
+                open_kinds = [""] if appends_to.manifest.node_features.origin == "degree" else []
+            self.stored = StoredIds(appends_to, open_kinds)
+        #: For `Manifest.reading`.
+        self.reading: dict[str, Any] = {}
+        #: The nodes that a table or a matrix lists.
+        self.listed = 0
         self.first = first
         self.encoders = dict(encoders)
         self.steps = steps
@@ -80,12 +96,18 @@ class TableConverter:
         resolver = self._nodes(source, matrix)
         graphs = self._graphs(resolver)
         label_slices = self._node_labels(resolver)
-        self._node_features(resolver, label_slices)
+        if self.stored and not self.listed and not graphs:
+            self._blank_features(resolver, self.stored.store.manifest)
+        else:
+            self._node_features(resolver, label_slices)
         times = None
         if self.settings.time:
             if graphs:
                 raise InputError(f"{source}: is a collection of graphs, and --time is for a single one. Leave it out.")
-            times = timed.edge_times(self.steps, self.edge_tables[0], self.settings.hold_out_after)
+            written = self.like and saved(self.like, "time_format")
+            earlier = TimeFormat(**written) if written else None
+            times = timed.edge_times(self.steps, self.edge_tables[0], self.settings.hold_out_after, earlier)
+            self.reading["time_format"] = times.written.model_dump()
             self.node_slices += self.steps.map("Hashing ids", timed.hash_nodes, resolver.index.slices)
         edge_slices, edges = self._edges(resolver, graphs > 0, times)
         weighted = "weight" in self.edge_tables[0].roles.columns
@@ -101,7 +123,7 @@ class TableConverter:
             graphs=graphs,
             node_slices=self.node_slices,
             edge_slices=edge_slices,
-            node_features=self.node_features.space(),
+            node_features=self.node_features.stored or self.node_features.space(),
             edge_features=self.edge_features.space(),
             labels=self.labels,
             directed=bool(self.settings.directed),
@@ -110,7 +132,8 @@ class TableConverter:
             notes=self.notes + describe_labels(self.labels),
             relations=[relation] if times else [],
             dated=times.written.style != "numbers" if times else None,
-            reading=record_reading(self.settings, self.encoders),
+            reading=self.reading | {"encoders": record_encoders(self.encoders)},
+            described=self.listed,
         )
 
     def _nodes(self, source: str, matrix: Any) -> NodeResolver:
@@ -143,14 +166,19 @@ class TableConverter:
                 if node_list.roles.id_columns
                 else f"{node_list.name} ({self.first}, {self.first + 1}, {self.first + 2} ... for its rows)"
             )
+            self.listed = node_list.rows
         integers = all(chunk.integer_ids for staged in tables for chunk in staged.chunks)
+        if self.stored and not self.stored.store.manifest.graphs:
+            where = " or ".join(filter(None, [where, "the store"]))
+            integers = integers and self.stored.are_integers
         if self.settings.kinds:
             scheme = IdScheme(integers, "kind", self.settings.kinds, self.first)
         else:
             scheme = IdScheme(
                 integers, "graph" if all("graph" in t.roles.columns for t in tables) else None, None, self.first
             )
-        index = self.steps.one(build_index, scheme, node_list, tables, self.settings.unknown == "add")
+        index = self.steps.one(build_index, scheme, node_list, tables, self.settings.unknown == "add", self.stored)
+        self.reading["open_kinds"] = index.open_kinds
         check_size(source, index.nodes, 0)
         self.node_slices += index.slices
         if index.qualified:
@@ -195,11 +223,13 @@ class TableConverter:
         """How a table's feature columns are encoded, and whether its text is embedded."""
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
             return FeatureEncoder([], self.dtype), False
-        chosen, embeds, notes = self.steps.one(convert.review_columns, staged, resolver, self.labels, label_slices)
-        if staged.what in self.encoders:
+        if self.like and staged.what in self.encoders:
             encoder = self.encoders[staged.what]
             chosen = encoder.features
+            space = self.like.edge_features if staged.what in EDGE_INPUTS else self.like.node_features
+            embeds = "text" in staged.roles.columns and bool(space and space.text_model and staged.rows)
         else:
+            chosen, embeds, notes = self.steps.one(convert.review_columns, staged, resolver, self.labels, label_slices)
             if chosen and self.settings.missing == "mean" and "time" in staged.roles.columns:
                 raise InputError(f"{staged.name}: --missing mean would carry later rows into earlier ones. Use zero.")
             encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)
@@ -243,12 +273,26 @@ class TableConverter:
             shared = staged.roles, resolver, encoder, offset
             self.node_slices += chain(*self.steps.map("Reading features", convert.feature_nodes, chunks, *shared))
         if self.settings.kinds and features.width:
-            marking = self.settings.kinds, self.dtype, features.width
-            self.node_slices += self.steps.map("Marking kinds", convert.mark_kinds, resolver.index.slices, *marking)
+            self._mark_kinds(resolver, features.width)
             features.add(2, [f"kind={kind}" for kind in self.settings.kinds], "the node's kind")
         if with_text:
             texts = self.steps.map("Reading text", convert.text_nodes, with_text.chunks, with_text.roles, resolver)
             self.node_slices += self._embed(list(chain(*texts)), with_text, features, f"x_{features.width}")
+
+    def _mark_kinds(self, resolver: NodeResolver, offset: int) -> None:
+        self.reading["kind_features"] = offset
+        marking = self.settings.kinds, self.dtype, offset
+        self.node_slices += self.steps.map("Marking kinds", convert.mark_kinds, resolver.index.slices, *marking)
+
+    def _blank_features(self, resolver: NodeResolver, manifest: Manifest) -> None:
+        """For the new nodes of an append that has no node table."""
+        space = manifest.node_features
+        if space.origin == "degree":
+            return
+        self.node_features.stored = space
+        offset = saved(manifest, "kind_features") or (None if space.text_model else space.width - 2)
+        if self.settings.kinds and offset:
+            self._mark_kinds(resolver, offset)
 
     def _edges(self, resolver: NodeResolver, collection: bool, times: timed.EdgeTimes | None) -> tuple[list[str], int]:
         """The edge slices, and their rows in all."""

@@ -37,9 +37,13 @@ def _extremes(worker: StepWorker, chunk: Chunk, column: str, times: EdgeTimes) -
     return int(found.min(initial=NEVER)), int(found.max(initial=ALWAYS))
 
 
-def edge_times(steps: StepRunner, edges: StagedTable, hold_out_after: str | None) -> EdgeTimes:
+def edge_times(
+    steps: StepRunner, edges: StagedTable, hold_out_after: str | None, earlier: TimeFormat | None
+) -> EdgeTimes:
     column = edges.roles.columns["time"]
-    times = EdgeTimes(time_format(steps.map("Reading times", chunk_clues, edges.chunks, column)))
+    if earlier and not edges.rows:
+        return EdgeTimes(earlier)
+    times = EdgeTimes(time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier))
     if hold_out_after is None or not edges.rows:
         return times
     firsts, lasts = zip(*steps.map("Reading times", _extremes, edges.chunks, column, times), strict=True)

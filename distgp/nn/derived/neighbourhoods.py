@@ -13,7 +13,7 @@ from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import EDGES_AT_ONCE, GraphStore, Neighbours
-from distgp.store.segments import split_by_cost
+from distgp.store.ragged import split_by_cost
 
 #: Nodes that have more than this share of a large graph's edges are served by storing the whole array.
 MAX_EDGE_SHARE = 0.25

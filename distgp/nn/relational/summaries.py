@@ -21,8 +21,8 @@ from distgp.nn.relational.rows import Inputs, RowMap
 from distgp.sampling.graph import Graph
 from distgp.sampling.paths import Path, hops, paths_from
 from distgp.store.history import History
+from distgp.store.ragged import split_by_cost
 from distgp.store.schema import ALWAYS, EdgeType
-from distgp.store.segments import split_by_cost
 
 #: The links that a node's hop reads: on a path of one hop, and on each of a path of two.
 NEAR_LINKS = 256

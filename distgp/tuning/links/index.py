@@ -25,8 +25,8 @@ from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.store import cache
 from distgp.store.manifest import TableName
+from distgp.store.ragged import split_by_cost
 from distgp.store.reader import Store
-from distgp.store.segments import split_by_cost
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.population import node_kinds
 from distgp.tuning.links import recency
@@ -137,8 +137,7 @@ class LinkIndex:
             for name, array in LinkIndex(links, pairs).arrays.items():
                 np.save(folder / f"{name}.npy", array)
 
-        folder = cache.entry(store.manifest.fingerprint, "link-index", build)
-        return LinkIndex(links, pairs, {file.stem: cache.load(file) for file in folder.glob("*.npy")})
+        return LinkIndex(links, pairs, cache.entry(store.manifest.fingerprint, "link-index", build))
 
     @cached_property
     def _work(self) -> torch.Tensor:

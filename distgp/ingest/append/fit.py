@@ -1,0 +1,125 @@
+"""Bring new rows into the form of the store's own, or refuse them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgp.errors import InputError
+from distgp.ingest.like import check_like
+from distgp.ingest.staged import Labels, StagedGraph
+from distgp.store.manifest import LabelColumn, Level, Manifest
+from distgp.store.reader import Store
+from distgp.tables import names
+from distgp.tables.keys import mixed
+
+
+def check_fits(graph: StagedGraph, store: Store) -> None:
+    manifest = store.manifest
+    if not graph.edges:  # a table without rows says nothing of its columns
+        graph = graph.model_copy(update={"edge_features": manifest.edge_features, "weighted": manifest.weighted})
+    check_like(graph, manifest, str(store.location))
+    span = manifest.time
+    properties = {
+        "several graphs": (bool(graph.graphs), bool(manifest.graphs)),
+        "directed edges": (graph.directed, manifest.directed),
+        "weighted edges": (graph.weighted, manifest.weighted),
+        "these --kinds": (tuple(graph.kinds or ()), manifest.kinds or ()),
+        "times": (graph.dated is not None, span is not None),
+        "dates for times": (bool(graph.dated), bool(span and span.dated)),
+        "these tables, columns and links": (_typed(graph), _typed(manifest)),
+    }
+    for what, (own, stored) in properties.items():
+        if own != stored:
+            raise InputError(f"{graph.source}: of it and {store.location}, only one has {what}. Make them agree.")
+    if span and manifest.held_out:
+        raise InputError(f"{store.location}: holds its later edges out, so none can be added. Shard it without that.")
+
+
+def _typed(graph: StagedGraph | Manifest) -> list[object]:
+    tables = [(table.name, [(column.name, column.width) for column in table.columns]) for table in graph.tables]
+    relations = [(relation.name, relation.source, relation.target, relation.width) for relation in graph.relations]
+    return [tables, relations] if tables else []
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    """From the input's label columns to the store's. A new class comes after the store's own."""
+
+    given: Labels
+    #: The store's, with any new classes.
+    stored: Labels
+
+    @staticmethod
+    def of(graph: StagedGraph, store: Store) -> "LabelMap":
+        stored = {level: list(columns) for level, columns in store.manifest.labels.items()}
+        for level, columns in graph.labels.items():
+            known = [names.plain(column.name) for column in stored.get(level, [])]
+            for column in columns:
+                if names.plain(column.name) not in known:
+                    problem = f'has the {level} label "{column.name}", which {store.location} lacks'
+                    raise InputError(f"{graph.source}: {problem}. Pass it to --ignore.")
+                index = known.index(names.plain(column.name))
+                stored[level][index] = _with_classes(stored[level][index], column, graph.source)
+        return LabelMap(graph.labels, stored)
+
+    def __call__(self, rows: pa.Table, level: Level) -> pa.Table:
+        """The rows with the store's columns `label_J` in place of their own."""
+        given = {names.plain(one.name): (index, one) for index, one in enumerate(self.given.get(level, []))}
+        mapped = rows.drop_columns([name for name in rows.column_names if name.startswith("label_")])
+        for index, column in enumerate(self.stored.get(level, [])):
+            kind = pa.float64() if column.classes is None else pa.int32()
+            values = pa.nulls(len(rows), kind)
+            if names.plain(column.name) in given:
+                position, own = given[names.plain(column.name)]
+                values = _recoded(rows[f"label_{position}"], own, column).cast(kind)
+            mapped = mapped.append_column(f"label_{index}", values)
+        return mapped
+
+
+def _with_classes(stored: LabelColumn, given: LabelColumn, source: str) -> LabelColumn:
+    has_words = any(isinstance(label, str) for label in given.classes or ())
+    if stored.classes is None:
+        fits = not has_words
+        classes = None
+    else:
+        stores_words = any(isinstance(label, str) for label in stored.classes)
+        fits = given.classes is not None and (stores_words or not has_words or not stored.classes)
+        added = [str(label) if stores_words else label for label in given.classes or ()]
+        classes = list(dict.fromkeys([*stored.classes, *added]))
+    if not fits:
+        holds = "words" if has_words else "fractions"
+        raise InputError(f'{source}: the label "{given.name}" holds {holds}, and the store\'s does not. Correct it.')
+    return stored.model_copy(update={"classes": classes})
+
+
+def _recoded(values: pa.ChunkedArray, given: LabelColumn, stored: LabelColumn) -> pa.Array:
+    if given.classes is None:
+        return values
+    if stored.classes is None:
+        return pa.array(given.classes, pa.float64()).take(values)
+    index_of = {str(label): index for index, label in enumerate(stored.classes)}
+    return pa.array([index_of[str(label)] for label in given.classes], pa.int32()).take(values)
+
+
+def like_stored(ids: pa.Array, kind: pa.DataType, source: str) -> pa.Array:
+    """Ids in the type of the store's."""
+    if kind == pa.int64() and ids.type != kind and len(ids):
+        odd = ids.filter(pc.invert(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")))
+        if len(odd):
+            raise InputError(
+                f'{source}: the store\'s ids are integers, and "{odd[0].as_py()[:60]}" is not. Correct it.'
+            )
+    return ids.cast(kind)
+
+
+def find_repeats(given: np.ndarray, stored: np.ndarray) -> np.ndarray:
+    """For each given hash, a stored one that equals it, or -1. No stored one stands for two."""
+
+    def numbered(hashes: np.ndarray) -> pa.Array:
+        return pa.array(mixed(hashes, pd.Series(hashes).groupby(hashes, sort=False).cumcount().to_numpy()))
+
+    candidates = np.flatnonzero(pc.is_in(pa.array(stored), pa.array(given)))
+    return np.r_[candidates, -1][pc.index_in(numbered(given), numbered(stored[candidates])).fill_null(-1).to_numpy()]

@@ -1,0 +1,134 @@
+"""Write an append's new nodes and graphs, and compare the others with the store's."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgp.ingest.append.fit import LabelMap, like_stored
+from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, Placement, other_values
+from distgp.ingest.append.segment import SegmentWriter
+from distgp.ingest.build.parts import count_labels, extremes, gather_nodes
+from distgp.ingest.staged import StagedGraph, StoreOptions
+from distgp.ingest.steps import StepWorker
+from distgp.store.kinds import KindIndex
+from distgp.store.manifest import Level
+from distgp.store.reader import Store
+from distgp.tables.cells import as_array
+
+#: A text's embedding depends on its batch and its machine by about so much.
+TEXT_TOLERANCE = 2e-3
+
+
+def stored_name(store: Store, node: int) -> str:
+    """For a message."""
+    name = str(store.take("nodes", ["id"], np.array([node]))["id"][0])[:60]
+    if not store.manifest.tables:
+        return f'node "{name}"'
+    table = store.manifest.tables[int(KindIndex(store.manifest).kind_of(np.array([node]))[0])]
+    return f'row "{name}" of table "{table.name}"'
+
+
+@dataclass
+class NodeAppender:
+    worker: StepWorker
+    #: With routed files as its slices.
+    graph: StagedGraph
+    placement: Placement
+    labels: LabelMap
+    writer: SegmentWriter
+    counts: Counter[str]
+    times: list[int]
+
+    @property
+    def store(self) -> Store:
+        return self.writer.store
+
+    def run(self) -> None:
+        checked = self.worker.get(CHECKED)
+        options = StoreOptions(dtype=self.store.manifest.dtype)
+        for bucket, (first, stop) in enumerate(pairwise(self.placement.layout.node_buckets)):
+            batches = [self.worker.get(name, bucket) for name in self.graph.node_slices]
+            rows = gather_nodes(batches, first, np.zeros(stop - first, np.int64), self.graph, options)
+            rows = self.labels(rows, "node")
+            internal = checked["internal"][first:stop].to_numpy()
+            is_new = internal >= self.store.manifest.nodes
+            if not is_new.all():
+                has_features = checked["has_features"][first:stop].to_numpy()
+                self._compare(rows.filter(~is_new), internal[~is_new], has_features[~is_new])
+                rows = rows.filter(is_new)
+            if len(rows):
+                self._write(rows, internal[is_new])
+        if self.graph.graphs:
+            self._graphs()
+
+    def _compare(self, rows: pa.Table, internal: np.ndarray, has_features: np.ndarray) -> None:
+        manifest = self.store.manifest
+        stored = self.store.take("nodes", rows.column_names, internal)
+        differences = self._other_labels(rows, stored, "node")
+        if manifest.is_relational:
+            differences["values for its time"] = rows["time"].to_numpy() != stored["time"].to_numpy()
+        if manifest.node_features.origin != "degree":
+            given = as_array(rows["x"])
+            tolerance = TEXT_TOLERANCE if manifest.node_features.text_model else 0
+            values = [x.flatten().to_numpy() for x in (given, as_array(stored["x"]))]
+            differs = ~np.isclose(*values, rtol=0, atol=tolerance, equal_nan=True)
+            owners = pc.list_parent_indices(given).to_numpy()[differs] if differs.any() else []
+            differences["values in its columns"] = np.isin(np.arange(len(rows)), owners) & has_features
+        for what, differs in differences.items():
+            if differs.any():
+                raise other_values(self.graph, stored_name(self.store, internal[differs.argmax()]), what)
+        self.counts["known"] += 0 if self.graph.graphs else int(has_features.sum())
+
+    def _other_labels(self, rows: pa.Table, stored: pa.Table, level: Level) -> dict[str, np.ndarray]:
+        """A blank says nothing."""
+        found = {}
+        for index, column in enumerate(self.labels.stored.get(level, [])):
+            given = rows[f"label_{index}"]
+            is_same = pc.equal(given, stored[f"label_{index}"]).fill_null(False)
+            found[f'values for the label "{column.name}"'] = pc.and_not(given.is_valid(), is_same).to_numpy()
+        return found
+
+    def _write(self, rows: pa.Table, internal: np.ndarray) -> None:
+        kind = self.store.schema("nodes").field("id").type
+        ids = pa.array(internal) if self.graph.numbered_nodes else as_array(rows["id"])
+        if self.graph.tables:
+            ids = self._with_row_numbers(ids, internal)
+        self.writer.add("nodes", rows.set_column(0, "id", like_stored(ids, kind, self.graph.source)))
+        count_labels(self.counts, "node", rows)
+        if self.graph.is_relational:
+            self.times += extremes(rows["time"])
+
+    def _with_row_numbers(self, ids: pa.Array, internal: np.ndarray) -> pa.Array:
+        """The ids of a table without a key go on counting its rows."""
+        start = self.store.manifest.nodes
+        for table, count in zip(self.store.manifest.tables, self.placement.kind_rows, strict=True):
+            is_own = (internal >= start) & (internal < start + count)
+            if table.key is None:
+                ids = pc.if_else(is_own, pa.array(internal - start + sum(table.rows)).cast(ids.type), ids)
+            elif table.integer_ids:
+                like_stored(ids.filter(is_own), pa.int64(), f'{self.graph.source}, table "{table.name}"')
+            start += count
+        return ids
+
+    def _graphs(self) -> None:
+        graphs = self.labels(self.worker.get(PLACED_GRAPHS), "graph")
+        internal = graphs["internal"].to_numpy()
+        known = graphs.filter(internal >= 0)
+        stored = self.store.take("graphs", self.store.schema("graphs").names, internal[internal >= 0])
+        for what, differs in self._other_labels(known, stored, "graph").items():
+            if differs.any():
+                raise other_values(self.graph, f'graph "{known["graph"][int(differs.argmax())]}"', what)
+        self.counts["known"] += len(known)
+        graphs = graphs.filter(internal < 0)
+        if self.store.manifest.grouped:
+            groups = graphs["group"].to_numpy() if self.graph.grouped else np.arange(len(graphs))
+            first = pc.max(self.store.table("graphs", ["group"])["group"]).as_py() + 1
+            graphs = graphs.drop_columns(["group"] * self.graph.grouped).append_column(
+                "group", pa.array(groups + first)
+            )
+        self.writer.add("graphs", graphs)
+        count_labels(self.counts, "graph", graphs)

@@ -1,0 +1,112 @@
+"""One run of `shard --append`. No file of the store changes but its manifest, which is replaced last."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.ingest.append.fit import LabelMap, check_fits
+from distgp.ingest.append.growth import Growth, write_segment
+from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
+from distgp.ingest.build.shuffle import route
+from distgp.ingest.sources.choose import open_source
+from distgp.ingest.staged import StoreOptions
+from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.io.location import Location
+from distgp.io.lock import exclusive
+from distgp.io.output import SCRATCH, finish_commit, remove_drafts
+from distgp.log import counted, log_notes, logger
+from distgp.runner import Runner
+from distgp.settings import ShardSettings
+from distgp.store.manifest import SEGMENTS, Manifest
+from distgp.store.reader import Store
+
+#: Of the notes on the input, those that are worth repeating with each append.
+_NOTABLE = ("Warning: ", "Skipped ", "Dropped ")
+
+
+@dataclass(frozen=True)
+class _Claim:
+    store: Store
+    scratch: Location
+
+
+def _tidy(folder: Location) -> None:
+    """Remove what the manifest does not list: a killed or refused append's files, and long-merged segments."""
+    manifest = Manifest.read(folder)
+    kept = {*manifest.retired, *(segment.name for segment in manifest.segments)}
+    for segment in (folder / SEGMENTS).children():
+        if segment.name not in kept:
+            segment.delete()
+    if not kept:
+        (folder / SEGMENTS).delete()
+    (folder / SCRATCH).delete()
+    remove_drafts(folder, in_subfolders=False)
+
+
+class AppendRunner(Runner[str]):
+    def __init__(self, settings: ShardSettings) -> None:
+        self.target = Location.of(settings.out)
+        if not Manifest.found_in(self.target):
+            raise InputError(f"{self.target}: no store here to append to. Make it first, without --append.")
+        store = Store(self.target, Manifest.read(self.target), verifies=False)
+        self.fingerprint = store.manifest.fingerprint
+        self.memory = int(settings.memory)
+        self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
+        self.source = open_source(settings, self.options, store.manifest, store)
+        self.large = self.source.large
+        self.settings = settings if self.source.embeds else settings.model_copy(update={"device": "cpu"})
+
+    @contextmanager
+    def open_output(self) -> Iterator[_Claim]:
+        with exclusive(self.target):
+            finish_commit(self.target, Manifest)
+            store = Store(self.target, Manifest.read(self.target), verifies=False)
+            if store.manifest.fingerprint != self.fingerprint:
+                raise InputError(f"{self.target}: another job has just changed it. Repeat the command.")
+            _tidy(self.target)
+            try:
+                yield _Claim(store, self.target / SCRATCH)
+            finally:
+                _tidy(self.target)
+
+    def run(self, output: _Claim, executor: Executor) -> str:
+        store = output.store
+        executor.check_shared(output.scratch)
+        for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
+            executor.check_readable(file)
+        with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
+            steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
+            graph = self.source.stage(steps)
+            check_fits(graph, store)
+            labels = LabelMap.of(graph, store)
+            log_notes(note for note in graph.notes if note.startswith(_NOTABLE))
+            placement = steps.one(place_nodes, graph, store)
+            if store.manifest.has_appended(placement.digest):
+                growth = Growth(manifest=None, known=graph.graphs, repeats=0, changed=0)
+            else:
+                routed = route(steps, graph, placement.layout, self.options, INTERNAL_IDS)
+                growth = steps.one(write_segment, routed, store, placement, labels)
+        if growth.manifest:
+            growth.manifest.write(self.target)
+        self._report(store.manifest, growth)
+        return self.target.uri
+
+    def _report(self, before: Manifest, growth: Growth) -> None:
+        item = "graph" if before.graphs else "row" if before.tables else "node"
+        known = [counted(count, what) for what, count in ((item, growth.known), ("edge", growth.repeats)) if count]
+        if known:
+            logger.info(f"Skipped {' and '.join(known)} that the store has already.")
+        if growth.changed:
+            logger.info(f"Changed the weight or gave the first label of {counted(growth.changed, 'stored edge')}.")
+        if (after := growth.manifest) is None:
+            logger.info(f"Nothing is new, so {self.target} stays as it is.")
+            return
+        added = [counted(after.graphs - before.graphs or after.nodes - before.nodes, item)]
+        if before.is_relational:
+            added.append(counted((sum(after.history) - sum(before.history)) // 2, "link"))
+        else:
+            added.append(counted(after.edges - before.edges, "edge"))
+        logger.info(f"Appended {' and '.join(added)} to {self.target}.")

@@ -1,0 +1,42 @@
+"""Show what the host cache holds, or empty it. Imports neither torch nor Ray."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from distgp.log import logger
+from distgp.settings import CacheSettings
+from distgp.store import cache_space
+from distgp.store.cache import cache_root
+from distgp.store.cache_space import Entry
+
+
+def _store(folder: Path, entries: list[Entry]) -> dict[str, Any]:
+    path = None
+    with suppress(OSError):
+        path = (folder / cache_space.STORE_PATH).read_text()
+    return {
+        "store": path,
+        "fingerprint": folder.name,
+        "entries": len(entries),
+        "bytes": sum(entry.bytes for entry in entries),
+        "last_used": datetime.fromtimestamp(entries[-1].used).isoformat(" ", "seconds"),
+        "in_use": any(cache_space.is_mapped(entry.folder) for entry in entries),
+    }
+
+
+def run(settings: CacheSettings) -> dict[str, Any]:
+    root = cache_root()
+    limit = cache_space.size_limit()
+    entries = cache_space.entries(root)
+    if settings.clear:
+        before = sum(entry.bytes for entry in entries)
+        cache_space.clear(root)
+        entries = cache_space.entries(root)
+        logger.info(f"Removed {max(0, before - sum(entry.bytes for entry in entries)) / 1e6:,.1f} MB.")
+    by_store: dict[Path, list[Entry]] = {}
+    for entry in entries:
+        by_store.setdefault(entry.folder.parent, []).append(entry)
+    stores = sorted((_store(*one) for one in by_store.items()), key=lambda store: store["last_used"], reverse=True)
+    return {"folder": str(root.parent), "bytes": sum(one["bytes"] for one in stores), "limit": limit, "stores": stores}
