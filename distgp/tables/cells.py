@@ -60,6 +60,11 @@ def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column
 
 
+def blanked(cells: pa.Array, where: pa.Array | np.ndarray) -> pa.Array:
+    """Null where that holds. Given a plain None, Arrow 23 garbles the strings of a sliced array."""
+    return pc.if_else(where, pa.nulls(len(cells), cells.type), cells)
+
+
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
@@ -98,7 +103,7 @@ def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     values = as_array(column)
     if pa.types.is_floating(values.type):
         values = values.cast(pa.float64())
-        values = pc.if_else(pc.is_nan(values), None, values)
+        values = blanked(values, pc.is_nan(values))
     if pa.types.is_boolean(values.type):
         return pc.if_else(values, "True", "False")
     if not is_numeric(values.type):
@@ -127,7 +132,7 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
         return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
 
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "−", "-")
-    text = pc.if_else(pc.is_in(text, pa.array(["", *MISSING_WORDS])), None, text)
+    text = blanked(text, pc.is_in(text, pa.array(["", *MISSING_WORDS])))
     text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
     scale = np.where(matching("%$"), 100, 1)
     text = pc.replace_substring_regex(text, _UNIT, r"\1")
@@ -138,7 +143,7 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     good = fits[decimal or "."] | matching("^[+-]?inf(inity)?$")
     bad = ~good & np.asarray(text.is_valid())
     thousands = r"\." if decimal == "," else ","
-    text = pc.replace_substring_regex(pc.if_else(good, text, None), f"{_GAPS}|{thousands}", "")
+    text = pc.replace_substring_regex(blanked(text, ~good), f"{_GAPS}|{thousands}", "")
     text = pc.replace_substring(text, ",", ".")
     numbers = _cast(text, pa.float64()) or text.fill_null("nan").to_pylist()  # Arrow refuses what overflows.
     return np.asarray(numbers, np.float64) / scale, bad, ambiguous

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from distgp.errors import InputError
+from distgp.tables.cells import blanked
 from distgp.tables.limits import MAX_ROW_CHARACTERS
 from distgp.tables.text import Text
 
@@ -144,7 +145,7 @@ def _regular_block(block: str, dialect: Dialect, separator: str) -> pa.Table | N
 
 
 def _blank_as_null(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.equal(cells, ""), None, cells)
+    return blanked(cells, pc.equal(cells, ""))
 
 
 def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> Iterator[Row]:

@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.tables.cells import as_written
+from distgp.tables.cells import as_written, blanked
 from distgp.tables.table import Table
 
 #: What databases write for no value. Other words, such as NA, may be keys.
@@ -18,7 +18,7 @@ def read_keys(table: Table, column: str) -> pa.Array:
     keys = table.ids(column)
     if keys.type == pa.int64():
         return keys
-    keys = pc.if_else(pc.is_in(keys, _NULLS), None, keys)
+    keys = blanked(keys, pc.is_in(keys, _NULLS))
     if pc.any(pc.match_substring(keys, ".0")).as_py():
         keys = pc.replace_substring_regex(keys, r"^(-?\d+)\.0+$", r"\1")
     return keys if table.typed else as_written(keys)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.store.schema import ALWAYS, SECOND, TimeFormat, TimeRange
-from distgp.tables.cells import DATE, MISSING_WORDS, is_numeric, mostly_numbers, to_numbers
+from distgp.tables.cells import DATE, MISSING_WORDS, blanked, is_numeric, mostly_numbers, to_numbers
 from distgp.tables.table import Table
 
 #: Numbers from here on are Unix times. It is 1973 in seconds; each finer unit starts a thousand times higher.
@@ -50,7 +50,7 @@ def _cells(table: Table, column: str) -> pa.Array:
     if not pa.types.is_string(cells.type):
         return cells
     cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), _BLANKS), None, cells)
+    return blanked(cells, pc.is_in(pc.utf8_lower(cells), _BLANKS))
 
 
 def _matches(cells: pa.Array, pattern: str) -> np.ndarray:

@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from distgp.errors import InputError
 from distgp.tables import text as text_file
 from distgp.tables.cells import as_written
+from distgp.tables.keys import read_keys
 from distgp.tables.reader import read_table
+from distgp.tasks.labels.column import LabelColumn
 
 CLEAN = "src,dst,weight\n007,Zoë,1.5\nZoë,12,2\n12,007,1234.25\n"
 SEMICOLONS = CLEAN.replace(",", ";")
@@ -206,3 +208,11 @@ def test_data_frames_keep_their_types_and_index():
 )
 def test_as_written(values, expected):
     assert as_written(pa.array(values)).to_pylist() == expected
+
+
+def test_a_slice_of_a_frame_keeps_its_words():
+    """Its strings start in the middle of their buffer."""
+    words = ["a", "bb", "\\N", "7", "cccc", "dd"]
+    table = read_table(pa.table({"id": words}).slice(2), "labels")
+    assert read_keys(table, "id").to_pylist() == [None, "7", "cccc", "dd"]
+    assert LabelColumn(table, "id", None).cells == words[2:]

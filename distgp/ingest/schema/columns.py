@@ -10,7 +10,7 @@ from distgp.ingest.columns.features import Feature, classify, feature_block
 from distgp.ingest.sources.text import embed_texts
 from distgp.store.schema import ALWAYS, DAY, Column
 from distgp.tables import names
-from distgp.tables.cells import MISSING_WORDS, is_list, to_numbers
+from distgp.tables.cells import MISSING_WORDS, blanked, is_list, to_numbers
 from distgp.tables.keys import hash_keys, read_keys
 from distgp.tables.table import Table
 from distgp.tables.times import read_times, time_clues, time_format
@@ -67,12 +67,12 @@ def _words(table: Table, name: str) -> pa.Array:
     if is_list(cells.type):
         return pc.binary_join(cells.cast(pa.list_(pa.string())), "|")
     if pa.types.is_floating(cells.type):
-        return pc.if_else(pc.is_nan(cells), None, cells).cast(pa.string())
+        return blanked(cells, pc.is_nan(cells)).cast(pa.string())
     words = read_keys(table, name)
     if words.type == pa.int64():
         return words
     words = pc.utf8_lower(pc.utf8_trim_whitespace(words))
-    return pc.if_else(pc.is_in(words, _NO_WORDS), None, words)
+    return blanked(words, pc.is_in(words, _NO_WORDS))
 
 
 def _codes(words: pa.Array) -> np.ndarray:
@@ -134,4 +134,4 @@ def stored_columns(
 
 def _texts(table: Table, name: str) -> pa.Array:
     texts = table.strings(name)
-    return pc.if_else(pc.equal(texts, "\\N"), None, texts)
+    return blanked(texts, pc.equal(texts, "\\N"))
