@@ -136,7 +136,7 @@ def _print_info(described: dict[str, Any]) -> None:
         lines = value if isinstance(value, list) and isinstance(value[0], str | dict) else [value]
         if name == "summary":
             lines = [f"{metric} {spread['mean']:.4f} ± {spread['std']:.4f}" for metric, spread in value.items()]
-        print(f"{name.replace('_', ' '):<16}" + f"\n{'':<16}".join(map(_as_text, lines)))
+        print(f"{name.replace('_', ' '):<18}" + f"\n{'':<18}".join(map(_as_text, lines)))
 
 
 def _as_text(value: Any) -> str:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 WARNING_PREFIX = "Warning: "
 
@@ -20,6 +21,19 @@ logger = logging.getLogger("distgp")
 logger.addHandler(_StderrHandler())
 logger.setLevel(logger.level or logging.INFO)
 logger.propagate = False  # else a program that has set up logging would see each line twice
+
+_is_muted: ContextVar[bool] = ContextVar("is_muted", default=False)
+logger.addFilter(lambda _: not _is_muted.get())
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """In this thread alone."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 def log_notes(notes: Iterable[str]) -> None:

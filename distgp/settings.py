@@ -312,13 +312,9 @@ class TuneSettings(MethodSettings, TableSettings):
     skip_unknown: bool = False
 
 
-class PredictSettings(GraphSettings, TableSettings):
-    INPUTS = ("items",)
+class Question(Config):
+    """Which rows `predict` gives for its items."""
 
-    prompts: PathText
-    out: PathText | None = None
-    store: PathText | None = None
-    items: TableSource = None
     task: Names | None = None
     label: Name | None = None
     all_classes: bool = False
@@ -331,6 +327,15 @@ class PredictSettings(GraphSettings, TableSettings):
         if self.all_classes and self.label is not None:
             raise ValueError("--label and --all-classes cannot be combined. Give one of them")
         return self
+
+
+class PredictSettings(GraphSettings, TableSettings, Question):
+    INPUTS = ("items",)
+
+    prompts: PathText
+    out: PathText | None = None
+    store: PathText | None = None
+    items: TableSource = None
 
 
 class SuggestSettings(GraphSettings):
@@ -382,7 +387,6 @@ class ServeSettings(VerbSettings):
     token: str | None = Field(None, repr=False)
     address: str | None = None
     replicas: PositiveInt | None = None
-    device: Device = "auto"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

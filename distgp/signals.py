@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from distgp.log import logger
 
@@ -30,3 +32,15 @@ def ending_on_sigterm() -> Iterator[None]:
             sys.stdout.flush()
             os._exit(TERMINATED)
         signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def awaiting_stop(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """For a server, whose ordinary end is SIGTERM or Ctrl-C. Only the main thread gets signals."""
+    stops = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in stops}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

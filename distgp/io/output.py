@@ -149,6 +149,22 @@ def open_output(
             raise
 
 
+@contextmanager
+def amending(target: Location, document: Document) -> Iterator[Output]:
+    """Claim a finished result that still has this document, to add files and then write the document anew."""
+    with exclusive(target):
+        finish_commit(target, type(document))
+        if type(document).read(target).files != document.files:
+            raise InputError(f"{target}: another job has just changed it. Repeat the command.")
+        output = Output(target, target, resumed=False)
+        output.scratch.delete()  # a killed job's
+        remove_drafts(target, in_subfolders=False)
+        try:
+            yield output
+        finally:
+            output.scratch.delete()
+
+
 def _work_folder(target: Location, kind: type[Document]) -> Location:
     return Location(f"{target.uri}.partial") if kind.found_in(target) else target
 

@@ -1,5 +1,6 @@
 """Stream a table to Parquet or CSV, or gather it for a caller in Python."""
 
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -85,6 +86,8 @@ def _writer(stream: pa.NativeFile, schema: pa.Schema, delimiter: str | None) -> 
 
 def _as_cells(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, int]:
     """A column fit for CSV, and how many of its cells had to be disarmed."""
+    if pa.types.is_nested(column.type) and pa.types.is_struct(column.type.value_type):
+        return pa.chunked_array([[json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]], pa.string()), 0
     if pa.types.is_nested(column.type):
         return pc.binary_join_element_wise("[", pc.binary_join(column.cast(pa.list_(pa.string())), ", "), "]", ""), 0
     if not pa.types.is_string(column.type):

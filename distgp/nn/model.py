@@ -22,7 +22,7 @@ from distgp.sampling import keys
 from distgp.sampling.batches import Block
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
-from distgp.store.manifest import FeatureSpace
+from distgp.store.manifest import FeatureSpace, Manifest
 from distgp.store.reader import Store
 from distgp.store.records import ModelRecord, StructureRecord
 from distgp.store.structure import Structure
@@ -64,8 +64,9 @@ class Model:
             files[name] = Checksum.of(folder / name)
         return self.record.model_copy(update={"files": files, "fingerprint": identity})
 
-    def structure_of(self, graph: Graph) -> Structure | None:
-        return self.structures.get(graph.manifest.fingerprint)
+    def structure_for(self, manifest: Manifest) -> Structure | None:
+        """That of the store, or of what it was before rows were appended."""
+        return next((self.structures[store] for store in manifest.lineage if store in self.structures), None)
 
     def with_structure(self, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> "Model":
         """This model with the graph's structure vectors, if it takes any, copied or computed into a model's `folder`.
@@ -74,10 +75,11 @@ class Model:
         """
         if self.record.structure is None or graph.graphs:
             return self
-        store = graph.manifest.fingerprint
+        structure = self.structure_for(graph.manifest)
+        store = structure.record.store if structure else graph.manifest.fingerprint
         target = folder / STRUCTURE / store
-        if store in self.structures:
-            structure = self.structures[store].copy_to(target)
+        if structure:
+            structure = structure.copy_to(target)
         else:
             logger.info(f"Computing {self.record.structure} structure vectors for {graph.store.location}.")
             seed = self.record.schedule["seed"]

@@ -36,6 +36,8 @@ ROUNDS = 4
 MIN_ENERGY = 1e-12
 #: Eigenvalues below this count as zero, and so do their vectors: linked nodes do not agree on them.
 MIN_EIGENVALUE = 1e-4
+#: An appended node gets a vector if it lies within so many edges of a node that has one.
+APPENDED_HOPS = 3
 
 
 def _regulariser(graph: Graph) -> float:
@@ -69,10 +71,10 @@ def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord
 
 
 class StructureRows(LazyRows):
-    """The saved vectors, read from their files. An `owner` stores a copy of its own, which it may discard."""
+    """The saved vectors, and zeros for later nodes. An `owner` stores a copy of its own, which it may discard."""
 
     def __init__(self, graph: Graph, structure: Structure, owner: str = "") -> None:
-        assert structure.record.store == graph.manifest.fingerprint, "one store's rows say nothing about another's"
+        assert graph.manifest.continues(structure.record.store), "one store's rows say nothing about another's"
         super().__init__(graph, ["structure", structure.fingerprint, owner], structure.width)
         self._structure = structure
 
@@ -80,10 +82,49 @@ class StructureRows(LazyRows):
         return lambda _, start, stop: self.span(start, stop)
 
     def take(self, ids: Tensor) -> Tensor:
-        return self._structure.take(ids.cpu()).to(ids.device)
+        rows = torch.zeros(len(ids), self.width)
+        is_saved = ids.cpu() < self._structure.record.nodes
+        rows[is_saved] = self._structure.take(ids.cpu()[is_saved])
+        return rows.to(ids.device)
 
     def span(self, start: int, stop: int) -> Tensor:
+        if stop > self._structure.record.nodes:
+            return self.take(torch.arange(start, stop, device=self.graph.device))
         return self._structure.span(start, stop).to(self.graph.device)
+
+
+class _ExtendedRows(LazyRows):
+    """Each appended node that has no vector in `known` gets one from its neighbours'."""
+
+    def __init__(self, known: LazyRows, record: StructureRecord) -> None:
+        super().__init__(known.graph, ["from neighbours", known.fingerprint], known.width)
+        self._known = known
+        self._record = record
+
+    def prepare(self, workspace: Workspace) -> Compute:
+        known = workspace.stored(self._known)
+        return lambda graph, *span: self._filled(graph, torch.arange(*span, device=graph.device), known)
+
+    def take(self, ids: Tensor) -> Tensor:
+        return self._filled(self.graph, ids.to(self.graph.device), self._known).to(ids.device)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.take(torch.arange(start, stop, device=self.graph.device))
+
+    def _filled(self, graph: Graph, ids: Tensor, known: FeatureStore) -> Tensor:
+        rows = known.take(ids)
+        lacks = (ids >= self._record.nodes) & ~rows.any(1)
+        if lacks.any():
+            rows[lacks] = from_neighbours(graph, known, self._record, graph.undirected.neighbours(ids[lacks]))
+        return rows
+
+
+def structure_rows(graph: Graph, structure: Structure) -> LazyRows:
+    """For all of the graph's nodes, also those that were appended since."""
+    rows: LazyRows = StructureRows(graph, structure)
+    for _ in range(APPENDED_HOPS if graph.nodes > structure.record.nodes else 0):
+        rows = _ExtendedRows(rows, structure.record)
+    return rows
 
 
 class _Recurrence(NamedTuple):

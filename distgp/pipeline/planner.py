@@ -23,6 +23,7 @@ from distgp.settings import (
     PredictSettings,
     PretrainSettings,
     RunSettings,
+    ServeSettings,
     ShardSettings,
     StageSettings,
     SuggestSettings,
@@ -87,6 +88,11 @@ class Step:
     description: str
     reads: Dependencies
 
+    @property
+    def amends(self) -> str | None:
+        """The setting by which it adds to its output, if it has one."""
+        return next((name for name in ("append", "update") if getattr(self.settings, name, False)), None)
+
     def exists(self) -> bool:
         document = SECTIONS[self.verb].document
         return document.found_in(self.out) if document else self.out.exists()
@@ -99,6 +105,8 @@ class Plan:
     #: For each variant, its place on the sweep's axes and its steps. Without a sweep there is one.
     variants: list[tuple[Row, list[Step]]]
     shared: dict[str, Any]
+    #: If the job ends by serving its prompts.
+    serve: ServeSettings | None = None
 
     def shared_settings(self) -> GraphSettings:
         return GraphSettings.parse(self.shared, str(self.job))
@@ -116,11 +124,13 @@ def plan_job(settings: RunSettings) -> Plan:
     folder = Location.of(settings.out or f"runs/{source.file.name.rsplit('.', 1)[0]}")
     if "out" in job and not settings.out:
         folder = Location(source.path(str(job["out"])))
+    if "serve" in job and job.get("sweep"):
+        raise source.located(InputError("serve: a sweep has no single prompts to serve. Leave one out."), "serve")
     planned = []
     for axes, variant in points:
         planner = _Planner(source, folder, sweep=bool(job.get("sweep")))
         planned.append((axes, planner.plan(variant, shard_seed=job.get("seed", 0))))
-    return Plan(source.file, folder, planned, {name: job[name] for name in SHARED if name in job})
+    return Plan(source.file, folder, planned, {name: job[name] for name in SHARED if name in job}, planner.serve)
 
 
 @dataclass
@@ -132,13 +142,15 @@ class _Planner:
     sweep: bool
     steps: list[Step] = field(default_factory=list)
     stores: dict[str, Step] = field(default_factory=dict)
+    serve: ServeSettings | None = None
 
     def plan(self, job: Mapping[str, Any], shard_seed: int) -> list[Step]:
         """A swept seed leaves the stores as they are: they take `shard_seed`."""
         verb = None
         try:
-            for key in job.keys() - {*SECTIONS, *SHARED, "out"}:
-                raise InputError(f'unknown section "{key}". {did_you_mean(key, [*SECTIONS, *SHARED, "out", "sweep"])}')
+            for key in job.keys() - {*SECTIONS, *SHARED, "out", "serve"}:
+                hint = did_you_mean(key, [*SECTIONS, *SHARED, "out", "serve", "sweep"])
+                raise InputError(f'unknown section "{key}". {hint}')
             if not job.keys() & SECTIONS.keys():
                 raise InputError(f"has no stage to run. Add some of: {', '.join(SECTIONS)}.")
             if "tune" in job and not self.sweep:
@@ -157,9 +169,20 @@ class _Planner:
                         self._add_store(shared | {"seed": shard_seed} | values, several)
                     else:
                         self._add(verb, shared | values, SECTIONS[verb].output)
+            if "serve" in job:
+                verb = "serve"
+                self._add_server(job[verb] or {}, job.get("address"))
         except InputError as error:
             raise self.source.located(error, verb) from None
         return self.steps
+
+    def _add_server(self, section: Any, address: str | None) -> None:
+        if not isinstance(section, dict):
+            raise InputError('serve: must hold settings, such as "key: value".')
+        values = {"address": address, **section}
+        for key in ("prompts", "store"):
+            self._link("serve", key, values, Dependencies())
+        self.serve = ServeSettings.gather(values, "serve")
 
     def _place(self, name: str, description: str, earlier: list[Step]) -> Location:
         if not self.sweep:
@@ -226,7 +249,7 @@ class _Planner:
             if values[key] is None:
                 return
             wanted = values[key] if isinstance(values[key], list) else [values[key]]
-        elif made and (verb, key) not in (("predict", "store"), ("shard", "like")):
+        elif made and (verb, key) not in (("predict", "store"), ("serve", "store"), ("shard", "like")):
             wanted = made if key == "stores" else made[:1]
         else:
             return

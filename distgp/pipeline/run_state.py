@@ -42,9 +42,13 @@ class RunState:
         if (folder / "report.html").exists() and not RunRecord.found_in(folder):
             raise InputError(f"{folder} holds a report.html that no run wrote. Move it, or choose another --out.")
 
-    def _signature(self, step: Step) -> str:
-        """A hash of all that the step's output is made from."""
-        earlier = [self._signature(other) for other in step.reads.steps]
+    def _signature(self, step: Step, is_for_table: bool = False) -> str:
+        """A hash of all that the step's output is made from. Appended rows outdate tables, but no model or prompt."""
+        is_for_table = is_for_table or SECTIONS[step.verb].document is None
+        earlier = [
+            self._name(other) if other.amends == "append" and not is_for_table else self._signature(other, is_for_table)
+            for other in step.reads.steps
+        ]
         files = [self._content(path) for path in step.reads.files]
         return digest(step.description, earlier, files, [_saved_files(*saved) for saved in step.reads.saved])
 
@@ -75,7 +79,7 @@ class RunState:
         for step in self.steps:
             if step.exists() and self.recorded.get(self._name(step)) == self.wanted[step.out]:
                 logger.info(f"== {step.verb}: already done in {step.out}")
-            elif step.exists() and not overwrite:
+            elif step.exists() and not (overwrite or step.amends):
                 raise InputError(
                     f"{step.out} already exists, made from other inputs or settings. "
                     "Pass --overwrite to redo the stages that have changed, or choose another --out."

@@ -11,6 +11,19 @@ from distgp.store.records import TaskRecord
 from distgp.tasks.items import Ids
 from distgp.tuning.scores import label_array, label_type
 
+VIEWS = pa.list_(pa.struct([("view", pa.string()), ("weight", pa.float32())]))
+
+
+class Reasons(NamedTuple):
+    """For a run of answers."""
+
+    views: pa.Array
+    #: How many labelled examples each answer names; and all of those, in order.
+    counts: np.ndarray
+    items: np.ndarray | None
+    labels: list
+    weights: np.ndarray
+
 
 class Answers(NamedTuple):
     """One entry for each row. Its tasks are all regressions, or none is."""
@@ -22,33 +35,63 @@ class Answers(NamedTuple):
     #: The class's probability, or a regression's value.
     values: np.ndarray
     rank: np.ndarray | None = None
+    reasons: Sequence[Reasons] = ()
 
 
-class AnswerTable:
-    def __init__(self, ids: Ids, tasks: Sequence[SavedTask], saved: Sequence[TaskRecord], ranked: bool) -> None:
-        """`label` is an integer, a float or a string, whichever holds the answers of all `saved` tasks."""
-        self.ids = ids
+class AnswerLabels:
+    """The names and classes of some tasks. Labels are integers, floats or strings: what holds those of all `saved`."""
+
+    def __init__(self, tasks: Sequence[SavedTask], saved: Sequence[TaskRecord]) -> None:
         self.tasks = tasks
         label = label_type([label for task in saved for label in task.classes or ()])
         if label == pa.int64() and any(task.classes is None for task in saved):
             label = pa.float64()
-        name = label_type([task.name for task in saved])
-        no_items = ids.columns(ids.none)
-        fields = [("task", name), *pa.table(no_items).schema, ("label", label), ("score", pa.float32())]
-        self.schema = pa.schema([*fields, ("rank", pa.int64())] if ranked else fields)
-        self._names = label_array([task.record.name for task in tasks], name)
-        self._classes = label_array([label for task in tasks for label in task.record.classes or ()], label)
-        self._first_class = np.cumsum([0, *(len(task.record.classes or ()) for task in tasks)])
+        self.names = label_array([task.record.name for task in tasks], label_type([task.name for task in saved]))
+        self.classes = label_array([label for task in tasks for label in task.record.classes or ()], label)
+        self.first_class = np.cumsum([0, *(len(task.record.classes or ()) for task in tasks)])
+
+
+class AnswerTable:
+    def __init__(self, ids: Ids, labels: AnswerLabels, ranked: bool, explained: bool = False) -> None:
+        self.ids = ids
+        self.labels = labels
+        items = pa.table(ids.columns(ids.none)).schema
+        label = pa.field("label", labels.classes.type)
+        fields = [("task", labels.names.type), *items, label, ("score", pa.float32())]
+        if ranked:
+            fields.append(("rank", pa.int64()))
+        if explained:
+            own = [field for field in items if field.name != "time"]
+            time = [("time", pa.string())] if ids.store.manifest.time else []
+            fields += [
+                ("views", VIEWS),
+                ("examples", pa.list_(pa.struct([*own, *time, label, ("weight", pa.float32())]))),
+            ]
+        self.schema = pa.schema(fields)
 
     def of(self, answers: Answers) -> pa.Table:
-        if len(answers.tasks) and self.tasks[answers.tasks[0]].record.classes is None:
-            label = pa.array(answers.values).cast(self._classes.type)
+        labels = self.labels
+        if len(answers.tasks) and labels.tasks[answers.tasks[0]].record.classes is None:
+            label = pa.array(answers.values).cast(labels.classes.type)
             score = pa.nulls(len(label), pa.float32())
         else:
-            label = self._classes.take(self._first_class[answers.tasks] + answers.classes)
+            label = labels.classes.take(labels.first_class[answers.tasks] + answers.classes)
             score = pa.array(answers.values)
-        columns = [self._names.take(answers.tasks), *self.ids.columns(answers.items).values(), label, score]
-        return pa.table(columns if answers.rank is None else [*columns, answers.rank], schema=self.schema)
+        columns = [labels.names.take(answers.tasks), *self.ids.columns(answers.items).values(), label, score]
+        if answers.rank is not None:
+            columns.append(answers.rank)
+        if "views" in self.schema.names:
+            columns.append(pa.chunked_array([one.views for one in answers.reasons], VIEWS))
+            columns.append(pa.chunked_array(map(self._examples, answers.reasons), self.schema.field("examples").type))
+        return pa.table(columns, schema=self.schema)
+
+    def _examples(self, reasons: Reasons) -> pa.Array:
+        fields = self.schema.field("examples").type.value_type
+        columns = {} if reasons.items is None else self.ids.with_written_times(reasons.items)
+        columns |= {"label": label_array(reasons.labels, fields["label"].type), "weight": pa.array(reasons.weights)}
+        arrays = [columns.get(field.name, pa.nulls(len(reasons.weights), field.type)) for field in fields]
+        offsets = np.r_[0, reasons.counts.cumsum()].astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(arrays, fields=list(fields)))
 
 
 def ranks(groups: np.ndarray) -> np.ndarray:

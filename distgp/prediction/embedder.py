@@ -11,6 +11,7 @@ from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
 from distgp.log import logger
 from distgp.nn.model import Model
+from distgp.nn.structure import structure_rows
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import EmbedSettings
@@ -29,7 +30,7 @@ class Embedder(TableRunner):
         self.ids = Ids(self.store, settings.level or ("graph" if self.store.manifest.graphs else "node"))
         first_item = pa.table(self.ids.columns(next(self.ids.blocks(1))))
         self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
-        self.structure = self.model.structures.get(self.store.manifest.fingerprint)
+        self.structure = self.model.structure_for(self.store.manifest)
         if self.structure:
             self.schema = self.schema.append(pa.field("structure", pa.list_(pa.float32(), self.structure.width)))
         elif self.model.structures and self.ids.level == "node":
@@ -43,10 +44,11 @@ class Embedder(TableRunner):
         context = TunerContext(model, graph, self.ids.level, torch.device(executor.device))
         executor.once(lambda context: context.embeddings.width, context)
         blocks = self.ids.blocks(max(1, graph.SPAN_VALUES // model.record.width))
+        structure = structure_rows(graph, self.structure) if self.structure else None
         for items, z in executor.map(_vectors, (context, self.pooling), blocks):
             columns = [*self.ids.columns(items).values(), list_column(z)]
-            if self.structure:  # a block is a range of nodes
-                columns.append(list_column(self.structure.span(int(items[0]), int(items[-1]) + 1).numpy()))
+            if structure:  # a block is a range of nodes
+                columns.append(list_column(structure.span(int(items[0]), int(items[-1]) + 1).cpu().numpy()))
             yield pa.table(columns, schema=self.schema)
 
 

@@ -1,12 +1,13 @@
 """An answer for every item: its likeliest class, or the probabilities of chosen classes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from distgp.executor import Executor
 from distgp.prediction.answers import Answers
@@ -17,6 +18,8 @@ from distgp.tuning.spec import TunerSpec
 
 #: Probabilities per request, which bounds a worker's memory.
 REQUEST_VALUES = 1 << 22
+#: Bounds `ItemAnswerer.bound`, whose groups differ with the number of items.
+KEPT_GROUPS = 64
 
 
 class PredictRequest(NamedTuple):
@@ -31,6 +34,8 @@ class ItemAnswerer:
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
+    #: If the reader keeps all prompts: the tuner's function for each group of tasks, for later questions.
+    bound: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = field(default_factory=dict)
 
     def answers(self, blocks: Callable[[], Iterator[np.ndarray]], executor: Executor) -> Iterator[Answers]:
         for items, tasks, classes, values in executor.map(ItemAnswerer._answer, self, self._requests(blocks)):
@@ -38,19 +43,30 @@ class ItemAnswerer:
             yield Answers(tasks.repeat(len(items)), classes, np.concatenate([items] * len(tasks)), values.ravel())
 
     def _requests(self, blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[PredictRequest]:
-        for _, of_chunk in groupby(range(len(self.tasks)), lambda index: self.tasks[index].chunk):
-            indices = list(of_chunk)
+        for _, alike in groupby(range(len(self.tasks)), self._group_of):
+            indices = list(alike)
             outputs = max(self.tasks[index].outputs for index in indices)
             for block in blocks():
                 size = max(1, REQUEST_VALUES // (len(block) * outputs))
                 for first in range(0, len(indices), size):
                     yield PredictRequest(indices[first : first + size], block)
 
+    def _group_of(self, index: int) -> object:
+        task = self.tasks[index]
+        return task.record.form if self.reader.keeps_all else task.chunk
+
+    def _outputs(self, request: PredictRequest) -> Tensor:
+        key = tuple(request.tasks)
+        if (predict := self.bound.get(key)) is None:
+            predict = self.spec.bind_prompts([self.reader.prompt(self.tasks[index]) for index in request.tasks])
+            if self.reader.keeps_all and len(self.bound) < KEPT_GROUPS:
+                self.bound[key] = predict
+        return predict(torch.from_numpy(request.items)).float()
+
     def _answer(self, request: PredictRequest) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The items; then, for r rows of each, their [r] tasks, [r, 1 or items] classes and [r, items] values."""
         tasks = [self.tasks[index] for index in request.tasks]
-        outputs = self.spec.predict(list(map(self.reader.prompt, tasks)), torch.from_numpy(request.items)).float()
-        outputs = corrected(outputs, [task.record.correction for task in tasks])
+        outputs = corrected(self._outputs(request), [task.record.correction for task in tasks])
         indices = np.array(request.tasks)
         if tasks[0].classes is None:
             scores, classes = most_likely(outputs.mT)

@@ -1,7 +1,8 @@
 """Which of the saved tasks, and which of their classes, a user has asked about."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
 from distgp.store.records import TaskRecord
-from distgp.tasks.task import find_label
-from distgp.tuning.chunks import load_chunk, load_labelled
+from distgp.tasks.task import Examples, find_label
+from distgp.tuning.chunk_files import load_chunk, load_labelled
 from distgp.tuning.saved import SavedPrompts
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,24 +39,24 @@ class SavedTask:
         return [index + self.record.is_ranking for index in self.classes or ()]
 
     @property
-    def kind(self) -> int:
-        """Only tasks of one kind are predicted together: values, rankings or classes."""
-        return min(len(self.record.classes or ()), 2)
+    def has_classes(self) -> bool:
+        return self.record.form == "classes"
 
 
 def saved_tasks(saved: SavedPrompts, names: Sequence[str] | None) -> list[SavedTask]:
     """Those that have a prompt, chunk by chunk; if `names` are given, only those."""
-    chunks = enumerate(saved.chunks)
-    tasks = [SavedTask(chunk, position, record) for chunk, records in chunks for position, record in enumerate(records)]
+    chunks = saved.chunks.items()
+    tasks = [SavedTask(number, position, task) for number, chunk in chunks for position, task in enumerate(chunk.tasks)]
     if names is None:
         return [task for task in tasks if task.record.error is None]
     known = [task.record.name for task in tasks]
+    index_of = {str(name): index for index, name in enumerate(known)}
     chosen = set()
     for name in names:
-        if (index := find_label(name, known)) is None:
-            raise InputError(f'{saved.folder}: has no task "{name}". Choose from: {choices(known, name)}.')
+        if (index := index_of[name] if name in index_of else find_label(name, known)) is None:
+            raise InputError(f'There is no task "{name[:60]}" among {saved.name}. Choose from: {choices(known, name)}.')
         if error := tasks[index].record.error:
-            raise InputError(f'{saved.folder}: task "{name}" failed in tuning, and has no prompt: {error}')
+            raise InputError(f'Task "{name}" of {saved.name} failed in tuning, and has no prompt: {error}')
         chosen.add(index)
     return [tasks[index] for index in sorted(chosen)]
 
@@ -63,14 +66,14 @@ def with_all_classes(task: SavedTask) -> SavedTask:
     return replace(task, classes=tuple(range(len(task.record.classes or [None]))))
 
 
-def with_label(tasks: Sequence[SavedTask], label: str, folder: Location) -> list[SavedTask]:
+def with_label(tasks: Sequence[SavedTask], label: str, prompts: str) -> list[SavedTask]:
     """The tasks that have this class, asked about it alone."""
     found = ((task, find_label(label, task.record.classes or [])) for task in tasks)
     chosen = [replace(task, classes=(index,)) for task, index in found if index is not None]
     if not chosen:
         known = choices((name for task in tasks for name in task.record.classes or ()), label)
         way_out = f"Choose from: {known}." if known else "They predict values, so leave out --label."
-        raise InputError(f'{folder}: no task that was asked for has the label "{label}". {way_out}')
+        raise InputError(f'Among {prompts}, no task that was asked for has the label "{label[:60]}". {way_out}')
     if len(chosen) < len(tasks):
         logger.info(f'Left out {counted(len(tasks) - len(chosen), "task")} without the label "{label}".')
     return chosen
@@ -78,20 +81,31 @@ def with_label(tasks: Sequence[SavedTask], label: str, folder: Location) -> list
 
 @dataclass
 class PromptReader:
-    """Reads tasks' tensors, and keeps the chunk that it has read last."""
+    """Reads tasks' tensors, and keeps the chunk that it has read last, or all."""
 
     folder: Location
+    keeps_all: bool = False
     _prompts: dict[int, list[tuple[TaskRecord, Tensors]]] = field(default_factory=dict)
-    _labelled: dict[int, list[Tensor] | None] = field(default_factory=dict)
+    _labelled: dict[int, list[Tensors] | None] = field(default_factory=dict)
+
+    def _chunk(self, kept: dict[int, T], load: Callable[[Location, int], T], number: int) -> T:
+        if number not in kept:
+            if not self.keeps_all:
+                kept.clear()
+            kept[number] = load(self.folder, number)
+        return kept[number]
 
     def prompt(self, task: SavedTask) -> Tensors:
-        if task.chunk not in self._prompts:
-            self._prompts = {task.chunk: load_chunk(self.folder, task.chunk)}
-        return self._prompts[task.chunk][task.position][1]
+        return self._chunk(self._prompts, load_chunk, task.chunk)[task.position][1]
 
     def labelled(self, task: SavedTask) -> Tensor:
         """The items that it learned from; none in format version 1, which has not recorded them."""
-        if task.chunk not in self._labelled:
-            self._labelled = {task.chunk: load_labelled(self.folder, task.chunk)}
-        items = self._labelled[task.chunk]
-        return torch.zeros(0, dtype=torch.long) if items is None else items[task.position]
+        tasks = self._chunk(self._labelled, load_labelled, task.chunk)
+        return torch.zeros(0, dtype=torch.long) if tasks is None else tasks[task.position]["items"]
+
+    def examples(self, task: SavedTask) -> Examples:
+        """Those that it trained on. A ranking's all have the label 0, which is its one class."""
+        tasks = self._chunk(self._labelled, load_labelled, task.chunk)
+        assert tasks is not None
+        labels = tasks[task.position]["labels"]
+        return Examples(self.labelled(task)[: len(labels)], labels)

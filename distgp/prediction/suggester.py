@@ -130,7 +130,7 @@ class Suggester(TableRunner):
             raise InputError(f"{path}: link prompts learn from edges, and take no labels. Leave out --prompts.")
         if saved.record.timed:
             raise InputError(f"{path}: its labels have times, and suggest knows no time. Leave out --prompts.")
-        if saved.record.store.fingerprint != self.store.manifest.fingerprint:
+        if not self.store.manifest.continues(saved.record.store.fingerprint):
             raise InputError(f"{path}: was tuned on {saved.record.store.path}, not on this store. Name that store.")
         if saved.record.version == 1:
             logger.warning("these prompts do not record their labelled items, so those may be suggested. Tune again.")
@@ -159,7 +159,7 @@ class Suggester(TableRunner):
             executor.check_readable(self.saved.folder)
         Auto.precompute(graph, self.level, executor)
         model = self.model.transferred(graph, executor)
-        if structure := model.structure_of(graph):
+        if structure := model.structure_for(graph.manifest):
             executor.check_readable(structure.folder)
         elif model.record.structure and not graph.graphs:  # it was pretrained on another graph
             executor.check_shared(output.scratch)

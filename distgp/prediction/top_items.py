@@ -78,7 +78,7 @@ class TopItems:
 
     def _groups(self) -> Iterator[range]:
         columns = min(COLUMNS, ENTRIES // self.count)
-        for _, of_kind in groupby(range(len(self.tasks)), lambda index: self.tasks[index].kind):
+        for _, of_kind in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.form):
             indices = list(of_kind)
             size = max(1, columns // max(self.tasks[index].outputs for index in indices))
             for first in range(0, len(indices), size):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from distgp.tuning.base import PicklesFieldsOnly
 from distgp.tuning.evaluation.calibration import corrected
 from distgp.tuning.links.index import LinkIndex, Links, Surroundings
 from distgp.tuning.links.ranker import link_logits
-from distgp.tuning.links.tuner import LinkTuner
+from distgp.tuning.links.tuner import LinkTuner, index_of
 from distgp.tuning.spec import TunerSpec
 
 #: Of one request: its sources, and the entries of their lists.
@@ -41,9 +40,9 @@ class TopLinks(PicklesFieldsOnly):
     tasks: Sequence[SavedTask]
     count: int
 
-    @cached_property
+    @property
     def _index(self) -> LinkIndex:
-        return LinkIndex.of_store(self.spec.graph.store)
+        return index_of(self.spec.graph)
 
     def answers(self, items: np.ndarray | None, executor: Executor) -> Iterator[Answers]:
         """`items` are [n] sources, or [n, 2] pairs to choose from. By default every source gets a list."""

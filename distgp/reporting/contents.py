@@ -23,7 +23,7 @@ from distgp.store.manifest import Manifest
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store, find_store
 from distgp.store.records import ModelRecord, PromptsRecord, RunRecord, StartRecord, StoreReference
-from distgp.tuning.chunks import load_chunk
+from distgp.tuning.chunk_files import load_chunk
 from distgp.tuning.saved import MODEL, SavedPrompts
 from distgp.tuning.scores import title
 
@@ -131,7 +131,9 @@ class _Contents:
             model = self.model(folder / MODEL)
             if store:
                 embeddings.append(self._map(model, store, record.level == "graph"))
-        tuned = [(task, tensors) for task, tensors in load_chunk(folder, 0) if tensors][:MAX_PROMPTS]
+        tuned = [(task, tensors) for task, tensors in load_chunk(folder, record.chunk_numbers[0]) if tensors][
+            :MAX_PROMPTS
+        ]
         self.sections.append(results_section(record, tasks, embeddings))
         if store:
             with self._noting_errors():

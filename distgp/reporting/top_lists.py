@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.executor import Executor
-from distgp.prediction.answers import Answers, AnswerTable
+from distgp.prediction.answers import AnswerLabels, Answers, AnswerTable
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
 from distgp.prediction.top_items import TopItems
 from distgp.prediction.top_links import TopLinks
@@ -53,7 +53,7 @@ def top_lists_section(saved: SavedPrompts, store: Store) -> Section:
         answers, caption = _of_links(spec, PromptReader(saved.folder), tasks)
     else:
         answers, caption = _of_items(spec, PromptReader(saved.folder), tasks, ids)
-    table = AnswerTable(ids, tasks, chosen, ranked=True)
+    table = AnswerTable(ids, AnswerLabels(tasks, chosen), ranked=True)
     lists = pa.concat_tables([table.schema.empty_table(), *map(table.of, answers)]).to_pylist()
     return Section("Top lists", "", [_as_table(lists, tasks, bool(record.links), f"{caption} {command}")])
 

@@ -1,6 +1,7 @@
 """Describe a store, a model, a start, prompts or a run. Imports neither torch nor Ray."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from distgp.errors import InputError
@@ -8,8 +9,9 @@ from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.io.output import UNFINISHED
 from distgp.settings import InfoSettings
-from distgp.store.manifest import Manifest
-from distgp.store.records import ModelRecord, PromptsRecord, RunRecord, StartRecord
+from distgp.store.manifest import Manifest, Revision
+from distgp.store.reader import find_store
+from distgp.store.records import ModelRecord, PromptsRecord, RunRecord, StartRecord, StoreReference
 
 
 def _imbalance(sizes: list[int]) -> float:
@@ -38,6 +40,40 @@ def _relational(manifest: Manifest) -> dict[str, Any]:
         "relations": relations,
         "time_range": span and {"first": span.show(span.first), "last": span.show(span.last)},
     }
+
+
+def _growth(earlier: Revision, manifest: Manifest) -> dict[str, Any]:
+    """What has been appended since, and the share of today's nodes and edges that this is."""
+    added = {name: getattr(manifest, name) - getattr(earlier, name) for name in ("nodes", "edges", "graphs")}
+    shares = {f"{name}_share": round(added[name] / max(getattr(manifest, name), 1), 4) for name in ("nodes", "edges")}
+    return {name: count for name, count in added.items() if name != "graphs" or manifest.graphs} | shares
+
+
+def _appended(manifest: Manifest) -> dict[str, Any]:
+    since = _growth(manifest.revisions[0], manifest)
+    return {"appends": len(manifest.revisions), "segments": len(manifest.segments), "since_sharding": since}
+
+
+def _since(stores: list[StoreReference], folder: Location, earlier: dict[str, list[StoreReference]]) -> dict[str, Any]:
+    """For the first of the `stores` that can be found and has grown: its growth since each of some `earlier` times."""
+    found: dict[str, Any] = {}
+    for reference in stores:
+        with suppress(InputError, OSError):
+            manifest = find_store(reference, folder).manifest
+            revisions = {revision.fingerprint: revision for revision in manifest.revisions}
+            for name, then in earlier.items():
+                for fingerprint in revisions.keys() & {one.fingerprint for one in then}:
+                    found.setdefault(name, _growth(revisions[fingerprint], manifest))
+    return found
+
+
+def _changes(record: Document, folder: Location) -> dict[str, Any]:
+    if isinstance(record, ModelRecord):
+        return _since(record.stores, folder, {"since_pretraining": record.stores})
+    if isinstance(record, PromptsRecord) and ModelRecord.found_in(folder / "model"):
+        pretrained_on = ModelRecord.read(folder / "model").stores
+        return _since([record.store], folder, {"since_pretraining": pretrained_on, "since_tuning": [record.store]})
+    return {}
 
 
 def _store(manifest: Manifest) -> dict[str, Any]:
@@ -69,6 +105,7 @@ def _store(manifest: Manifest) -> dict[str, Any]:
         "node_imbalance": _imbalance([part.nodes for part in manifest.parts]),
         "edge_imbalance": _imbalance([part.edges for part in manifest.parts]),
         "edge_cut": round(sum(part.cut for part in manifest.parts) / max(manifest.edges, 1), 4),
+        **(_appended(manifest) if manifest.revisions else {}),
         "bytes": sum(file.bytes for file in manifest.files.values()),
         "fingerprint": manifest.fingerprint,
         "notes": manifest.notes,
@@ -99,7 +136,7 @@ def run(settings: InfoSettings) -> dict[str, Any]:
     for kind, describe in _KINDS.items():
         if kind.found_in(folder):
             record = kind.read(folder)
-            return {"kind": kind.KIND, "version": record.version, **describe(record)}
+            return {"kind": kind.KIND, "version": record.version, **describe(record), **_changes(record, folder)}
     if not folder.exists():
         raise InputError(f"{folder}: not found.")
     if folder.is_folder() and (folder / UNFINISHED).exists():

@@ -3,9 +3,9 @@
 from pandas import DataFrame
 
 from distgp.cluster.session import execute
-from distgp.prediction.predictor import Predictor
+from distgp.prediction.runner import PredictRunner
 from distgp.settings import PredictSettings
 
 
 def run(settings: PredictSettings) -> DataFrame | str:
-    return execute(Predictor, settings)
+    return execute(PredictRunner, settings)

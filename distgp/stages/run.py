@@ -32,6 +32,8 @@ def run(settings: RunSettings) -> str:
         write_results(plan)
         if todo or state.is_newer_than(plan.folder / "report.html"):
             _run_stage("report", ReportSettings(folder=plan.folder.uri, overwrite=True))
+    if plan.serve:
+        _run_stage("serve", plan.serve)
     return plan.folder.uri
 
 
@@ -43,6 +45,8 @@ def _run_step(overwrite: bool, step: Step) -> Location:
     logger.info(f"== {step.verb}")
     if step.verb == "experiment":
         run_experiment(step.settings, step.out)
+    elif step.amends:  # which the first run has nothing to add to
+        _run_stage(step.verb, step.settings.model_copy(update={step.amends: step.exists()}))
     else:
         _run_stage(step.verb, step.settings.model_copy(update={"overwrite": overwrite}))
     return step.out

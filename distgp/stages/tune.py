@@ -9,8 +9,11 @@ from distgp.pretraining.relational import blank_model
 from distgp.settings import TuneSettings
 from distgp.tuning.links.runner import LinkRunner
 from distgp.tuning.runner import TuningRunner
+from distgp.tuning.update import UpdateRunner
 
 
 def run(settings: TuneSettings) -> DataFrame:
+    if settings.update:
+        return execute(UpdateRunner, settings)
     runner = LinkRunner if settings.links else TuningRunner
     return execute(partial(runner, blank_model=blank_model), settings)

@@ -122,7 +122,7 @@ class Store:
         order = ids.argsort()
         wanted = ids[order]
         pieces = [self.schema(table).empty_table().select(columns)]
-        for first, rows in self._groups(table, columns, lambda *span: np.ptp(wanted.searchsorted(span)) > 0):
+        for first, rows in self._groups(table, columns, lambda *span: bool(np.ptp(wanted.searchsorted(span)))):
             pieces.append(rows.take(wanted[slice(*wanted.searchsorted([first, first + len(rows)]))] - first))
         return pa.concat_tables(pieces).take(order.argsort())
 

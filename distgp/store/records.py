@@ -1,5 +1,6 @@
 """The JSON side of saved models and prompts. Reading it needs no torch."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -12,6 +13,7 @@ from distgp.store.manifest import FeatureSpace, Label, Level
 
 #: What an encoder is fed; see `distgp.nn.inputs`.
 Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
+STATE = "state.safetensors"
 
 
 class StoreReference(Config):
@@ -116,18 +118,33 @@ class TaskRecord(Config):
     def is_ranking(self) -> bool:
         return self.classes is not None and len(self.classes) == 1
 
+    @property
+    def form(self) -> Literal["values", "ranking", "classes"]:
+        """Only tasks of one form are fitted or predicted together."""
+        if self.classes is None:
+            return "values"
+        return "ranking" if self.is_ranking else "classes"
+
+
+class GivenRecord(Config):
+    """What `tune --update` needs of a task from a labels table, beside its rows. See `GivenLabels`."""
+
+    classes: list[Label] | None
+    group: str | None = None
+    #: If the user gave one: the positive class, and its share.
+    prevalence: tuple[Label, float] | None = None
+
 
 class ChunkRecord(Document):
-    """In chunks/N/. Beside it, prompts.safetensors holds the I-th task's prompt as `I.*`.
-
-    From version 2, labelled.safetensors holds as `I` the items that it learned from.
-    """
+    """In chunks/N/. Beside it lie the tasks' prompts and, from version 2, their labels; see `tuning/chunk_files.py`."""
 
     KIND: ClassVar[str] = "chunk"
     FILE: ClassVar[str] = "chunk.json"
     VERSION: ClassVar[int] = 2
 
     tasks: list[TaskRecord]
+    #: One for each task, or none.
+    given: list[GivenRecord] = Field(default_factory=list)
 
 
 class Spread(Config):
@@ -137,6 +154,16 @@ class Spread(Config):
     @staticmethod
     def of(values: Sequence[float]) -> "Spread":
         return Spread(mean=statistics.fmean(values), std=statistics.pstdev(values))
+
+
+class LabelReading(Config):
+    """The flags with which a labels table was tuned on, which `tune --update` repeats."""
+
+    regression: bool | None = None
+    multi_label: bool | None = None
+    #: If one was given for all tasks.
+    prevalence: float | None = None
+    start: Fingerprint | None = None
 
 
 class PromptsRecord(Document):
@@ -163,6 +190,18 @@ class PromptsRecord(Document):
     summary: dict[str, Spread] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     seconds: float = 0.0
+    #: None unless the labels came from a table, and in version 1.
+    reading: LabelReading | None = None
+
+    @property
+    def state_file(self) -> str:
+        """An update that adds to the state puts a number before its name."""
+        return next((name for name in self.files if name.endswith(STATE)), STATE)
+
+    @property
+    def chunk_numbers(self) -> list[int]:
+        """In order. An update writes a chunk anew, under a number that none has had."""
+        return [int(found[1]) for name in self.files if (found := re.fullmatch(r"chunks/(\d+)/chunk\.json", name))]
 
 
 class StartRecord(Document):

@@ -1,5 +1,6 @@
 """Translate between a user's ids and internal ones."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from distgp.tables.cells import near_match
 from distgp.tables.dialect import Hints
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table
+from distgp.tasks.id_index import IdIndex
 from distgp.tasks.rows import RowIds
 from distgp.tasks.task import item_codes
 from distgp.tasks.times import TimeCells, has_times, time_column, with_times
@@ -40,8 +42,8 @@ def stored_pairs(
 class Ids:
     """The ids of one store's items at one level."""
 
-    def __init__(self, store: Store, level: Level, kinds: Sequence[str] = (), as_text: bool = False) -> None:
-        """In a typed graph, `kinds` are the tables that are asked about. `as_text` keeps times as they were typed."""
+    def __init__(self, store: Store, level: Level, kinds: Sequence[str] = (), indexed: bool = False) -> None:
+        """In a typed graph, `kinds` are the tables that are asked about. `indexed` pays where many questions come."""
         if level == "edge" and store.manifest.tables:
             raise InputError(f"{store.location}: the items of linked tables are their rows, not pairs. Use nodes.")
         if level == "graph" and not store.manifest.graphs:
@@ -49,10 +51,20 @@ class Ids:
         self.store = store
         self.level = level
         self.kinds = store.manifest.kinds if level != "graph" else None
-        self.rows = RowIds(store, kinds) if store.manifest.tables else None
-        self._as_text = as_text
+        self.rows = RowIds(store, kinds, indexed) if store.manifest.tables else None
+        self._as_text = False
+        self._index = None
+        if indexed and self.rows is None:
+            self._index = IdIndex(*(column.chunk(0) for column in self._user_ids.columns))
         #: Set once items have times.
         self._time_cells: TimeCells | None = None
+
+    def for_question(self, kinds: Sequence[str], as_text: bool) -> "Ids":
+        """A copy for one table of items, which shares what has been read. `as_text` keeps their times as typed."""
+        ids = copy.copy(self)
+        ids.rows = self.rows and self.rows.expecting(kinds)
+        ids._as_text = as_text
+        return ids
 
     @property
     def none(self) -> np.ndarray:
@@ -97,6 +109,14 @@ class Ids:
             return {"src": ids.take(items[:, 0]), "dst": ids.take(items[:, 1])}
         kind = {"kind": self._user_ids["kind"].chunk(0).take(items)} if self.kinds else {}
         return {ROLES[self.level][0]: ids.take(items), **kind}
+
+    def with_written_times(self, items: np.ndarray) -> dict[str, pa.Array]:
+        """`columns`, for other items than those that were read. Their times come as text."""
+        span = self.store.manifest.time
+        if not (span and has_times(items, self.level)):
+            return self.columns(items)
+        untimed = items[:, :2] if self.level == "edge" else items[:, 0]
+        return self.columns(untimed) | {"time": pa.array(map(span.show, items[:, -1].tolist()), pa.string())}
 
     def columns_in(self, table: Table) -> tuple[list[str], list[str]]:
         """The columns that mostly hold these ids: those named like ids, and the others that are no classes."""
@@ -178,6 +198,10 @@ class Ids:
 
     def _lookup(self, table: Table, column: str, kind: pa.Array | str | None) -> np.ndarray:
         wanted = table.ids(column)
+        if self._index and (kind is not None) == bool(self.kinds):
+            kinds = pa.repeat(kind, len(wanted)) if isinstance(kind, str) else kind
+            if (nodes := self._index.find_all(wanted, kinds)) is not None:
+                return nodes
         ids = self._user_ids.column(0).chunk(0)
         if wanted.type != ids.type or kind is not None:
             wanted = wanted.cast(pa.string())

@@ -147,7 +147,7 @@ class LinkTasks(FewShotTasks):
         self.level = "edge"
         self.classes = [0, 1]
         self.ways = 2
-        self.store_fingerprint = store.manifest.fingerprint
+        self._lineage = store.manifest.lineage
         non_edges = NonEdges(store)
         held_out = np.concatenate([pairs for pairs, _ in stored_pairs(store, "held-out")])
         held_out = self._rng("split").permutation(held_out[held_out[:, 0] != held_out[:, 1]])
@@ -169,10 +169,10 @@ class LinkTasks(FewShotTasks):
             f"Link prediction: {len(self.test):,} held-out edges are each ranked among {NEGATIVES} non-edges. "
             f"Guessing gives an MRR of {chance:.3f}."
         )
-        self.fingerprint = digest(self.store_fingerprint, LINK, *self._arguments)
+        self.fingerprint = digest(store.manifest.fingerprint, LINK, *self._arguments)
 
     def leakage_warnings(self, pretrained_on: Sequence[StoreReference]) -> list[str]:
-        others = [reference.path for reference in pretrained_on if reference.fingerprint != self.store_fingerprint]
+        others = [reference.path for reference in pretrained_on if reference.fingerprint not in self._lineage]
         warning = (
             f"Warning: the model was pretrained on {', '.join(others)}. If that holds the edges that are held out "
             "here, the model has seen the answers and the scores are too high: pretrain on this store instead."

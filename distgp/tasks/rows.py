@@ -1,5 +1,6 @@
 """The ids of a typed graph, whose items are the rows of its tables. Only the kinds that are asked about are read."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,17 +16,33 @@ from distgp.tables import names
 from distgp.tables.cells import near_match
 from distgp.tables.keys import read_keys
 from distgp.tables.table import Table
+from distgp.tasks.id_index import IdIndex
 
 
 class RowIds:
-    def __init__(self, store: Store, kinds: Sequence[str] = ()) -> None:
+    def __init__(self, store: Store, kinds: Sequence[str] = (), indexed: bool = False) -> None:
         """`kinds` are those that the items are expected to be of; by default, any."""
         self.store = store
         self.tables = store.manifest.tables
         self.names = [table.name for table in self.tables]
         self.expected = [self.names.index(name) for name in kinds] or list(range(len(self.names)))
         self.index = KindIndex(store.manifest)
+        self._indexed = indexed
         self._ids: dict[int, pa.Array] = {}
+        self._indices: dict[int, IdIndex] = {}
+        self._nodes: dict[int, np.ndarray] = {}
+        self._times: list[np.ndarray] = []
+
+    def expecting(self, kinds: Sequence[str]) -> "RowIds":
+        """A copy that shares all that either of them reads."""
+        rows = copy.copy(self)
+        rows.expected = [self.names.index(name) for name in kinds] or self.expected
+        return rows
+
+    def nodes_of(self, kind: int) -> np.ndarray:
+        if kind not in self._nodes:
+            self._nodes[kind] = self.index.nodes_of(kind)
+        return self._nodes[kind]
 
     def ids_of(self, kind: int) -> pa.Array:
         if kind not in self._ids:
@@ -64,13 +81,17 @@ class RowIds:
 
     def _look_up(self, kind: int, keys: pa.Array) -> np.ndarray:
         ids = self.ids_of(kind)
+        if self._indexed and kind not in self._indices:
+            self._indices[kind] = IdIndex(ids)
+        if self._indexed and (found := self._indices[kind].find_all(keys)) is not None:
+            return self.nodes_of(kind)[found]
         if ids.type != keys.type:
             ids = ids.cast(pa.string())
             keys = keys.cast(pa.string())
         rows = pc.index_in(keys, value_set=ids)
         if rows.null_count and keys.type == pa.string():  # distgp's own CSV files put ' before a formula
             rows = rows.fill_null(pc.index_in(pc.replace_substring_regex(keys, "^'", ""), value_set=ids))
-        return np.r_[self.index.nodes_of(kind), -1][rows.fill_null(-1).to_numpy()]
+        return np.r_[self.nodes_of(kind), -1][rows.fill_null(-1).to_numpy()]
 
     def _kinds(self, table: Table, column: str, keys: pa.Array) -> np.ndarray:
         """From a column of kinds, or the name of the ids' column, or else the one table that has most of the ids."""
@@ -101,7 +122,9 @@ class RowIds:
 
     def exist(self, table: Table, column: str, nodes: np.ndarray, times: np.ndarray, strict: bool) -> np.ndarray:
         """Whether each row's node has appeared by its time, which `column` gives."""
-        born = decode_node_column(self.store, "time")[nodes]
+        if not self._times:
+            self._times.append(decode_node_column(self.store, "time"))
+        born = self._times[0][nodes]
         is_early = (nodes >= 0) & (times < born)
         if is_early.any() and (strict or is_early.all()):
             row = int(is_early.argmax())

@@ -7,6 +7,7 @@ import numpy as np
 
 from distgp.store.manifest import Label, Level
 from distgp.store.records import StoreReference
+from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.task import Task
@@ -43,6 +44,10 @@ class TaskSource(ABC):
     @abstractmethod
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         """These tasks, all of one kind, and their test labels if they have any."""
+
+    def given(self, index: int) -> GivenLabels | None:
+        """A task's rows, if they came from a table."""
+        return None
 
     def withhold(self, seen: np.ndarray) -> None:
         """Do not score the store's labels of these nodes or graphs, nor of their edges: a start has read them."""

@@ -14,6 +14,7 @@ from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tables.dialect import Hints
 from distgp.tasks import ranking
+from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.roles import TEST, TRAIN
 from distgp.tasks.labels.table import LabelTable, TaskRows
 from distgp.tasks.later import LaterTestSet, later_rows
@@ -36,8 +37,10 @@ class TableTasks(TaskSource):
         regression: bool | None = None,
         multi_label: bool | None = None,
         hints: Hints | None = None,
+        earlier: EarlierLabels | None = None,
     ) -> None:
-        table = LabelTable(source, store, level, skip_unknown, regression, multi_label, hints)
+        """With `earlier` labels, it has the tasks that the table names, with both."""
+        table = LabelTable(source, store, level, skip_unknown, regression, multi_label, hints, earlier)
         log_notes(table.summary)
         self.level = table.level
         self.notes = table.notes
@@ -132,6 +135,9 @@ class TableTasks(TaskSource):
 
     def classes_of(self, index: int) -> list[Label] | None:
         return self._tasks[index].classes
+
+    def given(self, index: int) -> GivenLabels:
+        return self._tasks[index].given
 
     def withhold(self, seen: np.ndarray) -> None:
         """The user chose these test rows, and the start may have read other labels of them. So they stay."""

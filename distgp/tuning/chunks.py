@@ -5,70 +5,33 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from distgp.errors import InputError
 from distgp.io.location import Location
-from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors
-from distgp.store.records import ChunkRecord, TaskRecord
+from distgp.io.tensors import Tensors
+from distgp.store.records import ChunkRecord, GivenRecord, TaskRecord
 from distgp.tasks.evidence import Evidence
 from distgp.tasks.metrics import TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt, ValidatedPrompt
+from distgp.tuning.chunk_files import (
+    GIVEN,
+    LABELLED,
+    PROMPTS,
+    TunedTask,
+    chunk_folder,
+    given_tensors,
+    labelled_tensors,
+    save_chunk,
+)
 from distgp.tuning.evaluation.calibration import Calibrator
 from distgp.tuning.evaluation.scoring import Scored, Scorer
 from distgp.tuning.evaluation.validation import Validation, cross_validate
 from distgp.tuning.failures import is_the_tasks_fault
 from distgp.tuning.spec import TunerSpec
 
-PROMPTS = "prompts.safetensors"
-LABELLED = "labelled.safetensors"
 #: The note of a task that was not scored on some of its test items.
 WITHHELD = "test_items_read_by_start"
-
-
-def chunk_folder(prompts: Location, number: int) -> Location:
-    return prompts / "chunks" / str(number)
-
-
-def load_chunk(prompts: Location, number: int) -> list[tuple[TaskRecord, Tensors]]:
-    """The chunk's tasks, each with its prompt; that of a failed task is empty."""
-    folder = chunk_folder(prompts, number)
-    record = ChunkRecord.read(folder)
-    tensors: list[Tensors] = [{} for _ in record.tasks]
-    for key, tensor in load_tensors(folder, record, PROMPTS).items():
-        task, _, name = key.partition(".")
-        tensors[int(task)][name] = tensor
-    return list(zip(record.tasks, tensors, strict=True))
-
-
-def load_labelled(prompts: Location, number: int) -> list[Tensor] | None:
-    """The items that each of the chunk's tasks learned from; None in format version 1."""
-    folder = chunk_folder(prompts, number)
-    record = ChunkRecord.read(folder)
-    if LABELLED not in record.files:
-        return None
-    items = load_tensors(folder, record, LABELLED)
-    return [items[str(position)].long() for position in range(len(record.tasks))]
-
-
-def _narrowed(items: Tensor) -> Tensor:
-    """Ids fit 32 bits. Times need not."""
-    return items.int() if items.int().long().equal(items.long()) else items
-
-
-def save_chunk(folder: Location, results: list[tuple[TaskRecord, Tensors]], labelled: list[Tensor]) -> ChunkRecord:
-    tensors: Tensors = {}
-    for position, (_, prompt) in enumerate(results):
-        tensors |= prefixed(str(position), prompt)
-    files = save_tensors(folder, PROMPTS, tensors)
-    files |= save_tensors(
-        folder, LABELLED, {str(position): _narrowed(items) for position, items in enumerate(labelled)}
-    )
-    record = ChunkRecord(tasks=[task for task, _ in results], files=files)
-    record.write(folder)
-    return record
 
 
 @dataclass(frozen=True)
@@ -90,7 +53,17 @@ class ChunkTuner:
             if record.version == ChunkRecord.VERSION:  # else its prompts may be of another kind than the rest
                 return record
         tasks, test_set = self.source.chunk(indices)
-        return save_chunk(folder, self._attempt(tasks, test_set), [task.labelled for task in tasks])
+        results = zip(indices, tasks, self._attempt(tasks, test_set), strict=True)
+        return save_chunk(folder, [self._with_labels(index, task, *result) for index, task, result in results])
+
+    def _with_labels(self, index: int, task: Task, record: TaskRecord, prompt: Tensors) -> TunedTask:
+        tensors = {PROMPTS: prompt, LABELLED: labelled_tensors(task)}
+        if (given := self.source.given(index)) is None:
+            return TunedTask(record, tensors)
+        wanted = self.calibrator.given.get(task.name)
+        prevalence = (task.classes[wanted.positive], wanted.share) if wanted and task.classes else None
+        described = GivenRecord(classes=given.classes, group=given.group, prevalence=prevalence)
+        return TunedTask(record, tensors | {GIVEN: given_tensors(given)}, described)
 
     def _attempt(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
         """Halve a failing group until the tasks at fault stand alone."""

@@ -30,6 +30,9 @@ def tune_options(
 
 
 def check_tune(settings: TuneSettings) -> None:
+    if settings.update:
+        _check_update(settings)
+        return
     if settings.links:
         _check_links(settings)
         return
@@ -42,6 +45,14 @@ def check_tune(settings: TuneSettings) -> None:
         raise InputError("tune: give either --labels FILE, or --shots K with --tasks N, or --links.")
     if settings.model is None and TUNERS[settings.method].NEEDS_MODEL:
         raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
+
+
+def _check_update(settings: TuneSettings) -> None:
+    if settings.labels is None:
+        raise InputError("tune: --update needs the new or corrected labels as --labels FILE.")
+    for name in ("shots", "tasks", "links", "overwrite"):
+        if getattr(settings, name):
+            raise InputError(f"tune: --update and --{name} cannot be combined. Give one of them.")
 
 
 def _check_links(settings: TuneSettings) -> None:

@@ -1,6 +1,7 @@
 """Label propagation (Zhou et al., NeurIPS 2003), in the memory of the worker that has the task."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -55,15 +56,36 @@ class LabelPropagator:
 
     def propagate(self, nodes: Tensor, rows: Tensor) -> Tensor:
         """[all nodes, columns]: from z = y, steps of z ← (1 − r) Â z + r y, where y has these rows at these nodes."""
-        restart = RESTART_IF_DENSE if is_dense(self.graph.manifest, len(nodes)) else RESTART_IF_SPARSE
-        return self._diffusion(nodes, rows, STEPS, restart)
+        return self._diffusion(nodes, rows, STEPS, self._restart(len(nodes)))
+
+    def _restart(self, labels: int) -> float:
+        return RESTART_IF_DENSE if is_dense(self.graph.manifest, labels) else RESTART_IF_SPARSE
+
+    def result_of(self, saved: Tensors) -> Callable[[], Tensor]:
+        """Gives `propagate` for `saved_labels`. Predicting asks for the same again with each block of items."""
+        key = fingerprint(saved)
+
+        def result() -> Tensor:
+            if key not in self._results:
+                self.keep(saved, self.propagate(saved["items"], seed_rows(saved["labels"], int(saved["outputs"]))))
+            return self._results[key]
+
+        return result
 
     def of_prompt(self, saved: Tensors) -> Tensor:
-        """`propagate` for `saved_labels`. Predicting asks for the same again with each block of items."""
-        key = fingerprint(saved)
-        if key not in self._results:
-            self.keep(saved, self.propagate(saved["items"], seed_rows(saved["labels"], int(saved["outputs"]))))
-        return self._results[key]
+        return self.result_of(saved)()
+
+    def between(self, nodes: Tensor, seeds: Tensor, labels: int) -> Tensor:
+        """[nodes, seeds]: what reaches each node from each of some of a task's `labels`. It is the same both ways."""
+        if len(nodes) < len(seeds):
+            return self.between(seeds, nodes, labels).T
+        columns = []
+        for part in seeds.split(max(1, MAX_VALUES // self.graph.nodes)):
+            key = {"nodes": part, "restart": torch.tensor(self._restart(labels))}
+            if fingerprint(key) not in self._results:
+                self.keep(key, self._diffusion(part, torch.eye(len(part)), STEPS, self._restart(labels)))
+            columns.append(self._results[fingerprint(key)][nodes])
+        return torch.cat(columns, 1)
 
     def keep(self, saved: Tensors, result: Tensor) -> None:
         self._results[fingerprint(saved)] = result

@@ -17,7 +17,7 @@ from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.reader import Store, find_store
-from distgp.store.records import ChunkRecord, ModelRecord, PromptsRecord, TaskRecord
+from distgp.store.records import STATE, ChunkRecord, ModelRecord, PromptsRecord, TaskRecord
 from distgp.tuning.base import Tuner
 from distgp.tuning.links.tuner import LinkTuner
 from distgp.tuning.methods import TUNERS, honours_time
@@ -25,7 +25,18 @@ from distgp.tuning.methods.auto.version1 import AutoVersion1
 from distgp.tuning.scores import SCORES, aligned, score_table, summarise, summary_rows
 from distgp.tuning.spec import TunerSpec
 
-MODEL, STATE = "model", "state.safetensors"
+MODEL = "model"
+
+
+def chunk_file(number: int) -> str:
+    return f"chunks/{number}/{ChunkRecord.FILE}"
+
+
+def save_scores(folder: Location, tasks: list[TaskRecord]) -> DataFrame:
+    scores = score_table(tasks)
+    with (folder / SCORES).writer() as stream:
+        pq.write_table(scores, stream)
+    return scores.to_pandas()
 
 
 def save_prompts(
@@ -34,10 +45,8 @@ def save_prompts(
     """Add what all tasks share to their saved chunks, print the summary, and return the scores."""
     folder = output.folder
     spec.model.save(folder / MODEL).write(folder / MODEL)
-    scores = score_table(tasks)
-    with (folder / SCORES).writer() as stream:
-        pq.write_table(scores, stream)
-    names = [f"chunks/{number}/{ChunkRecord.FILE}" for number in range(chunks)]
+    scores = save_scores(folder, tasks)
+    names = map(chunk_file, range(chunks))
     record = PromptsRecord(
         files={name: Checksum.of(folder / name) for name in names} | save_tensors(folder, STATE, spec.state or {}),
         method=spec.method,
@@ -57,23 +66,26 @@ def save_prompts(
     if record.summary:
         print(aligned(summary_rows(record.method, record.summary)), flush=True)
     logger.info(f"Wrote {record.tasks - record.failed:,} {record.level}-level prompts to {target}.")
-    return scores.to_pandas()
+    return scores
 
 
 @dataclass(frozen=True)
 class SavedPrompts:
     folder: Location
     record: PromptsRecord
+    #: What answers to questions call them. A server's clients are told no path.
+    name: str
 
     @staticmethod
-    def open(path: str | Location) -> "SavedPrompts":
-        return SavedPrompts(Location.of(path), PromptsRecord.read(Location.of(path)))
+    def open(path: str | Location, name: str | None = None) -> "SavedPrompts":
+        folder = Location.of(path)
+        return SavedPrompts(folder, PromptsRecord.read(folder), name or f"the prompts in {folder}")
 
     @cached_property
-    def chunks(self) -> list[list[TaskRecord]]:
-        """Each one's tasks."""
-        names = (f"chunks/{number}/{ChunkRecord.FILE}" for number in range(self.record.chunks))
-        return [ChunkRecord.read(self.record.verified(self.folder, name).parent).tasks for name in names]
+    def chunks(self) -> dict[int, ChunkRecord]:
+        """By their numbers."""
+        files = {number: self.record.verified(self.folder, chunk_file(number)) for number in self.record.chunk_numbers}
+        return {number: ChunkRecord.read(file.parent) for number, file in files.items()}
 
     @cached_property
     def model_record(self) -> ModelRecord:
@@ -83,9 +95,9 @@ class SavedPrompts:
     def honours_time(self) -> bool:
         return honours_time(self.record.method, self.model_record, self.record.timed)
 
-    @property
+    @cached_property
     def tasks(self) -> list[TaskRecord]:
-        return [task for chunk in self.chunks for task in chunk]
+        return [task for chunk in self.chunks.values() for task in chunk.tasks]
 
     def store(self, other: str | None = None) -> Store:
         """The store that the prompts were tuned on, or an `other` with the same features."""
@@ -116,7 +128,7 @@ class SavedPrompts:
         record = self.record
         folder = self.folder / MODEL
         model = Model.load(folder) if record.links == "edges" else Model.load_for(folder, graph.store)
-        state = load_tensors(self.folder, record, STATE)
+        state = load_tensors(self.folder, record, record.state_file)
         kind: type[Tuner] | None = AutoVersion1 if (record.method, record.version) == ("auto", 1) else None
         if record.links == "edges":
             kind = LinkTuner

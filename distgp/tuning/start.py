@@ -13,7 +13,7 @@ from distgp.store.manifest import FeatureSpace, Level
 from distgp.store.reader import Store
 from distgp.store.records import PromptsRecord, StartRecord
 from distgp.tasks.source import TaskSource
-from distgp.tuning.chunks import load_chunk
+from distgp.tuning.chunk_files import load_chunk
 from distgp.tuning.evaluation.leakage import LeakGuard
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import MODEL
@@ -63,7 +63,7 @@ class Start:
             return
         if source.level != self.level:
             raise InputError(f"--start has learned from {self.level} tasks, and these are {source.level} tasks.")
-        if self.store == store.manifest.fingerprint:
+        if store.manifest.continues(self.store):
             return
         if self.level == "node":
             raise InputError(f"--start holds the labels of another store's nodes. Run meta on {store.location}.")
@@ -75,7 +75,7 @@ class Start:
 
     def protect(self, source: TaskSource, store: Store) -> LeakGuard | None:
         """Keep the labels that the start has read out of the source's scores, or return a guard that does so."""
-        if self.store != store.manifest.fingerprint or not source.scored:
+        if not (store.manifest.continues(self.store) and source.scored):
             return None
         if self.method == "auto":
             return LeakGuard(self.seen)
@@ -91,7 +91,7 @@ def _from_prompts(folder: Location, model: Model | None) -> tuple[Start, bool]:
     if record.method == "auto":
         raise InputError(f"{folder}: auto begins from labels, not from prompts. Give those to `meta --method auto`.")
     own = Model.load(folder / MODEL)
-    tuned = (prompt for chunk in range(record.chunks) for task, prompt in load_chunk(folder, chunk) if not task.error)
+    tuned = (prompt for chunk in record.chunk_numbers for task, prompt in load_chunk(folder, chunk) if not task.error)
     # How that run was scheduled is not part of its prompt.
     options = {key: value for key, value in record.options.items() if key not in ("steps", "frozen")}
     # Its model may have gained a feature map, so only the encoders are compared.

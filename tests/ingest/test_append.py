@@ -85,7 +85,7 @@ def test_appends_give_what_sharding_all_rows_does(tmp_path_factory, monkeypatch,
     if "kinds" in traits:
         flags["kinds"] = "user,film"
     if "weight" in traits:
-        edges["weight"] = 2.0 ** (edges.index % 20)
+        edges["weight"] = 64.0**edges.day * (1 + edges.index % 3)  # no day repeats a stored weight
         if "kinds" not in traits:  # a store keeps only the larger of an undirected pair's two sums
             edges[["src", "dst"]] = np.sort(edges[["src", "dst"]])
     if "time" in traits:

@@ -11,7 +11,7 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import Examples, PaddedTasks, Task
-from distgp.tuning.chunks import load_chunk
+from distgp.tuning.chunk_files import load_chunk
 from distgp.tuning.methods import input_prompt
 from distgp.tuning.methods.input_prompt import stack_params
 from distgp.tuning.spec import TunerSpec

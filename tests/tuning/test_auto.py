@@ -27,7 +27,7 @@ def features(store):
 def tuned(store, model, out, **settings):
     scores = distgp.tune(store, model=model, out=out, workers=1, **settings)
     assert scores.error.isna().all()
-    return scores, pd.DataFrame([task.notes for task in SavedPrompts.open(str(out)).chunks[0]])
+    return scores, pd.DataFrame([task.notes for task in SavedPrompts.open(str(out)).chunks[0].tasks])
 
 
 @pytest.fixture(scope="module")

@@ -74,8 +74,8 @@ class NodeAppender:
         if manifest.node_features.origin != "degree":
             given = as_array(rows["x"])
             tolerance = TEXT_TOLERANCE if manifest.node_features.text_model else 0
-            values = [x.flatten().to_numpy() for x in (given, as_array(stored["x"]))]
-            differs = ~np.isclose(*values, rtol=0, atol=tolerance, equal_nan=True)
+            values, kept = (x.flatten().to_numpy() for x in (given, as_array(stored["x"])))
+            differs = ~np.isclose(values, kept, rtol=0, atol=tolerance, equal_nan=True)
             owners = pc.list_parent_indices(given).to_numpy()[differs] if differs.any() else []
             differences["values in its columns"] = np.isin(np.arange(len(rows)), owners) & has_features
         for what, differs in differences.items():

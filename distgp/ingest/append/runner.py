@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 from distgp.errors import InputError
@@ -15,8 +14,7 @@ from distgp.ingest.sources.choose import open_source
 from distgp.ingest.staged import StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.location import Location
-from distgp.io.lock import exclusive
-from distgp.io.output import SCRATCH, finish_commit, remove_drafts
+from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
 from distgp.runner import Runner
 from distgp.settings import ShardSettings
@@ -25,12 +23,6 @@ from distgp.store.reader import Store
 
 #: Of the notes on the input, those that are worth repeating with each append.
 _NOTABLE = ("Warning: ", "Skipped ", "Dropped ")
-
-
-@dataclass(frozen=True)
-class _Claim:
-    store: Store
-    scratch: Location
 
 
 def _tidy(folder: Location) -> None:
@@ -42,8 +34,6 @@ def _tidy(folder: Location) -> None:
             segment.delete()
     if not kept:
         (folder / SEGMENTS).delete()
-    (folder / SCRATCH).delete()
-    remove_drafts(folder, in_subfolders=False)
 
 
 class AppendRunner(Runner[str]):
@@ -51,8 +41,7 @@ class AppendRunner(Runner[str]):
         self.target = Location.of(settings.out)
         if not Manifest.found_in(self.target):
             raise InputError(f"{self.target}: no store here to append to. Make it first, without --append.")
-        store = Store(self.target, Manifest.read(self.target), verifies=False)
-        self.fingerprint = store.manifest.fingerprint
+        self.store = store = Store(self.target, Manifest.read(self.target), verifies=False)
         self.memory = int(settings.memory)
         self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
         self.source = open_source(settings, self.options, store.manifest, store)
@@ -60,20 +49,16 @@ class AppendRunner(Runner[str]):
         self.settings = settings if self.source.embeds else settings.model_copy(update={"device": "cpu"})
 
     @contextmanager
-    def open_output(self) -> Iterator[_Claim]:
-        with exclusive(self.target):
-            finish_commit(self.target, Manifest)
-            store = Store(self.target, Manifest.read(self.target), verifies=False)
-            if store.manifest.fingerprint != self.fingerprint:
-                raise InputError(f"{self.target}: another job has just changed it. Repeat the command.")
+    def open_output(self) -> Iterator[Output]:
+        with amending(self.target, self.store.manifest) as output:
             _tidy(self.target)
             try:
-                yield _Claim(store, self.target / SCRATCH)
+                yield output
             finally:
                 _tidy(self.target)
 
-    def run(self, output: _Claim, executor: Executor) -> str:
-        store = output.store
+    def run(self, output: Output, executor: Executor) -> str:
+        store = self.store
         executor.check_shared(output.scratch)
         for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
             executor.check_readable(file)

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.settings import LabelType
 from distgp.store.manifest import Label
-from distgp.tables.cells import is_list
+from distgp.tables.cells import blanked, is_list
 from distgp.tables.labels import holds_strings, read_classes
 from distgp.tables.table import Table
+from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.labels.multi_label import split_lists
 
 #: A value to regress counts as finite below this.
@@ -42,7 +43,7 @@ class LabelColumn:
         self._strings = holds_strings(table, name)
         self._decimal = "." if table.typed else table.decimal
         cells = self._joined(cells) if self.holds_lists else table.written(name).cast(pa.string())
-        encoded = pc.if_else(is_blank(table, name), None, cells).dictionary_encode()
+        encoded = blanked(cells, is_blank(table, name)).dictionary_encode()
         #: Each row's index into the distinct `cells`, or -1 for a blank.
         self.codes = encoded.indices.fill_null(-1).to_numpy()
         self.cells: list[str] = encoded.dictionary.to_pylist()
@@ -60,10 +61,18 @@ class LabelColumn:
                 f'{self.table.name}: column "{self.name}" holds {cells.type}, but labels are integers or strings.'
             ) from None
 
-    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Label] | None]:
-        """Those of the rows that have a label; their values, or their indices into the sorted classes; and those."""
+    def read(
+        self, rows: np.ndarray, earlier: GivenLabels | None = None
+    ) -> tuple[np.ndarray, np.ndarray, list[Label] | None]:
+        """Those of the rows that have a label; their values, or their indices into the sorted classes; and those.
+
+        The task's `earlier` values or words settle what a few cells would leave open.
+        """
         codes, cell_of_row = np.unique(self.codes[rows], return_inverse=True)
-        found = self._classes([self.cells[code] for code in codes], "class" if self.holds_lists else self._type)
+        cells = [self.cells[code] for code in codes]
+        found = self._classes(cells, "class" if self.holds_lists else self._type)
+        if earlier and not self.holds_lists and (earlier.classes is None or isinstance(earlier.classes[0], str)):
+            found = None if earlier.classes is None else cells
         if found is None:
             part = self.table.take(rows)
             values = part.numbers(self.name)

@@ -29,7 +29,7 @@ def read_prevalences(given: Any, source: TaskSource, encoding: str | None = None
     if given is None:
         return {}
     if isinstance(given, float):
-        positives = (_positive(source.classes_of(index)) for index in range(len(source.names)))
+        positives = (default_positive(source.classes_of(index)) for index in range(len(source.names)))
         found = {name: Prevalence(p, given) for name, p in zip(source.names, positives, strict=True) if p is not None}
         if not found:
             raise InputError(
@@ -43,7 +43,7 @@ def read_prevalences(given: Any, source: TaskSource, encoding: str | None = None
     return found
 
 
-def _positive(classes: list[Label] | None) -> int | None:
+def default_positive(classes: list[Label] | None) -> int | None:
     return 1 if classes and len(classes) == 1 else positive_class(classes)
 
 
@@ -74,7 +74,7 @@ def _from_table(table: Table, source: TaskSource) -> dict[Label, Prevalence]:
             raise InputError(f'{place}: there is no task "{name or ""}". Choose from: {choices(source.names, name)}.')
         index = index_of[name]
         classes = source.classes_of(index) or []
-        positive = _positive(classes)
+        positive = default_positive(classes)
         if labels[row] is not None and len(classes) == 2:
             positive = find_label(labels[row], classes)
         if positive is None:

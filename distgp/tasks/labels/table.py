@@ -19,6 +19,7 @@ from distgp.tables.reader import read_table
 from distgp.tables.table import Table
 from distgp.tasks.items import Ids, item_columns
 from distgp.tasks.labels.column import LabelColumn, is_blank
+from distgp.tasks.labels.given import EarlierLabels, GivenLabels, merged
 from distgp.tasks.labels.multi_label import find_list
 from distgp.tasks.labels.roles import TEST, TRAIN, UNUSED, LabelRoles
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, item_codes
@@ -36,6 +37,7 @@ class TaskRows(NamedTuple):
     items: np.ndarray
     labels: np.ndarray
     split: np.ndarray
+    given: GivenLabels
 
     @property
     def is_ranking(self) -> bool:
@@ -54,11 +56,16 @@ class LabelTable:
         regression: bool | None,
         multi_label: bool | None,
         hints: Hints | None = None,
+        earlier: EarlierLabels | None = None,
     ) -> None:
         table = read_table(source, "labels", hints)
         self.level, id_columns = item_columns(table, store, level)
         self._roles = roles = LabelRoles.of(table, id_columns, time_column(table, store.manifest, id_columns))
         self.timed = roles.time is not None
+        self._earlier = earlier or EarlierLabels({}, dict[str, GivenLabels]().__getitem__, self.timed)
+        if self._earlier.timed != self.timed:
+            had = "had" if self._earlier.timed else "had no"
+            raise InputError(f"{table.name}: the prompts' labels {had} times. Give these in the same form.")
         #: How the table was read. Unlike the `notes`, these lines are not saved.
         self.summary = [table.described(table.has_header), roles.described(table)]
         self.name = table.name
@@ -78,8 +85,11 @@ class LabelTable:
         is_only_group = len(headers) == 1 and roles.task is None
         for name, rows, column in _find_tasks(table, roles.task, headers, regression):
             rows = rows[is_used[rows] & (column.codes[rows] >= 0)]
+            if is_only_group and name == "label" and list(self._earlier.groups.values()) == [None]:
+                (name,) = self._earlier.groups  # a table that names no task is about the only one
             if len(rows) and multi_label and not self._is_one_question(column, rows):
-                self.tasks += self._one_task_per_label("" if is_only_group else f"{name}/", column, rows)
+                is_bare = is_only_group and f"{name}/" not in self._earlier.groups.values()
+                self.tasks += self._one_task_per_label("" if is_bare else f"{name}/", column, rows)
             elif len(rows) and (task := self._read_task(name, column, rows)):
                 self.tasks.append(task)
             else:
@@ -131,21 +141,28 @@ class LabelTable:
 
     def _read_task(self, name: Label, column: LabelColumn, rows: np.ndarray) -> TaskRows | None:
         """One task, checked, with repeated rows merged and its classes numbered. None if no row has a label."""
-        rows, labels, found = column.read(rows)
+        earlier = self._earlier.get(name)
+        rows, labels, found = column.read(rows, earlier)
         if not len(rows):
             return None
         if found is not None:
             self._refuse_lists(column, rows)
         first, _ = self._distinct(name, rows, labels)
         rows = rows[first]
-        labels = labels[first]
-        items = self._items[rows]
-        split = self._split[rows]
+        given = GivenLabels(name, found, self._items[rows], labels[first], self._split[rows])
+        if earlier:
+            given, positions = merged(earlier, given, self.timed, bool(self._roles.split))
+            rows = np.r_[rows, rows.min()][positions]
+        return self._checked(given, rows) if given.group is None else _as_one_label(given)
+
+    def _checked(self, given: GivenLabels, rows: np.ndarray) -> TaskRows:
+        """`rows` are the table's, to name in a message."""
+        name, found, items, labels, split, _ = given
         place = self._table.place(rows.min())
         if found is None:
             if (split == TRAIN).sum() < 2:
                 raise InputError(f'{place}: task "{name}" has fewer than two training items. Label more.')
-            return TaskRows(name, None, items, labels, split)
+            return TaskRows(name, None, items, labels, split, given)
         trained = np.unique(labels[split == TRAIN])
         if not 1 <= len(trained) <= MAX_TASK_CLASSES:
             raise InputError(
@@ -164,7 +181,8 @@ class LabelTable:
                 f'{self._table.place(rows[row])}: class "{found[labels[row]]}" of task "{name}" has no '
                 "training item. Label one, or remove the class."
             )
-        return TaskRows(name, [found[index] for index in trained], items, numbered, split)
+        numbered = labels if np.array_equal(numbered, labels) else numbered
+        return TaskRows(name, [found[index] for index in trained], items, numbered, split, given)
 
     def _refuse_lists(self, column: LabelColumn, rows: np.ndarray) -> None:
         """Lists would otherwise become classes of their own, one for each combination."""
@@ -199,24 +217,39 @@ class LabelTable:
                 f"{self.name}: {len(members):,} labels on {len(first):,} items are more than the "
                 f"{MAX_MULTI_LABELS:,} pairs that --multi-label takes. Give positives alone, as task and id."
             )
-        items = self._items[rows[first]]
-        split = self._split[rows[first]]
+        nobody = np.zeros(len(first), np.int64)
+        blank = GivenLabels("", [0, 1], self._items[rows[first]], nobody, self._split[rows[first]], prefix)
+        siblings = [name for name, group in self._earlier.groups.items() if group == prefix]
+        for name in siblings:
+            members.setdefault(name.removeprefix(prefix), [nobody[:0]])
         untrained = []
         for name, label in sorted(zip(_task_names(prefix, list(members)), members, strict=True)):
-            has_it = np.zeros(len(first), np.int64)
+            has_it = nobody.copy()
             has_it[np.concatenate(members[label])] = 1
-            classes = np.unique(has_it[split == TRAIN]).tolist()
-            if 1 not in classes:
-                untrained.append(name)
-            elif len(classes) == 1:
-                kept = (has_it == 1) | (split == TEST)
-                yield TaskRows(name, classes, items[kept], has_it[kept], split[kept])
+            given = blank._replace(name=name, labels=has_it)
+            if (earlier := self._earlier.get(name)) is None and siblings:  # no earlier item had it
+                earlier = self._earlier.load(siblings[0])
+                earlier = earlier._replace(name=name, labels=np.zeros_like(earlier.labels))
+            if earlier:
+                given, _ = merged(earlier, given, self.timed, bool(self._roles.split))
+            if given.labels[given.split == TRAIN].any() or str(name) in siblings:
+                yield _as_one_label(given)
             else:
-                yield TaskRows(name, classes, items, has_it, split)
+                untrained.append(name)
         if untrained:
             self.notes.append(
                 f'Left out {counted(len(untrained), "label")} that no training item has, such as "{untrained[0]}".'
             )
+
+
+def _as_one_label(given: GivenLabels) -> TaskRows:
+    """One of an item's several. If all training items have it, it is a ranking."""
+    name, _, items, labels, split, _ = given
+    classes = np.unique(labels[split == TRAIN]).tolist()
+    if given.classes != [0, 1] or 1 not in classes:
+        raise InputError(f'Task "{name}" says which items have that label. Give it only 1 and 0, and keep some 1.')
+    kept = (labels == 1) | (split == TEST) if len(classes) == 1 else slice(None)
+    return TaskRows(name, classes, items[kept], labels[kept], split[kept], given)
 
 
 def _positions_by_code(codes: np.ndarray) -> list[np.ndarray]:

@@ -1,7 +1,7 @@
 """Correct a tuner's probabilities to the true share of the positive class."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -103,15 +103,16 @@ def _shift_to(share: float, scores: Tensor) -> float:
 
 def corrected(outputs: Tensor, corrections: Sequence[Correction]) -> Tensor:
     """[tasks, items, classes] probabilities, changed in place."""
-    for of_task, correction in zip(outputs, corrections, strict=True):
-        if correction is not None:
-            scores = log_odds(of_task[:, :2]).mul_(correction[0]).add_(correction[1])
-            of_task[:, 1] = scores.sigmoid()
-            of_task[:, 0] = scores.neg_().sigmoid_()
+    if tasks := [task for task, correction in enumerate(corrections) if correction is not None]:
+        slopes, shifts = outputs.new_tensor([corrections[task] for task in tasks]).T[..., None]
+        index = torch.tensor(tasks)
+        scores = log_odds(outputs[index, :, :2]).mul_(slopes).add_(shifts)
+        outputs[index, :, 1] = scores.sigmoid()
+        outputs[index, :, 0] = scores.neg_().sigmoid_()
     return outputs
 
 
-def assumed_shares(tasks: Sequence[TaskRecord], given: Mapping[Label, Prevalence]) -> list[str]:
+def assumed_shares(tasks: Sequence[TaskRecord], given: Container[Label]) -> list[str]:
     """A line for the user on the tasks that look for one class, and were not told its share."""
     shares = [task.prevalence for task in tasks if task.prevalence is not None and task.name not in given]
     if not shares:

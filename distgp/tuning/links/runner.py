@@ -18,7 +18,7 @@ from distgp.settings import TuneSettings
 from distgp.store.reader import Store
 from distgp.store.records import PromptsRecord, TaskRecord
 from distgp.tasks.links import LINK
-from distgp.tuning.chunks import chunk_folder, save_chunk
+from distgp.tuning.chunk_files import LABELLED, PROMPTS, TunedTask, chunk_folder, save_chunk
 from distgp.tuning.links.trial import HIDDEN_SHARE, TOP, learn_and_score
 from distgp.tuning.methods import baseline
 from distgp.tuning.options import check_tune
@@ -67,7 +67,8 @@ class LinkRunner(FolderRunner[DataFrame]):
             deviations=tested_scores.evidence.deviations,
         )
         log_notes(unreliable([task]))
-        save_chunk(chunk_folder(output.folder, 0), [(task, weights)], [torch.zeros(0, 2)])
+        labelled = {"items": torch.zeros(0, 2, dtype=torch.int32)}
+        save_chunk(chunk_folder(output.folder, 0), [TunedTask(task, {PROMPTS: weights, LABELLED: labelled})])
         model = executor.once(self.blank_model, graph)
         spec = TunerSpec("auto", {}, model, graph, "edge", seed=self.settings.seed, timed=bool(manifest.time))
         seconds = time.perf_counter() - self._began

@@ -1,7 +1,7 @@
 """The prompt of `tune --links` at work: it scores any pair of nodes."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -9,18 +9,23 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
+from distgp.sampling.graph import Graph
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig
 from distgp.tuning.links.index import LinkIndex
 from distgp.tuning.links.ranker import link_logits
 
+_indices: WeakKeyDictionary[Graph, LinkIndex] = WeakKeyDictionary()
+
+
+def index_of(graph: Graph) -> LinkIndex:
+    if graph not in _indices:
+        _indices[graph] = LinkIndex.of_store(graph.store)
+    return _indices[graph]
+
 
 class LinkTuner(Tuner[TunerConfig]):
     """It works on the CPU, and reads the store's edges alone."""
-
-    @cached_property
-    def index(self) -> LinkIndex:
-        return LinkIndex.of_store(self.context.graph.store)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         raise TypeError("a link prompt is learned from a store's edges, by `LinkRunner`")
@@ -33,7 +38,7 @@ class LinkTuner(Tuner[TunerConfig]):
         pattern = csr_array(
             (np.ones(len(items)), items[order, 1].numpy(), ptr), (len(sources), self.context.graph.nodes)
         )
-        blocks = self.index.blocks(sources)
+        blocks = index_of(self.context.graph).blocks(sources)
         features = [block.features(pattern[sources.searchsorted(block.sources)]) for block in blocks]
         logits = link_logits(weights, torch.cat(features))[order.argsort()]
         return torch.stack([-logits, logits], 1).sigmoid()[None]

@@ -6,14 +6,14 @@
 its tensors. A classification's scores are logits, and a ranking's are log odds.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors, prefixed, under
-from distgp.tuning.methods.auto.views.base import Expert, Ranker, View
+from distgp.tuning.methods.auto.views.base import Expert, Experts, Ranker, View
 
 #: A prompt mixes its experts twice: all of them for its own store, and the portable ones for any other.
 HERE = "here"
@@ -58,19 +58,33 @@ def weight_notes(members: Sequence[Member], views: Sequence[View]) -> dict[str, 
     return {f"weight_{family}": round(weight / sum(weights.values()), 2) for family, weight in weights.items()}
 
 
-def bind_scores(prompts: Sequence[Tensors], views: Sequence[View], same_store: bool) -> Callable[[Tensor], Tensor]:
+def mixture_of(prompt: Tensors, same_store: bool) -> tuple[Tensors, Tensor]:
+    """The factor of each `VIEW.EXPERT`, and the bias."""
+    factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
+    return factors, factors.pop("bias")
+
+
+class Bindable(Protocol):
+    """What predicting needs of a view. Its items may be of any kind that has a length."""
+
+    name: str
+
+    def bind(self, experts: Experts, outputs: int) -> Callable[[Tensor, Any], None]: ...
+
+
+def bind_scores(prompts: Sequence[Tensors], views: Sequence[Bindable], same_store: bool) -> Callable[[Any], Tensor]:
     """From items to their [tasks, outputs, items] scores; zero past a task's own outputs."""
     biases = []
     experts: dict[str, list[list[tuple[Tensor, Tensors]]]] = {view.name: [[] for _ in prompts] for view in views}
     for task, prompt in enumerate(prompts):
-        factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
-        biases.append(factors.pop("bias"))
+        factors, bias = mixture_of(prompt, same_store)
+        biases.append(bias)
         for expert, factor in factors.items():
             experts[expert.partition(".")[0]][task].append((factor, under(expert, prompt)))
     bias = pad_sequence(biases, batch_first=True)
     bound = [view.bind(experts[view.name], bias.shape[1]) for view in views if any(experts[view.name])]
 
-    def scores(items: Tensor) -> Tensor:
+    def scores(items: Sized) -> Tensor:
         total = bias[..., None].repeat(1, 1, len(items))
         for add_scores in bound:
             add_scores(total, items)

@@ -11,10 +11,11 @@ from distgp.io.tensors import Tensors, prefixed, under
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
 from distgp.store.manifest import Level
-from distgp.tasks.task import Task
+from distgp.tasks.task import Examples, Task
 from distgp.tuning import molecules
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
-from distgp.tuning.methods.auto.learner import fit_task
+from distgp.tuning.methods.auto.explanation import Explanation, explain
+from distgp.tuning.methods.auto.learner import POOL, fit_task
 from distgp.tuning.methods.auto.prompt import HERE, RANKING, bind_scores
 from distgp.tuning.methods.auto.ranking import fit_ranking
 from distgp.tuning.methods.auto.views.base import View
@@ -93,6 +94,11 @@ class Auto(Tuner[AutoConfig]):
             return found.mT if outputs[0] == 1 else probabilities(found, outputs)
 
         return predict
+
+    def explain(self, prompt: Tensors, examples: Examples | None, items: Tensor, columns: Tensor) -> Explanation:
+        """Of one output column for each of the items."""
+        survey = self._level.survey
+        return explain(prompt, self._views, survey.same_store, examples, survey.sample[:POOL], items, columns)
 
     def vectors(self, items: Tensor) -> Tensor:
         """[items, width]: the views' vectors side by side, so that each one's products count by its prior."""

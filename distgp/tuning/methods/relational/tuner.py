@@ -18,24 +18,28 @@ from distgp.store.cache import release_pages
 from distgp.store.kinds import KindIndex
 from distgp.store.manifest import trained_kinds
 from distgp.tasks.task import Examples, Task
+from distgp.tasks.times import with_times
 from distgp.tuning.base import C, Prompt, Tuner, probabilities
+from distgp.tuning.methods.auto.explanation import Explanation, explain
 from distgp.tuning.methods.auto.learner import POOL, fit_task
 from distgp.tuning.methods.auto.prompt import ELSEWHERE, HERE, RANKING, bind_scores
 from distgp.tuning.methods.auto.ranking import fit_ranking
 from distgp.tuning.methods.auto.tuner import LEVELS, AutoConfig, LevelViews
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
-from distgp.tuning.methods.auto.views.survey import SAMPLE, Survey, store_key
+from distgp.tuning.methods.auto.views.survey import SAMPLE, Survey, continues
 from distgp.tuning.methods.relational.described import Described
 from distgp.tuning.methods.relational.groups import ColumnGroup, column_groups
 from distgp.tuning.methods.relational.kind_views import KindViews
-from distgp.tuning.methods.relational.views import OnRows, fit_scaler, group_view, scaled
+from distgp.tuning.methods.relational.views import GroupScorer, OnRows, PlainScorer, fit_scaler, group_view, scaled
 
 #: Bounds a task's labelled items times their columns. Beyond it, the latest or else random labels are kept.
 MAX_VALUES = 1 << 26
 #: Multiplies the priors of the plain graph's views, which add up to about as much as the others'.
 PLAIN_PRIOR = 3.0
 PLAIN_PRIOR_BESIDE_COLUMNS = 0.3
+#: The pages of the cache that so many items have read are not worth handing back.
+FEW_ITEMS = 256
 #: In a prompt: the kind of its items, and each view's scaler.
 KIND, SCALERS = "kind", "scalers"
 
@@ -80,7 +84,7 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
         found = {}
         for kind in range(len(self.context.graph.manifest.tables) or 1):
             state = under(str(kind), self.state)
-            if state and torch.equal(state["store"].cpu(), store_key(self.context.graph)):
+            if state and continues(self.context.graph, state["store"]):
                 level = self._plain_level(kind, state)
                 found[kind] = level.survey.sample[:POOL], level.all()
         return found
@@ -164,22 +168,47 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
         return train.subset(torch.from_numpy(np.sort(np.concatenate(kept))))
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        """The items are of one kind. A prompt for another kind gives them zeros."""
-        described = self.describe(self.kind_of(items), items)
-        groups = self._groups(described.kind)
-        plain = self._plain_views(described)
+        return self.bind_prompts(prompts)(items)
+
+    def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Tensor], Tensor]:
+        """The prompts and the items are all of one kind."""
+        kind = int(prompts[0][KIND])
         outputs = [len(prompt[f"{HERE}.bias"]) for prompt in prompts]
-        scores = torch.zeros(len(prompts), max(outputs), len(items), device=self.device)
-        for of_task, prompt in zip(scores, prompts, strict=True):
-            if int(prompt[KIND]) == described.kind:
-                scalers = under(SCALERS, prompt)
-                views = [group_view(group, described, under(group.name, scalers), self.device) for group in groups]
-                found = bind_scores([prompt], [*views, *plain], bool(plain))(torch.arange(len(items)))[0]
-                of_task[: len(found)] = found
-        release_pages()
-        if RANKING in prompts[0]:
-            return torch.cat([-scores, scores], 1).sigmoid_().mT
-        return scores.mT if outputs[0] == 1 else probabilities(scores, outputs)
+        scalers = [under(SCALERS, prompt) for prompt in prompts]
+        groups = [GroupScorer(one.name, one, [under(one.name, own) for own in scalers]) for one in self._groups(kind)]
+        plain = [PlainScorer(f"{view.name}_plain", view) for view in self._plain.get(kind, (None, []))[1]]
+
+        @cache
+        def bound(with_plain: bool) -> Callable[[Described], Tensor]:
+            return bind_scores(prompts, [*groups, *plain], with_plain)
+
+        def predict(items: Tensor) -> Tensor:
+            described = self.describe(kind, items)
+            scores = bound(bool(plain) and not described.is_timed)(described)
+            if len(items) > FEW_ITEMS:
+                release_pages()
+            if RANKING in prompts[0]:
+                return torch.cat([-scores, scores], 1).sigmoid_().mT
+            return scores.mT if outputs[0] == 1 else probabilities(scores, outputs)
+
+        return predict
+
+    def explain(self, prompt: Tensors, examples: Examples | None, items: Tensor, columns: Tensor) -> Explanation:
+        """As `Auto.explain`. The views are of one table: the items, the examples, and any unlabelled items."""
+        kind = int(prompt[KIND])
+        labelled = items[:0] if examples is None else examples.items
+        if labelled.shape[1:] != items.shape[1:]:  # labels without times hold as of the store's latest
+            labelled = torch.from_numpy(with_times(labelled.numpy(), self.context.graph.manifest.latest))
+        described = self.describe(kind, torch.cat([items, labelled]))
+        rows = others = torch.arange(len(items), len(described))
+        if not described.is_timed and kind in self._plain:
+            others = len(described) + torch.arange(len(self._unlabelled(kind)))
+            described = described.followed_by(self._unlabelled(kind))
+        scalers = under(SCALERS, prompt)
+        views = [group_view(group, described, under(group.name, scalers), self.device) for group in self._groups(kind)]
+        plain = self._plain_views(described)
+        on_rows = examples and Examples(rows, examples.labels)
+        return explain(prompt, [*views, *plain], bool(plain), on_rows, others, torch.arange(len(items)), columns)
 
     def vectors(self, nodes: Tensor) -> Tensor:
         """[nodes, width]: as `Auto.vectors`, for nodes of one kind that the run is about."""

@@ -1,5 +1,6 @@
 """Views of `Described` items. Their items are row numbers, and their columns are scaled for each task by itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from distgp.io.tensors import Tensors
 from distgp.nn.features import deviation, unit
 from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
-from distgp.tuning.methods.auto.views.linear import LinearView
+from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Influence, Ranker, View
+from distgp.tuning.methods.auto.views.linear import LinearView, summed_weights
 from distgp.tuning.methods.relational.described import Described
 from distgp.tuning.methods.relational.groups import ColumnGroup
 
@@ -20,6 +21,8 @@ MIN_VARIANCE = 0.1
 MAX_DEVIATIONS = 3.0
 #: A column with less variance is constant but for rounding.
 ROUNDING = 1e-10
+#: Bounds the tasks × items × columns that are scaled at once.
+SCALED_VALUES = 1 << 20
 
 
 def standardiser(x: Tensor) -> Tensors:
@@ -75,3 +78,60 @@ class OnRows(View):
     def bind(self, experts: Experts, outputs: int) -> AddScores:
         add_scores = self.view.bind(experts, outputs)
         return lambda total, rows: add_scores(total, self.items[rows])
+
+    def influence(
+        self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Tensor, items: Tensor
+    ) -> Influence | None:
+        own = replace(folds, items=self.items[folds.items])
+        return self.view.influence(expert, tensors, own, self.items[unlabelled], self.items[items])
+
+
+@dataclass
+class PlainScorer:
+    """A view of the plain graph, to predict for `Described` items."""
+
+    name: str
+    view: View
+
+    def bind(self, experts: Experts, outputs: int) -> Callable[[Tensor, Described], None]:
+        add_scores = self.view.bind(experts, outputs)
+        return lambda total, described: add_scores(total, described.items)
+
+
+@dataclass
+class GroupScorer:
+    """A group of columns, to predict for `Described` items with several tasks, which each scale it in their own way."""
+
+    name: str
+    group: ColumnGroup
+    #: For each task; empty where it does not use the group.
+    scalers: list[Tensors]
+
+    def bind(self, experts: Experts, outputs: int) -> Callable[[Tensor, Described], None]:
+        tasks = [task for task, own in enumerate(experts) if own]
+        view = self.group.view(self.name, self.group.prior, True, lambda table: table)
+        if isinstance(view, LinearView):
+            return self._bind_linear(tasks, summed_weights([experts[task] for task in tasks], outputs))
+        bound = [view.bind([experts[task]], outputs) for task in tasks]
+
+        def add_scores(total: Tensor, items: Described) -> None:
+            x = self.group.read(items).to(total.device)
+            for task, add in zip(tasks, bound, strict=True):
+                add(total[task : task + 1], scaled(self.scalers[task], x))
+
+        return add_scores
+
+    def _bind_linear(self, tasks: list[int], weights: Tensor) -> Callable[[Tensor, Described], None]:
+        stacked = {
+            name: torch.stack([self.scalers[task][name] for task in tasks])[:, None] for name in self.scalers[tasks[0]]
+        }
+        index = torch.tensor(tasks, device=weights.device)
+
+        def add_scores(total: Tensor, items: Described) -> None:
+            x = self.group.read(items).to(total.device)
+            size = max(1, SCALED_VALUES // x.numel())
+            for part in (slice(first, first + size) for first in range(0, len(tasks), size)):
+                tables = scaled({name: values[part] for name, values in stacked.items()}, x)
+                total.index_add_(0, index[part], weights[part, :, -1:].baddbmm(weights[part, :, :-1], tables.mT))
+
+        return add_scores

@@ -8,6 +8,7 @@ takes. A view that is no such function, like labels.py, subclasses `View`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -47,6 +48,14 @@ class Ranker:
     tensors: Tensors
 
 
+class Influence(NamedTuple):
+    """Without labelled item i, an expert's scores of item j would be lower by about `likeness[j, i] * effect[i]`."""
+
+    #: [items, labelled] and [labelled, outputs].
+    likeness: Tensor
+    effect: Tensor
+
+
 @dataclass
 class View(ABC):
     name: str
@@ -71,3 +80,9 @@ class View(ABC):
     @abstractmethod
     def bind(self, experts: Experts, outputs: int) -> AddScores:
         """Do once all that scoring with these experts needs, whatever the items."""
+
+    def influence(
+        self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Tensor, items: Tensor
+    ) -> Influence | None:
+        """Of the labels of a single fit. None if the view cannot tell."""
+        return None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from distgp.tuning.methods.auto.folds import Folds
+from distgp.tuning.methods.auto.views.base import Influence
 
 #: The values of π.
 SHARES = (0.03, 0.15, 0.3, 0.5, 0.7, 0.85, 0.97)
@@ -38,8 +39,8 @@ class Discriminant:
         variances, directions = torch.linalg.eigh(unlabelled.T @ unlabelled / len(unlabelled))
         return Discriminant(variances.clamp(min=0), directions)
 
-    def fit(self, folds: Folds, vectors: Tensor) -> Tensor:
-        """[fits, width + 1, 2] weights, whose last row is the intercept, from the labelled items' vectors."""
+    def _moments(self, folds: Folds, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """What whitens the directions; and each fit's classes' sizes, whitened sums, their products, and factors."""
         whiten = (len(vectors) * self.variances + PENALTY).rsqrt()
         z = vectors @ self.directions * whiten
         members = folds.used[:, None] * folds.targets().T  # [fits, 2, labels]
@@ -48,7 +49,17 @@ class Discriminant:
         # [fits, 2, 2]. An item's product with itself says nothing of its class, so it is taken out.
         products = sums @ sums.mT - (members @ z.square().sum(1)).diag_embed()
         noise = (self.variances * whiten.square()).norm().clamp(min=MIN_NOISE)
-        factors = _class_factors(products / noise, sizes)
+        return whiten, sizes, sums, products, _class_factors(products / noise, sizes)
+
+    def influence(self, folds: Folds, vectors: Tensor, asked: Tensor) -> Influence:
+        whiten, *_, factors = self._moments(folds, vectors)
+        likeness = (asked @ self.directions * whiten.square()) @ (vectors @ self.directions).T
+        line = factors[-1, folds.labels]
+        return Influence(likeness, torch.stack([-line, line], 1))
+
+    def fit(self, folds: Folds, vectors: Tensor) -> Tensor:
+        """[fits, width + 1, 2] weights, whose last row is the intercept, from the labelled items' vectors."""
+        whiten, sizes, sums, products, factors = self._moments(folds, vectors)
         weight = ((factors[:, None] @ sums)[:, 0] * whiten) @ self.directions.T
         # The classes part at (½ − π) δ, and the factors are in the ratio of −π to 1 − π.
         gap = ((products @ factors[..., None])[..., 0] / sizes).diff().clamp(min=0)

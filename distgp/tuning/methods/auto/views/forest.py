@@ -3,6 +3,7 @@
 Each fold's fit grows a part of the trees, so the parts give out-of-sample scores, and together they are the forest.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,16 @@ class Forest(TableView):
         random = np.random.RandomState(0)
         parts = [_grow(table[rows], targets[rows], TREES // folds.count, random) for rows in used]
         device = folds.labels.device
-        held_out = torch.stack([_scores(_packed(part), table[: folds.held_out]) for part in parts]).to(device)
+        held_out = torch.stack([_scorer(_packed(part))(table[: folds.held_out]) for part in parts]).to(device)
         tensors = _packed([tree for part in parts for tree in part])
-        pool = _scores(tensors, self.table(unlabelled)).to(device)
+        pool = _scorer(tensors)(self.table(unlabelled)).to(device)
         return [Expert("forest", 1.0, folds.out_of_sample(held_out), pool, tensors)]
 
-    def scores(self, tensors: Tensors, table: np.ndarray) -> Tensor:
-        return _scores(tensors, table)
+    def scorer(self, tensors: Tensors) -> Callable[[np.ndarray], Tensor]:
+        return _scorer(tensors)
+
+    def leaves(self, tensors: Tensors, table: np.ndarray) -> np.ndarray:
+        return _leaves(table, *_nodes(tensors))
 
 
 def _grow(table: np.ndarray, targets: np.ndarray, count: int, random: np.random.RandomState) -> list[Any]:
@@ -61,29 +65,41 @@ def _packed(trees: list[Any]) -> Tensors:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _scores(tensors: Tensors, table: np.ndarray) -> Tensor:
-    """[items, outputs]: the mean of the leaves that each item reaches."""
-    nodes = [tensors[name].cpu().numpy() for name in ("sizes", "column", "threshold", "right")]
-    return torch.from_numpy(_mean_leaves(table, *nodes, tensors["value"].float().cpu().numpy()))
+def _nodes(tensors: Tensors) -> list[np.ndarray]:
+    return [tensors[name].cpu().numpy() for name in ("sizes", "column", "threshold", "right")]
+
+
+def _scorer(tensors: Tensors) -> Callable[[np.ndarray], Tensor]:
+    """Gives [items, outputs]: the mean of the leaves that each item reaches."""
+    nodes = _nodes(tensors)
+    value = tensors["value"].float().cpu().numpy()
+    return lambda table: torch.from_numpy(_mean_leaves(_leaves(table, *nodes), nodes[0], value))
 
 
 @jit(boundscheck=True)
-def _mean_leaves(
-    table: np.ndarray,
-    sizes: np.ndarray,
-    column: np.ndarray,
-    threshold: np.ndarray,
-    right: np.ndarray,
-    value: np.ndarray,
+def _leaves(
+    table: np.ndarray, sizes: np.ndarray, column: np.ndarray, threshold: np.ndarray, right: np.ndarray
 ) -> np.ndarray:
-    total = np.zeros((len(table), value.shape[1]), np.float32)
+    """[items, trees], each counted from its tree's root."""
+    leaves = np.empty((len(table), len(sizes)), np.int32)
     for item, row in enumerate(table):
         root = 0
-        for size in sizes:
+        for tree, size in enumerate(sizes):
             node = root
             while column[node] >= 0:
                 node = node + 1 if row[column[node]] <= threshold[node] else root + right[node]
+            leaves[item, tree] = node - root
+            root += size
+    return leaves
+
+
+@jit(boundscheck=True)
+def _mean_leaves(leaves: np.ndarray, sizes: np.ndarray, value: np.ndarray) -> np.ndarray:
+    total = np.zeros((len(leaves), value.shape[1]), np.float32)
+    for item in range(len(leaves)):
+        root = 0
+        for tree, size in enumerate(sizes):
             for output in range(value.shape[1]):
-                total[item, output] += value[node, output] / len(sizes)
+                total[item, output] += value[root + leaves[item, tree], output] / len(sizes)
             root += size
     return total

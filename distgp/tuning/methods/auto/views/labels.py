@@ -1,15 +1,15 @@
 """The task's own labels, propagated along the edges."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from distgp.io.tensors import Tensors
 from distgp.store.manifest import Manifest
 from distgp.tuning import propagation
 from distgp.tuning.methods.auto.folds import MAX_FOLDS, Folds
-from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
+from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Influence, Ranker, View
 from distgp.tuning.propagation import LabelPropagator, saved_labels, seed_rows
 
 #: This view alone costs each task a pass over the whole graph. It may take so many multiplications for each label:
@@ -61,15 +61,48 @@ class PropagatedLabels(View):
         return [Ranker("propagated", 1.0, scores, saved | {"means": means[-1:]})]
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        return partial(self._add_scores, experts)
+        """A task has at most one such expert. The tasks are all of values, or none is."""
+        parts = [(task, factor, tensors) for task, own in enumerate(experts) for factor, tensors in own]
+        results = [self.propagator.result_of(_saved(tensors)) for _, _, tensors in parts]
+        means = torch.cat([tensors["means"] for _, _, tensors in parts])
+        regression = parts[0][2]["labels"].is_floating_point()
+        widths = [1 if regression else len(tensors["means"]) for _, _, tensors in parts]
+        rows = [
+            task * outputs + column
+            for (task, _, _), width in zip(parts, widths, strict=True)
+            for column in range(width)
+        ]
+        index = torch.tensor(rows, device=means.device)
+        factors = torch.cat([factor.expand(width) for (_, factor, _), width in zip(parts, widths, strict=True)])
 
-    def _add_scores(self, experts: Experts, total: Tensor, items: Tensor) -> None:
-        for of_task, own in zip(total, experts, strict=True):
-            for factor, tensors in own:
-                saved = {name: tensor for name, tensor in tensors.items() if name != "means"}
-                reached = self.propagator.of_prompt(saved)[items].to(total.device)
-                scores = _scores(reached, tensors["means"], tensors["labels"].is_floating_point())
-                of_task[: scores.shape[1]] += factor * scores.T
+        def add_scores(total: Tensor, items: Tensor) -> None:
+            nodes = items.to(self.propagator.graph.device)
+            reached = torch.cat([result().index_select(0, nodes) for result in results], 1).to(total.device)
+            if regression:
+                scores = _scores(reached.unflatten(1, (-1, 2)), means.view(-1, 2), True)[..., 0]
+            else:
+                scores = _scores(reached, means, False)
+            total.flatten(0, 1).index_add_(0, index, (factors * scores).T)
+
+        return add_scores
+
+    def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Tensor, items: Tensor) -> Influence:
+        device = folds.labels.device
+        means = tensors["means"]
+        shares = self.propagator.between(items, folds.items, len(tensors["items"])).to(device)
+        reached = self.propagator.of_prompt(_saved(tensors))[items].to(device)
+        if folds.regression:
+            others = reached[:, None] - shares[..., None] * seed_rows(folds.labels, 1)
+            change = _scores(reached[:, None], means, True) - _scores(others, means, True)
+            return Influence(change[..., 0], torch.ones_like(folds.targets()))
+        own = reached[:, folds.labels]
+        others = (own - shares).clamp(min=0)
+        scores = [_scores(amounts, means[folds.labels], False) for amounts in (own, others)]
+        return Influence(scores[0] - scores[1], folds.targets())
+
+
+def _saved(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name != "means"}
 
 
 def _scores(reached: Tensor, means: Tensor, regression: bool) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
 from distgp.tuning.methods.auto.folds import MAX_SCORES, Folds
-from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
+from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Influence, Ranker, View
 from distgp.tuning.methods.auto.views.discriminant import Discriminant
 
 #: For vectors of length 1. It is that of a Gaussian process in which half of a label's variance is noise.
@@ -99,11 +100,7 @@ class LinearView(View):
         ]
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        example = next(tensors["weight"] for own in experts for _, tensors in own)
-        weights = example.new_zeros(len(experts), outputs, len(example))
-        for of_task, own in zip(weights, experts, strict=True):
-            for factor, tensors in own:
-                of_task[: tensors["weight"].shape[1]] += factor * tensors["weight"].T
+        weights = summed_weights(experts, outputs)
 
         def add_scores(total: Tensor, items: Tensor) -> None:
             total.flatten(0, 1).addmm_(weights.flatten(0, 1), self._inputs(items).T)
@@ -113,6 +110,49 @@ class LinearView(View):
             total[:, 1].addmm_(weights[:, 1] - weights[:, 0], self._inputs(items).T)
 
         return add_difference if outputs == 2 else add_scores
+
+    def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Tensor, items: Tensor) -> Influence:
+        """For ridge regression and unrefined prototypes it is exact."""
+        labelled = self._inputs(folds.items)
+        asked = self._inputs(items)
+        targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
+        if expert in ("ridge", "light"):
+            likeness = ridge_likeness(labelled, asked, PENALTY if expert == "ridge" else LIGHT_PENALTY)
+            return Influence(likeness, targets - labelled @ tensors["weight"])
+        labelled = labelled[:, :-1]
+        asked = asked[:, :-1]
+        if expert == "prototypes":
+            sums = (folds.targets().T @ labelled)[folds.labels]
+            return Influence(asked @ (unit(sums) - unit(sums - labelled)).T, folds.targets())
+        if expert == "discriminant":
+            self._discriminant = self._discriminant or Discriminant.of(self.vectors(unlabelled))
+            return self._discriminant.influence(folds, labelled, asked)
+        count = len(labelled)
+        shifts = (labelled - (labelled.sum(0) - labelled) / max(count - 1, 1)).T / count
+        if expert == "whitened":
+            covariance = _Background.of(unlabelled, self.vectors(unlabelled)).covariance
+            shifts = _solve(covariance, shifts, WHITENING_PENALTY / count)
+        return Influence(asked @ shifts, folds.targets())
+
+
+def summed_weights(experts: Experts, outputs: int) -> Tensor:
+    """[tasks, outputs, width + 1]: each task's linear experts as one."""
+    example = next(tensors["weight"] for own in experts for _, tensors in own)
+    weights = example.new_zeros(len(experts), outputs, len(example))
+    for of_task, own in zip(weights, experts, strict=True):
+        for factor, tensors in own:
+            of_task[: tensors["weight"].shape[1]] += factor * tensors["weight"].T
+    return weights
+
+
+def ridge_likeness(labelled: Tensor, asked: Tensor, penalty: float) -> Tensor:
+    """[asked, labelled]: what leaving a row out of a ridge regression takes from a prediction, per unit of residual."""
+    if len(labelled) < labelled.shape[1]:
+        mapped = _solve(_gram(labelled.T), labelled, penalty).T
+    else:
+        mapped = _solve(_gram(labelled), labelled.T, penalty)
+    leverage = (labelled * mapped.T).sum(1)
+    return asked @ mapped / (1 - leverage).clamp(min=MIN_MEMBERS)
 
 
 def _product(tall: Tensor, narrow: Tensor) -> Tensor:

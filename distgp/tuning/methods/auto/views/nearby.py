@@ -10,10 +10,12 @@ import torch
 from scipy.sparse import csr_array, eye_array, hstack, vstack
 from torch import Tensor
 
+from distgp.io.tensors import Tensors
 from distgp.nn import csr
 from distgp.sampling.graph import Graph
+from distgp.store.ragged import locate
 from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
+from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Influence, Ranker, View
 from distgp.tuning.methods.auto.views.labels import ranks_whole_graph
 from distgp.tuning.propagation import RESTART_IF_SPARSE
 
@@ -62,6 +64,15 @@ class NearbyPositives(View):
             total[found.col, 0, found.row] += total.new_tensor(found.data)
 
         return add_scores
+
+    def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Tensor, items: Tensor) -> Influence:
+        """An item's score, shared among the positives as a walk from it reaches them."""
+        own = csr.from_pairs(np.stack([np.arange(len(items)), items.numpy()], 1), (len(items), self.graph.nodes))
+        reached = torch.from_numpy(local_pagerank(self.graph, own, EDGES)[:, folds.items.numpy()].toarray())
+        position, is_kept = locate(items, tensors["nodes"].cpu().long())
+        scores = tensors["scores"].cpu()[position] * is_kept
+        likeness = scores[:, None] * torch.nn.functional.normalize(reached.float(), 1, dim=1)
+        return Influence(likeness.to(folds.labels.device), folds.targets())
 
 
 def local_pagerank(graph: Graph, seeds: csr_array, edges: int) -> csr_array:

@@ -13,7 +13,7 @@ from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, deviation, fit_feature
 from distgp.nn.inference import embed_alone
 from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
-from distgp.nn.structure import StructureRows
+from distgp.nn.structure import structure_rows
 from distgp.store.feature_store import FeatureStore
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.labels import PropagatedLabels
@@ -187,10 +187,10 @@ class NodeViews:
         return PropagatedRows(self.graph, directions, *self.far, undirected=True, half=rows.width > NARROW)
 
     def _structure(self) -> list[View]:
-        structure = self.context.model.structure_of(self.graph)
+        structure = self.context.model.structure_for(self.graph.manifest)
         if structure is None:
             return []
-        rows = StructureRows(self.graph, structure)
+        rows = structure_rows(self.graph, structure)
         scales = _spectral_weights(torch.tensor(structure.record.eigenvalues))
         prior = self._prior("structure") / len(scales)
         return [self.view(name, prior, self._smoothed(name, rows, weights), False) for name, weights in scales.items()]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.io.tensors import Tensors
 from distgp.tasks.task import target_rows
 from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.views.base import Expert
-from distgp.tuning.methods.auto.views.linear import LinearView
+from distgp.tuning.methods.auto.views.base import Expert, Influence
+from distgp.tuning.methods.auto.views.linear import LinearView, ridge_likeness
 from distgp.tuning.methods.auto.views.trees import BoostedTrees
 
 #: A column is multiplied by this power of its correlation with the labels.
@@ -50,6 +51,24 @@ class ScreenedRidge(LinearView):
             for name, share, weight in zip(("ridge", "light"), (1 - LIGHT_SHARE, LIGHT_SHARE), weights, strict=True)
         ]
 
+    def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Tensor, items: Tensor) -> Influence:
+        """With the screening held as it is."""
+        if expert not in ("ridge", "light"):
+            return super().influence(expert, tensors, folds, unlabelled, items)
+        x = self.vectors(folds.items)
+        asked = self.vectors(items) - x.mean(0)
+        x = x - x.mean(0)
+        y = folds.targets() - folds.targets().mean(0)
+        factors = _screening(x, y)
+        penalty = (1 if expert == "ridge" else LIGHT_PENALTY) * len(x) ** PENALTY_POWER
+        return Influence(ridge_likeness(x * factors, asked * factors, penalty), y - x @ tensors["weight"][:-1])
+
+
+def _screening(x: Tensor, y: Tensor) -> Tensor:
+    """What multiplies each centred column, for rows of length 1."""
+    factors = correlations(x, y) ** SCREENING_POWER
+    return factors / (x.square().mean(0) @ factors.square()).sqrt().clamp(min=MIN_SQUARES)
+
 
 def _fit(x: Tensor, y: Tensor) -> Tensor:
     """[2, columns + 1, outputs] weights under both penalties. Only a regression has an intercept of its own."""
@@ -57,8 +76,7 @@ def _fit(x: Tensor, y: Tensor) -> Tensor:
     y_mean = y.mean(0)
     x = x - x_mean
     y = y - y_mean
-    factors = correlations(x, y) ** SCREENING_POWER
-    factors /= (x.square().mean(0) @ factors.square()).sqrt().clamp(min=MIN_SQUARES)
+    factors = _screening(x, y)
     x *= factors
     is_dual = len(x) < x.shape[1]
     gram = (x @ x.T if is_dual else x.T @ x).double()

@@ -53,6 +53,11 @@ def store_key(graph: Graph) -> Tensor:
     return torch.tensor(list(bytes.fromhex(graph.manifest.fingerprint)), dtype=torch.uint8)
 
 
+def continues(graph: Graph, key: Tensor) -> bool:
+    """Whether it is the store of that key, perhaps with appended rows."""
+    return graph.manifest.continues(bytes(key.cpu().tolist()).hex())
+
+
 class Survey:
     """What `state` lacks is fitted and added to it. So one code fits the views, and rebuilds them to predict."""
 
@@ -67,7 +72,7 @@ class Survey:
         self.same_store = self.is_store(self.fitted("store", lambda: store_key(self.graph)))
 
     def is_store(self, key: Tensor) -> bool:
-        return torch.equal(key.cpu(), store_key(self.graph))
+        return continues(self.graph, key)
 
     def _draw(self) -> Tensor:
         population = self.graph.graphs if self.context.level == "graph" else self.graph.nodes
@@ -76,7 +81,7 @@ class Survey:
 
     def fitted(self, name: str, fit: Callable[[], Tensor]) -> Tensor:
         if name not in self.state:
-            self.state[name] = fit().to(self.context.device)
+            self.state[name] = fit().to(self.context.device).contiguous()  # as it is saved, so that it rounds alike
         self._read[name] = fingerprint({name: self.state[name]})
         return self.state[name]
 

@@ -1,6 +1,7 @@
 """Gradient-boosted trees on tabular columns, by LightGBM. They run on the CPU."""
 
 import zlib
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -67,9 +68,16 @@ class BoostedTrees(TableView):
         """Those that one fit reads."""
         return np.arange(table.shape[1])
 
-    def scores(self, tensors: Tensors, table: np.ndarray) -> Tensor:
-        table = table[:, tensors["columns"].cpu().numpy()]
-        return _scores(_unpacked(tensors["model"].cpu().numpy().tobytes()), table, int(tensors["outputs"]))
+    def scorer(self, tensors: Tensors) -> Callable[[np.ndarray], Tensor]:
+        booster = _unpacked(tensors["model"].cpu().numpy().tobytes())
+        columns = tensors["columns"].cpu().numpy()
+        outputs = int(tensors["outputs"])
+        return lambda table: _scores(booster, table[:, columns], outputs)
+
+    def leaves(self, tensors: Tensors, table: np.ndarray) -> np.ndarray:
+        booster = _unpacked(tensors["model"].cpu().numpy().tobytes())
+        found = booster.predict(table[:, tensors["columns"].cpu().numpy()], pred_leaf=True, num_threads=1)
+        return found.reshape(len(table), -1)
 
 
 def _boost(table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:

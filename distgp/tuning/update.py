@@ -1,0 +1,238 @@
+"""One run of `tune --update`. Changed chunks are written under new numbers, and prompts.json is replaced last."""
+
+import dataclasses
+import itertools
+from contextlib import AbstractContextManager
+from functools import lru_cache
+
+import pyarrow.parquet as pq
+from pandas import DataFrame
+
+from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.io.document import Checksum
+from distgp.io.location import Location
+from distgp.io.output import Output, amending
+from distgp.io.tensors import fingerprint, load_tensors, save_tensors, under
+from distgp.log import counted, log_notes, logger
+from distgp.nn.model import WEIGHTS, Model
+from distgp.runner import Runner
+from distgp.sampling.graph import Graph
+from distgp.settings import TuneSettings
+from distgp.store.manifest import Label
+from distgp.store.reader import Store
+from distgp.store.records import STATE, ChunkRecord, ModelRecord, PromptsRecord, TaskRecord
+from distgp.tables.dialect import Hints
+from distgp.tasks.labels.given import EarlierLabels, GivenLabels
+from distgp.tasks.labels.prevalence import Prevalence, default_positive, read_prevalences
+from distgp.tasks.table import TableTasks
+from distgp.tasks.task import find_label
+from distgp.tuning.chunk_files import TunedTask, chunk_folder, given_labels, load_whole_chunk, save_chunk
+from distgp.tuning.fitting import check_method, chunk_tuner, findings, is_slow, tune_chunks
+from distgp.tuning.methods import TUNERS
+from distgp.tuning.options import check_tune, tune_options
+from distgp.tuning.saved import MODEL, SavedPrompts, chunk_file, save_scores
+from distgp.tuning.scores import SCORES, aligned, summarise, summary_rows
+from distgp.tuning.spec import GPU_SHARE, TunerSpec
+from distgp.tuning.start import Start
+
+
+def _encoder(model: Location) -> str:
+    return fingerprint(under("encoder", load_tensors(model, ModelRecord.read(model), WEIGHTS)))
+
+
+class UpdateRunner(Runner[DataFrame]):
+    gpus = GPU_SHARE
+    settings: TuneSettings
+
+    def __init__(self, settings: TuneSettings) -> None:
+        check_tune(settings)
+        self.settings = settings
+        self.target = Location.of(settings.out)
+        if not PromptsRecord.found_in(self.target):
+            raise InputError(f"{self.target}: no prompts here to update. Make them first, without --update.")
+        self.saved = SavedPrompts.open(self.target)
+        record = self.saved.record
+        if record.reading is None:
+            cause = "are of format version 1" if record.version == 1 else "were not tuned on --labels"
+            raise InputError(f"{self.target}: these prompts {cause}, and keep none. Tune afresh on all labels.")
+        self.reading = reading = record.reading
+        self.store = Store.open(settings.store)
+        self.stores = [self.store]
+        self.start = Start.load(settings.start, Model.load(self.target / MODEL)) if settings.start else None
+        self._check_settings()
+
+        #: By each task's name as text: its chunk, and its position there.
+        self._places = {
+            str(task.name): (number, position)
+            for number, chunk in self.saved.chunks.items()
+            for position, task in enumerate(chunk.tasks)
+        }
+        self._chunk = lru_cache(1)(lambda number: load_whole_chunk(self.target, number))
+        self._given = {name: self.saved.chunks[number].given[at] for name, (number, at) in self._places.items()}
+        earlier = EarlierLabels({name: one.group for name, one in self._given.items()}, self._labels, record.timed)
+        regression = reading.regression if settings.regression is None else settings.regression
+        multi_label = reading.multi_label if settings.multi_label is None else settings.multi_label
+        how = (record.level, settings.skip_unknown, regression, multi_label, Hints.of(settings, "labels"))
+        self.source = source = TableTasks(settings.labels, self.store, *how, earlier)
+        source.check_rankings(self.store)
+        check_method(record.method, source)
+        self.guard = self.start.protect(source, self.store) if self.start else None
+        kept = {name: one for index, name in enumerate(source.names) if (one := self._kept_prevalence(index))}
+        self.prevalences = kept | read_prevalences(settings.prevalence, source, settings.encoding)
+        changed = {
+            index
+            for index, name in enumerate(source.names)
+            if self.prevalences.get(name) != kept.get(name) or not self._has_same_labels(source.given(index))
+        }
+        chunks = (
+            [index for index in chunk if index in changed] for chunk in source.chunks(TUNERS[record.method].CHUNK)
+        )
+        self.chunks = list(filter(None, chunks))
+        self.large = is_slow(record.method, source) and len(self.chunks) > 1
+
+    def useful_workers(self, device: str) -> int:
+        return max(1, len(self.chunks))
+
+    def _check_settings(self) -> None:
+        """Those that are given must be the prompts' own."""
+        settings = self.settings
+        record = self.saved.record
+        is_same = {
+            "store": self.store.manifest.continues(record.store.fingerprint),
+            "--model": not settings.model or _encoder(Location.of(settings.model)) == _encoder(self.target / MODEL),
+            "--method": settings.method in ("auto", record.method),
+            "--level": settings.level in (None, record.level),
+            "--seed": settings.seed in (0, record.seed),
+            "--start": self.reading.start == (self.start.fingerprint if self.start else None),
+        }
+        if is_same["--method"]:
+            is_same["--set or --preset"] = tune_options(settings, record.method, record.options)[0] == record.options
+        for what, same in is_same.items():
+            if not same:
+                way_out = "Give the one that they had, or tune afresh on all labels"
+                raise InputError(f"{self.target}: these prompts were tuned with another {what}. {way_out}.")
+
+    def _labels(self, name: str) -> GivenLabels:
+        number, position = self._places[name]
+        return given_labels(self._chunk(number)[position])
+
+    def _has_same_labels(self, given: GivenLabels) -> bool:
+        return str(given.name) in self._places and given.equals(self._labels(str(given.name)))
+
+    def _kept_prevalence(self, index: int) -> Prevalence | None:
+        """The task's own from before, or else that of all tasks."""
+        classes = self.source.classes_of(index) or []
+        earlier = self._given.get(str(self.source.names[index]))
+        if earlier and earlier.prevalence and len(classes) in (1, 2):
+            label, share = earlier.prevalence
+            positive = 1 if len(classes) == 1 else find_label(label, classes)
+            return None if positive is None else Prevalence(positive, share)
+        positive = default_positive(classes)
+        return (
+            Prevalence(positive, self.reading.prevalence) if self.reading.prevalence and positive is not None else None
+        )
+
+    def open_output(self) -> AbstractContextManager[Output]:
+        return amending(self.target, self.saved.record)
+
+    def run(self, output: Output, executor: Executor, graph: Graph) -> DataFrame:
+        log_notes(self.source.notes)
+        if not self.chunks:
+            logger.info(f"No label is new, so the prompts in {self.target} stay as they are.")
+            return save_scores(self.target, self._in_order(self.saved.tasks))
+        executor.check_shared(output.scratch)
+        spec, files = self._spec(graph, executor)
+        tuner, _ = chunk_tuner(spec, self.source, output.scratch, self.prevalences, self.guard, executor)
+        refitted = tune_chunks(tuner, self.chunks, executor)
+        for task in refitted:
+            if task.error and str(task.name) in self._places:
+                raise InputError(f'Task "{task.name}" failed with these labels, so no prompt has changed.')
+        chunks = self._rewritten_chunks(output.scratch)
+        tasks = self._in_order([task for chunk in chunks.values() for task in chunk.tasks])
+        self._commit(chunks, tasks, files)
+        log_notes(findings(refitted, self.prevalences))
+        if summary := summarise(refitted):
+            print(aligned(summary_rows(spec.method, summary)), flush=True)
+        logger.info(f"Refitted {len(refitted):,} of {counted(len(tasks), 'task')} in {self.target}.")
+        return save_scores(self.target, tasks)
+
+    def _spec(self, graph: Graph, executor: Executor) -> tuple[TunerSpec, dict[str, Checksum]]:
+        """With the prompts' own state, which a task about a further table adds to; and then that file's checksum."""
+        spec = self.saved.spec(graph, executor.device)
+        spec.start = self.start.tensors if self.start else None
+        TUNERS[spec.method].precompute(graph, spec.level, executor)
+        tables = set(map(self.source.table_of, range(len(self.source.names)))) - {None}
+        files = {}
+        if further := sorted(filter(None, tables - {task.kind for task in self.saved.tasks})):
+            surveyed, _ = executor.once(TunerSpec.prepared, dataclasses.replace(spec, state=None, tables=further))
+            spec.state = (surveyed.state or {}) | (spec.state or {})
+            files = save_tensors(self.target, f"{max(self.saved.chunks) + 1}-{STATE}", spec.state)
+        return executor.once(TunerSpec.prepared, spec)[0], files
+
+    def _rewritten_chunks(self, scratch: Location) -> dict[int, ChunkRecord]:
+        """All of them, in order. A task keeps its place, unless it is now of another form."""
+        for folder in (self.target / "chunks").children():  # an earlier update's, which readers have had time to leave
+            if folder.name not in map(str, self.saved.chunks):
+                folder.delete()
+        replacements: dict[int, dict[int, TunedTask | None]] = {}
+        added: list[list[TunedTask]] = []
+        for number in range(len(self.chunks)):
+            added.append([])
+            for task in load_whole_chunk(scratch, number):
+                stays = False
+                if place := self._places.get(str(task.record.name)):
+                    before = self.saved.chunks[place[0]].tasks[place[1]]
+                    stays = (task.record.form, task.record.kind) == (before.form, before.kind)
+                    replacements.setdefault(place[0], {})[place[1]] = task if stays else None
+                if not stays:
+                    added[-1].append(task)
+
+        chunks = {}
+        free = itertools.count(max(self.saved.chunks) + 1)
+
+        def write(tasks: list[TunedTask]) -> None:
+            if tasks:
+                number = next(free)
+                chunks[number] = save_chunk(chunk_folder(self.target, number), tasks)
+
+        for number, chunk in self.saved.chunks.items():
+            if number in replacements:
+                now = (replacements[number].get(position, task) for position, task in enumerate(self._chunk(number)))
+                write(list(filter(None, now)))
+            else:
+                chunks[number] = chunk
+        for tasks in added:
+            write(tasks)
+        return chunks
+
+    def _in_order(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
+        """That of the scores so far, and then of the labels."""
+        names: list[Label] = []
+        if (self.target / SCORES).exists():
+            with (self.target / SCORES).open() as stream:
+                names = pq.read_table(stream, columns=["task"])["task"].to_pylist()
+        order = {name: rank for rank, name in enumerate(dict.fromkeys(map(str, [*names, *self.source.names])))}
+        return sorted(tasks, key=lambda task: order.get(str(task.name), len(order)))
+
+    def _commit(self, chunks: dict[int, ChunkRecord], tasks: list[TaskRecord], files: dict[str, Checksum]) -> None:
+        record = self.saved.record
+        state = files or {record.state_file: record.files[record.state_file]}
+        listed = {name: record.files.get(name) or Checksum.of(self.target / name) for name in map(chunk_file, chunks)}
+        outdated = findings(self._in_order(self.saved.tasks), _with_prevalence(self.saved.chunks))
+        update = {
+            "files": listed | state,
+            "store": self.store.reference(seen_from=self.target),
+            "tasks": len(tasks),
+            "failed": sum(task.error is not None for task in tasks),
+            "chunks": len(chunks),
+            "summary": summarise(tasks),
+            "notes": [note for note in record.notes if note not in outdated]
+            + findings(tasks, _with_prevalence(chunks)),
+        }
+        record.model_copy(update=update).write(self.target)
+
+
+def _with_prevalence(chunks: dict[int, ChunkRecord]) -> set[Label]:
+    pairs = (pair for chunk in chunks.values() for pair in zip(chunk.tasks, chunk.given, strict=True))
+    return {task.name for task, given in pairs if given.prevalence}
