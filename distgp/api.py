@@ -446,13 +446,12 @@ def serve(
     token: str | None = None,
     address: str | None = None,
     replicas: int | None = None,
-    device: Device = "auto",
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> None:
     """Answer HTTP requests from saved prompts, and follow their updates and their store's appends.
 
-    It returns after SIGTERM or Ctrl-C. `help(distgp.api)` explains device and set. `Predictor` does the same in Python.
+    It returns after SIGTERM or Ctrl-C. `set` may hold the other arguments. `Predictor` does the same in Python.
 
     Args:
         prompts: The result of `distgp tune`.

@@ -1,0 +1,87 @@
+"""Run the server's application as replicas of Ray Serve."""
+
+import os
+import threading
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from distgp.allocator import reuse_freed_memory
+from distgp.cluster import hosts
+from distgp.cluster.runtime import REAL_HOME
+from distgp.config import Registry
+from distgp.errors import DistgpError, InputError
+from distgp.io.location import Location
+from distgp.log import logger
+from distgp.prediction.snapshot import LivePrompts
+from distgp.serving.app import build_app, checked_token
+from distgp.serving.server import GRACE_SECONDS, url
+from distgp.settings import ServeSettings
+from distgp.signals import awaiting_stop
+from distgp.tuning.saved import SavedPrompts
+
+APPLICATION = "distgp"
+DEFAULT_REPLICAS = 2
+#: A replica gives one answer at a time. A few more requests may wait there, so that it is never idle.
+ONGOING_REQUESTS = 8
+
+
+class Replica:
+    def __init__(self, prompts: str, store: str | None, token: str | None, methods: dict) -> None:
+        reuse_freed_memory()
+        if REAL_HOME in os.environ:
+            os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches
+        Registry.ADDED.update(methods)
+        self._app = build_app(LivePrompts(prompts, store), token)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+
+def _application(settings: ServeSettings, token: str | None) -> Any:
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="Predictor",
+        num_replicas=settings.replicas or DEFAULT_REPLICAS,
+        max_ongoing_requests=ONGOING_REQUESTS,
+        graceful_shutdown_timeout_s=GRACE_SECONDS,
+        logging_config={"enable_access_log": False},
+    )
+    store = settings.store and Location.of(settings.store).uri
+    return deployment.bind(Location.of(settings.prompts).uri, store, token, Registry.ADDED)
+
+
+def application(arguments: dict[str, Any]) -> Any:
+    """For a RayService's `import_path`. Its proxies listen on every address, so it needs a token."""
+    settings = ServeSettings.gather({"address": "auto", "host": "0.0.0.0", **arguments}, "serve")
+    return _application(settings, checked_token(settings.token, settings.host))
+
+
+def serve_on_ray(settings: ServeSettings, token: str | None) -> None:
+    """Ray is connected. It leaves no application behind."""
+    saved = SavedPrompts.open(settings.prompts)
+    for folder in (saved.folder, saved.store(settings.store).location):
+        hosts.check_readable(folder)
+    hosts.check_fit(settings.replicas or DEFAULT_REPLICAS, 0)
+    if running := serve.status().applications:
+        raise InputError(
+            f'--address {settings.address}: Ray Serve already runs "{next(iter(running))}" there, and its host and '
+            f"port hold for all. End that first, or deploy {__name__}:application beside it."
+        )
+    serve.shutdown()  # one that was left idle would keep its own host and port
+    stopped = threading.Event()
+    try:
+        try:
+            serve.start(
+                "HeadOnly", {"host": settings.host, "port": settings.port}, logging_config={"log_level": "WARNING"}
+            )
+            serve.run(_application(settings, token), name=APPLICATION)
+        except (RuntimeError, serve.exceptions.RayServeException) as error:
+            raise DistgpError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
+        with awaiting_stop(lambda *_: stopped.set()):
+            logger.info(f"Serving on {url(settings.host, settings.port)}, with its routes at /docs.")
+            stopped.wait()
+        serve.delete(APPLICATION)  # which lets the replicas finish their requests
+    finally:
+        serve.shutdown()

@@ -1,0 +1,118 @@
+"""The FastAPI application, which runs under uvicorn and in each replica of Ray Serve."""
+
+import asyncio
+import importlib.metadata
+import os
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from pydantic_core import to_json
+
+from distgp.errors import InputError
+from distgp.prediction.snapshot import LivePrompts, Snapshot, TooManyRows, items_table
+from distgp.serving import messages
+from distgp.serving.follower import Follower
+from distgp.serving.guard import Guard, is_loopback, problem
+from distgp.serving.messages import Health, Predictions, PredictRequest, Problem, Tasks, TaskSummary
+from distgp.settings import Question
+
+TOKEN_VARIABLE = "DISTGP_TOKEN"
+_PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 413, 422)}
+
+
+def checked_token(token: str | None, host: str) -> str | None:
+    token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
+    if not token and not is_loopback(host):
+        raise InputError(f"--host {host} is open to other machines, so it needs a bearer token. Set {TOKEN_VARIABLE}.")
+    if not (token.isascii() and token.isprintable()):
+        raise InputError("The token must be printable ASCII, to fit a header.")
+    return token or None
+
+
+def _answer(snapshot: Snapshot, request: PredictRequest) -> bytes:
+    if request.items is None and request.top is None:
+        raise InputError('Name the "items", as in {"items": [{"id": "u7"}]}; or ask for the "top" ones.')
+    given = request.model_dump(exclude={"items", "tasks"}) | {"task": request.tasks}
+    question = Question.parse(given, "predict")
+    if request.items == []:
+        return to_json({"predictions": []})
+    items = None
+    if request.items:
+        items = items_table([item.model_dump(exclude_none=True) for item in request.items])
+        if not items.num_columns:
+            raise InputError('An item needs "id", or "src" and "dst", or "graph".')
+    rows = snapshot.answer(question, items, messages.MAX_EXPLAINED_ROWS if request.explain else messages.MAX_ROWS)
+    return to_json({"predictions": rows.to_pylist()}, inf_nan_mode="null")
+
+
+async def _bad_input(request: Request, error: Exception) -> Response:
+    return problem(413 if isinstance(error, TooManyRows) else 400, str(error))
+
+
+async def _bad_body(request: Request, error: Exception) -> Response:
+    """Names the first fault, and does not repeat the body."""
+    assert isinstance(error, RequestValidationError)
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return problem(400, f"The body is not valid JSON: {first['ctx']['error']}, at character {first['loc'][-1]}.")
+    if first["loc"] == ("body",):
+        return problem(400, 'The body must be a JSON object, sent with "Content-Type: application/json".')
+    place = ".".join(str(step)[:60] for step in first["loc"][1:4]).encode(errors="replace").decode()
+    return problem(413 if first["type"] == "too_long" else 422, f"{place}: {first['msg']}.")
+
+
+def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
+    follower = Follower(prompts)
+    worker = ThreadPoolExecutor(1, "distgp-predict")  # one answer at a time, while the other routes stay free
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    outdated = Gauge("distgp_outdated", "Whether taking up a change has failed.", registry=registry)
+    outdated.set_function(lambda: follower.failures > 0)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with worker, follower.following():
+            yield
+
+    app = FastAPI(title="distgp", version=importlib.metadata.version("distgp"), lifespan=lifespan, redoc_url=None)
+    app.add_middleware(Guard, token=token, registry=registry)
+    app.add_exception_handler(InputError, _bad_input)
+    app.add_exception_handler(RequestValidationError, _bad_body)
+
+    @app.post("/predict", response_model=Predictions, responses=_PROBLEMS)
+    async def predict(request: PredictRequest) -> Response:
+        """The rows of `distgp predict` for these items."""
+        body = await asyncio.get_running_loop().run_in_executor(worker, _answer, prompts.snapshot, request)
+        return Response(body, media_type="application/json")
+
+    @app.get("/tasks")
+    async def tasks() -> Tasks:
+        """Those that have a prompt."""
+        saved = prompts.snapshot.saved
+        fields = {"kind", "classes", "labelled", "reliable"}
+        tuned = (task for task in saved.tasks if task.error is None)
+        return Tasks(
+            tasks=[
+                TaskSummary(task=one.name, level=saved.record.level, **one.model_dump(include=fields)) for one in tuned
+            ]
+        )
+
+    @app.get("/health")
+    async def health() -> Health:
+        return Health(version=prompts.snapshot.version, outdated=follower.failures > 0)
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """In the text format of Prometheus."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    if token:  # so that the page has a field for it
+        schemes = {"bearer": {"type": "http", "scheme": "bearer"}}
+        app.openapi()["components"]["securitySchemes"] = schemes
+        app.openapi()["security"] = [{"bearer": []}]
+    return app
