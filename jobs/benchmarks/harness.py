@@ -52,7 +52,7 @@ def store_of(work: Path, dataset: str, **settings: object) -> str:
 
 def cost(folder: Path, line: str, source: Path = CHECKOUT, status: int = 0) -> tuple[float, float]:
     """CPU seconds and gigabytes."""
-    shutil.rmtree(folder / line.split()[-1], ignore_errors=True)
+    shutil.rmtree(folder / line.split()[-1], ignore_errors=True)  # its output, unless it ends with a flag
     environment = os.environ | {"PYTHONPATH": str(source), "DISTGP_CACHE": f"{folder}/cache"}
     # A process inherits the peak of the one that starts it, so a small one stands between.
     measuring = (
