@@ -1,5 +1,7 @@
 """The `distgp` command. A verb's flags are the arguments of its function in `api.py`, and their help its docstring."""
 
+import gc
+import importlib
 import inspect
 import json
 import re
@@ -105,11 +107,21 @@ def _refuse_opposites(arguments: list[str]) -> None:
             raise InputError(f"{opposite} and {word} are both given. Keep one of them.")
 
 
+def _load(verb: str) -> None:
+    """Imports leave a million objects and no garbage. Searching them for cycles, then and at exit, takes a second."""
+    if (stage := f"distgp.stages.{verb}") not in sys.modules:
+        gc.disable()
+        importlib.import_module(stage)
+        gc.freeze()
+        gc.enable()
+
+
 def _command(verb: str) -> Callable[..., None]:
     function = getattr(api, verb)
 
     def command(**flags: Any) -> None:
         given = {name: _value(verb, name, value) for name, value in flags.items() if value not in (None, [])}
+        _load(verb)
         result = function(**given | {"set": _assignments(given.get("set", []), given)})
         if given.get("json"):
             print(json.dumps(result, indent=1))

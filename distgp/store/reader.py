@@ -128,7 +128,7 @@ class Store:
 
     def links(self, table: LinkTable, keys: np.ndarray) -> pa.Table:
         """The rows of some distinct, ascending `edge_key`s. Only the parts that own their targets are read."""
-        parts = np.unique(self.bounds[1:].searchsorted(keys >> 32, "right")).tolist()
+        parts = np.flatnonzero(np.diff((keys >> 32).searchsorted(self.bounds))).tolist()
         pieces = [self.schema(table).empty_table()]
         for name in self.manifest.part_files(table, parts) + (self.manifest.segment_files(table) if parts else []):
             with self._open(name) as file:

@@ -79,7 +79,8 @@ class EdgeAppender:
 
     def _between_known(self, keys: np.ndarray) -> np.ndarray:
         """The distinct ones that the store may have."""
-        return np.unique(keys[np.maximum(keys >> 32, keys & 0xFFFFFFFF) < self.store.manifest.nodes])
+        keys = np.sort(keys[np.maximum(keys >> 32, keys & 0xFFFFFFFF) < self.store.manifest.nodes])
+        return keys[np.diff(keys, prepend=-1) > 0]  # several times faster than np.unique, which hashes
 
     def _survey_weights(self) -> tuple[str, bool]:
         """Their hash; and whether they mostly repeat the store's, and so are a later export and no further rows."""
