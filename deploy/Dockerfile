@@ -25,12 +25,13 @@ RUN : "${PYG_WHEELS:?pass --build-arg PYG_WHEELS=URL; see the top of deploy/Dock
     && pip install --no-index --no-deps --find-links "${PYG_WHEELS}" \
         "pyg-lib==${PYG_LIB}" torch-scatter==2.1.2 torch-sparse==0.6.18
 
-# Keep rayVersion in rayjob.yaml equal to this. "default" adds the job server; the launcher's head needs boto3.
+# Keep rayVersion in the .yaml files equal to this. "default" adds the job server, and "serve" all that
+# `distgp serve` needs. The launcher's head needs boto3.
 ARG RAY=2.61.0
 WORKDIR /opt/distgp
 COPY pyproject.toml README.md ./
 COPY distgp distgp
-RUN pip install . "torch==${TORCH}" "ray[default,train]==${RAY}" "boto3>=1.34,<2" \
+RUN pip install . "torch==${TORCH}" "ray[default,serve,train]==${RAY}" "boto3>=1.34,<2" \
     && rm -rf build distgp distgp.egg-info \
     && useradd --create-home --uid 1000 --shell /bin/bash ray
 COPY jobs jobs

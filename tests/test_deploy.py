@@ -15,6 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from distgp import cli
+from distgp.errors import InputError
 from distgp.pipeline.planner import plan_job
 from distgp.stages import run
 
@@ -24,10 +25,12 @@ DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 ARGUMENTS = dict(re.findall(r"^ARG (\w+)=(\S+)", DOCKERFILE, re.MULTILINE))
 RAYJOB = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())["spec"]
 CLUSTER = RAYJOB["rayClusterSpec"]
+SERVICE = yaml.safe_load((DEPLOY / "rayservice.yaml").read_text())["spec"]
+CLUSTERS = [CLUSTER, SERVICE["rayClusterConfig"]]
 GPU = "nvidia.com/gpu"
 PODS = [
     RAYJOB["submitterPodTemplate"],
-    *(g["template"] for g in [CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]]),
+    *(g["template"] for cluster in CLUSTERS for g in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]),
 ]
 
 
@@ -72,7 +75,7 @@ def test_the_image_has_versions_that_distgp_accepts_and_copies_files_that_exist(
     ranges = {requirement.name: requirement.specifier for requirement in wanted}
     assert ARGUMENTS["TORCH"] in ranges["torch"]
     assert ARGUMENTS["RAY"] in ranges["ray"]
-    assert ARGUMENTS["RAY"] == CLUSTER["rayVersion"]
+    assert {cluster["rayVersion"] for cluster in CLUSTERS} == {ARGUMENTS["RAY"]}
     sources = [name for line in re.findall(r"^COPY (.*)", DOCKERFILE, re.MULTILINE) for name in line.split()[:-1]]
     assert "jobs" in sources
     assert [name for name in sources if not (ROOT / name).exists()] == []
@@ -81,7 +84,7 @@ def test_the_image_has_versions_that_distgp_accepts_and_copies_files_that_exist(
 def test_every_pod_runs_as_the_images_unprivileged_user():
     user = int(re.findall(r"^USER (\d+)", DOCKERFILE, re.MULTILINE)[-1])
     assert user > 0
-    assert CLUSTER["authOptions"] == {"mode": "token"}
+    assert all(cluster["authOptions"] == {"mode": "token"} for cluster in CLUSTERS)
     for pod in PODS:
         assert pod["spec"]["securityContext"]["runAsNonRoot"]
         assert pod["spec"]["securityContext"]["runAsUser"] == user
@@ -103,6 +106,21 @@ def test_the_rayjob_asks_for_as_many_trainers_as_it_has_gpus(planned):
     assert (pretrain.workers, pretrain.device, pretrain.placement) == (sum(gpus), "cuda", "auto")
     assert 0 in gpus
     assert pretrain.out.startswith("s3://")
+
+
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # Ray's own models
+def test_ray_serve_builds_the_rayservices_application_only_with_a_token(monkeypatch):
+    from ray._common.utils import import_attr
+    from ray.serve.schema import ServeDeploySchema
+
+    (config,) = ServeDeploySchema(**yaml.safe_load(SERVICE["serveConfigV2"])).applications
+    build = import_attr(config.import_path)
+    monkeypatch.delenv("DISTGP_TOKEN", raising=False)
+    with pytest.raises(InputError, match="needs a bearer token"):
+        build(config.args)
+    monkeypatch.setenv("DISTGP_TOKEN", "secret")
+    (group,) = SERVICE["rayClusterConfig"]["workerGroupSpecs"]
+    assert build(config.args)._bound_deployment.num_replicas == group["replicas"]
 
 
 def test_the_launcher_file_fits_rays_schema_and_its_commands_fit_its_hosts(planned):
