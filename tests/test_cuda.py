@@ -1,6 +1,7 @@
 """The GPU path: on a real card, or on the stand-in (make test-standin). The first tests need neither."""
 
 import itertools
+import shutil
 
 import pandas as pd
 import pytest
@@ -224,6 +225,22 @@ def test_rankings_top_lists_and_suggestions_agree_with_the_cpu(tune_communities,
             == 6
         )
     assert len(lists[0].merge(lists[1], on=["task", "id"])) >= 36
+
+
+@gpu
+def test_appended_nodes_updates_and_explanations_agree_with_the_cpu(tune_communities, tmp_path):
+    store = shutil.copytree(tune_communities.args[0], tmp_path / "store")
+    for device in ("cpu", "cuda"):
+        distgp.tune(store, labels=tag("tag", 0), out=tmp_path / device, device=device, **tune_communities.keywords)
+    distgp.shard(edges=pd.DataFrame({"src": "newcomer", "dst": members(1, 3)}), out=store, append=True, workers=1)
+    found = []
+    for device in ("cpu", "cuda"):
+        where = {"device": device, "workers": 1}
+        distgp.tune(store, labels=tag("later", 1), out=tmp_path / device, update=True, **where)
+        found.append(distgp.predict(tmp_path / device, items=pd.DataFrame({"id": ["newcomer"]}), explain=True, **where))
+    assert found[1].label.tolist() == [0, 1]
+    assert_close(*(table.score.to_numpy() for table in found), atol=0.02, rtol=0)
+    assert len({table.views[1][0]["view"] for table in found}) == 1
 
 
 @gpu

@@ -56,6 +56,27 @@ def test_every_stage_gives_what_it_gives_on_disk(bucket, store, small_store, tmp
     pd.testing.assert_frame_equal(*tables)
 
 
+def test_appends_merges_and_updates_give_what_they_give_on_disk(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("distgp.ingest.append.compaction.MAX_SEGMENTS", 2)
+    edges = pd.DataFrame({"src": range(2, 62), "dst": range(60)})
+    labels = pd.DataFrame({"id": [0, 1, 2, 3, 58, 59], "label": [0, 1] * 3})
+    tables = []
+    for folder in (bucket / "days", Location.of(tmp_path)):
+        store, prompts = f"{folder.uri}/store", f"{folder.uri}/prompts"
+        distgp.shard(edges=edges[:40], out=store, workers=1)
+        model = distgp.pretrain(store, out=f"{folder.uri}/model", structure=4, workers=1)
+        distgp.tune(store, model=model, labels=labels[:4], out=prompts, workers=1)
+        predictor = distgp.Predictor(prompts)
+        for first in (40, 45, 50, 55, 55):
+            distgp.shard(edges=edges[first : first + 5], out=store, append=True, workers=1)
+        distgp.tune(store, labels=labels[4:], out=prompts, update=True, workers=1)
+        assert predictor.refresh() and predictor.tasks.labelled.tolist() == [6]
+        tables.append(predictor.predict())
+        assert len(tables[-1]) == 62
+        assert not [name for name in folder.files() if name.endswith((".lock", ".draft")) or "scratch/" in name]
+    pd.testing.assert_frame_equal(*tables)
+
+
 def test_an_interrupted_run_resumes_from_its_checkpoint(bucket, store, tmp_path, capsys):
     pending = [KeyboardInterrupt()]
 

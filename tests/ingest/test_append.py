@@ -138,6 +138,12 @@ def test_a_schemas_new_rows_some_tables_and_a_fuller_export(tmp_path, monkeypatc
     assert append(store, schema=shop.schema(shop_until(300))).manifest == store.manifest
 
 
+def test_two_workers_append_what_one_does(tmp_path, ray_executor):
+    stores = [run_shard(tmp_path, schema=shop.schema(shop_until(100)), parts=2) for _ in range(2)]
+    one, two = (append(store, schema=shop.schema(shop_until(300)), workers=n) for n, store in enumerate(stores, 1))
+    assert one.manifest.segments and one.manifest.fingerprint == two.manifest.fingerprint
+
+
 def test_hetero_data_that_has_grown(tmp_path):
     data = hetero_data()
     store = run_shard(tmp_path, dataset=data.subgraph({"paper": torch.arange(20)}))

@@ -15,9 +15,12 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import load_file
 
+import distgp
 from distgp.cli import main
+from distgp.ingest.append.compaction import MAX_SEGMENTS
 from distgp.io.location import Location
 from distgp.store.cache import cache_root
+from distgp.store.reader import Store
 
 TRAINING = "--hidden 4 --fanout 2 --steps 2 --batch-size 4 --set structure=4"
 COMMANDS = {
@@ -30,6 +33,12 @@ COMMANDS = {
     "suggest": "suggest ../store --model ../model --count 3 --out out.csv",
     "report": "report ../store --out out.html",
     "run": "run ../job.yaml --out out",
+}
+#: These change a result, each with the one that it starts from.
+AMENDMENTS = {
+    "append": ("shard --edges ../day-1.csv --nodes ../new-nodes.csv --out out --append", "store"),
+    "merge": ("shard --edges ../day-2.csv --out out --append", "grown"),
+    "update": ("tune ../store --labels ../more-labels.csv --out out --update", "prompts"),
 }
 JOB = "shard: {edges: edges.csv, nodes: nodes.csv}\ntune: {method: floor, labels: labels.csv}\npredict: {}\n"
 #: Every one of the first and of the last changes is tried, and so many between them.
@@ -51,6 +60,13 @@ def prepare():
     Path("job.yaml").write_text(JOB)
     for verb, out in (("shard", "store"), ("pretrain", "model"), ("tune", "prompts")):
         assert command(COMMANDS[verb].replace("../", "").replace("--out out", f"--out {out}")) == 0
+    pd.DataFrame({"src": [24, 25, 0], "dst": [0, 24, 5]}).to_csv("day-1.csv", index=False)
+    pd.DataFrame({"src": [1, 2], "dst": [8, 9]}).to_csv("day-2.csv", index=False)
+    pd.DataFrame({"id": [24, 25], "a": 0.5, "b": 1}).to_csv("new-nodes.csv", index=False)
+    pd.DataFrame({"id": [0, 1, 2, 3], "odd": 1, "even": [1, 0, 1, 0]}).to_csv("more-labels.csv", index=False)
+    shutil.copytree("store", "grown")
+    for node in range(MAX_SEGMENTS):
+        distgp.shard(edges=pd.DataFrame({"src": [node], "dst": [node + 3]}), out="grown", append=True, workers=1)
 
 
 def watch_changes(before_change):
@@ -113,6 +129,34 @@ def start_from(folder):
     os.chdir("work")
 
 
+def graph():
+    store = Store.open("out")
+    return [store.table(name, store.schema(name).names).to_pydict() for name in ("nodes", "edges")]
+
+
+def answers():
+    return distgp.predict("out", workers=1).to_csv()
+
+
+def check_amendment(line, earlier):
+    """At every point, readers get the earlier result or the later one."""
+    read = graph if line.startswith("shard") else answers
+    shutil.copytree(earlier, "earlier/out")
+    os.chdir("work")
+    start_from("earlier")
+    before = read()
+    changes = forked(line, None)
+    after, expected = read(), contents()
+    assert before != after
+    for fatal in range(changes):
+        start_from("earlier")
+        forked(line, fatal)
+        assert read() in (before, after), (line, fatal)
+        assert command(line) == 0
+        assert contents() == expected, (line, fatal, contents().keys() ^ expected.keys())
+    os.chdir("..")
+
+
 def check(line, start, expected):
     start_from(start)
     changes = forked(line, None)
@@ -138,6 +182,10 @@ if __name__ == "__main__":
         for folder in ("work", "empty", "earlier"):
             shutil.rmtree(folder, ignore_errors=True)
             os.mkdir(folder)
+        if verb in AMENDMENTS:
+            check_amendment(*AMENDMENTS[verb])
+            print(verb, "survives", flush=True)
+            continue
         os.chdir("earlier")
         assert command(COMMANDS[verb] + " --seed 1" * (verb != "report")) == 0
         os.chdir("../work")

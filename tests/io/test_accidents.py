@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import distgp
-from tests.io.killing import COMMANDS
+from tests.io.killing import AMENDMENTS, COMMANDS
 
 ROOT = Path(__file__).parents[2]
 NOBODY = 65534
@@ -20,9 +20,9 @@ NOBODY = 65534
 
 @pytest.mark.cluster
 def test_after_a_kill_at_any_point_the_same_command_gives_the_same_files(tmp_path):
-    command = [sys.executable, "-m", "tests.io.killing", tmp_path, *COMMANDS]
+    command = [sys.executable, "-m", "tests.io.killing", tmp_path, *COMMANDS, *AMENDMENTS]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert ended.stdout.count(" survives") == len(COMMANDS), ended.stderr[-2000:]
+    assert ended.stdout.count(" survives") == len(COMMANDS | AMENDMENTS), ended.stderr[-2000:]
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.cluster)])

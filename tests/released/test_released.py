@@ -36,6 +36,16 @@ def test_every_tuners_prompts_predict(saved):
         pd.testing.assert_frame_equal(distgp.predict(saved / "prompts" / method), expected, atol=1e-3, obj=method)
 
 
+def test_the_store_takes_an_append_and_its_prompts_answer_for_the_new_node(saved, tmp_path):
+    store = shutil.copytree(saved / "store", tmp_path / "store")
+    data = distgp.to_pyg(store)
+    nodes = pd.DataFrame({"id": [1000], "x": [data.x[0].numpy()]})
+    distgp.shard(edges=pd.DataFrame({"src": 1000, "dst": data.id[:2]}), nodes=nodes, out=store, append=True, workers=1)
+    grown = distgp.to_pyg(store)
+    assert grown.x[:-1].equal(data.x) and grown.num_edges == data.num_edges + 4
+    assert distgp.predict(saved / "prompts/auto", store=store, items=nodes[["id"]]).score.between(0, 1).all()
+
+
 def test_the_start_tunes(saved, tmp_path):
     given = {"model": saved / "models/auto", "start": saved / "start", "shots": 1, "tasks": 1, "steps": 1}
     assert distgp.tune(saved / "store", out=tmp_path / "prompts", **given).accuracy.notna().all()

@@ -66,8 +66,8 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, **popen):
-    command = [sys.executable, "-m", "distgp", "serve", *map(str, arguments)]
+def serving(*arguments, verb="serve", **popen):
+    command = [sys.executable, "-m", "distgp", verb, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             said = ""

@@ -180,6 +180,17 @@ def test_appends_updates_a_damaged_change_and_sigterm(tune_communities, tmp_path
         check_sigterm(server)
 
 
+@pytest.mark.cluster
+def test_a_job_ends_by_serving_its_prompts(tune_communities, tmp_path):
+    tag("tag", 1).to_csv(tmp_path / "labels.csv", index=False)
+    tune = f"{{store: {tune_communities.args[0]}, method: floor, labels: labels.csv}}"
+    (tmp_path / "job.yaml").write_text(f"workers: 1\ntune: {tune}\nserve: {{port: 0}}\n")
+    with serving(tmp_path / "job.yaml", "--out", tmp_path / "run", verb="run") as server:
+        expected = distgp.predict(tmp_path / "run/prompts", items=pd.DataFrame(ONE["items"]))
+        pd.testing.assert_frame_equal(server.predict(**ONE), expected, check_dtype=False, atol=1e-5)
+    assert server.process.returncode == 0
+
+
 def test_a_failure_reaches_the_client_without_its_text(prompts, monkeypatch, capsys):
     from starlette.testclient import TestClient
 
