@@ -54,7 +54,9 @@ def saved_tasks(saved: SavedPrompts, names: Sequence[str] | None) -> list[SavedT
     chosen = set()
     for name in names:
         if (index := index_of[name] if name in index_of else find_label(name, known)) is None:
-            raise InputError(f'There is no task "{name[:60]}" among {saved.name}. Choose from: {choices(known, name)}.')
+            raise InputError(
+                f'Among {saved.name}, there is no task "{name[:60]}". Choose from: {choices(known, name)}.'
+            )
         if error := tasks[index].record.error:
             raise InputError(f'Task "{name}" of {saved.name} failed in tuning, and has no prompt: {error}')
         chosen.add(index)

@@ -205,7 +205,7 @@ def plain_graphs(folder: Path, options: argparse.Namespace) -> None:
             own.mkdir()
             for line in (
                 f"shard --edges {folder}/edges.csv --out listed",
-                "shard --dataset synthetic:nodes=50000,edges=1000000,features=64 --out store",
+                "shard --dataset synthetic:small,nodes=50000,edges=1000000,features=64 --out store",
                 "pretrain store --out model",
                 "tune store --model model --shots 5 --tasks 20 --out prompts",
                 "predict prompts --out answers.parquet",

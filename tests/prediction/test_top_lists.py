@@ -64,7 +64,7 @@ def test_top_lists_are_the_best_unlabelled_items_however_the_work_is_cut(prompts
     every = every[every._merge == "left_only"]
     monkeypatch.setattr(top_items, "BLOCK", 64)
     monkeypatch.setattr(top_items, "COLUMNS", 4)
-    monkeypatch.setattr("distgp.prediction.predictor.BLOCK", 128)
+    monkeypatch.setattr("distgp.prediction.query.BLOCK", 128)
     monkeypatch.setattr(top_items, "REQUEST_BLOCKS", 2)
     top = distgp.predict(prompts, top=count)
     for frame in (every, top):

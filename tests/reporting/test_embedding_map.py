@@ -30,7 +30,7 @@ def test_sampled_embeddings_are_the_exact_ones_where_trees_see_everything(rings)
     store, model = rings
     graph, items = LocalGraph(store), torch.tensor([1, 7, 11])
     nodes, graphs = (maps.sampled_embeddings(model, graph, items, of_graphs) for of_graphs in (False, True))
-    entries = {path.name.split("-")[0] for path in (cache_root() / store.manifest.fingerprint).iterdir()}
+    entries = {path.name.split("-")[0] for path in (cache_root() / store.manifest.fingerprint).glob("*/")}
     assert entries == {"csr", "nodes"}  # nothing was computed for the whole graph
     exact = embed(graph, model.encoder(), model.sampler(graph).x)
     torch.testing.assert_close(nodes, exact.take(items))

@@ -16,11 +16,11 @@ import os, signal, sys
 from distgp.ingest.build import parts
 import distgp
 
-gather, calls = parts._gather_nodes, []
+gather, calls = parts.gather_nodes, []
 def gather_or_die(*arguments):
     calls.append(1)
     return gather(*arguments) if len(calls) < 3 else os.kill(os.getpid(), signal.SIGKILL)
-parts._gather_nodes = gather_or_die
+parts.gather_nodes = gather_or_die
 distgp.shard(edges=sys.argv[1], out=sys.argv[2], parts=4, workers=1)
 """
 

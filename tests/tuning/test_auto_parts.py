@@ -198,7 +198,7 @@ def test_a_packed_forest_answers_as_scikit_learns_trees_do(seed, outputs):
     table = normal(seed, 90, 30).half().float().numpy()
     trees = forest._grow(table[:40], normal(seed + 1, 40, outputs).numpy(), 5, np.random.RandomState(seed))
     expected = np.mean([tree.predict(table).reshape(90, outputs) for tree in trees], 0)
-    np.testing.assert_allclose(forest._scores(forest._packed(trees), table), expected, atol=2e-3)
+    np.testing.assert_allclose(forest._scorer(forest._packed(trees))(table), expected, atol=2e-3)
 
 
 def test_kernel_features_multiply_to_the_centred_kernel(tmp_path):
