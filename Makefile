@@ -11,8 +11,9 @@ run: .venv/.installed
 		&& echo "Running the same job on a generated graph instead." \
 		&& $(BIN)/distgp run jobs/quickstart.yaml --overwrite; }
 
+# Two processes, each with a Ray instance of its own. A file stays in one, because its tests share fixtures.
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 # Slow runs on Ray, stopped workers, and hosts in network namespaces with S3. Needs root, iproute2 and seaweedfs.
 test-cluster: .venv/.installed-dev
