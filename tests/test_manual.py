@@ -70,6 +70,19 @@ def test_from_three_files_to_a_churn_list(tmp_path, monkeypatch):
     assert distgp.info("links")["links"] == "edges"
 
 
+def test_the_second_day(own_graph):
+    run(blocks("README.md", "sh")[1])
+    pd.DataFrame({"src": "new", "dst": ["u0", "u2", "u4"]}).to_csv("new-edges.csv", index=False)
+    pd.DataFrame({"id": ["new"], "age": -2.0, "spend": 2.0}).to_csv("new-nodes.csv", index=False)
+    pd.DataFrame({"task": "fraud", "id": ["u10", "u11"], "label": ["fraud", "honest"]}).to_csv("new-labels.csv")
+    run(blocks("docs/daily.md", "sh")[0])
+    suspects = pd.read_csv("suspects.csv")
+    assert "new" in set(suspects.id) and suspects.examples.str.contains('"u10"').any()
+    names = {}
+    exec(blocks("docs/daily.md", "python")[0], names)
+    assert names["answer"].score.item() < 0.5
+
+
 def test_the_example_of_a_users_own_method(own_graph, monkeypatch):
     monkeypatch.setattr(Registry, "ADDED", {})
     distgp.shard(edges="edges.csv", nodes="nodes.csv", out="store")

@@ -84,7 +84,7 @@ def test_what_to_label_first_and_next():
         table = pd.read_csv(name)
         table.assign(label=[*TAGS[COMMUNITY[table.id[:-1]]], None]).to_csv(name, index=False)
     run(recipe("final.csv"))
-    assert pd.read_parquet("final/scores.parquet").labelled[0] == 22
+    assert pd.read_parquet("topics/scores.parquet").labelled[0] == 22
     answers = pd.read_csv("final.csv").sort_values("score").groupby("id").label.last()
     assert (answers[IDS] == TAGS[COMMUNITY]).mean() > 0.9
 
