@@ -73,7 +73,7 @@ def is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """None if some value does not fit. Arrow words an error for every such value, so a few are tried first."""
     try:
         values[:32].cast(kind)
@@ -108,7 +108,7 @@ def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         return pc.if_else(values, "True", "False")
     if not is_numeric(values.type):
         values = values.cast(pa.string())
-    if (integers := _cast(values, pa.int64())) is None:
+    if (integers := try_cast(values, pa.int64())) is None:
         return values.cast(pa.string())
     prints_back = is_numeric(values.type) or integers.cast(pa.string()).equals(values)
     return integers if prints_back else values
@@ -124,7 +124,7 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
         return np.asarray(values.cast(pa.float64(), safe=False)), nothing, nothing
     if values.type != pa.string():
         return np.full(len(values), np.nan), np.asarray(values.is_valid()), nothing
-    plain = None if decimal == "," else _cast(values, pa.float64())
+    plain = None if decimal == "," else try_cast(values, pa.float64())
     if plain is not None:
         return np.asarray(plain), nothing, nothing
 
@@ -145,7 +145,7 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     thousands = r"\." if decimal == "," else ","
     text = pc.replace_substring_regex(blanked(text, ~good), f"{_GAPS}|{thousands}", "")
     text = pc.replace_substring(text, ",", ".")
-    numbers = _cast(text, pa.float64()) or text.fill_null("nan").to_pylist()  # Arrow refuses what overflows.
+    numbers = try_cast(text, pa.float64()) or text.fill_null("nan").to_pylist()  # Arrow refuses what overflows.
     return np.asarray(numbers, np.float64) / scale, bad, ambiguous
 
 

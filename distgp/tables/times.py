@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.store.schema import ALWAYS, SECOND, TimeFormat, TimeRange
-from distgp.tables.cells import DATE, MISSING_WORDS, blanked, is_numeric, mostly_numbers, to_numbers
+from distgp.tables.cells import DATE, MISSING_WORDS, blanked, is_numeric, mostly_numbers, to_numbers, try_cast
 from distgp.tables.table import Table
 
 #: Numbers from here on are Unix times. It is 1973 in seconds; each finer unit starts a thousand times higher.
@@ -57,8 +57,15 @@ def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
 
 
+def _iso_as_stamps(cells: pa.Array) -> pa.Array:
+    """Arrow reads text fastest that is all ISO 8601, with zones or without. Other cells stay as they are."""
+    if not pa.types.is_string(cells.type):
+        return cells
+    return try_cast(cells, pa.timestamp("us")) or try_cast(cells, pa.timestamp("us", "UTC")) or cells
+
+
 def time_clues(table: Table, column: str) -> TimeClues:
-    cells = _cells(table, column).drop_null()
+    cells = _iso_as_stamps(_cells(table, column).drop_null())
     is_text = pa.types.is_string(cells.type)
     if len(cells) and (is_numeric(cells.type) or (is_text and mostly_numbers(cells[:1000], table.decimal))):
         values = to_numbers(cells, table.decimal)[0]
@@ -96,7 +103,7 @@ def read_times(table: Table, column: str, written: TimeFormat, strict: bool = Tr
     if written.style in ("unix", "numbers") and not pa.types.is_temporal(cells.type):
         times, problems = _from_numbers(cells, written, table.decimal)
     else:
-        times, problems = _from_dates(cells, written)
+        times, problems = _from_dates(_iso_as_stamps(cells), written)
     for problem, wrong in problems.items():
         if strict:
             table.refuse(wrong, column, problem)
