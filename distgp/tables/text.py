@@ -3,8 +3,8 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from typing import IO
 
 import chardet
@@ -39,7 +39,7 @@ class Text:
         self._rest = ""
         self._unread: list[str] = []
 
-    def _decoded(self, stream: IO[bytes], encoding: str | None) -> Iterator[str]:
+    def _decoded(self, stream: IO[bytes], encoding: str | None) -> Generator[str, None, None]:
         """Plain ASCII says nothing of the encoding, so the first piece with anything else decides."""
         decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
         piece = None
@@ -108,4 +108,6 @@ def open_bytes(file: Location) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_text(file: Location, encoding: str | None = None) -> Iterator[Text]:
     with open_bytes(file) as stream:
-        yield Text(str(file), stream, encoding)
+        text = Text(str(file), stream, encoding)
+        with closing(text.pieces):  # which refers to `text`, and would keep its unread lines until a collection
+            yield text

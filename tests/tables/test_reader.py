@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import tracemalloc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -13,10 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
+from distgp.io.location import Location
 from distgp.tables import text as text_file
 from distgp.tables.cells import as_written
 from distgp.tables.keys import read_keys
 from distgp.tables.reader import read_table
+from distgp.tables.text import open_text
 from distgp.tasks.labels.column import LabelColumn
 
 CLEAN = "src,dst,weight\n007,Zoë,1.5\nZoë,12,2\n12,007,1234.25\n"
@@ -216,3 +219,12 @@ def test_a_slice_of_a_frame_keeps_its_words():
     table = read_table(pa.table({"id": words}).slice(2), "labels")
     assert read_keys(table, "id").to_pylist() == [None, "7", "cccc", "dd"]
     assert LabelColumn(table, "id", None).cells == words[2:]
+
+
+def test_a_closed_files_unread_lines_are_freed_without_a_collection(tmp_path):
+    (tmp_path / "edges.csv").write_text("1,2\n3,4\n")
+    with open_text(Location.of(tmp_path / "edges.csv")) as text:
+        assert text.line() == "1,2\n"
+    reference = weakref.ref(text)
+    del text
+    assert reference() is None
