@@ -117,7 +117,7 @@ def test_usual_names(tmp_path, header, expected):
         (b"PK\x03\x04rest", "is a spreadsheet"),
         (b"PAR1 cut off", "not a whole Parquet file"),
         (bytes(range(1, 128)), "not a text table"),
-        (gzip.compress(CLEAN.encode() * 50)[:-20], "cannot be read"),
+        (gzip.compress(CLEAN.encode() * 50, mtime=0)[:-20], "cannot be read"),
     ],
 )
 def test_malformed_files_are_refused(tmp_path, content, message):
