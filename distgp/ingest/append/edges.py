@@ -10,18 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import digest
-from distgp.ingest.append.fit import LabelMap, find_repeats
+from distgp.ingest.append.appender import Appender
+from distgp.ingest.append.fit import find_repeats
 from distgp.ingest.append.nodes import stored_name
-from distgp.ingest.append.placing import Placement, other_values
-from distgp.ingest.append.segment import SegmentWriter
+from distgp.ingest.append.placing import other_values
 from distgp.ingest.build.history import link_rows, plain_rows
 from distgp.ingest.build.parts import count_labels, extremes
 from distgp.ingest.build.shuffle import MIRRORED, merge_edges
 from distgp.ingest.schema.slices import content_hashes
-from distgp.ingest.staged import StagedGraph
-from distgp.ingest.steps import StepWorker
 from distgp.store.merge import edge_key, keys_of
-from distgp.store.reader import Store, matrix
+from distgp.store.reader import matrix
 from distgp.tables.cells import as_array
 from distgp.tables.keys import mixed
 
@@ -32,21 +30,9 @@ def _link_hashes(links: pa.Table, with_values: bool) -> np.ndarray:
 
 
 @dataclass
-class EdgeAppender:
-    worker: StepWorker
-    #: With routed files as its slices.
-    graph: StagedGraph
-    placement: Placement
-    labels: LabelMap
-    writer: SegmentWriter
-    counts: Counter[str]
-    times: list[int]
+class EdgeAppender(Appender):
     #: Of the parts, as they will be.
     bounds: np.ndarray
-
-    @property
-    def store(self) -> Store:
-        return self.writer.store
 
     def run(self) -> str:
         """Returns a hash of weighted edges, by which they are known if they come again; for others, nothing."""

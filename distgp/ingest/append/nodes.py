@@ -1,19 +1,16 @@
 """Write an append's new nodes and graphs, and compare the others with the store's."""
 
-from collections import Counter
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.ingest.append.fit import LabelMap, like_stored
-from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, Placement, other_values
-from distgp.ingest.append.segment import SegmentWriter
+from distgp.ingest.append.appender import Appender
+from distgp.ingest.append.fit import like_stored
+from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, other_values
 from distgp.ingest.build.parts import count_labels, extremes, gather_nodes
-from distgp.ingest.staged import StagedGraph, StoreOptions
-from distgp.ingest.steps import StepWorker
+from distgp.ingest.staged import StoreOptions
 from distgp.store.kinds import KindIndex
 from distgp.store.manifest import Level
 from distgp.store.reader import Store
@@ -32,21 +29,7 @@ def stored_name(store: Store, node: int) -> str:
     return f'row "{name}" of table "{table.name}"'
 
 
-@dataclass
-class NodeAppender:
-    worker: StepWorker
-    #: With routed files as its slices.
-    graph: StagedGraph
-    placement: Placement
-    labels: LabelMap
-    writer: SegmentWriter
-    counts: Counter[str]
-    times: list[int]
-
-    @property
-    def store(self) -> Store:
-        return self.writer.store
-
+class NodeAppender(Appender):
     def run(self) -> None:
         checked = self.worker.get(CHECKED)
         options = StoreOptions(dtype=self.store.manifest.dtype)
