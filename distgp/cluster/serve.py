@@ -1,15 +1,13 @@
 """Run the server's application as replicas of Ray Serve."""
 
-import os
 import threading
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 
-from distgp.allocator import reuse_freed_memory
 from distgp.cluster import hosts
-from distgp.cluster.runtime import REAL_HOME
+from distgp.cluster.worker import prepare_process
 from distgp.config import Registry
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
@@ -29,9 +27,7 @@ ONGOING_REQUESTS = 8
 
 class Replica:
     def __init__(self, prompts: str, store: str | None, token: str | None, methods: dict) -> None:
-        reuse_freed_memory()
-        if REAL_HOME in os.environ:
-            os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches
+        prepare_process()
         Registry.ADDED.update(methods)
         self._app = build_app(LivePrompts(prompts, store), token)
 

@@ -40,9 +40,7 @@ class Broadcast(Generic[T]):
 
     def open(self) -> T:
         if self.token not in _opened:
-            reuse_freed_memory()
-            if REAL_HOME in os.environ:
-                os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches
+            prepare_process()
             while len(_opened) >= KEPT_VALUES:
                 del _opened[next(iter(_opened))]
             content = self.content if isinstance(self.content, bytes) else ray.get(self.content)
@@ -76,3 +74,10 @@ class ObjectActor:
         if self._object is None:  # built here, so that its errors reach the caller as they are
             self._object = self._factory.open()()
         return getattr(self._object, method)(*arguments)
+
+
+def prepare_process() -> None:
+    """For one that Ray has started."""
+    reuse_freed_memory()
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches
