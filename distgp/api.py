@@ -64,6 +64,7 @@ def shard(
     schema: Path | Mapping[str, Any] | None = None,
     like: Path | None = None,
     append: bool = False,
+    overlap: Literal["add", "replace"] | None = None,
     dataset: Any = None,
     root: Path | None = None,
     features: Any = None,
@@ -117,6 +118,9 @@ def shard(
         schema: Or linked tables: a YAML file that lists them. In Python also a mapping, with DataFrames for paths.
         like: An earlier store, whose columns and transforms are taken over, so that its models and prompts apply.
         append: Add these rows to the store at --out, whose models and prompts then answer for them too.
+        overlap: What it means when appended input matches stored edges or rows without a key. add: these are further
+            events, so weights add up and rows are added. replace: this is a newer export, so its values win. The
+            store remembers the choice.
         dataset: In place of tables: planetoid:Cora, tu:MUTAG, moleculenet:ESOL, reddit, synthetic:small ... In Python
             also a NetworkX graph, or PyG's Data or HeteroData.
         root: The folder that holds the dataset's raw files.

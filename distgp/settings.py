@@ -221,6 +221,7 @@ class ShardSettings(InputSettings, StageSettings):
     memory: ByteSize = Field("2GB", validate_default=True)  # type: ignore[assignment]
     dtype: Literal["float32", "float16"] = "float32"
     append: bool = False
+    overlap: Literal["add", "replace"] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -79,7 +79,7 @@ def test_the_second_day(own_graph):
     suspects = pd.read_csv("suspects.csv")
     assert "new" in set(suspects.id) and suspects.examples.str.contains('"u10"').any()
     names = {}
-    exec(blocks("docs/daily.md", "python")[0], names)
+    exec(blocks("docs/serving.md", "python")[0], names)
     assert names["answer"].score.item() < 0.5
 
 
