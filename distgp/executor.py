@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +11,27 @@ from distgp.io.location import Location
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
+
+_on_pause: ContextVar[Callable[[], None] | None] = ContextVar("on_pause", default=None)
+
+
+def pause() -> None:
+    """Mark a point in a long computation at which a server may answer other requests, or give this one up.
+
+    Other requests use the same tuner, so call it only where nothing that they share is half changed.
+    """
+    if action := _on_pause.get():
+        action()
+
+
+@contextmanager
+def pausing(action: Callable[[], None] | None) -> Iterator[None]:
+    """Call `action` at each `pause` that this thread reaches inside the block. With None, nothing interrupts it."""
+    token = _on_pause.set(action)
+    try:
+        yield
+    finally:
+        _on_pause.reset(token)
 
 
 @dataclass
@@ -32,7 +54,13 @@ class Executor:
 
     def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
         """`map` for repeated use: `shared` is sent to each worker once, and what a worker caches on it stays there."""
-        return lambda items: (function(shared, item) for item in items)
+
+        def call(items: Iterable[T]) -> Iterator[R]:
+            for item in items:
+                pause()
+                yield function(shared, item)
+
+        return call
 
     def map(self, function: Callable[[S, T], R], shared: S, items: Iterable[T]) -> Iterator[R]:
         """`function(shared, item)` for each item, in order. A call may be repeated after a failure."""

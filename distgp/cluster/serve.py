@@ -14,15 +14,17 @@ from distgp.io.location import Location
 from distgp.log import logger
 from distgp.prediction.snapshot import LivePrompts
 from distgp.serving.app import build_app, checked_token
+from distgp.serving.messages import CLIENT_SECONDS
 from distgp.serving.server import GRACE_SECONDS, url
+from distgp.serving.worker import MAX_WAITING
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
 from distgp.tuning.saved import SavedPrompts
 
 APPLICATION = "distgp"
 DEFAULT_REPLICAS = 2
-#: A replica gives one answer at a time. A few more requests may wait there, so that it is never idle.
-ONGOING_REQUESTS = 8
+#: Requests wait in a replica's own queue, where small ones overtake large ones, and not in Ray's, where they cannot.
+ONGOING_REQUESTS = 4 * MAX_WAITING
 
 
 class Replica:
@@ -41,6 +43,7 @@ def _application(settings: ServeSettings, token: str | None) -> Any:
         name="Predictor",
         num_replicas=settings.replicas or DEFAULT_REPLICAS,
         max_ongoing_requests=ONGOING_REQUESTS,
+        max_queued_requests=MAX_WAITING,
         graceful_shutdown_timeout_s=GRACE_SECONDS,
         logging_config={"enable_access_log": False},
     )
@@ -55,7 +58,7 @@ def application(arguments: dict[str, Any]) -> Any:
 
 
 def serve_on_ray(settings: ServeSettings, token: str | None) -> None:
-    """Ray is connected. It leaves no application behind."""
+    """Serve on the connected cluster until a signal comes, and then remove this application and no other."""
     saved = SavedPrompts.open(settings.prompts)
     for folder in (saved.folder, saved.store(settings.store).location):
         hosts.check_readable(folder)
@@ -69,15 +72,16 @@ def serve_on_ray(settings: ServeSettings, token: str | None) -> None:
     stopped = threading.Event()
     try:
         try:
-            serve.start(
-                "HeadOnly", {"host": settings.host, "port": settings.port}, logging_config={"log_level": "WARNING"}
-            )
+            options = {"host": settings.host, "port": settings.port, "keep_alive_timeout_s": CLIENT_SECONDS}
+            serve.start("HeadOnly", options, logging_config={"log_level": "WARNING"})
             serve.run(_application(settings, token), name=APPLICATION)
         except (RuntimeError, serve.exceptions.RayServeException) as error:
             raise DistgpError(f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}") from None
         with awaiting_stop(lambda *_: stopped.set()):
             logger.info(f"Serving on {url(settings.host, settings.port)}, with its routes at /docs.")
             stopped.wait()
-        serve.delete(APPLICATION)  # which lets the replicas finish their requests
     finally:
-        serve.shutdown()
+        if APPLICATION in serve.status().applications:
+            serve.delete(APPLICATION)  # which lets the replicas finish their requests
+        if not serve.status().applications:
+            serve.shutdown()

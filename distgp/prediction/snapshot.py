@@ -36,7 +36,8 @@ class Snapshot:
         #: Changes with every append and every update.
         self.version = digest(self.prompts.store.manifest.fingerprint, saved.record.model_dump(mode="json")["files"])
         self.spec, _ = saved.prepared(LocalGraph(self.prompts.store), Executor())
-        self._lock = threading.Lock()  # tuners keep what they have computed
+        # Tuners keep what they have computed. A server answers one question while another is paused, in one thread.
+        self._lock = threading.RLock()
         self._warm_up()
 
     def _warm_up(self) -> None:

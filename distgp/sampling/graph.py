@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distgp.config import digest
+from distgp.executor import pause
 from distgp.sampling.backends.csr import CsrGraphStore
 from distgp.sampling.card import RESIDENT_ARRAYS, CardFeatureStore, ResidentArrays
 from distgp.sampling.prefetch import prefetch
@@ -89,6 +90,7 @@ class Graph(ABC):
 
     def columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
         """[nodes, width]: what the user's tables say of nodes of one kind. Degree features would hold all times."""
+        pause()
         if not self.manifest.tables and self.manifest.node_features.origin != "degree":
             return self.features.take(torch.from_numpy(nodes)).numpy()
         if self.manifest.tables and self.manifest.tables[kind].width:

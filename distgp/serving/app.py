@@ -1,11 +1,10 @@
 """The FastAPI application, which runs under uvicorn and in each replica of Ray Serve."""
 
-import asyncio
 import importlib.metadata
 import os
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,15 +13,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, Pro
 from pydantic_core import to_json
 
 from distgp.errors import InputError
+from distgp.executor import pause
 from distgp.prediction.snapshot import LivePrompts, Snapshot, TooManyRows, items_table
 from distgp.serving import messages
 from distgp.serving.follower import Follower
 from distgp.serving.guard import Guard, is_loopback, problem
 from distgp.serving.messages import Health, Predictions, PredictRequest, Problem, Tasks, TaskSummary
+from distgp.serving.worker import Worker
 from distgp.settings import Question
 
 TOKEN_VARIABLE = "DISTGP_TOKEN"
-_PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 413, 422)}
+#: An answer is turned into JSON in pieces of so many rows.
+JSON_ROWS = 2048
+_PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 408, 413, 422, 503)}
 
 
 def checked_token(token: str | None, host: str) -> str | None:
@@ -47,7 +50,18 @@ def _answer(snapshot: Snapshot, request: PredictRequest) -> bytes:
         if not items.num_columns:
             raise InputError('An item needs "id", or "src" and "dst", or "graph".')
     rows = snapshot.answer(question, items, messages.MAX_EXPLAINED_ROWS if request.explain else messages.MAX_ROWS)
-    return to_json({"predictions": rows.to_pylist()}, inf_nan_mode="null")
+    predictions = []
+    for piece in rows.to_batches(JSON_ROWS):
+        pause()
+        predictions += piece.to_pylist()
+    return to_json({"predictions": predictions}, inf_nan_mode="null")
+
+
+def _size(snapshot: Snapshot, request: PredictRequest) -> int:
+    """Estimate a request's work, as the number of items times the number of tasks."""
+    items = snapshot.prompts.store.manifest.nodes if request.items is None else len(request.items)
+    explained = (request.top or items) * request.explain * messages.MAX_ROWS // messages.MAX_EXPLAINED_ROWS
+    return (items + explained) * len(request.tasks or snapshot.saved.tasks)
 
 
 async def _bad_input(request: Request, error: Exception) -> Response:
@@ -68,15 +82,17 @@ async def _bad_body(request: Request, error: Exception) -> Response:
 
 def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
     follower = Follower(prompts)
-    worker = ThreadPoolExecutor(1, "distgp-predict")  # one answer at a time, while the other routes stay free
+    worker = Worker()
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     outdated = Gauge("distgp_outdated", "Whether taking up a change has failed.", registry=registry)
     outdated.set_function(lambda: follower.failures > 0)
+    waiting = Gauge("distgp_waiting_requests", "Requests that wait for their turn.", registry=registry)
+    waiting.set_function(lambda: len(worker.waiting))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with worker, follower.following():
+        with worker.thread, follower.following():
             yield
 
     app = FastAPI(title="distgp", version=importlib.metadata.version("distgp"), lifespan=lifespan, redoc_url=None)
@@ -85,9 +101,11 @@ def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
     app.add_exception_handler(RequestValidationError, _bad_body)
 
     @app.post("/predict", response_model=Predictions, responses=_PROBLEMS)
-    async def predict(request: PredictRequest) -> Response:
+    async def predict(request: PredictRequest, connection: Request) -> Response:
         """The rows of `distgp predict` for these items."""
-        body = await asyncio.get_running_loop().run_in_executor(worker, _answer, prompts.snapshot, request)
+        snapshot = prompts.snapshot
+        # The body has been read, so the only message that can still come says that the client has gone.
+        body = await worker.answer(partial(_answer, snapshot, request), _size(snapshot, request), connection.receive)
         return Response(body, media_type="application/json")
 
     @app.get("/tasks")

@@ -1,5 +1,6 @@
 """What every request passes: who may ask, and how much; its metrics; and no error's text in the response."""
 
+import asyncio
 import hmac
 import ipaddress
 import os
@@ -14,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from distgp.log import logger
-from distgp.serving.messages import MAX_BODY_BYTES
+from distgp.serving.messages import CLIENT_SECONDS, MAX_BODY_BYTES
 
 #: These show nothing of the data, and probes and browsers send no token.
 OPEN_ROUTES = ("/health", "/docs", "/openapi.json")
@@ -44,12 +45,20 @@ def _is_local(scope: Scope, headers: Headers) -> bool:
 
 
 def _limited(receive: Receive) -> Receive:
-    """For a body that comes in chunks, of a length that it has not stated."""
+    """Limit the time that a body may take, and the size of one that has not stated its length."""
     size = 0
+    deadline: float | None = asyncio.get_running_loop().time() + CLIENT_SECONDS
 
     async def limited() -> Message:
-        nonlocal size
-        message = await receive()
+        nonlocal size, deadline
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            detail = f"The body did not arrive within {CLIENT_SECONDS} seconds."
+            raise HTTPException(408, detail, {"Connection": "close"}) from None
+        if not message.get("more_body"):
+            deadline = None
         size += len(message.get("body", b""))
         if size > MAX_BODY_BYTES:
             raise HTTPException(413, _TOO_LARGE)

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
+#: A client has this long to send its headers, as long again for its body, and as long to go on reading an answer.
+CLIENT_SECONDS = 10
 MAX_BODY_BYTES = 1 << 20
 MAX_ITEMS = 5000
 MAX_TASKS = 5000

@@ -9,6 +9,7 @@ from distgp.errors import InputError
 from distgp.log import logger
 from distgp.prediction.snapshot import LivePrompts
 from distgp.serving.app import build_app
+from distgp.serving.connection import Connection
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
 
@@ -31,7 +32,14 @@ def _listener(host: str, port: int) -> socket.socket:
 def serve_here(settings: ServeSettings, token: str | None) -> None:
     _listener(settings.host, settings.port).close()  # so that a taken port shows before the prompts are opened
     app = build_app(LivePrompts(settings.prompts, settings.store), token)
-    config = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=GRACE_SECONDS)
+    config = uvicorn.Config(
+        app,
+        http=Connection,
+        ws="none",
+        log_level="warning",
+        proxy_headers=False,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
     server = uvicorn.Server(config)
     with _listener(settings.host, settings.port) as listener, awaiting_stop(server.handle_exit):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

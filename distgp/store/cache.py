@@ -20,6 +20,7 @@ from filelock import FileLock
 from numpy.typing import DTypeLike
 
 from distgp.errors import InputError
+from distgp.executor import pausing
 from distgp.io.location import naming_write_errors
 from distgp.store import cache_space
 from distgp.store.seals import SEAL, is_intact, seal
@@ -99,7 +100,8 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     draft.mkdir()
     try:
-        build(draft)
+        with pausing(None):  # another request of a server might ask for this very entry
+            build(draft)
         seal(draft)
         draft.rename(folder)
     finally:

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -29,6 +30,20 @@ class Server:
         text = response.read().decode()
         connection.close()
         return response.status, json.loads(text) if "json" in response.headers["content-type"] else text
+
+    def sent(self, content):
+        """A socket on which these bytes, or this request to /predict, have been sent."""
+        if isinstance(content, dict):
+            body = json.dumps(content)
+            head = f"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+            content = f"{head}Content-Type: application/json\r\n\r\n{body}".encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        connection.sendall(content)
+        return connection
+
+    def metric(self, name):
+        """The sum of the series that match this pattern."""
+        return sum(map(float, re.findall(rf"^{name} (\S+)$", self.request("/metrics")[1], re.MULTILINE)))
 
     def predict(self, **body):
         status, answer = self.request("/predict", body)
@@ -66,8 +81,9 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, verb="serve", **popen):
-    command = [sys.executable, "-m", "distgp", verb, *map(str, arguments)]
+def serving(*arguments, verb="serve", prelude="", **popen):
+    """`prelude` is Python code that runs in the server's process before the command does."""
+    command = [sys.executable, "-c", f"{prelude}\nfrom distgp.cli import main; main()", verb, *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             said = ""

@@ -79,8 +79,6 @@ def check_sigterm(server):
     thread.join()
     assert results[0][0] == 200 and len(results[0][1]["predictions"]) == 490
     assert server.process.wait(60) == 0
-    with pytest.raises(ConnectionRefusedError):
-        server.request("/health")
 
 
 def test_it_gives_the_rows_of_predict(server, prompts):
@@ -178,6 +176,8 @@ def test_appends_updates_a_damaged_change_and_sigterm(tune_communities, tmp_path
         server.wait_for(lambda: server.request("/health")[1]["outdated"])
         assert len(server.predict(**ONE, explain=True)) == 7
         check_sigterm(server)
+    with pytest.raises(ConnectionRefusedError):
+        server.request("/health")
 
 
 @pytest.mark.cluster
@@ -208,6 +208,7 @@ def test_a_failure_reaches_the_client_without_its_text(prompts, monkeypatch, cap
 @pytest.mark.cluster
 def test_on_ray_serve(tune_communities, tmp_path, ray_executor):
     import ray
+    from ray import serve
 
     from distgp.cluster import runtime
 
@@ -224,4 +225,13 @@ def test_on_ray_serve(tune_communities, tmp_path, ray_executor):
         assert server.request("/predict", ONE, Host="rebound.example")[0] == 403
         assert len({server.request("/metrics")[1].partition('replica="')[2][:40] for _ in range(20)} - {""}) == 2
         check_changes(server, prompts)
-        check_sigterm(server)
+        with server.sent(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{") as slow:
+            neighbour = serve.deployment(lambda request: "still here", name="N", ray_actor_options={"num_cpus": 0})
+            serve.run(neighbour.bind(), name="neighbour", route_prefix="/neighbour")
+            assert slow.recv(12) == b"HTTP/1.1 408"
+        try:
+            check_sigterm(server)
+            assert list(serve.status().applications) == ["neighbour"]
+            assert server.request("/neighbour") == (200, "still here")
+        finally:
+            serve.shutdown()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from distgp.executor import pause
 from distgp.nn.derived.neighbourhoods import OnWholeGraphs
 from distgp.nn.derived.rows import LazyRows, Workspace
 from distgp.nn.layers.convolutions import gcn_weights
@@ -96,6 +97,7 @@ class Diffusion:
             following = torch.empty_like(z)
             for _ in range(steps):
                 for span in self._kept_spans or self._spans():
+                    pause()
                     torch.mul(span.times(z, span.edges.col, z[span.nodes]), 1 - restart, out=following[span.nodes])
                 z, following = following.index_add_(0, nodes, seeds, alpha=restart), z
             results.append(z)

@@ -1,0 +1,96 @@
+"""The thread that computes the server's answers, and the bounded queue before it.
+
+Requests are answered one at a time, in the order of their arrival. Whenever the running one reaches a `pause`, the
+much smaller requests that are waiting are answered first. All of that happens in one thread, so tuners need no locks.
+"""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from starlette.exceptions import HTTPException
+
+from distgp.executor import pausing
+
+#: A request overtakes another that is at least this many times its size.
+SIZE_RATIO = 4
+#: So many requests of about one size may wait. Each size has its own limit, so large ones cannot crowd out small ones.
+MAX_WAITING = 128
+#: From this size on, a request takes long enough that fewer of its kind may wait.
+LARGE_SIZE = 10_000
+MAX_WAITING_LARGE = 16
+
+
+@dataclass(eq=False)
+class _Job:
+    compute: Callable[[], bytes]
+    size: int
+    result: Future[bytes] = field(default_factory=Future)
+    is_abandoned: bool = False
+
+    def overtakes(self, other: "_Job") -> bool:
+        return self.size * SIZE_RATIO <= other.size
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "distgp-predict")
+        self.waiting: list[_Job] = []
+        self._lock = threading.Lock()
+
+    async def answer(self, compute: Callable[[], bytes], size: int, hang_up: Callable[[], Awaitable]) -> bytes:
+        """Return the result of `compute`, or raise a 503 if the queue is full.
+
+        Args:
+            compute: Computes the answer. It runs in the worker's thread.
+            size: About how many scores that takes.
+            hang_up: Returns once the client has gone. The work is then dropped, whether it waits or runs.
+        """
+        job = _Job(compute, max(size, 1))
+        self._admit(job)
+        result, gone = asyncio.wrap_future(job.result), asyncio.ensure_future(hang_up())
+        try:
+            await asyncio.wait([result, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not result.done():
+                raise HTTPException(499, "The client has gone.")  # the status that nginx logs for this
+            return result.result()
+        finally:  # Ray Serve cancels the request instead of reporting that its client has gone.
+            job.is_abandoned = True
+            self._take(job)
+            result.cancel()
+            gone.cancel()
+
+    def _admit(self, job: _Job) -> None:
+        with self._lock:
+            alike = [other for other in self.waiting if not (job.overtakes(other) or other.overtakes(job))]
+            if len(alike) >= (MAX_WAITING if job.size < LARGE_SIZE else MAX_WAITING_LARGE):
+                raise HTTPException(503, "Too many requests are waiting. Try again shortly.", {"Retry-After": "1"})
+            self.waiting.append(job)
+        self.thread.submit(self._run, job)
+
+    def _take(self, job: _Job) -> bool:
+        """Remove a job from the queue, and return whether it was still there."""
+        with self._lock:
+            is_waiting = job in self.waiting
+            if is_waiting:
+                self.waiting.remove(job)
+            return is_waiting
+
+    def _run(self, job: _Job) -> None:
+        if not (self._take(job) and job.result.set_running_or_notify_cancel()):
+            return
+        try:
+            with pausing(lambda: self._give_way(job)):
+                job.result.set_result(job.compute())
+        except Exception as error:
+            job.result.set_exception(error)
+
+    def _give_way(self, job: _Job) -> None:
+        """Answer the smaller requests that wait now. Later ones wait for the next pause, so `job` always advances."""
+        for other in list(self.waiting):
+            if other.overtakes(job):
+                self._run(other)
+        if job.is_abandoned:
+            raise CancelledError
