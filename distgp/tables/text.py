@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import IO
 
 import chardet
@@ -15,8 +15,6 @@ from distgp.io.location import Location
 from distgp.tables.limits import MAX_ROW_CHARACTERS
 
 BLOCK_BYTES = 8 << 20
-#: In a few ids, chardet cannot tell the one-byte encodings apart. So all pass for Windows-1252, with a warning.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
@@ -25,6 +23,16 @@ def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
         return stream.read(count) + stream.readline(100)
     except Exception as error:  # Each decompressor has its own errors.
         raise InputError(f"{name}: cannot be read ({error}). Check that the file is whole.") from None
+
+
+def _encoding_of(piece: bytes) -> str | None:
+    """Ask chardet about the words that are not plain ASCII. Among many ids and numbers it would overlook them."""
+    if b"\0" not in piece:  # which UTF-16 and UTF-32 have in every line
+        with suppress(UnicodeError):
+            codecs.getincrementaldecoder("utf-8")().decode(piece)
+            return "utf-8-sig"
+        piece = b" ".join(word for word in re.split(rb'[\s,;"]+', piece) if not word.isascii())
+    return chardet.detect(piece)["encoding"]
 
 
 class Text:
@@ -46,12 +54,8 @@ class Text:
         while piece != b"":
             piece = read_bytes(stream, self.name, BLOCK_BYTES)
             if not encoding and (not piece.isascii() or (self.number == 0 and b"\0" in piece[:2])):
-                encoding = chardet.detect(piece, max_bytes=len(piece), include_encodings=ENCODINGS)["encoding"]
+                encoding = _encoding_of(piece)
                 decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
-                if encoding == "Windows-1252" and (word := re.search(rb"[\x80-\xff][\w\x80-\xff]{0,20}", piece)):
-                    example = piece[word.start() : word.end()].decode(encoding, "replace")
-                    self.warning = f'Warning: {self.name} is read as {encoding}, which spells "{example}". '
-                    self.warning += "If that is garbled, pass --encoding, such as --encoding cp1251."
             try:
                 yield decoder.decode(piece, final=not piece)
             except UnicodeError as error:

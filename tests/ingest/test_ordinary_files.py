@@ -233,13 +233,13 @@ def test_a_transposed_edge_index(tmp_path):
         run_shard(tmp_path, dataset=Data(edge_index=torch.zeros(4, 2, dtype=torch.long), num_nodes=1))
 
 
-def test_one_byte_encodings_are_announced_wherever_they_first_show(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "Éloïse"), ("cp1251", "Ольга"), ("cp1250", "Dvořák"), ("shift_jis", "さくら")]
+)
+def test_an_encoding_is_recognised_wherever_it_first_shows(tmp_path, monkeypatch, encoding, name):
     monkeypatch.setattr(text_file, "BLOCK_BYTES", 200)
     late = "src,dst\n" + "a,b\n" * 2000 + "b,{}\n"
-    store = shard_files(tmp_path, edges=late.format("Éloïse").encode("cp1252"))
-    assert ids(store) == ["a", "b", "Éloïse"]
-    assert 'spells "Éloïse". If that is garbled, pass --encoding' in notes(store)
-    assert "--encoding" not in notes(shard_files(tmp_path, edges=late.format("Éloïse")))
+    assert ids(shard_files(tmp_path, edges=late.format(name).encode(encoding))) == ["a", "b", name]
     with pytest.raises(InputError, match="line 2002: is not text in ascii"):
         shard_files(tmp_path, edges=late.format("Éloïse"), encoding="ascii")
 
