@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.store.cache import array_writer, cached_array, entry
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store, matrix
+from distgp.store.schema import ALWAYS, NEVER
 
 
 class History(NamedTuple):
@@ -113,11 +116,38 @@ def _decode(store: Store, parts: range, folder: Path) -> None:
     np.save(folder / "ptr.npy", np.r_[0, degree.cumsum()])
 
 
+def with_first_links(store: Store, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return the stored `times` of some distinct nodes, with each blank replaced by the time of the first link."""
+    is_blank = times == NEVER
+    if not is_blank.any():
+        return times
+    blank = pa.array(nodes[is_blank])
+    first = np.full(len(blank), NEVER)
+    for links in store.row_groups(store.manifest.table_files("history"), ["dst", "time"]):
+        found = pc.index_in(links["dst"], blank).fill_null(-1).to_numpy()
+        np.minimum.at(first, found[found >= 0], links["time"].to_numpy()[found >= 0])
+    times = times.copy()
+    times[is_blank] = first
+    return times
+
+
 def decode_node_column(store: Store, name: str) -> np.ndarray:
-    """Every node's "time" or "hash"."""
-    shape = (store.manifest.nodes,)
-    blocks = (batch[name].to_numpy() for batch in store.batches("nodes", [name]))
-    return cached_array(store.manifest.fingerprint, f"nodes-{name}", shape, np.int64, lambda: blocks)
+    """Return every node's "hash", or the "time" from which it exists."""
+
+    def blocks() -> list[np.ndarray]:
+        values = store.table("nodes", [name])[name].to_numpy()
+        return [with_first_links(store, np.arange(len(values)), values) if name == "time" else values]
+
+    return cached_array(store.manifest.fingerprint, f"nodes-{name}", (store.manifest.nodes,), np.int64, blocks)
+
+
+def stated_times(store: Store) -> np.ndarray:
+    """Return every node's time as its row states it, and `ALWAYS` where that is blank.
+
+    A question about a node at an earlier time is a mistake. One about a node with a blank time never is.
+    """
+    times = store.table("nodes", ["time"])["time"].to_numpy()
+    return np.where(times == NEVER, ALWAYS, times)
 
 
 class CachedColumns:

@@ -137,7 +137,7 @@ class FeatureSpace(Config):
 class Manifest(Document):
     KIND: ClassVar[str] = "store"
     FILE: ClassVar[str] = "manifest.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     #: Of the content alone; see `sealed`.
     fingerprint: Fingerprint = "0" * 32
@@ -193,6 +193,10 @@ class Manifest(Document):
     def segment_files(self, table: TableName, segments: Iterable[Segment] | None = None) -> list[str]:
         names = (segment.file(table) for segment in (self.segments if segments is None else segments))
         return [name for name in names if name in self.files]
+
+    def table_files(self, table: TableName) -> list[str]:
+        """Return all files of a table, those of the parts first."""
+        return self.part_files(table, range(len(self.parts))) + self.segment_files(table)
 
     @property
     def is_relational(self) -> bool:

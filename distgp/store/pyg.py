@@ -18,7 +18,7 @@ from distgp.store.kinds import KindIndex
 from distgp.store.manifest import Level, TableName
 from distgp.store.ragged import to_ptr, to_rows
 from distgp.store.reader import Store, matrix
-from distgp.store.schema import ALWAYS, SECOND
+from distgp.store.schema import ALWAYS, LAST_SECOND, SECOND
 
 #: Edges that are converted to int64 at once.
 BLOCK_EDGES = 1 << 24
@@ -44,9 +44,12 @@ def _labels(store: Store, level: Level, table: TableName, indices: Sequence[int]
 
 
 def _shown_times(store: Store, times: np.ndarray) -> Tensor:
-    """Seconds: as integers if all are whole. What has always existed gets the store's first time."""
+    """Return times in seconds, as integers if all are whole.
+
+    What has always existed gets the store's first time, and a blank time becomes the end of the year 9999.
+    """
     assert store.manifest.time
-    times = np.where(times == ALWAYS, store.manifest.time.first, times)
+    times = np.where(times == ALWAYS, store.manifest.time.first, times.clip(max=LAST_SECOND * SECOND))
     return torch.from_numpy(times / SECOND if (times % SECOND).any() else times // SECOND)
 
 

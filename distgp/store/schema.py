@@ -10,9 +10,12 @@ from distgp.config import Config
 #: Times are int64 microseconds since 1970, in UTC. Plain numbers count as seconds.
 SECOND = 10**6
 DAY = 86_400 * SECOND
-#: The time of a row that has none, and a time after every row's. The difference of any two times fits int64.
+#: The time of a row whose table has no times, and that of a row whose time is blank, which no answer may see. The
+#: difference of any two times fits int64.
 ALWAYS = -(2**61)
 NEVER = 2**61
+#: The start of the year 1 and the end of the year 9999, in seconds.
+FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799
 
 
 class TimeFormat(Config):
@@ -36,6 +39,7 @@ class TimeRange(Config):
         """As a user would type it."""
         if not self.dated:
             return f"{time / SECOND:.6f}".rstrip("0").rstrip(".")
+        time = min(max(time, FIRST_SECOND * SECOND), LAST_SECOND * SECOND)
         moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time)
         return moment.replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
 

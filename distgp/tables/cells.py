@@ -29,6 +29,10 @@ VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
 DATE = rf"(?i)^({_DAY})([ T,]+\d\d?:\d\d.*)?$"
 #: So many ids are searched for one that an unknown id may mean.
 NEAR_IDS = 1 << 21
+#: This share of a column's numbers may be slips of any kind, and this many distinct words may look like codes.
+MAX_STRAY_SHARE, MAX_STRAY_WORDS = 0.01, 5
+#: Up to this many distinct whole numbers beside words are codes.
+MAX_CODES = 12
 _POINT = re.compile(NUMBER["."])
 _COMMA = re.compile(NUMBER[","])
 
@@ -153,6 +157,23 @@ def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
     """Whether a column is one of numbers, though it may have gaps and a few slips."""
     numbers, bad, _ = to_numbers(values, decimal)
     return bool(bad.sum() <= np.sum(~np.isnan(numbers)))
+
+
+def holds_amounts(values: pa.Array, decimal: str | None) -> bool:
+    """Whether a column holds numbers with perhaps some words for a blank, such as "pending", and not codes.
+
+    Codes such as 1, 2 and "retired" have few distinct numbers, and codes such as 101 and "101A" have many words.
+    """
+    if is_list(values.type):
+        return False
+    numbers, is_word, _ = to_numbers(values, decimal)
+    if is_word.sum() <= MAX_STRAY_SHARE * np.isfinite(numbers).sum():
+        return True
+    distinct = len(np.unique(numbers[np.isfinite(numbers)]))
+    words = pc.unique(values.filter(is_word))
+    if mostly_match(words, r"\d") and len(words) > MAX_STRAY_WORDS:
+        return False
+    return distinct > 2 * len(words) and (distinct > MAX_CODES or bool(np.any(numbers % 1 > 0)))
 
 
 def mostly_match(values: pa.Array, pattern: str) -> bool:

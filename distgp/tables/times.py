@@ -1,7 +1,10 @@
 """Read times out of cells: dates with or without a zone, Unix times, and plain numbers such as day 17."""
 
+import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
 
 import numpy as np
 import pandas as pd
@@ -10,7 +13,7 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.store.schema import ALWAYS, SECOND, TimeFormat, TimeRange
+from distgp.store.schema import ALWAYS, DAY, FIRST_SECOND, LAST_SECOND, SECOND, TimeFormat, TimeRange
 from distgp.tables.cells import DATE, MISSING_WORDS, blanked, is_numeric, mostly_numbers, to_numbers, try_cast
 from distgp.tables.table import Table
 
@@ -19,11 +22,11 @@ MIN_UNIX = 1e8
 UNITS_PER_SECOND = (1, 10**3, 10**6, 10**9)
 #: The seconds of the years 1985 to 2096. Among times in a finer unit, such a number is no day in early 1970.
 USUAL_SECONDS = (5e8, 4e9)
-#: The years 1 and 9999, in seconds.
-FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799
 #: What databases write for no time, beside the usual words.
 _BLANKS = pa.array(["", *MISSING_WORDS, "nat", "0000-00-00", "0000-00-00 00:00:00"])
-_COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?$"
+#: What stands for no date among compact ones, beside a row of nines. The last is 00010101.
+_COMPACT_BLANKS = (0, -1, 10101)
+_COMPACT = r"^\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?$"
 #: A day and a month in either order, and a year.
 _YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<year>\d{4})"
 _SHORT_YEAR = r"(?i)^\d\d?([-/.]\d\d?[-/.]|\.?[- ][a-z]+\.?[- ])\d\d($|[ T,])"
@@ -64,15 +67,32 @@ def _iso_as_stamps(cells: pa.Array) -> pa.Array:
     return try_cast(cells, pa.timestamp("us")) or try_cast(cells, pa.timestamp("us", "UTC")) or cells
 
 
+def is_placeholder_number(values: np.ndarray) -> np.ndarray:
+    """Return a mask of the numbers that stand for "never": rows of four or more nines, and the year 9999."""
+    found = np.isin(values, [*(10.0 ** np.arange(4, 16) - 1), 2**31 - 1, 99991231, 99991231235959])
+    for unit in UNITS_PER_SECOND:
+        found |= np.abs(values / unit - LAST_SECOND) < 400 * 86_400
+    return found
+
+
+def _are_compact(values: np.ndarray) -> bool:
+    """Whether all numbers are dates such as 20240131. A few may have a mistyped year."""
+    values = np.unique(values[~np.isin(values, _COMPACT_BLANKS)])
+    if not len(values) or values.max() >= 2**53 or (values % 1).any():
+        return False
+    digits = pa.array(values.astype(np.int64)).cast(pa.string())
+    return bool(_matches(digits, _COMPACT).all() and _matches(digits, "^(19|20)").mean() >= 0.5)
+
+
 def time_clues(table: Table, column: str) -> TimeClues:
     cells = _iso_as_stamps(_cells(table, column).drop_null())
     is_text = pa.types.is_string(cells.type)
     if len(cells) and (is_numeric(cells.type) or (is_text and mostly_numbers(cells[:1000], table.decimal))):
         values = to_numbers(cells, table.decimal)[0]
         values = values[np.isfinite(values)]
-        largest = float(np.abs(values).max(initial=0))
-        whole = pa.array(values.astype(np.int64)) if largest < 2**53 and not (values % 1).any() else None
-        all_compact = whole is not None and bool(_matches(pc.unique(whole).cast(pa.string()), _COMPACT).all())
+        usual = values[~is_placeholder_number(values)]
+        largest = float(np.abs(usual).max(initial=0))
+        all_compact = largest <= 1 or (largest > 1e7 and _are_compact(usual))
         return TimeClues(numbers=len(values), largest=largest, all_compact=all_compact)
     if not is_text:
         return TimeClues(dates=len(cells))
@@ -89,9 +109,9 @@ def time_format(clues: Sequence[TimeClues], earlier: TimeFormat | None = None) -
         if any(one.day_first or one.month_first for one in clues):
             day_first = any(one.day_first for one in clues)
         return TimeFormat(day_first=day_first)
-    if all(one.all_compact for one in clues):
-        return TimeFormat(style="compact")
     largest = max(one.largest for one in clues)
+    if all(one.all_compact for one in clues) and (largest > 1 or (earlier and earlier.style == "compact")):
+        return TimeFormat(style="compact")
     if largest < MIN_UNIX:
         return earlier if earlier and earlier.style == "unix" else TimeFormat(style="numbers")
     return TimeFormat(style="unix", per_second=max(unit for unit in UNITS_PER_SECOND if largest >= MIN_UNIX * unit))
@@ -135,8 +155,11 @@ def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]
     unreadable = f"{{}} cannot be read as a time. {_WAY_OUT}"
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return _as_micros(cells), {}
-    if is_numeric(cells.type) and written.style == "compact":
-        cells = pa.array(to_numbers(cells, None)[0], from_pandas=True).cast(pa.int64()).cast(pa.string())
+    if written.style == "compact":
+        numbers, bad, _ = to_numbers(cells, None)
+        if not bad.any():
+            is_blank = np.isnan(numbers) | np.isin(numbers, _COMPACT_BLANKS) | is_placeholder_number(numbers)
+            cells = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=is_blank).cast(pa.string())
     if not pa.types.is_string(cells.type):
         return np.full(len(cells), ALWAYS), {unreadable: np.asarray(cells.is_valid())}
     encoded = cells.dictionary_encode()
@@ -158,10 +181,16 @@ def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
     text = pc.replace_substring_regex(text, r"^(\d{8})(\d{6})$", r"\1T\2")
     text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([+-]|$)", r"\1")  # dateutil would turn GMT+2 around
     times = np.full(len(text), ALWAYS)
-    is_date = _matches(text, DATE) | _matches(text, _ISO)
+    is_far = _matches(text, r"^(0\d{3}|1[0-6]\d\d|2[3-9]\d\d|[3-9]\d{3})-\d\d?-\d\d?($|[ T])")
+    for row in np.flatnonzero(is_far).tolist():  # pandas 2 knows only the years 1677 to 2262, so the day must do
+        with suppress(ValueError):
+            day = date(*map(int, re.findall(r"\d+", text[row].as_py())[:3]))
+            times[row] = (day - date(1970, 1, 1)).days * DAY
+    is_date = (_matches(text, DATE) | _matches(text, _ISO)) & ~is_far
     has_names = _matches(text, r"(?i)[a-su-y]")  # of months, or AM and PM
     for style, suits in (("ISO8601", is_date & ~has_names), ("mixed", is_date & has_names)):
-        with warnings.catch_warnings(action="error"):  # pandas 2 only warns of a zone that it does not know
+        with warnings.catch_warnings():  # pandas 2 only warns of a zone that it does not know
+            warnings.filterwarnings("error", message=".*time ?zone")
             stamps = pd.to_datetime(text.filter(suits).to_pandas(), format=style, utc=True, errors="coerce")
         times[suits] = _as_micros(pa.array(stamps))
     return times

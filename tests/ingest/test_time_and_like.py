@@ -29,7 +29,7 @@ def test_only_new_pairs_are_held_out(tmp_path):
         ({"time": "when", "hold_out": 0.5}, "use --hold-out-after"),
         ({"time": "when", "hold_out_after": "2025-01-01"}, "run from 2024-01-01 to 2024-01-05"),
         ({"time": "when", "hold_out_after": "01/02/2024"}, "--hold-out-after: .*ambiguous"),
-        ({"time": "when", "edges": EDGES + "d,e,\n"}, 'line 7.*"when".*time is missing'),
+        ({"time": "when", "hold_out_after": "2024-01-02", "edges": EDGES + "d,e,\n"}, 'line 7.*"when".*no real time'),
     ],
 )
 def test_refusals(tmp_path, settings, message):

@@ -21,7 +21,7 @@ from distgp.io.location import Location
 from distgp.store.degrees import degree_features
 from distgp.store.manifest import Level, Part, TableName, part_file
 from distgp.store.reader import list_column, matrix
-from distgp.store.schema import ALWAYS
+from distgp.store.schema import ALWAYS, NEVER
 from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
 
@@ -113,7 +113,9 @@ def gather_nodes(
 
 
 def extremes(times: pa.ChunkedArray) -> list[int]:
-    given = times.to_numpy()[times.to_numpy() != ALWAYS]
+    """Return the earliest and the latest of the times that are given, or nothing if none is."""
+    given = times.to_numpy()
+    given = given[(given != ALWAYS) & (given != NEVER)]
     return [int(given.min()), int(given.max())] if len(given) else []
 
 

@@ -16,7 +16,7 @@ from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.staged import Dtype
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.settings import Missing
-from distgp.tables import names
+from distgp.tables import dates, names
 from distgp.tables.cells import as_array, is_list, is_numeric, to_numbers, unwrapped
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.tables.table import Table
@@ -26,6 +26,7 @@ MAX_UNASKED_CATEGORIES = 100
 #: Up to this many words are categories as soon as one recurs. More must each stand in two rows on average.
 FEW_CATEGORIES = 5
 MAX_NOTES = 10
+_NO_NUMBERS = "holds no numbers"
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,9 @@ def classify(sample: Table, name: str) -> Feature | None:
     return Feature(name, "vector", modes[0]) if any(modes) else None
 
 
-def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int) -> tuple[str | None, bool]:
+def _problem(
+    sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int, is_timed: bool
+) -> tuple[str | None, bool]:
     """What is wrong with a column as a feature, if anything, and whether that is sure enough to leave it out."""
     name = feature.column
     if feature.kind in ("vector", "active"):
@@ -141,7 +144,8 @@ def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], r
     if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
         return "is empty", True
     numeric = feature.kind == "number"
-    if not numeric and sample.type_of(name) == "dates":
+    is_step = is_timed and numeric and dates.is_named_like_a_step(name)
+    if is_step or ((is_timed or not numeric) and dates.date_format(sample, name)):
         return "looks like a date", True
     if numeric:
         values = to_numbers(sample.array(name), sample.decimal)[0]
@@ -164,7 +168,7 @@ def _problem(sample: Table, feature: Feature, targets: Sequence[leaks.Target], r
 
 
 def choose_features(
-    sample: Table, staged: StagedTable, targets: Sequence[leaks.Target]
+    sample: Table, staged: StagedTable, targets: Sequence[leaks.Target], is_timed: bool
 ) -> tuple[list[Feature], list[str]]:
     """The columns that qualify, and notes on the others."""
     features, notes = [], []
@@ -173,7 +177,7 @@ def choose_features(
         feature = classify(sample, name)
         if feature is None and staged.roles.named:
             raise InputError(f'{staged.name}: column "{name}" holds {sample.data[name].type}, which is no feature.')
-        reason, sure = _problem(sample, feature, targets, staged.rows) if feature else ("holds no numbers", True)
+        reason, sure = _problem(sample, feature, targets, staged.rows, is_timed) if feature else (_NO_NUMBERS, True)
         if reason and sure and not staged.roles.named:
             dropped.setdefault(reason, []).append(name)
         elif feature:

@@ -6,17 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgp.config import Config
 from distgp.ingest.columns.features import Feature, classify, feature_block
+from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.sources.text import embed_texts
-from distgp.store.schema import ALWAYS, DAY, Column
-from distgp.tables import names
-from distgp.tables.cells import MISSING_WORDS, blanked, is_list, to_numbers
+from distgp.store.schema import ALWAYS, DAY, Column, TimeFormat
+from distgp.tables import dates, names
+from distgp.tables.cells import MISSING_WORDS, blanked, holds_amounts, is_list, to_numbers
 from distgp.tables.keys import hash_keys, read_keys
 from distgp.tables.table import Table
 from distgp.tables.times import read_times, time_clues, time_format
 
-#: With more words than this among its numbers, a column holds codes, such as "1", "2" and "retired".
-MAX_STRAY_SHARE = 0.01
 #: float32 holds whole numbers of so many bits.
 CODE_BITS = 24
 #: The commonest words that a category lists, and the share of the rows that each must have.
@@ -24,42 +24,51 @@ LISTED_WORDS, MIN_WORD_SHARE = 16, 0.01
 _NO_WORDS = pa.array([word for word in MISSING_WORDS if word in ("nan", "null", "\\n", "<na>", "#n/a")])
 
 
-def choose_column(sample: Table, name: str) -> Column | str:
-    """How to store it, or why it is left out."""
+class ColumnChoice(Config):
+    """How one column is stored, or why it is not."""
+
+    name: str
+    column: Column | None = None
+    #: Why it is left out, in words that follow "which".
+    reason: str = ""
+    #: Whether it is left out for holding dates, and whether those could be the times of the table's rows.
+    is_unused_date: bool = False
+    may_be_time: bool = False
+
+
+def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_steps: bool) -> ColumnChoice:
+    """Decide from a sample of the rows how to store a column.
+
+    `declared` is its type in the schema, if it has one. `has_steps` says that the schema's times are plain numbers.
+    """
     cells = sample.array(name)
+    if declared:
+        return ColumnChoice(name=name, column=_declared_column(sample, name, declared))
     if sample.is_index(name):
-        return "counts the rows"
+        return ColumnChoice(name=name, reason="counts the rows")
     if names.bookkeeping(name) == "looks like a split":
-        return "looks like a split"
-    if pa.types.is_time(cells.type) or pa.types.is_duration(cells.type) or pa.types.is_binary(cells.type):
-        return f"holds {cells.type}"
-    if date := _as_date(sample, name):
-        return date
-    feature = classify(sample, name)
-    if feature is None:
-        return f"holds {cells.type}"
+        return ColumnChoice(name=name, reason="looks like a split")
+    written = dates.date_format(sample, name)
+    if not written and has_steps and dates.is_named_like_a_step(name) and sample.type_of(name) == "numbers":
+        written = TimeFormat(style="numbers")
+    if written:
+        return ColumnChoice(name=name, is_unused_date=True, may_be_time=dates.may_be_row_time(sample, name, written))
+    if (feature := classify(sample, name)) is None:
+        return ColumnChoice(name=name, reason=f"holds {cells.type}")
     if feature.kind == "vector":
-        return Column(name=name, type="vector", width=feature.width)
-    if feature.kind == "number" and names.bookkeeping(name) != "looks like an id":
-        values, strays, _ = to_numbers(cells, sample.decimal)
-        if strays.sum() <= MAX_STRAY_SHARE * np.isfinite(values).sum():
-            return Column(name=name, type="number")
-    return Column(name=name, type="category", categories=_commonest(_words(sample, name)))
+        return ColumnChoice(name=name, column=Column(name=name, type="vector", width=feature.width))
+    is_number = names.bookkeeping(name) != "looks like an id" and holds_amounts(cells, sample.decimal)
+    return ColumnChoice(name=name, column=_declared_column(sample, name, "number" if is_number else "category"))
 
 
-def _as_date(sample: Table, name: str) -> Column | str | None:
-    """Numbers are dates if their column is named like one, and they are large enough for Unix times."""
-    cells = sample.array(name)
-    if pa.types.is_nested(cells.type) or pa.types.is_boolean(cells.type):
-        return None
-    clues = time_clues(sample, name)
-    written = time_format([clues])
-    if written.style != "dates":
-        is_date = written.style != "numbers" and names.bookkeeping(name) == "looks like a date"
-        return Column(name=name, type="date", format=written) if is_date else None
-    if 2 * np.sum(read_times(sample, name, written, strict=False) != ALWAYS) > clues.dates:
+def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column:
+    if declared == "category":
+        return Column(name=name, type="category", categories=_commonest(_words(sample, name)))
+    if declared == "date":
+        written = time_format([time_clues(sample, name)])
+        read_times(sample, name, written, strict=bool(np.all(read_times(sample, name, written, False) == ALWAYS)))
         return Column(name=name, type="date", format=written)
-    return "holds ambiguous dates" if sample.type_of(name, len(cells)) == "dates" else None
+    return Column(name=name, type="number")
 
 
 def _words(table: Table, name: str) -> pa.Array:

@@ -9,9 +9,10 @@ import pyarrow as pa
 from distgp.config import Config
 from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels, stage_table
 from distgp.ingest.columns.labels import describe_labels, encode_labels
-from distgp.ingest.schema import links, slices
-from distgp.ingest.schema.columns import choose_column, stored_columns
+from distgp.ingest.schema import links, row_times, slices
+from distgp.ingest.schema.columns import ColumnChoice, choose_column, stored_columns
 from distgp.ingest.schema.links import LinkedTable
+from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.schema.stored import find_linked_rows
 from distgp.ingest.schema.tables import OpenedTable
 from distgp.ingest.sources import text
@@ -22,11 +23,12 @@ from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.manifest import LabelColumn, Manifest
 from distgp.store.reader import Store
-from distgp.store.schema import Column, NodeTable, Relation
+from distgp.store.schema import Column, NodeTable, Relation, TimeFormat
 from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
+from distgp.tables.time_window import find_window
 from distgp.tables.times import time_format
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
@@ -54,9 +56,11 @@ class _SlicePlan:
     text_model: str
 
 
-def _choose_columns(worker: StepWorker, staged: StagedTable, names: list[str]) -> list[Column | str]:
+def _choose_columns(
+    worker: StepWorker, staged: StagedTable, types: dict[str, DeclaredType | None], has_steps: bool
+) -> list[ColumnChoice]:
     sample = concat_chunks(staged.name, [chunk.load(worker).take(rows) for chunk, rows in staged.sample()])
-    return [choose_column(sample, name) for name in names]
+    return [choose_column(sample, name, declared, has_steps) for name, declared in types.items()]
 
 
 def _text_width(worker: StepWorker, model: str) -> int:
@@ -68,7 +72,8 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     rows = chunk.load(worker)
     span = plan.linked.nodes(chunk)
     nodes = np.arange(span.start, span.stop)
-    times = worker.array(links.TIMES, np.int64)
+    times = worker.array(row_times.TIMES, np.int64)
+    exists_from = worker.array(row_times.EXISTS_FROM, np.int64)
     targets = worker.get(f"staged/links-{chunk.key}")
     ids = read_keys(rows, table.key) if table.key else pa.array(nodes - plan.linked.first)
     columns = {"node": nodes, "id": ids.cast(pa.int64() if plan.integer_ids else pa.string()), "time": times[span]}
@@ -92,7 +97,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     edges = [pa.table(slices.link_columns(nodes[:0], nodes[:0], 0, times))]
     for relation, column in zip(plan.relations, targets.columns, strict=False):
         dst = column.to_numpy()
-        edges.append(pa.table(slices.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, times)))
+        edges.append(pa.table(slices.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
     name = worker.put(f"staged/edges-{chunk.key}", pa.concat_tables(edges))
     return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings)
 
@@ -116,19 +121,31 @@ class SchemaConverter:
         self.text_model = ""
         self.labels: list[LabelColumn] = []
         self.notes: list[str] = []
+        self.time_samples: list[list[int]] = []
 
     def run(self, source: str) -> StagedGraph:
+        staged = {kind: self._stage(kind) for kind in self.opened}
+        formats = {kind: self._time_format(kind, staged[kind]) for kind in self.opened}
+        has_steps = any(written and written.style == "numbers" for written in formats.values())
+        choices = {kind: self._choose(kind, staged[kind], has_steps) for kind in self.opened}
+        guessed = {} if self.like else self._guess_times(source, choices)
         tables: list[LinkedTable] = []
-        for kind in range(len(self.kinds)):
-            read = self._read if kind in self.opened else self._without_rows
-            tables.append(read(kind, sum(linked.rows for linked in tables)))
+        for kind, name in enumerate(self.kinds):
+            first = sum(linked.rows for linked in tables)
+            if name in guessed:
+                staged[kind] = self._stage(kind)
+                formats[kind] = self._time_format(kind, staged[kind])
+            if kind in self.opened:
+                tables.append(self._read(kind, first, staged[kind], formats[kind], choices[kind]))
+            else:
+                tables.append(self._without_rows(kind, first))
         nodes = sum(linked.rows for linked in tables)
         check_size(source, nodes, max(linked.table.width for linked in tables))
         dated = links.check_alike(source, tables)
-        if self.like and self.like.time and not any(linked.rows and linked.table.time for linked in tables):
+        if self.like and self.like.time and not self.time_samples:
             dated = self.like.time.dated
         self._link(tables)
-        self.steps.one(links.inherit_times, tables, self.appends_to is not None)
+        self._settle_times(source, tables, dated, list(guessed))
 
         relations = self._relations(tables)
         written: list[_Slices] = []
@@ -160,35 +177,70 @@ class SchemaConverter:
         own = {relation.name: relation.target for relation in self.like.relations if relation.source == kind}
         return LinkedTable(self.like.tables[kind].model_copy(update={"labels": []}), first, [], own)
 
-    def _read(self, kind: int, first: int) -> LinkedTable:
+    def _stage(self, kind: int) -> StagedTable:
         opened = self.opened[kind]
-        spec = opened.spec
         staged = stage_table(self.steps, f"table{kind}", opened.input, opened.roles)
         if staged.name != f"the {opened.input.what} table":
             named = [one.model_copy(update={"origin": f'table "{opened.name}": {one.origin}'}) for one in staged.chunks]
             staged = replace(staged, chunks=named)
+        return staged
+
+    def _time_format(self, kind: int, staged: StagedTable) -> TimeFormat | None:
+        if not (column := self.opened[kind].spec.time):
+            return None
+        clues = self.steps.map("Reading times", chunk_clues, staged.chunks, column)
+        return time_format(clues, self.like.tables[kind].time_format if self.like else None)
+
+    def _choose(self, kind: int, staged: StagedTable, has_steps: bool) -> list[ColumnChoice]:
+        """Decide how to store the columns that have no role. Those of an earlier store are decided already."""
+        opened = self.opened[kind]
+        names = [] if self.like else [name for name in opened.others if name not in opened.spec.text]
+        return self.steps.one(_choose_columns, staged, {name: opened.spec.types.get(name) for name in names}, has_steps)
+
+    def _guess_times(self, source: str, choices: dict[int, list[ColumnChoice]]) -> dict[str, str]:
+        specs = {opened.name: opened.spec for opened in self.opened.values()}
+        guessed = row_times.undeclared_times(source, specs, {self.kinds[kind]: choices[kind] for kind in choices})
+        for table, column in guessed.items():
+            kind = self.kinds.index(table)
+            self.opened[kind] = replace(self.opened[kind], spec=specs[table].model_copy(update={"time": column}))
+            choices[kind] = [choice for choice in choices[kind] if choice.name != column]
+            self.notes.append(
+                f'Table "{table}" has no "time", so "{column}", its one column of dates, is taken for it. If its rows '
+                'did not come to be then, list the column under "ignore" or "types".'
+            )
+        return guessed
+
+    def _read(
+        self, kind: int, first: int, staged: StagedTable, written: TimeFormat | None, choices: list[ColumnChoice]
+    ) -> LinkedTable:
+        opened = self.opened[kind]
+        spec = opened.spec
         self.notes += staged.notes
-        written = None
-        if spec.time:
-            clues = self.steps.map("Reading times", chunk_clues, staged.chunks, spec.time)
-            written = time_format(clues, self.like.tables[kind].time_format if self.like else None)
         table = NodeTable(
             name=opened.name,
             key=spec.key,
             time=spec.time,
             time_format=written,
-            columns=self._columns(kind, staged),
+            columns=self._columns(kind, staged, choices),
             labels=self._labels(kind, staged),
         )
         read = self.steps.map("Reading keys", links.read_keys_and_times, staged.chunks, table)
-        if blanks := sum(count for _, count in read):
-            self.notes.append(
-                f'Warning: table "{table.name}" has {counted(blanks, "row")} with a blank "{table.time}". Those take '
-                "the time of the rows that they link to, or else have always existed."
-            )
+        self.time_samples += [sample for _, sample in read if sample]
         table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
         columns = sorted(spec.links, key=str.casefold)  # so that a schema's order of links changes nothing
         return LinkedTable(table, first, staged.chunks, {name: self.kinds.index(spec.links[name]) for name in columns})
+
+    def _settle_times(self, source: str, tables: list[LinkedTable], dated: bool, guessed: list[str]) -> None:
+        stored = self.appends_to.manifest.time if self.appends_to else None
+        window = find_window(source, self.time_samples, dated, getattr(self.settings, "time_range", None), stored)
+        blanks = self.steps.one(row_times.settle_times, tables, window, guessed, self.appends_to is not None)
+        self.notes += window.notes
+        for linked, count in zip(tables, blanks, strict=True):
+            if count:
+                self.notes.append(
+                    f'Warning: table "{linked.table.name}" has {counted(count, "row")} with a blank '
+                    f'"{linked.table.time}". Such a row is kept, but no answer sees it before a timed row links to it.'
+                )
 
     def _labels(self, kind: int, staged: StagedTable) -> list[int]:
         first = len(self.labels)
@@ -199,17 +251,15 @@ class SchemaConverter:
             self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
         return list(range(first, len(self.labels)))
 
-    def _columns(self, kind: int, staged: StagedTable) -> list[Column]:
+    def _columns(self, kind: int, staged: StagedTable, choices: list[ColumnChoice]) -> list[Column]:
         opened = self.opened[kind]
         if self.like:
             earlier = zip(self.like.tables[kind].columns, opened.others, strict=True)
             columns = [column.model_copy(update={"name": name}) for column, name in earlier]
         else:
-            names = [name for name in opened.others if name not in opened.spec.text]
-            chosen = dict(zip(names, self.steps.one(_choose_columns, staged, names), strict=True))
-            columns = [column for column in chosen.values() if isinstance(column, Column)]
+            columns = [choice.column for choice in choices if choice.column]
             columns += [Column(name=name, type="text") for name in opened.spec.text]
-            self.notes += _summary(opened, columns, {name: why for name, why in chosen.items() if isinstance(why, str)})
+            self.notes += _summary(opened, columns, choices)
         for index, column in enumerate(columns):
             if column.type == "text":
                 text.check_installed(staged.name, column.name)
@@ -258,10 +308,16 @@ def _named_like(
     return renamed, [relation.model_copy(update={"name": other.name}) for relation, other in links]
 
 
-def _summary(opened: OpenedTable, columns: list[Column], left_out: dict[str, str]) -> list[str]:
+def _summary(opened: OpenedTable, columns: list[Column], choices: list[ColumnChoice]) -> list[str]:
     said = []
     for kind, plural in _PLURALS.items():
         if names := [column.name for column in columns if column.type == kind]:
             said.append(f"{plural} {listing(names)}")
-    said += [f'left out "{name}", which {reason}' for name, reason in left_out.items()]
-    return [f'Table "{opened.name}": {"; ".join(said)}.'] if said else []
+    said += [f'left out "{choice.name}", which {choice.reason}' for choice in choices if choice.reason]
+    notes = [f'Table "{opened.name}": {"; ".join(said)}.'] if said else []
+    if dates := [choice.name for choice in choices if choice.is_unused_date]:
+        notes.append(
+            f'Table "{opened.name}": left out the dates in {listing(dates)}, because a date that was overwritten later '
+            f'would give the future away. To keep one that never changes, add "types: {{{dates[0]}: date}}".'
+        )
+    return notes

@@ -1,5 +1,6 @@
 """PyG's `HeteroData` as the slices of a typed graph. PyG is not imported here."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,15 @@ from distgp.ingest.steps import StepWorker
 from distgp.settings import InputSettings
 from distgp.store.manifest import LabelColumn
 from distgp.store.reader import list_column, matrix
-from distgp.store.schema import ALWAYS, Column, NodeTable, Relation, TimeFormat
+from distgp.store.schema import ALWAYS, NEVER, Column, NodeTable, Relation, TimeRange
 from distgp.tables.keys import hash_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
+from distgp.tables.time_window import find_window, sample_times
 from distgp.tables.times import read_times, time_clues, time_format
 
 SOURCE = "PyG HeteroData"
+EdgeName = tuple[str, str, str]
 
 
 @dataclass
@@ -31,7 +34,7 @@ class HeteroArrays:
     #: For each node type: its size, and any of x, y, time and id.
     nodes: dict[str, dict[str, Any]]
     #: For each edge type: edge_index, and any of edge_attr and time.
-    edges: dict[tuple[str, str, str], dict[str, Any]]
+    edges: dict[EdgeName, dict[str, Any]]
 
 
 def hetero_arrays(data: Any) -> HeteroArrays:
@@ -65,7 +68,7 @@ def _check_lengths(owner: object, values: dict[str, Any], size: int, names: tupl
             raise InputError(f"{SOURCE}: {name} of {owner} has {len(values[name]):,} rows, but needs {size:,}.")
 
 
-def _reverses(edges: dict[tuple[str, str, str], dict[str, Any]]) -> dict[tuple[str, str, str], tuple[str, str, str]]:
+def _reverses(edges: dict[EdgeName, dict[str, Any]]) -> dict[EdgeName, EdgeName]:
     """For each edge type that `ToUndirected` has mirrored, its mirror image. Links are followed both ways anyway."""
     found = {}
     for (source, name, target), values in edges.items():
@@ -75,8 +78,15 @@ def _reverses(edges: dict[tuple[str, str, str], dict[str, Any]]) -> dict[tuple[s
     return found
 
 
+def _time_table(owner: object, times: np.ndarray) -> Table:
+    cells = pa.array(times.reshape(-1), from_pandas=True)
+    return Table.of(f"{SOURCE}: {owner}", pa.table({"time": cells}), first_row=0)
+
+
 class _HeteroConverter:
-    def __init__(self, worker: StepWorker, arrays: HeteroArrays, settings: InputSettings) -> None:
+    def __init__(
+        self, worker: StepWorker, arrays: HeteroArrays, settings: InputSettings, stored: TimeRange | None
+    ) -> None:
         self.worker = worker
         self.arrays = arrays
         self.settings = settings
@@ -88,22 +98,21 @@ class _HeteroConverter:
         self.node_slices: list[str] = []
         self.edge_slices: list[str] = []
         self.ids = {kind: self._ids(kind, values) for kind, values in arrays.nodes.items()}
-        timed = [values for values in (*arrays.nodes.values(), *arrays.edges.values()) if "time" in values]
-        clues = [time_clues(self._time_table(SOURCE, values), "time") for values in timed]
-        self.written: TimeFormat | None = time_format(clues) if timed else None
+        timed = {owner: values for owner, values in (arrays.nodes | arrays.edges).items() if "time" in values}
+        tables = {owner: _time_table(owner, values["time"]) for owner, values in timed.items()}
+        written = time_format([time_clues(table, "time") for table in tables.values()])
+        self.dated = written.style != "numbers" if timed else None
+        read = {owner: read_times(table, "time", written) for owner, table in tables.items()}
+        samples = list(map(sample_times, read.values()))
+        self.window = find_window(SOURCE, samples, bool(self.dated), getattr(settings, "time_range", None), stored)
+        #: By node type or edge type, for those that have times.
+        self.stated = {owner: self.window.apply(times) for owner, times in read.items()}
 
     def _ids(self, kind: str, values: dict[str, Any]) -> pa.Array:
         ids = Table.of(SOURCE, pa.table({"id": values.get("id", np.arange(values["size"]))})).written("id")
         if len(ids.drop_null().unique()) < len(ids):
             raise InputError(f'{SOURCE}: the ids of "{kind}" must all be given, and all differ.')
         return ids
-
-    def _time_table(self, owner: object, values: dict[str, Any]) -> Table:
-        return Table.of(f"{SOURCE}: {owner}", pa.table({"time": values["time"].reshape(-1)}), first_row=0)
-
-    def _read_times(self, owner: object, values: dict[str, Any]) -> np.ndarray:
-        assert self.written
-        return read_times(self._time_table(owner, values), "time", self.written)
 
     def _matrix(self, name: str, values: np.ndarray | None, rows: int) -> FeatureMatrix:
         x = np.zeros((rows, 0)) if values is None else values
@@ -112,8 +121,7 @@ class _HeteroConverter:
     def _nodes(self, kind: str, values: dict[str, Any]) -> NodeTable:
         size = values["size"]
         nodes = np.arange(size) + self.first[kind]
-        if "time" in values:
-            self.times[nodes] = self._read_times(kind, values)
+        self.times[nodes] = self.stated.get(kind, ALWAYS)
         labels, encoded = array_labels(SOURCE, "y", values.get("y"), size, self.settings.label_type)
         indices = list(range(len(self.labels), len(self.labels) + len(labels)))
         self.labels += [label.model_copy(update={"name": f"{kind}.{label.name}"}) for label in labels]
@@ -141,13 +149,30 @@ class _HeteroConverter:
             rows=[size],
         )
 
-    def _edges(self, relation: int, name: tuple[str, str, str], x: FeatureMatrix, width: int) -> None:
-        values = self.arrays.edges[name]
-        src = values["index"][0].astype(np.int64) + self.first[name[0]]
-        dst = values["index"][1].astype(np.int64) + self.first[name[2]]
+    def _ends(self, name: EdgeName) -> tuple[np.ndarray, np.ndarray]:
+        index = self.arrays.edges[name]["index"].astype(np.int64)
+        return index[0] + self.first[name[0]], index[1] + self.first[name[2]]
+
+    def _fill_blank_times(self, names: Iterable[EdgeName]) -> None:
+        """Let a node with a blank time exist from the first edge that shows it to.
+
+        An edge shows that if it has a time of its own. So does one from a timed node, if it is that node's only edge of
+        its type, as from an order to its customer.
+        """
+        first = np.full(len(self.times), NEVER)
+        for name in names:
+            ends = self._ends(name)
+            for own, other in (ends, ends[::-1]):
+                if name in self.stated:
+                    np.minimum.at(first, own, self.stated[name])
+                elif np.bincount(other).max(initial=0) == 1 < np.bincount(own).max(initial=0):
+                    np.minimum.at(first, own, np.where(self.times[other] == ALWAYS, NEVER, self.times[other]))
+        self.times = np.where(self.times == NEVER, first, self.times)
+
+    def _edges(self, relation: int, name: EdgeName, x: FeatureMatrix, width: int) -> None:
+        src, dst = self._ends(name)
         columns: dict[str, Any] = slices.link_columns(src, dst, relation, self.times)
-        if "time" in values:
-            columns["time"] = np.maximum(columns["time"], self._read_times(name, values))
+        columns["time"] = np.maximum(columns["time"], self.stated.get(name, ALWAYS))
         for rows in row_slices(len(src), rows_per_slice(width)):
             own = {column: cells[rows] for column, cells in columns.items()}
             if width:
@@ -163,6 +188,8 @@ class _HeteroConverter:
         attrs = [
             self._matrix(f"{name}.edge_attr", one.get("attr"), len(one["index"][0])) for name, one in edges.items()
         ]
+        if (self.times == NEVER).any():
+            self._fill_blank_times(edges)
         kinds = list(self.arrays.nodes)
         relations = []
         for number, (name, x) in enumerate(zip(edges, attrs, strict=True)):
@@ -180,8 +207,8 @@ class _HeteroConverter:
             labels={"node": self.labels},
             tables=tables,
             relations=relations,
-            dated=self.written.style != "numbers" if self.written else None,
-            notes=describe_labels({"node": self.labels}),
+            dated=self.dated,
+            notes=[*self.window.notes, *describe_labels({"node": self.labels})],
         )
 
 
@@ -189,5 +216,8 @@ def _dense(x: FeatureMatrix, rows: slice) -> np.ndarray:
     return matrix(x.column(rows)) if x.width else np.zeros((rows.stop - rows.start, 0), np.float32)
 
 
-def stage_hetero(worker: StepWorker, arrays: HeteroArrays, settings: InputSettings) -> StagedGraph:
-    return _HeteroConverter(worker, arrays, settings).run()
+def stage_hetero(
+    worker: StepWorker, arrays: HeteroArrays, settings: InputSettings, stored: TimeRange | None
+) -> StagedGraph:
+    """Write the slices of a typed graph. Under `--append`, `stored` is the range of the store's times."""
+    return _HeteroConverter(worker, arrays, settings, stored).run()

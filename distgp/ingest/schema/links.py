@@ -1,4 +1,4 @@
-"""The steps that follow a schema's links: index each table's keys, look the link columns up, and hand times down."""
+"""The steps that follow a schema's links: index each table's keys, and look the link columns up."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +15,10 @@ from distgp.store.schema import ALWAYS, NodeTable
 from distgp.tables.cells import MISSING_WORDS, NEAR_IDS, near_match
 from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.table import Table
+from distgp.tables.time_window import sample_times
 from distgp.tables.times import read_times
 
-#: An int64 array with the time of each node, in the input's order.
-TIMES = "staged/times"
-#: Under `--append`: the `hash`, `time` and `node` of the store's rows that are linked to, sorted by hash.
+#: Under `--append`: the `hash`, `time`, `exists_from` and `node` of the store's rows that are linked to.
 LINKED_ROWS = "layout/linked"
 
 
@@ -42,8 +41,8 @@ class LinkedTable:
         return slice(self.first + chunk.start, self.first + chunk.start + chunk.rows)
 
 
-def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> tuple[bool, int]:
-    """Returns whether its keys are integers, and how many of its rows lack the time that the table has."""
+def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> tuple[bool, list[int]]:
+    """Save a chunk's times and the hashes of its keys. Return whether the keys are integers, and some of the times."""
     rows = chunk.load(worker)
     columns = {"time": np.full(chunk.rows, ALWAYS)}
     if table.time and table.time_format:
@@ -55,10 +54,11 @@ def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> t
         columns["hash"] = hash_keys(keys)
         is_integer = keys.type == pa.int64() or not chunk.rows
     worker.put(f"staged/keys-{chunk.key}", pa.table(columns))
-    return is_integer, int(np.sum(columns["time"] == ALWAYS)) if table.time else 0
+    return is_integer, sample_times(columns["time"])
 
 
-def _row(worker: StepWorker, linked: LinkedTable, row: int) -> Table:
+def table_row(worker: StepWorker, linked: LinkedTable, row: int) -> Table:
+    """Load one row of a table, so that a message can name its place."""
     chunk = next(chunk for chunk in linked.chunks if row < chunk.start + chunk.rows)
     return chunk.load(worker).rows(row - chunk.start, row - chunk.start + 1)
 
@@ -72,7 +72,7 @@ def index_keys(worker: StepWorker, linked: LinkedTable) -> None:
     repeats = np.flatnonzero(hashes[1:] == hashes[:-1])
     if len(repeats):
         earliest = repeats[order[repeats + 1].argmin()]
-        first, second = (_row(worker, linked, row) for row in order[earliest : earliest + 2])
+        first, second = (table_row(worker, linked, row) for row in order[earliest : earliest + 2])
         problem = f"the key {{}} is a duplicate of line or row {first.lines[0]} of {first.name}. Keep one row for each."
         second.refuse(np.ones(1, bool), linked.table.key, problem)
     worker.put_array(f"staged/index-{linked.first}-hashes", hashes)
@@ -110,7 +110,8 @@ def resolve_links(
         hashes = hash_keys(keys)
         nodes = _look_up(worker, tables[kind], hashes)
         if appends:
-            nodes = np.where(nodes < 0, _look_up_stored(worker, tables, kind, hashes), nodes)
+            stored = _look_up_stored(worker, tables, kind, hashes)
+            nodes = np.where(stored < 0, nodes, stored)
         nodes = np.where(keys.is_valid(), nodes, -1)
         unknown = (nodes < 0) & np.asarray(keys.is_valid())
         if unknown.any() and keys.type == pa.string():
@@ -132,26 +133,6 @@ def _refuse_link(worker: StepWorker, rows: Table, column: str, unknown: np.ndarr
         near = near_match(rows.data[column][int(unknown.argmax())].as_py(), known)
     problem = f'{{}} is not a key of table "{target.table.name}".{near}'
     rows.refuse(unknown, column, f"{problem} Correct it, or pass --unknown skip to drop such links.")
-
-
-def inherit_times(worker: StepWorker, tables: Sequence[LinkedTable], appends: bool) -> None:
-    """A row without a time takes the latest of the rows that it links to."""
-    chunks = [(linked, chunk) for linked in tables for chunk in linked.chunks]
-    sources = [f"staged/keys-{chunk.key}" for _, chunk in chunks] + [LINKED_ROWS] * appends
-    times = np.concatenate([worker.get(name)["time"].to_numpy() for name in sources])
-    is_open = times == ALWAYS
-    heirs = [(linked, chunk) for linked, chunk in chunks if linked.links and is_open[linked.nodes(chunk)].any()]
-    has_changed = not is_open.all()
-    while has_changed:
-        has_changed = False
-        for linked, chunk in heirs:
-            own = times[linked.nodes(chunk)]
-            for column in worker.get(f"staged/links-{chunk.key}").drop_columns("hash").columns:
-                targets = column.to_numpy()
-                is_later = is_open[linked.nodes(chunk)] & (targets >= 0) & (times[targets] > own)
-                own[is_later] = times[targets[is_later]]
-                has_changed |= is_later.any()
-    worker.put_array(TIMES, times)
 
 
 def check_alike(source: str, tables: Sequence[LinkedTable]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -15,6 +15,8 @@ from distgp.store.manifest import Manifest
 
 #: Edge types are numbered in 16 bits.
 MAX_TABLES, MAX_RELATIONS = 1000, 10_000
+#: What `types` can say of a column.
+DeclaredType = Literal["number", "category", "date"]
 
 
 class TableSpec(Config):
@@ -27,6 +29,8 @@ class TableSpec(Config):
     text: Columns = Field(default_factory=list)
     label: Columns = Field(default_factory=list)
     ignore: Annotated[Columns, BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
+    #: Overrules the guess at what a column holds. A date is a feature only if it stands here.
+    types: dict[Column, DeclaredType] = Field(default_factory=dict)
 
     @property
     def named_columns(self) -> list[str]:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from distgp.ingest.schema.links import LINKED_ROWS, LinkedTable
 from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
+from distgp.store.history import with_first_links
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store
 from distgp.tables.keys import hash_keys, read_keys
@@ -28,4 +29,6 @@ def find_linked_rows(worker: StepWorker, tables: Sequence[LinkedTable], store: S
             stored = pa.Table.from_batches(batches).append_column("node", nodes)
             hashes = pa.array(node_hashes(tables[kind].table.name, np.concatenate(keys)))
             found.append(stored.filter(pc.is_in(stored["hash"], hashes)))
-    worker.put(LINKED_ROWS, pa.concat_tables(found).sort_by("hash").combine_chunks())
+    linked_rows = pa.concat_tables(found).sort_by("hash")
+    exists_from = with_first_links(store, linked_rows["node"].to_numpy(), linked_rows["time"].to_numpy())
+    worker.put(LINKED_ROWS, linked_rows.append_column("exists_from", pa.array(exists_from)).combine_chunks())

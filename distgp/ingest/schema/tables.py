@@ -36,7 +36,8 @@ class OpenedTable:
 def _open(name: str, spec: TableSpec, settings: TableSettings) -> InputTable:
     """A table whose columns the schema names has a header."""
     what = f'"{name}"'
-    words = tuple(column for column in spec.named_columns if not column.isdecimal() and not names.is_unnamed(column))
+    named = [*spec.named_columns, *spec.types]
+    words = tuple(column for column in named if not column.isdecimal() and not names.is_unnamed(column))
     header = settings.header if isinstance(settings.header, bool) else None
     needed = (*filter(None, (spec.key, spec.time)), *spec.links)
     hints = Hints(bool(words) or header, settings.encoding, settings.separator, words, needed)
@@ -87,7 +88,12 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
         text=find_all(spec.text, "of text"),
         label=find_all(spec.label, "of labels"),
         ignore=find_all(spec.ignore, "to ignore"),
+        types={
+            column: kind for pattern, kind in spec.types.items() for column in find_all([pattern], "to give a type")
+        },
     )
+    if taken := [column for column in spelled.types if column in spelled.named_columns]:
+        raise InputError(f'table "{name}": the column "{taken[0]}" has another role. Take it out of "types".')
     if like:
         (earlier,) = (one for one in like.tables if one.name == name)
         labels = [column for column in saved(like, "tables", name, "labels") or () if column in columns]

@@ -247,7 +247,8 @@ def open_source(
         typed = hetero_arrays(given)
         how = InputSettings(missing=settings.missing, label_type=settings.label_type)
         identity = {"data": digest(content_hash(typed), how.missing, how.label_type)}
-        return Source(identity, lambda steps: steps.here(stage_hetero, typed, how))
+        stored = appends_to.manifest.time if appends_to else None
+        return Source(identity, lambda steps: steps.here(stage_hetero, typed, how, stored))
     _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))
     arrays = pyg_arrays(given, f"PyG {type(given).__name__}", settings.directed)
     reading = settings.missing, settings.label_type

@@ -77,7 +77,12 @@ def _node_labels(worker: StepWorker, nodes: np.ndarray, slices: Sequence[str]) -
 
 
 def review_columns(
-    worker: StepWorker, staged: StagedTable, resolver: NodeResolver, labels: Labels, label_slices: Sequence[str]
+    worker: StepWorker,
+    staged: StagedTable,
+    resolver: NodeResolver,
+    labels: Labels,
+    label_slices: Sequence[str],
+    is_timed: bool,
 ) -> tuple[list[Feature], bool, list[str]]:
     """From a sample: the columns that become features, whether the text is embedded, and notes."""
     tables, firsts = [], []
@@ -100,7 +105,7 @@ def review_columns(
         of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{index}"], np.float64)
         targets.append(leaks.Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
-    features, notes = choose_features(sample, staged, targets)
+    features, notes = choose_features(sample, staged, targets, is_timed)
     if column := staged.roles.columns.get("weight"):
         weights = sample.numbers(column)
         given_away = [t.column.name for t in targets if leaks.determines(weights, t) or leaks.copies(weights, t)]

@@ -106,7 +106,9 @@ class TableConverter:
                 raise InputError(f"{source}: is a collection of graphs, and --time is for a single one. Leave it out.")
             written = self.like and saved(self.like, "time_format")
             earlier = TimeFormat(**written) if written else None
-            times = timed.edge_times(self.steps, self.edge_tables[0], self.settings.hold_out_after, earlier)
+            stored = self.stored.store.manifest.time if self.stored else None
+            times = timed.edge_times(self.steps, self.edge_tables[0], self.settings, earlier, stored)
+            self.notes += times.notes
             self.reading["time_format"] = times.written.model_dump()
             self.node_slices += self.steps.map("Hashing ids", timed.hash_nodes, resolver.index.slices)
         edge_slices, edges = self._edges(resolver, graphs > 0, times)
@@ -229,7 +231,8 @@ class TableConverter:
             space = self.like.edge_features if staged.what in EDGE_INPUTS else self.like.node_features
             embeds = "text" in staged.roles.columns and bool(space and space.text_model and staged.rows)
         else:
-            chosen, embeds, notes = self.steps.one(convert.review_columns, staged, resolver, self.labels, label_slices)
+            reviewed = staged, resolver, self.labels, label_slices, self.settings.time is not None
+            chosen, embeds, notes = self.steps.one(convert.review_columns, *reviewed)
             if chosen and self.settings.missing == "mean" and "time" in staged.roles.columns:
                 raise InputError(f"{staged.name}: --missing mean would carry later rows into earlier ones. Use zero.")
             encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)

@@ -1,6 +1,6 @@
 """What an edge list gains under `--time`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -8,23 +8,29 @@ import pyarrow as pa
 from distgp.errors import InputError
 from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.log import counted
+from distgp.settings import InputSettings
 from distgp.store.schema import ALWAYS, NEVER, TimeFormat, TimeRange
 from distgp.tables.cells import as_array
 from distgp.tables.keys import hash_keys, mixed
 from distgp.tables.table import Table
+from distgp.tables.time_window import TimeWindow, find_window, sample_times
 from distgp.tables.times import TimeClues, read_time, read_times, time_clues, time_format
 
 
 @dataclass(frozen=True)
 class EdgeTimes:
     written: TimeFormat
+    window: TimeWindow = field(default_factory=TimeWindow)
     #: Later edges are held out.
     cutoff: int = NEVER
+    notes: tuple[str, ...] = ()
 
     def columns(self, table: Table, column: str) -> dict[str, np.ndarray]:
-        """Of an edge slice."""
-        times = read_times(table, column, self.written)
-        table.refuse(times == ALWAYS, column, "the time is missing. Fill it in, or remove the row.")
+        """Return the columns that the times add to an edge slice."""
+        times = self.window.apply(read_times(table, column, self.written))
+        problem = "{} is no real time, so the edge may be from before or after --hold-out-after. Correct or remove it."
+        table.refuse((times == NEVER) & (self.cutoff != NEVER), column, problem)
         return {"held": times > self.cutoff, "edge_type": np.zeros(len(times), np.int16), "time": times}
 
 
@@ -32,29 +38,40 @@ def chunk_clues(worker: StepWorker, chunk: Chunk, column: str) -> TimeClues:
     return time_clues(chunk.load(worker), column)
 
 
-def _extremes(worker: StepWorker, chunk: Chunk, column: str, times: EdgeTimes) -> tuple[int, int]:
-    found = times.columns(chunk.load(worker), column)["time"]
-    return int(found.min(initial=NEVER)), int(found.max(initial=ALWAYS))
+def _survey(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[list[int], int]:
+    """Return a sample of a chunk's times, and how many are blank."""
+    times = read_times(chunk.load(worker), column, written)
+    return sample_times(times), int(np.sum(times == ALWAYS))
 
 
 def edge_times(
-    steps: StepRunner, edges: StagedTable, hold_out_after: str | None, earlier: TimeFormat | None
+    steps: StepRunner, edges: StagedTable, settings: InputSettings, earlier: TimeFormat | None, stored: TimeRange | None
 ) -> EdgeTimes:
+    """Find how an edge list writes its times, which of them are real, and after which its edges are held out.
+
+    `earlier` is the format of the store that the input is read like, and `stored` the range of the one appended to.
+    """
     column = edges.roles.columns["time"]
     if earlier and not edges.rows:
         return EdgeTimes(earlier)
-    times = EdgeTimes(time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier))
-    if hold_out_after is None or not edges.rows:
-        return times
-    firsts, lasts = zip(*steps.map("Reading times", _extremes, edges.chunks, column, times), strict=True)
-    span = TimeRange(first=min(firsts), last=max(lasts), dated=times.written.style != "numbers")
-    cutoff = read_time(hold_out_after, "--hold-out-after", span)
+    written = time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier)
+    dated = written.style != "numbers"
+    samples, blanks = zip(*steps.map("Reading times", _survey, edges.chunks, column, written), strict=True)
+    window = find_window(edges.name, samples, dated, getattr(settings, "time_range", None), stored)
+    notes = window.notes
+    if count := sum(blanks):
+        notes += (f'Warning: kept {counted(count, "edge")} with a blank "{column}", which no answer at a time sees.',)
+    real = [time for sample in samples for time in sample if window.first <= time <= window.last]
+    if settings.hold_out_after is None or not real:
+        return EdgeTimes(written, window, notes=notes)
+    span = TimeRange(first=min(real), last=max(real), dated=dated)
+    cutoff = read_time(settings.hold_out_after, "--hold-out-after", span)
     if not span.first <= cutoff < span.last:
         raise InputError(
             f"{edges.name}: its times run from {span.show(span.first)} to {span.show(span.last)}. "
             "Give --hold-out-after a time between those."
         )
-    return EdgeTimes(times.written, cutoff)
+    return EdgeTimes(written, window, cutoff, notes)
 
 
 def hash_nodes(worker: StepWorker, name: str) -> str:
