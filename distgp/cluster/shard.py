@@ -14,7 +14,7 @@ import numpy as np
 from distgp.errors import DistgpError
 from distgp.io.location import Location
 from distgp.store.cache import cached_array, remove
-from distgp.store.decode import CsrArrays, decode_csr, decode_features
+from distgp.store.decode import CsrArrays, FeatureArray, cached_features, decode_csr, dense_rows
 from distgp.store.history import CachedColumns, CachedHistory, History
 from distgp.store.reader import Store
 
@@ -63,7 +63,7 @@ class Shard:
         self.parts = parts
         self.derived = derived
         self.start, self.stop = self.store.bounds[[parts.start, parts.stop]].tolist()
-        self._tables: dict[str | None, np.ndarray] = {}
+        self._tables: dict[str | None, FeatureArray] = {}
         self._columns: dict[int, CachedColumns] = {}
 
     def answer(self, requests: list[Request]) -> list[Any]:
@@ -72,9 +72,9 @@ class Shard:
     def rows(self, name: str | None, width: int, dtype: str, nodes: np.ndarray) -> np.ndarray:
         """Rows of the derived array `name`, or without a name of the features, in their stored precision."""
         if name not in self._tables:
-            table = self._derived_table(name, width, dtype) if name else decode_features(self.store, self.parts)
+            table = self._derived_table(name, width, dtype) if name else cached_features(self.store, self.parts)
             self._tables[name] = table
-        return self._tables[name].take(nodes - self.start, axis=0)
+        return dense_rows(self._tables[name], nodes - self.start)
 
     def columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
         if kind not in self._columns:

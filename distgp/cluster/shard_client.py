@@ -14,6 +14,7 @@ from distgp.cluster.shard import Request, Shard, id_type
 from distgp.cluster.watchdog import Watchdog
 from distgp.io.location import Location
 from distgp.log import logger
+from distgp.store.code_version import CODE_VERSION
 from distgp.store.reader import Store
 
 T = TypeVar("T")
@@ -99,7 +100,7 @@ def divide(sizes: list[int], count: int) -> list[range]:
 def start_shards(store: Store, scratch: Location, watchdog: Watchdog) -> Iterator[ShardClient]:
     """Shards on every host that has CPUs; at least two, so that no process maps the whole store."""
     hosts.check_shared(scratch)
-    derived = scratch / "derived"
+    derived = scratch / f"derived-{CODE_VERSION}"  # a job may be resumed after an upgrade
     places = hosts.actor_options(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
     runs = divide([part.nodes for part in store.manifest.parts], max(len(places), 2))
     factories = [partial(Shard, store, parts, derived) for parts in runs]

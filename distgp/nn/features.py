@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal, TypeAlias
 
 import torch
@@ -155,8 +156,8 @@ def _sample_size(graphs: Sources) -> int:
 
 def _column_means(graphs: Sources, statistics: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
     """[statistics, width], over the sample."""
-    sums = [torch.stack([values.sum(0).double() for values in statistics(x)]) for x in sample_rows(graphs)]
-    return torch.stack(sums).sum(0) / _sample_size(graphs)
+    sums = (torch.stack([values.sum(0).double() for values in statistics(x)]) for x in sample_rows(graphs))
+    return reduce(torch.add, sums) / _sample_size(graphs)
 
 
 def _fit_columns(graphs: Sources, wide: bool) -> dict[str, Tensor]:

@@ -16,8 +16,8 @@ from distgp.sampling.backends.csr import CsrGraphStore
 from distgp.sampling.card import RESIDENT_ARRAYS, CardFeatureStore, ResidentArrays
 from distgp.sampling.prefetch import prefetch
 from distgp.store.cache import cached_array, has_entry, remove, store_paths
-from distgp.store.decode import decode_csr, decode_features
-from distgp.store.feature_store import FeatureStore, TensorFeatureStore
+from distgp.store.decode import FeatureArray, cached_features, decode_csr
+from distgp.store.feature_store import FeatureStore, SparseFeatureStore, TensorFeatureStore
 from distgp.store.flat import FlatFeatures
 from distgp.store.graph_store import GraphStore
 from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, decode_node_column
@@ -202,7 +202,7 @@ class LocalGraph(Graph):
     def features(self) -> FeatureStore:
         if self.manifest.tables:
             return FlatFeatures(self.manifest, self.columns)
-        return self._feature_store(self.manifest.fingerprint, decode_features(self.store))
+        return self._feature_store(self.manifest.fingerprint, cached_features(self.store))
 
     @cached_property
     def history(self) -> HistoryStore:
@@ -217,7 +217,9 @@ class LocalGraph(Graph):
     def _resident(self) -> ResidentArrays:
         return ResidentArrays(self.device)
 
-    def _feature_store(self, fingerprint: str, array: np.ndarray) -> FeatureStore:
+    def _feature_store(self, fingerprint: str, array: FeatureArray) -> FeatureStore:
+        if not isinstance(array, np.ndarray):
+            return SparseFeatureStore(fingerprint, array, self.device)
         rows = TensorFeatureStore(fingerprint, torch.from_numpy(array))
         return rows if self.device.type == "cpu" else CardFeatureStore(rows, self._resident)
 

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from distgp.log import logger
@@ -12,13 +11,13 @@ from distgp.store.cache import cache_root
 from distgp.store.cache_space import Entry
 
 
-def _store(folder: Path, entries: list[Entry]) -> dict[str, Any]:
+def _store(fingerprint: str, entries: list[Entry]) -> dict[str, Any]:
     path = None
     with suppress(OSError):
-        path = (folder / cache_space.STORE_PATH).read_text()
+        path = (entries[-1].folder.parent / cache_space.STORE_PATH).read_text()
     return {
         "store": path,
-        "fingerprint": folder.name,
+        "fingerprint": fingerprint,
         "entries": len(entries),
         "bytes": sum(entry.bytes for entry in entries),
         "last_used": datetime.fromtimestamp(entries[-1].used).isoformat(" ", "seconds"),
@@ -27,7 +26,7 @@ def _store(folder: Path, entries: list[Entry]) -> dict[str, Any]:
 
 
 def run(settings: CacheSettings) -> dict[str, Any]:
-    root = cache_root()
+    root = cache_root().parent
     limit = cache_space.size_limit()
     entries = cache_space.entries(root)
     if settings.clear:
@@ -35,8 +34,8 @@ def run(settings: CacheSettings) -> dict[str, Any]:
         cache_space.clear(root)
         entries = cache_space.entries(root)
         logger.info(f"Removed {max(0, before - sum(entry.bytes for entry in entries)) / 1e6:,.1f} MB.")
-    by_store: dict[Path, list[Entry]] = {}
+    by_store: dict[str, list[Entry]] = {}
     for entry in entries:
-        by_store.setdefault(entry.folder.parent, []).append(entry)
+        by_store.setdefault(entry.folder.parent.name, []).append(entry)
     stores = sorted((_store(*one) for one in by_store.items()), key=lambda store: store["last_used"], reverse=True)
-    return {"folder": str(root.parent), "bytes": sum(one["bytes"] for one in stores), "limit": limit, "stores": stores}
+    return {"folder": str(root), "bytes": sum(one["bytes"] for one in stores), "limit": limit, "stores": stores}

@@ -1,6 +1,7 @@
 """The host cache: arrays decoded or derived once per host, and memory-mapped by all of its workers.
 
-Entries are named by content fingerprints, appear atomically, and are rebuilt if they are damaged or removed.
+Entries are named by the version of the code and by content fingerprints. They appear atomically, and are rebuilt if
+they are damaged or removed.
 """
 
 import fcntl
@@ -16,17 +17,15 @@ from typing import Any
 from weakref import WeakSet
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import DTypeLike
 
 from distgp.errors import InputError
 from distgp.executor import pausing
 from distgp.io.location import naming_write_errors
 from distgp.store import cache_space
+from distgp.store.code_version import CODE_VERSION
 from distgp.store.seals import SEAL, is_intact, seal
 
-#: Part of every entry's path, so that a release which changes what entries hold never reads older ones.
-LAYOUT = "v1"
 #: A process measures the cache after its first entry, and again whenever it has added this share of the limit.
 MEASURED_SHARE = 0.01
 #: Random rows of an array this large miss the TLB so often that huge pages make gathering them a third faster.
@@ -40,9 +39,9 @@ _added: dict[Path, float] = {}
 
 
 def cache_root() -> Path:
-    if named := os.environ.get("DISTGP_CACHE"):
-        return Path(named) / LAYOUT
-    return _default_root(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / LAYOUT
+    """Return the folder, within the cache, that holds the entries which this version of the code has made."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("DISTGP_CACHE") or _default_root(caches), f"{cache_space.LAYOUT}-{CODE_VERSION}")
 
 
 @cache
@@ -67,7 +66,7 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[st
         if is_intact(folder):
             return _arrays_in(folder)
     limit = cache_space.size_limit()
-    with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"), FileLock(f"{folder}.lock"):
+    with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"), cache_space.locked(folder):
         if not is_intact(folder):
             _build(folder, build)
         if fingerprint in store_paths:
@@ -87,7 +86,7 @@ def _arrays_in(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _keep_within(limit: int, added: int) -> None:
-    root = cache_root()
+    root = cache_root().parent
     _added[root] = _added.get(root, limit) + added
     if _added[root] >= MEASURED_SHARE * limit:
         _added[root] = 0
@@ -96,16 +95,25 @@ def _keep_within(limit: int, added: int) -> None:
 
 def _build(folder: Path, build: Callable[[Path], None]) -> None:
     draft = Path(f"{folder}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    cache_space.remove_files(folder)
     draft.mkdir()
     try:
         with pausing(None):  # another request of a server might ask for this very entry
             build(draft)
         seal(draft)
+        _drop_small_pages(draft)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _drop_small_pages(folder: Path) -> None:
+    """Take large files out of the page cache, so that `load` reads them back in huge pages."""
+    for path in folder.iterdir():
+        if path.stat().st_size > HUGE_BYTES and hasattr(os, "posix_fadvise"):
+            with path.open("r+b") as file:
+                os.fdatasync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def has_entry(fingerprint: str, name: str) -> bool:
@@ -127,10 +135,6 @@ def array_writer(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Iterat
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(map(int, shape))}
         np.lib.format.write_array_header_1_0(file, header)
         yield lambda rows: file.write(np.ascontiguousarray(rows, dtype=dtype).reshape(-1).data)
-        if file.tell() > HUGE_BYTES and hasattr(os, "posix_fadvise"):  # so that `load` reads it back in huge pages
-            file.flush()
-            os.fdatasync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def load(path: Path) -> np.ndarray:
@@ -153,14 +157,14 @@ def release_pages() -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
+def write_array(path: Path, shape: tuple[int, ...], dtype: DTypeLike, blocks: Iterable[np.ndarray]) -> None:
+    with array_writer(path, shape, dtype) as append:
+        for block in blocks:
+            append(block)
+
+
 def cached_array(
     fingerprint: str, name: str, shape: tuple[int, ...], dtype: DTypeLike, blocks: Callable[[], Iterable[np.ndarray]]
 ) -> np.ndarray:
     """An entry of one array, made from its `blocks` of rows if it is missing."""
-
-    def build(folder: Path) -> None:
-        with array_writer(folder / "array.npy", shape, dtype) as append:
-            for block in blocks():
-                append(block)
-
-    return entry(fingerprint, name, build)["array"]
+    return entry(fingerprint, name, lambda folder: write_array(folder / "array.npy", shape, dtype, blocks()))["array"]

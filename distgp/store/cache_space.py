@@ -1,13 +1,15 @@
 """The room that the host cache takes: what it holds, and removing entries while jobs run.
 
-Each store has a folder, and each entry a folder in that. A process that has mapped an entry's arrays keeps them when
-the entry is removed, and one that asks for it later builds it again.
+An entry is the folder CACHE/VERSION/STORE/NAME. A process that has mapped an entry's arrays keeps them when the entry
+is removed, and one that asks for it later builds it again.
 """
 
 import fcntl
+import glob
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from distgp.errors import InputError
 
 DEFAULT_LIMIT = "20GB"
+#: How the name of every version's folder begins.
+LAYOUT = "v1"
 #: In a store's folder: the path that the store had.
 STORE_PATH = "store.txt"
 
@@ -37,7 +41,8 @@ def size_limit() -> int:
 
 
 def _store_folders(root: Path) -> list[Path]:
-    return list(root.glob("[0-9a-f]" * 32))
+    """Return those of all versions. Unlike `Path.glob`, this passes over a folder that is removed meanwhile."""
+    return [root / name for name in glob.glob(f"{LAYOUT}*/" + "[0-9a-f]" * 32, root_dir=root)]
 
 
 def entries(root: Path) -> list[Entry]:
@@ -62,27 +67,55 @@ def is_mapped(folder: Path) -> bool:
     return False
 
 
-def remove_entry(path: Path) -> bool:
-    """With its lock and what a killed job has left of it. Returns False if it is being built."""
-    folder = path.with_suffix("")
-    lock = folder.with_suffix(".lock")
+@contextmanager
+def _flocked(folder: Path, operation: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with FileLock(lock, blocking=False):
-            for leftover in (".old", ".draft"):
-                shutil.rmtree(folder.with_suffix(leftover), ignore_errors=True)
-            with suppress(FileNotFoundError):
-                shutil.rmtree(folder.rename(folder.with_suffix(".old")))
-            lock.unlink()
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(entry: Path, blocking: bool = True) -> Iterator[None]:
+    """Hold the right to build or remove an entry.
+
+    The shared lock on the whole cache keeps other processes from removing the folders in which the entry's lock lies.
+    """
+    root = entry.parents[2]
+    root.mkdir(parents=True, exist_ok=True)
+    with _flocked(root, fcntl.LOCK_SH), FileLock(entry.with_suffix(".lock"), blocking=blocking):
+        yield
+
+
+def remove_files(entry: Path) -> None:
+    """Remove a `locked` entry, and what a killed job has left of it. Readers see all of its files or none."""
+    for leftover in (".old", ".draft"):
+        shutil.rmtree(entry.with_suffix(leftover), ignore_errors=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(entry.rename(entry.with_suffix(".old")))
+
+
+def remove_entry(path: Path) -> bool:
+    """Remove an entry with its lock. Return False if it is being built."""
+    entry = path.with_suffix("")
+    try:
+        with locked(entry, blocking=False):
+            remove_files(entry)
+            entry.with_suffix(".lock").unlink(missing_ok=True)
     except Timeout:
         return False
     return True
 
 
 def _remove_if_empty(store: Path) -> None:
-    with suppress(OSError):
+    """Remove a store's folder, and then its version's, unless any process is building an entry."""
+    with suppress(OSError), _flocked(store.parents[1], fcntl.LOCK_EX | fcntl.LOCK_NB):
         if set(os.listdir(store)) <= {STORE_PATH}:
             (store / STORE_PATH).unlink(missing_ok=True)
             store.rmdir()
+            store.parent.rmdir()
 
 
 def make_room(root: Path, limit: int) -> None:

@@ -1,18 +1,24 @@
 """Decode a run of parts into the host cache: the CSR by target, and the feature arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from distgp.errors import InputError
-from distgp.store.cache import array_writer, cached_array, entry, has_entry
+from distgp.store.cache import array_writer, cached_array, entry, has_entry, write_array
 from distgp.store.degrees import degree_features
 from distgp.store.reader import Store, matrix
 
 DEGREES_AT_ONCE = 1 << 16
+#: Features stay sparse if they have more columns than this, and at most this share of their values is not zero.
+SPARSE_WIDTH = 256
+SPARSE_SHARE = 0.1
+
+FeatureArray: TypeAlias = np.ndarray | csr_array
 
 
 @dataclass(frozen=True)
@@ -40,22 +46,66 @@ def is_decoded(store: Store) -> bool:
     return all(has_entry(manifest.fingerprint, f"{name}-0-{len(manifest.parts)}") for name in ("csr", "nodes-x"))
 
 
-def decode_features(store: Store, parts: range | None = None) -> np.ndarray:
-    """[nodes, width], in the store's own precision."""
+def cached_features(store: Store, parts: range | None = None) -> FeatureArray:
+    """Return the [nodes, width] features: dense in the store's own precision, or sparse in float32."""
     parts, _, count = _span(store, parts)
-    return _decode_rows(store, "nodes", parts, (count, store.manifest.node_features.width))
-
-
-def _decode_rows(store: Store, table: Literal["nodes", "edges"], parts: range, shape: tuple[int, int]) -> np.ndarray:
     manifest = store.manifest
+    shape = (count, manifest.node_features.width)
 
     def blocks() -> Iterator[np.ndarray]:
-        if table == "nodes" and manifest.segments and manifest.node_features.origin == "degree":
+        if manifest.segments and manifest.node_features.origin == "degree":
             degrees = np.diff(decode_csr(store, parts).ptr)  # which appended edges have changed
             return map(degree_features, np.array_split(degrees, len(degrees) // DEGREES_AT_ONCE + 1))
-        return (matrix(batch["x"]) for batch in store.batches(table, ["x"], parts))
+        return _blocks(store, "nodes", parts)
 
-    return cached_array(manifest.fingerprint, f"{table}-x-{parts.start}-{parts.stop}", shape, manifest.dtype, blocks)
+    def build(folder: Path) -> None:
+        if shape[1] > SPARSE_WIDTH and (ptr := _sparse_offsets(blocks(), shape)) is not None:
+            _write_sparse(folder, ptr, blocks())
+        else:
+            write_array(folder / "array.npy", shape, manifest.dtype, blocks())
+
+    arrays = entry(manifest.fingerprint, f"nodes-x-{parts.start}-{parts.stop}", build)
+    return arrays["array"] if "array" in arrays else csr_array((arrays["values"], arrays["col"], arrays["ptr"]), shape)
+
+
+def decode_features(store: Store) -> np.ndarray:
+    """Return all features as a dense array, for callers that cannot take a sparse one."""
+    features = cached_features(store)
+    return features if isinstance(features, np.ndarray) else features.toarray()
+
+
+def dense_rows(features: FeatureArray, rows: np.ndarray) -> np.ndarray:
+    """Return a dense copy of some rows."""
+    return features.take(rows, axis=0) if isinstance(features, np.ndarray) else features[rows].toarray()
+
+
+def _blocks(store: Store, table: Literal["nodes", "edges"], parts: range) -> Iterator[np.ndarray]:
+    return (matrix(batch["x"]) for batch in store.batches(table, ["x"], parts))
+
+
+def _sparse_offsets(blocks: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray | None:
+    """Return the row offsets of the features as a CSR matrix, or None as soon as they turn out to be dense."""
+    counts = [np.zeros(1, np.int64)]
+    allowance = SPARSE_SHARE**2 * shape[0] * shape[1]  # so that a few dense rows at the start do not decide
+    for block in blocks:
+        counts.append(np.count_nonzero(block, axis=1))
+        allowance += SPARSE_SHARE * block.size - counts[-1].sum()
+        if allowance < 0:
+            return None
+    ptr = np.concatenate(counts).cumsum()
+    return ptr.astype(np.int32) if ptr[-1] < 2**31 else ptr
+
+
+def _write_sparse(folder: Path, ptr: np.ndarray, blocks: Iterable[np.ndarray]) -> None:
+    np.save(folder / "ptr.npy", ptr)
+    with (
+        array_writer(folder / "col.npy", (ptr[-1],), ptr.dtype) as append_col,
+        array_writer(folder / "values.npy", (ptr[-1],), np.float32) as append_values,
+    ):
+        for block in blocks:
+            places = np.flatnonzero(block != 0)
+            append_col(places % block.shape[1])
+            append_values(block.ravel()[places])
 
 
 def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
@@ -100,13 +150,16 @@ def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
         np.save(folder / "loop.npy", loop)
 
     arrays = entry(manifest.fingerprint, f"csr-{parts.start}-{parts.stop}", build)
-    space = manifest.edge_features
+    attr = None
+    if manifest.edge_features:
+        name, shape = f"edges-x-{parts.start}-{parts.stop}", (edges, manifest.edge_features.width)
+        attr = cached_array(manifest.fingerprint, name, shape, manifest.dtype, lambda: _blocks(store, "edges", parts))
     return CsrArrays(
         first=first,
         ptr=arrays["ptr"],
         col=arrays["col"],
         weight=arrays["weight"] if manifest.weighted else None,
-        attr=_decode_rows(store, "edges", parts, (edges, space.width)) if space else None,
+        attr=attr,
         strength=arrays["strength"],
         loop=arrays["loop"],
     )

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 
@@ -47,3 +48,19 @@ class TensorFeatureStore(FeatureStore):
 
     def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         return self.table, ids
+
+
+class SparseFeatureStore(FeatureStore):
+    """Sparse rows in the host cache. Only the rows that are asked for are made dense."""
+
+    def __init__(self, fingerprint: str, rows: csr_array, device: torch.device) -> None:
+        """`device` is the graph's, where spans come back."""
+        super().__init__(fingerprint, rows.shape[1])
+        self._rows = rows
+        self._device = device
+
+    def take(self, ids: Tensor) -> Tensor:
+        return torch.from_numpy(self._rows[ids.cpu().numpy()].toarray()).to(ids.device)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return torch.from_numpy(self._rows[start:stop].toarray()).to(self._device)

@@ -1,38 +1,51 @@
-"""Notice cheaply that a folder's files are no longer as they were written."""
+"""Notice that a folder's files are no longer as they were written.
 
+The seal holds a checksum of every file. Reading them all again is slow, so the seal's own modification time records
+when that was last done. It is done again once a file has been touched, the host has restarted, or a day has passed.
+"""
+
+import hashlib
 import json
-import zlib
+import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+from xxhash import xxh3_64
+
 SEAL = "seal.json"
-#: A write changes a file's time. A crash or a failing disk does not, so blocks from all over the file are read too.
-SAMPLED_BLOCKS = 64
-BLOCK_BYTES = 4096
+#: A failing disk changes a file without leaving a sign, so a check is trusted only for this long.
+TRUSTED_SECONDS = 24 * 3600
 
 
-def _marks(file: Path) -> list[int]:
-    """Its size, its time, and a checksum of evenly spread blocks, the first and the last among them."""
-    about = file.stat()
-    last = max(about.st_size - BLOCK_BYTES, 0)
-    blocks = min(SAMPLED_BLOCKS, about.st_size // BLOCK_BYTES + 2)
-    checksum = 0
-    with file.open("rb", buffering=0) as stream:
-        for block in range(blocks):
-            stream.seek(last * block // (blocks - 1))
-            checksum = zlib.crc32(stream.read(BLOCK_BYTES), checksum)
-    return [about.st_size, about.st_mtime_ns, checksum]
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
-def _contents(folder: Path) -> dict[str, list[int]]:
-    return {file.name: _marks(file) for file in folder.iterdir() if file.name != SEAL}
+def _files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if file.name != SEAL]
 
 
 def seal(folder: Path) -> None:
-    (folder / SEAL).write_text(json.dumps(_contents(folder)))
+    (folder / SEAL).write_text(json.dumps({file.name: _checksum(file) for file in _files(folder)}))
 
 
 def is_intact(folder: Path) -> bool:
     try:
-        return json.loads((folder / SEAL).read_bytes()) == _contents(folder)
-    except (OSError, ValueError):
+        checksums = json.loads((folder / SEAL).read_bytes())
+        files = _files(folder)
+        if set(checksums) != {file.name for file in files}:
+            return False
+        # Unlike the time of modification, that of the last change cannot be set back by a program.
+        changes = [file.stat().st_ctime for file in files]
+        if (folder / SEAL).stat().st_mtime > max(psutil.boot_time(), time.time() - TRUSTED_SECONDS, *changes):
+            return True
+        if any(_checksum(file) != checksums[file.name] for file in files):
+            return False
+    except (OSError, ValueError, TypeError):
         return False
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(folder / SEAL)
+    return True

@@ -1,16 +1,23 @@
 """What the host cache holds, its limit, and emptying it under a running job."""
 
 import os
+import shutil
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
+import torch
 
 import distgp
 from distgp.cli import main
 from distgp.errors import InputError
-from distgp.store import cache
+from distgp.store import cache, seals
 
 MEGABYTE = 10**6
 
@@ -28,9 +35,9 @@ def test_it_names_each_store_and_clear_leaves_other_files(small_store, small_mod
     with pytest.raises(SystemExit):
         main(["cache"])
     assert small_store in capsys.readouterr().out
-    (tmp_path / "cache/v1/mine.txt").touch()
+    (cache.cache_root() / "mine.txt").touch()
     assert distgp.cache(clear=True)["bytes"] == 0
-    assert [file.name for file in (tmp_path / "cache").rglob("*")] == ["v1", "mine.txt"]
+    assert [file.name for file in (tmp_path / "cache").rglob("*")] == [cache.cache_root().name, "mine.txt"]
 
 
 def ask(name):
@@ -80,3 +87,71 @@ def test_a_job_gives_the_same_while_the_cache_is_cleared_again_and_again(small_s
     assert sum(size > 0 for size in removed) > 10
     monkeypatch.setenv("DISTGP_CACHE_LIMIT", "1kB")
     pd.testing.assert_frame_equal(job("cramped"), expected)
+
+
+def test_entries_are_built_and_removed_while_their_folders_are_cleared():
+    def work():
+        for number in range(400):
+            assert cache.cached_array("0" * 32, f"n{number}", (1,), np.uint8, lambda: [np.ones(1)]) == 1
+            cache.remove("0" * 32, f"n{number}")
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(work)
+        while not job.done():
+            distgp.cache(clear=True)
+        job.result()
+
+
+def test_arrays_of_other_code_are_not_reused_but_are_counted_and_cleared(tmp_path):
+    package = shutil.copytree(Path(distgp.__file__).parent, tmp_path / "distgp", ignore=shutil.ignore_patterns("*.pyc"))
+
+    def cached(value):
+        code = f"from distgp.store.cache import *; print(cached_array('0' * 32, 'a', (1,), int, lambda: [{value}])[0])"
+        return int(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
+
+    assert [cached(1), cached(2)] == [1, 1]
+    with (package / "nn/features.py").open("a") as file:
+        file.write("# another formula\n")
+    assert cached(3) == 3
+    assert [store["entries"] for store in distgp.cache()["stores"]] == [2]
+    distgp.cache(clear=True)
+    assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize("silently", [False, True])
+def test_one_changed_byte_is_noticed_though_the_file_keeps_its_time(silently, monkeypatch):
+    ask("a")
+    (file,) = cache.cache_root().rglob("*.npy")
+    before = file.stat()
+    with file.open("r+b") as stream:
+        stream.seek(10_000)
+        stream.write(b"\7")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if silently:  # as a failing disk does it, since the last check
+        checked = file.stat().st_ctime + 1
+        os.utime(file.with_name(seals.SEAL), (checked, checked))
+        monkeypatch.setattr(seals.time, "time", lambda: checked + seals.TRUSTED_SECONDS)
+    assert (ask("a") == 1).all()
+
+
+def test_sparse_features_stay_sparse_and_give_the_same_answers(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = scipy.sparse.random(300, 1000, 0.01, "lil", np.float32, rng)
+    x[:2] = 1
+    edges = pd.DataFrame({"src": range(300), "dst": np.roll(range(300), 1)})
+    scipy.sparse.save_npz(tmp_path / "x.npz", x.tocsr())
+    store = distgp.shard(edges=edges, features=tmp_path / "x.npz", out=tmp_path / "store", parts=2, workers=1)
+
+    def embeddings(name):
+        monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / f"cache-{name}"))
+        model = distgp.pretrain(store, out=tmp_path / name, method="dgi", svd="off", hidden=8, steps=2, workers=1)
+        table = distgp.embed(store, model=model, workers=1)
+        return table, sum(file.stat().st_size for file in cache.cache_root().glob("*/nodes-x-*/*"))
+
+    found, size = embeddings("sparse")
+    data = distgp.to_pyg(store)
+    torch.testing.assert_close(data.x, torch.tensor(x.toarray())[data.id])
+    monkeypatch.setattr("distgp.store.decode.SPARSE_WIDTH", 1000)
+    expected, dense_size = embeddings("dense")
+    pd.testing.assert_frame_equal(found, expected, atol=1e-5)
+    assert size < dense_size / 20
