@@ -168,7 +168,8 @@ def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> I
             )
         if len(row.cells) < width:
             warning = f"Warning: {text.name} line {row.line} ends after {len(row.cells)} of {width} cells."
-            text.warning = text.warning or f"{warning} The missing cells of such rows count as blank."
+            if not (text.warning or "").startswith("Warning"):
+                text.warning = f"{warning} The missing cells of such rows count as blank."
             row.cells.extend([""] * (width - len(row.cells)))
         yield row
 

@@ -15,6 +15,8 @@ from distgp.io.location import Location
 from distgp.tables.limits import MAX_ROW_CHARACTERS
 
 BLOCK_BYTES = 8 << 20
+#: A word or two fit many encodings. The commonest one holds unless chardet is this sure of another, or this much surer.
+WESTERN, MIN_CONFIDENCE, MIN_LEAD = "Windows-1252", 0.05, 4
 
 
 def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
@@ -27,12 +29,16 @@ def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
 
 def _encoding_of(piece: bytes) -> str | None:
     """Ask chardet about the words that are not plain ASCII. Among many ids and numbers it would overlook them."""
-    if b"\0" not in piece:  # which UTF-16 and UTF-32 have in every line
-        with suppress(UnicodeError):
-            codecs.getincrementaldecoder("utf-8")().decode(piece)
-            return "utf-8-sig"
-        piece = b" ".join(word for word in re.split(rb'[\s,;"]+', piece) if not word.isascii())
-    return chardet.detect(piece)["encoding"]
+    if b"\0" in piece:  # which UTF-16 and UTF-32 have in every line
+        return chardet.detect(piece)["encoding"]
+    with suppress(UnicodeError):
+        codecs.getincrementaldecoder("utf-8")().decode(piece)
+        return "utf-8-sig"
+    words = dict.fromkeys(word for word in re.split(rb'[\s,;"]+', piece) if not word.isascii())
+    best, *others = chardet.detect_all(b" ".join(words), ignore_threshold=True)
+    western = next((one["confidence"] for one in others if one["encoding"] == WESTERN), 0)
+    is_open = best["confidence"] < MIN_CONFIDENCE and western * MIN_LEAD > best["confidence"]
+    return WESTERN if is_open else best["encoding"]
 
 
 class Text:
@@ -56,6 +62,8 @@ class Text:
             if not encoding and (not piece.isascii() or (self.number == 0 and b"\0" in piece[:2])):
                 encoding = _encoding_of(piece)
                 decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+                if encoding and not encoding.lower().startswith("utf"):
+                    self.warning = self.warning or f"Read {self.name} as {encoding}. --encoding overrules this."
             try:
                 yield decoder.decode(piece, final=not piece)
             except UnicodeError as error:
