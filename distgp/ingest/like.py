@@ -113,6 +113,21 @@ def refuse_further_columns(like: Manifest, what: str, table: InputTable, known: 
             )
 
 
+def identity_columns(stored: Manifest | None, what: str, table: InputTable, roles: Roles) -> tuple[list[str], bool]:
+    """Return the columns that make up the identity of a table's rows, and whether it has all of the `stored` table's.
+
+    A column that numbers the rows is left out, and so is one that the store's first export lacked.
+    """
+    head = table.head
+    own = [name for name in head.data.column_names if not head.is_index(name) or name in roles.columns.values()]
+    earlier = saved(stored, "tables", what) if stored else None
+    if not earlier:
+        return own, True
+    cells = {names.plain(name) for name in earlier["columns"] if name not in earlier["roles"].values()}
+    own = [name for name in own if names.plain(name) in cells or name in roles.columns.values()]
+    return own, cells - set(map(names.plain, own)) <= set(names.ROW_NUMBERS)
+
+
 def earlier_encoder(like: Manifest, table: InputTable, roles: Roles, dtype: Dtype) -> FeatureEncoder | None:
     """With this table's spelling of its columns, which become the features of `roles`. None if it is not known."""
     what = "edges" if table.what == "hold_out" else table.what

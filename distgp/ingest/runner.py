@@ -21,6 +21,7 @@ class ShardRunner(FolderRunner[str]):
 
     def __init__(self, settings: ShardSettings) -> None:
         super().__init__(settings)
+        self.overlap = settings.overlap
         self.memory = int(settings.memory)
         fraction = settings.hold_out if isinstance(settings.hold_out, float) else 0.0
         tables = None if fraction else settings.hold_out
@@ -49,7 +50,7 @@ class ShardRunner(FolderRunner[str]):
             graph = self.source.stage(steps)
             if self.like:
                 check_like(graph, self.like.manifest, str(self.like.location))
-            manifest = build_store(steps, output, graph, self.options, self.marks_held_out)
+            manifest = build_store(steps, output, graph, self.options, self.marks_held_out, self.overlap)
         log_notes(manifest.notes)
         counts = {"graph": manifest.graphs} if manifest.graphs else {}
         if manifest.tables:

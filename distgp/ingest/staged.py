@@ -10,6 +10,9 @@ Nodes are numbered from 0 in the input's order. The slices are Arrow tables:
 
 In a typed or timed graph, nodes also have `time` and `hash`, and edges `time` and the even `edge_type` of their
 relation. With `tables`, the nodes are numbered kind by kind, and have their columns as the list `x`.
+
+The nodes of `tables` and the edges of a timed list have their identity as `row`. Those nodes and any edges may have
+`seen`, which marks the rows of a file that the store has taken in before.
 """
 
 from typing import Any, Literal
@@ -52,11 +55,16 @@ class StagedGraph(Config):
     #: None without times; else whether they are dates.
     dated: bool | None = None
     reading: dict[str, Any] | None = None
+    #: As in the manifest. `mirrored` is known once the edges are routed.
+    inputs: list[str] = Field(default_factory=list)
+    mirrored: bool | None = None
 
     #: For an append. The nodes from this one on are only named, and have no features of their own.
     described: int | None = None
     #: The table of the store's rows that are linked to, whose `node` column continues the staged numbers.
     linked_rows: str | None = None
+    #: Whether the input has all the columns that the identities of the store's rows cover.
+    has_identities: bool = True
     #: Whether a collection's ids only count its nodes, and its graphs.
     numbered_nodes: bool = False
     numbered_graphs: bool = False

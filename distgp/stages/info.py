@@ -106,6 +106,7 @@ def _store(manifest: Manifest) -> dict[str, Any]:
         "edge_imbalance": _imbalance([part.edges for part in manifest.parts]),
         "edge_cut": round(sum(part.cut for part in manifest.parts) / max(manifest.edges, 1), 4),
         **(_appended(manifest) if manifest.revisions else {}),
+        **({"overlap": manifest.overlap} if manifest.overlap else {}),
         "bytes": sum(file.bytes for file in manifest.files.values()),
         "fingerprint": manifest.fingerprint,
         "notes": manifest.notes,

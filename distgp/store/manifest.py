@@ -1,4 +1,7 @@
-"""The store's format, version 2. Version 1 is the same without tables, relations, time, segments and `reading`.
+"""The store's format, version 3.
+
+Version 2 is the same without blank times, the columns `row`, and the manifest's `inputs`, `overlap` and `mirrored`.
+Version 1 also lacks tables, relations, time, segments and `reading`.
 
 Internal node ids are dense, and contiguous per part. In a collection they are also contiguous per graph, graphs are
 numbered in the same order, and no graph spans two parts. Row groups are small, so that readers can stream.
@@ -29,14 +32,16 @@ One row per edge, in the user's direction, in the part that owns dst: src, dst a
 A store with `relations` is typed, timed or both. Its edges/ hold every linked pair, whatever its relation and time.
 Within a part its nodes stand kind by kind, and nodes/ has:
     x         list<float32>     if there are `tables`: the columns of its kind
-    time      int64             from when it exists
-    hash      int64             of its key, or else of its cells. It orders rows alike in every export
+    time      int64             from when it exists; `NEVER` for a blank, which then follows from its first link
+    hash      int64             of its key, or else of its stored values. It orders rows alike in every export
+    row       int64             if there are `tables`: the identity of a row without a key, else 0
 
 history/part-N.parquet, only in such a store: every link from both of its ends, with repeats, sorted by (dst, edge_type,
 time, src's hash):
     src, dst  int64
     edge_type int16             see `EdgeType`
-    time      int64             from when it exists
+    time      int64             from when it exists, or `NEVER`
+    row       int64             only in a timed edge list: the identity of its row, apart from its ends and its time
     x         fixed_size_list<float32>, only if some relation has values; the narrower ones' are padded
 
 segments/NAME/TABLE.parquet hold what was appended, in the same columns. Their nodes and graphs continue the internal
@@ -47,7 +52,7 @@ earlier file's row of the same pair. Degree features then follow from the edges,
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, StrictInt, StrictStr
+from pydantic import ConfigDict, Field, StrictInt, StrictStr
 
 from distgp.config import Config, digest
 from distgp.io.document import Document, Fingerprint
@@ -89,17 +94,17 @@ class Segment(Config):
 class Revision(Config):
     """A store as it was before an append."""
 
+    model_config = ConfigDict(extra="ignore")  # version 2 kept a hash of the appended input here
+
     fingerprint: Fingerprint
     nodes: int
     edges: int
     graphs: int
-    #: A hash of what was then appended, if that could not be told from further rows by its ids.
-    appended: str = ""
 
     @staticmethod
-    def of(manifest: "Manifest", appended: str = "") -> "Revision":
+    def of(manifest: "Manifest") -> "Revision":
         sizes = {"nodes": manifest.nodes, "edges": manifest.edges, "graphs": manifest.graphs}
-        return Revision(fingerprint=manifest.fingerprint, appended=appended, **sizes)
+        return Revision(fingerprint=manifest.fingerprint, **sizes)
 
 
 class LabelColumn(Config):
@@ -167,6 +172,12 @@ class Manifest(Document):
     time: TimeRange | None = None
     #: How its input was read, which `shard --like` repeats.
     reading: dict[str, Any] | None = None
+    #: A hash of the rows of each input file whose rows would count twice if it were applied again.
+    inputs: list[str] = Field(default_factory=list)
+    #: The latest value of `--overlap`.
+    overlap: Literal["add", "replace"] | None = None
+    #: For undirected weights: whether the first input listed every edge in both directions, with the same weight.
+    mirrored: bool | None = None
 
     segments: list[Segment] = Field(default_factory=list)
     #: The segments that the latest merge has replaced. They stay until the next, for jobs that still read them.
@@ -181,9 +192,6 @@ class Manifest(Document):
 
     def continues(self, fingerprint: str | None) -> bool:
         return fingerprint in self.lineage
-
-    def has_appended(self, digest: str) -> bool:
-        return bool(digest) and any(revision.appended == digest for revision in self.revisions)
 
     def part_files(self, table: TableName, parts: Iterable[int]) -> list[str]:
         """Appended parts have none."""
@@ -215,7 +223,7 @@ class Manifest(Document):
     @property
     def layout(self) -> str:
         """A hash of what its kinds, columns and relations mean. A model that knows them takes only stores with that."""
-        tables = [(table.name, [(one.name, one.type, one.width) for one in table.columns]) for table in self.tables]
+        tables = [(table.name, [column.layout for column in table.columns]) for table in self.tables]
         relations = [relation.model_dump(exclude={"links", "reverse"}) for relation in self.relations]
         spaces = [] if tables else [space.model_dump() for space in (self.node_features, self.edge_features) if space]
         return digest(tables, relations, spaces, self.node_features.text_model, self.time is None)
@@ -260,6 +268,7 @@ class Manifest(Document):
     def sealed(self) -> "Manifest":
         """This manifest with its fingerprint set. A plain graph's is the same as in version 1."""
         left_out = {"fingerprint", "source", "notes", "generated", "partitioner", "reading", "retired"}
+        left_out |= {"inputs", "overlap", "mirrored"}
         if not self.segments:
             left_out |= {"segments", "revisions"}
         if not self.is_relational:

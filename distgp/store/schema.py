@@ -52,11 +52,20 @@ class Column(Config):
     """
 
     name: str
-    type: Literal["number", "category", "date", "vector", "text"]
+    type: Literal["number", "category", "date", "vector", "text", "blank"]
     width: int = 1
+    #: Whether it had no value in the first export. Its type is then "blank", until later values show it.
+    began_blank: bool = False
+    #: The words among a column's numbers that count as blank, such as "pending".
+    blank_words: list[str] = Field(default_factory=list)
     format: TimeFormat | None = None
     #: The commonest words, by their hashes. Only `to_pyg` and the methods that know no time read them.
     categories: dict[int, str] = Field(default_factory=dict)
+
+    @property
+    def layout(self) -> tuple[str, str, int]:
+        """What a model relies on. One that saw only blanks does not read the column, whatever it holds later."""
+        return self.name, "blank" if self.began_blank else self.type, self.width
 
     @property
     def flat_width(self) -> int:

@@ -26,6 +26,8 @@ USUAL = {
 }
 _DATES = ("timestamp", "date", "at")
 _COUNTERS = ("index", "indexlevel0", "row", "rowid", "rownumber", "key", "num", "no", "nr")
+#: The nameless column in which pandas or R numbers the rows, as `plain` spells it.
+ROW_NUMBERS = ("column1", "unnamed0", "indexlevel0")
 #: Single letters are left out, for they may well be ids.
 _KNOWN = {name for names in USUAL.values() for name in names if len(name) > 1}
 _NEO4J = re.compile(r"^[^:]*:((?:start_|end_)?id)(?:\(.*\))?$|:(?:int|long|float|double|boolean|string)(?:\[\])?$")

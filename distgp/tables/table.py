@@ -98,7 +98,7 @@ class Table:
 
     def is_index(self, column: str) -> bool:
         """Whether this is the nameless column in which pandas or R numbers the rows."""
-        return self.has_header and names.plain(column) in ("column1", "unnamed0", "indexlevel0")
+        return self.has_header and names.plain(column) in names.ROW_NUMBERS
 
     def strings(self, column: str) -> pa.Array:
         return self.written(column).cast(pa.string())

@@ -2,20 +2,20 @@
 
 import shutil
 from collections import Counter
+from itertools import pairwise, permutations
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 
 import distgp
 from distgp.errors import DistgpError, InputError
 from distgp.ingest.append import compaction
-from distgp.sampling.graph import LocalGraph
 from distgp.store.decode import decode_features
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store
@@ -67,50 +67,94 @@ def files(store):
     return {file: file.is_dir() or file.read_bytes() for file in folder.parent.rglob("*") if folder in file.parents}
 
 
-ROWS = st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), min_size=1, max_size=12)
-
-
-@settings(max_examples=30)
-@given(
-    st.lists(ROWS, min_size=2, max_size=4),
-    st.sets(st.sampled_from(["directed", "weight", "time", "nodes", "label", "kinds"])),
+#: Each row has a day, two small numbers that become its ids, and a value. So equal rows are common.
+ROWS = st.lists(st.tuples(*(st.integers(0, top) for top in (3, 4, 4, 2))), min_size=6, max_size=24).map(
+    lambda rows: pd.DataFrame(sorted(rows, key=lambda row: row[0]), columns=["day", "src", "dst", "value"])
 )
-def test_appends_give_what_sharding_all_rows_does(tmp_path_factory, monkeypatch, days, traits):
+OVERLAPS = st.sampled_from([None, "add", "replace"])
+
+
+def cut_into_exports(rows, data, are_totals, overlap):
+    """Return the rows of each export. Those of `--overlap add` are further events, and one of them may come twice.
+
+    The others cover whole days, and reach back over earlier exports: to the first day if their weights are totals.
+    """
+    if overlap == "add" or (overlap is None and data.draw(st.booleans())):
+        cuts = sorted(data.draw(st.sets(st.integers(1, len(rows) - 1), min_size=1, max_size=3)))
+        exports = [rows[start:stop] for start, stop in pairwise([0, *cuts, len(rows)])]
+    else:
+        days = rows.day.unique()
+        firsts = [0 if are_totals else data.draw(st.sampled_from(days[: n + 1])) for n in range(len(days))]
+        exports = [rows[rows.day.between(first, last)] for first, last in zip(firsts, days, strict=True)]
+    cells = [sorted(rows.drop(columns=["day"] * are_totals).to_numpy().tolist()) for rows in exports]
+    assume(all(cells.count(one) == 1 for one in cells))  # an export with the rows of another is that file again
+    return [*exports, data.draw(st.sampled_from(exports)).iloc[::-1]]
+
+
+def check_appends(folder, first, later, whole, overlap):
+    store = run_shard(folder, **first, parts=2)
+    expected = content(run_shard(folder, **whole, like=store.location.uri, parts=3))
+    for number, tables in enumerate(later):
+        before = files(store)
+        try:
+            store = append(store, **tables, overlap=None if number else overlap)
+        except InputError as error:
+            assert overlap is None and "--overlap" in str(error) and files(store) == before
+            return
+    assert content(store) == expected
+
+
+def is_mirrored(rows, columns):
+    rows = rows[rows.src != rows.dst]
+    forward, backward = (sorted(rows[[*ends, *columns]].to_numpy().tolist()) for ends in permutations(["src", "dst"]))
+    return bool(forward) and forward == backward
+
+
+@settings(max_examples=30, derandomize=True)
+@given(
+    ROWS, st.sets(st.sampled_from(["directed", "time", "nodes", "label", "kinds", "unweighted"])), OVERLAPS, st.data()
+)
+def test_appended_edges_give_what_sharding_the_whole_does(tmp_path_factory, monkeypatch, rows, traits, overlap, data):
     monkeypatch.setattr(compaction, "MAX_SEGMENTS", 2)
-    folder = tmp_path_factory.mktemp("append")
-    edges = pd.DataFrame(
-        [(day, *pair) for day, rows in enumerate(days) for pair in rows], columns=["day", "src", "dst"]
-    )
-    flags = {"directed": "directed" in traits}
-    if "kinds" in traits:
-        flags["kinds"] = "user,film"
-    if "weight" in traits:
-        edges["weight"] = 64.0**edges.day * (1 + edges.index % 3)  # no day repeats a stored weight
-        if "kinds" not in traits:  # a store keeps only the larger of an undirected pair's two sums
-            edges[["src", "dst"]] = np.sort(edges[["src", "dst"]])
-    if "time" in traits:
-        edges["when"] = 10 * edges.index // 25 + 1000 * (edges.day % 2) + 100 * edges.day
-        flags["time"] = "when"
-    if "label" in traits:
-        edges["label"] = (edges.src + edges.day).astype(str).radd("c").where(edges.index % 3 != 1)
-        flags["label"] = "edges:label"
-    first_day = edges.melt("day", ["src", "dst"][1 * ("kinds" in traits) :]).groupby("value").day.min()
-    nodes = pd.DataFrame({"id": first_day.index, "day": first_day.to_numpy(), "size": first_day.index / 4})
-    if "kinds" in traits:
-        nodes["kind"] = "film"
+    exports = cut_into_exports(rows, data, "time" not in traits, overlap)
+    if "unweighted" in traits:
+        assume(
+            len({str(sorted(one[["day", "src", "dst"]].to_numpy().tolist())) for one in exports}) == len(exports) - 1
+        )
+    assume(not any(is_mirrored(one, ["value", *["day"] * ("time" in traits)]) for one in (rows, *exports)))
 
-    def tables(chosen):
-        rows = {"edges": edges, "nodes": nodes} if "nodes" in traits else {"edges": edges}
-        rows = {name: table[table.day.isin(chosen)].drop(columns="day") for name, table in rows.items()}
-        return {name: table.reset_index(drop=True) for name, table in rows.items() if len(table)}
+    def tables(rows):
+        edges = rows[["src", "dst"]].reset_index(drop=True)
+        if "unweighted" not in traits:
+            edges["weight"] = rows.value.to_numpy() + 0.5
+        if "time" in traits:
+            edges["when"] = shop.START + rows.day.to_numpy() * shop.DAY
+        if "label" in traits:
+            edges["label"] = (edges.src + edges.dst).astype(str).radd("c")
+        ids = np.unique(edges.dst if "kinds" in traits else edges[["src", "dst"]])
+        nodes = pd.DataFrame({"id": ids, "size": ids / 4} | ({"kind": "film"} if "kinds" in traits else {}))
+        return {"edges": edges} | ({"nodes": nodes} if "nodes" in traits else {})
 
-    named = {"feature_columns": "nodes:size"} if "nodes" in traits else {}
-    store = first = run_shard(folder, **tables([0]), **flags, **named, src="src", dst="dst", parts=2)
-    whole = run_shard(folder, **tables(range(len(days))), like=first.location.uri, parts=3)
-    for day in range(1, len(days)):
-        store = append(store, **tables([day]))
-    assert content(store) == content(whole)
-    assert append(store, **tables([len(days) - 1])).manifest == store.manifest
+    named = {"kinds": "user,film", "time": "when", "label": "edges:label", "directed": True}
+    flags = {name: named[name] for name in traits & named.keys()}
+    flags |= {"feature_columns": "nodes:size"} if "nodes" in traits else {}
+    first, *later = map(tables, exports)
+    check_appends(tmp_path_factory.mktemp("append"), first | flags, later, tables(rows), overlap)
+
+
+@settings(max_examples=12, derandomize=True)
+@given(ROWS, OVERLAPS, st.data())
+def test_appended_tables_give_what_sharding_the_whole_does(tmp_path_factory, rows, overlap, data):
+    def tables(rows):
+        customers = pd.DataFrame({"id": np.unique(rows.src)}).assign(age=lambda frame: 20 + frame.id)
+        placed = shop.START + rows.day * shop.DAY
+        orders = pd.DataFrame({"customer": rows.src, "placed": placed, "receipt": 9e9 + rows.dst, "note": rows.value})
+        events = {"time": "placed", "links": {"customer": "customers"}, "ignore": "note"}
+        listed = {"customers": {"path": customers, "key": "id"}, "orders": {"path": orders, **events}}
+        return {"schema": {"tables": listed}}
+
+    first, *later = map(tables, cut_into_exports(rows, data, False, overlap))
+    check_appends(tmp_path_factory.mktemp("append"), first, later, tables(rows), overlap)
 
 
 def shop_until(day, since=-1):
@@ -133,13 +177,13 @@ def test_a_schemas_new_rows_some_tables_and_a_fuller_export(tmp_path, monkeypatc
     store = append(store, schema=paths_only(shop_until(150, 100)))
     store = append(store, schema=paths_only({"customers": shop_until(200, 150)["customers"]}))
     store = append(store, schema=paths_only({"orders": shop_until(200, 150)["orders"]}))
-    store = append(store, schema=shop.schema(shop_until(300)))
+    store = append(store, schema=shop.schema(shop_until(300)), overlap="replace")
     assert content(store) == content(whole) and store.manifest.layout == whole.manifest.layout
     assert append(store, schema=shop.schema(shop_until(300))).manifest == store.manifest
 
 
 def test_two_workers_append_what_one_does(tmp_path, ray_executor):
-    stores = [run_shard(tmp_path, schema=shop.schema(shop_until(100)), parts=2) for _ in range(2)]
+    stores = [run_shard(tmp_path, schema=shop.schema(shop_until(100)), parts=2, overlap="replace") for _ in range(2)]
     one, two = (append(store, schema=shop.schema(shop_until(300)), workers=n) for n, store in enumerate(stores, 1))
     assert one.manifest.segments and one.manifest.fingerprint == two.manifest.fingerprint
 
@@ -147,7 +191,7 @@ def test_two_workers_append_what_one_does(tmp_path, ray_executor):
 def test_hetero_data_that_has_grown(tmp_path):
     data = hetero_data()
     store = run_shard(tmp_path, dataset=data.subgraph({"paper": torch.arange(20)}))
-    assert content(append(store, dataset=data)) == content(run_shard(tmp_path, dataset=data))
+    assert content(append(store, dataset=data, overlap="replace")) == content(run_shard(tmp_path, dataset=data))
 
 
 SMILES = ["CCO", "c1ccccc1", "CC(=O)O", "CCN", "C1CC1", "OCCO"]
@@ -159,8 +203,9 @@ def test_molecules(tmp_path, named):
     table = pd.DataFrame({"smiles": SMILES, "label": [0, 1, 0, 1, 1, 2]})
     table = table.assign(id=list("abcdef")) if named else table
     store = run_shard(tmp_path, graphs=table[:3], parts=2)
-    for rows in (table[:3], table[3:5], table[3:5], table):
+    for rows in (table[:3], table[3:5], table[3:5]):
         store = append(store, graphs=rows.reset_index(drop=True))
+    store = append(store, graphs=table[[True, False, False, True, True, True]], overlap="replace")
     assert content(store) == content(run_shard(tmp_path, graphs=table))
     with pytest.raises(InputError, match=r'graph ".*" is in the store already, with other values for the label'):
         append(store, graphs=table.assign(label=7))
@@ -213,7 +258,9 @@ def test_a_refused_append_changes_nothing(tmp_path, tables, message):
     [
         ({"customers": "id,joined,age\n7,2024-01-05,31\n"}, 'row "7" of table "customers" .* in its columns'),
         ({"customers": "id,joined,age\n7,2024-01-04,30\n"}, 'row "7" of table "customers" .* for its time'),
-        ({"orders": "no,customer,placed\nc,8,2024-03-01\n"}, 'row "c" of table "orders" .* column "customer"'),
+        ({"orders": "no,customer,placed\na,8,2024-01-06\n"}, 'row "a" of table "orders" .* column "customer"'),
+        ({"orders": "no,customer,placed\na,,2024-01-06\n"}, 'row "a" of table "orders" .* column "customer"'),
+        ({"customers": "id,joined,age\n9,2024-01-05,31 years\n"}, 'line 2, column "age": "31 years" is no number'),
         ({"orders": "no,customer,placed\nd,9,2024-03-01\n"}, 'line 2, column "customer": "9" is not a key'),
         ({"notes": "order,length,mood\na,3,ok\n"}, 'notes.csv: has the column "mood"'),
     ],
@@ -231,17 +278,6 @@ def test_nodes_alone_with_a_new_class_and_unknown_ids(tmp_path):
     store = append(store, edges="src,dst\n4,5\n", unknown="add")
     assert decode_features(store)[:, 0].tolist() == [10, 20, 35, 5, 0]
     assert labels(store) == ["a", "b", "a", "A+", None]
-
-
-def test_weights_add_up_unless_the_rows_repeat_the_stores(tmp_path):
-    def weights(store):
-        return LocalGraph(store).topology.strength.tolist()
-
-    first = "src,dst,weight\n0,1,1\n1,2,1\n2,3,1\n"
-    store = shard_files(tmp_path, edges=first, directed=True)
-    assert weights(append(store, edges=first)) == [0, 1, 1, 1]
-    assert weights(append(store, edges=first.replace("2,3,1", "2,3,5\n3,0,2"))) == [2, 1, 1, 5]
-    assert weights(append(store, edges="src,dst,weight\n0,1,3\n")) == [2, 4, 1, 5]
 
 
 def test_held_out_pairs_stay_out(tmp_path):

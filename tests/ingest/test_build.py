@@ -21,11 +21,13 @@ ROW = st.tuples(st.integers(0, 6), st.integers(0, 6), st.integers(0, 5), st.samp
 def merged(rows, directed):
     """(src, dst) -> (given, weight, first row, label)."""
     edges = {}
+    forward = sorted((a, b, weight) for a, b, weight, _ in rows if weight)
+    is_mirrored = forward == sorted((b, a, weight) for a, b, weight in forward)
     for u, v in {pair for a, b, *_ in rows for pair in ([(a, b)] if directed else [(a, b), (b, a)])}:
         own = [n for n, row in enumerate(rows) if row[:2] == (u, v) or (not directed and row[:2] == (v, u))]
-        sums = [sum(rows[n][2] for n in own if rows[n][:2] == pair) for pair in [(u, v), (v, u)]]
+        weight = sum(rows[n][2] for n in own if rows[n][:2] == (u, v) or not is_mirrored)
         label = next((rows[n][3] for n in own if rows[n][3]), None)
-        edges[u, v] = (rows[own[0]][:2] == (u, v), max(sums), own[0], label)
+        edges[u, v] = (rows[own[0]][:2] == (u, v), weight, own[0], label)
     return edges
 
 

@@ -1,59 +1,66 @@
-"""Write an append's new links, and the edges whose weights or labels they change."""
+"""Write an append's new links, and the stored edges whose values it changes."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.config import digest
+from distgp.errors import InputError
 from distgp.ingest.append.appender import Appender
-from distgp.ingest.append.fit import find_repeats
-from distgp.ingest.append.nodes import stored_name
-from distgp.ingest.append.placing import other_values
+from distgp.ingest.append.fit import differing_rows, other_values, stored_name
+from distgp.ingest.append.overlap import Overlap, find_matches
+from distgp.ingest.append.placing import CHECKED
 from distgp.ingest.build.history import link_rows, plain_rows
 from distgp.ingest.build.parts import count_labels, extremes
-from distgp.ingest.build.shuffle import MIRRORED, merge_edges
-from distgp.ingest.schema.slices import content_hashes
+from distgp.ingest.build.shuffle import MIRRORED, SEEN, merge_edges
 from distgp.store.merge import edge_key, keys_of
 from distgp.store.reader import matrix
 from distgp.tables.cells import as_array
+from distgp.tables.identity import hash_matrix
 from distgp.tables.keys import mixed
 
 
-def _link_hashes(links: pa.Table, with_values: bool) -> np.ndarray:
-    x = matrix(as_array(links["x"])) if with_values and "x" in links.column_names else np.zeros((len(links), 0), "f")
-    return content_hashes(mixed(keys_of(links), links["edge_type"].to_numpy()), links["time"].to_numpy(), x)
+def _with_column(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return rows.set_column(rows.column_names.index(name), name, values.cast(rows[name].type))
+
+
+def _link_columns(links: pa.Table) -> np.ndarray:
+    """Return one int64 for each row of a history, which stands for its node and its type of link."""
+    return links["dst"].to_numpy() << 16 | links["edge_type"].to_numpy()
 
 
 @dataclass
 class EdgeAppender(Appender):
+    overlap: Overlap
     #: Of the parts, as they will be.
     bounds: np.ndarray
+    #: In a schema's store: the `_link_columns` of the stored links that the input has too.
+    _confirmed: list[np.ndarray] = field(default_factory=list)
 
-    def run(self) -> str:
-        """Returns a hash of weighted edges, by which they are known if they come again; for others, nothing."""
-        seen = ""
-        replaces_weights = False
-        if self.graph.weighted and not self.graph.is_relational and not self.graph.graphs:
-            seen, replaces_weights = self._survey_weights()
-            if self.store.manifest.has_appended(seen):
-                self.counts["repeats"] += self.graph.edges
-                return seen
-        for rows in self._buckets():
+    def run(self) -> None:
+        for rows in self._buckets() if self.graph.edges else ():
             if self.graph.is_relational:
                 rows = plain_rows(self._write_history(rows), self.graph)
-            self._write_edges(rows, replaces_weights or bool(self.graph.graphs))
-        return seen
+            self._write_edges(rows)
+        if self._has_link_columns:
+            self._refuse_changed_links()
+
+    @property
+    def _has_link_columns(self) -> bool:
+        """Whether links are cells of a schema's rows, and so are new or known with their row."""
+        return any(relation.to_one for relation in self.graph.relations)
 
     def _buckets(self) -> Iterator[pa.Table]:
         for bucket in range(len(self.placement.layout.edge_buckets)):
             rows = pa.concat_tables(self.worker.get(name, bucket) for name in self.graph.edge_slices)
             if self.store.manifest.held_out:
-                rows = rows.filter(~np.isin(rows["key"].to_numpy(), self._held_out))
+                is_held = np.isin(rows["key"].to_numpy(), self._held_out)
+                self.counts["held"] += int(np.sum(is_held & (rows["flags"].to_numpy() & MIRRORED == 0)))
+                rows = rows.filter(~is_held)
             if len(rows):
                 yield self.labels(rows, "edge")
 
@@ -68,73 +75,132 @@ class EdgeAppender(Appender):
         keys = np.sort(keys[np.maximum(keys >> 32, keys & 0xFFFFFFFF) < self.store.manifest.nodes])
         return keys[np.diff(keys, prepend=-1) > 0]  # several times faster than np.unique, which hashes
 
-    def _survey_weights(self) -> tuple[str, bool]:
-        """Their hash; and whether they mostly repeat the store's, and so are a later export and no further rows."""
-        total = pairs = repeats = 0
-        for rows in self._buckets():
-            edges, _ = merge_edges(rows, self.graph.directed, Counter())
-            stored = self.store.links("edges", self._between_known(keys_of(edges)))
-            own, known = (mixed(keys_of(one), one["weight"].to_numpy().view(np.uint32)) for one in (edges, stored))
-            total += int(own.sum())
-            pairs += len(own)
-            repeats += int(np.isin(known, own).sum())
-        return digest(total % 2**64), 2 * repeats > min(pairs, self.store.manifest.edges)
+    def _is_seen(self, rows: pa.Table) -> np.ndarray:
+        """Return a mask of the rows that come from a file which the store has taken in before."""
+        return (rows["flags"].to_numpy() & SEEN != 0) | self.overlap.is_repeat
+
+    def _identities(self, links: pa.Table, stored: pa.Table) -> np.ndarray:
+        """Return the identities of rows of a history. Where the store has none to compare, its values stand in."""
+        hashes = mixed(keys_of(links), links["edge_type"].to_numpy())
+        if self._has_link_columns:
+            return hashes
+        hashes = mixed(hashes, links["time"].to_numpy())
+        if "row" in stored.column_names and self.graph.has_identities:
+            return mixed(hashes, links["row"].to_numpy())
+        space = self.store.manifest.edge_features
+        if "x" in links.column_names and not (space and space.text_model):
+            return mixed(hashes, hash_matrix(matrix(as_array(links["x"]))))
+        return hashes
 
     def _write_history(self, rows: pa.Table) -> pa.Table:
-        """Returns the rows that repeat no stored link with its time and values."""
-        manifest = self.store.manifest
+        """Write the new links, and return the rows for the plain edges, in which a repeat adds no weight."""
         links = link_rows(rows, self.graph)
         stored = self.store.links("history", self._between_known(rows["key"].to_numpy()))
-        is_exact = not (manifest.edge_features and manifest.edge_features.text_model)
-        is_new = find_repeats(_link_hashes(links, is_exact), _link_hashes(stored, is_exact)) < 0
-        self.counts["repeated links"] += int(np.sum(~is_new))
+        given, known = (self._identities(one, stored) for one in (links, stored))
+        is_seen = self._is_seen(rows)
+        if self._has_link_columns:
+            is_new = find_matches(given, known) < 0
+            self._confirmed.append(_link_columns(links)[~is_new])
+        else:
+            is_new = self.overlap.find_repeats(given, known, is_seen, "edges") < 0
+            self.counts["repeated links"] += int(np.sum(~is_new))
         links = links.filter(is_new)
         dst = links["dst"].to_numpy()
-        edge_type = links["edge_type"].to_numpy()
-        for number, relation in enumerate(manifest.relations):
-            is_changed = (edge_type == 2 * number + 1) & (dst < manifest.nodes)
-            if relation.to_one and is_changed.any():
-                item = stored_name(self.store, dst[is_changed.argmax()])
-                raise other_values(self.graph, item, f'values in its column "{relation.name}"')
         self.writer.add("history", links.take(dst.argsort(kind="stable")))
         self._count("history", self._part_of(dst))
-        self._count("relation", edge_type // 2)
+        self._count("relation", links["edge_type"].to_numpy() // 2)
         self.times += extremes(links["time"])
-        return rows.filter(is_new)
+        if self.graph.weighted:
+            rows = _with_column(rows, "weight", pa.array(rows["weight"].to_numpy() * is_new))
+        return rows.filter(is_new | ~is_seen if self.graph.label_names("edge") else is_new)
 
-    def _write_edges(self, rows: pa.Table, replaces_weights: bool) -> None:
-        """A stored edge counts as its pair's first row."""
+    def _refuse_changed_links(self) -> None:
+        """Refuse a known row that links elsewhere than in the store, or to nothing. A blank link may be filled in."""
+        manifest = self.store.manifest
+        known = self.worker.get(CHECKED)["internal"].to_numpy()
+        known = known[known < manifest.nodes]
+        if not len(known):
+            return
+        confirmed = np.sort(np.concatenate([[-1], *self._confirmed]))
+        is_known = np.zeros(manifest.nodes, bool)
+        is_known[known] = True
+        for links in self.store.row_groups(manifest.table_files("history"), ["dst", "edge_type"]):
+            cells = _link_columns(links)
+            cells = cells[(cells & 1 == 1) & is_known[cells >> 16]]
+            if len(lost := cells[confirmed[confirmed.searchsorted(cells, "right") - 1] != cells]):
+                column = manifest.relations[(lost[0] & 0xFFFF) // 2].name
+                raise other_values(
+                    self.graph, stored_name(self.store, lost[0] >> 16), f'values in its column "{column}"'
+                )
+
+    def _write_edges(self, rows: pa.Table) -> None:
         stored = self.store.links("edges", self._between_known(rows["key"].to_numpy()))
-        known = keys_of(stored)
-        earlier = dict(zip(stored.column_names, stored.columns, strict=True))
-        earlier |= {"key": known, "flags": np.where(stored["given"].to_numpy(), 0, MIRRORED)}
-        if replaces_weights:
-            earlier["weight"] = np.zeros(len(stored))
-        rows = pa.concat_tables([pa.table(earlier).select(rows.column_names).cast(rows.schema), rows])
-        edges, _ = merge_edges(rows, self.graph.directed, Counter())
-
-        is_new = ~np.isin(keys_of(edges), known)
-        has_changed = np.zeros(len(stored), bool)
-        for name in stored.column_names:
-            if name == "weight" or name.startswith("label_"):
-                now = edges[name].filter(~is_new)
-                has_changed |= pc.and_not(now.is_valid(), pc.equal(now, stored[name]).fill_null(False)).to_numpy()
-        is_written = is_new.copy()
-        is_written[~is_new] = has_changed
-        written = edges.filter(is_written)
+        given_before = int(stored["given"].to_numpy().sum())
+        if not (self.graph.is_relational or self.overlap.replaces) and (is_seen := self._is_seen(rows)).any():
+            rows = rows.filter(~(is_seen & np.isin(rows["key"].to_numpy(), keys_of(stored))))
+            stored = stored.filter(np.isin(keys_of(stored), rows["key"].to_numpy()))
+        edges, _ = merge_edges(rows, self.graph, Counter())
+        is_new = ~np.isin(keys_of(edges), keys_of(stored))
+        updated, has_changed = self._updated(stored, edges.filter(~is_new))
+        new = edges.filter(is_new)
+        written = pa.concat_tables([new.select(stored.column_names).cast(stored.schema), updated.filter(has_changed)])
+        if has_changed.any():
+            written = written.take(keys_of(written).argsort())
         if self.graph.graphs and len(written) and (first := written["dst"][0].as_py()) < self.store.manifest.nodes:
             raise other_values(self.graph, f"the graph of {stored_name(self.store, first)}", "edges")
         self.writer.add("edges", written)
 
-        owner, source = (self._part_of(edges[end].to_numpy()[is_new]) for end in ("dst", "src"))
+        owner, source = (self._part_of(new[end].to_numpy()) for end in ("dst", "src"))
         self._count("edges", owner)
         self._count("cut", owner[owner != source])
         count_labels(self.counts, "edge", written)
         count_labels(replaced := Counter[str](), "edge", stored.filter(has_changed))
         self.counts.subtract(replaced)
         if not (self.graph.is_relational or self.graph.graphs):
-            self.counts["repeats"] += int(np.sum(stored["given"].to_numpy() & ~has_changed))
-            self.counts["changed"] += int(np.sum(stored["given"].to_numpy() & has_changed))
+            changed = int(np.sum(stored["given"].to_numpy() & has_changed))
+            self.counts.update(changed=changed, repeats=given_before - changed)
+
+    def _updated(self, stored: pa.Table, given: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        """Return the stored edges with the values that the same edges of the input bring, and a mask of the changed."""
+        is_timed = self.graph.is_relational
+        replaces = self.overlap.replaces or bool(self.graph.graphs)
+        updated = stored
+        has_changed = np.zeros(len(stored), bool)
+        if self.graph.weighted and len(stored):
+            if not (is_timed or replaces or self.overlap.choice):
+                raise self.overlap.undecided(f"the store has {self._edge_name(stored, 0)} already")
+            weight = given["weight"].to_numpy().astype(np.float64)
+            if is_timed or not replaces:
+                weight = np.minimum(weight + stored["weight"].to_numpy(), np.finfo(np.float32).max)
+            updated = _with_column(updated, "weight", pa.array(weight.astype(np.float32)))
+            has_changed |= updated["weight"].to_numpy() != stored["weight"].to_numpy()
+
+        conflicts = {}
+        space = self.store.manifest.edge_features
+        if space and not is_timed:  # a timed graph's history has the features of every link
+            conflicts["features"] = differing_rows(given["x"], stored["x"], space)
+            updated = _with_column(updated, "x", pc.if_else(conflicts["features"], given["x"], stored["x"]))
+            has_changed |= conflicts["features"]
+        for index, label in enumerate(self.labels.stored.get("edge", [])):
+            name = f"label_{index}"
+            is_same = pc.equal(given[name], stored[name])
+            conflicts[f'values for the label "{label.name}"'] = ~is_same.fill_null(True).to_numpy()
+            blank_wins = replaces and not is_timed and self.labels.gives("edge", label)
+            values = given[name] if blank_wins else pc.coalesce(given[name], stored[name])
+            updated = _with_column(updated, name, values)
+            both_blank = pc.and_(values.is_null(), stored[name].is_null())
+            has_changed |= ~pc.or_(pc.equal(values, stored[name]).fill_null(False), both_blank).to_numpy()
+        for what, differs in conflicts.items():
+            if differs.any() and not replaces:
+                raise InputError(
+                    f"{self.graph.source}: the store has {self._edge_name(stored, int(differs.argmax()))} with other "
+                    f"{what}. Pass --overlap replace to let the new values win, or leave the row out."
+                )
+        return updated, has_changed
+
+    def _edge_name(self, edges: pa.Table, row: int) -> str:
+        src, dst = (stored_name(self.store, edges[end][row].as_py()) for end in ("src", "dst"))
+        return f"the edge from {src} to {dst}" if self.graph.directed else f"the edge between {dst} and {src}"
 
     def _part_of(self, nodes: np.ndarray) -> np.ndarray:
         return self.bounds[1:].searchsorted(nodes, "right")

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.like import check_like
 from distgp.ingest.staged import Labels, StagedGraph
-from distgp.store.manifest import LabelColumn, Level, Manifest
+from distgp.store.kinds import KindIndex
+from distgp.store.manifest import FeatureSpace, LabelColumn, Level, Manifest
 from distgp.store.reader import Store
 from distgp.tables import names
-from distgp.tables.keys import mixed
+from distgp.tables.cells import as_array
+
+#: A text's embedding depends on its batch and its machine by about so much.
+TEXT_TOLERANCE = 2e-3
 
 
 def check_fits(graph: StagedGraph, store: Store) -> None:
@@ -65,6 +68,10 @@ class LabelMap:
                 stored[level][index] = _with_classes(stored[level][index], column, graph.source)
         return LabelMap(graph.labels, stored)
 
+    def gives(self, level: Level, column: LabelColumn) -> bool:
+        """Whether the input has this one of the store's label columns."""
+        return any(names.plain(one.name) == names.plain(column.name) for one in self.given.get(level, []))
+
     def __call__(self, rows: pa.Table, level: Level) -> pa.Table:
         """The rows with the store's columns `label_J` in place of their own."""
         given = {names.plain(one.name): (index, one) for index, one in enumerate(self.given.get(level, []))}
@@ -115,11 +122,26 @@ def like_stored(ids: pa.Array, kind: pa.DataType, source: str) -> pa.Array:
     return ids.cast(kind)
 
 
-def find_repeats(given: np.ndarray, stored: np.ndarray) -> np.ndarray:
-    """For each given hash, a stored one that equals it, or -1. No stored one stands for two."""
+def differing_rows(given: pa.ChunkedArray, stored: pa.ChunkedArray, space: FeatureSpace) -> np.ndarray:
+    """Return a mask of the rows in which two columns of features differ."""
+    lists = as_array(given)
+    values, kept = (x.flatten().to_numpy() for x in (lists, as_array(stored)))
+    differs = ~np.isclose(values, kept, rtol=0, atol=TEXT_TOLERANCE if space.text_model else 0, equal_nan=True)
+    owners = pc.list_parent_indices(lists).to_numpy()[differs] if differs.any() else []
+    return np.isin(np.arange(len(lists)), owners)
 
-    def numbered(hashes: np.ndarray) -> pa.Array:
-        return pa.array(mixed(hashes, pd.Series(hashes).groupby(hashes, sort=False).cumcount().to_numpy()))
 
-    candidates = np.flatnonzero(pc.is_in(pa.array(stored), pa.array(given)))
-    return np.r_[candidates, -1][pc.index_in(numbered(given), numbered(stored[candidates])).fill_null(-1).to_numpy()]
+def stored_name(store: Store, node: int) -> str:
+    """Name one of the store's nodes for a message."""
+    name = str(store.take("nodes", ["id"], np.array([node]))["id"][0])[:60]
+    if not store.manifest.tables:
+        return f'node "{name}"'
+    table = store.manifest.tables[int(KindIndex(store.manifest).kind_of(np.array([node]))[0])]
+    return f'row "{name}" of table "{table.name}"'
+
+
+def other_values(graph: StagedGraph, item: str, what: str) -> InputError:
+    return InputError(
+        f"{graph.source}: {item} is in the store already, with other {what}. An append changes no such row: leave this "
+        "one out, or shard the whole export with --like."
+    )

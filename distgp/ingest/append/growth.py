@@ -9,6 +9,7 @@ from distgp.ingest.append.compaction import compacted
 from distgp.ingest.append.edges import EdgeAppender
 from distgp.ingest.append.fit import LabelMap
 from distgp.ingest.append.nodes import NodeAppender
+from distgp.ingest.append.overlap import Overlap
 from distgp.ingest.append.placing import Placement
 from distgp.ingest.append.segment import SegmentWriter
 from distgp.ingest.staged import StagedGraph
@@ -20,13 +21,15 @@ from distgp.store.reader import Store
 class Growth(Config):
     #: None if nothing is new.
     manifest: Manifest | None
-    #: Rows that the store had already, edges and links likewise, and edges with another weight or a first label.
+    #: Rows that the store had already, edges and links likewise, and stored edges that have got other values.
     known: int
     repeats: int
     changed: int
+    #: Rows of edges that were left out because their pair is held out.
+    held: int
 
 
-def _with_room(manifest: Manifest, placement: Placement) -> Manifest:
+def _with_room(manifest: Manifest, graph: StagedGraph, placement: Placement) -> Manifest:
     """With the new nodes in its last part. A typed graph's stand kind by kind in a part, so they need their own."""
     if not placement.nodes:
         return manifest
@@ -37,8 +40,10 @@ def _with_room(manifest: Manifest, placement: Placement) -> Manifest:
         last = Part(nodes=0, edges=0)
         history = history and [*history, 0]
     parts.append(last.model_copy(update={"nodes": last.nodes + placement.nodes}))
-    kinds = zip(manifest.tables, placement.kind_rows, strict=True)
-    tables = [table.model_copy(update={"rows": [*table.rows, rows]}) for table, rows in kinds]
+    tables = []
+    for table, given, rows in zip(manifest.tables, graph.tables, placement.kind_rows, strict=True):
+        # A column that was blank so far may have got its type.
+        tables.append(table.model_copy(update={"rows": [*table.rows, rows], "columns": given.columns}))
     return manifest.model_copy(update={"parts": parts, "history": history, "tables": tables})
 
 
@@ -66,28 +71,26 @@ def _counted(manifest: Manifest, counts: Counter[str], times: list[int], labels:
 
 
 def write_segment(
-    worker: StepWorker, graph: StagedGraph, store: Store, placement: Placement, labels: LabelMap
+    worker: StepWorker, graph: StagedGraph, store: Store, placement: Placement, labels: LabelMap, overlap: Overlap
 ) -> Growth:
     """`graph` lists routed files as its slices."""
     before = store.manifest
-    manifest = _with_room(before, placement)
+    manifest = _with_room(before, graph, placement)
     counts: Counter[str] = Counter()
     times: list[int] = []
-    digest = placement.digest
     with SegmentWriter(store, str(len(before.revisions) + 1)) as writer:
         shared = (worker, graph, placement, labels, writer, counts, times)
         NodeAppender(*shared).run()
-        if graph.edges:
-            digest = EdgeAppender(*shared, np.cumsum([0, *(part.nodes for part in manifest.parts)])).run() or digest
-    repeats = counts["repeats"] + (0 if graph.tables else counts["repeated links"] // 2)
-    growth = Growth(manifest=None, known=counts["known"], repeats=repeats, changed=counts["changed"])
+        EdgeAppender(*shared, overlap, np.cumsum([0, *(part.nodes for part in manifest.parts)])).run()
+    repeats = counts["repeats"] + counts["repeated links"] // 2
+    growth = Growth(manifest=None, repeats=repeats, **{name: counts[name] for name in ("known", "changed", "held")})
     if not writer.rows:
         return growth
     counts[f"graphs/{len(manifest.parts) - 1}"] = writer.rows["graphs"]
     manifest = _counted(manifest, counts, times, labels).model_copy(
         update={
             "segments": [*before.segments, writer.segment],
-            "revisions": [*before.revisions, Revision.of(before, digest)],
+            "revisions": [*before.revisions, Revision.of(before)],
             "files": before.files | writer.files(),
         }
     )

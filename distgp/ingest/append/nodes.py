@@ -7,26 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.ingest.append.appender import Appender
-from distgp.ingest.append.fit import like_stored
-from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, other_values
+from distgp.ingest.append.fit import differing_rows, like_stored, other_values, stored_name
+from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS
 from distgp.ingest.build.parts import count_labels, extremes, gather_nodes
 from distgp.ingest.staged import StoreOptions
-from distgp.store.kinds import KindIndex
 from distgp.store.manifest import Level
-from distgp.store.reader import Store
 from distgp.tables.cells import as_array
-
-#: A text's embedding depends on its batch and its machine by about so much.
-TEXT_TOLERANCE = 2e-3
-
-
-def stored_name(store: Store, node: int) -> str:
-    """For a message."""
-    name = str(store.take("nodes", ["id"], np.array([node]))["id"][0])[:60]
-    if not store.manifest.tables:
-        return f'node "{name}"'
-    table = store.manifest.tables[int(KindIndex(store.manifest).kind_of(np.array([node]))[0])]
-    return f'row "{name}" of table "{table.name}"'
 
 
 class NodeAppender(Appender):
@@ -50,17 +36,13 @@ class NodeAppender(Appender):
 
     def _compare(self, rows: pa.Table, internal: np.ndarray, has_features: np.ndarray) -> None:
         manifest = self.store.manifest
-        stored = self.store.take("nodes", rows.column_names, internal)
+        stored = self.store.take("nodes", [name for name in rows.column_names if name != "row"], internal)
         differences = self._other_labels(rows, stored, "node")
         if manifest.is_relational:
             differences["values for its time"] = rows["time"].to_numpy() != stored["time"].to_numpy()
         if manifest.node_features.origin != "degree":
-            given = as_array(rows["x"])
-            tolerance = TEXT_TOLERANCE if manifest.node_features.text_model else 0
-            values, kept = (x.flatten().to_numpy() for x in (given, as_array(stored["x"])))
-            differs = ~np.isclose(values, kept, rtol=0, atol=tolerance, equal_nan=True)
-            owners = pc.list_parent_indices(given).to_numpy()[differs] if differs.any() else []
-            differences["values in its columns"] = np.isin(np.arange(len(rows)), owners) & has_features
+            differs = differing_rows(rows["x"], stored["x"], manifest.node_features)
+            differences["values in its columns"] = differs & has_features
         for what, differs in differences.items():
             if differs.any():
                 raise other_values(self.graph, stored_name(self.store, internal[differs.argmax()]), what)

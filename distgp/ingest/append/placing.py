@@ -1,6 +1,5 @@
 """Find the staged nodes that the store has already, and give the others the internal ids after its last."""
 
-import hashlib
 import math
 
 import numpy as np
@@ -10,12 +9,14 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.ingest.append.fit import find_repeats, like_stored
+from distgp.ingest.append.fit import like_stored, other_values
+from distgp.ingest.append.graphs import ranks_within, staged_identities, stored_identities
+from distgp.ingest.append.overlap import Overlap, find_matches
 from distgp.ingest.build.layout import POSITIONS, Layout, bucket_rows, edge_cuts
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, check_size
 from distgp.ingest.steps import StepWorker
 from distgp.store.kinds import KindIndex
-from distgp.store.reader import Store, matrix
+from distgp.store.reader import Store
 from distgp.tables.cells import as_array
 
 #: An int32 array with the internal id of each staged node.
@@ -33,8 +34,6 @@ class Placement(Config):
     #: How many are new; and for each of a typed graph's kinds.
     nodes: int
     kind_rows: list[int] = Field(default_factory=list)
-    #: Of graphs that have no ids: a hash of them all, by which they are known if they come again.
-    digest: str = ""
 
 
 def _column(worker: StepWorker, graph: StagedGraph, name: str) -> pa.Array:
@@ -61,35 +60,32 @@ def _by_id(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
     return _index_in(*(pc.binary_join_element_wise(kinds, own.cast(pa.string()), "\0") for kinds, own in pairs))
 
 
-def _by_hash(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
-    """That of a row's key, or of all its cells."""
-    sizes = [sum(table.rows) for table in graph.tables]
+def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> np.ndarray:
+    """Find a typed graph's rows by the hashes of their keys, or by their identities if their table has no key.
+
+    Where the store or the input lacks identities, `hash` stands in, which covers a keyless row's stored values.
+    """
+    has_identities = graph.has_identities and "row" in store.schema("nodes").names
+    staged = {name: _column(worker, graph, name).to_numpy(False) for name in ("hash", "row", "seen")}
     found = []
-    for kind, hashes in enumerate(np.split(_column(worker, graph, "hash").to_numpy(), np.cumsum(sizes)[:-1])):
-        if len(hashes):
-            stored = pa.chunked_array([batch["hash"] for batch in store.batches_of_kind(kind, ["hash"])], pa.int64())
-            found.append(np.r_[KindIndex(store.manifest).nodes_of(kind), -1][find_repeats(hashes, stored.to_numpy())])
+    stop = 0
+    for kind, table in enumerate(graph.tables):
+        rows = slice(stop, stop := stop + sum(table.rows))
+        if not sum(table.rows):
+            continue
+        name = "row" if has_identities and not table.key else "hash"
+        stored = pa.chunked_array([batch[name] for batch in store.batches_of_kind(kind, [name])], pa.int64()).to_numpy()
+        if table.key:
+            matches = find_matches(staged[name][rows], stored)
+        else:
+            what = f'rows of table "{table.name}", which has no key,'
+            matches = overlap.find_repeats(staged[name][rows], stored, staged["seen"][rows], what)
+        found.append(np.r_[KindIndex(store.manifest).nodes_of(kind), -1][matches])
     return np.concatenate(found)
 
 
-def _digest(worker: StepWorker, graph: StagedGraph) -> str:
-    checksum = hashlib.sha256()
-    for name in (GRAPHS, *graph.node_slices, *graph.edge_slices):
-        checksum.update((worker.scratch / name).sha256().encode())
-    return checksum.hexdigest()[:32]
-
-
-def _begins_alike(worker: StepWorker, graph: StagedGraph, store: Store, first: int, size: int) -> bool:
-    """Whether the first staged nodes have the features of the stored ones from `first` on."""
-    rows = worker.get(graph.node_slices[0])[:size]
-    if "x_0" not in rows.column_names:
-        return True
-    stored = store.take("nodes", ["x"], first + np.arange(len(rows)))
-    return np.array_equal(matrix(as_array(rows["x_0"])), matrix(as_array(stored["x"])))
-
-
-def _of_collection(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
-    """Graphs without ids are numbered on from the store's last, unless they begin with the store's own."""
+def _of_collection(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> np.ndarray:
+    """Find graphs by their ids. Those without ids are found by their content, or numbered on from the store's last."""
     membership = worker.array(MEMBERSHIP, np.int32)
     graphs = worker.get(GRAPHS)
     sizes = np.bincount(membership, minlength=graph.graphs)
@@ -97,23 +93,24 @@ def _of_collection(worker: StepWorker, graph: StagedGraph, store: Store) -> np.n
     stored_sizes = stored["size"].to_numpy()
     firsts = stored_sizes.cumsum() - stored_sizes
     ids = like_stored(as_array(graphs["graph"]), stored["graph"].type, graph.source)
-    known = _index_in(ids, stored["graph"])
-    has_grown = (known >= 0) & (sizes != stored_sizes[known])
     if graph.numbered_graphs:
         if stored["graph"].type != pa.int64():
             raise InputError(f'{graph.source}: its graphs have no ids, but the store\'s do. Add a column "graph".')
-        if known[0] < 0 or has_grown.any() or not _begins_alike(worker, graph, store, firsts[known[0]], sizes[0]):
-            ids = pc.add(ids, pc.max(stored["graph"]).as_py() + 1)
-            known[:] = -1
-    elif has_grown.any():
-        raise other_values(graph, f'graph "{ids[int(has_grown.argmax())]}"', "nodes")
+        identities = staged_identities(worker, graph), stored_identities(store, stored_sizes)
+        known = overlap.find_repeats(*identities, False, "graphs, which have no ids,")
+        # The numbers of rows that gave no graph are left out, as in the first export.
+        numbers = ids.to_numpy() - np.cumsum(known >= 0) + pc.max(stored["graph"]).as_py() + 1
+        ids = pa.array(np.where(known < 0, numbers, stored["graph"].to_numpy()[known]))
+    else:
+        known = _index_in(ids, stored["graph"])
+        if (has_grown := (known >= 0) & (sizes != stored_sizes[known])).any():
+            raise other_values(graph, f'graph "{ids[int(has_grown.argmax())]}"', "nodes")
     columns = {"graph": ids, "size": sizes, "internal": known}
     worker.put(PLACED_GRAPHS, pa.table(dict(zip(graphs.column_names, graphs.columns, strict=True)) | columns))
 
     owner = known[membership]
     if graph.numbered_nodes:
-        rank = membership.argsort(kind="stable").argsort() - (sizes.cumsum() - sizes)[membership]
-        return np.where(owner < 0, -1, firsts[owner] + rank)
+        return np.where(owner < 0, -1, firsts[owner] + ranks_within(membership))
     nodes = _by_id(worker, graph, store)
     has_moved = firsts.searchsorted(nodes, "right") - 1 != owner
     if has_moved.any():
@@ -121,21 +118,14 @@ def _of_collection(worker: StepWorker, graph: StagedGraph, store: Store) -> np.n
     return nodes
 
 
-def other_values(graph: StagedGraph, item: str, what: str) -> InputError:
-    return InputError(
-        f"{graph.source}: {item} is in the store already, with other {what}. An append changes no row: leave this one "
-        "out, or shard the whole export with --like."
-    )
-
-
-def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store) -> Placement:
+def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> Placement:
     manifest = store.manifest
     order = np.arange(graph.nodes)
     if graph.graphs:
-        internal = _of_collection(worker, graph, store)
+        internal = _of_collection(worker, graph, store, overlap)
         order = worker.array(MEMBERSHIP, np.int32).argsort(kind="stable")
     else:
-        internal = (_by_hash if graph.tables else _by_id)(worker, graph, store)
+        internal = _in_tables(worker, graph, store, overlap) if graph.tables else _by_id(worker, graph, store)
     is_new = internal < 0
     count = int(is_new.sum())
     check_size(graph.source, manifest.nodes + count, 0)
@@ -165,5 +155,4 @@ def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store) -> Placeme
     )
     ends = np.cumsum([sum(table.rows) for table in graph.tables], dtype=np.int64)
     kind_rows = [int(own.sum()) for own in np.split(is_new, ends)[:-1]]
-    digest = _digest(worker, graph) if graph.numbered_graphs else ""
-    return Placement(layout=layout, nodes=count, kind_rows=kind_rows, digest=digest)
+    return Placement(layout=layout, nodes=count, kind_rows=kind_rows)

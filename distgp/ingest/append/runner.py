@@ -8,8 +8,9 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.ingest.append.fit import LabelMap, check_fits
 from distgp.ingest.append.growth import Growth, write_segment
+from distgp.ingest.append.overlap import Overlap
 from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
-from distgp.ingest.build.shuffle import route
+from distgp.ingest.build.shuffle import MIRRORED_NOTE, route
 from distgp.ingest.sources.choose import open_source
 from distgp.ingest.staged import StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
@@ -22,7 +23,7 @@ from distgp.store.manifest import SEGMENTS, Manifest
 from distgp.store.reader import Store
 
 #: Of the notes on the input, those that are worth repeating with each append.
-_NOTABLE = ("Warning: ", "Skipped ", "Dropped ")
+_NOTABLE = ("Warning: ", "Skipped ", "Dropped ", "Table ")
 
 
 def _tidy(folder: Location) -> None:
@@ -42,6 +43,7 @@ class AppendRunner(Runner[str]):
         if not Manifest.found_in(self.target):
             raise InputError(f"{self.target}: no store here to append to. Make it first, without --append.")
         self.store = store = Store(self.target, Manifest.read(self.target), verifies=False)
+        self.overlap = settings.overlap
         self.memory = int(settings.memory)
         self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
         self.source = open_source(settings, self.options, store.manifest, store)
@@ -68,14 +70,26 @@ class AppendRunner(Runner[str]):
             check_fits(graph, store)
             labels = LabelMap.of(graph, store)
             log_notes(note for note in graph.notes if note.startswith(_NOTABLE))
-            placement = steps.one(place_nodes, graph, store)
-            if store.manifest.has_appended(placement.digest):
-                growth = Growth(manifest=None, known=graph.graphs, repeats=0, changed=0)
-            else:
-                routed = route(steps, graph, placement.layout, self.options, INTERNAL_IDS)
-                growth = steps.one(write_segment, routed, store, placement, labels)
-        if growth.manifest:
-            growth.manifest.write(self.target)
+            is_repeat = bool(graph.inputs) and set(graph.inputs) <= set(store.manifest.inputs)
+            overlap = Overlap(graph.source, self.overlap or store.manifest.overlap, is_repeat)
+            placement = steps.one(place_nodes, graph, store, overlap)
+            graph = route(steps, graph, placement.layout, self.options, INTERNAL_IDS)
+            if graph.mirrored and store.manifest.mirrored is False and not (overlap.replaces or is_repeat):
+                raise InputError(
+                    f"{graph.source}: holds every edge in both directions with one weight, and the store's edges did "
+                    "not, so it is unclear whether such an edge counts once or twice. Give each edge in one row, or "
+                    "pass --overlap replace if this is a newer export."
+                )
+            growth = steps.one(write_segment, graph, store, placement, labels, overlap)
+        remembered = {"overlap": overlap.choice, "inputs": list(dict.fromkeys(store.manifest.inputs + graph.inputs))}
+        if (manifest := (growth.manifest or store.manifest).model_copy(update=remembered)) != store.manifest:
+            manifest.write(self.target)
+        if graph.mirrored and growth.manifest:
+            logger.info(MIRRORED_NOTE)
+        if repeated := len(set(graph.inputs) & set(store.manifest.inputs)):
+            logger.info(f"The store has taken in {counted(repeated, 'file')} with the same rows before.")
+        if overlap.choice and not self.overlap:
+            logger.info(f"Used --overlap {overlap.choice}, which the store remembers.")
         self._report(store.manifest, growth)
         return self.target.uri
 
@@ -85,7 +99,9 @@ class AppendRunner(Runner[str]):
         if known:
             logger.info(f"Skipped {' and '.join(known)} that the store has already.")
         if growth.changed:
-            logger.info(f"Changed the weight or gave the first label of {counted(growth.changed, 'stored edge')}.")
+            logger.info(f"Changed the values of {counted(growth.changed, 'stored edge')}.")
+        if growth.held:
+            logger.info(f"Left out {counted(growth.held, 'edge row')} between the ends of a held-out edge.")
         if (after := growth.manifest) is None:
             logger.info(f"Nothing is new, so {self.target} stays as it is.")
             return

@@ -1,12 +1,12 @@
 """Turn staged slices into a finished store."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 from distgp.errors import InputError
 from distgp.ingest.build.layout import Layout, lay_out
 from distgp.ingest.build.parts import WrittenPart, write_part
-from distgp.ingest.build.shuffle import route
+from distgp.ingest.build.shuffle import MIRRORED_NOTE, route
 from distgp.ingest.staged import Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner
 from distgp.io.output import Output
@@ -24,6 +24,7 @@ def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], part
     notes = [
         (graph.node_features is None, "No node features were given, so each node's features encode its degree."),
         (repeats and not graph.is_relational, f"Merged {repeats:,} of {graph.edges:,} edge rows, which {repeated}."),
+        (graph.mirrored, MIRRORED_NOTE),
         (counts["conflicts"], f"Kept the first of differing labels on {counted(counts['conflicts'], 'edge')}."),
         (counts["loops"], f"Kept {counted(counts['loops'], 'self-loop')}."),
         (counts["held"], f"Held out {counted(counts['held'], 'edge')}, {held}."),
@@ -50,14 +51,19 @@ def _relational_fields(
 
 
 def build_store(
-    steps: StepRunner, output: Output, graph: StagedGraph, options: StoreOptions, holds_out: bool = False
+    steps: StepRunner,
+    output: Output,
+    graph: StagedGraph,
+    options: StoreOptions,
+    holds_out: bool = False,
+    overlap: Literal["add", "replace"] | None = None,
 ) -> Manifest:
     """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
     holds_out = holds_out or options.hold_out > 0
     layout = steps.one(lay_out, graph, options)
-    routed = route(steps, graph, layout, options)
+    graph = route(steps, graph, layout, options)
     parts = range(len(layout.bounds) - 1)
-    written = steps.map("Writing parts", write_part, parts, output.folder, routed, layout, options, holds_out)
+    written = steps.map("Writing parts", write_part, parts, output.folder, graph, layout, options, holds_out)
 
     counts: Counter[str] = Counter()
     for result in written:
@@ -81,6 +87,9 @@ def build_store(
         node_features=graph.node_features or DEGREE_FEATURES,
         edge_features=graph.edge_features,
         dtype=options.dtype,
+        inputs=list(dict.fromkeys(graph.inputs)),
+        overlap=overlap,
+        mirrored=graph.mirrored,
         labels=labels,
     ).sealed()
     output.commit(manifest)

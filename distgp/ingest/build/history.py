@@ -16,6 +16,8 @@ def link_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
     is_symmetric = np.array([relation.symmetric for relation in graph.relations], bool)[edge_type // 2]
     edge_type = edge_type + ((rows["flags"].to_numpy() & MIRRORED != 0) & ~is_symmetric)
     columns = {"src": keys & 0xFFFFFFFF, "dst": keys >> 32, "edge_type": edge_type, "time": rows["time"].to_numpy()}
+    if "row" in rows.column_names:  # an undirected link's row also says in which direction it was written
+        columns["row"] = rows["row"].to_numpy() + (rows["flags"].to_numpy() & MIRRORED)
     values = [rows["weight"].to_numpy()[:, None]] if graph.weighted else []
     if "x" in rows.column_names:
         values.append(matrix(as_array(rows["x"])))
@@ -40,5 +42,6 @@ def plain_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
     is_held = flags & HELD != 0
     if is_held.any():
         kept &= ~(is_held & np.isin(keys, keys[kept & ~is_held]))
-    rows = rows.drop_columns(["edge_type", "time", *(["x"] if graph.tables and "x" in rows.column_names else [])])
+    of_history = {"edge_type", "time", "x" if graph.tables else "row"}
+    rows = rows.select([name for name in rows.column_names if name not in of_history])
     return rows if kept.all() else rows.filter(kept)

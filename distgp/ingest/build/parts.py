@@ -108,7 +108,7 @@ def gather_nodes(
         columns[name] = pa.concat_arrays([values for _, values in runs]).take(pa.array(index, mask=index < 0))
     order = ["id", "kind", "x"] if graph.kinds else ["id", "x"]
     if graph.is_relational:
-        order += ["time", "hash"]
+        order += ["time", "hash", "row"] if graph.tables else ["time", "hash"]
     return pa.table({name: columns[name] for name in order + graph.label_names("node")})
 
 
@@ -156,7 +156,7 @@ def write_part(
                 by_relation = np.bincount(history["edge_type"].to_numpy() // 2).tolist()
                 counts.update({f"relation/{number}": count for number, count in enumerate(by_relation)})
                 rows = plain_rows(rows, graph)
-            edges, held_out = merge_edges(rows, graph.directed, counts)
+            edges, held_out = merge_edges(rows, graph, counts)
             src = edges["src"].to_numpy()
             cut += int(np.sum((src < low) | (src >= high)))
             degrees += np.bincount(edges["dst"].to_numpy() - low, minlength=high - low)

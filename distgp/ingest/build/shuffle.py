@@ -14,10 +14,12 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.store.merge import edge_key
 from distgp.store.reader import list_column, matrix
 from distgp.tables.cells import as_array
-from distgp.tables.keys import splitmix
+from distgp.tables.keys import mixed, splitmix
 
-#: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out.
-MIRRORED, HELD = 1, 2
+#: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out; the store has
+#: taken in the row's file before.
+MIRRORED, HELD, SEEN = 1, 2, 4
+MIRRORED_NOTE = "Every edge is listed in both directions with the same weight, so that weight counts once."
 #: `find_buckets` looks up this many top bits of a key.
 LOOKUP_BITS = 14
 #: Each bucket is read from every file, so files are joined, so many into one, until a bucket has few to open.
@@ -85,12 +87,35 @@ def route_edges(
     positions = worker.array(ids, np.int32)
     src, dst = positions[src], positions[dst]
     flags = held.astype(np.uint8) * np.uint8(HELD)
+    if "seen" in edges.column_names:
+        flags |= edges["seen"].to_numpy().astype(np.uint8) * np.uint8(SEEN)
     mirrored = ((src != dst) & (held | (not graph.directed))) | graph.is_relational
     wanted = np.flatnonzero(np.stack([np.ones(len(src), bool), mirrored], axis=1))
     keys = np.stack([edge_key(src, dst), edge_key(dst, src)], axis=1).ravel()[wanted]
     own = pa.record_batch({"key": keys, "flags": np.stack([flags, flags | MIRRORED], axis=1).ravel()[wanted]})
-    payload = edges.select([column for column in edges.column_names if column not in ("src", "dst", "held")])
+    payload = edges.select([column for column in edges.column_names if column not in ("src", "dst", "held", "seen")])
     _write_buckets(worker, name, own, layout.edge_buckets, payload, wanted >> 1)
+
+
+def hash_directions(worker: StepWorker, name: str) -> tuple[int, int]:
+    """Return the sum of the hashes of a slice's weighted edges, and that sum with every edge reversed."""
+    edges = worker.get(name)
+    src, dst, weight = (edges[column].to_numpy() for column in ("src", "dst", "weight"))
+    values = weight.astype(np.float32).view(np.int32).astype(np.int64)
+    if "time" in edges.column_names:
+        values = mixed(values, edges["time"].to_numpy())
+    counts = (src != dst) & (weight > 0)
+    forward, backward = (mixed(mixed(edge_key(*ends), 0), values)[counts].sum() for ends in ((src, dst), (dst, src)))
+    return int(forward), int(backward)
+
+
+def _is_mirrored(steps: StepRunner, graph: StagedGraph) -> bool | None:
+    """Whether the input holds every edge in both directions with the same weight. None if that cannot matter."""
+    if graph.directed or not graph.weighted or not graph.edges:
+        return None
+    sums = steps.map("Comparing directions", hash_directions, graph.edge_slices)
+    forward, backward = (sum(side) % 2**64 for side in zip(*sums, strict=True))
+    return forward == backward if forward else None
 
 
 def join_files(worker: StepWorker, group: tuple[str, list[str]]) -> list[str]:
@@ -129,12 +154,13 @@ def route(
     steps: StepRunner, graph: StagedGraph, layout: Layout, options: StoreOptions, ids: str = POSITIONS
 ) -> StagedGraph:
     """The graph with routed files as its slices. The array `ids` has the internal ids of the edges' ends."""
+    mirrored = _is_mirrored(steps, graph)
     steps.map("Routing nodes", route_nodes, graph.node_slices, layout)
     steps.map("Routing edges", route_edges, graph.edge_slices, layout, options, graph, ids)
     (steps.local.scratch / "staged").delete()
     files = {"node_slices": few_files(steps, "nodes", graph.node_slices)}
     files["edge_slices"] = few_files(steps, "edges", graph.edge_slices)
-    return graph.model_copy(update=files)
+    return graph.model_copy(update={**files, "mirrored": mirrored})
 
 
 class _KeyGroups:
@@ -173,12 +199,13 @@ def _split_keys(keys: np.ndarray) -> dict[str, np.ndarray]:
     return {"src": keys & 0xFFFFFFFF, "dst": keys >> 32}
 
 
-def merge_edges(rows: pa.Table, directed: bool, counts: Counter[str]) -> tuple[pa.Table, pa.Table]:
+def merge_edges(rows: pa.Table, graph: StagedGraph, counts: Counter[str]) -> tuple[pa.Table, pa.Table]:
     """The bucket's edges and its held-out edges, in the store's format. `rows` stand in the input's order.
 
-    A repeated edge keeps its first features and label. Weights add up within a direction, and an undirected edge
-    takes the larger of its two sums, so that listing both directions does not double it.
+    A repeated edge keeps its first features and label. Its weights add up, in an undirected graph over both
+    directions, unless the input is mirrored and so lists each weight twice.
     """
+    directed = graph.directed
     rows = rows.combine_chunks()
     groups = _KeyGroups(rows["key"].to_numpy())
     forward = rows["flags"].to_numpy() & MIRRORED == 0
@@ -195,9 +222,9 @@ def merge_edges(rows: pa.Table, directed: bool, counts: Counter[str]) -> tuple[p
     edges = {**_split_keys(groups.keys[kept]), "given": given}
     held_out = _split_keys(groups.keys[scored])
     if "weight" in rows.column_names:
-        group = groups.of_rows()
-        sums = [np.bincount(group, rows["weight"].to_numpy() * side, len(first)) for side in (forward, ~forward)]
-        edges["weight"] = np.minimum(np.maximum(*sums)[kept], np.finfo(np.float32).max).astype(np.float32)
+        weights = rows["weight"].to_numpy() * (forward if directed or graph.mirrored else 1)
+        sums = np.bincount(groups.of_rows(), weights, len(first))
+        edges["weight"] = np.minimum(sums[kept], np.finfo(np.float32).max).astype(np.float32)
     if "x" in rows.column_names:
         edges["x"] = rows["x"].take(first[kept])
     for name in rows.column_names:

@@ -8,20 +8,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.config import Config
+from distgp.config import Config, digest
 from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.settings import LabelType
 from distgp.store.manifest import LabelColumn
-from distgp.tables.names import is_unnamed
+from distgp.tables.identity import hash_rows
+from distgp.tables.keys import mixed
+from distgp.tables.names import is_unnamed, plain
 from distgp.tables.table import Table, aligned
 
 #: Columns are judged by a sample of at most this size.
 SAMPLE_ROWS, SAMPLE_CELLS, SAMPLE_CHUNKS = 20_000, 2_000_000, 16
 #: Where more of the ids are no plain integers, that is how ids are written, and no slip.
 MAX_ODD_SHARE = 0.75
+#: A chunk's column with each row's identity. It leaves out the ends and the time, which a store keeps exactly.
+IDENTITY = "\trow"
 
 
 class Chunk(Config):
@@ -43,6 +47,9 @@ class Chunk(Config):
     first_odd: str | None = None
     highest_id: int = -1
     warning: str | None = None
+    #: If its rows have identities: the sum of the hashes of all their cells, and a hash of that over its whole file.
+    checksum: int = 0
+    file: str = ""
 
     def load(self, worker: StepWorker) -> Table:
         data = worker.get(f"staged/{self.key}")
@@ -67,6 +74,11 @@ class StagedTable:
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
+    def inputs(self) -> list[str]:
+        """The hashes by which a store knows this table's files if they come again."""
+        return list(dict.fromkeys(chunk.file for chunk in self.chunks if chunk.file and chunk.rows))
+
+    @property
     def notes(self) -> list[str]:
         """What was taken from it; and a warning of the likes of "7.0" or "Total" among integer ids."""
         notes = self.roles.notes + [chunk.warning for chunk in self.chunks if chunk.warning][:1]
@@ -83,12 +95,24 @@ class StagedTable:
             yield chunk, np.sort(np.random.default_rng(0).permutation(chunk.rows)[:rows])
 
 
+def _identities(table: Table, roles: Roles) -> tuple[np.ndarray, int]:
+    """Return the column `IDENTITY`, and the checksum. A column with a role counts under that, whatever its name."""
+    role_of = {column: role for role, column in roles.columns.items()}
+    named = {column: role_of.get(column) or f":{plain(column)}" for column in roles.identity}
+    exact = {column: role for column, role in named.items() if role in ("src", "dst", "time")}
+    identities = hash_rows(table, {column: name for column, name in named.items() if column not in exact})
+    return identities, int(mixed(identities + hash_rows(table, exact), 0).sum())
+
+
 def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chunk:
     graph = [roles.columns["graph"]] if "graph" in roles.columns else []
     columns = {name: table.data[name] for name in (*roles.columns.values(), *roles.labels, *roles.features)}
     for name in (*roles.id_columns, *graph):
         columns[name] = table.ids(name)
         table.refuse(np.asarray(columns[name].is_null()), name, "the id is missing. Fill it in, or remove the row.")
+    checksum = 0
+    if roles.identity:
+        columns[IDENTITY], checksum = _identities(table, roles)
     worker.put(f"staged/{key}", pa.table([*columns.values(), table.lines], [*columns, ""]))
     odd_ids = 0
     first_odd = None
@@ -112,11 +136,12 @@ def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chu
         first_odd=first_odd,
         highest_id=max((pc.max(ids).as_py() or 0 for ids in integers), default=-1),
         warning=table.warning,
+        checksum=checksum,
     )
 
 
 def _copy_piece(
-    worker: StepWorker, item: tuple[str, Piece], roles: Roles, columns: list[str], first: str
+    worker: StepWorker, item: tuple[str, Piece], roles: Roles, columns: list[str], first: str, what: str
 ) -> tuple[list[Chunk], list[LabelValues]]:
     key, piece = item
     chunks: list[Chunk] = []
@@ -127,12 +152,15 @@ def _copy_piece(
             chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles))
             values = [label_values(table, name) for name in roles.labels]
             seen = [old.union(new) for old, new in zip(seen, values, strict=True)] if seen else values
+    if roles.identity:
+        file = digest(what, sum(chunk.checksum for chunk in chunks) % 2**64)
+        chunks = [chunk.model_copy(update={"file": file}) for chunk in chunks]
     return chunks, seen
 
 
 def stage_table(steps: StepRunner, key: str, table: InputTable, roles: Roles) -> StagedTable:
     items = [(f"{key}-{index}", piece) for index, piece in enumerate(table.pieces)]
-    shared = roles, table.head.data.column_names, table.head.name
+    shared = roles, table.head.data.column_names, table.head.name, table.what
     if isinstance(table.pieces[0], MemoryTable):
         copied = [steps.here(_copy_piece, items[0], *shared)]
     else:

@@ -45,6 +45,8 @@ class Roles:
     #: Whether the labels were only found by their names, in a table that is there for something else.
     found_labels: bool = False
     notes: list[str] = field(default_factory=list)
+    #: The columns that make up a row's identity, if its rows need one.
+    identity: list[str] = field(default_factory=list)
 
     @property
     def id_columns(self) -> list[str]:

@@ -1,12 +1,14 @@
 """Decide what a table's further columns hold, and store them as `Column` says."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
+from distgp.errors import InputError
 from distgp.ingest.columns.features import Feature, classify, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.sources.text import embed_texts
@@ -21,7 +23,21 @@ from distgp.tables.times import read_times, time_clues, time_format
 CODE_BITS = 24
 #: The commonest words that a category lists, and the share of the rows that each must have.
 LISTED_WORDS, MIN_WORD_SHARE = 16, 0.01
+#: A column of numbers remembers this many of the words that count as blank.
+MAX_BLANK_WORDS = 100
 _NO_WORDS = pa.array([word for word in MISSING_WORDS if word in ("nan", "null", "\\n", "<na>", "#n/a")])
+#: How databases write a boolean: false and true in turn.
+_TRUTH_WORDS = pa.array(["f", "t", "no", "yes", "n", "y"])
+
+
+@dataclass(frozen=True)
+class ColumnReading:
+    """How the cells of one table are read."""
+
+    text_model: str
+    appends: bool
+    #: The columns that have a type in the schema.
+    declared: set[str]
 
 
 class ColumnChoice(Config):
@@ -48,6 +64,8 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
         return ColumnChoice(name=name, reason="counts the rows")
     if names.bookkeeping(name) == "looks like a split":
         return ColumnChoice(name=name, reason="looks like a split")
+    if not len(given_rows(sample, name).data):
+        return ColumnChoice(name=name, column=Column(name=name, type="blank", began_blank=True))
     written = dates.date_format(sample, name)
     if not written and has_steps and dates.is_named_like_a_step(name) and sample.type_of(name) == "numbers":
         written = TimeFormat(style="numbers")
@@ -66,9 +84,33 @@ def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column
         return Column(name=name, type="category", categories=_commonest(_words(sample, name)))
     if declared == "date":
         written = time_format([time_clues(sample, name)])
-        read_times(sample, name, written, strict=bool(np.all(read_times(sample, name, written, False) == ALWAYS)))
         return Column(name=name, type="date", format=written)
-    return Column(name=name, type="number")
+    words = _strays(sample.array(name), to_numbers(sample.array(name), sample.decimal)[1]).drop_null()
+    has_numbers = 2 * _has_digits(words).sum() < len(given_rows(sample, name).data)
+    words = pc.unique(words if has_numbers else words.filter(~_has_digits(words)))
+    return Column(name=name, type="number", blank_words=sorted(words.to_pylist())[:MAX_BLANK_WORDS])
+
+
+def given_rows(table: Table, name: str) -> Table:
+    """Return the rows in which a column is not blank."""
+    cells = table.array(name)
+    is_blank = cells.is_null(nan_is_null=True)
+    if pa.types.is_string(cells.type):
+        is_blank = pc.or_(is_blank, pc.is_in(pc.utf8_lower(cells), pa.array(["", *_NO_WORDS.to_pylist()])))
+    rows = np.flatnonzero(~np.asarray(is_blank))
+    return replace(table, data=table.data.select([name])).take(rows)
+
+
+def late_column(source: str, choice: ColumnChoice) -> Column:
+    """Return how to store a column that was blank so far. It stays one value wide, as the store's models know it."""
+    column = choice.column or Column(name=choice.name, type="blank")
+    if column.type == "vector":
+        raise InputError(
+            f'{source}: column "{column.name}" holds vectors, for which the store has no room, because it was blank in '
+            'the first export. List it under "ignore", or shard the whole export without --like.'
+        )
+    commonest = dict(list(column.categories.items())[:1]) or {-1: ""}
+    return column.model_copy(update={"began_blank": True, "categories": commonest if column.type == "category" else {}})
 
 
 def _words(table: Table, name: str) -> pa.Array:
@@ -95,38 +137,70 @@ def _commonest(words: pa.Array) -> dict[int, str]:
     return dict(zip(map(int, _codes(values)), values.cast(pa.string()).to_pylist(), strict=True))
 
 
-def _numbers(table: Table, name: str, warnings: dict[str, str]) -> np.ndarray:
-    values, strays, ambiguous = to_numbers(table.array(name), table.decimal)
+def _strays(cells: pa.Array, where: np.ndarray) -> pa.Array:
+    """Return as text the cells that could not be read, and null for the others."""
+    if not pa.types.is_string(cells.type):  # a typed value is no word, which the digit stands for
+        return blanked(pa.repeat("0", len(cells)), ~(where & np.asarray(cells.is_valid())))
+    return blanked(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), ~where)
+
+
+def _has_digits(words: pa.Array) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(words, r"\d").fill_null(False))
+
+
+def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dict[str, str]) -> np.ndarray:
+    """Read a column of numbers. A word among them is blank, unless it may be a value in a new spelling."""
+    name = column.name
+    cells = table.array(name)
+    values, is_stray, ambiguous = to_numbers(cells, table.decimal)
     problem = "the comma in {} could be a decimal mark or a thousands separator. Write it with a point, or with none."
     table.refuse(ambiguous, name, problem)
-    unusable = strays | (np.abs(values) > np.finfo(np.float32).max)
-    if unusable.any():
-        row = int(unusable.argmax())
+    table.refuse(np.isfinite(values) & (np.abs(values) > np.finfo(np.float32).max), name, "{} is too large. Scale it.")
+    if is_stray.any():
+        words = _strays(cells, is_stray)
+        is_unknown = is_stray & ~np.asarray(pc.is_in(words, pa.array(column.blank_words, pa.string())))
+        truth = pc.index_in(words, _TRUTH_WORDS).fill_null(-1).to_numpy()
+        if np.all(truth[is_unknown] >= 0) and np.isin(values[~np.isnan(values)], (0, 1)).all():
+            values = np.where(is_unknown, truth % 2, values)
+            is_stray, is_unknown = is_stray & ~is_unknown, np.zeros(len(values), bool)
+        is_declared = name in reading.declared
+        is_doubtful = is_unknown & _has_digits(words) if is_declared else is_unknown
+        if (reading.appends and not is_declared) or is_doubtful.sum() > np.isfinite(values).sum():
+            way_out = "" if is_declared else f', or add "types: {{{name}: number}}" to have words count as blank'
+            table.refuse(is_doubtful, name, f"{{}} is no number, but the column holds numbers. Correct it{way_out}.")
+    if (is_blank := is_stray | np.isinf(values)).any():
+        row = int(is_blank.argmax())
         cell = str(table.data[name][row].as_py())[:40]
         warning = f'Warning: {table.place(row)}, column "{name}": "{cell}" is no number, so such cells count as blank.'
         warnings.setdefault(name, warning)
-    return np.where(unusable, np.nan, values)
+    return np.where(is_blank, np.nan, values)
 
 
 def _days(table: Table, column: Column) -> np.ndarray:
     """Rounded up, so that no date seems to have passed before it has."""
     assert column.format
     times = read_times(table, column.name, column.format, strict=False)
+    if len(
+        unread := np.flatnonzero((times == ALWAYS) & _has_digits(_strays(table.array(column.name), times == ALWAYS)))
+    ):
+        read_times(table.take(unread), column.name, column.format)  # refuses them, unless they are blank
     exact = np.where(times == ALWAYS, np.nan, times / DAY)
     days = exact.astype(np.float32)
     return np.where(days < exact, np.nextafter(days, np.float32(np.inf)), days)
 
 
 def stored_columns(
-    table: Table, columns: Sequence[Column], text_model: str, device: str, warnings: dict[str, str]
+    table: Table, columns: Sequence[Column], reading: ColumnReading, device: str, warnings: dict[str, str]
 ) -> np.ndarray:
     """[rows, width] in float32. `warnings` gains one for each column of numbers with a stray cell."""
     x = np.empty((len(table.data), sum(column.width for column in columns)), np.float32)
     start = 0
     for column in columns if len(x) else ():
         name = column.name
-        if column.type == "number":
-            block = _numbers(table, name, warnings)
+        if column.type == "blank":
+            block = np.full(len(x), np.nan)
+        elif column.type == "number":
+            block = _numbers(table, column, reading, warnings)
         elif column.type == "category":
             block = _codes(_words(table, name))
         elif column.type == "date":
@@ -135,7 +209,7 @@ def stored_columns(
             block = feature_block(table, Feature(name, "vector", column.width))
             table.refuse((np.abs(block) > np.finfo(np.float32).max).any(1), name, "{} is not finite. Correct it.")
         else:
-            block = embed_texts(_texts(table, name), text_model, device)
+            block = embed_texts(_texts(table, name), reading.text_model, device)
         x[:, start : start + column.width] = block.reshape(len(x), -1)
         start += column.width
     return x

@@ -9,8 +9,16 @@ import pyarrow as pa
 from distgp.config import Config
 from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels, stage_table
 from distgp.ingest.columns.labels import describe_labels, encode_labels
+from distgp.ingest.like import identity_columns
 from distgp.ingest.schema import links, row_times, slices
-from distgp.ingest.schema.columns import ColumnChoice, choose_column, stored_columns
+from distgp.ingest.schema.columns import (
+    ColumnChoice,
+    ColumnReading,
+    choose_column,
+    given_rows,
+    late_column,
+    stored_columns,
+)
 from distgp.ingest.schema.links import LinkedTable
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.schema.stored import find_linked_rows
@@ -32,6 +40,7 @@ from distgp.tables.time_window import find_window
 from distgp.tables.times import time_format
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
+_PLURALS["blank"] = "no values yet in"
 
 
 class _Slices(Config):
@@ -53,14 +62,24 @@ class _SlicePlan:
     label_names: list[str]
     labels: list[LabelColumn]
     integer_ids: bool
-    text_model: str
+    reading: ColumnReading
+    #: The hashes of its files that the store has taken in before.
+    seen: set[str]
 
 
 def _choose_columns(
     worker: StepWorker, staged: StagedTable, types: dict[str, DeclaredType | None], has_steps: bool
 ) -> list[ColumnChoice]:
     sample = concat_chunks(staged.name, [chunk.load(worker).take(rows) for chunk, rows in staged.sample()])
-    return [choose_column(sample, name, declared, has_steps) for name, declared in types.items()]
+    choices = []
+    for name, declared in types.items():
+        choice = choose_column(sample, name, declared, has_steps)
+        if choice.column and choice.column.type == "blank":  # the sample may have missed a few values
+            found = (given_rows(chunk.load(worker), name) for chunk in staged.chunks)
+            if rows := next((rows for rows in found if len(rows.data)), None):
+                choice = choose_column(rows, name, declared, has_steps).model_copy(update={"may_be_time": False})
+        choices.append(choice)
+    return choices
 
 
 def _text_width(worker: StepWorker, model: str) -> int:
@@ -79,7 +98,10 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     columns = {"node": nodes, "id": ids.cast(pa.int64() if plan.integer_ids else pa.string()), "time": times[span]}
     for index, name in zip(table.labels, plan.label_names, strict=True):
         columns[f"label_{index}"] = encode_labels(rows, name, plan.labels[index])
-    hashes = (worker.get(f"staged/keys-{chunk.key}") if table.key else targets)["hash"].to_numpy()
+    keys = worker.get(f"staged/keys-{chunk.key}")
+    columns["row"] = keys["row"] if "row" in keys.column_names else np.zeros(chunk.rows, np.int64)
+    columns["seen"] = np.full(chunk.rows, chunk.file in plan.seen)
+    hashes = (keys if table.key else targets)["hash"].to_numpy()
     texts = [column for column in table.columns if column.type == "text"]
     for column in () if table.key else texts:  # their embeddings differ in the last digits between batches
         hashes = mixed(hashes, hash_keys(rows.strings(column.name)))
@@ -88,7 +110,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     warnings: dict[str, str] = {}
     node_slices = []
     for part in row_slices(chunk.rows, rows_per_slice(table.width)):
-        x = stored_columns(rows.rows(part.start, part.stop), table.columns, plan.text_model, worker.device, warnings)
+        x = stored_columns(rows.rows(part.start, part.stop), table.columns, plan.reading, worker.device, warnings)
         own = hashes[part] if table.key else slices.content_hashes(hashes[part], times[span][part], x[:, :exact])
         values = {name: column[part] for name, column in columns.items()}
         values |= {"hash": slices.node_hashes(table.name, own), "x": slices.ragged(x)}
@@ -116,6 +138,8 @@ class SchemaConverter:
         #: By kind. An append may lack some.
         self.opened = {self.kinds.index(table.name): table for table in opened}
         self.appends_to = appends_to
+        self.stored = appends_to.manifest if appends_to else None
+        self.has_identities = True
         self.settings = settings
         self.like = like
         self.text_model = ""
@@ -169,6 +193,8 @@ class SchemaConverter:
             relations=relations,
             dated=dated if any(table.time for table in kinds) else None,
             notes=self.notes + describe_labels({"node": self.labels}),
+            inputs=[file for table in staged.values() for file in table.inputs],
+            has_identities=self.has_identities,
             linked_rows=links.LINKED_ROWS if self.appends_to else None,
         )
 
@@ -179,7 +205,11 @@ class SchemaConverter:
 
     def _stage(self, kind: int) -> StagedTable:
         opened = self.opened[kind]
-        staged = stage_table(self.steps, f"table{kind}", opened.input, opened.roles)
+        roles = opened.roles
+        if not opened.spec.key:
+            roles.identity, is_whole = identity_columns(self.stored, opened.name, opened.input, roles)
+            self.has_identities &= is_whole
+        staged = stage_table(self.steps, f"table{kind}", opened.input, roles)
         if staged.name != f"the {opened.input.what} table":
             named = [one.model_copy(update={"origin": f'table "{opened.name}": {one.origin}'}) for one in staged.chunks]
             staged = replace(staged, chunks=named)
@@ -192,9 +222,12 @@ class SchemaConverter:
         return time_format(clues, self.like.tables[kind].time_format if self.like else None)
 
     def _choose(self, kind: int, staged: StagedTable, has_steps: bool) -> list[ColumnChoice]:
-        """Decide how to store the columns that have no role. Those of an earlier store are decided already."""
+        """Decide how to store the columns that have no role. An earlier store leaves only its blank ones open."""
         opened = self.opened[kind]
-        names = [] if self.like else [name for name in opened.others if name not in opened.spec.text]
+        names = [name for name in opened.others if name not in (*opened.spec.text, *opened.spec.ignore)]
+        if self.like:
+            earlier = zip(self.like.tables[kind].columns, opened.others, strict=True)
+            names = [name for column, name in earlier if column.type == "blank" and name in names]
         return self.steps.one(_choose_columns, staged, {name: opened.spec.types.get(name) for name in names}, has_steps)
 
     def _guess_times(self, source: str, choices: dict[int, list[ColumnChoice]]) -> dict[str, str]:
@@ -231,9 +264,9 @@ class SchemaConverter:
         return LinkedTable(table, first, staged.chunks, {name: self.kinds.index(spec.links[name]) for name in columns})
 
     def _settle_times(self, source: str, tables: list[LinkedTable], dated: bool, guessed: list[str]) -> None:
-        stored = self.appends_to.manifest.time if self.appends_to else None
+        stored = self.stored.time if self.stored else None
         window = find_window(source, self.time_samples, dated, getattr(self.settings, "time_range", None), stored)
-        blanks = self.steps.one(row_times.settle_times, tables, window, guessed, self.appends_to is not None)
+        blanks = self.steps.one(row_times.settle_times, tables, window, guessed, self.appends_to)
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):
             if count:
@@ -255,7 +288,9 @@ class SchemaConverter:
         opened = self.opened[kind]
         if self.like:
             earlier = zip(self.like.tables[kind].columns, opened.others, strict=True)
-            columns = [column.model_copy(update={"name": name}) for column, name in earlier]
+            late = {choice.name: late_column(staged.name, choice) for choice in choices}
+            columns = [late.get(name) or column.model_copy(update={"name": name}) for column, name in earlier]
+            self.notes += _summary(opened, [column for column in late.values() if column.type != "blank"], choices)
         else:
             columns = [choice.column for choice in choices if choice.column]
             columns += [Column(name=name, type="text") for name in opened.spec.text]
@@ -289,7 +324,10 @@ class SchemaConverter:
     def _write(self, kind: int, linked: LinkedTable, relations: list[Relation], integer_ids: bool) -> list[_Slices]:
         own = {relation.name: number for number, relation in enumerate(relations) if relation.source == kind}
         numbers = [own[name] for name in linked.links]
-        plan = _SlicePlan(linked, numbers, self.opened[kind].spec.label, self.labels, integer_ids, self.text_model)
+        spec = self.opened[kind].spec
+        reading = ColumnReading(self.text_model, self.stored is not None, set(spec.types))
+        seen = {chunk.file for chunk in linked.chunks} & set(self.stored.inputs if self.stored else ())
+        plan = _SlicePlan(linked, numbers, spec.label, self.labels, integer_ids, reading, seen)
         written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
         self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
         return written

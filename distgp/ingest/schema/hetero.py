@@ -131,6 +131,8 @@ class _HeteroConverter:
             "id": self.ids[kind] if is_integer else self.ids[kind].cast(pa.string()),
             "time": self.times[nodes],
             "hash": slices.node_hashes(kind, hash_keys(self.ids[kind])),
+            "row": np.zeros(size, np.int64),
+            "seen": np.zeros(size, bool),
             **{f"label_{index}": column for index, column in zip(indices, encoded.values(), strict=True)},
         }
         x = self._matrix(f"{kind}.x", values.get("x"), size)

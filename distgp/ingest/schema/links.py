@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.ingest.columns.chunks import Chunk
+from distgp.ingest.columns.chunks import IDENTITY, Chunk
 from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
 from distgp.store.schema import ALWAYS, NodeTable
@@ -42,12 +42,14 @@ class LinkedTable:
 
 
 def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> tuple[bool, list[int]]:
-    """Save a chunk's times and the hashes of its keys. Return whether the keys are integers, and some of the times."""
+    """Save a chunk's times, and its keys or identities. Return whether its keys are integers, and some times."""
     rows = chunk.load(worker)
     columns = {"time": np.full(chunk.rows, ALWAYS)}
     if table.time and table.time_format:
         columns["time"] = read_times(rows, table.time, table.time_format)
     is_integer = True
+    if IDENTITY in rows.data.column_names:
+        columns["row"] = mixed(rows.data[IDENTITY].to_numpy(), columns["time"])
     if table.key:
         keys = read_keys(rows, table.key)
         rows.refuse(np.asarray(keys.is_null()), table.key, "the key is missing. Fill it in, or remove the row.")

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from distgp.errors import InputError
+from distgp.ingest.append.fit import stored_name
 from distgp.ingest.schema.columns import ColumnChoice
 from distgp.ingest.schema.links import LINKED_ROWS, LinkedTable, table_row
 from distgp.ingest.schema.spec import TableSpec
 from distgp.ingest.steps import StepWorker
+from distgp.store.reader import Store
 from distgp.store.schema import ALWAYS, NEVER
 from distgp.tables.dates import is_birth_date
 from distgp.tables.names import listing
@@ -86,14 +88,27 @@ def _check_guess(worker: StepWorker, linked: LinkedTable, times: np.ndarray, fir
         row.refuse(np.ones(1, bool), linked.table.time, f"{problem} {_way_out('COLUMN')}")
 
 
+def _refuse_stale_links(store: Store, nodes: np.ndarray) -> None:
+    """Refuse an append that shows stored rows with a blank time to be older, if stored links have taken their time."""
+    manifest = store.manifest
+    is_tied = np.array([(not manifest.tables[one.source].time, True) for one in manifest.relations]).ravel()
+    for links in store.row_groups(manifest.table_files("history") if len(nodes) else [], ["dst", "edge_type"]):
+        dst = links["dst"].to_numpy()
+        if len(stale := dst[np.isin(dst, nodes) & is_tied[links["edge_type"].to_numpy()]]):
+            raise InputError(
+                f"{store.location}: {stored_name(store, stale[0])} has a blank time, and the new rows show that it is "
+                "older than its stored links say. An append cannot change those: shard the whole export with --like."
+            )
+
+
 def settle_times(
-    worker: StepWorker, tables: Sequence[LinkedTable], window: TimeWindow, guessed: list[str], appends: bool
+    worker: StepWorker, tables: Sequence[LinkedTable], window: TimeWindow, guessed: list[str], store: Store | None
 ) -> list[int]:
     """Save `TIMES` and `EXISTS_FROM`, and return how many rows of each table have a blank time.
 
     A row with a blank time exists from the first row that links to it, and otherwise at no time. A row of a table
     without times exists from the latest of the rows that it links to. `guessed` names the tables whose time column was
-    not declared.
+    not declared, and `store` is the one that is appended to.
     """
     columns = []
     for linked in tables:
@@ -101,7 +116,7 @@ def settle_times(
             read = worker.get(f"staged/keys-{chunk.key}")["time"].to_numpy()
             columns.append(window.apply(read) if linked.table.time else read)
     staged = sum(map(len, columns))
-    stored = worker.get(LINKED_ROWS) if appends else None
+    stored = worker.get(LINKED_ROWS) if store else None
     times = np.concatenate([*columns, *([stored["time"].to_numpy()] if stored else [])])
     is_blank = times == NEVER
     exists_from = times.copy()
@@ -110,8 +125,10 @@ def settle_times(
         for linked in tables:
             if linked.table.name in guessed:
                 _check_guess(worker, linked, times, first)
-        if stored:
-            first[staged:] = np.minimum(first[staged:], stored["exists_from"].to_numpy())
+        if store and stored:
+            so_far = stored["exists_from"].to_numpy()
+            _refuse_stale_links(store, stored["node"].to_numpy()[is_blank[staged:] & (first[staged:] < so_far)])
+            first[staged:] = np.minimum(first[staged:], so_far)
         exists_from[is_blank] = first[is_blank]
 
     inherits = times == ALWAYS

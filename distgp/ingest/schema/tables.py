@@ -30,7 +30,8 @@ class OpenedTable:
     def roles(self) -> Roles:
         """What is copied into the scratch space."""
         own = [*filter(None, (self.spec.key, self.spec.time)), *self.spec.links]
-        return Roles(labels=self.spec.label, features=list(dict.fromkeys([*own, *self.others])))
+        columns = {"time": self.spec.time} if self.spec.time else {}
+        return Roles(columns, labels=self.spec.label, features=list(dict.fromkeys([*own, *self.others])))
 
 
 def _open(name: str, spec: TableSpec, settings: TableSettings) -> InputTable:
@@ -96,6 +97,13 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
         raise InputError(f'table "{name}": the column "{taken[0]}" has another role. Take it out of "types".')
     if like:
         (earlier,) = (one for one in like.tables if one.name == name)
+        stored = {names.plain(column.name): column.type for column in earlier.columns}
+        for column, declared in spelled.types.items():
+            if stored.get(names.plain(column)) not in (declared, "blank"):
+                raise InputError(
+                    f'table "{name}": the earlier store has no {declared} column "{column}". Take it out of "types", '
+                    "or shard the whole export afresh, without --like or --append."
+                )
         labels = [column for column in saved(like, "tables", name, "labels") or () if column in columns]
         spelled = spelled.model_copy(update={"label": spelled.label or labels})
         return OpenedTable(name, table, spelled, [find(one.name, "as in the earlier store") for one in earlier.columns])

@@ -175,6 +175,10 @@ def _tables(
         settings = earlier.with_earlier_columns(settings, like, tables)
     roles = assign_roles(settings, tables)
     encoders = {}
+    has_identities = True
+    if roles[0].columns.keys() & {"weight", "time", "smiles"}:  # other rows do no harm if they come twice
+        stored = appends_to.manifest if appends_to else None
+        roles[0].identity, has_identities = earlier.identity_columns(stored, tables[0].what, tables[0], roles[0])
     for table, own, flagged in zip(tables, roles, flagged_columns(settings, tables), strict=True):
         if like and (encoder := earlier.earlier_encoder(like, table, own, options.dtype)):
             encoders[table.what] = encoder
@@ -203,11 +207,20 @@ def _tables(
             staged = without_false_labels(staged)
             reading = (options.dtype, text_model, tables[0].first_id, encoders, like, appends_to)
             graph = TableConverter(steps, staged, settings, *reading).run(source, matrix)
+        graph = graph.model_copy(update={"inputs": staged[0].inputs, "has_identities": has_identities})
         described = {table.what: (table, own.roles) for table, own in zip(tables, staged, strict=True)}
         return earlier.with_reading(graph, settings, described)
 
     cost = TEXT_COST if embeds or "smiles" in roles[0].columns else TABLE_COST
-    return _from_files(settings, tables, matrix, stage, cost, embeds)
+    result = _from_files(settings, tables, matrix, stage, cost, embeds)
+    if roles[0].identity:
+        result.identity["rows"] = roles[0].identity
+    return result
+
+
+def _from_objects(content: str, stage: Callable[[StepRunner], StagedGraph]) -> Source:
+    """`content` is a hash of the object, by which the store knows it if it comes again."""
+    return Source({"data": content}, lambda steps: stage(steps).model_copy(update={"inputs": [content]}))
 
 
 def open_source(
@@ -246,11 +259,11 @@ def open_source(
         _refuse_table_settings(settings, "HeteroData", ("missing", "label_type"))
         typed = hetero_arrays(given)
         how = InputSettings(missing=settings.missing, label_type=settings.label_type)
-        identity = {"data": digest(content_hash(typed), how.missing, how.label_type)}
+        content = digest(content_hash(typed), how.missing, how.label_type)
         stored = appends_to.manifest.time if appends_to else None
-        return Source(identity, lambda steps: steps.here(stage_hetero, typed, how, stored))
+        return _from_objects(content, lambda steps: steps.here(stage_hetero, typed, how, stored))
     _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))
     arrays = pyg_arrays(given, f"PyG {type(given).__name__}", settings.directed)
     reading = settings.missing, settings.label_type
-    identity = {"data": digest(content_hash(arrays), *reading)}
-    return Source(identity, lambda steps: steps.here(stage_arrays, arrays, options.dtype, *reading))
+    content = digest(content_hash(arrays), *reading)
+    return _from_objects(content, lambda steps: steps.here(stage_arrays, arrays, options.dtype, *reading))

@@ -1,7 +1,7 @@
 """The steps that turn chunks of the user's node and edge tables into slices."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.columns import leaks
-from distgp.ingest.columns.chunks import Chunk, StagedTable
+from distgp.ingest.columns.chunks import IDENTITY, Chunk, StagedTable
 from distgp.ingest.columns.features import Feature, FeatureEncoder, choose_features
 from distgp.ingest.columns.labels import encode_labels
 from distgp.ingest.columns.roles import Roles
@@ -160,6 +160,8 @@ class EdgeColumns:
     labels: Sequence[LabelColumn]
     collection: bool
     times: EdgeTimes | None = None
+    #: The hashes of the input's files that the store has taken in before.
+    seen: Collection[str] = ()
 
 
 def convert_edges(
@@ -178,6 +180,9 @@ def convert_edges(
         columns = {"src": src[rows], "dst": dst[rows], "held": np.full(count, held)}
         if plan.times:
             columns |= plan.times.columns(table, roles.columns["time"])
+            columns["row"] = table.data[IDENTITY]
+        if plan.seen:
+            columns["seen"] = np.full(count, chunk.file in plan.seen)
         if plan.weighted:
             weights = np.zeros(count) if held else table.numbers(roles.columns["weight"])
             columns["weight"] = weight_column(weights, table.place)

@@ -1,0 +1,168 @@
+"""An append keeps every row and every value, and never guesses what a match with the store means."""
+
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from torch_geometric.data import Data
+
+import distgp
+from distgp.errors import InputError
+from tests.ingest.helpers import labels, run_shard, shard_files
+from tests.ingest.test_append import append
+from tests.ingest.test_row_times import days
+
+HEADER = "src,dst,weight\n"
+CUSTOMERS = pd.DataFrame({"id": ["u1", "u2"]})
+
+
+def weights(store):
+    data = distgp.to_pyg(store.location.uri)
+    return dict(zip(map("".join, data.id[data.edge_index.T]), data.edge_weight.tolist(), strict=True))
+
+
+def orders(rows, customers=CUSTOMERS, **table):
+    table = {"path": rows, "links": {"customer": "customers"}, **table}
+    return {"tables": {"customers": {"path": customers, "key": "id"}, "orders": table}}
+
+
+def count_orders(store):
+    return distgp.info(store.location.uri)["tables"][1]["rows"]
+
+
+@pytest.mark.parametrize(("overlap", "expected"), [("add", [2, 2, 502, 7]), ("replace", [1, 1, 2, 7])])
+def test_weights_follow_the_choice_which_the_store_remembers(tmp_path, overlap, expected):
+    first, second = HEADER + "a,b,1\nb,c,1\nc,d,500\nd,e,7\n", HEADER + "a,b,1\nb,c,1\nc,d,2\n"
+    store = shard_files(tmp_path, edges=first, directed=True)
+    with pytest.raises(InputError, match=r"--overlap add .* --overlap replace"):
+        append(store, edges=second)
+    assert list(weights(append(store, edges=second, overlap=overlap)).values()) == expected
+    for again in (second, first):
+        assert list(weights(append(store, edges=again)).values()) == expected
+    assert weights(append(store, edges=HEADER + "d,e,1\n"))["de"] == (8 if overlap == "add" else 1)
+    assert distgp.info(store.location.uri)["overlap"] == overlap
+
+
+def test_a_folder_of_daily_files_adds_only_its_new_ones(tmp_path):
+    (folder := tmp_path / "days").mkdir()
+    (folder / "1.csv").write_text(HEADER + "a,b,1\n")
+    store = run_shard(tmp_path, edges=folder, overlap="add")
+    (folder / "2.csv").write_text(HEADER + "a,b,2\n")
+    assert weights(append(store, edges=folder))["ab"] == 3
+
+
+def test_undirected_weights_add_up_over_both_directions(tmp_path):
+    assert weights(shard_files(tmp_path, edges=HEADER + "a,b,5\nb,a,3\nb,a,4\n")) == {"ab": 12, "ba": 12}
+    store = shard_files(tmp_path, edges=HEADER + "a,b,5\n", overlap="add")
+    assert weights(append(append(store, edges=HEADER + "b,a,3\n"), edges=HEADER + "b,a,4\n"))["ab"] == 12
+    with pytest.raises(InputError, match="unclear whether such an edge counts once or twice"):
+        append(store, edges=HEADER + "a,b,1\nb,a,1\n")
+
+
+def test_only_a_list_with_every_edge_in_both_directions_counts_each_once(tmp_path):
+    both = HEADER + "a,b,5\nb,a,5\nc,c,2\n"
+    assert weights(shard_files(tmp_path, edges=both + "b,c,1\n"))["ab"] == 10
+    store = shard_files(tmp_path, edges=both)
+    assert weights(store) == {"ab": 5, "ba": 5, "cc": 2}
+    assert weights(append(store, edges=HEADER + "a,b,1\nb,a,1\n", overlap="add"))["ab"] == 6
+
+
+def test_a_changed_edge_is_applied_or_refused(tmp_path):
+    store = shard_files(tmp_path, edges="src,dst,label\na,b,good\nb,c,good\nc,d,bad\n", directed=True)
+    with pytest.raises(InputError, match=r'edge from node "b" to node "c" with other values .* --overlap replace'):
+        append(store, edges="src,dst,label\nb,c,bad\n", overlap="add")
+    store = append(store, edges="src,dst,label\nb,c,bad\n", overlap="replace")
+    assert labels(store, "edge") == ["good", "bad", "bad"]
+
+    store = run_shard(tmp_path, edges=pd.DataFrame({"src": [0, 1], "dst": [1, 2], "x": [[1.0], [2.0]]}), directed=True)
+    changed = pd.DataFrame({"src": [1], "dst": [2], "x": [[3.0]]})
+    with pytest.raises(InputError, match="with other features"):
+        append(store, edges=changed)
+    assert distgp.to_pyg(append(store, edges=changed, overlap="replace").location.uri).edge_attr.tolist() == [[1], [3]]
+
+
+def test_rows_that_differ_in_any_cell_are_new(tmp_path):
+    vector = np.zeros(40)
+    row = {"customer": "u1", "receipt": 9000000001, "note": "first", "x": vector}
+    store = run_shard(tmp_path, schema=orders(pd.DataFrame([row]), ignore="note"))
+    others = [row | {"receipt": 9000000003}, row | {"note": "second"}, row | {"x": np.r_[vector[1:], 1]}]
+    assert count_orders(append(store, schema=orders(pd.DataFrame(others)))) == 4
+
+    again = orders(pd.DataFrame([row, row | {"customer": "u2"}]))
+    with pytest.raises(InputError, match=r'table "orders", which has no key.*--overlap'):
+        append(store, schema=again)
+    assert count_orders(append(store, schema=again, overlap="add")) == count_orders(append(store, schema=again)) == 6
+
+
+def test_timed_edges_that_differ_in_an_ignored_column_are_new(tmp_path):
+    store = shard_files(tmp_path, edges="src,dst,when,ref\na,b,2024-01-01,1\n", time="when", ignore="ref")
+    store = append(store, edges="src,dst,when,ref\na,b,2024-01-01,2\nb,a,2024-01-01,1\n")
+    assert distgp.info(store.location.uri)["relations"][0]["links"] == 3
+
+
+def test_a_row_is_the_same_in_any_format_and_order_of_columns(tmp_path):
+    typed = {
+        "customer": ["u1", "u2"],
+        "placed": [datetime.date(2024, 1, 31), datetime.date(2024, 2, 1)],
+        "paid": [datetime.datetime(2024, 2, 3, 10, 30), None],
+        "count": [3.0, None],
+        "price": pa.array([0.1, 2.5], pa.float32()),
+        "tax": [decimal.Decimal("1.50"), decimal.Decimal("2.00")],
+        "gift": [True, False],
+        "code": ["007", "12"],
+        "x": pa.array([[0.1, 2], [3, 4]], pa.list_(pa.float32())),
+    }
+    store = run_shard(tmp_path, schema=orders(pa.table(typed), time="placed"))
+    (tmp_path / "orders.csv").write_text(
+        "x,Code,gift,tax,price,count,paid,placed,customer\n"
+        '"[0.1, 2]",007,t,1.5,0.10,3,2024-02-03T10:30:00,31/01/2024,u1\n'
+        '"[3, 4]",12,f,2,2.5,\\N,,01/02/2024,u2\n'
+        '"[3, 4]",012,f,2,2.5,\\N,,01/02/2024,u2\n'
+    )
+    assert count_orders(append(store, schema=orders(str(tmp_path / "orders.csv")), overlap="replace")) == 3
+
+
+def test_a_row_gets_its_link_once_its_parent_arrives(tmp_path):
+    rows = pd.DataFrame({"customer": ["u1", "u3"], "placed": ["2024-02-01", "2024-03-02"]})
+    store = run_shard(tmp_path, schema=orders(rows, time="placed"), unknown="skip")
+    store = append(store, schema=orders(rows, pd.DataFrame({"id": ["u1", "u2", "u3"]})))
+    links = distgp.to_pyg(store.location.uri)["orders", "customer", "customers"]
+    assert count_orders(store) == 2 and days(links.time) == ["2024-02-01", "2024-03-02"]
+
+
+def test_a_column_that_began_blank_takes_its_type_from_its_first_values(tmp_path):
+    def customers(**columns):
+        return {"tables": {"customers": {"path": pd.DataFrame(columns), "key": "id"}}}
+
+    first = run_shard(tmp_path, schema=customers(id=[1], vip=[True], bonus=[None], reason=[None], left=[None]))
+    later = customers(id=[2, 3], vip=["t", "f"], bonus=["2.5", None], reason=["price"] * 2, left=["2024-03-05", None])
+    store = append(first, schema=later)
+    assert distgp.to_pyg(store.location.uri)["customers"].x.tolist() == [[1, 0, 0, 0], [1, 2.5, 1, 0], [0, 0, 1, 0]]
+    assert store.manifest.layout == first.manifest.layout
+
+
+def test_a_word_among_appended_numbers_is_blank_only_if_it_is_known_or_declared(tmp_path):
+    def incomes(*cells, **table):
+        return {"tables": {"people": {"path": pd.DataFrame({"income": cells}), **table}}}
+
+    store = append(run_shard(tmp_path, schema=incomes("1.5", "2.5", "3.5", "pending")), schema=incomes("Pending"))
+    with pytest.raises(InputError, match=r'"secret" is no number.*types: \{income: number\}'):
+        append(store, schema=incomes("7", "secret"))
+    with pytest.raises(InputError, match='"7 EUR" is no number'):
+        append(store, schema=incomes("7 EUR", types={"income": "number"}))
+    store = append(store, schema=incomes("7", "secret", types={"income": "number"}))
+    assert distgp.to_pyg(store.location.uri)["people"].x[:, 0].tolist() == [1.5, 2.5, 3.5, 0, 0, 7, 0]
+
+
+def test_graphs_without_ids_are_known_by_their_content(tmp_path):
+    graphs = [Data(torch.full((2, 1), float(n)), torch.tensor([[0, 1], [1, 0]])) for n in range(4)]
+    store = run_shard(tmp_path, dataset=graphs[:2])
+    with pytest.raises(InputError, match="--overlap"):
+        append(store, dataset=[graphs[2], graphs[1]])
+    store = append(store, dataset=[graphs[0], graphs[3], graphs[2]], overlap="replace")
+    data = distgp.to_pyg(store.location.uri)
+    assert data.x[::2, 0].tolist() == [0, 1, 3, 2] and data.graph_id.tolist() == [0, 1, 2, 3]
