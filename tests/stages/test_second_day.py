@@ -97,7 +97,7 @@ def test_timed_prompts_read_the_appended_rows(typed_shop, tmp_path):
         for name, time in [("customers", "joined"), ("orders", "placed")]
     }
     store = distgp.shard(schema=shop.schema(early), out=tmp_path / "store", **ALONE)
-    distgp.shard(schema=shop.schema(tables), out=store, append=True, workers=1)
+    distgp.shard(schema=shop.schema(tables), out=store, append=True, overlap="replace", workers=1)
     whole, appended = (distgp.predict(typed_shop[2], store=one, all_classes=True) for one in (None, store))
     order = ["task", "id", "label"]
     pd.testing.assert_frame_equal(
