@@ -21,8 +21,15 @@ Scaling = Literal["scaled", "uncentred", "raw", "constant"]
 DEFAULT_WIDTH = 128
 #: Maps are fitted on at most this many rows of each store.
 SAMPLE_ROWS = 32768
-#: Wide features are in different units if a mostly non-zero column's RMS is this many times the median one.
+#: Wide features are a table of attributes if most columns are dense, and one's RMS is this many times the median one.
 UNITS_RATIO = 30
+#: Among other wide features, a column stands out if its non-zero values are this many times as large as is usual.
+OUTSTANDING_RATIO = 2
+#: It drowns out the others if it also adds this share to a row's squared length.
+DROWNING_SHARE = 0.05
+#: Such a column is scaled to this share of a row's squared length, and all of them together to at most the second.
+COLUMN_SHARE = 0.01
+ALL_COLUMNS_SHARE = 0.03
 #: log1p bends at 1. A column whose small values are all above this is in such large units that its bend is moved there.
 LARGE_UNITS = 10
 #: Columns that hold only this share of the non-zero values can be dropped, as most of a one-hot code of atoms can.
@@ -123,7 +130,8 @@ def fit_feature_map(graphs: Sources, width: int | None, scaling: Scaling = "scal
     """One map for graphs with the same features. With a `width`, wider features are reduced and narrower ones padded.
 
     Narrow features are taken as attributes: every column that is not 0/1 is logged and standardised. Wide ones are
-    taken as bags of words or embeddings, which that would harm, so their rows get unit length before the SVD.
+    taken as bags of words or embeddings, which that would harm. They go through `fit_wide_columns`, and their rows
+    get unit length before the SVD.
     `uncentred` keeps counts as counts: it divides columns by their size, and drops rare ones if that spares the SVD.
     """
     width_in = graphs[0].features.width
@@ -136,8 +144,11 @@ def fit_feature_map(graphs: Sources, width: int | None, scaling: Scaling = "scal
         tensors = {}
     elif scaling == "uncentred" and not wide:
         tensors = _fit_sizes(graphs)
+    elif wide:
+        tensors = fit_wide_columns(graphs)
     else:
-        tensors = _fit_columns(graphs, wide)
+        density, non_binary = _column_means(graphs, lambda x: (x != 0, _is_not_binary(x)))
+        tensors = _fit_logs(graphs, non_binary > 0, density)
     if width is None or width == width_in:
         return FeatureMap(tensors)
     if not wide:
@@ -160,19 +171,45 @@ def _column_means(graphs: Sources, statistics: Callable[[Tensor], Sequence[Tenso
     return reduce(torch.add, sums) / _sample_size(graphs)
 
 
-def _fit_columns(graphs: Sources, wide: bool) -> dict[str, Tensor]:
-    square, density, non_binary = _column_means(graphs, lambda x: (x.double().square(), x != 0, (x != 0) & (x != 1)))
-    mask = non_binary > 0
-    if wide:  # only a table of attributes in very different units is rescaled
-        mask &= density > 0.5
-    if not mask.any() or (wide and square[mask].max() < UNITS_RATIO**2 * square[density > 0].median()):
+def _is_not_binary(x: Tensor) -> Tensor:
+    return (x != 0) & (x != 1)
+
+
+def fit_wide_columns(graphs: Sources) -> dict[str, Tensor]:
+    """Return a `FeatureMap`'s tensors that keep a few columns, such as raw counts, from drowning out all the others.
+
+    They must be applied before rows get unit length. Plain bags of words and embeddings need none.
+    """
+    square, density, non_binary, negative = _column_means(
+        graphs, lambda x: (x.double().square(), x != 0, _is_not_binary(x), x < 0)
+    )
+    is_used = density > 0
+    if not is_used.any():
+        return {}
+    is_attribute = (non_binary > 0) & (density > 0.5)
+    is_table = is_attribute.sum() > is_used.sum() / 2
+    if is_table and square[is_attribute].max() >= UNITS_RATIO**2 * square[is_used].median():
+        return _fit_logs(graphs, is_attribute, density)
+    # The mean square that each column would have if its non-zero values were of the usual size.
+    usual = density * (square / density)[is_used].median()
+    stands_out = square > OUTSTANDING_RATIO**2 * usual
+    row_square = torch.where(stands_out, usual, square).sum()
+    # An embedding's first columns may well be its largest, so a signed column must outweigh all the others.
+    drowns = stands_out & (square > row_square * torch.where(negative > 0, 1, DROWNING_SHARE))
+    share = min(COLUMN_SHARE, ALL_COLUMNS_SHARE / max(int(drowns.sum()), 1))
+    return _fit_logs(graphs, drowns, density, (share * row_square * density).sqrt())
+
+
+def _fit_logs(graphs: Sources, mask: Tensor, density: Tensor, spread: Tensor | float = 1.0) -> dict[str, Tensor]:
+    """Take the logarithm of the marked columns, centre them, and give them the standard deviation `spread`."""
+    if not mask.any():
         return {}
     small = _small_values(graphs, density)
     knee = torch.where(mask & (small > LARGE_UNITS), small, 1)
     log_mean, log_square = _column_means(graphs, lambda x: _powers(signed_log(x / knee)))
     std = (log_square - log_mean.square()).clamp(min=0).sqrt()
     varies = (std > ROUNDING * log_square.sqrt()) & (std > 2.0**MIN_EXPONENT)
-    scale = torch.where(mask & varies, 1 / std, 1)
+    scale = torch.where(mask & varies, spread / std, 1)
     tensors = {"logged": mask, "shift": (log_mean * mask).float(), "scale": scale.float()}
     return tensors | ({"knee": knee} if (knee != 1).any() else {})
 

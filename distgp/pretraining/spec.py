@@ -83,6 +83,16 @@ def _floor_defaults(kind: type[Objective], graphs: Sequence[Graph]) -> dict[str,
     return floor
 
 
+def _sums_need_norm(values: Mapping[str, Any], graphs: Sequence[Graph]) -> bool:
+    """Return whether the encoder is a GIN without normalisation, on a graph that is not a collection of small ones.
+
+    GIN sums over all neighbours, so each layer multiplies the size of a node's vector by its degree. On a dense graph,
+    or around a hub, the vectors then grow too large to train.
+    """
+    is_plain_gin = values.get("encoder") == "gin" and values.get("norm", "none") == "none"
+    return is_plain_gin and not all(graph.graphs for graph in graphs)
+
+
 @dataclass(frozen=True)
 class PretrainSpec:
     method: str
@@ -131,6 +141,8 @@ class PretrainSpec:
         for layer in (kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}, floor, preset, given):
             replaced = {second for first, second in (*ALTERNATIVES, *IMPLIED) if first in layer}
             values = {name: value for name, value in values.items() if name not in replaced} | dict(layer)
+        if as_floor and not preset and "norm" not in given and _sums_need_norm(values, graphs):
+            values["norm"] = "layer"
         configs = (kind.Config, Schedule, EncoderConfig, InputConfig, StructureConfig)
         own, for_schedule, for_encoder, for_input, for_structure = split_options(
             values, configs, place, PretrainSettings.names()

@@ -3,6 +3,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch.testing import assert_close
 
+import distgp
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import context_sums, embed
@@ -166,3 +167,15 @@ def test_trees_that_share_a_few_rows_are_encoded_as_if_each_node_had_its_copy(tm
         z = encoder(batch)
         results.append((z, torch.autograd.grad(z.square().sum(), list(encoder.parameters()))))
     assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_gin_with_its_defaults_learns_on_a_dense_graph(tmp_path):
+    store = distgp.shard(
+        dataset="synthetic:reddit,nodes=3000,edges=300000,features=32,classes=8", out=tmp_path / "store", workers=1
+    )
+    settings = {"method": "dgi", "encoder": "gin", "structure": "off", "batch_size": 64, "workers": 1}
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=30, **settings)
+    scores = distgp.tune(store, model=model, method="linear", shots=5, tasks=3, out=tmp_path / "prompts", workers=1)
+    assert scores.accuracy.mean() > 0.97
+    plain = distgp.pretrain(store, out=tmp_path / "plain", steps=0, norm="none", **settings)
+    assert not [name for name in distgp.load_encoder(plain).state_dict() if "norms" in name]

@@ -1,8 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
 
+import distgp
 from distgp.nn.features import fit_feature_map
 from tests.graphs import make_graph
 
@@ -28,3 +30,38 @@ def test_narrow_features_are_standardised_where_not_binary_and_padded(tmp_path):
 def test_all_zero_features_map_to_finite_values(tmp_path):
     graph = make_graph(tmp_path, [], 3, np.zeros((3, 9)))
     assert fit_feature_map([graph], 4).rows(graph).table.tolist() == [[0.0] * 4] * 3
+
+
+def words_and_counts(kind):
+    """Bags of words that tell 4 classes apart, the classes, and columns of counts that say nothing of them."""
+    random = np.random.default_rng(0)
+    classes = np.arange(600) % 4
+    words = random.random((600, 400)) < np.where(np.arange(400) % 4 == classes[:, None], 0.09, 0.02)
+    views = random.lognormal(6, 2, (600, 12)).round()
+    counts = {
+        "large": views[:, :2],
+        "many": views,
+        "small": random.poisson(3, (600, 2)),
+        "mostly zero": views[:, :1] * (random.random((600, 1)) < 0.4),
+        "signed": random.normal(0, 1000, (600, 2)),
+    }
+    return words.astype(np.float32), classes, counts[kind].astype(np.float32)
+
+
+@pytest.mark.parametrize("kind", ["large", "many", "small", "mostly zero", "signed"])
+def test_counts_beside_words_cost_little_and_can_still_be_learned(tmp_path, kind):
+    words, classes, counts = words_and_counts(kind)
+    edges = pd.DataFrame({"src": range(600), "dst": np.random.default_rng(1).permutation(600)})
+
+    def accuracy(name, features, labels, labelled):
+        store = distgp.shard(edges=edges, features=features, out=tmp_path / name, workers=1)
+        model = distgp.pretrain(store, out=tmp_path / f"{name}-model", steps=0, structure="off", workers=1)
+        table = pd.DataFrame({"id": range(labelled), "label": labels[:labelled]})
+        distgp.tune(store, model=model, labels=table, out=tmp_path / f"{name}-prompts", workers=1)
+        found = distgp.predict(tmp_path / f"{name}-prompts", items=pd.DataFrame({"id": range(200, 600)}), workers=1)
+        return (found.label == labels[found.id]).mean()
+
+    both = np.c_[words, counts]
+    assert accuracy("both", both, classes, 40) > accuracy("words", words, classes, 40) - 0.03
+    if kind == "large":
+        assert accuracy("count", both, (counts[:, 0] > np.median(counts[:, 0])).astype(int), 200) > 0.8
