@@ -70,6 +70,17 @@ def _hash_words(words: pa.Array, decimal: str | None) -> np.ndarray:
     return hashes
 
 
+def _hash_uniform(cells: pa.Array, decimal: str | None) -> np.ndarray | None:
+    """A faster way to the hashes of `_hash_words`, for text that is all ISO 8601 or all plain numbers."""
+    if stamps := try_cast(cells, pa.timestamp("us")) or try_cast(cells, pa.timestamp("us", "UTC")):
+        return _hash_times(stamps)
+    if decimal == "," or not (numbers := try_cast(cells, pa.float64())):
+        return None
+    values = np.asarray(numbers)
+    has_codes = pc.any(pc.match_substring_regex(cells.filter(values == np.round(values)), _CODE)).as_py()
+    return None if has_codes or np.isfinite(values).sum() < len(cells) - cells.null_count else _hash_numbers(values)
+
+
 def hash_cells(cells: pa.Array, decimal: str | None) -> np.ndarray:
     """Return an int64 hash of each cell, and 0 for a blank. `decimal` is the file's decimal mark."""
     kind = cells.type
@@ -89,9 +100,8 @@ def hash_cells(cells: pa.Array, decimal: str | None) -> np.ndarray:
         cells = as_written(cells.cast(pa.string()))
     if cells.type == pa.int64():
         return np.where(cells.is_null(), 0, hash_keys(cells))
-    is_plain = decimal != "," and not pc.any(pc.match_substring_regex(cells, _CODE)).as_py()
-    if is_plain and (numbers := try_cast(cells, pa.float64())) and not pc.any(pc.invert(pc.is_finite(numbers))).as_py():
-        return _hash_numbers(np.asarray(numbers))
+    if (hashes := _hash_uniform(cells, decimal)) is not None:
+        return hashes
     encoded = blanked(cells, pc.is_in(cells, _BLANKS)).dictionary_encode()
     rows = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
     return np.r_[_hash_words(encoded.dictionary, decimal), 0][rows]

@@ -40,7 +40,8 @@ class TimeWindow:
 
 def sample_times(times: np.ndarray) -> list[int]:
     """Return a few hundred of the distinct times, among them the earliest and the latest."""
-    distinct = np.unique(times[times != ALWAYS])
+    times = np.sort(times[times != ALWAYS])
+    distinct = times[np.diff(times, prepend=ALWAYS) > 0]  # many times faster than np.unique, which hashes
     return np.unique(np.r_[distinct[:SAMPLED], distinct[:: len(distinct) // SAMPLED + 1], distinct[-SAMPLED:]]).tolist()
 
 

@@ -77,8 +77,8 @@ def is_placeholder_number(values: np.ndarray) -> np.ndarray:
 
 def _are_compact(values: np.ndarray) -> bool:
     """Whether all numbers are dates such as 20240131. A few may have a mistyped year."""
-    values = np.unique(values[~np.isin(values, _COMPACT_BLANKS)])
-    if not len(values) or values.max() >= 2**53 or (values % 1).any():
+    values = pd.unique(values[~np.isin(values, _COMPACT_BLANKS)])
+    if not len(values) or (values % 1).any():
         return False
     digits = pa.array(values.astype(np.int64)).cast(pa.string())
     return bool(_matches(digits, _COMPACT).all() and _matches(digits, "^(19|20)").mean() >= 0.5)
@@ -92,7 +92,7 @@ def time_clues(table: Table, column: str) -> TimeClues:
         values = values[np.isfinite(values)]
         usual = values[~is_placeholder_number(values)]
         largest = float(np.abs(usual).max(initial=0))
-        all_compact = largest <= 1 or (largest > 1e7 and _are_compact(usual))
+        all_compact = largest <= 1 or ((1e7 < largest < 1e8 or 1e13 < largest < 1e14) and _are_compact(usual))
         return TimeClues(numbers=len(values), largest=largest, all_compact=all_compact)
     if not is_text:
         return TimeClues(dates=len(cells))
