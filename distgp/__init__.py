@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from distgp.errors import DistgpError, InputError
+from distgp.errors import DistgpError, InputError, TaskError
 
 if TYPE_CHECKING:  # for editors; at run time these load on first use, so that importing distgp costs nothing
     from distgp.api import (
@@ -35,7 +35,7 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
     from distgp.tuning.base import Prompt, Tuner, TunerConfig
 
 __version__ = "0.1.0"
-__all__ = ["DistgpError", "InputError"]
+__all__ = ["DistgpError", "InputError", "TaskError"]
 __all__ += ["doctor", "embed", "info", "meta", "predict", "pretrain", "report", "run", "shard", "suggest", "tune"]
 __all__ += ["Predictor", "cache", "serve"]
 __all__ += ["load_encoder", "pyg_encoder", "pyg_stores", "to_pyg"]

@@ -72,6 +72,7 @@ def shard(
     texts: TableLike | None = None,
     hold_out: float | TableLike | Sequence[TableLike] | None = None,
     hold_out_after: Time | None = None,
+    time_range: str | Sequence[Time] | None = None,
     directed: bool | None = None,
     kinds: str | Sequence[str] | None = None,
     parts: int | None = None,
@@ -129,6 +130,8 @@ def shard(
         texts: Node texts kept apart: a table, or one text per line.
         hold_out: Edges to keep out of the graph for link tasks: a fraction, or edge files.
         hold_out_after: With --time: keep the edges after this time out of the graph, for scoring links.
+        time_range: The first and the last time that can be real, such as 1990-01-01,2030-01-01. Times outside it count
+            as blank. By default, placeholders and times that lie far from all others do.
         directed: Keep directions. Tables are undirected without it.
         kinds: What an edge's ends are, such as user,movie, where equal ids are different nodes.
         parts: By default one for each 128 MB of data.

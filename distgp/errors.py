@@ -9,5 +9,9 @@ class InputError(DistgpError, ValueError):
     """Bad input or settings. The message names the place, the cause and the way out. The command exits 2."""
 
 
+class TaskError(DistgpError):
+    """A tuner cannot fit one of its tasks. That task gets no prompt, and the others go on."""
+
+
 class PeerLost(RuntimeError):
     """A collective failed, because another worker has stopped."""

@@ -200,6 +200,7 @@ class InputSettings(TableSettings):
     weight: Column | None = None
     time: Column | None = None
     hold_out_after: Time | None = None
+    time_range: Annotated[list[Time], CommaSeparated, Field(min_length=2, max_length=2)] | None = None
     text: Column | None = None
     smiles: Column | None = None
     label: Columns | None = None

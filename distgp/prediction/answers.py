@@ -39,13 +39,19 @@ class Answers(NamedTuple):
 
 
 class AnswerLabels:
-    """The names and classes of some tasks. Labels are integers, floats or strings: what holds those of all `saved`."""
+    """The names and classes of the tasks that are asked about, as Arrow arrays.
+
+    Labels take the one type that holds those of all `saved` tasks. If only regressions are asked about, it is float.
+    """
 
     def __init__(self, tasks: Sequence[SavedTask], saved: Sequence[TaskRecord]) -> None:
         self.tasks = tasks
         label = label_type([label for task in saved for label in task.classes or ()])
-        if label == pa.int64() and any(task.classes is None for task in saved):
+        is_regression = [task.record.classes is None for task in tasks]
+        if all(is_regression) or (label == pa.int64() and any(task.classes is None for task in saved)):
             label = pa.float64()
+        #: Whether values share the column of labels with words, and so also need a column of their own.
+        self.needs_value_column = any(is_regression) and label == pa.string()
         self.names = label_array([task.record.name for task in tasks], label_type([task.name for task in saved]))
         self.classes = label_array([label for task in tasks for label in task.record.classes or ()], label)
         self.first_class = np.cumsum([0, *(len(task.record.classes or ()) for task in tasks)])
@@ -58,6 +64,8 @@ class AnswerTable:
         items = pa.table(ids.columns(ids.none)).schema
         label = pa.field("label", labels.classes.type)
         fields = [("task", labels.names.type), *items, label, ("score", pa.float32())]
+        if labels.needs_value_column:
+            fields.append(("value", pa.float64()))
         if ranked:
             fields.append(("rank", pa.int64()))
         if explained:
@@ -71,13 +79,16 @@ class AnswerTable:
 
     def of(self, answers: Answers) -> pa.Table:
         labels = self.labels
+        score = value = pa.nulls(len(answers.values), pa.float32())
         if len(answers.tasks) and labels.tasks[answers.tasks[0]].record.classes is None:
-            label = pa.array(answers.values).cast(labels.classes.type)
-            score = pa.nulls(len(label), pa.float32())
+            value = pa.array(answers.values)
+            label = value.cast(labels.classes.type)
         else:
-            label = labels.classes.take(labels.first_class[answers.tasks] + answers.classes)
             score = pa.array(answers.values)
+            label = labels.classes.take(labels.first_class[answers.tasks] + answers.classes)
         columns = [labels.names.take(answers.tasks), *self.ids.columns(answers.items).values(), label, score]
+        if labels.needs_value_column:
+            columns.append(value.cast(pa.float64()))
         if answers.rank is not None:
             columns.append(answers.rank)
         if "views" in self.schema.names:

@@ -9,7 +9,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from distgp.executor import Executor
+from distgp.executor import Executor, pause
 from distgp.nn import csr
 from distgp.prediction.answers import Answers, ranks
 from distgp.prediction.selection import PromptReader, SavedTask
@@ -65,6 +65,7 @@ class TopLinks(PicklesFieldsOnly):
     def _answer(self, request: LinkRequest) -> list[Answers]:
         answers = []
         for block in self._index.blocks(request.sources):
+            pause()
             if request.allowed is None:
                 pattern = block.candidates(self.count)
             else:

@@ -1,5 +1,6 @@
 """The default pretraining on a typed or timed graph: say what comes next, and fill in what is hidden."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,8 +37,10 @@ from distgp.store.schema import edge_types
 from distgp.tables.times import read_time
 
 DEFAULTS = {"hidden": 64, "batch_size": 256, "lr": 2e-3, "steps": 300, "decay": "cosine", "weight_decay": 0.05}
-#: These describe an encoder or a schedule for plain graphs. With one of them, auto reads the store as a plain graph.
-PLAIN_SETTINGS = ("preset", "encoder", "fanout", "layers", "svd", "inputs", "epochs", "keep", "cuda_graph")
+#: Naming one of these asks for an encoder of plain graphs, which ignores kinds and times.
+PLAIN_SETTINGS = ("encoder", "fanout")
+#: Only an encoder of plain graphs has these settings, at least with values other than the ones given here.
+UNSUPPORTED = {"preset": None, "layers": None, "svd": "auto", "inputs": "scaled", "keep": "last", "cuda_graph": False}
 #: The moments of each kind that the columns' means come from.
 STATISTICS = 512
 #: Bounds each kind's examples times their width.
@@ -156,13 +159,22 @@ class RelationalSpec(PretrainSpec):
     @staticmethod
     def for_store(given: dict[str, Any], seed: int, until: int) -> "RelationalSpec":
         values = DEFAULTS | given
+        for name, neutral in UNSUPPORTED.items():
+            if values.pop(name, neutral) != neutral:
+                raise InputError(
+                    f'pretrain: "{name}" does not apply to the encoder of linked tables and timed graphs. Leave it '
+                    "out; or to ignore this store's kinds and times, also pass --encoder gcn."
+                )
         encoder = EncoderConfig.parse({"encoder": "relational", "hidden": values.pop("hidden")}, "pretrain")
         inputs = InputConfig.parse({"sampler": values.pop("sampler", "auto")}, "pretrain")
         configs = (RelationalConfig, Schedule, StructureConfig)
         own, schedule, structure = split_options(values, configs, "pretrain", PretrainSettings.names())
         width = StructureConfig.parse(structure, "pretrain").structure
         options = RelationalConfig.parse(own, "pretrain")
-        parts = (options, Schedule.parse(schedule, "pretrain"), encoder, inputs)
+        plan = Schedule.parse(schedule, "pretrain")
+        if plan.epochs and "steps" not in given:
+            plan = plan.model_copy(update={"steps": math.ceil(plan.epochs * options.examples / plan.batch_size)})
+        parts = (options, plan, encoder, inputs)
         return RelationalSpec("auto", *parts, seed, None if width == "off" else width, frozenset(given), until)
 
     def flat(self) -> dict[str, Any]:
@@ -241,7 +253,7 @@ def choose_spec(settings: PretrainSettings, graphs: Sequence[Graph]) -> Pretrain
         if settings.until is not None:
             raise InputError(
                 "--until: only the default method knows time, on one store and with its own encoder. Leave out "
-                "--method, --preset, --encoder, --fanout and --svd."
+                "--method, --encoder and --fanout."
             )
         return PretrainSpec.of(settings, graphs)
     until = manifests[0].latest

@@ -12,10 +12,42 @@ from distgp.tables.table import Table
 
 #: More distinct whole numbers than this are a regression target, unless they count the classes without a gap.
 MAX_NUMBERED_CLASSES = 1000
-#: So is a column with more than this many distinct fractions for each word.
+#: Up to this many whole numbers are classes, unless at least `MIN_AMOUNTS` large ones mostly occur only once.
+FEW_CLASSES = 10
+MIN_AMOUNTS = 5
+#: Whole numbers are amounts if the frequencies of neighbouring ones correlate more than this.
+SMOOTH_CORRELATION = 0.6
+#: A regression target is also a column with more than this many distinct fractions for each word.
 FRACTIONS_PER_WORD = 3
 #: Whole numbers that are names all the same, and so keep their spelling.
 _SPELLED = r"^(\+[0-9]+|0[0-9]+|(?i:true|false|inf))$|[$€£¥%]"
+
+
+def numbers_are_values(values: np.ndarray, counts: np.ndarray) -> bool | None:
+    """Return whether whole-number labels are amounts rather than classes, or None if they do not show which.
+
+    Args:
+        values: The distinct labels of one task, ascending.
+        counts: How many items have each of them.
+    """
+    is_numbered = values[0] >= 0 and values[-1] <= len(values)
+    is_sparse = values[0] < -1 or values[-1] > 2 * len(values)
+    are_mostly_distinct = 2 * np.sum(counts == 1) > len(values)
+    if is_numbered or counts.min() >= max(2, counts.max() / 2):  # classes that were numbered, or labelled evenly
+        return False
+    if len(values) <= FEW_CLASSES:
+        return None if are_mostly_distinct and len(values) >= MIN_AMOUNTS and np.abs(values).max() >= 100 else False
+    if (is_sparse and are_mostly_distinct) or _are_smooth(values, counts):
+        return True
+    return None if is_sparse and counts.min() == 1 else False
+
+
+def _are_smooth(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Return whether neighbouring numbers occur about equally often, as amounts do and the codes of classes do not."""
+    counted = dict(zip(values.tolist(), counts.tolist(), strict=True))
+    following = np.array([counted.get(value + 1, 0) for value in values.tolist()])
+    pairs = np.log1p([counts, following])
+    return bool(pairs.std(1).all() and np.corrcoef(pairs)[0, 1] > SMOOTH_CORRELATION)
 
 
 def holds_strings(table: Table, column: str) -> bool:

@@ -197,7 +197,8 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         """The tasks are all classifications, with differing classes and sizes, or all regressions.
 
-        To fail one task and let the others go on, raise ValueError where it is among `tasks`.
+        To fail one task and let the others go on, raise `TaskError` whenever it is among `tasks`. Any other
+        error stops the run.
         """
 
     @abstractmethod

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from distgp.errors import InputError
+from distgp.errors import InputError, TaskError
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.store.records import ChunkRecord, GivenRecord, TaskRecord
@@ -27,7 +27,6 @@ from distgp.tuning.chunk_files import (
 from distgp.tuning.evaluation.calibration import Calibrator
 from distgp.tuning.evaluation.scoring import Scored, Scorer
 from distgp.tuning.evaluation.validation import Validation, cross_validate
-from distgp.tuning.failures import is_the_tasks_fault
 from distgp.tuning.spec import TunerSpec
 
 #: The note of a task that was not scored on some of its test items.
@@ -69,11 +68,9 @@ class ChunkTuner:
         """Halve a failing group until the tasks at fault stand alone."""
         try:
             return self._tune(tasks, test_set)
-        except Exception as error:
-            if not is_the_tasks_fault(error):
-                raise
+        except TaskError as error:
             if len(tasks) == 1:
-                return [(_record(tasks[0], Evidence(), error=f"{type(error).__name__}: {error}"), {})]
+                return [(_record(tasks[0], Evidence(), error=str(error)), {})]
         results = []
         for half in (range(len(tasks) // 2), range(len(tasks) // 2, len(tasks))):
             results += self._attempt([tasks[n] for n in half], test_set.select(list(half)) if test_set else None)
@@ -82,7 +79,7 @@ class ChunkTuner:
     def _tune(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
         prompts = self.spec.tuner.fit(tasks)
         if any(tensor.isnan().any() for prompt in prompts for tensor in prompt.tensors.values()):
-            raise FloatingPointError("the prompt is not finite; try a lower --set lr=VALUE")
+            raise TaskError("the prompt is not finite; try a lower --set lr=VALUE")
         validations = self._validate(tasks, prompts, test_set)
         corrections = self.calibrator.corrections(self.spec, tasks, prompts, [one.slope for one in validations])
         results = [Scored(TaskScores({}))] * len(tasks)

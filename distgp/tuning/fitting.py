@@ -106,7 +106,7 @@ def tune_chunks(tuner: ChunkTuner, chunks: list[list[int]], executor: Executor) 
     failed = [task for task in tasks if task.error]
     if len(failed) == len(tasks):
         (tuner.folder / "chunks").delete()
-        raise DistgpError(f'Every task failed. The first, "{failed[0].name}", with {failed[0].error}')
+        raise DistgpError(f'Every task failed. The first, "{failed[0].name}", because {failed[0].error}')
     for task in failed[:NAMED_FAILURES]:
         logger.warning(f'task "{task.name}" failed and has no prompt: {task.error}')
     if len(failed) > NAMED_FAILURES:

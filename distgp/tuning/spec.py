@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distgp.executor import pause
 from distgp.io.tensors import Tensors
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
@@ -59,7 +60,14 @@ class TunerSpec(PicklesFieldsOnly):
         """`Tuner.bind_prompts`, from and to the CPU."""
         placed = [{name: tensor.to(self.device) for name, tensor in prompt.items()} for prompt in prompts]
         predict = torch.no_grad()(self.tuner.bind_prompts(placed))
-        return lambda items: predict(items).cpu()
+
+        def on_block(items: Tensor) -> Tensor:
+            pause()
+            outputs = predict(items).cpu()
+            pause()
+            return outputs
+
+        return on_block
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         """`Tuner.predict` for any number of items, from and to the CPU."""

@@ -51,6 +51,7 @@ def test_a_model_gives_the_same_embeddings(name):
 def numbers_apart(predictions):
     """Beside text classes, regression values are text too. Their last digit depends on the CPU."""
     is_value = predictions.score.isna()
+    predictions = predictions.drop(columns="value", errors="ignore")  # added since
     classes, values = predictions[~is_value], predictions[is_value]
     return classes, values.astype({"label": float})
 

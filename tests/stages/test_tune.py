@@ -171,12 +171,12 @@ def test_a_failing_task_does_not_sink_the_rest(cliques, tmp_path, monkeypatch, c
 
     def fussy(tuner, tasks):
         if any(task.name == "bad" for task in tasks):
-            raise RuntimeError("no luck")
+            raise distgp.TaskError("no luck")
         return fit(tuner, tasks)
 
     monkeypatch.setattr(GraphPrompt, "fit", fussy)
     scores = tune(cliques, tmp_path, "id,one,bad,two\n007,a,a,a\nb,b,b,b\n")
-    assert scores.error.fillna("").tolist() == ["", "RuntimeError: no luck", ""]
+    assert scores.error.fillna("").tolist() == ["", "no luck", ""]
     assert 'task "bad" failed' in capsys.readouterr().err
     assert set(distgp.predict(tmp_path / "prompts").task) == {"one", "two"}
 
@@ -193,6 +193,8 @@ def out_of_memory():
         (out_of_memory, RuntimeError),
         (lambda: torch.ones(2) @ torch.ones(3), RuntimeError),
         (lambda: int("seven"), ValueError),
+        (lambda: pd.concat([]), ValueError),
+        (lambda: torch.linalg.cholesky(-torch.eye(2)), torch.linalg.LinAlgError),
         (lambda: None.weight, AttributeError),
         (lambda: {}["weight"], KeyError),
     ],

@@ -11,7 +11,7 @@ from distgp.errors import InputError
 from distgp.settings import LabelType
 from distgp.store.manifest import Label
 from distgp.tables.cells import blanked, is_list
-from distgp.tables.labels import holds_strings, read_classes
+from distgp.tables.labels import holds_strings, numbers_are_values, read_classes
 from distgp.tables.table import Table
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.labels.multi_label import split_lists
@@ -71,6 +71,8 @@ class LabelColumn:
         codes, cell_of_row = np.unique(self.codes[rows], return_inverse=True)
         cells = [self.cells[code] for code in codes]
         found = self._classes(cells, "class" if self.holds_lists else self._type)
+        if self._type == "auto" and not earlier and found and self._are_amounts(found, cell_of_row, rows):
+            found = None
         if earlier and not self.holds_lists and (earlier.classes is None or isinstance(earlier.classes[0], str)):
             found = None if earlier.classes is None else cells
         if found is None:
@@ -83,6 +85,20 @@ class LabelColumn:
         index_of = {label: index for index, label in enumerate(classes)}
         labels = np.array([index_of.get(label, -1) for label in found])[cell_of_row]
         return rows[labels >= 0], labels[labels >= 0], classes
+
+    def _are_amounts(self, found: list, cell_of_row: np.ndarray, rows: np.ndarray) -> bool:
+        """Return whether the classes that were `found` in the distinct cells are really whole-number values."""
+        is_labelled = np.array([label is not None for label in found])
+        if self.holds_lists or not is_labelled.any() or any(isinstance(label, str) for label in found):
+            return False
+        numbers = np.array([label or 0 for label in found])[cell_of_row[is_labelled[cell_of_row]]]
+        values, counts = np.unique(numbers, return_counts=True)
+        if (verdict := numbers_are_values(values, counts)) is None:
+            raise InputError(
+                f"{self.table.place(rows[0])}: the {len(values):,} whole numbers from {values[0]} to {values[-1]} in "
+                f'column "{self.name}" could be amounts or the codes of classes. Pass --regression or --no-regression.'
+            )
+        return verdict
 
     def lists(self, codes: np.ndarray) -> list[list[str]]:
         """Each of these `cells`, as the several that it lists."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from distgp.errors import TaskError
 from distgp.sampling import keys
 from distgp.tasks.evidence import CAUTIOUS_ODDS, Evidence, cross_validated
 from distgp.tasks.metrics import log_odds
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.base import Prompt, ValidatedPrompt
-from distgp.tuning.failures import is_the_tasks_fault
 from distgp.tuning.methods.auto.prompt import MIN_SPREAD
 from distgp.tuning.methods.auto.stacking import weigh_classifiers
 from distgp.tuning.spec import TunerSpec
@@ -40,10 +40,8 @@ def cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
     """A task that cannot spare a label, or that the tuner refuses without it, shows nothing."""
     try:
         return _cross_validate(spec, tasks)
-    except Exception as error:
-        if not is_the_tasks_fault(error):
-            raise
-    return [Validation()] if len(tasks) == 1 else [cross_validate(spec, [task])[0] for task in tasks]
+    except TaskError:
+        return [Validation()] if len(tasks) == 1 else [cross_validate(spec, [task])[0] for task in tasks]
 
 
 def _cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:

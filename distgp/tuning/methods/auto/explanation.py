@@ -17,18 +17,33 @@ from distgp.tuning.methods.auto.views.base import View
 
 
 class Explanation(NamedTuple):
-    #: [answers] for each family of views. With the bias, they add up to the score.
+    #: [answers] for each family of views. With the log odds of the bias alone, they add up to the answer's.
     views: dict[str, Tensor]
     #: [answers, examples]: about how much lower the score would be without each.
     examples: Tensor
 
 
-def _contrasts(scores: Tensor, columns: Tensor) -> Tensor:
-    """[answers, outputs]: how an answer's log odds follow its item's logits."""
+def _contrasts(scores: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
+    """Return [answers, outputs] factors that turn the views' logits into their parts of each answer's log odds.
+
+    The log odds are the class's own logit less the log-sum-exp of the others', which is not linear. Between the bias
+    and the scores it rises by no less than its slope at the bias predicts, and by no more than its slope at the scores
+    does. One mixture of those two slopes gives the rise exactly, so that the views' parts add up.
+
+    Args:
+        scores: The [answers, outputs] logits.
+        bias: The [outputs] logits that the task gives without any view.
+        columns: The [answers] class of each answer.
+    """
     if scores.shape[1] == 1:
         return torch.ones_like(scores)
     is_own = columns[:, None] == torch.arange(scores.shape[1], device=scores.device)
-    return is_own.float() - scores.masked_fill(is_own, -torch.inf).softmax(1)
+    ends = torch.stack([bias.expand_as(scores), scores]).masked_fill(is_own, -torch.inf)
+    slopes = ends.softmax(2)
+    least, most = (slopes * (scores - bias)).sum(2)
+    rise = ends.logsumexp(2).diff(dim=0)[0]
+    share = ((rise - least) / (most - least)).nan_to_num().clamp(0, 1)
+    return is_own.float() - slopes[0].lerp(slopes[1], share[:, None])
 
 
 def _as_one_fit(examples: Examples, outputs: int, device: torch.device) -> Folds:
@@ -56,7 +71,7 @@ def explain(
         own = [(factor, under(f"{name}.{expert}", prompt)) for view, expert, factor in experts if view.name == name]
         by_name[name].bind([own], len(bias))(totals[by_name[name].family], items)
     scores = sum((total[0].T for total in totals.values()), bias.expand(len(items), -1))
-    contrasts = _contrasts(scores, columns.to(bias.device))
+    contrasts = _contrasts(scores, bias, columns.to(bias.device))
 
     weights = bias.new_zeros(len(items), len(examples.items) if examples else 0)
     if examples:

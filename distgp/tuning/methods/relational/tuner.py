@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.errors import TaskError
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.sampling.moments import draw_nodes
 from distgp.store.cache import release_pages
@@ -138,7 +139,7 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
         scalers = {group.name: fit_scaler(group, group.read(items)[others].to(self.device)) for group in groups}
         views = [group_view(group, items, scalers[group.name], self.device) for group in groups]
         if not views:
-            raise ValueError("its items have no column and no link to learn from")
+            raise TaskError("its items have no column and no link to learn from")
         views += self._plain_views(items)
         on_rows = replace(task, train=Examples(torch.arange(count), train.labels))
         if task.is_ranking:

@@ -19,7 +19,7 @@ from distgp.tuning.methods.relational.tuner import KIND, SCALERS, DescribingTune
 from distgp.tuning.methods.relational.views import scaled, standardiser
 from distgp.tuning.spec import BLOCK
 
-#: Of ridge and logistic regression, on standardised columns.
+#: The penalty of ridge regression on standardised columns. It is also scikit-learn's default for logistic regression.
 PENALTY = 1.0
 
 
@@ -94,7 +94,7 @@ class TimedBaseline(_TimedYardstick):
     def _classifier(self, x: Tensor, task: Task) -> tuple[Tensor, Tensor]:
         from sklearn.linear_model import LogisticRegression
 
-        model = LogisticRegression(C=1 / PENALTY, max_iter=1000).fit(x.double().numpy(), task.train.labels.numpy())
+        model = LogisticRegression(max_iter=1000).fit(x.double().numpy(), task.train.labels.numpy())
         weight = model.coef_
         bias = model.intercept_
         if task.outputs == 2:

@@ -43,7 +43,7 @@ class _Background:
     @staticmethod
     def of(items: Tensor, inputs: Tensor) -> "_Background":
         mean = inputs.mean(0)
-        return _Background(items, inputs, mean, _gram(inputs - mean) / len(inputs))
+        return _Background(items, inputs, mean, gram_matrix(inputs - mean) / len(inputs))
 
 
 @dataclass
@@ -148,9 +148,9 @@ def summed_weights(experts: Experts, outputs: int) -> Tensor:
 def ridge_likeness(labelled: Tensor, asked: Tensor, penalty: float) -> Tensor:
     """[asked, labelled]: what leaving a row out of a ridge regression takes from a prediction, per unit of residual."""
     if len(labelled) < labelled.shape[1]:
-        mapped = _solve(_gram(labelled.T), labelled, penalty).T
+        mapped = _solve(gram_matrix(labelled.T), labelled, penalty).T
     else:
-        mapped = _solve(_gram(labelled), labelled.T, penalty)
+        mapped = _solve(gram_matrix(labelled), labelled.T, penalty)
     leverage = (labelled * mapped.T).sum(1)
     return asked @ mapped / (1 - leverage).clamp(min=MIN_MEMBERS)
 
@@ -187,12 +187,12 @@ class _Moments:
         self.sums = ((folds.used[:, None, :size] * folds.targets(slice(size)).T) @ first).mT
         if self.all is not None:
             return
-        always_used = _gram(first[folds.held_out :])
+        always_used = gram_matrix(first[folds.held_out :])
         for start in range(size, len(folds.items), size):
             rows = inputs(folds.items[start : start + size])
             self.sums += _product(rows.T, folds.targets(slice(start, start + size)))
-            always_used += _gram(rows)
-        of_folds = [_gram(self.held_out[folds.fold == fold]) for fold in range(folds.count)]
+            always_used += gram_matrix(rows)
+        of_folds = [gram_matrix(self.held_out[folds.fold == fold]) for fold in range(folds.count)]
         gram = sum(of_folds, always_used)
         self.gram = torch.stack([*(gram - left_out for left_out in of_folds), gram])
 
@@ -203,12 +203,14 @@ class _Moments:
             sums = self.sums if folds.regression else self.sums - self.sums.mean(2, keepdim=True)
             return _solve(self.gram, sums, penalty)
         targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
-        kernel = self.all @ self.all.T * (folds.used[:, :, None] & folds.used[:, None])
-        return self.all.T @ _solve(kernel.double(), folds.used[..., None] * targets, penalty)
+        kernel = gram_matrix(self.all.T) * (folds.used[:, :, None] & folds.used[:, None])
+        return self.all.T @ _solve(kernel, folds.used[..., None] * targets, penalty)
 
 
-def _gram(rows: Tensor) -> Tensor:
-    return (rows.T @ rows).double()
+def gram_matrix(rows: Tensor) -> Tensor:
+    """Return rowsᵀ · rows in float64. Over thousands of rows, float32's rounding can exceed a ridge penalty."""
+    rows = rows.double()
+    return rows.T @ rows
 
 
 def _solve(gram: Tensor, targets: Tensor, penalty: float) -> Tensor:

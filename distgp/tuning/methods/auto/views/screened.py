@@ -13,7 +13,7 @@ from distgp.io.tensors import Tensors
 from distgp.tasks.task import target_rows
 from distgp.tuning.methods.auto.folds import Folds
 from distgp.tuning.methods.auto.views.base import Expert, Influence
-from distgp.tuning.methods.auto.views.linear import LinearView, ridge_likeness
+from distgp.tuning.methods.auto.views.linear import LinearView, gram_matrix, ridge_likeness
 from distgp.tuning.methods.auto.views.trees import BoostedTrees
 
 #: A column is multiplied by this power of its correlation with the labels.
@@ -79,7 +79,7 @@ def _fit(x: Tensor, y: Tensor) -> Tensor:
     factors = _screening(x, y)
     x *= factors
     is_dual = len(x) < x.shape[1]
-    gram = (x @ x.T if is_dual else x.T @ x).double()
+    gram = gram_matrix(x.T if is_dual else x)
     identity = torch.eye(len(gram), device=x.device)
     weights = []
     for fraction in (1, LIGHT_PENALTY):
