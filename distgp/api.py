@@ -263,7 +263,7 @@ def tune(
     *,
     out: Path,
     model: Path | None = None,
-    method: str = "auto",
+    method: str | None = None,
     preset: str | None = None,
     start: Path | None = None,
     labels: TableLike | None = None,
@@ -274,6 +274,7 @@ def tune(
     links: bool = False,
     multi_label: bool | None = None,
     prevalence: float | TableLike | None = None,
+    population: TableLike | None = None,
     update: bool = False,
     skip_unknown: bool = False,
     header: bool | None = None,
@@ -284,7 +285,7 @@ def tune(
     device: Device = "auto",
     placement: Placement = "auto",
     stall_timeout: float = STALL_TIMEOUT,
-    seed: int = 0,
+    seed: int | None = None,
     overwrite: bool = False,
     set: Mapping[str, Any] | None = None,
     **options: Any,
@@ -299,8 +300,8 @@ def tune(
         store: The store whose items are labelled.
         out: The prompts' folder. Repeating an interrupted command resumes it.
         model: A pretrained model. Only floor, baseline and supervised do without.
-        method: auto, graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune, supervised, floor or
-            baseline.
+        method: auto, which is the default; or graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune,
+            supervised, floor or baseline.
         preset: paper: the settings of the method's paper.
         start: Begin from the result of `distgp meta`, or from earlier prompts.
         labels: A table of labels: task, the item, label, and optionally time and split. A task of one class is a
@@ -308,14 +309,20 @@ def tune(
         shots: Or draw tasks from the store's labels, with this many a class.
         tasks: How many tasks to draw. Default: 10.
         level: node, edge or graph. Default: that of the labels.
-        regression: Whether labels are values. Default: if they have fractions.
+        regression: Whether labels are values. Default: if they have fractions, or look like amounts.
         links: Or learn to recommend new links from the store's own edges. It needs no model.
         multi_label: An item may have several labels, in repeated rows or as a list in a cell. Each becomes a task.
         prevalence: The true share of the positive class (1, true or yes), or a table of task and prevalence.
+        population: A table of the items that the tasks are about, and optionally task. Unlabelled items are drawn
+            from it, and predict answers for it. Default: all items; with times, those that are as recently active as
+            the labelled ones were.
         update: Add these new or corrected labels to the prompts at --out, and refit the tasks that they change.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
-    checked = settings.TuneSettings.gather(_given(locals()), "tune")
+    given = _given(locals())
+    # An update must be able to tell a method or a seed that was left out from one that equals the default.
+    stated = {name: value for name, value in given.items() if value is not None or name not in ("method", "seed")}
+    checked = settings.TuneSettings.gather(stated, "tune")
     from distgp.stages.tune import run
 
     return run(checked)

@@ -35,7 +35,7 @@ VERBS = (
     "doctor",
 )
 #: Given several times, these add up: the rows of tables, and the entries of lists.
-TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items")
+TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items", "population")
 SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
 
 

@@ -23,7 +23,7 @@ from distgp.errors import InputError
 Device = Literal["auto", "cpu", "cuda"]
 Placement = Literal["auto", "local", "sharded", "sharded-features"]
 LabelType = Literal["auto", "class", "number"]
-TableName = Literal["edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items"]
+TableName = Literal["edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items", "population"]
 #: What becomes of a feature value that is blank or NaN.
 Missing = Literal["error", "mean", "zero"]
 
@@ -297,7 +297,7 @@ class MetaSettings(MethodSettings, TableSettings):
 
 
 class TuneSettings(MethodSettings, TableSettings):
-    INPUTS = ("labels", "prevalence")
+    INPUTS = ("labels", "prevalence", "population")
 
     store: PathText
     model: PathText | None = None
@@ -310,6 +310,7 @@ class TuneSettings(MethodSettings, TableSettings):
     links: bool = False
     multi_label: bool | None = None
     prevalence: Annotated[Any, BeforeValidator(_share_or_table)] = None
+    population: TableSource = None
     update: bool = False
     skip_unknown: bool = False
 

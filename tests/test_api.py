@@ -38,7 +38,8 @@ def test_arguments_flags_and_job_keys_are_in_step(verb):
     assert arguments.keys() == fields.keys()
     for name, argument in arguments.items():
         default = PydanticUndefined if argument.default is argument.empty else argument.default
-        assert default == fields[name].default or (verb == "run" and default is None), name
+        may_be_unstated = verb == "run" or (verb == "tune" and name in ("method", "seed"))
+        assert default == fields[name].default or (may_be_unstated and default is None), name
     keywords = {f"--{name.replace('_', '-')}" for name, one in arguments.items() if one.kind is one.KEYWORD_ONLY}
     assert {flag for flag in flags_of(verb) if not flag.startswith("--no-")} - {"--help", "--set"} == keywords
 

@@ -66,7 +66,11 @@ def test_from_three_files_to_a_churn_list(tmp_path, monkeypatch):
     for block in blocks("docs/tables.md", "sh"):
         run(block)
     orders = tables["orders"]
-    assert pd.read_csv("leaving.csv").id.isin(orders.customer[orders.delivery == "late"]).mean() > 0.95
+    last = orders.groupby("customer").last()
+    listed = last.loc[pd.read_csv("leaving.csv").id]
+    assert (orders.placed.max() - listed.placed).max() <= 26 * shop.DAY
+    leaving = (listed.delivery == "late").tolist()
+    assert any(leaving) and leaving == sorted(leaving, reverse=True)
     assert distgp.info("links")["links"] == "edges"
 
 

@@ -24,7 +24,7 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.manifest import FeatureSpace, Manifest
 from distgp.store.reader import Store
-from distgp.store.records import ModelRecord, StructureRecord
+from distgp.store.records import GivenModel, ModelRecord, StructureRecord
 from distgp.store.structure import Structure
 
 WEIGHTS = "weights.safetensors"
@@ -56,13 +56,23 @@ class Model:
 
     def save(self, folder: Location) -> ModelRecord:
         """Write the weights, and return the record that completes the folder once it is written too."""
-        identity = digest(fingerprint(self.tensors), self.record.encoder, self.record.fanout)
         files = save_tensors(folder, WEIGHTS, self.tensors)
         for store, structure in self.structures.items():
             structure.copy_to(folder / STRUCTURE / store)
             name = f"{STRUCTURE}/{store}/{StructureRecord.FILE}"
             files[name] = Checksum.of(folder / name)
-        return self.record.model_copy(update={"files": files, "fingerprint": identity})
+        return self.identified().record.model_copy(update={"files": files})
+
+    def identified(self) -> "Model":
+        """Return this model with the fingerprint of its present weights in its record."""
+        identity = digest(fingerprint(self.tensors), self.record.encoder, self.record.fanout)
+        return replace(self, record=self.record.model_copy(update={"fingerprint": identity}))
+
+    @property
+    def description(self) -> GivenModel:
+        """What prompts remember of this model if they replace it with one that is pretrained again."""
+        encoder = fingerprint(under("encoder", self.tensors))
+        return GivenModel(fingerprint=self.record.fingerprint, encoder=encoder, until=self.record.until)
 
     def structure_for(self, manifest: Manifest) -> Structure | None:
         """That of the store, or of what it was before rows were appended."""

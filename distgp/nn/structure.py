@@ -96,10 +96,11 @@ class StructureRows(LazyRows):
 class _ExtendedRows(LazyRows):
     """Each appended node that has no vector in `known` gets one from its neighbours'."""
 
-    def __init__(self, known: LazyRows, record: StructureRecord) -> None:
+    def __init__(self, known: LazyRows, structure: Structure) -> None:
         super().__init__(known.graph, ["from neighbours", known.fingerprint], known.width)
         self._known = known
-        self._record = record
+        self._record = structure.record
+        self._known_nodes = structure.known_nodes
 
     def prepare(self, workspace: Workspace) -> Compute:
         known = workspace.stored(self._known)
@@ -113,7 +114,7 @@ class _ExtendedRows(LazyRows):
 
     def _filled(self, graph: Graph, ids: Tensor, known: FeatureStore) -> Tensor:
         rows = known.take(ids)
-        lacks = (ids >= self._record.nodes) & ~rows.any(1)
+        lacks = (ids >= self._known_nodes) & ~rows.any(1)
         if lacks.any():
             rows[lacks] = from_neighbours(graph, known, self._record, graph.undirected.neighbours(ids[lacks]))
         return rows
@@ -122,8 +123,8 @@ class _ExtendedRows(LazyRows):
 def structure_rows(graph: Graph, structure: Structure) -> LazyRows:
     """For all of the graph's nodes, also those that were appended since."""
     rows: LazyRows = StructureRows(graph, structure)
-    for _ in range(APPENDED_HOPS if graph.nodes > structure.record.nodes else 0):
-        rows = _ExtendedRows(rows, structure.record)
+    for _ in range(APPENDED_HOPS if graph.nodes > structure.known_nodes else 0):
+        rows = _ExtendedRows(rows, structure)
     return rows
 
 

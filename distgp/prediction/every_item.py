@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distgp.executor import Executor
 from distgp.prediction.answers import Answers
+from distgp.prediction.scope import ActiveItems
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.tasks.metrics import most_likely
 from distgp.tuning.evaluation.calibration import corrected
@@ -36,11 +37,15 @@ class ItemAnswerer:
     tasks: Sequence[SavedTask]
     #: If the reader keeps all prompts: the tuner's function for each group of tasks, for later questions.
     bound: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    #: For timed tasks that were not given their items: which of the items each one is about.
+    active: ActiveItems | None = None
 
     def answers(self, blocks: Callable[[], Iterator[np.ndarray]], executor: Executor) -> Iterator[Answers]:
         for items, tasks, classes, values in executor.map(ItemAnswerer._answer, self, self._requests(blocks)):
             classes = np.broadcast_to(classes, values.shape).ravel()
-            yield Answers(tasks.repeat(len(items)), classes, np.concatenate([items] * len(tasks)), values.ravel())
+            every_item = np.concatenate([items] * len(tasks))
+            rows = self.active.mask(tasks[:, None], items).ravel() if self.active else slice(None)
+            yield Answers(tasks.repeat(len(items))[rows], classes[rows], every_item[rows], values.ravel()[rows])
 
     def _requests(self, blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[PredictRequest]:
         for _, alike in groupby(range(len(self.tasks)), self._group_of):

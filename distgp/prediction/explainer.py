@@ -38,7 +38,7 @@ class Explainer:
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
-    #: False on another store than the prompts' own, where their labelled items mean nothing.
+    #: False on a store of other data, where their labelled items mean nothing.
     names_examples: bool
 
     @torch.no_grad()
@@ -58,6 +58,8 @@ class Explainer:
         if not self.names_examples:
             return None
         examples = self.reader.examples(task)
+        if not len(examples.items):  # a new export may have none of them
+            return None
         return examples.subset(torch.arange(0, len(examples.items), -(-len(examples.items) // MAX_LABELS)))
 
     def _reasons(self, task: SavedTask, examples: Examples | None, items: np.ndarray, classes: np.ndarray) -> Reasons:

@@ -6,7 +6,8 @@ from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
 from distgp.log import log_notes
 from distgp.nn.derived.propagation import few_nodes
-from distgp.prediction.query import PromptsOnStore, Query
+from distgp.prediction.opened import PromptsOnStore
+from distgp.prediction.query import Query
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings

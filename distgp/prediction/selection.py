@@ -13,7 +13,9 @@ from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
 from distgp.store.records import TaskRecord
+from distgp.tasks.export import Renumbering
 from distgp.tasks.task import Examples, find_label
+from distgp.tuning.carry import carried_prompt
 from distgp.tuning.chunk_files import load_chunk, load_labelled
 from distgp.tuning.saved import SavedPrompts
 
@@ -63,6 +65,13 @@ def saved_tasks(saved: SavedPrompts, names: Sequence[str] | None) -> list[SavedT
     return [tasks[index] for index in sorted(chosen)]
 
 
+def is_portable(task: TaskRecord, is_featureless: bool) -> bool:
+    """Return `TaskRecord.portable`. Version 2 did not record it, and there the views' weights have to tell."""
+    if task.portable is not None:
+        return task.portable
+    return not is_featureless or task.notes.get("weight_structure", 0) + task.notes.get("weight_labels", 0) <= 0.5
+
+
 def with_all_classes(task: SavedTask) -> SavedTask:
     """A regression's values count as its one class."""
     return replace(task, classes=tuple(range(len(task.record.classes or [None]))))
@@ -87,6 +96,9 @@ class PromptReader:
 
     folder: Location
     keeps_all: bool = False
+    #: On a new export of the prompts' store: the ids that their items have there; and whether prompts hold such ids.
+    renumbering: Renumbering | None = None
+    holds_ids: bool = False
     _prompts: dict[int, list[tuple[TaskRecord, Tensors]]] = field(default_factory=dict)
     _labelled: dict[int, list[Tensors] | None] = field(default_factory=dict)
 
@@ -98,16 +110,25 @@ class PromptReader:
         return kept[number]
 
     def prompt(self, task: SavedTask) -> Tensors:
-        return self._chunk(self._prompts, load_chunk, task.chunk)[task.position][1]
+        prompt = self._chunk(self._prompts, load_chunk, task.chunk)[task.position][1]
+        return carried_prompt(prompt, self.renumbering) if self.renumbering and self.holds_ids else prompt
+
+    def _renumbered(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        """Return those of the saved items that the store has, and a mask of them."""
+        if self.renumbering is None:
+            return items, torch.ones(len(items), dtype=torch.bool)
+        found, is_kept = self.renumbering.of_items(items.numpy())
+        return torch.from_numpy(found), torch.from_numpy(is_kept)
 
     def labelled(self, task: SavedTask) -> Tensor:
         """The items that it learned from; none in format version 1, which has not recorded them."""
         tasks = self._chunk(self._labelled, load_labelled, task.chunk)
-        return torch.zeros(0, dtype=torch.long) if tasks is None else tasks[task.position]["items"]
+        return torch.zeros(0, dtype=torch.long) if tasks is None else self._renumbered(tasks[task.position]["items"])[0]
 
     def examples(self, task: SavedTask) -> Examples:
         """Those that it trained on. A ranking's all have the label 0, which is its one class."""
         tasks = self._chunk(self._labelled, load_labelled, task.chunk)
         assert tasks is not None
         labels = tasks[task.position]["labels"]
-        return Examples(self.labelled(task)[: len(labels)], labels)
+        items, is_kept = self._renumbered(tasks[task.position]["items"][: len(labels)])
+        return Examples(items, labels[is_kept])

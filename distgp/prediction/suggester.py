@@ -1,6 +1,6 @@
 """One run of `suggest`: the items that are most worth labelling, as a labels table to fill in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -54,6 +54,8 @@ class _Picker(PicklesFieldsOnly):
     population: Population
     #: Stands for a new task's labels: in a typed graph a node of the kind to suggest, and otherwise nothing.
     like: np.ndarray
+    #: By their names, the populations that the user has listed for the tasks.
+    listed: dict[str, Population] = field(default_factory=dict)
 
     @cached_property
     def _directions(self) -> Tensor:
@@ -73,7 +75,8 @@ class _Picker(PicklesFieldsOnly):
         """At most so many items that the task has no label for, best first."""
         task, count = request
         labelled = self.reader.labelled(task).numpy() if task and self.reader else np.zeros(0, np.int64)
-        sample, _ = self.population.sample(labelled if len(labelled) else self.like)
+        population = self.listed[task.record.population] if task and task.record.population else self.population
+        sample, _ = population.sample(labelled if len(labelled) else self.like)
         labelled = labelled.reshape(-1, *sample.shape[1:])
         rng = np.random.default_rng(keys.subkey(self.views.seed, "suggest"))
         free = rng.permutation(sample[~is_among(sample, labelled)])
@@ -113,6 +116,7 @@ class Suggester(TableRunner):
         self.names: list[Label] = list(settings.task or [UNNAMED])
         if settings.prompts:
             self.saved = self._open_prompts(settings.prompts)
+            self.stores = [self.saved.visible(self.store)]
             tasks = saved_tasks(self.saved, settings.task)
             tasks.sort(key=lambda task: task.record.labelled)  # where rows are too few for all, these need them most
             self.level = self.saved.record.level
@@ -172,4 +176,6 @@ class Suggester(TableRunner):
         if self.saved is None:
             return _Picker(views, None, None, population, like)
         tuned, _ = self.saved.prepared(graph, executor)
-        return _Picker(views, tuned, PromptReader(self.saved.folder), population, like)
+        names = {task.record.population for task in self.tasks if task}
+        listed = {name: population.listing(self.saved.population(name)) for name in names if name}
+        return _Picker(views, tuned, PromptReader(self.saved.folder), population, like, listed)

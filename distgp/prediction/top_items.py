@@ -17,11 +17,12 @@ from torch import Tensor
 from distgp.executor import Executor
 from distgp.nn import csr
 from distgp.prediction.answers import Answers, ranks
+from distgp.prediction.scope import ActiveItems
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.store.cache import release_pages
 from distgp.store.ragged import split_by_cost
 from distgp.tasks.population import Population, positions_in
-from distgp.tasks.times import has_times
+from distgp.tasks.times import without_times
 from distgp.tuning.evaluation.calibration import corrected
 from distgp.tuning.propagation import MAX_VALUES
 from distgp.tuning.spec import BLOCK, TunerSpec
@@ -56,8 +57,10 @@ class TopItems:
     reader: PromptReader
     tasks: Sequence[SavedTask]
     count: int
-    #: None on another store than the prompts' own, where their labelled items mean nothing.
+    #: None on a store of other data, where their labelled items mean nothing.
     population: Population | None
+    #: For timed tasks that were not given their items: which of the items each one is about.
+    active: ActiveItems | None = None
 
     @property
     def width(self) -> int:
@@ -119,6 +122,8 @@ class TopItems:
             may_enter = values >= least.astype(np.float32)[..., None]
             if self.population and self.population.kinds is not None:
                 may_enter &= (kinds[:, None, None] < 0) | (self.population.kinds_of(block) == kinds[:, None, None])
+            if self.active:
+                may_enter &= self.active.mask(np.array(indices)[:, None], block)[:, None]
             entering = _entries(values, np.flatnonzero(may_enter), is_regression)
             best = csr.largest(hstack([best, entering], "csr"), self.count, labelled[:, : start + len(block)])
             release_pages()
@@ -139,8 +144,8 @@ class TopItems:
             return csr_array((len(tasks), len(items))), np.full(len(tasks), -1)
         labelled = [self.reader.labelled(task).numpy() for task in tasks]
         kinds = [self.population.kind_of(own) for own in labelled]
-        if has_times(items, self.spec.level) and not self.spec.timed:  # a label without a time holds at all times
-            items = items[:, :2] if self.spec.level == "edge" else items[:, 0]
+        if not self.spec.timed:  # a label without a time holds at all times
+            items = without_times(items, self.spec.level)
         labelled = [own.reshape(-1, *items.shape[1:]) for own in labelled]
         owners = np.arange(len(tasks)).repeat(list(map(len, labelled)))
         every = np.concatenate(labelled)

@@ -1,28 +1,29 @@
 """The first top lists of saved prompts, as `predict --top` gives them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
 from distgp.executor import Executor
-from distgp.prediction.answers import AnswerLabels, Answers, AnswerTable
-from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
-from distgp.prediction.top_items import TopItems
-from distgp.prediction.top_links import TopLinks
+from distgp.log import muted
+from distgp.prediction.opened import PromptsOnStore
+from distgp.prediction.query import Query
+from distgp.prediction.selection import SavedTask, saved_tasks
 from distgp.reporting.page import Cell, Element, HtmlTable, Note, Section, clipped, formatted
 from distgp.reporting.task_order import in_order, is_unreliable
 from distgp.sampling.graph import LocalGraph
+from distgp.settings import Question
 from distgp.store.reader import Store
+from distgp.store.records import TaskRecord
+from distgp.tables.dialect import Hints
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population
 from distgp.tasks.task import positive_class
 from distgp.tuning.links.index import Links
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import SavedPrompts
-from distgp.tuning.spec import TunerSpec
 
 LENGTH = 10
 #: The tasks that get lists, the classes of each, and for links the sources.
@@ -46,46 +47,43 @@ def top_lists_section(saved: SavedPrompts, store: Store) -> Section:
     by_record = {id(task.record): task for task in saved_tasks(saved, None)}
     chosen = in_order([task.record for task in by_record.values()])[: 1 if record.links else TASKS]
     chosen = [task for task in chosen if task.kind == chosen[0].kind]
-    tasks = [_with_listed_classes(by_record[id(task)]) for task in chosen]
-    spec, _ = saved.prepared(LocalGraph(store), Executor())
-    ids = Ids(store, record.level)
-    if record.links:
-        answers, caption = _of_links(spec, PromptReader(saved.folder), tasks)
-    else:
-        answers, caption = _of_items(spec, PromptReader(saved.folder), tasks, ids)
-    table = AnswerTable(ids, AnswerLabels(tasks, chosen), ranked=True)
-    lists = pa.concat_tables([table.schema.empty_table(), *map(table.of, answers)]).to_pylist()
+    tasks = [by_record[id(task)] for task in chosen]
+    items, caption = _asked_items(saved, store, [task.record for task in tasks])
+    with muted():
+        prompts = PromptsOnStore(saved, saved.visible(store))
+        question = Question(task=[str(task.name) for task in chosen], top=LENGTH, label="1" if record.links else None)
+        spec, _ = saved.prepared(LocalGraph(prompts.store), Executor())
+        tables = Query(prompts, question, items, Hints()).tables(spec, Executor())
+        rows = [row for table in tables for row in table.to_pylist()]
+    lists = [row for task in tasks for row in rows if _is_listed(row, task.record)]
     return Section("Top lists", "", [_as_table(lists, tasks, bool(record.links), f"{caption} {command}")])
 
 
-def _with_listed_classes(task: SavedTask) -> SavedTask:
-    positive = positive_class(task.record.classes)
-    first = range(min(CLASSES, len(task.record.classes or [None])))
-    return replace(task, classes=tuple(first) if positive is None else (positive,))
+def _is_listed(row: dict, task: TaskRecord) -> bool:
+    """Return whether a row belongs to a list that is shown for the task: its positive class, or else its first ones."""
+    if str(row["task"]) != str(task.name) or task.classes is None:
+        return str(row["task"]) == str(task.name)
+    positive = positive_class(task.classes)
+    listed = task.classes[:CLASSES] if positive is None else [task.classes[positive]]
+    return row["label"] in listed or row["label"] in map(str, listed)
 
 
-def _of_links(spec: TunerSpec, reader: PromptReader, tasks: Sequence[SavedTask]) -> tuple[Iterable[Answers], str]:
-    sources = np.random.default_rng(0).permutation(Links(spec.graph.store).of_kind(0))[:SOURCES]
-    return TopLinks(spec, reader, tasks, LENGTH).answers(sources, Executor()), "The best new links of random sources."
-
-
-def _of_items(
-    spec: TunerSpec, reader: PromptReader, tasks: Sequence[SavedTask], ids: Ids
-) -> tuple[Iterable[Answers], str]:
-    population = Population(spec.graph.store, spec.level)
-    caption = "The best items that each of the first tasks has no label for."
-    if spec.level == "edge" or TUNERS[spec.method].COST > TUNERS["auto"].COST:
-        items = population.sample(np.zeros(0, np.int64))[0][:COSTLY_SAMPLE]
-        caption = f"{caption[:-1]}, among {len(items):,} random ones."
-    elif ids.rows:
-        items = ids.rows.index.nodes_of(ids.rows.names.index(str(tasks[0].record.kind)))
-    else:
-        items = np.arange(spec.graph.graphs if spec.level == "graph" else spec.graph.nodes)
-    if spec.timed:
-        items = ids.at_latest(items)
-        caption += " They are as of the store's latest time."
-    top = TopItems(spec, reader, tasks, LENGTH, population)
-    return top.answers(lambda: iter([items]), len(items), Executor()), caption
+def _asked_items(saved: SavedPrompts, store: Store, tasks: Sequence[TaskRecord]) -> tuple[pa.Table | None, str]:
+    """Return a table of the items to rank, or None for the tasks' own populations; and a caption that says which."""
+    record = saved.record
+    ids = Ids(store, record.level)
+    if record.links:
+        sources = np.random.default_rng(0).permutation(Links(store).of_kind(0))[:SOURCES]
+        return pa.table(ids.columns(np.stack([sources] * 2, 1))).select(
+            ["src"]
+        ), "The best new links of random sources."
+    caption = "The best items that each of the first tasks has no label for"
+    as_of = " They are as of the store's latest time." * record.timed
+    is_costly = record.level == "edge" or TUNERS[record.method].COST > TUNERS["auto"].COST
+    if not is_costly or all(task.population for task in tasks):
+        return None, f"{caption}.{as_of}"
+    items = Population(store, record.level).sample(np.zeros(0, np.int64))[0][:COSTLY_SAMPLE]
+    return pa.table(ids.columns(items)), f"{caption}, among {len(items):,} random ones.{as_of}"
 
 
 def _as_table(lists: list[dict], tasks: Sequence[SavedTask], of_links: bool, caption: str) -> Element:
@@ -98,7 +96,7 @@ def _as_table(lists: list[dict], tasks: Sequence[SavedTask], of_links: bool, cap
 
     def entry(row: dict) -> str:
         ids = [row["dst"]] if of_links else [row[name] for name in ("id", "graph", "src", "dst") if name in row]
-        value = formatted(row["label"]) if row["score"] is None else f"{row['score']:.0%}"
+        value = formatted(row.get("value", row["label"])) if row["score"] is None else f"{row['score']:.0%}"
         return f"{' – '.join(clipped(one, ID_CHARACTERS) for one in ids)} ({value})"
 
     rows: list[list[str | Cell]] = []

@@ -14,6 +14,9 @@ from distgp.store.manifest import FeatureSpace, Label, Level
 #: What an encoder is fed; see `distgp.nn.inputs`.
 Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
 STATE = "state.safetensors"
+#: In a folder of prompts: the edges that its tasks do not see, and what its items are recognised by in a new export.
+HIDDEN = "hidden.safetensors"
+IDENTITIES = "identities.safetensors"
 
 
 class StoreReference(Config):
@@ -111,6 +114,12 @@ class TaskRecord(Config):
     correction: tuple[float, float] | None = None
     #: In a typed graph: the kind of node that it is about.
     kind: str | None = None
+    #: The name of the items that the user gave as its population; they are in populations/NAME.safetensors.
+    population: Fingerprint | None = None
+    #: For a timed task without those: how long its items may be idle, as `idle_limits` gives it.
+    idle_limits: list[float] | None = None
+    #: Whether it beats chance without the views that belong to its own store. None where that is not known.
+    portable: bool | None = None
     #: Why this task has no prompt.
     error: str | None = None
 
@@ -140,7 +149,7 @@ class ChunkRecord(Document):
 
     KIND: ClassVar[str] = "chunk"
     FILE: ClassVar[str] = "chunk.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     tasks: list[TaskRecord]
     #: One for each task, or none.
@@ -164,6 +173,17 @@ class LabelReading(Config):
     #: If one was given for all tasks.
     prevalence: float | None = None
     start: Fingerprint | None = None
+    #: The name of the population, if one was given for all tasks.
+    population: Fingerprint | None = None
+
+
+class GivenModel(Config):
+    """The model that the user gave to `tune`, where the prompts hold one that was pretrained again in its place."""
+
+    fingerprint: Fingerprint
+    #: A hash of the encoder's weights alone, which stays the same when the model gains a feature map.
+    encoder: Fingerprint
+    until: int | None = None
 
 
 class PromptsRecord(Document):
@@ -171,7 +191,7 @@ class PromptsRecord(Document):
 
     KIND: ClassVar[str] = "prompts"
     FILE: ClassVar[str] = "prompts.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     method: str
     options: dict[str, Any]
@@ -180,6 +200,9 @@ class PromptsRecord(Document):
     links: Literal["edges", "held-out"] | None = None
     #: Whether its labels had times; or under `--links`, its store.
     timed: bool = False
+    #: Whether timed pairs are read just before their times, because they were labelled at those of their own links.
+    reads_before: bool = False
+    given_model: GivenModel | None = None
     seed: int
     store: StoreReference
     features: FeatureSpace
@@ -193,10 +216,9 @@ class PromptsRecord(Document):
     #: None unless the labels came from a table, and in version 1.
     reading: LabelReading | None = None
 
-    @property
-    def state_file(self) -> str:
-        """An update that adds to the state puts a number before its name."""
-        return next((name for name in self.files if name.endswith(STATE)), STATE)
+    def file_named(self, name: str) -> str | None:
+        """Return the listed file of this name, if there is one. An update that replaces it puts a number in front."""
+        return next((listed for listed in self.files if listed.endswith(name)), None)
 
     @property
     def chunk_numbers(self) -> list[int]:

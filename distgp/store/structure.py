@@ -53,6 +53,11 @@ class Structure:
     def width(self) -> int:
         return len(self.record.eigenvalues)
 
+    @property
+    def known_nodes(self) -> int:
+        """The number of nodes, from the first, that are sure to have a vector of their own."""
+        return self.record.nodes
+
     def _vectors_in(self, number: int) -> Tensor:
         if number not in self._loaded:
             self._loaded.clear()

@@ -1,7 +1,8 @@
 """Few-shot tasks drawn from a store's labels, and scored on the items that they did not draw."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tables.limits import MAX_TASK_CLASSES
+from distgp.tasks.hidden import Hidden, affordable_pairs, edges_among
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.population import Population
+from distgp.tasks.population import Population, is_among
 from distgp.tasks.source import TaskSource
-from distgp.tasks.stored import EdgeRule, default_level, majority_labels, stored_labels
+from distgp.tasks.stored import EdgeRule, StoredLabels, default_level, majority_labels, stored_labels
 from distgp.tasks.task import Task, make_task
 
 
@@ -51,7 +53,10 @@ class FewShotTasks(TaskSource):
         config: DrawConfig,
         seed: int,
         regression: bool | None = None,
+        listed: Callable[[Level], np.ndarray] | None = None,
     ) -> None:
+        """`listed(level)` reads the population that the user has given, to which the tasks then keep."""
+        self._listed = listed
         self.shots = shots
         self.config = config
         self.seed = seed
@@ -60,13 +65,12 @@ class FewShotTasks(TaskSource):
         self.names = list(range(count))
         self.notes = []
         self._load(store, level, regression)
-        self.population = Population(store, self.level)
         self.sizes = [self.ways * self.per_class] * count
         self.class_counts = [0 if self.classes is None else self.ways] * count
 
     @abstractmethod
     def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
-        """Read what the tasks draw from, and set `level`, `classes`, `ways` and `fingerprint`."""
+        """Read what the tasks draw from, and set `level`, `population`, `classes`, `ways` and `fingerprint`."""
 
     def classes_of(self, index: int) -> list[Label] | None:
         return self.classes
@@ -87,6 +91,8 @@ class DrawnTasks(FewShotTasks):
         if subgraphs:
             stored = majority_labels(LocalGraph(store), stored, self.seed)
             self.notes.append("Each item is the subgraph around a node, with its majority class.")
+        self.population = Population(store, self.level)
+        stored = self._usable(store, stored)
         self.classes = stored.classes
         self.items = stored.items
         self.labels = stored.labels
@@ -111,6 +117,19 @@ class DrawnTasks(FewShotTasks):
             self.test_rows = np.sort(self._rng("test").choice(len(self.items), limit, replace=False))
             self.notes.append(f"Scores are on a random {limit:,} of the {len(self.items):,} labelled items.")
         self.fingerprint = digest(store.manifest.fingerprint, self.level, subgraphs, *self._arguments, regression)
+
+    def _usable(self, store: Store, stored: StoredLabels) -> StoredLabels:
+        """Return the labels within the population. Edges whose weights or features could give them away are hidden."""
+        if self._listed:
+            population = self.population.listing(items := self._listed(self.level))
+            self.populations = dict.fromkeys(self.names, population)
+            stored = stored.subset(is_among(stored.items, items))
+        manifest = store.manifest
+        if self.level == "edge" and not manifest.held_out and (manifest.weighted or manifest.edge_features):
+            groups = np.zeros(len(stored.labels)) if stored.classes is None else stored.labels
+            stored = stored.subset(*affordable_pairs(store, [(stored.items, groups)]))
+            self.hidden = Hidden(edges_among(store, stored.items))
+        return stored
 
     def table_of(self, index: int) -> str | None:
         return self.population.table_of(self.items[:1])
@@ -167,4 +186,5 @@ class DrawnTasks(FewShotTasks):
         positions = self.test_rows.searchsorted(rows).clip(max=len(truth) - 1)
         truth[positions[self.test_rows[positions] == rows]] = np.nan if classes is None else -1
         is_train = np.arange(len(rows)) % self.per_class < self.shots
-        return make_task(index, classes, self.items[rows], labels, is_train), truth
+        task = make_task(index, classes, self.items[rows], labels, is_train)
+        return replace(task, unlabelled=self.population_of(index).unlabelled(task)), truth

@@ -21,7 +21,7 @@ from distgp.tables.table import Table
 from distgp.tasks.id_index import IdIndex
 from distgp.tasks.rows import RowIds
 from distgp.tasks.task import item_codes
-from distgp.tasks.times import TimeCells, has_times, time_column, with_times
+from distgp.tasks.times import TimeCells, has_times, time_column, time_like_columns, with_times, without_times
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
 #: Ids under another name are looked for in so many rows and columns.
@@ -37,6 +37,11 @@ def stored_pairs(
         if both_ways:
             batch = batch.filter(batch["given"])
         yield np.stack([batch["src"].to_numpy(), batch["dst"].to_numpy()], 1).astype(np.int64), batch
+
+
+def distinct_items(items: np.ndarray) -> np.ndarray:
+    """Return each of the items once, in the order in which they first stand."""
+    return items[np.sort(np.unique(item_codes(items), return_index=True)[1])]
 
 
 class Ids:
@@ -72,12 +77,10 @@ class Ids:
         nothing = np.zeros((0, 2) if self.level == "edge" else 0, np.int64)
         return nothing if self._time_cells is None else with_times(nothing, 0)
 
-    def at_latest(self, items: np.ndarray) -> np.ndarray:
-        """The items as of the store's latest time."""
-        span = self.store.manifest.time
-        assert span
-        self._time_cells = TimeCells.latest(span, self._as_text)
-        return with_times(items, span.last)
+    def show_times(self, times: np.ndarray) -> None:
+        """Prepare `columns` for items at these times, which did not come from the question's own table."""
+        assert self.store.manifest.time
+        self._time_cells = TimeCells.written(np.unique(times), self.store.manifest.time, self._as_text)
 
     @cached_property
     def _user_ids(self) -> pa.Table:
@@ -100,8 +103,7 @@ class Ids:
         """Internal ids as the user's own columns."""
         if has_times(items, self.level):
             assert self._time_cells
-            untimed = items[:, :2] if self.level == "edge" else items[:, 0]
-            return self.columns(untimed) | {"time": self._time_cells.of(items[:, -1])}
+            return self.columns(without_times(items, self.level)) | {"time": self._time_cells.of(items[:, -1])}
         if self.rows:
             return self.rows.columns(items)
         ids = self._user_ids.column(0).chunk(0)
@@ -115,14 +117,14 @@ class Ids:
         span = self.store.manifest.time
         if not (span and has_times(items, self.level)):
             return self.columns(items)
-        untimed = items[:, :2] if self.level == "edge" else items[:, 0]
-        return self.columns(untimed) | {"time": pa.array(map(span.show, items[:, -1].tolist()), pa.string())}
+        times = pa.array(map(span.show, items[:, -1].tolist()), pa.string())
+        return self.columns(without_times(items, self.level)) | {"time": times}
 
     def columns_in(self, table: Table) -> tuple[list[str], list[str]]:
         """The columns that mostly hold these ids: those named like ids, and the others that are no classes."""
         head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
         others = {table.find(role) for role in ("task", "label", "split", "kind")}
-        others.add(time_column(table, self.store.manifest, []))
+        others.update(time_like_columns(table, self.store.manifest, []))
         named: list[str] = []
         unnamed: list[str] = []
         for name in sorted(table.data.column_names[:SEARCHED_COLUMNS], key=table.is_index):
@@ -137,24 +139,29 @@ class Ids:
 
     def read(self, source: Any, hints: Hints, skip_unknown: bool, may_be_sources: bool = False) -> np.ndarray:
         """The distinct items of a user's table, in the order of their first rows; or the sources of pairs alone."""
-        table = read_table(source, "items", hints)
+        items, is_known = self.read_rows(read_table(source, "items", hints), skip_unknown, may_be_sources)
+        return distinct_items(items[is_known])
+
+    def read_rows(
+        self, table: Table, skip_unknown: bool, may_be_sources: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the item of each row of a table without labels, and a mask of the rows whose ids are in the store."""
         if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
             columns = [column]
         elif self.rows:
             columns = [self.rows.id_column(table)]
         else:
             _, columns = item_columns(table, self.store, self.level)
-        time = time_column(table, self.store.manifest, columns)
+        time = time_column(table, self.store.manifest, columns, False)
         if time and len(columns) < len(ROLES[self.level]):
             raise InputError(f'{table.name}: links are recommended as of the store\'s latest time. Remove "{time}".')
         log_notes(filter(None, [table.warning]))
         if len(columns) < table.data.num_columns:
             logger.info(f"{table.name}: the items are in {names.listing([*columns, *filter(None, [time])])}.")
-        items, known = self.resolve(table, columns, skip_unknown, time)
-        if not known.all():
-            logger.info(f"Skipped {(~known).sum():,} rows of {table.name} with unknown ids.")
-        _, first_rows = np.unique(item_codes(items[known]), return_index=True)
-        return items[known][np.sort(first_rows)]
+        items, is_known = self.resolve(table, columns, skip_unknown, time)
+        if not is_known.all():
+            logger.info(f"Skipped {(~is_known).sum():,} rows of {table.name} with unknown ids.")
+        return items, is_known
 
     def resolve(
         self, table: Table, columns: list[str], skip_unknown: bool, time: str | None = None

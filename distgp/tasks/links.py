@@ -11,12 +11,11 @@ from distgp.config import digest
 from distgp.errors import InputError
 from distgp.store.manifest import Level
 from distgp.store.reader import Store
-from distgp.store.records import StoreReference
 from distgp.tasks.drawn import FewShotTasks
 from distgp.tasks.evidence import Evidence
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.metrics import TaskScores, TestSet
-from distgp.tasks.population import node_kinds
+from distgp.tasks.population import Population, node_kinds
 from distgp.tasks.task import Task, make_task
 
 #: The `target` that asks for link prediction.
@@ -135,9 +134,10 @@ class LinkTasks(FewShotTasks):
     of_links = True
 
     def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
-        if level not in (None, "edge") or regression or self.config.ways not in (None, 2):
+        if level not in (None, "edge") or regression or self._listed or self.config.ways not in (None, 2):
             raise InputError(
-                "tune: link prediction tells pairs of two classes apart. Leave out --level, --regression and ways."
+                "tune: link prediction tells pairs of two classes apart. Leave out --level, --regression, "
+                "--population and ways."
             )
         if not store.manifest.held_out:
             raise InputError(
@@ -145,9 +145,9 @@ class LinkTasks(FewShotTasks):
                 "Shard it again with --hold-out 0.2, and pretrain on that store."
             )
         self.level = "edge"
+        self.population = Population(store, "edge")
         self.classes = [0, 1]
         self.ways = 2
-        self._lineage = store.manifest.lineage
         non_edges = NonEdges(store)
         held_out = np.concatenate([pairs for pairs, _ in stored_pairs(store, "held-out")])
         held_out = self._rng("split").permutation(held_out[held_out[:, 0] != held_out[:, 1]])
@@ -170,14 +170,6 @@ class LinkTasks(FewShotTasks):
             f"Guessing gives an MRR of {chance:.3f}."
         )
         self.fingerprint = digest(store.manifest.fingerprint, LINK, *self._arguments)
-
-    def leakage_warnings(self, pretrained_on: Sequence[StoreReference]) -> list[str]:
-        others = [reference.path for reference in pretrained_on if reference.fingerprint not in self._lineage]
-        warning = (
-            f"Warning: the model was pretrained on {', '.join(others)}. If that holds the edges that are held out "
-            "here, the model has seen the answers and the scores are too high: pretrain on this store instead."
-        )
-        return [warning] if others else []
 
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet]:
         labels = np.tile([1, 0], self.per_class)

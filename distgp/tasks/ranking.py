@@ -52,22 +52,15 @@ class PositivesTestSet(TestSet):
 
     #: [T] how many items of the population each of the latter stands for.
     scale: Tensor
+    #: For each task, the scored positives that join the random items of its trial; see `joining`.
+    joining: Sequence[np.ndarray]
 
     def select(self, tasks: list[int]) -> "PositivesTestSet":
-        return PositivesTestSet(self.items, self.truth[tasks], self.scale[tasks])
+        return PositivesTestSet(self.items, self.truth[tasks], self.scale[tasks], [self.joining[n] for n in tasks])
 
     def hidden_from(self, tasks: Sequence[Task]) -> list[Task]:
-        hidden = []
-        for task, truth in zip(tasks, self.truth, strict=True):
-            train = task.train
-            is_scored = torch.from_numpy(is_among(train.items.numpy(), self.items[truth == 1].numpy()))
-            kept = ~is_scored | (train.labels == 0)
-            if kept.all():
-                hidden.append(task)
-                continue
-            trial = replace(task, train=train.subset(kept))
-            hidden.append(_without_later_items(trial) if task.timed else trial)
-        return hidden
+        cases = zip(tasks, self.truth, self.joining, strict=True)
+        return [_trial(task, self.items[truth == 1].numpy(), joining) for task, truth, joining in cases]
 
     def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
         tasks = zip(log_odds(outputs.cpu()).numpy(), self.truth.numpy(), self.scale.tolist(), strict=True)
@@ -78,15 +71,37 @@ class PositivesTestSet(TestSet):
         return [{} for _ in training_labels]
 
 
-def _without_later_items(task: Task) -> Task:
-    """Its random items are those up to its latest positive, if there are any."""
+def joining(outside: np.ndarray, task: Task, population: int) -> np.ndarray:
+    """Return those of some scored positives that a trial must treat as random items.
+
+    A ranking learns to score its random items low. An unknown positive is as likely to be one of them as any other
+    item is, so a scored positive that could never be drawn would rank higher than the user's unknown ones will.
+
+    Args:
+        outside: The scored positives that the task's random items were not drawn from.
+        task: The ranking.
+        population: The number of items that they were drawn from.
+    """
     assert task.candidates is not None
-    candidates = task.candidates[task.candidates[:, -1] <= task.positives[:, -1].max()]
-    if not len(candidates):
+    share = len(task.candidates) / max(population - len(task.positives), 1)
+    return outside[np.random.default_rng(keys.subkey("joining")).random(len(outside)) < share]
+
+
+def _trial(task: Task, scored: np.ndarray, joined: np.ndarray) -> Task:
+    """Return the task as if its scored positives were unknown. A timed one also loses all that is later than those."""
+    assert task.candidates is not None
+    positives = task.positives.numpy()
+    is_kept = ~is_among(positives, scored)
+    if task.timed and len(scored):
+        is_kept &= positives[:, -1] <= scored[:, -1].min()
+    if is_kept.all() and not len(joined):
         return task
-    return replace(
-        ranking_task(task.name, 1, task.positives.numpy(), candidates.numpy()), classes=task.classes, timed=True
-    )
+    pool = task.candidates.numpy()
+    places = np.random.default_rng(keys.subkey("trial")).integers(len(pool) + 1, size=len(joined))
+    pool = np.insert(pool, places, joined, 0)
+    if task.timed and (is_earlier := pool[:, -1] <= positives[is_kept, -1].max()).any():
+        pool = pool[is_earlier]
+    return replace(ranking_task(task.name, 1, positives[is_kept], pool), classes=task.classes, timed=task.timed)
 
 
 def _ranking_scores(positives: np.ndarray, others: np.ndarray, scale: float) -> TaskScores:

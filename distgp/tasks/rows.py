@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from distgp.config import choices
 from distgp.errors import InputError
-from distgp.store.history import decode_node_column
+from distgp.store.history import stated_times
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store
 from distgp.tables import names
@@ -123,8 +123,16 @@ class RowIds:
     def exist(self, table: Table, column: str, nodes: np.ndarray, times: np.ndarray, strict: bool) -> np.ndarray:
         """Whether each row's node has appeared by its time, which `column` gives."""
         if not self._times:
-            self._times.append(decode_node_column(self.store, "time"))
+            self._times.append(stated_times(self.store))
         born = self._times[0][nodes]
+        relations = self.store.manifest.relations
+        kinds = set(self.index.kind_of(nodes[nodes >= 0]).tolist())
+        are_entities = kinds <= {one.target for one in relations} - {one.source for one in relations}
+        if are_entities and len(np.unique(times)) > 1 and np.array_equal(times[nodes >= 0], born[nodes >= 0]):
+            raise InputError(
+                f'{table.name}: "{column}" holds the times from which the rows exist, when none has a history yet. '
+                'Give the time to answer at in a column "time", or remove this one.'
+            )
         is_early = (nodes >= 0) & (times < born)
         if is_early.any() and (strict or is_early.all()):
             row = int(is_early.argmax())

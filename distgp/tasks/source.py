@@ -1,12 +1,12 @@
 """Where a run's tasks come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from distgp.store.manifest import Label, Level
-from distgp.store.records import StoreReference
+from distgp.tasks.hidden import Hidden
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
@@ -30,12 +30,20 @@ class TaskSource(ABC):
     fingerprint: str
     #: Worth telling the user.
     notes: list[str]
+    #: All items at the level; and by its name, the population of each task that is about fewer.
     population: Population
+    populations: Mapping[Label, Population] = {}
+    #: The population that the user has listed for all tasks, later ones included.
+    shared_population: Population | None = None
     #: Whether the tasks ask if a pair of nodes is linked.
     of_links = False
-    #: Whether the items have times; and then, the time of the latest label that no score is about.
+    #: Whether the items have times.
     timed = False
-    learned_until: int | None = None
+    hidden = Hidden()
+
+    def population_of(self, name: Label) -> Population:
+        """Return the items that the task of this name is about."""
+        return self.populations.get(name, self.population)
 
     @abstractmethod
     def classes_of(self, index: int) -> list[Label] | None:
@@ -53,17 +61,18 @@ class TaskSource(ABC):
         """Do not score the store's labels of these nodes or graphs, nor of their edges: a start has read them."""
         return
 
-    def leakage_warnings(self, pretrained_on: Sequence[StoreReference]) -> list[str]:
-        """Warnings, where a model that was pretrained on these stores may have seen the test labels."""
-        return []
-
-    def time_warnings(self, until: int | None) -> list[str]:
-        """Warnings, where a model that has seen the rows up to this time knows the future of scored labels."""
-        return []
+    def unused(self, index: int) -> np.ndarray | None:
+        """Return the items that a task has training labels for, but leaves out so that their edges stay visible."""
+        return None
 
     def table_of(self, index: int) -> str | None:
         """In a typed graph, where tasks may differ in that: the kind that a task is about."""
         return None
+
+    @property
+    def tables(self) -> list[str]:
+        """In a typed graph, the names of all tables that the tasks are about."""
+        return sorted(set(filter(None, map(self.table_of, range(len(self.names))))))
 
     def chunks(self, budget: int) -> list[list[int]]:
         """Group like tasks, so that a chunk pads to at most `budget` examples and holds one kind of task."""

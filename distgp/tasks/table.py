@@ -1,8 +1,9 @@
 """Tasks from a user's labels table."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ import torch
 from distgp.errors import InputError
 from distgp.log import counted, log_notes
 from distgp.store.manifest import Label, Level
+from distgp.store.masked import are_edges
 from distgp.store.reader import Store
 from distgp.tables.dialect import Hints
 from distgp.tasks import ranking
+from distgp.tasks.hidden import Hidden, affordable_pairs, are_labelled_at_their_links, edges_among
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.roles import TEST, TRAIN
 from distgp.tasks.labels.table import LabelTable, TaskRows
 from distgp.tasks.later import LaterTestSet, later_rows
-from distgp.tasks.links import NonEdges
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population, is_among
 from distgp.tasks.source import TaskSource
@@ -44,24 +46,24 @@ class TableTasks(TaskSource):
         log_notes(table.summary)
         self.level = table.level
         self.notes = table.notes
-        self._tasks = table.tasks
-        self.population = Population(store, self.level)
-        self.names = [task.name for task in self._tasks]
-        self.sizes = [_size(task) for task in self._tasks]
-        self.class_counts = [len(task.classes or ()) for task in self._tasks]
         self.timed = table.timed
-        #: For each task, which of its rows are scored.
-        self._tested = [_tested_rows(task, self.timed) for task in self._tasks]
-        self.scored = any(task.is_ranking for task in self._tasks) or any(map(np.any, self._tested))
+        self.population = Population(store, self.level)
         self._table_name = table.name
-        self._span = store.manifest.time
-        self._tables = [self._checked_table(task) for task in self._tasks] if store.manifest.tables else []
-        if self.timed:
-            self._read_times()
+        self._tables = [self._checked_table(task) for task in table.tasks] if store.manifest.tables else []
+        self._use(table.tasks)
         checksum = hashlib.sha256(repr([self.level, self.names, [task.classes for task in self._tasks]]).encode())
         for task in self._tasks:
             checksum.update(task.items.tobytes() + task.labels.tobytes() + task.split.tobytes() + b";")
         self.fingerprint = checksum.hexdigest()[:32]
+
+    def _use(self, tasks: list[TaskRows]) -> None:
+        self._tasks = tasks
+        self.names = [task.name for task in tasks]
+        self.sizes = [_size(task) for task in tasks]
+        self.class_counts = [len(task.classes or ()) for task in tasks]
+        #: For each task, which of its rows are scored.
+        self._tested = [_tested_rows(task, self.timed) for task in tasks]
+        self.scored = any(task.is_ranking for task in tasks) or any(map(np.any, self._tested))
 
     def _checked_table(self, task: TaskRows) -> str:
         if (name := self.population.table_of(task.items)) is None:
@@ -73,59 +75,104 @@ class TableTasks(TaskSource):
     def table_of(self, index: int) -> str | None:
         return self._tables[index] if self._tables else None
 
-    def _read_times(self) -> None:
-        assert self._span
-        times = [
-            (task, task.items[~rows, -1], task.items[rows, -1])
-            for task, rows in zip(self._tasks, self._tested, strict=True)
-        ]
-        self.learned_until = int(min(learned.max() for _, learned, _ in times))
-        self._first_scored = min((int(scored.min()) for _, _, scored in times if len(scored)), default=None)
-        for task, learned, scored in times:
-            if len(scored) and learned.max() > scored.min():
-                self.notes.append(
-                    f'Warning: task "{task.name}" learns from labels up to {self._span.show(int(learned.max()))}, and '
-                    f"is tested from {self._span.show(int(scored.min()))} on, so its scores may be too high. Mark "
-                    "only the latest labels as test, or leave the split out."
-                )
-                break
-        if any(len(scored) and TEST not in task.split for task, _, scored in times):
+    def confine(self, listed: Mapping[str | None, np.ndarray]) -> None:
+        """Settle each task's population, and what the tasks must not see. `tune` calls this before it fits any task.
+
+        Args:
+            listed: The items that the user has listed for tasks, by their names as text. None stands for all others.
+        """
+        listings = {name: self.population.listing(items) for name, items in listed.items()}
+        self.shared_population = listings.get(None)
+        of_kind = cache(lambda population, kind: population.listing(population.listed_of(kind)))
+        populations = {}
+        for task in self._tasks:
+            if population := listings.get(str(task.name), self.shared_population):
+                if self._tables:
+                    population = of_kind(population, self.population.kind_of(task.items))
+                if population.listed is None or not len(population.listed):
+                    raise InputError(f'--population: lists no item that task "{task.name}" could be about. Add some.')
+                populations[task.name] = population
+            elif self.timed:
+                populations[task.name] = self.population.as_active_as(_learned(task))
+        self.populations = populations
+        if self.timed:
+            self._hide_later_rows()
+        elif self.level == "edge":
+            self._hide_own_edges()
+        self._check_rankings()
+
+    def _hide_later_rows(self) -> None:
+        """Let the model learn up to the first time that is scored, or that of the last labels of an unscored task."""
+        tasks = list(zip(self._tasks, self._tested, strict=True))
+        until = min(int(task.items[rows, -1].min() if rows.any() else task.items[:, -1].max()) for task, rows in tasks)
+        every_item = np.concatenate([task.items for task in self._tasks])
+        reads_before = self.level == "edge" and are_labelled_at_their_links(self.population.store, every_item)
+        self.hidden = Hidden(until=until - reads_before, reads_before=reads_before)
+        if reads_before:
+            self.notes.append(
+                "Pairs are labelled at the times of their own links, so each is read just before its time."
+            )
+        if any(rows.any() and TEST not in task.split for task, rows in tasks):
             self.notes.append(
                 "Scores are on each task's latest labels, after a trial on the earlier ones. Prompts use all."
             )
+        if mixed := [task.name for task, rows in tasks if (task.split[~rows] == TEST).any()]:
+            self.notes.append(
+                f'Task "{mixed[0]}" has training labels that are later than some of its test labels. So only its '
+                "latest test labels are scored, after a trial on the labels before them."
+            )
 
-    def time_warnings(self, until: int | None) -> list[str]:
-        if (
-            not (self.timed and self._span)
-            or until is None
-            or self._first_scored is None
-            or until <= self._first_scored
-        ):
-            return []
-        first = self._span.show(self._first_scored)
-        return [
-            f"Warning: the model has seen the rows up to {self._span.show(until)}, and labels are scored from {first} "
-            f'on, so the scores may be too high. For scores free of that, pretrain with --until "{first}".'
+    def _hide_own_edges(self) -> None:
+        """Hide the edges of all labelled pairs, and those that a ranking's positives are ranked against."""
+        store = self.population.store
+        listed = [self.population_of(task.name).listed for task in self._tasks if task.is_ranking]
+        if of_edges := [task for task in self._tasks if task.is_ranking and task.name not in self.populations]:
+            if len(of_edges) == len(self._tasks):
+                return  # the positives are edges just as the items are that they are ranked against
+            raise InputError(
+                f'{self._table_name}: task "{of_edges[0].name}" ranks the store\'s edges, but the edges of other '
+                "tasks' pairs have to be hidden. Tune it by itself, or give it a --population."
+            )
+        groups = [(task.items, task.split + 3 * (task.labels if task.classes else 0)) for task in self._tasks]
+        masks = affordable_pairs(store, groups)
+        kept = [
+            task._replace(items=task.items[rows], labels=task.labels[rows], split=task.split[rows])
+            for task, rows in zip(self._tasks, masks, strict=True)
         ]
+        self._use(kept)
+        self.hidden = Hidden(edges_among(store, np.concatenate([*(task.items for task in kept), *listed])))
+        if unused := sum(int((~rows).sum()) for rows in masks):
+            self.notes.append(
+                f"The labelled pairs cover too many edges to hide them all. So {unused:,} random labels of "
+                f"{sum(map(len, masks)):,} are neither learned from nor scored, and their edges stay in the graph."
+            )
+
+    def unused(self, index: int) -> np.ndarray | None:
+        task = self._tasks[index]
+        if self.level != "edge" or len(task.items) == len(task.given.items):
+            return None
+        given = task.given.items[task.given.split != TEST]
+        return given[~is_among(given, task.items)]
 
     def refuse_times(self, verb: str) -> None:
         if self.timed:
             raise InputError(f"{self._table_name}: has times, but {verb} knows no time. Remove that column.")
 
-    def check_rankings(self, store: Store) -> None:
-        """Refuse those that have nothing to rank, and tell the user of the others."""
+    def _check_rankings(self) -> None:
+        """Refuse the rankings that have nothing to rank, and tell the user of the others."""
         table = self._table_name
         rankings = [task for task in self._tasks if task.is_ranking]
-        pairs = [task.items for task in rankings if self.level == "edge"]
-        if pairs and self.timed:
+        if rankings and self.level == "edge" and self.timed:
             raise InputError(f'{table}: task "{rankings[0].name}" has one class. Timed pairs need a second one.')
-        if pairs and not NonEdges(store).linked(np.concatenate(pairs)).any():
+        of_edges = [task.items for task in rankings if self.level == "edge" and task.name not in self.populations]
+        if of_edges and not are_edges(self.population.store, np.concatenate(of_edges)).all():
             raise InputError(
-                f'{table}: task "{rankings[0].name}" has one class, so it would rank the store\'s edges, but its '
-                "pairs are no edges. Label some pairs with a second class; or to find new links, use --links."
+                f'{table}: task "{rankings[0].name}" has one class, so it would rank the store\'s edges, but some of '
+                "its pairs are no edges. Label some pairs with a second class, or give the pairs to rank as "
+                "--population; or to find new links, use --links."
             )
         for task in rankings:
-            if is_among(self.population.sample(_positives(task))[0], _positives(task)).all():
+            if is_among(self.population_of(task.name).sample(_learned(task))[0], _learned(task)).all():
                 raise InputError(
                     f'{table}: task "{task.name}" gives every item the one class "{_class_of(task)}", so nothing '
                     "is left to rank. Keep only the positives."
@@ -140,9 +187,13 @@ class TableTasks(TaskSource):
         return self._tasks[index].given
 
     def withhold(self, seen: np.ndarray) -> None:
-        """The user chose these test rows, and the start may have read other labels of them. So they stay."""
-        if any(np.isin(task.items[task.split == TEST], seen).any() for task in self._tasks):
-            self.notes.append("Warning: --start has read labels of some test items, so the scores may be too high.")
+        withheld = 0
+        for task, is_tested in zip(self._tasks, self._tested, strict=True):
+            is_seen = is_tested & np.isin(task.items, seen).reshape(len(is_tested), -1).any(1)
+            is_tested &= ~is_seen
+            withheld += int(is_seen.sum())
+        if withheld:
+            self.notes.append(f"--start has read labels of {counted(withheld, 'test item')}, which are not scored.")
 
     def without_test_rows(self) -> list[Task]:
         """Every task, with its validation rows as further training rows. A ranking has its one class alone."""
@@ -156,8 +207,8 @@ class TableTasks(TaskSource):
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         chosen = [self._tasks[index] for index in indices]
         if chosen[0].is_ranking:
-            tasks, items, labels, scales = zip(*map(self._ranking, chosen), strict=True)
-            return list(tasks), ranking.PositivesTestSet(*_side_by_side(items, labels), torch.tensor(scales))
+            tasks, items, labels, scales, joining = zip(*map(self._ranking, indices), strict=True)
+            return list(tasks), ranking.PositivesTestSet(*_side_by_side(items, labels), torch.tensor(scales), joining)
         tested = [self._tested[index] for index in indices]
         items = [task.items[rows] for task, rows in zip(chosen, tested, strict=True)]
         labels = [task.labels[rows] for task, rows in zip(chosen, tested, strict=True)]
@@ -170,23 +221,25 @@ class TableTasks(TaskSource):
         task = make_task(
             rows.name, rows.classes, rows.items[kept], rows.labels[kept], (rows.split[kept] == TRAIN) | self.timed
         )
-        return replace(task, timed=self.timed)
+        return replace(task, timed=self.timed, unlabelled=self.population_of(rows.name).unlabelled(task))
 
-    def _ranking(self, rows: TaskRows) -> tuple[Task, np.ndarray, np.ndarray, float]:
-        """The task, its test items and their labels, and `PositivesTestSet.scale`."""
-        positives = _positives(rows)
-        sample, population = self.population.sample(positives)
+    def _ranking(self, index: int) -> tuple[Task, np.ndarray, np.ndarray, float, np.ndarray]:
+        """Return the task, its test items and their labels, and the `scale` and `joining` of `PositivesTestSet`."""
+        rows = self._tasks[index]
+        positives = _learned(rows)
+        population = self.population_of(rows.name)
+        sample, size = population.sample(positives)
         task = replace(ranking.ranking_task(rows.name, _class_of(rows), positives, sample), timed=self.timed)
-        is_test = rows.split == TEST
+        tested = rows.items[self._tested[index]]
         if not rows.labels.all():  # the user has named the negatives to rank against
-            return task, rows.items[is_test], rows.labels[is_test], 1.0
-        tested = rows.items[_tested_rows(rows, self.timed)]
+            return task, tested, rows.labels[self._tested[index]], 1.0, tested[:0]
         if not len(tested):
             tested = ranking.held_out(positives)
+        joining = ranking.joining(tested[is_among(tested, positives) | ~population.may_hold(tested)], task, size)
         if self.timed and len(tested):
-            sample, population = self.population.sample(tested)
+            sample, size = population.sample(tested)
         items = np.concatenate([tested, sample[~is_among(sample, rows.items)]])
-        return task, items, (np.arange(len(items)) < len(tested)).astype(np.int64), population / len(sample)
+        return task, items, (np.arange(len(items)) < len(tested)).astype(np.int64), size / max(len(sample), 1), joining
 
 
 def _class_of(ranked: TaskRows) -> Label:
@@ -203,7 +256,8 @@ def _ranking_note(rankings: list[TaskRows]) -> str:
     return note
 
 
-def _positives(task: TaskRows) -> np.ndarray:
+def _learned(task: TaskRows) -> np.ndarray:
+    """Return the items that a task learns from. A ranking's are its positives."""
     return task.items[task.split != TEST]
 
 
@@ -213,11 +267,16 @@ def _size(task: TaskRows) -> int:
 
 
 def _tested_rows(task: TaskRows, timed: bool) -> np.ndarray:
-    """Those that the user has marked; or else, of a timed task, the latest."""
+    """Return a mask of the rows that are scored: those that the user has marked, or else a timed task's latest.
+
+    Marked rows that lie before training rows cannot be scored fairly, so then only the latest marked ones count.
+    """
     is_test = task.split == TEST
-    if is_test.any() or not timed:
+    if not timed or (is_test.any() and task.items[~is_test, -1].max() <= task.items[is_test, -1].min()):
         return is_test
-    return later_rows(task.items[:, -1], None if task.classes is None else task.labels)
+    times = task.items[:, -1]
+    is_later = later_rows(times, ~is_test, None if task.classes is None else task.labels)
+    return is_later & is_test if is_test.any() else is_later
 
 
 def _side_by_side(items: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:

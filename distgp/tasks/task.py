@@ -38,6 +38,8 @@ class Task:
     candidates: Tensor | None = None
     #: Whether its items have times. Its labels then stand in their order.
     timed: bool = False
+    #: If the user gave the task a population: some of its items, in random order.
+    unlabelled: Tensor | None = None
 
     @property
     def is_ranking(self) -> bool:

@@ -1,5 +1,6 @@
 """The times of labels and items. A timed item is a row of its node, or its pair of nodes, and then its time."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +12,17 @@ from distgp.store.schema import SECOND, TimeRange
 from distgp.tables import names
 from distgp.tables.cells import as_written, is_numeric
 from distgp.tables.table import Table
-from distgp.tables.times import read_whole_column
+from distgp.tables.times import read_whole_column, time_clues, time_format
 
 #: As `names.plain` spells them, in order of preference.
 USUAL_NAMES = ("time", "timestamp", "date", "datetime", "asof", "cutoff")
+#: Other names of a question's time, such as cutoff_time or prediction_date.
+QUESTION_NAME = re.compile(r"cutoff|snapshot|^asof|^(label|predict|observ|ref|seed|anchor|index)\w*(time|date|ts|at)$")
+#: Numbers may be times under a name with one of these words.
+TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "day", "week", "month", "year", "step", "when"}
+#: Names of dates that say when a label was written down, and of dates that describe an item.
+RECORD_NAME = re.compile(r"label+ed|annotat|review|creat|updat|modif|export")
+ATTRIBUTE_NAME = re.compile(r"last|first|birth|born|dob|join|signup|signedup|regist|since|expir|creat|updat|modif")
 
 
 def has_times(items: np.ndarray, level: Level) -> bool:
@@ -25,17 +33,70 @@ def with_times(items: np.ndarray, times: np.ndarray | int) -> np.ndarray:
     return np.column_stack([items, np.broadcast_to(times, len(items))])
 
 
-def time_column(table: Table, manifest: Manifest, items: list[str]) -> str | None:
-    """On a timed store: the column with a usual name, or else the one of dates."""
-    if manifest.time is None:
-        return None
+def without_times(items: np.ndarray, level: Level) -> np.ndarray:
+    if not has_times(items, level):
+        return items
+    return items[:, :2] if level == "edge" else items[:, 0]
+
+
+def _names_a_question(name: str) -> bool:
+    """Return whether a column's name says that it holds the times of questions, as "time" and "snapshot_date" do."""
+    return names.plain(name) in USUAL_NAMES or bool(QUESTION_NAME.search(names.plain(name)))
+
+
+def _holds_times(table: Table, name: str, span: TimeRange | None) -> bool:
+    """Return whether a column holds dates, or numbers that stand for times under a name that says so."""
+    if table.type_of(name) == "dates":
+        return True
+    if table.type_of(name) != "numbers" or not (_names_a_question(name) or TIME_WORDS & set(names.words(name))):
+        return False
+    if time_format([time_clues(table, name)]).style != "numbers":
+        return True
+    # Small numbers may be durations. They count as steps where the store has such times, or the name leaves no doubt.
+    return table.find("label") is not None and (_names_a_question(name) or bool(span and not span.dated))
+
+
+def time_like_columns(table: Table, manifest: Manifest, items: list[str]) -> list[str]:
+    """Return the columns beside the `items` that may give the times of questions, with the usual names first."""
     spelled = {names.plain(name): name for name in reversed(table.data.column_names) if name not in items}
-    if named := [spelled[name] for name in USUAL_NAMES if name in spelled]:
+    usual = [spelled[name] for name in USUAL_NAMES if name in spelled and manifest.time]
+    others = [name for name in table.data.column_names if name not in (*items, *usual, table.find("label"))]
+    return usual + [name for name in others if _holds_times(table, name, manifest.time)]
+
+
+def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: bool) -> str | None:
+    """Return the column that gives the time at which each item is labelled or asked about, if the table has one.
+
+    A column that might be that time is never left out silently from labels, which would then see their own future.
+
+    Args:
+        table: A table of labels or of items.
+        manifest: That of the store.
+        items: The table's columns of ids.
+        has_labels: Whether it is a table of labels.
+    """
+    found = time_like_columns(table, manifest, items)
+    named = list(filter(_names_a_question, found))
+    if manifest.time is None:
+        if doubtful := named or [name for name in found if has_labels and not RECORD_NAME.search(names.plain(name))]:
+            raise InputError(
+                f'{table.name}: "{doubtful[0]}" holds times, but the store has none, so answers would rest on rows '
+                'from after them. Shard it with --time COLUMN, or with "time:" in its schema. If they are not the '
+                "times of the questions, remove that column."
+            )
+        return None
+    if len(named) == 1 or (named and names.plain(named[0]) in USUAL_NAMES):
         return named[0]
-    dated = [name for name in spelled.values() if table.type_of(name) == "dates"]
-    if len(dated) > 1:
-        raise InputError(f'{table.name}: has dates in {names.listing(dated)}. Call the one to answer at "time".')
-    return next(iter(dated), None)
+    # The column from which a table's rows exist shows that the other dates describe the rows too.
+    describes_rows = any(names.plain(name) == names.plain(one.time or "") for name in found for one in manifest.tables)
+    if not found or (describes_rows and not named and not has_labels):
+        return None
+    if len(found) == 1 and not describes_rows and not ATTRIBUTE_NAME.search(names.plain(found[0])):
+        return found[0]
+    raise InputError(
+        f"{table.name}: has times in {names.listing(found)}, which may describe the items rather than say when to "
+        'answer for them. Call the column to answer at "time"; or if there is none, remove these.'
+    )
 
 
 @dataclass(frozen=True)
@@ -61,11 +122,13 @@ class TimeCells:
         return times, TimeCells(distinct, pa.array(distinct, pa.timestamp("us")))
 
     @staticmethod
-    def latest(span: TimeRange, as_text: bool) -> "TimeCells":
-        times = np.array([span.last])
+    def written(times: np.ndarray, span: TimeRange, as_text: bool) -> "TimeCells":
+        """Return cells for distinct, ascending times, in the form of the store's own."""
         if not span.dated:
-            return TimeCells(times, pa.array(times / SECOND if span.last % SECOND else times // SECOND))
-        return TimeCells(times, pa.array([span.show(span.last)]) if as_text else pa.array(times, pa.timestamp("us")))
+            return TimeCells(times, pa.array(times / SECOND if (times % SECOND).any() else times // SECOND))
+        if as_text:
+            return TimeCells(times, pa.array(map(span.show, times.tolist()), pa.string()))
+        return TimeCells(times, pa.array(times, pa.timestamp("us")))
 
     def of(self, times: np.ndarray) -> pa.Array:
         return self.cells.take(self.times.searchsorted(times))

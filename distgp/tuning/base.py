@@ -56,6 +56,8 @@ class ValidatedPrompt(Prompt):
     evidence: Evidence = field(default_factory=Evidence)
     #: The classes' shares that its probabilities rest on, if it has estimated them.
     shares: list[float] | None = None
+    #: See `TaskRecord.portable`.
+    portable: bool | None = None
 
 
 class PicklesFieldsOnly:
@@ -80,6 +82,8 @@ class TunerContext(PicklesFieldsOnly):
     timed: bool = False
     #: In a typed graph: the tables that the tasks are about.
     tables: Sequence[str] = ()
+    #: Whether timed items are read just before their times; see `Hidden.reads_before`.
+    reads_before: bool = False
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -42,9 +42,11 @@ def _widened(values: Tensor) -> Tensor:
     return values.long() if values.dtype == torch.int32 else values
 
 
-def labelled_tensors(task: Task) -> Tensors:
+def labelled_tensors(task: Task, unused: np.ndarray | None) -> Tensors:
+    """Return a task's tensors of `LABELLED`. Its `unused` labelled items come last."""
+    items = task.labelled if unused is None else torch.cat([task.labelled, torch.from_numpy(unused)])
     labels = torch.zeros(len(task.positives), dtype=torch.long) if task.is_ranking else task.train.labels
-    return {"items": _narrowed(task.labelled), "labels": _narrowed(labels)}
+    return {"items": _narrowed(items), "labels": _narrowed(labels)}
 
 
 def given_tensors(given: GivenLabels) -> Tensors:

@@ -56,7 +56,7 @@ class ChunkTuner:
         return save_chunk(folder, [self._with_labels(index, task, *result) for index, task, result in results])
 
     def _with_labels(self, index: int, task: Task, record: TaskRecord, prompt: Tensors) -> TunedTask:
-        tensors = {PROMPTS: prompt, LABELLED: labelled_tensors(task)}
+        tensors = {PROMPTS: prompt, LABELLED: labelled_tensors(task, self.source.unused(index))}
         if (given := self.source.given(index)) is None:
             return TunedTask(record, tensors)
         wanted = self.calibrator.given.get(task.name)
@@ -88,6 +88,7 @@ class ChunkTuner:
         records = []
         for n, (task, prompt) in enumerate(zip(tasks, prompts, strict=True)):
             tested, withheld = results[n]
+            population = self.source.population_of(task.name)
             record = _record(
                 task,
                 validations[n].evidence + tested.evidence,
@@ -95,7 +96,10 @@ class ChunkTuner:
                 scores=tested.scores,
                 confusion=tested.confusion,
                 calibration=tested.calibration,
-                kind=self.source.population.table_of(task.labelled.numpy()),
+                kind=population.table_of(task.labelled.numpy()),
+                population=population.name,
+                idle_limits=None if population.limits is None else population.limits.tolist(),
+                portable=prompt.portable if isinstance(prompt, ValidatedPrompt) else None,
                 prevalence=self.calibrator.share(task, prompt),
                 correction=corrections[n],
             )

@@ -55,7 +55,7 @@ def chunk_tuner(
     executor: Executor,
 ) -> tuple[ChunkTuner, list[str]]:
     """With the yardsticks, if any task is scored; and then a note on the baseline."""
-    calibrator = Calibrator(source.population, prevalences)
+    calibrator = Calibrator(source, prevalences)
     if not source.scored:
         return ChunkTuner(spec, source, folder, calibrator), []
     manifest = spec.graph.manifest

@@ -56,7 +56,17 @@ def _check_update(settings: TuneSettings) -> None:
 
 
 def _check_links(settings: TuneSettings) -> None:
-    for name in ("labels", "shots", "tasks", "start", "preset", "prevalence", "multi_label", "regression"):
+    for name in (
+        "labels",
+        "shots",
+        "tasks",
+        "start",
+        "preset",
+        "prevalence",
+        "population",
+        "multi_label",
+        "regression",
+    ):
         if getattr(settings, name) is not None and getattr(settings, name) is not False:
             raise InputError(f"tune: --links learns from the store's own edges. Leave out --{name.replace('_', '-')}.")
     if settings.method != "auto" or settings.level not in (None, "edge"):

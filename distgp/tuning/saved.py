@@ -1,10 +1,13 @@
 """A folder of prompts: completed after tuning, and opened for predicting."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow.parquet as pq
+import torch
 from pandas import DataFrame
 
 from distgp.errors import InputError
@@ -12,13 +15,25 @@ from distgp.executor import Executor
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output
-from distgp.io.tensors import load_tensors, save_tensors
+from distgp.io.tensors import Tensors, load_tensors, save_tensors
 from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
+from distgp.store.masked import unmasked, without_edges
 from distgp.store.reader import Store, find_store
-from distgp.store.records import STATE, ChunkRecord, ModelRecord, PromptsRecord, TaskRecord
+from distgp.store.records import (
+    HIDDEN,
+    IDENTITIES,
+    STATE,
+    ChunkRecord,
+    ModelRecord,
+    PromptsRecord,
+    TaskRecord,
+)
+from distgp.tasks.export import Renumbering, identities
+from distgp.tasks.source import TaskSource
 from distgp.tuning.base import Tuner
+from distgp.tuning.carry import CARRIED, carried_model, carried_state
 from distgp.tuning.links.tuner import LinkTuner
 from distgp.tuning.methods import TUNERS, honours_time
 from distgp.tuning.methods.auto.version1 import AutoVersion1
@@ -32,6 +47,27 @@ def chunk_file(number: int) -> str:
     return f"chunks/{number}/{ChunkRecord.FILE}"
 
 
+def population_file(name: str) -> str:
+    return f"populations/{name}.safetensors"
+
+
+def save_items(folder: Location, source: TaskSource, prefix: str = "") -> dict[str, Checksum]:
+    """Write the tasks' populations and hidden edges, and what their items are recognised by in a new export.
+
+    Args:
+        folder: The folder of prompts.
+        source: The tasks.
+        prefix: What an update puts before the names of the files that it replaces.
+    """
+    files = save_tensors(folder, prefix + IDENTITIES, identities(source.population.store, source.level))
+    if len(source.hidden.edges):
+        files |= save_tensors(folder, prefix + HIDDEN, {"edges": torch.from_numpy(source.hidden.edges)})
+    populations = filter(None, [source.shared_population, *source.populations.values()])
+    for name, items in {one.name: one.listed for one in populations if one.name}.items():
+        files |= save_tensors(folder, population_file(name), {"items": torch.from_numpy(items)})
+    return files
+
+
 def save_scores(folder: Location, tasks: list[TaskRecord]) -> DataFrame:
     scores = score_table(tasks)
     with (folder / SCORES).writer() as stream:
@@ -40,20 +76,27 @@ def save_scores(folder: Location, tasks: list[TaskRecord]) -> DataFrame:
 
 
 def save_prompts(
-    output: Output, target: Location, spec: TunerSpec, tasks: list[TaskRecord], chunks: int, **fields: Any
+    output: Output,
+    target: Location,
+    spec: TunerSpec,
+    tasks: list[TaskRecord],
+    chunks: int,
+    files: dict[str, Checksum],
+    **fields: Any,
 ) -> DataFrame:
-    """Add what all tasks share to their saved chunks, print the summary, and return the scores."""
+    """Add what all tasks share to their saved chunks and other `files`, print the summary, and return the scores."""
     folder = output.folder
     spec.model.save(folder / MODEL).write(folder / MODEL)
     scores = save_scores(folder, tasks)
-    names = map(chunk_file, range(chunks))
+    files = {name: Checksum.of(folder / name) for name in map(chunk_file, range(chunks))} | files
     record = PromptsRecord(
-        files={name: Checksum.of(folder / name) for name in names} | save_tensors(folder, STATE, spec.state or {}),
+        files=files | save_tensors(folder, STATE, spec.state or {}),
         method=spec.method,
         options=dict(spec.options),
         level=spec.level,
         seed=spec.seed,
         timed=spec.timed,
+        reads_before=spec.reads_before,
         store=spec.graph.store.reference(seen_from=target),
         features=spec.graph.manifest.node_features,
         tasks=len(tasks),
@@ -75,6 +118,8 @@ class SavedPrompts:
     record: PromptsRecord
     #: What answers to questions call them. A server's clients are told no path.
     name: str
+    #: By the fingerprint of each other store that they were applied to; see `renumbering`.
+    _renumberings: dict[str, Renumbering | None] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def open(path: str | Location, name: str | None = None) -> "SavedPrompts":
@@ -99,8 +144,50 @@ class SavedPrompts:
     def tasks(self) -> list[TaskRecord]:
         return [task for chunk in self.chunks.values() for task in chunk.tasks]
 
+    def tensors(self, name: str) -> Tensors:
+        """Return the tensors of one of the folder's own files, and none if it has no such file."""
+        listed = self.record.file_named(name)
+        return load_tensors(self.folder, self.record, listed) if listed else {}
+
+    def is_own(self, store: Store) -> bool:
+        """Return whether the prompts were tuned on this store, perhaps before rows were appended."""
+        return unmasked(store).manifest.continues(self.record.store.fingerprint)
+
+    def renumbering(self, store: Store) -> Renumbering | None:
+        """Return how the prompts' items are numbered in another store, if that is a new export of their own."""
+        store = unmasked(store)
+        if self.is_own(store) or self.record.links == "edges" or self.record.version == 1:
+            return None
+        if (key := store.manifest.fingerprint) not in self._renumberings:
+            earlier = self.tensors(IDENTITIES)
+            with suppress(InputError):  # prompts of version 2 need their own store to be still there
+                earlier = earlier or identities(find_store(self.record.store, self.folder), self.record.level)
+            self._renumberings[key] = Renumbering.between(earlier, store, self.record.level) if earlier else None
+        return self._renumberings[key]
+
+    def items_in(self, store: Store, items: np.ndarray) -> np.ndarray | None:
+        """Return the ids in a store of those saved items that it has, or None if it holds other data."""
+        if self.is_own(store):
+            return items
+        renumbering = self.renumbering(store)
+        return renumbering.of_items(items)[0] if renumbering else None
+
+    def population(self, name: str) -> np.ndarray:
+        """Return the items of a population that the user has listed."""
+        return self.tensors(population_file(name))["items"].numpy()
+
+    @property
+    def hidden_edges(self) -> np.ndarray:
+        """The [n, 2] edges of labelled pairs, which the prompts do not see."""
+        return self.tensors(HIDDEN).get("edges", torch.zeros(0, 2, dtype=torch.long)).numpy()
+
+    def visible(self, store: Store) -> Store:
+        """Return a store as the prompts see it, which is without the edges that were hidden while they were tuned."""
+        edges = self.items_in(store, self.hidden_edges) if self.record.file_named(HIDDEN) else None
+        return store if edges is None else without_edges(store, edges)
+
     def store(self, other: str | None = None) -> Store:
-        """The store that the prompts were tuned on, or an `other` with the same features."""
+        """Return the store that the prompts were tuned on, or an `other` with the same features, as they see it."""
         if other is not None:
             store = Store.open(other)
             reads_features = not (self.record.links == "edges" or self.honours_time)
@@ -115,8 +202,8 @@ class SavedPrompts:
                     f"{self.folder} take {self.record.features}. "
                     "Use a store with the same features, or tune on this one."
                 )
-            return store
-        return find_store(self.record.store, self.folder, "Name one with --store.")
+            return self.visible(store)
+        return self.visible(find_store(self.record.store, self.folder, "Name one with --store."))
 
     def prepared(self, graph: Graph, executor: Executor) -> tuple[TunerSpec, list[str]]:
         """The tuner, with all that it reads in the cache; and its notes for the user."""
@@ -128,9 +215,13 @@ class SavedPrompts:
         record = self.record
         folder = self.folder / MODEL
         model = Model.load(folder) if record.links == "edges" else Model.load_for(folder, graph.store)
-        state = load_tensors(self.folder, record, record.state_file)
+        state = self.tensors(STATE)
+        if record.method in CARRIED and (renumbering := self.renumbering(graph.store)):
+            model = carried_model(model, renumbering, graph)
+            state = carried_state(state, renumbering, graph)
         kind: type[Tuner] | None = AutoVersion1 if (record.method, record.version) == ("auto", 1) else None
         if record.links == "edges":
             kind = LinkTuner
         setting = (model, graph, record.level, device, record.seed)
-        return TunerSpec(record.method, record.options, *setting, state=state, kind=kind, timed=record.timed)
+        spec = TunerSpec(record.method, record.options, *setting, state=state, kind=kind)
+        return replace(spec, timed=record.timed, reads_before=record.reads_before)

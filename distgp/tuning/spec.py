@@ -40,12 +40,14 @@ class TunerSpec(PicklesFieldsOnly):
     timed: bool = False
     #: In a typed graph: the tables that the tasks are about.
     tables: Sequence[str] = ()
+    #: Whether timed items are read just before their times; see `Hidden.reads_before`.
+    reads_before: bool = False
 
     @cached_property
     def tuner(self) -> Tuner:
         kind = self.kind or tuner_class(self.method, self.model.record, self.timed)
         device = torch.device(self.device)
-        tasks = (self.start, self.timed, self.tables)
+        tasks = (self.start, self.timed, self.tables, self.reads_before)
         context = TunerContext(self.model, self.graph, self.level, device, self.seed, *tasks)
         return kind(kind.Config.parse(self.options, "tune"), context, self.state)
 

@@ -11,9 +11,10 @@ from distgp.io.tensors import Tensors, fingerprint, load_tensors, under
 from distgp.nn.model import Model
 from distgp.store.manifest import FeatureSpace, Level
 from distgp.store.reader import Store
-from distgp.store.records import PromptsRecord, StartRecord
+from distgp.store.records import GivenModel, PromptsRecord, StartRecord
 from distgp.tasks.source import TaskSource
-from distgp.tuning.chunk_files import load_chunk
+from distgp.tasks.table import TableTasks
+from distgp.tuning.chunk_files import LABELLED, PROMPTS, load_whole_chunk
 from distgp.tuning.evaluation.leakage import LeakGuard
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import MODEL
@@ -32,23 +33,26 @@ class Start:
     #: For auto: the level of its earlier tasks, and the features of their store.
     level: Level | None = None
     features: FeatureSpace | None = None
+    is_meta_learned: bool = True
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.tensors | self.seen)
+        return fingerprint(self.tensors | (self.seen if self.is_meta_learned else {}))
 
     @staticmethod
-    def load(path: str, model: Model | None) -> "Start":
+    def load(path: str, model: GivenModel | None) -> "Start":
+        """Open a start, and refuse it unless it was learned on this model."""
         folder = Location.of(path)
         if PromptsRecord.found_in(folder):
-            start, fits = _from_prompts(folder, model)
+            start, encoder = _from_prompts(folder)
+            fits = model is not None and model.encoder == encoder
         else:
             record = StartRecord.read(folder)
             tensors = load_tensors(folder, record, START)
             seen = load_tensors(folder, record, SEEN)
             store = record.schedule.get("store")
             start = Start(record.method, record.options, tensors, store, seen, record.level, record.features)
-            fits = model is not None and model.record.fingerprint == record.model
+            fits = model is not None and model.fingerprint == record.model
         if not TUNERS[start.method].TAKES_START:
             raise InputError(
                 f"{folder}: {start.method} cannot begin from a start. Use auto, all-in-one, gpf or gpf-plus."
@@ -79,21 +83,28 @@ class Start:
             return None
         if self.method == "auto":
             return LeakGuard(self.seen)
-        if self.seen:
-            source.withhold(np.asarray(self.seen["graphs" if source.level == "graph" else "nodes"]))
-        else:
-            source.notes.append("Warning: --start was tuned on this store, so its labels may be among those scored.")
+        if isinstance(source, TableTasks) and (read := under(source.level, self.seen)):
+            return LeakGuard(read)
+        if not self.seen:
+            raise InputError(
+                "--start was tuned on this store in format version 1, which does not record the labels that it has "
+                "read, so scores could rest on them. Tune those prompts again."
+            )
+        source.withhold(np.asarray(self.seen.get("graphs" if source.level == "graph" else "nodes", [])))
         return None
 
 
-def _from_prompts(folder: Location, model: Model | None) -> tuple[Start, bool]:
+def _from_prompts(folder: Location) -> tuple[Start, str]:
+    """Return the first prompt as a start, and the fingerprint of the encoder that it was tuned on."""
     record = PromptsRecord.read(folder)
     if record.method == "auto":
         raise InputError(f"{folder}: auto begins from labels, not from prompts. Give those to `meta --method auto`.")
-    own = Model.load(folder / MODEL)
-    tuned = (prompt for chunk in record.chunk_numbers for task, prompt in load_chunk(folder, chunk) if not task.error)
+    tasks = (task for chunk in record.chunk_numbers for task in load_whole_chunk(folder, chunk))
+    first = next(task.tensors for task in tasks if not task.record.error)
+    items = first.get(LABELLED, {}).get("items")
+    seen = {} if items is None else {"graphs" if record.level == "graph" else "nodes": items.long().unique()}
     # How that run was scheduled is not part of its prompt.
     options = {key: value for key, value in record.options.items() if key not in ("steps", "frozen")}
     # Its model may have gained a feature map, so only the encoders are compared.
-    fits = model is not None and len({fingerprint(under("encoder", one.tensors)) for one in (own, model)}) == 1
-    return Start(record.method, options, next(tuned, {}), record.store.fingerprint), fits
+    encoder = (record.given_model or Model.load(folder / MODEL).description).encoder
+    return Start(record.method, options, first[PROMPTS], record.store.fingerprint, seen, is_meta_learned=False), encoder

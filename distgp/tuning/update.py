@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
-from contextlib import AbstractContextManager
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, lru_cache
 
+import numpy as np
 import pyarrow.parquet as pq
 from pandas import DataFrame
 
@@ -13,32 +15,56 @@ from distgp.executor import Executor
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
-from distgp.io.tensors import fingerprint, load_tensors, save_tensors, under
+from distgp.io.tensors import save_tensors
 from distgp.log import counted, log_notes, logger
-from distgp.nn.model import WEIGHTS, Model
+from distgp.nn.model import Model
 from distgp.runner import Runner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.manifest import Label
 from distgp.store.reader import Store
-from distgp.store.records import STATE, ChunkRecord, ModelRecord, PromptsRecord, TaskRecord
+from distgp.store.records import HIDDEN, IDENTITIES, STATE, ChunkRecord, LabelReading, PromptsRecord, TaskRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.prevalence import Prevalence, default_positive, read_prevalences
 from distgp.tasks.table import TableTasks
 from distgp.tasks.task import find_label
+from distgp.tuning.blinding import Pretraining, allowed_until
 from distgp.tuning.chunk_files import TunedTask, chunk_folder, given_labels, load_whole_chunk, save_chunk
 from distgp.tuning.fitting import check_method, chunk_tuner, findings, is_slow, tune_chunks
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.options import check_tune, tune_options
-from distgp.tuning.saved import MODEL, SavedPrompts, chunk_file, save_scores
+from distgp.tuning.runner import TuningJob, TuningRunner, listed_items
+from distgp.tuning.saved import MODEL, SavedPrompts, chunk_file, save_items, save_scores
 from distgp.tuning.scores import SCORES, aligned, summarise, summary_rows
 from distgp.tuning.spec import GPU_SHARE, TunerSpec
 from distgp.tuning.start import Start
 
 
-def _encoder(model: Location) -> str:
-    return fingerprint(under("encoder", load_tensors(model, ModelRecord.read(model), WEIGHTS)))
+def update_runner(settings: TuneSettings, pretraining: Pretraining) -> Runner[DataFrame]:
+    """Return the runner of an update. It tunes every task afresh if the new labels change what must be hidden."""
+    update = UpdateRunner(settings)
+    return update if update.hides_the_same() else _Retuning(update, pretraining)
+
+
+class _Retuning(TuningRunner):
+    """Replaces the prompts with ones that are tuned on all of their labels, the new ones included."""
+
+    def __init__(self, update: "UpdateRunner", pretraining: Pretraining) -> None:
+        logger.info("The new labels change which rows the scores may rest on, so every task is tuned again.")
+        self._replaced = record = update.saved.record
+        model = update.model if update.model.record.stores else None
+        tasks = (update.source, update.prevalences, model, update.start, update.reading)
+        own = {"seed": record.seed, "overwrite": True, "model": (update.target / MODEL).uri}
+        job = TuningJob(record.method, record.options, *tasks, record.given_model)
+        super().__init__(update.settings.model_copy(update=own), pretraining, job)
+
+    @contextmanager
+    def open_output(self) -> Iterator[Output]:
+        with super().open_output() as output:
+            if PromptsRecord.read(self.target).files != self._replaced.files:
+                raise InputError(f"{self.target}: another job has just changed it. Repeat the command.")
+            yield output
 
 
 class UpdateRunner(Runner[DataFrame]):
@@ -56,11 +82,13 @@ class UpdateRunner(Runner[DataFrame]):
         if record.reading is None:
             cause = "are of format version 1" if record.version == 1 else "were not tuned on --labels"
             raise InputError(f"{self.target}: these prompts {cause}, and keep none. Tune afresh on all labels.")
-        self.reading = reading = record.reading
+        reading = record.reading
         self.store = Store.open(settings.store)
-        self.stores = [self.store]
-        self.start = Start.load(settings.start, Model.load(self.target / MODEL)) if settings.start else None
-        self._check_settings()
+        self.model = Model.load(self.target / MODEL)
+        self.given_model = record.given_model or self.model.description
+        self.start = Start.load(settings.start, self.given_model) if settings.start else None
+        self._check_settings(reading)
+        self.stores = [self.saved.visible(self.store)]
 
         #: By each task's name as text: its chunk, and its position there.
         self._places = {
@@ -70,20 +98,30 @@ class UpdateRunner(Runner[DataFrame]):
         }
         self._chunk = lru_cache(1)(lambda number: load_whole_chunk(self.target, number))
         self._given = {name: self.saved.chunks[number].given[at] for name, (number, at) in self._places.items()}
-        earlier = EarlierLabels({name: one.group for name, one in self._given.items()}, self._labels, record.timed)
+        # What is hidden follows from all tasks' labels, and a prevalence or a population may be that of any task.
+        concerns_all = settings.prevalence is not None or settings.population is not None
+        keeps_all = concerns_all or record.timed or record.level == "edge"
+        groups = {name: one.group for name, one in self._given.items()}
+        earlier = EarlierLabels(groups, self._labels, record.timed, keeps_all)
         regression = reading.regression if settings.regression is None else settings.regression
         multi_label = reading.multi_label if settings.multi_label is None else settings.multi_label
         how = (record.level, settings.skip_unknown, regression, multi_label, Hints.of(settings, "labels"))
         self.source = source = TableTasks(settings.labels, self.store, *how, earlier)
-        source.check_rankings(self.store)
+        listed = listed_items(settings, source)
+        source.confine(listed if None in listed else self._kept_populations(reading) | listed)
         check_method(record.method, source)
         self.guard = self.start.protect(source, self.store) if self.start else None
-        kept = {name: one for index, name in enumerate(source.names) if (one := self._kept_prevalence(index))}
+        kept = {name: one for n, name in enumerate(source.names) if (one := self._kept_prevalence(n, reading))}
         self.prevalences = kept | read_prevalences(settings.prevalence, source, settings.encoding)
+        for_later_tasks = {
+            "prevalence": settings.prevalence if isinstance(settings.prevalence, float) else reading.prevalence,
+            "population": source.shared_population and source.shared_population.name,
+        }
+        self.reading = reading.model_copy(update=for_later_tasks)
         changed = {
             index
             for index, name in enumerate(source.names)
-            if self.prevalences.get(name) != kept.get(name) or not self._has_same_labels(source.given(index))
+            if self.prevalences.get(name) != kept.get(name) or not self._is_unchanged(source.given(index))
         }
         chunks = (
             [index for index in chunk if index in changed] for chunk in source.chunks(TUNERS[record.method].CHUNK)
@@ -94,17 +132,28 @@ class UpdateRunner(Runner[DataFrame]):
     def useful_workers(self, device: str) -> int:
         return max(1, len(self.chunks))
 
-    def _check_settings(self) -> None:
-        """Those that are given must be the prompts' own."""
+    def hides_the_same(self) -> bool:
+        """Return whether the prompts' graph and model are still those that tuning afresh on all labels would use."""
+        hidden = self.source.hidden
+        record = self.saved.record
+        until = allowed_until(self.given_model, self.source) if self.model.record.stores else hidden.until
+        is_same_time = not record.timed or (until, hidden.reads_before) == (
+            self.model.record.until,
+            record.reads_before,
+        )
+        return is_same_time and np.array_equal(hidden.edges, self.saved.hidden_edges)
+
+    def _check_settings(self, reading: LabelReading) -> None:
+        """Refuse any setting that is given and is not the prompts' own."""
         settings = self.settings
         record = self.saved.record
         is_same = {
-            "store": self.store.manifest.continues(record.store.fingerprint),
-            "--model": not settings.model or _encoder(Location.of(settings.model)) == _encoder(self.target / MODEL),
-            "--method": settings.method in ("auto", record.method),
+            "store": self.saved.is_own(self.store),
+            "--model": not settings.model or Model.load(settings.model).description.encoder == self.given_model.encoder,
+            "--method": "method" not in settings.model_fields_set or settings.method == record.method,
             "--level": settings.level in (None, record.level),
-            "--seed": settings.seed in (0, record.seed),
-            "--start": self.reading.start == (self.start.fingerprint if self.start else None),
+            "--seed": "seed" not in settings.model_fields_set or settings.seed == record.seed,
+            "--start": reading.start == (self.start.fingerprint if self.start else None),
         }
         if is_same["--method"]:
             is_same["--set or --preset"] = tune_options(settings, record.method, record.options)[0] == record.options
@@ -117,10 +166,22 @@ class UpdateRunner(Runner[DataFrame]):
         number, position = self._places[name]
         return given_labels(self._chunk(number)[position])
 
-    def _has_same_labels(self, given: GivenLabels) -> bool:
-        return str(given.name) in self._places and given.equals(self._labels(str(given.name)))
+    def _is_unchanged(self, given: GivenLabels) -> bool:
+        """Return whether a saved task has these labels, and the population that it has now."""
+        if (place := self._places.get(str(given.name))) is None:
+            return False
+        population = self.saved.chunks[place[0]].tasks[place[1]].population
+        return population == self.source.population_of(given.name).name and given.equals(self._labels(str(given.name)))
 
-    def _kept_prevalence(self, index: int) -> Prevalence | None:
+    def _kept_populations(self, reading: LabelReading) -> dict[str | None, np.ndarray]:
+        """Return the listed items of the saved tasks in the source, and under None those for any new task."""
+        wanted = set(map(str, self.source.names))
+        names: dict[str | None, str | None] = {str(task.name): task.population for task in self.saved.tasks}
+        names = {task: name for task, name in names.items() if task in wanted} | {None: reading.population}
+        load = cache(self.saved.population)
+        return {task: load(name) for task, name in names.items() if name}
+
+    def _kept_prevalence(self, index: int, reading: LabelReading) -> Prevalence | None:
         """The task's own from before, or else that of all tasks."""
         classes = self.source.classes_of(index) or []
         earlier = self._given.get(str(self.source.names[index]))
@@ -129,9 +190,7 @@ class UpdateRunner(Runner[DataFrame]):
             positive = 1 if len(classes) == 1 else find_label(label, classes)
             return None if positive is None else Prevalence(positive, share)
         positive = default_positive(classes)
-        return (
-            Prevalence(positive, self.reading.prevalence) if self.reading.prevalence and positive is not None else None
-        )
+        return Prevalence(positive, reading.prevalence) if reading.prevalence and positive is not None else None
 
     def open_output(self) -> AbstractContextManager[Output]:
         return amending(self.target, self.saved.record)
@@ -162,9 +221,8 @@ class UpdateRunner(Runner[DataFrame]):
         spec = self.saved.spec(graph, executor.device)
         spec.start = self.start.tensors if self.start else None
         TUNERS[spec.method].precompute(graph, spec.level, executor)
-        tables = set(map(self.source.table_of, range(len(self.source.names)))) - {None}
         files = {}
-        if further := sorted(filter(None, tables - {task.kind for task in self.saved.tasks})):
+        if further := [table for table in self.source.tables if all(task.kind != table for task in self.saved.tasks)]:
             surveyed, _ = executor.once(TunerSpec.prepared, dataclasses.replace(spec, state=None, tables=further))
             spec.state = (surveyed.state or {}) | (spec.state or {})
             files = save_tensors(self.target, f"{max(self.saved.chunks) + 1}-{STATE}", spec.state)
@@ -175,6 +233,9 @@ class UpdateRunner(Runner[DataFrame]):
         for folder in (self.target / "chunks").children():  # an earlier update's, which readers have had time to leave
             if folder.name not in map(str, self.saved.chunks):
                 folder.delete()
+        for file in self.target.children():
+            if file.name.endswith((IDENTITIES, HIDDEN)) and file.name not in self.saved.record.files:
+                file.delete()
         replacements: dict[int, dict[int, TunedTask | None]] = {}
         added: list[list[TunedTask]] = []
         for number in range(len(self.chunks)):
@@ -217,11 +278,14 @@ class UpdateRunner(Runner[DataFrame]):
 
     def _commit(self, chunks: dict[int, ChunkRecord], tasks: list[TaskRecord], files: dict[str, Checksum]) -> None:
         record = self.saved.record
-        state = files or {record.state_file: record.files[record.state_file]}
+        files = files | save_items(self.target, self.source, f"{max(chunks)}-")
+        replaced = tuple(kind for kind in (STATE, IDENTITIES, HIDDEN) if any(name.endswith(kind) for name in files))
+        kept = {name: one for name, one in record.files.items() if not name.endswith((*replaced, ChunkRecord.FILE))}
         listed = {name: record.files.get(name) or Checksum.of(self.target / name) for name in map(chunk_file, chunks)}
         outdated = findings(self._in_order(self.saved.tasks), _with_prevalence(self.saved.chunks))
         update = {
-            "files": listed | state,
+            "files": listed | kept | files,
+            "reading": self.reading,
             "store": self.store.reference(seen_from=self.target),
             "tasks": len(tasks),
             "failed": sum(task.error is not None for task in tasks),

@@ -122,6 +122,16 @@ def test_the_views_add_up_to_the_log_odds(tune_communities, tmp_path):
     pd.testing.assert_frame_equal(found.drop(columns=["views", "examples"]), plain, atol=1e-3)
 
 
+def test_the_views_add_up_with_more_than_two_classes(tune_communities, tmp_path):
+    labels = pd.DataFrame({"id": IDS[:30], "label": COMMUNITY.iloc[:30].to_numpy()})
+    tune_communities(labels=labels, out=tmp_path / "p")
+    found = distgp.predict(tmp_path / "p", items=pd.DataFrame({"id": IDS[50:80]}), all_classes=True, explain=True)
+    scores = found.score.astype(float)
+    log_odds = np.log(scores) - np.log(scores.groupby(found.id).transform("sum") - scores)
+    bias = log_odds - found.views.map(lambda views: sum(view["weight"] for view in views))
+    assert bias.groupby(found.label).std().max() < 1e-4 and log_odds.std() > 1
+
+
 def test_top_lists_in_a_csv_file_from_a_large_graphs_views(tune_communities, tmp_path, monkeypatch):
     monkeypatch.setattr(label_view, "RANKING_WORK", 0)
     tune_communities(labels=pd.DataFrame({"id": members(2, 10)}), out=tmp_path / "prompts")
@@ -131,14 +141,18 @@ def test_top_lists_in_a_csv_file_from_a_large_graphs_views(tune_communities, tmp
     assert {example["id"] for cell in found.examples for example in json.loads(cell)} <= set(members(2, 10))
 
 
-def test_pairs_name_pairs_and_another_store_names_no_example(tune_communities, tmp_path):
+def test_pairs_name_pairs(tune_communities, tmp_path):
     pairs = edges().drop_duplicates()[:30].assign(label=lambda rows: COMMUNITY[rows.src].to_numpy() % 2)
     tune_communities(labels=pairs, out=tmp_path / "prompts")
     found = distgp.predict(tmp_path / "prompts", items=edges()[40:43], explain=True)
     named = pd.DataFrame([example for examples in found.examples for example in examples])
     assert len(named.merge(pairs)) == len(named) > 5
-    other = distgp.shard(edges=edges()[:500], out=tmp_path / "other", **ALONE)
-    found = distgp.predict(tmp_path / "prompts", store=other, items=edges()[40:43], explain=True)
+
+
+def test_a_store_of_other_data_names_no_example(small_store, small_model, tmp_path):
+    distgp.tune(small_store, model=small_model, shots=5, tasks=1, out=tmp_path / "prompts", **ALONE)
+    other = distgp.shard(dataset="synthetic:small,nodes=400,edges=3000", seed=1, out=tmp_path / "other", **ALONE)
+    found = distgp.predict(tmp_path / "prompts", store=other, items=pd.DataFrame({"id": [1, 2]}), explain=True)
     assert found.views.map(len).min() > 0 == found.examples.map(len).max()
 
 

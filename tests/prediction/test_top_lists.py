@@ -37,7 +37,7 @@ def prompts(tune_communities, tmp_path_factory):
 def test_all_classes_sum_to_one_and_hold_the_plain_answer(prompts):
     plain = distgp.predict(prompts)
     every = distgp.predict(prompts, all_classes=True)
-    assert list(every.columns) == list(plain.columns) == ["task", "id", "label", "score"]
+    assert list(every.columns) == list(plain.columns) == ["task", "id", "label", "score", "value"]
     assert (every.groupby("task").size() / NODES).to_dict() == {
         "group": 4,
         "first": 2,
@@ -53,7 +53,7 @@ def test_all_classes_sum_to_one_and_hold_the_plain_answer(prompts):
 def test_one_label_is_in_every_row_of_the_tasks_that_have_it(prompts):
     found = distgp.predict(prompts, label=1)
     every = distgp.predict(prompts, all_classes=True)
-    pd.testing.assert_frame_equal(found, every[every.label == "1"].reset_index(drop=True))
+    pd.testing.assert_frame_equal(found, every[every.label == "1"].drop(columns="value").reset_index(drop=True))
     assert distgp.predict(prompts, label=True, task="second").task.tolist() == ["second"] * NODES
     assert set(distgp.predict(prompts, task=["size", "alike"]).task) == {"size", "alike"}
 

@@ -33,7 +33,7 @@ def test_the_same_input_gives_the_same_store(name):
     then, now = (distgp.info(store) for store in (f"stores/{name}", again))
     for varying in ("fingerprint", "bytes"):  # with the version of the Parquet writer
         del then[varying], now[varying]
-    assert now == then | {"version": 2}
+    assert now == then | {"version": 3}
     for part in Path("stores", name).rglob("*.parquet"):
         pd.testing.assert_frame_equal(
             pd.read_parquet("again" / part.relative_to("stores", name)), pd.read_parquet(part)

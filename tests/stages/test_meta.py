@@ -14,8 +14,8 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
-from distgp.tasks.table import TableTasks
 from distgp.tuning.meta.maml import Maml, MamlConfig, meta_gradient
+from distgp.tuning.saved import SavedPrompts
 from distgp.tuning.spec import TunerSpec
 from distgp.tuning.start import Start
 
@@ -130,13 +130,13 @@ def test_tuning_begins_from_the_start(small_store, small_model, collection_model
     with pytest.raises(InputError, match="a start for all-in-one"):
         distgp.tune(small_store, model=small_model, out=tmp_path / "other", method="gpf", **settings)
     with pytest.raises(InputError, match="another model"):
-        Start.load(str(start), Model.load(collection_model))
+        Start.load(str(start), Model.load(collection_model).description)
 
 
 @pytest.mark.parametrize("level", ["node", "edge", "graph"])
 def test_no_item_that_meta_learning_used_is_scored(graph, small_model, episodes, start, level):
     source = DrawnTasks(graph.store, level, 2, 1, DrawConfig(), 0)
-    Start.load(str(start), Model.load(small_model)).protect(source, graph.store)
+    Start.load(str(start), Model.load(small_model).description).protect(source, graph.store)
     used = np.concatenate([c.labels.items.ravel() for found in episodes.problems["train"].values() for c in found])
     scored = source.chunk([0])[1].items.numpy()
     assert len(scored) > 100 and not np.isin(scored, used).any()
@@ -149,10 +149,10 @@ def test_a_labels_file_gives_its_training_rows_alone(small_store, small_model, g
     labels.loc[40:, "label"] = 0
     assert learn(small_store, small_model, tmp_path / "other", labels=labels, steps=1) == first
     assert load_file(tmp_path / "one/seen.safetensors")["nodes"].tolist() == list(range(40))
-    for folder, warnings in ((tmp_path / "one", 0), (start, 1)):  # the second has read the store's own labels
-        source = TableTasks(labels, graph.store)
-        Start.load(str(folder), Model.load(small_model)).protect(source, graph.store)
-        assert len(source.notes) == warnings
+    settings = {"model": small_model, "labels": labels, "steps": 0, "out": tmp_path / "p", "overwrite": True}
+    for folder, scored in ((tmp_path / "one", [20]), (start, range(1, 20))):  # the second has read the store's labels
+        distgp.tune(small_store, start=folder, workers=1, **settings)
+        assert np.sum(SavedPrompts.open(settings["out"]).tasks[0].confusion) in scored
     with pytest.raises(InputError, match="more than 30 labelled items"):
         learn(small_store, small_model, tmp_path / "few", labels=labels, shots=30)
     assert not (tmp_path / "few").exists()

@@ -101,7 +101,7 @@ def test_scores_come_from_the_later_labels(typed_shop, tmp_path):
 
 def test_items_without_times_are_answered_as_of_now(typed_shop):
     found = distgp.predict(typed_shop[2], task="churn", label=1)
-    assert sorted(found.id) == sorted(TABLES["customers"].id)
+    assert set(shop.churn(TABLES, [shop.DAYS]).id) <= set(found.id)
     assert set(found.time) == {TABLES["orders"].placed.max()} and set(found.kind) == {"customers"}
     best = distgp.predict(typed_shop[2], task="churn", label=1, top=5)
     assert best.score.tolist() == pytest.approx(found.score.nlargest(5).tolist(), abs=1e-6)
@@ -119,13 +119,13 @@ def test_timed_pairs(timed_shop, tmp_path):
 
 
 def test_a_prevalence_holds_for_timed_labels(typed_shop, tmp_path):
+    """All customers who were active at those times are labelled, so they are the population."""
     store, model, _ = typed_shop
     labels = shop.churn(TABLES, [100, 150])
     means = []
     for share in (0.05, 0.6):
         distgp.tune(store, model=model, labels=labels, prevalence=share, out=tmp_path / "prompts", **ALONE)
-        everyone = TABLES["customers"].merge(labels[["time"]].drop_duplicates(), "cross").query("joined <= time")
-        means.append(distgp.predict(tmp_path / "prompts", items=everyone[["id", "time"]], label=1).score.mean())
+        means.append(distgp.predict(tmp_path / "prompts", items=labels[["id", "time"]], label=1).score.mean())
     assert means == pytest.approx([0.05, 0.6], abs=0.01)
 
 
@@ -171,5 +171,33 @@ def test_a_label_from_before_its_item_is_named(typed_shop, tmp_path):
         distgp.tune(store, model=model, labels=tmp_path / "labels.csv", out=tmp_path / "prompts")
 
 
-def test_a_model_that_has_seen_the_scored_time_gets_a_warning(typed_shop):
-    assert any("--until" in note for note in distgp.info(typed_shop[2])["notes"])
+def test_scores_are_those_of_a_model_that_knows_nothing_later(typed_shop, tmp_path):
+    """The first scored time is day 150. Pretraining on all rows, or on others after it, gives the same scores."""
+    labels = shop.churn(TABLES, range(50, 151, 25))
+    time = START + 150 * DAY
+    other = distgp.shard(out=tmp_path / "other", **source("typed", with_other_future(time, 1, False)), **ALONE)
+    found = []
+    for store, until in ((typed_shop[0], time), (typed_shop[0], None), (other, None)):
+        model = distgp.pretrain(store, out=tmp_path / "model", until=until, **shop.QUICK, **ALONE)
+        scores = distgp.tune(store, model=model, labels=labels, out=tmp_path / "prompts", **ALONE)
+        found.append((scores, answers(tmp_path / "prompts", labels[["id", "time"]])))
+    for scores, answered in found[1:]:
+        pd.testing.assert_frame_equal(scores, found[0][0])
+        pd.testing.assert_frame_equal(answered, found[0][1])
+
+
+def test_a_split_that_mixes_the_times_is_scored_on_its_latest_rows(typed_shop, tmp_path):
+    """The latest labels say the opposite of the earlier ones. A trial that had learned from them would score high."""
+    labels = shop.churn(TABLES, range(25, 251, 25))
+    labels["label"] = labels.label.where(labels.time <= CUTOFF, 1 - labels.label)
+    labels["split"] = np.resize(["train", "test"], len(labels))
+    assert distgp.tune(typed_shop[0], model=typed_shop[1], labels=labels, out=tmp_path / "p", workers=1).auroc[0] < 0.1
+
+
+def test_only_another_method_or_encoder_makes_a_model_ignore_time(typed_shop, tmp_path):
+    settings = {"out": tmp_path / "model", "examples": 256, "batch_size": 128, **ALONE}
+    described = distgp.info(distgp.pretrain(typed_shop[0], epochs=2, keep="last", **settings))
+    assert described["encoder"]["encoder"] == "relational" and described["schedule"]["steps"] == 4
+    for name, value in {"keep": "best", "layers": 3, "svd": 8, "inputs": "raw", "preset": "walks"}.items():
+        with pytest.raises(InputError, match=f'"{name}" does not apply.*--encoder gcn'):
+            distgp.pretrain(typed_shop[0], out=tmp_path / "other", workers=1, **{name: value})

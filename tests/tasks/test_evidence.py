@@ -75,7 +75,7 @@ def test_two_sets_of_labels_add_up():
 def test_ranking_scores_equal_scikit_learns(seed):
     truth = np.arange(300) < 25
     stated = np.random.default_rng(seed).beta(1 + 2 * truth, 3)
-    test_set = PositivesTestSet(torch.arange(300), torch.tensor(truth).long()[None], torch.ones(1))
+    test_set = PositivesTestSet(torch.arange(300), torch.tensor(truth).long()[None], torch.ones(1), [])
     (result,) = test_set.score(two_classes(stated))
     best = truth[np.argsort(-stated)]
     expected = {"precision_10": best[:10].mean(), "recall_100": best[:100].sum() / 25}
@@ -86,7 +86,7 @@ def test_ranking_scores_equal_scikit_learns(seed):
 
 def test_a_sample_of_other_items_stands_for_all_of_them():
     """One of the others is above the positive, and it stands for 50."""
-    test_set = PositivesTestSet(torch.arange(4), torch.tensor([[0, 1, 0, 0]]), torch.tensor([50.0]))
+    test_set = PositivesTestSet(torch.arange(4), torch.tensor([[0, 1, 0, 0]]), torch.tensor([50.0]), [])
     (result,) = test_set.score(two_classes(np.array([0.9, 0.8, 0.2, 0.1])))
     assert (result.scores["recall_10"], result.scores["recall_100"]) == (0, 1)
     assert result.scores["average_precision"] == pytest.approx(1 / 51)

@@ -138,7 +138,7 @@ def test_labels_mean_the_same_to_shard_and_to_tune(read, tmp_path, cells, expect
         "account,label\n4,a\n7,b\n",
         ",account,paid\n0,4,a\n1,7,b\n",
         "4 a\n7 b\n",
-        "id,when,paid,\n4,2021-03-04,a,\n7,2021-03-05,b,\n",
+        "id,labelled_on,paid,\n4,2021-03-04,a,\n7,2021-03-05,b,\n",
         "id,paid,train_mask\n4,a,1\n5,a,0\n7,b,1\n",
         pd.DataFrame({"paid": ["a", "b"]}, pd.Index([4, 7], name="member")),
     ],

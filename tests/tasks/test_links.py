@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 
 import distgp
 from distgp.errors import InputError
-from distgp.io.location import Location
 from distgp.store.reader import Store
-from distgp.store.records import PromptsRecord
 from distgp.tasks.drawn import DrawConfig
 from distgp.tasks.links import LinkTasks, RankingTestSet, wants_links
 from distgp.tuning.methods import TUNERS
@@ -120,7 +118,7 @@ def test_predict_scores_pairs_that_are_no_edges(alike, tmp_path):
     assert predicted.label[together].mean() > 0.9 and predicted.label[~together].mean() < 0.2
 
 
-def test_seen_links_are_refused_or_warned_of(alike, tmp_path):
+def test_links_that_cannot_be_scored_are_refused(alike, tmp_path):
     whole, settings = communities(tmp_path), {"out": tmp_path / "p", "method": "linear", "target": "link", "shots": 5}
     with pytest.raises(InputError, match=r"no held-out edges.*--hold-out 0.2"):
         distgp.tune(**whole, **settings)
@@ -128,8 +126,6 @@ def test_seen_links_are_refused_or_warned_of(alike, tmp_path):
         distgp.tune(**alike, **settings | {"shots": 500})
     with pytest.raises(InputError, match="Leave out --level"):
         distgp.tune(**alike, **settings, level="node")
-    distgp.tune(**alike | {"model": whole["model"]}, **settings, tasks=1, test_items=101)
-    assert f"pretrained on {whole['store']}" in "\n".join(PromptsRecord.read(Location.of(tmp_path / "p")).notes)
 
 
 def test_labels_come_before_links(tmp_path):

@@ -125,6 +125,20 @@ def test_only_the_tasks_that_change_are_refitted(update, tmp_path, monkeypatch):
     assert len(list(Path(tmp_path, "prompts/chunks").iterdir())) == 2
 
 
+def test_a_default_that_is_given_must_be_the_prompts_own_too(tune_communities, tmp_path):
+    tune_communities(labels=tag("a", 0), method="floor", seed=5, out=tmp_path / "prompts")
+    update = {"labels": tag("a", 0, 11), "out": tmp_path / "prompts", "update": True, "overwrite": False}
+    for name, value in {"seed": 0, "method": "auto"}.items():
+        with pytest.raises(InputError, match=f"another --{name}"):
+            tune_communities(**update, **{name: value})
+    assert tune_communities(**update).labelled[0] == 22
+
+
+def test_a_new_prevalence_holds_for_all_tasks_and_for_later_ones(update):
+    assert update(tag("a", 0), prevalence=0.1).prevalence.tolist() == [0.1] * 3
+    assert update(tag("d", 3)).prevalence.tolist() == [0.1] * 4
+
+
 def test_a_refused_update_changes_nothing(update, tmp_path, small_store, small_model):
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     labels = tag("a", 0, 11)
@@ -132,6 +146,7 @@ def test_a_refused_update_changes_nothing(update, tmp_path, small_store, small_m
         (labels, {"store": small_store}, "another store"),
         (labels, {"model": small_model}, "another --model"),
         (labels, {"method": "linear"}, "another --method"),
+        (labels, {"seed": 3}, "another --seed"),
         (labels, {"unlabelled": False}, "another --set"),
         (labels.assign(id="nobody"), {}, '"nobody" is not in the store'),
         (labels.assign(split="test"), {}, 'task "a" trains on 0 classes'),

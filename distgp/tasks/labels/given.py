@@ -39,6 +39,8 @@ class EarlierLabels:
     groups: Mapping[str, str | None]
     load: Callable[[str], GivenLabels]
     timed: bool
+    #: Whether the tasks that the new table does not name are wanted too.
+    keeps_all: bool = False
 
     def get(self, name: Label) -> GivenLabels | None:
         return self.load(str(name)) if str(name) in self.groups else None

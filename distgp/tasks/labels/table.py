@@ -60,7 +60,7 @@ class LabelTable:
     ) -> None:
         table = read_table(source, "labels", hints)
         self.level, id_columns = item_columns(table, store, level)
-        self._roles = roles = LabelRoles.of(table, id_columns, time_column(table, store.manifest, id_columns))
+        self._roles = roles = LabelRoles.of(table, id_columns, time_column(table, store.manifest, id_columns, True))
         self.timed = roles.time is not None
         self._earlier = earlier or EarlierLabels({}, dict[str, GivenLabels]().__getitem__, self.timed)
         if self._earlier.timed != self.timed:
@@ -100,6 +100,12 @@ class LabelTable:
             self.notes.append(f'Left out {counted(len(unlabelled), "task")} without labels, such as "{unlabelled[0]}".')
         self.notes += lookalikes([task.name for task in self.tasks], "the tasks")
         self.summary.append(f"Tasks: {abridged([_described(task) for task in self.tasks], MAX_LISTED)}.")
+        if self._earlier.keeps_all:
+            named = {str(task.name) for task in self.tasks}
+            for given in (self._earlier.load(name) for name in self._earlier.groups if name not in named):
+                self.tasks.append(
+                    _as_one_label(given) if given.group is not None else self._checked(given, np.zeros(1, int))
+                )
 
     def _is_one_question(self, column: LabelColumn, rows: np.ndarray) -> bool:
         """Whether the rows say yes or no, under a name of their own, and so need no further dividing."""
@@ -207,7 +213,7 @@ class LabelTable:
         """A label's class is 1 on the items that have it, and 0 on the other items of these rows."""
         first, item_of_row = self._distinct(prefix.removesuffix("/") or column.name, rows, None)
         codes, cell_of_row = np.unique(column.codes[rows], return_inverse=True)
-        items_of_cell = [item_of_row[found] for found in _positions_by_code(cell_of_row)]
+        items_of_cell = [item_of_row[found] for found in positions_by_code(cell_of_row)]
         members: dict[str, list[np.ndarray]] = {}
         for labels, found in zip(column.lists(codes), items_of_cell, strict=True):
             for label in labels:
@@ -252,7 +258,8 @@ def _as_one_label(given: GivenLabels) -> TaskRows:
     return TaskRows(name, classes, items[kept], labels[kept], split[kept], given)
 
 
-def _positions_by_code(codes: np.ndarray) -> list[np.ndarray]:
+def positions_by_code(codes: np.ndarray) -> list[np.ndarray]:
+    """Return the positions at which each code stands, for the codes 0, 1, 2 and so on."""
     return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
@@ -285,6 +292,6 @@ def _find_tasks(
             raise InputError(
                 f'{table.name}: column "{task}" names more tasks than the limit of {MAX_TASKS:,}. Split it.'
             )
-        rows_by_task = _positions_by_code(encoded.indices.to_numpy())
+        rows_by_task = positions_by_code(encoded.indices.to_numpy())
         for name, rows in zip(encoded.dictionary.to_pylist(), rows_by_task, strict=True):
             yield name, rows, column

@@ -13,7 +13,7 @@ from distgp.store.manifest import Label
 from distgp.store.records import TaskRecord
 from distgp.tasks.labels.prevalence import Prevalence
 from distgp.tasks.metrics import log_odds
-from distgp.tasks.population import Population
+from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task, positive_class
 from distgp.tuning.base import Prompt, ValidatedPrompt
 from distgp.tuning.spec import TunerSpec
@@ -31,14 +31,14 @@ BISECTIONS = 40
 
 @dataclass(frozen=True)
 class Calibrator:
-    population: Population
+    source: TaskSource
     given: Mapping[Label, Prevalence]
 
     def wanted(self, task: Task) -> Prevalence | None:
         """The share that a task's probabilities are corrected to, if any."""
         if task.name in self.given or not task.is_ranking:
             return self.given.get(task.name)
-        _, population = self.population.sample(task.labelled.numpy())
+        _, population = self.source.population_of(task.name).sample(task.labelled.numpy())
         return Prevalence(1, min(max(RANKING_SHARE, 2 * len(task.labelled) / population), 0.5))
 
     def positive(self, task: Task) -> int | None:
@@ -58,7 +58,7 @@ class Calibrator:
     def corrections(
         self, spec: TunerSpec, tasks: Sequence[Task], prompts: Sequence[Prompt], slopes: Sequence[float]
     ) -> list[Correction]:
-        """Each shifts the log odds until the mean probability over the store is the share.
+        """Each shifts the log odds until the mean probability over the task's population is the share.
 
         A task of pairs is asked about no known population. So there, the labels' own share is replaced by Bayes' rule.
         """
@@ -76,9 +76,11 @@ class Calibrator:
             elif task.timed:  # its sample lies at its own times
                 by_kind[task.name,] = {n: share}
             else:
-                by_kind.setdefault(self.population.kind_of(task.labelled.numpy()), {})[n] = share
+                population = self.source.population_of(task.name)
+                by_kind.setdefault((population.name, population.kind_of(task.labelled.numpy())), {})[n] = share
         for shares in by_kind.values():
-            sample, _ = self.population.sample(tasks[next(iter(shares))].labelled.numpy())
+            first = tasks[next(iter(shares))]
+            sample, _ = self.source.population_of(first.name).sample(first.labelled.numpy())
             outputs = spec.predict([prompts[n].tensors for n in shares], torch.from_numpy(sample[:SAMPLE]))
             for (n, share), scores in zip(shares.items(), log_odds(outputs.float()), strict=True):
                 corrections[n] = (slopes[n], _shift_to(share, slopes[n] * scores.double()))

@@ -64,8 +64,9 @@ class Scorer:
             of_task |= constant
             if "brier" in of_task:
                 of_task["constant_brier"] = constant["majority"] * (1 - constant["majority"])
-        for n in refitted:  # cross-validation has already counted those labels
-            own[n] = replace(own[n], evidence=Evidence())
+        for n in refitted:
+            if len(trials[n].labelled) < len(tasks[n].labelled):  # cross-validation has already counted those labels
+                own[n] = replace(own[n], evidence=Evidence())
         return [Scored(replace(own[n], scores=scores[n]), withheld[n]) for n in range(len(tasks))]
 
     def _fit_and_score(self, spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[TaskScores]:

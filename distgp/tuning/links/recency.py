@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 from distgp.nn import csr
 from distgp.store.reader import Store
+from distgp.store.schema import NEVER
 
 #: The ages at which a link's weight has fallen to 1/e.
 SCALES = {"latest": 0.005, "recent": 0.03, "older": 0.2}
@@ -36,6 +37,7 @@ def in_time_order(store: Store) -> np.ndarray:
     for batch in store.batches("history", ["src", "dst", "edge_type", "time"]):
         src, dst, edge_type, time = (column.to_numpy() for column in batch.columns)
         kept = src < dst if is_symmetric else (edge_type == 0) & (src != dst)
+        kept &= time != NEVER  # a link whose time is blank has no place in the order
         pairs.append(np.stack([src, dst], 1)[kept].astype(np.int32))
         times.append(time[kept])
     every = np.concatenate(pairs)

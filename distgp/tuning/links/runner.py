@@ -72,7 +72,7 @@ class LinkRunner(FolderRunner[DataFrame]):
         model = executor.once(self.blank_model, graph)
         spec = TunerSpec("auto", {}, model, graph, "edge", seed=self.settings.seed, timed=bool(manifest.time))
         seconds = time.perf_counter() - self._began
-        return save_prompts(output, self.target, spec, [task], 1, links="edges", notes=notes, seconds=seconds)
+        return save_prompts(output, self.target, spec, [task], 1, {}, links="edges", notes=notes, seconds=seconds)
 
 
 def check_linkable(store: Store) -> None:

@@ -9,7 +9,7 @@ from distgp.errors import DistgpError
 from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.io.output import Output
-from distgp.io.tensors import Tensors, save_tensors
+from distgp.io.tensors import Tensors, prefixed, save_tensors
 from distgp.log import log_notes, logger, progress
 from distgp.nn import optim
 from distgp.nn.model import Model
@@ -17,12 +17,15 @@ from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.checkpoints import Checkpoints
+from distgp.store.masked import without_edges
 from distgp.store.metrics import MetricsLogger
 from distgp.store.reader import Store
 from distgp.store.records import Spread, StartRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
+from distgp.tuning.blinding import Pretraining, blinded
+from distgp.tuning.evaluation.leakage import read_labels
 from distgp.tuning.meta.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
 from distgp.tuning.methods.head import HEAD_PARAMS
@@ -44,7 +47,8 @@ class MetaRunner(FolderRunner[str]):
     gpus = GPU_SHARE
     settings: MetaSettings
 
-    def __init__(self, settings: MetaSettings) -> None:
+    def __init__(self, settings: MetaSettings, pretraining: Pretraining) -> None:
+        self.pretraining = pretraining
         self.options, self.config, self.episode_config = meta_options(settings)
         super().__init__(settings)
         self.store = Store.open(settings.store)
@@ -57,6 +61,9 @@ class MetaRunner(FolderRunner[str]):
             reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
             self.table = TableTasks(settings.labels, self.store, None, *reading)
             self.table.refuse_times("meta")
+            if self.table.level == "edge":
+                self.table.confine({})
+                self.stores = [without_edges(self.store, self.table.hidden.edges)]
             episodes = max(episodes, PASSES * len(self.table.names))
         self.large = episodes > LARGE_RUN
         self.identity = self._identity(self.options, self.config)
@@ -107,14 +114,21 @@ class MetaRunner(FolderRunner[str]):
                 steps = max(steps, MIN_STEPS_FROM_NEUTRAL)
         counts = ", ".join(f"{len(tasks):,} {kind}" for kind, tasks in by_kind.items())
         logger.info(f"Meta-learning {method}: {steps:,} steps on {counts} tasks; {episodes.count('test'):,} held out.")
-        model = self.model.transferred(graph, executor)
+        model = self.model
+        if self.table:
+            model = blinded(model, model.description, graph, self.table, self.pretraining, output.scratch, executor)
+        model = model.transferred(graph, executor)
         spec = TunerSpec(method, self.options, model, graph, "node", executor.device, self.settings.seed)
         maml, untrained = executor.once(Maml.prepared, Maml(spec, episodes, self.config))
         learned = _train(maml, untrained, steps, executor, output.folder)
         scores = _evaluate(maml, learned, untrained, executor)
         files = save_tensors(output.folder, START, maml.for_tuning(learned))
+        seen = seen_items(read)
+        if self.table and self.table.level != "edge":
+            count = graph.graphs if self.table.level == "graph" else graph.nodes
+            seen |= prefixed(self.table.level, read_labels(self.table.without_test_rows(), count))
         record = StartRecord(
-            files=files | save_tensors(output.folder, SEEN, seen_items(read)),
+            files=files | save_tensors(output.folder, SEEN, seen),
             method=method,
             options=self.options,
             model=self.model.record.fingerprint,

@@ -18,6 +18,7 @@ from distgp.tuning.methods.auto.prompt import (
     MIN_SPREAD,
     NEGLIGIBLE,
     Member,
+    is_portable,
     prompt_tensors,
     strength_growth,
     weight_notes,
@@ -28,6 +29,7 @@ from distgp.tuning.methods.auto.views.base import Expert, View
 #: Unlabelled items, on which experts are standardised and refined. Tasks of very many classes get fewer.
 POOL = 1024
 MIN_POOL = 64
+MIN_POPULATION = 32
 #: Before any label is held out: the standard deviation of an item's logits over the classes.
 CONFIDENCE = 1.2
 #: The prior's strength; see `strength_growth`.
@@ -98,6 +100,16 @@ class _Mixture:
         return [Member(member.view, member.expert, weight, factor) for member, weight, factor in parts]
 
 
+def unlabelled_pool(task: Task, of_store: Tensor) -> tuple[Tensor, bool]:
+    """Return the unlabelled items to fit a task with, and whether they are a sample of the task's population.
+
+    They are not where that population is too small to standardise experts on. The store's sample then stands in.
+    """
+    if task.unlabelled is None or len(task.unlabelled) < MIN_POPULATION:
+        return of_store, task.unlabelled is None
+    return task.unlabelled, True
+
+
 def fit_task(task: Task, views: Sequence[View], sample: Tensor, refine: bool, device: torch.device) -> ValidatedPrompt:
     """`sample` holds unlabelled items. If `refine`, they move the prototypes and set the classes' shares."""
     labels = task.train.labels.to(device)
@@ -123,7 +135,7 @@ def fit_task(task: Task, views: Sequence[View], sample: Tensor, refine: bool, de
         "unlabelled_items": len(unlabelled) * refine,
         "expected_accuracy": _expected_accuracy(mixtures[HERE], folds),
     }
-    prompt = _prompt(mixtures, views, notes, evidence)
+    prompt = _prompt(mixtures, members, folds, views, notes, evidence)
     return replace(prompt, shares=mixtures[HERE].probabilities().mean(0).tolist()) if refine else prompt
 
 
@@ -144,7 +156,7 @@ def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelle
     mixtures = {HERE: weigh(members)}
     if not all(member.view.portable for member in mixtures[HERE].members):
         mixtures[ELSEWHERE] = weigh([member for member in members if member.view.portable])
-    return _prompt(mixtures, views, {"unlabelled_items": 0}, _evidence(members, folds))
+    return _prompt(mixtures, members, folds, views, {"unlabelled_items": 0}, _evidence(members, folds))
 
 
 def _strength_factor(folds: Folds) -> float:
@@ -157,7 +169,8 @@ def _prior(members: Sequence[_Member]) -> Tensor:
 
 
 def _evidence(members: Sequence[_Member], folds: Folds) -> Evidence:
-    if not folds.held_out:
+    members = [member for member in members if not member.view.knows_outcomes]
+    if not (folds.held_out and members):
         return Evidence()
     scores = torch.stack([member.expert.out_of_sample * member.scale for member in members], 2)
     return evidence_of_experts(scores, folds.labels[: folds.held_out], _prior(members))
@@ -248,7 +261,14 @@ def _expected_accuracy(mixture: _Mixture, folds: Folds) -> float:
 
 
 def _prompt(
-    mixtures: dict[str, _Mixture], views: Sequence[View], notes: dict[str, Any], evidence: Evidence
+    mixtures: dict[str, _Mixture],
+    members: Sequence[_Member],
+    folds: Folds,
+    views: Sequence[View],
+    notes: dict[str, Any],
+    evidence: Evidence,
 ) -> ValidatedPrompt:
     tensors = prompt_tensors({name: (mixture.saved(), mixture.bias) for name, mixture in mixtures.items()})
-    return ValidatedPrompt(tensors, weight_notes(mixtures[HERE].saved(), views) | notes, evidence)
+    saved = mixtures[HERE].saved()
+    portable = is_portable(saved, evidence, lambda: _evidence([one for one in members if one.view.portable], folds))
+    return ValidatedPrompt(tensors, weight_notes(saved, views) | notes, evidence, portable=portable)

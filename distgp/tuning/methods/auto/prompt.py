@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors, prefixed, under
+from distgp.tasks.evidence import Evidence
 from distgp.tuning.methods.auto.views.base import Expert, Experts, Ranker, View
 
 #: A prompt mixes its experts twice: all of them for its own store, and the portable ones for any other.
@@ -56,6 +57,23 @@ def weight_notes(members: Sequence[Member], views: Sequence[View]) -> dict[str, 
     for member in members:
         weights[member.view.family] += float(member.weight)
     return {f"weight_{family}": round(weight / sum(weights.values()), 2) for family, weight in weights.items()}
+
+
+def is_portable(members: Sequence[Member], evidence: Evidence, of_portable_views: Callable[[], Evidence]) -> bool:
+    """Return whether a task can be expected to beat chance with only the views that hold on any store.
+
+    Args:
+        members: The task's mixture for its own store.
+        evidence: What cross-validation has shown of all views.
+        of_portable_views: Computes the same for the portable views alone.
+    """
+    if all(member.view.portable for member in members):
+        return True
+    alone = of_portable_views()
+    if alone.reliable:
+        return True
+    has_most_weight = sum(float(one.weight) * (1 if one.view.portable else -1) for one in members) >= 0
+    return has_most_weight and not (evidence.reliable and alone.deviations < evidence.deviations / 2)
 
 
 def mixture_of(prompt: Tensors, same_store: bool) -> tuple[Tensors, Tensor]:

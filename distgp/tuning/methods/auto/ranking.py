@@ -21,6 +21,7 @@ from distgp.tuning.methods.auto.prompt import (
     NEGLIGIBLE,
     RANKING,
     Member,
+    is_portable,
     prompt_tensors,
     strength_growth,
     weight_notes,
@@ -70,9 +71,10 @@ class _Scores:
         return prior / prior.sum()
 
     def evidence(self) -> Evidence:
-        scores = torch.cat([self.held_out, self.others[:EVIDENCE_ITEMS]])
+        counts = torch.tensor([not view.knows_outcomes for view, _ in self.rankers], device=self.scale.device)
+        scores = torch.cat([self.held_out, self.others[:EVIDENCE_ITEMS]])[:, counts]
         is_positive = torch.arange(len(scores)) < len(self.held_out)
-        return evidence_of_experts(torch.stack([-scores, scores], 1), is_positive.long(), self.prior)
+        return evidence_of_experts(torch.stack([-scores, scores], 1), is_positive.long(), self.prior[counts])
 
     def mixture(self, signal: float) -> tuple[list[Member], Tensor]:
         """The members, and the bias."""
@@ -98,7 +100,9 @@ def fit_ranking(task: Task, views: Sequence[View], device: torch.device) -> Vali
     evidence = scores.evidence()
     mixtures = {HERE: scores.mixture(evidence.signal())}
     members, _ = mixtures[HERE]
+    portable = [(view, ranker) for view, ranker in rankers if view.portable]
     if not all(member.view.portable for member in members):
-        portable = [(view, ranker) for view, ranker in rankers if view.portable]
         mixtures[ELSEWHERE] = _Scores.of(portable, folds).mixture(evidence.signal())
-    return ValidatedPrompt(prompt_tensors(mixtures) | {RANKING: torch.ones(())}, weight_notes(members, views), evidence)
+    tensors = prompt_tensors(mixtures) | {RANKING: torch.ones(())}
+    holds_elsewhere = is_portable(members, evidence, lambda: _Scores.of(portable, folds).evidence())
+    return ValidatedPrompt(tensors, weight_notes(members, views), evidence, portable=holds_elsewhere)

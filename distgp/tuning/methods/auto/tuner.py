@@ -15,7 +15,7 @@ from distgp.tasks.task import Examples, Task
 from distgp.tuning import molecules
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
 from distgp.tuning.methods.auto.explanation import Explanation, explain
-from distgp.tuning.methods.auto.learner import POOL, fit_task
+from distgp.tuning.methods.auto.learner import POOL, fit_task, unlabelled_pool
 from distgp.tuning.methods.auto.prompt import HERE, RANKING, bind_scores
 from distgp.tuning.methods.auto.ranking import fit_ranking
 from distgp.tuning.methods.auto.views.base import View
@@ -69,8 +69,8 @@ class Auto(Tuner[AutoConfig]):
         if self.context.level == "graph" and not under(HISTORY, self.state):
             return []
         return [
-            "This is not the store that the prompts were tuned on. Its structure vectors and labels say nothing about "
-            "this one, so they are left out, and the answers come from the other views."
+            "This is no export of the graph that the prompts were tuned on. That one's structure vectors and labels "
+            "say nothing about this one, so they are left out, and the answers come from the other views."
         ]
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
@@ -78,7 +78,11 @@ class Auto(Tuner[AutoConfig]):
             return [fit_ranking(task, self._views, self.device) for task in tasks]
         # The sample of pairs is no sample of what a task will be asked about.
         refine = self.config.unlabelled and self.context.level != "edge"
-        return [fit_task(task, self._views, self._level.survey.sample, refine, self.device) for task in tasks]
+        pools = (unlabelled_pool(task, self._level.survey.sample) for task in tasks)
+        return [
+            fit_task(task, self._views, pool, refine and is_sample, self.device)
+            for task, (pool, is_sample) in zip(tasks, pools, strict=True)
+        ]
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         return self.bind_prompts(prompts)(items)

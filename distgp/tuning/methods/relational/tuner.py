@@ -22,7 +22,7 @@ from distgp.tasks.task import Examples, Task
 from distgp.tasks.times import with_times
 from distgp.tuning.base import C, Prompt, Tuner, probabilities
 from distgp.tuning.methods.auto.explanation import Explanation, explain
-from distgp.tuning.methods.auto.learner import POOL, fit_task
+from distgp.tuning.methods.auto.learner import POOL, fit_task, unlabelled_pool
 from distgp.tuning.methods.auto.prompt import ELSEWHERE, HERE, RANKING, bind_scores
 from distgp.tuning.methods.auto.ranking import fit_ranking
 from distgp.tuning.methods.auto.tuner import LEVELS, AutoConfig, LevelViews
@@ -55,6 +55,8 @@ class DescribingTuner(Tuner[C]):
 
     def describe(self, kind: int, items: Tensor) -> Described:
         context = self.context
+        if context.reads_before:
+            items = torch.column_stack([items[:, :-1], items[:, -1] - 1])
         return Described(context.summariser, context.relational_encoder, context.level, kind, items)
 
 
@@ -127,12 +129,16 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
         kind = self.kind_of(task.train.items)
         train = self._affordable(task, kind)
         count = len(train.items)
+        refine = False
         if task.candidates is not None:
             items = self.describe(kind, torch.cat([train.items, task.candidates]))
         elif task.timed:  # other nodes, most of them long gone or not yet there, are no sample of its items
             items = self.describe(kind, train.items)
         else:
-            items = self.describe(kind, train.items).followed_by(self._unlabelled(kind))
+            pool, is_sample = unlabelled_pool(task, self._plain[kind][0])
+            unlabelled = self.describe(kind, pool) if pool is task.unlabelled else self._unlabelled(kind)
+            items = self.describe(kind, train.items).followed_by(unlabelled)
+            refine = self.config.unlabelled and is_sample and self.context.level == "node"
         others = torch.arange(count, len(items)) if len(items) > count else torch.arange(count).flip(0)
 
         groups = self._groups(kind, task.classes is None)
@@ -145,7 +151,6 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
         if task.is_ranking:
             prompt = fit_ranking(replace(on_rows, candidates=others), views, self.device)
         else:
-            refine = self.config.unlabelled and not task.timed and self.context.level == "node"
             prompt = fit_task(on_rows, views, others, refine, self.device)
         tensors = prompt.tensors | {KIND: torch.tensor(kind)}
         for name in _views_in(prompt.tensors) & scalers.keys():

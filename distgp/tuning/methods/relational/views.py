@@ -57,6 +57,7 @@ def group_view(group: ColumnGroup, items: Described, scaler: Tensors, device: to
         return scaled(scaler, group.read(items).to(device))
 
     view = group.view(group.name, group.prior, True, lambda rows: table()[rows])
+    view.knows_outcomes = items.is_timed and group.form == "embedding"
     if isinstance(view, LinearView) and items.is_timed:  # a discriminant needs a sample of unlabelled items
         view.discriminates = False
     return view

@@ -7,7 +7,7 @@ takes. A view that is no such function, like labels.py, subclasses `View`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -63,6 +63,8 @@ class View(ABC):
     prior: float
     #: Whether what a task learns from it means the same on another store.
     portable: bool
+    #: Whether it was pretrained on the time after the labels. Its scores on those are then no evidence of a signal.
+    knows_outcomes: bool = field(default=False, kw_only=True)
 
     @property
     def family(self) -> str:
@@ -71,7 +73,7 @@ class View(ABC):
 
     @abstractmethod
     def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
-        """The list is empty if the view does not suit the task. `unlabelled` is the start of `Survey.sample`."""
+        """The list is empty if the view does not suit the task. `unlabelled` holds random items of its population."""
 
     def rank(self, folds: Folds, candidates: Tensor) -> list[Ranker]:
         """`fit` for positives alone. The list is empty if the view cannot learn from those."""

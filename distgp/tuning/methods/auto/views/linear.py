@@ -54,7 +54,8 @@ class LinearView(View):
     clustered: bool = True
     #: Whether it fits a discriminant. That pays where one class is rare, and the vectors have many directions.
     discriminates: bool = True
-    _unlabelled: Tensor | None = field(default=None, repr=False)
+    #: The unlabelled items of the last task, and their inputs. Most tasks of a run have the same ones.
+    _unlabelled: tuple[Tensor, Tensor] | None = field(default=None, repr=False)
     _discriminant: Discriminant | None = field(default=None, repr=False)
     _background: _Background | None = field(default=None, repr=False)
 
@@ -63,10 +64,11 @@ class LinearView(View):
         return pad(self.vectors(items), (0, 1), value=1.0)
 
     def fit(self, folds: Folds, unlabelled: Tensor) -> list[Expert]:
-        if self._unlabelled is None or len(self._unlabelled) < len(unlabelled):
-            self._unlabelled = self._inputs(unlabelled).T.contiguous().T
+        if self._unlabelled is None or not self._unlabelled[0].equal(unlabelled):
+            self._unlabelled = unlabelled, self._inputs(unlabelled).T.contiguous().T
+            self._discriminant = None
         moments = _Moments(folds, self._inputs)
-        pool = self._unlabelled[: len(unlabelled)]
+        pool = self._unlabelled[1]
 
         def expert(name: str, share: float, weight: Tensor) -> Expert:
             scores = folds.out_of_sample((weight.mT @ moments.held_out.T).mT)
@@ -91,7 +93,9 @@ class LinearView(View):
             self._background = _Background.of(candidates, self._inputs(candidates))
         background = self._background
         moments = _Moments(folds, self._inputs)
-        means = moments.sums[..., 0] / folds.used.sum(1, keepdim=True) - background.mean
+        # The positives count towards the centre too. Otherwise held-out ones would outscore the candidates by chance.
+        centre = (len(candidates) * background.mean + moments.sums[-1, :, 0]) / (len(candidates) + len(folds.items))
+        means = moments.sums[..., 0] / folds.used.sum(1, keepdim=True) - centre
         whitened = _solve(background.covariance, means.T, WHITENING_PENALTY / len(folds.items)).T
         rows = torch.cat([moments.held_out, background.inputs])
         return [

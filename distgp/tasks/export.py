@@ -1,0 +1,93 @@
+"""Recognise a store's nodes or graphs in another export of the same data, where they have other internal ids."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from distgp.io.tensors import Tensors
+from distgp.store.manifest import Level
+from distgp.store.masked import are_edges
+from distgp.store.reader import Store
+from distgp.tables.keys import hash_keys, mixed
+from distgp.tasks.population import node_kinds, positions_in, sample_edges
+from distgp.tasks.times import has_times
+
+#: This many of a store's edges are kept, to test whether equal ids in another store mean the same nodes.
+SAMPLED_EDGES = 2048
+#: In an export of the same graph, at least this share of the nodes is known, and of the edges between them recurs.
+MIN_SHARE = 0.2
+#: In an export of the same collection, at least this share of the graphs with known ids has the size that it had.
+MIN_SAME_SIZE = 0.9
+
+
+def _hashes(store: Store, level: Level) -> np.ndarray:
+    """Return a hash of the user's id of each node or graph. A row without a key goes by its cells."""
+    manifest = store.manifest
+    if level == "graph":
+        return hash_keys(store.table("graphs", ["graph"])["graph"].combine_chunks())
+    if manifest.tables:
+        return mixed(store.table("nodes", ["hash"])["hash"].to_numpy(), node_kinds(store))
+    hashes = hash_keys(store.table("nodes", ["id"])["id"].combine_chunks())
+    return mixed(hashes, hash_keys(pa.array(manifest.kinds))[node_kinds(store)]) if manifest.kinds else hashes
+
+
+def _sizes(store: Store) -> np.ndarray:
+    return store.table("graphs", ["size"])["size"].to_numpy()
+
+
+def identities(store: Store, level: Level) -> Tensors:
+    """Return what `Renumbering.between` needs of a store: its items' `hashes`, and some `edges` or graphs' `sizes`."""
+    evidence = {"sizes": _sizes(store)} if level == "graph" else {"edges": sample_edges(store, SAMPLED_EDGES)[0]}
+    return {name: torch.tensor(values) for name, values in ({"hashes": _hashes(store, level)} | evidence).items()}
+
+
+@dataclass(frozen=True)
+class Renumbering:
+    """The correspondence between the internal ids of an earlier store and those of a new export."""
+
+    level: Level
+    #: For each node or graph of the new store, its id in the earlier one, or -1; and how many that store had.
+    earlier_ids: np.ndarray
+    earlier_count: int
+
+    @staticmethod
+    def between(earlier: Tensors, store: Store, level: Level) -> "Renumbering | None":
+        """Match a store's items with the `identities` of an earlier one. Return None if it holds other data.
+
+        Equal ids alone prove nothing, since unrelated graphs often number their nodes from 0.
+        """
+        if level == "graph" and not store.manifest.graphs:
+            return None
+        hashes = earlier["hashes"].numpy()
+        found = Renumbering(level, positions_in(_hashes(store, level), hashes).astype(np.int64), len(hashes))
+        is_known = found.earlier_ids >= 0
+        if is_known.mean() < MIN_SHARE:
+            return None
+        if level == "graph":
+            same_size = earlier["sizes"].numpy()[found.earlier_ids[is_known]] == _sizes(store)[is_known]
+            return found if same_size.mean() >= MIN_SAME_SIZE else None
+        edges = found.new_ids[earlier["edges"].numpy()]
+        edges = edges[edges.min(1) >= 0]
+        if not len(edges):
+            return None
+        shuffled = np.stack([edges[:, 0], np.roll(edges[:, 1], 1)], 1)
+        recurring, by_chance = are_edges(store, np.concatenate([edges, shuffled])).reshape(2, -1).mean(1)
+        return found if recurring - by_chance >= MIN_SHARE * (1 - by_chance) else None
+
+    @cached_property
+    def new_ids(self) -> np.ndarray:
+        """For each node or graph of the earlier store, its id in the new one, or -1."""
+        new_ids = np.full(self.earlier_count + 1, -1)
+        new_ids[self.earlier_ids] = np.arange(len(self.earlier_ids))
+        return new_ids[:-1]
+
+    def of_items(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the new ids of the earlier items that the new store has, with any times; and a mask of those items."""
+        ends = np.s_[:, :-1] if has_times(items, self.level) else np.s_[:]
+        renumbered = items.astype(np.int64)
+        renumbered[ends] = self.new_ids[items[ends]]
+        is_kept = np.asarray((renumbered[ends] >= 0).all(tuple(range(1, items.ndim))))
+        return renumbered[is_kept], is_kept

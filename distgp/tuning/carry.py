@@ -1,0 +1,102 @@
+"""Carry saved prompts over to a new export of their store, by renumbering all that they keep for single items."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.store.cache import cached_array
+from distgp.store.ragged import concat_ranges, to_ptr
+from distgp.store.structure import ROWS_PER_FILE, Structure
+from distgp.tasks.export import Renumbering
+from distgp.tuning.methods.auto.tuner import HISTORY
+from distgp.tuning.methods.auto.views.survey import store_key
+
+#: The methods whose prompts keep something for single items of their store.
+CARRIED = ("auto", "baseline")
+#: The tensors of those prompts that hold internal ids, and the tensors that have one row for each of those.
+ROWS_BY_ID = {
+    "items": "labels",
+    "labels.propagated.items": "labels.propagated.labels",
+    "labels_plain.propagated.items": "labels_plain.propagated.labels",
+    "labels_nearby.pagerank.nodes": "labels_nearby.pagerank.scores",
+    "labels_nearby_plain.pagerank.nodes": "labels_nearby_plain.pagerank.scores",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarriedStructure(Structure):
+    """An earlier store's structure vectors under a new export's ids. New nodes have zeros, as appended ones do."""
+
+    earlier: Structure
+    earlier_ids: np.ndarray
+
+    def __reduce__(self) -> tuple:
+        return _carried_structure, (self.earlier, self.earlier_ids, self.record.store)
+
+    @property
+    def known_nodes(self) -> int:
+        return 0
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.take(torch.arange(start, stop))
+
+    def take(self, nodes: Tensor) -> Tensor:
+        earlier = self.earlier
+        count = earlier.record.nodes
+        blocks = (earlier.span(at, min(at + ROWS_PER_FILE, count)).numpy() for at in range(0, count, ROWS_PER_FILE))
+        name = f"structure-{earlier.fingerprint}"
+        vectors = cached_array(self.record.store, name, (count, earlier.width), np.float32, lambda: blocks)
+        ids = self.earlier_ids[nodes.numpy()]
+        is_known = (ids >= 0) & (ids < count)
+        return torch.from_numpy(vectors[ids * is_known] * is_known[:, None])
+
+
+def _carried_structure(earlier: Structure, earlier_ids: np.ndarray, store: str) -> CarriedStructure:
+    record = earlier.record.model_copy(update={"store": store, "nodes": len(earlier_ids)})
+    return CarriedStructure(earlier.folder, record, earlier=earlier, earlier_ids=earlier_ids)
+
+
+def carried_model(model: Model, renumbering: Renumbering, graph: Graph) -> Model:
+    """Return the prompts' model with its structure vectors given to the new export."""
+    store = graph.manifest.fingerprint
+    if not model.structures:
+        return model
+    (structure,) = model.structures.values()
+    return replace(model, structures={store: _carried_structure(structure, renumbering.earlier_ids, store)})
+
+
+def _in_new_order(ids: Tensor, renumbering: Renumbering) -> tuple[Tensor, Tensor]:
+    """Return the ascending new ids of those that the new export has, and their positions among `ids`."""
+    new_ids, rows = torch.from_numpy(renumbering.new_ids[ids.numpy()]).sort()
+    return new_ids[new_ids >= 0].to(ids.dtype), rows[new_ids >= 0]
+
+
+def carried_prompt(prompt: Tensors, renumbering: Renumbering) -> Tensors:
+    """Return a prompt of the default tuner or of the baseline with the new export's ids."""
+    prompt = dict(prompt)
+    for ids in ROWS_BY_ID.keys() & prompt.keys():
+        prompt[ids], rows = _in_new_order(prompt[ids], renumbering)
+        prompt[ROWS_BY_ID[ids]] = prompt[ROWS_BY_ID[ids]][rows]
+    return prompt
+
+
+def carried_state(state: Tensors, renumbering: Renumbering, graph: Graph) -> Tensors:
+    """Return what the tasks of the default tuner or of the baseline share, marked as fitted on the new export."""
+    history = f"{HISTORY}."
+    reads_earlier_labels = "earlier.mean" in state  # otherwise its start was learned on some other store
+    keys = [name for name in state if name.rpartition(".")[2] == "store" and not name.startswith(history)]
+    state = state | dict.fromkeys(keys + [f"{history}store"] * reads_earlier_labels, store_key(graph))
+    if reads_earlier_labels:
+        items, rows = _in_new_order(state[f"{history}items"], renumbering)
+        ptr = state[f"{history}members.ptr"].long()
+        sizes = ptr.diff()[rows]
+        state[f"{history}items"] = items
+        state[f"{history}profiles"] = state[f"{history}profiles"][rows]
+        state[f"{history}members.classes"] = state[f"{history}members.classes"][concat_ranges(ptr[rows], sizes)]
+        state[f"{history}members.ptr"] = to_ptr(sizes)
+    return state

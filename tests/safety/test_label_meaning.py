@@ -1,0 +1,103 @@
+"""A label's time is never dropped or invented, and amounts are not taken for classes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import distgp
+from distgp.errors import InputError
+from tests import shop
+from tests.communities import COMMUNITY, IDS, tag
+
+TABLES = shop.tables()
+CHURN = shop.churn(TABLES, [100, 150])
+
+
+@pytest.fixture
+def tune_shop(typed_shop, tmp_path):
+    def tune(labels):
+        labels.to_csv(tmp_path / "labels.csv", index=False)
+        settings = {"labels": tmp_path / "labels.csv", "method": "baseline", "out": tmp_path / "prompts"}
+        return distgp.tune(typed_shop[0], **settings, **shop.ALONE)
+
+    return tune
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("snapshot_date", CHURN.time.dt.strftime("%Y%m%d")),
+        ("cutoff_time", (CHURN.time - pd.Timestamp(0)) // pd.Timedelta(seconds=1)),
+        ("event_ts", (CHURN.time - pd.Timestamp(0)) // pd.Timedelta(milliseconds=1)),
+        ("month", CHURN.time),
+    ],
+)
+def test_a_time_is_found_under_other_names_and_as_a_number(tune_shop, name, written):
+    pd.testing.assert_frame_equal(tune_shop(CHURN.drop(columns="time").assign(**{name: written})), tune_shop(CHURN))
+
+
+def test_the_time_from_which_a_row_exists_is_not_the_time_to_answer_at(typed_shop, tune_shop):
+    customers = TABLES["customers"]
+    expected = distgp.predict(typed_shop[2], items=customers[["id"]], task="churn")
+    for items in (customers, customers.assign(renewed=customers.joined + 5 * shop.DAY)):
+        pd.testing.assert_frame_equal(distgp.predict(typed_shop[2], items=items, task="churn"), expected)
+    labels = customers[["id", "joined"]].assign(label=customers.age % 2)
+    for name in ("joined", "start", "time", "last_seen"):
+        with pytest.raises(InputError, match=f'"{name}".*"time"'):
+            tune_shop(labels.rename(columns={"joined": name}))
+    pd.testing.assert_frame_equal(tune_shop(CHURN.merge(customers[["id", "joined"]])), tune_shop(CHURN))
+
+
+@pytest.mark.parametrize(("name", "cell"), [("time", "2024-03-01"), ("when", "2024-03-01"), ("cutoff", 17)])
+def test_a_store_without_times_refuses_timed_labels(tune_communities, tmp_path, name, cell):
+    with pytest.raises(InputError, match=f'"{name}" holds times, but the store has none.*--time'):
+        tune_communities(labels=tag("a", 0).assign(**{name: cell}), out=tmp_path / "prompts")
+
+
+def test_nor_does_it_answer_at_a_time(tune_communities, tmp_path):
+    tune_communities(labels=tag("a", 0).assign(labelled_on="2024-03-01"), method="floor", out=tmp_path / "prompts")
+    with pytest.raises(InputError, match="the store has none"):
+        distgp.predict(tmp_path / "prompts", items=pd.DataFrame({"id": IDS[:3], "time": "2024-03-01"}))
+
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (RANDOM.normal(350, 100, 100).round(), None),
+        (RANDOM.poisson(50, 500), None),
+        (RANDOM.geometric(0.1, 400), None),
+        (RANDOM.integers(-500, 500, 30), None),
+        (np.arange(41), 41),
+        (np.arange(1, 6).repeat([2, 5, 30, 60, 9]), 5),
+        (RANDOM.choice(9000, 30, replace=False).repeat(5), 30),
+        (np.array([200, 404, 500]), 3),
+        (RANDOM.permutation(47)[:40].repeat(1 + 60 // np.arange(1, 41) ** 2), 40),
+    ],
+    ids=["visits", "counts", "tail", "signed", "numbered", "stars", "codes", "few codes", "rare classes"],
+)
+def test_whole_numbers_are_amounts_or_classes(tune_communities, tmp_path, labels, classes):
+    table = pd.DataFrame({"id": IDS[: len(labels)], "label": labels.astype(int)})
+    found = tune_communities(labels=table, method="floor", out=tmp_path / "prompts").classes[0]
+    assert pd.isna(found) if classes is None else found == classes
+
+
+def test_whole_numbers_that_could_be_either_need_the_flag(tune_communities, tmp_path):
+    table = pd.DataFrame({"id": IDS[:6], "label": [110, 250, 320, 470, 580, 690]})
+    settings = {"labels": table, "method": "floor", "out": tmp_path / "prompts"}
+    with pytest.raises(InputError, match="--regression or --no-regression"):
+        tune_communities(**settings)
+    assert tune_communities(**settings, regression=False).classes[0] == 6
+
+
+def test_values_stay_numbers_beside_text_classes(tune_communities, tmp_path):
+    side = COMMUNITY.iloc[:40].to_numpy()
+    labels = pd.DataFrame({"id": IDS[:40], "topic": np.array(list("wxyz"))[side], "change": side - 1.5})
+    tune_communities(labels=labels, out=tmp_path / "prompts")
+    alone = distgp.predict(tmp_path / "prompts", task="change")
+    assert alone.label.dtype == float and np.abs(alone.label - (COMMUNITY[alone.id].to_numpy() - 1.5)).mean() < 0.5
+    both = distgp.predict(tmp_path / "prompts")
+    assert both.value[both.task == "change"].tolist() == alone.label.tolist()
+    assert both.value[both.task == "topic"].isna().all()
