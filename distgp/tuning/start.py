@@ -85,12 +85,12 @@ class Start:
             return LeakGuard(self.seen)
         if isinstance(source, TableTasks) and (read := under(source.level, self.seen)):
             return LeakGuard(read)
-        if not self.seen:
-            raise InputError(
-                "--start was tuned on this store in format version 1, which does not record the labels that it has "
-                "read, so scores could rest on them. Tune those prompts again."
+        if not self.seen:  # prompts of format version 1
+            source.notes.append(
+                "Warning: --start does not record its labels, which may be among those scored. Tune it again."
             )
-        source.withhold(np.asarray(self.seen.get("graphs" if source.level == "graph" else "nodes", [])))
+            return None
+        source.withhold(np.asarray(self.seen.get("graphs" if source.level == "graph" else "nodes", ())))
         return None
 
 

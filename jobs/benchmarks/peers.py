@@ -1,5 +1,6 @@
 """The same graph and the same models in PyG."""
 
+import copy
 import itertools
 from collections.abc import Callable
 
@@ -42,6 +43,9 @@ def as_pyg(encoder: Encoder) -> torch.nn.Module:
     for theirs, ours in zip(model.convs, encoder.layers, strict=True):
         for name, own in names.items():
             theirs.get_parameter(name).data.copy_(ours.get_parameter(own))
+    if config.encoder == "gin":
+        for conv, norm in zip(model.convs, encoder.norms, strict=True):
+            conv.nn = torch.nn.Sequential(conv.nn, copy.deepcopy(norm))
     return model
 
 

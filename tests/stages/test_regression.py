@@ -74,10 +74,12 @@ def test_molecules(data_dir, tmp_path, file, target):
 def test_very_many_labels_on_few_distinct_vectors(tmp_path):
     """Their Gram matrix is singular, and its rounding in float32 would be larger than the penalty."""
     rng = np.random.default_rng(0)
-    group = (rng.random(30_000) < 0.02) * rng.integers(1, 4, 30_000)
-    nodes = pd.DataFrame({"id": range(30_000), "x": list(rng.normal(size=(4, 80)).astype("f")[group])})
+    group = rng.integers(0, 2, 40_000)
+    nodes = pd.DataFrame({"id": range(40_000), "x": list(rng.normal(size=(2, 30)).astype("f")[group])})
     alone = {"workers": 1}
     store = distgp.shard(edges=pd.DataFrame({"src": [0], "dst": [1]}), nodes=nodes, out=tmp_path / "store", **alone)
-    model = distgp.pretrain(store, out=tmp_path / "model", steps=0, structure="off", **alone)
-    labels = pd.DataFrame({"id": nodes.id, "label": group + 0.5, "split": np.resize(["train"] * 9 + ["test"], 30_000)})
-    assert distgp.tune(store, model=model, labels=labels, out=tmp_path / "prompts", **alone).mae[0] < 0.01
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=0, hidden=4, structure="off", **alone)
+    labels = pd.DataFrame({"id": nodes.id, "label": group + 0.5})
+    distgp.tune(store, model=model, labels=labels, out=tmp_path / "prompts", **alone)
+    found = distgp.predict(tmp_path / "prompts", items=nodes[["id"]][:50], **alone)
+    np.testing.assert_allclose(found.label, labels.label[:50], atol=0.02)

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from distgp.io.tensors import Tensors
 from distgp.nn.derived.propagation import PropagatedRows
 from distgp.nn.derived.rows import MappedRows
-from distgp.nn.features import FeatureMap, deviation, signed_log, top_directions, unit
+from distgp.nn.features import FeatureMap, deviation, fit_wide_columns, signed_log, top_directions, unit
 from distgp.nn.inference import pool_graphs
 from distgp.nn.inputs import MAX_DEGREE, RESTART, STEPS
 from distgp.sampling.graph import Graph
@@ -63,6 +63,7 @@ class Floor(Tuner[FloorConfig]):
             return {"centre": summaries.mean(0), "spread": torch.where(std > 1e-6, std, 1)}
         mapping = {"unit": torch.ones(())}
         if graph.features.width > SVD_WIDTH:
+            mapping |= fit_wide_columns([graph])
             mapping["basis"] = top_directions([graph], FeatureMap(mapping), SVD_WIDTH)[0]
         z = self._smoothed(mapping)
         sums = torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)])
@@ -70,7 +71,7 @@ class Floor(Tuner[FloorConfig]):
 
     def _smoothed(self, state: Tensors) -> FeatureStore:
         graph = self.context.graph
-        x = FeatureMap({name: state[name].cpu() for name in ("unit", "basis") if name in state}).lazy_rows(graph)
+        x = FeatureMap({name: tensor.cpu() for name, tensor in state.items() if name != "centre"}).lazy_rows(graph)
         steps = self.config.propagation
         return (PropagatedRows(graph, x, steps, RESTART) if steps else x).kept()
 
