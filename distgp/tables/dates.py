@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.store.schema import ALWAYS, TimeFormat
+from distgp.store.schema import ALWAYS, DAY, SECOND, TimeFormat
 from distgp.tables import names
 from distgp.tables.cells import DATE, mostly_match, to_numbers
 from distgp.tables.table import Table
@@ -15,7 +15,7 @@ _LATER = "last latest final updated update modified changed seen closed ended en
 _LATER += " cancelled canceled churned left death died"
 _BIRTH = "birth birthday birthdate born dob"
 #: Further words that name a date.
-_DATED = "date datetime time timestamp ts at on when day created since joined placed signup login epoch unix"
+_DATED = "date datetime time timestamp ts at on when day step created since joined placed signup login epoch unix"
 YEARS = (1800, 2100)
 
 
@@ -44,20 +44,24 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
         return None
     values = to_numbers(distinct.array(name), sample.decimal)[0] / written.per_second
     values = values[values > 0]
-    if written.style == "numbers":
+    if written.style == "numbers" or not len(values):
         are_years = len(values) and np.mean((values >= YEARS[0]) & (values <= YEARS[1]) & (values % 1 == 0)) > 0.8
         return written if are_years and _has_word(name, _LATER) else None
     is_usual = (values > USUAL_SECONDS[0]) & (values < USUAL_SECONDS[1])
-    share = 0.5 if _has_word(name, f"{_DATED} {_LATER}") else 0.95
-    is_date = written.style == "compact" or is_usual.mean() >= share or names.bookkeeping(name) == "looks like a date"
+    if _has_word(name, f"{_DATED} {_LATER}"):
+        are_unix_times = is_usual.mean() >= 0.5
+    else:  # serial numbers of ten digits lie close together
+        are_unix_times = is_usual.mean() >= 0.95 and np.ptp(values[is_usual]) > DAY / SECOND
+    is_date = written.style == "compact" or are_unix_times or names.bookkeeping(name) == "looks like a date"
     return written if is_date else None
 
 
 def is_named_like_a_step(name: str) -> bool:
     """Whether a column of small numbers is a date, in input whose times are steps such as day 17."""
     words = names.words(name)
-    is_moment = words[-1] in ("day", "step", "time", "seen", "login", "active", "week", "month", "year")
-    return names.bookkeeping(name) == "looks like a date" or (is_moment and _has_word(name, _LATER))
+    is_moment = words[-1] in ("day", "step", "time", "when", "seen", "login", "active", "week", "month", "year")
+    is_named = names.plain(name) in ("day", "step", "time", "when") or (is_moment and _has_word(name, _LATER))
+    return is_named or names.bookkeeping(name) == "looks like a date"
 
 
 def is_birth_date(name: str) -> bool:
@@ -68,4 +72,4 @@ def may_be_row_time(sample: Table, name: str, written: TimeFormat) -> bool:
     """Whether a column of dates can be taken for the time at which its rows came to be, without being told so."""
     is_clear = written.style in ("dates", "compact") or _has_word(name, _DATED)
     is_filled = 2 * np.sum(read_times(sample, name, written, strict=False) != ALWAYS) > len(sample.data)
-    return bool(is_clear and is_filled and not _has_word(name, _LATER))
+    return bool(is_clear and is_filled and not _has_word(name, _LATER) and not names.plain(name).startswith("last"))

@@ -152,10 +152,8 @@ def test_a_copy_of_a_regression_target_is_no_feature(tmp_path):
     ("files", "warning"),
     [
         ({"edges": "src,dst\n1,2.0\n2,3.0\n"}, "line 2, column \"dst\": the id '2.0' is no plain integer"),
-        ({"edges": "src,dst,weight,label\n" + "1,2,1,no\n2,3,5,yes\n" * 20}, 'the weight gives the label "label" away'),
         ({"edges": "src,dst\nAnn,bob\nann,bob\n"}, "the ids 'Ann' and 'ann' look alike"),
         ({"edges": EDGES, "nodes": "id,label\n0,red\n1,Red\n2,x\n"}, "the classes 'Red' and 'red' look alike"),
-        ({"edges": "src,dst\na,b\n", "nodes": "id,n\na,1\nb,2\nTotal,3\n"}, 'line 4: "Total" is taken for a node'),
     ],
 )
 def test_likely_slips_are_pointed_out(tmp_path, files, warning):
@@ -274,3 +272,16 @@ def test_bad_json_features(tmp_path, content, message):
     (tmp_path / "x.json").write_text(content)
     with pytest.raises(InputError, match=message):
         shard_files(tmp_path, edges="src,dst\n0,0\n", features=tmp_path / "x.json")
+
+
+def test_a_weight_that_gives_the_label_away_must_be_asked_for(tmp_path):
+    edges = "src,dst,weight,label\n" + "1,2,1,no\n2,3,5,yes\n" * 20
+    with pytest.raises(InputError, match=r'the weight gives the label "label" away. Pass --ignore weight'):
+        shard_files(tmp_path, edges=edges)
+    assert shard_files(tmp_path, edges=edges, weight="weight").manifest.weighted
+
+
+def test_a_row_of_totals_is_no_node(tmp_path):
+    with pytest.raises(InputError, match='line 4: "Total" looks like a row of totals'):
+        shard_files(tmp_path, edges="src,dst\na,b\n", nodes="id,n\na,1\nb,2\nTotal,3\n")
+    assert ids(shard_files(tmp_path, edges="src,dst\na,b\n", nodes="id,n\na,1\nb,2\nsum,7\n")) == ["a", "b", "sum"]

@@ -2,6 +2,8 @@
 
 import datetime
 import decimal
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -166,3 +168,37 @@ def test_graphs_without_ids_are_known_by_their_content(tmp_path):
     store = append(store, dataset=[graphs[0], graphs[3], graphs[2]], overlap="replace")
     data = distgp.to_pyg(store.location.uri)
     assert data.x[::2, 0].tolist() == [0, 1, 3, 2] and data.graph_id.tolist() == [0, 1, 2, 3]
+
+
+def test_categories_in_another_spelling_are_refused(tmp_path):
+    store = shard_files(tmp_path, edges="src,dst\n0,1\n", nodes="id,city\n0,oslo\n1,rome\n2,oslo\n")
+    for cities in (["Oslo", "rome"], ["OSL", "ROM"]):
+        with pytest.raises(InputError, match="Spell them alike"):
+            append(store, nodes=pd.DataFrame({"id": [3, 4], "city": cities}))
+
+
+@pytest.mark.parametrize(
+    ("name", "again", "more"),
+    [
+        ("appended", "new-edges.csv", {"src": "new", "dst": "u0", "weight": 2}),
+        ("timed-edges", "events.csv", {"src": "u0", "dst": "u1", "when": "2024-06-01"}),
+        ("timed-appended", "orders.csv", {"customer": "u0", "placed": "2024-06-01", "amount": 1}),
+    ],
+)
+def test_a_store_of_version_2_asks_before_it_takes_rows_twice(tmp_path, name, again, more):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released/v2.zip", tmp_path)
+    store = tmp_path / "stores" / name
+    before = distgp.info(store)
+
+    def add(rows, **settings):
+        tables = {"schema": {"tables": {"orders": {"path": rows}}}} if "customer" in more else {"edges": rows}
+        return run_shard(tmp_path, **tables, out=store, append=True, **settings).manifest
+
+    rows = pd.read_csv(tmp_path / again)
+    with pytest.raises(InputError, match="--overlap"):
+        add(rows)
+    repeated = add(rows, overlap="replace")
+    assert repeated.fingerprint == before["fingerprint"]
+    grown = add(pd.DataFrame([more]))
+    assert grown.continues(before["fingerprint"]) and len(grown.segments) == len(repeated.segments) + 1
+    assert sum(grown.history) == sum(repeated.history) + 2 * grown.is_relational

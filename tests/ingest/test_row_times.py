@@ -95,6 +95,15 @@ def test_a_parent_with_a_blank_time_exists_from_its_first_child(tmp_path):
     assert days(data["customers"].time) == ["2024-01-01", "2024-01-02", "2024-02-01", HIDDEN]
 
 
+def test_an_append_cannot_date_a_blank_row_whose_own_links_are_stored(tmp_path):
+    customers = {"joined": DAYS.where([True, True, True, False]), "friend": 0}
+    schema = shop(customers, {"customer": 0}, tables={"customers": {"links": {"friend": "customers"}}})
+    store = run_shard(tmp_path, schema=schema).location.uri
+    later = {"orders": {"path": pd.DataFrame({"customer": [3], "placed": ["2024-02-01"]})}}
+    with pytest.raises(InputError, match=r'row "3" of table "customers" has a blank time.*--like'):
+        run_shard(tmp_path, schema={"tables": later}, out=store, append=True)
+
+
 def test_blank_times_of_edges_and_of_hetero_data(tmp_path):
     store = shard_files(tmp_path, edges="src,dst,when\na,b,2024-01-01\nb,c,\n", time="when", directed=True)
     assert days(distgp.to_pyg(store.location.uri).time) == ["2024-01-01", HIDDEN]
@@ -116,6 +125,13 @@ def test_the_one_column_of_dates_of_an_event_table_is_its_time(tmp_path, custome
     assert days(distgp.to_pyg(store.location.uri)["orders"].time) == DAYS.strftime("%F").tolist()
     assert '"placed", its one column of dates, is taken' in notes(store)
     assert distgp.info(store.location.uri)["tables"][0]["time"] == ("joined" if "joined" in customers else None)
+
+
+def test_steps_are_times_and_dates_too(tmp_path):
+    schema = shop({"joined": 0, "last_active": [5, 6, 7, 9]}, {"placed": 1.5, "day": [1, 2, 3, 9999]}, time=None)
+    data = graph_of(tmp_path, schema)
+    assert data["customers"].x.shape == (4, 1) and data["orders"].time[:3].tolist() == [1, 2, 3]
+    assert data["orders"].time[3] > 10**11
 
 
 def test_a_table_that_dates_the_events_of_another_gets_its_time(tmp_path):

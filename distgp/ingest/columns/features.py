@@ -208,6 +208,28 @@ def _survey(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[l
     return found
 
 
+def check_new_categories(steps: StepRunner, staged: StagedTable, encoder: FeatureEncoder) -> list[str]:
+    """Return a warning for each column in which an append has categories that the store has no feature for.
+
+    Refuses them if they seem to be the store's own categories in another spelling.
+    """
+    features = [feature for feature in encoder.features if feature.kind == "category"]
+    surveys = steps.map("Finding categories", _survey, staged.chunks if features else [], features)
+    notes = []
+    for feature, found in zip(features, zip(*surveys, strict=True), strict=True):
+        words = {word for some in found for word in some} - {""}
+        if new := sorted(words - set(feature.categories)):
+            place = f'{staged.name}: column "{feature.column}" has {names.listing(new)}'
+            is_respelled = not set(map(names.plain, new)).isdisjoint(map(names.plain, feature.categories))
+            if is_respelled or 1 < len(new) == len(words):
+                raise InputError(
+                    f"{place}, but the store's categories are {names.listing(feature.categories)}. Spell them alike, "
+                    "or shard the whole export afresh."
+                )
+            notes.append(f"Warning: {place}, which the store has no feature for, so such cells count as blank.")
+    return notes
+
+
 def _sums(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[list[float]]:
     table = chunk.load(worker)
     sums = []

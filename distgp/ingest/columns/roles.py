@@ -25,7 +25,8 @@ from distgp.ingest.columns.leaks import MAX_AMOUNT
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS, InputTable
 from distgp.settings import InputSettings
 from distgp.tables import names
-from distgp.tables.cells import as_array, lookalikes
+from distgp.tables.cells import as_array, lookalikes, to_numbers
+from distgp.tables.table import Table
 
 LOOKALIKE_ROWS = 5000
 
@@ -44,6 +45,8 @@ class Roles:
     kind: str | None = None
     #: Whether the labels were only found by their names, in a table that is there for something else.
     found_labels: bool = False
+    #: Whether the weight was asked for by name.
+    named_weight: bool = False
     notes: list[str] = field(default_factory=list)
     #: The columns that make up a row's identity, if its rows need one.
     identity: list[str] = field(default_factory=list)
@@ -225,6 +228,15 @@ class _RoleAssigner:
         return not names.bookkeeping(name) and not self.head.is_index(name)
 
 
+def _ends_with_sums(head: Table) -> bool:
+    """Whether some number in the last row is the sum or the mean of those above it."""
+    columns = (to_numbers(head.array(name), head.decimal)[0] for name in head.data.column_names)
+    sums = ((values[-1], np.nansum(values[:-1])) for values in columns)
+    return any(
+        last and np.isclose([total, total / max(len(head.data) - 1, 1)], last, 0.01).any() for last, total in sums
+    )
+
+
 def _summary(table: InputTable, roles: Roles, unused: list[str], ends: pa.Array) -> list[str]:
     said = [f'{role} = "{column}"' for role, column in roles.columns.items()]
     if table.what in NODE_INPUTS and "id" not in roles.columns:
@@ -238,8 +250,10 @@ def _summary(table: InputTable, roles: Roles, unused: list[str], ends: pa.Array)
         ids = [as_array(table.head.data[name][:LOOKALIKE_ROWS]) for name in roles.id_columns]
         notes += lookalikes(pc.unique(pa.concat_arrays([*ids, ends[:LOOKALIKE_ROWS]])).to_pylist(), "the ids")
         last = table.head.data[roles.id_columns[0]][-1].as_py()
-        if str(last).casefold() in ("total", "totals", "sum"):
-            notes.append(f'Warning: {table.head.place(len(table.head.data) - 1)}: "{last}" is taken for a node.')
+        if str(last).casefold() in ("total", "totals", "sum") and _ends_with_sums(table.head):
+            problem = f'"{last}" looks like a row of totals, and not like a node'
+            place = table.head.place(len(table.head.data) - 1)
+            raise InputError(f"{place}: {problem}. Remove the line; or if it is a node, move it further up.")
     return notes
 
 
@@ -257,6 +271,7 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
             ends = pa.concat_arrays([distinct_ids(tables[0].head, name) for name in assigned[0].id_columns])
             assigner.nodes(settings, assigned[0], ends)
         roles = assigner.roles
+        roles.named_weight = "weight" in flagged
         roles.found_labels = "label" not in flagged and table.what not in ("labels", "graphs")
         if len(set(roles.id_columns)) < len(roles.id_columns):
             raise InputError(f'{table.name}: --src and --dst both name "{roles.id_columns[0]}". Name two columns.')

@@ -106,10 +106,14 @@ def review_columns(
         targets.append(leaks.Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
     features, notes = choose_features(sample, staged, targets, is_timed)
-    if column := staged.roles.columns.get("weight"):
+    if (column := staged.roles.columns.get("weight")) and not staged.roles.named_weight:
         weights = sample.numbers(column)
-        given_away = [t.column.name for t in targets if leaks.determines(weights, t) or leaks.copies(weights, t)]
-        notes += [f'Warning: the weight gives the label "{name}" away. Pass --ignore {column}.' for name in given_away]
+        for target in targets:
+            if leaks.determines(weights, target) or leaks.copies(weights, target):
+                raise InputError(
+                    f'{staged.name}: the weight gives the label "{target.column.name}" away. Pass --ignore {column}; '
+                    f"or --weight {column}, if it is known for the edges that you will ask about."
+                )
     if (column := staged.roles.columns.get("text")) is None:
         return features, False, notes
     texts = sample.strings(column)

@@ -7,7 +7,7 @@ from typing import Any
 
 from distgp.errors import InputError
 from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers
-from distgp.ingest.columns.features import FeatureEncoder, fit_encoder
+from distgp.ingest.columns.features import FeatureEncoder, check_new_categories, fit_encoder
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
 from distgp.ingest.like import record_encoders, saved
@@ -228,6 +228,8 @@ class TableConverter:
         if self.like and staged.what in self.encoders:
             encoder = self.encoders[staged.what]
             chosen = encoder.features
+            if self.stored:
+                self.notes += check_new_categories(self.steps, staged, encoder)
             space = self.like.edge_features if staged.what in EDGE_INPUTS else self.like.node_features
             embeds = "text" in staged.roles.columns and bool(space and space.text_model and staged.rows)
         else:
