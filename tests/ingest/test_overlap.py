@@ -100,6 +100,14 @@ def test_rows_that_differ_in_any_cell_are_new(tmp_path):
     assert count_orders(append(store, schema=again, overlap="add")) == count_orders(append(store, schema=again)) == 6
 
 
+def test_a_corrected_row_without_a_key_does_not_count_twice(tmp_path):
+    rows = pd.DataFrame({"customer": "u1", "src": 0, "dst": 1, "when": [1, 2, 3], "weight": [5, 6, 7]})
+    for tables in (lambda rows: {"schema": orders(rows, time="when")}, lambda rows: {"edges": rows, "time": "when"}):
+        store = run_shard(tmp_path, **tables(rows), overlap="replace")
+        with pytest.raises(InputError, match="seem to be corrections of stored ones"):
+            append(store, **tables(rows.assign(weight=[4, 6, 7])))
+
+
 def test_timed_edges_that_differ_in_an_ignored_column_are_new(tmp_path):
     store = shard_files(tmp_path, edges="src,dst,when,ref\na,b,2024-01-01,1\n", time="when", ignore="ref")
     store = append(store, edges="src,dst,when,ref\na,b,2024-01-01,2\nb,a,2024-01-01,1\n")

@@ -33,6 +33,11 @@ def _link_columns(links: pa.Table) -> np.ndarray:
     return links["dst"].to_numpy() << 16 | links["edge_type"].to_numpy()
 
 
+def _places(links: pa.Table) -> np.ndarray:
+    """Return a hash of each link's ends, type and time."""
+    return mixed(mixed(keys_of(links), links["edge_type"].to_numpy()), links["time"].to_numpy())
+
+
 @dataclass
 class EdgeAppender(Appender):
     overlap: Overlap
@@ -81,10 +86,9 @@ class EdgeAppender(Appender):
 
     def _identities(self, links: pa.Table, stored: pa.Table) -> np.ndarray:
         """Return the identities of rows of a history. Where the store has none to compare, its values stand in."""
-        hashes = mixed(keys_of(links), links["edge_type"].to_numpy())
         if self._has_link_columns:
-            return hashes
-        hashes = mixed(hashes, links["time"].to_numpy())
+            return mixed(keys_of(links), links["edge_type"].to_numpy())
+        hashes = _places(links)
         if "row" in stored.column_names and self.graph.has_identities:
             return mixed(hashes, links["row"].to_numpy())
         space = self.store.manifest.edge_features
@@ -102,7 +106,9 @@ class EdgeAppender(Appender):
             is_new = find_matches(given, known) < 0
             self._confirmed.append(_link_columns(links)[~is_new])
         else:
-            is_new = self.overlap.find_repeats(given, known, is_seen, "edges") < 0
+            repeats = self.overlap.find_repeats(given, known, is_seen, "edges")
+            self.overlap.refuse_corrections(repeats, _places(links), _places(stored), "edges")
+            is_new = repeats < 0
             self.counts["repeated links"] += int(np.sum(~is_new))
         links = links.filter(is_new)
         dst = links["dst"].to_numpy()

@@ -57,6 +57,22 @@ class Overlap:
             raise self.undecided(f"some {what} equal those of the store")
         return repeats
 
+    def refuse_corrections(self, repeats: np.ndarray, given: np.ndarray, stored: np.ndarray, what: str) -> None:
+        """Refuse a newer export that mostly repeats the store, but has other rows in the place of some stored ones.
+
+        Without a key, a corrected row matches nothing, and so would count twice. `repeats` is what `find_repeats` gave,
+        and `given` and `stored` say where each row stands: at which time, and for an edge between which nodes.
+        """
+        if not self.replaces:
+            return
+        new = given[repeats < 0]
+        lacking = np.isin(np.delete(stored, repeats[repeats >= 0]), new).sum()
+        if lacking and len(given) - len(new) >= max(len(new), lacking):
+            raise InputError(
+                f"{self.source}: some {what} seem to be corrections of stored ones, which an append cannot change. "
+                "Shard the whole export with --like, or append only the further rows with --overlap add."
+            )
+
     def undecided(self, problem: str) -> InputError:
         return InputError(
             f"{self.source}: {problem}. Pass --overlap add if these are further events, so that rows are added and "

@@ -60,13 +60,17 @@ def _by_id(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
     return _index_in(*(pc.binary_join_element_wise(kinds, own.cast(pa.string()), "\0") for kinds, own in pairs))
 
 
+def _stored_column(store: Store, kind: int, name: str) -> np.ndarray:
+    return pa.chunked_array([batch[name] for batch in store.batches_of_kind(kind, [name])], pa.int64()).to_numpy()
+
+
 def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> np.ndarray:
     """Find a typed graph's rows by the hashes of their keys, or by their identities if their table has no key.
 
     Where the store or the input lacks identities, `hash` stands in, which covers a keyless row's stored values.
     """
     has_identities = graph.has_identities and "row" in store.schema("nodes").names
-    staged = {name: _column(worker, graph, name).to_numpy(False) for name in ("hash", "row", "seen")}
+    staged = {name: _column(worker, graph, name).to_numpy(False) for name in ("hash", "row", "seen", "time")}
     found = []
     stop = 0
     for kind, table in enumerate(graph.tables):
@@ -74,12 +78,14 @@ def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Ov
         if not sum(table.rows):
             continue
         name = "row" if has_identities and not table.key else "hash"
-        stored = pa.chunked_array([batch[name] for batch in store.batches_of_kind(kind, [name])], pa.int64()).to_numpy()
+        stored = _stored_column(store, kind, name)
         if table.key:
             matches = find_matches(staged[name][rows], stored)
         else:
             what = f'rows of table "{table.name}", which has no key,'
             matches = overlap.find_repeats(staged[name][rows], stored, staged["seen"][rows], what)
+            if matches.max() >= 0:
+                overlap.refuse_corrections(matches, staged["time"][rows], _stored_column(store, kind, "time"), what)
         found.append(np.r_[KindIndex(store.manifest).nodes_of(kind), -1][matches])
     return np.concatenate(found)
 
