@@ -25,7 +25,19 @@ from distgp.tables import names
 
 #: The settings that say what the columns mean; and of those, the ones for tables that an append may lack.
 OF_NODES = ("id", "graph", "text", "smiles")
-REPEATED = ("directed", "kinds", "src", "dst", "weight", "time", "missing", "unknown", "text_model", *OF_NODES)
+REPEATED = (
+    "directed",
+    "kinds",
+    "src",
+    "dst",
+    "weight",
+    "time",
+    "time_range",
+    "missing",
+    "unknown",
+    "text_model",
+    *OF_NODES,
+)
 #: Those whose columns a new export may lack.
 OPTIONAL = ("label", "ignore")
 

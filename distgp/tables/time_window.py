@@ -101,7 +101,8 @@ def find_window(
         return TimeWindow()
     span = stored or TimeRange(first=int(times[0]), last=int(times[-1]), dated=dated)
     if given:
-        window = TimeWindow(*(read_time(time, "--time-range", span) for time in given))  # type: ignore[arg-type]
+        first, last = sorted(read_time(time, "--time-range", span) for time in given)
+        window = TimeWindow(first, last)
     elif stored:
         window = _grown(times, placeholders, stored.first, stored.last, dated, min(len(usual), MANY_TIMES - 1))
     else:

@@ -178,6 +178,19 @@ def test_a_placeholder_or_a_typo_counts_as_blank(tmp_path, spelling, stray):
     assert distgp.info(store)["time_range"] == {"first": "2024-01-01", "last": "2024-01-04"}
 
 
+def test_a_range_overrules_which_times_are_real(tmp_path):
+    store = run_shard(tmp_path, schema=shop()).location.uri
+    later = {"tables": {"orders": {"path": pd.DataFrame({"customer": [0], "placed": ["2204-01-05"]})}}}
+    with pytest.raises(InputError, match=r"2204-01-05 lie far from the store's times.*--time-range"):
+        run_shard(tmp_path, schema=later, out=store, append=True)
+    run_shard(tmp_path, schema=later, out=store, append=True, time_range="2024-01-01,2300-01-01")
+    assert distgp.info(store)["time_range"]["last"] == "2204-01-05"
+
+    edges = pd.DataFrame({"src": range(4), "dst": 9, "when": DAYS})
+    store = run_shard(tmp_path, edges=edges, time="when", time_range="2024-01-02,2024-01-03").location.uri
+    assert distgp.info(store)["time_range"] == {"first": "2024-01-02", "last": "2024-01-03"}
+
+
 def test_a_few_words_among_numbers_are_blanks_but_codes_stay_categories(tmp_path):
     income = np.random.default_rng(0).gamma(3, 100, 100).round(2).astype(str)
     income[::10] = "pending"

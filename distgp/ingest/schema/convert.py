@@ -265,7 +265,7 @@ class SchemaConverter:
 
     def _settle_times(self, source: str, tables: list[LinkedTable], dated: bool, guessed: list[str]) -> None:
         stored = self.stored.time if self.stored else None
-        window = find_window(source, self.time_samples, dated, getattr(self.settings, "time_range", None), stored)
+        window = find_window(source, self.time_samples, dated, self.settings.time_range, stored)
         blanks = self.steps.one(row_times.settle_times, tables, window, guessed, self.appends_to)
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):

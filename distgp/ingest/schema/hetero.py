@@ -104,7 +104,7 @@ class _HeteroConverter:
         self.dated = written.style != "numbers" if timed else None
         read = {owner: read_times(table, "time", written) for owner, table in tables.items()}
         samples = list(map(sample_times, read.values()))
-        self.window = find_window(SOURCE, samples, bool(self.dated), getattr(settings, "time_range", None), stored)
+        self.window = find_window(SOURCE, samples, bool(self.dated), settings.time_range, stored)
         #: By node type or edge type, for those that have times.
         self.stated = {owner: self.window.apply(times) for owner, times in read.items()}
 

@@ -63,7 +63,7 @@ def content_hash(value: object) -> str:
 
 def _read_options(settings: InputSettings) -> dict[str, Any]:
     """All but the inputs themselves, as JSON values. Unfinished stores of format 1 lack the later settings."""
-    later = {name for name in ("separator", "time", "hold_out_after") if getattr(settings, name) is None}
+    later = {name for name in ("separator", "time", "hold_out_after", "time_range") if getattr(settings, name) is None}
     left_out = {"dataset", "root", "tables", "like", *INPUTS, *later}
     return settings.model_dump(mode="json", include=InputSettings.model_fields.keys() - left_out)
 
@@ -124,7 +124,7 @@ def _from_files(
 
 
 def _schema(settings: InputSettings, like: Manifest | None, appends_to: Store | None) -> Source:
-    allowed = ("tables", "unknown", "label_type", "header", "encoding", "separator")
+    allowed = ("tables", "unknown", "label_type", "header", "encoding", "separator", "time_range")
     _refuse_table_settings(settings, "--schema, which says what each table's columns are", allowed)
     if settings.unknown == "add":
         raise InputError("--unknown add does not apply to --schema. Add the missing rows, or pass --unknown skip.")
@@ -234,6 +234,8 @@ def open_source(
         settings = earlier.with_earlier_flags(settings, like)
     if settings.hold_out_after is not None and settings.time is None:
         raise InputError("--hold-out-after needs an edge list, and its column of times as --time COLUMN.")
+    if settings.time_range and settings.time is None and settings.tables is None and settings.dataset is None:
+        raise InputError("--time-range needs times. Name the edge list's column of times with --time COLUMN.")
     if settings.time is not None and (settings.hold_out is not None or options.hold_out):
         raise InputError("--hold-out would keep later edges in the graph. With --time, use --hold-out-after TIME.")
     if settings.tables is not None:
@@ -256,10 +258,10 @@ def open_source(
             "Give a table as `edges`."
         )
     if hasattr(given, "node_types"):
-        _refuse_table_settings(settings, "HeteroData", ("missing", "label_type"))
+        _refuse_table_settings(settings, "HeteroData", ("missing", "label_type", "time_range"))
         typed = hetero_arrays(given)
-        how = InputSettings(missing=settings.missing, label_type=settings.label_type)
-        content = digest(content_hash(typed), how.missing, how.label_type)
+        how = InputSettings(missing=settings.missing, label_type=settings.label_type, time_range=settings.time_range)
+        content = digest(content_hash(typed), how.missing, how.label_type, how.time_range)
         stored = appends_to.manifest.time if appends_to else None
         return _from_objects(content, lambda steps: steps.here(stage_hetero, typed, how, stored))
     _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))

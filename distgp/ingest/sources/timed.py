@@ -57,7 +57,7 @@ def edge_times(
     written = time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier)
     dated = written.style != "numbers"
     samples, blanks = zip(*steps.map("Reading times", _survey, edges.chunks, column, written), strict=True)
-    window = find_window(edges.name, samples, dated, getattr(settings, "time_range", None), stored)
+    window = find_window(edges.name, samples, dated, settings.time_range, stored)
     notes = window.notes
     if count := sum(blanks):
         notes += (f'Warning: kept {counted(count, "edge")} with a blank "{column}", which no answer at a time sees.',)
