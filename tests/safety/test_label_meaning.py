@@ -101,3 +101,14 @@ def test_values_stay_numbers_beside_text_classes(tune_communities, tmp_path):
     both = distgp.predict(tmp_path / "prompts")
     assert both.value[both.task == "change"].tolist() == alone.label.tolist()
     assert both.value[both.task == "topic"].isna().all()
+
+
+def test_classes_that_are_spelled_in_two_ways_never_become_two_classes_unasked(tune_communities, tmp_path):
+    def classes(labels, **settings):
+        table = pd.DataFrame({"id": IDS[:4], "label": labels})
+        return tune_communities(labels=table, method="floor", out=tmp_path / "prompts", **settings).classes[0]
+
+    assert classes(["yes", "No", "Yes", "no"]) == 2
+    with pytest.raises(InputError, match=r'row 3: the classes "gold" and "Gold" differ only in case'):
+        classes(["gold", "tin", "Gold", "tin"])
+    assert classes(["gold", "tin", "Gold", "tin"], regression=False) == 3

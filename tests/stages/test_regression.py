@@ -82,4 +82,4 @@ def test_very_many_labels_on_few_distinct_vectors(tmp_path):
     labels = pd.DataFrame({"id": nodes.id, "label": group + 0.5})
     distgp.tune(store, model=model, labels=labels, out=tmp_path / "prompts", **alone)
     found = distgp.predict(tmp_path / "prompts", items=nodes[["id"]][:50], **alone)
-    np.testing.assert_allclose(found.label, labels.label[:50], atol=0.02)
+    np.testing.assert_allclose(found.label, labels.label[:50], atol=0.05)

@@ -73,7 +73,7 @@ def test_lists_give_the_same_tasks_as_a_column_for_each_label(store, cells):
 def test_class_names_may_hold_commas(read):
     assert read('id,label\n0,"Smith, Jo"\n1,"Lee, Al"\n').notes == []
     table = read('id,label\n0,"Paris, Texas"\n1,"Paris, France"\n')
-    assert table.tasks[0].classes == ["Paris, France", "Paris, Texas"] and "--multi-label" in table.notes[0]
+    assert table.tasks[0].classes == ["Paris, France", "Paris, Texas"] and table.notes == []
     assert read("id,label\n0,a|b\n1,a\n2,b\n", False).tasks[0].classes == ["a", "a|b", "b"]
     assert set(labels_of(read('id,label\n0,"a, b;c"\n1,c\n2,d\n', True))) == {"a, b", "c", "d"}
 
@@ -156,10 +156,9 @@ def test_masks_are_a_split(read):
 
 
 def test_it_says_what_it_took_and_left(read):
-    table = read("id,class,churn\n0,Gold,1\n1,gold,0\n")
+    table = read("id,class,churn\n0,Gold,1\n1,Tin,0\n")
     assert table.summary[1].endswith('item = "id"; label = "class"; left out "churn".')
     assert table.summary[2] == 'Tasks: "class" (2 classes).'
-    assert "'Gold' and 'gold' look alike" in table.notes[0]
 
 
 @pytest.mark.parametrize(

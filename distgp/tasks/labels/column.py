@@ -15,6 +15,7 @@ from distgp.tables.labels import holds_strings, numbers_are_values, read_classes
 from distgp.tables.table import Table
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.labels.multi_label import split_lists
+from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS
 
 #: A value to regress counts as finite below this.
 MAX_VALUE = 1e30
@@ -81,10 +82,29 @@ class LabelColumn:
             part.refuse(np.abs(values) >= MAX_VALUE, self.name, "{} is not a finite number. Correct it.")
             return rows[~np.isnan(values)], values[~np.isnan(values)].astype(np.float32), None
         found = [str(label) if self._as_text and label is not None else label for label in found]
+        if self._type == "auto":
+            found = self._spelled_alike(found, rows, cell_of_row)
         classes = sorted(set(found) - {None})
         index_of = {label: index for index, label in enumerate(classes)}
         labels = np.array([index_of.get(label, -1) for label in found])[cell_of_row]
         return rows[labels >= 0], labels[labels >= 0], classes
+
+    def _spelled_alike(self, found: list, rows: np.ndarray, cell_of_row: np.ndarray) -> list:
+        """Return the classes with one spelling of yes and of no. Refuse others that differ only in case or spacing."""
+        spellings: dict[str, str] = {}
+        for cell, label in enumerate(found):
+            if not isinstance(label, str):
+                continue
+            word = "".join(label.casefold().split())
+            first = spellings.setdefault(word, label)
+            if first != label and word not in (*POSITIVE_WORDS, *NEGATIVE_WORDS):
+                raise InputError(
+                    f'{self.table.place(rows[np.argmax(cell_of_row == cell)])}: the classes "{first[:40]}" and '
+                    f'"{label[:40]}" differ only in case or spacing. Spell them alike; or if they are two classes, '
+                    "pass --no-regression, which takes classes exactly as they are typed."
+                )
+            found[cell] = first
+        return found
 
     def _are_amounts(self, found: list, cell_of_row: np.ndarray, rows: np.ndarray) -> bool:
         """Return whether the classes that were `found` in the distinct cells are really whole-number values."""

@@ -1,7 +1,6 @@
 """Items that have several labels, in repeated rows or as a list in one cell."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 #: These part a list. Commas do so unless the column has others and they stand inside a label.
@@ -39,18 +38,20 @@ def _trimmed(parts: list[str]) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def find_list(cells: Sequence[str]) -> tuple[int | None, bool]:
-    """The position of a cell that seems to be a list of labels and not one class's name, and whether that is plain.
+def find_list(cells: Sequence[str]) -> int | None:
+    """Return the position of a cell that seems to be a list of labels, because it shares a part with another cell.
 
-    It seems so if it has a part in common with another cell. It is plain if all its parts stand in other cells too, and
-    one of them is a whole cell.
+    Names such as "Paris, Texas" and "Paris, France" share parts too. They are told apart by having only commas, as many
+    parts as each other, and the shared part always in the same place.
     """
-    lists = [set(labels) for labels in split_lists(cells)]
-    occurrences = Counter(label for labels in lists for label in labels)
-    alone = {label for labels in lists if len(labels) == 1 for label in labels}
-    shared = {label for label, count in occurrences.items() if count > 1}
-    suspects = [position for position, labels in enumerate(lists) if len(labels) > 1 and labels & shared]
-    for position in suspects:
-        if lists[position] & alone and lists[position] <= shared:
-            return position, True
-    return next(iter(suspects), None), False
+    lists = split_lists(cells)
+    places: dict[str, list[tuple[int, int]]] = {}
+    for labels in lists:
+        for place, label in enumerate(labels):
+            places.setdefault(label, []).append((place, len(labels)))
+    for position, (cell, labels) in enumerate(zip(cells, lists, strict=True)):
+        shared = [places[label] for label in labels if len(labels) > 1 and len(places[label]) > 1]
+        may_be_name = not (_SEPARATOR.search(cell) or _BRACKETED.fullmatch(cell))
+        if shared and not (may_be_name and all(len(set(found)) == 1 for found in shared)):
+            return position
+    return None

@@ -174,8 +174,6 @@ class LabelTable:
             raise InputError(
                 f'{place}: task "{name}" trains on {len(trained):,} classes. The limit is 1 to {MAX_TASK_CLASSES:,}.'
             )
-        if not any("look alike" in note for note in self.notes):
-            self.notes += lookalikes(found, f'in "{name}", the classes')
         numbered = np.where(np.isin(labels, trained), np.searchsorted(trained, labels), -1)
         unseen = numbered < 0
         if len(trained) == 1:
@@ -197,17 +195,11 @@ class LabelTable:
         if self._multi_label is not None:
             return
         codes, first = np.unique(column.codes[rows], return_index=True)
-        position, is_plain = find_list([column.cells[code] for code in codes])
-        if position is None:
-            return
-        message = (
-            f'{self._table.place(rows[first[position]])}: "{column.cells[codes[position]][:60]}" looks like a list of '
-            f"labels. {_SEVERAL}; if it names one class, pass --no-multi-label."
-        )
-        if is_plain:
-            raise InputError(message)
-        if not any("--multi-label" in note for note in self.notes):
-            self.notes.append(f"Warning: {message}")
+        if (position := find_list([column.cells[code] for code in codes])) is not None:
+            raise InputError(
+                f'{self._table.place(rows[first[position]])}: "{column.cells[codes[position]][:60]}" looks like a list '
+                f"of labels. {_SEVERAL}; if it names one class, pass --no-multi-label."
+            )
 
     def _one_task_per_label(self, prefix: str, column: LabelColumn, rows: np.ndarray) -> Iterator[TaskRows]:
         """A label's class is 1 on the items that have it, and 0 on the other items of these rows."""
