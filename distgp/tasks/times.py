@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.store.manifest import Level, Manifest
-from distgp.store.schema import SECOND, TimeRange
+from distgp.store.schema import DAY, SECOND, TimeRange
 from distgp.tables import names
 from distgp.tables.cells import as_written, is_numeric
 from distgp.tables.table import Table
@@ -16,6 +16,10 @@ from distgp.tables.times import read_whole_column, time_clues, time_format
 
 #: As `names.plain` spells them, in order of preference.
 USUAL_NAMES = ("time", "timestamp", "date", "datetime", "asof", "cutoff")
+#: A question's time may lie past the store's latest by the store's own span, or by this many days or plain steps. A
+#: later one is a placeholder or a typo, and a label with it would see its own future.
+MIN_HORIZON_DAYS = 5 * 365
+MIN_STEPS = 100
 #: Other names of a question's time, such as cutoff_time or prediction_date.
 QUESTION_NAME = re.compile(r"cutoff|snapshot|^asof|^(label|predict|observ|ref|seed|anchor|index)\w*(time|date|ts|at)$")
 #: Numbers may be times under a name with one of these words.
@@ -111,6 +115,9 @@ class TimeCells:
     def read(table: Table, column: str, span: TimeRange, as_text: bool) -> tuple[np.ndarray, "TimeCells"]:
         """Each row's time. Cells come back as they were given; but unless `as_text`, written dates as timestamps."""
         times = read_whole_column(table, column, span)
+        horizon = span.last + max(span.last - span.first, MIN_HORIZON_DAYS * DAY if span.dated else MIN_STEPS * SECOND)
+        problem = f"{{}} is so long after the store's latest time, {span.show(span.last)}, that it cannot be meant."
+        table.refuse(times > horizon, column, f"{problem} Correct it, or remove the row.")
         distinct, rows = np.unique(times, return_index=True)
         cells = table.array(column).take(rows)
         if not pa.types.is_string(cells.type):

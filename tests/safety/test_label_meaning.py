@@ -48,6 +48,14 @@ def test_the_time_from_which_a_row_exists_is_not_the_time_to_answer_at(typed_sho
     pd.testing.assert_frame_equal(tune_shop(CHURN.merge(customers[["id", "joined"]])), tune_shop(CHURN))
 
 
+@pytest.mark.parametrize("time", ["9999-12-31", "2204-04-10"])
+def test_a_label_with_a_placeholder_time_is_refused(tune_shop, time):
+    labels = CHURN.astype({"time": str})
+    labels.loc[2, "time"] = time
+    with pytest.raises(InputError, match=f'line 4, column "time": "{time}" is so long after'):
+        tune_shop(labels)
+
+
 @pytest.mark.parametrize(("name", "cell"), [("time", "2024-03-01"), ("when", "2024-03-01"), ("cutoff", 17)])
 def test_a_store_without_times_refuses_timed_labels(tune_communities, tmp_path, name, cell):
     with pytest.raises(InputError, match=f'"{name}" holds times, but the store has none.*--time'):
