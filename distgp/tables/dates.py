@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from distgp.store.schema import ALWAYS, DAY, SECOND, TimeFormat
 from distgp.tables import names
-from distgp.tables.cells import DATE, mostly_match, to_numbers
+from distgp.tables.cells import DATE, is_numeric, mostly_match, to_numbers
 from distgp.tables.table import Table
 from distgp.tables.times import USUAL_SECONDS, read_times, time_clues, time_format
 
@@ -30,9 +30,9 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
     if they look like compact dates or Unix times, and so do the years in a column with a name such as "last_season".
     """
     cells = sample.array(name)
-    if pa.types.is_nested(cells.type) or pa.types.is_boolean(cells.type) or cells.null_count == len(cells):
-        return None
-    if pa.types.is_time(cells.type) or pa.types.is_duration(cells.type) or pa.types.is_binary(cells.type):
+    is_stamp = pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)
+    is_number = is_numeric(cells.type) and cells.type != pa.float16()
+    if not (is_stamp or is_number or cells.type == pa.string()) or cells.null_count == len(cells):
         return None
     distinct = Table.of(sample.name, pa.table({name: pc.unique(cells).drop_null()}))
     clues = time_clues(distinct, name)

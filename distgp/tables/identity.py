@@ -63,7 +63,8 @@ def _hash_words(words: pa.Array, decimal: str | None) -> np.ndarray:
     if (is_vector := matching(r"^\[") & matching(VECTOR)).any():
         spaced = pc.replace_substring_regex(words.filter(is_vector), r"[\[\](){},;]", " ")
         lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(spaced))
-        hashes[is_vector] = _hash_lists(lists.cast(pa.list_(pa.float64())), decimal)
+        numbers = pa.array(to_numbers(lists.flatten(), ".")[0])
+        hashes[is_vector] = _hash_lists(pa.ListArray.from_arrays(lists.offsets, numbers), decimal)
     for value, spellings in enumerate((_FALSE, _TRUE)):
         hashes[np.asarray(pc.is_in(words, spellings))] = _hash_numbers(np.array([value], float))[0]
     hashes[hashes == 0] = hash_keys(words.filter(hashes == 0))

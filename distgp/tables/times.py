@@ -104,6 +104,8 @@ def time_clues(table: Table, column: str) -> TimeClues:
 
 def time_format(clues: Sequence[TimeClues], earlier: TimeFormat | None = None) -> TimeFormat:
     """Where the cells leave the order of day and month open, that of an `earlier` export holds."""
+    if earlier and not any(one.numbers or one.dates for one in clues):
+        return earlier
     if sum(one.numbers for one in clues) <= sum(one.dates for one in clues):
         day_first = earlier.day_first if earlier else None
         if any(one.day_first or one.month_first for one in clues):

@@ -136,6 +136,21 @@ def test_a_row_is_the_same_in_any_format_and_order_of_columns(tmp_path):
     assert count_orders(append(store, schema=orders(str(tmp_path / "orders.csv")), overlap="replace")) == 3
 
 
+def test_any_type_of_column_has_an_identity(tmp_path):
+    odd = {
+        "half": np.array([1.5], np.float16),
+        "hour": [datetime.time(1, 2)],
+        "struct": [{"a": 1}],
+        "bytes": [b"\xff"],
+        "nested": [[["a"], []]],
+        "huge": ["[1e999]"],
+    }
+    rows = pa.table({"customer": ["u1"], **odd})
+    store = run_shard(tmp_path, schema=orders(rows, ignore="huge"))
+    more = pa.concat_tables([rows, rows.set_column(3, "struct", pa.array([{"a": 2}]))])
+    assert count_orders(append(store, schema=orders(more), overlap="replace")) == 2
+
+
 def test_a_row_gets_its_link_once_its_parent_arrives(tmp_path):
     rows = pd.DataFrame({"customer": ["u1", "u3"], "placed": ["2024-02-01", "2024-03-02"]})
     store = run_shard(tmp_path, schema=orders(rows, time="placed"), unknown="skip")

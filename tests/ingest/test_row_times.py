@@ -75,12 +75,12 @@ def test_types_overrule_a_guess(tmp_path):
 
 
 def test_a_row_with_a_blank_time_is_kept_and_hidden_and_so_are_its_lines(tmp_path):
-    lines = {"path": pd.DataFrame({"order": [0, 1]}), "links": {"order": "orders"}}
+    lines = {"path": pd.DataFrame({"order": [0, 1, None]}), "links": {"order": "orders"}}
     orders = {"no": range(4), "placed": DAYS.where([True, False, True, True])}
     data = graph_of(tmp_path, shop({"joined": DAYS[0]}, orders, tables={"orders": {"key": "no"}, "lines": lines}))
     assert days(data["orders"].time) == ["2024-01-01", HIDDEN, "2024-01-03", "2024-01-04"]
     assert days(data["orders", "customer", "customers"].time) == days(data["orders"].time)
-    assert days(data["lines"].time) == ["2024-01-01", HIDDEN]
+    assert days(data["lines"].time) == ["2024-01-01", HIDDEN, HIDDEN]
 
 
 def test_a_parent_with_a_blank_time_exists_from_its_first_child(tmp_path):

@@ -155,7 +155,10 @@ def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dic
     values, is_stray, ambiguous = to_numbers(cells, table.decimal)
     problem = "the comma in {} could be a decimal mark or a thousands separator. Write it with a point, or with none."
     table.refuse(ambiguous, name, problem)
-    table.refuse(np.isfinite(values) & (np.abs(values) > np.finfo(np.float32).max), name, "{} is too large. Scale it.")
+    is_declared = name in reading.declared
+    way_out = "" if is_declared else f', or add "types: {{{name}: number}}" to have such cells count as blank'
+    is_huge = np.abs(values) > np.finfo(np.float32).max
+    table.refuse(is_huge & np.isfinite(values) & (not is_declared), name, f"{{}} is too large. Correct it{way_out}.")
     if is_stray.any():
         words = _strays(cells, is_stray)
         is_unknown = is_stray & ~np.asarray(pc.is_in(words, pa.array(column.blank_words, pa.string())))
@@ -163,12 +166,10 @@ def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dic
         if np.all(truth[is_unknown] >= 0) and np.isin(values[~np.isnan(values)], (0, 1)).all():
             values = np.where(is_unknown, truth % 2, values)
             is_stray, is_unknown = is_stray & ~is_unknown, np.zeros(len(values), bool)
-        is_declared = name in reading.declared
         is_doubtful = is_unknown & _has_digits(words) if is_declared else is_unknown
         if (reading.appends and not is_declared) or is_doubtful.sum() > np.isfinite(values).sum():
-            way_out = "" if is_declared else f', or add "types: {{{name}: number}}" to have words count as blank'
             table.refuse(is_doubtful, name, f"{{}} is no number, but the column holds numbers. Correct it{way_out}.")
-    if (is_blank := is_stray | np.isinf(values)).any():
+    if (is_blank := is_stray | is_huge).any():
         row = int(is_blank.argmax())
         cell = str(table.data[name][row].as_py())[:40]
         warning = f'Warning: {table.place(row)}, column "{name}": "{cell}" is no number, so such cells count as blank.'
@@ -180,10 +181,8 @@ def _days(table: Table, column: Column) -> np.ndarray:
     """Rounded up, so that no date seems to have passed before it has."""
     assert column.format
     times = read_times(table, column.name, column.format, strict=False)
-    if len(
-        unread := np.flatnonzero((times == ALWAYS) & _has_digits(_strays(table.array(column.name), times == ALWAYS)))
-    ):
-        read_times(table.take(unread), column.name, column.format)  # refuses them, unless they are blank
+    unread = _strays(table.array(column.name), times == ALWAYS)
+    read_times(table.take(np.flatnonzero(_has_digits(unread))), column.name, column.format)  # refuses all but blanks
     exact = np.where(times == ALWAYS, np.nan, times / DAY)
     days = exact.astype(np.float32)
     return np.where(days < exact, np.nextafter(days, np.float32(np.inf)), days)

@@ -270,9 +270,10 @@ class SchemaConverter:
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):
             if count:
+                blank = f'a blank "{linked.table.time}"' if linked.table.time else "no link that gives a time"
                 self.notes.append(
-                    f'Warning: table "{linked.table.name}" has {counted(count, "row")} with a blank '
-                    f'"{linked.table.time}". Such a row is kept, but no answer sees it before a timed row links to it.'
+                    f'Warning: table "{linked.table.name}" has {counted(count, "row")} with {blank}. '
+                    "Such a row is kept, but no answer sees it before a timed row links to it."
                 )
 
     def _labels(self, kind: int, staged: StagedTable) -> list[int]:

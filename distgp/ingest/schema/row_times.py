@@ -107,8 +107,9 @@ def settle_times(
     """Save `TIMES` and `EXISTS_FROM`, and return how many rows of each table have a blank time.
 
     A row with a blank time exists from the first row that links to it, and otherwise at no time. A row of a table
-    without times exists from the latest of the rows that it links to. `guessed` names the tables whose time column was
-    not declared, and `store` is the one that is appended to.
+    without times exists from the latest of the rows that it links to. If it has no key and so is an event, its time is
+    blank where its links to timed tables are. `guessed` names the tables whose time column was not declared, and
+    `store` is the one that is appended to.
     """
     columns = []
     for linked in tables:
@@ -139,6 +140,11 @@ def settle_times(
             is_later = exists_from[targets] > exists_from[sources]
             exists_from[sources[is_later]] = exists_from[targets[is_later]]
             has_changed |= is_later.any()
+    for linked in tables:
+        if not linked.table.key and any(tables[kind].table.time for kind in linked.links.values()):
+            rows = slice(linked.first, linked.first + linked.rows)
+            is_blank[rows] |= exists_from[rows] == ALWAYS
+            exists_from[rows][is_blank[rows]] = NEVER
     worker.put_array(TIMES, np.where(inherits, exists_from, times))
     worker.put_array(EXISTS_FROM, exists_from)
     return [int(is_blank[linked.first : linked.first + linked.rows].sum()) for linked in tables]
