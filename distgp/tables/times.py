@@ -1,7 +1,6 @@
 """Read times out of cells: dates with or without a zone, Unix times, and plain numbers such as day 17."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
@@ -31,6 +30,8 @@ _COMPACT = r"^\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0
 _YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<year>\d{4})"
 _SHORT_YEAR = r"(?i)^\d\d?([-/.]\d\d?[-/.]|\.?[- ][a-z]+\.?[- ])\d\d($|[ T,])"
 _ISO = r"^\d{4}-\d\d(-\d\d|$)|^\d{8}(T?\d{6}|$)"
+#: A zone such as CST, which may be in America or in China. pandas 2 would drop it.
+_NAMED_ZONE = r"(?i):\d\d(\.\d+)?( ?[ap]m)? *[a-z]{3,5}$"
 _WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
 _WAY_OUT = "Write it as 2024-01-31, or 2024-01-31 17:30:00+01:00."
 
@@ -188,12 +189,10 @@ def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
         with suppress(ValueError):
             day = date(*map(int, re.findall(r"\d+", text[row].as_py())[:3]))
             times[row] = (day - date(1970, 1, 1)).days * DAY
-    is_date = (_matches(text, DATE) | _matches(text, _ISO)) & ~is_far
+    is_date = (_matches(text, DATE) | _matches(text, _ISO)) & ~is_far & ~_matches(text, _NAMED_ZONE)
     has_names = _matches(text, r"(?i)[a-su-y]")  # of months, or AM and PM
     for style, suits in (("ISO8601", is_date & ~has_names), ("mixed", is_date & has_names)):
-        with warnings.catch_warnings():  # pandas 2 only warns of a zone that it does not know
-            warnings.filterwarnings("error", message=".*time ?zone")
-            stamps = pd.to_datetime(text.filter(suits).to_pandas(), format=style, utc=True, errors="coerce")
+        stamps = pd.to_datetime(text.filter(suits).to_pandas(), format=style, utc=True, errors="coerce")
         times[suits] = _as_micros(pa.array(stamps))
     return times
 
