@@ -32,6 +32,8 @@ export DISTGP_CACHE=${DISTGP_CACHE:-${TMPDIR:-/tmp}/distgp-cache-$UID}
 home=$(mktemp -d)
 echo '{}' > "$home/ray_bootstrap_config.yaml"
 export DISTGP_REAL_HOME=$HOME
+export AWS_SHARED_CREDENTIALS_FILE=${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}
+export AWS_CONFIG_FILE=${AWS_CONFIG_FILE:-$HOME/.aws/config}
 
 # Ending its own steps ends Ray, and no other process.
 steps=()

@@ -166,7 +166,7 @@ def submit(folder, head="exec sleep 60", job="exit 0"):
     bodies = {
         "scontrol": "printf 'a\\nb\\nc\\n'",
         "srun": 'while [ "$1" != env ]; do shift; done; exec "$@"',
-        "ray": f'[ "$1" = start ] || exec test -e {folder}/up; {head}',
+        "ray": f'[ "$1" = start ] || exec test -e {folder}/up; env | grep ^AWS_ >> {folder}/aws; {head}',
         "python": f'[ "$1" = -c ] && exec {sys.executable} "$@"; until [ {started} = 3 ]; do sleep 0.02; done',
         "distgp": f'echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN" > {folder}/token; {job}',
     }
@@ -199,6 +199,8 @@ def test_the_slurm_script_starts_each_node_runs_the_job_and_passes_on_its_status
     assert ray_options(next(call for call in calls if call[1] == "health-check"))["address"] == "a:6379"
     pretrain = planned(calls[-1])["pretrain"]
     assert (pretrain.workers, pretrain.address, pretrain.seed, pretrain.out) == (6, "a:6379", 7, "/runs/reddit/model")
+    files = {f"AWS_SHARED_CREDENTIALS_FILE={tmp_path}/.aws/credentials", f"AWS_CONFIG_FILE={tmp_path}/.aws/config"}
+    assert sorted((tmp_path / "aws").read_text().split()) == sorted([*files] * 3)
     mode, token = (tmp_path / "token").read_text().split()
     assert (mode, len(token)) == ("token", 64)
     assert token not in (tmp_path / "calls").read_text()

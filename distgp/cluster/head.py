@@ -7,8 +7,31 @@ import logging
 import os
 import shutil
 import sys
+from contextlib import suppress
 
+import psutil
 import ray
+
+#: How long to wait for killed processes to be gone. In a container, nothing may ever collect an orphan.
+KILL_SECONDS = 1
+
+
+def _shut_down() -> None:
+    """End Ray, and then any of its processes that it has missed, such as a worker that was starting.
+
+    This process leads a session of its own, so the others in that session descend from it even once they are orphans.
+    """
+    started = set(psutil.Process().children(recursive=True))
+    ray.shutdown()
+    for process in psutil.process_iter():
+        with suppress(OSError):
+            if os.getsid(process.pid) == os.getpid() != process.pid:
+                started.add(process)
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(started, KILL_SECONDS)
+
 
 if __name__ == "__main__":
     try:
@@ -22,5 +45,5 @@ if __name__ == "__main__":
         print(ray.get_runtime_context().gcs_address.rpartition(":")[2], flush=True)
         sys.stdin.readline()
     finally:
-        ray.shutdown()
+        _shut_down()
         shutil.rmtree(os.environ["RAY_TMPDIR"], ignore_errors=True)

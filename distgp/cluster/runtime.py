@@ -89,6 +89,7 @@ def connect(address: str | None) -> Iterator[None]:
 def _driver(address: str, environment: dict[str, str]) -> Iterator[None]:
     """Connect this process. Ray reads `environment` meanwhile, and then the caller's own is put back."""
     environment = environment | {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # which prints a native trace on SIGTERM
+    environment["PYTHONBREAKPOINT"] = ""  # which Ray sets, so that it is put back with the others
     before = {name: os.environ[name] for name in environment if name in os.environ}
     os.environ.update(environment)
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -123,7 +124,12 @@ def _start_private() -> Iterator[None]:
     # Without this file in HOME, a Ray head asks the cloud providers' metadata addresses where it runs.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     shared = PRIVATE | {"RAY_AUTH_TOKEN": _token()}
-    environment = {"RAY_AUTH_MODE": "token", **os.environ, **shared, **PATIENT_START, **QUIET}
+    defaults = {
+        "RAY_AUTH_MODE": "token",
+        "AWS_SHARED_CREDENTIALS_FILE": os.path.expanduser("~/.aws/credentials"),  # because HOME is replaced below
+        "AWS_CONFIG_FILE": os.path.expanduser("~/.aws/config"),
+    }
+    environment = {**defaults, **os.environ, **shared, **PATIENT_START, **QUIET}
     environment |= {
         "HOME": folder,
         REAL_HOME: os.path.expanduser("~"),

@@ -76,7 +76,9 @@ class TrainerGroup:
         while True:
             began = time.monotonic()
             try:
-                return self._fit(job, size)
+                # Ray Train saves nothing that distgp reads. In object storage it would only be one more way to fail.
+                with tempfile.TemporaryDirectory(prefix="distgp-") as folder:
+                    return self._fit(job, size, self.scratch.uri if self.scratch.is_local else folder)
             except ray.exceptions.RayActorError:
                 # Its placement group outlives it, so a new group would find no room.
                 raise DistgpError(
@@ -97,7 +99,7 @@ class TrainerGroup:
             size = self._next_size()
             logger.info(f"Resuming from the last checkpoint, on {size} of {self.workers} workers.")
 
-    def _fit(self, job: Broadcast, size: int) -> None:
+    def _fit(self, job: Broadcast, size: int, storage: str) -> None:
         logging.getLogger("ray.train").setLevel(logging.ERROR)
         on_gpu = bool(self.gpus)
         trainer = DataParallelTrainer(
@@ -109,7 +111,7 @@ class TrainerGroup:
             ),
             run_config=ray.train.RunConfig(
                 name=f"train-{uuid.uuid4().hex}",
-                storage_path=self.scratch.uri,
+                storage_path=storage,
                 failure_config=ray.train.FailureConfig(max_failures=0, controller_failure_limit=0),
             ),
         )

@@ -4,16 +4,18 @@ import contextlib
 import errno
 import hashlib
 import os
-import shutil
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
 from distgp.errors import DistgpError, InputError
+from distgp.io import s3
 
 #: Files are copied and hashed in blocks of this size.
 BLOCK_BYTES = 1 << 22
@@ -21,26 +23,28 @@ BLOCK_BYTES = 1 << 22
 MAX_COPY_BYTES = 5 * 10**9
 #: How the names of files end while they are being written. They start with a point.
 DRAFT = ".draft"
+#: The options at the end of a URI, as in `?region=eu-west-1`. Any other question mark belongs to a name or a pattern.
+_QUERY = re.compile(r"\?\w+=[^?]*$")
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 #: For each output that this process has leased: a check that raises if it may no longer write there.
-_guards: dict[str, Callable[[], None]] = {}
+_guards: dict["Location", Callable[[], None]] = {}
 
 
 @contextlib.contextmanager
 def guarding_writes(output: "Location", check: Callable[[], None]) -> Iterator[None]:
     """Call `check` before each change to `output`, to what is in it, and to its replacement."""
-    _guards[output.uri] = check
+    _guards[output] = check
     try:
         yield
     finally:
-        del _guards[output.uri]
+        del _guards[output]
 
 
 @cache
 def _bucket(root: str) -> arrow_fs.FileSystem:
     try:
-        return arrow_fs.FileSystem.from_uri(root)[0]
+        return s3.file_system(root) if root.startswith("s3://") else arrow_fs.FileSystem.from_uri(root)[0]
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{root}: cannot be opened ({error}).") from None
 
@@ -73,14 +77,31 @@ class Location:
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
-        return Location(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+        if "://" not in text:
+            return Location(os.path.abspath(os.path.expanduser(text)))
+        if re.match("s3://[^/]*@", text):
+            raise InputError("An s3:// URI must not hold keys, because it is saved. Set AWS_ACCESS_KEY_ID instead.")
+        given = Location(text)
+        return given._at(given.plain.rstrip("/"))
+
+    @property
+    def plain(self) -> str:
+        """The URI without its query."""
+        return self.uri if self.is_local else _QUERY.sub("", self.uri)
+
+    def _at(self, plain: str) -> "Location":
+        """Return another place with this one's query."""
+        return Location(plain + self.uri.removeprefix(self.plain))
+
+    def with_ending(self, ending: str) -> "Location":
+        return self._at(self.plain + ending)
 
     def __str__(self) -> str:
         """The form for messages: relative to the working folder where it lies below it."""
         return self.uri.removeprefix(os.getcwd() + os.sep)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.uri}/{name}")
+        return self.with_ending(f"/{name}")
 
     @property
     def is_local(self) -> bool:
@@ -88,20 +109,38 @@ class Location:
 
     @property
     def name(self) -> str:
-        return self.uri.rpartition("/")[2]
+        return self.plain.rpartition("/")[2]
 
     @property
     def parent(self) -> "Location":
-        return Location(self.uri.rpartition("/")[0] or "/")
+        return self._at(self.plain.rpartition("/")[0] or "/")
 
     @property
     def path(self) -> str:
         """The path that `fs` understands."""
-        return self.uri if self.is_local else self.uri.partition("://")[2]
+        if self.is_local:
+            return self.uri
+        root = urlsplit(self._root)
+        below = self.plain.removeprefix(f"{root.scheme}://{root.netloc}")
+        user, _, host = root.netloc.rpartition("@")
+        if root.scheme in ("hdfs", "viewfs"):
+            return below or "/"
+        if root.scheme in ("abfs", "abfss") and re.search("[.:]", host):  # It names an account, and not a container.
+            return user + below if user and host.endswith(".dfs.core.windows.net") else below.removeprefix("/")
+        return host + below
+
+    @property
+    def _root(self) -> str:
+        """The URI of its bucket or its server, with the query."""
+        return self._at("/".join(self.plain.split("/")[:3])).uri
+
+    @property
+    def s3_object(self) -> s3.S3Object | None:
+        return s3.S3Object(self._root, self.path) if self.uri.startswith("s3://") else None
 
     @property
     def fs(self) -> arrow_fs.FileSystem:
-        return arrow_fs.LocalFileSystem() if self.is_local else _bucket("/".join(self.uri.split("/")[:3]))
+        return arrow_fs.LocalFileSystem() if self.is_local else _bucket(self._root)
 
     def beside(self, ending: str) -> "Location":
         """A hidden neighbour, named after this."""
@@ -140,8 +179,8 @@ class Location:
 
     def _check_guards(self) -> None:
         for output, check in list(_guards.items()):
-            own = (output, f"{output}.partial", *(Location(output).beside(end).uri for end in (DRAFT, ".scratch")))
-            if any(f"{self.uri}/".startswith(f"{uri}/") for uri in own):
+            own = (output, output.with_ending(".partial"), output.beside(DRAFT), output.beside(".scratch"))
+            if any(f"{self.plain}/".startswith(f"{place.plain}/") for place in own):
                 check()
 
     @contextlib.contextmanager
@@ -161,18 +200,20 @@ class Location:
             raise
 
     def _move_to(self, target: "Location") -> None:
-        if self.is_local or self.info().size <= MAX_COPY_BYTES:
+        if self.s3_object:
+            self.copy_within_storage(target)
+            self.fs.delete_file(self.path)
+        else:
             self.fs.move(self.path, target.path)
-            return
-        # An upload in parts appears only when it is closed. Arrow cannot abort one, so a broken one is deleted.
-        try:
-            with self.open() as source, target.fs.open_output_stream(target.path, compression=None) as stream:
-                shutil.copyfileobj(source, stream, BLOCK_BYTES)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                target.fs.delete_file(target.path)
-            raise
-        self.fs.delete_file(self.path)
+
+    def copy_within_storage(self, target: "Location") -> None:
+        """Copy this file to another place in the same object storage, wholly or not at all."""
+        target._check_guards()
+        if target.s3_object and self.info().size > MAX_COPY_BYTES:
+            with self.open() as stream:  # Arrow cannot abort a broken upload, so boto3 makes this one.
+                target.s3_object.upload(stream)
+        else:
+            self.fs.copy_file(self.path, target.path)
 
     def write(self, content: bytes) -> None:
         self._check_guards()

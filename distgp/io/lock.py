@@ -13,14 +13,15 @@ from filelock import FileLock, Timeout
 
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location, guarding_writes
+from distgp.io.s3 import S3Object
 from distgp.log import logger
 
 #: Object storage has no locks, so a job holds a lease there and renews it. A dead job's lease ends after this long.
 LEASE_SECONDS = 30.0
 #: So that a few failed renewals do not end a lease, and a waiting job sees each one.
 RENEWALS_PER_LEASE, POLLS_PER_LEASE = 6, 30
-#: Of two jobs that claim together, the later write wins. Each waits this long before it looks.
-SETTLE_SECONDS = 0.2
+#: Without conditional writes, the later of two claims wins. Each job then waits this long before it looks.
+SETTLE_SECONDS = 2.0
 
 
 def _busy(output: Location) -> InputError:
@@ -60,71 +61,112 @@ def _lock(output: Location, file: Location) -> Iterator[None]:
         lock.release()
 
 
-def _holder(file: Location) -> bytes | None:
-    try:
-        return file.read()
-    except FileNotFoundError:
-        return None
+class _PlainObject:
+    """Stands in for an `S3Object` in other storage, where Arrow offers no conditional writes."""
 
+    def __init__(self, file: Location) -> None:
+        self._file = file
 
-def _wait_until_free(output: Location, file: Location) -> None:
-    """Return once no job holds the lease. A live job shows by renewing it, so no two clocks need to agree."""
-    seen = _holder(file)
-    if seen is None:
-        return
-    logger.info(f"{output} is claimed by another job. Waiting up to {LEASE_SECONDS:.0f} seconds to see if it is alive.")
-    deadline = time.monotonic() + LEASE_SECONDS
-    while time.monotonic() < deadline and (now := _holder(file)) is not None:
-        if now != seen:
-            raise _busy(output)
-        time.sleep(LEASE_SECONDS / POLLS_PER_LEASE)
+    def read(self) -> tuple[bytes, str | None]:
+        try:
+            content = self._file.read()
+        except FileNotFoundError:
+            return b"", None
+        return content, content.hex()
+
+    def replace(self, version: str | None, content: bytes) -> None:
+        if self.read()[1] == version:
+            self._file.write(content)
+            time.sleep(SETTLE_SECONDS)
+
+    def delete(self, version: str | None) -> None:
+        self._file.delete()
 
 
 class _Lease:
-    """A job that stalls for longer than its lease may lose it. It then stops, and changes nothing more."""
+    """The right to write an output in object storage. Its file is changed only if it is still as this job last read it.
+
+    A job that stalls for longer than its lease may lose it. It then stops, and changes nothing more.
+    """
 
     def __init__(self, output: Location, file: Location) -> None:
-        self.file = file
+        self.output = output
+        self.file: S3Object | _PlainObject = file.s3_object or _PlainObject(file)
         self.holder = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
         self.lost = False
         self.error = DistgpError(f"{output}: this job stalled for so long that another took over its output.")
         self._renewed_at = 0.0
+        self._renewing = threading.Lock()
 
-    def claim(self) -> None:
+    def acquire(self) -> None:
+        """Wait until no job holds the lease, and take it. A live job renews it, so no two clocks need to agree."""
+        _, version = self.file.read()
+        if version is not None:
+            waiting = f"Waiting up to {LEASE_SECONDS:.0f} seconds to see if it is alive."
+            logger.info(f"{self.output} is claimed by another job. {waiting}")
+        deadline = time.monotonic() + LEASE_SECONDS
+        while version is not None and time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / POLLS_PER_LEASE)
+            _, latest = self.file.read()
+            if latest not in (version, None):
+                raise _busy(self.output)
+            version = latest
+        if not self._claim(version):
+            raise _busy(self.output)
+        self.file.replace(None, self.holder)  # This must do nothing, because the file exists.
+        if self.file.read()[0] == self.holder:
+            self.release()
+            raise InputError(
+                f"{self.output}: the server ignores conditional writes, so two jobs could write here at once. "
+                "Upgrade the server, or choose an --out on a shared file system."
+            )
+
+    def _claim(self, version: str | None) -> bool:
+        """Return whether this job holds the lease afterwards.
+
+        Only reading can tell, because a request that is repeated after a lost reply fails against its own first write.
+        """
         now = time.time()  # the monotonic clock stands still while a machine sleeps
-        self.file.write(self.holder + f" {now}".encode())
-        self._renewed_at = now
+        claim = self.holder + f" {now}".encode()
+        self.file.replace(version, claim)
+        content, _ = self.file.read()
+        if content == claim:
+            self._renewed_at = now
+        return content.startswith(self.holder)
 
-    def is_held(self) -> bool:
-        self.lost = self.lost or not (_holder(self.file) or b"").startswith(self.holder)
-        return not self.lost
+    def renew(self) -> None:
+        with self._renewing:
+            content, version = self.file.read()
+            self.lost = self.lost or not (content.startswith(self.holder) and self._claim(version))
 
     def check(self) -> None:
         """Comes before each write. Within half a lease of the last renewal, no other job can have taken over."""
-        if self.lost or (time.time() - self._renewed_at > LEASE_SECONDS / 2 and not self.is_held()):
+        if time.time() - self._renewed_at > LEASE_SECONDS / 2:
+            self.renew()
+        if self.lost:
             raise self.error
 
     def keep(self, done: threading.Event, owner: threading.Thread) -> None:
-        while not done.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
+        while not self.lost and not done.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
             with suppress(OSError):
-                if not self.is_held():
-                    if owner is threading.main_thread():
-                        _thread.interrupt_main()  # which also stops its workers on other hosts
-                    return
-                self.claim()
+                self.renew()
+            if self.lost and not done.is_set() and owner is threading.main_thread():
+                _thread.interrupt_main()  # which also stops its workers on other hosts
+
+    def release(self) -> None:
+        with suppress(OSError):  # The lease then runs out by itself.
+            content, version = self.file.read()
+            if content.startswith(self.holder):
+                self.file.delete(version)
 
 
 @contextmanager
 def _lease(output: Location, file: Location) -> Iterator[None]:
     lease = _Lease(output, file)
     try:
-        _wait_until_free(output, file)
-        lease.claim()
+        lease.acquire()
     except OSError as error:
         raise InputError(f"{output}: cannot be written ({error}). Check the bucket and the credentials.") from None
-    time.sleep(SETTLE_SECONDS)
-    if not lease.is_held():
-        raise _busy(output)
     done = threading.Event()
     thread = threading.Thread(target=lease.keep, args=(done, threading.current_thread()), daemon=True)
     try:
@@ -139,5 +181,4 @@ def _lease(output: Location, file: Location) -> Iterator[None]:
             raise lease.error from None
         raise
     finally:
-        if lease.is_held():
-            file.delete()
+        lease.release()

@@ -73,7 +73,7 @@ def _discard(folder: Location, kind: type[Document]) -> None:
 
 def finish_commit(target: Location, kind: type[Document]) -> None:
     """Put a folder that has its document in its place, and tidy it. After a kill at any point, this can be repeated."""
-    partial = Location(f"{target.uri}.partial")
+    partial = target.with_ending(".partial")
     replaced = target.beside(".replaced")
     if _is_committing(partial, kind) and target.is_local:
         if target.exists():
@@ -84,7 +84,7 @@ def finish_commit(target: Location, kind: type[Document]) -> None:
         (partial / SCRATCH).delete()
         _discard(target, kind)
         for name in sorted(partial.files(), key=kind.FILE.__eq__):
-            partial.fs.copy_file((partial / name).path, (target / name).path)
+            (partial / name).copy_within_storage(target / name)
         _discard(partial, kind)
         partial.delete()
     replaced.delete()
@@ -166,7 +166,7 @@ def amending(target: Location, document: Document) -> Iterator[Output]:
 
 
 def _work_folder(target: Location, kind: type[Document]) -> Location:
-    return Location(f"{target.uri}.partial") if kind.found_in(target) else target
+    return target.with_ending(".partial") if kind.found_in(target) else target
 
 
 def unfinished_settings(target: Location, kind: type[Document]) -> dict[str, Any]:

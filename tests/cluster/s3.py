@@ -3,8 +3,12 @@
 import json
 import os
 import shutil
+import socket
+import socketserver
 import sys
+import threading
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 BUCKET = "s3://bucket"
@@ -52,3 +56,35 @@ def make_bucket():
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.5)
+
+
+@contextmanager
+def unreliable(intercept):
+    """Yield the query of a URI that reaches the server through a proxy on loopback.
+
+    `intercept(head)` sees the start of each request. It may take its time, and returns True to answer with a 503.
+    """
+    upstream = ("127.0.0.1", int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection(upstream) as server:
+                threading.Thread(target=self.reply, args=(server,), daemon=True).start()
+                while data := self.request.recv(1 << 16):
+                    if data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /")) and intercept(data):
+                        self.request.sendall(b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                        return
+                    server.sendall(data)
+
+        def reply(self, server):
+            with suppress(OSError):
+                while data := server.recv(1 << 16):
+                    self.request.sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield f"?region=us-east-1&scheme=http&endpoint_override=127.0.0.1:{proxy.server_address[1]}"
+        finally:
+            proxy.shutdown()

@@ -66,7 +66,7 @@ def test_it_is_private_and_gone_after_ctrl_c(small_store, tmp_path):
 
 
 IMPORTS_RAY_FIRST = """
-import os, psutil, ray
+import joblib, os, psutil, ray  # joblib sets a variable when it is imported
 from distgp.cluster.session import Session
 from distgp.settings import StageSettings
 
@@ -90,3 +90,31 @@ def test_it_keeps_to_loopback_in_a_program_that_imported_ray_first(tmp_path):
     done = subprocess.run(command, env=environment | {"HOME": str(tmp_path)}, capture_output=True, text=True)
     assert done.stdout.split() == ["127.0.0.1"] * 2, done.stderr
     assert done.returncode == 0, done.stderr
+
+
+LEAVES_AN_ORPHAN = """
+import subprocess
+from distgp.cluster.session import Session
+from distgp.settings import StageSettings
+
+def orphan(*_):
+    return int(subprocess.check_output("set -m; sleep 300 > /dev/null 2>&1 & echo $!", shell=True, executable="bash"))
+
+with Session(StageSettings(workers=2, device="cpu")) as session:
+    print(*session.executor.map(orphan, None, [1]))
+"""
+
+
+@pytest.mark.cluster
+def test_it_ends_the_processes_that_ray_has_lost_track_of_and_no_others():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with subprocess.Popen(["sleep", "300"]) as stranger:
+        try:
+            pid = int(subprocess.check_output([sys.executable, "-c", LEAVES_AN_ORPHAN], env=environment))
+            assert stranger.poll() is None
+        finally:
+            stranger.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        status = psutil.Process(pid).status()
+        os.kill(pid, signal.SIGKILL)
+        assert status == psutil.STATUS_ZOMBIE

@@ -1,7 +1,10 @@
 """Stores, checkpoints and outputs in object storage. Several workers on S3 are in test_hosts.py."""
 
+import os
 import socket
 import subprocess
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -159,19 +162,84 @@ def test_a_missing_store_or_bucket_is_bad_input(bucket, store):
         distgp.pretrain(store, out="s3://x/model", workers=1, steps=0)  # seaweedfs makes any validly named bucket
 
 
-def test_a_file_beyond_the_limit_for_a_copy_is_uploaded_whole_or_not_at_all(bucket, monkeypatch):
-    def broken(source, stream, size):
-        stream.write(source.read(10))
-        raise OSError("connection lost")
-
-    def write(name):
-        with (bucket / "large" / name).writer() as stream:
+def test_a_file_beyond_the_limit_for_a_copy_replaces_an_earlier_one_wholly_or_not_at_all(bucket, monkeypatch):
+    def write(content):
+        with (bucket / "large/file").writer() as stream:
             stream.write(content)
+
+    def refuse(*_, **__):
+        raise OSError("connection lost")
 
     content = bytes(range(256)) * 50_000
     monkeypatch.setattr("distgp.io.location.MAX_COPY_BYTES", len(content) - 1)
-    write("whole")
-    monkeypatch.setattr("shutil.copyfileobj", broken)
+    write(content)
+    monkeypatch.setattr("s3transfer.tasks.CompleteMultipartUploadTask._main", refuse)
     with pytest.raises(OSError, match="connection lost"):
-        write("broken")
-    assert (bucket / "large").files() == ["whole"] and (bucket / "large" / "whole").read() == content
+        write(content[::-1])
+    assert (bucket / "large").files() == ["file"] and (bucket / "large/file").read() == content
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("has_dead_job", [False, True])
+def test_a_claim_that_is_delayed_loses_to_one_made_meanwhile(bucket, monkeypatch, has_dead_job):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
+    monkeypatch.setattr(lock, "RENEWALS_PER_LEASE", 0.001)
+    delayed, overtaken = threading.Event(), threading.Event()
+    if has_dead_job:
+        (bucket / ".contested.lock").write(b"a job that was killed")
+
+    def delay(request):
+        if request.startswith(b"PUT"):
+            delayed.set()
+            overtaken.wait(60)
+
+    def claim(query):
+        with lock.exclusive(Location.of(f"{bucket}/contested{query}")):
+            pass
+
+    with s3.unreliable(delay) as query, ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(claim, query)
+        assert delayed.wait(60)
+        with lock.exclusive(bucket / "contested"):
+            overtaken.set()
+            with pytest.raises(distgp.InputError, match="another job is writing here"):
+                slow.result()
+            assert (bucket / ".contested.lock").exists()
+    assert not (bucket / ".contested.lock").exists()
+
+
+def test_a_server_that_ignores_conditions_is_refused(bucket, monkeypatch):
+    monkeypatch.setattr(lock.S3Object, "replace", lambda _, version, content: (bucket / ".lax.lock").write(content))
+    with pytest.raises(distgp.InputError, match="ignores conditional writes"):
+        distgp.shard(dataset="synthetic:small,nodes=50,edges=200", out=f"{bucket}/lax", workers=1)
+    assert not [name for name in bucket.files() if "lax" in name]
+
+
+@pytest.mark.cluster
+def test_a_job_rides_out_an_outage_and_a_silent_copy_at_a_uri_with_options(bucket):
+    outage, copies = [], []
+
+    def trouble(request):
+        if b"x-amz-copy-source" in request.lower() and b"part-0" in request.partition(b"\r\n")[0]:
+            copies.append(request.partition(b"\r\n")[0])
+            if len(copies) == 1:
+                time.sleep(5)
+        if b"unfinished.json" in request and not outage:
+            outage.append(time.monotonic())
+        return bool(outage) and time.monotonic() < outage[0] + 8
+
+    with s3.unreliable(trouble) as query:
+        store = distgp.shard(dataset="synthetic:small,nodes=50,edges=200", out=f"{bucket}/rough{query}", workers=1)
+        assert distgp.info(store)["nodes"] == 50
+    assert outage and len(copies) == len(set(copies)) > 0  # The silent one was waited for, and not sent again.
+    assert (bucket / "rough").files() == ["edges/part-0.parquet", "manifest.json", "nodes/part-0.parquet"]
+
+
+@pytest.mark.cluster
+def test_several_workers_find_the_keys_in_the_home_folder(bucket, store, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "_ACCESS_KEY" not in name}
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/credentials").write_text("[default]\naws_access_key_id=test\naws_secret_access_key=test-secret\n")
+    command = f"-m distgp pretrain {store} --out {bucket}/at-home --method graphprompt --steps 2 --workers 2"
+    subprocess.run([sys.executable, *command.split()], env=environment | {"HOME": str(tmp_path)}, check=True)
+    assert weights(f"{bucket}/at-home")
