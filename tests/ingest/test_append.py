@@ -236,6 +236,7 @@ NODES = "id,age,label\n1,10,a\n2,20,b\n3,35,a\n"
         ({"nodes": "id,label\n4,a\n"}, 'nodes.csv: has no column "age"'),
         ({"nodes": "id,age\n4,5\n2,21\n"}, 'nodes.csv: node "2" is in the store already, with other values'),
         ({"nodes": "id,age,label\n2,20,a\n"}, 'node "2" .* with other values for the label "label"'),
+        ({"nodes": "id,age,label\n2,20,\n4,5,a\n"}, 'node "2" .* with other values for the label "label"'),
         ({"nodes": "id,age\nfour,5\n"}, 'ids are integers, and "four" is not'),
         ({"nodes": "id,age\n4,\n"}, 'nodes.csv line 2, column "age"'),
         ({"edges": "src,dst\n1,3\n1,9\n"}, 'edges.csv line 3, column "dst": node "9" is not in the store'),

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.ingest.append.appender import Appender
-from distgp.ingest.append.fit import differing_rows, other_values, stored_name
+from distgp.ingest.append.fit import differing_labels, differing_rows, other_values, stored_name
 from distgp.ingest.append.overlap import Overlap, find_matches
 from distgp.ingest.append.placing import CHECKED
 from distgp.ingest.build.history import link_rows, plain_rows
@@ -194,8 +194,7 @@ class EdgeAppender(Appender):
             blank_wins = replaces and not is_timed and self.labels.gives("edge", label)
             values = given[name] if blank_wins else pc.coalesce(given[name], stored[name])
             updated = _with_column(updated, name, values)
-            both_blank = pc.and_(values.is_null(), stored[name].is_null())
-            has_changed |= ~pc.or_(pc.equal(values, stored[name]).fill_null(False), both_blank).to_numpy()
+            has_changed |= differing_labels(values, stored[name])
         for what, differs in conflicts.items():
             if differs.any() and not replaces:
                 raise InputError(

@@ -131,6 +131,12 @@ def differing_rows(given: pa.ChunkedArray, stored: pa.ChunkedArray, space: Featu
     return np.isin(np.arange(len(lists)), owners)
 
 
+def differing_labels(given: pa.ChunkedArray, stored: pa.ChunkedArray) -> np.ndarray:
+    """Return a mask of the rows in which two columns of labels differ. A blank equals only a blank."""
+    both_blank = pc.and_(given.is_null(), stored.is_null())
+    return ~pc.or_(pc.equal(given, stored).fill_null(False), both_blank).to_numpy()
+
+
 def stored_name(store: Store, node: int) -> str:
     """Name one of the store's nodes for a message."""
     name = str(store.take("nodes", ["id"], np.array([node]))["id"][0])[:60]

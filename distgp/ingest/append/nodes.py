@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.ingest.append.appender import Appender
-from distgp.ingest.append.fit import differing_rows, like_stored, other_values, stored_name
-from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS
+from distgp.ingest.append.fit import differing_labels, differing_rows, like_stored, other_values, stored_name
+from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, has_labels
 from distgp.ingest.build.parts import count_labels, extremes, gather_nodes
 from distgp.ingest.staged import StoreOptions
 from distgp.store.manifest import Level
@@ -27,17 +27,21 @@ class NodeAppender(Appender):
             is_new = internal >= self.store.manifest.nodes
             if not is_new.all():
                 has_features = checked["has_features"][first:stop].to_numpy()
-                self._compare(rows.filter(~is_new), internal[~is_new], has_features[~is_new])
+                labelled = [one["node"].to_numpy() for one in batches if has_labels(one)]
+                has_label_cells = np.isin(np.arange(first, stop), np.concatenate([[-1], *labelled]))
+                self._compare(rows.filter(~is_new), internal[~is_new], has_features[~is_new], has_label_cells[~is_new])
                 rows = rows.filter(is_new)
             if len(rows):
                 self._write(rows, internal[is_new])
         if self.graph.graphs:
             self._graphs()
 
-    def _compare(self, rows: pa.Table, internal: np.ndarray, has_features: np.ndarray) -> None:
+    def _compare(
+        self, rows: pa.Table, internal: np.ndarray, has_features: np.ndarray, has_label_cells: np.ndarray
+    ) -> None:
         manifest = self.store.manifest
         stored = self.store.take("nodes", [name for name in rows.column_names if name != "row"], internal)
-        differences = self._other_labels(rows, stored, "node")
+        differences = self._other_labels(rows, stored, "node", has_label_cells)
         if manifest.is_relational:
             differences["values for its time"] = rows["time"].to_numpy() != stored["time"].to_numpy()
         if manifest.node_features.origin != "degree":
@@ -48,13 +52,16 @@ class NodeAppender(Appender):
                 raise other_values(self.graph, stored_name(self.store, internal[differs.argmax()]), what)
         self.counts["known"] += 0 if self.graph.graphs else int(has_features.sum())
 
-    def _other_labels(self, rows: pa.Table, stored: pa.Table, level: Level) -> dict[str, np.ndarray]:
-        """A blank says nothing."""
+    def _other_labels(
+        self, rows: pa.Table, stored: pa.Table, level: Level, has_label_cells: np.ndarray | bool = True
+    ) -> dict[str, np.ndarray]:
+        """Return for each label a mask of the rows that change it. A row without a cell for it says nothing."""
         found = {}
         for index, column in enumerate(self.labels.stored.get(level, [])):
-            given = rows[f"label_{index}"]
-            is_same = pc.equal(given, stored[f"label_{index}"]).fill_null(False)
-            found[f'values for the label "{column.name}"'] = pc.and_not(given.is_valid(), is_same).to_numpy()
+            differs = differing_labels(rows[f"label_{index}"], stored[f"label_{index}"])
+            found[f'values for the label "{column.name}"'] = (
+                differs & has_label_cells & self.labels.gives(level, column)
+            )
         return found
 
     def _write(self, rows: pa.Table, internal: np.ndarray) -> None:

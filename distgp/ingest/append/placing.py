@@ -43,6 +43,10 @@ def _column(worker: StepWorker, graph: StagedGraph, name: str) -> pa.Array:
     return as_array(rows[name].take(rows["node"].to_numpy().argsort()))
 
 
+def has_labels(rows: pa.Table) -> bool:
+    return any(name.startswith("label_") for name in rows.column_names)
+
+
 def _index_in(given: pa.Array, stored: pa.ChunkedArray) -> np.ndarray:
     """For distinct ids. The hash table is that of the given ones, which are few."""
     positions = pc.index_in(stored, given).fill_null(-1).to_numpy()
@@ -140,7 +144,7 @@ def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: O
     has_features = np.arange(graph.nodes) < (graph.nodes if graph.described is None else graph.described)
     is_checked = is_new | has_features
     for rows in map(worker.get, graph.node_slices if graph.label_names("node") else ()):
-        if any(name.startswith("label_") for name in rows.column_names):
+        if has_labels(rows):
             is_checked[rows["node"].to_numpy()] = True
     checked = order[is_checked[order]]
     worker.put(CHECKED, pa.table({"internal": internal[checked], "has_features": has_features[checked]}))
