@@ -23,7 +23,7 @@ class ExperimentSettings(StageSettings):
 def run_experiment(settings: ExperimentSettings, out: Location) -> None:
     stores = {name: Store.open(path) for name, path in settings.stores.items()}
     outputs = {verb: Location(path) for verb, path in settings.outputs.items()}
-    scratch = Location(f"{out.uri}.scratch")
+    scratch = out.with_ending(".scratch")
     try:
         with Session(settings, large=True) as session:
             session.executor.check_shared(scratch)

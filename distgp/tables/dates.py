@@ -64,6 +64,14 @@ def is_named_like_a_step(name: str) -> bool:
     return is_named or names.bookkeeping(name) == "looks like a date"
 
 
+def holds_years(sample: Table, name: str) -> bool:
+    """Return whether a column has the years in which its rows lie, under a name such as "year" or "season"."""
+    if names.plain(name).removesuffix("id") not in ("year", "yr", "season") or sample.type_of(name) != "numbers":
+        return False
+    values = to_numbers(sample.array(name), sample.decimal)[0]
+    return bool(YEARS[0] <= np.nanmedian(values) <= YEARS[1])
+
+
 def is_birth_date(name: str) -> bool:
     return _has_word(name, _BIRTH)
 

@@ -35,9 +35,15 @@ def test_the_same_input_gives_the_same_store(name):
         del then[varying], now[varying]
     assert now == then | {"version": 3}
     for part in Path("stores", name).rglob("*.parquet"):
-        pd.testing.assert_frame_equal(
-            pd.read_parquet("again" / part.relative_to("stores", name)), pd.read_parquet(part)
-        )
+        now, then = pd.read_parquet("again" / part.relative_to("stores", name)), pd.read_parquet(part)
+        if "weight" in then:  # the weights of both directions now add up, where the larger sum was kept
+            ids = pd.read_parquet(Path("stores", name, "nodes")).id.to_numpy()
+            rows = pd.read_csv("edges.csv")
+            sums = rows.weight.groupby(list(map(frozenset, zip(rows.src, rows.dst, strict=True)))).sum().to_dict()
+            then["weight"] = np.float32(
+                [sums[frozenset(ids[[*pair]])] for pair in zip(then.src, then.dst, strict=True)]
+            )
+        pd.testing.assert_frame_equal(now, then)
 
 
 @pytest.mark.parametrize("name", cases.MODELS)

@@ -120,3 +120,13 @@ def test_classes_that_are_spelled_in_two_ways_never_become_two_classes_unasked(t
     with pytest.raises(InputError, match=r'row 3: the classes "gold" and "Gold" differ only in case'):
         classes(["gold", "tin", "Gold", "tin"])
     assert classes(["gold", "tin", "Gold", "tin"], regression=False) == 3
+
+
+def test_events_that_are_dated_by_their_year_alone_are_not_visible_from_the_start(tmp_path):
+    schema = shop.schema(TABLES)
+    awards = pd.DataFrame({"customer": TABLES["customers"].id[:20], "season": [2024, 2025] * 10})
+    schema["tables"]["awards"] = {"path": awards, "links": {"customer": "customers"}}
+    with pytest.raises(InputError, match='table "awards": has years in "season", but no "time"'):
+        distgp.shard(schema=schema, out=tmp_path / "store", workers=1)
+    schema["tables"]["awards"]["types"] = {"season": "number"}
+    assert distgp.info(distgp.shard(schema=schema, out=tmp_path / "store", workers=1))["nodes"] > 20

@@ -50,6 +50,8 @@ class ColumnChoice(Config):
     #: Whether it is left out for holding dates, and whether those could be the times of the table's rows.
     is_unused_date: bool = False
     may_be_time: bool = False
+    #: Whether it is a number that says in which year its rows lie.
+    holds_years: bool = False
 
 
 def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_steps: bool) -> ColumnChoice:
@@ -76,7 +78,8 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
     if feature.kind == "vector":
         return ColumnChoice(name=name, column=Column(name=name, type="vector", width=feature.width))
     is_number = names.bookkeeping(name) != "looks like an id" and holds_amounts(cells, sample.decimal)
-    return ColumnChoice(name=name, column=_declared_column(sample, name, "number" if is_number else "category"))
+    column = _declared_column(sample, name, "number" if is_number else "category")
+    return ColumnChoice(name=name, column=column, holds_years=dates.holds_years(sample, name))
 
 
 def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column:

@@ -49,6 +49,13 @@ def undeclared_times(
         undated = [specs[table].links.values() for table in dates if not dates[table]]
         parents = {parent for targets in undated if len(targets) > 1 for parent in targets}
         events += [table for table in dates if dates[table] and table in parents and table not in events]
+        for table in (table for table in dates if not dates[table] and specs[table].links and not specs[table].key):
+            if years := [one.name for one in choices[table] if one.holds_years]:
+                raise InputError(
+                    f'{source}, table "{table}": has years in "{years[0]}", but no "time", so its rows would be seen '
+                    'before their year. Give it a "time", written like those of the other tables. If the year does not '
+                    f'say when a row came to be, add "types: {{{years[0]}: number}}".'
+                )
     for table in events:
         first, *others = dates[table]
         if others or not first.may_be_time:
