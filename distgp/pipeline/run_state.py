@@ -53,7 +53,7 @@ class RunState:
         return digest(step.description, earlier, files, [_saved_files(*saved) for saved in step.reads.saved])
 
     def _name(self, step: Step) -> str:
-        return step.out.uri.removeprefix(f"{self.folder.uri}/")
+        return step.out.plain.removeprefix(f"{self.folder.plain}/")
 
     def tidy(self) -> None:
         """After a kill, a stage may lack only the last steps of its commit."""

@@ -33,14 +33,14 @@ def find_files(path: str, what: str) -> list[Location]:
             found = {place / name for name in place.files() if not _HIDDEN.search(name)}
         elif place.exists():
             return [place]
-        elif not _WILDCARD.search(place.uri):
+        elif not _WILDCARD.search(place.plain):
             raise InputError(f"{place}: the {what} file was not found. Check the path.")
         elif place.is_local:
             matched = [name for name in glob.glob(place.uri, recursive=True) if not name.endswith("_SUCCESS")]
             found = {file for name in matched for file in find_files(name, what)}
         else:
-            folder = Location(_WILDCARD.split(place.uri)[0].rpartition("/")[0])
-            pattern = place.uri.removeprefix(f"{folder.uri}/")
+            folder = Location(_WILDCARD.split(place.plain)[0].rpartition("/")[0] + place.uri.removeprefix(place.plain))
+            pattern = place.plain.removeprefix(f"{folder.plain}/")
             found = {folder / name for name in folder.files() if _matches(name, pattern) and not _HIDDEN.search(name)}
     except OSError as error:
         raise InputError(f"{place}: cannot be read ({error}).") from None
@@ -51,9 +51,9 @@ def find_files(path: str, what: str) -> list[Location]:
 
 def partition_values(file: Location, path: str) -> dict[str, str | None]:
     """The columns that Spark and Hive keep in folder names (`year=2020/`) below `path`."""
-    root, *after_wildcard = _WILDCARD.split(Location.of(path).uri)
+    root, *after_wildcard = _WILDCARD.split(Location.of(path).plain)
     start = root.rfind("/") + 1 if after_wildcard else len(root)
-    folders = file.uri[start:].split("/")[:-1]
+    folders = file.plain[start:].split("/")[:-1]
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
     return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 

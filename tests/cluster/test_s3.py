@@ -236,6 +236,14 @@ def test_a_job_rides_out_an_outage_and_a_silent_copy_at_a_uri_with_options(bucke
 
 
 @pytest.mark.cluster
+def test_a_glob_with_options_reads_the_files_that_match_it(bucket, tmp_path):
+    for name, text in {"day-1.csv": "a,b\n", "day-2.csv": "b,c\n", "other.csv": "x,y\n"}.items():
+        (bucket / "export" / name).write(f"source,target\n{text}".encode())
+    store = distgp.shard(edges=f"{bucket}/export/day-*.csv?region=us-east-1", out=tmp_path / "store", workers=1)
+    assert distgp.info(store)["nodes"] == 3
+
+
+@pytest.mark.cluster
 def test_several_workers_find_the_keys_in_the_home_folder(bucket, store, tmp_path):
     environment = {name: value for name, value in os.environ.items() if "_ACCESS_KEY" not in name}
     (tmp_path / ".aws").mkdir()

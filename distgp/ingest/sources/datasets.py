@@ -95,7 +95,7 @@ class Dataset:
             if place.is_folder() and (place != self.root.parent or spelling == self.root.name)
         ]
         if not self.name:
-            found.append(Location(self.root.uri + suffix))
+            found.append(self.root.with_ending(suffix))
         return next((place for place in found if place.exists() and (suffix == ".zip" or place.files())), None)
 
     def _open(self, root: str, **methods: Any) -> Any:
