@@ -1,10 +1,12 @@
 """The label-free map from a store's features to an encoder's input: scaling, then SVD."""
 
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -240,12 +242,22 @@ def _small_values(graphs: Sources, density: Tensor) -> Tensor:
 
 
 def _sparse_sample(graphs: Sources, before: FeatureMap) -> Tensor | None:
-    blocks = []
+    """Return the mapped sample as a sparse matrix, or None if it is dense.
+
+    Its entries gather in two growing buffers. A small tensor for each block would split up the heap, so that the
+    memory of the dense blocks could not be used again.
+    """
+    places, values = array("q"), array("f")
+    rows = 0
     for x in map(before, sample_rows(graphs)):
         if x.count_nonzero() > x.numel() / SPARSE_ONE_IN:
             return None
-        blocks.append(x.to_sparse())
-    return torch.cat(blocks).coalesce()
+        row, column = x.nonzero(as_tuple=True)
+        places.frombytes(torch.stack([rows + row, column], 1).numpy().tobytes())
+        values.frombytes(x[row, column].numpy().tobytes())
+        rows += len(x)
+    indices = torch.from_numpy(np.asarray(places)).view(-1, 2).T
+    return torch.sparse_coo_tensor(indices, np.asarray(values), (rows, x.shape[1]), check_invariants=False).coalesce()
 
 
 def top_directions(graphs: Sources, before: FeatureMap, count: int) -> tuple[Tensor, float]:
