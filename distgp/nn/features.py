@@ -23,8 +23,10 @@ Scaling = Literal["scaled", "uncentred", "raw", "constant"]
 DEFAULT_WIDTH = 128
 #: Maps are fitted on at most this many rows of each store.
 SAMPLE_ROWS = 32768
-#: Wide features are a table of attributes if most columns are dense, and one's RMS is this many times the median one.
-UNITS_RATIO = 30
+#: Wide features are a table of attributes if most columns are dense, and this share is far above the median in size.
+TABLE_SHARE = 0.1
+#: How many times the median column's root mean square that is.
+UNITS_RATIO = 10
 #: Among other wide features, a column stands out if its non-zero values are this many times as large as is usual.
 OUTSTANDING_RATIO = 2
 #: It drowns out the others if it also adds this share to a row's squared length.
@@ -189,8 +191,8 @@ def fit_wide_columns(graphs: Sources) -> dict[str, Tensor]:
     if not is_used.any():
         return {}
     is_attribute = (non_binary > 0) & (density > 0.5)
-    is_table = is_attribute.sum() > is_used.sum() / 2
-    if is_table and square[is_attribute].max() >= UNITS_RATIO**2 * square[is_used].median():
+    is_large = is_attribute & (square > UNITS_RATIO**2 * square[is_used].median())
+    if is_attribute.sum() > is_used.sum() / 2 and is_large.sum() > TABLE_SHARE * is_used.sum():
         return _fit_logs(graphs, is_attribute, density)
     # The mean square that each column would have if its non-zero values were of the usual size.
     usual = density * (square / density)[is_used].median()
@@ -257,7 +259,8 @@ def _sparse_sample(graphs: Sources, before: FeatureMap) -> Tensor | None:
         values.frombytes(x[row, column].numpy().tobytes())
         rows += len(x)
     indices = torch.from_numpy(np.asarray(places)).view(-1, 2).T
-    return torch.sparse_coo_tensor(indices, np.asarray(values), (rows, x.shape[1]), check_invariants=False).coalesce()
+    entries = torch.from_numpy(np.asarray(values))
+    return torch.sparse_coo_tensor(indices, entries, (rows, x.shape[1]), check_invariants=False).coalesce()
 
 
 def top_directions(graphs: Sources, before: FeatureMap, count: int) -> tuple[Tensor, float]:

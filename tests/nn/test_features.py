@@ -44,11 +44,14 @@ def words_and_counts(kind):
         "small": random.poisson(3, (600, 2)),
         "mostly zero": views[:, :1] * (random.random((600, 1)) < 0.4),
         "signed": random.normal(0, 1000, (600, 2)),
+        "beside an embedding": views[:, :2],
     }
+    if kind == "beside an embedding":
+        words = (words - words.mean(0)) @ np.linalg.svd(words - words.mean(0))[2][:200].T
     return words.astype(np.float32), classes, counts[kind].astype(np.float32)
 
 
-@pytest.mark.parametrize("kind", ["large", "many", "small", "mostly zero", "signed"])
+@pytest.mark.parametrize("kind", ["large", "many", "small", "mostly zero", "signed", "beside an embedding"])
 def test_counts_beside_words_cost_little_and_can_still_be_learned(tmp_path, kind):
     words, classes, counts = words_and_counts(kind)
     edges = pd.DataFrame({"src": range(600), "dst": np.random.default_rng(1).permutation(600)})

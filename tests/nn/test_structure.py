@@ -179,5 +179,5 @@ def test_another_graph_gets_its_own_or_none_and_never_the_first_ones_rows(tmp_pa
 
     distgp.tune(first, model=model, shots=2, tasks=1, out=tmp_path / "on-first", workers=1)
     assert (distgp.predict(tmp_path / "on-first", workers=1).sort_values("id").label == Y).mean() > 0.98
-    by_row_number = distgp.predict(tmp_path / "on-first", store=other, workers=1).sort_values("id").label == Y
-    assert by_row_number.mean() < 0.35 and "they are left out" in capsys.readouterr().err
+    with pytest.raises(distgp.InputError, match="would answer at chance on this store"):
+        distgp.predict(tmp_path / "on-first", store=other, workers=1)
