@@ -50,6 +50,11 @@ def _are_smooth(values: np.ndarray, counts: np.ndarray) -> bool:
     return bool(pairs.std(1).all() and np.corrcoef(pairs)[0, 1] > SMOOTH_CORRELATION)
 
 
+def spelling(label: str) -> str:
+    """Return what two classes have in common if they differ only in case or spacing."""
+    return "".join(label.casefold().split())
+
+
 def holds_strings(table: Table, column: str) -> bool:
     """Whether its cells are strings by their type, whatever they look like."""
     kind = table.array(column).type

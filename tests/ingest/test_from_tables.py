@@ -153,7 +153,6 @@ def test_a_copy_of_a_regression_target_is_no_feature(tmp_path):
     [
         ({"edges": "src,dst\n1,2.0\n2,3.0\n"}, "line 2, column \"dst\": the id '2.0' is no plain integer"),
         ({"edges": "src,dst\nAnn,bob\nann,bob\n"}, "the ids 'Ann' and 'ann' look alike"),
-        ({"edges": EDGES, "nodes": "id,label\n0,red\n1,Red\n2,x\n"}, "the classes 'Red' and 'red' look alike"),
     ],
 )
 def test_likely_slips_are_pointed_out(tmp_path, files, warning):

@@ -6,6 +6,7 @@ import pytest
 
 import distgp
 from distgp.errors import InputError
+from distgp.store.reader import Store
 from tests import shop
 from tests.communities import COMMUNITY, IDS, tag
 
@@ -68,6 +69,15 @@ def test_nor_does_it_answer_at_a_time(tune_communities, tmp_path):
         distgp.predict(tmp_path / "prompts", items=pd.DataFrame({"id": IDS[:3], "time": "2024-03-01"}))
 
 
+def shard_labels(folder, labels, first_id=0, **settings):
+    ids = first_id + np.arange(len(labels))
+    tables = {
+        "nodes": pd.DataFrame({"id": ids, "label": labels}),
+        "edges": pd.DataFrame({"src": ids, "dst": ids[::-1]}),
+    }
+    return Store.open(distgp.shard(**tables, out=folder / "store", workers=1, **settings)).manifest.labels["node"][0]
+
+
 RANDOM = np.random.default_rng(0)
 
 
@@ -90,6 +100,8 @@ def test_whole_numbers_are_amounts_or_classes(tune_communities, tmp_path, labels
     table = pd.DataFrame({"id": IDS[: len(labels)], "label": labels.astype(int)})
     found = tune_communities(labels=table, method="floor", out=tmp_path / "prompts").classes[0]
     assert pd.isna(found) if classes is None else found == classes
+    stored = shard_labels(tmp_path, labels.astype(int)).classes
+    assert stored is None if classes is None else len(stored) == classes
 
 
 def test_whole_numbers_that_could_be_either_need_the_flag(tune_communities, tmp_path):
@@ -98,6 +110,25 @@ def test_whole_numbers_that_could_be_either_need_the_flag(tune_communities, tmp_
     with pytest.raises(InputError, match="--regression or --no-regression"):
         tune_communities(**settings)
     assert tune_communities(**settings, regression=False).classes[0] == 6
+    with pytest.raises(InputError, match="--label-type number or --label-type class"):
+        shard_labels(tmp_path, table.label)
+    assert len(shard_labels(tmp_path, table.label, label_type="class").classes) == 6
+
+
+@pytest.mark.parametrize(("label_type", "classes"), [("class", [1, 2, 110, 250, 320, 470, 580, 690]), ("number", None)])
+def test_the_labels_of_an_append_have_the_type_of_the_stored_ones(tmp_path, label_type, classes):
+    shard_labels(tmp_path, [1, 2], label_type=label_type)
+    assert shard_labels(tmp_path, [110, 250, 320, 470, 580, 690], first_id=2, append=True).classes == classes
+
+
+def test_a_store_gets_no_class_in_a_second_spelling_unasked(tmp_path):
+    with pytest.raises(InputError, match='the classes "Gold" and "gold" differ only in case'):
+        shard_labels(tmp_path, ["gold", "Gold"])
+    shard_labels(tmp_path, ["gold", "tin"])
+    with pytest.raises(InputError, match='the classes "gold" and "Gold" differ only in case'):
+        shard_labels(tmp_path, ["Gold", "tin"], first_id=2, append=True)
+    appended = shard_labels(tmp_path, ["Gold", "tin"], first_id=2, append=True, label_type="class")
+    assert appended.classes == ["gold", "tin", "Gold"]
 
 
 def test_values_stay_numbers_beside_text_classes(tune_communities, tmp_path):

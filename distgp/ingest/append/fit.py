@@ -7,8 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.ingest.columns.labels import refuse_respelled
 from distgp.ingest.like import check_like
 from distgp.ingest.staged import Labels, StagedGraph
+from distgp.settings import LabelType
 from distgp.store.kinds import KindIndex
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level, Manifest
 from distgp.store.reader import Store
@@ -47,6 +49,12 @@ def _typed(graph: StagedGraph | Manifest) -> list[object]:
     return [tables, relations] if tables else []
 
 
+def stored_label_type(store: Store) -> LabelType:
+    """Return the type of all the store's labels, or "auto" if they differ. An append's few rows may not show it."""
+    are_values = {column.classes is None for columns in store.manifest.labels.values() for column in columns}
+    return "auto" if len(are_values) != 1 else "number" if are_values.pop() else "class"
+
+
 @dataclass(frozen=True)
 class LabelMap:
     """From the input's label columns to the store's. A new class comes after the store's own."""
@@ -56,7 +64,7 @@ class LabelMap:
     stored: Labels
 
     @staticmethod
-    def of(graph: StagedGraph, store: Store) -> "LabelMap":
+    def of(graph: StagedGraph, store: Store, label_type: LabelType) -> "LabelMap":
         stored = {level: list(columns) for level, columns in store.manifest.labels.items()}
         for level, columns in graph.labels.items():
             known = [names.plain(column.name) for column in stored.get(level, [])]
@@ -65,7 +73,11 @@ class LabelMap:
                     problem = f'has the {level} label "{column.name}", which {store.location} lacks'
                     raise InputError(f"{graph.source}: {problem}. Pass it to --ignore.")
                 index = known.index(names.plain(column.name))
+                before = stored[level][index].classes or []
                 stored[level][index] = _with_classes(stored[level][index], column, graph.source)
+                if label_type == "auto":
+                    added = (stored[level][index].classes or [])[len(before) :]
+                    refuse_respelled(graph.source, column.name, before, added)
         return LabelMap(graph.labels, stored)
 
     def gives(self, level: Level, column: LabelColumn) -> bool:
@@ -97,7 +109,7 @@ def _with_classes(stored: LabelColumn, given: LabelColumn, source: str) -> Label
         added = [str(label) if stores_words else label for label in given.classes or ()]
         classes = list(dict.fromkeys([*stored.classes, *added]))
     if not fits:
-        holds = "words" if has_words else "fractions"
+        holds = "words" if stored.classes is None else "words or values"
         raise InputError(f'{source}: the label "{given.name}" holds {holds}, and the store\'s does not. Correct it.')
     return stored.model_copy(update={"classes": classes})
 

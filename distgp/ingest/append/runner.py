@@ -6,7 +6,7 @@ from functools import partial
 
 from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.ingest.append.fit import LabelMap, check_fits
+from distgp.ingest.append.fit import LabelMap, check_fits, stored_label_type
 from distgp.ingest.append.growth import Growth, write_segment
 from distgp.ingest.append.overlap import Overlap
 from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
@@ -46,6 +46,9 @@ class AppendRunner(Runner[str]):
         self.overlap = settings.overlap
         self.memory = int(settings.memory)
         self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
+        self.label_type = settings.label_type
+        if settings.label_type == "auto":
+            settings = settings.model_copy(update={"label_type": stored_label_type(store)})
         self.source = open_source(settings, self.options, store.manifest, store)
         self.large = self.source.large
         self.settings = settings if self.source.embeds else settings.model_copy(update={"device": "cpu"})
@@ -68,7 +71,7 @@ class AppendRunner(Runner[str]):
             steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
             graph = self.source.stage(steps)
             check_fits(graph, store)
-            labels = LabelMap.of(graph, store)
+            labels = LabelMap.of(graph, store, self.label_type)
             log_notes(note for note in graph.notes if note.startswith(_NOTABLE))
             is_repeat = bool(graph.inputs) and set(graph.inputs) <= set(store.manifest.inputs)
             overlap = Overlap(graph.source, self.overlap or store.manifest.overlap, is_repeat)

@@ -21,7 +21,7 @@ def check_limits(table: InputTable, roles: Roles, label_type: LabelType) -> None
     if len(head.data) <= MAX_CLASSES:
         return
     for name in () if roles.found_labels else roles.labels:
-        infer_label(table.name, name, [label_values(head, name)], label_type)
+        infer_label(table.name, name, [label_values(head, name)], label_type, may_be_amounts=False)
     for name in roles.features if roles.named else ():
         if head.array(name).type == pa.string() and head.type_of(name) == "text":
             words = pc.split_pattern(head.array(name), "|").flatten()

@@ -41,7 +41,8 @@ def array_labels(
         if signed and pc.min(column).as_py() == -1 and pc.index(column, 0).as_py() >= 0:
             column = pc.if_else(pc.equal(column, -1), None, column)
         table = Table.of(f"{source}: {name}", pa.table({title: column}), first_row=0)
-        described.append(infer_label(source, title, [label_values(table, title)], label_type))
+        may_be_amounts = not pa.types.is_integer(column.type)  # In PyG, integers are the indices of classes.
+        described.append(infer_label(source, title, [label_values(table, title)], label_type, may_be_amounts))
         encoded[f"label_{index}"] = encode_labels(table, title, described[-1])
     return described, encoded
 

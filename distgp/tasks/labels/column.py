@@ -11,7 +11,7 @@ from distgp.errors import InputError
 from distgp.settings import LabelType
 from distgp.store.manifest import Label
 from distgp.tables.cells import blanked, is_list
-from distgp.tables.labels import holds_strings, numbers_are_values, read_classes
+from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
 from distgp.tables.table import Table
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.labels.multi_label import split_lists
@@ -95,7 +95,7 @@ class LabelColumn:
         for cell, label in enumerate(found):
             if not isinstance(label, str):
                 continue
-            word = "".join(label.casefold().split())
+            word = spelling(label)
             first = spellings.setdefault(word, label)
             if first != label and word not in (*POSITIVE_WORDS, *NEGATIVE_WORDS):
                 raise InputError(
