@@ -15,7 +15,7 @@ from distgp.prediction.answers import Answers, AnswerTable
 from distgp.prediction.every_item import ItemAnswerer
 from distgp.prediction.explainer import Explainer, check_explainable
 from distgp.prediction.opened import Group, PromptsOnStore
-from distgp.prediction.scope import ActiveItems
+from distgp.prediction.scope import ActiveItems, before_strays
 from distgp.prediction.selection import SavedTask
 from distgp.prediction.top_items import TopItems
 from distgp.prediction.top_links import TopLinks
@@ -143,7 +143,13 @@ class Query:
 
     def _active(self, group: Group, items: np.ndarray) -> _Part:
         tasks = [self.tasks[index] for index in self._choice.groups[group]]
-        active, kept = ActiveItems.among(LocalGraph(self.store), tasks, items)
+        graph = LocalGraph(self.store)
+        if (earlier := before_strays(graph, tasks, items)) is not None:
+            assert graph.manifest.time
+            items = earlier
+            shown = graph.manifest.time.show(int(items[0, -1]))
+            logger.info(f"Hardly any item has rows after {shown}, so the answers are as of then instead.")
+        active, kept = ActiveItems.among(graph, tasks, items)
         if len(kept) < len(items):
             logger.info(
                 f"The answers are for the {len(kept):,} of {len(items):,} items that are as recently active as the "

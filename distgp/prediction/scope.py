@@ -7,7 +7,30 @@ import numpy as np
 
 from distgp.prediction.selection import SavedTask
 from distgp.sampling.graph import Graph
+from distgp.sampling.moments import has_appeared
 from distgp.tasks.activity import NO_LIMIT, idle_times
+from distgp.tasks.times import with_times
+
+#: Items that are active long after all others are strays if they are at most this share of those active before them.
+STRAY_SHARE = 0.05
+
+
+def before_strays(graph: Graph, tasks: Sequence[SavedTask], items: np.ndarray) -> np.ndarray | None:
+    """Return the timed items at a time before a few rows that are dated long after all others, if there are such rows.
+
+    As of such a row, say an order for next spring, everybody else would seem to have been idle for months.
+    """
+    limit = min((task.record.idle_limits[0] for task in tasks if task.record.idle_limits), default=NO_LIMIT)
+    if limit == NO_LIMIT:
+        return None
+    idle = np.sort(idle_times(graph, items)[:, 0])
+    newer = np.arange(1, len(idle))
+    active_then = idle.searchsorted(idle[1:] + limit, "right") - newer
+    is_gap = (np.diff(idle) > limit / 2) & (newer <= STRAY_SHARE * active_then) & (idle[1:] < NO_LIMIT)
+    if not is_gap.any():
+        return None
+    items = with_times(items[:, :-1], items[:, -1] - int(idle[1:][is_gap][0]))
+    return items[np.all([has_appeared(graph, nodes, items[:, -1]) for nodes in items[:, :-1].T], 0)]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ MAX_NUMBERED_CLASSES = 1000
 #: Up to this many whole numbers are classes, unless at least `MIN_AMOUNTS` large ones mostly occur only once.
 FEW_CLASSES = 10
 MIN_AMOUNTS = 5
+#: More than this many whole numbers may be amounts if they occur, unevenly, less often than `FEW_LABELS` on average.
+MANY_CLASSES = 50
+FEW_LABELS = 5
+#: Numbers below this may be a sample of numbered classes, of which a large one has more than this share of the labels.
+MAX_INDEX = 100
+LARGE_CLASS = 0.15
 #: Whole numbers are amounts if the frequencies of neighbouring ones correlate more than this.
 SMOOTH_CORRELATION = 0.6
 #: A regression target is also a column with more than this many distinct fractions for each word.
@@ -30,16 +36,36 @@ def numbers_are_values(values: np.ndarray, counts: np.ndarray) -> bool | None:
         values: The distinct labels of one task, ascending.
         counts: How many items have each of them.
     """
-    is_numbered = values[0] >= 0 and values[-1] <= len(values)
-    is_sparse = values[0] < -1 or values[-1] > 2 * len(values)
     are_mostly_distinct = 2 * np.sum(counts == 1) > len(values)
-    if is_numbered or counts.min() >= max(2, counts.max() / 2):  # classes that were numbered, or labelled evenly
-        return False
     if len(values) <= FEW_CLASSES:
-        return None if are_mostly_distinct and len(values) >= MIN_AMOUNTS and np.abs(values).max() >= 100 else False
-    if (is_sparse and are_mostly_distinct) or _are_smooth(values, counts):
+        is_doubtful = are_mostly_distinct and len(values) >= MIN_AMOUNTS and np.abs(values).max() >= 100
+        return None if is_doubtful else False
+    are_even = counts.min() >= max(2, counts.max() / 2)
+    is_sparse = values[0] < -1 or values[-1] > 2 * len(values)
+    if 0 <= values[0] < FEW_CLASSES and values[-1] < MAX_INDEX:
+        return False if are_even else _small_numbers_are_values(values, counts, is_sparse and are_mostly_distinct)
+    if counts.min() == counts.max() > 1 or (are_even and is_sparse) or _are_numbered(values):
+        return False
+    are_like_ages = not is_sparse and FEW_CLASSES <= values[0] < MAX_INDEX
+    if are_like_ages or (is_sparse and are_mostly_distinct) or _are_smooth(values, counts):
         return True
-    return None if is_sparse and counts.min() == 1 else False
+    is_doubtful = counts.min() == 1 if is_sparse else values[0] >= FEW_CLASSES
+    return None if is_doubtful else False
+
+
+def _are_numbered(values: np.ndarray) -> bool:
+    return bool(values[0] >= 0 and values[-1] <= len(values))
+
+
+def _small_numbers_are_values(values: np.ndarray, counts: np.ndarray, are_scattered: bool) -> bool | None:
+    """Judge uneven numbers from about 0 on, which may be counts, or a sample of numbered classes."""
+    if not _are_smooth(values, counts):
+        are_thin = len(values) > MANY_CLASSES and 1 < counts.mean() < FEW_LABELS
+        return None if are_scattered or are_thin else False
+    # Classes that are numbered by their frequency are smooth too, but begin with a large one.
+    if counts[:2].max() > max(LARGE_CLASS * counts.sum(), counts[2:].max()):
+        return False if _are_numbered(values) else None
+    return True
 
 
 def _are_smooth(values: np.ndarray, counts: np.ndarray) -> bool:

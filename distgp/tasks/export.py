@@ -6,8 +6,10 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import torch
+from scipy.sparse import csr_array
 
 from distgp.io.tensors import Tensors
+from distgp.store.decode import decode_csr
 from distgp.store.manifest import Level
 from distgp.store.masked import are_edges
 from distgp.store.reader import Store
@@ -19,6 +21,8 @@ from distgp.tasks.times import has_times
 SAMPLED_EDGES = 2048
 #: In an export of the same graph, at least this share of the nodes is known, and of the edges between them recurs.
 MIN_SHARE = 0.2
+#: An export of another period may repeat no edges. The earlier edges' ends must then be closer by so many errors.
+MIN_Z_SCORE = 5
 #: In an export of the same collection, at least this share of the graphs with known ids has the size that it had.
 MIN_SAME_SIZE = 0.9
 
@@ -42,6 +46,15 @@ def identities(store: Store, level: Level) -> Tensors:
     """Return what `Renumbering.between` needs of a store: its items' `hashes`, and some `edges` or graphs' `sizes`."""
     evidence = {"sizes": _sizes(store)} if level == "graph" else {"edges": sample_edges(store, SAMPLED_EDGES)[0]}
     return {name: torch.tensor(values) for name, values in ({"hashes": _hashes(store, level)} | evidence).items()}
+
+
+def _are_closer(store: Store, pairs: np.ndarray, others: np.ndarray) -> bool:
+    """Return whether the [n, 2] pairs clearly share more neighbours than the others, as earlier edges' ends do."""
+    csr = decode_csr(store)
+    adjacency = csr_array((np.broadcast_to(True, len(csr.col)), csr.col, csr.ptr), (store.manifest.nodes,) * 2)
+    own, by_chance = (np.log1p((adjacency[ends[:, 0]] * adjacency[ends[:, 1]]).sum(1)) for ends in (pairs, others))
+    gain = own - by_chance
+    return bool(gain.mean() > max(MIN_SHARE * own.mean(), MIN_Z_SCORE * gain.std() / len(gain) ** 0.5))
 
 
 @dataclass(frozen=True)
@@ -75,7 +88,8 @@ class Renumbering:
             return None
         shuffled = np.stack([edges[:, 0], np.roll(edges[:, 1], 1)], 1)
         recurring, by_chance = are_edges(store, np.concatenate([edges, shuffled])).reshape(2, -1).mean(1)
-        return found if recurring - by_chance >= MIN_SHARE * (1 - by_chance) else None
+        is_same = recurring - by_chance >= MIN_SHARE * (1 - by_chance) or _are_closer(store, edges, shuffled)
+        return found if is_same else None
 
     @cached_property
     def new_ids(self) -> np.ndarray:

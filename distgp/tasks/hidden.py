@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 
 from distgp.store.masked import are_edges
-from distgp.store.merge import edge_key
-from distgp.store.reader import Store
+from distgp.store.merge import edge_key, keys_of
+from distgp.store.reader import Store, matrix
 from distgp.tables.keys import mixed
-from distgp.tasks.population import is_among
+from distgp.tasks.population import is_among, positions_in
 
 #: Labelled pairs may hide about this share of a graph's edges. The rest must remain, for there to be a graph to read.
 MAX_HIDDEN_SHARE = 0.25
 #: However many edges that hides, a task keeps this many of its pairs.
 MIN_PAIRS = 256
+#: At most this often are weights and features that say nothing about any label taken to do so.
+SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,47 @@ def edges_among(store: Store, pairs: np.ndarray) -> np.ndarray:
     return distinct[are_edges(store, distinct)]
 
 
+def hiding_budget(store: Store) -> float:
+    """Return how many edges may be hidden."""
+    return MAX_HIDDEN_SHARE * store.manifest.edges / (1 if store.manifest.directed else 2)
+
+
+def own_edges_tell(store: Store, pairs: np.ndarray, tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Return whether a pair's own edge could tell its label: by being there, or by its weight, features or time.
+
+    If it cannot, the edges must stay. Labelled edges would otherwise differ from those that are asked about later.
+
+    Args:
+        store: The store whose pairs are labelled.
+        pairs: All [n, 2] pairs that are labelled or listed as a population.
+        tasks: Each task's [n, 2] training pairs, and their [n] classes or values.
+    """
+    manifest = store.manifest
+    keys = np.unique(edge_key(*pairs.T))
+    edges = store.links("edges", keys)
+    if len(edges) < len(keys) or manifest.time:
+        return True
+    columns = [edges["weight"].to_numpy()] if manifest.weighted else []
+    if manifest.edge_features:
+        columns.append(matrix(edges["x"].combine_chunks()))
+    if not columns:
+        return False
+    values = np.column_stack(columns)
+    for labelled, labels in tasks:
+        targets = labels if labels.dtype.kind == "f" else labels[:, None] == np.unique(labels)
+        own = values[positions_in(edge_key(*labelled.T), keys_of(edges))]
+        z_scores = _standard_ranks(own).T @ _standard_ranks(targets) / len(labels) ** 0.5
+        if np.square(z_scores).max() > 2 * np.log(z_scores.size * len(tasks) / SIGNIFICANCE):
+            return True
+    return False
+
+
+def _standard_ranks(values: np.ndarray) -> np.ndarray:
+    """Return each column's ranks, with a mean of 0 and a variance of 1."""
+    ranks = pd.DataFrame(values).rank()
+    return ((ranks - ranks.mean()) / ranks.std(ddof=0)).fillna(0).to_numpy()
+
+
 def affordable_pairs(store: Store, tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
     """Return a mask of each task's labelled pairs that can be used without hiding too much of the graph.
 
@@ -45,9 +89,7 @@ def affordable_pairs(store: Store, tasks: Sequence[tuple[np.ndarray, np.ndarray]
         store: The store whose edges are labelled.
         tasks: Each task's [n, 2] pairs, and their [n] groups, such as classes. Every group keeps at least one pair.
     """
-    manifest = store.manifest
-    budget = MAX_HIDDEN_SHARE * manifest.edges / (1 if manifest.directed else 2)
-    share = budget / max(len(edges_among(store, np.concatenate([pairs for pairs, _ in tasks]))), 1)
+    share = hiding_budget(store) / max(len(edges_among(store, np.concatenate([pairs for pairs, _ in tasks]))), 1)
     masks = []
     for pairs, groups in tasks:
         draws = mixed(edge_key(*np.sort(pairs, 1).T), 0).view(np.uint64) / 2.0**64

@@ -1,7 +1,7 @@
 """Translate between a user's ids and internal ones."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.log import counted, log_notes, logger
-from distgp.store.manifest import Level, TableName
+from distgp.store.manifest import Level, Manifest, TableName
 from distgp.store.reader import Store
 from distgp.tables import names
 from distgp.tables.cells import near_match
@@ -26,6 +26,8 @@ from distgp.tasks.times import TimeCells, has_times, time_column, time_like_colu
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
 #: Ids under another name are looked for in so many rows and columns.
 SEARCHED_ROWS, SEARCHED_COLUMNS = 1000, 20
+#: Returns a table's column of times, given the store's manifest and the columns of ids.
+TimeFinder = Callable[[Table, Manifest, list[str]], str | None]
 
 
 def stored_pairs(
@@ -143,7 +145,7 @@ class Ids:
         return distinct_items(items[is_known])
 
     def read_rows(
-        self, table: Table, skip_unknown: bool, may_be_sources: bool = False
+        self, table: Table, skip_unknown: bool, may_be_sources: bool = False, find_time: TimeFinder = time_column
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the item of each row of a table without labels, and a mask of the rows whose ids are in the store."""
         if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
@@ -152,7 +154,7 @@ class Ids:
             columns = [self.rows.id_column(table)]
         else:
             _, columns = item_columns(table, self.store, self.level)
-        time = time_column(table, self.store.manifest, columns, False)
+        time = find_time(table, self.store.manifest, columns)
         if time and len(columns) < len(ROLES[self.level]):
             raise InputError(f'{table.name}: links are recommended as of the store\'s latest time. Remove "{time}".')
         log_notes(filter(None, [table.warning]))

@@ -16,13 +16,21 @@ from distgp.store.masked import are_edges
 from distgp.store.reader import Store
 from distgp.tables.dialect import Hints
 from distgp.tasks import ranking
-from distgp.tasks.hidden import Hidden, affordable_pairs, are_labelled_at_their_links, edges_among
+from distgp.tasks.hidden import (
+    MIN_PAIRS,
+    Hidden,
+    affordable_pairs,
+    are_labelled_at_their_links,
+    edges_among,
+    hiding_budget,
+    own_edges_tell,
+)
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.roles import TEST, TRAIN
 from distgp.tasks.labels.table import LabelTable, TaskRows
 from distgp.tasks.later import LaterTestSet, later_rows
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.population import Population, is_among
+from distgp.tasks.population import Population, is_among, positions_in
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task, distinct, make_task
 
@@ -50,7 +58,8 @@ class TableTasks(TaskSource):
         self.population = Population(store, self.level)
         self._table_name = table.name
         self._tables = [self._checked_table(task) for task in table.tasks] if store.manifest.tables else []
-        self._use(table.tasks)
+        is_undirected = self.level == "edge" and not store.manifest.directed
+        self._use([_without_mirrors(task) for task in table.tasks] if is_undirected else table.tasks)
         checksum = hashlib.sha256(repr([self.level, self.names, [task.classes for task in self._tasks]]).encode())
         for task in self._tasks:
             checksum.update(task.items.tobytes() + task.labels.tobytes() + task.split.tobytes() + b";")
@@ -87,8 +96,8 @@ class TableTasks(TaskSource):
         populations = {}
         for task in self._tasks:
             if population := listings.get(str(task.name), self.shared_population):
-                if self._tables:
-                    population = of_kind(population, self.population.kind_of(task.items))
+                if (kind := self.population.kind_of(task.items)) is not None:
+                    population = of_kind(population, kind)
                 if population.listed is None or not len(population.listed):
                     raise InputError(f'--population: lists no item that task "{task.name}" could be about. Add some.')
                 populations[task.name] = population
@@ -118,29 +127,37 @@ class TableTasks(TaskSource):
             )
         if mixed := [task.name for task, rows in tasks if (task.split[~rows] == TEST).any()]:
             self.notes.append(
-                f'Task "{mixed[0]}" has training labels that are later than some of its test labels. So only its '
-                "latest test labels are scored, after a trial on the labels before them."
+                f'Task "{mixed[0]}" has training labels that are later than some of its test labels. So only those '
+                "test labels are scored that are among its latest labels, after a trial on the labels before them."
             )
 
     def _hide_own_edges(self) -> None:
-        """Hide the edges of all labelled pairs, and those that a ranking's positives are ranked against."""
+        """Hide the edges of all labelled and listed pairs, unless they say nothing about the labels."""
         store = self.population.store
-        listed = [self.population_of(task.name).listed for task in self._tasks if task.is_ranking]
-        if of_edges := [task for task in self._tasks if task.is_ranking and task.name not in self.populations]:
-            if len(of_edges) == len(self._tasks):
-                return  # the positives are edges just as the items are that they are ranked against
+        of_edges = [task for task in self._tasks if task.is_ranking and task.name not in self.populations]
+        listed = np.concatenate([self._tasks[0].items[:0], *(one.listed for one in set(self.populations.values()))])
+        learned = [(_learned(task), task.labels[task.split != TEST]) for task in self._tasks if not task.is_ranking]
+        pairs = np.concatenate([listed, *(task.items for task in self._tasks)])
+        if len(of_edges) == len(self._tasks) or not own_edges_tell(store, pairs, learned):
+            return
+        if of_edges:
             raise InputError(
                 f'{self._table_name}: task "{of_edges[0].name}" ranks the store\'s edges, but the edges of other '
-                "tasks' pairs have to be hidden. Tune it by itself, or give it a --population."
+                "tasks' pairs have to be hidden. Tune it by itself."
             )
+        listed = edges_among(store, listed)
+        if len(listed) > max(hiding_budget(store), MIN_PAIRS):
+            if any(task.is_ranking for task in self._tasks):
+                raise InputError(
+                    f"--population: {len(listed):,} of its pairs are edges, which is too many to hide them from a "
+                    "ranking. To rank edges, list and label nothing but edges; otherwise list fewer of them."
+                )
+            listed = listed[:0]
         groups = [(task.items, task.split + 3 * (task.labels if task.classes else 0)) for task in self._tasks]
         masks = affordable_pairs(store, groups)
-        kept = [
-            task._replace(items=task.items[rows], labels=task.labels[rows], split=task.split[rows])
-            for task, rows in zip(self._tasks, masks, strict=True)
-        ]
+        kept = [task.subset(rows) for task, rows in zip(self._tasks, masks, strict=True)]
         self._use(kept)
-        self.hidden = Hidden(edges_among(store, np.concatenate([*(task.items for task in kept), *listed])))
+        self.hidden = Hidden(edges_among(store, np.concatenate([listed, *(task.items for task in kept)])))
         if unused := sum(int((~rows).sum()) for rows in masks):
             self.notes.append(
                 f"The labelled pairs cover too many edges to hide them all. So {unused:,} random labels of "
@@ -259,6 +276,15 @@ def _ranking_note(rankings: list[TaskRows]) -> str:
 def _learned(task: TaskRows) -> np.ndarray:
     """Return the items that a task learns from. A ranking's are its positives."""
     return task.items[task.split != TEST]
+
+
+def _without_mirrors(task: TaskRows) -> TaskRows:
+    """Leave out the pairs that repeat another in reverse, so that no pair is both learned from and scored."""
+    order = task.split.argsort(kind="stable")
+    unordered = np.column_stack([np.sort(task.items[:, :2], 1), task.items[:, 2:]])
+    first = order[positions_in(unordered, unordered[order])]
+    says_more = (task.labels != task.labels[first]) & (task.split != TEST)
+    return task.subset((first == np.arange(len(first))) | says_more)
 
 
 def _size(task: TaskRows) -> int:

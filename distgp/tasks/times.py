@@ -1,10 +1,12 @@
 """The times of labels and items. A timed item is a row of its node, or its pair of nodes, and then its time."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.store.manifest import Level, Manifest
@@ -12,7 +14,7 @@ from distgp.store.schema import DAY, SECOND, TimeRange
 from distgp.tables import names
 from distgp.tables.cells import as_written, is_numeric
 from distgp.tables.table import Table
-from distgp.tables.times import read_whole_column, time_clues, time_format
+from distgp.tables.times import read_times, read_whole_column, time_clues, time_format
 
 #: As `names.plain` spells them, in order of preference.
 USUAL_NAMES = ("time", "timestamp", "date", "datetime", "asof", "cutoff")
@@ -20,6 +22,8 @@ USUAL_NAMES = ("time", "timestamp", "date", "datetime", "asof", "cutoff")
 #: later one is a placeholder or a typo, and a label with it would see its own future.
 MIN_HORIZON_DAYS = 5 * 365
 MIN_STEPS = 100
+#: A column is tested for periods in this many rows.
+SEARCHED_ROWS = 1000
 #: Other names of a question's time, such as cutoff_time or prediction_date.
 QUESTION_NAME = re.compile(r"cutoff|snapshot|^asof|^(label|predict|observ|ref|seed|anchor|index)\w*(time|date|ts|at)$")
 #: Numbers may be times under a name with one of these words.
@@ -49,15 +53,34 @@ def _names_a_question(name: str) -> bool:
 
 
 def _holds_times(table: Table, name: str, span: TimeRange | None) -> bool:
-    """Return whether a column holds dates, or numbers that stand for times under a name that says so."""
+    """Return whether a column holds dates, or numbers that stand for times by its name or by the store's times."""
     if table.type_of(name) == "dates":
         return True
-    if table.type_of(name) != "numbers" or not (_names_a_question(name) or TIME_WORDS & set(names.words(name))):
+    if table.type_of(name) != "numbers" or table.is_index(name):
         return False
-    if time_format([time_clues(table, name)]).style != "numbers":
-        return True
+    is_named = _names_a_question(name) or bool(TIME_WORDS & set(names.words(name)))
+    written = time_format([time_clues(table, name)])
+    if written.style != "numbers":
+        return is_named or written.style == "compact" or _lies_within(read_times(table, name, written, False), span)
     # Small numbers may be durations. They count as steps where the store has such times, or the name leaves no doubt.
-    return table.find("label") is not None and (_names_a_question(name) or bool(span and not span.dated))
+    is_step = is_named and (_names_a_question(name) or bool(span and not span.dated))
+    return is_step and table.find("label") is not None
+
+
+def _lies_within(times: np.ndarray, span: TimeRange | None) -> bool:
+    return bool(span and np.mean((times >= span.first) & (times <= span.last)) > 0.5)
+
+
+def _may_be_periods(table: Table, name: str, span: TimeRange) -> bool:
+    """Return whether a column could hold the store's steps, or periods in its years such as 202207 or "Q3 2022"."""
+    if not span.dated:
+        steps = table.numbers(name) if table.type_of(name) == "numbers" else np.full(1, np.nan)
+        return _lies_within(steps * SECOND, span) and np.nanmax(steps) > 1 and not table.is_index(name)
+    if pa.types.is_nested(table.array(name).type):
+        return False
+    years = "|".join(map(str, range(int(span.show(span.first)[:4]), int(span.show(span.last)[:4]) + 1)))
+    period = rf"^(\pL+\d{{0,2}}\PN?|\d\d?[-/ ])?({years})([-/ ]?\pL{{0,9}}\d{{0,2}})$"
+    return np.mean(pc.match_substring_regex(table.strings(name), period).fill_null(False).to_numpy(False)) > 0.9
 
 
 def time_like_columns(table: Table, manifest: Manifest, items: list[str]) -> list[str]:
@@ -68,7 +91,27 @@ def time_like_columns(table: Table, manifest: Manifest, items: list[str]) -> lis
     return usual + [name for name in others if _holds_times(table, name, manifest.time)]
 
 
-def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: bool) -> str | None:
+def refuse_periods(table: Table, span: TimeRange, left_out: Sequence[str], labels: Sequence[str]) -> None:
+    """Refuse labels without a time if a column may say when they hold, although no time is written like that.
+
+    That may be a column which is `left_out`, or one of several that would be taken for `labels`.
+    """
+    head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
+    tasks = [name for name in labels if len(labels) > 1 and (span.dated or TIME_WORDS & set(names.words(name)))]
+    if found := [name for name in (*left_out, *tasks) if _may_be_periods(head, name, span)]:
+        example = span.show(span.last)
+        raise InputError(
+            f'{table.name}: "{found[0]}" may say when each label holds. If so, call it "time", and write the time to '
+            f"answer at as the store does, such as {example}. If not, remove that column."
+        )
+
+
+def named_time_column(table: Table, manifest: Manifest, items: list[str]) -> str | None:
+    """Return the column of times whose name says that they are those of questions, if the table has one."""
+    return next(filter(_names_a_question, time_like_columns(table, manifest, items)), None)
+
+
+def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: bool = False) -> str | None:
     """Return the column that gives the time at which each item is labelled or asked about, if the table has one.
 
     A column that might be that time is never left out silently from labels, which would then see their own future.

@@ -47,6 +47,14 @@ def test_classes_keep_their_accuracy_on_old_and_new_nodes(tune_communities, expo
     assert own > 0.8 and accuracy(found) > own - 0.03 and accuracy(found[found.id.isin(NEW.index)]) > 0.9
 
 
+def test_so_they_do_on_the_edges_of_another_period(tune_communities, tmp_path):
+    tune_communities(labels=LABELS, out=tmp_path / "prompts")
+    rng = np.random.default_rng(7)
+    renamed = COMMUNITY.index.to_series().groupby(COMMUNITY).transform(rng.permutation)
+    later = distgp.shard(edges=edges().map(renamed.get), like=tune_communities.args[0], out=tmp_path / "later", **ALONE)
+    assert accuracy(distgp.predict(tmp_path / "prompts", store=later)) > 0.95
+
+
 def test_workers_carry_them_over_as_one_process_does(tune_communities, export, ray_executor, tmp_path):
     tune_communities(labels=LABELS, out=tmp_path / "prompts")
     alone = distgp.predict(tmp_path / "prompts", store=export, workers=1)

@@ -31,10 +31,28 @@ def tune_shop(typed_shop, tmp_path):
         ("cutoff_time", (CHURN.time - pd.Timestamp(0)) // pd.Timedelta(seconds=1)),
         ("event_ts", (CHURN.time - pd.Timestamp(0)) // pd.Timedelta(milliseconds=1)),
         ("month", CHURN.time),
+        ("ds", CHURN.time.dt.strftime("%Y%m%d")),
+        ("t", (CHURN.time - pd.Timestamp(0)) // pd.Timedelta(seconds=1)),
     ],
 )
 def test_a_time_is_found_under_other_names_and_as_a_number(tune_shop, name, written):
     pd.testing.assert_frame_equal(tune_shop(CHURN.drop(columns="time").assign(**{name: written})), tune_shop(CHURN))
+
+
+@pytest.mark.parametrize("label", ["label", "churn"])
+@pytest.mark.parametrize("written", ["%Y%m", "%b %Y", "%YQ2", "%Y-W%W", "%m/%Y", "Q2 %Y", "%Y"])
+def test_labels_with_periods_in_place_of_times_are_refused(tune_shop, written, label):
+    labels = CHURN.assign(period=CHURN.time.dt.strftime(written)).drop_duplicates("id")
+    with pytest.raises(InputError, match='"period" may say when each label holds'):
+        tune_shop(labels.drop(columns="time").rename(columns={"label": label}))
+
+
+def test_so_are_labels_with_a_stores_steps_under_another_name(tmp_path):
+    rows = pd.DataFrame({"src": range(40), "dst": np.arange(40) % 7, "step": np.arange(40) // 2})
+    store = distgp.shard(edges=rows, time="step", out=tmp_path / "store", workers=1)
+    labels = pd.DataFrame({"id": range(10), "round": 12, "label": np.arange(10) % 2})
+    with pytest.raises(InputError, match='"round" may say when each label holds'):
+        distgp.tune(store, labels=labels, method="baseline", out=tmp_path / "prompts", workers=1)
 
 
 def test_the_time_from_which_a_row_exists_is_not_the_time_to_answer_at(typed_shop, tune_shop):
@@ -88,13 +106,14 @@ RANDOM = np.random.default_rng(0)
         (RANDOM.poisson(50, 500), None),
         (RANDOM.geometric(0.1, 400), None),
         (RANDOM.integers(-500, 500, 30), None),
+        (RANDOM.integers(18, 70, 100), None),
         (np.arange(41), 41),
         (np.arange(1, 6).repeat([2, 5, 30, 60, 9]), 5),
         (RANDOM.choice(9000, 30, replace=False).repeat(5), 30),
         (np.array([200, 404, 500]), 3),
         (RANDOM.permutation(47)[:40].repeat(1 + 60 // np.arange(1, 41) ** 2), 40),
     ],
-    ids=["visits", "counts", "tail", "signed", "numbered", "stars", "codes", "few codes", "rare classes"],
+    ids=["visits", "counts", "tail", "signed", "ages", "numbered", "stars", "codes", "few codes", "rare classes"],
 )
 def test_whole_numbers_are_amounts_or_classes(tune_communities, tmp_path, labels, classes):
     table = pd.DataFrame({"id": IDS[: len(labels)], "label": labels.astype(int)})

@@ -124,10 +124,62 @@ def test_a_model_is_pretrained_again_only_if_its_store_held_the_held_out_edges(t
 
 def test_labels_on_every_edge_leave_a_graph_to_learn_from(tune_communities, tmp_path):
     labels = EDGES.assign(label=COMMUNITY[EDGES.src].to_numpy() % 2, split=np.resize(["train", "test"], len(EDGES)))
-    scores = tune_communities(labels=labels, out=tmp_path / "prompts")
+    new_pair = strangers(1).assign(label=COMMUNITY[IDS[0]] % 2, split="test")
+    scores = tune_communities(labels=pd.concat([labels, new_pair]), out=tmp_path / "prompts")
     assert scores.accuracy[0] > 0.9 and scores.labelled[0] == pytest.approx(len(EDGES) / 8, rel=0.15)
     listed = distgp.predict(tmp_path / "prompts", label=1, top=len(EDGES)).merge(labels, on=["src", "dst"])
     assert set(listed.split) == {"test"}
+
+
+def loose_groups(folder, weights=None):
+    """Shard 30 groups whose edges stay inside six times in ten. Return the edges, labelled by that, and tuning."""
+    rng = np.random.default_rng(0)
+    src = rng.integers(0, 900, 4500)
+    dst = np.where(rng.random(4500) < 0.6, 30 * rng.integers(0, 30, 4500) + src % 30, rng.integers(0, 900, 4500))
+    rows = pairs_of(rng.permutation(np.unique(np.sort(np.c_[src, dst]), axis=0))).query("src != dst")
+    rows = rows.assign(
+        label=(rows.src % 30 == rows.dst % 30).astype(int), split=np.resize(["train", "test"], len(rows))
+    )
+    stored = rows[["src", "dst"]].assign(**{"weight": weights(rows, rng)} if weights else {})
+    store = distgp.shard(edges=stored, out=folder / "store", **ALONE)
+    model = distgp.pretrain(store, out=folder / "model", **ALONE)
+    return rows, lambda **settings: distgp.tune(store, model=model, out=folder / "prompts", **settings, **ALONE)
+
+
+@pytest.mark.parametrize("weights", [None, lambda rows, rng: rng.uniform(1, 2, len(rows))], ids=["plain", "weighted"])
+def test_a_task_about_the_stores_edges_gets_its_printed_score_on_the_others(tmp_path, weights):
+    rows, tune = loose_groups(tmp_path, weights)
+    printed = tune(labels=rows[:800]).accuracy[0]
+    found = distgp.predict(tmp_path / "prompts", items=rows[800:][["src", "dst"]], workers=1)
+    assert printed > 0.85 and np.mean(found.label.to_numpy() == rows.label[800:]) == pytest.approx(printed, abs=0.03)
+
+
+def test_listing_the_stores_edges_as_the_population_of_a_ranking_hides_none(tmp_path):
+    rows, tune = loose_groups(tmp_path)
+    positives = rows.query("label == 1")[["src", "dst"]][:100]
+    alone = tune(labels=positives).auroc[0]
+    assert alone > 0.65 and tune(labels=positives, population=rows[["src", "dst"]]).auroc[0] == pytest.approx(
+        alone, abs=0.03
+    )
+    with pytest.raises(distgp.InputError, match="too many to hide"):
+        tune(labels=positives, population=pd.concat([rows[["src", "dst"]], pairs_of(np.array([[0, 0]]))]))
+
+
+def test_a_weight_that_gives_the_label_away_is_hidden(tmp_path):
+    def stars(rows, rng):
+        rows["label"] = rng.integers(0, 2, len(rows))
+        return 0.1 + 20 * rows.label
+
+    rows, tune = loose_groups(tmp_path, stars)
+    assert tune(labels=rows[:800]).auroc[0] < 0.58
+
+
+def test_a_pair_is_not_scored_on_the_label_of_its_reverse(tune_communities, tmp_path):
+    once = links_and_strangers(20).assign(split="train")
+    mirrored = once.rename(columns={"src": "dst", "dst": "src"}).assign(split=np.resize(["train", "test"], 40))
+    new = EDGES[20:21].assign(label=1, split="test")
+    scores = tune_communities(labels=pd.concat([once, mirrored, new]), out=tmp_path / "prompts")
+    assert scores.labelled[0] == 40 and pd.isna(scores.auroc[0])  # Only the new link is scored, which is one class.
 
 
 def test_drawn_tasks_do_not_read_their_label_from_an_edges_weight(tmp_path):

@@ -108,6 +108,29 @@ def test_a_timed_task_answers_for_the_items_that_are_as_active_as_its_labelled_o
     assert len(distgp.predict(tmp_path / "prompts", items=TABLES["customers"][["id"]], task="churn")) == len(idle)
 
 
+@pytest.mark.parametrize("table", ["orders", "customers"])
+def test_a_row_that_is_dated_ahead_does_not_make_everybody_else_idle(tmp_path, table):
+    store = distgp.shard(schema=shop.schema(TABLES), out=tmp_path / "store", **ALONE)
+    distgp.tune(store, labels=shop.churn(TABLES, [150, 200, 250]), method="baseline", out=tmp_path / "prompts", **ALONE)
+    before = distgp.predict(tmp_path / "prompts", label=1).set_index("id")
+    later = TABLES["orders"].placed.max() + 60 * shop.DAY
+    schema = shop.schema(TABLES)["tables"][table]
+    row = TABLES[table][:1].assign(**{schema["time"]: later}, **({"id": "new"} if table == "customers" else {}))
+    distgp.shard(schema={"tables": {table: schema | {"path": row}}}, out=store, append=True, workers=1)
+    after = distgp.predict(tmp_path / "prompts", label=1).set_index("id")
+    assert set(before.index) - set(after.index) <= set(row.get("customer", ())) and len(after) <= len(before) + 1
+    assert set(after.time) == set(before.time)
+
+
+def test_other_dates_in_it_are_not_the_time_to_answer_at(typed_shop, tune_communities, tmp_path):
+    settings = {"labels": shop.churn(TABLES, [100, 150]), "method": "baseline", "out": tmp_path / "prompts", **ALONE}
+    for name in ("contract_start", "last_order"):
+        distgp.tune(typed_shop[0], population=TABLES["customers"][["id"]].assign(**{name: "2024-06-01"}), **settings)
+        assert set(distgp.predict(tmp_path / "prompts").time) == {TABLES["orders"].placed.max()}
+    tune_communities(labels=tag("a", 0), population=HALF.assign(date="2024-06-01"), out=tmp_path / "plain")
+    assert set(distgp.predict(tmp_path / "plain").id) == set(HALF.id)
+
+
 def test_a_listed_population_overrules_that_and_may_have_times(typed_shop, tmp_path):
     settings = {"labels": shop.churn(TABLES, [100, 150]), "method": "baseline", "out": tmp_path / "prompts", **ALONE}
     some = TABLES["customers"][["id"]][:70]

@@ -12,7 +12,7 @@ from distgp.tables.dialect import Hints
 from distgp.tables.reader import read_table
 from distgp.tasks.items import Ids, distinct_items
 from distgp.tasks.labels.table import positions_by_code
-from distgp.tasks.times import has_times
+from distgp.tasks.times import named_time_column
 
 
 def read_population(
@@ -24,14 +24,12 @@ def read_population(
         source: The user's table of items, with an optional column of tasks.
         ids: The ids of the store's items at the tasks' level.
         names: The names of the tasks that the table may mention.
-        timed: Whether the tasks' labels have times. Only then may the items have times too.
+        timed: Whether the tasks' labels have times. Only then may the items have times too, under a name that says so.
         hints: How to read a text table.
         skip_unknown: Whether rows with ids that the store lacks are left out rather than refused.
     """
     table = read_table(source, "population", hints)
-    items, is_known = ids.read_rows(table, skip_unknown)
-    if has_times(items, ids.level) and not timed:
-        raise InputError(f"{table.name}: has times, but the labels have none. Remove that column.")
+    items, is_known = ids.read_rows(table, skip_unknown, find_time=named_time_column if timed else lambda *_: None)
     if (column := table.find("task")) is None:
         return {None: distinct_items(items[is_known])}
     cells = table.strings(column)

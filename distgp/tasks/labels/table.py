@@ -23,7 +23,7 @@ from distgp.tasks.labels.given import EarlierLabels, GivenLabels, merged
 from distgp.tasks.labels.multi_label import find_list
 from distgp.tasks.labels.roles import TEST, TRAIN, UNUSED, LabelRoles
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, item_codes
-from distgp.tasks.times import time_column
+from distgp.tasks.times import refuse_periods, time_column
 
 #: Under `--multi-label` every task holds a label for every item, in 8 bytes.
 MAX_MULTI_LABELS = 500_000_000
@@ -42,6 +42,10 @@ class TaskRows(NamedTuple):
     @property
     def is_ranking(self) -> bool:
         return self.classes is not None and len(self.classes) == 1
+
+    def subset(self, rows: np.ndarray) -> "TaskRows":
+        """Return the task with only some of its rows. It still has all that were `given`."""
+        return self._replace(items=self.items[rows], labels=self.labels[rows], split=self.split[rows])
 
 
 class LabelTable:
@@ -68,6 +72,11 @@ class LabelTable:
             raise InputError(f"{table.name}: the prompts' labels {had} times. Give these in the same form.")
         #: How the table was read. Unlike the `notes`, these lines are not saved.
         self.summary = [table.described(table.has_header), roles.described(table)]
+        if (span := store.manifest.time) and not self.timed:
+            refuse_periods(table, span, roles.left_out, roles.labels)
+            self.summary.append(
+                f"The labels have no times, so they hold as of {span.show(span.last)}, the store's latest."
+            )
         self.name = table.name
         self.notes: list[str] = [table.warning] if table.warning else []
         self._multi_label = multi_label
