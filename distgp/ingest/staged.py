@@ -21,6 +21,7 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.ingest.taken import InputFile
 from distgp.store.manifest import FeatureSpace, LabelColumn, Level
 from distgp.store.schema import NodeTable, Relation
 from distgp.tables.limits import MAX_FEATURES, MAX_NODES
@@ -55,8 +56,10 @@ class StagedGraph(Config):
     #: None without times; else whether they are dates.
     dated: bool | None = None
     reading: dict[str, Any] | None = None
-    #: As in the manifest. `mirrored` is known once the edges are routed.
-    inputs: list[str] = Field(default_factory=list)
+    #: The files whose rows would count twice if they were applied again, or else the hash of an object in memory.
+    files: list[InputFile] = Field(default_factory=list)
+    content: str | None = None
+    #: As in the manifest. It is known once the edges are routed.
     mirrored: bool | None = None
 
     #: For an append. The nodes from this one on are only named, and have no features of their own.
@@ -68,6 +71,11 @@ class StagedGraph(Config):
     #: Whether a collection's ids only count its nodes, and its graphs.
     numbered_nodes: bool = False
     numbered_graphs: bool = False
+
+    @property
+    def inputs(self) -> list[str]:
+        """The hashes by which a store knows this input if it comes again."""
+        return [self.content] if self.content else [file.content for file in self.files]
 
     @property
     def is_relational(self) -> bool:

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import io
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch_geometric.data import Data
 
 import distgp
 from distgp.errors import InputError
-from tests.ingest.helpers import labels, run_shard, shard_files
+from tests.ingest.helpers import labels, notes, run_shard, shard_files
 from tests.ingest.test_append import append
 from tests.ingest.test_row_times import days
 
@@ -43,7 +44,7 @@ def test_weights_follow_the_choice_which_the_store_remembers(tmp_path, overlap, 
     with pytest.raises(InputError, match=r"--overlap add .* --overlap replace"):
         append(store, edges=second)
     assert list(weights(append(store, edges=second, overlap=overlap)).values()) == expected
-    for again in (second, first):
+    for again in (second, pd.read_csv(io.StringIO(first))):
         assert list(weights(append(store, edges=again)).values()) == expected
     assert weights(append(store, edges=HEADER + "d,e,1\n"))["de"] == (8 if overlap == "add" else 1)
     assert distgp.info(store.location.uri)["overlap"] == overlap
@@ -55,6 +56,36 @@ def test_a_folder_of_daily_files_adds_only_its_new_ones(tmp_path):
     store = run_shard(tmp_path, edges=folder, overlap="add")
     (folder / "2.csv").write_text(HEADER + "a,b,2\n")
     assert weights(append(store, edges=folder))["ab"] == 3
+
+
+def test_a_newer_export_may_return_to_the_values_of_an_older_one(tmp_path):
+    def export(name, weight):
+        (tmp_path / name).write_text(HEADER + f"a,b,{weight}\n")
+        return tmp_path / name
+
+    store = run_shard(tmp_path, edges=export("1.csv", 5), overlap="replace")
+    for name, weight in [("2.csv", 7), ("3.csv", 5), ("3.csv", 7)]:
+        assert weights(append(store, edges=export(name, weight)))["ab"] == weight
+    assert weights(append(store, edges=tmp_path / "1.csv", overlap="replace"))["ab"] == 7
+    assert weights(append(store, edges=pd.read_csv(tmp_path / "1.csv"), overlap="replace"))["ab"] == 5
+
+
+def test_a_file_that_has_grown_adds_only_its_new_lines(tmp_path):
+    (folder := tmp_path / "days").mkdir()
+    (folder / "1.csv").write_text(HEADER + "a,b,5\n")
+    (today := folder / "2.csv").write_text(HEADER + "a,b,2\n")
+    store = run_shard(tmp_path, edges=folder, overlap="add")
+    for line, expected in [("c,d,3\n", 7), ("a,b,2\n", 9), ("", 9)]:
+        today.write_text(today.read_text() + line)
+        assert weights(append(store, edges=folder)) == {"ab": expected, "ba": expected, "cd": 3, "dc": 3}
+    today.write_text(today.read_text().replace("c,d,3", "c,d,4"))
+    with pytest.raises(InputError, match=r"2\.csv: .* its earlier rows have changed"):
+        append(store, edges=folder)
+
+    (log := tmp_path / "orders.csv").write_text("customer,amount\nu1,5\nu2,6\n")
+    store = run_shard(tmp_path, schema=orders(str(log)), overlap="add")
+    log.write_text(log.read_text() + "u1,5\n")
+    assert count_orders(append(store, schema=orders(str(log)))) == 3
 
 
 def test_undirected_weights_add_up_over_both_directions(tmp_path):
@@ -108,6 +139,26 @@ def test_a_corrected_row_without_a_key_does_not_count_twice(tmp_path):
             append(store, **tables(rows.assign(weight=[4, 6, 7])))
 
 
+@pytest.mark.parametrize("kind", ["rows", "edges"])
+def test_a_rolling_export_with_a_correction_or_a_new_stamp_does_not_count_twice(tmp_path, kind):
+    def tables(rows, stamp="monday"):
+        rows = rows.assign(stamp=stamp)
+        if kind == "edges":
+            return {"edges": rows.drop(columns="customer"), "time": "when", "ignore": "stamp"}
+        return {"schema": orders(rows, time="when", ignore="stamp")}
+
+    rows = pd.DataFrame({"customer": "u1", "src": 0, "dst": 1, "when": np.arange(60) // 2, "weight": np.arange(60.0)})
+    store = run_shard(tmp_path, **tables(rows[:20]))
+    for overlap in (None, "replace"):
+        with pytest.raises(InputError, match=r"none in every cell.*--overlap add.*time of the export"):
+            append(store, **tables(rows, "tuesday"), overlap=overlap)
+    for corrected in (rows.replace({"weight": {19: 99}})[16:], rows.assign(weight=rows.weight + 0.5)):
+        with pytest.raises(InputError, match=r"count twice|seem to be corrections"):
+            append(store, **tables(corrected), overlap="replace")
+    store = append(store, **tables(rows[15:]), overlap="replace")
+    assert distgp.info(store.location.uri)["relations"][0]["links"] == 60
+
+
 def test_timed_edges_that_differ_in_an_ignored_column_are_new(tmp_path):
     store = shard_files(tmp_path, edges="src,dst,when,ref\na,b,2024-01-01,1\n", time="when", ignore="ref")
     store = append(store, edges="src,dst,when,ref\na,b,2024-01-01,2\nb,a,2024-01-01,1\n")
@@ -151,10 +202,13 @@ def test_any_type_of_column_has_an_identity(tmp_path):
     assert count_orders(append(store, schema=orders(more), overlap="replace")) == 2
 
 
-def test_a_row_gets_its_link_once_its_parent_arrives(tmp_path):
+@pytest.mark.parametrize("overlap", [None, "add", "replace"])
+def test_a_row_gets_its_link_once_its_parent_arrives(tmp_path, overlap):
     rows = pd.DataFrame({"customer": ["u1", "u3"], "placed": ["2024-02-01", "2024-03-02"]})
-    store = run_shard(tmp_path, schema=orders(rows, time="placed"), unknown="skip")
-    store = append(store, schema=orders(rows, pd.DataFrame({"id": ["u1", "u2", "u3"]})))
+    store = run_shard(tmp_path, schema=orders(rows, time="placed"), unknown="skip", overlap=overlap)
+    assert "append this table's file again" in notes(store)
+    append(store, schema={"tables": {"customers": {"path": pd.DataFrame({"id": ["u3"]})}}})
+    store = append(store, schema={"tables": {"orders": {"path": rows}}})
     links = distgp.to_pyg(store.location.uri)["orders", "customer", "customers"]
     assert count_orders(store) == 2 and days(links.time) == ["2024-02-01", "2024-03-02"]
 

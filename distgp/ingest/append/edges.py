@@ -107,7 +107,10 @@ class EdgeAppender(Appender):
             self._confirmed.append(_link_columns(links)[~is_new])
         else:
             repeats = self.overlap.find_repeats(given, known, is_seen, "edges")
-            self.overlap.refuse_corrections(repeats, _places(links), _places(stored), "edges")
+            places = _places(links), _places(stored)
+            self.overlap.refuse_restamped(repeats, *places, "edges")
+            is_past = stored["time"].to_numpy() < self.store.manifest.latest
+            self.overlap.refuse_corrections(repeats, *places, "edges", is_past)
             is_new = repeats < 0
             self.counts["repeated links"] += int(np.sum(~is_new))
         links = links.filter(is_new)

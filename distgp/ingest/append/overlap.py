@@ -11,6 +11,9 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.tables.keys import mixed
 
+#: Without a choice, so many rows may equal stored ones in all that the store keeps, and still pass as further events.
+MAX_CHANCE_MATCHES = 10
+
 
 def find_matches(given: np.ndarray, stored: np.ndarray) -> np.ndarray:
     """Return for each given hash the position of a stored one that equals it, or -1. No stored one stands for two."""
@@ -30,7 +33,7 @@ class Overlap:
     source: str
     #: The value of `--overlap`, or else the one that the store remembers.
     choice: Literal["add", "replace"] | None
-    #: Whether the store has taken in every file of the input before.
+    #: Whether the input only repeats files that the store has taken in before.
     is_repeat: bool
 
     @property
@@ -57,20 +60,45 @@ class Overlap:
             raise self.undecided(f"some {what} equal those of the store")
         return repeats
 
-    def refuse_corrections(self, repeats: np.ndarray, given: np.ndarray, stored: np.ndarray, what: str) -> None:
-        """Refuse a newer export that mostly repeats the store, but has other rows in the place of some stored ones.
+    def refuse_corrections(
+        self, repeats: np.ndarray, given: np.ndarray, stored: np.ndarray, what: str, is_past: np.ndarray | bool = False
+    ) -> None:
+        """Refuse a newer export that has other rows in the place of some stored ones.
 
-        Without a key, a corrected row matches nothing, and so would count twice. `repeats` is what `find_repeats` gave,
-        and `given` and `stored` say where each row stands: at which time, and for an edge between which nodes.
+        Without a key, a corrected row matches nothing, and so would count twice. Further events may stand in the same
+        place too, but only at the store's latest time, and then they repeat fewer stored rows than they leave out.
+
+        Args:
+            repeats: What `find_repeats` gave.
+            given: Where each of the input's rows stands: at which time, and for an edge between which nodes.
+            stored: Where each of the store's rows stands.
+            what: What the rows are, for a message.
+            is_past: A mask of the stored rows that state a time of their own before the latest one.
         """
         if not self.replaces:
             return
-        new = given[repeats < 0]
-        lacking = np.isin(np.delete(stored, repeats[repeats >= 0]), new).sum()
-        if lacking and len(given) - len(new) >= max(len(new), lacking):
+        is_lacking = np.isin(stored, given[repeats < 0])
+        is_lacking[repeats[repeats >= 0]] = False
+        if 0 < is_lacking.sum() <= np.sum(repeats >= 0) or np.any(is_lacking & is_past):
             raise InputError(
                 f"{self.source}: some {what} seem to be corrections of stored ones, which an append cannot change. "
                 "Shard the whole export with --like, or append only the further rows with --overlap add."
+            )
+
+    def refuse_restamped(self, repeats: np.ndarray, given: np.ndarray, stored: np.ndarray, what: str) -> None:
+        """Refuse input that repeats no stored row, but has rows that differ from some only in cells that are not kept.
+
+        That is how a second export looks if a column holds the time of the export. `repeats` is what `find_repeats`
+        gave, and `given` and `stored` are hashes of what the store keeps of each row.
+        """
+        if self.choice == "add" or np.any(repeats >= 0):
+            return
+        if np.sum(find_matches(given, stored) >= 0) > (0 if self.replaces else MAX_CHANCE_MATCHES):
+            raise InputError(
+                f"{self.source}: some {what} nearly equal those of the store, but none in every cell, so they could "
+                "count twice. Pass --overlap add if these are further events. If this is a newer export in which a "
+                "column changes each time, such as the time of the export, shard the whole export with --like. Remove "
+                "that column from the files first, so that later exports can be appended."
             )
 
     def undecided(self, problem: str) -> InputError:

@@ -17,6 +17,7 @@ from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, check_size
 from distgp.ingest.steps import StepWorker
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store
+from distgp.store.schema import ALWAYS, NEVER
 from distgp.tables.cells import as_array
 
 #: An int32 array with the internal id of each staged node.
@@ -88,8 +89,11 @@ def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Ov
         else:
             what = f'rows of table "{table.name}", which has no key,'
             matches = overlap.find_repeats(staged[name][rows], stored, staged["seen"][rows], what)
-            if matches.max() >= 0:
-                overlap.refuse_corrections(matches, staged["time"][rows], _stored_column(store, kind, "time"), what)
+            if overlap.choice != "add" and matches.min() < 0:
+                overlap.refuse_restamped(matches, staged["hash"][rows], _stored_column(store, kind, "hash"), what)
+                times = _stored_column(store, kind, "time")
+                is_past = bool(table.time) & (times < times.max(initial=ALWAYS, where=times != NEVER))
+                overlap.refuse_corrections(matches, staged["time"][rows], times, what, is_past)
         found.append(np.r_[KindIndex(store.manifest).nodes_of(kind), -1][matches])
     return np.concatenate(found)
 

@@ -12,8 +12,9 @@ from distgp.ingest.append.overlap import Overlap
 from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
 from distgp.ingest.build.shuffle import MIRRORED_NOTE, route
 from distgp.ingest.sources.choose import open_source
-from distgp.ingest.staged import StoreOptions
+from distgp.ingest.staged import StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.ingest.taken import TakenFiles
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
@@ -44,6 +45,7 @@ class AppendRunner(Runner[str]):
             raise InputError(f"{self.target}: no store here to append to. Make it first, without --append.")
         self.store = store = Store(self.target, Manifest.read(self.target), verifies=False)
         self.overlap = settings.overlap
+        self.taken = TakenFiles(store.manifest.inputs)
         self.memory = int(settings.memory)
         self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
         self.label_type = settings.label_type
@@ -73,18 +75,17 @@ class AppendRunner(Runner[str]):
             check_fits(graph, store)
             labels = LabelMap.of(graph, store, self.label_type)
             log_notes(note for note in graph.notes if note.startswith(_NOTABLE))
-            is_repeat = bool(graph.inputs) and set(graph.inputs) <= set(store.manifest.inputs)
-            overlap = Overlap(graph.source, self.overlap or store.manifest.overlap, is_repeat)
+            overlap = self._overlap(graph)
             placement = steps.one(place_nodes, graph, store, overlap)
             graph = route(steps, graph, placement.layout, self.options, INTERNAL_IDS)
-            if graph.mirrored and store.manifest.mirrored is False and not (overlap.replaces or is_repeat):
+            if graph.mirrored and store.manifest.mirrored is False and not (overlap.replaces or overlap.is_repeat):
                 raise InputError(
                     f"{graph.source}: holds every edge in both directions with one weight, and the store's edges did "
                     "not, so it is unclear whether such an edge counts once or twice. Give each edge in one row, or "
                     "pass --overlap replace if this is a newer export."
                 )
             growth = steps.one(write_segment, graph, store, placement, labels, overlap)
-        remembered = {"overlap": overlap.choice, "inputs": list(dict.fromkeys(store.manifest.inputs + graph.inputs))}
+        remembered = {"overlap": overlap.choice, "inputs": self.taken.with_files(graph.inputs, graph.files)}
         if (manifest := (growth.manifest or store.manifest).model_copy(update=remembered)) != store.manifest:
             manifest.write(self.target)
         if graph.mirrored and growth.manifest:
@@ -95,6 +96,21 @@ class AppendRunner(Runner[str]):
             logger.info(f"Used --overlap {overlap.choice}, which the store remembers.")
         self._report(store.manifest, growth)
         return self.target.uri
+
+    def _overlap(self, graph: StagedGraph) -> Overlap:
+        """Decide whether the input is one that the store has taken in before, and so changes none of its values.
+
+        A newer export may well return to the values of an older one. So under `replace` a file is a repeat only if its
+        path held the same rows last time, and a table in memory only if the choice is not given again.
+        """
+        choice = self.overlap or self.store.manifest.overlap
+        is_repeat = bool(graph.inputs) and all(content in self.taken.contents for content in graph.inputs)
+        if choice == "add":
+            self.taken.refuse_edited(graph.files)
+        elif choice == "replace":
+            on_disk = [file for file in graph.files if file.path]
+            is_repeat &= all(file.earlier == file.content for file in on_disk) if on_disk else not self.overlap
+        return Overlap(graph.source, choice, is_repeat)
 
     def _report(self, before: Manifest, growth: Growth) -> None:
         item = "graph" if before.graphs else "row" if before.tables else "node"

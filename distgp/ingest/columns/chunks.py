@@ -8,16 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.config import Config, digest
+from distgp.config import Config
 from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.ingest.taken import InputFile, TakenFiles
 from distgp.settings import LabelType
-from distgp.store.manifest import LabelColumn
+from distgp.store.manifest import LabelColumn, Manifest
 from distgp.tables.identity import hash_rows
 from distgp.tables.keys import mixed
 from distgp.tables.names import is_unnamed, plain
+from distgp.tables.reader import TableFile
 from distgp.tables.table import Table, aligned
 
 #: Columns are judged by a sample of at most this size.
@@ -47,9 +49,13 @@ class Chunk(Config):
     first_odd: str | None = None
     highest_id: int = -1
     warning: str | None = None
-    #: If its rows have identities: the sum of the hashes of all their cells, and a hash of that over its whole file.
-    checksum: int = 0
-    file: str = ""
+    #: The file that it is a part of, if its rows have identities.
+    file: InputFile | None = None
+
+    @property
+    def seen_until(self) -> int:
+        """The store that is appended to has taken in its rows up to this line before."""
+        return self.file.seen_until if self.file else -1
 
     def load(self, worker: StepWorker) -> Table:
         data = worker.get(f"staged/{self.key}")
@@ -74,9 +80,9 @@ class StagedTable:
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
-    def inputs(self) -> list[str]:
-        """The hashes by which a store knows this table's files if they come again."""
-        return list(dict.fromkeys(chunk.file for chunk in self.chunks if chunk.file and chunk.rows))
+    def files(self) -> list[InputFile]:
+        """The files by which a store knows this table's rows if they come again."""
+        return list({chunk.file.path: chunk.file for chunk in self.chunks if chunk.file and chunk.rows}.values())
 
     @property
     def notes(self) -> list[str]:
@@ -95,24 +101,23 @@ class StagedTable:
             yield chunk, np.sort(np.random.default_rng(0).permutation(chunk.rows)[:rows])
 
 
-def _identities(table: Table, roles: Roles) -> tuple[np.ndarray, int]:
-    """Return the column `IDENTITY`, and the checksum. A column with a role counts under that, whatever its name."""
+def _identities(table: Table, roles: Roles) -> tuple[np.ndarray, np.ndarray]:
+    """Return the column `IDENTITY`, and a hash of each whole row. A column with a role counts under that role."""
     role_of = {column: role for role, column in roles.columns.items()}
     named = {column: role_of.get(column) or f":{plain(column)}" for column in roles.identity}
     exact = {column: role for column, role in named.items() if role in ("src", "dst", "time")}
     identities = hash_rows(table, {column: name for column, name in named.items() if column not in exact})
-    return identities, int(mixed(identities + hash_rows(table, exact), 0).sum())
+    return identities, mixed(identities + hash_rows(table, exact), 0)
 
 
-def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chunk:
+def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles, identities: np.ndarray | None) -> Chunk:
     graph = [roles.columns["graph"]] if "graph" in roles.columns else []
     columns = {name: table.data[name] for name in (*roles.columns.values(), *roles.labels, *roles.features)}
     for name in (*roles.id_columns, *graph):
         columns[name] = table.ids(name)
         table.refuse(np.asarray(columns[name].is_null()), name, "the id is missing. Fill it in, or remove the row.")
-    checksum = 0
-    if roles.identity:
-        columns[IDENTITY], checksum = _identities(table, roles)
+    if identities is not None:
+        columns[IDENTITY] = identities
     worker.put(f"staged/{key}", pa.table([*columns.values(), table.lines], [*columns, ""]))
     odd_ids = 0
     first_odd = None
@@ -136,31 +141,50 @@ def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles) -> Chu
         first_odd=first_odd,
         highest_id=max((pc.max(ids).as_py() or 0 for ids in integers), default=-1),
         warning=table.warning,
-        checksum=checksum,
     )
 
 
 def _copy_piece(
-    worker: StepWorker, item: tuple[str, Piece], roles: Roles, columns: list[str], first: str, what: str
+    worker: StepWorker,
+    item: tuple[str, Piece],
+    roles: Roles,
+    columns: list[str],
+    first: str,
+    what: str,
+    taken: TakenFiles,
 ) -> tuple[list[Chunk], list[LabelValues]]:
     key, piece = item
     chunks: list[Chunk] = []
     seen: list[LabelValues] = []
+    file = InputFile(what=what, path=piece.file.plain if isinstance(piece, TableFile) else None)
     for table in piece.chunks():
         if len(table.data) or table.data.column_names == columns:
             table = aligned(table, columns, first)
-            chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles))
+            identities = None
+            if roles.identity:
+                identities, hashes = _identities(table, roles)
+                file = taken.extended(file, hashes, table.lines)
+            chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles, identities))
             values = [label_values(table, name) for name in roles.labels]
             seen = [old.union(new) for old, new in zip(seen, values, strict=True)] if seen else values
     if roles.identity:
-        file = digest(what, sum(chunk.checksum for chunk in chunks) % 2**64)
+        file = taken.finished(file)
         chunks = [chunk.model_copy(update={"file": file}) for chunk in chunks]
     return chunks, seen
 
 
-def stage_table(steps: StepRunner, key: str, table: InputTable, roles: Roles) -> StagedTable:
+def stage_table(
+    steps: StepRunner, key: str, table: InputTable, roles: Roles, stored: Manifest | None = None
+) -> StagedTable:
+    """Copy a table into the scratch space. `stored` is the manifest of the store that is appended to."""
     items = [(f"{key}-{index}", piece) for index, piece in enumerate(table.pieces)]
-    shared = roles, table.head.data.column_names, table.head.name, table.what
+    shared = (
+        roles,
+        table.head.data.column_names,
+        table.head.name,
+        table.what,
+        TakenFiles(stored.inputs if stored else ()),
+    )
     if isinstance(table.pieces[0], MemoryTable):
         copied = [steps.here(_copy_piece, items[0], *shared)]
     else:

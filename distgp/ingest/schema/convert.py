@@ -63,8 +63,6 @@ class _SlicePlan:
     labels: list[LabelColumn]
     integer_ids: bool
     reading: ColumnReading
-    #: The hashes of its files that the store has taken in before.
-    seen: set[str]
 
 
 def _choose_columns(
@@ -100,7 +98,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
         columns[f"label_{index}"] = encode_labels(rows, name, plan.labels[index])
     keys = worker.get(f"staged/keys-{chunk.key}")
     columns["row"] = keys["row"] if "row" in keys.column_names else np.zeros(chunk.rows, np.int64)
-    columns["seen"] = np.full(chunk.rows, chunk.file in plan.seen)
+    columns["seen"] = rows.lines <= chunk.seen_until
     hashes = (keys if table.key else targets)["hash"].to_numpy()
     texts = [column for column in table.columns if column.type == "text"]
     for column in () if table.key else texts:  # their embeddings differ in the last digits between batches
@@ -193,7 +191,7 @@ class SchemaConverter:
             relations=relations,
             dated=dated if any(table.time for table in kinds) else None,
             notes=self.notes + describe_labels({"node": self.labels}),
-            inputs=[file for table in staged.values() for file in table.inputs],
+            files=[file for table in staged.values() for file in table.files],
             has_identities=self.has_identities,
             linked_rows=links.LINKED_ROWS if self.appends_to else None,
         )
@@ -209,7 +207,7 @@ class SchemaConverter:
         if not opened.spec.key:
             roles.identity, is_whole = identity_columns(self.stored, opened.name, opened.input, roles)
             self.has_identities &= is_whole
-        staged = stage_table(self.steps, f"table{kind}", opened.input, roles)
+        staged = stage_table(self.steps, f"table{kind}", opened.input, roles, self.stored)
         if staged.name != f"the {opened.input.what} table":
             named = [one.model_copy(update={"origin": f'table "{opened.name}": {one.origin}'}) for one in staged.chunks]
             staged = replace(staged, chunks=named)
@@ -313,7 +311,10 @@ class SchemaConverter:
             for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
                 if count:
                     place = f'column "{column}" of table "{linked.table.name}"'
-                    self.notes.append(f"Dropped {counted(count, 'link')} to missing rows in {place}.")
+                    self.notes.append(
+                        f"Dropped {counted(count, 'link')} to missing rows in {place}. If those rows arrive later, "
+                        "append this table's file again to fill the links in."
+                    )
 
     def _relations(self, tables: list[LinkedTable]) -> list[Relation]:
         return [
@@ -327,8 +328,7 @@ class SchemaConverter:
         numbers = [own[name] for name in linked.links]
         spec = self.opened[kind].spec
         reading = ColumnReading(self.text_model, self.stored is not None, set(spec.types))
-        seen = {chunk.file for chunk in linked.chunks} & set(self.stored.inputs if self.stored else ())
-        plan = _SlicePlan(linked, numbers, spec.label, self.labels, integer_ids, reading, seen)
+        plan = _SlicePlan(linked, numbers, spec.label, self.labels, integer_ids, reading)
         written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
         self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
         return written

@@ -176,8 +176,8 @@ def _tables(
     roles = assign_roles(settings, tables)
     encoders = {}
     has_identities = True
+    stored = appends_to.manifest if appends_to else None
     if roles[0].columns.keys() & {"weight", "time", "smiles"}:  # other rows do no harm if they come twice
-        stored = appends_to.manifest if appends_to else None
         roles[0].identity, has_identities = earlier.identity_columns(stored, tables[0].what, tables[0], roles[0])
     for table, own, flagged in zip(tables, roles, flagged_columns(settings, tables), strict=True):
         if like and (encoder := earlier.earlier_encoder(like, table, own, options.dtype)):
@@ -197,7 +197,9 @@ def _tables(
         raise InputError(f'{source}: has no column "smiles". Name it with --smiles, or give --edges too.')
 
     def stage(steps: StepRunner) -> StagedGraph:
-        staged = [stage_table(steps, f"table{index}", table, roles[index]) for index, table in enumerate(tables)]
+        staged = [
+            stage_table(steps, f"table{index}", table, roles[index], stored) for index, table in enumerate(tables)
+        ]
         if settings.edges is None:
             graph = stage_molecules(steps, source, staged[0], options.dtype, settings.label_type)
         elif late := late_headers(tables, staged, settings.header):
@@ -207,7 +209,7 @@ def _tables(
             staged = without_false_labels(staged)
             reading = (options.dtype, text_model, tables[0].first_id, encoders, like, appends_to)
             graph = TableConverter(steps, staged, settings, *reading).run(source, matrix)
-        graph = graph.model_copy(update={"inputs": staged[0].inputs, "has_identities": has_identities})
+        graph = graph.model_copy(update={"files": staged[0].files, "has_identities": has_identities})
         described = {table.what: (table, own.roles) for table, own in zip(tables, staged, strict=True)}
         return earlier.with_reading(graph, settings, described)
 
@@ -220,7 +222,7 @@ def _tables(
 
 def _from_objects(content: str, stage: Callable[[StepRunner], StagedGraph]) -> Source:
     """`content` is a hash of the object, by which the store knows it if it comes again."""
-    return Source({"data": content}, lambda steps: stage(steps).model_copy(update={"inputs": [content]}))
+    return Source({"data": content}, lambda steps: stage(steps).model_copy(update={"content": content}))
 
 
 def open_source(

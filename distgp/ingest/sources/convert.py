@@ -1,7 +1,7 @@
 """The steps that turn chunks of the user's node and edge tables into slices."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -164,8 +164,8 @@ class EdgeColumns:
     labels: Sequence[LabelColumn]
     collection: bool
     times: EdgeTimes | None = None
-    #: The hashes of the input's files that the store has taken in before.
-    seen: Collection[str] = ()
+    #: Whether the store has taken in some of the input's rows before.
+    has_seen_rows: bool = False
 
 
 def convert_edges(
@@ -185,8 +185,8 @@ def convert_edges(
         if plan.times:
             columns |= plan.times.columns(table, roles.columns["time"])
             columns["row"] = table.data[IDENTITY]
-        if plan.seen:
-            columns["seen"] = np.full(count, chunk.file in plan.seen)
+        if plan.has_seen_rows:
+            columns["seen"] = table.lines <= chunk.seen_until
         if plan.weighted:
             weights = np.zeros(count) if held else table.numbers(roles.columns["weight"])
             columns["weight"] = weight_column(weights, table.place)

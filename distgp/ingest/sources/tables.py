@@ -308,9 +308,9 @@ class TableConverter:
                 raise InputError(f"{staged.name}: has other label columns than {main.name}. Make them agree.")
         self.labels["edge"] = infer_labels([main, *labelled], self.settings.label_type)
         encoder, embeds = self._encoder(main, resolver, self.edge_features)
-        seen = set(main.inputs) & set(self.stored.store.manifest.inputs if self.stored else ())
+        has_seen_rows = any(chunk.seen_until >= 0 for chunk in main.chunks)
         weighted = "weight" in main.roles.columns
-        plan = convert.EdgeColumns(weighted, encoder, embeds, self.labels["edge"], collection, times, seen)
+        plan = convert.EdgeColumns(weighted, encoder, embeds, self.labels["edge"], collection, times, has_seen_rows)
         sizes: dict[str, int] = {}
         for staged in self.edge_tables:
             shared = staged.roles, resolver, plan, staged.what == "hold_out"
