@@ -1,5 +1,6 @@
 """Tell real times from placeholders and typos, such as 9999-12-31, Unix time 0, or 2204 for 2024."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,11 @@ SAMPLED = 256
 MANY_TIMES = 50
 #: More times than this, and than this share of all, are too many to be typos.
 MAX_TYPOS, MAX_TYPO_SHARE = 3, 0.1
+#: So many rows on one instant make it a placeholder, if no other time lies within half a year and this many usual gaps.
+MIN_CROWD, MIN_CROWD_GAPS = 10, 20
 _WAY_OUT = "pass --time-range FIRST,LAST with the first and the last time that can be real"
+#: From some of a chunk's distinct times to the number of rows that have each.
+TimeSample = dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,19 @@ class TimeWindow:
         """Return the times that `read_times` gave, with `NEVER` for those that are blank or outside the window."""
         return np.where((times >= self.first) & (times <= self.last), times, NEVER)
 
+    def span(self, samples: Sequence[TimeSample], dated: bool) -> TimeRange | None:
+        """Return the range of the real times among some samples, or None if there are none."""
+        real = [time for sample in samples for time in sample if self.first <= time <= self.last]
+        return TimeRange(first=min(real), last=max(real), dated=dated) if real else None
 
-def sample_times(times: np.ndarray) -> list[int]:
+
+def sample_times(times: np.ndarray) -> TimeSample:
     """Return a few hundred of the distinct times, among them the earliest and the latest."""
     times = np.sort(times[times != ALWAYS])
     distinct = times[np.diff(times, prepend=ALWAYS) > 0]  # many times faster than np.unique, which hashes
-    return np.unique(np.r_[distinct[:SAMPLED], distinct[:: len(distinct) // SAMPLED + 1], distinct[-SAMPLED:]]).tolist()
+    chosen: np.ndarray = np.r_[distinct[:SAMPLED], distinct[:: len(distinct) // SAMPLED + 1], distinct[-SAMPLED:]]
+    rows = np.searchsorted(times, chosen, "right") - np.searchsorted(times, chosen)
+    return dict(zip(chosen.tolist(), rows.tolist(), strict=True))
 
 
 def _are_placeholders(times: np.ndarray, dated: bool) -> np.ndarray:
@@ -50,6 +62,21 @@ def _are_placeholders(times: np.ndarray, dated: bool) -> np.ndarray:
         return is_placeholder_number(times / SECOND)
     is_near = (np.abs(times[:, None] - PLACEHOLDERS) <= DAY).any(axis=1)  # a zone may have shifted it
     return is_near | (times < PLACEHOLDERS[0]) | (times > PLACEHOLDERS[-1])
+
+
+def _are_lone_crowds(times: np.ndarray, rows: np.ndarray, stored: TimeRange | None) -> np.ndarray:
+    """Return a mask of the sorted dates that have many rows and stand alone, as 2000-01-01 does for "unknown".
+
+    More than a few such dates are a series, such as one of yearly rows. In an append, only those before the store's
+    times count, because its next rows may well come on one day after a long pause.
+    """
+    gaps = np.diff(times)
+    usual_gap = DAY if stored else np.median(gaps) if len(gaps) else np.inf
+    nearest = np.minimum(np.r_[np.inf, gaps], np.r_[gaps, np.inf])
+    is_crowd = (rows >= MIN_CROWD) & (nearest > max(YEAR / 2, MIN_CROWD_GAPS * usual_gap))
+    if is_crowd.sum() > MAX_TYPOS:
+        return np.zeros(len(times), bool)
+    return is_crowd & (times < stored.first) if stored else is_crowd
 
 
 def _longest_gap(span: int, count: int, dated: bool, is_placeholder: bool, is_late: bool) -> float:
@@ -83,7 +110,7 @@ def _grown(times: np.ndarray, placeholders: np.ndarray, first: int, last: int, d
 
 
 def find_window(
-    source: str, samples: Sequence[list[int]], dated: bool, given: Sequence[str] | None, stored: TimeRange | None
+    source: str, samples: Sequence[TimeSample], dated: bool, given: Sequence[str] | None, stored: TimeRange | None
 ) -> TimeWindow:
     """Decide which times are real, and refuse the input if too many are in doubt.
 
@@ -94,20 +121,24 @@ def find_window(
         given: The value of `--time-range`, which overrules the evidence.
         stored: Under `--append`, the range of the store's times.
     """
-    times = np.unique(np.array([time for sample in samples for time in sample], np.int64))
+    rows = Counter[int]()
+    for sample in samples:
+        rows.update(sample)
+    times = np.array(sorted(rows), np.int64)
     placeholders = _are_placeholders(times, dated)
     usual = times[~placeholders]
     if not len(times) or not (len(usual) or stored or given):
         return TimeWindow()
     span = stored or TimeRange(first=int(times[0]), last=int(times[-1]), dated=dated)
+    suspects = placeholders | (dated & _are_lone_crowds(times, np.array([rows[time] for time in times]), stored))
     if given:
         first, last = sorted(read_time(time, "--time-range", span) for time in given)
         window = TimeWindow(first, last)
     elif stored:
-        window = _grown(times, placeholders, stored.first, stored.last, dated, min(len(usual), MANY_TIMES - 1))
+        window = _grown(times, suspects, stored.first, stored.last, dated, min(len(usual), MANY_TIMES - 1))
     else:
         quarter = min(max(len(usual) // 4, 1), (len(usual) - 1) // 2)
-        window = _grown(times, placeholders, int(usual[quarter]), int(usual[-1 - quarter]), dated, len(usual))
+        window = _grown(times, suspects, int(usual[quarter]), int(usual[-1 - quarter]), dated, len(usual))
 
     is_outside = window.apply(times) == NEVER
     if not is_outside.any():

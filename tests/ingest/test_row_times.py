@@ -1,5 +1,7 @@
 """A store never drops or invents a time, and keeps no date that may have been overwritten."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,6 +59,68 @@ def test_another_date_is_a_feature_only_if_the_schema_says_so(tmp_path, spelling
 )
 def test_dates_among_words_and_a_last_year_are_left_out_too(tmp_path, column):
     assert graph_of(tmp_path, shop(column))["customers"].x.shape == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("churn_year", [None, 2024, None, 2025]),
+        ("exit", [0, 2024, 0, 2024]),
+        ("cancel_yyyymm", [None, 202403, 202411, None]),
+        ("cancel_excel_date", [None, 45400, 45410.5, None]),
+        ("cancelled", ["no", "no", "no", "Aug 2024"]),
+        ("lapsed", ["2024Q1", "2024Q3", None, None]),
+    ],
+)
+def test_years_months_and_numbered_days_are_dates_too(tmp_path, name, cells):
+    store = run_shard(tmp_path, schema=shop({name: cells}))
+    assert distgp.to_pyg(store.location.uri)["customers"].x.shape == (4, 1)
+    kept_as = re.search(rf"types: \{{{name}: (\w+)", notes(store))[1]
+    kept = run_shard(tmp_path, schema=shop({name: cells}, tables={"customers": {"types": {name: kept_as}}}))
+    assert [column.name for column in kept.manifest.tables[0].columns] == ["age", name]
+
+
+def test_past_years_and_numbers_that_resemble_dates_stay_features(tmp_path):
+    columns = {
+        "birth_year": [1990, 2024, 1975, 2001],
+        "graduation_year": [2010, 2023, 1999, 2020],
+        "rent": [1990, 2024, 2050, 2001],
+        "last_price": [2024, 2024, 2024, 2025],
+        "rent_per_month": [1990, 2024, 2050, 2001],
+        "zip": [45300, 45310, 45402, 45300],
+        "income_last_year": [45300, 38000, 52000, 41000],
+    }
+    data = graph_of(tmp_path, shop(columns, {"year": 2024}))
+    assert data["customers"].x[:, 1:].T.tolist() == list(columns.values()) and data["orders"].x.shape == (4, 1)
+
+
+def test_a_year_of_a_node_beside_timed_edges_is_no_feature(tmp_path):
+    nodes = pd.DataFrame({"id": range(4), "birth_year": [1990, 1990, 1975, 2001], "exit_year": [2024, 2025] * 2})
+    edges = pd.DataFrame({"src": range(4), "dst": 0, "when": DAYS})
+    assert run_shard(tmp_path, edges=edges, nodes=nodes, time="when").manifest.node_features.names == ["birth_year"]
+
+
+@pytest.mark.parametrize("key", [None, "no"])
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"yearID": 2024},
+        {"period": [202401, 202402, 202402, 202403, 202403]},
+        {"opened": [45300, 45301, 45310, 45340, 45341]},
+        {"month": ["2024-01", "2024-02", "2024-02", "2024-03", "2024-03"]},
+        {"month": "Jan 2024"},
+        {"week": pd.date_range("2024-01-01", periods=5, freq="7D")},
+    ],
+)
+def test_events_that_only_a_period_or_a_number_dates_are_refused(tmp_path, column, key):
+    tickets = {"path": pd.DataFrame({"no": range(5), "customer": 0} | column), "links": {"customer": "customers"}}
+    with pytest.raises(InputError, match=r'table "tickets": has .* but no "time".*write its last day'):
+        run_shard(tmp_path, schema=shop(tables={"tickets": tickets | {"key": key}}))
+
+
+def test_a_month_that_is_named_as_the_time_counts_from_its_first_day(tmp_path):
+    data = graph_of(tmp_path, shop(orders={"placed": ["2024-01", "2024-02"] * 2}))
+    assert days(data["orders"].time) == ["2024-01-01", "2024-02-01"] * 2
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -176,6 +240,23 @@ def test_a_placeholder_or_a_typo_counts_as_blank(tmp_path, spelling, stray):
     assert distgp.info(store)["time_range"] == {"first": "2024-01-01", "last": "2024-01-03"}
     run_shard(tmp_path, edges=edges[2:].assign(dst=8, when=[written[3], stray]), out=store, append=True)
     assert distgp.info(store)["time_range"] == {"first": "2024-01-01", "last": "2024-01-04"}
+
+
+def test_many_rows_on_one_lone_day_count_as_blank_unless_such_days_are_a_series(tmp_path):
+    def edges(*times):
+        return pd.DataFrame({"src": range(10), "dst": 99}).merge(pd.DataFrame({"when": times}), how="cross")
+
+    def first_time(rows, **settings):
+        store = run_shard(tmp_path, edges=rows, time="when", overlap="add", **settings)
+        return distgp.info(store.location.uri)["time_range"]["first"]
+
+    rows = edges("2001-01-01", *DAYS.strftime("%F"))
+    assert first_time(rows, out=tmp_path / "store") == "2024-01-01"
+    assert first_time(edges("2015-06-01", "2024-01-05"), out=tmp_path / "store", append=True) == "2024-01-01"
+    assert first_time(rows, time_range="2000-01-01,2030-01-01") == first_time(rows[:20]) == "2001-01-01"
+    assert first_time(edges("2000-01-01", "2010-01-01", "2020-01-01")) == "2000-01-01"
+    years = [f"{year}-01-01" for year in range(2010, 2015)]
+    assert first_time(edges(*years, *pd.date_range("2024-01-01", periods=30).strftime("%F"))) == "2010-01-01"
 
 
 def test_a_range_overrules_which_times_are_real(tmp_path):

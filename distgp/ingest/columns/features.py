@@ -145,7 +145,8 @@ def _problem(
         return "is empty", True
     numeric = feature.kind == "number"
     is_step = is_timed and numeric and dates.is_named_like_a_step(name)
-    if is_step or ((is_timed or not numeric) and dates.date_format(sample, name)):
+    periods = dates.find_periods(sample, name) if is_timed and not dates.names_own_year(name) else None
+    if is_step or (periods and periods.is_certain) or ((is_timed or not numeric) and dates.date_format(sample, name)):
         return "looks like a date", True
     if numeric:
         values = to_numbers(sample.array(name), sample.decimal)[0]

@@ -12,7 +12,7 @@ from distgp.errors import InputError
 from distgp.ingest.columns.features import Feature, classify, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.sources.text import embed_texts
-from distgp.store.schema import ALWAYS, DAY, Column, TimeFormat
+from distgp.store.schema import ALWAYS, DAY, Column, TimeFormat, TimeRange
 from distgp.tables import dates, names
 from distgp.tables.cells import MISSING_WORDS, blanked, holds_amounts, is_list, to_numbers
 from distgp.tables.keys import hash_keys, read_keys
@@ -50,8 +50,19 @@ class ColumnChoice(Config):
     #: Whether it is left out for holding dates, and whether those could be the times of the table's rows.
     is_unused_date: bool = False
     may_be_time: bool = False
-    #: Whether it is a number that says in which year its rows lie.
-    holds_years: bool = False
+    #: What its dates are, if they are not plain days, and the type that would keep them.
+    unit: str | None = None
+    kept_as: str = "date"
+    #: For a number or a category that may hold dates. The store's times decide whether it is left out.
+    periods: dates.Periods | None = None
+
+    def within(self, span: TimeRange, is_timed: bool) -> "ColumnChoice":
+        """Return the choice for a store with these times. A table that `is_timed` may repeat the year of its rows."""
+        if not (self.column and self.periods and self.periods.may_tell_future(span)):
+            return self
+        if is_timed and dates.names_own_year(self.name):
+            return self
+        return ColumnChoice(name=self.name, is_unused_date=True, unit=self.periods.unit, kept_as=self.column.type)
 
 
 def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_steps: bool) -> ColumnChoice:
@@ -72,14 +83,16 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
     if not written and has_steps and dates.is_named_like_a_step(name) and sample.type_of(name) == "numbers":
         written = TimeFormat(style="numbers")
     if written:
-        return ColumnChoice(name=name, is_unused_date=True, may_be_time=dates.may_be_row_time(sample, name, written))
+        unit = dates.coarse_unit(sample, name, written)
+        may_be_time = not unit and dates.may_be_row_time(sample, name, written)
+        return ColumnChoice(name=name, is_unused_date=True, may_be_time=may_be_time, unit=unit)
     if (feature := classify(sample, name)) is None:
         return ColumnChoice(name=name, reason=f"holds {cells.type}")
     if feature.kind == "vector":
         return ColumnChoice(name=name, column=Column(name=name, type="vector", width=feature.width))
     is_number = names.bookkeeping(name) != "looks like an id" and holds_amounts(cells, sample.decimal)
     column = _declared_column(sample, name, "number" if is_number else "category")
-    return ColumnChoice(name=name, column=column, holds_years=dates.holds_years(sample, name))
+    return ColumnChoice(name=name, column=column, periods=dates.find_periods(sample, name))
 
 
 def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column:

@@ -31,12 +31,12 @@ from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.manifest import LabelColumn, Manifest
 from distgp.store.reader import Store
-from distgp.store.schema import Column, NodeTable, Relation, TimeFormat
+from distgp.store.schema import Column, NodeTable, Relation, TimeFormat, TimeRange
 from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
-from distgp.tables.time_window import find_window
+from distgp.tables.time_window import TimeSample, TimeWindow, find_window
 from distgp.tables.times import time_format
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
@@ -143,7 +143,7 @@ class SchemaConverter:
         self.text_model = ""
         self.labels: list[LabelColumn] = []
         self.notes: list[str] = []
-        self.time_samples: list[list[int]] = []
+        self.time_samples: list[TimeSample] = []
 
     def run(self, source: str) -> StagedGraph:
         staged = {kind: self._stage(kind) for kind in self.opened}
@@ -158,16 +158,23 @@ class SchemaConverter:
                 staged[kind] = self._stage(kind)
                 formats[kind] = self._time_format(kind, staged[kind])
             if kind in self.opened:
-                tables.append(self._read(kind, first, staged[kind], formats[kind], choices[kind]))
+                tables.append(self._read(kind, first, staged[kind], formats[kind]))
             else:
                 tables.append(self._without_rows(kind, first))
-        nodes = sum(linked.rows for linked in tables)
-        check_size(source, nodes, max(linked.table.width for linked in tables))
         dated = links.check_alike(source, tables)
         if self.like and self.like.time and not self.time_samples:
             dated = self.like.time.dated
+        stored = self.stored.time if self.stored else None
+        window = find_window(source, self.time_samples, dated, self.settings.time_range, stored)
+        if span := (self.like.time if self.like else window.span(self.time_samples, dated)):
+            self._leave_out_periods(source, choices, span)
+        for kind in self.opened:
+            columns = self._columns(kind, staged[kind], choices[kind])
+            tables[kind] = replace(tables[kind], table=tables[kind].table.model_copy(update={"columns": columns}))
+        nodes = sum(linked.rows for linked in tables)
+        check_size(source, nodes, max(linked.table.width for linked in tables))
         self._link(tables)
-        self._settle_times(source, tables, dated, list(guessed))
+        self._settle_times(tables, window, list(guessed))
 
         relations = self._relations(tables)
         written: list[_Slices] = []
@@ -241,9 +248,14 @@ class SchemaConverter:
             )
         return guessed
 
-    def _read(
-        self, kind: int, first: int, staged: StagedTable, written: TimeFormat | None, choices: list[ColumnChoice]
-    ) -> LinkedTable:
+    def _leave_out_periods(self, source: str, choices: dict[int, list[ColumnChoice]], span: TimeRange) -> None:
+        """Leave out the years and months that reach into the store's times, and refuse events that only they date."""
+        for kind, opened in self.opened.items():
+            choices[kind] = [choice.within(span, bool(opened.spec.time)) for choice in choices[kind]]
+        if not self.like:
+            self._guess_times(source, choices)
+
+    def _read(self, kind: int, first: int, staged: StagedTable, written: TimeFormat | None) -> LinkedTable:
         opened = self.opened[kind]
         spec = opened.spec
         self.notes += staged.notes
@@ -252,7 +264,7 @@ class SchemaConverter:
             key=spec.key,
             time=spec.time,
             time_format=written,
-            columns=self._columns(kind, staged, choices),
+            columns=[],
             labels=self._labels(kind, staged),
         )
         read = self.steps.map("Reading keys", links.read_keys_and_times, staged.chunks, table)
@@ -261,9 +273,7 @@ class SchemaConverter:
         columns = sorted(spec.links, key=str.casefold)  # so that a schema's order of links changes nothing
         return LinkedTable(table, first, staged.chunks, {name: self.kinds.index(spec.links[name]) for name in columns})
 
-    def _settle_times(self, source: str, tables: list[LinkedTable], dated: bool, guessed: list[str]) -> None:
-        stored = self.stored.time if self.stored else None
-        window = find_window(source, self.time_samples, dated, self.settings.time_range, stored)
+    def _settle_times(self, tables: list[LinkedTable], window: TimeWindow, guessed: list[str]) -> None:
         blanks = self.steps.one(row_times.settle_times, tables, window, guessed, self.appends_to)
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):
@@ -354,9 +364,11 @@ def _summary(opened: OpenedTable, columns: list[Column], choices: list[ColumnCho
             said.append(f"{plural} {listing(names)}")
     said += [f'left out "{choice.name}", which {choice.reason}' for choice in choices if choice.reason]
     notes = [f'Table "{opened.name}": {"; ".join(said)}.'] if said else []
-    if dates := [choice.name for choice in choices if choice.is_unused_date]:
+    if dates := [choice for choice in choices if choice.is_unused_date]:
+        left_out = listing([choice.name for choice in dates])
+        declared = f"types: {{{dates[0].name}: {dates[0].kept_as}}}"
         notes.append(
-            f'Table "{opened.name}": left out the dates in {listing(dates)}, because a date that was overwritten later '
-            f'would give the future away. To keep one that never changes, add "types: {{{dates[0]}: date}}".'
+            f'Table "{opened.name}": left out the dates in {left_out}, because a date that was overwritten later '
+            f'would give the future away. To keep one that never changes, add "{declared}".'
         )
     return notes

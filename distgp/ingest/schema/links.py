@@ -15,7 +15,7 @@ from distgp.store.schema import ALWAYS, NodeTable
 from distgp.tables.cells import MISSING_WORDS, NEAR_IDS, near_match
 from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.table import Table
-from distgp.tables.time_window import sample_times
+from distgp.tables.time_window import TimeSample, sample_times
 from distgp.tables.times import read_times
 
 #: Under `--append`: the `hash`, `time`, `exists_from` and `node` of the store's rows that are linked to.
@@ -41,7 +41,7 @@ class LinkedTable:
         return slice(self.first + chunk.start, self.first + chunk.start + chunk.rows)
 
 
-def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> tuple[bool, list[int]]:
+def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> tuple[bool, TimeSample]:
     """Save a chunk's times, and its keys or identities. Return whether its keys are integers, and some times."""
     rows = chunk.load(worker)
     columns = {"time": np.full(chunk.rows, ALWAYS)}

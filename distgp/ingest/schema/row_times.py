@@ -21,6 +21,10 @@ from distgp.tables.time_window import TimeWindow
 TIMES, EXISTS_FROM = "staged/times", "staged/exists-from"
 #: A column was wrongly taken for the time if more than this share of the linked rows are linked to before it.
 MAX_EARLY_SHARE = 0.05
+_WRITE_DAYS = (
+    "A time is written as a date, and its row is seen from that day on. So for a week, a month or a year, write its "
+    "last day."
+)
 
 
 def _way_out(column: str) -> str:
@@ -49,18 +53,12 @@ def undeclared_times(
         undated = [specs[table].links.values() for table in dates if not dates[table]]
         parents = {parent for targets in undated if len(targets) > 1 for parent in targets}
         events += [table for table in dates if dates[table] and table in parents and table not in events]
-        for table in (table for table in dates if not dates[table] and specs[table].links and not specs[table].key):
-            if years := [one.name for one in choices[table] if one.holds_years]:
-                raise InputError(
-                    f'{source}, table "{table}": has years in "{years[0]}", but no "time", so its rows would be seen '
-                    'before their year. Give it a "time", written like those of the other tables. If the year does not '
-                    f'say when a row came to be, add "types: {{{years[0]}: number}}".'
-                )
     for table in events:
         first, *others = dates[table]
         if others or not first.may_be_time:
-            problem = f'has dates in {listing([one.name for one in dates[table]])}, but no "time"'
-            raise InputError(f'{source}, table "{table}": {problem}. {_way_out(first.name)}')
+            problem = f'has {first.unit or "dates"} in {listing([one.name for one in dates[table]])}, but no "time"'
+            hint = f"{_WRITE_DAYS} " if first.unit else ""
+            raise InputError(f'{source}, table "{table}": {problem}. {hint}{_way_out(first.name)}')
     return {table: dates[table][0].name for table in events}
 
 

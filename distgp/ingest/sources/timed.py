@@ -14,7 +14,7 @@ from distgp.store.schema import ALWAYS, NEVER, TimeFormat, TimeRange
 from distgp.tables.cells import as_array
 from distgp.tables.keys import hash_keys, mixed
 from distgp.tables.table import Table
-from distgp.tables.time_window import TimeWindow, find_window, sample_times
+from distgp.tables.time_window import TimeSample, TimeWindow, find_window, sample_times
 from distgp.tables.times import TimeClues, read_time, read_times, time_clues, time_format
 
 
@@ -38,7 +38,7 @@ def chunk_clues(worker: StepWorker, chunk: Chunk, column: str) -> TimeClues:
     return time_clues(chunk.load(worker), column)
 
 
-def _survey(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[list[int], int]:
+def _survey(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[TimeSample, int]:
     """Return a sample of a chunk's times, and how many are blank."""
     times = read_times(chunk.load(worker), column, written)
     return sample_times(times), int(np.sum(times == ALWAYS))
@@ -61,10 +61,9 @@ def edge_times(
     notes = window.notes
     if count := sum(blanks):
         notes += (f'Warning: kept {counted(count, "edge")} with a blank "{column}", which no answer at a time sees.',)
-    real = [time for sample in samples for time in sample if window.first <= time <= window.last]
-    if settings.hold_out_after is None or not real:
+    span = window.span(samples, dated)
+    if settings.hold_out_after is None or not span:
         return EdgeTimes(written, window, notes=notes)
-    span = TimeRange(first=min(real), last=max(real), dated=dated)
     cutoff = read_time(settings.hold_out_after, "--hold-out-after", span)
     if not span.first <= cutoff < span.last:
         raise InputError(
