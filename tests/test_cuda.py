@@ -205,7 +205,7 @@ def test_meta_learning_agrees_with_the_cpu(small_store, small_model, tmp_path):
     starts = []
     for device in ("cpu", "cuda"):
         out = distgp.meta(small_store, model=small_model, out=tmp_path / device, device=device, workers=1, **quick)
-        starts.append(Start.load(out, Model.load(small_model)).tensors)
+        starts.append(Start.load(out, Model.load(small_model).description).tensors)
     assert_close(*starts, atol=1e-2, rtol=1e-2)
 
 

@@ -195,11 +195,13 @@ def test_a_collection_and_text_ids_come_back(tmp_path):
     assert found.id[found.edge_index.numpy()].tolist() == [["ann"], ["bob"]]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_neighbor_loader_gives_from_the_stores_what_it_gives_from_data(tmp_path, dtype):
+@pytest.mark.parametrize(("dtype", "zeros"), [("float32", 0), ("float16", 0), ("float32", 500)])
+def test_neighbor_loader_gives_from_the_stores_what_it_gives_from_data(tmp_path, dtype, zeros):
     pytest.importorskip("pyg_lib")
-    store = distgp.shard(dataset=random_data(1), out=tmp_path / "store", parts=2, dtype=dtype, workers=1)
-    conv = pyg.SAGEConv(4, 3)
+    data = random_data(1)
+    data.x = torch.nn.functional.pad(data.x, (0, zeros))  # Features that are mostly zero are cached sparse.
+    store = distgp.shard(dataset=data, out=tmp_path / "store", parts=2, dtype=dtype, workers=1)
+    conv = pyg.SAGEConv(4 + zeros, 3)
     loaders = [NeighborLoader(distgp.to_pyg(store), [-1, -1], batch_size=8, is_sorted=True)]
     loaders.append(NeighborLoader(distgp.pyg_stores(store), [-1, -1], batch_size=8, input_nodes=torch.arange(30)))
     for expected, found in zip(*loaders, strict=True):

@@ -14,7 +14,8 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.log import muted
-from distgp.prediction.query import PromptsOnStore, Query
+from distgp.prediction.opened import PromptsOnStore
+from distgp.prediction.query import Query
 from distgp.prediction.selection import saved_tasks
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question

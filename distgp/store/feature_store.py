@@ -14,7 +14,6 @@ class FeatureStore(ABC):
     def __init__(self, fingerprint: str, width: int) -> None:
         #: Of the content. Those of the arrays that are derived from this one build on it.
         self.fingerprint = fingerprint
-        self.key = fingerprint  # the name that released programs use
         self.width = width
 
     @abstractmethod

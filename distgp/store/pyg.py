@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch_geometric.data import Data, EdgeAttr, EdgeLayout, FeatureStore, GraphStore, HeteroData, TensorAttr
 
 from distgp.errors import InputError
 from distgp.store.cache import cached_array
-from distgp.store.decode import decode_csr, decode_features
+from distgp.store.decode import cached_features, decode_csr, decode_features
 from distgp.store.flat import flat_columns
 from distgp.store.history import CachedColumns, decode_node_column
 from distgp.store.kinds import KindIndex
@@ -137,7 +138,10 @@ class PygFeatureStore(FeatureStore):
         super().__init__()
         if store.manifest.tables:
             raise InputError(f"{store.location}: is a typed graph, which pyg_stores does not serve. Use to_pyg.")
-        self._tensors = {"x": torch.from_numpy(decode_features(store))}
+        features = cached_features(store)
+        self._tensors: dict[str, Any] = {
+            "x": torch.from_numpy(features) if isinstance(features, np.ndarray) else features
+        }
         if (labels := _labels(store, "node", "nodes")) is not None:
             self._tensors["y"] = labels
 
@@ -147,7 +151,11 @@ class PygFeatureStore(FeatureStore):
     def _get_tensor(self, attr: TensorAttr) -> Tensor | None:
         if attr.attr_name not in self._tensors:
             return None
-        rows = self._tensors[attr.attr_name][slice(None) if attr.index is None else attr.index]
+        values = self._tensors[attr.attr_name]
+        index = slice(None) if attr.index is None else attr.index
+        if isinstance(values, csr_array):
+            return torch.from_numpy(values[index.numpy() if isinstance(index, Tensor) else index].toarray())
+        rows = values[index]
         return rows.float() if rows.is_floating_point() else rows
 
     def _get_tensor_size(self, attr: TensorAttr) -> tuple[int, ...]:

@@ -179,7 +179,7 @@ def test_a_pair_is_not_scored_on_the_label_of_its_reverse(tune_communities, tmp_
     mirrored = once.rename(columns={"src": "dst", "dst": "src"}).assign(split=np.resize(["train", "test"], 40))
     new = EDGES[20:21].assign(label=1, split="test")
     scores = tune_communities(labels=pd.concat([once, mirrored, new]), out=tmp_path / "prompts")
-    assert scores.labelled[0] == 40 and pd.isna(scores.auroc[0])  # Only the new link is scored, which is one class.
+    assert scores.labelled[0] == 40 and "auroc" not in scores  # Only the new link is scored, which is one class.
 
 
 def test_drawn_tasks_do_not_read_their_label_from_an_edges_weight(tmp_path):
