@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distgp.errors import InputError
+from distgp.executor import pause
 from distgp.prediction.answers import Answers, Reasons
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.tasks.task import Examples
@@ -51,6 +52,7 @@ class Explainer:
             examples = self._examples(task)
             size = min(BLOCK, VALUES_AT_ONCE // (len(examples.items) if examples else 1))
             for rows in (slice(first, min(first + size, stop)) for first in range(start, stop, size)):
+                pause()
                 reasons.append(self._reasons(task, examples, answers.items[rows], answers.classes[rows]))
         return answers._replace(reasons=reasons)
 

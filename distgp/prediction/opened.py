@@ -62,6 +62,7 @@ class PromptsOnStore:
         self.has_own_items = saved.is_own(store) or renumbering is not None
         self.reader = PromptReader(saved.folder, warm, renumbering, saved.record.method in CARRIED)
         self.ids = Ids(unmasked(store), saved.record.level, indexed=warm)
+        self.all_items = Population(self.ids.store, saved.record.level)
         self.choice = lru_cache(KEPT_CHOICES)(self._choice)
         self.listed = lru_cache(KEPT_CHOICES)(self._listed)
 
@@ -72,7 +73,7 @@ class PromptsOnStore:
             return None
         if self.saved.record.version == 1:
             logger.warning("these prompts do not record their labelled items, so lists may hold them. Tune again.")
-        return Population(self.ids.store, self.saved.record.level)
+        return self.all_items
 
     def _listed(self, name: str) -> Population:
         """Return a population that the user has listed, with the ids that its items have in this store."""
@@ -80,7 +81,7 @@ class PromptsOnStore:
             raise InputError(
                 f"{self.saved.name} are about a population of another store's items. Name this one's with --items."
             )
-        return Population(self.ids.store, self.saved.record.level).listing(items)
+        return self.all_items.listing(items)
 
     def _choice(self, names: tuple[str, ...] | None, label: str | None, all_classes: bool, timed: bool) -> Choice:
         saved = self.saved

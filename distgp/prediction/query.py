@@ -19,7 +19,6 @@ from distgp.prediction.scope import ActiveItems, before_strays
 from distgp.prediction.selection import SavedTask
 from distgp.prediction.top_items import TopItems
 from distgp.prediction.top_links import TopLinks
-from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
 from distgp.tables.dialect import Hints
 from distgp.tasks.times import has_times, with_times
@@ -143,7 +142,7 @@ class Query:
 
     def _active(self, group: Group, items: np.ndarray) -> _Part:
         tasks = [self.tasks[index] for index in self._choice.groups[group]]
-        graph = LocalGraph(self.store)
+        graph = self.prompts.all_items.graph
         if (earlier := before_strays(graph, tasks, items)) is not None:
             assert graph.manifest.time
             items = earlier

@@ -22,6 +22,7 @@ from distgp.settings import Question
 from distgp.store.manifest import Manifest
 from distgp.store.records import PromptsRecord
 from distgp.tables.dialect import Hints
+from distgp.tasks.activity import idle_times
 from distgp.tuning.saved import SavedPrompts
 
 
@@ -47,6 +48,11 @@ class Snapshot:
             prompts.reader.labelled(task)
         if prompts.population:
             _ = prompts.population.kinds
+        if prompts.has_own_items:
+            for name in {task.population for task in self.saved.tasks if task.population}:
+                prompts.listed(name)
+        if self.saved.record.timed:  # A top list reads the history, whose files may be gone by then.
+            idle_times(prompts.all_items.graph, np.zeros((1, 2), np.int64))
         if rows := prompts.ids.rows:
             first = np.concatenate([rows.nodes_of(rows.names.index(str(name)))[:1] for name in self._tables])
         else:

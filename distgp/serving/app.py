@@ -25,6 +25,8 @@ from distgp.settings import Question
 TOKEN_VARIABLE = "DISTGP_TOKEN"
 #: An answer is turned into JSON in pieces of so many rows.
 JSON_ROWS = 2048
+#: A list of links is chosen from about this many scored candidates.
+LINK_CANDIDATES = 250
 _PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 408, 413, 422, 503)}
 
 
@@ -60,6 +62,8 @@ def _answer(snapshot: Snapshot, request: PredictRequest) -> bytes:
 def _size(snapshot: Snapshot, request: PredictRequest) -> int:
     """Estimate a request's work, as the number of items times the number of tasks."""
     items = snapshot.prompts.store.manifest.nodes if request.items is None else len(request.items)
+    if snapshot.saved.record.links and not any(item.dst is not None for item in request.items or ()):
+        items *= max(LINK_CANDIDATES, request.top or 0)
     explained = (request.top or items) * request.explain * messages.MAX_ROWS // messages.MAX_EXPLAINED_ROWS
     return (items + explained) * len(request.tasks or snapshot.saved.tasks)
 

@@ -57,6 +57,8 @@ def _limited(receive: Receive) -> Receive:
         except TimeoutError:
             detail = f"The body did not arrive within {CLIENT_SECONDS} seconds."
             raise HTTPException(408, detail, {"Connection": "close"}) from None
+        if deadline and message["type"] == "http.disconnect":
+            raise HTTPException(499, "The client has gone.")
         if not message.get("more_body"):
             deadline = None
         size += len(message.get("body", b""))

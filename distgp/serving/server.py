@@ -10,11 +10,14 @@ from distgp.log import logger
 from distgp.prediction.snapshot import LivePrompts
 from distgp.serving.app import build_app
 from distgp.serving.connection import Connection
+from distgp.serving.messages import CLIENT_SECONDS
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
 
 #: After SIGTERM, requests in flight get so long. Kubernetes kills a pod after 30.
 GRACE_SECONDS = 25
+#: The kernel takes only this much of an answer ahead of its client, so that `Connection` sees a slow one's progress.
+UNSENT_BYTES = 1 << 16
 
 
 def url(host: str, port: int) -> str:
@@ -38,10 +41,12 @@ def serve_here(settings: ServeSettings, token: str | None) -> None:
         ws="none",
         log_level="warning",
         proxy_headers=False,
+        timeout_keep_alive=CLIENT_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
     server = uvicorn.Server(config)
     with _listener(settings.host, settings.port) as listener, awaiting_stop(server.handle_exit):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, UNSENT_BYTES)
         logger.info(f"Serving on {url(settings.host, listener.getsockname()[1])}, with its routes at /docs.")
         server.run([listener])

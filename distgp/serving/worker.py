@@ -38,6 +38,7 @@ class Worker:
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1, "distgp-predict")
         self.waiting: list[_Job] = []
+        self._is_busy = False
         self._lock = threading.Lock()
 
     async def answer(self, compute: Callable[[], bytes], size: int, hang_up: Callable[[], Awaitable]) -> bytes:
@@ -68,7 +69,19 @@ class Worker:
             if len(alike) >= (MAX_WAITING if job.size < LARGE_SIZE else MAX_WAITING_LARGE):
                 raise HTTPException(503, "Too many requests are waiting. Try again shortly.", {"Retry-After": "1"})
             self.waiting.append(job)
-        self.thread.submit(self._run, job)
+            if not self._is_busy:
+                self._is_busy = True
+                self.thread.submit(self._work)
+
+    def _work(self) -> None:
+        """Answer requests until none waits. Only `waiting` holds them, so one that is dropped frees its memory."""
+        while True:
+            with self._lock:
+                self._is_busy = bool(self.waiting)
+                if not self._is_busy:
+                    return
+                job = self.waiting[0]
+            self._run(job)
 
     def _take(self, job: _Job) -> bool:
         """Remove a job from the queue, and return whether it was still there."""

@@ -172,7 +172,8 @@ class Manifest(Document):
     time: TimeRange | None = None
     #: How its input was read, which `shard --like` repeats.
     reading: dict[str, Any] | None = None
-    #: A hash of the rows of each input file whose rows would count twice if it were applied again.
+    #: A hash of the rows of each input file whose rows would count twice if it were applied again. For each path
+    #: there is also an entry "PATH:ROWS:HASH", which `ingest/taken.py` describes.
     inputs: list[str] = Field(default_factory=list)
     #: The latest value of `--overlap`.
     overlap: Literal["add", "replace"] | None = None

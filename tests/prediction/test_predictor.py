@@ -62,3 +62,14 @@ def test_lists_of_items_unknown_ids_and_refresh(tune_communities, tmp_path):
     assert predictor.predict(items, skip_unknown=True).id.tolist() == [IDS[0]]
     assert predictor.refresh() and not predictor.refresh()
     assert predictor.predict(items).label.tolist() == [1, 1, 0, 0] and predictor.tasks.task.tolist() == ["a", "b"]
+
+
+def test_a_top_list_of_active_items_outlives_the_store_and_the_cache(typed_shop, tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
+    store = shutil.copytree(typed_shop[0], tmp_path / "store")
+    question = {"task": "churn", "label": "1", "top": 5}
+    predictor = distgp.Predictor(typed_shop[2], store=store)
+    expected = distgp.predict(typed_shop[2], store=store, **question)
+    shutil.rmtree(store)
+    shutil.rmtree(tmp_path / "cache")
+    pd.testing.assert_frame_equal(predictor.predict(**question), expected, atol=1e-4)

@@ -1,6 +1,8 @@
 """A real server under large requests, too many requests, and clients that stall or leave."""
 
+import http.client
 import select
+import time
 from contextlib import ExitStack
 
 import pandas as pd
@@ -13,6 +15,7 @@ from tests.serving.servers import serving
 pytest.importorskip("fastapi")
 SMALL = {"items": [{"id": IDS[0]}], "tasks": ["quick0"]}
 ENDLESS = {"top": 1}
+LONG_ANSWER = {"items": [{"id": name} for name in IDS], "all_classes": True}
 #: It shortens the limits, and makes every top list propagate labels without end, so that no test depends on timing.
 PRELUDE = """
 import resource
@@ -63,7 +66,7 @@ def test_clients_that_stall_are_dropped(server):
         server.sent(head) as half_headers,
         server.sent(head + b"Content-Length: 9\r\n\r\n{") as half_body,
         server.sent(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /hea") as second_request,
-        server.sent({"items": [{"id": IDS[0]}] * 5000, "all_classes": True}) as never_reads,
+        server.sent(LONG_ANSWER) as never_reads,
     ):
         assert silent.recv(1) == half_headers.recv(1) == b""
         assert half_body.recv(12) == b"HTTP/1.1 408"
@@ -71,6 +74,39 @@ def test_clients_that_stall_are_dropped(server):
         assert select.select([never_reads], [], [], 120)[0]
         process = psutil.Process(server.process.pid)
         server.wait_for(lambda: [one.status for one in process.net_connections()] == ["LISTEN"])
+
+
+def test_a_client_that_reads_slowly_gets_its_whole_answer(server):
+    with server.sent(LONG_ANSWER) as connection:
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        body = b""
+        while piece := response.read(1 << 14):
+            body += piece
+            time.sleep(0.1)
+        assert len(body) == int(response.headers["content-length"]) > 700_000
+
+
+def test_dropped_requests_do_not_stay_in_memory_behind_a_long_one(server):
+    process = psutil.Process(server.process.pid)
+    large = ENDLESS | {"items": [{"id": IDS[0]}] * 5000}
+
+    def send_and_hang_up(times):
+        for _ in range(times):
+            with server.sent(large):
+                server.wait_for(lambda: server.metric("distgp_waiting_requests") == 1)
+            server.wait_for(lambda: server.metric("distgp_waiting_requests") == 0)
+        return process.memory_info().rss
+
+    with server.sent(ENDLESS):
+        before = send_and_hang_up(5)
+        assert send_and_hang_up(25) - before < 25e6  # Each of them takes about 2.5 MB.
+
+
+def test_a_client_that_leaves_within_its_body_is_counted_as_gone(server):
+    before = server.metric('distgp_requests_total.*status="499"}')
+    server.sent(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{").close()
+    server.wait_for(lambda: server.metric('distgp_requests_total.*status="499"}') > before)
 
 
 def test_more_stalled_connections_than_descriptors_shut_nobody_out(server):
