@@ -72,7 +72,8 @@ def views_of(tmp_path_factory):
             earlier = pd.DataFrame(np.random.default_rng(3).integers(0, 2, (COUNT, 4))).add_prefix("tag")
             labels = earlier.rename_axis("id" if level == "node" else "graph").reset_index()
             path = distgp.meta(store, model=model, method="auto", labels=labels, steps=20, out=folder / "start")
-            start = Start.load(path, Model.load(model)).tensors | {"trust": torch.tensor(1.0)}  # for all its views
+            start = Start.load(path, Model.load(model).description).tensors
+            start |= {"trust": torch.tensor(1.0)}  # for all its views
         spec = TunerSpec("auto", {}, Model.load(model), LocalGraph(Store.open(store)), level, start=start)
         return spec.tuner._views, spec.tuner._level.survey.sample
 
