@@ -1,5 +1,6 @@
 """No view of the default tuner finds signal in noise, or reads a test label. Each is tried alone, with a start."""
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 
@@ -123,17 +124,22 @@ def test_shuffling_test_labels_changes_no_view(views_of, kind):
 @pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
 def test_from_random_positives_every_ranker_scores_chance_and_its_prompt_agrees(views_of, kind, large, monkeypatch):
+    """Cross-validated scores are not independent, so one draw varies more than `chance` allows. Four are averaged."""
     monkeypatch.setattr(labels_view, "RANKING_WORK", 0 if large else 1e12)
     views, _ = views_of(kind, False)
-    _, items = task_and_test_items(kind)
     zeros = torch.zeros(100, dtype=torch.long)
-    folds = Folds.of(Task("noise", [1], Examples(items[:100], zeros)), zeros)
-    rankers = [(view, ranker) for view in views for ranker in view.rank(folds, items[100:])]
-    assert ("labels_nearby" in {view.name for view, _ in rankers}) == (large and kind == "nodes")
-    for view, ranker in rankers:
-        fits = torch.cat([folds.fold, torch.arange(300) % folds.count])
-        out_of_sample = ranker.scores[fits, torch.arange(400)]
-        assert roc_auc_score(np.arange(400) < 100, out_of_sample) == chance(300), view.name
-        total = torch.zeros(1, 1, 300)
-        view.bind([[(torch.tensor(1.0), ranker.tensors)]], 1)(total, items[100:])
-        torch.testing.assert_close(total[0, 0], ranker.scores[-1, 100:], atol=1e-2, rtol=1e-3, msg=view.name)
+    aurocs = defaultdict(list)
+    for draw in range(4):
+        items = task_and_test_items(kind)[1].roll(100 * draw, 0)
+        folds = Folds.of(Task("noise", [1], Examples(items[:100], zeros)), zeros)
+        rankers = [(view, ranker) for view in views for ranker in view.rank(folds, items[100:])]
+        assert ("labels_nearby" in {view.name for view, _ in rankers}) == (large and kind == "nodes")
+        for view, ranker in rankers:
+            fits = torch.cat([folds.fold, torch.arange(300) % folds.count])
+            out_of_sample = ranker.scores[fits, torch.arange(400)]
+            aurocs[view.name, ranker.name].append(roc_auc_score(np.arange(400) < 100, out_of_sample))
+            total = torch.zeros(1, 1, 300)
+            view.bind([[(torch.tensor(1.0), ranker.tensors)]], 1)(total, items[100:])
+            torch.testing.assert_close(total[0, 0], ranker.scores[-1, 100:], atol=1e-2, rtol=1e-3, msg=view.name)
+    for name, found in aurocs.items():
+        assert np.mean(found) == chance(600), name
