@@ -19,13 +19,12 @@ PRETRAINING = {"hidden": 16, "fanout": [3, 3], "batch_size": 32, "steps": 10, "d
 #: Tuners that train by steps take only these few, so that rounding has no time to grow.
 TUNING_STEPS = 5
 
-#: "torch" is the keyed sampler, under the name that every release knows.
 CURVES = [
-    f"{method}/{data}/{sampler}" for method in OBJECTIVES for data in DATASETS for sampler in ("torch", "pyg-lib")
+    f"{method}/{data}/{sampler}" for method in OBJECTIVES for data in DATASETS for sampler in ("keyed", "pyg-lib")
 ]
 #: Only an encoder this wide starts as the floor.
 FLOOR_WIDTH = 32
-CURVES += [f"{method}/{data}/torch/floor" for method in ("graphprompt", "adgcl", "gft", "graphcl") for data in DATASETS]
+CURVES += [f"{method}/{data}/keyed/floor" for method in ("graphprompt", "adgcl", "gft", "graphcl") for data in DATASETS]
 SCORES = [*(f"{method}/{level}" for method in TUNERS for level in ("node", "edge", "graph")), "gppt/node"]
 
 
@@ -42,7 +41,7 @@ class Runs:
             store = distgp.shard(dataset=dataset, out=folder / data, parts=2, workers=1)
             self.stores[data] = store
             out = folder / f"{data}-model"
-            self.models[data] = distgp.pretrain(store, out=out, preset="walks", sampler="torch", **PRETRAINING)
+            self.models[data] = distgp.pretrain(store, out=out, preset="walks", sampler="keyed", **PRETRAINING)
 
     def curve(self, name):
         method, data, sampler, *floor = name.split("/")
