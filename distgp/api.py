@@ -634,7 +634,8 @@ def pyg_encoder(build: "Callable[..., nn.Module]") -> "type[Layer]":
 
 def register_encoder(name: str, layer: "type[Layer]") -> None:
     """Make `pretrain(encoder=name)` stack this layer. Register it again in any program that opens such a model."""
-    from distgp.nn.encoder import ENCODERS, Layer
+    from distgp.nn.encoder import ENCODERS
+    from distgp.nn.layers.convolutions import Layer
 
     ENCODERS.add(name, layer, Layer)
 

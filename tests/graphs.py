@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from distgp.formats.manifest import Manifest
 from distgp.ingest.arrays import Arrays
 from distgp.ingest.build.builder import build_store
 from distgp.ingest.sources.arrays import stage_arrays
@@ -14,7 +15,6 @@ from distgp.io.output import open_output
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.padded_trees import sample_padded_trees
 from distgp.sampling.sampler import Sampler
-from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
 
 

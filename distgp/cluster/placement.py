@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from distgp.formats.manifest import Manifest
 from distgp.settings import Placement
-from distgp.store.manifest import Manifest
 
 #: The share of the smallest host's memory that a store may fill. The rest is for embeddings, batches and shards.
 MEMORY_SHARE = 0.5

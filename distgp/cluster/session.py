@@ -11,11 +11,11 @@ import psutil
 from distgp.cluster import devices, runtime
 from distgp.cluster.placement import choose
 from distgp.executor import Executor, S
+from distgp.formats.manifest import Manifest
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.runner import R, Runner
 from distgp.settings import StageSettings
-from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
 
 if TYPE_CHECKING:  # Ray is imported only once it is needed, and `shard` does without torch

@@ -177,7 +177,7 @@ class ShardedGraph(Graph):
         self._caches: dict[str, RowCache] = {}
 
     def __reduce__(self) -> tuple:
-        return ShardedGraph, (self.store, self.shards, self.executor, self.local_edges), {"on_demand": self.on_demand}
+        return ShardedGraph, (self.store, self.shards, self.executor, self.local_edges)
 
     @cached_property
     def topology(self) -> GraphStore:

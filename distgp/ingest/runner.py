@@ -3,6 +3,7 @@
 from functools import partial
 
 from distgp.executor import Executor
+from distgp.formats.manifest import Manifest
 from distgp.ingest.build.builder import build_store
 from distgp.ingest.like import check_like
 from distgp.ingest.sources.choose import open_source
@@ -12,7 +13,6 @@ from distgp.io.output import Output
 from distgp.log import counted, log_notes, logger
 from distgp.runner import FolderRunner
 from distgp.settings import ShardSettings
-from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
 
 

@@ -21,9 +21,9 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, LabelColumn, Level
+from distgp.formats.schema import NodeTable, Relation
 from distgp.ingest.taken import InputFile
-from distgp.store.manifest import FeatureSpace, LabelColumn, Level
-from distgp.store.schema import NodeTable, Relation
 from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 
 GRAPHS = "staged/graphs"

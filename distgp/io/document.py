@@ -1,7 +1,7 @@
 """The versioned JSON file that describes, and completes, each saved folder."""
 
 import json
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
@@ -63,6 +63,11 @@ class Document(Config):
         (folder / self.FILE).write(json.dumps(content, indent=1).encode())
 
     @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        """Return the content of a file of this format version as the current version would hold it."""
+        return content
+
+    @classmethod
     def found_in(cls, folder: Location) -> bool:
         return folder.is_folder() and (folder / cls.FILE).exists()
 
@@ -87,7 +92,7 @@ class Document(Config):
             raise NewerFormat(
                 f"{file}: format version {version} is newer than this distgp reads ({cls.VERSION}). Upgrade distgp."
             )
-        document = cls.parse(content, str(file))
+        document = cls.parse(cls.migrated(content, version), str(file))
         if version < cls.VERSION:
             document._older_version = version
         return document

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import fingerprint
-from distgp.nn.derived.rows import LazyRows, MappedRows
+from distgp.ops.derived import Keep, LazyRows, MappedRows
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
@@ -101,8 +101,8 @@ class FeatureMap:
     def width(self, width_in: int) -> int:
         return self(torch.zeros(1, width_in)).shape[1]
 
-    def rows(self, graph: Graph) -> FeatureStore:
-        return self.lazy_rows(graph).kept() if self.tensors else graph.features
+    def rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
+        return keep(self.lazy_rows(graph)) if self.tensors else graph.features
 
     def lazy_rows(self, graph: Graph) -> LazyRows:
         recipe = ["features", fingerprint(self.tensors)]

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint
-from distgp.nn.derived.neighbourhoods import NeighbourhoodRows, OnWholeGraphs, span_block
-from distgp.nn.derived.rows import LazyRows, MappedRows, Workspace
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.layers.convolutions import Layer
-from distgp.nn.sparse import aggregate, pool
+from distgp.ops.derived import Keep, LazyRows, MappedRows, NeighbourhoodRows, OnWholeGraphs, Workspace, span_block
+from distgp.ops.sparse import aggregate, pool
 from distgp.sampling.base import NodeSamplerInput
 from distgp.sampling.batches import Block, SparsityPattern, to_device
 from distgp.sampling.graph import Compute, Graph
@@ -28,9 +27,9 @@ EGO_MEMBERS = 1 << 24
 PROBE_NODES = 64
 
 
-def embed(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
+def embed(graph: Graph, encoder: Encoder, x: FeatureStore, keep: Keep = LazyRows.stored) -> FeatureStore:
     """What the encoder, in eval mode, gives on the whole graph with every neighbour."""
-    return embedded_rows(graph, encoder, x).kept()
+    return keep(embedded_rows(graph, encoder, x))
 
 
 def embedded_rows(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
@@ -129,7 +128,9 @@ class _LayerRows(NeighbourhoodRows):
         return compute
 
 
-def context_sums(graph: Graph, h: FeatureStore, hops: int, how: str = "sum") -> FeatureStore:
+def context_sums(
+    graph: Graph, h: FeatureStore, hops: int, how: str = "sum", keep: Keep = LazyRows.stored
+) -> FeatureStore:
     """For each node, the "sum" or "mean" of `h` over the set of nodes within `hops` of it, itself included."""
 
     def one_hop(table: Tensor, block: Block) -> Tensor:
@@ -151,7 +152,7 @@ def context_sums(graph: Graph, h: FeatureStore, hops: int, how: str = "sum") -> 
     if not hops:
         return h
     if hops == 1:
-        return NeighbourhoodRows(graph, ["context", how], h.width, one_hop, h).kept()
+        return keep(NeighbourhoodRows(graph, ["context", how], h.width, one_hop, h))
     return graph.derive(["context", h.fingerprint, hops, how], h.width, many_hops)
 
 

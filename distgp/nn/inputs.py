@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from distgp.formats.records import Inputs
 from distgp.io.tensors import Tensors, fingerprint
-from distgp.nn.derived.propagation import PropagatedRows, propagate_block
-from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import FeatureMap, deviation, fit_feature_map, unit
 from distgp.nn.smoothness import trust_in_neighbours
+from distgp.ops.derived import Keep, LazyRows, MappedRows
+from distgp.ops.pagerank import PropagatedRows, propagate_block
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, to_device
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
-from distgp.store.records import Inputs
 
 FLOOR_INPUTS = ("propagated", "counts")
 #: The floor's personalised PageRank.
@@ -62,8 +62,8 @@ def _mixed(x: Tensor, z: Tensor, fitted: Tensors) -> Tensor:
     return _direction(_centred(z, fitted["centre"]) + fitted["own_weight"] * _centred(x, fitted["own_centre"]))
 
 
-def _propagated(graph: Graph, x: FeatureStore) -> FeatureStore:
-    return PropagatedRows(graph, x, STEPS, RESTART).kept()
+def _propagated(graph: Graph, x: FeatureStore, keep: Keep = LazyRows.stored) -> FeatureStore:
+    return keep(PropagatedRows(graph, x, STEPS, RESTART))
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,15 @@ class InputMap:
         extra = DEGREE_COLUMNS if self.kind == "counts" else len(self.tensors.get("floor_centre", ()))
         return extra + self.features.width(width_in)
 
-    def rows(self, graph: Graph) -> FeatureStore:
+    def rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
         """[nodes, width] for a whole store."""
-        x = self.features.rows(graph)
+        x = self.features.rows(graph, keep)
         if self.kind == "propagated":
-            arrays = [x, _propagated(graph, x)]
+            arrays = [x, _propagated(graph, x, keep)]
             if "floor_centre" in self.tensors:
-                arrays.append(_propagated(graph, UNIT_ROWS.lazy_rows(graph)))
+                arrays.append(_propagated(graph, UNIT_ROWS.lazy_rows(graph), keep))
             recipe = ["propagated inputs", fingerprint(self.tensors)]
-            return MappedRows(graph, recipe, self.width(graph.features.width), self._joined, *arrays).kept()
+            return keep(MappedRows(graph, recipe, self.width(graph.features.width), self._joined, *arrays))
         if self.kind != "counts":
             return x
 

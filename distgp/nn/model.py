@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import FeatureSpace, Manifest
+from distgp.formats.prompts import GivenModel
+from distgp.formats.records import ModelRecord, StructureRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, fingerprint, load_tensors, prefixed, save_tensors, under
@@ -18,13 +21,12 @@ from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import FeatureMap
 from distgp.nn.inputs import InputMap, fit_input_map
 from distgp.nn.structure import StructureSolver
+from distgp.ops.derived import Keep, LazyRows
 from distgp.sampling import keys
 from distgp.sampling.batches import Block
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
-from distgp.store.manifest import FeatureSpace, Manifest
 from distgp.store.reader import Store
-from distgp.store.records import GivenModel, ModelRecord, StructureRecord
 from distgp.store.structure import Structure
 
 WEIGHTS = "weights.safetensors"
@@ -178,13 +180,15 @@ class Model:
         )
         return executor.once(self.adapted, graph)
 
-    def sampler(self, graph: Graph, device: torch.device | str = "cpu", keyed: bool = True) -> Sampler:
+    def sampler(
+        self, graph: Graph, device: torch.device | str = "cpu", keyed: bool = True, keep: Keep = LazyRows.stored
+    ) -> Sampler:
         """Batches of the graph as this model's encoder takes them."""
         self.check_plain("this use")
         mapping = self.input_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
         return Sampler(
-            graph, mapping.rows(graph), self.record.fanout, torch.device(device), "keyed" if keyed else "pyg-lib"
+            graph, mapping.rows(graph, keep), self.record.fanout, torch.device(device), "keyed" if keyed else "pyg-lib"
         )
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from distgp.nn.encoder import Encoder
-from distgp.nn.layers.convolutions import Gcn, inverse_root
-from distgp.nn.sparse import aggregate, row_sum
+from distgp.nn.layers.convolutions import Gcn
+from distgp.ops.sparse import aggregate, inverse_root, row_sum
 from distgp.sampling.backends import kernels
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 

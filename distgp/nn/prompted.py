@@ -19,7 +19,7 @@ from torch import Tensor
 from distgp.nn.encoder import Encoder
 from distgp.nn.pooled_gcn import PooledGcn, can_pool
 from distgp.nn.readout import UNCHANGED, Normaliser
-from distgp.nn.sparse import aggregate, row_sum
+from distgp.ops.sparse import aggregate, row_sum
 from distgp.sampling.batches import Block, DegreeInfo, GraphBatch, SparsityPattern, TreeBatch
 from distgp.store.feature_store import FeatureStore
 from distgp.store.ragged import to_ptr

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from distgp.nn.derived.neighbourhoods import neighbour_means
 from distgp.nn.features import unit
+from distgp.ops.derived import neighbour_means
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from distgp.executor import Executor
+from distgp.formats.records import StructureRecord
 from distgp.io.location import Location
 from distgp.log import progress
-from distgp.nn.derived.rows import LazyRows, Workspace
-from distgp.nn.sparse import aggregate, row_sum
+from distgp.ops.derived import LazyRows, Workspace
+from distgp.ops.sparse import aggregate, row_sum
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import Neighbours
-from distgp.store.records import StructureRecord
 from distgp.store.structure import Structure
 
 #: τ, as a share of the mean degree.

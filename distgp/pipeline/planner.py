@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from distgp.config import did_you_mean, digest
 from distgp.errors import InputError
 from distgp.experiments import experiment
+from distgp.formats.manifest import Manifest
+from distgp.formats.prompts import PromptsRecord, StartRecord
+from distgp.formats.records import ModelRecord
 from distgp.ingest.schema.spec import read_schema, with_paths
 from distgp.io.document import Document
 from distgp.io.location import Location
@@ -30,8 +33,6 @@ from distgp.settings import (
     TuneSettings,
     as_number,
 )
-from distgp.store.manifest import Manifest
-from distgp.store.records import ModelRecord, PromptsRecord, StartRecord
 from distgp.tuning.options import check_meta, check_tune
 
 

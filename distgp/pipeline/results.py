@@ -5,9 +5,9 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distgp.formats.prompts import PromptsRecord
 from distgp.pipeline.planner import Plan
 from distgp.reporting.comparison import RESULTS, Row, aggregate_seeds, main_columns
-from distgp.store.records import PromptsRecord
 from distgp.tuning.scores import aligned
 
 

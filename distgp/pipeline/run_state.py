@@ -6,12 +6,12 @@ from functools import cache
 
 from distgp.config import digest
 from distgp.errors import DistgpError, InputError
+from distgp.formats.records import RunRecord
 from distgp.io.location import Location
 from distgp.io.lock import exclusive, remove_stale_lock
 from distgp.io.output import finish_commit, remove_drafts
 from distgp.log import logger
 from distgp.pipeline.planner import SECTIONS, Plan, Step
-from distgp.store.records import RunRecord
 from distgp.tables.files import find_files
 
 

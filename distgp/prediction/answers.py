@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from distgp.formats.prompts import TaskRecord
 from distgp.prediction.selection import SavedTask
-from distgp.store.records import TaskRecord
 from distgp.tasks.items import Ids
 from distgp.tuning.scores import label_array, label_type
 

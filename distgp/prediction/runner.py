@@ -5,7 +5,7 @@ from typing import Any
 from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
 from distgp.log import log_notes
-from distgp.nn.derived.propagation import few_nodes
+from distgp.ops.pagerank import few_nodes
 from distgp.prediction.opened import PromptsOnStore
 from distgp.prediction.query import Query
 from distgp.runner import TableRunner
@@ -47,7 +47,6 @@ class PredictRunner(TableRunner):
         query = self.query
         executor.check_readable(self.saved.folder)
         is_few = query.items is not None and query.items.size <= few_nodes(graph)
-        graph.on_demand = is_few and query.top is None and not query.explains
-        spec, notes = self.saved.prepared(graph, executor)
+        spec, notes = self.saved.prepared(graph, executor, is_few and query.top is None and not query.explains)
         log_notes(note for note in notes if note not in self.saved.record.notes)
         return output.write(query.table.schema, query.tables(spec, executor), "predictions")

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from distgp.config import choices
 from distgp.errors import InputError
+from distgp.formats.prompts import TaskRecord
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
-from distgp.store.records import TaskRecord
 from distgp.tasks.export import Renumbering
 from distgp.tasks.task import Examples, find_label
 from distgp.tuning.carry import carried_prompt

@@ -12,6 +12,8 @@ import pyarrow as pa
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Manifest
+from distgp.formats.prompts import PromptsRecord
 from distgp.io.location import Location
 from distgp.log import muted
 from distgp.prediction.opened import PromptsOnStore
@@ -19,8 +21,6 @@ from distgp.prediction.query import Query
 from distgp.prediction.selection import saved_tasks
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
-from distgp.store.manifest import Manifest
-from distgp.store.records import PromptsRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.activity import idle_times
 from distgp.tuning.saved import SavedPrompts

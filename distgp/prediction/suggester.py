@@ -12,22 +12,22 @@ from torch import Tensor
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Label, Level
 from distgp.io.table_writer import TableOutput
 from distgp.log import logger
 from distgp.nn.features import unit
 from distgp.nn.model import Model
 from distgp.prediction.coverage import cover
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
+from distgp.representation import molecules
 from distgp.runner import TableRunner
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.settings import SuggestSettings
-from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tables.spreadsheet import with_exact_copies
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population, is_among
-from distgp.tuning import molecules
 from distgp.tuning.base import PicklesFieldsOnly
 from distgp.tuning.evaluation.calibration import corrected
 from distgp.tuning.methods.auto.tuner import Auto

@@ -15,7 +15,7 @@ from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
 from distgp.executor import Executor
-from distgp.nn import csr
+from distgp.ops import csr
 from distgp.prediction.answers import Answers, ranks
 from distgp.prediction.scope import ActiveItems
 from distgp.prediction.selection import PromptReader, SavedTask

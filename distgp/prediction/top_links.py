@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from distgp.executor import Executor, pause
-from distgp.nn import csr
+from distgp.ops import csr
 from distgp.prediction.answers import Answers, ranks
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.tasks.metrics import log_odds

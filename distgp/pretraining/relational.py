@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from distgp.config import split_options
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest, trained_kinds
+from distgp.formats.records import ModelRecord
+from distgp.formats.schema import edge_types
 from distgp.io.tensors import prefixed, under
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
@@ -31,9 +34,6 @@ from distgp.sampling.moments import draw_moments
 from distgp.sampling.paths import MAX_HOPS, hops
 from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings
-from distgp.store.manifest import Manifest, trained_kinds
-from distgp.store.records import ModelRecord
-from distgp.store.schema import edge_types
 from distgp.tables.times import read_time
 
 DEFAULTS = {"hidden": 64, "batch_size": 256, "lr": 2e-3, "steps": 300, "decay": "cosine", "weight_decay": 0.05}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from distgp.executor import Executor
+from distgp.formats.records import ModelRecord
 from distgp.io.location import Location
 from distgp.nn.config import EncoderConfig
 from distgp.nn.model import Model
@@ -15,7 +16,6 @@ from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import InputConfig, PretrainSpec
 from distgp.sampling.graph import Graph
 from distgp.store.checkpoints import Checkpoints
-from distgp.store.records import ModelRecord
 
 
 def _spec_of(record: ModelRecord, until: int | None) -> PretrainSpec:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from distgp.executor import Executor, Rank
+from distgp.formats.records import ModelRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import counted, logger, progress
@@ -21,7 +22,6 @@ from distgp.settings import PretrainSettings
 from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import ACTIVITIES, read_metrics
 from distgp.store.reader import Store
-from distgp.store.records import ModelRecord
 
 #: Multiply-adds in the first layer from which a run repays Ray Train's start-up: a few minutes of one core.
 LARGE_RUN = 2e12

@@ -16,7 +16,7 @@ from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
 from distgp.nn.quantiser import Quantiser, fit_quantiser
 from distgp.nn.readout import Normaliser
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.pretraining.objectives.base import Objective
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, TreeBatch

@@ -9,13 +9,15 @@ from pydantic import Field, PositiveInt
 
 from distgp.config import Config, split_options
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace
+from distgp.formats.records import Inputs, ModelRecord
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.config import EncoderConfig
-from distgp.nn.derived.rows import in_bfloat16
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import DEFAULT_WIDTH
 from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, fit_input_map
 from distgp.nn.model import Model
+from distgp.ops.derived import in_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
@@ -27,8 +29,6 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings, StructureWidth
 from distgp.store.graph_store import SamplerBackend
-from distgp.store.manifest import FeatureSpace
-from distgp.store.records import Inputs, ModelRecord
 
 DEFAULT_FANOUT = 10
 #: Settings that say one thing in two ways. Where a later layer of settings has the first, the second is dropped.

@@ -15,7 +15,7 @@ from distgp.io.location import Location
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn import optim
 from distgp.nn.layers.norm import BatchNorm
-from distgp.nn.products import multiplies_bfloat16
+from distgp.ops.products import multiplies_bfloat16
 from distgp.pretraining.cuda import CapturedBackward, deterministic_sums
 from distgp.pretraining.gradients import GradientSum
 from distgp.pretraining.meter import Meter

@@ -7,6 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest
+from distgp.formats.prompts import PromptsRecord, StartRecord
+from distgp.formats.records import ModelRecord, RunRecord, StoreReference
 from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.log import counted
@@ -19,10 +22,8 @@ from distgp.reporting.results_section import results_section
 from distgp.reporting.task_section import MAX_ROWS, prompt_pictures, tasks_section
 from distgp.reporting.top_lists import top_lists_section
 from distgp.reporting.training_section import meta_section, model_pictures, pretraining_section, time_picture
-from distgp.store.manifest import Manifest
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store, find_store
-from distgp.store.records import ModelRecord, PromptsRecord, RunRecord, StartRecord, StoreReference
 from distgp.tuning.chunk_files import load_chunk
 from distgp.tuning.saved import MODEL, SavedPrompts
 from distgp.tuning.scores import title

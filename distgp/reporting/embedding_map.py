@@ -5,18 +5,18 @@ import psutil
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import TableName
 from distgp.log import counted
 from distgp.nn.features import FeatureMap, deviation, unit
 from distgp.nn.inputs import FLOOR_INPUTS
 from distgp.nn.model import Model
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.reporting import charts
 from distgp.reporting.page import Element, Note, Picture, quoted
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.decode import is_decoded
 from distgp.store.feature_store import FeatureStore
-from distgp.store.manifest import TableName
 from distgp.store.ragged import concat_ranges, to_ptr
 from distgp.store.reader import Store
 from distgp.tuning.base import TunerContext

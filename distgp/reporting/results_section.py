@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distgp.formats.prompts import PromptsRecord, TaskRecord
 from distgp.log import counted
 from distgp.reporting import charts
 from distgp.reporting.page import Cell, Element, HtmlTable, Note, Picture, Section, Tiles, clipped, notes, quoted
 from distgp.reporting.score_elements import calibration_picture, confusion_picture, difference, score_text
 from distgp.reporting.task_order import by_metric
-from distgp.store.records import PromptsRecord, TaskRecord
 from distgp.tuning.scores import SHARES, summary_rows, title
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from distgp.formats.prompts import TaskRecord
 from distgp.log import counted
 from distgp.reporting import charts
 from distgp.reporting.page import Cell, Element, Picture, formatted
-from distgp.store.records import TaskRecord
 from distgp.tuning.scores import SHARES
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from distgp.store.records import TaskRecord
+from distgp.formats.prompts import TaskRecord
 
 #: A task is judged by the first of these that it has.
 MAIN_METRICS = ("mrr", "average_precision", "accuracy", "auroc", "precision_10", "mae")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
+from distgp.formats.prompts import PromptsRecord, TaskRecord
 from distgp.io.tensors import Tensors
 from distgp.log import counted
 from distgp.reporting import charts
 from distgp.reporting.page import Element, HtmlTable, Listing, Picture, Section, clipped, formatted, quoted
 from distgp.reporting.score_elements import confusion_picture, difference, score_text
 from distgp.reporting.task_order import by_metric, is_unreliable
-from distgp.store.records import PromptsRecord, TaskRecord
 from distgp.tuning.scores import ORDER, SCORES, title
 
 #: The score of a constant answer that stands beside a metric, and its title.

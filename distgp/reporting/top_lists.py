@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.executor import Executor
+from distgp.formats.prompts import TaskRecord
 from distgp.log import muted
 from distgp.prediction.opened import PromptsOnStore
 from distgp.prediction.query import Query
@@ -16,7 +17,6 @@ from distgp.reporting.task_order import in_order, is_unreliable
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
 from distgp.store.reader import Store
-from distgp.store.records import TaskRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population

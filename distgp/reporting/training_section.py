@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
+from distgp.formats.prompts import StartRecord
+from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors
 from distgp.log import counted
 from distgp.reporting import charts
 from distgp.reporting.page import Element, HtmlTable, Listing, Note, Picture, Section, Tiles, formatted
-from distgp.store.records import ModelRecord, StartRecord
 from distgp.tuning.scores import shown, title
 
 Lines = Sequence[Mapping[str, float]]

@@ -47,8 +47,6 @@ class Graph(ABC):
     SPAN_VALUES = 1 << 21
     #: Whether shard actors hold it. distgp itself never asks; users' methods may.
     remote = False
-    #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
-    on_demand = False
 
     def __init__(self, store: Store, card_share: float = 1.0) -> None:
         """`card_share` is how much of a GPU each process that opens the graph has to itself."""
@@ -181,7 +179,7 @@ class LocalGraph(Graph):
         self._columns: dict[int, CachedColumns] = {}
 
     def __reduce__(self) -> tuple:
-        return LocalGraph, (self.store, self._wanted_device, self.card_share), {"on_demand": self.on_demand}
+        return LocalGraph, (self.store, self._wanted_device, self.card_share)
 
     @cached_property
     def device(self) -> torch.device:

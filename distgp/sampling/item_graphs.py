@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Level
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import TensorFeatureStore
-from distgp.store.manifest import Level
 from distgp.store.ragged import concat_ranges, locate, select_optional, split_by_cost, to_ptr
 
 #: Past this many nodes and edges, the cached graphs are dropped. They come out the same when sampled again.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from distgp.formats.schema import ALWAYS, edge_types
 from distgp.sampling.graph import Graph
 from distgp.store.kinds import KindIndex
-from distgp.store.schema import ALWAYS, edge_types
 from distgp.tables.keys import mixed
 
 #: A node's links that may each give it a moment. So busy nodes count more, as in users' questions, but no hub rules.

@@ -6,8 +6,8 @@ links to, such as from an order to its product, are nearly free, and count as pa
 
 from typing import TypeAlias
 
-from distgp.store.manifest import Manifest
-from distgp.store.schema import EdgeType, edge_types
+from distgp.formats.manifest import Manifest
+from distgp.formats.schema import EdgeType, edge_types
 
 Path: TypeAlias = tuple[EdgeType, ...]
 

@@ -5,13 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest, Revision
+from distgp.formats.prompts import PromptsRecord, StartRecord
+from distgp.formats.records import ModelRecord, RunRecord, StoreReference
 from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.io.output import UNFINISHED
 from distgp.settings import InfoSettings
-from distgp.store.manifest import Manifest, Revision
 from distgp.store.reader import find_store
-from distgp.store.records import ModelRecord, PromptsRecord, RunRecord, StartRecord, StoreReference
 
 
 def _imbalance(sizes: list[int]) -> float:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from distgp.errors import InputError
+from distgp.formats.records import CheckpointRecord
 from distgp.io.document import NewerFormat
 from distgp.io.location import Location
 from distgp.io.output import CHECKPOINTS
 from distgp.io.tensors import Tensors, load_tensors, save_tensors
 from distgp.log import logger
-from distgp.store.records import CheckpointRecord
 
 STATE = "state.safetensors"
 #: A run has this many checkpoints at even steps, and further ones if they lie further apart than the interval.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distgp.store.manifest import FeatureSpace
+from distgp.formats.manifest import FeatureSpace
 
 DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
 #: They are exact below this degree, and from there on have this many bins per doubling.

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Manifest
+from distgp.formats.schema import NodeTable
 from distgp.store.feature_store import FeatureStore
 from distgp.store.kinds import KindIndex
-from distgp.store.manifest import Manifest
-from distgp.store.schema import NodeTable
 
 
 def flat_columns(table: NodeTable, stored: np.ndarray) -> np.ndarray:

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.schema import ALWAYS, NEVER
 from distgp.store.cache import array_writer, cached_array, entry
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store, matrix
-from distgp.store.schema import ALWAYS, NEVER
 
 
 class History(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distgp.store.manifest import Manifest
+from distgp.formats.manifest import Manifest
 
 
 class KindIndex:

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import digest
+from distgp.formats.manifest import TableName
+from distgp.formats.records import StoreReference
 from distgp.io.location import Location
 from distgp.store.decode import DEGREES_AT_ONCE, decode_csr
 from distgp.store.degrees import degree_features
-from distgp.store.manifest import TableName
 from distgp.store.merge import edge_key, keys_of
 from distgp.store.reader import LinkTable, Store, list_column
-from distgp.store.records import StoreReference
 
 
 @dataclass(kw_only=True)

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch_geometric.data import Data, EdgeAttr, EdgeLayout, FeatureStore, GraphStore, HeteroData, TensorAttr
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Level, TableName
+from distgp.formats.schema import ALWAYS, LAST_SECOND, SECOND
 from distgp.store.cache import cached_array
 from distgp.store.decode import cached_features, decode_csr, decode_features
 from distgp.store.flat import flat_columns
 from distgp.store.history import CachedColumns, decode_node_column
 from distgp.store.kinds import KindIndex
-from distgp.store.manifest import Level, TableName
 from distgp.store.ragged import to_ptr, to_rows
 from distgp.store.reader import Store, matrix
-from distgp.store.schema import ALWAYS, LAST_SECOND, SECOND
 
 #: Edges that are converted to int64 at once.
 BLOCK_EDGES = 1 << 24

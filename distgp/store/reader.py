@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from distgp.errors import DistgpError, InputError
+from distgp.formats.manifest import Manifest, TableName, part_file
+from distgp.formats.records import StoreReference
 from distgp.io.location import Location
 from distgp.store import cache, merge
 from distgp.store.kinds import KindIndex
-from distgp.store.manifest import Manifest, TableName, part_file
-from distgp.store.records import StoreReference
 
 #: The tables with a row for each internal id, and those that are sorted by dst.
 ItemTable = Literal["nodes", "graphs"]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from distgp.config import digest
+from distgp.formats.records import StructureRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import load_tensors, save_tensors
-from distgp.store.records import StructureRecord
 
 #: At the default width a file has 8 MB, so that a worker reads little more than the rows that it needs.
 ROWS_PER_FILE = 1 << 14

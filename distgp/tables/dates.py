@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.store.schema import ALWAYS, DAY, SECOND, TimeFormat, TimeRange
+from distgp.formats.schema import ALWAYS, DAY, SECOND, TimeFormat, TimeRange
 from distgp.tables import names
 from distgp.tables.cells import DATE, is_numeric, mostly_match, to_numbers
 from distgp.tables.table import Table

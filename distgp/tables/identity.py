@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.store.schema import ALWAYS, TimeFormat
+from distgp.formats.schema import ALWAYS, TimeFormat
 from distgp.tables.cells import VECTOR, as_written, blanked, is_list, is_numeric, to_numbers, try_cast
 from distgp.tables.keys import hash_keys, mixed
 from distgp.tables.table import Table

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.store.schema import ALWAYS, DAY, NEVER, SECOND, TimeRange
+from distgp.formats.schema import ALWAYS, DAY, NEVER, SECOND, TimeRange
 from distgp.tables.names import abridged
 from distgp.tables.times import is_placeholder_number, read_time
 

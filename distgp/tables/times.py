@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.store.schema import ALWAYS, DAY, FIRST_SECOND, LAST_SECOND, SECOND, TimeFormat, TimeRange
+from distgp.formats.schema import ALWAYS, DAY, FIRST_SECOND, LAST_SECOND, SECOND, TimeFormat, TimeRange
 from distgp.tables.cells import DATE, MISSING_WORDS, blanked, is_numeric, mostly_numbers, to_numbers, try_cast
 from distgp.tables.table import Table
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from distgp.formats.schema import ALWAYS, edge_types
 from distgp.sampling.graph import Graph
-from distgp.store.schema import ALWAYS, edge_types
 
 #: The limit of a kind of activity that says nothing about a task's items.
 NO_LIMIT = float(-ALWAYS)

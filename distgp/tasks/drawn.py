@@ -10,9 +10,9 @@ from pydantic import Field, PositiveInt
 
 from distgp.config import Config, digest
 from distgp.errors import InputError
+from distgp.formats.manifest import Label, Level
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
-from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tasks.hidden import Hidden, affordable_pairs, edges_among

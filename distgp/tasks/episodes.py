@@ -11,9 +11,9 @@ from pydantic import Field, PositiveInt
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.formats.manifest import Level
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.store.manifest import Level
 from distgp.tasks.source import TaskSource
 from distgp.tasks.stored import EdgeRule, StoredLabels, edge_labels, majority_labels, stored_labels
 from distgp.tasks.task import Task, make_task

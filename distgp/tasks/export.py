@@ -8,9 +8,9 @@ import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
 
+from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors
 from distgp.store.decode import decode_csr
-from distgp.store.manifest import Level
 from distgp.store.masked import are_edges
 from distgp.store.reader import Store
 from distgp.tables.keys import hash_keys, mixed

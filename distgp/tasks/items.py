@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Level, Manifest, TableName
 from distgp.log import counted, log_notes, logger
-from distgp.store.manifest import Level, Manifest, TableName
 from distgp.store.reader import Store
 from distgp.tables import names
 from distgp.tables.cells import near_match

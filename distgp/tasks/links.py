@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.store.manifest import Level
+from distgp.formats.manifest import Level
 from distgp.store.reader import Store
 from distgp.tasks.drawn import FewShotTasks
 from distgp.tasks.evidence import Evidence

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Level
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.moments import draw_nodes, has_appeared
 from distgp.store.kinds import KindIndex
-from distgp.store.manifest import Level
 from distgp.store.reader import Store
 from distgp.tasks.activity import idle_limits, idle_times
 from distgp.tasks.items import stored_pairs

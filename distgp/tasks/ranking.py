@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Label
 from distgp.sampling import keys
-from distgp.store.manifest import Label
 from distgp.tasks.evidence import Evidence, auroc_information
 from distgp.tasks.metrics import TOP, TaskScores, TestSet, log_odds
 from distgp.tasks.population import is_among

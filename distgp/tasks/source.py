@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from distgp.store.manifest import Label, Level
+from distgp.formats.manifest import Label, Level
 from distgp.tasks.hidden import Hidden
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.metrics import TestSet

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Label, Level
 from distgp.log import counted, log_notes
-from distgp.store.manifest import Label, Level
 from distgp.store.masked import are_edges
 from distgp.store.reader import Store
 from distgp.tables.dialect import Hints

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distgp.store.manifest import Label
+from distgp.formats.manifest import Label
 
 #: The classes of a question that is answered by yes or no, in any case.
 POSITIVE_WORDS = ("1", "true", "yes")

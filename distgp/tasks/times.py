@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.store.manifest import Level, Manifest
-from distgp.store.schema import DAY, SECOND, TimeRange
+from distgp.formats.manifest import Level, Manifest
+from distgp.formats.schema import DAY, SECOND, TimeRange
 from distgp.tables import names
 from distgp.tables.cells import as_written, is_numeric
 from distgp.tables.table import Table

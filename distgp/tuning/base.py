@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distgp.config import Config, MethodDefaults
 from distgp.executor import Executor
+from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import unit
@@ -19,12 +20,12 @@ from distgp.nn.model import INPUTS, Model
 from distgp.nn.readout import UNCHANGED, Normaliser
 from distgp.nn.relational.encoder import LatestEmbeddings, RelationalEncoder
 from distgp.nn.relational.summaries import Summariser
+from distgp.ops.derived import LazyRows
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
-from distgp.store.manifest import Level
 from distgp.tasks.evidence import Evidence
 from distgp.tasks.task import Task
 
@@ -84,6 +85,12 @@ class TunerContext(PicklesFieldsOnly):
     tables: Sequence[str] = ()
     #: Whether timed items are read just before their times; see `Hidden.reads_before`.
     reads_before: bool = False
+    #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
+    few_items: bool = False
+
+    def keep(self, rows: LazyRows, half: bool = False) -> FeatureStore:
+        """Return an array that will be read again and again. It is built now, unless only a few items are wanted."""
+        return rows.stored_if_cached(half) if self.few_items else rows.stored(half)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -92,14 +99,14 @@ class TunerContext(PicklesFieldsOnly):
 
     @cached_property
     def sampler(self) -> Sampler:
-        return self.model.sampler(self.graph, self.device)
+        return self.model.sampler(self.graph, self.device, keep=self.keep)
 
     @cached_property
     def embeddings(self) -> FeatureStore:
         """The encoder's exact output for every node."""
         if self.model.record.layout:
             return LatestEmbeddings(self.summariser, self.relational_encoder, self.model.record.fingerprint)
-        return embed(self.graph, self.encoder, self.sampler.x)
+        return embed(self.graph, self.encoder, self.sampler.x, self.keep)
 
     @cached_property
     def summariser(self) -> Summariser:

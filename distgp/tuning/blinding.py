@@ -8,13 +8,14 @@ import numpy as np
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.prompts import GivenModel
+from distgp.formats.records import StoreReference
 from distgp.io.location import Location
 from distgp.log import counted, logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.store.masked import are_edges, unmasked
 from distgp.store.reader import Store, find_store
-from distgp.store.records import GivenModel, StoreReference
 from distgp.tasks.export import SAMPLED_EDGES, Renumbering, identities
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.source import TaskSource

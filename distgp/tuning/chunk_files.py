@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors
-from distgp.store.records import ChunkRecord, GivenRecord, TaskRecord
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.task import Task
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from distgp.errors import InputError, TaskError
+from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
-from distgp.store.records import ChunkRecord, GivenRecord, TaskRecord
 from distgp.tasks.evidence import Evidence
 from distgp.tasks.metrics import TaskScores, TestSet
 from distgp.tasks.source import TaskSource

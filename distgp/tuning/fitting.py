@@ -5,10 +5,10 @@ from collections.abc import Container, Mapping
 
 from distgp.errors import DistgpError, InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Label
+from distgp.formats.prompts import TaskRecord
 from distgp.io.location import Location
 from distgp.log import counted, logger, progress
-from distgp.store.manifest import Label
-from distgp.store.records import TaskRecord
 from distgp.tasks.labels.prevalence import Prevalence
 from distgp.tasks.source import TaskSource
 from distgp.tuning.chunks import WITHHELD, ChunkTuner

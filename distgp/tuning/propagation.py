@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Manifest
 from distgp.io.tensors import Tensors, fingerprint
-from distgp.nn.derived.propagation import Diffusion
+from distgp.ops.pagerank import Diffusion
 from distgp.sampling.graph import Graph
-from distgp.store.manifest import Manifest
 from distgp.tasks.task import target_rows
 
 STEPS = 20

@@ -13,18 +13,19 @@ from pandas import DataFrame
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Label, Level
+from distgp.formats.prompts import GivenModel, LabelReading, PromptsRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import log_notes
 from distgp.nn.model import Model
+from distgp.representation import molecules
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
-from distgp.store.manifest import Label, Level
 from distgp.store.masked import without_edges
 from distgp.store.metrics import METRICS
 from distgp.store.reader import Store
-from distgp.store.records import GivenModel, LabelReading, PromptsRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.items import Ids
@@ -33,7 +34,6 @@ from distgp.tasks.labels.prevalence import Prevalence, read_prevalences
 from distgp.tasks.links import LinkTasks, wants_links
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
-from distgp.tuning import molecules
 from distgp.tuning.blinding import Pretraining, blinded
 from distgp.tuning.fitting import check_method, chunk_tuner, findings, is_slow, tune_chunks
 from distgp.tuning.methods import RELATIONAL, TUNERS

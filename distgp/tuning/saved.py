@@ -12,6 +12,8 @@ from pandas import DataFrame
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.prompts import HIDDEN, IDENTITIES, STATE, ChunkRecord, PromptsRecord, TaskRecord
+from distgp.formats.records import ModelRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output
@@ -21,15 +23,6 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.masked import unmasked, without_edges
 from distgp.store.reader import Store, find_store
-from distgp.store.records import (
-    HIDDEN,
-    IDENTITIES,
-    STATE,
-    ChunkRecord,
-    ModelRecord,
-    PromptsRecord,
-    TaskRecord,
-)
 from distgp.tasks.export import Renumbering, identities
 from distgp.tasks.source import TaskSource
 from distgp.tuning.base import Tuner
@@ -205,10 +198,11 @@ class SavedPrompts:
             return self.visible(store)
         return self.visible(find_store(self.record.store, self.folder, "Name one with --store."))
 
-    def prepared(self, graph: Graph, executor: Executor) -> tuple[TunerSpec, list[str]]:
+    def prepared(self, graph: Graph, executor: Executor, few_items: bool = False) -> tuple[TunerSpec, list[str]]:
         """The tuner, with all that it reads in the cache; and its notes for the user."""
-        spec = self.spec(graph, executor.device)
-        (spec.kind or TUNERS[spec.method]).precompute(graph, spec.level, executor)
+        spec = replace(self.spec(graph, executor.device), few_items=few_items)
+        if not few_items:
+            (spec.kind or TUNERS[spec.method]).precompute(graph, spec.level, executor)
         return executor.once(TunerSpec.prepared, spec)
 
     def spec(self, graph: Graph, device: str) -> TunerSpec:

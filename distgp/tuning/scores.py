@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 from pandas import DataFrame
 
+from distgp.formats.manifest import Label
+from distgp.formats.prompts import Spread, StartRecord, TaskRecord
 from distgp.log import counted
-from distgp.store.manifest import Label
-from distgp.store.records import Spread, StartRecord, TaskRecord
 
 SCORES = "scores.parquet"
 #: Metrics that are shares, and so are shown in per cent.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from distgp.executor import pause
+from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
-from distgp.store.manifest import Level
 from distgp.tuning.base import PicklesFieldsOnly, Tuner, TunerContext
 from distgp.tuning.methods import tuner_class
 
@@ -42,12 +42,14 @@ class TunerSpec(PicklesFieldsOnly):
     tables: Sequence[str] = ()
     #: Whether timed items are read just before their times; see `Hidden.reads_before`.
     reads_before: bool = False
+    #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
+    few_items: bool = False
 
     @cached_property
     def tuner(self) -> Tuner:
         kind = self.kind or tuner_class(self.method, self.model.record, self.timed)
         device = torch.device(self.device)
-        tasks = (self.start, self.timed, self.tables, self.reads_before)
+        tasks = (self.start, self.timed, self.tables, self.reads_before, self.few_items)
         context = TunerContext(self.model, self.graph, self.level, device, self.seed, *tasks)
         return kind(kind.Config.parse(self.options, "tune"), context, self.state)
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, Level
+from distgp.formats.prompts import GivenModel, PromptsRecord, StartRecord
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, fingerprint, load_tensors, under
 from distgp.nn.model import Model
-from distgp.store.manifest import FeatureSpace, Level
 from distgp.store.reader import Store
-from distgp.store.records import GivenModel, PromptsRecord, StartRecord
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
 from distgp.tuning.chunk_files import LABELLED, PROMPTS, load_whole_chunk

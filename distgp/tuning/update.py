@@ -12,6 +12,8 @@ from pandas import DataFrame
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Label
+from distgp.formats.prompts import HIDDEN, IDENTITIES, STATE, ChunkRecord, LabelReading, PromptsRecord, TaskRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
@@ -21,9 +23,7 @@ from distgp.nn.model import Model
 from distgp.runner import Runner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
-from distgp.store.manifest import Label
 from distgp.store.reader import Store
-from distgp.store.records import HIDDEN, IDENTITIES, STATE, ChunkRecord, LabelReading, PromptsRecord, TaskRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.prevalence import Prevalence, default_positive, read_prevalences

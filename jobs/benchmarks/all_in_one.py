@@ -18,7 +18,7 @@ from torch_geometric.nn import GCNConv
 
 import distgp
 from distgp.nn.model import Model
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes

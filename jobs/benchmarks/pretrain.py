@@ -27,7 +27,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
 import distgp
-from distgp.nn.products import linear, multiplies_bfloat16
+from distgp.ops.products import linear, multiplies_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.schedule import Draw, items_of, keys_of
 from distgp.pretraining.spec import PretrainSpec

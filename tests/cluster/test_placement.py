@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import distgp
 from distgp.cluster.placement import choose
-from distgp.store.manifest import FeatureSpace, Manifest, Part
+from distgp.formats.manifest import FeatureSpace, Manifest, Part
 from distgp.tuning.start import START
 from tests.cluster.helpers import QUICK, weights
 

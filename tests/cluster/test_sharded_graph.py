@@ -16,8 +16,8 @@ from distgp.cluster.shard_client import divide
 from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph
 from distgp.errors import DistgpError
 from distgp.io.location import Location
-from distgp.nn.derived.propagation import PropagatedRows
-from distgp.nn.derived.rows import MappedRows
+from distgp.ops.derived import MappedRows
+from distgp.ops.pagerank import PropagatedRows
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
@@ -152,7 +152,7 @@ def test_ids_outside_the_graph_never_reach_a_shard(sharded):
 
 def test_derived_arrays_are_computed_by_other_processes(local, sharded, monkeypatch):
     monkeypatch.setattr(Graph, "SPAN_EDGES", 64)
-    monkeypatch.setattr("distgp.nn.derived.propagation.IN_MEMORY_EDGES", 0)
+    monkeypatch.setattr("distgp.ops.pagerank.IN_MEMORY_EDGES", 0)
     far, near = (PropagatedRows(graph, graph.features, 2, 0.1).stored() for graph in (sharded, local))
     assert far.table is None
     assert torch.allclose(far.span(0, NODES), near.span(0, NODES), atol=1e-6)

@@ -20,8 +20,11 @@ from tests.released import version2
 ANSWERS = Path(__file__).with_name("answers.json")
 ALONE = {"workers": 1}
 SHOP = shop.tables()
+SENDERS, GAPS = np.random.default_rng(0).integers([[0], [1]], [[300], [30]], (2, 3000))
+MESSAGES = pd.DataFrame({"src": SENDERS, "dst": (SENDERS + GAPS) % 300, "sent": np.arange(3000)})
 STORES = version2.STORES | {
     "shop": ({"schema": shop.schema(SHOP)}, shop.QUICK | {"until": shop.CUTOFF}),
+    "messages": ({"edges": MESSAGES, "time": "sent"}, shop.QUICK),
     "orders": ({"edges": shop.edges(SHOP), "time": "placed"}, shop.QUICK | {"until": shop.CUTOFF}),
 }
 PLANS = SHOP["customers"].assign(label=SHOP["customers"].plan, split=["train"] * 150 + ["test"] * 50)
@@ -48,7 +51,7 @@ CASES = {name: case for name, case in version2.PROMPTS.items() if "appended" not
     "shop-updated": ("shop", {"labels": CHURN[CHURN.task != "age"], "then": CHURN[CHURN.task == "age"]}),
     "shop-without-times": ("shop", {"labels": PLANS[["id", "label", "split"]]}),
     "orders": ("orders", {"labels": CHURN}),
-    "timed-links": ("orders", {"links": True}),
+    "timed-links": ("messages", {"links": True}),
 }
 #: Of each column of numbers, this many evenly spaced values are pinned beside the mean.
 PINNED = 12

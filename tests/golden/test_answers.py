@@ -21,7 +21,4 @@ def test_scores_and_answers(cases, name):
     figures = cases.figures(name)
     assert figures.keys() == RECORDED[name].keys()
     for key, expected in RECORDED[name].items():
-        if name == "timed-links":  # Rounding grows while its network is trained, so only the means are compared.
-            assert figures[key][0] == pytest.approx(expected[0], abs=0.02), key
-        else:
-            assert figures[key] == pytest.approx(expected, rel=5e-3, abs=5e-3), key
+        assert figures[key] == pytest.approx(expected, rel=5e-3, abs=5e-3), key

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse import csr_array
 
-from distgp.nn import csr
+from distgp.ops import csr
 
 
 def random_table(seed, density):

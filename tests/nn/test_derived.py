@@ -7,12 +7,11 @@ from torch.testing import assert_close
 from torch_geometric.nn import APPNP
 
 from distgp.nn.config import EncoderConfig
-from distgp.nn.derived import propagation
-from distgp.nn.derived.neighbourhoods import neighbour_means
-from distgp.nn.derived.propagation import PropagatedRows
-from distgp.nn.derived.rows import MappedRows
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import embedded_rows
+from distgp.ops import pagerank
+from distgp.ops.derived import MappedRows, neighbour_means
+from distgp.ops.pagerank import PropagatedRows
 from distgp.sampling.graph import Graph
 from tests.graphs import awkward_graph, edge_list, make_graph
 
@@ -24,7 +23,7 @@ def derived(tmp_path, monkeypatch):
     """Counts the derived arrays in the cache."""
     monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(Graph, "SPAN_EDGES", 64)
-    monkeypatch.setattr(propagation, "IN_MEMORY_EDGES", 0)
+    monkeypatch.setattr(pagerank, "IN_MEMORY_EDGES", 0)
     return lambda: len(list((tmp_path / "cache").glob("*/*/*-cpu")))
 
 

@@ -8,7 +8,7 @@ from torch_geometric.nn import APPNP
 
 import distgp
 from distgp.config import Registry
-from distgp.nn.derived import propagation
+from distgp.ops import pagerank
 from distgp.sampling import backends
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.store.reader import Store
@@ -34,8 +34,8 @@ def test_propagation_is_pygs_appnp(tmp_path, collection_store, monkeypatch, way,
     elif way == "without torch-sparse":
         monkeypatch.setattr(backends, "optional_import", lambda name: None)
     else:
-        monkeypatch.setattr(propagation, "IN_MEMORY_EDGES", 0)
-    found = propagation.PropagatedRows(graph, graph.features, 3, 0.2).stored().span(0, graph.nodes)
+        monkeypatch.setattr(pagerank, "IN_MEMORY_EDGES", 0)
+    found = pagerank.PropagatedRows(graph, graph.features, 3, 0.2).stored().span(0, graph.nodes)
     edge_index, weight, _ = edge_list(graph)
     assert_close(found, APPNP(3, 0.2)(graph.features.table, edge_index, weight), atol=1e-5, rtol=1e-4)
     assert bool(products) == (way == "torch-sparse")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distgp.nn import products
+from distgp.ops import products
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distgp.nn import sparse
+from distgp.ops import sparse
 from distgp.sampling.batches import SparsityPattern
 
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distgp
+from distgp.formats.schema import DAY, SECOND
 from distgp.io.tensors import under
 from distgp.nn.model import INPUTS, Model
 from distgp.nn.relational.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.paths import paths_from
 from distgp.store.reader import Store
-from distgp.store.schema import DAY, SECOND
 from distgp.tasks.rows import RowIds
 from tests import shop
 

@@ -14,7 +14,7 @@ ALONE = {"workers": 1, "device": "cpu"}
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("distgp.nn.derived.propagation.IN_MEMORY_EDGES", 0)
+    monkeypatch.setattr("distgp.ops.pagerank.IN_MEMORY_EDGES", 0)
     return tmp_path / "cache"
 
 

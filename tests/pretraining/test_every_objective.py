@@ -50,7 +50,7 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
     """Batches of 7 do not divide evenly, and batches of 1 leave one worker with nothing."""
     import ray.cloudpickle
 
-    from distgp.store.records import CheckpointRecord
+    from distgp.formats.records import CheckpointRecord
 
     cases = [
         (method, store, size, hidden, {})

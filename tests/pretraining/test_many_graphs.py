@@ -6,11 +6,11 @@ import torch
 
 import distgp
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace
 from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
-from distgp.store.manifest import FeatureSpace
 from tests.graphs import awkward_graph, make_graph
 
 

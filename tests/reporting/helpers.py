@@ -4,8 +4,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
-from distgp.store.manifest import FeatureSpace
-from distgp.store.records import PromptsRecord, StoreReference
+from distgp.formats.manifest import FeatureSpace
+from distgp.formats.prompts import PromptsRecord
+from distgp.formats.records import StoreReference
 
 #: Names that mean something to HTML, XML, mathtext, a legend or a template.
 AWKWARD = ["<script>alert(1)</script>", r"$\frac{a$ & $5", '_"x" {{ 7 * 7 }}', "图\x08表"]

@@ -4,12 +4,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distgp.formats.prompts import TaskRecord
 from distgp.reporting import charts, task_section
 from distgp.reporting.page import Cell, HtmlTable, Note, Picture, Tiles, clipped
 from distgp.reporting.results_section import results_section
 from distgp.reporting.task_section import prompt_pictures, tasks_section
 from distgp.reporting.training_section import curve_pictures, model_pictures
-from distgp.store.records import TaskRecord
 from tests.reporting.helpers import AWKWARD, drawn_text, prompts_record
 
 

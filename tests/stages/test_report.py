@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import distgp
+from distgp.formats.records import RunRecord
 from distgp.io.location import Location
-from distgp.store.records import RunRecord
 from tests.graphs import write_store
 from tests.reporting.helpers import AWKWARD, Page, drawn_text
 

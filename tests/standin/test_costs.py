@@ -81,7 +81,7 @@ def test_training_sums_in_a_fixed_order(small_store, tmp_path, monkeypatch, meth
 def test_the_default_tuner_holds_a_few_times_the_features(tmp_path, monkeypatch, capsys):
     nodes = 20_000
     # As on a graph thirty times this size, beside which spans and samples are small.
-    monkeypatch.setattr("distgp.nn.derived.propagation.IN_MEMORY_EDGES", 0)
+    monkeypatch.setattr("distgp.ops.pagerank.IN_MEMORY_EDGES", 0)
     monkeypatch.setattr("distgp.sampling.graph.Graph.SPAN_VALUES", 1 << 19)
     monkeypatch.setattr("distgp.tuning.methods.auto.views.survey.SAMPLE", 1024)
     store = distgp.shard(dataset=f"synthetic:small,nodes={nodes},features={WIDTH}", out=tmp_path / "store", workers=1)

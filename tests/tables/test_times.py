@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.store.schema import ALWAYS
+from distgp.formats.schema import ALWAYS
 from distgp.tables.keys import hash_keys, read_keys
 from distgp.tables.reader import read_table
 from distgp.tables.times import read_times, time_clues, time_format

@@ -36,7 +36,7 @@ def answers(store, labels, out, items=None):
 @pytest.mark.parametrize(("count", "restart"), [(3, 0.1), (20, 0.2)])
 def test_for_nodes_it_is_label_propagation(tmp_path, monkeypatch, count, restart, weighted):
     monkeypatch.setattr(Graph, "SPAN_EDGES", 50)
-    monkeypatch.setattr("distgp.nn.derived.propagation.VALUES_AT_ONCE", 80)
+    monkeypatch.setattr("distgp.ops.pagerank.VALUES_AT_ONCE", 80)
     graph, y = awkward_graph(tmp_path, weighted), np.arange(count) % 3
     z = propagated(graph, np.pad(np.eye(3)[y], ((0, 40 - count), (0, 0))), restart)
     if count == 3:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.nn import csr
+from distgp.ops import csr
 from distgp.store.reader import Store
 from distgp.tuning.links import index, ranker
 from distgp.tuning.links.index import FEATURES, LinkIndex, Links

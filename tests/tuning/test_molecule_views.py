@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import distgp
+from distgp.representation import molecules
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from distgp.tuning import molecules
 
 Chem = pytest.importorskip("rdkit.Chem")
 

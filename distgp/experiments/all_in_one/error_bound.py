@@ -15,7 +15,7 @@ from distgp.config import Config
 from distgp.experiments.all_in_one.specs import floor_spec, with_method
 from distgp.experiments.context import ExperimentContext, Rows
 from distgp.io.tensors import Tensors
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.tasks.task import Examples, PaddedTasks, Task

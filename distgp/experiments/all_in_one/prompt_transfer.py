@@ -17,8 +17,8 @@ from distgp.config import Config
 from distgp.errors import InputError
 from distgp.experiments.all_in_one.specs import floor_spec, with_method
 from distgp.experiments.context import ExperimentContext, Rows, tune_and_score
+from distgp.formats.manifest import Label, Level
 from distgp.sampling import keys
-from distgp.store.manifest import Label, Level
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.stored import majority_labels, stored_labels
 from distgp.tasks.task import Examples, Task

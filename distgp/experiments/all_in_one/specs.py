@@ -5,8 +5,8 @@ from typing import Any
 
 from distgp.errors import InputError
 from distgp.experiments.context import ExperimentContext, tuner_options
+from distgp.formats.manifest import Level
 from distgp.nn.model import Model
-from distgp.store.manifest import Level
 from distgp.tuning.spec import TunerSpec
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from distgp.formats.manifest import SEGMENTS, Manifest, Segment
 from distgp.ingest.append.segment import SegmentWriter
 from distgp.store import merge
-from distgp.store.manifest import SEGMENTS, Manifest, Segment
 from distgp.store.reader import Store
 
 MAX_SEGMENTS = 8

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, LabelColumn, Level, Manifest
 from distgp.ingest.columns.labels import refuse_respelled
 from distgp.ingest.like import check_like
 from distgp.ingest.staged import Labels, StagedGraph
 from distgp.settings import LabelType
 from distgp.store.kinds import KindIndex
-from distgp.store.manifest import FeatureSpace, LabelColumn, Level, Manifest
 from distgp.store.reader import Store
 from distgp.tables import names
 from distgp.tables.cells import as_array

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from distgp.config import Config
+from distgp.formats.manifest import Manifest, Part, Revision, part_file
 from distgp.ingest.append.compaction import compacted
 from distgp.ingest.append.edges import EdgeAppender
 from distgp.ingest.append.fit import LabelMap
@@ -14,7 +15,6 @@ from distgp.ingest.append.placing import Placement
 from distgp.ingest.append.segment import SegmentWriter
 from distgp.ingest.staged import StagedGraph
 from distgp.ingest.steps import StepWorker
-from distgp.store.manifest import Manifest, Part, Revision, part_file
 from distgp.store.reader import Store
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgp.formats.manifest import Level
 from distgp.ingest.append.appender import Appender
 from distgp.ingest.append.fit import differing_labels, differing_rows, like_stored, other_values, stored_name
 from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, has_labels
 from distgp.ingest.build.parts import count_labels, extremes, gather_nodes
 from distgp.ingest.staged import StoreOptions
-from distgp.store.manifest import Level
 from distgp.tables.cells import as_array
 
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.formats.schema import ALWAYS, NEVER
 from distgp.ingest.append.fit import like_stored, other_values
 from distgp.ingest.append.graphs import ranks_within, staged_identities, stored_identities
 from distgp.ingest.append.overlap import Overlap, find_matches
@@ -17,7 +18,6 @@ from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, check_size
 from distgp.ingest.steps import StepWorker
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store
-from distgp.store.schema import ALWAYS, NEVER
 from distgp.tables.cells import as_array
 
 #: An int32 array with the internal id of each staged node.

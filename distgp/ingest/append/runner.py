@@ -6,6 +6,7 @@ from functools import partial
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import SEGMENTS, Manifest
 from distgp.ingest.append.fit import LabelMap, check_fits, stored_label_type
 from distgp.ingest.append.growth import Growth, write_segment
 from distgp.ingest.append.overlap import Overlap
@@ -20,7 +21,6 @@ from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
 from distgp.runner import Runner
 from distgp.settings import ShardSettings
-from distgp.store.manifest import SEGMENTS, Manifest
 from distgp.store.reader import Store
 
 #: Of the notes on the input, those that are worth repeating with each append.

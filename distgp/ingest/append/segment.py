@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pyarrow as pa
 
+from distgp.formats.manifest import Segment, TableName
 from distgp.ingest.build.parts import RowGroupWriter
 from distgp.io.document import Checksum
-from distgp.store.manifest import Segment, TableName
 from distgp.store.reader import Store
 
 

@@ -4,6 +4,8 @@ from collections import Counter
 from typing import Any, Literal
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest
+from distgp.formats.schema import TimeRange
 from distgp.ingest.build.layout import Layout, lay_out
 from distgp.ingest.build.parts import WrittenPart, write_part
 from distgp.ingest.build.shuffle import MIRRORED_NOTE, route
@@ -13,8 +15,6 @@ from distgp.ingest.taken import TakenFiles
 from distgp.io.output import Output
 from distgp.log import counted
 from distgp.store.degrees import DEGREE_FEATURES
-from distgp.store.manifest import Manifest
-from distgp.store.schema import TimeRange
 
 
 def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], parts: int) -> list[str]:

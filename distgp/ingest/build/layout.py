@@ -9,11 +9,11 @@ import pyarrow as pa
 from pydantic import Field
 
 from distgp.config import Config
+from distgp.formats.manifest import HISTORY_BYTES_PER_LINK, HISTORY_BYTES_PER_NODE
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepWorker
 from distgp.settings import MAX_PARTS
 from distgp.store.degrees import DEGREE_FEATURES
-from distgp.store.manifest import HISTORY_BYTES_PER_LINK, HISTORY_BYTES_PER_NODE
 from distgp.store.merge import edge_key
 
 #: An int32 array with each input node's internal id.

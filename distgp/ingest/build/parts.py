@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 from pydantic import Field
 
 from distgp.config import Config
+from distgp.formats.manifest import Level, Part, TableName, part_file
+from distgp.formats.schema import ALWAYS, NEVER
 from distgp.ingest.build.history import history_rows, plain_rows
 from distgp.ingest.build.layout import HASHES, SIZED_GRAPHS, Layout
 from distgp.ingest.build.shuffle import merge_edges
@@ -19,9 +21,7 @@ from distgp.ingest.steps import StepWorker
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.store.degrees import degree_features
-from distgp.store.manifest import Level, Part, TableName, part_file
 from distgp.store.reader import list_column, matrix
-from distgp.store.schema import ALWAYS, NEVER
 from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
 

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
+from distgp.formats.manifest import LabelColumn, Manifest
 from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.ingest.taken import InputFile, TakenFiles
 from distgp.settings import LabelType
-from distgp.store.manifest import LabelColumn, Manifest
 from distgp.tables.identity import hash_rows
 from distgp.tables.keys import mixed
 from distgp.tables.names import is_unnamed, plain

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.formats.manifest import Label, LabelColumn
 from distgp.ingest.staged import Labels
 from distgp.settings import LabelType
-from distgp.store.manifest import Label, LabelColumn
 from distgp.tables.cells import mostly_numbers
 from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
 from distgp.tables.limits import MAX_CLASSES

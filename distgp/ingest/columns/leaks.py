@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.store.manifest import LabelColumn
+from distgp.formats.manifest import LabelColumn
 
 #: Fewer rows show too little.
 MIN_ROWS = 20

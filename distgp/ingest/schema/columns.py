@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.formats.schema import ALWAYS, DAY, Column, TimeFormat, TimeRange
 from distgp.ingest.columns.features import Feature, classify, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.sources.text import embed_texts
-from distgp.store.schema import ALWAYS, DAY, Column, TimeFormat, TimeRange
 from distgp.tables import dates, names
 from distgp.tables.cells import MISSING_WORDS, blanked, holds_amounts, is_list, to_numbers
 from distgp.tables.keys import hash_keys, read_keys

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config
+from distgp.formats.manifest import LabelColumn, Manifest
+from distgp.formats.schema import Column, NodeTable, Relation, TimeFormat, TimeRange
 from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels, stage_table
 from distgp.ingest.columns.labels import describe_labels, encode_labels
 from distgp.ingest.like import identity_columns
@@ -29,9 +31,7 @@ from distgp.ingest.staged import StagedGraph, check_size
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import InputSettings
-from distgp.store.manifest import LabelColumn, Manifest
 from distgp.store.reader import Store
-from distgp.store.schema import Column, NodeTable, Relation, TimeFormat, TimeRange
 from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
+from distgp.formats.manifest import LabelColumn
+from distgp.formats.schema import ALWAYS, NEVER, Column, NodeTable, Relation, TimeRange
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.columns.vectors import FeatureMatrix
 from distgp.ingest.schema import slices
@@ -16,9 +18,7 @@ from distgp.ingest.sources.objects import as_numpy
 from distgp.ingest.staged import StagedGraph, check_size
 from distgp.ingest.steps import StepWorker
 from distgp.settings import InputSettings
-from distgp.store.manifest import LabelColumn
 from distgp.store.reader import list_column, matrix
-from distgp.store.schema import ALWAYS, NEVER, Column, NodeTable, Relation, TimeRange
 from distgp.tables.keys import hash_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.schema import ALWAYS, NodeTable
 from distgp.ingest.columns.chunks import IDENTITY, Chunk
 from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
-from distgp.store.schema import ALWAYS, NodeTable
 from distgp.tables.cells import MISSING_WORDS, NEAR_IDS, near_match
 from distgp.tables.keys import hash_keys, mixed, read_keys
 from distgp.tables.table import Table

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from distgp.errors import InputError
+from distgp.formats.schema import ALWAYS, NEVER
 from distgp.ingest.append.fit import stored_name
 from distgp.ingest.schema.columns import ColumnChoice
 from distgp.ingest.schema.links import LINKED_ROWS, LinkedTable, table_row
 from distgp.ingest.schema.spec import TableSpec
 from distgp.ingest.steps import StepWorker
 from distgp.store.reader import Store
-from distgp.store.schema import ALWAYS, NEVER
 from distgp.tables.dates import is_birth_date
 from distgp.tables.names import listing
 from distgp.tables.time_window import TimeWindow

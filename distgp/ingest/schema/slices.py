@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from distgp.store.manifest import FeatureSpace
-from distgp.store.schema import NodeTable
+from distgp.formats.manifest import FeatureSpace
+from distgp.formats.schema import NodeTable
 from distgp.tables.keys import hash_keys, mixed
 
 #: The hash of a row without a key reads at most so many of its values.

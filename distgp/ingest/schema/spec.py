@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest
 from distgp.io.location import Location
 from distgp.io.yaml_file import read_yaml
 from distgp.settings import Column, Columns, TableSource
-from distgp.store.manifest import Manifest
 
 #: Edge types are numbered in 16 bits.
 MAX_TABLES, MAX_RELATIONS = 1000, 10_000

@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.like import saved
 from distgp.ingest.schema.spec import TableSpec
 from distgp.settings import TableSettings
-from distgp.store.manifest import Manifest
 from distgp.tables import names
 from distgp.tables.dialect import Hints
 from distgp.tables.reader import arrow_table, name_of, no_rows, paths_of, table_files, unclear_header

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, LabelColumn
 from distgp.ingest.arrays import Arrays
 from distgp.ingest.columns.labels import describe_labels, encode_labels, infer_label, label_values
 from distgp.ingest.columns.vectors import FeatureMatrix, weight_column
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, Labels, StagedGraph, check_size
 from distgp.ingest.steps import StepWorker
 from distgp.settings import LabelType, Missing
-from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from distgp.config import digest
 from distgp.errors import InputError
+from distgp.formats.manifest import Manifest
 from distgp.ingest import like as earlier
 from distgp.ingest.columns.checks import check_limits, late_headers, without_false_labels
 from distgp.ingest.columns.chunks import stage_table
@@ -30,7 +31,6 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.settings import InputSettings
-from distgp.store.manifest import Manifest
 from distgp.store.reader import Store
 from distgp.tables.dialect import Hints
 

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import LabelColumn
 from distgp.ingest.columns.chunks import StagedTable
 from distgp.ingest.columns.labels import encode_labels
 from distgp.ingest.sources.ids import NodeIndex
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP
 from distgp.ingest.steps import StepWorker
-from distgp.store.manifest import LabelColumn
 from distgp.tables.table import Table, concat_chunks
 
 

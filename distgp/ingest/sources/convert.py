@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import LabelColumn
 from distgp.ingest.columns import leaks
 from distgp.ingest.columns.chunks import IDENTITY, Chunk, StagedTable
 from distgp.ingest.columns.features import Feature, FeatureEncoder, choose_features
@@ -20,7 +21,6 @@ from distgp.ingest.sources.text import TEXTS_PER_SLICE
 from distgp.ingest.sources.timed import EdgeTimes
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, Labels
 from distgp.ingest.steps import StepWorker
-from distgp.store.manifest import LabelColumn
 from distgp.store.reader import list_column
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table, concat_chunks

@@ -8,10 +8,10 @@ from pydantic import Field
 
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, LabelColumn
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.store.reader import list_column
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES, MAX_NODES, SLICE_ROWS, rows_per_slice
 

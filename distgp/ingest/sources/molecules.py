@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from distgp.config import Config
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, LabelColumn
 from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.sources.collection import graph_ids, graph_labels, id_type
@@ -17,7 +18,6 @@ from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, StagedGraph
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import LabelType
-from distgp.store.manifest import FeatureSpace, LabelColumn
 from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS
 

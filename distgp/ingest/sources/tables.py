@@ -6,6 +6,8 @@ from itertools import chain
 from typing import Any
 
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, Manifest
+from distgp.formats.schema import Relation, TimeFormat
 from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers
 from distgp.ingest.columns.features import FeatureEncoder, check_new_categories, fit_encoder
 from distgp.ingest.columns.labels import describe_labels
@@ -20,9 +22,7 @@ from distgp.ingest.steps import StepRunner
 from distgp.io.location import Location
 from distgp.log import counted
 from distgp.settings import InputSettings
-from distgp.store.manifest import FeatureSpace, Manifest
 from distgp.store.reader import Store
-from distgp.store.schema import Relation, TimeFormat
 from distgp.tables.cells import lookalikes
 from distgp.tables.names import listing
 

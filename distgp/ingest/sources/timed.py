@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
+from distgp.formats.schema import ALWAYS, NEVER, TimeFormat, TimeRange
 from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import InputSettings
-from distgp.store.schema import ALWAYS, NEVER, TimeFormat, TimeRange
 from distgp.tables.cells import as_array
 from distgp.tables.keys import hash_keys, mixed
 from distgp.tables.table import Table

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
 from distgp.nn.config import EncoderConfig
-from distgp.nn.layers.convolutions import Layer, is_loop, sum_weights
-from distgp.nn.sparse import aggregate, edge_dot, row_sum
+from distgp.nn.layers.convolutions import Layer
+from distgp.ops.sparse import aggregate, edge_dot, is_loop, row_sum, sum_weights
 from distgp.sampling.batches import Block, SparsityPattern
 
 #: Of GAT's LeakyReLU, as in the paper.

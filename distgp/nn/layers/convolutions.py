@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from distgp.nn.config import EncoderConfig
-from distgp.nn.products import Linear, linear
-from distgp.nn.sparse import aggregate, row_sum
-from distgp.sampling.batches import Block, DegreeInfo, widened
+from distgp.ops.products import Linear, linear
+from distgp.ops.sparse import aggregate, gcn_weights, row_sum, sum_weights
+from distgp.sampling.batches import Block, widened
 
 
 class Layer(nn.Module, ABC):
@@ -35,61 +35,6 @@ class Layer(nn.Module, ABC):
     def forward(self, x: Tensor, block: Block) -> Tensor:
         block, x = block.compacted(x)
         return self.combine(block.own_rows(x), self.message(x), block)
-
-
-def is_loop(block: Block) -> Tensor:
-    """[edges] whether an edge joins a node to itself."""
-    info = block.surroundings
-    if info is None:
-        return block.pattern.col == block.pattern.row
-    return info.source_nodes == info.target_nodes.index_select(0, block.pattern.row)
-
-
-def sum_weights(block: Block) -> Tensor | None:
-    """Edge weights under which a sum over the sampled edges estimates the sum over all."""
-    if block.surroundings is None or block.surroundings.scale is None:
-        return block.weight
-    scale = block.surroundings.scale.index_select(0, block.pattern.row)
-    return scale if block.weight is None else scale * block.weight
-
-
-def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """The entries of D^-½ Â D^-½ for the edges and for the diagonal. Â has a loop of weight 1 wherever A has none."""
-    if "gcn" in block.memo:
-        return block.memo["gcn"]
-    pattern = block.pattern
-    info = block.surroundings
-    if info is None and block.weight is None and not len(pattern.col):
-        ones = torch.ones(pattern.targets, dtype=dtype, device=pattern.col.device)
-        return ones[:0], ones
-    looped = is_loop(block)
-    weight = sum_weights(block)
-    if weight is None:
-        weight = torch.ones_like(looped, dtype=dtype)
-    if info is None:
-        diagonal = row_sum(weight * looped, pattern) + (row_sum(looped.to(dtype), pattern) == 0)
-        target = inverse_root(row_sum(weight * ~looped, pattern) + diagonal)
-        source = target.index_select(0, pattern.col)
-    else:
-        diagonal = info.loop[info.target_nodes].abs()
-        target = _normaliser(info, info.target_nodes)
-        if len(info.strength) < len(pattern.col):  # many edges over few nodes, as in inference
-            source = _normaliser(info, slice(None)).index_select(0, info.source_nodes)
-        else:
-            source = _normaliser(info, info.source_nodes)
-    result = weight * ~looped * source * target.index_select(0, pattern.row), diagonal * target * target
-    if not weight.requires_grad:
-        block.memo["gcn"] = result
-    return result
-
-
-def _normaliser(info: DegreeInfo, nodes: Tensor | slice) -> Tensor:
-    loop = info.loop[nodes]
-    return inverse_root((info.strength[nodes] - loop.clamp(min=0)) * info.kept + loop.abs())
-
-
-def inverse_root(degree: Tensor) -> Tensor:
-    return degree.clamp(min=1e-12).rsqrt() * (degree > 0)
 
 
 class Convolution(Layer):

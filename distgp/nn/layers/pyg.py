@@ -11,7 +11,8 @@ from torch_geometric.nn import MessagePassing
 
 from distgp.errors import InputError
 from distgp.nn.config import EncoderConfig
-from distgp.nn.layers.convolutions import Layer, is_loop
+from distgp.nn.layers.convolutions import Layer
+from distgp.ops.sparse import is_loop
 from distgp.sampling import backends, keys
 from distgp.sampling.batches import Block
 from distgp.sampling.neighbour_sampling import number_nodes

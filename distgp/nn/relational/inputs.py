@@ -7,12 +7,12 @@ that can reach many rows and has times; and `aged`, which says for each kind whe
 import numpy as np
 import torch
 
+from distgp.formats.schema import ALWAYS, Column, edge_types
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.relational.rows import fit_row_map
 from distgp.sampling.graph import Graph
 from distgp.sampling.moments import draw_nodes
 from distgp.store.history import History
-from distgp.store.schema import ALWAYS, Column, edge_types
 
 #: Of each kind, so many nodes are drawn; of very wide ones, so many values.
 SAMPLE_NODES = 8192

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from distgp.formats.schema import DAY, Column
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, RowsInMemory, fit_feature_map
-from distgp.store.schema import DAY, Column
 
 #: More numbers than this, in one column or in all of a table's, are words or an embedding and not attributes.
 MAX_ATTRIBUTES = 64

@@ -16,13 +16,13 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from distgp.formats.schema import ALWAYS, EdgeType
 from distgp.io.tensors import Tensors, under
 from distgp.nn.relational.rows import Inputs, RowMap
 from distgp.sampling.graph import Graph
 from distgp.sampling.paths import Path, hops, paths_from
 from distgp.store.history import History
 from distgp.store.ragged import split_by_cost
-from distgp.store.schema import ALWAYS, EdgeType
 
 #: The links that a node's hop reads: on a path of one hop, and on each of a path of two.
 NEAR_LINKS = 256

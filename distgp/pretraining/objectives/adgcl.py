@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from distgp.nn.encoder import Encoder
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, Phase
 from distgp.pretraining.objectives.contrast import (
     Projection,

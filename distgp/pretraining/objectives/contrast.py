@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from distgp.nn.features import unit
 from distgp.nn.readout import Normaliser
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import GRAPH_LOSS_SCALE, Objective, ObjectiveConfig, starting_as_floor
 from distgp.pretraining.schedule import Draw

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, softplus
 
-from distgp.nn.sparse import aggregate
+from distgp.ops.sparse import aggregate
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, starting_as_floor
 from distgp.pretraining.objectives.edgepred import draw_triplets
 from distgp.pretraining.schedule import Draw

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Label
 from distgp.settings import LabelType
-from distgp.store.manifest import Label
 from distgp.tables.cells import blanked, is_list
 from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
 from distgp.tables.table import Table

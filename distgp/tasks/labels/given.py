@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distgp.store.manifest import Label
+from distgp.formats.manifest import Label
 from distgp.tasks.population import positions_in
 from distgp.tasks.task import find_label, item_codes
 

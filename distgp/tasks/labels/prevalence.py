@@ -6,8 +6,8 @@ import numpy as np
 
 from distgp.config import choices
 from distgp.errors import InputError
+from distgp.formats.manifest import Label
 from distgp.log import counted
-from distgp.store.manifest import Label
 from distgp.tables.dialect import Hints
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table

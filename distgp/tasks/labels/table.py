@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
+from distgp.formats.manifest import Label, Level
 from distgp.log import counted
 from distgp.settings import MAX_TASKS
-from distgp.store.manifest import Label, Level
 from distgp.store.reader import Store
 from distgp.tables.cells import as_written, lookalikes
 from distgp.tables.dialect import Hints

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Label
+from distgp.formats.prompts import TaskRecord
 from distgp.log import counted
-from distgp.store.manifest import Label
-from distgp.store.records import TaskRecord
 from distgp.tasks.labels.prevalence import Prevalence
 from distgp.tasks.metrics import log_odds
 from distgp.tasks.source import TaskSource

@@ -12,8 +12,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Label
 from distgp.io.tensors import Tensors
-from distgp.store.manifest import Label
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.task import Task
 

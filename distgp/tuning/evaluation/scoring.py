@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from distgp.store.manifest import Label
+from distgp.formats.manifest import Label
 from distgp.tasks.evidence import Evidence
 from distgp.tasks.metrics import RARER, TaskScores, TestSet
 from distgp.tasks.task import Task

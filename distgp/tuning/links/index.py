@@ -19,12 +19,12 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array, eye_array
 
-from distgp.nn import csr
-from distgp.nn.sparse import edge_dot
+from distgp.formats.manifest import TableName
+from distgp.ops import csr
+from distgp.ops.sparse import edge_dot
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.store import cache
-from distgp.store.manifest import TableName
 from distgp.store.ragged import split_by_cost
 from distgp.store.reader import Store
 from distgp.tasks.items import stored_pairs

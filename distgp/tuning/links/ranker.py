@@ -10,7 +10,8 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
-from distgp.nn import csr, optim
+from distgp.nn import optim
+from distgp.ops import csr
 from distgp.sampling import keys
 from distgp.tuning.links.index import FEATURES, LinkIndex
 from distgp.tuning.links.recency import RECENT_POPULARITY

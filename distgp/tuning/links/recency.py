@@ -6,9 +6,9 @@ Age counts links and not seconds, as a share of all that the index holds. So it 
 import numpy as np
 from scipy.sparse import csr_array
 
-from distgp.nn import csr
+from distgp.formats.schema import NEVER
+from distgp.ops import csr
 from distgp.store.reader import Store
-from distgp.store.schema import NEVER
 
 #: The ages at which a link's weight has fallen to 1/e.
 SCALES = {"latest": 0.005, "recent": 0.03, "older": 0.2}

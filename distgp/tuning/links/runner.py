@@ -9,6 +9,7 @@ from pandas import DataFrame
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.prompts import PromptsRecord, TaskRecord
 from distgp.io.output import Output
 from distgp.log import log_notes
 from distgp.nn.model import Model
@@ -16,7 +17,6 @@ from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.reader import Store
-from distgp.store.records import PromptsRecord, TaskRecord
 from distgp.tasks.links import LINK
 from distgp.tuning.chunk_files import LABELLED, PROMPTS, TunedTask, chunk_folder, save_chunk
 from distgp.tuning.links.trial import HIDDEN_SHARE, TOP, learn_and_score

@@ -5,7 +5,7 @@ import torch
 from scipy.sparse import csr_array
 
 from distgp.io.tensors import Tensors
-from distgp.nn import csr
+from distgp.ops import csr
 from distgp.sampling import keys
 from distgp.store.reader import Store
 from distgp.tasks.evidence import Evidence

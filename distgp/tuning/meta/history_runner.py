@@ -4,18 +4,18 @@ import torch
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.prompts import StartRecord
 from distgp.io.output import Output
 from distgp.io.tensors import save_tensors
 from distgp.log import counted, log_notes, logger
 from distgp.nn.model import Model
+from distgp.representation import molecules
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.reader import Store
-from distgp.store.records import StartRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.table import TableTasks
-from distgp.tuning import molecules
 from distgp.tuning.base import TunerContext
 from distgp.tuning.evaluation.leakage import read_labels
 from distgp.tuning.methods.auto.history import learn_history

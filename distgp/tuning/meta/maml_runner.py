@@ -7,6 +7,7 @@ from typing import Any
 
 from distgp.errors import DistgpError
 from distgp.executor import Executor
+from distgp.formats.prompts import Spread, StartRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.io.tensors import Tensors, prefixed, save_tensors
@@ -20,7 +21,6 @@ from distgp.store.checkpoints import Checkpoints
 from distgp.store.masked import without_edges
 from distgp.store.metrics import MetricsLogger
 from distgp.store.reader import Store
-from distgp.store.records import Spread, StartRecord
 from distgp.tables.dialect import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from distgp.config import Registry
-from distgp.store.records import ModelRecord
+from distgp.formats.records import ModelRecord
 
 if TYPE_CHECKING:
     from distgp.tuning.base import Tuner

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Level, Manifest
 from distgp.io.tensors import Tensors
+from distgp.representation import molecules
 from distgp.sampling.graph import Graph
-from distgp.store.manifest import Level, Manifest
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task, target_rows
-from distgp.tuning import molecules, propagation
+from distgp.tuning import propagation
 from distgp.tuning.base import Prompt, Tuner, TunerConfig
 from distgp.tuning.methods.auto.views.graphs import GraphViews
 from distgp.tuning.methods.auto.views.survey import Survey, Vectors, store_key

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import Tensors
-from distgp.nn.derived.propagation import PropagatedRows
-from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import FeatureMap, deviation, fit_wide_columns, signed_log, top_directions, unit
 from distgp.nn.inference import pool_graphs
 from distgp.nn.inputs import MAX_DEGREE, RESTART, STEPS
+from distgp.ops.derived import MappedRows
+from distgp.ops.pagerank import PropagatedRows
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.tasks.task import PaddedTasks, Task
@@ -73,7 +73,7 @@ class Floor(Tuner[FloorConfig]):
         graph = self.context.graph
         x = FeatureMap({name: tensor.cpu() for name, tensor in state.items() if name != "centre"}).lazy_rows(graph)
         steps = self.config.propagation
-        return (PropagatedRows(graph, x, steps, RESTART) if steps else x).kept()
+        return self.context.keep(PropagatedRows(graph, x, steps, RESTART) if steps else x)
 
     @cached_property
     def _node_vectors(self) -> FeatureStore:

@@ -17,7 +17,7 @@ from distgp.nn.features import unit
 from distgp.nn.inference import embed
 from distgp.nn.quantiser import Quantiser, fit_quantiser, refit_quantiser
 from distgp.nn.readout import UNCHANGED, Normaliser
-from distgp.nn.sparse import pool
+from distgp.ops.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Examples, Task
@@ -178,7 +178,7 @@ class Gft(Tuner[GftConfig]):
         codes = self._pretrained_codes
         if not config.normalise and (not config.quantise or codes is not None):
             return {}
-        h = embed(context.graph, self._encoder(), context.sampler.x)
+        h = embed(context.graph, self._encoder(), context.sampler.x, context.keep)
         state = context.fit_normaliser(h, config.pooling) if config.normalise else {}
         if not config.quantise:
             return state

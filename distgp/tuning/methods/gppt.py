@@ -65,7 +65,7 @@ class Gppt(Tuner[GpptConfig]):
 
     @cached_property
     def _readouts(self) -> FeatureStore:
-        return context_sums(self.context.graph, self.context.embeddings, 1, "mean")
+        return context_sums(self.context.graph, self.context.embeddings, 1, "mean", self.context.keep)
 
     def prepare(self) -> list[str]:
         _ = self._readouts

@@ -62,7 +62,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         hops = 0 if context.level == "graph" else self.config.hops
         if hops is None:
             hops = int(context.model.record.inputs != "propagated")
-        return context_sums(context.graph, context.embeddings, hops, self.config.readout)
+        return context_sums(context.graph, context.embeddings, hops, self.config.readout, context.keep)
 
     def survey(self) -> Tensors:
         return self.context.fit_normaliser(self._readouts, self.config.readout) if self.config.normalise else {}

@@ -13,9 +13,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from distgp.representation import molecules
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from distgp.tuning import molecules
 
 #: A forest gains nothing from more.
 FOREST_TREES = 300

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn import optim
-from distgp.nn.derived.neighbourhoods import neighbour_means
 from distgp.nn.features import unit
+from distgp.ops.derived import neighbour_means
 from distgp.sampling import keys
 from distgp.tasks.task import Task
 from distgp.tuning.base import TunerContext

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from distgp.executor import Executor
+from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors, prefixed, under
+from distgp.representation import molecules
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
-from distgp.store.manifest import Level
 from distgp.tasks.task import Examples, Task
-from distgp.tuning import molecules
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
 from distgp.tuning.methods.auto.explanation import Explanation, explain
 from distgp.tuning.methods.auto.learner import POOL, fit_task, unlabelled_pool

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors, fingerprint, under
-from distgp.nn.derived.propagation import PropagatedRows
-from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import ROUNDING, FeatureMap, deviation, signed_log, unit
+from distgp.ops.derived import MappedRows
+from distgp.ops.pagerank import PropagatedRows
 from distgp.store.feature_store import FeatureStore
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt, Tuner, probabilities, stack
@@ -83,11 +83,15 @@ class AutoVersion1(Tuner[AutoConfig]):
         if record.inputs == "scaled" and record.width_in <= 512:
             x = context.sampler.x
         else:
-            x = FeatureMap({name: tensor.cpu() for name, tensor in under("features", self.state).items()}).rows(graph)
+            x = FeatureMap({name: tensor.cpu() for name, tensor in under("features", self.state).items()}).rows(
+                graph, context.keep
+            )
 
         def smoothed(name: str, rows: FeatureStore, function: Callable[[Tensor], Tensor]) -> FeatureStore:
             recipe = ["auto", ROUNDING, fingerprint({name: self.state[name]})]
-            return PropagatedRows(graph, MappedRows(graph, recipe, rows.width, function, rows), *PROPAGATION).kept()
+            return context.keep(
+                PropagatedRows(graph, MappedRows(graph, recipe, rows.width, function, rows), *PROPAGATION)
+            )
 
         h = context.embeddings
         return {

@@ -7,11 +7,11 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from distgp.formats.manifest import Level
+from distgp.formats.schema import edge_types
 from distgp.nn.relational.encoder import RelationalEncoder
 from distgp.nn.relational.summaries import NEAR_LINKS, Segment, Summariser, Summary
 from distgp.sampling.paths import Path
-from distgp.store.manifest import Level
-from distgp.store.schema import edge_types
 from distgp.tasks.times import has_times
 
 

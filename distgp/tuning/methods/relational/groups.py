@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Level
 from distgp.nn.relational.encoder import KindEncoder
 from distgp.nn.relational.summaries import Segment, step_discounts
 from distgp.sampling.paths import hops
-from distgp.store.manifest import Level
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.screened import ScreenedRidge, ScreenedTrees

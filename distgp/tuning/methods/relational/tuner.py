@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from distgp.errors import TaskError
+from distgp.formats.manifest import trained_kinds
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.sampling.moments import draw_nodes
 from distgp.store.cache import release_pages
 from distgp.store.kinds import KindIndex
-from distgp.store.manifest import trained_kinds
 from distgp.tasks.task import Examples, Task
 from distgp.tasks.times import with_times
 from distgp.tuning.base import C, Prompt, Tuner, probabilities

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors, fingerprint, under
-from distgp.nn.derived.neighbourhoods import neighbour_means
-from distgp.nn.derived.propagation import PropagatedRows
+from distgp.ops.derived import neighbour_means
+from distgp.ops.pagerank import PropagatedRows
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.store.ragged import locate

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.nn.derived.rows import MappedRows
 from distgp.nn.features import signed_log
 from distgp.nn.inference import embedded_rows
+from distgp.ops.derived import MappedRows
+from distgp.representation import molecules
 from distgp.store.cache import cached_array, has_entry
-from distgp.tuning import molecules
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.survey import Kernel, Survey, Vectors, gaussian, laplacian, tanimoto
@@ -86,7 +86,7 @@ class GraphViews:
     def _cached(self, recipe: object, vectors: Vectors) -> Vectors:
         graph = self.graph
         name = f"graphs-{digest(recipe)}-{self.context.device.type}"
-        if graph.on_demand and not has_entry(graph.manifest.fingerprint, name):
+        if self.context.few_items and not has_entry(graph.manifest.fingerprint, name):
             return lambda graphs: vectors(graphs).to(self.context.device)
         table = cached_array(
             graph.manifest.fingerprint,
@@ -113,7 +113,7 @@ class GraphViews:
         return Forest("forest", prior, True, lambda graphs: torch.cat([part(graphs) for part in parts], 1))
 
     def _columns(self, columns: slice) -> Vectors:
-        if molecules.describes_on_demand(self.graph):
+        if self.context.few_items and not molecules.are_cached(self.graph):
             return lambda graphs: self._described(tuple(graphs.tolist()))[:, columns]
         return self._rows_of(molecules.molecule_rows(self.graph)[:, columns])
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from distgp.formats.manifest import Manifest
 from distgp.io.tensors import Tensors
-from distgp.store.manifest import Manifest
 from distgp.tuning import propagation
 from distgp.tuning.methods.auto.folds import MAX_FOLDS, Folds
 from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Influence, Ranker, View

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array, eye_array, hstack, vstack
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
-from distgp.nn import csr
+from distgp.ops import csr
 from distgp.sampling.graph import Graph
 from distgp.store.ragged import locate
 from distgp.tuning.methods.auto.folds import Folds

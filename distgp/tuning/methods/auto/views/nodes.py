@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint, prefixed, under
-from distgp.nn.derived.neighbourhoods import neighbour_means
-from distgp.nn.derived.propagation import PropagatedRows
-from distgp.nn.derived.rows import LazyRows, MappedRows
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, deviation, fit_feature_map, unit
 from distgp.nn.inference import embed_alone
 from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
 from distgp.nn.structure import structure_rows
+from distgp.ops.derived import LazyRows, MappedRows, neighbour_means
+from distgp.ops.pagerank import PropagatedRows
 from distgp.store.feature_store import FeatureStore
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.labels import PropagatedLabels
@@ -106,7 +105,9 @@ class NodeViews:
         if not under("features", state):
             width = DEFAULT_WIDTH if self.graph.features.width > DEFAULT_WIDTH else None
             state |= prefixed("features", fit_feature_map([self.graph], width).tensors)
-        return FeatureMap({name: tensor.cpu() for name, tensor in under("features", state).items()}).rows(self.graph)
+        return FeatureMap({name: tensor.cpu() for name, tensor in under("features", state).items()}).rows(
+            self.graph, self.context.keep
+        )
 
     def rows_of(self, *arrays: FeatureStore) -> Vectors:
         """The arrays' rows, side by side."""
@@ -120,9 +121,9 @@ class NodeViews:
     def centred(self, name: str, rows: LazyRows) -> Vectors:
         """`Survey.centred`. That reads only the directions of wide rows, so only those are kept, in 16 bits."""
         if rows.width <= NARROW:
-            return self.survey.centred(name, self.rows_of(rows.kept()))
+            return self.survey.centred(name, self.rows_of(self.context.keep(rows)))
         directions = MappedRows(self.graph, "directions", rows.width, lambda z: unit(z).half(), rows)
-        return self.survey.centred(name, self.rows_of(directions.kept(half=True)), HALF_ROUNDING)
+        return self.survey.centred(name, self.rows_of(self.context.keep(directions, half=True)), HALF_ROUNDING)
 
     def view(self, name: str, prior: float, rows: LazyRows, portable: bool = True) -> View:
         return LinearView(name, prior, portable, self.centred(name, rows))
@@ -153,8 +154,8 @@ class NodeViews:
         own = self.survey.standardised("table", self.rows_of(x))
         curved = self.survey.kernel_features("table", own, gaussian, TABLE_WIDTH)
         views[0].prior /= 2
-        around = neighbour_means(graph, x).kept()
-        columns = self.rows_of(x, around, neighbour_means(graph, around).kept(), *self._log_degrees)
+        around = self.context.keep(neighbour_means(graph, x))
+        columns = self.rows_of(x, around, self.context.keep(neighbour_means(graph, around)), *self._log_degrees)
         return [
             *views,
             LinearView("own_kernel", views[0].prior, True, curved),
@@ -201,7 +202,7 @@ class NodeViews:
         own = self.graph.derive(
             "log degree", 1, lambda graph, *span: graph.undirected.degree[slice(*span), None].log1p()
         )
-        return own, neighbour_means(self.graph, own).kept()
+        return own, self.context.keep(neighbour_means(self.graph, own))
 
     def _degrees(self) -> list[View]:
         views: list[View] = []

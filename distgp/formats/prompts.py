@@ -1,93 +1,21 @@
-"""The JSON side of saved models and prompts. Reading it needs no torch."""
+"""The JSON records of saved prompts and of meta-learned starts."""
 
 import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from distgp.config import Config
+from distgp.formats.manifest import FeatureSpace, Label, Level
+from distgp.formats.records import StoreReference
 from distgp.io.document import Document, Fingerprint
-from distgp.store.manifest import FeatureSpace, Label, Level
 
-#: What an encoder is fed; see `distgp.nn.inputs`.
-Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
 STATE = "state.safetensors"
 #: In a folder of prompts: the edges that its tasks do not see, and what its items are recognised by in a new export.
 HIDDEN = "hidden.safetensors"
 IDENTITIES = "identities.safetensors"
-
-
-class StoreReference(Config):
-    path: str
-    #: The same store as seen from the folder that holds this record, for when both are moved together.
-    relative: str | None = None
-    fingerprint: Fingerprint
-    source: str = ""
-
-
-class ModelRecord(Document):
-    """Beside it, weights.safetensors holds `encoder.*`, the objective's other tensors, and `features.N.*`."""
-
-    KIND: ClassVar[str] = "model"
-    FILE: ClassVar[str] = "model.json"
-    VERSION: ClassVar[int] = 2
-
-    #: Of the weights and of all that decides what they compute.
-    fingerprint: Fingerprint
-    method: str
-    options: dict[str, Any]
-    encoder: dict[str, Any]
-    fanout: list[int]
-    #: The width of the encoder's input, and of an embedding.
-    width_in: PositiveInt
-    width: PositiveInt
-    #: The features that the model has a map for: `features.N.*` belongs to the N-th.
-    spaces: list[FeatureSpace]
-    edge_features: FeatureSpace | None = None
-    #: The width to which maps project, if they do. Only then can a map be fitted to other features.
-    svd: PositiveInt | None = None
-    inputs: Inputs = "scaled"
-    #: The width of its structure vectors, if it has any. Those of a store are in structure/FINGERPRINT/.
-    structure: PositiveInt | None = None
-    #: How it was trained: the schedule, the seed and the sampler.
-    schedule: dict[str, Any] = Field(default_factory=dict)
-    stores: list[StoreReference] = Field(default_factory=list)
-    workers: int = 1
-    device: str = "cpu"
-    #: The first worker's time in sample, fetch, compute and synchronise.
-    seconds: dict[str, float] = Field(default_factory=dict)
-    #: Only if it knows kinds, relations and time: its store's `layout`. Then `inputs.*` replace `features.*`.
-    layout: Fingerprint | None = None
-    #: On a timed store: the time of the latest rows that it may have seen.
-    until: int | None = None
-
-    @property
-    def edge_width(self) -> int:
-        return self.edge_features.width if self.edge_features else 0
-
-
-class StructureRecord(Document):
-    """Beside it, part-N.safetensors hold `vectors`: a row for each of the store's nodes, in its internal order."""
-
-    KIND: ClassVar[str] = "structure"
-    FILE: ClassVar[str] = "structure.json"
-
-    store: Fingerprint
-    nodes: PositiveInt
-    seed: int
-    #: τ, which is added to every degree.
-    regulariser: float
-    #: One for each column, falling.
-    eigenvalues: list[float]
-
-
-class CheckpointRecord(Document):
-    KIND: ClassVar[str] = "checkpoint"
-    FILE: ClassVar[str] = "checkpoint.json"
-
-    step: int
 
 
 class TaskRecord(Config):
@@ -242,18 +170,3 @@ class StartRecord(Document):
     features: FeatureSpace | None = None
     schedule: dict[str, Any] = Field(default_factory=dict)
     summary: dict[str, Spread] = Field(default_factory=dict)
-
-
-class RunRecord(Document):
-    """What `distgp run` has done in a folder. It is rewritten after each stage."""
-
-    KIND: ClassVar[str] = "run"
-    FILE: ClassVar[str] = "run.json"
-
-    job: str = ""
-    #: For each stage, the paths of the latest job's results: relative to the folder, or absolute.
-    outputs: dict[str, list[str]] = Field(default_factory=dict)
-    #: For each output that was begun, a hash of the inputs and settings that it is made from.
-    signatures: dict[str, str] = Field(default_factory=dict)
-    #: For each stage, how long it took when it last ran.
-    seconds: dict[str, float] = Field(default_factory=dict)

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.executor import Executor
+from distgp.formats.manifest import Level, Manifest
 from distgp.ingest.sources.molecules import ATOM_WIDTHS, BOND_WIDTHS, CHARGE_OFFSET
 from distgp.nn.features import signed_log
 from distgp.sampling.graph import Graph
 from distgp.store.cache import cached_array, has_entry
-from distgp.store.manifest import Level, Manifest
 
 #: The columns of a molecule's row: counts of circular substructures (Morgan, radius 2), counts of pairs of atoms at
 #: each distance, and descriptors.
@@ -54,7 +54,7 @@ def is_large(manifest: Manifest) -> bool:
 
 def precompute(graph: Graph, level: Level, executor: Executor) -> None:
     """Have all workers fill this host's cache, if the items are molecules."""
-    if level == "graph" and holds_molecules(graph.manifest) and has_rdkit() and not describes_on_demand(graph):
+    if level == "graph" and holds_molecules(graph.manifest) and has_rdkit():
         molecule_rows(graph, executor)
 
 
@@ -62,8 +62,8 @@ def _entry() -> str:
     return f"molecules-{digest(PROPERTIES, DESCRIPTORS.stop, importlib.metadata.version('rdkit'))}"
 
 
-def describes_on_demand(graph: Graph) -> bool:
-    return graph.on_demand and not has_entry(graph.manifest.fingerprint, _entry())
+def are_cached(graph: Graph) -> bool:
+    return has_entry(graph.manifest.fingerprint, _entry())
 
 
 def describe_some(graph: Graph, graphs: Iterable[int]) -> Tensor:

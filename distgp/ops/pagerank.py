@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from distgp.executor import pause
-from distgp.nn.derived.neighbourhoods import OnWholeGraphs
-from distgp.nn.derived.rows import LazyRows, Workspace
-from distgp.nn.layers.convolutions import gcn_weights
-from distgp.nn.sparse import aggregate
+from distgp.ops.derived import LazyRows, OnWholeGraphs, Workspace
+from distgp.ops.sparse import aggregate, gcn_weights
 from distgp.sampling import backends
 from distgp.sampling.batches import Block, SparsityPattern
 from distgp.sampling.graph import Compute, Graph

@@ -3,13 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from distgp.ops.sparse import aggregate, is_loop, row_sum
+from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
+from distgp.store.graph_store import EDGES_AT_ONCE, GraphStore, Neighbours
+from distgp.store.ragged import split_by_cost
 
 #: A lazy array is stored after all once edges have read so many times its rows, which by then would have been cheaper.
 PASSES_BEFORE_STORING = 2
@@ -45,17 +50,19 @@ class LazyRows(FeatureStore):
         """The whole array, from the cache. The arrays that lead up to it are gone once it is there."""
         return self.graph.derive_lazily(self.recipe, self.width, self._building, half)
 
-    def kept(self, half: bool = False) -> FeatureStore:
-        """`stored`, unless only a few items will be asked about and the cache lacks it."""
-        if self.graph.on_demand and not self.graph.has_derived(self.recipe):
-            return self
-        return self.stored(half)
+    def stored_if_cached(self, half: bool = False) -> FeatureStore:
+        """Return the whole array if the cache has it, and otherwise compute only the rows that are asked for."""
+        return self.stored(half) if self.graph.has_derived(self.recipe) else self
 
     @contextmanager
     def _building(self) -> Iterator[Compute]:
         workspace = Workspace(self.graph, self.fingerprint)
         yield self.prepare(workspace)
         workspace.clear()
+
+
+#: Says how an array that is read again and again is kept: `LazyRows.stored`, or for a few items `stored_if_cached`.
+Keep = Callable[[LazyRows], FeatureStore]
 
 
 class Workspace:
@@ -127,3 +134,94 @@ def in_bfloat16(graph: Graph, rows: FeatureStore) -> FeatureStore:
     bits = MappedRows(graph, "bfloat16", rows.width, lambda x: x.bfloat16().view(torch.float16), rows).stored(half=True)
     assert bits.table is not None
     return TensorFeatureStore(bits.fingerprint, bits.table.view(torch.bfloat16))
+
+
+#: Nodes that have more than this share of a large graph's edges are served by storing the whole array.
+MAX_EDGE_SHARE = 0.25
+
+
+def _block(topology: GraphStore, nodes: Tensor, found: Neighbours, x: FeatureStore) -> tuple[Block, Tensor]:
+    table, index = x.source(torch.cat([nodes, found.col]))
+    own, col = index.tensor_split([len(nodes)])
+    info = DegreeInfo(None, nodes, found.col, topology.strength, topology.loop)
+    return Block(SparsityPattern(found.ptr, col, len(table)), found.weight, found.attr, own, info), table
+
+
+def span_block(graph: Graph, x: FeatureStore, start: int, stop: int, undirected: bool = False) -> tuple[Block, Tensor]:
+    """All edges into a range of nodes, and the table of `x` that they read."""
+    topology = graph.undirected if undirected else graph.topology
+    return _block(topology, torch.arange(start, stop, device=graph.device), topology.span(start, stop), x)
+
+
+class NeighbourhoodRows(LazyRows):
+    """`function(table, block)` gives the rows of a block's targets, from all their edges and the table of `x`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        recipe: object,
+        width: int,
+        function: Callable[[Tensor, Block], Tensor],
+        x: FeatureStore,
+        undirected: bool = False,
+    ) -> None:
+        super().__init__(graph, [recipe, x.fingerprint], width)
+        self.x = x
+        self._function = function
+        self._undirected = undirected
+
+    def prepare(self, workspace: Workspace) -> Compute:
+        x = workspace.stored(self.x)
+        function = self._function
+        undirected = self._undirected
+
+        def compute(graph: Graph, start: int, stop: int) -> Tensor:
+            block, table = span_block(graph, x, start, stop, undirected)
+            return function(table, block)
+
+        return compute
+
+    @torch.no_grad()
+    def take(self, ids: Tensor) -> Tensor:
+        graph = self.graph
+        topology = graph.undirected if self._undirected else graph.topology
+        nodes, index = ids.to(graph.device).unique(return_inverse=True)
+        degrees = topology.degree[nodes].long()
+        if degrees.sum() > max(EDGES_AT_ONCE, MAX_EDGE_SHARE * graph.manifest.edges):
+            return self.stored().take(ids)
+        pieces = [torch.zeros(0, self.width, device=graph.device)]
+        for part in split_by_cost(graph.costs(degrees, self.width), graph.SPAN_EDGES):
+            block, table = _block(topology, nodes[part], topology.neighbours(nodes[part]), self.x)
+            pieces.append(self._function(table, block).to(graph.device))
+        return torch.cat(pieces)[index].to(ids.device)
+
+
+def _mean_of_others(table: Tensor, block: Block) -> Tensor:
+    weight = (~is_loop(block)).float()
+    if block.weight is not None:
+        weight *= block.weight
+    total = row_sum(weight, block.pattern)
+    return aggregate(table, weight, block.pattern) / torch.where(total > 0, total, 1)[:, None]
+
+
+def neighbour_means(graph: Graph, x: FeatureStore) -> LazyRows:
+    """The mean of `x` over each node's neighbours in either direction, without the node itself; zero if it has none."""
+    return NeighbourhoodRows(graph, "neighbour means", x.width, _mean_of_others, x, undirected=True)
+
+
+@dataclass
+class OnWholeGraphs:
+    """A `Compute` that applies `function(x, block)` to all of the graphs that a span touches, at once."""
+
+    function: Callable[[Tensor, Block], Tensor]
+    x: Compute
+    latest: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+
+    def __call__(self, graph: Graph, start: int, stop: int) -> Tensor:
+        first = int(graph.graph_ptr[torch.searchsorted(graph.graph_ptr, start, right=True) - 1])
+        last = int(graph.graph_ptr[torch.searchsorted(graph.graph_ptr, stop)])
+        if (first, last) not in self.latest:
+            found = graph.topology.span(first, last)
+            block = Block(SparsityPattern(found.ptr, found.col - first, last - first), found.weight, found.attr)
+            self.latest = {(first, last): self.function(self.x(graph, first, last).to(graph.device), block)}
+        return self.latest[first, last][start - first : stop - first]

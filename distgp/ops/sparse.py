@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from distgp.sampling.backends import kernels
-from distgp.sampling.batches import SparsityPattern, widened
+from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, widened
 
 
 def _sum_rows(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
@@ -97,3 +97,58 @@ def pool(rows: Tensor, ptr: Tensor, how: str = "sum") -> Tensor:
     runs = SparsityPattern(ptr, torch.arange(len(rows), device=rows.device), len(rows))
     total = row_sum(_full(rows), runs)
     return total / ptr.diff().clamp(min=1)[:, None] if how == "mean" else total
+
+
+def is_loop(block: Block) -> Tensor:
+    """[edges] whether an edge joins a node to itself."""
+    info = block.surroundings
+    if info is None:
+        return block.pattern.col == block.pattern.row
+    return info.source_nodes == info.target_nodes.index_select(0, block.pattern.row)
+
+
+def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """The entries of D^-½ Â D^-½ for the edges and for the diagonal. Â has a loop of weight 1 wherever A has none."""
+    if "gcn" in block.memo:
+        return block.memo["gcn"]
+    pattern = block.pattern
+    info = block.surroundings
+    if info is None and block.weight is None and not len(pattern.col):
+        ones = torch.ones(pattern.targets, dtype=dtype, device=pattern.col.device)
+        return ones[:0], ones
+    looped = is_loop(block)
+    weight = sum_weights(block)
+    if weight is None:
+        weight = torch.ones_like(looped, dtype=dtype)
+    if info is None:
+        diagonal = row_sum(weight * looped, pattern) + (row_sum(looped.to(dtype), pattern) == 0)
+        target = inverse_root(row_sum(weight * ~looped, pattern) + diagonal)
+        source = target.index_select(0, pattern.col)
+    else:
+        diagonal = info.loop[info.target_nodes].abs()
+        target = _normaliser(info, info.target_nodes)
+        if len(info.strength) < len(pattern.col):  # many edges over few nodes, as in inference
+            source = _normaliser(info, slice(None)).index_select(0, info.source_nodes)
+        else:
+            source = _normaliser(info, info.source_nodes)
+    result = weight * ~looped * source * target.index_select(0, pattern.row), diagonal * target * target
+    if not weight.requires_grad:
+        block.memo["gcn"] = result
+    return result
+
+
+def sum_weights(block: Block) -> Tensor | None:
+    """Edge weights under which a sum over the sampled edges estimates the sum over all."""
+    if block.surroundings is None or block.surroundings.scale is None:
+        return block.weight
+    scale = block.surroundings.scale.index_select(0, block.pattern.row)
+    return scale if block.weight is None else scale * block.weight
+
+
+def _normaliser(info: DegreeInfo, nodes: Tensor | slice) -> Tensor:
+    loop = info.loop[nodes]
+    return inverse_root((info.strength[nodes] - loop.clamp(min=0)) * info.kept + loop.abs())
+
+
+def inverse_root(degree: Tensor) -> Tensor:
+    return degree.clamp(min=1e-12).rsqrt() * (degree > 0)

@@ -55,8 +55,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import ConfigDict, Field, StrictInt, StrictStr
 
 from distgp.config import Config, digest
+from distgp.formats.schema import NodeTable, Relation, TimeRange
 from distgp.io.document import Document, Fingerprint
-from distgp.store.schema import NodeTable, Relation, TimeRange
 
 Level = Literal["node", "edge", "graph"]
 TableName = Literal["nodes", "edges", "graphs", "held-out", "history"]

@@ -1,0 +1,1 @@
+"""The records of all that distgp saves, and the migrations that open the files of earlier releases."""
