@@ -32,7 +32,7 @@ One row per edge, in the user's direction, in the part that owns dst: src, dst a
 A store with `relations` is typed, timed or both. Its edges/ hold every linked pair, whatever its relation and time.
 Within a part its nodes stand kind by kind, and nodes/ has:
     x         list<float32>     if there are `tables`: the columns of its kind
-    time      int64             from when it exists; `NEVER` for a blank, which then follows from its first link
+    time      int64             from when it exists; `UNKNOWN_TIME` for a blank, which then follows from its first link
     hash      int64             of its key, or else of its stored values. It orders rows alike in every export
     row       int64             if there are `tables`: the identity of a row without a key, else 0
 
@@ -40,7 +40,7 @@ history/part-N.parquet, only in such a store: every link from both of its ends, 
 time, src's hash):
     src, dst  int64
     edge_type int16             see `EdgeType`
-    time      int64             from when it exists, or `NEVER`
+    time      int64             from when it exists, or `UNKNOWN_TIME`
     row       int64             only in a timed edge list: the identity of its row, apart from its ends and its time
     x         fixed_size_list<float32>, only if some relation has values; the narrower ones' are padded
 

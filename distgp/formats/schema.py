@@ -12,8 +12,8 @@ SECOND = 10**6
 DAY = 86_400 * SECOND
 #: The time of a row whose table has no times, and that of a row whose time is blank, which no answer may see. The
 #: difference of any two times fits int64.
-ALWAYS = -(2**61)
-NEVER = 2**61
+NO_TIME = -(2**61)
+UNKNOWN_TIME = 2**61
 #: The start of the year 1 and the end of the year 9999, in seconds.
 FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799
 

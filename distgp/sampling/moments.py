@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from distgp.formats.schema import ALWAYS, edge_types
+from distgp.formats.schema import NO_TIME, edge_types
 from distgp.sampling.graph import Graph
 from distgp.store.kinds import KindIndex
 from distgp.tables.keys import mixed
@@ -46,12 +46,12 @@ def draw_moments(
     nodes = draw_nodes(graph, kind, until, count, key)
     rng = np.random.default_rng(key)
     own = graph.node_times[nodes]
-    moments = [np.stack([nodes, np.where(own == ALWAYS, until, own)], 1)]
+    moments = [np.stack([nodes, np.where(own == NO_TIME, until, own)], 1)]
     for step in edge_types(graph.manifest.relations):
         if step.start == kind and step.number in delays:
             links = graph.history.up_to(nodes, np.full(len(nodes), until), step.number, LINKS_PER_NODE)
             times = links.time + rng.exponential(delays[step.number], len(links.time)).astype(np.int64)
-            moments.append(np.stack([nodes[links.owners()], times], 1)[(links.time != ALWAYS) & (times <= until)])
+            moments.append(np.stack([nodes[links.owners()], times], 1)[(links.time != NO_TIME) & (times <= until)])
     later = np.concatenate([moments[0][:0], *moments[1:]])
     drawn = rng.permutation(later if len(later) > len(nodes) else np.concatenate(moments))[:count]
     return drawn[:, 0], drawn[:, 1]

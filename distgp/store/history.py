@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, NEVER
+from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
 from distgp.store.cache import array_writer, cached_array, entry
 from distgp.store.kinds import KindIndex
 from distgp.store.reader import Store, matrix
@@ -118,11 +118,11 @@ def _decode(store: Store, parts: range, folder: Path) -> None:
 
 def with_first_links(store: Store, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
     """Return the stored `times` of some distinct nodes, with each blank replaced by the time of the first link."""
-    is_blank = times == NEVER
+    is_blank = times == UNKNOWN_TIME
     if not is_blank.any():
         return times
     blank = pa.array(nodes[is_blank])
-    first = np.full(len(blank), NEVER)
+    first = np.full(len(blank), UNKNOWN_TIME)
     for links in store.row_groups(store.manifest.table_files("history"), ["dst", "time"]):
         found = pc.index_in(links["dst"], blank).fill_null(-1).to_numpy()
         np.minimum.at(first, found[found >= 0], links["time"].to_numpy()[found >= 0])
@@ -142,12 +142,12 @@ def decode_node_column(store: Store, name: str) -> np.ndarray:
 
 
 def stated_times(store: Store) -> np.ndarray:
-    """Return every node's time as its row states it, and `ALWAYS` where that is blank.
+    """Return every node's time as its row states it, and `NO_TIME` where that is blank.
 
     A question about a node at an earlier time is a mistake. One about a node with a blank time never is.
     """
     times = store.table("nodes", ["time"])["time"].to_numpy()
-    return np.where(times == NEVER, ALWAYS, times)
+    return np.where(times == UNKNOWN_TIME, NO_TIME, times)
 
 
 class CachedColumns:

@@ -12,7 +12,7 @@ from torch_geometric.data import Data, EdgeAttr, EdgeLayout, FeatureStore, Graph
 
 from distgp.errors import InputError
 from distgp.formats.manifest import Level, TableName
-from distgp.formats.schema import ALWAYS, LAST_SECOND, SECOND
+from distgp.formats.schema import LAST_SECOND, NO_TIME, SECOND
 from distgp.store.cache import cached_array
 from distgp.store.decode import cached_features, decode_csr, decode_features
 from distgp.store.flat import flat_columns
@@ -50,7 +50,7 @@ def _shown_times(store: Store, times: np.ndarray) -> Tensor:
     What has always existed gets the store's first time, and a blank time becomes the end of the year 9999.
     """
     assert store.manifest.time
-    times = np.where(times == ALWAYS, store.manifest.time.first, times.clip(max=LAST_SECOND * SECOND))
+    times = np.where(times == NO_TIME, store.manifest.time.first, times.clip(max=LAST_SECOND * SECOND))
     return torch.from_numpy(times / SECOND if (times % SECOND).any() else times // SECOND)
 
 
@@ -79,7 +79,7 @@ def to_hetero_data(store: Store) -> HeteroData:
             own.x = torch.from_numpy(flat_columns(table, CachedColumns(store, kind).take(nodes)))
         if table.labels:
             own.y = _labels(store, "node", "nodes", table.labels)[torch.from_numpy(nodes)]
-        if ((times := decode_node_column(store, "time")[nodes]) != ALWAYS).any():
+        if ((times := decode_node_column(store, "time")[nodes]) != NO_TIME).any():
             own.time = _shown_times(store, times)
     for number, relation in enumerate(manifest.relations):
         links = _links(store, number)
@@ -93,7 +93,7 @@ def to_hetero_data(store: Store) -> HeteroData:
             data[name].edge_index = torch.from_numpy(edge_index)
             if relation.width:
                 data[name].edge_attr = torch.tensor(links["x"])
-            if (links["time"] != ALWAYS).any():
+            if (links["time"] != NO_TIME).any():
                 data[name].time = _shown_times(store, links["time"])
     return data
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.formats.schema import ALWAYS, DAY, SECOND, TimeFormat, TimeRange
+from distgp.formats.schema import DAY, NO_TIME, SECOND, TimeFormat, TimeRange
 from distgp.tables import names
 from distgp.tables.cells import DATE, is_numeric, mostly_match, to_numbers
 from distgp.tables.table import Table
@@ -77,7 +77,7 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
     clues = time_clues(distinct, name)
     written = time_format([clues])
     if written.style == "dates":
-        is_readable = 2 * np.sum(read_times(distinct, name, written, strict=False) != ALWAYS) > clues.dates
+        is_readable = 2 * np.sum(read_times(distinct, name, written, strict=False) != NO_TIME) > clues.dates
         return written if is_readable or mostly_match(distinct.array(name), DATE) else None
     if names.bookkeeping(name) == "looks like an id":
         return None
@@ -156,7 +156,7 @@ def names_own_year(name: str) -> bool:
 def coarse_unit(sample: Table, name: str, written: TimeFormat) -> str | None:
     """Return "months" or "weeks" if a column's dates all stand at the start of such a period, as 2022-08 does."""
     times = read_times(sample, name, written, strict=False)
-    times = np.unique(times[times != ALWAYS])
+    times = np.unique(times[times != NO_TIME])
     if written.style == "numbers" or not len(times) or np.any(times % DAY):
         return None
     days = times.astype("datetime64[us]")
@@ -172,5 +172,5 @@ def is_birth_date(name: str) -> bool:
 def may_be_row_time(sample: Table, name: str, written: TimeFormat) -> bool:
     """Whether a column of dates can be taken for the time at which its rows came to be, without being told so."""
     is_clear = written.style in ("dates", "compact") or _has_word(name, _DATED)
-    is_filled = 2 * np.sum(read_times(sample, name, written, strict=False) != ALWAYS) > len(sample.data)
+    is_filled = 2 * np.sum(read_times(sample, name, written, strict=False) != NO_TIME) > len(sample.data)
     return bool(is_clear and is_filled and not _has_word(name, _LATER) and not names.plain(name).startswith("last"))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.formats.schema import ALWAYS, TimeFormat
+from distgp.formats.schema import NO_TIME, TimeFormat
 from distgp.tables.cells import VECTOR, as_written, blanked, is_list, is_numeric, to_numbers, try_cast
 from distgp.tables.keys import hash_keys, mixed
 from distgp.tables.table import Table
@@ -31,7 +31,7 @@ def _hash_numbers(values: np.ndarray) -> np.ndarray:
 
 def _hash_times(cells: pa.Array) -> np.ndarray:
     times = read_times(Table.of("", pa.table({"time": cells})), "time", TimeFormat(), strict=False)
-    return np.where(times == ALWAYS, 0, mixed(times, 1))
+    return np.where(times == NO_TIME, 0, mixed(times, 1))
 
 
 def _hash_lists(lists: pa.Array, decimal: str | None) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, DAY, NEVER, SECOND, TimeRange
+from distgp.formats.schema import DAY, NO_TIME, SECOND, UNKNOWN_TIME, TimeRange
 from distgp.tables.names import abridged
 from distgp.tables.times import is_placeholder_number, read_time
 
@@ -33,14 +33,14 @@ TimeSample = dict[int, int]
 class TimeWindow:
     """The times that count as real. All others count as blank."""
 
-    first: int = ALWAYS + 1
-    last: int = NEVER
+    first: int = NO_TIME + 1
+    last: int = UNKNOWN_TIME
     #: Tells the user which times were left outside.
     notes: tuple[str, ...] = ()
 
     def apply(self, times: np.ndarray) -> np.ndarray:
-        """Return the times that `read_times` gave, with `NEVER` for those that are blank or outside the window."""
-        return np.where((times >= self.first) & (times <= self.last), times, NEVER)
+        """Return the times that `read_times` gave, with `UNKNOWN_TIME` for those that are blank or outside the window."""
+        return np.where((times >= self.first) & (times <= self.last), times, UNKNOWN_TIME)
 
     def span(self, samples: Sequence[TimeSample], dated: bool) -> TimeRange | None:
         """Return the range of the real times among some samples, or None if there are none."""
@@ -50,8 +50,8 @@ class TimeWindow:
 
 def sample_times(times: np.ndarray) -> TimeSample:
     """Return a few hundred of the distinct times, among them the earliest and the latest."""
-    times = np.sort(times[times != ALWAYS])
-    distinct = times[np.diff(times, prepend=ALWAYS) > 0]  # many times faster than np.unique, which hashes
+    times = np.sort(times[times != NO_TIME])
+    distinct = times[np.diff(times, prepend=NO_TIME) > 0]  # many times faster than np.unique, which hashes
     chosen: np.ndarray = np.r_[distinct[:SAMPLED], distinct[:: len(distinct) // SAMPLED + 1], distinct[-SAMPLED:]]
     rows = np.searchsorted(times, chosen, "right") - np.searchsorted(times, chosen)
     return dict(zip(chosen.tolist(), rows.tolist(), strict=True))
@@ -106,7 +106,7 @@ def _grown(times: np.ndarray, placeholders: np.ndarray, first: int, last: int, d
             window["last"] = (last + time) // 2
             break
         last = time
-    return TimeWindow(first=window.get("first", ALWAYS + 1), last=window.get("last", NEVER))
+    return TimeWindow(first=window.get("first", NO_TIME + 1), last=window.get("last", UNKNOWN_TIME))
 
 
 def find_window(
@@ -140,7 +140,7 @@ def find_window(
         quarter = min(max(len(usual) // 4, 1), (len(usual) - 1) // 2)
         window = _grown(times, suspects, int(usual[quarter]), int(usual[-1 - quarter]), dated, len(usual))
 
-    is_outside = window.apply(times) == NEVER
+    is_outside = window.apply(times) == UNKNOWN_TIME
     if not is_outside.any():
         return window
     listed = abridged([span.show(time) for time in times[is_outside].tolist()], MAX_TYPOS)

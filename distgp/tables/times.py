@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, DAY, FIRST_SECOND, LAST_SECOND, SECOND, TimeFormat, TimeRange
+from distgp.formats.schema import DAY, FIRST_SECOND, LAST_SECOND, NO_TIME, SECOND, TimeFormat, TimeRange
 from distgp.tables.cells import DATE, MISSING_WORDS, blanked, is_numeric, mostly_numbers, to_numbers, try_cast
 from distgp.tables.table import Table
 
@@ -121,7 +121,7 @@ def time_format(clues: Sequence[TimeClues], earlier: TimeFormat | None = None) -
 
 
 def read_times(table: Table, column: str, written: TimeFormat, strict: bool = True) -> np.ndarray:
-    """int64 microseconds, and `ALWAYS` for a blank; unless `strict`, also for what cannot be read."""
+    """int64 microseconds, and `NO_TIME` for a blank; unless `strict`, also for what cannot be read."""
     cells = _cells(table, column)
     if written.style in ("unix", "numbers") and not pa.types.is_temporal(cells.type):
         times, problems = _from_numbers(cells, written, table.decimal)
@@ -130,7 +130,7 @@ def read_times(table: Table, column: str, written: TimeFormat, strict: bool = Tr
     for problem, wrong in problems.items():
         if strict:
             table.refuse(wrong, column, problem)
-        times[wrong] = ALWAYS
+        times[wrong] = NO_TIME
     return times
 
 
@@ -141,7 +141,7 @@ def _from_numbers(cells: pa.Array, written: TimeFormat, decimal: str | None) -> 
     in_other_unit = np.zeros(len(values), bool)
     for unit in UNITS_PER_SECOND[: UNITS_PER_SECOND.index(written.per_second)]:
         in_other_unit |= (values > USUAL_SECONDS[0] * unit) & (values < USUAL_SECONDS[1] * unit)
-    times = np.where(is_usable, np.round(values * (SECOND / written.per_second)), ALWAYS).astype(np.int64)
+    times = np.where(is_usable, np.round(values * (SECOND / written.per_second)), NO_TIME).astype(np.int64)
     return times, {
         "{} is not a number like the other times. Correct it.": bad | ambiguous,
         "the time {} lies outside the years 1 to 9999. Correct it.": ~is_usable & ~np.isnan(values),
@@ -151,7 +151,7 @@ def _from_numbers(cells: pa.Array, written: TimeFormat, decimal: str | None) -> 
 
 def _as_micros(stamps: pa.Array) -> np.ndarray:
     zone = getattr(stamps.type, "tz", None)
-    return np.array(stamps.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(ALWAYS))
+    return np.array(stamps.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(NO_TIME))
 
 
 def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]:
@@ -164,7 +164,7 @@ def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]
             is_blank = np.isnan(numbers) | np.isin(numbers, _COMPACT_BLANKS) | is_placeholder_number(numbers)
             cells = pa.array(np.nan_to_num(numbers).astype(np.int64), mask=is_blank).cast(pa.string())
     if not pa.types.is_string(cells.type):
-        return np.full(len(cells), ALWAYS), {unreadable: np.asarray(cells.is_valid())}
+        return np.full(len(cells), NO_TIME), {unreadable: np.asarray(cells.is_valid())}
     encoded = cells.dictionary_encode()
     text = encoded.dictionary
     problems = {f"the time {{}} is ambiguous, for its year has two digits. {_WAY_OUT}": _matches(text, _SHORT_YEAR)}
@@ -172,9 +172,9 @@ def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]
         problem = f"the time {{}} is ambiguous, for no row shows whether the day or the month comes first. {_WAY_OUT}"
         problems[problem] = _matches(text, _YEAR_LAST)
     times = _parse(text, bool(written.day_first))
-    problems[unreadable] = times == ALWAYS
+    problems[unreadable] = times == NO_TIME
     rows = encoded.indices.fill_null(len(text)).to_numpy()
-    return np.r_[times, ALWAYS][rows], {problem: np.r_[wrong, False][rows] for problem, wrong in problems.items()}
+    return np.r_[times, NO_TIME][rows], {problem: np.r_[wrong, False][rows] for problem, wrong in problems.items()}
 
 
 def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
@@ -183,7 +183,7 @@ def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
     text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
     text = pc.replace_substring_regex(text, r"^(\d{8})(\d{6})$", r"\1T\2")
     text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([+-]|$)", r"\1")  # dateutil would turn GMT+2 around
-    times = np.full(len(text), ALWAYS)
+    times = np.full(len(text), NO_TIME)
     is_far = _matches(text, r"^(0\d{3}|1[0-6]\d\d|2[3-9]\d\d|[3-9]\d{3})-\d\d?-\d\d?($|[ T])")
     for row in np.flatnonzero(is_far).tolist():  # pandas 2 knows only the years 1677 to 2262, so the day must do
         with suppress(ValueError):
@@ -201,7 +201,7 @@ def read_whole_column(table: Table, column: str, span: TimeRange) -> np.ndarray:
     """The times of labels or items, which must all be given, and count like those of their store."""
     written = time_format([time_clues(table, column)])
     times = read_times(table, column, written)
-    table.refuse(times == ALWAYS, column, "the time is missing. Fill it in, or remove the row.")
+    table.refuse(times == NO_TIME, column, "the time is missing. Fill it in, or remove the row.")
     is_too_small = span.dated and written.style == "numbers" and times.max() < span.first
     is_unlike = is_too_small or (written.style == "dates" and not span.dated)
     like = f"the store's times run from {span.show(span.first)} to {span.show(span.last)}"

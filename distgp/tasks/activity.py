@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from distgp.formats.schema import ALWAYS, edge_types
+from distgp.formats.schema import NO_TIME, edge_types
 from distgp.sampling.graph import Graph
 
 #: The limit of a kind of activity that says nothing about a task's items.
-NO_LIMIT = float(-ALWAYS)
+NO_LIMIT = float(-NO_TIME)
 #: Labelled items that were idle for over twice this quantile are exceptions, and set no limit.
 USUAL_QUANTILE = 0.99
 #: Labels are a selection of active items if random ones would include at least this many that were idle for longer.
@@ -31,9 +31,9 @@ def idle_times(graph: Graph, items: np.ndarray) -> np.ndarray:
         newest = [np.minimum(graph.node_times[nodes], times)]
         for step in edge_types(graph.manifest.relations):
             links = graph.history.up_to(nodes, times, step.number, 2)  # of one, it would take the middle link
-            newest.append(np.where(links.degree > 0, np.r_[links.time, ALWAYS][links.ptr[:-1]], ALWAYS))
+            newest.append(np.where(links.degree > 0, np.r_[links.time, NO_TIME][links.ptr[:-1]], NO_TIME))
         newest[0] = np.max(newest, 0)
-        ends.append(np.where(np.equal(newest, ALWAYS), NO_LIMIT, times - np.array(newest)).T)
+        ends.append(np.where(np.equal(newest, NO_TIME), NO_LIMIT, times - np.array(newest)).T)
     return np.max(ends, 0)
 
 

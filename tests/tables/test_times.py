@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS
+from distgp.formats.schema import NO_TIME
 from distgp.tables.keys import hash_keys, read_keys
 from distgp.tables.reader import read_table
 from distgp.tables.times import read_times, time_clues, time_format
@@ -52,7 +52,7 @@ SPELLINGS = {
 def test_every_spelling_gives_the_same_time(tmp_path, seconds, spelling):
     moments = [EPOCH + timedelta(seconds=one) for one in seconds]
     cells = [*map(SPELLINGS[spelling], moments), "\\N"]
-    assert times_in(table_of(tmp_path, cells)) == [*map(micros, moments), ALWAYS]
+    assert times_in(table_of(tmp_path, cells)) == [*map(micros, moments), NO_TIME]
 
 
 def test_one_row_settles_the_order_of_day_and_month(tmp_path):

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, NEVER
+from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
 from distgp.ingest.append.fit import like_stored, other_values
 from distgp.ingest.append.graphs import ranks_within, staged_identities, stored_identities
 from distgp.ingest.append.overlap import Overlap, find_matches
@@ -92,7 +92,7 @@ def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Ov
             if overlap.choice != "add" and matches.min() < 0:
                 overlap.refuse_restamped(matches, staged["hash"][rows], _stored_column(store, kind, "hash"), what)
                 times = _stored_column(store, kind, "time")
-                is_past = bool(table.time) & (times < times.max(initial=ALWAYS, where=times != NEVER))
+                is_past = bool(table.time) & (times < times.max(initial=NO_TIME, where=times != UNKNOWN_TIME))
                 overlap.refuse_corrections(matches, staged["time"][rows], times, what, is_past)
         found.append(np.r_[KindIndex(store.manifest).nodes_of(kind), -1][matches])
     return np.concatenate(found)

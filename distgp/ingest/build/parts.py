@@ -12,7 +12,7 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.formats.manifest import Level, Part, TableName, part_file
-from distgp.formats.schema import ALWAYS, NEVER
+from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
 from distgp.ingest.build.history import history_rows, plain_rows
 from distgp.ingest.build.layout import HASHES, SIZED_GRAPHS, Layout
 from distgp.ingest.build.shuffle import merge_edges
@@ -115,7 +115,7 @@ def gather_nodes(
 def extremes(times: pa.ChunkedArray) -> list[int]:
     """Return the earliest and the latest of the times that are given, or nothing if none is."""
     given = times.to_numpy()
-    given = given[(given != ALWAYS) & (given != NEVER)]
+    given = given[(given != NO_TIME) & (given != UNKNOWN_TIME)]
     return [int(given.min()), int(given.max())] if len(given) else []
 
 

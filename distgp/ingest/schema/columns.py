@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, DAY, Column, TimeFormat, TimeRange
+from distgp.formats.schema import DAY, NO_TIME, Column, TimeFormat, TimeRange
 from distgp.ingest.columns.features import Feature, classify, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.ingest.sources.text import embed_texts
@@ -197,9 +197,9 @@ def _days(table: Table, column: Column) -> np.ndarray:
     """Rounded up, so that no date seems to have passed before it has."""
     assert column.format
     times = read_times(table, column.name, column.format, strict=False)
-    unread = _strays(table.array(column.name), times == ALWAYS)
+    unread = _strays(table.array(column.name), times == NO_TIME)
     read_times(table.take(np.flatnonzero(_has_digits(unread))), column.name, column.format)  # refuses all but blanks
-    exact = np.where(times == ALWAYS, np.nan, times / DAY)
+    exact = np.where(times == NO_TIME, np.nan, times / DAY)
     days = exact.astype(np.float32)
     return np.where(days < exact, np.nextafter(days, np.float32(np.inf)), days)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.formats.manifest import LabelColumn
-from distgp.formats.schema import ALWAYS, NEVER, Column, NodeTable, Relation, TimeRange
+from distgp.formats.schema import NO_TIME, UNKNOWN_TIME, Column, NodeTable, Relation, TimeRange
 from distgp.ingest.columns.labels import describe_labels
 from distgp.ingest.columns.vectors import FeatureMatrix
 from distgp.ingest.schema import slices
@@ -93,7 +93,7 @@ class _HeteroConverter:
         sizes = [values["size"] for values in arrays.nodes.values()]
         self.first = dict(zip(arrays.nodes, np.cumsum([0, *sizes]).tolist(), strict=False))
         check_size(SOURCE, sum(sizes), 0)
-        self.times = np.full(sum(sizes), ALWAYS)
+        self.times = np.full(sum(sizes), NO_TIME)
         self.labels: list[LabelColumn] = []
         self.node_slices: list[str] = []
         self.edge_slices: list[str] = []
@@ -121,7 +121,7 @@ class _HeteroConverter:
     def _nodes(self, kind: str, values: dict[str, Any]) -> NodeTable:
         size = values["size"]
         nodes = np.arange(size) + self.first[kind]
-        self.times[nodes] = self.stated.get(kind, ALWAYS)
+        self.times[nodes] = self.stated.get(kind, NO_TIME)
         labels, encoded = array_labels(SOURCE, "y", values.get("y"), size, self.settings.label_type)
         indices = list(range(len(self.labels), len(self.labels) + len(labels)))
         self.labels += [label.model_copy(update={"name": f"{kind}.{label.name}"}) for label in labels]
@@ -161,20 +161,20 @@ class _HeteroConverter:
         An edge shows that if it has a time of its own. So does one from a timed node, if it is that node's only edge of
         its type, as from an order to its customer.
         """
-        first = np.full(len(self.times), NEVER)
+        first = np.full(len(self.times), UNKNOWN_TIME)
         for name in names:
             ends = self._ends(name)
             for own, other in (ends, ends[::-1]):
                 if name in self.stated:
                     np.minimum.at(first, own, self.stated[name])
                 elif np.bincount(other).max(initial=0) == 1 < np.bincount(own).max(initial=0):
-                    np.minimum.at(first, own, np.where(self.times[other] == ALWAYS, NEVER, self.times[other]))
-        self.times = np.where(self.times == NEVER, first, self.times)
+                    np.minimum.at(first, own, np.where(self.times[other] == NO_TIME, UNKNOWN_TIME, self.times[other]))
+        self.times = np.where(self.times == UNKNOWN_TIME, first, self.times)
 
     def _edges(self, relation: int, name: EdgeName, x: FeatureMatrix, width: int) -> None:
         src, dst = self._ends(name)
         columns: dict[str, Any] = slices.link_columns(src, dst, relation, self.times)
-        columns["time"] = np.maximum(columns["time"], self.stated.get(name, ALWAYS))
+        columns["time"] = np.maximum(columns["time"], self.stated.get(name, NO_TIME))
         for rows in row_slices(len(src), rows_per_slice(width)):
             own = {column: cells[rows] for column, cells in columns.items()}
             if width:
@@ -190,7 +190,7 @@ class _HeteroConverter:
         attrs = [
             self._matrix(f"{name}.edge_attr", one.get("attr"), len(one["index"][0])) for name, one in edges.items()
         ]
-        if (self.times == NEVER).any():
+        if (self.times == UNKNOWN_TIME).any():
             self._fill_blank_times(edges)
         kinds = list(self.arrays.nodes)
         relations = []

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, NodeTable
+from distgp.formats.schema import NO_TIME, NodeTable
 from distgp.ingest.columns.chunks import IDENTITY, Chunk
 from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
@@ -44,7 +44,7 @@ class LinkedTable:
 def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> tuple[bool, TimeSample]:
     """Save a chunk's times, and its keys or identities. Return whether its keys are integers, and some times."""
     rows = chunk.load(worker)
-    columns = {"time": np.full(chunk.rows, ALWAYS)}
+    columns = {"time": np.full(chunk.rows, NO_TIME)}
     if table.time and table.time_format:
         columns["time"] = read_times(rows, table.time, table.time_format)
     is_integer = True

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, NEVER
+from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
 from distgp.ingest.append.fit import stored_name
 from distgp.ingest.schema.columns import ColumnChoice
 from distgp.ingest.schema.links import LINKED_ROWS, LinkedTable, table_row
@@ -17,7 +17,7 @@ from distgp.tables.names import listing
 from distgp.tables.time_window import TimeWindow
 
 #: int64 arrays with an entry for each node, in the input's order. `TIMES` has the times that are stored, which are
-#: `NEVER` for a blank. `EXISTS_FROM` has, in place of a blank, the time of the first row that links to the node.
+#: `UNKNOWN_TIME` for a blank. `EXISTS_FROM` has, in place of a blank, the time of the first row that links to the node.
 TIMES, EXISTS_FROM = "staged/times", "staged/exists-from"
 #: A column was wrongly taken for the time if more than this share of the linked rows are linked to before it.
 MAX_EARLY_SHARE = 0.05
@@ -73,8 +73,8 @@ def _links(worker: StepWorker, tables: Sequence[LinkedTable]) -> Iterator[tuple[
 
 def _first_mentions(worker: StepWorker, tables: Sequence[LinkedTable], times: np.ndarray) -> np.ndarray:
     """Return for each node the earliest time of the rows that link to it, directly or through rows without a time."""
-    is_stated = (times != ALWAYS) & (times != NEVER)
-    first = np.full(len(times), NEVER)
+    is_stated = (times != NO_TIME) & (times != UNKNOWN_TIME)
+    first = np.full(len(times), UNKNOWN_TIME)
     while True:
         before = first.copy()
         for sources, targets in _links(worker, tables):
@@ -85,8 +85,8 @@ def _first_mentions(worker: StepWorker, tables: Sequence[LinkedTable], times: np
 
 def _check_guess(worker: StepWorker, linked: LinkedTable, times: np.ndarray, first: np.ndarray) -> None:
     rows = slice(linked.first, linked.first + linked.rows)
-    is_early = (first[rows] < times[rows]) & (times[rows] != NEVER)
-    if is_early.sum() > MAX_EARLY_SHARE * np.sum(first[rows] != NEVER):
+    is_early = (first[rows] < times[rows]) & (times[rows] != UNKNOWN_TIME)
+    if is_early.sum() > MAX_EARLY_SHARE * np.sum(first[rows] != UNKNOWN_TIME):
         assert linked.table.time
         problem = 'the table has no "time", and this column cannot be it, for other rows link to this row before {}.'
         row = table_row(worker, linked, int(is_early.argmax()))
@@ -124,7 +124,7 @@ def settle_times(
     staged = sum(map(len, columns))
     stored = worker.get(LINKED_ROWS) if store else None
     times = np.concatenate([*columns, *([stored["time"].to_numpy()] if stored else [])])
-    is_blank = times == NEVER
+    is_blank = times == UNKNOWN_TIME
     exists_from = times.copy()
     if guessed or is_blank.any():
         first = _first_mentions(worker, tables, times)
@@ -137,7 +137,7 @@ def settle_times(
             first[staged:] = np.minimum(first[staged:], so_far)
         exists_from[is_blank] = first[is_blank]
 
-    inherits = times == ALWAYS
+    inherits = times == NO_TIME
     has_changed = not inherits.all()
     while has_changed:
         has_changed = False
@@ -148,8 +148,8 @@ def settle_times(
     for linked in tables:
         if not linked.table.key and any(tables[kind].table.time for kind in linked.links.values()):
             rows = slice(linked.first, linked.first + linked.rows)
-            is_blank[rows] |= exists_from[rows] == ALWAYS
-            exists_from[rows][is_blank[rows]] = NEVER
+            is_blank[rows] |= exists_from[rows] == NO_TIME
+            exists_from[rows][is_blank[rows]] = UNKNOWN_TIME
     worker.put_array(TIMES, np.where(inherits, exists_from, times))
     worker.put_array(EXISTS_FROM, exists_from)
     return [int(is_blank[linked.first : linked.first + linked.rows].sum()) for linked in tables]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.formats.schema import ALWAYS, NEVER, TimeFormat, TimeRange
+from distgp.formats.schema import NO_TIME, UNKNOWN_TIME, TimeFormat, TimeRange
 from distgp.ingest.columns.chunks import Chunk, StagedTable
 from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
@@ -23,14 +23,14 @@ class EdgeTimes:
     written: TimeFormat
     window: TimeWindow = field(default_factory=TimeWindow)
     #: Later edges are held out.
-    cutoff: int = NEVER
+    cutoff: int = UNKNOWN_TIME
     notes: tuple[str, ...] = ()
 
     def columns(self, table: Table, column: str) -> dict[str, np.ndarray]:
         """Return the columns that the times add to an edge slice."""
         times = self.window.apply(read_times(table, column, self.written))
         problem = "{} is no real time, so the edge may be from before or after --hold-out-after. Correct or remove it."
-        table.refuse((times == NEVER) & (self.cutoff != NEVER), column, problem)
+        table.refuse((times == UNKNOWN_TIME) & (self.cutoff != UNKNOWN_TIME), column, problem)
         return {"held": times > self.cutoff, "edge_type": np.zeros(len(times), np.int16), "time": times}
 
 
@@ -41,7 +41,7 @@ def chunk_clues(worker: StepWorker, chunk: Chunk, column: str) -> TimeClues:
 def _survey(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[TimeSample, int]:
     """Return a sample of a chunk's times, and how many are blank."""
     times = read_times(chunk.load(worker), column, written)
-    return sample_times(times), int(np.sum(times == ALWAYS))
+    return sample_times(times), int(np.sum(times == NO_TIME))
 
 
 def edge_times(
@@ -79,5 +79,5 @@ def hash_nodes(worker: StepWorker, name: str) -> str:
     hashes = hash_keys(as_array(ids["id"]))
     if "kind" in ids.column_names:
         hashes = mixed(hashes, hash_keys(as_array(ids["kind"])))
-    columns = {"node": ids["node"], "time": np.full(len(ids), ALWAYS), "hash": hashes}
+    columns = {"node": ids["node"], "time": np.full(len(ids), NO_TIME), "hash": hashes}
     return worker.put(f"{name}-hashes", pa.table(columns))

@@ -7,7 +7,7 @@ that can reach many rows and has times; and `aged`, which says for each kind whe
 import numpy as np
 import torch
 
-from distgp.formats.schema import ALWAYS, Column, edge_types
+from distgp.formats.schema import NO_TIME, Column, edge_types
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.relational.rows import fit_row_map
 from distgp.sampling.graph import Graph
@@ -35,7 +35,7 @@ def kind_columns(graph: Graph, kind: int) -> list[Column]:
 
 def _time_scales(links: History, until: int) -> np.ndarray | None:
     """From about the gap between a node's links, to about the time over which a long-lived node has had them."""
-    has_time = links.time != ALWAYS
+    has_time = links.time != NO_TIME
     if not has_time.any():
         return None
     owners = links.owners()[has_time]
@@ -65,7 +65,7 @@ def fit_inputs(graph: Graph, until: int) -> Tensors:
         nodes = drawn[step.start][: len(drawn[step.end]) * 8 + TIMED_NODES if step.to_one else TIMED_NODES]
         links = graph.history.up_to(nodes, np.full(len(nodes), until), step.number, TIMED_LINKS)
         if step.to_one:
-            met[step.end].append((links.src, np.where(links.time == ALWAYS, until, links.time)))
+            met[step.end].append((links.src, np.where(links.time == NO_TIME, until, links.time)))
         elif (scales := _time_scales(links, until)) is not None:
             tensors[f"scales.{step.number}"] = torch.from_numpy(scales)
         if step.number % 2 == 0:
@@ -79,5 +79,5 @@ def fit_inputs(graph: Graph, until: int) -> Tensors:
         dated = bool(manifest.time and manifest.time.dated)
         mapping = fit_row_map(kind_columns(graph, kind), stored, graph.node_hashes[nodes], times, dated)
         tensors |= prefixed(f"kind.{kind}", mapping.tensors)
-    tensors["aged"] = torch.tensor([bool((graph.node_times[nodes] != ALWAYS).any()) for nodes in drawn])
+    tensors["aged"] = torch.tensor([bool((graph.node_times[nodes] != NO_TIME).any()) for nodes in drawn])
     return tensors

@@ -16,7 +16,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from distgp.formats.schema import ALWAYS, EdgeType
+from distgp.formats.schema import NO_TIME, EdgeType
 from distgp.io.tensors import Tensors, under
 from distgp.nn.relational.rows import Inputs, RowMap
 from distgp.sampling.graph import Graph
@@ -122,7 +122,7 @@ class Summariser:
         attributes, vectors = self._kinds[kind](self.graph.columns(kind, nodes), self.graph.node_hashes[nodes], times)
         if self._has_age[kind]:
             born = self.graph.node_times[nodes]
-            ages = np.where(born == ALWAYS, -1, np.log1p((times - born).clip(min=0) / self._age_unit))
+            ages = np.where(born == NO_TIME, -1, np.log1p((times - born).clip(min=0) / self._age_unit))
             attributes = np.column_stack([attributes, ages.astype(np.float32)])
         return Inputs(attributes, vectors)
 
@@ -199,7 +199,7 @@ class Summariser:
             owners = links.owners()
             ages = (times[owners] - links.time).astype(np.float64)
             longest = NEVER_LINKED * scales[-1]
-            ends = np.r_[np.where(links.time == ALWAYS, longest, ages), longest] / (AGE_UNIT * scales[0])
+            ends = np.r_[np.where(links.time == NO_TIME, longest, ages), longest] / (AGE_UNIT * scales[0])
             is_linked = np.diff(links.ptr) > 0
             columns.append(ends[np.where(is_linked, links.ptr[:-1], -1)])
             columns.append(ends[links.ptr[1:] - 1] * is_linked)

@@ -6,7 +6,7 @@ Age counts links and not seconds, as a share of all that the index holds. So it 
 import numpy as np
 from scipy.sparse import csr_array
 
-from distgp.formats.schema import NEVER
+from distgp.formats.schema import UNKNOWN_TIME
 from distgp.ops import csr
 from distgp.store.reader import Store
 
@@ -37,7 +37,7 @@ def in_time_order(store: Store) -> np.ndarray:
     for batch in store.batches("history", ["src", "dst", "edge_type", "time"]):
         src, dst, edge_type, time = (column.to_numpy() for column in batch.columns)
         kept = src < dst if is_symmetric else (edge_type == 0) & (src != dst)
-        kept &= time != NEVER  # a link whose time is blank has no place in the order
+        kept &= time != UNKNOWN_TIME  # a link whose time is blank has no place in the order
         pairs.append(np.stack([src, dst], 1)[kept].astype(np.int32))
         times.append(time[kept])
     every = np.concatenate(pairs)
