@@ -278,6 +278,6 @@ class Manifest(Document):
         return self.model_copy(update={"fingerprint": digest(content)})
 
 
-def trained_kinds(manifest: Manifest) -> list[int]:
+def trained_node_types(manifest: Manifest) -> list[int]:
     """Those whose encoders pretraining trains. Rows without a key are mostly events, and are seldom asked about."""
     return [kind for kind, table in enumerate(manifest.tables) if table.key] or list(range(len(manifest.tables) or 1))

@@ -100,7 +100,7 @@ class Query:
             )
         if (rows := self.ids.rows) is None:
             return items
-        is_asked = np.isin(rows.index.kind_of(items.reshape(len(items), -1)[:, 0]), rows.expected)
+        is_asked = np.isin(rows.index.type_of(items.reshape(len(items), -1)[:, 0]), rows.expected)
         if not is_asked.any():
             kinds = choices(self._choice.tables)
             raise InputError(f"predict: the tasks are about {kinds}, and no item is of that kind.")
@@ -117,7 +117,7 @@ class Query:
         if rows and items is None:
             return _Part(group, rows.nodes_of(rows.names.index(str(group.table))))
         if rows and items is not None:
-            items = items[rows.index.kind_of(items.reshape(len(items), -1)[:, 0]) == rows.names.index(str(group.table))]
+            items = items[rows.index.type_of(items.reshape(len(items), -1)[:, 0]) == rows.names.index(str(group.table))]
         if items is not None and self.top and group.population and self.prompts.has_own_items:
             items = items[self.prompts.listed(group.population).may_hold(items)]
         return _Part(group, items)

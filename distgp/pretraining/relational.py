@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from distgp.config import split_options
 from distgp.errors import InputError
-from distgp.formats.manifest import Manifest, trained_kinds
+from distgp.formats.manifest import Manifest, trained_node_types
 from distgp.formats.records import ModelRecord
 from distgp.formats.schema import edge_types
 from distgp.io.tensors import prefixed, under
@@ -226,7 +226,7 @@ class RelationalSpec(PretrainSpec):
         summariser = Summariser(graph, under(INPUTS, model.tensors))
         objective = self._relational(summariser, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
-        examples = {kind: self._examples(summariser, kind) for kind in trained_kinds(graph.manifest)}
+        examples = {kind: self._examples(summariser, kind) for kind in trained_node_types(graph.manifest)}
         examples = {kind: one for kind, one in examples.items() if one.summaries.numel()}
         if not examples:
             raise InputError(f"{graph.store.location}: has no row with a column or a link to learn from by that time.")

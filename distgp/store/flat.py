@@ -9,7 +9,7 @@ from torch import Tensor
 from distgp.formats.manifest import Manifest
 from distgp.formats.schema import NodeTable
 from distgp.store.feature_store import FeatureStore
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 
 
 def flat_columns(table: NodeTable, stored: np.ndarray) -> np.ndarray:
@@ -29,12 +29,12 @@ class FlatFeatures(FeatureStore):
     def __init__(self, manifest: Manifest, columns: Callable[[int, np.ndarray], np.ndarray]) -> None:
         super().__init__(manifest.fingerprint, manifest.node_features.width)
         self._tables = manifest.tables
-        self._kinds = KindIndex(manifest)
+        self._kinds = NodeTypeIndex(manifest)
         self._columns = columns
 
     def take(self, ids: Tensor) -> Tensor:
         nodes = ids.cpu().numpy()
-        kinds = self._kinds.kind_of(nodes)
+        kinds = self._kinds.type_of(nodes)
         rows = np.zeros((len(nodes), self.width), np.float32)
         rows[np.arange(len(nodes)), kinds] = 1
         start = len(self._tables)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
 from distgp.store.cache import array_writer, cached_array, entry
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store, matrix
 
 
@@ -156,10 +156,10 @@ class CachedColumns:
     def __init__(self, store: Store, kind: int, parts: range | None = None) -> None:
         self._parts = parts = range(len(store.manifest.parts)) if parts is None else parts
         self._kind = kind
-        self._kinds = KindIndex(store.manifest)
+        self._kinds = NodeTypeIndex(store.manifest)
         shape = (self._kinds.sizes[parts, kind].sum(), store.manifest.tables[kind].width)
         name = f"columns-{kind}-{parts.start}-{parts.stop}"
-        blocks = (batch["x"].flatten().to_numpy() for batch in store.batches_of_kind(kind, ["x"], parts))
+        blocks = (batch["x"].flatten().to_numpy() for batch in store.batches_of_type(kind, ["x"], parts))
         self._table = cached_array(store.manifest.fingerprint, name, shape, np.float32, lambda: blocks)
 
     def take(self, nodes: np.ndarray) -> np.ndarray:

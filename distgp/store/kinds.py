@@ -5,7 +5,7 @@ import numpy as np
 from distgp.formats.manifest import Manifest
 
 
-class KindIndex:
+class NodeTypeIndex:
     """A store without tables has the one kind 0."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -15,7 +15,7 @@ class KindIndex:
         self.sizes = np.array(sizes, np.int64).T
         self.starts = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
 
-    def kind_of(self, nodes: np.ndarray) -> np.ndarray:
+    def type_of(self, nodes: np.ndarray) -> np.ndarray:
         return (self.starts.ravel().searchsorted(nodes, "right") - 1) % self.count
 
     def nodes_of(self, kind: int) -> np.ndarray:

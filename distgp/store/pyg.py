@@ -17,7 +17,7 @@ from distgp.store.cache import cached_array
 from distgp.store.decode import cached_features, decode_csr, decode_features
 from distgp.store.flat import flat_columns
 from distgp.store.history import CachedColumns, decode_node_column
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.ragged import to_ptr, to_rows
 from distgp.store.reader import Store, matrix
 
@@ -67,7 +67,7 @@ def _links(store: Store, relation: int) -> dict[str, np.ndarray]:
 
 def to_hetero_data(store: Store) -> HeteroData:
     manifest = store.manifest
-    kinds = KindIndex(manifest)
+    kinds = NodeTypeIndex(manifest)
     data = HeteroData()
     for kind, table in enumerate(manifest.tables):
         nodes = kinds.nodes_of(kind)

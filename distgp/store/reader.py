@@ -16,7 +16,7 @@ from distgp.formats.manifest import Manifest, TableName, part_file
 from distgp.formats.records import StoreReference
 from distgp.io.location import Location
 from distgp.store import cache, merge
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 
 #: The tables with a row for each internal id, and those that are sorted by dst.
 ItemTable = Literal["nodes", "graphs"]
@@ -102,11 +102,11 @@ class Store:
             groups = self.row_groups(manifest.part_files(table, parts), columns)
         return (batch for rows in groups for batch in rows.to_batches())
 
-    def batches_of_kind(
+    def batches_of_type(
         self, kind: int, columns: Sequence[str], parts: Sequence[int] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The rows of nodes/ that are of one kind."""
-        kinds = KindIndex(self.manifest)
+        kinds = NodeTypeIndex(self.manifest)
         chosen = slice(None) if parts is None else parts
         starts = kinds.starts[chosen, kind]
         runs = self._runs("nodes", columns, starts, starts + kinds.sizes[chosen, kind])

@@ -14,7 +14,7 @@ from distgp.formats.manifest import Level
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.moments import draw_nodes, has_appeared
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store
 from distgp.tasks.activity import idle_limits, idle_times
 from distgp.tasks.items import stored_pairs
@@ -44,7 +44,7 @@ def sample_edges(store: Store, size: int) -> tuple[np.ndarray, int]:
 def node_kinds(store: Store) -> np.ndarray:
     """Each node's index into the store's `kinds` or `tables`."""
     if store.manifest.tables:
-        sizes = KindIndex(store.manifest).sizes
+        sizes = NodeTypeIndex(store.manifest).sizes
         return np.tile(np.arange(sizes.shape[1], dtype=np.int16), len(sizes)).repeat(sizes.ravel())
     assert store.manifest.kinds
     return pc.equal(store.table("nodes", ["kind"])["kind"], store.manifest.kinds[1]).to_numpy().astype(np.int8)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.store.history import stated_times
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store
 from distgp.tables import names
 from distgp.tables.cells import near_match
@@ -26,7 +26,7 @@ class RowIds:
         self.tables = store.manifest.tables
         self.names = [table.name for table in self.tables]
         self.expected = [self.names.index(name) for name in kinds] or list(range(len(self.names)))
-        self.index = KindIndex(store.manifest)
+        self.index = NodeTypeIndex(store.manifest)
         self._indexed = indexed
         self._ids: dict[int, pa.Array] = {}
         self._indices: dict[int, IdIndex] = {}
@@ -47,13 +47,13 @@ class RowIds:
     def ids_of(self, kind: int) -> pa.Array:
         if kind not in self._ids:
             id_type = pa.int64() if self.tables[kind].integer_ids else pa.string()
-            batches = [batch["id"].cast(id_type) for batch in self.store.batches_of_kind(kind, ["id"])]
+            batches = [batch["id"].cast(id_type) for batch in self.store.batches_of_type(kind, ["id"])]
             self._ids[kind] = pa.chunked_array(batches, id_type).combine_chunks()
         return self._ids[kind]
 
     def columns(self, nodes: np.ndarray) -> dict[str, pa.Array]:
         id_type = pa.int64() if all(self.tables[kind].integer_ids for kind in self.expected) else pa.string()
-        kinds = self.index.kind_of(nodes)
+        kinds = self.index.type_of(nodes)
         by_kind = [
             self.ids_of(kind).take(self.index.rows_of(kind, nodes[kinds == kind])).cast(id_type)
             for kind in np.unique(kinds).tolist()
@@ -126,7 +126,7 @@ class RowIds:
             self._times.append(stated_times(self.store))
         born = self._times[0][nodes]
         relations = self.store.manifest.relations
-        kinds = set(self.index.kind_of(nodes[nodes >= 0]).tolist())
+        kinds = set(self.index.type_of(nodes[nodes >= 0]).tolist())
         are_entities = kinds <= {one.target for one in relations} - {one.source for one in relations}
         if are_entities and len(np.unique(times)) > 1 and np.array_equal(times[nodes >= 0], born[nodes >= 0]):
             raise InputError(

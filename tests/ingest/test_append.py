@@ -17,7 +17,7 @@ import distgp
 from distgp.errors import DistgpError, InputError
 from distgp.ingest.append import compaction
 from distgp.store.decode import decode_features
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store
 from tests import shop
 from tests.ingest.helpers import labels, run_shard, shard_files
@@ -32,7 +32,7 @@ def content(store):
     """All that readers get, under the user's ids, and what the manifest counts."""
     manifest = store.manifest
     nodes = store.table("nodes", store.schema("nodes").names).to_pandas()
-    kinds = nodes.kind if manifest.kinds else KindIndex(manifest).kind_of(np.arange(len(nodes)))
+    kinds = nodes.kind if manifest.kinds else NodeTypeIndex(manifest).type_of(np.arange(len(nodes)))
     names = np.array([f"{kind}:{name}" for kind, name in zip(kinds, nodes.id, strict=True)])
     if not manifest.tables:
         nodes["x"] = list(decode_features(store))

@@ -12,7 +12,7 @@ from distgp.ingest.columns.labels import refuse_respelled
 from distgp.ingest.like import check_like
 from distgp.ingest.staged import Labels, StagedGraph
 from distgp.settings import LabelType
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store
 from distgp.tables import names
 from distgp.tables.cells import as_array
@@ -154,7 +154,7 @@ def stored_name(store: Store, node: int) -> str:
     name = str(store.take("nodes", ["id"], np.array([node]))["id"][0])[:60]
     if not store.manifest.tables:
         return f'node "{name}"'
-    table = store.manifest.tables[int(KindIndex(store.manifest).kind_of(np.array([node]))[0])]
+    table = store.manifest.tables[int(NodeTypeIndex(store.manifest).type_of(np.array([node]))[0])]
     return f'row "{name}" of table "{table.name}"'
 
 

@@ -16,7 +16,7 @@ from distgp.ingest.append.overlap import Overlap, find_matches
 from distgp.ingest.build.layout import POSITIONS, Layout, bucket_rows, edge_cuts
 from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, check_size
 from distgp.ingest.steps import StepWorker
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store
 from distgp.tables.cells import as_array
 
@@ -66,7 +66,7 @@ def _by_id(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
 
 
 def _stored_column(store: Store, kind: int, name: str) -> np.ndarray:
-    return pa.chunked_array([batch[name] for batch in store.batches_of_kind(kind, [name])], pa.int64()).to_numpy()
+    return pa.chunked_array([batch[name] for batch in store.batches_of_type(kind, [name])], pa.int64()).to_numpy()
 
 
 def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> np.ndarray:
@@ -94,7 +94,7 @@ def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Ov
                 times = _stored_column(store, kind, "time")
                 is_past = bool(table.time) & (times < times.max(initial=NO_TIME, where=times != UNKNOWN_TIME))
                 overlap.refuse_corrections(matches, staged["time"][rows], times, what, is_past)
-        found.append(np.r_[KindIndex(store.manifest).nodes_of(kind), -1][matches])
+        found.append(np.r_[NodeTypeIndex(store.manifest).nodes_of(kind), -1][matches])
     return np.concatenate(found)
 
 

@@ -10,7 +10,7 @@ from distgp.ingest.schema.links import LINKED_ROWS, LinkedTable
 from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
 from distgp.store.history import with_first_links
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.reader import Store
 from distgp.tables.keys import hash_keys, read_keys
 
@@ -24,8 +24,8 @@ def find_linked_rows(worker: StepWorker, tables: Sequence[LinkedTable], store: S
                 wanted.setdefault(kind, []).append(hash_keys(pc.unique(read_keys(rows, column).drop_null())))
     found = [pa.table(dict.fromkeys(["hash", "time", "node"], np.zeros(0, np.int64)))]
     for kind, keys in wanted.items():
-        if batches := list(store.batches_of_kind(kind, ["hash", "time"])):
-            nodes = pa.array(KindIndex(store.manifest).nodes_of(kind))
+        if batches := list(store.batches_of_type(kind, ["hash", "time"])):
+            nodes = pa.array(NodeTypeIndex(store.manifest).nodes_of(kind))
             stored = pa.Table.from_batches(batches).append_column("node", nodes)
             hashes = pa.array(node_hashes(tables[kind].table.name, np.concatenate(keys)))
             found.append(stored.filter(pc.is_in(stored["hash"], hashes)))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from distgp.io.tensors import Tensors, under
 from distgp.nn.relational.summaries import Summariser
 from distgp.store.feature_store import FeatureStore
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 
 #: Standardised summaries are cut off here.
 MAX_DEVIATIONS = 4.0
@@ -87,7 +87,7 @@ class LatestEmbeddings(FeatureStore):
     def take(self, ids: Tensor) -> Tensor:
         manifest = self._summariser.graph.manifest
         nodes = ids.cpu().numpy()
-        kinds = KindIndex(manifest).kind_of(nodes)
+        kinds = NodeTypeIndex(manifest).type_of(nodes)
         z = torch.empty(len(nodes), self.width)
         for kind in np.unique(kinds).tolist():
             for rows in torch.from_numpy(np.flatnonzero(kinds == kind)).split(BLOCK):

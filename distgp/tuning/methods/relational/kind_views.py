@@ -17,7 +17,7 @@ from distgp.ops.derived import MappedRows
 from distgp.ops.pagerank import PropagatedRows
 from distgp.sampling.paths import hops, paths_from
 from distgp.store.feature_store import FeatureStore
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.nodes import FAR, NEAR, NodeViews
 from distgp.tuning.methods.auto.views.survey import Survey
@@ -42,7 +42,7 @@ class _KindRows(FeatureStore):
 
     def take(self, ids: Tensor) -> Tensor:
         nodes = ids.numpy()
-        is_own = KindIndex(self._summariser.graph.manifest).kind_of(nodes) == self._kind
+        is_own = NodeTypeIndex(self._summariser.graph.manifest).type_of(nodes) == self._kind
         rows = np.zeros((len(nodes), self.width), np.float32)
         rows[is_own] = self._inputs(nodes[is_own])
         return torch.from_numpy(rows)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from distgp.errors import TaskError
-from distgp.formats.manifest import trained_kinds
+from distgp.formats.manifest import trained_node_types
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.sampling.moments import draw_nodes
 from distgp.store.cache import release_pages
-from distgp.store.kinds import KindIndex
+from distgp.store.kinds import NodeTypeIndex
 from distgp.tasks.task import Examples, Task
 from distgp.tasks.times import with_times
 from distgp.tuning.base import C, Prompt, Tuner, probabilities
@@ -51,7 +51,7 @@ class DescribingTuner(Tuner[C]):
     REGRESSION = True
 
     def kind_of(self, items: Tensor) -> int:
-        return int(KindIndex(self.context.graph.manifest).kind_of(items.numpy().ravel()[:1])[0])
+        return int(NodeTypeIndex(self.context.graph.manifest).type_of(items.numpy().ravel()[:1])[0])
 
     def describe(self, kind: int, items: Tensor) -> Described:
         context = self.context
@@ -102,7 +102,7 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
 
     def _groups(self, kind: int, regression: bool = False) -> list[ColumnGroup]:
         context = self.context
-        is_trained = bool(context.model.record.schedule["steps"]) and kind in trained_kinds(context.graph.manifest)
+        is_trained = bool(context.model.record.schedule["steps"]) and kind in trained_node_types(context.graph.manifest)
         encoder = context.relational_encoder.of_kind(kind) if is_trained else None
         return column_groups(context.summariser.segments(kind), context.level, encoder, regression)
 
