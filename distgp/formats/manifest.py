@@ -144,7 +144,7 @@ class Manifest(Document):
     FILE: ClassVar[str] = "manifest.json"
     VERSION: ClassVar[int] = 3
 
-    #: Of the content alone; see `sealed`.
+    #: Of the content alone; see `with_fingerprint`.
     fingerprint: Fingerprint = "0" * 32
     #: For people: the input's name, and what `shard` took from it, merged or dropped.
     source: str = ""
@@ -266,7 +266,7 @@ class Manifest(Document):
             size += (HISTORY_BYTES_PER_LINK + 4 * self.link_width) * sum(self.history)
         return size
 
-    def sealed(self) -> "Manifest":
+    def with_fingerprint(self) -> "Manifest":
         """This manifest with its fingerprint set. A plain graph's is the same as in version 1."""
         left_out = {"fingerprint", "source", "notes", "generated", "partitioner", "reading", "retired"}
         left_out |= {"inputs", "overlap", "mirrored"}

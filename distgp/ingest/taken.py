@@ -41,7 +41,7 @@ class InputFile(Config):
         return self.model_copy(update={"rows": self.rows + len(hashes), "checksum": self.checksum + int(hashes.sum())})
 
 
-class TakenFiles:
+class IngestedFiles:
     """What a store's `inputs` say about the files that it has taken in."""
 
     def __init__(self, inputs: Sequence[str] = ()) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from distgp.formats.schema import NO_TIME, edge_types
 from distgp.sampling.graph import Graph
 from distgp.store.kinds import NodeTypeIndex
-from distgp.tables.keys import mixed
+from distgp.tables.keys import mix_hashes
 
 #: A node's links that may each give it a moment. So busy nodes count more, as in users' questions, but no hub rules.
 LINKS_PER_NODE = 32
@@ -26,7 +26,7 @@ def has_appeared(graph: Graph, nodes: np.ndarray, times: np.ndarray) -> np.ndarr
 def draw_nodes(graph: Graph, kind: int, until: int, count: int, key: int = 0) -> np.ndarray:
     """Up to `count` of those that have appeared, in an order that follows from their hashes."""
     nodes = NodeTypeIndex(graph.manifest).nodes_of(kind)
-    nodes = nodes[mixed(graph.node_hashes[nodes], key).argsort(kind="stable")]
+    nodes = nodes[mix_hashes(graph.node_hashes[nodes], key).argsort(kind="stable")]
     found = [nodes[:0]]
     for start in range(0, len(nodes), BLOCK):
         block = nodes[start : start + BLOCK]

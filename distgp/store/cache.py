@@ -24,7 +24,7 @@ from distgp.executor import pausing
 from distgp.io.location import naming_write_errors
 from distgp.store import cache_space
 from distgp.store.code_version import CODE_VERSION
-from distgp.store.seals import SEAL, is_intact, seal
+from distgp.store.seals import CHECKSUMS, is_intact, write_checksums
 
 #: A process measures the cache after its first entry, and again whenever it has added this share of the limit.
 MEASURED_SHARE = 0.01
@@ -77,9 +77,9 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[st
 
 
 def _arrays_in(folder: Path) -> dict[str, np.ndarray]:
-    files = [folder / name for name in os.listdir(folder) if name != SEAL]
+    files = [folder / name for name in os.listdir(folder) if name != CHECKSUMS]
     arrays = {file.stem: load(file) for file in files}
-    (folder / SEAL).stat()  # it has not been removed while it was listed
+    (folder / CHECKSUMS).stat()  # it has not been removed while it was listed
     with suppress(OSError):  # a cache that has all that is needed may be read-only
         os.utime(folder)
     return arrays
@@ -100,7 +100,7 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
     try:
         with pausing(None):  # another request of a server might ask for this very entry
             build(draft)
-        seal(draft)
+        write_checksums(draft)
         _drop_small_pages(draft)
         draft.rename(folder)
     finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from xxhash import xxh3_64
 
-SEAL = "seal.json"
+CHECKSUMS = "checksums.json"
 #: A failing disk changes a file without leaving a sign, so a check is trusted only for this long.
 TRUSTED_SECONDS = 24 * 3600
 
@@ -25,27 +25,27 @@ def _checksum(file: Path) -> str:
 
 
 def _files(folder: Path) -> list[Path]:
-    return [file for file in folder.iterdir() if file.name != SEAL]
+    return [file for file in folder.iterdir() if file.name != CHECKSUMS]
 
 
-def seal(folder: Path) -> None:
-    (folder / SEAL).write_text(json.dumps({file.name: _checksum(file) for file in _files(folder)}))
+def write_checksums(folder: Path) -> None:
+    (folder / CHECKSUMS).write_text(json.dumps({file.name: _checksum(file) for file in _files(folder)}))
 
 
 def is_intact(folder: Path) -> bool:
     try:
-        checksums = json.loads((folder / SEAL).read_bytes())
+        checksums = json.loads((folder / CHECKSUMS).read_bytes())
         files = _files(folder)
         if set(checksums) != {file.name for file in files}:
             return False
         # Unlike the time of modification, that of the last change cannot be set back by a program.
         changes = [file.stat().st_ctime for file in files]
-        if (folder / SEAL).stat().st_mtime > max(psutil.boot_time(), time.time() - TRUSTED_SECONDS, *changes):
+        if (folder / CHECKSUMS).stat().st_mtime > max(psutil.boot_time(), time.time() - TRUSTED_SECONDS, *changes):
             return True
         if any(_checksum(file) != checksums[file.name] for file in files):
             return False
     except (OSError, ValueError, TypeError):
         return False
     with suppress(OSError):  # the cache may be read-only
-        os.utime(folder / SEAL)
+        os.utime(folder / CHECKSUMS)
     return True

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from distgp.formats.schema import NO_TIME, TimeFormat
 from distgp.tables.cells import VECTOR, as_written, blanked, is_list, is_numeric, to_numbers, try_cast
-from distgp.tables.keys import hash_keys, mixed
+from distgp.tables.keys import hash_keys, mix_hashes
 from distgp.tables.table import Table
 from distgp.tables.times import read_times
 
@@ -26,12 +26,12 @@ def _hash_numbers(values: np.ndarray) -> np.ndarray:
     """A whole number has the hash of the integer, and a blank has 0."""
     is_whole = (np.abs(values) < 2**63) & (values == np.round(values))
     bits = np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), values.view(np.int64))
-    return np.where(np.isnan(values), 0, mixed(bits, 0))
+    return np.where(np.isnan(values), 0, mix_hashes(bits, 0))
 
 
 def _hash_times(cells: pa.Array) -> np.ndarray:
     times = read_times(Table.of("", pa.table({"time": cells})), "time", TimeFormat(), strict=False)
-    return np.where(times == NO_TIME, 0, mixed(times, 1))
+    return np.where(times == NO_TIME, 0, mix_hashes(times, 1))
 
 
 def _hash_lists(lists: pa.Array, decimal: str | None) -> np.ndarray:
@@ -44,7 +44,7 @@ def _hash_lists(lists: pa.Array, decimal: str | None) -> np.ndarray:
         hashes = hash_cells(values, decimal)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     starts = lengths.cumsum() - lengths
-    sums = np.r_[0, mixed(hashes, np.arange(len(hashes)) - starts.repeat(lengths)).cumsum()]
+    sums = np.r_[0, mix_hashes(hashes, np.arange(len(hashes)) - starts.repeat(lengths)).cumsum()]
     return sums[starts + lengths] - sums[starts]
 
 
@@ -113,11 +113,11 @@ def hash_rows(table: Table, columns: dict[str, str]) -> np.ndarray:
     hashes = np.zeros(len(table.data), np.int64)
     for column, name in columns.items():
         cells = hash_cells(table.array(column), table.decimal)
-        hashes += np.where(cells == 0, 0, mixed(cells, hash_keys(pa.array([name]))))
+        hashes += np.where(cells == 0, 0, mix_hashes(cells, hash_keys(pa.array([name]))))
     return hashes
 
 
 def hash_matrix(x: np.ndarray) -> np.ndarray:
     """Return an int64 hash of each row of stored features."""
-    factors = mixed(np.arange(x.shape[1]), 0) | 1
+    factors = mix_hashes(np.arange(x.shape[1]), 0) | 1
     return np.nan_to_num(x.astype(np.float32) + 0.0).view(np.int32) @ factors

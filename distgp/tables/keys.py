@@ -31,7 +31,7 @@ def splitmix(values: np.ndarray) -> np.ndarray:
     return values ^ values >> np.uint64(31)
 
 
-def mixed(hashes: np.ndarray, more: np.ndarray | int) -> np.ndarray:
+def mix_hashes(hashes: np.ndarray, more: np.ndarray | int) -> np.ndarray:
     """int64 hashes of both."""
     golden = np.uint64(0x9E3779B97F4A7C15)
     return splitmix((hashes.view(np.uint64) + np.uint64(1)) * golden + np.asarray(more).astype(np.uint64)).view(
@@ -42,7 +42,7 @@ def mixed(hashes: np.ndarray, more: np.ndarray | int) -> np.ndarray:
 def hash_keys(keys: pa.Array) -> np.ndarray:
     """int64, the same for an integer and for its digits. Those of blanks mean nothing."""
     if keys.type == pa.int64():
-        return mixed(keys.fill_null(0).to_numpy(), 0)
+        return mix_hashes(keys.fill_null(0).to_numpy(), 0)
     encoded = keys.fill_null("").dictionary_encode()
     words = encoded.dictionary
     is_integer = np.asarray(pc.match_substring_regex(words, _INTEGER))

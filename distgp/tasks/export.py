@@ -13,7 +13,7 @@ from distgp.io.tensors import Tensors
 from distgp.store.decode import decode_csr
 from distgp.store.masked import are_edges
 from distgp.store.reader import Store
-from distgp.tables.keys import hash_keys, mixed
+from distgp.tables.keys import hash_keys, mix_hashes
 from distgp.tasks.population import node_kinds, positions_in, sample_edges
 from distgp.tasks.times import has_times
 
@@ -33,9 +33,9 @@ def _hashes(store: Store, level: Level) -> np.ndarray:
     if level == "graph":
         return hash_keys(store.table("graphs", ["graph"])["graph"].combine_chunks())
     if manifest.tables:
-        return mixed(store.table("nodes", ["hash"])["hash"].to_numpy(), node_kinds(store))
+        return mix_hashes(store.table("nodes", ["hash"])["hash"].to_numpy(), node_kinds(store))
     hashes = hash_keys(store.table("nodes", ["id"])["id"].combine_chunks())
-    return mixed(hashes, hash_keys(pa.array(manifest.kinds))[node_kinds(store)]) if manifest.kinds else hashes
+    return mix_hashes(hashes, hash_keys(pa.array(manifest.kinds))[node_kinds(store)]) if manifest.kinds else hashes
 
 
 def _sizes(store: Store) -> np.ndarray:

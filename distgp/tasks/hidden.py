@@ -9,7 +9,7 @@ import pandas as pd
 from distgp.store.masked import are_edges
 from distgp.store.merge import edge_key, keys_of
 from distgp.store.reader import Store, matrix
-from distgp.tables.keys import mixed
+from distgp.tables.keys import mix_hashes
 from distgp.tasks.population import is_among, positions_in
 
 #: Labelled pairs may hide about this share of a graph's edges. The rest must remain, for there to be a graph to read.
@@ -92,7 +92,7 @@ def affordable_pairs(store: Store, tasks: Sequence[tuple[np.ndarray, np.ndarray]
     share = hiding_budget(store) / max(len(edges_among(store, np.concatenate([pairs for pairs, _ in tasks]))), 1)
     masks = []
     for pairs, groups in tasks:
-        draws = mixed(edge_key(*np.sort(pairs, 1).T), 0).view(np.uint64) / 2.0**64
+        draws = mix_hashes(edge_key(*np.sort(pairs, 1).T), 0).view(np.uint64) / 2.0**64
         is_kept = draws <= max(share, MIN_PAIRS / len(pairs))
         order = draws.argsort()
         is_kept[order[np.unique(groups[order], return_index=True)[1]]] = True

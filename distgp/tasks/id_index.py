@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from distgp.tables.keys import hash_keys, mixed
+from distgp.tables.keys import hash_keys, mix_hashes
 
 
 def _hashes(ids: pa.Array, kinds: pa.Array | None) -> np.ndarray:
-    return hash_keys(ids) if kinds is None else mixed(hash_keys(ids), hash_keys(kinds))
+    return hash_keys(ids) if kinds is None else mix_hashes(hash_keys(ids), hash_keys(kinds))
 
 
 class IdIndex:

@@ -52,7 +52,7 @@ def text_store(folder, text_model, seed):
     """A store that records `text_model` as the source of its features."""
     store = make_graph(folder, [(0, 1), (1, 2)], 6, x=np.random.default_rng(seed).normal(size=(6, 5))).store
     space = FeatureSpace(width=5, origin="text", text_model=text_model)
-    store.manifest.model_copy(update={"node_features": space}).sealed().write(store.location)
+    store.manifest.model_copy(update={"node_features": space}).with_fingerprint().write(store.location)
     return store.location.uri
 
 

@@ -21,7 +21,7 @@ from distgp.store.merge import edge_key, keys_of
 from distgp.store.reader import matrix
 from distgp.tables.cells import as_array
 from distgp.tables.identity import hash_matrix
-from distgp.tables.keys import mixed
+from distgp.tables.keys import mix_hashes
 
 
 def _with_column(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
@@ -35,7 +35,7 @@ def _link_columns(links: pa.Table) -> np.ndarray:
 
 def _places(links: pa.Table) -> np.ndarray:
     """Return a hash of each link's ends, type and time."""
-    return mixed(mixed(keys_of(links), links["edge_type"].to_numpy()), links["time"].to_numpy())
+    return mix_hashes(mix_hashes(keys_of(links), links["edge_type"].to_numpy()), links["time"].to_numpy())
 
 
 @dataclass
@@ -87,13 +87,13 @@ class EdgeAppender(Appender):
     def _identities(self, links: pa.Table, stored: pa.Table) -> np.ndarray:
         """Return the identities of rows of a history. Where the store has none to compare, its values stand in."""
         if self._has_link_columns:
-            return mixed(keys_of(links), links["edge_type"].to_numpy())
+            return mix_hashes(keys_of(links), links["edge_type"].to_numpy())
         hashes = _places(links)
         if "row" in stored.column_names and self.graph.has_identities:
-            return mixed(hashes, links["row"].to_numpy())
+            return mix_hashes(hashes, links["row"].to_numpy())
         space = self.store.manifest.edge_features
         if "x" in links.column_names and not (space and space.text_model):
-            return mixed(hashes, hash_matrix(matrix(as_array(links["x"]))))
+            return mix_hashes(hashes, hash_matrix(matrix(as_array(links["x"]))))
         return hashes
 
     def _write_history(self, rows: pa.Table) -> pa.Table:

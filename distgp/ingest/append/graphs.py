@@ -11,7 +11,7 @@ from distgp.store.merge import edge_key
 from distgp.store.reader import Store, matrix
 from distgp.tables.cells import as_array
 from distgp.tables.identity import hash_matrix
-from distgp.tables.keys import mixed
+from distgp.tables.keys import mix_hashes
 
 
 def ranks_within(membership: np.ndarray) -> np.ndarray:
@@ -29,10 +29,10 @@ def _identities(
     start = 0
     for x in features:
         nodes = slice(start, start + len(x))
-        np.add.at(hashes, membership[nodes], mixed(hash_matrix(matrix(as_array(x))), ranks[nodes]))
+        np.add.at(hashes, membership[nodes], mix_hashes(hash_matrix(matrix(as_array(x))), ranks[nodes]))
         start += len(x)
     for src, dst in edges:
-        np.add.at(hashes, membership[dst], mixed(edge_key(ranks[src], ranks[dst]), 0))
+        np.add.at(hashes, membership[dst], mix_hashes(edge_key(ranks[src], ranks[dst]), 0))
     return hashes
 
 

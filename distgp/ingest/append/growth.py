@@ -94,4 +94,4 @@ def write_segment(
             "files": before.files | writer.files(),
         }
     )
-    return growth.model_copy(update={"manifest": compacted(Store(store.location, manifest)).sealed()})
+    return growth.model_copy(update={"manifest": compacted(Store(store.location, manifest)).with_fingerprint()})

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.tables.keys import mixed
+from distgp.tables.keys import mix_hashes
 
 #: Without a choice, so many rows may equal stored ones in all that the store keeps, and still pass as further events.
 MAX_CHANCE_MATCHES = 10
@@ -19,7 +19,7 @@ def find_matches(given: np.ndarray, stored: np.ndarray) -> np.ndarray:
     """Return for each given hash the position of a stored one that equals it, or -1. No stored one stands for two."""
 
     def numbered(hashes: np.ndarray) -> pa.Array:
-        return pa.array(mixed(hashes, pd.Series(hashes).groupby(hashes, sort=False).cumcount().to_numpy()))
+        return pa.array(mix_hashes(hashes, pd.Series(hashes).groupby(hashes, sort=False).cumcount().to_numpy()))
 
     candidates = np.flatnonzero(pc.is_in(pa.array(stored), pa.array(given)))
     return np.r_[candidates, -1][pc.index_in(numbered(given), numbered(stored[candidates])).fill_null(-1).to_numpy()]

@@ -15,7 +15,7 @@ from distgp.ingest.build.shuffle import MIRRORED_NOTE, route
 from distgp.ingest.sources.choose import open_source
 from distgp.ingest.staged import StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.ingest.taken import TakenFiles
+from distgp.ingest.taken import IngestedFiles
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
@@ -45,7 +45,7 @@ class AppendRunner(Runner[str]):
             raise InputError(f"{self.target}: no store here to append to. Make it first, without --append.")
         self.store = store = Store(self.target, Manifest.read(self.target), verifies=False)
         self.overlap = settings.overlap
-        self.taken = TakenFiles(store.manifest.inputs)
+        self.ingested = IngestedFiles(store.manifest.inputs)
         self.memory = int(settings.memory)
         self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
         self.label_type = settings.label_type
@@ -85,7 +85,7 @@ class AppendRunner(Runner[str]):
                     "pass --overlap replace if this is a newer export."
                 )
             growth = steps.one(write_segment, graph, store, placement, labels, overlap)
-        remembered = {"overlap": overlap.choice, "inputs": self.taken.with_files(graph.inputs, graph.files)}
+        remembered = {"overlap": overlap.choice, "inputs": self.ingested.with_files(graph.inputs, graph.files)}
         if (manifest := (growth.manifest or store.manifest).model_copy(update=remembered)) != store.manifest:
             manifest.write(self.target)
         if graph.mirrored and growth.manifest:
@@ -104,9 +104,9 @@ class AppendRunner(Runner[str]):
         path held the same rows last time, and a table in memory only if the choice is not given again.
         """
         choice = self.overlap or self.store.manifest.overlap
-        is_repeat = bool(graph.inputs) and all(content in self.taken.contents for content in graph.inputs)
+        is_repeat = bool(graph.inputs) and all(content in self.ingested.contents for content in graph.inputs)
         if choice == "add":
-            self.taken.refuse_edited(graph.files)
+            self.ingested.refuse_edited(graph.files)
         elif choice == "replace":
             on_disk = [file for file in graph.files if file.path]
             is_repeat &= all(file.earlier == file.content for file in on_disk) if on_disk else not self.overlap

@@ -11,7 +11,7 @@ from distgp.ingest.build.parts import WrittenPart, write_part
 from distgp.ingest.build.shuffle import MIRRORED_NOTE, route
 from distgp.ingest.staged import Labels, StagedGraph, StoreOptions
 from distgp.ingest.steps import StepRunner
-from distgp.ingest.taken import TakenFiles
+from distgp.ingest.taken import IngestedFiles
 from distgp.io.output import Output
 from distgp.log import counted
 from distgp.store.degrees import DEGREE_FEATURES
@@ -88,10 +88,10 @@ def build_store(
         node_features=graph.node_features or DEGREE_FEATURES,
         edge_features=graph.edge_features,
         dtype=options.dtype,
-        inputs=TakenFiles().with_files(graph.inputs, graph.files),
+        inputs=IngestedFiles().with_files(graph.inputs, graph.files),
         overlap=overlap,
         mirrored=graph.mirrored,
         labels=labels,
-    ).sealed()
+    ).with_fingerprint()
     output.commit(manifest)
     return manifest

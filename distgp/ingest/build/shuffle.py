@@ -14,7 +14,7 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.store.merge import edge_key
 from distgp.store.reader import list_column, matrix
 from distgp.tables.cells import as_array
-from distgp.tables.keys import mixed, splitmix
+from distgp.tables.keys import mix_hashes, splitmix
 
 #: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out; the store has
 #: taken in the row's file before.
@@ -103,9 +103,11 @@ def hash_directions(worker: StepWorker, name: str) -> tuple[int, int]:
     src, dst, weight = (edges[column].to_numpy() for column in ("src", "dst", "weight"))
     values = weight.astype(np.float32).view(np.int32).astype(np.int64)
     if "time" in edges.column_names:
-        values = mixed(values, edges["time"].to_numpy())
+        values = mix_hashes(values, edges["time"].to_numpy())
     counts = (src != dst) & (weight > 0)
-    forward, backward = (mixed(mixed(edge_key(*ends), 0), values)[counts].sum() for ends in ((src, dst), (dst, src)))
+    forward, backward = (
+        mix_hashes(mix_hashes(edge_key(*ends), 0), values)[counts].sum() for ends in ((src, dst), (dst, src))
+    )
     return int(forward), int(backward)
 
 

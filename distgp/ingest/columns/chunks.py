@@ -14,10 +14,10 @@ from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
 from distgp.ingest.columns.roles import Roles
 from distgp.ingest.inputs import InputTable, MemoryTable, Piece
 from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.ingest.taken import InputFile, TakenFiles
+from distgp.ingest.taken import IngestedFiles, InputFile
 from distgp.settings import LabelType
 from distgp.tables.identity import hash_rows
-from distgp.tables.keys import mixed
+from distgp.tables.keys import mix_hashes
 from distgp.tables.names import is_unnamed, plain
 from distgp.tables.reader import TableFile
 from distgp.tables.table import Table, aligned
@@ -107,7 +107,7 @@ def _identities(table: Table, roles: Roles) -> tuple[np.ndarray, np.ndarray]:
     named = {column: role_of.get(column) or f":{plain(column)}" for column in roles.identity}
     exact = {column: role for column, role in named.items() if role in ("src", "dst", "time")}
     identities = hash_rows(table, {column: name for column, name in named.items() if column not in exact})
-    return identities, mixed(identities + hash_rows(table, exact), 0)
+    return identities, mix_hashes(identities + hash_rows(table, exact), 0)
 
 
 def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles, identities: np.ndarray | None) -> Chunk:
@@ -151,7 +151,7 @@ def _copy_piece(
     columns: list[str],
     first: str,
     what: str,
-    taken: TakenFiles,
+    ingested: IngestedFiles,
 ) -> tuple[list[Chunk], list[LabelValues]]:
     key, piece = item
     chunks: list[Chunk] = []
@@ -163,12 +163,12 @@ def _copy_piece(
             identities = None
             if roles.identity:
                 identities, hashes = _identities(table, roles)
-                file = taken.extended(file, hashes, table.lines)
+                file = ingested.extended(file, hashes, table.lines)
             chunks.append(_copy_chunk(worker, f"{key}-{len(chunks)}", table, roles, identities))
             values = [label_values(table, name) for name in roles.labels]
             seen = [old.union(new) for old, new in zip(seen, values, strict=True)] if seen else values
     if roles.identity:
-        file = taken.finished(file)
+        file = ingested.finished(file)
         chunks = [chunk.model_copy(update={"file": file}) for chunk in chunks]
     return chunks, seen
 
@@ -183,7 +183,7 @@ def stage_table(
         table.head.data.column_names,
         table.head.name,
         table.what,
-        TakenFiles(stored.inputs if stored else ()),
+        IngestedFiles(stored.inputs if stored else ()),
     )
     if isinstance(table.pieces[0], MemoryTable):
         copied = [steps.here(_copy_piece, items[0], *shared)]

@@ -191,7 +191,7 @@ def choose_features(
     return features, notes[-MAX_NOTES:]
 
 
-def _survey(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[list[str] | int]:
+def _find_categories(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[list[str] | int]:
     """Each categorical column's words, and the width that each list of indices needs."""
     table = chunk.load(worker)
     found: list[list[str] | int] = []
@@ -215,9 +215,9 @@ def check_new_categories(steps: StepRunner, staged: StagedTable, encoder: Featur
     Refuses them if they seem to be the store's own categories in another spelling.
     """
     features = [feature for feature in encoder.features if feature.kind == "category"]
-    surveys = steps.map("Finding categories", _survey, staged.chunks if features else [], features)
+    by_chunk = steps.map("Finding categories", _find_categories, staged.chunks if features else [], features)
     notes = []
-    for feature, found in zip(features, zip(*surveys, strict=True), strict=True):
+    for feature, found in zip(features, zip(*by_chunk, strict=True), strict=True):
         words = {word for some in found for word in some} - {""}
         if new := sorted(words - set(feature.categories)):
             place = f'{staged.name}: column "{feature.column}" has {names.listing(new)}'
@@ -253,9 +253,9 @@ def fit_encoder(
 ) -> FeatureEncoder:
     """Pass over the whole table for what the sample cannot tell: all categories, and the means."""
     open_ended = [feature for feature in features if feature.kind in ("category", "active")]
-    surveys = steps.map("Finding categories", _survey, staged.chunks if open_ended else [], open_ended)
+    by_chunk = steps.map("Finding categories", _find_categories, staged.chunks if open_ended else [], open_ended)
     settled = {}
-    for feature, found in zip(open_ended, zip(*surveys, strict=True), strict=True):
+    for feature, found in zip(open_ended, zip(*by_chunk, strict=True), strict=True):
         if feature.kind == "active":
             settled[feature] = replace(feature, width=max(found))
             continue

@@ -32,7 +32,7 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.reader import Store
-from distgp.tables.keys import hash_keys, mixed, read_keys
+from distgp.tables.keys import hash_keys, mix_hashes, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
@@ -102,7 +102,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     hashes = (keys if table.key else targets)["hash"].to_numpy()
     texts = [column for column in table.columns if column.type == "text"]
     for column in () if table.key else texts:  # their embeddings differ in the last digits between batches
-        hashes = mixed(hashes, hash_keys(rows.strings(column.name)))
+        hashes = mix_hashes(hashes, hash_keys(rows.strings(column.name)))
     exact = table.width - sum(column.width for column in texts)
 
     warnings: dict[str, str] = {}

@@ -13,7 +13,7 @@ from distgp.ingest.columns.chunks import IDENTITY, Chunk
 from distgp.ingest.schema.slices import node_hashes
 from distgp.ingest.steps import StepWorker
 from distgp.tables.cells import MISSING_WORDS, NEAR_IDS, near_match
-from distgp.tables.keys import hash_keys, mixed, read_keys
+from distgp.tables.keys import hash_keys, mix_hashes, read_keys
 from distgp.tables.table import Table
 from distgp.tables.time_window import TimeSample, sample_times
 from distgp.tables.times import read_times
@@ -49,7 +49,7 @@ def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> t
         columns["time"] = read_times(rows, table.time, table.time_format)
     is_integer = True
     if IDENTITY in rows.data.column_names:
-        columns["row"] = mixed(rows.data[IDENTITY].to_numpy(), columns["time"])
+        columns["row"] = mix_hashes(rows.data[IDENTITY].to_numpy(), columns["time"])
     if table.key:
         keys = read_keys(rows, table.key)
         rows.refuse(np.asarray(keys.is_null()), table.key, "the key is missing. Fill it in, or remove the row.")
@@ -121,7 +121,7 @@ def resolve_links(
         if strict and unknown.any():
             _refuse_link(worker, rows, column, unknown, tables[kind])
         columns[f"link_{number}"] = nodes
-        cells = mixed(cells, np.where(nodes >= 0, hashes, 0))
+        cells = mix_hashes(cells, np.where(nodes >= 0, hashes, 0))
         missing.append(int(unknown.sum()))
     worker.put(f"staged/links-{chunk.key}", pa.table(columns | {"hash": cells}))
     return missing

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from distgp.formats.manifest import FeatureSpace
 from distgp.formats.schema import NodeTable
-from distgp.tables.keys import hash_keys, mixed
+from distgp.tables.keys import hash_keys, mix_hashes
 
 #: The hash of a row without a key reads at most so many of its values.
 HASHED_VALUES = 32
@@ -19,14 +19,14 @@ def flat_space(tables: list[NodeTable], text_model: str | None = None) -> Featur
 
 def node_hashes(kind: str, hashes: np.ndarray) -> np.ndarray:
     """Equal keys of different kinds are different nodes."""
-    return mixed(hashes, hash_keys(pa.array([kind])))
+    return mix_hashes(hashes, hash_keys(pa.array([kind])))
 
 
 def content_hashes(links: np.ndarray, times: np.ndarray, x: np.ndarray) -> np.ndarray:
     """For rows without a key, from a hash of their links."""
-    hashes = mixed(links, times)
+    hashes = mix_hashes(links, times)
     for column in np.nan_to_num(x[:, :HASHED_VALUES]).view(np.uint32).T:
-        hashes = mixed(hashes, column)
+        hashes = mix_hashes(hashes, column)
     return hashes
 
 

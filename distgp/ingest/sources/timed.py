@@ -12,7 +12,7 @@ from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.tables.cells import as_array
-from distgp.tables.keys import hash_keys, mixed
+from distgp.tables.keys import hash_keys, mix_hashes
 from distgp.tables.table import Table
 from distgp.tables.time_window import TimeSample, TimeWindow, find_window, sample_times
 from distgp.tables.times import TimeClues, read_time, read_times, time_clues, time_format
@@ -38,7 +38,7 @@ def chunk_clues(worker: StepWorker, chunk: Chunk, column: str) -> TimeClues:
     return time_clues(chunk.load(worker), column)
 
 
-def _survey(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[TimeSample, int]:
+def _sample_chunk(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[TimeSample, int]:
     """Return a sample of a chunk's times, and how many are blank."""
     times = read_times(chunk.load(worker), column, written)
     return sample_times(times), int(np.sum(times == NO_TIME))
@@ -56,7 +56,7 @@ def edge_times(
         return EdgeTimes(earlier)
     written = time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier)
     dated = written.style != "numbers"
-    samples, blanks = zip(*steps.map("Reading times", _survey, edges.chunks, column, written), strict=True)
+    samples, blanks = zip(*steps.map("Reading times", _sample_chunk, edges.chunks, column, written), strict=True)
     window = find_window(edges.name, samples, dated, settings.time_range, stored)
     notes = window.notes
     if count := sum(blanks):
@@ -78,6 +78,6 @@ def hash_nodes(worker: StepWorker, name: str) -> str:
     ids = worker.get(name)
     hashes = hash_keys(as_array(ids["id"]))
     if "kind" in ids.column_names:
-        hashes = mixed(hashes, hash_keys(as_array(ids["kind"])))
+        hashes = mix_hashes(hashes, hash_keys(as_array(ids["kind"])))
     columns = {"node": ids["node"], "time": np.full(len(ids), NO_TIME), "hash": hashes}
     return worker.put(f"{name}-hashes", pa.table(columns))
