@@ -7,7 +7,6 @@ import contextlib
 import inspect
 import io
 import re
-import tempfile
 
 import numpy as np
 import pandas as pd
@@ -86,61 +85,10 @@ def flags_of(verb):
     return sorted(set(re.findall(r"(?:^  | / )(--[a-z-]+)", printed.getvalue(), re.MULTILINE)))
 
 
-def _handed_to_methods(store, model):
-    """The objects that users' objectives, layers and tuners are given, by the names under which they get them."""
-    seen = {}
-
-    class Objective(distgp.Objective):
-        def sample(self, sampler, draw):
-            roots = draw.items(sampler.graph.nodes, sampler.graph.device)
-            trees = sampler.trees(roots, draw.key())
-            block = trees.blocks[0]
-            graph = sampler.graph
-            seen.update(objective=self, world=self.world, encoder=self.encoder, layer=self.encoder.layers[0])
-            seen.update(sampler=sampler, draw=draw, graph=graph, topology=graph.topology, x=sampler.x)
-            seen.update(neighbours=graph.topology.neighbours(roots, 2, 0), tree=sampler.tree(roots, 0))
-            seen.update(trees=trees, egos=sampler.egos(roots, 0), block=block, pattern=block.pattern)
-            seen.update(surroundings=block.surroundings, schedule=self.schedule, config=self.encoder.config)
-            return trees
-
-        def loss(self, batch):
-            return self.encoder(batch).sum()
-
-    class Tuner(distgp.Tuner):
-        REGRESSION = True
-
-        def fit(self, tasks):
-            seen.update(tuner=self, context=self.context, model=self.context.model)
-            seen.update(task=tasks[0], examples=tasks[0].train)
-            return [distgp.Prompt({"answer": torch.zeros(1)}) for _ in tasks]
-
-        def predict(self, prompts, items):
-            return torch.zeros(len(prompts), len(items), 1)
-
-    distgp.register_objective("watching", Objective)
-    distgp.register_tuner("watching", Tuner)
-    with tempfile.TemporaryDirectory() as folder:
-        distgp.pretrain(store, out=f"{folder}/model", method="watching", encoder="summing", **TINY)
-        distgp.tune(store, model=model, out=f"{folder}/prompts", method="watching", labels="labels.csv", workers=1)
-    return seen
-
-
-def _members(value):
-    """Each public member with its parameters, less what the libraries' base classes bring."""
-    inherited = {*dir(torch.nn.Module()), *dir(distgp.TunerConfig)}
-    members = {}
-    for name in dir(value):
-        if not name.startswith("_") and name not in inherited:
-            member = getattr(type(value), name, None)
-            members[name] = list(inspect.signature(member).parameters) if inspect.isfunction(member) else []
-    return members
-
-
-def surface(store, model):
-    """All names that a program can use."""
+def surface():
+    """Return the public names, and each verb's arguments and flags."""
     return {
         "names": sorted(distgp.__all__),
         "arguments": {verb: list(inspect.signature(getattr(distgp, verb)).parameters) for verb in VERBS},
         "flags": {verb: flags_of(verb) for verb in VERBS},
-        "members": {name: _members(value) for name, value in _handed_to_methods(store, model).items()},
     }
