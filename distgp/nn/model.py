@@ -20,7 +20,6 @@ from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import FeatureMap
 from distgp.nn.inputs import InputMap, fit_input_map
-from distgp.nn.structure import StructureSolver
 from distgp.ops.derived import Keep, LazyRows
 from distgp.sampling import keys
 from distgp.sampling.batches import Block
@@ -79,24 +78,6 @@ class Model:
     def structure_for(self, manifest: Manifest) -> Structure | None:
         """That of the store, or of what it was before rows were appended."""
         return next((self.structures[store] for store in manifest.lineage if store in self.structures), None)
-
-    def with_structure(self, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> "Model":
-        """This model with the graph's structure vectors, if it takes any, copied or computed into a model's `folder`.
-
-        A collection has none, because no edge joins its graphs.
-        """
-        if self.record.structure is None or graph.graphs:
-            return self
-        structure = self.structure_for(graph.manifest)
-        store = structure.record.store if structure else graph.manifest.fingerprint
-        target = folder / STRUCTURE / store
-        if structure:
-            structure = structure.copy_to(target)
-        else:
-            logger.info(f"Computing {self.record.structure} structure vectors for {graph.store.location}.")
-            seed = self.record.schedule["seed"]
-            structure = StructureSolver(graph, self.record.structure, seed, target, scratch).run(executor)
-        return replace(self, structures=self.structures | {store: structure})
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
         """A new copy of the encoder, frozen: in eval mode and without gradients."""

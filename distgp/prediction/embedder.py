@@ -11,7 +11,7 @@ from distgp.executor import Executor
 from distgp.io.table_writer import TableOutput
 from distgp.log import logger
 from distgp.nn.model import Model
-from distgp.nn.structure import structure_rows
+from distgp.representation.structure import structure_rows
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import EmbedSettings

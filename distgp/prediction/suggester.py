@@ -20,6 +20,7 @@ from distgp.nn.model import Model
 from distgp.prediction.coverage import cover
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
 from distgp.representation import molecules
+from distgp.representation.structure import with_structure
 from distgp.runner import TableRunner
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
@@ -167,7 +168,7 @@ class Suggester(TableRunner):
             executor.check_readable(structure.folder)
         elif model.record.structure and not graph.graphs:  # it was pretrained on another graph
             executor.check_shared(output.scratch)
-            model = model.with_structure(graph, output.scratch / "model", output.scratch, executor)
+            model = with_structure(model, graph, output.scratch / "model", output.scratch, executor)
         spec = TunerSpec("auto", {}, model, graph, self.level, executor.device, self.settings.seed, tables=self.tables)
         views, _ = executor.once(TunerSpec.prepared, spec)
         population = Population(self.store, self.level)

@@ -20,14 +20,14 @@ from distgp.io.tensors import prefixed, under
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.model import INPUTS, Model
-from distgp.nn.relational.encoder import MIN_VARIANCE, RelationalEncoder
-from distgp.nn.relational.inputs import fit_inputs
-from distgp.nn.relational.summaries import NEAR_LINKS, Summariser, step_discounts
+from distgp.nn.relational import MIN_VARIANCE, RelationalEncoder
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
 from distgp.pretraining.schedule import Draw, Schedule
 from distgp.pretraining.spec import InputConfig, PretrainSpec, StructureConfig, given_settings
 from distgp.pretraining.trainer import Trainer
+from distgp.representation.columns import fit_inputs
+from distgp.representation.summaries import NEAR_LINKS, Summariser, step_discounts
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.moments import draw_moments

@@ -16,6 +16,7 @@ from distgp.pretraining.relational import RelationalSpec, choose_spec
 from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
 from distgp.pretraining.stagnation import stagnation_warning
+from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.settings import PretrainSettings
@@ -101,7 +102,7 @@ class PretrainingRunner(FolderRunner[str]):
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
         for graph in (graph for graph in graphs if is_plain or not graph.manifest.time):  # they would mix all times
-            model = model.with_structure(graph, output.folder, output.scratch, executor)
+            model = with_structure(model, graph, output.folder, output.scratch, executor)
         self._save(model, output, executor)
         logger.info(f"Wrote the model {self.target}.")
         return self.target.uri

@@ -18,9 +18,9 @@ from distgp.nn.features import unit
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import INPUTS, Model
 from distgp.nn.readout import UNCHANGED, Normaliser
-from distgp.nn.relational.encoder import LatestEmbeddings, RelationalEncoder
-from distgp.nn.relational.summaries import Summariser
+from distgp.nn.relational import RelationalEncoder
 from distgp.ops.derived import LazyRows
+from distgp.representation.summaries import LatestEmbeddings, Summariser
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph

@@ -20,6 +20,7 @@ from distgp.io.output import Output
 from distgp.log import log_notes
 from distgp.nn.model import Model
 from distgp.representation import molecules
+from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
@@ -234,6 +235,6 @@ class TuningRunner(FolderRunner[DataFrame]):
         """Keep only the structure vectors that the tuner reads, and put them in the output, where workers see them."""
         kept = {}
         if TUNERS[self.job.method].READS_STRUCTURE and not self.job.source.timed:
-            model = model.with_structure(graph, output.folder / MODEL, output.scratch, executor)
+            model = with_structure(model, graph, output.folder / MODEL, output.scratch, executor)
             kept = {one.record.store: one for one in filter(None, [model.structure_for(graph.manifest)])}
         return dataclasses.replace(model, structures=kept)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import distgp
 from distgp.executor import Executor
 from distgp.io.location import Location
-from distgp.nn import structure as solver
 from distgp.nn.model import Model
-from distgp.nn.structure import StructureRows, StructureSolver, from_neighbours
+from distgp.representation import structure as solver
+from distgp.representation.structure import StructureRows, StructureSolver, from_neighbours
 from distgp.sampling.graph import Graph
 from distgp.store import structure as files
 from distgp.store import undirected

@@ -11,7 +11,7 @@ import distgp
 from distgp.formats.schema import DAY, SECOND
 from distgp.io.tensors import under
 from distgp.nn.model import INPUTS, Model
-from distgp.nn.relational.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser
+from distgp.representation.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.paths import paths_from
 from distgp.store.reader import Store

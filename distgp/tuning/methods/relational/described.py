@@ -9,8 +9,8 @@ from torch import Tensor
 
 from distgp.formats.manifest import Level
 from distgp.formats.schema import edge_types
-from distgp.nn.relational.encoder import RelationalEncoder
-from distgp.nn.relational.summaries import NEAR_LINKS, Segment, Summariser, Summary
+from distgp.nn.relational import RelationalEncoder
+from distgp.representation.summaries import NEAR_LINKS, Segment, Summariser, Summary
 from distgp.sampling.paths import Path
 from distgp.tasks.times import has_times
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from distgp.formats.manifest import Level
-from distgp.nn.relational.encoder import KindEncoder
-from distgp.nn.relational.summaries import Segment, step_discounts
+from distgp.nn.relational import KindEncoder
+from distgp.representation.summaries import Segment, step_discounts
 from distgp.sampling.paths import hops
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint
-from distgp.nn.relational.summaries import Summariser
 from distgp.nn.smoothness import shared_directions, trust_in_peers
 from distgp.ops.derived import MappedRows
 from distgp.ops.pagerank import PropagatedRows
+from distgp.representation.summaries import Summariser
 from distgp.sampling.paths import hops, paths_from
 from distgp.store.feature_store import FeatureStore
 from distgp.store.kinds import NodeTypeIndex

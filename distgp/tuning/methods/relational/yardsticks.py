@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.features import unit
-from distgp.nn.relational.summaries import Segment
+from distgp.representation.summaries import Segment
 from distgp.sampling.paths import hops
 from distgp.tasks.task import Task, target_rows
 from distgp.tuning.base import Prompt, TunerConfig

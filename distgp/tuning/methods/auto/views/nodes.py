@@ -10,9 +10,9 @@ from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, deviation, fit_feature
 from distgp.nn.inference import embed_alone
 from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
-from distgp.nn.structure import structure_rows
 from distgp.ops.derived import LazyRows, MappedRows, neighbour_means
 from distgp.ops.pagerank import PropagatedRows
+from distgp.representation.structure import structure_rows
 from distgp.store.feature_store import FeatureStore
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.labels import PropagatedLabels

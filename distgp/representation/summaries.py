@@ -18,10 +18,13 @@ from torch import Tensor
 
 from distgp.formats.schema import NO_TIME, EdgeType
 from distgp.io.tensors import Tensors, under
-from distgp.nn.relational.rows import Inputs, RowMap
+from distgp.nn.relational import RelationalEncoder
+from distgp.representation.columns import RowInputs, RowMap
 from distgp.sampling.graph import Graph
 from distgp.sampling.paths import Path, hops, paths_from
+from distgp.store.feature_store import FeatureStore
 from distgp.store.history import History
+from distgp.store.kinds import NodeTypeIndex
 from distgp.store.ragged import split_by_cost
 
 #: The links that a node's hop reads: on a path of one hop, and on each of a path of two.
@@ -117,14 +120,14 @@ class Summariser:
         """The plain mean along a path of one hop, over these links of its first step."""
         return self._gather(path, 0, links, times, [np.inf]).attributes
 
-    def own(self, kind: int, nodes: np.ndarray, times: np.ndarray) -> Inputs:
+    def own(self, kind: int, nodes: np.ndarray, times: np.ndarray) -> RowInputs:
         """The rows' own inputs; and last, where the kind has times, their age."""
         attributes, vectors = self._kinds[kind](self.graph.columns(kind, nodes), self.graph.node_hashes[nodes], times)
         if self._has_age[kind]:
             born = self.graph.node_times[nodes]
             ages = np.where(born == NO_TIME, -1, np.log1p((times - born).clip(min=0) / self._age_unit))
             attributes = np.column_stack([attributes, ages.astype(np.float32)])
-        return Inputs(attributes, vectors)
+        return RowInputs(attributes, vectors)
 
     def _mean_scales(self, path: Path) -> list[float]:
         """Those at which its hop averages attributes."""
@@ -205,3 +208,27 @@ class Summariser:
             columns.append(ends[links.ptr[1:] - 1] * is_linked)
             columns += [np.bincount(owners, links.weight * np.exp(-ages / scale), len(times)) for scale in scales]
         return np.log1p(np.stack(columns, 1, dtype=np.float32))
+
+
+#: Nodes whose summaries are held at once.
+BLOCK = 4096
+
+
+class LatestEmbeddings(FeatureStore):
+    """Every node's embedding at the store's latest time, computed when it is asked for."""
+
+    def __init__(self, summariser: Summariser, encoder: RelationalEncoder, model: str) -> None:
+        super().__init__(summariser.graph.fingerprint_of(["latest embeddings", model]), encoder.width)
+        self._summariser = summariser
+        self._encoder = encoder
+
+    def take(self, ids: Tensor) -> Tensor:
+        manifest = self._summariser.graph.manifest
+        nodes = ids.cpu().numpy()
+        kinds = NodeTypeIndex(manifest).type_of(nodes)
+        z = torch.empty(len(nodes), self.width)
+        for kind in np.unique(kinds).tolist():
+            for rows in torch.from_numpy(np.flatnonzero(kinds == kind)).split(BLOCK):
+                table = self._summariser.table(kind, nodes[rows.numpy()], np.full(len(rows), manifest.latest))
+                z[rows] = self._encoder.of_kind(kind)(torch.from_numpy(table))
+        return z.to(ids.device)

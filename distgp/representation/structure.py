@@ -5,7 +5,7 @@
 span by span, and dense algebra of the vectors' width.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from distgp.executor import Executor
 from distgp.formats.records import StructureRecord
 from distgp.io.location import Location
-from distgp.log import progress
+from distgp.log import logger, progress
+from distgp.nn.model import STRUCTURE, Model
 from distgp.ops.derived import LazyRows, Workspace
 from distgp.ops.sparse import aggregate, row_sum
 from distgp.sampling import keys
@@ -257,3 +258,22 @@ class StructureSolver:
         graph.discard(vectors)
         graph.discard(iterated)
         return structure
+
+
+def with_structure(model: Model, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> Model:
+    """Return the model with the graph's structure vectors, copied or computed into the model folder `folder`.
+
+    A model that takes none is returned unchanged. So is any model on a collection, because no edge joins its graphs.
+    """
+    if model.record.structure is None or graph.graphs:
+        return model
+    structure = model.structure_for(graph.manifest)
+    store = structure.record.store if structure else graph.manifest.fingerprint
+    target = folder / STRUCTURE / store
+    if structure:
+        structure = structure.copy_to(target)
+    else:
+        logger.info(f"Computing {model.record.structure} structure vectors for {graph.store.location}.")
+        seed = model.record.schedule["seed"]
+        structure = StructureSolver(graph, model.record.structure, seed, target, scratch).run(executor)
+    return replace(model, structures=model.structures | {store: structure})

@@ -6,21 +6,15 @@ path of relations has its own map into the hidden layer, and an embedding at tim
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from distgp.io.tensors import Tensors, under
-from distgp.nn.relational.summaries import Summariser
-from distgp.store.feature_store import FeatureStore
-from distgp.store.kinds import NodeTypeIndex
 
 #: Standardised summaries are cut off here.
 MAX_DEVIATIONS = 4.0
 #: Added to a column's variance, so that one that hardly varies stays small. A row's own numbers have a variance of 1.
 MIN_VARIANCE = 0.1
-#: Nodes whose summaries are held at once.
-BLOCK = 4096
 
 
 class KindEncoder(nn.Module):
@@ -74,23 +68,3 @@ class RelationalEncoder(nn.Module):
             encoder = RelationalEncoder(widths, hidden, forecasts)
         encoder.load_state_dict(weights, assign=True)
         return encoder.eval().requires_grad_(False)
-
-
-class LatestEmbeddings(FeatureStore):
-    """Every node's embedding at the store's latest time, computed when it is asked for."""
-
-    def __init__(self, summariser: Summariser, encoder: RelationalEncoder, model: str) -> None:
-        super().__init__(summariser.graph.fingerprint_of(["latest embeddings", model]), encoder.width)
-        self._summariser = summariser
-        self._encoder = encoder
-
-    def take(self, ids: Tensor) -> Tensor:
-        manifest = self._summariser.graph.manifest
-        nodes = ids.cpu().numpy()
-        kinds = NodeTypeIndex(manifest).type_of(nodes)
-        z = torch.empty(len(nodes), self.width)
-        for kind in np.unique(kinds).tolist():
-            for rows in torch.from_numpy(np.flatnonzero(kinds == kind)).split(BLOCK):
-                table = self._summariser.table(kind, nodes[rows.numpy()], np.full(len(rows), manifest.latest))
-                z[rows] = self._encoder.of_kind(kind)(torch.from_numpy(table))
-        return z.to(ids.device)

@@ -1,1 +1,0 @@
-"""Inputs and an encoder for typed and timed graphs."""
