@@ -10,8 +10,7 @@ from distgp.executor import Executor
 from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.io.lock import remove_stale_lock
-from distgp.io.output import Output, check_target, open_output, unfinished_settings
-from distgp.io.table_writer import TableOutput, open_table
+from distgp.io.output import Output, TableOutput, check_target, open_output, open_table, unfinished_settings
 from distgp.settings import (
     EmbedSettings,
     MethodSettings,

@@ -5,11 +5,9 @@ import torch
 from hypothesis import strategies as st
 
 from distgp.formats.manifest import Manifest
-from distgp.ingest.arrays import Arrays
-from distgp.ingest.build.builder import build_store
-from distgp.ingest.sources.arrays import stage_arrays
-from distgp.ingest.staged import StoreOptions
-from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.ingest.arrays import Arrays, stage_arrays
+from distgp.ingest.builder import build_store
+from distgp.ingest.steps import StepRunner, StepWorker, StoreOptions
 from distgp.io.location import Location
 from distgp.io.output import open_output
 from distgp.sampling.graph import LocalGraph

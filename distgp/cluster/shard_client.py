@@ -14,7 +14,7 @@ from distgp.cluster.shard import Request, Shard, id_type
 from distgp.cluster.watchdog import Watchdog
 from distgp.io.location import Location
 from distgp.log import logger
-from distgp.store.code_version import CODE_VERSION
+from distgp.store.cache import CODE_VERSION
 from distgp.store.reader import Store
 
 T = TypeVar("T")

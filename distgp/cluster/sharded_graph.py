@@ -18,11 +18,9 @@ from distgp.sampling.graph import Compute, Graph, Prepare
 from distgp.sampling.prefetch import prefetch
 from distgp.store.cache import cached_array
 from distgp.store.decode import decode_csr
-from distgp.store.feature_store import FeatureStore
-from distgp.store.flat import FlatFeatures
-from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids
+from distgp.store.feature_store import FeatureStore, FlatFeatures
+from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids, concat_ranges, select_optional, to_ptr
 from distgp.store.history import CachedHistory, History, HistoryStore
-from distgp.store.ragged import concat_ranges, select_optional, to_ptr
 from distgp.store.reader import Store
 
 T = TypeVar("T")

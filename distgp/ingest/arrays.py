@@ -1,7 +1,21 @@
 """Graphs that are arrays in this process."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgp.errors import InputError
+from distgp.formats.manifest import FeatureSpace, LabelColumn
+from distgp.ingest.labels import describe_labels, encode_labels, infer_label, label_values
+from distgp.ingest.matrices import FeatureMatrix, weight_column
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Dtype, Labels, StagedGraph, StepWorker, check_size
+from distgp.settings import LabelType, Missing
+from distgp.tables.limits import row_slices, rows_per_slice
+from distgp.tables.table import Table
 
 
 # Its module, name and fields are hashed into a job's identity. If they change, unfinished stores do not resume.
@@ -30,3 +44,246 @@ class Arrays:
     nodes: int = 0
     source: str = "arrays"
     notes: list[str] = field(default_factory=list)
+
+
+def _check_length(source: str, name: str, values: Any, count: int, items: str) -> None:
+    if values is not None and len(values) != count:
+        raise InputError(f"{source}: {name} has {len(values):,} rows, but there are {count:,} {items}.")
+
+
+def array_labels(
+    source: str, name: str, given: Any, count: int, label_type: LabelType
+) -> tuple[list[LabelColumn], dict[str, pa.Array]]:
+    if given is None:
+        return [], {}
+    if not isinstance(given, Mapping):
+        several = np.ndim(given) == 2 and np.shape(given)[1] > 1
+        columns = np.asanyarray(given).T if np.ndim(given) == 2 else [given]
+        given = {f"label_{index}" if several else "label": values for index, values in enumerate(columns)}
+    described, encoded = [], {}
+    for index, (title, values) in enumerate(given.items()):
+        _check_length(source, name, values, count, "items to label")
+        column = pa.array(values, from_pandas=True)
+        signed = pa.types.is_signed_integer(column.type)
+        if signed and pc.min(column).as_py() == -1 and pc.index(column, 0).as_py() >= 0:
+            column = pc.if_else(pc.equal(column, -1), None, column)
+        table = Table.of(f"{source}: {name}", pa.table({title: column}), first_row=0)
+        may_be_amounts = not pa.types.is_integer(column.type)  # In PyG, integers are the indices of classes.
+        described.append(infer_label(source, title, [label_values(table, title)], label_type, may_be_amounts))
+        encoded[f"label_{index}"] = encode_labels(table, title, described[-1])
+    return described, encoded
+
+
+def _stage_graphs(worker: StepWorker, arrays: Arrays, label_type: LabelType) -> tuple[np.ndarray, list[LabelColumn]]:
+    names, membership = np.unique(np.asarray(arrays.graph), return_inverse=True)
+    labels, columns = array_labels(arrays.source, "graph_y", arrays.graph_y, len(names), label_type)
+    _check_length(arrays.source, "group", arrays.group, len(names), "graphs")
+    group = {} if arrays.group is None else {"group": np.asarray(arrays.group, np.int32)}
+    ids = Table.of(arrays.source, pa.table({"graph": names})).written("graph")
+    worker.put(GRAPHS, pa.table({"graph": ids, **group, **columns}))
+    worker.put_array(MEMBERSHIP, membership.astype(np.int32))
+    return membership, labels
+
+
+def _features(name: str, values: Any, dtype: Dtype, missing: Missing) -> FeatureMatrix:
+    """Of width 0 if there are none."""
+    absent = values is None or 0 in np.shape(values)[1:]
+    return FeatureMatrix(name, np.empty((0, 0)) if absent else values, dtype, missing)
+
+
+def _edge_columns(arrays: Arrays, rows: slice, x: FeatureMatrix, membership: np.ndarray | None) -> dict[str, Any]:
+    src, dst = (np.asarray(ends[rows]) for ends in arrays.edge_index)
+
+    def place(row: int) -> str:
+        return f"{arrays.source}: edge {rows.start + row}"
+
+    wrong = (np.minimum(src, dst) < 0) | (np.maximum(src, dst) >= arrays.nodes)
+    problem = f"there are only {arrays.nodes:,} nodes"
+    if len(src) and src.dtype.kind not in "iu":
+        raise InputError(f"{arrays.source}: edge_index must hold integers, not {src.dtype}.")
+    if membership is not None and len(src) and not wrong.any():
+        wrong = membership[src] != membership[dst]
+        problem = "these lie in different graphs"
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise InputError(f"{place(row)} joins nodes {src[row]} and {dst[row]}, but {problem}.")
+    columns = {"src": src.astype(np.int32), "dst": dst.astype(np.int32)}
+    if x.width:
+        columns["x"] = x.column(rows)
+    if arrays.edge_weight is not None:
+        columns["weight"] = weight_column(np.asarray(arrays.edge_weight[rows], np.float64).reshape(-1), place)
+    return columns
+
+
+def stage_arrays(
+    worker: StepWorker, arrays: Arrays, dtype: Dtype, missing: Missing = "error", label_type: LabelType = "auto"
+) -> StagedGraph:
+    source = arrays.source
+    if len(arrays.edge_index) != 2 or len(arrays.edge_index[0]) != len(arrays.edge_index[1]):
+        raise InputError(f"{source}: edge_index must have two rows of equal length, sources and targets.")
+    nodes = arrays.nodes
+    edges = len(arrays.edge_index[0])
+    for name in ("x", "ids", "graph"):
+        _check_length(source, name, getattr(arrays, name), nodes, "nodes")
+    for name in ("edge_x", "edge_weight"):
+        _check_length(source, name, getattr(arrays, name), edges, "edges")
+    x = _features(f"{source}: x", arrays.x, dtype, missing)
+    edge_x = _features(f"{source}: edge_x", arrays.edge_x, dtype, missing)
+    check_size(source, nodes, max(x.width, edge_x.width))
+    ids = Table.of(source, pa.table({"id": np.arange(nodes) if arrays.ids is None else arrays.ids})).written("id")
+    if arrays.ids is not None and len(pc.unique(ids).drop_null()) < nodes:
+        raise InputError(f"{source}: the nodes' ids must all be given, and all differ.")
+
+    labels: Labels = {}
+    labels["node"], node_labels = array_labels(source, "y", arrays.y, nodes, label_type)
+    labels["edge"], edge_labels = array_labels(source, "edge_y", arrays.edge_y, edges, label_type)
+    membership = None
+    if arrays.graph is not None:
+        membership, labels["graph"] = _stage_graphs(worker, arrays, label_type)
+
+    node_slices, edge_slices = [], []
+    for rows in row_slices(nodes, rows_per_slice(x.width)):
+        columns = {"node": np.arange(rows.start, rows.stop), "id": ids[rows]}
+        if x.width:
+            columns["x_0"] = x.column(rows)
+        columns |= {name: values[rows] for name, values in node_labels.items()}
+        node_slices.append(worker.put(f"staged/nodes-{rows.start}", pa.table(columns)))
+    for rows in row_slices(edges, rows_per_slice(edge_x.width)):
+        columns = _edge_columns(arrays, rows, edge_x, membership)
+        columns |= {name: values[rows] for name, values in edge_labels.items()}
+        edge_slices.append(worker.put(f"staged/edges-{rows.start}", pa.table(columns)))
+    return StagedGraph(
+        source=source,
+        nodes=nodes,
+        edges=edges,
+        graphs=0 if membership is None else int(membership.max()) + 1,
+        node_slices=node_slices,
+        edge_slices=edge_slices,
+        node_features=FeatureSpace(width=x.width) if x.width else None,
+        edge_features=FeatureSpace(width=edge_x.width) if edge_x.width else None,
+        labels=labels,
+        directed=arrays.directed,
+        weighted=arrays.edge_weight is not None,
+        grouped=arrays.group is not None,
+        numbered_nodes=membership is not None and arrays.ids is None,
+        numbered_graphs=membership is not None,
+        notes=arrays.notes + describe_labels(labels),
+    )
+
+
+def _made_by(value: Any, package: str) -> bool:
+    sample = value[0] if isinstance(value, list | tuple) and value else value
+    return any(kind.__module__.startswith(package) for kind in type(sample).__mro__)
+
+
+def is_pyg(value: Any) -> bool:
+    return _made_by(value, "torch_geometric.")
+
+
+def is_networkx(value: Any) -> bool:
+    return _made_by(value, "networkx.")
+
+
+def as_numpy(tensor: Any) -> np.ndarray:
+    if not hasattr(tensor, "detach"):
+        return np.asarray(tensor)
+    tensor = tensor.detach().cpu().to_dense()
+    return (tensor.float() if "bfloat" in str(tensor.dtype) else tensor).numpy()
+
+
+def _concatenate(graphs: Sequence[Any], attribute: str, source: str) -> np.ndarray | None:
+    values = [getattr(graph, attribute, None) for graph in graphs]
+    if all(value is None for value in values):
+        return None
+    try:
+        arrays = [np.atleast_1d(as_numpy(value)) for value in values if value is not None]
+        if len(arrays) == len(graphs):
+            return arrays[0] if len(arrays) == 1 else np.concatenate([a for a in arrays if len(a)] or arrays[:1])
+    except ValueError:
+        pass
+    raise InputError(f"{source}: not all graphs have `{attribute}`, or not in the same shape. Make them agree.")
+
+
+def _is_symmetric(edge_index: np.ndarray, nodes: int) -> bool:
+    src, dst = edge_index.astype(np.int64)
+    return np.array_equal(np.unique(src * nodes + dst), np.unique(dst * nodes + src))
+
+
+def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
+    """A `Data`, `Batch`, dataset or list. Unless told, it is directed if some edge lacks its reverse."""
+    if hasattr(value, "to_data_list"):
+        graphs = value.to_data_list()
+    elif hasattr(value, "stores"):
+        graphs = [value]
+    else:
+        graphs = [value[index] for index in range(len(value))]
+    if not graphs or any(hasattr(graph, "node_types") or graph.edge_index is None for graph in graphs):
+        raise InputError(f"{source}: needs one `HeteroData`, or `Data` objects with an edge_index.")
+    if shape := next((list(g.edge_index.shape) for g in graphs if list(g.edge_index.shape[:-1]) != [2]), None):
+        raise InputError(f"{source}: edge_index must have the shape [2, edges], but has {shape}. Transpose it.")
+    sizes = np.array([graph.num_nodes or 0 for graph in graphs])
+    if not sizes.all():
+        raise InputError(f"{source}: graph {sizes.argmin()} has no nodes. Leave it out.")
+    starts = np.cumsum(sizes) - sizes
+    edge_index = np.concatenate(
+        [as_numpy(g.edge_index) + start for g, start in zip(graphs, starts, strict=True)], axis=1
+    )
+    nodes = int(sizes.sum())
+    y = _concatenate(graphs, "y", source)
+    of_graphs = y is not None and len(y) == len(graphs) and (len(graphs) > 1 or nodes > 1)
+    # A link split's edge_label belongs to its edge_label_index, not to the edges.
+    edge_y = None if "edge_label_index" in graphs[0] else _concatenate(graphs, "edge_label", source)
+    if directed is None:
+        directed = not _is_symmetric(edge_index, nodes)
+    return Arrays(
+        edge_index=edge_index,
+        nodes=nodes,
+        x=_concatenate(graphs, "x", source),
+        y=None if of_graphs else y,
+        graph=np.repeat(np.arange(len(graphs)), sizes) if len(graphs) > 1 or of_graphs else None,
+        graph_y=y if of_graphs else None,
+        edge_weight=_concatenate(graphs, "edge_weight", source),
+        edge_x=_concatenate(graphs, "edge_attr", source),
+        edge_y=_concatenate(graphs, "edge_type", source) if edge_y is None else edge_y,
+        directed=directed,
+        source=source,
+        notes=["The graph is directed."] if directed else [],
+    )
+
+
+def _table(own: dict[str, list], attributes: Sequence[dict], what: str) -> pa.Table:
+    """Columns of the graph's own, then one per attribute."""
+    columns = dict(own)
+    for attribute in dict.fromkeys(attribute for row in attributes for attribute in row):
+        values: list[Any] = [row.get(attribute) for row in attributes]
+        name = f"{attribute} (attribute)" if attribute in own else str(attribute)
+        columns[name] = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    arrays = {}
+    for name, column in columns.items():
+        try:
+            arrays[name] = pa.array(column, from_pandas=True)
+        except (pa.ArrowException, OverflowError) as error:
+            problem = f'The NetworkX {what} attribute "{name}" mixes types ({error})'
+            raise InputError(f"{problem}. Make them agree.") from None
+    return pa.table(arrays)
+
+
+def networkx_tables(value: Any) -> tuple[dict[str, pa.Table], bool]:
+    """The edges, nodes and graphs tables of a graph or a list of graphs, and whether they are directed."""
+    is_collection = isinstance(value, list | tuple)
+    graphs = value if is_collection else [value]
+    integers = all(isinstance(node, int | np.integer) and abs(int(node)) < 2**63 for graph in graphs for node in graph)
+    spell = int if integers else str
+    nodes = [(index, *row) for index, graph in enumerate(graphs) for row in graph.nodes(data=True)]
+    edges = [(index, *row) for index, graph in enumerate(graphs) for row in graph.edges(data=True)]
+
+    def table(rows: list[tuple], id_names: list[str], what: str) -> pa.Table:
+        own: dict[str, list] = {name: [spell(row[at]) for row in rows] for at, name in enumerate(id_names, 1)}
+        if is_collection:
+            own["graph"] = [row[0] for row in rows]
+        return _table(own, [row[-1] for row in rows], what)
+
+    tables = {"nodes": table(nodes, ["id"], "node"), "edges": table(edges, ["src", "dst"], "edge")}
+    if is_collection:
+        tables["graphs"] = _table({"graph": list(range(len(graphs)))}, [graph.graph for graph in graphs], "graph")
+    return tables, any(graph.is_directed() for graph in graphs)

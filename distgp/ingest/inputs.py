@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -12,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgp.config import Config, did_you_mean, digest
 from distgp.errors import InputError
 from distgp.io.location import Location
+from distgp.settings import InputSettings
 from distgp.tables import names
-from distgp.tables.cells import is_number
-from distgp.tables.delimited import SPACE, Dialect
-from distgp.tables.dialect import Hints
-from distgp.tables.formats import MATRIX_MARKET
+from distgp.tables.delimited import MATRIX_MARKET, SPACE, Dialect, Hints
+from distgp.tables.files import open_text
 from distgp.tables.limits import MAX_JSON_BYTES
 from distgp.tables.reader import (
     TableFile,
@@ -30,8 +32,7 @@ from distgp.tables.reader import (
     table_files,
     unclear_header,
 )
-from distgp.tables.table import Table
-from distgp.tables.text import open_text
+from distgp.tables.table import Table, is_number
 
 #: The inputs that describe nodes. The first that is given, other than labels, lists all the nodes.
 NODE_INPUTS = ("nodes", "features", "texts", "labels")
@@ -42,6 +43,20 @@ ENTRIES_PER_CHUNK = 20_000
 _BARE = {"labels": "label", "texts": "text"}
 #: The column of a JSON map's index lists.
 ACTIVE = "active features"
+#: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
+FLAGS = {
+    "src": EDGE_INPUTS,
+    "dst": EDGE_INPUTS,
+    "weight": EDGE_INPUTS,
+    "time": EDGE_INPUTS,
+    "id": NODE_INPUTS,
+    "smiles": ("graphs",),
+    "graph": (*NODE_INPUTS, *EDGE_INPUTS, "graphs"),
+    "text": ("texts", "nodes", *EDGE_INPUTS),
+    "label": ("labels", "nodes", "features", *EDGE_INPUTS, "graphs"),
+    "feature_columns": ("features", "nodes", *EDGE_INPUTS),
+    "ignore": (*NODE_INPUTS, *EDGE_INPUTS, "graphs"),
+}
 
 
 # Its module, name and fields are hashed into a job's identity. If they change, unfinished stores do not resume.
@@ -201,3 +216,131 @@ def doubt(table: InputTable, tables: Sequence[InputTable], cause: str = "") -> I
     named = ",".join([*with_header(tables), table.what])
     way_out = f" Or name the tables that have a header, as in --set header={named}." if len(tables) > 1 else ""
     return unclear_header(table.head, cause, way_out)
+
+
+def flag_names(settings: InputSettings) -> tuple[str, ...]:
+    """The column names in flags, which help to tell a header from data."""
+    given = [pattern for flag in FLAGS for pattern in _patterns(settings, flag)]
+    return tuple(pattern for pattern in given if not pattern.rpartition(":")[2].isdecimal())
+
+
+def _patterns(settings: InputSettings, flag: str) -> list[str]:
+    value = getattr(settings, flag)
+    return [value] if isinstance(value, str) else value or []
+
+
+def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
+    """The columns that `pattern` means: a name, a glob or a number, maybe after "edges:" or another table's flag."""
+    columns = table.head.data.column_names
+    if pattern in columns:
+        return [pattern]
+    prefix, colon, rest = pattern.partition(":")
+    if colon and prefix in FLAGS["graph"]:
+        return _matching(rest, table, True) if prefix == table.what.replace("hold_out", "edges") else []
+    if pattern.isdecimal():
+        return columns[int(pattern) - 1 : int(pattern)] if by_number else []
+    if "*" in pattern:
+        usual = {table.head.find(role) for role in ("id", "src", "dst", "graph", "smiles")}
+        found = [name for name in columns if fnmatchcase(name.casefold(), pattern.casefold()) and name not in usual]
+        return [name for name in found if pattern != "*" or not names.bookkeeping(name)]
+    return [name for name in columns if names.plain(name) == names.plain(pattern)][:1]
+
+
+def is_found(pattern: str, flag: str, tables: Sequence[InputTable]) -> bool:
+    return any(_matching(pattern, table, True) for table in tables if table.what in FLAGS[flag])
+
+
+def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
+    """For each table, the columns that each flag names."""
+    found: list[dict[str, list[str]]] = [{} for _ in tables]
+    for flag, places in FLAGS.items():
+        searched = [(table, own) for table, own in zip(tables, found, strict=True) if table.what in places]
+        first = next((what for what in places if any(table.what == what for table in tables)), None)
+        for pattern in _patterns(settings, flag):
+            if not searched:
+                hint = "Name the id of a molecule or a graph with --graph." if flag == "id" else "Leave it out."
+                raise InputError(f"There is no --{places[0]} table for --{flag.replace('_', '-')}. {hint}")
+            matched = False
+            for table, own in searched:
+                by_number = table.what.replace("hold_out", "edges") == first or flag == "id"
+                if columns := _matching(pattern, table, by_number):
+                    own[flag] = list(dict.fromkeys([*own.get(flag, []), *columns]))
+                    matched = True
+            if not matched:
+                where = " or ".join(table.name for table, _ in searched)
+                hint = did_you_mean(
+                    pattern, [name for table, _ in searched for name in table.head.data.column_names][:50]
+                )
+                raise InputError(f'{where}: has no column "{pattern}" for --{flag.replace("_", "-")}. {hint}')
+    return found
+
+
+class InputFile(Config):
+    """One file of the input, or a table in memory, whose rows would count twice if it were applied again."""
+
+    #: The table that it is a part of.
+    what: str
+    #: A table in memory has none.
+    path: str | None
+    rows: int = 0
+    #: The sum of the hashes of its rows.
+    checksum: int = 0
+    #: The store has taken in its rows up to this line before.
+    seen_until: int = -1
+    #: The hash of the rows that its path held when the store last read it.
+    earlier: str | None = None
+
+    @property
+    def content(self) -> str:
+        """The hash of its rows, whatever their order."""
+        return digest(self.what, self.checksum % 2**64)
+
+    @property
+    def place(self) -> str:
+        return digest(self.what, self.path)
+
+    def with_rows(self, hashes: np.ndarray) -> "InputFile":
+        return self.model_copy(update={"rows": self.rows + len(hashes), "checksum": self.checksum + int(hashes.sum())})
+
+
+class IngestedFiles:
+    """What a store's `inputs` say about the files that it has taken in."""
+
+    def __init__(self, inputs: Sequence[str] = ()) -> None:
+        self.contents = dict.fromkeys(entry for entry in inputs if ":" not in entry)
+        self.by_place = {entry.partition(":")[0]: entry for entry in inputs if ":" in entry}
+
+    def extended(self, file: InputFile, hashes: np.ndarray, lines: np.ndarray) -> InputFile:
+        """Return a file that is being read, with its next rows, which have these hashes and line numbers.
+
+        If the file has only grown since its path was last read, then the rows that it had at that time are seen.
+        """
+        seen_until = file.seen_until
+        earlier = None
+        if entry := self.by_place.get(file.place):
+            _, rows, earlier = entry.split(":")
+            rest = int(rows) - file.rows
+            if 0 < rest <= len(hashes) and file.with_rows(hashes[:rest]).content == earlier:
+                seen_until = int(lines[rest - 1])
+        return file.with_rows(hashes).model_copy(update={"seen_until": seen_until, "earlier": earlier})
+
+    def finished(self, file: InputFile) -> InputFile:
+        """Return a file that has been read to its end. All of it is seen if its rows are those of an earlier file."""
+        return file.model_copy(update={"seen_until": sys.maxsize}) if file.content in self.contents else file
+
+    def refuse_edited(self, files: Sequence[InputFile]) -> None:
+        """Refuse a changed file among others that come again, because it is unclear which of its rows are new."""
+        contents = {file.content for file in files}
+        repeated = {file.what for file in files if file.seen_until >= 0}
+        for file in files:
+            if file.what in repeated and file.seen_until < 0 and file.earlier and file.earlier not in contents:
+                raise InputError(
+                    f"{file.path}: the store has taken this file in, and its earlier rows have changed since, so they "
+                    "could count twice. Append a file with only the further rows, or pass --overlap replace if these "
+                    "files are a whole export."
+                )
+
+    def with_files(self, contents: Iterable[str], files: Iterable[InputFile]) -> list[str]:
+        """Return the manifest's `inputs` after these have been taken in too."""
+        places = {file.place: f"{file.place}:{file.rows}:{file.content}" for file in files if file.path}
+        return [*(self.contents | dict.fromkeys(contents)), *(self.by_place | places).values()]

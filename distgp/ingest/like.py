@@ -14,13 +14,12 @@ import pyarrow as pa
 from distgp.config import did_you_mean
 from distgp.errors import InputError
 from distgp.formats.manifest import Manifest
-from distgp.ingest.columns.features import Feature, FeatureEncoder
-from distgp.ingest.columns.flags import is_found
-from distgp.ingest.columns.roles import Roles
-from distgp.ingest.inputs import NODE_INPUTS, InputTable
-from distgp.ingest.staged import Dtype, StagedGraph
+from distgp.ingest.features import Feature, FeatureEncoder
+from distgp.ingest.inputs import NODE_INPUTS, InputTable, is_found
+from distgp.ingest.roles import Roles
+from distgp.ingest.steps import Dtype, StagedGraph
 from distgp.settings import InputSettings
-from distgp.store.degrees import DEGREE_FEATURES
+from distgp.store.decode import DEGREE_FEATURES
 from distgp.tables import names
 
 #: The settings that say what the columns mean; and of those, the ones for tables that an append may lack.

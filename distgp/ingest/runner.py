@@ -1,19 +1,31 @@
 """One run of `shard`, from its input to a store."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
+from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.formats.manifest import Manifest
-from distgp.ingest.build.builder import build_store
+from distgp.formats.manifest import SEGMENTS, Manifest
+from distgp.ingest.append.edges import write_segment
+from distgp.ingest.append.fit import LabelMap, Overlap, check_fits, stored_label_type
+from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
+from distgp.ingest.append.segment import Growth
+from distgp.ingest.builder import build_store
+from distgp.ingest.inputs import IngestedFiles
+from distgp.ingest.layout import MIRRORED_NOTE, route
 from distgp.ingest.like import check_like
 from distgp.ingest.sources.choose import open_source
-from distgp.ingest.staged import StoreOptions
-from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.io.output import Output
+from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, StoreOptions
+from distgp.io.location import Location
+from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
-from distgp.runner import FolderRunner
+from distgp.runner import FolderRunner, Runner
 from distgp.settings import ShardSettings
 from distgp.store.reader import Store
+
+#: Of the notes on the input, those that are worth repeating with each append.
+_NOTABLE = ("Warning: ", "Skipped ", "Dropped ", "Table ")
 
 
 class ShardRunner(FolderRunner[str]):
@@ -62,3 +74,108 @@ class ShardRunner(FolderRunner[str]):
             said.append(f"from {span.show(span.first)} to {span.show(span.last)}")
         logger.info(f"Wrote {self.target}: {', '.join(said)}.")
         return self.target.uri
+
+
+def _tidy(folder: Location) -> None:
+    """Remove what the manifest does not list: a killed or refused append's files, and long-merged segments."""
+    manifest = Manifest.read(folder)
+    kept = {*manifest.retired, *(segment.name for segment in manifest.segments)}
+    for segment in (folder / SEGMENTS).children():
+        if segment.name not in kept:
+            segment.delete()
+    if not kept:
+        (folder / SEGMENTS).delete()
+
+
+class AppendRunner(Runner[str]):
+    def __init__(self, settings: ShardSettings) -> None:
+        self.target = Location.of(settings.out)
+        if not Manifest.found_in(self.target):
+            raise InputError(f"{self.target}: no store here to append to. Make it first, without --append.")
+        self.store = store = Store(self.target, Manifest.read(self.target), verifies=False)
+        self.overlap = settings.overlap
+        self.ingested = IngestedFiles(store.manifest.inputs)
+        self.memory = int(settings.memory)
+        self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
+        self.label_type = settings.label_type
+        if settings.label_type == "auto":
+            settings = settings.model_copy(update={"label_type": stored_label_type(store)})
+        self.source = open_source(settings, self.options, store.manifest, store)
+        self.large = self.source.large
+        self.settings = settings if self.source.embeds else settings.model_copy(update={"device": "cpu"})
+
+    @contextmanager
+    def open_output(self) -> Iterator[Output]:
+        with amending(self.target, self.store.manifest) as output:
+            _tidy(self.target)
+            try:
+                yield output
+            finally:
+                _tidy(self.target)
+
+    def run(self, output: Output, executor: Executor) -> str:
+        store = self.store
+        executor.check_shared(output.scratch)
+        for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
+            executor.check_readable(file)
+        with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
+            steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
+            graph = self.source.stage(steps)
+            check_fits(graph, store)
+            labels = LabelMap.of(graph, store, self.label_type)
+            log_notes(note for note in graph.notes if note.startswith(_NOTABLE))
+            overlap = self._overlap(graph)
+            placement = steps.one(place_nodes, graph, store, overlap)
+            graph = route(steps, graph, placement.layout, self.options, INTERNAL_IDS)
+            if graph.mirrored and store.manifest.mirrored is False and not (overlap.replaces or overlap.is_repeat):
+                raise InputError(
+                    f"{graph.source}: holds every edge in both directions with one weight, and the store's edges did "
+                    "not, so it is unclear whether such an edge counts once or twice. Give each edge in one row, or "
+                    "pass --overlap replace if this is a newer export."
+                )
+            growth = steps.one(write_segment, graph, store, placement, labels, overlap)
+        remembered = {"overlap": overlap.choice, "inputs": self.ingested.with_files(graph.inputs, graph.files)}
+        if (manifest := (growth.manifest or store.manifest).model_copy(update=remembered)) != store.manifest:
+            manifest.write(self.target)
+        if graph.mirrored and growth.manifest:
+            logger.info(MIRRORED_NOTE)
+        if repeated := len(set(graph.inputs) & set(store.manifest.inputs)):
+            logger.info(f"The store has taken in {counted(repeated, 'file')} with the same rows before.")
+        if overlap.choice and not self.overlap:
+            logger.info(f"Used --overlap {overlap.choice}, which the store remembers.")
+        self._report(store.manifest, growth)
+        return self.target.uri
+
+    def _overlap(self, graph: StagedGraph) -> Overlap:
+        """Decide whether the input is one that the store has taken in before, and so changes none of its values.
+
+        A newer export may well return to the values of an older one. So under `replace` a file is a repeat only if its
+        path held the same rows last time, and a table in memory only if the choice is not given again.
+        """
+        choice = self.overlap or self.store.manifest.overlap
+        is_repeat = bool(graph.inputs) and all(content in self.ingested.contents for content in graph.inputs)
+        if choice == "add":
+            self.ingested.refuse_edited(graph.files)
+        elif choice == "replace":
+            on_disk = [file for file in graph.files if file.path]
+            is_repeat &= all(file.earlier == file.content for file in on_disk) if on_disk else not self.overlap
+        return Overlap(graph.source, choice, is_repeat)
+
+    def _report(self, before: Manifest, growth: Growth) -> None:
+        item = "graph" if before.graphs else "row" if before.tables else "node"
+        known = [counted(count, what) for what, count in ((item, growth.known), ("edge", growth.repeats)) if count]
+        if known:
+            logger.info(f"Skipped {' and '.join(known)} that the store has already.")
+        if growth.changed:
+            logger.info(f"Changed the values of {counted(growth.changed, 'stored edge')}.")
+        if growth.held:
+            logger.info(f"Left out {counted(growth.held, 'edge row')} between the ends of a held-out edge.")
+        if (after := growth.manifest) is None:
+            logger.info(f"Nothing is new, so {self.target} stays as it is.")
+            return
+        added = [counted(after.graphs - before.graphs or after.nodes - before.nodes, item)]
+        if before.is_relational:
+            added.append(counted((sum(after.history) - sum(before.history)) // 2, "link"))
+        else:
+            added.append(counted(after.edges - before.edges, "edge"))
+        logger.info(f"Appended {' and '.join(added)} to {self.target}.")

@@ -12,8 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from filelock import FileLock, Timeout
 
 from distgp.errors import DistgpError, InputError
-from distgp.io.location import Location, guarding_writes
-from distgp.io.s3 import S3Object
+from distgp.io.location import Location, S3Object, guarding_writes
 from distgp.log import logger
 
 #: Object storage has no locks, so a job holds a lease there and renews it. A dead job's lease ends after this long.

@@ -18,8 +18,7 @@ from distgp.sampling.graph import Compute, Graph
 from distgp.sampling.neighbour_sampling import sample_egos
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
-from distgp.store.graph_store import ALL
-from distgp.store.ragged import split_by_cost
+from distgp.store.graph_store import ALL, split_by_cost
 
 #: Members of ego subgraphs that are held at once, if each could reach the whole graph.
 EGO_MEMBERS = 1 << 24

@@ -22,7 +22,7 @@ from distgp.nn.readout import UNCHANGED, Normaliser
 from distgp.ops.sparse import aggregate, row_sum
 from distgp.sampling.batches import Block, DegreeInfo, GraphBatch, SparsityPattern, TreeBatch
 from distgp.store.feature_store import FeatureStore
-from distgp.store.ragged import to_ptr
+from distgp.store.graph_store import to_ptr
 
 #: From the [graphs, 1 or 2, width] embeddings of an item's target nodes to its vector.
 Readout = Callable[[Tensor], Tensor]

@@ -7,7 +7,7 @@ import torch
 from scipy.sparse import csr_array, eye_array, vstack
 
 from distgp.jit import jit
-from distgp.store.ragged import split_by_cost
+from distgp.store.graph_store import split_by_cost
 
 #: Multiplications of one block of a product, which bounds its entries.
 BLOCK_WORK = 1 << 24

@@ -13,8 +13,7 @@ from distgp.ops.sparse import aggregate, is_loop, row_sum
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
-from distgp.store.graph_store import EDGES_AT_ONCE, GraphStore, Neighbours
-from distgp.store.ragged import split_by_cost
+from distgp.store.graph_store import EDGES_AT_ONCE, GraphStore, Neighbours, split_by_cost
 
 #: A lazy array is stored after all once edges have read so many times its rows, which by then would have been cheaper.
 PASSES_BEFORE_STORING = 2

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from distgp.executor import Executor
-from distgp.io.table_writer import TableOutput
+from distgp.io.output import TableOutput
 from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.representation.structure import structure_rows

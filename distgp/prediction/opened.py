@@ -11,8 +11,7 @@ from distgp.log import counted, logger
 from distgp.nn.model import Model
 from distgp.prediction.answers import AnswerLabels
 from distgp.prediction.selection import PromptReader, SavedTask, is_portable, saved_tasks, with_all_classes, with_label
-from distgp.store.masked import unmasked
-from distgp.store.reader import Store
+from distgp.store.reader import Store, unmasked
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population
 from distgp.tuning.carry import CARRIED

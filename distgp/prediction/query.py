@@ -20,7 +20,7 @@ from distgp.prediction.selection import SavedTask
 from distgp.prediction.top_items import TopItems
 from distgp.prediction.top_links import TopLinks
 from distgp.settings import Question
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tasks.times import has_times, with_times
 from distgp.tuning.links.runner import check_linkable
 from distgp.tuning.spec import BLOCK, TunerSpec

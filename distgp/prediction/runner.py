@@ -3,7 +3,7 @@
 from typing import Any
 
 from distgp.executor import Executor
-from distgp.io.table_writer import TableOutput
+from distgp.io.output import TableOutput
 from distgp.log import log_notes
 from distgp.ops.pagerank import few_nodes
 from distgp.prediction.opened import PromptsOnStore
@@ -11,7 +11,7 @@ from distgp.prediction.query import Query
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import PredictSettings
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import SavedPrompts
 from distgp.tuning.spec import BLOCK, GPU_SHARE

@@ -21,7 +21,7 @@ from distgp.prediction.query import Query
 from distgp.prediction.selection import saved_tasks
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tasks.activity import idle_times
 from distgp.tuning.saved import SavedPrompts
 

@@ -13,7 +13,7 @@ from distgp.config import choices
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.manifest import Label, Level
-from distgp.io.table_writer import TableOutput
+from distgp.io.output import TableOutput
 from distgp.log import logger
 from distgp.nn.features import unit
 from distgp.nn.model import Model
@@ -26,7 +26,7 @@ from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.settings import SuggestSettings
 from distgp.store.reader import Store
-from distgp.tables.spreadsheet import with_exact_copies
+from distgp.tables.reader import with_exact_copies
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population, is_among
 from distgp.tuning.base import PicklesFieldsOnly

@@ -20,7 +20,7 @@ from distgp.prediction.answers import Answers, ranks
 from distgp.prediction.scope import ActiveItems
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.store.cache import release_pages
-from distgp.store.ragged import split_by_cost
+from distgp.store.graph_store import split_by_cost
 from distgp.tasks.population import Population, positions_in
 from distgp.tasks.times import without_times
 from distgp.tuning.evaluation.calibration import corrected

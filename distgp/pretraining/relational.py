@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from distgp.config import split_options
 from distgp.errors import InputError
-from distgp.formats.manifest import Manifest, trained_node_types
+from distgp.formats.manifest import Manifest, edge_types, trained_node_types
 from distgp.formats.records import ModelRecord
-from distgp.formats.schema import edge_types
 from distgp.io.tensors import prefixed, under
 from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder

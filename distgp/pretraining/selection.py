@@ -21,7 +21,7 @@ from distgp.pretraining.objectives.base import Objective
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, TreeBatch
 from distgp.sampling.sampler import Sampler
-from distgp.store.ragged import to_ptr
+from distgp.store.graph_store import to_ptr
 
 #: Its name in metrics.jsonl.
 CLUSTER_ACCURACY = "cluster_accuracy"

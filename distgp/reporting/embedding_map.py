@@ -17,7 +17,7 @@ from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.decode import is_decoded
 from distgp.store.feature_store import FeatureStore
-from distgp.store.ragged import concat_ranges, to_ptr
+from distgp.store.graph_store import concat_ranges, to_ptr
 from distgp.store.reader import Store
 from distgp.tuning.base import TunerContext
 

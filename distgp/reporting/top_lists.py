@@ -17,7 +17,7 @@ from distgp.reporting.task_order import in_order, is_unreliable
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
 from distgp.store.reader import Store
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tasks.items import Ids
 from distgp.tasks.population import Population
 from distgp.tasks.task import positive_class

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from distgp.formats.schema import DAY, NO_TIME, Column, edge_types
+from distgp.formats.manifest import DAY, NO_TIME, Column, edge_types
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, RowsInMemory, fit_feature_map
 from distgp.sampling.graph import Graph

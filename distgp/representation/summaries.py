@@ -16,16 +16,16 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from distgp.formats.schema import NO_TIME, EdgeType
+from distgp.formats.manifest import NO_TIME, EdgeType
 from distgp.io.tensors import Tensors, under
 from distgp.nn.relational import RelationalEncoder
 from distgp.representation.columns import RowInputs, RowMap
 from distgp.sampling.graph import Graph
 from distgp.sampling.paths import Path, hops, paths_from
 from distgp.store.feature_store import FeatureStore
+from distgp.store.graph_store import split_by_cost
 from distgp.store.history import History
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.ragged import split_by_cost
+from distgp.store.reader import NodeTypeIndex
 
 #: The links that a node's hop reads: on a path of one hop, and on each of a path of two.
 NEAR_LINKS = 256

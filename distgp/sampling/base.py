@@ -11,8 +11,7 @@ from torch import Tensor
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, TreeBatch
 from distgp.store.feature_store import FeatureStore
-from distgp.store.graph_store import GraphStore, Neighbours, SamplerBackend
-from distgp.store.ragged import locate, select_optional
+from distgp.store.graph_store import GraphStore, Neighbours, SamplerBackend, locate, select_optional
 
 
 @dataclass(frozen=True)

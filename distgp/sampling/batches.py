@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distgp.store.ragged import select_optional, to_rows
+from distgp.store.graph_store import select_optional, to_rows
 
 
 def widened(rows: Tensor) -> Tensor:

@@ -16,14 +16,11 @@ from distgp.sampling.backends.csr import CsrGraphStore
 from distgp.sampling.card import RESIDENT_ARRAYS, CardFeatureStore, ResidentArrays
 from distgp.sampling.prefetch import prefetch
 from distgp.store.cache import cached_array, has_entry, remove, store_paths
-from distgp.store.decode import FeatureArray, cached_features, decode_csr
-from distgp.store.feature_store import FeatureStore, SparseFeatureStore, TensorFeatureStore
-from distgp.store.flat import FlatFeatures
-from distgp.store.graph_store import GraphStore
+from distgp.store.decode import FeatureArray, cached_features, decode_csr, decode_undirected
+from distgp.store.feature_store import FeatureStore, FlatFeatures, SparseFeatureStore, TensorFeatureStore
+from distgp.store.graph_store import GraphStore, concat_ranges, split_by_cost, to_ptr
 from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, decode_node_column
-from distgp.store.ragged import concat_ranges, split_by_cost, to_ptr
 from distgp.store.reader import Store
-from distgp.store.undirected import decode_undirected
 
 T = TypeVar("T")
 #: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with all that it holds.

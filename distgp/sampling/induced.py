@@ -10,8 +10,7 @@ from torch import Tensor
 from distgp.config import Config
 from distgp.sampling import keys
 from distgp.sampling.neighbour_sampling import as_columns
-from distgp.store.graph_store import ALL, GraphStore, check_ids
-from distgp.store.ragged import split_by_cost, to_ptr
+from distgp.store.graph_store import ALL, GraphStore, check_ids, split_by_cost, to_ptr
 
 #: Where so few neighbours of each node already fill a graph, the others are never read.
 FIRST_FANOUT = 8

@@ -12,7 +12,7 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import TensorFeatureStore
-from distgp.store.ragged import concat_ranges, locate, select_optional, split_by_cost, to_ptr
+from distgp.store.graph_store import concat_ranges, locate, select_optional, split_by_cost, to_ptr
 
 #: Past this many nodes and edges, the cached graphs are dropped. They come out the same when sampled again.
 CACHE_VALUES = 1 << 24

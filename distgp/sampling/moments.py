@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from distgp.formats.schema import NO_TIME, edge_types
+from distgp.formats.manifest import NO_TIME, edge_types
 from distgp.sampling.graph import Graph
-from distgp.store.kinds import NodeTypeIndex
-from distgp.tables.keys import mix_hashes
+from distgp.store.reader import NodeTypeIndex
+from distgp.tables.hashing import mix_hashes
 
 #: A node's links that may each give it a moment. So busy nodes count more, as in users' questions, but no hub rules.
 LINKS_PER_NODE = 32

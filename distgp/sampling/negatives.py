@@ -5,7 +5,7 @@ from torch import Tensor
 
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.store.ragged import to_ptr
+from distgp.store.graph_store import to_ptr
 
 
 def draw_linked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:

@@ -14,8 +14,7 @@ from distgp.sampling.base import (
 )
 from distgp.sampling.batches import SparsityPattern
 from distgp.sampling.padded_trees import can_pad, sample_padded_trees
-from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids
-from distgp.store.ragged import locate
+from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids, locate
 
 
 def sample_egos(store: GraphStore, seeds: NodeSamplerInput) -> EgoSamplerOutput:

@@ -14,8 +14,7 @@ from torch import Tensor
 from distgp.sampling import keys
 from distgp.sampling.base import EdgeFilter, TreeSamplerOutput, over_sampled, tree_blocks
 from distgp.sampling.batches import SparsityPattern
-from distgp.store.graph_store import GraphStore, Neighbours, PaddedNeighbours
-from distgp.store.ragged import to_ptr
+from distgp.store.graph_store import GraphStore, Neighbours, PaddedNeighbours, to_ptr
 
 
 def can_pad(store: GraphStore, fanout: Sequence[int]) -> bool:

@@ -6,8 +6,7 @@ links to, such as from an order to its product, are nearly free, and count as pa
 
 from typing import TypeAlias
 
-from distgp.formats.manifest import Manifest
-from distgp.formats.schema import EdgeType, edge_types
+from distgp.formats.manifest import EdgeType, Manifest, edge_types
 
 Path: TypeAlias = tuple[EdgeType, ...]
 

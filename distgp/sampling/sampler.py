@@ -16,8 +16,7 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.neighbour_sampling import as_columns, sample_egos, sample_trees
 from distgp.sampling.padded_trees import can_pad, sample_padded_trees
 from distgp.store.feature_store import FeatureStore
-from distgp.store.graph_store import Neighbours, SamplerBackend
-from distgp.store.ragged import to_rows
+from distgp.store.graph_store import Neighbours, SamplerBackend, to_rows
 
 T = TypeVar("T")
 

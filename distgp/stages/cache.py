@@ -6,33 +6,31 @@ from typing import Any
 
 from distgp.log import logger
 from distgp.settings import CacheSettings
-from distgp.store import cache_space
-from distgp.store.cache import cache_root
-from distgp.store.cache_space import Entry
+from distgp.store.cache import STORE_PATH, Entry, cache_root, clear, is_mapped, list_entries, size_limit
 
 
 def _store(fingerprint: str, entries: list[Entry]) -> dict[str, Any]:
     path = None
     with suppress(OSError):
-        path = (entries[-1].folder.parent / cache_space.STORE_PATH).read_text()
+        path = (entries[-1].folder.parent / STORE_PATH).read_text()
     return {
         "store": path,
         "fingerprint": fingerprint,
         "entries": len(entries),
         "bytes": sum(entry.bytes for entry in entries),
         "last_used": datetime.fromtimestamp(entries[-1].used).isoformat(" ", "seconds"),
-        "in_use": any(cache_space.is_mapped(entry.folder) for entry in entries),
+        "in_use": any(is_mapped(entry.folder) for entry in entries),
     }
 
 
 def run(settings: CacheSettings) -> dict[str, Any]:
     root = cache_root().parent
-    limit = cache_space.size_limit()
-    entries = cache_space.entries(root)
+    limit = size_limit()
+    entries = list_entries(root)
     if settings.clear:
         before = sum(entry.bytes for entry in entries)
-        cache_space.clear(root)
-        entries = cache_space.entries(root)
+        clear(root)
+        entries = list_entries(root)
         logger.info(f"Removed {max(0, before - sum(entry.bytes for entry in entries)) / 1e6:,.1f} MB.")
     by_store: dict[str, list[Entry]] = {}
     for entry in entries:

@@ -1,8 +1,7 @@
 """Turn tables, a named dataset or a Python graph into a store."""
 
 from distgp.cluster.session import execute
-from distgp.ingest.append.runner import AppendRunner
-from distgp.ingest.runner import ShardRunner
+from distgp.ingest.runner import AppendRunner, ShardRunner
 from distgp.settings import ShardSettings
 
 

@@ -5,43 +5,72 @@ they are damaged or removed.
 """
 
 import fcntl
+import glob
+import hashlib
+import importlib.metadata
+import json
 import mmap
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
+import psutil
+from filelock import FileLock, Timeout
 from numpy.typing import DTypeLike
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from xxhash import xxh3_64
 
 from distgp.errors import InputError
 from distgp.executor import pausing
 from distgp.io.location import naming_write_errors
-from distgp.store import cache_space
-from distgp.store.code_version import CODE_VERSION
-from distgp.store.seals import CHECKSUMS, is_intact, write_checksums
 
+#: The packages whose versions can change what is computed.
+PACKAGES = ("distgp", "numpy", "rdkit", "scipy", "torch", "torch-geometric")
 #: A process measures the cache after its first entry, and again whenever it has added this share of the limit.
 MEASURED_SHARE = 0.01
 #: Random rows of an array this large miss the TLB so often that huge pages make gathering them a third faster.
 HUGE_BYTES = 256 << 20
-
 _mapped: WeakSet[mmap.mmap] = WeakSet()
 #: By fingerprint, the paths of the stores that this process has opened.
 store_paths: dict[str, str] = {}
 #: By cache, the bytes that this process has added since it last measured that.
 _added: dict[Path, float] = {}
+CHECKSUMS = "checksums.json"
+#: A failing disk changes a file without leaving a sign, so a check is trusted only for this long.
+TRUSTED_SECONDS = 24 * 3600
+DEFAULT_LIMIT = "20GB"
+#: How the name of every version's folder begins.
+LAYOUT = "v1"
+#: In a store's folder: the path that the store had.
+STORE_PATH = "store.txt"
+
+
+def _code_version() -> str:
+    checksum = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py"), key=str):
+        checksum.update(file.read_bytes())
+    for name in PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            checksum.update(f"{name} {importlib.metadata.version(name)}".encode())
+    return checksum.hexdigest()[:16]
+
+
+#: A hash of distgp's source and of those versions. It is taken on import, because an upgrade may come while a job runs.
+CODE_VERSION = _code_version()
 
 
 def cache_root() -> Path:
     """Return the folder, within the cache, that holds the entries which this version of the code has made."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("DISTGP_CACHE") or _default_root(caches), f"{cache_space.LAYOUT}-{CODE_VERSION}")
+    return Path(os.environ.get("DISTGP_CACHE") or _default_root(caches), f"{LAYOUT}-{CODE_VERSION}")
 
 
 @cache
@@ -65,12 +94,12 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[st
     with suppress(FileNotFoundError):  # it may be removed meanwhile
         if is_intact(folder):
             return _arrays_in(folder)
-    limit = cache_space.size_limit()
-    with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"), cache_space.locked(folder):
+    limit = size_limit()
+    with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"), locked(folder):
         if not is_intact(folder):
             _build(folder, build)
         if fingerprint in store_paths:
-            (folder.parent / cache_space.STORE_PATH).write_text(store_paths[fingerprint])
+            (folder.parent / STORE_PATH).write_text(store_paths[fingerprint])
         arrays = _arrays_in(folder)
     _keep_within(limit, sum(array.nbytes for array in arrays.values()))
     return arrays
@@ -90,12 +119,12 @@ def _keep_within(limit: int, added: int) -> None:
     _added[root] = _added.get(root, limit) + added
     if _added[root] >= MEASURED_SHARE * limit:
         _added[root] = 0
-        cache_space.make_room(root, limit)
+        make_room(root, limit)
 
 
 def _build(folder: Path, build: Callable[[Path], None]) -> None:
     draft = Path(f"{folder}.draft")
-    cache_space.remove_files(folder)
+    remove_files(folder)
     draft.mkdir()
     try:
         with pausing(None):  # another request of a server might ask for this very entry
@@ -122,7 +151,7 @@ def has_entry(fingerprint: str, name: str) -> bool:
 
 def remove(fingerprint: str, name: str) -> None:
     """Remove an entry that no other process will ask for."""
-    cache_space.remove_entry(cache_root() / fingerprint / name)
+    remove_entry(cache_root() / fingerprint / name)
 
 
 @contextmanager
@@ -168,3 +197,148 @@ def cached_array(
 ) -> np.ndarray:
     """An entry of one array, made from its `blocks` of rows if it is missing."""
     return entry(fingerprint, name, lambda folder: write_array(folder / "array.npy", shape, dtype, blocks()))["array"]
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def _files(folder: Path) -> list[Path]:
+    return [file for file in folder.iterdir() if file.name != CHECKSUMS]
+
+
+def write_checksums(folder: Path) -> None:
+    (folder / CHECKSUMS).write_text(json.dumps({file.name: _checksum(file) for file in _files(folder)}))
+
+
+def is_intact(folder: Path) -> bool:
+    try:
+        checksums = json.loads((folder / CHECKSUMS).read_bytes())
+        files = _files(folder)
+        if set(checksums) != {file.name for file in files}:
+            return False
+        # Unlike the time of modification, that of the last change cannot be set back by a program.
+        changes = [file.stat().st_ctime for file in files]
+        if (folder / CHECKSUMS).stat().st_mtime > max(psutil.boot_time(), time.time() - TRUSTED_SECONDS, *changes):
+            return True
+        if any(_checksum(file) != checksums[file.name] for file in files):
+            return False
+    except (OSError, ValueError, TypeError):
+        return False
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(folder / CHECKSUMS)
+    return True
+
+
+class Entry(NamedTuple):
+    #: When a job last asked for it.
+    used: float
+    bytes: int
+    folder: Path
+
+
+def size_limit() -> int:
+    given = os.environ.get("DISTGP_CACHE_LIMIT") or DEFAULT_LIMIT
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(given))
+    except ValidationError:
+        raise InputError(f'DISTGP_CACHE_LIMIT is "{given}". Write it as a size, such as 50GB.') from None
+
+
+def _store_folders(root: Path) -> list[Path]:
+    """Return those of all versions. Unlike `Path.glob`, this passes over a folder that is removed meanwhile."""
+    return [root / name for name in glob.glob(f"{LAYOUT}*/" + "[0-9a-f]" * 32, root_dir=root)]
+
+
+def list_entries(root: Path) -> list[Entry]:
+    """From the least recently used. Unfinished ones count too."""
+    found = []
+    for store in _store_folders(root):
+        with suppress(OSError):  # another process may be removing it
+            for folder in filter(Path.is_dir, list(store.iterdir())):
+                size = sum(file.stat().st_size for file in folder.iterdir())
+                found.append(Entry(folder.stat().st_mtime, size, folder))
+    return sorted(found)
+
+
+def is_mapped(folder: Path) -> bool:
+    """A process holds a shared lock on an array for as long as it has that mapped."""
+    try:
+        for file in folder.glob("*.npy"):
+            with file.open("rb") as stream:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    return False
+
+
+@contextmanager
+def _flocked(folder: Path, operation: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(entry: Path, blocking: bool = True) -> Iterator[None]:
+    """Hold the right to build or remove an entry.
+
+    The shared lock on the whole cache keeps other processes from removing the folders in which the entry's lock lies.
+    """
+    root = entry.parents[2]
+    root.mkdir(parents=True, exist_ok=True)
+    with _flocked(root, fcntl.LOCK_SH), FileLock(entry.with_suffix(".lock"), blocking=blocking):
+        yield
+
+
+def remove_files(entry: Path) -> None:
+    """Remove a `locked` entry, and what a killed job has left of it. Readers see all of its files or none."""
+    for leftover in (".old", ".draft"):
+        shutil.rmtree(entry.with_suffix(leftover), ignore_errors=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(entry.rename(entry.with_suffix(".old")))
+
+
+def remove_entry(path: Path) -> bool:
+    """Remove an entry with its lock. Return False if it is being built."""
+    entry = path.with_suffix("")
+    try:
+        with locked(entry, blocking=False):
+            remove_files(entry)
+            entry.with_suffix(".lock").unlink(missing_ok=True)
+    except Timeout:
+        return False
+    return True
+
+
+def _remove_if_empty(store: Path) -> None:
+    """Remove a store's folder, and then its version's, unless any process is building an entry."""
+    with suppress(OSError), _flocked(store.parents[1], fcntl.LOCK_EX | fcntl.LOCK_NB):
+        if set(os.listdir(store)) <= {STORE_PATH}:
+            (store / STORE_PATH).unlink(missing_ok=True)
+            store.rmdir()
+            store.parent.rmdir()
+
+
+def make_room(root: Path, limit: int) -> None:
+    """Remove the least recently used list_entries, down to the limit. Removing a mapped one would free nothing."""
+    found = list_entries(root)
+    excess = sum(entry.bytes for entry in found) - limit
+    for entry in found:
+        with suppress(OSError):
+            if excess > 0 and not is_mapped(entry.folder) and remove_entry(entry.folder):
+                excess -= entry.bytes
+                _remove_if_empty(entry.folder.parent)
+
+
+def clear(root: Path) -> None:
+    """Remove all list_entries but those that are being built."""
+    for store in _store_folders(root):
+        with suppress(FileNotFoundError):
+            for name in {Path(name).stem for name in os.listdir(store) if name != STORE_PATH}:
+                remove_entry(store / name)
+        _remove_if_empty(store)

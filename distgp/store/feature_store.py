@@ -1,10 +1,15 @@
 """The second seam: one vector per node, be it features or embeddings, wherever the vectors are kept."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+
+from distgp.formats.manifest import Manifest, NodeTable
+from distgp.store.reader import NodeTypeIndex
 
 
 class FeatureStore(ABC):
@@ -63,3 +68,36 @@ class SparseFeatureStore(FeatureStore):
 
     def span(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self._rows[start:stop].toarray()).to(self._device)
+
+
+def flat_columns(table: NodeTable, stored: np.ndarray) -> np.ndarray:
+    """The stored columns with each category's commonest words one-hot, and zero for a blank."""
+    blocks = [stored[:, :0]]
+    start = 0
+    for column in table.columns:
+        block = stored[:, start : start + column.width]
+        blocks.append(block == np.array(list(column.categories)) if column.type == "category" else block)
+        start += column.width
+    return np.nan_to_num(np.concatenate(blocks, axis=1, dtype=np.float32))
+
+
+class FlatFeatures(FeatureStore):
+    """The node's kind one-hot, and then every kind's `flat_columns`, which are zero but for its own."""
+
+    def __init__(self, manifest: Manifest, columns: Callable[[int, np.ndarray], np.ndarray]) -> None:
+        super().__init__(manifest.fingerprint, manifest.node_features.width)
+        self._tables = manifest.tables
+        self._kinds = NodeTypeIndex(manifest)
+        self._columns = columns
+
+    def take(self, ids: Tensor) -> Tensor:
+        nodes = ids.cpu().numpy()
+        kinds = self._kinds.type_of(nodes)
+        rows = np.zeros((len(nodes), self.width), np.float32)
+        rows[np.arange(len(nodes)), kinds] = 1
+        start = len(self._tables)
+        for kind, table in enumerate(self._tables):
+            block = flat_columns(table, self._columns(kind, nodes[kinds == kind]))
+            rows[kinds == kind, start : start + block.shape[1]] = block
+            start += block.shape[1]
+        return torch.from_numpy(rows).to(ids.device)

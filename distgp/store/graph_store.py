@@ -1,6 +1,7 @@
 """The first seam: who is whose neighbour, whether the edges are in the host cache, on a GPU or with shard actors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -8,13 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from distgp.store.ragged import locate, select_optional, split_by_cost, to_ptr, to_rows
-
 #: The fan-out that takes every neighbour.
 ALL = -1
 #: Edges that are read at once where all of many nodes' edges are needed.
 EDGES_AT_ONCE = 1 << 22
-
 #: Both draw uniformly without replacement. A keyed sample follows from the key and the node alone. pyg-lib draws from
 #: a generator that the key seeds, so its sample for a node also depends on the rest of the batch.
 SamplerBackend = Literal["pyg-lib", "keyed"]
@@ -129,3 +127,42 @@ class GraphStore(ABC):
             position, inside = locate(offset[part][found.rows()] + found.col, members)
             pieces.append(Neighbours(found.ptr, position, found.weight, found.attr).select(inside))
         return Neighbours.concatenate(pieces)
+
+
+def to_ptr(counts: Tensor) -> Tensor:
+    """[n] lengths to [n + 1] int64 offsets."""
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def to_rows(ptr: Tensor, total: int | None = None) -> Tensor:
+    """The row of each element. Passing the `total` spares a GPU a wait."""
+    return torch.repeat_interleave(ptr.diff(), output_size=total)
+
+
+def concat_ranges(starts: Tensor, counts: Tensor) -> Tensor:
+    """`range(start, start + count)` for each pair, concatenated."""
+    offsets = torch.repeat_interleave(starts - to_ptr(counts)[:-1], counts)
+    return offsets + torch.arange(len(offsets), device=starts.device)
+
+
+def split_by_cost(costs: Tensor, budget: int) -> Iterator[slice]:
+    """Cut a sequence into slices whose summed cost fits the budget. An element above it gets a slice of its own."""
+    ptr = to_ptr(costs.cpu())
+    start = 0
+    while start < len(costs):
+        stop = max(int(torch.searchsorted(ptr, ptr[start] + budget, right=True)) - 1, start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def locate(wanted: Tensor, ordered: Tensor) -> tuple[Tensor, Tensor]:
+    """For each wanted value: its position in the sorted tensor, and whether it is really there."""
+    if not len(ordered):
+        return torch.zeros_like(wanted), torch.zeros_like(wanted, dtype=torch.bool)
+    position = torch.searchsorted(ordered, wanted.contiguous()).clamp_(max=len(ordered) - 1)
+    return position, ordered[position] == wanted
+
+
+def select_optional(values: Tensor | None, index: Tensor | slice) -> Tensor | None:
+    """`values[index]`, for edge weights and features, which a graph need not have."""
+    return None if values is None else values[index]

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
+from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME
 from distgp.store.cache import array_writer, cached_array, entry
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.reader import Store, matrix
+from distgp.store.reader import NodeTypeIndex, Store, matrix
 
 
 class History(NamedTuple):

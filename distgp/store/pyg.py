@@ -11,15 +11,13 @@ from torch import Tensor
 from torch_geometric.data import Data, EdgeAttr, EdgeLayout, FeatureStore, GraphStore, HeteroData, TensorAttr
 
 from distgp.errors import InputError
-from distgp.formats.manifest import Level, TableName
-from distgp.formats.schema import LAST_SECOND, NO_TIME, SECOND
+from distgp.formats.manifest import LAST_SECOND, NO_TIME, SECOND, Level, TableName
 from distgp.store.cache import cached_array
 from distgp.store.decode import cached_features, decode_csr, decode_features
-from distgp.store.flat import flat_columns
+from distgp.store.feature_store import flat_columns
+from distgp.store.graph_store import to_ptr, to_rows
 from distgp.store.history import CachedColumns, decode_node_column
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.ragged import to_ptr, to_rows
-from distgp.store.reader import Store, matrix
+from distgp.store.reader import NodeTypeIndex, Store, matrix
 
 #: Edges that are converted to int64 at once.
 BLOCK_EDGES = 1 << 24

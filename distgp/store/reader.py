@@ -1,7 +1,8 @@
 """Stream a store's Parquet files. Readers get its appended segments merged in, as if it had been sharded at once."""
 
+import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,16 +12,97 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from distgp.config import digest
 from distgp.errors import DistgpError, InputError
 from distgp.formats.manifest import Manifest, TableName, part_file
 from distgp.formats.records import StoreReference
 from distgp.io.location import Location
-from distgp.store import cache, merge
-from distgp.store.kinds import NodeTypeIndex
+from distgp.store import cache
 
+#: The columns by which each table is sorted.
+ORDER = {"edges": ("src", "dst"), "history": ("src", "dst", "edge_type", "time")}
 #: The tables with a row for each internal id, and those that are sorted by dst.
 ItemTable = Literal["nodes", "graphs"]
 LinkTable = Literal["edges", "history"]
+
+
+class NodeTypeIndex:
+    """A store without tables has the one kind 0."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        sizes = [table.rows for table in manifest.tables] or [[part.nodes for part in manifest.parts]]
+        self.count = len(sizes)
+        #: [parts, kinds] how many nodes each run has, and the first of them.
+        self.sizes = np.array(sizes, np.int64).T
+        self.starts = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
+
+    def type_of(self, nodes: np.ndarray) -> np.ndarray:
+        return (self.starts.ravel().searchsorted(nodes, "right") - 1) % self.count
+
+    def nodes_of(self, kind: int) -> np.ndarray:
+        runs = zip(self.starts[:, kind], self.sizes[:, kind], strict=True)
+        return np.concatenate([np.arange(start, start + size) for start, size in runs])
+
+    def rows_of(self, kind: int, nodes: np.ndarray, first_part: int = 0) -> np.ndarray:
+        """Where nodes of this kind stand among those of their kind, counted from a part's first."""
+        starts = self.starts[first_part:, kind]
+        sizes = self.sizes[first_part:, kind]
+        offsets = sizes.cumsum() - sizes - starts
+        return nodes + offsets[starts.searchsorted(nodes, "right") - 1]
+
+
+def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+    """One int64 per edge, ordered as (dst, src)."""
+    return dst.astype(np.int64) << 32 | src
+
+
+def keys_of(rows: pa.Table) -> np.ndarray:
+    return edge_key(rows["src"].to_numpy(), rows["dst"].to_numpy())
+
+
+def in_step(streams: Sequence[Iterable[pa.Table]]) -> Iterator[dict[int, pa.Table]]:
+    """For one range of dst after another: by their stream's number, all rows in that range."""
+    live = {number: filter(len, stream) for number, stream in enumerate(streams)}
+    held: dict[int, pa.Table] = {}
+    behind = list(live)
+    while behind:
+        for number in behind:
+            if (rows := next(live[number], None)) is None:
+                del live[number]
+            else:
+                held[number] = pa.concat_tables([held[number], rows]) if number in held else rows
+        reached = {number: held[number]["dst"][-1].as_py() for number in live}
+        bound = min(reached.values(), default=np.iinfo(np.int64).max)
+        cuts = {number: rows["dst"].to_numpy().searchsorted(bound) for number, rows in held.items()}
+        if ready := {number: held[number][:cut] for number, cut in sorted(cuts.items()) if cut}:
+            yield ready
+        held = {number: held[number][cut:] for number, cut in cuts.items()}
+        behind = [number for number in live if reached[number] == bound]
+
+
+def latest_edges(pieces: Sequence[pa.Table]) -> pa.Table:
+    """A later file's row replaces an earlier one's of the same pair."""
+    rows = pa.concat_tables(pieces)
+    if len(pieces) == 1 or not len(rows):
+        return rows
+    keys = keys_of(rows)
+    order = keys.argsort(kind="stable")
+    return rows.take(order[np.r_[np.diff(keys[order]) != 0, True]])
+
+
+def ordered_history(pieces: dict[int, pa.Table], hashes: np.ndarray | None) -> pa.Table:
+    """As if sharded at once, given the nodes' `hashes`; without those, by dst alone. Stream 0 is in order already."""
+    rows = pa.concat_tables(pieces.values())
+    if pieces.keys() == {0}:
+        return rows
+    src, dst, edge_type, time = (rows[name].to_numpy() for name in ORDER["history"])
+    order = dst.argsort(kind="stable")
+    if hashes is not None:
+        is_touched = np.isin(dst[order], dst[len(pieces.get(0, ())) :])
+        touched = order[is_touched]
+        within = np.lexsort((hashes[src[touched]], time[touched], edge_type[touched], dst[touched]))
+        order[is_touched] = touched[within]
+    return rows.take(order)
 
 
 @dataclass
@@ -133,10 +215,10 @@ class Store:
         for name in self.manifest.part_files(table, parts) + (self.manifest.segment_files(table) if parts else []):
             with self._open(name) as file:
                 for group in range(file.num_row_groups):
-                    stored = merge.keys_of(_read(file, group, ["src", "dst"]))
+                    stored = keys_of(_read(file, group, ["src", "dst"]))
                     if len(found := _positions(stored, keys, is_sorted=table == "edges")):
                         pieces.append(_read(file, group, None).take(found))
-        return merge.latest_edges(pieces) if table == "edges" else pa.concat_tables(pieces)
+        return latest_edges(pieces) if table == "edges" else pa.concat_tables(pieces)
 
     def _groups(
         self, table: ItemTable, columns: Sequence[str], is_wanted: Callable[[int, int], bool]
@@ -175,18 +257,18 @@ class Store:
         return self.table("nodes", ["hash"])["hash"].to_numpy()
 
     def _merged(self, table: LinkTable, columns: Sequence[str], parts: Sequence[int]) -> Iterator[pa.Table]:
-        read = list(dict.fromkeys([*columns, *merge.ORDER[table]]))
+        read = list(dict.fromkeys([*columns, *ORDER[table]]))
         span = self.bounds[[parts[0], parts[-1] + 1]]
 
         def inside(name: str) -> Iterator[pa.Table]:
             return (rows[slice(*rows["dst"].to_numpy().searchsorted(span))] for rows in self.row_groups([name], read))
 
         sharded = self.row_groups(self.manifest.part_files(table, parts), read)
-        for pieces in merge.in_step([sharded, *map(inside, self.manifest.segment_files(table))]):
+        for pieces in in_step([sharded, *map(inside, self.manifest.segment_files(table))]):
             if table == "edges":
-                yield merge.latest_edges(list(pieces.values())).select(columns)
+                yield latest_edges(list(pieces.values())).select(columns)
             else:
-                yield merge.ordered_history(pieces, self._hashes).select(columns)
+                yield ordered_history(pieces, self._hashes).select(columns)
 
 
 def _read(file: pq.ParquetFile, group: int, columns: Sequence[str] | None) -> pa.Table:
@@ -223,3 +305,71 @@ def matrix(column: pa.FixedSizeListArray) -> np.ndarray:
 def list_column(rows: np.ndarray) -> pa.FixedSizeListArray:
     """A [rows, width] array as a list column."""
     return pa.FixedSizeListArray.from_arrays(pa.array(np.ascontiguousarray(rows).reshape(-1)), rows.shape[1])
+
+
+@dataclass(kw_only=True)
+class MaskedStore(Store):
+    """A store without some of its edges, in both directions and at all times.
+
+    Every back end builds its graph from `batches`, so nothing that is sampled or derived can see those edges. The view
+    has fingerprints of its own, which keep its cached arrays and structure vectors apart from the whole store's.
+    """
+
+    whole: Store
+    #: The ascending `edge_key`s of the hidden edges.
+    keys: np.ndarray
+
+    def reference(self, seen_from: Location | None = None) -> StoreReference:
+        return self.whole.reference(seen_from)
+
+    def batches(
+        self, table: TableName, columns: Sequence[str], parts: Sequence[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        if table in ("edges", "history"):
+            batches = self.whole.batches(table, list(dict.fromkeys([*columns, "src", "dst"])), parts)
+            return (batch.filter(~self._are_hidden(keys_of(batch))).select(columns) for batch in batches)
+        return self.whole.batches(table, columns, parts)
+
+    def _are_hidden(self, keys: np.ndarray) -> np.ndarray:
+        return self.keys[self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)] == keys
+
+
+def _keys_both_ways(pairs: np.ndarray) -> np.ndarray:
+    return np.unique(np.r_[edge_key(*pairs.T), edge_key(*pairs.T[::-1])])
+
+
+def are_edges(store: Store, pairs: np.ndarray) -> np.ndarray:
+    """Return a mask of the [n, 2] pairs of nodes that an edge of the store joins, in either direction."""
+    stored = keys_of(store.links("edges", _keys_both_ways(pairs)))
+    return np.isin(edge_key(*pairs.T), stored) | np.isin(edge_key(*pairs.T[::-1]), stored)
+
+
+def without_edges(store: Store, pairs: np.ndarray) -> Store:
+    """Return the store without the edges between these [n, 2] pairs of nodes."""
+    if not len(pairs):
+        return store
+    keys = _keys_both_ways(pairs)
+    name = hashlib.sha256(keys.tobytes()).hexdigest()
+
+    def hidden_rows(table: LinkTable) -> list[int]:
+        owners = store.bounds.searchsorted(store.links(table, keys)["dst"].to_numpy(), "right") - 1
+        return np.bincount(owners, minlength=len(store.manifest.parts)).tolist()
+
+    manifest = store.manifest.model_copy(deep=True)
+    manifest.parts[:] = [
+        part.model_copy(update={"edges": part.edges - hidden})
+        for part, hidden in zip(manifest.parts, hidden_rows("edges"), strict=True)
+    ]
+    if manifest.is_relational:
+        manifest.history[:] = np.subtract(manifest.history, hidden_rows("history")).tolist()
+    manifest.revisions[:] = [
+        revision.model_copy(update={"fingerprint": digest(revision.fingerprint, name)})
+        for revision in manifest.revisions
+    ]
+    manifest = manifest.model_copy(update={"fingerprint": digest(manifest.fingerprint, name)})
+    return MaskedStore(store.location, manifest, whole=store, keys=keys)
+
+
+def unmasked(store: Store) -> Store:
+    """Return the store with all of its edges."""
+    return store.whole if isinstance(store, MaskedStore) else store

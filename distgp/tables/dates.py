@@ -5,10 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.formats.schema import DAY, NO_TIME, SECOND, TimeFormat, TimeRange
+from distgp.formats.manifest import DAY, NO_TIME, SECOND, TimeFormat, TimeRange
 from distgp.tables import names
-from distgp.tables.cells import DATE, is_numeric, mostly_match, to_numbers
-from distgp.tables.table import Table
+from distgp.tables.table import DATE, Table, is_numeric, mostly_match, to_numbers
 from distgp.tables.times import USUAL_SECONDS, is_placeholder_number, read_times, time_clues, time_format
 
 #: Words in a column's name which say that its date moves, or marks an end. It is not when its row came to be.

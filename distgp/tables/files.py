@@ -1,17 +1,28 @@
 """Find the files that a path, folder or glob stands for."""
 
+import codecs
 import glob
+import io
 import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from fnmatch import fnmatchcase
+from typing import IO
 from urllib.parse import unquote
+
+import chardet
+from xopen import xopen
 
 from distgp.errors import InputError
 from distgp.io.location import Location
-from distgp.tables.text import open_bytes, read_bytes
+from distgp.tables.limits import MAX_ROW_CHARACTERS
 
 START_BYTES = 512
 _WILDCARD = re.compile(r"[*?\[]")
 _HIDDEN = re.compile("(^|/)[._]")
+BLOCK_BYTES = 8 << 20
+#: A word or two fit many encodings. The commonest one holds unless chardet is this sure of another, or this much surer.
+WESTERN, MIN_CONFIDENCE, MIN_LEAD = "Windows-1252", 0.05, 4
 
 
 def _natural_order(name: str) -> list[str | int]:
@@ -62,3 +73,109 @@ def starts_with(file: Location) -> bytes:
     """A file's first bytes, once decompressed, which tell its format."""
     with open_bytes(file) as stream:
         return read_bytes(stream, str(file), START_BYTES)
+
+
+def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
+    """So many bytes, and the rest of their last line unless that is long."""
+    try:
+        return stream.read(count) + stream.readline(100)
+    except Exception as error:  # Each decompressor has its own errors.
+        raise InputError(f"{name}: cannot be read ({error}). Check that the file is whole.") from None
+
+
+def _encoding_of(piece: bytes) -> str | None:
+    """Ask chardet about the words that are not plain ASCII. Among many ids and numbers it would overlook them."""
+    if b"\0" in piece:  # which UTF-16 and UTF-32 have in every line
+        return chardet.detect(piece)["encoding"]
+    with suppress(UnicodeError):
+        codecs.getincrementaldecoder("utf-8")().decode(piece)
+        return "utf-8-sig"
+    words = dict.fromkeys(word for word in re.split(rb'[\s,;"]+', piece) if not word.isascii())
+    best, *others = chardet.detect_all(b" ".join(words), ignore_threshold=True)
+    western = next((one["confidence"] for one in others if one["encoding"] == WESTERN), 0)
+    is_open = best["confidence"] < MIN_CONFIDENCE and western * MIN_LEAD > best["confidence"]
+    return WESTERN if is_open else best["encoding"]
+
+
+class Text:
+    """Counts its lines, and refuses overlong ones."""
+
+    def __init__(self, name: str, stream: IO[bytes], encoding: str | None) -> None:
+        self.name = name
+        #: Of the last line read.
+        self.number = 0
+        self.warning: str | None = None
+        self.pieces = self._decoded(stream, encoding)
+        self._rest = ""
+        self._unread: list[str] = []
+
+    def _decoded(self, stream: IO[bytes], encoding: str | None) -> Generator[str, None, None]:
+        """Plain ASCII says nothing of the encoding, so the first piece with anything else decides."""
+        decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+        piece = None
+        while piece != b"":
+            piece = read_bytes(stream, self.name, BLOCK_BYTES)
+            if not encoding and (not piece.isascii() or (self.number == 0 and b"\0" in piece[:2])):
+                encoding = _encoding_of(piece)
+                decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+                if encoding and not encoding.lower().startswith("utf"):
+                    self.warning = self.warning or f"Read {self.name} as {encoding}. --encoding overrules this."
+            try:
+                yield decoder.decode(piece, final=not piece)
+            except UnicodeError as error:
+                line = self.number + piece[: getattr(error, "start", 0)].count(b"\n") + 1
+                problem = f"is not text in {encoding or 'UTF-8'}. Save it as UTF-8, or pass --encoding"
+                raise InputError(f"{self.name} line {line}: {problem}.") from None
+
+    def _too_long(self) -> InputError:
+        return InputError(
+            f"{self.name} line {self.number + 1}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} "
+            "characters. Check for missing line ends or an unclosed quote; keep long vectors in Parquet or .npy."
+        )
+
+    def block(self) -> str:
+        """Many whole lines, which the caller counts or gives to `unread`."""
+        if block := "".join(reversed(self._unread)):
+            self._unread = []
+            return block
+        for piece in self.pieces:
+            self._rest += piece
+            if len(self._rest) > MAX_ROW_CHARACTERS and not re.search("[\r\n]", self._rest[: MAX_ROW_CHARACTERS + 1]):
+                raise self._too_long()
+            if end := max(self._rest.rfind("\n"), self._rest.rfind("\r", 0, -1)) + 1:
+                block, self._rest = self._rest[:end], self._rest[end:]
+                return block
+        block, self._rest = self._rest, ""
+        return block
+
+    @staticmethod
+    def lines_of(block: str) -> list[str]:
+        return io.StringIO(block, newline="").readlines()
+
+    def unread(self, block: str) -> list[str]:
+        """Returns the lines that are left of it, which `line` takes away."""
+        self._unread = self.lines_of(block)[::-1]
+        return self._unread
+
+    def line(self) -> str:
+        if not self._unread and not self.unread(self.block()):
+            return ""
+        self.number += 1
+        return self._unread.pop()
+
+
+@contextmanager
+def open_bytes(file: Location) -> Iterator[IO[bytes]]:
+    try:
+        with file.open() as raw, xopen(io.BufferedReader(raw), "rb", threads=0) as stream:
+            yield stream
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error}). Check that the file is whole and readable.") from None
+
+
+@contextmanager
+def open_text(file: Location, encoding: str | None = None) -> Iterator[Text]:
+    with open_bytes(file) as stream:
+        text = Text(str(file), stream, encoding)
+        with closing(text.pieces):  # which refers to `text`, and would keep its unread lines until a collection
+            yield text

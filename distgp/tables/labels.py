@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.settings import LabelType
-from distgp.tables.cells import MISSING_WORDS, as_written, is_numeric, to_numbers
-from distgp.tables.table import Table
+from distgp.tables.table import MISSING_WORDS, Table, as_written, is_numeric, to_numbers
 
 #: More distinct whole numbers than this are a regression target, unless they count the classes without a gap.
 MAX_NUMBERED_CLASSES = 1000

@@ -1,30 +1,33 @@
 """Read any table that a user gives: text, Parquet, pandas or Arrow, whole or in chunks."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distgp.errors import InputError
 from distgp.io.location import Location
-from distgp.tables import formats, names
-from distgp.tables.cells import as_written, spark_vectors
-from distgp.tables.delimited import Dialect, read_blocks
-from distgp.tables.dialect import Hints, find_dialect
-from distgp.tables.files import find_files, partition_values, starts_with
+from distgp.tables import names
+from distgp.tables.delimited import Dialect, Hints, find_dialect, networkx_columns, read_blocks, refuse_other_formats
+from distgp.tables.files import find_files, open_text, partition_values, starts_with
 from distgp.tables.limits import MAX_COLUMNS, MAX_WHOLE_BYTES, SLICE_BYTES, SLICE_ROWS
-from distgp.tables.spreadsheet import restored
-from distgp.tables.table import Table, concat_chunks
-from distgp.tables.text import open_text
+from distgp.tables.table import Table, as_written, concat_chunks, spark_vectors
 
 #: Of a chunk with sparse vectors, which grow when they are spelled out.
 SPARSE_ROWS = 2048
 PROBED_ROWS = 64
+EXACT = "exact_"
+MARK = "_"
+#: What a spreadsheet saves as it was: whole numbers that it shows in full, and words.
+_SAFE = r"^(0|-?[1-9]\d{0,10}|\pL.*\S|\pL)$"
+#: Among words, those that it takes for dates or truth values.
+_CONVERTED = r"(?i)^(true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*[ ./-]*\d.*)$"
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class TableFile:
         start = starts_with(self.file)
         if start.startswith(b"PAR1"):
             return False
-        formats.refuse_other_formats(str(self.file), start, self.what)
+        refuse_other_formats(str(self.file), start, self.what)
         return not (start and self.file.name.endswith(".parquet"))
 
     @cached_property
@@ -75,7 +78,7 @@ class TableFile:
                 chunk = replace(chunk, data=data, lines=lines, warning=text.warning)
                 if dialect.separator is None and len(dialect.names) > 1:
                     chunk = chunk.take(np.flatnonzero(data.column(0).is_valid()))
-                    chunk = replace(chunk, data=formats.networkx_columns(chunk, dialect.names))
+                    chunk = replace(chunk, data=networkx_columns(chunk, dialect.names))
                 yield chunk
         if chunk.data is nothing:
             yield chunk
@@ -220,3 +223,24 @@ def read_table(source: Any, what: str, hints: Hints | None = None) -> Table:
     if files and files[0].dialect and files[0].dialect.doubtful:
         raise unclear_header(chunks[0])
     return concat_chunks(name, chunks)
+
+
+def with_exact_copies(data: pa.Table, columns: Iterable[str]) -> pa.Table:
+    for name in columns:
+        text = data[name].cast(pa.string())
+        is_safe = pc.and_not(pc.match_substring_regex(text, _SAFE), pc.match_substring_regex(text, _CONVERTED))
+        if not pc.all(is_safe, min_count=0).as_py():
+            data = data.append_column(EXACT + name, pc.binary_join_element_wise(MARK, text, ""))
+    return data
+
+
+def restored(data: pa.Table) -> pa.Table:
+    """Each column from its exact copy, which is dropped. A row that was added without a copy keeps its own cell."""
+    for name in {name.removeprefix(EXACT) for name in data.column_names if name.startswith(EXACT)}:
+        if name not in data.column_names:
+            continue
+        copy = data[EXACT + name].cast(pa.string())
+        if pc.all(pc.starts_with(copy, MARK), min_count=0).as_py():
+            cells = pc.coalesce(pc.utf8_slice_codeunits(copy, len(MARK)), data[name].cast(pa.string()))
+            data = data.set_column(data.column_names.index(name), name, cells).drop_columns(EXACT + name)
+    return data

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distgp.formats.schema import NO_TIME, edge_types
+from distgp.formats.manifest import NO_TIME, edge_types
 from distgp.sampling.graph import Graph
 
 #: The limit of a kind of activity that says nothing about a task's items.

@@ -11,9 +11,8 @@ from scipy.sparse import csr_array
 from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors
 from distgp.store.decode import decode_csr
-from distgp.store.masked import are_edges
-from distgp.store.reader import Store
-from distgp.tables.keys import hash_keys, mix_hashes
+from distgp.store.reader import Store, are_edges
+from distgp.tables.hashing import hash_keys, mix_hashes
 from distgp.tasks.population import node_kinds, positions_in, sample_edges
 from distgp.tasks.times import has_times
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from distgp.store.masked import are_edges
-from distgp.store.merge import edge_key, keys_of
-from distgp.store.reader import Store, matrix
-from distgp.tables.keys import mix_hashes
+from distgp.store.reader import Store, are_edges, edge_key, keys_of, matrix
+from distgp.tables.hashing import mix_hashes
 from distgp.tasks.population import is_among, positions_in
 
 #: Labelled pairs may hide about this share of a graph's edges. The rest must remain, for there to be a graph to read.

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from distgp.tables.keys import hash_keys, mix_hashes
+from distgp.tables.hashing import hash_keys, mix_hashes
 
 
 def _hashes(ids: pa.Array, kinds: pa.Array | None) -> np.ndarray:

@@ -14,10 +14,9 @@ from distgp.formats.manifest import Level, Manifest, TableName
 from distgp.log import counted, log_notes, logger
 from distgp.store.reader import Store
 from distgp.tables import names
-from distgp.tables.cells import near_match
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
-from distgp.tables.table import Table
+from distgp.tables.table import Table, near_match
 from distgp.tasks.id_index import IdIndex
 from distgp.tasks.rows import RowIds
 from distgp.tasks.task import item_codes

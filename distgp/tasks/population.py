@@ -14,8 +14,7 @@ from distgp.formats.manifest import Level
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.moments import draw_nodes, has_appeared
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.reader import Store
+from distgp.store.reader import NodeTypeIndex, Store
 from distgp.tasks.activity import idle_limits, idle_times
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.task import Task, item_codes

@@ -10,12 +10,10 @@ import pyarrow.compute as pc
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.store.history import stated_times
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.reader import Store
+from distgp.store.reader import NodeTypeIndex, Store
 from distgp.tables import names
-from distgp.tables.cells import near_match
-from distgp.tables.keys import read_keys
-from distgp.tables.table import Table
+from distgp.tables.hashing import read_keys
+from distgp.tables.table import Table, near_match
 from distgp.tasks.id_index import IdIndex
 
 

@@ -14,7 +14,7 @@ from distgp.formats.manifest import Label, Level, TableName
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
-from distgp.store.ragged import locate, to_rows
+from distgp.store.graph_store import locate, to_rows
 from distgp.store.reader import Store
 from distgp.tasks.items import stored_pairs
 

@@ -12,9 +12,8 @@ import torch
 from distgp.errors import InputError
 from distgp.formats.manifest import Label, Level
 from distgp.log import counted, log_notes
-from distgp.store.masked import are_edges
-from distgp.store.reader import Store
-from distgp.tables.dialect import Hints
+from distgp.store.reader import Store, are_edges
+from distgp.tables.delimited import Hints
 from distgp.tasks import ranking
 from distgp.tasks.hidden import (
     MIN_PAIRS,

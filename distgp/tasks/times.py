@@ -9,11 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import Level, Manifest
-from distgp.formats.schema import DAY, SECOND, TimeRange
+from distgp.formats.manifest import DAY, SECOND, Level, Manifest, TimeRange
 from distgp.tables import names
-from distgp.tables.cells import as_written, is_numeric
-from distgp.tables.table import Table
+from distgp.tables.table import Table, as_written, is_numeric
 from distgp.tables.times import read_times, read_whole_column, time_clues, time_format
 
 #: As `names.plain` spells them, in order of preference.

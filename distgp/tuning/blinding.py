@@ -14,8 +14,7 @@ from distgp.io.location import Location
 from distgp.log import counted, logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph, LocalGraph
-from distgp.store.masked import are_edges, unmasked
-from distgp.store.reader import Store, find_store
+from distgp.store.reader import Store, are_edges, find_store, unmasked
 from distgp.tasks.export import SAMPLED_EDGES, Renumbering, identities
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.source import TaskSource

@@ -10,7 +10,7 @@ from distgp.io.tensors import Tensors
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.cache import cached_array
-from distgp.store.ragged import concat_ranges, to_ptr
+from distgp.store.graph_store import concat_ranges, to_ptr
 from distgp.store.structure import ROWS_PER_FILE, Structure
 from distgp.tasks.export import Renumbering
 from distgp.tuning.methods.auto.tuner import HISTORY

@@ -24,10 +24,9 @@ from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
-from distgp.store.masked import without_edges
 from distgp.store.metrics import METRICS
-from distgp.store.reader import Store
-from distgp.tables.dialect import Hints
+from distgp.store.reader import Store, without_edges
+from distgp.tables.delimited import Hints
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.items import Ids
 from distgp.tasks.labels.population import read_population

@@ -21,8 +21,7 @@ from distgp.io.tensors import Tensors, load_tensors, save_tensors
 from distgp.log import logger
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
-from distgp.store.masked import unmasked, without_edges
-from distgp.store.reader import Store, find_store
+from distgp.store.reader import Store, find_store, unmasked, without_edges
 from distgp.tasks.export import Renumbering, identities
 from distgp.tasks.source import TaskSource
 from distgp.tuning.base import Tuner

@@ -24,7 +24,7 @@ from distgp.runner import Runner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.reader import Store
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.prevalence import Prevalence, default_positive, read_prevalences
 from distgp.tasks.table import TableTasks

@@ -22,7 +22,7 @@ from distgp.ops.sparse import pool
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
-from distgp.store.ragged import to_ptr
+from distgp.store.graph_store import to_ptr
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task

@@ -60,7 +60,7 @@ def test_every_stage_gives_what_it_gives_on_disk(bucket, store, small_store, tmp
 
 
 def test_appends_merges_and_updates_give_what_they_give_on_disk(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr("distgp.ingest.append.compaction.MAX_SEGMENTS", 2)
+    monkeypatch.setattr("distgp.ingest.append.segment.MAX_SEGMENTS", 2)
     edges = pd.DataFrame({"src": range(2, 62), "dst": range(60)})
     labels = pd.DataFrame({"id": [0, 1, 2, 3, 58, 59], "label": [0, 1] * 3})
     tables = []

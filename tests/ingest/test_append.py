@@ -15,10 +15,9 @@ from torch_geometric.data import Data
 
 import distgp
 from distgp.errors import DistgpError, InputError
-from distgp.ingest.append import compaction
+from distgp.ingest.append import segment
 from distgp.store.decode import decode_features
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.reader import Store
+from distgp.store.reader import NodeTypeIndex, Store
 from tests import shop
 from tests.ingest.helpers import labels, run_shard, shard_files
 from tests.ingest.test_schema import FILES, hetero_data, shard_schema
@@ -115,7 +114,7 @@ def is_mirrored(rows, columns):
     ROWS, st.sets(st.sampled_from(["directed", "time", "nodes", "label", "kinds", "unweighted"])), OVERLAPS, st.data()
 )
 def test_appended_edges_give_what_sharding_the_whole_does(tmp_path_factory, monkeypatch, rows, traits, overlap, data):
-    monkeypatch.setattr(compaction, "MAX_SEGMENTS", 2)
+    monkeypatch.setattr(segment, "MAX_SEGMENTS", 2)
     exports = cut_into_exports(rows, data, "time" not in traits, overlap)
     if "unweighted" in traits:
         assume(
@@ -171,7 +170,7 @@ def paths_only(tables):
 
 
 def test_a_schemas_new_rows_some_tables_and_a_fuller_export(tmp_path, monkeypatch):
-    monkeypatch.setattr(compaction, "MAX_SEGMENTS", 2)
+    monkeypatch.setattr(segment, "MAX_SEGMENTS", 2)
     store = run_shard(tmp_path, schema=shop.schema(shop_until(100)), parts=2)
     whole = run_shard(tmp_path, schema=paths_only(shop_until(300)), like=store.location.uri)
     store = append(store, schema=paths_only(shop_until(150, 100)))
@@ -292,8 +291,8 @@ def test_segments_are_merged_and_a_reader_keeps_the_store_that_it_opened(tmp_pat
         opened.append(append(opened[0], edges=f"src,dst\n{node},{node // 2}\n"))
         for age, store in enumerate(opened[-4:][::-1]):
             assert len(Store(store.location, store.manifest).table("edges", ["src"])) == 2 * (node - age - 1)
-    assert len(opened[-1].manifest.segments) <= compaction.MAX_SEGMENTS and len(opened[-1].manifest.parts) == 2
-    assert len(list(Path(opened[0].location.uri, "segments").iterdir())) <= 2 * compaction.MAX_SEGMENTS
+    assert len(opened[-1].manifest.segments) <= segment.MAX_SEGMENTS and len(opened[-1].manifest.parts) == 2
+    assert len(list(Path(opened[0].location.uri, "segments").iterdir())) <= 2 * segment.MAX_SEGMENTS
     with pytest.raises(DistgpError, match="merged or replaced while this job read them"):
         Store(opened[1].location, opened[1].manifest).table("edges", ["src"])
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import distgp
 from distgp.errors import InputError
-from distgp.ingest.build import parts
+from distgp.ingest import builder
 from distgp.ingest.steps import StepWorker
-from distgp.store.degrees import degree_features
+from distgp.store.decode import degree_features
 from distgp.store.reader import Store
 from distgp.tables import limits
 from tests.graphs import write_store
@@ -66,8 +66,8 @@ def test_little_memory_cuts_a_hub_into_buckets_and_changes_no_byte(tmp_path, mon
     monkeypatch.setattr(limits, "SLICE_ROWS", 7000)
     roomy = write_store(tmp_path / "roomy", **graph, parts=2, hold_out=0.1)
 
-    sizes, merge = [], parts.merge_edges
-    monkeypatch.setattr(parts, "merge_edges", lambda rows, *rest: sizes.append(len(rows)) or merge(rows, *rest))
+    sizes, merge = [], builder.merge_edges
+    monkeypatch.setattr(builder, "merge_edges", lambda rows, *rest: sizes.append(len(rows)) or merge(rows, *rest))
     tight = write_store(tmp_path / "tight", **graph, parts=2, hold_out=0.1, memory=10**6)
     assert max(sizes) < 6000
     assert tight.manifest == roomy.manifest
@@ -161,11 +161,11 @@ def test_joining_routed_files_opens_few_and_leaves_the_same_store(tmp_path, monk
     monkeypatch.setattr(
         StepWorker, "get", lambda self, name, batch=None: opened.append(batch) or get(self, name, batch)
     )
-    monkeypatch.setattr("distgp.ingest.sources.generated.SLICE_ROWS", 100)
-    monkeypatch.setattr("distgp.ingest.sources.generated.rows_per_slice", lambda width: 25)
+    monkeypatch.setattr("distgp.ingest.sources.datasets.SLICE_ROWS", 100)
+    monkeypatch.setattr("distgp.ingest.sources.datasets.rows_per_slice", lambda width: 25)
     expected = shard("plain")
     assert opened.count(0) > 30
-    monkeypatch.setattr("distgp.ingest.build.shuffle.MAX_FILES", 3)
-    monkeypatch.setattr("distgp.ingest.build.shuffle.FILES_JOINED", joined)
+    monkeypatch.setattr("distgp.ingest.layout.MAX_FILES", 3)
+    monkeypatch.setattr("distgp.ingest.layout.FILES_JOINED", joined)
     assert shard("joined") == expected
     assert opened.count(0) <= 6

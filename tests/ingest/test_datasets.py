@@ -80,7 +80,7 @@ def test_text_datasets(tmp_path, monkeypatch, data_dir):
     pytest.importorskip("sentence_transformers")
     monkeypatch.chdir(data_dir)
     monkeypatch.setattr(
-        "distgp.ingest.sources.text.embed_texts",
+        "distgp.ingest.features.embed_texts",
         lambda texts, *_: np.array([[len(text)] for text in texts.to_pylist()]),
     )
     cora = run_shard(tmp_path, **documented("text-cora"))

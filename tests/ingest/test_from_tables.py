@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.ingest.sources import ids as id_index
-from distgp.tables import text as text_file
+from distgp.tables import files as text_file
 from tests.ingest.helpers import features, given_pairs, ids, labels, notes, pairs, run_shard, shard_files
 
 EDGES = "src,dst\n0,1\n1,2\n"

@@ -15,7 +15,7 @@ import torch
 from torch_geometric.data import Data
 
 from distgp.errors import InputError
-from distgp.tables import text as text_file
+from distgp.tables import files as text_file
 from tests.ingest.helpers import features, given_pairs, ids, labels, notes, run_shard, shard_files
 
 PATH = "src,dst\n0,1\n1,2\n2,3\n"

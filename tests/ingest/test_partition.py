@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgp.ingest.build.partition import PASSES, SAMPLE, SLACK, _sample_neighbours, stream_partition
-from distgp.ingest.build.shuffle import find_buckets
+from distgp.ingest.layout import find_buckets
+from distgp.ingest.partition import PASSES, SAMPLE, SLACK, _sample_neighbours, stream_partition
 
 
 def greedy(neighbours, parts):

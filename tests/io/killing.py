@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 import distgp
 from distgp.cli import main
-from distgp.ingest.append.compaction import MAX_SEGMENTS
+from distgp.ingest.append.segment import MAX_SEGMENTS
 from distgp.io.location import Location
 from distgp.store.cache import cache_root
 from distgp.store.reader import Store

@@ -15,8 +15,8 @@ from distgp.nn.model import Model
 from distgp.representation import structure as solver
 from distgp.representation.structure import StructureRows, StructureSolver, from_neighbours
 from distgp.sampling.graph import Graph
+from distgp.store import decode
 from distgp.store import structure as files
-from distgp.store import undirected
 from distgp.store.graph_store import Neighbours
 from tests.graphs import edge_list, make_graph, small_graphs
 
@@ -111,7 +111,7 @@ def test_a_directed_store_gets_its_edges_both_ways_in_any_number_of_passes(tmp_p
     weights = np.arange(len(edges)) + 1.0 if weighted and edges else None
     graph = make_graph(tmp_path_factory.mktemp("directed"), edges, nodes, edge_weight=weights, directed=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(undirected, "EDGES_PER_PASS", 7)
+        patch.setattr(decode, "EDGES_PER_PASS", 7)
         found = graph.undirected.neighbours(torch.arange(nodes))
     matrix = np.zeros((nodes, nodes))
     np.add.at(matrix, (found.rows().numpy(), found.col.numpy()), 1 if weights is None else found.weight.numpy())

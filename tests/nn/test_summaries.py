@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distgp
-from distgp.formats.schema import DAY, SECOND
+from distgp.formats.manifest import DAY, SECOND
 from distgp.io.tensors import under
 from distgp.nn.model import INPUTS, Model
 from distgp.representation.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser

@@ -17,7 +17,7 @@ import torch
 import distgp
 from distgp.cli import main
 from distgp.errors import InputError
-from distgp.store import cache, seals
+from distgp.store import cache
 
 MEGABYTE = 10**6
 
@@ -129,8 +129,8 @@ def test_one_changed_byte_is_noticed_though_the_file_keeps_its_time(silently, mo
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     if silently:  # as a failing disk does it, since the last check
         checked = file.stat().st_ctime + 1
-        os.utime(file.with_name(seals.CHECKSUMS), (checked, checked))
-        monkeypatch.setattr(seals.time, "time", lambda: checked + seals.TRUSTED_SECONDS)
+        os.utime(file.with_name(cache.CHECKSUMS), (checked, checked))
+        monkeypatch.setattr(cache.time, "time", lambda: checked + cache.TRUSTED_SECONDS)
     assert (ask("a") == 1).all()
 
 

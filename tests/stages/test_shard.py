@@ -13,14 +13,14 @@ from tests.ingest.helpers import features, run_shard, shard_files
 
 KILLED_AT_THE_THIRD_PART = """
 import os, signal, sys
-from distgp.ingest.build import parts
+from distgp.ingest import builder
 import distgp
 
-gather, calls = parts.gather_nodes, []
+gather, calls = builder.gather_nodes, []
 def gather_or_die(*arguments):
     calls.append(1)
     return gather(*arguments) if len(calls) < 3 else os.kill(os.getpid(), signal.SIGKILL)
-parts.gather_nodes = gather_or_die
+builder.gather_nodes = gather_or_die
 distgp.shard(edges=sys.argv[1], out=sys.argv[2], parts=4, workers=1)
 """
 

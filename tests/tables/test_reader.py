@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.io.location import Location
-from distgp.tables import text as text_file
-from distgp.tables.cells import as_written
-from distgp.tables.keys import read_keys
+from distgp.tables import files as text_file
+from distgp.tables.files import open_text
+from distgp.tables.hashing import read_keys
 from distgp.tables.reader import read_table
-from distgp.tables.text import open_text
+from distgp.tables.table import as_written
 from distgp.tasks.labels.column import LabelColumn
 
 CLEAN = "src,dst,weight\n007,Zoë,1.5\nZoë,12,2\n12,007,1234.25\n"

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.formats.schema import NO_TIME
-from distgp.tables.keys import hash_keys, read_keys
+from distgp.formats.manifest import NO_TIME
+from distgp.tables.hashing import hash_keys, read_keys
 from distgp.tables.reader import read_table
 from distgp.tables.times import read_times, time_clues, time_format
 

@@ -10,18 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.ingest.append.appender import Appender
-from distgp.ingest.append.fit import differing_labels, differing_rows, other_values, stored_name
-from distgp.ingest.append.overlap import Overlap, find_matches
-from distgp.ingest.append.placing import CHECKED
-from distgp.ingest.build.history import link_rows, plain_rows
-from distgp.ingest.build.parts import count_labels, extremes
-from distgp.ingest.build.shuffle import MIRRORED, SEEN, merge_edges
-from distgp.store.merge import edge_key, keys_of
-from distgp.store.reader import matrix
-from distgp.tables.cells import as_array
-from distgp.tables.identity import hash_matrix
-from distgp.tables.keys import mix_hashes
+from distgp.formats.manifest import Revision
+from distgp.ingest.append.fit import (
+    LabelMap,
+    Overlap,
+    differing_labels,
+    differing_rows,
+    find_matches,
+    other_values,
+    stored_name,
+)
+from distgp.ingest.append.placing import CHECKED, Placement
+from distgp.ingest.append.segment import Appender, Growth, NodeAppender, SegmentWriter, _counted, _with_room, compacted
+from distgp.ingest.builder import count_labels, extremes, link_rows, plain_rows
+from distgp.ingest.layout import MIRRORED, SEEN, merge_edges
+from distgp.ingest.steps import StagedGraph, StepWorker
+from distgp.store.reader import Store, edge_key, keys_of, matrix
+from distgp.tables.hashing import hash_matrix, mix_hashes
+from distgp.tables.table import as_array
 
 
 def _with_column(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
@@ -216,3 +222,30 @@ class EdgeAppender(Appender):
     def _count(self, what: str, numbers: np.ndarray) -> None:
         totals = np.bincount(numbers)
         self.counts.update({f"{what}/{number}": int(totals[number]) for number in np.flatnonzero(totals)})
+
+
+def write_segment(
+    worker: StepWorker, graph: StagedGraph, store: Store, placement: Placement, labels: LabelMap, overlap: Overlap
+) -> Growth:
+    """`graph` lists routed files as its slices."""
+    before = store.manifest
+    manifest = _with_room(before, graph, placement)
+    counts: Counter[str] = Counter()
+    times: list[int] = []
+    with SegmentWriter(store, str(len(before.revisions) + 1)) as writer:
+        shared = (worker, graph, placement, labels, writer, counts, times)
+        NodeAppender(*shared).run()
+        EdgeAppender(*shared, overlap, np.cumsum([0, *(part.nodes for part in manifest.parts)])).run()
+    repeats = counts["repeats"] + counts["repeated links"] // 2
+    growth = Growth(manifest=None, repeats=repeats, **{name: counts[name] for name in ("known", "changed", "held")})
+    if not writer.rows:
+        return growth
+    counts[f"graphs/{len(manifest.parts) - 1}"] = writer.rows["graphs"]
+    manifest = _counted(manifest, counts, times, labels).model_copy(
+        update={
+            "segments": [*before.segments, writer.segment],
+            "revisions": [*before.revisions, Revision.of(before)],
+            "files": before.files | writer.files(),
+        }
+    )
+    return growth.model_copy(update={"manifest": compacted(Store(store.location, manifest)).with_fingerprint()})

@@ -1,6 +1,7 @@
 """Find the staged nodes that the store has already, and give the others the internal ids after its last."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -9,16 +10,13 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
-from distgp.ingest.append.fit import like_stored, other_values
-from distgp.ingest.append.graphs import ranks_within, staged_identities, stored_identities
-from distgp.ingest.append.overlap import Overlap, find_matches
-from distgp.ingest.build.layout import POSITIONS, Layout, bucket_rows, edge_cuts
-from distgp.ingest.staged import GRAPHS, MEMBERSHIP, StagedGraph, check_size
-from distgp.ingest.steps import StepWorker
-from distgp.store.kinds import NodeTypeIndex
-from distgp.store.reader import Store
-from distgp.tables.cells import as_array
+from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME
+from distgp.ingest.append.fit import Overlap, find_matches, like_stored, other_values
+from distgp.ingest.layout import POSITIONS, Layout, bucket_rows, edge_cuts
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StagedGraph, StepWorker, check_size
+from distgp.store.reader import NodeTypeIndex, Store, edge_key, matrix
+from distgp.tables.hashing import hash_matrix, mix_hashes
+from distgp.tables.table import as_array
 
 #: An int32 array with the internal id of each staged node.
 INTERNAL_IDS = "layout/internal"
@@ -170,3 +168,41 @@ def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: O
     ends = np.cumsum([sum(table.rows) for table in graph.tables], dtype=np.int64)
     kind_rows = [int(own.sum()) for own in np.split(is_new, ends)[:-1]]
     return Placement(layout=layout, nodes=count, kind_rows=kind_rows)
+
+
+def ranks_within(membership: np.ndarray) -> np.ndarray:
+    """Return each node's position among the nodes of its graph."""
+    sizes = np.bincount(membership)
+    return membership.argsort(kind="stable").argsort() - (sizes.cumsum() - sizes)[membership]
+
+
+def _graph_identities(
+    membership: np.ndarray, features: Iterable[pa.Array], edges: Iterable[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """`features` come in the order of the nodes, and `edges` list each edge as the store does."""
+    ranks = ranks_within(membership)
+    hashes = np.bincount(membership)
+    start = 0
+    for x in features:
+        nodes = slice(start, start + len(x))
+        np.add.at(hashes, membership[nodes], mix_hashes(hash_matrix(matrix(as_array(x))), ranks[nodes]))
+        start += len(x)
+    for src, dst in edges:
+        np.add.at(hashes, membership[dst], mix_hashes(edge_key(ranks[src], ranks[dst]), 0))
+    return hashes
+
+
+def staged_identities(worker: StepWorker, graph: StagedGraph) -> np.ndarray:
+    ends = pa.concat_tables(worker.get(name).select(["src", "dst"]) for name in graph.edge_slices)
+    src, dst = (column.to_numpy() for column in ends.columns)
+    keys = np.unique(edge_key(src, dst) if graph.directed else np.r_[edge_key(src, dst), edge_key(dst, src)])
+    features = (worker.get(name)["x_0"] for name in graph.node_slices if graph.node_features)
+    return _graph_identities(worker.array(MEMBERSHIP, np.int32), features, [(keys & 0xFFFFFFFF, keys >> 32)])
+
+
+def stored_identities(store: Store, sizes: np.ndarray) -> np.ndarray:
+    """`sizes` are the numbers of nodes of the store's graphs."""
+    has_features = store.manifest.node_features.origin != "degree"
+    features = (batch["x"] for batch in store.batches("nodes", ["x"])) if has_features else ()
+    edges = ((batch["src"].to_numpy(), batch["dst"].to_numpy()) for batch in store.batches("edges", ["src", "dst"]))
+    return _graph_identities(np.arange(len(sizes)).repeat(sizes), features, edges)

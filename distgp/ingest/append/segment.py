@@ -2,13 +2,26 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from distgp.formats.manifest import Segment, TableName
-from distgp.ingest.build.parts import RowGroupWriter
+from distgp.config import Config
+from distgp.formats.manifest import SEGMENTS, Level, Manifest, Part, Segment, TableName, part_file
+from distgp.ingest.append.fit import LabelMap, differing_labels, differing_rows, like_stored, other_values, stored_name
+from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, Placement, has_labels
+from distgp.ingest.builder import RowGroupWriter, count_labels, extremes, gather_nodes
+from distgp.ingest.steps import StagedGraph, StepWorker, StoreOptions
 from distgp.io.document import Checksum
-from distgp.store.reader import Store
+from distgp.store.reader import Store, in_step, latest_edges, ordered_history
+from distgp.tables.table import as_array
+
+MAX_SEGMENTS = 8
+#: A segment joins the newer ones if it has at most so many times their bytes. So a row is rewritten only a few times.
+SIZE_RATIO = 2
 
 
 class SegmentWriter(ExitStack):
@@ -39,3 +52,200 @@ class SegmentWriter(ExitStack):
     def files(self) -> dict[str, Checksum]:
         """Once the block has ended."""
         return {name: Checksum.of(self.store.location / name) for name in map(self._segment.file, self._writers)}
+
+
+@dataclass
+class Appender:
+    worker: StepWorker
+    #: With routed files as its slices.
+    graph: StagedGraph
+    placement: Placement
+    labels: LabelMap
+    writer: SegmentWriter
+    counts: Counter[str]
+    times: list[int]
+
+    @property
+    def store(self) -> Store:
+        return self.writer.store
+
+
+class NodeAppender(Appender):
+    def run(self) -> None:
+        checked = self.worker.get(CHECKED)
+        options = StoreOptions(dtype=self.store.manifest.dtype)
+        for bucket, (first, stop) in enumerate(pairwise(self.placement.layout.node_buckets)):
+            batches = [self.worker.get(name, bucket) for name in self.graph.node_slices]
+            rows = gather_nodes(batches, first, np.zeros(stop - first, np.int64), self.graph, options)
+            rows = self.labels(rows, "node")
+            internal = checked["internal"][first:stop].to_numpy()
+            is_new = internal >= self.store.manifest.nodes
+            if not is_new.all():
+                has_features = checked["has_features"][first:stop].to_numpy()
+                labelled = [one["node"].to_numpy() for one in batches if has_labels(one)]
+                has_label_cells = np.isin(np.arange(first, stop), np.concatenate([[-1], *labelled]))
+                self._compare(rows.filter(~is_new), internal[~is_new], has_features[~is_new], has_label_cells[~is_new])
+                rows = rows.filter(is_new)
+            if len(rows):
+                self._write(rows, internal[is_new])
+        if self.graph.graphs:
+            self._graphs()
+
+    def _compare(
+        self, rows: pa.Table, internal: np.ndarray, has_features: np.ndarray, has_label_cells: np.ndarray
+    ) -> None:
+        manifest = self.store.manifest
+        stored = self.store.take("nodes", [name for name in rows.column_names if name != "row"], internal)
+        differences = self._other_labels(rows, stored, "node", has_label_cells)
+        if manifest.is_relational:
+            differences["values for its time"] = rows["time"].to_numpy() != stored["time"].to_numpy()
+        if manifest.node_features.origin != "degree":
+            differs = differing_rows(rows["x"], stored["x"], manifest.node_features)
+            differences["values in its columns"] = differs & has_features
+        for what, differs in differences.items():
+            if differs.any():
+                raise other_values(self.graph, stored_name(self.store, internal[differs.argmax()]), what)
+        self.counts["known"] += 0 if self.graph.graphs else int(has_features.sum())
+
+    def _other_labels(
+        self, rows: pa.Table, stored: pa.Table, level: Level, has_label_cells: np.ndarray | bool = True
+    ) -> dict[str, np.ndarray]:
+        """Return for each label a mask of the rows that change it. A row without a cell for it says nothing."""
+        found = {}
+        for index, column in enumerate(self.labels.stored.get(level, [])):
+            differs = differing_labels(rows[f"label_{index}"], stored[f"label_{index}"])
+            found[f'values for the label "{column.name}"'] = (
+                differs & has_label_cells & self.labels.gives(level, column)
+            )
+        return found
+
+    def _write(self, rows: pa.Table, internal: np.ndarray) -> None:
+        kind = self.store.schema("nodes").field("id").type
+        ids = pa.array(internal) if self.graph.numbered_nodes else as_array(rows["id"])
+        if self.graph.tables:
+            ids = self._with_row_numbers(ids, internal)
+        self.writer.add("nodes", rows.set_column(0, "id", like_stored(ids, kind, self.graph.source)))
+        count_labels(self.counts, "node", rows)
+        if self.graph.is_relational:
+            self.times += extremes(rows["time"])
+
+    def _with_row_numbers(self, ids: pa.Array, internal: np.ndarray) -> pa.Array:
+        """The ids of a table without a key go on counting its rows."""
+        start = self.store.manifest.nodes
+        for table, count in zip(self.store.manifest.tables, self.placement.kind_rows, strict=True):
+            is_own = (internal >= start) & (internal < start + count)
+            if table.key is None:
+                ids = pc.if_else(is_own, pa.array(internal - start + sum(table.rows)).cast(ids.type), ids)
+            elif table.integer_ids:
+                like_stored(ids.filter(is_own), pa.int64(), f'{self.graph.source}, table "{table.name}"')
+            start += count
+        return ids
+
+    def _graphs(self) -> None:
+        graphs = self.labels(self.worker.get(PLACED_GRAPHS), "graph")
+        internal = graphs["internal"].to_numpy()
+        known = graphs.filter(internal >= 0)
+        stored = self.store.take("graphs", self.store.schema("graphs").names, internal[internal >= 0])
+        for what, differs in self._other_labels(known, stored, "graph").items():
+            if differs.any():
+                raise other_values(self.graph, f'graph "{known["graph"][int(differs.argmax())]}"', what)
+        self.counts["known"] += len(known)
+        graphs = graphs.filter(internal < 0)
+        if self.store.manifest.grouped:
+            groups = graphs["group"].to_numpy() if self.graph.grouped else np.arange(len(graphs))
+            first = pc.max(self.store.table("graphs", ["group"])["group"]).as_py() + 1
+            graphs = graphs.drop_columns(["group"] * self.graph.grouped).append_column(
+                "group", pa.array(groups + first)
+            )
+        self.writer.add("graphs", graphs)
+        count_labels(self.counts, "graph", graphs)
+
+
+def _files_of(manifest: Manifest, segment: Segment) -> list[str]:
+    return [name for name in manifest.files if name.startswith(f"{SEGMENTS}/{segment.name}/")]
+
+
+def _newest_small(manifest: Manifest) -> list[Segment]:
+    sizes = [sum(manifest.files[name].bytes for name in _files_of(manifest, one)) for one in manifest.segments]
+    count = 2
+    while count < len(sizes) and sizes[-count - 1] <= SIZE_RATIO * sum(sizes[-count:]):
+        count += 1
+    return manifest.segments[-count:]
+
+
+def compacted(store: Store) -> Manifest:
+    """Its manifest, after a merge if it has too many segments. Readers may still need the old files, which stay."""
+    manifest = store.manifest
+    if len(manifest.segments) <= MAX_SEGMENTS:
+        return manifest
+    chosen = _newest_small(manifest)
+    store = replace(store, verifies=True)  # or damage would get a new checksum
+    with SegmentWriter(store, f"{chosen[0].name.partition('-')[0]}-{chosen[-1].name}") as writer:
+        for table in ("nodes", "graphs"):
+            for rows in store.row_groups(manifest.segment_files(table, chosen)):
+                writer.add(table, rows)
+        for pieces in in_step([store.row_groups([name]) for name in manifest.segment_files("edges", chosen)]):
+            writer.add("edges", latest_edges(list(pieces.values())))
+        for pieces in in_step([store.row_groups([name]) for name in manifest.segment_files("history", chosen)]):
+            writer.add("history", ordered_history(pieces, None))
+    merged = {name for segment in chosen for name in _files_of(manifest, segment)}
+    return manifest.model_copy(
+        update={
+            "segments": [*manifest.segments[: -len(chosen)], writer.segment],
+            "retired": [segment.name for segment in chosen[:-1]],  # no reader has seen the last
+            "files": {name: checksum for name, checksum in manifest.files.items() if name not in merged}
+            | writer.files(),
+        }
+    )
+
+
+class Growth(Config):
+    #: None if nothing is new.
+    manifest: Manifest | None
+    #: Rows that the store had already, edges and links likewise, and stored edges that have got other values.
+    known: int
+    repeats: int
+    changed: int
+    #: Rows of edges that were left out because their pair is held out.
+    held: int
+
+
+def _with_room(manifest: Manifest, graph: StagedGraph, placement: Placement) -> Manifest:
+    """With the new nodes in its last part. A typed graph's stand kind by kind in a part, so they need their own."""
+    if not placement.nodes:
+        return manifest
+    *parts, last = manifest.parts
+    history = manifest.history
+    if manifest.tables or part_file("nodes", len(parts)) in manifest.files:
+        parts.append(last)
+        last = Part(nodes=0, edges=0)
+        history = history and [*history, 0]
+    parts.append(last.model_copy(update={"nodes": last.nodes + placement.nodes}))
+    tables = []
+    for table, given, rows in zip(manifest.tables, graph.tables, placement.kind_rows, strict=True):
+        # A column that was blank so far may have got its type.
+        tables.append(table.model_copy(update={"rows": [*table.rows, rows], "columns": given.columns}))
+    return manifest.model_copy(update={"parts": parts, "history": history, "tables": tables})
+
+
+def _counted(manifest: Manifest, counts: Counter[str], times: list[int], labels: LabelMap) -> Manifest:
+    def grown(config: Config, **more: int) -> Config:
+        return config.model_copy(update={name: getattr(config, name) + count for name, count in more.items()})
+
+    parts = [
+        grown(part, edges=counts[f"edges/{n}"], cut=counts[f"cut/{n}"], graphs=counts[f"graphs/{n}"])
+        for n, part in enumerate(manifest.parts)
+    ]
+    update = {
+        "parts": parts,
+        "history": [rows + counts[f"history/{n}"] for n, rows in enumerate(manifest.history)],
+        "relations": [grown(one, links=counts[f"relation/{n}"] // 2) for n, one in enumerate(manifest.relations)],
+        "labels": {
+            level: [grown(column, labelled=counts[f"{level}/label_{n}"]) for n, column in enumerate(columns)]
+            for level, columns in labels.stored.items()
+        },
+    }
+    if span := manifest.time:
+        times = [*times, span.first, span.last]
+        update["time"] = span.model_copy(update={"first": min(times), "last": max(times)})
+    return manifest.model_copy(update=update)

@@ -9,14 +9,12 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.schema import DAY, NO_TIME, Column, TimeFormat, TimeRange
-from distgp.ingest.columns.features import Feature, classify, feature_block
+from distgp.formats.manifest import DAY, NO_TIME, Column, TimeFormat, TimeRange
+from distgp.ingest.features import Feature, classify, embed_texts, feature_block
 from distgp.ingest.schema.spec import DeclaredType
-from distgp.ingest.sources.text import embed_texts
 from distgp.tables import dates, names
-from distgp.tables.cells import MISSING_WORDS, blanked, holds_amounts, is_list, to_numbers
-from distgp.tables.keys import hash_keys, read_keys
-from distgp.tables.table import Table
+from distgp.tables.hashing import hash_keys, read_keys
+from distgp.tables.table import MISSING_WORDS, Table, blanked, holds_amounts, is_list, to_numbers
 from distgp.tables.times import read_times, time_clues, time_format
 
 #: float32 holds whole numbers of so many bits.

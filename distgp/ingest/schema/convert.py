@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config
-from distgp.formats.manifest import LabelColumn, Manifest
-from distgp.formats.schema import Column, NodeTable, Relation, TimeFormat, TimeRange
-from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels, stage_table
-from distgp.ingest.columns.labels import describe_labels, encode_labels
+from distgp.formats.manifest import Column, LabelColumn, Manifest, NodeTable, Relation, TimeFormat, TimeRange
+from distgp.ingest.chunks import Chunk, StagedTable, infer_labels, stage_table
+from distgp.ingest.features import check_installed, embed_texts, model_identity, model_source
+from distgp.ingest.labels import describe_labels, encode_labels
 from distgp.ingest.like import identity_columns
-from distgp.ingest.schema import links, row_times, slices
 from distgp.ingest.schema.columns import (
     ColumnChoice,
     ColumnReading,
@@ -21,23 +20,35 @@ from distgp.ingest.schema.columns import (
     late_column,
     stored_columns,
 )
-from distgp.ingest.schema.links import LinkedTable
-from distgp.ingest.schema.spec import DeclaredType
-from distgp.ingest.schema.stored import find_linked_rows
-from distgp.ingest.schema.tables import OpenedTable
-from distgp.ingest.sources import text
-from distgp.ingest.sources.timed import chunk_clues
-from distgp.ingest.staged import StagedGraph, check_size
-from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.ingest.schema.links import (
+    EXISTS_FROM,
+    LINKED_ROWS,
+    TIMES,
+    LinkedTable,
+    check_alike,
+    content_hashes,
+    find_linked_rows,
+    flat_space,
+    index_keys,
+    link_columns,
+    node_hashes,
+    ragged,
+    read_keys_and_times,
+    resolve_links,
+    settle_times,
+    undeclared_times,
+)
+from distgp.ingest.schema.spec import DeclaredType, OpenedTable
+from distgp.ingest.sources.slices import chunk_clues
+from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, check_size
 from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.reader import Store
-from distgp.tables.keys import hash_keys, mix_hashes, read_keys
+from distgp.tables.hashing import hash_keys, mix_hashes, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
-from distgp.tables.time_window import TimeSample, TimeWindow, find_window
-from distgp.tables.times import time_format
+from distgp.tables.times import TimeSample, TimeWindow, find_window, time_format
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
 _PLURALS["blank"] = "no values yet in"
@@ -81,7 +92,7 @@ def _choose_columns(
 
 
 def _text_width(worker: StepWorker, model: str) -> int:
-    return text.embed_texts(pa.array([""]), model, worker.device).shape[1]
+    return embed_texts(pa.array([""]), model, worker.device).shape[1]
 
 
 def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices:
@@ -89,8 +100,8 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     rows = chunk.load(worker)
     span = plan.linked.nodes(chunk)
     nodes = np.arange(span.start, span.stop)
-    times = worker.array(row_times.TIMES, np.int64)
-    exists_from = worker.array(row_times.EXISTS_FROM, np.int64)
+    times = worker.array(TIMES, np.int64)
+    exists_from = worker.array(EXISTS_FROM, np.int64)
     targets = worker.get(f"staged/links-{chunk.key}")
     ids = read_keys(rows, table.key) if table.key else pa.array(nodes - plan.linked.first)
     columns = {"node": nodes, "id": ids.cast(pa.int64() if plan.integer_ids else pa.string()), "time": times[span]}
@@ -109,15 +120,15 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     node_slices = []
     for part in row_slices(chunk.rows, rows_per_slice(table.width)):
         x = stored_columns(rows.rows(part.start, part.stop), table.columns, plan.reading, worker.device, warnings)
-        own = hashes[part] if table.key else slices.content_hashes(hashes[part], times[span][part], x[:, :exact])
+        own = hashes[part] if table.key else content_hashes(hashes[part], times[span][part], x[:, :exact])
         values = {name: column[part] for name, column in columns.items()}
-        values |= {"hash": slices.node_hashes(table.name, own), "x": slices.ragged(x)}
+        values |= {"hash": node_hashes(table.name, own), "x": ragged(x)}
         node_slices.append(worker.put(f"staged/nodes-{chunk.key}-{part.start}", pa.table(values)))
 
-    edges = [pa.table(slices.link_columns(nodes[:0], nodes[:0], 0, times))]
+    edges = [pa.table(link_columns(nodes[:0], nodes[:0], 0, times))]
     for relation, column in zip(plan.relations, targets.columns, strict=False):
         dst = column.to_numpy()
-        edges.append(pa.table(slices.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
+        edges.append(pa.table(link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
     name = worker.put(f"staged/edges-{chunk.key}", pa.concat_tables(edges))
     return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings)
 
@@ -161,7 +172,7 @@ class SchemaConverter:
                 tables.append(self._read(kind, first, staged[kind], formats[kind]))
             else:
                 tables.append(self._without_rows(kind, first))
-        dated = links.check_alike(source, tables)
+        dated = check_alike(source, tables)
         if self.like and self.like.time and not self.time_samples:
             dated = self.like.time.dated
         stored = self.stored.time if self.stored else None
@@ -190,9 +201,7 @@ class SchemaConverter:
             edges=sum(one.links for one in written),
             node_slices=[name for one in written for name in one.nodes],
             edge_slices=[one.edges for one in written],
-            node_features=slices.flat_space(
-                kinds, text.model_identity(self.text_model) if self.text_model else text_model
-            ),
+            node_features=flat_space(kinds, model_identity(self.text_model) if self.text_model else text_model),
             labels={"node": self.labels},
             tables=kinds,
             relations=relations,
@@ -200,7 +209,7 @@ class SchemaConverter:
             notes=self.notes + describe_labels({"node": self.labels}),
             files=[file for table in staged.values() for file in table.files],
             has_identities=self.has_identities,
-            linked_rows=links.LINKED_ROWS if self.appends_to else None,
+            linked_rows=LINKED_ROWS if self.appends_to else None,
         )
 
     def _without_rows(self, kind: int, first: int) -> LinkedTable:
@@ -237,7 +246,7 @@ class SchemaConverter:
 
     def _guess_times(self, source: str, choices: dict[int, list[ColumnChoice]]) -> dict[str, str]:
         specs = {opened.name: opened.spec for opened in self.opened.values()}
-        guessed = row_times.undeclared_times(source, specs, {self.kinds[kind]: choices[kind] for kind in choices})
+        guessed = undeclared_times(source, specs, {self.kinds[kind]: choices[kind] for kind in choices})
         for table, column in guessed.items():
             kind = self.kinds.index(table)
             self.opened[kind] = replace(self.opened[kind], spec=specs[table].model_copy(update={"time": column}))
@@ -267,14 +276,14 @@ class SchemaConverter:
             columns=[],
             labels=self._labels(kind, staged),
         )
-        read = self.steps.map("Reading keys", links.read_keys_and_times, staged.chunks, table)
+        read = self.steps.map("Reading keys", read_keys_and_times, staged.chunks, table)
         self.time_samples += [sample for _, sample in read if sample]
         table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
         columns = sorted(spec.links, key=str.casefold)  # so that a schema's order of links changes nothing
         return LinkedTable(table, first, staged.chunks, {name: self.kinds.index(spec.links[name]) for name in columns})
 
     def _settle_times(self, tables: list[LinkedTable], window: TimeWindow, guessed: list[str]) -> None:
-        blanks = self.steps.one(row_times.settle_times, tables, window, guessed, self.appends_to)
+        blanks = self.steps.one(settle_times, tables, window, guessed, self.appends_to)
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):
             if count:
@@ -306,18 +315,18 @@ class SchemaConverter:
             self.notes += _summary(opened, columns, choices)
         for index, column in enumerate(columns):
             if column.type == "text":
-                text.check_installed(staged.name, column.name)
-                self.text_model = text.model_source(self.settings.text_model)
+                check_installed(staged.name, column.name)
+                self.text_model = model_source(self.settings.text_model)
                 columns[index] = column.model_copy(update={"width": self.steps.one(_text_width, self.text_model)})
         return columns
 
     def _link(self, tables: list[LinkedTable]) -> None:
-        self.steps.map("Indexing keys", links.index_keys, [one for one in tables if one.table.key and one.rows])
+        self.steps.map("Indexing keys", index_keys, [one for one in tables if one.table.key and one.rows])
         if self.appends_to:
             self.steps.one(find_linked_rows, tables, self.appends_to)
         rules = (self.settings.unknown == "error", self.appends_to is not None)
         for linked in (tables[kind] for kind in self.opened):
-            missing = self.steps.map("Following links", links.resolve_links, linked.chunks, linked, tables, *rules)
+            missing = self.steps.map("Following links", resolve_links, linked.chunks, linked, tables, *rules)
             for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
                 if count:
                     place = f'column "{column}" of table "{linked.table.name}"'

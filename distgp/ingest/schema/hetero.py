@@ -8,22 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.formats.manifest import LabelColumn
-from distgp.formats.schema import NO_TIME, UNKNOWN_TIME, Column, NodeTable, Relation, TimeRange
-from distgp.ingest.columns.labels import describe_labels
-from distgp.ingest.columns.vectors import FeatureMatrix
-from distgp.ingest.schema import slices
-from distgp.ingest.sources.arrays import array_labels
-from distgp.ingest.sources.objects import as_numpy
-from distgp.ingest.staged import StagedGraph, check_size
-from distgp.ingest.steps import StepWorker
+from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, Column, LabelColumn, NodeTable, Relation, TimeRange
+from distgp.ingest.arrays import array_labels, as_numpy
+from distgp.ingest.labels import describe_labels
+from distgp.ingest.matrices import FeatureMatrix
+from distgp.ingest.schema.links import flat_space, link_columns, node_hashes, ragged
+from distgp.ingest.steps import StagedGraph, StepWorker, check_size
 from distgp.settings import InputSettings
 from distgp.store.reader import list_column, matrix
-from distgp.tables.keys import hash_keys
+from distgp.tables.hashing import hash_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
-from distgp.tables.time_window import find_window, sample_times
-from distgp.tables.times import read_times, time_clues, time_format
+from distgp.tables.times import find_window, read_times, sample_times, time_clues, time_format
 
 SOURCE = "PyG HeteroData"
 EdgeName = tuple[str, str, str]
@@ -130,7 +126,7 @@ class _HeteroConverter:
             "node": nodes,
             "id": self.ids[kind] if is_integer else self.ids[kind].cast(pa.string()),
             "time": self.times[nodes],
-            "hash": slices.node_hashes(kind, hash_keys(self.ids[kind])),
+            "hash": node_hashes(kind, hash_keys(self.ids[kind])),
             "row": np.zeros(size, np.int64),
             "seen": np.zeros(size, bool),
             **{f"label_{index}": column for index, column in zip(indices, encoded.values(), strict=True)},
@@ -139,7 +135,7 @@ class _HeteroConverter:
         check_size(SOURCE, 1, x.width)
         for rows in x.slices():
             own = {name: column[rows] for name, column in columns.items()}
-            own["x"] = slices.ragged(_dense(x, rows))
+            own["x"] = ragged(_dense(x, rows))
             self.node_slices.append(self.worker.put(f"staged/nodes-{len(self.node_slices)}", pa.table(own)))
         return NodeTable(
             name=kind,
@@ -173,7 +169,7 @@ class _HeteroConverter:
 
     def _edges(self, relation: int, name: EdgeName, x: FeatureMatrix, width: int) -> None:
         src, dst = self._ends(name)
-        columns: dict[str, Any] = slices.link_columns(src, dst, relation, self.times)
+        columns: dict[str, Any] = link_columns(src, dst, relation, self.times)
         columns["time"] = np.maximum(columns["time"], self.stated.get(name, NO_TIME))
         for rows in row_slices(len(src), rows_per_slice(width)):
             own = {column: cells[rows] for column, cells in columns.items()}
@@ -205,7 +201,7 @@ class _HeteroConverter:
             edges=sum(x.rows for x in attrs),
             node_slices=self.node_slices,
             edge_slices=self.edge_slices,
-            node_features=slices.flat_space(tables),
+            node_features=flat_space(tables),
             labels={"node": self.labels},
             tables=tables,
             relations=relations,

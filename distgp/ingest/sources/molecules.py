@@ -11,11 +11,10 @@ import pyarrow as pa
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.formats.manifest import FeatureSpace, LabelColumn
-from distgp.ingest.columns.chunks import Chunk, StagedTable, infer_labels
-from distgp.ingest.columns.labels import describe_labels
-from distgp.ingest.sources.collection import graph_ids, graph_labels, id_type
-from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, StagedGraph
-from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.ingest.chunks import Chunk, StagedTable, infer_labels
+from distgp.ingest.labels import describe_labels
+from distgp.ingest.sources.ids import graph_ids, graph_labels, id_type
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Dtype, StagedGraph, StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import LabelType
 from distgp.store.reader import list_column, matrix

@@ -6,25 +6,41 @@ from itertools import chain
 from typing import Any
 
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, Manifest
-from distgp.formats.schema import Relation, TimeFormat
-from distgp.ingest.columns.chunks import StagedTable, infer_labels, row_numbers
-from distgp.ingest.columns.features import FeatureEncoder, check_new_categories, fit_encoder
-from distgp.ingest.columns.labels import describe_labels
+from distgp.formats.manifest import FeatureSpace, Manifest, Relation, TimeFormat
+from distgp.ingest.chunks import StagedTable, infer_labels, row_numbers
+from distgp.ingest.features import (
+    FeatureEncoder,
+    check_installed,
+    check_new_categories,
+    embed_slice,
+    fit_encoder,
+    model_identity,
+)
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
+from distgp.ingest.labels import describe_labels
 from distgp.ingest.like import record_encoders, saved
-from distgp.ingest.sources import convert, text, timed
-from distgp.ingest.sources.collection import stage_collection
-from distgp.ingest.sources.ids import IdScheme, NodeResolver, StoredIds, build_index
-from distgp.ingest.sources.matrices import stage_matrix
-from distgp.ingest.staged import Dtype, Labels, StagedGraph, check_size
-from distgp.ingest.steps import StepRunner
+from distgp.ingest.matrices import stage_matrix
+from distgp.ingest.sources.ids import IdScheme, NodeResolver, StoredIds, build_index, stage_collection
+from distgp.ingest.sources.slices import (
+    EdgeColumns,
+    EdgeTimes,
+    check_rows,
+    convert_edges,
+    edge_times,
+    feature_nodes,
+    hash_nodes,
+    label_nodes,
+    mark_kinds,
+    review_columns,
+    text_nodes,
+)
+from distgp.ingest.steps import Dtype, Labels, StagedGraph, StepRunner, check_size
 from distgp.io.location import Location
 from distgp.log import counted
 from distgp.settings import InputSettings
 from distgp.store.reader import Store
-from distgp.tables.cells import lookalikes
 from distgp.tables.names import listing
+from distgp.tables.table import lookalikes
 
 
 @dataclass
@@ -107,10 +123,10 @@ class TableConverter:
             written = self.like and saved(self.like, "time_format")
             earlier = TimeFormat(**written) if written else None
             stored = self.stored.store.manifest.time if self.stored else None
-            times = timed.edge_times(self.steps, self.edge_tables[0], self.settings, earlier, stored)
+            times = edge_times(self.steps, self.edge_tables[0], self.settings, earlier, stored)
             self.notes += times.notes
             self.reading["time_format"] = times.written.model_dump()
-            self.node_slices += self.steps.map("Hashing ids", timed.hash_nodes, resolver.index.slices)
+            self.node_slices += self.steps.map("Hashing ids", hash_nodes, resolver.index.slices)
         edge_slices, edges = self._edges(resolver, graphs > 0, times)
         weighted = "weight" in self.edge_tables[0].roles.columns
         symmetric = not (self.settings.directed or self.settings.kinds)
@@ -188,7 +204,7 @@ class TableConverter:
         resolver = NodeResolver(index, where, strict=self.settings.unknown == "error")
         listed = node_list.rows if node_list else index.nodes
         for staged in self.node_tables:
-            covered = self.steps.one(convert.check_rows, staged, resolver, listed)
+            covered = self.steps.one(check_rows, staged, resolver, listed)
             if staged.what == "features" and covered < listed and self.settings.missing == "error":
                 raise InputError(
                     f"{staged.name}: has no row for {listed - covered:,} of the nodes in {where}. "
@@ -213,9 +229,9 @@ class TableConverter:
         return self.steps.one(stage_collection, resolver.index, members, self.graph_table, self.labels["graph"])
 
     def _embed(self, slices: Sequence[str], staged: StagedTable, features: _FeatureLayout, column: str) -> list[str]:
-        text.check_installed(staged.name, staged.roles.columns["text"])
-        done = self.steps.map("Embedding text", text.embed_slice, slices, self.text_model, column, self.dtype)
-        features.text_model = text.model_identity(self.text_model)
+        check_installed(staged.name, staged.roles.columns["text"])
+        done = self.steps.map("Embedding text", embed_slice, slices, self.text_model, column, self.dtype)
+        features.text_model = model_identity(self.text_model)
         features.add(done[0][1], None, f'"{staged.roles.columns["text"]}" embedded by {features.text_model}')
         return [name for name, _ in done]
 
@@ -234,7 +250,7 @@ class TableConverter:
             embeds = "text" in staged.roles.columns and bool(space and space.text_model and staged.rows)
         else:
             reviewed = staged, resolver, self.labels, label_slices, self.settings.time is not None
-            chosen, embeds, notes = self.steps.one(convert.review_columns, *reviewed)
+            chosen, embeds, notes = self.steps.one(review_columns, *reviewed)
             if chosen and self.settings.missing == "mean" and "time" in staged.roles.columns:
                 raise InputError(f"{staged.name}: --missing mean would carry later rows into earlier ones. Use zero.")
             encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)
@@ -256,7 +272,7 @@ class TableConverter:
         for staged in self.node_tables:
             if own := infer_labels([staged], self.settings.label_type):
                 shared = staged.roles, resolver, own, len(labels)
-                slices += self.steps.map("Reading labels", convert.label_nodes, staged.chunks, *shared)
+                slices += self.steps.map("Reading labels", label_nodes, staged.chunks, *shared)
                 labels += own
         if len({label.name for label in labels}) < len(labels):
             raise InputError(
@@ -276,18 +292,18 @@ class TableConverter:
                 with_text = staged
             chunks = staged.chunks if encoder.width else []
             shared = staged.roles, resolver, encoder, offset
-            self.node_slices += chain(*self.steps.map("Reading features", convert.feature_nodes, chunks, *shared))
+            self.node_slices += chain(*self.steps.map("Reading features", feature_nodes, chunks, *shared))
         if self.settings.kinds and features.width:
             self._mark_kinds(resolver, features.width)
             features.add(2, [f"kind={kind}" for kind in self.settings.kinds], "the node's kind")
         if with_text:
-            texts = self.steps.map("Reading text", convert.text_nodes, with_text.chunks, with_text.roles, resolver)
+            texts = self.steps.map("Reading text", text_nodes, with_text.chunks, with_text.roles, resolver)
             self.node_slices += self._embed(list(chain(*texts)), with_text, features, f"x_{features.width}")
 
     def _mark_kinds(self, resolver: NodeResolver, offset: int) -> None:
         self.reading["kind_features"] = offset
         marking = self.settings.kinds, self.dtype, offset
-        self.node_slices += self.steps.map("Marking kinds", convert.mark_kinds, resolver.index.slices, *marking)
+        self.node_slices += self.steps.map("Marking kinds", mark_kinds, resolver.index.slices, *marking)
 
     def _blank_features(self, resolver: NodeResolver, manifest: Manifest) -> None:
         """For the new nodes of an append that has no node table."""
@@ -299,7 +315,7 @@ class TableConverter:
         if self.settings.kinds and offset:
             self._mark_kinds(resolver, offset)
 
-    def _edges(self, resolver: NodeResolver, collection: bool, times: timed.EdgeTimes | None) -> tuple[list[str], int]:
+    def _edges(self, resolver: NodeResolver, collection: bool, times: EdgeTimes | None) -> tuple[list[str], int]:
         """The edge slices, and their rows in all."""
         main, *held_out = self.edge_tables
         labelled = [staged for staged in held_out if staged.roles.labels]
@@ -310,11 +326,11 @@ class TableConverter:
         encoder, embeds = self._encoder(main, resolver, self.edge_features)
         has_seen_rows = any(chunk.seen_until >= 0 for chunk in main.chunks)
         weighted = "weight" in main.roles.columns
-        plan = convert.EdgeColumns(weighted, encoder, embeds, self.labels["edge"], collection, times, has_seen_rows)
+        plan = EdgeColumns(weighted, encoder, embeds, self.labels["edge"], collection, times, has_seen_rows)
         sizes: dict[str, int] = {}
         for staged in self.edge_tables:
             shared = staged.roles, resolver, plan, staged.what == "hold_out"
-            sizes.update(chain(*self.steps.map("Reading edges", convert.convert_edges, staged.chunks, *shared)))
+            sizes.update(chain(*self.steps.map("Reading edges", convert_edges, staged.chunks, *shared)))
         slices = self._embed(list(sizes), main, self.edge_features, "x") if embeds else list(sizes)
         rows = sum(sizes.values())
         if unknown := resolver.index.unknown:

@@ -19,7 +19,7 @@ from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.sampler import Sampler
-from distgp.store.ragged import select_optional, to_ptr
+from distgp.store.graph_store import select_optional, to_ptr
 
 
 def _rewire(block: Block, edges: Tensor, src: Tensor, dst: Tensor, nodes: int) -> Block:

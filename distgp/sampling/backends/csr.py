@@ -7,8 +7,16 @@ from torch import Tensor
 from distgp.sampling import backends
 from distgp.sampling.backends import keyed, pyg_lib
 from distgp.store.decode import CsrArrays
-from distgp.store.graph_store import ALL, GraphStore, HopInput, Neighbours, PaddedNeighbours, check_ids
-from distgp.store.ragged import select_optional, to_ptr
+from distgp.store.graph_store import (
+    ALL,
+    GraphStore,
+    HopInput,
+    Neighbours,
+    PaddedNeighbours,
+    check_ids,
+    select_optional,
+    to_ptr,
+)
 
 #: Above this fan-out, padding would cost a GPU more than waiting does.
 MAX_PADDED_FANOUT = 32

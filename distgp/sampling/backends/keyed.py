@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import backends, keys
-from distgp.store.ragged import concat_ranges, to_ptr
+from distgp.store.graph_store import concat_ranges, to_ptr
 
 
 def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: keys.Key) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from distgp.errors import InputError
 from distgp.sampling import backends, keys
-from distgp.store.ragged import to_ptr
+from distgp.store.graph_store import to_ptr
 
 
 def pick_edges(starts: Tensor, degrees: Tensor, col: Tensor, fanout: int, key: int) -> Tensor:

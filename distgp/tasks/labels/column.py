@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.formats.manifest import Label
 from distgp.settings import LabelType
-from distgp.tables.cells import blanked, is_list
 from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
-from distgp.tables.table import Table
+from distgp.tables.table import Table, blanked, is_list
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.labels.multi_label import split_lists
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS

@@ -8,7 +8,7 @@ import numpy as np
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.formats.manifest import Label
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
 from distgp.tasks.items import Ids, distinct_items
 from distgp.tasks.labels.table import positions_by_code

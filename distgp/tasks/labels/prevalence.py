@@ -8,7 +8,7 @@ from distgp.config import choices
 from distgp.errors import InputError
 from distgp.formats.manifest import Label
 from distgp.log import counted
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table
 from distgp.tasks.labels.column import is_blank

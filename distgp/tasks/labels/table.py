@@ -11,12 +11,11 @@ from distgp.formats.manifest import Label, Level
 from distgp.log import counted
 from distgp.settings import MAX_TASKS
 from distgp.store.reader import Store
-from distgp.tables.cells import as_written, lookalikes
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
 from distgp.tables.reader import read_table
-from distgp.tables.table import Table
+from distgp.tables.table import Table, as_written, lookalikes
 from distgp.tasks.items import Ids, item_columns
 from distgp.tasks.labels.column import LabelColumn, is_blank
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels, merged

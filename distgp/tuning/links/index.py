@@ -25,7 +25,7 @@ from distgp.ops.sparse import edge_dot
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.store import cache
-from distgp.store.ragged import split_by_cost
+from distgp.store.graph_store import split_by_cost
 from distgp.store.reader import Store
 from distgp.tasks.items import stored_pairs
 from distgp.tasks.population import node_kinds

@@ -6,7 +6,7 @@ Age counts links and not seconds, as a share of all that the index holds. So it 
 import numpy as np
 from scipy.sparse import csr_array
 
-from distgp.formats.schema import UNKNOWN_TIME
+from distgp.formats.manifest import UNKNOWN_TIME
 from distgp.ops import csr
 from distgp.store.reader import Store
 

@@ -14,7 +14,7 @@ from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.reader import Store
-from distgp.tables.dialect import Hints
+from distgp.tables.delimited import Hints
 from distgp.tasks.table import TableTasks
 from distgp.tuning.base import TunerContext
 from distgp.tuning.evaluation.leakage import read_labels

@@ -18,10 +18,9 @@ from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.checkpoints import Checkpoints
-from distgp.store.masked import without_edges
 from distgp.store.metrics import MetricsLogger
-from distgp.store.reader import Store
-from distgp.tables.dialect import Hints
+from distgp.store.reader import Store, without_edges
+from distgp.tables.delimited import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
 from distgp.tuning.blinding import Pretraining, blinded

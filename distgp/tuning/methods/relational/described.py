@@ -7,8 +7,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from distgp.formats.manifest import Level
-from distgp.formats.schema import edge_types
+from distgp.formats.manifest import Level, edge_types
 from distgp.nn.relational import RelationalEncoder
 from distgp.representation.summaries import NEAR_LINKS, Segment, Summariser, Summary
 from distgp.sampling.paths import Path

@@ -17,7 +17,7 @@ from distgp.ops.pagerank import PropagatedRows
 from distgp.representation.summaries import Summariser
 from distgp.sampling.paths import hops, paths_from
 from distgp.store.feature_store import FeatureStore
-from distgp.store.kinds import NodeTypeIndex
+from distgp.store.reader import NodeTypeIndex
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.nodes import FAR, NEAR, NodeViews
 from distgp.tuning.methods.auto.views.survey import Survey

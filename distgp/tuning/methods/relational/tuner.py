@@ -17,7 +17,7 @@ from distgp.formats.manifest import trained_node_types
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.sampling.moments import draw_nodes
 from distgp.store.cache import release_pages
-from distgp.store.kinds import NodeTypeIndex
+from distgp.store.reader import NodeTypeIndex
 from distgp.tasks.task import Examples, Task
 from distgp.tasks.times import with_times
 from distgp.tuning.base import C, Prompt, Tuner, probabilities

@@ -8,7 +8,7 @@ from distgp.ops.derived import neighbour_means
 from distgp.ops.pagerank import PropagatedRows
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
-from distgp.store.ragged import locate
+from distgp.store.graph_store import locate
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.graphs import GraphViews
 from distgp.tuning.methods.auto.views.like_classes import LikeClasses

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
-from distgp.store.ragged import locate
+from distgp.store.graph_store import locate
 from distgp.tuning.methods.auto.folds import Folds
 from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Ranker, View
 

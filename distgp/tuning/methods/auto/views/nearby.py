@@ -13,7 +13,7 @@ from torch import Tensor
 from distgp.io.tensors import Tensors
 from distgp.ops import csr
 from distgp.sampling.graph import Graph
-from distgp.store.ragged import locate
+from distgp.store.graph_store import locate
 from distgp.tuning.methods.auto.folds import Folds
 from distgp.tuning.methods.auto.views.base import AddScores, Expert, Experts, Influence, Ranker, View
 from distgp.tuning.methods.auto.views.labels import ranks_whole_graph

@@ -10,14 +10,12 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.formats.manifest import LabelColumn, Manifest
-from distgp.ingest.columns.labels import LabelValues, infer_label, label_values
-from distgp.ingest.columns.roles import Roles
-from distgp.ingest.inputs import InputTable, MemoryTable, Piece
+from distgp.ingest.inputs import IngestedFiles, InputFile, InputTable, MemoryTable, Piece
+from distgp.ingest.labels import LabelValues, infer_label, label_values
+from distgp.ingest.roles import Roles
 from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.ingest.taken import IngestedFiles, InputFile
 from distgp.settings import LabelType
-from distgp.tables.identity import hash_rows
-from distgp.tables.keys import mix_hashes
+from distgp.tables.hashing import hash_rows, mix_hashes
 from distgp.tables.names import is_unnamed, plain
 from distgp.tables.reader import TableFile
 from distgp.tables.table import Table, aligned

@@ -1,34 +1,109 @@
-"""The steps that turn chunks of the user's node and edge tables into slices."""
+"""What an edge list gains under `--time`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import LabelColumn
-from distgp.ingest.columns import leaks
-from distgp.ingest.columns.chunks import IDENTITY, Chunk, StagedTable
-from distgp.ingest.columns.features import Feature, FeatureEncoder, choose_features
-from distgp.ingest.columns.labels import encode_labels
-from distgp.ingest.columns.roles import Roles
-from distgp.ingest.columns.vectors import weight_column
+from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, LabelColumn, TimeFormat, TimeRange
+from distgp.ingest.chunks import IDENTITY, Chunk, StagedTable
+from distgp.ingest.features import TEXTS_PER_SLICE, Feature, FeatureEncoder, choose_features
+from distgp.ingest.labels import Target, copies_label, determines_label, encode_labels, spells_out_label, value_codes
+from distgp.ingest.matrices import weight_column
+from distgp.ingest.roles import Roles
 from distgp.ingest.sources.ids import NodeResolver
-from distgp.ingest.sources.text import TEXTS_PER_SLICE
-from distgp.ingest.sources.timed import EdgeTimes
-from distgp.ingest.staged import GRAPHS, MEMBERSHIP, Dtype, Labels
-from distgp.ingest.steps import StepWorker
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Dtype, Labels, StepRunner, StepWorker
+from distgp.log import counted
+from distgp.settings import InputSettings
 from distgp.store.reader import list_column
+from distgp.tables.hashing import hash_keys, mix_hashes
 from distgp.tables.limits import row_slices, rows_per_slice
-from distgp.tables.table import Table, concat_chunks
+from distgp.tables.table import Table, as_array, concat_chunks
+from distgp.tables.times import (
+    TimeClues,
+    TimeSample,
+    TimeWindow,
+    find_window,
+    read_time,
+    read_times,
+    sample_times,
+    time_clues,
+    time_format,
+)
 
 #: Features are checked against this many label columns of each level.
 MAX_CHECKED_LABELS = 20
 #: The `chance` below which an edge's text counts as determining its label.
 EDGE_TEXT_CHANCE = 0.3
+
+
+@dataclass(frozen=True)
+class EdgeTimes:
+    written: TimeFormat
+    window: TimeWindow = field(default_factory=TimeWindow)
+    #: Later edges are held out.
+    cutoff: int = UNKNOWN_TIME
+    notes: tuple[str, ...] = ()
+
+    def columns(self, table: Table, column: str) -> dict[str, np.ndarray]:
+        """Return the columns that the times add to an edge slice."""
+        times = self.window.apply(read_times(table, column, self.written))
+        problem = "{} is no real time, so the edge may be from before or after --hold-out-after. Correct or remove it."
+        table.refuse((times == UNKNOWN_TIME) & (self.cutoff != UNKNOWN_TIME), column, problem)
+        return {"held": times > self.cutoff, "edge_type": np.zeros(len(times), np.int16), "time": times}
+
+
+def chunk_clues(worker: StepWorker, chunk: Chunk, column: str) -> TimeClues:
+    return time_clues(chunk.load(worker), column)
+
+
+def _sample_chunk(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[TimeSample, int]:
+    """Return a sample of a chunk's times, and how many are blank."""
+    times = read_times(chunk.load(worker), column, written)
+    return sample_times(times), int(np.sum(times == NO_TIME))
+
+
+def edge_times(
+    steps: StepRunner, edges: StagedTable, settings: InputSettings, earlier: TimeFormat | None, stored: TimeRange | None
+) -> EdgeTimes:
+    """Find how an edge list writes its times, which of them are real, and after which its edges are held out.
+
+    `earlier` is the format of the store that the input is read like, and `stored` the range of the one appended to.
+    """
+    column = edges.roles.columns["time"]
+    if earlier and not edges.rows:
+        return EdgeTimes(earlier)
+    written = time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier)
+    dated = written.style != "numbers"
+    samples, blanks = zip(*steps.map("Reading times", _sample_chunk, edges.chunks, column, written), strict=True)
+    window = find_window(edges.name, samples, dated, settings.time_range, stored)
+    notes = window.notes
+    if count := sum(blanks):
+        notes += (f'Warning: kept {counted(count, "edge")} with a blank "{column}", which no answer at a time sees.',)
+    span = window.span(samples, dated)
+    if settings.hold_out_after is None or not span:
+        return EdgeTimes(written, window, notes=notes)
+    cutoff = read_time(settings.hold_out_after, "--hold-out-after", span)
+    if not span.first <= cutoff < span.last:
+        raise InputError(
+            f"{edges.name}: its times run from {span.show(span.first)} to {span.show(span.last)}. "
+            "Give --hold-out-after a time between those."
+        )
+    return EdgeTimes(written, window, cutoff, notes)
+
+
+def hash_nodes(worker: StepWorker, name: str) -> str:
+    """From a slice of ids. The nodes of an edge list have always existed."""
+    ids = worker.get(name)
+    hashes = hash_keys(as_array(ids["id"]))
+    if "kind" in ids.column_names:
+        hashes = mix_hashes(hashes, hash_keys(as_array(ids["kind"])))
+    columns = {"node": ids["node"], "time": np.full(len(ids), NO_TIME), "hash": hashes}
+    return worker.put(f"{name}-hashes", pa.table(columns))
 
 
 def check_rows(worker: StepWorker, staged: StagedTable, resolver: NodeResolver, listed: int) -> int:
@@ -100,16 +175,16 @@ def review_columns(
         values = _node_labels(worker, nodes, label_slices)
     targets = []
     for index, label in enumerate(labels["edge" if on_edges else "node"][:MAX_CHECKED_LABELS]):
-        targets.append(leaks.Target(label, np.asarray(values[f"label_{index}"], np.float64)))
+        targets.append(Target(label, np.asarray(values[f"label_{index}"], np.float64)))
     for index, label in enumerate(labels["graph"][:MAX_CHECKED_LABELS]):
         of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{index}"], np.float64)
-        targets.append(leaks.Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
+        targets.append(Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
     features, notes = choose_features(sample, staged, targets, is_timed)
     if (column := staged.roles.columns.get("weight")) and not staged.roles.named_weight:
         weights = sample.numbers(column)
         for target in targets:
-            if leaks.determines(weights, target) or leaks.copies(weights, target):
+            if determines_label(weights, target) or copies_label(weights, target):
                 raise InputError(
                     f'{staged.name}: the weight gives the label "{target.column.name}" away. Pass --ignore {column}; '
                     f"or --weight {column}, if it is known for the edges that you will ask about."
@@ -117,12 +192,12 @@ def review_columns(
     if (column := staged.roles.columns.get("text")) is None:
         return features, False, notes
     texts = sample.strings(column)
-    codes = leaks.codes(texts)
+    codes = value_codes(texts)
     for target in targets:
         if on_edges:
-            leaked = leaks.determines(codes, target, EDGE_TEXT_CHANCE) or leaks.spells_out(texts.to_pylist(), target)
+            leaked = determines_label(codes, target, EDGE_TEXT_CHANCE) or spells_out_label(texts.to_pylist(), target)
         else:
-            leaked = leaks.determines(codes, target)
+            leaked = determines_label(codes, target)
         if leaked:
             return features, False, [*notes, f'Not embedded: "{column}" gives the label "{target.column.name}" away.']
     return features, True, notes

@@ -1,25 +1,29 @@
 """Turn columns into feature vectors: numbers, lists of numbers, categories and lists of active indices."""
 
+import importlib.util
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgp.config import digest
 from distgp.errors import InputError
-from distgp.ingest.columns import leaks
-from distgp.ingest.columns.chunks import Chunk, StagedTable
-from distgp.ingest.columns.vectors import column_sums, feature_column, fill_values
+from distgp.ingest.chunks import Chunk, StagedTable
 from distgp.ingest.inputs import ACTIVE
-from distgp.ingest.staged import Dtype
-from distgp.ingest.steps import StepRunner, StepWorker
+from distgp.ingest.labels import Target, copies_label, determines_label, looks_like_id, separates_classes, value_codes
+from distgp.ingest.matrices import column_sums, feature_column, fill_values
+from distgp.ingest.steps import Dtype, StepRunner, StepWorker
+from distgp.io.location import Location
 from distgp.settings import Missing
+from distgp.store.reader import list_column, matrix
 from distgp.tables import dates, names
-from distgp.tables.cells import as_array, is_list, is_numeric, to_numbers, unwrapped
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
-from distgp.tables.table import Table
+from distgp.tables.table import Table, as_array, is_list, is_numeric, to_numbers, unwrapped
 
 #: A column with more distinct words is a feature only if it is asked for.
 MAX_UNASKED_CATEGORIES = 100
@@ -27,6 +31,8 @@ MAX_UNASKED_CATEGORIES = 100
 FEW_CATEGORIES = 5
 MAX_NOTES = 10
 _NO_NUMBERS = "holds no numbers"
+#: Small enough to share the work out, and to lose little when a run is killed.
+TEXTS_PER_SLICE = 4096
 
 
 @dataclass(frozen=True)
@@ -133,7 +139,7 @@ def classify(sample: Table, name: str) -> Feature | None:
 
 
 def _problem(
-    sample: Table, feature: Feature, targets: Sequence[leaks.Target], rows: int, is_timed: bool
+    sample: Table, feature: Feature, targets: Sequence[Target], rows: int, is_timed: bool
 ) -> tuple[str | None, bool]:
     """What is wrong with a column as a feature, if anything, and whether that is sure enough to leave it out."""
     name = feature.column
@@ -150,7 +156,7 @@ def _problem(
         return "looks like a date", True
     if numeric:
         values = to_numbers(sample.array(name), sample.decimal)[0]
-        if leaks.looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
+        if looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
             return "looks like an id", True
     else:
         words = _lists(sample, feature).flatten().cast(pa.string())
@@ -159,17 +165,17 @@ def _problem(
             return "looks like names or ids; --text embeds it", True
         if distinct == 1 and not sample.data[name].null_count:
             return "is the same in every row", True
-        values = leaks.codes(pc.binary_join(_lists(sample, feature), "|"))
+        values = value_codes(pc.binary_join(_lists(sample, feature), "|"))
     for target in targets:
-        if leaks.determines(values, target) or (numeric and leaks.copies(values, target)):
+        if determines_label(values, target) or (numeric and copies_label(values, target)):
             return f'gives the label "{target.column.name}" away', True
-        if numeric and leaks.separates(values, target):
+        if numeric and separates_classes(values, target):
             return f'alone tells the classes of "{target.column.name}" apart', False
     return None, False
 
 
 def choose_features(
-    sample: Table, staged: StagedTable, targets: Sequence[leaks.Target], is_timed: bool
+    sample: Table, staged: StagedTable, targets: Sequence[Target], is_timed: bool
 ) -> tuple[list[Feature], list[str]]:
     """The columns that qualify, and notes on the others."""
     features, notes = [], []
@@ -267,3 +273,63 @@ def fit_encoder(
         return FeatureEncoder([], dtype)
     fill = fill_values(missing, lambda: np.sum(steps.map("Taking means", _sums, staged.chunks, features), axis=0))
     return FeatureEncoder(features, dtype, fill)
+
+
+def check_installed(table: str, column: str) -> None:
+    if importlib.util.find_spec("sentence_transformers") is None:
+        raise InputError(
+            f'{table}: embedding the column "{column}" needs sentence-transformers. '
+            f"Run `pip install sentence-transformers`, or pass --ignore {column}."
+        )
+
+
+def model_source(model: str) -> str:
+    """What to load: a folder's absolute path, or a full hub id."""
+    folder = os.path.abspath(os.path.expanduser(model))
+    if os.path.isdir(folder):
+        return folder
+    if model.startswith((".", "/", "~")):
+        raise InputError(f"{model}: the --text-model folder was not found. Check the path.")
+    return model if "/" in model else f"sentence-transformers/{model}"
+
+
+def model_identity(source: str) -> str:
+    """What a store records: the hub id, or a folder's name with a hash of its files, wherever it lies."""
+    if not os.path.isabs(source):
+        return source
+    folder = Location(source)
+    hashes = [(name, (folder / name).sha256()) for name in folder.files() if not name.startswith(".")]
+    return f"{folder.name}@{digest(hashes)[:12]}"
+
+
+@lru_cache(maxsize=1)
+def _text_model(source: str, device: str) -> Any:
+    from sentence_transformers import SentenceTransformer
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    try:
+        return SentenceTransformer(source, device=device, trust_remote_code=False)
+    except Exception as error:  # The hub client, the tokeniser and the weights each have their own errors.
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"The text model {source} cannot be loaded ({cause}). Check --text-model.") from None
+
+
+def embed_texts(texts: pa.Array, source: str, device: str) -> np.ndarray:
+    """[rows, width] of unit length, and zero for a blank. Each distinct text is embedded once."""
+    distinct = pc.dictionary_encode(pc.utf8_trim_whitespace(texts.fill_null("")))
+    sentences = distinct.dictionary.to_pylist()
+    vectors = _text_model(source, device).encode(sentences or [""], normalize_embeddings=True, show_progress_bar=False)
+    vectors[: len(sentences)][np.array([not sentence for sentence in sentences], bool)] = 0
+    return vectors[distinct.indices.to_numpy()]
+
+
+def embed_slice(worker: StepWorker, name: str, source: str, column: str, dtype: Dtype) -> tuple[str, int]:
+    """Replace a slice's `text` by its embedding, at the end of `column`. Returns the new slice and the width."""
+    rows = worker.get(name)
+    vectors = embed_texts(rows["text"].combine_chunks(), source, worker.device).astype(dtype)
+    x = vectors
+    if column in rows.column_names:
+        x = np.hstack([matrix(rows[column].combine_chunks()), vectors])
+    rows = rows.select([other for other in rows.column_names if other not in ("text", column)])
+    return worker.put(f"{name}-embedded", rows.append_column(column, list_column(x))), vectors.shape[1]

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +12,29 @@ import pyarrow.parquet as pq
 from pydantic import Field
 
 from distgp.config import Config
-from distgp.formats.manifest import Level, Part, TableName, part_file
-from distgp.formats.schema import NO_TIME, UNKNOWN_TIME
-from distgp.ingest.build.history import history_rows, plain_rows
-from distgp.ingest.build.layout import HASHES, SIZED_GRAPHS, Layout
-from distgp.ingest.build.shuffle import merge_edges
-from distgp.ingest.staged import StagedGraph, StoreOptions
-from distgp.ingest.steps import StepWorker
+from distgp.errors import InputError
+from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, Level, Manifest, Part, TableName, TimeRange, part_file
+from distgp.ingest.inputs import IngestedFiles
+from distgp.ingest.layout import (
+    HASHES,
+    HELD,
+    MIRRORED,
+    MIRRORED_NOTE,
+    SIZED_GRAPHS,
+    Layout,
+    lay_out,
+    merge_edges,
+    route,
+)
+from distgp.ingest.steps import Labels, StagedGraph, StepRunner, StepWorker, StoreOptions
 from distgp.io.document import Checksum
 from distgp.io.location import Location
-from distgp.store.degrees import degree_features
+from distgp.io.output import Output
+from distgp.log import counted
+from distgp.store.decode import DEGREE_FEATURES, degree_features
 from distgp.store.reader import list_column, matrix
-from distgp.tables.cells import as_array
 from distgp.tables.limits import rows_per_slice
+from distgp.tables.table import as_array
 
 MAX_GROUP_ROWS = 1 << 18
 _PARQUET = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
@@ -186,3 +197,121 @@ def write_part(
         history=writers["history"].rows if graph.is_relational else 0,
         times=[min(times), max(times)] if times else [],
     )
+
+
+def link_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
+    """The same rows in the columns of the history."""
+    keys = rows["key"].to_numpy()
+    edge_type = rows["edge_type"].to_numpy()
+    is_symmetric = np.array([relation.symmetric for relation in graph.relations], bool)[edge_type // 2]
+    edge_type = edge_type + ((rows["flags"].to_numpy() & MIRRORED != 0) & ~is_symmetric)
+    columns = {"src": keys & 0xFFFFFFFF, "dst": keys >> 32, "edge_type": edge_type, "time": rows["time"].to_numpy()}
+    if "row" in rows.column_names:  # an undirected link's row also says in which direction it was written
+        columns["row"] = rows["row"].to_numpy() + (rows["flags"].to_numpy() & MIRRORED)
+    values = [rows["weight"].to_numpy()[:, None]] if graph.weighted else []
+    if "x" in rows.column_names:
+        values.append(matrix(as_array(rows["x"])))
+    if values:
+        columns["x"] = list_column(np.concatenate(values, axis=1, dtype=np.float32))
+    return pa.table(columns)
+
+
+def history_rows(rows: pa.Table, graph: StagedGraph, hashes: np.ndarray) -> pa.Table:
+    """In the store's order. `hashes` are the nodes', by their internal ids."""
+    links = link_rows(rows.filter(rows["flags"].to_numpy() & HELD == 0), graph)
+    src, dst, edge_type, time = (column.to_numpy() for column in links.columns[:4])
+    return links.take(np.lexsort((hashes[src], time, dst << 16 | edge_type)))
+
+
+def plain_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
+    """What `merge_edges` would get without times. A pair that was linked before is no new link to hold out."""
+    keys = rows["key"].to_numpy()
+    flags = rows["flags"].to_numpy()
+    is_loop = keys >> 32 == keys & 0xFFFFFFFF
+    kept = (flags & MIRRORED == 0) | ~(is_loop | graph.directed)
+    is_held = flags & HELD != 0
+    if is_held.any():
+        kept &= ~(is_held & np.isin(keys, keys[kept & ~is_held]))
+    of_history = {"edge_type", "time", "x" if graph.tables else "row"}
+    rows = rows.select([name for name in rows.column_names if name not in of_history])
+    return rows if kept.all() else rows.filter(kept)
+
+
+def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], parts: int) -> list[str]:
+    repeats = graph.edges - counts["given"] - counts["held"] - counts["twins"]
+    repeated = "repeat an earlier edge" if graph.directed else "repeat or reverse an earlier edge"
+    held = "each between nodes that were not linked before" if graph.is_relational else "in both directions"
+    too_few = parts < (options.parts or 0)
+    notes = [
+        (graph.node_features is None, "No node features were given, so each node's features encode its degree."),
+        (repeats and not graph.is_relational, f"Merged {repeats:,} of {graph.edges:,} edge rows, which {repeated}."),
+        (graph.mirrored, MIRRORED_NOTE),
+        (counts["conflicts"], f"Kept the first of differing labels on {counted(counts['conflicts'], 'edge')}."),
+        (counts["loops"], f"Kept {counted(counts['loops'], 'self-loop')}."),
+        (counts["held"], f"Held out {counted(counts['held'], 'edge')}, {held}."),
+        (counts["twins"], f"Dropped {counted(counts['twins'], 'edge row')} between the ends of a held-out edge."),
+        (too_few, f"Made {counted(parts, 'part')}, as there are no more nodes or graphs to share out."),
+    ]
+    return [*graph.notes, *(note for applies, note in notes if applies)]
+
+
+def _relational_fields(
+    graph: StagedGraph, layout: Layout, written: list[WrittenPart], counts: Counter[str]
+) -> dict[str, Any]:
+    times = [time for result in written for time in result.times]
+    if graph.dated is not None and not times:
+        raise InputError(f"{graph.source}: its columns of times are all blank. Fill them in, or leave the time out.")
+    tables = zip(graph.tables, layout.kind_rows, strict=True)
+    relations = enumerate(graph.relations)
+    return {
+        "tables": [table.model_copy(update={"rows": rows}) for table, rows in tables],
+        "relations": [one.model_copy(update={"links": counts[f"relation/{number}"] // 2}) for number, one in relations],
+        "history": [result.history for result in written],
+        "time": None if graph.dated is None else TimeRange(first=min(times), last=max(times), dated=graph.dated),
+    }
+
+
+def build_store(
+    steps: StepRunner,
+    output: Output,
+    graph: StagedGraph,
+    options: StoreOptions,
+    holds_out: bool = False,
+    overlap: Literal["add", "replace"] | None = None,
+) -> Manifest:
+    """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
+    holds_out = holds_out or options.hold_out > 0
+    layout = steps.one(lay_out, graph, options)
+    graph = route(steps, graph, layout, options)
+    parts = range(len(layout.bounds) - 1)
+    written = steps.map("Writing parts", write_part, parts, output.folder, graph, layout, options, holds_out)
+
+    counts: Counter[str] = Counter()
+    for result in written:
+        counts.update(result.counts)
+    if holds_out and not counts["held"] and graph.is_relational:
+        raise InputError(f"{graph.source}: no new pair is linked after --hold-out-after. Choose an earlier time.")
+    if holds_out and not counts["held"]:
+        raise InputError(f"{graph.source}: --hold-out chose none of its {graph.edges:,} edges. Raise the fraction.")
+    labels: Labels = {}
+    for level, columns in graph.labels.items():
+        for name, column in zip(graph.label_names(level), columns, strict=True):
+            labels.setdefault(level, []).append(column.model_copy(update={"labelled": counts[f"{level}/{name}"]}))
+    manifest = Manifest(
+        **graph.model_dump(include={"source", "generated", "directed", "weighted", "grouped", "kinds", "reading"}),
+        **(_relational_fields(graph, layout, written, counts) if graph.is_relational else {}),
+        files={name: checksum for result in written for name, checksum in result.files.items()},
+        notes=_notes(graph, options, counts, len(parts)),
+        partitioner="graphs" if graph.graphs else options.partitioner,
+        parts=[result.part for result in written],
+        held_out=counts["held"],
+        node_features=graph.node_features or DEGREE_FEATURES,
+        edge_features=graph.edge_features,
+        dtype=options.dtype,
+        inputs=IngestedFiles().with_files(graph.inputs, graph.files),
+        overlap=overlap,
+        mirrored=graph.mirrored,
+        labels=labels,
+    ).with_fingerprint()
+    output.commit(manifest)
+    return manifest

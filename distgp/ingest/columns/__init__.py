@@ -1,1 +1,0 @@
-"""What the columns of users' tables mean, and how they become features and labels."""
