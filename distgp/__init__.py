@@ -28,8 +28,8 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
         to_pyg,
         tune,
     )
-    from distgp.nn.layers.convolutions import Layer
-    from distgp.ops.sparse import aggregate
+    from distgp.nn.layers import Layer
+    from distgp.ops.products import aggregate
     from distgp.prediction.predictor import Predictor
     from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
     from distgp.tuning.base import Prompt, Tuner, TunerConfig
@@ -43,7 +43,7 @@ __all__ += ["Layer", "aggregate", "register_encoder"]
 __all__ += ["Objective", "ObjectiveConfig", "register_objective"]
 __all__ += ["Prompt", "Tuner", "TunerConfig", "register_tuner"]
 
-_MODULES = {"Layer": "nn.layers.convolutions", "aggregate": "ops.sparse", "Predictor": "prediction.predictor"}
+_MODULES = {"Layer": "nn.layers", "aggregate": "ops.products", "Predictor": "prediction.predictor"}
 _MODULES |= dict.fromkeys(["Objective", "ObjectiveConfig"], "pretraining.objectives.base")
 _MODULES |= dict.fromkeys(["Prompt", "Tuner", "TunerConfig"], "tuning.base")
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `
     from torch import nn
     from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
 
-    from distgp.nn.layers.convolutions import Layer
+    from distgp.nn.layers import Layer
     from distgp.pretraining.objectives.base import Objective
     from distgp.tuning.base import Tuner
 
@@ -627,7 +627,7 @@ def pyg_encoder(build: "Callable[..., nn.Module]") -> "type[Layer]":
     `edge_dim`, the module gets the store's edge features. A convolution is stacked once per hop. Any other module is
     the whole encoder, and is called as `module(x, edge_index)`.
     """
-    from distgp.nn.layers.pyg import PygLayer
+    from distgp.nn.pyg import PygLayer
 
     return type("PygLayer", (PygLayer,), {"build": staticmethod(build)})
 
@@ -635,7 +635,7 @@ def pyg_encoder(build: "Callable[..., nn.Module]") -> "type[Layer]":
 def register_encoder(name: str, layer: "type[Layer]") -> None:
     """Make `pretrain(encoder=name)` stack this layer. Register it again in any program that opens such a model."""
     from distgp.nn.encoder import ENCODERS
-    from distgp.nn.layers.convolutions import Layer
+    from distgp.nn.layers import Layer
 
     ENCODERS.add(name, layer, Layer)
 

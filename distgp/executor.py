@@ -46,7 +46,7 @@ class Rank:
 
 class Executor:
     #: How much of a GPU each worker has to itself.
-    card_share = 1.0
+    gpu_share = 1.0
 
     def __init__(self, workers: int = 1, device: str = "cpu") -> None:
         self.workers = workers

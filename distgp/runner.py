@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, TypeVar
 
 from distgp.executor import Executor
+from distgp.formats.records import is_version_1_job, migrated_job
 from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.io.lock import remove_stale_lock
@@ -64,21 +65,20 @@ class FolderRunner(Runner[R]):
         check_target(self.target, self.RECORD, settings.overwrite)
 
     def resumes_version_1(self, identity: dict[str, Any]) -> bool:
-        """Whether the target holds an interrupted job of format version 1 with this `identity`; if so, it is resumed.
+        """Take over an interrupted job of format version 1, if the target holds one, and return whether it does.
 
-        That release had other defaults, and did not record the settings that it lacked.
+        `identity` is that of this run under the defaults of that version.
         """
-        earlier = unfinished_settings(self.target, self.RECORD)
-        added = identity.keys() - earlier.keys()
-        given = getattr(self.settings, "options", {})
-        is_same = all(name in identity and identity[name] == value for name, value in earlier.items())
-        if not (earlier and added and is_same) or added & given.keys():
+        recorded = unfinished_settings(self.target, self.RECORD)
+        if not is_version_1_job(recorded, identity, getattr(self.settings, "options", {})):
             return False
-        self.identity = earlier
+        self.identity = recorded
         return True
 
     def open_output(self) -> AbstractContextManager[Output]:
-        return open_output(self.target, self.RECORD, self.identity, self.settings.overwrite)
+        recorded = unfinished_settings(self.target, self.RECORD)
+        identity = recorded if migrated_job(recorded) == self.identity else self.identity
+        return open_output(self.target, self.RECORD, identity, self.settings.overwrite)
 
 
 class TableRunner(Runner[Any]):

@@ -11,8 +11,8 @@ from distgp.ingest.steps import StepRunner, StepWorker, StoreOptions
 from distgp.io.location import Location
 from distgp.io.output import open_output
 from distgp.sampling.graph import LocalGraph
-from distgp.sampling.padded_trees import sample_padded_trees
 from distgp.sampling.sampler import Sampler
+from distgp.sampling.trees import sample_padded_trees
 from distgp.store.reader import Store
 
 
@@ -71,8 +71,8 @@ def edge_list(graph):
     return torch.tensor([table["src"], table["dst"]], dtype=torch.long), *values
 
 
-def sampler_of(graph, fanout, keyed=True):
-    return Sampler(graph, graph.features, fanout, torch.device("cpu"), "keyed" if keyed else "pyg-lib")
+def sampler_of(graph, fanout, backend="keyed"):
+    return Sampler(graph, graph.features, fanout, torch.device("cpu"), backend)
 
 
 def padded_trees(graph, roots, fanout, key=0, edges=None):

@@ -1,4 +1,4 @@
-"""The GPU path: on a real card, or on the stand-in (make test-standin). The first tests need neither."""
+"""The GPU path: on a real GPU, or on the stand-in (make test-standin). The first tests need neither."""
 
 import itertools
 import shutil
@@ -14,9 +14,9 @@ from distgp.nn.model import Model
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
-from distgp.sampling import negatives
 from distgp.sampling.batches import tensors_in, to_device
 from distgp.sampling.graph import LocalGraph
+from distgp.sampling.sampler import draw_linked
 from distgp.store.reader import Store
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.start import Start
@@ -27,7 +27,7 @@ from tests.trainers import loss_and_grads, stopped_after
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 METHODS = OBJECTIVES.names()
-ON_CARD = {"device": "cuda", "workers": 1}
+ON_GPU = {"device": "cuda", "workers": 1}
 
 
 def trainer_of(method, store, graph_on, device, world=None, **settings):
@@ -54,15 +54,15 @@ def test_every_tensor_of_a_batch_can_be_moved(small_store, collection_store, met
 
 def test_a_device_draws_the_neighbours_that_a_cpu_does(tmp_path, monkeypatch):
     graph, nodes = awkward_graph(tmp_path), torch.arange(40)
-    expected = [negatives.draw_linked(graph, nodes, key).tolist() for key in range(20)]
+    expected = [draw_linked(graph, nodes, key).tolist() for key in range(20)]
     monkeypatch.setattr(graph.topology, "max_padded_fanout", 2)
-    assert [negatives.draw_linked(graph, nodes, key).tolist() for key in range(20)] == expected
+    assert [draw_linked(graph, nodes, key).tolist() for key in range(20)] == expected
 
 
 @gpu
 @pytest.mark.parametrize("fanout", [[3, 3], [4, 2], [2, 5], [3, 1, 2], [2]], ids=str)
 @pytest.mark.parametrize(("method", "settings"), [("auto", {}), ("auto", {"preset": "walks"}), ("dgi", {})], ids=str)
-def test_a_card_that_samples_many_steps_at_once_draws_a_cpus_trees(tmp_path, method, settings, fanout):
+def test_a_gpu_that_samples_many_steps_at_once_draws_a_cpus_trees(tmp_path, method, settings, fanout):
     store = awkward_graph(tmp_path, weighted=True, edge_width=2).store.location
     cpu, cuda = (trainer_of(method, store, device, device, fanout=fanout, **settings) for device in ("cpu", "cuda"))
     for step, batch in enumerate(cuda.loader.batches(1), 1):
@@ -114,8 +114,8 @@ def test_a_resident_step_never_waits_for_the_gpu(small_store, precision, method,
     ids=str,
 )
 def test_a_run_is_the_same_as_a_cuda_graph_and_after_a_break(small_store, tmp_path, monkeypatch, settings):
-    monkeypatch.setattr("distgp.sampling.loader.WINDOW_STEPS", 4)
-    settings = {"steps": 10, "hidden": 8, "batch_size": 16, "structure": "off", **settings, **ON_CARD}
+    monkeypatch.setattr("distgp.pretraining.loader.WINDOW_STEPS", 4)
+    settings = {"steps": 10, "hidden": 8, "batch_size": 16, "structure": "off", **settings, **ON_GPU}
     plain = Model.load(distgp.pretrain(small_store, out=tmp_path / "plain", **settings))
     with stopped_after(5):
         distgp.pretrain(small_store, out=tmp_path / "resumed", **settings)
@@ -129,13 +129,13 @@ def test_a_run_is_the_same_as_a_cuda_graph_and_after_a_break(small_store, tmp_pa
 @pytest.mark.parametrize("settings", [{"method": "graphcl"}, {"fanout": [-1, 5]}], ids=str)
 def test_batches_that_change_shape_are_refused_a_cuda_graph(small_store, tmp_path, settings):
     with pytest.raises(distgp.InputError, match="cuda_graph needs batches of one shape"):
-        distgp.pretrain(small_store, out=tmp_path / "model", steps=5, cuda_graph=True, **settings, **ON_CARD)
+        distgp.pretrain(small_store, out=tmp_path / "model", steps=5, cuda_graph=True, **settings, **ON_GPU)
 
 
 @gpu
 @pytest.mark.parametrize("method", METHODS)
-def test_hot_rows_on_the_card_change_no_result(small_store, monkeypatch, method):
-    monkeypatch.setattr(LocalGraph, "card_bytes", 100 * 32 * 4)
+def test_hot_rows_on_the_gpu_change_no_result(small_store, monkeypatch, method):
+    monkeypatch.setattr(LocalGraph, "gpu_bytes", 100 * 32 * 4)
     cpu, cuda = (trainer_of(method, small_store, device, device) for device in ("cpu", "cuda"))
     assert cuda.loader.samplers[0].hot_rows
     for step, batch in enumerate(itertools.islice(cuda.loader.batches(0), 2)):
@@ -148,7 +148,7 @@ def test_hot_rows_on_the_card_change_no_result(small_store, monkeypatch, method)
 def test_every_method_trains_with_its_defaults(small_store, collection_store, tmp_path, method):
     for name, store in (("nodes", small_store), ("graphs", collection_store)):
         short = {"steps": 3, "batch_size": 16, "structure": 8}
-        model = Model.load(distgp.pretrain(store, out=tmp_path / name, method=method, **short, **ON_CARD))
+        model = Model.load(distgp.pretrain(store, out=tmp_path / name, method=method, **short, **ON_GPU))
         assert model.record.device == "cuda" and all(tensor.isfinite().all() for tensor in model.tensors.values())
 
 
@@ -192,11 +192,11 @@ def test_a_few_items_from_an_empty_cache_agree_with_the_cpu(
 ):
     store = collection_store if level == "graph" else small_store
     items = pd.DataFrame({"node": {"id": [3, 9]}, "edge": {"src": [3], "dst": [9]}, "graph": {"graph": [3, 9]}}[level])
-    model = distgp.pretrain(store, out=tmp_path / "model", steps=2, hidden=16, **ON_CARD)
-    distgp.tune(store, model=model, out=tmp_path / "prompts", level=level, shots=5, tasks=1, **ON_CARD)
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=2, hidden=16, **ON_GPU)
+    distgp.tune(store, model=model, out=tmp_path / "prompts", level=level, shots=5, tasks=1, **ON_GPU)
     expected = distgp.predict(tmp_path / "prompts", items=items, device="cpu")
     monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
-    pd.testing.assert_frame_equal(distgp.predict(tmp_path / "prompts", items=items, **ON_CARD), expected, atol=0.01)
+    pd.testing.assert_frame_equal(distgp.predict(tmp_path / "prompts", items=items, **ON_GPU), expected, atol=0.01)
 
 
 @gpu
@@ -244,7 +244,7 @@ def test_appended_nodes_updates_and_explanations_agree_with_the_cpu(tune_communi
 
 
 @gpu
-def test_a_typed_graph_gives_on_a_card_what_it_gives_on_a_cpu(tmp_path):
+def test_a_typed_graph_gives_on_a_gpu_what_it_gives_on_a_cpu(tmp_path):
     tables = shop.tables(80)
     store = distgp.shard(schema=shop.schema(tables), out=tmp_path / "store", workers=1)
     found = []

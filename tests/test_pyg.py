@@ -14,7 +14,7 @@ from distgp.nn.model import Model
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.sampling import backends
 from distgp.sampling.graph import Graph
-from distgp.sampling.item_trees import item_trees
+from distgp.sampling.trees import item_trees
 from distgp.tuning.methods import TUNERS
 from tests.graphs import awkward_graph, edge_list, padded_trees
 

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from distgp.cluster import devices, runtime
+from distgp.cluster import runtime
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
@@ -20,7 +20,7 @@ ANSWER_SECONDS = 120
 PATIENCE_SECONDS = 300
 #: Ray ignores the preferred host of an actor that reserves nothing at all.
 TOKEN_MEMORY = 1 << 20
-#: The share of a card that lets a task see one.
+#: The share of a GPU that lets a task see one.
 TOKEN_GPU = 0.01
 
 
@@ -43,14 +43,14 @@ def slots(gpus: float, among: list[dict] | None = None) -> int:
     )
 
 
-def cards() -> int:
+def gpu_count() -> int:
     """Those that a worker, which needs a CPU too, can have."""
     return slots(1)
 
 
-def without_usable_cards() -> list[str]:
+def without_usable_gpus() -> list[str]:
     """The addresses of the hosts that offer Ray a GPU which their torch cannot use."""
-    probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(devices.usable_cards)
+    probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(runtime.usable_gpus)
     offering = [host for host in working() if host["Resources"].get("GPU")]
     counts = ray.get([probe.options(scheduling_strategy=pinned_to(host["NodeID"])).remote() for host in offering])
     return [host["NodeManagerAddress"] for host, count in zip(offering, counts, strict=True) if not count]

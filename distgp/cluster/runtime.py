@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -181,3 +182,23 @@ def _check_reachable(address: str) -> None:
             f"--address {address}: no Ray cluster answers there ({error}). "
             'Run distgp on a host of the cluster, with its head\'s HOST:PORT or "auto".'
         ) from None
+
+
+def usable_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def local_gpus(device: str) -> int:
+    """The GPUs of this machine that `--device` allows."""
+    if device == "cpu":
+        return 0
+    count = usable_gpus()
+    if not count and device == "cuda":
+        raise InputError("--device cuda: torch can use no GPU here. `distgp doctor` says why; or pass --device cpu.")
+    if not count and shutil.which("nvidia-smi"):
+        logger.warning(
+            "this machine has an NVIDIA driver, but torch cannot use it. Using the CPU; run `distgp doctor`."
+        )
+    return count

@@ -1,26 +1,27 @@
 """A stage's workers and graphs. This is the one place that chooses between this process and Ray, and a back end."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self
 
 import psutil
 
-from distgp.cluster import devices, runtime
-from distgp.cluster.placement import choose
+from distgp.cluster import runtime
 from distgp.executor import Executor, S
 from distgp.formats.manifest import Manifest
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.runner import R, Runner
-from distgp.settings import StageSettings
+from distgp.settings import Placement, StageSettings
 from distgp.store.reader import Store
 
 if TYPE_CHECKING:  # Ray is imported only once it is needed, and `shard` does without torch
-    from distgp.cluster.watchdog import Watchdog
+    from distgp.cluster.worker import Watchdog
     from distgp.sampling.graph import Graph
+
+#: The share of the smallest host's memory that a store may fill. The rest is for embeddings, batches and shards.
+MEMORY_SHARE = 0.5
 
 
 def execute(make_runner: Callable[[S], Runner[R]], settings: S) -> R:
@@ -50,6 +51,7 @@ class Session(ExitStack):
         self._large = large
         self._gpus = gpus
         self._useful_workers = useful_workers
+        self._watchdog: Watchdog | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -59,36 +61,37 @@ class Session(ExitStack):
             raise
         return self
 
-    @cached_property
-    def _watchdog(self) -> "Watchdog":
-        """Connects to Ray."""
-        self.enter_context(runtime.connect(self._settings.address))
-        from distgp.cluster.watchdog import open_watchdog
+    def _connect(self) -> "Watchdog":
+        """Connect to Ray, unless this session already has, and return its watchdog."""
+        if self._watchdog is None:
+            self.enter_context(runtime.connect(self._settings.address))
+            from distgp.cluster.worker import open_watchdog
 
-        return self.enter_context(open_watchdog(self._settings.stall_timeout))
+            self._watchdog = self.enter_context(open_watchdog(self._settings.stall_timeout))
+        return self._watchdog
 
     def _start_executor(self) -> Executor:
         settings = self._settings
         workers = settings.workers
         if settings.address is not None:
-            return self._ray_executor(workers, self._cluster_has_cards())
-        cards = devices.local_cards(settings.device)
-        device = "cuda" if cards else "cpu"
+            return self._ray_executor(workers, self._cluster_has_gpus())
+        gpu_count = runtime.local_gpus(settings.device)
+        device = "cuda" if gpu_count else "cpu"
         if workers == "auto":
-            workers = min(self._auto_workers(cards, runtime.cores(), at_hand=False), self._useful_workers(device))
+            workers = min(self._auto_workers(gpu_count, runtime.cores(), at_hand=False), self._useful_workers(device))
         if workers == 1:
             self._limit_threads()
             return Executor(1, device)
-        is_shared_cluster = runtime.is_running() and not cards  # the caller's own, which may have GPUs elsewhere
-        return self._ray_executor(workers, self._cluster_has_cards() if is_shared_cluster else bool(cards))
+        is_shared_cluster = runtime.is_running() and not gpu_count  # the caller's own, which may have GPUs elsewhere
+        return self._ray_executor(workers, self._cluster_has_gpus() if is_shared_cluster else bool(gpu_count))
 
-    def _auto_workers(self, cards: int, cores: int, at_hand: bool) -> int:
-        """Every card gets a worker. Cores do if the job is large, or if Ray is `at_hand` anyway.
+    def _auto_workers(self, gpu_count: int, cores: int, at_hand: bool) -> int:
+        """Every GPU gets a worker. Cores do if the job is large, or if Ray is `at_hand` anyway.
 
         Otherwise one process does the work, with a thread on each core.
         """
-        if cards:
-            return min(int(cards / self._gpus) if self._large else cards, cores)
+        if gpu_count:
+            return min(int(gpu_count / self._gpus) if self._large else gpu_count, cores)
         return cores if self._large or at_hand else 1
 
     def _limit_threads(self) -> None:
@@ -97,39 +100,38 @@ class Session(ExitStack):
             self.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(runtime.cores())
 
-    def _cluster_has_cards(self) -> bool:
-        _ = self._watchdog
+    def _cluster_has_gpus(self) -> bool:
+        self._connect()
         from distgp.cluster import hosts
 
-        if self._settings.device != "auto" or not hosts.cards():
+        if self._settings.device != "auto" or not hosts.gpu_count():
             return self._settings.device == "cuda"
-        if unusable := hosts.without_usable_cards():
+        if unusable := hosts.without_usable_gpus():
             logger.warning(f"torch on {unusable[0]} cannot use its GPU. Using CPUs; run `distgp doctor` there.")
         return not unusable
 
-    def _ray_executor(self, workers: int | Literal["auto"], on_cards: bool) -> Executor:
-        watchdog = self._watchdog
+    def _ray_executor(self, workers: int | Literal["auto"], on_gpus: bool) -> Executor:
+        watchdog = self._connect()
         from distgp.cluster import hosts
-        from distgp.cluster.card_executor import CardExecutor, even_share
-        from distgp.cluster.ray_executor import RayExecutor
+        from distgp.cluster.executors import GpuExecutor, RayExecutor, even_share
 
-        gpus = self._gpus if on_cards else 0
-        cards = hosts.cards() if on_cards else 0
+        gpus = self._gpus if on_gpus else 0
+        gpu_count = hosts.gpu_count() if on_gpus else 0
         is_named = workers != "auto"
         if workers == "auto":
-            offered = self._auto_workers(cards, hosts.slots(gpus), at_hand=True)
-            workers = max(1, min(offered, self._useful_workers("cuda" if on_cards else "cpu")))
+            offered = self._auto_workers(gpu_count, hosts.slots(gpus), at_hand=True)
+            workers = max(1, min(offered, self._useful_workers("cuda" if on_gpus else "cpu")))
         hosts.check_fit(workers, gpus)
         room = hosts.wait_for_room(gpus)
         if room < workers:
             logger.info(f"Hosts have been lost. Going on with {room} of {workers} workers.")
             workers = room
-        if not on_cards:
+        if not on_gpus:
             return RayExecutor(workers, 0, watchdog)
-        started, share = even_share(workers, hosts.cards(), self._gpus)
+        started, share = even_share(workers, hosts.gpu_count(), self._gpus)
         if started < workers and is_named:
             logger.info(f"Using {started} of {workers} workers, so that every GPU has as many.")
-        return self.enter_context(closing(CardExecutor(started, share, watchdog)))
+        return self.enter_context(closing(GpuExecutor(started, share, watchdog)))
 
     def open_graph(self, store: Store, scratch: Location, on_host: bool = False) -> "Graph":
         """The store as a `Graph` that the workers can use. Shards keep derived arrays in `scratch`.
@@ -141,13 +143,12 @@ class Session(ExitStack):
         self.executor.check_readable(store.location / Manifest.FILE)
         placement = getattr(self._settings, "placement", "local")
         if placement == "auto":
-            placement, reason = choose(store.manifest, _host_memories())
+            placement, reason = choose_placement(store.manifest, _host_memories())
             logger.info(f"Placement is {placement}: {reason}.")
         if placement == "local":
-            return LocalGraph(store, "cpu" if on_host else self.executor.device, self.executor.card_share)
-        watchdog = self._watchdog
-        from distgp.cluster.shard_client import start_shards
-        from distgp.cluster.sharded_graph import ShardedGraph
+            return LocalGraph(store, "cpu" if on_host else self.executor.device, self.executor.gpu_share)
+        watchdog = self._connect()
+        from distgp.cluster.sharded_graph import ShardedGraph, start_shards
 
         shards = self.enter_context(start_shards(store, scratch, watchdog))
         return ShardedGraph(store, shards, self.executor, local_edges=placement == "sharded-features")
@@ -161,3 +162,22 @@ def _host_memories() -> list[float]:
         if len(hosts.alive()) > 1:
             return [host["Resources"].get("memory", 0) for host in hosts.working()]
     return [psutil.virtual_memory().total]
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def choose_placement(manifest: Manifest, memories: Sequence[float]) -> tuple[Placement, str]:
+    """The placement for hosts with this much memory each, and the reason."""
+    room = MEMORY_SHARE * min(memories)
+    edge_bytes = manifest.decoded_bytes - manifest.feature_bytes
+    host = "this host" if len(memories) == 1 else "the smallest host"
+    sizes = f"the store takes {_size(manifest.decoded_bytes)}, and {host} has {_size(min(memories))}"
+    if manifest.decoded_bytes <= room:
+        return "local", sizes
+    if len(memories) == 1:
+        return "local", f"{sizes}, so it may be paged from disk; with more hosts it would be sharded"
+    if edge_bytes + manifest.feature_bytes / len(memories) <= room:
+        return "sharded-features", f"{sizes}; every host keeps the {_size(edge_bytes)} of edges"
+    return "sharded", sizes

@@ -23,15 +23,14 @@ if TYPE_CHECKING:
 
     from distgp.store.graph_store import GraphStore, Neighbours, SamplerBackend
 
+#: `Neighbours` in transit: edges per node, their sources, and any weights and features.
+Edges = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]
+
 
 class Request(NamedTuple):
     shard: int
     method: str
     arguments: tuple
-
-
-#: `Neighbours` in transit: edges per node, their sources, and any weights and features.
-Edges = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]
 
 
 def id_type(nodes: int) -> type[np.signedinteger]:
@@ -118,14 +117,14 @@ class Shard:
 
     @cached_property
     def _own_rows(self) -> "GraphStore":
-        from distgp.sampling.backends.csr import CsrGraphStore
+        from distgp.sampling.backends import CsrGraphStore
 
         return CsrGraphStore(self._arrays)
 
     @cached_property
     def _all_rows(self) -> "GraphStore":
         """The whole graph as this shard knows it: other shards' nodes have no edges."""
-        from distgp.sampling.backends.csr import CsrGraphStore
+        from distgp.sampling.backends import CsrGraphStore
 
         ptr = np.pad(self._arrays.ptr, (self.start, self.store.manifest.nodes - self.stop), "edge")
         return CsrGraphStore(dataclasses.replace(self._arrays, first=0, ptr=ptr))

@@ -21,8 +21,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from distgp.cluster import hosts
-from distgp.cluster.watchdog import Watchdog
-from distgp.cluster.worker import RETRIES, Broadcast
+from distgp.cluster.worker import RETRIES, Broadcast, Watchdog
 from distgp.errors import DistgpError, PeerLost
 from distgp.executor import Rank
 from distgp.io.location import Location
@@ -154,7 +153,7 @@ def _run_rank(config: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory(prefix="distgp-group-") as folder:
         _join_group(rank, config["on_gpu"], folder)
         if config["on_gpu"]:
-            _connect_cards()
+            _connect_gpus()
         try:
             work(rank)
         except PeerLost:
@@ -167,7 +166,7 @@ def _run_rank(config: dict[str, Any]) -> None:
             rank.is_making_progress = lambda: True  # it now only waits to be ended
 
 
-def _connect_cards() -> None:
+def _connect_gpus() -> None:
     """NCCL sets itself up in the first collective. An error there would recur, unlike the loss of a worker."""
     import torch
     import torch.distributed as dist

@@ -1,17 +1,34 @@
-"""What runs inside Ray's worker processes."""
+"""Kill workers that have gone silent. Ray then reports them lost, and their work is retried like any other's.
+
+Each worker's process sends heartbeats from a thread. One that has sent none for the stall timeout is looked at on its
+host. If it is computing, it may be in a long native call, and is left alone. Otherwise it is stopped or deadlocked.
+"""
 
 import os
+import threading
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import psutil
 import ray
+from cachetools import LRUCache
 
 from distgp.allocator import reuse_freed_memory
+from distgp.cluster import hosts
 from distgp.cluster.runtime import REAL_HOME
-from distgp.cluster.watchdog import Watchdog
 from distgp.config import Registry
+from distgp.log import logger
+
+#: Silence is counted in the driver's own rounds, not by a clock, so a job that is suspended as a whole loses nobody.
+BEATS_PER_TIMEOUT = 10
+#: A silent process that uses more than this share of a core over the probe is computing. Ray's own threads use less.
+BUSY_SHARE, PROBE_SECONDS = 0.05, 2
+#: A probe can land in the silent process itself. After this long it is given up, and the next round sends another.
+PROBE_TIMEOUT_SECONDS = 20
 
 T = TypeVar("T")
 
@@ -21,7 +38,110 @@ RETRIES = 3
 KEPT_VALUES = 2
 
 #: What this process has opened, oldest first; and the watchdogs that watch it.
-_opened: dict[str, Any] = {}
+_opened: LRUCache[str, Any] = LRUCache(KEPT_VALUES)
+
+
+@dataclass(frozen=True)
+class WorkerProcess:
+    host_id: str
+    address: str
+    pid: int
+    #: Tells it from a later process with the same id.
+    created: float
+
+
+class _Heartbeats:
+    """The actor that counts, for each worker, the rounds since its last heartbeat."""
+
+    def __init__(self) -> None:
+        self._missed: dict[WorkerProcess, int] = {}
+        self._names: dict[WorkerProcess, str] = {}
+
+    def beat(self, process: WorkerProcess, name: str) -> None:
+        self._missed[process] = 0
+        self._names[process] = name
+
+    def forget(self, process: WorkerProcess) -> None:
+        self._missed.pop(process, None)
+
+    def next_round(self) -> dict[WorkerProcess, str]:
+        """The workers that have now been silent for the whole timeout, with their names."""
+        self._missed = {process: rounds + 1 for process, rounds in self._missed.items()}
+        return {process: self._names[process] for process, rounds in self._missed.items() if rounds > BEATS_PER_TIMEOUT}
+
+
+@dataclass(frozen=True)
+class Watchdog:
+    """It travels to the workers with their work."""
+
+    #: The name of the `_Heartbeats` actor. Ray objects to a handle among the arguments of an actor that may restart.
+    actor_name: str
+    timeout: float
+
+    def watch_this_process(self, name: str, is_making_progress: Callable[[], bool] = lambda: True) -> None:
+        """Send heartbeats until the watchdog ends, except while `is_making_progress` is false."""
+        own = psutil.Process()
+        host_id = ray.get_runtime_context().get_node_id()
+        process = WorkerProcess(host_id, ray.util.get_node_ip_address(), own.pid, own.create_time())
+
+        def beat() -> None:
+            with suppress(ray.exceptions.RayError, ValueError):  # the stage has ended, and the actor with it
+                heartbeats = ray.get_actor(self.actor_name)
+                while True:
+                    if is_making_progress():
+                        ray.get(heartbeats.beat.remote(process, name))
+                    time.sleep(self.timeout / BEATS_PER_TIMEOUT)
+
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+
+    def patrol(self, heartbeats: Any, done: threading.Event) -> None:
+        while not done.wait(self.timeout / BEATS_PER_TIMEOUT):
+            with suppress(ray.exceptions.RayError):  # a lost host, or a probe that has timed out
+                for process, name in ray.get(heartbeats.next_round.remote()).items():
+                    self._examine(heartbeats, process, name)
+
+    def _examine(self, heartbeats: Any, process: WorkerProcess, name: str) -> None:
+        state = "gone"
+        if any(host["NodeID"] == process.host_id for host in hosts.alive()):
+            state = ray.get(hosts.submit_to(process.host_id, _kill_if_idle, process), timeout=PROBE_TIMEOUT_SECONDS)
+        if state == "computing":
+            heartbeats.beat.remote(process, name)
+            return
+        heartbeats.forget.remote(process)
+        if state == "killed":
+            logger.warning(
+                f"{name} (process {process.pid} on {process.address}) was silent for {self.timeout:g} seconds, and has "
+                "been killed. --stall-timeout sets this limit."
+            )
+
+
+def _kill_if_idle(worker: WorkerProcess) -> str:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(worker.pid)
+        if process.create_time() == worker.created and process.status() != psutil.STATUS_ZOMBIE:
+            if process.cpu_percent(PROBE_SECONDS) > 100 * BUSY_SHARE:
+                return "computing"
+            process.kill()
+            return "killed"
+    return "gone"
+
+
+@contextmanager
+def open_watchdog(timeout: float) -> Iterator[Watchdog]:
+    here = hosts.pinned_to(ray.get_runtime_context().get_node_id())
+    watchdog = Watchdog(f"distgp-heartbeats-{uuid.uuid4().hex}", timeout)
+    heartbeats = ray.remote(name=watchdog.actor_name, num_cpus=0, scheduling_strategy=here)(_Heartbeats).remote()
+    done = threading.Event()
+    thread = threading.Thread(target=watchdog.patrol, args=(heartbeats, done), name="watchdog", daemon=True)
+    thread.start()
+    try:
+        yield watchdog
+    finally:
+        done.set()
+        ray.kill(heartbeats)
+        thread.join(PROBE_TIMEOUT_SECONDS)
+
+
 _watched_by: set[Watchdog] = set()
 
 
@@ -41,8 +161,8 @@ class Broadcast(Generic[T]):
     def open(self) -> T:
         if self.token not in _opened:
             prepare_process()
-            while len(_opened) >= KEPT_VALUES:
-                del _opened[next(iter(_opened))]
+            if len(_opened) == KEPT_VALUES:
+                _opened.popitem()  # before unpickling, so that the process never holds one value more
             content = self.content if isinstance(self.content, bytes) else ray.get(self.content)
             added, _opened[self.token] = ray.cloudpickle.loads(content)
             Registry.ADDED.update(added)

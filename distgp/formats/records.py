@@ -1,5 +1,6 @@
 """The JSON side of saved models and prompts. Reading it needs no torch."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
@@ -96,3 +97,21 @@ class RunRecord(Document):
     signatures: dict[str, str] = Field(default_factory=dict)
     #: For each stage, how long it took when it last ran.
     seconds: dict[str, float] = Field(default_factory=dict)
+
+
+def migrated_job(recorded: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that an interrupted job has recorded, under today's names."""
+    return recorded | {"sampler": "keyed"} if recorded.get("sampler") == "torch" else recorded
+
+
+def is_version_1_job(recorded: dict[str, Any], identity: dict[str, Any], given: Iterable[str]) -> bool:
+    """Return whether format version 1 recorded this interrupted job, and the present command repeats it.
+
+    Args:
+        recorded: The settings in the job's folder. Version 1 lacked some of today's.
+        identity: The settings of the present command, resolved with the defaults of version 1.
+        given: The settings that the user has named. One that version 1 lacked makes it another job.
+    """
+    added = identity.keys() - recorded.keys()
+    is_same = migrated_job(recorded).items() <= identity.items()
+    return bool(recorded and added) and is_same and added.isdisjoint(given)

@@ -6,19 +6,17 @@ import torch
 from torch import Tensor, nn
 
 from distgp.config import Registry
-from distgp.nn.config import EncoderConfig
-from distgp.nn.layers.convolutions import Layer
-from distgp.nn.layers.norm import BatchNorm
+from distgp.nn.layers import BatchNorm, EncoderConfig, Layer
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
     "encoder",
     {
-        "gcn": "distgp.nn.layers.convolutions:Gcn",
-        "sage": "distgp.nn.layers.convolutions:Sage",
-        "gin": "distgp.nn.layers.convolutions:Gin",
-        "gat": "distgp.nn.layers.attention:Gat",
-        "transformer": "distgp.nn.layers.attention:Transformer",
+        "gcn": "distgp.nn.layers:Gcn",
+        "sage": "distgp.nn.layers:Sage",
+        "gin": "distgp.nn.layers:Gin",
+        "gat": "distgp.nn.layers:Gat",
+        "transformer": "distgp.nn.layers:Transformer",
     },
 )
 _NORMS: dict[str, Callable[[int], nn.Module]] = {"none": nn.Identity, "batch": BatchNorm, "layer": nn.LayerNorm}

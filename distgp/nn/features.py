@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from distgp.io.tensors import fingerprint
+from distgp.io.tensors import Tensors, fingerprint
 from distgp.ops.derived import Keep, LazyRows, MappedRows
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
@@ -47,6 +47,11 @@ SVD_ROUNDS = 6
 ROUNDING = 1e-6
 #: Of float32's normal numbers.
 MIN_EXPONENT = -126
+
+#: A column's variance is raised by this share of the mean one, so that a column which hardly varies stays small.
+VARIANCE_FLOOR = 0.1
+#: A column with less variance than this is constant.
+CONSTANT_VARIANCE = 1e-10
 
 
 def signed_log(x: Tensor) -> Tensor:
@@ -289,3 +294,34 @@ def top_directions(graphs: Sources, before: FeatureMap, count: int) -> tuple[Ten
     basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign() * (values > 1e-6 * values[0])
     energy = float(values.sum()) / _sample_size(graphs)
     return torch.nn.functional.pad(basis, (0, count - basis.shape[1])).contiguous(), energy
+
+
+@dataclass(frozen=True)
+class Normaliser:
+    """Centres [..., width] vectors, and scales them to entries of about 1. Without tensors it changes nothing.
+
+    Sums over graphs grow with their size, so they first get a signed log1p, and then each column has its own scale.
+    """
+
+    #: `centre`, and `spread`: one number, or under `log_spread` one for each column.
+    tensors: Tensors
+
+    @staticmethod
+    def fit(vectors: Tensor, sums: bool) -> "Normaliser":
+        variance, centre = torch.var_mean(signed_log(vectors) if sums else vectors, 0, correction=0)
+        if not sums:
+            return Normaliser({"centre": centre, "spread": (variance.mean() + CONSTANT_VARIANCE).sqrt()})
+        typical = variance.sum() / (variance > CONSTANT_VARIANCE).sum().clamp(min=1)
+        raised = variance + VARIANCE_FLOOR * typical + CONSTANT_VARIANCE
+        size = (variance / raised).mean() + CONSTANT_VARIANCE
+        return Normaliser({"centre": centre, "log_spread": (raised * size).sqrt()})
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        if "log_spread" in self.tensors:
+            return deviation(signed_log(vectors), self.tensors["centre"]) / self.tensors["log_spread"]
+        if "spread" in self.tensors:
+            return deviation(vectors, self.tensors["centre"]) / self.tensors["spread"]
+        return vectors
+
+
+UNCHANGED = Normaliser({})

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from distgp.io.tensors import fingerprint
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.layers.convolutions import Layer
+from distgp.nn.layers import Layer
 from distgp.ops.derived import Keep, LazyRows, MappedRows, NeighbourhoodRows, OnWholeGraphs, Workspace, span_block
-from distgp.ops.sparse import aggregate, pool
-from distgp.sampling.base import NodeSamplerInput
+from distgp.ops.products import aggregate, pool
 from distgp.sampling.batches import Block, SparsityPattern, to_device
 from distgp.sampling.graph import Compute, Graph
-from distgp.sampling.neighbour_sampling import sample_egos
-from distgp.sampling.sampler import Sampler
+from distgp.sampling.sampler import Sampler, sample_egos
+from distgp.sampling.trees import NodeSamplerInput
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import ALL, split_by_cost
 

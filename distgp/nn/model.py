@@ -16,15 +16,16 @@ from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, fingerprint, load_tensors, prefixed, save_tensors, under
 from distgp.log import logger
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import FeatureMap
 from distgp.nn.inputs import InputMap, fit_input_map
+from distgp.nn.layers import EncoderConfig
 from distgp.ops.derived import Keep, LazyRows
 from distgp.sampling import keys
 from distgp.sampling.batches import Block
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
+from distgp.store.feature_store import FeatureStore
 from distgp.store.reader import Store
 from distgp.store.structure import Structure
 
@@ -161,16 +162,16 @@ class Model:
         )
         return executor.once(self.adapted, graph)
 
-    def sampler(
-        self, graph: Graph, device: torch.device | str = "cpu", keyed: bool = True, keep: Keep = LazyRows.stored
-    ) -> Sampler:
-        """Batches of the graph as this model's encoder takes them."""
+    def input_rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
+        """Return the encoder's [nodes, width_in] input for the graph. By default it is built in the host cache."""
         self.check_plain("this use")
         mapping = self.input_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
-        return Sampler(
-            graph, mapping.rows(graph, keep), self.record.fanout, torch.device(device), "keyed" if keyed else "pyg-lib"
-        )
+        return mapping.rows(graph, keep)
+
+    def sampler(self, graph: Graph, device: torch.device | str = "cpu", keep: Keep = LazyRows.stored) -> Sampler:
+        """Return a keyed sampler of the batches that this model's encoder takes."""
+        return Sampler(graph, self.input_rows(graph, keep), self.record.fanout, torch.device(device))
 
 
 class PretrainedEncoder(nn.Module):

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from distgp.ops.sparse import aggregate, is_loop, row_sum
+from distgp.ops.products import aggregate, is_loop, row_sum
 from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern
 from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore

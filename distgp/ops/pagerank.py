@@ -11,7 +11,7 @@ from torch.nn.functional import embedding_bag
 
 from distgp.executor import pause
 from distgp.ops.derived import LazyRows, OnWholeGraphs, Workspace
-from distgp.ops.sparse import aggregate, gcn_weights
+from distgp.ops.products import aggregate, gcn_weights
 from distgp.sampling import backends
 from distgp.sampling.batches import Block, SparsityPattern
 from distgp.sampling.graph import Compute, Graph

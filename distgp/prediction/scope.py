@@ -7,7 +7,7 @@ import numpy as np
 
 from distgp.prediction.selection import SavedTask
 from distgp.sampling.graph import Graph
-from distgp.sampling.moments import has_appeared
+from distgp.sampling.relational import has_appeared
 from distgp.tasks.activity import NO_LIMIT, idle_times
 from distgp.tasks.times import with_times
 

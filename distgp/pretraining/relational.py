@@ -16,21 +16,19 @@ from distgp.errors import InputError
 from distgp.formats.manifest import Manifest, edge_types, trained_node_types
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import prefixed, under
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import INPUTS, Model
 from distgp.nn.relational import MIN_VARIANCE, RelationalEncoder
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Draw, Schedule
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, Schedule
 from distgp.pretraining.spec import InputConfig, PretrainSpec, StructureConfig, given_settings
 from distgp.pretraining.trainer import Trainer
 from distgp.representation.columns import fit_inputs
 from distgp.representation.summaries import NEAR_LINKS, Summariser, step_discounts
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
-from distgp.sampling.moments import draw_moments
-from distgp.sampling.paths import MAX_HOPS, hops
+from distgp.sampling.relational import MAX_HOPS, draw_moments, hops
 from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings
 from distgp.tables.times import read_time
@@ -179,7 +177,7 @@ class RelationalSpec(PretrainSpec):
     def flat(self) -> dict[str, Any]:
         return super().flat() | {"until": self.until}
 
-    def growth(self, cards: int, graphs: Sequence[Graph]) -> int:
+    def growth(self, gpus: int, graphs: Sequence[Graph]) -> int:
         return 1
 
     def untrained(self, graphs: Sequence[Graph]) -> Model:

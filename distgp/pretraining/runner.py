@@ -1,8 +1,10 @@
 """One run of `pretrain`, from its stores to a saved model."""
 
+import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from distgp.executor import Executor, Rank
@@ -10,12 +12,14 @@ from distgp.formats.records import ModelRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import counted, logger, progress
+from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import STRUCTURE, Model
 from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives import OBJECTIVES
+from distgp.pretraining.objectives.base import CHANCE, Schedule
 from distgp.pretraining.relational import RelationalSpec, choose_spec
 from distgp.pretraining.selection import selected
-from distgp.pretraining.spec import DEFAULT_FANOUT, PretrainSpec
-from distgp.pretraining.stagnation import stagnation_warning
+from distgp.pretraining.spec import DEFAULT_FANOUT, InputConfig, PretrainSpec
 from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
@@ -30,6 +34,14 @@ LARGE_RUN = 2e12
 MIN_ITEMS_PER_WORKER = 32
 #: From so many edges, the structure vectors take one core minutes, and far longer than training does.
 LARGE_GRAPH = 10**8
+
+#: The first and the last of this many parts of the log are compared.
+PARTS = 5
+#: A shorter log says too little.
+MIN_LINES = 20
+#: A loss has moved if it differs by this share of its size, and by so many standard errors.
+MIN_CHANGE = 0.005
+STANDARD_ERRORS = 2
 
 
 class PretrainingRunner(FolderRunner[str]):
@@ -88,7 +100,7 @@ class PretrainingRunner(FolderRunner[str]):
 
         if done < steps:
             for graph in graphs if is_plain else ():  # map the features once, and not in every rank
-                executor.once(lambda graph: model.sampler(graph).x.width, graph)
+                executor.once(lambda graph: model.input_rows(graph).width, graph)
             with _showing_progress(output.folder, steps):
                 executor.run_ranks(train, output.scratch)
         kept, weights = selected(checkpoints.newest(quiet=True)[1], steps)
@@ -175,3 +187,71 @@ def _showing_progress(folder: Location, steps: int) -> Iterator[None]:
             finished.set()
             thread.join()
         show()
+
+
+def stagnation_warning(lines: Sequence[Mapping[str, float]]) -> str | None:
+    if len(lines) < MIN_LINES:
+        return None
+    size = len(lines) // PARTS
+    last = [line["loss"] for line in lines[-size:]]
+    final = statistics.fmean(last)
+    margin = max(MIN_CHANGE * abs(final), STANDARD_ERRORS * statistics.stdev(last) / size**0.5)
+    advice = "The encoder has probably learned nothing: compare with --steps 0, or try another --method or lr."
+    if CHANCE in lines[-1]:
+        chance = lines[-1][CHANCE]
+        return (
+            f"the loss ended at {final:.3f}, where guessing gives {chance:.3f}. {advice}"
+            if final > chance - margin
+            else None
+        )
+    # The first line alone counts too, because a loss may do all its falling in a few steps.
+    starts = (lines[0]["loss"], statistics.fmean(line["loss"] for line in lines[:size]))
+    if all(abs(start - final) < margin for start in starts):
+        return f"the loss did not move: it began at {starts[0]:.3f} and ended at {final:.3f}. {advice}"
+    return None
+
+
+def _spec_of(record: ModelRecord, until: int | None) -> PretrainSpec:
+    """Return the settings that a model was pretrained with. A model that knows time learns from rows up to `until`."""
+    schedule = {name: value for name, value in record.schedule.items() if name in Schedule.model_fields}
+    seed = record.schedule["seed"]
+    if record.layout:
+        given = record.options | schedule | {"hidden": record.width}
+        return RelationalSpec.for_store(given, seed, until or 0)
+    inputs = InputConfig(
+        fanout=record.fanout,
+        svd=record.svd or "off",
+        inputs=record.inputs,
+        edge_features=record.edge_features is not None,
+        sampler="keyed",  # whose samples do not depend on where the graph lies
+    )
+    options = OBJECTIVES[record.method].Config.parse(record.options, ModelRecord.FILE)
+    encoder = EncoderConfig.parse(record.encoder, ModelRecord.FILE)
+    return PretrainSpec(record.method, options, Schedule.parse(schedule, ModelRecord.FILE), encoder, inputs, seed)
+
+
+def _trained(spec: PretrainSpec, folder: Location, device: str, graphs: Sequence[Graph]) -> Model:
+    model = spec.untrained(graphs)
+    steps = spec.schedule.steps
+    if steps:
+        spec.trainer(model, graphs, World(), device).run(folder)
+    kept, weights = selected(Checkpoints(folder, steps).newest(quiet=True)[1], steps)
+    model.record.schedule["kept_step"] = kept
+    return Model(model.record, model.tensors | weights)
+
+
+def pretrain_again(
+    model: Model, graphs: Sequence[Graph], until: int | None, folder: Location, executor: Executor
+) -> Model:
+    """Return a model like this one that has learned from these graphs alone. One worker trains it.
+
+    Args:
+        model: The model whose settings are repeated. Its structure vectors are kept, since they go by their store.
+        graphs: The graphs to learn from.
+        until: For a model that knows time, the time of the latest rows to learn from.
+        folder: Where checkpoints are kept, so that an interrupted run resumes.
+        executor: Where the training runs.
+    """
+    again = executor.once(partial(_trained, _spec_of(model.record, until), folder, executor.device), graphs)
+    history = {"structure": model.record.structure, "stores": [graph.store.reference() for graph in graphs]}
+    return Model(again.record.model_copy(update=history), again.tensors, model.structures).identified()

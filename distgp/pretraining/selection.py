@@ -13,10 +13,9 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.encoder import Encoder
-from distgp.nn.features import unit
+from distgp.nn.features import Normaliser, unit
 from distgp.nn.quantiser import Quantiser, fit_quantiser
-from distgp.nn.readout import Normaliser
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.pretraining.objectives.base import Objective
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, TreeBatch

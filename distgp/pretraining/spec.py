@@ -12,19 +12,18 @@ from distgp.errors import InputError
 from distgp.formats.manifest import FeatureSpace
 from distgp.formats.records import Inputs, ModelRecord
 from distgp.io.tensors import Tensors, prefixed
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import DEFAULT_WIDTH
 from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, fit_input_map
+from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
 from distgp.ops.derived import in_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Schedule
+from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, Schedule
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import backends, keys
-from distgp.sampling.card import HotRows
+from distgp.sampling.gpu import HotRows
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings, StructureWidth
@@ -49,8 +48,8 @@ class InputConfig(Config):
     svd: Annotated[PositiveInt, Field(le=16384)] | Literal["auto", "off"] = "auto"
     inputs: Inputs = "scaled"
     edge_features: bool = True
-    #: auto is pyg-lib where that is installed, unless a graph is on a GPU. torch is another name for keyed.
-    sampler: Literal["auto", "pyg-lib", "keyed", "torch"] = "auto"
+    #: auto is pyg-lib where that is installed, unless a graph is on a GPU.
+    sampler: Literal["auto", "pyg-lib", "keyed"] = "auto"
 
 
 class StructureConfig(Config):
@@ -176,9 +175,9 @@ class PretrainSpec:
         items = min(count or graph.nodes for count, graph in zip(counts, graphs, strict=True))
         return max(1, items // self.schedule.batch_size)
 
-    def growth(self, cards: int, graphs: Sequence[Graph]) -> int:
-        """The factor on the batch: each card gets a default one of its own, unless a size is named."""
-        return 1 if "batch_size" in self.named else min(cards, self.full_batches(graphs))
+    def growth(self, gpus: int, graphs: Sequence[Graph]) -> int:
+        """The factor on the batch: each GPU gets a default one of its own, unless a size is named."""
+        return 1 if "batch_size" in self.named else min(gpus, self.full_batches(graphs))
 
     def grown(self, growth: int) -> "PretrainSpec":
         """With that many times the batch. Unless they are named, Adam's rate grows by the root, and the steps fall."""
@@ -223,11 +222,11 @@ class PretrainSpec:
         needed = bool(different) or spaces[0].width > width
         return width if needed and self.input.svd == "auto" and reads_features else None
 
-    def _sampler(self, graphs: Sequence[Graph]) -> SamplerBackend:
+    def _backend(self, graphs: Sequence[Graph]) -> SamplerBackend:
         if self.input.sampler == "auto":
             on_host = all(graph.device.type == "cpu" for graph in graphs)
             return "pyg-lib" if on_host and backends.has_pyg_lib() else "keyed"
-        return "pyg-lib" if self.input.sampler == "pyg-lib" else "keyed"
+        return self.input.sampler
 
     def untrained(self, graphs: Sequence[Graph]) -> Model:
         """The model at step 0, with its feature maps fitted. Stores with the same features share a map."""
@@ -256,7 +255,7 @@ class PretrainSpec:
             edge_features=edges[0] if uses_edges else None,
             svd=svd,
             inputs=self.input.inputs,
-            schedule=self.schedule.model_dump(mode="json") | {"seed": self.seed, "sampler": self._sampler(graphs)},
+            schedule=self.schedule.model_dump(mode="json") | {"seed": self.seed, "sampler": self._backend(graphs)},
         )
         return Model(record, tensors | objective.state_dict())
 
@@ -271,18 +270,18 @@ class PretrainSpec:
         """One worker's trainer, starting from `model`, with the sampler that `model` records."""
         objective = self._objective(model.record.width_in, model.record.edge_width, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
-        keyed = model.record.schedule["sampler"] == "keyed"
-        samplers = [self._placed(model.sampler(graph, device, keyed), world, len(graphs)) for graph in graphs]
+        samplers = [self._sampler(model, graph, device, world, len(graphs)) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
 
-    def _placed(self, sampler: Sampler, world: World, stores: int) -> Sampler:
-        """With its rows in the run's precision; and for a graph that is not on the card, with its hot rows there."""
-        graph = sampler.graph
+    def _sampler(self, model: Model, graph: Graph, device: str, world: World, stores: int) -> Sampler:
+        """With its rows in the run's precision; and for a graph that is not on the GPU, with its hot rows there."""
+        sampler = model.sampler(graph, device)
+        sampler.backend = model.record.schedule["sampler"]
         if self.schedule.precision == "bf16":
             sampler.x = in_bfloat16(graph, sampler.x)
         if sampler.device.type == "cuda" and graph.device.type == "cpu":
             roots = self.schedule.steps * self.schedule.batch_size // world.size
             # More rows would take longer to load than they save.
-            count = min(graph.card_bytes // (4 * sampler.x.width * stores), roots * DEFAULT_FANOUT)
+            count = min(graph.gpu_bytes // (4 * sampler.x.width * stores), roots * DEFAULT_FANOUT)
             sampler.hot_rows = HotRows(sampler.x, graph.topology.degree, count, sampler.device)
         return sampler

@@ -2,34 +2,144 @@
 
 import itertools
 import math
+import os
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import deterministic
 
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn import optim
-from distgp.nn.layers.norm import BatchNorm
+from distgp.nn.layers import BatchNorm
 from distgp.ops.products import multiplies_bfloat16
-from distgp.pretraining.cuda import CapturedBackward, deterministic_sums
-from distgp.pretraining.gradients import GradientSum
-from distgp.pretraining.meter import Meter
+from distgp.pretraining.collectives import GradientSum
+from distgp.pretraining.loader import Loader
 from distgp.pretraining.objectives.base import Objective
-from distgp.pretraining.schedule import Draw
 from distgp.pretraining.selection import CLUSTER_ACCURACY, Selection
 from distgp.sampling import keys
-from distgp.sampling.loader import Loader, Turn
+from distgp.sampling.batches import map_tensors, tensors_in
 from distgp.sampling.sampler import Sampler
 from distgp.store.checkpoints import Checkpoints
-from distgp.store.metrics import MetricsLogger
+from distgp.store.metrics import ACTIVITIES, MetricsLogger
 
 #: A run logs about this many lines, and one at least every so many steps.
 LOGGED_LINES, MAX_LOG_INTERVAL = 200, 100
+
+#: Steps that run as usual before the capture, so that the libraries have made their handles and workspaces.
+WARM_UP_STEPS = 3
+
+
+class Meter:
+    """Averages losses between log lines, and divides the time among `ACTIVITIES`."""
+
+    def __init__(self, objective: Objective, samplers: Sequence[Sampler], earlier: dict[str, float]) -> None:
+        """`earlier` is the last line of the run that this one resumes."""
+        self._objective = objective
+        self._names = [phase.name for phase in objective.phases()]
+        self._samplers = samplers
+        self.losses: list[Tensor] = []
+        self._earlier = earlier
+        self._seconds = dict.fromkeys(ACTIVITIES, 0.0)
+        self._began = self._logged = time.perf_counter()
+
+    def _fetch_seconds(self) -> float:
+        return sum(sampler.fetch_seconds for sampler in self._samplers)
+
+    def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Books the wait for each batch. Work that was done ahead has cost nothing."""
+        asked, fetched = time.perf_counter(), self._fetch_seconds()
+        for batch in batches:
+            waited = time.perf_counter() - asked
+            fetching = min(self._fetch_seconds() - fetched, waited)
+            self._seconds["fetch"] += fetching
+            self._seconds["sample"] += waited - fetching
+            yield batch
+            asked, fetched = time.perf_counter(), self._fetch_seconds()
+
+    def line(self) -> dict[str, float]:
+        means = torch.stack(self.losses).mean(0).tolist()  # a GPU has only now caught up
+        line = dict(zip(self._names, means, strict=True))
+        line |= {name: float(value.detach()) for name, value in self._objective.logs.items()}
+        now = time.perf_counter()
+        line["steps_per_second"] = len(self.losses) / (now - self._logged)
+        self.losses = []
+        self._logged = now
+        self._seconds["synchronise"] = self._objective.world.seconds
+        self._seconds["compute"] += now - self._began - sum(self._seconds.values())
+        for activity, seconds in self._seconds.items():
+            line[f"seconds_{activity}"] = round(self._earlier.get(f"seconds_{activity}", 0.0) + seconds, 4)
+        return line
+
+
+@contextmanager
+def deterministic_sums() -> Iterator[None]:
+    """CUDA otherwise adds scattered values in any order, and a resumed run would differ from an unbroken one."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS's condition for it
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+
+
+class CapturedBackward:
+    """Calls `backward(batch)`, which sets the gradients and returns the loss, and later replays what it launched.
+
+    The graph reads the tensors of the batch that it was captured on, so each later batch is copied into those.
+    """
+
+    def __init__(self, backward: Callable[[Any], Tensor]) -> None:
+        self._backward = backward
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
+        self._steps = 0
+        self._inputs: list[Tensor] = []
+
+    def __call__(self, batch: Any) -> Tensor:
+        self._steps += 1
+        if self._steps <= WARM_UP_STEPS:
+            return self._warm_up(batch)
+        if self._inputs:
+            self._load(batch)
+        else:
+            self._capture(batch)
+        self._graph.replay()
+        return self._loss.clone()
+
+    def _warm_up(self, batch: Any) -> Tensor:
+        main = torch.cuda.current_stream()
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            loss = self._backward(batch)
+        main.wait_stream(self._stream)
+        return loss
+
+    def _capture(self, batch: Any) -> None:
+        batch = map_tensors(batch, lambda tensor: tensor)  # without what it has cached, which replays must redo
+        self._inputs = tensors_in(batch)
+        # Only this thread is bound by the capture: NCCL's watchdog goes on polling its events.
+        with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+            self._loss = self._backward(batch)
+
+    def _load(self, batch: Any) -> None:
+        tensors = tensors_in(batch)
+        if [tensor.shape for tensor in tensors] != [tensor.shape for tensor in self._inputs]:
+            raise InputError("pretrain: cuda_graph needs batches of one shape, and this method's differ. Leave it out.")
+        for captured, tensor in zip(self._inputs, tensors, strict=True):
+            if tensor is not captured:  # as the graph's own arrays are
+                captured.copy_(tensor)
 
 
 class Trainer:
@@ -39,8 +149,7 @@ class Trainer:
         self.objective = objective.to(self.device).train()
         self.world = objective.world
         self.schedule = schedule = objective.schedule
-        own_roots = math.ceil(schedule.batch_size / self.world.size)
-        self.loader = Loader(self._sample, samplers, weights, schedule.steps, own_roots, seed)
+        self.loader = Loader(objective, samplers, weights, seed)
         self.phases = objective.phases()
         self.optimisers = [optim.adamw(phase.parameters, schedule.lr, schedule.weight_decay) for phase in self.phases]
         for module in objective.modules():
@@ -51,15 +160,9 @@ class Trainer:
             if len(self.phases) > 1 or len(samplers) > 1 or not (objective.FIXED_SHAPES and samplers[0].is_padded):
                 raise InputError(
                     "pretrain: cuda_graph needs batches of one shape: the method auto or dgi, one store that fits the "
-                    "card, and fan-outs up to 32. Leave it out."
+                    "gpu, and fan-outs up to 32. Leave it out."
                 )
             self._captured = CapturedBackward(partial(self._own_backward, 0))
-
-    def _sample(self, sampler: Sampler, turns: Sequence[Turn]) -> Iterator[Any]:
-        draws = [Draw(self.seed, step, self.schedule.batch_size, self.world, turn) for step, turn in turns]
-        if sampler.is_padded:
-            return self.objective.sample_steps(sampler, draws)
-        return (self.objective.sample(sampler, draw) for draw in draws)
 
     def state(self) -> Tensors:
         """All that a checkpoint must hold."""

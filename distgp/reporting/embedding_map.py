@@ -10,7 +10,7 @@ from distgp.log import counted
 from distgp.nn.features import FeatureMap, deviation, unit
 from distgp.nn.inputs import FLOOR_INPUTS
 from distgp.nn.model import Model
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.reporting import charts
 from distgp.reporting.page import Element, Note, Picture, quoted
 from distgp.sampling.graph import Graph, LocalGraph

@@ -12,7 +12,7 @@ from distgp.formats.manifest import DAY, NO_TIME, Column, edge_types
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, RowsInMemory, fit_feature_map
 from distgp.sampling.graph import Graph
-from distgp.sampling.moments import draw_nodes
+from distgp.sampling.relational import draw_nodes
 from distgp.store.history import History
 
 #: More numbers than this, in one column or in all of a table's, are words or an embedding and not attributes.
@@ -26,6 +26,15 @@ MIN_SHARE = 0.02
 MIN_ROWS = 3
 #: Of one column, or of the rows themselves.
 MAX_WORDS = 16
+
+#: Of each kind, so many nodes are drawn; of very wide ones, so many values.
+SAMPLE_NODES = 8192
+SAMPLE_VALUES = 1 << 24
+#: So many nodes show how their links lie in time, each by so many links.
+TIMED_NODES, TIMED_LINKS = 2048, 128
+SCALES = 4
+#: The longest scale is between so many times the shortest.
+MIN_RANGE, MAX_RANGE = 16, 512
 
 
 class RowInputs(NamedTuple):
@@ -161,16 +170,6 @@ def fit_row_map(
         width = DEFAULT_WIDTH if len(arrays["wide"]) > DEFAULT_WIDTH else None
         tensors |= prefixed("vectors", fit_feature_map([rows_in_memory], width).tensors)
     return RowMap(tensors)
-
-
-#: Of each kind, so many nodes are drawn; of very wide ones, so many values.
-SAMPLE_NODES = 8192
-SAMPLE_VALUES = 1 << 24
-#: So many nodes show how their links lie in time, each by so many links.
-TIMED_NODES, TIMED_LINKS = 2048, 128
-SCALES = 4
-#: The longest scale is between so many times the shortest.
-MIN_RANGE, MAX_RANGE = 16, 512
 
 
 def kind_columns(graph: Graph, kind: int) -> list[Column]:

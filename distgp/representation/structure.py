@@ -17,7 +17,7 @@ from distgp.io.location import Location
 from distgp.log import logger, progress
 from distgp.nn.model import STRUCTURE, Model
 from distgp.ops.derived import LazyRows, Workspace
-from distgp.ops.sparse import aggregate, row_sum
+from distgp.ops.products import aggregate, row_sum
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.sampling.graph import Compute, Graph

@@ -21,7 +21,7 @@ from distgp.io.tensors import Tensors, under
 from distgp.nn.relational import RelationalEncoder
 from distgp.representation.columns import RowInputs, RowMap
 from distgp.sampling.graph import Graph
-from distgp.sampling.paths import Path, hops, paths_from
+from distgp.sampling.relational import Path, hops, paths_from
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import split_by_cost
 from distgp.store.history import History
@@ -48,6 +48,9 @@ UNSEEN_ROWS = 0.5
 STEP_DISCOUNT = 0.5
 
 Part = Literal["counts", "attributes", "vectors"]
+
+#: Nodes whose summaries are held at once.
+BLOCK = 4096
 
 
 class Summary(NamedTuple):
@@ -208,10 +211,6 @@ class Summariser:
             columns.append(ends[links.ptr[1:] - 1] * is_linked)
             columns += [np.bincount(owners, links.weight * np.exp(-ages / scale), len(times)) for scale in scales]
         return np.log1p(np.stack(columns, 1, dtype=np.float32))
-
-
-#: Nodes whose summaries are held at once.
-BLOCK = 4096
 
 
 class LatestEmbeddings(FeatureStore):

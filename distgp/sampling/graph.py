@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from distgp.config import digest
 from distgp.executor import pause
-from distgp.sampling.backends.csr import CsrGraphStore
-from distgp.sampling.card import RESIDENT_ARRAYS, CardFeatureStore, ResidentArrays
-from distgp.sampling.prefetch import prefetch
+from distgp.sampling.backends import CsrGraphStore
+from distgp.sampling.gpu import RESIDENT_ARRAYS, GpuFeatureStore, prefetch
 from distgp.store.cache import cached_array, has_entry, remove, store_paths
 from distgp.store.decode import FeatureArray, cached_features, decode_csr, decode_undirected
 from distgp.store.feature_store import FeatureStore, FlatFeatures, SparseFeatureStore, TensorFeatureStore
@@ -28,8 +28,8 @@ Compute = Callable[["Graph", int, int], Tensor]
 #: Gives a `Compute`, and keeps what that reads for as long as its block lasts.
 Prepare = Callable[[], AbstractContextManager[Compute]]
 
-#: Of a worker's part of a card, the share that a graph's edges and arrays may fill. Batches need the rest.
-CARD_SHARE_OF_GRAPH = 0.5
+#: Of a worker's part of a GPU, the share that a graph's edges and arrays may fill. Batches need the rest.
+GPU_SHARE_OF_GRAPH = 0.5
 #: The widest array that the defaults derive: the structure vectors while they are iterated.
 DERIVED_WIDTH = 144
 #: An edge with features has a message of its own. So many of its values count as one further edge.
@@ -45,9 +45,9 @@ class Graph(ABC):
     #: Whether shard actors hold it. distgp itself never asks; users' methods may.
     remote = False
 
-    def __init__(self, store: Store, card_share: float = 1.0) -> None:
-        """`card_share` is how much of a GPU each process that opens the graph has to itself."""
-        self.card_share = card_share
+    def __init__(self, store: Store, gpu_share: float = 1.0) -> None:
+        """`gpu_share` is how much of a GPU each process that opens the graph has to itself."""
+        self.gpu_share = gpu_share
         self.store = store
         self.manifest = store.manifest
         self.nodes = store.manifest.nodes
@@ -149,10 +149,10 @@ class Graph(ABC):
             yield start + span.start, start + span.stop
 
     @property
-    def card_bytes(self) -> int:
+    def gpu_bytes(self) -> int:
         """What the graph may take of this process's GPU. It ignores what is free now, so that all workers agree."""
         _, total = torch.cuda.mem_get_info()
-        return int(CARD_SHARE_OF_GRAPH * self.card_share * total)
+        return int(GPU_SHARE_OF_GRAPH * self.gpu_share * total)
 
     @cached_property
     def graph_ptr(self) -> Tensor:
@@ -170,13 +170,14 @@ class Graph(ABC):
 class LocalGraph(Graph):
     """Memory-mapped from the host cache. Its edges move to the GPU if asked to, and if its arrays fit beside them."""
 
-    def __init__(self, store: Store, device: str = "cpu", card_share: float = 1.0) -> None:
-        super().__init__(store, card_share)
+    def __init__(self, store: Store, device: str = "cpu", gpu_share: float = 1.0) -> None:
+        super().__init__(store, gpu_share)
         self._wanted_device = "cpu" if store.manifest.is_relational else device
         self._columns: dict[int, CachedColumns] = {}
+        self._resident: LRUCache[str, Tensor] = LRUCache(RESIDENT_ARRAYS)
 
     def __reduce__(self) -> tuple:
-        return LocalGraph, (self.store, self._wanted_device, self.card_share)
+        return LocalGraph, (self.store, self._wanted_device, self.gpu_share)
 
     @cached_property
     def device(self) -> torch.device:
@@ -185,7 +186,7 @@ class LocalGraph(Graph):
         two_way_copy = 2 * edge_bytes * manifest.directed
         array_bytes = max(manifest.feature_bytes, 4 * DERIVED_WIDTH * self.nodes)
         needed = edge_bytes + two_way_copy + RESIDENT_ARRAYS * array_bytes
-        if self._wanted_device != "cpu" and torch.cuda.is_available() and needed < self.card_bytes:
+        if self._wanted_device != "cpu" and torch.cuda.is_available() and needed < self.gpu_bytes:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
@@ -208,18 +209,13 @@ class LocalGraph(Graph):
             self._columns[kind] = CachedColumns(self.store, kind)
         return self._columns[kind].take(nodes)
 
-    @cached_property
-    def _resident(self) -> ResidentArrays:
-        return ResidentArrays(self.device)
-
     def _feature_store(self, fingerprint: str, array: FeatureArray) -> FeatureStore:
         if not isinstance(array, np.ndarray):
             return SparseFeatureStore(fingerprint, array, self.device)
         rows = TensorFeatureStore(fingerprint, torch.from_numpy(array))
-        return rows if self.device.type == "cpu" else CardFeatureStore(rows, self._resident)
+        return rows if self.device.type == "cpu" else GpuFeatureStore(rows, self.device, self._resident)
 
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
-        _ = self.topology  # decoded now, and not between two steps while other workers wait
         if device.type == self.device.type:
             return (call() for call in calls)
         return prefetch(([call()] for call in calls), 2, device)
@@ -240,5 +236,5 @@ class LocalGraph(Graph):
         return self._feature_store(fingerprint, array)
 
     def _discard(self, fingerprint: str) -> None:
-        self._resident.tables.pop(fingerprint, None)
+        self._resident.pop(fingerprint, None)
         remove(self.manifest.fingerprint, self._entry(fingerprint))

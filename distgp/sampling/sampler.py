@@ -4,21 +4,62 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.sampling.base import EdgeFilter, EgoSamplerOutput, NodeSamplerInput, TreeSamplerOutput
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch, to_device
+from distgp.sampling.gpu import GpuFeatureStore
 from distgp.sampling.graph import Graph
-from distgp.sampling.neighbour_sampling import as_columns, sample_egos, sample_trees
-from distgp.sampling.padded_trees import can_pad, sample_padded_trees
+from distgp.sampling.trees import (
+    EdgeFilter,
+    NodeSamplerInput,
+    TreeSamplerOutput,
+    as_columns,
+    can_pad,
+    sample_padded_trees,
+    sample_trees,
+)
 from distgp.store.feature_store import FeatureStore
-from distgp.store.graph_store import Neighbours, SamplerBackend, to_rows
+from distgp.store.graph_store import (
+    GraphStore,
+    HopInput,
+    Neighbours,
+    SamplerBackend,
+    check_ids,
+    locate,
+    to_ptr,
+    to_rows,
+)
 
 T = TypeVar("T")
+
+
+class EgoSamplerOutput(NamedTuple):
+    """Ego g has the nodes `nodes[ptr[g]:ptr[g + 1]]`, distinct and ascending, with its seeds among them."""
+
+    nodes: Tensor
+    ptr: Tensor
+
+
+def sample_egos(store: GraphStore, seeds: NodeSamplerInput) -> EgoSamplerOutput:
+    """The nodes that sampling reaches from each seed node or pair."""
+    size = len(store.degree)
+    check_ids(seeds.nodes, 0, size)
+    offsets = torch.arange(len(seeds.nodes) + 1, device=seeds.nodes.device) * size
+    # A member is one number, ego · size + node, so that one sort serves all egos.
+    members = frontier = (offsets[:-1, None] + as_columns(seeds.nodes)).unique()
+    for hop, fanout in enumerate(seeds.fanout):
+        nodes = frontier % size
+        found = store.sample(HopInput(nodes, fanout, keys.subkey(seeds.key, hop), seeds.backend))
+        reached = (frontier - nodes)[found.rows()] + found.col
+        if hop + 1 < len(seeds.fanout):
+            _, known = locate(reached, members)
+            frontier = reached[~known].unique()
+        members = torch.cat([members, reached]).unique()
+    return EgoSamplerOutput(members % size, torch.searchsorted(members, offsets))
 
 
 @dataclass
@@ -39,17 +80,13 @@ class Sampler:
     hot_rows: FeatureStore | None = None
 
     @property
-    def keyed(self) -> bool:
-        return self.backend == "keyed"
-
-    @property
     def is_padded(self) -> bool:
         """Whether trees have one shape, and those of many steps can be drawn at once."""
         return can_pad(self.graph.topology, self.fanout)
 
-    @property
-    def _rows(self) -> FeatureStore:
-        _ = self.x.table  # a graph on a GPU loads it there
+    def _load_rows(self) -> FeatureStore:
+        if isinstance(self.x, GpuFeatureStore):
+            self.x.load()
         return self.hot_rows or self.x
 
     def _seeds(self, nodes: Tensor, key: int, fanout: Sequence[int] | None) -> NodeSamplerInput:
@@ -69,13 +106,11 @@ class Sampler:
 
     def rows(self, nodes: Tensor) -> Tensor:
         """[nodes, width] their input features."""
-        return self._fetch(lambda: self._rows.take(nodes))
+        return self._fetch(lambda: self._load_rows().take(nodes))
 
-    def attach(
-        self, tree: TreeSamplerOutput, compact: bool = False, remap: Callable[[Tensor], Tensor] | None = None
-    ) -> TreeBatch:
+    def attach(self, tree: TreeSamplerOutput, compact: bool = False) -> TreeBatch:
         """See `TreeSamplerOutput.attach`."""
-        return self._fetch(lambda: tree.attach(self._rows, compact or self._copies_batches, remap))
+        return self._fetch(lambda: tree.attach(self._load_rows(), compact or self._copies_batches))
 
     def trees(self, roots: Tensor, key: int, edges: EdgeFilter | None = None, compact: bool = False) -> TreeBatch:
         """The roots' computation trees."""
@@ -113,7 +148,7 @@ class Sampler:
 
     def _graph_batch(self, found: Neighbours, nodes: Tensor, ptr: Tensor, roots: Tensor | None) -> GraphBatch:
         block = Block(SparsityPattern(found.ptr, found.col, len(nodes)), found.weight, found.attr)
-        return self._fetch(lambda: GraphBatch(self._rows.take(nodes), block, ptr, nodes, roots))
+        return self._fetch(lambda: GraphBatch(self._load_rows().take(nodes), block, ptr, nodes, roots))
 
     @property
     def _copies_batches(self) -> bool:
@@ -128,3 +163,50 @@ class Sampler:
         batch = self.deliver(with_features())
         self.fetch_seconds += time.perf_counter() - start
         return batch
+
+
+def draw_linked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
+    """A uniform neighbour other than the node itself. Only a graph that can be padded takes the keys of many steps."""
+    pair_key = keys.derived(key, "two")  # at most one of two neighbours is the node itself
+    if graph.topology.max_padded_fanout:
+        pair = graph.topology.padded(nodes, 2, pair_key)
+        first, second = (pair.real & (pair.col != nodes[..., None])).unbind(-1)
+        take_first = first & (~second | (keys.bits(key, nodes) % 2 == 0))
+        return torch.where(take_first, pair.col[..., 0], torch.where(second, pair.col[..., 1], -1))
+    found = graph.topology.neighbours(nodes, 2, int(pair_key))
+    found = found.select(found.col != nodes[found.rows()])
+    counts = found.ptr.diff()
+    chosen = found.ptr[:-1] + keys.bits(key, nodes) % counts.clamp(min=1)
+    return torch.where(counts > 0, torch.nn.functional.pad(found.col, (0, 1))[chosen], -1)
+
+
+def draw_unlinked(graph: Graph, nodes: Tensor, key: int, draws: Tensor | None = None) -> Tensor:
+    """A uniform node of the same graph that is neither the node nor its neighbour.
+
+    Equal nodes get equal answers, unless `draws` numbers them differently.
+    """
+    member = torch.searchsorted(graph.graph_ptr, nodes, right=True) - 1
+    first = graph.graph_ptr[member]
+    size = graph.graph_ptr[member + 1] - first
+    draws = nodes if draws is None else draws
+    drawn = first + keys.bits(key, draws) % size
+    redo = ((drawn == nodes) | graph.topology.has_edges(drawn, nodes)).nonzero().flatten()
+    if len(redo):
+        noise = keys.bits(keys.subkey(key, "again"), draws[redo])
+        drawn[redo] = _draw_exactly(graph, nodes[redo], first[redo], size[redo], noise)
+    return drawn
+
+
+def _draw_exactly(graph: Graph, nodes: Tensor, first: Tensor, size: Tensor, noise: Tensor) -> Tensor:
+    """Pick the r-th allowed node: it lies r places in, plus one for each forbidden node that comes before it."""
+    found = graph.topology.neighbours(nodes)
+    everyone = torch.arange(len(nodes), device=nodes.device)
+    forbidden = torch.cat([found.rows() * graph.nodes + found.col, everyone * graph.nodes + nodes]).unique()
+    row = forbidden // graph.nodes
+    node = forbidden % graph.nodes
+    counts = row.bincount(minlength=len(nodes))
+    allowed = size - counts
+    rank = noise % allowed.clamp(min=1)
+    allowed_before = node - first[row] - (torch.arange(len(row), device=row.device) - to_ptr(counts)[row])
+    skipped = row[allowed_before <= rank[row]].bincount(minlength=len(nodes))
+    return torch.where(allowed > 0, first + rank + skipped, -1)

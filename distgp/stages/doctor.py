@@ -12,13 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.sampling import keys
-from distgp.sampling.backends import has_pyg_lib
-from distgp.sampling.backends.csr import CsrGraphStore
-from distgp.sampling.base import NodeSamplerInput
-from distgp.sampling.neighbour_sampling import sample_trees
+from distgp.sampling.backends import CsrGraphStore, has_pyg_lib
+from distgp.sampling.trees import NodeSamplerInput, sample_trees
 from distgp.store.decode import CsrArrays
 from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.graph_store import SamplerBackend
@@ -95,7 +93,7 @@ def _torch_sparse() -> str:
 
 def _numba() -> str:
     version = _version("numba")
-    importlib.import_module("distgp.sampling.backends.numba_kernels")
+    importlib.import_module("distgp.sampling.numba_kernels")
     _sample_and_step("keyed")
     return f"{version}; compiled the CPU kernels"
 

@@ -6,7 +6,7 @@ from pandas import DataFrame
 
 from distgp.cluster.session import execute
 from distgp.pretraining.relational import blank_model
-from distgp.pretraining.repeat import pretrain_again
+from distgp.pretraining.runner import pretrain_again
 from distgp.settings import TuneSettings
 from distgp.tuning.blinding import Pretraining
 from distgp.tuning.links.runner import LinkRunner

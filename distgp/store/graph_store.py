@@ -95,9 +95,9 @@ class GraphStore(ABC):
     def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
         """Whether each src is a neighbour of its dst."""
 
-    def neighbours(self, nodes: Tensor, fanout: int = ALL, key: int = 0, keyed: bool = True) -> Neighbours:
+    def neighbours(self, nodes: Tensor, fanout: int = ALL, key: int = 0) -> Neighbours:
         """Short for `sample`."""
-        return self.sample(HopInput(nodes, fanout, key, "keyed" if keyed else "pyg-lib"))
+        return self.sample(HopInput(nodes, fanout, key))
 
     def span(self, start: int, stop: int) -> Neighbours:
         """All edges into a range of nodes. Never write to them."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from distgp.formats.manifest import Level
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
-from distgp.sampling.moments import draw_nodes, has_appeared
+from distgp.sampling.relational import draw_nodes, has_appeared
 from distgp.store.reader import NodeTypeIndex, Store
 from distgp.tasks.activity import idle_limits, idle_times
 from distgp.tasks.items import stored_pairs

@@ -14,10 +14,9 @@ from distgp.executor import Executor
 from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.encoder import Encoder
-from distgp.nn.features import unit
+from distgp.nn.features import UNCHANGED, Normaliser, unit
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import INPUTS, Model
-from distgp.nn.readout import UNCHANGED, Normaliser
 from distgp.nn.relational import RelationalEncoder
 from distgp.ops.derived import LazyRows
 from distgp.representation.summaries import LatestEmbeddings, Summariser

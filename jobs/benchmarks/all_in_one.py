@@ -18,7 +18,7 @@ from torch_geometric.nn import GCNConv
 
 import distgp
 from distgp.nn.model import Model
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.sampling import keys
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
@@ -27,7 +27,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.methods.all_in_one import AllInOne
-from distgp.tuning.methods.head import HEAD_PARAMS, Head, apply_head
+from distgp.tuning.methods.descent import HEAD_PARAMS, Head, apply_head
 from distgp.tuning.methods.linear import LinearConfig, affine_outputs, fit_linear
 from distgp.tuning.spec import TunerSpec
 

@@ -1,6 +1,6 @@
-"""Whether the batch that several cards get reaches the accuracy of the default one, in its fewer steps.
+"""Whether the batch that several GPUs get reaches the accuracy of the default one, in its fewer steps.
 
-The larger batches train on two workers over gloo, with the settings that so many cards would get. The score is that of
+The larger batches train on two workers over gloo, with the settings that so many GPUs would get. The score is that of
 a linear probe on the encoder's output, which the structure vectors cannot help.
 """
 
@@ -14,7 +14,7 @@ from distgp.cluster.runtime import keep_alive
 from distgp.pretraining.spec import PretrainSpec
 
 DATASETS = ("planetoid:PubMed", "amazon:Computers")
-CARDS = (1, 2, 4, 8)
+GPUS = (1, 2, 4, 8)
 TASKS = 50
 
 
@@ -32,11 +32,11 @@ def main() -> None:
     stores = {name: harness.store_of(options.work, name, root=options.data) for name in DATASETS}
     rows = {"untrained": {name: accuracy(store, steps=0, workers=1) for name, store in stores.items()}}
     with keep_alive():
-        for cards in CARDS:
-            spec = PretrainSpec.resolve("auto", {}).grown(cards)
+        for gpus in GPUS:
+            spec = PretrainSpec.resolve("auto", {}).grown(gpus)
             settings = {name: spec.flat()[name] for name in ("batch_size", "steps", "lr", "group_size")}
-            found = {name: accuracy(store, workers=min(cards, 2), **settings) for name, store in stores.items()}
-            rows[f"as on {cards}"] = settings | found
+            found = {name: accuracy(store, workers=min(gpus, 2), **settings) for name, store in stores.items()}
+            rows[f"as on {gpus}"] = settings | found
     print(f"\nLarger batches\n{pd.DataFrame(rows).T.to_string()}")
 
 

@@ -1,7 +1,7 @@
-"""The training step of pretrain.py on a GPU, against PyG on the same card, in root nodes per second of wall time.
+"""The training step of pretrain.py on a GPU, against PyG on the same GPU, in root nodes per second of wall time.
 
-PyG gets two paths. One is its NeighborLoader with the features on the card, where pyg-lib is installed.
-The other is its layers on batches that already lie on the card, so that its sampling costs nothing.
+PyG gets two paths. One is its NeighborLoader with the features on the GPU, where pyg-lib is installed.
+The other is its layers on batches that already lie on the GPU, so that its sampling costs nothing.
 """
 
 import os
@@ -82,7 +82,7 @@ def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
             "persistent_workers": True,
             "pin_memory": device == "cuda",
         }
-        loaders["PyG NeighborLoader, features on the card"] = NeighborLoader(
+        loaders["PyG NeighborLoader, features on the GPU"] = NeighborLoader(
             data, [10, 10], batch_size=batch_size, shuffle=True, is_sorted=True, **workers
         )
     work = {f"distgp {name}": pretrain.our_steps(trainer, STEPS) for name, trainer in ours.items()}

@@ -29,7 +29,7 @@ from torch_geometric.loader import NeighborLoader
 import distgp
 from distgp.ops.products import linear, multiplies_bfloat16
 from distgp.pretraining.collectives import World
-from distgp.pretraining.schedule import Draw, items_of, keys_of
+from distgp.pretraining.objectives.base import Draw, items_of, keys_of
 from distgp.pretraining.spec import PretrainSpec
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling.batches import TreeBatch

@@ -137,8 +137,8 @@ def test_the_whole_job_outlives_a_host(cluster, tmp_path):
 def test_a_job_that_loses_its_last_host_says_so_and_stops(cluster, small_store, small_model):
     """This leaves the cluster without workers, so it stands last."""
     impatient = (
-        "import runpy; from distgp.cluster import hosts, ray_executor; "
-        "ray_executor.NOTICE_SECONDS = hosts.PATIENCE_SECONDS = 2; "
+        "import runpy; from distgp.cluster import executors, hosts; "
+        "executors.NOTICE_SECONDS = hosts.PATIENCE_SECONDS = 2; "
         "runpy.run_module('distgp', run_name='__main__')"
     )
     flags = ("--model", small_model, "--out", f"{s3.BUCKET}/stranded", "--steps", 100_000, "--address", HEAD)

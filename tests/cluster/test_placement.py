@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import distgp
-from distgp.cluster.placement import choose
+from distgp.cluster.session import choose_placement
 from distgp.formats.manifest import FeatureSpace, Manifest, Part
 from distgp.tuning.start import START
 from tests.cluster.helpers import QUICK, weights
@@ -27,7 +27,7 @@ GB = 10**9
 def test_auto_goes_by_the_smallest_host(memories, expected):
     """40 GB of features and 9.6 GB of edges."""
     manifest = Manifest(parts=[Part(nodes=10**8, edges=2 * 10**9)], node_features=FeatureSpace(width=100))
-    placement, reason = choose(manifest, memories)
+    placement, reason = choose_placement(manifest, memories)
     assert placement == expected
     assert "49.6 GB" in reason
 

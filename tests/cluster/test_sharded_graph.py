@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgp.cluster.session import Session
-from distgp.cluster.shard_client import divide
-from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph
+from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph, divide
 from distgp.errors import DistgpError
 from distgp.io.location import Location
 from distgp.ops.derived import MappedRows
@@ -24,6 +23,7 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.settings import GraphSettings
+from distgp.store.graph_store import HopInput
 from tests.graphs import write_store
 
 NODES = 300
@@ -89,7 +89,7 @@ def test_batches_equal_the_local_ones(local, sharded, roots, fanout):
 
 def test_pyg_libs_samples_are_distinct_edges_of_the_graph(local, sharded):
     nodes = torch.arange(NODES)
-    found = sharded.topology.neighbours(nodes, 4, key=1, keyed=False)
+    found = sharded.topology.sample(HopInput(nodes, 4, 1, "pyg-lib"))
     assert found.ptr.diff().tolist() == local.topology.degree.clamp(max=4).tolist()
     assert local.topology.has_edges(found.col, found.rows()).all()
     assert len((found.rows() * NODES + found.col).unique()) == len(found.col)

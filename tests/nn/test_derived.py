@@ -6,9 +6,9 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 from torch_geometric.nn import APPNP
 
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import embedded_rows
+from distgp.nn.layers import EncoderConfig
 from distgp.ops import pagerank
 from distgp.ops.derived import MappedRows, neighbour_means
 from distgp.ops.pagerank import PropagatedRows

@@ -4,12 +4,11 @@ import torch_geometric.nn as pyg
 from torch.testing import assert_close
 
 import distgp
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import context_sums, embed
-from distgp.nn.layers.norm import BatchNorm
-from distgp.sampling.base import EdgeFilter
+from distgp.nn.layers import BatchNorm, EncoderConfig
 from distgp.sampling.graph import Graph
+from distgp.sampling.trees import EdgeFilter
 from tests.graphs import awkward_graph, edge_list, make_graph, padded_trees, sampler_of
 
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
@@ -163,7 +162,10 @@ def test_trees_that_share_a_few_rows_are_encoded_as_if_each_node_had_its_copy(tm
     tree = sampler_of(graph, [3, 3]).tree(torch.arange(20), 0)
     few = graph.features.table[:3]
     results = []
-    for batch in (tree.with_table(few, lambda nodes: nodes % 3), tree.attach(graph.features, remap=lambda v: v % 3)):
+    for batch in (
+        tree.with_table(few, lambda nodes: nodes % 3),
+        tree.with_table(few[torch.arange(40) % 3], lambda v: v),
+    ):
         z = encoder(batch)
         results.append((z, torch.autograd.grad(z.square().sum(), list(encoder.parameters()))))
     assert_close(*results, atol=1e-4, rtol=1e-4)

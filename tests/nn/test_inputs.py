@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from torch_geometric.nn import APPNP
 
 import distgp
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
 from distgp.nn.inference import embed
 from distgp.nn.inputs import DEGREE_COLUMNS, fit_input_map
+from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of, small_graphs
 

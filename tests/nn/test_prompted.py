@@ -3,11 +3,10 @@ import torch
 from torch.testing import assert_close
 
 from distgp.nn import prompted
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.nn.prompted import PromptedGraphs
-from distgp.sampling.induced import SubgraphConfig
-from distgp.sampling.item_graphs import ItemGraphs
+from distgp.sampling.induced import ItemGraphs, SubgraphConfig
 from distgp.tuning.methods.all_in_one import encode_alone, inserting_weights, learned_structure, similarity_structure
 from tests.graphs import awkward_graph
 

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from distgp.nn.features import signed_log
-from distgp.nn.readout import Normaliser
+from distgp.nn.features import Normaliser, signed_log
 
 
 def test_sums_are_logged_and_each_column_gets_its_own_scale():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distgp.ops import sparse
+from distgp.ops import products
 from distgp.sampling.batches import SparsityPattern
 
 
@@ -11,7 +11,7 @@ from distgp.sampling.batches import SparsityPattern
 @pytest.mark.parametrize("compiled", [True, False])
 def test_products_equal_dense_ones(monkeypatch, width, dtype, compiled):
     if not compiled:
-        monkeypatch.setattr(sparse, "kernels", lambda tensor: None)
+        monkeypatch.setattr(products, "kernels", lambda tensor: None)
     torch.manual_seed(0)
     dense = torch.rand(30, 50) * (torch.rand(30, 50) < torch.linspace(0, 0.6, 30)[:, None])
     dst, src = dense.nonzero().T
@@ -20,6 +20,8 @@ def test_products_equal_dense_ones(monkeypatch, width, dtype, compiled):
         torch.randn(50, width).to(dtype),
         torch.randn(30, width),
     )
-    assert_close(sparse.aggregate(table, dense[dst, src], pattern), dense @ table.float())
-    assert_close(sparse.aggregate(table, None, pattern), (dense > 0).float() @ table.float())
-    assert_close(sparse.edge_dot(targets, table, pattern), (targets @ table.float().T)[dst, src], atol=1e-4, rtol=1e-4)
+    assert_close(products.aggregate(table, dense[dst, src], pattern), dense @ table.float())
+    assert_close(products.aggregate(table, None, pattern), (dense > 0).float() @ table.float())
+    assert_close(
+        products.edge_dot(targets, table, pattern), (targets @ table.float().T)[dst, src], atol=1e-4, rtol=1e-4
+    )

@@ -13,7 +13,7 @@ from distgp.io.tensors import under
 from distgp.nn.model import INPUTS, Model
 from distgp.representation.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser
 from distgp.sampling.graph import LocalGraph
-from distgp.sampling.paths import paths_from
+from distgp.sampling.relational import paths_from
 from distgp.store.reader import Store
 from distgp.tasks.rows import RowIds
 from tests import shop

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.adgcl import AdGclBatch, neighbour_weights
-from distgp.pretraining.schedule import Draw
+from distgp.pretraining.objectives.base import Draw
 from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
@@ -129,7 +129,7 @@ def test_egos_stop_at_hops_however_deep_the_encoder(tmp_path):
 
 @given(st.integers(0, 2**62), st.integers(2, 5))
 def test_an_edges_noise_does_not_depend_on_the_number_of_workers(single, seed, workers):
-    trainer = trainer_of(single, sampler="torch")
+    trainer = trainer_of(single, sampler="keyed")
 
     def noise(world):
         return torch.stack(trainer.objective.sample(trainer.loader.samplers[0], Draw(seed, 0, 4, world, 0)).noise)

@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy, normalize
 import distgp
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.auto import Auto, AutoConfig
-from distgp.pretraining.schedule import Draw, Schedule
+from distgp.pretraining.objectives.base import Draw, Schedule
 from tests.graphs import make_graph, sampler_of
 from tests.pretraining.test_graphprompt import identity_encoder
 

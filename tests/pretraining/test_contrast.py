@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.pretraining.collectives import World
+from distgp.pretraining.objectives.base import Draw, Schedule
 from distgp.pretraining.objectives.contrast import row_loss, symmetric_loss
 from distgp.pretraining.objectives.graphcl import AUGMENTATIONS, drop_nodes, mask_features, perturb_edges
 from distgp.pretraining.objectives.simgrace import SimGrace, SimGraceConfig
-from distgp.pretraining.schedule import Draw, Schedule
 from tests.graphs import awkward_graph, sampler_of
 
 

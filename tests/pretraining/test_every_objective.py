@@ -63,9 +63,9 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
     folder = Location.of(tmp_path)
 
     def work(rank):
-        from distgp.pretraining import gradients
+        from distgp.pretraining import collectives
 
-        gradients.BUCKET_BYTES = 200
+        collectives.BUCKET_BYTES = 200
         world = World.of(rank)
         assert world.size == 2
         own = folder / str(world.rank)

@@ -3,13 +3,12 @@ import torch
 import torch_geometric.nn as pyg
 from torch.testing import assert_close
 
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import edgepred, graphprompt
-from distgp.pretraining.objectives.base import ObjectiveConfig
+from distgp.pretraining.objectives.base import Draw, ObjectiveConfig, Schedule
 from distgp.pretraining.objectives.dgi import Dgi
-from distgp.pretraining.schedule import Draw, Schedule
 from tests.graphs import awkward_graph, make_graph, sampler_of
 
 

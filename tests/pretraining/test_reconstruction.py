@@ -5,13 +5,12 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity
 from torch.testing import assert_close
 
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import ObjectiveConfig
+from distgp.pretraining.objectives.base import Draw, ObjectiveConfig, Schedule
 from distgp.pretraining.objectives.edgepred import EdgePred
 from distgp.pretraining.objectives.graphmae import GraphMae, GraphMaeConfig
-from distgp.pretraining.schedule import Draw, Schedule
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, SparsityPattern
 from tests.graphs import awkward_graph, edge_list, sampler_of

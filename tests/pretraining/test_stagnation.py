@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import distgp
-from distgp.pretraining.stagnation import stagnation_warning
+from distgp.pretraining.runner import stagnation_warning
 from tests.graphs import write_store
 
 NOISE = np.random.default_rng(0).normal(size=100) / 100

@@ -17,7 +17,7 @@ from distgp.pretraining.objectives import OBJECTIVES
 from distgp.store.checkpoints import Checkpoints
 from distgp.tuning.methods import TUNERS
 
-SMALL = {"hidden": 4, "fanout": [3, 3], "batch_size": 8, "steps": 4, "svd": 3, "sampler": "torch", "workers": 1}
+SMALL = {"hidden": 4, "fanout": [3, 3], "batch_size": 8, "steps": 4, "svd": 3, "sampler": "keyed", "workers": 1}
 
 
 def make():

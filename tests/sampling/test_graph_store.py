@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from distgp.sampling import backends
-from distgp.sampling.base import NodeSamplerInput
-from distgp.sampling.negatives import draw_linked, draw_unlinked
-from distgp.sampling.neighbour_sampling import sample_egos
+from distgp.sampling.sampler import draw_linked, draw_unlinked, sample_egos
+from distgp.sampling.trees import NodeSamplerInput
+from distgp.store.graph_store import HopInput
 from tests.graphs import awkward_graph, make_graph, small_graphs
 
 
@@ -18,29 +18,29 @@ def both_ways(edges):
 
 
 @given(graph=small_graphs(), fanout=st.sampled_from([-1, 1, 2, 5, 1000]), key=st.integers(0, 2**63 - 1))
-def test_every_sampled_edge_exists_once_and_none_is_missing(tmp_path_factory, keyed, graph, fanout, key):
+def test_every_sampled_edge_exists_once_and_none_is_missing(tmp_path_factory, backend, graph, fanout, key):
     edges, size = graph
     topology = make_graph(tmp_path_factory.mktemp("g"), edges, size).topology
     nodes = [*range(size), 0, 0]  # repeated seeds are a known trap of pyg-lib
-    found = topology.neighbours(torch.tensor(nodes), fanout, key, keyed)
+    found = topology.sample(HopInput(torch.tensor(nodes), fanout, key, backend))
     for node, drawn in zip(nodes, found.col.split(found.ptr.diff().tolist()), strict=True):
         true = {u for u, v in both_ways(edges) if v == node}
         assert set(drawn.tolist()) <= true
         assert len(set(drawn.tolist())) == len(drawn) == (len(true) if fanout < 0 else min(fanout, len(true)))
 
 
-def test_every_subset_of_neighbours_is_equally_likely(tmp_path, keyed):
+def test_every_subset_of_neighbours_is_equally_likely(tmp_path, backend):
     hubs = 2000
     edges = [(hubs + leaf, hub) for hub in range(hubs) for leaf in range(6)]
     topology = make_graph(tmp_path, edges, hubs + 6, directed=True).topology
-    drawn = topology.neighbours(torch.arange(hubs), 3, 7, keyed).col.view(hubs, 3)
+    drawn = topology.sample(HopInput(torch.arange(hubs), 3, 7, backend)).col.view(hubs, 3)
     counts = Counter(map(frozenset, drawn.tolist()))
     assert len(counts) == 20 and chisquare(list(counts.values())).pvalue > 0.001
 
 
-def test_samples_follow_the_key_and_leave_the_global_generator_alone(tmp_path, keyed):
+def test_samples_follow_the_key_and_leave_the_global_generator_alone(tmp_path, backend):
     topology, state = awkward_graph(tmp_path).topology, torch.get_rng_state()
-    first, again, other = (topology.neighbours(torch.arange(40), 2, key, keyed).col for key in (1, 1, 2))
+    first, again, other = (topology.sample(HopInput(torch.arange(40), 2, key, backend)).col for key in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -53,12 +53,12 @@ def test_the_kernel_and_torch_draw_the_same_sample_in_any_batch(tmp_path, monkey
 
 
 @pytest.mark.parametrize("node", [-1, 40, 2**32])
-def test_ids_out_of_range_never_reach_native_code(tmp_path, keyed, node):
+def test_ids_out_of_range_never_reach_native_code(tmp_path, backend, node):
     topology, nodes = awkward_graph(tmp_path).topology, torch.tensor([node])
     for call in (
-        lambda: topology.neighbours(nodes, 2, 0, keyed),
+        lambda: topology.sample(HopInput(nodes, 2, 0, backend)),
         lambda: topology.induce(nodes, torch.tensor([0, 1])),
-        lambda: sample_egos(topology, NodeSamplerInput(nodes, [2], 0, "keyed" if keyed else "pyg-lib")),
+        lambda: sample_egos(topology, NodeSamplerInput(nodes, [2], 0, backend)),
     ):
         with pytest.raises(IndexError, match="node ids must lie in"):
             call()

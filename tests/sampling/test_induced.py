@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgp.errors import InputError
-from distgp.sampling import item_graphs
-from distgp.sampling.induced import SubgraphConfig, induced_nodes
-from distgp.sampling.item_graphs import ItemGraphs
+from distgp.sampling import induced
+from distgp.sampling.induced import ItemGraphs, SubgraphConfig, induced_nodes
 from distgp.tasks.stored import StoredLabels, majority_labels
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
 
@@ -59,7 +58,7 @@ def test_a_subsample_depends_on_the_seed_and_not_on_the_batch(graph):
 def test_items_are_sampled_once_and_come_back_as_the_sampler_gives_them(graph, monkeypatch):
     sampled, config = [], SubgraphConfig(max_nodes=12)
     counting = lambda topology, centres, *more: sampled.append(len(centres)) or induced_nodes(topology, centres, *more)  # noqa: E731
-    monkeypatch.setattr(item_graphs, "induced_nodes", counting)
+    monkeypatch.setattr(induced, "induced_nodes", counting)
     kept, pairs = ItemGraphs(graph, "edge", config, 0), torch.tensor([[0, 1], [5, 9], [38, 39], [1, 2]])
 
     def check(items):
@@ -71,7 +70,7 @@ def test_items_are_sampled_once_and_come_back_as_the_sampler_gives_them(graph, m
     for chosen in ([1, 3], [3, 0, 1, 3], [2, 1, 0]):
         check(pairs[chosen])
     assert sampled == [2, 1, 1]
-    monkeypatch.setattr(item_graphs, "CACHE_VALUES", 5)
+    monkeypatch.setattr(induced, "CACHE_VALUES", 5)
     check(pairs)
     assert sampled[3:] == [4]
     assert [piece.graphs for piece in kept.batches(pairs, 1)] == [1] * 4

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.sampling.item_trees import item_trees
+from distgp.nn.layers import EncoderConfig
+from distgp.sampling.trees import item_trees
 from tests.graphs import awkward_graph, edge_list
 
 

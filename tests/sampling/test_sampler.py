@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch_geometric.utils import k_hop_subgraph, subgraph
 
-from distgp.sampling.base import EdgeFilter
+from distgp.sampling.trees import EdgeFilter
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
 
 
@@ -15,10 +15,10 @@ def edges_of(batch, graph):
 
 
 @pytest.mark.parametrize("centres", [[0, 3, 39, 3], [[1, 2], [30, 39], [5, 5]]], ids=["nodes", "pairs"])
-def test_full_egos_equal_pygs_k_hop_subgraphs(tmp_path, keyed, centres):
+def test_full_egos_equal_pygs_k_hop_subgraphs(tmp_path, backend, centres):
     graph = awkward_graph(tmp_path, weighted=True)
     edge_index, weight, _ = edge_list(graph)
-    batch = sampler_of(graph, [-1, -1], keyed).egos(torch.tensor(centres), 0)
+    batch = sampler_of(graph, [-1, -1], backend).egos(torch.tensor(centres), 0)
     assert batch.nodes[batch.roots].squeeze(1).tolist() == centres
     assert torch.equal(batch.x, graph.features.table[batch.nodes])
     for number, centre in enumerate(centres):
@@ -29,11 +29,11 @@ def test_full_egos_equal_pygs_k_hop_subgraphs(tmp_path, keyed, centres):
         assert edges_of(batch, number) == sorted(edge for edge in expected if list(edge[:2]) not in own)
 
 
-def test_sampled_egos_are_induced_also_beside_a_hub(tmp_path, keyed):
+def test_sampled_egos_are_induced_also_beside_a_hub(tmp_path, backend):
     edges = [(0, n) for n in range(1, 900)] + [(n, n + 1) for n in range(1, 899)]
     graph = make_graph(tmp_path, edges, 900, edge_weight=[1.0 + n for n in range(len(edges))])
     edge_index, weight, _ = edge_list(graph)
-    batch = sampler_of(graph, [2, 2], keyed).egos(torch.tensor([0, 450, 899]), 3)
+    batch = sampler_of(graph, [2, 2], backend).egos(torch.tensor([0, 450, 899]), 3)
     for number in range(3):
         nodes = batch.nodes[batch.graph == number]
         edges, values = subgraph(nodes, edge_index, weight, num_nodes=900)
@@ -52,10 +52,10 @@ def test_whole_graphs_come_in_the_order_asked_for(tmp_path):
     ]
 
 
-def test_each_layer_of_a_tree_has_only_the_rows_needed_and_copies_no_features(tmp_path, keyed):
+def test_each_layer_of_a_tree_has_only_the_rows_needed_and_copies_no_features(tmp_path, backend):
     graph = awkward_graph(tmp_path)
     stored = set(zip(*edge_list(graph)[0].tolist(), strict=True))
-    batch = sampler_of(graph, [3, 2], keyed).trees(torch.tensor([9, 0, 9]), 1)
+    batch = sampler_of(graph, [3, 2], backend).trees(torch.tensor([9, 0, 9]), 1)
     first, last = batch.blocks
     assert batch.x is graph.features.table
     assert first.own[batch.roots].tolist() == [9, 0, 9] and last.pattern.targets == 2

@@ -3,7 +3,7 @@
 Its tensors report the device cuda:0 and hold their values on the CPU. It refuses what CUDA refuses (rules.py), checks
 the order of streams and replays graphs (streams.py), and counts operations, waits and memory (counters.py).
 
-It knows nothing of NCCL, several cards, or the dtypes that a kernel lacks. It needs g++ and a CPU build of torch 2.7.
+It knows nothing of NCCL, several GPUs, or the dtypes that a kernel lacks. It needs g++ and a CPU build of torch 2.7.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ import torch
 import torch._dynamo  # optimisers import it, and it must first see the functions that are replaced here
 
 from tests.standin import streams, tensor
-from tests.standin.counters import card
+from tests.standin.counters import gpu
 
 #: Keeps the kernels registered.
 _libraries = []
@@ -58,9 +58,9 @@ def install():
         "current_device": lambda: 0,
         "get_device_name": lambda *_: "stand-in",
         "is_bf16_supported": lambda **_: True,
-        "mem_get_info": lambda *_: (card.capacity - card.bytes_held, card.capacity),
+        "mem_get_info": lambda *_: (gpu.capacity - gpu.bytes_held, gpu.capacity),
         "get_rng_state": lambda *_: None,  # random values come from the CPU's generator
-        "set_sync_debug_mode": lambda mode: setattr(card, "refuses_waits", mode == "error"),
+        "set_sync_debug_mode": lambda mode: setattr(gpu, "refuses_waits", mode == "error"),
         "synchronize": lambda *_: streams.wait("synchronize"),
         "Stream": streams.Stream,
         "current_stream": streams.current,

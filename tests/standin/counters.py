@@ -14,7 +14,7 @@ def caller():
 
 
 @dataclass
-class Card:
+class Gpu:
     capacity: int = 80 << 30
     refuses_waits: bool = False
     bytes_held: int = 0
@@ -22,7 +22,7 @@ class Card:
     bytes_from_host: int = 0
     #: By name: operations that would launch a kernel, or several. Views and allocations are free.
     operations: Counter = field(default_factory=Counter)
-    #: By place: where the host would wait for the card; and where CUDA would add values in no fixed order.
+    #: By place: where the host would wait for the GPU; and where CUDA would add values in no fixed order.
     waits: Counter = field(default_factory=Counter)
     unordered_sums: Counter = field(default_factory=Counter)
     #: The streams that have carried a copy from pinned memory.
@@ -36,4 +36,4 @@ class Card:
         self.peak_bytes = max(self.peak_bytes, self.bytes_held)
 
 
-card = Card()
+gpu = Gpu()

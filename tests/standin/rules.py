@@ -62,7 +62,7 @@ def check(operation, args, kwargs):
 
 
 def needs_values(operation, args, kwargs):
-    """Whether the host must see values on the card before it can go on, as for a result whose shape depends on them."""
+    """Whether the host must see values on the GPU before it can go on, as for a result whose shape depends on them."""
     kind = operation.overloadpacket
     if kind in INDEXING:
         fills_mask = kind is not aten.index and args[2].is_cpu

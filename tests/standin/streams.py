@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tests.standin.counters import caller, card
+from tests.standin.counters import caller, gpu
 
 
 class Stream:
@@ -64,9 +64,9 @@ def check_read(storage):
 
 def wait(reason):
     """The host waits for the current stream."""
-    if card.refuses_waits or current().graph:
-        raise RuntimeError(f"{caller()} makes the host wait for the card ({reason})")
-    card.waits[f"{caller()} ({reason})"] += 1
+    if gpu.refuses_waits or current().graph:
+        raise RuntimeError(f"{caller()} makes the host wait for the GPU ({reason})")
+    gpu.waits[f"{caller()} ({reason})"] += 1
     _finished.update(current().clock - _finished)
 
 
@@ -79,7 +79,7 @@ class Graph:
         self.overwritten = []
 
     def replay(self):
-        card.operations["graph"] += 1
+        gpu.operations["graph"] += 1
         with torch.no_grad():
             for operation, args, kwargs, results in self.calls:
                 found = torch.utils._pytree.tree_leaves(operation(*args, **kwargs))

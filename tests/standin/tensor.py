@@ -7,13 +7,13 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.standin import rules, streams
-from tests.standin.counters import caller, card
+from tests.standin.counters import caller, gpu
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
 
 
-class CardTensor(torch.Tensor):
+class GpuTensor(torch.Tensor):
     """Reports cuda:0. Its values are those of the CPU tensor `values_on_host`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -25,8 +25,8 @@ class CardTensor(torch.Tensor):
         storage = values.untyped_storage()
         if not hasattr(storage, "is_counted"):
             storage.is_counted = True
-            card.hold(storage.nbytes())
-            weakref.finalize(storage, card.hold, -storage.nbytes())
+            gpu.hold(storage.nbytes())
+            weakref.finalize(storage, gpu.hold, -storage.nbytes())
         return self
 
     @classmethod
@@ -34,7 +34,7 @@ class CardTensor(torch.Tensor):
         return run(operation, args, kwargs or {})
 
     def __repr__(self):
-        return f"CardTensor({self.values_on_host})"
+        return f"GpuTensor({self.values_on_host})"
 
     def __deepcopy__(self, memo):
         copy = self.detach().clone().requires_grad_(self.requires_grad)
@@ -42,7 +42,7 @@ class CardTensor(torch.Tensor):
         return memo.setdefault(id(self), copy)
 
     def __reduce_ex__(self, protocol):
-        raise RuntimeError(f"{caller()} pickles a tensor on the card, which a process without one could not load")
+        raise RuntimeError(f"{caller()} pickles a tensor on the GPU, which a process without one could not load")
 
     def new_tensor(self, data, dtype=None):
         return torch.tensor(data, dtype=dtype or self.dtype).to(CUDA)
@@ -62,25 +62,25 @@ def pinned(tensor):
     return copy
 
 
-def _note_transfer(source, to_card, non_blocking):
-    """Only a copy from pinned memory to the card leaves the host free."""
-    if to_card:
-        card.bytes_from_host += source.nbytes
-    if to_card and non_blocking and hasattr(source, "is_page_locked") and not streams.current().graph:
-        card.copy_streams.add(streams.current())
+def _note_transfer(source, to_gpu, non_blocking):
+    """Only a copy from pinned memory to the GPU leaves the host free."""
+    if to_gpu:
+        gpu.bytes_from_host += source.nbytes
+    if to_gpu and non_blocking and hasattr(source, "is_page_locked") and not streams.current().graph:
+        gpu.copy_streams.add(streams.current())
     else:
         streams.wait("a copy")
 
 
-def _count(operation, args, kwargs, to_card):
-    if operation is aten._to_copy.default and args[0].is_cuda != to_card:
-        _note_transfer(args[0], to_card, kwargs.get("non_blocking"))
+def _count(operation, args, kwargs, to_gpu):
+    if operation is aten._to_copy.default and args[0].is_cuda != to_gpu:
+        _note_transfer(args[0], to_gpu, kwargs.get("non_blocking"))
     elif operation is aten.copy_.default and args[0].is_cuda != args[1].is_cuda:
         _note_transfer(args[1], args[0].is_cuda, args[2:] and args[2])
     elif rules.needs_values(operation, args, kwargs):
         streams.wait(operation.overloadpacket.__name__)
     if not rules.is_free(operation):
-        card.operations[operation.overloadpacket.__name__] += 1
+        gpu.operations[operation.overloadpacket.__name__] += 1
 
 
 def _written(operation, args, kwargs):
@@ -100,7 +100,7 @@ def _compute(operation, args, kwargs):
     for tensor in rules.tensors_of(args, kwargs):
         streams.check_read(tensor.untyped_storage())
     if rules.sums_unordered(operation, args):
-        card.unordered_sums[caller()] += 1
+        gpu.unordered_sums[caller()] += 1
     written = _written(operation, args, kwargs)
     graph = streams.current().graph
     if graph:
@@ -118,17 +118,17 @@ def _compute(operation, args, kwargs):
 
 def run(operation, args, kwargs):
     rules.check(operation, args, kwargs)
-    to_card = kwargs["device"].type == "cuda" if kwargs.get("device") else True
-    host_args, host_kwargs = tree_map_only(CardTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
-    if to_card and "device" in kwargs:
+    to_gpu = kwargs["device"].type == "cuda" if kwargs.get("device") else True
+    host_args, host_kwargs = tree_map_only(GpuTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
+    if to_gpu and "device" in kwargs:
         host_kwargs["device"] = torch.device("cpu")
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = _compute(operation, host_args, host_kwargs)
-    _count(operation, args, kwargs, to_card)
+    _count(operation, args, kwargs, to_gpu)
     if torch.Tag.inplace_view in operation.tags:
         args[0].values_on_host = result
-        return return_and_correct_aliasing(operation, args, kwargs, CardTensor(result))
+        return return_and_correct_aliasing(operation, args, kwargs, GpuTensor(result))
     written = _written(operation, args, kwargs)
     if len(written) == 1 and isinstance(result, torch.Tensor) and operation._schema.returns[0].alias_info:
         return written[0]
-    return tree_map_only(torch.Tensor, CardTensor, result) if to_card else result
+    return tree_map_only(torch.Tensor, GpuTensor, result) if to_gpu else result

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.standin.counters import card
+from tests.standin.counters import gpu
 
 pytestmark = pytest.mark.standin
 
 
-def on_card(*values):
+def on_gpu(*values):
     return torch.tensor(values).cuda()
 
 
@@ -27,7 +27,7 @@ def on_card(*values):
 )
 def test_it_refuses_what_cuda_refuses(mistake):
     with pytest.raises((RuntimeError, TypeError), match="cuda"):
-        mistake(on_card(0.0, 1.0, 2.0))
+        mistake(on_gpu(0.0, 1.0, 2.0))
 
 
 @pytest.mark.parametrize(
@@ -42,18 +42,18 @@ def test_it_refuses_what_cuda_refuses(mistake):
     ],
 )
 def test_it_counts_operations_and_waits(work, operations, waits):
-    x = on_card(0.0, 1.0, 2.0)
-    card.reset()
+    x = on_gpu(0.0, 1.0, 2.0)
+    gpu.reset()
     work(x)
-    assert (card.operations.total(), card.waits.total()) == (operations, waits)
+    assert (gpu.operations.total(), gpu.waits.total()) == (operations, waits)
 
 
 def test_it_counts_memory_and_sums_in_no_fixed_order():
-    card.reset()
-    before = card.bytes_held
-    torch.zeros(1000, device="cuda").index_add(0, on_card(1, 1), on_card(0.5, 0.5))
-    assert card.bytes_held == before and 8000 <= card.peak_bytes - before < 8100
-    assert card.unordered_sums.total() == 1
+    gpu.reset()
+    before = gpu.bytes_held
+    torch.zeros(1000, device="cuda").index_add(0, on_gpu(1, 1), on_gpu(0.5, 0.5))
+    assert gpu.bytes_held == before and 8000 <= gpu.peak_bytes - before < 8100
+    assert gpu.unordered_sums.total() == 1
 
 
 def test_reading_another_streams_tensor_needs_a_wait():
@@ -67,7 +67,7 @@ def test_reading_another_streams_tensor_needs_a_wait():
 
 
 def test_a_graph_replays_with_new_values_and_old_numbers():
-    x, total, factor = on_card(1.0, 2.0), on_card(0.0, 0.0), 2
+    x, total, factor = on_gpu(1.0, 2.0), on_gpu(0.0, 0.0), 2
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
         total += x * factor

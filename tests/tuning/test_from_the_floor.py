@@ -18,7 +18,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import Examples, PaddedTasks, Task
 from distgp.tuning.chunks import ChunkTuner
-from distgp.tuning.methods.head import PROTOTYPE_TEMPERATURE, held_out_loss
+from distgp.tuning.methods.descent import PROTOTYPE_TEMPERATURE, held_out_loss
 from distgp.tuning.methods.input_prompt import stack_params
 from distgp.tuning.spec import TunerSpec
 from tests.graphs import awkward_graph

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 import distgp
 from distgp.errors import InputError
-from distgp.nn.config import EncoderConfig
 from distgp.nn.encoder import Encoder
+from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store

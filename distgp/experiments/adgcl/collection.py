@@ -13,7 +13,7 @@ from distgp.config import Config
 from distgp.errors import InputError
 from distgp.experiments.context import ExperimentContext, tune_and_score, tuner_options
 from distgp.nn.model import Model
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph

@@ -18,7 +18,7 @@ from distgp.experiments.adgcl.collection import Collection, ProtocolSettings, Sp
 from distgp.experiments.adgcl.probes import linear_svm
 from distgp.experiments.adgcl.training import PretrainOptions, new_trainer, pretrain_spec, train
 from distgp.experiments.context import ExperimentContext, Rows
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.pretraining.objectives.adgcl import AdGcl, AdGclBatch
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import keys

@@ -15,12 +15,11 @@ from distgp.config import Config
 from distgp.experiments.all_in_one.specs import floor_spec, with_method
 from distgp.experiments.context import ExperimentContext, Rows
 from distgp.io.tensors import Tensors
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
 from distgp.tasks.task import Examples, PaddedTasks, Task
-from distgp.tuning.methods.descent import optimise
-from distgp.tuning.methods.head import HEAD_PARAMS
+from distgp.tuning.methods.descent import HEAD_PARAMS, optimise
 from distgp.tuning.methods.input_prompt import MINIBATCH_NODES, InputPrompt, stack_params
 from distgp.tuning.spec import TunerSpec
 

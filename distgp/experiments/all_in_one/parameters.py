@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from distgp.config import Config
 from distgp.experiments.all_in_one.specs import floor_spec, with_method
 from distgp.experiments.context import ExperimentContext, Rows
-from distgp.tuning.methods.head import HEAD_PARAMS
+from distgp.tuning.methods.descent import HEAD_PARAMS
 from distgp.tuning.methods.input_prompt import InputPrompt
 
 

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from distgp.nn.encoder import Encoder
-from distgp.ops.sparse import pool
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, Phase
+from distgp.ops.products import pool
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, Phase
 from distgp.pretraining.objectives.contrast import (
     Projection,
     contrast_from_floor,
@@ -18,7 +18,6 @@ from distgp.pretraining.objectives.contrast import (
     projection,
     symmetric_loss,
 )
-from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.sampling.graph import Graph

@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from distgp.nn.features import unit
-from distgp.pretraining.objectives.base import CHANCE, Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Draw, items_of, keys_of
+from distgp.pretraining.objectives.base import CHANCE, Draw, Objective, ObjectiveConfig, items_of, keys_of
 from distgp.sampling import keys
-from distgp.sampling.base import EdgeFilter
 from distgp.sampling.batches import TreeBatch, to_device
 from distgp.sampling.graph import Graph
-from distgp.sampling.negatives import draw_linked
-from distgp.sampling.sampler import Sampler
+from distgp.sampling.sampler import Sampler, draw_linked
+from distgp.sampling.trees import EdgeFilter
 
 
 class AutoConfig(ObjectiveConfig):

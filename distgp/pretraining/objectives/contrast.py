@@ -6,12 +6,10 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from distgp.nn.features import unit
-from distgp.nn.readout import Normaliser
-from distgp.ops.sparse import pool
+from distgp.nn.features import Normaliser, unit
+from distgp.ops.products import pool
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import GRAPH_LOSS_SCALE, Objective, ObjectiveConfig, starting_as_floor
-from distgp.pretraining.schedule import Draw
+from distgp.pretraining.objectives.base import GRAPH_LOSS_SCALE, Draw, Objective, ObjectiveConfig, starting_as_floor
 from distgp.sampling.batches import GraphBatch
 from distgp.sampling.sampler import Sampler
 

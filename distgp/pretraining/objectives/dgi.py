@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Draw, items_of, keys_of
-from distgp.sampling.base import TreeSamplerOutput
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, items_of, keys_of
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.sampler import Sampler
+from distgp.sampling.trees import TreeSamplerOutput
 
 #: In each step the corrupted nodes share the features of so many nodes. The first layer then reads and multiplies only
 #: those rows, and the corrupted view costs a fraction of the real one.

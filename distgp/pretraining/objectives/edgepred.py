@@ -7,13 +7,11 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Draw
-from distgp.sampling.base import EdgeFilter
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.graph import Graph
-from distgp.sampling.negatives import draw_linked, draw_unlinked
-from distgp.sampling.sampler import Sampler
+from distgp.sampling.sampler import Sampler, draw_linked, draw_unlinked
+from distgp.sampling.trees import EdgeFilter
 
 
 def draw_triplets(graph: Graph, draw: Draw) -> Tensor:

@@ -11,14 +11,12 @@ from torch.nn.functional import cosine_similarity, softplus
 
 from distgp.nn.features import unit
 from distgp.nn.quantiser import Quantiser, perplexity, sum_by_code, usage
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, starting_as_floor
-from distgp.pretraining.schedule import Draw
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, starting_as_floor
 from distgp.sampling import keys
-from distgp.sampling.base import EdgeFilter
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.graph import Graph
-from distgp.sampling.negatives import draw_unlinked
-from distgp.sampling.sampler import Sampler
+from distgp.sampling.sampler import Sampler, draw_unlinked
+from distgp.sampling.trees import EdgeFilter
 
 #: Of the running sums that are the codes under the "ema" rule.
 CODE_DECAY = 0.8

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from distgp.pretraining.objectives.base import Draw
 from distgp.pretraining.objectives.contrast import (
     ContrastConfig,
     GraphContrast,
@@ -15,7 +16,6 @@ from distgp.pretraining.objectives.contrast import (
     graph_ids,
     row_loss,
 )
-from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern
 from distgp.sampling.sampler import Sampler

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from distgp.nn.encoder import ENCODERS
 from distgp.nn.features import unit
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig
-from distgp.pretraining.schedule import Draw
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, SparsityPattern, TreeBatch
 from distgp.sampling.sampler import Sampler

@@ -7,10 +7,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, softplus
 
-from distgp.ops.sparse import aggregate
-from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, starting_as_floor
+from distgp.ops.products import aggregate
+from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, starting_as_floor
 from distgp.pretraining.objectives.edgepred import draw_triplets
-from distgp.pretraining.schedule import Draw
 from distgp.sampling.batches import SparsityPattern, TreeBatch
 from distgp.sampling.sampler import Sampler
 

@@ -4,8 +4,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from distgp.pretraining.objectives.base import Draw
 from distgp.pretraining.objectives.contrast import ContrastConfig, GraphContrast, draw_graphs, row_loss
-from distgp.pretraining.schedule import Draw
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.sampling.sampler import Sampler

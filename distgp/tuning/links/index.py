@@ -21,7 +21,7 @@ from scipy.sparse import csr_array, eye_array
 
 from distgp.formats.manifest import TableName
 from distgp.ops import csr
-from distgp.ops.sparse import edge_dot
+from distgp.ops.products import edge_dot
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.store import cache

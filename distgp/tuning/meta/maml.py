@@ -21,7 +21,7 @@ from distgp.sampling.batches import to_device
 from distgp.tasks.episodes import Episodes, Kind, level_of
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import PicklesFieldsOnly
-from distgp.tuning.methods.head import apply_head, with_prototypes
+from distgp.tuning.methods.descent import apply_head, with_prototypes
 from distgp.tuning.methods.input_prompt import InputPrompt
 from distgp.tuning.spec import TunerSpec
 

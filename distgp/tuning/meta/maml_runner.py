@@ -27,7 +27,7 @@ from distgp.tuning.blinding import Pretraining, blinded
 from distgp.tuning.evaluation.leakage import read_labels
 from distgp.tuning.meta.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
-from distgp.tuning.methods.head import HEAD_PARAMS
+from distgp.tuning.methods.descent import HEAD_PARAMS
 from distgp.tuning.options import meta_options
 from distgp.tuning.scores import aligned, start_rows
 from distgp.tuning.spec import GPU_SHARE, TunerSpec

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors
 from distgp.nn.encoder import Encoder
-from distgp.nn.readout import UNCHANGED, Normaliser
-from distgp.ops.sparse import pool
+from distgp.nn.features import UNCHANGED, Normaliser
+from distgp.ops.products import pool
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt, Tuner, join_ends, probabilities

@@ -13,11 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors, under
 from distgp.nn.encoder import Encoder
-from distgp.nn.features import unit
+from distgp.nn.features import UNCHANGED, Normaliser, unit
 from distgp.nn.inference import embed
 from distgp.nn.quantiser import Quantiser, fit_quantiser, refit_quantiser
-from distgp.nn.readout import UNCHANGED, Normaliser
-from distgp.ops.sparse import pool
+from distgp.ops.products import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Examples, Task

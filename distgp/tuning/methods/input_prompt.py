@@ -17,12 +17,10 @@ from distgp.nn.optim import adamw, minimise
 from distgp.nn.prompted import PromptedGraphs
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, to_device
-from distgp.sampling.induced import SubgraphConfig
-from distgp.sampling.item_graphs import ItemGraphs, repeated
+from distgp.sampling.induced import ItemGraphs, SubgraphConfig, repeated
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, join_ends, probabilities, stack
-from distgp.tuning.methods.descent import BestStep, PerTask
-from distgp.tuning.methods.head import HEAD_PARAMS, Head, apply_head, held_out_loss
+from distgp.tuning.methods.descent import HEAD_PARAMS, BestStep, Head, PerTask, apply_head, held_out_loss
 
 #: Nodes that go through the encoder at once. A chunk with more holds the activations of only this many.
 MINIBATCH_NODES = 1 << 17

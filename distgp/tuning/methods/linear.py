@@ -10,8 +10,7 @@ from torch import Tensor
 from distgp.io.tensors import Tensors
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
-from distgp.tuning.methods.descent import PerTask, optimise, validation_score
-from distgp.tuning.methods.head import apply_head, default_penalty
+from distgp.tuning.methods.descent import PerTask, apply_head, default_penalty, optimise, validation_score
 
 
 class LinearConfig(TunerConfig):

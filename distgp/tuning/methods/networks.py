@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distgp.nn.optim import adamw, minimise
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, TreeBatch
-from distgp.sampling.item_trees import item_trees
+from distgp.sampling.trees import item_trees
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, TunerConfig, TunerContext
 

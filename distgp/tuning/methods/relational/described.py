@@ -10,7 +10,7 @@ from torch import Tensor
 from distgp.formats.manifest import Level, edge_types
 from distgp.nn.relational import RelationalEncoder
 from distgp.representation.summaries import NEAR_LINKS, Segment, Summariser, Summary
-from distgp.sampling.paths import Path
+from distgp.sampling.relational import Path
 from distgp.tasks.times import has_times
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from distgp.formats.manifest import Level
 from distgp.nn.relational import KindEncoder
 from distgp.representation.summaries import Segment, step_discounts
-from distgp.sampling.paths import hops
+from distgp.sampling.relational import hops
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.screened import ScreenedRidge, ScreenedTrees

@@ -15,7 +15,7 @@ from distgp.nn.smoothness import shared_directions, trust_in_peers
 from distgp.ops.derived import MappedRows
 from distgp.ops.pagerank import PropagatedRows
 from distgp.representation.summaries import Summariser
-from distgp.sampling.paths import hops, paths_from
+from distgp.sampling.relational import hops, paths_from
 from distgp.store.feature_store import FeatureStore
 from distgp.store.reader import NodeTypeIndex
 from distgp.tuning.methods.auto.views.base import View

@@ -15,7 +15,7 @@ from torch import Tensor
 from distgp.errors import TaskError
 from distgp.formats.manifest import trained_node_types
 from distgp.io.tensors import Tensors, prefixed, under
-from distgp.sampling.moments import draw_nodes
+from distgp.sampling.relational import draw_nodes
 from distgp.store.cache import release_pages
 from distgp.store.reader import NodeTypeIndex
 from distgp.tasks.task import Examples, Task

@@ -10,7 +10,7 @@ from torch import Tensor
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.features import unit
 from distgp.representation.summaries import Segment
-from distgp.sampling.paths import hops
+from distgp.sampling.relational import hops
 from distgp.tasks.task import Task, target_rows
 from distgp.tuning.base import Prompt, TunerConfig
 from distgp.tuning.methods.floor import TEMPERATURE, FloorConfig

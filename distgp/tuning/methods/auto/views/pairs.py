@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distgp.sampling import keys
-from distgp.sampling.negatives import draw_linked
+from distgp.sampling.sampler import draw_linked
 from distgp.tuning.methods.auto.views.base import View
 from distgp.tuning.methods.auto.views.linear import LinearView
 from distgp.tuning.methods.auto.views.nodes import NodeViews

@@ -1,4 +1,4 @@
-"""The checks of test_cards.py that need a Ray instance with 8 CPUs and 4 logical GPUs."""
+"""The checks of test_gpus.py that need a Ray instance with 8 CPUs and 4 logical GPUs."""
 
 import os
 import signal
@@ -30,23 +30,23 @@ def fan_out(executor):
     return place(), set(executor.map(place, None, range(12)))
 
 
-def on_cards(workers):
+def on_gpus(workers):
     return Session(StageSettings(address="auto", device="cuda", workers=workers), gpus=0.25)
 
 
 def check_workers_spread_and_stay(folder):
-    with on_cards(8) as session:
+    with on_gpus(8) as session:
         places = {one for _ in range(3) for one in session.executor.map(place, None, range(24))}
         assert len(dict(places)) == len(places) == 8, places
-        assert sorted(Counter(card for _, card in places).items()) == [(card, 2) for card in "0123"], places
-        assert session.executor.card_share == 0.5
+        assert sorted(Counter(gpu for _, gpu in places).items()) == [(gpu, 2) for gpu in "0123"], places
+        assert session.executor.gpu_share == 0.5
     processes = [psutil.Process(pid) for pid, _ in places if psutil.pid_exists(pid)]
     assert not psutil.wait_procs(processes, timeout=30)[1]
 
-    with on_cards(6) as session:
+    with on_gpus(6) as session:
         executor = session.executor
         own, others = executor.once(fan_out, executor)
-        assert sorted(card for _, card in {own, *others}) == list("0123")
+        assert sorted(gpu for _, gpu in {own, *others}) == list("0123")
         assert list(executor.map(die_once, folder / "died", range(20))) == list(range(20))
 
 

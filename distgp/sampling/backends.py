@@ -1,11 +1,15 @@
-"""The graph store over arrays that this process can address."""
+"""The ways to sample from a CSR, and which of the native libraries behind them are installed."""
+
+import importlib
+from functools import cache
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from distgp.sampling import backends
-from distgp.sampling.backends import keyed, pyg_lib
+from distgp.errors import InputError
+from distgp.sampling import keys
 from distgp.store.decode import CsrArrays
 from distgp.store.graph_store import (
     ALL,
@@ -14,12 +18,76 @@ from distgp.store.graph_store import (
     Neighbours,
     PaddedNeighbours,
     check_ids,
+    concat_ranges,
     select_optional,
     to_ptr,
 )
 
 #: Above this fan-out, padding would cost a GPU more than waiting does.
 MAX_PADDED_FANOUT = 32
+
+
+@cache
+def optional_import(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError):  # OSError: a native library built for another torch
+        return None
+
+
+def kernels(tensor: Tensor) -> ModuleType | None:
+    """The Numba kernels, if they can work on `tensor`."""
+    return optional_import("distgp.sampling.numba_kernels") if tensor.is_cpu else None
+
+
+def has_pyg_lib() -> bool:
+    return optional_import("pyg_lib") is not None and hasattr(torch.ops.pyg, "dist_neighbor_sample")
+
+
+def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: keys.Key) -> Tensor:
+    """[..., fanout] positions within each node's row, by Floyd's algorithm. Ignore slots past the degree."""
+    slots = torch.arange(fanout, device=nodes.device)
+    last = (degrees[..., None] - fanout).clamp(min=0) + slots
+    chosen = keys.bits(key, nodes[..., None], slots) % (last + 1)
+    for slot in range(1, fanout):
+        taken = (chosen[..., :slot] == chosen[..., slot, None]).any(-1)
+        chosen[..., slot] = torch.where(taken, last[..., slot], chosen[..., slot])
+    return torch.where(degrees[..., None] > fanout, chosen, slots)
+
+
+def pick_keyed(starts: Tensor, degrees: Tensor, nodes: Tensor, fanout: int, key: int) -> Tensor:
+    """The positions of up to `fanout` edges of each node, whose rows begin at `starts`, row after row."""
+    counts = degrees.clamp(max=fanout)
+    ptr = to_ptr(counts)
+    if compiled := kernels(nodes):
+        arrays = (tensor.contiguous().numpy() for tensor in (starts, degrees, nodes.long(), ptr))
+        return torch.from_numpy(compiled.pick_edges(*arrays, key))
+    edges = concat_ranges(starts, counts)
+    crowded = (degrees > fanout).nonzero().flatten()
+    if len(crowded):
+        places = ptr[crowded, None] + torch.arange(fanout, device=nodes.device)
+        edges[places] = starts[crowded, None] + pick_slots(degrees[crowded], nodes[crowded], fanout, key)
+    return edges
+
+
+def pick_with_pyg_lib(starts: Tensor, degrees: Tensor, col: Tensor, fanout: int, key: int) -> Tensor:
+    """The positions in `col` of up to `fanout` edges of each row, row after row.
+
+    pyg-lib's one-hop sampler waits for memory at each row and edge of a large CSR. So it is given these rows alone,
+    laid end to end, and its picks are moved back. The columns that it reports are ignored.
+    """
+    if not has_pyg_lib():
+        raise InputError(
+            "This run samples with pyg-lib, which this host lacks. `distgp doctor` shows how to install it; "
+            "or start again with --overwrite --set sampler=keyed."
+        )
+    ptr = to_ptr(degrees)
+    if ptr[-1] > len(col):  # rows repeat. Zeros that are only read take no memory.
+        col = torch.from_numpy(np.zeros(int(ptr[-1]), np.int64))
+    rows = torch.arange(len(degrees), dtype=col.dtype)
+    with keys.seeded(key):
+        _, edges, _ = torch.ops.pyg.dist_neighbor_sample(ptr.to(col.dtype), col, rows, fanout)
+    return (starts - ptr[:-1]).repeat_interleave(degrees.clamp(max=fanout), output_size=len(edges)).add_(edges)
 
 
 class CsrGraphStore(GraphStore):
@@ -56,9 +124,9 @@ class CsrGraphStore(GraphStore):
         fanout = len(self.col) if hop.fanout == ALL else min(hop.fanout, len(self.col))
         starts = self.ptr.index_select(0, rows).long()
         if hop.backend == "pyg-lib" and rows.is_cpu and len(rows) and 0 < fanout < len(self.col):
-            edges = pyg_lib.pick_edges(starts, degrees, self.col, fanout, hop.key)
+            edges = pick_with_pyg_lib(starts, degrees, self.col, fanout, hop.key)
         else:
-            edges = keyed.pick_edges(starts, degrees, hop.nodes, fanout, hop.key)
+            edges = pick_keyed(starts, degrees, hop.nodes, fanout, hop.key)
         return self._with_values(to_ptr(degrees.clamp(max=fanout)), self.col.index_select(0, edges), edges)
 
     def span(self, start: int, stop: int) -> Neighbours:
@@ -68,7 +136,7 @@ class CsrGraphStore(GraphStore):
 
     def padded(self, nodes: Tensor, fanout: int, key: int | Tensor) -> PaddedNeighbours:
         degrees = self.degree[nodes].long()
-        slots = keyed.pick_slots(degrees, nodes, fanout, key)
+        slots = pick_slots(degrees, nodes, fanout, key)
         real = slots < degrees[..., None]
         edges = (self.ptr[nodes][..., None] + slots) * real
         return PaddedNeighbours(self.col[edges].long(), real, *self._values(edges))
@@ -87,7 +155,7 @@ class CsrGraphStore(GraphStore):
         return has_neighbours & (self.col[low.clamp(max=len(self.col) - 1)] == src)
 
     def induce(self, nodes: Tensor, groups: Tensor) -> Neighbours:
-        compiled = backends.kernels(nodes)
+        compiled = kernels(nodes)
         if not compiled:
             return super().induce(nodes, groups)
         arrays = (tensor.numpy() for tensor in (self.ptr, self.col, self._rows(nodes), groups.contiguous()))

@@ -10,12 +10,11 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.nn import MessagePassing
 
 from distgp.errors import InputError
-from distgp.nn.config import EncoderConfig
-from distgp.nn.layers.convolutions import Layer
-from distgp.ops.sparse import is_loop
+from distgp.nn.layers import EncoderConfig, Layer
+from distgp.ops.products import is_loop
 from distgp.sampling import backends, keys
 from distgp.sampling.batches import Block
-from distgp.sampling.neighbour_sampling import number_nodes
+from distgp.sampling.trees import number_nodes
 
 
 class PygLayer(Layer):

@@ -1,13 +1,14 @@
-"""The batches of a training run, from one store or several."""
+"""How long and how fast a run trains, and which items each step takes."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from distgp.pretraining.objectives.base import Draw, Objective
 from distgp.sampling import keys
 from distgp.sampling.sampler import Sampler
 
@@ -16,32 +17,15 @@ WINDOW_STEPS = 32
 WINDOW_EDGES = 1 << 22
 
 
-class Turn(NamedTuple):
-    step: int
-    #: How many earlier steps drew from the same sampler.
-    turn: int
-
-
 class Loader:
-    """Each step draws from one of the samplers, chosen at random in proportion to `weights`.
+    """One worker's batches. Each step draws from one sampler, chosen at random in proportion to `weights`."""
 
-    `sample(sampler, turns)` gives a batch for each turn, of about `batch_size` roots.
-    """
-
-    def __init__(
-        self,
-        sample: Callable[[Sampler, Sequence[Turn]], Iterator[Any]],
-        samplers: Sequence[Sampler],
-        weights: Sequence[float],
-        steps: int,
-        batch_size: int,
-        seed: int,
-    ) -> None:
-        self._batch_size = batch_size
+    def __init__(self, objective: Objective, samplers: Sequence[Sampler], weights: Sequence[float], seed: int) -> None:
         self.samplers = samplers
-        self._sample = sample
+        self._objective = objective
+        self._seed = seed
         bounds = torch.tensor(weights, dtype=torch.float64).cumsum(0) / sum(weights)
-        noise = keys.uniform(keys.subkey(seed, "store"), torch.arange(steps)).double()
+        noise = keys.uniform(keys.subkey(seed, "store"), torch.arange(objective.schedule.steps)).double()
         #: For each step, the number of its sampler; and for each sampler, its steps.
         self._sources = torch.searchsorted(bounds[:-1], noise, right=True)
         self._steps = [(self._sources == source).nonzero().flatten() for source in range(len(samplers))]
@@ -51,7 +35,14 @@ class Loader:
         """The batches of some steps that follow each other at one sampler."""
         sampler = self.samplers[source]
         first_turn = int(torch.searchsorted(self._steps[source], steps[0]))
-        for batch in self._sample(sampler, [Turn(step, turn) for turn, step in enumerate(steps, first_turn)]):
+        objective = self._objective
+        size = objective.schedule.batch_size
+        draws = [Draw(self._seed, step, size, objective.world, turn) for turn, step in enumerate(steps, first_turn)]
+        if sampler.is_padded:
+            batches = objective.sample_steps(sampler, draws)
+        else:
+            batches = (objective.sample(sampler, draw) for draw in draws)
+        for batch in batches:
             yield sampler.deliver(batch)
 
     def batch(self, step: int) -> Any:
@@ -62,7 +53,8 @@ class Loader:
         sampler = self.samplers[source]
         if not sampler.is_padded:
             return sampler.graph.stream((partial(self.batch, step) for step in steps), sampler.device)
-        size = max(1, min(WINDOW_STEPS, WINDOW_EDGES // (self._batch_size * math.prod(sampler.fanout))))
+        own_roots = math.ceil(self._objective.schedule.batch_size / self._objective.world.size)
+        size = max(1, min(WINDOW_STEPS, WINDOW_EDGES // (own_roots * math.prod(sampler.fanout))))
         windows = (steps[first : first + size] for first in range(0, len(steps), size))
         return (batch for window in windows for batch in self._window(source, window))
 

@@ -1,4 +1,4 @@
-"""The batch that grows with the cards, and the gradients' buckets. tests/standin counts what a step asks of a card."""
+"""The batch that grows with the GPUs, and the gradients' buckets. tests/standin counts what a step asks of a GPU."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import distgp
 from distgp.nn import optim
 from distgp.nn.model import Model
-from distgp.pretraining import gradients
+from distgp.pretraining import collectives
 from distgp.pretraining.collectives import World
 from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import LocalGraph
@@ -18,7 +18,7 @@ from tests.trainers import stopped_after
 
 
 @pytest.mark.parametrize(
-    ("given", "cards", "nodes", "expected"),
+    ("given", "gpus", "nodes", "expected"),
     [
         ({}, 1, 10**6, (256, 300, 0.002, None)),
         ({}, 4, 10**6, (1024, 75, 0.004, 256)),
@@ -28,15 +28,15 @@ from tests.trainers import stopped_after
         ({"batch_size": 256}, 4, 10**6, (256, 300, 0.002, None)),
     ],
 )
-def test_what_is_not_named_follows_the_cards(small_store, given, cards, nodes, expected):
+def test_what_is_not_named_follows_the_gpus(small_store, given, gpus, nodes, expected):
     graph = LocalGraph(Store.open(small_store))
     graph.nodes = nodes
     spec = PretrainSpec.resolve("auto", given, graphs=[graph])
-    grown = spec.grown(spec.growth(cards, [graph])).flat()
+    grown = spec.grown(spec.growth(gpus, [graph])).flat()
     assert tuple(grown[name] for name in ("batch_size", "steps", "lr", "group_size")) == expected
 
 
-def test_a_run_resumed_on_fewer_cards_keeps_its_batch(small_store, tmp_path):
+def test_a_run_resumed_on_fewer_gpus_keeps_its_batch(small_store, tmp_path):
     def pretrain(name):
         return Model.load(distgp.pretrain(small_store, out=tmp_path / name, steps=4, hidden=8, structure="off"))
 
@@ -60,12 +60,12 @@ def test_buckets_leave_in_one_order_and_as_early_as_they_can(monkeypatch, overla
 
     sent = []
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
-    monkeypatch.setattr(gradients, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(collectives, "BUCKET_BYTES", 1)
     weights = [torch.ones(size, requires_grad=True) for size in (1, 3, 4)]
     loss = torch.tensor(1.0)
     for number, weight in enumerate(weights):
         loss = loss if number == unused else loss * weight.mean()
-    total = gradients.GradientSum(World(0, 2), optim.adamw(weights, 1))
+    total = collectives.GradientSum(World(0, 2), optim.adamw(weights, 1))
     total.backward(loss, overlap)
     assert len(sent) == early
     assert total.send(loss)() == 2 and sent == [4, 3, 1 + 1]

@@ -1,1 +1,0 @@
-"""What an encoder is stacked from: message-passing layers, and batch normalisation."""
