@@ -126,14 +126,63 @@ class Registry(Generic[T]):
 
 
 class MethodDefaults:
-    """A method's measured defaults, and named sets of settings that replace them, such as its paper's."""
+    """What `resolve_settings` needs of a pretraining or tuning method, whose `Config` class holds its defaults."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    Config: ClassVar[type[Any]]
+    #: For a method that starts as the floor by default: the values of its `Config` that switch this off.
+    PLAIN: ClassVar[Mapping[str, Any]] = {}
+    #: Named sets of settings, such as those of the method's paper. Each builds on `PLAIN`.
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    #: For a setting, the values that others default to once the user names it.
+    IMPLIED: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    #: Pairs of settings that say one thing in two ways. Setting the first drops any earlier value of the second.
+    ALTERNATIVES: ClassVar[Sequence[tuple[str, str]]] = ()
 
     @classmethod
     def preset(cls, name: str | None, place: str) -> Mapping[str, Any]:
+        """Return the settings of the preset `name`, or none if that is None."""
         if name is not None and name not in cls.PRESETS:
             known = did_you_mean(name, cls.PRESETS) if cls.PRESETS else "It has none."
             raise InputError(f'{place}: this method has no preset "{name}". {known}')
         return {} if name is None else cls.PRESETS[name]
+
+
+def resolve_settings(
+    method: type[MethodDefaults],
+    given: Mapping[str, Any],
+    place: str,
+    others: Sequence[type[Config]] = (),
+    *,
+    as_floor: bool = True,
+    defaults: Sequence[Mapping[str, Any]] = (),
+    start: Mapping[str, Any] | None = None,
+    also: Iterable[str] = (),
+) -> list[Any]:
+    """Resolve and validate the settings of one run of `pretrain`, `tune` or `meta`.
+
+    Later values win, in this order: the defaults of the classes, `defaults`, the start's, the preset's, the user's.
+
+    Args:
+        method: The pretraining or tuning method.
+        given: The user's settings. Under the key "preset" they may name one of the method's.
+        place: What an error calls these settings, such as the verb.
+        others: The classes of the verb's other settings. A key belongs to the first class that has such a field.
+        as_floor: If false, or under a preset, the method's `PLAIN` values replace the defaults of its class.
+        defaults: Layers of defaults that no class can show, because they depend on the method or on the data.
+        start: The options with which the start of `tune --start` was learned.
+        also: Further keys to suggest in place of a mistyped one.
+
+    Returns:
+        An instance of the method's `Config`, followed by one of each of `others`.
+    """
+    given = dict(given)
+    preset = method.preset(given.pop("preset", None), place)
+    plain = {} if as_floor and not preset else method.PLAIN
+    implied = [layer for name, layer in method.IMPLIED.items() if name in given]
+    values: dict[str, Any] = {}
+    for layer in (plain, *defaults, start or {}, preset, *implied, given):
+        dropped = {second for first, second in method.ALTERNATIVES if first in layer}
+        values = {name: value for name, value in values.items() if name not in dropped} | dict(layer)
+    configs = (method.Config, *others)
+    shares = split_options(values, configs, place, also)
+    return [config.parse(share, place) for config, share in zip(configs, shares, strict=True)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distgp.config import did_you_mean
+from distgp.config import did_you_mean, resolve_settings
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.io.location import Location
@@ -45,12 +45,8 @@ def check_pretrain(method: str, options: dict[str, Any]) -> dict[str, Any]:
 
 def tuner_options(method: str, options: Mapping[str, Any], place: str = "experiment.tune") -> dict[str, Any]:
     """The options, checked, over the preset that they name or else over the method's defaults."""
-    kind = TUNERS[method]
-    given = dict(options)
-    preset = kind.preset(given.pop("preset", None), place)
-    return kind.Config.parse({**kind.DEFAULTS, **(preset or kind.FLOOR_DEFAULTS), **given}, place).model_dump(
-        mode="json"
-    )
+    (own,) = resolve_settings(TUNERS[method], options, place)
+    return own.model_dump(mode="json")
 
 
 def tune_and_score(spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[dict[str, float]]:

@@ -9,13 +9,20 @@ from pydantic import Field
 
 from distgp.config import Config
 from distgp.formats.manifest import FeatureSpace, Label, Level
-from distgp.formats.records import StoreReference
+from distgp.formats.records import StoreReference, with_added_options
 from distgp.io.document import Document, Fingerprint
 
 STATE = "state.safetensors"
 #: In a folder of prompts: the edges that its tasks do not see, and what its items are recognised by in a new export.
 HIDDEN = "hidden.safetensors"
 IDENTITIES = "identities.safetensors"
+#: By method: the options that were added after format version 1, with the values that prompts without them had.
+ADDED_TUNING_OPTIONS: dict[str, dict[str, Any]] = {
+    "all-in-one": {"neutral_start": False, "normalise": False, "prototypes": False},
+    "gft": {"normalise": False, "prototype_start": False},
+    "graphprompt": {"normalise": False},
+    "linear": {"normalise": False},
+}
 
 
 class TaskRecord(Config):
@@ -144,6 +151,10 @@ class PromptsRecord(Document):
     #: None unless the labels came from a table, and in version 1.
     reading: LabelReading | None = None
 
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        return with_added_options(content, ADDED_TUNING_OPTIONS)
+
     def file_named(self, name: str) -> str | None:
         """Return the listed file of this name, if there is one. An update that replaces it puts a number in front."""
         return next((listed for listed in self.files if listed.endswith(name)), None)
@@ -170,3 +181,7 @@ class StartRecord(Document):
     features: FeatureSpace | None = None
     schedule: dict[str, Any] = Field(default_factory=dict)
     summary: dict[str, Spread] = Field(default_factory=dict)
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        return with_added_options(content, ADDED_TUNING_OPTIONS)

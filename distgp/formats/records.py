@@ -13,6 +13,22 @@ from distgp.io.document import Document, Fingerprint
 Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
 
 
+#: By method: the options that were added after format version 1, with the values that a model without them had.
+ADDED_PRETRAINING_OPTIONS: dict[str, dict[str, Any]] = {
+    "adgcl": {"drop_target": 0.0, "drop_neighbours": False, "projection": "mlp"},
+    "gft": {"project": True},
+    "graphcl": {"projection": "mlp"},
+}
+
+
+def with_added_options(content: dict[str, Any], added: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return a record's content with the `added` options of its method filled in where it lacks them."""
+    options = content.get("options")
+    if not isinstance(options, dict):  # damaged, which validation will report
+        return content
+    return content | {"options": added.get(str(content.get("method")), {}) | options}
+
+
 class StoreReference(Config):
     path: str
     #: The same store as seen from the folder that holds this record, for when both are moved together.
@@ -56,6 +72,10 @@ class ModelRecord(Document):
     layout: Fingerprint | None = None
     #: On a timed store: the time of the latest rows that it may have seen.
     until: int | None = None
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        return with_added_options(content, ADDED_PRETRAINING_OPTIONS)
 
     @property
     def edge_width(self) -> int:

@@ -11,10 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from distgp.config import split_options
+from distgp.config import resolve_settings
 from distgp.errors import InputError
 from distgp.formats.manifest import Manifest, edge_types, trained_node_types
-from distgp.formats.records import ModelRecord
 from distgp.io.tensors import prefixed, under
 from distgp.nn.encoder import Encoder
 from distgp.nn.layers import EncoderConfig
@@ -33,7 +32,7 @@ from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings
 from distgp.tables.times import read_time
 
-DEFAULTS = {"hidden": 64, "batch_size": 256, "lr": 2e-3, "steps": 300, "decay": "cosine", "weight_decay": 0.05}
+DEFAULT_HIDDEN = 64
 #: Naming one of these asks for an encoder of plain graphs, which ignores kinds and times.
 PLAIN_SETTINGS = ("encoder", "fanout")
 #: Only an encoder of plain graphs has these settings, at least with values other than the ones given here.
@@ -110,6 +109,7 @@ class Relational(Objective[RelationalConfig]):
     """From an embedding, one linear head forecasts a node's links, and another restores the paths that were hidden."""
 
     Config = RelationalConfig
+    DEFAULTS = {"batch_size": 256, "lr": 2e-3, "steps": 300, "decay": "cosine", "weight_decay": 0.05}
 
     def build(self) -> None:
         encoder = cast(RelationalEncoder, self.encoder)
@@ -155,24 +155,24 @@ class RelationalSpec(PretrainSpec):
 
     @staticmethod
     def for_store(given: dict[str, Any], seed: int, until: int) -> "RelationalSpec":
-        values = DEFAULTS | given
+        values = dict(given)
         for name, neutral in UNSUPPORTED.items():
             if values.pop(name, neutral) != neutral:
                 raise InputError(
                     f'pretrain: "{name}" does not apply to the encoder of linked tables and timed graphs. Leave it '
                     "out; or to ignore this store's kinds and times, also pass --encoder gcn."
                 )
-        encoder = EncoderConfig.parse({"encoder": "relational", "hidden": values.pop("hidden")}, "pretrain")
+        encoder = EncoderConfig.parse(
+            {"encoder": "relational", "hidden": values.pop("hidden", DEFAULT_HIDDEN)}, "pretrain"
+        )
         inputs = InputConfig.parse({"sampler": values.pop("sampler", "auto")}, "pretrain")
-        configs = (RelationalConfig, Schedule, StructureConfig)
-        own, schedule, structure = split_options(values, configs, "pretrain", PretrainSettings.names())
-        width = StructureConfig.parse(structure, "pretrain").structure
-        options = RelationalConfig.parse(own, "pretrain")
-        plan = Schedule.parse(schedule, "pretrain")
+        others = (Schedule, StructureConfig)
+        options, plan, structure = resolve_settings(
+            Relational, values, "pretrain", others, defaults=[Relational.DEFAULTS], also=PretrainSettings.names()
+        )
         if plan.epochs and "steps" not in given:
             plan = plan.model_copy(update={"steps": math.ceil(plan.epochs * options.examples / plan.batch_size)})
-        parts = (options, plan, encoder, inputs)
-        return RelationalSpec("auto", *parts, seed, None if width == "off" else width, frozenset(given), until)
+        return RelationalSpec("auto", options, plan, encoder, inputs, seed, structure.width, frozenset(given), until)
 
     def flat(self) -> dict[str, Any]:
         return super().flat() | {"until": self.until}
@@ -190,16 +190,13 @@ class RelationalSpec(PretrainSpec):
         for kind in range(len(encoder.kinds)):
             table = summariser.table(kind, *_moments(summariser, kind, self.until, STATISTICS, 0))
             encoder.of_kind(kind).fit_columns(torch.from_numpy(table), step_discounts(summariser.segments(kind)))
-        record = ModelRecord(
-            fingerprint="0" * 32,
-            method=self.method,
-            options=self.options.model_dump(mode="json"),
+        record = self._record(
+            "keyed",
             encoder=self.encoder.model_dump(mode="json", include={"encoder", "hidden"}),
             fanout=[NEAR_LINKS] * MAX_HOPS,
             width_in=max(1, *(summariser.width(kind) for kind in range(len(encoder.kinds)))),
             width=encoder.width,
             spaces=[manifest.node_features],
-            schedule=self.schedule.model_dump(mode="json") | {"seed": self.seed, "sampler": "keyed"},
             layout=manifest.layout,
             until=self.until if manifest.time else None,
         )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from distgp.config import Config, split_options
+from distgp.config import Config, resolve_settings
 from distgp.errors import InputError
 from distgp.formats.manifest import FeatureSpace
 from distgp.formats.records import Inputs, ModelRecord
@@ -30,10 +30,6 @@ from distgp.settings import PretrainSettings, StructureWidth
 from distgp.store.graph_store import SamplerBackend
 
 DEFAULT_FANOUT = 10
-#: Settings that say one thing in two ways. Where a later layer of settings has the first, the second is dropped.
-ALTERNATIVES = (("steps", "epochs"), ("fanout", "layers"), ("layers", "fanout"))
-#: The same for those that are only implied: a given λ is the price of all dropping, and a fan-out holds for contexts.
-IMPLIED = (("penalty", "drop_target"), ("fanout", "context"))
 #: A narrower embedding cannot pass on enough of its input to start as the floor.
 MIN_FLOOR_WIDTH = 32
 #: Such a start takes at most one step for so many nodes. A small graph would be learned by heart, which no check sees.
@@ -55,6 +51,10 @@ class InputConfig(Config):
 class StructureConfig(Config):
     #: How many structure vectors each node of a single graph gets.
     structure: StructureWidth = 128
+
+    @property
+    def width(self) -> int | None:
+        return None if self.structure == "off" else self.structure
 
 
 def given_settings(settings: PretrainSettings) -> dict[str, Any]:
@@ -82,13 +82,18 @@ def _floor_defaults(kind: type[Objective], graphs: Sequence[Graph]) -> dict[str,
     return floor
 
 
-def _sums_need_norm(values: Mapping[str, Any], graphs: Sequence[Graph]) -> bool:
+def _batches_per_epoch(kind: type[Objective], graph: Graph, schedule: Schedule) -> int:
+    items = graph.graphs if kind.DRAWS_GRAPHS and graph.graphs else graph.nodes
+    return max(1, items // schedule.batch_size)
+
+
+def _sums_need_norm(encoder: EncoderConfig, graphs: Sequence[Graph]) -> bool:
     """Return whether the encoder is a GIN without normalisation, on a graph that is not a collection of small ones.
 
     GIN sums over all neighbours, so each layer multiplies the size of a node's vector by its degree. On a dense graph,
     or around a hub, the vectors then grow too large to train.
     """
-    is_plain_gin = values.get("encoder") == "gin" and values.get("norm", "none") == "none"
+    is_plain_gin = encoder.encoder == "gin" and encoder.norm == "none"
     return is_plain_gin and not all(graph.graphs for graph in graphs)
 
 
@@ -115,7 +120,7 @@ class PretrainSpec:
         given = given_settings(settings)
         if settings.method == "auto":
             given.setdefault("preset", "walks")
-        return PretrainSpec.resolve(settings.method, given, settings.seed, graphs, as_floor=False)
+        return PretrainSpec.resolve(settings.method, given, settings.seed, graphs, version_1=True)
 
     @staticmethod
     def resolve(
@@ -124,32 +129,34 @@ class PretrainSpec:
         seed: int = 0,
         graphs: Sequence[Graph] = (),
         place: str = "pretrain",
-        as_floor: bool = True,
+        version_1: bool = False,
     ) -> "PretrainSpec":
-        """Lay the `given` settings over the method's `preset`, if they name one, and that over its defaults.
+        """Return the run that the user's settings describe.
 
-        Those that start it as the floor are left out under a preset, and where other inputs are asked for.
+        Args:
+            method: The name of the objective.
+            given: The user's settings, which may name a `preset`.
+            seed: The seed of all that is random.
+            graphs: The graphs to train on. Without any, the defaults that depend on the data are left out.
+            place: What an error calls these settings.
+            version_1: Whether to take the defaults of format version 1, in which no encoder started as the floor.
         """
         kind = OBJECTIVES[method]
-        given = dict(given)
-        preset = kind.preset(given.pop("preset", None), place)
-        floor = {}
-        if as_floor and not preset and _allows_floor(given):
-            floor = _floor_defaults(kind, graphs)
-        values: dict[str, Any] = {}
-        for layer in (kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}, floor, preset, given):
-            replaced = {second for first, second in (*ALTERNATIVES, *IMPLIED) if first in layer}
-            values = {name: value for name, value in values.items() if name not in replaced} | dict(layer)
-        if as_floor and not preset and "norm" not in given and _sums_need_norm(values, graphs):
-            values["norm"] = "layer"
-        configs = (kind.Config, Schedule, EncoderConfig, InputConfig, StructureConfig)
-        own, for_schedule, for_encoder, for_input, for_structure = split_options(
-            values, configs, place, PretrainSettings.names()
+        preset = kind.preset(given.get("preset"), place)
+        has_new_defaults = not (version_1 or preset)
+        as_floor = has_new_defaults and _allows_floor(given)
+        defaults = [kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}]
+        if as_floor:
+            defaults.append(_floor_defaults(kind, graphs))
+        others = (Schedule, EncoderConfig, InputConfig, StructureConfig)
+        options, schedule, encoder, inputs, structure = resolve_settings(
+            kind, given, place, others, as_floor=as_floor, defaults=defaults, also=PretrainSettings.names()
         )
-        inputs = InputConfig.parse(for_input, place)
-        if inputs.fanout:
-            for_encoder.setdefault("layers", len(inputs.fanout))
-        encoder = EncoderConfig.parse(for_encoder, place)
+
+        if inputs.fanout and "layers" not in encoder.model_fields_set:
+            encoder = EncoderConfig.parse(encoder.model_dump() | {"layers": len(inputs.fanout)}, place)
+        if has_new_defaults and "norm" not in given and _sums_need_norm(encoder, graphs):
+            encoder = encoder.model_copy(update={"norm": "layer"})
         ENCODERS[encoder.encoder]  # refuses an unknown name
         fanout = inputs.fanout or [DEFAULT_FANOUT] * encoder.layers
         if len(fanout) != encoder.layers:
@@ -158,22 +165,16 @@ class PretrainSpec:
             raise InputError(
                 f"{place}: sampler is pyg-lib, which is not installed. `distgp doctor` shows how to get it."
             )
-        schedule = Schedule.parse(for_schedule, place)
         if schedule.epochs and graphs:
-            items = [graph.graphs if kind.DRAWS_GRAPHS and graph.graphs else graph.nodes for graph in graphs]
-            epoch = sum(max(1, count // schedule.batch_size) for count in items)
+            epoch = sum(_batches_per_epoch(kind, graph, schedule) for graph in graphs)
             schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * epoch)})
         inputs = inputs.model_copy(update={"fanout": fanout})
-        width = StructureConfig.parse(for_structure, place).structure
-        structure = None if width == "off" else width
-        options = kind.Config.parse(own, place)
-        return PretrainSpec(method, options, schedule, encoder, inputs, seed, structure, frozenset({*preset, *given}))
+        named = frozenset({*preset, *given} - {"preset"})
+        return PretrainSpec(method, options, schedule, encoder, inputs, seed, structure.width, named)
 
     def full_batches(self, graphs: Sequence[Graph]) -> int:
         """How many batches the smallest store fills; at least 1."""
-        counts = [graph.graphs if OBJECTIVES[self.method].DRAWS_GRAPHS else 0 for graph in graphs]
-        items = min(count or graph.nodes for count, graph in zip(counts, graphs, strict=True))
-        return max(1, items // self.schedule.batch_size)
+        return min(_batches_per_epoch(OBJECTIVES[self.method], graph, self.schedule) for graph in graphs)
 
     def growth(self, gpus: int, graphs: Sequence[Graph]) -> int:
         """The factor on the batch: each GPU gets a default one of its own, unless a size is named."""
@@ -243,10 +244,8 @@ class PretrainSpec:
         uses_edges = bool(edges) and self.input.edge_features and all(space == edges[0] for space in edges)
         width_in = mapping.width(spaces[-1].width)
         objective = self._objective(width_in, edges[0].width if uses_edges else 0, World())
-        record = ModelRecord(
-            fingerprint="0" * 32,
-            method=self.method,
-            options=self.options.model_dump(mode="json"),
+        record = self._record(
+            self._backend(graphs),
             encoder=self.encoder.model_dump(mode="json"),
             fanout=list(self.input.fanout or ()),
             width_in=width_in,
@@ -255,9 +254,14 @@ class PretrainSpec:
             edge_features=edges[0] if uses_edges else None,
             svd=svd,
             inputs=self.input.inputs,
-            schedule=self.schedule.model_dump(mode="json") | {"seed": self.seed, "sampler": self._backend(graphs)},
         )
         return Model(record, tensors | objective.state_dict())
+
+    def _record(self, sampler: SamplerBackend, **fields: Any) -> ModelRecord:
+        """Return the record of an untrained model. It gets its fingerprint when it is saved."""
+        options = self.options.model_dump(mode="json")
+        schedule = self.schedule.model_dump(mode="json") | {"seed": self.seed, "sampler": sampler}
+        return ModelRecord(fingerprint="0" * 32, method=self.method, options=options, schedule=schedule, **fields)
 
     def _objective(self, width_in: int, edge_width: int, world: World) -> Objective:
         with keys.seeded(keys.subkey(self.seed, "weights")):

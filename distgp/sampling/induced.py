@@ -59,6 +59,14 @@ class SubgraphConfig(Config):
     max_nodes: int = Field(100, ge=2, le=1 << 20)
 
 
+def check_distance(graph: Graph, config: SubgraphConfig) -> None:
+    """Refuse to measure distance by weight in a graph that has no weights."""
+    if config.distance == "weight" and not graph.manifest.weighted:
+        raise InputError(
+            f"{graph.store.location}: its edges have no weights to take as lengths. Use --set distance=hops."
+        )
+
+
 def induced_nodes(store: GraphStore, centres: Tensor, config: SubgraphConfig, seed: int) -> tuple[Tensor, Tensor]:
     """The nodes around each of [n] nodes or [n, 2] pairs, ascending within each, and the [n + 1] offsets.
 
@@ -204,10 +212,7 @@ class ItemGraphs:
     """The induced graphs of nodes or pairs, or the whole graphs of a collection. A pair's own edge is left out."""
 
     def __init__(self, graph: Graph, level: Level, config: SubgraphConfig, seed: int) -> None:
-        if config.distance == "weight" and not graph.manifest.weighted:
-            raise InputError(
-                f"{graph.store.location}: its edges have no weights to take as lengths. Use --set distance=hops."
-            )
+        check_distance(graph, config)
         self.graph = graph
         self.level = level
         self.config = config

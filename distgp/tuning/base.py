@@ -1,7 +1,7 @@
 """What a tuning method is, and what it has to work with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, ClassVar, Generic, TypeVar
@@ -172,8 +172,6 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     TAKES_START: ClassVar[bool] = False
     #: Whether it reads the model's structure vectors. Only then are they computed for it and saved with its prompts.
     READS_STRUCTURE: ClassVar[bool] = False
-    #: The settings under which it starts as the floor's classifier. They replace `DEFAULTS`, except under a preset.
-    FLOOR_DEFAULTS: ClassVar[Mapping[str, Any]] = {}
     #: Padded training examples per chunk.
     CHUNK: ClassVar[int] = 4096
     #: Rough seconds of one core per training example, from which `--workers auto` decides.

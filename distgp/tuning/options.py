@@ -1,9 +1,9 @@
 """Sort the options of `tune` and `meta` into those of the method, of the tasks and of meta-learning. Reads no data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distgp.config import split_options
+from distgp.config import Config, resolve_settings, split_options
 from distgp.errors import InputError
 from distgp.settings import MetaSettings, TuneSettings
 from distgp.tasks.drawn import DrawConfig
@@ -21,12 +21,25 @@ FLOOR_OUTER_RATES = {"outer_lr": 0.03}
 def tune_options(
     settings: TuneSettings, method: str, from_start: Mapping[str, Any], as_floor: bool = True
 ) -> tuple[dict[str, Any], DrawConfig]:
-    """The method's options in full, and how tasks are drawn. A start goes on as it was learned."""
-    kind = TUNERS[method]
-    floor = kind.FLOOR_DEFAULTS if as_floor and not from_start and settings.preset is None else {}
-    values = {**kind.DEFAULTS, **floor, **from_start, **kind.preset(settings.preset, "tune"), **settings.options}
-    own, drawing = split_options(values, (kind.Config, DrawConfig), "tune", settings.names())
-    return kind.Config.parse(own, "tune").model_dump(mode="json"), DrawConfig.parse(drawing, "tune")
+    """Return the method's options in full, and the settings of drawn tasks.
+
+    Args:
+        settings: The user's settings.
+        method: The tuning method, which a start may have chosen.
+        from_start: The options with which the start was learned, if there is one.
+        as_floor: If false, the defaults are those of format version 1.
+    """
+    own, drawing = _resolve(settings, method, "tune", [DrawConfig], as_floor=as_floor, start=from_start)
+    return own, drawing
+
+
+def _resolve(
+    settings: TuneSettings | MetaSettings, method: str, verb: str, others: Sequence[type[Config]] = (), **layers: Any
+) -> list[Any]:
+    """Call `resolve_settings`, and return the method's own options as JSON values."""
+    given = {"preset": settings.preset, **settings.options}
+    own, *rest = resolve_settings(TUNERS[method], given, verb, others, also=settings.names(), **layers)
+    return [own.model_dump(mode="json"), *rest]
 
 
 def check_tune(settings: TuneSettings) -> None:
@@ -88,10 +101,7 @@ def history_options(settings: MetaSettings) -> dict[str, Any]:
     """The options of auto, which tuning from its start takes over."""
     if settings.labels is None:
         raise InputError("meta: auto learns from earlier tasks. Give their table as --labels FILE.")
-    kind = TUNERS[settings.method]
-    values = {**kind.preset(settings.preset, "meta"), **settings.options}
-    (own,) = split_options(values, (kind.Config,), "meta", settings.names())
-    return kind.Config.parse(own, "meta").model_dump(mode="json")
+    return _resolve(settings, settings.method, "meta")[0]
 
 
 def meta_options(settings: MetaSettings, as_floor: bool = True) -> tuple[dict[str, Any], MamlConfig, EpisodeConfig]:
@@ -101,12 +111,11 @@ def meta_options(settings: MetaSettings, as_floor: bool = True) -> tuple[dict[st
         raise InputError(
             f'meta: "method" {settings.method} has no start to learn. Use auto, all-in-one, gpf or gpf-plus.'
         )
-    values = dict(kind.DEFAULTS)
+    rates = {}
     if settings.preset:
-        values |= {**kind.preset(settings.preset, "meta"), **PAPER_OUTER_RATES}
-    elif as_floor and kind.FLOOR_DEFAULTS:
-        values |= {**kind.FLOOR_DEFAULTS, **FLOOR_OUTER_RATES}
-    values |= settings.options
-    own, maml, episodes = split_options(values, (kind.Config, MamlConfig, EpisodeConfig), "meta", settings.names())
-    options = kind.Config.parse(own, "meta").model_dump(mode="json")
-    return options, MamlConfig.parse(maml, "meta"), EpisodeConfig.parse(episodes, "meta")
+        rates = PAPER_OUTER_RATES
+    elif as_floor and kind.PLAIN:
+        rates = FLOOR_OUTER_RATES
+    others = [MamlConfig, EpisodeConfig]
+    own, maml, episodes = _resolve(settings, settings.method, "meta", others, as_floor=as_floor, defaults=[rates])
+    return own, maml, episodes

@@ -140,7 +140,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         self.large = fans_out or molecules.is_large(self.store.manifest)
         self.identity = self._identity(self.options)
         former, _ = tune_options(settings, job.method, job.start.options if job.start else {}, as_floor=False)
-        if TUNERS[job.method].FLOOR_DEFAULTS and self.resumes_version_1(self._identity(former)):
+        if TUNERS[job.method].PLAIN and self.resumes_version_1(self._identity(former)):
             self.options = former
 
     def useful_workers(self, device: str) -> int:

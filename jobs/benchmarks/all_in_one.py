@@ -74,7 +74,7 @@ def plain_fit(tuner: AllInOne, task: Task, graphs: Sequence[Plain]) -> dict[str,
 def speed(model: Model, graph: LocalGraph, source: DrawnTasks, readout: str) -> None:
     """CPU time. Ours includes sampling the graphs; the loop is given them."""
     tasks, test_set = source.chunk(range(len(source.names)))
-    warm, spec = (TunerSpec("all-in-one", {"readout": readout}, model, graph, "node") for _ in "ab")
+    warm, spec = (TunerSpec("all-in-one", AllInOne.PLAIN | {"readout": readout}, model, graph, "node") for _ in "ab")
     warm.tuner.fit(tasks[:1])
     graphs = plain_graphs(warm.tuner, tasks[0])
     plain_fit(warm.tuner, tasks[0], graphs)  # both are timed on their second run
@@ -106,7 +106,7 @@ def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
             some = groups[first : first + 256]
             batch = sampler.subgraphs(torch.cat(some), to_ptr(torch.tensor([len(group) for group in some])))
             z[items[first : first + 256]] = pool(encoder(batch), batch.ptr, "mean")
-        heads = [prompt.tensors for prompt in fit_linear(tasks, z.__getitem__, LinearConfig(), CPU)]
+        heads = [prompt.tensors for prompt in fit_linear(tasks, z.__getitem__, LinearConfig(penalty=1.0), CPU)]
         scores = torch.tensor(
             [result.scores["accuracy"] for result in test_set.score(affine_outputs(heads, z[test_set.items]))]
         )

@@ -28,7 +28,7 @@ def plain_task(s: Tensor, task: Task, truth: Tensor) -> float:
     shots, labels = s[task.train.items], task.train.labels
     members = one_hot(labels).T.float()
     prompt = torch.ones(s.shape[1], requires_grad=True)
-    optimiser = torch.optim.Adam([prompt], lr=GraphPrompt.DEFAULTS["lr"], fused=True)
+    optimiser = torch.optim.Adam([prompt], lr=GraphPrompt.Config().lr, fused=True)
 
     def logits(vectors: Tensor) -> Tensor:
         return normalize(vectors * prompt) @ normalize(members @ (shots * prompt)).T / 0.1

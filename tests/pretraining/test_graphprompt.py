@@ -24,7 +24,9 @@ def test_the_worked_example(tmp_path, monkeypatch):
     graph = make_graph(tmp_path, [(0, 1), (1, 2), (2, 3)], 4, [[1, 0], [2, 1], [0, 1], [0, 3]])
     monkeypatch.setattr(Draw, "items", lambda *_: torch.tensor([0]))
     monkeypatch.setattr(edgepred, "draw_unlinked", lambda *_: torch.tensor([3]))
-    objective = graphprompt.GraphPrompt(graphprompt.GraphPromptConfig(), identity_encoder(2), World(), Schedule())
+    objective = graphprompt.GraphPrompt(
+        graphprompt.GraphPromptConfig(temperature=1), identity_encoder(2), World(), Schedule()
+    )
     batch = objective.sample(sampler_of(graph, [-1]), Draw(0, 0, 1, World(), 0))
     assert objective.loss(batch).item() == pytest.approx(0.4206, abs=1e-4)
 

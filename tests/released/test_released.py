@@ -56,3 +56,9 @@ def test_the_checkpoint_resumes_to_the_model_of_an_unbroken_run(saved, capsys):
     assert "resuming after step 2" in capsys.readouterr().err
     resumed, unbroken = (distgp.embed(saved / "store", model=saved / model).z for model in ("unfinished", "models/dgi"))
     np.testing.assert_allclose(np.stack(resumed), np.stack(unbroken), atol=1e-4)
+
+
+def test_options_that_were_added_later_have_the_values_of_that_time(saved):
+    assert distgp.info(saved / "models/gft")["options"]["project"] is True
+    assert distgp.info(saved / "models/adgcl")["options"]["drop_target"] == 0
+    assert distgp.info(saved / "prompts/all-in-one")["options"]["normalise"] is False

@@ -15,6 +15,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
 from distgp.tuning.meta.maml import Maml, MamlConfig, meta_gradient
+from distgp.tuning.methods import TUNERS
 from distgp.tuning.saved import SavedPrompts
 from distgp.tuning.spec import TunerSpec
 from distgp.tuning.start import Start
@@ -46,7 +47,8 @@ def episodes(graph):
     ids=str,
 )
 def test_the_meta_gradient_matches_finite_differences(graph, small_model, episodes, options):
-    spec = TunerSpec("all-in-one", {"max_nodes": 8, "tokens": 3, **options}, Model.load(small_model), graph, "node")
+    options = {**TUNERS["all-in-one"].PLAIN, "max_nodes": 8, "tokens": 3, **options}
+    spec = TunerSpec("all-in-one", options, Model.load(small_model), graph, "node")
     maml, start = Maml(spec, episodes, MamlConfig(inner_lr=0.1)).prepared()
     for tuner in maml._tuners.values():
         tuner.context.encoder.double()

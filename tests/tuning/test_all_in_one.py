@@ -12,7 +12,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import Examples, PaddedTasks, Task
 from distgp.tuning.chunk_files import load_chunk
-from distgp.tuning.methods import input_prompt
+from distgp.tuning.methods import TUNERS, input_prompt
 from distgp.tuning.methods.input_prompt import stack_params
 from distgp.tuning.spec import TunerSpec
 
@@ -28,7 +28,11 @@ VARIANTS = [
 @pytest.fixture(scope="module")
 def spec_of(small_store, small_model):
     graph, model = LocalGraph(Store.open(small_store)), Model.load(small_model)
-    return lambda method="all-in-one", **options: TunerSpec(method, {"max_nodes": 12, **options}, model, graph, "node")
+
+    def spec(method="all-in-one", **options):
+        return TunerSpec(method, {**TUNERS[method].PLAIN, "max_nodes": 12, **options}, model, graph, "node")
+
+    return spec
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.graphprompt import cosines
 from distgp.tuning.spec import TunerSpec
 from tests.graphs import edge_list, make_graph
@@ -23,6 +24,7 @@ ITEMS = torch.arange(200, 240)
 
 
 def tuned(method, store, model, task=TASK, **options):
+    options = {**TUNERS[method].PLAIN, **options}
     spec = TunerSpec(method, options, Model.load(model), LocalGraph(Store.open(store)), "node").prepared()[0]
     return spec.tuner.context, spec.predict([spec.tuner.fit([task])[0].tensors], ITEMS)[0]
 

@@ -43,14 +43,14 @@ def random_tasks(level, size, regression):
 
 @pytest.mark.parametrize(
     ("method", "level", "as_floor"),
-    [(*case, False) for case in CASES] + [(*case, True) for case in CASES if TUNERS[case[0]].FLOOR_DEFAULTS],
+    [(*case, False) for case in CASES] + [(*case, True) for case in CASES if TUNERS[case[0]].PLAIN],
 )
 def test_a_chunk_gives_each_task_its_result_alone(
     small_store, small_model, collection_store, collection_model, method, level, as_floor
 ):
     store, model = (collection_store, collection_model) if level == "graph" else (small_store, small_model)
     graph, kind = LocalGraph(Store.open(store)), TUNERS[method]
-    options = {**kind.DEFAULTS, **(kind.FLOOR_DEFAULTS if as_floor else {}), **short(method)}
+    options = {**({} if as_floor else kind.PLAIN), **short(method)}
     spec = TunerSpec(method, options, Model.load(model), graph, level).prepared()[0]
     items = torch.arange(24).view(-1, 2) if level == "edge" else torch.arange(12)
     for regression in (False, True)[: 1 + kind.REGRESSION]:

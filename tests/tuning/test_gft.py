@@ -11,6 +11,7 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.task import Examples, Task
+from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.gft import GftConfig, TreeClassifier, class_prototypes, prototype_logits
 from distgp.tuning.spec import TunerSpec
 from tests.graphs import edge_list
@@ -29,7 +30,9 @@ def model(tmp_path_factory, small_store, collection_store):
 
 
 def tuner_of(model, store, level="node", **options):
-    return TunerSpec("gft", options, Model.load(model), LocalGraph(Store.open(store)), level).tuner
+    return TunerSpec(
+        "gft", TUNERS["gft"].PLAIN | options, Model.load(model), LocalGraph(Store.open(store)), level
+    ).tuner
 
 
 def task_of(items):
@@ -39,7 +42,11 @@ def task_of(items):
 def test_the_worked_example():
     encoder = Encoder(EncoderConfig(hidden=2), 2)
     classifier = TreeClassifier(
-        encoder, example_quantiser(), GftConfig(mix=0.1, temperature=1, linear_weight=3), 2, False
+        encoder,
+        example_quantiser(),
+        GftConfig(mix=0.1, temperature=1, linear_weight=3, normalise=False, prototype_start=False),
+        2,
+        False,
     )
     prototypes = class_prototypes(classifier.codes(TREES), torch.tensor([0, 0, 1, 1]), 2)
     assert_close(prototypes[:, 0], torch.tensor([[0.8, 0.4], [0.3, 0.9]]))

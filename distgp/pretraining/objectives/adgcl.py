@@ -27,19 +27,20 @@ from distgp.sampling.sampler import Sampler
 PENALTIES = (0.1, 0.3, 0.5, 1.0, 2.0, 5.0, 10.0)
 #: ε stays this far from 0 and 1, where its logit is infinite.
 MARGIN = 1e-4
+PAPER_PENALTY = 5.0
 PAPER_ENCODER = {"encoder": "gin", "layers": 5, "hidden": 32, "norm": "batch"}
-PAPER_TRAINING = {"svd": "off", "inputs": "raw", "lr": 1e-3, "batch_size": 32, "epochs": 150, "penalty": 5.0}
+PAPER_TRAINING = {"svd": "off", "inputs": "raw", "lr": 1e-3, "batch_size": 32, "epochs": 150, "penalty": PAPER_PENALTY}
 
 
 class AdGclConfig(ObjectiveConfig):
     #: λ: what the augmenter pays for dropping edges.
-    penalty: NonNegativeFloat = 5.0
+    penalty: NonNegativeFloat = PAPER_PENALTY
     #: The drop ratio that costs nothing. With 0, as in the paper, the augmenter mostly ends up dropping all or none.
-    drop_target: float = Field(0.0, ge=0, lt=1)
-    temperature: PositiveFloat = 0.2
-    projection: Projection = "mlp"
+    drop_target: float = Field(0.6, ge=0, lt=1)
+    temperature: PositiveFloat = 2.0
+    projection: Projection = "none"
     #: Whether a neighbour counts in an ego subgraph's sum only as far as its edge to the centre is kept.
-    drop_neighbours: bool = False
+    drop_neighbours: bool = True
     #: t: the lower, the nearer an edge's weight lies to 0 or 1.
     gate_temperature: PositiveFloat = 1.0
     #: Whether both directions of an edge share one weight.
@@ -104,6 +105,9 @@ class AdGcl(Objective[AdGclConfig]):
     Config = AdGclConfig
     DRAWS_GRAPHS = True
     DEFAULTS = {"batch_size": 32, "steps": 300}
+    PLAIN = {"drop_target": 0.0, "temperature": 0.2, "projection": "mlp", "drop_neighbours": False}
+    #: A λ that the user names is the price of all dropping, as in the paper.
+    IMPLIED = {"penalty": {"drop_target": 0.0}}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_TRAINING}
 
     @classmethod
@@ -116,8 +120,8 @@ class AdGcl(Objective[AdGclConfig]):
     @classmethod
     def floor_defaults(cls, collection: bool) -> dict[str, Any]:
         """Edges hardly matter yet to an encoder that starts as the floor, so the augmenter is held to a budget."""
-        own = {} if collection else {"temperature": 2.0, "drop_neighbours": True}
-        return contrast_from_floor(collection) | {"penalty": 5.0, "drop_target": 0.6} | own
+        own = {"temperature": 1.0, "drop_neighbours": False} if collection else {}
+        return contrast_from_floor(collection) | {"penalty": PAPER_PENALTY} | own
 
     def build(self) -> None:
         self.head = projection(self.config.projection, self.encoder.width, self.world)

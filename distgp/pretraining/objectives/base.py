@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -110,6 +110,9 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
     """
 
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    #: Its defaults for the settings that all methods share, such as `steps`. Those of its own are in `Config`.
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}
+    ALTERNATIVES = (("steps", "epochs"), ("fanout", "layers"), ("layers", "fanout"))
     #: Whether a batch counts graphs when the store is a collection. Otherwise it counts nodes, and so does an epoch.
     DRAWS_GRAPHS: ClassVar[bool] = False
     #: Whether a padded sampler gives it batches of one shape, whose loss reads no value on the host.

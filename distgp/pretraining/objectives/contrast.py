@@ -55,10 +55,10 @@ def projection(kind: Projection, width: int, world: World) -> nn.Module:
 
 def contrast_from_floor(collection: bool) -> dict[str, Any]:
     """A learned head would learn in the encoder's place, and a low τ tells single graphs apart, not groups."""
-    shared = starting_as_floor(collection, GRAPH_LOSS_SCALE) | {"temperature": 1.0}
+    shared = starting_as_floor(collection, GRAPH_LOSS_SCALE)
     if collection:
         return shared | {"projection": "normalise", "batch_size": 64}
-    return shared | {"projection": "none", "batch_size": 128, "fanout": [5]}
+    return shared | {"batch_size": 128, "fanout": [5]}
 
 
 def _row_loss(z: Tensor, gathered: Tensor, offset: int, temperature: float) -> Tensor:

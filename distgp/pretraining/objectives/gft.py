@@ -22,7 +22,6 @@ from distgp.sampling.trees import EdgeFilter
 CODE_DECAY = 0.8
 #: `reset_after` is an epoch, but no more than this: a run on a large graph may be shorter than one epoch.
 MAX_IDLE = 8192
-DEFAULT_TRAINING = {"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0}
 PAPER_ENCODER = {"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15}
 PAPER_INPUTS = {"fanout": [10, 10], "svd": "off", "inputs": "raw"}
 PAPER_SCHEDULE = {"batch_size": 1024, "epochs": 50, "lr": 1e-4, "weight_decay": 1e-5, "clip": 1.0, "decay": "cosine"}
@@ -36,7 +35,7 @@ class GftConfig(ObjectiveConfig):
     codebooks: int = Field(4, gt=0, le=64)
     codes: int = Field(128, gt=0, le=16384)
     #: Whether each head learns a linear map. Without one, the codes are directions among the embeddings themselves.
-    project: bool = True
+    project: bool = False
     #: What moves the codes: L_vocab and L_ortho, L_ortho alone, or running sums of their projections.
     codebook_rule: Literal["vocab", "ortho_only", "ema"] = "vocab"
     #: A code that none of this many roots has chosen moves to a projection from the batch; 0 for never.
@@ -49,10 +48,11 @@ class GftConfig(ObjectiveConfig):
     gamma: float = Field(1.0, ge=1)
     #: The weight of each term of the loss.
     vocab_weight: NonNegativeFloat = 1.0
-    commit_weight: NonNegativeFloat = 10.0
-    feature_weight: NonNegativeFloat = 100.0
+    commit_weight: NonNegativeFloat = 100.0
+    feature_weight: NonNegativeFloat = 3.0
     semantic_weight: NonNegativeFloat = 1.0
-    link_weight: NonNegativeFloat = 0.01
+    link_weight: NonNegativeFloat = 1.0
+    #: Edge features that are not text get 1 by default.
     edge_weight: NonNegativeFloat = 100.0
     ortho_weight: NonNegativeFloat = 1.0
 
@@ -84,7 +84,8 @@ class Gft(Objective[GftConfig]):
     """
 
     Config = GftConfig
-    DEFAULTS = DEFAULT_TRAINING | {"feature_weight": 10.0, "commit_weight": 100.0, "link_weight": 1.0}
+    DEFAULTS = {"encoder": "sage", "batch_size": 128, "steps": 1000, "lr": 2e-3, "decay": "cosine", "clip": 1.0}
+    PLAIN = {"project": True, "feature_weight": 10.0}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_SCHEDULE | PAPER_LOSS}
 
     @classmethod
@@ -97,8 +98,7 @@ class Gft(Objective[GftConfig]):
 
     @classmethod
     def floor_defaults(cls, collection: bool) -> dict[str, Any]:
-        own = {"project": False, "feature_weight": 3.0, "batch_size": 256, "decay": "none"}
-        return starting_as_floor(collection) | own
+        return starting_as_floor(collection) | {"batch_size": 256, "decay": "none"}
 
     def build(self) -> None:
         config = self.config

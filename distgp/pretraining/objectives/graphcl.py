@@ -4,13 +4,14 @@ import dataclasses
 from typing import Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from distgp.pretraining.objectives.base import Draw
 from distgp.pretraining.objectives.contrast import (
     ContrastConfig,
     GraphContrast,
+    Projection,
     contrast_from_floor,
     draw_graphs,
     graph_ids,
@@ -66,9 +67,11 @@ AUGMENTATIONS = {"drop-nodes": drop_nodes, "perturb-edges": perturb_edges, "mask
 
 
 class GraphClConfig(ContrastConfig):
+    temperature: PositiveFloat = 1.0
+    projection: Projection = "none"
     #: With "random", each of a step's two views draws one of the three.
-    augment: Literal["random", "drop-nodes", "perturb-edges", "mask-features"] = "random"
-    ratio: float = Field(0.2, ge=0, lt=1)
+    augment: Literal["random", "drop-nodes", "perturb-edges", "mask-features"] = "drop-nodes"
+    ratio: float = Field(0.6, ge=0, lt=1)
 
 
 class GraphCl(GraphContrast[GraphClConfig]):
@@ -78,11 +81,12 @@ class GraphCl(GraphContrast[GraphClConfig]):
     """
 
     Config = GraphClConfig
+    PLAIN = {"temperature": 0.1, "projection": "mlp", "augment": "random", "ratio": 0.2}
 
     @classmethod
     def floor_defaults(cls, collection: bool) -> dict[str, Any]:
         """Two views of an ego subgraph must share few nodes, or matching them takes no more than the start knows."""
-        own = {"pooling": "sum"} if collection else {"augment": "drop-nodes", "ratio": 0.6}
+        own = {"pooling": "sum", "augment": "random", "ratio": 0.2} if collection else {}
         return contrast_from_floor(collection) | own
 
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[GraphBatch, GraphBatch]:

@@ -19,11 +19,12 @@ PAPER_TRAINING = {"temperature": 1.0, "lr": 1e-3, "weight_decay": 1e-5, "epochs"
 
 
 class GraphPromptConfig(ObjectiveConfig):
-    temperature: PositiveFloat = 1.0
+    #: τ. At the paper's 1 the loss never levels off, and goes on merging whole communities.
+    temperature: PositiveFloat = 0.3
     #: δ: a context holds the nodes within this many hops.
     hops: int = Field(1, ge=0, le=8)
-    #: Neighbours sampled per hop of a context; by default the first entry of `--fanout`.
-    context: PositiveInt | None = None
+    #: Neighbours sampled per hop of a context. None takes the first entry of `--fanout`.
+    context: PositiveInt | None = 4
 
 
 def link_loss(anchor: Tensor, linked: Tensor, unlinked: Tensor, temperature: float) -> Tensor:
@@ -40,12 +41,13 @@ class GraphPrompt(Objective[GraphPromptConfig]):
 
     Config = GraphPromptConfig
     DEFAULTS = {"batch_size": 128, "steps": 100}
+    PLAIN = {"temperature": 1.0, "context": None}
+    IMPLIED = {"fanout": {"context": None}}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_INPUTS | PAPER_TRAINING}
 
     @classmethod
     def floor_defaults(cls, collection: bool) -> dict[str, Any]:
-        """At the paper's τ of 1 the loss is never content, and goes on merging whole communities."""
-        return starting_as_floor(collection) | {"temperature": 0.3, "context": 4, "batch_size": 256}
+        return starting_as_floor(collection) | {"batch_size": 256}
 
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, SparsityPattern]:
         """The trees of all contexts' members, and the [3n, members] pattern that sums them into s_v, s_a and s_b."""

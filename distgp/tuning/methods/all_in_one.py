@@ -28,7 +28,7 @@ class AllInOneConfig(InputPromptConfig):
     structure: Literal["similarity", "learnable", "none"] = "similarity"
     structure_threshold: float = Field(0.3, ge=0, le=1)
     #: link: tokens are further nodes, with an edge to each node that they select. add: they are added to its features.
-    insert: Literal["link", "add"] = "link"
+    insert: Literal["link", "add"] = "add"
     #: A token selects the nodes where σ(p · x) is above this; with 1, none.
     insert_threshold: float = Field(0.1, ge=0, le=1)
     #: Without a head, each class has a group of tokens. Its logit is f(G) · f(group) under `match`, and
@@ -36,7 +36,9 @@ class AllInOneConfig(InputPromptConfig):
     answer: Literal["head", "match", "inserted"] = "head"
     temperature: PositiveFloat = 0.1
     #: Whether the tokens under a head start small and in opposite pairs, so that adding them changes next to nothing.
-    neutral_start: bool = False
+    neutral_start: bool = True
+    normalise: bool = True
+    prototypes: bool = True
 
 
 def learned_structure(pairs: Tensor, count: int) -> Tensor:
@@ -73,7 +75,7 @@ class AllInOne(InputPrompt[AllInOneConfig]):
     """A prompt holds `tokens`, and `pairs` if its structure is learnable. Without a head, both are per class."""
 
     Config = AllInOneConfig
-    FLOOR_DEFAULTS = {"insert": "add", "neutral_start": True, "normalise": True, "prototypes": True}
+    PLAIN = {"insert": "link", "neutral_start": False, "normalise": False, "prototypes": False}
     PRESETS = {"paper": PAPER_GRAPHS | PAPER_TRAINING, "paper-head-free": PAPER_GRAPHS | PAPER_TRAINING | HEAD_FREE}
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, mse_loss
 from torch.nn.utils.rnn import pad_sequence
@@ -19,7 +20,12 @@ from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, 
 
 
 class FineTuneConfig(NetworkConfig):
+    lr: PositiveFloat = 0.001
     pooling: Literal["sum", "mean"] = "sum"
+
+
+class SupervisedConfig(FineTuneConfig):
+    lr: PositiveFloat = 0.003
 
 
 class Network(nn.Module):
@@ -64,7 +70,6 @@ class FineTune(Tuner[FineTuneConfig]):
     """The pretrained encoder and a linear head, both trained. A task's prompt is all their weights."""
 
     Config = FineTuneConfig
-    DEFAULTS = {"lr": 0.001}
     REGRESSION = True
     CHUNK = 256
     COST = 5e-3
@@ -77,7 +82,7 @@ class FineTune(Tuner[FineTuneConfig]):
         return context.fit_normaliser(context.embeddings, self.config.pooling)
 
     def prepare(self) -> list[str]:
-        _ = self.context.sampler
+        self.context.model.input_rows(self.context.graph, self.context.keep)
         return []
 
     def encoder(self) -> Encoder:
@@ -122,7 +127,7 @@ class FineTune(Tuner[FineTuneConfig]):
 class Supervised(FineTune):
     """The same from random weights. A model, if there is one, lends only its architecture and its feature map."""
 
-    DEFAULTS = {}
+    Config = SupervisedConfig
     NEEDS_MODEL = False
 
     def encoder(self) -> Encoder:

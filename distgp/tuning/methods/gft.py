@@ -24,15 +24,16 @@ from distgp.tuning.base import NORMALISER, Prompt, Tuner, join_ends
 from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
 PAPER_SCHEDULE = {"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200}
-FLOOR_CLASSIFIERS = {"prototype_start": True, "temperature": 0.2, "mix": 0.2}
 
 
 class GftConfig(NetworkConfig):
+    steps: int = Field(20, ge=0)
+    lr: PositiveFloat = 5e-4
     #: a, b and m: loss = a · CE_prototype + b · CE_linear, and the linear classifier's share of a prediction.
     prototype_weight: NonNegativeFloat = 1.0
     linear_weight: NonNegativeFloat = 1.0
-    mix: float = Field(0.5, ge=0, le=1)
-    temperature: PositiveFloat = 1.0
+    mix: float = Field(0.2, ge=0, le=1)
+    temperature: PositiveFloat = 0.2
     #: The most items of a class that the memory bank holds.
     bank: PositiveInt | None = None
     #: Without the quantiser, an item's code is its own direction.
@@ -45,9 +46,9 @@ class GftConfig(NetworkConfig):
     #: Whether node tasks take BatchNorm out of the encoder.
     drop_norm: bool = False
     #: Whether z goes through a `Normaliser`, as a sum for a graph. The codes are then refitted to those vectors.
-    normalise: bool = False
+    normalise: bool = True
     #: Whether the linear classifier starts from the prototypes, or at random.
-    prototype_start: bool = False
+    prototype_start: bool = True
 
     @property
     def pooling(self) -> str:
@@ -157,9 +158,8 @@ class Gft(Tuner[GftConfig]):
     """Fine-tune a copy of the encoder for each task, under frozen codes (Wang et al., NeurIPS 2024)."""
 
     Config = GftConfig
-    DEFAULTS = {"steps": 20, "lr": 1e-3}
-    FLOOR_DEFAULTS = FLOOR_CLASSIFIERS | {"normalise": True, "lr": 5e-4}
-    PRESETS = {"paper": PAPER_SCHEDULE | {"temperature": 1.0, "mix": 0.5, "drop_norm": True, "product": False}}
+    PLAIN = {"lr": 1e-3, "temperature": 1.0, "mix": 0.5, "normalise": False, "prototype_start": False}
+    PRESETS = {"paper": PAPER_SCHEDULE | {"drop_norm": True, "product": False}}
     #: Every prompt holds an encoder, so chunks are small.
     CHUNK = 64
     COST = 2e-2
@@ -187,7 +187,7 @@ class Gft(Tuner[GftConfig]):
         return state | refit_quantiser(z, codes.to(self.device))
 
     def prepare(self) -> list[str]:
-        _ = self.context.sampler
+        self.context.model.input_rows(self.context.graph, self.context.keep)
         if "codes" not in self.state or self._pretrained_codes is not None:
             return []
         heads, size, _ = self.state["codes"].shape

@@ -65,10 +65,14 @@ class Gppt(Tuner[GpptConfig]):
 
     @cached_property
     def _readouts(self) -> FeatureStore:
+        return self._derive_readouts()
+
+    def _derive_readouts(self) -> FeatureStore:
+        """Return each node's readout, which is built in the host cache unless it is there."""
         return context_sums(self.context.graph, self.context.embeddings, 1, "mean", self.context.keep)
 
     def prepare(self) -> list[str]:
-        _ = self._readouts
+        self._derive_readouts()
         return []
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:

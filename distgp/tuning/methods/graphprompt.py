@@ -24,13 +24,13 @@ class GraphPromptConfig(TunerConfig):
     readout: Literal["sum", "mean"] = "sum"
     #: δ: a node's subgraph holds the nodes within this many hops. None is 1, or 0 on a model with propagated inputs,
     #: whose embeddings are already weighted sums over a node's surroundings.
-    hops: int | None = Field(1, ge=0, le=8)
+    hops: int | None = Field(None, ge=0, le=8)
     #: Whether readouts go through a `Normaliser`.
-    normalise: bool = False
+    normalise: bool = True
     temperature: PositiveFloat = 0.1
     steps: int = Field(100, ge=0)
-    #: By default the paper's: 0.01 for graphs, 0.1 for nodes and edges.
-    lr: PositiveFloat | None = None
+    #: None takes the paper's rates: 0.01 for graphs, and 0.1 for nodes and edges.
+    lr: PositiveFloat | None = 0.001
 
 
 def cosines(prompt: Tensor, vectors: Tensor, means: Tensor, squares: Tensor | None = None) -> Tensor:
@@ -52,12 +52,15 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
     """logit_y = cos(p ⊙ s_x, mean of class y's p ⊙ s) / τ, where s sums h over x's subgraph (Liu et al., WWW 2023)."""
 
     Config = GraphPromptConfig
-    DEFAULTS = {"lr": 0.001}
-    FLOOR_DEFAULTS = {"hops": None, "normalise": True}
+    PLAIN = {"hops": 1, "normalise": False}
     PRESETS = {"paper": {"lr": None}}
 
     @cached_property
     def _readouts(self) -> FeatureStore:
+        return self._derive_readouts()
+
+    def _derive_readouts(self) -> FeatureStore:
+        """Return each node's readout, which is built in the host cache unless it is there."""
         context = self.context
         hops = 0 if context.level == "graph" else self.config.hops
         if hops is None:
@@ -68,7 +71,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         return self.context.fit_normaliser(self._readouts, self.config.readout) if self.config.normalise else {}
 
     def prepare(self) -> list[str]:
-        _ = self._readouts
+        self._derive_readouts()
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         config = self.config
         if config.prompt == "linear":
-            return fit_linear(tasks, self._vectors, LinearConfig(steps=config.steps), self.device)
+            return fit_linear(tasks, self._vectors, LinearConfig(steps=config.steps, penalty=1.0), self.device)
         batch = PaddedTasks.of(tasks, self.device)
         vectors = batch.gather(self._vectors(batch.items))
         means = batch.class_means(vectors)

@@ -17,7 +17,7 @@ from distgp.nn.optim import adamw, minimise
 from distgp.nn.prompted import PromptedGraphs
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, to_device
-from distgp.sampling.induced import ItemGraphs, SubgraphConfig, repeated
+from distgp.sampling.induced import ItemGraphs, SubgraphConfig, check_distance, repeated
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, join_ends, probabilities, stack
 from distgp.tuning.methods.descent import HEAD_PARAMS, BestStep, Head, PerTask, apply_head, held_out_loss
@@ -105,7 +105,8 @@ class InputPrompt(Tuner[C]):
         return context.fit_normaliser(context.embeddings, self._pooling) if self.config.normalise else {}
 
     def prepare(self) -> list[str]:
-        _ = self.context.sampler, self.graphs
+        self.context.model.input_rows(self.context.graph, self.context.keep)
+        check_distance(self.context.graph, self.config)
         return []
 
     def random_tokens(self, count: int, *purpose: int | str) -> Tensor:

@@ -17,10 +17,10 @@ class LinearConfig(TunerConfig):
     steps: int = Field(100, ge=0)
     lr: PositiveFloat = 0.01
     #: The weight of the squared norm, against the summed loss of a task's examples. None is `default_penalty`.
-    penalty: PositiveFloat | None = 1.0
+    penalty: PositiveFloat | None = None
     pooling: Literal["sum", "mean"] = "sum"
     #: Whether vectors go through a `Normaliser`.
-    normalise: bool = False
+    normalise: bool = True
 
 
 def affine_prompts(tasks: Sequence[Task], weight: Tensor, bias: Tensor) -> list[Prompt]:
@@ -82,7 +82,7 @@ class Linear(Tuner[LinearConfig]):
     """A linear head on the frozen encoder's embeddings."""
 
     Config = LinearConfig
-    FLOOR_DEFAULTS = {"normalise": True, "penalty": None}
+    PLAIN = {"normalise": False, "penalty": 1.0}
     REGRESSION = True
 
     def survey(self) -> Tensors:

@@ -22,7 +22,7 @@ EVAL_BATCH_SIZES = {"node": 8192, "edge": 2048, "graph": 512}
 
 class NetworkConfig(TunerConfig):
     steps: int = Field(100, ge=0)
-    lr: PositiveFloat = 0.003
+    lr: PositiveFloat
     weight_decay: NonNegativeFloat = 0.0
     #: Examples per step; a smaller task trains on all of them.
     batch_size: PositiveInt = 256
