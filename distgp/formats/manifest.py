@@ -50,13 +50,15 @@ earlier file's row of the same pair. Degree features then follow from the edges,
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, StrictInt, StrictStr
 
 from distgp.config import Config, digest
 from distgp.io.document import Document, Fingerprint
+from distgp.io.location import Location
 
 #: Times are int64 microseconds since 1970, in UTC. Plain numbers count as seconds.
 SECOND = 10**6
@@ -71,6 +73,12 @@ Level = Literal["node", "edge", "graph"]
 TableName = Literal["nodes", "edges", "graphs", "held-out", "history"]
 #: A class label as the user wrote it.
 Label = StrictInt | StrictStr
+
+Dtype = Literal["float32", "float16"]
+
+OverlapChoice = Literal["add", "replace"] | None
+#: What replaces a missing feature value: one number for each feature, one for all, or None to refuse the input.
+Fill = list[float] | float | None
 VALUE_BYTES = {"float32": 4, "float16": 2}
 #: In the cache: a link's source, type and time; and a node's offset, time and hash.
 HISTORY_BYTES_PER_LINK = 14
@@ -237,6 +245,9 @@ class LabelColumn(Config):
     labelled: int
 
 
+Labels = dict[Level, list[LabelColumn]]
+
+
 class FeatureSpace(Config):
     """What a feature vector means."""
 
@@ -262,52 +273,134 @@ class FeatureSpace(Config):
         return self == other
 
 
-class Manifest(Document):
+@dataclass(frozen=True)
+class Feature:
+    """A column of a plain graph's table that becomes `width` values of the feature vector."""
+
+    column: str
+    #: An "active" column lists the indices of the values that are 1.
+    kind: Literal["number", "vector", "category", "active"]
+    width: int = 1
+    categories: tuple[str, ...] = ()
+
+
+class FeatureEncoder(Config):
+    """The rule by which one table's columns become consecutive values of the feature vector."""
+
+    features: list[Feature] = Field(default_factory=list)
+    fill: Fill = None
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+
+class TableReading(Config):
+    """The columns that one input table had, and what they were used for."""
+
+    columns: list[str] = Field(default_factory=list)
+    #: The column of each role, such as "src" or "time".
+    roles: dict[str, str] = Field(default_factory=dict)
+    labels: list[str] = Field(default_factory=list)
+
+
+class Reading(Config):
+    """How a store's input was read. `shard --like` and `shard --append` read further input in the same way."""
+
+    #: The flags that were given and that say what the columns mean.
+    settings: dict[str, Any] = Field(default_factory=dict)
+    #: The input tables, by their flag or their name in the schema. Empty if they are not known.
+    tables: dict[str, TableReading] = Field(default_factory=dict)
+    encoders: dict[str, FeatureEncoder] = Field(default_factory=dict)
+    #: The `--kinds` that no node table listed, so that any id names a node. Without `--kinds`, "" stands for all ids.
+    open_kinds: list[str] = Field(default_factory=list)
+    #: The position of the two features that tell the `--kinds` apart, if the nodes have them.
+    kind_features: int | None = None
+    time_format: TimeFormat | None = None
+
+
+class GraphDescription(Config):
+    """What is known of a graph as soon as its input has been read, before it is divided into parts."""
+
+    #: The input's name, and notes for the user on what `shard` took from it, merged or dropped.
+    source: str = ""
+    notes: list[str] = Field(default_factory=list)
+    generated: bool = False
+    directed: bool = False
+    weighted: bool = False
+    grouped: bool = False
+    #: The node types of an edge list's sources and targets. Equal ids of different types are different nodes.
+    kinds: tuple[str, str] | None = None
+    edge_features: FeatureSpace | None = None
+    labels: Labels = Field(default_factory=dict)
+    #: The node types of a typed graph.
+    tables: list[NodeTable] = Field(default_factory=list)
+    relations: list[Relation] = Field(default_factory=list)
+    reading: Reading = Field(default_factory=Reading)
+    #: Whether the first input listed every undirected, weighted edge in both directions with the same weight.
+    mirrored: bool | None = None
+
+    @property
+    def is_relational(self) -> bool:
+        """Whether the graph is typed or timed, and so has a history."""
+        return bool(self.tables or self.relations)
+
+    @property
+    def link_width(self) -> int:
+        """The number of values that the history keeps for each link."""
+        return max((relation.width for relation in self.relations), default=0)
+
+
+class Manifest(GraphDescription, Document):
     KIND: ClassVar[str] = "store"
     FILE: ClassVar[str] = "manifest.json"
     VERSION: ClassVar[int] = 3
 
     #: Of the content alone; see `with_fingerprint`.
     fingerprint: Fingerprint = "0" * 32
-    #: For people: the input's name, and what `shard` took from it, merged or dropped.
-    source: str = ""
-    notes: list[str] = Field(default_factory=list)
-    generated: bool = False
     partitioner: str = "stream"
 
     parts: list[Part]
-    directed: bool = False
-    weighted: bool = False
-    grouped: bool = False
     held_out: int = 0
-    #: The kinds of an edge's source and target, where equal ids of different kinds are different nodes.
-    kinds: tuple[str, str] | None = None
     node_features: FeatureSpace
-    edge_features: FeatureSpace | None = None
-    dtype: Literal["float32", "float16"] = "float32"
-    labels: dict[Level, list[LabelColumn]] = Field(default_factory=dict)
+    dtype: Dtype = "float32"
 
-    #: The kinds of node of a typed graph.
-    tables: list[NodeTable] = Field(default_factory=list)
-    relations: list[Relation] = Field(default_factory=list)
     #: The rows of each part's history.
     history: list[int] = Field(default_factory=list)
     time: TimeRange | None = None
-    #: How its input was read, which `shard --like` repeats.
-    reading: dict[str, Any] | None = None
     #: A hash of the rows of each input file whose rows would count twice if it were applied again. For each path
     #: there is also an entry "PATH:ROWS:HASH", which `ingest/taken.py` describes.
     inputs: list[str] = Field(default_factory=list)
     #: The latest value of `--overlap`.
-    overlap: Literal["add", "replace"] | None = None
-    #: For undirected weights: whether the first input listed every edge in both directions, with the same weight.
-    mirrored: bool | None = None
+    overlap: OverlapChoice = None
 
     segments: list[Segment] = Field(default_factory=list)
     #: The segments that the latest merge has replaced. They stay until the next, for jobs that still read them.
     retired: list[str] = Field(default_factory=list)
     #: The oldest first.
     revisions: list[Revision] = Field(default_factory=list)
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        return content | {"reading": content.get("reading") or {}}
+
+    @classmethod
+    def read(cls, folder: Location) -> Self:
+        """Read a store's manifest. If it does not say how the input was read, infer that from the graph.
+
+        Stores of version 1, and those made from arrays, have no record of their input tables.
+        """
+        manifest = super().read(folder)
+        if manifest.reading.tables:
+            return manifest
+        nodes, edges = manifest.node_features, manifest.edge_features
+        text_model = nodes.text_model or (edges and edges.text_model)
+        reading = Reading(
+            settings={"directed": manifest.directed, "kinds": list(manifest.kinds or ()), "text_model": text_model},
+            open_kinds=[""] if nodes.origin == "degree" else [],
+            kind_features=nodes.width - 2 if manifest.kinds and nodes.origin == "given" else None,
+        )
+        return manifest.model_copy(update={"reading": reading})
 
     @property
     def lineage(self) -> list[str]:
@@ -331,18 +424,9 @@ class Manifest(Document):
         return self.part_files(table, range(len(self.parts))) + self.segment_files(table)
 
     @property
-    def is_relational(self) -> bool:
-        """Whether it is typed or timed, and so has a history."""
-        return bool(self.history)
-
-    @property
     def latest(self) -> int:
         """The time of a question that names none."""
         return self.time.last if self.time else 0
-
-    @property
-    def link_width(self) -> int:
-        return max((relation.width for relation in self.relations), default=0)
 
     @property
     def layout(self) -> str:
@@ -403,4 +487,6 @@ class Manifest(Document):
 
 def trained_node_types(manifest: Manifest) -> list[int]:
     """Those whose encoders pretraining trains. Rows without a key are mostly events, and are seldom asked about."""
-    return [kind for kind, table in enumerate(manifest.tables) if table.key] or list(range(len(manifest.tables) or 1))
+    return [number for number, table in enumerate(manifest.tables) if table.key] or list(
+        range(len(manifest.tables) or 1)
+    )

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, LabelColumn
+from distgp.formats.manifest import Dtype, FeatureSpace, LabelColumn, Labels
 from distgp.ingest.labels import describe_labels, encode_labels, infer_label, label_values
 from distgp.ingest.matrices import FeatureMatrix, weight_column
-from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Dtype, Labels, StagedGraph, StepWorker, check_size
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StagedGraph, StepWorker, check_size
 from distgp.settings import LabelType, Missing
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
@@ -60,7 +60,7 @@ def array_labels(
         several = np.ndim(given) == 2 and np.shape(given)[1] > 1
         columns = np.asanyarray(given).T if np.ndim(given) == 2 else [given]
         given = {f"label_{index}" if several else "label": values for index, values in enumerate(columns)}
-    described, encoded = [], {}
+    labels, encoded = [], {}
     for index, (title, values) in enumerate(given.items()):
         _check_length(source, name, values, count, "items to label")
         column = pa.array(values, from_pandas=True)
@@ -69,9 +69,9 @@ def array_labels(
             column = pc.if_else(pc.equal(column, -1), None, column)
         table = Table.of(f"{source}: {name}", pa.table({title: column}), first_row=0)
         may_be_amounts = not pa.types.is_integer(column.type)  # In PyG, integers are the indices of classes.
-        described.append(infer_label(source, title, [label_values(table, title)], label_type, may_be_amounts))
-        encoded[f"label_{index}"] = encode_labels(table, title, described[-1])
-    return described, encoded
+        labels.append(infer_label(source, title, [label_values(table, title)], label_type, may_be_amounts))
+        encoded[f"label_{index}"] = encode_labels(table, title, labels[-1])
+    return labels, encoded
 
 
 def _stage_graphs(worker: StepWorker, arrays: Arrays, label_type: LabelType) -> tuple[np.ndarray, list[LabelColumn]]:
@@ -83,12 +83,6 @@ def _stage_graphs(worker: StepWorker, arrays: Arrays, label_type: LabelType) -> 
     worker.put(GRAPHS, pa.table({"graph": ids, **group, **columns}))
     worker.put_array(MEMBERSHIP, membership.astype(np.int32))
     return membership, labels
-
-
-def _features(name: str, values: Any, dtype: Dtype, missing: Missing) -> FeatureMatrix:
-    """Of width 0 if there are none."""
-    absent = values is None or 0 in np.shape(values)[1:]
-    return FeatureMatrix(name, np.empty((0, 0)) if absent else values, dtype, missing)
 
 
 def _edge_columns(arrays: Arrays, rows: slice, x: FeatureMatrix, membership: np.ndarray | None) -> dict[str, Any]:
@@ -127,8 +121,8 @@ def stage_arrays(
         _check_length(source, name, getattr(arrays, name), nodes, "nodes")
     for name in ("edge_x", "edge_weight"):
         _check_length(source, name, getattr(arrays, name), edges, "edges")
-    x = _features(f"{source}: x", arrays.x, dtype, missing)
-    edge_x = _features(f"{source}: edge_x", arrays.edge_x, dtype, missing)
+    x = FeatureMatrix(f"{source}: x", arrays.x, dtype, missing)
+    edge_x = FeatureMatrix(f"{source}: edge_x", arrays.edge_x, dtype, missing)
     check_size(source, nodes, max(x.width, edge_x.width))
     ids = Table.of(source, pa.table({"id": np.arange(nodes) if arrays.ids is None else arrays.ids})).written("id")
     if arrays.ids is not None and len(pc.unique(ids).drop_null()) < nodes:
@@ -173,7 +167,7 @@ def stage_arrays(
 
 def _made_by(value: Any, package: str) -> bool:
     sample = value[0] if isinstance(value, list | tuple) and value else value
-    return any(kind.__module__.startswith(package) for kind in type(sample).__mro__)
+    return any(base.__module__.startswith(package) for base in type(sample).__mro__)
 
 
 def is_pyg(value: Any) -> bool:

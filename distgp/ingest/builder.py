@@ -2,18 +2,32 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, Level, Manifest, Part, TableName, TimeRange, part_file
+from distgp.formats.manifest import (
+    NO_TIME,
+    UNKNOWN_TIME,
+    Dtype,
+    GraphDescription,
+    Level,
+    Manifest,
+    OverlapChoice,
+    Part,
+    TableName,
+    TimeRange,
+    part_file,
+)
 from distgp.ingest.inputs import IngestedFiles
 from distgp.ingest.layout import (
     HASHES,
@@ -26,7 +40,7 @@ from distgp.ingest.layout import (
     merge_edges,
     route,
 )
-from distgp.ingest.steps import Labels, StagedGraph, StepRunner, StepWorker, StoreOptions
+from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, StoreOptions
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output
@@ -39,15 +53,50 @@ from distgp.tables.table import as_array
 MAX_GROUP_ROWS = 1 << 18
 _PARQUET = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
 
+_LEVELS: dict[TableName, Level] = {"nodes": "node", "edges": "edge", "held-out": "edge", "graphs": "graph"}
 
-class WrittenPart(Config):
-    part: Part
-    files: dict[str, Checksum]
-    #: What the driver adds up: edges merged and held out, and labelled items as "level/label_J".
-    counts: dict[str, int]
-    #: The rows of its history, and the earliest and latest of its times.
-    history: int = 0
-    times: list[int] = Field(default_factory=list)
+
+@dataclass
+class Written:
+    """The files that a step has written into a store, and what their rows add to its manifest."""
+
+    files: dict[str, Checksum] = field(default_factory=dict)
+    #: Rows by part as "edges/N", "cut/N", "graphs/N" and "history/N", links as "relation/N", and labelled items as
+    #: "LEVEL/label_J". The other keys count rows that were merged, held out or known, for messages.
+    counts: Counter[str] = field(default_factory=Counter)
+    #: The earliest and the latest time of each batch of rows.
+    times: list[int] = field(default_factory=list)
+
+    def add(self, other: "Written") -> None:
+        self.files |= other.files
+        self.counts.update(other.counts)
+        self.times += other.times
+
+    def added_to(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with these files, counts and times added. A new store starts from one without any."""
+        counts = self.counts
+
+        def grown(config: Config, **more: int) -> Config:
+            return config.model_copy(update={name: getattr(config, name) + count for name, count in more.items()})
+
+        update: dict[str, Any] = {
+            "files": manifest.files | self.files,
+            "parts": [
+                grown(part, edges=counts[f"edges/{n}"], cut=counts[f"cut/{n}"], graphs=counts[f"graphs/{n}"])
+                for n, part in enumerate(manifest.parts)
+            ],
+            "history": [rows + counts[f"history/{n}"] for n, rows in enumerate(manifest.history)],
+            "relations": [grown(one, links=counts[f"relation/{n}"] // 2) for n, one in enumerate(manifest.relations)],
+            "labels": {
+                level: [grown(column, labelled=counts[f"{level}/label_{n}"]) for n, column in enumerate(columns)]
+                for level, columns in manifest.labels.items()
+                if columns
+            },
+        }
+        if span := manifest.time:
+            times = [*self.times, span.first, span.last]
+            update["time"] = span.model_copy(update={"first": min(times), "last": max(times)})
+        return manifest.model_copy(update=update)
 
 
 class RowGroupWriter:
@@ -87,21 +136,74 @@ def _buckets(starts: Sequence[int], low: int, high: int) -> range:
     return range(bisect_left(starts, low), bisect_left(starts, high))
 
 
-def count_labels(counts: Counter[str], level: Level, table: pa.Table) -> None:
-    names = [name for name in table.column_names if name.startswith("label_")]
-    if names and "given" in table.column_names:
-        table = table.select(names).filter(table["given"])
-    counts.update({f"{level}/{name}": len(table) - table[name].null_count for name in names})
+class TableWriter(ExitStack):
+    """Writes the tables of one part or one segment, and counts their rows.
+
+    The files appear, and `written` lists them, when the `with` block ends without an error.
+    """
+
+    def __init__(
+        self, folder: Location, file_of: Callable[[TableName], str], graph: GraphDescription, bounds: np.ndarray
+    ) -> None:
+        """`file_of` names a table's file within `folder`, and `bounds` are the first nodes of the store's parts."""
+        super().__init__()
+        self.written = Written()
+        self.writers: dict[TableName, RowGroupWriter] = {}
+        self._folder = folder
+        self._file_of = file_of
+        self._widest = max((table.width for table in graph.tables), default=0)
+        self._bounds = bounds
+        self.push(self._list_files)
+
+    def _list_files(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self.written.files = {name: Checksum.of(self._folder / name) for name in map(self._file_of, self.writers)}
+
+    def add(self, table: TableName, rows: pa.Table) -> None:
+        """Write rows. Edges may replace stored ones, so the caller counts the new ones with `count_edges`."""
+        if table not in self.writers:
+            self.writers[table] = RowGroupWriter(self._folder / self._file_of(table), self, self._widest)
+        self.writers[table].add(rows)
+        counts = self.written.counts
+        if table == "history":
+            counts.update({f"history/{part}": len(own) for part, own in self._by_part(rows)})
+            by_relation = np.bincount(rows["edge_type"].to_numpy() // 2).tolist()
+            counts.update({f"relation/{number}": count for number, count in enumerate(by_relation)})
+        else:
+            counts.update(count_labels(_LEVELS[table], rows))
+        if "time" in rows.column_names:
+            times = rows["time"].to_numpy()
+            times = times[(times != NO_TIME) & (times != UNKNOWN_TIME)]
+            self.written.times += [int(times.min()), int(times.max())] if len(times) else []
+
+    def count_edges(self, edges: pa.Table) -> None:
+        """Count new edges, which are sorted by dst, for the parts that they end in."""
+        for part, own in self._by_part(edges):
+            src = own["src"].to_numpy()
+            cut = np.sum((src < self._bounds[part]) | (src >= self._bounds[part + 1]))
+            self.written.counts.update({f"edges/{part}": len(own), f"cut/{part}": int(cut)})
+
+    def _by_part(self, rows: pa.Table) -> list[tuple[int, pa.Table]]:
+        cuts = rows["dst"].to_numpy().searchsorted(self._bounds)
+        return [(part, rows[cuts[part] : cuts[part + 1]]) for part in np.flatnonzero(np.diff(cuts)).tolist()]
+
+
+def count_labels(level: Level, rows: pa.Table) -> dict[str, int]:
+    """Return the number of labelled rows in each label column. An undirected edge counts once."""
+    names = [name for name in rows.column_names if name.startswith("label_")]
+    if names and "given" in rows.column_names:
+        rows = rows.select(names).filter(rows["given"])
+    return {f"{level}/{name}": len(rows) - rows[name].null_count for name in names}
 
 
 def gather_nodes(
-    batches: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, options: StoreOptions
+    batches: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, dtype: Dtype
 ) -> pa.Table:
     """Join the columns of the nodes from `first` on. What no batch gives is null, or zero among the features."""
     if graph.node_features is None:
-        x = degree_features(degrees).astype(options.dtype)
+        x = degree_features(degrees).astype(dtype)
     else:
-        x = np.zeros((len(degrees), 0 if graph.tables else graph.node_features.width), options.dtype)
+        x = np.zeros((len(degrees), 0 if graph.tables else graph.node_features.width), dtype)
     found: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
     for batch in batches:
         rows = batch["node"].to_numpy() - first
@@ -123,80 +225,40 @@ def gather_nodes(
     return pa.table({name: columns[name] for name in order + graph.label_names("node")})
 
 
-def extremes(times: pa.ChunkedArray) -> list[int]:
-    """Return the earliest and the latest of the times that are given, or nothing if none is."""
-    given = times.to_numpy()
-    given = given[(given != NO_TIME) & (given != UNKNOWN_TIME)]
-    return [int(given.min()), int(given.max())] if len(given) else []
-
-
 def write_part(
-    worker: StepWorker,
-    part: int,
-    folder: Location,
-    graph: StagedGraph,
-    layout: Layout,
-    options: StoreOptions,
-    holds_out: bool,
-) -> WrittenPart:
-    """`graph` lists routed files as its slices.
+    worker: StepWorker, part: int, folder: Location, graph: StagedGraph, layout: Layout, options: StoreOptions
+) -> Written:
+    """Write one part of a new store from the routed slices of `graph`.
 
     Edges come first, because degree features count the edges that are left after merging and holding out.
     """
     low, high = layout.bounds[part : part + 2]
-    tables: list[TableName] = ["nodes", "edges"]
-    if graph.graphs:
-        tables.append("graphs")
-    if holds_out:
-        tables.append("held-out")
-    if graph.is_relational:
-        tables.append("history")
-    widest = max((table.width for table in graph.tables), default=0)
-    times: list[int] = []
-    counts: Counter[str] = Counter()
     degrees = np.zeros(high - low, np.int64)
-    cut = 0
-    with ExitStack() as stack:
-        writers = {table: RowGroupWriter(folder / part_file(table, part), stack, widest) for table in tables}
+    with TableWriter(folder, partial(part_file, part=part), graph, np.array(layout.bounds)) as writer:
+        counts = writer.written.counts
         for bucket in _buckets(layout.edge_buckets, low << 32, high << 32):
             rows = pa.concat_tables(worker.get(name, bucket) for name in graph.edge_slices)
             if graph.is_relational:
-                history = history_rows(rows, graph, worker.array(HASHES, np.int64))
-                writers["history"].add(history)
-                times += extremes(history["time"])
-                by_relation = np.bincount(history["edge_type"].to_numpy() // 2).tolist()
-                counts.update({f"relation/{number}": count for number, count in enumerate(by_relation)})
+                writer.add("history", history_rows(rows, graph, worker.array(HASHES, np.int64)))
                 rows = plain_rows(rows, graph)
             edges, held_out = merge_edges(rows, graph, counts)
-            src = edges["src"].to_numpy()
-            cut += int(np.sum((src < low) | (src >= high)))
             degrees += np.bincount(edges["dst"].to_numpy() - low, minlength=high - low)
-            counts["held"] += len(held_out)
-            count_labels(counts, "edge", edges)
-            count_labels(counts, "edge", held_out)
-            writers["edges"].add(edges)
-            if holds_out:
-                writers["held-out"].add(held_out)
+            writer.add("edges", edges)
+            writer.count_edges(edges)
+            if graph.marks_held_out or options.hold_out:
+                writer.add("held-out", held_out)
+                counts["held"] += len(held_out)
+
         for bucket in _buckets(layout.node_buckets, low, high):
             first, stop = [*layout.node_buckets[bucket : bucket + 2], high][:2]
             batches = [worker.get(name, bucket) for name in graph.node_slices]
-            nodes = gather_nodes(batches, first, degrees[first - low : stop - low], graph, options)
-            count_labels(counts, "node", nodes)
-            writers["nodes"].add(nodes)
-            if graph.is_relational:
-                times += extremes(nodes["time"])
-        start, end = layout.graph_bounds[part : part + 2]
+            writer.add("nodes", gather_nodes(batches, first, degrees[first - low : stop - low], graph, options.dtype))
+
         if graph.graphs:
-            graphs = worker.get(SIZED_GRAPHS).slice(start, end - start)
-            count_labels(counts, "graph", graphs)
-            writers["graphs"].add(graphs)
-    return WrittenPart(
-        part=Part(nodes=high - low, edges=writers["edges"].rows, graphs=end - start, cut=cut),
-        files={part_file(table, part): Checksum.of(folder / part_file(table, part)) for table in tables},
-        counts=dict(counts),
-        history=writers["history"].rows if graph.is_relational else 0,
-        times=[min(times), max(times)] if times else [],
-    )
+            start, end = layout.graph_bounds[part : part + 2]
+            writer.add("graphs", worker.get(SIZED_GRAPHS)[start:end])
+            counts[f"graphs/{part}"] = end - start
+    return writer.written
 
 
 def link_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
@@ -255,63 +317,43 @@ def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], part
     return [*graph.notes, *(note for applies, note in notes if applies)]
 
 
-def _relational_fields(
-    graph: StagedGraph, layout: Layout, written: list[WrittenPart], counts: Counter[str]
-) -> dict[str, Any]:
-    times = [time for result in written for time in result.times]
-    if graph.dated is not None and not times:
-        raise InputError(f"{graph.source}: its columns of times are all blank. Fill them in, or leave the time out.")
-    tables = zip(graph.tables, layout.kind_rows, strict=True)
-    relations = enumerate(graph.relations)
-    return {
-        "tables": [table.model_copy(update={"rows": rows}) for table, rows in tables],
-        "relations": [one.model_copy(update={"links": counts[f"relation/{number}"] // 2}) for number, one in relations],
-        "history": [result.history for result in written],
-        "time": None if graph.dated is None else TimeRange(first=min(times), last=max(times), dated=graph.dated),
-    }
-
-
 def build_store(
-    steps: StepRunner,
-    output: Output,
-    graph: StagedGraph,
-    options: StoreOptions,
-    holds_out: bool = False,
-    overlap: Literal["add", "replace"] | None = None,
+    steps: StepRunner, output: Output, graph: StagedGraph, options: StoreOptions, overlap: OverlapChoice = None
 ) -> Manifest:
-    """Lay out, shuffle and write the parts, then commit. `holds_out` says that slices mark edges as `held`."""
-    holds_out = holds_out or options.hold_out > 0
+    """Divide a staged graph into parts, write them, and commit the store. `overlap` is saved for later appends."""
     layout = steps.one(lay_out, graph, options)
     graph = route(steps, graph, layout, options)
-    parts = range(len(layout.bounds) - 1)
-    written = steps.map("Writing parts", write_part, parts, output.folder, graph, layout, options, holds_out)
+    parts = [Part(nodes=high - low, edges=0) for low, high in pairwise(layout.bounds)]
+    written = Written()
+    for result in steps.map("Writing parts", write_part, range(len(parts)), output.folder, graph, layout, options):
+        written.add(result)
 
-    counts: Counter[str] = Counter()
-    for result in written:
-        counts.update(result.counts)
-    if holds_out and not counts["held"] and graph.is_relational:
-        raise InputError(f"{graph.source}: no new pair is linked after --hold-out-after. Choose an earlier time.")
-    if holds_out and not counts["held"]:
+    if (graph.marks_held_out or options.hold_out) and not written.counts["held"]:
+        if graph.is_relational:
+            raise InputError(f"{graph.source}: no new pair is linked after --hold-out-after. Choose an earlier time.")
         raise InputError(f"{graph.source}: --hold-out chose none of its {graph.edges:,} edges. Raise the fraction.")
-    labels: Labels = {}
-    for level, columns in graph.labels.items():
-        for name, column in zip(graph.label_names(level), columns, strict=True):
-            labels.setdefault(level, []).append(column.model_copy(update={"labelled": counts[f"{level}/{name}"]}))
-    manifest = Manifest(
-        **graph.model_dump(include={"source", "generated", "directed", "weighted", "grouped", "kinds", "reading"}),
-        **(_relational_fields(graph, layout, written, counts) if graph.is_relational else {}),
-        files={name: checksum for result in written for name, checksum in result.files.items()},
-        notes=_notes(graph, options, counts, len(parts)),
+    span = None
+    if graph.dated is not None:
+        if not written.times:
+            raise InputError(
+                f"{graph.source}: its columns of times are all blank. Fill them in, or leave the time out."
+            )
+        span = TimeRange(first=min(written.times), last=max(written.times), dated=graph.dated)
+    tables = zip(graph.tables, layout.type_rows, strict=True)
+    empty = Manifest(
+        **{name: getattr(graph, name) for name in GraphDescription.model_fields.keys() - {"notes", "tables"}},
+        notes=_notes(graph, options, written.counts, len(parts)),
+        tables=[table.model_copy(update={"rows": rows}) for table, rows in tables],
         partitioner="graphs" if graph.graphs else options.partitioner,
-        parts=[result.part for result in written],
-        held_out=counts["held"],
+        parts=parts,
+        history=[0] * len(parts) if graph.is_relational else [],
+        time=span,
+        held_out=written.counts["held"],
         node_features=graph.node_features or DEGREE_FEATURES,
-        edge_features=graph.edge_features,
         dtype=options.dtype,
         inputs=IngestedFiles().with_files(graph.inputs, graph.files),
         overlap=overlap,
-        mirrored=graph.mirrored,
-        labels=labels,
-    ).with_fingerprint()
+    )
+    manifest = written.added_to(empty).with_fingerprint()
     output.commit(manifest)
     return manifest

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.formats.manifest import LabelColumn, Manifest
+from distgp.formats.manifest import LabelColumn, Manifest, TimeFormat
 from distgp.ingest.inputs import IngestedFiles, InputFile, InputTable, MemoryTable, Piece
 from distgp.ingest.labels import LabelValues, infer_label, label_values
 from distgp.ingest.roles import Roles
@@ -18,7 +18,8 @@ from distgp.settings import LabelType
 from distgp.tables.hashing import hash_rows, mix_hashes
 from distgp.tables.names import is_unnamed, plain
 from distgp.tables.reader import TableFile
-from distgp.tables.table import Table, aligned
+from distgp.tables.table import Table, aligned, matches
+from distgp.tables.times import TimeClues, time_clues, time_format
 
 #: Columns are judged by a sample of at most this size.
 SAMPLE_ROWS, SAMPLE_CELLS, SAMPLE_CHUNKS = 20_000, 2_000_000, 16
@@ -47,6 +48,8 @@ class Chunk(Config):
     first_odd: str | None = None
     highest_id: int = -1
     warning: str | None = None
+    #: What the chunk shows of the format of its table's times, if the table has any.
+    clues: TimeClues | None = None
     #: The file that it is a part of, if its rows have identities.
     file: InputFile | None = None
 
@@ -91,6 +94,11 @@ class StagedTable:
             notes.append(f"Warning: {first} is no plain integer like other ids, and is kept as typed.")
         return notes
 
+    def time_format(self, earlier: TimeFormat | None) -> TimeFormat | None:
+        """Return how the table writes its times, if it has any. `earlier` settles what its cells leave open."""
+        clues = [chunk.clues for chunk in self.chunks if chunk.clues]
+        return time_format(clues, earlier) if clues else None
+
     def sample(self) -> Iterator[tuple[Chunk, np.ndarray]]:
         """Rows spread over the whole table, which may be sorted."""
         chunks = self.chunks[:: math.ceil(len(self.chunks) / SAMPLE_CHUNKS)]
@@ -121,7 +129,7 @@ def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles, identi
     first_odd = None
     for name in roles.id_columns:
         if not table.typed and columns[name].type == pa.string():
-            odd = np.flatnonzero(pc.invert(pc.match_substring_regex(columns[name], "^-?[0-9]+$")))
+            odd = np.flatnonzero(~matches(columns[name], "^-?[0-9]+$"))
             odd_ids += len(odd)
             if len(odd) and not first_odd:
                 first_odd = f'{table.place(odd[0])}, column "{name}": the id {columns[name][odd[0]].as_py()[:40]!r}'
@@ -139,6 +147,7 @@ def _copy_chunk(worker: StepWorker, key: str, table: Table, roles: Roles, identi
         first_odd=first_odd,
         highest_id=max((pc.max(ids).as_py() or 0 for ids in integers), default=-1),
         warning=table.warning,
+        clues=time_clues(table, roles.columns["time"]) if "time" in roles.columns else None,
     )
 
 
@@ -176,13 +185,8 @@ def stage_table(
 ) -> StagedTable:
     """Copy a table into the scratch space. `stored` is the manifest of the store that is appended to."""
     items = [(f"{key}-{index}", piece) for index, piece in enumerate(table.pieces)]
-    shared = (
-        roles,
-        table.head.data.column_names,
-        table.head.name,
-        table.what,
-        IngestedFiles(stored.inputs if stored else ()),
-    )
+    ingested = IngestedFiles(stored.inputs if stored else ())
+    shared = roles, table.head.data.column_names, table.head.name, table.what, ingested
     if isinstance(table.pieces[0], MemoryTable):
         copied = [steps.here(_copy_piece, items[0], *shared)]
     else:

@@ -3,9 +3,9 @@
 import importlib.util
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,12 @@ import pyarrow.compute as pc
 
 from distgp.config import digest
 from distgp.errors import InputError
+from distgp.formats.manifest import Dtype, Feature, FeatureEncoder
 from distgp.ingest.chunks import Chunk, StagedTable
 from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.labels import Target, copies_label, determines_label, looks_like_id, separates_classes, value_codes
 from distgp.ingest.matrices import column_sums, feature_column, fill_values
-from distgp.ingest.steps import Dtype, StepRunner, StepWorker
+from distgp.ingest.steps import StepRunner, StepWorker
 from distgp.io.location import Location
 from distgp.settings import Missing
 from distgp.store.reader import list_column, matrix
@@ -35,48 +36,28 @@ _NO_NUMBERS = "holds no numbers"
 TEXTS_PER_SLICE = 4096
 
 
-@dataclass(frozen=True)
-class Feature:
-    column: str
-    kind: Literal["number", "vector", "category", "active"]
-    width: int = 1
-    categories: tuple[str, ...] = ()
+def encode_features(table: Table, encoder: FeatureEncoder, dtype: Dtype) -> pa.Array:
+    """Return a table's feature vectors as a list column of `encoder.width` values."""
+    ends = np.cumsum([feature.width for feature in encoder.features])
+
+    def place(row: int, column: int) -> str:
+        name = encoder.features[np.searchsorted(ends, column, "right")].column
+        return f'{table.place(row)}, column "{name}"'
+
+    blocks = [feature_block(table, feature) for feature in encoder.features]
+    x = blocks[0] if len(blocks) == 1 else np.concatenate([block.T for block in blocks]).T
+    return feature_column(x, dtype, encoder.fill, place)
 
 
-@dataclass(frozen=True)
-class FeatureEncoder:
-    """How a table's columns become a run of features."""
-
-    features: list[Feature]
-    dtype: Dtype
-    #: What stands in for a missing value in each feature, or None to refuse it.
-    fill: np.ndarray | float | None = None
-
-    @property
-    def names(self) -> list[str] | None:
-        """None unless every feature has one."""
-        spelled = []
-        for feature in self.features:
-            if feature.kind in ("vector", "active") or names.is_unnamed(feature.column):
-                return None
-            column = feature.column.lower()
-            spelled += [column] if feature.kind == "number" else [f"{column}={word}" for word in feature.categories]
-        return spelled
-
-    @property
-    def width(self) -> int:
-        return sum(feature.width for feature in self.features)
-
-    def column(self, table: Table) -> pa.Array:
-        ends = np.cumsum([feature.width for feature in self.features])
-
-        def place(row: int, column: int) -> str:
-            name = self.features[np.searchsorted(ends, column, "right")].column
-            return f'{table.place(row)}, column "{name}"'
-
-        blocks = [feature_block(table, feature) for feature in self.features]
-        x = blocks[0] if len(blocks) == 1 else np.concatenate([block.T for block in blocks]).T
-        return feature_column(x, self.dtype, self.fill, place)
+def feature_names(encoder: FeatureEncoder) -> list[str] | None:
+    """Return a name for each value of an encoder's vectors, or None if some value has none."""
+    found = []
+    for feature in encoder.features:
+        if feature.kind in ("vector", "active") or names.is_unnamed(feature.column):
+            return None
+        column = feature.column.lower()
+        found += [column] if feature.kind == "number" else [f"{column}={word}" for word in feature.categories]
+    return found
 
 
 def _lists(table: Table, feature: Feature) -> pa.Array:
@@ -126,11 +107,11 @@ def feature_block(table: Table, feature: Feature) -> np.ndarray:
 
 def classify(sample: Table, name: str) -> Feature | None:
     holds = sample.type_of(name, len(sample.data))
-    kind = sample.array(name).type
-    cell = kind.value_type if is_list(kind) else kind
+    arrow_type = sample.array(name).type
+    cell = arrow_type.value_type if is_list(arrow_type) else arrow_type
     if name == ACTIVE or holds in ("numbers", "blanks"):
         return Feature(name, "active" if name == ACTIVE else "number")
-    if cell in (pa.string(), pa.large_string()) and (is_list(kind) or holds != "lists"):
+    if cell in (pa.string(), pa.large_string()) and (is_list(arrow_type) or holds != "lists"):
         return Feature(name, "category")
     if holds != "lists" or not (is_numeric(cell) or cell in (pa.bool_(), pa.string())):
         return None
@@ -145,7 +126,7 @@ def _problem(
     name = feature.column
     if feature.kind in ("vector", "active"):
         return None, False
-    if reason := names.bookkeeping(name):
+    if reason := names.why_no_feature(name):
         return reason, True
     if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
         return "is empty", True
@@ -254,9 +235,7 @@ def check_categories(source: str, column: str, count: int) -> None:
         )
 
 
-def fit_encoder(
-    steps: StepRunner, staged: StagedTable, features: list[Feature], dtype: Dtype, missing: Missing
-) -> FeatureEncoder:
+def fit_encoder(steps: StepRunner, staged: StagedTable, features: list[Feature], missing: Missing) -> FeatureEncoder:
     """Pass over the whole table for what the sample cannot tell: all categories, and the means."""
     open_ended = [feature for feature in features if feature.kind in ("category", "active")]
     by_chunk = steps.map("Finding categories", _find_categories, staged.chunks if open_ended else [], open_ended)
@@ -270,9 +249,9 @@ def fit_encoder(
         settled[feature] = replace(feature, width=len(categories), categories=tuple(categories))
     features = [settled.get(feature, feature) for feature in features]
     if not any(feature.width for feature in features):
-        return FeatureEncoder([], dtype)
+        return FeatureEncoder()
     fill = fill_values(missing, lambda: np.sum(steps.map("Taking means", _sums, staged.chunks, features), axis=0))
-    return FeatureEncoder(features, dtype, fill)
+    return FeatureEncoder(features=features, fill=fill)
 
 
 def check_installed(table: str, column: str) -> None:

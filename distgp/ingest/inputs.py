@@ -177,9 +177,10 @@ def _pieces(source: Any, what: str, hints: Hints) -> Sequence[Piece]:
     return [first, *others]
 
 
-def _open(source: Any, what: str, hints: Hints, may_be_empty: bool) -> InputTable:
+def open_input(source: Any, what: str, hints: Hints, may_be_empty: bool) -> InputTable:
+    """Open a table, from files or from memory, and read its first chunk."""
     if what in _BARE and isinstance(source, list | tuple) and all(isinstance(value, str) for value in source):
-        source = np.array(source, object)  # values, not paths
+        source = np.array(source, object)  # These strings are values, not paths.
     pieces = _pieces(source, what, hints)
     head = None
     for head in (chunk for piece in pieces for chunk in piece.chunks()):
@@ -193,17 +194,17 @@ def _open(source: Any, what: str, hints: Hints, may_be_empty: bool) -> InputTabl
 def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints, header: bool | list | None) -> list[InputTable]:
     """Open (source, what) pairs. `header` names the tables that have one, or else settles those that are in doubt."""
     lists_nodes = any(what in NODE_INPUTS for _, what in sources)
-    tables = [_open(source, what, hints, what == "edges" and lists_nodes) for source, what in sources]
+    tables = [open_input(source, what, hints, what == "edges" and lists_nodes) for source, what in sources]
     doubtful = [table for table in tables if table.dialect and table.dialect.doubtful]
     if header is None and doubtful:
-        raise doubt(doubtful[0], tables)
+        raise header_in_doubt(doubtful[0], tables)
     if isinstance(header, list):
         said = {table.what: table.what in header for table in tables}
     else:
         unnamed = [table for table in tables if header or names.count_known(table.head.data.column_names) < 2]
         said = {table.what: header for table in doubtful or (unnamed or tables)[:1] if header is not None}
     return [
-        _open(source, what, replace(hints, header=said[what]), lists_nodes) if what in said else table
+        open_input(source, what, replace(hints, header=said[what]), lists_nodes) if what in said else table
         for (source, what), table in zip(sources, tables, strict=True)
     ]
 
@@ -212,7 +213,7 @@ def with_header(tables: Sequence[InputTable]) -> list[str]:
     return [table.what for table in tables if table.dialect and table.dialect.header]
 
 
-def doubt(table: InputTable, tables: Sequence[InputTable], cause: str = "") -> InputError:
+def header_in_doubt(table: InputTable, tables: Sequence[InputTable], cause: str = "") -> InputError:
     named = ",".join([*with_header(tables), table.what])
     way_out = f" Or name the tables that have a header, as in --set header={named}." if len(tables) > 1 else ""
     return unclear_header(table.head, cause, way_out)
@@ -242,7 +243,7 @@ def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
     if "*" in pattern:
         usual = {table.head.find(role) for role in ("id", "src", "dst", "graph", "smiles")}
         found = [name for name in columns if fnmatchcase(name.casefold(), pattern.casefold()) and name not in usual]
-        return [name for name in found if pattern != "*" or not names.bookkeeping(name)]
+        return [name for name in found if pattern != "*" or not names.why_no_feature(name)]
     return [name for name in columns if names.plain(name) == names.plain(pattern)][:1]
 
 

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import Label, LabelColumn
-from distgp.ingest.steps import Labels
+from distgp.formats.manifest import Label, LabelColumn, Labels
 from distgp.settings import LabelType
 from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
 from distgp.tables.limits import MAX_CLASSES

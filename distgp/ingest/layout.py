@@ -49,7 +49,7 @@ class Layout(Config):
     node_buckets: list[int]
     edge_buckets: list[int]
     #: For each of a typed graph's kinds, its nodes in each part.
-    kind_rows: list[list[int]] = Field(default_factory=list)
+    type_rows: list[list[int]] = Field(default_factory=list)
 
 
 def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
@@ -59,7 +59,7 @@ def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
     edge = 16 + 4 * (graph.edge_features.width if graph.edge_features else 0) + 8 * len(graph.label_names("edge"))
     if graph.is_relational:
         node += HISTORY_BYTES_PER_NODE
-        edge += HISTORY_BYTES_PER_LINK + 4 * max((relation.width for relation in graph.relations), default=0)
+        edge += HISTORY_BYTES_PER_LINK + 4 * graph.link_width
     return node, edge
 
 
@@ -144,8 +144,8 @@ def _save_hashes(worker: StepWorker, graph: StagedGraph, positions: np.ndarray) 
 def lay_out(worker: StepWorker, graph: StagedGraph, options: StoreOptions) -> Layout:
     """Nodes keep their input order within a part, or within a graph. Only the buckets depend on the memory."""
     node_bytes, edge_bytes = _row_bytes(graph)
-    kind_sizes = np.array([sum(table.rows) for table in graph.tables] or [graph.nodes])
-    size = kind_sizes @ node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
+    type_sizes = np.array([sum(table.rows) for table in graph.tables] or [graph.nodes])
+    size = type_sizes @ node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
     parts = min(options.parts or math.ceil(size / PART_BYTES), graph.graphs or graph.nodes, MAX_PARTS)
     if graph.graphs:
         group = worker.array(MEMBERSHIP, np.int32)
@@ -162,18 +162,18 @@ def lay_out(worker: StepWorker, graph: StagedGraph, options: StoreOptions) -> La
     worker.put_array(POSITIONS, positions)
     if graph.is_relational:
         _save_hashes(worker, graph, positions)
-    kind_rows = np.diff(bounds)[None]
+    type_rows = np.diff(bounds)[None]
     if graph.tables:
-        kind_rows = np.stack([np.bincount(own, minlength=parts) for own in np.split(group, kind_sizes.cumsum()[:-1])])
+        type_rows = np.stack([np.bincount(own, minlength=parts) for own in np.split(group, type_sizes.cumsum()[:-1])])
 
     node_rows, edge_rows = bucket_rows(graph, worker.memory)
-    runs = zip(pairwise(np.r_[0, kind_rows.T.cumsum()]), np.tile(node_rows, parts), strict=True)
+    runs = zip(pairwise(np.r_[0, type_rows.T.cumsum()]), np.tile(node_rows, parts), strict=True)
     return Layout(
         bounds=bounds.tolist(),
         graph_bounds=graph_bounds.tolist(),
         node_buckets=np.concatenate([_even_cuts(low, high, rows) for (low, high), rows in runs]).tolist(),
         edge_buckets=edge_cuts(worker, graph, positions, bounds, edge_rows),
-        kind_rows=kind_rows.tolist() if graph.tables else [],
+        type_rows=type_rows.tolist() if graph.tables else [],
     )
 
 
@@ -276,7 +276,8 @@ def join_files(worker: StepWorker, group: tuple[str, list[str]]) -> list[str]:
     with ExitStack() as stack:
         alike: dict[pa.Schema, list[pa.RecordBatchFileReader]] = {}
         for name in names:
-            reader = worker.open_local(name, stack)
+            path = stack.enter_context((worker.scratch / name).on_disk())
+            reader = pa.ipc.open_file(stack.enter_context(pa.memory_map(path)))
             alike.setdefault(reader.schema.remove_metadata(), []).append(reader)
         for number, (schema, readers) in enumerate(alike.items()):
             buckets = range(readers[0].num_record_batches)
@@ -285,15 +286,15 @@ def join_files(worker: StepWorker, group: tuple[str, list[str]]) -> list[str]:
     return [f"{target}-{number}" for number in range(len(alike))]
 
 
-def few_files(steps: StepRunner, kind: str, slices: Sequence[str]) -> list[str]:
+def few_files(steps: StepRunner, what: str, slices: Sequence[str]) -> list[str]:
     """The routed files of these slices, joined if they are many. Otherwise reads would grow as slices × buckets."""
     names = [routed_name(name) for name in slices]
     level = 0
     while len(names) > MAX_FILES:
         level += 1
         starts = range(0, len(names), FILES_JOINED)
-        groups = [(f"joined/{kind}-{level}-{start}", names[start : start + FILES_JOINED]) for start in starts]
-        joined = [name for own in steps.map(f"Joining {kind}", join_files, groups) for name in own]
+        groups = [(f"joined/{what}-{level}-{start}", names[start : start + FILES_JOINED]) for start in starts]
+        joined = [name for own in steps.map(f"Joining {what}", join_files, groups) for name in own]
         for name in names:
             (steps.local.scratch / name).delete()
         if len(joined) == len(names):  # each has columns of its own

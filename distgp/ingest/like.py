@@ -5,21 +5,20 @@ their roles; and what `TableConverter.reading` adds. Stores of format version 1,
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.formats.manifest import Manifest
-from distgp.ingest.features import Feature, FeatureEncoder
+from distgp.formats.manifest import Feature, FeatureEncoder, Manifest, TableReading, TimeRange
 from distgp.ingest.inputs import NODE_INPUTS, InputTable, is_found
 from distgp.ingest.roles import Roles
-from distgp.ingest.steps import Dtype, StagedGraph
+from distgp.ingest.steps import StagedGraph, StoreOptions
 from distgp.settings import InputSettings
 from distgp.store.decode import DEGREE_FEATURES
+from distgp.store.reader import Store
 from distgp.tables import names
 
 #: The settings that say what the columns mean; and of those, the ones for tables that an append may lack.
@@ -41,79 +40,82 @@ REPEATED = (
 OPTIONAL = ("label", "ignore")
 
 
-def saved(like: Manifest, *path: str) -> Any:
-    """What its `reading` has there, or None."""
-    found: Any = like.reading
-    for key in path:
-        found = (found or {}).get(key)
-    return found
+@dataclass(frozen=True)
+class ShardJob:
+    """What one run of `shard` is asked to read, and the earlier store that the result must agree with."""
 
+    settings: InputSettings
+    options: StoreOptions
+    #: The manifest of the store under `--like` or `--append`.
+    like: Manifest | None = None
+    appends_to: Store | None = None
 
-def record_encoders(encoders: dict[str, FeatureEncoder]) -> dict[str, Any]:
-    recorded = {}
-    for what, encoder in encoders.items():
-        fill = encoder.fill.tolist() if isinstance(encoder.fill, np.ndarray) else encoder.fill
-        recorded[what] = {"features": list(map(asdict, encoder.features)), "fill": fill}
-    return recorded
+    @property
+    def stored(self) -> Manifest | None:
+        """The manifest of the store that is appended to."""
+        return self.like if self.appends_to else None
+
+    @property
+    def stored_times(self) -> TimeRange | None:
+        return self.stored.time if self.stored else None
+
+    def with_settings(self, **changes: Any) -> "ShardJob":
+        return replace(self, settings=self.settings.model_copy(update=changes))
 
 
 def with_reading(
     graph: StagedGraph, settings: InputSettings, tables: dict[str, tuple[InputTable, Roles]]
 ) -> StagedGraph:
+    """Return the graph with the flags and the roles of its input's columns recorded in its `reading`."""
     flags = settings.model_dump(mode="json", include={*REPEATED, *OPTIONAL}, exclude_defaults=True)
-    described = {
-        what: {"columns": table.head.data.column_names, "roles": roles.columns, "labels": roles.labels}
+    recorded = {
+        what: TableReading(columns=table.head.data.column_names, roles=roles.columns, labels=roles.labels)
         for what, (table, roles) in tables.items()
     }
-    return graph.model_copy(update={"reading": (graph.reading or {}) | {"settings": flags, "tables": described}})
+    reading = graph.reading.model_copy(update={"settings": flags, "tables": recorded})
+    return graph.model_copy(update={"reading": reading})
 
 
-def with_earlier_flags(settings: InputSettings, like: Manifest) -> InputSettings:
-    """Those that the user has not given again."""
-    spaces = filter(None, (like.node_features, like.edge_features))
-    earlier = saved(like, "settings") or {
-        "directed": like.directed,
-        "kinds": like.kinds and list(like.kinds),
-        "text_model": next(filter(None, (space.text_model for space in spaces)), None),
-    }
+def earlier_flags(settings: InputSettings, like: Manifest) -> dict[str, Any]:
+    """Return the earlier store's values for the flags that the user has not given again."""
     fields = InputSettings.model_fields
     open_flags = [name for name in REPEATED if getattr(settings, name) == fields[name].default]
-    return settings.model_copy(update={name: earlier[name] for name in open_flags if earlier.get(name)})
+    return {name: like.reading.settings[name] for name in open_flags if like.reading.settings.get(name)}
 
 
-def with_earlier_columns(settings: InputSettings, like: Manifest, tables: Sequence[InputTable]) -> InputSettings:
-    """The columns keep their roles, which a few new rows might not show."""
-    update: dict[str, Any] = {}
+def earlier_columns(settings: InputSettings, like: Manifest, tables: Sequence[InputTable]) -> dict[str, Any]:
+    """Return the flags that give the columns their earlier roles, which a few new rows might not reveal."""
+    flags: dict[str, Any] = {}
     for flag in OF_NODES:
         pattern = getattr(settings, flag)
-        if pattern and pattern == saved(like, "settings", flag) and not is_found(pattern, flag, tables):
-            update[flag] = None
+        if pattern and pattern == like.reading.settings.get(flag) and not is_found(pattern, flag, tables):
+            flags[flag] = None
     labels = []
     for table in reversed(tables):
-        earlier = saved(like, "tables", table.what) or {"roles": {}, "labels": []}
+        earlier = like.reading.tables.get(table.what, TableReading())
         columns = table.head.data.column_names
-        labels += [f"{table.what}:{name}" for name in earlier["labels"] if name in columns]
+        labels += [f"{table.what}:{name}" for name in earlier.labels if name in columns]
         for flag in ("src", "dst", "id"):
-            if getattr(settings, flag) is None and earlier["roles"].get(flag) in columns:
-                update[flag] = f"{table.what}:{earlier['roles'][flag]}"
+            if getattr(settings, flag) is None and earlier.roles.get(flag) in columns:
+                flags[flag] = f"{table.what}:{earlier.roles[flag]}"
     for flag in OPTIONAL:
         if getattr(settings, flag) is None:
-            patterns = saved(like, "settings", flag) or (labels if flag == "label" else [])
-            update[flag] = [pattern for pattern in patterns if is_found(pattern, flag, tables)] or None
-    return settings.model_copy(update=update)
+            patterns = like.reading.settings.get(flag) or (labels if flag == "label" else [])
+            flags[flag] = [pattern for pattern in patterns if is_found(pattern, flag, tables)] or None
+    return flags
 
 
 def no_edges(like: Manifest) -> pa.Table:
     """An edge table without rows, for an append of nodes alone."""
-    columns = saved(like, "tables", "edges", "columns") or ["src", "dst"]
+    columns = like.reading.tables.get("edges", TableReading()).columns or ["src", "dst"]
     return pa.schema(dict.fromkeys(columns, pa.int64())).empty_table()
 
 
 def refuse_further_columns(like: Manifest, what: str, table: InputTable, known: Sequence[str]) -> None:
     """An append would lose them. `known` are those that have a role, or are to be ignored."""
-    if (earlier := saved(like, "tables", what, "columns")) is None:
+    if (earlier := like.reading.tables.get(what)) is None:
         return
-    allowed = set(map(names.plain, [*earlier, *known]))
+    allowed = set(map(names.plain, [*earlier.columns, *known]))
     data = table.head.data
     for name in data.column_names:
         is_stray = table.head.is_index(name) or (names.is_unnamed(name) and data[name].null_count == len(data))
@@ -131,35 +133,35 @@ def identity_columns(stored: Manifest | None, what: str, table: InputTable, role
     """
     head = table.head
     own = [name for name in head.data.column_names if not head.is_index(name) or name in roles.columns.values()]
-    earlier = saved(stored, "tables", what) if stored else None
+    earlier = stored.reading.tables.get(what) if stored else None
     if not earlier:
         return own, True
-    cells = {names.plain(name) for name in earlier["columns"] if name not in earlier["roles"].values()}
+    cells = {names.plain(name) for name in earlier.columns if name not in earlier.roles.values()}
     own = [name for name in own if names.plain(name) in cells or name in roles.columns.values()]
     return own, cells - set(map(names.plain, own)) <= set(names.ROW_NUMBERS)
 
 
-def earlier_encoder(like: Manifest, table: InputTable, roles: Roles, dtype: Dtype) -> FeatureEncoder | None:
-    """With this table's spelling of its columns, which become the features of `roles`. None if it is not known."""
-    what = "edges" if table.what == "hold_out" else table.what
+def reuse_encoder(like: Manifest, table: InputTable, roles: Roles) -> None:
+    """Set `roles.encoder` and `roles.features` to the earlier store's, as this table spells the columns.
+
+    A store that has not recorded its input tables may still name its features. Otherwise `roles` stays as it is.
+    """
     columns = table.head.data.column_names
-    if like.reading:
-        encoder = saved(like, "encoders", what) or {"features": [], "fill": None}
-        features = [Feature(**one | {"categories": tuple(one["categories"])}) for one in encoder["features"]]
-        fill = np.array(encoder["fill"]) if isinstance(encoder["fill"], list) else encoder["fill"]
-    elif what in NODE_INPUTS and like.node_features.names:
-        features = _from_names(like.node_features.names, roles.features)
-        fill = None
+    if like.reading.tables:
+        encoder = like.reading.encoders.get(table.what, FeatureEncoder())
+    elif table.what in NODE_INPUTS and like.node_features.names:
+        encoder = FeatureEncoder(features=_from_names(like.node_features.names, roles.features))
     else:
-        return None
+        return
     spelled = {names.plain(column): column for column in columns} | {column: column for column in columns}
-    for index, feature in enumerate(features if table.what != "hold_out" else ()):
+    features = []
+    for feature in encoder.features if table.what != "hold_out" else ():
         if (column := spelled.get(feature.column) or spelled.get(names.plain(feature.column))) is None:
             hint = did_you_mean(feature.column, columns[:50])
             raise InputError(f'{table.name}: has no column "{feature.column}" as in the earlier store. {hint}')
-        features[index] = replace(feature, column=column)
-    roles.features = [feature.column for feature in features if feature.column in columns]
-    return FeatureEncoder(features, dtype, fill)
+        features.append(replace(feature, column=column))
+    roles.features = [feature.column for feature in features]
+    roles.encoder = FeatureEncoder(features=features, fill=encoder.fill)
 
 
 def _from_names(known: list[str], columns: list[str]) -> list[Feature]:

@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.ingest.steps import Dtype, StepWorker
+from distgp.formats.manifest import Dtype, Fill
+from distgp.ingest.steps import StepWorker
 from distgp.io.location import Location
 from distgp.settings import Missing
-from distgp.store.reader import list_column
+from distgp.store.reader import list_column, matrix
 from distgp.tables.files import find_files, open_bytes, starts_with
 from distgp.tables.limits import MAX_FEATURES, row_slices, rows_per_slice
 from distgp.tables.reader import paths_of
@@ -29,17 +30,15 @@ def column_sums(x: np.ndarray) -> np.ndarray:
     return np.stack([np.where(finite, x, 0).sum(axis=0, dtype=np.float64), finite.sum(axis=0)])
 
 
-def fill_values(missing: Missing, sums: Callable[[], Any]) -> np.ndarray | float | None:
+def fill_values(missing: Missing, sums: Callable[[], Any]) -> Fill:
     """What `feature_column` puts in the gaps."""
     if missing == "mean":
         total, count = sums()
-        return total / np.maximum(count, 1)
+        return (total / np.maximum(count, 1)).tolist()
     return 0.0 if missing == "zero" else None
 
 
-def feature_column(
-    x: np.ndarray, dtype: Dtype, fill: np.ndarray | float | None, place: Callable[[int, int], str]
-) -> pa.FixedSizeListArray:
+def feature_column(x: np.ndarray, dtype: Dtype, fill: Fill, place: Callable[[int, int], str]) -> pa.Array:
     """[rows, width] values as a list column. `place(row, column)` names a value in a message."""
     if fill is not None and x.dtype.kind == "f":
         x = np.where(np.isnan(x), fill, x)
@@ -77,6 +76,9 @@ class FeatureMatrix:
     """A dense or SciPy sparse matrix, made into feature columns a slice at a time."""
 
     def __init__(self, name: str, x: Any, dtype: Dtype, missing: Missing) -> None:
+        """Check the matrix `x`, which may be None if there are no features. `name` is for messages."""
+        if x is None or 0 in np.shape(x)[1:]:
+            x = np.empty((0, 0))
         x = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
         if x.ndim not in (1, 2) or x.dtype.kind not in "biuf":
             raise InputError(f"{name}: must be a matrix of numbers, not {x.dtype} of shape {x.shape}.")
@@ -96,14 +98,18 @@ class FeatureMatrix:
         x = self._dense(rows)
         return feature_column(x, self.dtype, self.fill, lambda row, at: f"{self.name}[{rows.start + row}, {at}]")
 
+    def array(self, rows: slice) -> np.ndarray:
+        """Return some rows as a checked [rows, width] array, which has no columns if there are no features."""
+        return matrix(self.column(rows)) if self.width else np.zeros((rows.stop - rows.start, 0), self.dtype)
+
 
 @contextmanager
-def _refusing_damage(file: Location, kind: str = "NumPy") -> Iterator[None]:
+def _refusing_damage(file: Location, file_format: str = "NumPy") -> Iterator[None]:
     try:
         yield
     except (ValueError, OverflowError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
-            f"{file}: is not a whole {kind} file of plain numbers ({error}). Save it again with NumPy or SciPy."
+            f"{file}: is not a whole {file_format} file of plain numbers ({error}). Save it again with NumPy or SciPy."
         ) from None
 
 
@@ -116,8 +122,8 @@ def _mapped(stream: IO[bytes]) -> np.ndarray:
 
 
 def map_npy(file: Location) -> np.ndarray:
-    with _refusing_damage(file):
-        return np.load(file.path, mmap_mode="r", allow_pickle=False) if file.is_local else _mapped(file.open())
+    with _refusing_damage(file), file.on_disk() as path:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
 def map_npz(file: Location, required: tuple[str, ...] = ()) -> dict[str, np.ndarray]:

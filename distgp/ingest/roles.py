@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
+from distgp.formats.manifest import FeatureEncoder
 from distgp.ingest.inputs import EDGE_INPUTS, FLAGS, NODE_INPUTS, InputTable, flagged_columns
 from distgp.ingest.labels import DISTINCT_SHARE, MAX_AMOUNT, MIN_ROWS
 from distgp.settings import InputSettings
 from distgp.tables import names
 from distgp.tables.delimited import MATRIX_MARKET
-from distgp.tables.table import Table, as_array, is_numeric, lookalikes, mostly_match, to_numbers
+from distgp.tables.table import Table, as_array, is_numeric, lookalikes, matches, mostly_match, to_numbers
 
 LOOKALIKE_ROWS = 5000
 _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
@@ -49,6 +50,8 @@ class Roles:
     notes: list[str] = field(default_factory=list)
     #: The columns that make up a row's identity, if its rows need one.
     identity: list[str] = field(default_factory=list)
+    #: Under `--like` or `--append`, how the earlier store made features of this table.
+    encoder: FeatureEncoder | None = None
 
     @property
     def id_columns(self) -> list[str]:
@@ -65,11 +68,11 @@ class _RoleAssigner:
         ignored.update(labels)
         features = [name for name in flagged.get("feature_columns", []) if name not in ignored]
         self.roles = Roles(labels=labels, features=features, named="feature_columns" in flagged)
-        taken = {name for columns in flagged.values() for name in columns}
+        used = {name for columns in flagged.values() for name in columns}
         # A separator at the end of each line makes an empty column without a name.
         data = self.head.data
-        taken |= {name for name in data.column_names if names.is_unnamed(name) and data[name].null_count == len(data)}
-        self.free = [name for name in data.column_names if name not in taken]
+        used |= {name for name in data.column_names if names.is_unnamed(name) and data[name].null_count == len(data)}
+        self.free = [name for name in data.column_names if name not in used]
 
     def take(self, role: str, *columns: str | None) -> None:
         found = dict.fromkeys(column for column in columns if column is not None)
@@ -187,11 +190,11 @@ class _RoleAssigner:
         distinct = [name for name, ids in values.items() if len(ids) >= DISTINCT_SHARE * len(self.head.data)]
         known = {name: shared(values[name], ends) for name in distinct}
         best = max((name for name in distinct if known[name]), key=known.__getitem__, default=None)
-        has_fractions = best and pc.any(pc.match_substring_regex(values[best], FRACTION)).as_py()
+        has_fractions = best and matches(values[best], FRACTION).any()
         if best and (not has_fractions or 2 * known[best] > len(values[best])):
             return distinct[0] if 2 * known[distinct[0]] > known[best] else best
         first = next(iter(self.free), "")
-        if first in distinct and (names.bookkeeping(first) or not holds_numbers(self.head, first)):
+        if first in distinct and (names.why_no_feature(first) or not holds_numbers(self.head, first)):
             return first
         return None
 
@@ -224,7 +227,7 @@ class _RoleAssigner:
             )
 
     def _may_be_label(self, name: str) -> bool:
-        return not names.bookkeeping(name) and not self.head.is_index(name)
+        return not names.why_no_feature(name) and not self.head.is_index(name)
 
 
 def _ends_with_sums(head: Table) -> bool:
@@ -286,8 +289,8 @@ def holds_numbers(head: Table, column: str) -> bool:
 
 def distinct_ids(head: Table, column: str) -> pa.Array:
     """A column's first values as text, or none if they cannot be ids."""
-    kind = as_array(head.data[column][:1]).type
-    can_be_ids = is_numeric(kind) or kind == pa.string()
+    arrow_type = as_array(head.data[column][:1]).type
+    can_be_ids = is_numeric(arrow_type) or arrow_type == pa.string()
     return pc.unique(head.strings(column)).drop_null() if can_be_ids else pa.array([], "string")
 
 

@@ -1,8 +1,8 @@
 """One run of `shard`, from its input to a store."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from distgp.errors import InputError
 from distgp.executor import Executor
@@ -10,13 +10,12 @@ from distgp.formats.manifest import SEGMENTS, Manifest
 from distgp.ingest.append.edges import write_segment
 from distgp.ingest.append.fit import LabelMap, Overlap, check_fits, stored_label_type
 from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
-from distgp.ingest.append.segment import Growth
 from distgp.ingest.builder import build_store
 from distgp.ingest.inputs import IngestedFiles
 from distgp.ingest.layout import MIRRORED_NOTE, route
-from distgp.ingest.like import check_like
+from distgp.ingest.like import ShardJob, check_like
 from distgp.ingest.sources.choose import open_source
-from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, StoreOptions
+from distgp.ingest.steps import StagedGraph, StoreOptions
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
@@ -40,10 +39,9 @@ class ShardRunner(FolderRunner[str]):
         self.options = StoreOptions(
             hold_out=fraction, **settings.model_dump(include={"parts", "partitioner", "dtype", "seed"})
         )
-        self.marks_held_out = bool(tables) or settings.hold_out_after is not None
         self.like = Store.open(settings.like) if settings.like else None
         earlier = self.like.manifest if self.like else None
-        self.source = open_source(settings.model_copy(update={"hold_out": tables}), self.options, earlier)
+        self.source = open_source(ShardJob(settings, self.options, earlier).with_settings(hold_out=tables))
         self.identity = self.source.identity | self.options.model_dump()
         if earlier:
             self.identity["like"] = earlier.fingerprint
@@ -52,17 +50,13 @@ class ShardRunner(FolderRunner[str]):
             self.settings = settings.model_copy(update={"device": "cpu"})
 
     def run(self, output: Output, executor: Executor) -> str:
-        executor.check_shared(output.scratch)
-        for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
-            executor.check_readable(file)
         if output.resumed:
             logger.info(f"Resuming the unfinished store {self.target}.")
-        with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
-            steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
+        with self.source.steps(output, executor, self.memory) as steps:
             graph = self.source.stage(steps)
             if self.like:
                 check_like(graph, self.like.manifest, str(self.like.location))
-            manifest = build_store(steps, output, graph, self.options, self.marks_held_out, self.overlap)
+            manifest = build_store(steps, output, graph, self.options, self.overlap)
         log_notes(manifest.notes)
         counts = {"graph": manifest.graphs} if manifest.graphs else {}
         if manifest.tables:
@@ -100,7 +94,7 @@ class AppendRunner(Runner[str]):
         self.label_type = settings.label_type
         if settings.label_type == "auto":
             settings = settings.model_copy(update={"label_type": stored_label_type(store)})
-        self.source = open_source(settings, self.options, store.manifest, store)
+        self.source = open_source(ShardJob(settings, self.options, store.manifest, store))
         self.large = self.source.large
         self.settings = settings if self.source.embeds else settings.model_copy(update={"device": "cpu"})
 
@@ -115,11 +109,7 @@ class AppendRunner(Runner[str]):
 
     def run(self, output: Output, executor: Executor) -> str:
         store = self.store
-        executor.check_shared(output.scratch)
-        for file in {file.parent: file for file in self.source.files}.values():  # one of each folder
-            executor.check_readable(file)
-        with executor.actors(partial(StepWorker, output.scratch, self.memory, executor.device), "run") as map_calls:
-            steps = StepRunner(StepWorker(output.scratch, self.memory), map_calls)
+        with self.source.steps(output, executor, self.memory) as steps:
             graph = self.source.stage(steps)
             check_fits(graph, store)
             labels = LabelMap.of(graph, store, self.label_type)
@@ -133,17 +123,17 @@ class AppendRunner(Runner[str]):
                     "not, so it is unclear whether such an edge counts once or twice. Give each edge in one row, or "
                     "pass --overlap replace if this is a newer export."
                 )
-            growth = steps.one(write_segment, graph, store, placement, labels, overlap)
+            grown, counts = steps.one(write_segment, graph, store, placement, labels, overlap)
         remembered = {"overlap": overlap.choice, "inputs": self.ingested.with_files(graph.inputs, graph.files)}
-        if (manifest := (growth.manifest or store.manifest).model_copy(update=remembered)) != store.manifest:
+        if (manifest := (grown or store.manifest).model_copy(update=remembered)) != store.manifest:
             manifest.write(self.target)
-        if graph.mirrored and growth.manifest:
+        if graph.mirrored and grown:
             logger.info(MIRRORED_NOTE)
         if repeated := len(set(graph.inputs) & set(store.manifest.inputs)):
             logger.info(f"The store has taken in {counted(repeated, 'file')} with the same rows before.")
         if overlap.choice and not self.overlap:
             logger.info(f"Used --overlap {overlap.choice}, which the store remembers.")
-        self._report(store.manifest, growth)
+        self._report(store.manifest, grown, counts)
         return self.target.uri
 
     def _overlap(self, graph: StagedGraph) -> Overlap:
@@ -161,16 +151,17 @@ class AppendRunner(Runner[str]):
             is_repeat &= all(file.earlier == file.content for file in on_disk) if on_disk else not self.overlap
         return Overlap(graph.source, choice, is_repeat)
 
-    def _report(self, before: Manifest, growth: Growth) -> None:
+    def _report(self, before: Manifest, after: Manifest | None, counts: Counter[str]) -> None:
         item = "graph" if before.graphs else "row" if before.tables else "node"
-        known = [counted(count, what) for what, count in ((item, growth.known), ("edge", growth.repeats)) if count]
+        skipped = {item: counts["known"], "edge": counts["repeats"]}
+        known = [counted(count, what) for what, count in skipped.items() if count]
         if known:
             logger.info(f"Skipped {' and '.join(known)} that the store has already.")
-        if growth.changed:
-            logger.info(f"Changed the values of {counted(growth.changed, 'stored edge')}.")
-        if growth.held:
-            logger.info(f"Left out {counted(growth.held, 'edge row')} between the ends of a held-out edge.")
-        if (after := growth.manifest) is None:
+        if counts["changed"]:
+            logger.info(f"Changed the values of {counted(counts['changed'], 'stored edge')}.")
+        if counts["held"]:
+            logger.info(f"Left out {counted(counts['held'], 'edge row')} between the ends of a held-out edge.")
+        if after is None:
             logger.info(f"Nothing is new, so {self.target} stays as it is.")
             return
         added = [counted(after.graphs - before.graphs or after.nodes - before.nodes, item)]

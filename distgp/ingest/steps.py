@@ -1,8 +1,6 @@
 """Sharding as steps that workers run. A step's files and result are kept, so that a killed run goes on."""
 
 import itertools
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -16,7 +14,7 @@ from pydantic import Field, TypeAdapter
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, LabelColumn, Level, NodeTable, Relation
+from distgp.formats.manifest import Dtype, FeatureSpace, GraphDescription, Level
 from distgp.ingest.inputs import InputFile
 from distgp.io.location import Location
 from distgp.log import progress
@@ -27,8 +25,6 @@ R = TypeVar("R")
 QUIET_SECONDS = 3
 GRAPHS = "staged/graphs"
 MEMBERSHIP = "staged/membership"
-Dtype = Literal["float32", "float16"]
-Labels = dict[Level, list[LabelColumn]]
 
 
 @dataclass(frozen=True)
@@ -78,30 +74,15 @@ class StepWorker:
             reader = pa.ipc.open_file(stream)
             return reader.read_all() if batch is None else pa.table(reader.get_batch(batch))
 
-    def open_local(self, name: str, stack: ExitStack) -> pa.RecordBatchFileReader:
-        """A table's batches, to read many of. A remote file is downloaded once, and kept until `stack` closes."""
-        file = self.scratch / name
-        if not file.is_local:
-            copy = Location.of(stack.enter_context(tempfile.TemporaryDirectory())) / file.name
-            file.copy_to(copy)
-            file = copy
-        return pa.ipc.open_file(stack.enter_context(pa.memory_map(file.path)))
-
     def put_array(self, name: str, array: np.ndarray) -> None:
         with (self.scratch / name).writer() as stream:
             stream.write(np.ascontiguousarray(array).data.cast("B"))
 
     def array(self, name: str, dtype: type) -> np.ndarray:
-        """An array with one entry per node, mapped from disk."""
+        """Return an array that `put_array` has saved, mapped from disk."""
         if name not in self._arrays:
-            file = self.scratch / name
-            if file.is_local:
-                self._arrays[name] = np.memmap(file.path, dtype, "r")
-            else:
-                with tempfile.TemporaryFile() as copy, file.open() as stream:
-                    shutil.copyfileobj(stream, copy, 1 << 24)
-                    copy.flush()
-                    self._arrays[name] = np.memmap(copy, dtype, "r")
+            with (self.scratch / name).on_disk() as path:
+                self._arrays[name] = np.memmap(path, dtype, "r")
         return np.asarray(self._arrays[name])
 
 
@@ -144,8 +125,7 @@ class StepRunner:
         return self.local.run(Call(self._name(step), step, arguments))
 
 
-class StagedGraph(Config):
-    source: str
+class StagedGraph(GraphDescription):
     nodes: int
     #: Rows of the edge slices.
     edges: int
@@ -154,28 +134,17 @@ class StagedGraph(Config):
     edge_slices: list[str]
     #: None asks for degree features.
     node_features: FeatureSpace | None = None
-    edge_features: FeatureSpace | None = None
-    labels: Labels = Field(default_factory=dict)
-    directed: bool = False
-    weighted: bool = False
-    grouped: bool = False
-    generated: bool = False
-    kinds: list[str] | None = None
-    notes: list[str] = Field(default_factory=list)
-    #: Each with all its rows as one part's.
-    tables: list[NodeTable] = Field(default_factory=list)
-    relations: list[Relation] = Field(default_factory=list)
     #: None without times; else whether they are dates.
     dated: bool | None = None
-    reading: dict[str, Any] | None = None
+
+    #: Whether the input itself says which edges to hold out, by a table of them or by a time.
+    marks_held_out: bool = False
     #: The files whose rows would count twice if they were applied again, or else the hash of an object in memory.
     files: list[InputFile] = Field(default_factory=list)
     content: str | None = None
-    #: As in the manifest. It is known once the edges are routed.
-    mirrored: bool | None = None
 
     #: For an append. The nodes from this one on are only named, and have no features of their own.
-    described: int | None = None
+    listed: int | None = None
     #: The table of the store's rows that are linked to, whose `node` column continues the staged numbers.
     linked_rows: str | None = None
     #: Whether the input has all the columns that the identities of the store's rows cover.
@@ -188,10 +157,6 @@ class StagedGraph(Config):
     def inputs(self) -> list[str]:
         """The hashes by which a store knows this input if it comes again."""
         return [self.content] if self.content else [file.content for file in self.files]
-
-    @property
-    def is_relational(self) -> bool:
-        return bool(self.tables or self.relations)
 
     def label_names(self, level: Level) -> list[str]:
         return [f"label_{index}" for index in range(len(self.labels.get(level, [])))]

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -329,15 +330,26 @@ class Location:
             while block := source.read(BLOCK_BYTES):
                 stream.write(block)
 
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """Yield a local path of this file, or of a temporary copy if it is remote. A memory map outlives the copy."""
+        if self.is_local:
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Location.of(folder) / self.name
+            self.copy_to(copy)
+            yield copy.path
+
     def delete(self) -> None:
         """Remove this file or folder, if it exists."""
         self._check_guards()
-        kind = self.info().type
+        file_type = self.info().type
         # Object storage may drop an empty folder by itself.
         with naming_write_errors(self), contextlib.suppress(FileNotFoundError):
-            if kind == arrow_fs.FileType.Directory:
+            if file_type == arrow_fs.FileType.Directory:
                 self.fs.delete_dir(self.path)
-            elif kind != arrow_fs.FileType.NotFound:
+            elif file_type != arrow_fs.FileType.NotFound:
                 self.fs.delete_file(self.path)
 
     def sha256(self) -> str:

@@ -66,37 +66,37 @@ def remove_drafts(folder: Location, in_subfolders: bool = True) -> None:
             (folder / name).delete()
 
 
-def _is_committing(folder: Location, kind: type[Document]) -> bool:
-    return kind.found_in(folder) and (folder / UNFINISHED).exists()
+def _is_committing(folder: Location, record: type[Document]) -> bool:
+    return record.found_in(folder) and (folder / UNFINISHED).exists()
 
 
-def _discard(folder: Location, kind: type[Document]) -> None:
+def _discard(folder: Location, record: type[Document]) -> None:
     """Empty a folder but for a mark that no job resumes. Wherever this is killed, the folder is still known as ours."""
-    if _is_committing(folder, kind):
-        (folder / kind.FILE).delete()
+    if _is_committing(folder, record):
+        (folder / record.FILE).delete()
     (folder / UNFINISHED).write(DISCARDED)
-    for name in sorted({name.partition("/")[0] for name in folder.files()} - {UNFINISHED}, key=kind.FILE.__ne__):
+    for name in sorted({name.partition("/")[0] for name in folder.files()} - {UNFINISHED}, key=record.FILE.__ne__):
         (folder / name).delete()
 
 
-def finish_commit(target: Location, kind: type[Document]) -> None:
+def finish_commit(target: Location, record: type[Document]) -> None:
     """Put a folder that has its document in its place, and tidy it. After a kill at any point, this can be repeated."""
     partial = target.with_ending(".partial")
     replaced = target.beside(".replaced")
-    if _is_committing(partial, kind) and target.is_local:
+    if _is_committing(partial, record) and target.is_local:
         if target.exists():
             replaced.delete()
             os.rename(target.path, replaced.path)
         os.rename(partial.path, target.path)
-    elif _is_committing(partial, kind):  # Object storage cannot move a folder.
+    elif _is_committing(partial, record):  # Object storage cannot move a folder.
         (partial / SCRATCH).delete()
-        _discard(target, kind)
-        for name in sorted(partial.files(), key=kind.FILE.__eq__):
+        _discard(target, record)
+        for name in sorted(partial.files(), key=record.FILE.__eq__):
             (partial / name).copy_within_storage(target / name)
-        _discard(partial, kind)
+        _discard(partial, record)
         partial.delete()
     replaced.delete()
-    if _is_committing(target, kind):
+    if _is_committing(target, record):
         (target / SCRATCH).delete()
         (target / CHECKPOINTS).delete()
         remove_drafts(target)
@@ -107,24 +107,24 @@ def _is_unused_or_unfinished(folder: Location) -> bool:
     return (folder / UNFINISHED).exists() or all(map(_is_draft, folder.files()))
 
 
-def check_target(target: Location, kind: type[Document], overwrite: bool) -> None:
+def check_target(target: Location, record: type[Document], overwrite: bool) -> None:
     """Refuse a target that holds something which this job may not replace."""
-    if kind.found_in(target):
+    if record.found_in(target):
         if not overwrite and not (target / UNFINISHED).exists():
             raise _exists(target)
-        if f'"distgp-{kind.KIND}"'.encode() in (target / kind.FILE).read():
+        if f'"distgp-{record.KIND}"'.encode() in (target / record.FILE).read():
             return
     elif not target.exists() or (target.is_folder() and _is_unused_or_unfinished(target)):
         return
     raise InputError(
-        f"{target} already exists and is not a distgp {kind.KIND}, so not even --overwrite replaces it. "
+        f"{target} already exists and is not a distgp {record.KIND}, so not even --overwrite replaces it. "
         "Remove it, or choose another --out."
     )
 
 
 @contextmanager
 def open_output(
-    target: Location, kind: type[Document], settings: Mapping[str, Any], overwrite: bool
+    target: Location, record: type[Document], settings: Mapping[str, Any], overwrite: bool
 ) -> Iterator[Output]:
     """Claim `target` for a `kind` of result.
 
@@ -134,25 +134,25 @@ def open_output(
     """
     settings = json.loads(json.dumps(settings))
     with exclusive(target):
-        check_target(target, kind, overwrite)
-        if not overwrite and _is_committing(target, kind) and _read_settings(target) == settings:
+        check_target(target, record, overwrite)
+        if not overwrite and _is_committing(target, record) and _read_settings(target) == settings:
             (target / SCRATCH).delete()  # The job is repeated to its end, so that it returns what it would have.
-            (target / kind.FILE).delete()
-        finish_commit(target, kind)
-        check_target(target, kind, overwrite)
-        folder = _work_folder(target, kind)
+            (target / record.FILE).delete()
+        finish_commit(target, record)
+        check_target(target, record, overwrite)
+        folder = _work_folder(target, record)
         if folder != target:
-            check_target(folder, kind, overwrite)
+            check_target(folder, record, overwrite)
         resumed = _resumable(folder, settings, overwrite)
         if not resumed:
-            _discard(folder, kind)
+            _discard(folder, record)
             (folder / UNFINISHED).write(json.dumps(settings).encode())
         try:
             yield Output(target, folder, resumed)
         except BaseException as error:
             is_useless = folder.files() == [UNFINISHED] or (isinstance(error, InputError) and not resumed)
-            if is_useless and not kind.found_in(folder) and folder.exists():
-                _discard(folder, kind)
+            if is_useless and not record.found_in(folder) and folder.exists():
+                _discard(folder, record)
                 folder.delete()
             raise
 
@@ -173,13 +173,13 @@ def amending(target: Location, document: Document) -> Iterator[Output]:
             output.scratch.delete()
 
 
-def _work_folder(target: Location, kind: type[Document]) -> Location:
-    return target.with_ending(".partial") if kind.found_in(target) else target
+def _work_folder(target: Location, record: type[Document]) -> Location:
+    return target.with_ending(".partial") if record.found_in(target) else target
 
 
-def unfinished_settings(target: Location, kind: type[Document]) -> dict[str, Any]:
+def unfinished_settings(target: Location, record: type[Document]) -> dict[str, Any]:
     """The settings of an interrupted job for this target; none if there is no such job, or they are damaged."""
-    return _read_settings(_work_folder(target, kind))
+    return _read_settings(_work_folder(target, record))
 
 
 def _read_settings(folder: Location) -> dict[str, Any]:

@@ -1,18 +1,19 @@
 """Decode a run of parts into the host cache: the CSR by target, and the feature arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import scipy.sparse
 from scipy.sparse import csr_array
 
 from distgp.errors import InputError
 from distgp.formats.manifest import FeatureSpace
 from distgp.store.cache import array_writer, cached_array, entry, has_entry, write_array
-from distgp.store.reader import MaskedStore, Store, matrix
+from distgp.store.reader import LinkTable, MaskedStore, Store, matrix
 
 DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
 #: They are exact below this degree, and from there on have this many bins per doubling.
@@ -51,11 +52,6 @@ class CsrArrays:
     loop: np.ndarray
 
 
-def _span(store: Store, parts: range | None) -> tuple[range, int, int]:
-    parts = range(len(store.manifest.parts)) if parts is None else parts
-    return parts, int(store.bounds[parts.start]), int(store.bounds[parts.stop] - store.bounds[parts.start])
-
-
 def is_decoded(store: Store) -> bool:
     """Whether this host's cache holds the whole store's edges and features."""
     manifest = store.manifest
@@ -64,7 +60,7 @@ def is_decoded(store: Store) -> bool:
 
 def cached_features(store: Store, parts: range | None = None) -> FeatureArray:
     """Return the [nodes, width] features: dense in the store's own precision, or sparse in float32."""
-    parts, _, count = _span(store, parts)
+    parts, _, count = store.span(parts)
     manifest = store.manifest
     shape = (count, manifest.node_features.width)
 
@@ -124,44 +120,58 @@ def _write_sparse(folder: Path, ptr: np.ndarray, blocks: Iterable[np.ndarray]) -
             append_values(block.ravel()[places])
 
 
+def checked_links(
+    store: Store, table: LinkTable, columns: Sequence[str], parts: range, count: int, folder: Path, index: type
+) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """Yield batches of edges or history, each with the CSR row of its links, and finally save the CSR's `ptr.npy`.
+
+    The ids go on to native code, which trusts them. So they are checked to be in range and in order.
+    The batches have src, dst and `columns`, and must hold `count` links in all. `index` is the type of the offsets.
+    """
+    _, first, nodes = store.span(parts)
+    degree = np.zeros(nodes, np.int64)
+    last = 0
+    for batch in filter(len, store.batches(table, ["src", "dst", *columns], parts)):
+        src = batch["src"].to_numpy()
+        row = batch["dst"].to_numpy() - first
+        in_range = src.min() >= 0 and src.max() < store.manifest.nodes and row[0] >= last and row[-1] < nodes
+        if not in_range or (np.diff(row) < 0).any():
+            what = "edges are" if table == "edges" else "history is"
+            raise InputError(f"{store.location}: damaged, its {what} out of range or out of order.")
+        last = row[-1]
+        degree[row[0] : last + 1] += np.bincount(row - row[0])
+        yield batch, row
+    if degree.sum() != count:
+        what = "edges" if table == "edges" else "links"
+        raise InputError(f"{store.location}: damaged, it has {degree.sum():,} {what} where {count:,} are listed.")
+    np.save(folder / "ptr.npy", np.r_[0, degree.cumsum()].astype(index))
+
+
 def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
-    parts, first, count = _span(store, parts)
+    """Return the edges into a run of parts, by default all, from the host cache. They are decoded on first use."""
+    parts, first, count = store.span(parts)
     manifest = store.manifest
     edges = sum(manifest.parts[part].edges for part in parts)
     # pyg-lib is about twice as fast on int32, and wants one type for all index arrays.
     index = np.int32 if max(edges, manifest.nodes) < 2**31 else np.int64
 
     def build(folder: Path) -> None:
-        degree = np.zeros(count, np.int64)
         strength = np.zeros(count)
         loop = np.full(count, -1, np.float32)
-        columns = ["src", "dst", "weight"] if manifest.weighted else ["src", "dst"]
+        columns = ["weight"] if manifest.weighted else []
         with (
             array_writer(folder / "col.npy", (edges,), index) as append_col,
             array_writer(folder / "weight.npy", (edges if manifest.weighted else 0,), np.float32) as append_weight,
         ):
-            last = 0
-            for batch in store.batches("edges", columns, parts):
-                if not len(batch):
-                    continue
+            for batch, row in checked_links(store, "edges", columns, parts, edges, folder, index):
                 src = batch["src"].to_numpy()
-                row = batch["dst"].to_numpy() - first
-                # These ids go on to native code, which trusts them.
-                in_range = src.min() >= 0 and src.max() < manifest.nodes and row[0] >= last and row[-1] < count
-                if not in_range or (np.diff(row) < 0).any():
-                    raise InputError(f"{store.location}: damaged, its edges are out of range or out of order.")
-                last = row[-1]
                 weight = batch["weight"].to_numpy() if manifest.weighted else np.ones(len(src), np.float32)
-                degree[row[0] : last + 1] += np.bincount(row - row[0])
-                strength[row[0] : last + 1] += np.bincount(row - row[0], weight)
+                strength[row[0] : row[-1] + 1] += np.bincount(row - row[0], weight)
                 loops = src == row + first
                 loop[row[loops]] = weight[loops]
                 append_col(src)
                 if manifest.weighted:
                     append_weight(weight)
-        if degree.sum() != edges:
-            raise InputError(f"{store.location}: damaged, it has {degree.sum():,} edges where {edges:,} are listed.")
-        np.save(folder / "ptr.npy", np.concatenate([[0], degree.cumsum()]).astype(index))
         np.save(folder / "strength.npy", strength.astype(np.float32))
         np.save(folder / "loop.npy", loop)
 
@@ -170,15 +180,13 @@ def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
     if manifest.edge_features:
         name, shape = f"edges-x-{parts.start}-{parts.stop}", (edges, manifest.edge_features.width)
         attr = cached_array(manifest.fingerprint, name, shape, manifest.dtype, lambda: _blocks(store, "edges", parts))
-    return CsrArrays(
-        first=first,
-        ptr=arrays["ptr"],
-        col=arrays["col"],
-        weight=arrays["weight"] if manifest.weighted else None,
-        attr=attr,
-        strength=arrays["strength"],
-        loop=arrays["loop"],
-    )
+    return _from_entry(arrays, first, manifest.weighted, attr)
+
+
+def _from_entry(arrays: dict[str, np.ndarray], first: int, weighted: bool, attr: np.ndarray | None) -> CsrArrays:
+    edges = slice(arrays["ptr"][-1])  # The files of an undirected view have unused room at their end.
+    weight = arrays["weight"][edges] if weighted else None
+    return CsrArrays(first, arrays["ptr"], arrays["col"][edges], weight, attr, arrays["strength"], arrays["loop"])
 
 
 def _both_ways(store: Store) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -235,14 +243,4 @@ def decode_undirected(store: Store) -> CsrArrays:
         np.save(folder / "strength.npy", strength)
         np.save(folder / "loop.npy", np.where(loop > 0, loop, np.float32(-1)))
 
-    arrays = entry(store.manifest.fingerprint, "csr-undirected", build)
-    ptr = arrays["ptr"]
-    return CsrArrays(
-        first=0,
-        ptr=ptr,
-        col=arrays["col"][: ptr[-1]],
-        weight=arrays["weight"][: ptr[-1]] if store.manifest.weighted else None,
-        attr=None,
-        strength=arrays["strength"],
-        loop=arrays["loop"],
-    )
+    return _from_entry(entry(store.manifest.fingerprint, "csr-undirected", build), 0, store.manifest.weighted, None)

@@ -87,17 +87,17 @@ class FlatFeatures(FeatureStore):
     def __init__(self, manifest: Manifest, columns: Callable[[int, np.ndarray], np.ndarray]) -> None:
         super().__init__(manifest.fingerprint, manifest.node_features.width)
         self._tables = manifest.tables
-        self._kinds = NodeTypeIndex(manifest)
+        self._index = NodeTypeIndex(manifest)
         self._columns = columns
 
     def take(self, ids: Tensor) -> Tensor:
         nodes = ids.cpu().numpy()
-        kinds = self._kinds.type_of(nodes)
+        node_types = self._index.type_of(nodes)
         rows = np.zeros((len(nodes), self.width), np.float32)
-        rows[np.arange(len(nodes)), kinds] = 1
+        rows[np.arange(len(nodes)), node_types] = 1
         start = len(self._tables)
-        for kind, table in enumerate(self._tables):
-            block = flat_columns(table, self._columns(kind, nodes[kinds == kind]))
-            rows[kinds == kind, start : start + block.shape[1]] = block
+        for node_type, table in enumerate(self._tables):
+            block = flat_columns(table, self._columns(node_type, nodes[node_types == node_type]))
+            rows[node_types == node_type, start : start + block.shape[1]] = block
             start += block.shape[1]
         return torch.from_numpy(rows).to(ids.device)

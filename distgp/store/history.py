@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.errors import InputError
 from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME
 from distgp.store.cache import array_writer, cached_array, entry
+from distgp.store.decode import checked_links
 from distgp.store.reader import NodeTypeIndex, Store, matrix
 
 
@@ -61,8 +61,7 @@ class CachedHistory(HistoryStore):
     """Of a run of parts, from the host cache."""
 
     def __init__(self, store: Store, parts: range | None = None) -> None:
-        parts = range(len(store.manifest.parts)) if parts is None else parts
-        self._first = int(store.bounds[parts.start])
+        parts, self._first, _ = store.span(parts)
         name = f"history-{parts.start}-{parts.stop}"
         self._arrays = entry(store.manifest.fingerprint, name, lambda folder: _decode(store, parts, folder))
 
@@ -83,36 +82,21 @@ class CachedHistory(HistoryStore):
 
 
 def _decode(store: Store, parts: range, folder: Path) -> None:
-    manifest = store.manifest
-    first, stop = store.bounds[[parts.start, parts.stop]]
-    links = sum(manifest.history[part] for part in parts)
-    width = manifest.link_width
-    degree = np.zeros(stop - first, np.int64)
+    links = sum(store.manifest.history[part] for part in parts)
+    width = store.manifest.link_width
+    columns = ["edge_type", "time", "x"] if width else ["edge_type", "time"]
     with (
         array_writer(folder / "src.npy", (links,), np.int32) as append_src,
         array_writer(folder / "edge_type.npy", (links,), np.int16) as append_edge_type,
         array_writer(folder / "time.npy", (links,), np.int64) as append_time,
         array_writer(folder / "x.npy", (links, width), np.float32) as append_x,
     ):
-        last = 0
-        for batch in store.batches("history", ["src", "dst", "edge_type", "time", *["x"] * bool(width)], parts):
-            if not len(batch):
-                continue
-            src = batch["src"].to_numpy()
-            row = batch["dst"].to_numpy() - first
-            in_range = src.min() >= 0 and src.max() < manifest.nodes and row[0] >= last and row[-1] < len(degree)
-            if not in_range or (np.diff(row) < 0).any():
-                raise InputError(f"{store.location}: damaged, its history is out of range or out of order.")
-            last = row[-1]
-            degree[row[0] : last + 1] += np.bincount(row - row[0])
-            append_src(src)
+        for batch, _ in checked_links(store, "history", columns, parts, links, folder, np.int64):
+            append_src(batch["src"].to_numpy())
             append_edge_type(batch["edge_type"].to_numpy())
             append_time(batch["time"].to_numpy())
             if width:
                 append_x(matrix(batch["x"]))
-    if degree.sum() != links:
-        raise InputError(f"{store.location}: damaged, it has {degree.sum():,} links where {links:,} are listed.")
-    np.save(folder / "ptr.npy", np.r_[0, degree.cumsum()])
 
 
 def with_first_links(store: Store, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -152,14 +136,14 @@ def stated_times(store: Store) -> np.ndarray:
 class CachedColumns:
     """The stored columns of one kind's nodes in a run of parts."""
 
-    def __init__(self, store: Store, kind: int, parts: range | None = None) -> None:
-        self._parts = parts = range(len(store.manifest.parts)) if parts is None else parts
-        self._kind = kind
-        self._kinds = NodeTypeIndex(store.manifest)
-        shape = (self._kinds.sizes[parts, kind].sum(), store.manifest.tables[kind].width)
-        name = f"columns-{kind}-{parts.start}-{parts.stop}"
-        blocks = (batch["x"].flatten().to_numpy() for batch in store.batches_of_type(kind, ["x"], parts))
+    def __init__(self, store: Store, node_type: int, parts: range | None = None) -> None:
+        self._parts = parts = store.span(parts)[0]
+        self._node_type = node_type
+        self._index = NodeTypeIndex(store.manifest)
+        shape = (self._index.sizes[parts, node_type].sum(), store.manifest.tables[node_type].width)
+        name = f"columns-{node_type}-{parts.start}-{parts.stop}"
+        blocks = (batch["x"].flatten().to_numpy() for batch in store.batches_of_type(node_type, ["x"], parts))
         self._table = cached_array(store.manifest.fingerprint, name, shape, np.float32, lambda: blocks)
 
     def take(self, nodes: np.ndarray) -> np.ndarray:
-        return self._table.take(self._kinds.rows_of(self._kind, nodes, self._parts.start), axis=0)
+        return self._table.take(self._index.rows_of(self._node_type, nodes, self._parts.start), axis=0)

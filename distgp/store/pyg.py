@@ -31,13 +31,13 @@ def _column(store: Store, table: TableName, name: str) -> Any:
 
 def _labels(store: Store, level: Level, table: TableName, indices: Sequence[int] | None = None) -> Any:
     """[items], or [items, columns]. Classes are indices with -1 for none; beside a number, all are floats with NaN."""
-    described = store.manifest.labels.get(level, [])
-    indices = range(len(described)) if indices is None else indices
+    label_columns = store.manifest.labels.get(level, [])
+    indices = range(len(label_columns)) if indices is None else indices
     if not indices:
         return None
     columns = [_column(store, table, f"label_{index}").double() for index in indices]
     labels = torch.stack(columns, 1).squeeze(1)
-    if all(described[index].classes is not None for index in indices):
+    if all(label_columns[index].classes is not None for index in indices):
         return labels.nan_to_num(-1).long()
     return labels.float()
 
@@ -65,16 +65,16 @@ def _links(store: Store, relation: int) -> dict[str, np.ndarray]:
 
 def to_hetero_data(store: Store) -> HeteroData:
     manifest = store.manifest
-    kinds = NodeTypeIndex(manifest)
+    index = NodeTypeIndex(manifest)
     data = HeteroData()
-    for kind, table in enumerate(manifest.tables):
-        nodes = kinds.nodes_of(kind)
+    for node_type, table in enumerate(manifest.tables):
+        nodes = index.nodes_of(node_type)
         own = data[table.name]
         own.num_nodes = len(nodes)
         ids = store.table("nodes", ["id"])["id"].take(nodes)
         own.id = torch.tensor(ids.cast(pa.int64()).to_numpy()) if table.integer_ids else ids.to_numpy()
         if table.width:
-            own.x = torch.from_numpy(flat_columns(table, CachedColumns(store, kind).take(nodes)))
+            own.x = torch.from_numpy(flat_columns(table, CachedColumns(store, node_type).take(nodes)))
         if table.labels:
             own.y = _labels(store, "node", "nodes", table.labels)[torch.from_numpy(nodes)]
         if ((times := decode_node_column(store, "time")[nodes]) != NO_TIME).any():
@@ -83,7 +83,7 @@ def to_hetero_data(store: Store) -> HeteroData:
         links = _links(store, number)
         source = manifest.tables[relation.source].name
         target = manifest.tables[relation.target].name
-        ends = np.stack([kinds.rows_of(relation.source, links["src"]), kinds.rows_of(relation.target, links["dst"])])
+        ends = np.stack([index.rows_of(relation.source, links["src"]), index.rows_of(relation.target, links["dst"])])
         directions = {(source, relation.name, target): ends}
         if relation.reverse:
             directions[target, relation.reverse, source] = ends[::-1].copy()

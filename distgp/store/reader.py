@@ -39,14 +39,14 @@ class NodeTypeIndex:
     def type_of(self, nodes: np.ndarray) -> np.ndarray:
         return (self.starts.ravel().searchsorted(nodes, "right") - 1) % self.count
 
-    def nodes_of(self, kind: int) -> np.ndarray:
-        runs = zip(self.starts[:, kind], self.sizes[:, kind], strict=True)
+    def nodes_of(self, node_type: int) -> np.ndarray:
+        runs = zip(self.starts[:, node_type], self.sizes[:, node_type], strict=True)
         return np.concatenate([np.arange(start, start + size) for start, size in runs])
 
-    def rows_of(self, kind: int, nodes: np.ndarray, first_part: int = 0) -> np.ndarray:
+    def rows_of(self, node_type: int, nodes: np.ndarray, first_part: int = 0) -> np.ndarray:
         """Where nodes of this kind stand among those of their kind, counted from a part's first."""
-        starts = self.starts[first_part:, kind]
-        sizes = self.sizes[first_part:, kind]
+        starts = self.starts[first_part:, node_type]
+        sizes = self.sizes[first_part:, node_type]
         offsets = sizes.cumsum() - sizes - starts
         return nodes + offsets[starts.searchsorted(nodes, "right") - 1]
 
@@ -126,6 +126,11 @@ class Store:
         """Part p owns the nodes from `bounds[p]` up to `bounds[p + 1]`."""
         return np.cumsum([0, *(part.nodes for part in self.manifest.parts)])
 
+    def span(self, parts: range | None) -> tuple[range, int, int]:
+        """Return a run of parts, which is all of them for None, with its first node and its number of nodes."""
+        parts = range(len(self.manifest.parts)) if parts is None else parts
+        return parts, int(self.bounds[parts.start]), int(self.bounds[parts.stop] - self.bounds[parts.start])
+
     def reference(self, seen_from: Location | None = None) -> StoreReference:
         """What a record in the folder `seen_from` keeps, to find this store again."""
         relative = None
@@ -185,13 +190,13 @@ class Store:
         return (batch for rows in groups for batch in rows.to_batches())
 
     def batches_of_type(
-        self, kind: int, columns: Sequence[str], parts: Sequence[int] | None = None
+        self, node_type: int, columns: Sequence[str], parts: Sequence[int] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The rows of nodes/ that are of one kind."""
-        kinds = NodeTypeIndex(self.manifest)
+        index = NodeTypeIndex(self.manifest)
         chosen = slice(None) if parts is None else parts
-        starts = kinds.starts[chosen, kind]
-        runs = self._runs("nodes", columns, starts, starts + kinds.sizes[chosen, kind])
+        starts = index.starts[chosen, node_type]
+        runs = self._runs("nodes", columns, starts, starts + index.sizes[chosen, node_type])
         return (batch for rows in runs for batch in rows.to_batches())
 
     def table(self, table: TableName, columns: Sequence[str]) -> pa.Table:
@@ -360,7 +365,7 @@ def without_edges(store: Store, pairs: np.ndarray) -> Store:
         part.model_copy(update={"edges": part.edges - hidden})
         for part, hidden in zip(manifest.parts, hidden_rows("edges"), strict=True)
     ]
-    if manifest.is_relational:
+    if manifest.history:
         manifest.history[:] = np.subtract(manifest.history, hidden_rows("history")).tolist()
     manifest.revisions[:] = [
         revision.model_copy(update={"fingerprint": digest(revision.fingerprint, name)})

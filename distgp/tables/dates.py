@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from distgp.config import Config
 from distgp.formats.manifest import DAY, NO_TIME, SECOND, TimeFormat, TimeRange
 from distgp.tables import names
-from distgp.tables.table import DATE, Table, is_numeric, mostly_match, to_numbers
+from distgp.tables.table import DATE, MONTH, Table, is_numeric, mostly_match, to_numbers
 from distgp.tables.times import USUAL_SECONDS, is_placeholder_number, read_times, time_clues, time_format
 
 #: Words in a column's name which say that its date moves, or marks an end. It is not when its row came to be.
@@ -20,11 +20,10 @@ _PERIODS = "year yr season fy quarter month week period cohort yyyy yyyymm ym"
 #: Words in a column's name which say that its numbers are no dates, however much they look like them.
 _NO_DATES = "price cost amount total sum value count salary income revenue balance spend score rating points weight"
 _NO_DATES += " size seconds ms zip zipcode postcode postal code number"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_PART = rf"({_MONTH}|q[1-4]|h[12]|w\d\d?|fy)"
+_PART = rf"({MONTH}|q[1-4]|h[12]|w\d\d?|fy)"
 _YEAR = r"(?:19|20)\d\d"
 #: A month, a quarter or a week in words, such as Aug 2022, 08/2022, 2022Q3 or 2022-W31.
-_PERIOD = rf"(?i)^({_PART}[-/, ']*{_YEAR}|{_YEAR}[-/ ]?{_PART}|{_MONTH}-\d\d|\d\d?[-/]{_YEAR}|{_YEAR}[-/]\d\d?)$"
+_PERIOD = rf"(?i)^({_PART}[-/, ']*{_YEAR}|{_YEAR}[-/ ]?{_PART}|{MONTH}-\d\d|\d\d?[-/]{_YEAR}|{_YEAR}[-/]\d\d?)$"
 YEARS = (1800, 2100)
 #: Excel's numbers for the days from 1970 to 2050.
 EXCEL_DAYS = (25_569, 55_000)
@@ -58,8 +57,8 @@ def _has_word(name: str, words: str) -> bool:
     return not set(words.split()).isdisjoint(names.words(name))
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return is_numeric(kind) and kind != pa.float16()
+def _is_number(arrow_type: pa.DataType) -> bool:
+    return is_numeric(arrow_type) and arrow_type != pa.float16()
 
 
 def date_format(sample: Table, name: str) -> TimeFormat | None:
@@ -78,7 +77,7 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
     if written.style == "dates":
         is_readable = 2 * np.sum(read_times(distinct, name, written, strict=False) != NO_TIME) > clues.dates
         return written if is_readable or mostly_match(distinct.array(name), DATE) else None
-    if names.bookkeeping(name) == "looks like an id":
+    if names.why_no_feature(name) == "looks like an id":
         return None
     values = to_numbers(distinct.array(name), sample.decimal)[0] / written.per_second
     values = values[values > 0]
@@ -89,7 +88,7 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
         are_unix_times = is_usual.mean() >= 0.5
     else:  # serial numbers of ten digits lie close together
         are_unix_times = is_usual.mean() >= 0.95 and np.ptp(values[is_usual]) > DAY / SECOND
-    is_date = written.style == "compact" or are_unix_times or names.bookkeeping(name) == "looks like a date"
+    is_date = written.style == "compact" or are_unix_times or names.why_no_feature(name) == "looks like a date"
     return written if is_date else None
 
 
@@ -98,7 +97,7 @@ def is_named_like_a_step(name: str) -> bool:
     words = names.words(name)
     is_moment = words[-1] in ("day", "step", "time", "when", "seen", "login", "active", "week", "month", "year")
     is_named = names.plain(name) in ("day", "step", "time", "when") or (is_moment and _has_word(name, _LATER))
-    return is_named or names.bookkeeping(name) == "looks like a date"
+    return is_named or names.why_no_feature(name) == "looks like a date"
 
 
 def find_periods(sample: Table, name: str) -> Periods | None:
@@ -107,7 +106,7 @@ def find_periods(sample: Table, name: str) -> Periods | None:
     A date of birth does not count, because it never changes and never dates an event.
     """
     cells = sample.array(name)
-    is_id = names.bookkeeping(name) == "looks like an id" and not names_own_year(name)
+    is_id = names.why_no_feature(name) == "looks like an id" and not names_own_year(name)
     if is_id or is_birth_date(name) or not (_is_number(cells.type) or cells.type == pa.string()):
         return None
     distinct = pc.unique(cells).drop_null()

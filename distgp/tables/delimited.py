@@ -384,9 +384,9 @@ def find_dialect(file: Location, hints: Hints, first: Dialect | None = None) -> 
 
 def refuse_other_formats(name: str, start: bytes, what: str) -> None:
     is_wide_text = b"\0" in start[:2] or start.startswith((b"\xff\xfe", b"\xfe\xff"))
-    for pattern, kind, way_out in () if is_wide_text else _OTHERS:
+    for pattern, description, way_out in () if is_wide_text else _OTHERS:
         if re.match(pattern, start):
-            raise InputError(f"{name}: is {kind}, not a text table of {what} or a Parquet file. {way_out}.")
+            raise InputError(f"{name}: is {description}, not a text table of {what} or a Parquet file. {way_out}.")
 
 
 def graph_dialect(name: str, lines: Sequence[str]) -> Dialect | None:

@@ -6,12 +6,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.formats.manifest import NO_TIME, TimeFormat
-from distgp.tables.table import VECTOR, Table, as_written, blanked, is_list, is_numeric, to_numbers, try_cast
+from distgp.tables.table import VECTOR, Table, as_written, blanked, is_list, is_numeric, matches, to_numbers, try_cast
 from distgp.tables.times import read_times
 
 #: What databases write for no value. Other words, such as NA, may be keys.
 _NULLS = pa.array(["", "\\N", "NULL"])
-_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _BLANKS = pa.array(["", "\\N", "NULL", "NaN", "nan", "NaT"])
 _TRUE, _FALSE = (pa.array([word, word.title(), word.upper(), word[0]]) for word in ("true", "false"))
 #: Digits that a float would not give back: those with a leading zero, and more than it can hold.
@@ -52,7 +52,7 @@ def hash_keys(keys: pa.Array) -> np.ndarray:
         return mix_hashes(keys.fill_null(0).to_numpy(), 0)
     encoded = keys.fill_null("").dictionary_encode()
     words = encoded.dictionary
-    is_integer = np.asarray(pc.match_substring_regex(words, _INTEGER))
+    is_integer = matches(words, INTEGER)
     hashes = np.empty(len(words), np.int64)
     hashes[is_integer] = hash_keys(words.filter(is_integer).cast(pa.int64()))
     hashes[~is_integer] = pd.util.hash_array(words.filter(~is_integer).to_numpy(False), categorize=False).view(np.int64)
@@ -87,17 +87,13 @@ def _hash_lists(lists: pa.Array, decimal: str | None) -> np.ndarray:
 
 def _hash_words(words: pa.Array, decimal: str | None) -> np.ndarray:
     """Hash distinct cells of text. One that spells a number, a date or a vector gets the hash of its value."""
-
-    def matching(pattern: str) -> np.ndarray:
-        return np.asarray(pc.match_substring_regex(words, pattern))
-
     hashes = np.zeros(len(words), np.int64)
-    if (is_number := matching(_LIKE_NUMBER) & ~matching(_CODE)).any():
+    if (is_number := matches(words, _LIKE_NUMBER) & ~matches(words, _CODE)).any():
         values, bad, ambiguous = to_numbers(words.filter(is_number), decimal)
         hashes[is_number] = np.where(bad | ambiguous, 0, _hash_numbers(values))
-    if (is_date := matching(_ISO)).any():
+    if (is_date := matches(words, _ISO)).any():
         hashes[is_date] = _hash_times(words.filter(is_date))
-    if (is_vector := matching(r"^\[") & matching(VECTOR)).any():
+    if (is_vector := matches(words, r"^\[") & matches(words, VECTOR)).any():
         spaced = pc.replace_substring_regex(words.filter(is_vector), r"[\[\](){},;]", " ")
         lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(spaced))
         numbers = pa.array(to_numbers(lists.flatten(), ".")[0])
@@ -115,24 +111,24 @@ def _hash_uniform(cells: pa.Array, decimal: str | None) -> np.ndarray | None:
     if decimal == "," or not (numbers := try_cast(cells, pa.float64())):
         return None
     values = np.asarray(numbers)
-    has_codes = pc.any(pc.match_substring_regex(cells.filter(values == np.round(values)), _CODE)).as_py()
+    has_codes = matches(cells.filter(values == np.round(values)), _CODE).any()
     return None if has_codes or np.isfinite(values).sum() < len(cells) - cells.null_count else _hash_numbers(values)
 
 
 def hash_cells(cells: pa.Array, decimal: str | None) -> np.ndarray:
     """Return an int64 hash of each cell, and 0 for a blank. `decimal` is the file's decimal mark."""
-    kind = cells.type
-    if is_list(kind):
+    arrow_type = cells.type
+    if is_list(arrow_type):
         return _hash_lists(cells, decimal)
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+    if pa.types.is_timestamp(arrow_type) or pa.types.is_date(arrow_type):
         return _hash_times(cells)
-    if pa.types.is_float64(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
+    if pa.types.is_float64(arrow_type) or pa.types.is_boolean(arrow_type) or pa.types.is_null(arrow_type):
         return _hash_numbers(np.asarray(cells.cast(pa.float64())))
-    if pa.types.is_nested(kind) or "binary" in str(kind) or isinstance(kind, pa.BaseExtensionType):
+    if pa.types.is_nested(arrow_type) or "binary" in str(arrow_type) or isinstance(arrow_type, pa.BaseExtensionType):
         cells = pa.array([None if cell is None else repr(cell) for cell in cells.to_pylist()], pa.string())
-    elif pa.types.is_integer(kind):
+    elif pa.types.is_integer(arrow_type):
         cells = as_written(cells)
-    elif is_numeric(kind):  # float32 and decimals count as they are printed
+    elif is_numeric(arrow_type):  # float32 and decimals count as they are printed
         cells, decimal = cells.cast(pa.string()), "."
     else:
         cells = as_written(cells.cast(pa.string()))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.settings import LabelType
-from distgp.tables.table import MISSING_WORDS, Table, as_written, is_numeric, to_numbers
+from distgp.tables.table import MISSING_WORDS, Table, as_written, is_numeric, matches, to_numbers
 
 #: More distinct whole numbers than this are a regression target, unless they count the classes without a gap.
 MAX_NUMBERED_CLASSES = 1000
@@ -82,8 +82,8 @@ def spelling(label: str) -> str:
 
 def holds_strings(table: Table, column: str) -> bool:
     """Whether its cells are strings by their type, whatever they look like."""
-    kind = table.array(column).type
-    return table.typed and not is_numeric(kind) and not pa.types.is_null(kind)
+    arrow_type = table.array(column).type
+    return table.typed and not is_numeric(arrow_type) and not pa.types.is_null(arrow_type)
 
 
 def read_classes(cells: Sequence[str], strings: bool, decimal: str | None, label_type: LabelType) -> list | None:
@@ -104,12 +104,7 @@ def read_classes(cells: Sequence[str], strings: bool, decimal: str | None, label
             return None
         if bad.any():
             return list(cells)
-        if (
-            fractions
-            or ambiguous.any()
-            or np.any(np.abs(numbers) >= 2**53)
-            or pc.any(pc.match_substring_regex(text, _SPELLED)).as_py()
-        ):
+        if fractions or ambiguous.any() or np.any(np.abs(numbers) >= 2**53) or matches(text, _SPELLED).any():
             return text.to_pylist()
         whole = pa.array(numbers, from_pandas=True).cast(pa.int64())
     count = pc.count_distinct(whole).as_py()

@@ -103,7 +103,7 @@ def numbers_rows(name: str) -> bool:
     return counts or words(name)[-1] in ("time", "year", *_DATES)
 
 
-def bookkeeping(name: str) -> str | None:
+def why_no_feature(name: str) -> str | None:
     """Why a column of this name is no feature, if it is not."""
     found = words(name)
     is_counter = plain(name) in ("userid", *_COUNTERS)

@@ -22,10 +22,10 @@ _STYLE = (
 #: Numbers written with each decimal mark. "1,234" and "1.234" match both.
 NUMBER = {".": _STYLE.format(",", r"\.", _GAPS), ",": _STYLE.format(r"\.", ",", _GAPS)}
 _UNIT = r"^([+-]?)[$€£¥]\s*|[\s\pZ]*[$€£¥%]$"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = (
     r"[12]\d{3}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.][12]\d{3}|\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d"
-    rf"|\d\d?\.?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
+    rf"|\d\d?\.?[- ]{MONTH}[- ]\d{{2,4}}|{MONTH} \d\d?,? \d{{4}}"
 )
 _VALUE = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?[0-9]+)?|nan|NaN)"
 VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
@@ -41,7 +41,7 @@ _POINT = re.compile(NUMBER["."])
 _COMMA = re.compile(NUMBER[","])
 ColumnType = Literal["numbers", "dates", "lists", "text", "blanks"]
 #: Types are told from so many rows, for so many columns.
-DESCRIBED_ROWS, DESCRIBED_COLUMNS = 1000, 200
+SAMPLED_ROWS, SAMPLED_COLUMNS = 1000, 200
 
 
 def is_number(cell: str) -> bool:
@@ -76,19 +76,24 @@ def blanked(cells: pa.Array, where: pa.Array | np.ndarray) -> pa.Array:
     return pc.if_else(where, pa.nulls(len(cells), cells.type), cells)
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Return a mask of the text cells in which a regular expression is found. A blank never matches."""
+    return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
 
 
-def is_numeric(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+def is_list(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type)
 
 
-def try_cast(values: pa.Array, kind: pa.DataType) -> pa.Array | None:
+def is_numeric(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type) or pa.types.is_decimal(arrow_type)
+
+
+def try_cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array | None:
     """None if some value does not fit. Arrow words an error for every such value, so a few are tried first."""
     try:
-        values[:32].cast(kind)
-        return values.cast(kind)
+        values[:32].cast(arrow_type)
+        return values.cast(arrow_type)
     except pa.ArrowInvalid:
         return None
 
@@ -139,19 +144,16 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     if plain is not None:
         return np.asarray(plain), nothing, nothing
 
-    def matching(pattern: str) -> np.ndarray:
-        return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
-
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "−", "-")
     text = blanked(text, pc.is_in(text, pa.array(["", *MISSING_WORDS])))
     text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
-    scale = np.where(matching("%$"), 100, 1)
+    scale = np.where(matches(text, "%$"), 100, 1)
     text = pc.replace_substring_regex(text, _UNIT, r"\1")
-    fits = {mark: matching(pattern) for mark, pattern in NUMBER.items()}
+    fits = {mark: matches(text, pattern) for mark, pattern in NUMBER.items()}
     if (fits["."] != fits[","]).any():
         decimal = max(fits, key=lambda mark: fits[mark].sum())
-    ambiguous = fits["."] & matching(",") if decimal is None else nothing
-    good = fits[decimal or "."] | matching("^[+-]?inf(inity)?$")
+    ambiguous = fits["."] & matches(text, ",") if decimal is None else nothing
+    good = fits[decimal or "."] | matches(text, "^[+-]?inf(inity)?$")
     bad = ~good & np.asarray(text.is_valid())
     thousands = r"\." if decimal == "," else ","
     text = pc.replace_substring_regex(blanked(text, ~good), f"{_GAPS}|{thousands}", "")
@@ -296,7 +298,7 @@ class Table:
     def strings(self, column: str) -> pa.Array:
         return self.written(column).cast(pa.string())
 
-    def type_of(self, column: str, rows: int = DESCRIBED_ROWS) -> ColumnType:
+    def type_of(self, column: str, rows: int = SAMPLED_ROWS) -> ColumnType:
         """What the first `rows` mostly hold."""
         given = as_array(self.data[column][:rows]).drop_null()
         if is_list(given.type):
@@ -309,18 +311,18 @@ class Table:
             return "numbers" if len(given) else "blanks"
         return "lists" if given.type == pa.string() and mostly_match(unwrapped(given), VECTOR) else "text"
 
-    def described(self, has_header: bool) -> str:
+    def summary(self, has_header: bool) -> str:
         """Such as `Read edges.csv, with a header. Numbers: "src", "dst". Dates: "day".`"""
         columns: dict[str, list[str]] = {}
-        for name in self.data.column_names[:DESCRIBED_COLUMNS]:
+        for name in self.data.column_names[:SAMPLED_COLUMNS]:
             columns.setdefault(self.type_of(name), []).append(name)
         how = "" if self.typed else f", {'with' if has_header else 'without'} a header"
-        types = [f"{kind.capitalize()}: {names.listing(found)}." for kind, found in columns.items()]
+        types = [f"{holds.capitalize()}: {names.listing(found)}." for holds, found in columns.items()]
         return " ".join([f"Read {self.name}{how}{', with decimal commas' * (self.decimal == ',')}.", *types])
 
-    def rows(self, start: int, stop: int) -> "Table":
-        """A run of rows of one file."""
-        return replace(self, data=self.data.slice(start, stop - start), lines=self.lines[start:stop])
+    def rows(self, run: slice) -> "Table":
+        """Return a run of rows. They must all come from one file."""
+        return replace(self, data=self.data[run], lines=self.lines[run])
 
     def take(self, rows: np.ndarray) -> "Table":
         """Some rows, in ascending order."""

@@ -16,7 +16,17 @@ from distgp.config import Config
 from distgp.errors import InputError
 from distgp.formats.manifest import DAY, FIRST_SECOND, LAST_SECOND, NO_TIME, SECOND, UNKNOWN_TIME, TimeFormat, TimeRange
 from distgp.tables.names import abridged
-from distgp.tables.table import DATE, MISSING_WORDS, Table, blanked, is_numeric, mostly_numbers, to_numbers, try_cast
+from distgp.tables.table import (
+    DATE,
+    MISSING_WORDS,
+    Table,
+    blanked,
+    is_numeric,
+    matches,
+    mostly_numbers,
+    to_numbers,
+    try_cast,
+)
 
 #: Numbers from here on are Unix times. It is 1973 in seconds; each finer unit starts a thousand times higher.
 MIN_UNIX = 1e8
@@ -75,10 +85,6 @@ def _cells(table: Table, column: str) -> pa.Array:
     return blanked(cells, pc.is_in(pc.utf8_lower(cells), _BLANKS))
 
 
-def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
-    return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
-
-
 def _iso_as_stamps(cells: pa.Array) -> pa.Array:
     """Arrow reads text fastest that is all ISO 8601, with zones or without. Other cells stay as they are."""
     if not pa.types.is_string(cells.type):
@@ -100,7 +106,7 @@ def _are_compact(values: np.ndarray) -> bool:
     if not len(values) or (values % 1).any():
         return False
     digits = pa.array(values.astype(np.int64)).cast(pa.string())
-    return bool(_matches(digits, _COMPACT).all() and _matches(digits, "^(19|20)").mean() >= 0.5)
+    return bool(matches(digits, _COMPACT).all() and matches(digits, "^(19|20)").mean() >= 0.5)
 
 
 def time_clues(table: Table, column: str) -> TimeClues:
@@ -185,10 +191,10 @@ def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]
         return np.full(len(cells), NO_TIME), {unreadable: np.asarray(cells.is_valid())}
     encoded = cells.dictionary_encode()
     text = encoded.dictionary
-    problems = {f"the time {{}} is ambiguous, for its year has two digits. {_WAY_OUT}": _matches(text, _SHORT_YEAR)}
+    problems = {f"the time {{}} is ambiguous, for its year has two digits. {_WAY_OUT}": matches(text, _SHORT_YEAR)}
     if written.day_first is None:
         problem = f"the time {{}} is ambiguous, for no row shows whether the day or the month comes first. {_WAY_OUT}"
-        problems[problem] = _matches(text, _YEAR_LAST)
+        problems[problem] = matches(text, _YEAR_LAST)
     times = _parse(text, bool(written.day_first))
     problems[unreadable] = times == NO_TIME
     rows = encoded.indices.fill_null(len(text)).to_numpy()
@@ -202,13 +208,13 @@ def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
     text = pc.replace_substring_regex(text, r"^(\d{8})(\d{6})$", r"\1T\2")
     text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([+-]|$)", r"\1")  # dateutil would turn GMT+2 around
     times = np.full(len(text), NO_TIME)
-    is_far = _matches(text, r"^(0\d{3}|1[0-6]\d\d|2[3-9]\d\d|[3-9]\d{3})-\d\d?-\d\d?($|[ T])")
+    is_far = matches(text, r"^(0\d{3}|1[0-6]\d\d|2[3-9]\d\d|[3-9]\d{3})-\d\d?-\d\d?($|[ T])")
     for row in np.flatnonzero(is_far).tolist():  # pandas 2 knows only the years 1677 to 2262, so the day must do
         with suppress(ValueError):
             day = date(*map(int, re.findall(r"\d+", text[row].as_py())[:3]))
             times[row] = (day - date(1970, 1, 1)).days * DAY
-    is_date = (_matches(text, DATE) | _matches(text, _ISO)) & ~is_far & ~_matches(text, _NAMED_ZONE)
-    has_names = _matches(text, r"(?i)[a-su-y]")  # of months, or AM and PM
+    is_date = (matches(text, DATE) | matches(text, _ISO)) & ~is_far & ~matches(text, _NAMED_ZONE)
+    has_names = matches(text, r"(?i)[a-su-y]")  # of months, or AM and PM
     for style, suits in (("ISO8601", is_date & ~has_names), ("mixed", is_date & has_names)):
         stamps = pd.to_datetime(text.filter(suits).to_pandas(), format=style, utc=True, errors="coerce")
         times[suits] = _as_micros(pa.array(stamps))

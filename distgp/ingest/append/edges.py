@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import Revision
+from distgp.formats.manifest import Manifest, Revision
 from distgp.ingest.append.fit import (
     LabelMap,
     Overlap,
@@ -21,8 +21,8 @@ from distgp.ingest.append.fit import (
     stored_name,
 )
 from distgp.ingest.append.placing import CHECKED, Placement
-from distgp.ingest.append.segment import Appender, Growth, NodeAppender, SegmentWriter, _counted, _with_room, compacted
-from distgp.ingest.builder import count_labels, extremes, link_rows, plain_rows
+from distgp.ingest.append.segment import Appender, NodeAppender, SegmentWriter, compacted, with_new_nodes
+from distgp.ingest.builder import count_labels, link_rows, plain_rows
 from distgp.ingest.layout import MIRRORED, SEEN, merge_edges
 from distgp.ingest.steps import StagedGraph, StepWorker
 from distgp.store.reader import Store, edge_key, keys_of, matrix
@@ -46,9 +46,6 @@ def _places(links: pa.Table) -> np.ndarray:
 
 @dataclass
 class EdgeAppender(Appender):
-    overlap: Overlap
-    #: Of the parts, as they will be.
-    bounds: np.ndarray
     #: In a schema's store: the `_link_columns` of the stored links that the input has too.
     _confirmed: list[np.ndarray] = field(default_factory=list)
 
@@ -120,11 +117,7 @@ class EdgeAppender(Appender):
             is_new = repeats < 0
             self.counts["repeated links"] += int(np.sum(~is_new))
         links = links.filter(is_new)
-        dst = links["dst"].to_numpy()
-        self.writer.add("history", links.take(dst.argsort(kind="stable")))
-        self._count("history", self._part_of(dst))
-        self._count("relation", links["edge_type"].to_numpy() // 2)
-        self.times += extremes(links["time"])
+        self.writer.add("history", links.take(links["dst"].to_numpy().argsort(kind="stable")))
         if self.graph.weighted:
             rows = _with_column(rows, "weight", pa.array(rows["weight"].to_numpy() * is_new))
         return rows.filter(is_new | ~is_seen if self.graph.label_names("edge") else is_new)
@@ -165,12 +158,8 @@ class EdgeAppender(Appender):
             raise other_values(self.graph, f"the graph of {stored_name(self.store, first)}", "edges")
         self.writer.add("edges", written)
 
-        owner, source = (self._part_of(new[end].to_numpy()) for end in ("dst", "src"))
-        self._count("edges", owner)
-        self._count("cut", owner[owner != source])
-        count_labels(self.counts, "edge", written)
-        count_labels(replaced := Counter[str](), "edge", stored.filter(has_changed))
-        self.counts.subtract(replaced)
+        self.writer.count_edges(new)
+        self.counts.subtract(count_labels("edge", stored.filter(has_changed)))
         if not (self.graph.is_relational or self.graph.graphs):
             changed = int(np.sum(stored["given"].to_numpy() & has_changed))
             self.counts.update(changed=changed, repeats=given_before - changed)
@@ -216,36 +205,31 @@ class EdgeAppender(Appender):
         src, dst = (stored_name(self.store, edges[end][row].as_py()) for end in ("src", "dst"))
         return f"the edge from {src} to {dst}" if self.graph.directed else f"the edge between {dst} and {src}"
 
-    def _part_of(self, nodes: np.ndarray) -> np.ndarray:
-        return self.bounds[1:].searchsorted(nodes, "right")
-
-    def _count(self, what: str, numbers: np.ndarray) -> None:
-        totals = np.bincount(numbers)
-        self.counts.update({f"{what}/{number}": int(totals[number]) for number in np.flatnonzero(totals)})
-
 
 def write_segment(
     worker: StepWorker, graph: StagedGraph, store: Store, placement: Placement, labels: LabelMap, overlap: Overlap
-) -> Growth:
-    """`graph` lists routed files as its slices."""
+) -> tuple[Manifest | None, Counter[str]]:
+    """Write what is new in the routed slices of `graph` as a further segment of the store.
+
+    Returns:
+        The manifest that lists the segment, or None if nothing is new. Also the counts of `Written`, with the numbers
+        of "known" rows, of edges that are "repeats" or have "changed", and of edge rows whose pair is "held" out.
+    """
     before = store.manifest
-    manifest = _with_room(before, graph, placement)
-    counts: Counter[str] = Counter()
-    times: list[int] = []
-    with SegmentWriter(store, str(len(before.revisions) + 1)) as writer:
-        shared = (worker, graph, placement, labels, writer, counts, times)
-        NodeAppender(*shared).run()
-        EdgeAppender(*shared, overlap, np.cumsum([0, *(part.nodes for part in manifest.parts)])).run()
-    repeats = counts["repeats"] + counts["repeated links"] // 2
-    growth = Growth(manifest=None, repeats=repeats, **{name: counts[name] for name in ("known", "changed", "held")})
-    if not writer.rows:
-        return growth
-    counts[f"graphs/{len(manifest.parts) - 1}"] = writer.rows["graphs"]
-    manifest = _counted(manifest, counts, times, labels).model_copy(
-        update={
-            "segments": [*before.segments, writer.segment],
-            "revisions": [*before.revisions, Revision.of(before)],
-            "files": before.files | writer.files(),
-        }
-    )
-    return growth.model_copy(update={"manifest": compacted(Store(store.location, manifest)).with_fingerprint()})
+    manifest = with_new_nodes(before, graph, placement)
+    bounds = np.cumsum([0, *(part.nodes for part in manifest.parts)])
+    with SegmentWriter(store, str(len(before.revisions) + 1), bounds) as writer:
+        NodeAppender(worker, graph, placement, labels, overlap, writer).run()
+        EdgeAppender(worker, graph, placement, labels, overlap, writer).run()
+    counts = writer.written.counts
+    counts["repeats"] += counts["repeated links"] // 2
+    if not writer.written.files:
+        return None, counts
+    counts[f"graphs/{len(manifest.parts) - 1}"] = writer.segment.graphs
+    update = {
+        "labels": labels.stored,
+        "segments": [*before.segments, writer.segment],
+        "revisions": [*before.revisions, Revision.of(before)],
+    }
+    manifest = writer.written.added_to(manifest.model_copy(update=update))
+    return compacted(Store(store.location, manifest)).with_fingerprint(), counts

@@ -1,7 +1,6 @@
 """Bring new rows into the form of the store's own, or refuse them."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -9,15 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, LabelColumn, Level, Manifest
+from distgp.formats.manifest import FeatureSpace, LabelColumn, Labels, Level, Manifest, OverlapChoice
 from distgp.ingest.labels import refuse_respelled
 from distgp.ingest.like import check_like
-from distgp.ingest.steps import Labels, StagedGraph
+from distgp.ingest.steps import StagedGraph
 from distgp.settings import LabelType
 from distgp.store.reader import NodeTypeIndex, Store
 from distgp.tables import names
-from distgp.tables.hashing import mix_hashes
-from distgp.tables.table import as_array
+from distgp.tables.hashing import INTEGER, mix_hashes
+from distgp.tables.table import as_array, matches
 
 #: A text's embedding depends on its batch and its machine by about so much.
 TEXT_TOLERANCE = 2e-3
@@ -93,11 +92,11 @@ class LabelMap:
         given = {names.plain(one.name): (index, one) for index, one in enumerate(self.given.get(level, []))}
         mapped = rows.drop_columns([name for name in rows.column_names if name.startswith("label_")])
         for index, column in enumerate(self.stored.get(level, [])):
-            kind = pa.float64() if column.classes is None else pa.int32()
-            values = pa.nulls(len(rows), kind)
+            arrow_type = pa.float64() if column.classes is None else pa.int32()
+            values = pa.nulls(len(rows), arrow_type)
             if names.plain(column.name) in given:
                 position, own = given[names.plain(column.name)]
-                values = _recoded(rows[f"label_{position}"], own, column).cast(kind)
+                values = _recoded(rows[f"label_{position}"], own, column).cast(arrow_type)
             mapped = mapped.append_column(f"label_{index}", values)
         return mapped
 
@@ -127,15 +126,11 @@ def _recoded(values: pa.ChunkedArray, given: LabelColumn, stored: LabelColumn) -
     return pa.array([index_of[str(label)] for label in given.classes], pa.int32()).take(values)
 
 
-def like_stored(ids: pa.Array, kind: pa.DataType, source: str) -> pa.Array:
-    """Ids in the type of the store's."""
-    if kind == pa.int64() and ids.type != kind and len(ids):
-        odd = ids.filter(pc.invert(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")))
-        if len(odd):
-            raise InputError(
-                f'{source}: the store\'s ids are integers, and "{odd[0].as_py()[:60]}" is not. Correct it.'
-            )
-    return ids.cast(kind)
+def like_stored(ids: pa.Array, stored_type: pa.DataType, source: str) -> pa.Array:
+    """Return the ids in the type of the store's ids. If those are integers, refuse any id that is not."""
+    if stored_type == pa.int64() and ids.type != stored_type and len(odd := ids.filter(~matches(ids, INTEGER))):
+        raise InputError(f'{source}: the store\'s ids are integers, and "{odd[0].as_py()[:60]}" is not. Correct it.')
+    return ids.cast(stored_type)
 
 
 def differing_rows(given: pa.ChunkedArray, stored: pa.ChunkedArray, space: FeatureSpace) -> np.ndarray:
@@ -186,7 +181,7 @@ class Overlap:
     #: The input's name, for messages.
     source: str
     #: The value of `--overlap`, or else the one that the store remembers.
-    choice: Literal["add", "replace"] | None
+    choice: OverlapChoice
     #: Whether the input only repeats files that the store has taken in before.
     is_repeat: bool
 

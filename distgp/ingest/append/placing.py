@@ -32,7 +32,7 @@ class Placement(Config):
     layout: Layout
     #: How many are new; and for each of a typed graph's kinds.
     nodes: int
-    kind_rows: list[int] = Field(default_factory=list)
+    type_rows: list[int] = Field(default_factory=list)
 
 
 def _column(worker: StepWorker, graph: StagedGraph, name: str) -> pa.Array:
@@ -63,8 +63,8 @@ def _by_id(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
     return _index_in(*(pc.binary_join_element_wise(kinds, own.cast(pa.string()), "\0") for kinds, own in pairs))
 
 
-def _stored_column(store: Store, kind: int, name: str) -> np.ndarray:
-    return pa.chunked_array([batch[name] for batch in store.batches_of_type(kind, [name])], pa.int64()).to_numpy()
+def _stored_column(store: Store, node_type: int, name: str) -> np.ndarray:
+    return pa.chunked_array([batch[name] for batch in store.batches_of_type(node_type, [name])], pa.int64()).to_numpy()
 
 
 def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> np.ndarray:
@@ -76,23 +76,23 @@ def _in_tables(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Ov
     staged = {name: _column(worker, graph, name).to_numpy(False) for name in ("hash", "row", "seen", "time")}
     found = []
     stop = 0
-    for kind, table in enumerate(graph.tables):
+    for node_type, table in enumerate(graph.tables):
         rows = slice(stop, stop := stop + sum(table.rows))
         if not sum(table.rows):
             continue
         name = "row" if has_identities and not table.key else "hash"
-        stored = _stored_column(store, kind, name)
+        stored = _stored_column(store, node_type, name)
         if table.key:
             matches = find_matches(staged[name][rows], stored)
         else:
             what = f'rows of table "{table.name}", which has no key,'
             matches = overlap.find_repeats(staged[name][rows], stored, staged["seen"][rows], what)
             if overlap.choice != "add" and matches.min() < 0:
-                overlap.refuse_restamped(matches, staged["hash"][rows], _stored_column(store, kind, "hash"), what)
-                times = _stored_column(store, kind, "time")
+                overlap.refuse_restamped(matches, staged["hash"][rows], _stored_column(store, node_type, "hash"), what)
+                times = _stored_column(store, node_type, "time")
                 is_past = bool(table.time) & (times < times.max(initial=NO_TIME, where=times != UNKNOWN_TIME))
                 overlap.refuse_corrections(matches, staged["time"][rows], times, what, is_past)
-        found.append(np.r_[NodeTypeIndex(store.manifest).nodes_of(kind), -1][matches])
+        found.append(np.r_[NodeTypeIndex(store.manifest).nodes_of(node_type), -1][matches])
     return np.concatenate(found)
 
 
@@ -143,7 +143,7 @@ def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: O
     check_size(graph.source, manifest.nodes + count, 0)
     internal[order[is_new[order]]] = manifest.nodes + np.arange(count)
 
-    has_features = np.arange(graph.nodes) < (graph.nodes if graph.described is None else graph.described)
+    has_features = np.arange(graph.nodes) < (graph.nodes if graph.listed is None else graph.listed)
     is_checked = is_new | has_features
     for rows in map(worker.get, graph.node_slices if graph.label_names("node") else ()):
         if has_labels(rows):
@@ -166,8 +166,8 @@ def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: O
         edge_buckets=edge_cuts(worker, graph, internal, bounds, edge_rows),
     )
     ends = np.cumsum([sum(table.rows) for table in graph.tables], dtype=np.int64)
-    kind_rows = [int(own.sum()) for own in np.split(is_new, ends)[:-1]]
-    return Placement(layout=layout, nodes=count, kind_rows=kind_rows)
+    type_rows = [int(own.sum()) for own in np.split(is_new, ends)[:-1]]
+    return Placement(layout=layout, nodes=count, type_rows=type_rows)
 
 
 def ranks_within(membership: np.ndarray) -> np.ndarray:

@@ -1,21 +1,26 @@
 """The files of a segment that is being written."""
 
-from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.config import Config
 from distgp.formats.manifest import SEGMENTS, Level, Manifest, Part, Segment, TableName, part_file
-from distgp.ingest.append.fit import LabelMap, differing_labels, differing_rows, like_stored, other_values, stored_name
+from distgp.ingest.append.fit import (
+    LabelMap,
+    Overlap,
+    differing_labels,
+    differing_rows,
+    like_stored,
+    other_values,
+    stored_name,
+)
 from distgp.ingest.append.placing import CHECKED, PLACED_GRAPHS, Placement, has_labels
-from distgp.ingest.builder import RowGroupWriter, count_labels, extremes, gather_nodes
-from distgp.ingest.steps import StagedGraph, StepWorker, StoreOptions
-from distgp.io.document import Checksum
+from distgp.ingest.builder import TableWriter, gather_nodes
+from distgp.ingest.steps import StagedGraph, StepWorker
 from distgp.store.reader import Store, in_step, latest_edges, ordered_history
 from distgp.tables.table import as_array
 
@@ -24,59 +29,48 @@ MAX_SEGMENTS = 8
 SIZE_RATIO = 2
 
 
-class SegmentWriter(ExitStack):
-    """A table that gets no row has no file. The others appear when the block ends without an error."""
+class SegmentWriter(TableWriter):
+    """Writes one segment in the columns of the store's own files. A table that gets no row has no file."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        super().__init__()
+    def __init__(self, store: Store, name: str, bounds: np.ndarray) -> None:
+        super().__init__(store.location, Segment(name=name).file, store.manifest, bounds)
         self.store = store
-        self.rows: Counter[TableName] = Counter()
-        self._segment = Segment(name=name)
-        self._writers: dict[TableName, tuple[RowGroupWriter, pa.Schema]] = {}
+        self._name = name
+        self._schema = cache(store.schema)
 
     def add(self, table: TableName, rows: pa.Table) -> None:
-        if not len(rows):
-            return
-        if table not in self._writers:
-            widest = max((kind.width for kind in self.store.manifest.tables), default=0)
-            writer = RowGroupWriter(self.store.location / self._segment.file(table), self, widest)
-            self._writers[table] = writer, self.store.schema(table)
-        writer, schema = self._writers[table]
-        writer.add(rows.select(schema.names).cast(schema))
-        self.rows[table] += len(rows)
+        if len(rows):
+            super().add(table, rows.select(self._schema(table).names).cast(self._schema(table)))
 
     @property
     def segment(self) -> Segment:
-        return self._segment.model_copy(update={"nodes": self.rows["nodes"], "graphs": self.rows["graphs"]})
-
-    def files(self) -> dict[str, Checksum]:
-        """Once the block has ended."""
-        return {name: Checksum.of(self.store.location / name) for name in map(self._segment.file, self._writers)}
+        rows = {table: writer.rows for table, writer in self.writers.items()}
+        return Segment(name=self._name, nodes=rows.get("nodes", 0), graphs=rows.get("graphs", 0))
 
 
 @dataclass
 class Appender:
+    """What the writers of an append's nodes and of its edges share."""
+
     worker: StepWorker
-    #: With routed files as its slices.
+    #: The input, whose slices have been routed to buckets.
     graph: StagedGraph
     placement: Placement
     labels: LabelMap
+    overlap: Overlap
     writer: SegmentWriter
-    counts: Counter[str]
-    times: list[int]
 
-    @property
-    def store(self) -> Store:
-        return self.writer.store
+    def __post_init__(self) -> None:
+        self.store = self.writer.store
+        self.counts = self.writer.written.counts
 
 
 class NodeAppender(Appender):
     def run(self) -> None:
         checked = self.worker.get(CHECKED)
-        options = StoreOptions(dtype=self.store.manifest.dtype)
         for bucket, (first, stop) in enumerate(pairwise(self.placement.layout.node_buckets)):
             batches = [self.worker.get(name, bucket) for name in self.graph.node_slices]
-            rows = gather_nodes(batches, first, np.zeros(stop - first, np.int64), self.graph, options)
+            rows = gather_nodes(batches, first, np.zeros(stop - first, np.int64), self.graph, self.store.manifest.dtype)
             rows = self.labels(rows, "node")
             internal = checked["internal"][first:stop].to_numpy()
             is_new = internal >= self.store.manifest.nodes
@@ -97,7 +91,7 @@ class NodeAppender(Appender):
         manifest = self.store.manifest
         stored = self.store.take("nodes", [name for name in rows.column_names if name != "row"], internal)
         differences = self._other_labels(rows, stored, "node", has_label_cells)
-        if manifest.is_relational:
+        if "time" in stored.column_names:
             differences["values for its time"] = rows["time"].to_numpy() != stored["time"].to_numpy()
         if manifest.node_features.origin != "degree":
             differs = differing_rows(rows["x"], stored["x"], manifest.node_features)
@@ -120,19 +114,16 @@ class NodeAppender(Appender):
         return found
 
     def _write(self, rows: pa.Table, internal: np.ndarray) -> None:
-        kind = self.store.schema("nodes").field("id").type
+        id_type = self.store.schema("nodes").field("id").type
         ids = pa.array(internal) if self.graph.numbered_nodes else as_array(rows["id"])
         if self.graph.tables:
             ids = self._with_row_numbers(ids, internal)
-        self.writer.add("nodes", rows.set_column(0, "id", like_stored(ids, kind, self.graph.source)))
-        count_labels(self.counts, "node", rows)
-        if self.graph.is_relational:
-            self.times += extremes(rows["time"])
+        self.writer.add("nodes", rows.set_column(0, "id", like_stored(ids, id_type, self.graph.source)))
 
     def _with_row_numbers(self, ids: pa.Array, internal: np.ndarray) -> pa.Array:
         """The ids of a table without a key go on counting its rows."""
         start = self.store.manifest.nodes
-        for table, count in zip(self.store.manifest.tables, self.placement.kind_rows, strict=True):
+        for table, count in zip(self.store.manifest.tables, self.placement.type_rows, strict=True):
             is_own = (internal >= start) & (internal < start + count)
             if table.key is None:
                 ids = pc.if_else(is_own, pa.array(internal - start + sum(table.rows)).cast(ids.type), ids)
@@ -158,7 +149,6 @@ class NodeAppender(Appender):
                 "group", pa.array(groups + first)
             )
         self.writer.add("graphs", graphs)
-        count_labels(self.counts, "graph", graphs)
 
 
 def _files_of(manifest: Manifest, segment: Segment) -> list[str]:
@@ -180,7 +170,8 @@ def compacted(store: Store) -> Manifest:
         return manifest
     chosen = _newest_small(manifest)
     store = replace(store, verifies=True)  # or damage would get a new checksum
-    with SegmentWriter(store, f"{chosen[0].name.partition('-')[0]}-{chosen[-1].name}") as writer:
+    name = f"{chosen[0].name.partition('-')[0]}-{chosen[-1].name}"
+    with SegmentWriter(store, name, store.bounds) as writer:
         for table in ("nodes", "graphs"):
             for rows in store.row_groups(manifest.segment_files(table, chosen)):
                 writer.add(table, rows)
@@ -189,28 +180,16 @@ def compacted(store: Store) -> Manifest:
         for pieces in in_step([store.row_groups([name]) for name in manifest.segment_files("history", chosen)]):
             writer.add("history", ordered_history(pieces, None))
     merged = {name for segment in chosen for name in _files_of(manifest, segment)}
-    return manifest.model_copy(
-        update={
-            "segments": [*manifest.segments[: -len(chosen)], writer.segment],
-            "retired": [segment.name for segment in chosen[:-1]],  # no reader has seen the last
-            "files": {name: checksum for name, checksum in manifest.files.items() if name not in merged}
-            | writer.files(),
-        }
-    )
+    kept = {name: checksum for name, checksum in manifest.files.items() if name not in merged}
+    update = {
+        "segments": [*manifest.segments[: -len(chosen)], writer.segment],
+        "retired": [segment.name for segment in chosen[:-1]],  # No reader has seen the last one.
+        "files": kept | writer.written.files,
+    }
+    return manifest.model_copy(update=update)
 
 
-class Growth(Config):
-    #: None if nothing is new.
-    manifest: Manifest | None
-    #: Rows that the store had already, edges and links likewise, and stored edges that have got other values.
-    known: int
-    repeats: int
-    changed: int
-    #: Rows of edges that were left out because their pair is held out.
-    held: int
-
-
-def _with_room(manifest: Manifest, graph: StagedGraph, placement: Placement) -> Manifest:
+def with_new_nodes(manifest: Manifest, graph: StagedGraph, placement: Placement) -> Manifest:
     """With the new nodes in its last part. A typed graph's stand kind by kind in a part, so they need their own."""
     if not placement.nodes:
         return manifest
@@ -222,30 +201,7 @@ def _with_room(manifest: Manifest, graph: StagedGraph, placement: Placement) -> 
         history = history and [*history, 0]
     parts.append(last.model_copy(update={"nodes": last.nodes + placement.nodes}))
     tables = []
-    for table, given, rows in zip(manifest.tables, graph.tables, placement.kind_rows, strict=True):
+    for table, given, rows in zip(manifest.tables, graph.tables, placement.type_rows, strict=True):
         # A column that was blank so far may have got its type.
         tables.append(table.model_copy(update={"rows": [*table.rows, rows], "columns": given.columns}))
     return manifest.model_copy(update={"parts": parts, "history": history, "tables": tables})
-
-
-def _counted(manifest: Manifest, counts: Counter[str], times: list[int], labels: LabelMap) -> Manifest:
-    def grown(config: Config, **more: int) -> Config:
-        return config.model_copy(update={name: getattr(config, name) + count for name, count in more.items()})
-
-    parts = [
-        grown(part, edges=counts[f"edges/{n}"], cut=counts[f"cut/{n}"], graphs=counts[f"graphs/{n}"])
-        for n, part in enumerate(manifest.parts)
-    ]
-    update = {
-        "parts": parts,
-        "history": [rows + counts[f"history/{n}"] for n, rows in enumerate(manifest.history)],
-        "relations": [grown(one, links=counts[f"relation/{n}"] // 2) for n, one in enumerate(manifest.relations)],
-        "labels": {
-            level: [grown(column, labelled=counts[f"{level}/label_{n}"]) for n, column in enumerate(columns)]
-            for level, columns in labels.stored.items()
-        },
-    }
-    if span := manifest.time:
-        times = [*times, span.first, span.last]
-        update["time"] = span.model_copy(update={"first": min(times), "last": max(times)})
-    return manifest.model_copy(update=update)

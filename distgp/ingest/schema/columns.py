@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import DAY, NO_TIME, Column, TimeFormat, TimeRange
-from distgp.ingest.features import Feature, classify, embed_texts, feature_block
+from distgp.formats.manifest import DAY, NO_TIME, Column, Feature, TimeFormat, TimeRange
+from distgp.ingest.features import classify, embed_texts, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.tables import dates, names
 from distgp.tables.hashing import hash_keys, read_keys
-from distgp.tables.table import MISSING_WORDS, Table, blanked, holds_amounts, is_list, to_numbers
+from distgp.tables.table import MISSING_WORDS, Table, blanked, holds_amounts, is_list, matches, to_numbers
 from distgp.tables.times import read_times, time_clues, time_format
 
 #: float32 holds whole numbers of so many bits.
@@ -23,6 +23,8 @@ CODE_BITS = 24
 LISTED_WORDS, MIN_WORD_SHARE = 16, 0.01
 #: A column of numbers remembers this many of the words that count as blank.
 MAX_BLANK_WORDS = 100
+
+_DIGIT = r"\d"
 _NO_WORDS = pa.array([word for word in MISSING_WORDS if word in ("nan", "null", "\\n", "<na>", "#n/a")])
 #: How databases write a boolean: false and true in turn.
 _TRUTH_WORDS = pa.array(["f", "t", "no", "yes", "n", "y"])
@@ -73,7 +75,7 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
         return ColumnChoice(name=name, column=_declared_column(sample, name, declared))
     if sample.is_index(name):
         return ColumnChoice(name=name, reason="counts the rows")
-    if names.bookkeeping(name) == "looks like a split":
+    if names.why_no_feature(name) == "looks like a split":
         return ColumnChoice(name=name, reason="looks like a split")
     if not len(given_rows(sample, name).data):
         return ColumnChoice(name=name, column=Column(name=name, type="blank", began_blank=True))
@@ -88,7 +90,7 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
         return ColumnChoice(name=name, reason=f"holds {cells.type}")
     if feature.kind == "vector":
         return ColumnChoice(name=name, column=Column(name=name, type="vector", width=feature.width))
-    is_number = names.bookkeeping(name) != "looks like an id" and holds_amounts(cells, sample.decimal)
+    is_number = names.why_no_feature(name) != "looks like an id" and holds_amounts(cells, sample.decimal)
     column = _declared_column(sample, name, "number" if is_number else "category")
     return ColumnChoice(name=name, column=column, periods=dates.find_periods(sample, name))
 
@@ -100,8 +102,8 @@ def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column
         written = time_format([time_clues(sample, name)])
         return Column(name=name, type="date", format=written)
     words = _strays(sample.array(name), to_numbers(sample.array(name), sample.decimal)[1]).drop_null()
-    has_numbers = 2 * _has_digits(words).sum() < len(given_rows(sample, name).data)
-    words = pc.unique(words if has_numbers else words.filter(~_has_digits(words)))
+    has_numbers = 2 * matches(words, _DIGIT).sum() < len(given_rows(sample, name).data)
+    words = pc.unique(words if has_numbers else words.filter(~matches(words, _DIGIT)))
     return Column(name=name, type="number", blank_words=sorted(words.to_pylist())[:MAX_BLANK_WORDS])
 
 
@@ -158,10 +160,6 @@ def _strays(cells: pa.Array, where: np.ndarray) -> pa.Array:
     return blanked(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), ~where)
 
 
-def _has_digits(words: pa.Array) -> np.ndarray:
-    return np.asarray(pc.match_substring_regex(words, r"\d").fill_null(False))
-
-
 def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dict[str, str]) -> np.ndarray:
     """Read a column of numbers. A word among them is blank, unless it may be a value in a new spelling."""
     name = column.name
@@ -180,7 +178,7 @@ def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dic
         if np.all(truth[is_unknown] >= 0) and np.isin(values[~np.isnan(values)], (0, 1)).all():
             values = np.where(is_unknown, truth % 2, values)
             is_stray, is_unknown = is_stray & ~is_unknown, np.zeros(len(values), bool)
-        is_doubtful = is_unknown & _has_digits(words) if is_declared else is_unknown
+        is_doubtful = is_unknown & matches(words, _DIGIT) if is_declared else is_unknown
         if (reading.appends and not is_declared) or is_doubtful.sum() > np.isfinite(values).sum():
             table.refuse(is_doubtful, name, f"{{}} is no number, but the column holds numbers. Correct it{way_out}.")
     if (is_blank := is_stray | is_huge).any():
@@ -196,7 +194,9 @@ def _days(table: Table, column: Column) -> np.ndarray:
     assert column.format
     times = read_times(table, column.name, column.format, strict=False)
     unread = _strays(table.array(column.name), times == NO_TIME)
-    read_times(table.take(np.flatnonzero(_has_digits(unread))), column.name, column.format)  # refuses all but blanks
+    read_times(
+        table.take(np.flatnonzero(matches(unread, _DIGIT))), column.name, column.format
+    )  # refuses all but blanks
     exact = np.where(times == NO_TIME, np.nan, times / DAY)
     days = exact.astype(np.float32)
     return np.where(days < exact, np.nextafter(days, np.float32(np.inf)), days)

@@ -11,7 +11,7 @@ from distgp.formats.manifest import Column, LabelColumn, Manifest, NodeTable, Re
 from distgp.ingest.chunks import Chunk, StagedTable, infer_labels, stage_table
 from distgp.ingest.features import check_installed, embed_texts, model_identity, model_source
 from distgp.ingest.labels import describe_labels, encode_labels
-from distgp.ingest.like import identity_columns
+from distgp.ingest.like import ShardJob, identity_columns
 from distgp.ingest.schema.columns import (
     ColumnChoice,
     ColumnReading,
@@ -39,16 +39,13 @@ from distgp.ingest.schema.links import (
     undeclared_times,
 )
 from distgp.ingest.schema.spec import DeclaredType, OpenedTable
-from distgp.ingest.sources.slices import chunk_clues
 from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, check_size
 from distgp.log import counted
-from distgp.settings import InputSettings
-from distgp.store.reader import Store
 from distgp.tables.hashing import hash_keys, mix_hashes, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
-from distgp.tables.times import TimeSample, TimeWindow, find_window, time_format
+from distgp.tables.times import TimeSample, TimeWindow, find_window
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
 _PLURALS["blank"] = "no values yet in"
@@ -119,7 +116,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     warnings: dict[str, str] = {}
     node_slices = []
     for part in row_slices(chunk.rows, rows_per_slice(table.width)):
-        x = stored_columns(rows.rows(part.start, part.stop), table.columns, plan.reading, worker.device, warnings)
+        x = stored_columns(rows.rows(part), table.columns, plan.reading, worker.device, warnings)
         own = hashes[part] if table.key else content_hashes(hashes[part], times[span][part], x[:, :exact])
         values = {name: column[part] for name, column in columns.items()}
         values |= {"hash": node_hashes(table.name, own), "x": ragged(x)}
@@ -134,66 +131,64 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
 
 
 class SchemaConverter:
-    def __init__(
-        self,
-        steps: StepRunner,
-        opened: Sequence[OpenedTable],
-        settings: InputSettings,
-        like: Manifest | None,
-        appends_to: Store | None,
-    ) -> None:
+    def __init__(self, steps: StepRunner, opened: Sequence[OpenedTable], job: ShardJob) -> None:
         self.steps = steps
-        self.kinds = [table.name for table in (like.tables if like else opened)]
-        #: By kind. An append may lack some.
-        self.opened = {self.kinds.index(table.name): table for table in opened}
-        self.appends_to = appends_to
-        self.stored = appends_to.manifest if appends_to else None
+        self.job = job
+        self.settings = job.settings
+        self.like = job.like
+        self.table_names = [table.name for table in (job.like.tables if job.like else opened)]
+        #: The tables that were given, by their node type. An append may lack some.
+        self.opened = {self.table_names.index(table.name): table for table in opened}
         self.has_identities = True
-        self.settings = settings
-        self.like = like
         self.text_model = ""
         self.labels: list[LabelColumn] = []
         self.notes: list[str] = []
         self.time_samples: list[TimeSample] = []
 
     def run(self, source: str) -> StagedGraph:
-        staged = {kind: self._stage(kind) for kind in self.opened}
-        formats = {kind: self._time_format(kind, staged[kind]) for kind in self.opened}
-        has_steps = any(written and written.style == "numbers" for written in formats.values())
-        choices = {kind: self._choose(kind, staged[kind], has_steps) for kind in self.opened}
+        staged = {node_type: self._stage(node_type) for node_type in self.opened}
+        formats = [self._time_format(node_type, staged[node_type]) for node_type in self.opened]
+        has_steps = any(written and written.style == "numbers" for written in formats)
+        choices = {node_type: self._choose(node_type, staged[node_type], has_steps) for node_type in self.opened}
         guessed = {} if self.like else self._guess_times(source, choices)
         tables: list[LinkedTable] = []
-        for kind, name in enumerate(self.kinds):
+        for node_type, name in enumerate(self.table_names):
             first = sum(linked.rows for linked in tables)
             if name in guessed:
-                staged[kind] = self._stage(kind)
-                formats[kind] = self._time_format(kind, staged[kind])
-            if kind in self.opened:
-                tables.append(self._read(kind, first, staged[kind], formats[kind]))
+                staged[node_type] = self._stage(node_type)
+            if node_type in self.opened:
+                tables.append(self._read(node_type, first, staged[node_type]))
             else:
-                tables.append(self._without_rows(kind, first))
+                tables.append(self._without_rows(node_type, first))
         dated = check_alike(source, tables)
         if self.like and self.like.time and not self.time_samples:
             dated = self.like.time.dated
-        stored = self.stored.time if self.stored else None
-        window = find_window(source, self.time_samples, dated, self.settings.time_range, stored)
+        window = find_window(source, self.time_samples, dated, self.settings.time_range, self.job.stored_times)
         if span := (self.like.time if self.like else window.span(self.time_samples, dated)):
             self._leave_out_periods(source, choices, span)
-        for kind in self.opened:
-            columns = self._columns(kind, staged[kind], choices[kind])
-            tables[kind] = replace(tables[kind], table=tables[kind].table.model_copy(update={"columns": columns}))
+        for node_type in self.opened:
+            columns = self._columns(node_type, staged[node_type], choices[node_type])
+            tables[node_type] = replace(
+                tables[node_type], table=tables[node_type].table.model_copy(update={"columns": columns})
+            )
         nodes = sum(linked.rows for linked in tables)
         check_size(source, nodes, max(linked.table.width for linked in tables))
         self._link(tables)
         self._settle_times(tables, window, list(guessed))
 
-        relations = self._relations(tables)
+        relations = [
+            Relation(name=name, source=node_type, target=linked.links[name], to_one=True)
+            for node_type, linked in enumerate(tables)
+            for name in linked.links
+        ]
         written: list[_Slices] = []
-        for kind in self.opened:
-            written += self._write(kind, tables[kind], relations, all(other.table.integer_ids for other in tables))
-        kinds = [linked.table.model_copy(update={"rows": [linked.rows]}) for linked in tables]
+        for node_type in self.opened:
+            written += self._write(
+                node_type, tables[node_type], relations, all(other.table.integer_ids for other in tables)
+            )
+        typed = [linked.table.model_copy(update={"rows": [linked.rows]}) for linked in tables]
         if self.like:
-            kinds, relations = _named_like(kinds, relations, self.like)
+            typed, relations = _named_like(typed, relations, self.like)
         text_model = self.like.node_features.text_model if self.like else None
         return StagedGraph(
             source=source,
@@ -201,56 +196,57 @@ class SchemaConverter:
             edges=sum(one.links for one in written),
             node_slices=[name for one in written for name in one.nodes],
             edge_slices=[one.edges for one in written],
-            node_features=flat_space(kinds, model_identity(self.text_model) if self.text_model else text_model),
+            node_features=flat_space(typed, model_identity(self.text_model) if self.text_model else text_model),
             labels={"node": self.labels},
-            tables=kinds,
+            tables=typed,
             relations=relations,
-            dated=dated if any(table.time for table in kinds) else None,
+            dated=dated if any(table.time for table in typed) else None,
             notes=self.notes + describe_labels({"node": self.labels}),
             files=[file for table in staged.values() for file in table.files],
             has_identities=self.has_identities,
-            linked_rows=LINKED_ROWS if self.appends_to else None,
+            linked_rows=LINKED_ROWS if self.job.appends_to else None,
         )
 
-    def _without_rows(self, kind: int, first: int) -> LinkedTable:
+    def _without_rows(self, node_type: int, first: int) -> LinkedTable:
         assert self.like
-        own = {relation.name: relation.target for relation in self.like.relations if relation.source == kind}
-        return LinkedTable(self.like.tables[kind].model_copy(update={"labels": []}), first, [], own)
+        own = {relation.name: relation.target for relation in self.like.relations if relation.source == node_type}
+        return LinkedTable(self.like.tables[node_type].model_copy(update={"labels": []}), first, [], own)
 
-    def _stage(self, kind: int) -> StagedTable:
-        opened = self.opened[kind]
+    def _stage(self, node_type: int) -> StagedTable:
+        opened = self.opened[node_type]
         roles = opened.roles
         if not opened.spec.key:
-            roles.identity, is_whole = identity_columns(self.stored, opened.name, opened.input, roles)
+            roles.identity, is_whole = identity_columns(self.job.stored, opened.name, opened.input, roles)
             self.has_identities &= is_whole
-        staged = stage_table(self.steps, f"table{kind}", opened.input, roles, self.stored)
+        staged = stage_table(self.steps, f"table{node_type}", opened.input, roles, self.job.stored)
         if staged.name != f"the {opened.input.what} table":
             named = [one.model_copy(update={"origin": f'table "{opened.name}": {one.origin}'}) for one in staged.chunks]
             staged = replace(staged, chunks=named)
         return staged
 
-    def _time_format(self, kind: int, staged: StagedTable) -> TimeFormat | None:
-        if not (column := self.opened[kind].spec.time):
-            return None
-        clues = self.steps.map("Reading times", chunk_clues, staged.chunks, column)
-        return time_format(clues, self.like.tables[kind].time_format if self.like else None)
+    def _time_format(self, node_type: int, staged: StagedTable) -> TimeFormat | None:
+        return staged.time_format(self.like.tables[node_type].time_format if self.like else None)
 
-    def _choose(self, kind: int, staged: StagedTable, has_steps: bool) -> list[ColumnChoice]:
+    def _choose(self, node_type: int, staged: StagedTable, has_steps: bool) -> list[ColumnChoice]:
         """Decide how to store the columns that have no role. An earlier store leaves only its blank ones open."""
-        opened = self.opened[kind]
+        opened = self.opened[node_type]
         names = [name for name in opened.others if name not in (*opened.spec.text, *opened.spec.ignore)]
         if self.like:
-            earlier = zip(self.like.tables[kind].columns, opened.others, strict=True)
+            earlier = zip(self.like.tables[node_type].columns, opened.others, strict=True)
             names = [name for column, name in earlier if column.type == "blank" and name in names]
         return self.steps.one(_choose_columns, staged, {name: opened.spec.types.get(name) for name in names}, has_steps)
 
     def _guess_times(self, source: str, choices: dict[int, list[ColumnChoice]]) -> dict[str, str]:
         specs = {opened.name: opened.spec for opened in self.opened.values()}
-        guessed = undeclared_times(source, specs, {self.kinds[kind]: choices[kind] for kind in choices})
+        guessed = undeclared_times(
+            source, specs, {self.table_names[node_type]: choices[node_type] for node_type in choices}
+        )
         for table, column in guessed.items():
-            kind = self.kinds.index(table)
-            self.opened[kind] = replace(self.opened[kind], spec=specs[table].model_copy(update={"time": column}))
-            choices[kind] = [choice for choice in choices[kind] if choice.name != column]
+            node_type = self.table_names.index(table)
+            self.opened[node_type] = replace(
+                self.opened[node_type], spec=specs[table].model_copy(update={"time": column})
+            )
+            choices[node_type] = [choice for choice in choices[node_type] if choice.name != column]
             self.notes.append(
                 f'Table "{table}" has no "time", so "{column}", its one column of dates, is taken for it. If its rows '
                 'did not come to be then, list the column under "ignore" or "types".'
@@ -259,31 +255,32 @@ class SchemaConverter:
 
     def _leave_out_periods(self, source: str, choices: dict[int, list[ColumnChoice]], span: TimeRange) -> None:
         """Leave out the years and months that reach into the store's times, and refuse events that only they date."""
-        for kind, opened in self.opened.items():
-            choices[kind] = [choice.within(span, bool(opened.spec.time)) for choice in choices[kind]]
+        for node_type, opened in self.opened.items():
+            choices[node_type] = [choice.within(span, bool(opened.spec.time)) for choice in choices[node_type]]
         if not self.like:
             self._guess_times(source, choices)
 
-    def _read(self, kind: int, first: int, staged: StagedTable, written: TimeFormat | None) -> LinkedTable:
-        opened = self.opened[kind]
+    def _read(self, node_type: int, first: int, staged: StagedTable) -> LinkedTable:
+        opened = self.opened[node_type]
         spec = opened.spec
         self.notes += staged.notes
         table = NodeTable(
             name=opened.name,
             key=spec.key,
             time=spec.time,
-            time_format=written,
-            columns=[],
-            labels=self._labels(kind, staged),
+            time_format=self._time_format(node_type, staged),
+            labels=self._labels(node_type, staged),
         )
         read = self.steps.map("Reading keys", read_keys_and_times, staged.chunks, table)
         self.time_samples += [sample for _, sample in read if sample]
         table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
         columns = sorted(spec.links, key=str.casefold)  # so that a schema's order of links changes nothing
-        return LinkedTable(table, first, staged.chunks, {name: self.kinds.index(spec.links[name]) for name in columns})
+        return LinkedTable(
+            table, first, staged.chunks, {name: self.table_names.index(spec.links[name]) for name in columns}
+        )
 
     def _settle_times(self, tables: list[LinkedTable], window: TimeWindow, guessed: list[str]) -> None:
-        blanks = self.steps.one(settle_times, tables, window, guessed, self.appends_to)
+        blanks = self.steps.one(settle_times, tables, window, guessed, self.job.appends_to)
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):
             if count:
@@ -293,19 +290,19 @@ class SchemaConverter:
                     "Such a row is kept, but no answer sees it before a timed row links to it."
                 )
 
-    def _labels(self, kind: int, staged: StagedTable) -> list[int]:
+    def _labels(self, node_type: int, staged: StagedTable) -> list[int]:
         first = len(self.labels)
-        table = self.kinds[kind]
+        table = self.table_names[node_type]
         earlier = {label.name for label in self.like.labels.get("node", [])} if self.like else set()
         for label in infer_labels([staged], self.settings.label_type):
             is_taken = f"{table}.{label.name}" in earlier or any(label.name == other.name for other in self.labels)
             self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
         return list(range(first, len(self.labels)))
 
-    def _columns(self, kind: int, staged: StagedTable, choices: list[ColumnChoice]) -> list[Column]:
-        opened = self.opened[kind]
+    def _columns(self, node_type: int, staged: StagedTable, choices: list[ColumnChoice]) -> list[Column]:
+        opened = self.opened[node_type]
         if self.like:
-            earlier = zip(self.like.tables[kind].columns, opened.others, strict=True)
+            earlier = zip(self.like.tables[node_type].columns, opened.others, strict=True)
             late = {choice.name: late_column(staged.name, choice) for choice in choices}
             columns = [late.get(name) or column.model_copy(update={"name": name}) for column, name in earlier]
             self.notes += _summary(opened, [column for column in late.values() if column.type != "blank"], choices)
@@ -322,10 +319,10 @@ class SchemaConverter:
 
     def _link(self, tables: list[LinkedTable]) -> None:
         self.steps.map("Indexing keys", index_keys, [one for one in tables if one.table.key and one.rows])
-        if self.appends_to:
-            self.steps.one(find_linked_rows, tables, self.appends_to)
-        rules = (self.settings.unknown == "error", self.appends_to is not None)
-        for linked in (tables[kind] for kind in self.opened):
+        if self.job.appends_to:
+            self.steps.one(find_linked_rows, tables, self.job.appends_to)
+        rules = (self.settings.unknown == "error", self.job.appends_to is not None)
+        for linked in (tables[node_type] for node_type in self.opened):
             missing = self.steps.map("Following links", resolve_links, linked.chunks, linked, tables, *rules)
             for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
                 if count:
@@ -335,18 +332,13 @@ class SchemaConverter:
                         "append this table's file again to fill the links in."
                     )
 
-    def _relations(self, tables: list[LinkedTable]) -> list[Relation]:
-        return [
-            Relation(name=name, source=kind, target=linked.links[name], to_one=True)
-            for kind, linked in enumerate(tables)
-            for name in linked.links
-        ]
-
-    def _write(self, kind: int, linked: LinkedTable, relations: list[Relation], integer_ids: bool) -> list[_Slices]:
-        own = {relation.name: number for number, relation in enumerate(relations) if relation.source == kind}
+    def _write(
+        self, node_type: int, linked: LinkedTable, relations: list[Relation], integer_ids: bool
+    ) -> list[_Slices]:
+        own = {relation.name: number for number, relation in enumerate(relations) if relation.source == node_type}
         numbers = [own[name] for name in linked.links]
-        spec = self.opened[kind].spec
-        reading = ColumnReading(self.text_model, self.stored is not None, set(spec.types))
+        spec = self.opened[node_type].spec
+        reading = ColumnReading(self.text_model, self.job.stored is not None, set(spec.types))
         plan = _SlicePlan(linked, numbers, spec.label, self.labels, integer_ids, reading)
         written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
         self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
@@ -368,8 +360,8 @@ def _named_like(
 
 def _summary(opened: OpenedTable, columns: list[Column], choices: list[ColumnChoice]) -> list[str]:
     said = []
-    for kind, plural in _PLURALS.items():
-        if names := [column.name for column in columns if column.type == kind]:
+    for holds, plural in _PLURALS.items():
+        if names := [column.name for column in columns if column.type == holds]:
             said.append(f"{plural} {listing(names)}")
     said += [f'left out "{choice.name}", which {choice.reason}' for choice in choices if choice.reason]
     notes = [f'Table "{opened.name}": {"; ".join(said)}.'] if said else []

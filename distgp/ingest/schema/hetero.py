@@ -15,7 +15,7 @@ from distgp.ingest.matrices import FeatureMatrix
 from distgp.ingest.schema.links import flat_space, link_columns, node_hashes, ragged
 from distgp.ingest.steps import StagedGraph, StepWorker, check_size
 from distgp.settings import InputSettings
-from distgp.store.reader import list_column, matrix
+from distgp.store.reader import list_column
 from distgp.tables.hashing import hash_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
@@ -38,23 +38,23 @@ def hetero_arrays(data: Any) -> HeteroArrays:
         return {name.removeprefix("edge_"): as_numpy(store[name]) for name in names if name in store}
 
     nodes = {}
-    for kind in data.node_types:
-        if (size := data[kind].num_nodes) is None:
-            raise InputError(f'{SOURCE}: the node type "{kind}" has no size. Give it x, or set its num_nodes.')
-        nodes[kind] = {"size": size} | arrays(data[kind], ("x", "y", "time", "id"))
+    for node_type in data.node_types:
+        if (size := data[node_type].num_nodes) is None:
+            raise InputError(f'{SOURCE}: the node type "{node_type}" has no size. Give it x, or set its num_nodes.')
+        nodes[node_type] = {"size": size} | arrays(data[node_type], ("x", "y", "time", "id"))
     edges = {name: arrays(data[name], ("edge_index", "edge_attr", "edge_time", "time")) for name in data.edge_types}
     for name, values in edges.items():
         index = values.get("index", np.zeros(0))
         if index.shape[:-1] != (2,) or (index.size and index.dtype.kind not in "iu"):
             raise InputError(f"{SOURCE}: the edge type {name} needs an edge_index of integers, of shape [2, edges].")
-        for ends, kind in zip(index, (name[0], name[2]), strict=True):
-            size = nodes[kind]["size"] if kind in nodes else 0
+        for ends, node_type in zip(index, (name[0], name[2]), strict=True):
+            size = nodes[node_type]["size"] if node_type in nodes else 0
             if len(wrong := np.flatnonzero((ends < 0) | (ends >= size))):
                 place = f"{SOURCE}: edge {wrong[0]} of {name}"
-                raise InputError(f'{place} ends at {ends[wrong[0]]}, but "{kind}" has only {size:,} nodes.')
+                raise InputError(f'{place} ends at {ends[wrong[0]]}, but "{node_type}" has only {size:,} nodes.')
         _check_lengths(name, values, index.shape[1], ("attr", "time"))
-    for kind, values in nodes.items():
-        _check_lengths(kind, values, values["size"], ("x", "y", "time", "id"))
+    for node_type, values in nodes.items():
+        _check_lengths(node_type, values, values["size"], ("x", "y", "time", "id"))
     return HeteroArrays(nodes, edges)
 
 
@@ -93,7 +93,7 @@ class _HeteroConverter:
         self.labels: list[LabelColumn] = []
         self.node_slices: list[str] = []
         self.edge_slices: list[str] = []
-        self.ids = {kind: self._ids(kind, values) for kind, values in arrays.nodes.items()}
+        self.ids = {node_type: self._ids(node_type, values) for node_type, values in arrays.nodes.items()}
         timed = {owner: values for owner, values in (arrays.nodes | arrays.edges).items() if "time" in values}
         tables = {owner: _time_table(owner, values["time"]) for owner, values in timed.items()}
         written = time_format([time_clues(table, "time") for table in tables.values()])
@@ -104,46 +104,42 @@ class _HeteroConverter:
         #: By node type or edge type, for those that have times.
         self.stated = {owner: self.window.apply(times) for owner, times in read.items()}
 
-    def _ids(self, kind: str, values: dict[str, Any]) -> pa.Array:
+    def _ids(self, node_type: str, values: dict[str, Any]) -> pa.Array:
         ids = Table.of(SOURCE, pa.table({"id": values.get("id", np.arange(values["size"]))})).written("id")
         if len(ids.drop_null().unique()) < len(ids):
-            raise InputError(f'{SOURCE}: the ids of "{kind}" must all be given, and all differ.')
+            raise InputError(f'{SOURCE}: the ids of "{node_type}" must all be given, and all differ.')
         return ids
 
-    def _matrix(self, name: str, values: np.ndarray | None, rows: int) -> FeatureMatrix:
-        x = np.zeros((rows, 0)) if values is None else values
-        return FeatureMatrix(f"{SOURCE}: {name}", x, "float32", self.settings.missing)
-
-    def _nodes(self, kind: str, values: dict[str, Any]) -> NodeTable:
+    def _nodes(self, node_type: str, values: dict[str, Any]) -> NodeTable:
         size = values["size"]
-        nodes = np.arange(size) + self.first[kind]
-        self.times[nodes] = self.stated.get(kind, NO_TIME)
+        nodes = np.arange(size) + self.first[node_type]
+        self.times[nodes] = self.stated.get(node_type, NO_TIME)
         labels, encoded = array_labels(SOURCE, "y", values.get("y"), size, self.settings.label_type)
         indices = list(range(len(self.labels), len(self.labels) + len(labels)))
-        self.labels += [label.model_copy(update={"name": f"{kind}.{label.name}"}) for label in labels]
+        self.labels += [label.model_copy(update={"name": f"{node_type}.{label.name}"}) for label in labels]
         is_integer = all(ids.type == pa.int64() for ids in self.ids.values())
         columns = {
             "node": nodes,
-            "id": self.ids[kind] if is_integer else self.ids[kind].cast(pa.string()),
+            "id": self.ids[node_type] if is_integer else self.ids[node_type].cast(pa.string()),
             "time": self.times[nodes],
-            "hash": node_hashes(kind, hash_keys(self.ids[kind])),
+            "hash": node_hashes(node_type, hash_keys(self.ids[node_type])),
             "row": np.zeros(size, np.int64),
             "seen": np.zeros(size, bool),
             **{f"label_{index}": column for index, column in zip(indices, encoded.values(), strict=True)},
         }
-        x = self._matrix(f"{kind}.x", values.get("x"), size)
+        x = FeatureMatrix(f"{SOURCE}: {node_type}.x", values.get("x"), "float32", self.settings.missing)
         check_size(SOURCE, 1, x.width)
-        for rows in x.slices():
+        for rows in row_slices(size, rows_per_slice(x.width)):
             own = {name: column[rows] for name, column in columns.items()}
-            own["x"] = ragged(_dense(x, rows))
+            own["x"] = ragged(x.array(rows))
             self.node_slices.append(self.worker.put(f"staged/nodes-{len(self.node_slices)}", pa.table(own)))
         return NodeTable(
-            name=kind,
+            name=node_type,
             key="id",
             time="time" if "time" in values else None,
             columns=[Column(name="x", type="vector", width=x.width)] if x.width else [],
             labels=indices,
-            integer_ids=self.ids[kind].type == pa.int64(),
+            integer_ids=self.ids[node_type].type == pa.int64(),
             rows=[size],
         )
 
@@ -174,31 +170,32 @@ class _HeteroConverter:
         for rows in row_slices(len(src), rows_per_slice(width)):
             own = {column: cells[rows] for column, cells in columns.items()}
             if width:
-                own["x"] = list_column(np.pad(_dense(x, rows), ((0, 0), (0, width - x.width))))
+                own["x"] = list_column(np.pad(x.array(rows), ((0, 0), (0, width - x.width))))
             self.edge_slices.append(self.worker.put(f"staged/edges-{len(self.edge_slices)}", pa.table(own)))
 
     def run(self) -> StagedGraph:
-        tables = [self._nodes(kind, values) for kind, values in self.arrays.nodes.items()]
+        tables = [self._nodes(node_type, values) for node_type, values in self.arrays.nodes.items()]
         reverses = _reverses(self.arrays.edges)
         edges = {name: values for name, values in self.arrays.edges.items() if name not in reverses.values()}
         if not edges:
             raise InputError(f"{SOURCE}: has no edge type. Give it an edge_index.")
         attrs = [
-            self._matrix(f"{name}.edge_attr", one.get("attr"), len(one["index"][0])) for name, one in edges.items()
+            FeatureMatrix(f"{SOURCE}: {name}.edge_attr", values.get("attr"), "float32", self.settings.missing)
+            for name, values in edges.items()
         ]
         if (self.times == UNKNOWN_TIME).any():
             self._fill_blank_times(edges)
-        kinds = list(self.arrays.nodes)
+        node_types = list(self.arrays.nodes)
         relations = []
         for number, (name, x) in enumerate(zip(edges, attrs, strict=True)):
             self._edges(number, name, x, max(other.width for other in attrs))
-            ends = {"source": kinds.index(name[0]), "target": kinds.index(name[2])}
+            ends = {"source": node_types.index(name[0]), "target": node_types.index(name[2])}
             reverse = reverses[name][1] if name in reverses else None
             relations.append(Relation(name=name[1], width=x.width, reverse=reverse, **ends))
         return StagedGraph(
             source=SOURCE,
             nodes=len(self.times),
-            edges=sum(x.rows for x in attrs),
+            edges=sum(values["index"].shape[1] for values in edges.values()),
             node_slices=self.node_slices,
             edge_slices=self.edge_slices,
             node_features=flat_space(tables),
@@ -208,10 +205,6 @@ class _HeteroConverter:
             dated=self.dated,
             notes=[*self.window.notes, *describe_labels({"node": self.labels})],
         )
-
-
-def _dense(x: FeatureMatrix, rows: slice) -> np.ndarray:
-    return matrix(x.column(rows)) if x.width else np.zeros((rows.stop - rows.start, 0), np.float32)
 
 
 def stage_hetero(

@@ -77,7 +77,7 @@ def read_keys_and_times(worker: StepWorker, chunk: Chunk, table: NodeTable) -> t
 def table_row(worker: StepWorker, linked: LinkedTable, row: int) -> Table:
     """Load one row of a table, so that a message can name its place."""
     chunk = next(chunk for chunk in linked.chunks if row < chunk.start + chunk.rows)
-    return chunk.load(worker).rows(row - chunk.start, row - chunk.start + 1)
+    return chunk.load(worker).take(np.array([row - chunk.start]))
 
 
 def index_keys(worker: StepWorker, linked: LinkedTable) -> None:
@@ -108,8 +108,10 @@ def _look_up(worker: StepWorker, target: LinkedTable, wanted: np.ndarray) -> np.
     return nodes
 
 
-def _look_up_stored(worker: StepWorker, tables: Sequence[LinkedTable], kind: int, wanted: np.ndarray) -> np.ndarray:
-    hashes = pa.array(node_hashes(tables[kind].table.name, wanted))
+def _look_up_stored(
+    worker: StepWorker, tables: Sequence[LinkedTable], node_type: int, wanted: np.ndarray
+) -> np.ndarray:
+    hashes = pa.array(node_hashes(tables[node_type].table.name, wanted))
     rows = pc.index_in(hashes, worker.get(LINKED_ROWS)["hash"])
     return pc.add(rows, sum(linked.rows for linked in tables)).fill_null(-1).to_numpy().astype(np.int32)
 
@@ -122,19 +124,19 @@ def resolve_links(
     columns = {}
     cells = np.zeros(chunk.rows, np.int64)
     missing = []
-    for number, (column, kind) in enumerate(linked.links.items()):
+    for number, (column, node_type) in enumerate(linked.links.items()):
         keys = read_keys(rows, column)
         hashes = hash_keys(keys)
-        nodes = _look_up(worker, tables[kind], hashes)
+        nodes = _look_up(worker, tables[node_type], hashes)
         if appends:
-            stored = _look_up_stored(worker, tables, kind, hashes)
+            stored = _look_up_stored(worker, tables, node_type, hashes)
             nodes = np.where(stored < 0, nodes, stored)
         nodes = np.where(keys.is_valid(), nodes, -1)
         unknown = (nodes < 0) & np.asarray(keys.is_valid())
         if unknown.any() and keys.type == pa.string():
             unknown &= ~np.asarray(pc.is_in(pc.utf8_lower(keys), pa.array(MISSING_WORDS)))
         if strict and unknown.any():
-            _refuse_link(worker, rows, column, unknown, tables[kind])
+            _refuse_link(worker, rows, column, unknown, tables[node_type])
         columns[f"link_{number}"] = nodes
         cells = mix_hashes(cells, np.where(nodes >= 0, hashes, 0))
         missing.append(int(unknown.sum()))
@@ -170,14 +172,14 @@ def find_linked_rows(worker: StepWorker, tables: Sequence[LinkedTable], store: S
     for linked in tables:
         for chunk in linked.chunks:
             rows = chunk.load(worker)
-            for column, kind in linked.links.items():
-                wanted.setdefault(kind, []).append(hash_keys(pc.unique(read_keys(rows, column).drop_null())))
+            for column, node_type in linked.links.items():
+                wanted.setdefault(node_type, []).append(hash_keys(pc.unique(read_keys(rows, column).drop_null())))
     found = [pa.table(dict.fromkeys(["hash", "time", "node"], np.zeros(0, np.int64)))]
-    for kind, keys in wanted.items():
-        if batches := list(store.batches_of_type(kind, ["hash", "time"])):
-            nodes = pa.array(NodeTypeIndex(store.manifest).nodes_of(kind))
+    for node_type, keys in wanted.items():
+        if batches := list(store.batches_of_type(node_type, ["hash", "time"])):
+            nodes = pa.array(NodeTypeIndex(store.manifest).nodes_of(node_type))
             stored = pa.Table.from_batches(batches).append_column("node", nodes)
-            hashes = pa.array(node_hashes(tables[kind].table.name, np.concatenate(keys)))
+            hashes = pa.array(node_hashes(tables[node_type].table.name, np.concatenate(keys)))
             found.append(stored.filter(pc.is_in(stored["hash"], hashes)))
     linked_rows = pa.concat_tables(found).sort_by("hash")
     exists_from = with_first_links(store, linked_rows["node"].to_numpy(), linked_rows["time"].to_numpy())
@@ -303,7 +305,7 @@ def settle_times(
             exists_from[sources[is_later]] = exists_from[targets[is_later]]
             has_changed |= is_later.any()
     for linked in tables:
-        if not linked.table.key and any(tables[kind].table.time for kind in linked.links.values()):
+        if not linked.table.key and any(tables[node_type].table.time for node_type in linked.links.values()):
             rows = slice(linked.first, linked.first + linked.rows)
             is_blank[rows] |= exists_from[rows] == NO_TIME
             exists_from[rows][is_blank[rows]] = UNKNOWN_TIME
@@ -318,9 +320,9 @@ def flat_space(tables: list[NodeTable], text_model: str | None = None) -> Featur
     return FeatureSpace(width=width, origin="table", text_model=text_model)
 
 
-def node_hashes(kind: str, hashes: np.ndarray) -> np.ndarray:
+def node_hashes(node_type: str, hashes: np.ndarray) -> np.ndarray:
     """Equal keys of different kinds are different nodes."""
-    return mix_hashes(hashes, hash_keys(pa.array([kind])))
+    return mix_hashes(hashes, hash_keys(pa.array([node_type])))
 
 
 def content_hashes(links: np.ndarray, times: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A user's schema, checked without reading its tables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
@@ -9,16 +9,15 @@ from pydantic import BeforeValidator, Field
 
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
-from distgp.formats.manifest import Manifest
-from distgp.ingest.inputs import InputTable, MemoryTable, Piece
-from distgp.ingest.like import saved
+from distgp.formats.manifest import Manifest, TableReading
+from distgp.ingest.inputs import InputTable, open_input
 from distgp.ingest.roles import Roles
 from distgp.io.location import Location
 from distgp.io.yaml_file import read_yaml
 from distgp.settings import Column, Columns, TableSettings, TableSource
 from distgp.tables import names
 from distgp.tables.delimited import Hints
-from distgp.tables.reader import arrow_table, name_of, no_rows, paths_of, table_files, unclear_header
+from distgp.tables.reader import unclear_header
 
 #: Edge types are numbered in 16 bits.
 MAX_TABLES, MAX_RELATIONS = 1000, 10_000
@@ -118,10 +117,10 @@ def _like(
         theirs = f"has {', '.join(earlier)}" if earlier else "was not made from a schema"
         raise InputError(f"{name}: has the tables {', '.join(tables)}, but the earlier store {theirs}.")
     completed = {}
-    for kind, table in enumerate(like.tables):
+    for node_type, table in enumerate(like.tables):
         if table.name not in tables:
             continue
-        links = {relation.name: earlier[relation.target] for relation in like.relations if relation.source == kind}
+        links = {relation.name: earlier[relation.target] for relation in like.relations if relation.source == node_type}
         saved: dict[str, Any] = {"key": table.key, "time": table.time, "links": links}
         given = {setting: getattr(tables[table.name], setting) or saved[setting] for setting in saved}
         if bool(given["time"]) != bool(table.time) or sorted(given["links"].values()) != sorted(links.values()):
@@ -150,28 +149,16 @@ class OpenedTable:
 
 
 def _open_with_header(name: str, spec: TableSpec, settings: TableSettings) -> InputTable:
-    """A table whose columns the schema names has a header."""
-    what = f'"{name}"'
+    """Open one of a schema's tables. If the schema names any of its columns, it must have a header."""
     named = [*spec.named_columns, *spec.types]
     words = tuple(column for column in named if not column.isdecimal() and not names.is_unnamed(column))
     header = settings.header if isinstance(settings.header, bool) else None
     needed = (*filter(None, (spec.key, spec.time)), *spec.links)
     hints = Hints(bool(words) or header, settings.encoding, settings.separator, words, needed)
-    pieces: Sequence[Piece]
-    if paths := paths_of(spec.path):
-        pieces = table_files(paths, what, hints)
-    else:
-        pieces = [MemoryTable(arrow_table(spec.path, what), what)]
-    head = None
-    for head in (chunk for piece in pieces for chunk in piece.chunks()):
-        if len(head.data):
-            break
-    if head is None:
-        raise no_rows(name_of(spec.path, what), what)
-    dialect = getattr(pieces[0], "dialect", None)
-    if dialect and dialect.doubtful:
-        raise unclear_header(head)
-    return InputTable(what, name_of(spec.path, what), pieces, head, dialect)
+    table = open_input(spec.path, f'"{name}"', hints, may_be_empty=True)
+    if table.dialect and table.dialect.doubtful:
+        raise unclear_header(table.head)
+    return table
 
 
 def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manifest | None) -> OpenedTable:
@@ -205,11 +192,13 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
         label=find_all(spec.label, "of labels"),
         ignore=find_all(spec.ignore, "to ignore"),
         types={
-            column: kind for pattern, kind in spec.types.items() for column in find_all([pattern], "to give a type")
+            column: declared
+            for pattern, declared in spec.types.items()
+            for column in find_all([pattern], "to give a type")
         },
     )
-    if taken := [column for column in spelled.types if column in spelled.named_columns]:
-        raise InputError(f'table "{name}": the column "{taken[0]}" has another role. Take it out of "types".')
+    if clashing := [column for column in spelled.types if column in spelled.named_columns]:
+        raise InputError(f'table "{name}": the column "{clashing[0]}" has another role. Take it out of "types".')
     if like:
         (earlier,) = (one for one in like.tables if one.name == name)
         stored = {names.plain(column.name): column.type for column in earlier.columns}
@@ -219,7 +208,7 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
                     f'table "{name}": the earlier store has no {declared} column "{column}". Take it out of "types", '
                     "or shard the whole export afresh, without --like or --append."
                 )
-        labels = [column for column in saved(like, "tables", name, "labels") or () if column in columns]
+        labels = [column for column in like.reading.tables.get(name, TableReading()).labels if column in columns]
         spelled = spelled.model_copy(update={"label": spelled.label or labels})
         return OpenedTable(name, table, spelled, [find(one.name, "as in the earlier store") for one in earlier.columns])
     free = [column for column in columns if column not in spelled.named_columns]

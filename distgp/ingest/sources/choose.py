@@ -2,8 +2,10 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +14,7 @@ import pyarrow.compute as pc
 
 from distgp.config import digest
 from distgp.errors import InputError
-from distgp.formats.manifest import Manifest
+from distgp.executor import Executor
 from distgp.ingest import like as earlier
 from distgp.ingest.arrays import is_networkx, is_pyg, networkx_tables, pyg_arrays, stage_arrays
 from distgp.ingest.chunks import StagedTable, stage_table
@@ -22,24 +24,26 @@ from distgp.ingest.inputs import (
     INPUTS,
     InputTable,
     MemoryTable,
-    doubt,
     flag_names,
     flagged_columns,
+    header_in_doubt,
     open_inputs,
     with_header,
 )
 from distgp.ingest.labels import infer_label, label_values, why_no_label
+from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import matrix_source
 from distgp.ingest.roles import Roles, assign_roles
 from distgp.ingest.schema.convert import SchemaConverter
 from distgp.ingest.schema.hetero import hetero_arrays, stage_hetero
 from distgp.ingest.schema.spec import open_table, read_schema
 from distgp.ingest.sources.datasets import MOLECULE_SETS, BlockModelConfig, Dataset, parse_config, stage_synthetic
-from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, StoreOptions
+from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker
 from distgp.io.location import Location
+from distgp.io.output import Output
 from distgp.log import logger
 from distgp.settings import InputSettings, LabelType
-from distgp.store.reader import Store
+from distgp.store.cache import CODE_VERSION
 from distgp.tables.delimited import Hints
 from distgp.tables.limits import MAX_CLASSES
 
@@ -49,17 +53,29 @@ LARGE_BYTES = 1 << 30
 TABLE_COST = 4
 TEXT_COST = 200
 
+Stage = Callable[[StepRunner], StagedGraph]
+
 
 @dataclass(frozen=True)
 class Source:
     #: All that the store depends on, as JSON values. An interrupted run is resumed only if it is the same.
     identity: dict[str, Any]
-    stage: Callable[[StepRunner], StagedGraph]
+    stage: Stage
     large: bool = False
     #: Whether text is embedded, which a GPU speeds up.
     embeds: bool = False
     #: The input files that workers read.
     files: tuple[Location, ...] = ()
+
+    @contextmanager
+    def steps(self, output: Output, executor: Executor, memory: int) -> Iterator[StepRunner]:
+        """Check that all workers can read the input and write the output, and yield a runner of steps on them."""
+        executor.check_shared(output.scratch)
+        for file in {file.parent: file for file in self.files}.values():  # one of each folder
+            executor.check_readable(file)
+        scratch = output.scratch / CODE_VERSION  # Other code may have other steps, so its results are not reused.
+        with executor.actors(partial(StepWorker, scratch, memory, executor.device), "run") as map_calls:
+            yield StepRunner(StepWorker(scratch, memory), map_calls)
 
 
 def content_hash(value: object) -> str:
@@ -71,9 +87,8 @@ def content_hash(value: object) -> str:
 
 
 def _read_options(settings: InputSettings) -> dict[str, Any]:
-    """All but the inputs themselves, as JSON values. Unfinished stores of format 1 lack the later settings."""
-    later = {name for name in ("separator", "time", "hold_out_after", "time_range") if getattr(settings, name) is None}
-    left_out = {"dataset", "root", "tables", "like", *INPUTS, *later}
+    """Return the settings that say how the input is read, as JSON values."""
+    left_out = {"dataset", "root", "tables", "like", *INPUTS}
     return settings.model_dump(mode="json", include=InputSettings.model_fields.keys() - left_out)
 
 
@@ -86,40 +101,36 @@ def _refuse_table_settings(settings: InputSettings, name: str, allowed: tuple[st
             raise InputError(f"--{setting.replace('_', '-')} does not apply to {name}. {hint}")
 
 
-def _stage_dataset(worker: StepWorker, dataset: Dataset, settings: InputSettings, options: StoreOptions) -> StagedGraph:
-    return stage_arrays(worker, dataset.arrays(settings.directed), options.dtype, settings.missing, settings.label_type)
-
-
-def _named(settings: InputSettings, options: StoreOptions) -> Source:
+def _named(job: ShardJob) -> Source:
+    """Return the source for a generated graph, or for one of PyG's datasets."""
+    settings = job.settings
     name = settings.dataset
     family, _, rest = name.partition(":")
     if family.lower() == "synthetic":
         _refuse_table_settings(settings, "a generated graph", ("root",))
         config = parse_config(rest)
-        large = False
-        if isinstance(config, BlockModelConfig):
-            large = 4 * config.nodes * config.features + 16 * config.edges > LARGE_BYTES
-        return Source({"dataset": name}, lambda steps: stage_synthetic(steps, name, config, options), large)
+        size = 4 * config.nodes * config.features + 16 * config.edges if isinstance(config, BlockModelConfig) else 0
+        stage = partial(stage_synthetic, source=name, config=config, options=job.options)
+        return Source({"dataset": name}, stage, size > LARGE_BYTES)
     dataset = Dataset.named(name, settings.root)
     if dataset.family == "moleculenet":
         file, label = MOLECULE_SETS[dataset.name]
-        table = {"graphs": (dataset.raw_folder() / file).uri, "label": settings.label or [label]}
-        return _tables(settings.model_copy(update=table), options, str(dataset))
+        job = job.with_settings(graphs=(dataset.raw_folder() / file).uri, label=settings.label or [label])
+        return _tables(ShardJob(job.settings, job.options), str(dataset))
     _refuse_table_settings(settings, str(dataset), ("root", "directed", "missing", "label_type"))
+
+    def stage_dataset(worker: StepWorker) -> StagedGraph:
+        arrays = dataset.arrays(settings.directed)
+        return stage_arrays(worker, arrays, job.options.dtype, settings.missing, settings.label_type)
+
     identity = {"dataset": str(dataset), "root": dataset.root.uri, **_read_options(settings)}
-    large = dataset.family == "reddit"
-    return Source(identity, lambda steps: steps.here(_stage_dataset, dataset, settings, options), large)
+    return Source(identity, lambda steps: steps.here(stage_dataset), dataset.family == "reddit")
 
 
 def _from_files(
-    settings: InputSettings,
-    tables: Sequence[InputTable],
-    matrix: Any,
-    stage: Callable[[StepRunner], StagedGraph],
-    cost: int,
-    embeds: bool,
+    settings: InputSettings, tables: Sequence[InputTable], stage: Stage, embeds: bool, matrix: Any = None
 ) -> Source:
-    """`cost` is that of a byte of these tables, beside one of an array."""
+    """Return a source whose identity covers the sizes and times of its files, and the content of tables in memory."""
     pieces = [piece for table in tables for piece in table.pieces]
     files = [piece.file for piece in pieces if not isinstance(piece, MemoryTable)]
     if isinstance(matrix, Location):
@@ -129,157 +140,155 @@ def _from_files(
     in_memory = [piece for piece in pieces if isinstance(piece, MemoryTable)]
     contents = content_hash([in_memory, None if isinstance(matrix, Location) else matrix])
     identity = {"input": digest(versions, contents), **_read_options(settings)}
+    cost = TEXT_COST if embeds or tables[0].what == "graphs" else TABLE_COST
     return Source(identity, stage, cost * sum(info.size for info in infos) > LARGE_BYTES, embeds, tuple(files))
 
 
-def _schema(settings: InputSettings, like: Manifest | None, appends_to: Store | None) -> Source:
+def _schema(job: ShardJob) -> Source:
+    """Return the source for the linked tables of `--schema`."""
+    settings, like = job.settings, job.like
     allowed = ("tables", "unknown", "label_type", "header", "encoding", "separator", "time_range")
     _refuse_table_settings(settings, "--schema, which says what each table's columns are", allowed)
     if settings.unknown == "add":
         raise InputError("--unknown add does not apply to --schema. Add the missing rows, or pass --unknown skip.")
-    schema = read_schema(settings.tables, like, may_lack_tables=appends_to is not None)
+    schema = read_schema(settings.tables, like, may_lack_tables=job.appends_to is not None)
     opened = [open_table(name, spec, settings, like) for name, spec in schema.tables.items()]
-    if appends_to:
+    if job.stored:
         for table in opened:
-            earlier.refuse_further_columns(appends_to.manifest, table.name, table.input, table.spec.named_columns)
+            earlier.refuse_further_columns(job.stored, table.name, table.input, table.spec.named_columns)
     embeds = any(table.spec.text for table in opened) or bool(like and like.node_features.text_model)
 
     def stage(steps: StepRunner) -> StagedGraph:
-        graph = SchemaConverter(steps, opened, settings, like, appends_to).run(schema.name)
+        graph = SchemaConverter(steps, opened, job).run(schema.name)
         return earlier.with_reading(graph, settings, {table.name: (table.input, table.roles) for table in opened})
 
-    source = _from_files(
-        settings, [one.input for one in opened], None, stage, TEXT_COST if embeds else TABLE_COST, embeds
-    )
+    source = _from_files(settings, [table.input for table in opened], stage, embeds)
     source.identity["schema"] = digest([(table.name, table.spec.model_dump()) for table in opened])
     return source
 
 
-def _tables(
-    settings: InputSettings,
-    options: StoreOptions,
-    name: str | None = None,
-    like: Manifest | None = None,
-    appends_to: Store | None = None,
-) -> Source:
-    # DuckDB takes a while to import.
-    from distgp.ingest.sources.molecules import stage_molecules
-    from distgp.ingest.sources.tables import TableConverter
-
-    if appends_to and settings.edges is None and appends_to.manifest.node_features.origin != "atoms":
-        settings = settings.model_copy(update={"edges": earlier.no_edges(appends_to.manifest)})
-    matrix = matrix_source(settings.features)
+def _open_tables(settings: InputSettings, has_matrix: bool) -> list[InputTable]:
+    """Open the tables of `--edges`, `--nodes` and the like. The edge table, if there is one, comes first."""
     given = {what: [getattr(settings, what)] for what in INPUTS if getattr(settings, what) is not None}
     other = [what for what in given if what != "graphs"]
     if other and settings.edges is None:
         raise InputError(f"--{other[0].replace('_', '-')} needs --edges.")
     if settings.hold_out is not None:
         given["hold_out"] = settings.hold_out
-    if matrix is not None:
+    if has_matrix:
         del given["features"]
     sources = [(source, what) for what in given for source in given[what] if source is not None]
-    hints = Hints(None, settings.encoding, settings.separator, flag_names(settings))
-    tables = open_inputs(sources, hints, settings.header)
-    if like:
-        settings = earlier.with_earlier_columns(settings, like, tables)
+    return open_inputs(
+        sources, Hints(None, settings.encoding, settings.separator, flag_names(settings)), settings.header
+    )
+
+
+def _tables(job: ShardJob, name: str | None = None) -> Source:
+    """Return the source for an edge list with its node and graph tables, or for a table of SMILES."""
+    # DuckDB takes a while to import.
+    from distgp.ingest.sources.molecules import stage_molecules
+    from distgp.ingest.sources.tables import TableConverter
+
+    stored = job.stored
+    if stored and job.settings.edges is None and stored.node_features.origin != "atoms":
+        job = job.with_settings(edges=earlier.no_edges(stored))
+    matrix = matrix_source(job.settings.features)
+    tables = _open_tables(job.settings, matrix is not None)
+    if job.like:
+        job = job.with_settings(**earlier.earlier_columns(job.settings, job.like, tables))
+    settings = job.settings
     roles = assign_roles(settings, tables)
-    encoders = {}
     has_identities = True
-    stored = appends_to.manifest if appends_to else None
-    if roles[0].columns.keys() & {"weight", "time", "smiles"}:  # other rows do no harm if they come twice
+    if roles[0].columns.keys() & {"weight", "time", "smiles"}:  # Other rows do no harm if they come twice.
         roles[0].identity, has_identities = earlier.identity_columns(stored, tables[0].what, tables[0], roles[0])
     for table, own, flagged in zip(tables, roles, flagged_columns(settings, tables), strict=True):
-        if like and (encoder := earlier.earlier_encoder(like, table, own, options.dtype)):
-            encoders[table.what] = encoder
-        if appends_to:
+        if job.like:
+            earlier.reuse_encoder(job.like, table, own)
+        if stored:
             known = [*own.columns.values(), *flagged.get("ignore", [])]
-            earlier.refuse_further_columns(appends_to.manifest, table.what, table, known)
-        if len(table.head.data) or not appends_to:
-            logger.info(table.head.described(table.what in with_header(tables)))
+            earlier.refuse_further_columns(stored, table.what, table, known)
+        if len(table.head.data) or not stored:
+            logger.info(table.head.summary(table.what in with_header(tables)))
         check_limits(table, own, settings.label_type)
     source = name or tables[0].name
-    if appends_to and not name:
+    if stored and not name:
         source = " and ".join(table.name for table in tables if len(table.head.data))
-    embeds = any("text" in own.columns for own in roles)
-    text_model = model_source(settings.text_model) if embeds else ""
+    if embeds := any("text" in own.columns for own in roles):
+        job = job.with_settings(text_model=model_source(settings.text_model))
     if settings.edges is None and "smiles" not in roles[0].columns:
         raise InputError(f'{source}: has no column "smiles". Name it with --smiles, or give --edges too.')
 
     def stage(steps: StepRunner) -> StagedGraph:
-        staged = [
-            stage_table(steps, f"table{index}", table, roles[index], stored) for index, table in enumerate(tables)
-        ]
+        staged = [stage_table(steps, f"table{at}", table, roles[at], stored) for at, table in enumerate(tables)]
         if settings.edges is None:
-            graph = stage_molecules(steps, source, staged[0], options.dtype, settings.label_type)
+            graph = stage_molecules(steps, source, staged[0], job.options.dtype, settings.label_type)
         elif late := late_headers(tables, staged, settings.header):
-            again = settings.model_copy(update={"header": with_header(tables) + late})
-            return _tables(again, options, name, like, appends_to).stage(steps)
+            again = job.with_settings(header=with_header(tables) + late, text_model=settings.text_model)
+            return _tables(again, name).stage(steps)
         else:
             staged = without_false_labels(staged)
-            reading = (options.dtype, text_model, tables[0].first_id, encoders, like, appends_to)
-            graph = TableConverter(steps, staged, settings, *reading).run(source, matrix)
+            graph = TableConverter(steps, staged, job, tables[0].first_id).run(source, matrix)
         graph = graph.model_copy(update={"files": staged[0].files, "has_identities": has_identities})
-        described = {table.what: (table, own.roles) for table, own in zip(tables, staged, strict=True)}
-        return earlier.with_reading(graph, settings, described)
+        read = {table.what: (table, own.roles) for table, own in zip(tables, staged, strict=True)}
+        return earlier.with_reading(graph, settings, read)
 
-    cost = TEXT_COST if embeds or "smiles" in roles[0].columns else TABLE_COST
-    result = _from_files(settings, tables, matrix, stage, cost, embeds)
+    result = _from_files(settings, tables, stage, embeds, matrix)
     if roles[0].identity:
         result.identity["rows"] = roles[0].identity
     return result
 
 
-def _from_objects(content: str, stage: Callable[[StepRunner], StagedGraph]) -> Source:
-    """`content` is a hash of the object, by which the store knows it if it comes again."""
-    return Source({"data": content}, lambda steps: stage(steps).model_copy(update={"content": content}))
-
-
-def open_source(
-    settings: InputSettings, options: StoreOptions, like: Manifest | None = None, appends_to: Store | None = None
-) -> Source:
-    """Check the input, without reading more than the start of each file. An append is `like` its store."""
-    if appends_to and settings.directed is None and (is_pyg(settings.dataset) or is_networkx(settings.dataset)):
-        directed = None if appends_to.manifest.tables else appends_to.manifest.directed  # a few edges may not show it
-        settings = settings.model_copy(update={"directed": directed})
-    if like and settings.dataset is None and bool(like.tables) == (settings.tables is not None):
-        settings = earlier.with_earlier_flags(settings, like)
-    if settings.hold_out_after is not None and settings.time is None:
-        raise InputError("--hold-out-after needs an edge list, and its column of times as --time COLUMN.")
-    if settings.time_range and settings.time is None and settings.tables is None and settings.dataset is None:
-        raise InputError("--time-range needs times. Name the edge list's column of times with --time COLUMN.")
-    if settings.time is not None and (settings.hold_out is not None or options.hold_out):
-        raise InputError("--hold-out would keep later edges in the graph. With --time, use --hold-out-after TIME.")
-    if settings.tables is not None:
-        return _schema(settings, like, appends_to)
-    if is_pyg(settings.edges) or is_networkx(settings.edges):
-        settings = settings.model_copy(update={"dataset": settings.edges, "edges": None})
-    given = settings.dataset
-    if given is None:
-        return _tables(settings, options, None, like, appends_to)
-    if isinstance(given, str):
-        return _named(settings, options)
-    if is_networkx(given):
-        tables, directed = networkx_tables(given)
-        tables = {what: table for what, table in tables.items() if getattr(settings, what) is None}
-        update = {**tables, "directed": directed if settings.directed is None else settings.directed}
-        return _tables(settings.model_copy(update=update), options, "NetworkX", like, appends_to)
-    if not is_pyg(given):
-        raise InputError(
-            f"The dataset is a {type(given).__name__}, but must be a name, a PyG Data or dataset, or a NetworkX graph. "
-            "Give a table as `edges`."
-        )
+def _pyg(job: ShardJob) -> Source:
+    """Return the source for PyG objects. Their hash lets a store recognise them if they are appended again."""
+    settings, given = job.settings, job.settings.dataset
+    missing, label_type = settings.missing, settings.label_type
     if hasattr(given, "node_types"):
         _refuse_table_settings(settings, "HeteroData", ("missing", "label_type", "time_range"))
         typed = hetero_arrays(given)
-        how = InputSettings(missing=settings.missing, label_type=settings.label_type, time_range=settings.time_range)
-        content = digest(content_hash(typed), how.missing, how.label_type, how.time_range)
-        stored = appends_to.manifest.time if appends_to else None
-        return _from_objects(content, lambda steps: steps.here(stage_hetero, typed, how, stored))
-    _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))
-    arrays = pyg_arrays(given, f"PyG {type(given).__name__}", settings.directed)
-    reading = settings.missing, settings.label_type
-    content = digest(content_hash(arrays), *reading)
-    return _from_objects(content, lambda steps: steps.here(stage_arrays, arrays, options.dtype, *reading))
+        content = digest(content_hash(typed), missing, label_type, settings.time_range)
+        call: tuple = (stage_hetero, typed, settings, job.stored_times)
+    else:
+        _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))
+        arrays = pyg_arrays(given, f"PyG {type(given).__name__}", settings.directed)
+        content = digest(content_hash(arrays), missing, label_type)
+        call = (stage_arrays, arrays, job.options.dtype, missing, label_type)
+    return Source({"data": content}, lambda steps: steps.here(*call).model_copy(update={"content": content}))
+
+
+def open_source(job: ShardJob) -> Source:
+    """Choose the reader for a job's input, and check the input without reading more than the start of each file."""
+    given = job.settings.dataset
+    if job.stored and not job.stored.tables and job.settings.directed is None and (is_pyg(given) or is_networkx(given)):
+        job = job.with_settings(directed=job.stored.directed)  # A few new edges may not show it.
+    if job.like and given is None and bool(job.like.tables) == (job.settings.tables is not None):
+        job = job.with_settings(**earlier.earlier_flags(job.settings, job.like))
+    settings = job.settings
+    if settings.hold_out_after is not None and settings.time is None:
+        raise InputError("--hold-out-after needs an edge list, and its column of times as --time COLUMN.")
+    if settings.time_range and settings.time is None and settings.tables is None and given is None:
+        raise InputError("--time-range needs times. Name the edge list's column of times with --time COLUMN.")
+    if settings.time is not None and (settings.hold_out is not None or job.options.hold_out):
+        raise InputError("--hold-out would keep later edges in the graph. With --time, use --hold-out-after TIME.")
+    if settings.tables is not None:
+        return _schema(job)
+    if is_pyg(settings.edges) or is_networkx(settings.edges):
+        given = settings.edges
+        job = job.with_settings(dataset=given, edges=None)
+    if given is None:
+        return _tables(job)
+    if isinstance(given, str):
+        return _named(job)
+    if is_networkx(given):
+        tables, directed = networkx_tables(given)
+        tables = {what: table for what, table in tables.items() if getattr(job.settings, what) is None}
+        directed = directed if settings.directed is None else settings.directed
+        return _tables(job.with_settings(**tables, directed=directed), "NetworkX")
+    if is_pyg(given):
+        return _pyg(job)
+    raise InputError(
+        f"The dataset is a {type(given).__name__}, but must be a name, a PyG Data or dataset, or a NetworkX graph. "
+        "Give a table as `edges`."
+    )
 
 
 def check_limits(table: InputTable, roles: Roles, label_type: LabelType) -> None:
@@ -334,7 +343,7 @@ def late_headers(tables: Sequence[InputTable], staged: Sequence[StagedTable], he
         table for table, own in pairs if table.may_have_header and not own.roles.id_columns and own.rows == nodes + 1
     ]
     if header is None and _starts_with_counts(tables[0], staged[0]):
-        raise doubt(tables[0], tables, ", or the numbers of nodes and edges, which --header skips")
+        raise header_in_doubt(tables[0], tables, ", or the numbers of nodes and edges, which --header skips")
     if header is None and late:
-        raise doubt(late[0], tables, f": there are {nodes + 1:,} rows for {nodes:,} nodes")
+        raise header_in_doubt(late[0], tables, f": there are {nodes + 1:,} rows for {nodes:,} nodes")
     return [table.what for table in late if header is True]

@@ -15,11 +15,11 @@ from pydantic import Field
 
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, LabelColumn
+from distgp.formats.manifest import FeatureSpace, LabelColumn, Labels
 from distgp.ingest.arrays import Arrays, pyg_arrays
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.matrices import map_npy, map_npz
-from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Labels, StagedGraph, StepRunner, StepWorker, StoreOptions
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StagedGraph, StepRunner, StepWorker, StoreOptions
 from distgp.io.location import Location
 from distgp.io.lock import exclusive
 from distgp.log import logger

@@ -13,7 +13,6 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
 
 from distgp.config import Config
 from distgp.errors import InputError
@@ -40,11 +39,16 @@ class IdScheme:
     """How ids name nodes."""
 
     integers: bool
-    #: What an id is unique within, besides the whole input.
-    scope: Literal["kind", "graph"] | None = None
-    kinds: list[str] | None = None
+    kinds: list[str] | None
+    #: Whether every table names the graph of each of its rows.
+    in_graphs: bool
     #: Rows without ids count from here.
-    first: int = 0
+    first: int
+
+    @property
+    def scope(self) -> Literal["kind", "graph"] | None:
+        """What an id is unique within, if that is not the whole input."""
+        return "kind" if self.kinds else "graph" if self.in_graphs else None
 
     @property
     def type(self) -> pa.DataType:
@@ -73,8 +77,6 @@ class StoredIds:
     """Under `--append`: the store's ids are nodes too, and so is any id of the kinds that needed no node table."""
 
     store: Store
-    #: Without kinds, "" stands for all ids.
-    open_kinds: list[str]
 
     @property
     def are_integers(self) -> bool:
@@ -90,13 +92,14 @@ class StoredIds:
 
     def condition(self, database: duckdb.DuckDBPyConnection, scheme: IdScheme) -> str:
         """SQL for whether an id of the table `ids` is a node."""
-        if "" in self.open_kinds:
+        open_kinds = self.store.manifest.reading.open_kinds
+        if "" in open_kinds:
             return "true"
         stored = self.store.table("nodes", ["id", "kind"] if scheme.kinds else ["id"])
         database.register("stored", stored.set_column(0, "id", stored["id"].cast(scheme.type)))
         if not scheme.kinds:
             return "listed IS NOT NULL OR id IN (SELECT id FROM stored)"
-        database.register("open_kinds", pa.table({"kind": pa.array(self.open_kinds, pa.string())}))
+        database.register("open_kinds", pa.table({"kind": pa.array(open_kinds, pa.string())}))
         is_stored = "EXISTS (SELECT 1 FROM stored WHERE stored.id = ids.id AND stored.kind = ids.scope)"
         return f"listed IS NOT NULL OR scope IN (SELECT kind FROM open_kinds) OR {is_stored}"
 
@@ -124,7 +127,11 @@ class NodeIndex(Config):
     #: Node slices with `id`, and `kind` if there are kinds.
     slices: list[str]
     #: See `StoredIds`.
-    open_kinds: list[str] = Field(default_factory=list)
+    open_kinds: list[str]
+    #: The name of the table that lists the nodes, for messages.
+    node_list: str = ""
+    #: Whether a row with an unknown id is refused, rather than skipped.
+    strict: bool = False
 
     def lookup(self, worker: StepWorker, table: Table, roles: Roles, chunk: Chunk) -> np.ndarray:
         """[id columns, rows]: each id's node, or -1 if it is unknown."""
@@ -143,28 +150,18 @@ class NodeIndex(Config):
                 nodes[column, order] = numbers[np.searchsorted(keys, wanted[order])]
         return nodes
 
-
-@dataclass(frozen=True)
-class NodeResolver:
-    """Loads chunks along with their nodes, and refuses or skips the rows of unknown ids."""
-
-    index: NodeIndex
-    #: The name of the table that lists the nodes.
-    node_list: str
-    strict: bool
-
     def load(self, worker: StepWorker, chunk: Chunk, roles: Roles) -> tuple[Table, np.ndarray]:
         table = chunk.load(worker)
-        nodes = self.index.lookup(worker, table, roles, chunk)
+        nodes = self.lookup(worker, table, roles, chunk)
         unknown = nodes.min(axis=0) < 0
         if self.strict and unknown.any():
             column = roles.id_columns[nodes[:, unknown.argmax()].argmin()]
             wanted = table.data[column][unknown.argmax()].as_py()
-            ids = pa.concat_tables(map(worker.get, self.index.slices[: NEAR_IDS // IDS_PER_SLICE]))["id"]
-            problem = f"node {{}} is not in {self.node_list} ({counted(self.index.unknown, 'such id')})."
+            ids = pa.concat_tables(map(worker.get, self.slices[: NEAR_IDS // IDS_PER_SLICE]))["id"]
+            problem = f"node {{}} is not in {self.node_list} ({counted(self.unknown, 'such id')})."
             way_out = " Correct the ids, or pass --unknown skip or --unknown add."
             table.refuse(unknown, column, problem + near_match(wanted, as_array(ids)) + way_out)
-        known = ~unknown & (nodes.max(axis=0) < self.index.nodes)
+        known = ~unknown & (nodes.max(axis=0) < self.nodes)
         if known.all():
             return table, nodes
         return table.take(np.flatnonzero(known)), nodes.compress(known, axis=1)
@@ -238,12 +235,11 @@ def build_index(
     order[order >= min(nodes, MAX_NODES)] = -1
     worker.put_array(_KEYS, keys)
     worker.put_array(_NUMBERS, order.astype(np.int32))
-    unknown = total - nodes
     return NodeIndex(
         naming=scheme,
         salt=salt,
         nodes=nodes,
-        unknown=unknown,
+        unknown=total - nodes,
         qualified=qualified,
         slices=slices,
         open_kinds=open_kinds,
@@ -264,10 +260,10 @@ def id_type(tables: Sequence[StagedTable]) -> pa.DataType:
     return pa.int64() if all(chunk.integer_graphs for staged in tables for chunk in staged.chunks) else pa.string()
 
 
-def graph_ids(worker: StepWorker, graphs: StagedTable, kind: pa.DataType) -> tuple[Table, pa.Array]:
+def graph_ids(worker: StepWorker, graphs: StagedTable, arrow_type: pa.DataType) -> tuple[Table, pa.Array]:
     """The whole graph table and its ids, which must all differ."""
     table = concat_chunks(graphs.name, [chunk.load(worker) for chunk in graphs.chunks])
-    ids = table.array(graphs.roles.columns["graph"]).cast(kind)
+    ids = table.array(graphs.roles.columns["graph"]).cast(arrow_type)
     repeated = pc.index_in(ids, ids).to_numpy() != np.arange(len(ids))
     problem = "graph {} is listed a second time. Keep one row for each graph."
     table.refuse(repeated, graphs.roles.columns["graph"], problem)
@@ -295,18 +291,18 @@ def stage_collection(
     Graphs stand in the order of the graph table, or else of their first mention.
     """
     chunks = [(chunk, staged.roles) for staged in members for chunk in staged.chunks]
-    kind = id_type([*members, graphs] if graphs else members)
+    arrow_type = id_type([*members, graphs] if graphs else members)
     if graphs:
-        listing, ids = graph_ids(worker, graphs, kind)
+        listing, ids = graph_ids(worker, graphs, arrow_type)
     else:
-        seen = (chunk.load(worker).data[roles.columns["graph"]].cast(kind) for chunk, roles in chunks)
+        seen = (chunk.load(worker).data[roles.columns["graph"]].cast(arrow_type) for chunk, roles in chunks)
         ids = pc.unique(pa.chunked_array(map(pc.unique, seen)))
 
     membership = np.full(index.nodes, -1, np.int32)
     for chunk, roles in chunks:
         table = chunk.load(worker)
         column = roles.columns["graph"]
-        rows = pc.index_in(table.array(column).cast(kind), ids).fill_null(-1).to_numpy()
+        rows = pc.index_in(table.array(column).cast(arrow_type), ids).fill_null(-1).to_numpy()
         if graphs:
             table.refuse(rows < 0, column, f"graph {{}} is not in {graphs.name}. Correct the id, or list it there.")
         for nodes in index.lookup(worker, table, roles, chunk):

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, LabelColumn
+from distgp.formats.manifest import Dtype, FeatureSpace, LabelColumn
 from distgp.ingest.chunks import Chunk, StagedTable, infer_labels
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.sources.ids import graph_ids, graph_labels, id_type
-from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Dtype, StagedGraph, StepRunner, StepWorker
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StagedGraph, StepRunner, StepWorker
 from distgp.log import counted
 from distgp.settings import LabelType
 from distgp.store.reader import list_column, matrix
@@ -71,7 +71,7 @@ def _parse(worker: StepWorker, item: tuple[Chunk, int], column: str) -> _ParsedS
     from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 
     chunk, start = item
-    table = chunk.load(worker).rows(start, start + MOLECULES_PER_SLICE)
+    table = chunk.load(worker).rows(slice(start, start + MOLECULES_PER_SLICE))
     texts = [str(text or "").strip() for text in table.data[column].to_pylist()]
     too_long = np.array([len(text) > MAX_SMILES_CHARACTERS for text in texts])
     table.refuse(too_long, column, f"the SMILES is longer than the limit of {MAX_SMILES_CHARACTERS:,} characters.")
@@ -85,8 +85,8 @@ def _parse(worker: StepWorker, item: tuple[Chunk, int], column: str) -> _ParsedS
                 continue
             for bond in molecule.GetBonds():
                 ends.append((len(atoms) + bond.GetBeginAtomIdx(), len(atoms) + bond.GetEndAtomIdx()))
-                kind = _BOND_TYPES.get(bond.GetBondType().name, len(_BOND_TYPES))
-                bonds.append((kind, int(bond.GetStereo()), bond.GetIsConjugated()))
+                bond_type = _BOND_TYPES.get(bond.GetBondType().name, len(_BOND_TYPES))
+                bonds.append((bond_type, int(bond.GetStereo()), bond.GetIsConjugated()))
             atoms += map(_atom, molecule.GetAtoms())
             sizes[row] = molecule.GetNumAtoms()
             Chem.RemoveStereochemistry(molecule)

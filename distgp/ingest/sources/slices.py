@@ -9,30 +9,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, LabelColumn, TimeFormat, TimeRange
+from distgp.formats.manifest import (
+    NO_TIME,
+    UNKNOWN_TIME,
+    Dtype,
+    Feature,
+    FeatureEncoder,
+    LabelColumn,
+    Labels,
+    TimeFormat,
+)
 from distgp.ingest.chunks import IDENTITY, Chunk, StagedTable
-from distgp.ingest.features import TEXTS_PER_SLICE, Feature, FeatureEncoder, choose_features
+from distgp.ingest.features import TEXTS_PER_SLICE, choose_features, encode_features
 from distgp.ingest.labels import Target, copies_label, determines_label, encode_labels, spells_out_label, value_codes
+from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import weight_column
 from distgp.ingest.roles import Roles
-from distgp.ingest.sources.ids import NodeResolver
-from distgp.ingest.steps import GRAPHS, MEMBERSHIP, Dtype, Labels, StepRunner, StepWorker
+from distgp.ingest.sources.ids import NodeIndex
+from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StepRunner, StepWorker
 from distgp.log import counted
-from distgp.settings import InputSettings
 from distgp.store.reader import list_column
 from distgp.tables.hashing import hash_keys, mix_hashes
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table, as_array, concat_chunks
 from distgp.tables.times import (
-    TimeClues,
     TimeSample,
     TimeWindow,
     find_window,
     read_time,
     read_times,
     sample_times,
-    time_clues,
-    time_format,
 )
 
 #: Features are checked against this many label columns of each level.
@@ -57,30 +63,24 @@ class EdgeTimes:
         return {"held": times > self.cutoff, "edge_type": np.zeros(len(times), np.int16), "time": times}
 
 
-def chunk_clues(worker: StepWorker, chunk: Chunk, column: str) -> TimeClues:
-    return time_clues(chunk.load(worker), column)
-
-
 def _sample_chunk(worker: StepWorker, chunk: Chunk, column: str, written: TimeFormat) -> tuple[TimeSample, int]:
     """Return a sample of a chunk's times, and how many are blank."""
     times = read_times(chunk.load(worker), column, written)
     return sample_times(times), int(np.sum(times == NO_TIME))
 
 
-def edge_times(
-    steps: StepRunner, edges: StagedTable, settings: InputSettings, earlier: TimeFormat | None, stored: TimeRange | None
-) -> EdgeTimes:
-    """Find how an edge list writes its times, which of them are real, and after which its edges are held out.
-
-    `earlier` is the format of the store that the input is read like, and `stored` the range of the one appended to.
-    """
-    column = edges.roles.columns["time"]
+def edge_times(steps: StepRunner, edges: StagedTable, job: ShardJob) -> EdgeTimes | None:
+    """Find how an edge list writes its times, which of them are real, and after which its edges are held out."""
+    settings = job.settings
+    earlier = job.like.reading.time_format if job.like else None
+    if (written := edges.time_format(earlier)) is None:
+        return None
     if earlier and not edges.rows:
         return EdgeTimes(earlier)
-    written = time_format(steps.map("Reading times", chunk_clues, edges.chunks, column), earlier)
+    column = edges.roles.columns["time"]
     dated = written.style != "numbers"
     samples, blanks = zip(*steps.map("Reading times", _sample_chunk, edges.chunks, column, written), strict=True)
-    window = find_window(edges.name, samples, dated, settings.time_range, stored)
+    window = find_window(edges.name, samples, dated, settings.time_range, job.stored_times)
     notes = window.notes
     if count := sum(blanks):
         notes += (f'Warning: kept {counted(count, "edge")} with a blank "{column}", which no answer at a time sees.',)
@@ -106,20 +106,20 @@ def hash_nodes(worker: StepWorker, name: str) -> str:
     return worker.put(f"{name}-hashes", pa.table(columns))
 
 
-def check_rows(worker: StepWorker, staged: StagedTable, resolver: NodeResolver, listed: int) -> int:
+def check_rows(worker: StepWorker, staged: StagedTable, index: NodeIndex, listed: int) -> int:
     """Refuse a node table that lists a node twice, or has no ids and not `listed` rows. Returns the nodes covered."""
     if not staged.roles.id_columns:
         # Blank lines at the end of a file mean nothing.
         surplus = staged.chunks[-1].load(worker).data.slice(max(0, listed - staged.chunks[-1].start))
         if staged.rows < listed or any(column.null_count < len(column) for column in surplus.columns):
             raise InputError(
-                f"{staged.name}: has no ids and {staged.rows:,} rows, but {resolver.node_list} has {listed:,} nodes. "
+                f"{staged.name}: has no ids and {staged.rows:,} rows, but {index.node_list} has {listed:,} nodes. "
                 'Give it one row for each node, or a column "id"; or if it has a header, pass --header.'
             )
         return listed
-    seen = np.zeros(resolver.index.nodes, bool)
+    seen = np.zeros(index.nodes, bool)
     for chunk in staged.chunks:
-        table, (nodes,) = resolver.load(worker, chunk, staged.roles)
+        table, (nodes,) = index.load(worker, chunk, staged.roles)
         repeated = np.ones(len(nodes), bool)
         repeated[np.unique(nodes, return_index=True)[1]] = False
         problem = "node {} is listed a second time. Keep one row for each node."
@@ -134,9 +134,9 @@ def _label_columns(table: Table, roles: Roles, labels: Sequence[LabelColumn], fi
 
 
 def label_nodes(
-    worker: StepWorker, chunk: Chunk, roles: Roles, resolver: NodeResolver, labels: Sequence[LabelColumn], first: int
+    worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex, labels: Sequence[LabelColumn], first: int
 ) -> str:
-    table, (nodes,) = resolver.load(worker, chunk, roles)
+    table, (nodes,) = index.load(worker, chunk, roles)
     columns = {"node": nodes} | _label_columns(table, roles, labels, first)
     return worker.put(f"staged/labels-{chunk.key}", pa.table(columns))
 
@@ -154,7 +154,7 @@ def _node_labels(worker: StepWorker, nodes: np.ndarray, slices: Sequence[str]) -
 def review_columns(
     worker: StepWorker,
     staged: StagedTable,
-    resolver: NodeResolver,
+    index: NodeIndex,
     labels: Labels,
     label_slices: Sequence[str],
     is_timed: bool,
@@ -162,7 +162,7 @@ def review_columns(
     """From a sample: the columns that become features, whether the text is embedded, and notes."""
     tables, firsts = [], []
     for chunk, rows in staged.sample():
-        table, ends = resolver.load(worker, chunk, staged.roles)
+        table, ends = index.load(worker, chunk, staged.roles)
         rows = rows[rows < len(table.data)]
         tables.append(table.take(rows))
         firsts.append(ends[0, rows])
@@ -174,10 +174,10 @@ def review_columns(
     else:
         values = _node_labels(worker, nodes, label_slices)
     targets = []
-    for index, label in enumerate(labels["edge" if on_edges else "node"][:MAX_CHECKED_LABELS]):
-        targets.append(Target(label, np.asarray(values[f"label_{index}"], np.float64)))
-    for index, label in enumerate(labels["graph"][:MAX_CHECKED_LABELS]):
-        of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{index}"], np.float64)
+    for number, label in enumerate(labels["edge" if on_edges else "node"][:MAX_CHECKED_LABELS]):
+        targets.append(Target(label, np.asarray(values[f"label_{number}"], np.float64)))
+    for number, label in enumerate(labels["graph"][:MAX_CHECKED_LABELS]):
+        of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{number}"], np.float64)
         targets.append(Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
     features, notes = choose_features(sample, staged, targets, is_timed)
@@ -204,18 +204,18 @@ def review_columns(
 
 
 def feature_nodes(
-    worker: StepWorker, chunk: Chunk, roles: Roles, resolver: NodeResolver, encoder: FeatureEncoder, offset: int
+    worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex, encoder: FeatureEncoder, dtype: Dtype, offset: int
 ) -> list[str]:
-    table, (nodes,) = resolver.load(worker, chunk, roles)
+    table, (nodes,) = index.load(worker, chunk, roles)
     slices = []
     for rows in row_slices(len(nodes), rows_per_slice(encoder.width)):
-        columns = {"node": nodes[rows], f"x_{offset}": encoder.column(table.rows(rows.start, rows.stop))}
+        columns = {"node": nodes[rows], f"x_{offset}": encode_features(table.rows(rows), encoder, dtype)}
         slices.append(worker.put(f"staged/features-{chunk.key}-{rows.start}", pa.table(columns)))
     return slices
 
 
-def text_nodes(worker: StepWorker, chunk: Chunk, roles: Roles, resolver: NodeResolver) -> list[str]:
-    table, (nodes,) = resolver.load(worker, chunk, roles)
+def text_nodes(worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex) -> list[str]:
+    table, (nodes,) = index.load(worker, chunk, roles)
     texts = pa.table({"node": nodes, "text": table.strings(roles.columns["text"])})
     slices = row_slices(len(nodes), TEXTS_PER_SLICE)
     return [worker.put(f"staged/texts-{chunk.key}-{rows.start}", texts[rows]) for rows in slices]
@@ -235,6 +235,7 @@ class EdgeColumns:
 
     weighted: bool
     encoder: FeatureEncoder
+    dtype: Dtype
     text: bool
     labels: Sequence[LabelColumn]
     collection: bool
@@ -244,17 +245,17 @@ class EdgeColumns:
 
 
 def convert_edges(
-    worker: StepWorker, chunk: Chunk, roles: Roles, resolver: NodeResolver, plan: EdgeColumns, held: bool
+    worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex, plan: EdgeColumns, held: bool
 ) -> list[tuple[str, int]]:
     """Slices and their rows. Edges that are `held` out need only their ends and labels; the rest is filler."""
-    edges, (src, dst) = resolver.load(worker, chunk, roles)
+    edges, (src, dst) = index.load(worker, chunk, roles)
     if plan.collection:
         membership = worker.array(MEMBERSHIP, np.int32)
         problem = "the edge from {} joins two graphs. Correct its ids, or the graphs of its nodes."
         edges.refuse(membership[src] != membership[dst], roles.columns["src"], problem)
     slices = []
     for rows in row_slices(len(src), TEXTS_PER_SLICE if plan.text else rows_per_slice(plan.encoder.width)):
-        table = edges.rows(rows.start, rows.stop)
+        table = edges.rows(rows)
         count = len(table.data)
         columns = {"src": src[rows], "dst": dst[rows], "held": np.full(count, held)}
         if plan.times:
@@ -266,15 +267,15 @@ def convert_edges(
             weights = np.zeros(count) if held else table.numbers(roles.columns["weight"])
             columns["weight"] = weight_column(weights, table.place)
         if plan.encoder.width and held:
-            columns["x"] = list_column(np.zeros((count, plan.encoder.width), plan.encoder.dtype))
+            columns["x"] = list_column(np.zeros((count, plan.encoder.width), plan.dtype))
         elif plan.encoder.width:
-            columns["x"] = plan.encoder.column(table)
+            columns["x"] = encode_features(table, plan.encoder, plan.dtype)
         if plan.text:
             columns["text"] = pa.nulls(count, pa.string()) if held else table.strings(roles.columns["text"])
         if roles.labels:
             columns |= _label_columns(table, roles, plan.labels)
         else:
             types = [pa.float64() if label.classes is None else pa.int32() for label in plan.labels]
-            columns |= {f"label_{index}": pa.nulls(count, kind) for index, kind in enumerate(types)}
+            columns |= {f"label_{index}": pa.nulls(count, arrow_type) for index, arrow_type in enumerate(types)}
         slices.append((worker.put(f"staged/edges-{chunk.key}-{rows.start}", pa.table(columns)), count))
     return slices

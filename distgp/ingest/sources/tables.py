@@ -6,21 +6,21 @@ from itertools import chain
 from typing import Any
 
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureSpace, Manifest, Relation, TimeFormat
+from distgp.formats.manifest import FeatureEncoder, FeatureSpace, Labels, Manifest, Reading, Relation
 from distgp.ingest.chunks import StagedTable, infer_labels, row_numbers
 from distgp.ingest.features import (
-    FeatureEncoder,
     check_installed,
     check_new_categories,
     embed_slice,
+    feature_names,
     fit_encoder,
     model_identity,
 )
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
 from distgp.ingest.labels import describe_labels
-from distgp.ingest.like import record_encoders, saved
+from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import stage_matrix
-from distgp.ingest.sources.ids import IdScheme, NodeResolver, StoredIds, build_index, stage_collection
+from distgp.ingest.sources.ids import IdScheme, NodeIndex, StoredIds, build_index, stage_collection
 from distgp.ingest.sources.slices import (
     EdgeColumns,
     EdgeTimes,
@@ -34,11 +34,9 @@ from distgp.ingest.sources.slices import (
     review_columns,
     text_nodes,
 )
-from distgp.ingest.steps import Dtype, Labels, StagedGraph, StepRunner, check_size
+from distgp.ingest.steps import StagedGraph, StepRunner, check_size
 from distgp.io.location import Location
 from distgp.log import counted
-from distgp.settings import InputSettings
-from distgp.store.reader import Store
 from distgp.tables.names import listing
 from distgp.tables.table import lookalikes
 
@@ -50,14 +48,14 @@ class _FeatureLayout:
     width: int = 0
     names: list[str] | None = field(default_factory=list)
     text_model: str | None = None
-    described: list[str] = field(default_factory=list)
+    descriptions: list[str] = field(default_factory=list)
     #: That of the store, if an append gives no features.
     stored: FeatureSpace | None = None
 
     def add(self, width: int, names: list[str] | None, description: str) -> None:
         self.width += width
         self.names = None if self.names is None or names is None else self.names + names
-        self.described.append(description)
+        self.descriptions.append(description)
 
     def space(self) -> FeatureSpace | None:
         if self.text_model:
@@ -68,40 +66,21 @@ class _FeatureLayout:
 class TableConverter:
     """Turns staged tables of edges, nodes and graphs into slices."""
 
-    def __init__(
-        self,
-        steps: StepRunner,
-        tables: list[StagedTable],
-        settings: InputSettings,
-        dtype: Dtype,
-        model: str,
-        first: int,
-        encoders: dict[str, FeatureEncoder],
-        like: Manifest | None,
-        appends_to: Store | None,
-    ) -> None:
-        """`first` is the id of the first of rows that have none. `encoders` has those of `like`, by table."""
-        self.like = like
-        self.stored = None
-        if appends_to:
-            open_kinds = saved(appends_to.manifest, "open_kinds")
-            if open_kinds is None:
-                open_kinds = [""] if appends_to.manifest.node_features.origin == "degree" else []
-            self.stored = StoredIds(appends_to, open_kinds)
-        #: For `Manifest.reading`.
-        self.reading: dict[str, Any] = {}
-        #: The nodes that a table or a matrix lists.
-        self.listed = 0
-        self.first = first
-        self.encoders = dict(encoders)
+    def __init__(self, steps: StepRunner, tables: list[StagedTable], job: ShardJob, first_id: int) -> None:
+        """Prepare to convert `tables`. If the node tables have no ids, their rows count from `first_id`."""
         self.steps = steps
-        self.settings = settings
-        self.dtype = dtype
-        self.text_model = model
+        self.job = job
+        self.settings = job.settings
+        self.dtype = job.options.dtype
+        self.first = first_id
         self.edge_tables = [staged for staged in tables if staged.what in EDGE_INPUTS]
         self.node_tables = [staged for staged in tables if staged.what in NODE_INPUTS]
         self.graph_table = next((staged for staged in tables if staged.what == "graphs"), None)
+        self.encoders = {staged.what: staged.roles.encoder for staged in tables if staged.roles.encoder}
         self.notes = [note for staged in tables for note in staged.notes]
+        #: The number of nodes that a table or a matrix lists.
+        self.listed = 0
+        self.kind_features: int | None = None
         self.node_slices: list[str] = []
         self.node_features = _FeatureLayout()
         self.edge_features = _FeatureLayout()
@@ -109,34 +88,28 @@ class TableConverter:
 
     def run(self, source: str, matrix: Any) -> StagedGraph:
         """`matrix` is a file or an array of node features, or None."""
-        resolver = self._nodes(source, matrix)
-        graphs = self._graphs(resolver)
-        label_slices = self._node_labels(resolver)
-        if self.stored and not self.listed and not graphs:
-            self._blank_features(resolver, self.stored.store.manifest)
+        index = self._nodes(source, matrix)
+        graphs = self._graphs(index)
+        label_slices = self._node_labels(index)
+        if self.job.stored and not self.listed and not graphs:
+            self._blank_features(index, self.job.stored)
         else:
-            self._node_features(resolver, label_slices)
-        times = None
-        if self.settings.time:
-            if graphs:
-                raise InputError(f"{source}: is a collection of graphs, and --time is for a single one. Leave it out.")
-            written = self.like and saved(self.like, "time_format")
-            earlier = TimeFormat(**written) if written else None
-            stored = self.stored.store.manifest.time if self.stored else None
-            times = edge_times(self.steps, self.edge_tables[0], self.settings, earlier, stored)
+            self._node_features(index, label_slices)
+        if self.settings.time and graphs:
+            raise InputError(f"{source}: is a collection of graphs, and --time is for a single one. Leave it out.")
+        if times := edge_times(self.steps, self.edge_tables[0], self.job):
             self.notes += times.notes
-            self.reading["time_format"] = times.written.model_dump()
-            self.node_slices += self.steps.map("Hashing ids", hash_nodes, resolver.index.slices)
-        edge_slices, edges = self._edges(resolver, graphs > 0, times)
+            self.node_slices += self.steps.map("Hashing ids", hash_nodes, index.slices)
+        edge_slices, edges = self._edges(index, graphs > 0, times)
         weighted = "weight" in self.edge_tables[0].roles.columns
         symmetric = not (self.settings.directed or self.settings.kinds)
         relation = Relation(name="edge", symmetric=symmetric, width=weighted + self.edge_features.width)
         for level, features in (("Node", self.node_features), ("Edge", self.edge_features)):
             if features.width:
-                self.notes.append(f"{level} features ({features.width:,}): {'; '.join(features.described)}.")
+                self.notes.append(f"{level} features ({features.width:,}): {'; '.join(features.descriptions)}.")
         return StagedGraph(
             source=source,
-            nodes=resolver.index.nodes,
+            nodes=index.nodes,
             edges=edges,
             graphs=graphs,
             node_slices=self.node_slices,
@@ -150,11 +123,17 @@ class TableConverter:
             notes=self.notes + describe_labels(self.labels),
             relations=[relation] if times else [],
             dated=times.written.style != "numbers" if times else None,
-            reading=self.reading | {"encoders": record_encoders(self.encoders)},
-            described=self.listed,
+            reading=Reading(
+                encoders=self.encoders,
+                open_kinds=index.open_kinds,
+                kind_features=self.kind_features,
+                time_format=times.written if times else None,
+            ),
+            listed=self.listed,
+            marks_held_out=len(self.edge_tables) > 1 or self.settings.hold_out_after is not None,
         )
 
-    def _nodes(self, source: str, matrix: Any) -> NodeResolver:
+    def _nodes(self, source: str, matrix: Any) -> NodeIndex:
         """Find the table that lists the nodes. Where rows have no ids, the nodes are 0, 1, 2 ..."""
         node_list = next((t for t in self.node_tables if t.what != "labels" or not t.roles.id_columns), None)
         if matrix is None:
@@ -167,13 +146,13 @@ class TableConverter:
             if self.settings.kinds:
                 raise InputError(f"{name}: with --kinds, its rows need a --nodes table to name them.")
             node_list = row_numbers(self.steps, name, rows)
-        resolver = self._index(source, node_list)
+        index = self._index(source, node_list)
         if rows != node_list.rows:
-            where = resolver.node_list
+            where = index.node_list
             raise InputError(f"{name}: has {rows:,} rows, but {where} has {node_list.rows:,}. Make them agree.")
-        return resolver
+        return index
 
-    def _index(self, source: str, node_list: StagedTable | None) -> NodeResolver:
+    def _index(self, source: str, node_list: StagedTable | None) -> NodeIndex:
         """Number the nodes, and check that the node tables agree."""
         tables = [t for t in (*self.node_tables, *self.edge_tables) if t is not node_list and t.roles.id_columns]
         where = ""
@@ -186,25 +165,21 @@ class TableConverter:
             )
             self.listed = node_list.rows
         integers = all(chunk.integer_ids for staged in tables for chunk in staged.chunks)
-        if self.stored and not self.stored.store.manifest.graphs:
+        stored = StoredIds(self.job.appends_to) if self.job.appends_to else None
+        if stored and not stored.store.manifest.graphs:
             where = " or ".join(filter(None, [where, "the store"]))
-            integers = integers and self.stored.are_integers
-        if self.settings.kinds:
-            scheme = IdScheme(integers, "kind", self.settings.kinds, self.first)
-        else:
-            scheme = IdScheme(
-                integers, "graph" if all("graph" in t.roles.columns for t in tables) else None, None, self.first
-            )
-        index = self.steps.one(build_index, scheme, node_list, tables, self.settings.unknown == "add", self.stored)
-        self.reading["open_kinds"] = index.open_kinds
+            integers = integers and stored.are_integers
+        are_in_graphs = all("graph" in staged.roles.columns for staged in tables)
+        scheme = IdScheme(integers, self.settings.kinds, are_in_graphs, self.first)
+        index = self.steps.one(build_index, scheme, node_list, tables, self.settings.unknown == "add", stored)
+        index = index.model_copy(update={"node_list": where, "strict": self.settings.unknown == "error"})
         check_size(source, index.nodes, 0)
         self.node_slices += index.slices
         if index.qualified:
             self.notes.append('Ids repeat across graphs, so a node is called "graph/id".')
-        resolver = NodeResolver(index, where, strict=self.settings.unknown == "error")
         listed = node_list.rows if node_list else index.nodes
         for staged in self.node_tables:
-            covered = self.steps.one(check_rows, staged, resolver, listed)
+            covered = self.steps.one(check_rows, staged, index, listed)
             if staged.what == "features" and covered < listed and self.settings.missing == "error":
                 raise InputError(
                     f"{staged.name}: has no row for {listed - covered:,} of the nodes in {where}. "
@@ -212,9 +187,9 @@ class TableConverter:
                 )
         if node_list and index.nodes > listed:
             self.notes.append(f"{index.nodes - listed:,} nodes are not in {node_list.name}, and take nothing from it.")
-        return resolver
+        return index
 
-    def _graphs(self, resolver: NodeResolver) -> int:
+    def _graphs(self, index: NodeIndex) -> int:
         """The number of graphs in a collection, or else 0."""
         members = [staged for staged in (*self.node_tables, *self.edge_tables) if "graph" in staged.roles.columns]
         if self.graph_table:
@@ -226,52 +201,52 @@ class TableConverter:
             self.labels["graph"] = infer_labels([self.graph_table], self.settings.label_type)
         if not members:
             return 0
-        return self.steps.one(stage_collection, resolver.index, members, self.graph_table, self.labels["graph"])
+        return self.steps.one(stage_collection, index, members, self.graph_table, self.labels["graph"])
 
     def _embed(self, slices: Sequence[str], staged: StagedTable, features: _FeatureLayout, column: str) -> list[str]:
         check_installed(staged.name, staged.roles.columns["text"])
-        done = self.steps.map("Embedding text", embed_slice, slices, self.text_model, column, self.dtype)
-        features.text_model = model_identity(self.text_model)
+        model = self.settings.text_model
+        done = self.steps.map("Embedding text", embed_slice, slices, model, column, self.dtype)
+        features.text_model = model_identity(model)
         features.add(done[0][1], None, f'"{staged.roles.columns["text"]}" embedded by {features.text_model}')
         return [name for name, _ in done]
 
     def _encoder(
-        self, staged: StagedTable, resolver: NodeResolver, features: _FeatureLayout, label_slices: Sequence[str] = ()
+        self, staged: StagedTable, index: NodeIndex, features: _FeatureLayout, label_slices: Sequence[str] = ()
     ) -> tuple[FeatureEncoder, bool]:
         """How a table's feature columns are encoded, and whether its text is embedded."""
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
-            return FeatureEncoder([], self.dtype), False
-        if self.like and staged.what in self.encoders:
-            encoder = self.encoders[staged.what]
+            return FeatureEncoder(), False
+        if (like := self.job.like) and (encoder := staged.roles.encoder):
             chosen = encoder.features
-            if self.stored:
+            if self.job.appends_to:
                 self.notes += check_new_categories(self.steps, staged, encoder)
-            space = self.like.edge_features if staged.what in EDGE_INPUTS else self.like.node_features
+            space = like.edge_features if staged.what in EDGE_INPUTS else like.node_features
             embeds = "text" in staged.roles.columns and bool(space and space.text_model and staged.rows)
         else:
-            reviewed = staged, resolver, self.labels, label_slices, self.settings.time is not None
+            reviewed = staged, index, self.labels, label_slices, self.settings.time is not None
             chosen, embeds, notes = self.steps.one(review_columns, *reviewed)
             if chosen and self.settings.missing == "mean" and "time" in staged.roles.columns:
                 raise InputError(f"{staged.name}: --missing mean would carry later rows into earlier ones. Use zero.")
-            encoder = fit_encoder(self.steps, staged, chosen, self.dtype, self.settings.missing)
+            encoder = fit_encoder(self.steps, staged, chosen, self.settings.missing)
             self.encoders[staged.what] = encoder
             self.notes += notes
         for feature in encoder.features:
             self.notes += lookalikes(feature.categories, f'in "{feature.column}", the categories')
-        check_size(staged.name, resolver.index.nodes, features.width + encoder.width)
+        check_size(staged.name, index.nodes, features.width + encoder.width)
         if encoder.width:
             description = f"{listing([feature.column for feature in chosen])} of {staged.name}"
             if categorical := [feature.column for feature in chosen if feature.kind == "category"]:
                 description += f" (one-hot: {listing(categorical)})"
-            features.add(encoder.width, encoder.names, description)
+            features.add(encoder.width, feature_names(encoder), description)
         return encoder, embeds
 
-    def _node_labels(self, resolver: NodeResolver) -> list[str]:
+    def _node_labels(self, index: NodeIndex) -> list[str]:
         labels = self.labels["node"]
         slices: list[str] = []
         for staged in self.node_tables:
             if own := infer_labels([staged], self.settings.label_type):
-                shared = staged.roles, resolver, own, len(labels)
+                shared = staged.roles, index, own, len(labels)
                 slices += self.steps.map("Reading labels", label_nodes, staged.chunks, *shared)
                 labels += own
         if len({label.name for label in labels}) < len(labels):
@@ -282,40 +257,39 @@ class TableConverter:
         self.node_slices += slices
         return slices
 
-    def _node_features(self, resolver: NodeResolver, label_slices: Sequence[str]) -> None:
+    def _node_features(self, index: NodeIndex, label_slices: Sequence[str]) -> None:
         features = self.node_features
         with_text = None
         for staged in self.node_tables:
             offset = features.width
-            encoder, embeds = self._encoder(staged, resolver, features, label_slices)
+            encoder, embeds = self._encoder(staged, index, features, label_slices)
             if embeds:
                 with_text = staged
             chunks = staged.chunks if encoder.width else []
-            shared = staged.roles, resolver, encoder, offset
+            shared = staged.roles, index, encoder, self.dtype, offset
             self.node_slices += chain(*self.steps.map("Reading features", feature_nodes, chunks, *shared))
         if self.settings.kinds and features.width:
-            self._mark_kinds(resolver, features.width)
+            self._mark_kinds(index, features.width)
             features.add(2, [f"kind={kind}" for kind in self.settings.kinds], "the node's kind")
         if with_text:
-            texts = self.steps.map("Reading text", text_nodes, with_text.chunks, with_text.roles, resolver)
+            texts = self.steps.map("Reading text", text_nodes, with_text.chunks, with_text.roles, index)
             self.node_slices += self._embed(list(chain(*texts)), with_text, features, f"x_{features.width}")
 
-    def _mark_kinds(self, resolver: NodeResolver, offset: int) -> None:
-        self.reading["kind_features"] = offset
+    def _mark_kinds(self, index: NodeIndex, offset: int) -> None:
+        self.kind_features = offset
         marking = self.settings.kinds, self.dtype, offset
-        self.node_slices += self.steps.map("Marking kinds", mark_kinds, resolver.index.slices, *marking)
+        self.node_slices += self.steps.map("Marking kinds", mark_kinds, index.slices, *marking)
 
-    def _blank_features(self, resolver: NodeResolver, manifest: Manifest) -> None:
+    def _blank_features(self, index: NodeIndex, manifest: Manifest) -> None:
         """For the new nodes of an append that has no node table."""
         space = manifest.node_features
         if space.origin == "degree":
             return
         self.node_features.stored = space
-        offset = saved(manifest, "kind_features") or (None if space.text_model else space.width - 2)
-        if self.settings.kinds and offset:
-            self._mark_kinds(resolver, offset)
+        if self.settings.kinds and (offset := manifest.reading.kind_features):
+            self._mark_kinds(index, offset)
 
-    def _edges(self, resolver: NodeResolver, collection: bool, times: EdgeTimes | None) -> tuple[list[str], int]:
+    def _edges(self, index: NodeIndex, collection: bool, times: EdgeTimes | None) -> tuple[list[str], int]:
         """The edge slices, and their rows in all."""
         main, *held_out = self.edge_tables
         labelled = [staged for staged in held_out if staged.roles.labels]
@@ -323,17 +297,18 @@ class TableConverter:
             if len(staged.roles.labels) != len(main.roles.labels):
                 raise InputError(f"{staged.name}: has other label columns than {main.name}. Make them agree.")
         self.labels["edge"] = infer_labels([main, *labelled], self.settings.label_type)
-        encoder, embeds = self._encoder(main, resolver, self.edge_features)
+        encoder, embeds = self._encoder(main, index, self.edge_features)
         has_seen_rows = any(chunk.seen_until >= 0 for chunk in main.chunks)
         weighted = "weight" in main.roles.columns
-        plan = EdgeColumns(weighted, encoder, embeds, self.labels["edge"], collection, times, has_seen_rows)
+        labels = self.labels["edge"]
+        plan = EdgeColumns(weighted, encoder, self.dtype, embeds, labels, collection, times, has_seen_rows)
         sizes: dict[str, int] = {}
         for staged in self.edge_tables:
-            shared = staged.roles, resolver, plan, staged.what == "hold_out"
+            shared = staged.roles, index, plan, staged.what == "hold_out"
             sizes.update(chain(*self.steps.map("Reading edges", convert_edges, staged.chunks, *shared)))
         slices = self._embed(list(sizes), main, self.edge_features, "x") if embeds else list(sizes)
         rows = sum(sizes.values())
-        if unknown := resolver.index.unknown:
+        if unknown := index.unknown:
             skipped = sum(staged.rows for staged in self.edge_tables) - rows
             self.notes.append(f"Skipped {counted(unknown, 'unknown id')} and {counted(skipped, 'edge row')}.")
         return slices, rows

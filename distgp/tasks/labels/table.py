@@ -70,7 +70,7 @@ class LabelTable:
             had = "had" if self._earlier.timed else "had no"
             raise InputError(f"{table.name}: the prompts' labels {had} times. Give these in the same form.")
         #: How the table was read. Unlike the `notes`, these lines are not saved.
-        self.summary = [table.described(table.has_header), roles.described(table)]
+        self.summary = [table.summary(table.has_header), roles.described(table)]
         if (span := store.manifest.time) and not self.timed:
             refuse_periods(table, span, roles.left_out, roles.labels)
             self.summary.append(
