@@ -1,4 +1,4 @@
-"""The store's format, version 3.
+"""A store's manifest, and the layout of its files in format version 3.
 
 Version 2 is the same without blank times, the columns `row`, and the manifest's `inputs`, `overlap` and `mirrored`.
 Version 1 also lacks tables, relations, time, segments and `reading`.
@@ -12,7 +12,7 @@ nodes/part-N.parquet, one row per node in internal order:
     x         fixed_size_list<float32 or float16>
     label_J   int32 index into `classes`, or float64; null where unlabelled. One per entry of `labels["node"]`
 
-edges/part-N.parquet, the edges into the part's nodes, sorted by (dst, src), no repeats. An undirected edge stands in
+edges/part-N.parquet, the edges into the part's nodes, sorted by (dst, src), no repeats. An undirected edge is stored in
 both directions with the same values, a self-loop once:
     src, dst  int64             internal ids
     given     bool              true on exactly one row per edge: the direction in which the user first wrote it
@@ -30,19 +30,19 @@ held-out/part-N.parquet, only if `held_out`: edges that were taken out of the gr
 One row per edge, in the user's direction, in the part that owns dst: src, dst and label_J as in edges/.
 
 A store with `relations` is typed, timed or both. Its edges/ hold every linked pair, whatever its relation and time.
-Within a part its nodes stand kind by kind, and nodes/ has:
-    x         list<float32>     if there are `tables`: the columns of its kind
-    time      int64             from when it exists; `UNKNOWN_TIME` for a blank, which then follows from its first link
-    hash      int64             of its key, or else of its stored values. It orders rows alike in every export
+Within a part its nodes are grouped by node type, and nodes/ has:
+    x         list<float32>     if there are `tables`: the columns of its node type
+    time      int64             when it came to exist. For `UNKNOWN_TIME`, that is the time of its first link
+    hash      int64             the hash of its key, or else of its values. It sorts rows alike in every export
     row       int64             if there are `tables`: the identity of a row without a key, else 0
 
 history/part-N.parquet, only in such a store: every link from both of its ends, with repeats, sorted by (dst, edge_type,
 time, src's hash):
     src, dst  int64
     edge_type int16             see `EdgeType`
-    time      int64             from when it exists, or `UNKNOWN_TIME`
+    time      int64             when it came to exist, or `UNKNOWN_TIME`
     row       int64             only in a timed edge list: the identity of its row, apart from its ends and its time
-    x         fixed_size_list<float32>, only if some relation has values; the narrower ones' are padded
+    x         fixed_size_list<float32>, only if some relation has values; narrower relations are padded
 
 segments/NAME/TABLE.parquet hold what was appended, in the same columns. Their nodes and graphs continue the internal
 ids, and form the last parts. Their edges and history may end at any node, and are sorted by dst. An edge replaces an
@@ -60,11 +60,11 @@ from distgp.config import Config, digest
 from distgp.io.document import Document, Fingerprint
 from distgp.io.location import Location
 
-#: Times are int64 microseconds since 1970, in UTC. Plain numbers count as seconds.
+#: Times are int64 microseconds since 1970, in UTC. Times that are plain numbers count as seconds.
 SECOND = 10**6
 DAY = 86_400 * SECOND
-#: The time of a row whose table has no times, and that of a row whose time is blank, which no answer may see. The
-#: difference of any two times fits int64.
+#: `NO_TIME` marks a row of a table without times, which is visible at all times. `UNKNOWN_TIME` marks a row whose time
+#: is blank, which is visible at none. The difference of any two times fits int64.
 NO_TIME = -(2**61)
 UNKNOWN_TIME = 2**61
 #: The start of the year 1 and the end of the year 9999, in seconds.
@@ -80,31 +80,34 @@ OverlapChoice = Literal["add", "replace"] | None
 #: What replaces a missing feature value: one number for each feature, one for all, or None to refuse the input.
 Fill = list[float] | float | None
 VALUE_BYTES = {"float32": 4, "float16": 2}
-#: In the cache: a link's source, type and time; and a node's offset, time and hash.
+#: The bytes in the host cache for a link's source, type and time, and for a node's offset, time and hash.
 HISTORY_BYTES_PER_LINK = 14
 HISTORY_BYTES_PER_NODE = 24
 SEGMENTS = "segments"
 
 
 class TimeFormat(Config):
-    """How a column writes its times."""
+    """The way in which a column writes its times."""
 
-    #: dates are text or typed, and compact ones are numbers such as 20240131. Plain numbers are too small for Unix's.
+    #: "dates" are text or typed values, "compact" dates are numbers such as 20240131, and "numbers" are steps that are
+    #: too small to be Unix times.
     style: Literal["dates", "compact", "unix", "numbers"] = "dates"
-    #: Of Unix times: how many make a second.
+    #: The number of units in one second, for Unix times.
     per_second: int = 1
     #: Whether 03/04/2024 is in April. None where no cell was written like that.
     day_first: bool | None = None
 
 
 class TimeRange(Config):
+    """The earliest and the latest time in a store."""
+
     first: int
     last: int
     #: Whether the times are dates, and not plain numbers.
     dated: bool
 
     def show(self, time: int) -> str:
-        """As a user would type it."""
+        """Format a time as a user would type it."""
         if not self.dated:
             return f"{time / SECOND:.6f}".rstrip("0").rstrip(".")
         time = min(max(time, FIRST_SECOND * SECOND), LAST_SECOND * SECOND)
@@ -113,47 +116,47 @@ class TimeRange(Config):
 
 
 class Column(Config):
-    """One column of a table, and how it is stored. No statistic enters its values, so no row depends on another.
+    """One column of a typed graph's table, and how it is stored.
 
-    A number is itself, a date is days since 1970, a category is a 24-bit hash of its word, and a text is its embedding.
-    A blank is NaN.
+    A number is stored as it is, a date as days since 1970, a category as a 24-bit hash of its word, a text as its
+    embedding, and a blank as NaN. No statistic enters the values, so no row depends on another.
     """
 
     name: str
     type: Literal["number", "category", "date", "vector", "text", "blank"]
     width: int = 1
-    #: Whether it had no value in the first export. Its type is then "blank", until later values show it.
+    #: Whether the column had no value in the first export. Its type stays "blank" until later values reveal it.
     began_blank: bool = False
     #: The words among a column's numbers that count as blank, such as "pending".
     blank_words: list[str] = Field(default_factory=list)
     format: TimeFormat | None = None
-    #: The commonest words, by their hashes. Only `to_pyg` and the methods that know no time read them.
+    #: The commonest words, by their hashes. Only `to_pyg` and the methods for plain graphs read them.
     categories: dict[int, str] = Field(default_factory=dict)
 
     @property
     def layout(self) -> tuple[str, str, int]:
-        """What a model relies on. One that saw only blanks does not read the column, whatever it holds later."""
+        """The name, type and width that a model relies on. A model never reads a column that began blank."""
         return self.name, "blank" if self.began_blank else self.type, self.width
 
     @property
     def flat_width(self) -> int:
-        """With its commonest words one-hot."""
+        """The column's width in a flat feature vector, where its commonest words are one-hot encoded."""
         return len(self.categories) if self.type == "category" else self.width
 
 
 class NodeTable(Config):
-    """One kind of node."""
+    """One node type of a typed graph."""
 
     name: str
-    #: The columns of its ids and times. Without a key, the ids count the rows from 0.
+    #: The names of the key and time columns. Without a key, the ids count the rows from 0.
     key: str | None = None
     time: str | None = None
     time_format: TimeFormat | None = None
     columns: list[Column] = Field(default_factory=list)
-    #: Its label columns, as indices into the manifest's node labels.
+    #: The table's label columns, as indices into the manifest's node labels.
     labels: list[int] = Field(default_factory=list)
     integer_ids: bool = True
-    #: Its rows in each part.
+    #: The number of the table's rows in each part.
     rows: list[int] = Field(default_factory=list)
 
     @property
@@ -162,8 +165,10 @@ class NodeTable(Config):
 
 
 class Relation(Config):
+    """One type of link between two node types."""
+
     name: str
-    #: The kinds of its ends, as indices into the tables.
+    #: The node types of the two ends, as indices into the manifest's tables.
     source: int = 0
     target: int = 0
     #: Whether a source has at most one target, as under a link column.
@@ -172,13 +177,16 @@ class Relation(Config):
     symmetric: bool = False
     #: How many values each link has.
     width: int = 0
-    #: For PyG: the name of the edge type that held the same links reversed.
+    #: The name of the PyG edge type that held the same links reversed, if there was one.
     reverse: str | None = None
     links: int = 0
 
 
 class EdgeType(NamedTuple):
-    """One way to follow a relation. Relation r has the numbers 2r, from its targets, and 2r + 1, from its sources."""
+    """One direction in which to follow a relation.
+
+    Relation r has the edge type 2r, which starts at its targets, and 2r + 1, which starts at its sources.
+    """
 
     number: int
     start: int
@@ -192,6 +200,7 @@ class EdgeType(NamedTuple):
 
 
 def edge_types(relations: list[Relation]) -> list[EdgeType]:
+    """Return both directions of every relation, or only one if the relation is symmetric."""
     found = []
     for index, relation in enumerate(relations):
         found.append(EdgeType(2 * index, relation.target, relation.source, False, relation.width))
@@ -205,15 +214,19 @@ def part_file(table: TableName, part: int) -> str:
 
 
 class Part(Config):
+    """The sizes of one part of a store."""
+
     nodes: int
     edges: int
     graphs: int = 0
-    #: Edges whose source lies in another part.
+    #: The number of edges whose source lies in another part.
     cut: int = 0
 
 
 class Segment(Config):
-    #: The number of its append, or the first and last of those that it merges.
+    """The files that one append has added, or several appends once they are merged."""
+
+    #: The number of the append, or "FIRST-LAST" for merged appends.
     name: str = Field(pattern=r"^\d+(-\d+)?$")
     nodes: int = 0
     graphs: int = 0
@@ -223,9 +236,9 @@ class Segment(Config):
 
 
 class Revision(Config):
-    """A store as it was before an append."""
+    """The fingerprint and the sizes that a store had before an append."""
 
-    model_config = ConfigDict(extra="ignore")  # version 2 kept a hash of the appended input here
+    model_config = ConfigDict(extra="ignore")  # Version 2 also kept a hash of the appended input here.
 
     fingerprint: Fingerprint
     nodes: int
@@ -239,8 +252,10 @@ class Revision(Config):
 
 
 class LabelColumn(Config):
+    """One column of labels in a store."""
+
     name: str
-    #: The sorted classes and then any appended ones, or None for a regression target.
+    #: The sorted classes followed by any that appends added, or None for a regression target.
     classes: list[Label] | None
     labelled: int
 
@@ -249,7 +264,7 @@ Labels = dict[Level, list[LabelColumn]]
 
 
 class FeatureSpace(Config):
-    """What a feature vector means."""
+    """The width and the meaning of a feature vector."""
 
     width: int
     origin: Literal["given", "degree", "text", "atoms", "table"] = "given"
@@ -267,7 +282,7 @@ class FeatureSpace(Config):
         return f"{text} ({', '.join(self.names[:4])}{', ...' if len(self.names) > 4 else ''})"
 
     def matches(self, other: "FeatureSpace") -> bool:
-        """Whether both mean the same. Unnamed columns are taken on trust."""
+        """Return whether both spaces mean the same. Names are compared only if both have them."""
         if self.names is None or other.names is None:
             return self.model_dump(exclude={"names"}) == other.model_dump(exclude={"names"})
         return self == other
@@ -352,11 +367,13 @@ class GraphDescription(Config):
 
 
 class Manifest(GraphDescription, Document):
+    """The description of a store, which lists all its files. It is written last."""
+
     KIND: ClassVar[str] = "store"
     FILE: ClassVar[str] = "manifest.json"
     VERSION: ClassVar[int] = 3
 
-    #: Of the content alone; see `with_fingerprint`.
+    #: A hash of the store's content, which `with_fingerprint` sets.
     fingerprint: Fingerprint = "0" * 32
     partitioner: str = "stream"
 
@@ -365,19 +382,18 @@ class Manifest(GraphDescription, Document):
     node_features: FeatureSpace
     dtype: Dtype = "float32"
 
-    #: The rows of each part's history.
+    #: The number of rows in each part's history.
     history: list[int] = Field(default_factory=list)
     time: TimeRange | None = None
-    #: A hash of the rows of each input file whose rows would count twice if it were applied again. For each path
-    #: there is also an entry "PATH:ROWS:HASH", which `ingest/taken.py` describes.
+    #: The input files that must not be applied twice, in the form that `IngestedFiles` describes.
     inputs: list[str] = Field(default_factory=list)
     #: The latest value of `--overlap`.
     overlap: OverlapChoice = None
 
     segments: list[Segment] = Field(default_factory=list)
-    #: The segments that the latest merge has replaced. They stay until the next, for jobs that still read them.
+    #: The segments that the latest merge replaced. Their files stay until the next merge, for jobs that read them.
     retired: list[str] = Field(default_factory=list)
-    #: The oldest first.
+    #: The store before each append, the oldest first.
     revisions: list[Revision] = Field(default_factory=list)
 
     @classmethod
@@ -404,18 +420,20 @@ class Manifest(GraphDescription, Document):
 
     @property
     def lineage(self) -> list[str]:
-        """Its fingerprint, and then those that it had before appends. Their internal ids all still hold."""
+        """The store's fingerprint, followed by those that it had before appends. Internal ids never change."""
         return [self.fingerprint, *(revision.fingerprint for revision in reversed(self.revisions))]
 
     def continues(self, fingerprint: str | None) -> bool:
+        """Return whether this is the store with that fingerprint, perhaps with rows appended."""
         return fingerprint in self.lineage
 
     def part_files(self, table: TableName, parts: Iterable[int]) -> list[str]:
-        """Appended parts have none."""
+        """Return the files of a table for some parts. A part that appends have added has only segment files."""
         names = [part_file(table, part) for part in parts]
         return [name for name in names if name in self.files or not self.segments]
 
     def segment_files(self, table: TableName, segments: Iterable[Segment] | None = None) -> list[str]:
+        """Return the files of a table in some segments, by default in all."""
         names = (segment.file(table) for segment in (self.segments if segments is None else segments))
         return [name for name in names if name in self.files]
 
@@ -425,12 +443,12 @@ class Manifest(GraphDescription, Document):
 
     @property
     def latest(self) -> int:
-        """The time of a question that names none."""
+        """The store's last time, which applies to items that name no time."""
         return self.time.last if self.time else 0
 
     @property
     def layout(self) -> str:
-        """A hash of what its kinds, columns and relations mean. A model that knows them takes only stores with that."""
+        """A hash of the meaning of the node types, columns and relations. A typed model needs it to match."""
         tables = [(table.name, [column.layout for column in table.columns]) for table in self.tables]
         relations = [relation.model_dump(exclude={"links", "reverse"}) for relation in self.relations]
         spaces = [] if tables else [space.model_dump() for space in (self.node_features, self.edge_features) if space]
@@ -442,12 +460,12 @@ class Manifest(GraphDescription, Document):
 
     @property
     def edges(self) -> int:
-        """An undirected edge counts twice."""
+        """The number of edges, where an undirected edge counts twice."""
         return sum(part.edges for part in self.parts)
 
     @property
     def graphs(self) -> int:
-        """0 unless the store is a collection."""
+        """The number of graphs in a collection, or 0 for a single graph."""
         return sum(part.graphs for part in self.parts)
 
     @property
@@ -463,7 +481,7 @@ class Manifest(GraphDescription, Document):
 
     @property
     def decoded_bytes(self) -> int:
-        """The size of the features and of the CSR, which has four 32-bit numbers for each node."""
+        """The size of the store in the host cache: its features, its CSR and its history."""
         per_edge = 8 if self.weighted else 4
         if self.edge_features:
             per_edge += self.edge_features.width * VALUE_BYTES[self.dtype]
@@ -474,7 +492,7 @@ class Manifest(GraphDescription, Document):
         return size
 
     def with_fingerprint(self) -> "Manifest":
-        """This manifest with its fingerprint set. A plain graph's is the same as in version 1."""
+        """Return this manifest with its fingerprint set. A plain graph keeps the fingerprint of version 1."""
         left_out = {"fingerprint", "source", "notes", "generated", "partitioner", "reading", "retired"}
         left_out |= {"inputs", "overlap", "mirrored"}
         if not self.segments:
@@ -486,7 +504,10 @@ class Manifest(GraphDescription, Document):
 
 
 def trained_node_types(manifest: Manifest) -> list[int]:
-    """Those whose encoders pretraining trains. Rows without a key are mostly events, and are seldom asked about."""
+    """Return the node types for which pretraining trains an encoder.
+
+    Tables without a key are left out, because their rows are mostly events, which tasks seldom ask about.
+    """
     return [number for number, table in enumerate(manifest.tables) if table.key] or list(
         range(len(manifest.tables) or 1)
     )

@@ -1,4 +1,4 @@
-"""The JSON side of saved models and prompts. Reading it needs no torch."""
+"""The JSON records of saved models, checkpoints and runs. Reading them needs no torch."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
@@ -9,7 +9,7 @@ from distgp.config import Config
 from distgp.formats.manifest import FeatureSpace
 from distgp.io.document import Document, Fingerprint
 
-#: What an encoder is fed; see `distgp.nn.inputs`.
+#: The form in which an encoder gets the node features.
 Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
 
 
@@ -30,21 +30,26 @@ def with_added_options(content: dict[str, Any], added: dict[str, dict[str, Any]]
 
 
 class StoreReference(Config):
+    """What a saved result keeps in order to find its store again."""
+
     path: str
-    #: The same store as seen from the folder that holds this record, for when both are moved together.
+    #: The store's path relative to the folder of this record, for when both are moved together.
     relative: str | None = None
     fingerprint: Fingerprint
     source: str = ""
 
 
 class ModelRecord(Document):
-    """Beside it, weights.safetensors holds `encoder.*`, the objective's other tensors, and `features.N.*`."""
+    """The description of a saved model.
+
+    Beside it, weights.safetensors holds `encoder.*`, the objective's other tensors, and `features.N.*`.
+    """
 
     KIND: ClassVar[str] = "model"
     FILE: ClassVar[str] = "model.json"
     VERSION: ClassVar[int] = 2
 
-    #: Of the weights and of all that decides what they compute.
+    #: A hash of the weights and of all settings that decide what they compute.
     fingerprint: Fingerprint
     method: str
     options: dict[str, Any]
@@ -56,21 +61,21 @@ class ModelRecord(Document):
     #: The features that the model has a map for: `features.N.*` belongs to the N-th.
     spaces: list[FeatureSpace]
     edge_features: FeatureSpace | None = None
-    #: The width to which maps project, if they do. Only then can a map be fitted to other features.
+    #: The width to which SVD projects the features, if it does. Only such a model can be fitted to other features.
     svd: PositiveInt | None = None
     inputs: Inputs = "scaled"
-    #: The width of its structure vectors, if it has any. Those of a store are in structure/FINGERPRINT/.
+    #: The width of the structure vectors, if there are any. Those of a store are in structure/FINGERPRINT/.
     structure: PositiveInt | None = None
-    #: How it was trained: the schedule, the seed and the sampler.
+    #: The training schedule, with the seed and the sampler.
     schedule: dict[str, Any] = Field(default_factory=dict)
     stores: list[StoreReference] = Field(default_factory=list)
     workers: int = 1
     device: str = "cpu"
-    #: The first worker's time in sample, fetch, compute and synchronise.
+    #: The seconds that the first worker spent to sample, fetch, compute and synchronise.
     seconds: dict[str, float] = Field(default_factory=dict)
-    #: Only if it knows kinds, relations and time: its store's `layout`. Then `inputs.*` replace `features.*`.
+    #: The `layout` of the store, for a model of a typed or timed graph. Its weights have `inputs.*` for `features.*`.
     layout: Fingerprint | None = None
-    #: On a timed store: the time of the latest rows that it may have seen.
+    #: The time of the latest rows that the model may have seen, if its store is timed.
     until: int | None = None
 
     @classmethod
@@ -83,7 +88,10 @@ class ModelRecord(Document):
 
 
 class StructureRecord(Document):
-    """Beside it, part-N.safetensors hold `vectors`: a row for each of the store's nodes, in its internal order."""
+    """The description of a store's structure vectors.
+
+    Beside it, the files part-N.safetensors hold `vectors`, with a row for each node in internal order.
+    """
 
     KIND: ClassVar[str] = "structure"
     FILE: ClassVar[str] = "structure.json"
@@ -93,11 +101,13 @@ class StructureRecord(Document):
     seed: int
     #: τ, which is added to every degree.
     regulariser: float
-    #: One for each column, falling.
+    #: The eigenvalue of each column, in descending order.
     eigenvalues: list[float]
 
 
 class CheckpointRecord(Document):
+    """The description of one checkpoint of a training run."""
+
     KIND: ClassVar[str] = "checkpoint"
     FILE: ClassVar[str] = "checkpoint.json"
 
@@ -105,7 +115,7 @@ class CheckpointRecord(Document):
 
 
 class RunRecord(Document):
-    """What `distgp run` has done in a folder. It is rewritten after each stage."""
+    """The record of what `distgp run` has done in a folder. It is rewritten after each stage."""
 
     KIND: ClassVar[str] = "run"
     FILE: ClassVar[str] = "run.json"

@@ -18,10 +18,12 @@ Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
 class NewerFormat(InputError):
-    """Saved by a later release of distgp."""
+    """The error for a folder that a later release of distgp has saved."""
 
 
 class Checksum(Config):
+    """The size and the SHA-256 of a saved file."""
+
     bytes: int
     sha256: str
 
@@ -30,7 +32,7 @@ class Checksum(Config):
         return cls(bytes=file.info().size, sha256=file.sha256())
 
     def verify(self, file: Location) -> Location:
-        """Return `file` if it is the file that was written."""
+        """Return `file` if it is still as it was written, and raise an `InputError` otherwise."""
         size = file.info().size
         if size is None:
             cause = "is missing"
@@ -44,7 +46,10 @@ class Checksum(Config):
 
 
 class Document(Config):
-    """Written last, so a folder without it is not a result. `files` holds the checksums of the folder's data."""
+    """The JSON file that describes a saved folder, with the checksums of its data in `files`.
+
+    It is written last, so a folder without it is not a result.
+    """
 
     KIND: ClassVar[str]
     FILE: ClassVar[str]
@@ -55,7 +60,7 @@ class Document(Config):
 
     @property
     def version(self) -> int:
-        """The format version that it was read in."""
+        """The format version of the file that this document was read from."""
         return self._older_version or self.VERSION
 
     def write(self, folder: Location) -> None:
@@ -73,6 +78,7 @@ class Document(Config):
 
     @classmethod
     def read(cls, folder: Location) -> Self:
+        """Read, migrate and validate the document in a folder."""
         file = folder / cls.FILE
         if not cls.found_in(folder):
             cause = f"it has no {cls.FILE}, so it is unfinished or something else" if folder.exists() else "not found"
@@ -98,7 +104,7 @@ class Document(Config):
         return document
 
     def verified(self, folder: Location, name: str) -> Location:
-        """The data file `name`, once its checksum has been confirmed."""
+        """Return the location of the data file `name`, after confirming its checksum."""
         if name not in self.files:
             raise InputError(f"{folder / self.FILE}: damaged, it does not list {name}.")
         return self.files[name].verify(folder / name)

@@ -1,4 +1,7 @@
-"""Paths on a local disk or in object storage, behind `pyarrow.fs`."""
+"""Paths on a local disk or in object storage.
+
+`pyarrow.fs` reads and writes the files. On S3, boto3 makes the conditional requests that Arrow cannot.
+"""
 
 import contextlib
 import errno
@@ -19,25 +22,25 @@ from pyarrow import fs as arrow_fs
 
 from distgp.errors import DistgpError, InputError
 
-#: The waits between Arrow's attempts double from 50 ms, so this rides out an outage of about 100 seconds.
+#: The waits between Arrow's attempts double from 50 ms, so this many outlast an outage of about 100 seconds.
 ATTEMPTS = 12
 #: How long the server may be silent within a request, as it is while it copies a large file.
 SILENT_SECONDS = 300
 CONNECT_SECONDS = 10
-#: What a URI's query may set.
+#: The options that the query of an s3:// URI may set.
 OPTIONS = ("region", "scheme", "endpoint_override")
-#: Another request has changed or removed the object, or is doing so.
+#: The HTTP statuses which say that another request has changed or removed the object, or is doing so.
 _CONDITION_FAILED = (404, 409, 412)
 #: Files are copied and hashed in blocks of this size.
 BLOCK_BYTES = 1 << 22
 #: Object storage moves a file by copying it, and Amazon S3 copies at most 5 GB in one request.
 MAX_COPY_BYTES = 5 * 10**9
-#: How the names of files end while they are being written. They start with a point.
+#: The ending of a file's hidden name while it is being written.
 DRAFT = ".draft"
 #: The options at the end of a URI, as in `?region=eu-west-1`. Any other question mark belongs to a name or a pattern.
 _QUERY = re.compile(r"\?\w+=[^?]*$")
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
-#: For each output that this process has leased: a check that raises if it may no longer write there.
+#: For each output that this process has leased, a check that raises if the lease is lost.
 _guards: dict["Location", Callable[[], None]] = {}
 
 
@@ -55,7 +58,7 @@ def _options(bucket_uri: str) -> tuple[str | None, str | None]:
 
 @cache
 def file_system(bucket_uri: str) -> arrow_fs.S3FileSystem:
-    """Open a bucket as `FileSystem.from_uri` does, but with more patience than that allows."""
+    """Open a bucket as `FileSystem.from_uri` does, but with more retries and longer timeouts."""
     region, endpoint = _options(bucket_uri)
     if not (region or endpoint):
         region = arrow_fs.resolve_s3_region(urlsplit(bucket_uri).netloc)
@@ -70,8 +73,8 @@ def file_system(bucket_uri: str) -> arrow_fs.S3FileSystem:
 
 @cache
 def _client(bucket_uri: str) -> Any:
-    """Return a client for the same server and region as `file_system`'s."""
-    import boto3  # which takes a while, and only a job that writes to S3 needs
+    """Return a boto3 client for the server and the region that `file_system` uses."""
+    import boto3  # It is slow to import, and only jobs that write to S3 need it.
     from botocore.config import Config
 
     config = Config(
@@ -86,11 +89,11 @@ def _client(bucket_uri: str) -> Any:
 
 
 class _ConditionFailed(OSError):
-    """The object was not as a conditional request expected it."""
+    """The error for an object that was not as a conditional request expected."""
 
 
 class S3Object:
-    """One object, which can be changed on the condition that it is still as it was read."""
+    """An object on S3 that can be changed on the condition that nobody has changed it since it was read."""
 
     def __init__(self, bucket_uri: str, path: str) -> None:
         self._bucket_uri = bucket_uri
@@ -99,7 +102,7 @@ class S3Object:
 
     @contextmanager
     def _requesting(self) -> Iterator[Any]:
-        """Yield the client, and raise its errors as the `OSError`s that Arrow's are."""
+        """Yield the boto3 client, and turn its errors into `OSError`, as Arrow does."""
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
@@ -112,32 +115,32 @@ class S3Object:
             raise OSError(str(error)) from None
 
     def read(self) -> tuple[bytes, str | None]:
-        """Return its content and its version, which is None if it does not exist."""
+        """Return the object's content and its version, which is None if the object does not exist."""
         with suppress(_ConditionFailed), self._requesting() as client:
             response = client.get_object(**self._name)
             return response["Body"].read(), response["ETag"]
         return b"", None
 
     def replace(self, version: str | None, content: bytes) -> None:
-        """Write it if it still has this version, and otherwise do nothing."""
+        """Write the object if it still has this version, and otherwise do nothing."""
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
         with suppress(_ConditionFailed), self._requesting() as client:
             client.put_object(**self._name, Body=content, **condition)
 
     def delete(self, version: str | None) -> None:
-        """Remove it if it still has this version, and otherwise do nothing."""
+        """Remove the object if it still has this version, and otherwise do nothing."""
         with suppress(_ConditionFailed), self._requesting() as client:
             client.delete_object(**self._name, IfMatch=version)
 
     def upload(self, stream: IO[bytes]) -> None:
-        """Upload in parts. Until all of them are there, an earlier object of this name stays as it is."""
+        """Upload a stream in parts. An earlier object of this name stays until all parts have arrived."""
         with self._requesting() as client:
             client.upload_fileobj(stream, **self._name)
 
 
 @contextlib.contextmanager
 def guarding_writes(output: "Location", check: Callable[[], None]) -> Iterator[None]:
-    """Call `check` before each change to `output`, to what is in it, and to its replacement."""
+    """Call `check` before each change to `output`, to the files in it, or to its draft."""
     _guards[output] = check
     try:
         yield
@@ -155,7 +158,10 @@ def _bucket(root: str) -> arrow_fs.FileSystem:
 
 @contextlib.contextmanager
 def naming_write_errors(place: object, elsewhere: str = "choose another --out") -> Iterator[None]:
-    """The system's own messages name no path, or that of a hidden draft."""
+    """Turn a full disk or missing rights into an error that names `place` and the way out.
+
+    The system's own messages name no path, or only that of a hidden draft.
+    """
     try:
         yield
     except OSError as error:
@@ -178,6 +184,7 @@ class Location:
 
     @staticmethod
     def of(path: "str | os.PathLike[str] | Location") -> "Location":
+        """Return the location of a path, which may be relative, or of a URI."""
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
@@ -194,14 +201,14 @@ class Location:
         return self.uri if self.is_local else _QUERY.sub("", self.uri)
 
     def _at(self, plain: str) -> "Location":
-        """Return another place with this one's query."""
+        """Return another location with the same query as this one."""
         return Location(plain + self.uri.removeprefix(self.plain))
 
     def with_ending(self, ending: str) -> "Location":
         return self._at(self.plain + ending)
 
     def __str__(self) -> str:
-        """The form for messages: relative to the working folder where it lies below it."""
+        """Return the form for messages, which is relative if the location lies below the working folder."""
         return self.uri.removeprefix(os.getcwd() + os.sep)
 
     def __truediv__(self, name: str) -> "Location":
@@ -229,13 +236,13 @@ class Location:
         user, _, host = root.netloc.rpartition("@")
         if root.scheme in ("hdfs", "viewfs"):
             return below or "/"
-        if root.scheme in ("abfs", "abfss") and re.search("[.:]", host):  # It names an account, and not a container.
+        if root.scheme in ("abfs", "abfss") and re.search("[.:]", host):  # The host is an account, not a container.
             return user + below if user and host.endswith(".dfs.core.windows.net") else below.removeprefix("/")
         return host + below
 
     @property
     def _root(self) -> str:
-        """The URI of its bucket or its server, with the query."""
+        """The URI of the bucket or the server, with the query."""
         return self._at("/".join(self.plain.split("/")[:3])).uri
 
     @property
@@ -247,7 +254,7 @@ class Location:
         return arrow_fs.LocalFileSystem() if self.is_local else _bucket(self._root)
 
     def beside(self, ending: str) -> "Location":
-        """A hidden neighbour, named after this."""
+        """Return the hidden neighbour `.NAME` + `ending`."""
         return self.parent / f".{self.name}{ending}"
 
     def info(self) -> arrow_fs.FileInfo:
@@ -260,12 +267,12 @@ class Location:
         return self.info().type == arrow_fs.FileType.Directory
 
     def files(self) -> list[str]:
-        """The relative names of all files below this folder, sorted; none if it does not exist."""
+        """Return the sorted relative names of all files below this folder. A missing folder has none."""
         found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True, recursive=True))
         return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
 
     def children(self) -> list["Location"]:
-        """The files and folders directly in this folder; none if it does not exist."""
+        """Return the files and folders directly in this folder. A missing folder has none."""
         found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True))
         return [self / info.base_name for info in found]
 
@@ -274,7 +281,7 @@ class Location:
             os.makedirs(self.uri, exist_ok=True)
 
     def open(self) -> pa.NativeFile:
-        """Open for random-access reading."""
+        """Open the file for random-access reading."""
         return self.fs.open_input_file(self.path)
 
     def read(self) -> bytes:
@@ -289,7 +296,7 @@ class Location:
 
     @contextlib.contextmanager
     def writer(self, draft: "Location | None" = None) -> Iterator[pa.NativeFile]:
-        """A stream whose bytes appear here only if the block ends without an error."""
+        """Yield a stream whose bytes appear at this location only if the block ends without an error."""
         draft = draft or self.parent / f".{uuid.uuid4().hex}{DRAFT}"
         try:
             with naming_write_errors(self):
@@ -321,7 +328,7 @@ class Location:
 
     def write(self, content: bytes) -> None:
         self._check_guards()
-        # One upload is whole or absent by itself, and moving an object would copy it.
+        # An upload is atomic by itself, and moving an object into place would copy it.
         with self.writer() if self.is_local else self.fs.open_output_stream(self.path, compression=None) as stream:
             stream.write(content)
 

@@ -17,9 +17,9 @@ from distgp.log import logger
 
 #: Object storage has no locks, so a job holds a lease there and renews it. A dead job's lease ends after this long.
 LEASE_SECONDS = 30.0
-#: So that a few failed renewals do not end a lease, and a waiting job sees each one.
+#: Renewals are frequent enough that a few may fail, and polls frequent enough to see each renewal.
 RENEWALS_PER_LEASE, POLLS_PER_LEASE = 6, 30
-#: Without conditional writes, the later of two claims wins. Each job then waits this long before it looks.
+#: Without conditional writes, the later of two claims wins. So a job waits this long before it checks its claim.
 SETTLE_SECONDS = 2.0
 
 
@@ -29,14 +29,14 @@ def _busy(output: Location) -> InputError:
 
 @contextmanager
 def exclusive(output: Location) -> Iterator[None]:
-    """Hold the right to write `output`. The lock is a hidden file beside it."""
+    """Hold the sole right to write `output`, by a hidden lock file beside it."""
     file = output.beside(".lock")
     with _lock(output, file) if output.is_local else _lease(output, file):
         yield
 
 
 def remove_stale_lock(output: Location) -> None:
-    """For a job that was killed when only this was left to do."""
+    """Remove the lock file of a job that was killed after it had finished its output."""
     if output.is_local and os.path.exists(output.beside(".lock").path):
         with suppress(InputError), exclusive(output):
             pass
@@ -61,7 +61,7 @@ def _lock(output: Location, file: Location) -> Iterator[None]:
 
 
 class _PlainObject:
-    """Stands in for an `S3Object` in other storage, where Arrow offers no conditional writes."""
+    """A stand-in for `S3Object` in other object storage, where Arrow offers no conditional writes."""
 
     def __init__(self, file: Location) -> None:
         self._file = file
@@ -83,7 +83,7 @@ class _PlainObject:
 
 
 class _Lease:
-    """The right to write an output in object storage. Its file is changed only if it is still as this job last read it.
+    """The right to write an output in object storage, held through a file that the job keeps renewing.
 
     A job that stalls for longer than its lease may lose it. It then stops, and changes nothing more.
     """
@@ -121,11 +121,12 @@ class _Lease:
             )
 
     def _claim(self, version: str | None) -> bool:
-        """Return whether this job holds the lease afterwards.
+        """Try to write this job's claim, and return whether the job holds the lease afterwards.
 
-        Only reading can tell, because a request that is repeated after a lost reply fails against its own first write.
+        Only reading the file can tell, because a request that is repeated after a lost reply fails against its own
+        first write.
         """
-        now = time.time()  # the monotonic clock stands still while a machine sleeps
+        now = time.time()  # The monotonic clock would stand still while a machine sleeps.
         claim = self.holder + f" {now}".encode()
         self.file.replace(version, claim)
         content, _ = self.file.read()
@@ -139,18 +140,19 @@ class _Lease:
             self.lost = self.lost or not (content.startswith(self.holder) and self._claim(version))
 
     def check(self) -> None:
-        """Comes before each write. Within half a lease of the last renewal, no other job can have taken over."""
+        """Raise if the lease is lost. Within half a lease of the last renewal, no other job can have taken it."""
         if time.time() - self._renewed_at > LEASE_SECONDS / 2:
             self.renew()
         if self.lost:
             raise self.error
 
     def keep(self, done: threading.Event, owner: threading.Thread) -> None:
+        """Renew the lease until `done` is set, and interrupt the `owner` if the lease is lost."""
         while not self.lost and not done.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
             with suppress(OSError):
                 self.renew()
             if self.lost and not done.is_set() and owner is threading.main_thread():
-                _thread.interrupt_main()  # which also stops its workers on other hosts
+                _thread.interrupt_main()  # This also stops the job's workers on other hosts.
 
     def release(self) -> None:
         with suppress(OSError):  # The lease then runs out by itself.

@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, and that an interrupted job can go on with."""
+"""Folders and tables that appear whole or not at all. An interrupted job can resume its folder."""
 
 import json
 import os
@@ -21,13 +21,13 @@ from distgp.io.lock import exclusive
 from distgp.log import logger
 
 UNFINISHED = "unfinished.json"
-#: These two folders serve only to resume a job.
+#: The folders that only serve to resume a job, and that a commit removes.
 SCRATCH = "scratch"
 CHECKPOINTS = "checkpoints"
-#: In place of a job's settings, while its folder is being emptied.
+#: What `UNFINISHED` holds in place of a job's settings while the folder is being emptied.
 DISCARDED = b"{}"
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
-#: What a spreadsheet would run, and the plain signed numbers among it that it would not.
+#: Cells that a spreadsheet would run as formulas, and the signed numbers among them that it would not.
 _FORMULA, _NUMBER = r"^(\s*[=+\-@]|[\t\r])", r"^[+\-]\d+(\.\d+)?$"
 
 
@@ -37,7 +37,7 @@ def _exists(target: Location) -> InputError:
 
 @dataclass(frozen=True)
 class Output:
-    """A folder being written. It becomes a result when `commit` writes its document."""
+    """A folder that is being written. It becomes a result when `commit` writes its document."""
 
     target: Location
     #: Where to write: the target itself, or a folder beside it while an earlier result is still in place.
@@ -47,7 +47,7 @@ class Output:
 
     @property
     def scratch(self) -> Location:
-        """Space that every worker can see. It outlives an interruption, and is removed by `commit`."""
+        """A folder that every worker can see. It outlives an interruption, and `commit` removes it."""
         return self.folder / SCRATCH
 
     def commit(self, document: Document) -> None:
@@ -60,7 +60,7 @@ def _is_draft(name: str) -> bool:
 
 
 def remove_drafts(folder: Location, in_subfolders: bool = True) -> None:
-    """A killed process leaves that of the file that it was writing."""
+    """Remove the drafts of the files that a killed process was writing."""
     for name in filter(_is_draft, folder.files() if folder.is_folder() else ()):
         if in_subfolders or "/" not in name:
             (folder / name).delete()
@@ -71,7 +71,7 @@ def _is_committing(folder: Location, record: type[Document]) -> bool:
 
 
 def _discard(folder: Location, record: type[Document]) -> None:
-    """Empty a folder but for a mark that no job resumes. Wherever this is killed, the folder is still known as ours."""
+    """Empty a folder, except for a mark that shows it to be distgp's and that no job resumes."""
     if _is_committing(folder, record):
         (folder / record.FILE).delete()
     (folder / UNFINISHED).write(DISCARDED)
@@ -80,7 +80,7 @@ def _discard(folder: Location, record: type[Document]) -> None:
 
 
 def finish_commit(target: Location, record: type[Document]) -> None:
-    """Put a folder that has its document in its place, and tidy it. After a kill at any point, this can be repeated."""
+    """Move a folder that has its document into place, and tidy it. This can be repeated after any kill."""
     partial = target.with_ending(".partial")
     replaced = target.beside(".replaced")
     if _is_committing(partial, record) and target.is_local:
@@ -126,11 +126,15 @@ def check_target(target: Location, record: type[Document], overwrite: bool) -> N
 def open_output(
     target: Location, record: type[Document], settings: Mapping[str, Any], overwrite: bool
 ) -> Iterator[Output]:
-    """Claim `target` for a `kind` of result.
+    """Claim `target` for a result, and resume interrupted work there if its settings were the same.
 
-    `settings` holds, as JSON values, all that the result depends on. Interrupted work is resumed if they are the
-    same, and otherwise refused, or discarded under `overwrite`. Work that fails on bad input is removed unless it was
-    resumed, so that the corrected command starts clean.
+    New work that fails on bad input is removed, so that the corrected command starts clean.
+
+    Args:
+        target: The folder of the result.
+        record: The class of the result's document.
+        settings: All that the result depends on, as JSON values.
+        overwrite: Whether to replace a finished result, or unfinished work with other settings.
     """
     settings = json.loads(json.dumps(settings))
     with exclusive(target):
@@ -159,13 +163,13 @@ def open_output(
 
 @contextmanager
 def amending(target: Location, document: Document) -> Iterator[Output]:
-    """Claim a finished result that still has this document, to add files and then write the document anew."""
+    """Claim a finished result, in order to add files and rewrite its `document`, which must be current."""
     with exclusive(target):
         finish_commit(target, type(document))
         if type(document).read(target).files != document.files:
             raise InputError(f"{target}: another job has just changed it. Repeat the command.")
         output = Output(target, target, resumed=False)
-        output.scratch.delete()  # a killed job's
+        output.scratch.delete()  # A killed job may have left it.
         remove_drafts(target, in_subfolders=False)
         try:
             yield output
@@ -178,7 +182,7 @@ def _work_folder(target: Location, record: type[Document]) -> Location:
 
 
 def unfinished_settings(target: Location, record: type[Document]) -> dict[str, Any]:
-    """The settings of an interrupted job for this target; none if there is no such job, or they are damaged."""
+    """Return the settings of an interrupted job for `target`, or {} if there are no readable ones."""
     return _read_settings(_work_folder(target, record))
 
 
@@ -221,11 +225,11 @@ def open_file(target: Location, overwrite: bool) -> Iterator[pa.NativeFile]:
 
 @dataclass(frozen=True)
 class TableOutput:
-    """A file and its stream; or neither, for a caller in Python who wants a DataFrame."""
+    """The destination of a table: a file with its stream, or neither if the caller wants a DataFrame."""
 
     target: Location | None
     stream: pa.NativeFile | None
-    #: Space that every worker can see, beside the output.
+    #: A folder beside the output that every worker can see.
     scratch: Location
 
     @property
@@ -233,7 +237,7 @@ class TableOutput:
         return self.target is not None and self.target.name.lower().endswith(tuple(_DELIMITERS))
 
     def write(self, schema: pa.Schema, tables: Iterable[pa.Table], what: str) -> Any:
-        """Stream to the file, in the format of its name, and return its path; or return a DataFrame."""
+        """Stream `tables` to the file and return its path, or return a DataFrame. `what` names the rows."""
         if self.target is None:
             return pa.concat_tables([schema.empty_table(), *tables]).to_pandas()
         delimiter = _DELIMITERS.get(self.target.name.lower()[-4:])
@@ -257,6 +261,7 @@ class TableOutput:
 
 @contextmanager
 def open_table(out: str | None, overwrite: bool) -> Iterator[TableOutput]:
+    """Claim the Parquet, CSV or TSV file `out`. Without one, the table is gathered in memory."""
     if out is None:
         with tempfile.TemporaryDirectory() as folder:
             yield TableOutput(None, None, Location.of(folder))
@@ -266,7 +271,7 @@ def open_table(out: str | None, overwrite: bool) -> Iterator[TableOutput]:
         raise InputError(f"{target}: the name of --out must end in .parquet, .csv or .tsv.")
     scratch = target.beside(".scratch")
     with open_file(target, overwrite) as stream:
-        scratch.delete()  # a killed job's
+        scratch.delete()  # A killed job may have left it.
         try:
             yield TableOutput(target, stream, scratch)
         finally:
@@ -282,7 +287,7 @@ def _table_writer(stream: pa.NativeFile, schema: pa.Schema, delimiter: str | Non
 
 
 def _as_cells(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, int]:
-    """A column fit for CSV, and how many of its cells had to be disarmed."""
+    """Return a column as CSV can hold it, and how many of its cells were escaped as possible formulas."""
     if pa.types.is_nested(column.type) and pa.types.is_struct(column.type.value_type):
         return pa.chunked_array([[json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]], pa.string()), 0
     if pa.types.is_nested(column.type):

@@ -14,13 +14,14 @@ Tensors = dict[str, Tensor]
 
 
 def save_tensors(folder: Location, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Checksum]:
-    """Write one file, and return its entry for `Document.files`."""
+    """Write tensors to the file `name` in `folder`, and return its entry for `Document.files`."""
     copies = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}
     (folder / name).write(safetensors.torch.save(copies))
     return {name: Checksum.of(folder / name)}
 
 
 def load_tensors(folder: Location, document: Document, name: str) -> Tensors:
+    """Read the tensors of the file `name`, after confirming its checksum in `document`."""
     try:
         return safetensors.torch.load(document.verified(folder, name).read())
     except safetensors.SafetensorError as error:
@@ -28,7 +29,7 @@ def load_tensors(folder: Location, document: Document, name: str) -> Tensors:
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """A hash of tensors' names, shapes and values."""
+    """Return a hash of the tensors' names, shapes and values."""
     checksum = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         checksum.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
@@ -37,9 +38,10 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """Return the tensors with "PREFIX." in front of their names."""
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
-    """The inverse of `prefixed`."""
+    """Return the tensors whose names start with "PREFIX.", without that prefix."""
     return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}

@@ -12,24 +12,26 @@ from distgp.errors import InputError
 from distgp.io.location import Location
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
-#: ${NAME} or ${NAME:-default}
+#: An environment variable, as ${NAME} or ${NAME:-default}.
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 @dataclass(frozen=True)
 class YamlFile:
+    """The content of a YAML file, with the line of each key for messages."""
+
     file: Location
     content: dict[str, Any]
     #: The line of each key, by its path of keys.
     lines: dict[tuple[str, ...], int]
 
     def path(self, path: str) -> str:
-        """Paths are relative to the file."""
+        """Resolve a path that the file names. A relative one starts at the file's folder."""
         absolute = "://" in path or os.path.isabs(os.path.expanduser(path))
         return Location.of(path if absolute else (self.file.parent / path).uri).uri
 
     def located(self, error: InputError, section: str | None) -> InputError:
-        """`error` with this file in front, and the line of the key that it quotes, or else of its section."""
+        """Return `error` with this file in front, and the line of the key that it quotes or else of `section`."""
         quoted = re.search(r'"([^"]+)"', str(error))
         wanted = {quoted[1], f"{section}.{quoted[1]}"} if quoted else set()
         for path, line in self.lines.items():
@@ -42,7 +44,10 @@ class YamlFile:
 
 
 def read_yaml(path: str, what: str, example: str) -> YamlFile:
-    """`what` it is, and an `example` of its sections, are for messages."""
+    """Read a YAML mapping and expand its environment variables.
+
+    Messages call the file a `what`, such as "job", and name `example` as one of its sections.
+    """
     file = Location.of(path)
     size = file.info().size
     if size is None:
@@ -52,7 +57,7 @@ def read_yaml(path: str, what: str, example: str) -> YamlFile:
     text = file.read()
     try:
         depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):  # before anything recurses
+        for event in yaml.parse(text, yaml.SafeLoader):  # Check the depth before anything recurses.
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH and event.start_mark:
                 raise InputError(f"{file} line {event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
@@ -70,7 +75,7 @@ def read_yaml(path: str, what: str, example: str) -> YamlFile:
 
 
 def _key_lines(file: Location, root: yaml.Node | None) -> dict[tuple[str, ...], int]:
-    """Each key's line. Refuses repeated keys, and aliases that expand without bound."""
+    """Return the line of each key. Refuse repeated keys, and aliases that expand without bound."""
     lines: dict[tuple[str, ...], int] = {}
     todo: list[tuple[yaml.Node | None, tuple[str, ...], int]] = [(root, (), 0)]
     for node, path, depth in todo:
@@ -102,6 +107,6 @@ def _expanded(file: Location, value: Any) -> Any:
         return {str(key): _expanded(file, item) for key, item in value.items()}
     if isinstance(value, list):
         return [_expanded(file, item) for item in value]
-    if isinstance(value, date):  # YAML reads a task or folder called 2024-05-01 as one
+    if isinstance(value, date):  # YAML reads a name such as 2024-05-01 as a date.
         return str(value)
     return _VARIABLE.sub(variable, value) if isinstance(value, str) else value

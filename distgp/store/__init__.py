@@ -1,1 +1,1 @@
-"""What distgp saves, the host cache, and the two seams through which a graph is read."""
+"""The graph on disk and in the host cache, and the interfaces through which it is read."""

@@ -1,7 +1,8 @@
-"""The host cache: arrays decoded or derived once per host, and memory-mapped by all of its workers.
+"""The host cache: arrays that are decoded or derived once per host, and memory-mapped by all its workers.
 
-Entries are named by the version of the code and by content fingerprints. They appear atomically, and are rebuilt if
-they are damaged or removed.
+An entry is the folder CACHE/VERSION/STORE/NAME, where VERSION is a hash of the code and STORE a fingerprint. Entries
+appear atomically, and are rebuilt if they are damaged or removed. A process that has mapped an entry's arrays keeps
+them when the entry is removed.
 """
 
 import fcntl
@@ -39,17 +40,17 @@ MEASURED_SHARE = 0.01
 #: Random rows of an array this large miss the TLB so often that huge pages make gathering them a third faster.
 HUGE_BYTES = 256 << 20
 _mapped: WeakSet[mmap.mmap] = WeakSet()
-#: By fingerprint, the paths of the stores that this process has opened.
+#: The paths of the stores that this process has opened, by their fingerprints.
 store_paths: dict[str, str] = {}
-#: By cache, the bytes that this process has added since it last measured that.
+#: For each cache folder, the bytes that this process has added since it last measured the folder.
 _added: dict[Path, float] = {}
 CHECKSUMS = "checksums.json"
 #: A failing disk changes a file without leaving a sign, so a check is trusted only for this long.
 TRUSTED_SECONDS = 24 * 3600
 DEFAULT_LIMIT = "20GB"
-#: How the name of every version's folder begins.
+#: The prefix of the name of every version's folder.
 LAYOUT = "v1"
-#: In a store's folder: the path that the store had.
+#: The file in a store's folder that holds the store's path.
 STORE_PATH = "store.txt"
 
 
@@ -63,7 +64,8 @@ def _code_version() -> str:
     return checksum.hexdigest()[:16]
 
 
-#: A hash of distgp's source and of those versions. It is taken on import, because an upgrade may come while a job runs.
+#: A hash of distgp's source and of the versions of `PACKAGES`, so that results of other code are never reused. It is
+#: taken on import, because an upgrade may come while a job runs.
 CODE_VERSION = _code_version()
 
 
@@ -75,7 +77,7 @@ def cache_root() -> Path:
 
 @cache
 def _default_root(caches: str) -> Path:
-    """Containers often have no HOME that can be written. Then it is a private folder among the temporary files."""
+    """Return the user's cache folder, or a private temporary one if that is read-only, as in many containers."""
     with suppress(OSError):
         if os.path.isabs(caches):
             Path(caches, "distgp").mkdir(parents=True, exist_ok=True)
@@ -89,9 +91,12 @@ def _default_root(caches: str) -> Path:
 
 
 def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[str, np.ndarray]:
-    """The .npy files of a store's entry, mapped. If it is missing or damaged, one process runs `build`; others wait."""
+    """Return the memory-mapped arrays of a cache entry, by the stems of their .npy files.
+
+    If the entry is missing or damaged, one process calls `build` with a folder to fill, and the others wait.
+    """
     folder = cache_root() / fingerprint / name
-    with suppress(FileNotFoundError):  # it may be removed meanwhile
+    with suppress(FileNotFoundError):  # Another process may remove it meanwhile.
         if is_intact(folder):
             return _arrays_in(folder)
     limit = size_limit()
@@ -108,8 +113,8 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[st
 def _arrays_in(folder: Path) -> dict[str, np.ndarray]:
     files = [folder / name for name in os.listdir(folder) if name != CHECKSUMS]
     arrays = {file.stem: load(file) for file in files}
-    (folder / CHECKSUMS).stat()  # it has not been removed while it was listed
-    with suppress(OSError):  # a cache that has all that is needed may be read-only
+    (folder / CHECKSUMS).stat()  # This fails if the entry was removed while it was listed.
+    with suppress(OSError):  # A complete cache may be read-only.
         os.utime(folder)
     return arrays
 
@@ -127,7 +132,7 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
     remove_files(folder)
     draft.mkdir()
     try:
-        with pausing(None):  # another request of a server might ask for this very entry
+        with pausing(None):  # Otherwise another request of a server might ask for this very entry.
             build(draft)
         write_checksums(draft)
         _drop_small_pages(draft)
@@ -167,7 +172,7 @@ def array_writer(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Iterat
 
 
 def load(path: Path) -> np.ndarray:
-    """Map a cached array. Copy-on-write, because torch does not take read-only memory."""
+    """Map a cached array into memory. The map is copy-on-write, because torch refuses read-only memory."""
     with path.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)  # The mapping keeps a copy of the descriptor, and with that the lock.
         np.lib.format.read_magic(file)
@@ -175,7 +180,7 @@ def load(path: Path) -> np.ndarray:
         array: Any = np.memmap(file, dtype, "c", file.tell(), shape, "F" if is_fortran else "C")
     _mapped.add(array.base)
     if array.nbytes > HUGE_BYTES:
-        with suppress(AttributeError, OSError):  # only Linux has this
+        with suppress(AttributeError, OSError):  # Only Linux has huge pages.
             array.base.madvise(mmap.MADV_HUGEPAGE)
     return np.asarray(array)
 
@@ -195,7 +200,7 @@ def write_array(path: Path, shape: tuple[int, ...], dtype: DTypeLike, blocks: It
 def cached_array(
     fingerprint: str, name: str, shape: tuple[int, ...], dtype: DTypeLike, blocks: Callable[[], Iterable[np.ndarray]]
 ) -> np.ndarray:
-    """An entry of one array, made from its `blocks` of rows if it is missing."""
+    """Return a cache entry of one array. If it is missing, `blocks()` must yield its rows in order."""
     return entry(fingerprint, name, lambda folder: write_array(folder / "array.npy", shape, dtype, blocks()))["array"]
 
 
@@ -209,10 +214,16 @@ def _files(folder: Path) -> list[Path]:
 
 
 def write_checksums(folder: Path) -> None:
+    """Save the checksum of every file in an entry's folder."""
     (folder / CHECKSUMS).write_text(json.dumps({file.name: _checksum(file) for file in _files(folder)}))
 
 
 def is_intact(folder: Path) -> bool:
+    """Return whether an entry's files still match their checksums.
+
+    Reading all files is slow, so the modification time of `CHECKSUMS` records when that was last done. It is done again
+    once a file has been touched, the host has restarted, or a day has passed.
+    """
     try:
         checksums = json.loads((folder / CHECKSUMS).read_bytes())
         files = _files(folder)
@@ -226,19 +237,22 @@ def is_intact(folder: Path) -> bool:
             return False
     except (OSError, ValueError, TypeError):
         return False
-    with suppress(OSError):  # the cache may be read-only
+    with suppress(OSError):  # The cache may be read-only.
         os.utime(folder / CHECKSUMS)
     return True
 
 
 class Entry(NamedTuple):
-    #: When a job last asked for it.
+    """The folder, the size and the last use of a cache entry."""
+
+    #: The time at which a job last asked for the entry.
     used: float
     bytes: int
     folder: Path
 
 
 def size_limit() -> int:
+    """Return the cache's size limit in bytes."""
     given = os.environ.get("DISTGP_CACHE_LIMIT") or DEFAULT_LIMIT
     try:
         return int(TypeAdapter(ByteSize).validate_python(given))
@@ -247,15 +261,15 @@ def size_limit() -> int:
 
 
 def _store_folders(root: Path) -> list[Path]:
-    """Return those of all versions. Unlike `Path.glob`, this passes over a folder that is removed meanwhile."""
+    """Return the stores' folders in all versions. Unlike `Path.glob`, this tolerates their removal meanwhile."""
     return [root / name for name in glob.glob(f"{LAYOUT}*/" + "[0-9a-f]" * 32, root_dir=root)]
 
 
 def list_entries(root: Path) -> list[Entry]:
-    """From the least recently used. Unfinished ones count too."""
+    """Return all entries, finished or not, with the least recently used first."""
     found = []
     for store in _store_folders(root):
-        with suppress(OSError):  # another process may be removing it
+        with suppress(OSError):  # Another process may be removing it.
             for folder in filter(Path.is_dir, list(store.iterdir())):
                 size = sum(file.stat().st_size for file in folder.iterdir())
                 found.append(Entry(folder.stat().st_mtime, size, folder))
@@ -263,7 +277,7 @@ def list_entries(root: Path) -> list[Entry]:
 
 
 def is_mapped(folder: Path) -> bool:
-    """A process holds a shared lock on an array for as long as it has that mapped."""
+    """Return whether any process has mapped the entry. A mapping holds a shared lock on its file."""
     try:
         for file in folder.glob("*.npy"):
             with file.open("rb") as stream:
@@ -296,7 +310,7 @@ def locked(entry: Path, blocking: bool = True) -> Iterator[None]:
 
 
 def remove_files(entry: Path) -> None:
-    """Remove a `locked` entry, and what a killed job has left of it. Readers see all of its files or none."""
+    """Remove an entry, whose lock the caller holds, with any leftovers. Readers see all its files or none."""
     for leftover in (".old", ".draft"):
         shutil.rmtree(entry.with_suffix(leftover), ignore_errors=True)
     with suppress(FileNotFoundError):
@@ -325,7 +339,7 @@ def _remove_if_empty(store: Path) -> None:
 
 
 def make_room(root: Path, limit: int) -> None:
-    """Remove the least recently used list_entries, down to the limit. Removing a mapped one would free nothing."""
+    """Remove the least recently used entries down to `limit` bytes, except mapped ones, which free nothing."""
     found = list_entries(root)
     excess = sum(entry.bytes for entry in found) - limit
     for entry in found:

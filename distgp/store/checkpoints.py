@@ -15,18 +15,21 @@ from distgp.io.tensors import Tensors, load_tensors, save_tensors
 from distgp.log import logger
 
 STATE = "state.safetensors"
-#: A run has this many checkpoints at even steps, and further ones if they lie further apart than the interval.
+#: A run saves this many evenly spaced checkpoints, and more if `INTERVAL_SECONDS` pass between two.
 PER_RUN = 10
 INTERVAL_SECONDS = 240
 
 
 class Checkpoints:
+    """The checkpoints of one run of `steps` steps."""
+
     def __init__(self, run: Location, steps: int) -> None:
         self.folder = run / CHECKPOINTS
         self._steps = steps
         self._saved_at = time.monotonic()
 
     def planned(self, step: int) -> bool:
+        """Return whether one of the evenly spaced checkpoints falls on this step."""
         return step == self._steps or step % max(1, self._steps // PER_RUN) == 0
 
     def overdue(self) -> bool:
@@ -44,11 +47,11 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def newest(self, quiet: bool = False) -> tuple[int, Tensors]:
-        """The newest sound checkpoint, or step 0 and no tensors."""
+        """Return the step and the tensors of the newest undamaged checkpoint, or 0 and no tensors."""
         for step in self._found():
             folder = self.folder / f"step-{step}"
             try:
-                if CheckpointRecord.found_in(folder):  # else it was still being written
+                if CheckpointRecord.found_in(folder):  # Otherwise it was still being written.
                     return step, load_tensors(folder, CheckpointRecord.read(folder), STATE)
             except NewerFormat:
                 raise

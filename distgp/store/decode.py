@@ -1,4 +1,4 @@
-"""Decode a run of parts into the host cache: the CSR by target, and the feature arrays."""
+"""Decode a store's edges and features into the host cache, as a CSR by target and as feature arrays."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from distgp.store.cache import array_writer, cached_array, entry, has_entry, wri
 from distgp.store.reader import LinkTable, MaskedStore, Store, matrix
 
 DEGREE_FEATURES = FeatureSpace(width=64, origin="degree")
-#: They are exact below this degree, and from there on have this many bins per doubling.
+#: Degree features have a bin for each degree up to `EXACT_DEGREES`, and then `BINS_PER_DOUBLING` per doubling.
 EXACT_DEGREES = 32
 BINS_PER_DOUBLING = 4
 DEGREES_AT_ONCE = 1 << 16
@@ -24,12 +24,12 @@ DEGREES_AT_ONCE = 1 << 16
 SPARSE_WIDTH = 256
 SPARSE_SHARE = 0.1
 FeatureArray: TypeAlias = np.ndarray | csr_array
-#: The edges that are sorted in memory at once. The store is read once for each such share.
+#: The number of edges that `decode_undirected` sorts in memory at once. It reads the store once for each such share.
 EDGES_PER_PASS = 1 << 25
 
 
 def degree_features(degrees: np.ndarray) -> np.ndarray:
-    """[nodes, 64]: the degree's bin, one-hot; last, ln(1 + degree) / 4."""
+    """Return [nodes, 64] features for a graph that has none: the degree's bin one-hot, and ln(1 + degree) / 4."""
     doublings = np.log2(np.maximum(degrees, EXACT_DEGREES) / EXACT_DEGREES)
     bins = np.minimum(degrees, EXACT_DEGREES) + np.floor(BINS_PER_DOUBLING * doublings).astype(np.int64)
     x = np.zeros((len(degrees), DEGREE_FEATURES.width), np.float32)
@@ -47,13 +47,13 @@ class CsrArrays:
     col: np.ndarray
     weight: np.ndarray | None
     attr: np.ndarray | None
-    #: Per node: the summed weight of its edges, and the weight of its self-loop (-1 if it has none).
+    #: For each node, the summed weight of its edges, and the weight of its self-loop or -1 if it has none.
     strength: np.ndarray
     loop: np.ndarray
 
 
 def is_decoded(store: Store) -> bool:
-    """Whether this host's cache holds the whole store's edges and features."""
+    """Return whether this host's cache holds the whole store's edges and features."""
     manifest = store.manifest
     return all(has_entry(manifest.fingerprint, f"{name}-0-{len(manifest.parts)}") for name in ("csr", "nodes-x"))
 
@@ -87,7 +87,7 @@ def decode_features(store: Store) -> np.ndarray:
 
 
 def dense_rows(features: FeatureArray, rows: np.ndarray) -> np.ndarray:
-    """Return a dense copy of some rows."""
+    """Return a dense [len(rows), width] copy of some rows of the features."""
     return features.take(rows, axis=0) if isinstance(features, np.ndarray) else features[rows].toarray()
 
 
@@ -98,7 +98,7 @@ def _blocks(store: Store, table: Literal["nodes", "edges"], parts: range) -> Ite
 def _sparse_offsets(blocks: Iterable[np.ndarray], shape: tuple[int, int]) -> np.ndarray | None:
     """Return the row offsets of the features as a CSR matrix, or None as soon as they turn out to be dense."""
     counts = [np.zeros(1, np.int64)]
-    allowance = SPARSE_SHARE**2 * shape[0] * shape[1]  # so that a few dense rows at the start do not decide
+    allowance = SPARSE_SHARE**2 * shape[0] * shape[1]  # A few dense rows at the start must not decide.
     for block in blocks:
         counts.append(np.count_nonzero(block, axis=1))
         allowance += SPARSE_SHARE * block.size - counts[-1].sum()
@@ -190,7 +190,7 @@ def _from_entry(arrays: dict[str, np.ndarray], first: int, weighted: bool, attr:
 
 
 def _both_ways(store: Store) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Batches of (target, source, weight): each edge as it is, and reversed unless it is a self-loop."""
+    """Yield batches of (target, source, weight), with each edge as it is and, except for self-loops, reversed."""
     weighted = store.manifest.weighted
     for batch in store.batches("edges", ["src", "dst", "weight"] if weighted else ["src", "dst"]):
         src = batch["src"].to_numpy()
@@ -201,7 +201,7 @@ def _both_ways(store: Store) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 def _symmetric_rows(store: Store, start: int, stop: int) -> scipy.sparse.csr_array:
-    """These rows of A + Aᵀ. Without weights, a pair that is linked both ways still counts once."""
+    """Return the rows from `start` to `stop` of A + Aᵀ. An unweighted pair that is linked both ways counts once."""
     found = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))]
     for target, source, weight in _both_ways(store):
         inside = (target >= start) & (target < stop)
@@ -214,11 +214,12 @@ def _symmetric_rows(store: Store, start: int, stop: int) -> scipy.sparse.csr_arr
 
 
 def decode_undirected(store: Store) -> CsrArrays:
+    """Return a directed store's edges in both directions, from the host cache."""
     nodes = store.manifest.nodes
     index = np.int32 if max(2 * store.manifest.edges, nodes) < 2**31 else np.int64
 
     def build(folder: Path) -> None:
-        degree = np.zeros(nodes, np.int64)  # at first with room for every edge's reverse
+        degree = np.zeros(nodes, np.int64)  # At first this is an upper bound, which counts every edge's reverse.
         for target, _, _ in _both_ways(store):
             np.add.at(degree, target, 1)
         room = (int(degree.sum()),)

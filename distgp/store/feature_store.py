@@ -1,4 +1,4 @@
-"""The second seam: one vector per node, be it features or embeddings, wherever the vectors are kept."""
+"""The interface that gives one vector per node, such as features or embeddings, wherever they are kept."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,30 +13,32 @@ from distgp.store.reader import NodeTypeIndex
 
 
 class FeatureStore(ABC):
+    """A [nodes, width] table of vectors, from which rows can be read."""
+
     #: The whole [nodes, width] array if this process can address it, in float32 or float16. Never write to it.
     table: Tensor | None = None
 
     def __init__(self, fingerprint: str, width: int) -> None:
-        #: Of the content. Those of the arrays that are derived from this one build on it.
+        #: A hash of the content. The cache keys of derived arrays build on it.
         self.fingerprint = fingerprint
         self.width = width
 
     @abstractmethod
     def take(self, ids: Tensor) -> Tensor:
-        """A new float32 [len(ids), width] tensor, on the device of `ids`."""
+        """Return the rows of the nodes `ids` as a new float32 [len(ids), width] tensor, on the device of `ids`."""
 
     def span(self, start: int, stop: int) -> Tensor:
-        """The rows of a range of nodes, in float32. Never write to them."""
+        """Return the float32 [stop - start, width] rows of a range of nodes. Never write to them."""
         return self.take(torch.arange(start, stop))
 
     def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """A table and an index into it, such that `table[index]` are the rows of `ids`, with the least copying."""
+        """Return a table and an index such that `table[index]` are the rows of `ids`, copying as little as possible."""
         distinct, index = ids.unique(return_inverse=True)
         return self.take(distinct), index
 
 
 class TensorFeatureStore(FeatureStore):
-    """Rows in the host cache or on a GPU."""
+    """Dense vectors in the host cache or on a GPU."""
 
     table: Tensor
 
@@ -55,10 +57,10 @@ class TensorFeatureStore(FeatureStore):
 
 
 class SparseFeatureStore(FeatureStore):
-    """Sparse rows in the host cache. Only the rows that are asked for are made dense."""
+    """Sparse vectors in the host cache. Only the rows that are asked for are made dense."""
 
     def __init__(self, fingerprint: str, rows: csr_array, device: torch.device) -> None:
-        """`device` is the graph's, where spans come back."""
+        """Wrap a sparse [nodes, width] matrix. `span` returns its rows on `device`."""
         super().__init__(fingerprint, rows.shape[1])
         self._rows = rows
         self._device = device
@@ -71,7 +73,7 @@ class SparseFeatureStore(FeatureStore):
 
 
 def flat_columns(table: NodeTable, stored: np.ndarray) -> np.ndarray:
-    """The stored columns with each category's commonest words one-hot, and zero for a blank."""
+    """Return a table's [rows, width] stored values with categories one-hot encoded, and with zero for blanks."""
     blocks = [stored[:, :0]]
     start = 0
     for column in table.columns:
@@ -82,7 +84,10 @@ def flat_columns(table: NodeTable, stored: np.ndarray) -> np.ndarray:
 
 
 class FlatFeatures(FeatureStore):
-    """The node's kind one-hot, and then every kind's `flat_columns`, which are zero but for its own."""
+    """A typed graph's columns as one plain feature vector, for the methods that know no node types.
+
+    A vector has the node's type one-hot, and then the `flat_columns` of every type, which are zero except for its own.
+    """
 
     def __init__(self, manifest: Manifest, columns: Callable[[int, np.ndarray], np.ndarray]) -> None:
         super().__init__(manifest.fingerprint, manifest.node_features.width)

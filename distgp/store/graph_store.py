@@ -1,4 +1,4 @@
-"""The first seam: who is whose neighbour, whether the edges are in the host cache, on a GPU or with shard actors."""
+"""The interface that gives nodes' neighbours, from the host cache, a GPU or shard actors, and helpers for CSR rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ from torch import Tensor
 
 #: The fan-out that takes every neighbour.
 ALL = -1
-#: Edges that are read at once where all of many nodes' edges are needed.
+#: The number of edges that are read at once, where all edges of many nodes are needed.
 EDGES_AT_ONCE = 1 << 22
-#: Both draw uniformly without replacement. A keyed sample follows from the key and the node alone. pyg-lib draws from
-#: a generator that the key seeds, so its sample for a node also depends on the rest of the batch.
+#: Both samplers draw uniformly without replacement. A "keyed" sample depends only on the key and the node. pyg-lib
+#: draws from a generator that the key seeds, so its sample for a node also depends on the rest of the batch.
 SamplerBackend = Literal["pyg-lib", "keyed"]
 
 
 @dataclass(frozen=True)
 class HopInput:
-    """Asks for up to `fanout` neighbours of each node; with `ALL`, in ascending order."""
+    """A request for up to `fanout` neighbours of each node. With `ALL`, they come in ascending order."""
 
     nodes: Tensor
     fanout: int = ALL
@@ -30,7 +30,7 @@ class HopInput:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Edges into a list of nodes: those into the i-th come from `col[ptr[i]:ptr[i + 1]]`. Indices are int64."""
+    """The edges into a list of nodes. Those into the i-th come from the int64 ids `col[ptr[i]:ptr[i + 1]]`."""
 
     ptr: Tensor
     col: Tensor
@@ -38,10 +38,11 @@ class Neighbours:
     attr: Tensor | None = None
 
     def rows(self) -> Tensor:
+        """Return for each edge the position of its target in the list of nodes."""
         return to_rows(self.ptr, len(self.col))
 
     def select(self, keep: Tensor) -> "Neighbours":
-        """Only the edges where `keep` is true."""
+        """Return only the edges for which the mask `keep` is true."""
         ptr = to_ptr(keep)[self.ptr]
         return Neighbours(ptr, self.col[keep], select_optional(self.weight, keep), select_optional(self.attr, keep))
 
@@ -61,17 +62,20 @@ class Neighbours:
 
 @dataclass(frozen=True)
 class PaddedNeighbours:
-    """Each tensor has the shape of the nodes that were asked about, and then an axis of `fanout` edges."""
+    """A fixed number of edges into each node. Every tensor starts with the axes [*nodes.shape, fanout]."""
 
     col: Tensor
-    #: Whether the edge exists.
+    #: Whether the edge exists, and is not padding.
     real: Tensor
     weight: Tensor | None
     attr: Tensor | None
 
 
 def check_ids(ids: Tensor, start: int, stop: int) -> None:
-    """Native code does not check. A GPU does, and asking it here would make the host wait."""
+    """Raise an `IndexError` for ids outside [start, stop), because native code does not check them.
+
+    Ids on a GPU are skipped. The GPU checks them itself, and reading them here would make the host wait.
+    """
     if ids.is_cpu and ids.numel():
         low, high = ids.aminmax()
         if low < start or high >= stop:
@@ -79,44 +83,50 @@ def check_ids(ids: Tensor, start: int, stop: int) -> None:
 
 
 class GraphStore(ABC):
-    """A node's neighbours are the sources of the edges into it. Node ids are int64 tensors on `degree`'s device."""
+    """The edges of a graph. A node's neighbours are the sources of the edges into it.
 
-    #: Per node: how many edges end there, their summed weight, and its self-loop's weight (-1 if it has none).
+    Node ids are int64 tensors on the device of `degree`.
+    """
+
+    #: For each node: the number of edges into it, their summed weight, and its self-loop's weight or -1 if it has none.
     degree: Tensor
     strength: Tensor
     loop: Tensor
-    #: The largest fan-out at which `padded` is the cheaper way to sample. Only on a GPU is there one.
+    #: The largest fan-out at which `padded` is the cheaper way to sample. It is 0 except on a GPU.
     max_padded_fanout = 0
 
     @abstractmethod
-    def sample(self, hop: HopInput) -> Neighbours: ...
+    def sample(self, hop: HopInput) -> Neighbours:
+        """Return the sampled edges into `hop.nodes`."""
 
     @abstractmethod
     def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
-        """Whether each src is a neighbour of its dst."""
+        """Return a mask of the pairs in which `src[i]` is a neighbour of `dst[i]`."""
 
     def neighbours(self, nodes: Tensor, fanout: int = ALL, key: int = 0) -> Neighbours:
-        """Short for `sample`."""
+        """Return up to `fanout` edges into each of the [n] `nodes`. The sample depends only on `key` and the node."""
         return self.sample(HopInput(nodes, fanout, key))
 
     def span(self, start: int, stop: int) -> Neighbours:
-        """All edges into a range of nodes. Never write to them."""
+        """Return all edges into a range of nodes. Never write to them."""
         return self.neighbours(torch.arange(start, stop, device=self.degree.device))
 
     @cached_property
     def gcn_scale(self) -> Tensor:
-        """Per node: GCN's D^-½, where the degree counts a loop of weight 1 for each node that has none."""
+        """GCN's factor D^-½ for each node, where a node without a self-loop counts one of weight 1."""
         degree = self.strength + (self.loop < 0)
         return torch.where(degree > 0, degree.rsqrt(), 0)
 
     def padded(self, nodes: Tensor, fanout: int, key: int | Tensor) -> PaddedNeighbours:
-        """The keyed sample as exactly `fanout` edges per node. No shape depends on the data."""
+        """Return the sample of `neighbours`, padded to `fanout` edges per node so that no shape depends on the data."""
         raise ValueError(f"only fan-outs up to max_padded_fanout can be padded, and that is {self.max_padded_fanout}")
 
     def induce(self, nodes: Tensor, groups: Tensor) -> Neighbours:
-        """The edges inside each group `nodes[groups[g]:groups[g + 1]]`, with `col` as positions in `nodes`.
+        """Return the edges within each group of nodes, with `col` as positions in `nodes`.
 
-        A group's nodes must be distinct and ascending.
+        Args:
+            nodes: [n] The nodes of all groups. Within a group they must be distinct and ascending.
+            groups: [groups + 1] Offsets, so that group g is `nodes[groups[g]:groups[g + 1]]`.
         """
         check_ids(nodes, 0, len(self.degree))
         offset = to_rows(groups, len(nodes)) * len(self.degree)
@@ -130,17 +140,17 @@ class GraphStore(ABC):
 
 
 def to_ptr(counts: Tensor) -> Tensor:
-    """[n] lengths to [n + 1] int64 offsets."""
+    """Return the [n + 1] int64 offsets of rows with these [n] lengths."""
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 
 
 def to_rows(ptr: Tensor, total: int | None = None) -> Tensor:
-    """The row of each element. Passing the `total` spares a GPU a wait."""
+    """Return the row of each element, given the rows' offsets. With the `total` length, a GPU need not synchronise."""
     return torch.repeat_interleave(ptr.diff(), output_size=total)
 
 
 def concat_ranges(starts: Tensor, counts: Tensor) -> Tensor:
-    """`range(start, start + count)` for each pair, concatenated."""
+    """Return `range(start, start + count)` for each start and count, concatenated."""
     offsets = torch.repeat_interleave(starts - to_ptr(counts)[:-1], counts)
     return offsets + torch.arange(len(offsets), device=starts.device)
 
@@ -156,7 +166,7 @@ def split_by_cost(costs: Tensor, budget: int) -> Iterator[slice]:
 
 
 def locate(wanted: Tensor, ordered: Tensor) -> tuple[Tensor, Tensor]:
-    """For each wanted value: its position in the sorted tensor, and whether it is really there."""
+    """Return the position of each `wanted` value in the sorted tensor `ordered`, and whether it is there."""
     if not len(ordered):
         return torch.zeros_like(wanted), torch.zeros_like(wanted, dtype=torch.bool)
     position = torch.searchsorted(ordered, wanted.contiguous()).clamp_(max=len(ordered) - 1)
@@ -164,5 +174,5 @@ def locate(wanted: Tensor, ordered: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def select_optional(values: Tensor | None, index: Tensor | slice) -> Tensor | None:
-    """`values[index]`, for edge weights and features, which a graph need not have."""
+    """Return `values[index]`, or None for edge weights or features that the graph does not have."""
     return None if values is None else values[index]

@@ -15,32 +15,34 @@ from distgp.store.reader import NodeTypeIndex, Store, matrix
 
 
 class History(NamedTuple):
-    """The i-th node's links are `ptr[i]:ptr[i + 1]`, newest first."""
+    """The links of a list of nodes. Those of the i-th node are at `ptr[i]:ptr[i + 1]`, newest first."""
 
     ptr: np.ndarray
     src: np.ndarray
     time: np.ndarray
-    #: How many of the node's links each one stands for: 1, unless it has more than the limit.
+    #: How many of its node's links each link stands for. That is 1 unless the node has more links than the limit.
     weight: np.ndarray
-    #: [links, width]
+    #: The [links, width] values on the links.
     values: np.ndarray
-    #: Per node: how many links it had.
+    #: The number of links that each node had before sampling.
     degree: np.ndarray
 
     def owners(self) -> np.ndarray:
+        """Return for each link the position of its node in the list."""
         return np.arange(len(self.degree)).repeat(np.diff(self.ptr))
 
     def select(self, keep: np.ndarray) -> "History":
-        """Only the links where `keep` is true."""
+        """Return only the links for which the mask `keep` is true."""
         count = np.bincount(self.owners(), self.weight * keep, len(self.degree))
         own = (self.src[keep], self.time[keep], self.weight[keep], self.values[keep])
         return History(np.r_[0, keep.cumsum()][self.ptr], *own, count)
 
     def after(self, times: np.ndarray) -> "History":
-        """Only the links that are later than their node's time."""
+        """Return only the links that are later than their node's entry in the [nodes] array `times`."""
         return self.select(self.time > times[self.owners()])
 
     def of_nodes(self, nodes: slice) -> "History":
+        """Return the links of a run of the nodes."""
         ptr = self.ptr[nodes.start : nodes.stop + 1]
         links = slice(ptr[0], ptr[-1])
         own = (self.src[links], self.time[links], self.weight[links], self.values[links])
@@ -48,17 +50,24 @@ class History(NamedTuple):
 
 
 class HistoryStore(ABC):
+    """The interface that gives a node's links up to a time."""
+
     @abstractmethod
     def up_to(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
-        """Each node's links of one type that exist at its time.
+        """Return each node's links of one type that exist at the node's time.
 
-        Of more than `limit`, the newest are all taken, and older ones at growing strides. The choice follows from the
-        links' times and the hashes of their ends, so that neither later rows nor a node's number can change it.
+        Args:
+            nodes: [n] Node ids.
+            times: [n] The time at which each node is seen.
+            edge_type: The `EdgeType.number` of the links.
+            limit: The most links to return for a node. Of more, the newest are taken, and older ones at growing
+                strides. The choice depends only on the links' times and the hashes of their ends, so neither later rows
+                nor a node's id can change it.
         """
 
 
 class CachedHistory(HistoryStore):
-    """Of a run of parts, from the host cache."""
+    """The history of a run of parts, in the host cache."""
 
     def __init__(self, store: Store, parts: range | None = None) -> None:
         parts, self._first, _ = store.span(parts)
@@ -66,11 +75,11 @@ class CachedHistory(HistoryStore):
         self._arrays = entry(store.manifest.fingerprint, name, lambda folder: _decode(store, parts, folder))
 
     def up_to(self, nodes: np.ndarray, times: np.ndarray, edge_type: int, limit: int) -> History:
-        from distgp.store import history_kernels  # Numba takes a while to import
+        from distgp.store import history_kernels  # Numba is slow to import.
 
         arrays = self._arrays
         rows = nodes.astype(np.int64) - self._first
-        if len(rows) and not 0 <= rows.min() <= rows.max() < len(arrays["ptr"]) - 1:  # native code does not check
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(arrays["ptr"]) - 1:  # Native code does not check.
             raise IndexError(f"node ids from {nodes.min()} to {nodes.max()} are not all in these parts")
         stops, counts = history_kernels.count_links(
             arrays["ptr"], arrays["edge_type"], arrays["time"], rows, np.ascontiguousarray(times), edge_type
@@ -115,7 +124,7 @@ def with_first_links(store: Store, nodes: np.ndarray, times: np.ndarray) -> np.n
 
 
 def decode_node_column(store: Store, name: str) -> np.ndarray:
-    """Return every node's "hash", or the "time" from which it exists."""
+    """Return every node's "hash", or the "time" at which it came to exist, from the host cache."""
 
     def blocks() -> list[np.ndarray]:
         values = store.table("nodes", [name])[name].to_numpy()
@@ -127,14 +136,14 @@ def decode_node_column(store: Store, name: str) -> np.ndarray:
 def stated_times(store: Store) -> np.ndarray:
     """Return every node's time as its row states it, and `NO_TIME` where that is blank.
 
-    A question about a node at an earlier time is a mistake. One about a node with a blank time never is.
+    Asking about a node before this time is a mistake. Asking about a node with a blank time never is.
     """
     times = store.table("nodes", ["time"])["time"].to_numpy()
     return np.where(times == UNKNOWN_TIME, NO_TIME, times)
 
 
 class CachedColumns:
-    """The stored columns of one kind's nodes in a run of parts."""
+    """The stored columns of one node type in a run of parts, in the host cache."""
 
     def __init__(self, store: Store, node_type: int, parts: range | None = None) -> None:
         self._parts = parts = store.span(parts)[0]
@@ -146,4 +155,5 @@ class CachedColumns:
         self._table = cached_array(store.manifest.fingerprint, name, shape, np.float32, lambda: blocks)
 
     def take(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the float32 [len(nodes), width] columns of nodes, which must be of this type."""
         return self._table.take(self._index.rows_of(self._node_type, nodes, self._parts.start), axis=0)

@@ -1,4 +1,4 @@
-"""Numba kernels over a CSR whose rows are sorted by edge type, and then by time."""
+"""Numba kernels over a history's CSR, whose rows are sorted by edge type and then by time."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from distgp.jit import jit
 def count_links(
     ptr: np.ndarray, edge_types: np.ndarray, link_times: np.ndarray, rows: np.ndarray, times: np.ndarray, edge_type: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each row: where its links of this type up to its time end, and how many they are."""
+    """Return for each of `rows` where its links of one type up to its time end, and how many they are."""
     stops = np.empty(len(rows), np.int64)
     counts = np.empty(len(rows), np.int64)
     for i, row in enumerate(rows):
@@ -25,9 +25,10 @@ def count_links(
 def pick_links(
     link_times: np.ndarray, stops: np.ndarray, counts: np.ndarray, ptr: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The middle link of each stratum, from the newest back, and the strata's sizes. `ptr` says how many there are.
+    """Divide each row's links into strata, and return the middle link and the size of each, newest first.
 
-    Strata grow geometrically, or are even where all links have one time.
+    Row i has the `counts[i]` links before `stops[i]`, and gets `ptr[i + 1] - ptr[i]` strata. They grow geometrically
+    towards the past, or are equal in size if all the links have one time.
     """
     links = np.empty(ptr[-1], np.int64)
     weights = np.empty(ptr[-1], np.float32)

@@ -8,14 +8,14 @@ from contextlib import suppress
 from distgp.io.location import Location, naming_write_errors
 
 METRICS = "metrics.jsonl"
-#: Where a step's time goes. Each line has the seconds so far as `seconds_sample` and so on.
+#: The activities that a step's time is divided into. Each line has their totals as `seconds_sample` and so on.
 ACTIVITIES = ("sample", "fetch", "compute", "synchronise")
-#: The file is written whole each time, because object storage cannot append. So it is written only this often.
+#: The seconds between writes. The file is written whole each time, because object storage cannot append.
 FLUSH_SECONDS_LOCAL, FLUSH_SECONDS_REMOTE = 1, 5
 
 
 def read_metrics(run: Location) -> list[dict[str, float]]:
-    """The lines up to the first damaged one; none if there is no such file yet."""
+    """Return a run's logged steps up to the first damaged line. A run without the file has none."""
     lines = []
     with suppress(OSError, ValueError):
         for line in (run / METRICS).read().splitlines():
@@ -24,9 +24,11 @@ def read_metrics(run: Location) -> list[dict[str, float]]:
 
 
 class MetricsLogger:
+    """Logs a run's metrics to metrics.jsonl and to TensorBoard."""
+
     def __init__(self, run: Location, step: int) -> None:
-        """Go on after `step`, dropping what an interrupted run logged past it."""
-        # Not SummaryWriter: on a full disk its thread dies, and training would wait for it for ever.
+        """Continue the log after `step`, and drop what an interrupted run logged past that step."""
+        # `SummaryWriter` is avoided: on a full disk its thread dies, and training would wait for it for ever.
         from tensorboardX.event_file_writer import EventsWriter
 
         self._run = run
@@ -37,7 +39,7 @@ class MetricsLogger:
         with naming_write_errors(self._folder):
             self._folder.make_folder()
             self._events = EventsWriter((self._folder / "events").path)
-        self._event(step + 1, session_log={"status": "START"})  # hides earlier files' later steps
+        self._event(step + 1, session_log={"status": "START"})  # TensorBoard then hides earlier files' later steps.
         self._flush_at = 0.0
 
     def _event(self, step: int, **content: object) -> None:

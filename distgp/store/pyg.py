@@ -19,18 +19,21 @@ from distgp.store.graph_store import to_ptr, to_rows
 from distgp.store.history import CachedColumns, decode_node_column
 from distgp.store.reader import NodeTypeIndex, Store, matrix
 
-#: Edges that are converted to int64 at once.
+#: The number of edges that are converted to int64 at once.
 BLOCK_EDGES = 1 << 24
 
 
 def _column(store: Store, table: TableName, name: str) -> Any:
-    """Numbers as a tensor, and text as a NumPy array."""
+    """Return a whole column, as a tensor if it holds numbers and as a NumPy array if it holds text."""
     column = store.table(table, [name])[name]
     return column.to_numpy() if pa.types.is_string(column.type) else torch.tensor(column.to_numpy())
 
 
 def _labels(store: Store, level: Level, table: TableName, indices: Sequence[int] | None = None) -> Any:
-    """[items], or [items, columns]. Classes are indices with -1 for none; beside a number, all are floats with NaN."""
+    """Return labels as [items], or as [items, columns] if there are several columns.
+
+    Classes are indices, with -1 for no label. If any column holds values, all are floats, with NaN for no label.
+    """
     label_columns = store.manifest.labels.get(level, [])
     indices = range(len(label_columns)) if indices is None else indices
     if not indices:
@@ -45,7 +48,7 @@ def _labels(store: Store, level: Level, table: TableName, indices: Sequence[int]
 def _shown_times(store: Store, times: np.ndarray) -> Tensor:
     """Return times in seconds, as integers if all are whole.
 
-    What has always existed gets the store's first time, and a blank time becomes the end of the year 9999.
+    `NO_TIME` becomes the store's first time, and `UNKNOWN_TIME` the end of the year 9999.
     """
     assert store.manifest.time
     times = np.where(times == NO_TIME, store.manifest.time.first, times.clip(max=LAST_SECOND * SECOND))
@@ -53,7 +56,7 @@ def _shown_times(store: Store, times: np.ndarray) -> Tensor:
 
 
 def _links(store: Store, relation: int) -> dict[str, np.ndarray]:
-    """The columns of one relation's links in the history. One without a direction stands both ways."""
+    """Return the history's columns for one relation. The links of a symmetric relation appear in both directions."""
     names = ["src", "dst", "edge_type", "time", *["x"] * bool(store.manifest.link_width)]
     links = store.table("history", names)
     links = links.filter(links["edge_type"].to_numpy() == 2 * relation)
@@ -64,6 +67,7 @@ def _links(store: Store, relation: int) -> dict[str, np.ndarray]:
 
 
 def to_hetero_data(store: Store) -> HeteroData:
+    """Return a typed store as PyG's `HeteroData`."""
     manifest = store.manifest
     index = NodeTypeIndex(manifest)
     data = HeteroData()
@@ -97,7 +101,7 @@ def to_hetero_data(store: Store) -> HeteroData:
 
 
 def _timed_edges(store: Store, data: Data) -> None:
-    """In place of each linked pair, every link with its time."""
+    """Replace the edges of `data`, which list each linked pair once, by every link with its time."""
     links = _links(store, 0)
     weighted = int(store.manifest.weighted)
     data.edge_index = torch.from_numpy(np.stack([links["src"], links["dst"]]))
@@ -108,6 +112,7 @@ def _timed_edges(store: Store, data: Data) -> None:
 
 
 def to_data(store: Store) -> Data:
+    """Return a store without node types as PyG's `Data`."""
     csr = decode_csr(store)
     data = Data(
         x=torch.tensor(decode_features(store), dtype=torch.float32),
@@ -130,7 +135,7 @@ def to_data(store: Store) -> Data:
 
 
 class PygFeatureStore(FeatureStore):
-    """Gives `x` from the host cache, and the nodes' labels as `y`. It only reads."""
+    """A read-only PyG `FeatureStore`, with `x` from the host cache and the node labels as `y`."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
@@ -166,13 +171,13 @@ class PygFeatureStore(FeatureStore):
 
 
 class PygGraphStore(GraphStore):
-    """Gives the edges from the host cache, by target: what PyG calls CSC. It only reads."""
+    """A read-only PyG `GraphStore`, with the edges from the host cache in CSC layout."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
         csr = decode_csr(store)
         blocks = np.array_split(csr.col, len(csr.col) // BLOCK_EDGES + 1)
-        # PyG's layers take no other index type, and its sampler gives the type that it gets.
+        # PyG's layers take only int64 indices, and its sampler returns the type that it is given.
         sources = cached_array(store.manifest.fingerprint, "col-int64", csr.col.shape, np.int64, lambda: blocks)
         self._csc = (torch.from_numpy(sources), torch.from_numpy(csr.ptr).long())
         self._size = (store.manifest.nodes, store.manifest.nodes)

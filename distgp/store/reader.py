@@ -1,4 +1,4 @@
-"""Stream a store's Parquet files. Readers get its appended segments merged in, as if it had been sharded at once."""
+"""Read a store's Parquet files. Appended segments are merged in, as if everything had been sharded at once."""
 
 import hashlib
 import os
@@ -21,30 +21,35 @@ from distgp.store import cache
 
 #: The columns by which each table is sorted.
 ORDER = {"edges": ("src", "dst"), "history": ("src", "dst", "edge_type", "time")}
-#: The tables with a row for each internal id, and those that are sorted by dst.
+#: An `ItemTable` has a row for each internal id, and a `LinkTable` is sorted by dst.
 ItemTable = Literal["nodes", "graphs"]
 LinkTable = Literal["edges", "history"]
 
 
 class NodeTypeIndex:
-    """A store without tables has the one kind 0."""
+    """The mapping between node ids and node types. A store without tables has the single type 0.
+
+    Within each part, the nodes of one type form a run, and the runs are in the order of the tables.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         sizes = [table.rows for table in manifest.tables] or [[part.nodes for part in manifest.parts]]
         self.count = len(sizes)
-        #: [parts, kinds] how many nodes each run has, and the first of them.
+        #: The [parts, types] length of each run, and its first node.
         self.sizes = np.array(sizes, np.int64).T
         self.starts = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
 
     def type_of(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the type of each node."""
         return (self.starts.ravel().searchsorted(nodes, "right") - 1) % self.count
 
     def nodes_of(self, node_type: int) -> np.ndarray:
+        """Return all nodes of one type, in ascending order."""
         runs = zip(self.starts[:, node_type], self.sizes[:, node_type], strict=True)
         return np.concatenate([np.arange(start, start + size) for start, size in runs])
 
     def rows_of(self, node_type: int, nodes: np.ndarray, first_part: int = 0) -> np.ndarray:
-        """Where nodes of this kind stand among those of their kind, counted from a part's first."""
+        """Return the position of each node among those of its type, counted from the start of `first_part`."""
         starts = self.starts[first_part:, node_type]
         sizes = self.sizes[first_part:, node_type]
         offsets = sizes.cumsum() - sizes - starts
@@ -52,16 +57,17 @@ class NodeTypeIndex:
 
 
 def edge_key(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-    """One int64 per edge, ordered as (dst, src)."""
+    """Return one int64 for each edge, which sorts as (dst, src)."""
     return dst.astype(np.int64) << 32 | src
 
 
 def keys_of(rows: pa.Table) -> np.ndarray:
+    """Return the `edge_key` of each row of edges or history."""
     return edge_key(rows["src"].to_numpy(), rows["dst"].to_numpy())
 
 
 def in_step(streams: Sequence[Iterable[pa.Table]]) -> Iterator[dict[int, pa.Table]]:
-    """For one range of dst after another: by their stream's number, all rows in that range."""
+    """Advance through streams that are sorted by dst, yielding each one's rows for one range of dst at a time."""
     live = {number: filter(len, stream) for number, stream in enumerate(streams)}
     held: dict[int, pa.Table] = {}
     behind = list(live)
@@ -81,7 +87,7 @@ def in_step(streams: Sequence[Iterable[pa.Table]]) -> Iterator[dict[int, pa.Tabl
 
 
 def latest_edges(pieces: Sequence[pa.Table]) -> pa.Table:
-    """A later file's row replaces an earlier one's of the same pair."""
+    """Merge edges from several files, oldest first. A later row replaces an earlier one of the same pair."""
     rows = pa.concat_tables(pieces)
     if len(pieces) == 1 or not len(rows):
         return rows
@@ -91,7 +97,10 @@ def latest_edges(pieces: Sequence[pa.Table]) -> pa.Table:
 
 
 def ordered_history(pieces: dict[int, pa.Table], hashes: np.ndarray | None) -> pa.Table:
-    """As if sharded at once, given the nodes' `hashes`; without those, by dst alone. Stream 0 is in order already."""
+    """Merge pieces of history from `in_step`, where stream 0 is already in order.
+
+    Given the nodes' `hashes`, the order is that of a store sharded at once. Without them, rows are sorted by dst alone.
+    """
     rows = pa.concat_tables(pieces.values())
     if pieces.keys() == {0}:
         return rows
@@ -107,9 +116,11 @@ def ordered_history(pieces: dict[int, pa.Table], hashes: np.ndarray | None) -> p
 
 @dataclass
 class Store:
+    """A sharded graph on disk or in object storage."""
+
     location: Location
     manifest: Manifest
-    #: Whether a file's checksum is confirmed before it is first read. That takes reading all of it.
+    #: Whether a file's checksum is confirmed before its first use, which means reading all of the file.
     verifies: bool = True
     _verified: set[str] = field(default_factory=set, repr=False)
 
@@ -123,7 +134,7 @@ class Store:
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        """Part p owns the nodes from `bounds[p]` up to `bounds[p + 1]`."""
+        """The first node of each part, and finally the number of nodes."""
         return np.cumsum([0, *(part.nodes for part in self.manifest.parts)])
 
     def span(self, parts: range | None) -> tuple[range, int, int]:
@@ -132,7 +143,7 @@ class Store:
         return parts, int(self.bounds[parts.start]), int(self.bounds[parts.stop] - self.bounds[parts.start])
 
     def reference(self, seen_from: Location | None = None) -> StoreReference:
-        """What a record in the folder `seen_from` keeps, to find this store again."""
+        """Return what a record in the folder `seen_from` keeps in order to find this store again."""
         relative = None
         if seen_from and seen_from.is_local and self.location.is_local:
             relative = os.path.relpath(self.location.uri, seen_from.uri)
@@ -168,7 +179,7 @@ class Store:
             return file.schema_arrow
 
     def row_groups(self, names: Sequence[str], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """Of some of its files, as they are."""
+        """Yield the row groups of some of the store's files, without merging them."""
         for name in names:
             with self._open(name) as file:
                 for group in range(file.num_row_groups):
@@ -177,7 +188,7 @@ class Store:
     def batches(
         self, table: TableName, columns: Sequence[str], parts: Sequence[int] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of `table` in internal order. For edges and history, `parts` follow each other."""
+        """Yield the rows of `table` in internal order. For edges and history, `parts` must be consecutive."""
         manifest = self.manifest
         parts = range(len(manifest.parts)) if parts is None else parts
         if table == "nodes" or table == "graphs":
@@ -192,7 +203,7 @@ class Store:
     def batches_of_type(
         self, node_type: int, columns: Sequence[str], parts: Sequence[int] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of nodes/ that are of one kind."""
+        """Yield the rows of the nodes of one type, in internal order."""
         index = NodeTypeIndex(self.manifest)
         chosen = slice(None) if parts is None else parts
         starts = index.starts[chosen, node_type]
@@ -200,12 +211,12 @@ class Store:
         return (batch for rows in runs for batch in rows.to_batches())
 
     def table(self, table: TableName, columns: Sequence[str]) -> pa.Table:
-        """Whole columns in memory. Meant for narrow ones, such as ids and labels."""
+        """Return whole columns in memory. This is meant for narrow columns, such as ids and labels."""
         batches = list(self.batches(table, columns))
         return pa.Table.from_batches(batches) if batches else self.schema(table).empty_table().select(columns)
 
     def take(self, table: ItemTable, columns: Sequence[str], ids: np.ndarray) -> pa.Table:
-        """The rows of some internal ids. Only the row groups that hold them are read."""
+        """Return the rows of some internal ids. Only the row groups that hold them are read."""
         order = ids.argsort()
         wanted = ids[order]
         pieces = [self.schema(table).empty_table().select(columns)]
@@ -214,7 +225,7 @@ class Store:
         return pa.concat_tables(pieces).take(order.argsort())
 
     def links(self, table: LinkTable, keys: np.ndarray) -> pa.Table:
-        """The rows of some distinct, ascending `edge_key`s. Only the parts that own their targets are read."""
+        """Return the rows of some distinct, ascending `edge_key`s. Only the parts that own their targets are read."""
         parts = np.flatnonzero(np.diff((keys >> 32).searchsorted(self.bounds))).tolist()
         pieces = [self.schema(table).empty_table()]
         for name in self.manifest.part_files(table, parts) + (self.manifest.segment_files(table) if parts else []):
@@ -228,7 +239,7 @@ class Store:
     def _groups(
         self, table: ItemTable, columns: Sequence[str], is_wanted: Callable[[int, int], bool]
     ) -> Iterator[tuple[int, pa.Table]]:
-        """The row groups whose range of internal ids is wanted, each with its first id."""
+        """Yield each row group for which `is_wanted(first, stop)` holds, with its first internal id."""
         manifest = self.manifest
         names = manifest.part_files(table, range(len(manifest.parts)))
         files = [(name, getattr(part, table)) for name, part in zip(names, manifest.parts, strict=False)]
@@ -248,7 +259,7 @@ class Store:
     def _runs(
         self, table: ItemTable, columns: Sequence[str], starts: np.ndarray, stops: np.ndarray
     ) -> Iterator[pa.Table]:
-        """The rows of ascending ranges of internal ids."""
+        """Yield the rows of ascending ranges of internal ids."""
         ranges = np.stack([starts, stops], 1)[stops > starts]
 
         def within(first: int, stop: int) -> np.ndarray:
@@ -281,7 +292,7 @@ def _read(file: pq.ParquetFile, group: int, columns: Sequence[str] | None) -> pa
 
 
 def _positions(stored: np.ndarray, wanted: np.ndarray, is_sorted: bool) -> np.ndarray:
-    """Of the stored keys that are among the ascending `wanted` ones."""
+    """Return the positions of the `stored` keys that are among the ascending `wanted` ones."""
     if not len(stored):
         return stored
     wanted = wanted[wanted.searchsorted(stored.min()) : wanted.searchsorted(stored.max(), "right")]
@@ -292,7 +303,7 @@ def _positions(stored: np.ndarray, wanted: np.ndarray, is_sorted: bool) -> np.nd
 
 
 def find_store(reference: StoreReference, folder: Location, way_out: str = "") -> Store:
-    """The store that a record in `folder` refers to, if it is still there, and unchanged but for appended rows."""
+    """Open the store that a record in `folder` refers to. It must be unchanged, except for appended rows."""
     places = [Location.of(reference.path)]
     if reference.relative and folder.is_local:
         places.insert(0, Location.of(os.path.join(folder.uri, reference.relative)))
@@ -303,21 +314,22 @@ def find_store(reference: StoreReference, folder: Location, way_out: str = "") -
 
 
 def matrix(column: pa.FixedSizeListArray) -> np.ndarray:
-    """A list column as a [rows, width] array, without a copy."""
+    """Return a list column as a [rows, width] array, without a copy."""
     return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
 
 
 def list_column(rows: np.ndarray) -> pa.FixedSizeListArray:
-    """A [rows, width] array as a list column."""
+    """Return a [rows, width] array as a list column."""
     return pa.FixedSizeListArray.from_arrays(pa.array(np.ascontiguousarray(rows).reshape(-1)), rows.shape[1])
 
 
 @dataclass(kw_only=True)
 class MaskedStore(Store):
-    """A store without some of its edges, in both directions and at all times.
+    """A view of a store without some of its edges, in both directions and at all times.
 
     Every back end builds its graph from `batches`, so nothing that is sampled or derived can see those edges. The view
-    has fingerprints of its own, which keep its cached arrays and structure vectors apart from the whole store's.
+    has its own fingerprints, which keep its cached arrays and structure vectors apart from the whole store's. Its
+    degree features must be read through `cached_features`, which recomputes them.
     """
 
     whole: Store

@@ -22,6 +22,8 @@ def _file(number: int) -> str:
 
 @dataclass(frozen=True)
 class Structure:
+    """The saved structure vectors of one store."""
+
     folder: Location
     record: StructureRecord
     #: The file that was read last, by its number.
@@ -36,7 +38,7 @@ class Structure:
 
     @staticmethod
     def write(folder: Location, record: StructureRecord, rows: Callable[[int, int], Tensor]) -> "Structure":
-        """`rows(start, stop)` gives the vectors of those nodes."""
+        """Save the vectors in `folder`. `rows(start, stop)` must return those of that range of nodes."""
         files: dict[str, Checksum] = {}
         for number, start in enumerate(range(0, record.nodes, ROWS_PER_FILE)):
             vectors = rows(start, min(start + ROWS_PER_FILE, record.nodes))
@@ -55,7 +57,7 @@ class Structure:
 
     @property
     def known_nodes(self) -> int:
-        """The number of nodes, from the first, that are sure to have a vector of their own."""
+        """The number of nodes, counted from the first, that are sure to have a vector of their own."""
         return self.record.nodes
 
     def _vectors_in(self, number: int) -> Tensor:
@@ -65,7 +67,7 @@ class Structure:
         return self._loaded[number]
 
     def span(self, start: int, stop: int) -> Tensor:
-        """[stop - start, width]: the vectors of a range of nodes."""
+        """Return the [stop - start, width] vectors of a range of nodes."""
         pieces = []
         for number in range(start // ROWS_PER_FILE, (stop - 1) // ROWS_PER_FILE + 1):
             first = number * ROWS_PER_FILE
@@ -73,7 +75,7 @@ class Structure:
         return torch.cat(pieces)
 
     def take(self, nodes: Tensor) -> Tensor:
-        """[nodes, width], reading each file once."""
+        """Return the [len(nodes), width] vectors of some nodes, reading each file once."""
         rows = torch.empty(len(nodes), self.width)
         files = nodes // ROWS_PER_FILE
         for number in files.unique().tolist():

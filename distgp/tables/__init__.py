@@ -1,1 +1,1 @@
-"""The reader of users' tables, for every verb."""
+"""Read users' tables, and decide what their cells mean. Every verb uses this one reader."""

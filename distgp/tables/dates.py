@@ -1,4 +1,4 @@
-"""Recognise a column of dates, however it spells them."""
+"""Recognise a column of dates, however it writes them."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ from distgp.tables import names
 from distgp.tables.table import DATE, MONTH, Table, is_numeric, mostly_match, to_numbers
 from distgp.tables.times import USUAL_SECONDS, is_placeholder_number, read_times, time_clues, time_format
 
-#: Words in a column's name which say that its date moves, or marks an end. It is not when its row came to be.
+#: Words in a column's name which say that its date is updated later or marks an end, and so does not date its row.
 _LATER = "last latest final updated update modified changed seen closed ended end until expires expiry expired deleted"
 _LATER += " cancelled canceled churned left death died"
 _BIRTH = "birth birthday birthdate born dob"
@@ -27,25 +27,25 @@ _PERIOD = rf"(?i)^({_PART}[-/, ']*{_YEAR}|{_YEAR}[-/ ]?{_PART}|{MONTH}-\d\d|\d\d
 YEARS = (1800, 2100)
 #: Excel's numbers for the days from 1970 to 2050.
 EXCEL_DAYS = (25_569, 55_000)
-#: So many dates that all fall on one day of the week stand for their weeks.
+#: Dates stand for whole weeks if at least this many all fall on one day of the week.
 MIN_WEEKS = 5
 
 
 class Periods(Config):
-    """What a column covers that may hold dates, but does not write them as days that can be read."""
+    """The years covered by a column that may hold coarse dates, such as years or quarters."""
 
-    #: What it holds, for a message.
+    #: What the column holds, in words for a message.
     unit: str
-    #: Its first and its last year.
+    #: The first and the last year.
     first: int
     last: int
-    #: Whether its name or its words say that it holds dates. Otherwise its numbers only look like them.
+    #: Whether the column's name or text says that it holds dates. Otherwise its numbers only look like dates.
     is_certain: bool
 
     def may_tell_future(self, span: TimeRange) -> bool:
-        """Whether it holds dates that do not all lie before the store's times.
+        """Return whether the column may hold dates that reach into the store's times, and so leak the future.
 
-        Numbers under any other name are taken for dates only if they all lie within the store's years.
+        Numbers that only look like dates count only if they all lie within the store's years.
         """
         if not span.dated:
             return self.is_certain
@@ -86,14 +86,14 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
     is_usual = (values > USUAL_SECONDS[0]) & (values < USUAL_SECONDS[1])
     if _has_word(name, f"{_DATED} {_LATER}"):
         are_unix_times = is_usual.mean() >= 0.5
-    else:  # serial numbers of ten digits lie close together
+    else:  # Serial numbers of ten digits would lie close together.
         are_unix_times = is_usual.mean() >= 0.95 and np.ptp(values[is_usual]) > DAY / SECOND
     is_date = written.style == "compact" or are_unix_times or names.why_no_feature(name) == "looks like a date"
     return written if is_date else None
 
 
 def is_named_like_a_step(name: str) -> bool:
-    """Whether a column of small numbers is a date, in input whose times are steps such as day 17."""
+    """Return whether a column's name marks it as a time, in input whose times are steps such as day 17."""
     words = names.words(name)
     is_moment = words[-1] in ("day", "step", "time", "when", "seen", "login", "active", "week", "month", "year")
     is_named = names.plain(name) in ("day", "step", "time", "when") or (is_moment and _has_word(name, _LATER))
@@ -129,7 +129,7 @@ def find_periods(sample: Table, name: str) -> Periods | None:
 
 
 def _names_no_date(name: str, unit: str) -> bool:
-    """Whether a name is that of an amount or a code, as "last_price" and "rent_per_year" are, but not "price_year"."""
+    """Return whether a name is that of an amount or a code, such as "last_price", but not "price_year"."""
     ends_like_date = names.words(name)[-1] in ("date", "year" if unit == "years" else "day")
     return _has_word(name, "per") or (_has_word(name, _NO_DATES) and not ends_like_date)
 
@@ -147,7 +147,7 @@ def _as_years(values: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def names_own_year(name: str) -> bool:
-    """Whether a column's name, such as "year" or "season", says that it holds the year in which its row lies."""
+    """Return whether a column's name, such as "year" or "season", says that it holds its own row's year."""
     return names.plain(name).removesuffix("id") in ("year", "yr", "season")
 
 
@@ -168,7 +168,7 @@ def is_birth_date(name: str) -> bool:
 
 
 def may_be_row_time(sample: Table, name: str, written: TimeFormat) -> bool:
-    """Whether a column of dates can be taken for the time at which its rows came to be, without being told so."""
+    """Return whether a column of dates may be taken for the times of its rows, without being named as such."""
     is_clear = written.style in ("dates", "compact") or _has_word(name, _DATED)
     is_filled = 2 * np.sum(read_times(sample, name, written, strict=False) != NO_TIME) > len(sample.data)
     return bool(is_clear and is_filled and not _has_word(name, _LATER) and not names.plain(name).startswith("last"))

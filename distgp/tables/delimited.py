@@ -1,4 +1,8 @@
-"""Rows of delimited text, with their line numbers. Arrow splits regular blocks, and the csv module the others."""
+"""Find the separator and the header of a text table, and split it into rows with their line numbers.
+
+CleverCSV chooses among separators. Arrow splits regular blocks, and the csv module all others. Matrix Market files and
+NetworkX's edge lists are read too, and other formats are refused by name.
+"""
 
 import csv
 import io
@@ -28,16 +32,16 @@ SPACE = " "
 COMMENT_MARKS = ("#", "%", "//")
 _CLEAR_COMMENT = re.compile(r"(#+|%+|//)[ \t]")
 _BLANKS = " \t\r\n"
-#: Of two that fit equally well, the first is taken.
+#: The separators to try. Of two that fit equally well, the earlier is taken.
 SEPARATORS = ("\t", ";", ",", "|", SPACE)
-#: A sample has at least `FEW_LINES` lines, comments aside, and then ends at either bound.
+#: A sample has at least `FEW_LINES` lines that are no comments. It then ends at either of the other limits.
 FEW_LINES, SAMPLE_LINES, SAMPLE_CHARACTERS = 5, 1000, 1 << 17
 MAX_TITLE_LINES = 50
 MATRIX_MARKET = re.compile(r"%%?MatrixMarket", re.IGNORECASE)
 _NETWORKX = r"^(?P<src>[^\s,;]+|[^\t,;]+)[\s,;](?P<dst>[^\t,;]+)[\s,;]\{(?P<attributes>(?:'.*)?)\}\s*$"
 _SAVE = "Save it as CSV or Parquet"
 _VIA_NETWORKX = "Read it with NetworkX and give distgp.shard the graph, or export its edges as CSV"
-#: How a file starts, once decompressed; what it then is; and the way out.
+#: For each format that is refused: how a file starts after decompression, what it is called, and the way out.
 _OTHERS = (
     (rb"PK\x03\x04|\xd0\xcf\x11\xe0", "a spreadsheet, a zip archive or a torch file", _SAVE),
     (rb"\x93NUMPY", "a NumPy array", _SAVE),
@@ -57,13 +61,15 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
 @dataclass(frozen=True)
 class Dialect:
-    #: None where each line is one value, as it stands.
+    """The layout of one text table."""
+
+    #: None if each whole line is one value.
     separator: str | None
     names: tuple[str, ...]
-    #: Lines above the first row of data.
+    #: The number of lines above the first row of data.
     skip: int = 0
     header: tuple[str, ...] | None = None
-    #: Whether the first row could just as well be the other of header and data.
+    #: Whether it is unclear if the first row is a header or data.
     doubtful: bool = False
     #: The decimal mark that the file's clear numbers use, if any.
     decimal: str | None = None
@@ -71,12 +77,12 @@ class Dialect:
     title: str | None = None
     #: The file's first line, where some formats describe the graph.
     banner: str = ""
-    #: If set, a row may end after so many cells, and its others are blank.
+    #: If set, a row may end after this many cells, and its other cells are blank.
     fewest: int | None = None
 
     @property
     def repeated(self) -> tuple[str, ...] | None:
-        """The header, which is skipped wherever it recurs, as in files that were joined. One of numbers is not."""
+        """The header to skip wherever it recurs, as it does in joined files. A header of numbers is not skipped."""
         return None if "".join(self.header or ()).isdecimal() else self.header
 
 
@@ -90,7 +96,7 @@ class Row(NamedTuple):
         return self.text.lstrip().startswith(COMMENT_MARKS)
 
     def is_comment(self, separator: str, width: int) -> bool:
-        """A marked line is a comment unless it is shaped like a row, for ids may start with a mark too."""
+        """Return whether this is a comment. Ids may start with # too, so a line shaped like a row is none."""
         return self.is_marked and (
             len(self.cells) != width
             or not any(self.cells[1:] or [not _CLEAR_COMMENT.match(self.text)])
@@ -99,26 +105,26 @@ class Row(NamedTuple):
 
 
 def split(line: str, separator: str) -> list[str]:
-    """A line in which quotes mean nothing."""
+    """Split a line into cells, without regard to quotes."""
     if separator == SPACE:
         return re.split("[ \t]+", line.strip(_BLANKS))
     return [cell.strip(_BLANKS) for cell in line.split(separator)]
 
 
 def _feed(text: Text, lines: list[str], separator: str) -> Iterator[str]:
-    """The first line, and as many further ones as are asked for, which join `lines`."""
+    """Yield the line in `lines`, and then further lines on demand, which are added to `lines`."""
     while lines[-1]:
         yield lines[-1].replace("\t", " ") if separator == SPACE else lines[-1]
         lines.append(text.line())
 
 
 def _quoted_cells(text: Text, first: str, separator: str) -> list[str]:
-    """They may go on in further lines. Spaces around a cell count only inside quotes."""
+    """Split a row with quotes, which may continue on further lines. Spaces count only inside quotes."""
     number = text.number
     lines = [first]
     try:
         cells = next(csv.reader(_feed(text, lines, separator), _quoting(separator)))
-    except csv.Error:  # The file ends, or something follows a closing quote: padding, or as in "Weird Al" Yankovic.
+    except csv.Error:  # The file ends, or text follows a closing quote, as in "Weird Al" Yankovic.
         if len(lines) > 1:
             raise InputError(f'{text.name} line {number}: a quote (") is opened and never closed. Close it.') from None
         return [cell[1:-1] if cell[:1] == cell[-1:] == '"' else cell for cell in split(first, separator)]
@@ -134,7 +140,7 @@ def _quoting(separator: str) -> Any:
 
 
 def rows_of(text: Text, block: str, separator: str) -> Iterator[Row]:
-    """The rows that start in `block` and are not blank."""
+    """Yield the rows that start in `block` and are not blank."""
     lines = text.unread(block)
     while lines:
         line = text.line()
@@ -146,7 +152,7 @@ def rows_of(text: Text, block: str, separator: str) -> Iterator[Row]:
 
 
 def _regular_block(block: str, dialect: Dialect, separator: str) -> pa.Table | None:
-    """None unless each line is one ordinary row."""
+    """Split a block with Arrow, or return None unless each of its lines is one ordinary row."""
     if any(mark[0] in block and (block.startswith(mark) or f"\n{mark}" in block) for mark in COMMENT_MARKS):
         return None
     if '"' in block and (' "' in block or '" ' in block or block[block.rfind("\n", 0, -1) + 1 :].count('"') % 2):
@@ -205,7 +211,7 @@ def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> I
 
 
 def read_blocks(text: Text, dialect: Dialect) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """Stream the rows as strings, blanks as null, with their line numbers."""
+    """Yield blocks of rows as strings, with null for blanks, together with their line numbers."""
     for _ in range(dialect.skip):
         text.line()
     width = len(dialect.names)
@@ -228,14 +234,14 @@ def read_blocks(text: Text, dialect: Dialect) -> Iterator[tuple[pa.Table, np.nda
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user said about a table."""
+    """What the user's flags say about a text table."""
 
     header: bool | None = None
     encoding: str | None = None
     separator: str | None = None
-    #: Column names given in flags.
+    #: The column names that the flags mention.
     names: tuple[str, ...] = ()
-    #: If any are given, a row may end once it has these columns, as where later ones were added to an export.
+    #: If set, a row may end once it has these columns. That happens when later columns were added to an export.
     needed: tuple[str, ...] = ()
 
     @staticmethod
@@ -255,14 +261,14 @@ def _sample(text: Text) -> list[str]:
 
 
 def _ends_an_id(line: str, separator: str) -> bool:
-    """Whether the first cell would be one value, as an id is, and not several run together."""
+    """Return whether the separator would leave one value in the first cell, and not several run together."""
     cell = line.partition(separator)[0].strip()
     are_numbers = " " in cell and all(map(is_number, cell.split()))
     return cell[:1] == '"' or is_number(cell) or not (are_numbers or re.search(r"[;,|]", cell))
 
 
 def _separator(lines: Sequence[str], hints: Hints) -> str:
-    """A header of usual names settles it, and so do tabs, which cells rarely hold."""
+    """Choose the separator. A header of usual names settles it, and so do tabs, which cells rarely hold."""
     lines = [line.strip(" \r\n") for line in lines if line.strip()]
     lines = ([line for line in lines if not line.startswith(COMMENT_MARKS)] or lines)[:MAX_TITLE_LINES]
     present = [separator for separator in SEPARATORS if any(separator in line for line in lines)]
@@ -280,7 +286,7 @@ def _separator(lines: Sequence[str], hints: Hints) -> str:
     present = [separator for separator in present if _ends_an_id(lines[-1], separator)] or present
     if len(present) < 2:
         return next(iter(present), "\t")
-    from clevercsv.consistency import ConsistencyDetector  # a tenth of a second, which most files need not spend
+    from clevercsv.consistency import ConsistencyDetector  # The import takes 0.1 s, which most files can save.
     from clevercsv.dialect import SimpleDialect
 
     dialects = [SimpleDialect(separator, '"', "") for separator in present]
@@ -289,20 +295,21 @@ def _separator(lines: Sequence[str], hints: Hints) -> str:
 
 
 def _starts_table(row: Row, following: Sequence[Row], width: int, hints: Hints) -> bool:
-    """Whether this is the header or the first row, and no title or line of counts."""
+    """Return whether a row is the header or the first row of data, rather than a title or a line of counts."""
     filled = [cell for cell in row.cells if cell]
     known = count_known(filled, hints.names)
     if all(map(is_number, filled)):
         return len(row.cells) >= width or not "".join(filled).isdecimal()
     if len(row.cells) != width or len(filled) < min(2, width):
         return known == len(filled) > 1
-    # A title can be as wide as the table. One usual name will do below a row with gaps, which groups the columns.
+    # A title can be as wide as the table, so look for a header below it. If the row has gaps, it may group the columns,
+    # and then one usual name below is enough.
     needed = 2 if all(row.cells[1:]) or known else 1
     return known > 1 or not any(len(next_.cells) == width and count_known(next_.cells) >= needed for next_ in following)
 
 
 def _table_rows(rows: list[Row], separator: str, hints: Hints) -> tuple[list[Row], str | None]:
-    """The rows from the header or the first row of data on, and the title above them."""
+    """Return the rows from the header or the first row of data on, and the title above them."""
     unmarked = [row for row in rows if not row.is_marked] or rows
     width = Counter(len(row.cells) for row in reversed(unmarked)).most_common(1)[0][0]
     for row in rows[: rows.index(unmarked[0])]:
@@ -319,13 +326,13 @@ def _table_rows(rows: list[Row], separator: str, hints: Hints) -> tuple[list[Row
 
 
 def _is_header(first: list[str], body: list[list[str]], hints: Hints) -> bool | None:
-    """None if nothing tells. The main sign of data is that ids recur."""
+    """Return whether the first row is a header, or None if unclear. The main sign of data is that ids recur."""
     known = count_known(first, hints.names)
     if known > 1 or first == ["", *map(str, range(len(first) - 1))] or (body and first[:2] == ["", body[0][0]]):
         return True
     below = {cell for cells in body for cell in cells}
     columns = [[cell for cell in column if cell] for column in zip(*body, strict=False)]
-    if len(first) > 1 and body and first == list(map(str, range(len(first)))):  # how pandas names an array's columns
+    if len(first) > 1 and body and first == list(map(str, range(len(first)))):  # pandas names an array's columns so.
         if any(len(column) > 1 and all("." in cell for cell in column) for column in columns):
             return True
         return None if below.isdisjoint("012") else False
@@ -348,7 +355,7 @@ def _is_header(first: list[str], body: list[list[str]], hints: Hints) -> bool | 
 
 
 def find_dialect(file: Location, hints: Hints, first: Dialect | None = None) -> Dialect | None:
-    """None if the file is empty. `first` is the dialect of the first file of the same table."""
+    """Return a file's dialect, or None if it is empty. `first` is the dialect of the table's first file."""
     with open_text(file, hints.encoding) as text:
         lines = _sample(text)
     sample = "".join(lines)
@@ -383,6 +390,7 @@ def find_dialect(file: Location, hints: Hints, first: Dialect | None = None) -> 
 
 
 def refuse_other_formats(name: str, start: bytes, what: str) -> None:
+    """Refuse a file whose first bytes show that it is no text table, and name its format."""
     is_wide_text = b"\0" in start[:2] or start.startswith((b"\xff\xfe", b"\xfe\xff"))
     for pattern, description, way_out in () if is_wide_text else _OTHERS:
         if re.match(pattern, start):
@@ -390,7 +398,7 @@ def refuse_other_formats(name: str, start: bytes, what: str) -> None:
 
 
 def graph_dialect(name: str, lines: Sequence[str]) -> Dialect | None:
-    """Of a file with these first lines, if it is in one of the graph formats."""
+    """Return the dialect of a Matrix Market file or a NetworkX edge list, or None for any other first `lines`."""
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip() and line[0] not in "#%"]
     if filled and MATRIX_MARKET.match(lines[0]):
         from scipy.io import mminfo
@@ -410,7 +418,7 @@ def graph_dialect(name: str, lines: Sequence[str]) -> Dialect | None:
 
 
 def networkx_columns(lines: Table, names: Sequence[str]) -> pa.Table:
-    """From lines such as `0 1 {'weight': 0.5}`: the ends, and a column for each attribute."""
+    """Split lines such as `0 1 {'weight': 0.5}` into the two ends and a column for each attribute."""
     parts = pc.extract_regex(lines.array(names[0]), _NETWORKX)
     lines.refuse(np.asarray(parts.is_null()), names[0], "{} is not two nodes and their attributes. Correct it.")
     columns = [parts.field("src"), parts.field("dst")]

@@ -1,4 +1,4 @@
-"""Find the files that a path, folder or glob stands for."""
+"""Find the files of a path, folder or glob, and read them as text. xopen decompresses, and chardet finds encodings."""
 
 import codecs
 import glob
@@ -21,12 +21,13 @@ START_BYTES = 512
 _WILDCARD = re.compile(r"[*?\[]")
 _HIDDEN = re.compile("(^|/)[._]")
 BLOCK_BYTES = 8 << 20
-#: A word or two fit many encodings. The commonest one holds unless chardet is this sure of another, or this much surer.
+#: A word or two fit many encodings. So `WESTERN` is assumed, unless chardet's confidence in another one reaches
+#: `MIN_CONFIDENCE`, or `MIN_LEAD` times its confidence in `WESTERN`.
 WESTERN, MIN_CONFIDENCE, MIN_LEAD = "Windows-1252", 0.05, 4
 
 
 def _natural_order(name: str) -> list[str | int]:
-    """Sort part-2 before part-10."""
+    """Return a key that sorts part-2 before part-10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split("([0-9]{1,30})", name))]
 
 
@@ -35,7 +36,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def find_files(path: str, what: str) -> list[Location]:
-    """Data files in natural order. Names that start with "." or "_", such as Spark's _SUCCESS, are passed over."""
+    """Return the data files at a path, folder or glob in natural order, without hidden ones such as _SUCCESS."""
     if "://" in path and not path.startswith(("file://", "s3://", "gs://", "hdfs://", "abfs://", "abfss://")):
         raise InputError(f"{path}: only local paths and object storage can be read. Download the {what} file first.")
     place = Location.of(path)
@@ -61,7 +62,7 @@ def find_files(path: str, what: str) -> list[Location]:
 
 
 def partition_values(file: Location, path: str) -> dict[str, str | None]:
-    """The columns that Spark and Hive keep in folder names (`year=2020/`) below `path`."""
+    """Return the columns that Spark and Hive keep in the names of folders below `path`, as in `year=2020/`."""
     root, *after_wildcard = _WILDCARD.split(Location.of(path).plain)
     start = root.rfind("/") + 1 if after_wildcard else len(root)
     folders = file.plain[start:].split("/")[:-1]
@@ -70,13 +71,13 @@ def partition_values(file: Location, path: str) -> dict[str, str | None]:
 
 
 def starts_with(file: Location) -> bytes:
-    """A file's first bytes, once decompressed, which tell its format."""
+    """Return a file's first bytes after decompression, which reveal its format."""
     with open_bytes(file) as stream:
         return read_bytes(stream, str(file), START_BYTES)
 
 
 def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
-    """So many bytes, and the rest of their last line unless that is long."""
+    """Read `count` bytes, and the rest of their last line unless that is long."""
     try:
         return stream.read(count) + stream.readline(100)
     except Exception as error:  # Each decompressor has its own errors.
@@ -84,8 +85,8 @@ def read_bytes(stream: IO[bytes], name: str, count: int) -> bytes:
 
 
 def _encoding_of(piece: bytes) -> str | None:
-    """Ask chardet about the words that are not plain ASCII. Among many ids and numbers it would overlook them."""
-    if b"\0" in piece:  # which UTF-16 and UTF-32 have in every line
+    """Guess an encoding from the words that are not ASCII. Among many ids and numbers, chardet would miss them."""
+    if b"\0" in piece:  # UTF-16 and UTF-32 have zero bytes in every line.
         return chardet.detect(piece)["encoding"]
     with suppress(UnicodeError):
         codecs.getincrementaldecoder("utf-8")().decode(piece)
@@ -98,11 +99,11 @@ def _encoding_of(piece: bytes) -> str | None:
 
 
 class Text:
-    """Counts its lines, and refuses overlong ones."""
+    """A stream of decoded text that counts its lines and refuses overlong ones."""
 
     def __init__(self, name: str, stream: IO[bytes], encoding: str | None) -> None:
         self.name = name
-        #: Of the last line read.
+        #: The number of the last line that was read.
         self.number = 0
         self.warning: str | None = None
         self.pieces = self._decoded(stream, encoding)
@@ -110,7 +111,7 @@ class Text:
         self._unread: list[str] = []
 
     def _decoded(self, stream: IO[bytes], encoding: str | None) -> Generator[str, None, None]:
-        """Plain ASCII says nothing of the encoding, so the first piece with anything else decides."""
+        """Yield decoded pieces. ASCII says nothing about the encoding, so the first piece with other bytes decides."""
         decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
         piece = None
         while piece != b"":
@@ -134,7 +135,7 @@ class Text:
         )
 
     def block(self) -> str:
-        """Many whole lines, which the caller counts or gives to `unread`."""
+        """Return many whole lines as one string. The caller must count them, or give them back with `unread`."""
         if block := "".join(reversed(self._unread)):
             self._unread = []
             return block
@@ -153,11 +154,12 @@ class Text:
         return io.StringIO(block, newline="").readlines()
 
     def unread(self, block: str) -> list[str]:
-        """Returns the lines that are left of it, which `line` takes away."""
+        """Give a block back, to be read line by line. The returned list shrinks as `line` consumes it."""
         self._unread = self.lines_of(block)[::-1]
         return self._unread
 
     def line(self) -> str:
+        """Return the next line, or "" at the end of the file."""
         if not self._unread and not self.unread(self.block()):
             return ""
         self.number += 1
@@ -177,5 +179,5 @@ def open_bytes(file: Location) -> Iterator[IO[bytes]]:
 def open_text(file: Location, encoding: str | None = None) -> Iterator[Text]:
     with open_bytes(file) as stream:
         text = Text(str(file), stream, encoding)
-        with closing(text.pieces):  # which refers to `text`, and would keep its unread lines until a collection
+        with closing(text.pieces):  # The generator refers to `text`, and would keep its lines until a collection.
             yield text

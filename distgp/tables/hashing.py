@@ -1,4 +1,9 @@
-"""Keys and categories as databases and spreadsheets write them, and their hashes, which no release may change."""
+"""Hash keys, cells and whole rows. Stores keep these hashes, so no release may change them.
+
+The hash of all of a row's cells is its identity, by which an append recognises a row that the store has. It does not
+depend on the order of the columns or on the file's format. So 7 and "7.0" are the same cell, and so are a timestamp and
+its ISO 8601 text.
+"""
 
 import numpy as np
 import pandas as pd
@@ -9,19 +14,19 @@ from distgp.formats.manifest import NO_TIME, TimeFormat
 from distgp.tables.table import VECTOR, Table, as_written, blanked, is_list, is_numeric, matches, to_numbers, try_cast
 from distgp.tables.times import read_times
 
-#: What databases write for no value. Other words, such as NA, may be keys.
+#: The words that databases write for a blank key. Other words, such as NA, may be real keys.
 _NULLS = pa.array(["", "\\N", "NULL"])
 INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _BLANKS = pa.array(["", "\\N", "NULL", "NaN", "nan", "NaT"])
 _TRUE, _FALSE = (pa.array([word, word.title(), word.upper(), word[0]]) for word in ("true", "false"))
-#: Digits that a float would not give back: those with a leading zero, and more than it can hold.
+#: Digits that a float would not preserve: those with a leading zero, and more than it can hold.
 _CODE = r"^[+-]?(0\d+|\d{16,})$"
 _LIKE_NUMBER = r"^[-+]?\.?\d[\d.,]*([eE][-+]?\d+)?$"
 _ISO = r"^\d{4}-\d\d-\d\d($|[ T]\d\d:)"
 
 
 def read_keys(table: Table, column: str) -> pa.Array:
-    """int64 or string, and null for a blank. "7.0" is 7, as which a column of numbers with gaps is often saved."""
+    """Return keys as int64 or strings, with null for a blank. "7.0" is 7, as tools write integers with gaps so."""
     keys = table.ids(column)
     if keys.type == pa.int64():
         return keys
@@ -32,14 +37,14 @@ def read_keys(table: Table, column: str) -> pa.Array:
 
 
 def splitmix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function, on uint64. It gives no two values the same."""
+    """Apply SplitMix64's output function to uint64 values. Distinct values stay distinct."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)
 
 
 def mix_hashes(hashes: np.ndarray, more: np.ndarray | int) -> np.ndarray:
-    """int64 hashes of both."""
+    """Combine int64 hashes with further integers, element by element, into new int64 hashes."""
     golden = np.uint64(0x9E3779B97F4A7C15)
     return splitmix((hashes.view(np.uint64) + np.uint64(1)) * golden + np.asarray(more).astype(np.uint64)).view(
         np.int64
@@ -47,7 +52,7 @@ def mix_hashes(hashes: np.ndarray, more: np.ndarray | int) -> np.ndarray:
 
 
 def hash_keys(keys: pa.Array) -> np.ndarray:
-    """int64, the same for an integer and for its digits. Those of blanks mean nothing."""
+    """Return an int64 hash of each key, which is the same for an integer and its digits. Blanks get any hash."""
     if keys.type == pa.int64():
         return mix_hashes(keys.fill_null(0).to_numpy(), 0)
     encoded = keys.fill_null("").dictionary_encode()
@@ -60,7 +65,7 @@ def hash_keys(keys: pa.Array) -> np.ndarray:
 
 
 def _hash_numbers(values: np.ndarray) -> np.ndarray:
-    """A whole number has the hash of the integer, and a blank has 0."""
+    """Hash floats. A whole number gets the hash of the integer, and NaN gets 0."""
     is_whole = (np.abs(values) < 2**63) & (values == np.round(values))
     bits = np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), values.view(np.int64))
     return np.where(np.isnan(values), 0, mix_hashes(bits, 0))
@@ -72,7 +77,7 @@ def _hash_times(cells: pa.Array) -> np.ndarray:
 
 
 def _hash_lists(lists: pa.Array, decimal: str | None) -> np.ndarray:
-    """Fractions count in float32, as which vectors are often saved. Whole numbers count exactly."""
+    """Hash lists. Fractions are rounded to float32, in which vectors are often saved, but whole numbers are not."""
     values = lists.flatten()
     if pa.types.is_floating(values.type):
         numbers = np.asarray(values.cast(pa.float64()))
@@ -105,7 +110,7 @@ def _hash_words(words: pa.Array, decimal: str | None) -> np.ndarray:
 
 
 def _hash_uniform(cells: pa.Array, decimal: str | None) -> np.ndarray | None:
-    """A faster way to the hashes of `_hash_words`, for text that is all ISO 8601 or all plain numbers."""
+    """Return the hashes of `_hash_words` faster, for text that is all ISO 8601 or all numbers. Else return None."""
     if stamps := try_cast(cells, pa.timestamp("us")) or try_cast(cells, pa.timestamp("us", "UTC")):
         return _hash_times(stamps)
     if decimal == "," or not (numbers := try_cast(cells, pa.float64())):
@@ -128,7 +133,7 @@ def hash_cells(cells: pa.Array, decimal: str | None) -> np.ndarray:
         cells = pa.array([None if cell is None else repr(cell) for cell in cells.to_pylist()], pa.string())
     elif pa.types.is_integer(arrow_type):
         cells = as_written(cells)
-    elif is_numeric(arrow_type):  # float32 and decimals count as they are printed
+    elif is_numeric(arrow_type):  # float32 and decimals count as they are printed.
         cells, decimal = cells.cast(pa.string()), "."
     else:
         cells = as_written(cells.cast(pa.string()))

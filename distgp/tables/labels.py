@@ -1,4 +1,4 @@
-"""What the cells of a label column mean, for every verb."""
+"""Decide whether the cells of a label column are classes or values, for every verb."""
 
 from collections.abc import Sequence
 
@@ -22,9 +22,9 @@ MAX_INDEX = 100
 LARGE_CLASS = 0.15
 #: Whole numbers are amounts if the frequencies of neighbouring ones correlate more than this.
 SMOOTH_CORRELATION = 0.6
-#: A regression target is also a column with more than this many distinct fractions for each word.
+#: A column is a regression target if it has more than this many distinct fractions for each word.
 FRACTIONS_PER_WORD = 3
-#: Whole numbers that are names all the same, and so keep their spelling.
+#: The whole numbers that are really names, and so keep their spelling.
 _SPELLED = r"^(\+[0-9]+|0[0-9]+|(?i:true|false|inf))$|[$€£¥%]"
 
 
@@ -57,7 +57,7 @@ def _are_numbered(values: np.ndarray) -> bool:
 
 
 def _small_numbers_are_values(values: np.ndarray, counts: np.ndarray, are_scattered: bool) -> bool | None:
-    """Judge uneven numbers from about 0 on, which may be counts, or a sample of numbered classes."""
+    """Return whether uneven numbers from about 0 on are counts rather than numbered classes, or None if unclear."""
     if not _are_smooth(values, counts):
         are_thin = len(values) > MANY_CLASSES and 1 < counts.mean() < FEW_LABELS
         return None if are_scattered or are_thin else False
@@ -81,15 +81,16 @@ def spelling(label: str) -> str:
 
 
 def holds_strings(table: Table, column: str) -> bool:
-    """Whether its cells are strings by their type, whatever they look like."""
+    """Return whether a column's type says that its cells are strings, whatever they look like."""
     arrow_type = table.array(column).type
     return table.typed and not is_numeric(arrow_type) and not pa.types.is_null(arrow_type)
 
 
 def read_classes(cells: Sequence[str], strings: bool, decimal: str | None, label_type: LabelType) -> list | None:
-    """The class of each of these distinct cells, or None in its place for no label. None for a regression target.
+    """Return the class of each distinct cell of a label column, or None if the column is a regression target.
 
-    Strings and whole numbers, also as "1.0", are classes. Among numbers, the likes of "NA" are no label.
+    Strings and whole numbers, even as "1.0", are classes. Among numbers, a cell such as "NA" has the class None.
+    `strings` says that the column's type makes its cells strings.
     """
     if label_type == "number":
         return None

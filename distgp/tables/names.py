@@ -1,4 +1,4 @@
-"""The usual names of columns."""
+"""Recognise what a column is for by its name."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -26,9 +26,9 @@ USUAL = {
 }
 _DATES = ("timestamp", "date", "at")
 _COUNTERS = ("index", "indexlevel0", "row", "rowid", "rownumber", "key", "num", "no", "nr")
-#: The nameless column in which pandas or R numbers the rows, as `plain` spells it.
+#: The names, as `plain` spells them, of the column in which pandas or R numbers the rows.
 ROW_NUMBERS = ("column1", "unnamed0", "indexlevel0")
-#: Single letters are left out, for they may well be ids.
+#: The names that suggest a header. Single letters are left out, because they may be ids.
 _KNOWN = {name for names in USUAL.values() for name in names if len(name) > 1}
 _NEO4J = re.compile(r"^[^:]*:((?:start_|end_)?id)(?:\(.*\))?$|:(?:int|long|float|double|boolean|string)(?:\[\])?$")
 #: Messages show this many columns.
@@ -36,12 +36,12 @@ MAX_LISTED = 6
 
 
 def plain(name: str) -> str:
-    """A name without case, spaces or punctuation, or the type and id space that Neo4j adds."""
+    """Return a name without case, spaces and punctuation, and without the type or id space that Neo4j adds."""
     return re.sub(r"[\W_]+", "", _NEO4J.sub(r"\1", name.casefold()))
 
 
 def column_names(header: Sequence[str]) -> tuple[str, ...]:
-    """Distinct names. A column without one, or with one that is taken, is known by its number."""
+    """Return distinct names for a header's cells. A blank or repeated name gets its column's number."""
     names: dict[str, None] = {}
     for number, cell in enumerate(header, 1):
         name = cell.strip().lstrip("\ufeff")
@@ -50,7 +50,7 @@ def column_names(header: Sequence[str]) -> tuple[str, ...]:
 
 
 def find(role: str, columns: Iterable[str]) -> str | None:
-    """The column that plays `role`. "target" is an edge's end where a source stands beside it, else a label."""
+    """Return the column that plays `role`. "target" is an edge's end if there is also a source, and else a label."""
     spelled = {plain(column): column for column in reversed(list(columns))}
     if "target" in spelled and role in ("dst", "label"):
         has_source = any(name in spelled for name in USUAL["src"])
@@ -61,35 +61,35 @@ def find(role: str, columns: Iterable[str]) -> str | None:
 
 
 def find_end(role: str, columns: Sequence[str]) -> str | None:
-    """The column of an edge's "src" or "dst", also by one word of its name, as in from_account."""
+    """Return the column of an edge's "src" or "dst". One word of its name is enough, as in from_account."""
     marks = set(USUAL[role][:3])
     return find(role, columns) or next((name for name in columns if marks & set(words(name))), None)
 
 
 def count_known(cells: Iterable[str], also: Iterable[str] = ()) -> int:
-    """How many different cells are usual column names, or among `also`."""
+    """Return how many distinct cells are usual column names, or among the names in `also`."""
     known = _KNOWN | set(map(plain, also))
     return len(known & {plain(cell) for cell in cells if len(cell) < 100} - {""})
 
 
 def words(name: str) -> list[str]:
-    """The lower-case words of snake_case, camelCase or spaced names."""
+    """Split a name in snake_case, in camelCase or with spaces into lower-case words."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
 
 
 def is_unnamed(name: str) -> bool:
-    """Whether this is the name that a column without one was given."""
+    """Return whether `column_names` made this name up for a column that had none."""
     return bool(re.fullmatch(r"column \d+", name))
 
 
 def is_label_name(name: str) -> bool:
-    """Such as label_2, task_churn or ml_target."""
+    """Return whether a name marks a label, as label_2, task_churn and ml_target do."""
     found = words(name)
     return bool(re.fullmatch(r"(label|task)\d*", found[0])) or found[-1] in ("label", "target")
 
 
 def is_id_of(kind: str, name: str) -> bool:
-    """Such as movieId for the kind movie."""
+    """Return whether a name is that of a node type's ids, as movieId is for the type movie."""
     return plain(name).removesuffix("id") == plain(kind)
 
 
@@ -98,13 +98,13 @@ def is_vector_name(name: str) -> bool:
 
 
 def numbers_rows(name: str) -> bool:
-    """Whether a column of this name counts or dates a table's rows."""
+    """Return whether a column of this name counts or dates a table's rows."""
     counts = plain(name) in ("id", "edgeid", "column1", "unnamed0", *_COUNTERS)
     return counts or words(name)[-1] in ("time", "year", *_DATES)
 
 
 def why_no_feature(name: str) -> str | None:
-    """Why a column of this name is no feature, if it is not."""
+    """Return the reason if a column's name shows it to be an id, a date or a split, and otherwise None."""
     found = words(name)
     is_counter = plain(name) in ("userid", *_COUNTERS)
     if is_counter or found[-1] in ("id", "idx", "uuid", "guid") or found[0] in ("id", "unnamed"):
@@ -117,10 +117,11 @@ def why_no_feature(name: str) -> str | None:
 
 
 def abridged(items: Sequence[str], limit: int) -> str:
+    """Join the first `limit` items with commas, and say how many more there are."""
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + more
 
 
 def listing(columns: Sequence[str]) -> str:
-    """Some columns' names, for a message."""
+    """Return some columns' names in quotes, for a message."""
     return abridged([f'"{name[:40]}"' for name in columns], MAX_LISTED) or "nothing else"

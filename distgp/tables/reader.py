@@ -1,4 +1,8 @@
-"""Read any table that a user gives: text, Parquet, pandas or Arrow, whole or in chunks."""
+"""Read any table that a user gives: text, Parquet, pandas or Arrow, whole or in chunks.
+
+Spreadsheets drop zeros, round long numbers and turn words into dates. So distgp writes a column of ids `NAME` that is
+at risk a second time as `exact_NAME`, with a mark in front that makes it text, and restores it on reading.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,14 +23,14 @@ from distgp.tables.files import find_files, open_text, partition_values, starts_
 from distgp.tables.limits import MAX_COLUMNS, MAX_WHOLE_BYTES, SLICE_BYTES, SLICE_ROWS
 from distgp.tables.table import Table, as_written, concat_chunks, spark_vectors
 
-#: Of a chunk with sparse vectors, which grow when they are spelled out.
+#: The most rows in a chunk with Spark's sparse vectors, which grow when they are made dense.
 SPARSE_ROWS = 2048
 PROBED_ROWS = 64
 EXACT = "exact_"
 MARK = "_"
-#: What a spreadsheet saves as it was: whole numbers that it shows in full, and words.
+#: The cells that a spreadsheet saves unchanged: whole numbers that it shows in full, and words.
 _SAFE = r"^(0|-?[1-9]\d{0,10}|\pL.*\S|\pL)$"
-#: Among words, those that it takes for dates or truth values.
+#: The words that a spreadsheet takes for dates or truth values.
 _CONVERTED = r"(?i)^(true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\pL*[ ./-]*\d.*)$"
 
 
@@ -37,7 +41,7 @@ class TableFile:
     file: Location
     what: str
     hints: Hints
-    #: Columns that the file's folders stand for.
+    #: The columns that the names of the file's folders stand for, with their values.
     constants: dict[str, str | None]
     #: The dialect of the table's first file.
     first: Dialect | None = None
@@ -54,11 +58,11 @@ class TableFile:
 
     @cached_property
     def dialect(self) -> Dialect | None:
-        """None for Parquet, and for an empty file."""
+        """The layout of a text file, or None for Parquet and for an empty file."""
         return find_dialect(self.file, self.hints, self.first) if self.is_text else None
 
     def chunks(self) -> Iterator[Table]:
-        """Where there are columns and no rows, one chunk without rows."""
+        """Yield the file's rows in chunks. A file with columns but no rows gives one empty chunk."""
         for chunk in self._text() if self.is_text else self._parquet():
             data = chunk.data
             for name, value in self.constants.items():
@@ -89,7 +93,7 @@ class TableFile:
                 reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
                 if reader.metadata.num_columns > MAX_COLUMNS:
                     raise ValueError(f"it has more columns than the limit of {MAX_COLUMNS:,}; lists hold more")
-                index = reader.read([]).to_pandas().index  # pandas keeps a range of ids in the metadata alone
+                index = reader.read([]).to_pandas().index  # pandas keeps a range index only in the metadata.
                 column = _index_column(index, reader.schema_arrow.names, self.what)
                 start = 0
                 for batch in _batches(reader):
@@ -103,7 +107,7 @@ class TableFile:
 
 
 def _batches(reader: pq.ParquetFile) -> Iterator[pa.RecordBatch | pa.Table]:
-    """A file's sizes are those of its encoded values, so a few rows are decoded to see what they take."""
+    """Yield a Parquet file's rows in batches of bounded size, which is judged by decoding a few rows."""
     first = next(reader.iter_batches(PROBED_ROWS, use_threads=False), None)
     if first is None:
         yield reader.schema_arrow.empty_table()
@@ -120,7 +124,7 @@ def _rows_per_chunk(rows: int, size: int) -> int:
 
 
 def _tidy(data: pa.Table) -> pa.Table:
-    """Distinct names, lists for Spark's vectors, and no string views, for which Arrow lacks many operations."""
+    """Give columns distinct names, and convert Spark's vectors and string views, which Arrow handles poorly."""
     for index, field in enumerate(data.schema):
         if pa.types.is_string_view(field.type):
             data = data.set_column(index, field.name, data.column(index).cast(pa.large_string()))
@@ -130,7 +134,7 @@ def _tidy(data: pa.Table) -> pa.Table:
 
 
 def _index_column(index: Any, columns: Sequence[str], what: str) -> str | None:
-    """The column that a pandas index becomes, if it has a name or may be all that says which nodes the rows are."""
+    """Return the column that a pandas index becomes, if it has a name or may be the only source of ids."""
     if index.name is not None and str(index.name) not in columns:
         return str(index.name)
     if what == "edges" or any(names.find(role, columns) for role in ("id", "src", "smiles")):
@@ -156,7 +160,7 @@ def _from_frame(frame: Any, what: str) -> pa.Table:
 
 
 def arrow_table(source: Any, what: str) -> pa.Table:
-    """A pandas, Arrow or similar table as Arrow."""
+    """Convert a pandas, Arrow or similar table to Arrow."""
     try:
         return _tidy(_from_frame(source, what) if hasattr(source, "iloc") else pa.table(source))
     except (pa.ArrowException, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -173,18 +177,19 @@ def memory_chunks(data: pa.Table, what: str) -> Iterator[Table]:
 
 
 def paths_of(source: Any) -> list[Location]:
-    """A path, or each of a list of paths; none for a table in memory."""
+    """Return the locations of a path or a list of paths. A table in memory has none."""
     given = source if isinstance(source, list | tuple) else [source]
     is_paths = all(isinstance(path, str | os.PathLike | Location) for path in given)
     return list(map(Location.of, given)) if is_paths else []
 
 
 def name_of(source: Any, what: str) -> str:
+    """Return what messages call a table."""
     return " and ".join(map(str, paths_of(source))) or f"the {what} table"
 
 
 def table_files(paths: Sequence[Location], what: str, hints: Hints) -> list[TableFile]:
-    """The files at these paths, folders or globs. Only the first is opened, for the others to be read like it."""
+    """Return the files at these paths, folders or globs. Only the first is opened, and the others follow it."""
     found = {file: partition_values(file, path.uri) for path in paths for file in find_files(path.uri, what)}
     files = [TableFile(file, what, hints, constants, None, len(found) == 1) for file, constants in found.items()]
     while len(files) > 1 and files[0].is_text and files[0].dialect is None:
@@ -226,6 +231,7 @@ def read_table(source: Any, what: str, hints: Hints | None = None) -> Table:
 
 
 def with_exact_copies(data: pa.Table, columns: Iterable[str]) -> pa.Table:
+    """Return the table with an exact copy of each of these columns that a spreadsheet could change."""
     for name in columns:
         text = data[name].cast(pa.string())
         is_safe = pc.and_not(pc.match_substring_regex(text, _SAFE), pc.match_substring_regex(text, _CONVERTED))
@@ -235,7 +241,7 @@ def with_exact_copies(data: pa.Table, columns: Iterable[str]) -> pa.Table:
 
 
 def restored(data: pa.Table) -> pa.Table:
-    """Each column from its exact copy, which is dropped. A row that was added without a copy keeps its own cell."""
+    """Restore each column from its exact copy, and drop the copy. A row without a copy keeps its own cell."""
     for name in {name.removeprefix(EXACT) for name in data.column_names if name.startswith(EXACT)}:
         if name not in data.column_names:
             continue

@@ -1,4 +1,4 @@
-"""Rows of a user's table, and what their cells mean."""
+"""Rows of a user's table, and the ids and numbers in their cells."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,13 +13,13 @@ from distgp.errors import InputError
 from distgp.tables import names
 from distgp.tables.limits import MAX_FEATURES
 
-#: What stands for "no value" among numbers. Among ids and class names these are ordinary words.
+#: The words that stand for "no value" among numbers. Among ids and class names they are ordinary words.
 MISSING_WORDS = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "?", "-", "--", ".", "\\n", "<na>", "–", "—"]
 _GAPS = "[ '’\u00a0\u202f]"
 _STYLE = (
     r"^[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:{0}|{2})[0-9]{{3}})+)(?:{1}[0-9]*)?|{1}[0-9]+)(?:[eE][+-]?[0-9]+)?$"
 )
-#: Numbers written with each decimal mark. "1,234" and "1.234" match both.
+#: The pattern of a number for each decimal mark. "1,234" and "1.234" match both.
 NUMBER = {".": _STYLE.format(",", r"\.", _GAPS), ",": _STYLE.format(r"\.", ",", _GAPS)}
 _UNIT = r"^([+-]?)[$€£¥]\s*|[\s\pZ]*[$€£¥%]$"
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -29,18 +29,18 @@ _DAY = (
 )
 _VALUE = r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?[0-9]+)?|nan|NaN)"
 VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
-#: A day, and perhaps a time of it.
+#: The pattern of a date, with or without a time of day.
 DATE = rf"(?i)^({_DAY})([ T,]+\d\d?:\d\d.*)?$"
-#: So many ids are searched for one that an unknown id may mean.
+#: The number of known ids that are searched for one that an unknown id may be a misspelling of.
 NEAR_IDS = 1 << 21
-#: This share of a column's numbers may be slips of any kind, and this many distinct words may look like codes.
+#: A column of numbers may have this share of stray cells, or this many distinct words that contain digits.
 MAX_STRAY_SHARE, MAX_STRAY_WORDS = 0.01, 5
-#: Up to this many distinct whole numbers beside words are codes.
+#: Whole numbers beside words are codes, not amounts, if at most this many of them are distinct.
 MAX_CODES = 12
 _POINT = re.compile(NUMBER["."])
 _COMMA = re.compile(NUMBER[","])
 ColumnType = Literal["numbers", "dates", "lists", "text", "blanks"]
-#: Types are told from so many rows, for so many columns.
+#: The numbers of rows and columns from which a table's summary tells their types.
 SAMPLED_ROWS, SAMPLED_COLUMNS = 1000, 200
 
 
@@ -49,7 +49,7 @@ def is_number(cell: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """The decimal mark of a file with these cells, if they or its delimiter give it away."""
+    """Return the decimal mark of a file with these cells, or None if neither they nor its delimiter show it."""
     marked = {cell for cell in cells if "." in cell or "," in cell}
     point = set(filter(_POINT.match, marked))
     comma = set(filter(_COMMA.match, marked))
@@ -61,7 +61,7 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
 
 
 def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, with categories spelled out."""
+    """Return a column as one array, with dictionary encoding undone."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_large_string(column.type):
@@ -72,7 +72,7 @@ def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def blanked(cells: pa.Array, where: pa.Array | np.ndarray) -> pa.Array:
-    """Null where that holds. Given a plain None, Arrow 23 garbles the strings of a sliced array."""
+    """Return the cells with null where the mask holds. With a plain None, Arrow 23 garbles sliced strings."""
     return pc.if_else(where, pa.nulls(len(cells), cells.type), cells)
 
 
@@ -90,7 +90,7 @@ def is_numeric(arrow_type: pa.DataType) -> bool:
 
 
 def try_cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array | None:
-    """None if some value does not fit. Arrow words an error for every such value, so a few are tried first."""
+    """Cast values, or return None if one does not fit. A few are tried first, because failures are slow."""
     try:
         values[:32].cast(arrow_type)
         return values.cast(arrow_type)
@@ -99,7 +99,7 @@ def try_cast(values: pa.Array, arrow_type: pa.DataType) -> pa.Array | None:
 
 
 def spark_vectors(column: pa.ChunkedArray) -> pa.Array:
-    """Spark's dense and sparse vectors as lists."""
+    """Return Spark's dense and sparse vectors as lists."""
     _, sizes, indices, values = as_array(column).flatten()
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
     is_sparse = np.asarray(indices.is_valid())
@@ -112,9 +112,10 @@ def spark_vectors(column: pa.ChunkedArray) -> pa.Array:
 
 
 def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """int64 if every value is an integer that prints back identically, else string. Blanks stay null.
+    """Return a column as int64 if every value is an integer that prints back identically, and else as strings.
 
-    Whole floats count as integers, and NaN as blank: that is what pandas makes of an integer column with gaps.
+    Blanks stay null. Whole floats count as integers and NaN as blank, because pandas turns an integer column with gaps
+    into floats.
     """
     values = as_array(column)
     if pa.types.is_floating(values.type):
@@ -131,9 +132,11 @@ def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """float64 values with NaN for blanks, and masks of the cells that are no numbers and that are ambiguous.
+    """Read cells as numbers. The column's clear cells decide its decimal mark, or else `decimal` does.
 
-    The column's own clear cells decide its decimal mark, or else `decimal` does.
+    Returns:
+        The float64 values with NaN for blanks, a mask of the cells that are no numbers, and a mask of those whose comma
+        is ambiguous.
     """
     nothing = np.zeros(len(values), bool)
     if is_numeric(values.type) or values.type in (pa.bool_(), pa.null()):
@@ -163,13 +166,13 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
 
 
 def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
-    """Whether a column is one of numbers, though it may have gaps and a few slips."""
+    """Return whether a column has at least as many numbers as other cells, blanks aside."""
     numbers, bad, _ = to_numbers(values, decimal)
     return bool(bad.sum() <= np.sum(~np.isnan(numbers)))
 
 
 def holds_amounts(values: pa.Array, decimal: str | None) -> bool:
-    """Whether a column holds numbers with perhaps some words for a blank, such as "pending", and not codes.
+    """Return whether a column holds amounts, perhaps with words such as "pending" for blanks, rather than codes.
 
     Codes such as 1, 2 and "retired" have few distinct numbers, and codes such as 101 and "101A" have many words.
     """
@@ -186,11 +189,12 @@ def holds_amounts(values: pa.Array, decimal: str | None) -> bool:
 
 
 def mostly_match(values: pa.Array, pattern: str) -> bool:
+    """Return whether a column is text, and more than half of its cells match a regular expression."""
     return pa.types.is_string(values.type) and (pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0) > 0.5
 
 
 def unwrapped(cells: pa.Array) -> pa.Array:
-    """Without what Python prints around numbers: np.float64(0.5), tensor([0.5]) or array([0.5], dtype=float32)."""
+    """Strip what Python prints around numbers, as in np.float64(0.5), tensor([0.5]) or array([0.5], dtype=f)."""
     has_brackets = pc.any(pc.match_substring(cells, ")")).as_py()
     return (
         pc.replace_substring_regex(cells, r"np\.\w+\(|^(tensor|array)\(|, dtype=[\w.]+|\)", "")
@@ -200,20 +204,20 @@ def unwrapped(cells: pa.Array) -> pa.Array:
 
 
 def _folded(words: pa.Array) -> pa.Array:
-    """Without case, spacing, Unicode form, a final point, or the zeros that do not change a number."""
+    """Strip words of case, spacing, Unicode form, a final point, and zeros that do not change a number."""
     text = pc.utf8_lower(pc.utf8_normalize(words.cast(pa.string()), "NFKC"))
     return pc.replace_substring_regex(text, r"^0*(\d+)(?:\.0*(?:e\+00)?)?$|\s|\.$", r"\1")
 
 
 def near_match(word: object, known: pa.Array) -> str:
-    """For a message: what among `known` differs from `word` only in its spelling."""
+    """Return a sentence that names an id among `known` which differs from `word` only in spelling, or ""."""
     at = pc.index(_folded(known[:NEAR_IDS]), _folded(pa.array([str(word)]))[0]).as_py()
     is_near = at >= 0 and str(known[at].as_py()) != str(word)
     return f' There is "{known[at].as_py()}", and ids are compared exactly as typed.' if is_near else ""
 
 
 def lookalikes(words: Sequence[object], what: str) -> list[str]:
-    """A warning, if two of the distinct `words` differ only in their spelling."""
+    """Return a warning if two of the distinct `words` differ only in their spelling."""
     texts = [word for word in words if isinstance(word, str)]
     seen: dict[str, str] = {}
     for word, folded in zip(texts, _folded(pa.array(texts, pa.string())).to_pylist(), strict=True):
@@ -224,13 +228,13 @@ def lookalikes(words: Sequence[object], what: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows that know where they came from. Cells of text files are strings as typed, and blanks are null."""
+    """Rows of a user's table that know their file and line. Cells of text files are strings, and blanks are null."""
 
     name: str
     data: pa.Table
     #: Each row's line in its file, or its row number in a typed source.
     lines: np.ndarray
-    #: (first row, "file line" or "file row") for each file.
+    #: For each file, its first row in this table, and the words "FILE line" or "FILE row".
     origins: tuple[tuple[int, str], ...]
     has_header: bool = True
     #: Whether the source has column types, as Parquet does and CSV does not.
@@ -240,19 +244,19 @@ class Table:
 
     @staticmethod
     def of(name: str, data: pa.Table, first_row: int = 1) -> "Table":
-        """A typed table."""
+        """Wrap an Arrow table whose rows are numbered from `first_row`."""
         return Table(name, data, np.arange(first_row, first_row + len(data)), ((0, f"{name} row"),))
 
     def find(self, role: str) -> str | None:
-        """The column that plays `role` ("id", "src", "dst", "graph", "label" ...), by its usual names in any case."""
+        """Return the column that has one of the usual names for a role such as "id", "src" or "label"."""
         return names.find(role, self.data.column_names)
 
     def place(self, row: int) -> str:
-        """Such as "labels.csv line 12"."""
+        """Return where a row came from, such as "labels.csv line 12"."""
         return f"{next(text for first, text in reversed(self.origins) if first <= row)} {self.lines[row]}"
 
     def refuse(self, wrong: np.ndarray, column: str, problem: str) -> None:
-        """Raise for the first row where `wrong` holds. "{}" in `problem` stands for its cell."""
+        """Raise an `InputError` for the first row where `wrong` holds. "{}" in `problem` stands for its cell."""
         if wrong.any():
             row = int(wrong.argmax())
             cell = self.data[column][row].as_py()
@@ -263,7 +267,7 @@ class Table:
         return as_array(self.data[column])
 
     def numbers(self, column: str) -> np.ndarray:
-        """float64, with NaN for blanks. Decimal commas are honoured."""
+        """Return a column as float64 with NaN for blanks, and refuse cells that are no clear numbers."""
         values, bad, ambiguous = to_numbers(self.array(column), self.decimal)
         self.refuse(bad, column, "{} is not a number written like the others. Correct it.")
         problem = "the comma in {} could be a decimal mark or a thousands separator."
@@ -271,7 +275,7 @@ class Table:
         return values
 
     def written(self, column: str) -> pa.Array:
-        """A column of ids or labels as int64 or string. Strings of a typed source stay strings."""
+        """Return a column of ids or labels as int64 or strings. Strings of a typed source stay strings."""
         values = self.array(column)
         try:
             return values if self.typed and pa.types.is_string(values.type) else as_written(values)
@@ -281,7 +285,7 @@ class Table:
             ) from None
 
     def ids(self, column: str) -> pa.Array:
-        """As `written`, but not from floats that are too coarse to tell whole numbers apart."""
+        """Return a column of ids as int64 or strings, and refuse floats too large to tell whole numbers apart."""
         values = self.array(column)
         if pa.types.is_floating(values.type):
             exact = 2.0 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
@@ -292,14 +296,14 @@ class Table:
         return self.written(column)
 
     def is_index(self, column: str) -> bool:
-        """Whether this is the nameless column in which pandas or R numbers the rows."""
+        """Return whether a column is the nameless one in which pandas or R numbers the rows."""
         return self.has_header and names.plain(column) in names.ROW_NUMBERS
 
     def strings(self, column: str) -> pa.Array:
         return self.written(column).cast(pa.string())
 
     def type_of(self, column: str, rows: int = SAMPLED_ROWS) -> ColumnType:
-        """What the first `rows` mostly hold."""
+        """Return what the first `rows` cells of a column mostly hold."""
         given = as_array(self.data[column][:rows]).drop_null()
         if is_list(given.type):
             return "lists"
@@ -312,7 +316,7 @@ class Table:
         return "lists" if given.type == pa.string() and mostly_match(unwrapped(given), VECTOR) else "text"
 
     def summary(self, has_header: bool) -> str:
-        """Such as `Read edges.csv, with a header. Numbers: "src", "dst". Dates: "day".`"""
+        """Return a line for the user, such as `Read edges.csv, with a header. Numbers: "src". Dates: "day".`"""
         columns: dict[str, list[str]] = {}
         for name in self.data.column_names[:SAMPLED_COLUMNS]:
             columns.setdefault(self.type_of(name), []).append(name)
@@ -325,13 +329,13 @@ class Table:
         return replace(self, data=self.data[run], lines=self.lines[run])
 
     def take(self, rows: np.ndarray) -> "Table":
-        """Some rows, in ascending order."""
+        """Return the rows at some ascending positions."""
         origins = tuple((int(np.searchsorted(rows, first)), text) for first, text in self.origins)
         return replace(self, data=self.data.take(rows), lines=self.lines[rows], origins=origins)
 
 
 def aligned(chunk: Table, columns: Sequence[str], first: str) -> Table:
-    """`chunk` with the columns of the table's first file, in that file's order and spelling."""
+    """Return `chunk` with the `columns` of the table's `first` file, in that order and spelling."""
     own = chunk.data.column_names
     if own == list(columns):
         return chunk
@@ -345,7 +349,7 @@ def aligned(chunk: Table, columns: Sequence[str], first: str) -> Table:
 
 
 def concat_chunks(name: str, chunks: Sequence[Table]) -> Table:
-    """One table from chunks. Where their types differ, a column becomes text."""
+    """Join chunks into one table. A column whose type differs between them becomes text."""
     parts = [aligned(chunk, chunks[0].data.column_names, chunks[0].name).data for chunk in chunks]
     try:
         data = pa.concat_tables(parts, promote_options="permissive")

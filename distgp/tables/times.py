@@ -1,4 +1,7 @@
-"""Read times out of cells: dates with or without a zone, Unix times, and plain numbers such as day 17."""
+"""Read times from cells: dates with or without a zone, Unix times, and plain numbers such as day 17.
+
+Real times are then told from placeholders and typos, such as 9999-12-31, Unix time 0, or 2204 for 2024.
+"""
 
 import re
 from collections import Counter
@@ -28,14 +31,14 @@ from distgp.tables.table import (
     try_cast,
 )
 
-#: Numbers from here on are Unix times. It is 1973 in seconds; each finer unit starts a thousand times higher.
+#: Numbers from here on are Unix times. In seconds this is 1973, and each finer unit starts 1,000 times higher.
 MIN_UNIX = 1e8
 UNITS_PER_SECOND = (1, 10**3, 10**6, 10**9)
-#: The seconds of the years 1985 to 2096. Among times in a finer unit, such a number is no day in early 1970.
+#: The Unix seconds of the years 1985 to 2096. Among times in a finer unit, such a number is in the wrong unit.
 USUAL_SECONDS = (5e8, 4e9)
-#: What databases write for no time, beside the usual words.
+#: The words that stand for a blank time.
 _BLANKS = pa.array(["", *MISSING_WORDS, "nat", "0000-00-00", "0000-00-00 00:00:00"])
-#: What stands for no date among compact ones, beside a row of nines. The last is 00010101.
+#: The numbers that stand for a blank among compact dates, besides rows of nines. The last is 00010101.
 _COMPACT_BLANKS = (0, -1, 10101)
 _COMPACT = r"^\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?$"
 #: A day and a month in either order, and a year.
@@ -47,25 +50,26 @@ _NAMED_ZONE = r"(?i):\d\d(\.\d+)?( ?[ap]m)? *[a-z]{3,5}$"
 _WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
 _WAY_OUT = "Write it as 2024-01-31, or 2024-01-31 17:30:00+01:00."
 YEAR = 365 * DAY
-#: The days that programs and people write for "unknown" or "not yet". So are all before the first or after the last.
+#: The days that programs and people write for "unknown" or "not yet". Days outside their range count too.
 _PLACEHOLDER_DAYS = ["1753-01-01", "1800-01-01", "1899-12-30", "1900-01-01", "1904-01-01", "1970-01-01", "2038-01-19"]
 _PLACEHOLDER_DAYS += ["2099-01-01", "2099-12-31", "2999-01-01"]
 PLACEHOLDERS = np.array(_PLACEHOLDER_DAYS, "datetime64[us]").astype(np.int64)
 #: A sample keeps this many of the earliest times, of the latest times, and of those between.
 SAMPLED = 256
-#: With this many distinct times, a pause of under a year that is longer than all the data is already suspect.
+#: Given this many distinct times, a time is suspect after a pause of under a year, if that exceeds their span.
 MANY_TIMES = 50
-#: More times than this, and than this share of all, are too many to be typos.
+#: Outlying times are too many to be typos if they exceed both this number and this share of all.
 MAX_TYPOS, MAX_TYPO_SHARE = 3, 0.1
-#: So many rows on one instant make it a placeholder, if no other time lies within half a year and this many usual gaps.
+#: An instant with `MIN_CROWD` rows is a placeholder if no other time lies within half a year of it, nor within
+#: `MIN_CROWD_GAPS` of the usual gaps.
 MIN_CROWD, MIN_CROWD_GAPS = 10, 20
 _PASS_RANGE = "pass --time-range FIRST,LAST with the first and the last time that can be real"
-#: From some of a chunk's distinct times to the number of rows that have each.
+#: Some of a chunk's distinct times, each with its number of rows.
 TimeSample = dict[int, int]
 
 
 class TimeClues(Config):
-    """What some rows show of how their column is written."""
+    """What some rows reveal about the format of a column of times."""
 
     numbers: int = 0
     dates: int = 0
@@ -77,7 +81,7 @@ class TimeClues(Config):
 
 
 def _cells(table: Table, column: str) -> pa.Array:
-    """Text is trimmed, and null for a blank."""
+    """Return a column's cells. Text is trimmed, and blanks become null."""
     cells = table.array(column)
     if not pa.types.is_string(cells.type):
         return cells
@@ -86,7 +90,7 @@ def _cells(table: Table, column: str) -> pa.Array:
 
 
 def _iso_as_stamps(cells: pa.Array) -> pa.Array:
-    """Arrow reads text fastest that is all ISO 8601, with zones or without. Other cells stay as they are."""
+    """Convert text that is all ISO 8601 to timestamps, which Arrow does fastest. Return other cells unchanged."""
     if not pa.types.is_string(cells.type):
         return cells
     return try_cast(cells, pa.timestamp("us")) or try_cast(cells, pa.timestamp("us", "UTC")) or cells
@@ -101,7 +105,7 @@ def is_placeholder_number(values: np.ndarray) -> np.ndarray:
 
 
 def _are_compact(values: np.ndarray) -> bool:
-    """Whether all numbers are dates such as 20240131. A few may have a mistyped year."""
+    """Return whether all numbers are dates such as 20240131. A few may have a mistyped year."""
     values = pd.unique(values[~np.isin(values, _COMPACT_BLANKS)])
     if not len(values) or (values % 1).any():
         return False
@@ -110,6 +114,7 @@ def _are_compact(values: np.ndarray) -> bool:
 
 
 def time_clues(table: Table, column: str) -> TimeClues:
+    """Return what a column's cells reveal about the format of its times."""
     cells = _iso_as_stamps(_cells(table, column).drop_null())
     is_text = pa.types.is_string(cells.type)
     if len(cells) and (is_numeric(cells.type) or (is_text and mostly_numbers(cells[:1000], table.decimal))):
@@ -122,13 +127,13 @@ def time_clues(table: Table, column: str) -> TimeClues:
     if not is_text:
         return TimeClues(dates=len(cells))
     first, mark, second, _ = pc.extract_regex(pc.unique(cells), _YEAR_LAST).drop_null().flatten()
-    has_points = pc.any(pc.equal(mark, ".")).as_py()  # nobody writes the month first with those
+    has_points = pc.any(pc.equal(mark, ".")).as_py()  # Dates with points always have the day first.
     day_first, month_first = ((pc.max(part.cast(pa.int8())).as_py() or 0) > 12 for part in (first, second))
     return TimeClues(dates=len(cells), day_first=day_first or bool(has_points), month_first=month_first)
 
 
 def time_format(clues: Sequence[TimeClues], earlier: TimeFormat | None = None) -> TimeFormat:
-    """Where the cells leave the order of day and month open, that of an `earlier` export holds."""
+    """Decide a column's format from the clues of all its chunks. An `earlier` format settles what is open."""
     if earlier and not any(one.numbers or one.dates for one in clues):
         return earlier
     if sum(one.numbers for one in clues) <= sum(one.dates for one in clues):
@@ -145,7 +150,10 @@ def time_format(clues: Sequence[TimeClues], earlier: TimeFormat | None = None) -
 
 
 def read_times(table: Table, column: str, written: TimeFormat, strict: bool = True) -> np.ndarray:
-    """int64 microseconds, and `NO_TIME` for a blank; unless `strict`, also for what cannot be read."""
+    """Return a column's times as int64 microseconds, with `NO_TIME` for a blank.
+
+    A cell that cannot be read is refused if `strict`, and otherwise counts as blank.
+    """
     cells = _cells(table, column)
     if written.style in ("unix", "numbers") and not pa.types.is_temporal(cells.type):
         times, problems = _from_numbers(cells, written, table.decimal)
@@ -202,19 +210,21 @@ def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]
 
 
 def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
-    """pandas reads ISO 8601 fast, and anything else cell by cell. A time without a zone is in UTC."""
+    """Parse dates in text with pandas, which is fast only for ISO 8601. A time without a zone is in UTC."""
     text = pc.replace_substring_regex(text, _WEEKDAY, "")
     text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
     text = pc.replace_substring_regex(text, r"^(\d{8})(\d{6})$", r"\1T\2")
-    text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([+-]|$)", r"\1")  # dateutil would turn GMT+2 around
+    # dateutil would reverse the sign of GMT+2.
+    text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([+-]|$)", r"\1")
     times = np.full(len(text), NO_TIME)
     is_far = matches(text, r"^(0\d{3}|1[0-6]\d\d|2[3-9]\d\d|[3-9]\d{3})-\d\d?-\d\d?($|[ T])")
-    for row in np.flatnonzero(is_far).tolist():  # pandas 2 knows only the years 1677 to 2262, so the day must do
+    # pandas 2 knows only the years 1677 to 2262, so these are read to the day.
+    for row in np.flatnonzero(is_far).tolist():
         with suppress(ValueError):
             day = date(*map(int, re.findall(r"\d+", text[row].as_py())[:3]))
             times[row] = (day - date(1970, 1, 1)).days * DAY
     is_date = (matches(text, DATE) | matches(text, _ISO)) & ~is_far & ~matches(text, _NAMED_ZONE)
-    has_names = matches(text, r"(?i)[a-su-y]")  # of months, or AM and PM
+    has_names = matches(text, r"(?i)[a-su-y]")  # Letters belong to the name of a month, or to AM or PM.
     for style, suits in (("ISO8601", is_date & ~has_names), ("mixed", is_date & has_names)):
         stamps = pd.to_datetime(text.filter(suits).to_pandas(), format=style, utc=True, errors="coerce")
         times[suits] = _as_micros(pa.array(stamps))
@@ -222,7 +232,7 @@ def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
 
 
 def read_whole_column(table: Table, column: str, span: TimeRange) -> np.ndarray:
-    """The times of labels or items, which must all be given, and count like those of their store."""
+    """Return the times of labels or items. All must be given, and be dates only if the store's `span` is."""
     written = time_format([time_clues(table, column)])
     times = read_times(table, column, written)
     table.refuse(times == NO_TIME, column, "the time is missing. Fill it in, or remove the row.")
@@ -234,7 +244,7 @@ def read_whole_column(table: Table, column: str, span: TimeRange) -> np.ndarray:
 
 
 def read_time(value: str, flag: str, span: TimeRange) -> int:
-    """A flag's time."""
+    """Return the time that a flag gives, which must be written like the times in `span`."""
     table = Table(flag, pa.table({"time": [value]}), np.zeros(1, int), ((0, ""),), typed=False)
     try:
         return int(read_whole_column(table, "time", span)[0])
@@ -248,7 +258,7 @@ class TimeWindow:
 
     first: int = NO_TIME + 1
     last: int = UNKNOWN_TIME
-    #: Tells the user which times were left outside.
+    #: Warnings that name the times outside the window.
     notes: tuple[str, ...] = ()
 
     def apply(self, times: np.ndarray) -> np.ndarray:
@@ -264,7 +274,7 @@ class TimeWindow:
 def sample_times(times: np.ndarray) -> TimeSample:
     """Return a few hundred of the distinct times, among them the earliest and the latest."""
     times = np.sort(times[times != NO_TIME])
-    distinct = times[np.diff(times, prepend=NO_TIME) > 0]  # many times faster than np.unique, which hashes
+    distinct = times[np.diff(times, prepend=NO_TIME) > 0]  # This is many times faster than np.unique, which hashes.
     chosen: np.ndarray = np.r_[distinct[:SAMPLED], distinct[:: len(distinct) // SAMPLED + 1], distinct[-SAMPLED:]]
     rows = np.searchsorted(times, chosen, "right") - np.searchsorted(times, chosen)
     return dict(zip(chosen.tolist(), rows.tolist(), strict=True))
@@ -273,7 +283,7 @@ def sample_times(times: np.ndarray) -> TimeSample:
 def _are_placeholders(times: np.ndarray, dated: bool) -> np.ndarray:
     if not dated:
         return is_placeholder_number(times / SECOND)
-    is_near = (np.abs(times[:, None] - PLACEHOLDERS) <= DAY).any(axis=1)  # a zone may have shifted it
+    is_near = (np.abs(times[:, None] - PLACEHOLDERS) <= DAY).any(axis=1)  # A time zone may have shifted it.
     return is_near | (times < PLACEHOLDERS[0]) | (times > PLACEHOLDERS[-1])
 
 
