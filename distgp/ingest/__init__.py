@@ -1,1 +1,1 @@
-"""Tables, PyG datasets, text, molecules and generated graphs, on their way into a store."""
+"""Turn tables, PyG datasets, text, molecules and generated graphs into a store, or append them to one."""

@@ -1,4 +1,4 @@
-"""Graphs that are arrays in this process."""
+"""Stage graphs that are arrays in this process, and convert PyG and NetworkX objects without importing either."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,20 +18,20 @@ from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
 
 
-# Its module, name and fields are hashed into a job's identity. If they change, unfinished stores do not resume.
+# Its module, name and fields are hashed into a store's `inputs` and into a job's identity, so they must not change.
 @dataclass
 class Arrays:
-    """One graph, or a collection. Arrays may be mapped from disk: they are read a slice at a time.
+    """One graph or a collection as arrays. They are read a slice at a time, so they may be mapped from disk.
 
-    Labels are one array, a matrix with a column per task, or a mapping from names to arrays. None, NaN, a masked
-    entry, and -1 among classes that count from 0, mean unlabelled.
+    Labels are one array, a matrix with a column per task, or a mapping from names to arrays. An item is unlabelled if
+    it has None, NaN, a masked entry, or -1 among classes that count from 0.
     """
 
     #: Two rows of node numbers: sources and targets.
     edge_index: Any
     x: Any = None
     y: Any = None
-    #: What users call the nodes; their numbers by default.
+    #: The user's ids of the nodes. By default these are their numbers.
     ids: Any = None
     #: Each node's graph. `graph_y` and `group` have one entry per distinct graph, in sorted order.
     graph: Any = None
@@ -54,6 +54,7 @@ def _check_length(source: str, name: str, values: Any, count: int, items: str) -
 def array_labels(
     source: str, name: str, given: Any, count: int, label_type: LabelType
 ) -> tuple[list[LabelColumn], dict[str, pa.Array]]:
+    """Return the label columns in `given`, which has `count` rows, and their encoded values as `label_J`."""
     if given is None:
         return [], {}
     if not isinstance(given, Mapping):
@@ -86,6 +87,7 @@ def _stage_graphs(worker: StepWorker, arrays: Arrays, label_type: LabelType) -> 
 
 
 def _edge_columns(arrays: Arrays, rows: slice, x: FeatureMatrix, membership: np.ndarray | None) -> dict[str, Any]:
+    """Check a run of edges, and return the columns of its slice, except for labels."""
     src, dst = (np.asarray(ends[rows]) for ends in arrays.edge_index)
 
     def place(row: int) -> str:
@@ -112,6 +114,7 @@ def _edge_columns(arrays: Arrays, rows: slice, x: FeatureMatrix, membership: np.
 def stage_arrays(
     worker: StepWorker, arrays: Arrays, dtype: Dtype, missing: Missing = "error", label_type: LabelType = "auto"
 ) -> StagedGraph:
+    """Check arrays, and write them to the scratch space as slices."""
     source = arrays.source
     if len(arrays.edge_index) != 2 or len(arrays.edge_index[0]) != len(arrays.edge_index[1]):
         raise InputError(f"{source}: edge_index must have two rows of equal length, sources and targets.")
@@ -166,6 +169,7 @@ def stage_arrays(
 
 
 def _made_by(value: Any, package: str) -> bool:
+    """Return whether a value, or the first item of a list, is of a class from `package`."""
     sample = value[0] if isinstance(value, list | tuple) and value else value
     return any(base.__module__.startswith(package) for base in type(sample).__mro__)
 
@@ -204,7 +208,7 @@ def _is_symmetric(edge_index: np.ndarray, nodes: int) -> bool:
 
 
 def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
-    """A `Data`, `Batch`, dataset or list. Unless told, it is directed if some edge lacks its reverse."""
+    """Convert a PyG `Data`, `Batch`, dataset or list. By default it is directed if some edge lacks its reverse."""
     if hasattr(value, "to_data_list"):
         graphs = value.to_data_list()
     elif hasattr(value, "stores"):
@@ -246,7 +250,7 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
 
 
 def _table(own: dict[str, list], attributes: Sequence[dict], what: str) -> pa.Table:
-    """Columns of the graph's own, then one per attribute."""
+    """Return a table with the columns `own`, and then one column for each NetworkX attribute."""
     columns = dict(own)
     for attribute in dict.fromkeys(attribute for row in attributes for attribute in row):
         values: list[Any] = [row.get(attribute) for row in attributes]
@@ -263,7 +267,7 @@ def _table(own: dict[str, list], attributes: Sequence[dict], what: str) -> pa.Ta
 
 
 def networkx_tables(value: Any) -> tuple[dict[str, pa.Table], bool]:
-    """The edges, nodes and graphs tables of a graph or a list of graphs, and whether they are directed."""
+    """Return the edge, node and graph tables of one or several NetworkX graphs, and whether any is directed."""
     is_collection = isinstance(value, list | tuple)
     graphs = value if is_collection else [value]
     integers = all(isinstance(node, int | np.integer) and abs(int(node)) < 2**63 for graph in graphs for node in graph)

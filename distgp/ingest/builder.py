@@ -1,4 +1,4 @@
-"""Write one part of a store from its buckets."""
+"""Write a new store's parts from their buckets, and then its manifest. Appends use the same writers."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -103,7 +103,7 @@ class RowGroupWriter:
     """Writes row groups of a fixed size, so that a file's bytes do not depend on how its rows arrived."""
 
     def __init__(self, file: Location, stack: ExitStack, widest: int) -> None:
-        """The file appears when `stack` closes without an error. `widest` bounds an `x` of differing widths."""
+        """Open a file that appears when `stack` closes without an error. `widest` bounds the width of a ragged `x`."""
         self.rows = 0
         self._widest = widest
         self._stack = stack
@@ -124,7 +124,7 @@ class RowGroupWriter:
         while len(table) >= size:
             self._writer.write_table(table.slice(0, size).combine_chunks())
             table = table.slice(size) if len(table) > size else table.schema.empty_table()
-        # A copy, so that the rest of the bucket can be freed.
+        # Copy the remainder, so that the rest of the bucket can be freed.
         self._pending: pa.Table = table.take(np.arange(len(table)))
 
     def _flush(self, error: type[BaseException] | None, *_: object) -> None:
@@ -145,7 +145,7 @@ class TableWriter(ExitStack):
     def __init__(
         self, folder: Location, file_of: Callable[[TableName], str], graph: GraphDescription, bounds: np.ndarray
     ) -> None:
-        """`file_of` names a table's file within `folder`, and `bounds` are the first nodes of the store's parts."""
+        """Write into `folder`, where `file_of` names each table's file. `bounds` are those of the store's parts."""
         super().__init__()
         self.written = Written()
         self.writers: dict[TableName, RowGroupWriter] = {}
@@ -199,7 +199,7 @@ def count_labels(level: Level, rows: pa.Table) -> dict[str, int]:
 def gather_nodes(
     batches: Sequence[pa.Table], first: int, degrees: np.ndarray, graph: StagedGraph, dtype: Dtype
 ) -> pa.Table:
-    """Join the columns of the nodes from `first` on. What no batch gives is null, or zero among the features."""
+    """Join the columns of a bucket's nodes, which start at `first`. Absent cells are null, and absent features 0."""
     if graph.node_features is None:
         x = degree_features(degrees).astype(dtype)
     else:
@@ -262,13 +262,13 @@ def write_part(
 
 
 def link_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
-    """The same rows in the columns of the history."""
+    """Return routed edge rows in the columns of the history."""
     keys = rows["key"].to_numpy()
     edge_type = rows["edge_type"].to_numpy()
     is_symmetric = np.array([relation.symmetric for relation in graph.relations], bool)[edge_type // 2]
     edge_type = edge_type + ((rows["flags"].to_numpy() & MIRRORED != 0) & ~is_symmetric)
     columns = {"src": keys & 0xFFFFFFFF, "dst": keys >> 32, "edge_type": edge_type, "time": rows["time"].to_numpy()}
-    if "row" in rows.column_names:  # an undirected link's row also says in which direction it was written
+    if "row" in rows.column_names:  # The identity also says in which direction a link was written.
         columns["row"] = rows["row"].to_numpy() + (rows["flags"].to_numpy() & MIRRORED)
     values = [rows["weight"].to_numpy()[:, None]] if graph.weighted else []
     if "x" in rows.column_names:
@@ -279,14 +279,14 @@ def link_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
 
 
 def history_rows(rows: pa.Table, graph: StagedGraph, hashes: np.ndarray) -> pa.Table:
-    """In the store's order. `hashes` are the nodes', by their internal ids."""
+    """Return the history of a bucket in the store's order. `hashes` has each node's hash, by its internal id."""
     links = link_rows(rows.filter(rows["flags"].to_numpy() & HELD == 0), graph)
     src, dst, edge_type, time = (column.to_numpy() for column in links.columns[:4])
     return links.take(np.lexsort((hashes[src], time, dst << 16 | edge_type)))
 
 
 def plain_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
-    """What `merge_edges` would get without times. A pair that was linked before is no new link to hold out."""
+    """Return a timed bucket's rows as `merge_edges` takes them. A pair that was linked earlier is not held out."""
     keys = rows["key"].to_numpy()
     flags = rows["flags"].to_numpy()
     is_loop = keys >> 32 == keys & 0xFFFFFFFF
@@ -300,6 +300,7 @@ def plain_rows(rows: pa.Table, graph: StagedGraph) -> pa.Table:
 
 
 def _notes(graph: StagedGraph, options: StoreOptions, counts: Counter[str], parts: int) -> list[str]:
+    """Return the input's notes, and notes on what was merged, held out or dropped."""
     repeats = graph.edges - counts["given"] - counts["held"] - counts["twins"]
     repeated = "repeat an earlier edge" if graph.directed else "repeat or reverse an earlier edge"
     held = "each between nodes that were not linked before" if graph.is_relational else "in both directions"

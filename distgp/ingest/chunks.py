@@ -23,23 +23,23 @@ from distgp.tables.times import TimeClues, time_clues, time_format
 
 #: Columns are judged by a sample of at most this size.
 SAMPLE_ROWS, SAMPLE_CELLS, SAMPLE_CHUNKS = 20_000, 2_000_000, 16
-#: Where more of the ids are no plain integers, that is how ids are written, and no slip.
+#: If more than this share of the ids are no plain integers, that is their normal form and no mistake.
 MAX_ODD_SHARE = 0.75
-#: A chunk's column with each row's identity. It leaves out the ends and the time, which a store keeps exactly.
+#: The name of a chunk's column of row identities. They leave out the ends and the time, which a store keeps exactly.
 IDENTITY = "\trow"
 
 
 class Chunk(Config):
     """A `Table` in the scratch space. Its last column holds the line numbers, and its ids are int64 or strings."""
 
-    #: Its name in the scratch space.
+    #: The chunk's name in the scratch space.
     key: str
     name: str
     origin: str
     typed: bool
     decimal: str | None
     rows: int
-    #: The number of rows before it in its table.
+    #: The number of the table's rows before this chunk.
     start: int = 0
     integer_ids: bool = True
     integer_graphs: bool = True
@@ -50,12 +50,12 @@ class Chunk(Config):
     warning: str | None = None
     #: What the chunk shows of the format of its table's times, if the table has any.
     clues: TimeClues | None = None
-    #: The file that it is a part of, if its rows have identities.
+    #: The file that the chunk comes from, if its rows have identities.
     file: InputFile | None = None
 
     @property
     def seen_until(self) -> int:
-        """The store that is appended to has taken in its rows up to this line before."""
+        """The last line of the chunk's file that the store has ingested before, or -1."""
         return self.file.seen_until if self.file else -1
 
     def load(self, worker: StepWorker) -> Table:
@@ -67,13 +67,13 @@ class Chunk(Config):
 
 @dataclass(frozen=True)
 class StagedTable:
-    """A table in chunks."""
+    """A table that has been copied into the scratch space in chunks."""
 
     what: str
     name: str
     roles: Roles
     chunks: list[Chunk]
-    #: For each of `roles.labels`, what each piece of the table holds.
+    #: For each of `roles.labels`, the values in each file of the table.
     label_values: list[list[LabelValues]]
 
     @property
@@ -82,12 +82,12 @@ class StagedTable:
 
     @property
     def files(self) -> list[InputFile]:
-        """The files by which a store knows this table's rows if they come again."""
+        """The files by which a store recognises this table's rows if they come again."""
         return list({chunk.file.path: chunk.file for chunk in self.chunks if chunk.file and chunk.rows}.values())
 
     @property
     def notes(self) -> list[str]:
-        """What was taken from it; and a warning of the likes of "7.0" or "Total" among integer ids."""
+        """The notes on how the table was read, with a warning about ids such as "7.0" or "Total" among integers."""
         notes = self.roles.notes + [chunk.warning for chunk in self.chunks if chunk.warning][:1]
         if 0 < sum(chunk.odd_ids for chunk in self.chunks) <= MAX_ODD_SHARE * self.rows * len(self.roles.id_columns):
             first = next(chunk.first_odd for chunk in self.chunks if chunk.first_odd)
@@ -100,7 +100,7 @@ class StagedTable:
         return time_format(clues, earlier) if clues else None
 
     def sample(self) -> Iterator[tuple[Chunk, np.ndarray]]:
-        """Rows spread over the whole table, which may be sorted."""
+        """Yield chunks with random rows of each. They span the whole table, because it may be sorted."""
         chunks = self.chunks[:: math.ceil(len(self.chunks) / SAMPLE_CHUNKS)]
         rows = max(1, min(SAMPLE_ROWS, SAMPLE_CELLS // (1 + len(self.roles.features))) // len(chunks))
         for chunk in chunks:
@@ -201,13 +201,13 @@ def stage_table(
 
 
 def row_numbers(steps: StepRunner, name: str, rows: int) -> StagedTable:
-    """A node table without columns, which stands for the rows of a matrix."""
+    """Return a node table without columns, which stands for the rows of a feature matrix."""
     piece = MemoryTable(pa.table({"row": pa.nulls(rows)}), "features")
     return stage_table(steps, "rows", InputTable("features", name, [piece], Table.of(name, piece.data[:0])), Roles())
 
 
 def infer_labels(tables: Sequence[StagedTable], label_type: LabelType) -> list[LabelColumn]:
-    """The labels of the first table. The others hold more rows of the same columns."""
+    """Decide what the first table's label columns hold. The other tables have more rows of the same columns."""
     names = tables[0].roles.labels
     if len(names) == 1 and (is_unnamed(names[0]) or names[0].lower() == "label"):
         names = ["label"]

@@ -1,4 +1,4 @@
-"""Turn columns into feature vectors: numbers, lists of numbers, categories and lists of active indices."""
+"""Turn columns into feature vectors: numbers, lists of numbers, categories, lists of active indices, and text."""
 
 import importlib.util
 import os
@@ -26,13 +26,13 @@ from distgp.tables import dates, names
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.tables.table import Table, as_array, is_list, is_numeric, to_numbers, unwrapped
 
-#: A column with more distinct words is a feature only if it is asked for.
+#: A column with more distinct words than this is a feature only if the user names it.
 MAX_UNASKED_CATEGORIES = 100
-#: Up to this many words are categories as soon as one recurs. More must each stand in two rows on average.
+#: Up to this many distinct words are categories as soon as one recurs. More must occur twice each on average.
 FEW_CATEGORIES = 5
 MAX_NOTES = 10
 _NO_NUMBERS = "holds no numbers"
-#: Small enough to share the work out, and to lose little when a run is killed.
+#: Slices of text are small, to share the work out and to lose little when a run is killed.
 TEXTS_PER_SLICE = 4096
 
 
@@ -61,7 +61,7 @@ def feature_names(encoder: FeatureEncoder) -> list[str] | None:
 
 
 def _lists(table: Table, feature: Feature) -> pa.Array:
-    """A column of lists. Text is split: at "|" for categories, and at commas or spaces for numbers."""
+    """Return a column as lists. Text is split at "|" for categories, and at commas or spaces for numbers."""
     values = as_array(table.data[feature.column])
     if is_list(values.type):
         return values
@@ -72,7 +72,7 @@ def _lists(table: Table, feature: Feature) -> pa.Array:
 
 
 def feature_block(table: Table, feature: Feature) -> np.ndarray:
-    """[rows, width], with NaN for what is missing."""
+    """Return the [rows, feature.width] values of one column, with NaN for missing ones."""
     if feature.kind == "number":
         return table.numbers(feature.column)[:, None]
     lists = _lists(table, feature)
@@ -84,7 +84,7 @@ def feature_block(table: Table, feature: Feature) -> np.ndarray:
             values = pc.index_in(values.cast(pa.string()), pa.array(feature.categories, pa.string()))
         rows = np.repeat(np.arange(count), lengths)[np.asarray(values.is_valid())]
         indices = values.drop_null().cast(pa.int64()).to_numpy()
-        is_known = (indices >= 0) & (indices < feature.width)  # under --like, an export may have further ones
+        is_known = (indices >= 0) & (indices < feature.width)  # Under --like, an export may have further indices.
         block = np.zeros((count, feature.width), np.float32)
         block[rows[is_known], indices[is_known]] = 1
         return block
@@ -106,6 +106,7 @@ def feature_block(table: Table, feature: Feature) -> np.ndarray:
 
 
 def classify(sample: Table, name: str) -> Feature | None:
+    """Return how a column can be encoded, judging by a sample of rows, or None if it cannot be a feature."""
     holds = sample.type_of(name, len(sample.data))
     arrow_type = sample.array(name).type
     cell = arrow_type.value_type if is_list(arrow_type) else arrow_type
@@ -122,7 +123,7 @@ def classify(sample: Table, name: str) -> Feature | None:
 def _problem(
     sample: Table, feature: Feature, targets: Sequence[Target], rows: int, is_timed: bool
 ) -> tuple[str | None, bool]:
-    """What is wrong with a column as a feature, if anything, and whether that is sure enough to leave it out."""
+    """Return what speaks against a column as a feature, if anything, and whether that suffices to leave it out."""
     name = feature.column
     if feature.kind in ("vector", "active"):
         return None, False
@@ -158,7 +159,7 @@ def _problem(
 def choose_features(
     sample: Table, staged: StagedTable, targets: Sequence[Target], is_timed: bool
 ) -> tuple[list[Feature], list[str]]:
-    """The columns that qualify, and notes on the others."""
+    """Return the columns that qualify as features, and notes on the others."""
     features, notes = [], []
     dropped: dict[str, list[str]] = {}
     for name in staged.roles.features:
@@ -179,7 +180,7 @@ def choose_features(
 
 
 def _find_categories(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[list[str] | int]:
-    """Each categorical column's words, and the width that each list of indices needs."""
+    """Return for each feature the words in a chunk, or the width that its lists of active indices need."""
     table = chunk.load(worker)
     found: list[list[str] | int] = []
     for feature in features:
@@ -199,7 +200,7 @@ def _find_categories(worker: StepWorker, chunk: Chunk, features: list[Feature]) 
 def check_new_categories(steps: StepRunner, staged: StagedTable, encoder: FeatureEncoder) -> list[str]:
     """Return a warning for each column in which an append has categories that the store has no feature for.
 
-    Refuses them if they seem to be the store's own categories in another spelling.
+    New categories are refused if they seem to be the store's own in another spelling.
     """
     features = [feature for feature in encoder.features if feature.kind == "category"]
     by_chunk = steps.map("Finding categories", _find_categories, staged.chunks if features else [], features)
@@ -236,7 +237,7 @@ def check_categories(source: str, column: str, count: int) -> None:
 
 
 def fit_encoder(steps: StepRunner, staged: StagedTable, features: list[Feature], missing: Missing) -> FeatureEncoder:
-    """Pass over the whole table for what the sample cannot tell: all categories, and the means."""
+    """Complete the features with what only the whole table can tell: all categories, and the means."""
     open_ended = [feature for feature in features if feature.kind in ("category", "active")]
     by_chunk = steps.map("Finding categories", _find_categories, staged.chunks if open_ended else [], open_ended)
     settled = {}
@@ -255,6 +256,7 @@ def fit_encoder(steps: StepRunner, staged: StagedTable, features: list[Feature],
 
 
 def check_installed(table: str, column: str) -> None:
+    """Refuse to embed a column of text if sentence-transformers is missing."""
     if importlib.util.find_spec("sentence_transformers") is None:
         raise InputError(
             f'{table}: embedding the column "{column}" needs sentence-transformers. '
@@ -263,7 +265,7 @@ def check_installed(table: str, column: str) -> None:
 
 
 def model_source(model: str) -> str:
-    """What to load: a folder's absolute path, or a full hub id."""
+    """Return what to load for `--text-model`: a folder's absolute path, or a full hub id."""
     folder = os.path.abspath(os.path.expanduser(model))
     if os.path.isdir(folder):
         return folder
@@ -273,7 +275,7 @@ def model_source(model: str) -> str:
 
 
 def model_identity(source: str) -> str:
-    """What a store records: the hub id, or a folder's name with a hash of its files, wherever it lies."""
+    """Return what a store records of a text model: its hub id, or its folder's name with a hash of the files."""
     if not os.path.isabs(source):
         return source
     folder = Location(source)
@@ -295,7 +297,7 @@ def _text_model(source: str, device: str) -> Any:
 
 
 def embed_texts(texts: pa.Array, source: str, device: str) -> np.ndarray:
-    """[rows, width] of unit length, and zero for a blank. Each distinct text is embedded once."""
+    """Return [rows, width] embeddings of unit length, with zeros for a blank. Each distinct text is embedded once."""
     distinct = pc.dictionary_encode(pc.utf8_trim_whitespace(texts.fill_null("")))
     sentences = distinct.dictionary.to_pylist()
     vectors = _text_model(source, device).encode(sentences or [""], normalize_embeddings=True, show_progress_bar=False)
@@ -304,7 +306,7 @@ def embed_texts(texts: pa.Array, source: str, device: str) -> np.ndarray:
 
 
 def embed_slice(worker: StepWorker, name: str, source: str, column: str, dtype: Dtype) -> tuple[str, int]:
-    """Replace a slice's `text` by its embedding, at the end of `column`. Returns the new slice and the width."""
+    """Replace a slice's `text` by its embedding, at the end of `column`. Return the new slice and the width."""
     rows = worker.get(name)
     vectors = embed_texts(rows["text"].combine_chunks(), source, worker.device).astype(dtype)
     x = vectors

@@ -1,4 +1,4 @@
-"""Open each of the user's tables far enough to see its first rows."""
+"""Open the user's tables as far as their first rows, find the columns that flags name, and recognise repeated files."""
 
 import json
 import re
@@ -41,7 +41,7 @@ INPUTS = (*EDGE_INPUTS, *NODE_INPUTS, "graphs")
 ENTRIES_PER_CHUNK = 20_000
 #: These inputs may come as one bare column.
 _BARE = {"labels": "label", "texts": "text"}
-#: The column of a JSON map's index lists.
+#: The name of the column that holds a JSON map's lists of active indices.
 ACTIVE = "active features"
 #: The tables in which each flag looks for its columns. A bare number means the first of them that was given.
 FLAGS = {
@@ -59,9 +59,11 @@ FLAGS = {
 }
 
 
-# Its module, name and fields are hashed into a job's identity. If they change, unfinished stores do not resume.
+# Its module, name and fields are hashed into a job's identity, so changing them stops unfinished stores from resuming.
 @dataclass(frozen=True)
 class MemoryTable:
+    """A table that the user gave as an object."""
+
     data: pa.Table
     what: str
 
@@ -70,7 +72,7 @@ class MemoryTable:
 
 
 class LineFile(TableFile):
-    """One value per line, in the nodes' order. A blank line is a node without a value."""
+    """A file with one value per line, in the nodes' order. A blank line is a node without a value."""
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -83,7 +85,7 @@ class LineFile(TableFile):
 
 @dataclass(frozen=True)
 class JsonMap:
-    """An object from node ids to lists: the indices of the active features, or else whole vectors."""
+    """A JSON object from node ids to lists, which hold either the indices of active features or whole vectors."""
 
     file: Location
     encoding: str | None
@@ -114,19 +116,18 @@ class JsonMap:
             yield Table(name, rows, np.arange(len(rows)) + start + 1, ((0, f"{name} entry"),), typed=False)
 
 
-#: A share of a table that one worker reads.
+#: The share of a table that one worker reads.
 Piece = TableFile | MemoryTable | JsonMap
 
 
 @dataclass(frozen=True)
 class InputTable:
-    """One of the user's tables."""
+    """One of the user's tables, of which only the first chunk has been read."""
 
-    #: The flag that gave it.
+    #: The flag that gave the table, such as "edges", or its quoted name in a schema.
     what: str
     name: str
     pieces: Sequence[Piece]
-    #: Its first chunk.
     head: Table
     dialect: Dialect | None = None
 
@@ -136,12 +137,12 @@ class InputTable:
 
     @property
     def first_id(self) -> int:
-        """Matrix Market counts from 1."""
+        """The id of the first node where rows have no ids. Matrix Market counts from 1."""
         return 1 if MATRIX_MARKET.match(self.banner) else 0
 
     @property
     def may_have_header(self) -> bool:
-        """Whether the first row, read as data, could name the columns: as pandas' numbers, or as a word of its own."""
+        """Whether a first row that was read as data could be a header: pandas' column numbers, or a unique word."""
         if self.what not in NODE_INPUTS or not self.dialect or self.dialect.header:
             return False
         columns = self.head.data.columns
@@ -152,7 +153,7 @@ class InputTable:
 
 
 def _holds_lines(file: TableFile) -> bool:
-    """Whether a text file of labels or texts has just one value on each line."""
+    """Return whether a text file of labels or texts has just one value on each line."""
     is_prose = file.what == "texts"
     if is_prose and re.search(r"\.[ct]sv(\.\w+)?$", file.file.name.lower()):
         return False
@@ -192,7 +193,10 @@ def open_input(source: Any, what: str, hints: Hints, may_be_empty: bool) -> Inpu
 
 
 def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints, header: bool | list | None) -> list[InputTable]:
-    """Open (source, what) pairs. `header` names the tables that have one, or else settles those that are in doubt."""
+    """Open tables, each given as its source and its flag.
+
+    `header` is the value of `--header`. A list names the tables that have one, and a boolean settles those in doubt.
+    """
     lists_nodes = any(what in NODE_INPUTS for _, what in sources)
     tables = [open_input(source, what, hints, what == "edges" and lists_nodes) for source, what in sources]
     doubtful = [table for table in tables if table.dialect and table.dialect.doubtful]
@@ -210,17 +214,19 @@ def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints, header: bool |
 
 
 def with_header(tables: Sequence[InputTable]) -> list[str]:
+    """Return the flags of the tables that were read with a header."""
     return [table.what for table in tables if table.dialect and table.dialect.header]
 
 
 def header_in_doubt(table: InputTable, tables: Sequence[InputTable], cause: str = "") -> InputError:
+    """Return the error for a table whose first row may be a header or data."""
     named = ",".join([*with_header(tables), table.what])
     way_out = f" Or name the tables that have a header, as in --set header={named}." if len(tables) > 1 else ""
     return unclear_header(table.head, cause, way_out)
 
 
 def flag_names(settings: InputSettings) -> tuple[str, ...]:
-    """The column names in flags, which help to tell a header from data."""
+    """Return the column names that the flags mention, which help to tell a header from data."""
     given = [pattern for flag in FLAGS for pattern in _patterns(settings, flag)]
     return tuple(pattern for pattern in given if not pattern.rpartition(":")[2].isdecimal())
 
@@ -231,7 +237,7 @@ def _patterns(settings: InputSettings, flag: str) -> list[str]:
 
 
 def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
-    """The columns that `pattern` means: a name, a glob or a number, maybe after "edges:" or another table's flag."""
+    """Return the columns that a name, a glob or a number means. A prefix such as "edges:" restricts it to a table."""
     columns = table.head.data.column_names
     if pattern in columns:
         return [pattern]
@@ -248,11 +254,12 @@ def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
 
 
 def is_found(pattern: str, flag: str, tables: Sequence[InputTable]) -> bool:
+    """Return whether a flag's pattern matches a column in any of the tables that the flag applies to."""
     return any(_matching(pattern, table, True) for table in tables if table.what in FLAGS[flag])
 
 
 def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:
-    """For each table, the columns that each flag names."""
+    """Return for each table the columns that each flag names, and refuse a pattern that matches none."""
     found: list[dict[str, list[str]]] = [{} for _ in tables]
     for flag, places in FLAGS.items():
         searched = [(table, own) for table, own in zip(tables, found, strict=True) if table.what in places]
@@ -279,21 +286,21 @@ def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> li
 class InputFile(Config):
     """One file of the input, or a table in memory, whose rows would count twice if it were applied again."""
 
-    #: The table that it is a part of.
+    #: The table that the file belongs to.
     what: str
-    #: A table in memory has none.
+    #: None for a table in memory.
     path: str | None
     rows: int = 0
     #: The sum of the hashes of its rows.
     checksum: int = 0
-    #: The store has taken in its rows up to this line before.
+    #: The last line up to which the store has ingested this file before.
     seen_until: int = -1
-    #: The hash of the rows that its path held when the store last read it.
+    #: The hash of the rows that were at this path when the store last read it.
     earlier: str | None = None
 
     @property
     def content(self) -> str:
-        """The hash of its rows, whatever their order."""
+        """The hash of the file's rows, whatever their order."""
         return digest(self.what, self.checksum % 2**64)
 
     @property
@@ -305,16 +312,20 @@ class InputFile(Config):
 
 
 class IngestedFiles:
-    """What a store's `inputs` say about the files that it has taken in."""
+    """The files that a store has ingested, none of whose rows may count twice.
+
+    The manifest's `inputs` list the hash of each such file's rows. For each path they also have an entry
+    "PATH:ROWS:HASH", with a hash of the path, and the number and the hash of the rows that it held last.
+    """
 
     def __init__(self, inputs: Sequence[str] = ()) -> None:
         self.contents = dict.fromkeys(entry for entry in inputs if ":" not in entry)
         self.by_place = {entry.partition(":")[0]: entry for entry in inputs if ":" in entry}
 
     def extended(self, file: InputFile, hashes: np.ndarray, lines: np.ndarray) -> InputFile:
-        """Return a file that is being read, with its next rows, which have these hashes and line numbers.
+        """Return a file that is being read, extended by rows with these hashes and line numbers.
 
-        If the file has only grown since its path was last read, then the rows that it had at that time are seen.
+        If the file has only grown since its path was last read, the rows that it had then are marked as seen.
         """
         seen_until = file.seen_until
         earlier = None
@@ -342,6 +353,6 @@ class IngestedFiles:
                 )
 
     def with_files(self, contents: Iterable[str], files: Iterable[InputFile]) -> list[str]:
-        """Return the manifest's `inputs` after these have been taken in too."""
+        """Return the manifest's `inputs` after these files have been ingested too."""
         places = {file.place: f"{file.place}:{file.rows}:{file.content}" for file in files if file.path}
         return [*(self.contents | dict.fromkeys(contents)), *(self.by_place | places).values()]

@@ -1,4 +1,4 @@
-"""Decide whether a label column holds classes or numbers, and encode it."""
+"""Decide whether label columns hold classes or numbers, encode them, and spot columns that give a label away."""
 
 import re
 from collections import Counter
@@ -19,11 +19,11 @@ from distgp.tables.limits import MAX_CLASSES
 from distgp.tables.names import abridged
 from distgp.tables.table import Table, mostly_numbers
 
-#: Ids and captions have at least this share of distinct values. Fewer rows than `MIN_CAPTIONS` may be classes.
+#: Ids and captions have at least this share of distinct values. In under `MIN_CAPTIONS` rows, classes may too.
 DISTINCT_SHARE, MIN_CAPTIONS = 0.9, 10
-#: Of each level, the notes name this many labels.
+#: The notes name at most this many labels of each level.
 MAX_LISTED = 8
-#: Fewer rows show too little.
+#: The fewest rows from which a column is judged.
 MIN_ROWS = 20
 #: Whole numbers from here on are ids or times, not amounts.
 MAX_AMOUNT = 1e8
@@ -36,11 +36,11 @@ OWN_CLASS_SHARE, OTHER_CLASS_SHARE = 0.9, 0.5
 
 
 class LabelValues(Config):
-    """What some rows hold in a label column."""
+    """The values that some rows have in a label column."""
 
-    #: How many rows have each of its values, as text. It stops at one more value than MAX_CLASSES.
+    #: The number of rows with each value, by its text. Counting stops after `MAX_CLASSES` + 1 values.
     counts: dict[str, int]
-    #: Whether they are strings by their type, whatever they look like.
+    #: Whether the column's type makes the values strings, whatever they look like.
     strings: bool
     decimal: str | None
 
@@ -69,7 +69,7 @@ def _cell_counts(seen: Sequence[LabelValues]) -> Counter[str]:
 def infer_label(
     source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType, may_be_amounts: bool = True
 ) -> LabelColumn:
-    """Decide what the column holds. Without `may_be_amounts`, up to 1,000 whole numbers are always classes."""
+    """Decide whether a label holds classes or numbers. Unless `may_be_amounts`, up to 1,000 integers are classes."""
     counts = _cell_counts(seen)
     cells = sorted(counts)
     found = read_classes(cells, any(values.strings for values in seen), seen[0].decimal, label_type)
@@ -112,7 +112,7 @@ def refuse_respelled(source: str, name: str, known: Sequence[Label], added: Sequ
 
 
 def why_no_label(seen: Sequence[LabelValues], rows: int, on_edges: bool) -> str | None:
-    """For a column that only its name makes a label. Gephi, for one, calls a node's caption its label."""
+    """Return the reason if a column that is named like a label holds none, as with Gephi's captions of nodes."""
     cells = list(_cell_counts(seen))
     if len(cells) <= on_edges:
         return "is the same in every row" if cells else "is empty"
@@ -121,7 +121,7 @@ def why_no_label(seen: Sequence[LabelValues], rows: int, on_edges: bool) -> str 
 
 
 def encode_labels(table: Table, column: str, label: LabelColumn) -> pa.Array:
-    """int32 indices into the classes, or float64; null where unlabelled."""
+    """Return a label column as int32 indices into its classes, or as float64 values, with null for no label."""
     if label.classes is None:
         numbers = table.numbers(column)
         table.refuse(np.isinf(numbers), column, "the label {} is not finite. Correct it, or leave it blank.")
@@ -135,7 +135,7 @@ def encode_labels(table: Table, column: str, label: LabelColumn) -> pa.Array:
 
 
 def describe_labels(labels: Labels) -> list[str]:
-    """Notes for people, on each level that has labels."""
+    """Return a note for the user on each level that has labels."""
     notes = []
     for level, columns in labels.items():
         shown = []
@@ -149,19 +149,19 @@ def describe_labels(labels: Labels) -> list[str]:
 
 @dataclass(frozen=True)
 class Target:
-    """A label column on the sampled rows: class indices or numbers, NaN where unlabelled."""
+    """A label column's values on sampled rows: class indices or numbers, with NaN for no label."""
 
     column: LabelColumn
     values: np.ndarray
 
 
 def value_codes(values: pa.Array) -> np.ndarray:
-    """Equal numbers for equal values, and NaN for blanks."""
+    """Return a float code for each cell, which is equal for equal values and NaN for blanks."""
     return np.asarray(pc.dictionary_encode(values).indices, np.float64)
 
 
 def looks_like_id(values: np.ndarray, rows: int) -> bool:
-    """Distinct whole numbers that count the table's `rows`, or that are too long to be amounts."""
+    """Return whether values are distinct integers that count the table's `rows`, or are too large for amounts."""
     if len(values) < MIN_ROWS or np.any(values != np.round(values)) or len(np.unique(values)) < len(values):
         return False
     return bool(np.ptp(values) < rows or values.min() >= MAX_AMOUNT)
@@ -173,7 +173,7 @@ def _finite_pairs(values: np.ndarray, target: Target) -> tuple[np.ndarray, np.nd
 
 
 def determines_label(values: np.ndarray, target: Target, chance: float = 1e-4) -> bool:
-    """Whether values recur, and rows of equal value have equal labels, with odds below `chance` of an accident."""
+    """Return whether rows with equal values have equal labels, with a probability below `chance` of an accident."""
     values, labels = _finite_pairs(values, target)
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
     recurs = sizes[groups] > 1
@@ -191,7 +191,7 @@ def determines_label(values: np.ndarray, target: Target, chance: float = 1e-4) -
 
 
 def copies_label(values: np.ndarray, target: Target) -> bool:
-    """Whether a numeric column is a regression target over again, in whatever unit."""
+    """Return whether a numeric column repeats a regression target, in whatever unit."""
     values, labels = _finite_pairs(values, target)
     if target.column.classes is not None or len(values) < MIN_ROWS // 2 or not (np.ptp(values) and np.ptp(labels)):
         return False
@@ -199,7 +199,7 @@ def copies_label(values: np.ndarray, target: Target) -> bool:
 
 
 def separates_classes(values: np.ndarray, target: Target) -> bool:
-    """Whether thresholds on a numeric column tell the classes apart, but for one row in a hundred."""
+    """Return whether thresholds on a numeric column tell the classes apart almost without error."""
     values, labels = _finite_pairs(values, target)
     if target.column.classes is None or len(values) < 2 * MIN_ROWS:
         return False
@@ -218,7 +218,7 @@ def _spaced(text: object) -> str:
 
 
 def spells_out_label(texts: Sequence[str | None], target: Target) -> bool:
-    """Whether most texts hold the name of their own class, and few that of another row's."""
+    """Return whether most texts contain the name of their own class, and few that of another row's class."""
     rows = [row for row, text in enumerate(texts) if text and not np.isnan(target.values[row])]
     if target.column.classes is None or len(np.unique(target.values[rows])) < 2:
         return False

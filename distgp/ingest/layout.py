@@ -1,4 +1,7 @@
-"""Decide where every node goes, and cut the parts into buckets that a worker can sort in memory."""
+"""Decide where every node goes, and route the staged rows to buckets that a worker can sort in memory.
+
+Routing writes one file for each slice, with one batch for each bucket.
+"""
 
 import math
 from collections import Counter
@@ -23,37 +26,39 @@ from distgp.tables.table import as_array
 POSITIONS = "layout/positions"
 #: In a typed or timed graph, an int64 array with the hash of each internal id.
 HASHES = "layout/hashes"
-#: The rows of GRAPHS with their sizes.
+#: A table with the rows of `GRAPHS` and the number of nodes in each graph.
 SIZED_GRAPHS = "layout/graphs"
 PART_BYTES = 128 << 20
 #: Larger buckets only sort more slowly.
 MAX_BUCKET_BYTES = 400 << 20
 #: Buckets of edges are cut by a sample with about this many keys for each.
 SAMPLES_PER_BUCKET = 1024
-#: Bits of an edge row's `flags`: the row is the reverse of what the user wrote; the edge is held out; the store has
-#: taken in the row's file before.
+#: The bits of a routed edge row's `flags`: the row reverses what the user wrote, the edge is held out, and the store
+#: has ingested the row's file before.
 MIRRORED, HELD, SEEN = 1, 2, 4
 MIRRORED_NOTE = "Every edge is listed in both directions with the same weight, so that weight counts once."
 #: `find_buckets` looks up this many top bits of a key.
 LOOKUP_BITS = 14
-#: Each bucket is read from every file, so files are joined, so many into one, until a bucket has few to open.
+#: Each bucket is read from every file. So files are joined `FILES_JOINED` at a time, until `MAX_FILES` are left.
 FILES_JOINED = 32
 MAX_FILES = 64
 
 
 class Layout(Config):
+    """The division of the internal ids into parts and buckets."""
+
     #: Part p has the nodes from `bounds[p]` up to `bounds[p + 1]`, and likewise the graphs.
     bounds: list[int]
     graph_bounds: list[int]
     #: The first internal id of each bucket of nodes, and the first `edge_key` of each bucket of edges.
     node_buckets: list[int]
     edge_buckets: list[int]
-    #: For each of a typed graph's kinds, its nodes in each part.
+    #: For each node type of a typed graph, its number of nodes in each part.
     type_rows: list[list[int]] = Field(default_factory=list)
 
 
 def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
-    """Of a node of each kind, and of an edge: ids, features, labels and times."""
+    """Return the bytes of a node of each type, and of an edge, with their ids, features, labels and times."""
     widths = [table.width for table in graph.tables] or [(graph.node_features or DEGREE_FEATURES).width]
     node = 16 + 4 * np.array(widths) + 8 * len(graph.label_names("node"))
     edge = 16 + 4 * (graph.edge_features.width if graph.edge_features else 0) + 8 * len(graph.label_names("edge"))
@@ -64,7 +69,7 @@ def _row_bytes(graph: StagedGraph) -> tuple[np.ndarray, int]:
 
 
 def bucket_rows(graph: StagedGraph, memory: int) -> tuple[np.ndarray, int]:
-    """The nodes of each kind, and the edges, that fit a bucket. It is held about three times over, beside indices."""
+    """Return how many nodes of each type, and how many edges, fit a bucket. Sorting needs about three copies."""
     node_bytes, edge_bytes = _row_bytes(graph)
     room = min(memory // 2, MAX_BUCKET_BYTES)
     return np.maximum(1, room // (3 * node_bytes + 64)), max(1, room // (3 * edge_bytes + 64))
@@ -77,6 +82,7 @@ def _edge_ends(worker: StepWorker, graph: StagedGraph) -> Iterator[tuple[np.ndar
 
 
 def _split_graph(worker: StepWorker, graph: StagedGraph, options: StoreOptions, parts: int) -> np.ndarray:
+    """Return the part of each node of a single graph."""
     if parts == 1:
         return np.zeros(graph.nodes, np.int32)
     from distgp.ingest.partition import metis_partition, stream_partition
@@ -96,7 +102,7 @@ def _split_graph(worker: StepWorker, graph: StagedGraph, options: StoreOptions, 
 
 
 def _split_collection(worker: StepWorker, graph: StagedGraph, sizes: np.ndarray, parts: int) -> np.ndarray:
-    """Bounds of runs of whole graphs, each with an equal share of nodes and edges together."""
+    """Return the bounds of runs of whole graphs, each with an equal share of nodes and edges together."""
     membership = worker.array(MEMBERSHIP, np.int32)
     edges = np.zeros(len(sizes))
     for _, dst in _edge_ends(worker, graph):
@@ -108,7 +114,7 @@ def _split_collection(worker: StepWorker, graph: StagedGraph, sizes: np.ndarray,
 
 
 def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
-    """The starts of as few equal runs as keep each within `capacity`."""
+    """Return the starts of the fewest equal runs from `low` to `high` that each fit `capacity`."""
     runs = math.ceil((high - low) / capacity)
     return low + np.arange(runs) * (high - low) // max(runs, 1)
 
@@ -116,7 +122,10 @@ def _even_cuts(low: int, high: int, capacity: int) -> np.ndarray:
 def edge_cuts(
     worker: StepWorker, graph: StagedGraph, positions: np.ndarray, bounds: np.ndarray, capacity: int
 ) -> list[int]:
-    """Quantiles of a sample of each part's keys, which cut through a giant hub's edges unless they form a history."""
+    """Return the first `edge_key` of each bucket of about `capacity` edges, from a sample of the keys.
+
+    A bucket may end within the edges of a giant hub, except in a history, where a node's links are sorted together.
+    """
     stride = max(1, capacity // SAMPLES_PER_BUCKET)
     samples = [np.zeros(0, np.int64)]
     if 2 * graph.edges > capacity:
@@ -142,7 +151,10 @@ def _save_hashes(worker: StepWorker, graph: StagedGraph, positions: np.ndarray) 
 
 
 def lay_out(worker: StepWorker, graph: StagedGraph, options: StoreOptions) -> Layout:
-    """Nodes keep their input order within a part, or within a graph. Only the buckets depend on the memory."""
+    """Assign internal ids, and save them as `POSITIONS`. Nodes keep their input order within a part or a graph.
+
+    Only the buckets depend on the memory, so the store does not.
+    """
     node_bytes, edge_bytes = _row_bytes(graph)
     type_sizes = np.array([sum(table.rows) for table in graph.tables] or [graph.nodes])
     size = type_sizes @ node_bytes + graph.edges * edge_bytes * (1 if graph.directed else 2)
@@ -182,7 +194,7 @@ def routed_name(name: str) -> str:
 
 
 def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
-    """Each key's bucket. A look-up by the top bits answers for most, because a search slows as buckets multiply."""
+    """Return each key's bucket. A table of the top bits answers for most keys, which is faster than a search."""
     shift = max(0, int(keys.max(initial=0)).bit_length() - LOOKUP_BITS)
     lowest = np.arange(1 << LOOKUP_BITS) << shift
     first = np.searchsorted(starts, lowest, side="right") - 1
@@ -194,7 +206,7 @@ def find_buckets(starts: Sequence[int], keys: np.ndarray) -> np.ndarray:
 
 
 def _take(column: pa.Array, rows: np.ndarray) -> pa.Array:
-    """Arrow would take a vector value by value, which is several times slower than copying its row."""
+    """Return some rows of a column. NumPy copies vectors several times faster than Arrow, which goes by value."""
     if pa.types.is_fixed_size_list(column.type) and not column.null_count:
         return list_column(matrix(column).take(rows, axis=0))
     return column.take(rows)
@@ -203,7 +215,10 @@ def _take(column: pa.Array, rows: np.ndarray) -> pa.Array:
 def _write_buckets(
     worker: StepWorker, name: str, own: pa.RecordBatch, starts: Sequence[int], payload: pa.Table, rows: np.ndarray
 ) -> None:
-    """Row i of `own`, whose first column is its key, travels with row `rows[i]` of `payload`. Order is kept."""
+    """Write rows into the batches of their buckets, keeping their order.
+
+    Row i of `own` has its key in the first column, and is joined with row `rows[i]` of `payload`.
+    """
     bucket = find_buckets(starts, own.column(0).to_numpy())
     order = np.argsort(bucket, kind="stable")
     columns = [*own.take(order).columns, *(_take(as_array(column), rows[order]) for column in payload.columns)]
@@ -219,7 +234,7 @@ def route_nodes(worker: StepWorker, name: str, layout: Layout) -> None:
 
 
 def _draw_held_out(src: np.ndarray, dst: np.ndarray, options: StoreOptions) -> np.ndarray:
-    """Whether to hold each edge out. The draw is a hash of the pair, so both directions and all repeats agree."""
+    """Return a mask of the edges to hold out. It hashes each pair, so both directions and all repeats agree."""
     pair = edge_key(np.minimum(src, dst), np.maximum(src, dst)).astype(np.uint64)
     salt = np.random.SeedSequence(options.seed).generate_state(1, np.uint64)
     return (splitmix(splitmix(pair) + salt) < np.uint64(options.hold_out * 2.0**64)) & (src != dst)
@@ -228,7 +243,7 @@ def _draw_held_out(src: np.ndarray, dst: np.ndarray, options: StoreOptions) -> n
 def route_edges(
     worker: StepWorker, name: str, layout: Layout, options: StoreOptions, graph: StagedGraph, ids: str
 ) -> None:
-    """Each row is followed by its mirror image, which a directed graph needs only for its history or a hold-out."""
+    """Route a slice's edges, each followed by its reverse. Directed ones need that only in a history or a hold-out."""
     edges = worker.get(name)
     src, dst = edges["src"].to_numpy(), edges["dst"].to_numpy()
     held = edges["held"].to_numpy() if "held" in edges.column_names else np.zeros(len(edges), bool)
@@ -262,7 +277,7 @@ def hash_directions(worker: StepWorker, name: str) -> tuple[int, int]:
 
 
 def _is_mirrored(steps: StepRunner, graph: StagedGraph) -> bool | None:
-    """Whether the input holds every edge in both directions with the same weight. None if that cannot matter."""
+    """Return whether the input lists every edge in both directions with one weight, or None if that is irrelevant."""
     if graph.directed or not graph.weighted or not graph.edges:
         return None
     sums = steps.map("Comparing directions", hash_directions, graph.edge_slices)
@@ -287,7 +302,7 @@ def join_files(worker: StepWorker, group: tuple[str, list[str]]) -> list[str]:
 
 
 def few_files(steps: StepRunner, what: str, slices: Sequence[str]) -> list[str]:
-    """The routed files of these slices, joined if they are many. Otherwise reads would grow as slices × buckets."""
+    """Return the routed files of these slices, joined if there are many, so that a bucket has few to open."""
     names = [routed_name(name) for name in slices]
     level = 0
     while len(names) > MAX_FILES:
@@ -297,7 +312,7 @@ def few_files(steps: StepRunner, what: str, slices: Sequence[str]) -> list[str]:
         joined = [name for own in steps.map(f"Joining {what}", join_files, groups) for name in own]
         for name in names:
             (steps.local.scratch / name).delete()
-        if len(joined) == len(names):  # each has columns of its own
+        if len(joined) == len(names):  # No two files have the same columns.
             return joined
         names = joined
     return names
@@ -306,7 +321,10 @@ def few_files(steps: StepRunner, what: str, slices: Sequence[str]) -> list[str]:
 def route(
     steps: StepRunner, graph: StagedGraph, layout: Layout, options: StoreOptions, ids: str = POSITIONS
 ) -> StagedGraph:
-    """The graph with routed files as its slices. The array `ids` has the internal ids of the edges' ends."""
+    """Route all slices, and return the graph with the routed files as its slices.
+
+    `ids` names the scratch array that maps the edges' ends to internal ids.
+    """
     mirrored = _is_mirrored(steps, graph)
     steps.map("Routing nodes", route_nodes, graph.node_slices, layout)
     steps.map("Routing edges", route_edges, graph.edge_slices, layout, options, graph, ids)
@@ -317,7 +335,7 @@ def route(
 
 
 class _KeyGroups:
-    """The rows of each distinct key, in key order."""
+    """Rows grouped by their keys, in the order of the keys."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self.order = np.argsort(keys)
@@ -326,15 +344,16 @@ class _KeyGroups:
         self.is_first[1:] = ordered[1:] != ordered[:-1]
         self.starts = np.flatnonzero(self.is_first)
         self.keys = ordered[self.starts]
-        #: What `first` gives for a group without such a row.
+        #: The value that `first` returns for a group without a suitable row.
         self.none = len(keys)
 
     def first(self, where: np.ndarray | None = None) -> np.ndarray:
-        """Each group's earliest row among those for which `where` holds."""
+        """Return each group's earliest row among those for which `where` holds."""
         rows = self.order if where is None else np.where(where[self.order], self.order, self.none)
         return rows if len(self.starts) == len(rows) else np.minimum.reduceat(rows, self.starts)
 
     def of_rows(self) -> np.ndarray:
+        """Return the group of each row."""
         group = np.empty(self.none, np.int64)
         group[self.order] = np.cumsum(self.is_first) - 1
         return group
@@ -343,7 +362,7 @@ class _KeyGroups:
 def _first_labels(
     column: pa.ChunkedArray, groups: _KeyGroups, where: np.ndarray, chosen: np.ndarray
 ) -> pa.ChunkedArray:
-    """The first label that each chosen group was given."""
+    """Return the first label of each `chosen` group, among the rows for which `where` holds."""
     rows = groups.first(where & column.is_valid().to_numpy())[chosen]
     return column.take(pa.array(rows, mask=rows == groups.none))
 
@@ -353,10 +372,10 @@ def _split_keys(keys: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def merge_edges(rows: pa.Table, graph: StagedGraph, counts: Counter[str]) -> tuple[pa.Table, pa.Table]:
-    """The bucket's edges and its held-out edges, in the store's format. `rows` stand in the input's order.
+    """Merge a bucket's repeated edges, and return its edges and its held-out edges in the store's format.
 
-    A repeated edge keeps its first features and label. Its weights add up, in an undirected graph over both
-    directions, unless the input is mirrored and so lists each weight twice.
+    `rows` must be in the input's order. A repeated edge keeps its first features and label. Its weights add up, in an
+    undirected graph over both directions, unless the input is mirrored and so lists each weight twice.
     """
     directed = graph.directed
     rows = rows.combine_chunks()

@@ -1,8 +1,4 @@
-"""`shard --like` and `--append`: read new rows as an earlier store's input was read.
-
-`Manifest.reading` has the `settings` that were given; for each table, its `encoders` and in `tables` its columns with
-their roles; and what `TableConverter.reading` adds. Stores of format version 1, and those of arrays, have none.
-"""
+"""Read new rows as an earlier store's input was read, for `shard --like` and `shard --append`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +17,7 @@ from distgp.store.decode import DEGREE_FEATURES
 from distgp.store.reader import Store
 from distgp.tables import names
 
-#: The settings that say what the columns mean; and of those, the ones for tables that an append may lack.
+#: `REPEATED` lists the flags that a store remembers. Those in `OF_NODES` apply to tables that an append may lack.
 OF_NODES = ("id", "graph", "text", "smiles")
 REPEATED = (
     "directed",
@@ -36,7 +32,7 @@ REPEATED = (
     "text_model",
     *OF_NODES,
 )
-#: Those whose columns a new export may lack.
+#: The remembered flags whose columns a new export may lack.
 OPTIONAL = ("label", "ignore")
 
 
@@ -106,13 +102,13 @@ def earlier_columns(settings: InputSettings, like: Manifest, tables: Sequence[In
 
 
 def no_edges(like: Manifest) -> pa.Table:
-    """An edge table without rows, for an append of nodes alone."""
+    """Return an edge table without rows, for an append of nodes alone."""
     columns = like.reading.tables.get("edges", TableReading()).columns or ["src", "dst"]
     return pa.schema(dict.fromkeys(columns, pa.int64())).empty_table()
 
 
 def refuse_further_columns(like: Manifest, what: str, table: InputTable, known: Sequence[str]) -> None:
-    """An append would lose them. `known` are those that have a role, or are to be ignored."""
+    """Refuse an appended table with columns that the store lacks, unless they are `known` by a role or as ignored."""
     if (earlier := like.reading.tables.get(what)) is None:
         return
     allowed = set(map(names.plain, [*earlier.columns, *known]))
@@ -165,7 +161,7 @@ def reuse_encoder(like: Manifest, table: InputTable, roles: Roles) -> None:
 
 
 def _from_names(known: list[str], columns: list[str]) -> list[Feature]:
-    """A store of format version 1 has only its features' names, such as "age" and "city=Oslo"."""
+    """Recover how `columns` were encoded from the names of a store's features, such as "age" and "city=Oslo"."""
     found = {}
     for column in columns:
         prefix = f"{column.lower()}="
@@ -178,7 +174,7 @@ def _from_names(known: list[str], columns: list[str]) -> list[Feature]:
 
 
 def check_like(graph: StagedGraph, like: Manifest, place: str) -> None:
-    """Refuse a result to which the earlier store's models would not apply."""
+    """Refuse a graph that the earlier store's models could not be applied to."""
     if bool(graph.tables) != bool(like.tables):
         how = "--schema or HeteroData" if like.tables else "a plain graph"
         raise InputError(f"{place}: was made from {how}, and needs that again.")

@@ -1,4 +1,4 @@
-"""Check feature rows, and give them the store's type."""
+"""Check feature values and weights, and read NumPy and SciPy matrices. Files are memory-mapped, never unpickled."""
 
 import shutil
 import tempfile
@@ -25,13 +25,13 @@ _MATRIX_STARTS = (b"\x93NUMPY", b"%%MatrixMarket", b"%MatrixMarket")
 
 
 def column_sums(x: np.ndarray) -> np.ndarray:
-    """[2, width]: the sum and the number of each column's finite values. These add up over slices."""
+    """Return the sum and the number of each column's finite values, as [2, width]. These add up over slices."""
     finite = np.isfinite(x)
     return np.stack([np.where(finite, x, 0).sum(axis=0, dtype=np.float64), finite.sum(axis=0)])
 
 
 def fill_values(missing: Missing, sums: Callable[[], Any]) -> Fill:
-    """What `feature_column` puts in the gaps."""
+    """Return what replaces missing values under `--missing`. `sums` computes the `column_sums`, if needed."""
     if missing == "mean":
         total, count = sums()
         return (total / np.maximum(count, 1)).tolist()
@@ -39,7 +39,7 @@ def fill_values(missing: Missing, sums: Callable[[], Any]) -> Fill:
 
 
 def feature_column(x: np.ndarray, dtype: Dtype, fill: Fill, place: Callable[[int, int], str]) -> pa.Array:
-    """[rows, width] values as a list column. `place(row, column)` names a value in a message."""
+    """Return [rows, width] values as a list column of finite numbers. `place(row, column)` names a bad value."""
     if fill is not None and x.dtype.kind == "f":
         x = np.where(np.isnan(x), fill, x)
     with np.errstate(over="ignore"):
@@ -60,7 +60,7 @@ def feature_column(x: np.ndarray, dtype: Dtype, fill: Fill, place: Callable[[int
 
 
 def weight_column(weights: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """float32 weights."""
+    """Return weights as float32, and refuse missing or negative ones. `place(row)` names a bad weight."""
     wrong = ~((weights >= 0) & (weights <= np.finfo(np.float32).max))
     if wrong.any():
         row = int(wrong.argmax())
@@ -73,7 +73,7 @@ def weight_column(weights: np.ndarray, place: Callable[[int], str]) -> np.ndarra
 
 
 class FeatureMatrix:
-    """A dense or SciPy sparse matrix, made into feature columns a slice at a time."""
+    """A dense or SciPy sparse matrix, which is checked and converted a slice at a time."""
 
     def __init__(self, name: str, x: Any, dtype: Dtype, missing: Missing) -> None:
         """Check the matrix `x`, which may be None if there are no features. `name` is for messages."""
@@ -114,7 +114,7 @@ def _refusing_damage(file: Location, file_format: str = "NumPy") -> Iterator[Non
 
 
 def _mapped(stream: IO[bytes]) -> np.ndarray:
-    """The mapping outlives its temporary file's name."""
+    """Copy a stream to a temporary file and map its array. The mapping outlives the file's name."""
     with stream, tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(stream, copy, 1 << 24)
         copy.flush()
@@ -127,7 +127,7 @@ def map_npy(file: Location) -> np.ndarray:
 
 
 def map_npz(file: Location, required: tuple[str, ...] = ()) -> dict[str, np.ndarray]:
-    """An archive's arrays by name."""
+    """Return the memory-mapped arrays of a NumPy archive, by name."""
     with _refusing_damage(file), file.open() as stream, zipfile.ZipFile(stream) as archive:
         arrays = {name.removesuffix(".npy"): _mapped(archive.open(name)) for name in archive.namelist()}
     if absent := [name for name in required if name not in arrays]:
@@ -136,7 +136,7 @@ def map_npz(file: Location, required: tuple[str, ...] = ()) -> dict[str, np.ndar
 
 
 def matrix_source(source: Any) -> Any:
-    """The file or the array, if `source` is a matrix and not a table."""
+    """Return the file or the array if `source` is a matrix, and None if it is a table."""
     if not (paths := paths_of(source)):
         return source if hasattr(source, "shape") and not hasattr(source, "columns") else None
     file, *more = (file for path in paths for file in find_files(path.uri, "features"))
@@ -178,7 +178,7 @@ def _from_matrix_market(file: Location) -> Any:
 
 
 def stage_matrix(worker: StepWorker, source: Any, dtype: Dtype, missing: Missing) -> tuple[list[str], int, int]:
-    """Node slices of a matrix with a row per node in the nodes' order, and its rows and width."""
+    """Write node slices from a matrix with a row per node. Return them with the numbers of rows and columns."""
     name = str(source) if isinstance(source, Location) else "features"
     if isinstance(source, Location):
         read = {b"P": _from_archive, b"%": _from_matrix_market}.get(starts_with(source)[:1], map_npy)

@@ -10,15 +10,15 @@ from distgp.jit import jit
 
 EdgeEnds = Iterable[tuple[np.ndarray, np.ndarray]]
 
-#: Neighbours that the streaming partitioner samples of each node.
+#: The number of neighbours that the streaming partitioner samples for each node.
 SAMPLE = 16
 PASSES = 6
-#: How far a part may grow past its share.
+#: The factor by which a part may exceed its share.
 SLACK = 1.03
-#: So that a part without neighbours, or one that is just full, still ranks by the other factor.
+#: Small offsets, so that a part without neighbours, or one that is just full, still ranks by the other factor.
 BASE_VOTE = 0.01
 BASE_ROOM = 1.001
-#: Nodes whose samples are fetched together, so that their cache misses overlap.
+#: The number of nodes whose samples are fetched together, so that their cache misses overlap.
 BLOCK = 1024
 METIS_BYTES_PER_EDGE = 200
 METIS_MAX_RECURSIVE_PARTS = 8
@@ -28,9 +28,10 @@ METIS_WEIGHT_SCALE = 10
 
 @jit()
 def _sample_neighbours(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, sample: np.ndarray) -> None:
-    """Reservoir sampling of each node's neighbours, with a hash for the random number.
+    """Add edges to a reservoir sample of each node's neighbours, with a hash as the random number.
 
-    Counting has a loop of its own: a branch on each count would make the cache misses wait for one another.
+    `seen` [nodes] counts the edges so far, and `sample` is [nodes, SAMPLE]. Counting has its own loop, because a branch
+    on each count would make the cache misses wait for one another.
     """
     ranks = np.empty(len(ends), np.int64)
     for index in range(len(ends)):
@@ -54,7 +55,7 @@ def _sample_neighbours(ends: np.ndarray, others: np.ndarray, seen: np.ndarray, s
 
 @jit(inline="always")
 def _score(votes: float, by_nodes: float, by_edges: float) -> float:
-    """Of a part that the node would leave this full. Too many edges are a last resort, and too many nodes none."""
+    """Score a part that the node would leave this full. Too many edges are a last resort, too many nodes forbidden."""
     if by_nodes > 1:
         return -np.inf
     if by_edges > 1:
@@ -64,13 +65,13 @@ def _score(votes: float, by_nodes: float, by_edges: float) -> float:
 
 @jit()
 def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.ndarray, parts: int) -> np.ndarray:
-    """Restreaming linear deterministic greedy (Nishimura and Ugander, KDD 2013), under two constraints.
+    """Assign nodes by restreaming linear deterministic greedy (Nishimura and Ugander, KDD 2013).
 
-    A node goes to the part with the largest (its neighbours there) × (1 − the part's fullness). Fullness is the mean
-    of the shares of nodes and of edges that the part has taken, and a part that is full in either takes no more.
-    Parts without a neighbour are looked at only where one could win, so that the time hardly grows with their number.
+    A node goes to the part with the largest (its neighbours there) × (1 − the part's fullness). Fullness is the mean of
+    the shares of nodes and of edges that the part has taken, and a part that is full in either takes no more. Parts
+    without a neighbour are scored only where one could win, so that the time hardly grows with their number.
     """
-    part = np.full(len(order), -1, np.int16)  # holds `MAX_PARTS`, and is read at random
+    part = np.full(len(order), -1, np.int16)  # int16 holds `MAX_PARTS`, and keeps random reads cheap.
     node_room = np.ceil(SLACK * len(order) / parts)
     edge_room = SLACK * max(load.sum(), 1) / parts
     votes = np.zeros(parts)
@@ -109,7 +110,7 @@ def _assign(order: np.ndarray, seen: np.ndarray, sample: np.ndarray, load: np.nd
 
 
 def stream_partition(ends: EdgeEnds, nodes: int, parts: int, directed: bool) -> np.ndarray:
-    """Each node's part, from one pass over the edges. The neighbour samples lie in a file, not in memory."""
+    """Return each node's part, from one pass over the edges. The neighbour samples are kept in a file."""
     seen = np.zeros(nodes, np.int64)
     load = np.zeros(nodes, np.int64) if directed else seen
     with tempfile.TemporaryFile() as file:
@@ -124,7 +125,7 @@ def stream_partition(ends: EdgeEnds, nodes: int, parts: int, directed: bool) -> 
 
 
 def metis_partition(ends: EdgeEnds, nodes: int, edges: int, parts: int, memory: int) -> np.ndarray:
-    """Each node's part by METIS (Karypis and Kumar, 1998), which holds the whole graph."""
+    """Return each node's part by METIS (Karypis and Kumar, 1998), which holds the whole graph in memory."""
     needed = METIS_BYTES_PER_EDGE * (edges + nodes)
     if needed > memory:
         raise InputError(

@@ -21,27 +21,27 @@ from distgp.tables.table import Table, as_array, is_numeric, lookalikes, matches
 LOOKALIKE_ROWS = 5000
 _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
 _RELATIONS = ("interaction", "type", "edgetype", "relationship")
-#: Roles are guessed from the start of a table: so many rows and columns.
+#: Roles are guessed from at most this many rows and columns.
 MAX_ROWS, MAX_COLUMNS = 5000, 20
-#: Another pair of columns casts doubt on the ends if it has this many times their overlap, and more than times and
-#: amounts have with ids by accident.
+#: Another pair of columns casts doubt on an edge's ends if it shares `BETTER_OVERLAP` times as many ids. It must also
+#: exceed `MIN_OVERLAP`, which times and amounts reach by accident.
 BETTER_OVERLAP, MIN_OVERLAP = 4, 0.1
 FRACTION = r"^-?\d*\.\d*[1-9]\d*$"
-#: Ends, weight and time. A table of two rows with more columns is more likely an array of shape 2 × E.
+#: An edge list has at most its ends, a weight and a time. A wider table of two rows is probably a 2 × E array.
 EDGE_LIST_WIDTH = 4
 
 
 @dataclass
 class Roles:
-    """The columns of one table."""
+    """What the columns of one table are used for."""
 
-    #: By role: src, dst, id, graph, kind, weight, time, text, smiles. A node table without an id is in order.
+    #: The column of each role: src, dst, id, graph, kind, weight, time, text or smiles.
     columns: dict[str, str] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     #: Whether the features were asked for by name, so that no check leaves any out.
     named: bool = False
-    #: The kind of all of a node table's rows.
+    #: Under `--kinds`, the node type of all rows of a node table that has no column for it.
     kind: str | None = None
     #: Whether the labels were only found by their names, in a table that is there for something else.
     found_labels: bool = False
@@ -59,6 +59,8 @@ class Roles:
 
 
 class _RoleAssigner:
+    """Assigns roles to one table's columns. `free` lists the columns that have none yet."""
+
     def __init__(self, table: InputTable, flagged: dict[str, list[str]]) -> None:
         self.table = table
         self.head = table.head
@@ -75,6 +77,7 @@ class _RoleAssigner:
         self.free = [name for name in data.column_names if name not in used]
 
     def take(self, role: str, *columns: str | None) -> None:
+        """Give a role to columns. The role "x" makes them features."""
         found = dict.fromkeys(column for column in columns if column is not None)
         self.free = [name for name in self.free if name not in found]
         if role in ("label", "x"):
@@ -83,6 +86,7 @@ class _RoleAssigner:
             self.roles.columns.update((role, column) for column in found)
 
     def by_name(self, *wanted: str) -> None:
+        """Give each role to the column that its flag names, or else to one with a usual name for it."""
         for role in wanted:
             self.take(role, self.flagged[role][0] if role in self.flagged else names.find(role, self.free))
 
@@ -95,7 +99,7 @@ class _RoleAssigner:
         self.take("label", *(name for name in self.free if name == usual or names.is_label_name(name)))
 
     def _is_feature(self, name: str) -> bool:
-        """A node's rating describes it. A "y" beside an "x" is a coordinate, unless it alone looks like classes."""
+        """Return whether a column with a label's name is a feature: a node's "rating", or a coordinate "y"."""
         if names.plain(name) == "rating":
             return self.table.what in ("nodes", "features")
         pair = [column for column in self.free if names.plain(column) in ("x", "y")]
@@ -107,6 +111,7 @@ class _RoleAssigner:
         return not is_numbered or (classes > 2 and not np.any(x % 1))
 
     def edges(self, settings: InputSettings) -> None:
+        """Assign the roles in an edge table."""
         head = self.head
         columns = self.roles.columns
         # One usual name alone, far to the right, is more likely an email's subject or the data's source.
@@ -136,7 +141,7 @@ class _RoleAssigner:
             self.take("x", *(self.free if settings.time else [names.find("x", self.free)]))
 
     def _guess_ends(self, missing: list[str], settings: InputSettings) -> None:
-        """The first columns that are left, after any that count or date the rows."""
+        """Take the first free columns for the edge's `missing` ends, after any that count or date the rows."""
         head = self.head
         free = list(self.free)
         while head.has_header and len(free) > len(missing) and names.numbers_rows(free[0]):
@@ -155,6 +160,7 @@ class _RoleAssigner:
             refuse_wrong_ends(self.table, self.roles.id_columns, free[len(missing) :])
 
     def nodes(self, settings: InputSettings, edges: Roles, ends: pa.Array) -> None:
+        """Assign the roles in a node table. `edges` are the edge table's roles, and `ends` some of its ids."""
         head = self.head
         what = self.table.what
         self.by_name("id", "graph")
@@ -182,7 +188,7 @@ class _RoleAssigner:
             self.roles.kind = self._kind(settings.kinds, edges)
 
     def _id_column(self, edges: Roles, ends: pa.Array) -> str | None:
-        """The column that an edge column is named like, else the one of distinct values that the edges mention most."""
+        """Return the column that is named like an edge's end, or else the unique one that the edges mention most."""
         same = [name for name in self.free if names.plain(name) in map(names.plain, edges.id_columns)]
         if same and self.head.has_header:
             return same[0]
@@ -199,6 +205,7 @@ class _RoleAssigner:
         return None
 
     def _kind(self, kinds: list[str], edges: Roles) -> str:
+        """Return the node type of a node table, which the name of its id column must reveal."""
         own = names.plain(self.roles.columns.get("id", ""))
         for kind, end in zip(kinds, edges.id_columns, strict=True):
             if own and (own == names.plain(end) or names.is_id_of(kind, own)):
@@ -209,6 +216,7 @@ class _RoleAssigner:
         )
 
     def graphs(self) -> None:
+        """Assign the roles in a table of graphs or molecules."""
         self.by_name("graph", "smiles")
         if self.table.name.lower().endswith((".smi", ".smi.gz")) and not self.head.has_header:
             for role, name in zip(("smiles", "graph"), self.free, strict=False):
@@ -231,7 +239,7 @@ class _RoleAssigner:
 
 
 def _ends_with_sums(head: Table) -> bool:
-    """Whether some number in the last row is the sum or the mean of those above it."""
+    """Return whether some number in the last row is the sum or the mean of those above it."""
     columns = (to_numbers(head.array(name), head.decimal)[0] for name in head.data.column_names)
     sums = ((values[-1], np.nansum(values[:-1])) for values in columns)
     return any(
@@ -240,6 +248,7 @@ def _ends_with_sums(head: Table) -> bool:
 
 
 def _summary(table: InputTable, roles: Roles, unused: list[str], ends: pa.Array) -> list[str]:
+    """Return the notes on a table's roles and on ids that look alike. Refuse a final row of totals."""
     said = [f'{role} = "{column}"' for role, column in roles.columns.items()]
     if table.what in NODE_INPUTS and "id" not in roles.columns:
         said.insert(0, "no ids, so its rows are the nodes in order")
@@ -260,7 +269,7 @@ def _summary(table: InputTable, roles: Roles, unused: list[str], ends: pa.Array)
 
 
 def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[Roles]:
-    """The edge table, if there is one, comes first."""
+    """Return the roles of each table's columns. The edge table, if there is one, must come first."""
     assigned: list[Roles] = []
     for table, flagged in zip(tables, flagged_columns(settings, tables), strict=True):
         assigner = _RoleAssigner(table, flagged)
@@ -283,28 +292,29 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
 
 
 def holds_numbers(head: Table, column: str) -> bool:
-    """Whether most of a column's first values are numbers."""
+    """Return whether most of a column's first values are numbers."""
     return head.type_of(column, MAX_ROWS) in ("numbers", "blanks")
 
 
 def distinct_ids(head: Table, column: str) -> pa.Array:
-    """A column's first values as text, or none if they cannot be ids."""
+    """Return a column's distinct values as text, or none if their type cannot be that of ids."""
     arrow_type = as_array(head.data[column][:1]).type
     can_be_ids = is_numeric(arrow_type) or arrow_type == pa.string()
     return pc.unique(head.strings(column)).drop_null() if can_be_ids else pa.array([], "string")
 
 
 def shared(ids: pa.Array, known: pa.Array) -> int:
+    """Return how many of `ids` are among `known`."""
     return pc.sum(pc.is_in(ids, known)).as_py() or 0
 
 
 def _overlap(first: pa.Array, second: pa.Array) -> float:
-    """Jaccard's index."""
+    """Return the Jaccard index of two sets of ids."""
     return shared(first, second) / max(1, len(first) + len(second) - shared(first, second))
 
 
 def is_triple(head: Table, columns: Sequence[str]) -> bool:
-    """Head, relation, tail: the middle is a word that is no id, and the ends are alike."""
+    """Return whether three columns are head, relation and tail, with words in the middle and like ids at the ends."""
     first, middle, last = (distinct_ids(head, name) for name in columns)
     if holds_numbers(head, columns[1]) or shared(middle, first):
         return False
@@ -313,6 +323,7 @@ def is_triple(head: Table, columns: Sequence[str]) -> bool:
 
 
 def refuse_matrix(table: InputTable) -> None:
+    """Refuse an adjacency matrix or a 2 × E array that was given as an edge list."""
     head = table.head
     columns = head.data.column_names
     rows = len(head.data)
@@ -336,7 +347,7 @@ def refuse_matrix(table: InputTable) -> None:
 
 
 def refuse_wrong_ends(table: InputTable, ends: Sequence[str], others: Sequence[str]) -> None:
-    """For ends that were taken by their position. Real ones share more ids with each other than with other columns."""
+    """Refuse ends that were guessed by their position, if other columns look more like an edge's ends."""
     ids = {name: distinct_ids(table.head, name) for name in (*ends, *others[:MAX_COLUMNS])}
     src, dst = (ids[name] for name in ends)
     has_words = not all(holds_numbers(table.head, name) for name in others[:MAX_COLUMNS])
@@ -345,7 +356,8 @@ def refuse_wrong_ends(table: InputTable, ends: Sequence[str], others: Sequence[s
         for name in ends
     )
     rows = len(table.head.data)
-    rivals = [name for name in others[:MAX_COLUMNS] if len(ids[name]) < rows or rows < MIN_ROWS]  # not a counter
+    # Row counters do not compete.
+    rivals = [name for name in others[:MAX_COLUMNS] if len(ids[name]) < rows or rows < MIN_ROWS]
     needed = max(MIN_OVERLAP, BETTER_OVERLAP * _overlap(src, dst))
     has_rival = any(
         len(ids[rival]) >= len(ids[replaced]) and _overlap(ids[kept], ids[rival]) > needed
@@ -359,11 +371,11 @@ def refuse_wrong_ends(table: InputTable, ends: Sequence[str], others: Sequence[s
 
 
 def refuse_two_kinds(table: InputTable, ends: Sequence[str], settings: InputSettings, by_position: bool) -> None:
-    """Equal ids would be one node. Also refuses what a file's banner says cannot be directed."""
+    """Refuse ends that seem to be of two node types but share ids. Also refuse --directed for a symmetric matrix."""
     if settings.directed and MATRIX_MARKET.match(table.banner) and "general" not in table.banner.lower():
         raise InputError(f"{table.name}: holds one triangle of a symmetric matrix. Leave out --directed.")
     kinds = [names.plain(end).removesuffix("id") for end in ends]
-    if re.match(r"%.* bip\b", table.banner):  # KONECT's word
+    if re.match(r"%.* bip\b", table.banner):  # KONECT marks bipartite graphs so.
         kinds = ["user", "item"]
     are_unlike = by_position and not settings.kinds and (kinds[0] in _ITEMS) != (kinds[1] in _ITEMS)
     if are_unlike and shared(*(distinct_ids(table.head, name) for name in ends)):

@@ -1,4 +1,4 @@
-"""One run of `shard`, from its input to a store."""
+"""One run of `shard`, which makes a new store or appends to an existing one."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,11 +23,13 @@ from distgp.runner import FolderRunner, Runner
 from distgp.settings import ShardSettings
 from distgp.store.reader import Store
 
-#: Of the notes on the input, those that are worth repeating with each append.
+#: The beginnings of the notes that are worth showing again with each append.
 _NOTABLE = ("Warning: ", "Skipped ", "Dropped ", "Table ")
 
 
 class ShardRunner(FolderRunner[str]):
+    """Makes a new store."""
+
     RECORD = Manifest
 
     def __init__(self, settings: ShardSettings) -> None:
@@ -46,7 +48,7 @@ class ShardRunner(FolderRunner[str]):
         if earlier:
             self.identity["like"] = earlier.fingerprint
         self.large = self.source.large
-        if not self.source.embeds:  # only text has a use for a GPU
+        if not self.source.embeds:  # Only embedding text has a use for a GPU.
             self.settings = settings.model_copy(update={"device": "cpu"})
 
     def run(self, output: Output, executor: Executor) -> str:
@@ -71,7 +73,7 @@ class ShardRunner(FolderRunner[str]):
 
 
 def _tidy(folder: Location) -> None:
-    """Remove what the manifest does not list: a killed or refused append's files, and long-merged segments."""
+    """Remove the segments that the manifest does not list, which killed appends or earlier merges have left."""
     manifest = Manifest.read(folder)
     kept = {*manifest.retired, *(segment.name for segment in manifest.segments)}
     for segment in (folder / SEGMENTS).children():
@@ -82,6 +84,8 @@ def _tidy(folder: Location) -> None:
 
 
 class AppendRunner(Runner[str]):
+    """Appends to a store. No existing file changes except the manifest, which is replaced last."""
+
     def __init__(self, settings: ShardSettings) -> None:
         self.target = Location.of(settings.out)
         if not Manifest.found_in(self.target):
@@ -137,10 +141,10 @@ class AppendRunner(Runner[str]):
         return self.target.uri
 
     def _overlap(self, graph: StagedGraph) -> Overlap:
-        """Decide whether the input is one that the store has taken in before, and so changes none of its values.
+        """Decide whether the input repeats one that the store has ingested, and so must change none of its values.
 
-        A newer export may well return to the values of an older one. So under `replace` a file is a repeat only if its
-        path held the same rows last time, and a table in memory only if the choice is not given again.
+        A newer export may well return to the values of an older one. So under `replace`, a file is a repeat only if its
+        path held the same rows last time, and a table in memory only if `--overlap` is not given again.
         """
         choice = self.overlap or self.store.manifest.overlap
         is_repeat = bool(graph.inputs) and all(content in self.ingested.contents for content in graph.inputs)

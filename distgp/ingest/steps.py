@@ -1,4 +1,20 @@
-"""Sharding as steps that workers run. A step's files and result are kept, so that a killed run goes on."""
+"""Run sharding as steps on workers. Each step's files and result are kept, so that a killed run can resume.
+
+Every input is first staged: it becomes slices in the scratch space, which a `StagedGraph` lists. Nodes are numbered
+from 0 in the input's order. The slices are Arrow tables:
+
+    node slices   `node`, and any of `id`, `kind`, `label_J` and `x_K`, which has the features from position K on.
+                  Several slices may hold different columns of one node.
+    edge slices   `src` and `dst`, and in all slices or none `weight`, `x` and `label_J`. `held` marks held-out edges.
+    GRAPHS        in a collection, one row per graph with `graph`, and perhaps `group` and `label_J`.
+    MEMBERSHIP    in a collection, an int32 array with each node's row in GRAPHS.
+
+In a typed or timed graph, nodes also have `time` and `hash`, and edges have `time` and the even `edge_type` of their
+relation. In a typed graph, the nodes are numbered type by type, and have their columns as the list `x`.
+
+The nodes of a typed graph and the edges of a timed list have their identity as `row`. Those nodes and any edges may
+have `seen`, which marks the rows of a file that the store has ingested before.
+"""
 
 import itertools
 import time
@@ -21,7 +37,7 @@ from distgp.log import progress
 from distgp.tables.limits import MAX_FEATURES, MAX_NODES
 
 R = TypeVar("R")
-#: A step that ends sooner shows no progress bar, which would only bury what shard has to say.
+#: A step shows a progress bar only after this long, so that short steps do not bury the notes.
 QUIET_SECONDS = 3
 GRAPHS = "staged/graphs"
 MEMBERSHIP = "staged/membership"
@@ -29,6 +45,8 @@ MEMBERSHIP = "staged/membership"
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a step, with the name under which its result is saved."""
+
     name: str
     step: Callable[..., Any]
     arguments: tuple
@@ -40,7 +58,7 @@ def _result_type(step: Callable[..., Any]) -> TypeAdapter:
 
 
 class StepWorker:
-    """Runs steps, and gives them the scratch space that all workers share."""
+    """Runs steps, and gives them access to the scratch space that all workers share."""
 
     def __init__(self, scratch: Location, memory: int, device: str = "cpu") -> None:
         self.scratch = scratch
@@ -49,6 +67,7 @@ class StepWorker:
         self._arrays: dict[str, np.ndarray] = {}
 
     def run(self, call: Call) -> Any:
+        """Return the saved result of a call if there is one. Otherwise run the call and save its result."""
         done = self.scratch / "done" / f"{call.name}.json"
         result_type = _result_type(call.step)
         if done.exists():
@@ -59,6 +78,7 @@ class StepWorker:
         return result
 
     def put(self, name: str, table: pa.Table) -> str:
+        """Save a table in the scratch space, and return its name."""
         self.put_batches(name, table.schema, table.to_batches())
         return name
 
@@ -68,7 +88,7 @@ class StepWorker:
                 writer.write_batch(batch)
 
     def get(self, name: str, batch: int | None = None) -> pa.Table:
-        """A table, or one batch of it. On a local disk, only the columns that are used are read."""
+        """Return a saved table, or one batch of it. On a local disk, only the columns that are used are read."""
         file = self.scratch / name
         with pa.memory_map(file.path) if file.is_local else file.open() as stream:
             reader = pa.ipc.open_file(stream)
@@ -87,20 +107,23 @@ class StepWorker:
 
 
 class StepRunner:
-    """The driver's side. A step is a function of a `StepWorker` and more, whose result is small and JSON-like."""
+    """Hands steps to the workers. A step takes a `StepWorker` first, and returns a small JSON-like result."""
 
     def __init__(self, local: StepWorker, map_calls: Callable[[list[Call]], Iterable[Any]] | None = None) -> None:
-        """`map_calls` runs calls on the workers, and yields their results in order. Without it, `local` runs them."""
+        """Run steps through `map_calls`, which must yield their results in order, or else on the `local` worker."""
         self.local = local
         self._map_calls = map_calls or (lambda calls: map(local.run, calls))
         self._counter = itertools.count(1)
 
     def _name(self, step: Callable[..., Any]) -> str:
-        """What a result is saved under. An unfinished store resumes only if its steps keep their names and order."""
+        """Return the name under which a step's result is saved.
+
+        A resumed run takes the same steps in the same order.
+        """
         return f"{next(self._counter)}-{step.__name__}"
 
     def map(self, title: str, step: Callable[..., R], items: Sequence[Any], *shared: Any) -> list[R]:
-        """`step(worker, item, *shared)` for each item."""
+        """Return `step(worker, item, *shared)` for each item. `title` labels the progress bar."""
         name = self._name(step)
         calls = [Call(f"{name}-{index}", step, (item, *shared)) for index, item in enumerate(items)]
         results = []
@@ -116,40 +139,42 @@ class StepRunner:
         return results
 
     def one(self, step: Callable[..., R], *arguments: Any) -> R:
-        """`step(worker, *arguments)` on one worker."""
+        """Return `step(worker, *arguments)`, computed on one worker."""
         (result,) = self._map_calls([Call(self._name(step), step, arguments)])
         return result
 
     def here(self, step: Callable[..., R], *arguments: Any) -> R:
-        """`step(worker, *arguments)` in this process, for input that only this process has."""
+        """Return `step(worker, *arguments)`, computed in this process, for input that no other process has."""
         return self.local.run(Call(self._name(step), step, arguments))
 
 
 class StagedGraph(GraphDescription):
+    """An input that has been turned into slices in the scratch space. Its tables each list their rows as one part."""
+
     nodes: int
-    #: Rows of the edge slices.
+    #: The number of rows in all edge slices.
     edges: int
     graphs: int = 0
     node_slices: list[str]
     edge_slices: list[str]
-    #: None asks for degree features.
+    #: None if the input has no node features, in which case the store gets degree features.
     node_features: FeatureSpace | None = None
-    #: None without times; else whether they are dates.
+    #: Whether the times are dates, or None if there are no times.
     dated: bool | None = None
 
     #: Whether the input itself says which edges to hold out, by a table of them or by a time.
     marks_held_out: bool = False
-    #: The files whose rows would count twice if they were applied again, or else the hash of an object in memory.
+    #: The files whose rows would count twice if they were applied again. An object in memory has a `content` hash.
     files: list[InputFile] = Field(default_factory=list)
     content: str | None = None
 
-    #: For an append. The nodes from this one on are only named, and have no features of their own.
+    #: The number of nodes that a table lists. Later nodes are only mentioned by edges, and bring no features.
     listed: int | None = None
-    #: The table of the store's rows that are linked to, whose `node` column continues the staged numbers.
+    #: Under `--append`, the scratch table of the stored rows that new rows link to. They are numbered after the nodes.
     linked_rows: str | None = None
     #: Whether the input has all the columns that the identities of the store's rows cover.
     has_identities: bool = True
-    #: Whether a collection's ids only count its nodes, and its graphs.
+    #: Whether the ids of a collection's nodes, and of its graphs, merely count them.
     numbered_nodes: bool = False
     numbered_graphs: bool = False
 
@@ -163,7 +188,7 @@ class StagedGraph(GraphDescription):
 
 
 class StoreOptions(Config):
-    """The user's wishes for the store, whatever the input."""
+    """The settings that shape a store, whatever its input is."""
 
     parts: int | None = None
     partitioner: Literal["stream", "metis"] = "stream"
@@ -174,6 +199,7 @@ class StoreOptions(Config):
 
 
 def check_size(source: str, nodes: int, width: int) -> None:
+    """Refuse a graph with no nodes, too many nodes, or too many features."""
     if not 0 < nodes <= MAX_NODES:
         raise InputError(f"{source}: has {nodes:,} nodes, but a store takes from 1 to {MAX_NODES:,}.")
     if width > MAX_FEATURES:

@@ -332,7 +332,8 @@ def _is_header(first: list[str], body: list[list[str]], hints: Hints) -> bool | 
         return True
     below = {cell for cells in body for cell in cells}
     columns = [[cell for cell in column if cell] for column in zip(*body, strict=False)]
-    if len(first) > 1 and body and first == list(map(str, range(len(first)))):  # pandas names an array's columns so.
+    # pandas numbers an array's columns from 0.
+    if len(first) > 1 and body and first == list(map(str, range(len(first)))):
         if any(len(column) > 1 and all("." in cell for cell in column) for column in columns):
             return True
         return None if below.isdisjoint("012") else False

@@ -1,1 +1,1 @@
-"""`shard --append`: add staged rows to a store as a further segment."""
+"""Add staged rows to a store as a further segment, for `shard --append`."""

@@ -1,4 +1,4 @@
-"""Write an append's new links, and the stored edges whose values it changes."""
+"""Write an append's new edges and links, and the stored edges whose values it changes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def _with_column(rows: pa.Table, name: str, values: pa.Array | pa.ChunkedArray) 
 
 
 def _link_columns(links: pa.Table) -> np.ndarray:
-    """Return one int64 for each row of a history, which stands for its node and its type of link."""
+    """Return one int64 for each row of a history, which encodes its node and its edge type."""
     return links["dst"].to_numpy() << 16 | links["edge_type"].to_numpy()
 
 
@@ -46,7 +46,9 @@ def _places(links: pa.Table) -> np.ndarray:
 
 @dataclass
 class EdgeAppender(Appender):
-    #: In a schema's store: the `_link_columns` of the stored links that the input has too.
+    """Writes the edges and the history of one append, a bucket at a time."""
+
+    #: For a schema's store, the `_link_columns` of the stored links that the input has too.
     _confirmed: list[np.ndarray] = field(default_factory=list)
 
     def run(self) -> None:
@@ -63,6 +65,7 @@ class EdgeAppender(Appender):
         return any(relation.to_one for relation in self.graph.relations)
 
     def _buckets(self) -> Iterator[pa.Table]:
+        """Yield the edge rows of each bucket, with the store's labels and without held-out pairs."""
         for bucket in range(len(self.placement.layout.edge_buckets)):
             rows = pa.concat_tables(self.worker.get(name, bucket) for name in self.graph.edge_slices)
             if self.store.manifest.held_out:
@@ -74,17 +77,17 @@ class EdgeAppender(Appender):
 
     @cached_property
     def _held_out(self) -> np.ndarray:
-        """Those pairs stay out of the graph, in both directions."""
+        """The keys of the store's held-out pairs in both directions, which must stay out of the graph."""
         src, dst = (column.to_numpy() for column in self.store.table("held-out", ["src", "dst"]).columns)
         return np.r_[edge_key(src, dst), edge_key(dst, src)]
 
     def _between_known(self, keys: np.ndarray) -> np.ndarray:
-        """The distinct ones that the store may have."""
+        """Return the distinct, ascending keys whose ends the store has both."""
         keys = np.sort(keys[np.maximum(keys >> 32, keys & 0xFFFFFFFF) < self.store.manifest.nodes])
-        return keys[np.diff(keys, prepend=-1) > 0]  # several times faster than np.unique, which hashes
+        return keys[np.diff(keys, prepend=-1) > 0]  # This is several times faster than np.unique, which hashes.
 
     def _is_seen(self, rows: pa.Table) -> np.ndarray:
-        """Return a mask of the rows that come from a file which the store has taken in before."""
+        """Return a mask of the rows that come from a file which the store has ingested before."""
         return (rows["flags"].to_numpy() & SEEN != 0) | self.overlap.is_repeat
 
     def _identities(self, links: pa.Table, stored: pa.Table) -> np.ndarray:
@@ -142,6 +145,7 @@ class EdgeAppender(Appender):
                 )
 
     def _write_edges(self, rows: pa.Table) -> None:
+        """Write a bucket's new edges, and its stored edges whose values change."""
         stored = self.store.links("edges", self._between_known(rows["key"].to_numpy()))
         given_before = int(stored["given"].to_numpy().sum())
         if not (self.graph.is_relational or self.overlap.replaces) and (is_seen := self._is_seen(rows)).any():
@@ -181,7 +185,7 @@ class EdgeAppender(Appender):
 
         conflicts = {}
         space = self.store.manifest.edge_features
-        if space and not is_timed:  # a timed graph's history has the features of every link
+        if space and not is_timed:  # A timed graph's history keeps the features of every link.
             conflicts["features"] = differing_rows(given["x"], stored["x"], space)
             updated = _with_column(updated, "x", pc.if_else(conflicts["features"], given["x"], stored["x"]))
             has_changed |= conflicts["features"]

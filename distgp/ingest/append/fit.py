@@ -1,4 +1,4 @@
-"""Bring new rows into the form of the store's own, or refuse them."""
+"""Compare appended rows with a store: whether they fit its columns and labels, and whether they repeat its rows."""
 
 from dataclasses import dataclass
 
@@ -18,15 +18,16 @@ from distgp.tables import names
 from distgp.tables.hashing import INTEGER, mix_hashes
 from distgp.tables.table import as_array, matches
 
-#: A text's embedding depends on its batch and its machine by about so much.
+#: A text's embedding varies by about this much between batches and machines.
 TEXT_TOLERANCE = 2e-3
-#: Without a choice, so many rows may equal stored ones in all that the store keeps, and still pass as further events.
+#: Without `--overlap`, this many rows may equal stored ones in all that is kept, and still pass as new events.
 MAX_CHANCE_MATCHES = 10
 
 
 def check_fits(graph: StagedGraph, store: Store) -> None:
+    """Refuse input whose features, times or other properties differ from the store's."""
     manifest = store.manifest
-    if not graph.edges:  # a table without rows says nothing of its columns
+    if not graph.edges:  # A table without rows says nothing about its columns.
         graph = graph.model_copy(update={"edge_features": manifest.edge_features, "weighted": manifest.weighted})
     check_like(graph, manifest, str(store.location))
     span = manifest.time
@@ -60,14 +61,15 @@ def stored_label_type(store: Store) -> LabelType:
 
 @dataclass(frozen=True)
 class LabelMap:
-    """From the input's label columns to the store's. A new class comes after the store's own."""
+    """The mapping from the input's label columns to the store's. New classes come after the store's own."""
 
     given: Labels
-    #: The store's, with any new classes.
+    #: The store's label columns, with any new classes.
     stored: Labels
 
     @staticmethod
     def of(graph: StagedGraph, store: Store, label_type: LabelType) -> "LabelMap":
+        """Match the input's labels to the store's by name, and refuse those that do not fit."""
         stored = {level: list(columns) for level, columns in store.manifest.labels.items()}
         for level, columns in graph.labels.items():
             known = [names.plain(column.name) for column in stored.get(level, [])]
@@ -84,11 +86,11 @@ class LabelMap:
         return LabelMap(graph.labels, stored)
 
     def gives(self, level: Level, column: LabelColumn) -> bool:
-        """Whether the input has this one of the store's label columns."""
+        """Return whether the input has this one of the store's label columns."""
         return any(names.plain(one.name) == names.plain(column.name) for one in self.given.get(level, []))
 
     def __call__(self, rows: pa.Table, level: Level) -> pa.Table:
-        """The rows with the store's columns `label_J` in place of their own."""
+        """Return the rows with the store's columns `label_J` in place of their own."""
         given = {names.plain(one.name): (index, one) for index, one in enumerate(self.given.get(level, []))}
         mapped = rows.drop_columns([name for name in rows.column_names if name.startswith("label_")])
         for index, column in enumerate(self.stored.get(level, [])):
@@ -102,6 +104,7 @@ class LabelMap:
 
 
 def _with_classes(stored: LabelColumn, given: LabelColumn, source: str) -> LabelColumn:
+    """Return a stored label column with the input's new classes added."""
     has_words = any(isinstance(label, str) for label in given.classes or ())
     if stored.classes is None:
         fits = not has_words
@@ -118,6 +121,7 @@ def _with_classes(stored: LabelColumn, given: LabelColumn, source: str) -> Label
 
 
 def _recoded(values: pa.ChunkedArray, given: LabelColumn, stored: LabelColumn) -> pa.Array:
+    """Return the input's encoded labels as the store encodes them."""
     if given.classes is None:
         return values
     if stored.classes is None:
@@ -158,6 +162,7 @@ def stored_name(store: Store, node: int) -> str:
 
 
 def other_values(graph: StagedGraph, item: str, what: str) -> InputError:
+    """Return the error for an item that the store has already, but with other values."""
     return InputError(
         f"{graph.source}: {item} is in the store already, with other {what}. An append changes no such row: leave this "
         "one out, or shard the whole export with --like."
@@ -176,13 +181,13 @@ def find_matches(given: np.ndarray, stored: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The rule for one append."""
+    """The rule for appended rows that match stored ones: they are further events, or come from a newer export."""
 
     #: The input's name, for messages.
     source: str
     #: The value of `--overlap`, or else the one that the store remembers.
     choice: OverlapChoice
-    #: Whether the input only repeats files that the store has taken in before.
+    #: Whether the input only repeats files that the store has ingested before.
     is_repeat: bool
 
     @property
@@ -196,7 +201,7 @@ class Overlap:
         Args:
             given: The identities of the input's rows, which have no key.
             stored: The identities of the store's rows.
-            is_seen: A mask of the rows from files that the store has taken in before. Those are always repeats.
+            is_seen: A mask of the rows from files that the store has ingested before. Those are always repeats.
             what: What the rows are, for a message.
         """
         matches = find_matches(given, stored)
@@ -251,6 +256,7 @@ class Overlap:
             )
 
     def undecided(self, problem: str) -> InputError:
+        """Return the error that asks the user to choose `--overlap`."""
         return InputError(
             f"{self.source}: {problem}. Pass --overlap add if these are further events, so that rows are added and "
             "weights add up. Pass --overlap replace if this is a newer export, whose values win. The store will "

@@ -20,23 +20,25 @@ from distgp.tables.table import as_array
 
 #: An int32 array with the internal id of each staged node.
 INTERNAL_IDS = "layout/internal"
-#: A row for each staged node that is new or to be compared, in the order of `POSITIONS`: its `internal` id, and
-#: whether it `has_features`.
+#: A table of the staged nodes that are new or must be compared, in the order of `POSITIONS`. It has their `internal`
+#: ids, and says whether each `has_features`.
 CHECKED = "layout/checked"
-#: The rows of GRAPHS with their `size`, and the `internal` number of those that the store has, or -1.
+#: The rows of `GRAPHS` with their `size`, and their `internal` number in the store or -1 if they are new.
 PLACED_GRAPHS = "layout/graphs"
 
 
 class Placement(Config):
-    #: Its buckets of nodes hold those of `CHECKED`, but for the last, which holds the others.
+    """Where an append's nodes go."""
+
+    #: The buckets of nodes hold the rows of `CHECKED`, except for the last, which holds all other nodes.
     layout: Layout
-    #: How many are new; and for each of a typed graph's kinds.
+    #: The number of new nodes, in all and for each node type of a typed graph.
     nodes: int
     type_rows: list[int] = Field(default_factory=list)
 
 
 def _column(worker: StepWorker, graph: StagedGraph, name: str) -> pa.Array:
-    """In the staged order."""
+    """Return one column of all node slices, in the staged order."""
     slices = [rows.select(["node", name]) for rows in map(worker.get, graph.node_slices) if name in rows.column_names]
     rows = pa.concat_tables(slices)
     return as_array(rows[name].take(rows["node"].to_numpy().argsort()))
@@ -47,7 +49,7 @@ def has_labels(rows: pa.Table) -> bool:
 
 
 def _index_in(given: pa.Array, stored: pa.ChunkedArray) -> np.ndarray:
-    """For distinct ids. The hash table is that of the given ones, which are few."""
+    """Return the position of each distinct given id among the stored ones, or -1. Only the given ids are hashed."""
     positions = pc.index_in(stored, given).fill_null(-1).to_numpy()
     found = np.full(len(given), -1)
     found[positions[positions >= 0]] = np.flatnonzero(positions >= 0)
@@ -55,6 +57,7 @@ def _index_in(given: pa.Array, stored: pa.ChunkedArray) -> np.ndarray:
 
 
 def _by_id(worker: StepWorker, graph: StagedGraph, store: Store) -> np.ndarray:
+    """Return the internal id of each staged node that the store has, or -1."""
     stored = store.table("nodes", ["id", "kind"] if graph.kinds else ["id"])
     ids = like_stored(_column(worker, graph, "id"), stored["id"].type, graph.source)
     if not graph.kinds:
@@ -131,6 +134,7 @@ def _of_collection(worker: StepWorker, graph: StagedGraph, store: Store, overlap
 
 
 def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: Overlap) -> Placement:
+    """Save the internal id of every staged node, and plan the buckets in which rows are compared and written."""
     manifest = store.manifest
     order = np.arange(graph.nodes)
     if graph.graphs:
@@ -162,7 +166,8 @@ def place_nodes(worker: StepWorker, graph: StagedGraph, store: Store, overlap: O
     layout = Layout(
         bounds=bounds.tolist(),
         graph_bounds=[],
-        node_buckets=[*range(0, len(checked), math.ceil(node_rows.min() / 2)), len(checked)],  # each beside its stored
+        # Half of each bucket is left for the stored rows.
+        node_buckets=[*range(0, len(checked), math.ceil(node_rows.min() / 2)), len(checked)],
         edge_buckets=edge_cuts(worker, graph, internal, bounds, edge_rows),
     )
     ends = np.cumsum([sum(table.rows) for table in graph.tables], dtype=np.int64)
@@ -179,7 +184,10 @@ def ranks_within(membership: np.ndarray) -> np.ndarray:
 def _graph_identities(
     membership: np.ndarray, features: Iterable[pa.Array], edges: Iterable[tuple[np.ndarray, np.ndarray]]
 ) -> np.ndarray:
-    """`features` come in the order of the nodes, and `edges` list each edge as the store does."""
+    """Return a hash of each graph's features and edges, by which graphs without ids are recognised.
+
+    `features` must come in the order of the nodes, and `edges` must list each edge as the store does.
+    """
     ranks = ranks_within(membership)
     hashes = np.bincount(membership)
     start = 0
@@ -193,6 +201,7 @@ def _graph_identities(
 
 
 def staged_identities(worker: StepWorker, graph: StagedGraph) -> np.ndarray:
+    """Return the hash of each staged graph."""
     ends = pa.concat_tables(worker.get(name).select(["src", "dst"]) for name in graph.edge_slices)
     src, dst = (column.to_numpy() for column in ends.columns)
     keys = np.unique(edge_key(src, dst) if graph.directed else np.r_[edge_key(src, dst), edge_key(dst, src)])
@@ -201,7 +210,7 @@ def staged_identities(worker: StepWorker, graph: StagedGraph) -> np.ndarray:
 
 
 def stored_identities(store: Store, sizes: np.ndarray) -> np.ndarray:
-    """`sizes` are the numbers of nodes of the store's graphs."""
+    """Return the hash of each stored graph, given their numbers of nodes."""
     has_features = store.manifest.node_features.origin != "degree"
     features = (batch["x"] for batch in store.batches("nodes", ["x"])) if has_features else ()
     edges = ((batch["src"].to_numpy(), batch["dst"].to_numpy()) for batch in store.batches("edges", ["src", "dst"]))

@@ -1,4 +1,4 @@
-"""The files of a segment that is being written."""
+"""Write a segment's nodes and graphs, and merge small segments so that readers open few files."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -25,7 +25,8 @@ from distgp.store.reader import Store, in_step, latest_edges, ordered_history
 from distgp.tables.table import as_array
 
 MAX_SEGMENTS = 8
-#: A segment joins the newer ones if it has at most so many times their bytes. So a row is rewritten only a few times.
+#: A segment is merged with the newer ones if it has at most this many times their bytes. So a row is rewritten only a
+#: few times.
 SIZE_RATIO = 2
 
 
@@ -66,6 +67,8 @@ class Appender:
 
 
 class NodeAppender(Appender):
+    """Writes an append's new nodes and graphs, and compares the others with the store's."""
+
     def run(self) -> None:
         checked = self.worker.get(CHECKED)
         for bucket, (first, stop) in enumerate(pairwise(self.placement.layout.node_buckets)):
@@ -88,6 +91,7 @@ class NodeAppender(Appender):
     def _compare(
         self, rows: pa.Table, internal: np.ndarray, has_features: np.ndarray, has_label_cells: np.ndarray
     ) -> None:
+        """Refuse known nodes whose features, labels or times differ from the stored ones."""
         manifest = self.store.manifest
         stored = self.store.take("nodes", [name for name in rows.column_names if name != "row"], internal)
         differences = self._other_labels(rows, stored, "node", has_label_cells)
@@ -121,7 +125,7 @@ class NodeAppender(Appender):
         self.writer.add("nodes", rows.set_column(0, "id", like_stored(ids, id_type, self.graph.source)))
 
     def _with_row_numbers(self, ids: pa.Array, internal: np.ndarray) -> pa.Array:
-        """The ids of a table without a key go on counting its rows."""
+        """Return the ids, with the rows of each table without a key numbered on from its stored rows."""
         start = self.store.manifest.nodes
         for table, count in zip(self.store.manifest.tables, self.placement.type_rows, strict=True):
             is_own = (internal >= start) & (internal < start + count)
@@ -133,6 +137,7 @@ class NodeAppender(Appender):
         return ids
 
     def _graphs(self) -> None:
+        """Write the new graphs, and refuse known ones whose labels differ."""
         graphs = self.labels(self.worker.get(PLACED_GRAPHS), "graph")
         internal = graphs["internal"].to_numpy()
         known = graphs.filter(internal >= 0)
@@ -156,6 +161,7 @@ def _files_of(manifest: Manifest, segment: Segment) -> list[str]:
 
 
 def _newest_small(manifest: Manifest) -> list[Segment]:
+    """Return the newest segments, at least two, that are small enough to merge."""
     sizes = [sum(manifest.files[name].bytes for name in _files_of(manifest, one)) for one in manifest.segments]
     count = 2
     while count < len(sizes) and sizes[-count - 1] <= SIZE_RATIO * sum(sizes[-count:]):
@@ -164,12 +170,12 @@ def _newest_small(manifest: Manifest) -> list[Segment]:
 
 
 def compacted(store: Store) -> Manifest:
-    """Its manifest, after a merge if it has too many segments. Readers may still need the old files, which stay."""
+    """Return the store's manifest, after a merge if it has too many segments. Old files stay, for running jobs."""
     manifest = store.manifest
     if len(manifest.segments) <= MAX_SEGMENTS:
         return manifest
     chosen = _newest_small(manifest)
-    store = replace(store, verifies=True)  # or damage would get a new checksum
+    store = replace(store, verifies=True)  # Otherwise damaged rows would get a new checksum.
     name = f"{chosen[0].name.partition('-')[0]}-{chosen[-1].name}"
     with SegmentWriter(store, name, store.bounds) as writer:
         for table in ("nodes", "graphs"):
@@ -190,7 +196,10 @@ def compacted(store: Store) -> Manifest:
 
 
 def with_new_nodes(manifest: Manifest, graph: StagedGraph, placement: Placement) -> Manifest:
-    """With the new nodes in its last part. A typed graph's stand kind by kind in a part, so they need their own."""
+    """Return the manifest with the new nodes in its last part, or in a new part if that one cannot take them.
+
+    A typed graph always needs a new part, because a part's nodes are grouped by type.
+    """
     if not placement.nodes:
         return manifest
     *parts, last = manifest.parts

@@ -1,1 +1,1 @@
-"""From linked tables, or PyG's `HeteroData`, to the slices of a typed graph."""
+"""Stage linked tables, or PyG's `HeteroData`, as the slices of a typed graph."""

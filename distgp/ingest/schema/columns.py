@@ -1,4 +1,4 @@
-"""Decide what a table's further columns hold, and store them as `Column` says."""
+"""Decide what the feature columns of a schema's tables hold, and convert them to their stored values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,16 +17,16 @@ from distgp.tables.hashing import hash_keys, read_keys
 from distgp.tables.table import MISSING_WORDS, Table, blanked, holds_amounts, is_list, matches, to_numbers
 from distgp.tables.times import read_times, time_clues, time_format
 
-#: float32 holds whole numbers of so many bits.
+#: The bits of a category's code. float32 holds whole numbers of this size exactly.
 CODE_BITS = 24
-#: The commonest words that a category lists, and the share of the rows that each must have.
+#: How many of its commonest words a category lists, and the share of the rows that each must have.
 LISTED_WORDS, MIN_WORD_SHARE = 16, 0.01
 #: A column of numbers remembers this many of the words that count as blank.
 MAX_BLANK_WORDS = 100
 
 _DIGIT = r"\d"
 _NO_WORDS = pa.array([word for word in MISSING_WORDS if word in ("nan", "null", "\\n", "<na>", "#n/a")])
-#: How databases write a boolean: false and true in turn.
+#: The words that databases write for a boolean, with false and true in turn.
 _TRUTH_WORDS = pa.array(["f", "t", "no", "yes", "n", "y"])
 
 
@@ -45,15 +45,15 @@ class ColumnChoice(Config):
 
     name: str
     column: Column | None = None
-    #: Why it is left out, in words that follow "which".
+    #: Why the column is left out, in words that can follow "which".
     reason: str = ""
-    #: Whether it is left out for holding dates, and whether those could be the times of the table's rows.
+    #: Whether the column is left out for holding dates, and whether those could be the times of its rows.
     is_unused_date: bool = False
     may_be_time: bool = False
-    #: What its dates are, if they are not plain days, and the type that would keep them.
+    #: The unit of its dates if they are not days, and the type to declare in order to keep the column.
     unit: str | None = None
     kept_as: str = "date"
-    #: For a number or a category that may hold dates. The store's times decide whether it is left out.
+    #: The years in a number or a category that may hold dates. The store's times decide whether it is left out.
     periods: dates.Periods | None = None
 
     def within(self, span: TimeRange, is_timed: bool) -> "ColumnChoice":
@@ -96,6 +96,7 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
 
 
 def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column:
+    """Return how to store a column of a known type, with the words or the format that a sample shows."""
     if declared == "category":
         return Column(name=name, type="category", categories=_commonest(_words(sample, name)))
     if declared == "date":
@@ -130,6 +131,7 @@ def late_column(source: str, choice: ColumnChoice) -> Column:
 
 
 def _words(table: Table, name: str) -> pa.Array:
+    """Return a category's cells in the normal form that is hashed, with null for blanks."""
     cells = table.array(name)
     if is_list(cells.type):
         return pc.binary_join(cells.cast(pa.list_(pa.string())), "|")
@@ -147,6 +149,7 @@ def _codes(words: pa.Array) -> np.ndarray:
 
 
 def _commonest(words: pa.Array) -> dict[int, str]:
+    """Return the commonest words by their codes."""
     values, counts = pc.value_counts(words.drop_null()).flatten()
     order = np.argsort(-counts.to_numpy(), kind="stable")[:LISTED_WORDS]
     values = values.take(order[counts.to_numpy()[order] > max(1, MIN_WORD_SHARE * len(words))])
@@ -155,7 +158,7 @@ def _commonest(words: pa.Array) -> dict[int, str]:
 
 def _strays(cells: pa.Array, where: np.ndarray) -> pa.Array:
     """Return as text the cells that could not be read, and null for the others."""
-    if not pa.types.is_string(cells.type):  # a typed value is no word, which the digit stands for
+    if not pa.types.is_string(cells.type):  # A typed value is no word, so a digit stands in for it.
         return blanked(pa.repeat("0", len(cells)), ~(where & np.asarray(cells.is_valid())))
     return blanked(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), ~where)
 
@@ -190,13 +193,13 @@ def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dic
 
 
 def _days(table: Table, column: Column) -> np.ndarray:
-    """Rounded up, so that no date seems to have passed before it has."""
+    """Return a column's dates as float32 days since 1970, rounded up so that none seems to pass early."""
     assert column.format
     times = read_times(table, column.name, column.format, strict=False)
     unread = _strays(table.array(column.name), times == NO_TIME)
     read_times(
         table.take(np.flatnonzero(matches(unread, _DIGIT))), column.name, column.format
-    )  # refuses all but blanks
+    )  # This refuses unreadable dates.
     exact = np.where(times == NO_TIME, np.nan, times / DAY)
     days = exact.astype(np.float32)
     return np.where(days < exact, np.nextafter(days, np.float32(np.inf)), days)
@@ -205,7 +208,7 @@ def _days(table: Table, column: Column) -> np.ndarray:
 def stored_columns(
     table: Table, columns: Sequence[Column], reading: ColumnReading, device: str, warnings: dict[str, str]
 ) -> np.ndarray:
-    """[rows, width] in float32. `warnings` gains one for each column of numbers with a stray cell."""
+    """Return a table's stored values as float32 [rows, width]. Stray cells among numbers add to `warnings`."""
     x = np.empty((len(table.data), sum(column.width for column in columns)), np.float32)
     start = 0
     for column in columns if len(x) else ():

@@ -1,4 +1,4 @@
-"""From a schema's tables to slices: the order of the steps, and what is said about them."""
+"""Stage a schema's tables: the order of the steps, and the notes on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -52,10 +52,12 @@ _PLURALS["blank"] = "no values yet in"
 
 
 class _Slices(Config):
+    """The slices that one chunk has become."""
+
     nodes: list[str]
     edges: str
     links: int
-    #: By column.
+    #: Warnings about stray cells, by column.
     warnings: dict[str, str]
 
 
@@ -64,9 +66,9 @@ class _SlicePlan:
     """What one table's slices hold."""
 
     linked: LinkedTable
-    #: The number of the relation of each of its link columns.
+    #: The relation of each of the table's link columns.
     relations: list[int]
-    #: Its own label columns, and those of all tables.
+    #: The names of the table's own label columns, and the labels of all tables.
     label_names: list[str]
     labels: list[LabelColumn]
     integer_ids: bool
@@ -80,7 +82,7 @@ def _choose_columns(
     choices = []
     for name, declared in types.items():
         choice = choose_column(sample, name, declared, has_steps)
-        if choice.column and choice.column.type == "blank":  # the sample may have missed a few values
+        if choice.column and choice.column.type == "blank":  # The sample may have missed a few values.
             found = (given_rows(chunk.load(worker), name) for chunk in staged.chunks)
             if rows := next((rows for rows in found if len(rows.data)), None):
                 choice = choose_column(rows, name, declared, has_steps).model_copy(update={"may_be_time": False})
@@ -93,6 +95,7 @@ def _text_width(worker: StepWorker, model: str) -> int:
 
 
 def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices:
+    """Write the node slices and the edge slice of one chunk."""
     table = plan.linked.table
     rows = chunk.load(worker)
     span = plan.linked.nodes(chunk)
@@ -109,7 +112,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     columns["seen"] = rows.lines <= chunk.seen_until
     hashes = (keys if table.key else targets)["hash"].to_numpy()
     texts = [column for column in table.columns if column.type == "text"]
-    for column in () if table.key else texts:  # their embeddings differ in the last digits between batches
+    for column in () if table.key else texts:  # Hash the text, because its embedding varies between batches.
         hashes = mix_hashes(hashes, hash_keys(rows.strings(column.name)))
     exact = table.width - sum(column.width for column in texts)
 
@@ -131,6 +134,8 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
 
 
 class SchemaConverter:
+    """Turns a schema's opened tables into slices."""
+
     def __init__(self, steps: StepRunner, opened: Sequence[OpenedTable], job: ShardJob) -> None:
         self.steps = steps
         self.job = job
@@ -208,6 +213,7 @@ class SchemaConverter:
         )
 
     def _without_rows(self, node_type: int, first: int) -> LinkedTable:
+        """Return one of the store's tables that an append does not give."""
         assert self.like
         own = {relation.name: relation.target for relation in self.like.relations if relation.source == node_type}
         return LinkedTable(self.like.tables[node_type].model_copy(update={"labels": []}), first, [], own)
@@ -237,6 +243,7 @@ class SchemaConverter:
         return self.steps.one(_choose_columns, staged, {name: opened.spec.types.get(name) for name in names}, has_steps)
 
     def _guess_times(self, source: str, choices: dict[int, list[ColumnChoice]]) -> dict[str, str]:
+        """Give a time column to each table of events that names none, and return those columns by table."""
         specs = {opened.name: opened.spec for opened in self.opened.values()}
         guessed = undeclared_times(
             source, specs, {self.table_names[node_type]: choices[node_type] for node_type in choices}
@@ -261,6 +268,7 @@ class SchemaConverter:
             self._guess_times(source, choices)
 
     def _read(self, node_type: int, first: int, staged: StagedTable) -> LinkedTable:
+        """Read a table's labels, keys and times. `first` is the node of its first row."""
         opened = self.opened[node_type]
         spec = opened.spec
         self.notes += staged.notes
@@ -274,7 +282,7 @@ class SchemaConverter:
         read = self.steps.map("Reading keys", read_keys_and_times, staged.chunks, table)
         self.time_samples += [sample for _, sample in read if sample]
         table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
-        columns = sorted(spec.links, key=str.casefold)  # so that a schema's order of links changes nothing
+        columns = sorted(spec.links, key=str.casefold)  # The schema's order of links must not change the store.
         return LinkedTable(
             table, first, staged.chunks, {name: self.table_names.index(spec.links[name]) for name in columns}
         )
@@ -291,6 +299,7 @@ class SchemaConverter:
                 )
 
     def _labels(self, node_type: int, staged: StagedTable) -> list[int]:
+        """Add a table's label columns to those of the graph, and return their indices."""
         first = len(self.labels)
         table = self.table_names[node_type]
         earlier = {label.name for label in self.like.labels.get("node", [])} if self.like else set()
@@ -300,6 +309,7 @@ class SchemaConverter:
         return list(range(first, len(self.labels)))
 
     def _columns(self, node_type: int, staged: StagedTable, choices: list[ColumnChoice]) -> list[Column]:
+        """Return a table's stored columns, and note what they hold."""
         opened = self.opened[node_type]
         if self.like:
             earlier = zip(self.like.tables[node_type].columns, opened.others, strict=True)
@@ -318,6 +328,7 @@ class SchemaConverter:
         return columns
 
     def _link(self, tables: list[LinkedTable]) -> None:
+        """Index all keys, and look every link column up in them."""
         self.steps.map("Indexing keys", index_keys, [one for one in tables if one.table.key and one.rows])
         if self.job.appends_to:
             self.steps.one(find_linked_rows, tables, self.job.appends_to)
@@ -348,7 +359,7 @@ class SchemaConverter:
 def _named_like(
     tables: list[NodeTable], relations: list[Relation], like: Manifest
 ) -> tuple[list[NodeTable], list[Relation]]:
-    """With the earlier store's names for columns that the new export spells otherwise."""
+    """Return tables and relations with the earlier store's names for columns that the new export spells otherwise."""
     renamed = []
     for table, earlier in zip(tables, like.tables, strict=True):
         pairs = zip(table.columns, earlier.columns, strict=True)

@@ -1,4 +1,4 @@
-"""PyG's `HeteroData` as the slices of a typed graph. PyG is not imported here."""
+"""Stage PyG's `HeteroData` as the slices of a typed graph, without importing PyG."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,13 +27,17 @@ EdgeName = tuple[str, str, str]
 
 @dataclass
 class HeteroArrays:
+    """The arrays of a `HeteroData`. Its module, name and fields are hashed into a store's `inputs`."""
+
     #: For each node type: its size, and any of x, y, time and id.
     nodes: dict[str, dict[str, Any]]
-    #: For each edge type: edge_index, and any of edge_attr and time.
+    #: For each edge type: `index`, and any of `attr` and `time`.
     edges: dict[EdgeName, dict[str, Any]]
 
 
 def hetero_arrays(data: Any) -> HeteroArrays:
+    """Return the arrays of a `HeteroData`, after checking their shapes and ranges."""
+
     def arrays(store: Any, names: tuple[str, ...]) -> dict[str, Any]:
         return {name.removeprefix("edge_"): as_numpy(store[name]) for name in names if name in store}
 
@@ -65,7 +69,7 @@ def _check_lengths(owner: object, values: dict[str, Any], size: int, names: tupl
 
 
 def _reverses(edges: dict[EdgeName, dict[str, Any]]) -> dict[EdgeName, EdgeName]:
-    """For each edge type that `ToUndirected` has mirrored, its mirror image. Links are followed both ways anyway."""
+    """Return the reverse of each edge type that `ToUndirected` has mirrored. A store need not keep those."""
     found = {}
     for (source, name, target), values in edges.items():
         mirror = (target, f"rev_{name}", source)
@@ -101,7 +105,7 @@ class _HeteroConverter:
         read = {owner: read_times(table, "time", written) for owner, table in tables.items()}
         samples = list(map(sample_times, read.values()))
         self.window = find_window(SOURCE, samples, bool(self.dated), settings.time_range, stored)
-        #: By node type or edge type, for those that have times.
+        #: The times of each node type and edge type that has any.
         self.stated = {owner: self.window.apply(times) for owner, times in read.items()}
 
     def _ids(self, node_type: str, values: dict[str, Any]) -> pa.Array:

@@ -1,4 +1,4 @@
-"""The steps that follow a schema's links: index each table's keys, and look the link columns up."""
+"""Follow a schema's links: index the keys, look the link columns up, and decide when each row came to exist."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ from distgp.tables.names import listing
 from distgp.tables.table import MISSING_WORDS, NEAR_IDS, Table, near_match
 from distgp.tables.times import TimeSample, TimeWindow, read_times, sample_times
 
-#: Under `--append`: the `hash`, `time`, `exists_from` and `node` of the store's rows that are linked to.
+#: Under `--append`, a table with `hash`, `time`, `exists_from` and `node` for the stored rows that are linked to.
 LINKED_ROWS = "layout/linked"
-#: int64 arrays with an entry for each node, in the input's order. `TIMES` has the times that are stored, which are
-#: `UNKNOWN_TIME` for a blank. `EXISTS_FROM` has, in place of a blank, the time of the first row that links to the node.
+#: Two int64 arrays with a time for each node, in the input's order. `TIMES` has the times to store, with `UNKNOWN_TIME`
+#: for a blank. `EXISTS_FROM` replaces a blank by the time of the first row that links to the node.
 TIMES, EXISTS_FROM = "staged/times", "staged/exists-from"
 #: A column was wrongly taken for the time if more than this share of the linked rows are linked to before it.
 MAX_EARLY_SHARE = 0.05
@@ -33,7 +33,7 @@ _WRITE_DAYS = (
     "A time is written as a date, and its row is seen from that day on. So for a week, a month or a year, write its "
     "last day."
 )
-#: The hash of a row without a key reads at most so many of its values.
+#: The hash of a row without a key covers at most this many of its values.
 HASHED_VALUES = 32
 
 
@@ -42,10 +42,10 @@ class LinkedTable:
     """One of a schema's tables, in the scratch space."""
 
     table: NodeTable
-    #: The number of its first row among all nodes.
+    #: The node of the table's first row.
     first: int
     chunks: list[Chunk]
-    #: From each link column to the kind that it links to.
+    #: For each link column, the node type that it links to.
     links: dict[str, int]
 
     @property
@@ -81,7 +81,7 @@ def table_row(worker: StepWorker, linked: LinkedTable, row: int) -> Table:
 
 
 def index_keys(worker: StepWorker, linked: LinkedTable) -> None:
-    """Sort the keys' hashes, and refuse a key that stands twice."""
+    """Save a table's keys as sorted hashes with their nodes, and refuse a repeated key."""
     assert linked.table.key
     hashes = np.concatenate([worker.get(f"staged/keys-{chunk.key}")["hash"].to_numpy() for chunk in linked.chunks])
     order = hashes.argsort(kind="stable")
@@ -97,7 +97,7 @@ def index_keys(worker: StepWorker, linked: LinkedTable) -> None:
 
 
 def _look_up(worker: StepWorker, target: LinkedTable, wanted: np.ndarray) -> np.ndarray:
-    """Each hash's node, or -1. Sorted queries walk through the index once, instead of jumping about in it."""
+    """Return the node of each hash, or -1. Sorted queries walk through the index once, and not at random."""
     nodes = np.full(len(wanted), -1, np.int32)
     if target.rows:
         hashes = worker.array(f"staged/index-{target.first}-hashes", np.int64)
@@ -111,6 +111,7 @@ def _look_up(worker: StepWorker, target: LinkedTable, wanted: np.ndarray) -> np.
 def _look_up_stored(
     worker: StepWorker, tables: Sequence[LinkedTable], node_type: int, wanted: np.ndarray
 ) -> np.ndarray:
+    """Return the node of each hash among the stored rows that are linked to, or -1."""
     hashes = pa.array(node_hashes(tables[node_type].table.name, wanted))
     rows = pc.index_in(hashes, worker.get(LINKED_ROWS)["hash"])
     return pc.add(rows, sum(linked.rows for linked in tables)).fill_null(-1).to_numpy().astype(np.int32)
@@ -119,7 +120,7 @@ def _look_up_stored(
 def resolve_links(
     worker: StepWorker, chunk: Chunk, linked: LinkedTable, tables: Sequence[LinkedTable], strict: bool, appends: bool
 ) -> list[int]:
-    """Save each link column's nodes, and a hash of their cells. Returns each one's links to missing rows."""
+    """Save the nodes that a chunk's link columns point to, and return each column's count of missing targets."""
     rows = chunk.load(worker)
     columns = {}
     cells = np.zeros(chunk.rows, np.int64)
@@ -155,7 +156,7 @@ def _refuse_link(worker: StepWorker, rows: Table, column: str, unknown: np.ndarr
 
 
 def check_alike(source: str, tables: Sequence[LinkedTable]) -> bool:
-    """Whether the tables' times are dates. Refuses plain numbers beside dates."""
+    """Return whether the tables' times are dates, and refuse plain numbers beside dates."""
     timed = [linked.table for linked in tables if linked.rows and linked.table.time_format]
     by_style = {table.time_format.style: table for table in timed if table.time_format}
     dates = by_style.get("dates") or by_style.get("compact")
@@ -168,6 +169,7 @@ def check_alike(source: str, tables: Sequence[LinkedTable]) -> bool:
 
 
 def find_linked_rows(worker: StepWorker, tables: Sequence[LinkedTable], store: Store) -> None:
+    """Save the stored rows that new rows link to as `LINKED_ROWS`. They are numbered after the staged rows."""
     wanted: dict[int, list[np.ndarray]] = {}
     for linked in tables:
         for chunk in linked.chunks:
@@ -243,6 +245,7 @@ def _first_mentions(worker: StepWorker, tables: Sequence[LinkedTable], times: np
 
 
 def _check_guess(worker: StepWorker, linked: LinkedTable, times: np.ndarray, first: np.ndarray) -> None:
+    """Refuse a guessed time column if many of its rows are linked to before their times."""
     rows = slice(linked.first, linked.first + linked.rows)
     is_early = (first[rows] < times[rows]) & (times[rows] != UNKNOWN_TIME)
     if is_early.sum() > MAX_EARLY_SHARE * np.sum(first[rows] != UNKNOWN_TIME):
@@ -315,18 +318,18 @@ def settle_times(
 
 
 def flat_space(tables: list[NodeTable], text_model: str | None = None) -> FeatureSpace:
-    """That of `FlatFeatures`."""
+    """Return the feature space that `FlatFeatures` makes of these tables."""
     width = len(tables) + sum(column.flat_width for table in tables for column in table.columns)
     return FeatureSpace(width=width, origin="table", text_model=text_model)
 
 
 def node_hashes(node_type: str, hashes: np.ndarray) -> np.ndarray:
-    """Equal keys of different kinds are different nodes."""
+    """Combine the hashes of keys with their table's name, because equal keys of two tables are different nodes."""
     return mix_hashes(hashes, hash_keys(pa.array([node_type])))
 
 
 def content_hashes(links: np.ndarray, times: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """For rows without a key, from a hash of their links."""
+    """Return hashes for rows without a key, from the hashes of their `links`, their times and their values."""
     hashes = mix_hashes(links, times)
     for column in np.nan_to_num(x[:, :HASHED_VALUES]).view(np.uint32).T:
         hashes = mix_hashes(hashes, column)
@@ -334,12 +337,12 @@ def content_hashes(links: np.ndarray, times: np.ndarray, x: np.ndarray) -> np.nd
 
 
 def ragged(x: np.ndarray) -> pa.Array:
-    """[rows, width] as a list column that rows of other widths can join."""
+    """Return a [rows, width] array as a list column that can be joined with rows of other widths."""
     return pa.ListArray.from_arrays(np.arange(len(x) + 1, dtype=np.int32) * x.shape[1], x.astype(np.float32).ravel())
 
 
 def link_columns(src: np.ndarray, dst: np.ndarray, relation: int, times: np.ndarray) -> dict[str, np.ndarray]:
-    """Of an edge slice. A link exists from the later of its two rows' times."""
+    """Return the columns of an edge slice. A link exists from the later of its two rows' times."""
     return {
         "src": src.astype(np.int32),
         "dst": dst.astype(np.int32),

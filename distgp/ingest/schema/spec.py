@@ -1,4 +1,4 @@
-"""A user's schema, checked without reading its tables."""
+"""Check a user's schema, open its tables, and find the columns that it names."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,21 +21,23 @@ from distgp.tables.reader import unclear_header
 
 #: Edge types are numbered in 16 bits.
 MAX_TABLES, MAX_RELATIONS = 1000, 10_000
-#: What `types` can say of a column.
+#: The types that a schema can declare for a column.
 DeclaredType = Literal["number", "category", "date"]
 
 
 class TableSpec(Config):
-    #: A path, a glob or a list of those; or in Python, a table.
+    """What a schema says about one table."""
+
+    #: A path, a glob or a list of those. In Python it may also be a table.
     path: TableSource
     key: Column | None = None
     time: Column | None = None
-    #: From a column to the table whose keys it holds.
+    #: For each link column, the table whose keys it holds.
     links: dict[Column, Column] = Field(default_factory=dict)
     text: Columns = Field(default_factory=list)
     label: Columns = Field(default_factory=list)
     ignore: Annotated[Columns, BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
-    #: Overrules the guess at what a column holds. A date is a feature only if it stands here.
+    #: Types that overrule the guesses. A date is a feature only if it is declared here.
     types: dict[Column, DeclaredType] = Field(default_factory=dict)
 
     @property
@@ -45,7 +47,9 @@ class TableSpec(Config):
 
 @dataclass(frozen=True)
 class Schema:
-    #: For messages.
+    """A checked schema."""
+
+    #: What messages call the schema.
     name: str
     tables: dict[str, TableSpec]
 
@@ -56,7 +60,7 @@ class Schema:
 
 
 def with_paths(content: Any, locate: Callable[[str], str]) -> Any:
-    """A schema's content, with `locate` applied to its tables' paths. What is no schema is left for `read_schema`."""
+    """Return a schema's content with `locate` applied to its tables' paths. Malformed content stays as it is."""
 
     def located(path: Any) -> Any:
         if isinstance(path, list):
@@ -75,7 +79,14 @@ def with_paths(content: Any, locate: Callable[[str], str]) -> Any:
 def read_schema(
     source: Any, like: Manifest | None = None, checks_links: bool = True, may_lack_tables: bool = False
 ) -> Schema:
-    """From a YAML file, whose paths are relative to it, or from a mapping."""
+    """Read and check a schema, without opening its tables.
+
+    Args:
+        source: A YAML file, whose paths are relative to it, or a mapping.
+        like: An earlier store's manifest, which supplies the keys, times and links.
+        checks_links: Whether to check that every link leads to a table with a key.
+        may_lack_tables: Whether some of the earlier store's tables may be absent, as in an append.
+    """
     lines: dict[tuple[str, ...], int] = {}
     if isinstance(source, str | Location):
         file = read_yaml(str(source), "schema", "tables")
@@ -111,7 +122,7 @@ def read_schema(
 def _like(
     name: str, tables: dict[str, TableSpec], like: Manifest, place: Callable[[str], str], may_lack_tables: bool
 ) -> dict[str, TableSpec]:
-    """The earlier store's tables, in its order. The schema need only give their paths."""
+    """Complete the tables from the earlier store, and put them in its order. The schema need only give paths."""
     earlier = [table.name for table in like.tables]
     if set(tables) - set(earlier) or (len(tables) < len(earlier) and not may_lack_tables):
         theirs = f"has {', '.join(earlier)}" if earlier else "was not made from a schema"
@@ -133,16 +144,18 @@ def _like(
 
 @dataclass(frozen=True)
 class OpenedTable:
+    """One of a schema's tables, of which the first chunk has been read."""
+
     name: str
     input: InputTable
-    #: With each column's name as the table spells it.
+    #: The schema's entry, with each column's name as the table spells it.
     spec: TableSpec
     #: The columns that may become features. Under `--like`, those of the earlier store, in its order.
     others: list[str]
 
     @property
     def roles(self) -> Roles:
-        """What is copied into the scratch space."""
+        """The columns that are copied into the scratch space."""
         own = [*filter(None, (self.spec.key, self.spec.time)), *self.spec.links]
         columns = {"time": self.spec.time} if self.spec.time else {}
         return Roles(columns, labels=self.spec.label, features=list(dict.fromkeys([*own, *self.others])))
@@ -162,6 +175,7 @@ def _open_with_header(name: str, spec: TableSpec, settings: TableSettings) -> In
 
 
 def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manifest | None) -> OpenedTable:
+    """Open one of a schema's tables, and match the names and patterns in `spec` to its columns."""
     try:
         table = _open_with_header(name, spec, settings)
     except InputError as error:

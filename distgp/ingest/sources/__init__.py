@@ -1,1 +1,1 @@
-"""Each kind of input, turned into staged slices of nodes and edges."""
+"""Stage each sort of input as slices of nodes and edges."""

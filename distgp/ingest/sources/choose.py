@@ -1,4 +1,4 @@
-"""Choose the reader for an input."""
+"""Choose the reader for an input, and check the input before any work starts."""
 
 import hashlib
 import pickle
@@ -49,7 +49,7 @@ from distgp.tables.limits import MAX_CLASSES
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
 LARGE_BYTES = 1 << 30
-#: Tables are slower to read than arrays are, and SMILES and text to embed far slower.
+#: The cost of a byte of tables, and of SMILES or text to embed, relative to a byte of arrays.
 TABLE_COST = 4
 TEXT_COST = 200
 
@@ -58,6 +58,8 @@ Stage = Callable[[StepRunner], StagedGraph]
 
 @dataclass(frozen=True)
 class Source:
+    """An input that has been checked, and the function that stages it."""
+
     #: All that the store depends on, as JSON values. An interrupted run is resumed only if it is the same.
     identity: dict[str, Any]
     stage: Stage
@@ -71,7 +73,7 @@ class Source:
     def steps(self, output: Output, executor: Executor, memory: int) -> Iterator[StepRunner]:
         """Check that all workers can read the input and write the output, and yield a runner of steps on them."""
         executor.check_shared(output.scratch)
-        for file in {file.parent: file for file in self.files}.values():  # one of each folder
+        for file in {file.parent: file for file in self.files}.values():  # Check one file of each folder.
             executor.check_readable(file)
         scratch = output.scratch / CODE_VERSION  # Other code may have other steps, so its results are not reused.
         with executor.actors(partial(StepWorker, scratch, memory, executor.device), "run") as map_calls:
@@ -79,7 +81,7 @@ class Source:
 
 
 def content_hash(value: object) -> str:
-    """Of an object in memory. Large arrays are hashed where they lie."""
+    """Return a hash of an object in memory. Large arrays are hashed without a copy."""
     checksum = hashlib.sha256()
     stream = SimpleNamespace(write=checksum.update)
     pickle.dump(value, stream, protocol=5, buffer_callback=lambda buffer: checksum.update(buffer.raw()))
@@ -93,6 +95,7 @@ def _read_options(settings: InputSettings) -> dict[str, Any]:
 
 
 def _refuse_table_settings(settings: InputSettings, name: str, allowed: tuple[str, ...]) -> None:
+    """Refuse the settings that do not apply to the input called `name`, which are all but the `allowed` ones."""
     for setting, field in InputSettings.model_fields.items():
         value = getattr(settings, setting)
         is_given = value is not None and (setting in INPUTS or value != field.default)
@@ -185,7 +188,7 @@ def _open_tables(settings: InputSettings, has_matrix: bool) -> list[InputTable]:
 
 def _tables(job: ShardJob, name: str | None = None) -> Source:
     """Return the source for an edge list with its node and graph tables, or for a table of SMILES."""
-    # DuckDB takes a while to import.
+    # DuckDB is slow to import.
     from distgp.ingest.sources.molecules import stage_molecules
     from distgp.ingest.sources.tables import TableConverter
 
@@ -305,7 +308,7 @@ def check_limits(table: InputTable, roles: Roles, label_type: LabelType) -> None
 
 
 def without_false_labels(tables: Sequence[StagedTable]) -> list[StagedTable]:
-    """Leave out the label columns that hold none. Held-out edges have the label columns of the edges, or none."""
+    """Drop the columns that are only named like labels. Held-out edges are judged together with the edges."""
     kept = []
     for staged in tables:
         on_edges = staged.what in EDGE_INPUTS
@@ -325,7 +328,7 @@ def without_false_labels(tables: Sequence[StagedTable]) -> list[StagedTable]:
 
 
 def _starts_with_counts(table: InputTable, edges: StagedTable) -> bool:
-    """Whether the first row could hold the numbers of nodes and of edges."""
+    """Return whether the first row of an edge list could hold the numbers of nodes and of edges."""
     if table.head.has_header or table.banner.startswith("%"):
         return False
     src, dst = (table.head.written(name) for name in edges.roles.id_columns)
@@ -335,7 +338,10 @@ def _starts_with_counts(table: InputTable, edges: StagedTable) -> bool:
 
 
 def late_headers(tables: Sequence[InputTable], staged: Sequence[StagedTable], header: object) -> list[str]:
-    """Under --header, the tables without ids whose first row is one too many. Without a flag, those are refused."""
+    """Return the tables without ids that have one row too many, which `--header` then takes for a header.
+
+    If the user has said nothing about headers, such tables are refused.
+    """
     nodes = 1 + max(chunk.highest_id for table in staged for chunk in table.chunks) - tables[0].first_id
     nodes = next((table.rows for table in staged if table.what == "nodes" and table.roles.id_columns), nodes)
     pairs = zip(tables, staged, strict=True)

@@ -1,4 +1,4 @@
-"""PyG's datasets by name. Raw files are only read; PyG's own classes parse copies of them."""
+"""Datasets by name: PyG's, whose raw files are only read, and generated graphs, which are made a slice at a time."""
 
 import json
 import os
@@ -57,24 +57,26 @@ REDDIT_FILES = {
 }
 _NODE_AT = "staged/node-at"
 _CLASS_OF = "staged/class-of"
-#: Independent random streams.
+#: The purposes of the generator's independent random streams.
 _ORDER, _CENTRES, _FEATURES, _EDGES, _PILOT = range(5)
 GRAPHS_PER_SLICE = 10_000
-#: The draws that give the wanted edges are estimated from a pilot sample, by fixed-point iteration.
+#: The number of draws that leaves the wanted edges is estimated from a pilot sample, by fixed-point iteration.
 PILOT_DRAWS = 200_000
 ITERATIONS = 30
 MAX_DRAWS_PER_EDGE = 3
-#: In a collection: the size of a graph, and a node's chance of an edge besides that to its parent.
+#: The sizes of a generated collection's graphs, and a node's chance of an edge besides the one to its parent.
 MIN_GRAPH_NODES, MAX_GRAPH_NODES = 10, 30
 EXTRA_EDGE_CHANCE = 0.3
 
 
 class _Downloaded(Exception):
-    """Stops PyG before it processes what it has downloaded."""
+    """The exception that stops PyG before it processes what it has downloaded."""
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """One of PyG's datasets, with the folder to look for it in."""
+
     family: str
     name: str
     root: Location
@@ -84,6 +86,7 @@ class Dataset:
 
     @staticmethod
     def named(text: str, root: str | None) -> "Dataset":
+        """Return the dataset with a name such as "planetoid:Cora", or refuse the name and suggest another."""
         family, _, name = (word.strip() for word in text.partition(":"))
         family = family.lower()
         if family not in FAMILIES:
@@ -101,7 +104,7 @@ class Dataset:
         return Dataset(family, spelled.get(name.lower(), name), Location.of(root or default))
 
     def _find(self, suffix: str) -> Location | None:
-        """NAME + suffix under the root, under the family's folder in it, or, for archives, under any folder in it."""
+        """Find NAME + `suffix` in the root or in the family's folder. An archive may be in any folder of the root."""
         name = self.name or self.family
         places = [self.root, self.root / self.family, self.root.parent]
         if suffix == ".zip" and self.root.is_local and self.root.is_folder():
@@ -117,7 +120,7 @@ class Dataset:
         return next((place for place in found if place.exists() and (suffix == ".zip" or place.files())), None)
 
     def _open(self, root: str, **methods: Any) -> Any:
-        """PyG's dataset under `root`, with some methods replaced."""
+        """Open PyG's dataset under `root`, with some of its `methods` replaced."""
         import torch_geometric.datasets
 
         def quiet(dataset: Any) -> None:
@@ -130,7 +133,7 @@ class Dataset:
         return subclass(root, self.name, **options) if self.name else subclass(root)
 
     def raw_folder(self) -> Location:
-        """The folder of raw files, which PyG downloads if the root lacks it."""
+        """Return the folder of raw files, which PyG downloads if the root lacks it."""
         if found := self._find("/raw"):
             return found
         folder = self.root if self.root.name.lower() == self.family else self.root / self.family
@@ -162,6 +165,7 @@ class Dataset:
         )
 
     def arrays(self, directed: bool | None) -> Arrays:
+        """Return the dataset as arrays. PyG parses a temporary copy of the raw files."""
         if not self.name:
             return _reddit(self.raw_folder(), str(self), bool(directed))
         archive = None if self._find("/raw") else self._find(".zip")
@@ -208,7 +212,7 @@ class _CsrRows:
 
 
 def _reddit(raw: Location, source: str, directed: bool) -> Arrays:
-    """PyG's classes would hold all of Reddit in memory, so its raw arrays are mapped from disk instead."""
+    """Map Reddit's raw arrays from disk, because PyG's classes would hold them all in memory."""
     if absent := [name for name in REDDIT_FILES[source] if not (raw / name).exists()]:
         raise InputError(f"{raw}: {absent[0]} is missing. Restore it, or remove the folder to download it again.")
     if source == "reddit":
@@ -227,6 +231,8 @@ def _reddit(raw: Location, source: str, directed: bool) -> Arrays:
 
 
 class GeneratorConfig(Config):
+    """The settings that all generated graphs have."""
+
     features: int = Field(ge=0, le=MAX_FEATURES)
     classes: int = Field(ge=2, le=MAX_CLASSES)
     #: The distance of each class's centre from the origin, in standard deviations of the features' noise.
@@ -241,7 +247,7 @@ class BlockModelConfig(GeneratorConfig):
     """
 
     nodes: int = Field(ge=2, le=MAX_NODES)
-    #: After merging, with each undirected edge counted twice.
+    #: The number of edges after merging, with each undirected edge counted twice.
     edges: int = Field(ge=0)
     #: The chance that an edge is made to stay in its class. The others end anywhere.
     homophily: float = Field(ge=0, le=1)
@@ -255,13 +261,16 @@ class BlockModelConfig(GeneratorConfig):
         return np.r_[0, spare] + np.arange(self.classes + 1)
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The classes of both ends of `count` edges, and their ranks in those classes: each [2, count]."""
+        """Draw `count` edges.
+
+        Return the classes of their ends and the ends' ranks in those classes, each [2, count].
+        """
         classes = np.searchsorted(self.starts, rng.integers(self.nodes, size=(2, count)), side="right") - 1
         np.copyto(classes[1], classes[0], where=rng.random(count) < self.homophily)
         return classes, (np.diff(self.starts)[classes] * rng.random((2, count)) ** 2).astype(np.int64)
 
     def draws_needed(self, seed: int) -> int:
-        """How many draws leave `edges` after merging: m draws give m · E[(1 − e^(−mp)) / mp] distinct pairs."""
+        """Return how many draws leave `edges` after merging. m draws give m · E[(1 − e^(−mp)) / mp] distinct pairs."""
         classes, ranks = self.draw(_rng(seed, _PILOT), PILOT_DRAWS)
         sizes = np.diff(self.starts)[classes]
         same = classes[0] == classes[1]
@@ -293,7 +302,7 @@ PRESETS: dict[str, GeneratorConfig] = {
 
 
 def parse_config(name: str) -> GeneratorConfig:
-    """From a preset's name and changes to it, such as "small,features=100,signal=0"."""
+    """Parse a preset's name and changes to it, such as "small,features=100,signal=0"."""
     preset, *changes = (word.strip() for word in name.split(","))
     if (config := PRESETS.get(preset.lower())) is None:
         raise InputError(f'Unknown generated graph "{preset}". {did_you_mean(preset, PRESETS)}')
@@ -368,6 +377,7 @@ def _tree_slice(worker: StepWorker, start: int, config: CollectionConfig, seed: 
 
 
 def stage_synthetic(steps: StepRunner, source: str, config: GeneratorConfig, options: StoreOptions) -> StagedGraph:
+    """Generate a graph or a collection as slices in the scratch space."""
     if isinstance(config, BlockModelConfig):
         nodes = config.nodes
         graphs = 0

@@ -1,7 +1,7 @@
 """Number the nodes, whatever their ids look like, without holding the ids in memory.
 
 DuckDB finds the distinct ids out of core. Each gets a 64-bit key, and the sorted keys are mapped from disk by every
-worker, which looks its own chunks up in them.
+worker, which looks its own chunks up in them. In a collection, each node's graph is then worked out.
 """
 
 import tempfile
@@ -36,13 +36,13 @@ IDS_PER_SLICE = SLICE_ROWS // 4
 
 @dataclass(frozen=True)
 class IdScheme:
-    """How ids name nodes."""
+    """The way in which the input's ids name nodes."""
 
     integers: bool
     kinds: list[str] | None
     #: Whether every table names the graph of each of its rows.
     in_graphs: bool
-    #: Rows without ids count from here.
+    #: The id of the first row of a table that has no ids.
     first: int
 
     @property
@@ -55,7 +55,7 @@ class IdScheme:
         return pa.int64() if self.integers else pa.string()
 
     def mentions(self, table: Table, roles: Roles, chunk: Chunk) -> list[pa.Table]:
-        """A table of `id`, and `scope` if there is one, for each id column."""
+        """Return for each id column a table with `id`, and with `scope` if ids are unique only within one."""
         ids = [table.array(name) for name in roles.id_columns]
         ids = ids or [pa.array(np.arange(chunk.rows) + chunk.start + self.first)]
         found = [pa.table({"id": column.cast(self.type)}) for column in ids]
@@ -74,7 +74,7 @@ class IdScheme:
 
 @dataclass(frozen=True)
 class StoredIds:
-    """Under `--append`: the store's ids are nodes too, and so is any id of the kinds that needed no node table."""
+    """The ids of the store that is appended to. They name nodes too, even if no new table lists them."""
 
     store: Store
 
@@ -84,6 +84,7 @@ class StoredIds:
 
     @property
     def are_qualified(self) -> bool:
+        """Whether the store's collection calls its nodes "graph/id"."""
         if not self.store.manifest.graphs:
             return False
         first = np.zeros(1, np.int64)
@@ -91,7 +92,7 @@ class StoredIds:
         return str(self.store.take("nodes", ["id"], first)["id"][0]).startswith(f"{graph}/")
 
     def condition(self, database: duckdb.DuckDBPyConnection, scheme: IdScheme) -> str:
-        """SQL for whether an id of the table `ids` is a node."""
+        """Return the SQL condition for whether an id in the table `ids` is a node."""
         open_kinds = self.store.manifest.reading.open_kinds
         if "" in open_kinds:
             return "true"
@@ -105,7 +106,7 @@ class StoredIds:
 
 
 def _keys(mentions: pa.Table, salt: int) -> np.ndarray:
-    """A plain integer is its own key. Anything else is hashed; `build_index` tries salts until no keys collide."""
+    """Return a 64-bit key for each id. A plain integer is its own key, and other ids are hashed with `salt`."""
     scoped = "scope" in mentions.column_names
     if mentions["id"].type == pa.int64() and not scoped:
         return mentions["id"].to_numpy()
@@ -117,16 +118,18 @@ def _keys(mentions: pa.Table, salt: int) -> np.ndarray:
 
 
 class NodeIndex(Config):
+    """The numbering of the nodes, by which any worker can look ids up."""
+
     naming: IdScheme
     salt: int
     nodes: int
-    #: Ids that the node table lacks, and that are no nodes.
+    #: The number of ids that the node table lacks, and that are therefore no nodes.
     unknown: int
     #: Whether ids repeat across graphs, and are stored as "graph/id".
     qualified: bool
-    #: Node slices with `id`, and `kind` if there are kinds.
+    #: The node slices with `id`, and with `kind` under `--kinds`.
     slices: list[str]
-    #: See `StoredIds`.
+    #: The value of `Reading.open_kinds`.
     open_kinds: list[str]
     #: The name of the table that lists the nodes, for messages.
     node_list: str = ""
@@ -134,7 +137,7 @@ class NodeIndex(Config):
     strict: bool = False
 
     def lookup(self, worker: StepWorker, table: Table, roles: Roles, chunk: Chunk) -> np.ndarray:
-        """[id columns, rows]: each id's node, or -1 if it is unknown."""
+        """Return the [id columns, rows] node of each id in a chunk, or -1 for an unknown id."""
         if not roles.id_columns:
             return np.arange(chunk.rows, dtype=np.int32)[None] + chunk.start
         keys = worker.array(_KEYS, np.int64)
@@ -151,6 +154,7 @@ class NodeIndex(Config):
         return nodes
 
     def load(self, worker: StepWorker, chunk: Chunk, roles: Roles) -> tuple[Table, np.ndarray]:
+        """Load a chunk with its [id columns, rows] nodes. Rows with an unknown id are refused or skipped."""
         table = chunk.load(worker)
         nodes = self.lookup(worker, table, roles, chunk)
         unknown = nodes.min(axis=0) < 0
@@ -189,9 +193,10 @@ def build_index(
     add_unknown: bool,
     stored: StoredIds | None = None,
 ) -> NodeIndex:
-    """The ids of `node_list`, one of `tables`, are numbered in its order, and further ids after them in sorted order.
+    """Number the ids of `node_list`, which is one of `tables`, in its order, and further ids in sorted order.
 
-    An id that it lacks is a node only if `add_unknown`, or if it lists none of that id's kind.
+    An id that `node_list` lacks is a node only under `add_unknown`, or if no id of its node type is listed. Salts are
+    tried until no two ids have the same key.
     """
     names = "scope, id" if scheme.scope else "id"
     scope = [("scope", pa.string())] if scheme.scope else []
@@ -256,12 +261,12 @@ def _id_slice(rows: pa.Table, start: int, scheme: IdScheme, qualified: bool) -> 
 
 
 def id_type(tables: Sequence[StagedTable]) -> pa.DataType:
-    """Of the graphs' ids in these tables."""
+    """Return the Arrow type of the graphs' ids in these tables."""
     return pa.int64() if all(chunk.integer_graphs for staged in tables for chunk in staged.chunks) else pa.string()
 
 
 def graph_ids(worker: StepWorker, graphs: StagedTable, arrow_type: pa.DataType) -> tuple[Table, pa.Array]:
-    """The whole graph table and its ids, which must all differ."""
+    """Return the whole graph table and its ids, and refuse a repeated id."""
     table = concat_chunks(graphs.name, [chunk.load(worker) for chunk in graphs.chunks])
     ids = table.array(graphs.roles.columns["graph"]).cast(arrow_type)
     repeated = pc.index_in(ids, ids).to_numpy() != np.arange(len(ids))
@@ -271,7 +276,7 @@ def graph_ids(worker: StepWorker, graphs: StagedTable, arrow_type: pa.DataType) 
 
 
 def graph_labels(worker: StepWorker, graphs: StagedTable, labels: Sequence[LabelColumn]) -> dict[str, pa.ChunkedArray]:
-    """The graph table's columns `label_J`."""
+    """Return the graph table's encoded labels as the columns `label_J`."""
     tables = [chunk.load(worker) for chunk in graphs.chunks]
     return {
         f"label_{index}": pa.chunked_array([encode_labels(table, name, label) for table in tables])
@@ -286,9 +291,9 @@ def stage_collection(
     graphs: StagedTable | None,
     labels: Sequence[LabelColumn],
 ) -> int:
-    """Write GRAPHS and MEMBERSHIP from the tables that have a graph column, and return the number of graphs.
+    """Write `GRAPHS` and `MEMBERSHIP` from the `members`, the tables with a graph column. Return the number of graphs.
 
-    Graphs stand in the order of the graph table, or else of their first mention.
+    Graphs are in the order of the graph table, or else of their first mention.
     """
     chunks = [(chunk, staged.roles) for staged in members for chunk in staged.chunks]
     arrow_type = id_type([*members, graphs] if graphs else members)

@@ -1,4 +1,4 @@
-"""A table of SMILES as a collection of graphs, through RDKit."""
+"""Turn a table of SMILES into a collection of graphs, with RDKit."""
 
 import hashlib
 import importlib.util
@@ -21,19 +21,19 @@ from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS
 
 MOLECULES_PER_SLICE = 1000
-#: Finding a scaffold takes cubic time, so a larger molecule is its own.
+#: Finding a scaffold takes cubic time, so a molecule with more atoms counts as its own scaffold.
 MAX_SCAFFOLD_ATOMS = 500
 #: The width of each property's one-hot code, whose last place also takes all larger values. They are those of OGB:
 #: element, chirality, degree, charge + offset, hydrogens, radical electrons, hybridisation, aromatic, in a ring.
 ATOM_WIDTHS = (119, 4, 7, 7, 5, 3, 8, 2, 2)
 CHARGE_OFFSET = 3
-#: Single, double, triple, aromatic or other; stereo; conjugated.
+#: The widths of a bond's properties: type (single, double, triple, aromatic or other), stereo, and conjugation.
 BOND_WIDTHS = (5, 6, 2)
 _BOND_TYPES = {"SINGLE": 0, "DOUBLE": 1, "TRIPLE": 2, "AROMATIC": 3}
 
 
 class _ParsedSlice(Config):
-    #: Of its files in the scratch space.
+    #: The name that the slice's files in the scratch space end with.
     key: str
     atoms: int
     bonds: int
@@ -66,7 +66,10 @@ def _one_hot(codes: pa.ChunkedArray, widths: tuple[int, ...], dtype: Dtype) -> p
 
 
 def _parse(worker: StepWorker, item: tuple[Chunk, int], column: str) -> _ParsedSlice:
-    """Atoms and bonds numbered within this slice; and each row's size, 0 if it failed, and Bemis–Murcko scaffold."""
+    """Parse a slice of SMILES, and save its atoms and bonds, which are numbered within the slice.
+
+    Each row's Bemis–Murcko scaffold and number of atoms are saved too. That number is 0 if the row does not parse.
+    """
     from rdkit import Chem, rdBase
     from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 
@@ -102,6 +105,7 @@ def _parse(worker: StepWorker, item: tuple[Chunk, int], column: str) -> _ParsedS
 
 
 def _expand(worker: StepWorker, item: tuple[str, int], dtype: Dtype) -> tuple[str, str]:
+    """Write a parsed slice's nodes and edges with one-hot features. `item` has its key and its first node."""
     key, first = item
     atoms = worker.get(f"staged/atoms-{key}")
     bonds = worker.get(f"staged/bonds-{key}")
@@ -113,6 +117,7 @@ def _expand(worker: StepWorker, item: tuple[str, int], dtype: Dtype) -> tuple[st
 
 
 def _collect(worker: StepWorker, staged: StagedTable, keys: Sequence[str], labels: Sequence[LabelColumn]) -> int:
+    """Write `GRAPHS` and `MEMBERSHIP`, with scaffolds as groups, and return the number of graphs."""
     molecules = pa.concat_tables(worker.get(f"staged/molecules-{key}") for key in keys)
     sizes = molecules["size"].to_numpy()
     ids = np.arange(len(sizes))
@@ -128,7 +133,7 @@ def _collect(worker: StepWorker, staged: StagedTable, keys: Sequence[str], label
 def stage_molecules(
     steps: StepRunner, source: str, staged: StagedTable, dtype: Dtype, label_type: LabelType
 ) -> StagedGraph:
-    """Graphs are named by the table's ids, or else by their rows, from 0. Rows that do not parse are skipped."""
+    """Stage a table of SMILES, and skip rows that do not parse. Without ids, graphs are named by their rows from 0."""
     if importlib.util.find_spec("rdkit") is None:
         raise InputError(f"{staged.name}: reading SMILES needs RDKit. Run `pip install rdkit`.")
     items = [(chunk, start) for chunk in staged.chunks for start in range(0, chunk.rows, MOLECULES_PER_SLICE)]

@@ -1,4 +1,4 @@
-"""What an edge list gains under `--time`."""
+"""The steps that turn chunks of an edge list and of its node tables into slices."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -49,9 +49,11 @@ EDGE_TEXT_CHANCE = 0.3
 
 @dataclass(frozen=True)
 class EdgeTimes:
+    """How the times of an edge list are read under `--time`."""
+
     written: TimeFormat
     window: TimeWindow = field(default_factory=TimeWindow)
-    #: Later edges are held out.
+    #: Edges after this time are held out.
     cutoff: int = UNKNOWN_TIME
     notes: tuple[str, ...] = ()
 
@@ -97,7 +99,7 @@ def edge_times(steps: StepRunner, edges: StagedTable, job: ShardJob) -> EdgeTime
 
 
 def hash_nodes(worker: StepWorker, name: str) -> str:
-    """From a slice of ids. The nodes of an edge list have always existed."""
+    """Write the hashes and the times for a slice of ids. The nodes of an edge list have `NO_TIME`."""
     ids = worker.get(name)
     hashes = hash_keys(as_array(ids["id"]))
     if "kind" in ids.column_names:
@@ -107,7 +109,7 @@ def hash_nodes(worker: StepWorker, name: str) -> str:
 
 
 def check_rows(worker: StepWorker, staged: StagedTable, index: NodeIndex, listed: int) -> int:
-    """Refuse a node table that lists a node twice, or has no ids and not `listed` rows. Returns the nodes covered."""
+    """Return how many nodes a node table covers. Refuse a repeated node, or without ids, other than `listed` rows."""
     if not staged.roles.id_columns:
         # Blank lines at the end of a file mean nothing.
         surplus = staged.chunks[-1].load(worker).data.slice(max(0, listed - staged.chunks[-1].start))
@@ -136,13 +138,14 @@ def _label_columns(table: Table, roles: Roles, labels: Sequence[LabelColumn], fi
 def label_nodes(
     worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex, labels: Sequence[LabelColumn], first: int
 ) -> str:
+    """Write a slice with a chunk's node labels, whose columns are numbered from `first`."""
     table, (nodes,) = index.load(worker, chunk, roles)
     columns = {"node": nodes} | _label_columns(table, roles, labels, first)
     return worker.put(f"staged/labels-{chunk.key}", pa.table(columns))
 
 
 def _node_labels(worker: StepWorker, nodes: np.ndarray, slices: Sequence[str]) -> dict[str, np.ndarray]:
-    """The columns `label_J` of some distinct nodes, with NaN where the slices give none."""
+    """Return the columns `label_J` of some distinct nodes, with NaN where the slices give no label."""
     columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(nodes), np.nan))
     for rows in map(worker.get, slices):
         at = pc.index_in(rows["node"], pa.array(nodes)).fill_null(-1).to_numpy()
@@ -159,7 +162,11 @@ def review_columns(
     label_slices: Sequence[str],
     is_timed: bool,
 ) -> tuple[list[Feature], bool, list[str]]:
-    """From a sample: the columns that become features, whether the text is embedded, and notes."""
+    """Check a sample of a table for columns that give a label away or are no features.
+
+    Returns:
+        The columns that become features, whether the text is embedded, and notes on what was left out.
+    """
     tables, firsts = [], []
     for chunk, rows in staged.sample():
         table, ends = index.load(worker, chunk, staged.roles)
@@ -206,6 +213,7 @@ def review_columns(
 def feature_nodes(
     worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex, encoder: FeatureEncoder, dtype: Dtype, offset: int
 ) -> list[str]:
+    """Write slices with a chunk's node features, which start at position `offset` of the feature vector."""
     table, (nodes,) = index.load(worker, chunk, roles)
     slices = []
     for rows in row_slices(len(nodes), rows_per_slice(encoder.width)):
@@ -222,7 +230,7 @@ def text_nodes(worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex)
 
 
 def mark_kinds(worker: StepWorker, name: str, kinds: list[str], dtype: Dtype, offset: int) -> str:
-    """Two features that tell the kinds apart, so that a kind without features is not all zero."""
+    """Write two features that tell the `--kinds` apart, so that a node type without features is not all zero."""
     ids = worker.get(name)
     is_second = ids["kind"].to_numpy() == kinds[1]
     x = list_column(np.stack([~is_second, is_second], axis=1).astype(dtype))
@@ -240,14 +248,14 @@ class EdgeColumns:
     labels: Sequence[LabelColumn]
     collection: bool
     times: EdgeTimes | None = None
-    #: Whether the store has taken in some of the input's rows before.
+    #: Whether the store has ingested some of the input's rows before.
     has_seen_rows: bool = False
 
 
 def convert_edges(
     worker: StepWorker, chunk: Chunk, roles: Roles, index: NodeIndex, plan: EdgeColumns, held: bool
 ) -> list[tuple[str, int]]:
-    """Slices and their rows. Edges that are `held` out need only their ends and labels; the rest is filler."""
+    """Write a chunk's edge slices, and return their names and sizes. `held` edges need only their ends and labels."""
     edges, (src, dst) = index.load(worker, chunk, roles)
     if plan.collection:
         membership = worker.array(MEMBERSHIP, np.int32)

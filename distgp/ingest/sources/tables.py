@@ -1,4 +1,4 @@
-"""From the user's tables to slices: the order of the steps, and what is said about them."""
+"""Stage an edge list with its node and graph tables: the order of the steps, and the notes on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -43,13 +43,13 @@ from distgp.tables.table import lookalikes
 
 @dataclass
 class _FeatureLayout:
-    """The features of one level, as they are lined up."""
+    """The feature vector of the nodes or of the edges, as tables add their columns to it."""
 
     width: int = 0
     names: list[str] | None = field(default_factory=list)
     text_model: str | None = None
     descriptions: list[str] = field(default_factory=list)
-    #: That of the store, if an append gives no features.
+    #: The store's feature space, if an append gives no features.
     stored: FeatureSpace | None = None
 
     def add(self, width: int, names: list[str] | None, description: str) -> None:
@@ -87,7 +87,7 @@ class TableConverter:
         self.labels: Labels = {"node": [], "edge": [], "graph": []}
 
     def run(self, source: str, matrix: Any) -> StagedGraph:
-        """`matrix` is a file or an array of node features, or None."""
+        """Write all slices. `matrix` is a file or an array of node features, or None."""
         index = self._nodes(source, matrix)
         graphs = self._graphs(index)
         label_slices = self._node_labels(index)
@@ -134,7 +134,7 @@ class TableConverter:
         )
 
     def _nodes(self, source: str, matrix: Any) -> NodeIndex:
-        """Find the table that lists the nodes. Where rows have no ids, the nodes are 0, 1, 2 ..."""
+        """Find the table that lists the nodes, and number them. Rows without ids are the nodes 0, 1, 2 and so on."""
         node_list = next((t for t in self.node_tables if t.what != "labels" or not t.roles.id_columns), None)
         if matrix is None:
             return self._index(source, node_list)
@@ -190,7 +190,7 @@ class TableConverter:
         return index
 
     def _graphs(self, index: NodeIndex) -> int:
-        """The number of graphs in a collection, or else 0."""
+        """Stage the graphs of a collection and return their number, or return 0 for a single graph."""
         members = [staged for staged in (*self.node_tables, *self.edge_tables) if "graph" in staged.roles.columns]
         if self.graph_table:
             if not members or "graph" not in self.graph_table.roles.columns:
@@ -214,7 +214,7 @@ class TableConverter:
     def _encoder(
         self, staged: StagedTable, index: NodeIndex, features: _FeatureLayout, label_slices: Sequence[str] = ()
     ) -> tuple[FeatureEncoder, bool]:
-        """How a table's feature columns are encoded, and whether its text is embedded."""
+        """Return how a table's feature columns are encoded, and whether its text is embedded."""
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
             return FeatureEncoder(), False
         if (like := self.job.like) and (encoder := staged.roles.encoder):
@@ -281,7 +281,7 @@ class TableConverter:
         self.node_slices += self.steps.map("Marking kinds", mark_kinds, index.slices, *marking)
 
     def _blank_features(self, index: NodeIndex, manifest: Manifest) -> None:
-        """For the new nodes of an append that has no node table."""
+        """Give blank features to the new nodes of an append that has no node table."""
         space = manifest.node_features
         if space.origin == "degree":
             return
@@ -290,7 +290,7 @@ class TableConverter:
             self._mark_kinds(index, offset)
 
     def _edges(self, index: NodeIndex, collection: bool, times: EdgeTimes | None) -> tuple[list[str], int]:
-        """The edge slices, and their rows in all."""
+        """Write the edge slices, and return them with their total number of rows."""
         main, *held_out = self.edge_tables
         labelled = [staged for staged in held_out if staged.roles.labels]
         for staged in labelled:
