@@ -12,19 +12,19 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from distgp.errors import InputError
 
 T = TypeVar("T")
-#: A message lists at most so many of the valid tasks or labels.
+#: The most valid tasks or labels that a message lists.
 MAX_CHOICES = 50
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The nearest known word as a question, or else the list of all of them."""
+    """Return a sentence that suggests the known word nearest to `word`, or else lists all known words."""
     names = sorted(set(known))
     near = difflib.get_close_matches(word.lower(), names, n=1)
     return f'Did you mean "{near[0]}"?' if near else f"Choose from: {', '.join(names)}."
 
 
 def choices(known: Iterable[object], near: object = None) -> str:
-    """The user's own names, quoted, for a message. Of too many, those most like `near` are shown."""
+    """Return the user's own names, quoted, for a message. If there are too many, those most like `near` are shown."""
     names = list(dict.fromkeys(map(str, known)))
     shown = names[:MAX_CHOICES]
     if len(names) > MAX_CHOICES and near is not None:
@@ -34,7 +34,7 @@ def choices(known: Iterable[object], near: object = None) -> str:
 
 
 def digest(*parts: object) -> str:
-    """A stable hash of JSON-like values, for fingerprints and cache keys."""
+    """Return a stable hash of JSON-like values, for fingerprints and cache keys."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -80,7 +80,10 @@ def split_options(
 
 
 def with_nested(values: Any, path: str, value: Any, remove: bool = False) -> Any:
-    """A copy of `values` with `value` at a `path` such as "a.b.c". A list on the way stands for each of its items."""
+    """Return a copy of `values` with `value` set, or removed, at a `path` such as "a.b.c".
+
+    Where the path meets a list, it goes on in each of the list's items.
+    """
     if isinstance(values, list):
         return [with_nested(item, path, value, remove) for item in values]
     if not isinstance(values, Mapping):
@@ -96,7 +99,7 @@ def with_nested(values: Any, path: str, value: Any, remove: bool = False) -> Any
 class Registry(Generic[T]):
     """Classes by name. Built-in ones are given as "module:Class" and imported on first use."""
 
-    #: Users' own classes, by what they are and by name. A job takes these along to its workers.
+    #: Users' own classes, keyed by their registry's `what` and their name. A job takes these along to its workers.
     ADDED: ClassVar[dict[tuple[str, str], Any]] = {}
 
     def __init__(self, what: str, built_in: dict[str, str]) -> None:
@@ -110,6 +113,7 @@ class Registry(Generic[T]):
         return name in self._built_in
 
     def add(self, name: str, value: T, base: type) -> None:
+        """Register a user's class under `name`. It must be a subclass of `base`."""
         if not (isinstance(value, type) and issubclass(value, base)):
             raise InputError(f'"{name}" must be registered with a subclass of distgp.{base.__name__}, not {value!r}.')
         if name in self._built_in:

@@ -1,4 +1,7 @@
-"""Where a stage's work runs. This one runs it in the calling process; `cluster/` has the one that fans out over Ray."""
+"""The interface that decides where a stage's work runs, and its simplest case: the calling process.
+
+The executors that fan out over Ray are in `distgp.cluster.executors`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -26,7 +29,7 @@ def pause() -> None:
 
 @contextmanager
 def pausing(action: Callable[[], None] | None) -> Iterator[None]:
-    """Call `action` at each `pause` that this thread reaches inside the block. With None, nothing interrupts it."""
+    """Call `action` at each `pause` that this thread reaches inside the block. With None, a pause does nothing."""
     token = _on_pause.set(action)
     try:
         yield
@@ -40,11 +43,13 @@ class Rank:
 
     index: int = 0
     size: int = 1
-    #: The watchdog's question to this worker. The work may put its own answer here.
+    #: The watchdog calls this to ask whether the worker is alive. The work may replace it with a better test.
     is_making_progress: Callable[[], bool] = lambda: True
 
 
 class Executor:
+    """Runs all work in the calling process. Subclasses spread it over workers."""
+
     #: How much of a GPU each worker has to itself.
     gpu_share = 1.0
 
@@ -53,7 +58,10 @@ class Executor:
         self.device = device
 
     def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
-        """`map` for repeated use: `shared` is sent to each worker once, and what a worker caches on it stays there."""
+        """Return a function like `map` for repeated use.
+
+        `shared` is sent to each worker once, and whatever a worker caches on it stays there between calls.
+        """
 
         def call(items: Iterable[T]) -> Iterator[R]:
             for item in items:
@@ -63,16 +71,16 @@ class Executor:
         return call
 
     def map(self, function: Callable[[S, T], R], shared: S, items: Iterable[T]) -> Iterator[R]:
-        """`function(shared, item)` for each item, in order. A call may be repeated after a failure."""
+        """Yield `function(shared, item)` for each item, in order. A call may be repeated after a failure."""
         return self.mapper(function, shared)(items)
 
     def once(self, function: Callable[[S], R], shared: S) -> R:
-        """`function(shared)`, somewhere that is fit to open the graph."""
+        """Return `function(shared)`, computed in a process that is fit to open the graph."""
         return function(shared)
 
     @contextmanager
     def actors(self, factory: Callable[[], Any], method: str) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
-        """Make one object per worker. Yields a `map` that gives each item to the `method` of a free one."""
+        """Make one object for each worker, and yield a `map` that gives each item to the `method` of a free one."""
         call = getattr(factory(), method)
         yield lambda items: map(call, items)
 

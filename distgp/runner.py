@@ -1,4 +1,4 @@
-"""What each verb that computes has in common."""
+"""The base classes of the verbs that compute."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 class Runner(ABC, Generic[R]):
-    """One run of a verb. Making one checks its settings and input, and starts nothing."""
+    """One run of a verb. Its constructor checks the settings and the input, and starts nothing."""
 
     settings: StageSettings
     #: The stores that `run` wants as graphs.
@@ -39,7 +39,7 @@ class Runner(ABC, Generic[R]):
     on_host = False
 
     def useful_workers(self, device: str) -> int:
-        """The most that `--workers auto` takes, because more would have nothing to do."""
+        """Return the most workers that `--workers auto` should take, because more would have nothing to do."""
         return sys.maxsize if self.large else 1
 
     @abstractmethod
@@ -52,7 +52,7 @@ class Runner(ABC, Generic[R]):
 
 
 class FolderRunner(Runner[R]):
-    """Writes a folder, and resumes one that an interrupted run left."""
+    """A runner that writes a folder, and resumes one that an interrupted run has left."""
 
     RECORD: ClassVar[type[Document]]
     #: All that the result depends on, as JSON values.
@@ -82,7 +82,7 @@ class FolderRunner(Runner[R]):
 
 
 class TableRunner(Runner[Any]):
-    """Writes a table and returns its path; or, without `out`, returns a DataFrame."""
+    """A runner that writes a table and returns its path, or returns a DataFrame if there is no `out`."""
 
     settings: PredictSettings | EmbedSettings | SuggestSettings
 

@@ -1,4 +1,4 @@
-"""Fan work out over Ray tasks or actors. On GPUs, gpu_executor.py takes the place of the tasks."""
+"""The executors that fan work out over Ray: as tasks on CPUs, and on actors that each keep one GPU."""
 
 import itertools
 from collections import deque
@@ -16,14 +16,14 @@ from distgp.executor import Executor, R, Rank, S, T
 from distgp.io.location import Location
 from distgp.log import logger
 
-#: How often a long wait is looked into, or mentioned.
+#: The interval at which a long wait is checked, or mentioned to the user.
 NOTICE_SECONDS = 60
-#: Finished results per worker that may wait for an earlier one. This bounds memory.
+#: For each worker, this many finished results may wait for an earlier one. It bounds memory.
 RESULTS_AHEAD = 4
 #: How long cancelled tasks get to stop writing, before the caller cleans up.
 CANCEL_SECONDS = 10
 
-#: Whether this is the single task of `once`, beside which all other workers are free.
+#: Whether this process runs the single task of `once`, so that all other workers are free.
 _alone = ContextVar("alone", default=False)
 
 
@@ -45,7 +45,7 @@ class RayExecutor(Executor):
 
     @property
     def may_fan_out(self) -> bool:
-        """Workers that all did would wait for each other."""
+        """Whether this process may submit work. If all workers did so, they would wait for each other."""
         return self.in_driver or (_alone.get() and self.workers > 1)
 
     def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
@@ -123,6 +123,7 @@ class RayExecutor(Executor):
 
 
 def run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
+    """Run the task of `once` in a worker, which may then fan out over the other workers."""
     function, shared = job
     token = _alone.set(True)
     try:
@@ -135,7 +136,10 @@ def run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
 def start_actors(
     watchdog: Watchdog, name: str, factories: Sequence[Callable[[], Any]], options: Sequence[dict]
 ) -> Iterator[list[Any]]:
-    """An `ObjectActor` for each factory, with the `options` in turn. A call is repeated while restarts are left."""
+    """Start an `ObjectActor` for each factory, and end them all with the block.
+
+    The actors take the `options` in turn. A failed call is repeated for as long as its actor may restart.
+    """
     actor_class = ray.remote(max_task_retries=-1)(ObjectActor)
     actors = []
     try:
@@ -149,7 +153,7 @@ def start_actors(
 
 
 def fetch(references: Any, waiting_for: str = "a result") -> Any:
-    """`ray.get`, with a worker's error raised as it was raised there."""
+    """Return the results of `references` as `ray.get` does, but raise a worker's error as it was raised there."""
     try:
         for waited in itertools.count(NOTICE_SECONDS, NOTICE_SECONDS):
             try:
@@ -168,7 +172,7 @@ def fetch(references: Any, waiting_for: str = "a result") -> Any:
 
 
 def even_share(workers: int, gpu_count: int, smallest: float) -> tuple[int, float]:
-    """The workers to start and each one's share of a GPU, such that no GPU is fuller than another or left idle.
+    """Return how many workers to start and each one's share of a GPU, such that all GPUs have equally many.
 
     Ray fills one GPU before it begins the next, so a GPU's shares must add up to all of it.
     """
@@ -177,6 +181,12 @@ def even_share(workers: int, gpu_count: int, smallest: float) -> tuple[int, floa
 
 
 class GpuExecutor(RayExecutor):
+    """Runs work on a pool of actors, each of which keeps one GPU.
+
+    Ray would give a task any free GPU and any idle process. But CUDA binds a process to its first GPU for good, and an
+    idle process would keep its graph there.
+    """
+
     def __init__(self, workers: int, gpu_share: float, watchdog: Watchdog) -> None:
         super().__init__(workers, gpu_share, watchdog)
         self.gpu_share = gpu_share
@@ -225,7 +235,7 @@ class GpuExecutor(RayExecutor):
 
 
 class _RestartingMap:
-    """Maps over some of the executor's actors. If one is lost, all start again on the hosts that are left."""
+    """A `map` over some of the executor's actors. If one is lost, all start again on the hosts that are left."""
 
     def __init__(self, executor: GpuExecutor, job: tuple[Callable, Any], lanes: slice) -> None:
         self._executor = executor

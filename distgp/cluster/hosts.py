@@ -14,28 +14,28 @@ from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
 
-#: Longer than Ray takes to declare a silent host dead.
+#: How long a host's answer is awaited. It is longer than Ray takes to declare a silent host dead.
 ANSWER_SECONDS = 120
 #: How long work may wait for a cluster that has no host left to run it.
 PATIENCE_SECONDS = 300
-#: Ray ignores the preferred host of an actor that reserves nothing at all.
+#: Actors reserve this much memory, because Ray ignores the preferred host of an actor that reserves nothing at all.
 TOKEN_MEMORY = 1 << 20
-#: The share of a GPU that lets a task see one.
+#: The share of a GPU that a task reserves only in order to see one.
 TOKEN_GPU = 0.01
 
 
 def alive() -> list[dict]:
-    """Ray's records of the live hosts."""
+    """Return Ray's records of the live hosts."""
     return [node for node in ray.nodes() if node["Alive"]]
 
 
 def working() -> list[dict]:
-    """The live hosts that take work. A head is often started with no CPUs, to keep work off it."""
+    """Return the live hosts that take work. A head is often started with no CPUs, to keep work off it."""
     return [host for host in alive() if host["Resources"].get("CPU")]
 
 
 def slots(gpus: float, among: list[dict] | None = None) -> int:
-    """How many workers, each with one CPU and this share of a GPU, the live hosts or those given can run together."""
+    """Return how many workers, each with one CPU and this share of a GPU, fit the given hosts or all live ones."""
     needs = {"CPU": 1, "GPU": gpus}
     return sum(
         min(int(host["Resources"].get(name, 0) / need + 1e-6) for name, need in needs.items() if need)
@@ -44,12 +44,12 @@ def slots(gpus: float, among: list[dict] | None = None) -> int:
 
 
 def gpu_count() -> int:
-    """Those that a worker, which needs a CPU too, can have."""
+    """Return the number of GPUs that workers can use. Each of those needs a CPU on the same host too."""
     return slots(1)
 
 
 def without_usable_gpus() -> list[str]:
-    """The addresses of the hosts that offer Ray a GPU which their torch cannot use."""
+    """Return the addresses of the hosts that offer Ray a GPU which their torch cannot use."""
     probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(runtime.usable_gpus)
     offering = [host for host in working() if host["Resources"].get("GPU")]
     counts = ray.get([probe.options(scheduling_strategy=pinned_to(host["NodeID"])).remote() for host in offering])
@@ -57,7 +57,7 @@ def without_usable_gpus() -> list[str]:
 
 
 def actor_options(places: Callable[[dict], int]) -> list[dict]:
-    """Options that spread actors over the working hosts in turn, each of which has `places(host)`.
+    """Return Ray options that spread actors over the working hosts in turn, with `places(host)` actors on each.
 
     No CPU is reserved and the host is only preferred, so that the actor of a lost host can start on any other.
     """
@@ -81,7 +81,7 @@ def check_fit(workers: int, gpus: float) -> None:
 
 
 def wait_for_room(gpus: float) -> int:
-    """How many workers the live hosts can run, once that is at least one."""
+    """Wait until the live hosts can run at least one worker, and return how many they can run."""
     if not slots(gpus):
         logger.info(f"No host that can run this job is left. Waiting up to {PATIENCE_SECONDS} seconds for one.")
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -97,12 +97,15 @@ def pinned_to(host_id: str) -> NodeAffinitySchedulingStrategy:
 
 
 def submit_to(host_id: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A small task on that very host, however busy it is."""
+    """Submit a small task to exactly this host, however busy it is, and return its reference."""
     return ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=pinned_to(host_id))(function).remote(*arguments)
 
 
 def ask_all(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, Any]]:
-    """Each host's address and answer. Lost hosts are left out; once this returns, Ray knows that they are lost."""
+    """Call `function` on every host, and return each host's address with its answer.
+
+    Lost hosts are left out. Once this returns, Ray knows that they are lost.
+    """
     asked = {submit_to(host["NodeID"], function, *arguments): host["NodeManagerAddress"] for host in alive()}
     answers = []
     for reference in ray.wait(list(asked), num_returns=len(asked), timeout=ANSWER_SECONDS)[0]:
@@ -116,7 +119,7 @@ def ask_all(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, An
 
 
 def _size_or_problem(path: Location) -> int | str:
-    """A file's size, 0 for a folder, or why there is neither."""
+    """Return a file's size, 0 for a folder, or the reason why the path is neither."""
     try:
         return (path.info().size or 0) if path.exists() else "it is not there"
     except (OSError, InputError) as error:

@@ -1,4 +1,4 @@
-"""Start a private Ray instance or join a cluster. Importing this module does not import Ray."""
+"""Count this machine's cores and GPUs, and start or join a Ray cluster. Importing this module does not import Ray."""
 
 import logging
 import os
@@ -27,13 +27,14 @@ LOOPBACK = "[::ffff:127.0.0.1]"
 #: Ray's sockets lie below its temporary folder, and their paths may have only about 100 bytes.
 MAX_TEMP_PATH = 12
 
-#: Listen on loopback only, and report to nobody.
+#: The variables that make Ray listen on loopback only, and report to nobody.
 PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
 }
-#: With Ray's own limits, start-up fails on a busy machine, and workers yield to every other process on it.
+#: Longer time-outs and normal priority. With Ray's defaults, start-up fails on a busy machine, and workers yield to
+#: every other process on it.
 PATIENT_START = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_agent_register_timeout_ms": "300000",
@@ -41,7 +42,7 @@ PATIENT_START = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
     "RAY_worker_niceness": "0",
 }
-#: Nobody reads a private instance's metrics, events or logs, and a step waits for any worker that they interrupt.
+#: Switches off metrics, events and logs. Nobody reads a private instance's, and they interrupt workers in mid-step.
 QUIET = {
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
@@ -53,13 +54,14 @@ QUIET = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
 
+#: Inside `keep_alive`, the stack that owns the connection to Ray.
 _keeper: ContextVar[ExitStack | None] = ContextVar("keeper", default=None)
 #: The hosts that the joined cluster had at first.
 first_hosts: list[dict] = []
 
 
 def cores() -> int:
-    """Within this process's affinity and its container's quota."""
+    """Return the number of cores within this process's affinity and its container's quota."""
     import joblib  # a tenth of a second, which `--help` need not spend
 
     return joblib.cpu_count()
@@ -88,7 +90,7 @@ def connect(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def _driver(address: str, environment: dict[str, str]) -> Iterator[None]:
-    """Connect this process. Ray reads `environment` meanwhile, and then the caller's own is put back."""
+    """Connect this process to Ray inside the block. `environment` is set only while Ray starts."""
     environment = environment | {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # which prints a native trace on SIGTERM
     environment["PYTHONBREAKPOINT"] = ""  # which Ray sets, so that it is put back with the others
     before = {name: os.environ[name] for name in environment if name in os.environ}
@@ -112,7 +114,10 @@ def _driver(address: str, environment: dict[str, str]) -> Iterator[None]:
 
 @cache
 def _token() -> str:
-    """Ray reads one token per process, for good. So take the user's own, which a later `--address` may need."""
+    """Return the authentication token: the user's own if there is one, and otherwise a new one.
+
+    Ray reads one token for the life of a process, and a later `--address` may need the user's.
+    """
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or os.path.expanduser("~/.ray/auth_token"))
     saved = file.read_text().strip() if os.access(file, os.R_OK) else ""
     return os.environ.get("RAY_AUTH_TOKEN") or saved or secrets.token_hex(32)
@@ -171,7 +176,7 @@ def _join(address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would retry a wrong address for many minutes."""
+    """Refuse an address at which nothing listens. Ray itself would retry it for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if "://" in address or not parts.hostname or not parts.port:
@@ -185,13 +190,14 @@ def _check_reachable(address: str) -> None:
 
 
 def usable_gpus() -> int:
+    """Return the number of GPUs that torch can use. Ray also counts Apple's, and those whose driver is too old."""
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def local_gpus(device: str) -> int:
-    """The GPUs of this machine that `--device` allows."""
+    """Return the number of this machine's GPUs that `--device` allows."""
     if device == "cpu":
         return 0
     count = usable_gpus()

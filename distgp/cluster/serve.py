@@ -52,7 +52,7 @@ def _application(settings: ServeSettings, token: str | None) -> Any:
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """For a RayService's `import_path`. Its proxies listen on every address, so it needs a token."""
+    """Build the application for a RayService's `import_path`. Its proxies listen everywhere, so it needs a token."""
     settings = ServeSettings.gather({"address": "auto", "host": "0.0.0.0", **arguments}, "serve")
     return _application(settings, checked_token(settings.token, settings.host))
 

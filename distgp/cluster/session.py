@@ -34,7 +34,7 @@ def execute(make_runner: Callable[[S], Runner[R]], settings: S) -> R:
 
 
 class Session(ExitStack):
-    """All that it starts ends with its block."""
+    """The workers and graphs of one stage. Everything that it starts ends with its block."""
 
     executor: Executor
 
@@ -45,7 +45,14 @@ class Session(ExitStack):
         gpus: float = 1,
         useful_workers: Callable[[str], int] = lambda device: sys.maxsize,
     ) -> None:
-        """The last three are a `Runner`'s."""
+        """Describe a session. Nothing starts until its block is entered.
+
+        Args:
+            settings: The stage's `--workers`, `--device`, `--address` and the like.
+            large: Whether the work would repay Ray's start-up.
+            gpus: The smallest share of a GPU that a worker can do with.
+            useful_workers: For a device, the most workers that `--workers auto` should take.
+        """
         super().__init__()
         self._settings = settings
         self._large = large
@@ -86,16 +93,17 @@ class Session(ExitStack):
         return self._ray_executor(workers, self._cluster_has_gpus() if is_shared_cluster else bool(gpu_count))
 
     def _auto_workers(self, gpu_count: int, cores: int, at_hand: bool) -> int:
-        """Every GPU gets a worker. Cores do if the job is large, or if Ray is `at_hand` anyway.
+        """Return the workers of `--workers auto`.
 
-        Otherwise one process does the work, with a thread on each core.
+        Every GPU gets a worker. Every core gets one if the job is large, or if Ray is `at_hand` anyway. Otherwise one
+        process does the work, with a thread on each core.
         """
         if gpu_count:
             return min(int(gpu_count / self._gpus) if self._large else gpu_count, cores)
         return cores if self._large or at_hand else 1
 
     def _limit_threads(self) -> None:
-        """torch starts one for each of the host's cores, whatever a container's quota."""
+        """Keep torch's threads within a container's quota. By itself it starts one for each of the host's cores."""
         if (torch := sys.modules.get("torch")) and torch.get_num_threads() > runtime.cores():
             self.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(runtime.cores())
@@ -134,7 +142,7 @@ class Session(ExitStack):
         return self.enter_context(closing(GpuExecutor(started, share, watchdog)))
 
     def open_graph(self, store: Store, scratch: Location, on_host: bool = False) -> "Graph":
-        """The store as a `Graph` that the workers can use. Shards keep derived arrays in `scratch`.
+        """Open the store as a `Graph` that the workers can use. Shards keep derived arrays in `scratch`.
 
         Under local placement a graph that fits a worker's GPU moves there, unless it is wanted `on_host`.
         """
@@ -155,7 +163,7 @@ class Session(ExitStack):
 
 
 def _host_memories() -> list[float]:
-    """The bytes of memory of each host that takes work."""
+    """Return the bytes of memory of each host that takes work."""
     if runtime.is_running():
         from distgp.cluster import hosts
 
@@ -169,7 +177,7 @@ def _size(count: float) -> str:
 
 
 def choose_placement(manifest: Manifest, memories: Sequence[float]) -> tuple[Placement, str]:
-    """The placement for hosts with this much memory each, and the reason."""
+    """Return where a store is to be kept on hosts with this much memory each, and the reason for the user."""
     room = MEMORY_SHARE * min(memories)
     edge_bytes = manifest.decoded_bytes - manifest.feature_bytes
     host = "this host" if len(memories) == 1 else "the smallest host"

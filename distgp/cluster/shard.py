@@ -1,4 +1,4 @@
-"""The owner of a run of a store's parts. It only reads, so one that is started again on any host answers the same.
+"""The shard actor, which serves some of a store's parts. It only reads, so it answers the same after a restart.
 
 Requests and answers are NumPy arrays. torch is imported only by a shard that is asked about edges.
 """
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from distgp.store.graph_store import GraphStore, Neighbours, SamplerBackend
 
-#: `Neighbours` in transit: edges per node, their sources, and any weights and features.
+#: `Neighbours` as arrays: each node's number of edges, their sources, and any weights and features.
 Edges = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]
 
 
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
 
 def id_type(nodes: int) -> type[np.signedinteger]:
-    """The type in which node ids travel."""
+    """Return the integer type in which the ids of a graph with this many nodes are sent."""
     return np.int32 if nodes < 2**31 else np.int64
 
 
@@ -45,7 +45,7 @@ def save_piece(folder: Location, start: int, rows: np.ndarray) -> None:
 
 
 def saved_pieces(folder: Location) -> list[tuple[int, int]]:
-    """The ranges of nodes that have been published, in order."""
+    """Return the ranges of nodes whose rows have been published, in order."""
     names = (name.removesuffix(".npy").partition("-") for name in folder.files() if name.endswith(".npy"))
     return sorted((int(start), int(stop)) for start, _, stop in names)
 
@@ -69,16 +69,16 @@ class Shard:
         return [getattr(self, request.method)(*request.arguments) for request in requests]
 
     def rows(self, name: str | None, width: int, dtype: str, nodes: np.ndarray) -> np.ndarray:
-        """Rows of the derived array `name`, or without a name of the features, in their stored precision."""
+        """Return rows of the derived array `name`, or of the features if that is None, in their stored precision."""
         if name not in self._tables:
             table = self._derived_table(name, width, dtype) if name else cached_features(self.store, self.parts)
             self._tables[name] = table
         return dense_rows(self._tables[name], nodes - self.start)
 
-    def columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
-        if kind not in self._columns:
-            self._columns[kind] = CachedColumns(self.store, kind, self.parts)
-        return self._columns[kind].take(nodes)
+    def columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
+        if node_type not in self._columns:
+            self._columns[node_type] = CachedColumns(self.store, node_type, self.parts)
+        return self._columns[node_type].take(nodes)
 
     @cached_property
     def _history(self) -> CachedHistory:
@@ -130,7 +130,7 @@ class Shard:
         return CsrGraphStore(dataclasses.replace(self._arrays, first=0, ptr=ptr))
 
     def per_node(self, name: str) -> np.ndarray:
-        """This shard's stretch of `GraphStore.degree`, `strength` or `loop`."""
+        """Return this shard's part of `GraphStore.degree`, `strength` or `loop`."""
         return np.diff(self._arrays.ptr) if name == "degree" else getattr(self._arrays, name)
 
     def sample(self, fanout: int, key: int, backend: "SamplerBackend", nodes: np.ndarray) -> Edges:
@@ -145,7 +145,7 @@ class Shard:
         return self._own_rows.has_edges(_tensor(src), _tensor(dst)).numpy()
 
     def induce(self, nodes: np.ndarray, groups: np.ndarray) -> Edges:
-        """`GraphStore.induce`, with the edges into this shard's nodes only."""
+        """Compute `GraphStore.induce` for the edges into this shard's nodes only."""
         return self._packed(self._all_rows.induce(_tensor(nodes), _tensor(groups)))
 
     def _packed(self, found: "Neighbours") -> Edges:

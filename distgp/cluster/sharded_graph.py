@@ -1,4 +1,4 @@
-"""Start a store's shard actors, and put requests to them in few calls."""
+"""A graph whose edges, features and histories are served by shard actors, and the client that calls those."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -31,24 +31,27 @@ from distgp.store.reader import Store
 
 T = TypeVar("T")
 
-#: One Python process cannot keep many cores busy, so a host gets a shard for each so many of its CPUs.
+#: One Python process cannot keep many cores busy, so a host gets one shard for this many of its CPUs.
 CPUS_PER_SHARD = 8
-#: How often one shard is started again. It lives as long as the job, so it is given more lives than a task.
+#: How often one shard may be started again. It lives as long as the job, so it gets more attempts than a task.
 RESTARTS = 10
 
-#: The steps whose requests share one actor call. Ray takes a millisecond or two for each call.
+#: The number of steps whose requests share one actor call. Ray takes a millisecond or two for each call.
 STEPS_PER_CALL = 16
 #: Fewer steps share a call if they would fetch more than this, beside which the cost of a call is small.
 BYTES_PER_WINDOW = 128 << 20
-#: Each process caches the rows of this share of the nodes, those of highest degree, up to this size, for each of the
-#: few arrays that it has used last.
+#: Each process caches rows of the `CACHED_ARRAYS` arrays that it has used last. They are the rows of the `CACHE_SHARE`
+#: of nodes with the highest degree, which sampling meets most often, up to `CACHE_BYTES` for each array.
 CACHE_SHARE, CACHE_BYTES, CACHED_ARRAYS = 0.2, 128 << 20, 3
-#: Spans that one task computes and publishes as one file.
+#: The number of spans that one task computes and publishes as one file.
 PIECE_SPANS = 8
 
 
 class ShardClient:
-    """Shard s owns the nodes from `bounds[s]` up to `bounds[s + 1]`, and finds derived arrays in `derived`."""
+    """Sends requests to a store's shard actors, in few calls.
+
+    Shard s owns the nodes from `bounds[s]` up to `bounds[s + 1]`, and finds derived arrays in `derived`.
+    """
 
     def __init__(self, actors: list[Any], bounds: np.ndarray, derived: Location) -> None:
         self.actors = actors
@@ -63,20 +66,23 @@ class ShardClient:
         return np.searchsorted(self.bounds[1:], nodes, side="right")
 
     def ask(self, requests: list[Request]) -> list[Any]:
-        """The answers, in order. Inside `in_lockstep`, the requests wait to travel with those of the other steps."""
+        """Return the answers to the requests, in order. Inside `in_lockstep`, they travel with those of other steps."""
         step: Any = getcurrent()
         if getattr(step, "client", None) is self:
             return step.parent.switch(requests)
         return self._send(requests)
 
     def ask_owners(self, method: str, arguments: tuple, nodes: np.ndarray) -> list[Any]:
-        """A request to each owner of the ascending `nodes`, which follow `arguments`. There is at least one answer."""
+        """Call `method(*arguments, own_nodes)` on each shard that owns some of the ascending `nodes`.
+
+        Without any nodes the first shard is asked, so that there is always an answer.
+        """
         shares = np.split(nodes.astype(self.id_type), np.searchsorted(nodes, self.bounds[1:-1]))
         owners = [shard for shard, share in enumerate(shares) if len(share)] or [0]
         return self.ask([Request(shard, method, (*arguments, shares[shard])) for shard in owners])
 
     def in_lockstep(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """The results of calls that each sample one step's batch, with one actor call per shard for all of them.
+        """Run calls that each sample one step's batch, and let them share their actor calls. Return their results.
 
         Each runs as a coroutine, so that ordinary sampling code pauses where it asks the shards. Once all have paused,
         their requests are sent together. They run one at a time, and each gets the answers that it would get alone.
@@ -92,7 +98,7 @@ class ShardClient:
         return list(latest.values())
 
     def _send(self, requests: list[Request]) -> list[Any]:
-        """One call to each shard concerned. The shards work at the same time."""
+        """Make one call to each shard concerned, all at the same time, and return the answers in order."""
         by_shard: dict[int, list[Request]] = {}
         for request in requests:
             by_shard.setdefault(request.shard, []).append(request)
@@ -120,7 +126,7 @@ def divide(sizes: list[int], count: int) -> list[range]:
 
 @contextmanager
 def start_shards(store: Store, scratch: Location, watchdog: Watchdog) -> Iterator[ShardClient]:
-    """Shards on every host that has CPUs; at least two, so that no process maps the whole store."""
+    """Start shards on every host that has CPUs. There are at least two, so that no process maps the whole store."""
     hosts.check_shared(scratch)
     derived = scratch / f"derived-{CODE_VERSION}"  # a job may be resumed after an upgrade
     places = hosts.actor_options(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
@@ -133,7 +139,10 @@ def start_shards(store: Store, scratch: Location, watchdog: Watchdog) -> Iterato
 
 
 def _distinct(ids: Tensor, nodes: int) -> tuple[np.ndarray, Tensor | None]:
-    """The distinct ids in ascending order, and where each of `ids` is among them, unless they came like that."""
+    """Return the distinct ids in ascending order, and the position of each of `ids` among them.
+
+    The positions are None if the ids were already distinct and ascending.
+    """
     check_ids(ids, 0, nodes)
     given = ids.numpy()
     if (given[1:] > given[:-1]).all():
@@ -143,7 +152,7 @@ def _distinct(ids: Tensor, nodes: int) -> tuple[np.ndarray, Tensor | None]:
 
 
 def _joined(answers: list[Edges], rows: Tensor | None) -> Neighbours:
-    """The shards' answers end to end, or the given `rows` of that."""
+    """Join the shards' answers end to end, and return the given `rows` of that, or all of it."""
     counts, col, weight, attr = (
         None if arrays[0] is None else torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*answers, strict=True)
     )
@@ -158,7 +167,7 @@ def _joined(answers: list[Edges], rows: Tensor | None) -> Neighbours:
 
 
 class ShardedGraphStore(GraphStore):
-    """The edges stay with the shards. Twelve bytes per node are copied to the host cache."""
+    """Edges that stay with the shards. Only twelve bytes for each node are copied to the host cache."""
 
     def __init__(self, shards: ShardClient, store: Store) -> None:
         def copied(name: str, dtype: type) -> Tensor:
@@ -215,7 +224,7 @@ class ShardedHistory(HistoryStore):
 
 
 class ShardedFeatureStore(FeatureStore):
-    """The features, or the derived array `name`."""
+    """An array that the shards serve: the derived array `name`, or without a name the features."""
 
     def __init__(
         self, graph: "ShardedGraph", fingerprint: str, width: int, name: str | None = None, dtype: str = "float32"
@@ -244,7 +253,7 @@ class RowCache:
         self.held = np.zeros(size + 1, bool)  # the last slot stands for all other nodes, and is never held
 
     def take(self, nodes: np.ndarray, fetch: Callable[[np.ndarray], list[np.ndarray]]) -> Tensor:
-        """The rows of distinct `nodes`. `fetch` gives those that are missing, in blocks."""
+        """Return the rows of distinct `nodes`. `fetch` returns those that are not cached, in blocks."""
         slots = np.minimum(self.rank.take(nodes), self.size, dtype=np.int64)
         missing = np.flatnonzero(~self.held.take(slots))
         fresh = missing[slots[missing] < self.size]
@@ -259,7 +268,7 @@ class RowCache:
 
 
 class ShardedGraph(Graph):
-    """Features and derived arrays are served by shards, and so are the edges unless `local_edges` is set."""
+    """A graph whose features and derived arrays are served by shards, as are its edges unless `local_edges` is set."""
 
     remote = True
 
@@ -290,9 +299,9 @@ class ShardedGraph(Graph):
     def history(self) -> HistoryStore:
         return CachedHistory(self.store) if self.local_edges else ShardedHistory(self.shards)
 
-    def _table_columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
+    def _table_columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
         distinct, index = np.unique(nodes, return_inverse=True)
-        return np.concatenate(self.shards.ask_owners("columns", (kind,), distinct))[index]
+        return np.concatenate(self.shards.ask_owners("columns", (node_type,), distinct))[index]
 
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
         def windows() -> Iterator[list[T]]:

@@ -27,11 +27,11 @@ from distgp.executor import Rank
 from distgp.io.location import Location
 from distgp.log import logger
 
-#: How long a collective waits for a worker that the watchdog sees computing. The first waits for every host's cache.
+#: How long a collective waits for a worker that is still computing. The first one waits for every host's cache.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 #: How long a lost host is waited for before the group goes on without it.
 GRACE_SECONDS = 10
-#: A group that has worked for this long starts with its retries anew.
+#: Once a group has worked for this long, its earlier failures no longer count against its retries.
 STABLE_SECONDS = 600
 
 
@@ -44,7 +44,7 @@ class _Backend(Backend):
 
 @dataclass
 class _BackendConfig(BackendConfig):
-    """Leaves the process group to `_join_group`. Ray's own torch back end listens on every interface."""
+    """A back end that leaves the process group to `_join_group`, because Ray's own listens on every interface."""
 
     watchdog: Watchdog
 
@@ -54,7 +54,7 @@ class _BackendConfig(BackendConfig):
 
 
 class _WorkFailed(Exception):
-    """Carries the error that the driver is to raise."""
+    """An exception whose argument is the error that the driver is to raise."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class TrainerGroup:
                 signal.signal(signal.SIGINT, handler)
 
     def _next_size(self) -> int:
-        """The size of the next group, after lost hosts have had a moment to come back."""
+        """Return the size of the next group, after lost hosts have had a moment to come back."""
         hosts.ask_all(lambda: None)
         deadline = time.monotonic() + GRACE_SECONDS
         while hosts.slots(self.gpus) < self.workers and time.monotonic() < deadline:
@@ -133,14 +133,14 @@ class TrainerGroup:
 
 
 def _raise_own_error(failures: Iterable[BaseException]) -> None:
-    """An error of the work itself would only recur, unless it followed from another worker's death."""
+    """Raise the work's own error, which a retry would only repeat, unless it followed from another worker's death."""
     own = [failure for failure in failures if not isinstance(failure, PeerLost)]
     if own and all(isinstance(failure, _WorkFailed) for failure in own):
         raise own[0].args[0] from None
 
 
 def _run_rank(config: dict[str, Any]) -> None:
-    """The process group is never destroyed: Ray Train ends the whole process.
+    """Join the process group and run the work. The group is never destroyed, since Ray Train ends the whole process.
 
     gloo's destructor joins its threads while it holds the GIL. A thread that is just freeing the last collective's
     tensor needs the GIL for that, and both then wait for ever. A group left standing also lets a rank's own error
@@ -167,7 +167,7 @@ def _run_rank(config: dict[str, Any]) -> None:
 
 
 def _connect_gpus() -> None:
-    """NCCL sets itself up in the first collective. An error there would recur, unlike the loss of a worker."""
+    """Make NCCL set itself up, by a first collective. An error here is final, because a retry would repeat it."""
     import torch
     import torch.distributed as dist
 
@@ -185,7 +185,7 @@ def _connect_gpus() -> None:
 
 
 def _join_group(rank: Rank, on_gpu: bool, folder: str) -> None:
-    """On one host the ranks meet in the first one's `folder`, and otherwise at its address."""
+    """Form torch's process group. On one host the ranks meet in rank 0's `folder`, and otherwise at its address."""
     import torch  # not above: Ray Train's controller imports this module too
     import torch.distributed as dist
 

@@ -1,7 +1,8 @@
-"""Kill workers that have gone silent. Ray then reports them lost, and their work is retried like any other's.
+"""What runs inside Ray's worker processes, and the watchdog that kills those which have gone silent.
 
-Each worker's process sends heartbeats from a thread. One that has sent none for the stall timeout is looked at on its
-host. If it is computing, it may be in a long native call, and is left alone. Otherwise it is stopped or deadlocked.
+Each worker's process sends heartbeats from a thread. One that has sent none for the stall timeout is examined on its
+host. If it is computing, it may be in a long native call, and is left alone. Otherwise it is stopped or deadlocked, and
+is killed. Ray then reports it lost, and its work is retried.
 """
 
 import os
@@ -34,10 +35,10 @@ T = TypeVar("T")
 
 #: How often a task, an actor or a group of trainers is started again after its process or host died.
 RETRIES = 3
-#: A process keeps this many opened values: a stage's own, and one that it fans out in the meantime.
+#: A process keeps this many opened broadcasts: a stage's own, and one that it fans out in the meantime.
 KEPT_VALUES = 2
 
-#: What this process has opened, oldest first; and the watchdogs that watch it.
+#: The broadcasts that this process has opened, by their tokens.
 _opened: LRUCache[str, Any] = LRUCache(KEPT_VALUES)
 
 
@@ -46,7 +47,7 @@ class WorkerProcess:
     host_id: str
     address: str
     pid: int
-    #: Tells it from a later process with the same id.
+    #: The time at which it started, which tells it from a later process with the same id.
     created: float
 
 
@@ -65,14 +66,14 @@ class _Heartbeats:
         self._missed.pop(process, None)
 
     def next_round(self) -> dict[WorkerProcess, str]:
-        """The workers that have now been silent for the whole timeout, with their names."""
+        """Count one more round, and return the workers that have been silent for the whole timeout, and their names."""
         self._missed = {process: rounds + 1 for process, rounds in self._missed.items()}
         return {process: self._names[process] for process, rounds in self._missed.items() if rounds > BEATS_PER_TIMEOUT}
 
 
 @dataclass(frozen=True)
 class Watchdog:
-    """It travels to the workers with their work."""
+    """A handle to a stage's watchdog, which travels to the workers with their work."""
 
     #: The name of the `_Heartbeats` actor. Ray objects to a handle among the arguments of an actor that may restart.
     actor_name: str
@@ -142,6 +143,7 @@ def open_watchdog(timeout: float) -> Iterator[Watchdog]:
         thread.join(PROBE_TIMEOUT_SECONDS)
 
 
+#: The watchdogs to which this process sends heartbeats.
 _watched_by: set[Watchdog] = set()
 
 
@@ -154,7 +156,7 @@ class Broadcast(Generic[T]):
 
     @staticmethod
     def of(value: T, inline: bool = False) -> "Broadcast[T]":
-        """It lies in Ray's object store unless it is `inline`, as an actor that may restart needs it."""
+        """Pickle `value` into Ray's object store. An actor that may restart needs it `inline` instead."""
         content = ray.cloudpickle.dumps((Registry.ADDED, value))
         return Broadcast(uuid.uuid4().hex, content if inline else ray.put(content))
 
@@ -197,7 +199,7 @@ class ObjectActor:
 
 
 def prepare_process() -> None:
-    """For one that Ray has started."""
+    """Set up the allocator and the home folder of a process that Ray has started."""
     reuse_freed_memory()
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches

@@ -1,24 +1,24 @@
-"""The papers' protocols and diagnostics that are more than a chain of stages. A job's `experiment` section runs one.
+"""The papers' protocols and diagnostics that are more than a chain of stages. A job's `experiment` section runs one."""
 
-The experiment "a-b" is the module `a_b` of its paper's subpackage. It holds `Settings`, a `Config`, and
-`run(settings, context)`, which returns the rows of a results table as dictionaries of numbers and strings.
-"""
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import Any
+from distgp.config import Registry
 
-from distgp.config import did_you_mean
-from distgp.errors import InputError
+if TYPE_CHECKING:
+    from distgp.experiments.context import Experiment
 
-EXPERIMENTS = {
-    "adgcl": ("drop-ratio", "random-labels", "semi-supervised", "transfer", "unsupervised"),
-    "all_in_one": ("error-bound", "parameters", "prompt-transfer"),
-    "gft": ("tree-episodes", "tree-similarity"),
-}
-
-
-def experiment(name: str, place: str) -> Any:
-    papers = {known: paper for paper, names in EXPERIMENTS.items() for known in names}
-    if name not in papers:
-        raise InputError(f'{place}: unknown experiment "{name}". {did_you_mean(name, papers)}')
-    return importlib.import_module(f"{__name__}.{papers[name]}.{name.replace('-', '_')}")
+EXPERIMENTS: "Registry[type[Experiment]]" = Registry(
+    "experiment",
+    {
+        "unsupervised": "distgp.experiments.adgcl:Unsupervised",
+        "transfer": "distgp.experiments.adgcl:Transfer",
+        "semi-supervised": "distgp.experiments.adgcl:SemiSupervised",
+        "drop-ratio": "distgp.experiments.adgcl:DropRatio",
+        "random-labels": "distgp.experiments.adgcl:RandomLabels",
+        "error-bound": "distgp.experiments.all_in_one:ErrorBound",
+        "parameters": "distgp.experiments.all_in_one:Parameters",
+        "prompt-transfer": "distgp.experiments.all_in_one:PromptTransfer",
+        "tree-episodes": "distgp.experiments.gft:TreeEpisodes",
+        "tree-similarity": "distgp.experiments.gft:TreeSimilarity",
+    },
+)

@@ -24,7 +24,10 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "prelu": nn
 
 
 class Encoder(nn.Module):
-    """Layer, norm, activation and dropout, repeated. A store's edge features are used if `edge_width` is set."""
+    """A stack of layers, each followed by a norm, an activation and dropout.
+
+    It uses a store's edge features if `edge_width` is set.
+    """
 
     def __init__(self, config: EncoderConfig, width_in: int, edge_width: int = 0) -> None:
         super().__init__()
@@ -51,7 +54,7 @@ class Encoder(nn.Module):
         return next(self.parameters()).device
 
     def finish(self, depth: int, h: Tensor, sample: Tensor | None = None) -> Tensor:
-        """All that follows layer `depth`; row-wise, outside training."""
+        """Apply the norm, activation and dropout that follow layer `depth`. Outside training this is row-wise."""
         norm = self.norms[depth]
         h = norm(h, sample) if isinstance(norm, BatchNorm) else norm(h)
         if depth < len(self.activations):
@@ -61,11 +64,11 @@ class Encoder(nn.Module):
         return h
 
     def corrected(self, x: Tensor, h: Tensor) -> Tensor:
-        """A residual encoder's output: its inputs `x`, cut or padded to its width, plus a map of its layers' `h`."""
+        """Return a residual encoder's output: the input `x`, cut or padded, plus a map of the layers' output `h`."""
         return nn.functional.pad(x, (0, self.width - self.width_in)) + self.config.correction_scale * self.correction(h)
 
     def forward(self, batch: TreeBatch | GraphBatch) -> Tensor:
-        """[roots, width] for trees, [nodes, width] for graphs."""
+        """Return [roots, width] embeddings for a batch of trees, or [nodes, width] for a batch of graphs."""
         if isinstance(batch, TreeBatch):
             # A whole model takes only the first block, which holds every sampled edge.
             blocks = batch.blocks[:1] if self.layers[0].is_whole_model else batch.blocks
@@ -93,7 +96,7 @@ class Encoder(nn.Module):
     def on_edges(
         self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
     ) -> Tensor:
-        """Embed a graph given as PyG gives it."""
+        """Embed a graph that is given in PyG's form."""
         return self.on_block(x, Block.from_edges(len(x), edge_index, edge_weight, edge_attr))
 
     def on_block(self, x: Tensor, block: Block) -> Tensor:

@@ -1,4 +1,4 @@
-"""The label-free map from a store's features to an encoder's input: scaling, then SVD."""
+"""Label-free scaling: of a store's features before the encoder, and of items' vectors after it."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -23,56 +23,59 @@ Scaling = Literal["scaled", "uncentred", "raw", "constant"]
 DEFAULT_WIDTH = 128
 #: Maps are fitted on at most this many rows of each store.
 SAMPLE_ROWS = 32768
-#: Wide features are a table of attributes if most columns are dense, and this share is far above the median in size.
+#: Wide features count as a table of attributes if most columns are dense, and this share of them is large.
 TABLE_SHARE = 0.1
-#: How many times the median column's root mean square that is.
+#: A column is large if its root mean square is this many times that of the median column.
 UNITS_RATIO = 10
-#: Among other wide features, a column stands out if its non-zero values are this many times as large as is usual.
+#: In other wide features, a column stands out if its non-zero values are this many times as large as is usual.
 OUTSTANDING_RATIO = 2
-#: It drowns out the others if it also adds this share to a row's squared length.
+#: A column that stands out drowns out the others if it adds this share to a row's squared length.
 DROWNING_SHARE = 0.05
-#: Such a column is scaled to this share of a row's squared length, and all of them together to at most the second.
+#: A drowning column is scaled to `COLUMN_SHARE` of a row's squared length, and all together to `ALL_COLUMNS_SHARE`.
 COLUMN_SHARE = 0.01
 ALL_COLUMNS_SHARE = 0.03
-#: log1p bends at 1. A column whose small values are all above this is in such large units that its bend is moved there.
+#: log1p bends at 1. If a column's small values are above this, it is divided by their size before the logarithm.
 LARGE_UNITS = 10
-#: Columns that hold only this share of the non-zero values can be dropped, as most of a one-hot code of atoms can.
+#: Columns that together hold only this share of the non-zero values may be dropped, such as those of rare atoms.
 NEGLIGIBLE_SHARE = 0.001
 #: The SVD multiplies by a sparse matrix if at most one entry in this many is non-zero.
 SPARSE_ONE_IN = 20
-#: The SVD is exact up to this width. Beyond it, it takes so many rounds of subspace iteration.
+#: The SVD is exact up to this width. Beyond it, it takes `SVD_ROUNDS` rounds of subspace iteration.
 EXACT_WIDTH = 1024
 SVD_ROUNDS = 6
 #: Equal float32 rows can leave a few matrix products this far apart, as a share of their length.
 ROUNDING = 1e-6
-#: Of float32's normal numbers.
+#: The smallest exponent of a normal float32.
 MIN_EXPONENT = -126
 
-#: A column's variance is raised by this share of the mean one, so that a column which hardly varies stays small.
+#: `Normaliser` raises a column's variance by this share of the mean one, so that a nearly constant column stays small.
 VARIANCE_FLOOR = 0.1
 #: A column with less variance than this is constant.
 CONSTANT_VARIANCE = 1e-10
 
 
 def signed_log(x: Tensor) -> Tensor:
-    """sign(x) · ln(1 + |x|), written so that its slope at 0 is 1."""
+    """Return sign(x) · ln(1 + |x|), computed so that its slope at 0 is 1."""
     sign = torch.ones_like(x).copysign(x.detach())
     return sign * (sign * x).log1p()
 
 
 def unit(x: Tensor) -> Tensor:
-    """Unit length along the last axis; zero stays zero."""
+    """Scale vectors to unit length along the last axis. A zero vector stays zero."""
     return torch.nn.functional.normalize(x, dim=-1, eps=1e-8)
 
 
 def _near_one(x: Tensor) -> Tensor:
-    """Each row times the power of two that brings its largest entry near 1, so that its squares fit float32."""
+    """Scale each row by the power of two that brings its largest entry near 1, so that its squares fit float32."""
     _, exponent = torch.frexp(x.detach().abs().amax(-1, keepdim=True))
     return x * torch.exp2(-exponent.clamp(min=MIN_EXPONENT).to(x.dtype))
 
 
 def deviation(x: Tensor, mean: Tensor, rounding: float = ROUNDING) -> Tensor:
-    """x − mean. A row that differs only by rounding gives zero, or normalising it would turn noise into a direction."""
+    """Return x − mean, but zero for rows that differ from the mean only by rounding.
+
+    Normalising such a row would otherwise turn its noise into a direction.
+    """
     difference = x - mean.to(x.device)
     is_noise = difference.detach().norm(dim=-1) < rounding * x.detach().norm(dim=-1)
     return difference.masked_fill_(is_noise[..., None], 0)
@@ -80,7 +83,7 @@ def deviation(x: Tensor, mean: Tensor, rounding: float = ROUNDING) -> Tensor:
 
 @dataclass(frozen=True)
 class FeatureMap:
-    """Its tensors say what it does, in this order; without any it is the identity.
+    """A row-wise map of features. Its tensors say what it does, in this order; without any it is the identity.
 
     - `knee`: x / knee.
     - `logged`, `shift`, `scale`: signed log1p on the marked columns, then (x − shift) · scale.
@@ -115,7 +118,7 @@ class FeatureMap:
 
 
 class RowsInMemory:
-    """Stands in for a graph, to fit a map on these rows."""
+    """Feature rows that take the place of a graph when a map is fitted."""
 
     SPAN_VALUES = Graph.SPAN_VALUES
 
@@ -128,7 +131,7 @@ Sources: TypeAlias = Sequence[Graph | RowsInMemory]
 
 
 def sample_rows(graphs: Sources) -> Iterator[Tensor]:
-    """Blocks of feature rows: the same sample on every call."""
+    """Yield a sample of the graphs' feature rows in blocks. Every call yields the same sample."""
     for graph in graphs:
         ids = torch.randperm(graph.nodes, generator=keys.generator("feature sample"))[:SAMPLE_ROWS].sort().values
         for block in ids.split(max(1, graph.SPAN_VALUES // graph.features.width)):
@@ -136,7 +139,7 @@ def sample_rows(graphs: Sources) -> Iterator[Tensor]:
 
 
 def fit_feature_map(graphs: Sources, width: int | None, scaling: Scaling = "scaled") -> FeatureMap:
-    """One map for graphs with the same features. With a `width`, wider features are reduced and narrower ones padded.
+    """Fit one map for graphs with the same features. With a `width`, wider ones are reduced and narrower ones padded.
 
     Narrow features are taken as attributes: every column that is not 0/1 is logged and standardised. Wide ones are
     taken as bags of words or embeddings, which that would harm. They go through `fit_wide_columns`, and their rows
@@ -175,7 +178,7 @@ def _sample_size(graphs: Sources) -> int:
 
 
 def _column_means(graphs: Sources, statistics: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
-    """[statistics, width], over the sample."""
+    """Return the [statistics, width] means, over the sample, of each tensor that `statistics` computes from rows."""
     sums = (torch.stack([values.sum(0).double() for values in statistics(x)]) for x in sample_rows(graphs))
     return reduce(torch.add, sums) / _sample_size(graphs)
 
@@ -210,7 +213,7 @@ def fit_wide_columns(graphs: Sources) -> dict[str, Tensor]:
 
 
 def _fit_logs(graphs: Sources, mask: Tensor, density: Tensor, spread: Tensor | float = 1.0) -> dict[str, Tensor]:
-    """Take the logarithm of the marked columns, centre them, and give them the standard deviation `spread`."""
+    """Return the tensors that log the marked columns, centre them, and give them the standard deviation `spread`."""
     if not mask.any():
         return {}
     small = _small_values(graphs, density)
@@ -224,13 +227,13 @@ def _fit_logs(graphs: Sources, mask: Tensor, density: Tensor, spread: Tensor | f
 
 
 def _fit_sizes(graphs: Sources) -> dict[str, Tensor]:
-    """Each column's non-zero values get a root mean square of 1, which leaves a 0/1 column as it is."""
+    """Return the tensors that give each column's non-zero values a root mean square of 1. A 0/1 column is unchanged."""
     square, density = _column_means(graphs, lambda x: (x.double().square(), x != 0))
     return {"knee": (square / density).sqrt().nan_to_num(1).float()}
 
 
 def _common_columns(graphs: Sources, count: int) -> Tensor | None:
-    """[width, count], which picks the columns that are most often non-zero; None if the others matter too."""
+    """Return the [width, count] basis that picks the most often non-zero columns, or None if the others matter too."""
     (density,) = _column_means(graphs, lambda x: (x != 0,))
     order = density.argsort(descending=True, stable=True)
     if density[order[count:]].sum() > NEGLIGIBLE_SHARE * density.sum():
@@ -243,7 +246,7 @@ def _powers(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _small_values(graphs: Sources, density: Tensor) -> Tensor:
-    """For each column, the size of its non-zero values at one standard deviation below their mean, on a log scale."""
+    """Return each column's small size: one standard deviation below the mean of its non-zero values, on a log scale."""
     mean, square = _column_means(graphs, lambda x: _powers(x.abs().log().nan_to_num(neginf=0))) / density
     return (mean - (square - mean.square()).clamp(min=0).sqrt()).exp().float()
 
@@ -269,7 +272,7 @@ def _sparse_sample(graphs: Sources, before: FeatureMap) -> Tensor | None:
 
 
 def top_directions(graphs: Sources, before: FeatureMap, count: int) -> tuple[Tensor, float]:
-    """The top right singular vectors as [width, count], and the mean squared length of a row's projection on them.
+    """Return the [width, count] top right singular vectors, and the mean squared length of a row's projection on them.
 
     Each vector's largest entry is positive. Columns past the data's rank are zero.
     """
@@ -303,11 +306,12 @@ class Normaliser:
     Sums over graphs grow with their size, so they first get a signed log1p, and then each column has its own scale.
     """
 
-    #: `centre`, and `spread`: one number, or under `log_spread` one for each column.
+    #: It holds `centre`, and either `spread`, which is one number, or `log_spread`, which has one for each column.
     tensors: Tensors
 
     @staticmethod
     def fit(vectors: Tensor, sums: bool) -> "Normaliser":
+        """Fit a normaliser to [n, width] vectors. `sums` says that they are sums over whole graphs."""
         variance, centre = torch.var_mean(signed_log(vectors) if sums else vectors, 0, correction=0)
         if not sums:
             return Normaliser({"centre": centre, "spread": (variance.mean() + CONSTANT_VARIANCE).sqrt()})

@@ -1,4 +1,4 @@
-"""An encoder's exact output for every node, in bounded memory; and sums of rows over contexts and graphs."""
+"""An encoder's exact output for every node in bounded memory, and sums of rows over contexts and graphs."""
 
 import inspect
 from functools import partial
@@ -19,19 +19,19 @@ from distgp.sampling.trees import NodeSamplerInput
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import ALL, split_by_cost
 
-#: Members of ego subgraphs that are held at once, if each could reach the whole graph.
+#: The most members of ego subgraphs that are held at once, supposing that each could reach the whole graph.
 EGO_MEMBERS = 1 << 24
-#: The nodes on which a user's encoder is tried, to tell whether it still computes what was cached.
+#: A user's encoder is tried on this many nodes, to tell whether it still computes what was cached.
 PROBE_NODES = 64
 
 
 def embed(graph: Graph, encoder: Encoder, x: FeatureStore, keep: Keep = LazyRows.stored) -> FeatureStore:
-    """What the encoder, in eval mode, gives on the whole graph with every neighbour."""
+    """Return the encoder's [nodes, width] output for the input `x`, in eval mode and with every neighbour."""
     return keep(embedded_rows(graph, encoder, x))
 
 
 def embedded_rows(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
-    """`embed`, before any of it is computed."""
+    """Return the array that `embed` gives, without computing any of it yet."""
     encoder.eval()
     identity = _identity(graph, encoder, x)
     outputs: list[LazyRows] = []
@@ -49,7 +49,7 @@ def embedded_rows(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
 
 
 def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
-    """What the encoder, in eval mode, gives for each node without its neighbours."""
+    """Return the encoder's output in eval mode for each node without its neighbours, as a lazy array."""
     encoder.eval()
     recipe = ["alone", _identity(graph, encoder, x)]
     return MappedRows(graph, recipe, encoder.width, lambda rows: encoder.alone(rows.to(encoder.device)), x)
@@ -61,9 +61,9 @@ def _identity(graph: Graph, encoder: Encoder, x: FeatureStore) -> list:
 
 @torch.no_grad()
 def _own_code(graph: Graph, encoder: Encoder, x: FeatureStore) -> list[str]:
-    """What tells apart two versions of a user's layer with the same name and weights.
+    """Return strings that tell apart two versions of a user's layer with the same name and weights.
 
-    That is the code of all its methods; and, for the helpers and globals that those use, its output on a few nodes.
+    They hold the code of all its methods, and its output on a few nodes, which reflects any helpers and globals.
     """
     if ENCODERS.is_built_in(encoder.config.encoder):
         return []
@@ -104,7 +104,7 @@ class _LayerRows(NeighbourhoodRows):
         return self.stored().take(ids) if self._needs_whole_graph else super().take(ids)
 
     def prepare(self, workspace: Workspace) -> Compute:
-        """Each node's message is computed once, and not once for every span that reads it."""
+        """Compute each node's message once, so that the spans which read it need not compute it again."""
         if self._needs_whole_graph:
             return OnWholeGraphs(self._function, workspace.spans_of(self.x))
         encoder = self._encoder
@@ -129,7 +129,7 @@ class _LayerRows(NeighbourhoodRows):
 def context_sums(
     graph: Graph, h: FeatureStore, hops: int, how: str = "sum", keep: Keep = LazyRows.stored
 ) -> FeatureStore:
-    """For each node, the "sum" or "mean" of `h` over the set of nodes within `hops` of it, itself included."""
+    """Return for each node the "sum" or "mean" of `h` over the nodes within `hops` of it, itself included."""
 
     def one_hop(table: Tensor, block: Block) -> Tensor:
         info = block.surroundings
@@ -155,7 +155,7 @@ def context_sums(
 
 
 def pool_graphs(graph: Graph, h: FeatureStore, graphs: Tensor, how: str = "sum") -> Tensor:
-    """[graphs, width]: the "sum" or "mean" of `h` over each of these graphs of a collection."""
+    """Return the [graphs, width] "sum" or "mean" of `h` over each of these graphs of a collection."""
     sizes = graph.graph_ptr[graphs + 1] - graph.graph_ptr[graphs]
     pieces = []
     for part in list(split_by_cost(sizes * h.width, 4 * graph.SPAN_VALUES)) or [slice(0, 0)]:

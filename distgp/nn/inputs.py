@@ -1,6 +1,6 @@
-"""What an encoder is fed: a store's mapped features, alone or as the floor sees them.
+"""The encoder's input: a store's mapped features, either alone or prepared as the floor prepares them.
 
-Under the two kinds of `FLOOR_INPUTS`, an encoder that only passes its input on is already as good as the floor.
+With the inputs in `FLOOR_INPUTS`, an encoder that only passes its input on is already as good as the floor.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,17 +23,17 @@ from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
 
 FLOOR_INPUTS = ("propagated", "counts")
-#: The floor's personalised PageRank.
+#: The steps and the restart probability of the floor's personalised PageRank.
 STEPS = 10
 RESTART = 0.1
-#: Higher degrees share this one's column. Two more columns count nodes and sum log degrees.
+#: The one-hot degree has a column for each degree up to this, which higher degrees share.
 MAX_DEGREE = 10
 DEGREE_COLUMNS = MAX_DEGREE + 3
 #: Statistics come from at most this many nodes of each store.
 SAMPLE = 8192
 #: Rows of at most this many columns keep their length, which carries too much of their meaning to be dropped.
 NARROW = 16
-#: The length of the scaled features beside the floor's unit vector: enough to help where the columns' units differ.
+#: The length of the scaled features beside the floor's unit vector. It is enough to help where columns' units differ.
 SCALED_LENGTH = 0.7
 PROPAGATION_TENSORS = ("centre", "own_centre", "own_weight", "gain", "floor_centre")
 UNIT_ROWS = FeatureMap({"unit": torch.ones(())})
@@ -43,7 +43,7 @@ Samples = Sequence[tuple[Graph, Tensor]]
 
 
 def _degree_columns(degree: Tensor) -> Tensor:
-    """[n, DEGREE_COLUMNS]: 1, the log degree, and the one-hot degree."""
+    """Return [n, DEGREE_COLUMNS] columns for these degrees: a one, the log degree, and the one-hot degree."""
     degree = degree.long()
     return torch.column_stack(
         [torch.ones_like(degree), degree.log1p(), one_hot(degree.clamp(max=MAX_DEGREE), MAX_DEGREE + 1)]
@@ -68,7 +68,7 @@ def _propagated(graph: Graph, x: FeatureStore, keep: Keep = LazyRows.stored) -> 
 
 @dataclass(frozen=True)
 class InputMap:
-    """`features` maps each row x. What follows it depends on `kind`.
+    """The map from a store to the encoder's input. `features` maps each row x, and `kind` says what follows.
 
     - `propagated`: gain · (z + own_weight · x), where z is x after personalised PageRank, and both are centred. With
       a `floor_centre`, the floor's vector stands before that, because scaling the columns can lose what it sees.
@@ -76,7 +76,7 @@ class InputMap:
     """
 
     kind: Inputs
-    #: Those of `features`, and any of `PROPAGATION_TENSORS`.
+    #: The tensors of `features`, and any of `PROPAGATION_TENSORS`.
     tensors: Tensors
 
     @cached_property
@@ -88,7 +88,7 @@ class InputMap:
         return extra + self.features.width(width_in)
 
     def rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
-        """[nodes, width] for a whole store."""
+        """Return the [nodes, width] inputs of a whole store."""
         x = self.features.rows(graph, keep)
         if self.kind == "propagated":
             arrays = [x, _propagated(graph, x, keep)]
@@ -105,7 +105,7 @@ class InputMap:
         return graph.derive(["count inputs", x.fingerprint], DEGREE_COLUMNS + x.width, counts)
 
     def on_block(self, raw: Tensor, block: Block) -> Tensor:
-        """[nodes, width] for a graph that is in memory."""
+        """Return the [nodes, width] inputs of a graph in memory, from its raw features and its edges."""
         x = self.features(raw)
         if self.kind == "propagated":
             sources = [x, UNIT_ROWS(raw)] if "floor_centre" in self.tensors else [x]
@@ -115,7 +115,13 @@ class InputMap:
         return x
 
     def _joined(self, x: Tensor, z: Tensor, floor: Tensor | None = None) -> Tensor:
-        """From mapped rows, and from those and the unit-length rows after propagation; with entries of about 1."""
+        """Return the "propagated" inputs, scaled to entries of about 1.
+
+        Args:
+            x: [n, width] the mapped features.
+            z: [n, width] the mapped features after propagation.
+            floor: [n, width] the unit-length raw features after propagation, if the map has a `floor_centre`.
+        """
         fitted = to_device(self.tensors, x.device)
         mixed = fitted["gain"] * _mixed(x, z, fitted)
         if floor is None:
@@ -125,7 +131,7 @@ class InputMap:
 
 
 def fit_input_map(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> InputMap:
-    """One map for graphs with the same features. `width` is that of `fit_feature_map`."""
+    """Fit one input map for graphs with the same features. With a `width`, the features are projected to it."""
     if kind == "counts":
         return InputMap(kind, fit_feature_map(graphs, width, "uncentred").tensors)
     if kind != "propagated":
@@ -150,7 +156,10 @@ def _take(samples: Samples, rows_of: Callable[[Graph], FeatureStore]) -> Tensor:
 
 
 def _fit_mixing(samples: Samples, features: FeatureMap) -> Tensors:
-    """A node's own features get weight where linked nodes are unlike. Squaring leaves doubtful cases near the floor."""
+    """Fit the mix of own and propagated features, in which the own ones count more where linked nodes are unlike.
+
+    Their weight is squared, which leaves doubtful cases near the floor.
+    """
     x = _take(samples, features.rows)
     z = _take(samples, lambda graph: _propagated(graph, features.rows(graph)))
     trust = [trust_in_neighbours(graph, features.rows(graph), nodes).cpu() for graph, nodes in samples]

@@ -1,4 +1,7 @@
-"""An encoder's settings."""
+"""The layers of an encoder, and the settings that they are built from.
+
+In the layers that attend over a node's neighbours, an edge's weight multiplies its term in the softmax.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,23 +17,25 @@ from distgp.config import Config
 from distgp.ops.products import Linear, aggregate, edge_dot, gcn_weights, is_loop, linear, row_sum, sum_weights
 from distgp.sampling.batches import Block, SparsityPattern, widened
 
-#: Of GAT's LeakyReLU, as in the paper.
+#: The slope of GAT's LeakyReLU, as in its paper.
 NEGATIVE_SLOPE = 0.2
-#: The logit of what is absent. Unlike −∞, it can be subtracted from itself.
+#: The logit of an absent edge. Unlike −∞, it can be subtracted from itself.
 MASKED = -1e30
-#: An edge of weight 0 may exceed its target's maximum, and its exponential must stay finite.
+#: The logit of an edge of weight 0 may exceed its target's maximum. It is cut off here, so that it stays finite.
 MAX_EXPONENT = 30
 
-#: The defaults of `batch_norm`, so that both paths agree.
+#: The defaults of torch's `batch_norm`, so that both paths of `BatchNorm` agree.
 MOMENTUM = 0.1
 EPS = 1e-5
 
 
 class EncoderConfig(Config):
+    """An encoder's settings."""
+
     encoder: str = "gcn"
     hidden: int = Field(128, gt=0, le=16384)
     layers: int = Field(2, gt=0, le=32)
-    #: For gat and transformer; the greatest common divisor of this and `hidden` is used.
+    #: The attention heads of gat and transformer. The greatest common divisor of this and `hidden` is used.
     heads: int = Field(4, gt=0)
     norm: Literal["none", "batch", "layer"] = "none"
     activation: Literal["relu", "prelu", "elu"] = "relu"
@@ -39,11 +44,11 @@ class EncoderConfig(Config):
     activate_last: bool = False
     #: Whether the embedding joins the outputs of all layers, or is the last one's.
     concat: bool = False
-    #: For gcn, sage and gin: pass each neighbour's row through ReLU before it is summed.
+    #: Whether gcn, sage and gin pass each neighbour's row through ReLU before it is summed.
     relu_messages: bool = False
     #: Whether the embedding is the node's own input plus a correction from the layers, which starts at zero.
     residual: bool = False
-    #: Multiplies that correction, and so sets how fast training can move the embedding away from the input.
+    #: The factor on a residual encoder's correction. It sets how fast training can move an embedding from its input.
     correction_scale: float = Field(1.0, gt=0)
 
 
@@ -57,16 +62,25 @@ class Layer(nn.Module, ABC):
     is_whole_model = False
 
     def needs_whole_graph(self) -> bool:
-        """Whether a node's output depends on more than the edges into it, so that inference cannot go span by span."""
+        """Return whether a node's output depends on more than its own edges. Inference then cannot go span by span."""
         return False
 
     def message(self, x: Tensor) -> Tensor:
-        """The row-wise part: what a node sends."""
+        """Return what each row of the [nodes, width_in] `x` sends along its edges. Rows must not affect each other."""
         return x
 
     @abstractmethod
     def combine(self, own: Tensor, messages: Tensor, block: Block) -> Tensor:
-        """The targets' outputs, from their own inputs and the table of messages that `block` indexes."""
+        """Compute the layer's output for the block's targets.
+
+        Args:
+            own: [targets, width_in] the targets' own inputs.
+            messages: The table of `message` rows that the block's edges index.
+            block: The edges, with their `pattern`, `weight` and `attr`.
+
+        Returns:
+            The [targets, width_out] outputs.
+        """
 
     def forward(self, x: Tensor, block: Block) -> Tensor:
         block, x = block.compacted(x)
@@ -74,7 +88,7 @@ class Layer(nn.Module, ABC):
 
 
 class Convolution(Layer):
-    """finish(W · mix(x)), where `mix` is a weighted sum of rows. W may therefore come first, where that is cheaper.
+    """A layer of the form finish(W · mix(x)), where `mix` is a weighted sum of rows. W comes first if that is cheaper.
 
     With edge features, or under `relu_messages`, a neighbour sends ReLU(x_j + E e_ij) instead, as in GINE.
     """
@@ -89,10 +103,10 @@ class Convolution(Layer):
 
     @abstractmethod
     def coefficients(self, block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-        """The [edges] weights of the mix (None for ones), and the [targets] weights of own rows (None for zeros)."""
+        """Return the mix's [edges] weights (None for ones), and the [targets] weights of own rows (None for zeros)."""
 
     def finish(self, mixed: Tensor, x: Tensor, block: Block | None) -> Tensor:
-        """The rest of the layer. The targets' inputs are `block.own_rows(x)`, or `x` itself without a block."""
+        """Apply the rest of the layer. The targets' inputs are `block.own_rows(x)`, or `x` itself without a block."""
         return mixed + self.bias
 
     def mix(self, table: Tensor, block: Block) -> Tensor:
@@ -123,7 +137,7 @@ class Convolution(Layer):
 
 
 class Gcn(Convolution):
-    """D^-½ Â D^-½ X W + b (Kipf and Welling, ICLR 2017)."""
+    """The graph convolution D^-½ Â D^-½ X W + b (Kipf and Welling, ICLR 2017)."""
 
     def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
         super().__init__(width_in, width_out, edge_width, config)
@@ -134,7 +148,7 @@ class Gcn(Convolution):
 
 
 class Sage(Convolution):
-    """W₁ x_i + W₂ mean_j x_j + b (Hamilton, Ying and Leskovec, NeurIPS 2017). Edge weights make it a weighted mean."""
+    """GraphSAGE: W₁ x_i + W₂ mean_j x_j + b (Hamilton, Ying and Leskovec, NeurIPS 2017). The mean is weighted."""
 
     def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
         super().__init__(width_in, width_out, edge_width, config)
@@ -154,7 +168,7 @@ class Sage(Convolution):
 
 
 class Gin(Convolution):
-    """MLP(x_i + Σ_j x_j), with one hidden layer (Xu et al., ICLR 2019)."""
+    """The graph isomorphism network MLP(x_i + Σ_j x_j), with one hidden layer (Xu et al., ICLR 2019)."""
 
     def __init__(self, width_in: int, width_out: int, edge_width: int, config: EncoderConfig) -> None:
         super().__init__(width_in, width_out, edge_width, config)
@@ -170,7 +184,7 @@ class Gin(Convolution):
 def _softmax(
     logits: Tensor, weight: Tensor | None, pattern: SparsityPattern, self_logits: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The attention from [edges, heads] logits, and from a further [targets, heads] logit for the target itself."""
+    """Return the attention on the edges and on each target itself, from [edges, heads] and [targets, heads] logits."""
     present = logits if weight is None else logits.masked_fill(weight[:, None] == 0, MASKED)
     maximum = self_logits.detach().scatter_reduce(0, pattern.row[:, None].expand_as(logits), present.detach(), "amax")
     terms = (logits - maximum.index_select(0, pattern.row)).clamp(max=MAX_EXPONENT).exp()
@@ -182,7 +196,7 @@ def _softmax(
 
 
 def _per_head(product: Callable[..., Tensor], left: Tensor, right: Tensor, pattern: SparsityPattern) -> Tensor:
-    """A sparse product for each head. Axis 1 is the head."""
+    """Apply a sparse product to each head, which is axis 1 of both operands and of the result."""
     return torch.stack([product(*head, pattern) for head in zip(left.unbind(1), right.unbind(1), strict=True)], 1)
 
 
@@ -257,7 +271,10 @@ class Transformer(Layer):
 
 
 class BatchNorm(nn.Module):
-    """As `nn.BatchNorm1d`, but it also takes a batch of one row or none."""
+    """Batch normalisation whose statistics do not depend on how a batch is divided among workers.
+
+    Unlike `nn.BatchNorm1d`, it also takes a batch of one row or none.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -269,7 +286,7 @@ class BatchNorm(nn.Module):
         self.all_reduce: Callable[[Tensor], Tensor] | None = None
 
     def forward(self, x: Tensor, sample: Tensor | None = None) -> Tensor:
-        """Statistics come from the rows `sample`, or from all."""
+        """Normalise the rows of `x`. In training, the statistics come from the rows `sample`, or else from all."""
         if not self.training or (self.all_reduce is None and sample is None and len(x) > 1):
             return batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
         total = self.all_reduce or (lambda values: values)

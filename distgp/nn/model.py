@@ -31,7 +31,7 @@ from distgp.store.structure import Structure
 
 WEIGHTS = "weights.safetensors"
 STRUCTURE = "structure"
-#: Where a model that knows kinds and times keeps the tensors of `fit_inputs`.
+#: The prefix under which a model of a typed or timed graph keeps the tensors of `fit_inputs`.
 INPUTS = "inputs"
 
 
@@ -39,7 +39,7 @@ INPUTS = "inputs"
 class Model:
     record: ModelRecord
     tensors: Tensors
-    #: By the fingerprint of the store whose nodes they belong to.
+    #: Structure vectors, keyed by the fingerprint of the store whose nodes they belong to.
     structures: dict[str, Structure] = field(default_factory=dict)
 
     @staticmethod
@@ -52,6 +52,7 @@ class Model:
 
     @staticmethod
     def load_for(path: str | Location, store: Store) -> "Model":
+        """Load a model, and refuse it if it cannot be applied to the store."""
         model = Model.load(path)
         model.check(store)
         return model
@@ -77,11 +78,11 @@ class Model:
         return GivenModel(fingerprint=self.record.fingerprint, encoder=encoder, until=self.record.until)
 
     def structure_for(self, manifest: Manifest) -> Structure | None:
-        """That of the store, or of what it was before rows were appended."""
+        """Return the structure vectors of the store, or of the store as it was before rows were appended."""
         return next((self.structures[store] for store in manifest.lineage if store in self.structures), None)
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
-        """A new copy of the encoder, frozen: in eval mode and without gradients."""
+        """Return a new, frozen copy of the encoder: in eval mode and without gradients."""
         self.check_plain("this use")
         config = EncoderConfig.parse(self.record.encoder, ModelRecord.FILE)
         # On "meta", the sizes in the record cost no memory until the weights confirm them. Users' layers may compute
@@ -98,18 +99,20 @@ class Model:
         return encoder.to(device).eval().requires_grad_(False)
 
     def check_plain(self, use: str) -> None:
+        """Refuse a model of a typed or timed graph. `use` names what needs an encoder of plain graphs."""
         if self.record.layout:
             raise InputError(
-                f"The model reads kinds, relations and times, and {use} needs an encoder of plain graphs. "
+                f"The model reads node types, relations and times, and {use} needs an encoder of plain graphs. "
                 "Pretrain one, as with --method dgi or --encoder gcn."
             )
 
     def feature_map(self, space: FeatureSpace) -> FeatureMap | None:
-        """The row-wise part of `input_map`."""
+        """Return the row-wise part of `input_map`, or None if the model has no map for these features."""
         inputs = self.input_map(space)
         return inputs.features if inputs else None
 
     def input_map(self, space: FeatureSpace) -> InputMap | None:
+        """Return the map from these features to the encoder's input, or None if the model has none."""
         spaces = self.record.spaces
         known = [index for index, other in enumerate(spaces) if space.matches(other)]
         exact = [index for index in known if spaces[index] == space]
@@ -143,7 +146,7 @@ class Model:
             raise InputError(f"{mismatch} Use a store with the same features, or pretrain with --svd N to transfer.")
 
     def adapted(self, graph: Graph) -> "Model":
-        """This model, with an SVD map fitted to the graph's features if it has none for them."""
+        """Return this model with an SVD map for the graph's features, which is fitted if the model has none."""
         record = self.record
         space = graph.manifest.node_features
         if record.layout or self.feature_map(space):
@@ -153,7 +156,7 @@ class Model:
         return replace(self, record=record.model_copy(update={"spaces": [*record.spaces, space]}), tensors=tensors)
 
     def transferred(self, graph: Graph, executor: Executor) -> "Model":
-        """`adapted`, by a worker, and with a notice if a map has to be fitted."""
+        """Return the model `adapted` to the graph. If a map has to be fitted, a worker fits it and the user is told."""
         if self.record.layout or self.feature_map(graph.manifest.node_features):
             return self
         logger.info(
@@ -175,7 +178,7 @@ class Model:
 
 
 class PretrainedEncoder(nn.Module):
-    """Maps raw features as in pretraining, then encodes. Called like a PyG model; returns [nodes, width]."""
+    """A pretrained encoder with its feature map. It is called like a PyG model, and returns [nodes, width]."""
 
     def __init__(self, inputs: InputMap, encoder: Encoder, width_in: int) -> None:
         super().__init__()

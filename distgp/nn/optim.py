@@ -9,7 +9,7 @@ from torch.optim import AdamW, Optimizer
 
 from distgp.io.tensors import Tensors
 
-#: What checkpoints call AdamW's state.
+#: The names under which checkpoints hold AdamW's state.
 SAVED_NAMES = {"exp_avg": "first", "exp_avg_sq": "second", "step": "step"}
 
 
@@ -24,7 +24,7 @@ def parameters_of(optimiser: Optimizer) -> list[Tensor]:
 def backward(optimiser: Optimizer, loss: Tensor) -> list[Tensor]:
     """Set and return the gradients of this optimiser's parameters alone.
 
-    Those that the loss does not use get zeros, so that a step does not depend on which worker's batch used them.
+    Parameters that the loss does not use get zeros, so that a step does not depend on which worker's batch used them.
     """
     parameters = parameters_of(optimiser)
     optimiser.zero_grad()
@@ -44,6 +44,7 @@ def minimise(optimiser: Optimizer, loss: Tensor) -> None:
 
 
 def optimiser_state(optimiser: Optimizer, prefix: str) -> Tensors:
+    """Return the optimiser's state as tensors whose names begin with `prefix`."""
     return {
         f"{prefix}.{SAVED_NAMES[name]}.{index}": tensor
         for index, state in optimiser.state_dict()["state"].items()
@@ -52,7 +53,7 @@ def optimiser_state(optimiser: Optimizer, prefix: str) -> Tensors:
 
 
 def load_optimiser_state(optimiser: Optimizer, prefix: str, saved: Mapping[str, Tensor]) -> None:
-    """The inverse of `optimiser_state`."""
+    """Restore the state that `optimiser_state` has returned."""
     state = {}
     for index, parameter in enumerate(parameters_of(optimiser)):
         state[index] = {name: saved[f"{prefix}.{saved_name}.{index}"] for name, saved_name in SAVED_NAMES.items()}

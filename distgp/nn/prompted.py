@@ -1,11 +1,13 @@
 """Many tasks' graphs, prepared once so that each step sends them through a frozen encoder under new prompts.
 
-Three things keep a step cheap, and none changes its result:
+Three things keep a step cheap, and none changes its result.
 
-- A prompt acts on a stored node in the same way in all graphs of a task, so each task holds each node once.
-- Tokens send to nodes and never receive from them, so all of a task's copies of its tokens are equal. One stands for
-  them, and nothing can pass through it from one graph to another.
-- Rows are ordered by their distance from those that are read out. Each layer computes only the first so many.
+First, a prompt acts on a stored node in the same way in all graphs of a task, so each task holds each node once.
+
+Second, tokens send to nodes and never receive from them, so all of a task's copies of its tokens are equal. One copy
+stands for all, and nothing can pass through it from one graph to another.
+
+Third, rows are ordered by their distance from the rows that are read out, so that each layer computes only a prefix.
 """
 
 from collections.abc import Callable
@@ -26,13 +28,13 @@ from distgp.sampling.batches import Block, DegreeInfo, GraphBatch, SparsityPatte
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import to_ptr
 
-#: From the [graphs, 1 or 2, width] embeddings of an item's target nodes to its vector.
+#: Maps the [graphs, 1 or 2, width] embeddings of items' target nodes to their [graphs, width] vectors.
 Readout = Callable[[Tensor], Tensor]
 
 
 @dataclass(eq=False)
 class PromptedGraphs:
-    """Graph g belongs to `task[g]`, and each of the `tasks` has `tokens` extra nodes with room for every edge.
+    """The graphs of several tasks' items. Graph g belongs to `task[g]`, and each task has `tokens` extra nodes.
 
     A whole graph, or any graph without a `readout`, is read by `pooling` its nodes and its tokens. The `normaliser`
     acts on that vector, or on the embeddings that a `readout` gets.
@@ -77,11 +79,11 @@ class PromptedGraphs:
         return torch.arange(count, device=self.task.device)
 
     def _token_rows(self, task: Tensor) -> Tensor:
-        """The rows of these tasks' tokens, one task after another."""
+        """Return the rows of these tasks' tokens, one task after another."""
         return (task[:, None] * self.tokens + self._arange(self.tokens)).flatten()
 
     def _hops(self) -> Tensor:
-        """Each row's distance from one that is read out, counted up to one more than the encoder's layers."""
+        """Return each row's distance from a row that is read out, counted up to one more than the encoder's layers."""
         if self._roots is None:
             return torch.zeros_like(self.graphs.nodes)
         layers = self.encoder.config.layers
@@ -105,7 +107,7 @@ class PromptedGraphs:
         self._x_row = pair_index + task * self.mask.shape[1] - to_ptr(counts)[task]
 
     def _build_edges(self, order: Tensor, new_row: Tensor, task: Tensor) -> None:
-        """Edges among tokens, stored edges, then edges from tokens to nodes; and the order that sorts by target."""
+        """Build each layer's pattern, from the edges among tokens, the stored edges, and those from tokens to nodes."""
         block = self.graphs.block
         first = self._first
         count = self._targets[0]
@@ -149,7 +151,7 @@ class PromptedGraphs:
 
     @cached_property
     def unprompted(self) -> Tensor:
-        """[graphs, width] with no prompt at all."""
+        """The graphs' [graphs, width] vectors without any prompt."""
         return replace(self, tokens=0).unprompted if self.tokens else self.encode(self.x)
 
     @property
@@ -158,12 +160,17 @@ class PromptedGraphs:
         return self._shortcut is None
 
     def encode(self, x: Tensor) -> Tensor:
-        """[graphs, width], where there are no tokens and `x` takes the place of `self.x`."""
+        """Return the [graphs, width] vectors with the features `x` in place of `self.x`. There must be no tokens."""
         return self._read_out(x.flatten(0, 1), self._plain_blocks)
 
     def encode_linked(self, tokens: Tensor, structure: Tensor, links: Tensor) -> Tensor:
-        """[graphs, width], from [tasks, T, width] tokens, the [tasks, T, T] weights of the edges among them, and the
-        [tasks, nodes, T] weights of their edges to the nodes of `self.x`."""
+        """Return the [graphs, width] vectors with each task's tokens linked into its graphs.
+
+        Args:
+            tokens: [tasks, T, width] the tokens' features.
+            structure: [tasks, T, T] the weights of the edges among tokens.
+            links: [tasks, nodes, T] the weights of the edges from tokens to the nodes of `self.x`.
+        """
         if self._shortcut:
             return self.normaliser(self._shortcut(tokens, structure, links))
         links = links.flatten(0, 1)
@@ -182,7 +189,7 @@ class PromptedGraphs:
 
 
 def can_pool(encoder: Encoder, x: Tensor) -> bool:
-    """Whether it is two GCN layers with ReLU between them and nothing else, and the compiled loop can read `x`."""
+    """Return whether `PooledGcn` applies: to two GCN layers with only ReLU between them, and to `x` on a CPU."""
     config = encoder.config
     extras = (config.activate_last, config.concat, config.residual, config.relu_messages, encoder.edge_width)
     is_plain = (config.encoder, config.layers, config.norm, config.activation) == ("gcn", 2, "none", "relu")
@@ -190,7 +197,7 @@ def can_pool(encoder: Encoder, x: Tensor) -> bool:
 
 
 def _with_loops(block: Block, dtype: torch.dtype) -> tuple[SparsityPattern, Tensor]:
-    """A + I, and its [edges] weights. A stored loop keeps its own weight, and the one that is added then has none."""
+    """Return the pattern of A + I, and its [edges] weights. Where a loop is stored, the added one has weight 0."""
     pattern = block.pattern
     nodes = torch.arange(pattern.targets, device=pattern.col.device)
     ptr = pattern.ptr + torch.arange(pattern.targets + 1, device=nodes.device)
@@ -205,9 +212,18 @@ def _with_loops(block: Block, dtype: torch.dtype) -> tuple[SparsityPattern, Tens
 
 
 class PooledGcn:
-    """Graph g belongs to `task[g]`. Node i has the features `x[x_row[i]]`, from [tasks · nodes, width]."""
+    """A faster route to the same vectors in All in One's own case: linked tokens, a two-layer GCN and mean pooling.
+
+    With Â the normalised adjacency of a graph with its tokens, and n its number of nodes and tokens, the vector is
+
+    W₂ · (Σ_j c_j h_j) / n + b₂, where h = ReLU(Â X W₁ + b₁) and c_j = Σ_i Â_ij.
+
+    So the second layer runs once for each graph, and not for each node. X W₁ is computed once for all steps, and one
+    compiled loop sums the nodes' h without storing them.
+    """
 
     def __init__(self, encoder: Encoder, graphs: GraphBatch, task: Tensor, x: Tensor, x_row: Tensor) -> None:
+        """Graph g belongs to `task[g]`. Node i has the features `x[x_row[i]]`, where x is [tasks · nodes, width]."""
         self._first, self._second = cast(list[Gcn], encoder.layers)
         self._task = task
         self._x_row = x_row
@@ -218,7 +234,7 @@ class PooledGcn:
         self._members = SparsityPattern(graphs.ptr, torch.arange(len(x_row), device=x.device), len(x_row))
 
     def __call__(self, tokens: Tensor, structure: Tensor, links: Tensor) -> Tensor:
-        """[graphs, width], from the arguments of `PromptedGraphs.encode_linked`. No gradient reaches `links`."""
+        """Return [graphs, width] vectors as `PromptedGraphs.encode_linked` does. No gradient reaches `links`."""
         edges = self._edges
         links = links.flatten(0, 1).index_select(0, self._x_row)
         # Â, in three parts: [edges] among nodes; [tasks, T, T] among tokens; and from tokens to nodes, which is
@@ -240,7 +256,7 @@ class PooledGcn:
         return self._second.linear(sums / counts[:, None]) + self._second.bias
 
     def _pooled_nodes(self, among_nodes: Tensor, to_nodes: Tensor, sent: Tensor) -> Tensor:
-        """[graphs, hidden] Σ c_j h_j over the nodes, where each graph's tokens send [T, hidden] rows.
+        """Return the [graphs, hidden] sums Σ c_j h_j over the nodes, when the tokens send [graphs, T, hidden] rows.
 
         Under ReLU the sum is piecewise linear in `sent`, so its value and its slopes give derivatives of every order.
         """

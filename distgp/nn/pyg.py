@@ -18,7 +18,10 @@ from distgp.sampling.trees import number_nodes
 
 
 class PygLayer(Layer):
-    """Calls `module(x, edge_index)` on a block as on an ordinary graph, whose first nodes are the block's targets."""
+    """A layer that calls a PyG module as `module(x, edge_index)`.
+
+    The module sees a block as an ordinary graph, whose first nodes are the block's targets.
+    """
 
     build: ClassVar[Callable[..., nn.Module]]
 
@@ -60,7 +63,8 @@ class PygLayer(Layer):
             clear_masks(self.module)
 
     def _adjacency(self, edge_index: Tensor, nodes: int) -> Any:
-        """A torch-sparse matrix where that lets PyG's own layers sum without a row for each edge; else `edge_index`.
+        """Return a torch-sparse matrix if PyG's own layers can then sum without a row for each edge, or else
+        `edge_index`.
 
         torch-sparse has no second derivative, which meta-learning needs, so this is for inference only.
         """
@@ -76,7 +80,7 @@ class PygLayer(Layer):
         return torch_sparse.SparseTensor(row=target, col=source, sparse_sizes=(nodes, nodes))
 
     def needs_whole_graph(self) -> bool:
-        """Found by trial: whether node 0's output changes when all nodes and edges but its own neighbours' go."""
+        """Find out by trial whether a node's output depends on more than its own neighbours and their edges to it."""
         device = next(self.parameters()).device
         generator = keys.generator("receptive field")
         x = torch.randn(4, self.width_in, generator=generator).to(device)
@@ -90,7 +94,7 @@ class PygLayer(Layer):
 
 
 def _as_graph(own: Tensor, table: Tensor, block: Block, present: Tensor | slice) -> tuple[Tensor, Tensor]:
-    """One row for each target and then for each other source; and the `present` edges among those rows."""
+    """Return a block as PyG's `x` and `edge_index`, with the targets' rows first and only the `present` edges."""
     info = block.surroundings
     col = block.pattern.col[present]
     row = block.pattern.row[present]

@@ -13,20 +13,20 @@ KMEANS_ROUNDS = 10
 
 @dataclass(frozen=True)
 class Quantised:
-    #: [n, heads, width] each head's unit-length projection of the input; and c, the code nearest to it.
+    #: Each is [n, heads, width]: every head's unit-length projection of the input, and the code nearest to it.
     y: Tensor
     codes: Tensor
-    #: [n, heads] the number of that code.
+    #: [n, heads] the number of each nearest code.
     index: Tensor
 
     @property
     def straight_through(self) -> Tensor:
-        """y + sg(c − y): the codes' values, with y's gradients."""
+        """The codes' values with the gradients of y, which is y + sg(c − y)."""
         return self.y + (self.codes - self.y).detach()
 
 
 class Quantiser(nn.Module):
-    """Per head, y = normalise(linear(z)), and c is the unit-length code of highest cosine (Wang et al., NeurIPS 2024).
+    """Each head maps z to y = normalise(linear(z)), and picks the code of highest cosine (Wang et al., NeurIPS 2024).
 
     Each head's linear map starts at the identity plus noise, because tuning compares z itself with codes. Without
     `project` it is the identity, and stays so.
@@ -45,7 +45,7 @@ class Quantiser(nn.Module):
 
     @staticmethod
     def from_state(tensors: dict[str, Tensor]) -> "Quantiser":
-        """A frozen quantiser from its `state_dict`."""
+        """Return a frozen quantiser with the tensors of a `state_dict`."""
         heads, size, width = tensors["codes"].shape
         with keys.seeded(0):  # its random weights are replaced at once
             quantiser = Quantiser(width, heads, size)
@@ -61,7 +61,7 @@ class Quantiser(nn.Module):
         return Quantised(y, codebook.flatten(0, 1).index_select(0, _flat_index(index, size)).view_as(y), index)
 
     def orthogonality(self) -> Tensor:
-        """The mean over heads of ‖CCᵀ − I‖² / K²."""
+        """Return the mean over heads of ‖CCᵀ − I‖² / K², where C holds a head's K codes."""
         codebook = unit(self.codes)
         return (codebook @ codebook.mT - torch.eye(codebook.shape[1], device=codebook.device)).square().mean()
 
@@ -71,32 +71,32 @@ def _flat_index(index: Tensor, size: int) -> Tensor:
 
 
 def sum_by_code(values: Tensor, index: Tensor, size: int) -> Tensor:
-    """[heads, size, ...]: the sums of [n, heads, ...] values by their [n, heads] codes."""
+    """Return the [heads, size, ...] sums of [n, heads, ...] values, grouped by their [n, heads] codes."""
     sums = values.new_zeros(index.shape[1] * size, *values.shape[2:])
     return sums.index_add_(0, _flat_index(index, size), values.flatten(0, 1)).unflatten(0, (-1, size))
 
 
 def usage(counts: Tensor) -> Tensor:
-    """The share of codes with any of the [heads, size] counts."""
+    """Return the share of codes that were used, from their [heads, size] counts."""
     return (counts > 0).float().mean()
 
 
 def perplexity(counts: Tensor) -> Tensor:
-    """The exponential of the entropy of each head's counts, averaged over heads."""
+    """Return the exponential of the entropy of each head's counts, averaged over heads."""
     return torch.special.entr(counts / counts.sum(1, keepdim=True).clamp(min=1)).sum(1).exp().mean()
 
 
 def fit_quantiser(
     z: Tensor, heads: int, size: int, generator: torch.Generator, rounds: int = KMEANS_ROUNDS
 ) -> dict[str, Tensor]:
-    """`refit_quantiser`, from a random choice of the vectors for each head."""
+    """Return the tensors of a quantiser for [n, width] vectors, by k-means from a random start for each head."""
     initial = torch.stack([torch.randperm(len(z), generator=generator)[:size] for _ in range(heads)])
     return refit_quantiser(z, z[initial.to(z.device)], rounds)
 
 
 @torch.no_grad()
 def refit_quantiser(z: Tensor, codes: Tensor, rounds: int = KMEANS_ROUNDS) -> dict[str, Tensor]:
-    """The tensors of a quantiser for [n, width] vectors: identity maps, and spherical k-means from these `codes`."""
+    """Return the tensors of a quantiser for [n, width] vectors: identity maps, and spherical k-means from `codes`."""
     heads, _, width = codes.shape
     identity = {"project.weight": torch.eye(width).repeat(heads, 1), "project.bias": torch.zeros(heads * width)}
     quantiser = Quantiser.from_state(identity | {"codes": unit(codes)}).to(z.device)

@@ -1,4 +1,4 @@
-"""The encoder of typed and timed graphs: one network for each kind, on a node's summaries.
+"""The encoder of typed and timed graphs: one network for each node type, which reads a node's history summaries.
 
 Messages are averaged along each path before any weight meets them, as in SeHGNN (Yang et al., AAAI 2023). So every
 path of relations has its own map into the hidden layer, and an embedding at time t needs only the summaries at t.
@@ -13,11 +13,13 @@ from distgp.io.tensors import Tensors, under
 
 #: Standardised summaries are cut off here.
 MAX_DEVIATIONS = 4.0
-#: Added to a column's variance, so that one that hardly varies stays small. A row's own numbers have a variance of 1.
+#: Added to each column's variance, so that a nearly constant column stays small. A row's own numbers have variance 1.
 MIN_VARIANCE = 0.1
 
 
 class KindEncoder(nn.Module):
+    """The network of one node type, which maps [n, width_in] summaries to [n, hidden] embeddings."""
+
     mean: Tensor
     scale: Tensor
     factors: Tensor
@@ -28,10 +30,11 @@ class KindEncoder(nn.Module):
         self.register_buffer("scale", torch.ones(width_in))
         self.register_buffer("factors", torch.ones(width_in))
         self.layers = nn.Sequential(nn.Linear(width_in, 2 * hidden), nn.ELU(), nn.Linear(2 * hidden, hidden))
-        #: From an embedding to what will follow it, in pretraining's standardised units. Without times it has no rows.
+        #: Maps an embedding to the standardised future that pretraining predicts. Without times it has no rows.
         self.forecast = nn.Parameter(torch.zeros(forecasts, hidden))
 
     def fit_columns(self, table: Tensor, factors: Tensor) -> None:
+        """Fit the standardisation to a sample of summaries. `factors` says how much each column then counts."""
         self.factors = factors
         if len(table):
             variance, self.mean = torch.var_mean(table, 0, correction=0)
@@ -52,17 +55,18 @@ class RelationalEncoder(nn.Module):
             KindEncoder(width, hidden, more) for width, more in zip(widths, forecasts, strict=True)
         )
 
-    def of_kind(self, kind: int) -> KindEncoder:
-        encoder = self.kinds[kind]
+    def of_kind(self, node_type: int) -> KindEncoder:
+        encoder = self.kinds[node_type]
         assert isinstance(encoder, KindEncoder)
         return encoder
 
     @staticmethod
-    def frozen(tensors: Tensors, kinds: int, hidden: int) -> "RelationalEncoder":
-        """From a model's tensors."""
+    def frozen(tensors: Tensors, node_types: int, hidden: int) -> "RelationalEncoder":
+        """Return the frozen encoder that a model's tensors hold."""
         weights = under("encoder", tensors)
         widths, forecasts = (
-            [len(weights[f"kinds.{kind}.{name}"]) for kind in range(kinds)] for name in ("mean", "forecast")
+            [len(weights[f"kinds.{node_type}.{name}"]) for node_type in range(node_types)]
+            for name in ("mean", "forecast")
         )
         with torch.device("meta"):
             encoder = RelationalEncoder(widths, hidden, forecasts)

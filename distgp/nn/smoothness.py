@@ -11,32 +11,33 @@ from distgp.store.feature_store import FeatureStore
 
 #: Likeness is measured on this many principal components of the features, which hold more signal than the rest.
 COMPONENTS = 8
-#: Edges for each sampled node.
+#: The most edges that are drawn for each sampled node.
 SAMPLED_EDGES = 8
-#: A correlation counts for what it has beyond this many standard errors.
+#: Only the part of a correlation beyond this many standard errors counts.
 CHANCE_ERRORS = 2
 #: Trust in the neighbourhood is complete at this correlation between a node and its neighbours' mean.
 CLEAR_CORRELATION = 0.1
-#: It falls to nothing between these ratios of likeness at two steps to likeness at one. Where links join like nodes,
-#: likeness fades with distance; where they join hubs to leaves, or opposites, it comes back at the second step.
+#: Trust falls from full to none between these two ratios of the likeness at two steps to the likeness at one. Where
+#: links join like nodes, likeness fades with distance. Where they join hubs to leaves, or opposites, it comes back at
+#: the second step.
 ASSORTATIVE_RATIO = 1.1
 DISASSORTATIVE_RATIO = 1.4
 
 
 def sample_edges(graph: Graph, nodes: Tensor, fanout: int = SAMPLED_EDGES) -> tuple[Tensor, Tensor]:
-    """Edges of these nodes without self-loops: for each, the position of its node, and its other end."""
+    """Sample edges of these nodes, without self-loops. Return each edge's position in `nodes`, and its other end."""
     found = graph.undirected.neighbours(nodes, fanout, keys.subkey("auto", fanout))
     found = found.select(found.col != nodes[found.rows()])
     return found.rows(), found.col
 
 
 def _correlation(one: Tensor, other: Tensor) -> Tensor:
-    """Of two [n, width] tables, pooled over the columns; 0 if they have no rows."""
+    """Return the correlation of two [n, width] tables, pooled over the columns, or 0 if they have no rows."""
     return (unit((one - one.mean(0)).flatten()) * unit((other - other.mean(0)).flatten())).sum()
 
 
 def trust_in_neighbours(graph: Graph, x: FeatureStore, nodes: Tensor) -> Tensor:
-    """From 0 to 1: whether averaging the features over neighbourhoods is likely to sharpen them, or to blur them."""
+    """Return a score from 0, if averaging over neighbours will blur the features, to 1, if it will sharpen them."""
     rows = x.take(nodes)
     mean = rows.mean(0)
     components = torch.linalg.eigh(unit(rows - mean).T @ unit(rows - mean)).eigenvectors[:, -COMPONENTS:]
@@ -60,7 +61,7 @@ def trust_in_neighbours(graph: Graph, x: FeatureStore, nodes: Tensor) -> Tensor:
 
 
 def trust_in_peers(own: Tensor, peers: Tensor) -> Tensor:
-    """`trust_in_neighbours`, from the features of pairs of nodes alone."""
+    """Return a score like that of `trust_in_neighbours`, from the [n, width] features of pairs of nodes alone."""
     if len(own) < 2:
         return torch.zeros(())
     mean = own.mean(0)
@@ -70,7 +71,7 @@ def trust_in_peers(own: Tensor, peers: Tensor) -> Tensor:
 
 
 def shared_directions(one: Tensor, other: Tensor) -> Tensor:
-    """A [width, width] map that stretches what the two ends of the given edges share, and shrinks the rest.
+    """Return a [width, width] map that stretches what the [n, width] ends of edges share, and shrinks the rest.
 
     It is regularised canonical correlation analysis, with each direction scaled by the root of its correlation.
     """

@@ -9,18 +9,18 @@ from scipy.sparse import csr_array, eye_array, vstack
 from distgp.jit import jit
 from distgp.store.graph_store import split_by_cost
 
-#: Multiplications of one block of a product, which bounds its entries.
+#: The most multiplications in one block of a product, which also bounds the block's entries.
 BLOCK_WORK = 1 << 24
 
 
 def from_pairs(pairs: np.ndarray, shape: tuple[int, int]) -> csr_array:
-    """Ones at [n, 2] (row, column) pairs, which may repeat."""
+    """Return a matrix with ones at the [n, 2] (row, column) pairs, which may repeat."""
     rows, columns = pairs.astype(np.int32).T
     return csr_array((np.ones(len(pairs), np.float32), (rows, columns)), shape).sign()
 
 
 def row_numbers(matrix: csr_array) -> np.ndarray:
-    """The row of each stored entry."""
+    """Return the row of each stored entry."""
     return np.arange(matrix.shape[0]).repeat(np.diff(matrix.indptr))
 
 
@@ -29,7 +29,7 @@ def with_values(matrix: csr_array, values: np.ndarray) -> csr_array:
 
 
 def scaled(matrix: csr_array, rows: np.ndarray | None = None, columns: np.ndarray | None = None) -> csr_array:
-    """Each entry times the factors of its row and its column."""
+    """Return the matrix with each entry multiplied by the factors of its row and its column."""
     values = matrix.data
     if rows is not None:
         values = values * rows.repeat(np.diff(matrix.indptr))
@@ -39,7 +39,10 @@ def scaled(matrix: csr_array, rows: np.ndarray | None = None, columns: np.ndarra
 
 
 def largest(matrix: csr_array, count: int, without: csr_array | None = None) -> csr_array:
-    """Each row's `count` largest entries, falling, but none where `without` has one. Ties keep their stored order."""
+    """Return each row's `count` largest entries in falling order, leaving out places where `without` has an entry.
+
+    Equal entries keep their stored order.
+    """
     count = min(count, matrix.shape[1])
     refused = _pattern(csr_array(matrix.shape) if without is None else without)
     kept, ptr = _largest(*_pattern(matrix), _values(matrix), *refused, count, matrix.shape[1])
@@ -47,14 +50,14 @@ def largest(matrix: csr_array, count: int, without: csr_array | None = None) -> 
 
 
 def sampled(matrix: csr_array, count: int, rng: np.random.Generator) -> csr_array:
-    """At most `count` entries of each row of ones, at random. Their values keep the row's sum."""
+    """Return at most `count` random entries of each row of a 0/1 matrix, scaled so that the row keeps its sum."""
     kept = largest(with_values(matrix, rng.random(matrix.nnz, np.float32)), count)
     ones = with_values(kept, np.ones_like(kept.data))
     return scaled(ones, rows=np.diff(matrix.indptr) / np.diff(kept.indptr).clip(1))
 
 
 def first_free(order: np.ndarray, count: int, taken: csr_array) -> csr_array:
-    """For each row, ones at the first `count` columns of `order` where `taken` has no entry."""
+    """Return a matrix whose rows have ones at the first `count` columns of `order` where `taken` has no entry."""
     wanted = np.minimum(count + np.diff(taken.indptr), len(order))
     ptr = np.concatenate([[0], wanted.cumsum()])
     places = np.arange(ptr[-1]) - ptr[:-1].repeat(wanted)
@@ -63,24 +66,27 @@ def first_free(order: np.ndarray, count: int, taken: csr_array) -> csr_array:
 
 
 def values_at(matrix: csr_array, pattern: csr_array) -> np.ndarray:
-    """The matrix's value, or zero, at each stored entry of the pattern."""
+    """Return the matrix's value, or zero, at each stored entry of `pattern`."""
     return _values_at(*_pattern(matrix), _values(matrix), *_pattern(pattern), matrix.shape[1])
 
 
 def multiplications(left: csr_array, right: csr_array) -> torch.Tensor:
-    """For each row of their product."""
+    """Return how many multiplications each row of `left @ right` takes."""
     return torch.from_numpy(with_values(left, np.ones_like(left.data)) @ np.diff(right.indptr)).long()
 
 
 def most_alike(left: csr_array, right: csr_array, count: int) -> csr_array:
-    """The `largest` of each row of a square product, beside its diagonal. The product is never held whole."""
+    """Return the `count` largest entries in each row of the square `left @ right`, without its diagonal.
+
+    The product is computed in blocks of rows, and is never held whole.
+    """
     itself = eye_array(left.shape[0], dtype=np.float32, format="csr")
     parts = split_by_cost(multiplications(left, right) + 1, BLOCK_WORK)
     return vstack([largest(left[part] @ right, count, itself[part]) for part in parts], "csr")
 
 
 def _pattern(matrix: csr_array) -> tuple[np.ndarray, np.ndarray]:
-    """In the one pair of types that the kernels are compiled for."""
+    """Return the matrix's offsets and columns, in the types that the kernels are compiled for."""
     return np.asarray(matrix.indptr, np.int64), np.asarray(matrix.indices, np.int32)
 
 
@@ -98,7 +104,7 @@ def _largest(
     count: int,
     width: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the entries that are kept, and the offsets of the rows among them."""
+    """Return the positions of the entries that `largest` keeps, and the offsets of the rows among them."""
     kept = np.empty(min(len(values), count * len(ptr)), np.int64)
     kept_ptr = np.zeros(len(ptr), np.int64)
     refused_in = np.full(width, -1, np.int32)

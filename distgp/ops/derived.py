@@ -1,4 +1,4 @@
-"""Arrays that are described first, and stored only if they are to be kept."""
+"""Per-node arrays that are described first, and computed or stored only when they are needed."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,12 +15,15 @@ from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 from distgp.store.graph_store import EDGES_AT_ONCE, GraphStore, Neighbours, split_by_cost
 
-#: A lazy array is stored after all once edges have read so many times its rows, which by then would have been cheaper.
+#: A lazy array is stored once edges have read this many times its number of rows, because storing is then cheaper.
 PASSES_BEFORE_STORING = 2
 
 
 class LazyRows(FeatureStore):
-    """Computes the rows that are asked for. `recipe` names all that they depend on, as in `Graph.derive`."""
+    """An array that computes only the rows that are asked for.
+
+    `recipe` names all that the values depend on, as in `Graph.derive`.
+    """
 
     def __init__(self, graph: Graph, recipe: object, width: int) -> None:
         super().__init__(graph.fingerprint_of(recipe), width)
@@ -30,7 +33,7 @@ class LazyRows(FeatureStore):
 
     @abstractmethod
     def prepare(self, workspace: "Workspace") -> Compute:
-        """What computes the whole array, span by span. It may read its inputs only through `workspace`."""
+        """Return the function that computes the array span by span. It may read inputs only through `workspace`."""
 
     def take(self, ids: Tensor) -> Tensor:
         return self.stored().take(ids)
@@ -46,7 +49,7 @@ class LazyRows(FeatureStore):
         return table, index
 
     def stored(self, half: bool = False) -> FeatureStore:
-        """The whole array, from the cache. The arrays that lead up to it are gone once it is there."""
+        """Return the whole array from the cache, building it if necessary. Its temporary inputs are then deleted."""
         return self.graph.derive_lazily(self.recipe, self.width, self._building, half)
 
     def stored_if_cached(self, half: bool = False) -> FeatureStore:
@@ -60,12 +63,12 @@ class LazyRows(FeatureStore):
         workspace.clear()
 
 
-#: Says how an array that is read again and again is kept: `LazyRows.stored`, or for a few items `stored_if_cached`.
+#: Decides how an array that is read repeatedly is kept: `LazyRows.stored`, or for a few items `stored_if_cached`.
 Keep = Callable[[LazyRows], FeatureStore]
 
 
 class Workspace:
-    """The temporary arrays from which one array is built. They carry its name, so no other job shares them."""
+    """The temporary arrays from which one array is built. They are named after it, so no other job shares them."""
 
     def __init__(self, graph: Graph, owner: str) -> None:
         self._graph = graph
@@ -78,13 +81,13 @@ class Workspace:
         return self._arrays[name]
 
     def stored(self, rows: FeatureStore) -> FeatureStore:
-        """`rows`, fit to be read at random and often."""
+        """Return `rows` in a form that is cheap to read often and at random."""
         if not isinstance(rows, LazyRows):
             return rows
         return self._arrays.get(rows.fingerprint) or self.derive(rows.fingerprint, rows.width, rows.prepare(self))
 
     def spans_of(self, rows: FeatureStore) -> Compute:
-        """`rows`, fit to be read once and in order, which needs no copy."""
+        """Return a function that reads `rows` once and in order, which needs no stored copy."""
         rows = self._arrays.get(rows.fingerprint, rows)
         return rows.prepare(self) if isinstance(rows, LazyRows) else partial(_span, rows)
 
@@ -102,7 +105,7 @@ def _span(rows: FeatureStore, graph: Graph, start: int, stop: int) -> Tensor:
 
 
 class MappedRows(LazyRows):
-    """A row-wise `function` of one tensor per input. `recipe` names the function."""
+    """The result of a row-wise `function`, which takes one tensor for each input. `recipe` names the function."""
 
     def __init__(
         self, graph: Graph, recipe: object, width: int, function: Callable[..., Tensor], *inputs: FeatureStore
@@ -127,7 +130,10 @@ class MappedRows(LazyRows):
 
 
 def in_bfloat16(graph: Graph, rows: FeatureStore) -> FeatureStore:
-    """A cached copy at half the size, if this process can address the rows. NumPy holds its bits as float16's."""
+    """Return a cached bfloat16 copy of `rows`, or `rows` itself if this process cannot address them.
+
+    NumPy has no bfloat16, so the cache holds the bits as float16.
+    """
     if rows.table is None:
         return rows
     bits = MappedRows(graph, "bfloat16", rows.width, lambda x: x.bfloat16().view(torch.float16), rows).stored(half=True)
@@ -135,7 +141,7 @@ def in_bfloat16(graph: Graph, rows: FeatureStore) -> FeatureStore:
     return TensorFeatureStore(bits.fingerprint, bits.table.view(torch.bfloat16))
 
 
-#: Nodes that have more than this share of a large graph's edges are served by storing the whole array.
+#: If the requested nodes have more than this share of a large graph's edges, the whole array is stored instead.
 MAX_EDGE_SHARE = 0.25
 
 
@@ -147,13 +153,16 @@ def _block(topology: GraphStore, nodes: Tensor, found: Neighbours, x: FeatureSto
 
 
 def span_block(graph: Graph, x: FeatureStore, start: int, stop: int, undirected: bool = False) -> tuple[Block, Tensor]:
-    """All edges into a range of nodes, and the table of `x` that they read."""
+    """Return the block of all edges into a range of nodes, and the table of `x` that its sources index."""
     topology = graph.undirected if undirected else graph.topology
     return _block(topology, torch.arange(start, stop, device=graph.device), topology.span(start, stop), x)
 
 
 class NeighbourhoodRows(LazyRows):
-    """`function(table, block)` gives the rows of a block's targets, from all their edges and the table of `x`."""
+    """An array whose rows are a function of each node's neighbours.
+
+    `function(table, block)` returns the rows of a block's targets, given all their edges and a table of `x`.
+    """
 
     def __init__(
         self,
@@ -204,7 +213,10 @@ def _mean_of_others(table: Tensor, block: Block) -> Tensor:
 
 
 def neighbour_means(graph: Graph, x: FeatureStore) -> LazyRows:
-    """The mean of `x` over each node's neighbours in either direction, without the node itself; zero if it has none."""
+    """Return the mean of `x` over each node's neighbours in either direction.
+
+    The node itself is left out, and a node without neighbours gets zeros.
+    """
     return NeighbourhoodRows(graph, "neighbour means", x.width, _mean_of_others, x, undirected=True)
 
 

@@ -1,4 +1,8 @@
-"""Personalised PageRank: from z = x, steps of z ← (1 − restart) · Â z + restart · x, with GCN's Â."""
+"""Personalised PageRank: from z = x, steps of z ← (1 − restart) · Â z + restart · x, where Â is GCN's adjacency.
+
+`PropagatedRows` propagates an array that has a row for every node. It uses `propagate_block` for a graph that fits in
+memory, and otherwise streams each step through the cache. `Diffusion` propagates values that start at a few nodes.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -18,23 +22,25 @@ from distgp.sampling.graph import Compute, Graph
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import GraphStore, Neighbours
 
-#: Up to this many edges and values, all steps run in memory. Beyond it, torch-sparse's product, which is slower than
-#: `aggregate`, would cost more than writing out each step does.
+#: Up to this many edges and values, all steps run in memory. On larger graphs torch-sparse's product, which is slower
+#: than `aggregate`, costs more than writing each step to the cache.
 IN_MEMORY_EDGES = 1 << 20
 IN_MEMORY_VALUES = 1 << 24
-#: Up to this many edges, `Diffusion` computes their weights once and keeps them: 12 bytes each.
+#: Up to this many edges, `Diffusion` computes the edges' weights once and keeps them, at 12 bytes an edge.
 KEPT_EDGES = 1 << 25
 #: `Diffusion` takes columns in groups of at most this many values, which bounds the two arrays of a step.
 VALUES_AT_ONCE = 1 << 26
-#: The rows of at most so many nodes are computed by themselves, if their [all nodes, these] weights fit 512 MB.
+#: Up to this many nodes get their rows without the whole array, if their [all nodes, these nodes] weights fit 512 MB.
 FEW_NODES = 64
 MAX_WEIGHTS = 1 << 27
 
-#: For each graph, the weights that were asked for last, by their steps and restart. Several arrays share them.
+#: For each graph and each (steps, restart): the latest nodes that `_rows_of` was asked about, and their weights.
+#: Several arrays of one request share them.
 _latest_weights: WeakKeyDictionary[Graph, dict[tuple[int, float], tuple[list[int], Tensor]]] = WeakKeyDictionary()
 
 
 def few_nodes(graph: Graph) -> int:
+    """Return up to how many nodes `PropagatedRows` computes rows without building the whole array."""
     return min(FEW_NODES, MAX_WEIGHTS // graph.nodes)
 
 
@@ -42,9 +48,9 @@ class _AdjacencyRows(NamedTuple):
     """The rows of Â for a range of nodes."""
 
     nodes: slice
-    #: Each edge weighs its own weight times its source's `scale`.
+    #: The edges into the nodes. Each weight is the stored one times the source's D^-½.
     edges: Neighbours
-    #: [nodes, 1] D^-½; and the same where Â has a loop that the graph lacks, with zero elsewhere.
+    #: `scale` is the nodes' D^-½, as [nodes, 1]. `added_loop` is the same, but zero for nodes that have a stored loop.
     scale: Tensor
     added_loop: Tensor
 
@@ -59,12 +65,15 @@ class _AdjacencyRows(NamedTuple):
         return _AdjacencyRows(slice(start, stop), Neighbours(found.ptr, found.col, weight), scale, added_loop)
 
     def times(self, table: Tensor, col: Tensor, own: Tensor) -> Tensor:
-        """These rows of Â z, where `table[col]` are z's rows at the edges' sources, and `own` those at the nodes."""
+        """Return these rows of Â z. `table[col]` are z's rows at the edges' sources, and `own` those at the nodes."""
         total = aggregate(table, self.edges.weight, SparsityPattern(self.edges.ptr, col, len(table)))
         return total.addcmul_(self.added_loop, own).mul_(self.scale)
 
     def times_half(self, table: Tensor, col: Tensor, own: Tensor) -> Tensor:
-        """`times` by torch's kernel for float16. Its sums come out in that, so each edge takes its whole weight."""
+        """Compute `times` for a float16 table by torch's own kernel, which is faster.
+
+        That kernel returns float16 sums. So that they cannot overflow, each edge gets its whole weight before the sum.
+        """
         edges = self.edges
         assert edges.weight is not None
         weight = self.scale[:, 0].index_select(0, edges.rows()).mul_(edges.weight).to(table.dtype)
@@ -86,7 +95,14 @@ class Diffusion:
         return list(self._spans()) if self.graph.manifest.edges <= KEPT_EDGES else None
 
     def __call__(self, nodes: Tensor, rows: Tensor, steps: int, restart: float) -> Tensor:
-        """[all nodes, columns], for the x that has these rows at these nodes and zero elsewhere."""
+        """Return the [all nodes, columns] PageRank of an x that is zero except at `nodes`.
+
+        Args:
+            nodes: [n] the nodes at which values start.
+            rows: [n, columns] their values.
+            steps: The number of steps.
+            restart: The share of x that each step adds back.
+        """
         graph = self.graph
         nodes = nodes.to(graph.device).long()
         results = []
@@ -103,6 +119,8 @@ class Diffusion:
 
 
 class _Step(NamedTuple):
+    """One step of `PropagatedRows` on a large graph, from the array `z` of the step before."""
+
     z: FeatureStore
     x: FeatureStore
     restart: float
@@ -117,10 +135,10 @@ class _Step(NamedTuple):
 
 
 class PropagatedRows(LazyRows):
-    """`x` after at least one step. Unless `undirected`, values travel only along the edges' direction.
+    """The array `x` after `steps` steps, at least one. Values travel against the edges' direction only if `undirected`.
 
-    A step on a large graph waits for memory, so `half` keeps such steps in float16. Pass it only for rows of length
-    up to 1: no step lengthens a column, so no value can then overflow.
+    A step on a large graph is bound by memory traffic, so `half` keeps such steps in float16. Pass it only for rows of
+    length up to 1: no step lengthens a column, so no value can then overflow.
     """
 
     def __init__(
@@ -165,7 +183,10 @@ class PropagatedRows(LazyRows):
         return torch.stack([self._known[node] for node in wanted]).to(ids.device)
 
     def _rows_of(self, nodes: list[int]) -> Tensor:
-        """Â is symmetric, so what reaches a node from each other one is what that would get from this node."""
+        """Return the [nodes, width] rows of a few nodes, as weighted sums of `x`.
+
+        Â is symmetric, so the weights with which all nodes reach a node are the PageRank that starts at that node.
+        """
         graph = self.graph
         latest = _latest_weights.setdefault(graph, {})
         walk = (self._steps, self._restart)
@@ -180,7 +201,7 @@ class PropagatedRows(LazyRows):
 
 
 def propagate_block(x: Tensor, block: Block, steps: int, restart: float) -> Tensor:
-    """For a graph that is in memory."""
+    """Return the PageRank of the [nodes, width] `x` on a whole graph that is in memory."""
     weight, diagonal = gcn_weights(block)
     multiply = _sparse_matrix(block.pattern, weight)
     z = x
@@ -190,7 +211,7 @@ def propagate_block(x: Tensor, block: Block, steps: int, restart: float) -> Tens
 
 
 def _sparse_matrix(pattern: SparsityPattern, weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """The product with this square matrix: torch-sparse's where it is installed, and on a CPU."""
+    """Return a function that multiplies by this square matrix. On a CPU it uses torch-sparse, if that is installed."""
     torch_sparse = backends.optional_import("torch_sparse") if weight.is_cpu else None
     if torch_sparse is None:
         return lambda z: aggregate(z, weight, pattern)

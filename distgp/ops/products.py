@@ -1,5 +1,10 @@
-"""Sparse products without a row per edge in memory. Each is the other's gradient, so both differentiate twice."""
+"""The sparse and dense matrix products of encoders, and the normalised edge weights that they take.
 
+`aggregate` and `edge_dot` need no row for each edge in memory. Each is the other's gradient, so both can be
+differentiated twice. Two private operators of torch make products faster; without them, public ones take over.
+"""
+
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -51,16 +56,36 @@ class _Aggregate(torch.autograd.Function):
         )
 
 
+def _runs(private_operator: Callable[..., Tensor], *arguments: Any) -> bool:
+    """Return whether this torch still has an operator that it does not promise, and takes these arguments for it."""
+    try:
+        private_operator(*arguments)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _fused_edge_dot(targets: Tensor, table: Tensor, pattern: SparsityPattern) -> Tensor:
+    """Compute `edge_dot` by a private operator of torch, which needs no row for each edge."""
+    return torch.ops.aten._embedding_bag_per_sample_weights_backward(
+        targets.contiguous(), table.contiguous(), pattern.col, pattern.ptr, pattern.row, 0
+    )
+
+
+@cache
+def has_fused_edge_dot() -> bool:
+    one_edge = SparsityPattern(torch.arange(2), torch.arange(1), 1)
+    return _runs(_fused_edge_dot, torch.ones(1, 1), torch.ones(1, 1), one_edge)
+
+
 class _EdgeDot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, targets: Tensor, table: Tensor, pattern: SparsityPattern) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(targets, table)
-        if table.dtype != targets.dtype or not len(pattern.col):
-            return (targets.index_select(0, pattern.row) * table.index_select(0, pattern.col)).sum(1)
-        return torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            targets.contiguous(), table.contiguous(), pattern.col, pattern.ptr, pattern.row, 0
-        )
+        if table.dtype == targets.dtype and len(pattern.col) and has_fused_edge_dot():
+            return _fused_edge_dot(targets, table, pattern)
+        return (targets.index_select(0, pattern.row) * table.index_select(0, pattern.col)).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -82,14 +107,23 @@ def _full(values: Tensor) -> Tensor:
 
 
 def aggregate(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
-    """[targets, width]: for each target, the sum over its edges of weight · table[source]."""
+    """Sum, for each target, the weighted rows of its edges' sources.
+
+    Args:
+        table: [sources, width] the rows to sum.
+        weight: [edges] a factor for each edge, or None for ones.
+        pattern: The edges, grouped by target.
+
+    Returns:
+        The [targets, width] sums. A target without edges gets zeros.
+    """
     if table.requires_grad:
         return _Aggregate.apply(_full(table), weight, pattern)
-    return widened(_Aggregate.apply(table, weight, pattern))  # it may be all of the features, so it is not copied
+    return widened(_Aggregate.apply(table, weight, pattern))  # the table may be all features, so it is not copied
 
 
 def edge_dot(targets: Tensor, table: Tensor, pattern: SparsityPattern) -> Tensor:
-    """[edges]: for each edge, targets[target] · table[source]."""
+    """Return the [edges] dot products of each edge's row in `targets` with its source's row in `table`."""
     return _EdgeDot.apply(_full(targets), _full(table) if table.requires_grad else table, pattern)
 
 
@@ -99,14 +133,14 @@ def row_sum(values: Tensor, pattern: SparsityPattern) -> Tensor:
 
 
 def pool(rows: Tensor, ptr: Tensor, how: str = "sum") -> Tensor:
-    """The "sum" or "mean" of each run of rows `ptr[g]:ptr[g + 1]`."""
+    """Return the [groups, width] "sum" or "mean" of each run of rows `rows[ptr[g]:ptr[g + 1]]`."""
     runs = SparsityPattern(ptr, torch.arange(len(rows), device=rows.device), len(rows))
     total = row_sum(_full(rows), runs)
     return total / ptr.diff().clamp(min=1)[:, None] if how == "mean" else total
 
 
 def is_loop(block: Block) -> Tensor:
-    """[edges] whether an edge joins a node to itself."""
+    """Return an [edges] mask of the edges that join a node to itself."""
     info = block.surroundings
     if info is None:
         return block.pattern.col == block.pattern.row
@@ -114,7 +148,10 @@ def is_loop(block: Block) -> Tensor:
 
 
 def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-    """The entries of D^-½ Â D^-½ for the edges and for the diagonal. Â has a loop of weight 1 wherever A has none."""
+    """Return the entries of D^-½ Â D^-½: those of the [edges], and those of the [targets] diagonal.
+
+    Â is the adjacency A, with a loop of weight 1 added to each node that has none.
+    """
     if "gcn" in block.memo:
         return block.memo["gcn"]
     pattern = block.pattern
@@ -144,7 +181,7 @@ def gcn_weights(block: Block, dtype: torch.dtype = torch.float32) -> tuple[Tenso
 
 
 def sum_weights(block: Block) -> Tensor | None:
-    """Edge weights under which a sum over the sampled edges estimates the sum over all."""
+    """Return the [edges] weights under which a sum over the sampled edges estimates the sum over all. None is ones."""
     if block.surroundings is None or block.surroundings.scale is None:
         return block.weight
     scale = block.surroundings.scale.index_select(0, block.pattern.row)
@@ -162,13 +199,17 @@ def inverse_root(degree: Tensor) -> Tensor:
 
 @cache
 def prefers_onednn() -> bool:
-    """With AVX-512. MKL, which `torch.mm` calls, leaves it unused on AMD's processors; with AVX2 both are as fast."""
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    """Return whether oneDNN multiplies faster than `torch.mm` here, and can be called.
+
+    It does with AVX-512, which MKL leaves unused on AMD's processors. With AVX2 both are equally fast.
+    """
+    is_faster = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_faster and _runs(_times_transposed, torch.ones(1, 1), torch.ones(1, 1))
 
 
 @cache
 def multiplies_bfloat16(device_type: str) -> bool:
-    """Whether the hardware does. Emulated, such products are slower than in float32."""
+    """Return whether the hardware multiplies bfloat16. Where it is emulated, products are slower than in float32."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     from llvmlite.binding import get_host_cpu_features
@@ -178,7 +219,10 @@ def multiplies_bfloat16(device_type: str) -> bool:
 
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left · rightᵀ + bias. This is the operator that `torch.compile` emits; the public way copies both operands."""
+    """Return left · rightᵀ + bias by the private operator that `torch.compile` emits.
+
+    The public way to call oneDNN copies both operands.
+    """
     return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right, bias, "none", [], "")
 
 
@@ -200,7 +244,7 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`."""
+    """Compute `torch.nn.functional.linear`, through oneDNN where that is faster."""
     is_plain = x.is_cpu and x.dim() == 2 and x.dtype == weight.dtype == torch.float32
     is_large = len(x) * weight.numel() >= MIN_MULTIPLICATIONS
     if is_plain and is_large and prefers_onednn() and not torch.is_autocast_enabled("cpu"):

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from distgp.cluster.session import Session
-from distgp.experiments import experiment
 from distgp.experiments.context import ExperimentContext
 from distgp.io.location import Location
 from distgp.settings import StageSettings
@@ -13,7 +12,7 @@ from distgp.store.reader import Store
 
 class ExperimentSettings(StageSettings):
     name: str
-    #: The experiment's own `Settings`.
+    #: The `Experiment`, with its own settings.
     own: Any
     #: The paths of the job's stores by name, and of its other outputs by stage.
     stores: dict[str, str]
@@ -28,7 +27,7 @@ def run_experiment(settings: ExperimentSettings, out: Location) -> None:
         with Session(settings, large=True) as session:
             session.executor.check_shared(scratch)
             context = ExperimentContext(stores, outputs, session.executor, settings.seed)
-            rows = experiment(settings.name, "experiment").run(settings.own, context)
+            rows = settings.own.run(context)
     finally:
         scratch.delete()
     out.write(json.dumps(rows, indent=1, default=float).encode())

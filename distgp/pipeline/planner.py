@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from distgp.config import did_you_mean, digest
 from distgp.errors import InputError
-from distgp.experiments import experiment
+from distgp.experiments import EXPERIMENTS
 from distgp.formats.manifest import Manifest
 from distgp.formats.prompts import PromptsRecord, StartRecord
 from distgp.formats.records import ModelRecord
@@ -270,7 +270,7 @@ class _Planner:
         name = str(values.pop("name", ""))
         values.pop("placement", None)
         common = {key: values.pop(key) for key in SHARED if key in values}
-        own = experiment(name, "experiment").Settings.parse(values, "experiment")
+        own = EXPERIMENTS[name].parse(values, "experiment")
         stores = {key: step.out.uri for key, step in self.stores.items()}
         outputs = {step.verb: step.out.uri for step in self.steps if step.verb != "shard"}
         given = common | {"name": name, "own": own, "stores": stores, "outputs": outputs}

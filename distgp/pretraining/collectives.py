@@ -1,4 +1,4 @@
-"""Collectives. With one worker each is the identity, so the same code serves any number.
+"""Sums over all workers, of values and of gradients. With one worker each is the identity.
 
 Every rank computes its *share* of a loss: the shares sum to the loss of the global batch, and so do their gradients.
 All ranks must make the same calls in the same order, also a rank whose part of the batch is empty.
@@ -20,12 +20,15 @@ from distgp.errors import PeerLost
 from distgp.executor import Rank
 from distgp.nn import optim
 
-#: Below this a message's time is mostly latency. The default model is far smaller, so it takes one all-reduce.
+#: The size from which a bucket of gradients is full. A smaller message would spend most of its time in latency. The
+#: default model is far smaller, so it takes one all-reduce.
 BUCKET_BYTES = 4 << 20
 
 
 @dataclass
 class World:
+    """One worker's view of the data-parallel group: its `rank` among `size` workers, and their collectives."""
+
     rank: int = 0
     size: int = 1
     #: The time spent in collectives so far.
@@ -42,13 +45,13 @@ class World:
         return world
 
     def _is_making_progress(self) -> bool:
-        """Whether this rank is yet to begin, waits for others, or has met them since last asked."""
+        """Return whether this rank has yet to begin, is waiting for others, or has met them since it was last asked."""
         met = self.seconds > self._seconds_when_asked
         self._seconds_when_asked = self.seconds
         return met or self._waiting or not self.seconds
 
     def part(self, count: int) -> slice:
-        """This rank's part of a global batch of `count`."""
+        """Return the slice that this rank takes of a global batch of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     @contextmanager
@@ -63,7 +66,7 @@ class World:
         self.seconds += time.perf_counter() - start
 
     def reduce_later_(self, values: Tensor) -> Callable[[], Tensor]:
-        """Begin `reduce_`. The function that this returns waits for the sum."""
+        """Begin to sum `values` over all ranks in place, and return a function that waits for the sum."""
         if self.size == 1:
             return lambda: values
         self.calls += 1
@@ -78,34 +81,37 @@ class World:
         return finish
 
     def reduce_(self, values: Tensor) -> Tensor:
-        """Sum over all ranks, in place and outside autograd."""
+        """Sum `values` over all ranks, in place and outside autograd."""
         return self.reduce_later_(values)()
 
     def total_later(self, values: Tensor) -> Callable[[], Tensor]:
-        """Begin `total`. Work done before the result is asked for hides the wait for other ranks, in both passes."""
+        """Begin a differentiable sum over all ranks, and return a function that waits for it.
+
+        Work that is done before that call hides the wait for other ranks, in both the forward and the backward pass.
+        """
         if self.size == 1:
             return lambda: values
         exchange = _Exchange(self)
         return partial(_Receive.apply, _Send.apply(values, exchange), exchange)
 
     def total(self, values: Tensor) -> Tensor:
-        """The differentiable sum over all ranks."""
+        """Return the differentiable sum of `values` over all ranks."""
         return self.total_later(values)()
 
     def count(self, local: int, like: Tensor) -> Tensor | int:
-        """The sum of every rank's `local`; at least 1, so that it can divide."""
+        """Return the sum of every rank's `local`, but at least 1, so that it can divide. `like` gives the device."""
         if self.size == 1:
             return max(local, 1)
         return self.reduce_(torch.full((), local, device=like.device)).clamp(min=1)
 
     def mean(self, values: Tensor) -> Tensor:
-        """This rank's share of the mean over all ranks' values."""
+        """Return this rank's share of the mean over all ranks' values. The shares add up to that mean."""
         return values.sum() / self.count(values.numel(), values)
 
     def gather(self, rows: Tensor, count: int | None = None) -> tuple[Tensor, int]:
-        """All ranks' rows in rank order, differentiably, and where this rank's begin.
+        """Return all ranks' rows in rank order, differentiably, and the position at which this rank's begin.
 
-        If they are each rank's `part` of a known `count`, that spares a collective and a wait for the GPU.
+        If the rows are each rank's `part` of a known `count`, passing it saves a collective and a wait for the GPU.
         """
         if self.size == 1:
             return rows, 0
@@ -124,7 +130,7 @@ class World:
 
 @dataclass
 class _Exchange:
-    """One sum on its way: forward that of the values, and then backward that of their gradients."""
+    """One sum in progress: of the values in the forward pass, and of their gradients in the backward pass."""
 
     world: World
     finish: Callable[[], Tensor] = field(init=False)
@@ -134,7 +140,10 @@ class _Exchange:
 
 
 class _Send(torch.autograd.Function):
-    """With `_Receive`, a sum in two halves that swap roles in the backward pass. Only an empty token joins them."""
+    """The first half of a sum, which `_Receive` completes.
+
+    Only an empty token joins the halves, and they swap roles in the backward pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, exchange: _Exchange) -> Tensor:
@@ -160,7 +169,7 @@ class _Receive(torch.autograd.Function):
 
 
 def _buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Last parameters first, which is about the order in which their gradients are complete."""
+    """Group the parameters from last to first, which is about the order in which their gradients are complete."""
     buckets: list[list[Tensor]] = [[]]
     for parameter in reversed(parameters):
         if sum(one.nbytes for one in buckets[-1]) >= BUCKET_BYTES:
@@ -170,14 +179,17 @@ def _buckets(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 class GradientSum:
-    """One step's. Buckets leave in one order on every worker, whichever parameters its batch has used."""
+    """Sums one step's gradients over all workers, in buckets that leave while the backward pass goes on.
+
+    Buckets leave in the same order on every worker, whichever parameters its batch has used.
+    """
 
     def __init__(self, world: World, optimiser: Optimizer) -> None:
         self._world = world
         self._optimiser = optimiser
         self._buckets = _buckets(optim.parameters_of(optimiser))
         self._complete: set[Tensor] = set()
-        #: For each bucket that has left: its tensors, and what waits for their sum.
+        #: For each bucket that has left: its tensors, and the function that waits for their sum.
         self._sent: list[tuple[list[Tensor], Callable[[], Tensor]]] = []
 
     def backward(self, loss: Tensor, overlap: bool) -> None:
@@ -199,7 +211,7 @@ class GradientSum:
         self._sent.append((tensors, self._world.reduce_later_(torch.cat([one.reshape(-1) for one in tensors]))))
 
     def send(self, loss: Tensor) -> Callable[[], Tensor]:
-        """Send the other buckets, and the loss with the last. The result waits for all, and gives the global loss."""
+        """Send the remaining buckets and the loss. Return a function that waits for them and gives the global loss."""
         total = loss.detach().float().clone()
         while len(self._sent) + 1 < len(self._buckets):
             self._send_next()

@@ -1,4 +1,4 @@
-"""How long and how fast a run trains, and which items each step takes."""
+"""The batches of a training run, from one store or several."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -12,7 +12,7 @@ from distgp.pretraining.objectives.base import Draw, Objective
 from distgp.sampling import keys
 from distgp.sampling.sampler import Sampler
 
-#: A GPU samples so many steps at once, or fewer if they would have more edges than this.
+#: A GPU samples this many steps at once, or fewer if they would have more than `WINDOW_EDGES` edges.
 WINDOW_STEPS = 32
 WINDOW_EDGES = 1 << 22
 
@@ -26,13 +26,13 @@ class Loader:
         self._seed = seed
         bounds = torch.tensor(weights, dtype=torch.float64).cumsum(0) / sum(weights)
         noise = keys.uniform(keys.subkey(seed, "store"), torch.arange(objective.schedule.steps)).double()
-        #: For each step, the number of its sampler; and for each sampler, its steps.
+        #: `_sources` holds the number of each step's sampler, and `_steps` holds each sampler's steps.
         self._sources = torch.searchsorted(bounds[:-1], noise, right=True)
         self._steps = [(self._sources == source).nonzero().flatten() for source in range(len(samplers))]
 
     @torch.no_grad()
     def _window(self, source: int, steps: list[int]) -> Generator[Any, None, None]:
-        """The batches of some steps that follow each other at one sampler."""
+        """Yield the batches of some consecutive steps of one sampler."""
         sampler = self.samplers[source]
         first_turn = int(torch.searchsorted(self._steps[source], steps[0]))
         objective = self._objective
@@ -59,7 +59,7 @@ class Loader:
         return (batch for window in windows for batch in self._window(source, window))
 
     def batches(self, first: int = 0) -> Generator[Any, None, None]:
-        """From step `first` on. Each graph decides how far ahead its own are drawn."""
+        """Yield the batches from step `first` on. Each graph decides how far ahead its own are drawn."""
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(closing(self._stream(source, steps[steps >= first].tolist())))

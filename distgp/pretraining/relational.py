@@ -1,4 +1,4 @@
-"""The default pretraining on a typed or timed graph: say what comes next, and fill in what is hidden."""
+"""The default pretraining on a typed or timed graph: forecast what comes next, and restore what is hidden."""
 
 import math
 import warnings
@@ -33,50 +33,55 @@ from distgp.settings import PretrainSettings
 from distgp.tables.times import read_time
 
 DEFAULT_HIDDEN = 64
-#: Naming one of these asks for an encoder of plain graphs, which ignores kinds and times.
+#: Naming one of these asks for an encoder of plain graphs, which ignores node types and times.
 PLAIN_SETTINGS = ("encoder", "fanout")
-#: Only an encoder of plain graphs has these settings, at least with values other than the ones given here.
+#: Settings that only an encoder of plain graphs has. Here they may be given only with these values.
 UNSUPPORTED = {"preset": None, "layers": None, "svd": "auto", "inputs": "scaled", "keep": "last", "cuda_graph": False}
-#: The moments of each kind that the columns' means come from.
+#: The columns' means and variances come from this many examples of each node type.
 STATISTICS = 512
-#: Bounds each kind's examples times their width.
+#: The most values in one node type's examples.
 MAX_VALUES = 1 << 22
-#: Of a relation's time scales: the mean delay from a link to an example, and the horizons that are forecast.
+#: Indices into a relation's time scales: the mean delay from a link to an example, and the horizons of the forecast.
 DELAY_SCALE = 1
 HORIZON_SCALES = (0, 1)
-#: Of the hidden paths' loss, where there is a forecast beside it.
+#: The weight of the loss on hidden paths, where there is also a forecast.
 RESTORING_WEIGHT = 0.2
 
 
 class RelationalConfig(ObjectiveConfig):
-    #: The nodes and moments of each kind that it learns from.
+    #: The number of examples, each a node at a time, that are made for each node type.
     examples: int = Field(8192, gt=0)
     #: The share of an example's paths that is hidden.
     mask_paths: float = Field(0.3, ge=0, lt=1)
 
 
 class Examples(NamedTuple):
-    """Of one kind."""
+    """The training examples of one node type."""
 
     summaries: Tensor
-    #: What followed, standardised, and NaN where that is not known.
+    #: [examples, forecasts] what followed, standardised, with NaN where it is not known.
     futures: Tensor
-    #: [summaries' columns] the path of each; in a batch, [examples, columns] whether it is hidden.
+    #: [columns] the path that each column of `summaries` belongs to. In a batch, an [examples, columns] mask of what is
+    #: hidden.
     paths: Tensor
 
 
-def _moments(summariser: Summariser, kind: int, until: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+def _moments(summariser: Summariser, node_type: int, until: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
     delays = {number: scales[DELAY_SCALE] for number, scales in summariser.scales.items()}
-    count = min(count, MAX_VALUES // (summariser.width(kind) + 1))
-    return draw_moments(summariser.graph, kind, until, delays, count, key)
+    count = min(count, MAX_VALUES // (summariser.width(node_type) + 1))
+    return draw_moments(summariser.graph, node_type, until, delays, count, key)
 
 
-def futures(summariser: Summariser, kind: int, nodes: np.ndarray, times: np.ndarray, until: int) -> np.ndarray:
-    """For each relation and horizon: whether links come, the log of their number, and their rows' mean attributes."""
+def futures(summariser: Summariser, node_type: int, nodes: np.ndarray, times: np.ndarray, until: int) -> np.ndarray:
+    """Return the [nodes, forecasts] values that follow each node's time, with NaN where they are not known.
+
+    For each relation and horizon, they are: whether links come, the log of their number, and their rows' mean
+    attributes.
+    """
     columns = [np.zeros((len(nodes), 0), np.float32)]
-    paths = [one.path for one in summariser.segments(kind) if one.part == "attributes" and hops(one.path) == 1]
+    paths = [one.path for one in summariser.segments(node_type) if one.part == "attributes" and hops(one.path) == 1]
     for step in edge_types(summariser.graph.manifest.relations):
-        if step.start != kind or step.number not in summariser.scales:
+        if step.start != node_type or step.number not in summariser.scales:
             continue
         for horizon in summariser.scales[step.number][list(HORIZON_SCALES)].astype(np.int64):
             ends = np.minimum(times + horizon, until)
@@ -96,7 +101,7 @@ def _standardised(values: Tensor) -> Tensor:
 
 @dataclass
 class ExampleSampler(Sampler):
-    """Summaries cost far more than a step does, so each worker makes the examples once, and steps draw from those."""
+    """A sampler that holds ready examples. Summaries cost far more than a step, so each worker makes them once."""
 
     examples: dict[int, Examples] = field(default_factory=dict)
 
@@ -106,35 +111,35 @@ class ExampleSampler(Sampler):
 
 
 class Relational(Objective[RelationalConfig]):
-    """From an embedding, one linear head forecasts a node's links, and another restores the paths that were hidden."""
+    """One linear head forecasts a node's links from its embedding, and another restores the paths that were hidden."""
 
     Config = RelationalConfig
     DEFAULTS = {"batch_size": 256, "lr": 2e-3, "steps": 300, "decay": "cosine", "weight_decay": 0.05}
 
     def build(self) -> None:
         encoder = cast(RelationalEncoder, self.encoder)
-        widths = [len(encoder.of_kind(kind).mean) for kind in range(len(encoder.kinds))]
+        widths = [len(encoder.of_kind(node_type).mean) for node_type in range(len(encoder.kinds))]
         self.restorers = nn.ModuleList(nn.Linear(encoder.width, width) for width in widths)
 
     def sample(self, sampler: Sampler, draw: Draw) -> dict[int, Examples]:
         assert isinstance(sampler, ExampleSampler)
         batch = {}
-        for kind, examples in sampler.examples.items():
-            generator = keys.generator(draw.key(), kind)
+        for node_type, examples in sampler.examples.items():
+            generator = keys.generator(draw.key(), node_type)
             part = draw.world.part(draw.batch_size)
             rows = torch.randint(len(examples.summaries), (draw.batch_size,), generator=generator)[part]
             noise = torch.rand(draw.batch_size, int(examples.paths.max()) + 1, generator=generator)[part]
             is_hidden = (noise < self.config.mask_paths)[:, examples.paths]
-            batch[kind] = Examples(examples.summaries[rows], examples.futures[rows], is_hidden)
+            batch[node_type] = Examples(examples.summaries[rows], examples.futures[rows], is_hidden)
         return batch
 
     def loss(self, batch: dict[int, Examples]) -> Tensor:
         losses = []
-        for kind, (summaries, following, is_hidden) in batch.items():
-            encoder = cast(RelationalEncoder, self.encoder).of_kind(kind)
+        for node_type, (summaries, following, is_hidden) in batch.items():
+            encoder = cast(RelationalEncoder, self.encoder).of_kind(node_type)
             x = encoder.standardised(summaries)
             z = encoder.layers(x * ~is_hidden / (1 - self.config.mask_paths))
-            restored = self.restorers[kind](z).float()
+            restored = self.restorers[node_type](z).float()
             forecast = (z @ encoder.forecast.T).float()
             weight = RESTORING_WEIGHT if forecast.shape[1] else 1.0
             losses.append(weight * ((restored - x).square() * is_hidden).sum() / x.shape[1])
@@ -145,7 +150,9 @@ class Relational(Objective[RelationalConfig]):
 
 @dataclass(frozen=True)
 class RelationalSpec(PretrainSpec):
-    #: No later row is read.
+    """A pretraining run of the encoder of typed and timed graphs."""
+
+    #: The time of the latest rows that are read.
     until: int = 0
 
     @staticmethod
@@ -160,7 +167,7 @@ class RelationalSpec(PretrainSpec):
             if values.pop(name, neutral) != neutral:
                 raise InputError(
                     f'pretrain: "{name}" does not apply to the encoder of linked tables and timed graphs. Leave it '
-                    "out; or to ignore this store's kinds and times, also pass --encoder gcn."
+                    "out; or to ignore this store's node types and times, also pass --encoder gcn."
                 )
         encoder = EncoderConfig.parse(
             {"encoder": "relational", "hidden": values.pop("hidden", DEFAULT_HIDDEN)}, "pretrain"
@@ -187,14 +194,16 @@ class RelationalSpec(PretrainSpec):
         summariser = Summariser(graph, inputs)
         objective = self._relational(summariser, World())
         encoder = cast(RelationalEncoder, objective.encoder)
-        for kind in range(len(encoder.kinds)):
-            table = summariser.table(kind, *_moments(summariser, kind, self.until, STATISTICS, 0))
-            encoder.of_kind(kind).fit_columns(torch.from_numpy(table), step_discounts(summariser.segments(kind)))
+        for node_type in range(len(encoder.kinds)):
+            table = summariser.table(node_type, *_moments(summariser, node_type, self.until, STATISTICS, 0))
+            encoder.of_kind(node_type).fit_columns(
+                torch.from_numpy(table), step_discounts(summariser.segments(node_type))
+            )
         record = self._record(
             "keyed",
             encoder=self.encoder.model_dump(mode="json", include={"encoder", "hidden"}),
             fanout=[NEAR_LINKS] * MAX_HOPS,
-            width_in=max(1, *(summariser.width(kind) for kind in range(len(encoder.kinds)))),
+            width_in=max(1, *(summariser.width(node_type) for node_type in range(len(encoder.kinds)))),
             width=encoder.width,
             spaces=[manifest.node_features],
             layout=manifest.layout,
@@ -203,14 +212,16 @@ class RelationalSpec(PretrainSpec):
         return Model(record, prefixed(INPUTS, inputs) | objective.state_dict())
 
     def _relational(self, summariser: Summariser, world: World) -> Relational:
-        kinds = range(len(summariser.graph.manifest.tables) or 1)
+        node_types = range(len(summariser.graph.manifest.tables) or 1)
         nothing = np.zeros(0, np.int64)
-        forecasts = [futures(summariser, kind, nothing, nothing, 0).shape[1] for kind in kinds]
+        forecasts = [futures(summariser, node_type, nothing, nothing, 0).shape[1] for node_type in node_types]
         with (
             keys.seeded(keys.subkey(self.seed, "weights")),
             warnings.catch_warnings(action="ignore"),
-        ):  # of empty layers
-            encoder = RelationalEncoder([summariser.width(kind) for kind in kinds], self.encoder.hidden, forecasts)
+        ):  # torch warns about empty layers
+            encoder = RelationalEncoder(
+                [summariser.width(node_type) for node_type in node_types], self.encoder.hidden, forecasts
+            )
             return Relational(cast(RelationalConfig, self.options), cast(Encoder, encoder), world, self.schedule)
 
     def trainer(
@@ -220,25 +231,28 @@ class RelationalSpec(PretrainSpec):
         summariser = Summariser(graph, under(INPUTS, model.tensors))
         objective = self._relational(summariser, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
-        examples = {kind: self._examples(summariser, kind) for kind in trained_node_types(graph.manifest)}
-        examples = {kind: one for kind, one in examples.items() if one.summaries.numel()}
+        examples = {
+            node_type: self._examples(summariser, node_type) for node_type in trained_node_types(graph.manifest)
+        }
+        examples = {node_type: one for node_type, one in examples.items() if one.summaries.numel()}
         if not examples:
             raise InputError(f"{graph.store.location}: has no row with a column or a link to learn from by that time.")
         sampler = ExampleSampler(graph, graph.features, [1], torch.device(device), examples=examples)
         return Trainer(objective, [sampler], [1.0], self.seed)
 
-    def _examples(self, summariser: Summariser, kind: int) -> Examples:
+    def _examples(self, summariser: Summariser, node_type: int) -> Examples:
         count = cast(RelationalConfig, self.options).examples
-        nodes, times = _moments(summariser, kind, self.until, count, self.seed)
-        paths = np.zeros(summariser.width(kind), np.int64)
+        nodes, times = _moments(summariser, node_type, self.until, count, self.seed)
+        paths = np.zeros(summariser.width(node_type), np.int64)
         numbers: dict[tuple, int] = {}
-        for segment in summariser.segments(kind):
+        for segment in summariser.segments(node_type):
             paths[segment.columns] = numbers.setdefault(segment.path, len(numbers))
-        following = _standardised(torch.from_numpy(futures(summariser, kind, nodes, times, self.until)))
-        return Examples(torch.from_numpy(summariser.table(kind, nodes, times)), following, torch.from_numpy(paths))
+        following = _standardised(torch.from_numpy(futures(summariser, node_type, nodes, times, self.until)))
+        return Examples(torch.from_numpy(summariser.table(node_type, nodes, times)), following, torch.from_numpy(paths))
 
 
 def choose_spec(settings: PretrainSettings, graphs: Sequence[Graph]) -> PretrainSpec:
+    """Return the run that the settings describe on these graphs, with the relational encoder where that applies."""
     manifests = [graph.manifest for graph in graphs]
     span = manifests[0].time
     if settings.until is not None and span is None:
@@ -259,7 +273,7 @@ def choose_spec(settings: PretrainSettings, graphs: Sequence[Graph]) -> Pretrain
 
 
 def check_options(settings: PretrainSettings) -> None:
-    """Refuse those that suit no kind of store. It reads no data."""
+    """Refuse settings that suit neither a plain store nor a typed or timed one. No data is read."""
     if settings.options.keys() & RelationalConfig.model_fields.keys() and settings.method == "auto":
         RelationalSpec.for_store(given_settings(settings), settings.seed, 0)
     else:
@@ -267,7 +281,10 @@ def check_options(settings: PretrainSettings) -> None:
 
 
 def blank_model(graph: Graph, seed: int, until: int | None = None) -> Model:
-    """For the tuners that take no pretrained model. With `until`, it knows kinds and times, up to then."""
+    """Return an untrained model, for the tuners that need no pretrained one.
+
+    With `until`, the model reads node types and times, and is fitted on the rows up to then.
+    """
     if until is None:
         return PretrainSpec.resolve("dgi", {"steps": 0}, seed).untrained([graph])
     return RelationalSpec.for_store({"steps": 0}, seed, until).untrained([graph])

@@ -1,4 +1,4 @@
-"""One run of `pretrain`, from its stores to a saved model."""
+"""One run of `pretrain`, from its stores to a saved model, and the repetition of such a run on fewer rows."""
 
 import statistics
 import threading
@@ -28,18 +28,18 @@ from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import ACTIVITIES, read_metrics
 from distgp.store.reader import Store
 
-#: Multiply-adds in the first layer from which a run repays Ray Train's start-up: a few minutes of one core.
+#: From this many multiply-adds in the first layer, a few minutes of one core, a run repays Ray Train's start-up.
 LARGE_RUN = 2e12
-#: With fewer of a batch's items, a worker spends more time on the sum of gradients than on computing them.
+#: With fewer items of a batch, a worker spends more time summing gradients than computing them.
 MIN_ITEMS_PER_WORKER = 32
-#: From so many edges, the structure vectors take one core minutes, and far longer than training does.
+#: From this many edges, the structure vectors take minutes of one core, which is far longer than training.
 LARGE_GRAPH = 10**8
 
-#: The first and the last of this many parts of the log are compared.
+#: To tell whether a run has learned, its log is cut into this many parts, and the first is compared with the last.
 PARTS = 5
-#: A shorter log says too little.
+#: A log with fewer lines is too short to judge.
 MIN_LINES = 20
-#: A loss has moved if it differs by this share of its size, and by so many standard errors.
+#: A loss has moved if it has changed by this share of its size, and by `STANDARD_ERRORS` standard errors.
 MIN_CHANGE = 0.005
 STANDARD_ERRORS = 2
 
@@ -91,7 +91,7 @@ class PretrainingRunner(FolderRunner[str]):
         has_edge_features = any(store.manifest.edge_features for store in self.stores)
         is_plain = model.record.layout is None
         if is_plain and any(store.manifest.is_relational for store in self.stores):
-            logger.info("This encoder knows no kinds, relations or times, so its model takes no timed labels.")
+            logger.info("This encoder knows no node types, relations or times, so its model takes no timed labels.")
         if is_plain and has_edge_features and self.spec.input.edge_features and not model.record.edge_features:
             logger.info("The stores' edge features differ, so the encoder does not use them.")
 
@@ -113,7 +113,9 @@ class PretrainingRunner(FolderRunner[str]):
         model = Model(record, model.tensors | weights)
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
-        for graph in (graph for graph in graphs if is_plain or not graph.manifest.time):  # they would mix all times
+        for graph in (
+            graph for graph in graphs if is_plain or not graph.manifest.time
+        ):  # structure vectors would mix all times
             model = with_structure(model, graph, output.folder, output.scratch, executor)
         self._save(model, output, executor)
         logger.info(f"Wrote the model {self.target}.")
@@ -140,7 +142,11 @@ class PretrainingRunner(FolderRunner[str]):
         )
 
     def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
-        """A resumed run keeps its sampler, its batch, and its feature maps, which another machine could round apart."""
+        """Return the model at step 0, which is saved in `folder` on the first attempt.
+
+        A resumed run thus keeps its sampler, its batch size and its feature maps, which another machine could round
+        differently.
+        """
         if not ModelRecord.found_in(folder):
             growth = self.spec.growth(executor.workers if executor.device == "cuda" else 1, graphs)
             model = executor.once(self.spec.grown(growth).untrained, graphs)
@@ -160,7 +166,7 @@ class PretrainingRunner(FolderRunner[str]):
         if total := sum(seconds.values()):
             shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
             logger.info(f"Final loss {lines[-1]['loss']:.4f}, after {total:.1f} s: {shares}.")
-        # From the floor, the loss begins near where it ends.
+        # An encoder that starts as the floor has a loss that begins near where it ends.
         if not self.spec.encoder.residual and (warning := stagnation_warning(lines)):
             logger.warning(warning)
 
@@ -190,6 +196,7 @@ def _showing_progress(folder: Location, steps: int) -> Iterator[None]:
 
 
 def stagnation_warning(lines: Sequence[Mapping[str, float]]) -> str | None:
+    """Return a warning if the lines of a run's log show that it has learned nothing, and otherwise None."""
     if len(lines) < MIN_LINES:
         return None
     size = len(lines) // PARTS

@@ -22,20 +22,20 @@ from distgp.sampling.batches import GraphBatch, TreeBatch
 from distgp.sampling.sampler import Sampler
 from distgp.store.graph_store import to_ptr
 
-#: Its name in metrics.jsonl.
+#: The name of the selection's score in metrics.jsonl.
 CLUSTER_ACCURACY = "cluster_accuracy"
-#: Items of each store that are clustered. Of large graphs fewer are taken, with about so many nodes in all.
+#: The number of each store's items that are clustered. Large graphs give fewer, with about `SAMPLE_NODES` nodes in all.
 SAMPLE = 1024
 SAMPLE_NODES = 1 << 15
-#: Tasks have so many classes, from coarse to fine. Each size is clustered several times, and each clustering gives
+#: The tasks' numbers of classes, from coarse to fine. Each is clustered `CLUSTERINGS` times, and each clustering gives
 #: `EPISODES` tasks with `SHOTS` items a class.
 CLUSTER_COUNTS = (6, 12, 24)
 CLUSTERINGS = 3
 EPISODES = 16
 SHOTS = 3
-#: The clusters favour the start, where they were found. So a later step may lie this far below the best one.
+#: The clusters favour step 0, where they were found. So a later step may score this far below the best one.
 TOLERANCE = 0.01
-#: Checks lie at this step, and then ever further apart: most changes come early.
+#: The first check is at this step. Later ones lie ever further apart, because most changes come early.
 FIRST_CHECK = 2
 CHECK_GROWTH = 1.3
 
@@ -56,7 +56,7 @@ def _sample(sampler: Sampler) -> TreeBatch | GraphBatch:
 
 
 def _draw_supports(labels: Tensor, generator: torch.Generator) -> Tensor:
-    """[EPISODES, classes, SHOTS] rows, drawn with replacement from each class's own."""
+    """Draw [EPISODES, classes, SHOTS] rows, with replacement, from the rows of each class."""
     counts = labels.bincount()
     offsets = (torch.rand(EPISODES, len(counts), SHOTS, generator=generator) * counts[:, None]).long()
     return labels.argsort(stable=True)[to_ptr(counts)[:-1, None] + offsets]
@@ -79,7 +79,7 @@ class ClusterTasks:
 
     @torch.no_grad()
     def _vectors(self, encoder: Encoder) -> Tensor:
-        """[items, width] on the CPU, as a tuner would read them."""
+        """Return the items' [items, width] vectors on the CPU, normalised as a tuner would read them."""
         was_training = encoder.training
         z = encoder.eval()(self._batch)
         encoder.train(was_training)
@@ -88,29 +88,31 @@ class ClusterTasks:
         return Normaliser.fit(z, sums=isinstance(self._batch, GraphBatch))(z).cpu()
 
     def accuracy(self, encoder: Encoder) -> float:
-        """Of the nearest class mean by cosine, over all tasks and items."""
+        """Return the accuracy of the nearest class mean by cosine, over all tasks and items."""
         z = self._vectors(encoder)
         hits = [(z @ unit(z[supports].mean(2)).mT).argmax(2) == labels for labels, supports in self._tasks]
         return float(torch.stack(hits).float().mean())
 
 
 class Selection:
-    """Holds the objective's state at the latest check that is within `TOLERANCE` of the best, the start included.
+    """Holds the objective's state at the latest check that scores within `TOLERANCE` of the best.
 
-    The start itself is never held: if no check is that good, the first one is. Make it before any training.
+    Step 0 counts towards the best score, but is never held: if no check is good enough, the first one is held. A
+    selection must be made before any training.
     """
 
     def __init__(self, objective: Objective, samplers: Sequence[Sampler]) -> None:
         self._objective = objective
         self._tasks = [ClusterTasks(objective.encoder, sampler) for sampler in samplers]
         self.steps = check_steps(objective.schedule.steps)
-        #: Part of each checkpoint.
+        #: The best score so far and the held step with its weights. Each checkpoint includes this.
         self.state: Tensors = {"peak": torch.tensor(self._accuracy(), dtype=torch.float64)}
 
     def _accuracy(self) -> float:
         return sum(tasks.accuracy(self._objective.encoder) for tasks in self._tasks) / len(self._tasks)
 
     def check(self, step: int) -> float:
+        """Score the encoder after `step`, hold its state if it is good enough, and return the score."""
         accuracy = self._accuracy()
         self.state["peak"] = self.state["peak"].clamp(min=accuracy)
         if "step" not in self.state or accuracy >= self.state["peak"] - TOLERANCE:
@@ -120,7 +122,7 @@ class Selection:
 
 
 def selected(checkpoint: Tensors, steps: int) -> tuple[int, Tensors]:
-    """The step that a finished run keeps, and the objective's tensors at that step."""
+    """Return the step that a finished run keeps, and the objective's tensors at that step."""
     if selection := under("selection", checkpoint):
         return int(selection["step"]), under("objective", selection)
     return steps, under("objective", checkpoint)

@@ -30,21 +30,22 @@ from distgp.settings import PretrainSettings, StructureWidth
 from distgp.store.graph_store import SamplerBackend
 
 DEFAULT_FANOUT = 10
-#: A narrower embedding cannot pass on enough of its input to start as the floor.
+#: An embedding narrower than this cannot pass on enough of its input to start as the floor.
 MIN_FLOOR_WIDTH = 32
-#: Such a start takes at most one step for so many nodes. A small graph would be learned by heart, which no check sees.
+#: An encoder that starts as the floor takes at most one step for this many nodes. Otherwise it would learn a small
+#: graph by heart, which the selection cannot see.
 NODES_PER_STEP = 16
 
 
 class InputConfig(Config):
-    """What the encoder is fed."""
+    """The settings of the encoder's input."""
 
     #: Neighbours per hop, from the roots outward; -1 takes all.
     fanout: list[Literal[-1] | Annotated[int, Field(gt=0, lt=2**31)]] | None = Field(None, min_length=1)
     svd: Annotated[PositiveInt, Field(le=16384)] | Literal["auto", "off"] = "auto"
     inputs: Inputs = "scaled"
     edge_features: bool = True
-    #: auto is pyg-lib where that is installed, unless a graph is on a GPU.
+    #: "auto" chooses pyg-lib where that is installed, unless a graph is on a GPU.
     sampler: Literal["auto", "pyg-lib", "keyed"] = "auto"
 
 
@@ -58,14 +59,16 @@ class StructureConfig(Config):
 
 
 def given_settings(settings: PretrainSettings) -> dict[str, Any]:
+    """Return the settings that the user has given, by flags and by `--set`."""
     flags = {"preset", "encoder", "hidden", "fanout", "svd", "batch_size", "steps"}
     return settings.model_dump(include=flags, exclude_none=True) | settings.options
 
 
 def _allows_floor(given: Mapping[str, Any]) -> bool:
-    """Unless the settings name such inputs, whether they leave the embedding room for them, which takes an SVD.
+    """Return whether the user's settings let the encoder start as the floor.
 
-    A user's own encoder is taken as it is.
+    Unless they name the inputs, the embedding must have room for them, which may take an SVD. A user's own encoder is
+    taken as it is.
     """
     if "inputs" in given:
         return given["inputs"] in FLOOR_INPUTS
@@ -75,15 +78,15 @@ def _allows_floor(given: Mapping[str, Any]) -> bool:
     return not (is_narrow or is_own or given.get("svd") == "off" or given.get("residual") is False)
 
 
-def _floor_defaults(kind: type[Objective], graphs: Sequence[Graph]) -> dict[str, Any]:
-    floor = kind.floor_defaults(collection=bool(graphs) and all(graph.graphs for graph in graphs))
+def _floor_defaults(objective: type[Objective], graphs: Sequence[Graph]) -> dict[str, Any]:
+    floor = objective.floor_defaults(collection=bool(graphs) and all(graph.graphs for graph in graphs))
     if floor and graphs:
         floor["steps"] = min(floor["steps"], math.ceil(sum(graph.nodes for graph in graphs) / NODES_PER_STEP))
     return floor
 
 
-def _batches_per_epoch(kind: type[Objective], graph: Graph, schedule: Schedule) -> int:
-    items = graph.graphs if kind.DRAWS_GRAPHS and graph.graphs else graph.nodes
+def _batches_per_epoch(objective: type[Objective], graph: Graph, schedule: Schedule) -> int:
+    items = graph.graphs if objective.DRAWS_GRAPHS and graph.graphs else graph.nodes
     return max(1, items // schedule.batch_size)
 
 
@@ -99,15 +102,17 @@ def _sums_need_norm(encoder: EncoderConfig, graphs: Sequence[Graph]) -> bool:
 
 @dataclass(frozen=True)
 class PretrainSpec:
+    """All the resolved settings of a pretraining run, from which its model and its trainers are made."""
+
     method: str
     options: ObjectiveConfig
     schedule: Schedule
     encoder: EncoderConfig
     input: InputConfig
     seed: int
-    #: The width of the structure vectors; None if there are none.
+    #: The width of the structure vectors, or None if there are none.
     structure: int | None = None
-    #: The settings that the user or a preset has named, as against defaults.
+    #: The settings that the user or a preset has named. All others are defaults.
     named: frozenset[str] = frozenset()
 
     @staticmethod
@@ -116,7 +121,7 @@ class PretrainSpec:
 
     @staticmethod
     def of_version_1(settings: PretrainSettings, graphs: Sequence[Graph]) -> "PretrainSpec":
-        """What the settings meant in format version 1, where nothing started as the floor and auto was its "walks"."""
+        """Return what the settings meant in format version 1, where the method auto was today's preset "walks"."""
         given = given_settings(settings)
         if settings.method == "auto":
             given.setdefault("preset", "walks")
@@ -141,16 +146,16 @@ class PretrainSpec:
             place: What an error calls these settings.
             version_1: Whether to take the defaults of format version 1, in which no encoder started as the floor.
         """
-        kind = OBJECTIVES[method]
-        preset = kind.preset(given.get("preset"), place)
+        objective = OBJECTIVES[method]
+        preset = objective.preset(given.get("preset"), place)
         has_new_defaults = not (version_1 or preset)
         as_floor = has_new_defaults and _allows_floor(given)
-        defaults = [kind.DEFAULTS, kind.defaults_for(list(graphs)) if graphs else {}]
+        defaults = [objective.DEFAULTS, objective.defaults_for(list(graphs)) if graphs else {}]
         if as_floor:
-            defaults.append(_floor_defaults(kind, graphs))
+            defaults.append(_floor_defaults(objective, graphs))
         others = (Schedule, EncoderConfig, InputConfig, StructureConfig)
         options, schedule, encoder, inputs, structure = resolve_settings(
-            kind, given, place, others, as_floor=as_floor, defaults=defaults, also=PretrainSettings.names()
+            objective, given, place, others, as_floor=as_floor, defaults=defaults, also=PretrainSettings.names()
         )
 
         if inputs.fanout and "layers" not in encoder.model_fields_set:
@@ -166,22 +171,25 @@ class PretrainSpec:
                 f"{place}: sampler is pyg-lib, which is not installed. `distgp doctor` shows how to get it."
             )
         if schedule.epochs and graphs:
-            epoch = sum(_batches_per_epoch(kind, graph, schedule) for graph in graphs)
+            epoch = sum(_batches_per_epoch(objective, graph, schedule) for graph in graphs)
             schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * epoch)})
         inputs = inputs.model_copy(update={"fanout": fanout})
         named = frozenset({*preset, *given} - {"preset"})
         return PretrainSpec(method, options, schedule, encoder, inputs, seed, structure.width, named)
 
     def full_batches(self, graphs: Sequence[Graph]) -> int:
-        """How many batches the smallest store fills; at least 1."""
+        """Return how many batches the smallest store fills, but at least 1."""
         return min(_batches_per_epoch(OBJECTIVES[self.method], graph, self.schedule) for graph in graphs)
 
     def growth(self, gpus: int, graphs: Sequence[Graph]) -> int:
-        """The factor on the batch: each GPU gets a default one of its own, unless a size is named."""
+        """Return the factor on the batch size. Unless a size is named, each GPU gets a default batch of its own."""
         return 1 if "batch_size" in self.named else min(gpus, self.full_batches(graphs))
 
     def grown(self, growth: int) -> "PretrainSpec":
-        """With that many times the batch. Unless they are named, Adam's rate grows by the root, and the steps fall."""
+        """Return the run with `growth` times the batch.
+
+        The learning rate grows by the square root of that, and the steps fall in proportion, unless they are named.
+        """
         if growth == 1:
             return self
         schedule = self.schedule
@@ -194,14 +202,14 @@ class PretrainSpec:
         return replace(self, schedule=schedule.model_copy(update=changes), options=options)
 
     def flat(self) -> dict[str, Any]:
-        """Every setting that the encoder depends on, as JSON values."""
+        """Return every setting that the encoder depends on, as JSON values."""
         values: dict[str, Any] = {"method": self.method, "seed": self.seed}
         for part in (self.input, self.encoder, self.schedule, self.options):
             values |= part.model_dump(mode="json")
         return values
 
     def svd_width(self, graphs: Sequence[Graph]) -> int | None:
-        """The width that all stores' features are projected to, if any. Refuses stores that cannot be mixed."""
+        """Return the width that all stores' features are projected to, if any. Refuse stores that cannot be mixed."""
         if isinstance(self.input.svd, int):
             return self.input.svd
         spaces = [graph.manifest.node_features for graph in graphs]
@@ -230,7 +238,7 @@ class PretrainSpec:
         return self.input.sampler
 
     def untrained(self, graphs: Sequence[Graph]) -> Model:
-        """The model at step 0, with its feature maps fitted. Stores with the same features share a map."""
+        """Return the model at step 0, with its feature maps fitted. Stores with the same features share a map."""
         svd = self.svd_width(graphs)
         spaces: list[FeatureSpace] = []
         tensors: Tensors = {}
@@ -271,14 +279,17 @@ class PretrainSpec:
     def trainer(
         self, model: Model, graphs: Sequence[Graph], world: World, device: str = "cpu", weights: Sequence[float] = ()
     ) -> Trainer:
-        """One worker's trainer, starting from `model`, with the sampler that `model` records."""
+        """Return one worker's trainer, which starts from `model` and uses the sampler that `model` records."""
         objective = self._objective(model.record.width_in, model.record.edge_width, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
         samplers = [self._sampler(model, graph, device, world, len(graphs)) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
 
     def _sampler(self, model: Model, graph: Graph, device: str, world: World, stores: int) -> Sampler:
-        """With its rows in the run's precision; and for a graph that is not on the GPU, with its hot rows there."""
+        """Return a graph's sampler, with its rows in the run's precision.
+
+        If the run is on a GPU and the graph is not, the most often read rows are kept there. `stores` graphs share it.
+        """
         sampler = model.sampler(graph, device)
         sampler.backend = model.record.schedule["sampler"]
         if self.schedule.precision == "bf16":

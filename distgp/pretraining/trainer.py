@@ -29,18 +29,18 @@ from distgp.sampling.sampler import Sampler
 from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import ACTIVITIES, MetricsLogger
 
-#: A run logs about this many lines, and one at least every so many steps.
+#: A run logs about `LOGGED_LINES` lines, and at least one every `MAX_LOG_INTERVAL` steps.
 LOGGED_LINES, MAX_LOG_INTERVAL = 200, 100
 
-#: Steps that run as usual before the capture, so that the libraries have made their handles and workspaces.
+#: The steps that run as usual before a CUDA graph is captured, so that the libraries have made their workspaces.
 WARM_UP_STEPS = 3
 
 
 class Meter:
-    """Averages losses between log lines, and divides the time among `ACTIVITIES`."""
+    """Makes the lines of a run's log: the mean losses since the last line, and the time in each of `ACTIVITIES`."""
 
     def __init__(self, objective: Objective, samplers: Sequence[Sampler], earlier: dict[str, float]) -> None:
-        """`earlier` is the last line of the run that this one resumes."""
+        """Start the clock. If the run resumes another, `earlier` is that one's last line."""
         self._objective = objective
         self._names = [phase.name for phase in objective.phases()]
         self._samplers = samplers
@@ -53,7 +53,7 @@ class Meter:
         return sum(sampler.fetch_seconds for sampler in self._samplers)
 
     def timed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Books the wait for each batch. Work that was done ahead has cost nothing."""
+        """Yield the batches, and record the wait for each. Work that was done ahead counts as no time."""
         asked, fetched = time.perf_counter(), self._fetch_seconds()
         for batch in batches:
             waited = time.perf_counter() - asked
@@ -80,7 +80,7 @@ class Meter:
 
 @contextmanager
 def deterministic_sums() -> Iterator[None]:
-    """CUDA otherwise adds scattered values in any order, and a resumed run would differ from an unbroken one."""
+    """Make CUDA add scattered values in a fixed order, so that a resumed run equals an unbroken one."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS's condition for it
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -95,7 +95,7 @@ def deterministic_sums() -> Iterator[None]:
 
 
 class CapturedBackward:
-    """Calls `backward(batch)`, which sets the gradients and returns the loss, and later replays what it launched.
+    """Replays `backward(batch)`, which sets the gradients and returns the loss, as one CUDA graph.
 
     The graph reads the tensors of the batch that it was captured on, so each later batch is copied into those.
     """
@@ -138,11 +138,13 @@ class CapturedBackward:
         if [tensor.shape for tensor in tensors] != [tensor.shape for tensor in self._inputs]:
             raise InputError("pretrain: cuda_graph needs batches of one shape, and this method's differ. Leave it out.")
         for captured, tensor in zip(self._inputs, tensors, strict=True):
-            if tensor is not captured:  # as the graph's own arrays are
+            if tensor is not captured:  # the stored graph's arrays are shared by all batches
                 captured.copy_(tensor)
 
 
 class Trainer:
+    """Trains an objective on one worker of a data-parallel group."""
+
     def __init__(self, objective: Objective, samplers: Sequence[Sampler], weights: Sequence[float], seed: int) -> None:
         self.seed = seed
         self.device = samplers[0].device
@@ -165,7 +167,7 @@ class Trainer:
             self._captured = CapturedBackward(partial(self._own_backward, 0))
 
     def state(self) -> Tensors:
-        """All that a checkpoint must hold."""
+        """Return all the tensors that a checkpoint must hold."""
         state = prefixed("objective", self.objective.state_dict())
         for phase, optimiser in zip(self.phases, self.optimisers, strict=True):
             state |= optim.optimiser_state(optimiser, f"adam.{phase.name}")
@@ -182,7 +184,7 @@ class Trainer:
             return self.phases[phase].loss(batch)
 
     def _own_backward(self, phase: int, batch: Any) -> Tensor:
-        """Set the gradients of this worker's share alone, and return that."""
+        """Set the gradients of this worker's share of the loss alone, and return that share."""
         calls = self.world.calls
         loss = self._loss(phase, batch)
         if self.world.calls > calls:
@@ -191,7 +193,11 @@ class Trainer:
         return loss.detach()
 
     def backward(self, phase: int, batch: Any) -> Callable[[], Tensor]:
-        """Begin to set a phase's gradients to the global batch's. Calling the result ends that, and gives the loss."""
+        """Begin to compute a phase's gradients of the global batch.
+
+        Returns:
+            A function that waits for the gradients, and returns the global loss.
+        """
         if self.world.size == 1:
             return (self._captured(batch) if self._captured else self._own_backward(phase, batch)).detach
         gradients = GradientSum(self.world, self.optimisers[phase])

@@ -1,4 +1,4 @@
-"""One kind's map from its stored columns to inputs. It is fitted without labels, on a sample of rows."""
+"""The label-free maps from the columns of a typed or timed graph to inputs, and the time scales of its relations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.relational import draw_nodes
 from distgp.store.history import History
 
-#: More numbers than this, in one column or in all of a table's, are words or an embedding and not attributes.
+#: A column with more numbers than this holds words or an embedding, and is not read as attributes.
 MAX_ATTRIBUTES = 64
 #: Standardised numbers are cut off here.
 MAX_DEVIATIONS = 5.0
@@ -24,21 +24,21 @@ SKEWED = 2.0
 #: A word, a blank or a single row gets a column if at least this share of the sample has it, and as many lack it.
 MIN_SHARE = 0.02
 MIN_ROWS = 3
-#: Of one column, or of the rows themselves.
+#: The most values of one category column, or single rows of one table, that get a column of their own.
 MAX_WORDS = 16
 
-#: Of each kind, so many nodes are drawn; of very wide ones, so many values.
+#: Maps are fitted on this many nodes of each type, or on fewer if they would have more than `SAMPLE_VALUES` values.
 SAMPLE_NODES = 8192
 SAMPLE_VALUES = 1 << 24
-#: So many nodes show how their links lie in time, each by so many links.
+#: Time scales are fitted on this many nodes, with this many links of each.
 TIMED_NODES, TIMED_LINKS = 2048, 128
 SCALES = 4
-#: The longest scale is between so many times the shortest.
+#: The bounds of the ratio of the longest time scale to the shortest.
 MIN_RANGE, MAX_RANGE = 16, 512
 
 
 class RowInputs(NamedTuple):
-    #: Columns that each mean something, and those of a vector whose direction does.
+    #: Each column of `attributes` has a meaning of its own. In `vectors`, only a row's direction has.
     attributes: np.ndarray
     vectors: np.ndarray
 
@@ -49,7 +49,7 @@ def _signed_log(x: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowMap:
-    """Its tensors name stored columns by their positions.
+    """The map from one table's stored columns to inputs. Its tensors name stored columns by their positions.
 
     - `numbers`: each is logged at its `knee` if that is positive, less `mean`, times `scale`. A blank gives 0.
     - `dates`: those of the numbers that are read as days ago. A date that has not come yet counts as blank.
@@ -67,7 +67,7 @@ class RowMap:
 
     @cached_property
     def widths(self) -> tuple[int, int]:
-        """Of the attributes and of the vectors."""
+        """The number of attribute columns, and the number of vector columns."""
         arrays = self._arrays
         wide = len(arrays["wide"])
         attributes = sum(len(arrays[name]) for name in ("numbers", "gaps", "words", "hashes"))
@@ -90,7 +90,7 @@ class RowMap:
 
 
 def _as_of(numbers: np.ndarray, dates: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """In place."""
+    """Turn the `dates` columns into days before `times`, in place. A date that has not come yet becomes blank."""
     if len(dates):
         ago = times[:, None] / DAY - numbers[:, dates]
         numbers[:, dates] = np.where(ago >= 0, ago, np.nan)
@@ -98,7 +98,7 @@ def _as_of(numbers: np.ndarray, dates: np.ndarray, times: np.ndarray) -> np.ndar
 
 
 def _positions(columns: Sequence[Column]) -> dict[str, np.ndarray]:
-    """The stored columns that are numbers, dates, categories or wide."""
+    """Return the positions of the stored columns that are numbers, dates, categories and vectors."""
     types = [one.type for one in columns]
     for index, column in enumerate(columns):
         if column.type in ("vector", "text"):
@@ -120,7 +120,7 @@ def _common_values(values: np.ndarray) -> np.ndarray:
 
 
 def _fit_number(values: np.ndarray) -> tuple[float, float, float]:
-    """The knee, the mean and the scale, of values that are not blank."""
+    """Return the knee, the mean and the scale of a column, from its values that are not blank."""
     if not len(values) or not np.ptp(values):
         return 0.0, 0.0, 0.0
     knee = 0.0
@@ -133,7 +133,15 @@ def _fit_number(values: np.ndarray) -> tuple[float, float, float]:
 def fit_row_map(
     columns: Sequence[Column], stored: np.ndarray, hashes: np.ndarray, times: np.ndarray, dated: bool
 ) -> RowMap:
-    """From rows as paths meet them: one that many others link to stands many times. `dated` says that times are."""
+    """Fit the map of one table on a sample of its rows.
+
+    Args:
+        columns: The table's columns.
+        stored: [n, width] the rows as paths meet them, so a row that many others link to occurs many times.
+        hashes: [n] the hashes that identify the rows.
+        times: [n] the times at which they are met.
+        dated: Whether those times are calendar dates.
+    """
     positions = _positions(columns)
     numeric = np.concatenate([positions["date"], positions["number"]])
     is_date = np.isin(numeric, positions["date"]) & dated
@@ -172,17 +180,20 @@ def fit_row_map(
     return RowMap(tensors)
 
 
-def kind_columns(graph: Graph, kind: int) -> list[Column]:
-    """Those of `Graph.columns`."""
+def type_columns(graph: Graph, node_type: int) -> list[Column]:
+    """Return the descriptions of the columns that `Graph.columns` gives for this node type."""
     manifest = graph.manifest
     if manifest.tables:
-        return manifest.tables[kind].columns
+        return manifest.tables[node_type].columns
     space = manifest.node_features
     return [] if space.origin == "degree" else [Column(name="x", type="vector", width=space.width)]
 
 
 def _time_scales(links: History, until: int) -> np.ndarray | None:
-    """From about the gap between a node's links, to about the time over which a long-lived node has had them."""
+    """Return a relation's time scales, or None if its links have no times.
+
+    They range from about the gap between a node's links to about the time over which a long-lived node has had them.
+    """
     has_time = links.time != NO_TIME
     if not has_time.any():
         return None
@@ -201,12 +212,18 @@ def _time_scales(links: History, until: int) -> np.ndarray | None:
 
 
 def fit_inputs(graph: Graph, until: int) -> Tensors:
-    """From the rows up to that time alone."""
+    """Fit all that a typed or timed graph needs without labels, from its rows up to the time `until`.
+
+    Returns:
+        The tensors of a `RowMap` under `kind.K` for each node type and `relation.R` for each relation; `scales.E`, in
+        microseconds, for each timed edge type that can reach many rows; and `aged`, which says for each node type
+        whether its rows have times.
+    """
     manifest = graph.manifest
     drawn = []
-    for kind in range(len(manifest.tables) or 1):
-        width = sum(column.width for column in kind_columns(graph, kind))
-        drawn.append(draw_nodes(graph, kind, until, min(SAMPLE_NODES, SAMPLE_VALUES // (width + 1))))
+    for node_type in range(len(manifest.tables) or 1):
+        width = sum(column.width for column in type_columns(graph, node_type))
+        drawn.append(draw_nodes(graph, node_type, until, min(SAMPLE_NODES, SAMPLE_VALUES // (width + 1))))
     met = [[(nodes, np.full(len(nodes), until))] for nodes in drawn]
     tensors: Tensors = {}
     for step in edge_types(manifest.relations):
@@ -221,11 +238,11 @@ def fit_inputs(graph: Graph, until: int) -> Tensors:
             values = links.values[:, : step.width]
             mapping = fit_row_map(columns, values, np.arange(len(values)), links.time, dated=False)
             tensors |= prefixed(f"relation.{step.relation}", mapping.tensors)
-    for kind, samples in enumerate(met):
+    for node_type, samples in enumerate(met):
         nodes, times = map(np.concatenate, zip(*samples, strict=True))
-        stored = graph.columns(kind, nodes)
+        stored = graph.columns(node_type, nodes)
         dated = bool(manifest.time and manifest.time.dated)
-        mapping = fit_row_map(kind_columns(graph, kind), stored, graph.node_hashes[nodes], times, dated)
-        tensors |= prefixed(f"kind.{kind}", mapping.tensors)
+        mapping = fit_row_map(type_columns(graph, node_type), stored, graph.node_hashes[nodes], times, dated)
+        tensors |= prefixed(f"kind.{node_type}", mapping.tensors)
     tensors["aged"] = torch.tensor([bool((graph.node_times[nodes] != NO_TIME).any()) for nodes in drawn])
     return tensors

@@ -27,17 +27,17 @@ from distgp.store.structure import Structure
 
 #: τ, as a share of the mean degree.
 REGULARISATION = 0.5
-#: Further vectors that are iterated and then dropped. The last ones of a subspace converge slowest.
+#: This many further vectors are iterated and then dropped, because the last ones of a subspace converge slowest.
 SPARE_VECTORS = 16
 #: Each round applies a polynomial of this degree. A higher one would spread the vectors' sizes past float32's reach.
 DEGREE = 6
-#: Tasks gain nothing from more.
+#: The rounds of subspace iteration. Tasks gain nothing from more.
 ROUNDS = 4
 #: Directions with less than this share of the largest one's energy are rounding noise, as in a tiny graph.
 MIN_ENERGY = 1e-12
 #: Eigenvalues below this count as zero, and so do their vectors: linked nodes do not agree on them.
 MIN_EIGENVALUE = 1e-4
-#: An appended node gets a vector if it lies within so many edges of a node that has one.
+#: An appended node gets a vector if it lies within this many edges of a node that has one.
 APPENDED_HOPS = 3
 
 
@@ -46,7 +46,7 @@ def _regulariser(graph: Graph) -> float:
 
 
 def _product(graph: Graph, edges: Neighbours, vectors: FeatureStore, tau: float) -> Tensor:
-    """[targets, width]: M · vectors, for targets that are known only by their `edges`."""
+    """Return the [targets, width] rows of M · vectors, for targets that are known only by their `edges`."""
     table, index = vectors.source(edges.col)
     pattern = SparsityPattern(edges.ptr, index, len(table))
     weight = graph.undirected.strength.index_select(0, edges.col).add_(tau).rsqrt_()
@@ -62,7 +62,7 @@ def _edges_of(graph: Graph, start: int, stop: int) -> Neighbours:
 
 
 def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord, edges: Neighbours) -> Tensor:
-    """[nodes, width]: the vectors of nodes with these `edges` to the graph's nodes. They need not be in it themselves.
+    """Return the [nodes, width] vectors of nodes with these `edges` into the graph. They need not belong to it.
 
     This is the eigenvector equation u = M u / λ, read for one more row of M (the Nyström extension).
     """
@@ -72,7 +72,10 @@ def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord
 
 
 class StructureRows(LazyRows):
-    """The saved vectors, and zeros for later nodes. An `owner` stores a copy of its own, which it may discard."""
+    """The saved vectors, with zeros for nodes that were appended later.
+
+    With an `owner`, the stored array is a private copy, which that owner may discard.
+    """
 
     def __init__(self, graph: Graph, structure: Structure, owner: str = "") -> None:
         assert graph.manifest.continues(structure.record.store), "one store's rows say nothing about another's"
@@ -95,7 +98,7 @@ class StructureRows(LazyRows):
 
 
 class _ExtendedRows(LazyRows):
-    """Each appended node that has no vector in `known` gets one from its neighbours'."""
+    """The vectors of `known`, in which each appended node without a vector gets one from its neighbours."""
 
     def __init__(self, known: LazyRows, structure: Structure) -> None:
         super().__init__(known.graph, ["from neighbours", known.fingerprint], known.width)
@@ -122,7 +125,7 @@ class _ExtendedRows(LazyRows):
 
 
 def structure_rows(graph: Graph, structure: Structure) -> LazyRows:
-    """For all of the graph's nodes, also those that were appended since."""
+    """Return structure vectors for all of the graph's nodes, including those appended since they were computed."""
     rows: LazyRows = StructureRows(graph, structure)
     for _ in range(APPENDED_HOPS if graph.nodes > structure.known_nodes else 0):
         rows = _ExtendedRows(rows, structure)
@@ -130,7 +133,7 @@ def structure_rows(graph: Graph, structure: Structure) -> LazyRows:
 
 
 class _Recurrence(NamedTuple):
-    """gain · M x − shift · x − previous."""
+    """One step of the Chebyshev recurrence: gain · M x − shift · x − previous."""
 
     x: FeatureStore
     tau: float
@@ -151,10 +154,12 @@ class _Recurrence(NamedTuple):
 
 @dataclass(frozen=True)
 class StructureSolver:
+    """Computes a graph's structure vectors, in rounds from which an interrupted run resumes."""
+
     graph: Graph
     width: int
     seed: int
-    #: Where the result goes; and where each round is saved until the next one is, so that a run can resume.
+    #: The result is written to `folder`. Each round is saved in `scratch` until the next one is.
     folder: Location
     scratch: Location
 
@@ -212,7 +217,7 @@ class StructureSolver:
         return self.graph.derive(["random", key, width, self.scratch.uri], width, compute)
 
     def _filtered(self, x: FeatureStore, tau: float, cut: float) -> FeatureStore:
-        """T(M) x, for the Chebyshev polynomial that stays within ±1 from −1 to `cut`, and grows fastest above."""
+        """Return T(M) x. The Chebyshev polynomial T stays within ±1 from −1 to `cut`, and grows fastest above."""
         radius = (cut + 1) / 2
         centre = (cut - 1) / 2
         previous = x
@@ -226,7 +231,7 @@ class StructureSolver:
         return current
 
     def _rayleigh_ritz(self, x: FeatureStore, tau: float) -> tuple[Tensor, Tensor]:
-        """M's eigenvalues in the span of x, falling; and the map from x to their vectors, of mean square 1."""
+        """Return M's falling eigenvalues in the span of x, and the map from x to eigenvectors of mean square 1."""
         graph = self.graph
         product = _Recurrence(x, tau).derive(graph)
         gram = torch.zeros(x.width, x.width, dtype=torch.float64, device=graph.device)
@@ -244,7 +249,7 @@ class StructureSolver:
         return eigenvalues.flip(0), (whiten @ vectors).flip(1) * graph.nodes**0.5
 
     def _finish(self) -> Structure:
-        """Each node gets its vector as a new node would, which also gives isolated nodes exactly zero."""
+        """Write the result. Each node gets its vector as a new node would, which gives isolated nodes exactly zero."""
         graph = self.graph
         last = Structure.open(self._saved_round(ROUNDS))
         iterated = StructureRows(graph, last, self.scratch.uri).stored()

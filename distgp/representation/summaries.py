@@ -1,8 +1,8 @@
-"""A node at a time as one row of numbers: what lies along each of its paths, as far as it existed then.
+"""History summaries: a node at a time as one row of numbers, made of what lay along each of its paths by then.
 
-Where a step reaches many rows, their values are averaged with the weights exp(−age / scale), and the rows are counted.
-A path of one hop does so at every time scale of its relation, and for the newest rows alone. One of two hops takes a
-middle scale, and fewer links.
+Where a step reaches many rows, the rows are counted, and their values are averaged with the weights exp(−age / scale).
+A path of one hop does this at every time scale of its relation, and once more for the newest rows alone. A path of two
+hops takes one middle scale, and reads fewer links.
 """
 
 from collections.abc import Sequence
@@ -27,34 +27,34 @@ from distgp.store.graph_store import split_by_cost
 from distgp.store.history import History
 from distgp.store.reader import NodeTypeIndex
 
-#: The links that a node's hop reads: on a path of one hop, and on each of a path of two.
+#: The most links of a node that are read: on a path of one hop, and at each hop of a path of two.
 NEAR_LINKS = 256
 FAR_LINKS = (8, 16)
 #: Without times, items share all that lies behind their first hop, so that more links cost little.
 FAR_LINKS_WITHOUT_TIMES = (16, 128)
-#: Bound the links that are read at once, and the values of their rows.
+#: The most links that are read at once, and the most values in their rows.
 LINKS_AT_ONCE = 1 << 21
 VALUES_AT_ONCE = 1 << 23
-#: Of a relation's scales, the one for vectors and for paths of two hops.
+#: The index of the time scale that serves vectors, and paths of two hops.
 MIDDLE_SCALE = 2
-#: In shortest scales: the unit in which ages are logged, and the scale that leaves only the newest rows.
+#: As shares of the shortest scale: the unit in which ages are logged, and the scale that leaves only the newest rows.
 AGE_UNIT = 1 / 8
 NEWEST = 1 / 64
-#: In longest scales: the age that stands for no link at all.
+#: The age that stands for no link at all, as a multiple of the longest scale.
 NEVER_LINKED = 4.0
-#: A mean counts so many further rows of zeros, the expected value, so that one of few rows stays near that.
+#: A mean counts this many further rows of zeros, so that a mean of few rows stays near the expected value of zero.
 UNSEEN_ROWS = 0.5
 #: A path counts this much less for each step after its first, since far paths are many and mostly say little.
 STEP_DISCOUNT = 0.5
 
 Part = Literal["counts", "attributes", "vectors"]
 
-#: Nodes whose summaries are held at once.
+#: The number of nodes whose summaries are held at once.
 BLOCK = 4096
 
 
 class Summary(NamedTuple):
-    """Of one path. Counts are those of its last step, if that can reach many rows."""
+    """What lies along one path, for each node. `counts` describes its last step, if that can reach many rows."""
 
     counts: np.ndarray
     attributes: np.ndarray
@@ -63,7 +63,7 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
-    """Some columns of a kind's table."""
+    """The columns of a node type's summaries that hold one part of one path's `Summary`."""
 
     path: Path
     part: Part
@@ -75,17 +75,19 @@ class Segment:
 
 
 def step_discounts(segments: Sequence[Segment], ends: int = 1) -> Tensor:
-    """[columns]: how much each counts beside the others, where every segment stands once for each of so many `ends`."""
+    """Return how much each column counts beside the others. Every segment is repeated `ends` times, as for a pair."""
     discounts = [STEP_DISCOUNT ** max(len(segment.path) - 1, 0) for segment in segments]
     return torch.tensor(np.repeat(discounts, [ends * segment.width for segment in segments]), dtype=torch.float32)
 
 
 class Summariser:
+    """Computes the history summaries of a graph's nodes."""
+
     def __init__(self, graph: Graph, inputs: Tensors) -> None:
-        """`inputs` are those of `fit_inputs`."""
+        """Set up the maps and time scales from `inputs`, the tensors that `fit_inputs` returns."""
         self.graph = graph
         manifest = graph.manifest
-        self._kinds = [RowMap(under(f"kind.{kind}", inputs)) for kind in range(len(manifest.tables) or 1)]
+        self._row_maps = [RowMap(under(f"kind.{node_type}", inputs)) for node_type in range(len(manifest.tables) or 1)]
         self._relations = [RowMap(under(f"relation.{number}", inputs)) for number in range(len(manifest.relations))]
         self.scales = {int(number): scales.cpu().numpy() for number, scales in under("scales", inputs).items()}
         self._age_unit = AGE_UNIT * min((scales[0] for scales in self.scales.values()), default=np.inf)
@@ -93,58 +95,61 @@ class Summariser:
         self._far_links = FAR_LINKS if manifest.time else FAR_LINKS_WITHOUT_TIMES
         self.segments = cache(self._segments)
 
-    def _segments(self, kind: int) -> list[Segment]:
+    def _segments(self, node_type: int) -> list[Segment]:
         segments: list[Segment] = []
         nothing = np.zeros(0, np.int64)
-        for path in paths_from(self.graph.manifest, kind):
-            for part, values in zip(get_args(Part), self.along(kind, path, nothing, nothing), strict=True):
+        for path in paths_from(self.graph.manifest, node_type):
+            for part, values in zip(get_args(Part), self.along(node_type, path, nothing, nothing), strict=True):
                 start = segments[-1].columns.stop if segments else 0
                 if values.shape[1]:
                     segments.append(Segment(path, part, slice(start, start + values.shape[1])))
         return segments
 
-    def width(self, kind: int) -> int:
-        return max((segment.columns.stop for segment in self.segments(kind)), default=0)
+    def width(self, node_type: int) -> int:
+        return max((segment.columns.stop for segment in self.segments(node_type)), default=0)
 
-    def table(self, kind: int, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """[nodes, width]."""
-        table = np.zeros((len(nodes), self.width(kind)), np.float32)
-        segments = self.segments(kind)
+    def table(self, node_type: int, nodes: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Return the [nodes, width] summaries of nodes of one type, each at its own time."""
+        table = np.zeros((len(nodes), self.width(node_type)), np.float32)
+        segments = self.segments(node_type)
         for path in dict.fromkeys(segment.path for segment in segments):
-            summary = self.along(kind, path, nodes, times)
+            summary = self.along(node_type, path, nodes, times)
             for segment in (segment for segment in segments if segment.path == path):
                 table[:, segment.columns] = getattr(summary, segment.part)
         return table
 
-    def along(self, kind: int, path: Path, nodes: np.ndarray, times: np.ndarray) -> Summary:
-        return self._follow(kind, path, 0, nodes, times)
+    def along(self, node_type: int, path: Path, nodes: np.ndarray, times: np.ndarray) -> Summary:
+        """Return the summary of one path for these nodes, each at its own time."""
+        return self._follow(node_type, path, 0, nodes, times)
 
     def mean_attributes(self, path: Path, links: History, times: np.ndarray) -> np.ndarray:
-        """The plain mean along a path of one hop, over these links of its first step."""
+        """Return the unweighted mean of the attributes along a path of one hop, over these links of its first step."""
         return self._gather(path, 0, links, times, [np.inf]).attributes
 
-    def own(self, kind: int, nodes: np.ndarray, times: np.ndarray) -> RowInputs:
-        """The rows' own inputs; and last, where the kind has times, their age."""
-        attributes, vectors = self._kinds[kind](self.graph.columns(kind, nodes), self.graph.node_hashes[nodes], times)
-        if self._has_age[kind]:
+    def own(self, node_type: int, nodes: np.ndarray, times: np.ndarray) -> RowInputs:
+        """Return the nodes' own inputs. If their type has times, the last attribute is their age."""
+        attributes, vectors = self._row_maps[node_type](
+            self.graph.columns(node_type, nodes), self.graph.node_hashes[nodes], times
+        )
+        if self._has_age[node_type]:
             born = self.graph.node_times[nodes]
             ages = np.where(born == NO_TIME, -1, np.log1p((times - born).clip(min=0) / self._age_unit))
             attributes = np.column_stack([attributes, ages.astype(np.float32)])
         return RowInputs(attributes, vectors)
 
     def _mean_scales(self, path: Path) -> list[float]:
-        """Those at which its hop averages attributes."""
+        """Return the time scales at which the path's hop averages attributes."""
         scales = next((self.scales.get(step.number) for step in path if not step.to_one), None)
         return [NEWEST * scales[0], *scales[1:]] if scales is not None and hops(path) == 1 else [np.inf]
 
-    def _follow(self, kind: int, path: Path, depth: int, nodes: np.ndarray, times: np.ndarray) -> Summary:
-        """What the steps from `depth` on give for these nodes."""
+    def _follow(self, node_type: int, path: Path, depth: int, nodes: np.ndarray, times: np.ndarray) -> Summary:
+        """Return the summary of the path's steps from `depth` on, starting at these nodes."""
         if depth == len(path):
-            return Summary(np.zeros((len(nodes), 0), np.float32), *self.own(kind, nodes, times))
+            return Summary(np.zeros((len(nodes), 0), np.float32), *self.own(node_type, nodes, times))
         step = path[depth]
         limit = NEAR_LINKS if hops(path) == 1 else self._far_links[min(hops(path[:depth]), 1)]
         limit = 1 if step.to_one else limit
-        width = sum(self._kinds[path[-1].end].widths) + self.graph.manifest.link_width + len(Summary._fields)
+        width = sum(self._row_maps[path[-1].end].widths) + self.graph.manifest.link_width + len(Summary._fields)
         pieces = []
         for start in range(0, max(len(nodes), 1), LINKS_AT_ONCE // limit):
             rows = slice(start, start + LINKS_AT_ONCE // limit)
@@ -157,6 +162,7 @@ class Summariser:
     def _gather(
         self, path: Path, depth: int, links: History, times: np.ndarray, each_scale: list[float] | None = None
     ) -> Summary:
+        """Return the summary of the path's steps from `depth` on, given the `links` of that step."""
         step = path[depth]
         owners = links.owners()
         moments, numbers = pd.factorize(times)
@@ -199,7 +205,10 @@ class Summariser:
         )
 
     def counts(self, step: EdgeType, links: History, times: np.ndarray) -> np.ndarray:
-        """The logs of: the links; and with times, the newest one's age, the oldest one's, and the decayed counts."""
+        """Return the log of each node's number of links.
+
+        With times, the logs of the newest link's age, the oldest link's age and the decayed counts follow.
+        """
         columns = [links.degree]
         if (scales := self.scales.get(step.number)) is not None:
             owners = links.owners()
@@ -224,10 +233,10 @@ class LatestEmbeddings(FeatureStore):
     def take(self, ids: Tensor) -> Tensor:
         manifest = self._summariser.graph.manifest
         nodes = ids.cpu().numpy()
-        kinds = NodeTypeIndex(manifest).type_of(nodes)
+        node_types = NodeTypeIndex(manifest).type_of(nodes)
         z = torch.empty(len(nodes), self.width)
-        for kind in np.unique(kinds).tolist():
-            for rows in torch.from_numpy(np.flatnonzero(kinds == kind)).split(BLOCK):
-                table = self._summariser.table(kind, nodes[rows.numpy()], np.full(len(rows), manifest.latest))
-                z[rows] = self._encoder.of_kind(kind)(torch.from_numpy(table))
+        for node_type in np.unique(node_types).tolist():
+            for rows in torch.from_numpy(np.flatnonzero(node_types == node_type)).split(BLOCK):
+                table = self._summariser.table(node_type, nodes[rows.numpy()], np.full(len(rows), manifest.latest))
+                z[rows] = self._encoder.of_kind(node_type)(torch.from_numpy(table))
         return z.to(ids.device)

@@ -1,4 +1,4 @@
-"""The ways to sample from a CSR, and which of the native libraries behind them are installed."""
+"""The graph store over CSR arrays, and its two samplers: by hashed keys on any device, and by pyg-lib on a CPU."""
 
 import importlib
 from functools import cache
@@ -29,6 +29,7 @@ MAX_PADDED_FANOUT = 32
 
 @cache
 def optional_import(name: str) -> ModuleType | None:
+    """Return the module `name`, or None if it cannot be imported."""
     try:
         return importlib.import_module(name)
     except (ImportError, OSError):  # OSError: a native library built for another torch
@@ -36,7 +37,7 @@ def optional_import(name: str) -> ModuleType | None:
 
 
 def kernels(tensor: Tensor) -> ModuleType | None:
-    """The Numba kernels, if they can work on `tensor`."""
+    """Return the module of Numba kernels if they can work on `tensor`, and otherwise None."""
     return optional_import("distgp.sampling.numba_kernels") if tensor.is_cpu else None
 
 
@@ -45,7 +46,10 @@ def has_pyg_lib() -> bool:
 
 
 def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: keys.Key) -> Tensor:
-    """[..., fanout] positions within each node's row, by Floyd's algorithm. Ignore slots past the degree."""
+    """Return [..., fanout] random positions within each node's row, by Floyd's algorithm.
+
+    A node with fewer neighbours gets the positions in order, and the caller must ignore those past its degree.
+    """
     slots = torch.arange(fanout, device=nodes.device)
     last = (degrees[..., None] - fanout).clamp(min=0) + slots
     chosen = keys.bits(key, nodes[..., None], slots) % (last + 1)
@@ -56,7 +60,18 @@ def pick_slots(degrees: Tensor, nodes: Tensor, fanout: int, key: keys.Key) -> Te
 
 
 def pick_keyed(starts: Tensor, degrees: Tensor, nodes: Tensor, fanout: int, key: int) -> Tensor:
-    """The positions of up to `fanout` edges of each node, whose rows begin at `starts`, row after row."""
+    """Pick up to `fanout` edges of each node, by hashing the key with the node's id.
+
+    Args:
+        starts: [n] the position of each node's first edge.
+        degrees: [n] each node's number of edges.
+        nodes: [n] the nodes' ids.
+        fanout: The most edges to pick for a node.
+        key: The source of randomness.
+
+    Returns:
+        The positions of the picked edges, node after node.
+    """
     counts = degrees.clamp(max=fanout)
     ptr = to_ptr(counts)
     if compiled := kernels(nodes):
@@ -71,10 +86,10 @@ def pick_keyed(starts: Tensor, degrees: Tensor, nodes: Tensor, fanout: int, key:
 
 
 def pick_with_pyg_lib(starts: Tensor, degrees: Tensor, col: Tensor, fanout: int, key: int) -> Tensor:
-    """The positions in `col` of up to `fanout` edges of each row, row after row.
+    """Pick edges as `pick_keyed` does, but by pyg-lib's sampler. `col` holds the sources of all edges.
 
-    pyg-lib's one-hop sampler waits for memory at each row and edge of a large CSR. So it is given these rows alone,
-    laid end to end, and its picks are moved back. The columns that it reports are ignored.
+    On a large CSR that sampler waits for memory at each row and edge. So it is given only these rows, laid end to end,
+    and its picks are shifted back. The columns that it reports are ignored.
     """
     if not has_pyg_lib():
         raise InputError(
@@ -91,7 +106,7 @@ def pick_with_pyg_lib(starts: Tensor, degrees: Tensor, col: Tensor, fanout: int,
 
 
 class CsrGraphStore(GraphStore):
-    """Edges in the host cache or on a GPU. A shard answers for its own nodes, and its arrays start at `first`."""
+    """Edges in the host cache or on a GPU. A shard's arrays hold only its own nodes, which start at `first`."""
 
     def __init__(self, arrays: CsrArrays, device: torch.device | str = "cpu") -> None:
         def placed(array: np.ndarray) -> Tensor:

@@ -13,7 +13,7 @@ from distgp.store.graph_store import select_optional, to_rows
 
 
 def widened(rows: Tensor) -> Tensor:
-    """Rows of a 16-bit table in float32, unless they are what the products take."""
+    """Return rows of a 16-bit table in float32. Under autocast, bfloat16 rows stay as they are."""
     if rows.dtype == torch.bfloat16 and torch.is_autocast_enabled(rows.device.type):
         return rows
     return rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
@@ -37,12 +37,12 @@ class SparsityPattern:
 
     @cached_property
     def transposed(self) -> tuple["SparsityPattern", Tensor]:
-        """The transposed pattern, and where each of its edges stands in this one."""
+        """The transposed pattern, and the position that each of its edges has in this one."""
         return SparsityPattern.from_edges(self.row, self.col, self.targets, self.sources)
 
     @staticmethod
     def from_edges(src: Tensor, dst: Tensor, sources: int, targets: int) -> tuple["SparsityPattern", Tensor]:
-        """The pattern of an edge list in any order, and the order into which it was sorted."""
+        """Return the pattern of an edge list in any order, and the permutation that sorted its edges."""
         ordered, order = dst.sort(stable=True)
         ptr = torch.searchsorted(ordered, torch.arange(targets + 1, device=dst.device))
         return SparsityPattern(ptr, src.index_select(0, order), sources), order
@@ -50,21 +50,21 @@ class SparsityPattern:
 
 @dataclass(frozen=True, eq=False)
 class DegreeInfo:
-    """What a block that holds only some of a graph's edges must know about the rest."""
+    """The true degrees around a block that holds only some of a graph's edges."""
 
-    #: [targets] true over sampled degree, which makes a sampled sum unbiased.
+    #: [targets] each true degree divided by the sampled one, which makes a sampled sum unbiased.
     scale: Tensor | None
-    #: The nodes of the targets, and of each edge's source.
+    #: The node id of each target, and of each edge's source.
     target_nodes: Tensor
     source_nodes: Tensor
-    #: `GraphStore.strength` and `GraphStore.loop`, which those nodes index.
+    #: `GraphStore.strength` and `GraphStore.loop`, indexed by node id.
     strength: Tensor
     loop: Tensor
     #: The share of the graph's edges that an augmentation has left.
     kept: float = 1.0
 
     def gathered(self) -> "DegreeInfo":
-        """The same without the arrays of the whole graph."""
+        """Return a copy that holds only the block's own entries of the whole graph's arrays."""
         nodes, index = torch.cat([self.target_nodes, self.source_nodes]).unique(return_inverse=True)
         targets = len(self.target_nodes)
         return DegreeInfo(
@@ -77,30 +77,31 @@ class Block:
     """The edges along which one layer sends messages from a table of source rows to its targets."""
 
     pattern: SparsityPattern
-    #: [edges]; an edge of weight 0 counts as absent. Gradients flow to these.
+    #: [edges] weights, which receive gradients. An edge of weight 0 counts as absent.
     weight: Tensor | None = None
     #: [edges, width] edge features.
     attr: Tensor | None = None
-    #: [targets] each target's own row in the table; None where the targets are its first rows.
+    #: [targets] each target's own row in the table. It is None if the targets are the table's first rows.
     own: Tensor | None = None
-    #: None where the block is a whole graph.
+    #: The degrees in the rest of the graph. It is None if the block is a whole graph.
     surroundings: DegreeInfo | None = None
     #: What layers have worked out from this block, such as normalised weights.
     memo: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
     def from_edges(nodes: int, edge_index: Tensor, weight: Tensor | None, attr: Tensor | None) -> "Block":
-        """A whole graph, given as PyG gives it."""
+        """Return the block of a whole graph that is given in PyG's form."""
         if edge_index.numel() and (edge_index.min() < 0 or edge_index.max() >= nodes):
             raise IndexError(f"edge_index must hold row numbers of x, which has {nodes} rows")
         pattern, order = SparsityPattern.from_edges(edge_index[0].long(), edge_index[1].long(), nodes, nodes)
         return Block(pattern, select_optional(weight, order), select_optional(attr, order))
 
     def own_rows(self, table: Tensor) -> Tensor:
+        """Return the [targets, width] rows of the table that belong to the targets themselves."""
         return widened(table[: self.pattern.targets] if self.own is None else table.index_select(0, self.own))
 
     def compacted(self, table: Tensor) -> tuple["Block", Tensor]:
-        """This block over a copy of just the rows that it uses."""
+        """Return this block and its table, reduced to the rows that the block uses."""
         if self.own is None:
             return self, table
         rows, index = torch.cat([self.own, self.pattern.col]).unique(return_inverse=True)
@@ -111,7 +112,10 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class TreeBatch:
-    """Computation trees. Each block's targets are the rows that the next one needs, and the last's are the roots."""
+    """A batch of computation trees, with one block for each layer.
+
+    Each block's targets are the rows that the next block reads, and the last block's targets are the roots.
+    """
 
     #: The first block's table. Unless the batch is compact it is the whole feature array: do not transform it.
     x: Tensor
@@ -122,7 +126,7 @@ class TreeBatch:
     nodes: Tensor | None = None
 
     def root_rows(self) -> Tensor:
-        """[roots, width] the roots' own features."""
+        """Return the roots' own [roots, width] features."""
         own = self.blocks[0].own
         return widened(self.x.index_select(0, self.roots if own is None else own.index_select(0, self.roots)))
 
@@ -155,15 +159,15 @@ class GraphBatch:
         return dataclasses.replace(self, x=x)
 
     def with_weights(self, factor: Tensor) -> "GraphBatch":
-        """Each edge's weight multiplied by `factor`, given in the order of `block.pattern`."""
+        """Return the batch with each edge's weight multiplied by `factor`, given in the order of `block.pattern`."""
         weight = factor if self.block.weight is None else factor * self.block.weight
         return dataclasses.replace(self, block=dataclasses.replace(self.block, weight=weight))
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor], before: Callable[[Any], Any] | None = None) -> Any:
-    """A copy with `function` applied to every tensor, through dataclasses, tuples, lists and dicts.
+    """Return a copy of `value` with `function` applied to every tensor in its dataclasses, tuples, lists and dicts.
 
-    `before` may replace each of those containers first.
+    If `before` is given, each of those containers is first replaced by `before(container)`.
     """
     if isinstance(value, Tensor):
         return function(value)
@@ -192,7 +196,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """`value` with every tensor in it on `device`. Copies to a GPU use pinned memory, so the host need not wait."""
+    """Return `value` with all its tensors on `device`. Copies to a GPU use pinned memory, so the host need not wait."""
 
     def move(tensor: Tensor) -> Tensor:
         if device.type == "cuda" and tensor.is_cpu:

@@ -1,4 +1,4 @@
-"""Feature rows on a GPU: whole arrays while edges read them, or the hot rows of one that does not fit."""
+"""Feature rows on a GPU, and the thread that makes batches ahead of the steps that use them."""
 
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -12,14 +12,14 @@ from torch import Tensor
 from distgp.sampling.batches import to_device
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 
-#: A gpu holds the arrays of one graph that edges have read last. Each pass reads one, and two may take turns.
+#: The number of a graph's arrays that a GPU holds at once. Each pass over the edges reads one, and two may take turns.
 RESIDENT_ARRAYS = 2
-#: Hot rows travel to the GPU in blocks of so many values.
+#: The number of values in which hot rows are copied to the GPU at a time.
 BLOCK_VALUES = 1 << 22
 
 T = TypeVar("T")
 
-#: A batch is held for so many more hand-overs: a step may ask for the next one before it has finished with its own.
+#: A batch is kept alive for this many further batches, because a step may ask for the next before it has finished.
 HELD_BATCHES = 2
 
 
@@ -27,7 +27,7 @@ class GpuFeatureStore(FeatureStore):
     """An array of a graph whose edges are on the GPU. It stays in the host cache until edges read it."""
 
     def __init__(self, host: TensorFeatureStore, device: torch.device, resident: LRUCache[str, Tensor]) -> None:
-        """`resident` holds the graph's arrays that are now on the GPU, by their fingerprints."""
+        """Wrap a host array. `resident` holds the graph's arrays that are now on the GPU, by their fingerprints."""
         super().__init__(host.fingerprint, host.width)
         self._host = host
         self._device = device
@@ -60,7 +60,9 @@ class GpuFeatureStore(FeatureStore):
 
 
 class HotRows(FeatureStore):
-    """Takes ids on the host and gives rows on the GPU, where those of highest degree already are.
+    """An array too large for the GPU, of which the `count` rows of highest degree are kept there.
+
+    It takes ids on the host, and returns rows on the GPU.
 
     Sampling meets a node in proportion to its degree, so a few rows serve many of the reads.
     """
@@ -86,7 +88,10 @@ class HotRows(FeatureStore):
 
 
 def prefetch(groups: Iterator[list[T]], ahead: int, device: torch.device) -> Generator[T, None, None]:
-    """The items of the groups, in order. Up to `ahead` groups are made while an earlier one is in use."""
+    """Yield the items of the groups in order, while a thread makes up to `ahead` further groups.
+
+    On a GPU that thread has a stream of its own, so its copies overlap the steps.
+    """
     if device.type == "cuda":
         return _on_side_stream(groups, ahead)
     return (item for group in _in_thread(groups, ahead) for item in group)

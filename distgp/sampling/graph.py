@@ -23,30 +23,33 @@ from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, dec
 from distgp.store.reader import Store
 
 T = TypeVar("T")
-#: `compute(graph, start, stop)` gives the rows of those nodes. It may be pickled, with all that it holds.
+#: `compute(graph, start, stop)` returns the rows of that range of nodes. It may be pickled, with all that it holds.
 Compute = Callable[["Graph", int, int], Tensor]
-#: Gives a `Compute`, and keeps what that reads for as long as its block lasts.
+#: Returns a context manager that yields a `Compute`, and keeps the inputs of that alive until it exits.
 Prepare = Callable[[], AbstractContextManager[Compute]]
 
-#: Of a worker's part of a GPU, the share that a graph's edges and arrays may fill. Batches need the rest.
+#: The share of a worker's GPU memory that a graph's edges and arrays may fill. Batches need the rest.
 GPU_SHARE_OF_GRAPH = 0.5
 #: The widest array that the defaults derive: the structure vectors while they are iterated.
 DERIVED_WIDTH = 144
-#: An edge with features has a message of its own. So many of its values count as one further edge.
+#: An edge with features has a message of its own. This many of its values cost as much memory as one further edge.
 MESSAGE_VALUES_PER_EDGE = 16
 
 
 class Graph(ABC):
-    """Each subclass is one back end. It pickles as a small description, and opens again where it is unpickled."""
+    """A store, opened for computing. Each subclass is one back end.
 
-    #: Bound what one call of a `Compute` sees: edges, and values of its input or output.
+    A graph pickles as a small description, and is opened again in the process that unpickles it.
+    """
+
+    #: The most edges, and the most values of input or output, that one call of a `Compute` sees.
     SPAN_EDGES = 1 << 19
     SPAN_VALUES = 1 << 21
-    #: Whether shard actors hold it. distgp itself never asks; users' methods may.
+    #: Whether shard actors hold the graph. Users' methods may ask this, to learn what is cheap.
     remote = False
 
     def __init__(self, store: Store, gpu_share: float = 1.0) -> None:
-        """`gpu_share` is how much of a GPU each process that opens the graph has to itself."""
+        """Open nothing yet. `gpu_share` is how much of a GPU each process that opens the graph has to itself."""
         self.gpu_share = gpu_share
         self.store = store
         self.manifest = store.manifest
@@ -57,12 +60,13 @@ class Graph(ABC):
 
     @property
     def device(self) -> torch.device:
-        """Where node ids must be, and where rows come back."""
+        """The device on which node ids must be given, and on which rows are returned."""
         return torch.device("cpu")
 
     @cached_property
     @abstractmethod
-    def topology(self) -> GraphStore: ...
+    def topology(self) -> GraphStore:
+        """The edges, as they are stored."""
 
     @cached_property
     def undirected(self) -> GraphStore:
@@ -73,23 +77,27 @@ class Graph(ABC):
 
     @cached_property
     @abstractmethod
-    def features(self) -> FeatureStore: ...
+    def features(self) -> FeatureStore:
+        """The nodes' features, as they are stored."""
 
     @cached_property
     @abstractmethod
     def history(self) -> HistoryStore:
-        """Only a typed or timed graph has one."""
+        """Each node's links by type and time. Only a typed or timed graph has them."""
 
     @abstractmethod
-    def _table_columns(self, kind: int, nodes: np.ndarray) -> np.ndarray: ...
+    def _table_columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray: ...
 
-    def columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
-        """[nodes, width]: what the user's tables say of nodes of one kind. Degree features would hold all times."""
+    def columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
+        """Return the [nodes, width] values that the user's tables hold for nodes of one type.
+
+        Features that were made from degrees are left out, because they count the links of all times.
+        """
         pause()
         if not self.manifest.tables and self.manifest.node_features.origin != "degree":
             return self.features.take(torch.from_numpy(nodes)).numpy()
-        if self.manifest.tables and self.manifest.tables[kind].width:
-            return self._table_columns(kind, nodes)
+        if self.manifest.tables and self.manifest.tables[node_type].width:
+            return self._table_columns(node_type, nodes)
         return np.zeros((len(nodes), 0), np.float32)
 
     @cached_property
@@ -102,27 +110,33 @@ class Graph(ABC):
 
     @abstractmethod
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
-        """The results of calls that sample batches for `device`, in order, made ahead wherever that hides a wait."""
+        """Yield the results of calls that sample batches for `device`, in order.
+
+        The calls are made ahead wherever that hides a wait.
+        """
 
     @abstractmethod
     def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore: ...
 
     @abstractmethod
     def has_derived(self, recipe: object) -> bool:
-        """Whether that array is there without computing."""
+        """Return whether the array of this recipe is available without computing it."""
 
     @abstractmethod
     def _discard(self, fingerprint: str) -> None: ...
 
     def derive(self, recipe: object, width: int, compute: Compute) -> FeatureStore:
-        """A [nodes, width] array, computed span by span and cached, so that no process holds it whole.
+        """Return a [nodes, width] array that is computed span by span and cached, so that no process holds it whole.
 
         `recipe` is JSON-like and must name all that the values depend on, such as the fingerprints of inputs.
         """
         return self.derive_lazily(recipe, width, lambda: nullcontext(compute))
 
     def derive_lazily(self, recipe: object, width: int, prepare: Prepare, half: bool = False) -> FeatureStore:
-        """`derive`, for inputs that are worth making only if the array is not cached. `half` keeps it as float16."""
+        """Derive an array as `derive` does, but call `prepare` for its inputs only if it is not cached.
+
+        With `half`, the array is kept as float16.
+        """
         fingerprint = self.fingerprint_of(recipe)
         if fingerprint not in self._derived:
             with torch.no_grad():
@@ -138,37 +152,40 @@ class Graph(ABC):
         self._discard(rows.fingerprint)
 
     def costs(self, degrees: Tensor, width: int) -> Tensor:
-        """The memory that a row of this width takes to compute, for nodes of these degrees, in units of one edge."""
+        """Return the memory that a row of this width takes to compute at each of these degrees, counted in edges."""
         per_node = self.SPAN_EDGES * max(width, self.manifest.node_features.width) // self.SPAN_VALUES + 1
         per_edge = 1 + width // MESSAGE_VALUES_PER_EDGE if self.manifest.edge_features else 1
         return degrees.long() * per_edge + per_node
 
     def spans(self, width: int, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
-        """Ranges of nodes that are small enough to work on, with all their edges."""
+        """Yield (start, stop) ranges of nodes that are small enough to work on, with all their edges."""
         for span in split_by_cost(self.costs(self.topology.degree[start:stop], width), self.SPAN_EDGES):
             yield start + span.start, start + span.stop
 
     @property
     def gpu_bytes(self) -> int:
-        """What the graph may take of this process's GPU. It ignores what is free now, so that all workers agree."""
+        """The bytes of this process's GPU that the graph may take. It ignores what is free, so that workers agree."""
         _, total = torch.cuda.mem_get_info()
         return int(GPU_SHARE_OF_GRAPH * self.gpu_share * total)
 
     @cached_property
     def graph_ptr(self) -> Tensor:
-        """Graph g holds the nodes from `graph_ptr[g]` up to `graph_ptr[g + 1]`. A single graph counts as one."""
+        """The [graphs + 1] offsets of each graph's nodes in a collection. A single graph counts as one."""
         sizes = self.store.table("graphs", ["size"])["size"].to_numpy() if self.graphs else [self.nodes]
         return to_ptr(torch.tensor(sizes)).to(self.device)
 
     def members(self, graphs: Tensor) -> tuple[Tensor, Tensor]:
-        """The nodes of these graphs, one graph after another, and the [graphs + 1] offsets between them."""
+        """Return the nodes of these graphs, one graph after another, and the [graphs + 1] offsets between them."""
         starts = self.graph_ptr[graphs]
         sizes = self.graph_ptr[graphs + 1] - starts
         return concat_ranges(starts, sizes), to_ptr(sizes)
 
 
 class LocalGraph(Graph):
-    """Memory-mapped from the host cache. Its edges move to the GPU if asked to, and if its arrays fit beside them."""
+    """A graph that is memory-mapped from the host cache.
+
+    If a GPU is asked for, the edges move there, provided that the graph's arrays fit beside them.
+    """
 
     def __init__(self, store: Store, device: str = "cpu", gpu_share: float = 1.0) -> None:
         super().__init__(store, gpu_share)
@@ -204,10 +221,10 @@ class LocalGraph(Graph):
     def history(self) -> HistoryStore:
         return CachedHistory(self.store)
 
-    def _table_columns(self, kind: int, nodes: np.ndarray) -> np.ndarray:
-        if kind not in self._columns:
-            self._columns[kind] = CachedColumns(self.store, kind)
-        return self._columns[kind].take(nodes)
+    def _table_columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
+        if node_type not in self._columns:
+            self._columns[node_type] = CachedColumns(self.store, node_type)
+        return self._columns[node_type].take(nodes)
 
     def _feature_store(self, fingerprint: str, array: FeatureArray) -> FeatureStore:
         if not isinstance(array, np.ndarray):

@@ -1,4 +1,7 @@
-"""Induced graphs: the nodes within some distance of a node or a pair (Sun et al., KDD 2023). Never padded."""
+"""Induced graphs: the nodes within some distance of a node or a pair (Sun et al., KDD 2023).
+
+An item's graph is sampled once, and then cached for every step and task that asks for it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,34 +31,34 @@ from distgp.store.graph_store import (
     to_ptr,
 )
 
-#: Where so few neighbours of each node already fill a graph, the others are never read.
+#: Each node first reads this many neighbours. If those already fill the item's graph, the others are never read.
 FIRST_FANOUT = 8
-#: Items searched together: at most as many as `_prune` can sort, with about so many candidate nodes in all.
+#: The most items that are searched together, which is what `_prune` can sort, and their most candidate nodes in all.
 MAX_ITEMS = 1 << 11
 MAX_CANDIDATES = 1 << 24
-#: Edges read at once, where every neighbour is needed.
+#: The most edges that are read at once where every neighbour is needed.
 MAX_EDGES = 1 << 22
 
 #: Past this many nodes and edges, the cached graphs are dropped. They come out the same when sampled again.
 CACHE_VALUES = 1 << 24
-#: Items that are sampled together.
+#: The number of items that are looked up in the cache, and sampled, together.
 BLOCK = 2048
-#: In a batch's budget, so many edges count as one node.
+#: In a batch's budget, this many edges count as one node.
 EDGES_PER_NODE = 16
 
 
 class SubgraphConfig(Config):
     """How far an item's graph extends."""
 
-    #: hops counts edges; weight takes an edge's weight as its length.
+    #: With "hops" each edge has the length 1, and with "weight" its weight is its length.
     distance: Literal["hops", "weight"] = "hops"
     radius: NonNegativeFloat = 2
     pair_radius: NonNegativeFloat = 2
-    #: While a graph has fewer nodes than this, its radius grows by one, up to the `max_` one.
+    #: While a graph has fewer nodes than this, its radius grows by one, up to `max_radius` or `max_pair_radius`.
     min_nodes: int = Field(0, ge=0)
     max_radius: NonNegativeFloat = 5
     max_pair_radius: NonNegativeFloat = 3
-    #: A larger graph keeps its targets and their nearest nodes, and a random choice of equally near ones.
+    #: A graph with more nodes keeps its targets and the nodes nearest to them. Ties are broken at random.
     max_nodes: int = Field(100, ge=2, le=1 << 20)
 
 
@@ -68,9 +71,9 @@ def check_distance(graph: Graph, config: SubgraphConfig) -> None:
 
 
 def induced_nodes(store: GraphStore, centres: Tensor, config: SubgraphConfig, seed: int) -> tuple[Tensor, Tensor]:
-    """The nodes around each of [n] nodes or [n, 2] pairs, ascending within each, and the [n + 1] offsets.
+    """Return the nodes around each of [n] nodes or [n, 2] pairs, and the [n + 1] offsets between the items.
 
-    An item's nodes follow from the seed and the item alone.
+    An item's nodes are in ascending order, and depend only on the seed and the item.
     """
     check_ids(centres, 0, len(store.degree))
     ends = as_columns(centres)
@@ -81,7 +84,10 @@ def induced_nodes(store: GraphStore, centres: Tensor, config: SubgraphConfig, se
 
 @dataclass
 class _BellmanFord:
-    """From all items at once. A member is one number, item · size + node, so one sort serves all."""
+    """A search for shortest paths from all items at once.
+
+    A member of an item's graph is one number, item · size + node, so that one sort serves all items.
+    """
 
     graph_store: GraphStore
     ends: Tensor
@@ -102,7 +108,7 @@ class _BellmanFord:
         self.distance = torch.zeros(len(self.members), device=device)
 
     def run(self) -> tuple[Tensor, Tensor]:
-        """The nodes, and how many each item has."""
+        """Return the nodes of all items, and how many each item has."""
         min_length = 1 if self.config.distance == "hops" else 0
         improved = torch.ones_like(self.members, dtype=torch.bool)
         while True:
@@ -135,7 +141,7 @@ class _BellmanFord:
         return torch.cat([reached for reached, _ in steps]), torch.cat([distance for _, distance in steps])
 
     def _step(self, frontier: Tensor, fanout: int) -> tuple[Tensor, Tensor]:
-        """The members one edge further that lie within their item's limit, and their distances."""
+        """Return the members one edge beyond the frontier that lie within their item's limit, and their distances."""
         members = self.members[frontier]
         edges = self.graph_store.neighbours(members % self.size, fanout, self.key)
         row = edges.rows()
@@ -147,7 +153,7 @@ class _BellmanFord:
         return (item * self.size + edges.col)[inside], distance[inside]
 
     def _prune(self) -> Tensor:
-        """Shrink the limits to what has been found, and say which members stay."""
+        """Shrink the limits to what has been found, and return a mask of the members that stay."""
         config = self.config
         item = self.members // self.size
         counts = self._counts(self.members)
@@ -181,7 +187,7 @@ def _concatenate(a: GraphBatch, b: GraphBatch) -> GraphBatch:
 
 
 def _select(batch: GraphBatch, graphs: Tensor, budget: int) -> Iterator[GraphBatch]:
-    """These graphs of the batch, in batches of about `budget` nodes at most."""
+    """Yield these graphs of the batch, in batches of at most about `budget` nodes."""
     pattern = batch.block.pattern
     first_row = batch.ptr[graphs]
     sizes = batch.ptr[graphs + 1] - first_row
@@ -201,7 +207,7 @@ def _select(batch: GraphBatch, graphs: Tensor, budget: int) -> Iterator[GraphBat
 
 
 def repeated(batch: GraphBatch, copies: int) -> GraphBatch:
-    """All of the batch's graphs, so many times over."""
+    """Return a batch that holds all of this batch's graphs `copies` times over."""
     if copies == 1:
         return batch
     graphs = torch.arange(batch.graphs, device=batch.ptr.device).repeat(copies)
@@ -226,7 +232,7 @@ class ItemGraphs:
         self._items = self._slots = torch.zeros(0, dtype=torch.long, device=self.graph.device)
 
     def batches(self, items: Tensor, budget: int) -> Iterator[GraphBatch]:
-        """The items' graphs in order, with no feature columns, in batches of about `budget` nodes at most."""
+        """Yield the items' graphs in order, without feature columns, in batches of at most about `budget` nodes."""
         items = items.to(self.graph.device)
         for start in range(0, len(items), BLOCK):
             block = items[start : start + BLOCK]

@@ -1,4 +1,4 @@
-"""Random numbers that are a function of a key and of ids, and of nothing else.
+"""Random numbers that depend only on a key and on ids.
 
 What is drawn for a node does not depend on its batch, its worker or its device, and no generator has to be saved in
 a checkpoint. The hash is the finaliser of SplitMix64, on wrapping int64.
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from distgp.sampling.batches import to_device
 
-#: One key; or a CPU tensor with one for each step, to go with ids whose first axis is the steps.
+#: One key, or a CPU tensor with one key for each step. The ids then have the steps as their first axis.
 Key = int | Tensor
 
 #: Held by the thread that has borrowed torch's global generator.
@@ -37,7 +37,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def subkey(*parts: int | str) -> int:
-    """A key in [0, 2**63) for one purpose, such as `subkey(seed, step, "negatives")`."""
+    """Return a key in [0, 2**63) for one purpose, such as `subkey(seed, step, "negatives")`."""
     x = 0
     for part in parts:
         x = (x + (1 + (zlib.crc32(part.encode()) if isinstance(part, str) else int(part))) * STEP) % 2**64
@@ -48,14 +48,14 @@ def subkey(*parts: int | str) -> int:
 
 
 def derived(key: Key, purpose: int | str) -> Key:
-    """`subkey(key, purpose)`, for each key."""
+    """Return `subkey(key, purpose)` for one key, or for each key of a tensor."""
     if isinstance(key, Tensor):
         return torch.tensor([subkey(one, purpose) for one in key.tolist()])
     return subkey(key, purpose)
 
 
 def bits(key: Key, first: Tensor, *more: Tensor) -> Tensor:
-    """63 random bits for each element of the broadcast id tensors."""
+    """Return 63 random bits for each element of the broadcast id tensors."""
     if isinstance(key, Tensor):
         key = to_device(key, first.device).view(-1, *[1] * (first.dim() - 1))
     x = _mix((first.long() + 1) * STEP + key)
@@ -65,12 +65,12 @@ def bits(key: Key, first: Tensor, *more: Tensor) -> Tensor:
 
 
 def uniform(key: Key, first: Tensor, *more: Tensor) -> Tensor:
-    """float32 in [0, 1), for each element of the broadcast id tensors."""
+    """Return a float32 in [0, 1) for each element of the broadcast id tensors."""
     return (bits(key, first, *more) >> 39).float() / 2**24
 
 
 def generator(*parts: int | str) -> torch.Generator:
-    """A CPU generator, for draws that are the same on every worker."""
+    """Return a seeded CPU generator, for draws that must be the same on every worker."""
     return torch.Generator().manual_seed(subkey(*parts))
 
 
@@ -95,7 +95,7 @@ def _shuffled(key: int, population: int) -> Tensor:
 
 
 def epoch_batch(seed: int, turn: int, population: int, batch_size: int) -> Tensor:
-    """The `turn`-th batch of distinct items, or all items if there are fewer.
+    """Return the `turn`-th batch of distinct items from `range(population)`, or all items if there are fewer.
 
     An epoch is one shuffle of the population. Its remainder is left to later epochs, so that every batch is full.
     """

@@ -1,6 +1,6 @@
-"""Numba kernels for the loops that profiles show torch to be slow at on a CPU. They trust their indices.
+"""Numba kernels for the loops at which torch is slow on a CPU. They do not check their indices.
 
-Each has a torch twin, which serves GPUs, and which the tests hold it against.
+Each has an equivalent in plain torch, which serves GPUs and which the tests compare it with.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from distgp.jit import jit
 from distgp.sampling import keys
 
 STEP, FIRST, SECOND = (np.uint64(value % 2**64) for value in (keys.STEP, keys.FIRST, keys.SECOND))
-#: A node with this many neighbours for each node of its subgraph is searched for those, and not scanned.
+#: If a node has this many neighbours for each node of its subgraph, its row is searched and not scanned.
 HUB_FACTOR = 40
 #: Rows are prefetched this many edges ahead, by their first four cache lines.
 PREFETCH_EDGES = 8
@@ -37,7 +37,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _widen(_: Any, value: Any) -> Any:
-    """A float16 as float32. Numba has no float16, so it comes as its int16 bits."""
+    """Convert a float16 to float32. Numba has no float16, so the value comes as its int16 bits."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
@@ -55,7 +55,7 @@ def _mix(state: np.uint64, index: int) -> np.uint64:
 
 @kernel
 def pick_edges(starts: np.ndarray, degrees: np.ndarray, nodes: np.ndarray, ptr: np.ndarray, key: int) -> np.ndarray:
-    """Floyd's sampling without replacement; the twin of `keyed.pick_edges`."""
+    """Sample edges without replacement by Floyd's algorithm, as `backends.pick_keyed` does in torch."""
     edges = np.empty(ptr[-1], np.int64)
     for row in range(len(nodes)):
         first, count = ptr[row], ptr[row + 1] - ptr[row]
@@ -101,7 +101,10 @@ def _search(col: np.ndarray, start: int, stop: int, wanted: np.ndarray, edges: n
 
 @kernel
 def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The edges inside each group of ascending nodes, as (ptr, source positions, edge ids); see `GraphStore.induce`."""
+    """Return the edges inside each group of ascending nodes, as (ptr, source positions, edge ids).
+
+    See `GraphStore.induce` for the arguments.
+    """
     member, place = np.zeros(len(ptr) - 1, np.uint8), np.empty(len(ptr) - 1, np.int64)
     out = np.zeros(len(nodes) + 1, np.int64)
     edges, sources = np.empty(8 * len(nodes), np.int64), np.empty(8 * len(nodes), np.int64)
@@ -129,7 +132,7 @@ def induce(ptr: np.ndarray, col: np.ndarray, nodes: np.ndarray, groups: np.ndarr
 
 @kernel
 def sum_half_rows(table: np.ndarray, ptr: np.ndarray, col: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
-    """out[i] = Σ weight[e] · table[col[e]] over row i's edges, in float32. torch would sum into float16."""
+    """Set out[i] = Σ weight[e] · table[col[e]] over row i's edges, in float32. torch would sum into float16."""
     stride, address = table.strides[0], np.int64(table.ctypes.data)
     for row in range(len(ptr) - 1):
         total = out[row]

@@ -1,4 +1,4 @@
-"""Batches from a graph and its input features, ready for an encoder."""
+"""Draw batches of trees, subgraphs and whole graphs, and neighbours and non-neighbours of nodes."""
 
 import dataclasses
 import time
@@ -38,14 +38,14 @@ T = TypeVar("T")
 
 
 class EgoSamplerOutput(NamedTuple):
-    """Ego g has the nodes `nodes[ptr[g]:ptr[g + 1]]`, distinct and ascending, with its seeds among them."""
+    """The nodes of ego subgraphs. Ego g has `nodes[ptr[g]:ptr[g + 1]]`, ascending and with its seeds among them."""
 
     nodes: Tensor
     ptr: Tensor
 
 
 def sample_egos(store: GraphStore, seeds: NodeSamplerInput) -> EgoSamplerOutput:
-    """The nodes that sampling reaches from each seed node or pair."""
+    """Return the nodes that neighbour sampling reaches from each seed node or pair."""
     size = len(store.degree)
     check_ids(seeds.nodes, 0, size)
     offsets = torch.arange(len(seeds.nodes) + 1, device=seeds.nodes.device) * size
@@ -64,7 +64,7 @@ def sample_egos(store: GraphStore, seeds: NodeSamplerInput) -> EgoSamplerOutput:
 
 @dataclass
 class Sampler:
-    """Takes ids on `graph.device`, and returns batches on `device`."""
+    """Makes batches for an encoder. It takes ids on `graph.device`, and returns batches on `device`."""
 
     graph: Graph
     #: The encoder's input: the store's features after the model's feature map.
@@ -72,11 +72,11 @@ class Sampler:
     #: Neighbours per hop, one entry per encoder layer.
     fanout: Sequence[int]
     device: torch.device
-    #: Tuning is always keyed, so that an item's answer never depends on its batch.
+    #: Tuning always uses the keyed sampler, so that an item's answer never depends on its batch.
     backend: SamplerBackend = "keyed"
     #: The time spent getting feature rows so far.
     fetch_seconds: float = 0.0
-    #: If set, batches take their rows from here: those of `x`, already on `device`.
+    #: If set, batches take the rows of `x` from here, where some are already on `device`.
     hot_rows: FeatureStore | None = None
 
     @property
@@ -85,6 +85,7 @@ class Sampler:
         return can_pad(self.graph.topology, self.fanout)
 
     def _load_rows(self) -> FeatureStore:
+        """Return the array that batches read. If the graph is on a GPU, the array is loaded there first."""
         if isinstance(self.x, GpuFeatureStore):
             self.x.load()
         return self.hot_rows or self.x
@@ -95,37 +96,50 @@ class Sampler:
     def tree(
         self, roots: Tensor, key: int, edges: EdgeFilter | None = None, fanout: Sequence[int] | None = None
     ) -> TreeSamplerOutput:
-        """The structure alone, to `attach` once or several times."""
+        """Sample the trees of [n] roots without features, so that `attach` can join them once or several times."""
         return sample_trees(self.graph.topology, self._seeds(roots, key, fanout), edges)
 
     def trees_of_steps(
         self, roots: Tensor, key: keys.Key, edges: EdgeFilter | None = None
     ) -> Iterator[TreeSamplerOutput]:
-        """`tree` for [steps, n] roots and a key for each step, by the operations that one step takes. Needs padding."""
+        """Sample the trees of [steps, n] roots with one key for each step, all at once. It requires `is_padded`."""
         return sample_padded_trees(self.graph.topology, roots, self.fanout, key, edges)
 
     def rows(self, nodes: Tensor) -> Tensor:
-        """[nodes, width] their input features."""
+        """Return the [nodes, width] input features of these nodes."""
         return self._fetch(lambda: self._load_rows().take(nodes))
 
     def attach(self, tree: TreeSamplerOutput, compact: bool = False) -> TreeBatch:
-        """See `TreeSamplerOutput.attach`."""
+        """Join the input features to sampled trees. A `compact` batch gets its own copy of the rows that it uses."""
         return self._fetch(lambda: tree.attach(self._load_rows(), compact or self._copies_batches))
 
     def trees(self, roots: Tensor, key: int, edges: EdgeFilter | None = None, compact: bool = False) -> TreeBatch:
-        """The roots' computation trees."""
+        """Sample the roots' computation trees, with their features.
+
+        Args:
+            roots: [n] node ids.
+            key: The source of randomness, such as `draw.key("trees")`.
+            edges: A filter for the edges, if some are to be left out.
+            compact: Whether the batch gets its own copy of the feature rows, which may then be changed.
+
+        Returns:
+            A batch that an encoder maps to [n, width] embeddings.
+        """
         return self.attach(self.tree(roots, key, edges), compact)
 
     def ego_nodes(self, centres: Tensor, key: int, fanout: Sequence[int] | None = None) -> EgoSamplerOutput:
-        """The nodes of `egos`, without their edges and features."""
+        """Return the nodes of the subgraphs that `egos` would sample, without their edges and features."""
         return sample_egos(self.graph.topology, self._seeds(centres, key, fanout))
 
     def egos(self, centres: Tensor, key: int, fanout: Sequence[int] | None = None) -> GraphBatch:
-        """Induced subgraphs around [n] nodes or [n, 2] pairs. A pair's own edge is left out of its subgraph."""
+        """Sample induced subgraphs around [n] nodes or [n, 2] pairs. A pair's own edge is left out of its subgraph."""
         return self.subgraphs(*self.ego_nodes(centres, key, fanout), centres)
 
     def subgraphs(self, nodes: Tensor, ptr: Tensor, centres: Tensor | None = None) -> GraphBatch:
-        """The subgraphs induced by groups of distinct, ascending nodes, each of which holds its centres."""
+        """Return the subgraphs induced by the groups `nodes[ptr[g]:ptr[g + 1]]`.
+
+        A group's nodes must be distinct and ascending, and must include its `centres`, if those are given.
+        """
         found = self.graph.topology.induce(nodes, ptr)
         if centres is None:
             return self._graph_batch(found, nodes, ptr, None)
@@ -140,7 +154,7 @@ class Sampler:
         return self._graph_batch(found, nodes, ptr, roots)
 
     def graphs(self, graphs: Tensor) -> GraphBatch:
-        """Whole graphs of a collection."""
+        """Return these whole graphs of a collection as a batch."""
         nodes, ptr = self.graph.members(graphs)
         found = self.graph.topology.neighbours(nodes)
         shift = torch.arange(len(nodes), device=nodes.device) - nodes
@@ -155,7 +169,7 @@ class Sampler:
         return self.device.type != self.graph.device.type
 
     def deliver(self, batch: T) -> T:
-        """`batch` with all its tensors on `device`."""
+        """Return `batch` with all its tensors on `device`."""
         return to_device(batch, self.device) if self._copies_batches else batch
 
     def _fetch(self, with_features: Callable[[], T]) -> T:
@@ -166,7 +180,10 @@ class Sampler:
 
 
 def draw_linked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
-    """A uniform neighbour other than the node itself. Only a graph that can be padded takes the keys of many steps."""
+    """Draw a uniform neighbour of each node, other than the node itself, or -1 if it has none.
+
+    Only a graph that can be padded takes [steps, n] nodes with a key for each step.
+    """
     pair_key = keys.derived(key, "two")  # at most one of two neighbours is the node itself
     if graph.topology.max_padded_fanout:
         pair = graph.topology.padded(nodes, 2, pair_key)
@@ -181,7 +198,7 @@ def draw_linked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
 
 
 def draw_unlinked(graph: Graph, nodes: Tensor, key: int, draws: Tensor | None = None) -> Tensor:
-    """A uniform node of the same graph that is neither the node nor its neighbour.
+    """Draw for each node a uniform other node of its graph that is not its neighbour, or -1 if there is none.
 
     Equal nodes get equal answers, unless `draws` numbers them differently.
     """
@@ -198,7 +215,7 @@ def draw_unlinked(graph: Graph, nodes: Tensor, key: int, draws: Tensor | None = 
 
 
 def _draw_exactly(graph: Graph, nodes: Tensor, first: Tensor, size: Tensor, noise: Tensor) -> Tensor:
-    """Pick the r-th allowed node: it lies r places in, plus one for each forbidden node that comes before it."""
+    """Draw an allowed node without rejection. The r-th lies r places in, plus one for each forbidden node before it."""
     found = graph.topology.neighbours(nodes)
     everyone = torch.arange(len(nodes), device=nodes.device)
     forbidden = torch.cat([found.rows() * graph.nodes + found.col, everyone * graph.nodes + nodes]).unique()

@@ -1,4 +1,9 @@
-"""What goes into the samplers of trees and ego subgraphs, and what comes out. None of it holds features."""
+"""Sample computation trees, which hold edges but no features yet. There are three ways, for three needs.
+
+`sample_trees` serves pretraining on a CPU, and expands each node of a batch once. `sample_padded_trees` gives the same
+embeddings from tensors of a fixed shape, so that a GPU never has to report a size to the host. `item_trees` serves
+tuning, where an item's tree must not depend on its batch, and a pair must not see its own edge.
+"""
 
 import dataclasses
 import itertools
@@ -27,26 +32,29 @@ from distgp.store.graph_store import (
 
 @dataclass(frozen=True)
 class EdgeFilter:
-    """Leaves edges out of a sample. `keep(src, dst)` sees node ids; `share` is how much of the whole graph it keeps."""
+    """A rule that leaves edges out of a sample.
+
+    `keep(src, dst)` maps node ids to a mask, and `share` is the part of the whole graph's edges that it keeps.
+    """
 
     keep: Callable[[Tensor, Tensor], Tensor]
     share: float = 1.0
 
     @staticmethod
     def dropping(rate: float, key: keys.Key) -> "EdgeFilter":
-        """Drop each edge, in both directions, with probability `rate`."""
+        """Return a filter that drops each edge, in both directions, with probability `rate`."""
         return EdgeFilter(lambda src, dst: keys.uniform(key, src.minimum(dst), src.maximum(dst)) >= rate, 1 - rate)
 
     @staticmethod
     def hiding(pairs: Tensor, nodes: int) -> "EdgeFilter":
-        """Hide both directions of the [n, 2] pairs, in a graph of this many nodes."""
+        """Return a filter that hides both directions of the [n, 2] pairs, in a graph with `nodes` nodes."""
         hidden = (pairs.amin(1) * nodes + pairs.amax(1)).sort().values
         return EdgeFilter(lambda src, dst: ~locate(src.minimum(dst) * nodes + src.maximum(dst), hidden)[1])
 
 
 @dataclass(frozen=True)
 class NodeSamplerInput:
-    #: [n] seed nodes; for ego subgraphs also [n, 2] pairs.
+    #: [n] seed nodes. Ego subgraphs also take [n, 2] pairs.
     nodes: Tensor
     #: Neighbours per hop, from the seeds outward.
     fanout: Sequence[int]
@@ -56,7 +64,10 @@ class NodeSamplerInput:
 
 @dataclass(frozen=True)
 class TreeSamplerOutput:
-    """The first block's `own` and `col` are node ids. Those of later blocks, and `roots`, are row numbers."""
+    """The edges of sampled trees, to which `attach` joins features.
+
+    The first block's `own` and `col` are node ids. Those of later blocks, and `roots`, are row numbers.
+    """
 
     blocks: Sequence[Block]
     roots: Tensor
@@ -76,11 +87,11 @@ class TreeSamplerOutput:
         return self._over(x.take(nodes), index, nodes)
 
     def with_table(self, table: Tensor, row_of: Callable[[Tensor], Tensor]) -> TreeBatch:
-        """The trees in which node v has the features `table[row_of(v)]`."""
+        """Return the batch in which node v has the features `table[row_of(v)]`."""
         return self._over(table, row_of(self._first_ids()), None)
 
     def _first_ids(self) -> Tensor:
-        """The nodes whose rows the first layer reads: its targets, and then each edge's source."""
+        """Return the nodes whose rows the first layer reads: its targets, and then each edge's source."""
         first = self.blocks[0]
         assert first.own is not None
         return torch.cat([first.own, first.pattern.col])
@@ -93,9 +104,10 @@ class TreeSamplerOutput:
 
 
 def sample_trees(store: GraphStore, seeds: NodeSamplerInput, edges: EdgeFilter | None = None) -> TreeSamplerOutput:
-    """Trees with one level per entry of the fan-out. A node is expanded once, where the batch first meets it.
+    """Sample trees with one level for each entry of the fan-out.
 
-    Keyed hops share one key, so that under equal fan-outs a root's tree does not depend on its batch.
+    A node is expanded once, at the hop where the batch first meets it. The keyed sampler uses one key for all hops, so
+    that under equal fan-outs a root's tree does not depend on its batch.
     """
     if can_pad(store, seeds.fanout):
         return next(sample_padded_trees(store, seeds.nodes[None], seeds.fanout, seeds.key, edges))
@@ -119,7 +131,7 @@ def sample_trees(store: GraphStore, seeds: NodeSamplerInput, edges: EdgeFilter |
 
 
 def over_sampled(degree: Tensor, fanout: int) -> Tensor:
-    """Each true degree over the sampled one."""
+    """Return each true degree divided by the sampled one."""
     return degree / degree.clamp(min=1, max=fanout if fanout > 0 else None)
 
 
@@ -131,10 +143,17 @@ def tree_blocks(
     upper: Sequence[SparsityPattern],
     edges: EdgeFilter | None,
 ) -> list[Block]:
-    """From the expanded `nodes`, their edges and `over_sampled`, all in the order of the hops.
+    """Return the blocks of sampled trees, from the first layer's to the last's.
 
-    The layer that is h hops from the output needs the first h + 1 hops, so each block is a prefix of the first. That
-    one reads its sources by node id; `upper` has the others' patterns, from the output down.
+    The layer that is h hops from the output needs the first h + 1 hops, so each block is a prefix of the first.
+
+    Args:
+        store: The graph that was sampled.
+        nodes: The nodes that were expanded, hop after hop.
+        found: Their sampled edges, whose sources are node ids.
+        scale: Their `over_sampled` factors.
+        upper: The patterns of all layers but the first, from the output down.
+        edges: The filter that was applied, if any.
     """
     first = SparsityPattern(found.ptr, found.col, len(store.degree))
     kept = edges.share if edges else 1.0
@@ -151,12 +170,12 @@ def tree_blocks(
 
 
 def as_columns(items: Tensor) -> Tensor:
-    """[n] nodes as [n, 1]. [n, 2] pairs stay as they are."""
+    """Return [n] nodes as [n, 1], and [n, 2] pairs unchanged."""
     return items if items.dim() == 2 else items[:, None]
 
 
 def number_nodes(known: Tensor, met: Tensor) -> tuple[Tensor, Tensor]:
-    """The nodes of `met` that are new, and the row of each of `met` once those follow `known`."""
+    """Return the nodes of `met` that are not in `known`, and the row of each of `met` once those follow `known`."""
     distinct, index = torch.cat([known, met]).unique(return_inverse=True)
     row = torch.full_like(distinct, -1)
     row[index[: len(known)]] = torch.arange(len(known), device=known.device)
@@ -172,7 +191,11 @@ def can_pad(store: GraphStore, fanout: Sequence[int]) -> bool:
 def sample_padded_trees(
     store: GraphStore, roots: Tensor, fanout: Sequence[int], key: keys.Key, edges: EdgeFilter | None
 ) -> Iterator[TreeSamplerOutput]:
-    """The trees of [steps, n] roots, step after step. They give the embeddings that `sample_trees` does on a CPU."""
+    """Yield the trees of [steps, n] roots, step after step, with one key for each step.
+
+    Every node gets exactly `fanout` edges, of weight 0 where it has too few. All steps are drawn by the same
+    operations, and each step's trees are views of the result.
+    """
     levels, hops, source_rows = _expand(store, roots, fanout, keys.derived(key, 0), edges)
     expanded = list(zip(levels[:-1], fanout, strict=True))
     nodes = torch.cat(levels[:-1], 1)
@@ -195,7 +218,7 @@ def sample_padded_trees(
 
 
 def _is_uneven(fanout: Sequence[int]) -> bool:
-    """Only then do a node's neighbours depend on the hop at which it is expanded."""
+    """Return whether the fan-outs differ. Only then do a node's neighbours depend on the hop that expands it."""
     return len(set(fanout)) > 1
 
 
@@ -206,10 +229,14 @@ def _weights(hop: PaddedNeighbours) -> Tensor:
 def _expand(
     store: GraphStore, roots: Tensor, fanout: Sequence[int], key: keys.Key, edges: EdgeFilter | None
 ) -> tuple[list[Tensor], list[PaddedNeighbours], list[Tensor]]:
-    """Each level's [steps, rows] nodes; each hop's edges; and for all hops but the last, the row that each edge reads.
+    """Sample all hops of padded trees.
 
-    Under uneven fan-outs a node is expanded where its batch first meets it. Only that row is live: the others get no
-    edges, and none reads them.
+    Under uneven fan-outs a node is expanded where its batch first meets it. Only that row is live: its other rows get
+    no edges, and no edge reads them.
+
+    Returns:
+        Each level's [steps, rows] nodes; each hop's edges; and, for all hops but the last, the row that each edge
+        reads.
     """
     levels = [roots]
     live = [torch.ones_like(roots, dtype=torch.bool)]
@@ -237,14 +264,17 @@ def _expand(
 
 
 def _first_rows(nodes: Tensor, counts: Tensor) -> Tensor:
-    """For [steps, rows] nodes, the first row that has the same node, among the rows where `counts` holds."""
+    """Return for each of the [steps, rows] nodes the first row with that node, among those where `counts` holds."""
     nodes = nodes.where(counts, -1)
     ordered, order = nodes.sort(dim=1, stable=True)
     return order.gather(1, torch.searchsorted(ordered, nodes))
 
 
 class _LeaveOneEdgeOut:
-    """Copy 0 is the graph. Copy i + 1 is the graph without pair i's edge, and holds node v as (i + 1) · size + v."""
+    """Virtual copies of a graph, each of which lacks the edge of one pair.
+
+    Copy 0 is the graph itself. Copy i + 1 lacks pair i's edge, and numbers node v as (i + 1) · size + v.
+    """
 
     def __init__(self, graph: Graph, items: Tensor) -> None:
         self.graph_store = graph.topology
@@ -259,20 +289,20 @@ class _LeaveOneEdgeOut:
             weight[linked] = edges.weight[edges.col == sources[linked][edges.rows()]]
         copy = torch.arange(1, len(pairs) + 1, device=items.device).where(linked.any(1), 0)
         self.roots = (pairs + copy[:, None] * self.size).flatten() if items.dim() == 2 else items
-        #: [copies, 2] the pair; and for the edge into each end from the other, its source (-1 for none) and weight.
+        #: Each is [copies, 2]: the pair's ends; the source of the edge into each end (-1 for none); and its weight.
         self.pairs = pad(pairs, (0, 0, 1, 0), value=-1)
         self.sources = pad(sources.where(linked, -1), (0, 0, 1, 0), value=-1)
         self.weight = pad(weight, (0, 0, 1, 0))
 
     def removed_edge(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """The neighbour that each node lacks in its copy (-1 for none), and that edge's weight."""
+        """Return the neighbour that each node lacks in its copy (-1 for none), and that edge's weight."""
         copy, node = nodes // self.size, nodes % self.size
         end = (self.pairs[copy, 1] == node).long()
         in_pair = self.pairs[copy, end] == node
         return self.sources[copy, end].where(in_pair, -1), self.weight[copy, end].where(in_pair, 0)
 
     def layer(self, targets: Tensor, fanout: int, key: int, first: bool) -> tuple[Block, Tensor]:
-        """The block into `targets`, and the nodes that it reads, of which the targets come first."""
+        """Return the block of edges into `targets`, and the nodes that it reads, which begin with the targets."""
         target_ids = targets % self.size
         removed, _ = self.removed_edge(targets)
         edges = self.graph_store.neighbours(target_ids, fanout, key)
@@ -295,7 +325,7 @@ class _LeaveOneEdgeOut:
 
 
 def item_trees(graph: Graph, items: Tensor, fanout: list[int], key: int) -> TreeSamplerOutput:
-    """Trees rooted at [n] nodes, or at the ends of [n, 2] pairs, pair after pair.
+    """Sample the trees of [n] nodes, or of both ends of [n, 2] pairs, pair after pair.
 
     Each layer samples a node's neighbours by the key and the node alone. A pair that is an edge gets trees of its own,
     from a graph without that edge in either direction: not even the degrees show it. Other items share their rows.

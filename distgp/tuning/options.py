@@ -1,4 +1,4 @@
-"""Sort the options of `tune` and `meta` into those of the method, of the tasks and of meta-learning. Reads no data."""
+"""Check the settings of `tune` and `meta`, and resolve their options. No data is read."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from distgp.tuning.meta.maml import MamlConfig
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.input_prompt import InputPrompt
 
-#: Every preset is the paper's, and so takes the paper's outer rates.
+#: MAML's outer rates under a preset. Every preset is the paper's, so these are the paper's too.
 PAPER_OUTER_RATES = {"outer_lr": 0.001, "outer_head_lr": 0.001}
-#: Tokens that start as no change have far to grow.
+#: MAML's outer rate for a method that starts as the floor. Its tokens start near zero, and have far to grow.
 FLOOR_OUTER_RATES = {"outer_lr": 0.03}
 
 
@@ -43,6 +43,7 @@ def _resolve(
 
 
 def check_tune(settings: TuneSettings) -> None:
+    """Refuse settings of `tune` that are wrong whatever the data."""
     if settings.update:
         _check_update(settings)
         return
@@ -91,6 +92,7 @@ def _check_links(settings: TuneSettings) -> None:
 
 
 def check_meta(settings: MetaSettings) -> None:
+    """Refuse settings of `meta` that are wrong whatever the data."""
     if settings.method == "auto":
         history_options(settings)
     else:
@@ -98,14 +100,17 @@ def check_meta(settings: MetaSettings) -> None:
 
 
 def history_options(settings: MetaSettings) -> dict[str, Any]:
-    """The options of auto, which tuning from its start takes over."""
+    """Return the options of `meta --method auto` in full. Tuning from its start takes them over."""
     if settings.labels is None:
         raise InputError("meta: auto learns from earlier tasks. Give their table as --labels FILE.")
     return _resolve(settings, settings.method, "meta")[0]
 
 
 def meta_options(settings: MetaSettings, as_floor: bool = True) -> tuple[dict[str, Any], MamlConfig, EpisodeConfig]:
-    """The method's options in full, and those of the optimisation and the episodes."""
+    """Return the method's options in full, and the settings of MAML and of its episodes.
+
+    If `as_floor` is false, the defaults are those of format version 1.
+    """
     kind = TUNERS[settings.method]
     if not issubclass(kind, InputPrompt):
         raise InputError(

@@ -9,8 +9,7 @@ import torch
 import distgp
 from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.experiments import experiment
-from distgp.experiments.adgcl import random_labels
+from distgp.experiments import EXPERIMENTS, adgcl
 from distgp.experiments.context import ExperimentContext
 from distgp.io.location import Location
 from distgp.store.reader import Store
@@ -35,8 +34,7 @@ def context(tmp_path_factory):
 
 
 def run(name, context, **settings):
-    module = experiment(name, "experiment")
-    return module.run(module.Settings.parse({"seeds": 1, "stores": ["classes"], **settings}, "experiment"), context)
+    return EXPERIMENTS[name].parse({"seeds": 1, "stores": ["classes"], **settings}, "experiment").run(context)
 
 
 def by_variant(rows, **only):
@@ -84,17 +82,17 @@ def test_the_drop_ratio_falls_with_the_penalty(context):
 
 
 def test_only_training_labels_join_the_contrast_and_random_ones_are_those_shuffled(context, monkeypatch):
-    shown, joined = [], random_labels.SupervisedAdGcl
+    shown, joined = [], adgcl.SupervisedAdGcl
 
     def watched(plain, labels, classes):
         shown.append(labels[::4])
         return joined(plain, labels, classes)
 
-    monkeypatch.setattr(random_labels, "SupervisedAdGcl", watched)
+    monkeypatch.setattr(adgcl, "SupervisedAdGcl", watched)
     rows = run("random-labels", context, pretrain=SMALL, variants=["fix"])
     assert [(row["labels"], "contrastive_loss" in row) for row in rows[:3]] == [("true", 1), ("random", 1), ("none", 0)]
     true, random = shown
-    test = random_labels.Settings().collections(context)["classes"].folds(5, 0)[0].test
+    test = adgcl.RandomLabels().collections(context)["classes"].folds(5, 0)[0].test
     assert (true < 0).nonzero()[:, 0].tolist() == (random < 0).nonzero()[:, 0].tolist() == test.tolist()
     assert torch.equal(true[true >= 0], (torch.arange(90) % 2)[true >= 0])
     assert true.sum() == random.sum() and (true != random).sum() > 20

@@ -10,9 +10,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
 from distgp.errors import InputError
-from distgp.experiments.adgcl.collection import Split, group_split, k_folds
-from distgp.experiments.adgcl.probes import GRID, kernel_svm, linear_svm, svm_weights
-from distgp.experiments.adgcl.unsupervised import Outcome, best_of, probe_checkpoints
+from distgp.experiments.adgcl import Outcome, best_of, probe_checkpoints
+from distgp.experiments.collection import GRID, Split, group_split, k_folds, kernel_svm, linear_svm, svm_weights
 
 
 def problem(classes):

@@ -2,7 +2,7 @@ import pytest
 
 from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.experiments import experiment
+from distgp.experiments import EXPERIMENTS
 from distgp.experiments.context import ExperimentContext
 from distgp.io.location import Location
 from distgp.store.reader import Store
@@ -13,7 +13,7 @@ def run(small_store, small_model):
     context = ExperimentContext(
         {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Executor(), 0
     )
-    return lambda name, **settings: (module := experiment(name, "test")).run(module.Settings(**settings), context)
+    return lambda name, **settings: EXPERIMENTS[name](**settings).run(context)
 
 
 def test_parameter_counts_follow_the_formulas(run, small_store):

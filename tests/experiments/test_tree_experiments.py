@@ -11,8 +11,16 @@ from hypothesis import given
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.experiments.context import ExperimentContext
-from distgp.experiments.gft import tree_episodes, tree_similarity
-from distgp.experiments.gft.tree_similarity import graphlet_histogram, similarity, tree_colours, tree_histogram
+from distgp.experiments.gft import (
+    TreeEpisodes,
+    TreeSimilarity,
+    _without,
+    graphlet_histogram,
+    similarity,
+    tree_colours,
+    tree_histogram,
+    within_targets,
+)
 from distgp.io.location import Location
 from distgp.store.reader import Store
 from distgp.tasks.metrics import TestSet
@@ -56,7 +64,7 @@ def test_two_triangles_and_a_hexagon_have_the_same_trees_but_no_motif_in_common(
 def test_an_easy_target_does_not_pass_for_a_correlation():
     table = [("easy", 0.9, 0.8), ("easy", 0.8, 0.9), ("hard", 0.2, 0.3), ("hard", 0.1, 0.4)]
     rows = [dict(zip(("target", "alike", "accuracy"), row, strict=True)) for row in table]
-    assert tree_similarity.within_targets(rows, "alike") == pytest.approx(-1)
+    assert within_targets(rows, "alike") == pytest.approx(-1)
 
 
 def context_of(stores, **outputs):
@@ -67,10 +75,10 @@ def context_of(stores, **outputs):
 def test_the_diagnostic_scores_every_ordered_pair(small_store, collection_store):
     pretrain = {"hidden": 8, "svd": 8, "codes": 8, "steps": 2, "batch_size": 8}
     values = {"pretrain": pretrain, "tune": {"steps": 1}, "shots": 2, "tasks": 1, "test_items": 50, "roots": 20}
-    settings, stores = tree_similarity.Settings.parse(values, "test"), {"a": small_store, "twin": small_store}
+    settings, stores = TreeSimilarity.parse(values, "test"), {"a": small_store, "twin": small_store}
     with pytest.raises(InputError, match="3 stores or more"):
-        tree_similarity.run(settings, context_of(stores))
-    *rows, total = tree_similarity.run(settings, context_of(stores | {"b": collection_store}))
+        settings.run(context_of(stores))
+    *rows, total = settings.run(context_of(stores | {"b": collection_store}))
     pairs = {(row["source"], row["target"]): row for row in rows}
     assert len(pairs) == 6 and -1 <= total["tree_correlation"] <= 1
     assert pairs["twin", "a"]["tree_similarity"] == pytest.approx(1) and pairs["b", "a"]["tree_similarity"] < 0.9
@@ -78,14 +86,14 @@ def test_the_diagnostic_scores_every_ordered_pair(small_store, collection_store)
 
 
 def test_episodes_beat_chance_and_take_no_more_ways_than_there_are_classes(small_store, small_model):
-    settings = tree_episodes.Settings.parse({"tune": {"steps": 10}, "episodes": 4, "ways": 9}, "test")
-    (row,) = tree_episodes.run(settings, context_of({"a": small_store}, pretrain=small_model))
+    settings = TreeEpisodes.parse({"tune": {"steps": 10}, "episodes": 4, "ways": 9}, "test")
+    (row,) = settings.run(context_of({"a": small_store}, pretrain=small_model))
     assert row["ways"] == 5 and min(row["accuracy"], row["floor_accuracy"]) > 0.3
     with pytest.raises(InputError, match="pretrain"):
-        tree_episodes.run(settings, context_of({"a": small_store}))
+        settings.run(context_of({"a": small_store}))
 
 
 def test_episodes_are_not_scored_on_the_fine_tuning_items():
     test_set = TestSet(torch.tensor([[0, 1], [1, 0], [2, 3]]), torch.tensor([[0, 1, 2]]))
-    left = tree_episodes._without(test_set, Examples(torch.tensor([[1, 0], [7, 8]]), torch.tensor([1, 1])))
+    left = _without(test_set, Examples(torch.tensor([[1, 0], [7, 8]]), torch.tensor([1, 1])))
     assert left.items.tolist() == [[0, 1], [2, 3]] and left.truth.tolist() == [[0, 2]]

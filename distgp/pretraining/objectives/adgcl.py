@@ -37,11 +37,13 @@ class AdGclConfig(ObjectiveConfig):
     penalty: NonNegativeFloat = PAPER_PENALTY
     #: The drop ratio that costs nothing. With 0, as in the paper, the augmenter mostly ends up dropping all or none.
     drop_target: float = Field(0.6, ge=0, lt=1)
+    #: τ. A low one tells single graphs apart, and not groups. Collections get 1 by default.
     temperature: PositiveFloat = 2.0
+    #: Collections get "normalise" by default.
     projection: Projection = "none"
     #: Whether a neighbour counts in an ego subgraph's sum only as far as its edge to the centre is kept.
     drop_neighbours: bool = True
-    #: t: the lower, the nearer an edge's weight lies to 0 or 1.
+    #: t: the lower it is, the nearer an edge's weight lies to 0 or 1.
     gate_temperature: PositiveFloat = 1.0
     #: Whether both directions of an edge share one weight.
     symmetric: bool = False
@@ -54,14 +56,17 @@ class AdGclConfig(ObjectiveConfig):
 @dataclass(frozen=True)
 class AdGclBatch:
     graphs: GraphBatch
-    #: [edges] ε, for the augmenter's phase and for the encoder's.
+    #: Two [edges] tensors of uniform noise ε: one for the augmenter's phase, and one for the encoder's.
     noise: tuple[Tensor, ...]
-    #: The graphs of all workers together, if known.
+    #: The number of all workers' graphs together, if it is known.
     size: int | None = None
 
 
 class Augmenter(nn.Module):
-    """ω = MLP([g_a ; g_b]) for each edge a → b, where g comes from a GNN of its own, shaped like the encoder."""
+    """The adversary, which gives each edge a → b the logit ω = MLP([g_a ; g_b]).
+
+    The embeddings g come from a GNN of its own, which is shaped like the encoder.
+    """
 
     def __init__(self, encoder: Encoder, symmetric: bool, hidden: int = 64) -> None:
         super().__init__()
@@ -71,7 +76,7 @@ class Augmenter(nn.Module):
         self.second = nn.Linear(hidden, 1)
 
     def forward(self, batch: GraphBatch) -> Tensor:
-        """[edges] ω, in the order of the batch's pattern."""
+        """Return the [edges] logits ω, in the order of the batch's pattern."""
         g = self.gnn(batch)
         # The first layer is a sum of a term for each end, so it runs once per node, not once per edge.
         left, right = self.first.weight.chunk(2, 1)
@@ -86,7 +91,7 @@ class Augmenter(nn.Module):
 
 
 def neighbour_weights(batch: GraphBatch, p: Tensor) -> Tensor:
-    """[nodes]: p_e for a node with an edge e to its ego subgraph's centre, and 1 for all others."""
+    """Return [nodes] weights: p_e for a node with an edge e to its ego subgraph's centre, and 1 for all others."""
     weights = p.new_ones(len(batch.x))
     if batch.roots is None:
         return weights
@@ -119,7 +124,10 @@ class AdGcl(Objective[AdGclConfig]):
 
     @classmethod
     def floor_defaults(cls, collection: bool) -> dict[str, Any]:
-        """Edges hardly matter yet to an encoder that starts as the floor, so the augmenter is held to a budget."""
+        """Return the settings that start it as the floor, with the paper's λ.
+
+        Edges hardly matter to such an encoder at first, so `drop_target` holds the augmenter to a budget.
+        """
         own = {"temperature": 1.0, "drop_neighbours": False} if collection else {}
         return contrast_from_floor(collection) | {"penalty": PAPER_PENALTY} | own
 
@@ -147,7 +155,7 @@ class AdGcl(Objective[AdGclConfig]):
         return [Phase("augmenter_loss", list(self.augmenter.parameters()), self.augmenter_loss), encoder_phase]
 
     def augmenter_loss(self, batch: AdGclBatch) -> Tensor:
-        """This worker's share of −L + λ|R − target|."""
+        """Return this worker's share of −L + λ|R − target|."""
         self.encoder.eval()
         with torch.no_grad():
             original = self.project(batch.graphs)
@@ -159,7 +167,7 @@ class AdGcl(Objective[AdGclConfig]):
         return self.config.penalty * excess.abs() / self.world.size - contrast
 
     def loss(self, batch: AdGclBatch) -> Tensor:
-        """This worker's share of L, with fresh noise and p held fixed."""
+        """Return this worker's share of L, with fresh noise and with p held fixed."""
         with torch.no_grad():
             p = self.keep_weights(batch.graphs, batch.noise[1], training=False)
             self.logs["drop_ratio"] = self.drop_ratio(batch.graphs, p)
@@ -168,14 +176,14 @@ class AdGcl(Objective[AdGclConfig]):
         return symmetric_loss(self.world, original, view, self.config.temperature, batch.size)
 
     def project(self, batch: GraphBatch, p: Tensor | None = None) -> Tensor:
-        """[graphs, width] z; or with [edges] keep weights, z'."""
+        """Return the [graphs, width] vectors z, or with [edges] keep weights `p` those of the view, z'."""
         h = self.encoder(batch if p is None else batch.with_weights(p))
         if p is not None and self.config.drop_neighbours:
             h = h * neighbour_weights(batch, p)[:, None]
         return self.head(pool(h, batch.ptr))
 
     def keep_weights(self, batch: GraphBatch, noise: Tensor, training: bool = True) -> Tensor:
-        """[edges] p = σ((ω + ln ε − ln(1 − ε)) / t). A self-loop is a node's own term, and keeps its weight."""
+        """Return the [edges] weights p = σ((ω + ln ε − ln(1 − ε)) / t). A self-loop always keeps the weight 1."""
         if self.config.uniform_drop is None:
             logits = self.augmenter.train(training)(batch)
             p = torch.sigmoid((logits.float() + noise.logit()) / self.config.gate_temperature)
@@ -184,7 +192,7 @@ class AdGcl(Objective[AdGclConfig]):
         return p.masked_fill(batch.block.pattern.col == batch.block.pattern.row, 1)
 
     def drop_ratio(self, batch: GraphBatch, p: Tensor) -> Tensor:
-        """R, over all workers' graphs."""
+        """Return R, the mean share of dropped edges over all workers' graphs."""
         edges = batch.block.pattern
         dropped, count = pool(torch.stack([1 - p, (edges.col != edges.row).float()], 1), edges.ptr[batch.ptr]).T
         count = count.detach()

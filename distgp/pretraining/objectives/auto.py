@@ -20,21 +20,22 @@ from distgp.sampling.trees import EdgeFilter
 
 class AutoConfig(ObjectiveConfig):
     temperature: PositiveFloat = 0.7
-    #: Steps from a root to its partner; with 0, the partner is a second view of the root.
+    #: The number of steps from a root to its partner. With 0, the partner is a second view of the root.
     walk: int = Field(1, ge=0, le=64)
     #: The shares of edges and of feature columns that each view loses.
     drop_edges: float = Field(0.5, ge=0, lt=1)
     mask_features: float = Field(0.3, ge=0, lt=1)
     #: Whether a root is encoded without its neighbours. Otherwise the two views overlap, and can be matched by that.
     root_alone: bool = True
-    #: If set, roots compete within runs of so many, and workers that hold whole runs exchange only their gradients.
+    #: The number of roots that are contrasted with each other; by default the whole batch. Workers that hold whole
+    #: groups exchange only their gradients.
     group_size: PositiveInt | None = None
 
 
 class AutoBatch(NamedTuple):
     roots: Tensor | TreeBatch
     ends: TreeBatch
-    #: The roots of all workers together.
+    #: The number of all workers' roots together.
     size: int
 
 
@@ -52,7 +53,7 @@ class Auto(Objective[AutoConfig]):
 
     @classmethod
     def defaults_for(cls, graphs: list[Graph]) -> dict[str, Any]:
-        """Training adds nothing to the other views of whole graphs, or of nodes without features."""
+        """Skip training on whole graphs and on nodes without features, where it adds nothing to the default tuner."""
         is_useful = any(not graph.graphs and graph.manifest.node_features.origin != "degree" for graph in graphs)
         return {} if is_useful else {"steps": 0}
 
@@ -102,7 +103,7 @@ class Auto(Objective[AutoConfig]):
         return EdgeFilter.dropping(self.config.drop_edges, keys.derived(key, "edges"))
 
     def _mask(self, sampler: Sampler, key: int) -> Tensor:
-        """[width] on the CPU, with a mean of 1."""
+        """Return a [width] mask of feature columns on the CPU, scaled to a mean of 1."""
         order = torch.randperm(sampler.x.width, generator=keys.generator(key, "columns"))
         mask = (order >= int(self.config.mask_features * len(order))).float()
         return mask / mask.mean()
@@ -119,7 +120,7 @@ class Auto(Objective[AutoConfig]):
         return -(logits.log_softmax(1) + logits.log_softmax(2)).diagonal(dim1=1, dim2=2).sum() / (2 * batch.size)
 
     def _across_workers(self, roots: Tensor, ends: Tensor, group: int, size: int) -> Tensor:
-        """The summed losses of this worker's roots and ends, whose groups may reach into other workers' rows."""
+        """Return the summed losses of this worker's roots and ends, when groups reach into other workers' rows."""
         gathered, offset = self.world.gather(torch.stack([ends, roots], 1), size)
         columns = torch.arange(size, device=roots.device)
         labels = columns[offset : offset + len(roots)]
@@ -130,6 +131,6 @@ class Auto(Objective[AutoConfig]):
 
 
 def _walked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
-    """One step of each walk. A node without neighbours stays."""
+    """Take one step of each random walk. A node without neighbours stays where it is."""
     linked = draw_linked(graph, nodes, key)
     return torch.where(linked >= 0, linked, nodes)

@@ -1,4 +1,4 @@
-"""What the methods that contrast whole graphs share."""
+"""The batches, heads and losses of the methods that contrast whole graphs."""
 
 from typing import Any, Literal, TypeVar
 
@@ -17,12 +17,12 @@ from distgp.sampling.sampler import Sampler
 PAPER_ENCODER = {"encoder": "gcn", "layers": 2, "hidden": 100, "svd": 100}
 PAPER_TRAINING = {"temperature": 0.1, "batch_size": 10, "lr": 0.01, "weight_decay": 1e-5, "steps": 2000}
 
-#: The papers' two layers, nothing, or `NormalisedSums`.
+#: The head before the loss: the papers' two layers, none at all, or `NormalisedSums`.
 Projection = Literal["mlp", "none", "normalise"]
 
 
 def draw_graphs(sampler: Sampler, draw: Draw, hops: int | None = None) -> GraphBatch:
-    """This worker's graphs for a step: whole ones of a collection, or else egos within the fan-out and `hops`."""
+    """Return this worker's graphs for a step: whole graphs of a collection, or else ego subgraphs of up to `hops`."""
     graph = sampler.graph
     if graph.graphs:
         return sampler.graphs(draw.items(graph.graphs, graph.device))
@@ -30,13 +30,13 @@ def draw_graphs(sampler: Sampler, draw: Draw, hops: int | None = None) -> GraphB
 
 
 def graph_ids(batch: GraphBatch) -> Tensor:
-    """[rows] an id of each row's graph that is the same in any batch: its centre, or else its first node."""
+    """Return for each row an id of its graph that is the same in any batch: the centre, or else the first node."""
     rows = batch.ptr[:-1] if batch.roots is None else batch.roots[:, 0]
     return batch.nodes.index_select(0, rows.index_select(0, batch.graph))
 
 
 class NormalisedSums(nn.Module):
-    """[graphs, width] sums as a tuner reads them, by the statistics of the global batch."""
+    """A head that normalises [graphs, width] sums as a tuner would, by the statistics of the global batch."""
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -47,14 +47,17 @@ class NormalisedSums(nn.Module):
 
 
 def projection(kind: Projection, width: int, world: World) -> nn.Module:
-    """The head between the [graphs, width] pooled embeddings and the loss."""
+    """Return the head between the [graphs, width] pooled embeddings and the loss."""
     if kind == "mlp":
         return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
     return NormalisedSums(world) if kind == "normalise" else nn.Identity()
 
 
 def contrast_from_floor(collection: bool) -> dict[str, Any]:
-    """A learned head would learn in the encoder's place, and a low τ tells single graphs apart, not groups."""
+    """Return the settings under which a contrastive method starts as the floor.
+
+    They use no learned head, which would learn in the encoder's place.
+    """
     shared = starting_as_floor(collection, GRAPH_LOSS_SCALE)
     if collection:
         return shared | {"projection": "normalise", "batch_size": 64}
@@ -71,7 +74,7 @@ def _row_loss(z: Tensor, gathered: Tensor, offset: int, temperature: float) -> T
 
 
 def row_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tensor:
-    """This worker's share of L_row = mean_i [−M_ii + ln Σ_{j≠i} exp M_ij], with M_ij = cos(z_i, other_j) / τ.
+    """Return this worker's share of L_row = mean_i [−M_ii + ln Σ_{j≠i} exp M_ij], with M_ij = cos(z_i, other_j) / τ.
 
     j runs over all workers' graphs. A global batch of one has no negative: its loss and gradient are zero.
     """
@@ -79,7 +82,10 @@ def row_loss(world: World, z: Tensor, other: Tensor, temperature: float) -> Tens
 
 
 def symmetric_loss(world: World, z: Tensor, other: Tensor, temperature: float, count: int | None = None) -> Tensor:
-    """This worker's share of (L_row + L_col) / 2, where L_col is L_row of Mᵀ. `count` is that of `World.gather`."""
+    """Return this worker's share of (L_row + L_col) / 2, where L_col is the `row_loss` of Mᵀ.
+
+    `count` is the number of all workers' graphs, if it is known.
+    """
     own = unit(torch.stack([z, other], 1).float())
     gathered, offset = world.gather(own, count)
     rows, columns = (_row_loss(own[:, view], gathered[:, 1 - view], offset, temperature) for view in range(2))
@@ -96,6 +102,8 @@ C = TypeVar("C", bound=ContrastConfig)
 
 
 class GraphContrast(Objective[C]):
+    """The base of the methods that contrast the pooled embeddings of two views of a graph."""
+
     DRAWS_GRAPHS = True
     DEFAULTS = {"batch_size": 128, "steps": 100}
     PRESETS = {"paper": PAPER_ENCODER | PAPER_TRAINING}
@@ -104,5 +112,5 @@ class GraphContrast(Objective[C]):
         self.projection = projection(self.config.projection, self.encoder.width, self.world)
 
     def project(self, h: Tensor, batch: GraphBatch) -> Tensor:
-        """From [nodes, width] embeddings to the [graphs, width] z that the loss compares."""
+        """Map [nodes, width] embeddings to the [graphs, width] vectors z that the loss compares."""
         return self.projection(pool(h, batch.ptr, self.config.pooling))

@@ -13,8 +13,8 @@ from distgp.sampling.batches import TreeBatch
 from distgp.sampling.sampler import Sampler
 from distgp.sampling.trees import TreeSamplerOutput
 
-#: In each step the corrupted nodes share the features of so many nodes. The first layer then reads and multiplies only
-#: those rows, and the corrupted view costs a fraction of the real one.
+#: In each step the corrupted nodes share the features of this many nodes. The first layer then reads and multiplies
+#: only those rows, and the corrupted view costs a fraction of the real one.
 SHUFFLED_ROWS = 512
 
 
@@ -47,7 +47,11 @@ class Dgi(Objective[ObjectiveConfig]):
 
 
 def _both_views(sampler: Sampler, tree: TreeSamplerOutput, draw: Draw) -> tuple[TreeBatch, TreeBatch]:
-    """v → (a·v + b) mod n shuffles the nodes, alike on every worker. A large graph's then share evenly spaced rows."""
+    """Return the trees with their real features, and with shuffled ones.
+
+    The map v → (a·v + b) mod n shuffles the nodes alike on every worker. In a large graph, the shuffled nodes then
+    share `SHUFFLED_ROWS` evenly spaced rows.
+    """
     size = sampler.graph.nodes
     a = next(a for a in itertools.count(draw.key("a") % min(size, 2**30) + 2) if math.gcd(a, size) == 1)
     b = draw.key("b") % size

@@ -1,4 +1,4 @@
-"""Edge prediction."""
+"""Pretraining by edge prediction."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ from distgp.sampling.trees import EdgeFilter
 
 
 def draw_triplets(graph: Graph, draw: Draw) -> Tensor:
-    """[3, n]: the step's nodes, each with a neighbour and a non-neighbour. Those that lack either are left out."""
+    """Return [3, n] ids: the step's nodes, and a neighbour and a non-neighbour of each node that has both."""
     anchors = draw.items(graph.nodes, graph.device)
     positives = draw_linked(graph, anchors, draw.key("a"))
     negatives = draw_unlinked(graph, anchors, draw.key("b"))

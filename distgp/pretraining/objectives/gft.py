@@ -18,9 +18,9 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler, draw_unlinked
 from distgp.sampling.trees import EdgeFilter
 
-#: Of the running sums that are the codes under the "ema" rule.
+#: The decay of the running sums that are the codes under the "ema" rule.
 CODE_DECAY = 0.8
-#: `reset_after` is an epoch, but no more than this: a run on a large graph may be shorter than one epoch.
+#: By default `reset_after` is an epoch, but at most this, because a run on a large graph may be shorter than an epoch.
 MAX_IDLE = 8192
 PAPER_ENCODER = {"encoder": "sage", "hidden": 768, "relu_messages": True, "norm": "batch", "dropout": 0.15}
 PAPER_INPUTS = {"fanout": [10, 10], "svd": "off", "inputs": "raw"}
@@ -31,14 +31,14 @@ PAPER_LOSS = {"feature_weight": 100.0, "commit_weight": 10.0, "link_weight": 0.0
 class GftConfig(ObjectiveConfig):
     #: Without the quantiser, the decoders read the encoder's output.
     quantise: bool = True
-    #: The quantiser's heads, and the codes of each.
+    #: The number of the quantiser's heads, and the number of codes of each.
     codebooks: int = Field(4, gt=0, le=64)
     codes: int = Field(128, gt=0, le=16384)
     #: Whether each head learns a linear map. Without one, the codes are directions among the embeddings themselves.
     project: bool = False
     #: What moves the codes: L_vocab and L_ortho, L_ortho alone, or running sums of their projections.
     codebook_rule: Literal["vocab", "ortho_only", "ema"] = "vocab"
-    #: A code that none of this many roots has chosen moves to a projection from the batch; 0 for never.
+    #: A code that none of this many roots has chosen is moved to a projection from the batch. With 0 it never is.
     reset_after: NonNegativeInt = MAX_IDLE
     mask_features: float = Field(0.2, ge=0, lt=1)
     drop_edges: float = Field(0.2, ge=0, lt=1)
@@ -59,7 +59,7 @@ class GftConfig(ObjectiveConfig):
 
 @dataclass(frozen=True)
 class GftBatch:
-    #: Rooted at: the roots, then the far ends of `links`, then those of `non_links`.
+    #: The augmented trees of the roots, then of the far ends of `links`, then of those of `non_links`.
     augmented: TreeBatch
     #: The roots' trees and features as they are stored.
     clean: TreeBatch
@@ -72,8 +72,10 @@ class GftBatch:
 
 
 class Gft(Objective[GftConfig]):
-    """From an augmented tree's quantised embedding q, recover the root's features, a teacher's embedding of the clean
-    tree, and the root's edges (Wang et al., NeurIPS 2024). Collections are treated as one large graph.
+    """Reconstruct a tree from the quantised embedding q of an augmented view of it (Wang et al., NeurIPS 2024).
+
+    The decoders recover the root's features, a teacher's embedding of the clean tree, and the root's edges. A
+    collection is treated as one large graph.
 
     The loss is the weighted sum of `terms`, where D₁ to D₄ are `to_features`, `to_teacher`, `to_links` and `to_edge`:
 
@@ -113,7 +115,8 @@ class Gft(Objective[GftConfig]):
         if config.quantise:
             self.quantiser = Quantiser(width, config.codebooks, config.codes, config.project)
             self.merge = nn.Linear(config.codebooks * width, width)
-            #: [heads, codes] how many roots chose each code: since the last round of resets, and since the one before.
+            #: [heads, codes] how many roots chose each code. `recent_counts` counts since the last round of resets, and
+            #: `code_counts` since the round before.
             self.recent_counts = nn.Buffer(torch.zeros(config.codebooks, config.codes, dtype=torch.long))
             self.code_counts = nn.Buffer(torch.zeros_like(self.recent_counts))
             if config.codebook_rule == "ema":
@@ -140,7 +143,7 @@ class Gft(Objective[GftConfig]):
         return GftBatch(augmented, clean, sampler.x.take(roots), links, links[valid], edges.attr)
 
     def terms(self, batch: GftBatch) -> dict[str, Tensor]:
-        """This worker's share of each term of the loss, before its weight."""
+        """Return this worker's share of each term of the loss, before its weight is applied."""
         mean = self.world.mean
         count = len(batch.x)
         terms = {}
@@ -164,7 +167,7 @@ class Gft(Objective[GftConfig]):
         return terms
 
     def vocabulary_terms(self, y: Tensor, codes: Tensor) -> dict[str, Tensor]:
-        """From the roots' [n, heads, width] projections, and their nearest codes."""
+        """Return the quantiser's terms of the loss, from the roots' [n, heads, width] projections and nearest codes."""
         rule = self.config.codebook_rule
         terms = {"commit": self.world.mean((y - codes.detach()).square())}
         if rule == "vocab":
@@ -187,7 +190,7 @@ class Gft(Objective[GftConfig]):
             self._update_codes(step, self._root_y, self._root_index)
 
     def _update_codes(self, step: int, y: Tensor, index: Tensor) -> None:
-        """All that changes a code here has been summed over the workers, so their codebooks stay identical."""
+        """Update the codes from sums over all workers, so that the workers' codebooks stay identical."""
         config = self.config
         codes = self.quantiser.codes
         counts = self.world.reduce_(sum_by_code(torch.ones_like(index), index, config.codes))
@@ -207,7 +210,7 @@ class Gft(Objective[GftConfig]):
             self.recent_counts.zero_()
 
     def _reset(self, dead: Tensor, y: Tensor) -> None:
-        """A head's n-th dead code becomes its projection y of the global batch's n-th root, while there are roots."""
+        """Move each head's n-th dead code to its projection y of the global batch's n-th root, while roots last."""
         rank = dead.cumsum(1) - 1
         mask = (dead & (rank < len(y)))[..., None]
         new = y.transpose(0, 1).take_along_dim(rank.clamp(0, len(y) - 1)[..., None], 1)

@@ -24,7 +24,7 @@ from distgp.store.graph_store import select_optional, to_ptr
 
 
 def _rewire(block: Block, edges: Tensor, src: Tensor, dst: Tensor, nodes: int) -> Block:
-    """The block's `edges`, with their weights and features, between new ends."""
+    """Return a block of the chosen `edges`, with their weights and features, between the new ends `src` and `dst`."""
     pattern, order = SparsityPattern.from_edges(src[edges], dst[edges], nodes, nodes)
     return Block(pattern, select_optional(block.weight, edges[order]), select_optional(block.attr, edges[order]))
 
@@ -67,9 +67,11 @@ AUGMENTATIONS = {"drop-nodes": drop_nodes, "perturb-edges": perturb_edges, "mask
 
 
 class GraphClConfig(ContrastConfig):
+    #: τ. A low one tells single graphs apart, and not groups.
     temperature: PositiveFloat = 1.0
     projection: Projection = "none"
-    #: With "random", each of a step's two views draws one of the three.
+    #: With "random", each of a step's two views draws one of the three. Two views of an ego subgraph must share few
+    #: nodes, or an encoder that starts as the floor can match them without learning.
     augment: Literal["random", "drop-nodes", "perturb-edges", "mask-features"] = "drop-nodes"
     ratio: float = Field(0.6, ge=0, lt=1)
 
@@ -85,7 +87,7 @@ class GraphCl(GraphContrast[GraphClConfig]):
 
     @classmethod
     def floor_defaults(cls, collection: bool) -> dict[str, Any]:
-        """Two views of an ego subgraph must share few nodes, or matching them takes no more than the start knows."""
+        """Return the settings that start it as the floor. Whole graphs are summed, and augmented as in the paper."""
         own = {"pooling": "sum", "augment": "random", "ratio": 0.2} if collection else {}
         return contrast_from_floor(collection) | own
 

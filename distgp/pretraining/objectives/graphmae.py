@@ -27,7 +27,7 @@ class GraphMaeConfig(ObjectiveConfig):
 
 @dataclass(frozen=True)
 class GraphMaeBatch:
-    #: Rooted at the masked nodes' unmasked neighbours: all other embeddings are zeroed, so none is computed.
+    #: The trees of the masked nodes' unmasked neighbours. All other embeddings are zeroed, so they are not computed.
     trees: TreeBatch
     #: Which rows of `trees.x` the token replaces.
     mask: Tensor
@@ -37,7 +37,10 @@ class GraphMaeBatch:
 
 
 class GraphMae(Objective[GraphMaeConfig]):
-    """mean (1 − cos(x̂, x))^γ over masked nodes; one layer of the encoder's kind decodes x̂ (Hou et al., KDD 2022)."""
+    """Minimise the mean of (1 − cos(x̂, x))^γ over masked nodes (Hou et al., KDD 2022).
+
+    One further layer, of the same type as the encoder's, decodes x̂.
+    """
 
     Config = GraphMaeConfig
     DEFAULTS = {"activation": "prelu", "activate_last": True, "steps": 200}

@@ -28,7 +28,7 @@ class GraphPromptConfig(ObjectiveConfig):
 
 
 def link_loss(anchor: Tensor, linked: Tensor, unlinked: Tensor, temperature: float) -> Tensor:
-    """[n] from the [n, width] s_v, s_a and s_b: −ln of a's share of e^{cos(s_v, s_a)/τ} + e^{cos(s_v, s_b)/τ}."""
+    """Return the [n] losses −ln softmax(cos(s_v, s_a) / τ, cos(s_v, s_b) / τ)_a, from [n, width] s_v, s_a and s_b."""
     margin = cosine_similarity(anchor, unlinked) - cosine_similarity(anchor, linked)
     return softplus(margin / temperature)
 
@@ -50,7 +50,7 @@ class GraphPrompt(Objective[GraphPromptConfig]):
         return starting_as_floor(collection) | {"batch_size": 256}
 
     def sample(self, sampler: Sampler, draw: Draw) -> tuple[TreeBatch, SparsityPattern]:
-        """The trees of all contexts' members, and the [3n, members] pattern that sums them into s_v, s_a and s_b."""
+        """Return the trees of the contexts' members, and the [3n, members] pattern that sums them to s_v, s_a, s_b."""
         centres = draw_triplets(sampler.graph, draw).flatten()
         fanout = [self.config.context or sampler.fanout[0]] * self.config.hops
         members, ptr = sampler.ego_nodes(centres, draw.key("context"), fanout)

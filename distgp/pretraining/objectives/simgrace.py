@@ -25,7 +25,7 @@ class SimGrace(GraphContrast[SimGraceConfig]):
         return draw_graphs(sampler, draw), draw.key("noise")
 
     def noisy_state(self, key: int) -> dict[str, Tensor]:
-        """The copy's tensors. Its buffers are clones, so that it leaves the batch statistics alone."""
+        """Return the tensors of the noisy copy. Its buffers are clones, to leave the batch statistics alone."""
         generator = keys.generator(key)
         state = {name: buffer.clone() for name, buffer in self.encoder.named_buffers()}
         for name, weight in self.encoder.named_parameters():

@@ -25,7 +25,7 @@ from distgp.tuning.methods.descent import apply_head, with_prototypes
 from distgp.tuning.methods.input_prompt import InputPrompt
 from distgp.tuning.spec import TunerSpec
 
-#: Episodes per chunk. It is fixed, so that gradients are summed alike on any number of workers.
+#: The number of episodes in a chunk. It is fixed, so that gradients are summed alike on any number of workers.
 CHUNK = 4
 
 COSTLIEST_FIRST: tuple[Kind, ...] = ("subgraph", "graph", "edge", "node")
@@ -41,18 +41,22 @@ class MamlConfig(Config):
     #: α and J: each task adapts by this many steps of plain gradient descent on its support set.
     inner_lr: PositiveFloat = 0.01
     inner_steps: PositiveInt = 2
-    #: β, for Adam on the query losses. The paper has 0.001 for both; a head then drifts by more than a task adapts it.
+    #: β, Adam's rate on the query losses, for the prompt and for the head. All in One's prompt gets 0.03 by default.
+    #: The paper has 0.001 for both, at which a head drifts by more than a task adapts it.
     outer_lr: PositiveFloat = 0.01
     outer_head_lr: PositiveFloat = 0.0001
-    #: Leave out the Hessian.
+    #: Whether the meta-gradient leaves out the Hessian.
     first_order: bool = False
-    #: For each step; and to compare the result with a random start, on the tasks that were not trained on.
+    #: The number of episodes in each step, and of those on held-out tasks that compare the result with a random start.
     episodes: PositiveInt = 8
     test_episodes: PositiveInt = 64
 
 
 def adapt(start: Tensors, tasks: int, loss: Loss, config: MamlConfig, second_order: bool) -> Tensors:
-    """Each task's u ← u − α ∇loss(u), J times. If `second_order`, those gradients can be differentiated in turn."""
+    """Return each task's parameters after J steps of u ← u − α ∇loss(u) from `start`, with the task as first axis.
+
+    With `second_order`, those steps can themselves be differentiated.
+    """
     params = {name: tensor.expand(tasks, *tensor.shape) for name, tensor in start.items()}
     for _ in range(config.inner_steps):
         total = loss(params).sum()
@@ -66,7 +70,7 @@ def _leaves(tensors: Tensors) -> Tensors:
 
 
 def meta_gradient(start: Tensors, tasks: int, support: Loss, query: Loss, config: MamlConfig) -> tuple[Tensors, float]:
-    """The gradient and the value of Σ_i query_i(u adapted on support_i). Each loss gives one value per task."""
+    """Return the gradient and the value of Σ_i query_i(u adapted on support_i). Each loss gives one value a task."""
     start = _leaves(start)
     total = query(adapt(start, tasks, support, config, not config.first_order)).sum()
     grads = torch.autograd.grad(total, list(start.values()), materialize_grads=True)
@@ -78,7 +82,7 @@ def _arrays(tensors: Tensors) -> Arrays:
 
 
 def _summed(parts: Sequence[tuple[Arrays, float]]) -> tuple[Arrays, float]:
-    """Gradients and losses, added in the order given."""
+    """Add up gradients and losses in the order given."""
     grads, losses = zip(*parts, strict=True)
     return {name: reduce(np.add, (part[name] for part in grads)) for name in grads[0]}, sum(losses)
 
@@ -89,7 +93,7 @@ def chunked(first: int, count: int) -> list[range]:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Sums round differently on different numbers of threads, and Ray's workers have one."""
+    """Run torch on one thread, as Ray's workers do, because sums round differently on more."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -109,8 +113,11 @@ class AdaptationProblem:
         self._query_graphs = tuner.minibatches(self.query)
 
     def _vectors(self, params: Tensors, graphs: list[PromptedGraphs], batch: PaddedTasks) -> Tensor:
-        """At a fixed length, α means the same for every encoder. Otherwise, too, the prompt learns to lengthen the
-        vectors, which speeds up the inner steps until they overshoot."""
+        """Return the [tasks, examples, width] vectors, scaled to a fixed length if a head reads them.
+
+        α then means the same for every encoder. The prompt also cannot learn to lengthen the vectors, which would speed
+        up the inner steps until they overshoot.
+        """
         vectors = self._tuner.vectors(params, graphs, batch)
         return unit(vectors) * self._tuner.context.encoder.width**0.5 if self._tuner.has_head else vectors
 
@@ -119,32 +126,33 @@ class AdaptationProblem:
         return self._tuner.has_head and self._tuner.config.prototypes
 
     def support_loss(self, params: Tensors) -> Tensor:
-        """[tasks] L_support."""
+        """Return each task's loss on its support set."""
         vectors = self._vectors(params, self._support_graphs, self.support)
         if self._has_prototypes:
             params = with_prototypes(params, vectors, self.support)
         return self.support.loss(apply_head(params, vectors))
 
     def query_logits(self, params: Tensors) -> Tensor:
-        """[tasks, queries, 2]. Prototypes are those of the support set."""
+        """Return the [tasks, queries, 2] logits of the query sets. Any prototypes are those of the support sets."""
         vectors = self._vectors(params, self._query_graphs, self.query)
         if self._has_prototypes:
             params = with_prototypes(params, self._vectors(params, self._support_graphs, self.support), self.support)
         return apply_head(params, vectors)
 
     def query_loss(self, params: Tensors) -> Tensor:
-        """[tasks] L_query."""
+        """Return each task's loss on its query set."""
         return self.query.loss(self.query_logits(params))
 
 
 @dataclass
 class Maml(PicklesFieldsOnly):
-    """It goes to each worker once, and keeps its encoder and the items' graphs there."""
+    """A meta-learning problem. It is sent to each worker once, and keeps its encoder and the items' graphs there."""
 
     spec: TunerSpec
     episodes: Episodes
     config: MamlConfig
-    #: The typical entry of a vector. Here the head reads vectors whose entries are about 1, and in tuning it does not.
+    #: The typical size of a vector's entry. Here the head reads vectors scaled to entries of about 1, but not in
+    #: tuning.
     scale: float = 1.0
 
     @cached_property
@@ -157,7 +165,7 @@ class Maml(PicklesFieldsOnly):
             return {kind: tuner(kind) for kind in self.episodes.problems["train"]}
 
     def prepared(self) -> tuple["Maml", Tensors]:
-        """This with its `scale` measured, and the parameters that tuning begins with where it has no start."""
+        """Measure `scale`. Return this object, and the parameters that tuning begins with if it has no start."""
         kind, tasks = next(iter(self.episodes.tasks("train", range(CHUNK)).items()))
         tuner = self._tuners[kind]
         tuner.prepare()
@@ -170,7 +178,7 @@ class Maml(PicklesFieldsOnly):
         return self, self._tuners.get("edge", tuner).initial(2)  # whose head is the widest
 
     def for_tuning(self, start: Tensors) -> Tensors:
-        """With a head that reads the vectors as they are."""
+        """Return the learned parameters with a head that reads unscaled vectors, as tuning does."""
         return {name: tensor / self.scale if name == "weight" else tensor for name, tensor in start.items()}
 
     def problem(self, kind: Kind, tasks: list[Task]) -> AdaptationProblem:
@@ -178,7 +186,7 @@ class Maml(PicklesFieldsOnly):
 
     @_one_thread()
     def gradient(self, work: Work) -> list[tuple[Arrays, float]]:
-        """For each of these kinds: the summed meta-gradient and query loss of its tasks in these training episodes."""
+        """Return, for each kind of task in `work`, the summed meta-gradient and query loss of its training episodes."""
         arrays, kinds, episodes = work
         start = {name: torch.tensor(array, device=self.spec.device) for name, array in arrays.items()}
         results = []
@@ -192,7 +200,7 @@ class Maml(PicklesFieldsOnly):
     def total_gradient(
         self, start: Tensors, chunks: Sequence[range], map_work: MapWork, workers: int
     ) -> tuple[Tensors, float]:
-        """The sum over these chunks and all kinds. `map_work` maps `gradient` over the workers.
+        """Return the meta-gradient and loss over these chunks and all kinds. `map_work` maps `gradient` over workers.
 
         Each worker's last chunk is cut up by kind, so that they all end on short calls and finish together.
         """
@@ -207,7 +215,7 @@ class Maml(PicklesFieldsOnly):
 
     @_one_thread()
     def evaluate(self, work: tuple[dict[str, Tensors], range]) -> dict[str, list[float]]:
-        """For each task of these test episodes: the query accuracy and loss after adapting from each named start."""
+        """Return each task's query accuracy and loss in these test episodes, after adapting from each named start."""
         starts, episodes = work
         scores: dict[str, list[float]] = {}
         for kind, tasks in self.episodes.tasks("test", episodes).items():
@@ -222,7 +230,7 @@ class Maml(PicklesFieldsOnly):
         return scores
 
     def yardstick_accuracies(self, method: str) -> list[float]:
-        """The floor's or the baseline's query accuracy on each task of the test episodes."""
+        """Return the query accuracy of the method "floor" or "baseline" on each task of the test episodes."""
         results = []
         for kind, tasks in self.episodes.tasks("test", range(self.config.test_episodes)).items():
             spec = dataclasses.replace(self.spec, method=method, options={}, level=level_of(kind))

@@ -27,9 +27,10 @@ class AllInOneConfig(InputPromptConfig):
     tokens: int = Field(10, gt=0, le=1024)
     structure: Literal["similarity", "learnable", "none"] = "similarity"
     structure_threshold: float = Field(0.3, ge=0, le=1)
-    #: link: tokens are further nodes, with an edge to each node that they select. add: they are added to its features.
+    #: With "link", tokens are further nodes, with an edge to each node that they select. With "add", they are added to
+    #: those nodes' features.
     insert: Literal["link", "add"] = "add"
-    #: A token selects the nodes where σ(p · x) is above this; with 1, none.
+    #: A token selects the nodes where σ(p · x) is above this. With 1 it selects none.
     insert_threshold: float = Field(0.1, ge=0, le=1)
     #: Without a head, each class has a group of tokens. Its logit is f(G) · f(group) under `match`, and
     #: cos(f(G), f(G with the group inserted)) / temperature under `inserted`.
@@ -42,7 +43,7 @@ class AllInOneConfig(InputPromptConfig):
 
 
 def learned_structure(pairs: Tensor, count: int) -> Tensor:
-    """Symmetric [..., T, T] edge weights σ(a_ij), from one parameter for each of the T(T − 1)/2 pairs."""
+    """Return symmetric [..., T, T] edge weights σ(a_ij), from one parameter for each of the T(T − 1)/2 pairs."""
     first, second = torch.triu_indices(count, count, 1, device=pairs.device)
     flat = pairs.new_zeros(*pairs.shape[:-1], count * count).index_copy(-1, first * count + second, pairs.sigmoid())
     upper = flat.unflatten(-1, (count, count))
@@ -50,19 +51,19 @@ def learned_structure(pairs: Tensor, count: int) -> Tensor:
 
 
 def similarity_structure(tokens: Tensor, threshold: float) -> Tensor:
-    """[..., T, T]: 1 between different tokens with σ(p_i · p_j) > threshold. It carries no gradient."""
+    """Return [..., T, T] weights of 1 between different tokens with σ(p_i · p_j) > threshold, without gradient."""
     off_diagonal = ~torch.eye(tokens.shape[-2], dtype=torch.bool, device=tokens.device)
     return (((tokens.detach() @ tokens.detach().mT).sigmoid() > threshold) & off_diagonal).to(tokens.dtype)
 
 
 def inserting_weights(x: Tensor, tokens: Tensor, threshold: float) -> Tensor:
-    """[..., nodes, T]: w_ik = σ(p_k · x_i) where that exceeds the threshold, else 0."""
+    """Return the [..., nodes, T] weights w_ik = σ(p_k · x_i), with 0 where that does not exceed the threshold."""
     weight = (x @ tokens.mT).sigmoid()
     return weight * (weight > threshold)
 
 
 def encode_alone(encoder: Encoder, tokens: Tensor, structure: Tensor) -> Tensor:
-    """[groups, width]: the mean embedding of each group's tokens, as a graph of their own."""
+    """Return the [groups, width] mean embedding of each group's tokens, encoded as a graph of their own."""
     groups, count = tokens.shape[:2]
     off_diagonal = ~torch.eye(count, dtype=torch.bool, device=tokens.device)
     group, target, source = off_diagonal.expand(groups, -1, -1).nonzero().unbind(1)
@@ -72,7 +73,10 @@ def encode_alone(encoder: Encoder, tokens: Tensor, structure: Tensor) -> Tensor:
 
 
 class AllInOne(InputPrompt[AllInOneConfig]):
-    """A prompt holds `tokens`, and `pairs` if its structure is learnable. Without a head, both are per class."""
+    """All in One's tuner. A prompt holds `tokens`, and `pairs` if its structure is learnable.
+
+    Without a head, each class has tokens and pairs of its own.
+    """
 
     Config = AllInOneConfig
     PLAIN = {"insert": "link", "neutral_start": False, "normalise": False, "prototypes": False}
@@ -101,7 +105,11 @@ class AllInOne(InputPrompt[AllInOneConfig]):
         return params
 
     def _initial_tokens(self) -> Tensor:
-        """[T, width]. A pair ±p adds tanh(p · x / 2) p to a node, which stretches one direction and shifts nothing."""
+        """Return [T, width] untrained tokens.
+
+        A neutral start has pairs ±p. A pair adds tanh(p · x / 2) p to a node, which stretches one direction and shifts
+        nothing.
+        """
         tokens = self.random_tokens(self.config.tokens, "tokens")
         if self.config.neutral_start:
             tokens[1::2] = -tokens[:-1:2]
@@ -109,7 +117,7 @@ class AllInOne(InputPrompt[AllInOneConfig]):
         return tokens
 
     def structure(self, params: Tensors) -> Tensor:
-        """[..., T, T] weights of the edges among tokens."""
+        """Return the [..., T, T] weights of the edges among tokens."""
         tokens = params["tokens"]
         if self.config.structure == "learnable":
             return learned_structure(params["pairs"], self.config.tokens)
@@ -118,18 +126,21 @@ class AllInOne(InputPrompt[AllInOneConfig]):
         return tokens.new_zeros(*tokens.shape[:-1], self.config.tokens)
 
     def _inserted(self, tokens: Tensor, structure: Tensor, graphs: PromptedGraphs) -> Tensor:
-        """[graphs, width] f(G with the tokens): x'_i = x_i + Σ_k w_ik p_k, or an edge k → i wherever w_ik > 0."""
+        """Return the [graphs, width] vectors with the tokens inserted.
+
+        "add" sets x'_i = x_i + Σ_k w_ik p_k, and "link" adds an edge k → i wherever w_ik > 0.
+        """
         if self.config.insert == "add":
             weights = inserting_weights(graphs.x, tokens, self.config.insert_threshold)
             return graphs.encode(torch.baddbmm(graphs.x, weights, tokens))
         return graphs.encode_linked(tokens, structure, self._links(tokens, graphs))
 
     def _links(self, tokens: Tensor, graphs: PromptedGraphs) -> Tensor:
-        """[tasks, nodes, T] of 0 and 1, without gradient."""
+        """Return [tasks, nodes, T] weights of 1 where a token selects a node, and 0 elsewhere, without gradient."""
         return inserting_weights(graphs.x, tokens.detach(), self.config.insert_threshold).sign_()
 
     def encode(self, params: Tensors, graphs: PromptedGraphs) -> Tensor:
-        """[graphs, width] vectors for a head, or else [graphs, classes] logits."""
+        """Return [graphs, width] vectors if there is a head, and otherwise [graphs, classes] logits."""
         tokens = params["tokens"]
         structure = self.structure(params)
         if self.has_head:
@@ -142,7 +153,7 @@ class AllInOne(InputPrompt[AllInOneConfig]):
         return (unit(torch.stack(views, 1)) * unit(graphs.unprompted)[:, None]).sum(2) / self.config.temperature
 
     def annotate(self, prompts: list[Prompt], params: Tensors, minibatches: list[PromptedGraphs]) -> None:
-        """The structure, to draw; and the share of all possible links to the training graphs' nodes that exist."""
+        """Save the structure for the report to draw, and note the share of possible links to nodes that exist."""
         for prompt, structure in zip(prompts, self.structure(params), strict=True):
             prompt.tensors["structure"] = structure[: len(prompt.tensors["tokens"])]
         if self.config.answer == "match":  # nothing is inserted

@@ -1,4 +1,4 @@
-"""Gradient descent on many tasks at once. The first axis of every parameter is the task."""
+"""Gradient descent on many tasks at once, and a linear head for each. The first axis of every parameter is the task."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from distgp.nn.features import unit
 from distgp.nn.optim import adamw, minimise
 from distgp.tasks.task import PaddedTasks, Task
 
-#: From parameters to each task's logits, loss or validation score.
+#: A function from parameters to each task's logits, loss or validation score.
 PerTask = Callable[[Tensors], Tensor]
 
 HEAD_PARAMS = ("weight", "bias")
@@ -24,7 +24,10 @@ PROTOTYPE_TEMPERATURE = 0.2
 def validation_score(
     tasks: Sequence[Task], device: torch.device, logits_on: Callable[[PaddedTasks], PerTask]
 ) -> PerTask | None:
-    """The score of `logits_on` the tasks' validation examples, if there are any."""
+    """Return the function that scores parameters on the tasks' validation examples, or None if there are none.
+
+    `logits_on(examples)` returns the function from parameters to the logits of those examples.
+    """
     if not any(task.validation for task in tasks):
         return None
     batch = PaddedTasks.of(tasks, device, validation=True)
@@ -33,7 +36,7 @@ def validation_score(
 
 
 class BestStep:
-    """Each task's parameters at its highest `score`, the latest of equal ones; without a score, at its last step."""
+    """Keeps each task's parameters at its best `score`, the latest of equal ones, or without a score at the end."""
 
     def __init__(self, start: Tensors, score: PerTask | None) -> None:
         self.params = start
@@ -56,7 +59,10 @@ class BestStep:
 
 
 def optimise(start: Tensors, loss: PerTask, steps: int, lr: float, score: PerTask | None = None) -> Tensors:
-    """Adam on the sum of the tasks' losses, so the tasks stay apart. `score` picks a `BestStep`."""
+    """Run Adam on the sum of the tasks' losses, which keeps the tasks apart, and return the parameters.
+
+    With a `score`, each task gets the parameters of its best step.
+    """
     params = {name: t.detach().clone(memory_format=torch.contiguous_format) for name, t in start.items()}
     optimiser = adamw([tensor.requires_grad_() for tensor in params.values()], lr)
     best = BestStep(start, score)
@@ -69,14 +75,17 @@ def optimise(start: Tensors, loss: PerTask, steps: int, lr: float, score: PerTas
 
 
 def default_penalty(batch: PaddedTasks, near_means: bool) -> float:
-    """On a head's squared norm. With a few labels, the largest keeps a classifier close to the nearest class mean."""
+    """Return the default weight of a head's squared norm.
+
+    `near_means` asks for a large one, which with few labels keeps a classifier close to the nearest class mean.
+    """
     if batch.regression:
         return 1.0
     return 50.0 if near_means else 10.0
 
 
 def with_prototypes(params: Tensors, vectors: Tensor, batch: PaddedTasks) -> Tensors:
-    """`params` with the nearest class mean by cosine added to their head, for vectors with entries of about 1.
+    """Return `params` with the nearest class mean by cosine added to their head. Entries must be of about size 1.
 
     The means are those of the batch's [tasks, examples, width] vectors, and gradients flow through them.
     """
@@ -86,7 +95,7 @@ def with_prototypes(params: Tensors, vectors: Tensor, batch: PaddedTasks) -> Ten
 
 
 def held_out_loss(vectors: Tensor, batch: PaddedTasks) -> Tensor:
-    """[tasks]: the loss of the nearest class mean on [tasks, examples, width], with each example left out of its own.
+    """Return each task's leave-one-out loss of the nearest class mean, on [tasks, examples, width] vectors.
 
     An example that is alone in its class counts for nothing.
     """
@@ -100,7 +109,10 @@ def held_out_loss(vectors: Tensor, batch: PaddedTasks) -> Tensor:
 
 
 def apply_head(params: Tensors, vectors: Tensor, regression: bool = False) -> Tensor:
-    """[tasks, items, outputs] from [tasks, items, width]. Without a head these are logits; a value is σ of one."""
+    """Map [tasks, items, width] vectors to [tasks, items, outputs].
+
+    If `params` has no head, the vectors are already logits, and a regression's value is their sigmoid.
+    """
     if "weight" not in params:
         return vectors.sigmoid() if regression else vectors
     weight = params["weight"][..., : vectors.shape[2]]  # a head that also serves pairs is wider than other items
@@ -108,10 +120,11 @@ def apply_head(params: Tensors, vectors: Tensor, regression: bool = False) -> Te
 
 
 class Head:
-    """It learns a correction to `start`, on vectors that are centred on the task's training items, and scaled.
+    """Each task's linear head, trained while a prompt moves the vectors under it.
 
-    Prompted embeddings differ little beside what they share, and each step of the prompt moves the shared part. A head
-    on them as they are is always out of date. With `prototypes`, `start` first gains those of the current vectors.
+    It learns a correction to `start`, on vectors that are centred on the task's training items, and scaled. Prompted
+    embeddings differ little beside what they share, and each step of the prompt moves the shared part, so a head on the
+    raw vectors would always be out of date. With `prototypes`, `start` first gains those of the current vectors.
     """
 
     def __init__(
@@ -128,7 +141,7 @@ class Head:
         self._optimiser = adamw([self._delta[name].requires_grad_() for name in trained], lr)
 
     def train(self, vectors: Tensor, steps: int) -> Tensors:
-        """The head after so many more steps, as it applies to the vectors as they are.
+        """Take `steps` more steps on [tasks, examples, width] vectors, and return the head for the raw vectors.
 
         Gradients flow through the centre and the scale, so a prompt gains nothing by shifting or stretching them all.
         """

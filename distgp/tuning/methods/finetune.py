@@ -29,7 +29,9 @@ class SupervisedConfig(FineTuneConfig):
 
 
 class Network(nn.Module):
-    """shift + spread · (W (z − centre) / length + b), for an item's vector z. The constants bring all to a scale of 1.
+    """An encoder and a head, which give shift + spread · (W (z − centre) / length + b) for an item's vector z.
+
+    The four constants bring inputs and outputs to a scale of 1.
 
     Only a regression is centred. Without that, its bias has far to go before sums can tell small graphs from large.
     """
@@ -50,7 +52,7 @@ class Network(nn.Module):
         self.spread = nn.Buffer(torch.ones(()))
 
     def vectors(self, batch: Batch) -> Tensor:
-        """One for each item. A pair's is twice as wide."""
+        """Return the [items, width] vectors of a batch. A pair's vector is twice as wide."""
         h = self.encoder(batch)
         if isinstance(batch, GraphBatch):
             return self.normaliser(pool(h, batch.ptr, self.pooling))
@@ -67,7 +69,7 @@ class Network(nn.Module):
 
 
 class FineTune(Tuner[FineTuneConfig]):
-    """The pretrained encoder and a linear head, both trained. A task's prompt is all their weights."""
+    """Trains both the pretrained encoder and a linear head. A task's prompt is all their weights."""
 
     Config = FineTuneConfig
     REGRESSION = True
@@ -75,7 +77,7 @@ class FineTune(Tuner[FineTuneConfig]):
     COST = 5e-3
 
     def survey(self) -> Tensors:
-        """An encoder that starts as the floor gives a graph's raw counts, which only a normaliser makes comparable."""
+        """Fit a normaliser for whole graphs if the encoder starts as the floor, because it then gives raw counts."""
         context = self.context
         if context.level != "graph" or not context.encoder.config.residual:
             return {}
@@ -86,7 +88,7 @@ class FineTune(Tuner[FineTuneConfig]):
         return []
 
     def encoder(self) -> Encoder:
-        """A new copy of what a task starts from."""
+        """Return a new copy of the encoder that a task starts from."""
         return self.context.model.encoder(self.device)
 
     def _network(self, outputs: int) -> Network:
@@ -101,7 +103,7 @@ class FineTune(Tuner[FineTuneConfig]):
         labels = task.train.labels
         with torch.no_grad():
             sample = task.train.items[:: len(labels) // self.config.batch_size + 1]
-            # In the mode in which it trains, because fresh batch statistics can change an embedding's scale entirely.
+            # Measure in training mode, because fresh batch statistics can change an embedding's scale entirely.
             with seeded(self.context, "length"):
                 z = self._network(task.outputs).train().vectors(next(fixed_batches(self.context, sample)))
             length = z.square().mean().sqrt()
@@ -125,7 +127,7 @@ class FineTune(Tuner[FineTuneConfig]):
 
 
 class Supervised(FineTune):
-    """The same from random weights. A model, if there is one, lends only its architecture and its feature map."""
+    """Trains an encoder and a head from random weights. A model, if given, lends its architecture and feature map."""
 
     Config = SupervisedConfig
     NEEDS_MODEL = False

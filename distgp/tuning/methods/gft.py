@@ -29,9 +29,10 @@ PAPER_SCHEDULE = {"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 
 class GftConfig(NetworkConfig):
     steps: int = Field(20, ge=0)
     lr: PositiveFloat = 5e-4
-    #: a, b and m: loss = a · CE_prototype + b · CE_linear, and the linear classifier's share of a prediction.
+    #: The loss is a · CE_prototype + b · CE_linear, where a is `prototype_weight` and b is `linear_weight`.
     prototype_weight: NonNegativeFloat = 1.0
     linear_weight: NonNegativeFloat = 1.0
+    #: m: the linear classifier's share of a prediction.
     mix: float = Field(0.2, ge=0, le=1)
     temperature: PositiveFloat = 0.2
     #: The most items of a class that the memory bank holds.
@@ -45,7 +46,7 @@ class GftConfig(NetworkConfig):
     product: bool = True
     #: Whether node tasks take BatchNorm out of the encoder.
     drop_norm: bool = False
-    #: Whether z goes through a `Normaliser`, as a sum for a graph. The codes are then refitted to those vectors.
+    #: Whether z goes through a `Normaliser`, for which a graph is summed. The codes are then refitted to those vectors.
     normalise: bool = True
     #: Whether the linear classifier starts from the prototypes, or at random.
     prototype_start: bool = True
@@ -64,13 +65,13 @@ class GftConfig(NetworkConfig):
 
 
 def class_prototypes(codes: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """[classes, heads, width]: the mean of each class's [n, heads, width] codes."""
+    """Return the [classes, heads, width] means of each class's [n, heads, width] codes."""
     members = one_hot(labels, classes).T.to(codes.dtype)
     return torch.tensordot(members / members.sum(1, keepdim=True).clamp(min=1), codes, 1)
 
 
 def prototype_logits(z: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
-    """[n, classes, heads]: −(2 − 2 cos(z, P)) / τ."""
+    """Return the [n, classes, heads] logits −(2 − 2 cos(z, P)) / τ of [n, width] vectors z and prototypes P."""
     return (2 * torch.tensordot(unit(z[:, : prototypes.shape[2]]), unit(prototypes), ([1], [2])) - 2) / temperature
 
 
@@ -101,7 +102,7 @@ class TreeClassifier(nn.Module):
         self.prototypes = nn.Buffer(torch.zeros(classes, heads, encoder.width))
 
     def vectors(self, batch: Batch) -> Tensor:
-        """[n, width] z: a node's embedding, the mean of a pair's, or those of all of a graph's nodes pooled.
+        """Return the [n, width] vectors z: a node's embedding, the mean of a pair's, or a graph's pooled embeddings.
 
         With `product`, a pair's z is followed by the product of its ends' directions, for the linear layer alone.
         """
@@ -116,13 +117,13 @@ class TreeClassifier(nn.Module):
         return torch.cat([z, join_ends(ends)[:, h.shape[1] :]], 1) if self.config.product else z
 
     def codes(self, z: Tensor) -> Tensor:
-        """[n, heads, width], with straight-through gradients."""
+        """Return the [n, heads, width] codes of the vectors z, with straight-through gradients."""
         z = z[:, : self.encoder.width]
         return self._quantise(z).straight_through if self._quantise else unit(z)[:, None]
 
     @torch.no_grad()
     def update_prototypes(self, bank: Sequence[Batch], labels: Tensor) -> None:
-        """From the memory bank's items, encoded in eval mode."""
+        """Recompute the prototypes from the memory bank's items, encoded in eval mode."""
         training = self.training
         codes = torch.cat([self.codes(self.eval().vectors(batch)) for batch in bank])
         self.prototypes.copy_(class_prototypes(codes, labels, len(self.prototypes)))
@@ -137,19 +138,19 @@ class TreeClassifier(nn.Module):
         self.linear.bias.zero_()
 
     def _logits(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """[n, classes, heads] by the prototypes, and [n, classes] by the linear layer."""
+        """Return the prototypes' [n, classes, heads] logits, and the linear layer's [n, classes] logits."""
         inputs = torch.cat([self.codes(z).flatten(1), z[:, self.encoder.width :]], 1)
         by_linear = self.linear(inputs * self._input_scale)
         return prototype_logits(z, self.prototypes, self.config.temperature), by_linear
 
     def loss(self, z: Tensor, labels: Tensor) -> Tensor:
-        """a · CE_prototype + b · CE_linear."""
+        """Return a · CE_prototype + b · CE_linear."""
         by_prototype, by_linear = self._logits(z)
         per_head = cross_entropy(by_prototype, labels[:, None].expand(-1, by_prototype.shape[2]))
         return self.config.prototype_weight * per_head + self.config.linear_weight * cross_entropy(by_linear, labels)
 
     def forward(self, z: Tensor) -> Tensor:
-        """[n, classes]: (1 − m) · softmax_prototype + m · softmax_linear."""
+        """Return the [n, classes] probabilities (1 − m) · softmax_prototype + m · softmax_linear."""
         by_prototype, by_linear = self._logits(z)
         return by_prototype.mean(2).softmax(1).lerp(by_linear.softmax(1), self.config.mix)
 
@@ -166,12 +167,12 @@ class Gft(Tuner[GftConfig]):
 
     @property
     def _pretrained_codes(self) -> Tensor | None:
-        """[heads, codes, width]. Codes that no tree has chosen, as after `--steps 0`, are no vocabulary."""
+        """The model's [heads, codes, width] codes, or None if no tree has chosen any, as after `--steps 0`."""
         tensors = self.context.model.tensors
         return tensors["quantiser.codes"] if "quantiser.codes" in tensors and tensors["code_counts"].any() else None
 
     def survey(self) -> Tensors:
-        """The normaliser; and a quantiser, unless the model's serves as it is."""
+        """Fit the normaliser, and a quantiser unless the model's own can be used as it is."""
         config = self.config
         context = self.context
         codes = self._pretrained_codes
@@ -218,7 +219,7 @@ class Gft(Tuner[GftConfig]):
         return classifier
 
     def _memory_bank(self, train: Examples) -> Examples:
-        """All examples, or a random `bank` of each class."""
+        """Return all training examples, or at most `bank` random ones of each class."""
         if self.config.bank is None:
             return train
         order = torch.randperm(len(train.labels), generator=keys.generator(self.context.seed, "bank"))

@@ -10,7 +10,7 @@ from distgp.tuning.methods.input_prompt import InputPrompt, InputPromptConfig
 
 
 class Gpf(InputPrompt[InputPromptConfig]):
-    """x'_i = x_i + p, the frozen encoder, and a linear head."""
+    """Adds one learned vector to every node, x'_i = x_i + p, before the frozen encoder and a linear head."""
 
     Config = InputPromptConfig
 
@@ -26,7 +26,7 @@ class GpfPlusConfig(InputPromptConfig):
 
 
 class GpfPlus(InputPrompt[GpfPlusConfig]):
-    """x'_i = x_i + Σ_k softmax_k(W x_i + b) · p_k, the frozen encoder, and a linear head."""
+    """Adds a mix of learned vectors, x'_i = x_i + Σ_k softmax_k(W x_i + b) · p_k, before the encoder and a head."""
 
     Config = GpfPlusConfig
 

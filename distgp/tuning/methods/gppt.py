@@ -26,7 +26,7 @@ MAX_CLUSTERS = 64
 class GpptConfig(TunerConfig):
     steps: int = Field(100, ge=0)
     lr: PositiveFloat = 0.002
-    #: By default as many as the task has classes.
+    #: The number of clusters. By default there are as many as the task has classes.
     clusters: PositiveInt | None = None
     #: The weight of the penalty on a cluster's tokens for not being orthonormal.
     orthogonality: NonNegativeFloat = 0.001
@@ -37,7 +37,7 @@ def nearest(rows: Tensor, centres: Tensor) -> Tensor:
 
 
 def kmeans(rows: Tensor, count: int) -> Tensor:
-    """Lloyd's algorithm from the first `count` rows. A centre that loses all its rows stays where it is."""
+    """Return `count` centres by Lloyd's algorithm, from the first rows. An empty cluster's centre does not move."""
     centres = rows[:count]
     for _ in range(KMEANS_ROUNDS):
         members = torch.nn.functional.one_hot(nearest(rows, centres), len(centres)).T.float()
@@ -47,13 +47,16 @@ def kmeans(rows: Tensor, count: int) -> Tensor:
 
 
 def token_logits(tokens: Tensor, h: Tensor, cluster: Tensor) -> Tensor:
-    """[T, S, C] from [T, clusters, C, width] tokens, [T, S, width] vectors and each vector's [T, S] cluster."""
+    """Return [T, S, C] logits, from [T, clusters, C, width] tokens, [T, S, width] vectors and their [T, S] clusters.
+
+    T counts tasks, S examples and C classes.
+    """
     logits = (h @ tokens.flatten(1, 2).mT).unflatten(2, tokens.shape[1:3])
     return logits.gather(2, cluster[..., None, None].expand(-1, -1, 1, tokens.shape[2]))[:, :, 0]
 
 
 class Gppt(Tuner[GpptConfig]):
-    """logits = E_k h, for the mean embedding h of a node and its neighbours, in cluster k (Sun et al., KDD 2022).
+    """Scores a node in cluster k by E_k h, where h is its mean embedding with its neighbours (Sun et al., KDD 2022).
 
     Each E_k starts as the training class means; the loss adds λ · mean_k ‖E_k E_kᵀ − I‖_F. The encoder is frozen, so h
     never moves, and the clusters are fitted once instead of in every epoch.

@@ -34,7 +34,9 @@ class GraphPromptConfig(TunerConfig):
 
 
 def cosines(prompt: Tensor, vectors: Tensor, means: Tensor, squares: Tensor | None = None) -> Tensor:
-    """[T, C, S] cosines between prompted [T, C, width] class means and prompted [T or none, S, width] vectors.
+    """Return the [T, C, S] cosines between prompted class means and prompted vectors, for T tasks and C classes.
+
+    `means` is [T, C, width], and `vectors` is [T, S, width], or [S, width] if all tasks share them.
 
     The mean of prompted vectors is the prompted mean, so the prototypes follow the prompt, with gradient. For a vector
     p, every product is a sum weighted by p², so the prompted vectors are never built. `squares` is `vectors²`.
@@ -49,7 +51,10 @@ def cosines(prompt: Tensor, vectors: Tensor, means: Tensor, squares: Tensor | No
 
 
 class GraphPrompt(Tuner[GraphPromptConfig]):
-    """logit_y = cos(p ⊙ s_x, mean of class y's p ⊙ s) / τ, where s sums h over x's subgraph (Liu et al., WWW 2023)."""
+    """Scores class y by cos(p ⊙ s_x, the mean of y's p ⊙ s) / τ (Liu et al., WWW 2023).
+
+    The readout s_x is the sum of the embeddings in x's subgraph, and p is the task's prompt.
+    """
 
     Config = GraphPromptConfig
     PLAIN = {"hops": 1, "normalise": False}
@@ -75,7 +80,7 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
-        """[items, width] s_x."""
+        """Return the items' [items, width] readouts s_x."""
         return self.context.vectors(self._readouts, items, self.config.readout, joined=True, normaliser=self.normaliser)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:

@@ -22,19 +22,19 @@ from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, join_ends, probabilities, stack
 from distgp.tuning.methods.descent import HEAD_PARAMS, BestStep, Head, PerTask, apply_head, held_out_loss
 
-#: Nodes that go through the encoder at once. A chunk with more holds the activations of only this many.
+#: The most nodes that go through the encoder at once. A chunk with more holds the activations of only this many.
 MINIBATCH_NODES = 1 << 17
 #: Prediction repeats graphs for several prompts until they fill this share of a minibatch.
 PREDICT_SHARE = 1 / 16
 
 
 class InputPromptConfig(SubgraphConfig, TunerConfig):
-    #: The embeddings of the item's target nodes; the product of a pair's; or the mean over its whole graph.
+    #: An item's vector is made of its target nodes' embeddings, of the product of a pair's, or of its graph's mean.
     readout: Literal["targets", "product", "mean"] = "targets"
     #: Each step trains the head `head_steps` times and then, except for the last, the prompt once.
     steps: int = Field(40, ge=0)
     head_steps: PositiveInt = 3
-    #: The prompt's. Default: 0.003; for All in One 0.001, or 0.01 without a head.
+    #: The prompt's learning rate. By default it is 0.003, and for All in One 0.001, or 0.01 without a head.
     lr: PositiveFloat | None = None
     head_lr: PositiveFloat = 0.01
     weight_decay: NonNegativeFloat = 0.0
@@ -52,12 +52,14 @@ C = TypeVar("C", bound=InputPromptConfig)
 
 
 def stack_params(params: Sequence[Tensors]) -> Tensors:
-    """With the task as a new first axis, and the axis after it padded."""
+    """Stack the tasks' parameters along a new first axis, padding the axis after it."""
     return {name: stack(params, name) for name in params[0]}
 
 
 class InputPrompt(Tuner[C]):
-    """A task's parameters are its prompt's tensors, and `weight` and `bias` if it has a head.
+    """The base of the tuners whose prompt changes the input of the frozen encoder.
+
+    A task's parameters are its prompt's tensors, and `weight` and `bias` if it has a head.
 
     A regression's values are scaled to [0, 1] by those of its training items, and its prompt keeps them as `range`.
     """
@@ -69,11 +71,11 @@ class InputPrompt(Tuner[C]):
 
     @abstractmethod
     def initial(self, outputs: int) -> Tensors:
-        """One task's untrained parameters, on the CPU."""
+        """Return one task's untrained parameters, on the CPU."""
 
     @abstractmethod
     def encode(self, params: Tensors, graphs: PromptedGraphs) -> Tensor:
-        """[graphs, width] vectors, each under the prompt of its task."""
+        """Return the [graphs, width] vectors of the graphs, each under the prompt of its task."""
 
     @property
     def has_head(self) -> bool:
@@ -85,7 +87,7 @@ class InputPrompt(Tuner[C]):
 
     @property
     def token_nodes(self) -> int:
-        """The nodes that a prompt adds to a graph."""
+        """The number of nodes that a prompt adds to a graph."""
         return 0
 
     def annotate(self, prompts: list[Prompt], params: Tensors, minibatches: list[PromptedGraphs]) -> None:
@@ -110,7 +112,7 @@ class InputPrompt(Tuner[C]):
         return []
 
     def random_tokens(self, count: int, *purpose: int | str) -> Tensor:
-        """[count, input width], Kaiming-uniform."""
+        """Return [count, input width] Kaiming-uniform tokens, which follow from the seed and the purpose."""
         width = self.context.encoder.width_in
         uniform = torch.rand(count, width, generator=keys.generator(self.context.seed, *purpose))
         return (2 * uniform - 1) * (6 / width) ** 0.5
@@ -124,7 +126,11 @@ class InputPrompt(Tuner[C]):
         return self.context.level == "edge" and self.config.readout == "targets" and self.has_head
 
     def _read_out(self, h: Tensor) -> Tensor:
-        """A head reads a pair's mean as it reads a node, so it can move between levels; then how alike the ends are."""
+        """Map the [graphs, 1 or 2, width] embeddings of target nodes to items' vectors.
+
+        A pair's vector begins with its mean, so that a head can move between levels. How alike its ends are follows
+        that.
+        """
         if self._joins_ends:
             return join_ends(h) * h.mean(1).norm(dim=1, keepdim=True)
         return h[:, 0] * h[:, 1] if self.config.readout == "product" and h.shape[1] == 2 else h.mean(1)
@@ -139,7 +145,7 @@ class InputPrompt(Tuner[C]):
         )
 
     def minibatches(self, batch: PaddedTasks) -> list[PromptedGraphs]:
-        """The graphs of the batch's examples, in minibatches for `vectors`."""
+        """Return the graphs of the batch's examples, in the minibatches that `vectors` takes."""
         mask = batch.mask.cpu()
         task = mask.nonzero()[:, 0]
         minibatches = []
@@ -149,7 +155,7 @@ class InputPrompt(Tuner[C]):
         return minibatches
 
     def vectors(self, params: Tensors, minibatches: Sequence[PromptedGraphs], batch: PaddedTasks) -> Tensor:
-        """[tasks, examples, width], zero where padded."""
+        """Return the examples' [tasks, examples, width] vectors under these parameters, with zeros as padding."""
         if len(minibatches) > 1 and torch.is_grad_enabled() and minibatches[0].stores_activations:
             rows = torch.cat([checkpoint(self.encode, params, graphs, use_reentrant=False) for graphs in minibatches])
         else:
@@ -159,7 +165,7 @@ class InputPrompt(Tuner[C]):
         return padded.unflatten(0, mask.shape)
 
     def _start(self, task: Task) -> Tensors:
-        """Untrained parameters, with all of `context.start` that fits: a head fits only equally many classes."""
+        """Return the task's untrained parameters, replaced by those of `context.start` wherever their shapes fit."""
         params = self.initial(task.outputs)
         start = dict(self.context.start or {})
         if "weight" in params and "weight" in start:  # between pairs and other items, it gains or loses its second half
@@ -214,7 +220,7 @@ class InputPrompt(Tuner[C]):
     def _warm_or_cold(
         self, warm: list[Tensors], tasks: Sequence[Task], minibatches: list[PromptedGraphs], batch: PaddedTasks
     ) -> tuple[list[Tensors], list[dict[str, bool]]]:
-        """For each task, whichever parameters suit its own labels better, and a note of which.
+        """Return for each task the start's parameters or untrained ones, whichever suit its labels better, and a note.
 
         A start stresses what told its own classes apart, which harms tasks about other things.
         """
@@ -235,7 +241,7 @@ class InputPrompt(Tuner[C]):
     def _train(
         self, start: Tensors, minibatches: list[PromptedGraphs], batch: PaddedTasks, score: PerTask | None
     ) -> Tensors:
-        """One pass through the encoder serves both the head's steps and the prompt's."""
+        """Train prompt and head in turn, and return the best parameters. One pass through the encoder serves both."""
         config = self.config
         trainable = config.frozen != "prompt"
         prompt = {
@@ -268,7 +274,10 @@ class InputPrompt(Tuner[C]):
         return low + span * outputs
 
     def _predict(self, params: Tensors, count: int, graphs: GraphBatch) -> Tensor:
-        """A group of prompts at a time. All groups reuse one minibatch, with a copy of the graphs for each prompt."""
+        """Return the [prompts, graphs, outputs] results, computed for a group of prompts at a time.
+
+        All groups reuse one minibatch, which has a copy of the graphs for each prompt of a group.
+        """
         copies = min(count, max(1, int(MINIBATCH_NODES * PREDICT_SHARE) // len(graphs.nodes)))
         task = torch.arange(copies).repeat_interleave(graphs.graphs)
         prompted = self._prompted(repeated(graphs, copies), task, copies)

@@ -1,4 +1,4 @@
-"""Train a whole network for one task: what the tuners that change the encoder share."""
+"""The training loop of the tuners that change the encoder, which train a whole network for each task."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, TunerConfig, TunerContext
 
 Batch = TreeBatch | GraphBatch
-#: Items per batch outside training. Nodes share most of their trees; pairs and graphs may share nothing.
+#: The batch sizes outside training. Nodes share most of their trees, but pairs and graphs may share nothing.
 EVAL_BATCH_SIZES = {"node": 8192, "edge": 2048, "graph": 512}
 
 
@@ -24,7 +24,7 @@ class NetworkConfig(TunerConfig):
     steps: int = Field(100, ge=0)
     lr: PositiveFloat
     weight_decay: NonNegativeFloat = 0.0
-    #: Examples per step; a smaller task trains on all of them.
+    #: The number of examples in a step. A smaller task trains on all of its examples.
     batch_size: PositiveInt = 256
     #: Steps between validations, if the task has labels for them.
     check_every: PositiveInt = 5
@@ -33,7 +33,7 @@ class NetworkConfig(TunerConfig):
 
 
 def item_batch(context: TunerContext, items: Tensor, key: int) -> Batch:
-    """Whole graphs, or the trees of nodes or pairs. A pair's own edge is absent from its trees."""
+    """Return the items as whole graphs, or as the trees of nodes or pairs. A pair's trees lack its own edge."""
     sampler = context.sampler
     items = items.to(context.graph.device)
     if context.level == "graph":
@@ -42,13 +42,13 @@ def item_batch(context: TunerContext, items: Tensor, key: int) -> Batch:
 
 
 def fixed_batches(context: TunerContext, items: Tensor) -> Iterator[Batch]:
-    """Any number of items for scoring. An item gets the same input on every call."""
+    """Yield batches of any number of items for scoring. An item gets the same input on every call."""
     key = keys.subkey(context.seed, "scoring")
     return (item_batch(context, block, key) for block in items.split(EVAL_BATCH_SIZES[context.level]))
 
 
 def seeded(context: TunerContext, purpose: str) -> AbstractContextManager[None]:
-    """Inside, new weights and dropout follow from the run's seed, whichever tasks came before."""
+    """Return a block in which new weights and dropout follow from the run's seed, whichever tasks came before."""
     return keys.seeded(keys.subkey(context.seed, purpose), context.device)
 
 
@@ -60,10 +60,18 @@ def train_network(
     context: TunerContext,
     outputs: Callable[[Batch], Tensor] | None = None,
 ) -> Prompt:
-    """Adam on `loss(batch, labels)`, over the parameters that require gradients. Returns the network's state.
+    """Train a network for one task by Adam.
 
-    That is of the last step; or with validation labels of the latest of the best, scored in eval mode on `outputs`: a
-    batch's [items, classes] logits or [items, 1] values, by default from the network itself.
+    Args:
+        network: The network, whose parameters are trained if they require gradients.
+        loss: The loss of a batch and its labels.
+        task: The task, with its training examples and any validation examples.
+        config: The settings of the training.
+        context: The model and the graph.
+        outputs: A batch's [items, classes] logits or [items, 1] values for validation; by default `network`'s own.
+
+    Returns:
+        The network's state at the last step, or with validation examples at the latest step that scores best.
     """
     optimiser = adamw([p for p in network.parameters() if p.requires_grad], config.lr, config.weight_decay)
     validate = _validator(task, context, outputs or network) if task.validation else None

@@ -1,1 +1,0 @@
-"""AD-GCL's protocols and diagnostics, on labelled collections of graphs."""

@@ -1,1 +1,0 @@
-"""All in One's studies of prompts."""

@@ -1,1 +1,0 @@
-"""GFT's few-shot protocol and its diagnostic."""
