@@ -121,6 +121,6 @@ def meta_options(settings: MetaSettings, as_floor: bool = True) -> tuple[dict[st
         rates = PAPER_OUTER_RATES
     elif as_floor and kind.PLAIN:
         rates = FLOOR_OUTER_RATES
-    others = [MamlConfig, EpisodeConfig]
+    others = (MamlConfig, EpisodeConfig)
     own, maml, episodes = _resolve(settings, settings.method, "meta", others, as_floor=as_floor, defaults=[rates])
     return own, maml, episodes
