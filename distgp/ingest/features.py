@@ -121,7 +121,7 @@ def classify(sample: Table, name: str) -> Feature | None:
 
 
 def _problem(
-    sample: Table, feature: Feature, targets: Sequence[Target], rows: int, is_timed: bool
+    sample: Table, feature: Feature, targets: Sequence[Target], rows: int, times: set[str]
 ) -> tuple[str | None, bool]:
     """Return what speaks against a column as a feature, if anything, and whether that suffices to leave it out."""
     name = feature.column
@@ -132,9 +132,7 @@ def _problem(
     if sample.data[name].null_count == len(sample.data) and len(sample.data) == rows:
         return "is empty", True
     numeric = feature.kind == "number"
-    is_step = is_timed and numeric and dates.is_named_like_a_step(name)
-    periods = dates.find_periods(sample, name) if is_timed and not dates.names_own_year(name) else None
-    if is_step or (periods and periods.is_certain) or ((is_timed or not numeric) and dates.date_format(sample, name)):
+    if name in times or (not numeric and dates.date_format(sample, name)):
         return "looks like a date", True
     if numeric:
         values = to_numbers(sample.array(name), sample.decimal)[0]
@@ -157,16 +155,16 @@ def _problem(
 
 
 def choose_features(
-    sample: Table, staged: StagedTable, targets: Sequence[Target], is_timed: bool
+    sample: Table, staged: StagedTable, targets: Sequence[Target], times: set[str]
 ) -> tuple[list[Feature], list[str]]:
-    """Return the columns that qualify as features, and notes on the others."""
+    """Return the columns that qualify as features, and notes on the others. Those in `times` never do."""
     features, notes = [], []
     dropped: dict[str, list[str]] = {}
     for name in staged.roles.features:
         feature = classify(sample, name)
         if feature is None and staged.roles.named:
             raise InputError(f'{staged.name}: column "{name}" holds {sample.data[name].type}, which is no feature.')
-        reason, sure = _problem(sample, feature, targets, staged.rows, is_timed) if feature else (_NO_NUMBERS, True)
+        reason, sure = _problem(sample, feature, targets, staged.rows, times) if feature else (_NO_NUMBERS, True)
         if reason and sure and not staged.roles.named:
             dropped.setdefault(reason, []).append(name)
         elif feature:

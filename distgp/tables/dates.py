@@ -128,6 +128,14 @@ def find_periods(sample: Table, name: str) -> Periods | None:
     return None
 
 
+def tells_time(sample: Table, name: str) -> bool:
+    """Return whether a column holds dates, steps or periods, which beside timed edges could leak the future."""
+    if is_named_like_a_step(name) and sample.type_of(name, len(sample.data)) in ("numbers", "blanks"):
+        return True
+    periods = None if names_own_year(name) else find_periods(sample, name)
+    return bool((periods and periods.is_certain) or date_format(sample, name))
+
+
 def _names_no_date(name: str, unit: str) -> bool:
     """Return whether a name is that of an amount or a code, such as "last_price", but not "price_year"."""
     ends_like_date = names.words(name)[-1] in ("date", "year" if unit == "years" else "day")

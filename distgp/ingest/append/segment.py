@@ -150,9 +150,8 @@ class NodeAppender(Appender):
         if self.store.manifest.grouped:
             groups = graphs["group"].to_numpy() if self.graph.grouped else np.arange(len(graphs))
             first = pc.max(self.store.table("graphs", ["group"])["group"]).as_py() + 1
-            graphs = graphs.drop_columns(["group"] * self.graph.grouped).append_column(
-                "group", pa.array(groups + first)
-            )
+            graphs = graphs.drop_columns("group") if self.graph.grouped else graphs
+            graphs = graphs.append_column("group", pa.array(groups + first))
         self.writer.add("graphs", graphs)
 
 

@@ -1,17 +1,18 @@
 """Stage a schema's tables: the order of the steps, and the notes on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from distgp.config import Config
+from distgp.config import Config, digest
 from distgp.formats.manifest import Column, LabelColumn, Manifest, NodeTable, Relation, TimeFormat, TimeRange
 from distgp.ingest.chunks import Chunk, StagedTable, infer_labels, stage_table
 from distgp.ingest.features import check_installed, embed_texts, model_identity, model_source
 from distgp.ingest.labels import describe_labels, encode_labels
 from distgp.ingest.like import ShardJob, identity_columns
+from distgp.ingest.schema import links
 from distgp.ingest.schema.columns import (
     ColumnChoice,
     ColumnReading,
@@ -20,24 +21,7 @@ from distgp.ingest.schema.columns import (
     late_column,
     stored_columns,
 )
-from distgp.ingest.schema.links import (
-    EXISTS_FROM,
-    LINKED_ROWS,
-    TIMES,
-    LinkedTable,
-    check_alike,
-    content_hashes,
-    find_linked_rows,
-    flat_space,
-    index_keys,
-    link_columns,
-    node_hashes,
-    ragged,
-    read_keys_and_times,
-    resolve_links,
-    settle_times,
-    undeclared_times,
-)
+from distgp.ingest.schema.links import LinkedTable
 from distgp.ingest.schema.spec import DeclaredType, OpenedTable
 from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, check_size
 from distgp.log import counted
@@ -66,8 +50,8 @@ class _SlicePlan:
     """What one table's slices hold."""
 
     linked: LinkedTable
-    #: The relation of each of the table's link columns.
-    relations: list[int]
+    #: The relation of the table's first link column. Those of the others follow it.
+    first_relation: int
     #: The names of the table's own label columns, and the labels of all tables.
     label_names: list[str]
     labels: list[LabelColumn]
@@ -100,8 +84,8 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     rows = chunk.load(worker)
     span = plan.linked.nodes(chunk)
     nodes = np.arange(span.start, span.stop)
-    times = worker.array(TIMES, np.int64)
-    exists_from = worker.array(EXISTS_FROM, np.int64)
+    times = worker.array(links.TIMES, np.int64)
+    exists_from = worker.array(links.EXISTS_FROM, np.int64)
     targets = worker.get(f"staged/links-{chunk.key}")
     ids = read_keys(rows, table.key) if table.key else pa.array(nodes - plan.linked.first)
     columns = {"node": nodes, "id": ids.cast(pa.int64() if plan.integer_ids else pa.string()), "time": times[span]}
@@ -120,175 +104,216 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
     node_slices = []
     for part in row_slices(chunk.rows, rows_per_slice(table.width)):
         x = stored_columns(rows.rows(part), table.columns, plan.reading, worker.device, warnings)
-        own = hashes[part] if table.key else content_hashes(hashes[part], times[span][part], x[:, :exact])
+        own = hashes[part] if table.key else links.content_hashes(hashes[part], times[span][part], x[:, :exact])
         values = {name: column[part] for name, column in columns.items()}
-        values |= {"hash": node_hashes(table.name, own), "x": ragged(x)}
+        values |= {"hash": links.node_hashes(table.name, own), "x": links.ragged(x)}
         node_slices.append(worker.put(f"staged/nodes-{chunk.key}-{part.start}", pa.table(values)))
 
-    edges = [pa.table(link_columns(nodes[:0], nodes[:0], 0, times))]
-    for relation, column in zip(plan.relations, targets.columns, strict=False):
+    edges = [pa.table(links.link_columns(nodes[:0], nodes[:0], 0, times))]
+    for relation, column in enumerate(targets.drop_columns("hash").columns, plan.first_relation):
         dst = column.to_numpy()
-        edges.append(pa.table(link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
+        edges.append(pa.table(links.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
     name = worker.put(f"staged/edges-{chunk.key}", pa.concat_tables(edges))
     return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings)
+
+
+@dataclass
+class _GivenTable:
+    """A table that the input gives, and what has been decided about it so far."""
+
+    opened: OpenedTable
+    staged: StagedTable
+    #: The same table in the store under `--like` or `--append`.
+    earlier: NodeTable | None
+    choices: list[ColumnChoice] = field(default_factory=list)
+
+    @property
+    def time_format(self) -> TimeFormat | None:
+        return self.staged.time_format(self.earlier.time_format if self.earlier else None)
 
 
 class SchemaConverter:
     """Turns a schema's opened tables into slices."""
 
-    def __init__(self, steps: StepRunner, opened: Sequence[OpenedTable], job: ShardJob) -> None:
+    def __init__(self, steps: StepRunner, source: str, job: ShardJob) -> None:
         self.steps = steps
+        self.source = source
         self.job = job
         self.settings = job.settings
         self.like = job.like
-        self.table_names = [table.name for table in (job.like.tables if job.like else opened)]
-        #: The tables that were given, by their node type. An append may lack some.
-        self.opened = {self.table_names.index(table.name): table for table in opened}
+        #: The input's tables by name. An append may lack some of the store's.
+        self.given: dict[str, _GivenTable] = {}
         self.has_identities = True
         self.text_model = ""
         self.labels: list[LabelColumn] = []
         self.notes: list[str] = []
         self.time_samples: list[TimeSample] = []
 
-    def run(self, source: str) -> StagedGraph:
-        staged = {node_type: self._stage(node_type) for node_type in self.opened}
-        formats = [self._time_format(node_type, staged[node_type]) for node_type in self.opened]
-        has_steps = any(written and written.style == "numbers" for written in formats)
-        choices = {node_type: self._choose(node_type, staged[node_type], has_steps) for node_type in self.opened}
-        guessed = {} if self.like else self._guess_times(source, choices)
+    def run(self, opened: Sequence[OpenedTable]) -> StagedGraph:
+        """Decide on every table's times and columns, follow the links, and write all slices."""
+        earlier = {table.name: table for table in self.like.tables} if self.like else {}
+        table_names = list(earlier) or [table.name for table in opened]
+        for table in opened:
+            self.given[table.name] = _GivenTable(table, self._stage(table), earlier.get(table.name))
+        self._choose_columns()
+        guessed = [] if self.like else self._guess_times()
         tables: list[LinkedTable] = []
-        for node_type, name in enumerate(self.table_names):
-            first = sum(linked.rows for linked in tables)
-            if name in guessed:
-                staged[node_type] = self._stage(node_type)
-            if node_type in self.opened:
-                tables.append(self._read(node_type, first, staged[node_type]))
-            else:
-                tables.append(self._without_rows(node_type, first))
-        dated = check_alike(source, tables)
+        for name in table_names:
+            tables.append(self._read(name, table_names, first=sum(linked.rows for linked in tables)))
+        own = [linked for linked in tables if linked.table.name in self.given]
+
+        dated = links.check_alike(self.source, tables)
         if self.like and self.like.time and not self.time_samples:
             dated = self.like.time.dated
-        window = find_window(source, self.time_samples, dated, self.settings.time_range, self.job.stored_times)
+        window = find_window(self.source, self.time_samples, dated, self.settings.time_range, self.job.stored_times)
         if span := (self.like.time if self.like else window.span(self.time_samples, dated)):
-            self._leave_out_periods(source, choices, span)
-        for node_type in self.opened:
-            columns = self._columns(node_type, staged[node_type], choices[node_type])
-            tables[node_type] = replace(
-                tables[node_type], table=tables[node_type].table.model_copy(update={"columns": columns})
-            )
+            self._leave_out_periods(span)
+        for linked in own:
+            linked.table = linked.table.model_copy(update={"columns": self._columns(self.given[linked.table.name])})
         nodes = sum(linked.rows for linked in tables)
-        check_size(source, nodes, max(linked.table.width for linked in tables))
-        self._link(tables)
-        self._settle_times(tables, window, list(guessed))
+        check_size(self.source, nodes, max(linked.table.width for linked in tables))
+        self._link(own, tables)
+        self._settle_times(tables, window, guessed)
 
-        relations = [
-            Relation(name=name, source=node_type, target=linked.links[name], to_one=True)
-            for node_type, linked in enumerate(tables)
-            for name in linked.links
-        ]
+        relations: list[Relation] = []
         written: list[_Slices] = []
-        for node_type in self.opened:
-            written += self._write(
-                node_type, tables[node_type], relations, all(other.table.integer_ids for other in tables)
-            )
+        integer_ids = all(linked.table.integer_ids for linked in tables)
+        for node_type, linked in enumerate(tables):
+            if linked.table.name in self.given:
+                written += self._write(linked, len(relations), integer_ids)
+            for column, target in linked.links.items():
+                relations.append(Relation(name=column, source=node_type, target=target, to_one=True))
         typed = [linked.table.model_copy(update={"rows": [linked.rows]}) for linked in tables]
         if self.like:
             typed, relations = _named_like(typed, relations, self.like)
         text_model = self.like.node_features.text_model if self.like else None
         return StagedGraph(
-            source=source,
+            source=self.source,
             nodes=nodes,
             edges=sum(one.links for one in written),
             node_slices=[name for one in written for name in one.nodes],
             edge_slices=[one.edges for one in written],
-            node_features=flat_space(typed, model_identity(self.text_model) if self.text_model else text_model),
+            node_features=links.flat_space(typed, model_identity(self.text_model) if self.text_model else text_model),
             labels={"node": self.labels},
             tables=typed,
             relations=relations,
             dated=dated if any(table.time for table in typed) else None,
             notes=self.notes + describe_labels({"node": self.labels}),
-            files=[file for table in staged.values() for file in table.files],
+            files=[file for given in self.given.values() for file in given.staged.files],
             has_identities=self.has_identities,
-            linked_rows=LINKED_ROWS if self.job.appends_to else None,
+            linked_rows=links.LINKED_ROWS if self.job.appends_to else None,
         )
 
-    def _without_rows(self, node_type: int, first: int) -> LinkedTable:
-        """Return one of the store's tables that an append does not give."""
-        assert self.like
-        own = {relation.name: relation.target for relation in self.like.relations if relation.source == node_type}
-        return LinkedTable(self.like.tables[node_type].model_copy(update={"labels": []}), first, [], own)
-
-    def _stage(self, node_type: int) -> StagedTable:
-        opened = self.opened[node_type]
+    def _stage(self, opened: OpenedTable) -> StagedTable:
+        """Copy a table into the scratch space, with its name in front of the places that messages cite."""
         roles = opened.roles
         if not opened.spec.key:
             roles.identity, is_whole = identity_columns(self.job.stored, opened.name, opened.input, roles)
             self.has_identities &= is_whole
-        staged = stage_table(self.steps, f"table{node_type}", opened.input, roles, self.job.stored)
+        staged = stage_table(self.steps, f"table-{digest(opened.name)}", opened.input, roles, self.job.stored)
         if staged.name != f"the {opened.input.what} table":
             named = [one.model_copy(update={"origin": f'table "{opened.name}": {one.origin}'}) for one in staged.chunks]
             staged = replace(staged, chunks=named)
         return staged
 
-    def _time_format(self, node_type: int, staged: StagedTable) -> TimeFormat | None:
-        return staged.time_format(self.like.tables[node_type].time_format if self.like else None)
-
-    def _choose(self, node_type: int, staged: StagedTable, has_steps: bool) -> list[ColumnChoice]:
+    def _choose_columns(self) -> None:
         """Decide how to store the columns that have no role. An earlier store leaves only its blank ones open."""
-        opened = self.opened[node_type]
-        names = [name for name in opened.others if name not in (*opened.spec.text, *opened.spec.ignore)]
-        if self.like:
-            earlier = zip(self.like.tables[node_type].columns, opened.others, strict=True)
-            names = [name for column, name in earlier if column.type == "blank" and name in names]
-        return self.steps.one(_choose_columns, staged, {name: opened.spec.types.get(name) for name in names}, has_steps)
+        has_steps = any(given.time_format and given.time_format.style == "numbers" for given in self.given.values())
+        for given in self.given.values():
+            spec = given.opened.spec
+            names = [name for name in given.opened.others if name not in (*spec.text, *spec.ignore)]
+            if given.earlier:
+                pairs = zip(given.earlier.columns, given.opened.others, strict=True)
+                names = [name for column, name in pairs if column.type == "blank" and name in names]
+            declared = {name: spec.types.get(name) for name in names}
+            given.choices = self.steps.one(_choose_columns, given.staged, declared, has_steps)
 
-    def _guess_times(self, source: str, choices: dict[int, list[ColumnChoice]]) -> dict[str, str]:
-        """Give a time column to each table of events that names none, and return those columns by table."""
-        specs = {opened.name: opened.spec for opened in self.opened.values()}
-        guessed = undeclared_times(
-            source, specs, {self.table_names[node_type]: choices[node_type] for node_type in choices}
-        )
-        for table, column in guessed.items():
-            node_type = self.table_names.index(table)
-            self.opened[node_type] = replace(
-                self.opened[node_type], spec=specs[table].model_copy(update={"time": column})
-            )
-            choices[node_type] = [choice for choice in choices[node_type] if choice.name != column]
+    def _guess_times(self) -> list[str]:
+        """Give a time column to each table of events that names none, and return those tables."""
+        specs = {name: given.opened.spec for name, given in self.given.items()}
+        guessed = links.undeclared_times(self.source, specs, {name: one.choices for name, one in self.given.items()})
+        for name, column in guessed.items():
+            given = self.given[name]
+            given.opened = replace(given.opened, spec=specs[name].model_copy(update={"time": column}))
+            given.staged = self._stage(given.opened)
+            given.choices = [choice for choice in given.choices if choice.name != column]
             self.notes.append(
-                f'Table "{table}" has no "time", so "{column}", its one column of dates, is taken for it. If its rows '
+                f'Table "{name}" has no "time", so "{column}", its one column of dates, is taken for it. If its rows '
                 'did not come to be then, list the column under "ignore" or "types".'
             )
-        return guessed
+        return list(guessed)
 
-    def _leave_out_periods(self, source: str, choices: dict[int, list[ColumnChoice]], span: TimeRange) -> None:
+    def _leave_out_periods(self, span: TimeRange) -> None:
         """Leave out the years and months that reach into the store's times, and refuse events that only they date."""
-        for node_type, opened in self.opened.items():
-            choices[node_type] = [choice.within(span, bool(opened.spec.time)) for choice in choices[node_type]]
+        for given in self.given.values():
+            given.choices = [choice.within(span, bool(given.opened.spec.time)) for choice in given.choices]
         if not self.like:
-            self._guess_times(source, choices)
+            self._guess_times()
 
-    def _read(self, node_type: int, first: int, staged: StagedTable) -> LinkedTable:
+    def _read(self, name: str, table_names: list[str], first: int) -> LinkedTable:
         """Read a table's labels, keys and times. `first` is the node of its first row."""
-        opened = self.opened[node_type]
-        spec = opened.spec
-        self.notes += staged.notes
-        table = NodeTable(
-            name=opened.name,
-            key=spec.key,
-            time=spec.time,
-            time_format=self._time_format(node_type, staged),
-            labels=self._labels(node_type, staged),
-        )
-        read = self.steps.map("Reading keys", read_keys_and_times, staged.chunks, table)
+        if (given := self.given.get(name)) is None:  # An append does not give this one of the store's tables.
+            assert self.like
+            node_type = table_names.index(name)
+            targets = {one.name: one.target for one in self.like.relations if one.source == node_type}
+            return LinkedTable(self.like.tables[node_type].model_copy(update={"labels": []}), first, [], targets)
+        spec = given.opened.spec
+        self.notes += given.staged.notes
+        labels = self._labels(name, given.staged)
+        table = NodeTable(name=name, key=spec.key, time=spec.time, time_format=given.time_format, labels=labels)
+        read = self.steps.map("Reading keys", links.read_keys_and_times, given.staged.chunks, table)
         self.time_samples += [sample for _, sample in read if sample]
         table = table.model_copy(update={"integer_ids": all(is_integer for is_integer, _ in read)})
-        columns = sorted(spec.links, key=str.casefold)  # The schema's order of links must not change the store.
-        return LinkedTable(
-            table, first, staged.chunks, {name: self.table_names.index(spec.links[name]) for name in columns}
-        )
+        # The schema's order of links must not change the store.
+        targets = {column: table_names.index(spec.links[column]) for column in sorted(spec.links, key=str.casefold)}
+        return LinkedTable(table, first, given.staged.chunks, targets)
+
+    def _labels(self, table: str, staged: StagedTable) -> list[int]:
+        """Add a table's label columns to those of the graph, and return their indices."""
+        first = len(self.labels)
+        earlier = {label.name for label in self.like.labels.get("node", [])} if self.like else set()
+        for label in infer_labels([staged], self.settings.label_type):
+            is_taken = f"{table}.{label.name}" in earlier or any(label.name == other.name for other in self.labels)
+            self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
+        return list(range(first, len(self.labels)))
+
+    def _columns(self, given: _GivenTable) -> list[Column]:
+        """Return a table's stored columns, and note what they hold."""
+        opened, choices = given.opened, given.choices
+        if given.earlier:
+            pairs = zip(given.earlier.columns, opened.others, strict=True)
+            late = {choice.name: late_column(given.staged.name, choice) for choice in choices}
+            columns = [late.get(name) or column.model_copy(update={"name": name}) for column, name in pairs]
+            self.notes += _summary(opened, [column for column in late.values() if column.type != "blank"], choices)
+        else:
+            columns = [choice.column for choice in choices if choice.column]
+            columns += [Column(name=name, type="text") for name in opened.spec.text]
+            self.notes += _summary(opened, columns, choices)
+        for index, column in enumerate(columns):
+            if column.type == "text":
+                check_installed(given.staged.name, column.name)
+                self.text_model = model_source(self.settings.text_model)
+                columns[index] = column.model_copy(update={"width": self.steps.one(_text_width, self.text_model)})
+        return columns
+
+    def _link(self, own: list[LinkedTable], tables: list[LinkedTable]) -> None:
+        """Index the keys of all `tables`, and look up the link columns of the input's `own` ones."""
+        self.steps.map("Indexing keys", links.index_keys, [one for one in tables if one.table.key and one.rows])
+        if self.job.appends_to:
+            self.steps.one(links.find_linked_rows, tables, self.job.appends_to)
+        rules = (self.settings.unknown == "error", self.job.appends_to is not None)
+        for linked in own:
+            missing = self.steps.map("Following links", links.resolve_links, linked.chunks, linked, tables, *rules)
+            for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
+                if count:
+                    place = f'column "{column}" of table "{linked.table.name}"'
+                    self.notes.append(
+                        f"Dropped {counted(count, 'link')} to missing rows in {place}. If those rows arrive later, "
+                        "append this table's file again to fill the links in."
+                    )
 
     def _settle_times(self, tables: list[LinkedTable], window: TimeWindow, guessed: list[str]) -> None:
-        blanks = self.steps.one(settle_times, tables, window, guessed, self.job.appends_to)
+        blanks = self.steps.one(links.settle_times, tables, window, guessed, self.job.appends_to)
         self.notes += window.notes
         for linked, count in zip(tables, blanks, strict=True):
             if count:
@@ -298,59 +323,10 @@ class SchemaConverter:
                     "Such a row is kept, but no answer sees it before a timed row links to it."
                 )
 
-    def _labels(self, node_type: int, staged: StagedTable) -> list[int]:
-        """Add a table's label columns to those of the graph, and return their indices."""
-        first = len(self.labels)
-        table = self.table_names[node_type]
-        earlier = {label.name for label in self.like.labels.get("node", [])} if self.like else set()
-        for label in infer_labels([staged], self.settings.label_type):
-            is_taken = f"{table}.{label.name}" in earlier or any(label.name == other.name for other in self.labels)
-            self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
-        return list(range(first, len(self.labels)))
-
-    def _columns(self, node_type: int, staged: StagedTable, choices: list[ColumnChoice]) -> list[Column]:
-        """Return a table's stored columns, and note what they hold."""
-        opened = self.opened[node_type]
-        if self.like:
-            earlier = zip(self.like.tables[node_type].columns, opened.others, strict=True)
-            late = {choice.name: late_column(staged.name, choice) for choice in choices}
-            columns = [late.get(name) or column.model_copy(update={"name": name}) for column, name in earlier]
-            self.notes += _summary(opened, [column for column in late.values() if column.type != "blank"], choices)
-        else:
-            columns = [choice.column for choice in choices if choice.column]
-            columns += [Column(name=name, type="text") for name in opened.spec.text]
-            self.notes += _summary(opened, columns, choices)
-        for index, column in enumerate(columns):
-            if column.type == "text":
-                check_installed(staged.name, column.name)
-                self.text_model = model_source(self.settings.text_model)
-                columns[index] = column.model_copy(update={"width": self.steps.one(_text_width, self.text_model)})
-        return columns
-
-    def _link(self, tables: list[LinkedTable]) -> None:
-        """Index all keys, and look every link column up in them."""
-        self.steps.map("Indexing keys", index_keys, [one for one in tables if one.table.key and one.rows])
-        if self.job.appends_to:
-            self.steps.one(find_linked_rows, tables, self.job.appends_to)
-        rules = (self.settings.unknown == "error", self.job.appends_to is not None)
-        for linked in (tables[node_type] for node_type in self.opened):
-            missing = self.steps.map("Following links", resolve_links, linked.chunks, linked, tables, *rules)
-            for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
-                if count:
-                    place = f'column "{column}" of table "{linked.table.name}"'
-                    self.notes.append(
-                        f"Dropped {counted(count, 'link')} to missing rows in {place}. If those rows arrive later, "
-                        "append this table's file again to fill the links in."
-                    )
-
-    def _write(
-        self, node_type: int, linked: LinkedTable, relations: list[Relation], integer_ids: bool
-    ) -> list[_Slices]:
-        own = {relation.name: number for number, relation in enumerate(relations) if relation.source == node_type}
-        numbers = [own[name] for name in linked.links]
-        spec = self.opened[node_type].spec
-        reading = ColumnReading(self.text_model, self.job.stored is not None, set(spec.types))
-        plan = _SlicePlan(linked, numbers, spec.label, self.labels, integer_ids, reading)
+    def _write(self, linked: LinkedTable, first_relation: int, integer_ids: bool) -> list[_Slices]:
+        spec = self.given[linked.table.name].opened.spec
+        reading = ColumnReading(self.text_model, self.job.appends_to is not None, set(spec.types))
+        plan = _SlicePlan(linked, first_relation, spec.label, self.labels, integer_ids, reading)
         written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
         self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
         return written
@@ -365,8 +341,8 @@ def _named_like(
         pairs = zip(table.columns, earlier.columns, strict=True)
         columns = [column.model_copy(update={"name": other.name}) for column, other in pairs]
         renamed.append(table.model_copy(update={"columns": columns}))
-    links = zip(relations, like.relations, strict=True)
-    return renamed, [relation.model_copy(update={"name": other.name}) for relation, other in links]
+    alike = zip(relations, like.relations, strict=True)
+    return renamed, [relation.model_copy(update={"name": other.name}) for relation, other in alike]
 
 
 def _summary(opened: OpenedTable, columns: list[Column], choices: list[ColumnChoice]) -> list[str]:

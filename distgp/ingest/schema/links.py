@@ -37,7 +37,7 @@ _WRITE_DAYS = (
 HASHED_VALUES = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class LinkedTable:
     """One of a schema's tables, in the scratch space."""
 

@@ -162,7 +162,7 @@ def _schema(job: ShardJob) -> Source:
     embeds = any(table.spec.text for table in opened) or bool(like and like.node_features.text_model)
 
     def stage(steps: StepRunner) -> StagedGraph:
-        graph = SchemaConverter(steps, opened, job).run(schema.name)
+        graph = SchemaConverter(steps, schema.name, job).run(opened)
         return earlier.with_reading(graph, settings, {table.name: (table.input, table.roles) for table in opened})
 
     source = _from_files(settings, [table.input for table in opened], stage, embeds)

@@ -29,6 +29,7 @@ from distgp.ingest.sources.ids import NodeIndex
 from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StepRunner, StepWorker
 from distgp.log import counted
 from distgp.store.reader import list_column
+from distgp.tables.dates import tells_time
 from distgp.tables.hashing import hash_keys, mix_hashes
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table, as_array, concat_chunks
@@ -187,7 +188,8 @@ def review_columns(
         of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{number}"], np.float64)
         targets.append(Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
-    features, notes = choose_features(sample, staged, targets, is_timed)
+    times = {name for name in staged.roles.features if is_timed and tells_time(sample, name)}
+    features, notes = choose_features(sample, staged, targets, times)
     if (column := staged.roles.columns.get("weight")) and not staged.roles.named_weight:
         weights = sample.numbers(column)
         for target in targets:

@@ -218,7 +218,6 @@ class TableConverter:
         if not staged.roles.features and not {"text", "weight"} & staged.roles.columns.keys():
             return FeatureEncoder(), False
         if (like := self.job.like) and (encoder := staged.roles.encoder):
-            chosen = encoder.features
             if self.job.appends_to:
                 self.notes += check_new_categories(self.steps, staged, encoder)
             space = like.edge_features if staged.what in EDGE_INPUTS else like.node_features
@@ -235,8 +234,8 @@ class TableConverter:
             self.notes += lookalikes(feature.categories, f'in "{feature.column}", the categories')
         check_size(staged.name, index.nodes, features.width + encoder.width)
         if encoder.width:
-            description = f"{listing([feature.column for feature in chosen])} of {staged.name}"
-            if categorical := [feature.column for feature in chosen if feature.kind == "category"]:
+            description = f"{listing([feature.column for feature in encoder.features])} of {staged.name}"
+            if categorical := [feature.column for feature in encoder.features if feature.kind == "category"]:
                 description += f" (one-hot: {listing(categorical)})"
             features.add(encoder.width, feature_names(encoder), description)
         return encoder, embeds
