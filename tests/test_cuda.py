@@ -114,7 +114,7 @@ def test_a_resident_step_never_waits_for_the_gpu(small_store, precision, method,
     ids=str,
 )
 def test_a_run_is_the_same_as_a_cuda_graph_and_after_a_break(small_store, tmp_path, monkeypatch, settings):
-    monkeypatch.setattr("distgp.pretraining.loader.WINDOW_STEPS", 4)
+    monkeypatch.setattr("distgp.pretraining.trainer.WINDOW_STEPS", 4)
     settings = {"steps": 10, "hidden": 8, "batch_size": 16, "structure": "off", **settings, **ON_GPU}
     plain = Model.load(distgp.pretrain(small_store, out=tmp_path / "plain", **settings))
     with stopped_after(5):

@@ -1,11 +1,12 @@
-"""The graph encoder: a stack of layers that takes both batch types."""
+"""The graph encoders: a stack of layers for plain graphs, and a network for each node type of typed or timed ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from distgp.config import Registry
+from distgp.io.tensors import Tensors, under
 from distgp.nn.layers import BatchNorm, EncoderConfig, Layer
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
 
@@ -21,6 +22,11 @@ ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
 )
 _NORMS: dict[str, Callable[[int], nn.Module]] = {"none": nn.Identity, "batch": BatchNorm, "layer": nn.LayerNorm}
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "prelu": nn.PReLU, "elu": nn.ELU}
+
+#: Standardised summaries are cut off here.
+MAX_DEVIATIONS = 4.0
+#: Added to each column's variance, so that a nearly constant column stays small. A row's own numbers have variance 1.
+MIN_VARIANCE = 0.1
 
 
 class Encoder(nn.Module):
@@ -103,3 +109,66 @@ class Encoder(nn.Module):
         """Embed a whole graph."""
         nodes = torch.arange(len(x), device=x.device)
         return self(GraphBatch(x, block, torch.arange(2, device=x.device) * len(x), nodes))
+
+
+class NodeTypeEncoder(nn.Module):
+    """The network of one node type, which maps [n, width_in] summaries to [n, hidden] embeddings."""
+
+    mean: Tensor
+    scale: Tensor
+    factors: Tensor
+
+    def __init__(self, width_in: int, hidden: int, forecasts: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width_in))
+        self.register_buffer("scale", torch.ones(width_in))
+        self.register_buffer("factors", torch.ones(width_in))
+        self.layers = nn.Sequential(nn.Linear(width_in, 2 * hidden), nn.ELU(), nn.Linear(2 * hidden, hidden))
+        #: Maps an embedding to the standardised future that pretraining predicts. Without times it has no rows.
+        self.forecast = nn.Parameter(torch.zeros(forecasts, hidden))
+
+    def fit_columns(self, table: Tensor, factors: Tensor) -> None:
+        """Fit the standardisation to a sample of summaries. `factors` says how much each column then counts."""
+        self.factors = factors
+        if len(table):
+            variance, self.mean = torch.var_mean(table, 0, correction=0)
+            self.scale = (variance + MIN_VARIANCE).rsqrt() * (variance > 0)
+
+    def standardised(self, table: Tensor) -> Tensor:
+        return ((table - self.mean) * self.scale).clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS).mul_(self.factors)
+
+    def forward(self, table: Tensor) -> Tensor:
+        return self.layers(self.standardised(table))
+
+
+class RelationalEncoder(nn.Module):
+    """The encoder of typed and timed graphs: one network for each node type, which reads a node's history summaries.
+
+    Messages are averaged along each path before any weight meets them, as in SeHGNN (Yang et al., AAAI 2023). So every
+    path of relations has its own map into the hidden layer, and an embedding at time t needs only the summaries at t.
+    """
+
+    def __init__(self, widths: Sequence[int], hidden: int, forecasts: Sequence[int]) -> None:
+        super().__init__()
+        self.width = hidden
+        self.kinds = nn.ModuleList(
+            NodeTypeEncoder(width, hidden, more) for width, more in zip(widths, forecasts, strict=True)
+        )
+
+    def of_type(self, node_type: int) -> NodeTypeEncoder:
+        encoder = self.kinds[node_type]
+        assert isinstance(encoder, NodeTypeEncoder)
+        return encoder
+
+    @staticmethod
+    def frozen(tensors: Tensors, node_types: int, hidden: int) -> "RelationalEncoder":
+        """Return the frozen encoder that a model's tensors hold."""
+        weights = under("encoder", tensors)
+        widths, forecasts = (
+            [len(weights[f"kinds.{node_type}.{name}"]) for node_type in range(node_types)]
+            for name in ("mean", "forecast")
+        )
+        with torch.device("meta"):
+            encoder = RelationalEncoder(widths, hidden, forecasts)
+        encoder.load_state_dict(weights, assign=True)
+        return encoder.eval().requires_grad_(False)

@@ -98,7 +98,7 @@ class PromptedGraphs:
         size = int(nodes.max()) + 1
         pairs, pair_index = (task * size + nodes).unique(return_inverse=True)
         counts = torch.bincount(pairs // size, minlength=self.tasks)
-        #: `x` holds [tasks, nodes, width] features of each task's distinct nodes; this says which are not padding.
+        #: [tasks, nodes] which rows of `x` are not padding. `x` holds the features of each task's distinct nodes.
         self.mask = self._arange(int(counts.max())) < counts[:, None]
         distinct, index = (pairs % size).unique(return_inverse=True)
         table = self.features.take(distinct).to(next(self.encoder.parameters()).dtype)

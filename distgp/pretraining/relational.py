@@ -15,10 +15,9 @@ from distgp.config import resolve_settings
 from distgp.errors import InputError
 from distgp.formats.manifest import Manifest, edge_types, trained_node_types
 from distgp.io.tensors import prefixed, under
-from distgp.nn.encoder import Encoder
+from distgp.nn.encoder import MIN_VARIANCE, Encoder, RelationalEncoder
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import INPUTS, Model
-from distgp.nn.relational import MIN_VARIANCE, RelationalEncoder
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, Schedule
 from distgp.pretraining.spec import InputConfig, PretrainSpec, StructureConfig, given_settings
@@ -118,7 +117,7 @@ class Relational(Objective[RelationalConfig]):
 
     def build(self) -> None:
         encoder = cast(RelationalEncoder, self.encoder)
-        widths = [len(encoder.of_kind(node_type).mean) for node_type in range(len(encoder.kinds))]
+        widths = [len(encoder.of_type(node_type).mean) for node_type in range(len(encoder.kinds))]
         self.restorers = nn.ModuleList(nn.Linear(encoder.width, width) for width in widths)
 
     def sample(self, sampler: Sampler, draw: Draw) -> dict[int, Examples]:
@@ -136,7 +135,7 @@ class Relational(Objective[RelationalConfig]):
     def loss(self, batch: dict[int, Examples]) -> Tensor:
         losses = []
         for node_type, (summaries, following, is_hidden) in batch.items():
-            encoder = cast(RelationalEncoder, self.encoder).of_kind(node_type)
+            encoder = cast(RelationalEncoder, self.encoder).of_type(node_type)
             x = encoder.standardised(summaries)
             z = encoder.layers(x * ~is_hidden / (1 - self.config.mask_paths))
             restored = self.restorers[node_type](z).float()
@@ -196,7 +195,7 @@ class RelationalSpec(PretrainSpec):
         encoder = cast(RelationalEncoder, objective.encoder)
         for node_type in range(len(encoder.kinds)):
             table = summariser.table(node_type, *_moments(summariser, node_type, self.until, STATISTICS, 0))
-            encoder.of_kind(node_type).fit_columns(
+            encoder.of_type(node_type).fit_columns(
                 torch.from_numpy(table), step_discounts(summariser.segments(node_type))
             )
         record = self._record(

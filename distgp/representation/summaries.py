@@ -18,7 +18,7 @@ from torch import Tensor
 
 from distgp.formats.manifest import NO_TIME, EdgeType
 from distgp.io.tensors import Tensors, under
-from distgp.nn.relational import RelationalEncoder
+from distgp.nn.encoder import RelationalEncoder
 from distgp.representation.columns import RowInputs, RowMap
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import Path, hops, paths_from
@@ -238,5 +238,5 @@ class LatestEmbeddings(FeatureStore):
         for node_type in np.unique(node_types).tolist():
             for rows in torch.from_numpy(np.flatnonzero(node_types == node_type)).split(BLOCK):
                 table = self._summariser.table(node_type, nodes[rows.numpy()], np.full(len(rows), manifest.latest))
-                z[rows] = self._encoder.of_kind(node_type)(torch.from_numpy(table))
+                z[rows] = self._encoder.of_type(node_type)(torch.from_numpy(table))
         return z.to(ids.device)

@@ -13,11 +13,10 @@ from distgp.config import Config, MethodDefaults
 from distgp.executor import Executor
 from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors, prefixed, under
-from distgp.nn.encoder import Encoder
+from distgp.nn.encoder import Encoder, RelationalEncoder
 from distgp.nn.features import UNCHANGED, Normaliser, unit
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import INPUTS, Model
-from distgp.nn.relational import RelationalEncoder
 from distgp.ops.derived import LazyRows
 from distgp.representation.summaries import LatestEmbeddings, Summariser
 from distgp.sampling import keys

@@ -10,9 +10,9 @@ import torch
 
 import distgp
 from distgp.pretraining.collectives import World
-from distgp.pretraining.loader import WINDOW_STEPS
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.spec import PretrainSpec
+from distgp.pretraining.trainer import WINDOW_STEPS
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from tests.standin import streams

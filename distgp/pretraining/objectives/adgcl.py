@@ -39,7 +39,7 @@ class AdGclConfig(ObjectiveConfig):
     drop_target: float = Field(0.6, ge=0, lt=1)
     #: τ. A low one tells single graphs apart, and not groups. Collections get 1 by default.
     temperature: PositiveFloat = 2.0
-    #: Collections get "normalise" by default.
+    #: The head before the loss. Collections get "normalise" by default.
     projection: Projection = "none"
     #: Whether a neighbour counts in an ego subgraph's sum only as far as its edge to the centre is kept.
     drop_neighbours: bool = True

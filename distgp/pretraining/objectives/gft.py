@@ -29,7 +29,7 @@ PAPER_LOSS = {"feature_weight": 100.0, "commit_weight": 10.0, "link_weight": 0.0
 
 
 class GftConfig(ObjectiveConfig):
-    #: Without the quantiser, the decoders read the encoder's output.
+    #: Whether there is a quantiser. Without one, the decoders read the encoder's output.
     quantise: bool = True
     #: The number of the quantiser's heads, and the number of codes of each.
     codebooks: int = Field(4, gt=0, le=64)
@@ -52,7 +52,7 @@ class GftConfig(ObjectiveConfig):
     feature_weight: NonNegativeFloat = 3.0
     semantic_weight: NonNegativeFloat = 1.0
     link_weight: NonNegativeFloat = 1.0
-    #: Edge features that are not text get 1 by default.
+    #: The weight of the loss on edge features. Those that are not text get 1 by default.
     edge_weight: NonNegativeFloat = 100.0
     ortho_weight: NonNegativeFloat = 1.0
 

@@ -229,7 +229,7 @@ class Maml(PicklesFieldsOnly):
                 scores.setdefault(f"loss{name}", []).extend(batch.loss(logits).tolist())
         return scores
 
-    def yardstick_accuracies(self, method: str) -> list[float]:
+    def baseline_accuracies(self, method: str) -> list[float]:
         """Return the query accuracy of the method "floor" or "baseline" on each task of the test episodes."""
         results = []
         for kind, tasks in self.episodes.tasks("test", range(self.config.test_episodes)).items():

@@ -189,9 +189,9 @@ def _evaluate(maml: Maml, learned: Tensors, untrained: Tensors, executor: Execut
             scores.setdefault(name, []).extend(values)
     pairs = zip(scores["accuracy"], scores["accuracy_random_start"], strict=True)
     scores["accuracy_gain"] = [own - random for own, random in pairs]
-    scores["accuracy_floor"] = executor.once(maml.yardstick_accuracies, "floor")
+    scores["accuracy_floor"] = executor.once(maml.baseline_accuracies, "floor")
     if baseline.affordable_count([2] * len(scores["accuracy"]), maml.spec.graph.manifest) == len(scores["accuracy"]):
-        scores["accuracy_baseline"] = executor.once(maml.yardstick_accuracies, "baseline")
+        scores["accuracy_baseline"] = executor.once(maml.baseline_accuracies, "baseline")
     else:
         logger.info("The baseline is left out: each task costs it a pass over this large graph.")
     return dict(sorted(scores.items()))

@@ -17,7 +17,7 @@ PerTask = Callable[[Tensors], Tensor]
 HEAD_PARAMS = ("weight", "bias")
 #: Vectors that vary less than this are taken as constant, and not scaled.
 MIN_VARIANCE = 1e-10
-#: Divides the cosines of a prototype head.
+#: The temperature that divides the cosines of a prototype head.
 PROTOTYPE_TEMPERATURE = 0.2
 
 

@@ -37,7 +37,7 @@ class GftConfig(NetworkConfig):
     temperature: PositiveFloat = 0.2
     #: The most items of a class that the memory bank holds.
     bank: PositiveInt | None = None
-    #: Without the quantiser, an item's code is its own direction.
+    #: Whether there is a quantiser. Without one, an item's code is its own direction.
     quantise: bool = True
     #: The size of the vocabulary that is fitted to a model without one.
     codebooks: int = Field(4, gt=0, le=64)

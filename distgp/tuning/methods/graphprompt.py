@@ -29,7 +29,7 @@ class GraphPromptConfig(TunerConfig):
     normalise: bool = True
     temperature: PositiveFloat = 0.1
     steps: int = Field(100, ge=0)
-    #: None takes the paper's rates: 0.01 for graphs, and 0.1 for nodes and edges.
+    #: The prompt's learning rate. None takes the paper's: 0.01 for graphs, and 0.1 for nodes and edges.
     lr: PositiveFloat | None = 0.001
 
 

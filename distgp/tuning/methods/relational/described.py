@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from distgp.formats.manifest import Level, edge_types
-from distgp.nn.relational import RelationalEncoder
+from distgp.nn.encoder import RelationalEncoder
 from distgp.representation.summaries import NEAR_LINKS, Segment, Summariser, Summary
 from distgp.sampling.relational import Path
 from distgp.tasks.times import has_times
@@ -60,13 +60,13 @@ class Described:
     @cached_property
     def _encoded(self) -> Tensor:
         table = torch.cat([self.segment(segment) for segment in self.summariser.segments(self.kind)], 2)
-        return self._encoder.of_kind(self.kind)(table)
+        return self._encoder.of_type(self.kind)(table)
 
     def embeddings(self) -> Tensor:
         return torch.cat(list(self._encoded), 1)
 
     def forecasts(self) -> Tensor:
-        return torch.cat(list(self._encoded @ self._encoder.of_kind(self.kind).forecast.T), 1)
+        return torch.cat(list(self._encoded @ self._encoder.of_type(self.kind).forecast.T), 1)
 
     @cached_property
     def between(self) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distgp.formats.manifest import Level
-from distgp.nn.relational import KindEncoder
+from distgp.nn.encoder import NodeTypeEncoder
 from distgp.representation.summaries import Segment, step_discounts
 from distgp.sampling.relational import hops
 from distgp.tuning.methods.auto.views.base import View
@@ -50,7 +50,7 @@ def _read(segments: list[Segment], with_pair: bool, items: Described) -> Tensor:
 
 
 def column_groups(
-    segments: Sequence[Segment], level: Level, encoder: KindEncoder | None, regression: bool = False
+    segments: Sequence[Segment], level: Level, encoder: NodeTypeEncoder | None, regression: bool = False
 ) -> list[ColumnGroup]:
     """`encoder` is that of their kind, if it was trained."""
     is_pair = level == "edge"

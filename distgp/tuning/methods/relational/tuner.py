@@ -103,7 +103,7 @@ class RelationalAuto(DescribingTuner[AutoConfig]):
     def _groups(self, kind: int, regression: bool = False) -> list[ColumnGroup]:
         context = self.context
         is_trained = bool(context.model.record.schedule["steps"]) and kind in trained_node_types(context.graph.manifest)
-        encoder = context.relational_encoder.of_kind(kind) if is_trained else None
+        encoder = context.relational_encoder.of_type(kind) if is_trained else None
         return column_groups(context.summariser.segments(kind), context.level, encoder, regression)
 
     def _plain_views(self, items: Described) -> list[View]:
