@@ -12,14 +12,14 @@ from distgp.config import Registry
 from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
-from distgp.prediction.snapshot import LivePrompts
+from distgp.prediction.predictor import LivePrompts
 from distgp.serving.app import build_app, checked_token
 from distgp.serving.messages import CLIENT_SECONDS
 from distgp.serving.server import GRACE_SECONDS, url
 from distgp.serving.worker import MAX_WAITING
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
-from distgp.tuning.saved import SavedPrompts
+from distgp.tuning.prompt_set import PromptSet
 
 APPLICATION = "distgp"
 DEFAULT_REPLICAS = 2
@@ -59,7 +59,7 @@ def application(arguments: dict[str, Any]) -> Any:
 
 def serve_on_ray(settings: ServeSettings, token: str | None) -> None:
     """Serve on the connected cluster until a signal comes, and then remove this application and no other."""
-    saved = SavedPrompts.open(settings.prompts)
+    saved = PromptSet.open(settings.prompts)
     for folder in (saved.folder, saved.store(settings.store).location):
         hosts.check_readable(folder)
     hosts.check_fit(settings.replicas or DEFAULT_REPLICAS, 0)

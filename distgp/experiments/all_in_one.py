@@ -18,12 +18,13 @@ from distgp.io.tensors import Tensors
 from distgp.ops.products import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
+from distgp.tasks.items import Items
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.stored import majority_labels, stored_labels
 from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods.descent import HEAD_PARAMS, optimise
 from distgp.tuning.methods.input_prompt import MINIBATCH_NODES, InputPrompt, stack_params
-from distgp.tuning.spec import TunerSpec
 
 Operation = Literal["drop nodes", "drop edges", "mask features"]
 
@@ -116,7 +117,8 @@ class ErrorBound(Experiment):
         tuner = cast(InputPrompt, with_method(spec, method, {"readout": "mean", **options}).tuner)
         groups = items[None] if self.shared else items[:, None]
         batch = PaddedTasks.of(
-            [Task("", None, Examples(group, torch.zeros(len(group)))) for group in groups], tuner.device
+            [Task("", None, Examples(Items(spec.level, group.numpy()), torch.zeros(len(group)))) for group in groups],
+            tuner.device,
         )
         minibatches = tuner.minibatches(batch)
         original = embed(tuner, items, None, self.ratio).unflatten(0, groups.shape)
@@ -180,10 +182,10 @@ class _Domain:
         return {name: items for name, items in members.items() if len(items) >= min_items}
 
 
-def _balanced(by_class: list[np.ndarray], count: int) -> Examples:
+def _balanced(level: Level, by_class: list[np.ndarray], count: int) -> Examples:
     count = min(count, *map(len, by_class))
     items = np.concatenate([members[:count] for members in by_class])
-    return Examples(torch.from_numpy(items), torch.arange(2).repeat_interleave(count))
+    return Examples(Items(level, items), torch.arange(2).repeat_interleave(count))
 
 
 class PromptTransfer(Experiment):
@@ -227,18 +229,20 @@ class PromptTransfer(Experiment):
         source_classes = target_classes = [source_classes[n] for n in rng.permutation(len(source_classes))[:2]]
         if not same_store:
             target_classes = [list(target_items)[n] for n in rng.permutation(len(target_items))[:2]]
-        source_train = _balanced([rng.permutation(source_items[name]) for name in source_classes], shots)
+        source_train = _balanced(
+            source.spec.level, [rng.permutation(source_items[name]) for name in source_classes], shots
+        )
         shuffled = [rng.permutation(target_items[name]) for name in target_classes]
-        task = Task(number, target_classes, _balanced(shuffled, shots))
+        task = Task(number, target_classes, _balanced(target.spec.level, shuffled, shots))
         rest = [items[shots:] for items in shuffled]
         if same_store:  # the source's labels would give away those of the items that they touch
-            rest = [items[~np.isin(items, source_train.items.numpy()).reshape(len(items), -1).any(1)] for items in rest]
-        test = _balanced(rest, self.test_items)
+            rest = [items[~Items(target.spec.level, items).involve(source_train.about.ids)] for items in rest]
+        test = _balanced(target.spec.level, rest, self.test_items)
         if not len(test.labels):
             raise InputError("experiment: the source task's items leave none to test on. Lower shots.")
         start = source.spec.tuner.fit([Task(number, source_classes, source_train)])[0].tensors
         specs = {way: replace(target.spec, options={**target.spec.options, **WAYS[way]}, start=start) for way in WAYS}
         specs |= {"no transfer": target.spec, "floor": target.floor}
         return {
-            way: tune_and_score(spec, [task], TestSet(test.items, test.labels[None]))[0] for way, spec in specs.items()
+            way: tune_and_score(spec, [task], TestSet(test.about, test.labels[None]))[0] for way, spec in specs.items()
         }

@@ -27,11 +27,12 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
+from distgp.tasks.items import Items
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.stored import StoredLabels, stored_labels
 from distgp.tasks.task import make_task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.scores import SHARES
-from distgp.tuning.spec import TunerSpec
 
 #: The share of a fold's training part that validates.
 VALIDATION_SHARE = 0.2
@@ -147,8 +148,10 @@ class Collection(StoredLabels):
     def test_scores(self, model: Model, method: str, options: Mapping, split: Split, seed: int) -> dict[str, float]:
         """Return the test scores of a tuning method, which is given only the training and validation labels."""
         rows = np.concatenate([split.train, split.validation])
-        task = make_task(self.name, self.classes, self.items[rows], self.labels[rows], np.isin(rows, split.train))
-        test_set = TestSet(torch.tensor(self.items[split.test]), torch.tensor(self.labels[None, split.test]))
+        task = make_task(
+            self.name, self.classes, Items("graph", self.items[rows]), self.labels[rows], np.isin(rows, split.train)
+        )
+        test_set = TestSet(Items("graph", self.items[split.test]), torch.tensor(self.labels[None, split.test]))
         spec = TunerSpec(method, tuner_options(method, options, "tune"), model, self.graph, "graph", self.device, seed)
         (scores,) = tune_and_score(spec, [task], test_set)
         return scores | ({"rmse": scores["mse"] ** 0.5} if "mse" in scores else {})

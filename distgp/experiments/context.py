@@ -15,8 +15,8 @@ from distgp.sampling.graph import Graph, LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.task import Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS
-from distgp.tuning.spec import TunerSpec
 
 Rows = list[dict[str, Any]]
 

@@ -30,10 +30,10 @@ from distgp.store.graph_store import GraphStore
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.task import Examples, distinct
+from distgp.tasks.task import Examples
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods.gft import Gft, class_prototypes, prototype_logits
 from distgp.tuning.methods.networks import fixed_batches
-from distgp.tuning.spec import TunerSpec
 
 #: Options of `distgp tune --method gft`.
 TuneOptions = Annotated[dict[str, Any], AfterValidator(partial(tuner_options, "gft")), Field({}, validate_default=True)]
@@ -46,8 +46,7 @@ FANOUT = 8
 
 
 def _without(test_set: TestSet, seen: Examples) -> TestSet:
-    index = distinct(torch.cat([test_set.items, seen.items]))[1]
-    unseen = ~torch.isin(index[: len(test_set.items)], index[len(test_set.items) :])
+    unseen = torch.from_numpy(~test_set.items.isin(seen.about))
     return TestSet(test_set.items[unseen], test_set.truth[:, unseen])
 
 
@@ -97,7 +96,7 @@ class TreeEpisodes(Experiment):
         def vectors(items: torch.Tensor) -> torch.Tensor:
             return torch.cat([classifier.vectors(batch) for batch in fixed_batches(tuner.context, items)])
 
-        queries = vectors(test_set.items)
+        queries = vectors(test_set.items.tensor)
         outputs = []
         for episode in episodes:
             support = classifier.codes(vectors(episode.train.items))

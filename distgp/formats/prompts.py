@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -23,6 +24,25 @@ ADDED_TUNING_OPTIONS: dict[str, dict[str, Any]] = {
     "graphprompt": {"normalise": False},
     "linear": {"normalise": False},
 }
+#: The method of `tune --links`, and the tuner that reads the `auto` prompts of format version 1.
+LINKS = "links"
+FIRST_AUTO = "auto-1"
+
+
+class TaskType(IntEnum):
+    """What a task predicts. Only tasks of one type are fitted or predicted together, and chunks follow this order."""
+
+    CLASSIFICATION = 0
+    REGRESSION = 1
+    #: The user has given positives alone, and all other items are ranked by how like those they are.
+    RANKING = 2
+
+    @staticmethod
+    def of(classes: Sequence[Label] | None) -> "TaskType":
+        """Return the type of a task whose labels have these classes. Values have none, and positives have one."""
+        if classes is None:
+            return TaskType.REGRESSION
+        return TaskType.RANKING if len(classes) == 1 else TaskType.CLASSIFICATION
 
 
 class TaskRecord(Config):
@@ -59,15 +79,8 @@ class TaskRecord(Config):
     error: str | None = None
 
     @property
-    def is_ranking(self) -> bool:
-        return self.classes is not None and len(self.classes) == 1
-
-    @property
-    def form(self) -> Literal["values", "ranking", "classes"]:
-        """Only tasks of one form are fitted or predicted together."""
-        if self.classes is None:
-            return "values"
-        return "ranking" if self.is_ranking else "classes"
+    def type(self) -> TaskType:
+        return TaskType.of(self.classes)
 
 
 class GivenRecord(Config):
@@ -89,6 +102,12 @@ class ChunkRecord(Document):
     tasks: list[TaskRecord]
     #: One for each task, or none.
     given: list[GivenRecord] = Field(default_factory=list)
+    #: Whether an interrupted run may keep it. An earlier release's prompts may be of another kind than today's.
+    is_resumable: bool = Field(True, exclude=True)
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        return content | {"is_resumable": version == cls.VERSION}
 
 
 class Spread(Config):
@@ -150,10 +169,18 @@ class PromptsRecord(Document):
     seconds: float = 0.0
     #: None unless the labels came from a table, and in version 1.
     reading: LabelReading | None = None
+    #: Whether the chunks say which items each task has learned from. Those of version 1 do not.
+    keeps_labels: bool = Field(True, exclude=True)
+
+    @property
+    def tuner(self) -> str:
+        """The name of the tuner that predicts with these prompts."""
+        return FIRST_AUTO if self.method == "auto" and not self.keeps_labels else self.method
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        return with_added_options(content, ADDED_TUNING_OPTIONS)
+        method = LINKS if content.get("links") == "edges" else content.get("method")
+        return with_added_options(content, ADDED_TUNING_OPTIONS) | {"method": method, "keeps_labels": version > 1}
 
     def file_named(self, name: str) -> str | None:
         """Return the listed file of this name, if there is one. An update that replaces it puts a number in front."""

@@ -1,17 +1,29 @@
-"""Answers in internal ids, and the table under the user's own that they become."""
+"""The answer for every item, and the table under the user's own ids that all answers become."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
-from distgp.formats.prompts import TaskRecord
-from distgp.prediction.selection import SavedTask
-from distgp.tasks.items import Ids
-from distgp.tuning.scores import label_array, label_type
+from distgp.executor import Executor
+from distgp.prediction.scope import ActiveItems
+from distgp.prediction.selection import AnswerLabels, PromptReader, SavedTask
+from distgp.tasks.ids import Ids
+from distgp.tasks.items import Items
+from distgp.tasks.metrics import most_likely
+from distgp.tuning.base import TunerSpec
+from distgp.tuning.calibration import corrected
+from distgp.tuning.scores import label_array
 
 VIEWS = pa.list_(pa.struct([("view", pa.string()), ("weight", pa.float32())]))
+#: Probabilities per request, which bounds a worker's memory.
+REQUEST_VALUES = 1 << 22
+#: Bounds `ItemAnswerer.bound`, whose groups differ with the number of items.
+KEPT_GROUPS = 64
 
 
 class Reasons(NamedTuple):
@@ -20,7 +32,7 @@ class Reasons(NamedTuple):
     views: pa.Array
     #: How many labelled examples each answer names; and all of those, in order.
     counts: np.ndarray
-    items: np.ndarray | None
+    items: Items | None
     labels: list
     weights: np.ndarray
 
@@ -31,30 +43,11 @@ class Answers(NamedTuple):
     #: Indices into the tasks that were asked about, and into each one's classes.
     tasks: np.ndarray
     classes: np.ndarray
-    items: np.ndarray
+    items: Items
     #: The class's probability, or a regression's value.
     values: np.ndarray
     rank: np.ndarray | None = None
     reasons: Sequence[Reasons] = ()
-
-
-class AnswerLabels:
-    """The names and classes of the tasks that are asked about, as Arrow arrays.
-
-    Labels take the one type that holds those of all `saved` tasks. If only regressions are asked about, it is float.
-    """
-
-    def __init__(self, tasks: Sequence[SavedTask], saved: Sequence[TaskRecord]) -> None:
-        self.tasks = tasks
-        label = label_type([label for task in saved for label in task.classes or ()])
-        is_regression = [task.record.classes is None for task in tasks]
-        if all(is_regression) or (label == pa.int64() and any(task.classes is None for task in saved)):
-            label = pa.float64()
-        #: Whether values share the column of labels with words, and so also need a column of their own.
-        self.needs_value_column = any(is_regression) and label == pa.string()
-        self.names = label_array([task.record.name for task in tasks], label_type([task.name for task in saved]))
-        self.classes = label_array([label for task in tasks for label in task.record.classes or ()], label)
-        self.first_class = np.cumsum([0, *(len(task.record.classes or ()) for task in tasks)])
 
 
 class AnswerTable:
@@ -108,3 +101,62 @@ class AnswerTable:
 def ranks(groups: np.ndarray) -> np.ndarray:
     """From 1 within each run of equal numbers, which ascend."""
     return np.arange(len(groups)) - groups.searchsorted(groups) + 1
+
+
+class PredictRequest(NamedTuple):
+    """One Ray task's work: some tasks of one chunk, by their indices, on one block of items."""
+
+    tasks: list[int]
+    items: Items
+
+
+@dataclass
+class ItemAnswerer:
+    spec: TunerSpec
+    reader: PromptReader
+    tasks: Sequence[SavedTask]
+    #: If the reader keeps all prompts: the tuner's function for each group of tasks, for later questions.
+    bound: dict[tuple[int, ...], Callable[[Items], Tensor]] = field(default_factory=dict)
+    #: For timed tasks that were not given their items: which of the items each one is about.
+    active: ActiveItems | None = None
+
+    def answers(self, blocks: Callable[[], Iterator[Items]], executor: Executor) -> Iterator[Answers]:
+        for items, tasks, classes, values in executor.map(ItemAnswerer._answer, self, self._requests(blocks)):
+            classes = np.broadcast_to(classes, values.shape).ravel()
+            every_item = Items.concat([items] * len(tasks))
+            rows = self.active.mask(tasks[:, None], items).ravel() if self.active else slice(None)
+            yield Answers(tasks.repeat(len(items))[rows], classes[rows], every_item[rows], values.ravel()[rows])
+
+    def _requests(self, blocks: Callable[[], Iterator[Items]]) -> Iterator[PredictRequest]:
+        for _, alike in groupby(range(len(self.tasks)), self._group_of):
+            indices = list(alike)
+            outputs = max(self.tasks[index].outputs for index in indices)
+            for block in blocks():
+                size = max(1, REQUEST_VALUES // (len(block) * outputs))
+                for first in range(0, len(indices), size):
+                    yield PredictRequest(indices[first : first + size], block)
+
+    def _group_of(self, index: int) -> object:
+        task = self.tasks[index]
+        return task.record.type if self.reader.keeps_all else task.chunk
+
+    def _outputs(self, request: PredictRequest) -> Tensor:
+        key = tuple(request.tasks)
+        if (predict := self.bound.get(key)) is None:
+            predict = self.spec.bind_prompts([self.reader.prompt(self.tasks[index]) for index in request.tasks])
+            if self.reader.keeps_all and len(self.bound) < KEPT_GROUPS:
+                self.bound[key] = predict
+        return predict(request.items).float()
+
+    def _answer(self, request: PredictRequest) -> tuple[Items, np.ndarray, np.ndarray, np.ndarray]:
+        """The items; then, for r rows of each, their [r] tasks, [r, 1 or items] classes and [r, items] values."""
+        tasks = [self.tasks[index] for index in request.tasks]
+        outputs = corrected(self._outputs(request), [task.record.correction for task in tasks])
+        indices = np.array(request.tasks)
+        if tasks[0].classes is None:
+            scores, classes = most_likely(outputs.mT)
+            return request.items, indices, classes.int().numpy(), scores.numpy()
+        rows = np.arange(len(tasks)).repeat([len(task.columns) for task in tasks])
+        columns = np.concatenate([task.columns for task in tasks])
+        chosen = np.concatenate([task.classes or () for task in tasks])
+        return request.items, indices[rows], chosen[:, None], outputs.mT[rows, columns].numpy()

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from distgp.errors import InputError
 from distgp.executor import pause
+from distgp.formats.prompts import LINKS
 from distgp.prediction.answers import Answers, Reasons
 from distgp.prediction.selection import PromptReader, SavedTask
+from distgp.tasks.items import Items
 from distgp.tasks.task import Examples
-from distgp.tuning.methods.auto.tuner import Auto
-from distgp.tuning.methods.relational.tuner import RelationalAuto
-from distgp.tuning.saved import SavedPrompts
-from distgp.tuning.spec import BLOCK, TunerSpec
+from distgp.tuning.auto.tuner import Auto
+from distgp.tuning.base import BLOCK, TunerSpec
+from distgp.tuning.prompt_set import PromptSet
 
 EXAMPLES = 5
 #: Of a task with more labels, so many are weighed: evenly spaced ones.
@@ -25,12 +26,12 @@ MAX_LABELS = 8192
 VALUES_AT_ONCE = 1 << 22
 
 
-def check_explainable(saved: SavedPrompts) -> None:
+def check_explainable(saved: PromptSet) -> None:
     record = saved.record
-    if record.method != "auto" or record.links == "edges":
-        method = "--links" if record.links == "edges" else record.method
+    if record.method != "auto":
+        method = "--links" if record.method == LINKS else record.method
         raise InputError(f"--explain needs the views of the default method, and {saved.name} were tuned by {method}.")
-    if record.version == 1:
+    if not record.keeps_labels:
         raise InputError(f"--explain needs the labels, which {saved.name} of format version 1 lack. Tune again.")
 
 
@@ -50,7 +51,7 @@ class Explainer:
         for start, stop in zip(starts, [*starts[1:], len(answers.tasks)], strict=False):
             task = self.tasks[answers.tasks[start]]
             examples = self._examples(task)
-            size = min(BLOCK, VALUES_AT_ONCE // (len(examples.items) if examples else 1))
+            size = min(BLOCK, VALUES_AT_ONCE // (len(examples.labels) if examples else 1))
             for rows in (slice(first, min(first + size, stop)) for first in range(start, stop, size)):
                 pause()
                 reasons.append(self._reasons(task, examples, answers.items[rows], answers.classes[rows]))
@@ -60,15 +61,15 @@ class Explainer:
         if not self.names_examples:
             return None
         examples = self.reader.examples(task)
-        if not len(examples.items):  # a new export may have none of them
+        if not len(examples.labels):  # a new export may have none of them
             return None
-        return examples.subset(torch.arange(0, len(examples.items), -(-len(examples.items) // MAX_LABELS)))
+        return examples.subset(torch.arange(0, len(examples.labels), -(-len(examples.labels) // MAX_LABELS)))
 
-    def _reasons(self, task: SavedTask, examples: Examples | None, items: np.ndarray, classes: np.ndarray) -> Reasons:
+    def _reasons(self, task: SavedTask, examples: Examples | None, items: Items, classes: np.ndarray) -> Reasons:
         tuner = self.spec.tuner
-        assert isinstance(tuner, Auto | RelationalAuto)
+        assert isinstance(tuner, Auto)
         prompt = {name: tensor.to(self.spec.device) for name, tensor in self.reader.prompt(task).items()}
-        found = tuner.explain(prompt, examples, torch.tensor(items), torch.tensor(classes))
+        found = tuner.explain(prompt, examples, items, torch.tensor(classes))
         slope = task.record.correction[0] if task.record.correction else 1.0
         views = slope * torch.stack([torch.zeros(len(items)), *found.views.values()], 1)[:, 1:]
         order = views.abs().argsort(dim=1, descending=True, stable=True)
@@ -84,7 +85,7 @@ class Explainer:
                 np.full(len(items), views.shape[1]), view=names.ravel(), weight=views.gather(1, order).ravel()
             ),
             counts=is_named.sum(1).numpy(),
-            items=named.items.numpy() if named else None,
+            items=named.about if named else None,
             labels=_labels(task, named.labels) if named else [],
             weights=(strengths * leaning)[is_named].numpy(),
         )

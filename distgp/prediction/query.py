@@ -10,20 +10,19 @@ import pyarrow as pa
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.prompts import LINKS
 from distgp.log import counted, logger
-from distgp.prediction.answers import Answers, AnswerTable
-from distgp.prediction.every_item import ItemAnswerer
+from distgp.prediction.answers import Answers, AnswerTable, ItemAnswerer
 from distgp.prediction.explainer import Explainer, check_explainable
-from distgp.prediction.opened import Group, PromptsOnStore
 from distgp.prediction.scope import ActiveItems, before_strays
-from distgp.prediction.selection import SavedTask
+from distgp.prediction.selection import Group, PromptsOnStore, SavedTask
 from distgp.prediction.top_items import TopItems
 from distgp.prediction.top_links import TopLinks
 from distgp.settings import Question
 from distgp.tables.delimited import Hints
-from distgp.tasks.times import has_times, with_times
-from distgp.tuning.links.runner import check_linkable
-from distgp.tuning.spec import BLOCK, TunerSpec
+from distgp.tasks.items import Items
+from distgp.tuning.base import BLOCK, TunerSpec
+from distgp.tuning.links.tuner import check_linkable
 
 #: The links for each source, where `tune --links`'s prompt is asked about nothing else.
 DEFAULT_LINKS = 10
@@ -33,7 +32,7 @@ class _Part(NamedTuple):
     """The items that one group of tasks answers for. None stands for all items of the store."""
 
     group: Group
-    items: np.ndarray | None
+    items: Items | None
     active: ActiveItems | None = None
 
 
@@ -55,12 +54,12 @@ class Query:
         #: The items that the user has named, if any.
         self.items = None
         if items is not None:
-            may_be_sources = record.links == "edges" or bool(record.links and question.top)
+            may_be_sources = record.method == LINKS or bool(record.links and question.top)
             self.items = self._checked(self.ids.read(items, hints, question.skip_unknown, may_be_sources))
-            self._choice = choose(has_times(self.items, record.level) and not record.timed)
+            self._choice = choose(self.items.is_timed and not record.timed)
         self.tasks = self._choice.tasks
         self.top = question.top
-        if record.links == "edges" and self.top is None and (self.items is None or self.items.ndim == 1):
+        if record.method == LINKS and self.top is None and (self.items is None or self.items.level == "node"):
             logger.info(f"Each source gets its {DEFAULT_LINKS} best new links; --top changes that.")
             self.top = DEFAULT_LINKS
         self.lists_links = bool(record.links and self.top)
@@ -69,7 +68,7 @@ class Query:
             if self.tasks[0].classes == (0,):
                 raise InputError('predict: --top lists links, whose label is "1". Give that, or leave out --label.')
         self._parts = list(map(self._part, self._choice.groups))
-        if record.timed and not record.links and (self.items is None or not has_times(self.items, record.level)):
+        if record.timed and not record.links and (self.items is None or not self.items.is_timed):
             self._parts = self._at_latest(self._parts)
         self.table = AnswerTable(self.ids, self._choice.labels, ranked=self.top is not None, explained=question.explain)
         #: The most items that any task answers for, or for lists of links their sources.
@@ -90,17 +89,17 @@ class Query:
             for index in self._choice.groups[part.group]
         )
 
-    def _checked(self, items: np.ndarray) -> np.ndarray:
+    def _checked(self, items: Items) -> Items:
         """Return the user's items without those of kinds that no task is about. Refuse times that cannot be kept."""
         saved = self.prompts.saved
-        if has_times(items, self.record.level) and not saved.honours_time:
+        if items.is_timed and not saved.honours_time:
             raise InputError(
                 f"The items have times, but {saved.name} know no time, and would read rows from after an item's. "
                 "Pretrain and tune with the default method; or remove the items' column of times."
             )
         if (rows := self.ids.rows) is None:
             return items
-        is_asked = np.isin(rows.index.type_of(items.reshape(len(items), -1)[:, 0]), rows.expected)
+        is_asked = np.isin(rows.index.type_of(items.ids), rows.expected)
         if not is_asked.any():
             kinds = choices(self._choice.tables)
             raise InputError(f"predict: the tasks are about {kinds}, and no item is of that kind.")
@@ -115,9 +114,9 @@ class Query:
         if items is None and group.population:
             return _Part(group, self.prompts.listed(group.population).listed)
         if rows and items is None:
-            return _Part(group, rows.nodes_of(rows.names.index(str(group.table))))
+            return _Part(group, rows.nodes_of(str(group.table)))
         if rows and items is not None:
-            items = items[rows.index.type_of(items.reshape(len(items), -1)[:, 0]) == rows.names.index(str(group.table))]
+            items = items[rows.index.type_of(items.ids) == rows.names.index(str(group.table))]
         if items is not None and self.top and group.population and self.prompts.has_own_items:
             items = items[self.prompts.listed(group.population).may_hold(items)]
         return _Part(group, items)
@@ -126,27 +125,27 @@ class Query:
         """Give the store's latest time to items that have none. Unless the user named them, keep the active ones."""
         span = self.store.manifest.time
         assert span
-        if not all(part.items is not None and has_times(part.items, self.record.level) for part in parts):
+        if not all(part.items is not None and part.items.is_timed for part in parts):
             logger.info(
                 f"The items have no times, so the answers are as of {span.show(span.last)}, the store's latest."
             )
         timed = []
         for group, items, _ in parts:
             if items is None:
-                items = np.concatenate(list(self.ids.blocks(BLOCK)))
-            if not has_times(items, self.record.level):
-                items = with_times(items, span.last)
+                items = Items.concat(list(self.ids.blocks(BLOCK)))
+            if not items.is_timed:
+                items = items.at(span.last)
             timed.append(self._active(group, items) if self.items is None else _Part(group, items))
-        self.ids.show_times(np.concatenate([part.items[:, -1] for part in timed if part.items is not None]))
+        self.ids.show_times(np.concatenate([part.items.times for part in timed if part.items is not None]))
         return timed
 
-    def _active(self, group: Group, items: np.ndarray) -> _Part:
+    def _active(self, group: Group, items: Items) -> _Part:
         tasks = [self.tasks[index] for index in self._choice.groups[group]]
         graph = self.prompts.all_items.graph
         if (earlier := before_strays(graph, tasks, items)) is not None:
             assert graph.manifest.time
             items = earlier
-            shown = graph.manifest.time.show(int(items[0, -1]))
+            shown = graph.manifest.time.show(int(items.times[0]))
             logger.info(f"Hardly any item has rows after {shown}, so the answers are as of then instead.")
         active, kept = ActiveItems.among(graph, tasks, items)
         if len(kept) < len(items):
@@ -183,7 +182,5 @@ class Query:
         top = TopItems(spec, reader, tasks, self.top, self.prompts.population, part.active)
         return top.answers(blocks, self._count(part), executor)
 
-    def _blocks(self, items: np.ndarray | None) -> Iterator[np.ndarray]:
-        if items is None:
-            return self.ids.blocks(BLOCK)
-        return (items[first : first + BLOCK] for first in range(0, len(items), BLOCK))
+    def _blocks(self, items: Items | None) -> Iterator[Items]:
+        return self.ids.blocks(BLOCK) if items is None else items.blocks(BLOCK)

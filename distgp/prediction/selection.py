@@ -1,25 +1,37 @@
-"""Which of the saved tasks, and which of their classes, a user has asked about."""
+"""Saved prompts on one store, and which of their tasks and classes a user has asked about."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from distgp.config import choices
 from distgp.errors import InputError
-from distgp.formats.prompts import TaskRecord
+from distgp.formats.manifest import Level
+from distgp.formats.prompts import TaskRecord, TaskType
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
+from distgp.nn.model import Model
+from distgp.store.reader import Store, unmasked
 from distgp.tasks.export import Renumbering
+from distgp.tasks.ids import Ids
+from distgp.tasks.items import Items
+from distgp.tasks.population import Population
 from distgp.tasks.task import Examples, find_label
-from distgp.tuning.carry import carried_prompt
+from distgp.tuning.carry import CARRIED, carried_prompt
 from distgp.tuning.chunk_files import load_chunk, load_labelled
-from distgp.tuning.saved import SavedPrompts
+from distgp.tuning.prompt_set import MODEL, PromptSet
+from distgp.tuning.scores import label_array, label_type
 
 T = TypeVar("T")
+#: This many choices of tasks and classes are kept ready for further questions.
+KEPT_CHOICES = 32
 
 
 @dataclass(frozen=True)
@@ -33,19 +45,34 @@ class SavedTask:
     @property
     def outputs(self) -> int:
         """The columns that its tuner gives."""
-        return 2 if self.record.is_ranking else len(self.record.classes or [None])
+        return 2 if self.record.type is TaskType.RANKING else len(self.record.classes or [None])
 
     @property
     def columns(self) -> list[int]:
         """Those of `classes`. A ranking's one class is its tuner's second."""
-        return [index + self.record.is_ranking for index in self.classes or ()]
-
-    @property
-    def has_classes(self) -> bool:
-        return self.record.form == "classes"
+        return [index + (self.record.type is TaskType.RANKING) for index in self.classes or ()]
 
 
-def saved_tasks(saved: SavedPrompts, names: Sequence[str] | None) -> list[SavedTask]:
+class AnswerLabels:
+    """The names and classes of the tasks that are asked about, as Arrow arrays.
+
+    Labels take the one type that holds those of all `saved` tasks. If only regressions are asked about, it is float.
+    """
+
+    def __init__(self, tasks: Sequence[SavedTask], saved: Sequence[TaskRecord]) -> None:
+        self.tasks = tasks
+        label = label_type([label for task in saved for label in task.classes or ()])
+        is_regression = [task.record.classes is None for task in tasks]
+        if all(is_regression) or (label == pa.int64() and any(task.classes is None for task in saved)):
+            label = pa.float64()
+        #: Whether values share the column of labels with words, and so also need a column of their own.
+        self.needs_value_column = any(is_regression) and label == pa.string()
+        self.names = label_array([task.record.name for task in tasks], label_type([task.name for task in saved]))
+        self.classes = label_array([label for task in tasks for label in task.record.classes or ()], label)
+        self.first_class = np.cumsum([0, *(len(task.record.classes or ()) for task in tasks)])
+
+
+def saved_tasks(saved: PromptSet, names: Sequence[str] | None) -> list[SavedTask]:
     """Those that have a prompt, chunk by chunk; if `names` are given, only those."""
     chunks = saved.chunks.items()
     tasks = [SavedTask(number, position, task) for number, chunk in chunks for position, task in enumerate(chunk.tasks)]
@@ -95,6 +122,7 @@ class PromptReader:
     """Reads tasks' tensors, and keeps the chunk that it has read last, or all."""
 
     folder: Location
+    level: Level
     keeps_all: bool = False
     #: On a new export of the prompts' store: the ids that their items have there; and whether prompts hold such ids.
     renumbering: Renumbering | None = None
@@ -113,17 +141,15 @@ class PromptReader:
         prompt = self._chunk(self._prompts, load_chunk, task.chunk)[task.position][1]
         return carried_prompt(prompt, self.renumbering) if self.renumbering and self.holds_ids else prompt
 
-    def _renumbered(self, items: Tensor) -> tuple[Tensor, Tensor]:
+    def _renumbered(self, saved: Tensor) -> tuple[Items, np.ndarray]:
         """Return those of the saved items that the store has, and a mask of them."""
-        if self.renumbering is None:
-            return items, torch.ones(len(items), dtype=torch.bool)
-        found, is_kept = self.renumbering.of_items(items.numpy())
-        return torch.from_numpy(found), torch.from_numpy(is_kept)
+        items = Items.unpack(self.level, saved.numpy())
+        return self.renumbering.of_items(items) if self.renumbering else (items, np.ones(len(items), bool))
 
-    def labelled(self, task: SavedTask) -> Tensor:
+    def labelled(self, task: SavedTask) -> Items:
         """The items that it learned from; none in format version 1, which has not recorded them."""
         tasks = self._chunk(self._labelled, load_labelled, task.chunk)
-        return torch.zeros(0, dtype=torch.long) if tasks is None else self._renumbered(tasks[task.position]["items"])[0]
+        return Items.none(self.level) if tasks is None else self._renumbered(tasks[task.position]["items"])[0]
 
     def examples(self, task: SavedTask) -> Examples:
         """Those that it trained on. A ranking's all have the label 0, which is its one class."""
@@ -131,4 +157,105 @@ class PromptReader:
         assert tasks is not None
         labels = tasks[task.position]["labels"]
         items, is_kept = self._renumbered(tasks[task.position]["items"][: len(labels)])
-        return Examples(items, labels[is_kept])
+        return Examples(items, labels[torch.from_numpy(is_kept)])
+
+
+class Group(NamedTuple):
+    """Some of a question's tasks that answer for the same items."""
+
+    #: The table that they are about, in a typed graph; and the name of their listed population.
+    table: str | None
+    population: str | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Some tasks, with the classes that are asked about."""
+
+    tasks: list[SavedTask]
+    labels: AnswerLabels
+    #: The indices of each group's tasks, and what `ItemAnswerer` has bound for them.
+    groups: dict[Group, np.ndarray]
+    bound: dict[Group, dict]
+
+    @property
+    def tables(self) -> list[str]:
+        return list(dict.fromkeys(group.table for group in self.groups if group.table))
+
+
+class PromptsOnStore:
+    """What all questions share. If it is `warm`, it holds the prompts in memory, and an index of the ids."""
+
+    def __init__(self, saved: PromptSet, store: Store, warm: bool = False) -> None:
+        """`store` is as the prompts see it, as `PromptSet.store` gives it."""
+        if saved.model_record and saved.model_record.layout:
+            Model.load_for(saved.folder / MODEL, store)
+        self.saved = saved
+        self.store = store
+        renumbering = saved.renumbering(store)
+        if renumbering:
+            known = np.mean(renumbering.earlier_ids >= 0)
+            logger.info(f"This is a new export, so the prompts carry over by your ids, of which they know {known:.0%}.")
+        #: Whether the store has the prompts' own items, be it under other internal ids.
+        self.has_own_items = saved.is_own(store) or renumbering is not None
+        self.reader = PromptReader(saved.folder, saved.record.level, warm, renumbering, saved.record.method in CARRIED)
+        self.ids = Ids(unmasked(store), saved.record.level, indexed=warm)
+        self.all_items = Population(self.ids.store, saved.record.level)
+        self.choice = lru_cache(KEPT_CHOICES)(self._choice)
+        self.listed = lru_cache(KEPT_CHOICES)(self._listed)
+
+    @cached_property
+    def population(self) -> Population | None:
+        if not self.has_own_items:
+            logger.info("This is not the store that the prompts were tuned on, so no item is left out as labelled.")
+            return None
+        if not self.saved.record.keeps_labels:
+            logger.warning("these prompts do not record their labelled items, so lists may hold them. Tune again.")
+        return self.all_items
+
+    def _listed(self, name: str) -> Population:
+        """Return a population that the user has listed, with the ids that its items have in this store."""
+        if (items := self.saved.items_in(self.store, self.saved.population(name))) is None:
+            raise InputError(
+                f"{self.saved.name} are about a population of another store's items. Name this one's with --items."
+            )
+        return self.all_items.listing(items)
+
+    def _choice(self, names: tuple[str, ...] | None, label: str | None, all_classes: bool, timed: bool) -> Choice:
+        saved = self.saved
+        tasks = saved_tasks(saved, names)
+        if saved.record.failed and names is None:
+            logger.warning(f"{saved.record.failed:,} tasks failed in tuning, and have no predictions.")
+        if label is not None:
+            tasks = with_label(tasks, label, saved.name)
+        else:
+            tasks = [
+                task if task.record.type is TaskType.CLASSIFICATION and not all_classes else with_all_classes(task)
+                for task in tasks
+            ]
+        if not saved.record.timed and (timed or not self.has_own_items):
+            tasks = self._portable(tasks, "at a time" if timed else "on this store", strict=names is not None)
+        if doubtful := [task.record.name for task in tasks if task.record.reliable is False]:
+            logger.info(f'Not reliable: {len(doubtful):,} of {counted(len(tasks), "task")}, such as "{doubtful[0]}".')
+        members: dict[Group, list[int]] = {}
+        for index, task in enumerate(tasks):
+            members.setdefault(Group(task.record.kind, task.record.population), []).append(index)
+        groups = {group: np.array(indices) for group, indices in members.items()}
+        return Choice(tasks, AnswerLabels(tasks, saved.tasks), groups, {group: {} for group in groups})
+
+    def _portable(self, tasks: list[SavedTask], where: str, strict: bool) -> list[SavedTask]:
+        """Return the tasks that can answer without their own graph's structure vectors and labels."""
+        is_featureless = self.saved.record.features.origin == "degree"
+        portable = [task for task in tasks if is_portable(task.record, is_featureless)]
+        if len(portable) == len(tasks):
+            return tasks
+        name = next(task.record.name for task in tasks if not is_portable(task.record, is_featureless))
+        problem = (
+            f'task "{name}" rests on the structure of the whole graph that it was tuned on, so it would answer at '
+            f"chance {where}"
+        )
+        if strict or not portable:
+            way_out = "Tune it on labels with times" if where == "at a time" else "Tune it on this store"
+            raise InputError(f"Among {self.saved.name}, {problem}. {way_out}.")
+        logger.warning(f"{len(tasks) - len(portable):,} of {counted(len(tasks), 'task')} get no answers: {problem}.")
+        return portable

@@ -1,5 +1,6 @@
 """One run of `suggest`: the items that are most worth labelling, as a labels table to fill in."""
 
+import heapq
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,9 +18,9 @@ from distgp.io.output import TableOutput
 from distgp.log import logger
 from distgp.nn.features import unit
 from distgp.nn.model import Model
-from distgp.prediction.coverage import cover
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
 from distgp.representation import molecules
+from distgp.representation.context import PicklesFieldsOnly
 from distgp.representation.structure import with_structure
 from distgp.runner import TableRunner
 from distgp.sampling import keys
@@ -27,15 +28,14 @@ from distgp.sampling.graph import Graph
 from distgp.settings import SuggestSettings
 from distgp.store.reader import Store
 from distgp.tables.reader import with_exact_copies
-from distgp.tasks.items import Ids
-from distgp.tasks.population import Population, is_among
-from distgp.tuning.base import PicklesFieldsOnly
-from distgp.tuning.evaluation.calibration import corrected
-from distgp.tuning.methods.auto.tuner import Auto
-from distgp.tuning.methods.relational.tuner import RelationalAuto
-from distgp.tuning.saved import SavedPrompts
+from distgp.tasks.ids import Ids
+from distgp.tasks.items import Items
+from distgp.tasks.population import Population
+from distgp.tuning.auto.tuner import Auto
+from distgp.tuning.base import GPU_SHARE, TunerSpec
+from distgp.tuning.calibration import corrected
+from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.scores import label_array, label_type
-from distgp.tuning.spec import GPU_SHARE, TunerSpec
 
 #: Items are picked from random pages of so many, whose cosines are held at once; and at most so many from each page.
 PAGE = 4096
@@ -46,6 +46,32 @@ WIDTH = 64
 UNNAMED = "label"
 
 
+def cover(vectors: Tensor, weights: Tensor, covered: Tensor, count: int) -> list[int]:
+    """`count` rows of `vectors`, best first, that most raise Σ_i weights_i · max_pick cosine(i, pick).
+
+    This is greedy facility location (Nemhauser et al., 1978). All vectors have length 1. `covered` are those of
+    earlier picks, and a negative cosine counts as zero.
+    """
+    nearest = vectors.new_zeros(len(vectors))
+    for block in covered.split(PAGE) if len(covered) else ():
+        nearest = torch.maximum(nearest, (vectors @ block.T).amax(1))
+    cosines = vectors @ vectors.T
+    gains = (cosines - nearest).relu_() @ weights
+    # A gain can only fall, so one that is worked out again and still leads the old ones is the best (Minoux, 1978).
+    queue = list(zip((-gains).tolist(), range(len(vectors)), strict=True))
+    heapq.heapify(queue)
+    picks: list[int] = []
+    while queue and len(picks) < count:
+        _, row = heapq.heappop(queue)
+        entry = (-float((cosines[row] - nearest).relu_() @ weights), row)
+        if queue and entry > queue[0]:
+            heapq.heappush(queue, entry)
+        else:
+            picks.append(row)
+            nearest = torch.maximum(nearest, cosines[row])
+    return picks
+
+
 @dataclass
 class _Picker(PicklesFieldsOnly):
     #: The default tuner, whose views say which items are alike; and that of the prompts.
@@ -54,7 +80,7 @@ class _Picker(PicklesFieldsOnly):
     reader: PromptReader | None
     population: Population
     #: Stands for a new task's labels: in a typed graph a node of the kind to suggest, and otherwise nothing.
-    like: np.ndarray
+    like: Items
     #: By their names, the populations that the user has listed for the tasks.
     listed: dict[str, Population] = field(default_factory=dict)
 
@@ -64,23 +90,23 @@ class _Picker(PicklesFieldsOnly):
         vectors = self._in_all_views(sample[:PAGE])
         return torch.linalg.eigh(vectors.T @ vectors).eigenvectors[:, -WIDTH:]
 
-    def _in_all_views(self, items: np.ndarray) -> Tensor:
-        assert isinstance(self.views.tuner, Auto | RelationalAuto)
-        return unit(self.views.tuner.vectors(torch.from_numpy(items))).cpu()
+    def _in_all_views(self, items: Items) -> Tensor:
+        assert isinstance(self.views.tuner, Auto)
+        representation, _ = self.views.tuner.views_of(items)
+        return unit(representation.rows(items)).cpu()
 
-    def _vectors(self, items: np.ndarray) -> Tensor:
-        parts = [self._in_all_views(items[first : first + PAGE]) for first in range(0, len(items), PAGE)]
+    def _vectors(self, items: Items) -> Tensor:
+        parts = map(self._in_all_views, items.blocks(PAGE))
         return unit(torch.cat([self._directions[:0], *(part @ self._directions for part in parts)]))
 
-    def pick(self, request: tuple[SavedTask | None, int]) -> np.ndarray:
+    def pick(self, request: tuple[SavedTask | None, int]) -> Items:
         """At most so many items that the task has no label for, best first."""
         task, count = request
-        labelled = self.reader.labelled(task).numpy() if task and self.reader else np.zeros(0, np.int64)
+        labelled = self.reader.labelled(task) if task and self.reader else self.like[:0]
         population = self.listed[task.record.population] if task and task.record.population else self.population
         sample, _ = population.sample(labelled if len(labelled) else self.like)
-        labelled = labelled.reshape(-1, *sample.shape[1:])
         rng = np.random.default_rng(keys.subkey(self.views.seed, "suggest"))
-        free = rng.permutation(sample[~is_among(sample, labelled)])
+        free = sample[rng.permutation(np.flatnonzero(~sample.isin(labelled)))]
         covered = self._vectors(labelled)
         picked = free[:0]
         while len(picked) < count and len(free):
@@ -88,15 +114,15 @@ class _Picker(PicklesFieldsOnly):
             vectors = self._vectors(page)
             rows = cover(vectors, self._doubt(task, page), covered, min(PICKS_PER_PAGE, count - len(picked)))
             covered = torch.cat([covered, vectors[rows]])
-            picked = np.concatenate([picked, page[rows]])
-            free = np.concatenate([free[PAGE:], np.delete(page, rows, 0)])
+            picked = Items.concat([picked, page[rows]])
+            free = Items.concat([free[PAGE:], page[np.delete(np.arange(len(page)), rows)]])
         return picked
 
-    def _doubt(self, task: SavedTask | None, items: np.ndarray) -> Tensor:
+    def _doubt(self, task: SavedTask | None, items: Items) -> Tensor:
         """How much each item counts: the probability of its second likeliest class over that of the first."""
         if task is None or self.tuned is None or self.reader is None or task.record.classes is None:
             return torch.ones(len(items))
-        outputs = self.tuned.predict([self.reader.prompt(task)], torch.from_numpy(items)).float()
+        outputs = self.tuned.predict([self.reader.prompt(task)], items).float()
         first, second = corrected(outputs, [task.record.correction])[0].topk(2).values.T
         return second / first
 
@@ -129,15 +155,15 @@ class Suggester(TableRunner):
         if len(self.tables) > 1:
             raise InputError(f"suggest: the tasks are about {choices(self.tables)}. Name those of one with --task.")
 
-    def _open_prompts(self, path: str) -> SavedPrompts:
-        saved = SavedPrompts.open(path)
+    def _open_prompts(self, path: str) -> PromptSet:
+        saved = PromptSet.open(path)
         if saved.record.links:
             raise InputError(f"{path}: link prompts learn from edges, and take no labels. Leave out --prompts.")
         if saved.record.timed:
             raise InputError(f"{path}: its labels have times, and suggest knows no time. Leave out --prompts.")
         if not self.store.manifest.continues(saved.record.store.fingerprint):
             raise InputError(f"{path}: was tuned on {saved.record.store.path}, not on this store. Name that store.")
-        if saved.record.version == 1:
+        if not saved.record.keeps_labels:
             logger.warning("these prompts do not record their labelled items, so those may be suggested. Tune again.")
         return saved
 
@@ -150,7 +176,7 @@ class Suggester(TableRunner):
         order = np.concatenate([np.arange(len(items)) for items in picks]).argsort(kind="stable")
         if len(order) < wanted:
             logger.info(f"There are only {len(order):,} items to suggest.")
-        columns = Ids(self.store, self.level, self.tables).columns(np.concatenate(picks)[order])
+        columns = Ids(self.store, self.level, self.tables).columns(Items.concat(picks)[order])
         if self.names != [UNNAMED]:
             columns = {"task": label_array(self.names, label_type(self.names)).take(owners[order])} | columns
         table = pa.table(columns | {"label": pa.nulls(len(order), pa.string())})
@@ -173,10 +199,10 @@ class Suggester(TableRunner):
         views, _ = executor.once(TunerSpec.prepared, spec)
         population = Population(self.store, self.level)
         rows = Ids(self.store, self.level, self.tables).rows
-        like = rows.index.nodes_of(rows.expected[0])[:1] if rows else np.zeros(0, np.int64)
+        like = rows.nodes_of(self.tables[0])[:1] if rows else Items.none(self.level)
         if self.saved is None:
             return _Picker(views, None, None, population, like)
         tuned, _ = self.saved.prepared(graph, executor)
         names = {task.record.population for task in self.tasks if task}
         listed = {name: population.listing(self.saved.population(name)) for name in names if name}
-        return _Picker(views, tuned, PromptReader(self.saved.folder), population, like, listed)
+        return _Picker(views, tuned, PromptReader(self.saved.folder, self.level), population, like, listed)

@@ -21,11 +21,11 @@ from distgp.prediction.scope import ActiveItems
 from distgp.prediction.selection import PromptReader, SavedTask
 from distgp.store.cache import release_pages
 from distgp.store.graph_store import split_by_cost
-from distgp.tasks.population import Population, positions_in
-from distgp.tasks.times import without_times
-from distgp.tuning.evaluation.calibration import corrected
+from distgp.tasks.items import Items
+from distgp.tasks.population import Population
+from distgp.tuning.base import BLOCK, TunerSpec
+from distgp.tuning.calibration import corrected
 from distgp.tuning.propagation import MAX_VALUES
-from distgp.tuning.spec import BLOCK, TunerSpec
 
 #: Tasks × classes that are scored at once. All of them share the work of reading an item's vectors.
 COLUMNS = 1024
@@ -39,14 +39,14 @@ ROUNDING = 1e-5
 
 class TopRequest(NamedTuple):
     tasks: range
-    items: np.ndarray
+    items: Items
 
 
 class _Best(NamedTuple):
     """Entries of lists, in order. A list's number is its task's index × `TopItems.width` + its class."""
 
     lists: np.ndarray
-    items: np.ndarray
+    items: Items
     #: See `_entries`.
     keys: np.ndarray
 
@@ -66,7 +66,7 @@ class TopItems:
     def width(self) -> int:
         return max(task.outputs for task in self.tasks)
 
-    def answers(self, blocks: Callable[[], Iterator[np.ndarray]], items: int, executor: Executor) -> Iterator[Answers]:
+    def answers(self, blocks: Callable[[], Iterator[Items]], items: int, executor: Executor) -> Iterator[Answers]:
         """`blocks` gives about so many `items`."""
         groups = list(self._groups())
         parts = -(-executor.workers // len(groups))
@@ -81,14 +81,16 @@ class TopItems:
 
     def _groups(self) -> Iterator[range]:
         columns = min(COLUMNS, ENTRIES // self.count)
-        for _, of_kind in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.form):
+        for _, of_kind in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.type):
             indices = list(of_kind)
             size = max(1, columns // max(self.tasks[index].outputs for index in indices))
             for first in range(0, len(indices), size):
                 yield range(indices[first], indices[first : first + size][-1] + 1)
 
     def _merged(self, parts: Sequence[_Best]) -> _Best:
-        lists, items, keys = map(np.concatenate, zip(*parts, strict=True))
+        lists = np.concatenate([part.lists for part in parts])
+        items = Items.concat([part.items for part in parts])
+        keys = np.concatenate([part.keys for part in parts])
         order = np.lexsort((-keys, lists))
         order = order[ranks(lists[order]) <= self.count]
         return _Best(lists[order], items[order], keys[order])
@@ -103,7 +105,7 @@ class TopItems:
         ]
         return request.tasks, self._merged(found)
 
-    def _scan(self, indices: range, predict: Callable[[Tensor], Tensor], items: np.ndarray) -> _Best:
+    def _scan(self, indices: range, predict: Callable[[Items], Tensor], items: Items) -> _Best:
         tasks = [self.tasks[index] for index in indices]
         labelled, kinds = self._restrictions(tasks, items)
         width = max(task.outputs for task in tasks)
@@ -116,7 +118,7 @@ class TopItems:
         best = csr_array((classes.size, 0), dtype=np.float32)
         for start in range(0, len(items), BLOCK):
             block = items[start : start + BLOCK]
-            outputs = corrected(predict(torch.from_numpy(block)).float(), [task.record.correction for task in tasks])
+            outputs = corrected(predict(block).float(), [task.record.correction for task in tasks])
             least = np.where(classes < 0, np.inf, self._least(best, is_regression).reshape(classes.shape))
             values = outputs.mT[:, :width].numpy()
             may_enter = values >= least.astype(np.float32)[..., None]
@@ -138,29 +140,27 @@ class TopItems:
         least[is_full] = last if is_regression else _probabilities(last) * (1 - ROUNDING)
         return least
 
-    def _restrictions(self, tasks: Sequence[SavedTask], items: np.ndarray) -> tuple[csr_array, np.ndarray]:
-        """[tasks, items] which are labelled; and the kind of node that each task is about, or -1."""
+    def _restrictions(self, tasks: Sequence[SavedTask], items: Items) -> tuple[csr_array, np.ndarray]:
+        """Return a [tasks, items] table of the items that are labelled, and each task's node type or -1."""
         if self.population is None:
             return csr_array((len(tasks), len(items))), np.full(len(tasks), -1)
-        labelled = [self.reader.labelled(task).numpy() for task in tasks]
+        labelled = [self.reader.labelled(task) for task in tasks]
         kinds = [self.population.kind_of(own) for own in labelled]
-        if not self.spec.timed:  # a label without a time holds at all times
-            items = without_times(items, self.spec.level)
-        labelled = [own.reshape(-1, *items.shape[1:]) for own in labelled]
         owners = np.arange(len(tasks)).repeat(list(map(len, labelled)))
-        every = np.concatenate(labelled)
-        if self.spec.level == "edge" and not (self.spec.graph.manifest.directed or self.spec.graph.manifest.kinds):
+        every = Items.concat(labelled)
+        if not every.is_timed:  # A label without a time holds at all times.
+            items = items.without_time()
+        if every.level == "edge" and not (self.spec.graph.manifest.directed or self.spec.graph.manifest.kinds):
             owners = np.tile(owners, 2)
-            every = np.concatenate([every, every[:, [1, 0, *range(2, every.shape[1])]]])
-        known = positions_in(every, every)
-        of_tasks = csr.from_pairs(np.stack([owners, known], 1), (len(tasks), len(every) + 1))
-        table = of_tasks[:, positions_in(items, every)].sorted_indices()
+            every = Items.concat([every, every.flipped()])
+        of_tasks = csr.from_pairs(np.stack([owners, every.positions_in(every)], 1), (len(tasks), len(every) + 1))
+        table = of_tasks[:, items.positions_in(every)].sorted_indices()
         return table, np.array([-1 if kind is None else kind for kind in kinds])
 
 
-def _joined(blocks: Iterator[np.ndarray], count: int) -> Iterator[np.ndarray]:
+def _joined(blocks: Iterator[Items], count: int) -> Iterator[Items]:
     while part := list(islice(blocks, max(count, 1))):
-        yield np.concatenate(part)
+        yield Items.concat(part)
 
 
 def _entries(values: np.ndarray, positions: np.ndarray, is_regression: bool) -> csr_array:

@@ -10,16 +10,18 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from distgp.executor import Executor, pause
+from distgp.formats.prompts import LINKS
 from distgp.ops import csr
 from distgp.prediction.answers import Answers, ranks
 from distgp.prediction.selection import PromptReader, SavedTask
+from distgp.representation.context import PicklesFieldsOnly
+from distgp.tasks.items import Items
 from distgp.tasks.metrics import log_odds
-from distgp.tuning.base import PicklesFieldsOnly
-from distgp.tuning.evaluation.calibration import corrected
+from distgp.tuning.base import TunerSpec
+from distgp.tuning.calibration import corrected
 from distgp.tuning.links.index import LinkIndex, Links, Surroundings
 from distgp.tuning.links.ranker import link_logits
-from distgp.tuning.links.tuner import LinkTuner, index_of
-from distgp.tuning.spec import TunerSpec
+from distgp.tuning.links.tuner import index_of
 
 #: Of one request: its sources, and the entries of their lists.
 SOURCES = 2048
@@ -44,16 +46,14 @@ class TopLinks(PicklesFieldsOnly):
     def _index(self) -> LinkIndex:
         return index_of(self.spec.graph)
 
-    def answers(self, items: np.ndarray | None, executor: Executor) -> Iterator[Answers]:
-        """`items` are [n] sources, or [n, 2] pairs to choose from. By default every source gets a list."""
+    def answers(self, items: Items | None, executor: Executor) -> Iterator[Answers]:
+        """Yield the lists of the sources in `items`, or the best of the pairs in it. None stands for all sources."""
         nodes = self.spec.graph.nodes
         allowed = None
-        if items is None:
-            items = Links(self.spec.graph.store).of_kind(0)
-        elif items.ndim == 2:
-            allowed = csr.from_pairs(items, (nodes, nodes))
-            items = items[:, 0]
-        parts = np.array_split(np.unique(items), -(-len(items) // max(1, min(SOURCES, ENTRIES // self.count))))
+        if items is not None and items.level == "edge":
+            allowed = csr.from_pairs(items.ids, (nodes, nodes))
+        sources = Links(self.spec.graph.store).of_kind(0) if items is None else items.ends[0]
+        parts = np.array_split(np.unique(sources), -(-len(sources) // max(1, min(SOURCES, ENTRIES // self.count))))
         requests = (
             LinkRequest(task, part, None if allowed is None else allowed[part])
             for task in range(len(self.tasks))
@@ -75,7 +75,7 @@ class TopLinks(PicklesFieldsOnly):
             scores = self._log_odds(self.tasks[request.task], block, pattern)
             best = csr.largest(csr.with_values(pattern, scores.numpy()), self.count, block.taken)
             row = csr.row_numbers(best)
-            pairs = np.stack([block.sources[row], best.indices], 1)
+            pairs = Items("edge", np.stack([block.sources[row], best.indices], 1))
             probabilities = torch.from_numpy(best.data).sigmoid().numpy()
             answers.append(
                 Answers(np.full(len(row), request.task), np.ones_like(row), pairs, probabilities, ranks(row))
@@ -84,8 +84,8 @@ class TopLinks(PicklesFieldsOnly):
 
     def _log_odds(self, task: SavedTask, block: Surroundings, pattern: csr_array) -> Tensor:
         prompt = self.reader.prompt(task)
-        if self.spec.kind is LinkTuner:  # whose products the block has already
+        if self.spec.method == LINKS:  # whose products the block has already
             return link_logits(prompt, block.features(pattern))
         pairs = np.stack([block.sources[csr.row_numbers(pattern)], pattern.indices], 1)
-        outputs = self.spec.predict([prompt], torch.from_numpy(pairs).long()).float()
+        outputs = self.spec.predict([prompt], Items("edge", pairs.astype(np.int64))).float()
         return log_odds(corrected(outputs, [task.record.correction])[0])

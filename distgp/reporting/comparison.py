@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import zip_longest
 from typing import Any
 
-from distgp.tuning.scores import YARDSTICKS
+from distgp.tuning.scores import REFERENCES
 
 RESULTS = "results.parquet"
 Row = dict[str, Any]
@@ -16,7 +16,7 @@ def main_columns(rows: list[Row]) -> list[Row]:
     """Without the lesser scores, so that a table fits a screen."""
     lesser = ["calibration_error", "brier", "constant_brier", "precision_100", "recall_10"]
     of_yardsticks = [*lesser, "macro_f1", "auroc"]
-    lesser += [f"{name}_{metric}" for name in YARDSTICKS for metric in of_yardsticks]
+    lesser += [f"{name}_{metric}" for name in REFERENCES for metric in of_yardsticks]
     return [{name: value for name, value in row.items() if name not in lesser} for row in rows]
 
 

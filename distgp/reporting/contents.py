@@ -25,7 +25,7 @@ from distgp.reporting.training_section import meta_section, model_pictures, pret
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store, find_store
 from distgp.tuning.chunk_files import load_chunk
-from distgp.tuning.saved import MODEL, SavedPrompts
+from distgp.tuning.prompt_set import MODEL, PromptSet
 from distgp.tuning.scores import title
 
 MAX_STORES = 6
@@ -123,12 +123,14 @@ class _Contents:
         self.sections.append(meta_section(StartRecord.read(folder), read_metrics(folder)))
 
     def prompts(self, folder: Location) -> None:
-        saved = SavedPrompts.open(folder)
+        saved = PromptSet.open(folder)
         record = saved.record
         store = self._find(record.store, folder)
         tasks = saved.tasks
         embeddings: list[Element] = []
-        if ModelRecord.read(folder / MODEL).stores:  # else it is the blank that a method without a model is given
+        if (
+            saved.model_record and saved.model_record.stores
+        ):  # else it is the blank that a method without a model is given
             model = self.model(folder / MODEL)
             if store:
                 embeddings.append(self._map(model, store, record.level == "graph"))

@@ -13,13 +13,13 @@ from distgp.nn.model import Model
 from distgp.ops.products import pool
 from distgp.reporting import charts
 from distgp.reporting.page import Element, Note, Picture, quoted
+from distgp.representation.context import ModelOnGraph
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.decode import is_decoded
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import concat_ranges, to_ptr
 from distgp.store.reader import Store
-from distgp.tuning.base import TunerContext
 
 POINTS = 1000
 #: At most this many of its nodes stand in for a graph of a collection.
@@ -55,7 +55,7 @@ class _MappedFeatures(FeatureStore):
 def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: bool) -> Tensor:
     """[items, width], through sampled trees. A graph's vector is the mean over evenly spaced nodes of it."""
     if model.record.layout:
-        return TunerContext(model, graph, "node", graph.device).embeddings.take(items)
+        return ModelOnGraph(model, graph, "node", graph.device).embeddings.take(items)
     mapping = model.adapted(graph).input_map(graph.manifest.node_features)
     assert mapping is not None
     reads_edges = mapping.kind in FLOOR_INPUTS

@@ -13,7 +13,7 @@ from distgp.reporting.task_order import by_metric
 from distgp.tuning.scores import SHARES, summary_rows, title
 
 
-def _against_yardsticks(method: str, metric: str, tasks: Sequence[TaskRecord]) -> tuple[Tiles, Picture | None]:
+def _against_references(method: str, metric: str, tasks: Sequence[TaskRecord]) -> tuple[Tiles, Picture | None]:
     own = np.array([task.scores[metric] for task in tasks])
     tiles: dict[str, str | Cell] = {f"mean {title(metric)}": score_text(metric, own.mean())}
     floor = np.array([task.scores.get(f"floor_{metric}", np.nan) for task in tasks])
@@ -52,7 +52,7 @@ def _summed_confusion(tasks: Sequence[TaskRecord]) -> list[Element]:
 
 def results_section(record: PromptsRecord, tasks: Sequence[TaskRecord], embeddings: Sequence[Element]) -> Section:
     groups = by_metric(tasks)
-    compared = [_against_yardsticks(record.method, metric, group) for metric, group in groups.items() if metric]
+    compared = [_against_references(record.method, metric, group) for metric, group in groups.items() if metric]
     elements: list[Element] = [tiles for tiles, _ in compared]
     total = counted(record.tasks, "task")
     if record.failed:

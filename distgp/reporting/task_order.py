@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from distgp.formats.prompts import TaskRecord
+from distgp.formats.prompts import TaskRecord, TaskType
 
 #: A task is judged by the first of these that it has.
 MAIN_METRICS = ("mrr", "average_precision", "accuracy", "auroc", "precision_10", "mae")
@@ -11,7 +11,7 @@ MAIN_METRICS = ("mrr", "average_precision", "accuracy", "auroc", "precision_10",
 
 def main_metric(task: TaskRecord) -> str | None:
     """Accuracy would put the rarest classes first, so a task that looks for one class goes by its AUROC."""
-    if task.prevalence is not None and not task.is_ranking and "auroc" in task.scores:
+    if task.prevalence is not None and task.type is not TaskType.RANKING and "auroc" in task.scores:
         return "auroc"
     return next((metric for metric in MAIN_METRICS if metric in task.scores), None)
 

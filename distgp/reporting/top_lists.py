@@ -9,21 +9,21 @@ import pyarrow as pa
 from distgp.executor import Executor
 from distgp.formats.prompts import TaskRecord
 from distgp.log import muted
-from distgp.prediction.opened import PromptsOnStore
 from distgp.prediction.query import Query
-from distgp.prediction.selection import SavedTask, saved_tasks
+from distgp.prediction.selection import PromptsOnStore, SavedTask, saved_tasks
 from distgp.reporting.page import Cell, Element, HtmlTable, Note, Section, clipped, formatted
 from distgp.reporting.task_order import in_order, is_unreliable
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
-from distgp.tasks.items import Ids
+from distgp.tasks.ids import Ids
+from distgp.tasks.items import Items
 from distgp.tasks.population import Population
 from distgp.tasks.task import positive_class
 from distgp.tuning.links.index import Links
 from distgp.tuning.methods import TUNERS
-from distgp.tuning.saved import SavedPrompts
+from distgp.tuning.prompt_set import PromptSet
 
 LENGTH = 10
 #: The tasks that get lists, the classes of each, and for links the sources.
@@ -38,7 +38,7 @@ COSTLY_SAMPLE = 500
 ID_CHARACTERS = 40
 
 
-def top_lists_section(saved: SavedPrompts, store: Store) -> Section:
+def top_lists_section(saved: PromptSet, store: Store) -> Section:
     manifest = store.manifest
     record = saved.record
     command = f"`distgp predict --top {LENGTH}` writes them all."
@@ -68,21 +68,21 @@ def _is_listed(row: dict, task: TaskRecord) -> bool:
     return row["label"] in listed or row["label"] in map(str, listed)
 
 
-def _asked_items(saved: SavedPrompts, store: Store, tasks: Sequence[TaskRecord]) -> tuple[pa.Table | None, str]:
+def _asked_items(saved: PromptSet, store: Store, tasks: Sequence[TaskRecord]) -> tuple[pa.Table | None, str]:
     """Return a table of the items to rank, or None for the tasks' own populations; and a caption that says which."""
     record = saved.record
     ids = Ids(store, record.level)
     if record.links:
         sources = np.random.default_rng(0).permutation(Links(store).of_kind(0))[:SOURCES]
-        return pa.table(ids.columns(np.stack([sources] * 2, 1))).select(
+        return pa.table(ids.columns(Items("edge", np.stack([sources] * 2, 1)))).select(
             ["src"]
         ), "The best new links of random sources."
     caption = "The best items that each of the first tasks has no label for"
     as_of = " They are as of the store's latest time." * record.timed
-    is_costly = record.level == "edge" or TUNERS[record.method].COST > TUNERS["auto"].COST
+    is_costly = record.level == "edge" or saved.tuner_class.COST > TUNERS["auto"].COST
     if not is_costly or all(task.population for task in tasks):
         return None, f"{caption}.{as_of}"
-    items = Population(store, record.level).sample(np.zeros(0, np.int64))[0][:COSTLY_SAMPLE]
+    items = Population(store, record.level).sample(Items.none(record.level))[0][:COSTLY_SAMPLE]
     return pa.table(ids.columns(items)), f"{caption}, among {len(items):,} random ones.{as_of}"
 
 

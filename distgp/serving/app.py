@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from distgp.errors import InputError
 from distgp.executor import pause
-from distgp.prediction.snapshot import LivePrompts, Snapshot, TooManyRows, items_table
+from distgp.prediction.predictor import LivePrompts, Snapshot, TooManyRows, items_table
 from distgp.serving import messages
 from distgp.serving.follower import Follower
 from distgp.serving.guard import Guard, is_loopback, problem

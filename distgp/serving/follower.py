@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from distgp.errors import DistgpError
 from distgp.log import logger
-from distgp.prediction.snapshot import LivePrompts
+from distgp.prediction.predictor import LivePrompts
 
 POLL_SECONDS = 0.5
 #: After each failure the wait doubles, up to this.

@@ -7,7 +7,7 @@ import uvicorn
 
 from distgp.errors import InputError
 from distgp.log import logger
-from distgp.prediction.snapshot import LivePrompts
+from distgp.prediction.predictor import LivePrompts
 from distgp.serving.app import build_app
 from distgp.serving.connection import Connection
 from distgp.serving.messages import CLIENT_SECONDS

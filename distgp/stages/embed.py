@@ -3,7 +3,7 @@
 from pandas import DataFrame
 
 from distgp.cluster.session import execute
-from distgp.prediction.embedder import Embedder
+from distgp.prediction.runner import Embedder
 from distgp.settings import EmbedSettings
 
 

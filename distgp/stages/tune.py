@@ -9,16 +9,10 @@ from distgp.pretraining.relational import blank_model
 from distgp.pretraining.runner import pretrain_again
 from distgp.settings import TuneSettings
 from distgp.tuning.blinding import Pretraining
-from distgp.tuning.links.runner import LinkRunner
 from distgp.tuning.runner import TuningRunner
-from distgp.tuning.update import update_runner
 
 PRETRAINING = Pretraining(blank_model, pretrain_again)
 
 
 def run(settings: TuneSettings) -> DataFrame:
-    if settings.links and not settings.update:
-        return execute(partial(LinkRunner, blank_model=blank_model), settings)
-    if settings.update:
-        return execute(partial(update_runner, pretraining=PRETRAINING), settings)
     return execute(partial(TuningRunner, pretraining=PRETRAINING), settings)

@@ -16,8 +16,9 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tasks.hidden import Hidden, affordable_pairs, edges_among
+from distgp.tasks.items import Items
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.population import Population, is_among
+from distgp.tasks.population import Population
 from distgp.tasks.source import TaskSource
 from distgp.tasks.stored import EdgeRule, StoredLabels, default_level, majority_labels, stored_labels
 from distgp.tasks.task import Task, make_task
@@ -53,7 +54,7 @@ class FewShotTasks(TaskSource):
         config: DrawConfig,
         seed: int,
         regression: bool | None = None,
-        listed: Callable[[Level], np.ndarray] | None = None,
+        listed: Callable[[Level], Items] | None = None,
     ) -> None:
         """`listed(level)` reads the population that the user has given, to which the tasks then keep."""
         self._listed = listed
@@ -94,7 +95,7 @@ class DrawnTasks(FewShotTasks):
         self.population = Population(store, self.level)
         stored = self._usable(store, stored)
         self.classes = stored.classes
-        self.items = stored.items
+        self.items = Items(self.level, stored.items)
         self.labels = stored.labels
         if regression and self.classes is not None:
             if any(isinstance(label, str) for label in self.classes):
@@ -123,7 +124,7 @@ class DrawnTasks(FewShotTasks):
         if self._listed:
             population = self.population.listing(items := self._listed(self.level))
             self.populations = dict.fromkeys(self.names, population)
-            stored = stored.subset(is_among(stored.items, items))
+            stored = stored.subset(Items(self.level, stored.items).isin(items))
         manifest = store.manifest
         if self.level == "edge" and not manifest.held_out and (manifest.weighted or manifest.edge_features):
             groups = np.zeros(len(stored.labels)) if stored.classes is None else stored.labels
@@ -135,7 +136,7 @@ class DrawnTasks(FewShotTasks):
         return self.population.table_of(self.items[:1])
 
     def withhold(self, seen: np.ndarray) -> None:
-        is_seen = np.isin(self.items[self.test_rows], seen).reshape(len(self.test_rows), -1).any(1)
+        is_seen = self.items[self.test_rows].involve(seen)
         self.test_rows = self.test_rows[~is_seen]
         if not len(self.test_rows):
             raise InputError("--start has read every label, so none is left to score. Run meta with --set share=0.5.")
@@ -167,7 +168,7 @@ class DrawnTasks(FewShotTasks):
 
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet]:
         tasks, truths = zip(*map(self._draw, indices), strict=True)
-        return list(tasks), TestSet(torch.from_numpy(self.items[self.test_rows]), torch.from_numpy(np.stack(truths)))
+        return list(tasks), TestSet(self.items[self.test_rows], torch.from_numpy(np.stack(truths)))
 
     def _draw(self, index: int) -> tuple[Task, np.ndarray]:
         """A task, and its row of `TestSet.truth`."""

@@ -12,8 +12,10 @@ from pydantic import Field, PositiveInt
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.formats.manifest import Level
+from distgp.formats.prompts import TaskType
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
+from distgp.tasks.items import Items
 from distgp.tasks.source import TaskSource
 from distgp.tasks.stored import EdgeRule, StoredLabels, edge_labels, majority_labels, stored_labels
 from distgp.tasks.task import Task, make_task
@@ -58,7 +60,7 @@ def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labe
 
 def labels_of_tasks(source: TaskSource) -> Labels:
     """The training rows of a labels table's classification tasks."""
-    tasks = (source.chunk([index])[0][0] for index, classes in enumerate(source.class_counts) if classes)
+    tasks = (source.chunk([index])[0][0] for index, kind in enumerate(source.types) if kind is not TaskType.REGRESSION)
     return [
         (source.level, StoredLabels(str(task.name), task.classes, task.train.items.numpy(), task.train.labels.numpy()))
         for task in tasks
@@ -157,7 +159,7 @@ class Episodes:
         size = min(self.config.shots + self.config.queries, *map(len, by_class))
         items = np.concatenate([rng.choice(members, size, replace=False) for members in by_class])
         is_support = np.arange(len(items)) % size < self.config.shots
-        return make_task(problem.name, [0, 1], items, np.arange(2).repeat(size), is_support)
+        return make_task(problem.name, [0, 1], Items(level_of(kind), items), np.arange(2).repeat(size), is_support)
 
 
 def level_of(kind: Kind) -> Level:

@@ -107,3 +107,12 @@ def _centred_ranks(values: Tensor) -> Tensor:
     ordered = values.sort().values
     doubled = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
     return (doubled - values.shape[-1]) / 2
+
+
+def evidence_of_experts(scores: Tensor, labels: Tensor, prior: Tensor) -> Evidence:
+    """Of each one's [n, outputs, experts] scores, and with as much weight of their mixture under the prior.
+
+    No label has chosen any of those, as it has the weights below.
+    """
+    with_mixture = torch.cat([scores, scores @ prior[:, None]], 2)
+    return cross_validated(with_mixture, labels, torch.cat([prior, prior.new_ones(1)]))

@@ -13,8 +13,9 @@ from distgp.io.tensors import Tensors
 from distgp.store.decode import decode_csr
 from distgp.store.reader import Store, are_edges
 from distgp.tables.hashing import hash_keys, mix_hashes
-from distgp.tasks.population import node_kinds, positions_in, sample_edges
-from distgp.tasks.times import has_times
+from distgp.tasks.ids import node_kinds
+from distgp.tasks.items import Items, positions_in
+from distgp.tasks.population import sample_edges
 
 #: This many of a store's edges are kept, to test whether equal ids in another store mean the same nodes.
 SAMPLED_EDGES = 2048
@@ -97,10 +98,8 @@ class Renumbering:
         new_ids[self.earlier_ids] = np.arange(len(self.earlier_ids))
         return new_ids[:-1]
 
-    def of_items(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the new ids of the earlier items that the new store has, with any times; and a mask of those items."""
-        ends = np.s_[:, :-1] if has_times(items, self.level) else np.s_[:]
-        renumbered = items.astype(np.int64)
-        renumbered[ends] = self.new_ids[items[ends]]
-        is_kept = np.asarray((renumbered[ends] >= 0).all(tuple(range(1, items.ndim))))
+    def of_items(self, items: Items) -> tuple[Items, np.ndarray]:
+        """Return those of the earlier items that the new store has, under their new ids; and a mask of them."""
+        renumbered = Items(items.level, self.new_ids[items.ids], items.time)
+        is_kept = renumbered.ends.min(0) >= 0
         return renumbered[is_kept], is_kept

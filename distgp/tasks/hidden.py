@@ -8,7 +8,7 @@ import pandas as pd
 
 from distgp.store.reader import Store, are_edges, edge_key, keys_of, matrix
 from distgp.tables.hashing import mix_hashes
-from distgp.tasks.population import is_among, positions_in
+from distgp.tasks.items import Items, positions_in
 
 #: Labelled pairs may hide about this share of a graph's edges. The rest must remain, for there to be a graph to read.
 MAX_HIDDEN_SHARE = 0.25
@@ -98,8 +98,8 @@ def affordable_pairs(store: Store, tasks: Sequence[tuple[np.ndarray, np.ndarray]
     return masks
 
 
-def are_labelled_at_their_links(store: Store, items: np.ndarray) -> bool:
-    """Return whether any of the [n, 3] timed pairs has a link of its own at exactly its time."""
-    links = store.links("history", np.unique(edge_key(items[:, 0], items[:, 1])))
-    rows = np.stack([links[name].to_numpy() for name in ("src", "dst", "time")], 1)
-    return bool(is_among(items, rows).any())
+def are_labelled_at_their_links(store: Store, pairs: Items) -> bool:
+    """Return whether any of the timed pairs has a link of its own at exactly its time."""
+    links = store.links("history", np.unique(edge_key(*pairs.ends)))
+    ends = np.stack([links["src"].to_numpy(), links["dst"].to_numpy()], 1)
+    return bool(pairs.isin(Items("edge", ends, links["time"].to_numpy())).any())

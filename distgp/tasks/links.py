@@ -13,9 +13,10 @@ from distgp.formats.manifest import Level
 from distgp.store.reader import Store
 from distgp.tasks.drawn import FewShotTasks
 from distgp.tasks.evidence import Evidence
-from distgp.tasks.items import stored_pairs
+from distgp.tasks.ids import node_kinds, stored_pairs
+from distgp.tasks.items import Items
 from distgp.tasks.metrics import TaskScores, TestSet
-from distgp.tasks.population import Population, node_kinds
+from distgp.tasks.population import Population
 from distgp.tasks.task import Task, make_task
 
 #: The `target` that asks for link prediction.
@@ -131,7 +132,7 @@ class LinkTasks(FewShotTasks):
     """Half the held-out edges are the test. A task draws `shots` others (class 1), each with a non-edge (class 0)."""
 
     STREAM = "links"
-    of_links = True
+    links = "held-out"
 
     def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
         if level not in (None, "edge") or regression or self._listed or self.config.ways not in (None, 2):
@@ -177,7 +178,7 @@ class LinkTasks(FewShotTasks):
         tasks = []
         for index in indices:
             rows = self._rng(index).choice(len(self.train), self.per_class, replace=False)
-            tasks.append(make_task(index, [0, 1], self.train[rows].reshape(-1, 2), labels, is_train))
-        items = torch.tensor(self.test.reshape(-1, 2))
+            tasks.append(make_task(index, [0, 1], Items("edge", self.train[rows].reshape(-1, 2)), labels, is_train))
+        items = Items("edge", self.test.reshape(-1, 2))
         truth = (torch.arange(len(items)) % (1 + NEGATIVES) == 0).long()
         return tasks, RankingTestSet(items, truth.expand(len(tasks), -1))

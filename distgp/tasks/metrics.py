@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distgp.tasks.evidence import Evidence, auroc_information, correlation_information
+from distgp.tasks.items import Items
 from distgp.tasks.task import Task
 
 #: Confusion matrices of more classes than this are not kept.
@@ -34,7 +35,7 @@ class TaskScores:
 class TestSet:
     """The test items that T tasks share. A task with no test item gets no scores."""
 
-    items: Tensor
+    items: Items
     #: [T, items]: class indices with -1, or values with NaN, where a task does not score the item.
     truth: Tensor
 
@@ -42,9 +43,10 @@ class TestSet:
         """The test set of some of the tasks."""
         return type(self)(self.items, self.truth[tasks])
 
-    def has_labels(self) -> list[bool]:
-        """For each task."""
-        return (~self.truth.isnan() if self.truth.is_floating_point() else self.truth >= 0).any(1).tolist()
+    @property
+    def is_scored(self) -> Tensor:
+        """A [T, items] mask of the items that each task is scored on."""
+        return ~self.truth.isnan() if self.truth.is_floating_point() else self.truth >= 0
 
     def hidden_from(self, tasks: Sequence[Task]) -> list[Task]:
         """The tasks as they must be fitted to be scored. Each is the same object, unless it had a test label."""

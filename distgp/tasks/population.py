@@ -2,23 +2,26 @@
 
 import copy
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
-from distgp.formats.manifest import Level
+from distgp.config import choices
+from distgp.errors import InputError
+from distgp.formats.manifest import NO_TIME, Label, Level, edge_types
 from distgp.sampling import keys
-from distgp.sampling.graph import LocalGraph
+from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.relational import draw_nodes, has_appeared
-from distgp.store.reader import NodeTypeIndex, Store
-from distgp.tasks.activity import idle_limits, idle_times
-from distgp.tasks.items import stored_pairs
-from distgp.tasks.task import Task, item_codes
-from distgp.tasks.times import has_times, with_times, without_times
+from distgp.store.reader import Store
+from distgp.tables.delimited import Hints
+from distgp.tables.reader import read_table
+from distgp.tasks.ids import Ids, node_kinds, stored_pairs
+from distgp.tasks.items import Items
+from distgp.tasks.labels.table import positions_by_code
+from distgp.tasks.task import Task
+from distgp.tasks.times import named_time_column
 
 #: The largest sample.
 SAMPLE = 100_000
@@ -26,6 +29,54 @@ SAMPLE = 100_000
 UNLABELLED = 1024
 #: A timed task's labelled items are compared with this many others, to see whether they are the active ones.
 COMPARED_ITEMS = 2048
+#: The limit of a kind of activity that says nothing about a task's items.
+NO_LIMIT = float(-NO_TIME)
+#: Labelled items that were idle for over twice this quantile are exceptions, and set no limit.
+USUAL_QUANTILE = 0.99
+#: Labels are a selection of active items if random ones would include at least this many that were idle for longer.
+MIN_MISSING = 5
+#: The limit is this many times longer where the labels are no such selection.
+UNSELECTED_FACTOR = 2
+
+
+def idle_times(graph: Graph, items: Items) -> np.ndarray:
+    """Return how long timed items have gone without a link, in microseconds.
+
+    Args:
+        graph: A timed graph.
+        items: Nodes or pairs with times. A pair counts by its longer idle end.
+
+    Returns:
+        An [items, 1 + edge types] array. The first column is about all links and the node's own appearance.
+    """
+    times = items.times
+    ends = []
+    for nodes in items.ends:
+        newest = [np.minimum(graph.node_times[nodes], times)]
+        for step in edge_types(graph.manifest.relations):
+            links = graph.history.up_to(nodes, times, step.number, 2)  # of one, it would take the middle link
+            newest.append(np.where(links.degree > 0, np.r_[links.time, NO_TIME][links.ptr[:-1]], NO_TIME))
+        newest[0] = np.max(newest, 0)
+        ends.append(np.where(np.equal(newest, NO_TIME), NO_LIMIT, times - np.array(newest)).T)
+    return np.max(ends, 0)
+
+
+def idle_limits(labelled: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the longest time for which a task's items may be idle, for each column of `idle_times`.
+
+    One type of link has a limit only where the labelled items were evidently chosen for having such links recently.
+
+    Args:
+        labelled: The idle times of the task's labelled items.
+        others: Those of random items that existed at the same times.
+    """
+    usual = np.quantile(labelled, USUAL_QUANTILE, 0, method="higher")
+    longest = np.where(labelled <= 2 * usual, labelled, 0).max(0)
+    share_beyond = (others > longest).sum(0) / max(len(others), 1)
+    is_selection = (share_beyond - 2 * (labelled > longest).mean(0)) * len(labelled) >= MIN_MISSING
+    limits = longest * (1 + 3 / len(labelled))  # the longest of few labels falls short of the true limit
+    unselected = np.r_[UNSELECTED_FACTOR * limits[0], np.full(len(limits) - 1, NO_LIMIT)]
+    return np.where(is_selection, limits, unselected).clip(max=NO_LIMIT)
 
 
 def sample_edges(store: Store, size: int) -> tuple[np.ndarray, int]:
@@ -40,15 +91,6 @@ def sample_edges(store: Store, size: int) -> tuple[np.ndarray, int]:
     return rng.permutation(np.concatenate(kept))[:size], count
 
 
-def node_kinds(store: Store) -> np.ndarray:
-    """Each node's index into the store's `kinds` or `tables`."""
-    if store.manifest.tables:
-        sizes = NodeTypeIndex(store.manifest).sizes
-        return np.tile(np.arange(sizes.shape[1], dtype=np.int16), len(sizes)).repeat(sizes.ravel())
-    assert store.manifest.kinds
-    return pc.equal(store.table("nodes", ["kind"])["kind"], store.manifest.kinds[1]).to_numpy().astype(np.int8)
-
-
 class Population:
     """The items that a task is about.
 
@@ -57,7 +99,7 @@ class Population:
     """
 
     #: The items that the user has listed, and a hash of those.
-    listed: np.ndarray | None = None
+    listed: Items | None = None
     name: str | None = None
     #: For a timed task without listed items: how long its items may be idle. See `idle_limits`.
     limits: np.ndarray | None = None
@@ -66,20 +108,20 @@ class Population:
         self.store = store
         self.level = level
         self.graph = LocalGraph(store)
-        self._samples: dict[int | None, tuple[np.ndarray, int]] = {}
+        self._samples: dict[int | None, tuple[Items, int]] = {}
         self._ordered_nodes: dict[int | None, np.ndarray] = {}
 
-    def listing(self, items: np.ndarray) -> "Population":
+    def listing(self, items: Items) -> "Population":
         """Return the population of these distinct items."""
         population = copy.copy(self)
-        population.listed = items[item_codes(items).argsort()]
-        population.name = hashlib.sha256(population.listed.tobytes()).hexdigest()[:32]
+        population.listed = items[items.codes().argsort()]
+        population.name = hashlib.sha256(population.listed.packed().tobytes()).hexdigest()[:32]
         population._samples = {}
         return population
 
-    def as_active_as(self, labelled: np.ndarray) -> "Population":
+    def as_active_as(self, labelled: Items) -> "Population":
         """Return the population of the items that are as recently active as these timed ones were."""
-        others, _ = self._draw_at(self.kind_of(labelled), labelled[:, -1], COMPARED_ITEMS)
+        others, _ = self._draw_at(self.kind_of(labelled), labelled.times, COMPARED_ITEMS)
         population = copy.copy(self)
         population.limits = idle_limits(idle_times(self.graph, labelled), idle_times(self.graph, others))
         return population
@@ -90,85 +132,106 @@ class Population:
         manifest = self.store.manifest
         return node_kinds(self.store) if self.level == "node" and (manifest.kinds or manifest.tables) else None
 
-    def kinds_of(self, items: np.ndarray) -> np.ndarray:
+    def kinds_of(self, items: Items) -> np.ndarray:
         assert self.kinds is not None
-        return self.kinds[items[:, 0] if items.ndim == 2 else items]
+        return self.kinds[items.ids]
 
-    def kind_of(self, labelled: np.ndarray) -> int | None:
+    def kind_of(self, labelled: Items) -> int | None:
         """The kind of these items, if they have one and the same."""
         if self.kinds is None or len(kinds := np.unique(self.kinds_of(labelled))) != 1:
             return None
         return int(kinds[0])
 
-    def table_of(self, labelled: np.ndarray) -> str | None:
+    def table_of(self, labelled: Items) -> str | None:
         """In a typed graph, the name of that kind."""
         kind = self.kind_of(labelled) if self.store.manifest.tables else None
         return None if kind is None else self.store.manifest.tables[kind].name
 
-    def sample(self, labelled: np.ndarray) -> tuple[np.ndarray, int]:
+    def sample(self, labelled: Items) -> tuple[Items, int]:
         """Return items in random order for a task that labels these, and the number that they are drawn from."""
         kind = self.kind_of(labelled)
-        if has_times(labelled, self.level) and (self.listed is None or not has_times(self.listed, self.level)):
-            return self._draw_at(kind, labelled[:, -1], SAMPLE)
+        if labelled.is_timed and (self.listed is None or not self.listed.is_timed):
+            return self._draw_at(kind, labelled.times, SAMPLE)
         if kind not in self._samples:
             self._samples[kind] = self._draw(kind)
         return self._samples[kind]
 
-    def may_hold(self, items: np.ndarray) -> np.ndarray:
+    def may_hold(self, items: Items) -> np.ndarray:
         """Return a mask of the items that the user's list does not leave out, whatever their times."""
         if self.listed is None:
             return np.ones(len(items), bool)
-        return is_among(without_times(items, self.level), without_times(self.listed, self.level))
+        return items.without_time().isin(self.listed.without_time())
 
-    def listed_of(self, kind: int) -> np.ndarray:
+    def listed_of(self, kind: int) -> Items:
         """Return the listed items that are of one kind."""
         assert self.listed is not None
         return self.listed[self.kinds_of(self.listed) == kind]
 
-    def unlabelled(self, task: Task) -> Tensor | None:
+    def unlabelled(self, task: Task) -> Items | None:
         """Return a task's `unlabelled` items. Timed tasks read none."""
-        if self.listed is None or has_times(task.train.items.numpy(), self.level):
+        if self.listed is None or task.train.about.is_timed:
             return None
-        return torch.from_numpy(self.sample(task.train.items.numpy())[0][:UNLABELLED])
+        return self.sample(task.train.about)[0][:UNLABELLED]
 
     def _nodes(self, kind: int | None) -> np.ndarray:
         """Return the nodes of one kind, or all, in an order that is the same in every export."""
         if kind not in self._ordered_nodes:
             manifest = self.store.manifest
             nodes = draw_nodes(self.graph, (kind or 0) if manifest.tables else 0, manifest.latest, manifest.nodes)
-            self._ordered_nodes[kind] = nodes if kind is None else nodes[self.kinds_of(nodes) == kind]
+            self._ordered_nodes[kind] = (
+                nodes if self.kinds is None or kind is None else nodes[self.kinds[nodes] == kind]
+            )
         return self._ordered_nodes[kind]
 
-    def _draw_at(self, kind: int | None, times: np.ndarray, size: int) -> tuple[np.ndarray, int]:
+    def _draw_at(self, kind: int | None, times: np.ndarray, size: int) -> tuple[Items, int]:
         """Draw nodes at these times, each of which had appeared by its time and was within any limits."""
-        nodes = self._nodes(kind) if self.listed is None else self.listed
+        nodes = self._nodes(kind) if self.listed is None else self.listed.ends[0]
         nodes = nodes[has_appeared(self.graph, nodes, np.full(len(nodes), times.max()))]
         distinct = np.unique(times)
         count = len(nodes) * len(distinct)
         drawn = np.random.default_rng(keys.subkey("population")).choice(count, min(size, count), replace=False)
-        items = with_times(nodes[drawn % max(len(nodes), 1)], distinct[drawn // max(len(nodes), 1)])
-        is_there = has_appeared(self.graph, items[:, 0], items[:, 1])
+        items = Items("node", nodes[drawn % max(len(nodes), 1)], distinct[drawn // max(len(nodes), 1)])
+        is_there = has_appeared(self.graph, items.ids, items.times)
         if self.limits is not None:
             is_there &= (idle_times(self.graph, items) <= self.limits).all(1)
         return items[is_there], max(1, int(count * is_there.sum() / max(len(items), 1)))
 
-    def _draw(self, kind: int | None) -> tuple[np.ndarray, int]:
+    def _draw(self, kind: int | None) -> tuple[Items, int]:
         items = self.listed
         if items is None and self.level == "edge":
-            return sample_edges(self.store, SAMPLE)
+            pairs, count = sample_edges(self.store, SAMPLE)
+            return Items("edge", pairs), count
         if items is None:
-            items = np.arange(self.store.manifest.graphs if self.level == "graph" else self.store.manifest.nodes)
-            items = items if kind is None else items[self.kinds == kind]
+            ids = np.arange(self.store.manifest.graphs if self.level == "graph" else self.store.manifest.nodes)
+            items = Items(self.level, ids if kind is None else ids[self.kinds == kind])
         rng = np.random.default_rng(keys.subkey("population"))
-        return rng.choice(items, min(SAMPLE, len(items)), replace=False), len(items)
+        return items[rng.choice(len(items), min(SAMPLE, len(items)), replace=False)], len(items)
 
 
-def positions_in(items: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Where each node, graph or pair stands among the others, or -1."""
-    if items.ndim == 2:
-        items, others = np.split(item_codes(np.concatenate([items, others])), [len(items)])
-    return pc.index_in(pa.array(items), value_set=pa.array(others)).fill_null(-1).to_numpy()
+def read_population(
+    source: Any, ids: Ids, names: Sequence[Label], timed: bool, hints: Hints, skip_unknown: bool
+) -> dict[str | None, Items]:
+    """Return each task's distinct items by its name as text; or, for a table without tasks, all items under None.
 
-
-def is_among(items: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return positions_in(items, others) >= 0
+    Args:
+        source: The user's table of items, with an optional column of tasks.
+        ids: The ids of the store's items at the tasks' level.
+        names: The names of the tasks that the table may mention.
+        timed: Whether the tasks' labels have times. Only then may the items have times too, under a name that says so.
+        hints: How to read a text table.
+        skip_unknown: Whether rows with ids that the store lacks are left out rather than refused.
+    """
+    table = read_table(source, "population", hints)
+    items, is_known = ids.read_rows(table, skip_unknown, find_time=named_time_column if timed else lambda *_: None)
+    if (column := table.find("task")) is None:
+        return {None: items[is_known].distinct()}
+    cells = table.strings(column)
+    table.refuse(cells.is_null().to_numpy(False), column, "{} names no task. Fill it in.")
+    encoded = cells.dictionary_encode()
+    known = set(map(str, names))
+    found: dict[str | None, Items] = {}
+    for name, rows in zip(encoded.dictionary.to_pylist(), positions_by_code(encoded.indices.to_numpy()), strict=True):
+        if name not in known:
+            raise InputError(f'{table.place(rows[0])}: there is no task "{name}". Choose from: {choices(names, name)}.')
+        found[name] = items[rows[is_known[rows]]].distinct()
+    return found

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
 from distgp.formats.manifest import Label, Level
+from distgp.formats.prompts import TaskType
 from distgp.tasks.hidden import Hidden
+from distgp.tasks.items import Items
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
@@ -21,7 +24,7 @@ class TaskSource(ABC):
 
     level: Level
     names: list[Label]
-    #: For each task: how many labelled items it tunes on, and its classes (0 for regression, 1 for a ranking).
+    #: For each task: how many labelled items it tunes on, and how many classes it has.
     sizes: list[int]
     class_counts: list[int]
     #: Whether any task has test labels.
@@ -35,8 +38,8 @@ class TaskSource(ABC):
     populations: Mapping[Label, Population] = {}
     #: The population that the user has listed for all tasks, later ones included.
     shared_population: Population | None = None
-    #: Whether the tasks ask if a pair of nodes is linked.
-    of_links = False
+    #: For tasks that ask if two nodes are linked: whether they learn from the store's "edges" or its "held-out" ones.
+    links: Literal["edges", "held-out"] | None = None
     #: Whether the items have times.
     timed = False
     hidden = Hidden()
@@ -49,9 +52,17 @@ class TaskSource(ABC):
     def classes_of(self, index: int) -> list[Label] | None:
         """The classes that a task has, or draws its own from."""
 
+    @property
+    def types(self) -> list[TaskType]:
+        return [TaskType.of(self.classes_of(index)) for index in range(len(self.names))]
+
     @abstractmethod
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         """These tasks, all of one kind, and their test labels if they have any."""
+
+    def labelled(self, task: Task) -> int:
+        """Return the number of labels that one of the tasks trains on."""
+        return len(task.positives if task.type is TaskType.RANKING else task.train.labels)
 
     def given(self, index: int) -> GivenLabels | None:
         """A task's rows, if they came from a table."""
@@ -61,7 +72,7 @@ class TaskSource(ABC):
         """Do not score the store's labels of these nodes or graphs, nor of their edges: a start has read them."""
         return
 
-    def unused(self, index: int) -> np.ndarray | None:
+    def unused(self, index: int) -> Items | None:
         """Return the items that a task has training labels for, but leaves out so that their edges stay visible."""
         return None
 
@@ -77,10 +88,9 @@ class TaskSource(ABC):
     def chunks(self, budget: int) -> list[list[int]]:
         """Group like tasks, so that a chunk pads to at most `budget` examples and holds one kind of task."""
         chunks: list[list[int]] = []
-        alike: dict[tuple[int, str], list[int]] = {}
-        for task, classes in enumerate(self.class_counts):
-            place = {0: 1, 1: 2}.get(classes, 0)  # classes, values, rankings
-            alike.setdefault((place, self.table_of(task) or ""), []).append(task)
+        alike: dict[tuple[TaskType, str], list[int]] = {}
+        for task, task_type in enumerate(self.types):
+            alike.setdefault((task_type, self.table_of(task) or ""), []).append(task)
         for _, tasks in sorted(alike.items()):
             chunk: list[int] = []
             for task in sorted(tasks, key=self.sizes.__getitem__):

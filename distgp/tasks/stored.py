@@ -16,7 +16,7 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.induced import SubgraphConfig, induced_nodes
 from distgp.store.graph_store import locate, to_rows
 from distgp.store.reader import Store
-from distgp.tasks.items import stored_pairs
+from distgp.tasks.ids import stored_pairs
 
 #: An edge's class: the unordered pair of its ends' classes; or their common one, leaving out all other edges.
 EdgeRule = Literal["pairs", "same"]

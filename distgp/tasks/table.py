@@ -11,10 +11,11 @@ import torch
 
 from distgp.errors import InputError
 from distgp.formats.manifest import Label, Level
+from distgp.formats.prompts import TaskType
 from distgp.log import counted, log_notes
 from distgp.store.reader import Store, are_edges
 from distgp.tables.delimited import Hints
-from distgp.tasks import ranking
+from distgp.tasks import trials
 from distgp.tasks.hidden import (
     MIN_PAIRS,
     Hidden,
@@ -24,14 +25,15 @@ from distgp.tasks.hidden import (
     hiding_budget,
     own_edges_tell,
 )
+from distgp.tasks.items import Items
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.roles import TEST, TRAIN
 from distgp.tasks.labels.table import LabelTable, TaskRows
-from distgp.tasks.later import LaterTestSet, later_rows
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.population import Population, is_among, positions_in
+from distgp.tasks.population import Population
 from distgp.tasks.source import TaskSource
-from distgp.tasks.task import Task, distinct, make_task
+from distgp.tasks.task import Task, make_task
+from distgp.tasks.trials import LaterTestSet, later_rows
 
 
 class TableTasks(TaskSource):
@@ -61,7 +63,7 @@ class TableTasks(TaskSource):
         self._use([_without_mirrors(task) for task in table.tasks] if is_undirected else table.tasks)
         checksum = hashlib.sha256(repr([self.level, self.names, [task.classes for task in self._tasks]]).encode())
         for task in self._tasks:
-            checksum.update(task.items.tobytes() + task.labels.tobytes() + task.split.tobytes() + b";")
+            checksum.update(task.items.packed().tobytes() + task.labels.tobytes() + task.split.tobytes() + b";")
         self.fingerprint = checksum.hexdigest()[:32]
 
     def _use(self, tasks: list[TaskRows]) -> None:
@@ -70,8 +72,8 @@ class TableTasks(TaskSource):
         self.sizes = [_size(task) for task in tasks]
         self.class_counts = [len(task.classes or ()) for task in tasks]
         #: For each task, which of its rows are scored.
-        self._tested = [_tested_rows(task, self.timed) for task in tasks]
-        self.scored = any(task.is_ranking for task in tasks) or any(map(np.any, self._tested))
+        self._tested = [_tested_rows(task) for task in tasks]
+        self.scored = any(task.type is TaskType.RANKING for task in tasks) or any(map(np.any, self._tested))
 
     def _checked_table(self, task: TaskRows) -> str:
         if (name := self.population.table_of(task.items)) is None:
@@ -83,7 +85,7 @@ class TableTasks(TaskSource):
     def table_of(self, index: int) -> str | None:
         return self._tables[index] if self._tables else None
 
-    def confine(self, listed: Mapping[str | None, np.ndarray]) -> None:
+    def confine(self, listed: Mapping[str | None, Items]) -> None:
         """Settle each task's population, and what the tasks must not see. `tune` calls this before it fits any task.
 
         Args:
@@ -112,8 +114,8 @@ class TableTasks(TaskSource):
     def _hide_later_rows(self) -> None:
         """Let the model learn up to the first time that is scored, or that of the last labels of an unscored task."""
         tasks = list(zip(self._tasks, self._tested, strict=True))
-        until = min(int(task.items[rows, -1].min() if rows.any() else task.items[:, -1].max()) for task, rows in tasks)
-        every_item = np.concatenate([task.items for task in self._tasks])
+        until = min(int(task.items.times[rows].min() if rows.any() else task.items.times.max()) for task, rows in tasks)
+        every_item = Items.concat([task.items for task in self._tasks])
         reads_before = self.level == "edge" and are_labelled_at_their_links(self.population.store, every_item)
         self.hidden = Hidden(until=until - reads_before, reads_before=reads_before)
         if reads_before:
@@ -133,10 +135,16 @@ class TableTasks(TaskSource):
     def _hide_own_edges(self) -> None:
         """Hide the edges of all labelled and listed pairs, unless they say nothing about the labels."""
         store = self.population.store
-        of_edges = [task for task in self._tasks if task.is_ranking and task.name not in self.populations]
-        listed = np.concatenate([self._tasks[0].items[:0], *(one.listed for one in set(self.populations.values()))])
-        learned = [(_learned(task), task.labels[task.split != TEST]) for task in self._tasks if not task.is_ranking]
-        pairs = np.concatenate([listed, *(task.items for task in self._tasks)])
+        of_edges = [task for task in self._tasks if task.type is TaskType.RANKING and task.name not in self.populations]
+        listed = Items.concat(
+            [Items.none("edge"), *(one.listed for one in set(self.populations.values()) if one.listed)]
+        ).ids
+        learned = [
+            (_learned(task).ids, task.labels[task.split != TEST])
+            for task in self._tasks
+            if task.type is not TaskType.RANKING
+        ]
+        pairs = np.concatenate([listed, *(task.items.ids for task in self._tasks)])
         if len(of_edges) == len(self._tasks) or not own_edges_tell(store, pairs, learned):
             return
         if of_edges:
@@ -146,29 +154,29 @@ class TableTasks(TaskSource):
             )
         listed = edges_among(store, listed)
         if len(listed) > max(hiding_budget(store), MIN_PAIRS):
-            if any(task.is_ranking for task in self._tasks):
+            if any(task.type is TaskType.RANKING for task in self._tasks):
                 raise InputError(
                     f"--population: {len(listed):,} of its pairs are edges, which is too many to hide them from a "
                     "ranking. To rank edges, list and label nothing but edges; otherwise list fewer of them."
                 )
             listed = listed[:0]
-        groups = [(task.items, task.split + 3 * (task.labels if task.classes else 0)) for task in self._tasks]
+        groups = [(task.items.ids, task.split + 3 * (task.labels if task.classes else 0)) for task in self._tasks]
         masks = affordable_pairs(store, groups)
         kept = [task.subset(rows) for task, rows in zip(self._tasks, masks, strict=True)]
         self._use(kept)
-        self.hidden = Hidden(edges_among(store, np.concatenate([listed, *(task.items for task in kept)])))
+        self.hidden = Hidden(edges_among(store, np.concatenate([listed, *(task.items.ids for task in kept)])))
         if unused := sum(int((~rows).sum()) for rows in masks):
             self.notes.append(
                 f"The labelled pairs cover too many edges to hide them all. So {unused:,} random labels of "
                 f"{sum(map(len, masks)):,} are neither learned from nor scored, and their edges stay in the graph."
             )
 
-    def unused(self, index: int) -> np.ndarray | None:
+    def unused(self, index: int) -> Items | None:
         task = self._tasks[index]
         if self.level != "edge" or len(task.items) == len(task.given.items):
             return None
         given = task.given.items[task.given.split != TEST]
-        return given[~is_among(given, task.items)]
+        return given[~given.isin(task.items)]
 
     def refuse_times(self, verb: str) -> None:
         if self.timed:
@@ -177,10 +185,10 @@ class TableTasks(TaskSource):
     def _check_rankings(self) -> None:
         """Refuse the rankings that have nothing to rank, and tell the user of the others."""
         table = self._table_name
-        rankings = [task for task in self._tasks if task.is_ranking]
+        rankings = [task for task in self._tasks if task.type is TaskType.RANKING]
         if rankings and self.level == "edge" and self.timed:
             raise InputError(f'{table}: task "{rankings[0].name}" has one class. Timed pairs need a second one.')
-        of_edges = [task.items for task in rankings if self.level == "edge" and task.name not in self.populations]
+        of_edges = [task.items.ids for task in rankings if self.level == "edge" and task.name not in self.populations]
         if of_edges and not are_edges(self.population.store, np.concatenate(of_edges)).all():
             raise InputError(
                 f'{table}: task "{rankings[0].name}" has one class, so it would rank the store\'s edges, but some of '
@@ -188,7 +196,7 @@ class TableTasks(TaskSource):
                 "--population; or to find new links, use --links."
             )
         for task in rankings:
-            if is_among(self.population_of(task.name).sample(_learned(task))[0], _learned(task)).all():
+            if self.population_of(task.name).sample(_learned(task))[0].isin(_learned(task)).all():
                 raise InputError(
                     f'{table}: task "{task.name}" gives every item the one class "{_class_of(task)}", so nothing '
                     "is left to rank. Keep only the positives."
@@ -205,7 +213,7 @@ class TableTasks(TaskSource):
     def withhold(self, seen: np.ndarray) -> None:
         withheld = 0
         for task, is_tested in zip(self._tasks, self._tested, strict=True):
-            is_seen = is_tested & np.isin(task.items, seen).reshape(len(is_tested), -1).any(1)
+            is_seen = is_tested & task.items.involve(seen)
             is_tested &= ~is_seen
             withheld += int(is_seen.sum())
         if withheld:
@@ -216,15 +224,15 @@ class TableTasks(TaskSource):
         tasks = []
         for rows in self._tasks:
             kept = rows.split != TEST
-            labels = np.zeros(kept.sum(), np.int64) if rows.is_ranking else rows.labels[kept]
+            labels = np.zeros(kept.sum(), np.int64) if rows.type is TaskType.RANKING else rows.labels[kept]
             tasks.append(make_task(rows.name, rows.classes, rows.items[kept], labels, np.ones(kept.sum(), bool)))
         return tasks
 
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
         chosen = [self._tasks[index] for index in indices]
-        if chosen[0].is_ranking:
+        if chosen[0].type is TaskType.RANKING:
             tasks, items, labels, scales, joining = zip(*map(self._ranking, indices), strict=True)
-            return list(tasks), ranking.PositivesTestSet(*_side_by_side(items, labels), torch.tensor(scales), joining)
+            return list(tasks), trials.PositivesTestSet(*_side_by_side(items, labels), torch.tensor(scales), joining)
         tested = [self._tested[index] for index in indices]
         items = [task.items[rows] for task, rows in zip(chosen, tested, strict=True)]
         labels = [task.labels[rows] for task, rows in zip(chosen, tested, strict=True)]
@@ -237,24 +245,24 @@ class TableTasks(TaskSource):
         task = make_task(
             rows.name, rows.classes, rows.items[kept], rows.labels[kept], (rows.split[kept] == TRAIN) | self.timed
         )
-        return replace(task, timed=self.timed, unlabelled=self.population_of(rows.name).unlabelled(task))
+        return replace(task, unlabelled=self.population_of(rows.name).unlabelled(task))
 
-    def _ranking(self, index: int) -> tuple[Task, np.ndarray, np.ndarray, float, np.ndarray]:
+    def _ranking(self, index: int) -> tuple[Task, Items, np.ndarray, float, Items]:
         """Return the task, its test items and their labels, and the `scale` and `joining` of `PositivesTestSet`."""
         rows = self._tasks[index]
         positives = _learned(rows)
         population = self.population_of(rows.name)
         sample, size = population.sample(positives)
-        task = replace(ranking.ranking_task(rows.name, _class_of(rows), positives, sample), timed=self.timed)
+        task = trials.ranking_task(rows.name, _class_of(rows), positives, sample)
         tested = rows.items[self._tested[index]]
         if not rows.labels.all():  # the user has named the negatives to rank against
             return task, tested, rows.labels[self._tested[index]], 1.0, tested[:0]
         if not len(tested):
-            tested = ranking.held_out(positives)
-        joining = ranking.joining(tested[is_among(tested, positives) | ~population.may_hold(tested)], task, size)
+            tested = trials.held_out(positives)
+        joining = trials.joining(tested[tested.isin(positives) | ~population.may_hold(tested)], task, size)
         if self.timed and len(tested):
             sample, size = population.sample(tested)
-        items = np.concatenate([tested, sample[~is_among(sample, rows.items)]])
+        items = Items.concat([tested, sample[~sample.isin(rows.items)]])
         return task, items, (np.arange(len(items)) < len(tested)).astype(np.int64), size / max(len(sample), 1), joining
 
 
@@ -268,11 +276,11 @@ def _ranking_note(rankings: list[TaskRows]) -> str:
     others = f" and {counted(len(rankings) - 1, 'other')}" if len(rankings) > 1 else ""
     note = f'Positives alone: task "{first.name}" (class "{_class_of(first)}"){others} will rank all other items.'
     if not all((task.split == TEST).any() for task in rankings):
-        note += f" Scores come from a trial without one in {ranking.HELD_OUT_ONE_IN} positives; the prompts use all."
+        note += f" Scores come from a trial without one in {trials.HELD_OUT_ONE_IN} positives; the prompts use all."
     return note
 
 
-def _learned(task: TaskRows) -> np.ndarray:
+def _learned(task: TaskRows) -> Items:
     """Return the items that a task learns from. A ranking's are its positives."""
     return task.items[task.split != TEST]
 
@@ -280,34 +288,34 @@ def _learned(task: TaskRows) -> np.ndarray:
 def _without_mirrors(task: TaskRows) -> TaskRows:
     """Leave out the pairs that repeat another in reverse, so that no pair is both learned from and scored."""
     order = task.split.argsort(kind="stable")
-    unordered = np.column_stack([np.sort(task.items[:, :2], 1), task.items[:, 2:]])
-    first = order[positions_in(unordered, unordered[order])]
+    unordered = replace(task.items, ids=np.sort(task.items.ids, 1))
+    first = order[unordered.positions_in(unordered[order])]
     says_more = (task.labels != task.labels[first]) & (task.split != TEST)
     return task.subset((first == np.arange(len(first))) | says_more)
 
 
 def _size(task: TaskRows) -> int:
     labelled = int((task.split != TEST).sum())
-    return labelled + ranking.stand_ins(labelled) if task.is_ranking else labelled
+    return labelled + trials.stand_ins(labelled) if task.type is TaskType.RANKING else labelled
 
 
-def _tested_rows(task: TaskRows, timed: bool) -> np.ndarray:
+def _tested_rows(task: TaskRows) -> np.ndarray:
     """Return a mask of the rows that are scored: those that the user has marked, or else a timed task's latest.
 
     Marked rows that lie before training rows cannot be scored fairly, so then only the latest marked ones count.
     """
     is_test = task.split == TEST
-    if not timed or (is_test.any() and task.items[~is_test, -1].max() <= task.items[is_test, -1].min()):
+    times = task.items.time
+    if times is None or (is_test.any() and times[~is_test].max() <= times[is_test].min()):
         return is_test
-    times = task.items[:, -1]
     is_later = later_rows(times, ~is_test, None if task.classes is None else task.labels)
     return is_later & is_test if is_test.any() else is_later
 
 
-def _side_by_side(items: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:
+def _side_by_side(items: Sequence[Items], labels: Sequence[np.ndarray]) -> tuple[Items, torch.Tensor]:
     """`TestSet.items` and `TestSet.truth`, from each task's test items and labels."""
-    shared, positions = distinct(torch.from_numpy(np.concatenate(items)))
+    shared, positions = Items.concat(items).sorted_distinct()
     values = torch.from_numpy(np.concatenate(labels))
     truth = torch.full((len(items), len(shared)), torch.nan if values.is_floating_point() else -1)
-    truth[torch.repeat_interleave(torch.tensor(list(map(len, labels)))), positions] = values
+    truth[torch.repeat_interleave(torch.tensor(list(map(len, labels)))), torch.from_numpy(positions)] = values
     return shared, truth

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from distgp.formats.manifest import Label
+from distgp.formats.prompts import TaskType
+from distgp.tasks.items import Items
 
 #: The classes of a question that is answered by yes or no, in any case.
 POSITIVE_WORDS = ("1", "true", "yes")
@@ -17,48 +19,61 @@ NEGATIVE_WORDS = ("0", "false", "no")
 
 @dataclass(frozen=True)
 class Examples:
-    #: Internal ids: [n] nodes or graphs, or [n, 2] pairs of nodes. Those of a timed task have a last column of times.
-    items: Tensor
-    #: [n] int64 indices into the task's classes, or float32 values.
+    """Items with their labels: [n] int64 indices into the task's classes, or [n] float32 values."""
+
+    about: Items
     labels: Tensor
 
+    @property
+    def items(self) -> Tensor:
+        """The items' ids, which are all that a tuner without times reads: [n] nodes or graphs, or [n, 2] pairs."""
+        return self.about.tensor
+
     def subset(self, rows: Tensor) -> "Examples":
-        return Examples(self.items[rows], self.labels[rows])
+        return Examples(self.about[rows], self.labels[rows])
 
 
 @dataclass(frozen=True)
 class Task:
+    """One question to learn.
+
+    Attributes:
+        name: The user's name for it.
+        classes: Its classes, or None for a regression. A ranking has two: its first random items, and its positives.
+        train: The examples to learn from. If they have times, they stand in the order of those.
+        validation: Examples on which a tuner may choose its best step.
+        candidates: For a ranking, random other items of its population.
+        unlabelled: If the user has listed the task's population, some of its items in random order.
+    """
+
     name: Label
-    #: None for regression.
     classes: list[Label] | None
     train: Examples
     validation: Examples | None = None
-    #: Only for a ranking, which the user gave as positives alone: random other items. Its class 1 is the positives, and
-    #: its class 0 the first of these.
-    candidates: Tensor | None = None
-    #: Whether its items have times. Its labels then stand in their order.
-    timed: bool = False
-    #: If the user gave the task a population: some of its items, in random order.
-    unlabelled: Tensor | None = None
+    candidates: Items | None = None
+    unlabelled: Items | None = None
 
     @property
-    def is_ranking(self) -> bool:
-        return self.candidates is not None
+    def type(self) -> TaskType:
+        if self.candidates is not None:
+            return TaskType.RANKING
+        return TaskType.REGRESSION if self.classes is None else TaskType.CLASSIFICATION
 
     @property
-    def positives(self) -> Tensor:
-        """The items of class 1."""
-        return self.train.items[self.train.labels == 1]
+    def positives(self) -> Items:
+        """The training items of class 1."""
+        return self.train.about[self.train.labels == 1]
 
     @property
-    def labelled(self) -> Tensor:
+    def labelled(self) -> Items:
         """The items whose labels the user has given it to learn from."""
-        if self.is_ranking:
+        if self.type is TaskType.RANKING:
             return self.positives
-        return torch.cat([examples.items for examples in (self.train, self.validation) if examples])
+        return Items.concat([examples.about for examples in (self.train, self.validation) if examples])
 
     @property
     def outputs(self) -> int:
+        """The number of columns that a tuner predicts."""
         return 1 if self.classes is None else len(self.classes)
 
 
@@ -81,10 +96,10 @@ def find_label(typed: object, labels: Sequence[Label]) -> int | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def make_task(name: Label, classes: list[Label] | None, items: np.ndarray, y: np.ndarray, is_train: np.ndarray) -> Task:
-    """The items that are not for training are for validation. `y` holds their labels."""
-    train = Examples(torch.from_numpy(items[is_train]), torch.from_numpy(y[is_train]))
-    validation = Examples(torch.from_numpy(items[~is_train]), torch.from_numpy(y[~is_train]))
+def make_task(name: Label, classes: list[Label] | None, items: Items, y: np.ndarray, is_train: np.ndarray) -> Task:
+    """Return a task of items with the [n] labels `y`. The items that `is_train` does not mark are for validation."""
+    train = Examples(items[is_train], torch.from_numpy(y[is_train]))
+    validation = Examples(items[~is_train], torch.from_numpy(y[~is_train]))
     return Task(name, classes, train, None if is_train.all() else validation)
 
 
@@ -106,13 +121,13 @@ class PaddedTasks:
         """`items` stays on the CPU; the rest goes to `device`. A task without validation examples gets an empty row."""
         examples = [task.train for task in tasks]
         if validation:
-            examples = [task.validation or Examples(task.train.items[:0], task.train.labels[:0]) for task in tasks]
-        items, index = distinct(torch.cat([one.items for one in examples]))
+            examples = [task.validation or Examples(task.train.about[:0], task.train.labels[:0]) for task in tasks]
+        items, index = Items.concat([one.about for one in examples]).sorted_distinct()
         counts = torch.tensor([len(one.labels) for one in examples])
         outputs = torch.tensor([task.outputs for task in tasks])
         return PaddedTasks(
-            items,
-            pad_sequence(list(index.split(counts.tolist())), batch_first=True).to(device),
+            items.tensor,
+            pad_sequence(list(torch.from_numpy(index).split(counts.tolist())), batch_first=True).to(device),
             pad_sequence([one.labels for one in examples], batch_first=True).to(device),
             (torch.arange(int(counts.max())) < counts[:, None]).to(device),
             (torch.arange(int(outputs.max())) < outputs[:, None]).to(device),
@@ -162,24 +177,3 @@ def target_rows(labels: Tensor, outputs: int) -> Tensor:
     if labels.is_floating_point():
         return labels[:, None]
     return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
-
-
-def item_codes(items: np.ndarray) -> np.ndarray:
-    """One int64 for each node, graph or pair, with or without a time. They are equal and ordered as the items are."""
-    codes, *others = items.reshape(len(items), -1).T if len(items) else [np.zeros(0, np.int64)]
-    for column in others:
-        codes = _below_31_bits(codes) << 31 | _below_31_bits(column)
-    return codes
-
-
-def _below_31_bits(values: np.ndarray) -> np.ndarray:
-    fits = values.min() >= 0 and values.max() < 1 << 31
-    return (values if fits else np.unique(values, return_inverse=True)[1]).astype(np.int64)
-
-
-def distinct(items: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct items, sorted, and each item's position among them. Rows of several columns are on the CPU."""
-    if items.dim() == 1:
-        return items.unique(return_inverse=True)
-    _, first, index = np.unique(item_codes(items.numpy()), return_index=True, return_inverse=True)
-    return items[first], torch.from_numpy(index)

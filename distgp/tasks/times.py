@@ -1,4 +1,4 @@
-"""The times of labels and items. A timed item is a row of its node, or its pair of nodes, and then its time."""
+"""Find and read the column of times in a table of labels or items."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import DAY, SECOND, Level, Manifest, TimeRange
+from distgp.formats.manifest import DAY, SECOND, Manifest, TimeRange
 from distgp.tables import names
 from distgp.tables.table import Table, as_written, is_numeric
 from distgp.tables.times import read_times, read_whole_column, time_clues, time_format
@@ -29,20 +29,6 @@ TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "day", "week"
 #: Names of dates that say when a label was written down, and of dates that describe an item.
 RECORD_NAME = re.compile(r"label+ed|annotat|review|creat|updat|modif|export")
 ATTRIBUTE_NAME = re.compile(r"last|first|birth|born|dob|join|signup|signedup|regist|since|expir|creat|updat|modif")
-
-
-def has_times(items: np.ndarray, level: Level) -> bool:
-    return items.ndim == 2 and items.shape[1] > (2 if level == "edge" else 1) and level != "graph"
-
-
-def with_times(items: np.ndarray, times: np.ndarray | int) -> np.ndarray:
-    return np.column_stack([items, np.broadcast_to(times, len(items))])
-
-
-def without_times(items: np.ndarray, level: Level) -> np.ndarray:
-    if not has_times(items, level):
-        return items
-    return items[:, :2] if level == "edge" else items[:, 0]
 
 
 def _names_a_question(name: str) -> bool:

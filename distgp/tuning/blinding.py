@@ -16,7 +16,8 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.store.reader import Store, are_edges, find_store, unmasked
 from distgp.tasks.export import SAMPLED_EDGES, Renumbering, identities
-from distgp.tasks.items import stored_pairs
+from distgp.tasks.ids import stored_pairs
+from distgp.tasks.items import Items
 from distgp.tasks.source import TaskSource
 
 #: Another store holds a run's hidden or held-out edges if it has at least this share of them.
@@ -108,5 +109,5 @@ def _may_hold(edges: np.ndarray, store: Store, reference: StoreReference, other:
     if other is None:
         return model.feature_map(store.manifest.node_features) is not None
     renumbering = Renumbering.between(identities(store, "edge"), other, "edge")
-    shared = are_edges(other, renumbering.of_items(edges)[0]).sum() if renumbering else 0
+    shared = are_edges(other, renumbering.of_items(Items("edge", edges))[0].ids).sum() if renumbering else 0
     return bool(shared >= MIN_SHARED_EDGES * len(edges))

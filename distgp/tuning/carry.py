@@ -8,13 +8,13 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.nn.model import Model
+from distgp.representation.statistics import store_key
 from distgp.sampling.graph import Graph
 from distgp.store.cache import cached_array
 from distgp.store.graph_store import concat_ranges, to_ptr
 from distgp.store.structure import ROWS_PER_FILE, Structure
 from distgp.tasks.export import Renumbering
-from distgp.tuning.methods.auto.tuner import HISTORY
-from distgp.tuning.methods.auto.views.survey import store_key
+from distgp.tuning.auto.tuner import EARLIER
 
 #: The methods whose prompts keep something for single items of their store.
 CARRIED = ("auto", "baseline")
@@ -87,7 +87,7 @@ def carried_prompt(prompt: Tensors, renumbering: Renumbering) -> Tensors:
 
 def carried_state(state: Tensors, renumbering: Renumbering, graph: Graph) -> Tensors:
     """Return what the tasks of the default tuner or of the baseline share, marked as fitted on the new export."""
-    history = f"{HISTORY}."
+    history = f"{EARLIER}."
     reads_earlier_labels = "earlier.mean" in state  # otherwise its start was learned on some other store
     keys = [name for name in state if name.rpartition(".")[2] == "store" and not name.startswith(history)]
     state = state | dict.fromkeys(keys + [f"{history}store"] * reads_earlier_labels, store_key(graph))

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord
+from distgp.formats.manifest import Level
+from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord, TaskType
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors
+from distgp.tasks.items import Items
 from distgp.tasks.labels.given import GivenLabels
 from distgp.tasks.task import Task
 
@@ -42,21 +44,29 @@ def _widened(values: Tensor) -> Tensor:
     return values.long() if values.dtype == torch.int32 else values
 
 
-def labelled_tensors(task: Task, unused: np.ndarray | None) -> Tensors:
+def labelled_tensors(task: Task, unused: Items | None) -> Tensors:
     """Return a task's tensors of `LABELLED`. Its `unused` labelled items come last."""
-    items = task.labelled if unused is None else torch.cat([task.labelled, torch.from_numpy(unused)])
-    labels = torch.zeros(len(task.positives), dtype=torch.long) if task.is_ranking else task.train.labels
-    return {"items": _narrowed(items), "labels": _narrowed(labels)}
+    items = task.labelled if unused is None else Items.concat([task.labelled, unused])
+    labels = torch.zeros(len(task.positives), dtype=torch.long) if task.type is TaskType.RANKING else task.train.labels
+    return {"items": _narrowed(items.packed()), "labels": _narrowed(labels)}
 
 
 def given_tensors(given: GivenLabels) -> Tensors:
-    return {name: _narrowed(getattr(given, name)) for name in ("items", "labels", "split")}
+    """Return a task's tensors of `GIVEN`."""
+    return {
+        "items": _narrowed(given.items.packed()),
+        "labels": _narrowed(given.labels),
+        "split": _narrowed(given.split),
+    }
 
 
-def given_labels(task: TunedTask) -> GivenLabels:
+def given_labels(task: TunedTask, level: Level) -> GivenLabels:
+    """Return the rows that the user gave for a saved task."""
     assert task.given
-    arrays = {name: _widened(values).numpy() for name, values in task.tensors[GIVEN].items()}
-    return GivenLabels(task.record.name, task.given.classes, group=task.given.group, **arrays)
+    items, labels, split = (_widened(task.tensors[GIVEN][name]).numpy() for name in ("items", "labels", "split"))
+    return GivenLabels(
+        task.record.name, task.given.classes, Items.unpack(level, items), labels, split, task.given.group
+    )
 
 
 def save_chunk(folder: Location, tasks: Sequence[TunedTask]) -> ChunkRecord:

@@ -1,19 +1,25 @@
-"""Tune, score and save one chunk of tasks. One Ray task does this for one chunk."""
+"""Tune, score and save tasks chunk by chunk. One Ray task does this for one chunk."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from distgp.errors import InputError, TaskError
-from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord
+from distgp.errors import DistgpError, InputError, TaskError
+from distgp.executor import Executor
+from distgp.formats.manifest import Label
+from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord, TaskType
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
+from distgp.log import counted, logger, progress
 from distgp.tasks.evidence import Evidence
+from distgp.tasks.labels.prevalence import Prevalence
 from distgp.tasks.metrics import TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
-from distgp.tuning.base import Prompt, ValidatedPrompt
+from distgp.tuning.base import Prompt, TunerSpec, ValidatedPrompt
+from distgp.tuning.calibration import Calibrator, Validation, assumed_shares, cross_validate
 from distgp.tuning.chunk_files import (
     GIVEN,
     LABELLED,
@@ -24,13 +30,18 @@ from distgp.tuning.chunk_files import (
     labelled_tensors,
     save_chunk,
 )
-from distgp.tuning.evaluation.calibration import Calibrator
-from distgp.tuning.evaluation.scoring import Scored, Scorer
-from distgp.tuning.evaluation.validation import Validation, cross_validate
-from distgp.tuning.spec import TunerSpec
+from distgp.tuning.methods import baseline, tuner_class
+from distgp.tuning.scores import chosen_views, unreliable
+from distgp.tuning.scoring import LeakGuard, Scored, Scorer
 
 #: The note of a task that was not scored on some of its test items.
 WITHHELD = "test_items_read_by_start"
+#: Seconds of one core from which tuning repays Ray's start-up.
+LARGE_SECONDS = 60
+#: From so many edges, tasks that spread their labels over the graph take that long too.
+LARGE_GRAPH = 10**8
+#: Failed tasks that get a warning of their own.
+NAMED_FAILURES = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class ChunkTuner:
         with suppress(InputError):
             record = ChunkRecord.read(folder)
             record.verified(folder, PROMPTS)
-            if record.version == ChunkRecord.VERSION:  # else its prompts may be of another kind than the rest
+            if record.is_resumable:
                 return record
         tasks, test_set = self.source.chunk(indices)
         results = zip(indices, tasks, self._attempt(tasks, test_set), strict=True)
@@ -70,7 +81,7 @@ class ChunkTuner:
             return self._tune(tasks, test_set)
         except TaskError as error:
             if len(tasks) == 1:
-                return [(_record(tasks[0], Evidence(), error=str(error)), {})]
+                return [(self._record(tasks[0], Evidence(), error=str(error)), {})]
         results = []
         for half in (range(len(tasks) // 2), range(len(tasks) // 2, len(tasks))):
             results += self._attempt([tasks[n] for n in half], test_set.select(list(half)) if test_set else None)
@@ -82,21 +93,21 @@ class ChunkTuner:
             raise TaskError("the prompt is not finite; try a lower --set lr=VALUE")
         validations = self._validate(tasks, prompts, test_set)
         corrections = self.calibrator.corrections(self.spec, tasks, prompts, [one.slope for one in validations])
-        results = [Scored(TaskScores({}))] * len(tasks)
+        results = [Scored(one.tested if isinstance(one, ValidatedPrompt) else TaskScores({})) for one in prompts]
         if test_set is not None and self.scorer is not None:
             results = self.scorer.score(self.spec, tasks, prompts, corrections, test_set)
         records = []
         for n, (task, prompt) in enumerate(zip(tasks, prompts, strict=True)):
             tested, withheld = results[n]
             population = self.source.population_of(task.name)
-            record = _record(
+            record = self._record(
                 task,
                 validations[n].evidence + tested.evidence,
                 notes=prompt.notes | ({WITHHELD: withheld} if withheld else {}),
                 scores=tested.scores,
                 confusion=tested.confusion,
                 calibration=tested.calibration,
-                kind=population.table_of(task.labelled.numpy()),
+                kind=population.table_of(task.labelled),
                 population=population.name,
                 idle_limits=None if population.limits is None else population.limits.tolist(),
                 portable=prompt.portable if isinstance(prompt, ValidatedPrompt) else None,
@@ -109,7 +120,7 @@ class ChunkTuner:
     def _validate(self, tasks: list[Task], prompts: list[Prompt], test_set: TestSet | None) -> list[Validation]:
         """Further fits are spent only on a task that has no test labels, or whose probabilities are corrected."""
         validations = list(map(Validation.of, prompts))
-        is_tested = test_set.has_labels() if test_set else [False] * len(tasks)
+        is_tested = test_set.is_scored.any(1).tolist() if test_set else [False] * len(tasks)
         unchecked = [
             n
             for n, task in enumerate(tasks)
@@ -119,13 +130,99 @@ class ChunkTuner:
             validations[n] = validation
         return validations
 
+    def _record(self, task: Task, evidence: Evidence, **fields: Any) -> TaskRecord:
+        return TaskRecord(
+            name=task.name,
+            classes=task.classes[1:] if task.classes and task.type is TaskType.RANKING else task.classes,
+            labelled=self.source.labelled(task),
+            reliable=evidence.reliable,
+            deviations=evidence.deviations,
+            **fields,
+        )
 
-def _record(task: Task, evidence: Evidence, **fields: Any) -> TaskRecord:
-    return TaskRecord(
-        name=task.name,
-        classes=task.classes[1:] if task.classes and task.is_ranking else task.classes,
-        labelled=len(task.positives if task.is_ranking else task.train.labels),
-        reliable=evidence.reliable,
-        deviations=evidence.deviations,
-        **fields,
-    )
+
+def is_slow(method: str, source: TaskSource) -> bool:
+    edges = source.population.store.manifest.edges
+    return tuner_class(method).COST * sum(source.sizes) > LARGE_SECONDS or edges > LARGE_GRAPH
+
+
+def check_method(method: str, source: TaskSource) -> None:
+    kind = tuner_class(method)
+    if source.level not in kind.LEVELS:
+        raise InputError(
+            f"{method} tunes {' and '.join(kind.LEVELS)} tasks, not {source.level} tasks. Use another --method."
+        )
+    if TaskType.REGRESSION in source.types and not kind.REGRESSION:
+        name = source.names[source.types.index(TaskType.REGRESSION)]
+        raise InputError(
+            f'{method} compares classes, but task "{name}" has numeric values. '
+            "Use --method auto or linear; or pass --no-regression if they are classes."
+        )
+
+
+def chunk_tuner(
+    spec: TunerSpec,
+    source: TaskSource,
+    folder: Location,
+    prevalences: Mapping[Label, Prevalence],
+    guard: LeakGuard | None,
+    executor: Executor,
+) -> tuple[ChunkTuner, list[str]]:
+    """Return what tunes the chunks. If any task is scored, it has the floor and the baseline, and a note names that."""
+    calibrator = Calibrator(source, prevalences)
+    if not source.scored:
+        return ChunkTuner(spec, source, folder, calibrator), []
+    manifest = spec.graph.manifest
+    compared = baseline.affordable_tasks(source, manifest)
+    note = _baseline_note(baseline.description(manifest, source.level, source.timed), compared, len(source.names))
+    floor, competent = (_reference(method, spec, executor) for method in ("floor", "baseline"))
+    scorer = Scorer(calibrator, floor, competent, set(source.names[:compared]), guard)
+    return ChunkTuner(spec, source, folder, calibrator, scorer), [note]
+
+
+def _reference(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:
+    if method == spec.method:
+        return spec
+    tuner_class(method).precompute(spec.graph, spec.level, executor)
+    other = dataclasses.replace(spec, method=method, options={}, start=None, state=None)
+    return executor.once(TunerSpec.prepared, other)[0]
+
+
+def _baseline_note(description: str, compared: int, tasks: int) -> str:
+    if compared == tasks:
+        return f"The baseline is {description}."
+    extent = f"scored on the first {counted(compared, 'task')} only" if compared else "left out"
+    return f"The baseline, {description}, is {extent}: each task costs it a pass over this large graph."
+
+
+def findings(tasks: list[TaskRecord], given_prevalence: Container[Label]) -> list[str]:
+    return [*chosen_views(tasks), *_leak_warnings(tasks), *unreliable(tasks), *assumed_shares(tasks, given_prevalence)]
+
+
+def _leak_warnings(tasks: list[TaskRecord]) -> list[str]:
+    repeats = [task for task in tasks if WITHHELD in task.notes]
+    if not repeats:
+        return []
+    return [
+        f'Warning: --start has read test labels of {counted(len(repeats), "task")}, such as "{repeats[0].name}", '
+        "as those of an earlier task. Those items are not scored."
+    ]
+
+
+def tune_chunks(tuner: ChunkTuner, chunks: list[list[int]], executor: Executor) -> list[TaskRecord]:
+    """Every task's record, in the source's order."""
+    done: dict[int, TaskRecord] = {}
+    with progress("tune", sum(map(len, chunks))) as update:
+        for chunk, record in zip(chunks, executor.map(ChunkTuner.run, tuner, enumerate(chunks)), strict=True):
+            done |= zip(chunk, record.tasks, strict=True)
+            update(len(done))
+    tasks = [done[index] for index in sorted(done)]
+    failed = [task for task in tasks if task.error]
+    if len(failed) == len(tasks):
+        (tuner.folder / "chunks").delete()
+        raise DistgpError(f'Every task failed. The first, "{failed[0].name}", because {failed[0].error}')
+    for task in failed[:NAMED_FAILURES]:
+        logger.warning(f'task "{task.name}" failed and has no prompt: {task.error}')
+    if len(failed) > NAMED_FAILURES:
+        logger.warning(f"{len(failed):,} tasks failed in all; scores.parquet lists them.")
+    return tasks

@@ -1,9 +1,9 @@
 """Label propagation (Zhou et al., NeurIPS 2003), in the memory of the worker that has the task."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from distgp.formats.manifest import Manifest
@@ -52,7 +52,7 @@ class LabelPropagator:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._diffusion = Diffusion(graph)
-        self._results: OrderedDict[str, Tensor] = OrderedDict()
+        self._results: LRUCache[str, Tensor] = LRUCache(MAX_VALUES, lambda result: min(result.numel(), MAX_VALUES))
 
     def propagate(self, nodes: Tensor, rows: Tensor) -> Tensor:
         """[all nodes, columns]: from z = y, steps of z ← (1 − r) Â z + r y, where y has these rows at these nodes."""
@@ -89,5 +89,3 @@ class LabelPropagator:
 
     def keep(self, saved: Tensors, result: Tensor) -> None:
         self._results[fingerprint(saved)] = result
-        while len(self._results) > 1 and sum(map(torch.numel, self._results.values())) > MAX_VALUES:
-            self._results.popitem(last=False)

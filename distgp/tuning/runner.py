@@ -1,23 +1,21 @@
-"""One run of `tune`, from its labels to saved prompts."""
+"""One run of `tune`, from new, updated or link tasks to saved prompts."""
 
-import dataclasses
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from pandas import DataFrame
 
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.formats.manifest import Label, Level
-from distgp.formats.prompts import GivenModel, LabelReading, PromptsRecord
+from distgp.formats.prompts import LINKS, GivenModel, PromptsRecord
 from distgp.io.location import Location
-from distgp.io.output import Output
-from distgp.log import log_notes
+from distgp.io.output import Output, amending
+from distgp.log import counted, log_notes, logger
 from distgp.nn.model import Model
 from distgp.representation import molecules
 from distgp.representation.structure import with_structure
@@ -25,89 +23,16 @@ from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.metrics import METRICS
-from distgp.store.reader import Store, without_edges
-from distgp.tables.delimited import Hints
-from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.tasks.items import Ids
-from distgp.tasks.labels.population import read_population
-from distgp.tasks.labels.prevalence import Prevalence, read_prevalences
-from distgp.tasks.links import LinkTasks, wants_links
-from distgp.tasks.source import TaskSource
-from distgp.tasks.table import TableTasks
+from distgp.store.reader import without_edges
+from distgp.tuning.base import GPU_SHARE, NO_MODEL, TunerSpec
 from distgp.tuning.blinding import Pretraining, blinded
-from distgp.tuning.fitting import check_method, chunk_tuner, findings, is_slow, tune_chunks
-from distgp.tuning.methods import RELATIONAL, TUNERS
+from distgp.tuning.chunks import check_method, chunk_tuner, findings, is_slow, tune_chunks
+from distgp.tuning.job import TuningJob
+from distgp.tuning.methods import tuner_class
 from distgp.tuning.options import check_tune, tune_options
-from distgp.tuning.saved import MODEL, save_items, save_prompts
-from distgp.tuning.spec import GPU_SHARE, TunerSpec
-from distgp.tuning.start import Start
-
-DEFAULT_TASKS = 10
-
-
-@dataclass(frozen=True)
-class TuningJob:
-    """What a run tunes, and with what. It comes from the user's settings, or from prompts that are tuned afresh."""
-
-    method: str
-    options: dict[str, Any]
-    source: TaskSource
-    prevalences: Mapping[Label, Prevalence]
-    #: None for the methods that were given no model.
-    model: Model | None
-    start: Start | None
-    #: None unless the labels came from a table.
-    reading: LabelReading | None
-    #: The user's model, if `model` was already pretrained again in its place.
-    given_model: GivenModel | None = None
-
-    @staticmethod
-    def of(settings: TuneSettings) -> "TuningJob":
-        """Read and check the store, the model, the start and the labels that the settings name."""
-        store = Store.open(settings.store)
-        model = Model.load_for(settings.model, store) if settings.model else None
-        start = Start.load(settings.start, model.description if model else None) if settings.start else None
-        method = start.method if start else settings.method
-        if settings.method not in ("auto", method):
-            raise InputError(
-                f"{settings.start} is a start for {method}, not for {settings.method}. Leave out --method."
-            )
-        options, drawing = tune_options(settings, method, start.options if start else {})
-        if settings.shots is not None:
-            source: TaskSource = _drawn_tasks(settings, store, settings.shots, drawing)
-            reading = None
-        else:
-            how = (settings.level, settings.skip_unknown, settings.regression, settings.multi_label)
-            source = table = TableTasks(settings.labels, store, *how, Hints.of(settings, "labels"))
-            table.confine(listed_items(settings, table))
-            reading = LabelReading(
-                regression=settings.regression,
-                multi_label=settings.multi_label,
-                prevalence=settings.prevalence if isinstance(settings.prevalence, float) else None,
-                start=start.fingerprint if start else None,
-                population=table.shared_population.name if table.shared_population else None,
-            )
-        prevalences = read_prevalences(settings.prevalence, source, settings.encoding)
-        return TuningJob(method, options, source, prevalences, model, start, reading)
-
-
-def listed_items(settings: TuneSettings, source: TableTasks) -> dict[str | None, np.ndarray]:
-    """Return the items that `--population` lists for the source's tasks, as `read_population` does."""
-    if settings.population is None:
-        return {}
-    ids = Ids(source.population.store, source.level, source.tables)
-    hints = Hints.of(settings, "population")
-    return read_population(settings.population, ids, source.names, source.timed, hints, settings.skip_unknown)
-
-
-def _drawn_tasks(settings: TuneSettings, store: Store, shots: int, drawing: DrawConfig) -> TaskSource:
-    def listed(level: Level) -> np.ndarray:
-        hints = Hints.of(settings, "population")
-        return read_population(settings.population, Ids(store, level), [], False, hints, settings.skip_unknown)[None]
-
-    kind = LinkTasks if wants_links(store, settings.level, drawing.target) else DrawnTasks
-    draw = (shots, settings.tasks or DEFAULT_TASKS, drawing, settings.seed, settings.regression)
-    return kind(store, settings.level, *draw, None if settings.population is None else listed)
+from distgp.tuning.prompt_set import MODEL, PromptSet, save_scores
+from distgp.tuning.scores import aligned, summarise, summary_rows
+from distgp.tuning.update import Update
 
 
 class TuningRunner(FolderRunner[DataFrame]):
@@ -115,15 +40,18 @@ class TuningRunner(FolderRunner[DataFrame]):
     gpus = GPU_SHARE
     settings: TuneSettings
 
-    def __init__(self, settings: TuneSettings, pretraining: Pretraining, job: TuningJob | None = None) -> None:
-        """Without a `job`, the settings describe it."""
+    def __init__(self, settings: TuneSettings, pretraining: Pretraining) -> None:
         self._began = time.perf_counter()
-        if job is None:
-            check_tune(settings)
+        check_tune(settings)
+        self.update = Update(settings) if settings.update else None
+        if self.update:
+            settings = settings.model_copy(update={"overwrite": True, "model": (self.update.target / MODEL).uri})
         super().__init__(settings)
         self.pretraining = pretraining
-        self.job = job = job or TuningJob.of(settings)
+        self.job = job = self.update.job if self.update else TuningJob.of(settings)
+        self.tuner = tuner_class(job.method)
         self.options = job.options
+        self.on_host = job.method == LINKS
         source = job.source
         self.store = source.population.store
         self.stores = [without_edges(self.store, source.hidden.edges)]
@@ -132,16 +60,32 @@ class TuningRunner(FolderRunner[DataFrame]):
         if job.start:
             job.start.check(source, self.store)
             self.guard = job.start.protect(source, self.store)
-        if job.model and not (RELATIONAL.is_built_in(job.method) or job.method == "linear"):
+        if job.model and not (self.tuner.KNOWS_TIME or job.method == "linear"):
             job.model.check_plain(job.method)
         check_method(job.method, source)
-        self.chunks = source.chunks(TUNERS[job.method].CHUNK)
+        chunks = (
+            [task for task in chunk if job.changed is None or task in job.changed]
+            for chunk in source.chunks(self.tuner.CHUNK)
+        )
+        self.chunks = list(filter(None, chunks))
         fans_out = is_slow(job.method, source) and len(self.chunks) > 1
-        self.large = fans_out or molecules.is_large(self.store.manifest)
+        self.large = fans_out or (job.changed is None and molecules.is_large(self.store.manifest))
         self.identity = self._identity(self.options)
-        former, _ = tune_options(settings, job.method, job.start.options if job.start else {}, as_floor=False)
-        if TUNERS[job.method].PLAIN and self.resumes_version_1(self._identity(former)):
-            self.options = former
+        if self.tuner.PLAIN and not self.update:
+            former, _ = tune_options(settings, job.method, job.start.options if job.start else {}, as_floor=False)
+            if self.resumes_version_1(self._identity(former)):
+                self.options = former
+
+    @contextmanager
+    def open_output(self) -> Iterator[Output]:
+        if self.update and self.job.changed is not None:
+            with amending(self.target, self.update.saved.record) as output:
+                yield output
+            return
+        with super().open_output() as output:
+            if self.update and PromptsRecord.read(self.target).files != self.update.saved.record.files:
+                raise InputError(f"{self.target}: another job has just changed it. Repeat the command.")
+            yield output
 
     def useful_workers(self, device: str) -> int:
         return max(super().useful_workers(device), len(self.chunks))
@@ -151,7 +95,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         identity = {
             "method": job.method,
             **options,
-            "seed": self.settings.seed,
+            "seed": job.seed,
             "tasks": job.source.fingerprint,
             "store": self.store.manifest.fingerprint,
             "model": job.model.record.fingerprint if job.model else None,
@@ -162,7 +106,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         if listed := [(task, one.name) for task, one in job.source.populations.items() if one.name]:
             identity["population"] = digest(listed)
         structure = job.model.structure_for(self.store.manifest) if job.model else None
-        if structure and TUNERS[job.method].READS_STRUCTURE:
+        if structure and self.tuner.READS_STRUCTURE:
             identity["structure"] = structure.fingerprint
         return identity
 
@@ -170,7 +114,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         job = self.job
         if not job.source.timed:
             return
-        if job.start or not RELATIONAL.is_built_in(job.method):
+        if job.start or not self.tuner.KNOWS_TIME:
             culprit = "--start" if job.start else job.method
             raise InputError(
                 f"The labels have times, but {culprit} knows no time, and would read rows from after a label's. "
@@ -183,38 +127,58 @@ class TuningRunner(FolderRunner[DataFrame]):
             )
 
     def run(self, output: Output, executor: Executor, graph: Graph) -> DataFrame:
-        """Returns the scores."""
-        executor.check_shared(output.scratch)
+        """Tune the tasks, save their prompts, print a summary, and return all tasks' scores."""
         job = self.job
         source = job.source
-        TUNERS[job.method].precompute(graph, source.level, executor)
-        model, given_model = self._blinded_model(graph, output, executor)
-        model = self._with_structure(model, graph, output, executor)
-        setting = (graph, source.level, executor.device, self.settings.seed, job.start.tensors if job.start else None)
-        spec = TunerSpec(job.method, self.options, model, *setting, timed=source.timed, tables=source.tables)
-        spec.reads_before = source.hidden.reads_before
+        amended = None if job.changed is None else self.update
+        log_notes(source.notes)
+        if amended and not self.chunks:
+            logger.info(f"No label is new, so the prompts in {self.target} stay as they are.")
+            return save_scores(self.target, amended.in_order(amended.saved.tasks))
+        executor.check_shared(output.scratch)
+        self.tuner.precompute(graph, source.level, executor)
+        spec, given_model = (
+            (amended.spec(graph, executor), None) if amended else self._new_spec(graph, output, executor)
+        )
         spec, notes = executor.once(TunerSpec.prepared, spec)
-        tuner, on_baseline = chunk_tuner(spec, source, output.folder, job.prevalences, self.guard, executor)
-        notes = [*source.notes, *notes, *on_baseline]
-        log_notes(notes)
+        folder = output.scratch if amended else output.folder
+        tuner, on_baseline = chunk_tuner(spec, source, folder, job.prevalences, self.guard, executor)
+        log_notes([] if amended else [*notes, *on_baseline])
         tasks = tune_chunks(tuner, self.chunks, executor)
         found = findings(tasks, job.prevalences)
         log_notes(found)
-        if self.settings.model and (curves := Location.of(self.settings.model) / METRICS).exists():  # for the report
-            curves.copy_to(output.folder / MODEL / METRICS)
-        return save_prompts(
-            output,
-            self.target,
-            spec,
-            tasks,
-            len(self.chunks),
-            save_items(output.folder, source),
-            links="held-out" if source.of_links else None,
-            notes=[*notes, *found],
-            reading=job.reading,
-            given_model=given_model,
-            seconds=time.perf_counter() - self._began,
-        )
+        if amended:
+            scores = save_scores(self.target, amended.commit(folder, spec, tasks, len(self.chunks)))
+            done = f"Refitted {len(tasks):,} of {counted(len(scores), 'task')} in {self.target}."
+        else:
+            scores = save_scores(folder, tasks)
+            if job.model and (curves := Location.of(str(self.settings.model)) / METRICS).exists():  # for the report
+                curves.copy_to(folder / MODEL / METRICS)
+            fields = {"chunks": len(self.chunks), "reading": job.reading, "given_model": given_model}
+            timing = {
+                "notes": [*source.notes, *notes, *on_baseline, *found],
+                "seconds": time.perf_counter() - self._began,
+            }
+            PromptSet.commit(output, self.target, spec, source, tasks, **fields, **timing)
+            done = f"Wrote {sum(task.error is None for task in tasks):,} {source.level}-level prompts to {self.target}."
+        if summary := summarise(tasks):
+            print(aligned(summary_rows(job.method, summary)), flush=True)
+        logger.info(done)
+        return scores
+
+    def _new_spec(self, graph: Graph, output: Output, executor: Executor) -> tuple[TunerSpec, GivenModel | None]:
+        """Return the tuner before anything is fitted, and the user's model if that had to be pretrained again."""
+        job = self.job
+        source = job.source
+        model, given_model = NO_MODEL, None
+        if job.method != LINKS:
+            model, given_model = self._blinded_model(graph, output, executor)
+            model = self._with_structure(model, graph, output, executor)
+        start = job.start.tensors if job.start else None
+        spec = TunerSpec(job.method, self.options, model, graph, source.level, executor.device, job.seed, start)
+        return replace(
+            spec, timed=source.timed, tables=source.tables, reads_before=source.hidden.reads_before
+        ), given_model
 
     def _blinded_model(self, graph: Graph, output: Output, executor: Executor) -> tuple[Model, GivenModel | None]:
         """Return the model to tune on, and a description of the user's if that had to be pretrained again."""
@@ -223,8 +187,8 @@ class TuningRunner(FolderRunner[DataFrame]):
             until = job.source.hidden.until
             if until is None and graph.manifest.tables and job.method == "floor":
                 until = graph.manifest.latest
-            return executor.once(partial(self.pretraining.blank, seed=self.settings.seed, until=until), graph), None
-        if not (TUNERS[job.method].NEEDS_MODEL or job.source.timed):
+            return executor.once(partial(self.pretraining.blank, seed=job.seed, until=until), graph), None
+        if not (self.tuner.NEEDS_MODEL or job.source.timed):
             return job.model.transferred(graph, executor), None
         given = job.given_model or job.model.description
         model = blinded(job.model, given, graph, job.source, self.pretraining, output.scratch / MODEL, executor)
@@ -233,7 +197,7 @@ class TuningRunner(FolderRunner[DataFrame]):
     def _with_structure(self, model: Model, graph: Graph, output: Output, executor: Executor) -> Model:
         """Keep only the structure vectors that the tuner reads, and put them in the output, where workers see them."""
         kept = {}
-        if TUNERS[self.job.method].READS_STRUCTURE and not self.job.source.timed:
+        if self.tuner.READS_STRUCTURE and not self.job.source.timed:
             model = with_structure(model, graph, output.folder / MODEL, output.scratch, executor)
             kept = {one.record.store: one for one in filter(None, [model.structure_for(graph.manifest)])}
-        return dataclasses.replace(model, structures=kept)
+        return replace(model, structures=kept)

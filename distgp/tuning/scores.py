@@ -19,7 +19,7 @@ ORDER = (
     *("accuracy", "macro_f1", "auroc", "average_precision", "precision_10", "precision_100", "recall_10", "recall_100"),
     *("mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "brier", "calibration_error"),
 )
-YARDSTICKS = ("floor", "baseline")
+REFERENCES = ("floor", "baseline")
 #: A view with less than this share of the weight goes unmentioned.
 NOTABLE_WEIGHT = 0.05
 
@@ -91,13 +91,13 @@ def shown(metric: str, spread: Spread | None) -> str:
 
 
 def summary_rows(method: str, summary: Mapping[str, Spread]) -> list[list[str]]:
-    """A header, then the method, the yardsticks and the constant answer, as mean ± standard deviation over tasks."""
+    """Return a header, and the mean ± standard deviation over tasks of the method and of what it is compared with."""
     metrics = [metric for metric in ORDER if metric in summary]
     constant = {"accuracy": summary.get("majority"), "brier": summary.get("constant_brier")}
     rows = [["", *map(title, metrics)], [method, *(shown(metric, summary[metric]) for metric in metrics)]]
-    for yardstick in YARDSTICKS:
-        if method != yardstick and any(f"{yardstick}_{metric}" in summary for metric in metrics):
-            rows.append([yardstick, *(shown(metric, summary.get(f"{yardstick}_{metric}")) for metric in metrics)])
+    for reference in REFERENCES:
+        if method != reference and any(f"{reference}_{metric}" in summary for metric in metrics):
+            rows.append([reference, *(shown(metric, summary.get(f"{reference}_{metric}")) for metric in metrics)])
     if "majority" in summary:
         rows.append(["majority class", *(shown(metric, constant.get(metric)) for metric in metrics)])
     if "mean_mae" in summary:
@@ -112,11 +112,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def start_rows(record: StartRecord) -> list[list[str]]:
-    """A header, then a meta-learned start beside a random one, the yardsticks and the constant answer."""
+    """A header, then a meta-learned start beside a random one, the floor, the baseline and the constant answer."""
     count = record.schedule["scored_tasks"]
     rows = [[f"{count:,} held-out tasks", "accuracy", "query loss"]]
-    yardsticks = {name: f"_{name}" for name in YARDSTICKS if f"accuracy_{name}" in record.summary}
-    for name, suffix in ({"meta-learned start": "", "random start": "_random_start"} | yardsticks).items():
+    references = {name: f"_{name}" for name in REFERENCES if f"accuracy_{name}" in record.summary}
+    for name, suffix in ({"meta-learned start": "", "random start": "_random_start"} | references).items():
         rows.append([name, *(shown(metric, record.summary.get(metric + suffix)) for metric in ("accuracy", "loss"))])
     rows.append(["majority class", "50.0%", ""])
     gain = record.summary["accuracy_gain"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from distgp.errors import InputError
 from distgp.formats.manifest import FeatureSpace, Level
-from distgp.formats.prompts import GivenModel, PromptsRecord, StartRecord
+from distgp.formats.prompts import LINKS, GivenModel, PromptsRecord, StartRecord
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, fingerprint, load_tensors, under
 from distgp.nn.model import Model
@@ -15,9 +15,9 @@ from distgp.store.reader import Store
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
 from distgp.tuning.chunk_files import LABELLED, PROMPTS, load_whole_chunk
-from distgp.tuning.evaluation.leakage import LeakGuard
-from distgp.tuning.methods import TUNERS
-from distgp.tuning.saved import MODEL
+from distgp.tuning.methods import tuner_class
+from distgp.tuning.prompt_set import MODEL
+from distgp.tuning.scoring import LeakGuard
 
 START, SEEN = "start.safetensors", "seen.safetensors"
 
@@ -53,7 +53,7 @@ class Start:
             store = record.schedule.get("store")
             start = Start(record.method, record.options, tensors, store, seen, record.level, record.features)
             fits = model is not None and model.fingerprint == record.model
-        if not TUNERS[start.method].TAKES_START:
+        if not tuner_class(start.method).TAKES_START:
             raise InputError(
                 f"{folder}: {start.method} cannot begin from a start. Use auto, all-in-one, gpf or gpf-plus."
             )
@@ -97,7 +97,7 @@ class Start:
 def _from_prompts(folder: Location) -> tuple[Start, str]:
     """Return the first prompt as a start, and the fingerprint of the encoder that it was tuned on."""
     record = PromptsRecord.read(folder)
-    if record.method == "auto":
+    if record.method in ("auto", LINKS):
         raise InputError(f"{folder}: auto begins from labels, not from prompts. Give those to `meta --method auto`.")
     tasks = (task for chunk in record.chunk_numbers for task in load_whole_chunk(folder, chunk))
     first = next(task.tensors for task in tasks if not task.record.error)

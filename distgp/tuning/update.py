@@ -1,14 +1,11 @@
-"""One run of `tune --update`. Changed chunks are written under new numbers, and prompts.json is replaced last."""
+"""`tune --update`: add new labels to those of saved prompts, and replace the prompts of the tasks that have changed."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import pyarrow.parquet as pq
-from pandas import DataFrame
 
 from distgp.errors import InputError
 from distgp.executor import Executor
@@ -16,88 +13,62 @@ from distgp.formats.manifest import Label
 from distgp.formats.prompts import HIDDEN, IDENTITIES, STATE, ChunkRecord, LabelReading, PromptsRecord, TaskRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
-from distgp.io.output import Output, amending
 from distgp.io.tensors import save_tensors
-from distgp.log import counted, log_notes, logger
+from distgp.log import logger
 from distgp.nn.model import Model
-from distgp.runner import Runner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
+from distgp.tasks.items import Items
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels
 from distgp.tasks.labels.prevalence import Prevalence, default_positive, read_prevalences
 from distgp.tasks.table import TableTasks
 from distgp.tasks.task import find_label
-from distgp.tuning.blinding import Pretraining, allowed_until
+from distgp.tuning.base import TunerSpec
+from distgp.tuning.blinding import allowed_until
 from distgp.tuning.chunk_files import TunedTask, chunk_folder, given_labels, load_whole_chunk, save_chunk
-from distgp.tuning.fitting import check_method, chunk_tuner, findings, is_slow, tune_chunks
-from distgp.tuning.methods import TUNERS
-from distgp.tuning.options import check_tune, tune_options
-from distgp.tuning.runner import TuningJob, TuningRunner, listed_items
-from distgp.tuning.saved import MODEL, SavedPrompts, chunk_file, save_items, save_scores
-from distgp.tuning.scores import SCORES, aligned, summarise, summary_rows
-from distgp.tuning.spec import GPU_SHARE, TunerSpec
+from distgp.tuning.chunks import findings
+from distgp.tuning.job import TuningJob, listed_items
+from distgp.tuning.options import tune_options
+from distgp.tuning.prompt_set import MODEL, PromptSet, chunk_file, save_items
+from distgp.tuning.scores import SCORES, summarise
 from distgp.tuning.start import Start
 
 
-def update_runner(settings: TuneSettings, pretraining: Pretraining) -> Runner[DataFrame]:
-    """Return the runner of an update. It tunes every task afresh if the new labels change what must be hidden."""
-    update = UpdateRunner(settings)
-    return update if update.hides_the_same() else _Retuning(update, pretraining)
-
-
-class _Retuning(TuningRunner):
-    """Replaces the prompts with ones that are tuned on all of their labels, the new ones included."""
-
-    def __init__(self, update: "UpdateRunner", pretraining: Pretraining) -> None:
-        logger.info("The new labels change which rows the scores may rest on, so every task is tuned again.")
-        self._replaced = record = update.saved.record
-        model = update.model if update.model.record.stores else None
-        tasks = (update.source, update.prevalences, model, update.start, update.reading)
-        own = {"seed": record.seed, "overwrite": True, "model": (update.target / MODEL).uri}
-        job = TuningJob(record.method, record.options, *tasks, record.given_model)
-        super().__init__(update.settings.model_copy(update=own), pretraining, job)
-
-    @contextmanager
-    def open_output(self) -> Iterator[Output]:
-        with super().open_output() as output:
-            if PromptsRecord.read(self.target).files != self._replaced.files:
-                raise InputError(f"{self.target}: another job has just changed it. Repeat the command.")
-            yield output
-
-
-class UpdateRunner(Runner[DataFrame]):
-    gpus = GPU_SHARE
-    settings: TuneSettings
+class Update:
+    """Saved prompts that are given new labels. Changed chunks get new numbers, and prompts.json is replaced last."""
 
     def __init__(self, settings: TuneSettings) -> None:
-        check_tune(settings)
         self.settings = settings
         self.target = Location.of(settings.out)
         if not PromptsRecord.found_in(self.target):
             raise InputError(f"{self.target}: no prompts here to update. Make them first, without --update.")
-        self.saved = SavedPrompts.open(self.target)
+        self.saved = PromptSet.open(self.target)
         record = self.saved.record
         if record.reading is None:
-            cause = "are of format version 1" if record.version == 1 else "were not tuned on --labels"
+            cause = "were not tuned on --labels" if record.keeps_labels else "are of format version 1"
             raise InputError(f"{self.target}: these prompts {cause}, and keep none. Tune afresh on all labels.")
-        reading = record.reading
         self.store = Store.open(settings.store)
         self.model = Model.load(self.target / MODEL)
         self.given_model = record.given_model or self.model.description
         self.start = Start.load(settings.start, self.given_model) if settings.start else None
-        self._check_settings(reading)
-        self.stores = [self.saved.visible(self.store)]
-
+        self._check_settings(record.reading)
         #: By each task's name as text: its chunk, and its position there.
         self._places = {
             str(task.name): (number, position)
             for number, chunk in self.saved.chunks.items()
             for position, task in enumerate(chunk.tasks)
         }
-        self._chunk = lru_cache(1)(lambda number: load_whole_chunk(self.target, number))
+        self._chunk = lru_cache(1)(partial(load_whole_chunk, self.target))
         self._given = {name: self.saved.chunks[number].given[at] for name, (number, at) in self._places.items()}
+        self.source = self._read_labels(record.reading)
+        self.job = self._job(record.reading)
+
+    def _read_labels(self, reading: LabelReading) -> TableTasks:
+        """Return the tasks that the new table names, each with its earlier labels and its new ones."""
+        settings = self.settings
+        record = self.saved.record
         # What is hidden follows from all tasks' labels, and a prevalence or a population may be that of any task.
         concerns_all = settings.prevalence is not None or settings.population is not None
         keeps_all = concerns_all or record.timed or record.level == "edge"
@@ -106,33 +77,36 @@ class UpdateRunner(Runner[DataFrame]):
         regression = reading.regression if settings.regression is None else settings.regression
         multi_label = reading.multi_label if settings.multi_label is None else settings.multi_label
         how = (record.level, settings.skip_unknown, regression, multi_label, Hints.of(settings, "labels"))
-        self.source = source = TableTasks(settings.labels, self.store, *how, earlier)
+        source = TableTasks(settings.labels, self.store, *how, earlier)
         listed = listed_items(settings, source)
-        source.confine(listed if None in listed else self._kept_populations(reading) | listed)
-        check_method(record.method, source)
-        self.guard = self.start.protect(source, self.store) if self.start else None
+        source.confine(listed if None in listed else self._kept_populations(source, reading) | listed)
+        return source
+
+    def _job(self, reading: LabelReading) -> TuningJob:
+        """Return the job of refitting the changed tasks; or all tasks, if the new labels change what must be hidden."""
+        settings = self.settings
+        source = self.source
+        record = self.saved.record
         kept = {name: one for n, name in enumerate(source.names) if (one := self._kept_prevalence(n, reading))}
-        self.prevalences = kept | read_prevalences(settings.prevalence, source, settings.encoding)
+        prevalences = kept | read_prevalences(settings.prevalence, source, settings.encoding)
         for_later_tasks = {
             "prevalence": settings.prevalence if isinstance(settings.prevalence, float) else reading.prevalence,
             "population": source.shared_population and source.shared_population.name,
         }
-        self.reading = reading.model_copy(update=for_later_tasks)
+        model = self.model if self.model.record.stores else None
+        inputs = (prevalences, model, self.start, reading.model_copy(update=for_later_tasks), record.given_model)
+        job = TuningJob(record.method, record.options, record.seed, source, *inputs)
+        if not self._hides_the_same():
+            logger.info("The new labels change which rows the scores may rest on, so every task is tuned again.")
+            return job
         changed = {
             index
             for index, name in enumerate(source.names)
-            if self.prevalences.get(name) != kept.get(name) or not self._is_unchanged(source.given(index))
+            if prevalences.get(name) != kept.get(name) or not self._is_unchanged(source.given(index))
         }
-        chunks = (
-            [index for index in chunk if index in changed] for chunk in source.chunks(TUNERS[record.method].CHUNK)
-        )
-        self.chunks = list(filter(None, chunks))
-        self.large = is_slow(record.method, source) and len(self.chunks) > 1
+        return replace(job, changed=changed)
 
-    def useful_workers(self, device: str) -> int:
-        return max(1, len(self.chunks))
-
-    def hides_the_same(self) -> bool:
+    def _hides_the_same(self) -> bool:
         """Return whether the prompts' graph and model are still those that tuning afresh on all labels would use."""
         hidden = self.source.hidden
         record = self.saved.record
@@ -164,7 +138,7 @@ class UpdateRunner(Runner[DataFrame]):
 
     def _labels(self, name: str) -> GivenLabels:
         number, position = self._places[name]
-        return given_labels(self._chunk(number)[position])
+        return given_labels(self._chunk(number)[position], self.saved.record.level)
 
     def _is_unchanged(self, given: GivenLabels) -> bool:
         """Return whether a saved task has these labels, and the population that it has now."""
@@ -173,9 +147,9 @@ class UpdateRunner(Runner[DataFrame]):
         population = self.saved.chunks[place[0]].tasks[place[1]].population
         return population == self.source.population_of(given.name).name and given.equals(self._labels(str(given.name)))
 
-    def _kept_populations(self, reading: LabelReading) -> dict[str | None, np.ndarray]:
+    def _kept_populations(self, source: TableTasks, reading: LabelReading) -> dict[str | None, Items]:
         """Return the listed items of the saved tasks in the source, and under None those for any new task."""
-        wanted = set(map(str, self.source.names))
+        wanted = set(map(str, source.names))
         names: dict[str | None, str | None] = {str(task.name): task.population for task in self.saved.tasks}
         names = {task: name for task, name in names.items() if task in wanted} | {None: reading.population}
         load = cache(self.saved.population)
@@ -192,44 +166,36 @@ class UpdateRunner(Runner[DataFrame]):
         positive = default_positive(classes)
         return Prevalence(positive, reading.prevalence) if reading.prevalence and positive is not None else None
 
-    def open_output(self) -> AbstractContextManager[Output]:
-        return amending(self.target, self.saved.record)
+    def spec(self, graph: Graph, executor: Executor) -> TunerSpec:
+        """Return the prompts' own tuner. A task about a further table adds that table's statistics to its state."""
+        spec = self.saved.spec(graph, executor.device)
+        spec.start = self.start.tensors if self.start else None
+        if self._further_tables:
+            surveyed, _ = executor.once(TunerSpec.prepared, replace(spec, state=None, tables=self._further_tables))
+            spec.state = (surveyed.state or {}) | (spec.state or {})
+        return spec
 
-    def run(self, output: Output, executor: Executor, graph: Graph) -> DataFrame:
-        log_notes(self.source.notes)
-        if not self.chunks:
-            logger.info(f"No label is new, so the prompts in {self.target} stay as they are.")
-            return save_scores(self.target, self._in_order(self.saved.tasks))
-        executor.check_shared(output.scratch)
-        spec, files = self._spec(graph, executor)
-        tuner, _ = chunk_tuner(spec, self.source, output.scratch, self.prevalences, self.guard, executor)
-        refitted = tune_chunks(tuner, self.chunks, executor)
+    @property
+    def _further_tables(self) -> list[str]:
+        return [table for table in self.source.tables if all(task.kind != table for task in self.saved.tasks)]
+
+    def commit(
+        self, scratch: Location, spec: TunerSpec, refitted: list[TaskRecord], chunk_count: int
+    ) -> list[TaskRecord]:
+        """Put the refitted tasks, whose chunks lie in `scratch`, among the saved ones. Return all tasks' records."""
         for task in refitted:
             if task.error and str(task.name) in self._places:
                 raise InputError(f'Task "{task.name}" failed with these labels, so no prompt has changed.')
-        chunks = self._rewritten_chunks(output.scratch)
-        tasks = self._in_order([task for chunk in chunks.values() for task in chunk.tasks])
-        self._commit(chunks, tasks, files)
-        log_notes(findings(refitted, self.prevalences))
-        if summary := summarise(refitted):
-            print(aligned(summary_rows(spec.method, summary)), flush=True)
-        logger.info(f"Refitted {len(refitted):,} of {counted(len(tasks), 'task')} in {self.target}.")
-        return save_scores(self.target, tasks)
+        chunks = self._rewritten_chunks(scratch, chunk_count)
+        tasks = self.in_order([task for chunk in chunks.values() for task in chunk.tasks])
+        files = save_items(self.target, self.source, f"{max(chunks)}-")
+        if self._further_tables:
+            files |= save_tensors(self.target, f"{max(chunks)}-{STATE}", spec.state or {})
+        self._write_record(chunks, tasks, files)
+        return tasks
 
-    def _spec(self, graph: Graph, executor: Executor) -> tuple[TunerSpec, dict[str, Checksum]]:
-        """With the prompts' own state, which a task about a further table adds to; and then that file's checksum."""
-        spec = self.saved.spec(graph, executor.device)
-        spec.start = self.start.tensors if self.start else None
-        TUNERS[spec.method].precompute(graph, spec.level, executor)
-        files = {}
-        if further := [table for table in self.source.tables if all(task.kind != table for task in self.saved.tasks)]:
-            surveyed, _ = executor.once(TunerSpec.prepared, dataclasses.replace(spec, state=None, tables=further))
-            spec.state = (surveyed.state or {}) | (spec.state or {})
-            files = save_tensors(self.target, f"{max(self.saved.chunks) + 1}-{STATE}", spec.state)
-        return executor.once(TunerSpec.prepared, spec)[0], files
-
-    def _rewritten_chunks(self, scratch: Location) -> dict[int, ChunkRecord]:
-        """All of them, in order. A task keeps its place, unless it is now of another form."""
+    def _rewritten_chunks(self, scratch: Location, count: int) -> dict[int, ChunkRecord]:
+        """All of them, in order. A task keeps its place, unless it is now of another type."""
         for folder in (self.target / "chunks").children():  # an earlier update's, which readers have had time to leave
             if folder.name not in map(str, self.saved.chunks):
                 folder.delete()
@@ -238,13 +204,13 @@ class UpdateRunner(Runner[DataFrame]):
                 file.delete()
         replacements: dict[int, dict[int, TunedTask | None]] = {}
         added: list[list[TunedTask]] = []
-        for number in range(len(self.chunks)):
+        for number in range(count):
             added.append([])
             for task in load_whole_chunk(scratch, number):
                 stays = False
                 if place := self._places.get(str(task.record.name)):
                     before = self.saved.chunks[place[0]].tasks[place[1]]
-                    stays = (task.record.form, task.record.kind) == (before.form, before.kind)
+                    stays = (task.record.type, task.record.kind) == (before.type, before.kind)
                     replacements.setdefault(place[0], {})[place[1]] = task if stays else None
                 if not stays:
                     added[-1].append(task)
@@ -267,7 +233,7 @@ class UpdateRunner(Runner[DataFrame]):
             write(tasks)
         return chunks
 
-    def _in_order(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
+    def in_order(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
         """That of the scores so far, and then of the labels."""
         names: list[Label] = []
         if (self.target / SCORES).exists():
@@ -276,16 +242,17 @@ class UpdateRunner(Runner[DataFrame]):
         order = {name: rank for rank, name in enumerate(dict.fromkeys(map(str, [*names, *self.source.names])))}
         return sorted(tasks, key=lambda task: order.get(str(task.name), len(order)))
 
-    def _commit(self, chunks: dict[int, ChunkRecord], tasks: list[TaskRecord], files: dict[str, Checksum]) -> None:
+    def _write_record(
+        self, chunks: dict[int, ChunkRecord], tasks: list[TaskRecord], files: dict[str, Checksum]
+    ) -> None:
         record = self.saved.record
-        files = files | save_items(self.target, self.source, f"{max(chunks)}-")
         replaced = tuple(kind for kind in (STATE, IDENTITIES, HIDDEN) if any(name.endswith(kind) for name in files))
         kept = {name: one for name, one in record.files.items() if not name.endswith((*replaced, ChunkRecord.FILE))}
         listed = {name: record.files.get(name) or Checksum.of(self.target / name) for name in map(chunk_file, chunks)}
-        outdated = findings(self._in_order(self.saved.tasks), _with_prevalence(self.saved.chunks))
+        outdated = findings(self.in_order(self.saved.tasks), _with_prevalence(self.saved.chunks))
         update = {
             "files": listed | kept | files,
-            "reading": self.reading,
+            "reading": self.job.reading,
             "store": self.store.reference(seen_from=self.target),
             "tasks": len(tasks),
             "failed": sum(task.error is not None for task in tasks),

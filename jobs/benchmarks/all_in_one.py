@@ -26,10 +26,10 @@ from distgp.store.graph_store import to_ptr
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods.all_in_one import AllInOne
 from distgp.tuning.methods.descent import HEAD_PARAMS, Head, apply_head
 from distgp.tuning.methods.linear import LinearConfig, affine_outputs, fit_linear
-from distgp.tuning.spec import TunerSpec
 
 CPU = torch.device("cpu")
 #: A graph's features, its edges as PyG takes them, and the row of its centre.
@@ -92,7 +92,7 @@ def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
     """The paper's induced graphs, mean-pooled, under a linear head: as they are, and padded to 100 nodes."""
     tasks, test_set = source.chunk(range(len(source.names)))
     sampler, encoder, config = model.sampler(graph), model.encoder(), SubgraphConfig(min_nodes=100, max_nodes=300)
-    items = torch.from_numpy(source.items)
+    items = source.items.tensor
     nodes, ptr = induced_nodes(graph.topology, items, config, 0)
     honest, padded = nodes.split(ptr.diff().tolist()), []
     for number, (own, label) in enumerate(zip(honest, source.labels, strict=True)):
@@ -108,7 +108,7 @@ def padding(model: Model, graph: LocalGraph, source: DrawnTasks) -> None:
             z[items[first : first + 256]] = pool(encoder(batch), batch.ptr, "mean")
         heads = [prompt.tensors for prompt in fit_linear(tasks, z.__getitem__, LinearConfig(penalty=1.0), CPU)]
         scores = torch.tensor(
-            [result.scores["accuracy"] for result in test_set.score(affine_outputs(heads, z[test_set.items]))]
+            [result.scores["accuracy"] for result in test_set.score(affine_outputs(heads, z[test_set.items.tensor]))]
         )
         print(f"{name}: {100 * scores.mean():.1f} ± {100 * scores.std(correction=0):.1f}%")
 

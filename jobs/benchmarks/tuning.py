@@ -14,11 +14,11 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import distgp
 from distgp.nn.model import Model
+from distgp.representation.context import ModelOnGraph
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import Task
-from distgp.tuning.base import TunerContext
 from distgp.tuning.methods.graphprompt import GraphPrompt
 
 MANY, FEW, LOOPED = 3000, 100, 30
@@ -49,7 +49,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with harness.quietly():
             model = distgp.pretrain(store, out=f"{folder}/model", method="graphprompt", workers=1)
-        context = TunerContext(Model.load(model), LocalGraph(Store.open(store)), "node", torch.device("cpu"))
+        context = ModelOnGraph(Model.load(model), LocalGraph(Store.open(store)), "node", torch.device("cpu"))
         s = context.embeddings.table - context.embeddings.table.mean(0)
         tasks, test_set = DrawnTasks(context.graph.store, "node", 5, LOOPED, DrawConfig(), 0).chunk(range(LOOPED))
         accuracies = {}

@@ -24,7 +24,7 @@ from distgp.experiments.gft import (
 from distgp.io.location import Location
 from distgp.store.reader import Store
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.task import Examples
+from tests.examples import as_items, examples_of
 from tests.graphs import make_graph, small_graphs
 
 
@@ -94,6 +94,6 @@ def test_episodes_beat_chance_and_take_no_more_ways_than_there_are_classes(small
 
 
 def test_episodes_are_not_scored_on_the_fine_tuning_items():
-    test_set = TestSet(torch.tensor([[0, 1], [1, 0], [2, 3]]), torch.tensor([[0, 1, 2]]))
-    left = _without(test_set, Examples(torch.tensor([[1, 0], [7, 8]]), torch.tensor([1, 1])))
-    assert left.items.tolist() == [[0, 1], [2, 3]] and left.truth.tolist() == [[0, 2]]
+    test_set = TestSet(as_items(torch.tensor([[0, 1], [1, 0], [2, 3]])), torch.tensor([[0, 1, 2]]))
+    left = _without(test_set, examples_of(torch.tensor([[1, 0], [7, 8]]), torch.tensor([1, 1])))
+    assert left.items.ids.tolist() == [[0, 1], [2, 3]] and left.truth.tolist() == [[0, 2]]

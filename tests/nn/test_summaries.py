@@ -15,7 +15,7 @@ from distgp.representation.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.relational import paths_from
 from distgp.store.reader import Store
-from distgp.tasks.rows import RowIds
+from distgp.tasks.ids import RowIds
 from tests import shop
 
 FIRST = shop.START.value // 1000
@@ -70,7 +70,7 @@ def test_a_customers_summary_is_what_pandas_computes(typed_shop):
     unit = AGE_UNIT * scales[0]
     expected = np.log1p(pd.concat([ages.size(), ages.min() / unit, ages.max() / unit, *decayed], axis=1))
 
-    nodes = pd.Series(rows.index.nodes_of(0), rows.ids_of(0).to_pylist())[expected.index].to_numpy()
+    nodes = pd.Series(rows.index.nodes_of(0), rows.of_kind(0).ids.to_pylist())[expected.index].to_numpy()
     summary = summariser.along(0, path, nodes, np.full(len(nodes), shop.CUTOFF.value // 1000))
     np.testing.assert_allclose(summary.counts, expected, atol=1e-5)
 

@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 
 import distgp
 from distgp.errors import InputError
-from distgp.tuning.methods.auto.views import labels as label_view
-from distgp.tuning.methods.auto.views.linear import ridge_likeness
+from distgp.ops.ridge import ridge_likeness
+from distgp.tuning.auto import labels as label_view
 from tests import shop
 from tests.communities import ALONE, COMMUNITY, IDS, edges, members, tag
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import distgp
 from distgp.nn.features import unit
 from distgp.prediction import suggester
-from distgp.prediction.coverage import cover
+from distgp.prediction.suggester import cover
 from tests.communities import ALONE, COMMUNITY, IDS, NODES, members, tag
 
 

@@ -19,7 +19,7 @@ LONG_ANSWER = {"items": [{"id": name} for name in IDS], "all_classes": True}
 #: It shortens the limits, and makes every top list propagate labels without end, so that no test depends on timing.
 PRELUDE = """
 import resource
-from distgp.nn.derived.propagation import Diffusion
+from distgp.ops.pagerank import Diffusion
 from distgp.prediction import top_items
 from distgp.serving import messages, worker
 

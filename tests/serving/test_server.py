@@ -194,7 +194,7 @@ def test_a_job_ends_by_serving_its_prompts(tune_communities, tmp_path):
 def test_a_failure_reaches_the_client_without_its_text(prompts, monkeypatch, capsys):
     from starlette.testclient import TestClient
 
-    from distgp.prediction.snapshot import LivePrompts
+    from distgp.prediction.predictor import LivePrompts
     from distgp.serving.app import build_app
 
     live = LivePrompts(prompts, None)

@@ -14,10 +14,10 @@ from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.meta.maml import Maml, MamlConfig, meta_gradient
 from distgp.tuning.methods import TUNERS
-from distgp.tuning.saved import SavedPrompts
-from distgp.tuning.spec import TunerSpec
+from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.start import Start
 
 QUICK = {"steps": 4, "episodes": 6, "test_episodes": 2, "max_nodes": 8, "tokens": 3, "shots": 2, "queries": 3}
@@ -140,7 +140,7 @@ def test_no_item_that_meta_learning_used_is_scored(graph, small_model, episodes,
     source = DrawnTasks(graph.store, level, 2, 1, DrawConfig(), 0)
     Start.load(str(start), Model.load(small_model).description).protect(source, graph.store)
     used = np.concatenate([c.labels.items.ravel() for found in episodes.problems["train"].values() for c in found])
-    scored = source.chunk([0])[1].items.numpy()
+    scored = source.chunk([0])[1].items.ids
     assert len(scored) > 100 and not np.isin(scored, used).any()
 
 
@@ -154,7 +154,7 @@ def test_a_labels_file_gives_its_training_rows_alone(small_store, small_model, g
     settings = {"model": small_model, "labels": labels, "steps": 0, "out": tmp_path / "p", "overwrite": True}
     for folder, scored in ((tmp_path / "one", [20]), (start, range(1, 20))):  # the second has read the store's labels
         distgp.tune(small_store, start=folder, workers=1, **settings)
-        assert np.sum(SavedPrompts.open(settings["out"]).tasks[0].confusion) in scored
+        assert np.sum(PromptSet.open(settings["out"]).tasks[0].confusion) in scored
     with pytest.raises(InputError, match="more than 30 labelled items"):
         learn(small_store, small_model, tmp_path / "few", labels=labels, shots=30)
     assert not (tmp_path / "few").exists()

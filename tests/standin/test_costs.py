@@ -83,7 +83,7 @@ def test_the_default_tuner_holds_a_few_times_the_features(tmp_path, monkeypatch,
     # As on a graph thirty times this size, beside which spans and samples are small.
     monkeypatch.setattr("distgp.ops.pagerank.IN_MEMORY_EDGES", 0)
     monkeypatch.setattr("distgp.sampling.graph.Graph.SPAN_VALUES", 1 << 19)
-    monkeypatch.setattr("distgp.tuning.methods.auto.views.survey.SAMPLE", 1024)
+    monkeypatch.setattr("distgp.representation.statistics.SAMPLE", 1024)
     store = distgp.shard(dataset=f"synthetic:small,nodes={nodes},features={WIDTH}", out=tmp_path / "store", workers=1)
     model = distgp.pretrain(store, out=tmp_path / "model", steps=1, device="cpu", workers=1)
     gc.collect()

@@ -18,7 +18,7 @@ def test_training_validation_and_test_items_are_disjoint_and_labelled(store):
     source = DrawnTasks(store, None, 1, 5, DrawConfig(validation_shots=1), seed=0)
     tasks, test_set = source.chunk(range(5))
     for task, truth in zip(tasks, test_set.truth, strict=True):
-        items = torch.cat([task.train.items, task.validation.items, test_set.items[truth >= 0]])
+        items = torch.cat([task.train.items, task.validation.items, test_set.items[truth >= 0].tensor])
         assert sorted(items.tolist()) == list(range(43))
         assert task.train.labels.tolist() == [0, 1, 2] == [n % 2 if n < 40 else 2 for n in task.train.items.tolist()]
     assert torch.equal(source.chunk([3])[0][0].train.items, tasks[3].train.items)

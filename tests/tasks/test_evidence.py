@@ -11,7 +11,8 @@ from sklearn import metrics
 from distgp.tasks import evidence
 from distgp.tasks.evidence import Evidence, cross_validated
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.ranking import PositivesTestSet
+from distgp.tasks.trials import PositivesTestSet
+from tests.examples import as_items
 
 
 def two_classes(scores):
@@ -23,7 +24,7 @@ def test_test_labels_give_the_mann_whitney_statistic(seed):
     rng = np.random.default_rng(seed)
     truth = np.arange(150) < 40
     stated = rng.beta(1 + truth, 2)
-    (result,) = TestSet(torch.arange(150), torch.tensor(truth).long()[None]).score(two_classes(stated), [1])
+    (result,) = TestSet(as_items(torch.arange(150)), torch.tensor(truth).long()[None]).score(two_classes(stated), [1])
     test = stats.mannwhitneyu(stated[truth], stated[~truth], False, "greater", method="asymptotic")
     assert result.evidence.deviations == pytest.approx(stats.norm.isf(test.pvalue), abs=1e-4)
     assert result.scores["brier"] == pytest.approx(metrics.brier_score_loss(truth, stated), abs=1e-6)
@@ -75,7 +76,7 @@ def test_two_sets_of_labels_add_up():
 def test_ranking_scores_equal_scikit_learns(seed):
     truth = np.arange(300) < 25
     stated = np.random.default_rng(seed).beta(1 + 2 * truth, 3)
-    test_set = PositivesTestSet(torch.arange(300), torch.tensor(truth).long()[None], torch.ones(1), [])
+    test_set = PositivesTestSet(as_items(torch.arange(300)), torch.tensor(truth).long()[None], torch.ones(1), [])
     (result,) = test_set.score(two_classes(stated))
     best = truth[np.argsort(-stated)]
     expected = {"precision_10": best[:10].mean(), "recall_100": best[:100].sum() / 25}
@@ -86,7 +87,7 @@ def test_ranking_scores_equal_scikit_learns(seed):
 
 def test_a_sample_of_other_items_stands_for_all_of_them():
     """One of the others is above the positive, and it stands for 50."""
-    test_set = PositivesTestSet(torch.arange(4), torch.tensor([[0, 1, 0, 0]]), torch.tensor([50.0]), [])
+    test_set = PositivesTestSet(as_items(torch.arange(4)), torch.tensor([[0, 1, 0, 0]]), torch.tensor([50.0]), [])
     (result,) = test_set.score(two_classes(np.array([0.9, 0.8, 0.2, 0.1])))
     assert (result.scores["recall_10"], result.scores["recall_100"]) == (0, 1)
     assert result.scores["average_precision"] == pytest.approx(1 / 51)

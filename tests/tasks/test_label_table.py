@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distgp
+from distgp.formats.prompts import TaskType
 from distgp.store.reader import Store
 from distgp.tasks.labels.table import LabelTable
 from tests.graphs import write_store
@@ -36,7 +37,7 @@ def read(store, tmp_path):
 
 
 def labels_of(table):
-    return {task.name: dict(zip(task.items.tolist(), task.labels.tolist(), strict=True)) for task in table.tasks}
+    return {task.name: dict(zip(task.items.ids.tolist(), task.labels.tolist(), strict=True)) for task in table.tasks}
 
 
 SEVERAL = [
@@ -86,7 +87,7 @@ def test_tasks_keep_their_labels_apart_and_columns_of_flags_stay(read):
 
 def test_a_label_of_every_item_is_a_ranking_and_one_of_test_items_alone_is_left_out(read):
     table = read("id,label,split\n0,a;b,train\n1,a,train\n2,c,test\n", True)
-    assert [(task.name, task.is_ranking) for task in table.tasks] == [("a", True), ("b", False)]
+    assert [(task.name, task.type is TaskType.RANKING) for task in table.tasks] == [("a", True), ("b", False)]
     assert 'such as "c"' in table.notes[0]
     with pytest.raises(distgp.InputError, match=r"line 3: .* another label or split"):
         read("id,label,split\n0,a,train\n0,b,test\n1,b,train\n", True)
@@ -108,7 +109,7 @@ def meaning(table):
     """Each item's class or value, for the one task."""
     (task,) = table.tasks
     labels = task.labels.tolist() if task.classes is None else [task.classes[index] for index in task.labels]
-    return dict(zip(task.items.tolist(), labels, strict=True))
+    return dict(zip(task.items.ids.tolist(), labels, strict=True))
 
 
 @pytest.mark.parametrize(

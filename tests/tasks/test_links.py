@@ -11,6 +11,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig
 from distgp.tasks.links import LinkTasks, RankingTestSet, wants_links
 from distgp.tuning.methods import TUNERS
+from tests.examples import as_items
 from tests.graphs import write_store
 from tests.ingest.helpers import run_shard
 
@@ -21,14 +22,14 @@ def test_ranks_count_half_of_the_ties():
     edge[1, 1:4], edge[1, 4:6] = 0.9, 0.5  # rank 1 + 3 + 2 / 2
     edge[2, 1:] = 0.5  # rank 51
     outputs = torch.stack([1 - edge.flatten(), edge.flatten()], 1)[None]
-    (result,) = RankingTestSet(torch.zeros(303, 2), torch.zeros(1, 303)).score(outputs)
+    (result,) = RankingTestSet(as_items(torch.zeros(303, 2)), torch.zeros(1, 303)).score(outputs)
     expected = {"mrr": (1 + 1 / 5 + 1 / 51) / 3, "hits_1": 1 / 3, "hits_5": 2 / 3, "hits_10": 2 / 3}
     assert result.scores == pytest.approx(expected)
 
 
 def test_probabilities_that_round_to_one_still_rank():
     logits = torch.stack([torch.zeros(101), torch.tensor([60.0] + [40.0] * 100)], 1)
-    (result,) = RankingTestSet(torch.zeros(101, 2), torch.zeros(1, 101)).score(logits.softmax(1)[None])
+    (result,) = RankingTestSet(as_items(torch.zeros(101, 2)), torch.zeros(1, 101)).score(logits.softmax(1)[None])
     assert result.scores["mrr"] == 1
 
 
@@ -63,7 +64,7 @@ def test_negatives_are_no_known_edge_and_the_splits_are_disjoint(dense_stores, w
     (task, other), test_set = source.chunk([0, 1])
     held, edges = stored(store, "held-out"), stored(store, "edges")
     splits = [(task.train.items, task.train.labels), (task.validation.items, task.validation.labels)]
-    splits.append((test_set.items, test_set.truth[0]))
+    splits.append((test_set.items.tensor, test_set.truth[0]))
     for (items, labels), run in zip(splits, (2, 2, 101), strict=True):
         assert unordered(items[labels == 1]) <= held and not unordered(items[labels == 0]) & (held | edges)
         assert (items[:, 0] != items[:, 1]).all()

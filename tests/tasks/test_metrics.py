@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from distgp.tasks.metrics import TestSet
+from tests.examples import as_items
 
 
 @given(seed=st.integers(0, 1000), classes=st.integers(2, 5), levels=st.sampled_from([2, 5, 10**6]))
@@ -15,7 +16,7 @@ def test_scores_equal_scikit_learns_also_under_ties(seed, classes, levels):
     probabilities = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
     truth = np.concatenate([[0, 1], random.integers(-1, classes, 38)])
     padded = torch.tensor(np.pad(probabilities, ((0, 0), (0, 2))))
-    test_set = TestSet(torch.arange(40), torch.tensor(truth)[None])
+    test_set = TestSet(as_items(torch.arange(40)), torch.tensor(truth)[None])
     (result,) = test_set.score(padded[None])
     true, scored = truth[truth >= 0], probabilities[truth >= 0]
     predicted = scored.argmax(1)
@@ -32,8 +33,8 @@ def test_scores_equal_scikit_learns_also_under_ties(seed, classes, levels):
 
 def test_calibration_error_and_regression_errors_by_hand():
     probabilities = torch.tensor([[[0.95, 0.05], [0.95, 0.05], [0.35, 0.65], [0.35, 0.65]]])
-    (result,) = TestSet(torch.arange(4), torch.tensor([[0, 1, 1, 1]])).score(probabilities)
+    (result,) = TestSet(as_items(torch.arange(4)), torch.tensor([[0, 1, 1, 1]])).score(probabilities)
     assert result.scores["calibration_error"] == pytest.approx((0.45 + 0.35) / 2)
-    test_set = TestSet(torch.arange(3), torch.tensor([[1.0, torch.nan, 5.0]]))
+    test_set = TestSet(as_items(torch.arange(3)), torch.tensor([[1.0, torch.nan, 5.0]]))
     assert test_set.score(torch.tensor([[[2.0], [99.0], [2.0]]]))[0].scores == {"mae": 2.0, "mse": 5.0}
     assert test_set.constant_scores([torch.tensor([0.0, 2.0])]) == [{"mean_mae": 2.0, "mean_mse": 8.0}]

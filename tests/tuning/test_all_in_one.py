@@ -10,11 +10,12 @@ from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.chunk_files import load_chunk
 from distgp.tuning.methods import TUNERS, input_prompt
 from distgp.tuning.methods.input_prompt import stack_params
-from distgp.tuning.spec import TunerSpec
+from tests.examples import as_items, examples_of
 
 VARIANTS = [
     {"insert": "link", "structure": "learnable"},
@@ -42,12 +43,12 @@ def tasks(small_store):
 
 
 def fitted(spec, tasks, items):
-    return spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], items)
+    return spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], as_items(items))
 
 
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
 def test_each_variant_learns_and_a_chunk_equals_one_task_alone(spec_of, tasks, options):
-    values = [Task(t.name, None, Examples(t.train.items, 10 * t.train.labels - 50.0)) for t in tasks]
+    values = [Task(t.name, None, examples_of(t.train.items, 10 * t.train.labels - 50.0)) for t in tasks]
     before, after = (spec_of(steps=steps, lr=0.02, tokens=3, **options) for steps in (0, 8))
     for some in (tasks, values):
         items, labels = some[0].train.items, some[0].train.labels

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.tuning.saved import SavedPrompts
+from distgp.tuning.prompt_set import PromptSet
 from tests.graphs import write_store
 
 Y = np.arange(900) % 3
@@ -27,7 +27,7 @@ def features(store):
 def tuned(store, model, out, **settings):
     scores = distgp.tune(store, model=model, out=out, workers=1, **settings)
     assert scores.error.isna().all()
-    return scores, pd.DataFrame([task.notes for task in SavedPrompts.open(str(out)).chunks[0].tasks])
+    return scores, pd.DataFrame([task.notes for task in PromptSet.open(str(out)).chunks[0].tasks])
 
 
 @pytest.fixture(scope="module")

@@ -13,16 +13,15 @@ from torch.testing import assert_close
 
 from distgp.nn.features import unit
 from distgp.nn.smoothness import shared_directions, trust_in_neighbours
-from distgp.tasks.task import Examples, Task
-from distgp.tuning.base import TunerContext
-from distgp.tuning.methods.auto import learner
-from distgp.tuning.methods.auto.folds import ENOUGH_HELD_OUT, Folds
-from distgp.tuning.methods.auto.prompt import bind_scores
-from distgp.tuning.methods.auto.stacking import weigh_classifiers, weigh_regressors
-from distgp.tuning.methods.auto.views import forest, linear
-from distgp.tuning.methods.auto.views.discriminant import Discriminant
-from distgp.tuning.methods.auto.views.linear import LinearView
-from distgp.tuning.methods.auto.views.survey import Survey, gaussian, tanimoto
+from distgp.ops.stacking import weigh_classifiers, weigh_regressors
+from distgp.representation.context import ModelOnGraph
+from distgp.representation.statistics import Statistics, gaussian, tanimoto
+from distgp.tasks.task import Task
+from distgp.tuning.auto import forest, learner, linear
+from distgp.tuning.auto.linear import Discriminant, LinearView
+from distgp.tuning.auto.prompt import bind_scores
+from distgp.tuning.auto.view import ENOUGH_HELD_OUT, Folds
+from tests.examples import as_items, examples_of
 from tests.graphs import make_graph
 
 CPU = torch.device("cpu")
@@ -34,25 +33,34 @@ def normal(seed, *shape):
 
 def task_of(labels, items=None):
     classes = None if labels.is_floating_point() else list(range(int(labels.max()) + 1))
-    return Task("task", classes, Examples(torch.arange(len(labels)) if items is None else items, labels))
+    return Task("task", classes, examples_of(torch.arange(len(labels)) if items is None else items, labels))
+
+
+def folds_of(labels, items=None):
+    task = task_of(labels, items)
+    return Folds.of(task.train.about, labels, task.outputs)
 
 
 def view_of(name, table, prior=1.0):
-    return LinearView(name, prior, True, lambda items: table[items])
+    return LinearView(name, prior, True, lambda items: table[items.ids])
 
 
 def fitted(task, views, population, refine=False):
     """Every item's [classes] probabilities, and the prompt's notes."""
-    items = torch.arange(population)
-    prompt = learner.fit_task(task, views, torch.randperm(population, generator=torch.manual_seed(0)), refine, CPU)
+    items = as_items(torch.arange(population))
+    prompt = learner.fit_task(
+        task, views, items[torch.randperm(population, generator=torch.manual_seed(0))], refine, CPU
+    )
     return bind_scores([prompt.tensors], views, True)(items)[0].T.softmax(1), prompt.notes
 
 
 @given(sizes=st.lists(st.integers(1, 30), min_size=2, max_size=6))
 def test_every_fit_sees_every_class_and_none_of_its_own_fold(sizes):
     labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    folds = Folds.of(task_of(labels), labels)
-    assert sorted(folds.items.tolist()) == list(range(len(labels))) and folds.labels.equal(labels[folds.items])
+    folds = folds_of(labels)
+    assert sorted(folds.items.tensor.tolist()) == list(range(len(labels))) and folds.labels.equal(
+        labels[folds.items.tensor]
+    )
     assert folds.held_out == sum(size for size in sizes if size > 1)
     assert all(folds.labels[used].unique().numel() == len(sizes) for used in folds.used)
     assert not folds.used[folds.fold, torch.arange(folds.held_out)].any() and folds.used[-1].all()
@@ -60,7 +68,7 @@ def test_every_fit_sees_every_class_and_none_of_its_own_fold(sizes):
 
 def test_many_labels_hold_out_only_enough():
     labels = torch.arange(100_000) % 3
-    folds = Folds.of(task_of(labels), labels)
+    folds = folds_of(labels)
     assert ENOUGH_HELD_OUT <= folds.held_out < 2 * ENOUGH_HELD_OUT and folds.count == 1
 
 
@@ -69,24 +77,24 @@ def test_many_labels_hold_out_only_enough():
 def test_ridge_experts_equal_scikit_learn_refitted_without_each_fold(count, regression):
     table = normal(0, 80, 12) / 3
     labels = normal(1, count) if regression else torch.arange(count) % 3
-    folds = Folds.of(task_of(labels), labels)
-    expert = next(one for one in view_of("a", table).fit(folds, torch.arange(80)) if one.name == "ridge")
+    folds = folds_of(labels)
+    expert = next(one for one in view_of("a", table).fit(folds, as_items(torch.arange(80))) if one.name == "ridge")
     x = np.column_stack([table, np.ones(80)])
     targets = folds.targets().numpy() - (0 if regression else 1 / 3)
     for fold, used in enumerate(folds.used.numpy()):
-        reference = Ridge(linear.PENALTY, fit_intercept=False).fit(x[folds.items[used]], targets[used])
+        reference = Ridge(linear.PENALTY, fit_intercept=False).fit(x[folds.items.tensor[used]], targets[used])
         expected = reference.predict(x).reshape(80, -1)
         if used.all():
             np.testing.assert_allclose(expert.unlabelled, expected, atol=1e-4)
         else:
-            held_out = folds.items[folds.fold == fold].numpy()
+            held_out = folds.items.tensor[folds.fold == fold].numpy()
             np.testing.assert_allclose(expert.out_of_sample[folds.fold == fold], expected[held_out], atol=1e-4)
 
 
 def test_labels_that_are_read_in_blocks_give_the_ridge_of_all():
     count = 2 * linear.BLOCK + 100
     table, values = normal(0, count, 4), normal(1, count)
-    expert = view_of("a", table).fit(Folds.of(task_of(values), values), torch.arange(10))[0]
+    expert = view_of("a", table).fit(folds_of(values), as_items(torch.arange(10)))[0]
     reference = Ridge(linear.PENALTY, fit_intercept=False).fit(np.column_stack([table, np.ones(count)]), values)
     np.testing.assert_allclose(expert.tensors["weight"][:, 0], reference.coef_, atol=1e-5)
 
@@ -176,8 +184,8 @@ def discriminant_cosines(labels_from):
     for _ in range(40):
         candidates = [np.flatnonzero((truth == label) & labels_from(table)) for label in (0, 1)]
         items = torch.from_numpy(np.concatenate([random.choice(members, 24, False) for members in candidates]))
-        folds = Folds.of(task_of(truth[items], items), truth[items])
-        ours = discriminant.fit(folds, table[folds.items])[-1, :-1, 1]
+        folds = folds_of(truth[items], items)
+        ours = discriminant.fit(folds, table[folds.items.tensor])[-1, :-1, 1]
         cosines.append([unit(ours)[0], unit((2 * truth[items] - 1.0) @ table[items])[0]])
     return np.mean(cosines, 0)
 
@@ -198,13 +206,14 @@ def test_a_packed_forest_answers_as_scikit_learns_trees_do(seed, outputs):
     table = normal(seed, 90, 30).half().float().numpy()
     trees = forest._grow(table[:40], normal(seed + 1, 40, outputs).numpy(), 5, np.random.RandomState(seed))
     expected = np.mean([tree.predict(table).reshape(90, outputs) for tree in trees], 0)
-    np.testing.assert_allclose(forest._scorer(forest._packed(trees))(table), expected, atol=2e-3)
+    np.testing.assert_allclose(forest.Forest.scorer(forest._packed(trees))(table), expected, atol=2e-3)
 
 
 def test_kernel_features_multiply_to_the_centred_kernel(tmp_path):
     table = normal(0, 100, 2)
-    survey = Survey(TunerContext(None, make_graph(tmp_path, [], 100), "node", CPU, 0), {})
-    features = survey.kernel_features("a", lambda items: table[items], gaussian, 40)(torch.arange(100))
+    items = as_items(torch.arange(100))
+    statistics = Statistics(ModelOnGraph(None, make_graph(tmp_path, [], 100), "node", CPU, 0), {}, items)
+    features = statistics.kernel_features("a", lambda items: table[items.ids], gaussian, 40)(items)
     centring = np.eye(100) - 1 / 100
     kernel = centring @ rbf_kernel(table, gamma=1 / 4) @ centring
     np.testing.assert_allclose(features @ features.T, kernel / kernel.diagonal().mean(), atol=0.01)

@@ -9,11 +9,13 @@ from sklearn.preprocessing import StandardScaler
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import distgp
+from distgp.representation import pairs
+from distgp.representation.graphs import graph_summaries
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.store.reader import Store
-from distgp.tuning import overlap, propagation
+from distgp.tuning import propagation
 from distgp.tuning.methods import baseline
-from distgp.tuning.methods.floor import graph_summaries
+from tests.examples import as_items
 from tests.graphs import awkward_graph, edge_list, make_graph
 
 
@@ -68,9 +70,9 @@ def test_for_graphs_it_is_ridge_regression_on_the_floors_counts(collection_store
 def test_for_pairs_it_reads_popularity_and_common_neighbours(tmp_path):
     """Nodes 0 and 1 share the neighbours 2 and 3, of degrees 2 and 3. Nodes 0 and 4 share only 3."""
     graph = make_graph(tmp_path, [(0, 2), (1, 2), (0, 3), (1, 3), (3, 4)], 6)
-    columns = overlap.popularity_and_similarity(graph, torch.tensor([[0, 1], [0, 4], [0, 5]])).exp()
+    columns = pairs.popularity_and_similarity(graph, as_items(torch.tensor([[0, 1], [0, 4], [0, 5]]))).exp()
     assert columns[:, 0].tolist() == pytest.approx([4, 2, 2])
-    assert (columns[:, 1] - overlap.SMOOTHING).tolist() == pytest.approx([1 / 2 + 1 / 3, 1 / 3, 0], abs=1e-6)
+    assert (columns[:, 1] - pairs.SMOOTHING).tolist() == pytest.approx([1 / 2 + 1 / 3, 1 / 3, 0], abs=1e-6)
 
 
 def test_it_stands_beside_every_score(small_store, small_model, tmp_path, capsys):

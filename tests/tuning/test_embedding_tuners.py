@@ -12,28 +12,29 @@ from distgp.nn.inference import context_sums
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.graphprompt import cosines
-from distgp.tuning.spec import TunerSpec
+from tests.examples import as_items, examples_of
 from tests.graphs import edge_list, make_graph
 
 CPU = torch.device("cpu")
-TASK = Task(0, [0, 1, 2], Examples(torch.arange(0, 120, 10), torch.arange(12) % 3))
+TASK = Task(0, [0, 1, 2], examples_of(torch.arange(0, 120, 10), torch.arange(12) % 3))
 ITEMS = torch.arange(200, 240)
 
 
 def tuned(method, store, model, task=TASK, **options):
     options = {**TUNERS[method].PLAIN, **options}
     spec = TunerSpec(method, options, Model.load(model), LocalGraph(Store.open(store)), "node").prepared()[0]
-    return spec.tuner.context, spec.predict([spec.tuner.fit([task])[0].tensors], ITEMS)[0]
+    return spec.tuner.context, spec.predict([spec.tuner.fit([task])[0].tensors], as_items(ITEMS))[0]
 
 
 def test_graphprompts_worked_example(tmp_path):
     graph = make_graph(tmp_path, [(0, 1), (1, 2), (2, 3)], 4, [[1, 0], [2, 1], [0, 1], [0, 3]])
     s = context_sums(graph, graph.features, 1).table
     assert s.tolist() == [[3, 1], [3, 2], [2, 5], [0, 4]]
-    batch = PaddedTasks.of([Task(0, ["A", "B"], Examples(torch.tensor([0, 3]), torch.tensor([0, 1])))], CPU)
+    batch = PaddedTasks.of([Task(0, ["A", "B"], examples_of(torch.tensor([0, 3]), torch.tensor([0, 1])))], CPU)
     found = cosines(torch.tensor([[2.0, 1.0]]), s, batch.class_means(batch.gather(s[batch.items]))).mT
     assert_close(found[0, 1:3], torch.tensor([[0.9878, 0.3162], [0.7446, 0.7809]]), atol=1e-4, rtol=0)
     assert batch.loss(found[:, [0, 3]] / 0.5).item() == pytest.approx(0.1723, abs=1e-4)
@@ -60,7 +61,7 @@ def test_graphprompt_equals_a_plain_loop_over_the_formula(small_store, small_mod
 
 def test_validation_labels_choose_the_step(small_store, small_model):
     """Validation that contradicts the training labels is best served by less training."""
-    contrary = Task(0, TASK.classes, TASK.train, Examples(TASK.train.items, (TASK.train.labels + 1) % 3))
+    contrary = Task(0, TASK.classes, TASK.train, examples_of(TASK.train.items, (TASK.train.labels + 1) % 3))
     assert_close(tuned("linear", small_store, small_model, contrary, lr=0.1)[1], torch.full((40, 3), 1 / 3))
     assert tuned("linear", small_store, small_model, lr=0.1)[1].max() > 0.6
 
@@ -72,7 +73,7 @@ def test_linear_equals_scikit_learn(small_store, small_model):
     z /= np.sqrt((z[TASK.train.items] ** 2).mean())
     expected = LogisticRegression(tol=1e-8).fit(z[TASK.train.items], TASK.train.labels).predict_proba(z[ITEMS])
     np.testing.assert_allclose(outputs, expected, atol=5e-3)
-    values = Examples(TASK.train.items, torch.linspace(-1, 4, 12))
+    values = examples_of(TASK.train.items, torch.linspace(-1, 4, 12))
     expected = Ridge(alpha=z.shape[1]).fit(z[values.items], values.labels).predict(z[ITEMS])
     np.testing.assert_allclose(
         tuned("linear", small_store, small_model, Task(0, None, values))[1][:, 0], expected, atol=1e-4

@@ -10,9 +10,10 @@ import distgp
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from distgp.tasks.task import Examples, Task
+from distgp.tasks.task import Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS
-from distgp.tuning.spec import TunerSpec
+from tests.examples import as_items, examples_of
 from tests.graphs import write_store
 
 METHODS = TUNERS.names()
@@ -32,10 +33,13 @@ def random_tasks(level, size, regression):
         drawn = torch.randperm(size, generator=generator)
         items = drawn[: 2 * count + 8].view(-1, 2) if level == "edge" else drawn[: count + 4]
         labels = torch.randn(count + 4, generator=generator) if regression else torch.arange(count + 4) % classes
-        validation = Examples(items[count:], labels[count:]) if name == 1 else None
+        validation = examples_of(items[count:], labels[count:]) if name == 1 else None
         tasks.append(
             Task(
-                name, None if regression else list(range(classes)), Examples(items[:count], labels[:count]), validation
+                name,
+                None if regression else list(range(classes)),
+                examples_of(items[:count], labels[:count]),
+                validation,
             )
         )
     return tasks
@@ -55,10 +59,10 @@ def test_a_chunk_gives_each_task_its_result_alone(
     items = torch.arange(24).view(-1, 2) if level == "edge" else torch.arange(12)
     for regression in (False, True)[: 1 + kind.REGRESSION]:
         tasks = random_tasks(level, graph.graphs or graph.nodes, regression)
-        together = spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], items)
+        together = spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], as_items(items))
         for task, outputs in zip(tasks, together, strict=True):
             prompt = [spec.tuner.fit([task])[0].tensors]
-            alone = torch.cat([spec.predict(prompt, part)[0] for part in items.split(7)])
+            alone = torch.cat([spec.predict(prompt, as_items(part))[0] for part in items.split(7)])
             assert_close(outputs[:, : task.outputs], alone, atol=2e-3, rtol=2e-3)
             assert not outputs[:, task.outputs :].any()
             assert regression or torch.allclose(alone.sum(1), torch.ones(()), atol=1e-4)

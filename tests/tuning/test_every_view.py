@@ -14,14 +14,15 @@ import distgp
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from distgp.tasks.task import Examples, Task
-from distgp.tuning.methods.auto import learner
-from distgp.tuning.methods.auto.folds import Folds
-from distgp.tuning.methods.auto.prompt import bind_scores
-from distgp.tuning.methods.auto.views import forest
-from distgp.tuning.methods.auto.views import labels as labels_view
-from distgp.tuning.spec import TunerSpec
+from distgp.tasks.items import Items
+from distgp.tasks.task import Task
+from distgp.tuning.auto import forest, learner
+from distgp.tuning.auto import labels as labels_view
+from distgp.tuning.auto.prompt import bind_scores
+from distgp.tuning.auto.view import Folds
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.start import Start
+from tests.examples import as_items, examples_of
 from tests.graphs import write_store
 
 COUNT = 800
@@ -76,7 +77,8 @@ def views_of(tmp_path_factory):
             start = Start.load(path, Model.load(model).description).tensors
             start |= {"trust": torch.tensor(1.0)}  # for all its views
         spec = TunerSpec("auto", {}, Model.load(model), LocalGraph(Store.open(store)), level, start=start)
-        return spec.tuner._views, spec.tuner._level.survey.sample
+        representation, views = spec.tuner.views_of(Items.none(level))
+        return views, representation.pool
 
     return build
 
@@ -86,7 +88,7 @@ def task_and_test_items(kind):
     if kind == "pairs":
         items = torch.stack([items, (7 * items + 1) % COUNT], 1)
     count = forest.MAX_LABELS if kind == "molecules" else LABELLED
-    return Task("noise", [0, 1], Examples(items[:count], torch.from_numpy(Y[:count]))), items[LABELLED:]
+    return Task("noise", [0, 1], examples_of(items[:count], torch.from_numpy(Y[:count]))), as_items(items[LABELLED:])
 
 
 def scores_alone(view, sample, kind):
@@ -101,7 +103,7 @@ def test_on_noise_every_view_scores_chance_and_knows_it(views_of, kind):
     views, sample = views_of(kind, False)
     assert {view.family for view in views} == FAMILIES[kind]
     task, _ = task_and_test_items(kind)
-    folds = Folds.of(task, task.train.labels)
+    folds = Folds.of(task.train.about, task.train.labels, 2)
     for view in views:
         if not view.fit(folds, sample):
             assert view.name in ONLY_FOR_RANKINGS
@@ -130,8 +132,8 @@ def test_from_random_positives_every_ranker_scores_chance_and_its_prompt_agrees(
     zeros = torch.zeros(100, dtype=torch.long)
     aurocs = defaultdict(list)
     for draw in range(4):
-        items = task_and_test_items(kind)[1].roll(100 * draw, 0)
-        folds = Folds.of(Task("noise", [1], Examples(items[:100], zeros)), zeros)
+        items = task_and_test_items(kind)[1][np.roll(np.arange(400), 100 * draw)]
+        folds = Folds.of(items[:100], zeros, 1)
         rankers = [(view, ranker) for view in views for ranker in view.rank(folds, items[100:])]
         assert ("labels_nearby" in {view.name for view, _ in rankers}) == (large and kind == "nodes")
         for view, ranker in rankers:

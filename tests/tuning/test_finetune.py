@@ -5,8 +5,9 @@ import torch_geometric.nn as pyg
 from torch.testing import assert_close
 
 from distgp.pretraining.spec import PretrainSpec
-from distgp.tasks.task import Examples, Task
-from distgp.tuning.spec import TunerSpec
+from distgp.tasks.task import Task
+from distgp.tuning.base import TunerSpec
+from tests.examples import as_items, examples_of
 from tests.graphs import awkward_graph, edge_list, make_graph
 
 
@@ -21,7 +22,7 @@ def graph(tmp_path_factory):
     return awkward_graph(tmp_path_factory.mktemp("graph"))
 
 
-TRAIN = Examples(torch.arange(12), torch.arange(12) % 3)
+TRAIN = examples_of(torch.arange(12), torch.arange(12) % 3)
 
 
 def test_it_equals_a_plain_pyg_loop(graph):
@@ -44,7 +45,10 @@ def test_it_equals_a_plain_pyg_loop(graph):
         optimiser.step()
     (prompt,) = ours.tuner.fit([Task(0, [0, 1, 2], TRAIN)])
     assert_close(
-        ours.predict([prompt.tensors], torch.arange(40))[0], head(embed() / length).softmax(1), atol=1e-4, rtol=0
+        ours.predict([prompt.tensors], as_items(torch.arange(40)))[0],
+        head(embed() / length).softmax(1),
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -52,13 +56,15 @@ def test_it_equals_a_plain_pyg_loop(graph):
 def test_only_finetune_uses_the_models_weights(graph, method, same):
     settings = {"dropout": 0.5, "norm": "batch"}
     specs = [spec(graph, method, model=settings | {"seed": seed}, steps=3, batch_size=5) for seed in (0, 1)]
-    one, other = (b.predict([b.tuner.fit([Task(0, [0, 1, 2], TRAIN)])[0].tensors], torch.arange(40)) for b in specs)
+    one, other = (
+        b.predict([b.tuner.fit([Task(0, [0, 1, 2], TRAIN)])[0].tensors], as_items(torch.arange(40))) for b in specs
+    )
     assert torch.equal(one, other) == same
 
 
 def test_validation_labels_choose_the_step(graph):
     def fitted(labels, **options):
-        task = Task(0, [0, 1, 2], TRAIN, Examples(TRAIN.items, labels))
+        task = Task(0, [0, 1, 2], TRAIN, examples_of(TRAIN.items, labels))
         return spec(graph, lr=0.03, **{"steps": 40} | options).tuner.fit([task])[0]
 
     assert fitted(TRAIN.labels).notes == {"step": 40}
@@ -68,7 +74,7 @@ def test_validation_labels_choose_the_step(graph):
 
 
 def test_patience_ends_a_run_that_gets_no_better(graph):
-    task = Task(0, None, Examples(TRAIN.items, torch.ones(12)), Examples(torch.tensor([20]), torch.zeros(1)))
+    task = Task(0, None, examples_of(TRAIN.items, torch.ones(12)), examples_of(torch.tensor([20]), torch.zeros(1)))
     assert spec(graph, steps=10_000, patience=10).tuner.fit([task])[0].notes == {"step": 10}
 
 
@@ -78,6 +84,6 @@ def test_regression_learns_values_of_any_scale(tmp_path):
     graph = make_graph(tmp_path, [(n, n + 1) for n in range(0, 300, 3)], 300, x, graph=member)
     values = torch.tensor(5e4 + 1e3 * np.bincount(member, x[:, 0]), dtype=torch.float32)
     ours = spec(graph, "supervised", "graph", steps=60, lr=0.03, batch_size=32)
-    (prompt,) = ours.tuner.fit([Task(0, None, Examples(torch.arange(70), values[:70]))])
-    errors = ours.predict([prompt.tensors], torch.arange(70, 100))[0, :, 0] - values[70:]
+    (prompt,) = ours.tuner.fit([Task(0, None, examples_of(torch.arange(70), values[:70]))])
+    errors = ours.predict([prompt.tensors], as_items(torch.arange(70, 100)))[0, :, 0] - values[70:]
     assert errors.abs().mean() < 0.2 * values.std()

@@ -16,11 +16,12 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.tasks.task import Examples, PaddedTasks, Task
+from distgp.tasks.task import PaddedTasks, Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.chunks import ChunkTuner
 from distgp.tuning.methods.descent import PROTOTYPE_TEMPERATURE, held_out_loss
 from distgp.tuning.methods.input_prompt import stack_params
-from distgp.tuning.spec import TunerSpec
+from tests.examples import examples_of
 from tests.graphs import awkward_graph
 from tests.released.cases import Summing
 from tests.trainers import stopped_after
@@ -114,7 +115,7 @@ def test_all_in_ones_tokens_start_as_next_to_no_change(small_store, floor_model)
 
 def test_the_held_out_loss_equals_a_loop_that_leaves_each_example_out():
     labels = [torch.tensor([0, 0, 1, 1, 1, 2]), torch.tensor([0, 1, 0]), torch.tensor([0, 1])]
-    tasks = [Task(0, y.unique().tolist(), Examples(torch.arange(len(y)), y)) for y in labels]
+    tasks = [Task(0, y.unique().tolist(), examples_of(torch.arange(len(y)), y)) for y in labels]
     batch = PaddedTasks.of(tasks, torch.device("cpu"))
     z = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
     wanted = []

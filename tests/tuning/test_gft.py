@@ -10,10 +10,11 @@ from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
-from distgp.tasks.task import Examples, Task
+from distgp.tasks.task import Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.gft import GftConfig, TreeClassifier, class_prototypes, prototype_logits
-from distgp.tuning.spec import TunerSpec
+from tests.examples import examples_of
 from tests.graphs import edge_list
 from tests.vocabulary import TREES, example_quantiser
 
@@ -36,7 +37,7 @@ def tuner_of(model, store, level="node", **options):
 
 
 def task_of(items):
-    return Task(0, [0, 1], Examples(items, torch.arange(len(items)) % 2))
+    return Task(0, [0, 1], examples_of(items, torch.arange(len(items)) % 2))
 
 
 def test_the_worked_example():

@@ -6,9 +6,10 @@ from torch.testing import assert_close
 import distgp
 from distgp.errors import InputError
 from distgp.pretraining.spec import PretrainSpec
-from distgp.tasks.task import Examples, Task
+from distgp.tasks.task import Task
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods.gppt import kmeans
-from distgp.tuning.spec import TunerSpec
+from tests.examples import as_items, examples_of
 from tests.graphs import awkward_graph, edge_list
 
 
@@ -22,7 +23,7 @@ def test_it_equals_the_formula_node_by_node(tmp_path):
     graph = awkward_graph(tmp_path)
     model = PretrainSpec.resolve("edgepred", {"hidden": 6, "inputs": "raw"}).untrained([graph])
     spec, labels = TunerSpec("gppt", {"steps": 8, "lr": 0.02}, model, graph, "node"), torch.arange(15) % 3
-    (prompt,) = spec.tuner.fit([Task(0, [0, 1, 2], Examples(torch.arange(15), labels))])
+    (prompt,) = spec.tuner.fit([Task(0, [0, 1, 2], examples_of(torch.arange(15), labels))])
 
     edges, near = edge_list(graph)[0], torch.eye(40)
     near[edges[1], edges[0]] = 1
@@ -41,7 +42,7 @@ def test_it_equals_the_formula_node_by_node(tmp_path):
         skew = sum((own @ own.T - torch.eye(3)).square().sum().sqrt() for own in tokens) / 3
         (torch.nn.functional.cross_entropy(logits()[:15], labels) + 0.001 * skew).backward()
         optimiser.step()
-    assert_close(spec.predict([prompt.tensors], torch.arange(40))[0], logits().softmax(1), atol=1e-4, rtol=0)
+    assert_close(spec.predict([prompt.tensors], as_items(torch.arange(40)))[0], logits().softmax(1), atol=1e-4, rtol=0)
 
 
 def test_other_levels_are_refused(small_store, small_model, tmp_path):

@@ -8,9 +8,9 @@ from scipy.optimize import minimize
 from scipy.sparse import csr_array
 
 import distgp
-from distgp.tuning.methods.auto.stacking import weigh_rankers
-from distgp.tuning.methods.auto.views import labels as labels_view
-from distgp.tuning.methods.auto.views import nearby
+from distgp.ops.stacking import weigh_rankers
+from distgp.tuning.auto import labels as labels_view
+from distgp.tuning.auto import nearby
 from tests.communities import ALONE, COMMUNITY, IDS, members
 from tests.graphs import awkward_graph, edge_list
 

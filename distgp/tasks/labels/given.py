@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distgp.formats.manifest import Label
-from distgp.tasks.population import positions_in
-from distgp.tasks.task import find_label, item_codes
+from distgp.tasks.items import Items
+from distgp.tasks.task import find_label
 
 
 class GivenLabels(NamedTuple):
@@ -17,15 +17,19 @@ class GivenLabels(NamedTuple):
     name: Label
     #: Sorted, and None for values. It may have some that no training row has.
     classes: list[Label] | None
-    items: np.ndarray
+    items: Items
     labels: np.ndarray
     split: np.ndarray
     #: For one of an item's several labels: the start that its name shares with the others'.
     group: str | None = None
 
     def equals(self, other: "GivenLabels") -> bool:
-        arrays = ((self.items, other.items), (self.labels, other.labels), (self.split, other.split))
-        return self.classes == other.classes and all(np.array_equal(*pair) for pair in arrays)
+        arrays = ((self.labels, other.labels), (self.split, other.split))
+        return (
+            self.classes == other.classes
+            and self.items.same_as(other.items)
+            and all(np.array_equal(*pair) for pair in arrays)
+        )
 
     def take(self, rows: np.ndarray) -> "GivenLabels":
         return self._replace(items=self.items[rows], labels=self.labels[rows], split=self.split[rows])
@@ -70,19 +74,19 @@ def _labels_of_both(earlier: GivenLabels, new: GivenLabels) -> tuple[list[Label]
     return classes, indices[np.concatenate([earlier.labels, new.labels + len(earlier.classes)])]
 
 
-def merged(earlier: GivenLabels, new: GivenLabels, timed: bool, has_split: bool) -> tuple[GivenLabels, np.ndarray]:
+def merged(earlier: GivenLabels, new: GivenLabels, has_split: bool) -> tuple[GivenLabels, np.ndarray]:
     """A new row replaces an earlier one of its item, whose split it keeps unless it `has_split`.
 
     Also returns each row's position among the new ones, or -1.
     """
     classes, labels = _labels_of_both(earlier, new)
     count = len(earlier.items)
-    replaced = positions_in(new.items, earlier.items)
+    replaced = new.items.positions_in(earlier.items)
     split = new.split if has_split else np.where(replaced >= 0, earlier.split[replaced], new.split)
-    items = np.concatenate([earlier.items, new.items])
+    items = Items.concat([earlier.items, new.items])
     rows = np.r_[np.arange(count), count + np.flatnonzero(replaced < 0)]
     rows[replaced[replaced >= 0]] = count + np.flatnonzero(replaced >= 0)
-    rows = rows[(items[rows, -1] if timed else item_codes(items[rows])).argsort(kind="stable")]
+    rows = rows[(items.times[rows] if items.is_timed else items[rows].codes()).argsort(kind="stable")]
     both = earlier._replace(classes=classes, items=items, labels=labels, split=np.concatenate([earlier.split, split]))
     both = both.take(rows)
     if classes is not None and both.group is None:  # a correction may have emptied a class

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from distgp.errors import InputError
 from distgp.formats.manifest import Label, Level
+from distgp.formats.prompts import TaskType
 from distgp.log import counted
 from distgp.settings import MAX_TASKS
 from distgp.store.reader import Store
@@ -16,12 +17,12 @@ from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table, as_written, lookalikes
-from distgp.tasks.items import Ids, item_columns
-from distgp.tasks.labels.column import LabelColumn, is_blank
+from distgp.tasks.ids import Ids, item_columns
+from distgp.tasks.items import Items
+from distgp.tasks.labels.column import LabelColumn, find_list, is_blank
 from distgp.tasks.labels.given import EarlierLabels, GivenLabels, merged
-from distgp.tasks.labels.multi_label import find_list
 from distgp.tasks.labels.roles import TEST, TRAIN, UNUSED, LabelRoles
-from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, item_codes
+from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS
 from distgp.tasks.times import refuse_periods, time_column
 
 #: Under `--multi-label` every task holds a label for every item, in 8 bytes.
@@ -33,14 +34,14 @@ class TaskRows(NamedTuple):
     name: Label
     #: None for regression. A ranking has one class, and its labels are 1 for that class and 0 for any other.
     classes: list[Label] | None
-    items: np.ndarray
+    items: Items
     labels: np.ndarray
     split: np.ndarray
     given: GivenLabels
 
     @property
-    def is_ranking(self) -> bool:
-        return self.classes is not None and len(self.classes) == 1
+    def type(self) -> TaskType:
+        return TaskType.of(self.classes)
 
     def subset(self, rows: np.ndarray) -> "TaskRows":
         """Return the task with only some of its rows. It still has all that were `given`."""
@@ -135,9 +136,9 @@ class LabelTable:
     def _distinct(self, name: Label, rows: np.ndarray, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Among `rows`: the first of each item, and each row's position in that. An item's rows must agree."""
         items = self._items[rows]
-        _, first, group = np.unique(item_codes(items), return_index=True, return_inverse=True)
-        if self.timed:  # in the order of time, and then of the table, which no other export's numbering changes
-            order = np.lexsort((first, items[first, -1]))
+        _, first, group = np.unique(items.codes(), return_index=True, return_inverse=True)
+        if items.is_timed:  # in the order of time, and then of the table, which no other export's numbering changes
+            order = np.lexsort((first, items.times[first]))
             first = first[order]
             group = order.argsort()[group]
         split = self._split[rows]
@@ -165,7 +166,7 @@ class LabelTable:
         rows = rows[first]
         given = GivenLabels(name, found, self._items[rows], labels[first], self._split[rows])
         if earlier:
-            given, positions = merged(earlier, given, self.timed, bool(self._roles.split))
+            given, positions = merged(earlier, given, bool(self._roles.split))
             rows = np.r_[rows, rows.min()][positions]
         return self._checked(given, rows) if given.group is None else _as_one_label(given)
 
@@ -237,7 +238,7 @@ class LabelTable:
                 earlier = self._earlier.load(siblings[0])
                 earlier = earlier._replace(name=name, labels=np.zeros_like(earlier.labels))
             if earlier:
-                given, _ = merged(earlier, given, self.timed, bool(self._roles.split))
+                given, _ = merged(earlier, given, bool(self._roles.split))
             if given.labels[given.split == TRAIN].any() or str(name) in siblings:
                 yield _as_one_label(given)
             else:

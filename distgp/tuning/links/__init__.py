@@ -2,7 +2,6 @@
 
 index.py     which nodes are alike, and from that each source's candidates and their features
 ranker.py    the small network that scores a candidate, learned from edges that the index was not shown
-tuner.py     both together, as saved prompts use them
-trial.py     hides edges to learn from, and others to score on
-runner.py    one run
+recency.py   what the order of a timed store's links adds to the index
+tuner.py     the task and its tuner, which hides some edges to learn from and others to score on
 """

@@ -27,8 +27,7 @@ from distgp.sampling.batches import SparsityPattern
 from distgp.store import cache
 from distgp.store.graph_store import split_by_cost
 from distgp.store.reader import Store
-from distgp.tasks.items import stored_pairs
-from distgp.tasks.population import node_kinds
+from distgp.tasks.ids import node_kinds, stored_pairs
 from distgp.tuning.links import recency
 
 #: Each node keeps so many most like it, and serves at most so many as one of those.

@@ -35,14 +35,16 @@ MIN_SPREAD = 1e-4
 
 
 @dataclass(frozen=True)
-class Examples:
+class Candidates:
     features: Tensor
     is_link: Tensor
     #: The log of how many pairs that are no links each one of its sort stands for.
     offset: Tensor
 
 
-def examples(index: LinkIndex, hidden: csr_array, sources: np.ndarray, rng: np.random.Generator) -> Iterator[Examples]:
+def examples(
+    index: LinkIndex, hidden: csr_array, sources: np.ndarray, rng: np.random.Generator
+) -> Iterator[Candidates]:
     """The sources' candidates, and beyond those, all their `hidden` links and some random targets."""
     targets = index.popular
     for block in index.blocks(sources):
@@ -53,7 +55,7 @@ def examples(index: LinkIndex, hidden: csr_array, sources: np.ndarray, rng: np.r
         is_drawn = csr.values_at(candidates, pattern) == 0
         offset = math.log(max(len(targets) / RANDOM_TARGETS, 1)) * torch.from_numpy(is_drawn)
         is_link = csr.values_at(hidden[block.sources], pattern) > 0
-        yield Examples(block.features(pattern), torch.from_numpy(is_link), offset)
+        yield Candidates(block.features(pattern), torch.from_numpy(is_link), offset)
 
 
 def link_logits(weights: Tensors, features: Tensor) -> Tensor:
@@ -62,7 +64,7 @@ def link_logits(weights: Tensors, features: Tensor) -> Tensor:
     return hidden @ weights["output"] + x @ weights["linear"] + weights["bias"]
 
 
-def fit_ranker(parts: list[Examples], seed: int, names: Sequence[str] = FEATURES) -> Tensors:
+def fit_ranker(parts: list[Candidates], seed: int, names: Sequence[str] = FEATURES) -> Tensors:
     generator = keys.generator(seed, "link ranker")
     weights = {
         "hidden": torch.randn(len(names), HIDDEN, generator=generator) / len(names) ** 0.5,

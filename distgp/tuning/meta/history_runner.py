@@ -10,18 +10,18 @@ from distgp.io.tensors import save_tensors
 from distgp.log import counted, log_notes, logger
 from distgp.nn.model import Model
 from distgp.representation import molecules
+from distgp.representation.context import ModelOnGraph
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
 from distgp.tasks.table import TableTasks
-from distgp.tuning.base import TunerContext
-from distgp.tuning.evaluation.leakage import read_labels
-from distgp.tuning.methods.auto.history import learn_history
-from distgp.tuning.methods.auto.views.earlier import LOW_TRUST
+from distgp.tuning.auto.earlier_tasks import learn_history
+from distgp.tuning.auto.earlier_views import LOW_TRUST
+from distgp.tuning.base import GPU_SHARE
 from distgp.tuning.options import history_options
-from distgp.tuning.spec import GPU_SHARE
+from distgp.tuning.scoring import read_labels
 from distgp.tuning.start import SEEN, START
 
 
@@ -54,7 +54,7 @@ class HistoryRunner(FolderRunner[str]):
         logger.info(f"Learning from {counted(labels, 'label')} of {counted(len(tasks), f'earlier {level} task')}.")
         molecules.precompute(graph, level, executor)
         model = self.model.transferred(graph, executor)
-        context = TunerContext(model, graph, level, torch.device(executor.device), self.settings.seed)
+        context = ModelOnGraph(model, graph, level, torch.device(executor.device), self.settings.seed)
         steps = self.settings.steps
         history = executor.once(lambda context: learn_history(context, tasks, steps), context)
         trust = round(float(history["trust"]), 2)

@@ -17,13 +17,13 @@ from distgp.config import Config
 from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
 from distgp.nn.prompted import PromptedGraphs
+from distgp.representation.context import PicklesFieldsOnly
 from distgp.sampling.batches import to_device
 from distgp.tasks.episodes import Episodes, Kind, level_of
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import PicklesFieldsOnly
+from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods.descent import apply_head, with_prototypes
 from distgp.tuning.methods.input_prompt import InputPrompt
-from distgp.tuning.spec import TunerSpec
 
 #: The number of episodes in a chunk. It is fixed, so that gradients are summed alike on any number of workers.
 CHUNK = 4
@@ -236,6 +236,6 @@ class Maml(PicklesFieldsOnly):
             spec = dataclasses.replace(self.spec, method=method, options={}, level=level_of(kind))
             for task, prompt in zip(tasks, spec.tuner.fit(tasks), strict=True):
                 assert task.validation is not None
-                predicted = spec.predict([prompt.tensors], task.validation.items)[0].argmax(1)
+                predicted = spec.predict([prompt.tensors], task.validation.about)[0].argmax(1)
                 results.append(float((predicted == task.validation.labels).float().mean()))
         return results

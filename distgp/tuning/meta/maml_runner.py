@@ -23,14 +23,14 @@ from distgp.store.reader import Store, without_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
+from distgp.tuning.base import GPU_SHARE, TunerSpec
 from distgp.tuning.blinding import Pretraining, blinded
-from distgp.tuning.evaluation.leakage import read_labels
 from distgp.tuning.meta.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
 from distgp.tuning.methods.descent import HEAD_PARAMS
 from distgp.tuning.options import meta_options
 from distgp.tuning.scores import aligned, start_rows
-from distgp.tuning.spec import GPU_SHARE, TunerSpec
+from distgp.tuning.scoring import read_labels
 from distgp.tuning.start import SEEN, START
 
 #: Passes over the training tasks, unless `--steps` is given.

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from distgp.config import Registry
-from distgp.formats.records import ModelRecord
+from distgp.formats.prompts import FIRST_AUTO, LINKS
 
 if TYPE_CHECKING:
     from distgp.tuning.base import Tuner
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 TUNERS: "Registry[type[Tuner]]" = Registry(
     "tuning method",
     {
-        "auto": "distgp.tuning.methods.auto.tuner:Auto",
+        "auto": "distgp.tuning.auto.tuner:Auto",
         "graphprompt": "distgp.tuning.methods.graphprompt:GraphPrompt",
         "all-in-one": "distgp.tuning.methods.all_in_one:AllInOne",
         "gft": "distgp.tuning.methods.gft:Gft",
@@ -25,24 +25,12 @@ TUNERS: "Registry[type[Tuner]]" = Registry(
         "baseline": "distgp.tuning.methods.baseline:Baseline",
     },
 )
-
-#: What these methods are with a model that knows kinds and times. They alone honour times.
-RELATIONAL: "Registry[type[Tuner]]" = Registry(
-    "relational method",
-    {
-        "auto": "distgp.tuning.methods.relational.tuner:RelationalAuto",
-        "floor": "distgp.tuning.methods.relational.yardsticks:RelationalFloor",
-        "baseline": "distgp.tuning.methods.relational.yardsticks:TimedBaseline",
-    },
+#: The tuners that no user chooses by name.
+_UNNAMED: "Registry[type[Tuner]]" = Registry(
+    "tuner", {LINKS: "distgp.tuning.links.tuner:LinkTuner", FIRST_AUTO: "distgp.tuning.auto.version1:AutoVersion1"}
 )
 
 
-def honours_time(method: str, model: ModelRecord, timed: bool) -> bool:
-    """`timed` says that its labels have times. Without those, a yardstick is mostly the plain one."""
-    if model.layout is None or not RELATIONAL.is_built_in(method):
-        return False
-    return timed or method == "auto" or (method == "floor" and model.spaces[0].origin == "table")
-
-
-def tuner_class(method: str, model: ModelRecord, timed: bool) -> "type[Tuner]":
-    return (RELATIONAL if honours_time(method, model, timed) else TUNERS)[method]
+def tuner_class(method: str) -> "type[Tuner]":
+    """Return the class of a tuning method, or of a tuner that only saved prompts name."""
+    return (_UNNAMED if _UNNAMED.is_built_in(method) else TUNERS)[method]

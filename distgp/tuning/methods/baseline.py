@@ -6,21 +6,30 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.manifest import Level, Manifest
+from distgp.formats.prompts import TaskType
+from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors
+from distgp.ops.ridge import solve
 from distgp.representation import molecules
+from distgp.representation.graphs import Graphs
+from distgp.representation.pairs import popularity_and_similarity
+from distgp.representation.statistics import STORE, Rows, Statistics, continues, sample_items, store_key
+from distgp.representation.summaries import Segment
 from distgp.sampling.graph import Graph
+from distgp.sampling.relational import hops
+from distgp.tasks.items import Items
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task, target_rows
 from distgp.tuning import propagation
-from distgp.tuning.base import Prompt, Tuner, TunerConfig
-from distgp.tuning.methods.auto.views.graphs import GraphViews
-from distgp.tuning.methods.auto.views.survey import Survey, Vectors, store_key
+from distgp.tuning.base import BLOCK, Prompt, TunerConfig
+from distgp.tuning.methods.floor import Reference
 from distgp.tuning.methods.linear import affine_outputs
-from distgp.tuning.overlap import popularity_and_similarity
 from distgp.tuning.propagation import LabelPropagator, saved_labels
 
 #: The multiplications that a run may spend on label propagation only to compare with it: about a minute of one core.
@@ -29,8 +38,6 @@ COMPARISON_WORK = 1.2e11
 PENALTY = 0.3
 #: Turns predicted one-hot rows into logits; it changes no predicted class.
 TEMPERATURE = 0.25
-#: Labelled items whose vectors are held at once.
-BLOCK = 8192
 
 
 def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
@@ -63,31 +70,41 @@ def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:
 
 def _seeds(task: Task) -> Tensors:
     """From positives alone, label propagation is personalised PageRank."""
-    if task.is_ranking:
-        return saved_labels(task.positives, torch.zeros(len(task.positives), dtype=torch.long), 1)
+    if task.type is TaskType.RANKING:
+        return saved_labels(task.positives.tensor, torch.zeros(len(task.positives), dtype=torch.long), 1)
     return saved_labels(task.train.items, task.train.labels, task.outputs)
 
 
-class Baseline(Tuner[TunerConfig]):
-    """See `description`."""
+class Baseline(Reference[TunerConfig]):
+    """The model that `description` names for each level, and for items with times."""
 
-    REGRESSION = True
-    NEEDS_MODEL = False
+    @classmethod
+    def reads_history(cls, model: ModelRecord, timed: bool) -> bool:
+        return model.layout is not None and timed
+
+    def _reads(self, segment: Segment) -> bool:
+        return segment.part == "counts" and hops(segment.path) == 1
+
+    def _classify_histories(self, x: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+        from sklearn.linear_model import LogisticRegression
+
+        model = LogisticRegression(max_iter=1000).fit(x.double().numpy(), task.train.labels.numpy())
+        # Of two classes, scikit-learn has weights for the second alone.
+        line = torch.from_numpy(np.column_stack([model.coef_, model.intercept_])).float()
+        line = pad(line, (0, 0, task.outputs - len(line), 0))
+        return line[:, :-1], line[:, -1]
 
     @classmethod
     def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
         molecules.precompute(graph, level, executor)
 
     def survey(self) -> Tensors:
-        state: Tensors = {}
-        if self.context.level == "graph":
-            GraphViews(Survey(self.context, state)).for_baseline()
-        if self.context.level == "node":
-            state["store"] = store_key(self.context.graph)
-        return state
+        return {STORE: store_key(self.context.graph)} if self.context.level == "node" and not self.on_history else {}
 
     def prepare(self) -> list[str]:
-        if self.context.level == "node" and not Survey(self.context, self.state).same_store:
+        if self.context.level == "graph":
+            self._vectors(Items.none("graph"))
+        elif STORE in self.state and not continues(self.context.graph, self.state[STORE]):
             raise InputError("Label propagation answers only for the store that it was tuned on. Leave out --store.")
         return []
 
@@ -96,12 +113,12 @@ class Baseline(Tuner[TunerConfig]):
         return LabelPropagator(self.context.graph)
 
     @cached_property
-    def _vectors(self) -> Vectors:
+    def _vectors(self) -> Rows:
         if self.context.level == "graph":
-            return GraphViews(Survey(self.context, self.state)).for_baseline()
+            return Graphs(Statistics(self.context, self.state, sample_items(self.context))).for_baseline()
         return lambda pairs: popularity_and_similarity(self.context.graph, pairs).to(self.device)
 
-    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+    def _fit_whole_graph(self, tasks: Sequence[Task]) -> list[Prompt]:
         if self.context.level == "node":
             return [Prompt(_seeds(task)) for task in tasks]
         return [Prompt(self._ridge(task)) for task in tasks]
@@ -110,31 +127,31 @@ class Baseline(Tuner[TunerConfig]):
         """On all of a graph's columns, or on that one of a pair's which explains the labels better."""
         labels = task.train.labels.to(self.device)
         gram = products = torch.zeros((), dtype=torch.float64, device=self.device)
-        for items, block in zip(task.train.items.split(BLOCK), labels.split(BLOCK), strict=True):
-            x = torch.nn.functional.pad(self._vectors(items), (0, 1), value=1.0).double()
+        for items, block in zip(task.train.about.blocks(BLOCK), labels.split(BLOCK), strict=True):
+            x = pad(self._vectors(items), (0, 1), value=1.0).double()
             gram = gram + x.T @ x
             products = products + x.T @ target_rows(block, task.outputs).double()
         count = len(labels)
         x_mean = gram[-1, :-1] / count
         y_mean = products[-1] / count
-        gram = gram[:-1, :-1] - count * x_mean[:, None] * x_mean + PENALTY * torch.eye(len(x_mean), device=self.device)
+        gram = gram[:-1, :-1] - count * x_mean[:, None] * x_mean
         products = products[:-1] - count * x_mean[:, None] * y_mean
         if self.context.level == "edge":
-            weight = products / gram.diagonal()[:, None]
+            weight = products / (gram.diagonal()[:, None] + PENALTY)
             weight[(weight * products).sum(1).argmin()] = 0
         else:
-            weight = torch.linalg.solve(gram, products)
+            weight = solve(gram, products, PENALTY).double()
         scale = 1 if task.classes is None else 1 / TEMPERATURE
         return {"weight": (scale * weight.T).float(), "bias": (scale * (y_mean - x_mean @ weight)).float()}
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         if self.context.level != "node":
-            return affine_outputs(prompts, self._vectors(items))
+            return affine_outputs(prompts, self._vectors(Items(self.context.level, items.numpy())))
         outputs = [self._propagated(prompt, items).T for prompt in prompts]
-        return torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True).mT
+        return pad_sequence(outputs, batch_first=True).mT
 
     def values_kept(self, prompt: Tensors) -> int:
-        return self.context.graph.nodes * max(int(prompt["outputs"]), 2) if self.context.level == "node" else 0
+        return self.context.graph.nodes * max(int(prompt["outputs"]), 2) if "outputs" in prompt else 0
 
     def _propagated(self, prompt: Tensors, nodes: Tensor) -> Tensor:
         """[nodes, outputs]. With few labels each class gets the same mass. A node that none reaches gets the prior."""

@@ -13,9 +13,10 @@ from distgp.io.tensors import Tensors
 from distgp.nn.encoder import Encoder
 from distgp.nn.features import UNCHANGED, Normaliser
 from distgp.ops.products import pool
+from distgp.representation.context import join_ends
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Task
-from distgp.tuning.base import Prompt, Tuner, join_ends, probabilities
+from distgp.tuning.base import Prompt, Tuner, probabilities
 from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
 

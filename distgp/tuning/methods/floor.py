@@ -1,22 +1,29 @@
 """The floor: what a user gets with no training at all. Every score is printed beside it."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.utils.rnn import pad_sequence
 
-from distgp.io.tensors import Tensors
-from distgp.nn.features import FeatureMap, deviation, fit_wide_columns, signed_log, top_directions, unit
-from distgp.nn.inference import pool_graphs
-from distgp.nn.inputs import MAX_DEGREE, RESTART, STEPS
+from distgp.formats.prompts import TaskType
+from distgp.formats.records import ModelRecord
+from distgp.io.tensors import Tensors, prefixed, under
+from distgp.nn.features import FeatureMap, deviation, fit_wide_columns, top_directions, unit
+from distgp.nn.inputs import RESTART, STEPS
 from distgp.ops.derived import MappedRows
 from distgp.ops.pagerank import PropagatedRows
-from distgp.sampling.graph import Graph
+from distgp.ops.ridge import ridge
+from distgp.representation.graphs import graph_summaries
+from distgp.representation.history import Summaries, column_scaler, node_type_of, scaled
+from distgp.representation.summaries import Segment
+from distgp.sampling.batches import to_device
 from distgp.store.feature_store import FeatureStore
-from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import Prompt, Tuner, TunerConfig
+from distgp.tasks.items import Items
+from distgp.tasks.task import PaddedTasks, Task, target_rows
+from distgp.tuning.base import BLOCK, C, Prompt, Tuner, TunerConfig
 from distgp.tuning.methods.linear import affine_outputs, affine_prompts, fit_ridge
 
 SVD_WIDTH = 100
@@ -24,6 +31,8 @@ SVD_WIDTH = 100
 SAMPLE_GRAPHS = 100_000
 #: Turns cosines into probabilities; it changes no predicted class.
 TEMPERATURE = 0.1
+#: The penalty of ridge regression on the standardised columns of histories.
+HISTORY_PENALTY = 1.0
 
 
 class FloorConfig(TunerConfig):
@@ -31,31 +40,86 @@ class FloorConfig(TunerConfig):
     propagation: int = STEPS
 
 
-def graph_summaries(graph: Graph, graphs: Tensor) -> Tensor:
-    """Per graph, the signed log1p of: its summed features and one-hot degrees, and its node and edge counts."""
+class Reference(Tuner[C]):
+    """A simple method that scores are compared with. On histories, it is an affine map of some of their columns."""
 
-    def degree_counts(graph: Graph, start: int, stop: int) -> Tensor:
-        degree = graph.topology.degree[start:stop].long()
-        degrees = one_hot(degree.clamp(max=MAX_DEGREE), MAX_DEGREE + 1)
-        return torch.column_stack([degrees, torch.ones_like(degree), degree]).float()
+    REGRESSION = True
+    NEEDS_MODEL = False
+    KNOWS_TIME = True
 
-    arrays = (graph.features, graph.derive("degree counts", MAX_DEGREE + 3, degree_counts))
-    return signed_log(torch.cat([pool_graphs(graph, rows, graphs.to(graph.device)) for rows in arrays], 1))
+    @property
+    def on_history(self) -> bool:
+        return self.reads_history(self.context.model.record, self.context.timed)
+
+    @abstractmethod
+    def _reads(self, segment: Segment) -> bool:
+        """Return whether it reads these columns of a history."""
+
+    @abstractmethod
+    def _classify_histories(self, x: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+        """Return [classes, width] weights and [classes] biases for the [n, width] columns of the training items."""
+
+    @abstractmethod
+    def _fit_whole_graph(self, tasks: Sequence[Task]) -> list[Prompt]:
+        """Fit tasks whose items have no times."""
+
+    def _history_columns(self, items: Items) -> Tensor:
+        node_type = node_type_of(self.context.graph, items)
+        segments = list(filter(self._reads, self.context.summariser.segments(node_type)))
+        if not segments:
+            return torch.zeros(len(items), 1)
+        return torch.cat([Summaries(self.context, node_type, block).columns(segments) for block in items.blocks(BLOCK)])
+
+    def _fit_history(self, task: Task) -> Prompt:
+        columns = self._history_columns(task.train.about)
+        scaler = column_scaler(columns)
+        x = scaled(scaler, columns)
+        if task.type is TaskType.REGRESSION:
+            y = task.train.labels[:, None]
+            weight = ridge(x - x.mean(0), y - y.mean(), HISTORY_PENALTY).T
+            bias = y.mean() - weight @ x.mean(0)
+        else:
+            weight, bias = self._classify_histories(x, task)
+        return Prompt(to_device({"weight": weight, "bias": bias} | prefixed("scalers", scaler), self.device))
+
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        return list(map(self._fit_history, tasks)) if self.on_history else self._fit_whole_graph(tasks)
+
+    def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Items], Tensor]:
+        def predict(items: Items) -> Tensor:
+            columns = self._history_columns(items).to(self.device)
+            outputs = [affine_outputs([one], scaled(under("scalers", one), columns))[0].T for one in prompts]
+            return pad_sequence(outputs, batch_first=True).mT
+
+        return predict if self.on_history else super().bind_prompts(prompts)
 
 
-class Floor(Tuner[FloorConfig]):
+class Floor(Reference[FloorConfig]):
     """The nearest class mean by cosine, or ridge regression, on vectors that need no training.
 
     Nodes: unit-length rows, SVD to 100, ten steps of z ← 0.9 Âz + 0.1 x, then normalise, centre, normalise.
     Edges: the mean of both ends. Graphs: `graph_summaries`, standardised.
+    Histories: a node's own columns, and those of its direct neighbours.
     """
 
     Config = FloorConfig
-    REGRESSION = True
-    NEEDS_MODEL = False
     COST = 2e-5
 
+    @classmethod
+    def reads_history(cls, model: ModelRecord, timed: bool) -> bool:
+        return model.layout is not None and (timed or model.spaces[0].origin == "table")
+
+    def _reads(self, segment: Segment) -> bool:
+        return len(segment.path) <= 1 and (segment.part != "counts" or not self.context.graph.manifest.tables)
+
+    def _classify_histories(self, x: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+        means = target_rows(task.train.labels, task.outputs).T @ unit(x)
+        length = x.norm(dim=1).mean().clamp(min=1)
+        return unit(means) / (TEMPERATURE * length), torch.zeros(task.outputs)
+
     def survey(self) -> Tensors:
+        if self.on_history:
+            return {}
         graph = self.context.graph
         if self.context.level == "graph":
             summaries = graph_summaries(graph, torch.arange(0, graph.graphs, graph.graphs // SAMPLE_GRAPHS + 1))
@@ -83,7 +147,8 @@ class Floor(Tuner[FloorConfig]):
         return MappedRows(self.context.graph, recipe, z.width, lambda rows: unit(deviation(unit(rows), centre)), z)
 
     def prepare(self) -> list[str]:
-        self._vectors(torch.zeros((1, 2) if self.context.level == "edge" else 1, dtype=torch.long))
+        if not self.on_history:
+            self._vectors(Items.none(self.context.level).tensor)
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:
@@ -92,7 +157,7 @@ class Floor(Tuner[FloorConfig]):
             return (summaries - self.state["centre"]) / self.state["spread"]
         return self.context.vectors(self._node_vectors, items)
 
-    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+    def _fit_whole_graph(self, tasks: Sequence[Task]) -> list[Prompt]:
         batch = PaddedTasks.of(tasks, self.device)
         vectors = batch.gather(self._vectors(batch.items))
         if batch.regression:

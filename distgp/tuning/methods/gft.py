@@ -17,10 +17,11 @@ from distgp.nn.features import UNCHANGED, Normaliser, unit
 from distgp.nn.inference import embed
 from distgp.nn.quantiser import Quantiser, fit_quantiser, refit_quantiser
 from distgp.ops.products import pool
+from distgp.representation.context import NORMALISER, join_ends
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch
 from distgp.tasks.task import Examples, Task
-from distgp.tuning.base import NORMALISER, Prompt, Tuner, join_ends
+from distgp.tuning.base import Prompt, Tuner
 from distgp.tuning.methods.networks import Batch, NetworkConfig, fixed_batches, seeded, train_network
 
 PAPER_SCHEDULE = {"steps": 1000, "lr": 1e-3, "batch_size": 1024, "check_every": 1, "patience": 200}
@@ -224,7 +225,7 @@ class Gft(Tuner[GftConfig]):
             return train
         order = torch.randperm(len(train.labels), generator=keys.generator(self.context.seed, "bank"))
         rows = torch.cat([order[train.labels[order] == label][: self.config.bank] for label in train.labels.unique()])
-        return Examples(train.items[rows], train.labels[rows])
+        return train.subset(rows)
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         return [self._fit(task) for task in tasks]

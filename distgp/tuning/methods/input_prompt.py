@@ -15,11 +15,12 @@ from distgp.errors import InputError
 from distgp.io.tensors import Tensors
 from distgp.nn.optim import adamw, minimise
 from distgp.nn.prompted import PromptedGraphs
+from distgp.representation.context import join_ends
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, to_device
 from distgp.sampling.induced import ItemGraphs, SubgraphConfig, check_distance, repeated
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import Prompt, Tuner, TunerConfig, join_ends, probabilities, stack
+from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
 from distgp.tuning.methods.descent import HEAD_PARAMS, BestStep, Head, PerTask, apply_head, held_out_loss
 
 #: The most nodes that go through the encoder at once. A chunk with more holds the activations of only this many.

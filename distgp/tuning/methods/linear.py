@@ -8,6 +8,8 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
+from distgp.ops.ridge import ridge
+from distgp.tasks.items import Items
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities, stack
 from distgp.tuning.methods.descent import PerTask, apply_head, default_penalty, optimise, validation_score
@@ -35,19 +37,14 @@ def affine_outputs(prompts: Sequence[Tensors], vectors: Tensor) -> Tensor:
 
 
 def fit_ridge(x: Tensor, batch: PaddedTasks, penalty: float) -> tuple[Tensor, Tensor]:
-    """[T, 1, width] weights and [T, 1] intercepts from [T, S, width] vectors. `penalty` scales their variance."""
+    """Return [T, 1, width] weights and [T, 1] intercepts for [T, S, width] vectors. `penalty` scales their variance."""
     mask = batch.mask[..., None]
     count = mask.sum(1, keepdim=True)
     x_mean = (x * mask).sum(1, keepdim=True) / count
     y_mean = batch.mean(batch.labels)[:, None]
-    x = ((x - x_mean) * mask).double()
-    y = ((batch.labels - y_mean)[..., None] * mask).double()
-    ridge = (penalty * x.square().sum((1, 2), keepdim=True) / count).clamp(min=1e-12)
-    dual = x.shape[1] < x.shape[2]  # solve the smaller of the two equivalent systems
-    gram = x @ x.mT if dual else x.mT @ x
-    factor = torch.linalg.cholesky(gram + ridge * torch.eye(gram.shape[1], device=x.device))
-    solution = x.mT @ torch.cholesky_solve(y, factor) if dual else torch.cholesky_solve(x.mT @ y, factor)
-    weight = solution.mT.float()
+    x = (x - x_mean) * mask
+    variance = x.double().square().sum((1, 2), keepdim=True) / count
+    weight = ridge(x, (batch.labels - y_mean)[..., None] * mask, (penalty * variance).clamp(min=1e-12)).mT
     return weight, y_mean - (weight * x_mean).sum(2)
 
 
@@ -90,7 +87,7 @@ class Linear(Tuner[LinearConfig]):
         return context.fit_normaliser(context.embeddings, self.config.pooling) if self.config.normalise else {}
 
     def prepare(self) -> list[str]:
-        _ = self.context.embeddings
+        self._vectors(Items.none(self.context.level).tensor)
         return []
 
     def _vectors(self, items: Tensor) -> Tensor:

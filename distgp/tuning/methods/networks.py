@@ -9,11 +9,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from distgp.nn.optim import adamw, minimise
+from distgp.representation.context import ModelOnGraph
 from distgp.sampling import keys
 from distgp.sampling.batches import GraphBatch, TreeBatch
 from distgp.sampling.trees import item_trees
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import Prompt, TunerConfig, TunerContext
+from distgp.tuning.base import Prompt, TunerConfig
 
 Batch = TreeBatch | GraphBatch
 #: The batch sizes outside training. Nodes share most of their trees, but pairs and graphs may share nothing.
@@ -32,7 +33,7 @@ class NetworkConfig(TunerConfig):
     patience: PositiveInt | None = None
 
 
-def item_batch(context: TunerContext, items: Tensor, key: int) -> Batch:
+def item_batch(context: ModelOnGraph, items: Tensor, key: int) -> Batch:
     """Return the items as whole graphs, or as the trees of nodes or pairs. A pair's trees lack its own edge."""
     sampler = context.sampler
     items = items.to(context.graph.device)
@@ -41,13 +42,13 @@ def item_batch(context: TunerContext, items: Tensor, key: int) -> Batch:
     return sampler.attach(item_trees(context.graph, items, list(sampler.fanout), key))
 
 
-def fixed_batches(context: TunerContext, items: Tensor) -> Iterator[Batch]:
+def fixed_batches(context: ModelOnGraph, items: Tensor) -> Iterator[Batch]:
     """Yield batches of any number of items for scoring. An item gets the same input on every call."""
     key = keys.subkey(context.seed, "scoring")
     return (item_batch(context, block, key) for block in items.split(EVAL_BATCH_SIZES[context.level]))
 
 
-def seeded(context: TunerContext, purpose: str) -> AbstractContextManager[None]:
+def seeded(context: ModelOnGraph, purpose: str) -> AbstractContextManager[None]:
     """Return a block in which new weights and dropout follow from the run's seed, whichever tasks came before."""
     return keys.seeded(keys.subkey(context.seed, purpose), context.device)
 
@@ -57,7 +58,7 @@ def train_network(
     loss: Callable[[Batch, Tensor], Tensor],
     task: Task,
     config: NetworkConfig,
-    context: TunerContext,
+    context: ModelOnGraph,
     outputs: Callable[[Batch], Tensor] | None = None,
 ) -> Prompt:
     """Train a network for one task by Adam.
@@ -101,7 +102,7 @@ def train_network(
     return prompt
 
 
-def _validator(task: Task, context: TunerContext, outputs: Callable[[Batch], Tensor]) -> Callable[[], float]:
+def _validator(task: Task, context: ModelOnGraph, outputs: Callable[[Batch], Tensor]) -> Callable[[], float]:
     examples = PaddedTasks.of([task], context.device, validation=True)
     batches = list(fixed_batches(context, examples.items))
 

@@ -12,7 +12,7 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.tuning.spec import TunerSpec
+from distgp.tuning.base import TunerSpec
 
 SHOTS = 5
 TASKS = 30

@@ -1,0 +1,400 @@
+"""Translate between a user's ids and internal ones."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from distgp.config import choices
+from distgp.errors import InputError
+from distgp.formats.manifest import Level, Manifest, TableName
+from distgp.log import counted, log_notes, logger
+from distgp.store.history import stated_times
+from distgp.store.reader import NodeTypeIndex, Store
+from distgp.tables import names
+from distgp.tables.delimited import Hints
+from distgp.tables.hashing import hash_keys, read_keys
+from distgp.tables.reader import read_table
+from distgp.tables.table import Table, near_match
+from distgp.tasks.items import Items
+from distgp.tasks.times import TimeCells, time_column, time_like_columns
+
+ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
+#: Ids under another name are looked for in so many rows and columns.
+SEARCHED_ROWS, SEARCHED_COLUMNS = 1000, 20
+#: Returns a table's column of times, given the store's manifest and the columns of ids.
+TimeFinder = Callable[[Table, Manifest, list[str]], str | None]
+
+
+class IdColumn:
+    """The user's ids of some nodes or graphs, in which other ids are looked up.
+
+    Args:
+        ids: The user's ids.
+        internal: The internal id of each. By default that is its position.
+        indexed: Whether to keep the ids' sorted hashes. Arrow builds a table of all ids for each search, so this pays
+            where a few ids are looked up again and again.
+    """
+
+    def __init__(self, ids: pa.Array, internal: np.ndarray | None = None, indexed: bool = False) -> None:
+        self.ids = ids
+        self.internal = np.arange(len(ids)) if internal is None else internal
+        hashes = hash_keys(ids if indexed else ids[:0])
+        self._order = hashes.argsort()
+        self._hashes = hashes[self._order]
+
+    def find(self, wanted: pa.Array) -> np.ndarray:
+        """Return the internal id of each of these, or -1."""
+        if len(self._hashes) and not wanted.null_count:
+            hashes = hash_keys(wanted)
+            at = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
+            if np.array_equal(self._hashes[at], hashes):
+                return self.internal[self._order[at]]
+        ids = self.ids
+        if ids.type != wanted.type:
+            ids = ids.cast(pa.string())
+            wanted = wanted.cast(pa.string())
+        rows = pc.index_in(wanted, value_set=ids)
+        if rows.null_count and wanted.type == pa.string():  # distgp's own CSV files put ' before a formula
+            rows = rows.fill_null(pc.index_in(pc.replace_substring_regex(wanted, "^'", ""), value_set=ids))
+        return np.r_[self.internal, -1][rows.fill_null(-1).to_numpy()]
+
+
+def node_kinds(store: Store) -> np.ndarray:
+    """Return each node's type, as an index into the store's `kinds` or `tables`."""
+    if store.manifest.tables:
+        sizes = NodeTypeIndex(store.manifest).sizes
+        return np.tile(np.arange(sizes.shape[1], dtype=np.int16), len(sizes)).repeat(sizes.ravel())
+    assert store.manifest.kinds
+    return pc.equal(store.table("nodes", ["kind"])["kind"], store.manifest.kinds[1]).to_numpy().astype(np.int8)
+
+
+class RowIds:
+    def __init__(self, store: Store, kinds: Sequence[str] = (), indexed: bool = False) -> None:
+        """`kinds` are those that the items are expected to be of; by default, any."""
+        self.store = store
+        self.tables = store.manifest.tables
+        self.names = [table.name for table in self.tables]
+        self.expected = [self.names.index(name) for name in kinds] or list(range(len(self.names)))
+        self.index = NodeTypeIndex(store.manifest)
+        self.of_kind = cache(partial(self._read_kind, indexed=indexed))
+        self._stated_times = cache(partial(stated_times, store))
+
+    def _read_kind(self, kind: int, indexed: bool) -> IdColumn:
+        id_type = pa.int64() if self.tables[kind].integer_ids else pa.string()
+        batches = [batch["id"].cast(id_type) for batch in self.store.batches_of_type(kind, ["id"])]
+        return IdColumn(pa.chunked_array(batches, id_type).combine_chunks(), self.index.nodes_of(kind), indexed)
+
+    def nodes_of(self, table: str) -> Items:
+        """Return all rows of the table of this name."""
+        return Items("node", self.of_kind(self.names.index(table)).internal)
+
+    def expecting(self, kinds: Sequence[str]) -> "RowIds":
+        """A copy that shares all that either of them reads."""
+        rows = copy.copy(self)
+        rows.expected = [self.names.index(name) for name in kinds] or self.expected
+        return rows
+
+    def columns(self, nodes: np.ndarray) -> dict[str, pa.Array]:
+        id_type = pa.int64() if all(self.tables[kind].integer_ids for kind in self.expected) else pa.string()
+        kinds = self.index.type_of(nodes)
+        by_kind = [
+            self.of_kind(kind).ids.take(self.index.rows_of(kind, nodes[kinds == kind])).cast(id_type)
+            for kind in np.unique(kinds).tolist()
+        ]
+        ids = pa.chunked_array(by_kind, id_type).combine_chunks().take(kinds.argsort(kind="stable").argsort())
+        return {"id": ids, "kind": pa.array(self.names).take(kinds)}
+
+    def _named_by(self, column: str) -> list[int]:
+        """The kinds whose ids a column of this name would hold: as a key, a link column, or customer_id does."""
+        word = names.plain(column)
+        relations = self.store.manifest.relations
+        linked = {relation.target for relation in relations if relation.to_one and names.plain(relation.name) == word}
+        stem = word.removesuffix("id")
+        named = {kind for kind, name in enumerate(self.names) if names.plain(name) in (stem, f"{stem}s", f"{stem}es")}
+        keyed = {kind for kind, table in enumerate(self.tables) if table.key and names.plain(table.key) == word}
+        return sorted((named or linked or keyed) & set(self.expected))
+
+    def id_column(self, table: Table) -> str:
+        columns = table.data.column_names
+        if table.find("src") and table.find("dst"):
+            raise InputError(f"{table.name}: holds pairs, but the items of linked tables are rows. Label those.")
+        if column := table.find("id") or next(filter(self._named_by, columns), None):
+            return column
+        raise InputError(f'{table.name}: has the columns {", ".join(columns)[:200]}, but needs "id" and "kind".')
+
+    def _kinds(self, table: Table, column: str, keys: pa.Array) -> np.ndarray:
+        """From a column of kinds, or the name of the ids' column, or else the one table that has most of the ids."""
+        if (name := table.find("kind")) is not None:
+            kinds = pc.index_in(table.strings(name), pa.array(self.names)).fill_null(-1).to_numpy()
+            table.refuse(kinds < 0, name, f"{{}} is no table of the store. Choose from: {choices(self.names)}.")
+            return kinds
+        possible = self._named_by(column) or [kind for kind in self.expected if self.tables[kind].key] or self.expected
+        if len(possible) > 1:
+            possible = [kind for kind in possible if np.mean(self.of_kind(kind).find(keys) >= 0) > 0.5] or possible
+        if len(possible) > 1:
+            known = choices(self.names[kind] for kind in possible)
+            raise InputError(f'{table.name}: add a "kind" column, saying which table each id is of: {known}.')
+        return np.full(len(keys), possible[0])
+
+    def look_up(self, table: Table, column: str) -> tuple[np.ndarray, str]:
+        """Each row's node, or -1; and for the first of those, where it was sought and any id like it."""
+        keys = read_keys(table, column)
+        kinds = self._kinds(table, column, keys)
+        nodes = np.full(len(keys), -1)
+        for kind in np.unique(kinds).tolist():
+            nodes[kinds == kind] = self.of_kind(kind).find(keys.filter(kinds == kind))
+        if nodes.min(initial=0) >= 0:
+            return nodes, ""
+        row = int((nodes < 0).argmax())
+        kind = int(kinds[row])
+        hint = near_match(keys[row].as_py(), self.of_kind(kind).ids)
+        return nodes, f' It was sought in table "{self.names[kind]}".{hint}'
+
+    def exist(self, table: Table, column: str, nodes: np.ndarray, times: np.ndarray, strict: bool) -> np.ndarray:
+        """Whether each row's node has appeared by its time, which `column` gives."""
+        born = self._stated_times()[nodes]
+        relations = self.store.manifest.relations
+        kinds = set(self.index.type_of(nodes[nodes >= 0]).tolist())
+        are_entities = kinds <= {one.target for one in relations} - {one.source for one in relations}
+        if are_entities and len(np.unique(times)) > 1 and np.array_equal(times[nodes >= 0], born[nodes >= 0]):
+            raise InputError(
+                f'{table.name}: "{column}" holds the times from which the rows exist, when none has a history yet. '
+                'Give the time to answer at in a column "time", or remove this one.'
+            )
+        is_early = (nodes >= 0) & (times < born)
+        if is_early.any() and (strict or is_early.all()):
+            row = int(is_early.argmax())
+            span = self.store.manifest.time
+            assert span
+            item = {name: cells[0].as_py() for name, cells in self.columns(nodes[row : row + 1]).items()}
+            since = f'row "{str(item["id"])[:60]}" of table "{item["kind"]}" existed, from {span.show(int(born[row]))}'
+            table.refuse(is_early, column, f"{{}} is before {since}. Correct the time, or pass --skip-unknown.")
+        return ~is_early
+
+
+def stored_pairs(
+    store: Store, table: TableName, columns: tuple[str, ...] = ()
+) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
+    """Each edge of "edges" or "held-out" once, as [n, 2] internal ids in the user's direction, with further columns."""
+    both_ways = table == "edges"
+    for batch in store.batches(table, ("src", "dst", "given", *columns) if both_ways else ("src", "dst", *columns)):
+        if both_ways:
+            batch = batch.filter(batch["given"])
+        yield np.stack([batch["src"].to_numpy(), batch["dst"].to_numpy()], 1).astype(np.int64), batch
+
+
+class Ids:
+    """The ids of one store's items at one level."""
+
+    def __init__(self, store: Store, level: Level, kinds: Sequence[str] = (), indexed: bool = False) -> None:
+        """In a typed graph, `kinds` are the tables that are asked about. `indexed` pays where many questions come."""
+        if level == "edge" and store.manifest.tables:
+            raise InputError(f"{store.location}: the items of linked tables are their rows, not pairs. Use nodes.")
+        if level == "graph" and not store.manifest.graphs:
+            raise InputError(f"{store.location} is a single graph, so it has no graph-level items. Use nodes or edges.")
+        self.store = store
+        self.level = level
+        self.kinds = store.manifest.kinds if level != "graph" else None
+        self.rows = RowIds(store, kinds, indexed) if store.manifest.tables else None
+        self._as_text = False
+        self._of_kind = cache(partial(self._read_kind, indexed=indexed))
+        #: Set once items have times.
+        self._time_cells: TimeCells | None = None
+
+    def for_question(self, kinds: Sequence[str], as_text: bool) -> "Ids":
+        """A copy for one table of items, which shares what has been read. `as_text` keeps their times as typed."""
+        ids = copy.copy(self)
+        ids.rows = self.rows and self.rows.expecting(kinds)
+        ids._as_text = as_text
+        return ids
+
+    @property
+    def none(self) -> Items:
+        """An empty list of items, which has times if those that were read have."""
+        nothing = Items.none(self.level)
+        return nothing if self._time_cells is None else nothing.at(0)
+
+    def show_times(self, times: np.ndarray) -> None:
+        """Prepare `columns` for items at these times, which did not come from the question's own table."""
+        assert self.store.manifest.time
+        self._time_cells = TimeCells.written(np.unique(times), self.store.manifest.time, self._as_text)
+
+    @cached_property
+    def _user_ids(self) -> pa.Table:
+        if self.level == "graph":
+            return self.store.table("graphs", ["graph"]).combine_chunks()
+        return self.store.table("nodes", ["id", "kind"] if self.kinds else ["id"]).combine_chunks()
+
+    def blocks(self, block: int) -> Iterator[Items]:
+        """Every node, edge or graph, in blocks. Held-out edges are edges too."""
+        manifest = self.store.manifest
+        if self.level != "edge":
+            count = manifest.graphs if self.level == "graph" else manifest.nodes
+            yield from (
+                Items(self.level, np.arange(start, min(start + block, count))) for start in range(0, count, block)
+            )
+            return
+        for table in manifest.edge_tables:
+            for pairs, _ in stored_pairs(self.store, table):
+                yield from Items("edge", pairs).blocks(block)
+
+    def columns(self, items: Items) -> dict[str, pa.Array]:
+        """Return the items as the user's own columns of ids, and of times if they have any."""
+        if items.is_timed:
+            assert self._time_cells
+            return self.columns(items.without_time()) | {"time": self._time_cells.of(items.times)}
+        if self.rows:
+            return self.rows.columns(items.ids)
+        ids = self._user_ids.column(0).chunk(0)
+        columns = {role: ids.take(end) for role, end in zip(ROLES[self.level], items.ends, strict=True)}
+        if self.kinds and self.level == "node":
+            columns["kind"] = self._user_ids["kind"].chunk(0).take(items.ids)
+        return columns
+
+    def with_written_times(self, items: Items) -> dict[str, pa.Array]:
+        """Return `columns` for other items than those that were read. Their times come as text."""
+        span = self.store.manifest.time
+        if not (span and items.is_timed):
+            return self.columns(items)
+        times = pa.array(map(span.show, items.times.tolist()), pa.string())
+        return self.columns(items.without_time()) | {"time": times}
+
+    def columns_in(self, table: Table) -> tuple[list[str], list[str]]:
+        """The columns that mostly hold these ids: those named like ids, and the others that are no classes."""
+        head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
+        others = {table.find(role) for role in ("task", "label", "split", "kind")}
+        others.update(time_like_columns(table, self.store.manifest, []))
+        named: list[str] = []
+        unnamed: list[str] = []
+        for name in sorted(table.data.column_names[:SEARCHED_COLUMNS], key=table.is_index):
+            if name in others or pa.types.is_nested(head.array(name).type):
+                continue
+            items = self._look_up(head.ids(name), None)
+            is_named = names.words(name)[-1] == "id" or names.plain(name) == "userid"
+            is_distinct = 2 * len(np.unique(items)) > len(items) or table.find("task") or not table.has_header
+            if 2 * np.sum(items >= 0) > len(items) and (is_named or is_distinct):
+                (named if is_named else unnamed).append(name)
+        return named, unnamed
+
+    def read(self, source: Any, hints: Hints, skip_unknown: bool, may_be_sources: bool = False) -> Items:
+        """The distinct items of a user's table, in the order of their first rows; or the sources of pairs alone."""
+        items, is_known = self.read_rows(read_table(source, "items", hints), skip_unknown, may_be_sources)
+        return items[is_known].distinct()
+
+    def read_rows(
+        self, table: Table, skip_unknown: bool, may_be_sources: bool = False, find_time: TimeFinder = time_column
+    ) -> tuple[Items, np.ndarray]:
+        """Return the item of each row of a table without labels, and a mask of the rows whose ids are in the store."""
+        if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
+            columns = [column]
+        elif self.rows:
+            columns = [self.rows.id_column(table)]
+        else:
+            _, columns = item_columns(table, self.store, self.level)
+        time = find_time(table, self.store.manifest, columns)
+        if time and len(columns) < len(ROLES[self.level]):
+            raise InputError(f'{table.name}: links are recommended as of the store\'s latest time. Remove "{time}".')
+        log_notes(filter(None, [table.warning]))
+        if len(columns) < table.data.num_columns:
+            logger.info(f"{table.name}: the items are in {names.listing([*columns, *filter(None, [time])])}.")
+        items, is_known = self.resolve(table, columns, skip_unknown, time)
+        if not is_known.all():
+            logger.info(f"Skipped {(~is_known).sum():,} rows of {table.name} with unknown ids.")
+        return items, is_known
+
+    def resolve(
+        self, table: Table, columns: list[str], skip_unknown: bool, time: str | None = None
+    ) -> tuple[Items, np.ndarray]:
+        """The items that a table's `columns` name, at the times in that column; and which rows are in the store."""
+        if self.rows:
+            nodes, hint = self.rows.look_up(table, columns[0])
+            items = nodes[:, None]
+        else:
+            items = self._look_up_all(table, columns)
+        known = items.min(1) >= 0
+        if not known.any() or not (skip_unknown or known.all()):
+            row = int(known.argmin())
+            value = table.data[columns[int(items[row].argmin())]][row].as_py()
+            noun = "graph" if self.level == "graph" else "node"
+            cause = f"the {noun} id is blank" if value is None else f'{noun} "{str(value)[:60]}" is not in the store'
+            way_out = "Correct the ids, or pass --skip-unknown" if known.any() else "Correct the ids"
+            count = counted(int((~known).sum()), "such row")
+            if not self.rows:
+                hint = near_match(value, self._user_ids.column(0).chunk(0))
+            raise InputError(f"{table.place(row)}: {cause} ({count}).{hint} {way_out}.")
+        found = (
+            Items("edge", items)
+            if len(columns) == 2
+            else Items("graph" if self.level == "graph" else "node", items[:, 0])
+        )
+        if time is None:
+            return found, known
+        assert self.store.manifest.time
+        times, self._time_cells = TimeCells.read(table, time, self.store.manifest.time, self._as_text)
+        if self.rows:
+            known &= self.rows.exist(table, time, items[:, 0], times, strict=not skip_unknown)
+        return found.at(times), known
+
+    def _look_up_all(self, table: Table, columns: list[str]) -> np.ndarray:
+        """Return the [rows, columns] internal ids that the columns name, with -1 for an unknown one."""
+        if not self.kinds:
+            return np.stack([self._look_up(table.ids(column), None) for column in columns], 1)
+        if self.level == "edge":
+            return np.stack([self._look_up(table.ids(column), kind) for kind, column in enumerate(columns)], 1)
+        wanted = table.ids(columns[0])
+        if name := table.find("kind"):
+            kinds = IdColumn(pa.array(self.kinds)).find(table.written(name))
+        elif named := [number for number, kind in enumerate(self.kinds) if names.is_id_of(kind, columns[0])]:
+            kinds = np.full(len(wanted), named[0])
+        else:
+            raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
+        return np.select([kinds == 0, kinds == 1], [self._look_up(wanted, 0), self._look_up(wanted, 1)], -1)[:, None]
+
+    def _read_kind(self, kind: int | None, indexed: bool) -> IdColumn:
+        ids = self._user_ids.column(0).chunk(0)
+        if kind is None:
+            return IdColumn(ids, indexed=indexed)
+        nodes = np.flatnonzero(node_kinds(self.store) == kind)
+        return IdColumn(ids.take(nodes), nodes, indexed)
+
+    def _look_up(self, wanted: pa.Array, kind: int | None) -> np.ndarray:
+        """Return the internal id of each of the user's ids among the nodes of one type, or among all; or -1."""
+        return self._of_kind(kind).find(wanted)
+
+
+def item_columns(table: Table, store: Store, level: Level | None) -> tuple[Level, list[str]]:
+    """Which level a labels or items table is about, and in which columns: by their names, or else by their ids."""
+    if store.manifest.tables and level in (None, "node"):
+        return "node", [RowIds(store).id_column(table)]
+    levels: tuple[Level, ...] = (level,) if level else ("edge", "node", "graph")
+    for candidate in levels:
+        columns = list(filter(None, map(table.find, ROLES[candidate])))
+        if len(columns) == len(ROLES[candidate]):
+            return candidate, columns
+    if level == "graph" and (name := table.find("id")):
+        return level, [name]
+    headers = table.data.column_names
+    ends = list(dict.fromkeys(filter(None, (names.find_end(role, headers) for role in ROLES["edge"]))))
+    if "edge" in levels and len(ends) == 2:
+        return "edge", ends
+    single: Level = "graph" if store.manifest.graphs and "graph" in levels else "node"
+    named, unnamed = Ids(store, single).columns_in(table)
+    by_kind = [name for kind in store.manifest.kinds or () for name in named if names.is_id_of(kind, name)]
+    if "edge" in levels and len(by_kind) == 2:
+        return "edge", by_kind
+    if level == "edge" and len(pair := named or unnamed) >= 2:
+        return level, pair[:2]
+    may_be_pairs = not level and not table.has_header and len(headers) > 2
+    if level != "edge" and not may_be_pairs and len(found := named or unnamed[:1]) == 1:
+        return single, found
+    raise InputError(
+        f"{table.name}: has the columns {', '.join(headers)[:200]}, but needs a header with "
+        f"{' and '.join(ROLES[level]) if level else 'id, or src and dst, or graph'}."
+        + " If two of them are a pair's ends, pass --level edge."
+        * (not level and len(named or unnamed) > 1)
+    )

@@ -1,0 +1,158 @@
+"""Rankings and timed tasks. They learn from all labels, and are scored by a trial that learns from only some."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.formats.manifest import Label
+from distgp.sampling import keys
+from distgp.tasks.evidence import Evidence, auroc_information
+from distgp.tasks.items import Items
+from distgp.tasks.metrics import TOP, TaskScores, TestSet, log_odds
+from distgp.tasks.task import Examples, Task
+
+#: The class of the random items that stand in for negatives.
+OTHER = "(other)"
+#: Enough unlabelled items to tell what the top few per cent of a ranking look like.
+CANDIDATES = 4096
+#: A tuner that needs two classes gets so many stand-ins for each positive, within these bounds or one for each.
+STAND_INS_PER_POSITIVE = 4
+MIN_STAND_INS = 32
+MAX_STAND_INS = 256
+#: Without test rows, one positive in so many is held out for the scores.
+HELD_OUT_ONE_IN = 4
+#: Without test rows, about this share of the labels is scored: the latest, and all that share a time with one of them.
+LATER_SHARE = 0.2
+
+
+def ranking_task(name: Label, label: Label, positives: Items, sample: Items) -> Task:
+    """Return the task of ranking items like these positives. `sample` has its population's items in random order."""
+    sample = sample[: CANDIDATES + len(positives)]
+    candidates = sample[~sample.isin(positives)][:CANDIDATES]
+    negatives = candidates[: stand_ins(len(positives))]
+    labels = torch.arange(len(positives) + len(negatives)) < len(positives)
+    train = Examples(Items.concat([positives, negatives]), labels.long())
+    return Task(name, [OTHER, label], train, candidates=candidates)
+
+
+def stand_ins(positives: int) -> int:
+    return max(positives, min(max(STAND_INS_PER_POSITIVE * positives, MIN_STAND_INS), MAX_STAND_INS))
+
+
+def held_out(positives: Items) -> Items:
+    """Some of them, and never all."""
+    count = min(len(positives) - 1, -(-len(positives) // HELD_OUT_ONE_IN))
+    return positives[np.random.default_rng(keys.subkey("held-out positives")).permutation(len(positives))[:count]]
+
+
+@dataclass(frozen=True)
+class PositivesTestSet(TestSet):
+    """In `truth`, 1 is a held-out positive, and 0 an item that it is ranked against."""
+
+    #: [T] how many items of the population each of the latter stands for.
+    scale: Tensor
+    #: For each task, the scored positives that join the random items of its trial; see `joining`.
+    joining: Sequence[Items]
+
+    def select(self, tasks: list[int]) -> "PositivesTestSet":
+        return PositivesTestSet(self.items, self.truth[tasks], self.scale[tasks], [self.joining[n] for n in tasks])
+
+    def hidden_from(self, tasks: Sequence[Task]) -> list[Task]:
+        cases = zip(tasks, self.truth, self.joining, strict=True)
+        return [_trial(task, self.items[truth == 1], joining) for task, truth, joining in cases]
+
+    def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
+        tasks = zip(log_odds(outputs.cpu()).numpy(), self.truth.numpy(), self.scale.tolist(), strict=True)
+        return [_ranking_scores(scores[truth == 1], scores[truth == 0], scale) for scores, truth, scale in tasks]
+
+    def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
+        """A constant answer ranks nothing."""
+        return [{} for _ in training_labels]
+
+
+def joining(outside: Items, task: Task, population: int) -> Items:
+    """Return those of some scored positives that a trial must treat as random items.
+
+    A ranking learns to score its random items low. An unknown positive is as likely to be one of them as any other
+    item is, so a scored positive that could never be drawn would rank higher than the user's unknown ones will.
+
+    Args:
+        outside: The scored positives that the task's random items were not drawn from.
+        task: The ranking.
+        population: The number of items that they were drawn from.
+    """
+    assert task.candidates is not None
+    share = len(task.candidates) / max(population - len(task.positives), 1)
+    return outside[np.random.default_rng(keys.subkey("joining")).random(len(outside)) < share]
+
+
+def _trial(task: Task, scored: Items, joined: Items) -> Task:
+    """Return the task as if its scored positives were unknown. A timed one also loses all that is later than those."""
+    assert task.candidates is not None
+    positives = task.positives
+    is_kept = ~positives.isin(scored)
+    if scored.is_timed and len(scored):
+        is_kept &= positives.times <= scored.times.min()
+    if is_kept.all() and not len(joined):
+        return task
+    count = len(task.candidates)
+    places = np.random.default_rng(keys.subkey("trial")).integers(count + 1, size=len(joined))
+    pool = Items.concat([task.candidates, joined])[np.insert(np.arange(count), places, count + np.arange(len(joined)))]
+    if pool.is_timed and (is_earlier := pool.times <= positives.times[is_kept].max()).any():
+        pool = pool[is_earlier]
+    return replace(ranking_task(task.name, 1, positives[is_kept], pool), classes=task.classes)
+
+
+def _ranking_scores(positives: np.ndarray, others: np.ndarray, scale: float) -> TaskScores:
+    """A positive comes after half of the others that it ties with."""
+    if not (len(positives) and len(others)):
+        return TaskScores({})
+    positives = np.sort(positives)[::-1]
+    others = np.sort(others)
+    above = len(others) - (others.searchsorted(positives, "left") + others.searchsorted(positives, "right")) / 2
+    found = np.arange(1, len(positives) + 1)
+    ranks = found + scale * above
+    auroc = 1 - float(above.mean()) / len(others)
+    scores = {"average_precision": float((found / ranks).mean()), "auroc": auroc}
+    for count in TOP:
+        hits = int((ranks <= count).sum())
+        scores[f"precision_{count}"] = hits / min(count, len(positives) + scale * len(others))
+        scores[f"recall_{count}"] = hits / len(positives)
+    return TaskScores(scores, evidence=Evidence(auroc - 0.5, auroc_information([len(positives), len(others)])))
+
+
+def later_rows(times: np.ndarray, trains: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+    """Return a mask of the latest labels, which can be scored by a trial on the earlier ones.
+
+    It is empty unless the earlier labels among those that `trains` marks have every class, or two values.
+    """
+    distinct, counts = np.unique(times, return_counts=True)
+    from_here = counts[::-1].cumsum()[::-1]
+    if len(distinct) < 2:
+        return np.zeros(len(times), bool)
+    is_later = times >= distinct[1:][np.abs(from_here[1:] - LATER_SHARE * len(times)).argmin()]
+    if classes is None:
+        return is_later & (np.sum(trains & ~is_later) > 1)
+    return is_later & np.isin(classes[trains], classes[trains & ~is_later]).all()
+
+
+def _before_scored(task: Task, scored: Items) -> Task:
+    """Return a timed task without its labels from the first scored time on, if it has scored or later ones."""
+    if not len(scored):
+        return task
+    train = task.train.about
+    first = scored.times.min()
+    if train.times.max() <= first and not scored.isin(train).any():
+        return task
+    return replace(task, train=task.train.subset(torch.from_numpy(train.times < first)))
+
+
+@dataclass(frozen=True)
+class LaterTestSet(TestSet):
+    """The test items of timed tasks, which are scored by a trial on the labels before them."""
+
+    def hidden_from(self, tasks: Sequence[Task]) -> list[Task]:
+        return [_before_scored(task, self.items[rows]) for task, rows in zip(tasks, self.is_scored, strict=True)]

@@ -1,0 +1,264 @@
+"""Fit one task of classes or values: weigh its experts, refine them on unlabelled items, and calibrate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distgp.ops.stacking import weigh_classifiers, weigh_regressors
+from distgp.ops.standardising import inverse_spread
+from distgp.representation.items import POOL
+from distgp.tasks.evidence import Evidence, evidence_of_experts
+from distgp.tasks.items import Items
+from distgp.tasks.task import Task
+from distgp.tuning.auto.prompt import (
+    ELSEWHERE,
+    HERE,
+    MIN_SPREAD,
+    NEGLIGIBLE,
+    Member,
+    is_portable,
+    prompt_tensors,
+    strength_growth,
+    weight_notes,
+)
+from distgp.tuning.auto.view import MAX_SCORES, Expert, Folds, View
+from distgp.tuning.base import ValidatedPrompt
+
+#: Experts are standardised and refined on unlabelled items. A task of very many classes gets only this many.
+MIN_POOL = 64
+#: Before any label is held out: the standard deviation of an item's logits over the classes.
+CONFIDENCE = 1.2
+#: The prior's strength; see `strength_growth`.
+STRENGTH = 2.0
+REGRESSION_STRENGTH = 2.0
+#: Multiplies both for timed labels, which repeat each other, and say less about later times than about their own.
+TIMED_STRENGTH = 4.0
+#: The overall confidence is one number, which needs little help from its prior.
+CONFIDENCE_STRENGTH = 1.0
+#: Rounds in which unlabelled items move the prototypes, and the factor on the logits that label them.
+ROUNDS = 2
+SHARPNESS = 3.0
+#: A prototype of one label takes this share from unlabelled items, and half of it at `PULL_LABELS` more.
+PULL = 0.8
+PULL_LABELS = 30
+#: Less than this is not worth the rounds.
+MIN_PULL = 0.1
+#: Labels count as balanced by design if no class has this many times the labels of another.
+BALANCED = 1.5
+#: Estimating class shares: the rounds of EM; the labels a class at which it is half trusted; and the share of an even
+#: class that is added to each, which bounds the correction.
+SHARE_ROUNDS = 5
+SHARE_LABELS = 0.7
+SHARE_SMOOTHING = 0.1
+#: The classes' shares among the labels are half trusted where the largest has so many. Fewer would overrule the views.
+LARGEST_CLASS_LABELS = 10
+#: In the estimate of a task's accuracy, its confidence on unlabelled items counts as much as this many labels.
+CONFIDENCE_LABELS = 25
+
+
+@dataclass(frozen=True)
+class _Member:
+    view: View
+    expert: Expert
+    #: Multiplies the expert's scores, so that the weights of different experts compare.
+    scale: Tensor
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    members: list[_Member]
+    #: [members], and [outputs].
+    weights: Tensor
+    bias: Tensor
+
+    @property
+    def factors(self) -> Tensor:
+        return self.weights * torch.stack([member.scale for member in self.members])
+
+    def out_of_sample(self) -> Tensor:
+        """[held out, outputs], without the bias."""
+        return torch.stack([member.expert.out_of_sample for member in self.members], 2) @ self.factors
+
+    def unlabelled(self) -> Tensor:
+        """[unlabelled, outputs], without the bias."""
+        return torch.tensordot(self.factors, torch.stack([member.expert.unlabelled.T for member in self.members]), 1).T
+
+    def probabilities(self) -> Tensor:
+        """[unlabelled, classes]."""
+        return _softmax(self.unlabelled() + self.bias)
+
+    def pruned(self) -> "_Mixture":
+        kept = self.weights >= NEGLIGIBLE * self.weights.sum()
+        return _Mixture(list(compress(self.members, kept.tolist())), self.weights[kept], self.bias)
+
+    def saved(self) -> list[Member]:
+        parts = zip(self.members, self.weights, self.factors, strict=True)
+        return [Member(member.view, member.expert, weight, factor) for member, weight, factor in parts]
+
+
+def fit_task(task: Task, views: Sequence[View], sample: Items, refine: bool, device: torch.device) -> ValidatedPrompt:
+    """`sample` holds unlabelled items. If `refine`, they move the prototypes and set the classes' shares."""
+    labels = task.train.labels.to(device)
+    unlabelled = sample[: max(MIN_POOL, min(POOL, MAX_SCORES // task.outputs))]
+    if task.classes is None:
+        return _fit_regression(task, labels, views, unlabelled)
+    folds = Folds.of(task.train.about, labels, task.outputs)
+    members = [
+        _Member(view, expert, _logit_scale(expert.unlabelled))
+        for view in views
+        for expert in view.fit(folds, unlabelled)
+    ]
+    mixture = _weigh_classes(members, folds)
+    mixtures = {HERE: mixture}
+    if not all(member.view.portable for member in mixture.members):
+        mixtures[ELSEWHERE] = _weigh_classes([member for member in members if member.view.portable], folds)
+    if refine:
+        mixtures[HERE] = _with_class_shares(_refined(mixture, folds), folds)
+    evidence = _evidence(members, folds)
+    if folds.held_out:
+        mixtures = {name: _shrunk_to_shares(one, folds, evidence.signal()) for name, one in mixtures.items()}
+    notes = {
+        "unlabelled_items": len(unlabelled) * refine,
+        "expected_accuracy": _expected_accuracy(mixtures[HERE], folds),
+    }
+    prompt = _prompt(mixtures, members, folds, views, notes, evidence)
+    return replace(prompt, shares=mixtures[HERE].probabilities().mean(0).tolist()) if refine else prompt
+
+
+def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelled: Items) -> ValidatedPrompt:
+    """Experts learn the standardised values, and their scale turns those back."""
+    spread, mean = torch.std_mean(values.double(), correction=0)
+    folds = Folds.of(task.train.about, ((values - mean) / spread.clamp(min=torch.finfo(values.dtype).tiny)).float(), 1)
+    members = [_Member(view, expert, spread.float()) for view in views for expert in view.fit(folds, unlabelled)]
+
+    def weigh(members: list[_Member]) -> _Mixture:
+        weights = _prior(members)
+        if folds.held_out:
+            predictions = torch.cat([member.expert.out_of_sample for member in members], 1)
+            strength = REGRESSION_STRENGTH * _strength_factor(folds)
+            weights = weigh_regressors(predictions, folds.labels[: folds.held_out], weights, strength)
+        return _Mixture(members, weights, mean.float()[None]).pruned()
+
+    mixtures = {HERE: weigh(members)}
+    if not all(member.view.portable for member in mixtures[HERE].members):
+        mixtures[ELSEWHERE] = weigh([member for member in members if member.view.portable])
+    return _prompt(mixtures, members, folds, views, {"unlabelled_items": 0}, _evidence(members, folds))
+
+
+def _strength_factor(folds: Folds) -> float:
+    return strength_growth(folds.held_out) * (TIMED_STRENGTH if folds.items.is_timed else 1)
+
+
+def _prior(members: Sequence[_Member]) -> Tensor:
+    prior = members[0].scale.new_tensor([member.view.prior * member.expert.share for member in members])
+    return prior / prior.sum()
+
+
+def _evidence(members: Sequence[_Member], folds: Folds) -> Evidence:
+    members = [member for member in members if not member.view.knows_outcomes]
+    if not (folds.held_out and members):
+        return Evidence()
+    scores = torch.stack([member.expert.out_of_sample * member.scale for member in members], 2)
+    return evidence_of_experts(scores, folds.labels[: folds.held_out], _prior(members))
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """Of [items, classes]. Torch vectorises a softmax poorly along a short last axis."""
+    return logits.T.softmax(0).T
+
+
+def _logit_scale(logits: Tensor) -> Tensor:
+    """One over the typical standard deviation of an item's logits; 0 if they say nothing."""
+    spread = (logits - logits.mean(1, keepdim=True)).norm() / (len(logits) * (logits.shape[1] - 1)) ** 0.5
+    return inverse_spread(spread, MIN_SPREAD)
+
+
+def _log_shares(folds: Folds) -> Tensor:
+    trust = 1 / (1 + (LARGEST_CLASS_LABELS / folds.sizes.max()) ** 2)
+    return trust * (folds.sizes.log() - folds.sizes.log().mean())
+
+
+def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
+    """The log of the classes' shares among the labels counts as one more expert, which gives the bias."""
+    log_shares = _log_shares(folds)
+    mixture = _Mixture(members, CONFIDENCE * _prior(members), log_shares)
+    if not folds.held_out:
+        return mixture.pruned()
+    labels = folds.labels[: folds.held_out]
+    offset = log_shares.expand(len(labels), -1)
+    one = log_shares.new_ones(1)
+    scores = torch.stack([*(member.expert.out_of_sample * member.scale for member in members), offset], 2)
+    strength = STRENGTH * _strength_factor(folds)
+    weights = weigh_classifiers(scores, labels, torch.cat([mixture.weights, one]), strength)
+    mixture = _Mixture(members, weights[:-1], weights[-1] * log_shares).pruned()
+    # The prior has held the weights' sum back too, so the confidence is fitted again by itself.
+    scores = torch.stack([mixture.out_of_sample(), weights[-1] * offset], 2)
+    confidence, offset_factor = weigh_classifiers(scores, labels, one.repeat(2), CONFIDENCE_STRENGTH)
+    return _Mixture(mixture.members, confidence * mixture.weights, offset_factor * mixture.bias)
+
+
+def _refined(mixture: _Mixture, folds: Folds) -> _Mixture:
+    """Self-training: all experts together label the unlabelled items, and each one's prototypes move towards them."""
+    pull = PULL * PULL_LABELS / (PULL_LABELS + folds.sizes - 1)
+    if pull.mean() < MIN_PULL:
+        return mixture
+    before = scores = mixture.unlabelled()
+    refined = mixture
+    for _ in range(ROUNDS):
+        soft_labels = _softmax(SHARPNESS * (scores + mixture.bias))
+        members = [
+            replace(member, expert=member.expert.refit(soft_labels, pull)) if member.expert.refit else member
+            for member in mixture.members
+        ]
+        refined = replace(mixture, members=members)
+        scores = refined.unlabelled()
+    # Prototypes that have moved to the items score them higher, which is no reason for more confidence.
+    growth = _logit_scale(before) / _logit_scale(scores)
+    return replace(refined, weights=refined.weights / growth.nan_to_num(1, 1).clamp(min=1))
+
+
+def _with_class_shares(mixture: _Mixture, folds: Folds) -> _Mixture:
+    """Balanced labels say nothing of the classes' shares, so those are estimated on the unlabelled items by EM.
+
+    Uneven labels are taken as a sample, whose shares the bias already has.
+    """
+    sizes = folds.sizes
+    if sizes.max() >= BALANCED * sizes.min():
+        return mixture
+    scores = mixture.unlabelled() + mixture.bias
+    trust = sizes.mean() / (sizes.mean() + SHARE_LABELS)
+    smoothing = SHARE_SMOOTHING / len(sizes)
+    shift = torch.zeros_like(sizes)
+    for _ in range(SHARE_ROUNDS):
+        shares = _softmax(scores + shift).mean(0)
+        shift = trust * ((shares + smoothing) / (sizes / sizes.sum() + smoothing)).log()
+    return replace(mixture, bias=mixture.bias + shift)
+
+
+def _shrunk_to_shares(mixture: _Mixture, folds: Folds, signal: float) -> _Mixture:
+    """As far as the labels may be noise, the answer is the classes' shares among them."""
+    return _Mixture(mixture.members, signal * mixture.weights, _log_shares(folds).lerp(mixture.bias, signal))
+
+
+def _expected_accuracy(mixture: _Mixture, folds: Folds) -> float:
+    hits = (mixture.out_of_sample() + mixture.bias).argmax(1) == folds.labels[: folds.held_out]
+    confidence = mixture.probabilities().amax(1).mean()
+    return round(float((hits.sum() + CONFIDENCE_LABELS * confidence) / (len(hits) + CONFIDENCE_LABELS)), 2)
+
+
+def _prompt(
+    mixtures: dict[str, _Mixture],
+    members: Sequence[_Member],
+    folds: Folds,
+    views: Sequence[View],
+    notes: dict[str, Any],
+    evidence: Evidence,
+) -> ValidatedPrompt:
+    tensors = prompt_tensors({name: (mixture.saved(), mixture.bias) for name, mixture in mixtures.items()})
+    saved = mixtures[HERE].saved()
+    portable = is_portable(saved, evidence, lambda: _evidence([one for one in members if one.view.portable], folds))
+    return ValidatedPrompt(tensors, weight_notes(saved, views) | notes, evidence, portable=portable)

@@ -1,0 +1,184 @@
+"""What a prompt of auto holds, and how it scores items.
+
+    score(item) = bias + Σ_e factor_e · score_e(item)
+
+`MIXTURE.bias` is the bias. For each expert of a mixture, `MIXTURE.VIEW.EXPERT` is its factor, and `VIEW.EXPERT.*` are
+its tensors. A classification's scores are logits, and a ranking's are log odds.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from distgp.io.tensors import Tensors, prefixed, under
+from distgp.tasks.evidence import Evidence
+from distgp.tasks.items import Items
+from distgp.tasks.task import Examples
+from distgp.tuning.auto.view import Expert, Folds, Ranker, View
+
+#: A prompt mixes its experts twice: all of them for its own store, and the portable ones for any other.
+HERE = "here"
+ELSEWHERE = "elsewhere"
+#: A ranking's prompt has a tensor of this name.
+RANKING = "ranking"
+#: An expert with less than this share of the weight is not worth refining or saving.
+NEGLIGIBLE = 0.015
+#: The prior's strength is given for this many held-out labels. It grows with their root, as does what chance shows.
+STRENGTH_LABELS = 10
+#: Scores with less spread than this are constant.
+MIN_SPREAD = 1e-4
+
+
+class Member(NamedTuple):
+    view: View
+    expert: Expert | Ranker
+    weight: Tensor
+    factor: Tensor
+
+
+def strength_growth(held_out: int) -> float:
+    return (held_out / STRENGTH_LABELS) ** 0.5
+
+
+def prompt_tensors(mixtures: Mapping[str, tuple[Sequence[Member], Tensor]]) -> Tensors:
+    """From each mixture's members and bias. Where an expert differs between them, that of the first stays."""
+    tensors: Tensors = {}
+    for name, (members, bias) in reversed(list(mixtures.items())):
+        tensors[f"{name}.bias"] = bias
+        for member in members:
+            expert = f"{member.view.name}.{member.expert.name}"
+            tensors |= {f"{name}.{expert}": member.factor} | prefixed(expert, member.expert.tensors)
+    return tensors
+
+
+def weight_notes(members: Sequence[Member], views: Sequence[View]) -> dict[str, float]:
+    """Each family's share of the weight."""
+    weights = {view.family: 0.0 for view in views}
+    for member in members:
+        weights[member.view.family] += float(member.weight)
+    return {f"weight_{family}": round(weight / sum(weights.values()), 2) for family, weight in weights.items()}
+
+
+def is_portable(members: Sequence[Member], evidence: Evidence, of_portable_views: Callable[[], Evidence]) -> bool:
+    """Return whether a task can be expected to beat chance with only the views that hold on any store.
+
+    Args:
+        members: The task's mixture for its own store.
+        evidence: What cross-validation has shown of all views.
+        of_portable_views: Computes the same for the portable views alone.
+    """
+    if all(member.view.portable for member in members):
+        return True
+    alone = of_portable_views()
+    if alone.reliable:
+        return True
+    has_most_weight = sum(float(one.weight) * (1 if one.view.portable else -1) for one in members) >= 0
+    return has_most_weight and not (evidence.reliable and alone.deviations < evidence.deviations / 2)
+
+
+def views_in(prompt: Tensors) -> set[str]:
+    """Return the names of the views that either of a prompt's mixtures uses."""
+    return {name.partition(".")[0] for mixture in (HERE, ELSEWHERE) for name in under(mixture, prompt)}
+
+
+def mixture_of(prompt: Tensors, same_store: bool) -> tuple[Tensors, Tensor]:
+    """The factor of each `VIEW.EXPERT`, and the bias."""
+    factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
+    return factors, factors.pop("bias")
+
+
+def bind_scores(prompts: Sequence[Tensors], views: Sequence[View], same_store: bool) -> Callable[[Items], Tensor]:
+    """From items to their [tasks, outputs, items] scores; zero past a task's own outputs."""
+    biases = []
+    experts: dict[str, list[list[tuple[Tensor, Tensors]]]] = {view.name: [[] for _ in prompts] for view in views}
+    for task, prompt in enumerate(prompts):
+        factors, bias = mixture_of(prompt, same_store)
+        biases.append(bias)
+        for expert, factor in factors.items():
+            experts[expert.partition(".")[0]][task].append((factor, under(expert, prompt)))
+    bias = pad_sequence(biases, batch_first=True)
+    bound = [view.bind(experts[view.name], bias.shape[1]) for view in views if any(experts[view.name])]
+
+    def scores(items: Items) -> Tensor:
+        total = bias[..., None].repeat(1, 1, len(items))
+        for add_scores in bound:
+            add_scores(total, items)
+        return total
+
+    return scores
+
+
+class Explanation(NamedTuple):
+    """Why a prompt gives its answers: each view's part of their scores, and what each labelled item adds to those.
+
+    Both are in the log odds of the answer's class against the others, or for a regression in the units of its values.
+    """
+
+    #: [answers] for each family of views. With the log odds of the bias alone, they add up to the answer's.
+    views: dict[str, Tensor]
+    #: [answers, examples]: about how much lower the score would be without each.
+    examples: Tensor
+
+
+def _contrasts(scores: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
+    """Return [answers, outputs] factors that turn the views' logits into their parts of each answer's log odds.
+
+    The log odds are the class's own logit less the log-sum-exp of the others', which is not linear. Between the bias
+    and the scores it rises by no less than its slope at the bias predicts, and by no more than its slope at the scores
+    does. One mixture of those two slopes gives the rise exactly, so that the views' parts add up.
+
+    Args:
+        scores: The [answers, outputs] logits.
+        bias: The [outputs] logits that the task gives without any view.
+        columns: The [answers] class of each answer.
+    """
+    if scores.shape[1] == 1:
+        return torch.ones_like(scores)
+    is_own = columns[:, None] == torch.arange(scores.shape[1], device=scores.device)
+    ends = torch.stack([bias.expand_as(scores), scores]).masked_fill(is_own, -torch.inf)
+    slopes = ends.softmax(2)
+    least, most = (slopes * (scores - bias)).sum(2)
+    rise = ends.logsumexp(2).diff(dim=0)[0]
+    share = ((rise - least) / (most - least)).nan_to_num().clamp(0, 1)
+    return is_own.float() - slopes[0].lerp(slopes[1], share[:, None])
+
+
+def _as_one_fit(examples: Examples, outputs: int, device: torch.device) -> Folds:
+    labels = examples.labels.to(device)
+    if labels.is_floating_point():  # as its experts have learned them
+        labels = (labels - labels.mean()) / labels.std(correction=0).clamp(min=torch.finfo().tiny)
+    return Folds(examples.about, labels, outputs, torch.zeros(0, dtype=torch.long, device=device), 0)
+
+
+def explain(
+    prompt: Tensors,
+    views: Sequence[View],
+    same_store: bool,
+    examples: Examples | None,
+    unlabelled: Items,
+    items: Items,
+    columns: Tensor,
+) -> Explanation:
+    """Answer a is about `items[a]`, and its class is `columns[a]`."""
+    factors, bias = mixture_of(prompt, same_store)
+    by_name = {view.name: view for view in views}
+    experts = [(by_name[name.partition(".")[0]], name.partition(".")[2], factor) for name, factor in factors.items()]
+    totals = {view.family: bias.new_zeros(1, len(bias), len(items)) for view, _, _ in experts}
+    for name in dict.fromkeys(view.name for view, _, _ in experts):
+        own = [(factor, under(f"{name}.{expert}", prompt)) for view, expert, factor in experts if view.name == name]
+        by_name[name].bind([own], len(bias))(totals[by_name[name].family], items)
+    scores = sum((total[0].T for total in totals.values()), bias.expand(len(items), -1))
+    contrasts = _contrasts(scores, bias, columns.to(bias.device))
+
+    weights = bias.new_zeros(len(items), len(examples.labels) if examples else 0)
+    if examples:
+        folds = _as_one_fit(examples, len(bias), bias.device)
+        for view, expert, factor in experts:
+            if found := view.influence(expert, under(f"{view.name}.{expert}", prompt), folds, unlabelled, items):
+                weights += factor * found.likeness * (contrasts @ found.effect.T)
+    return Explanation(
+        {family: (total[0].T * contrasts).sum(1).cpu() for family, total in totals.items()}, weights.cpu()
+    )

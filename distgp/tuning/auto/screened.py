@@ -1,0 +1,88 @@
+"""Experts for a wide table in which few columns matter: each column counts by how well it goes with the labels alone.
+
+Every fit screens on its own labels, so the held-out scores stay honest.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.ops.ridge import ridge, ridge_likeness
+from distgp.tasks.items import Items
+from distgp.tasks.task import target_rows
+from distgp.tuning.auto.linear import LinearView
+from distgp.tuning.auto.trees import BoostedTrees
+from distgp.tuning.auto.view import Expert, Folds, Influence
+
+#: A column is multiplied by this power of its correlation with the labels.
+SCREENING_POWER = 0.75
+#: The penalty, for rows of length 1, is this power of the number of labels. A second expert has a fraction of that.
+PENALTY_POWER = 0.3
+LIGHT_PENALTY = 1 / 16
+LIGHT_SHARE = 0.15
+#: Its prior is halved at so many labels, for among many columns some go with a few labels by chance.
+SCREENING_LABELS = 10
+#: Trees read so many columns.
+TREE_COLUMNS = 128
+#: Keeps a column that is constant in one fit from dividing by zero.
+MIN_SQUARES = 1e-6
+
+
+def correlations(x: Tensor, y: Tensor) -> Tensor:
+    """[columns]: of centred columns with centred [n, outputs] targets; for classes, the root of its summed squares."""
+    return (x.T @ y / y.norm(dim=0).clamp(min=MIN_SQUARES)).norm(dim=1) * (x.square().sum(0) + MIN_SQUARES).rsqrt()
+
+
+@dataclass
+class ScreenedRidge(LinearView):
+    def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
+        x = self.vectors(folds.items)
+        targets = folds.targets()
+        weights = torch.stack([_fit(x[used], targets[used]) for used in folds.used], 1)
+        held_out = self._inputs(folds.items[: folds.held_out])
+        pool = self._inputs(unlabelled)
+        trust = len(x) / (len(x) + SCREENING_LABELS)
+        return [
+            Expert(
+                name, trust * share, folds.out_of_sample(held_out @ weight), pool @ weight[-1], {"weight": weight[-1]}
+            )
+            for name, share, weight in zip(("ridge", "light"), (1 - LIGHT_SHARE, LIGHT_SHARE), weights, strict=True)
+        ]
+
+    def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
+        """With the screening held as it is."""
+        if expert not in ("ridge", "light"):
+            return super().influence(expert, tensors, folds, unlabelled, items)
+        x = self.vectors(folds.items)
+        asked = self.vectors(items) - x.mean(0)
+        x = x - x.mean(0)
+        y = folds.targets() - folds.targets().mean(0)
+        factors = _screening(x, y)
+        penalty = (1 if expert == "ridge" else LIGHT_PENALTY) * len(x) ** PENALTY_POWER
+        return Influence(ridge_likeness(x * factors, asked * factors, penalty), y - x @ tensors["weight"][:-1])
+
+
+def _screening(x: Tensor, y: Tensor) -> Tensor:
+    """What multiplies each centred column, for rows of length 1."""
+    factors = correlations(x, y) ** SCREENING_POWER
+    return factors / (x.square().mean(0) @ factors.square()).sqrt().clamp(min=MIN_SQUARES)
+
+
+def _fit(x: Tensor, y: Tensor) -> Tensor:
+    """Return the [2, columns + 1, outputs] weights under both penalties. Only a regression has an intercept."""
+    x_mean = x.mean(0)
+    y_mean = y.mean(0)
+    factors = _screening(x - x_mean, y - y_mean)
+    penalties = len(x) ** PENALTY_POWER * x.new_tensor([1, LIGHT_PENALTY])[:, None, None]
+    weights = factors[:, None] * ridge((x - x_mean).mul_(factors), y - y_mean, penalties)
+    return torch.cat([weights, (y_mean * (y.shape[1] == 1) - x_mean @ weights)[:, None]], 1)
+
+
+class ScreenedTrees(BoostedTrees):
+    def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
+        x = torch.from_numpy(table)
+        y = target_rows(torch.from_numpy(labels), outputs)
+        return correlations(x - x.mean(0), y - y.mean(0)).argsort(descending=True, stable=True)[:TREE_COLUMNS].numpy()

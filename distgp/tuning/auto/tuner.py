@@ -1,0 +1,279 @@
+"""The default tuner, for plain, typed and timed graphs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distgp.errors import TaskError
+from distgp.executor import Executor
+from distgp.formats.manifest import Level
+from distgp.formats.prompts import TaskType
+from distgp.formats.records import ModelRecord
+from distgp.io.tensors import Tensors, prefixed, under
+from distgp.representation import molecules
+from distgp.representation.context import ModelOnGraph
+from distgp.representation.graphs import Graphs
+from distgp.representation.history import ColumnGroup, SummarisedItems, node_type_of, scaled
+from distgp.representation.items import Representation
+from distgp.representation.nodes import Nodes
+from distgp.representation.statistics import Vectors
+from distgp.sampling.graph import Graph
+from distgp.store.cache import release_pages
+from distgp.tasks.items import Items
+from distgp.tasks.task import Examples, Task
+from distgp.tuning.auto.earlier_views import earlier_graph_views, earlier_node_views
+from distgp.tuning.auto.labels import PropagatedLabels
+from distgp.tuning.auto.learner import fit_task
+from distgp.tuning.auto.linear import LinearView, summed_weights
+from distgp.tuning.auto.nearby import NearbyPositives
+from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
+from distgp.tuning.auto.ranking import fit_ranking
+from distgp.tuning.auto.screened import ScreenedRidge, ScreenedTrees
+from distgp.tuning.auto.trees import BoostedTrees, TableScorer
+from distgp.tuning.auto.view import AddScores, Experts, View
+from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
+from distgp.tuning.propagation import LabelPropagator
+
+#: The state keeps what `meta` has learned of earlier tasks under this name.
+EARLIER = "history"
+#: In a prompt that reads histories: the node type of its items, and the scaler of each group of columns.
+NODE_TYPE, SCALERS = "kind", "scalers"
+#: Bounds a task's labelled items times the columns of their histories. Beyond it, some of the labels are left out.
+MAX_VALUES = 1 << 26
+#: Bounds the tasks × items × columns that are scaled at once.
+SCALED_VALUES = 1 << 20
+#: A population with fewer items is too small to standardise experts on.
+MIN_POPULATION = 32
+#: The pages of the cache that this many items have read are not worth handing back.
+FEW_ITEMS = 256
+
+
+class AutoConfig(TunerConfig):
+    #: Whether unlabelled items may move the prototypes and set the classes' shares.
+    unlabelled: bool = True
+
+
+class Auto(Tuner[AutoConfig]):
+    """Mixes views of the items' `Representation` and of the task's own labels, weighed by cross-validation."""
+
+    Config = AutoConfig
+    REGRESSION = True
+    TAKES_START = True
+    READS_STRUCTURE = True
+    KNOWS_TIME = True
+    CHUNK = 1024
+    COST = 5e-4
+
+    def __init__(self, config: AutoConfig, context: ModelOnGraph, state: Tensors | None = None) -> None:
+        super().__init__(config, context, state)
+        self._of_node_type = cache(self._build)
+
+    @classmethod
+    def reads_history(cls, model: ModelRecord, timed: bool) -> bool:
+        return model.layout is not None
+
+    @classmethod
+    def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
+        molecules.precompute(graph, level, executor)
+
+    def survey(self) -> Tensors:
+        """Return the state to begin with. Building the views adds their statistics to it."""
+        return prefixed(EARLIER, self.context.start or {}) | Representation.initial_state(self.context)
+
+    def prepare(self) -> list[str]:
+        node_types = len(self.context.graph.manifest.tables) if self.context.model.record.layout else 0
+        for node_type in range(node_types or 1):
+            representation, _ = self._of_node_type(node_type)
+        if representation.reads_history or representation.source is None:
+            return []
+        if representation.is_own_store:
+            return representation.source.notes()
+        if self.context.level == "graph" and not under(EARLIER, self.state):
+            return []
+        return [
+            "This is no export of the graph that the prompts were tuned on. That one's structure vectors and labels "
+            "say nothing about this one, so they are left out, and the answers come from the other views."
+        ]
+
+    def _build(self, node_type: int) -> tuple[Representation, list[View]]:
+        """Return the representation of one node type, and its views of the whole graph, which know no time."""
+        representation = Representation(self.context, self.state, node_type)
+        views = list(map(view_of, representation.whole_graph))
+        source = representation.source
+        graph = self.context.graph
+        if isinstance(source, Nodes) and self.context.level == "node":
+            if representation.is_own_store and graph.manifest.edges:
+                standing = partial(representation.standing, prior=source.prior("labels"), portable=False)
+                propagator = LabelPropagator(graph)
+                views.append(
+                    PropagatedLabels(**standing("labels"), propagator=propagator, has_features=source.has_features)
+                )
+                views.append(NearbyPositives(**standing("labels_nearby"), graph=graph))
+            if earlier := under(EARLIER, self.state):
+                views += earlier_node_views(source, earlier)
+        if isinstance(source, Graphs) and (earlier := under(EARLIER, self.state)):
+            views += earlier_graph_views(source, earlier)
+        return representation, views
+
+    def views_of(self, items: Items) -> tuple[Representation, list[View]]:
+        """Return the representation of items of one node type, and the views of the whole graph that they may use."""
+        node_type = node_type_of(self.context.graph, items) if self.context.model.record.layout else 0
+        representation, views = self._of_node_type(node_type)
+        return representation, [] if items.is_timed else views
+
+    def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
+        return list(map(self._fit, tasks))
+
+    def _fit(self, task: Task) -> Prompt:
+        representation, whole_graph = self.views_of(task.train.about)
+        train = _affordable(task, representation)
+        task = replace(task, train=Examples(representation.prepared(train.about), train.labels))
+        others, is_sample = _unlabelled(task, representation)
+        groups = representation.history(task.type is TaskType.REGRESSION)
+        scalers = representation.fit_scalers(groups, others)
+        views = [view_of(group.vectors(scalers[group.name], others.is_timed, self.device)) for group in groups]
+        if representation.reads_history and not views:
+            raise TaskError("its items have no column and no link to learn from")
+        views += whole_graph
+        if task.type is TaskType.RANKING:
+            prompt = fit_ranking(replace(task, candidates=others), views, self.device)
+        else:  # The sample of pairs is no sample of what a task will be asked about.
+            refine = self.config.unlabelled and is_sample and self.context.level != "edge"
+            prompt = fit_task(task, views, others, refine, self.device)
+        if not representation.reads_history:
+            return prompt
+        tensors = prompt.tensors | {NODE_TYPE: torch.tensor(representation.node_type)}
+        for name in views_in(prompt.tensors) & scalers.keys():
+            tensors |= prefixed(f"{SCALERS}.{name}", scalers[name])
+        release_pages()
+        return replace(prompt, tensors=tensors)
+
+    def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
+        return self.bind_prompts(prompts)(Items(self.context.level, items.numpy()))
+
+    def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Items], Tensor]:
+        representation, whole_graph = self._of_node_type(int(prompts[0].get(NODE_TYPE, 0)))
+        scalers = [under(SCALERS, prompt) for prompt in prompts]
+        history = [
+            _ScaledByTask(group.name, group.prior, True, group, [under(group.name, own) for own in scalers])
+            for group in representation.history()
+        ]
+        bound = cache(partial(bind_scores, prompts, [*history, *whole_graph]))
+        outputs = [len(prompt[f"{HERE}.bias"]) for prompt in prompts]
+
+        def predict(items: Items) -> Tensor:
+            scores = bound(representation.is_own_store and not items.is_timed)(representation.prepared(items))
+            if history and len(items) > FEW_ITEMS:
+                release_pages()
+            if RANKING in prompts[0]:
+                return torch.cat([-scores, scores], 1).sigmoid_().mT
+            return scores.mT if outputs[0] == 1 else probabilities(scores, outputs)
+
+        return predict
+
+    def explain(self, prompt: Tensors, examples: Examples | None, items: Items, columns: Tensor) -> Explanation:
+        """Explain one output column for each of the items, by the views and by the task's labelled examples."""
+        representation, whole_graph = self.views_of(items)
+        labelled = examples.about if examples else items[:0]
+        if items.is_timed and not labelled.is_timed:  # Labels without times hold as of the store's latest.
+            labelled = labelled.at(self.context.graph.manifest.latest)
+        labelled = representation.prepared(labelled)
+        scalers = under(SCALERS, prompt)
+        history = [
+            group.vectors(under(group.name, scalers), items.is_timed, self.device) for group in representation.history()
+        ]
+        return explain(
+            prompt,
+            [*map(view_of, history), *whole_graph],
+            representation.is_own_store and not items.is_timed,
+            examples and Examples(labelled, examples.labels),
+            representation.pool if whole_graph else labelled,
+            representation.prepared(items),
+            columns,
+        )
+
+    def values_kept(self, prompt: Tensors) -> int:
+        return self.context.graph.nodes * len(prompt.get("labels.propagated.means", ()))
+
+
+def view_of(vectors: Vectors) -> View:
+    """Return the view whose experts suit these vectors."""
+    standing = (vectors.name, vectors.prior, vectors.portable, vectors.rows)
+    if vectors.suits == "forest":
+        from distgp.tuning.auto.forest import Forest  # Its libraries take a second to import.
+
+        return Forest(*standing)
+    if vectors.suits in ("trees", "screened trees"):
+        return (BoostedTrees if vectors.suits == "trees" else ScreenedTrees)(*standing)
+    linear = LinearView if vectors.suits == "linear" else ScreenedRidge
+    return linear(*standing, vectors.clustered, vectors.discriminates, knows_outcomes=vectors.knows_outcomes)
+
+
+def _unlabelled(task: Task, representation: Representation) -> tuple[Items, bool]:
+    """Return the other items to fit a task with, and whether they are a sample of the task's population."""
+    if task.candidates is not None:
+        return representation.prepared(task.candidates), True
+    if task.train.about.is_timed:  # Most other nodes are long gone or not yet there, so the latest labels stand in.
+        return task.train.about[::-1], False
+    if task.unlabelled is None or len(task.unlabelled) < MIN_POPULATION:
+        return representation.pool, task.unlabelled is None
+    return representation.prepared(task.unlabelled), True
+
+
+def _affordable(task: Task, representation: Representation) -> Examples:
+    """Return the latest of the labels, or else random ones, whose histories fit `MAX_VALUES`.
+
+    Each class keeps its share, and at least two labels.
+    """
+    train = task.train
+    count = len(train.labels)
+    width = representation.context.summariser.width(representation.node_type) if representation.reads_history else 0
+    if not width or (share := MAX_VALUES / (count * (width + 1))) >= 1:
+        return train
+    order = np.arange(count)[::-1] if train.about.is_timed else np.random.default_rng(0).permutation(count)
+    classes = np.zeros(count) if task.type is TaskType.REGRESSION else train.labels.numpy()[order]
+    kept = [rows[: max(2, int(share * len(rows)))] for rows in (order[classes == one] for one in np.unique(classes))]
+    return train.subset(torch.from_numpy(np.sort(np.concatenate(kept))))
+
+
+@dataclass
+class _ScaledByTask(View):
+    """A group of a history's columns, for predicting with several tasks that each scale it in their own way."""
+
+    group: ColumnGroup
+    #: Each task's scaler, which is empty where the task does not use the group.
+    scalers: list[Tensors]
+
+    def _read(self, items: Items, device: torch.device) -> Tensor:
+        assert isinstance(items, SummarisedItems)
+        return self.group.read(items.summaries).to(device)
+
+    def bind(self, experts: Experts, outputs: int) -> AddScores:
+        tasks = [task for task, own in enumerate(experts) if own]
+        if self.group.suits == "screened trees":
+            scorers = [(task, factor, ScreenedTrees.scorer(own)) for task in tasks for factor, own in experts[task]]
+            return partial(self._add_trees, scorers)
+        stacked = {
+            name: torch.stack([self.scalers[task][name] for task in tasks])[:, None] for name in self.scalers[tasks[0]]
+        }
+        weights = summed_weights([experts[task] for task in tasks], outputs)
+        index = torch.tensor(tasks, device=weights.device)
+
+        def add_scores(total: Tensor, items: Items) -> None:
+            x = self._read(items, total.device)
+            size = max(1, SCALED_VALUES // x.numel())
+            for part in (slice(first, first + size) for first in range(0, len(tasks), size)):
+                tables = scaled({name: values[part] for name, values in stacked.items()}, x)
+                total.index_add_(0, index[part], weights[part, :, -1:].baddbmm(weights[part, :, :-1], tables.mT))
+
+        return add_scores
+
+    def _add_trees(self, scorers: list[tuple[int, Tensor, TableScorer]], total: Tensor, items: Items) -> None:
+        x = self._read(items, total.device)
+        for task, factor, scorer in scorers:
+            scores = scorer(scaled(self.scalers[task], x).cpu().numpy())
+            total[task, : scores.shape[1]].addcmul_(factor, scores.T.to(total.device))

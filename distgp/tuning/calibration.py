@@ -1,0 +1,194 @@
+"""What is done around any tuner with the training labels: cross-validation, and correcting its probabilities."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+from torch import Tensor
+
+from distgp.errors import TaskError
+from distgp.formats.manifest import Label
+from distgp.formats.prompts import TaskRecord, TaskType
+from distgp.log import counted
+from distgp.ops.folds import stratified_folds
+from distgp.ops.stacking import weigh_classifiers
+from distgp.tasks.evidence import CAUTIOUS_ODDS, Evidence, cross_validated
+from distgp.tasks.labels.prevalence import Prevalence
+from distgp.tasks.metrics import log_odds
+from distgp.tasks.source import TaskSource
+from distgp.tasks.task import Examples, Task, positive_class
+from distgp.tuning.auto.prompt import MIN_SPREAD
+from distgp.tuning.base import Prompt, TunerSpec, ValidatedPrompt
+
+#: See `TaskRecord.correction`.
+Correction: TypeAlias = tuple[float, float] | None
+
+#: The random items whose mean probability is made the true share.
+SAMPLE = 8192
+#: Positives alone say nothing of their share. By default it is this; or that of twice their number, up to half.
+RANKING_SHARE = 0.01
+#: Each fold costs a fit, so there are as few as can be.
+FOLDS = 2
+#: The slope's prior gives the log odds a standard deviation of 1, and counts about as much as one label.
+SLOPE_STRENGTH = 1.0
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    source: TaskSource
+    given: Mapping[Label, Prevalence]
+
+    def wanted(self, task: Task) -> Prevalence | None:
+        """The share that a task's probabilities are corrected to, if any."""
+        if task.name in self.given or task.type is not TaskType.RANKING:
+            return self.given.get(task.name)
+        _, population = self.source.population_of(task.name).sample(task.labelled)
+        return Prevalence(1, min(max(RANKING_SHARE, 2 * len(task.labelled) / population), 0.5))
+
+    def positive(self, task: Task) -> int | None:
+        wanted = self.wanted(task)
+        return wanted.positive if wanted else positive_class(task.classes)
+
+    def share(self, task: Task, prompt: Prompt) -> float | None:
+        """See `TaskRecord.prevalence`."""
+        if wanted := self.wanted(task):
+            return wanted.share
+        if (positive := self.positive(task)) is None or not len(task.train.labels):
+            return None
+        if isinstance(prompt, ValidatedPrompt) and prompt.shares:
+            return prompt.shares[positive]
+        return float((task.train.labels == positive).double().mean())
+
+    def corrections(
+        self, spec: TunerSpec, tasks: Sequence[Task], prompts: Sequence[Prompt], slopes: Sequence[float]
+    ) -> list[Correction]:
+        """Each shifts the log odds until the mean probability over the task's population is the share.
+
+        A task of pairs is asked about no known population. So there, the labels' own share is replaced by Bayes' rule.
+        """
+        corrections: list[Correction] = [None] * len(tasks)
+        by_kind: dict[object, dict[int, float]] = {}
+        for n, task in enumerate(tasks):
+            if (wanted := self.wanted(task)) is None:
+                continue
+            share = wanted.share if wanted.positive else 1 - wanted.share
+            if spec.level == "edge" and task.type is not TaskType.RANKING:
+                corrections[n] = (
+                    slopes[n],
+                    float(logit(share) - slopes[n] * logit(float(task.train.labels.float().mean()))),
+                )
+            elif task.train.about.is_timed:  # its sample lies at its own times
+                by_kind[task.name,] = {n: share}
+            else:
+                population = self.source.population_of(task.name)
+                by_kind.setdefault((population.name, population.kind_of(task.labelled)), {})[n] = share
+        for shares in by_kind.values():
+            first = tasks[next(iter(shares))]
+            sample, _ = self.source.population_of(first.name).sample(first.labelled)
+            outputs = spec.predict([prompts[n].tensors for n in shares], sample[:SAMPLE])
+            for (n, share), scores in zip(shares.items(), log_odds(outputs.float()), strict=True):
+                corrections[n] = (slopes[n], _shift_to(share, slopes[n] * scores.double().numpy()))
+        return corrections
+
+
+def _shift_to(share: float, scores: np.ndarray) -> float:
+    """Return what must be added to these log odds for their mean probability to be the share."""
+    from scipy.optimize import brentq  # Few runs need it, and it is slow to import.
+
+    low, high = logit(share) - scores.max() - 1, logit(share) - scores.min() + 1
+    return float(brentq(lambda shift: expit(scores + shift).mean() - share, low, high))
+
+
+def corrected(outputs: Tensor, corrections: Sequence[Correction]) -> Tensor:
+    """[tasks, items, classes] probabilities, changed in place."""
+    if tasks := [task for task, correction in enumerate(corrections) if correction is not None]:
+        slopes, shifts = outputs.new_tensor([corrections[task] for task in tasks]).T[..., None]
+        index = torch.tensor(tasks)
+        scores = log_odds(outputs[index, :, :2]).mul_(slopes).add_(shifts)
+        outputs[index, :, 1] = scores.sigmoid()
+        outputs[index, :, 0] = scores.neg_().sigmoid_()
+    return outputs
+
+
+def assumed_shares(tasks: Sequence[TaskRecord], given: Container[Label]) -> list[str]:
+    """A line for the user on the tasks that look for one class, and were not told its share."""
+    shares = [task.prevalence for task in tasks if task.prevalence is not None and task.name not in given]
+    if not shares:
+        return []
+    low, high = (f"{share:.0%}" if share >= 0.01 else f"{share:.2%}" for share in (min(shares), max(shares)))
+    extent = low if low == high else f"{low} to {high}"
+    return [
+        f"The probabilities of {counted(len(shares), 'task')} assume that the positive class has a share of {extent}. "
+        "If its true share is another, give that as --prevalence."
+    ]
+
+
+@dataclass(frozen=True)
+class Validation:
+    evidence: Evidence = field(default_factory=Evidence)
+    #: For two classes: the factor on the tuner's log odds that the labels bear out.
+    slope: float = 1.0
+
+    @staticmethod
+    def of(prompt: Prompt) -> "Validation":
+        """What the tuner has found by itself. Its log odds are already shrunk by the usual probability of a signal."""
+        if not (isinstance(prompt, ValidatedPrompt) and prompt.evidence.information):
+            return Validation()
+        return Validation(prompt.evidence, prompt.evidence.signal(CAUTIOUS_ODDS) / prompt.evidence.signal())
+
+
+def cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
+    """A task that cannot spare a label, or that the tuner refuses without it, shows nothing."""
+    try:
+        return _cross_validate(spec, tasks)
+    except TaskError:
+        return [Validation()] if len(tasks) == 1 else [cross_validate(spec, [task])[0] for task in tasks]
+
+
+def _cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
+    folds = list(map(_folds, tasks))
+    outputs = [torch.zeros(len(task.train.labels), task.outputs) for task in tasks]
+    for fold in range(FOLDS):
+        fitted = [n for n in range(len(tasks)) if (folds[n] == fold).any()]
+        parts = [replace(tasks[n], train=tasks[n].train.subset(folds[n] != fold)) for n in fitted]
+        for n, prompt in zip(fitted, spec.tuner.fit(parts) if parts else [], strict=True):
+            is_held_out = folds[n] == fold
+            predicted = spec.predict([prompt.tensors], tasks[n].train.about[is_held_out])
+            outputs[n][is_held_out] = predicted[0, :, : tasks[n].outputs].float()
+    results = zip(tasks, outputs, folds, strict=True)
+    return [_validation(task.train.subset(fold >= 0), found[fold >= 0]) for task, found, fold in results]
+
+
+def _folds(task: Task) -> Tensor:
+    """Each training item's fold, by class; -1 for the only item of a class, and in a regression that is too small."""
+    labels = task.train.labels
+    classes = torch.zeros(len(labels), dtype=torch.long) if task.classes is None else labels
+    order, in_order = stratified_folds(classes, FOLDS)
+    folds = in_order[order.argsort()]
+    fewest = 2 * FOLDS if task.classes is None else FOLDS
+    return folds.where(classes.bincount()[classes] >= fewest, -1)
+
+
+def _validation(held_out: Examples, outputs: Tensor) -> Validation:
+    labels = held_out.labels
+    if not len(labels) or not outputs.isfinite().all():
+        return Validation()
+    if labels.is_floating_point():
+        return Validation(cross_validated(outputs[..., None], labels))
+    evidence = cross_validated(outputs.clamp(min=torch.finfo().tiny).log()[..., None], labels)
+    if outputs.shape[1] != 2 or not evidence.information:
+        return Validation(evidence)
+    return Validation(evidence, _slope(log_odds(outputs), labels) * evidence.signal(CAUTIOUS_ODDS))
+
+
+def _slope(scores: Tensor, labels: Tensor) -> float:
+    """Of logistic regression, whose second input is the log odds among the labels."""
+    spread, mean = torch.std_mean(scores)
+    if spread < MIN_SPREAD:
+        return 1.0
+    inputs = torch.stack([(scores - mean) / spread, labels.float().mean().logit().expand(len(scores))], 1)
+    logits = torch.stack([torch.zeros_like(inputs), inputs], 1)
+    return float(weigh_classifiers(logits, labels, torch.ones(2), SLOPE_STRENGTH)[0] / spread)

@@ -1,1 +1,0 @@
-"""What is done around any tuner: scoring, cross-validation, calibration, and the guard against leaks."""

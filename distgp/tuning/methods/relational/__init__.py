@@ -1,1 +1,0 @@
-"""The default tuner and its yardsticks on typed and timed graphs."""

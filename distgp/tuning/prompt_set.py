@@ -1,0 +1,222 @@
+"""A folder of prompts, which is completed after tuning and opened for predicting."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from pandas import DataFrame
+
+from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.formats.prompts import HIDDEN, IDENTITIES, LINKS, STATE, ChunkRecord, PromptsRecord, TaskRecord
+from distgp.formats.records import ModelRecord
+from distgp.io.document import Checksum
+from distgp.io.location import Location
+from distgp.io.output import Output
+from distgp.io.tensors import Tensors, load_tensors, save_tensors
+from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.store.reader import Store, find_store, unmasked, without_edges
+from distgp.tasks.export import Renumbering, identities
+from distgp.tasks.items import Items
+from distgp.tasks.source import TaskSource
+from distgp.tuning.base import NO_MODEL, Tuner, TunerSpec
+from distgp.tuning.carry import CARRIED, carried_model, carried_state
+from distgp.tuning.methods import tuner_class
+from distgp.tuning.scores import SCORES, score_table, summarise
+
+MODEL = "model"
+
+
+def chunk_file(number: int) -> str:
+    return f"chunks/{number}/{ChunkRecord.FILE}"
+
+
+def population_file(name: str) -> str:
+    return f"populations/{name}.safetensors"
+
+
+def save_items(folder: Location, source: TaskSource, prefix: str = "") -> dict[str, Checksum]:
+    """Write the tasks' populations and hidden edges, and what their items are recognised by in a new export.
+
+    Args:
+        folder: The folder of prompts.
+        source: The tasks.
+        prefix: What an update puts before the names of the files that it replaces.
+    """
+    if source.links == "edges":
+        return {}
+    files = save_tensors(folder, prefix + IDENTITIES, identities(source.population.store, source.level))
+    if len(source.hidden.edges):
+        files |= save_tensors(folder, prefix + HIDDEN, {"edges": torch.from_numpy(source.hidden.edges)})
+    populations = filter(None, [source.shared_population, *source.populations.values()])
+    for name, items in {one.name: one.listed for one in populations if one.name and one.listed is not None}.items():
+        files |= save_tensors(folder, population_file(name), {"items": torch.from_numpy(items.packed())})
+    return files
+
+
+def save_scores(folder: Location, tasks: list[TaskRecord]) -> DataFrame:
+    scores = score_table(tasks)
+    with (folder / SCORES).writer() as stream:
+        pq.write_table(scores, stream)
+    return scores.to_pandas()
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """A finished folder of prompts, for new, updated and link tasks alike."""
+
+    folder: Location
+    record: PromptsRecord
+    #: What answers to questions call them. A server's clients are told no path.
+    name: str
+    #: By the fingerprint of each other store that they were applied to; see `renumbering`.
+    _renumberings: dict[str, Renumbering | None] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def open(path: str | Location, name: str | None = None) -> "PromptSet":
+        folder = Location.of(path)
+        return PromptSet(folder, PromptsRecord.read(folder), name or f"the prompts in {folder}")
+
+    @staticmethod
+    def commit(
+        output: Output, target: Location, spec: TunerSpec, source: TaskSource, tasks: list[TaskRecord], **fields: Any
+    ) -> None:
+        """Complete a folder whose chunks are written, by adding all that its tasks share.
+
+        Args:
+            output: The unfinished folder.
+            target: Where that folder will stand.
+            spec: The tuner.
+            source: The tasks.
+            tasks: Their records.
+            fields: The number of `chunks`, and further fields of the `PromptsRecord`.
+        """
+        folder = output.folder
+        if spec.model is not NO_MODEL:
+            spec.model.save(folder / MODEL).write(folder / MODEL)
+        chunks = {name: Checksum.of(folder / name) for name in map(chunk_file, range(fields["chunks"]))}
+        record = PromptsRecord(
+            files=chunks | save_items(folder, source) | save_tensors(folder, STATE, spec.state or {}),
+            method=spec.method,
+            options=dict(spec.options),
+            level=spec.level,
+            links=source.links,
+            seed=spec.seed,
+            timed=spec.timed,
+            reads_before=spec.reads_before,
+            store=spec.graph.store.reference(seen_from=target),
+            features=spec.graph.manifest.node_features,
+            tasks=len(tasks),
+            failed=sum(task.error is not None for task in tasks),
+            summary=summarise(tasks),
+            **fields,
+        )
+        output.commit(record)
+
+    @cached_property
+    def chunks(self) -> dict[int, ChunkRecord]:
+        """By their numbers."""
+        files = {number: self.record.verified(self.folder, chunk_file(number)) for number in self.record.chunk_numbers}
+        return {number: ChunkRecord.read(file.parent) for number, file in files.items()}
+
+    @cached_property
+    def model_record(self) -> ModelRecord | None:
+        """The record of the prompts' copy of their model. Link prompts have no model."""
+        return None if self.record.method == LINKS else ModelRecord.read(self.folder / MODEL)
+
+    @property
+    def tuner_class(self) -> type[Tuner]:
+        return tuner_class(self.record.tuner)
+
+    @property
+    def honours_time(self) -> bool:
+        """Whether the prompts can answer for an item at a time, without reading anything later."""
+        return bool(self.model_record and self.tuner_class.reads_history(self.model_record, self.record.timed))
+
+    @cached_property
+    def tasks(self) -> list[TaskRecord]:
+        return [task for chunk in self.chunks.values() for task in chunk.tasks]
+
+    def tensors(self, name: str) -> Tensors:
+        """Return the tensors of one of the folder's own files, and none if it has no such file."""
+        listed = self.record.file_named(name)
+        return load_tensors(self.folder, self.record, listed) if listed else {}
+
+    def is_own(self, store: Store) -> bool:
+        """Return whether the prompts were tuned on this store, perhaps before rows were appended."""
+        return unmasked(store).manifest.continues(self.record.store.fingerprint)
+
+    def renumbering(self, store: Store) -> Renumbering | None:
+        """Return how the prompts' items are numbered in another store, if that is a new export of their own."""
+        store = unmasked(store)
+        if self.is_own(store) or self.record.method == LINKS or not self.record.keeps_labels:
+            return None
+        if (key := store.manifest.fingerprint) not in self._renumberings:
+            earlier = self.tensors(IDENTITIES)
+            with suppress(InputError):  # prompts of version 2 need their own store to be still there
+                earlier = earlier or identities(find_store(self.record.store, self.folder), self.record.level)
+            self._renumberings[key] = Renumbering.between(earlier, store, self.record.level) if earlier else None
+        return self._renumberings[key]
+
+    def items_in(self, store: Store, items: Items) -> Items | None:
+        """Return the ids in a store of those saved items that it has, or None if it holds other data."""
+        if self.is_own(store):
+            return items
+        renumbering = self.renumbering(store)
+        return renumbering.of_items(items)[0] if renumbering else None
+
+    def population(self, name: str) -> Items:
+        """Return the items of a population that the user has listed."""
+        return Items.unpack(self.record.level, self.tensors(population_file(name))["items"].numpy())
+
+    @property
+    def hidden_edges(self) -> np.ndarray:
+        """The [n, 2] edges of labelled pairs, which the prompts do not see."""
+        return self.tensors(HIDDEN).get("edges", torch.zeros(0, 2, dtype=torch.long)).numpy()
+
+    def visible(self, store: Store) -> Store:
+        """Return a store as the prompts see it, which is without the edges that were hidden while they were tuned."""
+        edges = self.items_in(store, Items("edge", self.hidden_edges)) if self.record.file_named(HIDDEN) else None
+        return store if edges is None else without_edges(store, edges.ids)
+
+    def store(self, other: str | None = None) -> Store:
+        """Return the store that the prompts were tuned on, or an `other` with the same features, as they see it."""
+        if other is not None:
+            store = Store.open(other)
+            reads_features = not (self.record.method == LINKS or self.honours_time)
+            if self.record.method == LINKS and self.record.timed != bool(store.manifest.time):
+                raise InputError(
+                    f"{store.location}: of it and the store of {self.folder}, only one has times. "
+                    "Shard it with --like, or tune on it."
+                )
+            if reads_features and not store.manifest.node_features.matches(self.record.features):
+                raise InputError(
+                    f"{store.location}: it has {store.manifest.node_features}, but the prompts in "
+                    f"{self.folder} take {self.record.features}. "
+                    "Use a store with the same features, or tune on this one."
+                )
+            return self.visible(store)
+        return self.visible(find_store(self.record.store, self.folder, "Name one with --store."))
+
+    def prepared(self, graph: Graph, executor: Executor, few_items: bool = False) -> tuple[TunerSpec, list[str]]:
+        """The tuner, with all that it reads in the cache; and its notes for the user."""
+        spec = replace(self.spec(graph, executor.device), few_items=few_items)
+        if not few_items:
+            self.tuner_class.precompute(graph, spec.level, executor)
+        return executor.once(TunerSpec.prepared, spec)
+
+    def spec(self, graph: Graph, device: str) -> TunerSpec:
+        """Return the prompts' tuner on a graph. On a new export, what it keeps for single items is renumbered."""
+        record = self.record
+        model = Model.load_for(self.folder / MODEL, graph.store) if self.model_record else NO_MODEL
+        state = self.tensors(STATE)
+        if record.method in CARRIED and (renumbering := self.renumbering(graph.store)):
+            model = carried_model(model, renumbering, graph)
+            state = carried_state(state, renumbering, graph)
+        spec = TunerSpec(record.tuner, record.options, model, graph, record.level, device, record.seed, state=state)
+        return replace(spec, timed=record.timed, reads_before=record.reads_before)
