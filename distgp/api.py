@@ -28,6 +28,7 @@ from pyarrow import Table
 from distgp import settings
 from distgp.errors import InputError
 from distgp.settings import STALL_TIMEOUT, TEXT_MODEL, Device, Placement
+from distgp.stages import load_stage
 
 if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `info` load neither torch nor Ray
     from torch import nn
@@ -53,6 +54,12 @@ Time: TypeAlias = str | float | date
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     """A verb's `locals()`, with its further keywords beside the named ones."""
     return {name: value for name, value in arguments.items() if name != "options"} | arguments["options"]
+
+
+def _run(verb: str, settings_class: type[settings.VerbSettings], given: Mapping[str, Any]) -> Any:
+    """Validate a verb's arguments, and only then import its code and run it."""
+    checked = settings_class.gather(given, verb)
+    return load_stage(verb)(checked)
 
 
 def shard(
@@ -154,10 +161,7 @@ def shard(
         unknown: What to do with ids that --nodes lacks, or links to missing rows: error, skip or add.
         text_model: The sentence-transformers model: a hub id or a folder.
     """
-    checked = settings.ShardSettings.gather(_given(locals()), "shard")
-    from distgp.stages.shard import run
-
-    return run(checked)
+    return _run("shard", settings.ShardSettings, _given(locals()))
 
 
 def pretrain(
@@ -206,9 +210,7 @@ def pretrain(
     given = _given(locals())
     if given.pop("more_stores"):
         given["stores"] = [stores, *more_stores]
-    from distgp.stages.pretrain import run
-
-    return run(settings.PretrainSettings.gather(given, "pretrain"))
+    return _run("pretrain", settings.PretrainSettings, given)
 
 
 def meta(
@@ -252,10 +254,7 @@ def meta(
         steps: Meta-learning's steps; the tuner's own are options.steps. MAML's default is 20 passes over its tasks.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
-    checked = settings.MetaSettings.gather(_given(locals()), "meta")
-    from distgp.stages.meta import run
-
-    return run(checked)
+    return _run("meta", settings.MetaSettings, _given(locals()))
 
 
 def tune(
@@ -322,10 +321,7 @@ def tune(
     given = _given(locals())
     # An update must be able to tell a method or a seed that was left out from one that equals the default.
     stated = {name: value for name, value in given.items() if value is not None or name not in ("method", "seed")}
-    checked = settings.TuneSettings.gather(stated, "tune")
-    from distgp.stages.tune import run
-
-    return run(checked)
+    return _run("tune", settings.TuneSettings, stated)
 
 
 def predict(
@@ -372,10 +368,7 @@ def predict(
         explain: Add the views that carried each answer, and the labelled examples that weighed most.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
-    checked = settings.PredictSettings.gather(_given(locals()), "predict")
-    from distgp.stages.predict import run
-
-    return run(checked)
+    return _run("predict", settings.PredictSettings, _given(locals()))
 
 
 def suggest(
@@ -409,10 +402,7 @@ def suggest(
         prompts: Pick what would teach these tasks most. Without it, the items cover the store.
         task: Only this task of the prompts, or without them the new task's name; repeat it for several.
     """
-    checked = settings.SuggestSettings.gather(_given(locals()), "suggest")
-    from distgp.stages.suggest import run
-
-    return run(checked)
+    return _run("suggest", settings.SuggestSettings, _given(locals()))
 
 
 def embed(
@@ -445,10 +435,7 @@ def embed(
         level: node or graph. Default: graph for a collection, else node.
         pooling: How a graph's vector comes from its nodes': sum or mean.
     """
-    checked = settings.EmbedSettings.gather(_given(locals()), "embed")
-    from distgp.stages.embed import run
-
-    return run(checked)
+    return _run("embed", settings.EmbedSettings, _given(locals()))
 
 
 def serve(
@@ -476,10 +463,7 @@ def serve(
         address: A Ray cluster, on which it runs as replicas of Ray Serve.
         replicas: How many of those. Default: 2.
     """
-    checked = settings.ServeSettings.gather(_given(locals()), "serve")
-    from distgp.stages.serve import run
-
-    run(checked)
+    _run("serve", settings.ServeSettings, _given(locals()))
 
 
 def run(
@@ -508,9 +492,7 @@ def run(
         set: Changes to the job, by paths such as tune.shots or experiment.pretrain.steps.
     """
     given = {name: value for name, value in _given(locals()).items() if value is not None or name in options}
-    from distgp.stages.run import run
-
-    return run(settings.RunSettings.gather(given, "run"))
+    return _run("run", settings.RunSettings, given)
 
 
 def report(
@@ -530,10 +512,7 @@ def report(
         out: An .html file. Default: report.html in that folder.
         overwrite: Replace an existing page.
     """
-    checked = settings.ReportSettings.gather(_given(locals()), "report")
-    from distgp.stages.report import run
-
-    return run(checked)
+    return _run("report", settings.ReportSettings, _given(locals()))
 
 
 def info(path: Path, *, json: bool = False, set: Mapping[str, Any] | None = None, **options: Any) -> dict[str, Any]:
@@ -545,10 +524,7 @@ def info(path: Path, *, json: bool = False, set: Mapping[str, Any] | None = None
         path: A store, a model, a start, prompts or a run's folder.
         json: Have the command print JSON.
     """
-    checked = settings.InfoSettings.gather(_given(locals()), "info")
-    from distgp.stages.info import run
-
-    return run(checked)
+    return _run("info", settings.InfoSettings, _given(locals()))
 
 
 def cache(
@@ -562,10 +538,7 @@ def cache(
         clear: Empty it first. Running jobs keep what they have opened, and build the rest again.
         json: Have the command print JSON.
     """
-    checked = settings.CacheSettings.gather(_given(locals()), "cache")
-    from distgp.stages.cache import run
-
-    return run(checked)
+    return _run("cache", settings.CacheSettings, _given(locals()))
 
 
 def doctor(*, set: Mapping[str, Any] | None = None, **options: Any) -> list[dict[str, Any]]:
@@ -573,10 +546,7 @@ def doctor(*, set: Mapping[str, Any] | None = None, **options: Any) -> list[dict
 
     Returns, for each, its name, status and detail, and how to install it if it is missing. There is nothing to `set`.
     """
-    settings.VerbSettings.gather(_given(locals()), "doctor")
-    from distgp.stages.doctor import run
-
-    return run()
+    return _run("doctor", settings.VerbSettings, _given(locals()))
 
 
 def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":

@@ -1,7 +1,6 @@
 """The `distgp` command. A verb's flags are the arguments of its function in `api.py`, and their help its docstring."""
 
 import gc
-import importlib
 import inspect
 import json
 import re
@@ -18,6 +17,7 @@ from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.signals import ending_on_sigterm
+from distgp.stages import load_stage
 
 VERBS = (
     "run",
@@ -108,12 +108,16 @@ def _refuse_opposites(arguments: list[str]) -> None:
 
 
 def _load(verb: str) -> None:
-    """Imports leave a million objects and no garbage. Searching them for cycles, then and at exit, takes a second."""
-    if (stage := f"distgp.stages.{verb}") not in sys.modules:
-        gc.disable()
-        importlib.import_module(stage)
+    """Import a verb's code, and keep the garbage collector away from the objects that this creates.
+
+    The imports leave a million objects and no garbage. Searching them for cycles, then and at exit, takes a second.
+    """
+    loaded = len(sys.modules)
+    gc.disable()
+    load_stage(verb)
+    if len(sys.modules) > loaded:
         gc.freeze()
-        gc.enable()
+    gc.enable()
 
 
 def _command(verb: str) -> Callable[..., None]:

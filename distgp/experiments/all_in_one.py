@@ -18,9 +18,9 @@ from distgp.io.tensors import Tensors
 from distgp.ops.products import pool
 from distgp.sampling import keys
 from distgp.sampling.batches import to_device
+from distgp.tasks.drawn import majority_labels, stored_labels
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.stored import majority_labels, stored_labels
 from distgp.tasks.task import Examples, PaddedTasks, Task
 from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods.descent import HEAD_PARAMS, optimise

@@ -27,9 +27,9 @@ from distgp.pretraining.spec import PretrainSpec
 from distgp.pretraining.trainer import Trainer
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
+from distgp.tasks.drawn import StoredLabels, stored_labels
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import TestSet
-from distgp.tasks.stored import StoredLabels, stored_labels
 from distgp.tasks.task import make_task
 from distgp.tuning.base import TunerSpec
 from distgp.tuning.scores import SHARES

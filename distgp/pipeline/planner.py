@@ -1,11 +1,13 @@
 """Turn a job into validated steps, each with its output's place and a hash of all that it is made from."""
 
+import itertools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from distgp.config import did_you_mean, digest
+from distgp.config import did_you_mean, digest, with_nested
 from distgp.errors import InputError
 from distgp.experiments import EXPERIMENTS
 from distgp.formats.manifest import Manifest
@@ -15,10 +17,7 @@ from distgp.ingest.schema.spec import read_schema, with_paths
 from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.io.yaml_file import YamlFile, read_yaml
-from distgp.pipeline.experiment import ExperimentSettings
-from distgp.pipeline.sweep import overridden, variants
 from distgp.pretraining.relational import check_options
-from distgp.reporting.comparison import Row
 from distgp.settings import (
     EmbedSettings,
     GraphSettings,
@@ -34,6 +33,67 @@ from distgp.settings import (
     as_number,
 )
 from distgp.tuning.options import check_meta, check_tune
+from distgp.tuning.scores import Row
+
+#: Top-level keys that every section inherits.
+SHARED = ("workers", "address", "device", "seed", "placement", "stall_timeout")
+#: Settings that name another stage's output, and that stage.
+_REFERENCES = {
+    "store": "shard",
+    "stores": "shard",
+    "model": "pretrain",
+    "start": "meta",
+    "prompts": "tune",
+    "like": "shard",
+}
+#: Settings that do not change a result.
+_INCIDENTAL = {"workers", "address", "device", "placement", "stall_timeout", "memory", "overwrite", "out"}
+MAX_VARIANTS = 10_000
+
+
+def overridden(job: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`job` with changes such as {"tune.shots": 5}. None removes, and a change to "shard" reaches each store."""
+    result = dict(job)
+    for path, value in changes.items():
+        result = with_nested(result, path, value, remove=value is None)
+    return result
+
+
+def variants(job: Mapping[str, Any]) -> list[tuple[Row, dict[str, Any]]]:
+    """For each point of the sweep: its place on every axis, and its whole job. Without a sweep there is one."""
+    axes = job.get("sweep") or {}
+    if not isinstance(axes, dict):
+        raise InputError('"sweep" must map each setting to its values, such as "tune.shots: [1, 5]".')
+    choices = []
+    for name, axis in axes.items():
+        if isinstance(axis, list) and axis:
+            choices.append([(_cell(value), {name: value}) for value in axis])
+        elif isinstance(axis, dict) and axis and all(isinstance(changes or {}, dict) for changes in axis.values()):
+            choices.append([(label, changes or {}) for label, changes in axis.items()])
+        else:
+            raise InputError(f'sweep: "{name}" needs a list of values, or names that each have their own settings.')
+    if math.prod(map(len, choices)) > MAX_VARIANTS:
+        raise InputError(f"sweep: has more than {MAX_VARIANTS:,} variants.")
+    found = []
+    for point in itertools.product(*choices):
+        variant = {key: value for key, value in job.items() if key != "sweep"}
+        for _, changes in point:
+            variant = overridden(variant, changes)
+        found.append(({name: label for name, (label, _) in zip(axes, point, strict=True)}, variant))
+    return found
+
+
+def _cell(value: Any) -> Any:
+    return value if isinstance(value, int | str) else str(value)  # floats in a row are results
+
+
+class ExperimentSettings(StageSettings):
+    name: str
+    #: The `Experiment`, with its own settings.
+    own: Any
+    #: The paths of the job's stores by name, and of its other outputs by stage.
+    stores: dict[str, str]
+    outputs: dict[str, str]
 
 
 class Section(NamedTuple):
@@ -56,19 +116,6 @@ SECTIONS = {
     "embed": Section(EmbedSettings, "embeddings.parquet"),
     "experiment": Section(ExperimentSettings, "experiment.json"),
 }
-#: Top-level keys that every section inherits.
-SHARED = ("workers", "address", "device", "seed", "placement", "stall_timeout")
-#: Settings that name another stage's output, and that stage.
-_REFERENCES = {
-    "store": "shard",
-    "stores": "shard",
-    "model": "pretrain",
-    "start": "meta",
-    "prompts": "tune",
-    "like": "shard",
-}
-#: Settings that do not change a result.
-_INCIDENTAL = {"workers", "address", "device", "placement", "stall_timeout", "memory", "overwrite", "out"}
 
 
 @dataclass

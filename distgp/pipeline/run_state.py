@@ -1,18 +1,27 @@
 """What a run has already done."""
 
+import json
 import time
 from collections.abc import Iterable
 from functools import cache
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distgp.cluster.session import Session
 from distgp.config import digest
 from distgp.errors import DistgpError, InputError
+from distgp.experiments.context import ExperimentContext
+from distgp.formats.prompts import PromptsRecord
 from distgp.formats.records import RunRecord
 from distgp.io.location import Location
 from distgp.io.lock import exclusive, remove_stale_lock
 from distgp.io.output import finish_commit, remove_drafts
 from distgp.log import logger
-from distgp.pipeline.planner import SECTIONS, Plan, Step
+from distgp.pipeline.planner import SECTIONS, ExperimentSettings, Plan, Step
+from distgp.store.reader import Store
 from distgp.tables.files import find_files
+from distgp.tuning.scores import RESULTS, Row, aggregate_seeds, aligned, main_columns
 
 
 def _content(path: str) -> list[str]:
@@ -114,3 +123,41 @@ class RunState:
             outputs.setdefault(step.verb, []).append(self._name(step))
         seconds = {verb: self.seconds[verb] for verb in outputs if verb in self.seconds}
         RunRecord(job=self.job, outputs=outputs, signatures=self.recorded, seconds=seconds).write(self.folder)
+
+
+def write_results(plan: Plan) -> None:
+    """Save and print the rows of each variant's experiment, or in a sweep one row for each variant's tuning."""
+    rows: list[Row] = []
+    for axes, steps in plan.variants:
+        outputs = {step.verb: step.out for step in steps}
+        if "experiment" in outputs:
+            rows += [axes | row for row in json.loads(outputs["experiment"].read())]
+        elif axes and "tune" in outputs:
+            summary = PromptsRecord.read(outputs["tune"]).summary
+            rows.append(axes | {name: spread.mean for name, spread in summary.items()})
+    if not rows:
+        return
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        kinds = {type(value) for value in values if value is not None}
+        if len(kinds) > 1 and kinds != {int, float}:
+            values = [None if value is None else str(value) for value in values]
+        columns[name] = values
+    with (plan.folder / RESULTS).writer() as stream:
+        pq.write_table(pa.table(columns), stream)
+    print(aligned(aggregate_seeds(main_columns(rows))), flush=True)
+
+
+def run_experiment(settings: ExperimentSettings, out: Location) -> None:
+    stores = {name: Store.open(path) for name, path in settings.stores.items()}
+    outputs = {verb: Location(path) for verb, path in settings.outputs.items()}
+    scratch = out.with_ending(".scratch")
+    try:
+        with Session(settings, large=True) as session:
+            session.executor.check_shared(scratch)
+            context = ExperimentContext(stores, outputs, session.executor, settings.seed)
+            rows = settings.own.run(context)
+    finally:
+        scratch.delete()
+    out.write(json.dumps(rows, indent=1, default=float).encode())

@@ -62,7 +62,7 @@ class Snapshot:
         else:
             first = next(prompts.ids.blocks(1), Items.none(self.saved.record.level))
         if prompts.population:
-            prompts.population.kind_of(first)
+            prompts.population.node_type_of(first)
         if self.saved.record.timed:
             idle_times(prompts.all_items.graph, first.at(0))
         if len(first):

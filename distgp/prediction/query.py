@@ -12,12 +12,9 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.prompts import LINKS
 from distgp.log import counted, logger
-from distgp.prediction.answers import Answers, AnswerTable, ItemAnswerer
-from distgp.prediction.explainer import Explainer, check_explainable
-from distgp.prediction.scope import ActiveItems, before_strays
-from distgp.prediction.selection import Group, PromptsOnStore, SavedTask
-from distgp.prediction.top_items import TopItems
-from distgp.prediction.top_links import TopLinks
+from distgp.prediction.answers import Answers, AnswerTable, Explainer, ItemAnswerer, check_explainable
+from distgp.prediction.selection import ActiveItems, Group, PromptsOnStore, SavedTask, before_outliers
+from distgp.prediction.top_lists import TopItems, TopLinks
 from distgp.settings import Question
 from distgp.tables.delimited import Hints
 from distgp.tasks.items import Items
@@ -101,8 +98,8 @@ class Query:
             return items
         is_asked = np.isin(rows.index.type_of(items.ids), rows.expected)
         if not is_asked.any():
-            kinds = choices(self._choice.tables)
-            raise InputError(f"predict: the tasks are about {kinds}, and no item is of that kind.")
+            tables = choices(self._choice.tables)
+            raise InputError(f"predict: the tasks are about {tables}, and no item is of that kind.")
         if not is_asked.all():
             logger.info(f"Left out {counted(int((~is_asked).sum()), 'item')} of kinds that no task is about.")
         return items[is_asked]
@@ -142,7 +139,7 @@ class Query:
     def _active(self, group: Group, items: Items) -> _Part:
         tasks = [self.tasks[index] for index in self._choice.groups[group]]
         graph = self.prompts.all_items.graph
-        if (earlier := before_strays(graph, tasks, items)) is not None:
+        if (earlier := before_outliers(graph, tasks, items)) is not None:
             assert graph.manifest.time
             items = earlier
             shown = graph.manifest.time.show(int(items.times[0]))

@@ -18,20 +18,23 @@ from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
 from distgp.nn.model import Model
+from distgp.sampling.graph import Graph
+from distgp.sampling.relational import has_appeared
 from distgp.store.reader import Store, unmasked
 from distgp.tasks.export import Renumbering
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
-from distgp.tasks.population import Population
+from distgp.tasks.population import NO_LIMIT, Population, idle_times
 from distgp.tasks.task import Examples, find_label
 from distgp.tuning.carry import CARRIED, carried_prompt
-from distgp.tuning.chunk_files import load_chunk, load_labelled
-from distgp.tuning.prompt_set import MODEL, PromptSet
+from distgp.tuning.prompt_set import MODEL, PromptSet, load_chunk, load_labelled
 from distgp.tuning.scores import label_array, label_type
 
 T = TypeVar("T")
 #: This many choices of tasks and classes are kept ready for further questions.
 KEPT_CHOICES = 32
+#: Items that are active long after all others are strays if they are at most this share of those active before them.
+OUTLIER_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -235,8 +238,10 @@ class PromptsOnStore:
             ]
         if not saved.record.timed and (timed or not self.has_own_items):
             tasks = self._portable(tasks, "at a time" if timed else "on this store", strict=names is not None)
-        if doubtful := [task.record.name for task in tasks if task.record.reliable is False]:
-            logger.info(f'Not reliable: {len(doubtful):,} of {counted(len(tasks), "task")}, such as "{doubtful[0]}".')
+        if unreliable := [task.record.name for task in tasks if task.record.reliable is False]:
+            logger.info(
+                f'Not reliable: {len(unreliable):,} of {counted(len(tasks), "task")}, such as "{unreliable[0]}".'
+            )
         members: dict[Group, list[int]] = {}
         for index, task in enumerate(tasks):
             members.setdefault(Group(task.record.kind, task.record.population), []).append(index)
@@ -259,3 +264,50 @@ class PromptsOnStore:
             raise InputError(f"Among {self.saved.name}, {problem}. {way_out}.")
         logger.warning(f"{len(tasks) - len(portable):,} of {counted(len(tasks), 'task')} get no answers: {problem}.")
         return portable
+
+
+def before_outliers(graph: Graph, tasks: Sequence[SavedTask], items: Items) -> Items | None:
+    """Return the timed items at a time before a few rows that are dated long after all others, if there are such rows.
+
+    As of such a row, say an order for next spring, everybody else would seem to have been idle for months.
+    """
+    limit = min((task.record.idle_limits[0] for task in tasks if task.record.idle_limits), default=NO_LIMIT)
+    if limit == NO_LIMIT:
+        return None
+    idle = np.sort(idle_times(graph, items)[:, 0])
+    newer = np.arange(1, len(idle))
+    active_then = idle.searchsorted(idle[1:] + limit, "right") - newer
+    is_gap = (np.diff(idle) > limit / 2) & (newer <= OUTLIER_SHARE * active_then) & (idle[1:] < NO_LIMIT)
+    if not is_gap.any():
+        return None
+    items = items.at(items.times - int(idle[1:][is_gap][0]))
+    return items[np.all([has_appeared(graph, nodes, items.times) for nodes in items.ends], 0)]
+
+
+@dataclass(frozen=True)
+class ActiveItems:
+    """For some timed tasks: the items that are as recently active as each one's labelled items were."""
+
+    graph: Graph
+    #: [tasks, columns of `idle_times`]: how long each task's items may be idle.
+    limits: np.ndarray
+
+    @staticmethod
+    def among(graph: Graph, tasks: Sequence[SavedTask], items: Items) -> tuple["ActiveItems | None", Items]:
+        """Return the tasks' limits if they have any, and those of the timed items that some task is about.
+
+        Idle time counts from the newest link of any of the items, because tables are not all exported at once.
+        """
+        limits = [task.record.idle_limits for task in tasks]
+        if not (any(limits) and len(items)):
+            return None, items
+        idle = idle_times(graph, items)
+        table = np.array([own or [NO_LIMIT] * idle.shape[1] for own in limits]) + idle.min(0)
+        return ActiveItems(graph, table), items[(idle <= table.max(0)).all(1)]
+
+    def mask(self, tasks: np.ndarray, items: Items) -> np.ndarray:
+        """Return whether each task is about each item. `tasks` are indices that broadcast against the [n] items."""
+        is_active = np.ones(np.broadcast_shapes(tasks.shape, (len(items),)), bool)
+        for idle, limits in zip(idle_times(self.graph, items).T, self.limits.T, strict=True):
+            is_active &= idle <= limits[tasks]
+        return is_active

@@ -112,13 +112,13 @@ class _Picker(PicklesFieldsOnly):
         while len(picked) < count and len(free):
             page = free[:PAGE]
             vectors = self._vectors(page)
-            rows = cover(vectors, self._doubt(task, page), covered, min(PICKS_PER_PAGE, count - len(picked)))
+            rows = cover(vectors, self._uncertainty(task, page), covered, min(PICKS_PER_PAGE, count - len(picked)))
             covered = torch.cat([covered, vectors[rows]])
             picked = Items.concat([picked, page[rows]])
             free = Items.concat([free[PAGE:], page[np.delete(np.arange(len(page)), rows)]])
         return picked
 
-    def _doubt(self, task: SavedTask | None, items: Items) -> Tensor:
+    def _uncertainty(self, task: SavedTask | None, items: Items) -> Tensor:
         """How much each item counts: the probability of its second likeliest class over that of the first."""
         if task is None or self.tuned is None or self.reader is None or task.record.classes is None:
             return torch.ones(len(items))

@@ -14,19 +14,26 @@ from distgp.io.document import Document
 from distgp.io.location import Location
 from distgp.log import counted
 from distgp.nn.model import Model
-from distgp.reporting.comparison import RESULTS, aggregate_seeds, main_columns
-from distgp.reporting.embedding_map import embedding_map
 from distgp.reporting.graph_section import graph_section
+from distgp.reporting.model_sections import (
+    embedding_map,
+    meta_section,
+    model_pictures,
+    pretraining_section,
+    time_picture,
+)
 from distgp.reporting.page import Element, HtmlTable, Note, Section, clipped
-from distgp.reporting.results_section import results_section
-from distgp.reporting.task_section import MAX_ROWS, prompt_pictures, tasks_section
-from distgp.reporting.top_lists import top_lists_section
-from distgp.reporting.training_section import meta_section, model_pictures, pretraining_section, time_picture
+from distgp.reporting.prompt_sections import (
+    MAX_ROWS,
+    prompt_pictures,
+    results_section,
+    tasks_section,
+    top_lists_section,
+)
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store, find_store
-from distgp.tuning.chunk_files import load_chunk
-from distgp.tuning.prompt_set import MODEL, PromptSet
-from distgp.tuning.scores import title
+from distgp.tuning.prompt_set import MODEL, PromptSet, load_chunk
+from distgp.tuning.scores import RESULTS, aggregate_seeds, main_columns, title
 
 MAX_STORES = 6
 MAX_PROMPTS = 12

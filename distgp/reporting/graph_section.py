@@ -5,7 +5,7 @@ import numpy as np
 from distgp.formats.manifest import Manifest
 from distgp.log import counted
 from distgp.reporting import charts
-from distgp.reporting.embedding_map import fits_cache
+from distgp.reporting.model_sections import fits_cache
 from distgp.reporting.page import Cell, Element, HtmlTable, Note, Picture, Section, Tiles, clipped, notes
 from distgp.store.decode import decode_csr
 from distgp.store.reader import Store

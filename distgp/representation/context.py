@@ -80,8 +80,8 @@ class ModelOnGraph(PicklesFieldsOnly):
 
     @cached_property
     def relational_encoder(self) -> RelationalEncoder:
-        kinds = len(self.graph.manifest.tables) or 1
-        return RelationalEncoder.frozen(self.model.tensors, kinds, self.model.record.width)
+        node_types = len(self.graph.manifest.tables) or 1
+        return RelationalEncoder.frozen(self.model.tensors, node_types, self.model.record.width)
 
     def vectors(
         self,

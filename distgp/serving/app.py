@@ -2,8 +2,9 @@
 
 import importlib.metadata
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,11 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
 from pydantic_core import to_json
 
-from distgp.errors import InputError
+from distgp.errors import DistgpError, InputError
 from distgp.executor import pause
+from distgp.log import logger
 from distgp.prediction.predictor import LivePrompts, Snapshot, TooManyRows, items_table
 from distgp.serving import messages
-from distgp.serving.follower import Follower
 from distgp.serving.guard import Guard, is_loopback, problem
 from distgp.serving.messages import Health, Predictions, PredictRequest, Problem, Tasks, TaskSummary
 from distgp.serving.worker import Worker
@@ -28,6 +29,36 @@ JSON_ROWS = 2048
 #: A list of links is chosen from about this many scored candidates.
 LINK_CANDIDATES = 250
 _PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 408, 413, 422, 503)}
+POLL_SECONDS = 0.5
+#: After each failure the wait doubles, up to this.
+MAX_WAIT_SECONDS = 60
+
+
+class Follower:
+    def __init__(self, prompts: LivePrompts) -> None:
+        self.prompts = prompts
+        #: Since the last success.
+        self.failures = 0
+        self._stopped = threading.Event()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        threading.Thread(target=self._follow, name="distgp-follower", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._stopped.set()
+
+    def _follow(self) -> None:
+        while not self._stopped.wait(min(POLL_SECONDS * 2 ** min(self.failures, 16), MAX_WAIT_SECONDS)):
+            try:
+                if self.prompts.refresh():
+                    logger.info("Now answering from the changed store or prompts.")
+                self.failures = 0
+            except Exception as error:
+                self.failures += 1
+                is_foreseen = isinstance(error, DistgpError | OSError)
+                logger.warning(f"still answering as before the latest change: {error}", exc_info=not is_foreseen)
 
 
 def checked_token(token: str | None, host: str) -> str | None:

@@ -17,6 +17,7 @@ from distgp.nn.layers import EncoderConfig
 from distgp.sampling import keys
 from distgp.sampling.backends import CsrGraphStore, has_pyg_lib
 from distgp.sampling.trees import NodeSamplerInput, sample_trees
+from distgp.settings import VerbSettings
 from distgp.store.decode import CsrArrays
 from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.graph_store import SamplerBackend
@@ -115,7 +116,7 @@ def _native_install(conda_name: str, wheel_name: str) -> str:
     return f"{sys.executable} -m pip install --no-index {wheel_name} -f https://data.pyg.org/whl/torch-{build}.html"
 
 
-def run() -> list[dict[str, Any]]:
+def run(settings: VerbSettings) -> list[dict[str, Any]]:
     pip = f"{sys.executable} -m pip install"
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("torch sampler", _keyed_sampler, f"{pip} --force-reinstall torch"),

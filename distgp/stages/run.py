@@ -1,7 +1,6 @@
 """Run a job file's stages in order, skipping those already done with the same inputs and settings."""
 
 import dataclasses
-import importlib
 from collections.abc import Iterator
 
 from distgp.cluster.runtime import keep_alive
@@ -9,11 +8,10 @@ from distgp.cluster.session import Session
 from distgp.io.location import Location
 from distgp.io.lock import exclusive
 from distgp.log import logger
-from distgp.pipeline.experiment import run_experiment
 from distgp.pipeline.planner import SECTIONS, Step, plan_job
-from distgp.pipeline.results import write_results
-from distgp.pipeline.run_state import RunState
+from distgp.pipeline.run_state import RunState, run_experiment, write_results
 from distgp.settings import ReportSettings, RunSettings, StageSettings
+from distgp.stages import load_stage
 
 
 def run(settings: RunSettings) -> str:
@@ -31,14 +29,10 @@ def run(settings: RunSettings) -> str:
         state.save()
         write_results(plan)
         if todo or state.is_newer_than(plan.folder / "report.html"):
-            _run_stage("report", ReportSettings(folder=plan.folder.uri, overwrite=True))
+            load_stage("report")(ReportSettings(folder=plan.folder.uri, overwrite=True))
     if plan.serve:
-        _run_stage("serve", plan.serve)
+        load_stage("serve")(plan.serve)
     return plan.folder.uri
-
-
-def _run_stage(verb: str, settings: object) -> None:
-    importlib.import_module(f"{__package__}.{verb}").run(settings)
 
 
 def _run_step(overwrite: bool, step: Step) -> Location:
@@ -46,9 +40,9 @@ def _run_step(overwrite: bool, step: Step) -> Location:
     if step.verb == "experiment":
         run_experiment(step.settings, step.out)
     elif step.amends:  # which the first run has nothing to add to
-        _run_stage(step.verb, step.settings.model_copy(update={step.amends: step.exists()}))
+        load_stage(step.verb)(step.settings.model_copy(update={step.amends: step.exists()}))
     else:
-        _run_stage(step.verb, step.settings.model_copy(update={"overwrite": overwrite}))
+        load_stage(step.verb)(step.settings.model_copy(update={"overwrite": overwrite}))
     return step.out
 
 

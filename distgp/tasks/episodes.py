@@ -15,9 +15,9 @@ from distgp.formats.manifest import Level
 from distgp.formats.prompts import TaskType
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
+from distgp.tasks.drawn import EdgeRule, StoredLabels, edge_labels, majority_labels, stored_labels
 from distgp.tasks.items import Items
 from distgp.tasks.source import TaskSource
-from distgp.tasks.stored import EdgeRule, StoredLabels, edge_labels, majority_labels, stored_labels
 from distgp.tasks.task import Task, make_task
 
 Kind = Literal["node", "edge", "subgraph", "graph"]

@@ -13,7 +13,7 @@ from distgp.io.tensors import Tensors
 from distgp.store.decode import decode_csr
 from distgp.store.reader import Store, are_edges
 from distgp.tables.hashing import hash_keys, mix_hashes
-from distgp.tasks.ids import node_kinds
+from distgp.tasks.ids import stored_node_types
 from distgp.tasks.items import Items, positions_in
 from distgp.tasks.population import sample_edges
 
@@ -33,9 +33,11 @@ def _hashes(store: Store, level: Level) -> np.ndarray:
     if level == "graph":
         return hash_keys(store.table("graphs", ["graph"])["graph"].combine_chunks())
     if manifest.tables:
-        return mix_hashes(store.table("nodes", ["hash"])["hash"].to_numpy(), node_kinds(store))
+        return mix_hashes(store.table("nodes", ["hash"])["hash"].to_numpy(), stored_node_types(store))
     hashes = hash_keys(store.table("nodes", ["id"])["id"].combine_chunks())
-    return mix_hashes(hashes, hash_keys(pa.array(manifest.kinds))[node_kinds(store)]) if manifest.kinds else hashes
+    return (
+        mix_hashes(hashes, hash_keys(pa.array(manifest.kinds))[stored_node_types(store)]) if manifest.kinds else hashes
+    )
 
 
 def _sizes(store: Store) -> np.ndarray:

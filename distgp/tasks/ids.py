@@ -64,7 +64,7 @@ class IdColumn:
         return np.r_[self.internal, -1][rows.fill_null(-1).to_numpy()]
 
 
-def node_kinds(store: Store) -> np.ndarray:
+def stored_node_types(store: Store) -> np.ndarray:
     """Return each node's type, as an index into the store's `kinds` or `tables`."""
     if store.manifest.tables:
         sizes = NodeTypeIndex(store.manifest).sizes
@@ -74,40 +74,42 @@ def node_kinds(store: Store) -> np.ndarray:
 
 
 class RowIds:
-    def __init__(self, store: Store, kinds: Sequence[str] = (), indexed: bool = False) -> None:
+    def __init__(self, store: Store, node_types: Sequence[str] = (), indexed: bool = False) -> None:
         """`kinds` are those that the items are expected to be of; by default, any."""
         self.store = store
         self.tables = store.manifest.tables
         self.names = [table.name for table in self.tables]
-        self.expected = [self.names.index(name) for name in kinds] or list(range(len(self.names)))
+        self.expected = [self.names.index(name) for name in node_types] or list(range(len(self.names)))
         self.index = NodeTypeIndex(store.manifest)
-        self.of_kind = cache(partial(self._read_kind, indexed=indexed))
+        self.of_type = cache(partial(self._read_type, indexed=indexed))
         self._stated_times = cache(partial(stated_times, store))
 
-    def _read_kind(self, kind: int, indexed: bool) -> IdColumn:
-        id_type = pa.int64() if self.tables[kind].integer_ids else pa.string()
-        batches = [batch["id"].cast(id_type) for batch in self.store.batches_of_type(kind, ["id"])]
-        return IdColumn(pa.chunked_array(batches, id_type).combine_chunks(), self.index.nodes_of(kind), indexed)
+    def _read_type(self, node_type: int, indexed: bool) -> IdColumn:
+        id_type = pa.int64() if self.tables[node_type].integer_ids else pa.string()
+        batches = [batch["id"].cast(id_type) for batch in self.store.batches_of_type(node_type, ["id"])]
+        return IdColumn(pa.chunked_array(batches, id_type).combine_chunks(), self.index.nodes_of(node_type), indexed)
 
     def nodes_of(self, table: str) -> Items:
         """Return all rows of the table of this name."""
-        return Items("node", self.of_kind(self.names.index(table)).internal)
+        return Items("node", self.of_type(self.names.index(table)).internal)
 
-    def expecting(self, kinds: Sequence[str]) -> "RowIds":
+    def expecting(self, node_types: Sequence[str]) -> "RowIds":
         """A copy that shares all that either of them reads."""
         rows = copy.copy(self)
-        rows.expected = [self.names.index(name) for name in kinds] or self.expected
+        rows.expected = [self.names.index(name) for name in node_types] or self.expected
         return rows
 
     def columns(self, nodes: np.ndarray) -> dict[str, pa.Array]:
-        id_type = pa.int64() if all(self.tables[kind].integer_ids for kind in self.expected) else pa.string()
-        kinds = self.index.type_of(nodes)
-        by_kind = [
-            self.of_kind(kind).ids.take(self.index.rows_of(kind, nodes[kinds == kind])).cast(id_type)
-            for kind in np.unique(kinds).tolist()
+        id_type = pa.int64() if all(self.tables[node_type].integer_ids for node_type in self.expected) else pa.string()
+        node_types = self.index.type_of(nodes)
+        by_type = [
+            self.of_type(node_type)
+            .ids.take(self.index.rows_of(node_type, nodes[node_types == node_type]))
+            .cast(id_type)
+            for node_type in np.unique(node_types).tolist()
         ]
-        ids = pa.chunked_array(by_kind, id_type).combine_chunks().take(kinds.argsort(kind="stable").argsort())
-        return {"id": ids, "kind": pa.array(self.names).take(kinds)}
+        ids = pa.chunked_array(by_type, id_type).combine_chunks().take(node_types.argsort(kind="stable").argsort())
+        return {"id": ids, "kind": pa.array(self.names).take(node_types)}
 
     def _named_by(self, column: str) -> list[int]:
         """The kinds whose ids a column of this name would hold: as a key, a link column, or customer_id does."""
@@ -115,8 +117,14 @@ class RowIds:
         relations = self.store.manifest.relations
         linked = {relation.target for relation in relations if relation.to_one and names.plain(relation.name) == word}
         stem = word.removesuffix("id")
-        named = {kind for kind, name in enumerate(self.names) if names.plain(name) in (stem, f"{stem}s", f"{stem}es")}
-        keyed = {kind for kind, table in enumerate(self.tables) if table.key and names.plain(table.key) == word}
+        named = {
+            node_type
+            for node_type, name in enumerate(self.names)
+            if names.plain(name) in (stem, f"{stem}s", f"{stem}es")
+        }
+        keyed = {
+            node_type for node_type, table in enumerate(self.tables) if table.key and names.plain(table.key) == word
+        }
         return sorted((named or linked or keyed) & set(self.expected))
 
     def id_column(self, table: Table) -> str:
@@ -127,40 +135,46 @@ class RowIds:
             return column
         raise InputError(f'{table.name}: has the columns {", ".join(columns)[:200]}, but needs "id" and "kind".')
 
-    def _kinds(self, table: Table, column: str, keys: pa.Array) -> np.ndarray:
+    def _types_of_rows(self, table: Table, column: str, keys: pa.Array) -> np.ndarray:
         """From a column of kinds, or the name of the ids' column, or else the one table that has most of the ids."""
         if (name := table.find("kind")) is not None:
-            kinds = pc.index_in(table.strings(name), pa.array(self.names)).fill_null(-1).to_numpy()
-            table.refuse(kinds < 0, name, f"{{}} is no table of the store. Choose from: {choices(self.names)}.")
-            return kinds
-        possible = self._named_by(column) or [kind for kind in self.expected if self.tables[kind].key] or self.expected
+            node_types = pc.index_in(table.strings(name), pa.array(self.names)).fill_null(-1).to_numpy()
+            table.refuse(node_types < 0, name, f"{{}} is no table of the store. Choose from: {choices(self.names)}.")
+            return node_types
+        possible = (
+            self._named_by(column)
+            or [node_type for node_type in self.expected if self.tables[node_type].key]
+            or self.expected
+        )
         if len(possible) > 1:
-            possible = [kind for kind in possible if np.mean(self.of_kind(kind).find(keys) >= 0) > 0.5] or possible
+            possible = [
+                node_type for node_type in possible if np.mean(self.of_type(node_type).find(keys) >= 0) > 0.5
+            ] or possible
         if len(possible) > 1:
-            known = choices(self.names[kind] for kind in possible)
+            known = choices(self.names[node_type] for node_type in possible)
             raise InputError(f'{table.name}: add a "kind" column, saying which table each id is of: {known}.')
         return np.full(len(keys), possible[0])
 
     def look_up(self, table: Table, column: str) -> tuple[np.ndarray, str]:
         """Each row's node, or -1; and for the first of those, where it was sought and any id like it."""
         keys = read_keys(table, column)
-        kinds = self._kinds(table, column, keys)
+        node_types = self._types_of_rows(table, column, keys)
         nodes = np.full(len(keys), -1)
-        for kind in np.unique(kinds).tolist():
-            nodes[kinds == kind] = self.of_kind(kind).find(keys.filter(kinds == kind))
+        for node_type in np.unique(node_types).tolist():
+            nodes[node_types == node_type] = self.of_type(node_type).find(keys.filter(node_types == node_type))
         if nodes.min(initial=0) >= 0:
             return nodes, ""
         row = int((nodes < 0).argmax())
-        kind = int(kinds[row])
-        hint = near_match(keys[row].as_py(), self.of_kind(kind).ids)
-        return nodes, f' It was sought in table "{self.names[kind]}".{hint}'
+        node_type = int(node_types[row])
+        hint = near_match(keys[row].as_py(), self.of_type(node_type).ids)
+        return nodes, f' It was sought in table "{self.names[node_type]}".{hint}'
 
     def exist(self, table: Table, column: str, nodes: np.ndarray, times: np.ndarray, strict: bool) -> np.ndarray:
         """Whether each row's node has appeared by its time, which `column` gives."""
         born = self._stated_times()[nodes]
         relations = self.store.manifest.relations
-        kinds = set(self.index.type_of(nodes[nodes >= 0]).tolist())
-        are_entities = kinds <= {one.target for one in relations} - {one.source for one in relations}
+        node_types = set(self.index.type_of(nodes[nodes >= 0]).tolist())
+        are_entities = node_types <= {one.target for one in relations} - {one.source for one in relations}
         if are_entities and len(np.unique(times)) > 1 and np.array_equal(times[nodes >= 0], born[nodes >= 0]):
             raise InputError(
                 f'{table.name}: "{column}" holds the times from which the rows exist, when none has a history yet. '
@@ -191,7 +205,7 @@ def stored_pairs(
 class Ids:
     """The ids of one store's items at one level."""
 
-    def __init__(self, store: Store, level: Level, kinds: Sequence[str] = (), indexed: bool = False) -> None:
+    def __init__(self, store: Store, level: Level, node_types: Sequence[str] = (), indexed: bool = False) -> None:
         """In a typed graph, `kinds` are the tables that are asked about. `indexed` pays where many questions come."""
         if level == "edge" and store.manifest.tables:
             raise InputError(f"{store.location}: the items of linked tables are their rows, not pairs. Use nodes.")
@@ -199,17 +213,17 @@ class Ids:
             raise InputError(f"{store.location} is a single graph, so it has no graph-level items. Use nodes or edges.")
         self.store = store
         self.level = level
-        self.kinds = store.manifest.kinds if level != "graph" else None
-        self.rows = RowIds(store, kinds, indexed) if store.manifest.tables else None
+        self.node_types = store.manifest.kinds if level != "graph" else None
+        self.rows = RowIds(store, node_types, indexed) if store.manifest.tables else None
         self._as_text = False
-        self._of_kind = cache(partial(self._read_kind, indexed=indexed))
+        self._of_type = cache(partial(self._read_type, indexed=indexed))
         #: Set once items have times.
         self._time_cells: TimeCells | None = None
 
-    def for_question(self, kinds: Sequence[str], as_text: bool) -> "Ids":
+    def for_question(self, node_types: Sequence[str], as_text: bool) -> "Ids":
         """A copy for one table of items, which shares what has been read. `as_text` keeps their times as typed."""
         ids = copy.copy(self)
-        ids.rows = self.rows and self.rows.expecting(kinds)
+        ids.rows = self.rows and self.rows.expecting(node_types)
         ids._as_text = as_text
         return ids
 
@@ -228,7 +242,7 @@ class Ids:
     def _user_ids(self) -> pa.Table:
         if self.level == "graph":
             return self.store.table("graphs", ["graph"]).combine_chunks()
-        return self.store.table("nodes", ["id", "kind"] if self.kinds else ["id"]).combine_chunks()
+        return self.store.table("nodes", ["id", "kind"] if self.node_types else ["id"]).combine_chunks()
 
     def blocks(self, block: int) -> Iterator[Items]:
         """Every node, edge or graph, in blocks. Held-out edges are edges too."""
@@ -252,7 +266,7 @@ class Ids:
             return self.rows.columns(items.ids)
         ids = self._user_ids.column(0).chunk(0)
         columns = {role: ids.take(end) for role, end in zip(ROLES[self.level], items.ends, strict=True)}
-        if self.kinds and self.level == "node":
+        if self.node_types and self.level == "node":
             columns["kind"] = self._user_ids["kind"].chunk(0).take(items.ids)
         return columns
 
@@ -342,29 +356,35 @@ class Ids:
 
     def _look_up_all(self, table: Table, columns: list[str]) -> np.ndarray:
         """Return the [rows, columns] internal ids that the columns name, with -1 for an unknown one."""
-        if not self.kinds:
+        if not self.node_types:
             return np.stack([self._look_up(table.ids(column), None) for column in columns], 1)
         if self.level == "edge":
-            return np.stack([self._look_up(table.ids(column), kind) for kind, column in enumerate(columns)], 1)
+            return np.stack(
+                [self._look_up(table.ids(column), node_type) for node_type, column in enumerate(columns)], 1
+            )
         wanted = table.ids(columns[0])
         if name := table.find("kind"):
-            kinds = IdColumn(pa.array(self.kinds)).find(table.written(name))
-        elif named := [number for number, kind in enumerate(self.kinds) if names.is_id_of(kind, columns[0])]:
-            kinds = np.full(len(wanted), named[0])
+            node_types = IdColumn(pa.array(self.node_types)).find(table.written(name))
+        elif named := [
+            number for number, node_type in enumerate(self.node_types) if names.is_id_of(node_type, columns[0])
+        ]:
+            node_types = np.full(len(wanted), named[0])
         else:
-            raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.kinds)} for each id.')
-        return np.select([kinds == 0, kinds == 1], [self._look_up(wanted, 0), self._look_up(wanted, 1)], -1)[:, None]
+            raise InputError(f'{table.name}: add a "kind" column, saying {" or ".join(self.node_types)} for each id.')
+        return np.select([node_types == 0, node_types == 1], [self._look_up(wanted, 0), self._look_up(wanted, 1)], -1)[
+            :, None
+        ]
 
-    def _read_kind(self, kind: int | None, indexed: bool) -> IdColumn:
+    def _read_type(self, node_type: int | None, indexed: bool) -> IdColumn:
         ids = self._user_ids.column(0).chunk(0)
-        if kind is None:
+        if node_type is None:
             return IdColumn(ids, indexed=indexed)
-        nodes = np.flatnonzero(node_kinds(self.store) == kind)
+        nodes = np.flatnonzero(stored_node_types(self.store) == node_type)
         return IdColumn(ids.take(nodes), nodes, indexed)
 
-    def _look_up(self, wanted: pa.Array, kind: int | None) -> np.ndarray:
+    def _look_up(self, wanted: pa.Array, node_type: int | None) -> np.ndarray:
         """Return the internal id of each of the user's ids among the nodes of one type, or among all; or -1."""
-        return self._of_kind(kind).find(wanted)
+        return self._of_type(node_type).find(wanted)
 
 
 def item_columns(table: Table, store: Store, level: Level | None) -> tuple[Level, list[str]]:
@@ -384,9 +404,9 @@ def item_columns(table: Table, store: Store, level: Level | None) -> tuple[Level
         return "edge", ends
     single: Level = "graph" if store.manifest.graphs and "graph" in levels else "node"
     named, unnamed = Ids(store, single).columns_in(table)
-    by_kind = [name for kind in store.manifest.kinds or () for name in named if names.is_id_of(kind, name)]
-    if "edge" in levels and len(by_kind) == 2:
-        return "edge", by_kind
+    by_type = [name for node_type in store.manifest.kinds or () for name in named if names.is_id_of(node_type, name)]
+    if "edge" in levels and len(by_type) == 2:
+        return "edge", by_type
     if level == "edge" and len(pair := named or unnamed) >= 2:
         return level, pair[:2]
     may_be_pairs = not level and not table.has_header and len(headers) > 2

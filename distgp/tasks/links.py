@@ -12,10 +12,9 @@ from distgp.errors import InputError
 from distgp.formats.manifest import Level
 from distgp.store.reader import Store
 from distgp.tasks.drawn import FewShotTasks
-from distgp.tasks.evidence import Evidence
-from distgp.tasks.ids import node_kinds, stored_pairs
+from distgp.tasks.ids import stored_node_types, stored_pairs
 from distgp.tasks.items import Items
-from distgp.tasks.metrics import TaskScores, TestSet
+from distgp.tasks.metrics import Evidence, TaskScores, TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.task import Task, make_task
 
@@ -52,7 +51,7 @@ class NonEdges:
         if store.manifest.graphs:
             self._group = np.arange(store.manifest.graphs).repeat(store.table("graphs", ["size"])["size"].to_numpy())
         if store.manifest.kinds:
-            self._group = 2 * self._group + node_kinds(store)
+            self._group = 2 * self._group + stored_node_types(store)
         self._members = self._group.argsort(kind="stable")
         self._sizes = np.bincount(self._group)
 

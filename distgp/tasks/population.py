@@ -17,9 +17,9 @@ from distgp.sampling.relational import draw_nodes, has_appeared
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
-from distgp.tasks.ids import Ids, node_kinds, stored_pairs
+from distgp.tasks.ids import Ids, stored_node_types, stored_pairs
 from distgp.tasks.items import Items
-from distgp.tasks.labels.table import positions_by_code
+from distgp.tasks.label_table import positions_by_code
 from distgp.tasks.task import Task
 from distgp.tasks.times import named_time_column
 
@@ -121,40 +121,40 @@ class Population:
 
     def as_active_as(self, labelled: Items) -> "Population":
         """Return the population of the items that are as recently active as these timed ones were."""
-        others, _ = self._draw_at(self.kind_of(labelled), labelled.times, COMPARED_ITEMS)
+        others, _ = self._draw_at(self.node_type_of(labelled), labelled.times, COMPARED_ITEMS)
         population = copy.copy(self)
         population.limits = idle_limits(idle_times(self.graph, labelled), idle_times(self.graph, others))
         return population
 
     @cached_property
-    def kinds(self) -> np.ndarray | None:
+    def node_types(self) -> np.ndarray | None:
         """Each item's kind, if items have one."""
         manifest = self.store.manifest
-        return node_kinds(self.store) if self.level == "node" and (manifest.kinds or manifest.tables) else None
+        return stored_node_types(self.store) if self.level == "node" and (manifest.kinds or manifest.tables) else None
 
-    def kinds_of(self, items: Items) -> np.ndarray:
-        assert self.kinds is not None
-        return self.kinds[items.ids]
+    def node_types_of(self, items: Items) -> np.ndarray:
+        assert self.node_types is not None
+        return self.node_types[items.ids]
 
-    def kind_of(self, labelled: Items) -> int | None:
+    def node_type_of(self, labelled: Items) -> int | None:
         """The kind of these items, if they have one and the same."""
-        if self.kinds is None or len(kinds := np.unique(self.kinds_of(labelled))) != 1:
+        if self.node_types is None or len(node_types := np.unique(self.node_types_of(labelled))) != 1:
             return None
-        return int(kinds[0])
+        return int(node_types[0])
 
     def table_of(self, labelled: Items) -> str | None:
         """In a typed graph, the name of that kind."""
-        kind = self.kind_of(labelled) if self.store.manifest.tables else None
-        return None if kind is None else self.store.manifest.tables[kind].name
+        node_type = self.node_type_of(labelled) if self.store.manifest.tables else None
+        return None if node_type is None else self.store.manifest.tables[node_type].name
 
     def sample(self, labelled: Items) -> tuple[Items, int]:
         """Return items in random order for a task that labels these, and the number that they are drawn from."""
-        kind = self.kind_of(labelled)
+        node_type = self.node_type_of(labelled)
         if labelled.is_timed and (self.listed is None or not self.listed.is_timed):
-            return self._draw_at(kind, labelled.times, SAMPLE)
-        if kind not in self._samples:
-            self._samples[kind] = self._draw(kind)
-        return self._samples[kind]
+            return self._draw_at(node_type, labelled.times, SAMPLE)
+        if node_type not in self._samples:
+            self._samples[node_type] = self._draw(node_type)
+        return self._samples[node_type]
 
     def may_hold(self, items: Items) -> np.ndarray:
         """Return a mask of the items that the user's list does not leave out, whatever their times."""
@@ -162,10 +162,10 @@ class Population:
             return np.ones(len(items), bool)
         return items.without_time().isin(self.listed.without_time())
 
-    def listed_of(self, kind: int) -> Items:
+    def listed_of(self, node_type: int) -> Items:
         """Return the listed items that are of one kind."""
         assert self.listed is not None
-        return self.listed[self.kinds_of(self.listed) == kind]
+        return self.listed[self.node_types_of(self.listed) == node_type]
 
     def unlabelled(self, task: Task) -> Items | None:
         """Return a task's `unlabelled` items. Timed tasks read none."""
@@ -173,19 +173,19 @@ class Population:
             return None
         return self.sample(task.train.about)[0][:UNLABELLED]
 
-    def _nodes(self, kind: int | None) -> np.ndarray:
+    def _nodes(self, node_type: int | None) -> np.ndarray:
         """Return the nodes of one kind, or all, in an order that is the same in every export."""
-        if kind not in self._ordered_nodes:
+        if node_type not in self._ordered_nodes:
             manifest = self.store.manifest
-            nodes = draw_nodes(self.graph, (kind or 0) if manifest.tables else 0, manifest.latest, manifest.nodes)
-            self._ordered_nodes[kind] = (
-                nodes if self.kinds is None or kind is None else nodes[self.kinds[nodes] == kind]
+            nodes = draw_nodes(self.graph, (node_type or 0) if manifest.tables else 0, manifest.latest, manifest.nodes)
+            self._ordered_nodes[node_type] = (
+                nodes if self.node_types is None or node_type is None else nodes[self.node_types[nodes] == node_type]
             )
-        return self._ordered_nodes[kind]
+        return self._ordered_nodes[node_type]
 
-    def _draw_at(self, kind: int | None, times: np.ndarray, size: int) -> tuple[Items, int]:
+    def _draw_at(self, node_type: int | None, times: np.ndarray, size: int) -> tuple[Items, int]:
         """Draw nodes at these times, each of which had appeared by its time and was within any limits."""
-        nodes = self._nodes(kind) if self.listed is None else self.listed.ends[0]
+        nodes = self._nodes(node_type) if self.listed is None else self.listed.ends[0]
         nodes = nodes[has_appeared(self.graph, nodes, np.full(len(nodes), times.max()))]
         distinct = np.unique(times)
         count = len(nodes) * len(distinct)
@@ -196,14 +196,14 @@ class Population:
             is_there &= (idle_times(self.graph, items) <= self.limits).all(1)
         return items[is_there], max(1, int(count * is_there.sum() / max(len(items), 1)))
 
-    def _draw(self, kind: int | None) -> tuple[Items, int]:
+    def _draw(self, node_type: int | None) -> tuple[Items, int]:
         items = self.listed
         if items is None and self.level == "edge":
             pairs, count = sample_edges(self.store, SAMPLE)
             return Items("edge", pairs), count
         if items is None:
             ids = np.arange(self.store.manifest.graphs if self.level == "graph" else self.store.manifest.nodes)
-            items = Items(self.level, ids if kind is None else ids[self.kinds == kind])
+            items = Items(self.level, ids if node_type is None else ids[self.node_types == node_type])
         rng = np.random.default_rng(keys.subkey("population"))
         return items[rng.choice(len(items), min(SAMPLE, len(items)), replace=False)], len(items)
 

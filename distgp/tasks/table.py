@@ -16,23 +16,22 @@ from distgp.log import counted, log_notes
 from distgp.store.reader import Store, are_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks import trials
-from distgp.tasks.hidden import (
+from distgp.tasks.items import Items
+from distgp.tasks.label_columns import TEST, TRAIN
+from distgp.tasks.label_table import EarlierLabels, LabelTable, TaskRows
+from distgp.tasks.metrics import TestSet
+from distgp.tasks.population import Population
+from distgp.tasks.source import (
     MIN_PAIRS,
     Hidden,
+    TaskSource,
     affordable_pairs,
     are_labelled_at_their_links,
     edges_among,
     hiding_budget,
     own_edges_tell,
 )
-from distgp.tasks.items import Items
-from distgp.tasks.labels.given import EarlierLabels, GivenLabels
-from distgp.tasks.labels.roles import TEST, TRAIN
-from distgp.tasks.labels.table import LabelTable, TaskRows
-from distgp.tasks.metrics import TestSet
-from distgp.tasks.population import Population
-from distgp.tasks.source import TaskSource
-from distgp.tasks.task import Task, make_task
+from distgp.tasks.task import GivenLabels, Task, make_task
 from distgp.tasks.trials import LaterTestSet, later_rows
 
 
@@ -93,12 +92,12 @@ class TableTasks(TaskSource):
         """
         listings = {name: self.population.listing(items) for name, items in listed.items()}
         self.shared_population = listings.get(None)
-        of_kind = cache(lambda population, kind: population.listing(population.listed_of(kind)))
+        of_type = cache(lambda population, node_type: population.listing(population.listed_of(node_type)))
         populations = {}
         for task in self._tasks:
             if population := listings.get(str(task.name), self.shared_population):
-                if (kind := self.population.kind_of(task.items)) is not None:
-                    population = of_kind(population, kind)
+                if (node_type := self.population.node_type_of(task.items)) is not None:
+                    population = of_type(population, node_type)
                 if population.listed is None or not len(population.listed):
                     raise InputError(f'--population: lists no item that task "{task.name}" could be about. Add some.')
                 populations[task.name] = population
@@ -236,8 +235,8 @@ class TableTasks(TaskSource):
         tested = [self._tested[index] for index in indices]
         items = [task.items[rows] for task, rows in zip(chosen, tested, strict=True)]
         labels = [task.labels[rows] for task, rows in zip(chosen, tested, strict=True)]
-        kind = LaterTestSet if self.timed else TestSet
-        return list(map(self._task, chosen)), kind(*_side_by_side(items, labels)) if any(map(len, labels)) else None
+        test_set = LaterTestSet if self.timed else TestSet
+        return list(map(self._task, chosen)), test_set(*_side_by_side(items, labels)) if any(map(len, labels)) else None
 
     def _task(self, rows: TaskRows) -> Task:
         """A timed task also learns from its validation rows, which are its latest and so its most telling."""
@@ -296,7 +295,7 @@ def _without_mirrors(task: TaskRows) -> TaskRows:
 
 def _size(task: TaskRows) -> int:
     labelled = int((task.split != TEST).sum())
-    return labelled + trials.stand_ins(labelled) if task.type is TaskType.RANKING else labelled
+    return labelled + trials.pseudo_negatives(labelled) if task.type is TaskType.RANKING else labelled
 
 
 def _tested_rows(task: TaskRows) -> np.ndarray:

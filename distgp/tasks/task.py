@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -177,3 +178,27 @@ def target_rows(labels: Tensor, outputs: int) -> Tensor:
     if labels.is_floating_point():
         return labels[:, None]
     return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
+
+
+class GivenLabels(NamedTuple):
+    """One row for each item: in the order of the items or, if they have times, of those."""
+
+    name: Label
+    #: Sorted, and None for values. It may have some that no training row has.
+    classes: list[Label] | None
+    items: Items
+    labels: np.ndarray
+    split: np.ndarray
+    #: For one of an item's several labels: the start that its name shares with the others'.
+    group: str | None = None
+
+    def equals(self, other: "GivenLabels") -> bool:
+        arrays = ((self.labels, other.labels), (self.split, other.split))
+        return (
+            self.classes == other.classes
+            and self.items.same_as(other.items)
+            and all(np.array_equal(*pair) for pair in arrays)
+        )
+
+    def take(self, rows: np.ndarray) -> "GivenLabels":
+        return self._replace(items=self.items[rows], labels=self.labels[rows], split=self.split[rows])

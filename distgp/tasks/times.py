@@ -109,9 +109,9 @@ def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: 
     found = time_like_columns(table, manifest, items)
     named = list(filter(_names_a_question, found))
     if manifest.time is None:
-        if doubtful := named or [name for name in found if has_labels and not RECORD_NAME.search(names.plain(name))]:
+        if suspects := named or [name for name in found if has_labels and not RECORD_NAME.search(names.plain(name))]:
             raise InputError(
-                f'{table.name}: "{doubtful[0]}" holds times, but the store has none, so answers would rest on rows '
+                f'{table.name}: "{suspects[0]}" holds times, but the store has none, so answers would rest on rows '
                 'from after them. Shard it with --time COLUMN, or with "time:" in its schema. If they are not the '
                 "times of the questions, remove that column."
             )

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from distgp.formats.manifest import Label
 from distgp.sampling import keys
-from distgp.tasks.evidence import Evidence, auroc_information
 from distgp.tasks.items import Items
-from distgp.tasks.metrics import TOP, TaskScores, TestSet, log_odds
+from distgp.tasks.metrics import TOP, Evidence, TaskScores, TestSet, auroc_information, log_odds
 from distgp.tasks.task import Examples, Task
 
 #: The class of the random items that stand in for negatives.
@@ -19,9 +18,9 @@ OTHER = "(other)"
 #: Enough unlabelled items to tell what the top few per cent of a ranking look like.
 CANDIDATES = 4096
 #: A tuner that needs two classes gets so many stand-ins for each positive, within these bounds or one for each.
-STAND_INS_PER_POSITIVE = 4
-MIN_STAND_INS = 32
-MAX_STAND_INS = 256
+PSEUDO_NEGATIVES_PER_POSITIVE = 4
+MIN_PSEUDO_NEGATIVES = 32
+MAX_PSEUDO_NEGATIVES = 256
 #: Without test rows, one positive in so many is held out for the scores.
 HELD_OUT_ONE_IN = 4
 #: Without test rows, about this share of the labels is scored: the latest, and all that share a time with one of them.
@@ -32,14 +31,16 @@ def ranking_task(name: Label, label: Label, positives: Items, sample: Items) -> 
     """Return the task of ranking items like these positives. `sample` has its population's items in random order."""
     sample = sample[: CANDIDATES + len(positives)]
     candidates = sample[~sample.isin(positives)][:CANDIDATES]
-    negatives = candidates[: stand_ins(len(positives))]
+    negatives = candidates[: pseudo_negatives(len(positives))]
     labels = torch.arange(len(positives) + len(negatives)) < len(positives)
     train = Examples(Items.concat([positives, negatives]), labels.long())
     return Task(name, [OTHER, label], train, candidates=candidates)
 
 
-def stand_ins(positives: int) -> int:
-    return max(positives, min(max(STAND_INS_PER_POSITIVE * positives, MIN_STAND_INS), MAX_STAND_INS))
+def pseudo_negatives(positives: int) -> int:
+    return max(
+        positives, min(max(PSEUDO_NEGATIVES_PER_POSITIVE * positives, MIN_PSEUDO_NEGATIVES), MAX_PSEUDO_NEGATIVES)
+    )
 
 
 def held_out(positives: Items) -> Items:

@@ -19,9 +19,8 @@ from distgp.nn.model import Model
 from distgp.representation.context import NORMALISER, ModelOnGraph, PicklesFieldsOnly
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
-from distgp.tasks.evidence import Evidence
 from distgp.tasks.items import Items
-from distgp.tasks.metrics import TaskScores
+from distgp.tasks.metrics import Evidence, TaskScores
 from distgp.tasks.task import Task
 from distgp.tuning.methods import tuner_class
 
@@ -169,11 +168,11 @@ class TunerSpec(PicklesFieldsOnly):
 
     @cached_property
     def tuner(self) -> Tuner:
-        kind = tuner_class(self.method)
+        tuner = tuner_class(self.method)
         device = torch.device(self.device)
         tasks = (self.start, self.timed, self.tables, self.reads_before, self.few_items)
         context = ModelOnGraph(self.model, self.graph, self.level, device, self.seed, *tasks)
-        return kind(kind.Config.parse(self.options, "tune"), context, self.state)
+        return tuner(tuner.Config.parse(self.options, "tune"), context, self.state)
 
     def prepared(self) -> tuple["TunerSpec", list[str]]:
         """This spec with its state fitted and its shared arrays cached, and the tuner's notes for the user."""

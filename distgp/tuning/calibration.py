@@ -2,24 +2,27 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from scipy.special import expit, logit
 from torch import Tensor
 
-from distgp.errors import TaskError
+from distgp.config import choices
+from distgp.errors import InputError, TaskError
 from distgp.formats.manifest import Label
 from distgp.formats.prompts import TaskRecord, TaskType
 from distgp.log import counted
 from distgp.ops.folds import stratified_folds
 from distgp.ops.stacking import weigh_classifiers
-from distgp.tasks.evidence import CAUTIOUS_ODDS, Evidence, cross_validated
-from distgp.tasks.labels.prevalence import Prevalence
-from distgp.tasks.metrics import log_odds
+from distgp.tables.delimited import Hints
+from distgp.tables.reader import read_table
+from distgp.tables.table import Table
+from distgp.tasks.label_columns import is_blank
+from distgp.tasks.metrics import CAUTIOUS_ODDS, Evidence, cross_validated, log_odds
 from distgp.tasks.source import TaskSource
-from distgp.tasks.task import Examples, Task, positive_class
+from distgp.tasks.task import Examples, Task, find_label, positive_class
 from distgp.tuning.auto.prompt import MIN_SPREAD
 from distgp.tuning.base import Prompt, TunerSpec, ValidatedPrompt
 
@@ -34,6 +37,74 @@ RANKING_SHARE = 0.01
 FOLDS = 2
 #: The slope's prior gives the log odds a standard deviation of 1, and counts about as much as one label.
 SLOPE_STRENGTH = 1.0
+_NEEDS = "A prevalence needs positives alone, or two classes of which one is 1, true or yes"
+
+
+class Prevalence(NamedTuple):
+    #: The positive class, as an index into the classes that a tuner sees.
+    positive: int
+    share: float
+
+
+def read_prevalences(given: Any, source: TaskSource, encoding: str | None = None) -> dict[Label, Prevalence]:
+    """By task, from one share or from a table. It adds to the source's notes."""
+    if given is None:
+        return {}
+    if isinstance(given, float):
+        positives = (default_positive(source.classes_of(index)) for index in range(len(source.names)))
+        found = {name: Prevalence(p, given) for name, p in zip(source.names, positives, strict=True) if p is not None}
+        if not found:
+            raise InputError(
+                f"tune: --prevalence fits no task: {_task_text(source, 0)}. {_NEEDS}. To name another positive class, "
+                "give a table with the columns task, label and prevalence."
+            )
+    else:
+        found = _prevalences_of_table(read_table(given, "prevalences", Hints(encoding=encoding)), source)
+    if others := [name for name in source.names if name not in found]:
+        source.notes.append(f'--prevalence leaves {counted(len(others), "task")} unchanged, such as "{others[0]}".')
+    return found
+
+
+def default_positive(classes: list[Label] | None) -> int | None:
+    return 1 if classes and len(classes) == 1 else positive_class(classes)
+
+
+def _task_text(source: TaskSource, index: int) -> str:
+    classes = source.classes_of(index)
+    kind = "is a regression" if classes is None else f"has the classes {choices(classes)}"
+    return f'task "{source.names[index]}" {kind}'
+
+
+def _prevalences_of_table(table: Table, source: TaskSource) -> dict[Label, Prevalence]:
+    task_column = table.find("task")
+    share_column = table.find("prevalence")
+    if task_column is None or share_column is None:
+        raise InputError(
+            f"{table.name}: has the columns {', '.join(table.data.column_names)[:200]}, but needs a header with task "
+            "and prevalence."
+        )
+    table = table.take(np.flatnonzero(~is_blank(table, share_column)))
+    shares = table.numbers(share_column)
+    table.refuse(~((shares > 0) & (shares < 1)), share_column, "{} is not a share between 0 and 1, such as 0.05 or 5%.")
+    label_column = table.find("label")
+    labels = table.written(label_column).to_pylist() if label_column else [None] * len(shares)
+    index_of = {str(name): index for index, name in enumerate(source.names)}
+    found: dict[Label, Prevalence] = {}
+    for row, name in enumerate(table.strings(task_column).to_pylist()):
+        place = table.place(row)
+        if name not in index_of:
+            raise InputError(f'{place}: there is no task "{name or ""}". Choose from: {choices(source.names, name)}.')
+        index = index_of[name]
+        classes = source.classes_of(index) or []
+        positive = default_positive(classes)
+        if labels[row] is not None and len(classes) == 2:
+            positive = find_label(labels[row], classes)
+        if positive is None:
+            raise InputError(f'{place}: {_task_text(source, index)}. {_NEEDS}, or is named in a column "label".')
+        prevalence = Prevalence(positive, float(shares[row]))
+        if found.setdefault(source.names[index], prevalence) != prevalence:
+            raise InputError(f'{place}: task "{name}" has another prevalence in an earlier row. Keep one of them.')
+    return found
 
 
 @dataclass(frozen=True)
@@ -70,7 +141,7 @@ class Calibrator:
         A task of pairs is asked about no known population. So there, the labels' own share is replaced by Bayes' rule.
         """
         corrections: list[Correction] = [None] * len(tasks)
-        by_kind: dict[object, dict[int, float]] = {}
+        by_sample: dict[object, dict[int, float]] = {}
         for n, task in enumerate(tasks):
             if (wanted := self.wanted(task)) is None:
                 continue
@@ -81,11 +152,11 @@ class Calibrator:
                     float(logit(share) - slopes[n] * logit(float(task.train.labels.float().mean()))),
                 )
             elif task.train.about.is_timed:  # its sample lies at its own times
-                by_kind[task.name,] = {n: share}
+                by_sample[task.name,] = {n: share}
             else:
                 population = self.source.population_of(task.name)
-                by_kind.setdefault((population.name, population.kind_of(task.labelled)), {})[n] = share
-        for shares in by_kind.values():
+                by_sample.setdefault((population.name, population.node_type_of(task.labelled)), {})[n] = share
+        for shares in by_sample.values():
             first = tasks[next(iter(shares))]
             sample, _ = self.source.population_of(first.name).sample(first.labelled)
             outputs = spec.predict([prompts[n].tensors for n in shares], sample[:SAMPLE])

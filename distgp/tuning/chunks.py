@@ -1,26 +1,38 @@
 """Tune, score and save tasks chunk by chunk. One Ray task does this for one chunk."""
 
 import dataclasses
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from distgp.errors import DistgpError, InputError, TaskError
 from distgp.executor import Executor
 from distgp.formats.manifest import Label
-from distgp.formats.prompts import ChunkRecord, GivenRecord, TaskRecord, TaskType
+from distgp.formats.prompts import (
+    ChunkRecord,
+    GivenRecord,
+    TaskRecord,
+    TaskType,
+)
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger, progress
-from distgp.tasks.evidence import Evidence
-from distgp.tasks.labels.prevalence import Prevalence
-from distgp.tasks.metrics import TaskScores, TestSet
+from distgp.tasks.metrics import RARER, Evidence, TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
 from distgp.tuning.base import Prompt, TunerSpec, ValidatedPrompt
-from distgp.tuning.calibration import Calibrator, Validation, assumed_shares, cross_validate
-from distgp.tuning.chunk_files import (
+from distgp.tuning.calibration import (
+    Calibrator,
+    Correction,
+    Prevalence,
+    Validation,
+    assumed_shares,
+    corrected,
+    cross_validate,
+)
+from distgp.tuning.methods import baseline, tuner_class
+from distgp.tuning.prompt_set import (
     GIVEN,
     LABELLED,
     PROMPTS,
@@ -30,9 +42,10 @@ from distgp.tuning.chunk_files import (
     labelled_tensors,
     save_chunk,
 )
-from distgp.tuning.methods import baseline, tuner_class
 from distgp.tuning.scores import chosen_views, unreliable
-from distgp.tuning.scoring import LeakGuard, Scored, Scorer
+from distgp.tuning.start import (
+    LeakGuard,
+)
 
 #: The note of a task that was not scored on some of its test items.
 WITHHELD = "test_items_read_by_start"
@@ -42,6 +55,89 @@ LARGE_SECONDS = 60
 LARGE_GRAPH = 10**8
 #: Failed tasks that get a warning of their own.
 NAMED_FAILURES = 5
+#: Probabilities held at once while scoring.
+SCORING_VALUES = 1 << 23
+
+
+class Scored(NamedTuple):
+    result: TaskScores
+    #: How many of its test items were not scored, because a start has read their labels.
+    withheld: int = 0
+
+
+@dataclass(frozen=True)
+class Scorer:
+    calibrator: Calibrator
+    #: The floor and the baseline, on the same graph.
+    floor: TunerSpec
+    baseline: TunerSpec
+    #: The tasks that are compared with the baseline.
+    compared: Collection[Label]
+    guard: LeakGuard | None = None
+
+    def score(
+        self,
+        spec: TunerSpec,
+        tasks: list[Task],
+        prompts: list[Prompt],
+        corrections: list[Correction],
+        test_set: TestSet,
+    ) -> list[Scored]:
+        """A task that has learned from some of its test items is fitted again without them."""
+        trials = test_set.hidden_from(tasks)
+        refitted = [n for n, task in enumerate(tasks) if trials[n] is not task]
+        prompts = list(prompts)
+        for n, prompt in zip(refitted, spec.tuner.fit([trials[n] for n in refitted]) if refitted else [], strict=True):
+            prompts[n] = prompt
+        withheld = [0] * len(tasks)
+        if self.guard:
+            test_set, withheld = self.guard.cleared(tasks, test_set)
+        own = self._score(spec, trials, prompts, corrections, test_set)
+        scores = [dict(result.scores) for result in own]
+        compared = [n for n, task in enumerate(tasks) if task.name in self.compared]
+        for reference, chosen in ((self.floor, list(range(len(tasks)))), (self.baseline, compared)):
+            results = [own[n] for n in chosen]
+            if chosen and reference is not spec:
+                results = self._fit_and_score(reference, [trials[n] for n in chosen], test_set.select(chosen))
+            for n, result in zip(chosen, results, strict=True):
+                scores[n] |= {f"{reference.method}_{metric}": value for metric, value in result.scores.items()}
+        constants = test_set.constant_scores([task.train.labels for task in tasks])
+        for of_task, constant in zip(scores, constants, strict=True):
+            of_task |= constant
+            if "brier" in of_task:
+                of_task["constant_brier"] = constant["majority"] * (1 - constant["majority"])
+        for n in refitted:
+            if len(trials[n].labelled) < len(tasks[n].labelled):  # cross-validation has already counted those labels
+                own[n] = replace(own[n], evidence=Evidence())
+        return [Scored(replace(own[n], scores=scores[n]), withheld[n]) for n in range(len(tasks))]
+
+    def _fit_and_score(self, spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[TaskScores]:
+        prompts = spec.tuner.fit(tasks)
+        corrections: list[Correction] = [None] * len(tasks)
+        if tasks[0].type is not TaskType.RANKING:  # whose scores no correction changes
+            corrections = self.calibrator.corrections(spec, tasks, prompts, [1.0] * len(tasks))
+        return self._score(spec, tasks, prompts, corrections, test_set)
+
+    def _score(
+        self,
+        spec: TunerSpec,
+        tasks: Sequence[Task],
+        prompts: Sequence[Prompt],
+        corrections: Sequence[Correction],
+        test_set: TestSet,
+    ) -> list[TaskScores]:
+        size = max(1, SCORING_VALUES // (len(test_set.items) * max(task.outputs for task in tasks)))
+        scores = []
+        for start in range(0, len(tasks), size):
+            group = list(range(start, min(start + size, len(tasks))))
+            outputs = spec.predict([prompts[n].tensors for n in group], test_set.items)
+            outputs = corrected(outputs, [corrections[n] for n in group])
+            scores += test_set.select(group).score(outputs, [self._looked_for(tasks[n]) for n in group])
+        return scores
+
+    def _looked_for(self, task: Task) -> int | None:
+        positive = self.calibrator.positive(task)
+        return RARER if positive is None and task.outputs == 2 else positive
 
 
 @dataclass(frozen=True)
@@ -147,12 +243,12 @@ def is_slow(method: str, source: TaskSource) -> bool:
 
 
 def check_method(method: str, source: TaskSource) -> None:
-    kind = tuner_class(method)
-    if source.level not in kind.LEVELS:
+    tuner = tuner_class(method)
+    if source.level not in tuner.LEVELS:
         raise InputError(
-            f"{method} tunes {' and '.join(kind.LEVELS)} tasks, not {source.level} tasks. Use another --method."
+            f"{method} tunes {' and '.join(tuner.LEVELS)} tasks, not {source.level} tasks. Use another --method."
         )
-    if TaskType.REGRESSION in source.types and not kind.REGRESSION:
+    if TaskType.REGRESSION in source.types and not tuner.REGRESSION:
         name = source.names[source.types.index(TaskType.REGRESSION)]
         raise InputError(
             f'{method} compares classes, but task "{name}" has numeric values. '
@@ -175,8 +271,8 @@ def chunk_tuner(
     manifest = spec.graph.manifest
     compared = baseline.affordable_tasks(source, manifest)
     note = _baseline_note(baseline.description(manifest, source.level, source.timed), compared, len(source.names))
-    floor, competent = (_reference(method, spec, executor) for method in ("floor", "baseline"))
-    scorer = Scorer(calibrator, floor, competent, set(source.names[:compared]), guard)
+    floor, simple = (_reference(method, spec, executor) for method in ("floor", "baseline"))
+    scorer = Scorer(calibrator, floor, simple, set(source.names[:compared]), guard)
     return ChunkTuner(spec, source, folder, calibrator, scorer), [note]
 
 

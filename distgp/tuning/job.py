@@ -14,11 +14,11 @@ from distgp.tables.delimited import Hints
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
-from distgp.tasks.labels.prevalence import Prevalence, read_prevalences
 from distgp.tasks.links import LinkTasks, wants_links
 from distgp.tasks.population import read_population
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
+from distgp.tuning.calibration import Prevalence, read_prevalences
 from distgp.tuning.links.tuner import OwnLinks
 from distgp.tuning.options import tune_options
 from distgp.tuning.start import Start

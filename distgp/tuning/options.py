@@ -8,7 +8,7 @@ from distgp.errors import InputError
 from distgp.settings import MetaSettings, TuneSettings
 from distgp.tasks.drawn import DrawConfig
 from distgp.tasks.episodes import EpisodeConfig
-from distgp.tuning.meta.maml import MamlConfig
+from distgp.tuning.maml import MamlConfig
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.input_prompt import InputPrompt
 

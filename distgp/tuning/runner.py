@@ -25,12 +25,12 @@ from distgp.settings import TuneSettings
 from distgp.store.metrics import METRICS
 from distgp.store.reader import without_edges
 from distgp.tuning.base import GPU_SHARE, NO_MODEL, TunerSpec
-from distgp.tuning.blinding import Pretraining, blinded
 from distgp.tuning.chunks import check_method, chunk_tuner, findings, is_slow, tune_chunks
 from distgp.tuning.job import TuningJob
 from distgp.tuning.methods import tuner_class
 from distgp.tuning.options import check_tune, tune_options
 from distgp.tuning.prompt_set import MODEL, PromptSet, save_scores
+from distgp.tuning.retraining import Pretraining, retrained_if_needed
 from distgp.tuning.scores import aligned, summarise, summary_rows
 from distgp.tuning.update import Update
 
@@ -92,6 +92,8 @@ class TuningRunner(FolderRunner[DataFrame]):
 
     def _identity(self, options: dict[str, Any]) -> dict[str, Any]:
         job = self.job
+        if job.method == LINKS:
+            return {"links": True, "seed": job.seed, "store": self.store.manifest.fingerprint}
         identity = {
             "method": job.method,
             **options,
@@ -172,7 +174,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         source = job.source
         model, given_model = NO_MODEL, None
         if job.method != LINKS:
-            model, given_model = self._blinded_model(graph, output, executor)
+            model, given_model = self._model_to_tune(graph, output, executor)
             model = self._with_structure(model, graph, output, executor)
         start = job.start.tensors if job.start else None
         spec = TunerSpec(job.method, self.options, model, graph, source.level, executor.device, job.seed, start)
@@ -180,7 +182,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             spec, timed=source.timed, tables=source.tables, reads_before=source.hidden.reads_before
         ), given_model
 
-    def _blinded_model(self, graph: Graph, output: Output, executor: Executor) -> tuple[Model, GivenModel | None]:
+    def _model_to_tune(self, graph: Graph, output: Output, executor: Executor) -> tuple[Model, GivenModel | None]:
         """Return the model to tune on, and a description of the user's if that had to be pretrained again."""
         job = self.job
         if job.model is None:
@@ -191,7 +193,9 @@ class TuningRunner(FolderRunner[DataFrame]):
         if not (self.tuner.NEEDS_MODEL or job.source.timed):
             return job.model.transferred(graph, executor), None
         given = job.given_model or job.model.description
-        model = blinded(job.model, given, graph, job.source, self.pretraining, output.scratch / MODEL, executor)
+        model = retrained_if_needed(
+            job.model, given, graph, job.source, self.pretraining, output.scratch / MODEL, executor
+        )
         return model.transferred(graph, executor), job.given_model if model is job.model else given
 
     def _with_structure(self, model: Model, graph: Graph, output: Output, executor: Executor) -> Model:

@@ -21,17 +21,26 @@ from distgp.settings import TuneSettings
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
 from distgp.tasks.items import Items
-from distgp.tasks.labels.given import EarlierLabels, GivenLabels
-from distgp.tasks.labels.prevalence import Prevalence, default_positive, read_prevalences
+from distgp.tasks.label_table import EarlierLabels
 from distgp.tasks.table import TableTasks
-from distgp.tasks.task import find_label
+from distgp.tasks.task import GivenLabels, find_label
 from distgp.tuning.base import TunerSpec
-from distgp.tuning.blinding import allowed_until
-from distgp.tuning.chunk_files import TunedTask, chunk_folder, given_labels, load_whole_chunk, save_chunk
+from distgp.tuning.calibration import Prevalence, default_positive, read_prevalences
 from distgp.tuning.chunks import findings
 from distgp.tuning.job import TuningJob, listed_items
 from distgp.tuning.options import tune_options
-from distgp.tuning.prompt_set import MODEL, PromptSet, chunk_file, save_items
+from distgp.tuning.prompt_set import (
+    MODEL,
+    PromptSet,
+    TunedTask,
+    chunk_file,
+    chunk_folder,
+    given_labels,
+    load_whole_chunk,
+    save_chunk,
+    save_items,
+)
+from distgp.tuning.retraining import allowed_until
 from distgp.tuning.scores import SCORES, summarise
 from distgp.tuning.start import Start
 

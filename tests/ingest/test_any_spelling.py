@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from distgp.errors import InputError
 from distgp.store.reader import Store
-from distgp.tasks.labels.table import LabelTable
+from distgp.tasks.label_table import LabelTable
 from tests.ingest.helpers import features, given_pairs, ids, labels, run_shard, shard_files
 
 IDS = st.sampled_from(["{}", "{:04}", "user {}", "Zoë-{}", 'a,"{}";', "#{}"])

@@ -10,7 +10,7 @@ import torch
 
 import distgp
 from distgp.cli import main
-from distgp.prediction import top_items
+from distgp.prediction import top_lists
 from distgp.store import cache
 from tests.communities import COMMUNITY, IDS, NODES, members, tag
 
@@ -62,10 +62,10 @@ def test_one_label_is_in_every_row_of_the_tasks_that_have_it(prompts):
 def test_top_lists_are_the_best_unlabelled_items_however_the_work_is_cut(prompts, count, monkeypatch):
     every = distgp.predict(prompts, all_classes=True).merge(LABELS[["task", "id"]], "left", indicator=True)
     every = every[every._merge == "left_only"]
-    monkeypatch.setattr(top_items, "BLOCK", 64)
-    monkeypatch.setattr(top_items, "COLUMNS", 4)
+    monkeypatch.setattr(top_lists, "BLOCK", 64)
+    monkeypatch.setattr(top_lists, "COLUMNS", 4)
     monkeypatch.setattr("distgp.prediction.query.BLOCK", 128)
-    monkeypatch.setattr(top_items, "REQUEST_BLOCKS", 2)
+    monkeypatch.setattr(top_lists, "REQUEST_BLOCKS", 2)
     top = distgp.predict(prompts, top=count)
     for frame in (every, top):
         is_value = frame.score.isna()
@@ -87,9 +87,9 @@ def test_two_workers_give_the_same_lists_and_items_narrow_them(prompts, ray_exec
 
 def test_probabilities_that_round_to_one_still_have_an_order():
     outputs = torch.tensor([[0.0, 20], [0, 30], [0, 1], [0, -1], [0, 25]]).softmax(1).T[None]
-    keys = top_items._entries(outputs.numpy(), np.arange(10), False).toarray()[1]
+    keys = top_lists._entries(outputs.numpy(), np.arange(10), False).toarray()[1]
     assert np.argsort(-keys).tolist() == [1, 4, 0, 2, 3]
-    np.testing.assert_allclose(top_items._probabilities(keys), outputs[0, 1], atol=1e-7)
+    np.testing.assert_allclose(top_lists._probabilities(keys), outputs[0, 1], atol=1e-7)
 
 
 def test_released_pages_are_read_again(tmp_path):

@@ -5,7 +5,7 @@ import torch
 import distgp
 from distgp.nn.inference import embed, pool_graphs
 from distgp.nn.model import Model
-from distgp.reporting import embedding_map as maps
+from distgp.reporting import model_sections as maps
 from distgp.reporting.page import Note, Picture
 from distgp.sampling.graph import LocalGraph
 from distgp.store.cache import cache_root

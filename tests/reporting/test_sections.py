@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distgp.formats.prompts import TaskRecord
-from distgp.reporting import charts, task_section
+from distgp.reporting import charts, prompt_sections
+from distgp.reporting.model_sections import curve_pictures, model_pictures
 from distgp.reporting.page import Cell, HtmlTable, Note, Picture, Tiles, clipped
-from distgp.reporting.results_section import results_section
-from distgp.reporting.task_section import prompt_pictures, tasks_section
-from distgp.reporting.training_section import curve_pictures, model_pictures
+from distgp.reporting.prompt_sections import prompt_pictures, results_section, tasks_section
 from tests.reporting.helpers import AWKWARD, drawn_text, prompts_record
 
 
@@ -73,7 +72,7 @@ def test_headline_figures_count_only_their_own_tasks():
 
 
 def test_a_table_of_too_many_tasks_keeps_the_best_and_says_so(monkeypatch):
-    monkeypatch.setattr(task_section, "MAX_ROWS", 3)
+    monkeypatch.setattr(prompt_sections, "MAX_ROWS", 3)
     tasks = [task(n, scores={"accuracy": 1 - n / 10}) for n in range(10)]
     (table,) = only(tasks_section(prompts_record("floor"), tasks, []), HtmlTable)
     assert [row[0] for row in table.rows] == ["0", "1", "2"]

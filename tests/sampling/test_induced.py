@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from distgp.errors import InputError
 from distgp.sampling import induced
 from distgp.sampling.induced import ItemGraphs, SubgraphConfig, induced_nodes
-from distgp.tasks.stored import StoredLabels, majority_labels
+from distgp.tasks.drawn import StoredLabels, majority_labels
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of
 
 

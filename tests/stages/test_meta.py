@@ -15,7 +15,7 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.episodes import EpisodeConfig, Episodes, labels_of_store, with_derived
 from distgp.tuning.base import TunerSpec
-from distgp.tuning.meta.maml import Maml, MamlConfig, meta_gradient
+from distgp.tuning.maml import Maml, MamlConfig, meta_gradient
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.start import Start

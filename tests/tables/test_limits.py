@@ -5,7 +5,7 @@ import pytest
 import distgp
 from distgp.ingest import inputs
 from distgp.tables import reader
-from distgp.tasks.labels import table as label_table
+from distgp.tasks import label_table as label_table
 from tests.ingest.helpers import shard_files
 
 EDGES = "src,dst\n0,1\n1,2\n"

@@ -20,7 +20,7 @@ from distgp.tables.files import open_text
 from distgp.tables.hashing import read_keys
 from distgp.tables.reader import read_table
 from distgp.tables.table import as_written
-from distgp.tasks.labels.column import LabelColumn
+from distgp.tasks.label_columns import LabelColumn
 
 CLEAN = "src,dst,weight\n007,Zoë,1.5\nZoë,12,2\n12,007,1234.25\n"
 SEMICOLONS = CLEAN.replace(",", ";")

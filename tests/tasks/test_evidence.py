@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 from sklearn import metrics
 
-from distgp.tasks import evidence
-from distgp.tasks.evidence import Evidence, cross_validated
-from distgp.tasks.metrics import TestSet
+from distgp.tasks.metrics import SIGNAL_ODDS, TYPICAL_EFFECT, Evidence, TestSet, cross_validated
 from distgp.tasks.trials import PositivesTestSet
 from tests.examples import as_items
 
@@ -60,9 +58,9 @@ def test_the_best_of_many_models_of_noise_is_seldom_reliable():
 @pytest.mark.parametrize(("effect", "information"), [(0.0, 30), (0.3, 30), (-0.2, 100), (0.02, 1e4)])
 def test_the_probability_of_a_signal_equals_its_integral(effect, information):
     noise = stats.norm(scale=information**-0.5)
-    prior = stats.halfnorm(scale=evidence.TYPICAL_EFFECT)
+    prior = stats.halfnorm(scale=TYPICAL_EFFECT)
     likelihood, _ = integrate.quad(lambda true: prior.pdf(true) * noise.pdf(effect - true), 0, 2, points=[abs(effect)])
-    odds = evidence.SIGNAL_ODDS * likelihood / noise.pdf(effect)
+    odds = SIGNAL_ODDS * likelihood / noise.pdf(effect)
     assert Evidence(effect, information).signal() == pytest.approx(odds / (1 + odds), abs=1e-4)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import distgp
 from distgp.formats.prompts import TaskType
 from distgp.store.reader import Store
-from distgp.tasks.labels.table import LabelTable
+from distgp.tasks.label_table import LabelTable
 from tests.graphs import write_store
 from tests.ingest.helpers import labels, shard_files
 

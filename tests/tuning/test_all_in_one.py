@@ -12,9 +12,9 @@ from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import TunerSpec
-from distgp.tuning.chunk_files import load_chunk
 from distgp.tuning.methods import TUNERS, input_prompt
 from distgp.tuning.methods.input_prompt import stack_params
+from distgp.tuning.prompt_set import load_chunk
 from tests.examples import as_items, examples_of
 
 VARIANTS = [

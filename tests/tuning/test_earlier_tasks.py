@@ -5,8 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import distgp
+from distgp.tasks.items import Items
+from distgp.tasks.task import make_task
+from distgp.tuning.auto.earlier import LabelMatrix
 from tests.graphs import write_store
 
 COUNT = 500
@@ -126,3 +130,11 @@ def test_a_start_serves_only_its_own_level_and_for_nodes_its_own_store(team, tmp
 def test_it_needs_labels(small_store, small_model, tmp_path):
     with pytest.raises(distgp.InputError, match="Give their table as --labels FILE"):
         distgp.meta(small_store, model=small_model, method="auto", out=tmp_path / "start", workers=1)
+
+
+def test_a_very_rare_class_is_scaled_by_its_own_variance():
+    count = 50_000
+    labels = (np.arange(count) == 0).astype(np.int64)
+    task = make_task("rare", [0, 1], Items("node", np.arange(count)), labels, np.ones(count, bool))
+    centred, _ = LabelMatrix([task]).dense(torch.tensor([0]))
+    assert float(centred) == pytest.approx(labels.var() ** -0.25, rel=1e-3)

@@ -5,9 +5,12 @@ import pandas as pd
 import pytest
 
 import distgp
+from distgp.formats.prompts import PromptsRecord
+from distgp.io.location import Location
+from distgp.io.output import open_output
 from distgp.ops import csr
 from distgp.store.reader import Store
-from distgp.tuning.links import index, ranker
+from distgp.tuning.links import index, tuner
 from distgp.tuning.links.index import FEATURES, LinkIndex, Links
 from tests.communities import ALONE
 
@@ -16,7 +19,7 @@ SHAPES = {"two kinds": {"kinds": "user,film"}, "undirected": {}, "directed": {"d
 
 @pytest.fixture(autouse=True)
 def short_training(monkeypatch):
-    monkeypatch.setattr(ranker, "STEPS", 150)
+    monkeypatch.setattr(tuner, "STEPS", 150)
 
 
 def tastes(count=1500, nodes=200, loyalty=0.95):
@@ -139,3 +142,15 @@ def test_on_movielens_it_beats_item_to_item_similarity(data_dir, tmp_path, monke
     edges = ratings[["userId", "movieId"]].set_axis(["src", "dst"], axis=1)
     tuned(tmp_path, edges[~is_late], kinds="user,film")
     assert len(distgp.predict(tmp_path / "prompts", top=10).merge(edges[is_late])) / 6100 > 0.105
+
+
+def test_an_interrupted_run_of_format_version_2_resumes(tmp_path):
+    store = distgp.shard(edges=tastes(300, 50), out=tmp_path / "store", **ALONE)
+    begun = {"links": True, "seed": 0, "store": distgp.info(store)["fingerprint"]}
+    with (
+        pytest.raises(KeyboardInterrupt),
+        open_output(Location.of(tmp_path / "prompts"), PromptsRecord, begun, False) as output,
+    ):
+        (output.folder / "scores.parquet").write(b"")
+        raise KeyboardInterrupt
+    assert list(distgp.tune(store, links=True, out=tmp_path / "prompts", **ALONE).task) == ["link"]

@@ -10,7 +10,6 @@ from scipy.sparse import csr_array
 import distgp
 from distgp.ops.stacking import weigh_rankers
 from distgp.tuning.auto import labels as labels_view
-from distgp.tuning.auto import nearby
 from tests.communities import ALONE, COMMUNITY, IDS, members
 from tests.graphs import awkward_graph, edge_list
 
@@ -105,9 +104,11 @@ def test_local_pagerank_is_the_dense_series_and_never_exceeds_it(tmp_path, weigh
     scale = (adjacency.sum(1) + 1) ** -0.5
     step = 0.9 * scale[:, None] * adjacency * scale
     seeds = np.eye(40, dtype=np.float32)[[2, 39]] + np.eye(40, dtype=np.float32)[[5, 0]]
-    expected = sum(seeds @ np.linalg.matrix_power(step, power) for power in range(nearby.STEPS + 1))
-    np.testing.assert_allclose(nearby.local_pagerank(graph, csr_array(seeds), 10**6).toarray(), expected, atol=1e-5)
-    cheap = nearby.local_pagerank(graph, csr_array(seeds), 10).toarray()
+    expected = sum(seeds @ np.linalg.matrix_power(step, power) for power in range(labels_view.STEPS + 1))
+    np.testing.assert_allclose(
+        labels_view.local_pagerank(graph, csr_array(seeds), 10**6).toarray(), expected, atol=1e-5
+    )
+    cheap = labels_view.local_pagerank(graph, csr_array(seeds), 10).toarray()
     assert (cheap <= expected + 1e-5).all() and cheap.sum() < expected.sum()
 
 

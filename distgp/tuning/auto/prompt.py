@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from distgp.io.tensors import Tensors, prefixed, under
-from distgp.tasks.evidence import Evidence
 from distgp.tasks.items import Items
+from distgp.tasks.metrics import Evidence
 from distgp.tasks.task import Examples
 from distgp.tuning.auto.view import Expert, Folds, Ranker, View
 

@@ -25,13 +25,11 @@ from distgp.sampling.graph import Graph
 from distgp.store.cache import release_pages
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
-from distgp.tuning.auto.earlier_views import earlier_graph_views, earlier_node_views
-from distgp.tuning.auto.labels import PropagatedLabels
-from distgp.tuning.auto.learner import fit_task
+from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
+from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
+from distgp.tuning.auto.learner import fit_ranking, fit_task
 from distgp.tuning.auto.linear import LinearView, summed_weights
-from distgp.tuning.auto.nearby import NearbyPositives
 from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
-from distgp.tuning.auto.ranking import fit_ranking
 from distgp.tuning.auto.screened import ScreenedRidge, ScreenedTrees
 from distgp.tuning.auto.trees import BoostedTrees, TableScorer
 from distgp.tuning.auto.view import AddScores, Experts, View

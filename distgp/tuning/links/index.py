@@ -27,7 +27,7 @@ from distgp.sampling.batches import SparsityPattern
 from distgp.store import cache
 from distgp.store.graph_store import split_by_cost
 from distgp.store.reader import Store
-from distgp.tasks.ids import node_kinds, stored_pairs
+from distgp.tasks.ids import stored_node_types, stored_pairs
 from distgp.tuning.links import recency
 
 #: Each node keeps so many most like it, and serves at most so many as one of those.
@@ -63,16 +63,20 @@ class Links:
     store: Store
 
     @cached_property
-    def kinds(self) -> np.ndarray | None:
-        return node_kinds(self.store) if self.store.manifest.kinds else None
+    def node_types(self) -> np.ndarray | None:
+        return stored_node_types(self.store) if self.store.manifest.kinds else None
 
     @property
     def symmetric(self) -> bool:
         return not (self.store.manifest.directed or self.store.manifest.kinds)
 
-    def of_kind(self, kind: int) -> np.ndarray:
+    def of_type(self, node_type: int) -> np.ndarray:
         """The nodes that can be sources (0), or targets (1)."""
-        return np.arange(self.store.manifest.nodes) if self.kinds is None else np.flatnonzero(self.kinds == kind)
+        return (
+            np.arange(self.store.manifest.nodes)
+            if self.node_types is None
+            else np.flatnonzero(self.node_types == node_type)
+        )
 
     def pairs(self, table: TableName) -> np.ndarray:
         """[n, 2]: each link once, without self-loops."""
@@ -101,19 +105,19 @@ class LinkIndex:
             "like_targets": (matrix, _sparse(arrays, "targets")),
             "like_sources": (_sparse(arrays, "sources"), csr.sampled(matrix, HUB_LINKS, rng)),
         }
-        if links.kinds is None:
+        if links.node_types is None:
             both_ways = (matrix + reverse).sign()
             shares = csr.scaled(csr.sampled(both_ways, HUB_LINKS, rng), rows=1 / _counts(both_ways).clip(1))
             self.products["common"] = (both_ways, shares)
-        if links.kinds is None and not links.symmetric:
+        if links.node_types is None and not links.symmetric:
             self.products["reverse"] = (reverse, _identity(matrix))
         self.source_links = np.log1p(_counts(matrix), dtype=np.float32)
         self.target_links = np.log1p(_counts(reverse), dtype=np.float32)
-        targets = links.of_kind(1)
+        targets = links.of_type(1)
         self.features: tuple[str, ...] = FEATURES
         self.recency: recency.Recency | None = None
         if links.store.manifest.time:
-            self.recency = recency.Recency(pairs, matrix.shape[0], links.symmetric, links.kinds is None)
+            self.recency = recency.Recency(pairs, matrix.shape[0], links.symmetric, links.node_types is None)
             self.products |= self.recency.products
             self.features += recency.FEATURES
             # That a node without links is in the store says that it will have some.
@@ -144,12 +148,12 @@ class LinkIndex:
         products = [csr.multiplications(*factors) for factors in self.products.values()]
         return torch.stack(products).sum(0) + FROM_POPULAR * len(self.features)
 
-    def blocks(self, sources: np.ndarray) -> Iterator["Surroundings"]:
+    def blocks(self, sources: np.ndarray) -> Iterator["SourceBlock"]:
         for part in split_by_cost(self._work[sources], csr.BLOCK_WORK):
-            yield Surroundings(self, sources[part])
+            yield SourceBlock(self, sources[part])
 
 
-class Surroundings:
+class SourceBlock:
     """The products' rows for some sources. A *pattern* has a row for each of them, with entries at targets."""
 
     def __init__(self, index: LinkIndex, sources: np.ndarray) -> None:

@@ -46,7 +46,7 @@ def in_time_order(store: Store) -> np.ndarray:
 
 
 class Recency:
-    def __init__(self, pairs: np.ndarray, nodes: int, symmetric: bool, one_kind: bool) -> None:
+    def __init__(self, pairs: np.ndarray, nodes: int, symmetric: bool, one_node_type: bool) -> None:
         ages = np.linspace(1, 0, len(pairs), dtype=np.float32)
         if symmetric:
             pairs = np.concatenate([pairs, pairs[:, ::-1]])
@@ -67,7 +67,7 @@ class Recency:
         received = csr.largest(weighted.T.tocsr(), HUB_LINKS)
         #: Each product's two factors.
         self.products = {"recent_sources": (csr.most_alike(_shares(sent), _shares(received), ALIKE), sent)}
-        if one_kind:
+        if one_node_type:
             both_ways = sent + received
             self.products["recent_common"] = (both_ways, _shares(both_ways))
 

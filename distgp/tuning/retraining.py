@@ -39,7 +39,7 @@ def allowed_until(given: GivenModel, source: TaskSource) -> int | None:
     return min((time for time in (given.until, source.hidden.until) if time is not None), default=None)
 
 
-def blinded(
+def retrained_if_needed(
     model: Model,
     given: GivenModel,
     graph: Graph,

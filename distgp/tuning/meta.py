@@ -1,19 +1,23 @@
-"""One run of `meta`, from episodes that mix node, edge and graph tasks to a saved start."""
+"""One run of `meta --method auto`, from a table of earlier tasks to a saved start."""
 
 import math
 import time
 from contextlib import closing
 from typing import Any
 
-from distgp.errors import DistgpError
+import torch
+
+from distgp.errors import DistgpError, InputError
 from distgp.executor import Executor
 from distgp.formats.prompts import Spread, StartRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.io.tensors import Tensors, prefixed, save_tensors
-from distgp.log import log_notes, logger, progress
+from distgp.log import counted, log_notes, logger, progress
 from distgp.nn import optim
 from distgp.nn.model import Model
+from distgp.representation import molecules
+from distgp.representation.context import ModelOnGraph
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
@@ -23,15 +27,15 @@ from distgp.store.reader import Store, without_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
+from distgp.tuning.auto.earlier import LOW_TRUST, learn_history
 from distgp.tuning.base import GPU_SHARE, TunerSpec
-from distgp.tuning.blinding import Pretraining, blinded
-from distgp.tuning.meta.maml import Maml, MamlConfig, chunked
+from distgp.tuning.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
 from distgp.tuning.methods.descent import HEAD_PARAMS
-from distgp.tuning.options import meta_options
+from distgp.tuning.options import history_options, meta_options
+from distgp.tuning.retraining import Pretraining, retrained_if_needed
 from distgp.tuning.scores import aligned, start_rows
-from distgp.tuning.scoring import read_labels
-from distgp.tuning.start import SEEN, START
+from distgp.tuning.start import SEEN, START, read_labels
 
 #: Passes over the training tasks, unless `--steps` is given.
 PASSES = 20
@@ -41,25 +45,87 @@ MIN_STEPS_FROM_NEUTRAL = 100
 LARGE_RUN = 5000
 
 
-class MetaRunner(FolderRunner[str]):
+class _StartRunner(FolderRunner[str]):
+    """A run of `meta`, which reads one store and one model, and saves a start."""
+
     RECORD = StartRecord
     gpus = GPU_SHARE
     settings: MetaSettings
+    options: dict[str, Any]
 
-    def __init__(self, settings: MetaSettings, pretraining: Pretraining) -> None:
-        self.pretraining = pretraining
-        self.options, self.config, self.episode_config = meta_options(settings)
+    def __init__(self, settings: MetaSettings) -> None:
         super().__init__(settings)
         self.store = Store.open(settings.store)
         self.stores = [self.store]
         self.model = Model.load_for(settings.model, self.store)
         self.model.check_plain("meta")
+
+    def _read_labels(self) -> TableTasks:
+        settings = self.settings
+        reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
+        table = TableTasks(settings.labels, self.store, None, *reading)
+        table.refuse_times("meta")
+        return table
+
+    def _commit(self, output: Output, tensors: Tensors, seen: Tensors, **fields: Any) -> str:
+        """Save the start's `tensors` and the labels that it has `seen`, print any scores, and return its path."""
+        files = save_tensors(output.folder, START, tensors) | save_tensors(output.folder, SEEN, seen)
+        model = self.model.record.fingerprint
+        record = StartRecord(files=files, method=self.settings.method, options=self.options, model=model, **fields)
+        output.commit(record)
+        if record.summary:
+            print(aligned(start_rows(record)), flush=True)
+        logger.info(f"Wrote the start {self.target}.")
+        return self.target.uri
+
+
+class HistoryRunner(_StartRunner):
+    """x"""
+
+    def __init__(self, settings: MetaSettings) -> None:
+        self.options = history_options(settings)
+        super().__init__(settings)
+        self.table = self._read_labels()
+        if self.table.level == "edge":
+            raise InputError("meta: auto learns from the labels of nodes or of graphs, and these are of edges.")
+        self.large = molecules.is_large(self.store.manifest)
+        self.schedule = {"seed": settings.seed, "steps": settings.steps, "store": self.store.manifest.fingerprint}
+        self.identity = self.schedule | {"model": self.model.record.fingerprint, "labels": self.table.fingerprint}
+
+    def run(self, output: Output, executor: Executor, graph: Graph) -> str:
+        level = self.table.level
+        log_notes(self.table.notes)
+        tasks = self.table.without_test_rows()
+        labels = sum(len(task.train.labels) for task in tasks)
+        logger.info(f"Learning from {counted(labels, 'label')} of {counted(len(tasks), f'earlier {level} task')}.")
+        molecules.precompute(graph, level, executor)
+        model = self.model.transferred(graph, executor)
+        context = ModelOnGraph(model, graph, level, torch.device(executor.device), self.settings.seed)
+        steps = self.settings.steps
+        history = executor.once(lambda context: learn_history(context, tasks, steps), context)
+        trust = round(float(history["trust"]), 2)
+        if trust < LOW_TRUST:
+            logger.warning(
+                "the earlier labels can hardly be predicted from this store, so new tasks will give them little "
+                "weight. Check that their ids are this store's."
+            )
+        read = read_labels(tasks, graph.graphs if level == "graph" else graph.nodes)
+        schedule = self.schedule | {"tasks": len(tasks), "labels": labels, "trust": trust}
+        features = self.store.manifest.node_features
+        return self._commit(output, history, read, level=level, features=features, schedule=schedule)
+
+
+class MamlRunner(_StartRunner):
+    """x"""
+
+    def __init__(self, settings: MetaSettings, pretraining: Pretraining) -> None:
+        self.pretraining = pretraining
+        self.options, self.config, self.episode_config = meta_options(settings)
+        super().__init__(settings)
         self.table = None
         episodes = (settings.steps or 0) * self.config.episodes
         if settings.labels is not None:
-            reading = (settings.skip_unknown, None, settings.multi_label, Hints.of(settings, "labels"))
-            self.table = TableTasks(settings.labels, self.store, None, *reading)
-            self.table.refuse_times("meta")
+            self.table = self._read_labels()
             if self.table.level == "edge":
                 self.table.confine({})
                 self.stores = [without_edges(self.store, self.table.hidden.edges)]
@@ -115,30 +181,21 @@ class MetaRunner(FolderRunner[str]):
         logger.info(f"Meta-learning {method}: {steps:,} steps on {counts} tasks; {episodes.count('test'):,} held out.")
         model = self.model
         if self.table:
-            model = blinded(model, model.description, graph, self.table, self.pretraining, output.scratch, executor)
+            model = retrained_if_needed(
+                model, model.description, graph, self.table, self.pretraining, output.scratch, executor
+            )
         model = model.transferred(graph, executor)
         spec = TunerSpec(method, self.options, model, graph, "node", executor.device, self.settings.seed)
         maml, untrained = executor.once(Maml.prepared, Maml(spec, episodes, self.config))
         learned = _train(maml, untrained, steps, executor, output.folder)
         scores = _evaluate(maml, learned, untrained, executor)
-        files = save_tensors(output.folder, START, maml.for_tuning(learned))
         seen = seen_items(read)
         if self.table and self.table.level != "edge":
             count = graph.graphs if self.table.level == "graph" else graph.nodes
             seen |= prefixed(self.table.level, read_labels(self.table.without_test_rows(), count))
-        record = StartRecord(
-            files=files | save_tensors(output.folder, SEEN, seen),
-            method=method,
-            options=self.options,
-            model=self.model.record.fingerprint,
-            schedule=self._schedule(self.config) | {"steps": steps, "scored_tasks": len(scores.get("accuracy", ()))},
-            summary={name: Spread.of(values) for name, values in scores.items()},
-        )
-        output.commit(record)
-        if record.summary:
-            print(aligned(start_rows(record)), flush=True)
-        logger.info(f"Wrote the start {self.target}.")
-        return self.target.uri
+        schedule = self._schedule(self.config) | {"steps": steps, "scored_tasks": len(scores.get("accuracy", ()))}
+        summary = {name: Spread.of(values) for name, values in scores.items()}
+        return self._commit(output, maml.for_tuning(learned), seen, schedule=schedule, summary=summary)
 
 
 def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folder: Location) -> Tensors:

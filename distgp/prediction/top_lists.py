@@ -14,17 +14,21 @@ import torch
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
-from distgp.executor import Executor
+from distgp.executor import Executor, pause
+from distgp.formats.prompts import LINKS
 from distgp.ops import csr
 from distgp.prediction.answers import Answers, ranks
-from distgp.prediction.scope import ActiveItems
-from distgp.prediction.selection import PromptReader, SavedTask
+from distgp.prediction.selection import ActiveItems, PromptReader, SavedTask
+from distgp.representation.context import PicklesFieldsOnly
 from distgp.store.cache import release_pages
 from distgp.store.graph_store import split_by_cost
 from distgp.tasks.items import Items
+from distgp.tasks.metrics import log_odds
 from distgp.tasks.population import Population
 from distgp.tuning.base import BLOCK, TunerSpec
 from distgp.tuning.calibration import corrected
+from distgp.tuning.links.index import LinkIndex, Links, SourceBlock
+from distgp.tuning.links.tuner import index_of, link_logits
 from distgp.tuning.propagation import MAX_VALUES
 
 #: Tasks × classes that are scored at once. All of them share the work of reading an item's vectors.
@@ -35,6 +39,9 @@ ENTRIES = 1 << 22
 REQUEST_BLOCKS = 256
 #: A probability that comes back from its sort key is exact to this share.
 ROUNDING = 1e-5
+#: Of one request: its sources, and the entries of their lists.
+LINK_SOURCES = 2048
+LINK_ENTRIES = 1 << 20
 
 
 class TopRequest(NamedTuple):
@@ -81,8 +88,8 @@ class TopItems:
 
     def _groups(self) -> Iterator[range]:
         columns = min(COLUMNS, ENTRIES // self.count)
-        for _, of_kind in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.type):
-            indices = list(of_kind)
+        for _, of_type in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.type):
+            indices = list(of_type)
             size = max(1, columns // max(self.tasks[index].outputs for index in indices))
             for first in range(0, len(indices), size):
                 yield range(indices[first], indices[first : first + size][-1] + 1)
@@ -107,7 +114,7 @@ class TopItems:
 
     def _scan(self, indices: range, predict: Callable[[Items], Tensor], items: Items) -> _Best:
         tasks = [self.tasks[index] for index in indices]
-        labelled, kinds = self._restrictions(tasks, items)
+        labelled, node_types = self._restrictions(tasks, items)
         width = max(task.outputs for task in tasks)
         # Each column of each task has a list, though only the wanted ones are filled.
         classes = np.full((len(tasks), width), -1)
@@ -122,8 +129,10 @@ class TopItems:
             least = np.where(classes < 0, np.inf, self._least(best, is_regression).reshape(classes.shape))
             values = outputs.mT[:, :width].numpy()
             may_enter = values >= least.astype(np.float32)[..., None]
-            if self.population and self.population.kinds is not None:
-                may_enter &= (kinds[:, None, None] < 0) | (self.population.kinds_of(block) == kinds[:, None, None])
+            if self.population and self.population.node_types is not None:
+                may_enter &= (node_types[:, None, None] < 0) | (
+                    self.population.node_types_of(block) == node_types[:, None, None]
+                )
             if self.active:
                 may_enter &= self.active.mask(np.array(indices)[:, None], block)[:, None]
             entering = _entries(values, np.flatnonzero(may_enter), is_regression)
@@ -145,7 +154,7 @@ class TopItems:
         if self.population is None:
             return csr_array((len(tasks), len(items))), np.full(len(tasks), -1)
         labelled = [self.reader.labelled(task) for task in tasks]
-        kinds = [self.population.kind_of(own) for own in labelled]
+        node_types = [self.population.node_type_of(own) for own in labelled]
         owners = np.arange(len(tasks)).repeat(list(map(len, labelled)))
         every = Items.concat(labelled)
         if not every.is_timed:  # A label without a time holds at all times.
@@ -155,7 +164,7 @@ class TopItems:
             every = Items.concat([every, every.flipped()])
         of_tasks = csr.from_pairs(np.stack([owners, every.positions_in(every)], 1), (len(tasks), len(every) + 1))
         table = of_tasks[:, items.positions_in(every)].sorted_indices()
-        return table, np.array([-1 if kind is None else kind for kind in kinds])
+        return table, np.array([-1 if node_type is None else node_type for node_type in node_types])
 
 
 def _joined(blocks: Iterator[Items], count: int) -> Iterator[Items]:
@@ -183,3 +192,68 @@ def _entries(values: np.ndarray, positions: np.ndarray, is_regression: bool) -> 
 
 def _probabilities(keys: np.ndarray) -> np.ndarray:
     return np.where(keys > 1, 1 - 1 / np.maximum(keys, 1), keys)
+
+
+class LinkRequest(NamedTuple):
+    task: int
+    sources: np.ndarray
+    #: If the user has named the pairs to choose from: a row for each of the sources.
+    allowed: csr_array | None
+
+
+@dataclass
+class TopLinks(PicklesFieldsOnly):
+    spec: TunerSpec
+    reader: PromptReader
+    tasks: Sequence[SavedTask]
+    count: int
+
+    @property
+    def _index(self) -> LinkIndex:
+        return index_of(self.spec.graph)
+
+    def answers(self, items: Items | None, executor: Executor) -> Iterator[Answers]:
+        """Yield the lists of the sources in `items`, or the best of the pairs in it. None stands for all sources."""
+        nodes = self.spec.graph.nodes
+        allowed = None
+        if items is not None and items.level == "edge":
+            allowed = csr.from_pairs(items.ids, (nodes, nodes))
+        sources = Links(self.spec.graph.store).of_type(0) if items is None else items.ends[0]
+        parts = np.array_split(
+            np.unique(sources), -(-len(sources) // max(1, min(LINK_SOURCES, LINK_ENTRIES // self.count)))
+        )
+        requests = (
+            LinkRequest(task, part, None if allowed is None else allowed[part])
+            for task in range(len(self.tasks))
+            for part in filter(len, parts)
+        )
+        for answers in executor.map(TopLinks._answer, self, requests):
+            yield from answers
+
+    def _answer(self, request: LinkRequest) -> list[Answers]:
+        answers = []
+        for block in self._index.blocks(request.sources):
+            pause()
+            if request.allowed is None:
+                pattern = block.candidates(self.count)
+            else:
+                pattern = request.allowed[request.sources.searchsorted(block.sources)]
+            if not pattern.nnz:
+                continue
+            scores = self._log_odds(self.tasks[request.task], block, pattern)
+            best = csr.largest(csr.with_values(pattern, scores.numpy()), self.count, block.taken)
+            row = csr.row_numbers(best)
+            pairs = Items("edge", np.stack([block.sources[row], best.indices], 1))
+            probabilities = torch.from_numpy(best.data).sigmoid().numpy()
+            answers.append(
+                Answers(np.full(len(row), request.task), np.ones_like(row), pairs, probabilities, ranks(row))
+            )
+        return answers
+
+    def _log_odds(self, task: SavedTask, block: SourceBlock, pattern: csr_array) -> Tensor:
+        prompt = self.reader.prompt(task)
+        if self.spec.method == LINKS:  # whose products the block has already
+            return link_logits(prompt, block.features(pattern))
+        pairs = np.stack([block.sources[csr.row_numbers(pattern)], pattern.indices], 1)
+        outputs = self.spec.predict([prompt], Items("edge", pairs.astype(np.int64))).float()
+        return log_odds(corrected(outputs, [task.record.correction])[0])

@@ -1,1 +1,0 @@
-"""Learn a start for `tune --start`: by MAML, or from earlier tasks."""
