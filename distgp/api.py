@@ -1,20 +1,20 @@
-"""The public functions. Each verb takes its command's flags as arguments, and its job section's keys are the same.
+"""The public functions. A verb's arguments are also its command's flags, and the keys of its section in a job file.
 
-Bad input raises `InputError`, and other failures `DistgpError`. These arguments mean the same in every verb:
+Bad input raises `InputError`, and any other failure raises `DistgpError`. These arguments mean the same in every verb:
 
-    workers: 1 runs in this process, more run on Ray; auto takes every GPU, the cluster at `address`, and
-        otherwise Ray if the job repays its start-up.
-    address: A Ray cluster to run on. Without it a private one is started.
-    device: auto, cpu or cuda. auto takes a GPU where there is one.
-    placement: local: every host maps the whole store. sharded: actors hold its parts; sharded-features: all but its
-        edges. auto goes by size.
-    stall_timeout: Seconds after which a silent Ray worker is killed, and its work is retried.
-    seed: Decides every random choice.
+    workers: The number of workers. 1 runs in this process, and more run on Ray. auto uses every GPU, or the cluster at
+        `address`; otherwise it starts Ray only if the job is large enough to gain from it.
+    address: The Ray cluster to run on. Without it, a private one is started when Ray is needed.
+    device: Where to compute: auto, cpu or cuda. auto uses a GPU if there is one.
+    placement: Where the graph is held. With local, every host maps the whole store. With sharded, Ray actors hold its
+        parts. With sharded-features, they hold everything but the edges. auto chooses by the store's size.
+    stall_timeout: The number of seconds after which a silent Ray worker is killed, and its work is retried.
+    seed: The seed of every random choice.
     overwrite: Replace an existing output.
-    header: Whether text tables start with column names, where that is unclear.
-    encoding: Of text tables that are not Unicode or Windows-1252.
-    separator: The character between the cells of text tables, or tab, or space. Default: the one that fits.
-    set: Any further setting, such as a method's own. In Python these may also be keywords.
+    header: Whether text tables start with column names. It is needed only where that cannot be detected.
+    encoding: The encoding of text tables that are neither Unicode nor Windows-1252.
+    separator: The character between the cells of text tables, or tab, or space. By default it is detected.
+    set: Any further settings, such as those of a method. In Python they may also be passed as keywords.
 """
 
 import os
@@ -30,7 +30,7 @@ from distgp.errors import InputError
 from distgp.settings import STALL_TIMEOUT, TEXT_MODEL, Device, Placement
 from distgp.stages import load_stage
 
-if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `info` load neither torch nor Ray
+if TYPE_CHECKING:  # Heavy modules are imported on demand, so that `--help` and `info` load neither torch nor Ray.
     from torch import nn
     from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
 
@@ -40,19 +40,19 @@ if TYPE_CHECKING:  # each function imports its own stage, so that `--help` and `
 
 #: A local path, or a URI such as s3://bucket/key.
 Path: TypeAlias = str | os.PathLike[str]
-#: The rows of several paths add up.
+#: A table in memory, or one or more files whose rows are concatenated.
 TableLike: TypeAlias = Path | Sequence[Path] | DataFrame | Table
 Workers: TypeAlias = int | Literal["auto"]
 #: A column's name, or its number from 1.
 Column: TypeAlias = str | int
 #: A task's name, or a label.
 Name: TypeAlias = str | int
-#: A date with or without a time and a zone, or a number like those of the store.
+#: A date, with or without a time of day and a zone; or a number, if the store's times are numbers.
 Time: TypeAlias = str | float | date
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A verb's `locals()`, with its further keywords beside the named ones."""
+    """Return a verb's `locals()` as one mapping, with its extra keywords beside its named arguments."""
     return {name: value for name, value in arguments.items() if name != "options"} | arguments["options"]
 
 
@@ -123,27 +123,28 @@ def shard(
         edges: The edge table: a CSV or Parquet file, a folder or a glob.
         nodes: The node table: ids, and any features, labels and text.
         graphs: The graph table of a collection, or a table of SMILES.
-        schema: Or linked tables: a YAML file that lists them. In Python also a mapping, with DataFrames for paths.
-        like: An earlier store, whose columns and transforms are taken over, so that its models and prompts apply.
-        append: Add these rows to the store at --out, whose models and prompts then answer for them too.
+        schema: A YAML file that lists linked tables, in place of edges and nodes. In Python it may also be a mapping,
+            with DataFrames in place of paths.
+        like: An earlier store whose columns and transforms are reused, so that its models and prompts apply.
+        append: Add the rows to the store at --out. Its models and prompts then answer for the new rows too.
         overlap: What it means when appended input matches stored edges or rows without a key. add: these are further
             events, so weights add up and rows are added. replace: this is a newer export, so its values win. The
             store remembers the choice.
-        dataset: In place of tables: planetoid:Cora, tu:MUTAG, moleculenet:ESOL, reddit, synthetic:small ... In Python
-            also a NetworkX graph, or PyG's Data or HeteroData.
+        dataset: A named dataset in place of tables, such as planetoid:Cora, tu:MUTAG, moleculenet:ESOL, reddit or
+            synthetic:small. In Python it may also be a NetworkX graph, or PyG's Data or HeteroData.
         root: The folder that holds the dataset's raw files.
-        features: Node features kept apart: .npy, .npz, a JSON map, or a table.
-        labels: Node labels kept apart: a table, or one label per line.
-        texts: Node texts kept apart: a table, or one text per line.
+        features: Node features in a file of their own: .npy, .npz, a JSON map, or a table.
+        labels: Node labels in a file of their own: a table, or one label per line.
+        texts: Node texts in a file of their own: a table, or one text per line.
         hold_out: Edges to keep out of the graph for link tasks: a fraction, or edge files.
-        hold_out_after: With --time: keep the edges after this time out of the graph, for scoring links.
+        hold_out_after: Keep the edges after this time out of the graph, to score link prediction. It needs --time.
         time_range: The first and the last time that can be real, such as 1990-01-01,2030-01-01. Times outside it count
-            as blank. By default, placeholders and times that lie far from all others do.
-        directed: Keep directions. Tables are undirected without it.
-        kinds: What an edge's ends are, such as user,movie, where equal ids are different nodes.
-        parts: By default one for each 128 MB of data.
-        partitioner: stream or metis, which needs the graph to fit --memory.
-        memory: What each worker may hold.
+            as blank. By default, placeholder dates and times that lie far from all others count as blank.
+        directed: Keep the edges' directions. Without it, an edge table is read as undirected.
+        kinds: The node types of an edge's two ends, such as user,movie. Equal ids are then different nodes.
+        parts: The number of parts to split the graph into. Default: one for each 128 MB of data.
+        partitioner: How nodes are assigned to parts: stream, or metis, which needs the graph to fit in --memory.
+        memory: The memory that each worker may use.
         dtype: How features are stored: float32 or float16.
         src: The column of an edge's source, by name or number.
         dst: The column of an edge's target.
@@ -154,10 +155,10 @@ def shard(
         text: The column of text to embed.
         smiles: The column of SMILES in the graph table.
         label: The label columns, one per task. Patterns such as task_* work.
-        feature_columns: The feature columns, in place of all that qualify.
+        feature_columns: The columns to use as features. Default: all that qualify.
         ignore: Columns to leave out.
-        label_type: auto, class, or number, which makes a regression target.
-        missing: What replaces a missing feature value: error, mean or zero.
+        label_type: How labels are read: auto, class, or number, which makes them a regression target.
+        missing: What to do with a missing feature value: error refuses it, and mean or zero replaces it.
         unknown: What to do with ids that --nodes lacks, or links to missing rows: error, skip or add.
         text_model: The sentence-transformers model: a hub id or a folder.
     """
@@ -190,22 +191,23 @@ def pretrain(
 ) -> str:
     """Train an encoder and find structure vectors on one or more stores, without labels.
 
-    Returns the model's path. Further keywords are the method's settings, such as `lr` or `structure`.
+    Returns the model's path. Extra keywords are the method's settings, such as `lr` or `structure`.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
         stores: The stores to learn from.
         out: The model's folder. Repeating an interrupted command resumes it.
-        method: auto, graphprompt, adgcl, gft, graphcl, simgrace, dgi, graphmae or edgepred.
-        preset: paper: the settings of the method's paper. For auto, walks: contrast along longer walks.
-        encoder: gcn, sage, gin, gat or transformer. Default: the method's.
+        method: The objective: auto, graphprompt, adgcl, gft, graphcl, simgrace, dgi, graphmae or edgepred.
+        preset: Named settings. paper gives those of the method's paper. For auto, walks contrasts along longer walks.
+        encoder: The type of layer: gcn, sage, gin, gat or transformer. Default: the method's.
         hidden: The width of a layer. Default: the method's.
-        fanout: Neighbours per hop, one entry per layer, such as 10,10; -1 takes all.
-        svd: Project features to this width, or off. Default: 128, if they are wider.
-        batch_size: Root nodes, triplets or graphs per step, over all workers.
-        steps: Optimiser steps; 0 saves an untrained encoder, as auto does for collections and featureless graphs.
+        fanout: The number of neighbours to sample at each hop, with one entry per layer, such as 10,10. -1 takes all.
+        svd: The width to which features are projected by SVD, or off. Default: 128, if they are wider.
+        batch_size: The number of root nodes, triplets or graphs per step, summed over all workers.
+        steps: The number of optimiser steps. 0 saves an untrained encoder, as auto does for collections of graphs and
+            for graphs without features.
         weights: Each store's share of the steps, such as 2,1,1. Default: equal.
-        until: On a timed store: learn only from the rows up to this time.
+        until: Learn only from the rows up to this time. It needs a store with times.
     """
     given = _given(locals())
     if given.pop("more_stores"):
@@ -237,9 +239,9 @@ def meta(
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> str:
-    """Learn a start for `tune --start`: from earlier tasks, or by MAML over the prompt and its head.
+    """Learn a starting point for `tune --start`, from earlier tasks or by MAML over the prompt and its head.
 
-    Returns the start's path. Further keywords are the settings of the method, of MAML and of the episodes.
+    Returns the start's path. Extra keywords are the settings of the method, of MAML and of the episodes.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite, set, header,
     encoding and separator.
 
@@ -247,11 +249,12 @@ def meta(
         store: The store whose items are labelled.
         model: A pretrained model. Its encoder stays frozen.
         out: The start's folder. Repeating an interrupted command resumes it.
-        method: auto, which learns views from the earlier tasks in --labels; or all-in-one, gpf or gpf-plus.
-        preset: paper: the settings of the method's paper.
-        labels: A table of labels, as for tune. Default, except for auto: the store's labels.
+        method: auto learns views from the earlier tasks in --labels. all-in-one, gpf and gpf-plus learn by MAML.
+        preset: Named settings. paper gives those of the method's paper.
+        labels: A table of labels, as for tune. auto needs one, and the other methods default to the store's labels.
         multi_label: Whether an item may have several labels, as for tune.
-        steps: Meta-learning's steps; the tuner's own are options.steps. MAML's default is 20 passes over its tasks.
+        steps: The number of meta-learning steps. MAML's default is 20 passes over its tasks. To set the tuner's own
+            steps, use options.steps.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     return _run("meta", settings.MetaSettings, _given(locals()))
@@ -291,30 +294,31 @@ def tune(
 ) -> DataFrame:
     """Learn a prompt for each task.
 
-    Returns one row per task: whether it is reliable, and its scores. Further keywords are the method's settings.
+    Returns one row per task, with its scores and whether it is reliable. Extra keywords are the method's settings.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite, set, header,
     encoding and separator.
 
     Args:
         store: The store whose items are labelled.
         out: The prompts' folder. Repeating an interrupted command resumes it.
-        model: A pretrained model. Only floor, baseline and supervised do without.
-        method: auto, which is the default; or graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear, finetune,
-            supervised, floor or baseline.
-        preset: paper: the settings of the method's paper.
+        model: A pretrained model. Every method needs one, except floor, baseline and supervised.
+        method: The tuning method: auto (the default), graphprompt, all-in-one, gft, gpf, gpf-plus, gppt, linear,
+            finetune, supervised, floor or baseline.
+        preset: Named settings. paper gives those of the method's paper.
         start: Begin from the result of `distgp meta`, or from earlier prompts.
-        labels: A table of labels: task, the item, label, and optionally time and split. A task of one class is a
-            ranking.
-        shots: Or draw tasks from the store's labels, with this many a class.
-        tasks: How many tasks to draw. Default: 10.
-        level: node, edge or graph. Default: that of the labels.
-        regression: Whether labels are values. Default: if they have fractions, or look like amounts.
-        links: Or learn to recommend new links from the store's own edges. It needs no model.
-        multi_label: An item may have several labels, in repeated rows or as a list in a cell. Each becomes a task.
+        labels: A table with the columns task, the item's id and label, and optionally time and split. A task with only
+            one class ranks all other items by how similar they are to its labelled ones.
+        shots: Instead of --labels, draw tasks from the store's own labels, with this many examples per class.
+        tasks: The number of tasks to draw with --shots. Default: 10.
+        level: What is labelled: node, edge or graph. By default it follows from the labels.
+        regression: Whether the labels are numbers to predict. By default they are if they have fractions or look like
+            amounts.
+        links: Instead of --labels, learn to recommend new links from the store's own edges. It needs no model.
+        multi_label: Allow several labels per item, in repeated rows or as a list in one cell. Each becomes a task.
         prevalence: The true share of the positive class (1, true or yes), or a table of task and prevalence.
-        population: A table of the items that the tasks are about, and optionally task. Unlabelled items are drawn
-            from it, and predict answers for it. Default: all items; with times, those that are as recently active as
-            the labelled ones were.
+        population: A table of the items that the tasks are about, with an optional column task. Unlabelled items are
+            drawn from it, and predict answers for it. Default: all items; or, if the labels have times, the items that
+            are as recently active as the labelled ones were.
         update: Add these new or corrected labels to the prompts at --out, and refit the tasks that they change.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
@@ -351,21 +355,23 @@ def predict(
 ) -> DataFrame | str:
     """Predict with saved prompts.
 
-    Returns the path of `out`; or without it a DataFrame of task, the item, label and score, and with `top` rank.
+    Returns the path of `out`. Without `out`, it returns a DataFrame with the columns task, the item's id, label and
+    score, and also rank if `top` is given.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite, set, header,
     encoding and separator.
 
     Args:
         prompts: The result of `distgp tune`.
         out: A .parquet, .csv or .tsv file.
-        store: Another store with the same features. Default: the one tuned on.
-        items: A table of the nodes, pairs or graphs to score, each perhaps at a time; for links, also of sources
-            alone. Default: all, as of the store's latest time.
-        task: Only this task; repeat it for several.
-        label: Give every item this label, and as its score the probability of that.
-        all_classes: A row for each class.
-        top: Per task and class, so many best items that it has no label for. For links, each source's best new ones.
-        explain: Add the views that carried each answer, and the labelled examples that weighed most.
+        store: Another store with the same features. Default: the one that the prompts were tuned on.
+        items: A table of the nodes, pairs or graphs to score, with an optional column time. For link prompts it may
+            list source nodes alone. Default: all items, as of the store's latest time.
+        task: Answer only this task. Repeat the flag for several.
+        label: Report the probability of this label for every item, in place of the most likely label.
+        all_classes: Write a row for each class, not only for the most likely one.
+        top: List this many best unlabelled items for each task and class. For link prompts, list this many best new
+            links for each source.
+        explain: Add the views and the labelled examples that contributed most to each answer.
         skip_unknown: Leave out rows whose ids are not in the store.
     """
     return _run("predict", settings.PredictSettings, _given(locals()))
@@ -391,16 +397,16 @@ def suggest(
 ) -> DataFrame | str:
     """Choose the items to label next, as a labels table to fill in.
 
-    Returns the path of `out`; or without it a DataFrame of the item and an empty label, best first.
+    Returns the path of `out`. Without `out`, it returns a DataFrame of the items with empty labels, best first.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
         store: The store whose items are to be labelled.
         model: A pretrained model.
-        count: The rows to write. Several tasks share them evenly.
+        count: The number of items to suggest. Several tasks share them evenly.
         out: A .csv, .tsv or .parquet file.
-        prompts: Pick what would teach these tasks most. Without it, the items cover the store.
-        task: Only this task of the prompts, or without them the new task's name; repeat it for several.
+        prompts: Pick the items that would teach these prompts' tasks most. Without it, the items cover the store.
+        task: The task to suggest for: one of the prompts' tasks, or the name of a new one. Repeat it for several.
     """
     return _run("suggest", settings.SuggestSettings, _given(locals()))
 
@@ -422,18 +428,18 @@ def embed(
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> DataFrame | str:
-    """Embed a store, exactly and layer by layer.
+    """Compute the embedding of every node or graph of a store, layer by layer and without sampling.
 
-    Returns the path of `out`; or without it a DataFrame of the item and the list columns z and, where the model has
-    them for these nodes, structure.
+    Returns the path of `out`. Without `out`, it returns a DataFrame with the item's id and the list column z. If the
+    model has structure vectors for these nodes, they are in a second list column, structure.
     `help(distgp.api)` explains workers, address, device, placement, stall_timeout, seed, overwrite and set.
 
     Args:
         store: The store to embed.
         model: A pretrained model.
         out: A .parquet, .csv or .tsv file.
-        level: node or graph. Default: graph for a collection, else node.
-        pooling: How a graph's vector comes from its nodes': sum or mean.
+        level: What to embed: node or graph. Default: graph for a collection of graphs, and otherwise node.
+        pooling: How the vectors of a graph's nodes are combined: sum or mean.
     """
     return _run("embed", settings.EmbedSettings, _given(locals()))
 
@@ -456,12 +462,13 @@ def serve(
 
     Args:
         prompts: The result of `distgp tune`.
-        store: Another store with the same features. Default: the one tuned on.
-        host: The address to listen on. Any but loopback needs a token.
+        store: Another store with the same features. Default: the one that the prompts were tuned on.
+        host: The address to listen on. Any address other than loopback needs a token.
         port: The port to listen on; 0 takes a free one.
-        token: What clients must send as a bearer token. Default: DISTGP_TOKEN, which other users cannot see.
-        address: A Ray cluster, on which it runs as replicas of Ray Serve.
-        replicas: How many of those. Default: 2.
+        token: The bearer token that clients must send. Default: the environment variable DISTGP_TOKEN, which, unlike
+            a flag, other users of the machine cannot see.
+        address: A Ray cluster on which to run the server, as replicas of Ray Serve.
+        replicas: The number of replicas on that cluster. Default: 2.
     """
     _run("serve", settings.ServeSettings, _given(locals()))
 
@@ -489,7 +496,7 @@ def run(
         job: A YAML job file.
         out: The run's folder. Default: the job's `out`, or runs/NAME.
         overwrite: Redo the stages whose inputs or settings have changed.
-        set: Changes to the job, by paths such as tune.shots or experiment.pretrain.steps.
+        set: Changes to the job's settings, named by paths such as tune.shots or experiment.pretrain.steps.
     """
     given = {name: value for name, value in _given(locals()).items() if value is not None or name in options}
     return _run("run", settings.RunSettings, given)
@@ -503,7 +510,7 @@ def report(
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> str:
-    """Write an HTML page on a run, a store, a model or prompts, which works offline.
+    """Write a self-contained HTML report on a run, a store, a model or prompts.
 
     Returns the page's path. `set` may hold the other arguments.
 
@@ -522,7 +529,7 @@ def info(path: Path, *, json: bool = False, set: Mapping[str, Any] | None = None
 
     Args:
         path: A store, a model, a start, prompts or a run's folder.
-        json: Have the command print JSON.
+        json: Print JSON. It affects only the command.
     """
     return _run("info", settings.InfoSettings, _given(locals()))
 
@@ -535,24 +542,29 @@ def cache(
     Returns a dictionary. `set` may hold the other arguments.
 
     Args:
-        clear: Empty it first. Running jobs keep what they have opened, and build the rest again.
-        json: Have the command print JSON.
+        clear: Empty the cache first. Running jobs keep what they have opened, and build the rest again.
+        json: Print JSON. It affects only the command.
     """
     return _run("cache", settings.CacheSettings, _given(locals()))
 
 
 def doctor(*, set: Mapping[str, Any] | None = None, **options: Any) -> list[dict[str, Any]]:
-    """Check which back ends work, by really sampling a batch.
+    """Check which back ends work, by running each on a small batch.
 
-    Returns, for each, its name, status and detail, and how to install it if it is missing. There is nothing to `set`.
+    Returns the name, status and detail of each back end, and how to install it if it is missing. `set` has no keys.
     """
     return _run("doctor", settings.VerbSettings, _given(locals()))
 
 
 def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
-    """The model's encoder, in eval mode and ready to fine-tune: `encoder(x, edge_index)`.
+    """Return a model's encoder as a torch module, which is called as `encoder(x, edge_index)`.
 
-    For a model pretrained on stores with different features, `store` says whose to take; by default the first's.
+    The module is in eval mode, and its weights can be fine-tuned.
+
+    Args:
+        model: A pretrained model.
+        store: The store whose features the encoder will be given. It matters only for a model that was pretrained on
+            stores with different features. Default: the first of those.
     """
     from distgp.nn.model import Model, PretrainedEncoder
     from distgp.store.reader import Store
@@ -567,12 +579,12 @@ def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
 
 
 def to_pyg(store: Path) -> "Data | HeteroData":
-    """A store as PyG's `Data`, in memory, in the store's order and without its held-out edges.
+    """Load a store into memory as PyG's `Data`, in the store's node order and without its held-out edges.
 
-    It has `x`, `edge_index` and your `id`; and where the store has them, `y`, `kind`, `edge_weight`, `edge_attr` and
-    `edge_y`. A collection also has `batch`, `graph_id` and `graph_y`. A missing class is -1, and a missing number NaN.
-
-    A typed graph comes as `HeteroData`, with those for each type. Timed nodes and edges have `time`, in seconds.
+    The result has `x`, `edge_index` and your `id`. Where the store has them, it also has `y`, `kind`, `edge_weight`,
+    `edge_attr` and `edge_y`. A collection of graphs adds `batch`, `graph_id` and `graph_y`. A missing class is -1, and
+    a missing number is NaN. Linked tables become `HeteroData`, with these attributes for each type. Nodes and edges
+    with times have `time`, in seconds.
     """
     from distgp.store.pyg import to_data, to_hetero_data
     from distgp.store.reader import Store
@@ -582,7 +594,10 @@ def to_pyg(store: Path) -> "Data | HeteroData":
 
 
 def pyg_stores(store: Path) -> "tuple[FeatureStore, GraphStore]":
-    """A store as PyG's `NeighborLoader` takes it, memory-mapped. Its `input_nodes` are numbered as in `to_pyg`."""
+    """Return a store as the memory-mapped feature store and graph store that PyG's `NeighborLoader` takes.
+
+    The loader's `input_nodes` are numbered as in `to_pyg`.
+    """
     from distgp.store.pyg import PygFeatureStore, PygGraphStore
     from distgp.store.reader import Store
 
@@ -603,7 +618,7 @@ def pyg_encoder(build: "Callable[..., nn.Module]") -> "type[Layer]":
 
 
 def register_encoder(name: str, layer: "type[Layer]") -> None:
-    """Make `pretrain(encoder=name)` stack this layer. Register it again in any program that opens such a model."""
+    """Register a layer for `pretrain(encoder=name)`. Any program that opens such a model must register it too."""
     from distgp.nn.encoder import ENCODERS
     from distgp.nn.layers import Layer
 
@@ -611,14 +626,14 @@ def register_encoder(name: str, layer: "type[Layer]") -> None:
 
 
 def register_objective(name: str, objective: "type[Objective]") -> None:
-    """Make `pretrain(method=name)` use this class, here and on Ray's workers."""
+    """Register an objective for `pretrain(method=name)`. The class is sent to Ray's workers with the job."""
     from distgp.pretraining.objectives import OBJECTIVES, base
 
     OBJECTIVES.add(name, objective, base.Objective)
 
 
 def register_tuner(name: str, tuner: "type[Tuner]") -> None:
-    """Make `tune(method=name)` use this class. Register it again in any program that predicts with its prompts."""
+    """Register a tuner for `tune(method=name)`. Any program that predicts with its prompts must register it too."""
     from distgp.tuning import base, methods
 
     methods.TUNERS.add(name, tuner, base.Tuner)

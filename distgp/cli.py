@@ -1,4 +1,4 @@
-"""The `distgp` command. A verb's flags are the arguments of its function in `api.py`, and their help its docstring."""
+"""The `distgp` command. Each verb's flags and help are made from the signature and docstring of its `api` function."""
 
 import gc
 import inspect
@@ -34,19 +34,22 @@ VERBS = (
     "cache",
     "doctor",
 )
-#: Given several times, these add up: the rows of tables, and the entries of lists.
+#: Flags that may be repeated. The rows of these tables are concatenated, and so are the entries of `shard`'s lists.
 TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items", "population")
 SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
 
 
 def _explanations(documented: object) -> dict[str, str]:
-    """Each indented "name: text" entry of a docstring."""
+    """Return the indented "name: text" entries of an object's docstring, by name."""
     entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(documented) or "", re.MULTILINE)
     return {name: " ".join(text.split()) for name, text in entries}
 
 
 def _flag(verb: str, argument: inspect.Parameter, explanation: str | None) -> inspect.Parameter:
-    """Values stay text, and None when not given: converting and defaulting are the function's job."""
+    """Return the Typer parameter for one argument of a verb's function.
+
+    Its value stays text, and is None if the flag is absent. The function converts it and supplies the default.
+    """
     name = argument.name.replace("_", "-")
     # A command cannot return a table, so it always needs the file.
     required = argument.default is argument.empty or (name == "out" and verb in ("predict", "suggest", "embed"))
@@ -74,7 +77,7 @@ def _assignment(pair: str) -> tuple[str, Any]:
 
 
 def _value(verb: str, name: str, given: Any) -> Any:
-    """A flag that is given several times adds up where that makes sense, and is otherwise refused."""
+    """Return a flag's value. The values of a repeated flag are joined where that makes sense, or else refused."""
     if not isinstance(given, list) or name in ("stores", "task", "set"):
         return given
     first, *others = dict.fromkeys(given)
@@ -92,6 +95,7 @@ def _given_twice(what: str, first: object, second: object) -> InputError:
 
 
 def _assignments(pairs: list[str], flags: dict[str, Any]) -> dict[str, Any]:
+    """Parse the KEY=VALUE pairs of `--set`, and refuse any that contradicts another pair or a flag."""
     found: dict[str, Any] = {}
     for key, value in map(_assignment, pairs):
         earlier = found.get(key, flags.get(key.replace("-", "_"), value))
@@ -121,6 +125,7 @@ def _load(verb: str) -> None:
 
 
 def _command(verb: str) -> Callable[..., None]:
+    """Return the function that Typer calls for a verb."""
     function = getattr(api, verb)
 
     def command(**flags: Any) -> None:
@@ -164,7 +169,7 @@ def _as_text(value: Any) -> str:
 
 
 def _print_checks(checks: list[dict[str, Any]]) -> None:
-    """Optional parts may be missing; a broken one fails the command."""
+    """Print the results of `doctor`. An optional part may be missing, but a broken one fails the command."""
     for check in checks:
         print(f"{check['name']:<15}{check['status']:<9}{check['detail']}")
         if "install" in check:
@@ -186,7 +191,7 @@ def _about(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exit 0 on success, 2 for bad input or settings, 1 for anything else."""
+    """Run the command. Its exit status is 0 on success, 2 for bad input or settings, and 1 for any other failure."""
     app = typer.Typer(
         callback=_about,
         no_args_is_help=True,

@@ -1,4 +1,4 @@
-"""Numba's compiler, with its cache where a folder can be written."""
+"""Just-in-time compilation with Numba."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import numba
 
 
 def jit(**options: Any) -> Callable[[Callable], Any]:
+    """Return a decorator like `numba.njit(**options)`, which caches the compiled code if a folder can be written."""
+
     def compiled(function: Callable) -> Any:
         try:
             return numba.njit(cache=True, **options)(function)

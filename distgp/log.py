@@ -10,7 +10,7 @@ WARNING_PREFIX = "Warning: "
 
 
 class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up for each message, because notebooks and progress bars replace it."""
+    """A handler that looks up `sys.stderr` for each message, because notebooks and progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = WARNING_PREFIX if record.levelno == logging.WARNING else ""
@@ -20,7 +20,7 @@ class _StderrHandler(logging.Handler):
 logger = logging.getLogger("distgp")
 logger.addHandler(_StderrHandler())
 logger.setLevel(logger.level or logging.INFO)
-logger.propagate = False  # else a program that has set up logging would see each line twice
+logger.propagate = False  # Otherwise a program that has set up logging would see each line twice.
 
 _is_muted: ContextVar[bool] = ContextVar("is_muted", default=False)
 logger.addFilter(lambda _: not _is_muted.get())
@@ -28,7 +28,7 @@ logger.addFilter(lambda _: not _is_muted.get())
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """In this thread alone."""
+    """Suppress distgp's messages inside the block, in the current thread only."""
     token = _is_muted.set(True)
     try:
         yield
@@ -37,14 +37,14 @@ def muted() -> Iterator[None]:
 
 
 def log_notes(notes: Iterable[str]) -> None:
-    """Log the notes that a result also keeps. Those that begin as warnings get that level."""
+    """Log the notes of a result. Those that begin with "Warning: " are logged as warnings."""
     for note in notes:
         level = logging.WARNING if note.startswith(WARNING_PREFIX) else logging.INFO
         logger.log(level, note.removeprefix(WARNING_PREFIX))
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 edge" or "2,000 edges"."""
+    """Return a count with its noun in the singular or plural, such as "1 edge" or "2,000 edges"."""
     if count == 1:
         return f"1 {noun}"
     return f"{count:,} {noun}{'es' if noun.endswith('s') else 's'}"
@@ -52,7 +52,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
-    """Show a progress bar, and yield `update(done, note="")`. Off a terminal, log a line for each tenth."""
+    """Show a progress bar, and yield `update(done, note="")`. Without a terminal, log a line at every 10%."""
     if not sys.stderr.isatty() or not logger.isEnabledFor(logging.INFO):
         tenths = 0
 

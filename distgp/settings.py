@@ -1,4 +1,4 @@
-"""Each verb's settings, validated. They are its flags, its job keys and its arguments, which `api.py` explains."""
+"""The validated settings of each verb. `api.py` explains every field, as an argument of the verb's function."""
 
 import contextlib
 import numbers
@@ -24,15 +24,15 @@ Device = Literal["auto", "cpu", "cuda"]
 Placement = Literal["auto", "local", "sharded", "sharded-features"]
 LabelType = Literal["auto", "class", "number"]
 TableName = Literal["edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items", "population"]
-#: What becomes of a feature value that is blank or NaN.
+#: What to do with a feature value that is blank or NaN.
 Missing = Literal["error", "mean", "zero"]
 
-#: Seconds for which a worker may be silent. It is longer than any pause of a healthy one, short of computing.
+#: The seconds for which a worker may be silent. A healthy worker pauses for longer only while it computes.
 STALL_TIMEOUT = 120.0
 TEXT_MODEL = "sentence-transformers/all-mpnet-base-v2"
 MAX_PARTS = 10_000
 MAX_TASKS = 1_000_000
-#: The dense algebra of structure vectors grows with the square of their width.
+#: The widest structure vectors. The cost of their dense algebra grows with the square of the width.
 MAX_STRUCTURE = 1024
 MIN_MEMORY = 128 * 10**6
 
@@ -50,11 +50,12 @@ def _as_names(value: Any) -> object:
 
 
 def _split_at_commas(value: object) -> object:
-    """Accept one value, or "a,b,c", where a list is wanted."""
+    """Return a list for a single value, or for text such as "a,b,c"."""
     return [word.strip() for word in value.split(",")] if isinstance(value, str) else _as_list(value)
 
 
 def _fraction_or_tables(value: Any) -> object:
+    """Parse `--hold-out`, which is either a fraction or a list of tables."""
     values = _split_at_commas(value)
     if not isinstance(values, list | tuple):
         return values
@@ -69,7 +70,7 @@ def _fraction_or_tables(value: Any) -> object:
 
 
 def as_number(value: object) -> float | None:
-    """Such as 0.05, "0,05" or "5%"; None for anything else."""
+    """Parse a number that is written like 0.05, "0,05" or "5%". Return None for anything else."""
     if not isinstance(value, str | numbers.Real):
         return None
     text = str(value).strip().replace(",", ".")
@@ -79,6 +80,7 @@ def as_number(value: object) -> float | None:
 
 
 def _share_or_table(value: object) -> object:
+    """Parse `--prevalence`, which is either a share or a table."""
     share = as_number(value)
     if isinstance(value, bool) or (share is not None and not 0 < share < 1):
         raise ValueError("give a share between 0 and 1, such as 0.05 or 5%, or a table of task and prevalence")
@@ -86,7 +88,7 @@ def _share_or_table(value: object) -> object:
 
 
 def _name_as_text(value: object) -> object:
-    """YAML reads 7 as a number and yes as true, and pandas has numbers of its own."""
+    """Return a task's name or a label as text, even if YAML or pandas has read it as a number or a boolean."""
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral) and float(value).is_integer():
         return str(int(float(value)))
     return str(value) if isinstance(value, numbers.Real) or hasattr(value, "dtype") else value
@@ -110,29 +112,31 @@ def _separator(value: object) -> object:
 CommaSeparated = BeforeValidator(_split_at_commas)
 #: A local path or a URI.
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-#: A table: a path, or in Python a pandas or Arrow table.
+#: A path to a table or, in Python, a pandas or Arrow table.
 TableSource = Annotated[Any, BeforeValidator(_path_as_text)]
 #: A column's name, or its number from 1.
 Column = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
 Columns = Annotated[list[Column], CommaSeparated]
 #: A task's name or a label.
 Name = Annotated[str, BeforeValidator(_name_as_text)]
-#: A date, a Unix time or a plain number, which is read once the store's own times are known.
+#: A date, a Unix time or a plain number. It stays text until the form of the store's own times is known.
 Time = Annotated[str, BeforeValidator(lambda value: value if value is None else str(value))]
 Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
-#: YAML reads "off" as false.
+#: Restores the word "off", which YAML reads as false.
 _FalseAsOff = BeforeValidator(lambda value: "off" if value is False else value)
 SvdWidth = Annotated[PositiveInt | Literal["auto", "off"], _FalseAsOff]
 StructureWidth = Annotated[Annotated[PositiveInt, Field(le=MAX_STRUCTURE)] | Literal["off"], _FalseAsOff]
 
 
 class VerbSettings(Config):
-    #: Fields that name input files. In a job file they are relative to it, and their content decides what is redone.
+    """The base class of every verb's settings."""
+
+    #: The fields that name input files. A job file gives them relative to itself, and redoes a stage if they change.
     INPUTS: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def gather(cls, values: Mapping[str, Any], place: str) -> Self:
-        """Validate a user's values. Those under "set" count as given directly; a method's own go to `options`."""
+        """Validate a user's values, including those under "set". Keys that are no fields go to `options`."""
         further = values.get("set") or {}
         if not isinstance(further, Mapping):
             raise InputError(f'{place}: "set" takes a mapping of keys to values.')
@@ -144,7 +148,10 @@ class VerbSettings(Config):
 
     @classmethod
     def _as_options(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Dots nest. What is under "options" is the method's even if the verb has a setting of that name."""
+        """Return a method's options, with dotted keys turned into nested mappings.
+
+        A key under "options" belongs to the method even if the verb has a setting of the same name.
+        """
         nested: dict[str, Any] = {}
         for path, value in values.items():
             nested = with_nested(nested, path, value)
@@ -162,28 +169,28 @@ class StageSettings(VerbSettings):
 
 
 class GraphSettings(StageSettings):
-    """For the stages that compute on a store."""
+    """The settings of the verbs that compute on a store."""
 
     placement: Placement = "auto"
 
 
 class TableSettings(Config):
-    """How text tables are read, where their content leaves a doubt."""
+    """How to read text tables whose format cannot be detected."""
 
-    #: Or the names of the tables that have one.
+    #: Whether all tables have a header, or the names of those that have one.
     header: bool | Annotated[list[TableName], CommaSeparated] | None = None
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     separator: Annotated[str, BeforeValidator(_separator)] | None = None
 
 
 class InputSettings(TableSettings):
-    """What `shard` reads, and how. The inputs may be large objects, so these stay in the driver."""
+    """What `shard` reads, and how. The inputs may be large objects, so these settings are never sent to workers."""
 
     edges: TableSource = None
     nodes: TableSource = None
     graphs: TableSource = None
     dataset: TableSource = None
-    #: Users call it "schema", a name that pydantic has taken.
+    #: Users call this "schema", which pydantic reserves as an attribute name.
     tables: TableSource = Field(None, alias="schema")
     like: PathText | None = None
     root: PathText | None = None
@@ -253,7 +260,7 @@ class ShardSettings(InputSettings, StageSettings):
 
 
 class MethodSettings(GraphSettings):
-    """For the stages that run a method."""
+    """The settings of the verbs that run a method: `pretrain`, `meta` and `tune`."""
 
     out: PathText
     method: str = "auto"
@@ -262,7 +269,7 @@ class MethodSettings(GraphSettings):
 
     @classmethod
     def names(cls) -> set[str]:
-        """The verb's own settings, for suggesting one in place of a mistyped option."""
+        """Return the names of the verb's own settings, which are suggested in place of a mistyped option."""
         return cls.model_fields.keys() - {"options"}
 
 
@@ -316,7 +323,7 @@ class TuneSettings(MethodSettings, TableSettings):
 
 
 class Question(Config):
-    """Which rows `predict` gives for its items."""
+    """The settings that decide which rows `predict` gives for each item."""
 
     task: Names | None = None
     label: Name | None = None
@@ -359,7 +366,7 @@ class EmbedSettings(GraphSettings):
 
 
 class RunSettings(GraphSettings):
-    """Fields that are given replace the job's top-level keys, and options such as "tune.shots" a section's."""
+    """The settings of `run`. Its fields override the job's top-level keys, and its `options` those of sections."""
 
     job: PathText
     out: PathText | None = None
@@ -367,7 +374,7 @@ class RunSettings(GraphSettings):
 
     @classmethod
     def _as_options(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values  # their paths lead into the job
+        return values  # Dotted keys such as "tune.shots" are applied to the job later.
 
 
 class ReportSettings(VerbSettings):

@@ -1,4 +1,4 @@
-"""How the command ends on SIGTERM: as on Ctrl-C, with its workers stopped and its drafts removed."""
+"""Handlers that make SIGTERM end a command as Ctrl-C does, with its workers stopped and its temporary files removed."""
 
 import os
 import signal
@@ -10,12 +10,13 @@ from types import FrameType
 
 from distgp.log import logger
 
-#: What a shell reports for a process that SIGTERM has ended.
+#: The exit status that a shell reports for a process that SIGTERM has ended.
 TERMINATED = 128 + signal.SIGTERM
 
 
 @contextmanager
 def ending_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into a `KeyboardInterrupt` inside the block, and exit once the block has cleaned up."""
     received = False
 
     def interrupt(*_: object) -> None:
@@ -36,7 +37,7 @@ def ending_on_sigterm() -> Iterator[None]:
 
 @contextmanager
 def awaiting_stop(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """For a server, whose ordinary end is SIGTERM or Ctrl-C. Only the main thread gets signals."""
+    """Call a server's `handler` on SIGTERM or Ctrl-C inside the block. It works only in the main thread."""
     stops = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handler) for number in stops}
     try:

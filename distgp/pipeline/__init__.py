@@ -1,1 +1,1 @@
-"""Job files, their plans and sweeps, and a run's state."""
+"""Job files: planning their steps, and recording which of those a run has done."""

@@ -1,4 +1,4 @@
-"""Turn a job into validated steps, each with its output's place and a hash of all that it is made from."""
+"""Turn a job file into validated steps: one list of them for each variant of its sweep."""
 
 import itertools
 import math
@@ -37,7 +37,7 @@ from distgp.tuning.scores import Row
 
 #: Top-level keys that every section inherits.
 SHARED = ("workers", "address", "device", "seed", "placement", "stall_timeout")
-#: Settings that name another stage's output, and that stage.
+#: For each setting that names another stage's output, the verb of that stage.
 _REFERENCES = {
     "store": "shard",
     "stores": "shard",
@@ -52,7 +52,7 @@ MAX_VARIANTS = 10_000
 
 
 def overridden(job: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`job` with changes such as {"tune.shots": 5}. None removes, and a change to "shard" reaches each store."""
+    """Return a job with changes such as {"tune.shots": 5}. None removes a key, and "shard.*" changes every store."""
     result = dict(job)
     for path, value in changes.items():
         result = with_nested(result, path, value, remove=value is None)
@@ -60,7 +60,7 @@ def overridden(job: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
 
 
 def variants(job: Mapping[str, Any]) -> list[tuple[Row, dict[str, Any]]]:
-    """For each point of the sweep: its place on every axis, and its whole job. Without a sweep there is one."""
+    """Return each point of a job's sweep, as its value on every axis and its whole job. No sweep gives one point."""
     axes = job.get("sweep") or {}
     if not isinstance(axes, dict):
         raise InputError('"sweep" must map each setting to its values, such as "tune.shots: [1, 5]".')
@@ -84,28 +84,32 @@ def variants(job: Mapping[str, Any]) -> list[tuple[Row, dict[str, Any]]]:
 
 
 def _cell(value: Any) -> Any:
-    return value if isinstance(value, int | str) else str(value)  # floats in a row are results
+    return value if isinstance(value, int | str) else str(value)  # In a table of results, only scores are floats.
 
 
 class ExperimentSettings(StageSettings):
+    """The settings of a job's `experiment` section."""
+
     name: str
-    #: The `Experiment`, with its own settings.
+    #: The `Experiment` object, which holds its own settings.
     own: Any
-    #: The paths of the job's stores by name, and of its other outputs by stage.
+    #: The paths of the job's stores by their names, and of its other outputs by their verbs.
     stores: dict[str, str]
     outputs: dict[str, str]
 
 
 class Section(NamedTuple):
+    """What the planner needs to know about one section of a job file."""
+
     settings: type[StageSettings]
-    #: The output's name in the run's folder, and its record if it is a folder.
+    #: The output's name in the run's folder, and the class of its record if it is a folder.
     output: str
     document: type[Document] | None = None
-    #: Refuses a method's unknown or invalid options, reading no data.
+    #: A function that refuses a method's unknown or invalid options, without reading any data.
     check: Callable[[Any], object] | None = None
 
 
-#: In the order in which they run.
+#: The sections of a job, in the order in which they run.
 SECTIONS = {
     "shard": Section(ShardSettings, "store", Manifest),
     "pretrain": Section(PretrainSettings, "model", ModelRecord, check_options),
@@ -129,16 +133,18 @@ class Dependencies:
 
 @dataclass(frozen=True)
 class Step:
+    """One call of a verb, with its validated settings and the place of its output."""
+
     verb: str
     out: Location
     settings: Any
-    #: The settings that decide its result, as text.
+    #: The settings that decide the step's result, as text.
     description: str
     reads: Dependencies
 
     @property
     def amends(self) -> str | None:
-        """The setting by which it adds to its output, if it has one."""
+        """The setting that makes this step add to an existing output: "append", "update" or None."""
         return next((name for name in ("append", "update") if getattr(self.settings, name, False)), None)
 
     def exists(self) -> bool:
@@ -148,12 +154,14 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
+    """All steps of a job, and the folder that they write to."""
+
     job: Location
     folder: Location
-    #: For each variant, its place on the sweep's axes and its steps. Without a sweep there is one.
+    #: For each variant of the sweep, its values on the axes and its steps. A job without a sweep has one variant.
     variants: list[tuple[Row, list[Step]]]
     shared: dict[str, Any]
-    #: If the job ends by serving its prompts.
+    #: The server's settings, if the job ends by serving its prompts.
     serve: ServeSettings | None = None
 
     def shared_settings(self) -> GraphSettings:
@@ -161,7 +169,7 @@ class Plan:
 
 
 def plan_job(settings: RunSettings) -> Plan:
-    """Validate the whole job, reading no data."""
+    """Validate a whole job and return its plan, without reading any data."""
     source = read_yaml(settings.job, "job", "shard")
     flags = {name: getattr(settings, name) for name in SHARED if name in settings.model_fields_set}
     try:
@@ -183,7 +191,7 @@ def plan_job(settings: RunSettings) -> Plan:
 
 @dataclass
 class _Planner:
-    """Plans one variant. In a `sweep`, outputs are named after their settings, so that variants share common steps."""
+    """The planner of one variant. A sweep names outputs after their settings, so that variants share equal steps."""
 
     source: YamlFile
     folder: Location
@@ -193,7 +201,10 @@ class _Planner:
     serve: ServeSettings | None = None
 
     def plan(self, job: Mapping[str, Any], shard_seed: int) -> list[Step]:
-        """A swept seed leaves the stores as they are: they take `shard_seed`."""
+        """Return the steps of one variant's job.
+
+        Stores always use `shard_seed`, so a swept seed does not change them.
+        """
         verb = None
         try:
             for key in job.keys() - {*SECTIONS, *SHARED, "out", "serve"}:
@@ -256,8 +267,8 @@ class _Planner:
         settings: Any = section.settings.gather({"out": "-"} | values, verb)
         if section.check:
             section.check(settings)
-        # Only what the job states, so that a release with a new setting does not make old results look stale.
-        # Paths count by their content, which `RunState` adds.
+        # Only stated settings count, so that a release with a new setting does not make old results look stale.
+        # Paths are left out, because `RunState` hashes the files' content instead.
         stated = sorted(settings.model_fields_set - _INCIDENTAL)
         description = repr([(key, "" if key in references | files else getattr(settings, key)) for key in stated])
         if "out" in values and not self.sweep:
@@ -268,7 +279,7 @@ class _Planner:
         return self.steps[-1]
 
     def _locate(self, key: str, values: dict[str, Any], reads: Dependencies) -> bool:
-        """Make an input's paths absolute. Returns whether it is given by paths."""
+        """Make the paths of the input `key` absolute, and return whether that input is given by paths at all."""
         if key == "prevalence" and as_number(values[key]) is not None:
             return False
         given = values[key].split(",") if key == "hold_out" and isinstance(values[key], str) else values[key]
@@ -282,7 +293,7 @@ class _Planner:
         return True
 
     def _locate_schema(self, values: dict[str, Any], reads: Dependencies) -> None:
-        """It is a file of its own, or stands in the job. Its tables count among the step's input files."""
+        """Make the paths of a schema absolute, and add its file and its tables to the step's input files."""
         if isinstance(values["schema"], str):
             values["schema"] = self.source.path(values["schema"])
             reads.files.append(values["schema"])
@@ -291,7 +302,7 @@ class _Planner:
         reads.files += read_schema(values["schema"], checks_links=False).paths
 
     def _link(self, verb: str, key: str, values: dict[str, Any], reads: Dependencies) -> None:
-        """Point a reference at a step of this job, or at a saved result where the job names a path."""
+        """Resolve a setting such as "model" to an earlier step of this job, or to the saved result that it names."""
         made = [step for step in self.steps if step.verb == _REFERENCES[key]]
         if key in values:
             if values[key] is None:

@@ -1,4 +1,4 @@
-"""What a run has already done."""
+"""The state of a run: which steps are done, and the table of their results."""
 
 import json
 import time
@@ -25,7 +25,7 @@ from distgp.tuning.scores import RESULTS, Row, aggregate_seeds, aligned, main_co
 
 
 def _content(path: str) -> list[str]:
-    """Checksums of an input's local files; for object storage, their sizes and times."""
+    """Return a checksum for each local file of an input, or the size and time of each file in object storage."""
     files = find_files(path, "input")
     return [file.sha256() if file.is_local else f"{file.info().size} {file.info().mtime_ns}" for file in files]
 
@@ -37,7 +37,7 @@ def _saved_files(verb: str, path: str) -> dict:
 
 
 class RunState:
-    """Keeps run.json. An output counts as done if it exists and was begun with today's signature."""
+    """The content of run.json. A step is done if its output exists and was begun with the step's current signature."""
 
     def __init__(self, plan: Plan) -> None:
         self.folder = folder = plan.folder
@@ -52,7 +52,10 @@ class RunState:
             raise InputError(f"{folder} holds a report.html that no run wrote. Move it, or choose another --out.")
 
     def _signature(self, step: Step, is_for_table: bool = False) -> str:
-        """A hash of all that the step's output is made from. Appended rows outdate tables, but no model or prompt."""
+        """Return a hash of everything that a step's output is made from.
+
+        Appending rows to a store changes the hash of tables such as predictions, but not that of models or prompts.
+        """
         is_for_table = is_for_table or SECTIONS[step.verb].document is None
         earlier = [
             self._name(other) if other.amends == "append" and not is_for_table else self._signature(other, is_for_table)
@@ -65,7 +68,7 @@ class RunState:
         return step.out.plain.removeprefix(f"{self.folder.plain}/")
 
     def tidy(self) -> None:
-        """After a kill, a stage may lack only the last steps of its commit."""
+        """Finish the commits that a killed run left half done, and remove its stale locks and temporary files."""
         for step in self.steps:
             if (document := SECTIONS[step.verb].document) is None:
                 remove_stale_lock(step.out)
@@ -77,13 +80,13 @@ class RunState:
         remove_drafts(self.folder, in_subfolders=False)
 
     def is_newer_than(self, file: Location) -> bool:
-        """Whether some output was finished after `file` was written, or that is missing."""
+        """Return whether `file` is missing, or older than some output of the run."""
         documents = [step.out / kind.FILE for step in self.steps if (kind := SECTIONS[step.verb].document)]
         written = file.info().mtime_ns
         return written is None or any((document.info().mtime_ns or 0) > written for document in documents)
 
     def outstanding(self, overwrite: bool) -> list[Step]:
-        """The steps to run. Refuses, before any of them runs, to replace a result without `overwrite`."""
+        """Return the steps that still have to run. Without `overwrite`, refuse any that would replace a result."""
         todo: list[Step] = []
         for step in self.steps:
             if step.exists() and self.recorded.get(self._name(step)) == self.wanted[step.out]:
@@ -98,7 +101,7 @@ class RunState:
         return todo
 
     def record(self, steps: list[Step], finishing: Iterable[Location]) -> None:
-        """Follow one stage's steps. `finishing` runs them, and gives each one's output in turn."""
+        """Record the progress of one verb's steps. Iterating over `finishing` runs them and yields their outputs."""
         began = time.perf_counter()
         names = {step.out: self._name(step) for step in steps}
         replaced = {step.out: self.recorded.get(names[step.out], "") for step in steps if step.exists()}
@@ -112,7 +115,9 @@ class RunState:
                 self.seconds[steps[0].verb] = time.perf_counter() - began
                 self.save()
         except DistgpError:
-            if len(steps) == 1:  # it has not replaced its output; of several, another may have
+            if (
+                len(steps) == 1
+            ):  # A failed step has kept its old output. Among several, another may have replaced its own.
                 self.recorded |= {names[out]: signature for out, signature in replaced.items()}
                 self.save()
             raise
@@ -126,7 +131,7 @@ class RunState:
 
 
 def write_results(plan: Plan) -> None:
-    """Save and print the rows of each variant's experiment, or in a sweep one row for each variant's tuning."""
+    """Save and print one table of results: the rows of each variant's experiment, or its mean tuning scores."""
     rows: list[Row] = []
     for axes, steps in plan.variants:
         outputs = {step.verb: step.out for step in steps}
@@ -150,6 +155,7 @@ def write_results(plan: Plan) -> None:
 
 
 def run_experiment(settings: ExperimentSettings, out: Location) -> None:
+    """Run a job's experiment, and write its rows to `out` as JSON."""
     stores = {name: Store.open(path) for name, path in settings.stores.items()}
     outputs = {verb: Location(path) for verb, path in settings.outputs.items()}
     scratch = out.with_ending(".scratch")

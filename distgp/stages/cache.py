@@ -1,4 +1,4 @@
-"""Show what the host cache holds, or empty it. Imports neither torch nor Ray."""
+"""The `cache` verb, which shows or empties the host cache. It imports neither torch nor Ray."""
 
 from contextlib import suppress
 from datetime import datetime

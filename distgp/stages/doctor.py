@@ -1,4 +1,4 @@
-"""Try each back end on a real batch, and say how to get what is missing."""
+"""The `doctor` verb, which tries each back end on a real batch and says how to install what is missing."""
 
 import importlib.metadata
 import importlib.util
@@ -23,7 +23,7 @@ from distgp.store.feature_store import TensorFeatureStore
 from distgp.store.graph_store import SamplerBackend
 
 NO_GPU = "no NVIDIA GPU here"
-#: The newest torch is built for CUDA 13, which needs this driver. For older ones there is a release for CUDA 12.
+#: The oldest driver that runs the newest torch, which is built for CUDA 13. Older drivers need `CUDA_12_TORCH`.
 CUDA_13_DRIVER = 580
 CUDA_12_TORCH = "torch==2.8.0"
 
@@ -53,7 +53,7 @@ def _cuda_install(pip: str) -> str:
 
 
 def _sample_and_step(backend: SamplerBackend, device: str = "cpu") -> None:
-    """Sample trees on a ring in which each node has four neighbours, check every edge, and take a gradient."""
+    """Sample trees on a small ring graph, check every sampled edge, and compute a gradient."""
     col = np.sort((np.arange(50)[:, None] + [-2, -1, 1, 2]) % 50).ravel().astype(np.int32)
     ones = np.ones(50, np.float32)
     ring = CsrGraphStore(CsrArrays(0, np.arange(0, 201, 4, dtype=np.int32), col, None, None, 4 * ones, -ones), device)

@@ -1,4 +1,4 @@
-"""Describe a store, a model, a start, prompts or a run. Imports neither torch nor Ray."""
+"""The `info` verb, which describes a store, a model, a start, prompts or a run. It imports neither torch nor Ray."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +16,7 @@ from distgp.store.reader import find_store
 
 
 def _imbalance(sizes: list[int]) -> float:
-    """The largest part over the mean; 1 is even."""
+    """Return the size of the largest part divided by the mean size. Equal parts give 1."""
     return round(max(sizes) * len(sizes) / sum(sizes), 3) if any(sizes) else 1.0
 
 
@@ -44,7 +44,7 @@ def _relational(manifest: Manifest) -> dict[str, Any]:
 
 
 def _growth(earlier: Revision, manifest: Manifest) -> dict[str, Any]:
-    """What has been appended since, and the share of today's nodes and edges that this is."""
+    """Return the counts that were appended since a revision, and their shares of today's nodes and edges."""
     added = {name: getattr(manifest, name) - getattr(earlier, name) for name in ("nodes", "edges", "graphs")}
     shares = {f"{name}_share": round(added[name] / max(getattr(manifest, name), 1), 4) for name in ("nodes", "edges")}
     return {name: count for name, count in added.items() if name != "graphs" or manifest.graphs} | shares
@@ -56,7 +56,13 @@ def _appended(manifest: Manifest) -> dict[str, Any]:
 
 
 def _since(stores: list[StoreReference], folder: Location, earlier: dict[str, list[StoreReference]]) -> dict[str, Any]:
-    """For the first of the `stores` that can be found and has grown: its growth since each of some `earlier` times."""
+    """Return how much a store has grown since earlier events, such as pretraining.
+
+    Args:
+        stores: The stores to look at. The first that can be found and has grown is used.
+        folder: The result that refers to them.
+        earlier: For each event's name, the stores as they were then.
+    """
     found: dict[str, Any] = {}
     for reference in stores:
         with suppress(InputError, OSError):

@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page on a run, a store, a model or prompts."""
+"""The `report` verb, which writes one self-contained HTML page on a run, a store, a model or prompts."""
 
 from distgp.io.location import Location
 from distgp.io.output import open_file

@@ -1,4 +1,4 @@
-"""Run a job file's stages in order, skipping those already done with the same inputs and settings."""
+"""The `run` verb, which runs a job's stages in order and skips those already done with the same inputs and settings."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def _run_step(overwrite: bool, step: Step) -> Location:
     logger.info(f"== {step.verb}")
     if step.verb == "experiment":
         run_experiment(step.settings, step.out)
-    elif step.amends:  # which the first run has nothing to add to
+    elif step.amends:  # On the first run there is no output yet to append to or to update.
         load_stage(step.verb)(step.settings.model_copy(update={step.amends: step.exists()}))
     else:
         load_stage(step.verb)(step.settings.model_copy(update={"overwrite": overwrite}))
@@ -47,7 +47,7 @@ def _run_step(overwrite: bool, step: Step) -> Location:
 
 
 def _fan_out(steps: list[Step], shared: StageSettings, overwrite: bool) -> Iterator[Location]:
-    """One Ray task for each variant's step, which has that one worker to itself."""
+    """Run the steps of a sweep's variants in parallel, each on one Ray worker, and yield their outputs."""
     alone = {"workers": 1, "address": None}
     confined = [dataclasses.replace(step, settings=step.settings.model_copy(update=alone)) for step in steps]
     with Session(shared, large=True) as session:

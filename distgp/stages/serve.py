@@ -1,4 +1,4 @@
-"""Answer HTTP requests from saved prompts."""
+"""The `serve` verb, which answers HTTP requests from saved prompts."""
 
 import importlib.util
 
