@@ -33,7 +33,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data_dir():
-    """The real datasets; see docs/architecture.md for the folder's layout."""
+    """The real datasets; see CONTRIBUTING.md for the folder's layout."""
     if not os.environ.get("DISTGP_DATA"):
         pytest.skip("set DISTGP_DATA to a folder with the real datasets")
     return Path(os.environ["DISTGP_DATA"]).resolve()

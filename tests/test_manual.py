@@ -1,6 +1,7 @@
 """The manual's examples run as they are written, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from distgp.settings import RunSettings
 from tests import shop
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -90,7 +92,7 @@ def test_the_second_day(own_graph):
 def test_the_example_of_a_users_own_method(own_graph, monkeypatch):
     monkeypatch.setattr(Registry, "ADDED", {})
     distgp.shard(edges="edges.csv", nodes="nodes.csv", out="store")
-    exec(blocks("docs/architecture.md", "python")[0], {})
+    exec(blocks("docs/extending.md", "python")[0], {})
     assert distgp.info("smooth")["options"] == {"weight": 2}
 
 
@@ -105,14 +107,44 @@ def test_the_example_of_pyg_in_and_out(own_graph, monkeypatch):
     assert sum(batch.batch_size for batch in names["loader"]) == 50
 
 
+def test_the_api_reference_is_current():
+    generated = runpy.run_path(str(ROOT / "docs/generate_api.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text() == generated, "Run `python docs/generate_api.py`."
+
+
 def test_the_example_job_with_its_sweep(own_graph):
     Path("job.yaml").write_text("".join(blocks("docs/commands.md", "yaml")))
     assert len(plan_job(RunSettings(job="job.yaml")).variants) == 12
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_links_and_named_files_exist(page):
-    text = page.read_text()
-    named = [page.parent / link for link in re.findall(r"\]\((?!https?:)([^)#]+)", text)]
-    named += [ROOT / name for name in re.findall(r"\b(?:jobs|deploy|tests)/[\w/-]+\.(?:py|yaml|yml|sh)\b", text)]
-    assert [path for path in named if not path.exists()] == []
+def anchors(page):
+    """Return the anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", without_code(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def without_code(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code(page)):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_files_exist(page):
+    text = re.sub(r"^# distgp/.*", "", page.read_text(), flags=re.MULTILINE)  # files that the reader is to write
+    named = re.findall(r"(?<![\w/])(?:distgp|docs|jobs|deploy|tests)/[\w/-]+(?:\.(?:py|yaml|yml|sh)\b|/(?=`))", text)
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text())
+    listed += [f"docs/{name}" for name in re.findall(r"\]\(([^)#]+)", (ROOT / "docs/results.md").read_text())]
+    assert {str(page.relative_to(ROOT)) for page in PAGES} - set(listed) == {"README.md"}

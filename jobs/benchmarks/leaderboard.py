@@ -1,4 +1,4 @@
-"""The leaderboard of docs/results.md: the defaults, and the papers' methods, beside their yardsticks.
+"""The tables of docs/results-*.md: the defaults and the papers' methods, beside the floor and the baseline.
 
 python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|answers|methods] [--only Cora MUTAG]
 """
@@ -26,7 +26,7 @@ from board.methods_markdown import methods_leaderboard
 from board.methods_runs import MethodRun
 from board.runs import Run, SetRun
 
-RESULTS = Path(__file__).parents[2] / "docs/results.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def kept(file: Path, measure: Callable[[], pd.DataFrame]) -> pd.DataFrame:
@@ -42,7 +42,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--root", type=Path, default=root, required=not root, help="default: $DISTGP_DATA")
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--only", nargs="+", choices=sorted({*SETS, *answers_runs.SETS}), metavar="SET")
-    extent.add_argument("--write", action="store_true", help="put the tables into docs/results.md")
+    extent.add_argument("--write", action="store_true", help="put the tables into docs/results-PART.md")
     parser.add_argument("--part", choices=["defaults", "answers", "methods"], help="default: all")
     parser.add_argument("--tasks", type=int, help="in each row; default: 30, and for the methods 20")
     parser.add_argument("--seed", type=int, default=0)
@@ -91,7 +91,8 @@ def methods(given: argparse.Namespace, work: Path) -> str:
 def write(part: str, tables: str) -> None:
     """Replace what stands between the part's two comments."""
     generated = re.compile(rf"(?<=<!-- {part} -->\n).*(?=<!-- end of {part} -->)", re.DOTALL)
-    RESULTS.write_text(generated.sub(lambda _: f"\n{tables}\n\n", RESULTS.read_text("utf-8")), "utf-8")
+    page = DOCS / f"results-{part}.md"
+    page.write_text(generated.sub(lambda _: f"\n{tables}\n\n", page.read_text("utf-8")), "utf-8")
 
 
 def main() -> None:

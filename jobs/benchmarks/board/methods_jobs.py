@@ -28,7 +28,7 @@ METHODS = [
 METHOD_SETS = [*NODE_SETS, *TABULAR_SETS, "airports", "lastfm", *GRAPH_SETS, "BACE", "BBBP"]
 
 PAPER = {"preset": "paper"}
-#: The presets, at the reduced sizes that docs/results.md states.
+#: The presets, at the reduced sizes that docs/results-methods.md states.
 PRESETS = [
     Pairing("GraphPrompt, paper", PAPER | {"method": "graphprompt", "steps": 100}, PAPER | {"method": "graphprompt"}),
     Pairing("All in One, paper", PAPER | {"method": "graphcl", "steps": 500}, PAPER | {"method": "all-in-one"}),
