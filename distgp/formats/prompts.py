@@ -14,10 +14,10 @@ from distgp.formats.records import StoreReference, with_added_options
 from distgp.io.document import Document, Fingerprint
 
 STATE = "state.safetensors"
-#: In a folder of prompts: the edges that its tasks do not see, and what its items are recognised by in a new export.
+#: The files, in a folder of prompts, of the hidden edges and of the hashes that identify its items in a new export.
 HIDDEN = "hidden.safetensors"
 IDENTITIES = "identities.safetensors"
-#: By method: the options that were added after format version 1, with the values that prompts without them had.
+#: For each method, the options that were added after format version 1, with the values that older prompts imply.
 ADDED_TUNING_OPTIONS: dict[str, dict[str, Any]] = {
     "all-in-one": {"neutral_start": False, "normalise": False, "prototypes": False},
     "gft": {"normalise": False, "prototype_start": False},
@@ -34,46 +34,48 @@ class TaskType(IntEnum):
 
     CLASSIFICATION = 0
     REGRESSION = 1
-    #: The user has given positives alone, and all other items are ranked by how like those they are.
+    #: The user has given only positives, and all other items are ranked by their similarity to those.
     RANKING = 2
 
     @staticmethod
     def of(classes: Sequence[Label] | None) -> "TaskType":
-        """Return the type of a task whose labels have these classes. Values have none, and positives have one."""
+        """Return the type of a task with these classes. A regression has None, and a ranking has one class."""
         if classes is None:
             return TaskType.REGRESSION
         return TaskType.RANKING if len(classes) == 1 else TaskType.CLASSIFICATION
 
 
 class TaskRecord(Config):
+    """What is saved about one tuned task, apart from its tensors."""
+
     name: Label
-    #: None for regression. A ranking has one.
+    #: The classes, or None for a regression. A ranking has one class.
     classes: list[Label] | None
     #: The number of training items.
     labelled: int
     #: What the tuner chose or observed.
     notes: dict[str, Any] = Field(default_factory=dict)
-    #: Each metric, also as `floor_*` and `baseline_*`; and those of the constant answer as `majority` or `mean_*`.
+    #: The metrics by name, also as `floor_*` and `baseline_*`. Those of a constant answer are `majority` or `mean_*`.
     scores: dict[str, float] = Field(default_factory=dict)
     #: Test counts by true class (rows) and predicted class.
     confusion: list[list[int]] | None = None
-    #: Test counts by tenths of the stated probability: the items, the sum of their probabilities, and those for which
-    #: it came true. It is that of the class that the task looks for, or else of the predicted one.
+    #: For each tenth of the predicted probability: the number of test items, the sum of their probabilities, and the
+    #: number that were correct. The probability is that of the positive class, or else of the predicted class.
     calibration: list[tuple[int, float, int]] | None = None
-    #: Whether its labels show that it beats chance, and by how many standard deviations. Version 1 has neither.
+    #: Whether the labels show that the task beats chance, and by how many standard deviations. Version 1 has neither.
     reliable: bool | None = None
     deviations: float | None = None
-    #: The share of the positive class that its probabilities rest on.
+    #: The share of the positive class that the task's probabilities assume.
     prevalence: float | None = None
-    #: A factor on the tuner's log odds of class 1, and what is then added to them.
+    #: The slope and the shift that are applied to the tuner's log odds of class 1.
     correction: tuple[float, float] | None = None
-    #: In a typed graph: the kind of node that it is about.
+    #: In linked tables, the name of the table that the task is about.
     kind: str | None = None
-    #: The name of the items that the user gave as its population; they are in populations/NAME.safetensors.
+    #: The name of the population that the user has listed. Its items are in populations/NAME.safetensors.
     population: Fingerprint | None = None
-    #: For a timed task without those: how long its items may be idle, as `idle_limits` gives it.
+    #: For a timed task without a listed population, how long its items may be idle, as `idle_limits` gives it.
     idle_limits: list[float] | None = None
-    #: Whether it beats chance without the views that belong to its own store. None where that is not known.
+    #: Whether the task beats chance without the views that hold only on its own store, or None if that is unknown.
     portable: bool | None = None
     #: Why this task has no prompt.
     error: str | None = None
@@ -84,25 +86,25 @@ class TaskRecord(Config):
 
 
 class GivenRecord(Config):
-    """What `tune --update` needs of a task from a labels table, beside its rows. See `GivenLabels`."""
+    """What `tune --update` needs to know about a task from a labels table, apart from its rows. See `GivenLabels`."""
 
     classes: list[Label] | None
     group: str | None = None
-    #: If the user gave one: the positive class, and its share.
+    #: The positive class and its share, if the user gave a prevalence.
     prevalence: tuple[Label, float] | None = None
 
 
 class ChunkRecord(Document):
-    """In chunks/N/. Beside it lie the tasks' prompts and, from version 2, their labels; see `tuning/chunk_files.py`."""
+    """The record of one chunk of tasks, in chunks/N/. `tuning/prompt_set.py` describes the files beside it."""
 
     KIND: ClassVar[str] = "chunk"
     FILE: ClassVar[str] = "chunk.json"
     VERSION: ClassVar[int] = 3
 
     tasks: list[TaskRecord]
-    #: One for each task, or none.
+    #: One record for each task, or none if the tasks did not come from a table.
     given: list[GivenRecord] = Field(default_factory=list)
-    #: Whether an interrupted run may keep it. An earlier release's prompts may be of another kind than today's.
+    #: Whether a resumed run may keep this chunk. The prompts of an earlier release may have another form.
     is_resumable: bool = Field(True, exclude=True)
 
     @classmethod
@@ -111,6 +113,8 @@ class ChunkRecord(Document):
 
 
 class Spread(Config):
+    """The mean and the standard deviation of a metric over tasks."""
+
     mean: float
     std: float
 
@@ -124,7 +128,7 @@ class LabelReading(Config):
 
     regression: bool | None = None
     multi_label: bool | None = None
-    #: If one was given for all tasks.
+    #: The prevalence, if one was given for all tasks.
     prevalence: float | None = None
     start: Fingerprint | None = None
     #: The name of the population, if one was given for all tasks.
@@ -132,7 +136,7 @@ class LabelReading(Config):
 
 
 class GivenModel(Config):
-    """The model that the user gave to `tune`, where the prompts hold one that was pretrained again in its place."""
+    """The model that the user gave to `tune`, if the prompts hold one that was pretrained again in its place."""
 
     fingerprint: Fingerprint
     #: A hash of the encoder's weights alone, which stays the same when the model gains a feature map.
@@ -141,7 +145,11 @@ class GivenModel(Config):
 
 
 class PromptsRecord(Document):
-    """Beside it: model/, a copy of the model; state.safetensors, what all tasks share; chunks/; scores.parquet."""
+    """The record of a folder of prompts.
+
+    Beside it lie chunks/, scores.parquet, a copy of the model in model/, and the tasks' shared state in
+    state.safetensors.
+    """
 
     KIND: ClassVar[str] = "prompts"
     FILE: ClassVar[str] = "prompts.json"
@@ -150,11 +158,11 @@ class PromptsRecord(Document):
     method: str
     options: dict[str, Any]
     level: Level
-    #: For link tasks: whether they were learned from the store's own "edges", or drawn from its "held-out" ones.
+    #: For link tasks, whether they were learned from the store's own "edges", or drawn from its "held-out" edges.
     links: Literal["edges", "held-out"] | None = None
-    #: Whether its labels had times; or under `--links`, its store.
+    #: Whether the labels had times. Under `--links`, it says whether the store has times.
     timed: bool = False
-    #: Whether timed pairs are read just before their times, because they were labelled at those of their own links.
+    #: Whether timed pairs are read just before their times, because they were labelled at the times of their own links.
     reads_before: bool = False
     given_model: GivenModel | None = None
     seed: int
@@ -163,11 +171,11 @@ class PromptsRecord(Document):
     tasks: int
     failed: int
     chunks: int
-    #: Over the scored tasks.
+    #: The mean and spread of each metric over the scored tasks.
     summary: dict[str, Spread] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     seconds: float = 0.0
-    #: None unless the labels came from a table, and in version 1.
+    #: How the labels table was read. It is None if there was no table, and in format version 1.
     reading: LabelReading | None = None
     #: Whether the chunks say which items each task has learned from. Those of version 1 do not.
     keeps_labels: bool = Field(True, exclude=True)
@@ -188,7 +196,7 @@ class PromptsRecord(Document):
 
     @property
     def chunk_numbers(self) -> list[int]:
-        """In order. An update writes a chunk anew, under a number that none has had."""
+        """The numbers of the chunks, in order. An update writes a changed chunk under a number that was never used."""
         return [int(found[1]) for name in self.files if (found := re.fullmatch(r"chunks/(\d+)/chunk\.json", name))]
 
 
@@ -203,7 +211,7 @@ class StartRecord(Document):
     options: dict[str, Any]
     #: The fingerprint of the model that it was learned on.
     model: Fingerprint
-    #: For auto: the level of the earlier tasks, and the features of their store.
+    #: For the method auto, the level of the earlier tasks and the features of their store.
     level: Level | None = None
     features: FeatureSpace | None = None
     schedule: dict[str, Any] = Field(default_factory=dict)

@@ -5,7 +5,8 @@ The weights w > 0 minimise
     loss(Σ_e w_e · scores_e) + strength · Σ_e (w_e − prior_e · log w_e)
 
 which is convex, and gives w = prior without labels. The penalty is that of a Gamma prior, so it is additive: two
-copies of an expert that share its prior get the same weight in all as the one did. Similar experts cannot outvote.
+copies of an expert that share its prior get the same total weight as the original. Many similar experts therefore
+cannot outvote a different one.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ MIN_NOISE = 1e-3
 
 
 def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: float) -> Tensor:
-    """[experts] weights for [n, classes, experts] logits, by cross-entropy."""
+    """Return the [experts] weights for [n, classes, experts] logits and [n] labels, under the cross-entropy loss."""
 
     def loss(weights: Tensor) -> Tensor:
         return torch.nn.functional.cross_entropy(scores @ weights, labels, reduction="sum")
@@ -40,7 +41,10 @@ def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: f
 
 
 def weigh_regressors(predictions: Tensor, values: Tensor, prior: Tensor, strength: float) -> Tensor:
-    """[experts] weights for [n, experts] predictions of standardised values. The best expert's error is the noise."""
+    """Return the [experts] weights for [n, experts] predictions of [n] standardised values, under squared error.
+
+    The best expert's error is taken as the variance of the noise.
+    """
     noise = (predictions - values[:, None]).square().mean(0).min().clamp(min=MIN_NOISE)
 
     def loss(weights: Tensor) -> Tensor:
@@ -53,9 +57,9 @@ def weigh_regressors(predictions: Tensor, values: Tensor, prior: Tensor, strengt
 
 
 def weigh_rankers(positives: Tensor, others: Tensor, prior: Tensor, strength: float) -> Tensor:
-    """[experts] weights for the [n, experts] scores of positives and the [m, experts] ones of random items.
+    """Return the [experts] weights for the [n, experts] scores of positives and [m, experts] scores of random items.
 
-    The loss is that of picking each positive by a softmax, from among itself and the others.
+    The loss is the cross-entropy of a softmax that picks each positive from among itself and the random items.
     """
 
     def loss(weights: Tensor) -> Tensor:
@@ -80,6 +84,8 @@ def _minimise(
     prior: Tensor,
     strength: float,
 ) -> Tensor:
+    """Minimise the penalised loss by Newton's method. `derivatives` returns the loss's gradient and Hessian."""
+
     def objective(weights: Tensor) -> Tensor:
         return loss(weights) + strength * (weights - prior * weights.log()).sum()
 

@@ -1,4 +1,4 @@
-"""The answer for every item, and the table under the user's own ids that all answers become."""
+"""Compute and explain the answers for given items, and turn answers into tables under the user's own ids."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,22 +25,23 @@ from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.scores import label_array
 
 VIEWS = pa.list_(pa.struct([("view", pa.string()), ("weight", pa.float32())]))
-#: Probabilities per request, which bounds a worker's memory.
+#: The most probabilities in one request, which bounds a worker's memory.
 REQUEST_VALUES = 1 << 22
-#: Bounds `ItemAnswerer.bound`, whose groups differ with the number of items.
+#: The most entries in `ItemAnswerer.bound`, whose groups of tasks vary with the number of items.
 KEPT_GROUPS = 64
+#: The most labelled examples that an explanation names.
 EXAMPLES = 5
-#: Of a task with more labels, so many are weighed: evenly spaced ones.
+#: The most labels of one task that are weighed for an explanation. They are evenly spaced among all its labels.
 MAX_LABELS = 8192
-#: Bounds the answers × labels that are weighed at once.
+#: The most answers × labels that are weighed at once.
 VALUES_AT_ONCE = 1 << 22
 
 
 class Reasons(NamedTuple):
-    """For a run of answers."""
+    """The explanations of some consecutive answers."""
 
     views: pa.Array
-    #: How many labelled examples each answer names; and all of those, in order.
+    #: The number of labelled examples that each answer names. The next three fields list all those examples in order.
     counts: np.ndarray
     items: Items | None
     labels: list
@@ -48,9 +49,9 @@ class Reasons(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """One entry for each row. Its tasks are all regressions, or none is."""
+    """Some rows of a result, with one entry per row in each array. Either all their tasks are regressions, or none."""
 
-    #: Indices into the tasks that were asked about, and into each one's classes.
+    #: The indices into the tasks that were asked about, and into each task's classes.
     tasks: np.ndarray
     classes: np.ndarray
     items: Items
@@ -61,6 +62,8 @@ class Answers(NamedTuple):
 
 
 class AnswerTable:
+    """The schema of a question's result, and the conversion of `Answers` into Arrow tables of that schema."""
+
     def __init__(self, ids: Ids, labels: AnswerLabels, ranked: bool, explained: bool = False) -> None:
         self.ids = ids
         self.labels = labels
@@ -109,7 +112,7 @@ class AnswerTable:
 
 
 def ranks(groups: np.ndarray) -> np.ndarray:
-    """From 1 within each run of equal numbers, which ascend."""
+    """Return each entry's rank, from 1, within its group. The [n] group numbers must be sorted."""
     return np.arange(len(groups)) - groups.searchsorted(groups) + 1
 
 
@@ -122,12 +125,15 @@ class PredictRequest(NamedTuple):
 
 @dataclass
 class ItemAnswerer:
+    """Computes an answer for every item: its most likely class, or the probabilities of chosen classes."""
+
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
-    #: If the reader keeps all prompts: the tuner's function for each group of tasks, for later questions.
+    #: The tuner's bound function for each group of tasks. It is kept for later questions if the reader keeps all
+    #: prompts.
     bound: dict[tuple[int, ...], Callable[[Items], Tensor]] = field(default_factory=dict)
-    #: For timed tasks that were not given their items: which of the items each one is about.
+    #: Which items each task is about, for timed tasks whose items the user has not named.
     active: ActiveItems | None = None
 
     def answers(self, blocks: Callable[[], Iterator[Items]], executor: Executor) -> Iterator[Answers]:
@@ -159,7 +165,11 @@ class ItemAnswerer:
         return predict(request.items).float()
 
     def _answer(self, request: PredictRequest) -> tuple[Items, np.ndarray, np.ndarray, np.ndarray]:
-        """The items; then, for r rows of each, their [r] tasks, [r, 1 or items] classes and [r, items] values."""
+        """Answer one request, with r rows for each item.
+
+        Returns:
+            The items, the rows' [r] tasks, their [r, 1] or [r, items] classes, and their [r, items] values.
+        """
         tasks = [self.tasks[index] for index in request.tasks]
         outputs = corrected(self._outputs(request), [task.record.correction for task in tasks])
         indices = np.array(request.tasks)
@@ -173,6 +183,7 @@ class ItemAnswerer:
 
 
 def check_explainable(saved: PromptSet) -> None:
+    """Refuse `--explain` for prompts that have no views, or that have not saved their labels."""
     record = saved.record
     if record.method != "auto":
         method = "--links" if record.method == LINKS else record.method
@@ -183,15 +194,17 @@ def check_explainable(saved: PromptSet) -> None:
 
 @dataclass
 class Explainer:
+    """Computes the columns of `--explain`: each answer's views, and the labelled examples that weighed most."""
+
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
-    #: False on a store of other data, where their labelled items mean nothing.
+    #: Whether examples can be named. They cannot on a store of other data, which lacks the labelled items.
     names_examples: bool
 
     @torch.no_grad()
     def explained(self, answers: Answers) -> Answers:
-        """A task's answers follow each other."""
+        """Return the answers with their `reasons`. The answers of each task must be consecutive."""
         reasons = []
         starts = np.flatnonzero(np.diff(answers.tasks, prepend=-1))
         for start, stop in zip(starts, [*starts[1:], len(answers.tasks)], strict=False):
@@ -207,7 +220,7 @@ class Explainer:
         if not self.names_examples:
             return None
         examples = self.reader.examples(task)
-        if not len(examples.labels):  # a new export may have none of them
+        if not len(examples.labels):  # A new export may have none of the labelled items.
             return None
         return examples.subset(torch.arange(0, len(examples.labels), -(-len(examples.labels) // MAX_LABELS)))
 

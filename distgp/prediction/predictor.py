@@ -28,7 +28,7 @@ from distgp.tuning.scores import score_table
 
 
 class TooManyRows(InputError):
-    """A question whose answer would be past a limit."""
+    """The error for a question whose answer would have more rows than a limit allows."""
 
 
 class Snapshot:
@@ -38,12 +38,12 @@ class Snapshot:
         self._seen = {prompts / PromptsRecord.FILE: _content(prompts / PromptsRecord.FILE)}
         self.saved = saved = PromptSet.open(prompts, name="the prompts")
         file = saved.store(store).location / Manifest.FILE
-        self._seen[file] = _content(file)  # before it is read, so that no change goes unseen
+        self._seen[file] = _content(file)  # This is noted before the store is read, so that no change is missed.
         self.prompts = PromptsOnStore(saved, saved.store(store), warm=True)
-        #: Changes with every append and every update.
+        #: A hash that changes with every append and every update.
         self.version = digest(self.prompts.store.manifest.fingerprint, saved.record.model_dump(mode="json")["files"])
         self.spec, _ = saved.prepared(LocalGraph(self.prompts.store), Executor())
-        # Tuners keep what they have computed. A server answers one question while another is paused, in one thread.
+        # Tuners cache results, so threads take turns. A server re-enters the lock while a large question is paused.
         self._lock = threading.RLock()
         self._warm_up()
 
@@ -88,32 +88,34 @@ def _content(file: Location) -> bytes:
 
 
 class LivePrompts:
+    """The current `Snapshot` of some prompts, which is replaced when they or their store change."""
+
     def __init__(self, prompts: str | os.PathLike[str], store: str | os.PathLike[str] | None) -> None:
         self._sources = (Location.of(prompts), None if store is None else Location.of(store).uri)
         self.snapshot = Snapshot(*self._sources)
 
     def refresh(self) -> bool:
-        """Whether anything has changed. The earlier snapshot stays in place until the next is whole."""
+        """Load any changes, and return whether there were some. The old snapshot serves until the new one is ready."""
         if not self.snapshot.is_outdated():
             return False
         self.snapshot = Snapshot(*self._sources)
-        gc.collect()  # tuners and their views refer to each other
+        gc.collect()  # The old tuner and its views form reference cycles.
         return True
 
 
 def items_table(items: Sequence[Mapping[str, Any]]) -> pa.Table:
-    """Cells become text, as in a CSV file, so that 7 and "7" may stand side by side."""
+    """Turn a list of items into a table. Cells become text, as in a CSV file, so that 7 and "7" may be mixed."""
     names = dict.fromkeys(name for item in items for name in item)
     columns = {name: [None if item.get(name) is None else str(item[name]) for item in items] for name in names}
     return pa.table({name: pa.array(cells, pa.string()) for name, cells in columns.items()})
 
 
 class Predictor:
-    """Answers as `distgp.predict` does, in milliseconds, on the CPU. Threads may share it.
+    """Saved prompts that stay open, and answer as `distgp.predict` does in milliseconds on the CPU. It is thread-safe.
 
     Args:
         prompts: The result of `distgp tune`.
-        store: Another store with the same features. Default: the one tuned on.
+        store: Another store with the same features. Default: the one that the prompts were tuned on.
     """
 
     def __init__(self, prompts: str | os.PathLike[str], *, store: str | os.PathLike[str] | None = None) -> None:
@@ -135,15 +137,18 @@ class Predictor:
         explain: bool = False,
         skip_unknown: bool = False,
     ) -> DataFrame:
-        """The arguments and the rows are those of `distgp.predict`. `items` may also be a list like [{"id": "u7"}]."""
+        """Return predictions, with the same arguments and rows as `distgp.predict`.
+
+        `items` may also be a list such as [{"id": "u7"}].
+        """
         given = {name: value for name, value in locals().items() if name in Question.model_fields}
         if isinstance(items, list) and items and isinstance(items[0], Mapping):
             items = items_table(items)
         return self._prompts.snapshot.answer(Question.parse(given, "predict"), items).to_pandas()
 
     def refresh(self) -> bool:
-        """Take up any appended rows and updated prompts, and return whether there were any.
+        """Load any appended rows and updated prompts, and return whether there were any.
 
-        Other threads get the earlier answers meanwhile, and go on getting them if this fails.
+        Other threads get answers from the earlier state meanwhile, and go on getting them if loading fails.
         """
         return self._prompts.refresh()

@@ -21,7 +21,7 @@ from distgp.tasks.items import Items
 from distgp.tuning.base import BLOCK, TunerSpec
 from distgp.tuning.links.tuner import check_linkable
 
-#: The links for each source, where `tune --links`'s prompt is asked about nothing else.
+#: The number of new links that link prompts list for each source, if the user gives neither pairs nor `--top`.
 DEFAULT_LINKS = 10
 
 
@@ -34,10 +34,15 @@ class _Part(NamedTuple):
 
 
 class Query:
+    """A checked question to saved prompts, which `predict`, `Predictor` and the server all answer in the same way."""
+
     def __init__(
         self, prompts: PromptsOnStore, question: Question, items: Any, hints: Hints, as_text: bool = False
     ) -> None:
-        """`items` is a user's table, or None for all. `as_text` gives times back as they were typed."""
+        """Read and check the question.
+
+        `items` is the user's table, or None for all items. If `as_text`, answers show times as they were typed.
+        """
         self.prompts = prompts
         self.record = record = prompts.saved.record
         self.store = prompts.ids.store
@@ -68,7 +73,7 @@ class Query:
         if record.timed and not record.links and (self.items is None or not self.items.is_timed):
             self._parts = self._at_latest(self._parts)
         self.table = AnswerTable(self.ids, self._choice.labels, ranked=self.top is not None, explained=question.explain)
-        #: The most items that any task answers for, or for lists of links their sources.
+        #: The most items that any task answers for. For lists of links, it counts their sources.
         self.count = max(map(self._count, self._parts))
 
     def _count(self, part: _Part) -> int:
@@ -77,7 +82,7 @@ class Query:
 
     @property
     def rows(self) -> int:
-        """The most that its answer can have."""
+        """An upper bound on the number of rows in the answer."""
         if self.top and self.lists_links:
             return len(self.tasks) * self.count * min(self.top, self.store.manifest.nodes)
         return sum(
@@ -87,7 +92,10 @@ class Query:
         )
 
     def _checked(self, items: Items) -> Items:
-        """Return the user's items without those of kinds that no task is about. Refuse times that cannot be kept."""
+        """Return the user's items without those from tables that no task is about.
+
+        Refuse times that would be ignored.
+        """
         saved = self.prompts.saved
         if items.is_timed and not saved.honours_time:
             raise InputError(
@@ -105,7 +113,7 @@ class Query:
         return items[is_asked]
 
     def _part(self, group: Group) -> _Part:
-        """Return the items that a group answers for: the user's, or else its population, or else all of its kind."""
+        """Return the items that a group answers for: the user's, or else its population, or else all of its table."""
         items = self.items
         rows = self.ids.rows
         if items is None and group.population:
@@ -137,6 +145,7 @@ class Query:
         return timed
 
     def _active(self, group: Group, items: Items) -> _Part:
+        """Return the part of a group that has only the items which are recently active enough for its tasks."""
         tasks = [self.tasks[index] for index in self._choice.groups[group]]
         graph = self.prompts.all_items.graph
         if (earlier := before_outliers(graph, tasks, items)) is not None:
@@ -153,6 +162,7 @@ class Query:
         return _Part(group, kept, active)
 
     def tables(self, spec: TunerSpec, executor: Executor) -> Iterator[pa.Table]:
+        """Compute the answers, and return them as a stream of Arrow tables."""
         answers = self._answers(spec, executor)
         if self.explains:
             explainer = Explainer(spec, self.prompts.reader, self.tasks, self.prompts.has_own_items)

@@ -27,15 +27,17 @@ from distgp.tuning.base import BLOCK, GPU_SHARE
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.prompt_set import PromptSet
 
-#: Predictions from which a job repays Ray's start-up, for a tuner as cheap as GraphPrompt.
+#: The number of predictions from which a job is worth starting Ray for, with a tuner as cheap as GraphPrompt.
 LARGE_ROWS = 3e8
-#: A worker has to open the graph and the prompts, which fewer blocks of items do not repay.
+#: The fewest blocks of items for which it pays that another worker opens the graph and the prompts.
 MIN_BLOCKS_PER_WORKER = 16
-#: `LARGE_ROWS` in nodes that get new links.
+#: The number of sources from which recommending links is worth starting Ray for.
 LARGE_SOURCES = 100_000
 
 
 class PredictRunner(TableRunner):
+    """The runner of `predict`."""
+
     gpus = GPU_SHARE
     settings: PredictSettings
 
@@ -64,6 +66,8 @@ class PredictRunner(TableRunner):
 
 
 class Embedder(TableRunner):
+    """The runner of `embed`."""
+
     def __init__(self, settings: EmbedSettings) -> None:
         self.settings = settings
         self.pooling = settings.pooling
@@ -90,7 +94,7 @@ class Embedder(TableRunner):
         structure = structure_rows(graph, self.structure) if self.structure else None
         for items, z in executor.map(_vectors, (context, self.pooling), blocks):
             columns = [*self.ids.columns(items).values(), list_column(z)]
-            if structure:  # a block is a range of nodes
+            if structure:  # Each block is a contiguous range of nodes.
                 columns.append(list_column(structure.span(int(items.ids[0]), int(items.ids[-1]) + 1).cpu().numpy()))
             yield pa.table(columns, schema=self.schema)
 

@@ -1,4 +1,4 @@
-"""Saved prompts on one store, and which of their tasks and classes a user has asked about."""
+"""Saved prompts on one store, and the tasks, classes and items that a question selects."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,35 +31,37 @@ from distgp.tuning.prompt_set import MODEL, PromptSet, load_chunk, load_labelled
 from distgp.tuning.scores import label_array, label_type
 
 T = TypeVar("T")
-#: This many choices of tasks and classes are kept ready for further questions.
+#: The number of choices of tasks and classes that are cached for further questions.
 KEPT_CHOICES = 32
-#: Items that are active long after all others are strays if they are at most this share of those active before them.
+#: Items that are active long after all others are outliers if they are at most this share of the items active before.
 OUTLIER_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class SavedTask:
+    """A saved task with its place in the chunks, and the classes that are asked about."""
+
     chunk: int
     position: int
     record: TaskRecord
-    #: The classes that get a row for each item, as indices into the record's. None gives a row for the likeliest one.
+    #: The classes that get a row for each item, as indices into the record's classes. None means the most likely one.
     classes: tuple[int, ...] | None = None
 
     @property
     def outputs(self) -> int:
-        """The columns that its tuner gives."""
+        """The number of columns that the task's tuner predicts."""
         return 2 if self.record.type is TaskType.RANKING else len(self.record.classes or [None])
 
     @property
     def columns(self) -> list[int]:
-        """Those of `classes`. A ranking's one class is its tuner's second."""
+        """The tuner's output column for each of `classes`. A ranking's only class is the second column."""
         return [index + (self.record.type is TaskType.RANKING) for index in self.classes or ()]
 
 
 class AnswerLabels:
     """The names and classes of the tasks that are asked about, as Arrow arrays.
 
-    Labels take the one type that holds those of all `saved` tasks. If only regressions are asked about, it is float.
+    The label column's type fits the labels of all `saved` tasks. If only regressions are asked about, it is float.
     """
 
     def __init__(self, tasks: Sequence[SavedTask], saved: Sequence[TaskRecord]) -> None:
@@ -76,7 +78,7 @@ class AnswerLabels:
 
 
 def saved_tasks(saved: PromptSet, names: Sequence[str] | None) -> list[SavedTask]:
-    """Those that have a prompt, chunk by chunk; if `names` are given, only those."""
+    """Return the tasks with these `names`, or else all tasks that have a prompt, in the order of their chunks."""
     chunks = saved.chunks.items()
     tasks = [SavedTask(number, position, task) for number, chunk in chunks for position, task in enumerate(chunk.tasks)]
     if names is None:
@@ -96,19 +98,19 @@ def saved_tasks(saved: PromptSet, names: Sequence[str] | None) -> list[SavedTask
 
 
 def is_portable(task: TaskRecord, is_featureless: bool) -> bool:
-    """Return `TaskRecord.portable`. Version 2 did not record it, and there the views' weights have to tell."""
+    """Return `TaskRecord.portable`. Format version 2 did not record it, so there the views' weights decide."""
     if task.portable is not None:
         return task.portable
     return not is_featureless or task.notes.get("weight_structure", 0) + task.notes.get("weight_labels", 0) <= 0.5
 
 
 def with_all_classes(task: SavedTask) -> SavedTask:
-    """A regression's values count as its one class."""
+    """Return the task with all its classes asked about. A regression counts as having one class."""
     return replace(task, classes=tuple(range(len(task.record.classes or [None]))))
 
 
 def with_label(tasks: Sequence[SavedTask], label: str, prompts: str) -> list[SavedTask]:
-    """The tasks that have this class, asked about it alone."""
+    """Return the tasks that have this label, each with only that class asked about."""
     found = ((task, find_label(label, task.record.classes or [])) for task in tasks)
     chosen = [replace(task, classes=(index,)) for task, index in found if index is not None]
     if not chosen:
@@ -122,12 +124,12 @@ def with_label(tasks: Sequence[SavedTask], label: str, prompts: str) -> list[Sav
 
 @dataclass
 class PromptReader:
-    """Reads tasks' tensors, and keeps the chunk that it has read last, or all."""
+    """Reads the tensors of saved tasks. It caches the last chunk that it has read, or all chunks if `keeps_all`."""
 
     folder: Location
     level: Level
     keeps_all: bool = False
-    #: On a new export of the prompts' store: the ids that their items have there; and whether prompts hold such ids.
+    #: On a new export of the prompts' store: the items' new ids, and whether the prompts hold ids to renumber.
     renumbering: Renumbering | None = None
     holds_ids: bool = False
     _prompts: dict[int, list[tuple[TaskRecord, Tensors]]] = field(default_factory=dict)
@@ -150,12 +152,12 @@ class PromptReader:
         return self.renumbering.of_items(items) if self.renumbering else (items, np.ones(len(items), bool))
 
     def labelled(self, task: SavedTask) -> Items:
-        """The items that it learned from; none in format version 1, which has not recorded them."""
+        """Return the items that a task has labels for. In format version 1, which did not save them, there are none."""
         tasks = self._chunk(self._labelled, load_labelled, task.chunk)
         return Items.none(self.level) if tasks is None else self._renumbered(tasks[task.position]["items"])[0]
 
     def examples(self, task: SavedTask) -> Examples:
-        """Those that it trained on. A ranking's all have the label 0, which is its one class."""
+        """Return the examples that a task trained on. Those of a ranking all have the label 0, its only class."""
         tasks = self._chunk(self._labelled, load_labelled, task.chunk)
         assert tasks is not None
         labels = tasks[task.position]["labels"]
@@ -166,7 +168,7 @@ class PromptReader:
 class Group(NamedTuple):
     """Some of a question's tasks that answer for the same items."""
 
-    #: The table that they are about, in a typed graph; and the name of their listed population.
+    #: The linked table that the tasks are about, and the name of their listed population. Either may be None.
     table: str | None
     population: str | None
 
@@ -187,10 +189,13 @@ class Choice:
 
 
 class PromptsOnStore:
-    """What all questions share. If it is `warm`, it holds the prompts in memory, and an index of the ids."""
+    """Saved prompts on one store, with all that the questions to them share."""
 
     def __init__(self, saved: PromptSet, store: Store, warm: bool = False) -> None:
-        """`store` is as the prompts see it, as `PromptSet.store` gives it."""
+        """Open the prompts on a `store` from `PromptSet.store`.
+
+        If `warm`, the prompts and an id index stay in memory.
+        """
         if saved.model_record and saved.model_record.layout:
             Model.load_for(saved.folder / MODEL, store)
         self.saved = saved
@@ -199,7 +204,7 @@ class PromptsOnStore:
         if renumbering:
             known = np.mean(renumbering.earlier_ids >= 0)
             logger.info(f"This is a new export, so the prompts carry over by your ids, of which they know {known:.0%}.")
-        #: Whether the store has the prompts' own items, be it under other internal ids.
+        #: Whether the store has the items that the prompts were tuned on, even if under other internal ids.
         self.has_own_items = saved.is_own(store) or renumbering is not None
         self.reader = PromptReader(saved.folder, saved.record.level, warm, renumbering, saved.record.method in CARRIED)
         self.ids = Ids(unmasked(store), saved.record.level, indexed=warm)
@@ -209,6 +214,7 @@ class PromptsOnStore:
 
     @cached_property
     def population(self) -> Population | None:
+        """The population in which top lists leave out labelled items, or None on a store of other data."""
         if not self.has_own_items:
             logger.info("This is not the store that the prompts were tuned on, so no item is left out as labelled.")
             return None
@@ -267,9 +273,9 @@ class PromptsOnStore:
 
 
 def before_outliers(graph: Graph, tasks: Sequence[SavedTask], items: Items) -> Items | None:
-    """Return the timed items at a time before a few rows that are dated long after all others, if there are such rows.
+    """Move timed items to a time before a few rows that are dated long after all others. Return None if none is.
 
-    As of such a row, say an order for next spring, everybody else would seem to have been idle for months.
+    As of such a row, for example an order for next spring, all other items would seem to have been idle for months.
     """
     limit = min((task.record.idle_limits[0] for task in tasks if task.record.idle_limits), default=NO_LIMIT)
     if limit == NO_LIMIT:
@@ -286,10 +292,10 @@ def before_outliers(graph: Graph, tasks: Sequence[SavedTask], items: Items) -> I
 
 @dataclass(frozen=True)
 class ActiveItems:
-    """For some timed tasks: the items that are as recently active as each one's labelled items were."""
+    """The test of whether an item is as recently active as a timed task's labelled items were, for several tasks."""
 
     graph: Graph
-    #: [tasks, columns of `idle_times`]: how long each task's items may be idle.
+    #: How long each task's items may be idle, as [tasks, columns of `idle_times`].
     limits: np.ndarray
 
     @staticmethod

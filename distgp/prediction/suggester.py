@@ -37,27 +37,35 @@ from distgp.tuning.calibration import corrected
 from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.scores import label_array, label_type
 
-#: Items are picked from random pages of so many, whose cosines are held at once; and at most so many from each page.
+#: Items are picked from random pages of this size, whose cosines are held at once, with a limit on the picks per page.
 PAGE = 4096
 PICKS_PER_PAGE = 512
-#: The views' principal directions in which items are compared. The further ones are mostly each item's own.
+#: The number of principal directions in which items are compared. Further directions are mostly noise.
 WIDTH = 64
-#: The task of a labels table that has no column of tasks.
+#: The name of the task in a labels table that has no task column.
 UNNAMED = "label"
 
 
 def cover(vectors: Tensor, weights: Tensor, covered: Tensor, count: int) -> list[int]:
-    """`count` rows of `vectors`, best first, that most raise Σ_i weights_i · max_pick cosine(i, pick).
+    """Pick rows greedily to maximise Σ_i weights_i · max_pick cosine(i, pick), where a negative cosine counts as zero.
 
-    This is greedy facility location (Nemhauser et al., 1978). All vectors have length 1. `covered` are those of
-    earlier picks, and a negative cosine counts as zero.
+    This is greedy facility location (Nemhauser et al., 1978).
+
+    Args:
+        vectors: The [n, width] candidates, of length 1.
+        weights: The [n] importance of covering each candidate.
+        covered: The [m, width] vectors of earlier picks, of length 1.
+        count: The number of rows to pick.
+
+    Returns:
+        The indices of the picked rows, best first.
     """
     nearest = vectors.new_zeros(len(vectors))
     for block in covered.split(PAGE) if len(covered) else ():
         nearest = torch.maximum(nearest, (vectors @ block.T).amax(1))
     cosines = vectors @ vectors.T
     gains = (cosines - nearest).relu_() @ weights
-    # A gain can only fall, so one that is worked out again and still leads the old ones is the best (Minoux, 1978).
+    # Gains only fall, so a recomputed gain that still beats all the stale ones is the best (Minoux, 1978).
     queue = list(zip((-gains).tolist(), range(len(vectors)), strict=True))
     heapq.heapify(queue)
     picks: list[int] = []
@@ -74,14 +82,16 @@ def cover(vectors: Tensor, weights: Tensor, covered: Tensor, count: int) -> list
 
 @dataclass
 class _Picker(PicklesFieldsOnly):
-    #: The default tuner, whose views say which items are alike; and that of the prompts.
+    """All that a worker needs to pick the items for any task."""
+
+    #: The default tuner, whose vectors say which items are similar, and the tuner of the saved prompts.
     views: TunerSpec
     tuned: TunerSpec | None
     reader: PromptReader | None
     population: Population
-    #: Stands for a new task's labels: in a typed graph a node of the kind to suggest, and otherwise nothing.
+    #: A placeholder for a new task's labelled items. In linked tables it is one row of the right table, and else empty.
     like: Items
-    #: By their names, the populations that the user has listed for the tasks.
+    #: The populations that the user has listed for the tasks, by their names.
     listed: dict[str, Population] = field(default_factory=dict)
 
     @cached_property
@@ -100,7 +110,7 @@ class _Picker(PicklesFieldsOnly):
         return unit(torch.cat([self._directions[:0], *(part @ self._directions for part in parts)]))
 
     def pick(self, request: tuple[SavedTask | None, int]) -> Items:
-        """At most so many items that the task has no label for, best first."""
+        """Return the best unlabelled items, best first, for a request of a task and a count."""
         task, count = request
         labelled = self.reader.labelled(task) if task and self.reader else self.like[:0]
         population = self.listed[task.record.population] if task and task.record.population else self.population
@@ -119,7 +129,7 @@ class _Picker(PicklesFieldsOnly):
         return picked
 
     def _uncertainty(self, task: SavedTask | None, items: Items) -> Tensor:
-        """How much each item counts: the probability of its second likeliest class over that of the first."""
+        """Return for each item the probability of its second most likely class, divided by that of the first."""
         if task is None or self.tuned is None or self.reader is None or task.record.classes is None:
             return torch.ones(len(items))
         outputs = self.tuned.predict([self.reader.prompt(task)], items).float()
@@ -128,6 +138,8 @@ class _Picker(PicklesFieldsOnly):
 
 
 class Suggester(TableRunner):
+    """The runner of `suggest`."""
+
     gpus = GPU_SHARE
     settings: SuggestSettings
 
@@ -145,11 +157,11 @@ class Suggester(TableRunner):
             self.saved = self._open_prompts(settings.prompts)
             self.stores = [self.saved.visible(self.store)]
             tasks = saved_tasks(self.saved, settings.task)
-            tasks.sort(key=lambda task: task.record.labelled)  # where rows are too few for all, these need them most
+            tasks.sort(key=lambda task: task.record.labelled)  # The tasks with the fewest labels are served first.
             self.level = self.saved.record.level
             self.tasks = list(tasks)
             self.names = [task.record.name for task in tasks]
-        #: In a typed graph, the one table to suggest from: that of the tasks, or else the schema's first.
+        #: In linked tables, the one table to suggest from: that of the tasks, or else the schema's first.
         self.tables = sorted({task.record.kind for task in self.tasks if task and task.record.kind})
         self.tables = self.tables or [table.name for table in self.store.manifest.tables[:1]]
         if len(self.tables) > 1:
@@ -192,7 +204,7 @@ class Suggester(TableRunner):
         model = self.model.transferred(graph, executor)
         if structure := model.structure_for(graph.manifest):
             executor.check_readable(structure.folder)
-        elif model.record.structure and not graph.graphs:  # it was pretrained on another graph
+        elif model.record.structure and not graph.graphs:  # The model was pretrained on another graph.
             executor.check_shared(output.scratch)
             model = with_structure(model, graph, output.scratch / "model", output.scratch, executor)
         spec = TunerSpec("auto", {}, model, graph, self.level, executor.device, self.settings.seed, tables=self.tables)

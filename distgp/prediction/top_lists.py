@@ -1,7 +1,4 @@
-"""Each task's best items for each of its classes, among those that it has no label for.
-
-Items stream by in blocks, and only the best so far are kept. Of equally good ones, the earlier item comes first.
-"""
+"""The lists of `predict --top`: each task's best unlabelled items, and each source's best new links."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,42 +28,49 @@ from distgp.tuning.links.index import LinkIndex, Links, SourceBlock
 from distgp.tuning.links.tuner import index_of, link_logits
 from distgp.tuning.propagation import MAX_VALUES
 
-#: Tasks × classes that are scored at once. All of them share the work of reading an item's vectors.
+#: The most tasks × classes that are scored at once. They all share the work of reading an item's vectors.
 COLUMNS = 1024
-#: Longer lists get fewer columns, so that they have at most so many entries.
+#: The most list entries in one request. Longer lists are therefore scored in fewer columns at once.
 ENTRIES = 1 << 22
 #: The most blocks of items in one request.
 REQUEST_BLOCKS = 256
-#: A probability that comes back from its sort key is exact to this share.
+#: The relative error of a probability that is recovered from its sort key.
 ROUNDING = 1e-5
-#: Of one request: its sources, and the entries of their lists.
+#: The most sources, and the most list entries, in one request for links.
 LINK_SOURCES = 2048
 LINK_ENTRIES = 1 << 20
 
 
 class TopRequest(NamedTuple):
+    """The work of one Ray task: some tasks, by their indices, on some items."""
+
     tasks: range
     items: Items
 
 
 class _Best(NamedTuple):
-    """Entries of lists, in order. A list's number is its task's index × `TopItems.width` + its class."""
+    """The entries of some lists, in order. A list's number is its task's index × `TopItems.width` + its class."""
 
     lists: np.ndarray
     items: Items
-    #: See `_entries`.
+    #: The sort keys, as `_entries` defines them.
     keys: np.ndarray
 
 
 @dataclass
 class TopItems:
+    """Finds the `count` best unlabelled items for each class of each task.
+
+    Items are streamed in blocks, and only the best so far are kept. In a tie, the earlier item comes first.
+    """
+
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
     count: int
-    #: None on a store of other data, where their labelled items mean nothing.
+    #: The store's items, or None on a store of other data, which lacks the labelled items.
     population: Population | None
-    #: For timed tasks that were not given their items: which of the items each one is about.
+    #: Which items each task is about, for timed tasks whose items the user has not named.
     active: ActiveItems | None = None
 
     @property
@@ -74,7 +78,7 @@ class TopItems:
         return max(task.outputs for task in self.tasks)
 
     def answers(self, blocks: Callable[[], Iterator[Items]], items: int, executor: Executor) -> Iterator[Answers]:
-        """`blocks` gives about so many `items`."""
+        """Yield the lists, task by task. `blocks()` yields the items to rank, and `items` is about their number."""
         groups = list(self._groups())
         parts = -(-executor.workers // len(groups))
         per_request = min(REQUEST_BLOCKS, -(-items // (BLOCK * parts)))
@@ -103,7 +107,10 @@ class TopItems:
         return _Best(lists[order], items[order], keys[order])
 
     def _best(self, request: TopRequest) -> tuple[range, _Best]:
-        """The tuner may keep much for each prompt, and then takes fewer at once."""
+        """Return the best entries for one request.
+
+        If the tuner caches much per prompt, it gets fewer prompts at once.
+        """
         prompts = [self.reader.prompt(self.tasks[index]) for index in request.tasks]
         kept = torch.tensor([self.spec.tuner.values_kept(prompt) for prompt in prompts])
         parts = split_by_cost(kept + 1, MAX_VALUES // 2)
@@ -113,6 +120,7 @@ class TopItems:
         return request.tasks, self._merged(found)
 
     def _scan(self, indices: range, predict: Callable[[Items], Tensor], items: Items) -> _Best:
+        """Score the items block by block for the tasks with these `indices`, and return the best entries."""
         tasks = [self.tasks[index] for index in indices]
         labelled, node_types = self._restrictions(tasks, items)
         width = max(task.outputs for task in tasks)
@@ -142,7 +150,7 @@ class TopItems:
         return _Best((indices[0] + rows // width) * self.width + classes.ravel()[rows], items[best.indices], best.data)
 
     def _least(self, best: csr_array, is_regression: bool) -> np.ndarray:
-        """For each list, a value or probability below which no item can enter it."""
+        """Return for each list the value or probability below which no item can enter it."""
         is_full = np.diff(best.indptr) == self.count
         last = best.data[best.indptr[1:][is_full] - 1]
         least = np.full(len(is_full), -np.inf)
@@ -173,10 +181,10 @@ def _joined(blocks: Iterator[Items], count: int) -> Iterator[Items]:
 
 
 def _entries(values: np.ndarray, positions: np.ndarray, is_regression: bool) -> csr_array:
-    """The sort keys of [tasks, classes, items] values at these flat positions, with a row for each task and class.
+    """Return sort keys for the [tasks, classes, items] values at these flat positions, with a row per task and class.
 
-    A key is a value itself, or a probability up to a half; above that, one over its complement. Probabilities near 1
-    round to ties, which the sum of the other classes' still resolves.
+    The key of a regression value, or of a probability p up to a half, is that number itself. Above a half it is 1 / (1
+    − p), with 1 − p summed from the other classes. That keeps apart probabilities near 1, which round to ties.
     """
     tasks, classes, items = values.shape
     row, item = np.divmod(positions.astype(np.int32 if values.size < 2**31 else np.int64), items)
@@ -195,14 +203,21 @@ def _probabilities(keys: np.ndarray) -> np.ndarray:
 
 
 class LinkRequest(NamedTuple):
+    """The work of one Ray task: the lists of some sources for one task."""
+
     task: int
     sources: np.ndarray
-    #: If the user has named the pairs to choose from: a row for each of the sources.
+    #: The pairs to choose from, with a row for each of the sources, if the user has named any.
     allowed: csr_array | None
 
 
 @dataclass
 class TopLinks(PicklesFieldsOnly):
+    """Finds the `count` best new links of each source.
+
+    The link index gives the candidates, and any tuner scores them.
+    """
+
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
@@ -252,7 +267,7 @@ class TopLinks(PicklesFieldsOnly):
 
     def _log_odds(self, task: SavedTask, block: SourceBlock, pattern: csr_array) -> Tensor:
         prompt = self.reader.prompt(task)
-        if self.spec.method == LINKS:  # whose products the block has already
+        if self.spec.method == LINKS:  # The block already holds the products that this tuner needs.
             return link_logits(prompt, block.features(pattern))
         pairs = np.stack([block.sources[csr.row_numbers(pattern)], pattern.indices], 1)
         outputs = self.spec.predict([prompt], Items("edge", pairs.astype(np.int64))).float()

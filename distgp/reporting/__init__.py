@@ -1,1 +1,1 @@
-"""Tables, plots and the HTML page."""
+"""The HTML report: its sections, charts and page."""

@@ -26,7 +26,7 @@ GREY = "#b8c1cc"
 COLOURS = ("#2a66c9", "#ee8a1d", "#1f9d6b", "#d6453d", "#8a5cc7", "#22b3cf", "#d760a8", "#8c6239", "#a3ad1f", "#28364d")
 BLUES = LinearSegmentedColormap.from_list("blues", ["#f6f9fe", "#8fb4ec", "#1c4c9c"])
 SIGNED = LinearSegmentedColormap.from_list("signed", [COLOURS[1], "#f7f8fa", COLOURS[0]])
-#: Past these many, a matrix has no counts in its cells, and no names along its sides.
+#: The largest matrix that shows numbers in its cells, and the largest that names all its rows and columns.
 MAX_COUNTED = 10
 MAX_NAMED = 24
 #: The most characters of a name in a legend or beside a bar, and of an axis label.
@@ -34,11 +34,11 @@ NAME_LENGTH = 22
 LABEL_LENGTH = 40
 #: More bars than this are drawn as lines.
 MAX_BARS = 64
-#: Matplotlib takes some settings from its global rcParams only. One thread at a time borrows and restores them.
+#: Matplotlib reads some settings only from its global rcParams, so only one thread at a time may change them.
 _STYLE_LOCK = threading.Lock()
 _STYLE = {
-    "text.parse_math": False,  # a label such as "$5-$10" is not a formula
-    "svg.fonttype": "none",  # the browser has fonts for more scripts than Matplotlib has
+    "text.parse_math": False,  # A label such as "$5-$10" is not a formula.
+    "svg.fonttype": "none",  # The browser has fonts for more scripts than Matplotlib has.
     "svg.hashsalt": "distgp",
     "font.size": 8.5,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
@@ -67,7 +67,7 @@ _STYLE = {
 
 
 def chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
-    """From a function that draws on its first argument, make one that returns the drawing as a data: URI."""
+    """Turn a function that draws on its first argument into one that returns the drawing as a data: URI."""
 
     @functools.wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> str:
@@ -95,7 +95,7 @@ def _legend(axes: Axes, handles: Sequence, names: Sequence[object], **style: flo
 
 @chart
 def curves(axes: Axes, lines: Mapping[str, list[tuple]], label: str, from_zero: bool = False) -> None:
-    """(step, value) pairs. A long curve is faint, under its running mean."""
+    """Draw lines of (step, value) pairs. A long line is drawn faintly, under its running mean."""
     handles = []
     for colour, points in zip(COLOURS, lines.values(), strict=False):
         x, y = np.array(points).T
@@ -114,7 +114,7 @@ def curves(axes: Axes, lines: Mapping[str, list[tuple]], label: str, from_zero: 
 
 @chart
 def bars(axes: Axes, names: Sequence[object], values: Sequence[float], texts: Sequence[str]) -> None:
-    """A few named amounts, each with its text."""
+    """Draw a horizontal bar for each of a few named values, with its text beside it."""
     axes.bar_label(axes.barh(range(len(names)), values, 0.6), texts, padding=4)
     axes.set_yticks(range(len(names)), [clipped(name, NAME_LENGTH) for name in names])
     spare = max(0, 5 - len(names)) / 2
@@ -125,7 +125,7 @@ def bars(axes: Axes, names: Sequence[object], values: Sequence[float], texts: Se
 
 @chart
 def grouped_bars(axes: Axes, series: Mapping[str, Sequence[float]], x: str, y: str, shares: bool = False) -> None:
-    """Amounts by number, side by side."""
+    """Draw several series of values side by side, against their indices."""
     handles: list = []
     width = 0.8 / len(series)
     for number, values in enumerate(series.values()):
@@ -146,7 +146,7 @@ def grouped_bars(axes: Axes, series: Mapping[str, Sequence[float]], x: str, y: s
 
 @chart
 def log_histogram(axes: Axes, values: np.ndarray, x: str, y: str) -> None:
-    """How often whole numbers occur, in bins that double in width."""
+    """Draw a histogram of whole numbers, with bins that double in width."""
     counts = np.bincount(np.frexp(values)[1])
     first = int(counts.nonzero()[0][0])
     bins = range(first, len(counts))
@@ -161,7 +161,7 @@ def log_histogram(axes: Axes, values: np.ndarray, x: str, y: str) -> None:
 
 @chart
 def parity_plot(axes: Axes, x: np.ndarray, y: np.ndarray, better: np.ndarray, names: tuple, shares: bool) -> None:
-    """Pairs of scores around the line of equal ones."""
+    """Draw pairs of scores around the diagonal, coloured by whether `y` is the `better` one."""
     low, high = min(x.min(), y.min()), max(x.max(), y.max())
     margin = 0.08 * (high - low) or 0.05 * abs(high) or 0.05
     limits = (low - margin, high + margin)
@@ -178,7 +178,7 @@ def parity_plot(axes: Axes, x: np.ndarray, y: np.ndarray, better: np.ndarray, na
 
 @chart
 def calibration(axes: Axes, stated: np.ndarray, observed: np.ndarray, counts: np.ndarray) -> None:
-    """How often what was given a probability came true, around the line on which the two agree."""
+    """Draw observed frequencies against stated probabilities, with dots that are sized by their counts."""
     top = min(1.0, 1.15 * max(stated.max(), observed.max(), 0.01))
     axes.plot((0, top), (0, top), color=MUTED, linewidth=0.8, linestyle="--")
     axes.plot(stated, observed, color=COLOURS[0], linewidth=1)
@@ -190,7 +190,7 @@ def calibration(axes: Axes, stated: np.ndarray, observed: np.ndarray, counts: np
 
 @chart
 def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[object]) -> None:
-    """Each true class's items by predicted class, in per cent of its row."""
+    """Draw a confusion matrix, with a row for each true class, in per cent of that row."""
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     axes.imshow(shares, cmap=BLUES, vmin=0, vmax=1, aspect="auto", interpolation="none")
     small = len(counts) <= MAX_COUNTED
@@ -212,7 +212,7 @@ def confusion(axes: Axes, counts: np.ndarray, classes: Sequence[object]) -> None
 
 @chart
 def heatmap(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> None:
-    """Values above and below `centre`."""
+    """Draw a matrix, with one colour for the values above `centre` and another for those below."""
     span = float(np.abs(values - centre).max()) or 1.0
     image = axes.imshow(values, SIGNED, aspect="auto", interpolation="nearest", vmin=centre - span, vmax=centre + span)
     axes.figure.colorbar(image, aspect=30).outline.set_visible(False)
@@ -223,7 +223,10 @@ def heatmap(axes: Axes, values: np.ndarray, x: str, y: str, centre: float) -> No
 
 @chart
 def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray, classes: Sequence[object] | None) -> None:
-    """Points by class index, or without `classes` by value. NaN is no label. The commonest classes get the colours."""
+    """Draw [n, 2] points, coloured by their class index, or by their value if `classes` is None.
+
+    A label of NaN means that the point has none. Only the most common classes get colours.
+    """
     axes.set_axis_off()
     style: dict = {"s": 9 if len(points) > 300 else 20, "linewidths": 0, "rasterized": True}
     known = ~np.isnan(labels)
@@ -249,7 +252,7 @@ def scatter(axes: Axes, points: np.ndarray, labels: np.ndarray, classes: Sequenc
 
 @chart
 def network(axes: Axes, weights: np.ndarray, sizes: np.ndarray) -> None:
-    """Nodes on a circle, joined by lines as strong as their weights in [0, 1]."""
+    """Draw nodes on a circle, joined by lines whose strength shows their weights, which lie in [0, 1]."""
     count = len(weights)
     angles = 2 * np.pi * np.arange(count) / count
     points = np.stack([np.sin(angles), np.cos(angles)], 1)

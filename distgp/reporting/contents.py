@@ -44,6 +44,7 @@ _UNREADABLE = (InputError, OSError, pa.ArrowException)
 
 
 def kind_of(folder: Location) -> type[Document]:
+    """Return the class of a folder's record, or refuse a folder that holds nothing to report on."""
     for kind in (RunRecord, PromptsRecord, ModelRecord, StartRecord, Manifest):
         if kind.found_in(folder):
             return kind
@@ -52,26 +53,29 @@ def kind_of(folder: Location) -> type[Document]:
 
 
 def read_sections(folder: Location) -> list[Section]:
-    """The folder itself must be whole. What it only refers to may be gone or damaged, and then leaves a note."""
+    """Return the sections of the report on a folder.
+
+    The folder itself must be intact. Anything that it only refers to may be missing or damaged, which leaves a note.
+    """
     contents = _Contents()
     getattr(contents, kind_of(folder).KIND)(folder)
     return contents.finish()
 
 
 class _Contents:
-    """Reads each kind of folder by the method of that name."""
+    """Collects a report's sections. Each kind of folder is read by the method that is named after its `KIND`."""
 
     def __init__(self) -> None:
         self.sections: list[Section] = []
         self.left_out: list[Element] = []
         self.stores: dict[str, Store] = {}
-        #: Models with their folders, and the ones that have had their map, by `_identity`.
+        #: Each model with its folder, and the models whose embeddings are already shown, by their `_identity`.
         self.models: dict[str, tuple[Model, Location]] = {}
         self.mapped: set[str] = set()
         self.seconds: dict[str, float] = {}
 
     def finish(self) -> list[Section]:
-        """After the results come the sections on how they came about."""
+        """Add the sections on models, stores and time after the results, and return all sections that are not empty."""
         for identity, (model, folder) in self.models.items():
             pictures = model_pictures(model.tensors)
             stores = list(filter(None, (self._find(reference, folder) for reference in model.record.stores)))
@@ -135,9 +139,7 @@ class _Contents:
         store = self._find(record.store, folder)
         tasks = saved.tasks
         embeddings: list[Element] = []
-        if (
-            saved.model_record and saved.model_record.stores
-        ):  # else it is the blank that a method without a model is given
+        if saved.model_record and saved.model_record.stores:  # The blank model of `floor` and its like has no stores.
             model = self.model(folder / MODEL)
             if store:
                 embeddings.append(self._map(model, store, record.level == "graph"))
@@ -172,5 +174,5 @@ class _Contents:
 
 
 def _identity(model: Model) -> str:
-    """Equal for a model and the copy in its prompts, which may have gained a feature map."""
+    """Return a key that is equal for a model and for its copy in prompts, which may have gained a feature map."""
     return model.record.model_dump_json(exclude={"fingerprint", "files", "spaces"})

@@ -1,4 +1,4 @@
-"""The report on a store: the graph and its partitions."""
+"""The report's section on a store, which describes the graph and its partitions."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The report on a model or a meta-learned start: its curves, its settings, and where its time went."""
+"""The report's sections on a model and on a start: curves, settings, times, and a map of the embeddings."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ from distgp.tuning.scores import shown, title
 
 Lines = Sequence[Mapping[str, float]]
 
-#: Logged values that get a chart of their own: its title, and how to read it.
+#: The logged values that get a chart of their own, each with its title and its caption.
 OWN_CHARTS = {
     "loss": ("Loss", "Over the global batch. Long curves are smoothed, with the logged values faint behind."),
     "steps_per_second": ("Throughput", "Steps over the whole global batch, by the wall clock."),
@@ -42,17 +42,18 @@ OWN_CHARTS = {
     "code_usage": ("Code usage", "The share of the vocabulary that is in use."),
     "perplexity": ("Code perplexity", "How many codes, used equally, would spread as widely as these do."),
 }
-#: Curves of other values share one chart, up to this many.
+#: The most curves of other logged values, which share one chart.
 MAX_CURVES = 8
+#: The number of items on the map of the embeddings. They are a sample, so the map's cost does not grow with the graph.
 POINTS = 1000
-#: At most this many of its nodes stand in for a graph of a collection.
+#: The most nodes that represent one graph of a collection.
 NODES_PER_GRAPH = 24
 #: The most leaves of one node's tree, and the most neighbours per hop.
 LEAVES = 200
 FANOUT = 10
-#: The report decodes no larger store into the host cache, and reads no more than this for labels.
+#: The largest store that the report decodes into the host cache, and the most bytes that it reads for labels.
 READ_BYTES = 2 << 30
-#: t-SNE runs on so many principal components. With fewer distinct points than this, the first two are the map.
+#: t-SNE runs on this many principal components. With too few distinct points, the first two components are the map.
 COMPONENTS = 32
 MIN_DISTINCT = 30
 
@@ -62,7 +63,7 @@ def _curves(lines: Lines, names: Sequence[str]) -> dict[str, list[tuple[float, f
 
 
 def curve_pictures(lines: Lines) -> list[Element]:
-    """Loss, throughput, the method's own values, and whatever else was logged."""
+    """Return charts of the loss, the throughput, the method's own values, and anything else that was logged."""
     names = [name for name in dict.fromkeys(n for line in lines for n in line) if not name.startswith("seconds_")]
     pictures: list[Element] = []
     for name, (heading, caption) in OWN_CHARTS.items():
@@ -90,7 +91,7 @@ def time_picture(heading: str, seconds: Mapping[str, float], caption: str) -> li
 
 
 def model_pictures(tensors: Tensors) -> list[Element]:
-    """GFT's vocabulary: how often each code was chosen."""
+    """Return a chart of how often each code of GFT's vocabulary was chosen, if the model has a vocabulary."""
     counts = next((tensor for name, tensor in tensors.items() if name.endswith("code_counts")), None)
     if counts is None or not counts.sum() > 0:
         return []
@@ -103,7 +104,7 @@ def model_pictures(tensors: Tensors) -> list[Element]:
 
 
 def pretraining_section(record: ModelRecord, lines: Lines, pictures: Sequence[Element]) -> Section:
-    """`pictures` are those that come from the model's weights."""
+    """Return the section on a model, given its logged `lines` and the `pictures` that are made from its weights."""
     tiles = {title(name): formatted(record.schedule.get(name)) for name in ("steps", "batch_size")}
     if lines and "loss" in lines[-1]:
         tiles["final loss"] = formatted(lines[-1]["loss"])
@@ -134,7 +135,7 @@ def meta_section(record: StartRecord, lines: Lines) -> Section:
 
 
 def fits_cache(store: Store) -> bool:
-    """Whether the store is in this host's cache already, or is cheap to put there."""
+    """Return whether the store is already in this host's cache, or is cheap to put there."""
     return is_decoded(store) or store.manifest.decoded_bytes <= min(READ_BYTES, psutil.virtual_memory().available / 2)
 
 
@@ -152,7 +153,7 @@ class _MappedFeatures(FeatureStore):
 
 @torch.no_grad()
 def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: bool) -> Tensor:
-    """[items, width], through sampled trees. A graph's vector is the mean over evenly spaced nodes of it."""
+    """Return the [items, width] embeddings from sampled trees. A graph gets the mean over evenly spaced nodes."""
     if model.record.layout:
         return ModelOnGraph(model, graph, "node", graph.device).embeddings.take(items)
     mapping = model.adapted(graph).input_map(graph.manifest.node_features)
@@ -176,7 +177,10 @@ def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: boo
 
 
 def sample_items(store: Store, of_graphs: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending nodes or graphs, and the first stored label of each or NaN. A large store gives every n-th part."""
+    """Return a sorted sample of nodes or graphs, and each one's first stored label or NaN.
+
+    Of a large store, only every n-th part is read.
+    """
     manifest = store.manifest
     table: TableName = "graphs" if of_graphs else "nodes"
     counts = np.array([getattr(part, table) for part in manifest.parts])
@@ -197,7 +201,7 @@ def sample_items(store: Store, of_graphs: bool) -> tuple[np.ndarray, np.ndarray]
 
 
 def project_2d(z: Tensor) -> np.ndarray:
-    """[items, 2] by t-SNE on the cosines of centred embeddings."""
+    """Return the [items, 2] t-SNE projection of embeddings, based on their cosines after centring."""
     from sklearn.manifold import TSNE
 
     z = unit(deviation(z, z.mean(0)))
@@ -210,6 +214,7 @@ def project_2d(z: Tensor) -> np.ndarray:
 
 
 def embedding_map(model: Model, store: Store, of_graphs: bool) -> Element:
+    """Return a 2-D map of a model's embeddings on a store, or a note on why there is none."""
     manifest = store.manifest
     if not fits_cache(store):
         return Note(

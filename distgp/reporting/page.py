@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-#: Longer cells are cut.
+#: The most characters in a table cell.
 CELL_CHARACTERS = 300
-#: So are longer names of tasks, classes and labels in a caption.
+#: The most characters of a task's, class's or label's name in a caption.
 NAME_CHARACTERS = 60
 
 
 class Cell(NamedTuple):
     text: str
-    #: "good", "bad" or nothing.
+    #: How the cell is coloured: "good", "bad", or empty for no colour.
     tone: str = ""
 
 
@@ -40,19 +40,19 @@ class HtmlTable(NamedTuple):
     #: The columns that are aligned to the left.
     text_columns: Sequence[int] = (0,)
     caption: str = ""
-    #: The rows that show before the table is unfolded.
+    #: The number of rows that are shown before the table is unfolded.
     visible_rows: int = 12
 
 
 class Picture(NamedTuple):
     title: str
-    #: A data: URI.
+    #: The image, as a data: URI.
     image: str
     caption: str
 
 
 class Listing(NamedTuple):
-    """Settings, folded away."""
+    """A list of settings, which the page shows folded."""
 
     values: Mapping[str, Any]
 
@@ -67,12 +67,12 @@ class Section(NamedTuple):
     elements: Sequence[Element]
 
     def groups(self) -> list[tuple[str, list[Element]]]:
-        """Consecutive elements of one kind, with their CSS class."""
+        """Return the runs of consecutive elements of one class, each with its CSS class."""
         return [(CSS_CLASSES[kind], list(group)) for kind, group in groupby(self.elements, type)]
 
 
 def clipped(value: object, limit: int = CELL_CHARACTERS) -> str:
-    """One printable line of at most `limit` characters."""
+    """Return a value as one printable line of at most `limit` characters."""
     text = str(value)
     text = text if len(text) <= limit else f"{text[: limit - 1]}…"
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
@@ -83,7 +83,7 @@ def quoted(name: object) -> str:
 
 
 def formatted(value: Any) -> str:
-    """A setting, a note or a result as a cell."""
+    """Return a setting, a note or a result as the text of a cell."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
@@ -98,6 +98,7 @@ def notes(lines: Iterable[str]) -> list[Element]:
 
 
 def render(title: str, subtitle: str, sections: Sequence[Section]) -> bytes:
+    """Return the HTML page of a report."""
     source = (files(__package__) / "page.html").read_text("utf-8")
     style = (files(__package__) / "page.css").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

@@ -1,4 +1,4 @@
-"""The order in which the report shows tasks: the reliable ones first, and among those the strongest."""
+"""The report's sections on tuned prompts: the headline results, the first top lists, and each task's scores."""
 
 import math
 from collections.abc import Sequence
@@ -44,41 +44,45 @@ from distgp.tuning.scores import ORDER, SCORES, SHARES, summary_rows, title
 
 #: A task is judged by the first of these that it has.
 MAIN_METRICS = ("mrr", "average_precision", "accuracy", "auroc", "precision_10", "mae")
-#: The score of a constant answer that stands beside a metric, and its title.
+#: For a metric, the name and the title of the constant answer's score that is shown beside it.
 CONSTANTS = {"accuracy": ("majority", "majority class"), "mae": ("mean_mae", "training mean")}
 MAX_ROWS = 2000
 MAX_NOTES = 12
-#: One row of pictures: those of the prompts, and the weakest tasks' confusion matrices in the places left.
+#: The number of pictures in one row. The prompts come first, and the weakest tasks' confusion matrices fill the rest.
 PICTURES = 3
-#: Of a larger prompt graph, this many tokens are drawn.
+#: The most tokens of a prompt graph that are drawn.
 MAX_TOKENS = 100
 LIST_LENGTH = 10
-#: The tasks that get lists, the classes of each, and for links the sources.
+#: The most tasks that get top lists, the most classes of each, and the number of sources for link prompts.
 LIST_TASKS = 6
 LIST_CLASSES = 3
 LIST_SOURCES = 8
-#: Lists may take the tuner's arrays to be worked out again, so a larger store gets none.
+#: The largest store that gets top lists, since those may need the tuner's arrays to be computed again.
 MAX_BYTES = 128 << 20
 MAX_LINKS = 2_000_000
-#: A tuner that costs more than the default one ranks only a sample of so many items.
+#: The size of the sample that is ranked if the tuner costs more than the default one.
 COSTLY_SAMPLE = 500
 ID_CHARACTERS = 40
 
 
 def main_metric(task: TaskRecord) -> str | None:
-    """Accuracy would put the rarest classes first, so a task that looks for one class goes by its AUROC."""
+    """Return the metric that a task is judged by.
+
+    A task with a positive class is judged by its AUROC, because accuracy would favour the tasks with the rarest
+    positives.
+    """
     if task.prevalence is not None and task.type is not TaskType.RANKING and "auroc" in task.scores:
         return "auroc"
     return next((metric for metric in MAIN_METRICS if metric in task.scores), None)
 
 
 def is_unreliable(task: TaskRecord) -> bool:
-    """Prompts of format version 1 do not say."""
+    """Return whether a task is known to be unreliable. Prompts of format version 1 did not record that."""
     return task.reliable is False
 
 
 def _strength(task: TaskRecord) -> float:
-    """Higher is better. Targets have different scales, so an error counts relative to that of the training mean."""
+    """Return the key by which tasks are sorted, where higher is better. An error is relative to the training mean's."""
     metric = main_metric(task)
     if metric is None:
         return task.deviations or 0.0
@@ -90,13 +94,14 @@ def _strength(task: TaskRecord) -> float:
 
 
 def by_metric(tasks: Sequence[TaskRecord]) -> dict[str | None, list[TaskRecord]]:
-    """The tasks that have a prompt, strongest first, by main metric; the unscored ones under None."""
+    """Group the tasks that have a prompt by their main metric, strongest first. Unscored tasks have the key None."""
     ranked = sorted((task for task in tasks if task.error is None), key=_strength, reverse=True)
     groups = {metric: [task for task in ranked if main_metric(task) == metric] for metric in (*MAIN_METRICS, None)}
     return {metric: group for metric, group in groups.items() if group}
 
 
 def in_order(tasks: Sequence[TaskRecord]) -> list[TaskRecord]:
+    """Return the tasks in the report's order: the reliable ones first, and among those the strongest."""
     return sorted((task for group in by_metric(tasks).values() for task in group), key=is_unreliable)
 
 
@@ -123,7 +128,10 @@ def difference(metric: str, score: float, floor: float | None, unit: str = "") -
 
 
 def confusion_picture(heading: str, tasks: Sequence[TaskRecord], caption: str) -> Picture:
-    """The tasks have the same classes. A matrix may stop short of them, or go on to classes that only tests have."""
+    """Return the summed confusion matrix of tasks that have the same classes.
+
+    A task's matrix may lack the last classes, or have further ones that only its test items have.
+    """
     matrices = [task.confusion or [] for task in tasks]
     size = max(map(len, matrices))
     total = np.zeros((size, size), np.int64)
@@ -185,6 +193,7 @@ def _summed_confusion(tasks: Sequence[TaskRecord]) -> list[Element]:
 
 
 def results_section(record: PromptsRecord, tasks: Sequence[TaskRecord], embeddings: Sequence[Element]) -> Section:
+    """Return the headline section, which shows the tasks' scores beside those of the floor and the baseline."""
     groups = by_metric(tasks)
     compared = [_against_references(record.method, metric, group) for metric, group in groups.items() if metric]
     elements: list[Element] = [tiles for tiles, _ in compared]
@@ -207,7 +216,7 @@ def results_section(record: PromptsRecord, tasks: Sequence[TaskRecord], embeddin
 
 
 def _note_cells(name: str, values: Sequence[object]) -> list[str]:
-    """Numbers that the tuner has rounded keep their decimals in line."""
+    """Return the cells for one of the tasks' notes. Numbers that the tuner has rounded all show two decimals."""
     if all(value is None or (isinstance(value, float) and value == round(value, 2)) for value in values):
         form = ".0%" if name == "expected_accuracy" else ".2f"
         return ["–" if value is None else format(value, form) for value in values]
@@ -262,13 +271,13 @@ def _task_table(method: str, metric: str | None, tasks: Sequence[TaskRecord]) ->
 
 
 def prompt_pictures(record: PromptsRecord, prompts: Sequence[tuple[TaskRecord, Tensors]]) -> list[Element]:
-    """From some tasks' prompts: All in One's prompt graph, or GraphPrompt's reweighting."""
+    """Return pictures of what some tasks have learned: All in One's prompt graph, or GraphPrompt's weights."""
     if not prompts:
         return []
     task, first = prompts[0]
     owner = f"task {quoted(task.name)}"
     if "tokens" in first and record.method in ("all-in-one", "gpf", "gpf-plus"):
-        if first["tokens"].dim() == 3:  # without a head, each class has a prompt of its own
+        if first["tokens"].dim() == 3:  # Without a head, each class has a prompt of its own.
             first = {name: first[name][0] for name in ("tokens", "structure")}
             owner = f"class {quoted((task.classes or [0])[0])} of {owner}"
         tokens = first["tokens"]
@@ -291,7 +300,7 @@ def prompt_pictures(record: PromptsRecord, prompts: Sequence[tuple[TaskRecord, T
 
 
 def tasks_section(record: PromptsRecord, tasks: Sequence[TaskRecord], prompts: Sequence[Element]) -> Section:
-    """`prompts` are pictures of what the tasks learned."""
+    """Return the section with a row for each task. `prompts` are pictures of what the tasks have learned."""
     elements: list[Element] = []
     for unreliable in (False, True):
         groups = by_metric([task for task in tasks if is_unreliable(task) == unreliable])
@@ -309,6 +318,7 @@ def tasks_section(record: PromptsRecord, tasks: Sequence[TaskRecord], prompts: S
 
 
 def top_lists_section(saved: PromptSet, store: Store) -> Section:
+    """Return the section with the first few top lists, as `predict --top` would give them."""
     manifest = store.manifest
     record = saved.record
     command = f"`distgp predict --top {LIST_LENGTH}` writes them all."

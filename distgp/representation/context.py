@@ -21,13 +21,13 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
 
-#: Statistics without labels come from at most this many items.
+#: The most items from which label-free statistics are computed.
 SAMPLE = 8192
 NORMALISER = "normaliser"
 
 
 class PicklesFieldsOnly:
-    """A dataclass that pickles as its fields alone. What it has cached, each process works out again."""
+    """A base for dataclasses that are pickled without their cached properties, which each process recomputes."""
 
     def __getstate__(self: Any) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self)}
@@ -46,20 +46,23 @@ class ModelOnGraph(PicklesFieldsOnly):
     start: Tensors | None = None
     #: Whether the labels have times.
     timed: bool = False
-    #: In a typed graph: the tables that the tasks are about.
+    #: In linked tables, the names of the tables that the tasks are about.
     tables: Sequence[str] = ()
-    #: Whether timed items are read just before their times; see `Hidden.reads_before`.
+    #: Whether timed items are read just before their times, as `Hidden.reads_before` explains.
     reads_before: bool = False
     #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
     few_items: bool = False
 
     def keep(self, rows: LazyRows, half: bool = False) -> FeatureStore:
-        """Return an array that will be read again and again. It is built now, unless only a few items are wanted."""
+        """Return an array that will be read repeatedly.
+
+        It is built in the cache, unless only a few items are wanted.
+        """
         return rows.stored_if_cached(half) if self.few_items else rows.stored(half)
 
     @cached_property
     def encoder(self) -> Encoder:
-        """Frozen. `model.encoder()` makes a copy to train."""
+        """The frozen encoder. To get a copy that can be trained, call `model.encoder()`."""
         return self.model.encoder(self.device)
 
     @cached_property
@@ -75,11 +78,12 @@ class ModelOnGraph(PicklesFieldsOnly):
 
     @cached_property
     def summariser(self) -> Summariser:
-        """Only for a model that knows kinds and times, like the next."""
+        """The summariser of items' histories. Only a model of a typed or timed graph has one."""
         return Summariser(self.graph, under(INPUTS, self.model.tensors))
 
     @cached_property
     def relational_encoder(self) -> RelationalEncoder:
+        """The frozen encoder of those summaries. Only a model of a typed or timed graph has one."""
         node_types = len(self.graph.manifest.tables) or 1
         return RelationalEncoder.frozen(self.model.tensors, node_types, self.model.record.width)
 
@@ -91,10 +95,14 @@ class ModelOnGraph(PicklesFieldsOnly):
         joined: bool = False,
         normaliser: Normaliser = UNCHANGED,
     ) -> Tensor:
-        """[items, width] on `device`: a node's row, the mean of a pair's rows, or a graph's rows pooled.
+        """Return the items' [n, width] vectors on `device`: a node's row, a pair's mean row, or a graph's pooled rows.
 
-        If `joined`, a pair gets the twice as wide vector of `join_ends`, which link tasks need. The `normaliser` acts
-        on a graph's vector, and on each end of a pair.
+        Args:
+            rows: One row for each node.
+            items: The [n] nodes or graphs, or [n, 2] pairs.
+            pooling: How a graph's rows are combined.
+            joined: Whether a pair instead gets the vector of `join_ends`, which is twice as wide. Link tasks need that.
+            normaliser: What is applied to a node's or a graph's vector, and to each end of a pair.
         """
         items = items.to(self.graph.device)
         if self.level == "graph":
@@ -106,22 +114,23 @@ class ModelOnGraph(PicklesFieldsOnly):
         return join_ends(ends) if joined else ends.mean(1)
 
     def sample_vectors(self, rows: FeatureStore, pooling: str, purpose: str) -> Tensor:
-        """[at most SAMPLE, width]: the vectors of random graphs at that level, and otherwise of random nodes."""
+        """Return the vectors of at most `SAMPLE` random graphs at the graph level, and otherwise of random nodes."""
         population = self.graph.graphs if self.level == "graph" else self.graph.nodes
         items = torch.randperm(population, generator=keys.generator(self.seed, purpose))[:SAMPLE]
         return self.vectors(rows, items[:, None] if self.level == "edge" else items, pooling)
 
     def fit_normaliser(self, rows: FeatureStore, pooling: str) -> Tensors:
-        """The part of a tuner's `state` that becomes its `normaliser`."""
+        """Return the tensors of a tuner's `state` from which its `normaliser` is made."""
         sums = self.level == "graph" and pooling == "sum"
         return prefixed(NORMALISER, Normaliser.fit(self.sample_vectors(rows, pooling, NORMALISER), sums).tensors)
 
 
 def join_ends(ends: Tensor) -> Tensor:
-    """[..., 2, width] to [..., 2 · width]: what a pair's ends are, and how alike they are.
+    """Turn the [..., 2, width] ends of pairs into [..., 2 · width] vectors that also show how similar the ends are.
 
-    The first half is their mean, at unit length. The second is √width · û ⊙ v̂ for the unit-length ends: about as long,
-    and its entries sum to a multiple of their cosine, which no linear function of the mean can express.
+    The first half is the ends' mean, at unit length. The second is √width · û ⊙ v̂ for the unit-length ends. It is
+    about as long, and its entries sum to a multiple of the ends' cosine, which no linear function of the mean can
+    express.
     """
     one, other = unit(ends).unbind(-2)
     return torch.cat([unit(ends.mean(-2)), one * other * ends.shape[-1] ** 0.5], -1)

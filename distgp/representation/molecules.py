@@ -1,6 +1,6 @@
 """RDKit's fingerprints and descriptors for a store of molecules.
 
-A store keeps no SMILES. Its atoms and bonds say all that these need, so each molecule is rebuilt from them.
+A store keeps no SMILES. Each molecule is therefore rebuilt from its stored atoms and bonds.
 """
 
 import importlib.metadata
@@ -26,16 +26,16 @@ from distgp.store.cache import cached_array, has_entry
 MORGAN = slice(0, 2048)
 ATOM_PAIRS = slice(2048, 3072)
 DESCRIPTORS = slice(3072, 3162)
-#: Those of RDKit's properties that are quick. With 42 quantum numbers and 36 surface areas they are the descriptors.
+#: The RDKit properties that are quick to compute. The descriptors are these, 42 quantum numbers and 36 surface areas.
 PROPERTIES = [
     *("amw", "CrippenClogP", "CrippenMR", "tpsa", "labuteASA", "FractionCSP3", "hallKierAlpha"),
     *("NumHBD", "NumHeteroatoms", "NumAromaticRings", "NumAliphaticRings", "NumAromaticHeterocycles"),
 ]
-#: Atom pairs need all distances, in cubic time. Larger molecules go without them.
+#: The largest molecule that gets atom pairs. They need all distances between atoms, which takes cubic time.
 MAX_PAIRED_ATOMS = 500
-#: One Ray task describes so many, in about two seconds.
+#: The number of molecules that one Ray task describes, in about two seconds.
 MOLECULES_PER_TASK = 1000
-#: So many take one core a minute.
+#: The number of molecules that one core describes in a minute.
 LARGE_STORE = 30_000
 
 
@@ -48,7 +48,7 @@ def has_rdkit() -> bool:
 
 
 def is_large(manifest: Manifest) -> bool:
-    """Whether describing its molecules would repay Ray's start-up."""
+    """Return whether a store has enough molecules that describing them is worth starting Ray for."""
     return holds_molecules(manifest) and manifest.graphs > LARGE_STORE
 
 
@@ -67,12 +67,12 @@ def are_cached(graph: Graph) -> bool:
 
 
 def describe_some(graph: Graph, graphs: Iterable[int]) -> Tensor:
-    """These graphs' `molecule_rows`, without the cache."""
+    """Return the `molecule_rows` of some graphs, without using the cache."""
     return describe([molecule for number in graphs for molecule in rebuild(graph, number, number + 1)])
 
 
 def molecule_rows(graph: Graph, executor: Executor | None = None) -> Tensor:
-    """[graphs, columns] in float16, after a signed log1p. They are computed once, into the host cache."""
+    """Return the [graphs, columns] rows of all molecules, in float16 after a signed log1p. They are cached."""
     starts = range(0, graph.graphs, MOLECULES_PER_TASK)
     shape = (graph.graphs, DESCRIPTORS.stop)
     workers = executor or Executor()
@@ -87,14 +87,14 @@ def _codes(one_hot: Tensor, widths: tuple[int, ...]) -> np.ndarray:
 
 
 def rebuild(graph: Graph, start: int, stop: int) -> list[Any]:
-    """These graphs as RDKit molecules, without their stereochemistry."""
+    """Return the graphs from `start` to `stop` as RDKit molecules, without their stereochemistry."""
     from rdkit import Chem
 
     bond_types = [Chem.BondType.names[name] for name in ("SINGLE", "DOUBLE", "TRIPLE", "AROMATIC", "ZERO")]
     bounds = graph.graph_ptr[start : stop + 1].tolist()
     atoms = _codes(graph.features.span(bounds[0], bounds[-1]), ATOM_WIDTHS).tolist()
     edges = graph.topology.neighbours(torch.arange(bounds[0], bounds[-1], device=graph.device))
-    edges = edges.select(edges.col < edges.rows() + bounds[0])  # each bond once
+    edges = edges.select(edges.col < edges.rows() + bounds[0])  # Keep each bond once.
     assert edges.attr is not None
     bonds = np.column_stack([edges.rows().cpu() + bounds[0], edges.col.cpu(), _codes(edges.attr, BOND_WIDTHS)[:, 0]])
     first_bond = edges.ptr.tolist()
@@ -122,7 +122,7 @@ def rebuild(graph: Graph, start: int, stop: int) -> list[Any]:
 
 
 def describe(molecules: list[Any]) -> Tensor:
-    """[molecules, columns], as `molecule_rows` has them."""
+    """Return the [molecules, columns] rows of RDKit molecules, in the form of `molecule_rows`."""
     from rdkit import rdBase
     from rdkit.Chem import rdFingerprintGenerator as generators
     from rdkit.Chem import rdMolDescriptors as descriptors

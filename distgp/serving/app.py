@@ -24,20 +24,23 @@ from distgp.serving.worker import Worker
 from distgp.settings import Question
 
 TOKEN_VARIABLE = "DISTGP_TOKEN"
-#: An answer is turned into JSON in pieces of so many rows.
+#: The number of an answer's rows that are converted to JSON between two pauses.
 JSON_ROWS = 2048
 #: A list of links is chosen from about this many scored candidates.
 LINK_CANDIDATES = 250
 _PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 408, 413, 422, 503)}
+#: The seconds between two checks for appends and updates.
 POLL_SECONDS = 0.5
-#: After each failure the wait doubles, up to this.
+#: The longest wait between checks. The wait doubles after each failure.
 MAX_WAIT_SECONDS = 60
 
 
 class Follower:
+    """A background thread that loads the store's appends and the prompts' updates."""
+
     def __init__(self, prompts: LivePrompts) -> None:
         self.prompts = prompts
-        #: Since the last success.
+        #: The number of failures since the last success.
         self.failures = 0
         self._stopped = threading.Event()
 
@@ -62,6 +65,7 @@ class Follower:
 
 
 def checked_token(token: str | None, host: str) -> str | None:
+    """Return the bearer token, or None without one. Refuse to serve any host but loopback without a token."""
     token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
     if not token and not is_loopback(host):
         raise InputError(f"--host {host} is open to other machines, so it needs a bearer token. Set {TOKEN_VARIABLE}.")
@@ -104,7 +108,7 @@ async def _bad_input(request: Request, error: Exception) -> Response:
 
 
 async def _bad_body(request: Request, error: Exception) -> Response:
-    """Names the first fault, and does not repeat the body."""
+    """Respond to an invalid request body by naming its first fault, without repeating the body."""
     assert isinstance(error, RequestValidationError)
     first = error.errors()[0]
     if first["type"] == "json_invalid":
@@ -116,6 +120,7 @@ async def _bad_body(request: Request, error: Exception) -> Response:
 
 
 def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
+    """Return the application that answers from these prompts, and that requires the `token` if there is one."""
     follower = Follower(prompts)
     worker = Worker()
     registry = CollectorRegistry()
@@ -137,7 +142,7 @@ def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
 
     @app.post("/predict", response_model=Predictions, responses=_PROBLEMS)
     async def predict(request: PredictRequest, connection: Request) -> Response:
-        """The rows of `distgp predict` for these items."""
+        """Return the rows that `distgp predict` gives for these items."""
         snapshot = prompts.snapshot
         # The body has been read, so the only message that can still come says that the client has gone.
         body = await worker.answer(partial(_answer, snapshot, request), _size(snapshot, request), connection.receive)
@@ -145,7 +150,7 @@ def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
 
     @app.get("/tasks")
     async def tasks() -> Tasks:
-        """Those that have a prompt."""
+        """List the tasks that have a prompt."""
         saved = prompts.snapshot.saved
         fields = {"kind", "classes", "labelled", "reliable"}
         tuned = (task for task in saved.tasks if task.error is None)
@@ -161,10 +166,10 @@ def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        """In the text format of Prometheus."""
+        """Return the server's metrics, in the text format of Prometheus."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    if token:  # so that the page has a field for it
+    if token:  # This gives the /docs page a field for the token.
         schemes = {"bearer": {"type": "http", "scheme": "bearer"}}
         app.openapi()["components"]["securitySchemes"] = schemes
         app.openapi()["security"] = [{"bearer": []}]

@@ -1,4 +1,4 @@
-"""What every request passes: who may ask, and how much; its metrics; and no error's text in the response."""
+"""The middleware that authorises and limits every request, records its metrics, and keeps errors' text from clients."""
 
 import asyncio
 import hmac
@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from distgp.log import logger
 from distgp.serving.messages import CLIENT_SECONDS, MAX_BODY_BYTES
 
-#: These show nothing of the data, and probes and browsers send no token.
+#: The routes that need no token. They show none of the data, and health probes and browsers send no token.
 OPEN_ROUTES = ("/health", "/docs", "/openapi.json")
 ROUTES = ("/predict", "/tasks", "/metrics", *OPEN_ROUTES)
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 10.0)
@@ -25,7 +25,7 @@ _TOO_LARGE = f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes."
 
 
 def is_loopback(host: str | None) -> bool:
-    """No name is looked up."""
+    """Return whether a host is a loopback address or "localhost". No name is looked up."""
     with suppress(ValueError):
         address = ipaddress.ip_address(host or "")
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
@@ -37,7 +37,10 @@ def problem(status: int, detail: str, **headers: str) -> Response:
 
 
 def _is_local(scope: Scope, headers: Headers) -> bool:
-    """A web page can point its own name at 127.0.0.1, but the Host header then still has that name."""
+    """Return whether a request comes from loopback and names a loopback host.
+
+    The Host header guards against DNS rebinding, in which a web page points its own name at 127.0.0.1.
+    """
     with suppress(ValueError):
         host = urlsplit(f"//{headers.get('host', 'localhost')}").hostname
         return is_loopback(host) and is_loopback((scope.get("client") or [None])[0])
@@ -70,7 +73,7 @@ def _limited(receive: Receive) -> Receive:
 
 
 class Guard:
-    """ASGI middleware."""
+    """The ASGI middleware that every request passes through."""
 
     def __init__(self, app: ASGIApp, token: str | None, registry: CollectorRegistry) -> None:
         self.app = app

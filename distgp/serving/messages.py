@@ -1,15 +1,15 @@
-"""What clients send and get. The OpenAPI page is made from these."""
+"""The bodies of requests and responses, from which the OpenAPI page is made."""
 
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
-#: A client has this long to send its headers, as long again for its body, and as long to go on reading an answer.
+#: The seconds that a client gets to send its headers, again to send its body, and again to read more of an answer.
 CLIENT_SECONDS = 10
 MAX_BODY_BYTES = 1 << 20
 MAX_ITEMS = 5000
 MAX_TASKS = 5000
-#: Of an answer. Explaining one row may take milliseconds.
+#: The most rows in an answer. Explained answers have a lower limit, because one row may take milliseconds.
 MAX_ROWS = 100_000
 MAX_EXPLAINED_ROWS = 500
 
@@ -18,7 +18,7 @@ Name = StrictInt | Text
 
 
 class Item(BaseModel):
-    """A node is `id`, with `kind` where there are several; a pair is `src` and `dst`; a graph is `graph`."""
+    """A node (`id`, and `kind` if there are several node types), a pair (`src` and `dst`), or a graph (`graph`)."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -27,19 +27,19 @@ class Item(BaseModel):
     src: Name | None = None
     dst: Name | None = None
     graph: Name | None = None
-    time: Name | StrictFloat | None = Field(None, description="On a timed store. Default: its latest.")
+    time: Name | StrictFloat | None = Field(None, description="Default: the store's latest time.")
 
 
 class PredictRequest(BaseModel):
-    """The fields mean what the flags of `distgp predict` do."""
+    """A request for predictions. Its fields mean the same as the flags of `distgp predict`."""
 
     model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"items": [{"id": "u7"}]}]})
 
-    items: list[Item] | None = Field(None, max_length=MAX_ITEMS, description="Only with `top` may it be left out.")
+    items: list[Item] | None = Field(None, max_length=MAX_ITEMS, description="Required unless `top` is given.")
     tasks: list[Name] | None = Field(None, min_length=1, max_length=MAX_TASKS, description="Default: all.")
-    label: StrictBool | Name | None = Field(None, description="Give every item this label, and its probability.")
+    label: StrictBool | Name | None = Field(None, description="Report the probability of this label.")
     all_classes: StrictBool = False
-    top: StrictInt | None = Field(None, ge=1, le=MAX_ROWS, description="So many best items for each task and class.")
+    top: StrictInt | None = Field(None, ge=1, le=MAX_ROWS, description="List this many best items per task and class.")
     explain: StrictBool = False
     skip_unknown: StrictBool = False
 
@@ -51,7 +51,7 @@ class Predictions(BaseModel):
 class TaskSummary(BaseModel):
     task: Name
     level: str
-    kind: str | None = Field(description="In linked tables: the one that it is about.")
+    kind: str | None = Field(description="The linked table that the task is about, if any.")
     classes: list[Name] | None = Field(description="None for a regression.")
     labelled: int
     reliable: bool | None
@@ -63,8 +63,8 @@ class Tasks(BaseModel):
 
 class Health(BaseModel):
     status: str = "ok"
-    version: str = Field(description="Changes once an append or an update has been taken up.")
-    outdated: bool = Field(description="Whether taking one up has failed, so that earlier answers are still given.")
+    version: str = Field(description="A hash that changes once an append or an update has been loaded.")
+    outdated: bool = Field(description="Whether loading a change has failed, so that the answers are from before it.")
 
 
 class Problem(BaseModel):

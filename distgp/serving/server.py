@@ -1,4 +1,4 @@
-"""Run the application in this process, under uvicorn."""
+"""Run the application in this process under uvicorn, and close stalled connections, which uvicorn would keep open."""
 
 import asyncio
 import os
@@ -16,9 +16,9 @@ from distgp.serving.messages import CLIENT_SECONDS
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
 
-#: After SIGTERM, requests in flight get so long. Kubernetes kills a pod after 30.
+#: The seconds that running requests get after SIGTERM. Kubernetes kills a pod after 30.
 GRACE_SECONDS = 25
-#: The kernel takes only this much of an answer ahead of its client, so that `Connection` sees a slow one's progress.
+#: The size of the kernel's send buffer. It is small, so that `Connection` can see the progress of a slow client.
 UNSENT_BYTES = 1 << 16
 #: Each open connection may hold a body in memory, so their number is bounded even where descriptors are plentiful.
 MAX_CONNECTIONS = 1024
@@ -75,8 +75,8 @@ class Connection(H11Protocol):
             self._drop()
 
     def _drop(self) -> None:
-        self.connections.discard(self)  # at once, so that the next new connection chooses another
-        self.transport.abort()  # `close` would wait until the client has read everything
+        self.connections.discard(self)  # Do this at once, so that the next new connection drops another one.
+        self.transport.abort()  # `close` would wait until the client has read everything.
 
 
 def url(host: str, port: int) -> str:
@@ -92,7 +92,8 @@ def _listener(host: str, port: int) -> socket.socket:
 
 
 def serve_here(settings: ServeSettings, token: str | None) -> None:
-    _listener(settings.host, settings.port).close()  # so that a taken port shows before the prompts are opened
+    """Serve prompts in this process until SIGTERM or Ctrl-C."""
+    _listener(settings.host, settings.port).close()  # Report a port that is in use before opening the prompts.
     app = build_app(LivePrompts(settings.prompts, settings.store), token)
     config = uvicorn.Config(
         app,

@@ -16,9 +16,9 @@ from distgp.executor import pausing
 
 #: A request overtakes another that is at least this many times its size.
 SIZE_RATIO = 4
-#: So many requests of about one size may wait. Each size has its own limit, so large ones cannot crowd out small ones.
+#: The most waiting requests of about one size. Each size has its own limit, so large ones cannot crowd out small ones.
 MAX_WAITING = 128
-#: From this size on, a request takes long enough that fewer of its kind may wait.
+#: From this size on, requests take long enough that a lower limit applies.
 LARGE_SIZE = 10_000
 MAX_WAITING_LARGE = 16
 
@@ -35,6 +35,8 @@ class _Job:
 
 
 class Worker:
+    """The queue of waiting requests, and the one thread that answers them."""
+
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1, "distgp-predict")
         self.waiting: list[_Job] = []
@@ -46,7 +48,7 @@ class Worker:
 
         Args:
             compute: Computes the answer. It runs in the worker's thread.
-            size: About how many scores that takes.
+            size: The approximate number of scores that it computes.
             hang_up: Returns once the client has gone. The work is then dropped, whether it waits or runs.
         """
         job = _Job(compute, max(size, 1))
@@ -55,7 +57,7 @@ class Worker:
         try:
             await asyncio.wait([result, gone], return_when=asyncio.FIRST_COMPLETED)
             if not result.done():
-                raise HTTPException(499, "The client has gone.")  # the status that nginx logs for this
+                raise HTTPException(499, "The client has gone.")  # nginx logs this status for the same case.
             return result.result()
         finally:  # Ray Serve cancels the request instead of reporting that its client has gone.
             job.is_abandoned = True

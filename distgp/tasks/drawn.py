@@ -1,4 +1,4 @@
-"""Few-shot tasks drawn from a store's labels, and scored on the items that they did not draw."""
+"""The labels that a store holds, and the few-shot tasks that are drawn from them and scored on the remaining items."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -26,22 +26,23 @@ from distgp.tasks.population import Population
 from distgp.tasks.source import Hidden, TaskSource, affordable_pairs, edges_among
 from distgp.tasks.task import Task, make_task
 
-#: An edge's class: the unordered pair of its ends' classes; or their common one, leaving out all other edges.
+#: How an edge takes a class from its ends. "pairs" uses the unordered pair of their classes. "same" uses their common
+#: class, and leaves out edges whose ends differ.
 EdgeRule = Literal["pairs", "same"]
-#: Of more labelled nodes than this, a random sample become centres of subgraphs.
+#: The most subgraphs that are labelled. If there are more labelled nodes, a random sample of them become centres.
 MAX_SUBGRAPHS = 20_000
 SUBGRAPHS_PER_BATCH = 1024
 
 
 @dataclass(frozen=True)
 class StoredLabels:
-    """Unlabelled items are left out."""
+    """One label column of a store, without its unlabelled items."""
 
     name: str
-    #: None for regression.
+    #: The column's classes, or None for a regression target.
     classes: list[Label] | None
     items: np.ndarray
-    #: int64 indices into `classes`, or float32 values.
+    #: The [n] int64 indices into `classes`, or float32 values.
     labels: np.ndarray
 
     def subset(self, rows: np.ndarray) -> "StoredLabels":
@@ -56,9 +57,10 @@ def default_level(store: Store) -> Level:
 
 
 def stored_labels(store: Store, level: Level, target: str | None = None, edge_rule: EdgeRule = "pairs") -> StoredLabels:
-    """The label column `target`, or the first. Edges without labels of their own take them from their ends' classes.
+    """Return the label column `target` of one level, or its first column.
 
-    If the store has held-out edges, those are its edge items, because the encoder has never seen them.
+    Edges without labels of their own take them from the classes of their ends. If the store has held-out edges, only
+    those are used as items, because the encoder has never seen them.
     """
     columns = store.manifest.labels.get(level) or []
     edges: TableName = "held-out" if store.manifest.held_out else "edges"
@@ -89,7 +91,7 @@ def stored_labels(store: Store, level: Level, target: str | None = None, edge_ru
 
 
 def edge_labels(edges: Iterable[np.ndarray], nodes: StoredLabels, node_count: int, rule: EdgeRule) -> StoredLabels:
-    """The classes that batches of [n, 2] edges take from their ends."""
+    """Return the labels that batches of [n, 2] edges take from the classes of their ends."""
     assert nodes.classes is not None
     count = len(nodes.classes)
     class_of_node = np.full(node_count, -1, np.int32)
@@ -108,10 +110,11 @@ def edge_labels(edges: Iterable[np.ndarray], nodes: StoredLabels, node_count: in
 
 
 def majority_labels(graph: Graph, nodes: StoredLabels, seed: int) -> StoredLabels:
-    """Graph tasks on a single graph: an item is the induced subgraph around a node, and goes by that node's id.
+    """Return labels for graph tasks on a single graph, where an item is the induced subgraph around a node.
 
-    Each subgraph takes the commonest class of its labelled nodes, and the lowest of equally common ones.
-    The subgraphs follow the default `SubgraphConfig` whatever the tuner reads, so all tuners get the same tasks.
+    A subgraph has the id of its centre. It takes the most common class of its labelled nodes, and the lowest class in a
+    tie. The subgraphs follow the default `SubgraphConfig` whatever the tuner reads, so that all tuners get the same
+    tasks.
     """
     if nodes.classes is None:
         raise InputError(
@@ -132,9 +135,11 @@ def majority_labels(graph: Graph, nodes: StoredLabels, seed: int) -> StoredLabel
 
 
 class DrawConfig(Config):
-    #: The store's label column; by default its first. "link" asks for link prediction on held-out edges.
+    """The settings of the tasks that `tune --shots` draws."""
+
+    #: The store's label column, by default its first. "link" asks for link prediction on held-out edges.
     target: str | None = None
-    #: Validation items per class, on which a tuner chooses its best step.
+    #: The number of validation items per class, on which a tuner chooses its best step.
     validation_shots: int = Field(0, ge=0)
     #: Each task takes this many classes at random, from those that have enough items. By default it takes all.
     ways: int | None = Field(None, ge=2)
@@ -144,11 +149,11 @@ class DrawConfig(Config):
 
 
 class FewShotTasks(TaskSource):
-    """Task t follows from the seed and t alone, so every method is compared on the same tasks."""
+    """Randomly drawn tasks. Task t depends only on the seed and t, so all methods are compared on the same tasks."""
 
-    #: Keeps the random streams of the subclasses apart.
+    #: The name that keeps a subclass's random numbers independent of the others'.
     STREAM: str
-    #: Each task takes `ways` of these classes. A regression has None, and draws from all items as from one class.
+    #: The classes of which each task takes `ways`. A regression has None, and treats all items as one class.
     classes: list[Label] | None
     ways: int
 
@@ -163,7 +168,10 @@ class FewShotTasks(TaskSource):
         regression: bool | None = None,
         listed: Callable[[Level], Items] | None = None,
     ) -> None:
-        """`listed(level)` reads the population that the user has given, to which the tasks then keep."""
+        """Prepare `count` tasks with `shots` training items per class.
+
+        If the user has given a population, `listed(level)` reads it, and the tasks use only its items.
+        """
         self._listed = listed
         self.shots = shots
         self.config = config
@@ -188,6 +196,8 @@ class FewShotTasks(TaskSource):
 
 
 class DrawnTasks(FewShotTasks):
+    """Tasks that are drawn from one label column of a store."""
+
     STREAM = "tasks"
 
     def _load(self, store: Store, level: Level | None, regression: bool | None) -> None:
@@ -250,7 +260,7 @@ class DrawnTasks(FewShotTasks):
         self.notes.append(f"Scores are on the {len(self.test_rows):,} items whose labels the start has not read.")
 
     def _eligible(self, store: Store, may_skip: bool) -> np.ndarray:
-        """The classes with enough items to draw from and one to spare for testing."""
+        """Return the classes that have enough items to draw a task from, and one more to test on."""
         needed = self.per_class + 1
         counts = np.array([len(members) for members in self.members])
         eligible = np.flatnonzero(counts >= needed)
@@ -278,7 +288,7 @@ class DrawnTasks(FewShotTasks):
         return list(tasks), TestSet(self.items[self.test_rows], torch.from_numpy(np.stack(truths)))
 
     def _draw(self, index: int) -> tuple[Task, np.ndarray]:
-        """A task, and its row of `TestSet.truth`."""
+        """Return one task, and its row of `TestSet.truth`."""
         rng = self._rng(index)
         chosen = np.sort(rng.choice(self.eligible, self.ways, replace=False))
         rows = np.concatenate([rng.choice(self.members[label], self.per_class, replace=False) for label in chosen])

@@ -1,4 +1,4 @@
-"""Meta-learning's tasks: binary and balanced, so that one head serves every level."""
+"""The tasks of meta-learning. They are all binary and balanced, so that one head can serve every level."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,14 +24,16 @@ Kind = Literal["node", "edge", "subgraph", "graph"]
 Split = Literal["train", "test"]
 Labels = list[tuple[Kind, StoredLabels]]
 
-#: Of a store's labels, those of at most about this many nodes or graphs are read.
+#: The approximate limit on the nodes or graphs whose stored labels are read.
 MAX_READ = 20_000
-#: Of a label with more classes, a random choice of this many make tasks.
+#: The most classes of one label column that make tasks. They are chosen at random.
 MAX_CLASSES = 24
 
 
 class EpisodeConfig(Config):
-    #: A task's support items for each of its two classes; and its query items, or as many as are left.
+    """The settings of the episodes that `meta` draws."""
+
+    #: The numbers of support and query items per class. A small class gives as many query items as it has left.
     shots: PositiveInt = 5
     queries: PositiveInt = 10
     #: The share of a store's nodes and graphs whose labels are read. Tuning from the start scores only the others.
@@ -40,9 +42,10 @@ class EpisodeConfig(Config):
 
 
 def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labels]:
-    """Every column of classes: on a random share of the nodes or graphs, to train on; and on others, to test on.
+    """Split every class column of a store into labels to train on and labels to test on.
 
-    An edge needs both its ends in the one or the other. Where the share leaves no others, the two are the same.
+    A random `share` of the nodes or graphs is trained on, and others are tested on. An edge belongs to a split only if
+    both its ends do. If the share leaves no others, the two splits are the same.
     """
     train: Labels = []
     test: Labels = []
@@ -59,7 +62,7 @@ def labels_of_store(graph: Graph, share: float, seed: int) -> tuple[Labels, Labe
 
 
 def labels_of_tasks(source: TaskSource) -> Labels:
-    """The training rows of a labels table's classification tasks."""
+    """Return the training rows of a labels table's classification tasks."""
     tasks = (source.chunk([index])[0][0] for index, kind in enumerate(source.types) if kind is not TaskType.REGRESSION)
     return [
         (source.level, StoredLabels(str(task.name), task.classes, task.train.items.numpy(), task.train.labels.numpy()))
@@ -68,7 +71,7 @@ def labels_of_tasks(source: TaskSource) -> Labels:
 
 
 def with_derived(graph: Graph, given: Labels, rule: EdgeRule, seed: int) -> Labels:
-    """Also the labels that node classes give to the edges between them, and in a single graph to subgraphs."""
+    """Return the given labels, and those that node classes imply for edges and for a single graph's subgraphs."""
     result = list(given)
     for nodes in (labels for kind, labels in given if kind == "node" and len(labels.items)):
         members = torch.tensor(nodes.items, device=graph.device).sort().values
@@ -81,7 +84,7 @@ def with_derived(graph: Graph, given: Labels, rule: EdgeRule, seed: int) -> Labe
 
 
 def seen_items(given: Labels) -> dict[str, torch.Tensor]:
-    """The "nodes" and "graphs" whose labels, or whose edges' labels, meta-learning reads."""
+    """Return the ids of the "nodes" and "graphs" whose labels, or whose edges' labels, meta-learning reads."""
     ids = {"nodes": [np.zeros(0, np.int64)], "graphs": [np.zeros(0, np.int64)]}
     for kind, labels in given:
         ids["graphs" if kind == "graph" else "nodes"].append(labels.items.ravel())
@@ -90,7 +93,7 @@ def seen_items(given: Labels) -> dict[str, torch.Tensor]:
 
 @dataclass(frozen=True)
 class BinaryProblem:
-    """One class against another, or against all the rest."""
+    """The problem of telling one class from another, or from all the rest if `other` is None."""
 
     name: str
     labels: StoredLabels
@@ -105,7 +108,7 @@ class BinaryProblem:
 
 def _binary_problems(given: Labels, kind: Kind, shots: int, seed: int) -> Iterator[BinaryProblem]:
     for labels in (labels for its_kind, labels in given if its_kind == kind):
-        if kind == "edge":  # a pair has one graph in either order, so it must not be in both support and query
+        if kind == "edge":  # A pair and its reverse have the same subgraph, so only one of them may be drawn.
             labels = labels.subset(np.unique(np.sort(labels.items, 1), axis=0, return_index=True)[1])
         names = labels.classes or []
         counts = np.bincount(labels.labels)
@@ -119,10 +122,10 @@ def _binary_problems(given: Labels, kind: Kind, shots: int, seed: int) -> Iterat
 
 
 class Episodes:
-    """An episode has one task of each kind. Episode n follows from the seed, the split and n alone."""
+    """The episodes of a run, each with one task of every `Kind`. Episode n depends only on the seed, split and n."""
 
     def __init__(self, train: Labels, test: Labels, config: EpisodeConfig, seed: int, place: str) -> None:
-        """Half of each kind's tasks train, on the items of `train`. The others are tested, on those of `test`."""
+        """Use half of each kind's problems for training, on the items of `train`, and the rest on those of `test`."""
         self.config = config
         self.seed = seed
         self.problems: Mapping[Split, dict[Kind, list[BinaryProblem]]] = {"train": {}, "test": {}}
@@ -145,7 +148,10 @@ class Episodes:
         return sum(map(len, self.problems[split].values()))
 
     def tasks(self, split: Split, numbers: Sequence[int]) -> dict[Kind, list[Task]]:
-        """These episodes' tasks. A task's support set is its `train`, and its query set its `validation`."""
+        """Return the tasks of these episodes.
+
+        Each has its support set in `train`, and its query set in `validation`.
+        """
         return {kind: [self.task(split, kind, number) for number in numbers] for kind in self.problems[split]}
 
     def task(self, split: Split, kind: Kind, number: int) -> Task:
@@ -163,5 +169,5 @@ class Episodes:
 
 
 def level_of(kind: Kind) -> Level:
-    """What a kind's items are: a subgraph goes by its centre."""
+    """Return the level of a kind's items. A subgraph is identified by its centre node."""
     return "node" if kind == "subgraph" else kind

@@ -17,18 +17,19 @@ from distgp.tasks.ids import stored_node_types
 from distgp.tasks.items import Items, positions_in
 from distgp.tasks.population import sample_edges
 
-#: This many of a store's edges are kept, to test whether equal ids in another store mean the same nodes.
+#: The number of edges that are saved, to test whether equal ids in another store mean the same nodes.
 SAMPLED_EDGES = 2048
-#: In an export of the same graph, at least this share of the nodes is known, and of the edges between them recurs.
+#: In an export of the same graph, at least this share of the nodes is known, and this share of their edges recurs.
 MIN_SHARE = 0.2
-#: An export of another period may repeat no edges. The earlier edges' ends must then be closer by so many errors.
+#: An export of another period may repeat no edges. The ends of the earlier edges must then share more neighbours than
+#: random pairs do, by this many standard errors.
 MIN_Z_SCORE = 5
-#: In an export of the same collection, at least this share of the graphs with known ids has the size that it had.
+#: In an export of the same collection, at least this share of the graphs with known ids has kept its size.
 MIN_SAME_SIZE = 0.9
 
 
 def _hashes(store: Store, level: Level) -> np.ndarray:
-    """Return a hash of the user's id of each node or graph. A row without a key goes by its cells."""
+    """Return a hash of the user's id of each node or graph. A row without a key is hashed by its cells."""
     manifest = store.manifest
     if level == "graph":
         return hash_keys(store.table("graphs", ["graph"])["graph"].combine_chunks())
@@ -51,7 +52,7 @@ def identities(store: Store, level: Level) -> Tensors:
 
 
 def _are_closer(store: Store, pairs: np.ndarray, others: np.ndarray) -> bool:
-    """Return whether the [n, 2] pairs clearly share more neighbours than the others, as earlier edges' ends do."""
+    """Return whether the [n, 2] `pairs` share clearly more neighbours than the [n, 2] `others` do."""
     csr = decode_csr(store)
     adjacency = csr_array((np.broadcast_to(True, len(csr.col)), csr.col, csr.ptr), (store.manifest.nodes,) * 2)
     own, by_chance = (np.log1p((adjacency[ends[:, 0]] * adjacency[ends[:, 1]]).sum(1)) for ends in (pairs, others))
@@ -64,7 +65,7 @@ class Renumbering:
     """The correspondence between the internal ids of an earlier store and those of a new export."""
 
     level: Level
-    #: For each node or graph of the new store, its id in the earlier one, or -1; and how many that store had.
+    #: For each node or graph of the new store, its id in the earlier store or -1; and the earlier store's size.
     earlier_ids: np.ndarray
     earlier_count: int
 
@@ -101,7 +102,7 @@ class Renumbering:
         return new_ids[:-1]
 
     def of_items(self, items: Items) -> tuple[Items, np.ndarray]:
-        """Return those of the earlier items that the new store has, under their new ids; and a mask of them."""
+        """Return the earlier items that the new store has, under their new ids, and a mask of which those are."""
         renumbered = Items(items.level, self.new_ids[items.ids], items.time)
         is_kept = renumbered.ends.min(0) >= 0
         return renumbered[is_kept], is_kept

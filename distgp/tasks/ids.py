@@ -24,9 +24,9 @@ from distgp.tasks.items import Items
 from distgp.tasks.times import TimeCells, time_column, time_like_columns
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
-#: Ids under another name are looked for in so many rows and columns.
+#: The numbers of rows and columns in which ids are searched for, when no column has the expected name.
 SEARCHED_ROWS, SEARCHED_COLUMNS = 1000, 20
-#: Returns a table's column of times, given the store's manifest and the columns of ids.
+#: A function that returns a table's column of times, given the store's manifest and the table's columns of ids.
 TimeFinder = Callable[[Table, Manifest, list[str]], str | None]
 
 
@@ -48,7 +48,7 @@ class IdColumn:
         self._hashes = hashes[self._order]
 
     def find(self, wanted: pa.Array) -> np.ndarray:
-        """Return the internal id of each of these, or -1."""
+        """Return the internal id for each of the `wanted` user's ids, or -1 for an unknown one."""
         if len(self._hashes) and not wanted.null_count:
             hashes = hash_keys(wanted)
             at = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
@@ -59,7 +59,7 @@ class IdColumn:
             ids = ids.cast(pa.string())
             wanted = wanted.cast(pa.string())
         rows = pc.index_in(wanted, value_set=ids)
-        if rows.null_count and wanted.type == pa.string():  # distgp's own CSV files put ' before a formula
+        if rows.null_count and wanted.type == pa.string():  # distgp's CSV files escape a formula with '.
             rows = rows.fill_null(pc.index_in(pc.replace_substring_regex(wanted, "^'", ""), value_set=ids))
         return np.r_[self.internal, -1][rows.fill_null(-1).to_numpy()]
 
@@ -74,8 +74,10 @@ def stored_node_types(store: Store) -> np.ndarray:
 
 
 class RowIds:
+    """The ids of the rows of linked tables, in which each table is a node type with ids of its own."""
+
     def __init__(self, store: Store, node_types: Sequence[str] = (), indexed: bool = False) -> None:
-        """`kinds` are those that the items are expected to be of; by default, any."""
+        """Expect items from the tables that `node_types` names, or from any table if it is empty."""
         self.store = store
         self.tables = store.manifest.tables
         self.names = [table.name for table in self.tables]
@@ -94,12 +96,13 @@ class RowIds:
         return Items("node", self.of_type(self.names.index(table)).internal)
 
     def expecting(self, node_types: Sequence[str]) -> "RowIds":
-        """A copy that shares all that either of them reads."""
+        """Return a copy that expects items from these tables. It shares its caches with the original."""
         rows = copy.copy(self)
         rows.expected = [self.names.index(name) for name in node_types] or self.expected
         return rows
 
     def columns(self, nodes: np.ndarray) -> dict[str, pa.Array]:
+        """Return the user's "id" and "kind" columns for the [n] nodes."""
         id_type = pa.int64() if all(self.tables[node_type].integer_ids for node_type in self.expected) else pa.string()
         node_types = self.index.type_of(nodes)
         by_type = [
@@ -112,7 +115,7 @@ class RowIds:
         return {"id": ids, "kind": pa.array(self.names).take(node_types)}
 
     def _named_by(self, column: str) -> list[int]:
-        """The kinds whose ids a column of this name would hold: as a key, a link column, or customer_id does."""
+        """Return the node types whose ids a column of this name may hold: as a key, as a link, or like customer_id."""
         word = names.plain(column)
         relations = self.store.manifest.relations
         linked = {relation.target for relation in relations if relation.to_one and names.plain(relation.name) == word}
@@ -136,7 +139,11 @@ class RowIds:
         raise InputError(f'{table.name}: has the columns {", ".join(columns)[:200]}, but needs "id" and "kind".')
 
     def _types_of_rows(self, table: Table, column: str, keys: pa.Array) -> np.ndarray:
-        """From a column of kinds, or the name of the ids' column, or else the one table that has most of the ids."""
+        """Return the node type of each row of a user's table.
+
+        It comes from a "kind" column, or else from the name of the id column, or else from the only linked table that
+        has most of the ids.
+        """
         if (name := table.find("kind")) is not None:
             node_types = pc.index_in(table.strings(name), pa.array(self.names)).fill_null(-1).to_numpy()
             table.refuse(node_types < 0, name, f"{{}} is no table of the store. Choose from: {choices(self.names)}.")
@@ -156,7 +163,7 @@ class RowIds:
         return np.full(len(keys), possible[0])
 
     def look_up(self, table: Table, column: str) -> tuple[np.ndarray, str]:
-        """Each row's node, or -1; and for the first of those, where it was sought and any id like it."""
+        """Return each row's node or -1, and a hint for the error message about the first unknown id."""
         keys = read_keys(table, column)
         node_types = self._types_of_rows(table, column, keys)
         nodes = np.full(len(keys), -1)
@@ -170,7 +177,7 @@ class RowIds:
         return nodes, f' It was sought in table "{self.names[node_type]}".{hint}'
 
     def exist(self, table: Table, column: str, nodes: np.ndarray, times: np.ndarray, strict: bool) -> np.ndarray:
-        """Whether each row's node has appeared by its time, which `column` gives."""
+        """Return a mask of the rows whose node exists by the row's time. If `strict`, refuse any other row."""
         born = self._stated_times()[nodes]
         relations = self.store.manifest.relations
         node_types = set(self.index.type_of(nodes[nodes >= 0]).tolist())
@@ -194,7 +201,10 @@ class RowIds:
 def stored_pairs(
     store: Store, table: TableName, columns: tuple[str, ...] = ()
 ) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
-    """Each edge of "edges" or "held-out" once, as [n, 2] internal ids in the user's direction, with further columns."""
+    """Yield each edge of the table "edges" or "held-out" once, in batches.
+
+    A batch is the [n, 2] internal ids in the user's direction, and a record batch with the requested `columns`.
+    """
     both_ways = table == "edges"
     for batch in store.batches(table, ("src", "dst", "given", *columns) if both_ways else ("src", "dst", *columns)):
         if both_ways:
@@ -203,10 +213,13 @@ def stored_pairs(
 
 
 class Ids:
-    """The ids of one store's items at one level."""
+    """The translation between the user's ids and the internal ids of one store's items at one level."""
 
     def __init__(self, store: Store, level: Level, node_types: Sequence[str] = (), indexed: bool = False) -> None:
-        """In a typed graph, `kinds` are the tables that are asked about. `indexed` pays where many questions come."""
+        """Prepare the translation, without reading any ids yet.
+
+        In linked tables, `node_types` names the tables that are asked about. `indexed` speeds up repeated look-ups.
+        """
         if level == "edge" and store.manifest.tables:
             raise InputError(f"{store.location}: the items of linked tables are their rows, not pairs. Use nodes.")
         if level == "graph" and not store.manifest.graphs:
@@ -217,11 +230,14 @@ class Ids:
         self.rows = RowIds(store, node_types, indexed) if store.manifest.tables else None
         self._as_text = False
         self._of_type = cache(partial(self._read_type, indexed=indexed))
-        #: Set once items have times.
+        #: How times are written in answers. It is set once items with times have been read.
         self._time_cells: TimeCells | None = None
 
     def for_question(self, node_types: Sequence[str], as_text: bool) -> "Ids":
-        """A copy for one table of items, which shares what has been read. `as_text` keeps their times as typed."""
+        """Return a copy for one table of items, which shares the caches.
+
+        `as_text` keeps its times as they were typed.
+        """
         ids = copy.copy(self)
         ids.rows = self.rows and self.rows.expecting(node_types)
         ids._as_text = as_text
@@ -229,7 +245,7 @@ class Ids:
 
     @property
     def none(self) -> Items:
-        """An empty list of items, which has times if those that were read have."""
+        """An empty list of items. It has times if the items that were read have times."""
         nothing = Items.none(self.level)
         return nothing if self._time_cells is None else nothing.at(0)
 
@@ -245,7 +261,7 @@ class Ids:
         return self.store.table("nodes", ["id", "kind"] if self.node_types else ["id"]).combine_chunks()
 
     def blocks(self, block: int) -> Iterator[Items]:
-        """Every node, edge or graph, in blocks. Held-out edges are edges too."""
+        """Yield every node, edge or graph of the store, `block` items at a time. Held-out edges are included."""
         manifest = self.store.manifest
         if self.level != "edge":
             count = manifest.graphs if self.level == "graph" else manifest.nodes
@@ -271,7 +287,7 @@ class Ids:
         return columns
 
     def with_written_times(self, items: Items) -> dict[str, pa.Array]:
-        """Return `columns` for other items than those that were read. Their times come as text."""
+        """Return `columns` for items other than those that were read, with their times as text."""
         span = self.store.manifest.time
         if not (span and items.is_timed):
             return self.columns(items)
@@ -279,7 +295,10 @@ class Ids:
         return self.columns(items.without_time()) | {"time": times}
 
     def columns_in(self, table: Table) -> tuple[list[str], list[str]]:
-        """The columns that mostly hold these ids: those named like ids, and the others that are no classes."""
+        """Return the columns whose cells are mostly ids of the store, in two lists.
+
+        The first has those that are named like ids. The second has the others, except those that look like classes.
+        """
         head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
         others = {table.find(role) for role in ("task", "label", "split", "kind")}
         others.update(time_like_columns(table, self.store.manifest, []))
@@ -296,7 +315,10 @@ class Ids:
         return named, unnamed
 
     def read(self, source: Any, hints: Hints, skip_unknown: bool, may_be_sources: bool = False) -> Items:
-        """The distinct items of a user's table, in the order of their first rows; or the sources of pairs alone."""
+        """Return the distinct items of a user's table, in the order of their first rows.
+
+        If `may_be_sources`, a table of source nodes is accepted in place of pairs.
+        """
         items, is_known = self.read_rows(read_table(source, "items", hints), skip_unknown, may_be_sources)
         return items[is_known].distinct()
 
@@ -324,7 +346,7 @@ class Ids:
     def resolve(
         self, table: Table, columns: list[str], skip_unknown: bool, time: str | None = None
     ) -> tuple[Items, np.ndarray]:
-        """The items that a table's `columns` name, at the times in that column; and which rows are in the store."""
+        """Return the item that each row names in `columns` and `time`, and a mask of the rows that are in the store."""
         if self.rows:
             nodes, hint = self.rows.look_up(table, columns[0])
             items = nodes[:, None]
@@ -388,7 +410,7 @@ class Ids:
 
 
 def item_columns(table: Table, store: Store, level: Level | None) -> tuple[Level, list[str]]:
-    """Which level a labels or items table is about, and in which columns: by their names, or else by their ids."""
+    """Return the level of a table's items and the columns that hold them, judged by names or else by content."""
     if store.manifest.tables and level in (None, "node"):
         return "node", [RowIds(store).id_column(table)]
     levels: tuple[Level, ...] = (level,) if level else ("edge", "node", "graph")

@@ -1,4 +1,4 @@
-"""The things that a task labels or answers for: nodes, pairs of nodes or graphs, each perhaps at a time."""
+"""The things that a task labels or answers for: nodes, pairs of nodes or graphs, with or without times."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -65,7 +65,7 @@ class Items:
 
     @property
     def times(self) -> np.ndarray:
-        """The times of items that are known to have them."""
+        """The [n] times. Use this only on items that are known to have them."""
         assert self.time is not None
         return self.time
 
@@ -95,7 +95,7 @@ class Items:
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def codes(self) -> np.ndarray:
-        """Return one int64 for each item. Within this list, the codes are equal and ordered as the items are."""
+        """Return one int64 for each item. Within this list, the codes compare as the items do."""
         codes, *others = self.ends if self.time is None else [*self.ends, self.time]
         for column in others:
             codes = _below_31_bits(codes) << 31 | _below_31_bits(column)
@@ -110,11 +110,11 @@ class Items:
         return self[first], positions
 
     def distinct(self) -> "Items":
-        """Return each of the items once, in the order in which they first stand."""
+        """Return each item once, in the order of first occurrence."""
         return self[np.sort(np.unique(self.codes(), return_index=True)[1])]
 
     def positions_in(self, others: "Items") -> np.ndarray:
-        """Return where each item first stands among the others, or -1."""
+        """Return the position of each item's first occurrence in `others`, or -1."""
         return positions_in(*np.split(Items.concat([self, others]).codes(), [len(self)]))
 
     def isin(self, others: "Items") -> np.ndarray:
@@ -122,12 +122,12 @@ class Items:
         return self.positions_in(others) >= 0
 
     def involve(self, ids: np.ndarray) -> np.ndarray:
-        """Return a mask of the items that are one of these nodes or graphs, or that have one of them as an end."""
+        """Return a mask of the items that are among these node or graph `ids`, or that have an end among them."""
         return np.asarray(np.isin(self.ends, ids).any(0))
 
 
 def positions_in(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return where each of the [n] integers first stands among the others, or -1."""
+    """Return the position of each of the [n] integers' first occurrence in `others`, or -1."""
     return pc.index_in(pa.array(values), value_set=pa.array(others)).fill_null(-1).to_numpy()
 
 

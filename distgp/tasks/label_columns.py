@@ -1,4 +1,4 @@
-"""Which columns of a labels table hold the items, the tasks, the labels and the split."""
+"""The columns of a labels table: which role each has, and whether its cells are classes, values or lists of labels."""
 
 import re
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ from distgp.tables.table import Table, blanked, is_list
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels
 
 TRAIN, VALIDATION, TEST = range(3)
-#: Of a row that no mask marks.
+#: The split of a row that no mask column marks.
 UNUSED = -1
 SPLITS = {TRAIN: ["train", "training"], VALIDATION: ["val", "valid", "validation"], TEST: ["test"]}
 _MASKS = {f"{word}mask": split for split, words in SPLITS.items() for word in words}
-#: A value to regress counts as finite below this.
+#: A regression target counts as finite below this magnitude.
 MAX_VALUE = 1e30
-#: Joins the labels of a list column's cell, so that equal lists can be found as equal strings.
+#: The character that joins the labels in a cell of a list column, so that equal lists become equal strings.
 _JOINER = "\0"
-#: These part a list. Commas do so unless the column has others and they stand inside a label.
+#: The characters that separate the labels of a list. Commas do too, unless the column has these and a label contains
+#: one.
 _SEPARATOR = re.compile(r"[;|\n]")
 _BRACKETED = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
 _QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
@@ -34,18 +35,20 @@ _QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
 
 @dataclass(frozen=True)
 class LabelRoles:
+    """The columns of a labels table that hold the items, the tasks, the labels, the split and the times."""
+
     items: list[str]
     task: str | None
-    #: Empty where the table only lists positives.
+    #: The label columns. There are none if the table only lists positives.
     labels: list[str]
-    #: A column of words, or else PyG's and DGL's masks.
+    #: Either one column of words such as "train", or mask columns as PyG and DGL write them.
     split: list[str]
     left_out: list[str]
     time: str | None = None
 
     @staticmethod
     def of(table: Table, items: list[str], time: str | None = None) -> "LabelRoles":
-        """Without a column called label, each other column is a task, but for an index and dates."""
+        """Find the roles of a table's columns. If none is called label, all but indices and dates are tasks."""
         headers = table.data.column_names
         task = table.find("task")
         split = (
@@ -63,6 +66,7 @@ class LabelRoles:
         return LabelRoles(items, task, labels, split, [name for name in others if name not in kept], time)
 
     def described(self, table: Table) -> str:
+        """Return a line that tells the user which column was given which role."""
         roles = {
             "item": self.items,
             "task": [self.task] if self.task else [],
@@ -76,13 +80,14 @@ class LabelRoles:
         return f"{table.name}: {'; '.join(said)}."
 
     def with_labels(self, table: Table) -> tuple[Table, list[str]]:
-        """The table and its label columns. One that only lists items gains the label 1 for each."""
+        """Return the table and its label columns. A table that only lists items gets the label 1 for each."""
         if self.labels:
             return table, self.labels
         ones = pa.array(np.ones(len(table.data), np.int64), mask=is_blank(table, self.items[0]))
         return replace(table, data=table.data.append_column("label", ones)), ["label"]
 
     def splits(self, table: Table) -> np.ndarray:
+        """Return each row's split: `TRAIN`, `VALIDATION`, `TEST` or `UNUSED`."""
         masks = {name: _MASKS[names.plain(name)] for name in self.split if names.plain(name) in _MASKS}
         if self.split and not masks:
             return _from_words(table, self.split[0])
@@ -119,14 +124,14 @@ def is_blank(table: Table, name: str) -> np.ndarray:
 
 
 class LabelColumn:
-    """Each task's cells mean what they would mean in a column of their own."""
+    """One label column. If several tasks share it, each task's cells are read as if they were a column of their own."""
 
     def __init__(self, table: Table, name: str, regression: bool | None) -> None:
         self.table = replace(table, data=table.data.select([name]))
         self.name = name
         self._type: LabelType = "auto" if regression is None else "number" if regression else "class"
         cells = table.array(name)
-        #: Whether its cells have the type of a list.
+        #: Whether the column's Arrow type is a list.
         self.holds_lists = is_list(cells.type)
         self._strings = holds_strings(table, name)
         self._decimal = "." if table.typed else table.decimal
@@ -135,7 +140,7 @@ class LabelColumn:
         #: Each row's index into the distinct `cells`, or -1 for a blank.
         self.codes = encoded.indices.fill_null(-1).to_numpy()
         self.cells: list[str] = encoded.dictionary.to_pylist()
-        #: Where some tasks of a text file have words or fractions, the others' whole numbers stay text too.
+        #: Whether whole numbers stay text. They do in a text file in which some task has words or fractions as classes.
         self._as_text = not table.typed and any(isinstance(found, str) for found in self._classes(self.cells, "class"))
 
     def _classes(self, cells: list[str], label_type: LabelType) -> Any:
@@ -152,9 +157,14 @@ class LabelColumn:
     def read(
         self, rows: np.ndarray, earlier: GivenLabels | None = None
     ) -> tuple[np.ndarray, np.ndarray, list[Label] | None]:
-        """Those of the rows that have a label; their values, or their indices into the sorted classes; and those.
+        """Read the labels of one task.
 
-        The task's `earlier` values or words settle what a few cells would leave open.
+        Args:
+            rows: The task's rows of the table.
+            earlier: The task's saved labels, in an update. They decide whether a few new cells are values or classes.
+
+        Returns:
+            The rows that have a label; their values or class indices; and the sorted classes, or None for values.
         """
         codes, cell_of_row = np.unique(self.codes[rows], return_inverse=True)
         cells = [self.cells[code] for code in codes]
@@ -208,7 +218,7 @@ class LabelColumn:
         return verdict
 
     def lists(self, codes: np.ndarray) -> list[list[str]]:
-        """Each of these `cells`, as the several that it lists."""
+        """Return the list of labels in each of the distinct `cells` with these indices."""
         cells = [self.cells[code] for code in codes]
         if self.holds_lists:
             return [list(filter(None, cell.split(_JOINER))) for cell in cells]
@@ -216,7 +226,7 @@ class LabelColumn:
 
 
 def split_lists(cells: Sequence[str]) -> list[list[str]]:
-    """The labels in each of a column's distinct cells, such as "a;b", "a, b" or "['a', 'b']"."""
+    """Split each of a column's distinct cells into its labels. A cell may look like "a;b", "a, b" or "['a', 'b']"."""
     lists = [_split(cell) for cell in cells]
     known = {label for labels in lists for label in labels}
     only_commas = not any(_SEPARATOR.search(cell) for cell in cells)

@@ -1,4 +1,7 @@
-"""A task's labels as the user gave them. Prompts keep them, so that later ones can be added."""
+"""Read and check a labels table, and merge it with the labels that saved prompts already have.
+
+The table may have one row per task and item, or one column per task, or list positives alone.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,20 +27,20 @@ from distgp.tasks.label_columns import TEST, TRAIN, UNUSED, LabelColumn, LabelRo
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels, find_label
 from distgp.tasks.times import refuse_periods, time_column
 
-#: Under `--multi-label` every task holds a label for every item, in 8 bytes.
+#: The limit on labels × items under `--multi-label`, where every task holds 8 bytes for every item.
 MAX_MULTI_LABELS = 500_000_000
 _SEVERAL = "If an item may have several labels, pass --multi-label"
 
 
 @dataclass(frozen=True)
 class EarlierLabels:
-    """Those of saved prompts. Tasks go by their names as text."""
+    """The labels of the saved prompts that are being updated. Tasks are identified by their names as text."""
 
-    #: Each task's `group`.
+    #: The `GivenLabels.group` of each task.
     groups: Mapping[str, str | None]
     load: Callable[[str], GivenLabels]
     timed: bool
-    #: Whether the tasks that the new table does not name are wanted too.
+    #: Whether the saved tasks that the new table does not name are to be included too.
     keeps_all: bool = False
 
     def get(self, name: Label) -> GivenLabels | None:
@@ -56,7 +59,10 @@ def _spelled_like(label: Label, classes: list[Label]) -> Label:
 
 
 def _labels_of_both(earlier: GivenLabels, new: GivenLabels) -> tuple[list[Label] | None, np.ndarray]:
-    """Of the earlier rows and then the new ones. Whole numbers are values beside fractions, and text beside words."""
+    """Return the classes and the labels of the earlier rows followed by the new ones.
+
+    Whole numbers become values if the other rows have fractions, and text if the other rows have words.
+    """
     if earlier.classes is None or new.classes is None:
         return None, np.concatenate([_values(earlier), _values(new)])
     spelled = [*earlier.classes, *(_spelled_like(label, earlier.classes) for label in new.classes)]
@@ -69,9 +75,12 @@ def _labels_of_both(earlier: GivenLabels, new: GivenLabels) -> tuple[list[Label]
 
 
 def merged(earlier: GivenLabels, new: GivenLabels, has_split: bool) -> tuple[GivenLabels, np.ndarray]:
-    """A new row replaces an earlier one of its item, whose split it keeps unless it `has_split`.
+    """Merge a task's new labels into its earlier ones.
 
-    Also returns each row's position among the new ones, or -1.
+    A new row replaces the earlier row of the same item, and keeps that row's split unless the new table `has_split`.
+
+    Returns:
+        The merged labels, and each merged row's position among the new rows, or -1.
     """
     classes, labels = _labels_of_both(earlier, new)
     count = len(earlier.items)
@@ -83,15 +92,17 @@ def merged(earlier: GivenLabels, new: GivenLabels, has_split: bool) -> tuple[Giv
     rows = rows[(items.times[rows] if items.is_timed else items[rows].codes()).argsort(kind="stable")]
     both = earlier._replace(classes=classes, items=items, labels=labels, split=np.concatenate([earlier.split, split]))
     both = both.take(rows)
-    if classes is not None and both.group is None:  # a correction may have emptied a class
+    if classes is not None and both.group is None:  # A correction may have emptied a class.
         used, labels = np.unique(both.labels, return_inverse=True)
         both = both._replace(classes=[classes[index] for index in used], labels=labels)
     return both, np.maximum(rows - count, -1)
 
 
 class TaskRows(NamedTuple):
+    """One task's checked rows, with its classes numbered as a tuner sees them."""
+
     name: Label
-    #: None for regression. A ranking has one class, and its labels are 1 for that class and 0 for any other.
+    #: The classes, or None for a regression. A ranking has one class, with the label 1, and any other has the label 0.
     classes: list[Label] | None
     items: Items
     labels: np.ndarray
@@ -103,12 +114,12 @@ class TaskRows(NamedTuple):
         return TaskType.of(self.classes)
 
     def subset(self, rows: np.ndarray) -> "TaskRows":
-        """Return the task with only some of its rows. It still has all that were `given`."""
+        """Return the task with only some of its rows. Its `given` labels stay complete."""
         return self._replace(items=self.items[rows], labels=self.labels[rows], split=self.split[rows])
 
 
 class LabelTable:
-    """Rows without any label are left out, whatever else they hold."""
+    """The checked tasks of a labels table. Rows without any label are left out, whatever else they hold."""
 
     def __init__(
         self,
@@ -129,7 +140,7 @@ class LabelTable:
         if self._earlier.timed != self.timed:
             had = "had" if self._earlier.timed else "had no"
             raise InputError(f"{table.name}: the prompts' labels {had} times. Give these in the same form.")
-        #: How the table was read. Unlike the `notes`, these lines are not saved.
+        #: Lines that tell the user how the table was read. Unlike the `notes`, they are not saved.
         self.summary = [table.summary(table.has_header), roles.described(table)]
         if (span := store.manifest.time) and not self.timed:
             refuse_periods(table, span, roles.left_out, roles.labels)
@@ -154,7 +165,7 @@ class LabelTable:
         for name, rows, column in _find_tasks(table, roles.task, headers, regression):
             rows = rows[is_used[rows] & (column.codes[rows] >= 0)]
             if is_only_group and name == "label" and list(self._earlier.groups.values()) == [None]:
-                (name,) = self._earlier.groups  # a table that names no task is about the only one
+                (name,) = self._earlier.groups  # A table that names no task updates the only saved one.
             if len(rows) and multi_label and not self._is_one_question(column, rows):
                 is_bare = is_only_group and f"{name}/" not in self._earlier.groups.values()
                 self.tasks += self._one_task_per_label("" if is_bare else f"{name}/", column, rows)
@@ -176,7 +187,7 @@ class LabelTable:
                 )
 
     def _is_one_question(self, column: LabelColumn, rows: np.ndarray) -> bool:
-        """Whether the rows say yes or no, under a name of their own, and so need no further dividing."""
+        """Return whether the rows are yes-or-no answers to one named task, which `--multi-label` leaves as it is."""
         is_named = self._roles.task is not None or column.table.find("label") is None
         answers = {column.cells[code].casefold() for code in np.unique(column.codes[rows])}
         return is_named and not column.holds_lists and answers <= {*POSITIVE_WORDS, *NEGATIVE_WORDS}
@@ -193,10 +204,14 @@ class LabelTable:
         return table.take(np.flatnonzero(filled))
 
     def _distinct(self, name: Label, rows: np.ndarray, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Among `rows`: the first of each item, and each row's position in that. An item's rows must agree."""
+        """Find the distinct items among `rows`, and refuse an item whose rows disagree.
+
+        Returns:
+            The position in `rows` of each distinct item's first row, and the index of each row's item among those.
+        """
         items = self._items[rows]
         _, first, group = np.unique(items.codes(), return_index=True, return_inverse=True)
-        if items.is_timed:  # in the order of time, and then of the table, which no other export's numbering changes
+        if items.is_timed:  # Sort by time, and then by row. Internal ids would differ between exports.
             order = np.lexsort((first, items.times[first]))
             first = first[order]
             group = order.argsort()[group]
@@ -214,7 +229,7 @@ class LabelTable:
         return first, group
 
     def _read_task(self, name: Label, column: LabelColumn, rows: np.ndarray) -> TaskRows | None:
-        """One task, checked, with repeated rows merged and its classes numbered. None if no row has a label."""
+        """Return one checked task with its repeated rows merged, or None if none of its rows has a label."""
         earlier = self._earlier.get(name)
         rows, labels, found = column.read(rows, earlier)
         if not len(rows):
@@ -230,7 +245,7 @@ class LabelTable:
         return self._checked(given, rows) if given.group is None else _as_one_label(given)
 
     def _checked(self, given: GivenLabels, rows: np.ndarray) -> TaskRows:
-        """`rows` are the table's, to name in a message."""
+        """Check a task's labels and number its classes. `rows` are their rows in the table, for error messages."""
         name, found, items, labels, split, _ = given
         place = self._table.place(rows.min())
         if found is None:
@@ -257,7 +272,7 @@ class LabelTable:
         return TaskRows(name, [found[index] for index in trained], items, numbered, split, given)
 
     def _refuse_lists(self, column: LabelColumn, rows: np.ndarray) -> None:
-        """Lists would otherwise become classes of their own, one for each combination."""
+        """Refuse cells that hold lists of labels, since each combination would become a class of its own."""
         if column.holds_lists:
             raise InputError(f'{self.name}: column "{column.name}" holds lists. {_SEVERAL}.')
         if self._multi_label is not None:
@@ -270,7 +285,7 @@ class LabelTable:
             )
 
     def _one_task_per_label(self, prefix: str, column: LabelColumn, rows: np.ndarray) -> Iterator[TaskRows]:
-        """A label's class is 1 on the items that have it, and 0 on the other items of these rows."""
+        """Yield a binary task for each label. Its class is 1 for the items with that label, and 0 for the others."""
         first, item_of_row = self._distinct(prefix.removesuffix("/") or column.name, rows, None)
         codes, cell_of_row = np.unique(column.codes[rows], return_inverse=True)
         items_of_cell = [item_of_row[found] for found in positions_by_code(cell_of_row)]
@@ -293,7 +308,7 @@ class LabelTable:
             has_it = nobody.copy()
             has_it[np.concatenate(members[label])] = 1
             given = blank._replace(name=name, labels=has_it)
-            if (earlier := self._earlier.get(name)) is None and siblings:  # no earlier item had it
+            if (earlier := self._earlier.get(name)) is None and siblings:  # No earlier item had this label.
                 earlier = self._earlier.load(siblings[0])
                 earlier = earlier._replace(name=name, labels=np.zeros_like(earlier.labels))
             if earlier:
@@ -309,7 +324,7 @@ class LabelTable:
 
 
 def _as_one_label(given: GivenLabels) -> TaskRows:
-    """One of an item's several. If all training items have it, it is a ranking."""
+    """Return the binary task for one label of `--multi-label`. It is a ranking if all training items have the label."""
     name, _, items, labels, split, _ = given
     classes = np.unique(labels[split == TRAIN]).tolist()
     if given.classes != [0, 1] or 1 not in classes:
@@ -319,12 +334,12 @@ def _as_one_label(given: GivenLabels) -> TaskRows:
 
 
 def positions_by_code(codes: np.ndarray) -> list[np.ndarray]:
-    """Return the positions at which each code stands, for the codes 0, 1, 2 and so on."""
+    """Return the positions at which each code occurs, for the codes 0, 1, 2 and so on."""
     return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
 def _task_names(prefix: str, labels: list[str]) -> list[Any]:
-    """Integers stay integers."""
+    """Return the task name for each label of `--multi-label`. Without a prefix, integer labels stay integers."""
     if prefix:
         return [prefix + label for label in labels]
     return as_written(pa.array(labels, pa.string())).to_pylist()
@@ -338,7 +353,7 @@ def _described(task: TaskRows) -> str:
 def _find_tasks(
     table: Table, task: str | None, headers: list[str], regression: bool | None
 ) -> Iterator[tuple[Label, np.ndarray, LabelColumn]]:
-    """Each task's name, its rows, and the column that holds its labels."""
+    """Yield each task's name, its rows, and the column that holds its labels."""
     for header in headers:
         column = LabelColumn(table, header, regression)
         if task is None:

@@ -1,4 +1,4 @@
-"""Link prediction: tasks over a store's held-out edges, each test edge ranked among non-edges from the same node."""
+"""Link prediction on a store's held-out edges, in which each test edge is ranked among non-edges from its source."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,19 +20,23 @@ from distgp.tasks.task import Task, make_task
 
 #: The `target` that asks for link prediction.
 LINK = "link"
-#: Non-edges that each test edge is ranked among.
+#: The number of non-edges that each test edge is ranked among.
 NEGATIVES = 100
 HITS = (1, 5, 10)
 #: Tasks draw from at most this many held-out edges, unless one task needs more.
 MAX_TRAIN_EDGES = 100_000
-#: Candidates for each missing non-edge, in each pass over the edges.
+#: For each pass over the edges, the number of candidates that are drawn for each non-edge that is still missing.
 TRIES = (4, 32, 256)
 #: A pass checks at most this many candidates.
 MAX_CANDIDATES = 1 << 22
 
 
 def wants_links(store: Store, level: Level | None, target: str | None) -> bool:
-    """If `target` asks for them and names no label; or by default, where held-out edges have no label to take."""
+    """Return whether the drawn tasks are link prediction.
+
+    They are if `target` is "link" and no label column has that name. Without a target, they are if the store has
+    held-out edges but no labels for them.
+    """
     labels = store.manifest.labels
     if target is not None:
         return target == LINK and all(column.name != LINK for columns in labels.values() for column in columns)
@@ -42,11 +46,11 @@ def wants_links(store: Store, level: Level | None, target: str | None) -> bool:
 
 
 class NonEdges:
-    """Draws pairs that a store has no edge between. The edges are streamed, so the graph need not fit in memory."""
+    """A sampler of pairs that are not edges. It streams the edges, so the graph need not fit in memory."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        # A node may stand in for another of its group: the same graph of a collection, and the same kind.
+        # A target is replaced only by a node of its group: the same graph of a collection, and the same node type.
         self._group = np.zeros(store.manifest.nodes, np.int64)
         if store.manifest.graphs:
             self._group = np.arange(store.manifest.graphs).repeat(store.table("graphs", ["size"])["size"].to_numpy())
@@ -56,21 +60,24 @@ class NonEdges:
         self._sizes = np.bincount(self._group)
 
     def _codes(self, pairs: np.ndarray) -> np.ndarray:
-        """One number for each of [..., 2] pairs, the same in both directions."""
+        """Return one number for each of the [..., 2] pairs, which is the same in both directions."""
         src, dst = pairs[..., 0], pairs[..., 1]
         return np.minimum(src, dst) * self.store.manifest.nodes + np.maximum(src, dst)
 
     def unique_rows(self, pairs: np.ndarray) -> np.ndarray:
-        """The rows of [n, 2] pairs that neither repeat nor reverse an earlier one."""
+        """Return the rows of the [n, 2] pairs that neither repeat nor reverse an earlier row."""
         return np.sort(np.unique(self._codes(pairs), return_index=True)[1])
 
     def sample(
         self, edges: np.ndarray, count: int, rng: np.random.Generator, avoid: np.ndarray | None = None
     ) -> np.ndarray:
-        """[n, 1 + count, 2]: each edge, then `count` non-edges from its source, drawn uniformly with replacement.
+        """Draw `count` non-edges from the source of each of the [n, 2] edges, uniformly and with replacement.
 
-        None is an edge or a held-out edge in either direction, or one of the pairs to `avoid`. An edge whose source is
-        linked to all or nearly all of its target's group is left out.
+        No drawn pair is an edge, a held-out edge or one of the pairs to `avoid`, in either direction.
+
+        Returns:
+            An [m, 1 + count, 2] array of each edge and its non-edges. An edge is left out if its source is linked to
+            all or nearly all nodes of its target's group.
         """
         result = edges[:, None].repeat(1 + count, 1)
         result[:, 1:, 1] = -1
@@ -90,7 +97,7 @@ class NonEdges:
         return result[(result[..., 1] >= 0).all(1)]
 
     def linked(self, pairs: np.ndarray) -> np.ndarray:
-        """Whether each of [..., 2] pairs is an edge or a held-out edge, in either direction."""
+        """Return whether each of the [..., 2] pairs is an edge or a held-out edge, in either direction."""
         wanted, index = np.unique(self._codes(pairs), return_inverse=True)
         linked = np.zeros(len(wanted), bool)
         is_source = np.zeros(self.store.manifest.nodes, bool)
@@ -107,10 +114,10 @@ class NonEdges:
 
 @dataclass(frozen=True)
 class RankingTestSet(TestSet):
-    """`items` holds each edge followed by its `NEGATIVES` non-edges. Every task is scored on all of them."""
+    """The test set that all link tasks share. In `items`, each edge is followed by its `NEGATIVES` non-edges."""
 
     def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
-        """rank = 1 + #higher + #tied / 2. MRR is the mean of 1 / rank, and Hits@n the share with rank ≤ n."""
+        """Return each task's MRR and Hits@n, where an edge's rank is 1 + higher non-edges + tied non-edges / 2."""
         # Odds, because probabilities near 1 round to ties that their complements still resolve.
         odds = (outputs[..., 1].double() / outputs[..., 0]).cpu().unflatten(1, (-1, 1 + NEGATIVES))
         edge, negatives = odds.split([1, NEGATIVES], 2)
@@ -123,12 +130,15 @@ class RankingTestSet(TestSet):
         return results
 
     def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
-        """A constant answer ranks nothing."""
+        """Return no scores, because a constant answer ranks nothing."""
         return [{} for _ in training_labels]
 
 
 class LinkTasks(FewShotTasks):
-    """Half the held-out edges are the test. A task draws `shots` others (class 1), each with a non-edge (class 0)."""
+    """Few-shot link prediction tasks, which are scored on half of the held-out edges.
+
+    A task draws `shots` edges from the other half (class 1), each with one non-edge (class 0).
+    """
 
     STREAM = "links"
     links = "held-out"
@@ -151,10 +161,10 @@ class LinkTasks(FewShotTasks):
         non_edges = NonEdges(store)
         held_out = np.concatenate([pairs for pairs, _ in stored_pairs(store, "held-out")])
         held_out = self._rng("split").permutation(held_out[held_out[:, 0] != held_out[:, 1]])
-        held_out = held_out[non_edges.unique_rows(held_out)]  # a directed graph may hold out an edge and its reverse
+        held_out = held_out[non_edges.unique_rows(held_out)]  # A directed graph may hold out an edge and its reverse.
         test, train = np.array_split(held_out, 2)
         train = non_edges.sample(train[: max(MAX_TRAIN_EDGES, 2 * self.per_class)], 1, self._rng("training"))
-        #: [n, 2, 2]: an edge and its non-edge. No pair stands twice, and none is tested on.
+        #: The [n, 2, 2] training edges, each with its non-edge. No pair occurs twice, and none is tested on.
         self.train = train[non_edges.unique_rows(train[:, 1])]
         test = test[: max(1, self.config.test_items // (1 + NEGATIVES))]
         self.test = non_edges.sample(test, NEGATIVES, self._rng("test"), avoid=self.train[:, 1])

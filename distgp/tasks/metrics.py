@@ -1,4 +1,4 @@
-"""Score a chunk of tasks on their test labels. Only this module ever sees those."""
+"""Score predictions against labels, and measure the evidence that they agree by more than chance."""
 
 import math
 from collections.abc import Sequence
@@ -12,43 +12,46 @@ from torch.special import log_ndtr, ndtri
 from distgp.tasks.items import Items
 from distgp.tasks.task import Task, target_rows
 
-#: Confusion matrices of more classes than this are not kept.
+#: The most classes for which a confusion matrix is kept.
 MAX_CONFUSION = 64
 CALIBRATION_BINS = 10
 #: The lengths of the top lists whose precision is scored.
 TOP = (10, 100)
-#: In place of a positive class: the one that has fewer test items.
+#: Given in place of a positive class, this stands for the class with fewer test items.
 RARER = -1
-#: Probabilities that are sorted at once for the AUROC, which takes about six times their memory.
+#: The most probabilities that are sorted at once for the AUROC. Sorting takes about six times their memory.
 SORTED_VALUES = 1 << 22
-#: A task is reliable if chance would do as well less often than this.
+#: A task is reliable if its p-value against chance is below this.
 SIGNIFICANCE = 0.05
-#: In cross-validation two labels each help to score the other, so chance strays with twice the variance.
+#: The factor on the variance under chance in cross-validation, where any two labels each help to score the other.
 CROSS_VALIDATION_VARIANCE = 2.0
-#: The harmonic mean over alike models errs on the safe side. With this variance, noise passes about one time in 25.
+#: The same factor when several similar models are combined, which is conservative. Noise then passes about 1 time in
+#: 25.
 JOINT_VARIANCE = 1.7
-#: Before its labels are seen: the odds that a task has any signal.
+#: The prior odds that a task has any signal.
 SIGNAL_ODDS = 1.5
-#: The same for probabilities that are to beat a known share. Confidence in noise then costs more than doubt.
+#: The prior odds for probabilities that must beat a known class share, where overconfidence costs more than caution.
 CAUTIOUS_ODDS = 0.4
-#: Where labels show no signal, scores shrink to this share. They still order the items.
+#: The factor to which scores shrink if the labels show no signal. It is positive, so that they still order the items.
 MIN_SIGNAL = 0.02
-#: Of a task that has a signal.
+#: The typical `Evidence.effect` of a task that has a signal.
 TYPICAL_EFFECT = 0.3
-#: The chances that are turned back into a number of deviations stay inside these bounds.
+#: The bounds on a p-value before it is converted to a number of standard deviations.
 MIN_CHANCE = 1e-300
 MAX_CHANCE = 1 - 1e-9
 
 
 @dataclass(frozen=True)
 class Evidence:
-    #: The AUROC less a half, on average over the classes; or half of the correlation with the values.
+    """How far out-of-sample scores agree with some labels, relative to what chance would give."""
+
+    #: The AUROC minus 0.5, averaged over the classes. For a regression, it is half of the correlation.
     effect: float = 0.0
-    #: One over the variance that chance gives the effect. It is zero if no label could be spared.
+    #: The inverse of the effect's variance under chance. It is zero if no label could be held out.
     information: float = 0.0
 
     def __add__(self, other: "Evidence") -> "Evidence":
-        """Of two separate sets of labels."""
+        """Combine the evidence of two disjoint sets of labels."""
         information = self.information + other.information
         if not information:
             return self
@@ -63,7 +66,7 @@ class Evidence:
         return math.erfc(self.deviations / 2**0.5) / 2 < SIGNIFICANCE
 
     def signal(self, odds: float = SIGNAL_ODDS) -> float:
-        """The probability that there is any, if the effects of tasks that have some are half-normal."""
+        """Return the posterior probability that the task has a signal, if true effects are half-normal."""
         spread = TYPICAL_EFFECT**2 * self.information
         shrunk = torch.tensor(self.deviations * (spread / (1 + spread)) ** 0.5, dtype=torch.float64)
         log_bayes_factor = math.log(2 / (1 + spread) ** 0.5) + shrunk**2 / 2 + log_ndtr(shrunk)
@@ -71,7 +74,7 @@ class Evidence:
 
 
 def auroc_information(sizes: list[int]) -> float:
-    """`Evidence.information` of the mean one-against-rest AUROC, for at least two classes of these sizes."""
+    """Return `Evidence.information` for the mean one-against-rest AUROC of two or more classes of these sizes."""
     total = sum(sizes)
     variances = [(total + 1) / (12 * size * (total - size)) for size in sizes]
     return (len(sizes) - 1) * len(sizes) / sum(variances)
@@ -82,10 +85,15 @@ def correlation_information(count: int) -> float:
 
 
 def cross_validated(scores: Tensor, labels: Tensor, prior: Tensor | None = None) -> Evidence:
-    """From [n, outputs, models] logits or values, each from a fit that has not seen its label.
+    """Return the evidence in the cross-validated scores of one or more models.
 
-    The best of several models would beat chance too often. So their p-values are joined by the harmonic mean under
-    their `prior` (Wilson, PNAS 2019), which holds however alike the models are.
+    The best of several models would beat chance too often. Their p-values are therefore combined by the harmonic mean
+    (Wilson, PNAS 2019), which is valid however similar the models are.
+
+    Args:
+        scores: The [n, outputs, models] logits or values, each from a fit that has not seen its label.
+        labels: The [n] classes or values.
+        prior: The [models] weights in the harmonic mean. None stands for a single model.
     """
     effects, information = _effects(scores.cpu(), labels.cpu())
     information /= CROSS_VALIDATION_VARIANCE if prior is None else JOINT_VARIANCE
@@ -99,7 +107,7 @@ def cross_validated(scores: Tensor, labels: Tensor, prior: Tensor | None = None)
 
 
 def _effects(scores: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-    """[models] effects, and their information."""
+    """Return the [models] effects of the [n, outputs, models] scores, and the information that each has."""
     if labels.is_floating_point():
         correlations = torch.cosine_similarity(_centred_ranks(scores[:, 0].T), _centred_ranks(labels)[None])
         return correlations / 2, correlation_information(len(labels))
@@ -114,7 +122,7 @@ def _effects(scores: Tensor, labels: Tensor) -> tuple[Tensor, float]:
 
 
 def _centred_ranks(values: Tensor) -> Tensor:
-    """Along the last axis. Ties share their mean rank."""
+    """Return the ranks along the last axis, centred on zero. Tied values share their mean rank."""
     values = values.contiguous()
     ordered = values.sort().values
     doubled = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)
@@ -122,9 +130,10 @@ def _centred_ranks(values: Tensor) -> Tensor:
 
 
 def evidence_of_experts(scores: Tensor, labels: Tensor, prior: Tensor) -> Evidence:
-    """Of each one's [n, outputs, experts] scores, and with as much weight of their mixture under the prior.
+    """Return the evidence in [n, outputs, experts] scores, both of each expert and of their mixture.
 
-    No label has chosen any of those, as it has the weights below.
+    The mixture counts as much as all experts together. It uses the `prior`, because fitted weights have seen the
+    labels.
     """
     with_mixture = torch.cat([scores, scores @ prior[:, None]], 2)
     return cross_validated(with_mixture, labels, torch.cat([prior, prior.new_ones(1)]))
@@ -132,23 +141,25 @@ def evidence_of_experts(scores: Tensor, labels: Tensor, prior: Tensor) -> Eviden
 
 @dataclass(frozen=True)
 class TaskScores:
+    """The results of one task on its test items."""
+
     scores: dict[str, float]
     confusion: list[list[int]] | None = None
-    #: See `TaskRecord.calibration`.
+    #: The counts for a calibration plot, as `TaskRecord.calibration` describes them.
     calibration: list[tuple[int, float, int]] | None = None
     evidence: Evidence = field(default_factory=Evidence)
 
 
 @dataclass(frozen=True)
 class TestSet:
-    """The test items that T tasks share. A task with no test item gets no scores."""
+    """The test items that T tasks share, and their labels, which no tuner sees. A task without any gets no scores."""
 
     items: Items
-    #: [T, items]: class indices with -1, or values with NaN, where a task does not score the item.
+    #: The [T, items] class indices or values. They are -1 or NaN where a task is not scored on an item.
     truth: Tensor
 
     def select(self, tasks: list[int]) -> "TestSet":
-        """The test set of some of the tasks."""
+        """Return the test set of the tasks with these indices."""
         return type(self)(self.items, self.truth[tasks])
 
     @property
@@ -157,13 +168,16 @@ class TestSet:
         return ~self.truth.isnan() if self.truth.is_floating_point() else self.truth >= 0
 
     def hidden_from(self, tasks: Sequence[Task]) -> list[Task]:
-        """The tasks as they must be fitted to be scored. Each is the same object, unless it had a test label."""
+        """Return the tasks without any test labels. A task that had none is returned as the same object."""
         return list(tasks)
 
     def score(self, outputs: Tensor, positives: Sequence[int | None] = ()) -> list[TaskScores]:
-        """From [T, items, classes] probabilities or [T, items, 1] values.
+        """Return each task's scores.
 
-        `positives` has, for each task of two classes, the one that it looks for, or `RARER`. Those get further scores.
+        Args:
+            outputs: The [T, items, classes] probabilities, or [T, items, 1] values.
+            positives: For each binary task, its positive class or `RARER`. Those tasks also get Brier and precision
+                scores.
         """
         truth = self.truth.numpy()
         if self.truth.is_floating_point():
@@ -173,7 +187,7 @@ class TestSet:
         return _classification_scores(outputs.mT.cpu().contiguous(), truth, positives or [None] * len(truth))
 
     def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
-        """The scores of a constant answer: the test items' largest class, or the mean training value."""
+        """Return the scores of a constant answer: the largest class of the test items, or the mean training value."""
         if self.truth.is_floating_point():
             tasks = zip(training_labels, self.truth.numpy(), strict=True)
             scores = (_regression_scores(labels.mean().numpy(), truth) for labels, truth in tasks)
@@ -195,17 +209,17 @@ def _correlation(y_pred: np.ndarray, y_true: np.ndarray) -> Evidence:
 
 
 def log_odds(probabilities: Tensor) -> Tensor:
-    """Of class 1, from [..., 2]. Both are read, because a probability near 1 rounds where its complement does not."""
+    """Return the log odds of class 1 from [..., 2] probabilities. Both are read, because values near 1 are rounded."""
     logs = probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()
     return logs[..., 1] - logs[..., 0]
 
 
 def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
-    """The top probability and its class, the first on a tie, from [T, classes, items]."""
+    """Return the highest of [T, classes, items] probabilities for each item, and its class. The first wins a tie."""
     top = probabilities.amax(1)
     chosen = torch.zeros_like(top)
     count = probabilities.shape[1]
-    for index in range(count):  # several times faster than torch's argmax over a short axis
+    for index in range(count):  # This is several times faster than torch's argmax over a short axis.
         chosen = torch.maximum(chosen, (probabilities[:, index] - top).sign_().add_(1).mul_(count - index))
     return top, (count - chosen).long()
 
@@ -213,7 +227,7 @@ def most_likely(probabilities: Tensor) -> tuple[Tensor, Tensor]:
 def _classification_scores(
     probabilities: Tensor, truth: np.ndarray, positives: Sequence[int | None]
 ) -> list[TaskScores]:
-    """Accuracy, macro-F1, macro one-against-rest AUROC and calibration error, from [T, classes, items]."""
+    """Return each task's accuracy, macro-F1, macro AUROC and calibration error, from [T, classes, items]."""
     count = probabilities.shape[1]
     top, chosen = most_likely(probabilities)
     results = []
@@ -249,6 +263,7 @@ def _classification_scores(
 
 
 def calibration_bins(stated: np.ndarray, is_true: np.ndarray) -> list[tuple[int, float, int]]:
+    """Return `TaskRecord.calibration` for [n] stated probabilities and whether each came true."""
     bins = np.minimum(stated * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
     items = np.bincount(bins, minlength=CALIBRATION_BINS)
     sums = np.bincount(bins, stated, CALIBRATION_BINS)
@@ -257,7 +272,7 @@ def calibration_bins(stated: np.ndarray, is_true: np.ndarray) -> list[tuple[int,
 
 
 def _positive_scores(stated: np.ndarray, is_positive: np.ndarray) -> dict[str, float]:
-    """The Brier score, and the precision of each top list. Items that tie for its last places share them."""
+    """Return the Brier score and the precision of each top list. Items that tie for a list's last places share them."""
     scores = {"brier": float(np.square(stated - is_positive).mean(dtype=np.float64))}
     for count in (count for count in TOP if count < len(stated)):
         last = np.partition(stated, -count)[-count]
@@ -274,7 +289,7 @@ def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[i
 
 
 def _macro_auroc(probabilities: np.ndarray, scored: np.ndarray, y_true: np.ndarray, support: np.ndarray) -> float:
-    """The mean over the classes that occur, from [classes, items] probabilities."""
+    """Return the mean one-against-rest AUROC of the classes that occur, from [classes, items] probabilities."""
     present = support.nonzero()[0]
     groups = np.array_split(present, 1 + len(present) * len(scored) // SORTED_VALUES)
     areas = [_aurocs(probabilities[group].compress(scored, 1), y_true == group[:, None]) for group in groups]
@@ -282,10 +297,10 @@ def _macro_auroc(probabilities: np.ndarray, scored: np.ndarray, y_true: np.ndarr
 
 
 def _aurocs(probabilities: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
-    """The Mann-Whitney statistic of each row.
+    """Return the AUROC of each row of [rows, items] probabilities, by the Mann-Whitney statistic.
 
-    Probabilities order as their bits do, so a flag in the lowest bit rides through a plain integer sort. Sorting once
-    with the positives flagged and once with the negatives gives tied items their mean rank.
+    Probabilities are ordered as their bits are, so a flag in the lowest bit survives a plain integer sort. Sorting once
+    with the positives flagged and once with the negatives flagged gives tied items their mean rank.
     """
     flagged = probabilities.astype(np.float32, copy=False).view(np.uint32) << 1 | is_positive
     ranks = np.arange(is_positive.shape[1], dtype=np.float64)

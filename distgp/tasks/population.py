@@ -23,19 +23,20 @@ from distgp.tasks.label_table import positions_by_code
 from distgp.tasks.task import Task
 from distgp.tasks.times import named_time_column
 
-#: The largest sample.
+#: The most items that are sampled from a population.
 SAMPLE = 100_000
-#: A task gets this many unlabelled items of a population that the user has listed.
+#: The number of unlabelled items that a task gets from a population which the user has listed.
 UNLABELLED = 1024
-#: A timed task's labelled items are compared with this many others, to see whether they are the active ones.
+#: The number of random items with which a timed task's labelled items are compared, to see if those are more active.
 COMPARED_ITEMS = 2048
-#: The limit of a kind of activity that says nothing about a task's items.
+#: The idle limit for a type of link that says nothing about a task's items.
 NO_LIMIT = float(-NO_TIME)
-#: Labelled items that were idle for over twice this quantile are exceptions, and set no limit.
+#: A labelled item that was idle for more than twice this quantile is an outlier, and does not set the limit.
 USUAL_QUANTILE = 0.99
-#: Labels are a selection of active items if random ones would include at least this many that were idle for longer.
+#: The labelled items count as selected for activity if random ones would include at least this many that were idle
+#: longer.
 MIN_MISSING = 5
-#: The limit is this many times longer where the labels are no such selection.
+#: The factor on the idle limit if the labelled items were not selected for activity.
 UNSELECTED_FACTOR = 2
 
 
@@ -44,17 +45,17 @@ def idle_times(graph: Graph, items: Items) -> np.ndarray:
 
     Args:
         graph: A timed graph.
-        items: Nodes or pairs with times. A pair counts by its longer idle end.
+        items: Nodes or pairs with times. A pair takes the longer idle time of its two ends.
 
     Returns:
-        An [items, 1 + edge types] array. The first column is about all links and the node's own appearance.
+        An [items, 1 + edge types] array. The first column covers all links, and the node's own creation.
     """
     times = items.times
     ends = []
     for nodes in items.ends:
         newest = [np.minimum(graph.node_times[nodes], times)]
         for step in edge_types(graph.manifest.relations):
-            links = graph.history.up_to(nodes, times, step.number, 2)  # of one, it would take the middle link
+            links = graph.history.up_to(nodes, times, step.number, 2)  # A limit of 1 would give the middle link.
             newest.append(np.where(links.degree > 0, np.r_[links.time, NO_TIME][links.ptr[:-1]], NO_TIME))
         newest[0] = np.max(newest, 0)
         ends.append(np.where(np.equal(newest, NO_TIME), NO_LIMIT, times - np.array(newest)).T)
@@ -64,17 +65,17 @@ def idle_times(graph: Graph, items: Items) -> np.ndarray:
 def idle_limits(labelled: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the longest time for which a task's items may be idle, for each column of `idle_times`.
 
-    One type of link has a limit only where the labelled items were evidently chosen for having such links recently.
+    A type of link gets a limit only where the labelled items were evidently chosen for having such links recently.
 
     Args:
         labelled: The idle times of the task's labelled items.
-        others: Those of random items that existed at the same times.
+        others: The idle times of random items that existed at the same times.
     """
     usual = np.quantile(labelled, USUAL_QUANTILE, 0, method="higher")
     longest = np.where(labelled <= 2 * usual, labelled, 0).max(0)
     share_beyond = (others > longest).sum(0) / max(len(others), 1)
     is_selection = (share_beyond - 2 * (labelled > longest).mean(0)) * len(labelled) >= MIN_MISSING
-    limits = longest * (1 + 3 / len(labelled))  # the longest of few labels falls short of the true limit
+    limits = longest * (1 + 3 / len(labelled))  # The maximum of a small sample underestimates the true limit.
     unselected = np.r_[UNSELECTED_FACTOR * limits[0], np.full(len(limits) - 1, NO_LIMIT)]
     return np.where(is_selection, limits, unselected).clip(max=NO_LIMIT)
 
@@ -94,14 +95,14 @@ def sample_edges(store: Store, size: int) -> tuple[np.ndarray, int]:
 class Population:
     """The items that a task is about.
 
-    They are the ones that the user has listed, if any. Otherwise they are all items at the task's level that are of
-    the kind that it labels and, for a timed task, that are as recently active as its labelled items were.
+    They are the items that the user has listed, if any. Otherwise they are all items of the task's level and node type.
+    For a timed task, those must also be as recently active as its labelled items were.
     """
 
-    #: The items that the user has listed, and a hash of those.
+    #: The items that the user has listed, and their hash.
     listed: Items | None = None
     name: str | None = None
-    #: For a timed task without listed items: how long its items may be idle. See `idle_limits`.
+    #: For a timed task without listed items, how long its items may be idle, as `idle_limits` gives it.
     limits: np.ndarray | None = None
 
     def __init__(self, store: Store, level: Level) -> None:
@@ -128,7 +129,7 @@ class Population:
 
     @cached_property
     def node_types(self) -> np.ndarray | None:
-        """Each item's kind, if items have one."""
+        """The node type of each item, or None if the items have no types."""
         manifest = self.store.manifest
         return stored_node_types(self.store) if self.level == "node" and (manifest.kinds or manifest.tables) else None
 
@@ -137,18 +138,18 @@ class Population:
         return self.node_types[items.ids]
 
     def node_type_of(self, labelled: Items) -> int | None:
-        """The kind of these items, if they have one and the same."""
+        """Return the node type that all these items have, or None if they have none or several."""
         if self.node_types is None or len(node_types := np.unique(self.node_types_of(labelled))) != 1:
             return None
         return int(node_types[0])
 
     def table_of(self, labelled: Items) -> str | None:
-        """In a typed graph, the name of that kind."""
+        """Return the name of the linked table that all these items are rows of, if there is one."""
         node_type = self.node_type_of(labelled) if self.store.manifest.tables else None
         return None if node_type is None else self.store.manifest.tables[node_type].name
 
     def sample(self, labelled: Items) -> tuple[Items, int]:
-        """Return items in random order for a task that labels these, and the number that they are drawn from."""
+        """Return a random sample for a task with these `labelled` items, and the size of its whole population."""
         node_type = self.node_type_of(labelled)
         if labelled.is_timed and (self.listed is None or not self.listed.is_timed):
             return self._draw_at(node_type, labelled.times, SAMPLE)
@@ -163,18 +164,18 @@ class Population:
         return items.without_time().isin(self.listed.without_time())
 
     def listed_of(self, node_type: int) -> Items:
-        """Return the listed items that are of one kind."""
+        """Return the listed items of one node type."""
         assert self.listed is not None
         return self.listed[self.node_types_of(self.listed) == node_type]
 
     def unlabelled(self, task: Task) -> Items | None:
-        """Return a task's `unlabelled` items. Timed tasks read none."""
+        """Return the items for `Task.unlabelled`, or None if the task is timed or no population was listed."""
         if self.listed is None or task.train.about.is_timed:
             return None
         return self.sample(task.train.about)[0][:UNLABELLED]
 
     def _nodes(self, node_type: int | None) -> np.ndarray:
-        """Return the nodes of one kind, or all, in an order that is the same in every export."""
+        """Return the nodes of one type, or all nodes, in an order that is the same in every export."""
         if node_type not in self._ordered_nodes:
             manifest = self.store.manifest
             nodes = draw_nodes(self.graph, (node_type or 0) if manifest.tables else 0, manifest.latest, manifest.nodes)
@@ -184,7 +185,7 @@ class Population:
         return self._ordered_nodes[node_type]
 
     def _draw_at(self, node_type: int | None, times: np.ndarray, size: int) -> tuple[Items, int]:
-        """Draw nodes at these times, each of which had appeared by its time and was within any limits."""
+        """Draw nodes at these times that already existed and were within the idle limits, and estimate their number."""
         nodes = self._nodes(node_type) if self.listed is None else self.listed.ends[0]
         nodes = nodes[has_appeared(self.graph, nodes, np.full(len(nodes), times.max()))]
         distinct = np.unique(times)
@@ -211,7 +212,7 @@ class Population:
 def read_population(
     source: Any, ids: Ids, names: Sequence[Label], timed: bool, hints: Hints, skip_unknown: bool
 ) -> dict[str | None, Items]:
-    """Return each task's distinct items by its name as text; or, for a table without tasks, all items under None.
+    """Read a population table, and return its distinct items by task name. If it names no tasks, the key is None.
 
     Args:
         source: The user's table of items, with an optional column of tasks.

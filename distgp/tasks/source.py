@@ -1,4 +1,7 @@
-"""Where a run's tasks come from."""
+"""The interface of a run's list of tasks, and what must be hidden from those tasks.
+
+Two things would leak labels: the edges of the labelled pairs themselves, and rows that are later than a scored label.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,13 +20,13 @@ from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.task import GivenLabels, Task
 
-#: A task with fewer examples counts as this many in a chunk's budget.
+#: The fewest examples that a task counts for in a chunk's budget.
 MIN_TASK_SIZE = 16
-#: Labelled pairs may hide about this share of a graph's edges. The rest must remain, for there to be a graph to read.
+#: The approximate share of a graph's edges that may be hidden. The rest must remain for the tuner to learn from.
 MAX_HIDDEN_SHARE = 0.25
-#: However many edges that hides, a task keeps this many of its pairs.
+#: The number of labelled pairs that a task keeps, however many edges that hides.
 MIN_PAIRS = 256
-#: At most this often are weights and features that say nothing about any label taken to do so.
+#: The highest rate at which edge weights and features are wrongly judged to reveal a label.
 FALSE_ALARM_RATE = 0.05
 
 
@@ -33,9 +36,9 @@ class Hidden:
 
     #: The [n, 2] labelled pairs that are edges of the store, each with its lower id first, in ascending order.
     edges: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
-    #: For timed labels: the latest time of the rows that the model may have learned from.
+    #: For timed labels, the latest time of the rows that the model may have learned from.
     until: int | None = None
-    #: Whether timed pairs are labelled at the very time of their own links, and so must be read just before it.
+    #: Whether timed pairs are labelled at the exact time of their own links, and so must be read just before that time.
     reads_before: bool = False
 
 
@@ -44,21 +47,21 @@ class TaskSource(ABC):
 
     level: Level
     names: list[Label]
-    #: For each task: how many labelled items it tunes on, and how many classes it has.
+    #: For each task, the number of labelled items that it is tuned on, and the number of its classes.
     sizes: list[int]
     class_counts: list[int]
     #: Whether any task has test labels.
     scored: bool = True
-    #: Changes whenever the tasks do.
+    #: A hash that changes whenever the tasks do.
     fingerprint: str
-    #: Worth telling the user.
+    #: Messages for the user, which are also saved with the prompts.
     notes: list[str]
-    #: All items at the level; and by its name, the population of each task that is about fewer.
+    #: The population of all items at the level; and, by task name, the smaller populations of some tasks.
     population: Population
     populations: Mapping[Label, Population] = {}
-    #: The population that the user has listed for all tasks, later ones included.
+    #: The population that the user has listed for all tasks, including any that an update adds later.
     shared_population: Population | None = None
-    #: For tasks that ask if two nodes are linked: whether they learn from the store's "edges" or its "held-out" ones.
+    #: For link tasks, whether they learn from the store's "edges" or from its "held-out" edges.
     links: Literal["edges", "held-out"] | None = None
     #: Whether the items have times.
     timed = False
@@ -70,7 +73,7 @@ class TaskSource(ABC):
 
     @abstractmethod
     def classes_of(self, index: int) -> list[Label] | None:
-        """The classes that a task has, or draws its own from."""
+        """Return the classes that a task has or draws its own from, or None for a regression."""
 
     @property
     def types(self) -> list[TaskType]:
@@ -78,35 +81,35 @@ class TaskSource(ABC):
 
     @abstractmethod
     def chunk(self, indices: Sequence[int]) -> tuple[list[Task], TestSet | None]:
-        """These tasks, all of one kind, and their test labels if they have any."""
+        """Return the tasks with these indices, which are all of one type, and their test set if they have one."""
 
     def labelled(self, task: Task) -> int:
         """Return the number of labels that one of the tasks trains on."""
         return len(task.positives if task.type is TaskType.RANKING else task.train.labels)
 
     def given(self, index: int) -> GivenLabels | None:
-        """A task's rows, if they came from a table."""
+        """Return a task's labels as the user gave them, if they came from a table."""
         return None
 
     def withhold(self, seen: np.ndarray) -> None:
-        """Do not score the store's labels of these nodes or graphs, nor of their edges: a start has read them."""
+        """Stop scoring the labels of these nodes or graphs and of their edges, because a start has read them."""
         return
 
     def unused(self, index: int) -> Items | None:
-        """Return the items that a task has training labels for, but leaves out so that their edges stay visible."""
+        """Return the labelled items that a task leaves out of training, so that their edges can stay in the graph."""
         return None
 
     def table_of(self, index: int) -> str | None:
-        """In a typed graph, where tasks may differ in that: the kind that a task is about."""
+        """Return the name of the linked table that a task is about, or None if the store has no tables."""
         return None
 
     @property
     def tables(self) -> list[str]:
-        """In a typed graph, the names of all tables that the tasks are about."""
+        """The names of all linked tables that the tasks are about."""
         return sorted(set(filter(None, map(self.table_of, range(len(self.names))))))
 
     def chunks(self, budget: int) -> list[list[int]]:
-        """Group like tasks, so that a chunk pads to at most `budget` examples and holds one kind of task."""
+        """Group the tasks' indices into chunks of one task type and table, each of at most `budget` padded examples."""
         chunks: list[list[int]] = []
         alike: dict[tuple[TaskType, str], list[int]] = {}
         for task, task_type in enumerate(self.types):
@@ -133,7 +136,7 @@ def hiding_budget(store: Store) -> float:
 
 
 def own_edges_tell(store: Store, pairs: np.ndarray, tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """Return whether a pair's own edge could tell its label: by being there, or by its weight, features or time.
+    """Return whether a pair's own edge could reveal its label, by its presence, weight, features or time.
 
     If it cannot, the edges must stay. Labelled edges would otherwise differ from those that are asked about later.
 
@@ -171,8 +174,8 @@ def _standard_ranks(values: np.ndarray) -> np.ndarray:
 def affordable_pairs(store: Store, tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
     """Return a mask of each task's labelled pairs that can be used without hiding too much of the graph.
 
-    The choice is a hash of the pair, so it does not depend on a pair's label or on whether it is an edge, and tasks
-    that label the same pairs keep the same ones.
+    Pairs are chosen by their hashes. The choice therefore depends neither on a pair's label nor on whether it is an
+    edge, and tasks that label the same pairs keep the same ones.
 
     Args:
         store: The store whose edges are labelled.

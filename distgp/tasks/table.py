@@ -36,7 +36,7 @@ from distgp.tasks.trials import LaterTestSet, later_rows
 
 
 class TableTasks(TaskSource):
-    """A `split` column may mark rows as validation or test; without one, every row trains."""
+    """The tasks of a labels table. A `split` column may mark rows as validation or test; otherwise every row trains."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class TableTasks(TaskSource):
         hints: Hints | None = None,
         earlier: EarlierLabels | None = None,
     ) -> None:
-        """With `earlier` labels, it has the tasks that the table names, with both."""
+        """Read the table. In an update, each task's `earlier` labels are merged with its new ones."""
         table = LabelTable(source, store, level, skip_unknown, regression, multi_label, hints, earlier)
         log_notes(table.summary)
         self.level = table.level
@@ -70,7 +70,7 @@ class TableTasks(TaskSource):
         self.names = [task.name for task in tasks]
         self.sizes = [_size(task) for task in tasks]
         self.class_counts = [len(task.classes or ()) for task in tasks]
-        #: For each task, which of its rows are scored.
+        #: For each task, a mask of the rows that are scored.
         self._tested = [_tested_rows(task) for task in tasks]
         self.scored = any(task.type is TaskType.RANKING for task in tasks) or any(map(np.any, self._tested))
 
@@ -88,7 +88,7 @@ class TableTasks(TaskSource):
         """Settle each task's population, and what the tasks must not see. `tune` calls this before it fits any task.
 
         Args:
-            listed: The items that the user has listed for tasks, by their names as text. None stands for all others.
+            listed: The items that the user has listed, by task name as text. The key None stands for all other tasks.
         """
         listings = {name: self.population.listing(items) for name, items in listed.items()}
         self.shared_population = listings.get(None)
@@ -111,7 +111,10 @@ class TableTasks(TaskSource):
         self._check_rankings()
 
     def _hide_later_rows(self) -> None:
-        """Let the model learn up to the first time that is scored, or that of the last labels of an unscored task."""
+        """Limit the model to the rows up to the first scored time.
+
+        An unscored task limits it to its last label's time.
+        """
         tasks = list(zip(self._tasks, self._tested, strict=True))
         until = min(int(task.items.times[rows].min() if rows.any() else task.items.times.max()) for task, rows in tasks)
         every_item = Items.concat([task.items for task in self._tasks])
@@ -182,7 +185,7 @@ class TableTasks(TaskSource):
             raise InputError(f"{self._table_name}: has times, but {verb} knows no time. Remove that column.")
 
     def _check_rankings(self) -> None:
-        """Refuse the rankings that have nothing to rank, and tell the user of the others."""
+        """Refuse any ranking that has nothing to rank, and add a note about the other rankings."""
         table = self._table_name
         rankings = [task for task in self._tasks if task.type is TaskType.RANKING]
         if rankings and self.level == "edge" and self.timed:
@@ -219,7 +222,7 @@ class TableTasks(TaskSource):
             self.notes.append(f"--start has read labels of {counted(withheld, 'test item')}, which are not scored.")
 
     def without_test_rows(self) -> list[Task]:
-        """Every task, with its validation rows as further training rows. A ranking has its one class alone."""
+        """Return every task with its validation rows as training rows. A ranking has only its one class."""
         tasks = []
         for rows in self._tasks:
             kept = rows.split != TEST
@@ -239,7 +242,7 @@ class TableTasks(TaskSource):
         return list(map(self._task, chosen)), test_set(*_side_by_side(items, labels)) if any(map(len, labels)) else None
 
     def _task(self, rows: TaskRows) -> Task:
-        """A timed task also learns from its validation rows, which are its latest and so its most telling."""
+        """Return the task for a tuner. A timed task also trains on its validation rows, which are its most recent."""
         kept = rows.split != TEST
         task = make_task(
             rows.name, rows.classes, rows.items[kept], rows.labels[kept], (rows.split[kept] == TRAIN) | self.timed
@@ -254,7 +257,7 @@ class TableTasks(TaskSource):
         sample, size = population.sample(positives)
         task = trials.ranking_task(rows.name, _class_of(rows), positives, sample)
         tested = rows.items[self._tested[index]]
-        if not rows.labels.all():  # the user has named the negatives to rank against
+        if not rows.labels.all():  # The user has named the negatives to rank against.
             return task, tested, rows.labels[self._tested[index]], 1.0, tested[:0]
         if not len(tested):
             tested = trials.held_out(positives)
@@ -280,7 +283,7 @@ def _ranking_note(rankings: list[TaskRows]) -> str:
 
 
 def _learned(task: TaskRows) -> Items:
-    """Return the items that a task learns from. A ranking's are its positives."""
+    """Return the items that a task learns from. For a ranking, those are its positives."""
     return task.items[task.split != TEST]
 
 
@@ -299,9 +302,10 @@ def _size(task: TaskRows) -> int:
 
 
 def _tested_rows(task: TaskRows) -> np.ndarray:
-    """Return a mask of the rows that are scored: those that the user has marked, or else a timed task's latest.
+    """Return a mask of the rows that are scored: those marked as test rows, or else a timed task's latest.
 
-    Marked rows that lie before training rows cannot be scored fairly, so then only the latest marked ones count.
+    Test rows that are earlier than training rows cannot be scored fairly, so in that case only the latest test rows
+    count.
     """
     is_test = task.split == TEST
     times = task.items.time
@@ -312,7 +316,7 @@ def _tested_rows(task: TaskRows) -> np.ndarray:
 
 
 def _side_by_side(items: Sequence[Items], labels: Sequence[np.ndarray]) -> tuple[Items, torch.Tensor]:
-    """`TestSet.items` and `TestSet.truth`, from each task's test items and labels."""
+    """Return `TestSet.items` and `TestSet.truth`, given each task's own test items and labels."""
     shared, positions = Items.concat(items).sorted_distinct()
     values = torch.from_numpy(np.concatenate(labels))
     truth = torch.full((len(items), len(shared)), torch.nan if values.is_floating_point() else -1)

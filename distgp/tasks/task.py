@@ -1,4 +1,4 @@
-"""A task as a tuner sees it: training labels, perhaps validation labels, and never a test label."""
+"""A task as a tuner sees it, with training labels and perhaps validation labels, but never a test label."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from distgp.formats.manifest import Label
 from distgp.formats.prompts import TaskType
 from distgp.tasks.items import Items
 
-#: The classes of a question that is answered by yes or no, in any case.
+#: The labels that mean yes and no, in upper or lower case.
 POSITIVE_WORDS = ("1", "true", "yes")
 NEGATIVE_WORDS = ("0", "false", "no")
 
@@ -40,8 +40,8 @@ class Task:
 
     Attributes:
         name: The user's name for it.
-        classes: Its classes, or None for a regression. A ranking has two: its first random items, and its positives.
-        train: The examples to learn from. If they have times, they stand in the order of those.
+        classes: Its classes, or None for a regression. A ranking has two: pseudo-negatives and positives.
+        train: The examples to learn from. If they have times, they are sorted by time.
         validation: Examples on which a tuner may choose its best step.
         candidates: For a ranking, random other items of its population.
         unlabelled: If the user has listed the task's population, some of its items in random order.
@@ -67,7 +67,7 @@ class Task:
 
     @property
     def labelled(self) -> Items:
-        """The items whose labels the user has given it to learn from."""
+        """The items whose labels the user has given for this task to learn from."""
         if self.type is TaskType.RANKING:
             return self.positives
         return Items.concat([examples.about for examples in (self.train, self.validation) if examples])
@@ -79,13 +79,13 @@ class Task:
 
 
 def positive_class(classes: Sequence[Label] | None) -> int | None:
-    """Of two classes, the index of the one that says yes."""
+    """Return the index of the class that means yes, if there are two classes and exactly one of them does."""
     found = [n for n, label in enumerate(classes or ()) if str(label).strip().casefold() in POSITIVE_WORDS]
     return found[0] if len(found) == 1 and len(classes or ()) == 2 else None
 
 
 def find_label(typed: object, labels: Sequence[Label]) -> int | None:
-    """The index of the label that a user has typed: as it is written, or else the only one that means the same."""
+    """Return the index of the label that a user has typed, or else of the only label that means the same, or None."""
 
     def meaning(label: object) -> str:
         word = str(label).strip().casefold()
@@ -106,20 +106,23 @@ def make_task(name: Label, classes: list[Label] | None, items: Items, y: np.ndar
 
 @dataclass(frozen=True)
 class PaddedTasks:
-    """The examples of several tasks as one tensor program takes them: T tasks, at most S examples and C classes."""
+    """The examples of T tasks as padded tensors, with at most S examples and C classes per task."""
 
-    #: The distinct items of all tasks, and each example's [T, S] position among them.
+    #: The distinct items of all tasks, and the [T, S] position of each example among them.
     items: Tensor
     index: Tensor
-    #: [T, S] labels, 0 where padded; and which examples are real.
+    #: The [T, S] labels, which are 0 where padded, and a [T, S] mask of the real examples.
     labels: Tensor
     mask: Tensor
-    #: [T, C] which classes are real.
+    #: A [T, C] mask of the real classes.
     classes: Tensor
 
     @staticmethod
     def of(tasks: Sequence[Task], device: torch.device, validation: bool = False) -> "PaddedTasks":
-        """`items` stays on the CPU; the rest goes to `device`. A task without validation examples gets an empty row."""
+        """Pad the tasks' training or `validation` examples. All tensors but `items` are moved to `device`.
+
+        A task without validation examples gets a row of padding.
+        """
         examples = [task.train for task in tasks]
         if validation:
             examples = [task.validation or Examples(task.train.about[:0], task.train.labels[:0]) for task in tasks]
@@ -139,57 +142,60 @@ class PaddedTasks:
         return self.labels.is_floating_point()
 
     def gather(self, vectors: Tensor) -> Tensor:
-        """One vector per distinct item as [T, S, width], zero where padded."""
+        """Return the examples' [T, S, width] vectors, given the [items, width] vectors of `items`. Padding is zero."""
         return vectors.index_select(0, self.index.flatten()).unflatten(0, self.index.shape) * self.mask[..., None]
 
     def one_hot(self) -> Tensor:
-        """[T, S, C], zero where padded."""
+        """Return the labels as a [T, S, C] one-hot tensor, which is zero where padded."""
         return (torch.nn.functional.one_hot(self.labels, self.classes.shape[1]) * self.mask[..., None]).float()
 
     def class_means(self, vectors: Tensor) -> Tensor:
-        """[T, S, width] to [T, C, width]."""
+        """Return the [T, C, width] mean of each class's vectors, given [T, S, width] vectors."""
         members = self.one_hot().mT.to(vectors.dtype)
         return members @ vectors / members.sum(2, keepdim=True).clamp(min=1)
 
     def mean(self, values: Tensor) -> Tensor:
-        """[T, S] to each task's mean over its real examples."""
+        """Return each task's mean of [T, S] values over its real examples."""
         return (values * self.mask).sum(1) / self.mask.sum(1).clamp(min=1)
 
     def masked(self, logits: Tensor) -> Tensor:
-        """[T, any, C] logits that give padded classes no probability."""
+        """Return [T, n, C] logits in which padded classes have no probability."""
         return logits.masked_fill(~self.classes[:, None], -1e9)
 
     def loss(self, outputs: Tensor) -> Tensor:
-        """[T]: the mean cross-entropy of [T, S, C] logits, or the mean squared error of [T, S, 1] values."""
+        """Return each task's mean cross-entropy of [T, S, C] logits, or mean squared error of [T, S, 1] values."""
         if self.regression:
             return self.mean((outputs[..., 0] - self.labels).square())
-        # Over the middle axis, because torch vectorises a softmax poorly along a short last one.
+        # The classes move to the middle axis, because torch vectorises a softmax poorly along a short last one.
         return -self.mean(self.masked(outputs).mT.log_softmax(1).gather(1, self.labels[:, None])[:, 0])
 
     def score(self, outputs: Tensor) -> Tensor:
-        """[T], higher is better: accuracy with ties broken by the loss, or the negated squared error."""
+        """Return each task's accuracy with ties broken by the loss, or its negated squared error. Higher is better."""
         if self.regression:
             return -self.loss(outputs)
         return self.mean(self.masked(outputs).argmax(2) == self.labels) - 1e-4 * self.loss(outputs).tanh()
 
 
 def target_rows(labels: Tensor, outputs: int) -> Tensor:
-    """[n, outputs] one-hot classes, or [n, 1] values."""
+    """Return [n] classes as [n, outputs] one-hot rows, or [n] values as an [n, 1] column."""
     if labels.is_floating_point():
         return labels[:, None]
     return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
 
 
 class GivenLabels(NamedTuple):
-    """One row for each item: in the order of the items or, if they have times, of those."""
+    """A task's labels as the user gave them, which prompts keep so that `tune --update` can add to them.
+
+    There is one row for each item. The rows are sorted by time if the items have times, and otherwise by item.
+    """
 
     name: Label
-    #: Sorted, and None for values. It may have some that no training row has.
+    #: The sorted classes, or None for a regression. Some of them may have no training row.
     classes: list[Label] | None
     items: Items
     labels: np.ndarray
     split: np.ndarray
-    #: For one of an item's several labels: the start that its name shares with the others'.
+    #: For a task of `--multi-label`, the prefix that its name shares with the tasks of the column's other labels.
     group: str | None = None
 
     def equals(self, other: "GivenLabels") -> bool:

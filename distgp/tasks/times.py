@@ -14,19 +14,19 @@ from distgp.tables import names
 from distgp.tables.table import Table, as_written, is_numeric
 from distgp.tables.times import read_times, read_whole_column, time_clues, time_format
 
-#: As `names.plain` spells them, in order of preference.
+#: The usual names of a time column, as `names.plain` spells them, in order of preference.
 USUAL_NAMES = ("time", "timestamp", "date", "datetime", "asof", "cutoff")
-#: A question's time may lie past the store's latest by the store's own span, or by this many days or plain steps. A
-#: later one is a placeholder or a typo, and a label with it would see its own future.
+#: An item's time may exceed the store's latest by the store's own span, or by this many days or steps. A later time is
+#: a placeholder or a typo, and a label with such a time would see its own future.
 MIN_HORIZON_DAYS = 5 * 365
 MIN_STEPS = 100
-#: A column is tested for periods in this many rows.
+#: The number of rows in which a column is tested for periods.
 SEARCHED_ROWS = 1000
 #: Other names of a question's time, such as cutoff_time or prediction_date.
 QUESTION_NAME = re.compile(r"cutoff|snapshot|^asof|^(label|predict|observ|ref|seed|anchor|index)\w*(time|date|ts|at)$")
-#: Numbers may be times under a name with one of these words.
+#: A column of numbers may hold times if its name has one of these words.
 TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "day", "week", "month", "year", "step", "when"}
-#: Names of dates that say when a label was written down, and of dates that describe an item.
+#: The names of dates that say when a label was recorded, and of dates that describe an item.
 RECORD_NAME = re.compile(r"label+ed|annotat|review|creat|updat|modif|export")
 ATTRIBUTE_NAME = re.compile(r"last|first|birth|born|dob|join|signup|signedup|regist|since|expir|creat|updat|modif")
 
@@ -46,7 +46,7 @@ def _holds_times(table: Table, name: str, span: TimeRange | None) -> bool:
     written = time_format([time_clues(table, name)])
     if written.style != "numbers":
         return is_named or written.style == "compact" or _lies_within(read_times(table, name, written, False), span)
-    # Small numbers may be durations. They count as steps where the store has such times, or the name leaves no doubt.
+    # Small numbers may be durations. They count as steps where the store has such times, or the name is unambiguous.
     is_step = is_named and (_names_a_question(name) or bool(span and not span.dated))
     return is_step and table.find("label") is not None
 
@@ -68,7 +68,7 @@ def _may_be_periods(table: Table, name: str, span: TimeRange) -> bool:
 
 
 def time_like_columns(table: Table, manifest: Manifest, items: list[str]) -> list[str]:
-    """Return the columns beside the `items` that may give the times of questions, with the usual names first."""
+    """Return the columns other than `items` that may give the times of questions, with the usual names first."""
     spelled = {names.plain(name): name for name in reversed(table.data.column_names) if name not in items}
     usual = [spelled[name] for name in USUAL_NAMES if name in spelled and manifest.time]
     others = [name for name in table.data.column_names if name not in (*items, *usual, table.find("label"))]
@@ -76,9 +76,9 @@ def time_like_columns(table: Table, manifest: Manifest, items: list[str]) -> lis
 
 
 def refuse_periods(table: Table, span: TimeRange, left_out: Sequence[str], labels: Sequence[str]) -> None:
-    """Refuse labels without a time if a column may say when they hold, although no time is written like that.
+    """Refuse labels without times if a column seems to give their periods, in a form that is not read as a time.
 
-    That may be a column which is `left_out`, or one of several that would be taken for `labels`.
+    The columns that were `left_out` are checked, and so are the `labels` columns if there are several.
     """
     head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
     tasks = [name for name in labels if len(labels) > 1 and (span.dated or TIME_WORDS & set(names.words(name)))]
@@ -91,18 +91,18 @@ def refuse_periods(table: Table, span: TimeRange, left_out: Sequence[str], label
 
 
 def named_time_column(table: Table, manifest: Manifest, items: list[str]) -> str | None:
-    """Return the column of times whose name says that they are those of questions, if the table has one."""
+    """Return the time column whose name says that it holds the times of questions, if the table has one."""
     return next(filter(_names_a_question, time_like_columns(table, manifest, items)), None)
 
 
 def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: bool = False) -> str | None:
     """Return the column that gives the time at which each item is labelled or asked about, if the table has one.
 
-    A column that might be that time is never left out silently from labels, which would then see their own future.
+    In a labels table, a column that might be that time is never ignored, since the labels would then see their future.
 
     Args:
         table: A table of labels or of items.
-        manifest: That of the store.
+        manifest: The store's manifest.
         items: The table's columns of ids.
         has_labels: Whether it is a table of labels.
     """
@@ -118,7 +118,7 @@ def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: 
         return None
     if len(named) == 1 or (named and names.plain(named[0]) in USUAL_NAMES):
         return named[0]
-    # The column from which a table's rows exist shows that the other dates describe the rows too.
+    # If one column is a linked table's own time column, the other dates probably describe the rows too.
     describes_rows = any(names.plain(name) == names.plain(one.time or "") for name in found for one in manifest.tables)
     if not found or (describes_rows and not named and not has_labels):
         return None
@@ -132,15 +132,15 @@ def time_column(table: Table, manifest: Manifest, items: list[str], has_labels: 
 
 @dataclass(frozen=True)
 class TimeCells:
-    """How answers show their times."""
+    """The cells in which answers show their times."""
 
-    #: Distinct and ascending, and each one's cell.
+    #: The distinct times in ascending order, and the cell for each.
     times: np.ndarray
     cells: pa.Array
 
     @staticmethod
     def read(table: Table, column: str, span: TimeRange, as_text: bool) -> tuple[np.ndarray, "TimeCells"]:
-        """Each row's time. Cells come back as they were given; but unless `as_text`, written dates as timestamps."""
+        """Return each row's time, and cells like those given. Unless `as_text`, written dates become timestamps."""
         times = read_whole_column(table, column, span)
         horizon = span.last + max(span.last - span.first, MIN_HORIZON_DAYS * DAY if span.dated else MIN_STEPS * SECOND)
         problem = f"{{}} is so long after the store's latest time, {span.show(span.last)}, that it cannot be meant."

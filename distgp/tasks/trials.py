@@ -1,4 +1,8 @@
-"""Rankings and timed tasks. They learn from all labels, and are scored by a trial that learns from only some."""
+"""The test sets of rankings and of timed tasks.
+
+The saved prompt of such a task learns from all its labels. Its scores come from a trial: a second fit without the
+labels that are scored.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,17 +17,18 @@ from distgp.tasks.items import Items
 from distgp.tasks.metrics import TOP, Evidence, TaskScores, TestSet, auroc_information, log_odds
 from distgp.tasks.task import Examples, Task
 
-#: The class of the random items that stand in for negatives.
+#: The class of a ranking's pseudo-negatives, which are random items that are treated as negatives.
 OTHER = "(other)"
-#: Enough unlabelled items to tell what the top few per cent of a ranking look like.
+#: The number of unlabelled items that a ranking gets. It is enough to show what the top few per cent look like.
 CANDIDATES = 4096
-#: A tuner that needs two classes gets so many stand-ins for each positive, within these bounds or one for each.
+#: A tuner that needs two classes gets this many pseudo-negatives per positive, within these bounds but at least one
+#: each.
 PSEUDO_NEGATIVES_PER_POSITIVE = 4
 MIN_PSEUDO_NEGATIVES = 32
 MAX_PSEUDO_NEGATIVES = 256
-#: Without test rows, one positive in so many is held out for the scores.
+#: If a ranking has no test rows, one in this many positives is held out for scoring.
 HELD_OUT_ONE_IN = 4
-#: Without test rows, about this share of the labels is scored: the latest, and all that share a time with one of them.
+#: If a timed task has no test rows, about this share of its labels is scored: the latest ones, including ties in time.
 LATER_SHARE = 0.2
 
 
@@ -44,18 +49,18 @@ def pseudo_negatives(positives: int) -> int:
 
 
 def held_out(positives: Items) -> Items:
-    """Some of them, and never all."""
+    """Return a random share of the positives to score on, which is never all of them."""
     count = min(len(positives) - 1, -(-len(positives) // HELD_OUT_ONE_IN))
     return positives[np.random.default_rng(keys.subkey("held-out positives")).permutation(len(positives))[:count]]
 
 
 @dataclass(frozen=True)
 class PositivesTestSet(TestSet):
-    """In `truth`, 1 is a held-out positive, and 0 an item that it is ranked against."""
+    """The test set of rankings. In `truth`, 1 is a held-out positive, and 0 is an item that it is ranked against."""
 
-    #: [T] how many items of the population each of the latter stands for.
+    #: For each task, the number of items of its population that each 0 in `truth` stands for.
     scale: Tensor
-    #: For each task, the scored positives that join the random items of its trial; see `joining`.
+    #: For each task, the scored positives that are mixed into its trial's random items, as `joining` chooses them.
     joining: Sequence[Items]
 
     def select(self, tasks: list[int]) -> "PositivesTestSet":
@@ -70,12 +75,12 @@ class PositivesTestSet(TestSet):
         return [_ranking_scores(scores[truth == 1], scores[truth == 0], scale) for scores, truth, scale in tasks]
 
     def constant_scores(self, training_labels: list[Tensor]) -> list[dict[str, float]]:
-        """A constant answer ranks nothing."""
+        """Return no scores, because a constant answer ranks nothing."""
         return [{} for _ in training_labels]
 
 
 def joining(outside: Items, task: Task, population: int) -> Items:
-    """Return those of some scored positives that a trial must treat as random items.
+    """Return the scored positives that a trial must mix into its random items.
 
     A ranking learns to score its random items low. An unknown positive is as likely to be one of them as any other
     item is, so a scored positive that could never be drawn would rank higher than the user's unknown ones will.
@@ -91,7 +96,7 @@ def joining(outside: Items, task: Task, population: int) -> Items:
 
 
 def _trial(task: Task, scored: Items, joined: Items) -> Task:
-    """Return the task as if its scored positives were unknown. A timed one also loses all that is later than those."""
+    """Return a ranking as if its scored positives were unknown. A timed one also loses all later positives."""
     assert task.candidates is not None
     positives = task.positives
     is_kept = ~positives.isin(scored)
@@ -108,7 +113,7 @@ def _trial(task: Task, scored: Items, joined: Items) -> Task:
 
 
 def _ranking_scores(positives: np.ndarray, others: np.ndarray, scale: float) -> TaskScores:
-    """A positive comes after half of the others that it ties with."""
+    """Return the metrics of a ranking from the scores of its positives and other items. Ties count as half."""
     if not (len(positives) and len(others)):
         return TaskScores({})
     positives = np.sort(positives)[::-1]
@@ -128,7 +133,12 @@ def _ranking_scores(positives: np.ndarray, others: np.ndarray, scale: float) -> 
 def later_rows(times: np.ndarray, trains: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
     """Return a mask of the latest labels, which can be scored by a trial on the earlier ones.
 
-    It is empty unless the earlier labels among those that `trains` marks have every class, or two values.
+    The mask is empty unless the earlier training labels include every class, or at least two values.
+
+    Args:
+        times: The [n] times of the labels.
+        trains: An [n] mask of the training labels.
+        classes: The [n] classes, or None for a regression.
     """
     distinct, counts = np.unique(times, return_counts=True)
     from_here = counts[::-1].cumsum()[::-1]
@@ -141,7 +151,7 @@ def later_rows(times: np.ndarray, trains: np.ndarray, classes: np.ndarray | None
 
 
 def _before_scored(task: Task, scored: Items) -> Task:
-    """Return a timed task without its labels from the first scored time on, if it has scored or later ones."""
+    """Return a timed task without its labels from the first scored time on, if it has any scored or later ones."""
     if not len(scored):
         return task
     train = task.train.about

@@ -1,1 +1,1 @@
-"""Prompt tuning, meta-learning and prediction."""
+"""Prompt tuning and meta-learning: the runners, the saved prompts, and the tuners in methods/, auto/ and links/."""

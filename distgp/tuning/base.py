@@ -1,4 +1,4 @@
-"""What a tuning method is, and the form in which it travels to workers with all that it needs."""
+"""The interface of a tuning method, and the `TunerSpec` from which each worker builds its own tuner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -24,11 +24,11 @@ from distgp.tasks.metrics import Evidence, TaskScores
 from distgp.tasks.task import Task
 from distgp.tuning.methods import tuner_class
 
-#: Items per call of `Tuner.predict`.
+#: The most items in one call of `Tuner.predict`.
 BLOCK = 8192
-#: Tuning fills little of a GPU, so up to four workers may share one.
+#: The share of a GPU that a worker needs. Tuning uses little of one, so up to four workers may share it.
 GPU_SHARE = 0.25
-#: Stands for the model of link prompts, which have none and never read it.
+#: The placeholder for the model of link prompts, which have none and never read it.
 NO_MODEL = cast(Model, None)
 
 
@@ -41,7 +41,7 @@ C = TypeVar("C", bound=TunerConfig)
 
 @dataclass(frozen=True)
 class Prompt:
-    """All that one task learned. With the model and the tuner's `state`, it scores any item of any like store."""
+    """All that one task has learned. With the model and the tuner's `state`, it can score any item."""
 
     tensors: Tensors
     #: JSON values for the user, such as what the tuner chose.
@@ -50,19 +50,19 @@ class Prompt:
 
 @dataclass(frozen=True)
 class ValidatedPrompt(Prompt):
-    """From a tuner that has cross-validated the task, and calibrated it on that. Others are fitted again for this."""
+    """A prompt that its tuner has cross-validated and calibrated. For any other prompt, the runner does that."""
 
     evidence: Evidence = field(default_factory=Evidence)
-    #: The classes' shares that its probabilities rest on, if it has estimated them.
+    #: The class shares that its probabilities assume, if the tuner has estimated them.
     shares: list[float] | None = None
-    #: See `TaskRecord.portable`.
+    #: Whether it beats chance on another store, as `TaskRecord.portable` describes.
     portable: bool | None = None
     #: Its scores, if the tuner has held out test items of its own.
     tested: TaskScores = field(default_factory=lambda: TaskScores({}))
 
 
 class Tuner(MethodDefaults, ABC, Generic[C]):
-    """Fits a chunk of tasks at once. A task's result must not depend on the other tasks of its chunk."""
+    """A tuning method, which fits a chunk of tasks at once. No task's result may depend on the rest of its chunk."""
 
     Config: ClassVar[type[TunerConfig]] = TunerConfig
     LEVELS: ClassVar[tuple[Level, ...]] = ("node", "edge", "graph")
@@ -72,18 +72,18 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     TAKES_START: ClassVar[bool] = False
     #: Whether it reads the model's structure vectors. Only then are they computed for it and saved with its prompts.
     READS_STRUCTURE: ClassVar[bool] = False
-    #: Whether it takes labels with times. It must then read nothing that is later than an item's time.
+    #: Whether it accepts labels with times. It must then read nothing that is later than an item's time.
     KNOWS_TIME: ClassVar[bool] = False
-    #: Padded training examples per chunk.
+    #: The most padded training examples in one chunk.
     CHUNK: ClassVar[int] = 4096
-    #: Rough seconds of one core per training example, from which `--workers auto` decides.
+    #: The approximate CPU seconds per training example, which `--workers auto` uses to size a job.
     COST: ClassVar[float] = 1e-4
 
     def __init__(self, config: C, context: ModelOnGraph, state: Tensors | None = None) -> None:
         self.config = config
         self.context = context
         self.device = context.device
-        #: Shared by all tasks of a run and saved with them.
+        #: The tensors that all tasks of a run share. They are saved with the prompts.
         self.state: Tensors = to_device(self.survey() if state is None else state, self.device)
 
     @classmethod
@@ -93,52 +93,59 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
 
     @classmethod
     def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:
-        """Fan out any costly work that depends on the store alone, into the host cache. Runs on the driver, first."""
+        """Fill the host cache with costly results that depend only on the store. The driver calls this first."""
 
     @cached_property
     def normaliser(self) -> Normaliser:
-        """What `ModelOnGraph.fit_normaliser` has put in `state`; without that, it changes nothing."""
+        """The normaliser that `ModelOnGraph.fit_normaliser` has put in `state`, or else one that changes nothing."""
         return Normaliser(under(NORMALISER, self.state))
 
     def survey(self) -> Tensors:
-        """Fit `state` to the graph, without labels. Runs once per run, and not again when prompts predict."""
+        """Return the `state`, fitted to the graph without labels. It runs once for tuning, and never for predicting."""
         return {}
 
     def prepare(self) -> list[str]:
-        """Derive the arrays that all chunks read, before the work fans out. Returns what to tell the user."""
+        """Compute the arrays that all chunks read, before workers start on them. Return any notes for the user."""
         return []
 
     @abstractmethod
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
-        """The tasks are all classifications, with differing classes and sizes, or all regressions.
+        """Return a prompt for each task.
 
-        To fail one task and let the others go on, raise `TaskError` whenever it is among `tasks`. Any other
-        error stops the run.
+        The tasks are either all regressions, or all classifications, which may differ in their classes and sizes. To
+        fail one task and let the others go on, raise `TaskError` whenever it is among `tasks`. Any other error stops
+        the run.
         """
 
     @abstractmethod
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        """[prompts, items, classes] probabilities, zero past a task's own classes; or [prompts, items, 1] values.
+        """Score items with several prompts. It runs without gradients.
 
-        Runs without gradients. The prompts are on `device` and of one kind; `items` is on the CPU.
+        Args:
+            prompts: The prompts' tensors, on `device`. Their tasks are all of one type.
+            items: The [n] nodes or graphs, or [n, 2] pairs, on the CPU.
+
+        Returns:
+            The [prompts, n, classes] probabilities, which are zero past a task's own classes; or [prompts, n, 1]
+            values.
         """
 
     def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Items], Tensor]:
-        """Return `predict` for these prompts, for one block of items after another. Only this is given any times."""
+        """Return a function that predicts with these prompts, block by block. Only that function sees items' times."""
         return lambda items: self.predict(prompts, items.tensor)
 
     def values_kept(self, prompt: Tensors) -> int:
-        """How many numbers it keeps for a prompt from one block to the next, if they grow with the graph."""
+        """Return how many numbers it caches for a prompt between blocks, if that grows with the graph."""
         return 0
 
 
 def stack(prompts: Sequence[Tensors], name: str, padding: float = 0.0) -> Tensor:
-    """One tensor of every prompt, padded along its first axis."""
+    """Stack the tensor `name` of every prompt, padding each along its first axis."""
     return torch.nn.utils.rnn.pad_sequence([prompt[name] for prompt in prompts], True, padding)
 
 
 def probabilities(logits: Tensor, counts: Sequence[int]) -> Tensor:
-    """The softmax of [tasks, classes, items] logits over each task's own classes, as `predict` returns it."""
+    """Turn [tasks, classes, items] logits into what `predict` returns, given each task's number of classes."""
     padded = torch.arange(logits.shape[1]) >= torch.tensor(counts)[:, None]
     if padded.any():
         logits = logits.masked_fill(padded[..., None].to(logits.device), -torch.inf)
@@ -147,6 +154,11 @@ def probabilities(logits: Tensor, counts: Sequence[int]) -> Tensor:
 
 @dataclass
 class TunerSpec(PicklesFieldsOnly):
+    """All that is needed to build a tuner, in a form that can be sent to workers.
+
+    The fields other than `method`, `options` and `state` are explained in `ModelOnGraph`.
+    """
+
     method: str
     options: Mapping[str, Any]
     model: Model
@@ -155,15 +167,11 @@ class TunerSpec(PicklesFieldsOnly):
     device: str = "cpu"
     seed: int = 0
     start: Tensors | None = None
-    #: The tuner's `state`; None until `prepared` has surveyed the graph.
+    #: The tuner's `state`, or None until `prepared` has fitted it.
     state: Tensors | None = None
-    #: Whether the labels have times.
     timed: bool = False
-    #: In a typed graph: the tables that the tasks are about.
     tables: Sequence[str] = ()
-    #: Whether timed items are read just before their times; see `Hidden.reads_before`.
     reads_before: bool = False
-    #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
     few_items: bool = False
 
     @cached_property
@@ -175,14 +183,14 @@ class TunerSpec(PicklesFieldsOnly):
         return tuner(tuner.Config.parse(self.options, "tune"), context, self.state)
 
     def prepared(self) -> tuple["TunerSpec", list[str]]:
-        """This spec with its state fitted and its shared arrays cached, and the tuner's notes for the user."""
+        """Fit the state and cache the shared arrays. Return this spec, and the tuner's notes for the user."""
         notes = self.tuner.prepare()
         self.state = {name: tensor.cpu() for name, tensor in self.tuner.state.items()}
         return self, notes
 
     @torch.no_grad()
     def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Items], Tensor]:
-        """`Tuner.bind_prompts`, from and to the CPU."""
+        """Call `Tuner.bind_prompts` with prompts that are on the CPU. The outputs come back to the CPU."""
         placed = [{name: tensor.to(self.device) for name, tensor in prompt.items()} for prompt in prompts]
         predict = torch.no_grad()(self.tuner.bind_prompts(placed))
 
@@ -195,6 +203,6 @@ class TunerSpec(PicklesFieldsOnly):
         return on_block
 
     def predict(self, prompts: Sequence[Tensors], items: Items) -> Tensor:
-        """`Tuner.predict` for any number of items, from and to the CPU."""
+        """Return the outputs of `Tuner.predict` for any number of items. Prompts and outputs are on the CPU."""
         blocks = list(map(self.bind_prompts(prompts), items.blocks(BLOCK) if len(items) else [items]))
         return blocks[0] if len(blocks) == 1 else torch.cat([block.mT for block in blocks], 2).mT

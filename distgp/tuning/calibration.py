@@ -1,4 +1,4 @@
-"""What is done around any tuner with the training labels: cross-validation, and correcting its probabilities."""
+"""Calibrate any tuner's probabilities, by cross-validation and by the true shares of the positive classes."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,28 +26,30 @@ from distgp.tasks.task import Examples, Task, find_label, positive_class
 from distgp.tuning.auto.prompt import MIN_SPREAD
 from distgp.tuning.base import Prompt, TunerSpec, ValidatedPrompt
 
-#: See `TaskRecord.correction`.
+#: The slope and the shift that are applied to a tuner's log odds of class 1, or None.
 Correction: TypeAlias = tuple[float, float] | None
 
-#: The random items whose mean probability is made the true share.
+#: The number of random items whose mean probability is matched to the true share.
 SAMPLE = 8192
-#: Positives alone say nothing of their share. By default it is this; or that of twice their number, up to half.
+#: The share of positives that a ranking assumes, or that of twice its labelled ones if larger, up to a half.
 RANKING_SHARE = 0.01
-#: Each fold costs a fit, so there are as few as can be.
+#: The number of folds. Each costs a fit, so it is as small as possible.
 FOLDS = 2
-#: The slope's prior gives the log odds a standard deviation of 1, and counts about as much as one label.
+#: The weight of the slope's prior, which is about that of one label. The prior gives the log odds a spread of 1.
 SLOPE_STRENGTH = 1.0
 _NEEDS = "A prevalence needs positives alone, or two classes of which one is 1, true or yes"
 
 
 class Prevalence(NamedTuple):
+    """The true share of a task's positive class."""
+
     #: The positive class, as an index into the classes that a tuner sees.
     positive: int
     share: float
 
 
 def read_prevalences(given: Any, source: TaskSource, encoding: str | None = None) -> dict[Label, Prevalence]:
-    """By task, from one share or from a table. It adds to the source's notes."""
+    """Return each task's prevalence, from one share for all tasks or from a table. It may add to `source.notes`."""
     if given is None:
         return {}
     if isinstance(given, float):
@@ -109,11 +111,13 @@ def _prevalences_of_table(table: Table, source: TaskSource) -> dict[Label, Preva
 
 @dataclass(frozen=True)
 class Calibrator:
+    """Corrects tasks' probabilities to the prevalences that the user has `given`, or to a ranking's default."""
+
     source: TaskSource
     given: Mapping[Label, Prevalence]
 
     def wanted(self, task: Task) -> Prevalence | None:
-        """The share that a task's probabilities are corrected to, if any."""
+        """Return the prevalence that a task's probabilities are corrected to, if any."""
         if task.name in self.given or task.type is not TaskType.RANKING:
             return self.given.get(task.name)
         _, population = self.source.population_of(task.name).sample(task.labelled)
@@ -124,7 +128,7 @@ class Calibrator:
         return wanted.positive if wanted else positive_class(task.classes)
 
     def share(self, task: Task, prompt: Prompt) -> float | None:
-        """See `TaskRecord.prevalence`."""
+        """Return the share of the positive class that a task's probabilities assume, if it has such a class."""
         if wanted := self.wanted(task):
             return wanted.share
         if (positive := self.positive(task)) is None or not len(task.train.labels):
@@ -136,9 +140,10 @@ class Calibrator:
     def corrections(
         self, spec: TunerSpec, tasks: Sequence[Task], prompts: Sequence[Prompt], slopes: Sequence[float]
     ) -> list[Correction]:
-        """Each shifts the log odds until the mean probability over the task's population is the share.
+        """Return for each task the correction that makes its mean probability over its population equal its share.
 
-        A task of pairs is asked about no known population. So there, the labels' own share is replaced by Bayes' rule.
+        A classification of pairs has no known population. Its correction instead replaces the share among its labels by
+        the true share, through Bayes' rule.
         """
         corrections: list[Correction] = [None] * len(tasks)
         by_sample: dict[object, dict[int, float]] = {}
@@ -151,7 +156,7 @@ class Calibrator:
                     slopes[n],
                     float(logit(share) - slopes[n] * logit(float(task.train.labels.float().mean()))),
                 )
-            elif task.train.about.is_timed:  # its sample lies at its own times
+            elif task.train.about.is_timed:  # A timed task has a sample of its own, drawn at its labels' times.
                 by_sample[task.name,] = {n: share}
             else:
                 population = self.source.population_of(task.name)
@@ -174,7 +179,7 @@ def _shift_to(share: float, scores: np.ndarray) -> float:
 
 
 def corrected(outputs: Tensor, corrections: Sequence[Correction]) -> Tensor:
-    """[tasks, items, classes] probabilities, changed in place."""
+    """Apply each task's correction to [tasks, items, classes] probabilities, in place, and return them."""
     if tasks := [task for task, correction in enumerate(corrections) if correction is not None]:
         slopes, shifts = outputs.new_tensor([corrections[task] for task in tasks]).T[..., None]
         index = torch.tensor(tasks)
@@ -185,7 +190,7 @@ def corrected(outputs: Tensor, corrections: Sequence[Correction]) -> Tensor:
 
 
 def assumed_shares(tasks: Sequence[TaskRecord], given: Container[Label]) -> list[str]:
-    """A line for the user on the tasks that look for one class, and were not told its share."""
+    """Return a note on the share of positives that is assumed by the tasks for which the user gave none."""
     shares = [task.prevalence for task in tasks if task.prevalence is not None and task.name not in given]
     if not shares:
         return []
@@ -199,20 +204,22 @@ def assumed_shares(tasks: Sequence[TaskRecord], given: Container[Label]) -> list
 
 @dataclass(frozen=True)
 class Validation:
+    """What cross-validation has shown about one task."""
+
     evidence: Evidence = field(default_factory=Evidence)
-    #: For two classes: the factor on the tuner's log odds that the labels bear out.
+    #: For a binary task, the factor on the tuner's log odds that the labels support.
     slope: float = 1.0
 
     @staticmethod
     def of(prompt: Prompt) -> "Validation":
-        """What the tuner has found by itself. Its log odds are already shrunk by the usual probability of a signal."""
+        """Return what a tuner's own cross-validation found. Its log odds are already shrunk under the usual prior."""
         if not (isinstance(prompt, ValidatedPrompt) and prompt.evidence.information):
             return Validation()
         return Validation(prompt.evidence, prompt.evidence.signal(CAUTIOUS_ODDS) / prompt.evidence.signal())
 
 
 def cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
-    """A task that cannot spare a label, or that the tuner refuses without it, shows nothing."""
+    """Cross-validate each task. One that cannot spare a label, or fails without it, gets no evidence."""
     try:
         return _cross_validate(spec, tasks)
     except TaskError:
@@ -234,7 +241,7 @@ def _cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
 
 
 def _folds(task: Task) -> Tensor:
-    """Each training item's fold, by class; -1 for the only item of a class, and in a regression that is too small."""
+    """Return each training item's fold, stratified by class. Items of a class that is too small to split get -1."""
     labels = task.train.labels
     classes = torch.zeros(len(labels), dtype=torch.long) if task.classes is None else labels
     order, in_order = stratified_folds(classes, FOLDS)
@@ -256,7 +263,7 @@ def _validation(held_out: Examples, outputs: Tensor) -> Validation:
 
 
 def _slope(scores: Tensor, labels: Tensor) -> float:
-    """Of logistic regression, whose second input is the log odds among the labels."""
+    """Return the slope of a logistic regression on the [n] scores, with the labels' log odds as a second input."""
     spread, mean = torch.std_mean(scores)
     if spread < MIN_SPREAD:
         return 1.0

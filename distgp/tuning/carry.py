@@ -18,7 +18,7 @@ from distgp.tuning.auto.tuner import EARLIER
 
 #: The methods whose prompts keep something for single items of their store.
 CARRIED = ("auto", "baseline")
-#: The tensors of those prompts that hold internal ids, and the tensors that have one row for each of those.
+#: For each prompt tensor that holds internal ids, the name of the tensor that has one row for each of those ids.
 ROWS_BY_ID = {
     "items": "labels",
     "labels.propagated.items": "labels.propagated.labels",
@@ -62,7 +62,7 @@ def _carried_structure(earlier: Structure, earlier_ids: np.ndarray, store: str) 
 
 
 def carried_model(model: Model, renumbering: Renumbering, graph: Graph) -> Model:
-    """Return the prompts' model with its structure vectors given to the new export."""
+    """Return the prompts' model with its structure vectors renumbered for the new export."""
     store = graph.manifest.fingerprint
     if not model.structures:
         return model
@@ -86,9 +86,9 @@ def carried_prompt(prompt: Tensors, renumbering: Renumbering) -> Tensors:
 
 
 def carried_state(state: Tensors, renumbering: Renumbering, graph: Graph) -> Tensors:
-    """Return what the tasks of the default tuner or of the baseline share, marked as fitted on the new export."""
+    """Return the shared state of the default tuner or of the baseline, marked as fitted on the new export."""
     history = f"{EARLIER}."
-    reads_earlier_labels = "earlier.mean" in state  # otherwise its start was learned on some other store
+    reads_earlier_labels = "earlier.mean" in state  # Otherwise any start was learned on another store.
     keys = [name for name in state if name.rpartition(".")[2] == "store" and not name.startswith(history)]
     state = state | dict.fromkeys(keys + [f"{history}store"] * reads_earlier_labels, store_key(graph))
     if reads_earlier_labels:

@@ -1,4 +1,4 @@
-"""Tune, score and save tasks chunk by chunk. One Ray task does this for one chunk."""
+"""Tune, score and save tasks chunk by chunk. Each chunk is one Ray task."""
 
 import dataclasses
 from collections.abc import Collection, Container, Mapping, Sequence
@@ -47,26 +47,28 @@ from distgp.tuning.start import (
     LeakGuard,
 )
 
-#: The note of a task that was not scored on some of its test items.
+#: The key of the note that counts a task's test items which were not scored.
 WITHHELD = "test_items_read_by_start"
-#: Seconds of one core from which tuning repays Ray's start-up.
+#: The CPU seconds from which tuning is worth starting Ray for.
 LARGE_SECONDS = 60
-#: From so many edges, tasks that spread their labels over the graph take that long too.
+#: The number of edges from which tasks that propagate their labels take that long too.
 LARGE_GRAPH = 10**8
-#: Failed tasks that get a warning of their own.
+#: The most failed tasks that get a warning of their own.
 NAMED_FAILURES = 5
-#: Probabilities held at once while scoring.
+#: The most probabilities that are held at once while scoring.
 SCORING_VALUES = 1 << 23
 
 
 class Scored(NamedTuple):
     result: TaskScores
-    #: How many of its test items were not scored, because a start has read their labels.
+    #: The number of test items that were not scored, because a start has read their labels.
     withheld: int = 0
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """Scores prompts on their test labels, beside the floor, the baseline and a constant answer."""
+
     calibrator: Calibrator
     #: The floor and the baseline, on the same graph.
     floor: TunerSpec
@@ -83,7 +85,10 @@ class Scorer:
         corrections: list[Correction],
         test_set: TestSet,
     ) -> list[Scored]:
-        """A task that has learned from some of its test items is fitted again without them."""
+        """Return each task's scores.
+
+        A task that has learned from some of its test items is fitted again without them.
+        """
         trials = test_set.hidden_from(tasks)
         refitted = [n for n, task in enumerate(tasks) if trials[n] is not task]
         prompts = list(prompts)
@@ -107,14 +112,14 @@ class Scorer:
             if "brier" in of_task:
                 of_task["constant_brier"] = constant["majority"] * (1 - constant["majority"])
         for n in refitted:
-            if len(trials[n].labelled) < len(tasks[n].labelled):  # cross-validation has already counted those labels
+            if len(trials[n].labelled) < len(tasks[n].labelled):  # Cross-validation has already counted those labels.
                 own[n] = replace(own[n], evidence=Evidence())
         return [Scored(replace(own[n], scores=scores[n]), withheld[n]) for n in range(len(tasks))]
 
     def _fit_and_score(self, spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[TaskScores]:
         prompts = spec.tuner.fit(tasks)
         corrections: list[Correction] = [None] * len(tasks)
-        if tasks[0].type is not TaskType.RANKING:  # whose scores no correction changes
+        if tasks[0].type is not TaskType.RANKING:  # No correction changes the scores of a ranking.
             corrections = self.calibrator.corrections(spec, tasks, prompts, [1.0] * len(tasks))
         return self._score(spec, tasks, prompts, corrections, test_set)
 
@@ -142,15 +147,17 @@ class Scorer:
 
 @dataclass(frozen=True)
 class ChunkTuner:
+    """All that a worker needs to tune, calibrate, score and save any chunk of a run."""
+
     spec: TunerSpec
     source: TaskSource
     folder: Location
     calibrator: Calibrator
-    #: None if no task is scored.
+    #: The scorer, or None if no task is scored.
     scorer: Scorer | None = None
 
     def run(self, chunk: tuple[int, Sequence[int]]) -> ChunkRecord:
-        """Takes a chunk's number and tasks. A chunk that an earlier attempt finished is kept."""
+        """Tune and save one chunk, given its number and its tasks' indices. A chunk that is already saved is kept."""
         number, indices = chunk
         folder = chunk_folder(self.folder, number)
         with suppress(InputError):
@@ -172,7 +179,7 @@ class ChunkTuner:
         return TunedTask(record, tensors | {GIVEN: given_tensors(given)}, described)
 
     def _attempt(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
-        """Halve a failing group until the tasks at fault stand alone."""
+        """Tune the tasks. If they fail, split them in halves until the failing tasks are isolated."""
         try:
             return self._tune(tasks, test_set)
         except TaskError as error:
@@ -214,7 +221,10 @@ class ChunkTuner:
         return records
 
     def _validate(self, tasks: list[Task], prompts: list[Prompt], test_set: TestSet | None) -> list[Validation]:
-        """Further fits are spent only on a task that has no test labels, or whose probabilities are corrected."""
+        """Return each task's validation.
+
+        Extra fits are spent only on tasks without test labels or with a prevalence.
+        """
         validations = list(map(Validation.of, prompts))
         is_tested = test_set.is_scored.any(1).tolist() if test_set else [False] * len(tasks)
         unchecked = [
@@ -238,11 +248,13 @@ class ChunkTuner:
 
 
 def is_slow(method: str, source: TaskSource) -> bool:
+    """Return whether tuning these tasks takes long enough to be worth starting Ray for."""
     edges = source.population.store.manifest.edges
     return tuner_class(method).COST * sum(source.sizes) > LARGE_SECONDS or edges > LARGE_GRAPH
 
 
 def check_method(method: str, source: TaskSource) -> None:
+    """Refuse a method that cannot tune the level or the type of these tasks."""
     tuner = tuner_class(method)
     if source.level not in tuner.LEVELS:
         raise InputError(
@@ -264,7 +276,7 @@ def chunk_tuner(
     guard: LeakGuard | None,
     executor: Executor,
 ) -> tuple[ChunkTuner, list[str]]:
-    """Return what tunes the chunks. If any task is scored, it has the floor and the baseline, and a note names that."""
+    """Return the run's `ChunkTuner` and, if any task is scored, a note that describes the baseline."""
     calibrator = Calibrator(source, prevalences)
     if not source.scored:
         return ChunkTuner(spec, source, folder, calibrator), []
@@ -277,6 +289,7 @@ def chunk_tuner(
 
 
 def _reference(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:
+    """Return the prepared floor or baseline on the same model and graph as `spec`."""
     if method == spec.method:
         return spec
     tuner_class(method).precompute(spec.graph, spec.level, executor)
@@ -292,6 +305,7 @@ def _baseline_note(description: str, compared: int, tasks: int) -> str:
 
 
 def findings(tasks: list[TaskRecord], given_prevalence: Container[Label]) -> list[str]:
+    """Return the notes for the user that follow from the tasks' records."""
     return [*chosen_views(tasks), *_leak_warnings(tasks), *unreliable(tasks), *assumed_shares(tasks, given_prevalence)]
 
 
@@ -306,7 +320,7 @@ def _leak_warnings(tasks: list[TaskRecord]) -> list[str]:
 
 
 def tune_chunks(tuner: ChunkTuner, chunks: list[list[int]], executor: Executor) -> list[TaskRecord]:
-    """Every task's record, in the source's order."""
+    """Tune all chunks on the executor's workers, and return every task's record in the source's order."""
     done: dict[int, TaskRecord] = {}
     with progress("tune", sum(map(len, chunks))) as update:
         for chunk, record in zip(chunks, executor.map(ChunkTuner.run, tuner, enumerate(chunks)), strict=True):

@@ -35,14 +35,14 @@ class TuningJob:
     seed: int
     source: TaskSource
     prevalences: Mapping[Label, Prevalence] = field(default_factory=dict)
-    #: None for the methods that were given no model.
+    #: The model, or None for a method that was given none.
     model: Model | None = None
     start: Start | None = None
-    #: None unless the labels came from a table.
+    #: How the labels table was read, or None if the tasks did not come from one.
     reading: LabelReading | None = None
     #: The user's model, if `model` was already pretrained again in its place.
     given_model: GivenModel | None = None
-    #: For an update that keeps the other tasks' prompts: the indices of the tasks to refit.
+    #: The indices of the tasks to refit, in an update that keeps the other tasks' prompts.
     changed: set[int] | None = None
 
     @staticmethod

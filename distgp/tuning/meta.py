@@ -1,4 +1,4 @@
-"""One run of `meta --method auto`, from a table of earlier tasks to a saved start."""
+"""The two runners of `meta`. One learns from a table of earlier tasks, and the other runs MAML on episodes."""
 
 import math
 import time
@@ -37,11 +37,11 @@ from distgp.tuning.retraining import Pretraining, retrained_if_needed
 from distgp.tuning.scores import aligned, start_rows
 from distgp.tuning.start import SEEN, START, read_labels
 
-#: Passes over the training tasks, unless `--steps` is given.
+#: The number of passes over the training tasks, unless `--steps` is given.
 PASSES = 20
-#: Tokens that start as no change need this many steps to grow, however few the tasks are.
+#: The fewest steps for prompt tokens that start at no effect. They need this long to grow, however few the tasks are.
 MIN_STEPS_FROM_NEUTRAL = 100
-#: Episodes from which a run repays Ray's start-up.
+#: The number of episodes from which a run is worth starting Ray for.
 LARGE_RUN = 5000
 
 
@@ -80,7 +80,7 @@ class _StartRunner(FolderRunner[str]):
 
 
 class HistoryRunner(_StartRunner):
-    """x"""
+    """The runner of `meta --method auto`, which learns views for the default tuner from earlier tasks."""
 
     def __init__(self, settings: MetaSettings) -> None:
         self.options = history_options(settings)
@@ -116,7 +116,7 @@ class HistoryRunner(_StartRunner):
 
 
 class MamlRunner(_StartRunner):
-    """x"""
+    """The runner that learns a prompt and its head by MAML, on episodes that mix node, edge and graph tasks."""
 
     def __init__(self, settings: MetaSettings, pretraining: Pretraining) -> None:
         self.pretraining = pretraining
@@ -155,7 +155,7 @@ class MamlRunner(_StartRunner):
         return max(super().useful_workers(device), self.config.episodes)
 
     def _episodes(self, graph: Graph) -> tuple[Episodes, Labels]:
-        """The episodes, and the labels that their training tasks read."""
+        """Return the episodes, and the labels that their training tasks read."""
         config = self.episode_config
         seed = self.settings.seed
         if self.table:
@@ -199,7 +199,10 @@ class MamlRunner(_StartRunner):
 
 
 def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folder: Location) -> Tensors:
-    """Only the parameters travel at each step: out with the episodes' numbers, and back as gradients."""
+    """Run MAML's outer loop, and return the learned parameters.
+
+    At each step the workers get only the parameters and the numbers of their episodes, and send back gradients.
+    """
     config = maml.config
     checkpoints = Checkpoints(folder, steps)
     done, saved = checkpoints.newest()
@@ -235,7 +238,7 @@ def _train(maml: Maml, untrained: Tensors, steps: int, executor: Executor, folde
 
 
 def _evaluate(maml: Maml, learned: Tensors, untrained: Tensors, executor: Executor) -> dict[str, list[float]]:
-    """Paired scores on the tasks that were held out, one for each task drawn; none if no task could be spared."""
+    """Return paired scores of the learned and the random start on each held-out task, or nothing if there is none."""
     if not maml.episodes.count("test"):
         return {}
     starts = {"": learned, "_random_start": untrained}

@@ -1,4 +1,7 @@
-"""A folder of prompts, which is completed after tuning and opened for predicting."""
+"""A folder of prompts and the files of its chunks, which tuning writes and predicting opens.
+
+In each safetensors file of a chunk, the tensors of its I-th task are named `I.*`.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -45,15 +48,17 @@ from distgp.tuning.scores import SCORES, score_table, summarise
 
 MODEL = "model"
 PROMPTS = "prompts.safetensors"
-#: The `items` that a task has learned from, and the `labels` of those that it trained on, which come first.
+#: The file of the `items` that each task has labels for. The training items come first, and have `labels`.
 LABELLED = "labelled.safetensors"
-#: For tasks from a table: all their rows, as `items`, `labels` and `split`.
+#: The file of all rows of the tasks from a table, as `items`, `labels` and `split`.
 GIVEN = "given.safetensors"
 
 
 class TunedTask(NamedTuple):
+    """All that is saved of one task."""
+
     record: TaskRecord
-    #: By file. A failed task's prompt is empty.
+    #: The task's tensors, by the name of their file. A failed task's prompt is empty.
     tensors: dict[str, Tensors]
     given: GivenRecord | None = None
 
@@ -67,7 +72,7 @@ def chunk_file(number: int) -> str:
 
 
 def _narrowed(values: Tensor | np.ndarray) -> Tensor:
-    """Ids and classes fit 32 bits. Times need not."""
+    """Return int64 values as int32 if they fit. Ids and classes always do, but times may not."""
     values = torch.as_tensor(values)
     return values.int() if values.dtype == torch.long and values.int().long().equal(values) else values
 
@@ -77,14 +82,14 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def labelled_tensors(task: Task, unused: Items | None) -> Tensors:
-    """Return a task's tensors of `LABELLED`. Its `unused` labelled items come last."""
+    """Return a task's tensors for the file `LABELLED`. Its `unused` labelled items come last."""
     items = task.labelled if unused is None else Items.concat([task.labelled, unused])
     labels = torch.zeros(len(task.positives), dtype=torch.long) if task.type is TaskType.RANKING else task.train.labels
     return {"items": _narrowed(items.packed()), "labels": _narrowed(labels)}
 
 
 def given_tensors(given: GivenLabels) -> Tensors:
-    """Return a task's tensors of `GIVEN`."""
+    """Return a task's tensors for the file `GIVEN`."""
     return {
         "items": _narrowed(given.items.packed()),
         "labels": _narrowed(given.labels),
@@ -135,14 +140,14 @@ def load_whole_chunk(prompts: Location, number: int) -> list[TunedTask]:
 
 
 def load_chunk(prompts: Location, number: int) -> list[tuple[TaskRecord, Tensors]]:
-    """The chunk's tasks, each with its prompt."""
+    """Return the record and the prompt of each task of a chunk."""
     folder = chunk_folder(prompts, number)
     record = ChunkRecord.read(folder)
     return list(zip(record.tasks, _by_task(folder, record, PROMPTS), strict=True))
 
 
 def load_labelled(prompts: Location, number: int) -> list[Tensors] | None:
-    """Each task's tensors of `LABELLED`; None in format version 1."""
+    """Return each task's tensors in a chunk's file `LABELLED`, or None in format version 1, which lacks it."""
     folder = chunk_folder(prompts, number)
     record = ChunkRecord.read(folder)
     if LABELLED not in record.files:
@@ -155,7 +160,7 @@ def population_file(name: str) -> str:
 
 
 def save_items(folder: Location, source: TaskSource, prefix: str = "") -> dict[str, Checksum]:
-    """Write the tasks' populations and hidden edges, and what their items are recognised by in a new export.
+    """Write the tasks' populations and hidden edges, and the hashes that identify their items in a new export.
 
     Args:
         folder: The folder of prompts.
@@ -186,9 +191,9 @@ class PromptSet:
 
     folder: Location
     record: PromptsRecord
-    #: What answers to questions call them. A server's clients are told no path.
+    #: What error messages call the prompts. A server uses a name without the path, which clients should not see.
     name: str
-    #: By the fingerprint of each other store that they were applied to; see `renumbering`.
+    #: The results of `renumbering`, by the fingerprint of the other store.
     _renumberings: dict[str, Renumbering | None] = field(default_factory=dict, repr=False)
 
     @staticmethod
@@ -204,10 +209,10 @@ class PromptSet:
 
         Args:
             output: The unfinished folder.
-            target: Where that folder will stand.
+            target: The final location of that folder.
             spec: The tuner.
             source: The tasks.
-            tasks: Their records.
+            tasks: The tasks' records.
             fields: The number of `chunks`, and further fields of the `PromptsRecord`.
         """
         folder = output.folder
@@ -234,7 +239,7 @@ class PromptSet:
 
     @cached_property
     def chunks(self) -> dict[int, ChunkRecord]:
-        """By their numbers."""
+        """The records of the chunks, by their numbers."""
         files = {number: self.record.verified(self.folder, chunk_file(number)) for number in self.record.chunk_numbers}
         return {number: ChunkRecord.read(file.parent) for number, file in files.items()}
 
@@ -257,7 +262,7 @@ class PromptSet:
         return [task for chunk in self.chunks.values() for task in chunk.tasks]
 
     def tensors(self, name: str) -> Tensors:
-        """Return the tensors of one of the folder's own files, and none if it has no such file."""
+        """Return the tensors in one of the folder's own files, or an empty mapping if it has no such file."""
         listed = self.record.file_named(name)
         return load_tensors(self.folder, self.record, listed) if listed else {}
 
@@ -272,13 +277,13 @@ class PromptSet:
             return None
         if (key := store.manifest.fingerprint) not in self._renumberings:
             earlier = self.tensors(IDENTITIES)
-            with suppress(InputError):  # prompts of version 2 need their own store to be still there
+            with suppress(InputError):  # Prompts of version 2 saved no identities, so they need their own store.
                 earlier = earlier or identities(find_store(self.record.store, self.folder), self.record.level)
             self._renumberings[key] = Renumbering.between(earlier, store, self.record.level) if earlier else None
         return self._renumberings[key]
 
     def items_in(self, store: Store, items: Items) -> Items | None:
-        """Return the ids in a store of those saved items that it has, or None if it holds other data."""
+        """Return the saved items that a store has, under its ids. Return None if the store holds other data."""
         if self.is_own(store):
             return items
         renumbering = self.renumbering(store)
@@ -318,7 +323,7 @@ class PromptSet:
         return self.visible(find_store(self.record.store, self.folder, "Name one with --store."))
 
     def prepared(self, graph: Graph, executor: Executor, few_items: bool = False) -> tuple[TunerSpec, list[str]]:
-        """The tuner, with all that it reads in the cache; and its notes for the user."""
+        """Return the prompts' tuner with all its shared arrays cached, and its notes for the user."""
         spec = replace(self.spec(graph, executor.device), few_items=few_items)
         if not few_items:
             self.tuner_class.precompute(graph, spec.level, executor)

@@ -13,18 +13,18 @@ from distgp.sampling.graph import Graph
 from distgp.tasks.task import target_rows
 
 STEPS = 20
-#: Few labels have to travel far. Where this share of the nodes has one, the near ones say more.
+#: The share of labelled nodes from which labels count as dense. They then need not travel far, and restart more often.
 DENSE_SHARE = 0.1
 RESTART_IF_SPARSE = 0.1
 RESTART_IF_DENSE = 0.2
-#: The most nodes × columns of one result, and of the results that are kept for later blocks of items: 512 MB.
+#: The most nodes × columns in one result, and in all results that are cached for later blocks of items: 512 MB.
 MAX_VALUES = 1 << 27
 #: In one step, a node costs about as much as this many edges.
 EDGES_PER_NODE = 10
 
 
 def work(manifest: Manifest, columns: int) -> int:
-    """The multiplications of one propagation. A core does about 2·10⁹ a second."""
+    """Return the number of multiplications in one propagation. A core does about 2·10⁹ a second."""
     return STEPS * columns * (manifest.edges + EDGES_PER_NODE * manifest.nodes)
 
 
@@ -33,7 +33,7 @@ def is_dense(manifest: Manifest, labels: int) -> bool:
 
 
 def saved_labels(items: Tensor, labels: Tensor, outputs: int) -> Tensors:
-    """What a prompt keeps in order to propagate its labels again. `outputs` is 1 for a regression."""
+    """Return the tensors that a prompt keeps to propagate its labels again. `outputs` is 1 for a regression."""
     return {
         "items": items.int(),
         "labels": labels if labels.is_floating_point() else labels.short(),
@@ -42,27 +42,35 @@ def saved_labels(items: Tensor, labels: Tensor, outputs: int) -> Tensors:
 
 
 def seed_rows(labels: Tensor, outputs: int) -> Tensor:
-    """[n, classes] one-hot rows; or [n, 2] each value and a one, whose ratio, once spread, is a weighted mean."""
+    """Return the rows to propagate: [n, classes] one-hot rows, or for a regression [n, 2] rows of a value and a 1.
+
+    After propagation, the ratio of a regression's two columns is a weighted mean of the values.
+    """
     if labels.is_floating_point():
         return torch.stack([labels, torch.ones_like(labels)], 1)
     return target_rows(labels, outputs)
 
 
 class LabelPropagator:
+    """Propagates labels over one graph, and caches the most recent results."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._diffusion = Diffusion(graph)
         self._results: LRUCache[str, Tensor] = LRUCache(MAX_VALUES, lambda result: min(result.numel(), MAX_VALUES))
 
     def propagate(self, nodes: Tensor, rows: Tensor) -> Tensor:
-        """[all nodes, columns]: from z = y, steps of z ← (1 − r) Â z + r y, where y has these rows at these nodes."""
+        """Return the [all nodes, columns] result of the steps z ← (1 − r) Â z + r y, starting from z = y.
+
+        y has the [n, columns] `rows` at the [n] `nodes`, and is zero elsewhere.
+        """
         return self._diffusion(nodes, rows, STEPS, self._restart(len(nodes)))
 
     def _restart(self, labels: int) -> float:
         return RESTART_IF_DENSE if is_dense(self.graph.manifest, labels) else RESTART_IF_SPARSE
 
     def result_of(self, saved: Tensors) -> Callable[[], Tensor]:
-        """Gives `propagate` for `saved_labels`. Predicting asks for the same again with each block of items."""
+        """Return a function that gives the cached propagation of `saved_labels`, which every block of items needs."""
         key = fingerprint(saved)
 
         def result() -> Tensor:
@@ -76,7 +84,7 @@ class LabelPropagator:
         return self.result_of(saved)()
 
     def between(self, nodes: Tensor, seeds: Tensor, labels: int) -> Tensor:
-        """[nodes, seeds]: what reaches each node from each of some of a task's `labels`. It is the same both ways."""
+        """Return the [nodes, seeds] amounts that reach each node from each seed, for a task with this many `labels`."""
         if len(nodes) < len(seeds):
             return self.between(seeds, nodes, labels).T
         columns = []
@@ -88,4 +96,5 @@ class LabelPropagator:
         return torch.cat(columns, 1)
 
     def keep(self, saved: Tensors, result: Tensor) -> None:
+        """Cache a result under the tensors that it was computed from."""
         self._results[fingerprint(saved)] = result

@@ -1,4 +1,4 @@
-"""Give a run a model that has not learned from anything that the run's tasks must not see."""
+"""Pretrain a model again if it has learned from edges or rows that a run's tasks must not see."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,15 +20,15 @@ from distgp.tasks.ids import stored_pairs
 from distgp.tasks.items import Items
 from distgp.tasks.source import TaskSource
 
-#: Another store holds a run's hidden or held-out edges if it has at least this share of them.
+#: Another store counts as holding a run's hidden or held-out edges if it has at least this share of them.
 MIN_SHARED_EDGES = 0.1
 
 
 @dataclass(frozen=True)
 class Pretraining:
-    """The two things that tuning needs from pretraining, which it may not import."""
+    """The two functions that tuning needs from `pretraining`, which it may not import."""
 
-    #: `blank(graph, seed, until)` is an untrained model, for the tuners that were given none.
+    #: `blank(graph, seed, until)` returns an untrained model, for a tuner that was given none.
     blank: Callable[..., Model]
     #: `again(model, graphs, until, folder, executor)` repeats a model's pretraining on other rows.
     again: Callable[[Model, Sequence[Graph], int | None, Location, Executor], Model]
@@ -52,7 +52,7 @@ def retrained_if_needed(
 
     Args:
         model: The user's model, or one that an earlier run has pretrained in its place.
-        given: The user's model.
+        given: The description of the user's own model.
         graph: The store as the tasks see it, without the source's hidden edges.
         source: The tasks.
         pretraining: How to pretrain.
@@ -101,7 +101,7 @@ def _found(reference: StoreReference, folder: Location) -> Store | None:
 def _may_hold(edges: np.ndarray, store: Store, reference: StoreReference, other: Store | None, model: Model) -> bool:
     """Return whether a store that the model has learned from may hold these edges of `store`.
 
-    If that `other` store is gone, it is taken for an earlier export where the model knows this one's features.
+    If that `other` store is gone, it is assumed to hold them whenever the model knows the features of `store`.
     """
     edges = edges[:: -(-len(edges) // SAMPLED_EDGES)]
     if store.manifest.continues(reference.fingerprint):

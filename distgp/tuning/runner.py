@@ -36,6 +36,8 @@ from distgp.tuning.update import Update
 
 
 class TuningRunner(FolderRunner[DataFrame]):
+    """The runner of `tune`, including `--update` and `--links`."""
+
     RECORD = PromptsRecord
     gpus = GPU_SHARE
     settings: TuneSettings
@@ -91,6 +93,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         return max(super().useful_workers(device), len(self.chunks))
 
     def _identity(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return all that the result depends on. An interrupted run is resumed only if this is unchanged."""
         job = self.job
         if job.method == LINKS:
             return {"links": True, "seed": job.seed, "store": self.store.manifest.fingerprint}
@@ -113,6 +116,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         return identity
 
     def _check_time(self) -> None:
+        """Refuse labels with times if the method, the start or the model would read rows later than a label."""
         job = self.job
         if not job.source.timed:
             return
@@ -154,7 +158,9 @@ class TuningRunner(FolderRunner[DataFrame]):
             done = f"Refitted {len(tasks):,} of {counted(len(scores), 'task')} in {self.target}."
         else:
             scores = save_scores(folder, tasks)
-            if job.model and (curves := Location.of(str(self.settings.model)) / METRICS).exists():  # for the report
+            if (
+                job.model and (curves := Location.of(str(self.settings.model)) / METRICS).exists()
+            ):  # The report plots them.
                 curves.copy_to(folder / MODEL / METRICS)
             fields = {"chunks": len(self.chunks), "reading": job.reading, "given_model": given_model}
             timing = {

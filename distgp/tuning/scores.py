@@ -1,4 +1,4 @@
-"""Scores as tables: one row per task, and their summary beside the floor and the baseline."""
+"""Scores as tables: one row per task, summaries beside the floor and the baseline, and the results of a sweep."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from distgp.formats.prompts import Spread, StartRecord, TaskRecord
 from distgp.log import counted
 
 SCORES = "scores.parquet"
-#: Metrics that are shares, and so are shown in per cent.
+#: The metrics that are shares, and so are shown in per cent.
 SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits", "precision", "recall", "average_precision")
 TITLES = {"macro_f1": "macro-F1", "auroc": "AUROC", "mae": "MAE", "mse": "MSE", "mrr": "MRR", "brier": "Brier"}
 ORDER = (
@@ -25,14 +25,14 @@ ORDER = (
     *("mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "brier", "calibration_error"),
 )
 REFERENCES = ("floor", "baseline")
-#: A view with less than this share of the weight goes unmentioned.
+#: The smallest share of the weight for which a view is mentioned to the user.
 NOTABLE_WEIGHT = 0.05
 RESULTS = "results.parquet"
 Row = dict[str, Any]
 
 
 def label_type(labels: Sequence[Label]) -> pa.DataType:
-    """Integers stay integers, unless they share a column with strings."""
+    """Return the Arrow type for labels or task names: int64 if all are integers, and otherwise string."""
     return pa.int64() if all(isinstance(label, int) for label in labels) else pa.string()
 
 
@@ -41,6 +41,7 @@ def label_array(labels: Sequence[Label], kind: pa.DataType) -> pa.Array:
 
 
 def score_table(tasks: Sequence[TaskRecord]) -> pa.Table:
+    """Return the table of scores.parquet, which has one row for each task."""
     names = [task.name for task in tasks]
     columns = {
         "task": label_array(names, label_type(names)),
@@ -57,6 +58,7 @@ def score_table(tasks: Sequence[TaskRecord]) -> pa.Table:
 
 
 def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
+    """Return the mean and spread of each metric over the tasks that have it."""
     values: dict[str, list[float]] = {}
     for task in tasks:
         for metric, value in task.scores.items():
@@ -65,7 +67,7 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
 
 
 def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:
-    """A line for the user on the mean of the tasks' `weight_*` notes, if the tuner gives any."""
+    """Return a note on the views' mean weights, if the tasks have `weight_*` notes."""
     notes = DataFrame([task.notes for task in tasks if task.error is None])
     weights = notes.filter(regex="^weight_").select_dtypes("number").mean().sort_values(ascending=False)
     parts = [
@@ -75,7 +77,7 @@ def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:
 
 
 def unreliable(tasks: Sequence[TaskRecord]) -> list[str]:
-    """A line for the user on the tasks whose labels do not show that they beat chance."""
+    """Return a note on the tasks whose labels do not show that they beat chance, if there are any."""
     names = [task.name for task in tasks if task.error is None and not task.reliable]
     if not names:
         return []
@@ -98,7 +100,7 @@ def shown(metric: str, spread: Spread | None) -> str:
 
 
 def summary_rows(method: str, summary: Mapping[str, Spread]) -> list[list[str]]:
-    """Return a header, and the mean ± standard deviation over tasks of the method and of what it is compared with."""
+    """Return a header and rows with the mean ± standard deviation of the method and of its references."""
     metrics = [metric for metric in ORDER if metric in summary]
     constant = {"accuracy": summary.get("majority"), "brier": summary.get("constant_brier")}
     rows = [["", *map(title, metrics)], [method, *(shown(metric, summary[metric]) for metric in metrics)]]
@@ -113,13 +115,13 @@ def summary_rows(method: str, summary: Mapping[str, Spread]) -> list[list[str]]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Rows as plain text in columns."""
+    """Return rows as plain text in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def start_rows(record: StartRecord) -> list[list[str]]:
-    """A header, then a meta-learned start beside a random one, the floor, the baseline and the constant answer."""
+    """Return rows that compare a meta-learned start with a random one, the floor, the baseline and a constant."""
     count = record.schedule["scored_tasks"]
     rows = [[f"{count:,} held-out tasks", "accuracy", "query loss"]]
     references = {name: f"_{name}" for name in REFERENCES if f"accuracy_{name}" in record.summary}
@@ -132,7 +134,7 @@ def start_rows(record: StartRecord) -> list[list[str]]:
 
 
 def main_columns(rows: list[Row]) -> list[Row]:
-    """Without the lesser scores, so that a table fits a screen."""
+    """Return the rows of a sweep or an experiment without their minor scores, so that the table fits a screen."""
     lesser = ["calibration_error", "brier", "constant_brier", "precision_100", "recall_10"]
     of_references = [*lesser, "macro_f1", "auroc"]
     lesser += [f"{name}_{metric}" for name in REFERENCES for metric in of_references]
@@ -140,7 +142,7 @@ def main_columns(rows: list[Row]) -> list[Row]:
 
 
 def aggregate_seeds(rows: list[Row]) -> list[list[str]]:
-    """A header and one line per setting. Floats are results, shown as mean ± standard deviation over the seeds."""
+    """Return a header and one line per setting, with each float column as mean ± standard deviation over seeds."""
     columns = list(dict.fromkeys(name for row in rows for name in row if name != "seed"))
     results = [name for name in columns if any(isinstance(row.get(name), float) for row in rows)]
     settings = [name for name in columns if name not in results]

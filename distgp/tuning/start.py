@@ -1,4 +1,4 @@
-"""What `tune --start` begins from: the result of `meta`, or the first prompt of an earlier `tune`."""
+"""What `tune --start` begins from, and the guard that keeps the labels which a start has read out of the scores."""
 
 import zlib
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ from distgp.tuning.methods import tuner_class
 from distgp.tuning.prompt_set import LABELLED, MODEL, PROMPTS, load_whole_chunk
 
 START, SEEN = "start.safetensors", "seen.safetensors"
-#: A task repeats an earlier one if so many of their labels are the same, both in its largest class and outside it.
+#: A task repeats an earlier one if this share of their common labels agrees, both in its largest class and outside it.
 AGREEMENT = 0.95
-#: Unless the two have one name, that takes so many common items outside the largest class: rare labels agree by chance.
+#: The common items outside the largest class that tasks with different names also need, as rare labels agree by chance.
 EVIDENCE = 10
 
 
@@ -36,14 +36,14 @@ def _code(text: Label) -> int:
 
 
 def _label_codes(task: Task, labels: Tensor) -> np.ndarray:
-    """Numbers that are equal where the labels are, as the user wrote them. None is zero."""
+    """Return a positive number for each label, which is equal wherever the labels are written the same."""
     if task.classes is None:
         return labels.float().numpy().view(np.uint32).astype(np.int64) + 1
     return np.array([_code(label) + 1 for label in task.classes])[labels.numpy()]
 
 
 def read_labels(tasks: Sequence[Task], population: int) -> Tensors:
-    """What a start records of the tasks that it has learned from: a sparse [items, tasks] table, and their names."""
+    """Return a start's record of the labels that it has read: a sparse [items, tasks] table, and the tasks' names."""
     rows = torch.cat([task.train.items for task in tasks]).numpy()
     columns = np.repeat(np.arange(len(tasks)), [len(task.train.items) for task in tasks])
     codes = np.concatenate([_label_codes(task, task.train.labels) for task in tasks])
@@ -58,21 +58,21 @@ def read_labels(tasks: Sequence[Task], population: int) -> Tensors:
 class LeakGuard:
     """Keeps a new task from being scored on labels that its start has read as those of an earlier task.
 
-    Other tasks' labels of the same items are what a start is for. Only a repeat of the task itself is a leak.
+    Only a repeat of the task itself is a leak. Other tasks' labels on the same items are what a start is meant to use.
     """
 
-    #: From `read_labels`.
+    #: The result of `read_labels`.
     read: Tensors
 
     def cleared(self, tasks: Sequence[Task], test_set: TestSet) -> tuple[TestSet, list[int]]:
-        """The test set without the labels that the start has read, and how many of each task's those are."""
+        """Return the test set without the labels that the start has read, and their number for each task."""
         codes, columns, ptr, names = (self.read[name].numpy() for name in ("codes", "tasks", "ptr", "names"))
         table = scipy.sparse.csr_array((codes, columns, ptr), (len(ptr) - 1, len(names)))
         truth = test_set.truth.clone()
         counts = []
         for task, labels, is_scored in zip(tasks, truth, test_set.is_scored, strict=True):
             scored = is_scored.nonzero()[:, 0]
-            if task.type is TaskType.RANKING:  # the items that its positives are ranked against have no label
+            if task.type is TaskType.RANKING:  # The items that positives are ranked against have no label.
                 scored = scored[labels[scored] == 1]
             earlier = table[test_set.items[scored].ids].tocoo()
             leaked = _repeated(earlier, _label_codes(task, labels[scored]), names == _code(task.name))
@@ -82,7 +82,7 @@ class LeakGuard:
 
 
 def _repeated(earlier: scipy.sparse.coo_array, own: np.ndarray, same_name: np.ndarray) -> np.ndarray:
-    """The rows that are labelled in an earlier task which repeats this one."""
+    """Return the test rows that have a label in an earlier task which repeats this one."""
     if not earlier.nnz:
         return np.zeros(0, np.int64)
     values, sizes = np.unique(own, return_counts=True)
@@ -95,13 +95,16 @@ def _repeated(earlier: scipy.sparse.coo_array, own: np.ndarray, same_name: np.nd
 
 @dataclass(frozen=True)
 class Start:
+    """A starting point for tuning: the result of `meta`, or the first prompt of an earlier `tune`."""
+
     method: str
     options: dict[str, Any]
     tensors: Tensors
-    #: The fingerprint of the store that it learned from; and, where recorded, the ids whose labels it read there.
+    #: The fingerprint of the store that it learned from, and the ids whose labels it read there, if those were
+    #: recorded.
     store: str | None
     seen: Tensors = field(default_factory=dict)
-    #: For auto: the level of its earlier tasks, and the features of their store.
+    #: For the method auto, the level of the earlier tasks and the features of their store.
     level: Level | None = None
     features: FeatureSpace | None = None
     is_meta_learned: bool = True
@@ -133,7 +136,7 @@ class Start:
         return start
 
     def check(self, source: TaskSource, store: Store) -> None:
-        """Refuse tasks that the earlier tasks of auto can say nothing about."""
+        """Refuse tasks that a start of the method auto cannot help, because of their level or their store."""
         if self.level is None or self.features is None:
             return
         if source.level != self.level:
@@ -156,7 +159,7 @@ class Start:
             return LeakGuard(self.seen)
         if isinstance(source, TableTasks) and (read := under(source.level, self.seen)):
             return LeakGuard(read)
-        if not self.seen:  # prompts of format version 1
+        if not self.seen:  # Prompts of format version 1 did not record their labels.
             source.notes.append(
                 "Warning: --start does not record its labels, which may be among those scored. Tune it again."
             )

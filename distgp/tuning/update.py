@@ -63,7 +63,7 @@ class Update:
         self.given_model = record.given_model or self.model.description
         self.start = Start.load(settings.start, self.given_model) if settings.start else None
         self._check_settings(record.reading)
-        #: By each task's name as text: its chunk, and its position there.
+        #: Each saved task's chunk and its position in that chunk, by the task's name as text.
         self._places = {
             str(task.name): (number, position)
             for number, chunk in self.saved.chunks.items()
@@ -92,7 +92,7 @@ class Update:
         return source
 
     def _job(self, reading: LabelReading) -> TuningJob:
-        """Return the job of refitting the changed tasks; or all tasks, if the new labels change what must be hidden."""
+        """Return the job of refitting the changed tasks, or all tasks if the new labels change what must be hidden."""
         settings = self.settings
         source = self.source
         record = self.saved.record
@@ -127,7 +127,7 @@ class Update:
         return is_same_time and np.array_equal(hidden.edges, self.saved.hidden_edges)
 
     def _check_settings(self, reading: LabelReading) -> None:
-        """Refuse any setting that is given and is not the prompts' own."""
+        """Refuse any given setting that differs from the one that the prompts were tuned with."""
         settings = self.settings
         record = self.saved.record
         is_same = {
@@ -165,7 +165,7 @@ class Update:
         return {task: load(name) for task, name in names.items() if name}
 
     def _kept_prevalence(self, index: int, reading: LabelReading) -> Prevalence | None:
-        """The task's own from before, or else that of all tasks."""
+        """Return a task's saved prevalence, or else the one that was given for all tasks."""
         classes = self.source.classes_of(index) or []
         earlier = self._given.get(str(self.source.names[index]))
         if earlier and earlier.prevalence and len(classes) in (1, 2):
@@ -204,8 +204,11 @@ class Update:
         return tasks
 
     def _rewritten_chunks(self, scratch: Location, count: int) -> dict[int, ChunkRecord]:
-        """All of them, in order. A task keeps its place, unless it is now of another type."""
-        for folder in (self.target / "chunks").children():  # an earlier update's, which readers have had time to leave
+        """Write the changed chunks, and return all chunks in order.
+
+        A task keeps its place unless its type has changed.
+        """
+        for folder in (self.target / "chunks").children():  # Delete what an earlier update has replaced.
             if folder.name not in map(str, self.saved.chunks):
                 folder.delete()
         for file in self.target.children():
@@ -243,7 +246,7 @@ class Update:
         return chunks
 
     def in_order(self, tasks: list[TaskRecord]) -> list[TaskRecord]:
-        """That of the scores so far, and then of the labels."""
+        """Sort tasks into the order of the existing scores, followed by new tasks in the order of the labels."""
         names: list[Label] = []
         if (self.target / SCORES).exists():
             with (self.target / SCORES).open() as stream:

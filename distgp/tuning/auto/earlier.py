@@ -1,9 +1,11 @@
-"""What `meta --method auto` learns from a team's earlier tasks. earlier_views.py turns it into views.
+"""What `meta --method auto` learns from a team's earlier tasks, and the views that the default tuner makes of it.
 
-- `items`, `profiles`: every labelled item's labels in all tasks, compressed to their principal components.
+The learned tensors are called the history:
+
+- `items`, `profiles`: each labelled item's labels in all tasks, compressed to their principal components.
 - `members.*`: the items of every class, uncompressed.
-- For graphs, a network that predicts the profile of any graph, be it labelled or not.
-- `trust`, from 0 to 1: whether the labels can be predicted from the store at all. It scales the views' prior.
+- For graphs, a network that predicts the profile of any graph, labelled or not.
+- `trust`, from 0 to 1: how well the labels can be predicted from the store. It scales the views' prior.
 """
 
 import math
@@ -37,9 +39,9 @@ from distgp.tuning.auto.linear import LinearView
 from distgp.tuning.auto.view import AddScores, Experts, Folds, Ranker, View
 
 WIDTH = 128
-#: Items × columns of the labels that are dense at once. The principal components come from one such sample.
+#: The most items × columns of labels that are dense at once. The principal components come from one such sample.
 DENSE_VALUES = 1 << 24
-#: The network, and how it is trained unless `--steps` is given.
+#: The network's size and training. `--steps` overrides the number of steps.
 HIDDEN = 256
 BATCH = 128
 PASSES = 4
@@ -48,31 +50,31 @@ MAX_STEPS = 5000
 LEARNING_RATE = 2e-3
 WEIGHT_DECAY = 0.05
 DROPOUT = 0.3
-#: One item in so many is kept from the first half of training, to measure the trust on. Fewer than the minimum could
-#: not tell it from chance, so a small history gives up to half of its items.
+#: One in this many items is held out of the first half of training, to measure the trust. Fewer than the minimum could
+#: not show a difference from chance, so a small history holds out up to half of its items.
 HELD_OUT_ONE_IN = 8
 MIN_HELD_OUT = 400
 MAX_HELD_OUT = 2048
-#: Predictions that correlate this well with the labels, beyond what chance gives, earn full trust.
+#: The correlation between predictions and labels, beyond what chance gives, that earns full trust.
 TRUSTED_CORRELATION = 0.1
 CHANCE_DEVIATIONS = 3
-#: Even labels that the store cannot predict may tell of a new task, whose own labels can raise their weight from here.
+#: The lowest trust. Even unpredictable labels may help a new task, whose own labels can then raise their weight.
 MIN_TRUST = 0.02
-#: The prior of all these views together, beside about 1 for the others, where the earlier labels are fully trusted.
+#: The summed prior of these views under full trust. The priors of all other views add up to about 1.
 PRIOR = 1.5
-#: In a ranking, that of the earlier classes which overlap with its positives.
+#: The prior, in a ranking, of the earlier classes that overlap with its positives.
 LIKE_CLASSES_PRIOR = 1.5
-#: Below this trust only an item's own earlier labels are a view. The others could match a task's labels only by chance.
+#: Below this trust, only an item's own earlier labels become a view. The other views could match only by chance.
 LOW_TRUST = 0.2
-#: An earlier class votes for its members by its cosine with the positives, raised to each of these.
+#: An earlier class votes for its members with its cosine to the positives, raised to each of these powers.
 POWERS = (1, 2, 3)
-#: An item's votes count by their log once they are more than this share of the most that a class has.
+#: An item's votes count logarithmically once they exceed this share of the strongest class's vote.
 SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
 class LabelMatrix:
-    """All tasks' labels as one table: a column for each class, or for a regression's values."""
+    """The labels of all tasks as one table, with a column for each class or regression target."""
 
     tasks: Sequence[Task]
 
@@ -82,7 +84,7 @@ class LabelMatrix:
 
     @cached_property
     def _sparse(self) -> tuple[scipy.sparse.csr_array, scipy.sparse.csr_array, np.ndarray]:
-        """[items, columns] values; [items, tasks] which are labelled; and [columns] each one's task."""
+        """The [items, columns] values, the [items, tasks] mask of labels, and the task of each column."""
         values = []
         labelled = []
         for task in self.tasks:
@@ -94,7 +96,7 @@ class LabelMatrix:
             if task.classes is None:
                 standardised = (labels - labels.mean(dtype=float)) / (labels.std(dtype=float) or 1)
                 values.append(scipy.sparse.csc_array((standardised.astype(np.float32), (rows, zeros)), shape))
-            else:  # of two classes, one says it all
+            else:  # A binary task needs only one column.
                 values.append(scipy.sparse.csc_array((ones, (rows, labels)), shape)[:, int(task.outputs == 2) :])
             labelled.append(scipy.sparse.csc_array((ones, (rows, zeros)), (len(self.items), 1)))
         owners = np.repeat(np.arange(len(values)), [columns.shape[1] for columns in values])
@@ -102,11 +104,11 @@ class LabelMatrix:
 
     @cached_property
     def _is_ranking(self) -> np.ndarray:
-        """[columns]. An item that a task of positives alone does not list counts as labelled, and as not having it."""
+        """A mask of the rankings' columns. An item that a ranking does not list counts as a labelled negative."""
         return np.array([task.classes is not None and task.outputs == 1 for task in self.tasks])[self._sparse[2]]
 
     def members(self) -> Tensors:
-        """A sparse [items, classes] table of ones."""
+        """Return a sparse [items, classes] table of which items each class has."""
         values, _, owners = self._sparse
         table = values[:, np.array([task.classes is not None for task in self.tasks])[owners]]
         arrays = {"ptr": table.indptr, "classes": table.indices, "sizes": np.bincount(table.indices, minlength=1)}
@@ -126,7 +128,7 @@ class LabelMatrix:
         return mean, np.maximum(variance, MIN_SPREAD) ** -0.25
 
     def dense(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, columns] centred labels, zero where there is none; and where there is one."""
+        """Return the [rows, columns] centred labels, with zero for a missing one, and a mask of those that exist."""
         values, labelled, owners = self._sparse
         mean, factor = self._standardiser
         mask = np.maximum(labelled[rows.numpy()].toarray()[:, owners], self._is_ranking)
@@ -135,6 +137,7 @@ class LabelMatrix:
 
 
 def learn_history(context: ModelOnGraph, tasks: Sequence[Task], steps: int | None) -> Tensors:
+    """Return the history of the earlier tasks. `steps` is the length of the network's training, for graph tasks."""
     labels = LabelMatrix(tasks)
     order = torch.randperm(len(labels.items), generator=keys.generator(context.seed, "history"))
     block = max(1, DENSE_VALUES // labels.columns)
@@ -153,7 +156,7 @@ def learn_history(context: ModelOnGraph, tasks: Sequence[Task], steps: int | Non
 
 
 def _trust(predicted: Tensor, labels: Tensor) -> Tensor:
-    """From [items, columns] predictions that have not seen these centred labels."""
+    """Return the trust, given [items, columns] centred labels and predictions that have not seen them."""
     predicted = predicted - predicted.mean(0)
     agreement = (predicted * labels).sum(1)
     beyond_chance = agreement.sum() - CHANCE_DEVIATIONS * agreement.norm()
@@ -162,6 +165,7 @@ def _trust(predicted: Tensor, labels: Tensor) -> Tensor:
 
 
 def _trust_among_neighbours(context: ModelOnGraph, history: Tensors, nodes: Tensor) -> Tensor:
+    """Return the trust, judged by how well the profiles of their neighbours predict those of these nodes."""
     graph = context.graph
     around = neighbour_means(graph, profile_rows(graph, history))
     return _trust(unit(around.take(nodes.to(graph.device)).cpu()), unit(known_profiles(history, nodes)))
@@ -170,7 +174,7 @@ def _trust_among_neighbours(context: ModelOnGraph, history: Tensors, nodes: Tens
 def _train_network(
     graphs: Graphs, labels: LabelMatrix, order: Tensor, components: Tensor, steps: int | None
 ) -> Tensors:
-    """One hidden layer, from a graph's inputs to all its labels, by squared error."""
+    """Train a network with one hidden layer to predict all labels of a graph, and return its tensors and trust."""
     device = graphs.context.device
     if steps is None:
         steps = int(np.clip(math.ceil(PASSES * len(order) / BATCH), MIN_STEPS, MAX_STEPS))
@@ -182,7 +186,7 @@ def _train_network(
     optimiser = optim.adamw(network.parameters(), LEARNING_RATE, WEIGHT_DECAY)
 
     def predict(rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Predictions and labels, both zero where there is no label."""
+        """Return the predictions and the labels of some rows. Both are zero where there is no label."""
         targets, mask = labels.dense(rows)
         return network(graphs.inputs(Items("graph", labels.items[rows].numpy())) - mean) * mask.to(device), targets.to(
             device
@@ -210,13 +214,13 @@ def _train_network(
 
 
 def known_profiles(history: Tensors, items: Tensor) -> Tensor:
-    """[items, width]: each item's earlier labels, compressed; zero for an item without any."""
+    """Return the [items, width] compressed earlier labels. They are zero for an item without any."""
     position, is_known = locate(items.to(history["items"].device), history["items"])
     return history["profiles"][position].float() * is_known[:, None]
 
 
 def profile_rows(graph: Graph, history: Tensors) -> FeatureStore:
-    """`known_profiles` for every node."""
+    """Return `known_profiles` for every node, as an array in the cache."""
     known = {name: history[name].cpu() for name in ("items", "profiles")}
     recipe = ["profiles", fingerprint(known)]
     return graph.derive(recipe, known["profiles"].shape[1], lambda _, *span: known_profiles(known, torch.arange(*span)))
@@ -238,13 +242,13 @@ def earlier_node_views(nodes: Nodes, history: Tensors) -> list[View]:
 
 
 def _like_classes(history: Tensors) -> View:
-    """Even labels that the store cannot predict may overlap with a new task's, so this needs less trust."""
+    """Return the view of overlapping classes. It needs little trust, since even unpredictable labels may overlap."""
     prior = LIKE_CLASSES_PRIOR * max(float(history["trust"]), LOW_TRUST)
     return LikeClasses("earlier_classes", prior, False, history["items"].cpu(), under("members", history))
 
 
 def earlier_graph_views(graphs: Graphs, history: Tensors) -> list[View]:
-    """Return a view of what a network that learned the earlier tasks says; and on their own store, of their labels."""
+    """Return a view of the network's predictions and, on the earlier tasks' own store, views of their labels."""
     statistics = graphs.statistics
     prior = PRIOR * float(history["trust"])
     views: list[View] = []
@@ -253,7 +257,7 @@ def earlier_graph_views(graphs: Graphs, history: Tensors) -> list[View]:
         views = [LinearView("earlier", 0.5 * prior, False, known, clustered=False), _like_classes(history)]
     if history["trust"] < LOW_TRUST:
         return views
-    inputs = Graphs(replace(statistics, state=under("survey", history))).inputs  # scaled as the network learned them
+    inputs = Graphs(replace(statistics, state=under("survey", history))).inputs  # Scaled as in the network's training.
 
     def predicted(items: Items) -> Tensor:
         return (inputs(items) @ history["hidden.weight"].T + history["hidden.bias"]).relu() @ history["output"]
@@ -265,15 +269,15 @@ def earlier_graph_views(graphs: Graphs, history: Tensors) -> list[View]:
 
 @dataclass
 class LikeClasses(View):
-    """For a ranking: the members of the earlier classes that overlap with its positives."""
+    """A view for rankings, which favours the members of the earlier classes that overlap with the positives."""
 
-    #: The items with earlier labels, ascending, and their `LabelMatrix.members`.
+    #: The items with earlier labels in ascending order, and their `LabelMatrix.members`.
     items: Tensor
     members: Tensors
 
     @cached_property
     def _table(self) -> csr_array:
-        """[items + 1, classes]. The last row is empty, and stands for every item without earlier labels."""
+        """The [items + 1, classes] memberships. The empty last row stands for every item without earlier labels."""
         ptr, classes, sizes = (self.members[name].cpu().numpy() for name in ("ptr", "classes", "sizes"))
         return csr_array((np.ones(len(classes), np.float32), classes, np.append(ptr, ptr[-1])), (len(ptr), len(sizes)))
 
@@ -308,5 +312,5 @@ class LikeClasses(View):
 
 
 def _scores(rows: csr_array, votes: Tensor) -> Tensor:
-    """[rankers, items], from the items' rows and [rankers, classes] votes."""
+    """Return [rankers, items] scores, given the items' [items, classes] memberships and [rankers, classes] votes."""
     return torch.from_numpy(rows @ votes.numpy().T).T.div(SMOOTHING).log1p()

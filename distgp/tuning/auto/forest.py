@@ -1,6 +1,6 @@
 """A random forest on wide columns, for tasks with few labels. scikit-learn grows it, and it runs on the CPU.
 
-Each fold's fit grows a part of the trees, so the parts give out-of-sample scores, and together they are the forest.
+Each fold grows some of the trees. Those give that fold's out-of-sample scores, and all trees together are the forest.
 """
 
 from typing import Any
@@ -15,14 +15,16 @@ from distgp.tasks.items import Items
 from distgp.tuning.auto.trees import TableScorer, TableView
 from distgp.tuning.auto.view import Expert, Folds
 
-#: Twice as many gain nothing.
+#: The number of trees. Twice as many gave no gain.
 TREES = 150
-#: With fewer labels the trees are stumps. With more, they cost many times the other views' time and space.
+#: The bounds on a task's labels. With fewer the trees are stumps, and with more they cost far more than other views.
 MIN_LABELS = 8
 MAX_LABELS = 160
 
 
 class Forest(TableView):
+    """A view with one expert, a random forest."""
+
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         if not (folds.count and MIN_LABELS <= len(folds.items) <= MAX_LABELS):
             return []
@@ -49,14 +51,20 @@ class Forest(TableView):
 
 
 def _grow(table: np.ndarray, targets: np.ndarray, count: int, random: np.random.RandomState) -> list[Any]:
-    """Squared error on one-hot classes splits as Gini impurity does. The checks would take most of the time."""
+    """Grow `count` regression trees. On one-hot classes, squared error gives the same splits as Gini impurity.
+
+    scikit-learn's input checks are skipped, because they would take most of the time.
+    """
     with sklearn.config_context(skip_parameter_validation=True):
         models = [sklearn.tree.DecisionTreeRegressor(max_features="sqrt", random_state=random) for _ in range(count)]
         return [model.fit(table, targets, check_input=False).tree_ for model in models]
 
 
 def _packed(trees: list[Any]) -> Tensors:
-    """All trees' nodes in one list. A leaf has a negative column. A node's left child follows it."""
+    """Return the nodes of all trees as flat tensors.
+
+    A leaf has a negative column, and a left child follows its parent.
+    """
     arrays = {
         "sizes": np.array([tree.node_count for tree in trees], np.int16),
         "column": np.concatenate([tree.feature for tree in trees]).astype(np.int16),
@@ -75,7 +83,7 @@ def _nodes(tensors: Tensors) -> list[np.ndarray]:
 def _leaves(
     table: np.ndarray, sizes: np.ndarray, column: np.ndarray, threshold: np.ndarray, right: np.ndarray
 ) -> np.ndarray:
-    """[items, trees], each counted from its tree's root."""
+    """Return the [items, trees] leaf that each item reaches, numbered from its tree's root."""
     leaves = np.empty((len(table), len(sizes)), np.int32)
     for item, row in enumerate(table):
         root = 0

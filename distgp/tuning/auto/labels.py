@@ -1,4 +1,4 @@
-"""The task's own labels, propagated along the edges."""
+"""The views that propagate a task's own labels along the edges."""
 
 from dataclasses import dataclass
 
@@ -17,21 +17,23 @@ from distgp.tuning import propagation
 from distgp.tuning.auto.view import MAX_FOLDS, AddScores, Expert, Experts, Folds, Influence, Ranker, View
 from distgp.tuning.propagation import RESTART_IF_SPARSE, LabelPropagator, saved_labels, seed_rows
 
-#: This view alone costs each task a pass over the whole graph. It may take so many multiplications for each label:
-#: about 2 ms where features say much the same, and 75 ms without them. A large graph gets it only with many labels.
+#: Propagation costs each task a pass over the whole graph, so it is limited to this many multiplications per label.
+#: That is about 2 ms if the nodes have features, and 75 ms if not. A large graph gets this view only with many labels.
 WORK_WITH_FEATURES = 4e6
 WORK_WITHOUT_FEATURES = 1.5e8
-#: Added to what reaches a node, as a share of the mean over all nodes. Less than this tells nothing.
+#: The amount that is added to what reaches a node, as a share of the mean over all nodes. Smaller amounts are noise.
 SMOOTHING = 0.01
-#: A ranking leans on this view, so it may take so many multiplications: about 0.3 s. Beyond that, nearby.py steps in.
+#: The multiplications that a ranking may spend on propagation: about 0.3 s. Beyond that, `NearbyPositives` is used.
 RANKING_WORK = 6e8
+#: The number of steps of local PageRank.
 STEPS = 5
-#: The edges that one step of one fit follows, and the nodes whose scores a prompt keeps. Both grow with the positives.
+#: The number of edges that one step of one fit follows, and of nodes whose scores are saved. Both grow with the
+#: positives.
 EDGES = 30_000
 EDGES_PER_POSITIVE = 500
 KEPT = 4096
 KEPT_PER_POSITIVE = 16
-#: A node costs at least as much as so many edges.
+#: The fewest edges that a node counts for in that budget.
 MIN_EDGES_PER_NODE = 8
 
 
@@ -41,6 +43,8 @@ def ranks_whole_graph(manifest: Manifest) -> bool:
 
 @dataclass
 class PropagatedLabels(View):
+    """The view of label propagation over the whole graph."""
+
     propagator: LabelPropagator
     has_features: bool
 
@@ -63,7 +67,7 @@ class PropagatedLabels(View):
         ]
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
-        """Personalised PageRank from the positives."""
+        """Return a ranker that scores by personalised PageRank from the positives."""
         if not ranks_whole_graph(self.propagator.graph.manifest):
             return []
         reached = self.propagator.propagate(folds.items.tensor, folds.used.T.float())
@@ -74,7 +78,7 @@ class PropagatedLabels(View):
         return [Ranker("propagated", 1.0, scores, saved | {"means": means[-1:]})]
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        """A task has at most one such expert. The tasks are all of values, or none is."""
+        """Prepare scoring. A task has at most one expert of this view, and either all tasks are regressions or none."""
         parts = [(task, factor, tensors) for task, own in enumerate(experts) for factor, tensors in own]
         results = [self.propagator.result_of(_saved(tensors)) for _, _, tensors in parts]
         means = torch.cat([tensors["means"] for _, _, tensors in parts])
@@ -119,7 +123,11 @@ def _saved(tensors: Tensors) -> Tensors:
 
 
 def _scores(reached: Tensor, means: Tensor, regression: bool) -> Tensor:
-    """The mean of the values that reach a node; or for each class, the log of its amount over its mean in the graph."""
+    """Turn propagated amounts into scores.
+
+    A regression gets the weighted mean of the values that reach a node. A class gets the log of its amount there,
+    relative to its mean amount over the graph.
+    """
     if regression:
         return reached[..., :1] / (reached[..., 1:] + SMOOTHING * means[..., 1:])
     return torch.log(reached / means + SMOOTHING)
@@ -127,6 +135,11 @@ def _scores(reached: Tensor, means: Tensor, regression: bool) -> Tensor:
 
 @dataclass
 class NearbyPositives(View):
+    """The view of personalised PageRank from a ranking's positives, at a cost that does not grow with the graph.
+
+    Each step continues only from the nodes that hold the most for their degree (Spielman and Teng, STOC 2004).
+    """
+
     graph: Graph
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
@@ -137,7 +150,7 @@ class NearbyPositives(View):
         reached = local_pagerank(self.graph, seeds, max(EDGES, EDGES_PER_POSITIVE * len(folds.items)))
         reached = csr.largest(reached, max(KEPT, KEPT_PER_POSITIVE * len(folds.items)))
         reached.sort_indices()
-        # The log of what reaches a node, from zero for the last one that is kept.
+        # A score is the log of what reaches a node, shifted so that the lowest kept node scores zero.
         least = np.minimum.reduceat(reached.data, reached.indptr[:-1])
         scores = csr.with_values(reached, np.log(reached.data / least[csr.row_numbers(reached)]))
         found = torch.from_numpy(scores[:, folds.with_held_out(candidates).ids].toarray())
@@ -159,7 +172,7 @@ class NearbyPositives(View):
         return add_scores
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
-        """An item's score, shared among the positives as a walk from it reaches them."""
+        """Divide each item's score among the positives, by how much of a walk from the item reaches each."""
         own = csr.from_pairs(np.stack([np.arange(len(items)), items.ids], 1), (len(items), self.graph.nodes))
         reached = torch.from_numpy(local_pagerank(self.graph, own, EDGES)[:, folds.items.ids].toarray())
         position, is_kept = locate(items.tensor, tensors["nodes"].cpu().long())
@@ -169,7 +182,7 @@ class NearbyPositives(View):
 
 
 def local_pagerank(graph: Graph, seeds: csr_array, edges: int) -> csr_array:
-    """Σ_t (1 − r)^t y Â^t for each row y of [fits, nodes] seeds. Each step of a row follows about so many edges."""
+    """Return Σ_t (1 − r)^t y Â^t for each row y of the [fits, nodes] seeds, following about `edges` edges per step."""
     topology = graph.undirected
     degree = topology.degree.cpu().numpy()
     strength = topology.strength.cpu().numpy()
@@ -178,7 +191,7 @@ def local_pagerank(graph: Graph, seeds: csr_array, edges: int) -> csr_array:
         return (strength[nodes] + 1) ** -0.5
 
     def affordable(wave: csr_array) -> csr_array:
-        """Of each row, the nodes that hold most for their degree, as far as the edges go."""
+        """Keep in each row the nodes that hold the most for their degree, up to the budget of edges."""
         priority = csr.with_values(wave, wave.data * inverse_root(wave.indices))
         best = csr.largest(priority, max(1, edges // MIN_EDGES_PER_NODE))
         before = np.concatenate([[0], degree[best.indices].cumsum()])

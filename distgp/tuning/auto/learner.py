@@ -1,4 +1,8 @@
-"""Fit one task of classes or values: weigh its experts, refine them on unlabelled items, and calibrate."""
+"""Fit one task of the default tuner: weigh its experts out of sample, refine them, and calibrate the result.
+
+`fit_task` handles classes and values. `fit_ranking` handles tasks with only positives. A ranking's score is the log of
+how much more often a positive looks like the item than a random item does.
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,54 +34,58 @@ from distgp.tuning.auto.prompt import (
 from distgp.tuning.auto.view import MAX_SCORES, Expert, Folds, Ranker, View
 from distgp.tuning.base import ValidatedPrompt
 
-#: Experts are standardised and refined on unlabelled items. A task of very many classes gets only this many.
+#: The fewest unlabelled items on which experts are standardised and refined. Only tasks of many classes get so few.
 MIN_POOL = 64
-#: Before any label is held out: the standard deviation of an item's logits over the classes.
+#: The prior standard deviation of an item's logits over the classes.
 CONFIDENCE = 1.2
-#: The prior's strength; see `strength_growth`.
+#: The strength of the prior on the experts' weights, which `strength_growth` scales.
 STRENGTH = 2.0
 REGRESSION_STRENGTH = 2.0
-#: Multiplies both for timed labels, which repeat each other, and say less about later times than about their own.
+#: The factor on both strengths for timed labels, which repeat each other and say less about later times.
 TIMED_STRENGTH = 4.0
-#: The overall confidence is one number, which needs little help from its prior.
+#: The strength of the prior on the overall confidence. That is a single number, so a weak prior is enough.
 CONFIDENCE_STRENGTH = 1.0
-#: Rounds in which unlabelled items move the prototypes, and the factor on the logits that label them.
+#: The rounds in which unlabelled items move the prototypes, and the factor on the logits that pseudo-label them.
 ROUNDS = 2
 SHARPNESS = 3.0
-#: A prototype of one label takes this share from unlabelled items, and half of it at `PULL_LABELS` more.
+#: The share that a prototype of one label takes from unlabelled items. With `PULL_LABELS` more labels, it takes half.
 PULL = 0.8
 PULL_LABELS = 30
-#: Less than this is not worth the rounds.
+#: The smallest mean share for which refining is worth its cost.
 MIN_PULL = 0.1
-#: Labels count as balanced by design if no class has this many times the labels of another.
+#: Labels count as deliberately balanced if no class has this many times the labels of another.
 BALANCED = 1.5
-#: Estimating class shares: the rounds of EM; the labels a class at which it is half trusted; and the share of an even
-#: class that is added to each, which bounds the correction.
+#: The estimate of class shares: its rounds of EM; the labels per class at which it is half trusted; and its smoothing,
+#: as a fraction of an even share, which bounds the correction.
 SHARE_ROUNDS = 5
 SHARE_LABELS = 0.7
 SHARE_SMOOTHING = 0.1
-#: The classes' shares among the labels are half trusted where the largest has so many. Fewer would overrule the views.
+#: The size of the largest class at which the labels' class shares are half trusted. Fewer must not overrule the views.
 LARGEST_CLASS_LABELS = 10
 #: In the estimate of a task's accuracy, its confidence on unlabelled items counts as much as this many labels.
 CONFIDENCE_LABELS = 25
-#: The prior's strength; see `strength_growth`.
+#: The strength of the prior on a ranking's weights, which `strength_growth` scales.
 RANKING_STRENGTH = 3.0
-#: Beside so many random items, the evidence is limited by the positives alone.
+#: The number of random items in a ranking's evidence. With this many, only the number of positives limits it.
 EVIDENCE_ITEMS = 512
 
 
 @dataclass(frozen=True)
 class _Member:
+    """An expert in a mixture, with its view."""
+
     view: View
     expert: Expert
-    #: Multiplies the expert's scores, so that the weights of different experts compare.
+    #: The factor on the expert's scores that makes the weights of different experts comparable.
     scale: Tensor
 
 
 @dataclass(frozen=True)
 class _Mixture:
+    """A weighted sum of experts, plus a bias."""
+
     members: list[_Member]
-    #: [members], and [outputs].
+    #: The [members] weights and the [outputs] bias.
     weights: Tensor
     bias: Tensor
 
@@ -86,15 +94,15 @@ class _Mixture:
         return self.weights * torch.stack([member.scale for member in self.members])
 
     def out_of_sample(self) -> Tensor:
-        """[held out, outputs], without the bias."""
+        """Return the [held out, outputs] scores of the held-out items, without the bias."""
         return torch.stack([member.expert.out_of_sample for member in self.members], 2) @ self.factors
 
     def unlabelled(self) -> Tensor:
-        """[unlabelled, outputs], without the bias."""
+        """Return the [unlabelled, outputs] scores of the unlabelled items, without the bias."""
         return torch.tensordot(self.factors, torch.stack([member.expert.unlabelled.T for member in self.members]), 1).T
 
     def probabilities(self) -> Tensor:
-        """[unlabelled, classes]."""
+        """Return the [unlabelled, classes] probabilities of the unlabelled items."""
         return _softmax(self.unlabelled() + self.bias)
 
     def pruned(self) -> "_Mixture":
@@ -107,7 +115,15 @@ class _Mixture:
 
 
 def fit_task(task: Task, views: Sequence[View], sample: Items, refine: bool, device: torch.device) -> ValidatedPrompt:
-    """`sample` holds unlabelled items. If `refine`, they move the prototypes and set the classes' shares."""
+    """Fit a classification or a regression, and return its prompt.
+
+    Args:
+        task: The task.
+        views: The views whose experts are mixed.
+        sample: Unlabelled items, on which the experts' scores are standardised.
+        refine: Whether those items also move the prototypes and set the class shares.
+        device: Where to compute.
+    """
     labels = task.train.labels.to(device)
     unlabelled = sample[: max(MIN_POOL, min(POOL, MAX_SCORES // task.outputs))]
     if task.classes is None:
@@ -136,7 +152,7 @@ def fit_task(task: Task, views: Sequence[View], sample: Items, refine: bool, dev
 
 
 def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelled: Items) -> ValidatedPrompt:
-    """Experts learn the standardised values, and their scale turns those back."""
+    """Fit a regression. The experts learn standardised values, and their `scale` restores the original units."""
     spread, mean = torch.std_mean(values.double(), correction=0)
     folds = Folds.of(task.train.about, ((values - mean) / spread.clamp(min=torch.finfo(values.dtype).tiny)).float(), 1)
     members = [_Member(view, expert, spread.float()) for view in views for expert in view.fit(folds, unlabelled)]
@@ -173,12 +189,12 @@ def _evidence(members: Sequence[_Member], folds: Folds) -> Evidence:
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    """Of [items, classes]. Torch vectorises a softmax poorly along a short last axis."""
+    """Return the softmax of [items, classes] logits. It transposes them, since torch is slow on a short last axis."""
     return logits.T.softmax(0).T
 
 
 def _logit_scale(logits: Tensor) -> Tensor:
-    """One over the typical standard deviation of an item's logits; 0 if they say nothing."""
+    """Return the inverse of the typical standard deviation of an item's logits, or 0 if they are constant."""
     spread = (logits - logits.mean(1, keepdim=True)).norm() / (len(logits) * (logits.shape[1] - 1)) ** 0.5
     return inverse_spread(spread, MIN_SPREAD)
 
@@ -189,7 +205,7 @@ def _log_shares(folds: Folds) -> Tensor:
 
 
 def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
-    """The log of the classes' shares among the labels counts as one more expert, which gives the bias."""
+    """Weigh a classification's experts. The log of the labels' class shares is one more expert, and gives the bias."""
     log_shares = _log_shares(folds)
     mixture = _Mixture(members, CONFIDENCE * _prior(members), log_shares)
     if not folds.held_out:
@@ -208,7 +224,7 @@ def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
 
 
 def _refined(mixture: _Mixture, folds: Folds) -> _Mixture:
-    """Self-training: all experts together label the unlabelled items, and each one's prototypes move towards them."""
+    """Refine a mixture by self-training. It pseudo-labels the unlabelled items, and the prototypes move to them."""
     pull = PULL * PULL_LABELS / (PULL_LABELS + folds.sizes - 1)
     if pull.mean() < MIN_PULL:
         return mixture
@@ -228,9 +244,9 @@ def _refined(mixture: _Mixture, folds: Folds) -> _Mixture:
 
 
 def _with_class_shares(mixture: _Mixture, folds: Folds) -> _Mixture:
-    """Balanced labels say nothing of the classes' shares, so those are estimated on the unlabelled items by EM.
+    """Estimate the class shares on the unlabelled items by EM, if the labels are balanced and so cannot show them.
 
-    Uneven labels are taken as a sample, whose shares the bias already has.
+    Unbalanced labels are taken to be a random sample, whose shares the bias already reflects.
     """
     sizes = folds.sizes
     if sizes.max() >= BALANCED * sizes.min():
@@ -246,7 +262,7 @@ def _with_class_shares(mixture: _Mixture, folds: Folds) -> _Mixture:
 
 
 def _shrunk_to_shares(mixture: _Mixture, folds: Folds, signal: float) -> _Mixture:
-    """As far as the labels may be noise, the answer is the classes' shares among them."""
+    """Shrink a mixture towards the labels' class shares, by the probability that the labels are noise."""
     return _Mixture(mixture.members, signal * mixture.weights, _log_shares(folds).lerp(mixture.bias, signal))
 
 
@@ -272,13 +288,14 @@ def _prompt(
 
 @dataclass(frozen=True)
 class _RankerScores:
-    """Of several rankers. Each fit's are standardised on the candidates, so that rankers and fits compare."""
+    """The scores of several rankers. Each fit's scores are standardised on the candidates, to make them comparable."""
 
     rankers: list[tuple[View, Ranker]]
-    #: [held out, rankers], from the fits that have not seen them; and [candidates, rankers], from those fits in turn.
+    #: The [held out, rankers] out-of-sample scores of positives, and [candidates, rankers] scores from the same fits.
     held_out: Tensor
     others: Tensor
-    #: Of the fit to all positives: [candidates, rankers] as they came, and [rankers] what standardises them.
+    #: For the fit to all positives: the raw [candidates, rankers] scores, and the [rankers] factors that standardise
+    #: them.
     final: Tensor
     scale: Tensor
 
@@ -309,7 +326,7 @@ class _RankerScores:
         return evidence_of_experts(torch.stack([-scores, scores], 1), is_positive.long(), self.prior[counts])
 
     def mixture(self, signal: float) -> tuple[list[Member], Tensor]:
-        """The members, and the bias."""
+        """Weigh the rankers, and return the members of their mixture and its bias."""
         weights = self.prior
         if len(self.held_out):
             weights = weigh_rankers(
@@ -326,6 +343,7 @@ class _RankerScores:
 
 
 def fit_ranking(task: Task, views: Sequence[View], device: torch.device) -> ValidatedPrompt:
+    """Fit a task with only positives, and return its prompt. Held-out positives decide the views' weights."""
     assert task.candidates is not None
     labels = torch.zeros(len(task.positives), dtype=torch.long)
     folds = Folds.of(task.positives, labels.to(device), 1)

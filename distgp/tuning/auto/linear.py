@@ -14,28 +14,29 @@ from distgp.representation.statistics import Rows
 from distgp.tasks.items import Items
 from distgp.tuning.auto.view import MAX_SCORES, AddScores, Expert, Experts, Folds, Influence, Ranker, View
 
-#: For vectors of length 1. It is that of a Gaussian process in which half of a label's variance is noise.
+#: The ridge penalty for vectors of length 1. It matches a Gaussian process in which half of a label's variance is
+#: noise.
 PENALTY = 1.0
 #: Measured values are less noisy than classes, so a regression also gets an expert with this penalty.
 LIGHT_PENALTY = 0.03
 #: Ridge regression's share of the prior. The prototypes have the rest.
 RIDGE_SHARE = 0.35
-#: In a task of two classes and at most so many labels, the discriminant takes this share from both.
+#: In a binary task with at most this many labels, the discriminant takes this share from the other two experts.
 DISCRIMINANT_LABELS = 512
 DISCRIMINANT_SHARE = 0.5
-#: Divided by the number of positives, and added to the covariance that whitens their mean.
+#: The penalty on the covariance that whitens the positives' mean. It is divided by the number of positives.
 WHITENING_PENALTY = 0.5
-#: Labelled items whose vectors are held at once.
+#: The most labelled items whose vectors are held at once.
 BLOCK = 8192
-#: A class that no unlabelled item belongs to must not divide by zero.
+#: A lower bound that avoids dividing by zero for a class to which no unlabelled item belongs.
 MIN_MEMBERS = 1e-3
-#: The values of the discriminant's π.
+#: The class shares π over which the discriminant averages.
 SHARES = (0.03, 0.15, 0.3, 0.5, 0.7, 0.85, 0.97)
-#: Turns an estimate's squared length, in standard deviations of noise, into a log likelihood.
+#: The factor that turns an estimate's squared length, in standard deviations of noise, into a log likelihood.
 EVIDENCE = 0.5
-#: Beside each π, the log prior of labels that come from one corner of the store, where no π fits.
+#: The log prior, relative to each π, that the labels come from one corner of the store, so that no π fits.
 CORNER_PRIOR = -1.0
-#: A view in which all items are equal must not divide by zero.
+#: A lower bound that avoids dividing by zero in a view where all items are equal.
 MIN_NOISE = 1e-12
 
 
@@ -56,7 +57,9 @@ class _Background:
 
 @dataclass
 class LinearView(View):
-    #: Gives [items, width]: centred on the store, and about 1 long.
+    """A view whose experts are linear in some vectors of the items."""
+
+    #: Returns the [items, width] vectors, which are centred on the store and have a length of about 1.
     vectors: Rows
     #: Whether a class tends to be one cluster of the vectors. If not, as for assays, prototypes only mislead.
     clustered: bool = True
@@ -68,7 +71,7 @@ class LinearView(View):
     _background: _Background | None = field(default=None, repr=False)
 
     def _inputs(self, items: Items) -> Tensor:
-        """The vectors, and a last column of ones for the intercept."""
+        """Return the items' vectors, with a last column of ones for the intercept."""
         return pad(self.vectors(items), (0, 1), value=1.0)
 
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
@@ -96,7 +99,7 @@ class LinearView(View):
         return experts
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
-        """The positives' mean; and that mean whitened, so that directions in which all items vary count less."""
+        """Return two rankers: the positives' mean, and that mean whitened to discount directions of high variance."""
         if self._background is None or not self._background.items.same_as(candidates):
             self._background = _Background.of(candidates, self._inputs(candidates))
         background = self._background
@@ -118,13 +121,13 @@ class LinearView(View):
             total.flatten(0, 1).addmm_(weights.flatten(0, 1), self._inputs(items).T)
 
         def add_difference(total: Tensor, items: Items) -> None:
-            """Of two logits only the difference counts, which takes half of the products."""
+            """Add only the difference between two logits, which is all that matters and takes half of the products."""
             total[:, 1].addmm_(weights[:, 1] - weights[:, 0], self._inputs(items).T)
 
         return add_difference if outputs == 2 else add_scores
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
-        """For ridge regression and unrefined prototypes it is exact."""
+        """Return the influence of each label. It is exact for ridge regression and for unrefined prototypes."""
         labelled = self._inputs(folds.items)
         asked = self._inputs(items)
         targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
@@ -148,7 +151,7 @@ class LinearView(View):
 
 
 def summed_weights(experts: Experts, outputs: int) -> Tensor:
-    """[tasks, outputs, width + 1]: each task's linear experts as one."""
+    """Return the [tasks, outputs, width + 1] weights of each task's linear experts, summed into one."""
     example = next(tensors["weight"] for own in experts for _, tensors in own)
     weights = example.new_zeros(len(experts), outputs, len(example))
     for of_task, own in zip(weights, experts, strict=True):
@@ -158,24 +161,24 @@ def summed_weights(experts: Experts, outputs: int) -> Tensor:
 
 
 def _product(tall: Tensor, narrow: Tensor) -> Tensor:
-    """tall @ narrow, in column-major order. With few classes as columns, that is several times faster."""
+    """Return tall @ narrow in column-major order, which is several times faster when there are few columns."""
     return (narrow.T.contiguous() @ tall.T).T
 
 
 def _directions(sums: Tensor) -> Tensor:
-    """[..., width + 1, classes] prototypes of length 1, with no intercept."""
+    """Turn [..., width + 1, classes] class sums into prototypes of length 1 with no intercept."""
     return pad(unit(sums[..., :-1, :].mT).mT, (0, 0, 0, 1))
 
 
 def _pulled(prototypes: Expert, pool: Tensor, members: Tensor, pull: Tensor) -> Expert:
-    """The prototypes, moved towards the mean of their soft members."""
+    """Return the prototypes, moved towards the mean of their soft members by the [classes] shares `pull`."""
     means = _product(pool.T, members) / members.sum(0).clamp(min=MIN_MEMBERS)
     weight = _directions(prototypes.tensors["weight"].lerp(means, pull))
     return replace(prototypes, unlabelled=_product(pool, weight), tensors={"weight": weight})
 
 
 class _Moments:
-    """What every fit of a task needs of its inputs X and targets Y. Its size does not grow with the labels."""
+    """The products of a task's inputs X and targets Y that all its fits need. Their size is bounded."""
 
     def __init__(self, folds: Folds, inputs: Rows) -> None:
         self.folds = folds
@@ -185,7 +188,7 @@ class _Moments:
         self.held_out = first[: folds.held_out]
         #: All of X, if its rows are fewer than its columns. Ridge regression is then cheaper in its dual form.
         self.all = first if len(folds.items) <= min(size, first.shape[1]) else None
-        #: [fits, width + 1, outputs] XᵀY, and [fits, width + 1, width + 1] XᵀX.
+        #: Each fit's XᵀY, as [fits, width + 1, outputs]. Without `all`, `gram` likewise holds each fit's XᵀX.
         self.sums = ((folds.used[:, None, :size] * folds.targets(slice(size)).T) @ first).mT
         if self.all is not None:
             return
@@ -199,21 +202,21 @@ class _Moments:
         self.gram = torch.stack([*(gram - left_out for left_out in of_folds), gram])
 
     def ridge(self, penalty: float) -> Tensor:
-        """[fits, width + 1, outputs] weights. Classes are regressed on as one-hot rows less their mean."""
+        """Return the [fits, width + 1, outputs] ridge weights. The targets of classes are centred one-hot rows."""
         folds = self.folds
         if self.all is None:
             sums = self.sums if folds.regression else self.sums - self.sums.mean(2, keepdim=True)
             return solve(self.gram, sums, penalty)
         targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
-        kernel = gram_matrix(self.all.T) * (folds.used[:, :, None] & folds.used[:, None])  # one product for all folds
+        kernel = gram_matrix(self.all.T) * (folds.used[:, :, None] & folds.used[:, None])  # One product for all folds.
         return self.all.T @ solve(kernel, folds.used[..., None] * targets, penalty)
 
 
 @dataclass(frozen=True)
 class Discriminant:
-    """A linear discriminant for two classes, which takes from the store what few labels cannot tell.
+    """A linear discriminant for two classes, which estimates from unlabelled items what few labels cannot show.
 
-    Its covariance is the store's. And the vectors are centred on the store, so if a share π of it is in class 1, the
+    It uses the store's covariance. The vectors are centred on the store, so if a share π of it is in class 1, the
     classes' means are −π δ and (1 − π) δ. Labels of the commoner class then say little of δ, and its best estimate is
 
         δ ∝ (1 − π) · S₁ − π · S₀,      with S the sum of a class's labelled vectors.
@@ -231,13 +234,13 @@ class Discriminant:
         return Discriminant(variances.clamp(min=0), directions)
 
     def _moments(self, folds: Folds, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """What whitens the directions; and each fit's classes' sizes, whitened sums, their products, and factors."""
+        """Return the whitening factors, and each fit's class sizes, whitened class sums, their products and factors."""
         whiten = (len(vectors) * self.variances + PENALTY).rsqrt()
         z = vectors @ self.directions * whiten
         members = folds.used[:, None] * folds.targets().T  # [fits, 2, labels]
         sizes = members.sum(2)
         sums = members @ z
-        # [fits, 2, 2]. An item's product with itself says nothing of its class, so it is taken out.
+        # The products are [fits, 2, 2]. An item's product with itself says nothing of its class, so it is removed.
         products = sums @ sums.mT - (members @ z.square().sum(1)).diag_embed()
         noise = (self.variances * whiten.square()).norm().clamp(min=MIN_NOISE)
         return whiten, sizes, sums, products, _class_factors(products / noise, sizes)
@@ -249,10 +252,10 @@ class Discriminant:
         return Influence(likeness, torch.stack([-line, line], 1))
 
     def fit(self, folds: Folds, vectors: Tensor) -> Tensor:
-        """[fits, width + 1, 2] weights, whose last row is the intercept, from the labelled items' vectors."""
+        """Return the [fits, width + 1, 2] weights for the labelled items' vectors. The last row is the intercept."""
         whiten, sizes, sums, products, factors = self._moments(folds, vectors)
         weight = ((factors[:, None] @ sums)[:, 0] * whiten) @ self.directions.T
-        # The classes part at (½ − π) δ, and the factors are in the ratio of −π to 1 − π.
+        # The boundary between the classes lies at (½ − π) δ, and the factors are in the ratio of −π to 1 − π.
         gap = ((products @ factors[..., None])[..., 0] / sizes).diff().clamp(min=0)
         threshold = gap * factors.sum(1, keepdim=True) / (2 * factors.diff())
         line = torch.cat([weight, -threshold], 1)
@@ -260,12 +263,12 @@ class Discriminant:
 
 
 def _class_factors(products: Tensor, sizes: Tensor) -> Tensor:
-    """[fits, 2]: what multiplies each class's sum. For labels from a corner, δ is the difference of their means."""
+    """Return the [fits, 2] factors on the class sums. For labels from a corner, δ is the difference of the means."""
     shares = products.new_tensor(SHARES)
     for_shares = torch.stack([-shares, 1 - shares], 1).expand(len(sizes), -1, -1)
     for_corner = (products.new_tensor([-1, 1]) / sizes)[:, None]
     factors = torch.cat([for_shares, for_corner], 1)
-    factors = factors / (factors.square() @ sizes[..., None]).sqrt()  # so that all have the same noise
+    factors = factors / (factors.square() @ sizes[..., None]).sqrt()  # Give all estimates the same noise.
     evidence = EVIDENCE * ((factors @ products) * factors).sum(2)
     evidence[:, -1] = EVIDENCE * (products.diagonal(0, 1, 2) / sizes).sum(1) + CORNER_PRIOR
     return (evidence.softmax(1)[:, None] @ factors)[:, 0]

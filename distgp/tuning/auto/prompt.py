@@ -1,4 +1,4 @@
-"""What a prompt of auto holds, and how it scores items.
+"""The tensors of a prompt of the default tuner, and how they score and explain items.
 
     score(item) = bias + Σ_e factor_e · score_e(item)
 
@@ -19,20 +19,22 @@ from distgp.tasks.metrics import Evidence
 from distgp.tasks.task import Examples
 from distgp.tuning.auto.view import Expert, Folds, Ranker, View
 
-#: A prompt mixes its experts twice: all of them for its own store, and the portable ones for any other.
+#: A prompt has two mixtures: one of all its experts for its own store, and one of the portable experts for any other.
 HERE = "here"
 ELSEWHERE = "elsewhere"
 #: A ranking's prompt has a tensor of this name.
 RANKING = "ranking"
 #: An expert with less than this share of the weight is not worth refining or saving.
 NEGLIGIBLE = 0.015
-#: The prior's strength is given for this many held-out labels. It grows with their root, as does what chance shows.
+#: The number of held-out labels at which a prior has its stated strength. It grows with their root, as noise does.
 STRENGTH_LABELS = 10
-#: Scores with less spread than this are constant.
+#: Scores with a smaller standard deviation than this count as constant.
 MIN_SPREAD = 1e-4
 
 
 class Member(NamedTuple):
+    """An expert in a mixture, with its standardised `weight` and the `factor` on its raw scores."""
+
     view: View
     expert: Expert | Ranker
     weight: Tensor
@@ -40,11 +42,12 @@ class Member(NamedTuple):
 
 
 def strength_growth(held_out: int) -> float:
+    """Return the factor on a prior's strength for this many held-out labels."""
     return (held_out / STRENGTH_LABELS) ** 0.5
 
 
 def prompt_tensors(mixtures: Mapping[str, tuple[Sequence[Member], Tensor]]) -> Tensors:
-    """From each mixture's members and bias. Where an expert differs between them, that of the first stays."""
+    """Return a prompt's tensors, given each mixture's members and bias. Of a shared expert, the first's is saved."""
     tensors: Tensors = {}
     for name, (members, bias) in reversed(list(mixtures.items())):
         tensors[f"{name}.bias"] = bias
@@ -55,7 +58,7 @@ def prompt_tensors(mixtures: Mapping[str, tuple[Sequence[Member], Tensor]]) -> T
 
 
 def weight_notes(members: Sequence[Member], views: Sequence[View]) -> dict[str, float]:
-    """Each family's share of the weight."""
+    """Return the `weight_*` notes, which give each family of views its share of the weight."""
     weights = {view.family: 0.0 for view in views}
     for member in members:
         weights[member.view.family] += float(member.weight)
@@ -85,13 +88,13 @@ def views_in(prompt: Tensors) -> set[str]:
 
 
 def mixture_of(prompt: Tensors, same_store: bool) -> tuple[Tensors, Tensor]:
-    """The factor of each `VIEW.EXPERT`, and the bias."""
+    """Return the factor of each `VIEW.EXPERT` and the bias, from the mixture for the same store or for another."""
     factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
     return factors, factors.pop("bias")
 
 
 def bind_scores(prompts: Sequence[Tensors], views: Sequence[View], same_store: bool) -> Callable[[Items], Tensor]:
-    """From items to their [tasks, outputs, items] scores; zero past a task's own outputs."""
+    """Return a function from items to their [tasks, outputs, items] scores, which are zero past a task's outputs."""
     biases = []
     experts: dict[str, list[list[tuple[Tensor, Tensors]]]] = {view.name: [[] for _ in prompts] for view in views}
     for task, prompt in enumerate(prompts):
@@ -117,9 +120,9 @@ class Explanation(NamedTuple):
     Both are in the log odds of the answer's class against the others, or for a regression in the units of its values.
     """
 
-    #: [answers] for each family of views. With the log odds of the bias alone, they add up to the answer's.
+    #: For each family of views, its [answers] parts. With the log odds of the bias, they add up to each answer's.
     views: dict[str, Tensor]
-    #: [answers, examples]: about how much lower the score would be without each.
+    #: The [answers, examples] estimates of how much lower each score would be without each example.
     examples: Tensor
 
 
@@ -148,7 +151,7 @@ def _contrasts(scores: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
 
 def _as_one_fit(examples: Examples, outputs: int, device: torch.device) -> Folds:
     labels = examples.labels.to(device)
-    if labels.is_floating_point():  # as its experts have learned them
+    if labels.is_floating_point():  # The experts have learned standardised values.
         labels = (labels - labels.mean()) / labels.std(correction=0).clamp(min=torch.finfo().tiny)
     return Folds(examples.about, labels, outputs, torch.zeros(0, dtype=torch.long, device=device), 0)
 
@@ -162,7 +165,17 @@ def explain(
     items: Items,
     columns: Tensor,
 ) -> Explanation:
-    """Answer a is about `items[a]`, and its class is `columns[a]`."""
+    """Explain a prompt's answers by its views and by its labelled examples.
+
+    Args:
+        prompt: The task's tensors.
+        views: All views that the prompt may use.
+        same_store: Whether to use the mixture for the prompt's own store.
+        examples: The task's training examples, or None to explain by the views alone.
+        unlabelled: Random items, like those that the experts were fitted with.
+        items: The item of each answer.
+        columns: The [answers] output column of each answer.
+    """
     factors, bias = mixture_of(prompt, same_store)
     by_name = {view.name: view for view in views}
     experts = [(by_name[name.partition(".")[0]], name.partition(".")[2], factor) for name, factor in factors.items()]

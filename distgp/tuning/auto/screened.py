@@ -1,6 +1,6 @@
-"""Experts for a wide table in which few columns matter: each column counts by how well it goes with the labels alone.
+"""Experts for wide tables in which few columns matter. Each column is weighted by its own correlation with the labels.
 
-Every fit screens on its own labels, so the held-out scores stay honest.
+Every fit screens the columns on its own labels, so that the held-out scores stay unbiased.
 """
 
 from dataclasses import dataclass
@@ -23,21 +23,26 @@ SCREENING_POWER = 0.75
 PENALTY_POWER = 0.3
 LIGHT_PENALTY = 1 / 16
 LIGHT_SHARE = 0.15
-#: Its prior is halved at so many labels, for among many columns some go with a few labels by chance.
+#: The number of labels at which the view's prior is halved. With few labels, some columns correlate by chance.
 SCREENING_LABELS = 10
-#: Trees read so many columns.
+#: The number of best columns that trees read.
 TREE_COLUMNS = 128
-#: Keeps a column that is constant in one fit from dividing by zero.
+#: A lower bound that avoids dividing by zero for a column that is constant in one fit.
 MIN_SQUARES = 1e-6
 
 
 def correlations(x: Tensor, y: Tensor) -> Tensor:
-    """[columns]: of centred columns with centred [n, outputs] targets; for classes, the root of its summed squares."""
+    """Return the correlation of each of [n, columns] centred columns with the [n, outputs] centred targets.
+
+    With several outputs, it is the root of the summed squares of their correlations.
+    """
     return (x.T @ y / y.norm(dim=0).clamp(min=MIN_SQUARES)).norm(dim=1) * (x.square().sum(0) + MIN_SQUARES).rsqrt()
 
 
 @dataclass
 class ScreenedRidge(LinearView):
+    """A view whose experts are ridge regressions on screened columns."""
+
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         x = self.vectors(folds.items)
         targets = folds.targets()
@@ -53,7 +58,7 @@ class ScreenedRidge(LinearView):
         ]
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
-        """With the screening held as it is."""
+        """Return the influence of each label, treating the screening as fixed."""
         if expert not in ("ridge", "light"):
             return super().influence(expert, tensors, folds, unlabelled, items)
         x = self.vectors(folds.items)
@@ -66,7 +71,7 @@ class ScreenedRidge(LinearView):
 
 
 def _screening(x: Tensor, y: Tensor) -> Tensor:
-    """What multiplies each centred column, for rows of length 1."""
+    """Return the [columns] factors on the centred columns, scaled so that the rows have a length of about 1."""
     factors = correlations(x, y) ** SCREENING_POWER
     return factors / (x.square().mean(0) @ factors.square()).sqrt().clamp(min=MIN_SQUARES)
 
@@ -82,6 +87,8 @@ def _fit(x: Tensor, y: Tensor) -> Tensor:
 
 
 class ScreenedTrees(BoostedTrees):
+    """Boosted trees on the columns that correlate best with the labels."""
+
     def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
         x = torch.from_numpy(table)
         y = target_rows(torch.from_numpy(labels), outputs)

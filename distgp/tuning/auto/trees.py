@@ -17,18 +17,18 @@ from distgp.representation.statistics import Rows
 from distgp.tasks.items import Items
 from distgp.tuning.auto.view import AddScores, Expert, Experts, Folds, Influence, View
 
-#: With fewer labels than this, in all or for the mean class, trees find nothing that the linear experts miss.
+#: With fewer labels than this, in total or per class on average, trees find nothing that the linear experts miss.
 MIN_LABELS = 64
 MIN_LABELS_PER_CLASS = 25
-#: Each class costs a tree in every round.
+#: The most classes for which trees are grown. Each class costs a tree in every round.
 MAX_CLASSES = 20
-#: Further labels are left out, at random. It bounds the table's rows × columns.
+#: The most rows × columns in the training table. Labels beyond that are left out at random.
 MAX_VALUES = 1 << 24
-#: Rounds grow with the root of the labels, within these bounds.
+#: The number of boosting rounds grows with the root of the number of labels, within these bounds.
 MIN_ROUNDS = 40
 MAX_ROUNDS = 300
 ROUNDS_PER_ROOT = 2
-#: A leaf holds a twentieth of the labels, within these bounds.
+#: A leaf holds at least a twentieth of the labels, within these bounds.
 MIN_LEAF = 3
 MAX_LEAF = 20
 #: A function from an [items, columns] table to its [items, outputs] scores.
@@ -49,7 +49,9 @@ PARAMETERS = {
 
 @dataclass
 class TableView(View):
-    #: Gives [items, columns], in any units.
+    """A view whose experts are trees on a table of columns."""
+
+    #: Returns the [items, columns] table, in any units.
     columns: Rows
 
     def table(self, items: Items) -> np.ndarray:
@@ -58,11 +60,11 @@ class TableView(View):
     @staticmethod
     @abstractmethod
     def scorer(tensors: Tensors) -> TableScorer:
-        """From a table to its [items, outputs] scores, given what a prompt keeps of one expert."""
+        """Return the function that scores a table, given the saved tensors of one expert."""
 
     @abstractmethod
     def leaves(self, tensors: Tensors, table: np.ndarray) -> np.ndarray:
-        """[items, trees]: the number of the leaf that each reaches."""
+        """Return the [items, trees] number of the leaf that each row of a table reaches."""
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
         scorers = [(task, factor, self.scorer(tensors)) for task, own in enumerate(experts) for factor, tensors in own]
@@ -76,7 +78,7 @@ class TableView(View):
         return add_scores
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
-        """Trees average the labels in an item's leaves (Lin and Jeon, 2006), in the scale of their own scores."""
+        """Return each label's influence, treating trees as averages of their leaves' labels (Lin and Jeon, 2006)."""
         table = self.table(folds.items)
         leaves = self.leaves(tensors, np.concatenate([table, self.table(items)]))
         count, trees = leaves.shape
@@ -92,6 +94,8 @@ class TableView(View):
 
 
 class BoostedTrees(TableView):
+    """A view with one expert, LightGBM's gradient-boosted trees."""
+
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         count = len(folds.items)
         if count < max(MIN_LABELS, MIN_LABELS_PER_CLASS * folds.outputs) or folds.outputs > MAX_CLASSES:
@@ -114,7 +118,7 @@ class BoostedTrees(TableView):
         return [Expert("boosted", 1.0, folds.out_of_sample(torch.stack(held_out).to(device)), pool_scores, tensors)]
 
     def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
-        """Those that one fit reads."""
+        """Return the indices of the columns that one fit reads."""
         return np.arange(table.shape[1])
 
     @staticmethod
@@ -131,7 +135,7 @@ class BoostedTrees(TableView):
 
 
 def _boost(table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:
-    import lightgbm  # it takes a second, which few jobs need to spend
+    import lightgbm  # It takes a second to import, and few jobs need it.
 
     objective: dict[str, Any] = {"objective": "multiclass", "num_class": outputs}
     if outputs <= 2:
@@ -149,6 +153,6 @@ def _unpacked(packed: bytes) -> Any:
 
 
 def _scores(booster: Any, table: np.ndarray, outputs: int) -> Tensor:
-    """[items, outputs] logits or values."""
+    """Return a booster's [items, outputs] logits or values for a table."""
     scores = torch.from_numpy(booster.predict(table, raw_score=True, num_threads=1)).float().view(len(table), -1)
     return torch.cat([-scores, scores], 1) / 2 if outputs == 2 else scores

@@ -38,15 +38,15 @@ from distgp.tuning.propagation import LabelPropagator
 
 #: The state keeps what `meta` has learned of earlier tasks under this name.
 EARLIER = "history"
-#: In a prompt that reads histories: the node type of its items, and the scaler of each group of columns.
+#: The names, in a prompt that reads histories, of its items' node type and of the scaler of each group of columns.
 NODE_TYPE, SCALERS = "kind", "scalers"
-#: Bounds a task's labelled items times the columns of their histories. Beyond it, some of the labels are left out.
+#: The most labelled items × history columns in one task. Labels beyond that are left out.
 MAX_VALUES = 1 << 26
-#: Bounds the tasks × items × columns that are scaled at once.
+#: The most tasks × items × columns that are scaled at once.
 SCALED_VALUES = 1 << 20
 #: A population with fewer items is too small to standardise experts on.
 MIN_POPULATION = 32
-#: The pages of the cache that this many items have read are not worth handing back.
+#: After predicting for at most this many items, the cache's mapped pages are not worth releasing.
 FEW_ITEMS = 256
 
 
@@ -98,7 +98,7 @@ class Auto(Tuner[AutoConfig]):
         ]
 
     def _build(self, node_type: int) -> tuple[Representation, list[View]]:
-        """Return the representation of one node type, and its views of the whole graph, which know no time."""
+        """Return the representation of one node type, and its views of the whole graph, which ignore time."""
         representation = Representation(self.context, self.state, node_type)
         views = list(map(view_of, representation.whole_graph))
         source = representation.source
@@ -139,7 +139,7 @@ class Auto(Tuner[AutoConfig]):
         views += whole_graph
         if task.type is TaskType.RANKING:
             prompt = fit_ranking(replace(task, candidates=others), views, self.device)
-        else:  # The sample of pairs is no sample of what a task will be asked about.
+        else:  # The sampled pairs are not like those that a task will be asked about, so they refine nothing.
             refine = self.config.unlabelled and is_sample and self.context.level != "edge"
             prompt = fit_task(task, views, others, refine, self.device)
         if not representation.reads_history:
@@ -215,7 +215,7 @@ def _unlabelled(task: Task, representation: Representation) -> tuple[Items, bool
     """Return the other items to fit a task with, and whether they are a sample of the task's population."""
     if task.candidates is not None:
         return representation.prepared(task.candidates), True
-    if task.train.about.is_timed:  # Most other nodes are long gone or not yet there, so the latest labels stand in.
+    if task.train.about.is_timed:  # Most other nodes are inactive or not yet created, so use the latest labels.
         return task.train.about[::-1], False
     if task.unlabelled is None or len(task.unlabelled) < MIN_POPULATION:
         return representation.pool, task.unlabelled is None
@@ -223,9 +223,9 @@ def _unlabelled(task: Task, representation: Representation) -> tuple[Items, bool
 
 
 def _affordable(task: Task, representation: Representation) -> Examples:
-    """Return the latest of the labels, or else random ones, whose histories fit `MAX_VALUES`.
+    """Return as many training examples as `MAX_VALUES` allows: the latest if they have times, or else random ones.
 
-    Each class keeps its share, and at least two labels.
+    Each class keeps its share of the examples, and at least two of them.
     """
     train = task.train
     count = len(train.labels)

@@ -1,6 +1,7 @@
 """Predict with the `auto` prompts of format version 1. Nothing here may change, or their answers would.
 
-An item is several views side by side. With view weights w, prototypes P and the task's labelled items s_j,
+An item's vector is the concatenation of several views.
+With view weights w, prototypes P and the task's labelled items s_j,
 
     score(z) = cos_w(z, P) + Σ_j α_j (1 + Σ_v w_v k_v(z, s_j)) + bias
 """
@@ -21,11 +22,11 @@ from distgp.tasks.task import Task
 from distgp.tuning.auto.tuner import AutoConfig
 from distgp.tuning.base import Prompt, Tuner, probabilities, stack
 
-#: Steps and restart of personalised PageRank.
+#: The steps and the restart probability of personalised PageRank.
 PROPAGATION = (10, 0.1)
 #: Rows of at most this many columns keep their length.
 NARROW = 16
-#: Kernel values held at once.
+#: The most kernel values that are held at once.
 KERNEL_VALUES = 1 << 21
 
 

@@ -15,26 +15,29 @@ from distgp.tasks.items import Items
 from distgp.tasks.task import target_rows
 
 MAX_FOLDS = 5
-#: Held-out labels that suffice to weigh a few dozen experts. With many labels, fewer folds reach this number.
+#: The number of held-out labels that suffices to weigh a few dozen experts. Large tasks reach it with fewer folds.
 ENOUGH_HELD_OUT = 2048
-#: Bounds the items × classes of each table of scores that fitting keeps.
+#: The most items × classes in each table of scores that is kept while fitting.
 MAX_SCORES = 1 << 20
-#: For each task, its experts of one view, as their weights and tensors.
+#: For each task, the factor and the tensors of each of its experts in one view.
 Experts = Sequence[list[tuple[Tensor, Tensors]]]
-#: Adds to [tasks, outputs, items] the scores of those items.
+#: A function that adds the scores of some items to a [tasks, outputs, items] total, in place.
 AddScores = Callable[[Tensor, Items], None]
 
 
 @dataclass(frozen=True)
 class Folds:
-    """Fit f leaves out the items of fold f, and one last fit leaves out none. The held-out items come first."""
+    """A task's labelled items, divided for cross-validation, with the held-out items first.
+
+    Fit f leaves out the items of fold f, and one last fit uses all items.
+    """
 
     items: Items
-    #: [n] class indices; or values, standardised.
+    #: The [n] class indices or standardised values.
     labels: Tensor
     #: The number of classes, or 1 for a regression.
     outputs: int
-    #: [held out] each one's fold, and the number of folds, which is 0 if no label can be spared.
+    #: The fold of each held-out item, and the number of folds, which is 0 if no label can be held out.
     fold: Tensor
     count: int
 
@@ -63,12 +66,12 @@ class Folds:
 
     @cached_property
     def sizes(self) -> Tensor:
-        """[classes] the labels of each class."""
+        """The [classes] number of labels in each class."""
         return self.labels.bincount(minlength=self.outputs).float()
 
     @cached_property
     def used(self) -> Tensor:
-        """[fits, n] whether a fit learns from an item."""
+        """A [fits, n] mask of the items that each fit learns from."""
         fold = torch.nn.functional.pad(self.fold, (0, len(self.labels) - self.held_out), value=-1)
         return fold != torch.arange(self.count + 1, device=fold.device)[:, None]
 
@@ -77,11 +80,11 @@ class Folds:
         return Items.concat([self.items[: self.held_out], items])
 
     def targets(self, rows: slice = slice(None)) -> Tensor:
-        """[rows, outputs] one-hot classes, or values."""
+        """Return the [rows, outputs] one-hot classes or values of some rows."""
         return target_rows(self.labels[rows], self.outputs)
 
     def out_of_sample(self, scores: Tensor) -> Tensor:
-        """From every fit's [fits, held out, outputs] scores, each item's from the fit that has not seen it."""
+        """Select from [fits, held out, outputs] scores each item's score in the fit that has not seen it."""
         return scores[self.fold, torch.arange(self.held_out, device=scores.device)]
 
 
@@ -90,14 +93,14 @@ class Expert:
     """One model of one view, fitted to one task."""
 
     name: str
-    #: Its share of the view's prior.
+    #: The expert's share of its view's prior.
     share: float
-    #: [held out, outputs] from fits that have not seen the item; and [unlabelled, outputs] from all labels.
+    #: The [held out, outputs] out-of-sample scores, and the final fit's [unlabelled, outputs] scores.
     out_of_sample: Tensor
     unlabelled: Tensor
-    #: What the prompt keeps.
+    #: The tensors that the prompt saves.
     tensors: Tensors
-    #: If set, takes [unlabelled, classes] soft labels and the [classes] shares that they get, and fits again.
+    #: An optional function that fits again, given [unlabelled, classes] soft labels and their [classes] weights.
     refit: Callable[[Tensor, Tensor], "Expert"] | None = None
 
 
@@ -107,7 +110,7 @@ class Ranker:
 
     name: str
     share: float
-    #: [fits, held out + candidates] every fit's scores, first of the positives that some fit has not seen.
+    #: Every fit's [fits, held out + candidates] scores: first of the held-out positives, and then of the candidates.
     scores: Tensor
     tensors: Tensors
 
@@ -115,40 +118,45 @@ class Ranker:
 class Influence(NamedTuple):
     """Without labelled item i, an expert's scores of item j would be lower by about `likeness[j, i] * effect[i]`."""
 
-    #: [items, labelled] and [labelled, outputs].
+    #: The [items, labelled] similarities, and the [labelled, outputs] effect of each label.
     likeness: Tensor
     effect: Tensor
 
 
 @dataclass
 class View(ABC):
+    """One way of looking at the items, which fits a few experts to each task."""
+
     name: str
-    #: Its weight before any label is seen. The views of a family divide one weight among them.
+    #: The view's weight before any label is seen. The views of a family divide one weight among them.
     prior: float
-    #: Whether what a task learns from it means the same on another store.
+    #: Whether what a task learns from this view means the same on another store.
     portable: bool
-    #: Whether it was pretrained on the time after the labels. Its scores on those are then no evidence of a signal.
+    #: Whether it was pretrained on the time after the labels. Its scores on them are then no evidence of a signal.
     knows_outcomes: bool = field(default=False, kw_only=True)
 
     @property
     def family(self) -> str:
-        """What the user is told of: "structure" for "structure_fine"."""
+        """The name that users see, which is "structure" for the view "structure_fine"."""
         return self.name.partition("_")[0]
 
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
-        """Return the view's experts for a task, or none if it does not suit it. `unlabelled` holds random items."""
+        """Return the view's experts for a task, or none if it does not suit the task.
+
+        `unlabelled` holds random items.
+        """
         return []
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
-        """`fit` for positives alone. The list is empty if the view cannot learn from those."""
+        """Return the view's rankers for a task with only positives, or none if it cannot learn from those."""
         return []
 
     @abstractmethod
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        """Do once all that scoring with these experts needs, whatever the items."""
+        """Return a function that adds these experts' scores, after doing all work that does not depend on the items."""
 
     def influence(
         self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items
     ) -> Influence | None:
-        """Of the labels of a single fit. None if the view cannot tell."""
+        """Return how each label of a single fit affects one expert's scores of `items`, or None if that is unknown."""
         return None

@@ -1,11 +1,11 @@
-"""Which nodes are alike by their links; and from that, each source's candidates for new links, and their features.
+"""An index of nodes with similar links, which gives each source its candidates for new links and their features.
 
 A is the matrix of links, with a row for each source. Candidates come from sparse products, never from all pairs:
 
     like targets    A S      targets that are like those which the source has. S is the cosine of A's columns, pruned
     like sources    S' A     the targets of the sources that are most like it
-    common          U D⁻¹ U  common neighbours, the rare ones counting more. U is A in both directions; one kind only
-    reverse         Aᵀ       in a directed graph, those that link to the source
+    common          U D⁻¹ U  common neighbours, weighted by rarity. U is A in both directions. It needs one node type
+    reverse         Aᵀ       in a directed graph, the nodes that link to the source
 
 The most linked targets fill up every list. A timed store adds what `recency.py` describes.
 """
@@ -30,23 +30,23 @@ from distgp.store.reader import Store
 from distgp.tasks.ids import stored_node_types, stored_pairs
 from distgp.tuning.links import recency
 
-#: Each node keeps so many most like it, and serves at most so many as one of those.
+#: Each node keeps its `ALIKE` most similar nodes, and appears in at most `ALIKE_SERVED` such lists of targets.
 ALIKE = 100
 ALIKE_SERVED = 300
-#: A cosine is estimated from so many links of a node, and from so many of each node at their other ends.
+#: A cosine is estimated from `FIRST_HOP` links of a node, and from `SECOND_HOP` links of each of those neighbours.
 FIRST_HOP = 128
 SECOND_HOP = 256
-#: A product reads at most so many of a hub's links.
+#: The most links of one node that a product reads.
 HUB_LINKS = 1000
-#: The ranks at which A's truncated SVD gives a feature: broad tastes, and finer ones.
+#: The ranks at which the truncated SVD of A gives features. The lower captures broad tastes, and the higher finer ones.
 RANKS = (16, 64)
 SVD_ROUNDS = 3
-#: Candidates from each product, and from the most linked targets; or as many as a top list is long.
+#: The numbers of candidates from each product and from the most linked targets. A longer top list raises them.
 FROM_PRODUCT = 100
 FROM_POPULAR = 50
-#: Added to a product before its log is taken. It is small beside one common neighbour of a hundred links.
+#: The value that is added to a product before taking its log. It is small beside one common neighbour with 100 links.
 SMOOTHING = 1e-3
-#: An entry of the truncated SVD is a share of a link, and counts by its log from a tenth on.
+#: The factor on an entry of the truncated SVD before arcsinh, which is then logarithmic from a tenth of a link on.
 LOW_RANK_SCALE = 10
 PRODUCTS = ("like_targets", "like_sources", "common", "reverse")
 FEATURES = (
@@ -58,7 +58,7 @@ FEATURES = (
 
 @dataclass(frozen=True)
 class Links:
-    """How a store's edges become A. With two kinds of node, every link runs from the first kind to the second."""
+    """Reads a store's edges as the matrix A. With two node types, every link runs from the first type to the second."""
 
     store: Store
 
@@ -71,7 +71,7 @@ class Links:
         return not (self.store.manifest.directed or self.store.manifest.kinds)
 
     def of_type(self, node_type: int) -> np.ndarray:
-        """The nodes that can be sources (0), or targets (1)."""
+        """Return the nodes that can be sources (0) or targets (1)."""
         return (
             np.arange(self.store.manifest.nodes)
             if self.node_types is None
@@ -79,13 +79,16 @@ class Links:
         )
 
     def pairs(self, table: TableName) -> np.ndarray:
-        """[n, 2]: each link once, without self-loops."""
+        """Return each link of an edge table once, as [n, 2] ids without self-loops."""
         batches = [pairs.astype(np.int32) for pairs, _ in stored_pairs(self.store, table)]
         pairs = np.concatenate([np.zeros((0, 2), np.int32), *batches])
         return pairs[pairs[:, 0] != pairs[:, 1]]
 
     def known(self) -> np.ndarray:
-        """The pairs that are not held out. Those of a timed store come with repeats, and in the order of time."""
+        """Return the [n, 2] links that are not held out.
+
+        In a timed store they include repeats, and are sorted by time.
+        """
         return recency.in_time_order(self.store) if self.store.manifest.time else self.pairs("edges")
 
     def matrix(self, pairs: np.ndarray) -> csr_array:
@@ -94,13 +97,15 @@ class Links:
 
 
 class LinkIndex:
+    """The factors of the sparse products and of the truncated SVD, for one set of links."""
+
     def __init__(self, links: Links, pairs: np.ndarray, arrays: dict[str, np.ndarray] | None = None) -> None:
-        """`pairs` are as `Links.known` gives them. `arrays` are the costly parts, if they were worked out before."""
+        """Index the `pairs` of `Links.known`. `arrays` are the costly parts, if they have been computed before."""
         self.matrix = matrix = links.matrix(pairs)
         reverse = matrix if links.symmetric else matrix.T.tocsr()
         self.arrays = arrays = arrays or _costly_arrays(matrix, reverse)
         rng = np.random.default_rng(keys.subkey("hubs"))
-        #: Each product's two factors. One that the graph does not have is left out.
+        #: The two factors of each product that applies to this graph.
         self.products = {
             "like_targets": (matrix, _sparse(arrays, "targets")),
             "like_sources": (_sparse(arrays, "sources"), csr.sampled(matrix, HUB_LINKS, rng)),
@@ -120,7 +125,7 @@ class LinkIndex:
             self.recency = recency.Recency(pairs, matrix.shape[0], links.symmetric, links.node_types is None)
             self.products |= self.recency.products
             self.features += recency.FEATURES
-            # That a node without links is in the store says that it will have some.
+            # A node without links so far is in the store only because it gets some later, which must not leak.
             targets = targets[self.recency.has_appeared[targets]]
         self.popular = targets[np.argsort(-self.target_links[targets], kind="stable")]
         self.trending = self.recency.trending(self.popular) if self.recency else None
@@ -132,7 +137,7 @@ class LinkIndex:
 
     @staticmethod
     def of_store(store: Store) -> "LinkIndex":
-        """Of all its edges. The costly parts are worked out once on each host."""
+        """Return the index of all of a store's edges. Its costly parts are computed once on each host."""
         links = Links(store)
         pairs = links.known()
 
@@ -144,29 +149,33 @@ class LinkIndex:
 
     @cached_property
     def _work(self) -> torch.Tensor:
-        """For each source."""
+        """The approximate number of multiplications for each source."""
         products = [csr.multiplications(*factors) for factors in self.products.values()]
         return torch.stack(products).sum(0) + FROM_POPULAR * len(self.features)
 
     def blocks(self, sources: np.ndarray) -> Iterator["SourceBlock"]:
+        """Yield the sources in blocks of bounded cost."""
         for part in split_by_cost(self._work[sources], csr.BLOCK_WORK):
             yield SourceBlock(self, sources[part])
 
 
 class SourceBlock:
-    """The products' rows for some sources. A *pattern* has a row for each of them, with entries at targets."""
+    """The rows of every product for some sources.
+
+    A pattern is a sparse matrix with a row for each of these sources, and with entries at some of the targets.
+    """
 
     def __init__(self, index: LinkIndex, sources: np.ndarray) -> None:
         self.index = index
         self.sources = sources
         loops = np.stack([np.arange(len(sources)), sources], 1)
         themselves = csr.from_pairs(loops, (len(sources), index.matrix.shape[1]))
-        #: The pattern of what can be no new link.
+        #: The pattern of the pairs that cannot be new links: existing links and self-loops.
         self.taken = index.matrix[sources] + themselves
         self.rows = {name: left[sources] @ right for name, (left, right) in index.products.items()}
 
     def candidates(self, count: int) -> csr_array:
-        """A pattern with at least `count` new targets for each source, or all that it has left."""
+        """Return a pattern with at least `count` new targets for each source, or with all that it has left."""
         pattern = csr.first_free(self.index.popular, max(count, FROM_POPULAR), self.taken)
         if self.index.trending is not None:
             pattern = pattern + csr.first_free(self.index.trending, FROM_POPULAR, self.taken)
@@ -176,7 +185,7 @@ class SourceBlock:
         return pattern
 
     def features(self, pattern: csr_array) -> torch.Tensor:
-        """[entries, features]. A pair's do not depend on the pattern's other entries."""
+        """Return the [entries, features] of a pattern's pairs. A pair's features do not depend on the other entries."""
         index = self.index
         row = csr.row_numbers(pattern)
         columns = [index.source_links[self.sources[row]], index.target_links[pattern.indices]]
@@ -218,7 +227,7 @@ def _sparse(arrays: dict[str, np.ndarray], name: str) -> csr_array:
 
 
 def _costly_arrays(matrix: csr_array, reverse: csr_array) -> dict[str, np.ndarray]:
-    from sklearn.utils.extmath import randomized_svd  # it takes a second to import
+    from sklearn.utils.extmath import randomized_svd  # It takes a second to import.
 
     sources = _most_alike(matrix, reverse)
     targets = sources if reverse is matrix else _most_alike(reverse, matrix)
@@ -229,7 +238,7 @@ def _costly_arrays(matrix: csr_array, reverse: csr_array) -> dict[str, np.ndarra
 
 
 def _most_alike(matrix: csr_array, reverse: csr_array) -> csr_array:
-    """For each row, the other rows with the highest cosine. A column counts by one over the root of its entries."""
+    """Return for each row the other rows with the highest cosine. A column with k entries has the weight 1 / √k."""
     rng = np.random.default_rng(keys.subkey("alike"))
     inverse_length = _counts(matrix).clip(1) ** -0.5
     first = csr.scaled(csr.sampled(matrix, FIRST_HOP, rng), rows=inverse_length)

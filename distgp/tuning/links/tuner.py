@@ -1,4 +1,8 @@
-"""The task of `tune --links`, and its tuner, which learns from a store's edges and scores any pair of nodes."""
+"""The task of `tune --links` and its tuner.
+
+The tuner hides some edges from the index, and trains a small network to recognise them by their features. That network
+then scores any pair of nodes.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,45 +34,47 @@ from distgp.tuning.links.recency import RECENT_POPULARITY
 from distgp.tuning.methods import baseline
 
 _indices: WeakKeyDictionary[Graph, LinkIndex] = WeakKeyDictionary()
-#: The share of the edges that is hidden to learn from, and that is scored where the store holds none out.
+#: The share of the edges that is hidden for training, and also for scoring if the store holds none out.
 HIDDEN_SHARE = 0.15
-#: A small graph hides other edges again, until the ranker has seen so many or has had so many draws.
+#: On a small graph, other edges are hidden in turn until the network has this many links or has had this many draws.
 ENOUGH_LINKS = 8000
 MAX_DRAWS = 4
-#: The sources that one draw learns from, and that are scored.
+#: The most sources that one draw learns from, and that are scored.
 SOURCES = 3000
 #: The length of the lists that are scored.
 TOP = 10
-#: The network and its training. The weight decay is strong, because a small graph has few links to learn from.
+#: The network's size and training. The weight decay is strong, because a small graph has few links to learn from.
 HIDDEN = 32
 STEPS = 600
 LEARNING_RATE = 0.02
 WEIGHT_DECAY = 0.3
-#: Of one step.
+#: The numbers of hidden links and of other pairs in one step.
 LINKS_PER_BATCH = 256
 OTHERS_PER_BATCH = 1792
-#: With fewer hidden links than this the network is not trained, and these weights and this bias stand.
+#: With fewer hidden links than this, the network is not trained, and keeps the weights and the bias below.
 MIN_LINKS = 100
 PRIOR = {name: 1.5 for name in FEATURES if name.endswith("_relative")} | {"target_links": 0.1, RECENT_POPULARITY: 1.0}
 PRIOR_BIAS = -5.0
-#: Besides its candidates, a source shows so many random targets, so that any pair gets a fair score.
+#: The number of random targets that are added to a source's candidates, so that any pair gets a fair score.
 RANDOM_TARGETS = 16
-#: A feature with less spread than this is constant.
+#: A feature with a smaller standard deviation than this counts as constant.
 MIN_SPREAD = 1e-4
 
 
 @dataclass(frozen=True)
 class Candidates:
+    """Training pairs for the network, with their [n, features] and whether each is a hidden link."""
+
     features: Tensor
     is_link: Tensor
-    #: The log of how many pairs that are no links each one of its sort stands for.
+    #: For each pair, the log of the number of non-links that a pair which is sampled like it stands for.
     offset: Tensor
 
 
 def examples(
     index: LinkIndex, hidden: csr_array, sources: np.ndarray, rng: np.random.Generator
 ) -> Iterator[Candidates]:
-    """The sources' candidates, and beyond those, all their `hidden` links and some random targets."""
+    """Yield training pairs for the sources: their candidates, all their `hidden` links, and some random targets."""
     targets = index.popular
     for block in index.blocks(sources):
         rows = np.arange(len(block.sources)).repeat(RANDOM_TARGETS)
@@ -82,12 +88,14 @@ def examples(
 
 
 def link_logits(weights: Tensors, features: Tensor) -> Tensor:
+    """Return the network's [n] log odds for the [n, features] of pairs."""
     x = (features - weights["mean"]) * weights["scale"]
     hidden = torch.nn.functional.silu(torch.addmm(weights["hidden_bias"], x, weights["hidden"]))
     return hidden @ weights["output"] + x @ weights["linear"] + weights["bias"]
 
 
 def fit_ranker(parts: list[Candidates], seed: int, names: Sequence[str] = FEATURES) -> Tensors:
+    """Train the network, and return its weights. `names` are those of the features."""
     generator = keys.generator(seed, "link ranker")
     weights = {
         "hidden": torch.randn(len(names), HIDDEN, generator=generator) / len(names) ** 0.5,
@@ -122,6 +130,7 @@ def fit_ranker(parts: list[Candidates], seed: int, names: Sequence[str] = FEATUR
 
 
 def learn_and_score(store: Store, seed: int) -> tuple[Tensors, TaskScores]:
+    """Return the network's weights for a store, and its scores on edges that it has not learned from."""
     rng = np.random.default_rng(keys.subkey(seed, "links"))
     links = Links(store)
     known = links.known()
@@ -135,9 +144,10 @@ def learn_and_score(store: Store, seed: int) -> tuple[Tensors, TaskScores]:
 
 
 def _hide(links: Links, pairs: np.ndarray, rng: np.random.Generator, draw: int = 0) -> tuple[np.ndarray, csr_array]:
-    """The links that stay, and the hidden ones. In a directed graph, the reverse of a hidden link may stay.
+    """Split links into the [n, 2] pairs that stay and a matrix of the hidden ones.
 
-    Of timed links, the latest new ones are hidden; and with each further `draw`, those of a stretch further back.
+    In a directed graph, the reverse of a hidden link may stay. In a timed store the latest new links are hidden, and
+    each further `draw` hides an earlier period.
     """
     if links.store.manifest.time is None:
         is_hidden = rng.random(len(pairs)) < HIDDEN_SHARE
@@ -156,7 +166,7 @@ def _examples(links: Links, pairs: np.ndarray, rng: np.random.Generator) -> list
     for draw in range(MAX_DRAWS):
         shown, hidden = _hide(links, pairs, rng, draw)
         index = LinkIndex(links, shown)
-        if index.recency:  # no list holds a node that has not appeared yet
+        if index.recency:  # A node that has not appeared yet is never recommended.
             hidden = csr.scaled(hidden, columns=index.recency.has_appeared.astype(np.float32))
             hidden.eliminate_zeros()
         parts += examples(index, hidden, _sources_of(hidden, rng), rng)
@@ -166,7 +176,7 @@ def _examples(links: Links, pairs: np.ndarray, rng: np.random.Generator) -> list
 
 
 def _score(weights: Tensors, index: LinkIndex, tested: csr_array, rng: np.random.Generator) -> TaskScores:
-    """Over the sources that have a tested link. The baseline is whichever of its rules does best on those."""
+    """Score the top lists of the sources that have a tested link. The baseline is the best simple rule on those."""
     sources = _sources_of(tested, rng)
     if not len(sources):
         return TaskScores({})
@@ -192,18 +202,20 @@ def _score(weights: Tensors, index: LinkIndex, tested: csr_array, rng: np.random
         scores[f"{prefix}recall_{TOP}"] = float((counts / wanted).mean())
     free = len(index.popular) - np.diff(index.matrix.indptr)[sources]
     by_chance = float((wanted * np.minimum(TOP / np.maximum(free - 1, 1), 1)).sum())
-    # Chance's hits are about Poisson. One more keeps a single lucky hit from counting as proof.
+    # Hits by chance are roughly Poisson. Adding 1 to their variance keeps one lucky hit from counting as proof.
     evidence = Evidence((own.sum() - by_chance) / len(sources), len(sources) ** 2 / (by_chance + 1))
     return TaskScores(scores, None, calibration_bins(np.concatenate(stated), np.concatenate(came_true)), evidence)
 
 
 def index_of(graph: Graph) -> LinkIndex:
+    """Return the link index of a graph, which is built once per process."""
     if graph not in _indices:
         _indices[graph] = LinkIndex.of_store(graph.store)
     return _indices[graph]
 
 
 def check_linkable(store: Store) -> None:
+    """Refuse a store in which links cannot be recommended."""
     if store.manifest.tables:
         raise InputError(
             f"{store.location} has several kinds of link. To recommend those of one table, shard it as an edge list: "
@@ -250,7 +262,7 @@ class OwnLinks(TaskSource):
 
 
 class LinkTuner(Tuner[TunerConfig]):
-    """It works on the CPU, and reads the store's edges alone."""
+    """The tuner of `--links`. It runs on the CPU, and reads only the store's edges."""
 
     KNOWS_TIME = True
 

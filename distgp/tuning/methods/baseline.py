@@ -1,4 +1,4 @@
-"""The baseline: what a competent user builds in ten minutes. Every score is printed beside it."""
+"""The baseline, which is what a competent user would build in ten minutes. Every score is printed beside it."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -32,15 +32,16 @@ from distgp.tuning.methods.floor import Reference
 from distgp.tuning.methods.linear import affine_outputs
 from distgp.tuning.propagation import LabelPropagator, saved_labels
 
-#: The multiplications that a run may spend on label propagation only to compare with it: about a minute of one core.
+#: The multiplications that a run may spend on label propagation only for comparison: about a minute of one core.
 COMPARISON_WORK = 1.2e11
-#: Of ridge regression, on vectors of length 1.
+#: The penalty of ridge regression on vectors of length 1.
 PENALTY = 0.3
-#: Turns predicted one-hot rows into logits; it changes no predicted class.
+#: The temperature that turns predicted one-hot rows into logits. It changes no predicted class.
 TEMPERATURE = 0.25
 
 
 def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
+    """Return the name of the baseline's model for a store and a level, as the user is told it."""
     if timed:
         return "a linear model on how recently and how often an item was linked"
     if level == "node":
@@ -53,7 +54,7 @@ def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
 
 
 def affordable_tasks(source: TaskSource, manifest: Manifest) -> int:
-    """How many of the tasks, from the first, can be compared with the baseline."""
+    """Return how many of the first tasks can be compared with the baseline within `COMPARISON_WORK`."""
     return (
         affordable_count(source.class_counts, manifest)
         if source.level == "node" and not source.timed
@@ -62,14 +63,14 @@ def affordable_tasks(source: TaskSource, manifest: Manifest) -> int:
 
 
 def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:
-    """The same for node tasks of so many classes, each of which costs a pass over the graph."""
+    """Return how many of the first node tasks can be compared, given each one's number of classes."""
     columns = np.maximum(class_counts, 2)
     spent = np.cumsum(columns * float(propagation.work(manifest, 1)))
     return int(np.cumprod((spent <= COMPARISON_WORK) & (columns * manifest.nodes <= propagation.MAX_VALUES)).sum())
 
 
 def _seeds(task: Task) -> Tensors:
-    """From positives alone, label propagation is personalised PageRank."""
+    """Return the labels that a task propagates. For a ranking, this gives personalised PageRank from its positives."""
     if task.type is TaskType.RANKING:
         return saved_labels(task.positives.tensor, torch.zeros(len(task.positives), dtype=torch.long), 1)
     return saved_labels(task.train.items, task.train.labels, task.outputs)
@@ -89,7 +90,7 @@ class Baseline(Reference[TunerConfig]):
         from sklearn.linear_model import LogisticRegression
 
         model = LogisticRegression(max_iter=1000).fit(x.double().numpy(), task.train.labels.numpy())
-        # Of two classes, scikit-learn has weights for the second alone.
+        # For two classes, scikit-learn has weights only for the second.
         line = torch.from_numpy(np.column_stack([model.coef_, model.intercept_])).float()
         line = pad(line, (0, 0, task.outputs - len(line), 0))
         return line[:, :-1], line[:, -1]
@@ -124,7 +125,7 @@ class Baseline(Reference[TunerConfig]):
         return [Prompt(self._ridge(task)) for task in tasks]
 
     def _ridge(self, task: Task) -> Tensors:
-        """On all of a graph's columns, or on that one of a pair's which explains the labels better."""
+        """Fit ridge regression on all columns of graphs, or on whichever column of pairs explains the labels better."""
         labels = task.train.labels.to(self.device)
         gram = products = torch.zeros((), dtype=torch.float64, device=self.device)
         for items, block in zip(task.train.about.blocks(BLOCK), labels.split(BLOCK), strict=True):
@@ -154,13 +155,16 @@ class Baseline(Reference[TunerConfig]):
         return self.context.graph.nodes * max(int(prompt["outputs"]), 2) if "outputs" in prompt else 0
 
     def _propagated(self, prompt: Tensors, nodes: Tensor) -> Tensor:
-        """[nodes, outputs]. With few labels each class gets the same mass. A node that none reaches gets the prior."""
+        """Return the [nodes, outputs] predictions of label propagation.
+
+        If labels are sparse, each class gets the same total mass. A node that no label reaches gets the labels' shares.
+        """
         labels = prompt["labels"]
         everywhere = self._propagator.of_prompt(prompt)
         reached = everywhere[nodes].to(self.device)
         if labels.is_floating_point():
             return torch.where(reached[:, 1:] > 0, reached[:, :1] / reached[:, 1:], labels.mean())
-        if everywhere.shape[1] == 1:  # a ranking, whose odds are what reaches a node over what reaches the average one
+        if everywhere.shape[1] == 1:  # A ranking's odds are what reaches a node, over the mean for all nodes.
             odds = reached / everywhere.mean().to(self.device)
             return torch.cat([1 / (1 + odds), odds / (1 + odds)], 1)
         if not propagation.is_dense(self.context.graph.manifest, len(labels)):

@@ -1,4 +1,4 @@
-"""The floor: what a user gets with no training at all. Every score is printed beside it."""
+"""The floor, which is what a user gets without any training. Every score is printed beside it."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -29,19 +29,19 @@ from distgp.tuning.methods.linear import affine_outputs, affine_prompts, fit_rid
 SVD_WIDTH = 100
 #: Summaries are standardised on at most this many graphs.
 SAMPLE_GRAPHS = 100_000
-#: Turns cosines into probabilities; it changes no predicted class.
+#: The temperature that turns cosines into probabilities. It changes no predicted class.
 TEMPERATURE = 0.1
 #: The penalty of ridge regression on the standardised columns of histories.
 HISTORY_PENALTY = 1.0
 
 
 class FloorConfig(TunerConfig):
-    #: Steps of propagation; 0 uses each node's own features alone.
+    #: The number of propagation steps. With 0, each node uses only its own features.
     propagation: int = STEPS
 
 
 class Reference(Tuner[C]):
-    """A simple method that scores are compared with. On histories, it is an affine map of some of their columns."""
+    """The base of the floor and the baseline. For items' histories, both are affine maps of some of their columns."""
 
     REGRESSION = True
     NEEDS_MODEL = False
