@@ -99,7 +99,7 @@ class Query:
         saved = self.prompts.saved
         if items.is_timed and not saved.honours_time:
             raise InputError(
-                f"The items have times, but {saved.name} know no time, and would read rows from after an item's. "
+                f"The items have times, but {saved.name} cannot use times, and would read rows from after an item's. "
                 "Pretrain and tune with the default method; or remove the items' column of times."
             )
         if (rows := self.ids.rows) is None:

@@ -1,9 +1,9 @@
 """Saved prompts on one store, and the tasks, classes and items that a question selects."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,10 +27,9 @@ from distgp.tasks.items import Items
 from distgp.tasks.population import NO_LIMIT, Population, idle_times
 from distgp.tasks.task import Examples, find_label
 from distgp.tuning.carry import CARRIED, carried_prompt
-from distgp.tuning.prompt_set import MODEL, PromptSet, load_chunk, load_labelled
+from distgp.tuning.prompt_set import LABELLED, MODEL, PROMPTS, PromptSet, TunedTask, load_chunk, widened
 from distgp.tuning.scores import label_array, label_type
 
-T = TypeVar("T")
 #: The number of choices of tasks and classes that are cached for further questions.
 KEPT_CHOICES = 32
 #: Items that are active long after all others are outliers if they are at most this share of the items active before.
@@ -132,18 +131,20 @@ class PromptReader:
     #: On a new export of the prompts' store: the items' new ids, and whether the prompts hold ids to renumber.
     renumbering: Renumbering | None = None
     holds_ids: bool = False
-    _prompts: dict[int, list[tuple[TaskRecord, Tensors]]] = field(default_factory=dict)
-    _labelled: dict[int, list[Tensors] | None] = field(default_factory=dict)
+    #: The cached chunks, by the name of the file that was read and by their numbers.
+    _chunks: dict[str, dict[int, list[TunedTask]]] = field(default_factory=dict)
 
-    def _chunk(self, kept: dict[int, T], load: Callable[[Location, int], T], number: int) -> T:
-        if number not in kept:
+    def _tensors(self, task: SavedTask, file: str) -> Tensors:
+        """Return a task's tensors in one file of its chunk, or an empty mapping if the chunk has no such file."""
+        cached = self._chunks.setdefault(file, {})
+        if task.chunk not in cached:
             if not self.keeps_all:
-                kept.clear()
-            kept[number] = load(self.folder, number)
-        return kept[number]
+                cached.clear()
+            cached[task.chunk] = load_chunk(self.folder, task.chunk, file)
+        return cached[task.chunk][task.position].tensors.get(file, {})
 
     def prompt(self, task: SavedTask) -> Tensors:
-        prompt = self._chunk(self._prompts, load_chunk, task.chunk)[task.position][1]
+        prompt = self._tensors(task, PROMPTS)
         return carried_prompt(prompt, self.renumbering) if self.renumbering and self.holds_ids else prompt
 
     def _renumbered(self, saved: Tensor) -> tuple[Items, np.ndarray]:
@@ -153,15 +154,14 @@ class PromptReader:
 
     def labelled(self, task: SavedTask) -> Items:
         """Return the items that a task has labels for. In format version 1, which did not save them, there are none."""
-        tasks = self._chunk(self._labelled, load_labelled, task.chunk)
-        return Items.none(self.level) if tasks is None else self._renumbered(tasks[task.position]["items"])[0]
+        saved = self._tensors(task, LABELLED)
+        return self._renumbered(saved["items"])[0] if saved else Items.none(self.level)
 
     def examples(self, task: SavedTask) -> Examples:
         """Return the examples that a task trained on. Those of a ranking all have the label 0, its only class."""
-        tasks = self._chunk(self._labelled, load_labelled, task.chunk)
-        assert tasks is not None
-        labels = tasks[task.position]["labels"]
-        items, is_kept = self._renumbered(tasks[task.position]["items"][: len(labels)])
+        saved = self._tensors(task, LABELLED)
+        labels = widened(saved["labels"])
+        items, is_kept = self._renumbered(saved["items"][: len(labels)])
         return Examples(items, labels[torch.from_numpy(is_kept)])
 
 

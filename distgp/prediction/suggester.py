@@ -172,7 +172,7 @@ class Suggester(TableRunner):
         if saved.record.links:
             raise InputError(f"{path}: link prompts learn from edges, and take no labels. Leave out --prompts.")
         if saved.record.timed:
-            raise InputError(f"{path}: its labels have times, and suggest knows no time. Leave out --prompts.")
+            raise InputError(f"{path}: its labels have times, and suggest cannot use times. Leave out --prompts.")
         if not self.store.manifest.continues(saved.record.store.fingerprint):
             raise InputError(f"{path}: was tuned on {saved.record.store.path}, not on this store. Name that store.")
         if not saved.record.keeps_labels:

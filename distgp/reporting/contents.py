@@ -32,7 +32,7 @@ from distgp.reporting.prompt_sections import (
 )
 from distgp.store.metrics import read_metrics
 from distgp.store.reader import Store, find_store
-from distgp.tuning.prompt_set import MODEL, PromptSet, load_chunk
+from distgp.tuning.prompt_set import MODEL, PROMPTS, PromptSet, load_chunk
 from distgp.tuning.scores import RESULTS, aggregate_seeds, main_columns, title
 
 MAX_STORES = 6
@@ -143,9 +143,8 @@ class _Contents:
             model = self.model(folder / MODEL)
             if store:
                 embeddings.append(self._map(model, store, record.level == "graph"))
-        tuned = [(task, tensors) for task, tensors in load_chunk(folder, record.chunk_numbers[0]) if tensors][
-            :MAX_PROMPTS
-        ]
+        first_chunk = load_chunk(folder, record.chunk_numbers[0], PROMPTS)
+        tuned = [(task.record, task.tensors[PROMPTS]) for task in first_chunk if task.tensors[PROMPTS]][:MAX_PROMPTS]
         self.sections.append(results_section(record, tasks, embeddings))
         if store:
             with self._noting_errors():

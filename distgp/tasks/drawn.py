@@ -20,7 +20,7 @@ from distgp.store.graph_store import locate, to_rows
 from distgp.store.reader import Store
 from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tasks.ids import stored_pairs
-from distgp.tasks.items import Items
+from distgp.tasks.items import Items, positions_by_code
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.source import Hidden, TaskSource, affordable_pairs, edges_among
@@ -222,7 +222,7 @@ class DrawnTasks(FewShotTasks):
             self.labels = np.array(self.classes, np.float32)[self.labels]
             self.classes = None
         groups = np.zeros(len(self.labels), np.int64) if self.classes is None else self.labels
-        self.members = np.split(groups.argsort(kind="stable"), np.bincount(groups, minlength=1).cumsum()[:-1])
+        self.members = positions_by_code(groups)
         derived = subgraphs or (self.level == "edge" and not store.manifest.labels.get("edge"))
         self.eligible = self._eligible(store, may_skip=derived or self.config.ways is not None)
         self.ways = 1 if self.classes is None else self.config.ways or len(self.eligible)

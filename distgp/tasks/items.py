@@ -134,3 +134,8 @@ def positions_in(values: np.ndarray, others: np.ndarray) -> np.ndarray:
 def _below_31_bits(values: np.ndarray) -> np.ndarray:
     fits = values.min(initial=0) >= 0 and values.max(initial=0) < 1 << 31
     return (values if fits else np.unique(values, return_inverse=True)[1]).astype(np.int64)
+
+
+def positions_by_code(codes: np.ndarray) -> list[np.ndarray]:
+    """Return the positions at which each code occurs, for the codes 0, 1, 2 and so on."""
+    return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])

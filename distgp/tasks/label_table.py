@@ -22,7 +22,7 @@ from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table, as_written, lookalikes
 from distgp.tasks.ids import Ids, item_columns
-from distgp.tasks.items import Items
+from distgp.tasks.items import Items, positions_by_code
 from distgp.tasks.label_columns import TEST, TRAIN, UNUSED, LabelColumn, LabelRoles, find_list, is_blank
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels, find_label
 from distgp.tasks.times import refuse_periods, time_column
@@ -331,11 +331,6 @@ def _as_one_label(given: GivenLabels) -> TaskRows:
         raise InputError(f'Task "{name}" says which items have that label. Give it only 1 and 0, and keep some 1.')
     kept = (labels == 1) | (split == TEST) if len(classes) == 1 else slice(None)
     return TaskRows(name, classes, items[kept], labels[kept], split[kept], given)
-
-
-def positions_by_code(codes: np.ndarray) -> list[np.ndarray]:
-    """Return the positions at which each code occurs, for the codes 0, 1, 2 and so on."""
-    return np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
 
 
 def _task_names(prefix: str, labels: list[str]) -> list[Any]:

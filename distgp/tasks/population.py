@@ -18,8 +18,7 @@ from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
 from distgp.tasks.ids import Ids, stored_node_types, stored_pairs
-from distgp.tasks.items import Items
-from distgp.tasks.label_table import positions_by_code
+from distgp.tasks.items import Items, positions_by_code
 from distgp.tasks.task import Task
 from distgp.tasks.times import named_time_column
 

@@ -182,7 +182,7 @@ class TableTasks(TaskSource):
 
     def refuse_times(self, verb: str) -> None:
         if self.timed:
-            raise InputError(f"{self._table_name}: has times, but {verb} knows no time. Remove that column.")
+            raise InputError(f"{self._table_name}: has times, but {verb} cannot use times. Remove that column.")
 
     def _check_rankings(self) -> None:
         """Refuse any ranking that has nothing to rank, and add a note about the other rankings."""

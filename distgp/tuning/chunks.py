@@ -280,9 +280,7 @@ def chunk_tuner(
     calibrator = Calibrator(source, prevalences)
     if not source.scored:
         return ChunkTuner(spec, source, folder, calibrator), []
-    manifest = spec.graph.manifest
-    compared = baseline.affordable_tasks(source, manifest)
-    note = _baseline_note(baseline.description(manifest, source.level, source.timed), compared, len(source.names))
+    compared, note = baseline.comparison(source, spec.graph.manifest)
     floor, simple = (_reference(method, spec, executor) for method in ("floor", "baseline"))
     scorer = Scorer(calibrator, floor, simple, set(source.names[:compared]), guard)
     return ChunkTuner(spec, source, folder, calibrator, scorer), [note]
@@ -295,13 +293,6 @@ def _reference(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:
     tuner_class(method).precompute(spec.graph, spec.level, executor)
     other = dataclasses.replace(spec, method=method, options={}, start=None, state=None)
     return executor.once(TunerSpec.prepared, other)[0]
-
-
-def _baseline_note(description: str, compared: int, tasks: int) -> str:
-    if compared == tasks:
-        return f"The baseline is {description}."
-    extent = f"scored on the first {counted(compared, 'task')} only" if compared else "left out"
-    return f"The baseline, {description}, is {extent}: each task costs it a pass over this large graph."
 
 
 def findings(tasks: list[TaskRecord], given_prevalence: Container[Label]) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +78,8 @@ def _narrowed(values: Tensor | np.ndarray) -> Tensor:
     return values.int() if values.dtype == torch.long and values.int().long().equal(values) else values
 
 
-def _widened(values: Tensor) -> Tensor:
+def widened(values: Tensor) -> Tensor:
+    """Return saved int32 values as the int64 values that they were."""
     return values.long() if values.dtype == torch.int32 else values
 
 
@@ -100,7 +102,7 @@ def given_tensors(given: GivenLabels) -> Tensors:
 def given_labels(task: TunedTask, level: Level) -> GivenLabels:
     """Return the rows that the user gave for a saved task."""
     assert task.given
-    items, labels, split = (_widened(task.tensors[GIVEN][name]).numpy() for name in ("items", "labels", "split"))
+    items, labels, split = (widened(task.tensors[GIVEN][name]).numpy() for name in ("items", "labels", "split"))
     return GivenLabels(
         task.record.name, task.given.classes, Items.unpack(level, items), labels, split, task.given.group
     )
@@ -119,40 +121,19 @@ def save_chunk(folder: Location, tasks: Sequence[TunedTask]) -> ChunkRecord:
     return record
 
 
-def _by_task(folder: Location, record: ChunkRecord, file: str) -> list[Tensors]:
-    tensors: list[Tensors] = [{} for _ in record.tasks]
-    for key, tensor in load_tensors(folder, record, file).items():
-        task, _, name = key.partition(".")
-        tensors[int(task)][name] = tensor
-    return tensors
-
-
-def load_whole_chunk(prompts: Location, number: int) -> list[TunedTask]:
+def load_chunk(prompts: Location, number: int, only: str | None = None) -> list[TunedTask]:
+    """Return the tasks of a chunk, with their tensors from all of its files or from `only` one."""
     folder = chunk_folder(prompts, number)
     record = ChunkRecord.read(folder)
-    files = {name: _by_task(folder, record, name) for name in record.files}
-    return [
-        TunedTask(
-            task, {name: tensors[n] for name, tensors in files.items()}, record.given[n] if record.given else None
-        )
-        for n, task in enumerate(record.tasks)
+    files = [name for name in record.files if only in (None, name)]
+    tasks = [
+        TunedTask(task, {name: {} for name in files}, given) for task, given in zip_longest(record.tasks, record.given)
     ]
-
-
-def load_chunk(prompts: Location, number: int) -> list[tuple[TaskRecord, Tensors]]:
-    """Return the record and the prompt of each task of a chunk."""
-    folder = chunk_folder(prompts, number)
-    record = ChunkRecord.read(folder)
-    return list(zip(record.tasks, _by_task(folder, record, PROMPTS), strict=True))
-
-
-def load_labelled(prompts: Location, number: int) -> list[Tensors] | None:
-    """Return each task's tensors in a chunk's file `LABELLED`, or None in format version 1, which lacks it."""
-    folder = chunk_folder(prompts, number)
-    record = ChunkRecord.read(folder)
-    if LABELLED not in record.files:
-        return None
-    return [{name: _widened(values) for name, values in one.items()} for one in _by_task(folder, record, LABELLED)]
+    for file in files:
+        for key, tensor in load_tensors(folder, record, file).items():
+            position, _, name = key.partition(".")
+            tasks[int(position)].tensors[file][name] = tensor
+    return tasks
 
 
 def population_file(name: str) -> str:

@@ -123,13 +123,13 @@ class TuningRunner(FolderRunner[DataFrame]):
         if job.start or not self.tuner.KNOWS_TIME:
             culprit = "--start" if job.start else job.method
             raise InputError(
-                f"The labels have times, but {culprit} knows no time, and would read rows from after a label's. "
+                f"The labels have times, but {culprit} cannot use times, and would read rows from after a label's. "
                 "Use --method auto without --start; or remove the labels' column of times."
             )
         if job.model and not job.model.record.layout:
             raise InputError(
-                f"The labels have times, but the encoder of {self.settings.model} knows no time, and would read rows "
-                "from after a label's. Pretrain with the default method and encoder."
+                f"The labels have times, but the encoder of {self.settings.model} cannot use times, and would read "
+                "rows from after a label's. Pretrain with the default method and encoder."
             )
 
     def run(self, output: Output, executor: Executor, graph: Graph) -> DataFrame:

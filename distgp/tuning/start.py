@@ -22,7 +22,7 @@ from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
 from distgp.tasks.task import Task
 from distgp.tuning.methods import tuner_class
-from distgp.tuning.prompt_set import LABELLED, MODEL, PROMPTS, load_whole_chunk
+from distgp.tuning.prompt_set import LABELLED, MODEL, PROMPTS, load_chunk
 
 START, SEEN = "start.safetensors", "seen.safetensors"
 #: A task repeats an earlier one if this share of their common labels agrees, both in its largest class and outside it.
@@ -173,7 +173,7 @@ def _from_prompts(folder: Location) -> tuple[Start, str]:
     record = PromptsRecord.read(folder)
     if record.method in ("auto", LINKS):
         raise InputError(f"{folder}: auto begins from labels, not from prompts. Give those to `meta --method auto`.")
-    tasks = (task for chunk in record.chunk_numbers for task in load_whole_chunk(folder, chunk))
+    tasks = (task for chunk in record.chunk_numbers for task in load_chunk(folder, chunk))
     first = next(task.tensors for task in tasks if not task.record.error)
     items = first.get(LABELLED, {}).get("items")
     seen = {} if items is None else {"graphs" if record.level == "graph" else "nodes": items.long().unique()}

@@ -36,7 +36,7 @@ from distgp.tuning.prompt_set import (
     chunk_file,
     chunk_folder,
     given_labels,
-    load_whole_chunk,
+    load_chunk,
     save_chunk,
     save_items,
 )
@@ -69,7 +69,7 @@ class Update:
             for number, chunk in self.saved.chunks.items()
             for position, task in enumerate(chunk.tasks)
         }
-        self._chunk = lru_cache(1)(partial(load_whole_chunk, self.target))
+        self._chunk = lru_cache(1)(partial(load_chunk, self.target))
         self._given = {name: self.saved.chunks[number].given[at] for name, (number, at) in self._places.items()}
         self.source = self._read_labels(record.reading)
         self.job = self._job(record.reading)
@@ -218,7 +218,7 @@ class Update:
         added: list[list[TunedTask]] = []
         for number in range(count):
             added.append([])
-            for task in load_whole_chunk(scratch, number):
+            for task in load_chunk(scratch, number):
                 stays = False
                 if place := self._places.get(str(task.record.name)):
                     before = self.saved.chunks[place[0]].tasks[place[1]]

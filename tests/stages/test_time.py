@@ -144,19 +144,19 @@ def test_what_knows_no_time_refuses_it(timed_shop, tmp_path):
     plain = distgp.pretrain(store, out=tmp_path / "plain", method="dgi", steps=0, structure="off", workers=1)
     out = {"out": tmp_path / "out", "workers": 1}
     for method in ("graphprompt", "all-in-one", "gft", "gpf", "gppt", "linear", "finetune", "auto"):
-        with pytest.raises(InputError, match="knows no time"):
+        with pytest.raises(InputError, match="cannot use times"):
             distgp.tune(store, model=plain, labels=labels, method=method, **out)
     for method in ("auto", "all-in-one"):
-        with pytest.raises(InputError, match="knows no time"):
+        with pytest.raises(InputError, match="cannot use times"):
             distgp.meta(store, model=plain, labels=labels, method=method, **out)
-    with pytest.raises(InputError, match="knows no time"):
+    with pytest.raises(InputError, match="cannot use times"):
         distgp.suggest(store, model=model, prompts=timed_shop[2], count=5)
     with pytest.raises(InputError, match="only the default method knows time"):
         distgp.pretrain(store, method="dgi", until=CUTOFF, **out)
     with pytest.raises(InputError, match="needs an encoder of plain graphs"):
         distgp.tune(store, model=model, labels=labels.drop(columns="time").drop_duplicates("id"), method="gft", **out)
     distgp.tune(store, model=plain, labels=labels.drop(columns="time").drop_duplicates("id"), method="linear", **out)
-    with pytest.raises(InputError, match="know no time"):
+    with pytest.raises(InputError, match="cannot use times"):
         distgp.predict(out["out"], items=labels[["id", "time"]])
 
 

@@ -14,7 +14,7 @@ from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS, input_prompt
 from distgp.tuning.methods.input_prompt import stack_params
-from distgp.tuning.prompt_set import load_chunk
+from distgp.tuning.prompt_set import PROMPTS, load_chunk
 from tests.examples import as_items, examples_of
 
 VARIANTS = [
@@ -94,7 +94,7 @@ def test_prompts_transfer_from_nodes_to_edges(small_store, small_model, tmp_path
     def tune(name, **settings):
         common = {"model": small_model, "shots": 5, "tasks": 1, "ways": 2, "test_items": 40, "workers": 1, "steps": 3}
         distgp.tune(small_store, out=tmp_path / name, **common | settings)
-        return load_chunk(Location.of(tmp_path / name), 0)[0][1]
+        return load_chunk(Location.of(tmp_path / name), 0)[0].tensors[PROMPTS]
 
     source = tune("source", method="all-in-one", tokens=4, max_nodes=10)
     ways = {"hard": {"steps": 0}, "head": {"frozen": "prompt"}, "prompt": {"frozen": "head"}}

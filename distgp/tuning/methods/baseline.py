@@ -15,6 +15,7 @@ from distgp.formats.manifest import Level, Manifest
 from distgp.formats.prompts import TaskType
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors
+from distgp.log import counted
 from distgp.ops.ridge import solve
 from distgp.representation import molecules
 from distgp.representation.graphs import Graphs
@@ -53,13 +54,15 @@ def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
     return "ridge regression on the floor's counts"
 
 
-def affordable_tasks(source: TaskSource, manifest: Manifest) -> int:
-    """Return how many of the first tasks can be compared with the baseline within `COMPARISON_WORK`."""
-    return (
-        affordable_count(source.class_counts, manifest)
-        if source.level == "node" and not source.timed
-        else len(source.names)
-    )
+def comparison(source: TaskSource, manifest: Manifest) -> tuple[int, str]:
+    """Return how many of the first tasks can be compared with the baseline, and a note for the user on it."""
+    model = description(manifest, source.level, source.timed)
+    tasks = len(source.names)
+    compared = affordable_count(source.class_counts, manifest) if source.level == "node" and not source.timed else tasks
+    if compared == tasks:
+        return compared, f"The baseline is {model}."
+    extent = f"scored on the first {counted(compared, 'task')} only" if compared else "left out"
+    return compared, f"The baseline, {model}, is {extent}: each task costs it a pass over this large graph."
 
 
 def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:

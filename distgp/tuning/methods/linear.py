@@ -18,7 +18,7 @@ from distgp.tuning.methods.descent import PerTask, apply_head, default_penalty, 
 class LinearConfig(TunerConfig):
     steps: int = Field(100, ge=0)
     lr: PositiveFloat = 0.01
-    #: The weight of the squared norm, against the summed loss of a task's examples. None is `default_penalty`.
+    #: The weight of the squared norm, relative to a task's summed loss. None means `default_penalty`.
     penalty: PositiveFloat | None = None
     pooling: Literal["sum", "mean"] = "sum"
     #: Whether vectors go through a `Normaliser`.
@@ -26,12 +26,12 @@ class LinearConfig(TunerConfig):
 
 
 def affine_prompts(tasks: Sequence[Task], weight: Tensor, bias: Tensor) -> list[Prompt]:
-    """From padded [T, C, width] weights and [T, C] biases."""
+    """Return each task's prompt, given padded [T, C, width] weights and [T, C] biases."""
     return [Prompt({"weight": weight[n, : t.outputs], "bias": bias[n, : t.outputs]}) for n, t in enumerate(tasks)]
 
 
 def affine_outputs(prompts: Sequence[Tensors], vectors: Tensor) -> Tensor:
-    """What `Tuner.predict` returns for [items, width] vectors. A single output is a regression's value."""
+    """Return the outputs of `Tuner.predict` for [items, width] vectors. A single output is a regression's value."""
     outputs = stack(prompts, "weight") @ vectors.T + stack(prompts, "bias")[..., None]
     return outputs.mT if outputs.shape[1] == 1 else probabilities(outputs, [len(prompt["bias"]) for prompt in prompts])
 
