@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The folder of the public datasets. Without one, `run` downloads Cora into data/, and tests that need them skip.
 export DISTGP_DATA ?= $(realpath ../shared/data)
 
-.PHONY: run test test-cluster test-standin lint
+.PHONY: run test test-quick test-benchmarks test-cluster test-standin lint
 
 # Status 2 is for bad input, which here means that Cora is neither at hand nor to be downloaded.
 run: .venv/.installed
@@ -14,6 +14,16 @@ run: .venv/.installed
 # Two processes, each with a Ray instance of its own. A file stays in one, because its tests share fixtures.
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+
+# For daily work: the golden results, the released files and the quick tests of each layer, in about two minutes.
+QUICK := golden released nn sampling tables tasks prediction io test_cli.py test_api.py ingest/test_schema.py \
+	ingest/test_overlap.py stages/test_tune.py stages/test_typed.py tuning/test_update.py tuning/test_every_tuner.py
+test-quick: .venv/.installed-dev
+	DISTGP_DATA= $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK))
+
+# Each benchmark once, at a tiny size, so that none stops working unnoticed.
+test-benchmarks: .venv/.installed-dev
+	$(BIN)/python -m pytest -q --numprocesses 2 -m benchmark tests/test_benchmarks.py
 
 # Slow runs on Ray, stopped workers, and hosts in network namespaces with S3. Needs root, iproute2 and seaweedfs.
 test-cluster: .venv/.installed-dev

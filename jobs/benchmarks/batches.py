@@ -13,9 +13,9 @@ import distgp
 from distgp.cluster.runtime import keep_alive
 from distgp.pretraining.spec import PretrainSpec
 
-DATASETS = ("planetoid:PubMed", "amazon:Computers")
-GPUS = (1, 2, 4, 8)
-TASKS = 50
+DATASETS = harness.sized(("planetoid:PubMed", "amazon:Computers"), (harness.TINY_GRAPH,))
+GPUS = harness.sized((1, 2, 4, 8), (1,))
+TASKS = harness.sized(50, 2)
 
 
 def accuracy(store: str, **settings: object) -> float:

@@ -22,9 +22,9 @@ import pandas as pd
 import psutil
 
 #: About half of Reddit's mean degree.
-EDGES_PER_NODE = 250
+EDGES_PER_NODE = harness.sized(250, 10)
 FEATURES = 128
-TASKS, SHOTS = 10, 5
+TASKS, SHOTS = harness.sized((10, 5), (1, 1))
 DISK_BYTES_PER_EDGE = 35
 POLL_SECONDS = 0.2
 #: Walking the folders costs more than reading a process's memory.
@@ -111,10 +111,10 @@ def main() -> None:
     if shutil.disk_usage(options.work).free < needed:
         raise SystemExit(f"{options.work} needs {needed / 1e9:.0f} GB free. Lower --edges, or name another --work.")
     tables = []
-    for edges in (options.edges // 10, options.edges):
+    for edges in (options.edges // 10, options.edges)[: harness.sized(None, 1)]:
         with tempfile.TemporaryDirectory(dir=options.work.resolve()) as folder:
             tables.append(run_job(Path(folder), edges))
-    small, large = tables
+    small, large = tables[0], tables[-1]
     print(f"\nGrowth at ten times the edges\n{(large / small).round(2)}")
     print(f"All commands together: {large.cpu_seconds.sum() / small.cpu_seconds.sum():.1f} times the CPU time.")
 

@@ -28,12 +28,15 @@ from board import tables_sets
 import distgp
 from distgp.store.reader import list_column
 
-TASKS = 30
+TASKS = harness.sized(30, 2)
 NEW_SHARE = 0.2
 APPENDED_SHARE = 0.01
-REQUESTS = 2000
-CLIENTS = 32
+REQUESTS = harness.sized(2000, 5)
+CLIENTS = harness.sized(32, 2)
 LOAD_MINUTES = 10
+MINUTE = harness.sized(60, 0.5)
+DATASETS = ("planetoid:Cora", "planetoid:CiteSeer", "planetoid:PubMed", "amazon:Photo", "amazon:Computers")
+PRETRAINING = harness.sized({}, {"steps": 2, "structure": 8})
 ALONE = {"workers": 1, "overwrite": True}
 
 
@@ -67,7 +70,7 @@ def tags(classes: np.ndarray, among: np.ndarray, tasks: int, labels: int = 10) -
 def appended_nodes(folder: Path, options: argparse.Namespace) -> None:
     print(f"\nAccuracy with 5 labels a class, after a fifth of the nodes is appended: mean of {TASKS} tasks")
     print(f"  {'':<24}{'old nodes':>12}{'new nodes':>12}{'new nodes, all redone':>24}")
-    for name in ("planetoid:Cora", "planetoid:CiteSeer", "planetoid:PubMed", "amazon:Photo", "amazon:Computers"):
+    for name in DATASETS[: harness.sized(None, 1)]:
         with harness.quietly():
             nodes, edges, classes = as_tables(
                 distgp.shard(dataset=name, root=options.data, out=folder / "all", **ALONE)
@@ -81,7 +84,7 @@ def appended_nodes(folder: Path, options: argparse.Namespace) -> None:
             for rows, more in ((earlier, later), ({"nodes": nodes.select(columns), "edges": edges}, None)):
                 with harness.quietly():
                     store = distgp.shard(**rows, id="id", out=folder / "store", **ALONE)
-                    model = distgp.pretrain(store, out=folder / "model", **ALONE)
+                    model = distgp.pretrain(store, out=folder / "model", **PRETRAINING, **ALONE)
                     distgp.tune(store, model=model, labels=labels, out=folder / "prompts", **ALONE)
                     if more:
                         distgp.shard(**more, out=store, append=True, workers=1)
@@ -117,7 +120,7 @@ def append_cost(folder: Path, options: argparse.Namespace) -> None:
         base = {"edges": folder / "edges.parquet", "nodes": folder / "nodes.parquet"}
         called = cpu_seconds(lambda base=base: distgp.shard(**base, out=folder / "store", **ALONE))
         command, _ = harness.cost(folder, "shard --edges edges.parquet --nodes nodes.parquet --out store")
-        for name in ("of-new-nodes", "between-old-nodes"):
+        for name in ("of-new-nodes", "between-old-nodes")[: harness.sized(None, 1)]:
             rows = {"edges": folder / f"{name}.parquet", "nodes": folder / "new-nodes.parquet"}
             for copy in ("called", "command"):
                 shutil.rmtree(folder / copy, ignore_errors=True)
@@ -142,7 +145,7 @@ def tuned(folder: Path, store: str, tasks: int, share: float = 0.0) -> tuple[dic
         nodes, edges, classes = as_tables(store)
         earlier, later, is_new = divide(nodes, edges, share)
         store = distgp.shard(**earlier, out=folder / "store", **ALONE)
-        model = distgp.pretrain(store, out=folder / "model", **ALONE)
+        model = distgp.pretrain(store, out=folder / "model", **PRETRAINING, **ALONE)
         distgp.tune(
             store, model=model, labels=tags(classes, np.flatnonzero(~is_new), tasks), out=folder / "prompts", **ALONE
         )
@@ -196,8 +199,8 @@ def show_latency(title: str, prompts: Path, items: list[dict], tasks: list[str] 
 
 def update_and_latency(folder: Path, options: argparse.Namespace) -> None:
     print("\n1,000 tasks of 20 labels: updating one, as a command; and serving 100 of them")
-    for name, store in graphs(folder, options).items():
-        _, further = tuned(folder, store, 1000)
+    for name, store in list(graphs(folder, options).items())[: harness.sized(None, 1)]:
+        _, further = tuned(folder, store, harness.sized(1000, 100))
         seconds = []
         for number in range(options.rounds):
             further.assign(task=f"tag{number}").to_csv(folder / "further.csv", index=False)
@@ -211,13 +214,15 @@ def update_and_latency(folder: Path, options: argparse.Namespace) -> None:
 
 
 def timed_latency(folder: Path, options: argparse.Namespace) -> None:
-    tables = tables_sets.shop(120_000)
+    tables = tables_sets.shop(harness.sized(120_000, 20_000))
     orders = tables["orders"].rename(columns={"placed": "when"})
     rows = tables_sets.churn_labels(orders, "customer", pd.date_range("2023-06-01", "2024-10-01", freq="60D"), 60, 60)
-    labels = pd.concat(rows.sample(40, random_state=task).assign(task=task, kind="customers") for task in range(100))
+    labels = pd.concat(
+        rows.sample(40, random_state=task).assign(task=task, kind="customers") for task in range(harness.sized(100, 2))
+    )
     with harness.quietly():
         store = distgp.shard(schema=tables_sets.shop_schema(tables), out=folder / "store", **ALONE)
-        model = distgp.pretrain(store, out=folder / "model", **ALONE)
+        model = distgp.pretrain(store, out=folder / "model", **PRETRAINING, **ALONE)
         distgp.tune(store, model=model, labels=labels, out=folder / "prompts", **ALONE)
     print("\nServing 100 timed tasks of 40 labels")
     items = rows[["id", "time"]].sample(REQUESTS, random_state=0).astype(str).to_dict("records")
@@ -226,7 +231,9 @@ def timed_latency(folder: Path, options: argparse.Namespace) -> None:
 
 def under_load(folder: Path, options: argparse.Namespace) -> None:
     with harness.quietly():
-        store = distgp.shard(dataset="planetoid:PubMed", root=options.data, out=folder / "all", **ALONE)
+        store = distgp.shard(
+            dataset=harness.sized("planetoid:PubMed", "planetoid:Cora"), root=options.data, out=folder / "all", **ALONE
+        )
     later, further = tuned(folder, store, 100, APPENDED_SHARE)
     known = distgp.to_pyg(folder / "store").id.tolist()
     newcomer = {"items": [{"id": later["nodes"]["id"][0].as_py()}], "tasks": ["later"]}
@@ -250,7 +257,7 @@ def under_load(folder: Path, options: argparse.Namespace) -> None:
         for thread in clients:
             thread.start()
         for minute in range(LOAD_MINUTES):
-            ends = time.monotonic() + 60
+            ends = time.monotonic() + MINUTE
             with harness.quietly():
                 if minute == 3:
                     distgp.shard(**later, out=folder / "store", append=True, workers=1)
@@ -258,12 +265,15 @@ def under_load(folder: Path, options: argparse.Namespace) -> None:
                     distgp.tune(
                         folder / "store", labels=further.assign(task="later"), out=folder / "prompts", update=True
                     )
-            time.sleep(ends - time.monotonic())
+            time.sleep(max(0, ends - time.monotonic()))
             memory.append(round(server.memory_info().rss / 1e6))
         done.set()
         for thread in clients:
             thread.join()
-        assert ask(http.client.HTTPConnection("127.0.0.1", port), "/predict", newcomer)[0] == 200
+        deadline = time.monotonic() + 60
+        while ask(http.client.HTTPConnection("127.0.0.1", port), "/predict", newcomer)[0] != 200:
+            assert time.monotonic() < deadline, "the server has not taken up the append and the update"
+            time.sleep(0.5)
     print(
         f"\n{CLIENTS} clients on PubMed for {LOAD_MINUTES} minutes, with an append in the 4th and an update in the 7th"
     )

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 CHECKOUT = Path(__file__).parents[2]
 #: One thread, and an allocator that keeps freed memory. distgp sets the second itself; here the peers get it too.
@@ -22,18 +23,37 @@ ENVIRONMENT = {
 }
 
 
+#: With `--tiny` a benchmark only shows that it still runs, and its figures mean nothing.
+TINY = "--tiny" in sys.argv
+TINY_GRAPH = "synthetic:small,nodes=2000,edges=20000"
+T = TypeVar("T")
+
+
+def sized(full: T, tiny: T) -> T:
+    """Return the size at which a benchmark measures, or the one at which `--tiny` tries it."""
+    return tiny if TINY else full
+
+
 def arguments(description: str | None, pinned: bool = True) -> argparse.Namespace:
     """Parse the command line. A `pinned` benchmark first starts again under `ENVIRONMENT`."""
     if pinned and any(os.environ.get(name) != value for name, value in ENVIRONMENT.items()):
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ENVIRONMENT)
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="where stores are kept between runs")
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each contestant, taken in turn")
-    parser.add_argument("--dataset", default="synthetic:reddit", help="a smaller generated graph makes a quick check")
+    parser.add_argument(
+        "--rounds", type=int, default=sized(5, 1), help="timed rounds of each contestant, taken in turn"
+    )
+    parser.add_argument(
+        "--dataset", default=sized("synthetic:reddit", TINY_GRAPH), help="a smaller generated graph makes a quick check"
+    )
     parser.add_argument("--data", default=os.environ.get("DISTGP_DATA", "data"), help="the folder that holds Cora")
     parser.add_argument("--dgl-python", default=os.environ.get("DGL_PYTHON"), help="the python of DGL's environment")
     parser.add_argument("--only", default="", help="run only the comparisons whose title contains this")
-    parser.add_argument("--edges", type=int, default=10**9, help="of billion.py's larger graph; 0 leaves that out")
+    parser.add_argument(
+        "--edges", type=int, default=sized(10**9, 50_000), help="of billion.py's larger graph; 0 leaves that out"
+    )
+    parser.add_argument("--commit", default=sized("d5b9b03", "HEAD"), help="what release.py compares with")
+    parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
     return parser.parse_args()
 
 

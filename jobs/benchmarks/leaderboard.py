@@ -27,6 +27,11 @@ from board.methods_runs import MethodRun
 from board.runs import Run, SetRun
 
 DOCS = Path(__file__).parents[2] / "docs"
+SETS_OF_PART = {
+    "defaults": set(SETS),
+    "answers": {name for _, names in answers_runs.JOBS.values() for name in names},
+    "methods": {name for names in SETS_BY_JOB.values() for name in names},
+}
 
 
 def kept(file: Path, measure: Callable[[], pd.DataFrame]) -> pd.DataFrame:
@@ -102,7 +107,7 @@ def main() -> None:
         work.mkdir(parents=True, exist_ok=True)
         os.environ |= {"OMP_NUM_THREADS": "1", "DISTGP_CACHE": str(Path(folder, "cache"))}
         for part, measure in {"defaults": defaults, "answers": answers, "methods": methods}.items():
-            if given.part in (None, part):
+            if given.part in (None, part) and (not given.only or set(given.only) & SETS_OF_PART[part]):
                 tables = measure(given, work)
                 print(tables)
                 if given.write:

@@ -37,11 +37,11 @@ from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 
-BATCH, STEPS, CLASSES = 512, 24, 41
+BATCH, STEPS, CLASSES = 512, harness.sized(24, 1), 41
 #: Every so many nodes one is kept out of the loss, and the first so many of those are scored.
 TEST_EVERY, SCORED = 10, 4096
 #: A run of the command has so many steps, beside which its start and its checkpoints count too.
-COMMAND_STEPS = 100
+COMMAND_STEPS = harness.sized(100, 2)
 IGNORED = -100
 
 

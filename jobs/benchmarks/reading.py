@@ -1,4 +1,4 @@
-"""Reading tables: `shard` against release 86c3838, growth at ten times the size, and input past a limit.
+"""Reading tables: how its cost grows at ten times the size, and how soon input past a limit is refused.
 
 Each command is a process of its own. Its cost is its CPU time and its peak of resident memory, start-up included.
 """
@@ -11,10 +11,10 @@ from pathlib import Path
 import harness
 import numpy as np
 import pandas as pd
-from harness import CHECKOUT, cost
+from harness import cost
 
-RELEASE = "86c3838"
-EDGES = 5_000_000
+#: Under `--tiny` every input is this many times smaller.
+SHRINK = harness.sized(1, 100)
 RING = "src,dst\n0,1\n1,2\n2,0\n"
 SHARD = "shard --edges edges.csv --out store"
 FLOOR = "tune store --method floor --labels labels.csv --out prompts"
@@ -24,33 +24,14 @@ def random_edges(count: int) -> pd.DataFrame:
     return pd.DataFrame(np.random.default_rng(0).integers(count // 20, size=(count, 2)), columns=["src", "dst"])
 
 
-def against_the_release(folder: Path, rounds: int) -> None:
-    harness.check_out(RELEASE, folder / "release")
-    edges = random_edges(EDGES)
-    forms = {
-        "CSV": edges.to_csv(index=False).encode(),
-        "gzip": gzip.compress(edges.to_csv(index=False, sep="\t").encode(), 1),
-        "aligned columns": edges.to_csv(index=False).replace(",", "   ").encode(),
-        "quoted names with padding": ('"né ' + edges.astype(str).src + '", "né ' + edges.astype(str).dst + '"\n')
-        .str.cat()
-        .encode(),
-        "Parquet": edges.to_parquet(),
-    }
-    for form, content in forms.items():
-        (folder / "edges.csv").write_bytes(content)
-        sides = {"distgp": CHECKOUT, RELEASE: folder / "release"}
-        rates = {name: lambda source=source: EDGES / cost(folder, SHARD, source)[0] for name, source in sides.items()}
-        harness.compare(f"Reading {form}", "rows/s", rates, rounds, warm=False)
-
-
 def many_edges(folder: Path, scale: int) -> str:
-    random_edges(2_000_000 * scale).to_csv(folder / "edges.csv", index=False)
+    random_edges(2_000_000 * scale // SHRINK).to_csv(folder / "edges.csv", index=False)
     return SHARD
 
 
 def many_columns(folder: Path, scale: int) -> str:
     (folder / "edges.csv").write_text(RING)
-    pd.DataFrame(np.random.default_rng(0).random((100, 2000 * scale))).add_prefix("f").to_csv(
+    pd.DataFrame(np.random.default_rng(0).random((100, 2000 * scale // SHRINK))).add_prefix("f").to_csv(
         folder / "x.csv", index=False
     )
     return f"shard --features x.csv {SHARD.removeprefix('shard')}"
@@ -58,14 +39,14 @@ def many_columns(folder: Path, scale: int) -> str:
 
 def many_files(folder: Path, scale: int) -> str:
     (folder / "parts").mkdir(exist_ok=True)
-    for number in range(100 * scale):
+    for number in range(100 * scale // SHRINK):
         random_edges(1000).to_csv(folder / f"parts/{number}.csv", index=False)
     return "shard --edges parts --out store"
 
 
 def many_tasks(folder: Path, scale: int) -> str:
     cost(folder, "shard --dataset synthetic:small --out store")
-    labels = pd.DataFrame(np.random.default_rng(0).integers(2, size=(40, 500 * scale))).add_prefix("t")
+    labels = pd.DataFrame(np.random.default_rng(0).integers(2, size=(40, 500 * scale // SHRINK))).add_prefix("t")
     labels.to_csv(folder / "labels.csv", index_label="id")
     return FLOOR
 
@@ -78,7 +59,7 @@ def growth(folder: Path) -> None:
         "100 files": many_files,
         "500 label columns, in tune": many_tasks,
     }
-    for name, write in jobs.items():
+    for name, write in list(jobs.items())[: harness.sized(None, 2)]:
         small, large = (np.array(cost(folder, write(folder, scale))) for scale in (1, 10))
         time, memory = large / small
         print(
@@ -112,7 +93,6 @@ def past_the_limits(folder: Path) -> None:
 def main() -> None:
     options = harness.arguments(__doc__, pinned=False)
     for title, run in (
-        ("Reading against the release", lambda folder: against_the_release(folder, min(options.rounds, 3))),
         ("Reading at ten times the size", growth),
         ("Reading past a limit", past_the_limits),
     ):

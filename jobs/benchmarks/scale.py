@@ -25,6 +25,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import harness
 import pandas as pd
 import psutil
 import yaml
@@ -34,15 +35,15 @@ from distgp.allocator import reuse_freed_memory
 from distgp.settings import GraphSettings
 from distgp.store.reader import Store
 
-NODES, EDGES = 232_965, 23_213_838
+NODES, EDGES = harness.sized((232_965, 23_213_838), (1000, 10_000))
 #: Disk for each multiple of Reddit's size: the store, the scratch files of sharding, and the host cache.
-DISK_BYTES = 3e9
+DISK_BYTES = harness.sized(3e9, 1e7)
 #: Shards are asked for one step, and then for 16 at a time. Each turn ends with such a window, so none spills over.
-WARM_UP, TIMED = 33, 320
+WARM_UP, TIMED = harness.sized((33, 320), (1, 5))
 MEASURES = ("size", "memory", "placement", "labels")
 #: For "labels": the labels that train, and their classes if those are not the graph's own. So many others are scored.
-LABELLINGS = ((1000, None), (1_000_000, None), (30_000, 10_000))
-SCORED = 10_000
+LABELLINGS = harness.sized(((1000, None), (1_000_000, None), (30_000, 10_000)), ((300, None),))
+SCORED = harness.sized(10_000, 100)
 
 
 def family() -> list[psutil.Process]:
@@ -241,8 +242,9 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a pretraining setting")
     parser.add_argument("--placement", default="local", choices=["local", "sharded", "sharded-features"])
     parser.add_argument("--times", type=int, default=10, help="the larger size, in multiples of Reddit's")
-    parser.add_argument("--steps", type=int, default=2000, help="the length of the memory run")
+    parser.add_argument("--steps", type=int, default=harness.sized(2000, 100), help="the length of the memory run")
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="where the temporary folder goes")
+    parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
     options = parser.parse_args()
     measures = options.measures or MEASURES
     if unknown := set(measures) - set(MEASURES):
@@ -262,7 +264,7 @@ def main() -> None:
         met += measure_memory(store, options) if "memory" in measures else []
         met += measure_placement(store, options) if "placement" in measures else []
         met += measure_labels(Path(folder)) if "labels" in measures else []
-    sys.exit(0 if all(met) else 1)
+    sys.exit(0 if all(met) or options.tiny else 1)
 
 
 if __name__ == "__main__":

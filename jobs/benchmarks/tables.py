@@ -1,8 +1,7 @@
-"""Tables and time: accuracy beside hand-made features, the cost of ten million rows, and what plain graphs pay."""
+"""Tables and time: accuracy beside hand-made features, and the cost of ten million rows."""
 
 import argparse
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,11 +18,12 @@ from sklearn.metrics import roc_auc_score
 import distgp
 
 FEW_LABELS = 40
-DRAWS = 20
+DRAWS = harness.sized(20, 2)
 #: The generator gives about nine tenths of what it is asked for.
-ROWS = 11_200_000
-PREDICTIONS = 100_000
+ROWS = harness.sized(11_200_000, 20_000)
+PREDICTIONS = harness.sized(100_000, 100)
 TOP = 10
+PRETRAINING = harness.sized({}, {"steps": 2, "structure": 8})
 
 
 def score(truth: np.ndarray, answers: np.ndarray) -> float:
@@ -40,7 +40,7 @@ def spread(values: list[float]) -> str:
 def prepare(folder: Path, name: str, until: Any = None, **source: Any) -> tuple[str, str]:
     with harness.quietly():
         store = distgp.shard(out=folder / name, **source)
-        return store, distgp.pretrain(store, out=folder / f"{name}-model", until=until)
+        return store, distgp.pretrain(store, out=folder / f"{name}-model", until=until, **PRETRAINING)
 
 
 def answers(store: str, model: str, draws: list[pd.DataFrame], test: pd.DataFrame) -> list[np.ndarray]:
@@ -86,7 +86,7 @@ def formula_1(folder: Path, options: argparse.Namespace) -> None:
         "qualifying": (sets.f1_table(data, "qualifying"), ["position"]),
         "standings": (sets.f1_table(data, "driver_standings"), ["points", "position", "wins"]),
     }
-    for task in sets.F1_TASKS:
+    for task in list(sets.F1_TASKS)[: harness.sized(None, 1)]:
         labels = sets.f1_labels(data, task)
         x = np.hstack([by_hand(labels, events, "driverId", columns) for events, columns in chosen.values()])
         compare(f"f1 {task}", store, model, labels, {"linear, on chosen columns' decayed means": x})
@@ -105,6 +105,8 @@ def churn(folder: Path, options: argparse.Namespace) -> None:
     labels = sets.churn_labels(edges, "src", pd.date_range("2011-06-01", "2015-06-01", freq="60D"), 60, 120)
     run("bitcoin", edges, "src", labels, "2014-01-01", edges=edges, time="when", directed=True)
 
+    if harness.TINY:
+        return
     ratings, schema = sets.movielens(Path(options.data))
     labels = sets.churn_labels(ratings, "userId", pd.date_range("2000-01-01", "2018-03-01", freq="90D"), 90, 365)
     run("movielens", ratings, "userId", labels.assign(kind="users"), "2013-01-01", schema=schema)
@@ -129,7 +131,7 @@ def kinds(folder: Path, options: argparse.Namespace) -> None:
         "with kinds": (prepare(folder, "acm", schema=schema), papers.assign(kind="papers")),
         "without": (prepare(folder, "acm-plain", **plain), papers.assign(id="papers" + papers.id.astype(str))),
     }
-    for shots in (1, 5, 20):
+    for shots in harness.sized((1, 5, 20), (1,)):
         drawn = [papers.groupby("label").sample(shots, random_state=seed).index for seed in range(DRAWS)]
         splits = [np.where(papers.index.isin(rows), "train", "test") for rows in drawn]
         found = {}
@@ -147,7 +149,7 @@ def kinds(folder: Path, options: argparse.Namespace) -> None:
 
 def later_links(folder: Path, options: argparse.Namespace) -> None:
     edges = sets.bitcoin(Path(options.data))
-    for share in (0.7, 0.85):
+    for share in harness.sized((0.7, 0.85), (0.1,)):
         cutoff = edges.when.quantile(share).floor("D")
         earlier = edges[edges.when <= cutoff]
         later = edges[(edges.when > cutoff) & edges.src.isin(earlier.src)]
@@ -175,7 +177,9 @@ def ten_million_rows(folder: Path, options: argparse.Namespace) -> None:
     (folder / "schema.yaml").write_text(yaml.safe_dump(sets.shop_schema({name: f"{name}.csv" for name in tables})))
     orders = tables["orders"].rename(columns={"placed": "when"})
     labels = sets.churn_labels(orders, "customer", pd.date_range("2024-01-01", periods=3, freq="60D"), 60, 60)
-    labels.sample(20_000, random_state=0).assign(kind="customers").to_csv(folder / "labels.csv", index=False)
+    labels.sample(harness.sized(20_000, 100), random_state=0).assign(kind="customers").to_csv(
+        folder / "labels.csv", index=False
+    )
     asked = orders[orders.when > "2024-07-01"].sample(PREDICTIONS, random_state=0)
     items = pd.DataFrame({"id": asked.customer, "time": asked.when + 10 * sets.DAY})
     items.to_csv(folder / "items.csv", index=False)
@@ -191,35 +195,9 @@ def ten_million_rows(folder: Path, options: argparse.Namespace) -> None:
         print(f"  {line.split()[0]:<44}{seconds:>6.0f} CPU seconds {gigabytes:>6.2f} GB", flush=True)
 
 
-def plain_graphs(folder: Path, options: argparse.Namespace) -> None:
-    """Against the last commit that had no kinds or times."""
-    log = ["git", "log", "--diff-filter=A", "--format=%h", "--", "distgp/store/history.py"]
-    first = subprocess.run(log, cwd=harness.CHECKOUT, capture_output=True, text=True, check=True).stdout.split()[-1]
-    harness.check_out(f"{first}~", folder / "before")
-    edges = pd.DataFrame(np.random.default_rng(0).integers(100_000, size=(2_000_000, 2)), columns=["src", "dst"])
-    edges.to_csv(folder / "edges.csv", index=False)
-    found: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for number in range(options.rounds + 1):  # the first compiles
-        for name, source in {"now": harness.CHECKOUT, "before": folder / "before"}.items():
-            own = folder / f"{name}-{number}"
-            own.mkdir()
-            for line in (
-                f"shard --edges {folder}/edges.csv --out listed",
-                "shard --dataset synthetic:small,nodes=50000,edges=1000000,features=64 --out store",
-                "pretrain store --out model",
-                "tune store --model model --shots 5 --tasks 20 --out prompts",
-                "predict prompts --out answers.parquet",
-            ):
-                found.setdefault((line.split()[-1], name), []).append(harness.cost(own, line, source))
-    print("\nA plain graph: CPU time and memory, over those before kinds and times")
-    for output in dict.fromkeys(output for output, _ in found):
-        seconds, gigabytes = np.median(np.divide(found[output, "now"], found[output, "before"])[1:], axis=0)
-        print(f"  {output:<44}{seconds:>6.2f}x {gigabytes:>6.2f}x", flush=True)
-
-
 if __name__ == "__main__":
     given = harness.arguments(__doc__)
-    benchmarks: list[Callable] = [formula_1, churn, kinds, later_links, ten_million_rows, plain_graphs]
+    benchmarks: list[Callable] = [formula_1, churn, kinds, later_links, ten_million_rows]
     for benchmark in benchmarks:
         if given.only in benchmark.__name__:
             with tempfile.TemporaryDirectory() as scratch:

@@ -21,7 +21,7 @@ from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import Task
 from distgp.tuning.methods.graphprompt import GraphPrompt
 
-MANY, FEW, LOOPED = 3000, 100, 30
+MANY, FEW, LOOPED = harness.sized((3000, 100, 30), (100, 3, 3))
 
 
 def plain_task(s: Tensor, task: Task, truth: Tensor) -> float:

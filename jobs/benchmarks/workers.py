@@ -23,9 +23,9 @@ from tensorboardX.proto.event_pb2 import Event
 
 import distgp
 
-TURN_SECONDS, TURNS_PER_ROUND = 2, 5
+TURN_SECONDS, TURNS_PER_ROUND = harness.sized((2, 5), (1, 1))
 #: The steps or chunks that each run has done before timing starts.
-WARM_UP = 8
+WARM_UP = harness.sized(8, 2)
 
 
 def progress(out: Path) -> list[tuple[float, int]]:
