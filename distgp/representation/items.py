@@ -39,7 +39,7 @@ POOL = 1024
 class Representation:
     """The label-free vectors of the items of one level and one node type.
 
-    They come from two places. Those of the whole graph know no time, so items with a time do not get them. A model
+    They come from two places. Those of the whole graph cannot use times, so items with a time do not get them. A model
     that was pretrained on a typed or timed graph also summarises each item's history.
 
     Args:

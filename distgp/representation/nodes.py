@@ -1,4 +1,4 @@
-"""The vectors of a node that come from the whole graph, and so know no time."""
+"""The vectors of a node that come from the whole graph, and so cannot use times."""
 
 from dataclasses import replace
 from functools import cached_property
