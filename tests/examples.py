@@ -1,7 +1,7 @@
-"""Items and examples from plain tensors, for the tests that call a tuner directly."""
+"""Items, examples and tasks from plain tensors, for the tests that call a tuner directly."""
 
 from distgp.tasks.items import Items
-from distgp.tasks.task import Examples
+from distgp.tasks.task import Examples, Task
 
 
 def as_items(ids):
@@ -11,3 +11,8 @@ def as_items(ids):
 
 def examples_of(ids, labels):
     return Examples(as_items(ids), labels)
+
+
+def task_of(classes, ids, labels, validation=None):
+    """Return a task that trains on `ids` and `labels`, and is validated on another such pair if one is given."""
+    return Task(0, classes, examples_of(ids, labels), validation and examples_of(*validation))

@@ -10,7 +10,7 @@ from distgp.ingest.builder import build_store
 from distgp.ingest.steps import StepRunner, StepWorker, StoreOptions
 from distgp.io.location import Location
 from distgp.io.output import open_output
-from distgp.sampling.graph import LocalGraph
+from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.sampling.trees import sample_padded_trees
 from distgp.store.reader import Store
@@ -40,6 +40,16 @@ def write_store(out, *, parts=1, memory=2 * 10**9, **given):
         steps = StepRunner(StepWorker(output.scratch, memory))
         build_store(steps, output, stage_arrays(steps.local, Arrays(**given), shape.dtype), shape)
     return Store.open(out)
+
+
+def open_graph(store):
+    """Open the store at a path as the graph that samplers, trainers and tuners take."""
+    return LocalGraph(Store.open(store))
+
+
+def limit_spans(monkeypatch, edges):
+    """Make passes over a whole graph take about `edges` edges at a time, so that a small graph needs several spans."""
+    monkeypatch.setattr(Graph, "SPAN_EDGES", edges)
 
 
 def make_graph(folder, edges, nodes, x=None, **settings):

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.experiments.adgcl import Outcome, best_of, probe_checkpoints
 from distgp.experiments.collection import GRID, Split, group_split, k_folds, kernel_svm, linear_svm, svm_weights
 

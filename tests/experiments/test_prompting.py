@@ -1,24 +1,20 @@
 import pytest
 
-from distgp.errors import InputError
-from distgp.executor import Executor
+import distgp
+from distgp import InputError
 from distgp.experiments import EXPERIMENTS
-from distgp.experiments.context import ExperimentContext
-from distgp.io.location import Location
-from distgp.store.reader import Store
+from tests.experiments.helpers import context_of
 
 
 @pytest.fixture
 def run(small_store, small_model):
-    context = ExperimentContext(
-        {"small": Store.open(small_store)}, {"pretrain": Location.of(small_model)}, Executor(), 0
-    )
+    context = context_of({"small": small_store}, pretrain=small_model)
     return lambda name, **settings: EXPERIMENTS[name](**settings).run(context)
 
 
 def test_parameter_counts_follow_the_formulas(run, small_store):
     rows = {row["method"]: row for row in run("parameters", tokens=5, classes=3)}
-    width = Store.open(small_store).manifest.node_features.width
+    width = distgp.info(small_store)["features"]
     assert (rows["all-in-one"]["prompt"], rows["all-in-one"]["head"]) == (5 * width, 3 * 17)
     assert rows["all-in-one, learnable structure"]["prompt"] == 5 * width + 10
     assert (rows["all-in-one, head-free"]["prompt"], rows["all-in-one, head-free"]["head"]) == (15 * width, 0)

@@ -8,9 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from distgp.errors import InputError
-from distgp.executor import Executor
-from distgp.experiments.context import ExperimentContext
+from distgp import InputError
 from distgp.experiments.gft import (
     TreeEpisodes,
     TreeSimilarity,
@@ -21,10 +19,9 @@ from distgp.experiments.gft import (
     tree_histogram,
     within_targets,
 )
-from distgp.io.location import Location
-from distgp.store.reader import Store
 from distgp.tasks.metrics import TestSet
 from tests.examples import as_items, examples_of
+from tests.experiments.helpers import context_of
 from tests.graphs import make_graph, small_graphs
 
 
@@ -65,11 +62,6 @@ def test_an_easy_target_does_not_pass_for_a_correlation():
     table = [("easy", 0.9, 0.8), ("easy", 0.8, 0.9), ("hard", 0.2, 0.3), ("hard", 0.1, 0.4)]
     rows = [dict(zip(("target", "alike", "accuracy"), row, strict=True)) for row in table]
     assert within_targets(rows, "alike") == pytest.approx(-1)
-
-
-def context_of(stores, **outputs):
-    opened = {name: Store.open(path) for name, path in stores.items()}
-    return ExperimentContext(opened, {verb: Location.of(path) for verb, path in outputs.items()}, Executor(), 0)
 
 
 def test_the_diagnostic_scores_every_ordered_pair(small_store, collection_store):

@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.ingest import builder
 from distgp.ingest.steps import StepWorker
 from distgp.store.decode import degree_features
-from distgp.store.reader import Store
 from distgp.tables import limits
 from tests.graphs import write_store
 from tests.ingest.helpers import features, ids, labels, pairs
@@ -155,7 +154,7 @@ def test_joining_routed_files_opens_few_and_leaves_the_same_store(tmp_path, monk
     def shard(name):
         opened.clear()
         dataset = "synthetic:small,nodes=300,edges=4000"
-        return Store.open(distgp.shard(dataset=dataset, out=tmp_path / name, parts=20, workers=1)).manifest.fingerprint
+        return distgp.info(distgp.shard(dataset=dataset, out=tmp_path / name, parts=20, workers=1))["fingerprint"]
 
     opened, get = [], StepWorker.get
     monkeypatch.setattr(

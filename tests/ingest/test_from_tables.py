@@ -12,7 +12,7 @@ import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.ingest.sources import ids as id_index
 from distgp.tables import files as text_file
 from tests.ingest.helpers import features, given_pairs, ids, labels, notes, pairs, run_shard, shard_files

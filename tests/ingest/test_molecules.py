@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.ingest.sources import molecules
 from tests.ingest.helpers import features, labels, notes, pairs, shard_files
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_geometric.data import Batch, Data, HeteroData
 
-from distgp.errors import InputError
+from distgp import InputError
 from tests.ingest.helpers import features, given_pairs, ids, labels, pairs, run_shard
 
 

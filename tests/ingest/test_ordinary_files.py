@@ -14,7 +14,7 @@ import scipy.sparse
 import torch
 from torch_geometric.data import Data
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.tables import files as text_file
 from tests.ingest.helpers import features, given_pairs, ids, labels, notes, run_shard, shard_files
 

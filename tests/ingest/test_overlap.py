@@ -14,7 +14,7 @@ import torch
 from torch_geometric.data import Data
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from tests.ingest.helpers import labels, notes, run_shard, shard_files
 from tests.ingest.test_append import append
 from tests.ingest.test_row_times import days

@@ -9,7 +9,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from tests.ingest.helpers import notes, run_shard, shard_files
 
 DAYS = pd.date_range("2024-01-01", periods=4)

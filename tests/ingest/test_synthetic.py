@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from distgp.errors import InputError
+from distgp import InputError
 from tests.ingest.helpers import features, labels, run_shard
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.ingest import features as embedding
 from tests.ingest.helpers import features, notes, run_shard, shard_files
 

@@ -3,7 +3,7 @@
 import pytest
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from tests.ingest.helpers import features, given_pairs, pairs, shard_files
 
 EDGES = "src,dst,when\na,b,2024-01-01\nb,c,2024-01-02\nb,a,2024-01-03\nc,d,2024-01-04\nb,c,2024-01-05\n"

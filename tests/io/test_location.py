@@ -2,7 +2,7 @@
 
 import pytest
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.io.location import Location
 
 

@@ -6,14 +6,12 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 from torch_geometric.nn import APPNP
 
-from distgp.nn.encoder import Encoder
 from distgp.nn.inference import embedded_rows
-from distgp.nn.layers import EncoderConfig
 from distgp.ops import pagerank
 from distgp.ops.derived import MappedRows, neighbour_means
 from distgp.ops.pagerank import PropagatedRows
-from distgp.sampling.graph import Graph
-from tests.graphs import awkward_graph, edge_list, make_graph
+from tests.graphs import awkward_graph, edge_list, limit_spans, make_graph
+from tests.models import make_encoder
 
 NODES = torch.tensor([7, 0, 39, 7, 12])
 
@@ -22,7 +20,7 @@ NODES = torch.tensor([7, 0, 39, 7, 12])
 def derived(tmp_path, monkeypatch):
     """Counts the derived arrays in the cache."""
     monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Graph, "SPAN_EDGES", 64)
+    limit_spans(monkeypatch, 64)
     monkeypatch.setattr(pagerank, "IN_MEMORY_EDGES", 0)
     return lambda: len(list((tmp_path / "cache").glob("*/*/*-cpu")))
 
@@ -50,7 +48,7 @@ def test_a_few_rows_of_a_directed_graph_are_those_of_the_whole_array(tmp_path, u
 @pytest.mark.parametrize("name", ["gcn", "sage", "gat"])
 def test_embedding_a_few_nodes_stores_nothing_and_all_only_the_result(tmp_path, derived, name, settings):
     graph = awkward_graph(tmp_path, weighted=True)
-    encoder = Encoder(EncoderConfig(encoder=name, hidden=4, layers=3, **settings), 5).requires_grad_(False)
+    encoder = make_encoder(5, encoder=name, hidden=4, layers=3, **settings).requires_grad_(False)
     if settings:
         torch.nn.init.normal_(encoder.correction.weight)
     rows = embedded_rows(graph, encoder, graph.features)

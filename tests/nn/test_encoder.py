@@ -4,12 +4,11 @@ import torch_geometric.nn as pyg
 from torch.testing import assert_close
 
 import distgp
-from distgp.nn.encoder import Encoder
 from distgp.nn.inference import context_sums, embed
-from distgp.nn.layers import BatchNorm, EncoderConfig
-from distgp.sampling.graph import Graph
+from distgp.nn.layers import BatchNorm
 from distgp.sampling.trees import EdgeFilter
-from tests.graphs import awkward_graph, edge_list, make_graph, padded_trees, sampler_of
+from tests.graphs import awkward_graph, edge_list, limit_spans, make_graph, padded_trees, sampler_of
+from tests.models import make_encoder
 
 ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
 
@@ -17,7 +16,7 @@ ENCODERS = ["gcn", "sage", "gin", "gat", "transformer"]
 def encoder_of(name, edge_width=0, **settings):
     """The first layer narrows and the second does not, so that both orders of work are used."""
     torch.manual_seed(0)
-    encoder = Encoder(EncoderConfig(encoder=name, hidden=4, heads=2, **settings), 5, edge_width).eval()
+    encoder = make_encoder(5, edge_width, encoder=name, hidden=4, heads=2, **settings).eval()
     for parameter in encoder.parameters():
         parameter.data.normal_(0, 0.4)
     return encoder
@@ -76,7 +75,7 @@ def all_paths(graph, encoder):
     [*((name, False, 0) for name in ENCODERS), ("gcn", True, 0), ("gin", False, 3), ("transformer", False, 3)],
 )
 def test_every_path_equals_pygs_layers_on_the_full_graph(tmp_path, monkeypatch, name, weighted, edge_width, directed):
-    monkeypatch.setattr(Graph, "SPAN_EDGES", 20)  # many spans, and a hub that exceeds one
+    limit_spans(monkeypatch, 20)  # many spans, and a hub that exceeds one
     graph, encoder = awkward_graph(tmp_path, weighted, edge_width, directed), encoder_of(name, edge_width)
     edge_index, weight, attr = edge_list(graph)
     extra = [values for values in (weight, attr) if values is not None]
@@ -158,7 +157,7 @@ def test_batch_norm_on_a_sample_of_rows_equals_torchs_on_those_rows():
 @pytest.mark.parametrize("name", ["gcn", "sage", "gin", "gat"])
 def test_trees_that_share_a_few_rows_are_encoded_as_if_each_node_had_its_copy(tmp_path, name):
     graph = awkward_graph(tmp_path, weighted=True)
-    encoder = Encoder(EncoderConfig(encoder=name, hidden=4), 5)
+    encoder = make_encoder(5, encoder=name, hidden=4)
     tree = sampler_of(graph, [3, 3]).tree(torch.arange(20), 0)
     few = graph.features.table[:3]
     results = []

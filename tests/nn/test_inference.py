@@ -10,9 +10,7 @@ import distgp
 from distgp.config import Registry
 from distgp.ops import pagerank
 from distgp.sampling import backends
-from distgp.sampling.graph import Graph, LocalGraph
-from distgp.store.reader import Store
-from tests.graphs import awkward_graph, edge_list
+from tests.graphs import awkward_graph, edge_list, limit_spans, open_graph
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +22,8 @@ def fresh(tmp_path, monkeypatch):
 @pytest.mark.parametrize("way", ["torch-sparse", "without torch-sparse", "span by span"])
 @pytest.mark.parametrize("kind", ["weighted", "collection"])
 def test_propagation_is_pygs_appnp(tmp_path, collection_store, monkeypatch, way, kind):
-    graph = awkward_graph(tmp_path, weighted=True) if kind == "weighted" else LocalGraph(Store.open(collection_store))
-    monkeypatch.setattr(Graph, "SPAN_EDGES", 64 if kind == "weighted" else 4096)
+    graph = awkward_graph(tmp_path, weighted=True) if kind == "weighted" else open_graph(collection_store)
+    limit_spans(monkeypatch, 64 if kind == "weighted" else 4096)
     products = []
     if way == "torch-sparse":
         matrix = pytest.importorskip("torch_sparse").SparseTensor

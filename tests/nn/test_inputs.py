@@ -9,12 +9,10 @@ from torch.testing import assert_close
 from torch_geometric.nn import APPNP
 
 import distgp
-from distgp.nn.encoder import Encoder
 from distgp.nn.inference import embed
 from distgp.nn.inputs import DEGREE_COLUMNS, fit_input_map
-from distgp.nn.layers import EncoderConfig
-from distgp.nn.model import Model
 from tests.graphs import awkward_graph, edge_list, make_graph, sampler_of, small_graphs
+from tests.models import make_encoder, saved_weights
 
 
 def two_sides(folder, across):
@@ -76,9 +74,8 @@ def test_inputs_are_finite_on_any_graph(tmp_path_factory, drawn):
 def test_a_residual_encoder_starts_as_its_input_and_then_adds_its_layers(tmp_path, name, hidden):
     graph = awkward_graph(tmp_path)
     x, edges = graph.features.table, edge_list(graph)[0]
-    config = EncoderConfig(encoder=name, hidden=hidden)
-    plain = Encoder(config, 5)
-    encoder = Encoder(config.model_copy(update={"residual": True, "correction_scale": 0.5}), 5)
+    plain = make_encoder(5, encoder=name, hidden=hidden)
+    encoder = make_encoder(5, encoder=name, hidden=hidden, residual=True, correction_scale=0.5)
     encoder.layers = plain.layers
     own = torch.cat([x, torch.zeros(40, 3)], 1)[:, :hidden]
     assert torch.equal(encoder.on_edges(x, edges), own)
@@ -98,7 +95,7 @@ def test_the_exported_encoder_computes_the_same_inputs_from_pygs_edges(tmp_path,
     store = graph.store.location.uri
     settings = {"method": "graphprompt", "inputs": inputs, "steps": 3, "lr": 0.1, "keep": "last", "workers": 1}
     model = distgp.pretrain(store, out=tmp_path / "model", **settings)
-    assert Model.load(model).tensors["encoder.correction.weight"].any()
+    assert saved_weights(model)["encoder.correction.weight"].any()
     edges, weight, _ = edge_list(graph)
     exported = distgp.load_encoder(model)(graph.features.table, edges, weight)
     assert_close(exported, torch.tensor(np.stack(distgp.embed(store, model=model).z)), atol=1e-3, rtol=1e-3)

@@ -3,12 +3,11 @@ import torch
 from torch.testing import assert_close
 
 from distgp.nn import prompted
-from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.layers import EncoderConfig
 from distgp.nn.prompted import PromptedGraphs
 from distgp.sampling.induced import ItemGraphs, SubgraphConfig
 from distgp.tuning.methods.all_in_one import encode_alone, inserting_weights, learned_structure, similarity_structure
 from tests.graphs import awkward_graph
+from tests.models import ENCODER_NAMES, make_encoder
 
 
 def test_the_worked_example():
@@ -46,11 +45,12 @@ def one_graph(encoder, x, one, tokens, structure, pooled):
 
 @pytest.mark.parametrize("pooled", [False, True], ids=["targets", "mean"])
 @pytest.mark.parametrize("rich", [False, True], ids=["nodes", "pairs with edge features"])
-@pytest.mark.parametrize("name", ENCODERS.names())
+@pytest.mark.parametrize("name", ENCODER_NAMES)
 def test_a_batch_equals_each_prompted_graph_built_alone(graphs, name, rich, pooled):
     torch.manual_seed(0)
-    graph, config = graphs[rich], EncoderConfig(encoder=name, hidden=4, layers=2 + rich, concat=rich, activation="elu")
-    encoder = Encoder(config, 5, 2 * rich).eval().requires_grad_(False)
+    graph = graphs[rich]
+    encoder = make_encoder(5, 2 * rich, encoder=name, hidden=4, layers=2 + rich, concat=rich, activation="elu")
+    encoder.eval().requires_grad_(False)
     items = torch.tensor([[0, 1], [3, 39], [7, 30], [0, 1]]) if rich else torch.tensor([30, 3, 39, 30])
     task, kept = torch.tensor([0, 0, 1, 1]), ItemGraphs(graph, "edge" if rich else "node", SubgraphConfig(radius=4), 0)
     readout = None if pooled else lambda own: own.mean(1)
@@ -72,7 +72,7 @@ def test_a_batch_equals_each_prompted_graph_built_alone(graphs, name, rich, pool
 
 def test_groups_of_tokens_are_encoded_apart():
     torch.manual_seed(0)
-    encoder, tokens = Encoder(EncoderConfig(hidden=4), 5), torch.randn(3, 4, 5)
+    encoder, tokens = make_encoder(5, hidden=4), torch.randn(3, 4, 5)
     structure = similarity_structure(tokens, 0.5)
     wanted = [encoder.on_edges(own, edges.nonzero().T).mean(0) for own, edges in zip(tokens, structure, strict=True)]
     assert_close(encode_alone(encoder, tokens, structure), torch.stack(wanted))
@@ -82,7 +82,7 @@ def test_groups_of_tokens_are_encoded_apart():
 def test_the_pooled_gcn_equals_the_general_route_to_second_order(graphs, monkeypatch, rich):
     torch.manual_seed(0)
     graph = graphs[rich]
-    encoder = Encoder(EncoderConfig(hidden=6), 5).eval().requires_grad_(False)
+    encoder = make_encoder(5, hidden=6).eval().requires_grad_(False)
     for layer in encoder.layers:
         layer.bias.normal_()
     kept = next(ItemGraphs(graph, "node", SubgraphConfig(radius=3), 0).batches(torch.tensor([30, 3, 39, 7]), 1000))

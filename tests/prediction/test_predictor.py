@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from tests import shop
 from tests.communities import ALONE, IDS, edges, members, tag
 

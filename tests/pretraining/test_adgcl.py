@@ -11,20 +11,17 @@ from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.adgcl import AdGclBatch, neighbour_weights
 from distgp.pretraining.objectives.base import Draw
 from distgp.pretraining.spec import PretrainSpec
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
-from tests.graphs import awkward_graph, make_graph, sampler_of
-from tests.trainers import loss_and_grads
+from tests.graphs import awkward_graph, make_graph, open_graph, sampler_of
+from tests.trainers import loss_and_grads, make_trainer
 
 
 def trainer_of(graph, **settings):
-    recipe = PretrainSpec.resolve("adgcl", {"hidden": 8, "layers": 2, "batch_size": 16, **settings}, 0, [graph])
-    return recipe.trainer(recipe.untrained([graph]), [graph], World())
+    return make_trainer("adgcl", [graph], {"hidden": 8, "layers": 2, "batch_size": 16, **settings})
 
 
 @pytest.fixture(scope="module")
 def collection(collection_store):
-    return LocalGraph(Store.open(collection_store))
+    return open_graph(collection_store)
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +138,7 @@ def test_an_edges_noise_does_not_depend_on_the_number_of_workers(single, seed, w
 
 @pytest.mark.parametrize("target", [0.2, 0.7])
 def test_starting_as_the_floor_the_augmenter_keeps_to_its_target(small_store, target):
-    trainer = trainer_of(LocalGraph(Store.open(small_store)), hidden=32, layers=1, drop_target=target, steps=100)
+    trainer = trainer_of(open_graph(small_store), hidden=32, layers=1, drop_target=target, steps=100)
     ratios = []
     for step in range(100):
         trainer.step(step, trainer.loader.batch(step))

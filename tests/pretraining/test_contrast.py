@@ -6,14 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from distgp.nn.encoder import Encoder
-from distgp.nn.layers import EncoderConfig
 from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import Draw, Schedule
 from distgp.pretraining.objectives.contrast import row_loss, symmetric_loss
 from distgp.pretraining.objectives.graphcl import AUGMENTATIONS, drop_nodes, mask_features, perturb_edges
-from distgp.pretraining.objectives.simgrace import SimGrace, SimGraceConfig
+from distgp.pretraining.objectives.simgrace import SimGrace
 from tests.graphs import awkward_graph, sampler_of
+from tests.models import make_encoder
+from tests.trainers import first_draw, make_objective
 
 
 def test_the_worked_example():
@@ -71,13 +70,14 @@ def test_each_augmentation_changes_its_share(sampler):
 
 
 def test_simgrace_perturbs_a_copy_by_a_tenth_of_each_spread(sampler):
-    encoder = Encoder(EncoderConfig(hidden=64, norm="batch", activation="prelu"), 5)
-    objective = SimGrace(SimGraceConfig(), encoder, World(), Schedule())
+    settings = {"hidden": 64, "norm": "batch", "activation": "prelu"}
+    encoder = make_encoder(5, **settings)
+    objective = make_objective(SimGrace, encoder)
     noisy, weight = objective.noisy_state(1), encoder.layers[1].linear.weight
     assert ((noisy["layers.1.linear.weight"] - weight).std() / weight.std()).item() == pytest.approx(0.1, rel=0.05)
     assert all(tensor.isfinite().all() for tensor in noisy.values())
-    batch = objective.sample(sampler, Draw(0, 0, 8, World(), 0))
-    twin = Encoder(encoder.config, 5)
+    batch = objective.sample(sampler, first_draw(8))
+    twin = make_encoder(5, **settings)
     twin.load_state_dict(encoder.state_dict())
     twin(batch[0])
     objective.loss(batch)

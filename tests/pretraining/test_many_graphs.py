@@ -1,17 +1,18 @@
 """`pretrain A B C`: one model for several stores."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.formats.manifest import FeatureSpace
-from distgp.nn.model import Model
-from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
-from distgp.pretraining.spec import PretrainSpec
 from tests.graphs import awkward_graph, make_graph
+from tests.trainers import make_trainer
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +30,11 @@ def test_every_method_learns_from_each_store_and_embeds_them_all(stores, tmp_pat
         )
         for n in range(3)
     ]
-    first_layers = [next(Model.load(model).encoder().parameters()) for model in models]
+    first_layers = [next(distgp.load_encoder(model).parameters()) for model in models]
     assert not any(torch.equal(first_layers[n], first_layers[n - 1]) for n in range(3))
     mixed = distgp.pretrain(*stores, out=tmp_path / "mixed", steps=9, **settings)
-    assert len(Model.load(mixed).record.stores) == len(Model.load(mixed).record.spaces) == 3
+    described = distgp.info(mixed)
+    assert len(described["stores"]) == len(described["features"]) == 3
     for store in stores:
         z = np.stack(distgp.embed(store, model=mixed, workers=1)["z"])
         assert np.isfinite(z).all() and z.std(0).max() > 0
@@ -40,8 +42,7 @@ def test_every_method_learns_from_each_store_and_embeds_them_all(stores, tmp_pat
 
 def test_weights_set_each_stores_share_of_the_steps_and_each_gets_whole_epochs(tmp_path):
     graphs = [make_graph(tmp_path / str(n), [(0, 1)], 12, x=np.arange(12)[:, None] + 100 * n) for n in range(3)]
-    recipe = PretrainSpec.resolve("gft", {"hidden": 4, "batch_size": 4, "steps": 300, "inputs": "raw"}, 0, graphs)
-    trainer = recipe.trainer(recipe.untrained(graphs), graphs, World(), weights=[6, 3, 1])
+    trainer = make_trainer("gft", graphs, {"hidden": 4, "batch_size": 4, "steps": 300, "inputs": "raw"}, [6, 3, 1])
     roots = torch.cat([trainer.loader.batch(step).x[:, 0] for step in range(300)]).long()
     assert ((roots // 100).bincount() / len(roots)).tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.07)
     for n in range(3):
@@ -61,7 +62,8 @@ def test_stores_share_a_feature_map_only_if_one_text_model_embedded_them(tmp_pat
     one, same, other = (text_store(tmp_path / str(n), name, n) for n, name in enumerate(["a/one", "a/one", "b/other"]))
     settings = {"method": method, "hidden": 4, "steps": 0, "workers": 1}
     model = distgp.pretrain(one, same, out=tmp_path / "model", **settings)
-    assert [space.text_model for space in Model.load(model).record.spaces] == ["a/one"]
+    spaces = json.loads(Path(model, "model.json").read_text())["spaces"]
+    assert [space["text_model"] for space in spaces] == ["a/one"]
     with pytest.raises(InputError, match=r"a/one.*b/other.*Shard them with one text model"):
         distgp.pretrain(one, same, other, out=tmp_path / "refused", **settings)
     assert not (tmp_path / "refused").exists()

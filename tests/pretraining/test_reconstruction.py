@@ -5,23 +5,21 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cosine_similarity
 from torch.testing import assert_close
 
-from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.layers import EncoderConfig
-from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.base import Draw, ObjectiveConfig, Schedule
 from distgp.pretraining.objectives.edgepred import EdgePred
-from distgp.pretraining.objectives.graphmae import GraphMae, GraphMaeConfig
+from distgp.pretraining.objectives.graphmae import GraphMae
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, SparsityPattern
 from tests.graphs import awkward_graph, edge_list, sampler_of
+from tests.models import ENCODER_NAMES, make_encoder
+from tests.trainers import first_draw, make_objective
 
 
-@pytest.mark.parametrize("name", ENCODERS.names())
+@pytest.mark.parametrize("name", ENCODER_NAMES)
 def test_graphmae_equals_masking_the_whole_graph(tmp_path, name):
     torch.manual_seed(0)
-    graph, draw = awkward_graph(tmp_path, weighted=True, edge_width=2), Draw(0, 0, 40, World(), 0)
-    encoder = Encoder(EncoderConfig(encoder=name, hidden=8), 5, 2)
-    objective = GraphMae(GraphMaeConfig(), encoder, World(), Schedule())
+    graph, draw = awkward_graph(tmp_path, weighted=True, edge_width=2), first_draw(40)
+    encoder = make_encoder(5, 2, encoder=name, hidden=8)
+    objective = make_objective(GraphMae, encoder)
     for parameter in objective.parameters():
         parameter.data.normal_()
     (edges, weight, attr), x = edge_list(graph), graph.features.span(0, 40)
@@ -35,9 +33,9 @@ def test_graphmae_equals_masking_the_whole_graph(tmp_path, name):
 
 def test_edge_prediction_scores_edges_that_carry_no_message(tmp_path):
     graph = awkward_graph(tmp_path)
-    encoder = Encoder(EncoderConfig(encoder="sage", hidden=8), 5)
-    objective = EdgePred(ObjectiveConfig(), encoder, World(), Schedule())
-    batch = objective.sample(sampler_of(graph, [-1, -1]), Draw(0, 0, 12, World(), 0))
+    encoder = make_encoder(5, encoder="sage", hidden=8)
+    objective = make_objective(EdgePred, encoder)
+    batch = objective.sample(sampler_of(graph, [-1, -1]), first_draw(12))
     anchor, linked, unlinked = batch.blocks[0].own[batch.roots].view(3, -1).tolist()
     stored = {tuple(edge) for edge in edge_list(graph)[0].T.tolist()}
     positives = {*zip(anchor, linked, strict=True), *zip(linked, anchor, strict=True)}

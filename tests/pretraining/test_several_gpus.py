@@ -8,12 +8,11 @@ from torch.testing import assert_close
 
 import distgp
 from distgp.nn import optim
-from distgp.nn.model import Model
 from distgp.pretraining import collectives
 from distgp.pretraining.collectives import World
 from distgp.pretraining.spec import PretrainSpec
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
+from tests.graphs import open_graph
+from tests.models import saved_weights
 from tests.trainers import stopped_after
 
 
@@ -29,7 +28,7 @@ from tests.trainers import stopped_after
     ],
 )
 def test_what_is_not_named_follows_the_gpus(small_store, given, gpus, nodes, expected):
-    graph = LocalGraph(Store.open(small_store))
+    graph = open_graph(small_store)
     graph.nodes = nodes
     spec = PretrainSpec.resolve("auto", given, graphs=[graph])
     grown = spec.grown(spec.growth(gpus, [graph])).flat()
@@ -38,7 +37,7 @@ def test_what_is_not_named_follows_the_gpus(small_store, given, gpus, nodes, exp
 
 def test_a_run_resumed_on_fewer_gpus_keeps_its_batch(small_store, tmp_path):
     def pretrain(name):
-        return Model.load(distgp.pretrain(small_store, out=tmp_path / name, steps=4, hidden=8, structure="off"))
+        return distgp.pretrain(small_store, out=tmp_path / name, steps=4, hidden=8, structure="off")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PretrainSpec, "growth", lambda *_: 2)
@@ -46,8 +45,8 @@ def test_a_run_resumed_on_fewer_gpus_keeps_its_batch(small_store, tmp_path):
         with stopped_after(2):
             pretrain("resumed")
     resumed = pretrain("resumed")
-    assert resumed.record.schedule["batch_size"] == 512
-    assert_close(resumed.tensors, unbroken.tensors, atol=0, rtol=0)
+    assert distgp.info(resumed)["schedule"]["batch_size"] == 512
+    assert_close(saved_weights(resumed), saved_weights(unbroken), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.sampling import induced
 from distgp.sampling.induced import ItemGraphs, SubgraphConfig, induced_nodes
 from distgp.tasks.drawn import StoredLabels, majority_labels

@@ -4,10 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.layers import EncoderConfig
 from distgp.sampling.trees import item_trees
 from tests.graphs import awkward_graph, edge_list
+from tests.models import ENCODER_NAMES, make_encoder
 
 
 def embedded(encoder, graph, items, fanout):
@@ -20,13 +19,12 @@ def graphs(tmp_path_factory):
     return [awkward_graph(tmp_path_factory.mktemp("graph"), **kind) for kind in kinds]
 
 
-@pytest.mark.parametrize("name", ENCODERS.names())
+@pytest.mark.parametrize("name", ENCODER_NAMES)
 def test_each_pair_sees_the_whole_graph_but_for_its_own_edge(graphs, name):
     pairs = torch.tensor([[0, 5], [5, 0], [1, 2], [3, 3], [4, 4], [3, 0], [38, 39], [0, 39], [30, 31]])
     for graph in graphs:
         (edges, *values), x = edge_list(graph), graph.features.span(0, 40)
-        config = EncoderConfig(encoder=name, hidden=8, layers=3, concat=True)
-        encoder = Encoder(config, 5, 2 * (values[1] is not None))
+        encoder = make_encoder(5, 2 * (values[1] is not None), encoder=name, hidden=8, layers=3, concat=True)
         for pair, ends in zip(pairs, embedded(encoder, graph, pairs, [-1] * 3).unflatten(0, (-1, 2)), strict=True):
             keep = (edges.T.sort(1).values != pair.sort().values).any(1)
             expected = encoder.on_edges(x, edges[:, keep], *(None if v is None else v[keep] for v in values))
@@ -39,6 +37,6 @@ def test_each_pair_sees_the_whole_graph_but_for_its_own_edge(graphs, name):
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(0, 6)), min_size=2, max_size=8), st.booleans())
 def test_a_sampled_item_does_not_depend_on_its_batch(graphs, pairs, as_nodes):
     items = torch.tensor(pairs).flatten() if as_nodes else torch.tensor(pairs)
-    encoder = Encoder(EncoderConfig(hidden=4), 5)
+    encoder = make_encoder(5, hidden=4)
     alone = torch.cat([embedded(encoder, graphs[1], item, [3, 2]) for item in items.split(1)])
     assert_close(embedded(encoder, graphs[1], items, [3, 2]), alone)

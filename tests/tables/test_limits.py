@@ -5,7 +5,7 @@ import pytest
 import distgp
 from distgp.ingest import inputs
 from distgp.tables import reader
-from distgp.tasks import label_table as label_table
+from distgp.tasks import label_table
 from tests.ingest.helpers import shard_files
 
 EDGES = "src,dst\n0,1\n1,2\n"
@@ -29,8 +29,8 @@ def test_a_json_map_is_measured_before_it_is_parsed(tmp_path, monkeypatch):
     ("module", "limit"), [(reader, "MAX_WHOLE_BYTES"), (label_table, "MAX_TASKS"), (label_table, "MAX_TASK_CLASSES")]
 )
 def test_the_limits_of_a_labels_table(tmp_path, monkeypatch, module, limit):
-    store = shard_files(tmp_path, edges=EDGES)
+    store = shard_files(tmp_path, edges=EDGES).location.uri
     (tmp_path / "labels.csv").write_text("task,id,label\na,0,x\na,1,y\nb,0,x\n")
     monkeypatch.setattr(module, limit, 1)
     with pytest.raises(distgp.InputError, match=r"labels\.csv.* limit"):
-        label_table.LabelTable(tmp_path / "labels.csv", store, None, False, None, None)
+        distgp.tune(store, method="floor", labels=tmp_path / "labels.csv", out=tmp_path / "prompts", workers=1)

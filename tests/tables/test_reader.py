@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.io.location import Location
 from distgp.tables import files as text_file
 from distgp.tables.files import open_text

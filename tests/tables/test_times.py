@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.formats.manifest import NO_TIME
 from distgp.tables.hashing import hash_keys, read_keys
 from distgp.tables.reader import read_table

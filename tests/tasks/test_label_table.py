@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import distgp
 from distgp.formats.prompts import TaskType
-from distgp.store.reader import Store
 from distgp.tasks.label_table import LabelTable
 from tests.graphs import write_store
 from tests.ingest.helpers import labels, shard_files
@@ -21,8 +20,7 @@ TAGS = {"art": {0: 1, 1: 0, 2: 1}, "bio": {0: 1, 1: 1, 2: 0}}
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labels") / "store"
-    write_store(folder, edge_index=np.array([np.arange(9), np.arange(1, 10)]))
-    return Store.open(folder)
+    return write_store(folder, edge_index=np.array([np.arange(9), np.arange(1, 10)]))
 
 
 @pytest.fixture

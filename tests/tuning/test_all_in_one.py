@@ -1,21 +1,18 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import distgp
-from distgp.errors import InputError
-from distgp.io.location import Location
-from distgp.nn.model import Model
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
+from distgp import InputError
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import TunerSpec
-from distgp.tuning.methods import TUNERS, input_prompt
+from distgp.tuning.methods import input_prompt
 from distgp.tuning.methods.input_prompt import stack_params
-from distgp.tuning.prompt_set import PROMPTS, load_chunk
 from tests.examples import as_items, examples_of
+from tests.graphs import open_graph
+from tests.tuners import plain_spec
 
 VARIANTS = [
     {"insert": "link", "structure": "learnable"},
@@ -28,17 +25,17 @@ VARIANTS = [
 
 @pytest.fixture(scope="module")
 def spec_of(small_store, small_model):
-    graph, model = LocalGraph(Store.open(small_store)), Model.load(small_model)
+    graph = open_graph(small_store)
 
     def spec(method="all-in-one", **options):
-        return TunerSpec(method, {**TUNERS[method].PLAIN, "max_nodes": 12, **options}, model, graph, "node")
+        return plain_spec(method, small_model, graph, **{"max_nodes": 12, **options})
 
     return spec
 
 
 @pytest.fixture(scope="module")
 def tasks(small_store):
-    store = Store.open(small_store)
+    store = open_graph(small_store).store
     return [DrawnTasks(store, "node", 4, 1, DrawConfig(ways=ways), ways).chunk([0])[0][0] for ways in (2, 3)]
 
 
@@ -94,14 +91,14 @@ def test_prompts_transfer_from_nodes_to_edges(small_store, small_model, tmp_path
     def tune(name, **settings):
         common = {"model": small_model, "shots": 5, "tasks": 1, "ways": 2, "test_items": 40, "workers": 1, "steps": 3}
         distgp.tune(small_store, out=tmp_path / name, **common | settings)
-        return load_chunk(Location.of(tmp_path / name), 0)[0].tensors[PROMPTS]
+        return load_file(tmp_path / name / "chunks/0/prompts.safetensors")
 
     source = tune("source", method="all-in-one", tokens=4, max_nodes=10)
     ways = {"hard": {"steps": 0}, "head": {"frozen": "prompt"}, "prompt": {"frozen": "head"}}
     for way, settings in ways.items():
         found = tune(way, start=tmp_path / "source", level="edge", **settings)
-        assert torch.equal(found["tokens"], source["tokens"]) == (way != "prompt")
-        assert torch.equal(found["weight"][:, :16], source["weight"]) == (way != "head")
+        assert torch.equal(found["0.tokens"], source["0.tokens"]) == (way != "prompt")
+        assert torch.equal(found["0.weight"][:, :16], source["0.weight"]) == (way != "head")
     with pytest.raises(InputError, match="none with the 3 outputs"):
         tune("wider", start=tmp_path / "source", frozen="head", ways=3)
     with pytest.raises(InputError, match="no tokens of the shape"):

@@ -11,12 +11,10 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 import distgp
 from distgp.representation import pairs
 from distgp.representation.graphs import graph_summaries
-from distgp.sampling.graph import Graph, LocalGraph
-from distgp.store.reader import Store
 from distgp.tuning import propagation
 from distgp.tuning.methods import baseline
 from tests.examples import as_items
-from tests.graphs import awkward_graph, edge_list, make_graph
+from tests.graphs import awkward_graph, edge_list, limit_spans, make_graph, open_graph
 
 
 def propagated(graph, seeds, restart):
@@ -37,7 +35,7 @@ def answers(store, labels, out, items=None):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("count", "restart"), [(3, 0.1), (20, 0.2)])
 def test_for_nodes_it_is_label_propagation(tmp_path, monkeypatch, count, restart, weighted):
-    monkeypatch.setattr(Graph, "SPAN_EDGES", 50)
+    limit_spans(monkeypatch, 50)
     monkeypatch.setattr("distgp.ops.pagerank.VALUES_AT_ONCE", 80)
     graph, y = awkward_graph(tmp_path, weighted), np.arange(count) % 3
     z = propagated(graph, np.pad(np.eye(3)[y], ((0, 40 - count), (0, 0))), restart)
@@ -58,7 +56,7 @@ def test_numbers_spread_as_weighted_means(tmp_path):
 
 
 def test_for_graphs_it_is_ridge_regression_on_the_floors_counts(collection_store, tmp_path):
-    graph = LocalGraph(Store.open(collection_store))
+    graph = open_graph(collection_store)
     x = StandardScaler().fit_transform(graph_summaries(graph, torch.arange(graph.graphs))).clip(-5, 5)
     x = (x - x.mean(0)) / np.sqrt(x.var(0).sum())
     y = np.random.default_rng(0).normal(size=30)
@@ -88,7 +86,7 @@ def test_it_stands_beside_every_score(small_store, small_model, tmp_path, capsys
 
 
 def test_on_a_large_graph_it_is_scored_on_the_first_tasks_and_says_so(small_store, tmp_path, monkeypatch, capsys):
-    manifest = Store.open(small_store).manifest
+    manifest = open_graph(small_store).manifest
     one_task = propagation.work(manifest, distgp.info(small_store)["labels"][0]["classes"])
     monkeypatch.setattr(baseline, "COMPARISON_WORK", 2.5 * one_task)
     scores = distgp.tune(small_store, method="floor", shots=3, tasks=4, out=tmp_path / "prompts", workers=1)

@@ -9,15 +9,11 @@ from torch.testing import assert_close
 
 import distgp
 from distgp.nn.inference import context_sums
-from distgp.nn.model import Model
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
 from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import TunerSpec
-from distgp.tuning.methods import TUNERS
 from distgp.tuning.methods.graphprompt import cosines
 from tests.examples import as_items, examples_of
-from tests.graphs import edge_list, make_graph
+from tests.graphs import edge_list, make_graph, open_graph
+from tests.tuners import plain_spec
 
 CPU = torch.device("cpu")
 TASK = Task(0, [0, 1, 2], examples_of(torch.arange(0, 120, 10), torch.arange(12) % 3))
@@ -25,8 +21,7 @@ ITEMS = torch.arange(200, 240)
 
 
 def tuned(method, store, model, task=TASK, **options):
-    options = {**TUNERS[method].PLAIN, **options}
-    spec = TunerSpec(method, options, Model.load(model), LocalGraph(Store.open(store)), "node").prepared()[0]
+    spec = plain_spec(method, model, open_graph(store), **options).prepared()[0]
     return spec.tuner.context, spec.predict([spec.tuner.fit([task])[0].tensors], as_items(ITEMS))[0]
 
 

@@ -7,14 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import distgp
-from distgp.nn.model import Model
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
 from distgp.tasks.task import Task
-from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS
 from tests.examples import as_items, examples_of
-from tests.graphs import write_store
+from tests.graphs import open_graph, write_store
+from tests.tuners import tuner_spec
 
 METHODS = TUNERS.names()
 CASES = [(method, level) for method in METHODS for level in TUNERS[method].LEVELS]
@@ -53,9 +50,9 @@ def test_a_chunk_gives_each_task_its_result_alone(
     small_store, small_model, collection_store, collection_model, method, level, as_floor
 ):
     store, model = (collection_store, collection_model) if level == "graph" else (small_store, small_model)
-    graph, kind = LocalGraph(Store.open(store)), TUNERS[method]
+    graph, kind = open_graph(store), TUNERS[method]
     options = {**({} if as_floor else kind.PLAIN), **short(method)}
-    spec = TunerSpec(method, options, Model.load(model), graph, level).prepared()[0]
+    spec = tuner_spec(method, model, graph, level, **options).prepared()[0]
     items = torch.arange(24).view(-1, 2) if level == "edge" else torch.arange(12)
     for regression in (False, True)[: 1 + kind.REGRESSION]:
         tasks = random_tasks(level, graph.graphs or graph.nodes, regression)

@@ -4,18 +4,12 @@ import torch
 from torch.testing import assert_close
 
 import distgp
-from distgp.errors import InputError
-from distgp.nn.encoder import Encoder
-from distgp.nn.layers import EncoderConfig
-from distgp.nn.model import Model
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
-from distgp.tasks.task import Task
-from distgp.tuning.base import TunerSpec
-from distgp.tuning.methods import TUNERS
+from distgp import InputError
 from distgp.tuning.methods.gft import GftConfig, TreeClassifier, class_prototypes, prototype_logits
-from tests.examples import examples_of
-from tests.graphs import edge_list
+from tests.examples import task_of
+from tests.graphs import edge_list, open_graph
+from tests.models import make_encoder, saved_weights
+from tests.tuners import plain_spec
 from tests.vocabulary import TREES, example_quantiser
 
 SMALL = {"method": "gft", "hidden": 16, "codebooks": 2, "codes": 16, "batch_size": 64, "workers": 1}
@@ -31,17 +25,15 @@ def model(tmp_path_factory, small_store, collection_store):
 
 
 def tuner_of(model, store, level="node", **options):
-    return TunerSpec(
-        "gft", TUNERS["gft"].PLAIN | options, Model.load(model), LocalGraph(Store.open(store)), level
-    ).tuner
+    return plain_spec("gft", model, open_graph(store), level, **options).tuner
 
 
-def task_of(items):
-    return Task(0, [0, 1], examples_of(items, torch.arange(len(items)) % 2))
+def two_classes(items):
+    return task_of([0, 1], items, torch.arange(len(items)) % 2)
 
 
 def test_the_worked_example():
-    encoder = Encoder(EncoderConfig(hidden=2), 2)
+    encoder = make_encoder(2, hidden=2)
     classifier = TreeClassifier(
         encoder,
         example_quantiser(),
@@ -68,12 +60,12 @@ def test_the_encoder_trains_and_prototypes_are_means_of_its_pooled_then_quantise
     model, small_store, collection_store, level
 ):
     tuner = tuner_of(model, collection_store if level == "graph" else small_store, level, steps=3, lr=0.02)
-    graph, saved = tuner.context.graph, Model.load(model).tensors
+    graph, saved = tuner.context.graph, saved_weights(model)
     edges = edge_list(graph)[0]
     items = torch.arange(40).view(-1, 2) if level == "edge" else torch.arange(8)
     if level == "edge":
         items = items[~graph.topology.has_edges(*items.unbind(1))]
-    task = task_of(items)
+    task = two_classes(items)
     prompt = tuner.fit([task])[0].tensors
     assert not torch.equal(prompt["encoder.layers.0.linear.weight"], saved["encoder.layers.0.linear.weight"])
 
@@ -93,13 +85,14 @@ def test_the_encoder_trains_and_prototypes_are_means_of_its_pooled_then_quantise
     [{}, {"prototype_weight": 0, "mix": 1}, {"linear_weight": 0, "mix": 0}, {"quantise": False}, {"batch_size": 6}],
 )
 def test_each_classifier_can_learn_arbitrary_labels(model, small_store, options):
-    tuner, task = tuner_of(model, small_store, steps=30, lr=0.02, drop_norm=True, **options), task_of(torch.arange(12))
+    tuner = tuner_of(model, small_store, steps=30, lr=0.02, drop_norm=True, **options)
+    task = two_classes(torch.arange(12))
     prompt = tuner.fit([task])[0].tensors
     assert torch.equal(tuner.predict([prompt], task.train.items)[0].argmax(1), task.train.labels)
 
 
 def test_a_capped_bank_holds_that_many_items_of_each_class(model, small_store):
-    task = task_of(torch.arange(40))
+    task = two_classes(torch.arange(40))
     one, every = (tuner_of(model, small_store, steps=0, bank=bank).fit([task])[0].tensors for bank in (1, None))
     assert_close(one["prototypes"].norm(dim=2), torch.ones(2, 2))  # single codes
     assert (every["prototypes"].norm(dim=2) < 0.999).all()
@@ -108,7 +101,7 @@ def test_a_capped_bank_holds_that_many_items_of_each_class(model, small_store):
 @pytest.mark.parametrize(("level", "kept"), [("node", False), ("edge", True)])
 def test_only_node_tasks_drop_batch_norm(model, small_store, level, kept):
     items = torch.arange(8).view(-1, 2) if level == "edge" else torch.arange(4)
-    prompt = tuner_of(model, small_store, level, steps=1, drop_norm=True).fit([task_of(items)])[0].tensors
+    prompt = tuner_of(model, small_store, level, steps=1, drop_norm=True).fit([two_classes(items)])[0].tensors
     assert ("encoder.norms.0.running_mean" in prompt) == kept
 
 

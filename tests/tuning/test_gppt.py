@@ -4,13 +4,12 @@ from sklearn.cluster import KMeans
 from torch.testing import assert_close
 
 import distgp
-from distgp.errors import InputError
-from distgp.pretraining.spec import PretrainSpec
-from distgp.tasks.task import Task
-from distgp.tuning.base import TunerSpec
+from distgp import InputError
 from distgp.tuning.methods.gppt import kmeans
-from tests.examples import as_items, examples_of
+from tests.examples import as_items, task_of
 from tests.graphs import awkward_graph, edge_list
+from tests.trainers import untrained_model
+from tests.tuners import tuner_spec
 
 
 def test_kmeans_equals_scikit_learns():
@@ -21,9 +20,9 @@ def test_kmeans_equals_scikit_learns():
 
 def test_it_equals_the_formula_node_by_node(tmp_path):
     graph = awkward_graph(tmp_path)
-    model = PretrainSpec.resolve("edgepred", {"hidden": 6, "inputs": "raw"}).untrained([graph])
-    spec, labels = TunerSpec("gppt", {"steps": 8, "lr": 0.02}, model, graph, "node"), torch.arange(15) % 3
-    (prompt,) = spec.tuner.fit([Task(0, [0, 1, 2], examples_of(torch.arange(15), labels))])
+    model = untrained_model("edgepred", graph, {"hidden": 6, "inputs": "raw"})
+    spec, labels = tuner_spec("gppt", model, graph, steps=8, lr=0.02), torch.arange(15) % 3
+    (prompt,) = spec.tuner.fit([task_of([0, 1, 2], torch.arange(15), labels)])
 
     edges, near = edge_list(graph)[0], torch.eye(40)
     near[edges[1], edges[0]] = 1
