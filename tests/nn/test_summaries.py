@@ -10,20 +10,19 @@ from hypothesis import strategies as st
 import distgp
 from distgp.formats.manifest import DAY, SECOND
 from distgp.io.tensors import under
-from distgp.nn.model import INPUTS, Model
 from distgp.representation.summaries import AGE_UNIT, UNSEEN_ROWS, Summariser
-from distgp.sampling.graph import LocalGraph
 from distgp.sampling.relational import paths_from
-from distgp.store.reader import Store
 from distgp.tasks.ids import RowIds
 from tests import shop
+from tests.graphs import open_graph
+from tests.models import saved_weights
 
 FIRST = shop.START.value // 1000
 
 
 @pytest.fixture(scope="module")
 def timed(timed_shop):
-    return LocalGraph(Store.open(timed_shop[0])), distgp.to_pyg(timed_shop[0])
+    return open_graph(timed_shop[0]), distgp.to_pyg(timed_shop[0])
 
 
 @given(st.lists(st.tuples(st.integers(0, 200), st.integers(-1, shop.DAYS)), min_size=1, max_size=6))
@@ -57,10 +56,10 @@ def test_a_limited_history_stands_for_all_of_it(timed, limit, day):
 
 
 def test_a_customers_summary_is_what_pandas_computes(typed_shop):
-    store = Store.open(typed_shop[0])
-    summariser = Summariser(LocalGraph(store), under(INPUTS, Model.load(typed_shop[1]).tensors))
-    rows = RowIds(store)
-    (path,) = (path for path in paths_from(store.manifest, 0) if len(path) == 1)
+    graph, weights = open_graph(typed_shop[0]), saved_weights(typed_shop[1])
+    summariser = Summariser(graph, under("inputs", weights))
+    rows = RowIds(graph.store)
+    (path,) = (path for path in paths_from(graph.manifest, 0) if len(path) == 1)
     scales = summariser.scales[path[0].number] / DAY
 
     orders = shop.tables()["orders"].query("placed <= @shop.CUTOFF")
@@ -70,11 +69,11 @@ def test_a_customers_summary_is_what_pandas_computes(typed_shop):
     unit = AGE_UNIT * scales[0]
     expected = np.log1p(pd.concat([ages.size(), ages.min() / unit, ages.max() / unit, *decayed], axis=1))
 
-    nodes = pd.Series(rows.index.nodes_of(0), rows.of_kind(0).ids.to_pylist())[expected.index].to_numpy()
+    nodes = pd.Series(rows.index.nodes_of(0), rows.of_type(0).ids.to_pylist())[expected.index].to_numpy()
     summary = summariser.along(0, path, nodes, np.full(len(nodes), shop.CUTOFF.value // 1000))
     np.testing.assert_allclose(summary.counts, expected, atol=1e-5)
 
-    inputs = under(f"{INPUTS}.kind.2", Model.load(typed_shop[1]).tensors)
+    inputs = under("inputs.kind.2", weights)
     amount = (orders.amount - float(inputs["mean"][0])) * float(inputs["scale"][0])
     weight = np.exp(-(age - ages.transform("min")) / scales[-1])
     means = (weight * amount).groupby(orders.customer).sum() / (weight.groupby(orders.customer).sum() + UNSEEN_ROWS)
