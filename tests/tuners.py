@@ -7,10 +7,10 @@ from distgp.tuning.base import TunerSpec
 from distgp.tuning.methods import TUNERS
 
 
-def tuner_spec(method, model, graph, level="node", **options):
+def tuner_spec(method, model, graph, level="node", start=None, **options):
     """Return the spec of a tuner on an open graph. `model` is a saved model's path, or a model in memory."""
     loaded = Model.load(model) if isinstance(model, str | os.PathLike) else model
-    return TunerSpec(method, options, loaded, graph, level)
+    return TunerSpec(method, options, loaded, graph, level, start=start)
 
 
 def plain_spec(method, model, graph, level="node", **options):

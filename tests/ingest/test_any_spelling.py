@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.store.reader import Store
 from distgp.tasks.label_table import LabelTable
 from tests.ingest.helpers import features, given_pairs, ids, labels, run_shard, shard_files

@@ -10,7 +10,7 @@ from scipy.special import logit
 from sklearn.linear_model import Ridge
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.ops.ridge import ridge_likeness
 from distgp.tuning.auto import labels as label_view
 from tests import shop

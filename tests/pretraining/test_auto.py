@@ -3,16 +3,15 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 import distgp
-from distgp.pretraining.collectives import World
-from distgp.pretraining.objectives.auto import Auto, AutoConfig
-from distgp.pretraining.objectives.base import Draw, Schedule
+from distgp.pretraining.objectives.auto import Auto
 from tests.graphs import make_graph, sampler_of
 from tests.pretraining.test_graphprompt import identity_encoder
+from tests.trainers import first_draw, make_objective
 
 
 def sampled(graph, width, **options):
-    objective = Auto(AutoConfig(**options), identity_encoder(width), World(), Schedule())
-    return objective, objective.sample(sampler_of(graph, [-1]), Draw(0, 0, graph.nodes, World(), 0))
+    objective = make_objective(Auto, identity_encoder(width), **options)
+    return objective, objective.sample(sampler_of(graph, [-1]), first_draw(graph.nodes))
 
 
 @pytest.mark.parametrize("root_alone", [False, True])

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.errors import InputError
-from distgp.store.reader import Store
+from distgp import InputError
 from tests import shop
 from tests.communities import COMMUNITY, IDS, tag
+from tests.ingest.helpers import run_shard
 
 TABLES = shop.tables()
 CHURN = shop.churn(TABLES, [100, 150])
@@ -93,7 +93,7 @@ def shard_labels(folder, labels, first_id=0, **settings):
         "nodes": pd.DataFrame({"id": ids, "label": labels}),
         "edges": pd.DataFrame({"src": ids, "dst": ids[::-1]}),
     }
-    return Store.open(distgp.shard(**tables, out=folder / "store", workers=1, **settings)).manifest.labels["node"][0]
+    return run_shard(folder, **tables, out=folder / "store", **settings).manifest.labels["node"][0]
 
 
 RANDOM = np.random.default_rng(0)

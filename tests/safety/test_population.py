@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from tests import shop
 from tests.communities import ALONE, COMMUNITY, IDS, members, tag
 

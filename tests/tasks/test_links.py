@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig
 from distgp.tasks.links import LinkTasks, RankingTestSet, wants_links

@@ -8,22 +8,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 import distgp
-from distgp.nn.model import Model
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
 from distgp.tasks.items import Items
 from distgp.tasks.task import Task
 from distgp.tuning.auto import forest, learner
 from distgp.tuning.auto import labels as labels_view
 from distgp.tuning.auto.prompt import bind_scores
 from distgp.tuning.auto.view import Folds
-from distgp.tuning.base import TunerSpec
-from distgp.tuning.start import Start
 from tests.examples import as_items, examples_of
-from tests.graphs import write_store
+from tests.graphs import open_graph, write_store
+from tests.tuners import tuner_spec
 
 COUNT = 800
 LABELLED = 400
@@ -73,10 +70,10 @@ def views_of(tmp_path_factory):
         if kind != "pairs":
             earlier = pd.DataFrame(np.random.default_rng(3).integers(0, 2, (COUNT, 4))).add_prefix("tag")
             labels = earlier.rename_axis("id" if level == "node" else "graph").reset_index()
-            path = distgp.meta(store, model=model, method="auto", labels=labels, steps=20, out=folder / "start")
-            start = Start.load(path, Model.load(model).description).tensors
+            distgp.meta(store, model=model, method="auto", labels=labels, steps=20, out=folder / "start")
+            start = load_file(folder / "start/start.safetensors")
             start |= {"trust": torch.tensor(1.0)}  # for all its views
-        spec = TunerSpec("auto", {}, Model.load(model), LocalGraph(Store.open(store)), level, start=start)
+        spec = tuner_spec("auto", model, open_graph(store), level, start)
         representation, views = spec.tuner.views_of(Items.none(level))
         return views, representation.pool
 

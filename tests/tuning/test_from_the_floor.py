@@ -8,23 +8,21 @@ from torch.nn.functional import cosine_similarity
 from torch.testing import assert_close
 
 import distgp
+from distgp import InputError
 from distgp.config import Registry
-from distgp.errors import InputError
 from distgp.experiments.context import tuner_options
-from distgp.nn.model import Model
 from distgp.pretraining.spec import PretrainSpec
-from distgp.sampling.graph import LocalGraph
-from distgp.store.reader import Store
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
-from distgp.tasks.task import PaddedTasks, Task
-from distgp.tuning.base import TunerSpec
+from distgp.tasks.task import PaddedTasks
 from distgp.tuning.chunks import ChunkTuner
 from distgp.tuning.methods.descent import PROTOTYPE_TEMPERATURE, held_out_loss
 from distgp.tuning.methods.input_prompt import stack_params
-from tests.examples import examples_of
-from tests.graphs import awkward_graph
+from tests.examples import task_of
+from tests.graphs import awkward_graph, open_graph
+from tests.models import saved_weights
 from tests.released.cases import Summing
 from tests.trainers import stopped_after
+from tests.tuners import tuner_spec
 
 PAIRINGS = {"graphprompt": "graphprompt", "graphcl": "all-in-one", "adgcl": "linear", "gft": "gft"}
 RUN = {"workers": 1, "overwrite": True}
@@ -102,12 +100,12 @@ def floor_model(small_store, tmp_path_factory):
 
 
 def test_all_in_ones_tokens_start_as_next_to_no_change(small_store, floor_model):
-    store = Store.open(small_store)
-    batch = PaddedTasks.of(DrawnTasks(store, "node", 5, 1, DrawConfig(), 0).chunk([0])[0], torch.device("cpu"))
+    graph = open_graph(small_store)
+    batch = PaddedTasks.of(DrawnTasks(graph.store, "node", 5, 1, DrawConfig(), 0).chunk([0])[0], torch.device("cpu"))
     changes = []
     for neutral in (True, False):
         options = tuner_options("all-in-one", {"neutral_start": neutral})
-        tuner = TunerSpec("all-in-one", options, Model.load(floor_model), LocalGraph(store), "node").tuner
+        tuner = tuner_spec("all-in-one", floor_model, graph, **options).tuner
         (graphs,) = tuner.minibatches(batch)
         changes.append((tuner.encode(stack_params([tuner.initial(2)]), graphs) - graphs.unprompted).abs().mean())
     assert changes[0] < 0.01 and changes[1] > 0.1
@@ -115,7 +113,7 @@ def test_all_in_ones_tokens_start_as_next_to_no_change(small_store, floor_model)
 
 def test_the_held_out_loss_equals_a_loop_that_leaves_each_example_out():
     labels = [torch.tensor([0, 0, 1, 1, 1, 2]), torch.tensor([0, 1, 0]), torch.tensor([0, 1])]
-    tasks = [Task(0, y.unique().tolist(), examples_of(torch.arange(len(y)), y)) for y in labels]
+    tasks = [task_of(y.unique().tolist(), torch.arange(len(y)), y) for y in labels]
     batch = PaddedTasks.of(tasks, torch.device("cpu"))
     z = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
     wanted = []
@@ -131,16 +129,13 @@ def test_the_held_out_loss_equals_a_loop_that_leaves_each_example_out():
 
 
 def test_a_task_declines_a_start_that_drowns_its_classes(small_store, floor_model):
-    store = Store.open(small_store)
-    tasks, _ = DrawnTasks(store, "node", 5, 1, DrawConfig(), 0).chunk([0])
-    noise = {
-        "tokens": 30
-        * torch.randn(1, Model.load(floor_model).record.width_in, generator=torch.Generator().manual_seed(0)).expand(
-            10, -1
-        )
-    }
-    arguments = ("all-in-one", tuner_options("all-in-one", {"steps": 3}), Model.load(floor_model), LocalGraph(store))
-    (cold,), (warm,) = (TunerSpec(*arguments, "node", start=start).tuner.fit(tasks) for start in (None, noise))
+    graph = open_graph(small_store)
+    tasks, _ = DrawnTasks(graph.store, "node", 5, 1, DrawConfig(), 0).chunk([0])
+    token = torch.randn(1, distgp.info(floor_model)["width_in"], generator=torch.Generator().manual_seed(0))
+    noise = {"tokens": 30 * token.expand(10, -1)}
+    options = tuner_options("all-in-one", {"steps": 3})
+    specs = [tuner_spec("all-in-one", floor_model, graph, start=start, **options) for start in (None, noise)]
+    (cold,), (warm,) = (spec.tuner.fit(tasks) for spec in specs)
     assert warm.notes["used_start"] is False
     assert_close(warm.tensors, cold.tensors)
 
@@ -174,7 +169,7 @@ def test_pretraining_begun_under_version_1_goes_on_with_its_defaults(small_store
         distgp.pretrain(small_store, out=tmp_path / "model", keep="best", **settings)
     resumed = distgp.pretrain(small_store, out=tmp_path / "model", **settings)
     assert "resuming after step 6" in capsys.readouterr().err
-    assert_close(Model.load(resumed).tensors, Model.load(unbroken).tensors)
+    assert_close(saved_weights(resumed), saved_weights(unbroken))
 
 
 def test_tuning_begun_under_version_1_goes_on_with_its_defaults(small_store, small_model, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import distgp
-from distgp.errors import InputError
+from distgp import InputError
 from distgp.tuning.chunks import ChunkTuner
 from tests import shop
 from tests.communities import COMMUNITY, IDS, members, tag
