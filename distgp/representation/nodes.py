@@ -34,7 +34,7 @@ TABLE_WIDTH = 64
 HALF_ROUNDING = torch.finfo(torch.float16).eps
 #: A walk to a peer goes on along this many links at each hop, which are drawn from at most this many.
 BRANCHES, CHOICES = 2, 64
-#: Each family's prior: where linked nodes have like features, where they do not, and where there are no features.
+#: Each family's prior: where linked nodes have similar features, where they do not, and where there are no features.
 PRIORS = {
     "own": (0.03, 0.70, 0.0),
     "neighbours": (0.02, 0.12, 0.0),
@@ -84,7 +84,7 @@ class Nodes:
 
     @cached_property
     def trust(self) -> float:
-        """How far linked nodes have like features, from 0 to 1."""
+        """How far linked nodes have similar features, from 0 to 1."""
         return float(self.statistics.fitted("trust", self._measure_trust))
 
     def _measure_trust(self) -> Tensor:
@@ -105,8 +105,8 @@ class Nodes:
         if not self.has_features:
             return ["The nodes have no features, so auto starts from the graph's structure."]
         if self.trust > 0.5:
-            return ["Linked nodes have like features, so auto starts from the neighbourhood."]
-        return ["Linked nodes do not have like features, so auto starts from each node's own features."]
+            return ["Linked nodes have similar features, so auto starts from the neighbourhood."]
+        return ["Linked nodes do not have similar features, so auto starts from each node's own features."]
 
     def rows_of(self, *arrays: FeatureStore) -> Rows:
         """Return the function that gives some nodes' rows of these arrays, side by side."""

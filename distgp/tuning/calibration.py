@@ -198,7 +198,7 @@ def assumed_shares(tasks: Sequence[TaskRecord], given: Container[Label]) -> list
     extent = low if low == high else f"{low} to {high}"
     return [
         f"The probabilities of {counted(len(shares), 'task')} assume that the positive class has a share of {extent}. "
-        "If its true share is another, give that as --prevalence."
+        "If its true share differs, give that as --prevalence."
     ]
 
 

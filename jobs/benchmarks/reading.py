@@ -1,4 +1,4 @@
-"""Reading tables: how its cost grows at ten times the size, and how soon input past a limit is refused.
+"""Reading tables: its speed in each format, its growth at ten times the size, and how soon input past a limit is refused.
 
 Each command is a process of its own. Its cost is its CPU time and its peak of resident memory, start-up included.
 """
@@ -22,6 +22,23 @@ FLOOR = "tune store --method floor --labels labels.csv --out prompts"
 
 def random_edges(count: int) -> pd.DataFrame:
     return pd.DataFrame(np.random.default_rng(0).integers(count // 20, size=(count, 2)), columns=["src", "dst"])
+
+
+def each_format(folder: Path, rounds: int) -> None:
+    count = 5_000_000 // SHRINK
+    edges = random_edges(count)
+    names = '"né ' + edges.astype(str).src + '", "né ' + edges.astype(str).dst + '"\n'
+    forms = {
+        "CSV": edges.to_csv(index=False).encode(),
+        "gzip": gzip.compress(edges.to_csv(index=False, sep="\t").encode(), 1),
+        "aligned columns": edges.to_csv(index=False).replace(",", "   ").encode(),
+        "quoted names with padding": names.str.cat().encode(),
+        "Parquet": edges.to_parquet(),
+    }
+    for form, content in list(forms.items())[: harness.sized(None, 1)]:
+        (folder / "edges.csv").write_bytes(content)
+        rates = {"distgp": lambda: count / cost(folder, SHARD)[0]}
+        harness.compare(f"Reading {form}", "rows/s", rates, rounds, warm=False)
 
 
 def many_edges(folder: Path, scale: int) -> str:
@@ -93,6 +110,7 @@ def past_the_limits(folder: Path) -> None:
 def main() -> None:
     options = harness.arguments(__doc__, pinned=False)
     for title, run in (
+        ("Reading each format", lambda folder: each_format(folder, min(options.rounds, 3))),
         ("Reading at ten times the size", growth),
         ("Reading past a limit", past_the_limits),
     ):
