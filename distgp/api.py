@@ -636,4 +636,4 @@ def register_tuner(name: str, tuner: "type[Tuner]") -> None:
     """Register a tuner for `tune(method=name)`. Any program that predicts with its prompts must register it too."""
     from distgp.tuning import base, methods
 
-    methods.TUNERS.add(name, tuner, base.Tuner)
+    methods.register(name, tuner, base.Tuner)

@@ -77,8 +77,8 @@ def _since(stores: list[StoreReference], folder: Location, earlier: dict[str, li
 def _changes(record: Document, folder: Location) -> dict[str, Any]:
     if isinstance(record, ModelRecord):
         return _since(record.stores, folder, {"since_pretraining": record.stores})
-    if isinstance(record, PromptsRecord) and ModelRecord.found_in(folder / "model"):
-        pretrained_on = ModelRecord.read(folder / "model").stores
+    if isinstance(record, PromptsRecord):
+        pretrained_on = ModelRecord.read(folder / "model").stores if ModelRecord.found_in(folder / "model") else []
         return _since([record.store], folder, {"since_pretraining": pretrained_on, "since_tuning": [record.store]})
     return {}
 

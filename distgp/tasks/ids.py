@@ -148,15 +148,16 @@ class RowIds:
             node_types = pc.index_in(table.strings(name), pa.array(self.names)).fill_null(-1).to_numpy()
             table.refuse(node_types < 0, name, f"{{}} is no table of the store. Choose from: {choices(self.names)}.")
             return node_types
-        possible = (
-            self._named_by(column)
-            or [node_type for node_type in self.expected if self.tables[node_type].key]
-            or self.expected
-        )
-        if len(possible) > 1:
-            possible = [
-                node_type for node_type in possible if np.mean(self.of_type(node_type).find(keys) >= 0) > 0.5
-            ] or possible
+        keyed = [node_type for node_type in self.expected if self.tables[node_type].key] or self.expected
+        possible = self._named_by(column) or keyed
+
+        def with_most_ids(node_types: list[int]) -> list[int]:
+            return [node_type for node_type in node_types if np.mean(self.of_type(node_type).find(keys) >= 0) > 0.5]
+
+        if names.plain(column) == "id":  # It may be about any table, even where one table's key has that name.
+            possible = with_most_ids(possible) or with_most_ids(keyed) or possible
+        elif len(possible) > 1:
+            possible = with_most_ids(possible) or possible
         if len(possible) > 1:
             known = choices(self.names[node_type] for node_type in possible)
             raise InputError(f'{table.name}: add a "kind" column, saying which table each id is of: {known}.')

@@ -65,14 +65,17 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     """A tuning method, which fits a chunk of tasks at once. No task's result may depend on the rest of its chunk."""
 
     Config: ClassVar[type[TunerConfig]] = TunerConfig
+    #: The levels of the tasks that it can tune.
     LEVELS: ClassVar[tuple[Level, ...]] = ("node", "edge", "graph")
+    #: Whether it can predict values as well as classes.
     REGRESSION: ClassVar[bool] = False
-    #: Whether it needs a pretrained model, and whether it can begin from `distgp meta`'s result.
+    #: Whether it needs a pretrained model.
     NEEDS_MODEL: ClassVar[bool] = True
+    #: Whether it can begin from the result of `distgp meta`.
     TAKES_START: ClassVar[bool] = False
     #: Whether it reads the model's structure vectors. Only then are they computed for it and saved with its prompts.
     READS_STRUCTURE: ClassVar[bool] = False
-    #: Whether it accepts labels with times. It must then read nothing that is later than an item's time.
+    #: Whether it accepts labels with times. Only built-in tuners can, because only they read an item's history.
     KNOWS_TIME: ClassVar[bool] = False
     #: The most padded training examples in one chunk.
     CHUNK: ClassVar[int] = 4096

@@ -1,4 +1,4 @@
-"""Reading tables: its speed in each format, its growth at ten times the size, and how soon input past a limit is refused.
+"""Reading tables: its speed in each format, its growth at ten times the size, and input past a limit.
 
 Each command is a process of its own. Its cost is its CPU time and its peak of resident memory, start-up included.
 """

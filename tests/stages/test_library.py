@@ -67,3 +67,16 @@ def test_a_users_own_encoder_objective_and_tuner_run_on_ray(ray_executor, small_
         distgp.register_tuner("floor", FirstClass)
     with pytest.raises(distgp.InputError, match=r"subclass of distgp\.Tuner"):
         distgp.register_tuner("other", Shrink)
+
+
+def test_a_tuner_cannot_take_the_name_of_link_prompts_or_claim_to_know_time():
+    class Plain(distgp.Tuner):
+        pass
+
+    class Timed(distgp.Tuner):
+        KNOWS_TIME = True
+
+    with pytest.raises(distgp.InputError, match="built-in"):
+        distgp.register_tuner("links", Plain)
+    with pytest.raises(distgp.InputError, match="after a label's time"):
+        distgp.register_tuner("timed", Timed)

@@ -34,6 +34,13 @@ def test_tasks_without_times_on_two_kinds(typed_shop, tmp_path):
     assert not suggested.id.isin(labels.id).any()
 
 
+def test_a_column_called_id_may_be_about_a_table_whose_key_has_another_name(typed_shop, tmp_path):
+    products = TABLES["products"]
+    labels = pd.DataFrame({"id": products.sku, "label": products.price > products.price.median()})
+    distgp.tune(typed_shop[0], model=typed_shop[1], labels=labels, out=tmp_path / "prompts", workers=1)
+    assert set(distgp.predict(tmp_path / "prompts").kind) == {"products"}
+
+
 def test_embed_suggest_and_report(typed_shop, tmp_path):
     store, model, prompts = typed_shop
     vectors = distgp.embed(store, model=model)

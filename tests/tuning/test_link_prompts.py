@@ -154,3 +154,11 @@ def test_an_interrupted_run_of_format_version_2_resumes(tmp_path):
         (output.folder / "scores.parquet").write(b"")
         raise KeyboardInterrupt
     assert list(distgp.tune(store, links=True, out=tmp_path / "prompts", **ALONE).task) == ["link"]
+
+
+def test_info_says_how_the_store_has_grown_since_a_link_prompt_was_tuned(tmp_path):
+    ring = pd.DataFrame({"src": range(20), "dst": np.arange(1, 21) % 20})
+    store = distgp.shard(edges=ring, out=tmp_path / "store", workers=1)
+    distgp.tune(store, links=True, out=tmp_path / "links", workers=1)
+    distgp.shard(edges=pd.DataFrame({"src": [20], "dst": [0]}), out=store, append=True, workers=1)
+    assert distgp.info(tmp_path / "links")["since_tuning"]["nodes"] == 1

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from distgp.config import Registry
+from distgp.errors import InputError
 from distgp.formats.prompts import FIRST_AUTO, LINKS
 
 if TYPE_CHECKING:
@@ -34,3 +35,13 @@ _UNNAMED: "Registry[type[Tuner]]" = Registry(
 def tuner_class(method: str) -> "type[Tuner]":
     """Return the class of a tuning method, or of a tuner that only saved prompts name."""
     return (_UNNAMED if _UNNAMED.is_built_in(method) else TUNERS)[method]
+
+
+def register(name: str, tuner: "type[Tuner]", base: type) -> None:
+    """Add a user's tuner, which must be a subclass of `base`."""
+    if getattr(tuner, "KNOWS_TIME", False):
+        raise InputError(
+            f'"{name}" sets KNOWS_TIME, but its embeddings would hold rows from after a label\'s time. Remove that '
+            "attribute, and tune labels with times by the default method."
+        )
+    (_UNNAMED if _UNNAMED.is_built_in(name) else TUNERS).add(name, tuner, base)

@@ -57,6 +57,8 @@ def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
 def comparison(source: TaskSource, manifest: Manifest) -> tuple[int, str]:
     """Return how many of the first tasks can be compared with the baseline, and a note for the user on it."""
     model = description(manifest, source.level, source.timed)
+    if source.level == "node" and not source.timed and TaskType.RANKING in source.types:
+        model += ", which for a ranking is personalised PageRank"
     tasks = len(source.names)
     compared = affordable_count(source.class_counts, manifest) if source.level == "node" and not source.timed else tasks
     if compared == tasks:
