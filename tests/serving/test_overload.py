@@ -20,7 +20,7 @@ LONG_ANSWER = {"items": [{"id": name} for name in IDS], "all_classes": True}
 PRELUDE = """
 import resource
 from distgp.ops.pagerank import Diffusion
-from distgp.prediction import top_items
+from distgp.prediction import top_lists
 from distgp.serving import messages, worker
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -28,9 +28,9 @@ messages.CLIENT_SECONDS = 2
 worker.LARGE_SIZE, worker.MAX_WAITING_LARGE = 100, 3
 
 def endless(self, request):
-    Diffusion(self.spec.graph)(top_items.torch.tensor([0]), top_items.torch.ones(1, 1), 10**12, 0.1)
+    Diffusion(self.spec.graph)(top_lists.torch.tensor([0]), top_lists.torch.ones(1, 1), 10**12, 0.1)
 
-top_items.TopItems._best = endless
+top_lists.TopItems._best = endless
 """
 
 
