@@ -29,11 +29,11 @@ def replace_line(file, pattern, replacement):
 
 def test_a_view_and_a_method_take_one_file_and_one_registration_each(small_store, small_model, tmp_path):
     package = shutil.copytree(ROOT / "distgp", tmp_path / "distgp")
-    view, listed, tuner = blocks(PAGE, "python")
+    view, tuner = blocks(PAGE, "python")
     for source in (view, tuner):
         (tmp_path / source.splitlines()[0].removeprefix("# ")).write_text(source)
-    imported = "from distgp.representation.contrast import contrast_vectors\n"
-    replace_line(package / "representation/items.py", r"^NODE_VECTORS = .*", imported + listed)
-    replace_line(package / "tuning/methods/__init__.py", r'^(?= +"auto": )', *blocks(PAGE, "text"))
+    view_line, tuner_line = blocks(PAGE, "text")
+    replace_line(package / "representation/items.py", r"^(?=.*:structure_vectors)", view_line)
+    replace_line(package / "tuning/methods/__init__.py", r'^(?= +"auto": )', tuner_line)
     command = [sys.executable, "-c", PROGRAM, small_store, small_model]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)

@@ -165,8 +165,6 @@ class TopItems:
         node_types = [self.population.node_type_of(own) for own in labelled]
         owners = np.arange(len(tasks)).repeat(list(map(len, labelled)))
         every = Items.concat(labelled)
-        if not every.is_timed:  # A label without a time holds at all times.
-            items = items.without_time()
         if every.level == "edge" and not (self.spec.graph.manifest.directed or self.spec.graph.manifest.kinds):
             owners = np.tile(owners, 2)
             every = Items.concat([every, every.flipped()])

@@ -22,7 +22,7 @@ from distgp.tasks.items import Items
 
 #: The vectors of this many graphs are computed at once.
 BLOCK = 2048
-#: The dimensions that are kept of a kernel. There are so many substructures that theirs needs more.
+#: The dimensions that are kept of a kernel. The kernel on substructures needs more than the others.
 WIDTH = 128
 FINGERPRINT_WIDTH = 256
 #: Trees are given tables of at most this many columns.

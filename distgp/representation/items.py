@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -9,24 +10,25 @@ from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.representation.context import ModelOnGraph
-from distgp.representation.graphs import Graphs, count_vectors, molecule_vectors
+from distgp.representation.graphs import Graphs
 from distgp.representation.history import ColumnGroup, SummarisedItems, column_groups, is_tabular, summarised
-from distgp.representation.nodes import (
-    Nodes,
-    TypedNodes,
-    degree_vectors,
-    embedding_vectors,
-    feature_vectors,
-    structure_vectors,
-)
+from distgp.representation.nodes import Nodes, TypedNodes
 from distgp.representation.pairs import pair_vectors, sample_pairs
 from distgp.representation.statistics import SAMPLE, STORE, Statistics, Vectors, continues, sample_items, store_key
 from distgp.sampling.relational import draw_nodes
 from distgp.tasks.items import Items
 
 #: Each function gives some vectors of a node, or of a graph. A pair's follow from those of its ends.
-NODE_VECTORS = [feature_vectors, embedding_vectors, degree_vectors, structure_vectors]
-GRAPH_VECTORS = [molecule_vectors, count_vectors]
+NODE_VECTORS = [
+    "distgp.representation.nodes:feature_vectors",
+    "distgp.representation.nodes:embedding_vectors",
+    "distgp.representation.nodes:degree_vectors",
+    "distgp.representation.nodes:structure_vectors",
+]
+GRAPH_VECTORS = [
+    "distgp.representation.graphs:molecule_vectors",
+    "distgp.representation.graphs:count_vectors",
+]
 
 #: Beside summaries of a history, the priors of the whole graph's vectors are multiplied by this. They then add up to
 #: about as much as the summaries' do; or to much less, where those hold columns that each mean something.
@@ -88,11 +90,11 @@ class Representation:
         self.is_own_store = statistics.is_own_store()
         if context.level == "graph":
             self.source = graphs = Graphs(statistics)
-            vectors = [one for make in GRAPH_VECTORS for one in make(graphs)]
+            vectors = [one for name in GRAPH_VECTORS for one in resolve_name(name)(graphs)]
         else:
             is_typed = graph.manifest.tables and self.reads_history
             self.source = nodes = TypedNodes(statistics, self.node_type) if is_typed else Nodes(statistics)
-            vectors = [one for make in NODE_VECTORS for one in make(nodes)]
+            vectors = [one for name in NODE_VECTORS for one in resolve_name(name)(nodes)]
         if context.level == "edge":
             statistics = replace(statistics, sample=sample_pairs(graph, sample))
             vectors = pair_vectors(statistics, vectors)

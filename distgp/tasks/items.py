@@ -114,8 +114,12 @@ class Items:
         return self[np.sort(np.unique(self.codes(), return_index=True)[1])]
 
     def positions_in(self, others: "Items") -> np.ndarray:
-        """Return the position of each item's first occurrence in `others`, or -1."""
-        return positions_in(*np.split(Items.concat([self, others]).codes(), [len(self)]))
+        """Return the position of each item's first occurrence in `others`, or -1.
+
+        If the others have no times, they stand for their items at all times.
+        """
+        own = self if others.is_timed else self.without_time()
+        return positions_in(*np.split(Items.concat([own, others]).codes(), [len(self)]))
 
     def isin(self, others: "Items") -> np.ndarray:
         """Return a mask of the items that are among the others."""

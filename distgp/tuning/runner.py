@@ -143,9 +143,10 @@ class TuningRunner(FolderRunner[DataFrame]):
             return save_scores(self.target, amended.in_order(amended.saved.tasks))
         executor.check_shared(output.scratch)
         self.tuner.precompute(graph, source.level, executor)
-        spec, given_model = (
-            (amended.spec(graph, executor), None) if amended else self._new_spec(graph, output, executor)
-        )
+        if amended:
+            spec, given_model = amended.spec(graph, executor), None
+        else:
+            spec, given_model = self._new_spec(graph, output, executor)
         spec, notes = executor.once(TunerSpec.prepared, spec)
         folder = output.scratch if amended else output.folder
         tuner, on_baseline = chunk_tuner(spec, source, folder, job.prevalences, self.guard, executor)
@@ -158,16 +159,17 @@ class TuningRunner(FolderRunner[DataFrame]):
             done = f"Refitted {len(tasks):,} of {counted(len(scores), 'task')} in {self.target}."
         else:
             scores = save_scores(folder, tasks)
-            if (
-                job.model and (curves := Location.of(str(self.settings.model)) / METRICS).exists()
-            ):  # The report plots them.
+            curves = Location.of(str(self.settings.model)) / METRICS  # The report plots them.
+            if job.model and curves.exists():
                 curves.copy_to(folder / MODEL / METRICS)
-            fields = {"chunks": len(self.chunks), "reading": job.reading, "given_model": given_model}
-            timing = {
+            fields = {
+                "chunks": len(self.chunks),
+                "reading": job.reading,
+                "given_model": given_model,
                 "notes": [*source.notes, *notes, *on_baseline, *found],
                 "seconds": time.perf_counter() - self._began,
             }
-            PromptSet.commit(output, self.target, spec, source, tasks, **fields, **timing)
+            PromptSet.commit(output, self.target, spec, source, tasks, **fields)
             done = f"Wrote {sum(task.error is None for task in tasks):,} {source.level}-level prompts to {self.target}."
         if summary := summarise(tasks):
             print(aligned(summary_rows(job.method, summary)), flush=True)
@@ -184,9 +186,8 @@ class TuningRunner(FolderRunner[DataFrame]):
             model = self._with_structure(model, graph, output, executor)
         start = job.start.tensors if job.start else None
         spec = TunerSpec(job.method, self.options, model, graph, source.level, executor.device, job.seed, start)
-        return replace(
-            spec, timed=source.timed, tables=source.tables, reads_before=source.hidden.reads_before
-        ), given_model
+        spec = replace(spec, timed=source.timed, tables=source.tables, reads_before=source.hidden.reads_before)
+        return spec, given_model
 
     def _model_to_tune(self, graph: Graph, output: Output, executor: Executor) -> tuple[Model, GivenModel | None]:
         """Return the model to tune on, and a description of the user's if that had to be pretrained again."""

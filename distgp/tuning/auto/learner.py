@@ -28,21 +28,18 @@ from distgp.tuning.auto.prompt import (
     Member,
     is_portable,
     prompt_tensors,
-    strength_growth,
     weight_notes,
 )
-from distgp.tuning.auto.view import MAX_SCORES, Expert, Folds, Ranker, View
+from distgp.tuning.auto.view import MAX_SCORES, Expert, Folds, Ranker, View, strength_growth
 from distgp.tuning.base import ValidatedPrompt
 
 #: The fewest unlabelled items on which experts are standardised and refined. Only tasks of many classes get so few.
 MIN_POOL = 64
 #: The prior standard deviation of an item's logits over the classes.
 CONFIDENCE = 1.2
-#: The strength of the prior on the experts' weights, which `strength_growth` scales.
+#: The strength of the prior on the experts' weights, which `Folds.prior_strength` scales.
 STRENGTH = 2.0
 REGRESSION_STRENGTH = 2.0
-#: The factor on both strengths for timed labels, which repeat each other and say less about later times.
-TIMED_STRENGTH = 4.0
 #: The strength of the prior on the overall confidence. That is a single number, so a weak prior is enough.
 CONFIDENCE_STRENGTH = 1.0
 #: The rounds in which unlabelled items move the prototypes, and the factor on the logits that pseudo-label them.
@@ -161,7 +158,7 @@ def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelle
         weights = _prior(members)
         if folds.held_out:
             predictions = torch.cat([member.expert.out_of_sample for member in members], 1)
-            strength = REGRESSION_STRENGTH * _strength_factor(folds)
+            strength = REGRESSION_STRENGTH * folds.prior_strength
             weights = weigh_regressors(predictions, folds.labels[: folds.held_out], weights, strength)
         return _Mixture(members, weights, mean.float()[None]).pruned()
 
@@ -169,10 +166,6 @@ def _fit_regression(task: Task, values: Tensor, views: Sequence[View], unlabelle
     if not all(member.view.portable for member in mixtures[HERE].members):
         mixtures[ELSEWHERE] = weigh([member for member in members if member.view.portable])
     return _prompt(mixtures, members, folds, views, {"unlabelled_items": 0}, _evidence(members, folds))
-
-
-def _strength_factor(folds: Folds) -> float:
-    return strength_growth(folds.held_out) * (TIMED_STRENGTH if folds.items.is_timed else 1)
 
 
 def _prior(members: Sequence[_Member]) -> Tensor:
@@ -214,7 +207,7 @@ def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
     offset = log_shares.expand(len(labels), -1)
     one = log_shares.new_ones(1)
     scores = torch.stack([*(member.expert.out_of_sample * member.scale for member in members), offset], 2)
-    strength = STRENGTH * _strength_factor(folds)
+    strength = STRENGTH * folds.prior_strength
     weights = weigh_classifiers(scores, labels, torch.cat([mixture.weights, one]), strength)
     mixture = _Mixture(members, weights[:-1], weights[-1] * log_shares).pruned()
     # The prior has held the weights' sum back too, so the confidence is fitted again by itself.

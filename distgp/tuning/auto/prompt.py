@@ -26,8 +26,6 @@ ELSEWHERE = "elsewhere"
 RANKING = "ranking"
 #: An expert with less than this share of the weight is not worth refining or saving.
 NEGLIGIBLE = 0.015
-#: The number of held-out labels at which a prior has its stated strength. It grows with their root, as noise does.
-STRENGTH_LABELS = 10
 #: Scores with a smaller standard deviation than this count as constant.
 MIN_SPREAD = 1e-4
 
@@ -39,11 +37,6 @@ class Member(NamedTuple):
     expert: Expert | Ranker
     weight: Tensor
     factor: Tensor
-
-
-def strength_growth(held_out: int) -> float:
-    """Return the factor on a prior's strength for this many held-out labels."""
-    return (held_out / STRENGTH_LABELS) ** 0.5
 
 
 def prompt_tensors(mixtures: Mapping[str, tuple[Sequence[Member], Tensor]]) -> Tensors:

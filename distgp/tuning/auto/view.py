@@ -19,10 +19,19 @@ MAX_FOLDS = 5
 ENOUGH_HELD_OUT = 2048
 #: The most items × classes in each table of scores that is kept while fitting.
 MAX_SCORES = 1 << 20
+#: The number of held-out labels at which a prior has its stated strength. It grows with their root, as noise does.
+STRENGTH_LABELS = 10
+#: The factor on a prior's strength for timed labels, which repeat each other and say less about later times.
+TIMED_STRENGTH = 4.0
 #: For each task, the factor and the tensors of each of its experts in one view.
 Experts = Sequence[list[tuple[Tensor, Tensors]]]
 #: A function that adds the scores of some items to a [tasks, outputs, items] total, in place.
 AddScores = Callable[[Tensor, Items], None]
+
+
+def strength_growth(held_out: int) -> float:
+    """Return the factor on a prior's strength for this many held-out labels."""
+    return (held_out / STRENGTH_LABELS) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,11 @@ class Folds:
     @property
     def held_out(self) -> int:
         return len(self.fold)
+
+    @property
+    def prior_strength(self) -> float:
+        """The factor on the strength of the prior on the experts' weights."""
+        return strength_growth(self.held_out) * (TIMED_STRENGTH if self.items.is_timed else 1)
 
     @cached_property
     def sizes(self) -> Tensor:
