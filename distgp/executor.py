@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from distgp.errors import InputError
 from distgp.io.location import Location
 
 S = TypeVar("S")
@@ -90,6 +91,14 @@ class Executor:
 
     def check_readable(self, path: Location) -> None:
         """Refuse a file or folder that some worker could not see."""
+
+    def can_read(self, path: Location) -> bool:
+        """Return whether every worker sees a file or folder."""
+        try:
+            self.check_readable(path)
+        except InputError:
+            return False
+        return True
 
     def check_shared(self, folder: Location) -> None:
         """Refuse an output's scratch folder if some worker could not see what is written there."""

@@ -1,17 +1,20 @@
 """The JSON records of saved models, checkpoints and runs. Reading them needs no torch."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from distgp.config import Config
-from distgp.formats.manifest import FeatureSpace
-from distgp.io.document import Document, Fingerprint
+from distgp.config import Config, digest
+from distgp.formats.manifest import Dtype, FeatureSpace, Manifest
+from distgp.io.document import Checksum, Document, Fingerprint
 
 #: The form in which an encoder gets the node features.
 Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
-
+#: The most columns in the joint projection of a node's views.
+PROJECTION = 384
+#: The number of rows in each file of the structure vectors of format version 1.
+STRUCTURE_ROWS_IN_VERSION_1 = 1 << 14
 
 #: By method: the options that were added after format version 1, with the values that a model without them had.
 ADDED_PRETRAINING_OPTIONS: dict[str, dict[str, Any]] = {
@@ -39,6 +42,16 @@ class StoreReference(Config):
     source: str = ""
 
 
+class BorrowedRepresentation(Config):
+    """What the model in a folder of prompts keeps in order to find the representation of the model that it copies."""
+
+    path: str
+    #: The path relative to the folder of this record, for when both are moved together.
+    relative: str | None = None
+    #: The checksum of its `RepresentationRecord`.
+    checksum: Checksum
+
+
 class ModelRecord(Document):
     """The description of a saved model.
 
@@ -47,7 +60,7 @@ class ModelRecord(Document):
 
     KIND: ClassVar[str] = "model"
     FILE: ClassVar[str] = "model.json"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     #: A hash of the weights and of all settings that decide what they compute.
     fingerprint: Fingerprint
@@ -66,6 +79,10 @@ class ModelRecord(Document):
     inputs: Inputs = "scaled"
     #: The width of the structure vectors, if there are any. Those of a store are in structure/FINGERPRINT/.
     structure: PositiveInt | None = None
+    #: The most columns in the joint projection of a node's views, which representation/FINGERPRINT/ holds for a store.
+    #: A model of format version 1 or 2 has none. It saves no representation, and propagates with every step.
+    projection: PositiveInt | None = PROJECTION
+    borrowed: BorrowedRepresentation | None = None
     #: The training schedule, with the seed and the sampler.
     schedule: dict[str, Any] = Field(default_factory=dict)
     stores: list[StoreReference] = Field(default_factory=list)
@@ -80,29 +97,75 @@ class ModelRecord(Document):
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        return with_added_options(content, ADDED_PRETRAINING_OPTIONS)
+        return {"projection": None} | with_added_options(content, ADDED_PRETRAINING_OPTIONS)
 
     @property
     def edge_width(self) -> int:
         return self.edge_features.width if self.edge_features else 0
 
 
-class StructureRecord(Document):
-    """The description of a store's structure vectors.
+class ArrayRecord(Document):
+    """The description of a saved array. Beside it, the files part-N.parquet have a row for each node of a store."""
 
-    Beside it, the files part-N.safetensors hold `vectors`, with a row for each node in internal order.
-    """
+    KIND: ClassVar[str] = "array"
+    FILE: ClassVar[str] = "array.json"
+
+    store: Fingerprint
+    #: A hash of all that the values depend on.
+    fingerprint: Fingerprint
+    #: The number of rows in each file.
+    parts: list[NonNegativeInt]
+    width: PositiveInt
+    dtype: Dtype
+
+    @classmethod
+    def of(cls, manifest: Manifest, fingerprint: str, width: int, dtype: Dtype, **fields: Any) -> Self:
+        """Return the record of an array whose files match the parts of a store."""
+        parts = [part.nodes for part in manifest.parts]
+        return cls(store=manifest.fingerprint, fingerprint=fingerprint, parts=parts, width=width, dtype=dtype, **fields)
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.parts)
+
+
+class StructureRecord(ArrayRecord):
+    """The description of a store's structure vectors. In format version 1, the files were part-N.safetensors."""
 
     KIND: ClassVar[str] = "structure"
     FILE: ClassVar[str] = "structure.json"
+    VERSION: ClassVar[int] = 2
 
-    store: Fingerprint
-    nodes: PositiveInt
     seed: int
     #: τ, which is added to every degree.
     regulariser: float
     #: The eigenvalue of each column, in descending order.
     eigenvalues: list[float]
+    #: A bound below all of the matrix's eigenvalues.
+    lowest: float = -1.0
+    #: How far the vectors are from being eigenvectors, as `StructureSolver` measures it. It is 0 if that is unknown.
+    residual: float = 0.0
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        if version > 1 or not (isinstance(content.get("nodes"), int) and isinstance(content.get("eigenvalues"), list)):
+            return content
+        added = {"fingerprint": digest(content), "width": len(content["eigenvalues"]), "dtype": "float32"}
+        full, rest = divmod(content.pop("nodes"), STRUCTURE_ROWS_IN_VERSION_1)
+        return content | added | {"parts": [STRUCTURE_ROWS_IN_VERSION_1] * full + [rest] * bool(rest)}
+
+
+class RepresentationRecord(Document):
+    """The description of a store's saved representation.
+
+    Beside it, statistics.safetensors holds what was fitted to the store, and each array has a folder of its name.
+    """
+
+    KIND: ClassVar[str] = "representation"
+    FILE: ClassVar[str] = "representation.json"
+
+    store: Fingerprint
+    arrays: dict[Annotated[str, Field(pattern=r"^\w+$")], ArrayRecord]
 
 
 class CheckpointRecord(Document):

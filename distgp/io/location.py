@@ -337,6 +337,24 @@ class Location:
             while block := source.read(BLOCK_BYTES):
                 stream.write(block)
 
+    def link_or_copy_to(self, target: "Location") -> None:
+        """Copy a file that never changes. Within one local file system the copy is a hard link, and takes no room."""
+        if self.is_local and target.is_local:
+            target.delete()
+            with contextlib.suppress(OSError):
+                target.parent.make_folder()
+                return os.link(self.path, target.path)
+        return self.copy_to(target)
+
+    def relative_to(self, folder: "Location") -> str | None:
+        """Return the path from a folder to this location, if both are local."""
+        return os.path.relpath(self.uri, folder.uri) if self.is_local and folder.is_local else None
+
+    def places(self, path: str, relative: str | None) -> list["Location"]:
+        """Return where to look for what a record in this folder refers to: beside the folder, and then at its path."""
+        moved = [os.path.join(self.uri, relative)] if relative and self.is_local else []
+        return [Location.of(place) for place in (*moved, path)]
+
     @contextlib.contextmanager
     def on_disk(self) -> Iterator[str]:
         """Yield a local path of this file, or of a temporary copy if it is remote. A memory map outlives the copy."""

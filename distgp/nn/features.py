@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from distgp.io.tensors import Tensors, fingerprint
-from distgp.ops.derived import Keep, LazyRows, MappedRows
+from distgp.ops.derived import Keep, LazyRows, MappedRows, StoredFeatures
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
@@ -109,12 +109,13 @@ class FeatureMap:
     def width(self, width_in: int) -> int:
         return self(torch.zeros(1, width_in)).shape[1]
 
-    def rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
-        return keep(self.lazy_rows(graph)) if self.tensors else graph.features
+    def rows(self, graph: Graph, keep: Keep = LazyRows.stored, name: str = "") -> FeatureStore:
+        """Return a store's mapped features. A model's representation may hold them under `name`."""
+        return keep(self.lazy_rows(graph).named(name)) if self.tensors else graph.features
 
     def lazy_rows(self, graph: Graph) -> LazyRows:
-        recipe = ["features", fingerprint(self.tensors)]
-        return MappedRows(graph, recipe, self.width(graph.features.width), self, graph.features)
+        features = StoredFeatures(graph)
+        return MappedRows(graph, ["features", fingerprint(self.tensors)], self.width(features.width), self, features)
 
 
 class RowsInMemory:

@@ -62,8 +62,8 @@ def _mixed(x: Tensor, z: Tensor, fitted: Tensors) -> Tensor:
     return _direction(_centred(z, fitted["centre"]) + fitted["own_weight"] * _centred(x, fitted["own_centre"]))
 
 
-def _propagated(graph: Graph, x: FeatureStore, keep: Keep = LazyRows.stored) -> FeatureStore:
-    return keep(PropagatedRows(graph, x, STEPS, RESTART))
+def _propagated(graph: Graph, x: FeatureStore, keep: Keep = LazyRows.stored, name: str = "") -> FeatureStore:
+    return keep(PropagatedRows(graph, x, STEPS, RESTART).named(name))
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,14 @@ class InputMap:
 
     def rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
         """Return the [nodes, width] inputs of a whole store."""
-        x = self.features.rows(graph, keep)
+        x = self.features.rows(graph, keep, "mapped")
         if self.kind == "propagated":
-            arrays = [x, _propagated(graph, x, keep)]
+            arrays = [x, _propagated(graph, x, keep, "mapped_far")]
             if "floor_centre" in self.tensors:
-                arrays.append(_propagated(graph, UNIT_ROWS.lazy_rows(graph), keep))
+                arrays.append(_propagated(graph, UNIT_ROWS.lazy_rows(graph), keep, "unit_far"))
             recipe = ["propagated inputs", fingerprint(self.tensors)]
-            return keep(MappedRows(graph, recipe, self.width(graph.features.width), self._joined, *arrays))
+            width = self.width(graph.manifest.node_features.width)
+            return keep(MappedRows(graph, recipe, width, self._joined, *arrays).named("inputs"))
         if self.kind != "counts":
             return x
 

@@ -1,6 +1,7 @@
 """A pretrained model: the encoder, the maps from stores' features to its input, and what its objective learned."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,7 +12,7 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.manifest import FeatureSpace, Manifest
 from distgp.formats.prompts import GivenModel
-from distgp.formats.records import ModelRecord, StructureRecord
+from distgp.formats.records import BorrowedRepresentation, ModelRecord, RepresentationRecord, StructureRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, fingerprint, load_tensors, prefixed, save_tensors, under
@@ -27,10 +28,11 @@ from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
 from distgp.store.reader import Store
-from distgp.store.structure import Structure
+from distgp.store.saved import SavedRepresentation, Structure
 
 WEIGHTS = "weights.safetensors"
 STRUCTURE = "structure"
+REPRESENTATION = "representation"
 #: The prefix under which a model of a typed or timed graph keeps the tensors of `fit_inputs`.
 INPUTS = "inputs"
 
@@ -41,14 +43,25 @@ class Model:
     tensors: Tensors
     #: Structure vectors, keyed by the fingerprint of the store whose nodes they belong to.
     structures: dict[str, Structure] = field(default_factory=dict)
+    #: The saved representations, with the same keys. They hold only for these weights.
+    representations: dict[str, SavedRepresentation] = field(default_factory=dict)
 
     @staticmethod
     def load(path: str | os.PathLike[str] | Location) -> "Model":
         folder = Location.of(path)
         record = ModelRecord.read(folder)
-        listed = [name for name in record.files if name.startswith(f"{STRUCTURE}/")]
-        structures = [Structure.open(record.verified(folder, name).parent) for name in listed]
-        return Model(record, load_tensors(folder, record, WEIGHTS), {one.record.store: one for one in structures})
+
+        def listed(kind: str) -> list[Location]:
+            return [record.verified(folder, name).parent for name in record.files if name.startswith(f"{kind}/")]
+
+        structures = map(Structure.open, listed(STRUCTURE))
+        representations = map(SavedRepresentation.open, listed(REPRESENTATION) + _borrowed(folder, record.borrowed))
+        return Model(
+            record,
+            load_tensors(folder, record, WEIGHTS),
+            {one.record.store: one for one in structures},
+            {one.record.store: one for one in representations},
+        )
 
     @staticmethod
     def load_for(path: str | Location, store: Store) -> "Model":
@@ -58,13 +71,25 @@ class Model:
         return model
 
     def save(self, folder: Location) -> ModelRecord:
-        """Write the weights, and return the record that completes the folder once it is written too."""
+        """Write the weights, and return the record that completes the folder once it is written too.
+
+        The structure vectors are copied, because they could not be computed again exactly. A representation that lies
+        in another folder is only referred to.
+        """
         files = save_tensors(folder, WEIGHTS, self.tensors)
         for store, structure in self.structures.items():
             structure.copy_to(folder / STRUCTURE / store)
             name = f"{STRUCTURE}/{store}/{StructureRecord.FILE}"
             files[name] = Checksum.of(folder / name)
-        return self.identified().record.model_copy(update={"files": files})
+        borrowed = None
+        for store, saved in self.representations.items():
+            checksum = Checksum.of(saved.folder / RepresentationRecord.FILE)
+            if saved.folder == folder / REPRESENTATION / store:
+                files[f"{REPRESENTATION}/{store}/{RepresentationRecord.FILE}"] = checksum
+            else:
+                relative = saved.folder.relative_to(folder)
+                borrowed = BorrowedRepresentation(path=saved.folder.uri, relative=relative, checksum=checksum)
+        return self.identified().record.model_copy(update={"files": files, "borrowed": borrowed})
 
     def identified(self) -> "Model":
         """Return this model with the fingerprint of its present weights in its record."""
@@ -80,6 +105,10 @@ class Model:
     def structure_for(self, manifest: Manifest) -> Structure | None:
         """Return the structure vectors of the store, or of the store as it was before rows were appended."""
         return next((self.structures[store] for store in manifest.lineage if store in self.structures), None)
+
+    def representation_for(self, manifest: Manifest) -> SavedRepresentation | None:
+        """Return the saved representation of the store, or of the store as it was before rows were appended."""
+        return next((self.representations[store] for store in manifest.lineage if store in self.representations), None)
 
     def encoder(self, device: torch.device | str = "cpu") -> Encoder:
         """Return a new, frozen copy of the encoder: in eval mode and without gradients."""
@@ -175,6 +204,17 @@ class Model:
     def sampler(self, graph: Graph, device: torch.device | str = "cpu", keep: Keep = LazyRows.stored) -> Sampler:
         """Return a keyed sampler of the batches that this model's encoder takes."""
         return Sampler(graph, self.input_rows(graph, keep), self.record.fanout, torch.device(device))
+
+
+def _borrowed(folder: Location, reference: BorrowedRepresentation | None) -> list[Location]:
+    """Return the folder of the representation that a model refers to, unless that has gone or has been replaced."""
+    if reference is None:
+        return []
+    for place in folder.places(reference.path, reference.relative):
+        with suppress(InputError, OSError):
+            return [reference.checksum.verify(place / RepresentationRecord.FILE).parent]
+    logger.info(f"{Location.of(reference.path)} has moved or changed, so each host derives its rows again.")
+    return []
 
 
 class PretrainedEncoder(nn.Module):

@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -29,7 +30,18 @@ class LazyRows(FeatureStore):
         super().__init__(graph.fingerprint_of(recipe), width)
         self.graph = graph
         self.recipe = recipe
+        #: The name under which a model's representation holds the array, or "" if it is never saved.
+        self.name = ""
         self._rows_read = 0
+
+    def named(self, name: str) -> Self:
+        """Give the array its name in a saved representation. For one model and store, a name must mean one array."""
+        self.name = name
+        return self
+
+    def updated(self, nodes: Tensor, earlier: FeatureStore) -> Tensor:
+        """Return the rows of a few nodes whose surroundings have changed. `earlier` still holds for the other nodes."""
+        return self.take(nodes)
 
     @abstractmethod
     def prepare(self, workspace: "Workspace") -> Compute:
@@ -58,9 +70,8 @@ class LazyRows(FeatureStore):
 
     @contextmanager
     def _building(self) -> Iterator[Compute]:
-        workspace = Workspace(self.graph, self.fingerprint)
-        yield self.prepare(workspace)
-        workspace.clear()
+        with Workspace(self.graph, self.fingerprint) as workspace:
+            yield self.prepare(workspace)
 
 
 #: Decides how an array that is read repeatedly is kept: `LazyRows.stored`, or for a few items `stored_if_cached`.
@@ -75,9 +86,16 @@ class Workspace:
         self._owner = owner
         self._arrays: dict[str, FeatureStore] = {}
 
-    def derive(self, name: str, width: int, compute: Compute, half: bool = False) -> FeatureStore:
-        recipe = ["temporary", self._owner, name]
-        self._arrays[name] = self._graph.derive_lazily(recipe, width, lambda: nullcontext(compute), half)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """Discard the arrays. After an error they stay, so that a resumed job can use those that are in the cache."""
+        for name in list(self._arrays) if error is None else ():
+            self.discard(name)
+
+    def derive(self, name: str, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
+        self._arrays[name] = self._graph.temporary(["temporary", self._owner, name], width, compute, rough)
         return self._arrays[name]
 
     def stored(self, rows: FeatureStore) -> FeatureStore:
@@ -94,10 +112,6 @@ class Workspace:
     def discard(self, name: str) -> None:
         if name in self._arrays:
             self._graph.discard(self._arrays.pop(name))
-
-    def clear(self) -> None:
-        for name in list(self._arrays):
-            self.discard(name)
 
 
 def _span(rows: FeatureStore, graph: Graph, start: int, stop: int) -> Tensor:
@@ -127,6 +141,39 @@ class MappedRows(LazyRows):
     @torch.no_grad()
     def span(self, start: int, stop: int) -> Tensor:
         return self._function(*(rows.span(start, stop) for rows in self._inputs)).to(self.graph.device, torch.float32)
+
+
+class NodeRows(LazyRows):
+    """An array in which `function(graph, nodes)` gives the rows of any nodes. `recipe` names all that it reads."""
+
+    def __init__(self, graph: Graph, recipe: object, width: int, function: Callable[[Graph, Tensor], Tensor]) -> None:
+        super().__init__(graph, recipe, width)
+        self._function = function
+
+    def prepare(self, workspace: Workspace) -> Compute:
+        function = self._function
+        return lambda graph, *span: function(graph, torch.arange(*span, device=graph.device))
+
+    @torch.no_grad()
+    def take(self, ids: Tensor) -> Tensor:
+        return self._function(self.graph, ids.to(self.graph.device)).to(ids.device, torch.float32)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.take(torch.arange(start, stop, device=self.graph.device))
+
+
+class StoredFeatures(FeatureStore):
+    """A graph's features, which are decoded only if a row is read. Describing an array made from them reads none."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph.manifest.fingerprint, graph.manifest.node_features.width)
+        self._graph = graph
+
+    def take(self, ids: Tensor) -> Tensor:
+        return self._graph.features.take(ids)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self._graph.features.span(start, stop)
 
 
 def in_bfloat16(graph: Graph, rows: FeatureStore) -> FeatureStore:
@@ -210,6 +257,15 @@ def _mean_of_others(table: Tensor, block: Block) -> Tensor:
         weight *= block.weight
     total = row_sum(weight, block.pattern)
     return aggregate(table, weight, block.pattern) / torch.where(total > 0, total, 1)[:, None]
+
+
+def neighbour_sums(edges: Neighbours, x: FeatureStore) -> Tensor:
+    """Return the [targets, width] sums of `x` over the sources of these edges, by the edges' own weights.
+
+    A caller that normalises by degree scales the rows of `x` first, which is much cheaper than a factor for each edge.
+    """
+    table, index = x.source(edges.col)
+    return aggregate(table, edges.weight, SparsityPattern(edges.ptr, index, len(table)))
 
 
 def neighbour_means(graph: Graph, x: FeatureStore) -> LazyRows:

@@ -1,84 +1,49 @@
 """Personalised PageRank: from z = x, steps of z ← (1 − restart) · Â z + restart · x, where Â is GCN's adjacency.
 
-`PropagatedRows` propagates an array that has a row for every node. It uses `propagate_block` for a graph that fits in
-memory, and otherwise streams each step through the cache. `Diffusion` propagates values that start at a few nodes.
+`PropagatedRows` propagates an array that has a row for every node. It uses `propagate_block` for a small graph, and
+otherwise makes one pass over the edges for each step. `Diffusion` propagates values that start at a few nodes.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from itertools import count
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from distgp.executor import pause
-from distgp.ops.derived import LazyRows, OnWholeGraphs, Workspace
+from distgp.ops.derived import LazyRows, OnWholeGraphs, Workspace, neighbour_sums
 from distgp.ops.products import aggregate, gcn_weights
-from distgp.sampling import backends
+from distgp.sampling import backends, keys
 from distgp.sampling.batches import Block, SparsityPattern
 from distgp.sampling.graph import Compute, Graph
-from distgp.store.feature_store import FeatureStore
-from distgp.store.graph_store import GraphStore, Neighbours
+from distgp.store.feature_store import FeatureStore, TensorFeatureStore
+from distgp.store.graph_store import GraphStore, Neighbours, locate, split_by_cost
 
-#: Up to this many edges and values, all steps run in memory. On larger graphs torch-sparse's product, which is slower
-#: than `aggregate`, costs more than writing each step to the cache.
+#: Up to this many edges and values, all steps are one call. On larger graphs torch-sparse's product, which is slower
+#: than `aggregate`, costs more than working span by span.
 IN_MEMORY_EDGES = 1 << 20
 IN_MEMORY_VALUES = 1 << 24
-#: Up to this many edges, `Diffusion` computes the edges' weights once and keeps them, at 12 bytes an edge.
+#: Up to this many edges, `Diffusion` keeps them between its steps, at 8 bytes an edge.
 KEPT_EDGES = 1 << 25
 #: `Diffusion` takes columns in groups of at most this many values, which bounds the two arrays of a step.
 VALUES_AT_ONCE = 1 << 26
-#: Up to this many nodes get their rows without the whole array, if their [all nodes, these nodes] weights fit 512 MB.
-FEW_NODES = 64
-MAX_WEIGHTS = 1 << 27
-
-#: For each graph and each (steps, restart): the latest nodes that `_rows_of` was asked about, and their weights.
-#: Several arrays of one request share them.
-_latest_weights: WeakKeyDictionary[Graph, dict[tuple[int, float], tuple[list[int], Tensor]]] = WeakKeyDictionary()
+#: A rough propagation ends once a further step would change the rows by less than this share of their length. That is
+#: estimated on this many nodes.
+TOLERANCE = 0.05
+PROBE_NODES = 512
 
 
-def few_nodes(graph: Graph) -> int:
-    """Return up to how many nodes `PropagatedRows` computes rows without building the whole array."""
-    return min(FEW_NODES, MAX_WEIGHTS // graph.nodes)
+def _spread(
+    topology: GraphStore, nodes: slice | Tensor, edges: Neighbours, scaled: FeatureStore, own: Tensor
+) -> Tensor:
+    """Return some nodes' rows of Â z, given the `edges` into them.
 
-
-class _AdjacencyRows(NamedTuple):
-    """The rows of Â for a range of nodes."""
-
-    nodes: slice
-    #: The edges into the nodes. Each weight is the stored one times the source's D^-½.
-    edges: Neighbours
-    #: `scale` is the nodes' D^-½, as [nodes, 1]. `added_loop` is the same, but zero for nodes that have a stored loop.
-    scale: Tensor
-    added_loop: Tensor
-
-    @staticmethod
-    def of(topology: GraphStore, start: int, stop: int) -> "_AdjacencyRows":
-        found = topology.span(start, stop)
-        weight = topology.gcn_scale.index_select(0, found.col)
-        if found.weight is not None:
-            weight *= found.weight
-        scale = topology.gcn_scale[start:stop, None]
-        added_loop = scale * (topology.loop[start:stop, None] < 0)
-        return _AdjacencyRows(slice(start, stop), Neighbours(found.ptr, found.col, weight), scale, added_loop)
-
-    def times(self, table: Tensor, col: Tensor, own: Tensor) -> Tensor:
-        """Return these rows of Â z. `table[col]` are z's rows at the edges' sources, and `own` those at the nodes."""
-        total = aggregate(table, self.edges.weight, SparsityPattern(self.edges.ptr, col, len(table)))
-        return total.addcmul_(self.added_loop, own).mul_(self.scale)
-
-    def times_half(self, table: Tensor, col: Tensor, own: Tensor) -> Tensor:
-        """Compute `times` for a float16 table by torch's own kernel, which is faster.
-
-        That kernel returns float16 sums. So that they cannot overflow, each edge gets its whole weight before the sum.
-        """
-        edges = self.edges
-        assert edges.weight is not None
-        weight = self.scale[:, 0].index_select(0, edges.rows()).mul_(edges.weight).to(table.dtype)
-        total = embedding_bag(col, table, edges.ptr, mode="sum", per_sample_weights=weight, include_last_offset=True)
-        return total.float().addcmul_(self.added_loop * self.scale, own)
+    `scaled` is D^-½ z, and `own` are its [nodes, width] rows at these nodes, for the loop that Â adds where none is.
+    """
+    added_loop = (topology.loop[nodes, None] < 0).float()
+    return neighbour_sums(edges, scaled).addcmul_(added_loop, own).mul_(topology.gcn_scale[nodes, None])
 
 
 class Diffusion:
@@ -87,11 +52,11 @@ class Diffusion:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def _spans(self) -> Iterator[_AdjacencyRows]:
-        return (_AdjacencyRows.of(self.graph.undirected, *span) for span in self.graph.spans(1))
+    def _spans(self) -> Iterator[tuple[slice, Neighbours]]:
+        return ((slice(*span), self.graph.undirected.span(*span)) for span in self.graph.spans(1))
 
     @cached_property
-    def _kept_spans(self) -> list[_AdjacencyRows] | None:
+    def _kept_spans(self) -> list[tuple[slice, Neighbours]] | None:
         return list(self._spans()) if self.graph.manifest.edges <= KEPT_EDGES else None
 
     def __call__(self, nodes: Tensor, rows: Tensor, steps: int, restart: float) -> Tensor:
@@ -104,100 +69,125 @@ class Diffusion:
             restart: The share of x that each step adds back.
         """
         graph = self.graph
+        topology = graph.undirected
         nodes = nodes.to(graph.device).long()
         results = []
         for seeds in rows.to(graph.device).split(max(1, VALUES_AT_ONCE // graph.nodes), 1):
             z = seeds.new_zeros(graph.nodes, seeds.shape[1]).index_add_(0, nodes, seeds)
             following = torch.empty_like(z)
             for _ in range(steps):
-                for span in self._kept_spans or self._spans():
+                scaled = TensorFeatureStore("", z.mul_(topology.gcn_scale[:, None]))
+                for span, edges in self._kept_spans or self._spans():
                     pause()
-                    torch.mul(span.times(z, span.edges.col, z[span.nodes]), 1 - restart, out=following[span.nodes])
+                    torch.mul(_spread(topology, span, edges, scaled, z[span]), 1 - restart, out=following[span])
                 z, following = following.index_add_(0, nodes, seeds, alpha=restart), z
             results.append(z)
         return results[0] if len(results) == 1 else torch.cat(results, 1)
 
 
-class _Step(NamedTuple):
-    """One step of `PropagatedRows` on a large graph, from the array `z` of the step before."""
+def _topology(graph: Graph, both_ways: bool) -> GraphStore:
+    return graph.undirected if both_ways else graph.topology
 
-    z: FeatureStore
+
+def _scaled(compute: Compute, both_ways: bool, graph: Graph, start: int, stop: int) -> Tensor:
+    """Return a span of D^-½ z, where `compute` gives z."""
+    return compute(graph, start, stop).to(graph.device) * _topology(graph, both_ways).gcn_scale[start:stop, None]
+
+
+class _Step(NamedTuple):
+    """One step of `PropagatedRows` on a large graph. `scaled` is D^-½ z for the z of the step before."""
+
+    scaled: FeatureStore
     x: FeatureStore
     restart: float
     both_ways: bool
-    half: bool
 
     def rows(self, graph: Graph, start: int, stop: int) -> Tensor:
-        adjacency = _AdjacencyRows.of(graph.undirected if self.both_ways else graph.topology, start, stop)
-        times = adjacency.times_half if self.half else adjacency.times
-        spread = times(*self.z.source(adjacency.edges.col), self.z.span(start, stop))
+        topology = _topology(graph, self.both_ways)
+        edges = topology.span(start, stop)
+        spread = _spread(topology, slice(start, stop), edges, self.scaled, self.scaled.span(start, stop))
         return spread.lerp_(self.x.span(start, stop), self.restart)
+
+    def at(self, graph: Graph, nodes: Tensor) -> Tensor:
+        topology = _topology(graph, self.both_ways)
+        spread = [
+            _spread(topology, nodes[part], topology.neighbours(nodes[part]), self.scaled, self.scaled.take(nodes[part]))
+            for part in split_by_cost(topology.degree[nodes], graph.SPAN_EDGES)
+        ]
+        return torch.cat(spread).lerp_(self.x.take(nodes), self.restart)
 
 
 class PropagatedRows(LazyRows):
     """The array `x` after `steps` steps, at least one. Values travel against the edges' direction only if `undirected`.
 
-    A step on a large graph is bound by memory traffic, so `half` keeps such steps in float16. Pass it only for rows of
-    length up to 1: no step lengthens a column, so no value can then overflow.
+    On a large graph, a `rough` propagation ends as soon as its steps change little, and may keep them in 16 bits.
     """
 
     def __init__(
-        self, graph: Graph, x: FeatureStore, steps: int, restart: float, undirected: bool = False, half: bool = False
+        self, graph: Graph, x: FeatureStore, steps: int, restart: float, undirected: bool = False, rough: bool = False
     ) -> None:
         self._both_ways = undirected and graph.manifest.directed
         self._is_small = graph.manifest.edges <= IN_MEMORY_EDGES and graph.nodes * x.width <= IN_MEMORY_VALUES
-        self._half = half and not self._is_small
-        super().__init__(graph, ["pagerank", x.fingerprint, steps, restart, self._both_ways, self._half], x.width)
+        self._rough = rough and not self._is_small
+        super().__init__(graph, ["pagerank", x.fingerprint, steps, restart, self._both_ways, self._rough], x.width)
         self._x = x
         self._steps = steps
         self._restart = restart
-        #: The rows that `take` has computed, by node.
-        self._known: dict[int, Tensor] = {}
 
     def prepare(self, workspace: Workspace) -> Compute:
         if self._is_small and not self._both_ways:
             function = partial(propagate_block, steps=self._steps, restart=self._restart)
             return OnWholeGraphs(function, workspace.spans_of(self._x))
-        if self._half:
-            x = workspace.derive(f"{self.fingerprint} start", self.width, workspace.spans_of(self._x), half=True)
-        else:
-            x = workspace.stored(self._x)
-        step = _Step(x, x, self._restart, self._both_ways, self._half)
-        for number in range(1, self._steps):
-            step = step._replace(z=workspace.derive(f"{self.fingerprint} {number}", self.width, step.rows, self._half))
+        graph = self.graph
+        x = workspace.stored(self._x)
+        probe = torch.randint(graph.nodes, (PROBE_NODES,), generator=keys.generator("probe")).to(graph.device)
+        probed = [x.take(probe)]
+        compute = workspace.spans_of(x)
+        for number in count(1):
+            scaled = partial(_scaled, compute, self._both_ways)
+            z = workspace.derive(f"{self.fingerprint} {number}", self.width, scaled, self._rough)
             workspace.discard(f"{self.fingerprint} {number - 1}")
-        return step.rows
+            step = _Step(z, x, self._restart, self._both_ways)
+            compute = step.rows
+            if self._rough:
+                probed.append(step.at(graph, probe))
+            if number == self._steps or _has_converged(probed):
+                break
+        return compute
 
-    @torch.no_grad()
-    def take(self, ids: Tensor) -> Tensor:
-        graph = self.graph
-        wanted = ids.tolist()
-        missing = sorted(set(wanted) - self._known.keys())
-        is_symmetric = self._both_ways or not graph.manifest.directed
-        if len(self._known) + len(missing) > few_nodes(graph) or not is_symmetric:
-            return self.stored().take(ids)
-        if missing:
-            self._known |= zip(missing, self._rows_of(missing), strict=True)
-        if not wanted:
-            return torch.zeros(0, self.width, device=ids.device)
-        return torch.stack([self._known[node] for node in wanted]).to(ids.device)
+    def updated(self, nodes: Tensor, earlier: FeatureStore) -> Tensor:
+        """Take the steps at these nodes alone, while all their other neighbours keep their earlier rows."""
+        topology = _topology(self.graph, self._both_ways)
+        scale = topology.gcn_scale
+        fixed = []
+        among = []
+        for part in split_by_cost(topology.degree[nodes], self.graph.SPAN_EDGES):
+            edges = topology.neighbours(nodes[part])
+            position, is_among = locate(edges.col, nodes)
+            among.append(Neighbours(edges.ptr, position, edges.weight).select(is_among))
+            weight = scale[edges.col] * ~is_among * (1 if edges.weight is None else edges.weight)
+            fixed.append(neighbour_sums(Neighbours(edges.ptr, edges.col, weight), earlier))
+        from_others = torch.cat(fixed) * scale[nodes, None]
+        edges = Neighbours.concatenate(among)
+        z = x = self._x.take(nodes)
+        for _ in range(self._steps):
+            scaled = z * scale[nodes, None]
+            z = (from_others + _spread(topology, nodes, edges, TensorFeatureStore("", scaled), scaled)).lerp_(
+                x, self._restart
+            )
+        return z
 
-    def _rows_of(self, nodes: list[int]) -> Tensor:
-        """Return the [nodes, width] rows of a few nodes, as weighted sums of `x`.
 
-        Â is symmetric, so the weights with which all nodes reach a node are the PageRank that starts at that node.
-        """
-        graph = self.graph
-        latest = _latest_weights.setdefault(graph, {})
-        walk = (self._steps, self._restart)
-        if walk not in latest or latest[walk][0] != nodes:
-            latest[walk] = (nodes, Diffusion(graph)(torch.tensor(nodes), torch.eye(len(nodes)), *walk))
-        _, weights = latest[walk]
-        total = torch.zeros(len(nodes), self.width, device=graph.device)
-        for start, stop in graph.spans(self.width):
-            if weights[start:stop].any():
-                total.addmm_(weights[start:stop].T, self._x.span(start, stop))
-        return total
+def _has_converged(probed: list[Tensor]) -> bool:
+    """Return whether the next step would change little, given the [nodes, width] rows of some nodes after each step.
+
+    The changes shrink by about the same factor at every step. The rows count without their mean, which says nothing.
+    """
+    if len(probed) < 3:
+        return False
+    earlier, before, last = probed[-3:]
+    expected = (last - before).norm().square() / (before - earlier).norm()
+    return not expected > TOLERANCE * (last - last.mean(0)).norm()
 
 
 def propagate_block(x: Tensor, block: Block, steps: int, restart: float) -> Tensor:

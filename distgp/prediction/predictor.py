@@ -42,7 +42,7 @@ class Snapshot:
         self.prompts = PromptsOnStore(saved, saved.store(store), warm=True)
         #: A hash that changes with every append and every update.
         self.version = digest(self.prompts.store.manifest.fingerprint, saved.record.model_dump(mode="json")["files"])
-        self.spec, _ = saved.prepared(LocalGraph(self.prompts.store), Executor())
+        self.spec, _ = saved.prepared(LocalGraph(self.prompts.store), Executor(), resident=True)
         # Tuners cache results, so threads take turns. A server re-enters the lock while a large question is paused.
         self._lock = threading.RLock()
         self._warm_up()

@@ -11,7 +11,6 @@ from distgp.executor import Executor
 from distgp.io.output import TableOutput
 from distgp.log import log_notes, logger
 from distgp.nn.model import Model
-from distgp.ops.pagerank import few_nodes
 from distgp.prediction.query import Query
 from distgp.prediction.selection import PromptsOnStore
 from distgp.representation.context import ModelOnGraph
@@ -31,6 +30,8 @@ from distgp.tuning.prompt_set import PromptSet
 LARGE_ROWS = 3e8
 #: The fewest blocks of items for which it pays that another worker opens the graph and the prompts.
 MIN_BLOCKS_PER_WORKER = 16
+#: For up to this many items, arrays that neither the model nor the cache has are computed only where they are needed.
+FEW_ITEMS = 256
 #: The number of sources from which recommending links is worth starting Ray for.
 LARGE_SOURCES = 100_000
 
@@ -59,7 +60,7 @@ class PredictRunner(TableRunner):
     def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
         query = self.query
         executor.check_readable(self.saved.folder)
-        is_few = query.items is not None and query.items.ids.size <= few_nodes(graph)
+        is_few = query.items is not None and query.items.ids.size <= FEW_ITEMS
         spec, notes = self.saved.prepared(graph, executor, is_few and query.top is None and not query.explains)
         log_notes(note for note in notes if note not in self.saved.record.notes)
         return output.write(query.table.schema, query.tables(spec, executor), "predictions")
@@ -79,7 +80,7 @@ class Embedder(TableRunner):
         self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
         self.structure = self.model.structure_for(self.store.manifest)
         if self.structure:
-            self.schema = self.schema.append(pa.field("structure", pa.list_(pa.float32(), self.structure.width)))
+            self.schema = self.schema.append(pa.field("structure", pa.list_(pa.float32(), self.structure.record.width)))
         elif self.model.structures and self.ids.level == "node":
             logger.info("The model's structure vectors belong to another graph, so that column is left out.")
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from distgp.executor import Executor, Rank
-from distgp.formats.records import ModelRecord
+from distgp.formats.records import PROJECTION, ModelRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import counted, logger, progress
@@ -20,7 +20,7 @@ from distgp.pretraining.objectives.base import CHANCE, Schedule
 from distgp.pretraining.relational import RelationalSpec, choose_spec
 from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import DEFAULT_FANOUT, InputConfig, PretrainSpec
-from distgp.representation.structure import with_structure
+from distgp.representation.saving import with_representation
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.settings import PretrainSettings
@@ -109,14 +109,13 @@ class PretrainingRunner(FolderRunner[str]):
                 f"Keeping step {kept:,}: later ones lose the clusters in the data. --set keep=last overrides this."
             )
         schedule = model.record.schedule | {"kept_step": kept}
-        record = model.record.model_copy(update={"structure": self.spec.structure, "schedule": schedule})
-        model = Model(record, model.tensors | weights)
+        finished = {"structure": self.spec.structure, "projection": PROJECTION, "schedule": schedule}
+        model = Model(model.record.model_copy(update=finished), model.tensors | weights)
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
-        for graph in (
-            graph for graph in graphs if is_plain or not graph.manifest.time
-        ):  # structure vectors would mix all times
-            model = with_structure(model, graph, output.folder, output.scratch, executor)
+        for graph in graphs:
+            if is_plain or not graph.manifest.time:  # Vectors of the whole graph would mix all times.
+                model = with_representation(model, graph, output.folder, output.scratch, executor)
         self._save(model, output, executor)
         logger.info(f"Wrote the model {self.target}.")
         return self.target.uri
@@ -260,5 +259,6 @@ def pretrain_again(
         executor: Where the training runs.
     """
     again = executor.once(partial(_trained, _spec_of(model.record, until), folder, executor.device), graphs)
-    history = {"structure": model.record.structure, "stores": [graph.store.reference() for graph in graphs]}
+    history = model.record.model_dump(include={"structure", "projection"})
+    history["stores"] = [graph.store.reference() for graph in graphs]
     return Model(again.record.model_copy(update=history), again.tensors, model.structures).identified()

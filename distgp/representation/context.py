@@ -12,14 +12,18 @@ from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.encoder import Encoder, RelationalEncoder
 from distgp.nn.features import UNCHANGED, Normaliser, unit
-from distgp.nn.inference import embed, pool_graphs
+from distgp.nn.inference import embedded_rows, pool_graphs
 from distgp.nn.model import INPUTS, Model
 from distgp.ops.derived import LazyRows
+from distgp.ops.saved import SavedRows, UpdatedRows
+from distgp.representation.changes import changed_nodes
 from distgp.representation.summaries import LatestEmbeddings, Summariser
 from distgp.sampling import keys
+from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
+from distgp.store.saved import SavedRepresentation
 
 #: The most items from which label-free statistics are computed.
 SAMPLE = 8192
@@ -52,13 +56,38 @@ class ModelOnGraph(PicklesFieldsOnly):
     reads_before: bool = False
     #: Whether only a few items will be asked about, so that arrays which the cache lacks are not worth building.
     few_items: bool = False
+    #: Whether saved arrays are decoded at their first use, because a server must answer even if their files go.
+    resident: bool = False
+
+    @cached_property
+    def saved(self) -> SavedRepresentation | None:
+        """The representation that the model has saved of the graph, perhaps before rows were appended."""
+        return self.model.representation_for(self.graph.manifest)
+
+    @cached_property
+    def _changed(self) -> Tensor | None:
+        return changed_nodes(self.graph, self.saved) if self.saved else None
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether propagation may end early and arrays are rounded. Older models keep their answers without that."""
+        return self.model.record.projection is not None
+
+    def saved_statistics(self, prefix: str) -> Tensors:
+        """Return the statistics that the saved arrays were made with. A tuner that reads those must use these."""
+        return to_device(under(prefix, self.saved.statistics()), self.device) if self.saved else {}
 
     def keep(self, rows: LazyRows, half: bool = False) -> FeatureStore:
         """Return an array that will be read repeatedly.
 
-        It is built in the cache, unless only a few items are wanted.
+        If the model has saved it under its name, it is read from there, and only the rows near appended ones are
+        computed. Otherwise it is built in the cache, in 16 bits if `half`, unless only a few items are wanted.
         """
-        return rows.stored_if_cached(half) if self.few_items else rows.stored(half)
+        array = self.saved.array(rows.name) if self.saved else None
+        if array is None or self._changed is None:
+            return rows.stored_if_cached(half) if self.few_items else rows.stored(half)
+        saved = SavedRows(self.graph, array, self.resident)
+        return UpdatedRows(rows, saved, self._changed) if len(self._changed) else saved
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -71,10 +100,14 @@ class ModelOnGraph(PicklesFieldsOnly):
 
     @cached_property
     def embeddings(self) -> FeatureStore:
-        """The encoder's exact output for every node."""
+        """The encoder's output for every node, from all of its neighbours."""
         if self.model.record.layout:
             return LatestEmbeddings(self.summariser, self.relational_encoder, self.model.record.fingerprint)
-        return embed(self.graph, self.encoder, self.sampler.x, self.keep)
+        return self.keep(self.embedded_rows())
+
+    def embedded_rows(self) -> LazyRows:
+        """Return the array of `embeddings` for an encoder of plain graphs, without computing any of it yet."""
+        return embedded_rows(self.graph, self.encoder, self.sampler.x).named("embeddings")
 
     @cached_property
     def summariser(self) -> Summariser:

@@ -14,6 +14,7 @@ from distgp.representation.graphs import Graphs
 from distgp.representation.history import ColumnGroup, SummarisedItems, column_groups, is_tabular, summarised
 from distgp.representation.nodes import Nodes, TypedNodes
 from distgp.representation.pairs import pair_vectors, sample_pairs
+from distgp.representation.projection import VIEWS, projected
 from distgp.representation.statistics import SAMPLE, STORE, Statistics, Vectors, continues, sample_items, store_key
 from distgp.sampling.relational import draw_nodes
 from distgp.tasks.items import Items
@@ -72,9 +73,12 @@ class Representation:
 
     @staticmethod
     def initial_state(context: ModelOnGraph) -> Tensors:
-        """Return the state from which tuning begins. It says which node types get the whole graph's vectors."""
+        """Return the state from which tuning begins.
+
+        That is what the model has saved, or a mark of each node type that gets the whole graph's vectors.
+        """
         if not context.model.record.layout or context.timed:
-            return {}
+            return context.saved_statistics(VIEWS)
         names = [table.name for table in context.graph.manifest.tables]
         node_types = map(names.index, context.tables) if names else [0]
         return {f"{node_type}.{STORE}": store_key(context.graph).to(context.device) for node_type in node_types}
@@ -95,6 +99,9 @@ class Representation:
             is_typed = graph.manifest.tables and self.reads_history
             self.source = nodes = TypedNodes(statistics, self.node_type) if is_typed else Nodes(statistics)
             vectors = [one for name in NODE_VECTORS for one in resolve_name(name)(nodes)]
+            width = context.model.record.projection
+            if width and self.is_own_store and not (self.reads_history or graph.graphs):
+                vectors = projected(statistics, vectors, width)
         if context.level == "edge":
             statistics = replace(statistics, sample=sample_pairs(graph, sample))
             vectors = pair_vectors(statistics, vectors)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint, prefixed, under
-from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, fit_feature_map, unit
+from distgp.nn.features import DEFAULT_WIDTH, ROUNDING, FeatureMap, fit_feature_map, unit
 from distgp.nn.inference import embed_alone
 from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours, trust_in_peers
-from distgp.ops.derived import LazyRows, MappedRows, neighbour_means
+from distgp.ops.derived import LazyRows, MappedRows, NodeRows, neighbour_means
 from distgp.ops.pagerank import PropagatedRows
-from distgp.representation.statistics import Rows, Statistics, Vectors, centred_directions, gaussian
-from distgp.representation.structure import structure_rows
+from distgp.representation.statistics import HALF_ROUNDING, Rows, Statistics, Vectors, centred_directions, gaussian
+from distgp.representation.structure import column_weights, structure_rows
 from distgp.representation.summaries import Summariser
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
@@ -30,8 +30,6 @@ NEAR = (2, 0.2)
 #: The dimensions that are kept of the kernels on degrees and on tabular features.
 DEGREE_WIDTH = 12
 TABLE_WIDTH = 64
-#: Equal directions can be this far apart once they are rounded to float16.
-HALF_ROUNDING = torch.finfo(torch.float16).eps
 #: A walk to a peer goes on along this many links at each hop, which are drawn from at most this many.
 BRANCHES, CHOICES = 2, 64
 #: Each family's prior: where linked nodes have similar features, where they do not, and where there are no features.
@@ -68,19 +66,20 @@ class Nodes:
         state = self.statistics.state
         name = f"{self.statistics.prefix}features"
         if not under(name, state):
-            width = DEFAULT_WIDTH if self.graph.features.width > DEFAULT_WIDTH else None
+            width = DEFAULT_WIDTH if self.graph.manifest.node_features.width > DEFAULT_WIDTH else None
             state |= prefixed(name, fit_feature_map([self.graph], width).tensors)
-        return FeatureMap(to_device(under(name, state), torch.device("cpu"))).rows(self.graph, self.context.keep)
+        mapping = FeatureMap(to_device(under(name, state), torch.device("cpu")))
+        return mapping.rows(self.graph, self.context.keep, "features")
 
     @cached_property
     def log_degrees(self) -> tuple[FeatureStore, FeatureStore]:
         """The log of each node's degree, and the mean of that over its neighbours."""
 
-        def log_degree(graph: Graph, start: int, stop: int) -> Tensor:
-            return graph.undirected.degree[start:stop, None].log1p()
+        def log_degree(graph: Graph, nodes: Tensor) -> Tensor:
+            return graph.undirected.degree[nodes, None].log1p()
 
-        own = self.graph.derive("log degree", 1, log_degree)
-        return own, self.context.keep(neighbour_means(self.graph, own))
+        own = self.context.keep(NodeRows(self.graph, "log degree", 1, log_degree).named("degree"))
+        return own, self.context.keep(neighbour_means(self.graph, own).named("degree_around"))
 
     @cached_property
     def trust(self) -> float:
@@ -117,13 +116,17 @@ class Nodes:
 
         return rows
 
-    def vectors(self, name: str, prior: float, array: LazyRows, portable: bool = True) -> Vectors:
-        """Return the centred rows of an array. Of wide rows only the directions count, and are kept in 16 bits."""
-        if array.width <= NARROW:
-            return Vectors(name, prior, portable, self.statistics.centred(name, self.rows_of(self.context.keep(array))))
-        directions = MappedRows(self.graph, "directions", array.width, lambda z: unit(z).half(), array)
-        rows = self.rows_of(self.context.keep(directions, half=True))
+    def kept(self, name: str, array: LazyRows) -> FeatureStore:
+        """Return an array that the model may have saved under this name. A wide one is kept in 16 bits."""
+        return self.context.keep(array.named(name), half=array.width > NARROW)
+
+    def vectors(self, name: str, prior: float, array: FeatureStore, portable: bool = True) -> Vectors:
+        """Return the centred rows of an array, which is `kept` if it is lazy. Wide rows lose their length."""
+        rows = self.rows_of(self.kept(name, array) if isinstance(array, LazyRows) else array)
         return Vectors(name, prior, portable, self.statistics.centred(name, rows, HALF_ROUNDING))
+
+    def propagated(self, x: FeatureStore, walk: tuple[int, float]) -> LazyRows:
+        return PropagatedRows(self.graph, x, *walk, undirected=True, rough=self.context.is_rough)
 
     def smoothed(self, name: str, array: FeatureStore, weights: Tensor) -> LazyRows:
         """Return an array with its columns weighed, every row brought to length 1 and centred, and then propagated."""
@@ -136,15 +139,14 @@ class Nodes:
         def centred(block: Tensor) -> Tensor:
             return centred_directions(block.to(device) * weights.to(device), mean)
 
-        directions = MappedRows(self.graph, recipe, array.width, centred, array)
-        return PropagatedRows(self.graph, directions, *self.far, undirected=True, half=array.width > NARROW)
+        return self.propagated(MappedRows(self.graph, recipe, array.width, centred, array), self.far)
 
     def neighbourhood(self, prior: float) -> list[Vectors]:
         """Return the features propagated far and near, in the directions that linked nodes have in common."""
         shared = self.statistics.fitted("shared", lambda: shared_directions(*self.linked_features()))
         recipe = ["shared directions", fingerprint({"shared": shared})]
         filtered = MappedRows(self.graph, recipe, self.x.width, lambda rows: rows @ shared.to(rows.device), self.x)
-        far, near = (PropagatedRows(self.graph, filtered, *walk, undirected=True) for walk in (self.far, self.near))
+        far, near = (self.propagated(filtered, walk) for walk in (self.far, self.near))
         return [self.vectors("neighbourhood", 0.7 * prior, far), self.vectors("neighbourhood_near", 0.3 * prior, near)]
 
 
@@ -215,16 +217,16 @@ def feature_vectors(nodes: Nodes) -> list[Vectors]:
     if isinstance(nodes, TypedNodes):  # The summaries of its history hold its own columns and its neighbours'.
         return nodes.neighbourhood(nodes.prior("neighbourhood") + nodes.prior("embedding")) if nodes.ways_back else []
     statistics = nodes.statistics
-    own = Vectors("own", nodes.prior("own"), True, statistics.centred("own", nodes.rows_of(nodes.x)))
-    neighbours = nodes.vectors("neighbours", nodes.prior("neighbours"), neighbour_means(nodes.graph, nodes.x))
+    rounding = HALF_ROUNDING if nodes.context.is_rough else ROUNDING
+    own = Vectors("own", nodes.prior("own"), True, statistics.centred("own", nodes.rows_of(nodes.x), rounding))
+    is_table = nodes.graph.manifest.node_features.width <= DEFAULT_WIDTH // 2  # Wider ones are words or an embedding.
+    one_hop = nodes.context.keep(neighbour_means(nodes.graph, nodes.x).named("neighbours"), half=not is_table)
+    neighbours = nodes.vectors("neighbours", nodes.prior("neighbours"), one_hop)
     around = [neighbours, *nodes.neighbourhood(nodes.prior("neighbourhood"))]
-    if (
-        nodes.graph.features.width > DEFAULT_WIDTH // 2
-    ):  # words or an embedding, and no columns that each mean something
+    if not is_table:
         return [own, *around]
     standardised = statistics.standardised("table", nodes.rows_of(nodes.x))
-    one_hop = nodes.context.keep(neighbour_means(nodes.graph, nodes.x))
-    two_hops = nodes.context.keep(neighbour_means(nodes.graph, one_hop))
+    two_hops = nodes.context.keep(neighbour_means(nodes.graph, one_hop).named("two_hops"))
     table = nodes.rows_of(nodes.x, one_hop, two_hops, *nodes.log_degrees)
     return [
         replace(own, prior=own.prior / 2),
@@ -263,13 +265,20 @@ def structure_vectors(nodes: Nodes) -> list[Vectors]:
     if structure is None or not (nodes.statistics.is_own_store() and nodes.graph.manifest.edges):
         return []
     eigenvalues = torch.tensor(structure.record.eigenvalues)
-    rank = torch.arange(len(eigenvalues)) + 4.0  # so that the first few count alike
     second = eigenvalues[:2].min().clamp(min=1e-6)  # the first belongs to the degree, and may stand far above the rest
     scales = {
-        "structure_fine": rank**-0.4,
-        "structure": rank**-0.75,
+        "structure_fine": column_weights(len(eigenvalues), 0.4),
+        "structure": column_weights(len(eigenvalues)),
         "structure_coarse": torch.exp(8 * ((eigenvalues / second).clamp(max=1) - 1)),
     }
     array = structure_rows(nodes.graph, structure)
     prior = nodes.prior("structure") / len(scales)
-    return [nodes.vectors(name, prior, nodes.smoothed(name, array, weights), False) for name, weights in scales.items()]
+    if not nodes.context.is_rough:  # Older models propagate each scale by itself.
+        return [nodes.vectors(name, prior, nodes.smoothed(name, array, scale), False) for name, scale in scales.items()]
+    far = nodes.rows_of(nodes.kept("structure", nodes.smoothed("structure", array, scales["structure"])))
+
+    def at_scale(name: str) -> Rows:
+        factors = (scales[name] / scales["structure"]).to(nodes.context.device)
+        return nodes.statistics.centred(name, lambda items: far(items) * factors, HALF_ROUNDING)
+
+    return [Vectors(name, prior, False, at_scale(name)) for name in scales]

@@ -45,7 +45,7 @@ def pair_vectors(statistics: Statistics, of_nodes: Sequence[Vectors]) -> list[Ve
 
     linear = [one for one in of_nodes if one.suits == "linear"]
     factor = (1 - AFFINITY_SHARE) / sum(one.prior for one in linear)
-    found = [replace(one, prior=factor * one.prior, rows=partial(joined, one)) for one in linear]
+    found = [replace(one, prior=factor * one.prior, rows=partial(joined, one), projection=None) for one in linear]
     for name, portable in (("affinity", True), ("affinity_structure", False)):
         if compared := [one for one in linear if one.portable == portable]:
             gaps = statistics.standardised(name, partial(_gaps, compared))

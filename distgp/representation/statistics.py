@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ MAX_DEVIATIONS = 5.0
 MIN_EIGENVALUE = 1e-6
 #: A kernel has this many landmarks for each of its dimensions that is kept.
 LANDMARKS_PER_DIMENSION = 4
+#: Equal directions can be this far apart once they are rounded to float16.
+HALF_ROUNDING = torch.finfo(torch.float16).eps
 #: The name of the statistic that says which store the others were fitted on.
 STORE = "store"
 
@@ -36,6 +38,13 @@ Rows = Callable[[Items], Tensor]
 Kernel = Callable[[Tensor, Tensor], Tensor]
 #: The models that suit some vectors. The screened ones are for wide tables in which few columns matter.
 Suits = Literal["linear", "trees", "forest", "screened ridge", "screened trees"]
+
+
+class Projection(NamedTuple):
+    """How some vectors are restored from the joint projection of all: as `rows(items) @ restore`."""
+
+    rows: Rows
+    restore: Tensor
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Vectors:
         clustered: Whether a class tends to be one cluster of the vectors. If not, as for assays, prototypes mislead.
         discriminates: Whether a discriminant pays, as it does where the vectors have many directions.
         knows_outcomes: Whether it was pretrained on the time after the labels, so that its scores prove nothing.
+        projection: The joint projection that `rows` restores them from, if any.
     """
 
     name: str
@@ -61,6 +71,7 @@ class Vectors:
     clustered: bool = True
     discriminates: bool = True
     knows_outcomes: bool = False
+    projection: Projection | None = None
 
 
 def gaussian(a: Tensor, b: Tensor) -> Tensor:

@@ -5,34 +5,52 @@
 span by span, and dense algebra of the vectors' width.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
+from distgp.config import digest
 from distgp.executor import Executor
+from distgp.formats.manifest import Dtype
 from distgp.formats.records import StructureRecord
 from distgp.io.location import Location
 from distgp.log import logger, progress
 from distgp.nn.model import STRUCTURE, Model
-from distgp.ops.derived import LazyRows, Workspace
-from distgp.ops.products import aggregate, row_sum
+from distgp.ops.derived import LazyRows, Workspace, neighbour_sums
+from distgp.ops.pagerank import IN_MEMORY_EDGES
+from distgp.ops.products import row_sum
+from distgp.ops.saved import SavedRows
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
 from distgp.sampling.graph import Compute, Graph
-from distgp.store.feature_store import FeatureStore
+from distgp.store.feature_store import FeatureStore, TensorFeatureStore
 from distgp.store.graph_store import Neighbours
-from distgp.store.structure import Structure
+from distgp.store.saved import Structure
 
 #: τ, as a share of the mean degree.
 REGULARISATION = 0.5
 #: This many further vectors are iterated and then dropped, because the last ones of a subspace converge slowest.
 SPARE_VECTORS = 16
-#: Each round applies a polynomial of this degree. A higher one would spread the vectors' sizes past float32's reach.
+#: Each round applies a polynomial of at most this degree. The degree is lowered where it would multiply some vectors
+#: by more than `MAX_GROWTH`, because the others would then drown in float32's rounding.
 DEGREE = 6
-#: The rounds of subspace iteration. Tasks gain nothing from more.
-ROUNDS = 4
+MAX_GROWTH = 3e6
+#: The rounds end once the vectors' `residual` is below the tolerance, and after this many at the latest.
+MAX_ROUNDS = 5
+TOLERANCE = 0.02
+#: A small graph costs little, so its rounds go on to this tolerance.
+SMALL_GRAPH_TOLERANCE = 0.002
+#: M's lowest eigenvalue is found to within this share, by the Lanczos method with this many vectors.
+LOWEST_TOLERANCE = 0.1
+LANCZOS_VECTORS = 10
 #: Directions with less than this share of the largest one's energy are rounding noise, as in a tiny graph.
 MIN_ENERGY = 1e-12
 #: Eigenvalues below this count as zero, and so do their vectors: linked nodes do not agree on them.
@@ -41,24 +59,13 @@ MIN_EIGENVALUE = 1e-4
 APPENDED_HOPS = 3
 
 
-def _regulariser(graph: Graph) -> float:
-    return REGULARISATION * float(graph.undirected.strength.double().mean()) or 1.0
+def column_weights(width: int, power: float = 0.75) -> Tensor:
+    """Return how much each of the vectors counts. The weights fall with the rank, but the first few count alike."""
+    return (torch.arange(width) + 4.0) ** -power
 
 
-def _product(graph: Graph, edges: Neighbours, vectors: FeatureStore, tau: float) -> Tensor:
-    """Return the [targets, width] rows of M · vectors, for targets that are known only by their `edges`."""
-    table, index = vectors.source(edges.col)
-    pattern = SparsityPattern(edges.ptr, index, len(table))
-    weight = graph.undirected.strength.index_select(0, edges.col).add_(tau).rsqrt_()
-    degree = edges.ptr.diff()
-    if edges.weight is not None:
-        weight = weight * edges.weight
-        degree = row_sum(edges.weight, pattern)
-    return aggregate(table, weight, pattern).mul_((degree + tau).rsqrt()[:, None])
-
-
-def _edges_of(graph: Graph, start: int, stop: int) -> Neighbours:
-    return graph.undirected.span(start, stop)
+def _inverses(eigenvalues: Tensor) -> Tensor:
+    return torch.where(eigenvalues > MIN_EIGENVALUE, 1 / eigenvalues, 0)
 
 
 def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord, edges: Neighbours) -> Tensor:
@@ -66,42 +73,18 @@ def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord
 
     This is the eigenvector equation u = M u / λ, read for one more row of M (the Nyström extension).
     """
-    eigenvalues = torch.tensor(record.eigenvalues, device=graph.device)
-    inverse = torch.where(eigenvalues > MIN_EIGENVALUE, 1 / eigenvalues, 0)
-    return _product(graph, edges, vectors, record.regulariser) * inverse
-
-
-class StructureRows(LazyRows):
-    """The saved vectors, with zeros for nodes that were appended later.
-
-    With an `owner`, the stored array is a private copy, which that owner may discard.
-    """
-
-    def __init__(self, graph: Graph, structure: Structure, owner: str = "") -> None:
-        assert graph.manifest.continues(structure.record.store), "one store's rows say nothing about another's"
-        super().__init__(graph, ["structure", structure.fingerprint, owner], structure.width)
-        self._structure = structure
-
-    def prepare(self, workspace: Workspace) -> Compute:
-        return lambda _, start, stop: self.span(start, stop)
-
-    def take(self, ids: Tensor) -> Tensor:
-        rows = torch.zeros(len(ids), self.width)
-        is_saved = ids.cpu() < self._structure.record.nodes
-        rows[is_saved] = self._structure.take(ids.cpu()[is_saved])
-        return rows.to(ids.device)
-
-    def span(self, start: int, stop: int) -> Tensor:
-        if stop > self._structure.record.nodes:
-            return self.take(torch.arange(start, stop, device=self.graph.device))
-        return self._structure.span(start, stop).to(self.graph.device)
+    weight = torch.ones_like(edges.col, dtype=torch.float32) if edges.weight is None else edges.weight
+    strength = row_sum(weight, SparsityPattern(edges.ptr, edges.col, graph.nodes))
+    weight = weight * (graph.undirected.strength[edges.col] + record.regulariser).rsqrt()
+    product = neighbour_sums(replace(edges, weight=weight), vectors) * (strength + record.regulariser).rsqrt()[:, None]
+    return product * _inverses(torch.tensor(record.eigenvalues, device=graph.device))
 
 
 class _ExtendedRows(LazyRows):
     """The vectors of `known`, in which each appended node without a vector gets one from its neighbours."""
 
-    def __init__(self, known: LazyRows, structure: Structure) -> None:
-        super().__init__(known.graph, ["from neighbours", known.fingerprint], known.width)
+    def __init__(self, graph: Graph, known: FeatureStore, structure: Structure) -> None:
+        super().__init__(graph, ["from neighbours", known.fingerprint], known.width)
         self._known = known
         self._record = structure.record
         self._known_nodes = structure.known_nodes
@@ -124,32 +107,37 @@ class _ExtendedRows(LazyRows):
         return rows
 
 
-def structure_rows(graph: Graph, structure: Structure) -> LazyRows:
+def structure_rows(graph: Graph, structure: Structure) -> FeatureStore:
     """Return structure vectors for all of the graph's nodes, including those appended since they were computed."""
-    rows: LazyRows = StructureRows(graph, structure)
+    rows: FeatureStore = SavedRows(graph, structure)
     for _ in range(APPENDED_HOPS if graph.nodes > structure.known_nodes else 0):
-        rows = _ExtendedRows(rows, structure)
+        rows = _ExtendedRows(graph, rows, structure)
     return rows
 
 
-class _Recurrence(NamedTuple):
-    """One step of the Chebyshev recurrence: gain · M x − shift · x − previous."""
+def _degrees(graph: Graph, tau: float, start: int, stop: int) -> Tensor:
+    """Return D + τ for a range of nodes, as [nodes, 1]."""
+    return graph.undirected.strength[start:stop, None] + tau
 
-    x: FeatureStore
+
+class _Recurrence(NamedTuple):
+    """One step of the Chebyshev recurrence: gain · M x − shift · x − previous.
+
+    Every array is kept as w = (D + τ)^-½ x. M x is then (D + τ)^-1 A w in that form, which needs no factor per edge.
+    """
+
+    w: FeatureStore
     tau: float
     gain: float = 1.0
     shift: float = 0.0
     previous: FeatureStore | None = None
 
     def rows(self, graph: Graph, start: int, stop: int) -> Tensor:
-        rows = _product(graph, _edges_of(graph, start, stop), self.x, self.tau).mul_(self.gain)
+        rows = neighbour_sums(graph.undirected.span(start, stop), self.w)
+        rows.mul_(self.gain / _degrees(graph, self.tau, start, stop))
         if self.shift:
-            rows.sub_(self.x.span(start, stop), alpha=self.shift)
+            rows.sub_(self.w.span(start, stop), alpha=self.shift)
         return rows if self.previous is None else rows.sub_(self.previous.span(start, stop))
-
-    def derive(self, graph: Graph) -> FeatureStore:
-        recipe = ["recurrence", self.x.fingerprint, self.gain, self.shift]
-        return graph.derive(recipe, self.x.width, self.rows)
 
 
 @dataclass(frozen=True)
@@ -167,102 +155,145 @@ class StructureSolver:
         if StructureRecord.found_in(self.folder) and self._is_own(finished := Structure.open(self.folder)):
             return finished
         self.folder.delete()
-        done = max((number for number in range(1, ROUNDS + 1) if self._is_saved(number)), default=0)
-        with progress("structure", ROUNDS) as update:
-            for number in range(done + 1, ROUNDS + 1):
+        number = max((number for number in range(1, MAX_ROUNDS + 1) if self._is_saved(number)), default=0)
+        with progress("structure", MAX_ROUNDS) as update:
+            while not (number and self._is_last(number)):
+                number += 1
                 executor.once(self._round, number)
                 self._saved_round(number - 1).delete()
-                update(number)
-        return executor.once(StructureSolver._finish, self)
+                update(MAX_ROUNDS if self._is_last(number) else number)
+        return executor.once(self._finish, number)
 
     def _is_own(self, structure: Structure) -> bool:
-        return structure.width == self.width and structure.record.seed == self.seed
+        return structure.record.width == self.width and structure.record.seed == self.seed
 
     def _saved_round(self, number: int) -> Location:
-        return self.scratch / f"structure-{self.graph.manifest.fingerprint}-{self.width}-{self.seed}-{number}"
+        return self.scratch / f"round-{self.graph.manifest.fingerprint}-{self.width}-{self.seed}-{number}"
 
     def _is_saved(self, number: int) -> bool:
         return StructureRecord.found_in(self._saved_round(number))
 
+    @property
+    def _is_small(self) -> bool:
+        return self.graph.manifest.edges <= IN_MEMORY_EDGES
+
+    def _is_last(self, number: int) -> bool:
+        residual = StructureRecord.read(self._saved_round(number)).residual
+        return number == MAX_ROUNDS or residual < (SMALL_GRAPH_TOLERANCE if self._is_small else TOLERANCE)
+
+    @cached_property
+    def _tau(self) -> float:
+        return REGULARISATION * float(self.graph.undirected.strength.double().mean()) or 1.0
+
     def _round(self, number: int) -> None:
-        graph = self.graph
-        tau = _regulariser(graph)
-        if number == 1:
-            start = self._random_vectors()
-            cut = 0.0
-        else:
-            earlier = Structure.open(self._saved_round(number - 1))
-            start = StructureRows(graph, earlier, self.scratch.uri).stored()
-            cut = max(min(earlier.record.eigenvalues), 0.0)
-        x = self._filtered(start, tau, cut)
-        eigenvalues, rotation = self._rayleigh_ritz(x, tau)
-        record = StructureRecord(
-            store=graph.manifest.fingerprint,
-            nodes=graph.nodes,
-            seed=self.seed,
-            regulariser=tau,
-            eigenvalues=eigenvalues.tolist(),
-        )
-        Structure.write(self._saved_round(number), record, lambda *span: (x.span(*span).double() @ rotation).float())
-        graph.discard(x)
+        """Filter the last round's vectors, or random ones, and save the best vectors in their span.
 
-    def _random_vectors(self) -> FeatureStore:
+        Each node gets its saved vector from its neighbours, as a new node would. That is one more step of the iteration
+        at no cost, and it gives isolated nodes exactly zero.
+        """
+        graph = self.graph
+        tau = self._tau
         width = self.width + SPARE_VECTORS
+        folder = self._saved_round(number)
+        with Workspace(graph, folder.uri) as workspace:
+            if number == 1:
+                start, cut, lowest = self._random_vectors(width), 0.0, self._lowest_eigenvalue(workspace)
+            else:
+                earlier = Structure.open(self._saved_round(number - 1))
+                start = SavedRows(graph, earlier).span
+                cut, lowest = max(min(earlier.record.eigenvalues), 0.0), earlier.record.lowest
+            w = workspace.derive("0", width, lambda graph, *span: start(*span) * _degrees(graph, tau, *span).rsqrt())
+            w = self._filtered(workspace, w, lowest, cut)
+            product = workspace.derive("product", width, _Recurrence(w, tau).rows)
+            eigenvalues, rotation, residual = self._rayleigh_ritz(w, product)
+            rotation = rotation * _inverses(eigenvalues)
+
+            def vectors(*span: int) -> Tensor:
+                return (product.span(*span) * _degrees(graph, tau, *span).sqrt()).double() @ rotation
+
+            fields = {"seed": self.seed, "regulariser": tau, "lowest": lowest, "residual": residual}
+            Structure.write(folder, self._record(eigenvalues.tolist(), "float32", **fields), vectors)
+
+    def _record(self, eigenvalues: list[float], dtype: Dtype, **fields: Any) -> StructureRecord:
+        manifest = self.graph.manifest
+        fingerprint = digest(manifest.fingerprint, eigenvalues)
+        return StructureRecord.of(manifest, fingerprint, len(eigenvalues), dtype, eigenvalues=eigenvalues, **fields)
+
+    def _random_vectors(self, width: int) -> Callable[[int, int], Tensor]:
         key = keys.subkey(self.seed, "structure")
+        device = self.graph.device
 
-        def compute(graph: Graph, start: int, stop: int) -> Tensor:
-            nodes = torch.arange(start, stop, device=graph.device)
-            return keys.uniform(key, nodes[:, None], torch.arange(width, device=graph.device)) - 0.5
+        def rows(start: int, stop: int) -> Tensor:
+            nodes = torch.arange(start, stop, device=device)
+            return keys.uniform(key, nodes[:, None], torch.arange(width, device=device)) - 0.5
 
-        return self.graph.derive(["random", key, width, self.scratch.uri], width, compute)
+        return rows
 
-    def _filtered(self, x: FeatureStore, tau: float, cut: float) -> FeatureStore:
-        """Return T(M) x. The Chebyshev polynomial T stays within ±1 from −1 to `cut`, and grows fastest above."""
-        radius = (cut + 1) / 2
-        centre = (cut - 1) / 2
-        previous = x
-        current = _Recurrence(x, tau, 1 / radius, centre / radius).derive(self.graph)
-        for _ in range(DEGREE - 1):
-            following = _Recurrence(current, tau, 2 / radius, 2 * centre / radius, previous).derive(self.graph)
-            self.graph.discard(previous)
-            previous = current
-            current = following
-        self.graph.discard(previous)
-        return current
-
-    def _rayleigh_ritz(self, x: FeatureStore, tau: float) -> tuple[Tensor, Tensor]:
-        """Return M's falling eigenvalues in the span of x, and the map from x to eigenvectors of mean square 1."""
+    def _lowest_eigenvalue(self, workspace: Workspace) -> float:
+        """Return a bound below M's eigenvalues. On a dense graph it lies far above −1, which halves the passes."""
+        if self._is_small:
+            return -1.0
         graph = self.graph
-        product = _Recurrence(x, tau).derive(graph)
-        gram = torch.zeros(x.width, x.width, dtype=torch.float64, device=graph.device)
-        projected = torch.zeros_like(gram)
-        for span in graph.spans(x.width):
-            rows = x.span(*span).double()
+        scale = _degrees(graph, self._tau, 0, graph.nodes).rsqrt()
+        names = map("lowest {}".format, count())
+
+        def times(x: np.ndarray) -> np.ndarray:
+            w = TensorFeatureStore("", torch.from_numpy(x).to(graph.device).view(-1, 1) * scale)
+            product = workspace.derive(name := next(names), 1, _Recurrence(w, self._tau).rows).span(0, graph.nodes)
+            workspace.discard(name)
+            return (product / scale).cpu().numpy()
+
+        matrix = LinearOperator((graph.nodes, graph.nodes), times, dtype=np.float32)
+        start = self._random_vectors(1)(0, graph.nodes).cpu().numpy()
+        found, _ = eigsh(matrix, 1, which="SA", v0=start, ncv=LANCZOS_VECTORS, tol=LOWEST_TOLERANCE)
+        return float(np.clip(found[0] * (1 + LOWEST_TOLERANCE), -1, -MIN_EIGENVALUE))
+
+    def _filtered(self, workspace: Workspace, w: FeatureStore, lowest: float, cut: float) -> FeatureStore:
+        """Return T(M) x. The Chebyshev polynomial T stays within ±1 from `lowest` to `cut`, and grows fastest above."""
+        radius = (cut - lowest) / 2
+        centre = (cut + lowest) / 2
+        degree = int(math.acosh(MAX_GROWTH) / math.acosh(max((1 - centre) / radius, 2)))
+        step = _Recurrence(w, self._tau, 1 / radius, centre / radius)
+        for number in range(1, min(max(degree, 1), DEGREE) + 1):
+            following = workspace.derive(str(number), w.width, step.rows)
+            workspace.discard(str(number - 2))
+            step = _Recurrence(following, self._tau, 2 / radius, 2 * centre / radius, step.w)
+        workspace.discard(str(number - 1))
+        return step.w
+
+    def _rayleigh_ritz(self, w: FeatureStore, product: FeatureStore) -> tuple[Tensor, Tensor, float]:
+        """Find M's eigenvectors in the span of x, given x and M x in the form of `_Recurrence`.
+
+        Returns:
+            The falling eigenvalues; the map from x to eigenvectors of mean square 1; and the residual, which is the
+            root mean square of ‖M u − λ u‖ / ‖M u‖ with each vector u counted by its `column_weights`.
+        """
+        graph = self.graph
+        gram, projected, squared = torch.zeros(3, w.width, w.width, dtype=torch.float64, device=graph.device)
+        for span in graph.spans(w.width):
+            root = _degrees(graph, self._tau, *span).sqrt()
+            rows, products = ((array.span(*span) * root).double() for array in (w, product))
             gram.addmm_(rows.T, rows)
-            projected.addmm_(rows.T, product.span(*span).double())
-        graph.discard(product)
+            projected.addmm_(rows.T, products)
+            squared.addmm_(products.T, products)
         scale = gram.diagonal().clamp(min=MIN_ENERGY).rsqrt()
         energies, directions = torch.linalg.eigh(gram * scale * scale[:, None])
         sound = energies > MIN_ENERGY * energies[-1]
         whiten = scale[:, None] * directions * torch.where(sound, energies.rsqrt(), 0)
         eigenvalues, vectors = torch.linalg.eigh(whiten.T @ (projected + projected.T) @ whiten / 2)
-        return eigenvalues.flip(0), (whiten @ vectors).flip(1) * graph.nodes**0.5
+        eigenvalues, rotation = eigenvalues.flip(0), (whiten @ vectors).flip(1)
+        errors = 1 - eigenvalues.square() / (squared @ rotation * rotation).sum(0)
+        errors = torch.where(eigenvalues > MIN_EIGENVALUE, errors, 0)[: self.width].cpu()
+        weights = column_weights(self.width).square()
+        return eigenvalues, rotation * graph.nodes**0.5, float((errors @ weights.double() / weights.sum()).abs().sqrt())
 
-    def _finish(self) -> Structure:
-        """Write the result. Each node gets its vector as a new node would, which gives isolated nodes exactly zero."""
-        graph = self.graph
-        last = Structure.open(self._saved_round(ROUNDS))
-        iterated = StructureRows(graph, last, self.scratch.uri).stored()
-
-        def compute(graph: Graph, start: int, stop: int) -> Tensor:
-            return from_neighbours(graph, iterated, last.record, _edges_of(graph, start, stop))[:, : self.width]
-
-        vectors = graph.derive(["extended", iterated.fingerprint], self.width, compute)
-        record = last.record.model_copy(update={"eigenvalues": last.record.eigenvalues[: self.width]})
-        structure = Structure.write(self.folder, record, vectors.span)
-        graph.discard(vectors)
-        graph.discard(iterated)
-        return structure
+    def _finish(self, number: int) -> Structure:
+        """Write the vectors of the last round in 16 bits, without the spare ones."""
+        last = Structure.open(self._saved_round(number))
+        fields = last.record.model_dump(include={"seed", "regulariser", "lowest", "residual"})
+        rows = SavedRows(self.graph, last)
+        record = self._record(last.record.eigenvalues[: self.width], "float16", **fields)
+        return Structure.write(self.folder, record, lambda *span: rows.span(*span)[:, : self.width])
 
 
 def with_structure(model: Model, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> Model:

@@ -21,6 +21,7 @@ from distgp.store.feature_store import FeatureStore, FlatFeatures, SparseFeature
 from distgp.store.graph_store import GraphStore, concat_ranges, split_by_cost, to_ptr
 from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, decode_node_column
 from distgp.store.reader import Store
+from distgp.store.saved import SavedArray
 
 T = TypeVar("T")
 #: `compute(graph, start, stop)` returns the rows of that range of nodes. It may be pickled, with all that it holds.
@@ -32,6 +33,8 @@ Prepare = Callable[[], AbstractContextManager[Compute]]
 GPU_SHARE_OF_GRAPH = 0.5
 #: The widest array that the defaults derive: the structure vectors while they are iterated.
 DERIVED_WIDTH = 144
+#: A temporary array of up to this many bytes stays in memory. A pass needs at most four at a time.
+IN_MEMORY_BYTES = 144 << 20
 #: An edge with features has a message of its own. This many of its values cost as much memory as one further edge.
 MESSAGE_VALUES_PER_EDGE = 16
 
@@ -143,6 +146,25 @@ class Graph(ABC):
                 self._derived[fingerprint] = self._derive(fingerprint, width, prepare, "float16" if half else "float32")
         return self._derived[fingerprint]
 
+    def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
+        """Derive an array that its owner will `discard`. With `rough`, a large one may be rounded to bfloat16."""
+        return self.derive(recipe, width, compute)
+
+    def has_decoded(self, saved: SavedArray) -> bool:
+        """Return whether `decoded` would need to read no file."""
+        return self.has_derived(["decoded", saved.record.fingerprint])
+
+    def decoded(self, saved: SavedArray) -> FeatureStore:
+        """Return a saved array in a form that is cheap to read at random. It has no rows for appended nodes."""
+
+        def compute(_: Graph, start: int, stop: int) -> Tensor:
+            return torch.from_numpy(saved.read(np.arange(start, stop).clip(max=saved.record.nodes - 1)))
+
+        recipe = ["decoded", saved.record.fingerprint]
+        return self.derive_lazily(
+            recipe, saved.record.width, lambda: nullcontext(compute), saved.record.dtype != "float32"
+        )
+
     def fingerprint_of(self, recipe: object) -> str:
         return digest(self.manifest.fingerprint, recipe)
 
@@ -251,6 +273,32 @@ class LocalGraph(Graph):
 
         array = cached_array(self.manifest.fingerprint, self._entry(fingerprint), (self.nodes, width), dtype, blocks)
         return self._feature_store(fingerprint, array)
+
+    @torch.no_grad()
+    def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
+        fingerprint = self.fingerprint_of(recipe)
+        if 4 * self.nodes * width <= IN_MEMORY_BYTES:
+            table = torch.empty(self.nodes, width, device=self.device)
+            for start, stop in self.spans(width):
+                table[start:stop] = compute(self, start, stop)
+        elif rough and self.device.type == "cpu":  # NumPy has no bfloat16, so the cache holds the bits as float16.
+            bits = self.derive_lazily(
+                recipe, width, lambda: nullcontext(lambda *span: compute(*span).bfloat16().view(torch.float16)), True
+            )
+            assert bits.table is not None
+            table = bits.table.view(torch.bfloat16)
+        else:
+            return self.derive(recipe, width, compute)
+        self._derived[fingerprint] = TensorFeatureStore(fingerprint, table)
+        return self._derived[fingerprint]
+
+    def has_decoded(self, saved: SavedArray) -> bool:
+        return has_entry(saved.record.store, saved.record.fingerprint)
+
+    def decoded(self, saved: SavedArray) -> FeatureStore:
+        record = saved.record  # The entry belongs to the store as it was then, so that it outlives an append.
+        array = cached_array(record.store, record.fingerprint, (record.nodes, record.width), record.dtype, saved.blocks)
+        return self._feature_store(record.fingerprint, array)
 
     def _discard(self, fingerprint: str) -> None:
         self._resident.pop(fingerprint, None)

@@ -144,9 +144,7 @@ class Store:
 
     def reference(self, seen_from: Location | None = None) -> StoreReference:
         """Return what a record in the folder `seen_from` keeps in order to find this store again."""
-        relative = None
-        if seen_from and seen_from.is_local and self.location.is_local:
-            relative = os.path.relpath(self.location.uri, seen_from.uri)
+        relative = self.location.relative_to(seen_from) if seen_from else None
         manifest = self.manifest
         return StoreReference(
             path=self.location.uri, relative=relative, fingerprint=manifest.fingerprint, source=manifest.source
@@ -304,10 +302,7 @@ def _positions(stored: np.ndarray, wanted: np.ndarray, is_sorted: bool) -> np.nd
 
 def find_store(reference: StoreReference, folder: Location, way_out: str = "") -> Store:
     """Open the store that a record in `folder` refers to. It must be unchanged, except for appended rows."""
-    places = [Location.of(reference.path)]
-    if reference.relative and folder.is_local:
-        places.insert(0, Location.of(os.path.join(folder.uri, reference.relative)))
-    for place in places:
+    for place in folder.places(reference.path, reference.relative):
         if Manifest.found_in(place) and (store := Store.open(place)).manifest.continues(reference.fingerprint):
             return store
     raise InputError(f"{folder}: its store {reference.path} has moved or changed. {way_out}".rstrip())

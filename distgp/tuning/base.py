@@ -176,12 +176,13 @@ class TunerSpec(PicklesFieldsOnly):
     tables: Sequence[str] = ()
     reads_before: bool = False
     few_items: bool = False
+    resident: bool = False
 
     @cached_property
     def tuner(self) -> Tuner:
         tuner = tuner_class(self.method)
         device = torch.device(self.device)
-        tasks = (self.start, self.timed, self.tables, self.reads_before, self.few_items)
+        tasks = (self.start, self.timed, self.tables, self.reads_before, self.few_items, self.resident)
         context = ModelOnGraph(self.model, self.graph, self.level, device, self.seed, *tasks)
         return tuner(tuner.Config.parse(self.options, "tune"), context, self.state)
 

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distgp.config import digest
 from distgp.io.tensors import Tensors
 from distgp.nn.model import Model
 from distgp.representation.statistics import store_key
 from distgp.sampling.graph import Graph
 from distgp.store.cache import cached_array
 from distgp.store.graph_store import concat_ranges, to_ptr
-from distgp.store.structure import ROWS_PER_FILE, Structure
+from distgp.store.saved import Structure
 from distgp.tasks.export import Renumbering
 from distgp.tuning.auto.tuner import EARLIER
 
@@ -35,39 +36,29 @@ class CarriedStructure(Structure):
     earlier: Structure
     earlier_ids: np.ndarray
 
-    def __reduce__(self) -> tuple:
-        return _carried_structure, (self.earlier, self.earlier_ids, self.record.store)
-
     @property
     def known_nodes(self) -> int:
         return 0
 
-    def span(self, start: int, stop: int) -> Tensor:
-        return self.take(torch.arange(start, stop))
-
-    def take(self, nodes: Tensor) -> Tensor:
-        earlier = self.earlier
-        count = earlier.record.nodes
-        blocks = (earlier.span(at, min(at + ROWS_PER_FILE, count)).numpy() for at in range(0, count, ROWS_PER_FILE))
-        name = f"structure-{earlier.fingerprint}"
-        vectors = cached_array(self.record.store, name, (count, earlier.width), np.float32, lambda: blocks)
-        ids = self.earlier_ids[nodes.numpy()]
-        is_known = (ids >= 0) & (ids < count)
-        return torch.from_numpy(vectors[ids * is_known] * is_known[:, None])
-
-
-def _carried_structure(earlier: Structure, earlier_ids: np.ndarray, store: str) -> CarriedStructure:
-    record = earlier.record.model_copy(update={"store": store, "nodes": len(earlier_ids)})
-    return CarriedStructure(earlier.folder, record, earlier=earlier, earlier_ids=earlier_ids)
+    def read(self, nodes: np.ndarray) -> np.ndarray:
+        earlier = self.earlier.record
+        shape = (earlier.nodes, earlier.width)
+        vectors = cached_array(self.record.store, earlier.fingerprint, shape, earlier.dtype, self.earlier.blocks)
+        ids = self.earlier_ids[nodes]
+        is_known = (ids >= 0) & (ids < earlier.nodes)
+        return vectors[ids * is_known] * is_known[:, None]
 
 
 def carried_model(model: Model, renumbering: Renumbering, graph: Graph) -> Model:
     """Return the prompts' model with its structure vectors renumbered for the new export."""
-    store = graph.manifest.fingerprint
     if not model.structures:
         return model
-    (structure,) = model.structures.values()
-    return replace(model, structures={store: _carried_structure(structure, renumbering.earlier_ids, store)})
+    (earlier,) = model.structures.values()
+    store = graph.manifest.fingerprint
+    changes = {"store": store, "fingerprint": digest(earlier.record.fingerprint, store), "parts": [graph.nodes]}
+    record = earlier.record.model_copy(update=changes)
+    carried = CarriedStructure(earlier.folder, record, earlier=earlier, earlier_ids=renumbering.earlier_ids)
+    return replace(model, structures={store: carried})
 
 
 def _in_new_order(ids: Tensor, renumbering: Renumbering) -> tuple[Tensor, Tensor]:

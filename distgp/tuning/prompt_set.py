@@ -303,9 +303,17 @@ class PromptSet:
             return self.visible(store)
         return self.visible(find_store(self.record.store, self.folder, "Name one with --store."))
 
-    def prepared(self, graph: Graph, executor: Executor, few_items: bool = False) -> tuple[TunerSpec, list[str]]:
-        """Return the prompts' tuner with all its shared arrays cached, and its notes for the user."""
-        spec = replace(self.spec(graph, executor.device), few_items=few_items)
+    def prepared(
+        self, graph: Graph, executor: Executor, few_items: bool = False, resident: bool = False
+    ) -> tuple[TunerSpec, list[str]]:
+        """Return the prompts' tuner with all its shared arrays at hand, and its notes for the user.
+
+        `ModelOnGraph` explains `few_items` and `resident`.
+        """
+        spec = replace(self.spec(graph, executor.device), few_items=few_items, resident=resident)
+        saved = spec.model.representation_for(graph.manifest) if self.model_record else None
+        if saved and not executor.can_read(saved.folder):
+            spec.model = replace(spec.model, representations={})
         if not few_items:
             self.tuner_class.precompute(graph, spec.level, executor)
         return executor.once(TunerSpec.prepared, spec)

@@ -16,9 +16,9 @@ from distgp.formats.prompts import LINKS, GivenModel, PromptsRecord
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
-from distgp.nn.model import Model
+from distgp.nn.model import REPRESENTATION, Model
 from distgp.representation import molecules
-from distgp.representation.structure import with_structure
+from distgp.representation.saving import with_representation
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
@@ -112,7 +112,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             identity["population"] = digest(listed)
         structure = job.model.structure_for(self.store.manifest) if job.model else None
         if structure and self.tuner.READS_STRUCTURE:
-            identity["structure"] = structure.fingerprint
+            identity["structure"] = structure.record.fingerprint
         return identity
 
     def _check_time(self) -> None:
@@ -183,7 +183,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         model, given_model = NO_MODEL, None
         if job.method != LINKS:
             model, given_model = self._model_to_tune(graph, output, executor)
-            model = self._with_structure(model, graph, output, executor)
+            model = self._with_representation(model, graph, output, executor)
         start = job.start.tensors if job.start else None
         spec = TunerSpec(job.method, self.options, model, graph, source.level, executor.device, job.seed, start)
         spec = replace(spec, timed=source.timed, tables=source.tables, reads_before=source.hidden.reads_before)
@@ -205,10 +205,21 @@ class TuningRunner(FolderRunner[DataFrame]):
         )
         return model.transferred(graph, executor), job.given_model if model is job.model else given
 
-    def _with_structure(self, model: Model, graph: Graph, output: Output, executor: Executor) -> Model:
-        """Keep only the structure vectors that the tuner reads, and put them in the output, where workers see them."""
-        kept = {}
+    def _with_representation(self, model: Model, graph: Graph, output: Output, executor: Executor) -> Model:
+        """Return the model with only what the tuner reads of this store, in places where all workers see it.
+
+        The prompts get a copy of the representation only if the model's cannot be relied on: if it lies in the prompts
+        that this run replaces, or if some worker cannot read it.
+        """
+        folder = output.folder / MODEL
+        structure = None
         if self.tuner.READS_STRUCTURE and not self.job.source.timed:
-            model = with_structure(model, graph, output.folder / MODEL, output.scratch, executor)
-            kept = {one.record.store: one for one in filter(None, [model.structure_for(graph.manifest)])}
-        return replace(model, structures=kept)
+            model = with_representation(model, graph, folder, output.scratch, executor)
+            structure = model.structure_for(graph.manifest)
+        if saved := model.representation_for(graph.manifest):
+            own = folder / REPRESENTATION / saved.record.store
+            is_replaced = saved.folder == self.target / MODEL / REPRESENTATION / saved.record.store
+            if saved.folder != own and (is_replaced or not executor.can_read(saved.folder)):
+                saved = saved.copy_to(own)
+        structures = {structure.record.store: structure} if structure else {}
+        return replace(model, structures=structures, representations={saved.record.store: saved} if saved else {})

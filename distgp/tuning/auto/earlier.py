@@ -23,7 +23,6 @@ from distgp.io.tensors import Tensors, fingerprint, prefixed, under
 from distgp.nn import optim
 from distgp.nn.features import unit
 from distgp.ops.derived import neighbour_means
-from distgp.ops.pagerank import PropagatedRows
 from distgp.ops.standardising import MIN_SPREAD
 from distgp.representation.context import ModelOnGraph
 from distgp.representation.graphs import Graphs
@@ -236,7 +235,7 @@ def earlier_node_views(nodes: Nodes, history: Tensors) -> list[View]:
     found = [Vectors("earlier", 0.4 * prior, False, nodes.statistics.centred("earlier", nodes.rows_of(own)))]
     if history["trust"] >= LOW_TRUST:
         found.append(nodes.vectors("earlier_neighbours", 0.3 * prior, neighbour_means(graph, own)))
-        found.append(nodes.vectors("earlier_far", 0.3 * prior, PropagatedRows(graph, own, *FAR, undirected=True)))
+        found.append(nodes.vectors("earlier_far", 0.3 * prior, nodes.propagated(own, FAR)))
     views = [LinearView(one.name, one.prior, False, one.rows, clustered=False) for one in found]
     return [*views, _like_classes(history)]
 

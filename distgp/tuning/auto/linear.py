@@ -1,7 +1,8 @@
 """A view of vectors, and its linear experts: class prototypes, ridge regression and a discriminant."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
 from distgp.ops.ridge import gram_matrix, ridge_likeness, solve
-from distgp.representation.statistics import Rows
+from distgp.representation.statistics import Projection, Rows
 from distgp.tasks.items import Items
 from distgp.tuning.auto.view import MAX_SCORES, AddScores, Expert, Experts, Folds, Influence, Ranker, View
 
@@ -65,6 +66,8 @@ class LinearView(View):
     clustered: bool = True
     #: Whether it fits a discriminant. That pays where one class is rare, and the vectors have many directions.
     discriminates: bool = True
+    #: The joint projection that the vectors are restored from, if any.
+    projection: Projection | None = None
     #: The unlabelled items of the last task, and their inputs. Most tasks of a run have the same ones.
     _unlabelled: tuple[Items, Tensor] | None = field(default=None, repr=False)
     _discriminant: "Discriminant | None" = field(default=None, repr=False)
@@ -115,16 +118,7 @@ class LinearView(View):
         ]
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        weights = summed_weights(experts, outputs)
-
-        def add_scores(total: Tensor, items: Items) -> None:
-            total.flatten(0, 1).addmm_(weights.flatten(0, 1), self._inputs(items).T)
-
-        def add_difference(total: Tensor, items: Items) -> None:
-            """Add only the difference between two logits, which is all that matters and takes half of the products."""
-            total[:, 1].addmm_(weights[:, 1] - weights[:, 0], self._inputs(items).T)
-
-        return add_difference if outputs == 2 else add_scores
+        return _linear_scores(summed_weights(experts, outputs), self.vectors)
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
         """Return the influence of each label. It is exact for ridge regression and for unrefined prototypes."""
@@ -148,6 +142,28 @@ class LinearView(View):
             covariance = _Background.of(unlabelled, self.vectors(unlabelled)).covariance
             shifts = solve(covariance, shifts, WHITENING_PENALTY / count)
         return Influence(asked @ shifts, folds.targets())
+
+
+def bind_jointly(views: Sequence[tuple[LinearView, Experts]], outputs: int) -> AddScores:
+    """Return a function that adds the scores of several views of one joint projection, by a single product."""
+    folded = []
+    for view, experts in views:
+        assert view.projection is not None
+        rows, restore = view.projection
+        weights = summed_weights(experts, outputs)
+        folded.append(torch.cat([weights[..., :-1] @ restore.T, weights[..., -1:]], 2))
+    return _linear_scores(reduce(torch.add, folded), rows)
+
+
+def _linear_scores(weights: Tensor, vectors: Rows) -> AddScores:
+    """Return a function that adds the scores that [tasks, outputs, width + 1] weights give to the items' vectors."""
+    is_binary = weights.shape[1] == 2  # Only the difference of two logits matters, which takes half of the products.
+    weights = weights[:, 1] - weights[:, 0] if is_binary else weights.flatten(0, 1)
+
+    def add_scores(total: Tensor, items: Items) -> None:
+        (total[:, 1] if is_binary else total.flatten(0, 1)).addmm_(weights, pad(vectors(items), (0, 1), value=1.0).T)
+
+    return add_scores
 
 
 def summed_weights(experts: Experts, outputs: int) -> Tensor:

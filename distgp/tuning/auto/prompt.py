@@ -17,6 +17,7 @@ from distgp.io.tensors import Tensors, prefixed, under
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import Evidence
 from distgp.tasks.task import Examples
+from distgp.tuning.auto.linear import LinearView, bind_jointly
 from distgp.tuning.auto.view import Expert, Folds, Ranker, View
 
 #: A prompt has two mixtures: one of all its experts for its own store, and one of the portable experts for any other.
@@ -96,7 +97,11 @@ def bind_scores(prompts: Sequence[Tensors], views: Sequence[View], same_store: b
         for expert, factor in factors.items():
             experts[expert.partition(".")[0]][task].append((factor, under(expert, prompt)))
     bias = pad_sequence(biases, batch_first=True)
-    bound = [view.bind(experts[view.name], bias.shape[1]) for view in views if any(experts[view.name])]
+    used = [view for view in views if any(experts[view.name])]
+    joint = {view.name: (view, experts[view.name]) for view in used if isinstance(view, LinearView) and view.projection}
+    bound = [view.bind(experts[view.name], bias.shape[1]) for view in used if view.name not in joint]
+    if joint:
+        bound.append(bind_jointly(list(joint.values()), bias.shape[1]))
 
     def scores(items: Items) -> Tensor:
         total = bias[..., None].repeat(1, 1, len(items))

@@ -208,7 +208,8 @@ def view_of(vectors: Vectors) -> View:
     if vectors.suits in ("trees", "screened trees"):
         return (BoostedTrees if vectors.suits == "trees" else ScreenedTrees)(*standing)
     linear = LinearView if vectors.suits == "linear" else ScreenedRidge
-    return linear(*standing, vectors.clustered, vectors.discriminates, knows_outcomes=vectors.knows_outcomes)
+    traits = (vectors.clustered, vectors.discriminates, vectors.projection)
+    return linear(*standing, *traits, knows_outcomes=vectors.knows_outcomes)
 
 
 def _unlabelled(task: Task, representation: Representation) -> tuple[Items, bool]:

@@ -11,11 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from distgp.formats.prompts import TaskType
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors, prefixed, under
-from distgp.nn.features import FeatureMap, deviation, fit_wide_columns, top_directions, unit
-from distgp.nn.inputs import RESTART, STEPS
-from distgp.ops.derived import MappedRows
-from distgp.ops.pagerank import PropagatedRows
+from distgp.nn.features import unit
+from distgp.nn.inputs import STEPS
 from distgp.ops.ridge import ridge
+from distgp.representation.floor import fit_floor, floor_rows
 from distgp.representation.graphs import graph_summaries
 from distgp.representation.history import Summaries, column_scaler, node_type_of, scaled
 from distgp.representation.summaries import Segment
@@ -26,7 +25,6 @@ from distgp.tasks.task import PaddedTasks, Task, target_rows
 from distgp.tuning.base import BLOCK, C, Prompt, Tuner, TunerConfig
 from distgp.tuning.methods.linear import affine_outputs, affine_prompts, fit_ridge
 
-SVD_WIDTH = 100
 #: Summaries are standardised on at most this many graphs.
 SAMPLE_GRAPHS = 100_000
 #: The temperature that turns cosines into probabilities. It changes no predicted class.
@@ -125,26 +123,11 @@ class Floor(Reference[FloorConfig]):
             summaries = graph_summaries(graph, torch.arange(0, graph.graphs, graph.graphs // SAMPLE_GRAPHS + 1))
             std = summaries.std(0, correction=0)
             return {"centre": summaries.mean(0), "spread": torch.where(std > 1e-6, std, 1)}
-        mapping = {"unit": torch.ones(())}
-        if graph.features.width > SVD_WIDTH:
-            mapping |= fit_wide_columns([graph])
-            mapping["basis"] = top_directions([graph], FeatureMap(mapping), SVD_WIDTH)[0]
-        z = self._smoothed(mapping)
-        sums = torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)])
-        return mapping | {"centre": sums.sum(0) / graph.nodes}
-
-    def _smoothed(self, state: Tensors) -> FeatureStore:
-        graph = self.context.graph
-        x = FeatureMap({name: tensor.cpu() for name, tensor in state.items() if name != "centre"}).lazy_rows(graph)
-        steps = self.config.propagation
-        return self.context.keep(PropagatedRows(graph, x, steps, RESTART) if steps else x)
+        return fit_floor(self.context, self.config.propagation)
 
     @cached_property
     def _node_vectors(self) -> FeatureStore:
-        z = self._smoothed(self.state)
-        centre = self.state["centre"]
-        recipe = ["floor", centre.tolist()]
-        return MappedRows(self.context.graph, recipe, z.width, lambda rows: unit(deviation(unit(rows), centre)), z)
+        return floor_rows(self.context, self.state, self.config.propagation)
 
     def prepare(self) -> list[str]:
         if not self.on_history:

@@ -1,0 +1,50 @@
+"""The floor's vectors of nodes: unit-length features, reduced by SVD, propagated, and centred."""
+
+import torch
+from torch import Tensor
+
+from distgp.io.tensors import Tensors
+from distgp.nn.features import ROUNDING, FeatureMap, deviation, fit_wide_columns, top_directions, unit
+from distgp.nn.inputs import RESTART, STEPS
+from distgp.ops.derived import MappedRows
+from distgp.ops.pagerank import PropagatedRows
+from distgp.representation.context import ModelOnGraph
+from distgp.representation.statistics import HALF_ROUNDING
+from distgp.store.feature_store import FeatureStore
+
+#: The name of the saved array, and the prefix of its statistics.
+FLOOR = "floor"
+SVD_WIDTH = 100
+
+
+def fit_floor(context: ModelOnGraph, steps: int = STEPS) -> Tensors:
+    """Return the statistics of `floor_rows`, which are the saved ones if the model has them."""
+    if steps == STEPS and (saved := context.saved_statistics(FLOOR)):
+        return saved
+    graph = context.graph
+    mapping = {"unit": torch.ones(())}
+    if graph.manifest.node_features.width > SVD_WIDTH:
+        mapping |= fit_wide_columns([graph])
+        mapping["basis"] = top_directions([graph], FeatureMap(mapping), SVD_WIDTH)[0]
+    z = _smoothed(context, mapping, steps)
+    sums = torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)])
+    return mapping | {"centre": sums.sum(0) / graph.nodes}
+
+
+def _smoothed(context: ModelOnGraph, state: Tensors, steps: int) -> FeatureStore:
+    mapping = FeatureMap({name: tensor.cpu() for name, tensor in state.items() if name != "centre"})
+    x = mapping.lazy_rows(context.graph)
+    z = PropagatedRows(context.graph, x, steps, RESTART, rough=context.is_rough) if steps else x
+    return context.keep(z.named(FLOOR) if steps == STEPS else z)
+
+
+def floor_rows(context: ModelOnGraph, state: Tensors, steps: int = STEPS) -> FeatureStore:
+    """Return every node's vector of length 1, after this many steps of propagation."""
+    z = _smoothed(context, state, steps)
+    centre = state["centre"]
+    rounding = HALF_ROUNDING if context.is_rough else ROUNDING
+
+    def centred(rows: Tensor) -> Tensor:
+        return unit(deviation(unit(rows), centre, rounding))
+
+    return MappedRows(context.graph, ["floor", centre.tolist()], z.width, centred, z)

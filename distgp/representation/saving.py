@@ -1,0 +1,98 @@
+"""Compute a store's representation once, and save it in a model, one array after another."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from distgp.errors import InputError
+from distgp.executor import Executor
+from distgp.formats.records import ArrayRecord, RepresentationRecord
+from distgp.io.location import Location
+from distgp.io.tensors import Tensors, prefixed, save_tensors
+from distgp.log import logger
+from distgp.nn.inputs import NARROW
+from distgp.nn.model import REPRESENTATION, Model
+from distgp.ops.derived import LazyRows, Workspace
+from distgp.ops.saved import SavedRows
+from distgp.representation.changes import log_strengths
+from distgp.representation.context import ModelOnGraph
+from distgp.representation.floor import FLOOR, fit_floor
+from distgp.representation.items import Representation
+from distgp.representation.projection import VIEWS
+from distgp.representation.statistics import STORE
+from distgp.representation.structure import with_structure
+from distgp.sampling.graph import Graph
+from distgp.store.feature_store import FeatureStore
+from distgp.store.saved import STATISTICS, SavedArray, SavedRepresentation
+
+#: An array is saved in 16 bits if its largest value lies in this range, within which float16 keeps its precision.
+HALF_RANGE = (2.0**-6, 2.0**15)
+
+
+@dataclass
+class _Saving(ModelOnGraph):
+    """A context that saves each named array in `folder` when it is first kept. An interrupted run's are reused."""
+
+    folder: Location = field(kw_only=True)
+    arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+
+    def keep(self, rows: LazyRows, half: bool = False) -> FeatureStore:
+        if not rows.name:
+            return super().keep(rows, half)
+        saved = self._finished(rows) or self._written(rows)
+        self.arrays[rows.name] = saved.record
+        return SavedRows(self.graph, saved, resident=True)
+
+    def _finished(self, rows: LazyRows) -> SavedArray | None:
+        with suppress(InputError):
+            record = ArrayRecord.read(self.folder / rows.name)
+            if record.fingerprint == rows.fingerprint:
+                return SavedArray(self.folder / rows.name, record)
+        return None
+
+    def _written(self, rows: LazyRows) -> SavedArray:
+        graph = self.graph
+        folder = self.folder / rows.name
+        folder.delete()
+        with Workspace(graph, f"{rows.fingerprint} {folder.uri}") as workspace:
+            array = rows.stored() if graph.has_derived(rows.recipe) else workspace.stored(rows)
+            peak = max(float(array.span(*span).abs().max()) for span in graph.spans(rows.width))
+            is_half = rows.width > NARROW and HALF_RANGE[0] <= peak <= HALF_RANGE[1]
+            record = ArrayRecord.of(graph.manifest, rows.fingerprint, rows.width, "float16" if is_half else "float32")
+            return SavedArray.write(folder, record, array.span)
+
+    def save(self) -> SavedRepresentation:
+        """Compute and save all arrays, and then the statistics and the record that completes the folder."""
+        self.keep(log_strengths(self.graph))
+        state: Tensors = {}
+        Representation(self, state)
+        del state[STORE]  # Prompts name the store that they were tuned on, which may be a later revision.
+        if self.model.record.method != "auto":
+            self.keep(self.embedded_rows())
+        files = save_tensors(self.folder, STATISTICS, prefixed(VIEWS, state) | prefixed(FLOOR, fit_floor(self)))
+        record = RepresentationRecord(store=self.graph.manifest.fingerprint, arrays=self.arrays, files=files)
+        record.write(self.folder)
+        return SavedRepresentation(self.folder, record)
+
+
+def with_representation(model: Model, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> Model:
+    """Return the model with the graph's structure vectors and its representation. Any that it lacks are computed.
+
+    Nothing is saved of a collection or of a graph whose histories the model reads, because each of their items is
+    computed from its own surroundings. A model of format version 1 or 2 gets only the structure vectors.
+
+    Args:
+        model: The trained model.
+        graph: The graph.
+        folder: The model's folder, which gets the structure vectors and all that is computed.
+        scratch: Where unfinished work is kept, so that an interrupted run resumes.
+        executor: Where to compute.
+    """
+    model = with_structure(model, graph, folder, scratch, executor)
+    if not model.record.projection or model.record.layout or graph.graphs or model.representation_for(graph.manifest):
+        return model
+    logger.info(f"Computing the representation of {graph.store.location}.")
+    store = graph.manifest.fingerprint
+    context = _Saving(model, graph, "node", torch.device(executor.device), folder=folder / REPRESENTATION / store)
+    return replace(model, representations=model.representations | {store: executor.once(_Saving.save, context)})
