@@ -12,7 +12,7 @@ from distgp.io.document import Checksum, Document, Fingerprint
 #: The form in which an encoder gets the node features.
 Inputs = Literal["scaled", "raw", "constant", "propagated", "counts"]
 #: The most columns in the joint projection of a node's views.
-PROJECTION = 384
+PROJECTION = 256
 #: The number of rows in each file of the structure vectors of format version 1.
 STRUCTURE_ROWS_IN_VERSION_1 = 1 << 14
 

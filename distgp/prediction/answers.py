@@ -14,6 +14,7 @@ from distgp.errors import InputError
 from distgp.executor import Executor, pause
 from distgp.formats.prompts import LINKS
 from distgp.prediction.selection import ActiveItems, AnswerLabels, PromptReader, SavedTask
+from distgp.store.graph_store import split_by_cost
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import most_likely
@@ -27,7 +28,9 @@ from distgp.tuning.scores import label_array
 VIEWS = pa.list_(pa.struct([("view", pa.string()), ("weight", pa.float32())]))
 #: The most probabilities in one request, which bounds a worker's memory.
 REQUEST_VALUES = 1 << 22
-#: The most entries in `ItemAnswerer.bound`, whose groups of tasks vary with the number of items.
+#: The most numbers that a worker holds for the tasks that it answers together.
+GROUP_VALUES = 1 << 25
+#: The most entries that `ItemAnswerer.bound` keeps for later questions. Their tasks vary with the number of items.
 KEPT_GROUPS = 64
 #: The most labelled examples that an explanation names.
 EXAMPLES = 5
@@ -117,10 +120,12 @@ def ranks(groups: np.ndarray) -> np.ndarray:
 
 
 class PredictRequest(NamedTuple):
-    """One Ray task's work: some tasks of one chunk, by their indices, on one block of items."""
+    """One Ray task's work: some tasks, by their indices, on one block of items."""
 
     tasks: list[int]
     items: Items
+    #: The first task of those that are held in memory together with these.
+    group: int
 
 
 @dataclass
@@ -130,11 +135,12 @@ class ItemAnswerer:
     spec: TunerSpec
     reader: PromptReader
     tasks: Sequence[SavedTask]
-    #: The tuner's bound function for each group of tasks. It is kept for later questions if the reader keeps all
-    #: prompts.
+    #: The tuner's bound function for the tasks of each request. It is kept for later blocks, and if the reader keeps
+    #: all prompts then for later questions too.
     bound: dict[tuple[int, ...], Callable[[Items], Tensor]] = field(default_factory=dict)
     #: Which items each task is about, for timed tasks whose items the user has not named.
     active: ActiveItems | None = None
+    _group: int = -1
 
     def answers(self, blocks: Callable[[], Iterator[Items]], executor: Executor) -> Iterator[Answers]:
         for items, tasks, classes, values in executor.map(ItemAnswerer._answer, self, self._requests(blocks)):
@@ -144,23 +150,36 @@ class ItemAnswerer:
             yield Answers(tasks.repeat(len(items))[rows], classes[rows], every_item[rows], values.ravel()[rows])
 
     def _requests(self, blocks: Callable[[], Iterator[Items]]) -> Iterator[PredictRequest]:
-        for _, alike in groupby(range(len(self.tasks)), self._group_of):
-            indices = list(alike)
-            outputs = max(self.tasks[index].outputs for index in indices)
+        for group in self._groups():
+            outputs = max(self.tasks[index].outputs for index in group)
+            size = 0
             for block in blocks():
-                size = max(1, REQUEST_VALUES // (len(block) * outputs))
-                for first in range(0, len(indices), size):
-                    yield PredictRequest(indices[first : first + size], block)
+                size = size or max(1, REQUEST_VALUES // (len(block) * outputs))
+                for first in range(0, len(group), size):
+                    yield PredictRequest(group[first : first + size], block, group[0])
 
-    def _group_of(self, index: int) -> object:
-        task = self.tasks[index]
-        return task.record.type if self.reader.keeps_all else task.chunk
+    def _groups(self) -> Iterator[list[int]]:
+        """Yield runs of tasks of one type that fit in memory together. Each run reads the items' rows once."""
+        for _, alike in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.type):
+            indices = list(alike)
+            if self.reader.keeps_all:
+                yield indices
+            else:
+                costs = torch.tensor([self._values_held(self.tasks[index]) for index in indices])
+                yield from (indices[run] for run in split_by_cost(costs, GROUP_VALUES))
+
+    def _values_held(self, task: SavedTask) -> int:
+        prompt = self.reader.prompt(task)
+        return sum(map(torch.numel, prompt.values())) + self.spec.tuner.values_kept(prompt)
 
     def _outputs(self, request: PredictRequest) -> Tensor:
+        if request.group != self._group and not self.reader.keeps_all:
+            self.bound.clear()
+        self._group = request.group
         key = tuple(request.tasks)
         if (predict := self.bound.get(key)) is None:
             predict = self.spec.bind_prompts([self.reader.prompt(self.tasks[index]) for index in request.tasks])
-            if self.reader.keeps_all and len(self.bound) < KEPT_GROUPS:
+            if not self.reader.keeps_all or len(self.bound) < KEPT_GROUPS:
                 self.bound[key] = predict
         return predict(request.items).float()
 

@@ -69,6 +69,11 @@ class ModelOnGraph(PicklesFieldsOnly):
         return changed_nodes(self.graph, self.saved) if self.saved else None
 
     @property
+    def saves(self) -> bool:
+        """Whether named arrays are saved ones. Only then is it worth keeping those that are cheap to compute."""
+        return self.saved is not None
+
+    @property
     def is_rough(self) -> bool:
         """Whether propagation may end early and arrays are rounded. Older models keep their answers without that."""
         return self.model.record.projection is not None

@@ -35,7 +35,7 @@ def _smoothed(context: ModelOnGraph, state: Tensors, steps: int) -> FeatureStore
     mapping = FeatureMap({name: tensor.cpu() for name, tensor in state.items() if name != "centre"})
     x = mapping.lazy_rows(context.graph)
     z = PropagatedRows(context.graph, x, steps, RESTART, rough=context.is_rough) if steps else x
-    return context.keep(z.named(FLOOR) if steps == STEPS else z)
+    return context.keep(z.named(f"{FLOOR}_far") if steps == STEPS else z)
 
 
 def floor_rows(context: ModelOnGraph, state: Tensors, steps: int = STEPS) -> FeatureStore:
@@ -47,4 +47,5 @@ def floor_rows(context: ModelOnGraph, state: Tensors, steps: int = STEPS) -> Fea
     def centred(rows: Tensor) -> Tensor:
         return unit(deviation(unit(rows), centre, rounding))
 
-    return MappedRows(context.graph, ["floor", centre.tolist()], z.width, centred, z)
+    rows = MappedRows(context.graph, [FLOOR, centre.tolist()], z.width, centred, z)
+    return context.keep(rows.named(FLOOR)) if context.saves and steps == STEPS else rows

@@ -17,7 +17,7 @@ from distgp.ops.derived import LazyRows, Workspace
 from distgp.ops.saved import SavedRows
 from distgp.representation.changes import log_strengths
 from distgp.representation.context import ModelOnGraph
-from distgp.representation.floor import FLOOR, fit_floor
+from distgp.representation.floor import FLOOR, fit_floor, floor_rows
 from distgp.representation.items import Representation
 from distgp.representation.projection import VIEWS
 from distgp.representation.statistics import STORE
@@ -36,6 +36,10 @@ class _Saving(ModelOnGraph):
 
     folder: Location = field(kw_only=True)
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
+
+    @property
+    def saves(self) -> bool:
+        return True
 
     def keep(self, rows: LazyRows, half: bool = False) -> FeatureStore:
         if not rows.name:
@@ -70,7 +74,9 @@ class _Saving(ModelOnGraph):
         del state[STORE]  # Prompts name the store that they were tuned on, which may be a later revision.
         if self.model.record.method != "auto":
             self.keep(self.embedded_rows())
-        files = save_tensors(self.folder, STATISTICS, prefixed(VIEWS, state) | prefixed(FLOOR, fit_floor(self)))
+        floor = fit_floor(self)
+        floor_rows(self, floor)
+        files = save_tensors(self.folder, STATISTICS, prefixed(VIEWS, state) | prefixed(FLOOR, floor))
         record = RepresentationRecord(store=self.graph.manifest.fingerprint, arrays=self.arrays, files=files)
         record.write(self.folder)
         return SavedRepresentation(self.folder, record)

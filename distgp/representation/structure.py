@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
 from distgp.config import digest
@@ -26,7 +25,7 @@ from distgp.log import logger, progress
 from distgp.nn.model import STRUCTURE, Model
 from distgp.ops.derived import LazyRows, Workspace, neighbour_sums
 from distgp.ops.pagerank import IN_MEMORY_EDGES
-from distgp.ops.products import row_sum
+from distgp.ops.products import linear, row_sum
 from distgp.ops.saved import SavedRows
 from distgp.sampling import keys
 from distgp.sampling.batches import SparsityPattern
@@ -206,10 +205,10 @@ class StructureSolver:
             w = self._filtered(workspace, w, lowest, cut)
             product = workspace.derive("product", width, _Recurrence(w, tau).rows)
             eigenvalues, rotation, residual = self._rayleigh_ritz(w, product)
-            rotation = rotation * _inverses(eigenvalues)
+            rotation = (rotation * _inverses(eigenvalues)).T.float().contiguous()
 
             def vectors(*span: int) -> Tensor:
-                return (product.span(*span) * _degrees(graph, tau, *span).sqrt()).double() @ rotation
+                return linear(product.span(*span), rotation) * _degrees(graph, tau, *span).sqrt()
 
             fields = {"seed": self.seed, "regulariser": tau, "lowest": lowest, "residual": residual}
             Structure.write(folder, self._record(eigenvalues.tolist(), "float32", **fields), vectors)
@@ -233,6 +232,8 @@ class StructureSolver:
         """Return a bound below M's eigenvalues. On a dense graph it lies far above −1, which halves the passes."""
         if self._is_small:
             return -1.0
+        from scipy.sparse.linalg import LinearOperator, eigsh  # Predicting should not wait for this import.
+
         graph = self.graph
         scale = _degrees(graph, self._tau, 0, graph.nodes).rsqrt()
         names = map("lowest {}".format, count())

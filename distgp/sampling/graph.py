@@ -1,8 +1,9 @@
 """A stored graph, opened for computing: its graph store, its feature store, and arrays derived from them."""
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -147,7 +148,7 @@ class Graph(ABC):
         return self._derived[fingerprint]
 
     def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
-        """Derive an array that its owner will `discard`. With `rough`, a large one may be rounded to bfloat16."""
+        """Derive an array that its owner will `discard`. With `rough`, it may be rounded to bfloat16."""
         return self.derive(recipe, width, compute)
 
     def has_decoded(self, saved: SavedArray) -> bool:
@@ -277,11 +278,13 @@ class LocalGraph(Graph):
     @torch.no_grad()
     def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
         fingerprint = self.fingerprint_of(recipe)
-        if 4 * self.nodes * width <= IN_MEMORY_BYTES:
-            table = torch.empty(self.nodes, width, device=self.device)
+        is_rounded = rough and self.device.type == "cpu"
+        dtype = torch.bfloat16 if is_rounded else torch.float32
+        if self.nodes * width * dtype.itemsize <= IN_MEMORY_BYTES:
+            table = _empty(self.nodes, width, dtype, self.device)
             for start, stop in self.spans(width):
                 table[start:stop] = compute(self, start, stop)
-        elif rough and self.device.type == "cpu":  # NumPy has no bfloat16, so the cache holds the bits as float16.
+        elif is_rounded:  # NumPy has no bfloat16, so the cache holds the bits as float16.
             bits = self.derive_lazily(
                 recipe, width, lambda: nullcontext(lambda *span: compute(*span).bfloat16().view(torch.float16)), True
             )
@@ -303,3 +306,13 @@ class LocalGraph(Graph):
     def _discard(self, fingerprint: str) -> None:
         self._resident.pop(fingerprint, None)
         remove(self.manifest.fingerprint, self._entry(fingerprint))
+
+
+def _empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an uninitialised table. On the host it asks for huge pages, which are several times faster to fill."""
+    if device.type != "cpu":
+        return torch.empty(rows, width, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, rows * width * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(rows, width)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.special import log_ndtr, ndtri
 
 from distgp.tasks.items import Items
-from distgp.tasks.task import Task, target_rows
+from distgp.tasks.task import Task
 
 #: The most classes for which a confusion matrix is kept.
 MAX_CONFUSION = 64
@@ -19,8 +19,6 @@ CALIBRATION_BINS = 10
 TOP = (10, 100)
 #: Given in place of a positive class, this stands for the class with fewer test items.
 RARER = -1
-#: The most probabilities that are sorted at once for the AUROC. Sorting takes about six times their memory.
-SORTED_VALUES = 1 << 22
 #: A task is reliable if its p-value against chance is below this.
 SIGNIFICANCE = 0.05
 #: The factor on the variance under chance in cross-validation, where any two labels each help to score the other.
@@ -111,14 +109,12 @@ def _effects(scores: Tensor, labels: Tensor) -> tuple[Tensor, float]:
     if labels.is_floating_point():
         correlations = torch.cosine_similarity(_centred_ranks(scores[:, 0].T), _centred_ranks(labels)[None])
         return correlations / 2, correlation_information(len(labels))
-    members = target_rows(labels, scores.shape[1]).T
-    sizes = members.sum(1)
-    present = sizes > 0
-    if present.sum() < 2:
+    sizes = labels.bincount()
+    if sizes.count_nonzero() < 2:
         return scores.new_zeros(scores.shape[2]), 0.0
-    ranks = _centred_ranks((scores - scores.mean(1, keepdim=True)).permute(2, 1, 0))
-    effects = (ranks * members).sum(2)[:, present] / (sizes * (len(labels) - sizes))[present]
-    return effects.mean(1), auroc_information(sizes[present].long().tolist())
+    centred = (scores - scores.mean(1, keepdim=True)).permute(1, 2, 0)
+    areas = _macro_auroc(centred.detach().numpy(), labels.numpy())
+    return areas.float() - 0.5, auroc_information(sizes[sizes > 0].tolist())
 
 
 def _centred_ranks(values: Tensor) -> Tensor:
@@ -250,7 +246,7 @@ def _classification_scores(
         }
         evidence = Evidence()
         if np.count_nonzero(support) > 1:
-            scores["auroc"] = _macro_auroc(probabilities[task].numpy(), scored, y_true, support)
+            scores["auroc"] = float(_macro_auroc(probabilities[task, :, None].numpy(), y_true, scored))
             evidence = Evidence(scores["auroc"] - 0.5, auroc_information(support[support > 0].tolist()))
         if (positive := positives[task]) is not None:
             if positive == RARER:
@@ -288,24 +284,21 @@ def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[i
     return np.bincount(y_true * size + y_pred, minlength=size * size).reshape(size, size).tolist()
 
 
-def _macro_auroc(probabilities: np.ndarray, scored: np.ndarray, y_true: np.ndarray, support: np.ndarray) -> float:
-    """Return the mean one-against-rest AUROC of the classes that occur, from [classes, items] probabilities."""
-    present = support.nonzero()[0]
-    groups = np.array_split(present, 1 + len(present) * len(scored) // SORTED_VALUES)
-    areas = [_aurocs(probabilities[group].compress(scored, 1), y_true == group[:, None]) for group in groups]
-    return float(np.concatenate(areas).mean())
+def _macro_auroc(scores: np.ndarray, labels: np.ndarray, scored: np.ndarray | None = None) -> Tensor:
+    """Return each model's mean one-against-rest AUROC over the classes that occur, by the Mann-Whitney statistic.
 
-
-def _aurocs(probabilities: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
-    """Return the AUROC of each row of [rows, items] probabilities, by the Mann-Whitney statistic.
-
-    Probabilities are ordered as their bits are, so a flag in the lowest bit survives a plain integer sort. Sorting once
-    with the positives flagged and once with the negatives flagged gives tied items their mean rank.
+    Args:
+        scores: The [classes, models, items] scores. Tied items share their mean rank.
+        labels: The [n] classes of the scored items.
+        scored: An [items] mask of those, or None if all items are scored.
     """
-    flagged = probabilities.astype(np.float32, copy=False).view(np.uint32) << 1 | is_positive
-    ranks = np.arange(is_positive.shape[1], dtype=np.float64)
-    high = (np.sort(flagged) & 1) @ ranks
-    low = ranks.sum() - (np.sort(flagged ^ 1) & 1) @ ranks
-    positives = is_positive.sum(1)
-    u_statistic = (high + low) / 2 - positives * (positives - 1) / 2
-    return u_statistic / (positives * (len(ranks) - positives))
+    members = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
+    is_all = scored is None or len(scored) == len(labels)
+    areas = []
+    for of_class, own in zip(scores, members, strict=False):
+        if size := len(own):
+            of_class = np.ascontiguousarray(of_class) if is_all else of_class[:, scored]
+            ordered, positives = (torch.from_numpy(np.sort(part)) for part in (of_class, of_class.take(own, 1)))
+            doubled_ranks = torch.searchsorted(ordered, positives) + torch.searchsorted(ordered, positives, right=True)
+            areas.append((doubled_ranks.sum(1).double() - size**2) / (2 * size * (len(labels) - size)))
+    return torch.stack(areas).mean(0)

@@ -1,6 +1,7 @@
 """Tune, score and save tasks chunk by chunk. Each chunk is one Ray task."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -280,7 +281,8 @@ def chunk_tuner(
     calibrator = Calibrator(source, prevalences)
     if not source.scored:
         return ChunkTuner(spec, source, folder, calibrator), []
-    compared, note = baseline.comparison(source, spec.graph.manifest)
+    seconds = math.inf if spec.method == "baseline" else tuner_class(spec.method).COST * sum(source.sizes)
+    compared, note = baseline.comparison(source, spec.graph.manifest, seconds)
     floor, simple = (_reference(method, spec, executor) for method in ("floor", "baseline"))
     scorer = Scorer(calibrator, floor, simple, set(source.names[:compared]), guard)
     return ChunkTuner(spec, source, folder, calibrator, scorer), [note]

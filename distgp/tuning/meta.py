@@ -37,6 +37,8 @@ from distgp.tuning.retraining import Pretraining, retrained_if_needed
 from distgp.tuning.scores import aligned, start_rows
 from distgp.tuning.start import SEEN, START, read_labels
 
+#: About how long MAML takes at the least on a large graph, which sets what its comparison with the baseline may cost.
+MAML_SECONDS = 300
 #: The number of passes over the training tasks, unless `--steps` is given.
 PASSES = 20
 #: The fewest steps for prompt tokens that start at no effect. They need this long to grow, however few the tasks are.
@@ -250,7 +252,8 @@ def _evaluate(maml: Maml, learned: Tensors, untrained: Tensors, executor: Execut
     pairs = zip(scores["accuracy"], scores["accuracy_random_start"], strict=True)
     scores["accuracy_gain"] = [own - random for own, random in pairs]
     scores["accuracy_floor"] = executor.once(maml.baseline_accuracies, "floor")
-    if baseline.affordable_count([2] * len(scores["accuracy"]), maml.spec.graph.manifest) == len(scores["accuracy"]):
+    episodes = len(scores["accuracy"])
+    if baseline.affordable_count([2] * episodes, maml.spec.graph.manifest, MAML_SECONDS) == episodes:
         scores["accuracy_baseline"] = executor.once(maml.baseline_accuracies, "baseline")
     else:
         logger.info("The baseline is left out: each task costs it a pass over this large graph.")

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from distgp.io.tensors import Tensors
 from distgp.nn.features import unit
+from distgp.ops.products import linear
 from distgp.ops.ridge import gram_matrix, ridge_likeness, solve
 from distgp.representation.statistics import Projection, Rows
 from distgp.tasks.items import Items
@@ -159,9 +160,11 @@ def _linear_scores(weights: Tensor, vectors: Rows) -> AddScores:
     """Return a function that adds the scores that [tasks, outputs, width + 1] weights give to the items' vectors."""
     is_binary = weights.shape[1] == 2  # Only the difference of two logits matters, which takes half of the products.
     weights = weights[:, 1] - weights[:, 0] if is_binary else weights.flatten(0, 1)
+    factors, intercepts = weights[:, :-1].contiguous(), weights[:, -1:]
 
     def add_scores(total: Tensor, items: Items) -> None:
-        (total[:, 1] if is_binary else total.flatten(0, 1)).addmm_(weights, pad(vectors(items), (0, 1), value=1.0).T)
+        scores = total[:, 1] if is_binary else total.flatten(0, 1)
+        scores.add_(linear(factors, vectors(items))).add_(intercepts)
 
     return add_scores
 

@@ -33,8 +33,10 @@ from distgp.tuning.methods.floor import Reference
 from distgp.tuning.methods.linear import affine_outputs
 from distgp.tuning.propagation import LabelPropagator, saved_labels
 
-#: The multiplications that a run may spend on label propagation only for comparison: about a minute of one core.
-COMPARISON_WORK = 1.2e11
+#: The multiplications that any run may spend on label propagation only for comparison: about half a second of one core.
+COMPARISON_WORK = 1e9
+#: The further ones that it may spend for each second that its own tuner takes to fit: about a tenth of that time.
+COMPARISON_WORK_PER_SECOND = 2e8
 #: The penalty of ridge regression on vectors of length 1.
 PENALTY = 0.3
 #: The temperature that turns predicted one-hot rows into logits. It changes no predicted class.
@@ -54,24 +56,33 @@ def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
     return "ridge regression on the floor's counts"
 
 
-def comparison(source: TaskSource, manifest: Manifest) -> tuple[int, str]:
-    """Return how many of the first tasks can be compared with the baseline, and a note for the user on it."""
+def comparison(source: TaskSource, manifest: Manifest, seconds: float) -> tuple[int, str]:
+    """Return how many of the first tasks can be compared with the baseline, and a note for the user on it.
+
+    `seconds` is about how long the tuner that it is compared with takes to fit the tasks.
+    """
     model = description(manifest, source.level, source.timed)
     if source.level == "node" and not source.timed and TaskType.RANKING in source.types:
         model += ", which for a ranking is personalised PageRank"
     tasks = len(source.names)
-    compared = affordable_count(source.class_counts, manifest) if source.level == "node" and not source.timed else tasks
+    propagates = source.level == "node" and not source.timed
+    compared = affordable_count(source.class_counts, manifest, seconds) if propagates else tasks
     if compared == tasks:
         return compared, f"The baseline is {model}."
     extent = f"scored on the first {counted(compared, 'task')} only" if compared else "left out"
-    return compared, f"The baseline, {model}, is {extent}: each task costs it a pass over this large graph."
+    reason = "each task costs it passes over all the edges. --method baseline scores it on every task."
+    return compared, f"The baseline, {model}, is {extent}: {reason}"
 
 
-def affordable_count(class_counts: Sequence[int], manifest: Manifest) -> int:
-    """Return how many of the first node tasks can be compared, given each one's number of classes."""
+def affordable_count(class_counts: Sequence[int], manifest: Manifest, seconds: float) -> int:
+    """Return how many of the first node tasks can be compared, given each one's number of classes.
+
+    `seconds` is the time that the run takes without them.
+    """
     columns = np.maximum(class_counts, 2)
     spent = np.cumsum(columns * float(propagation.work(manifest, 1)))
-    return int(np.cumprod((spent <= COMPARISON_WORK) & (columns * manifest.nodes <= propagation.MAX_VALUES)).sum())
+    budget = COMPARISON_WORK + COMPARISON_WORK_PER_SECOND * seconds
+    return int(np.cumprod((spent <= budget) & (columns * manifest.nodes <= propagation.MAX_VALUES)).sum())
 
 
 def _seeds(task: Task) -> Tensors:

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
+from distgp.ops.products import linear
 from distgp.ops.ridge import ridge
 from distgp.tasks.items import Items
 from distgp.tasks.task import PaddedTasks, Task
@@ -32,7 +33,9 @@ def affine_prompts(tasks: Sequence[Task], weight: Tensor, bias: Tensor) -> list[
 
 def affine_outputs(prompts: Sequence[Tensors], vectors: Tensor) -> Tensor:
     """Return the outputs of `Tuner.predict` for [items, width] vectors. A single output is a regression's value."""
-    outputs = stack(prompts, "weight") @ vectors.T + stack(prompts, "bias")[..., None]
+    weights = stack(prompts, "weight")
+    outputs = linear(weights.flatten(0, 1), vectors).unflatten(0, weights.shape[:2])
+    outputs += stack(prompts, "bias")[..., None]
     return outputs.mT if outputs.shape[1] == 1 else probabilities(outputs, [len(prompt["bias"]) for prompt in prompts])
 
 
