@@ -240,9 +240,10 @@ class StructureSolver:
 
         def times(x: np.ndarray) -> np.ndarray:
             w = TensorFeatureStore("", torch.from_numpy(x).to(graph.device).view(-1, 1) * scale)
-            product = workspace.derive(name := next(names), 1, _Recurrence(w, self._tau).rows).span(0, graph.nodes)
+            product = workspace.derive(name := next(names), 1, _Recurrence(w, self._tau).rows)
+            result = product.span(0, graph.nodes) / scale
             workspace.discard(name)
-            return (product / scale).cpu().numpy()
+            return result.cpu().numpy()
 
         matrix = LinearOperator((graph.nodes, graph.nodes), times, dtype=np.float32)
         start = self._random_vectors(1)(0, graph.nodes).cpu().numpy()

@@ -1,9 +1,8 @@
 """A stored graph, opened for computing: its graph store, its feature store, and arrays derived from them."""
 
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
@@ -215,6 +214,9 @@ class LocalGraph(Graph):
         self._wanted_device = "cpu" if store.manifest.is_relational else device
         self._columns: dict[int, CachedColumns] = {}
         self._resident: LRUCache[str, Tensor] = LRUCache(RESIDENT_ARRAYS)
+        #: The memory of temporary arrays: of those in use by their fingerprints, and of discarded ones.
+        self._buffers: dict[str, Tensor] = {}
+        self._spare_buffers: list[Tensor] = []
 
     def __reduce__(self) -> tuple:
         return LocalGraph, (self.store, self._wanted_device, self.gpu_share)
@@ -281,7 +283,7 @@ class LocalGraph(Graph):
         is_rounded = rough and self.device.type == "cpu"
         dtype = torch.bfloat16 if is_rounded else torch.float32
         if self.nodes * width * dtype.itemsize <= IN_MEMORY_BYTES:
-            table = _empty(self.nodes, width, dtype, self.device)
+            table = self._table_in_memory(fingerprint, width, dtype)
             for start, stop in self.spans(width):
                 table[start:stop] = compute(self, start, stop)
         elif is_rounded:  # NumPy has no bfloat16, so the cache holds the bits as float16.
@@ -295,6 +297,15 @@ class LocalGraph(Graph):
         self._derived[fingerprint] = TensorFeatureStore(fingerprint, table)
         return self._derived[fingerprint]
 
+    def _table_in_memory(self, fingerprint: str, width: int, dtype: torch.dtype) -> Tensor:
+        """Return an uninitialised table. It reuses a discarded one's memory, because fresh pages are slow to fill."""
+        size = self.nodes * width * dtype.itemsize
+        buffer = self._spare_buffers.pop() if self._spare_buffers else None
+        if buffer is None or len(buffer) < size:
+            buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._buffers[fingerprint] = buffer
+        return buffer[:size].view(dtype).view(self.nodes, width)
+
     def has_decoded(self, saved: SavedArray) -> bool:
         return has_entry(saved.record.store, saved.record.fingerprint)
 
@@ -305,14 +316,7 @@ class LocalGraph(Graph):
 
     def _discard(self, fingerprint: str) -> None:
         self._resident.pop(fingerprint, None)
-        remove(self.manifest.fingerprint, self._entry(fingerprint))
-
-
-def _empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return an uninitialised table. On the host it asks for huge pages, which are several times faster to fill."""
-    if device.type != "cpu":
-        return torch.empty(rows, width, dtype=dtype, device=device)
-    pages = mmap.mmap(-1, rows * width * dtype.itemsize, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(rows, width)
+        if fingerprint in self._buffers:
+            self._spare_buffers.append(self._buffers.pop(fingerprint))
+        else:
+            remove(self.manifest.fingerprint, self._entry(fingerprint))

@@ -114,7 +114,7 @@ def _effects(scores: Tensor, labels: Tensor) -> tuple[Tensor, float]:
         return scores.new_zeros(scores.shape[2]), 0.0
     centred = (scores - scores.mean(1, keepdim=True)).permute(1, 2, 0)
     areas = _macro_auroc(centred.detach().numpy(), labels.numpy())
-    return areas.float() - 0.5, auroc_information(sizes[sizes > 0].tolist())
+    return torch.from_numpy(areas - 0.5).float(), auroc_information(sizes[sizes > 0].tolist())
 
 
 def _centred_ranks(values: Tensor) -> Tensor:
@@ -246,7 +246,7 @@ def _classification_scores(
         }
         evidence = Evidence()
         if np.count_nonzero(support) > 1:
-            scores["auroc"] = float(_macro_auroc(probabilities[task, :, None].numpy(), y_true, scored))
+            scores["auroc"] = float(_macro_auroc(probabilities[task, :, None].numpy(), y_true, scored)[0])
             evidence = Evidence(scores["auroc"] - 0.5, auroc_information(support[support > 0].tolist()))
         if (positive := positives[task]) is not None:
             if positive == RARER:
@@ -284,7 +284,7 @@ def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[i
     return np.bincount(y_true * size + y_pred, minlength=size * size).reshape(size, size).tolist()
 
 
-def _macro_auroc(scores: np.ndarray, labels: np.ndarray, scored: np.ndarray | None = None) -> Tensor:
+def _macro_auroc(scores: np.ndarray, labels: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:
     """Return each model's mean one-against-rest AUROC over the classes that occur, by the Mann-Whitney statistic.
 
     Args:
@@ -292,13 +292,19 @@ def _macro_auroc(scores: np.ndarray, labels: np.ndarray, scored: np.ndarray | No
         labels: The [n] classes of the scored items.
         scored: An [items] mask of those, or None if all items are scored.
     """
-    members = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
-    is_all = scored is None or len(scored) == len(labels)
+    is_scored = np.ones(len(labels), bool) if scored is None else scored
+    sizes = np.bincount(labels)
+    order = labels.astype(np.min_scalar_type(len(sizes))).argsort(kind="stable")  # Narrow integers sort fastest.
+    members = np.split(np.flatnonzero(is_scored)[order], sizes.cumsum()[:-1])
+    unscored = np.flatnonzero(~is_scored)
     areas = []
-    for of_class, own in zip(scores, members, strict=False):
-        if size := len(own):
-            of_class = np.ascontiguousarray(of_class) if is_all else of_class[:, scored]
-            ordered, positives = (torch.from_numpy(np.sort(part)) for part in (of_class, of_class.take(own, 1)))
-            doubled_ranks = torch.searchsorted(ordered, positives) + torch.searchsorted(ordered, positives, right=True)
-            areas.append((doubled_ranks.sum(1).double() - size**2) / (2 * size * (len(labels) - size)))
-    return torch.stack(areas).mean(0)
+    for label in np.flatnonzero(sizes).tolist():
+        ordered = scores[label].copy()
+        positives = np.sort(ordered.take(members[label], 1))
+        ordered[:, unscored] = np.inf
+        ordered.sort()
+        pairs = zip(ordered, positives, strict=True)
+        doubled_ranks = np.array([(row.searchsorted(own) + row.searchsorted(own, "right")).sum() for row, own in pairs])
+        size = sizes[label]
+        areas.append((doubled_ranks - size**2) / (2 * size * (len(labels) - size)))
+    return np.mean(areas, 0)
