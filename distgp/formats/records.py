@@ -79,6 +79,8 @@ class ModelRecord(Document):
     inputs: Inputs = "scaled"
     #: The width of the structure vectors, if there are any. Those of a store are in structure/FINGERPRINT/.
     structure: PositiveInt | None = None
+    #: How many of them join features that are missing or weak in the encoder's input, if any do.
+    input_structure: PositiveInt | None = None
     #: The most columns in the joint projection of a node's views, which representation/FINGERPRINT/ holds for a store.
     #: A model of format version 1 or 2 has none. It saves no representation, and propagates with every step.
     projection: PositiveInt | None = PROJECTION

@@ -1,6 +1,7 @@
 """The encoder's input: a store's mapped features, either alone or prepared as the floor prepares them.
 
-With the inputs in `FLOOR_INPUTS`, an encoder that only passes its input on is already as good as the floor.
+With the inputs in `FLOOR_INPUTS`, an encoder that only passes its input on is already as good as the floor. Where
+features are missing or weak, structure vectors are added to any of these inputs.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from distgp.formats.records import Inputs
 from distgp.io.tensors import Tensors, fingerprint
@@ -17,10 +18,13 @@ from distgp.nn.features import FeatureMap, deviation, fit_feature_map, unit
 from distgp.nn.smoothness import trust_in_neighbours
 from distgp.ops.derived import Keep, LazyRows, MappedRows
 from distgp.ops.pagerank import PropagatedRows, propagate_block
+from distgp.ops.standardising import inverse_spread
+from distgp.ops.structure import column_weights, structure_rows
 from distgp.sampling import keys
 from distgp.sampling.batches import Block, to_device
 from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore
+from distgp.store.saved import Structure
 
 FLOOR_INPUTS = ("propagated", "counts")
 #: The steps and the restart probability of the floor's personalised PageRank.
@@ -36,6 +40,15 @@ NARROW = 16
 #: The length of the scaled features beside the floor's unit vector. It is enough to help where columns' units differ.
 SCALED_LENGTH = 0.7
 PROPAGATION_TENSORS = ("centre", "own_centre", "own_weight", "gain", "floor_centre")
+STRUCTURE_TENSORS = ("structure_weights", "feature_gain", "structure_gain")
+#: The share of an input's squared length that structure vectors take, where features are missing and where weak.
+SHARE_IF_MISSING = 0.8
+SHARE_IF_WEAK = 0.5
+#: The weights of the structure vectors fall by this power of their rank.
+STRUCTURE_POWER = 0.6
+#: Features are weak if they have at most this many columns, or if `trust_in_neighbours` is below this.
+FEW_COLUMNS = 4
+MIN_TRUST = 0.5
 UNIT_ROWS = FeatureMap({"unit": torch.ones(())})
 
 #: Each graph, with the nodes that its statistics come from.
@@ -73,30 +86,58 @@ class InputMap:
     - `propagated`: gain · (z + own_weight · x), where z is x after personalised PageRank, and both are centred. With
       a `floor_centre`, the floor's vector stands before that, because scaling the columns can lose what it sees.
     - `counts`: the node's degree columns, then x. Summed over a graph, these are what the floor counts.
+
+    With `structure_weights`, the propagated structure vectors are added to that. Their first column goes to the last
+    place, so that they overlap only the features' padding and their weakest components.
     """
 
     kind: Inputs
-    #: The tensors of `features`, and any of `PROPAGATION_TENSORS`.
+    #: The tensors of `features`, and any of `PROPAGATION_TENSORS` and `STRUCTURE_TENSORS`.
     tensors: Tensors
 
     @cached_property
     def features(self) -> FeatureMap:
-        return FeatureMap({name: tensor for name, tensor in self.tensors.items() if name not in PROPAGATION_TENSORS})
+        own = self.tensors.keys() - {*PROPAGATION_TENSORS, *STRUCTURE_TENSORS}
+        return FeatureMap({name: tensor for name, tensor in self.tensors.items() if name in own})
+
+    @property
+    def structure_width(self) -> int:
+        """The number of structure vectors that it reads."""
+        return len(self.tensors.get("structure_weights", ()))
 
     def width(self, width_in: int) -> int:
+        return max(self._feature_width(width_in), self.structure_width)
+
+    def _feature_width(self, width_in: int) -> int:
         extra = DEGREE_COLUMNS if self.kind == "counts" else len(self.tensors.get("floor_centre", ()))
         return extra + self.features.width(width_in)
 
-    def rows(self, graph: Graph, keep: Keep = LazyRows.stored) -> FeatureStore:
-        """Return the [nodes, width] inputs of a whole store."""
+    def rows(self, graph: Graph, keep: Keep = LazyRows.stored, structure: Structure | None = None) -> FeatureStore:
+        """Return the [nodes, width] inputs of a whole store. Only a collection may lack a `structure` that is read."""
+        x = self._feature_rows(graph, keep)
+        if not self.structure_width:
+            return x
+        arrays = [x]
+        if structure:
+            weights = self.tensors["structure_weights"]
+            recipe = ["weighted structure", weights.tolist()]
+            weighted = MappedRows(graph, recipe, len(weights), self._weighted, structure_rows(graph, structure))
+            far = PropagatedRows(graph, weighted, STEPS, RESTART, undirected=True, rough=True)
+            arrays.append(keep(far.named("structure_far")))
+        recipe = ["inputs with structure", fingerprint(self.tensors)]
+        width = max(x.width, self.structure_width)
+        return keep(MappedRows(graph, recipe, width, self._with_structure, *arrays).named("inputs_with_structure"))
+
+    def _feature_rows(self, graph: Graph, keep: Keep) -> FeatureStore:
         x = self.features.rows(graph, keep, "mapped")
         if self.kind == "propagated":
             arrays = [x, _propagated(graph, x, keep, "mapped_far")]
             if "floor_centre" in self.tensors:
                 arrays.append(_propagated(graph, UNIT_ROWS.lazy_rows(graph), keep, "unit_far"))
             recipe = ["propagated inputs", fingerprint(self.tensors)]
-            width = self.width(graph.manifest.node_features.width)
-            return keep(MappedRows(graph, recipe, width, self._joined, *arrays).named("inputs"))
+            width = self._feature_width(graph.manifest.node_features.width)
+            rows = MappedRows(graph, recipe, width, self._joined, *arrays)
+            return rows if self.structure_width else keep(rows.named("inputs"))
         if self.kind != "counts":
             return x
 
@@ -105,15 +146,28 @@ class InputMap:
 
         return graph.derive(["count inputs", x.fingerprint], DEGREE_COLUMNS + x.width, counts)
 
-    def on_block(self, raw: Tensor, block: Block) -> Tensor:
-        """Return the [nodes, width] inputs of a graph in memory, from its raw features and its edges."""
+    def on_block(self, raw: Tensor, block: Block, structure: Tensor | None = None) -> Tensor:
+        """Return the [nodes, width] inputs of a graph in memory, from its raw features, edges and structure vectors."""
         x = self.features(raw)
         if self.kind == "propagated":
             sources = [x, UNIT_ROWS(raw)] if "floor_centre" in self.tensors else [x]
-            return self._joined(x, *(propagate_block(rows, block, STEPS, RESTART) for rows in sources))
+            x = self._joined(x, *(propagate_block(rows, block, STEPS, RESTART) for rows in sources))
         if self.kind == "counts":
-            return torch.cat([_degree_columns(block.pattern.ptr.diff()), x], 1)
-        return x
+            x = torch.cat([_degree_columns(block.pattern.ptr.diff()), x], 1)
+        if not self.structure_width:
+            return x
+        far = None if structure is None else propagate_block(self._weighted(structure), block, STEPS, RESTART)
+        return self._with_structure(x, far)
+
+    def _weighted(self, structure: Tensor) -> Tensor:
+        return unit(structure[:, : self.structure_width] * self.tensors["structure_weights"].to(structure.device))
+
+    def _with_structure(self, x: Tensor, far: Tensor | None = None) -> Tensor:
+        """Return the inputs, from those of the features and the propagated `_weighted` structure vectors, if any."""
+        fitted = to_device(self.tensors, x.device)
+        width = max(x.shape[1], self.structure_width)
+        x = pad(x * fitted["feature_gain"], (0, width - x.shape[1]))
+        return x if far is None else x + pad(unit(far) * fitted["structure_gain"], (0, width - far.shape[1])).flip(1)
 
     def _joined(self, x: Tensor, z: Tensor, floor: Tensor | None = None) -> Tensor:
         """Return the "propagated" inputs, scaled to entries of about 1.
@@ -131,8 +185,40 @@ class InputMap:
         return joined * (joined.shape[1] / (1 + SCALED_LENGTH**2)) ** 0.5
 
 
-def fit_input_map(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> InputMap:
-    """Fit one input map for graphs with the same features. With a `width`, the features are projected to it."""
+def fit_input_map(
+    graphs: Sequence[Graph], width: int | None, kind: Inputs, structure: int | None = None, if_weak: bool = False
+) -> InputMap:
+    """Fit one input map for graphs with the same features.
+
+    Args:
+        graphs: The graphs.
+        width: The width to which the features are projected, if any.
+        kind: The form of the input.
+        structure: How many structure vectors join the input of single graphs without features.
+        if_weak: Whether they also join features that are weak.
+    """
+    mapping = _fit_features(graphs, width, kind)
+    if not structure or any(graph.graphs or not graph.manifest.edges for graph in graphs):
+        return mapping
+    samples = [(graph, _sample_nodes(graph)) for graph in graphs]
+    features = graphs[0].manifest.node_features
+    if features.origin == "degree":
+        share = SHARE_IF_MISSING
+    elif if_weak and (features.width <= FEW_COLUMNS or _trust(samples, mapping.features) < MIN_TRUST):
+        share = SHARE_IF_WEAK
+    else:
+        return mapping
+    x = _take(samples, mapping.rows)
+    length = max(x.shape[1], structure) ** 0.5  # The input has entries of about 1.
+    tensors = {
+        "structure_weights": column_weights(structure, STRUCTURE_POWER),
+        "feature_gain": (1 - share) ** 0.5 * length * inverse_spread(x.square().sum(1).mean().sqrt()),
+        "structure_gain": torch.tensor(share**0.5 * length),
+    }
+    return InputMap(kind, mapping.tensors | tensors)
+
+
+def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> InputMap:
     if kind == "counts":
         return InputMap(kind, fit_feature_map(graphs, width, "uncentred").tensors)
     if kind != "propagated":
@@ -156,6 +242,11 @@ def _take(samples: Samples, rows_of: Callable[[Graph], FeatureStore]) -> Tensor:
     return torch.cat([rows_of(graph).take(nodes).cpu() for graph, nodes in samples])
 
 
+def _trust(samples: Samples, features: FeatureMap) -> Tensor:
+    trust = [trust_in_neighbours(graph, features.rows(graph), nodes).cpu() for graph, nodes in samples]
+    return torch.stack(trust).mean()
+
+
 def _fit_mixing(samples: Samples, features: FeatureMap) -> Tensors:
     """Fit the mix of own and propagated features, in which the own ones count more where linked nodes are unlike.
 
@@ -163,11 +254,10 @@ def _fit_mixing(samples: Samples, features: FeatureMap) -> Tensors:
     """
     x = _take(samples, features.rows)
     z = _take(samples, lambda graph: _propagated(graph, features.rows(graph)))
-    trust = [trust_in_neighbours(graph, features.rows(graph), nodes).cpu() for graph, nodes in samples]
     fitted = {
         "centre": _direction(z).mean(0),
         "own_centre": _direction(x).mean(0),
-        "own_weight": (1 - torch.stack(trust).mean()).square(),
+        "own_weight": (1 - _trust(samples, features)).square(),
     }
     length = _mixed(x, z, fitted).square().sum(1).mean().sqrt()
     return fitted | {"gain": torch.where(length > 0, 1 / length, 1)}

@@ -149,6 +149,11 @@ class Model:
             return None
         return InputMap(self.record.inputs, under(f"features.{(exact or known)[0]}", self.tensors))
 
+    def reads_structure(self, manifest: Manifest) -> bool:
+        """Return whether the encoder's input for this store includes the store's structure vectors."""
+        mapping = self.input_map(manifest.node_features)
+        return bool(mapping and mapping.structure_width and not manifest.graphs)
+
     def check(self, store: Store) -> None:
         """Refuse a store that the model cannot be applied to, even through `adapted`."""
         record = self.record
@@ -180,7 +185,7 @@ class Model:
         space = graph.manifest.node_features
         if record.layout or self.feature_map(space):
             return self
-        fitted = fit_input_map([graph], record.svd, record.inputs)
+        fitted = fit_input_map([graph], record.svd, record.inputs, record.input_structure, record.method != "auto")
         tensors = self.tensors | prefixed(f"features.{len(record.spaces)}", fitted.tensors)
         return replace(self, record=record.model_copy(update={"spaces": [*record.spaces, space]}), tensors=tensors)
 
@@ -199,7 +204,9 @@ class Model:
         self.check_plain("this use")
         mapping = self.input_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
-        return mapping.rows(graph, keep)
+        structure = self.structure_for(graph.manifest)
+        assert structure or not self.reads_structure(graph.manifest), "compute the graph's structure vectors first"
+        return mapping.rows(graph, keep, structure)
 
     def sampler(self, graph: Graph, device: torch.device | str = "cpu", keep: Keep = LazyRows.stored) -> Sampler:
         """Return a keyed sampler of the batches that this model's encoder takes."""
@@ -231,10 +238,16 @@ class PretrainedEncoder(nn.Module):
             self.features.register_buffer(name, tensor)
 
     def forward(
-        self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        edge_weight: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        structure: Tensor | None = None,
     ) -> Tensor:
+        """Embed a graph. `structure` is the nodes' column of that name from `embed`, if the encoder reads it."""
         if x.dim() != 2 or x.shape[1] != self.width_in:
             raise InputError(f"x has the shape {list(x.shape)}, but the model takes [nodes, {self.width_in}].")
         block = Block.from_edges(len(x), edge_index, edge_weight, edge_attr)
         inputs = InputMap(self._kind, dict(self.features.named_buffers()))
-        return self.encoder.on_block(inputs.on_block(x, block), block)
+        return self.encoder.on_block(inputs.on_block(x, block, structure), block)

@@ -11,10 +11,10 @@ from distgp.executor import Executor
 from distgp.io.output import TableOutput
 from distgp.log import log_notes, logger
 from distgp.nn.model import Model
+from distgp.ops.structure import structure_rows
 from distgp.prediction.query import Query
 from distgp.prediction.selection import PromptsOnStore
 from distgp.representation.context import ModelOnGraph
-from distgp.representation.structure import structure_rows
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import EmbedSettings, PredictSettings

@@ -21,7 +21,7 @@ from distgp.nn.model import Model
 from distgp.prediction.selection import PromptReader, SavedTask, saved_tasks
 from distgp.representation import molecules
 from distgp.representation.context import PicklesFieldsOnly
-from distgp.representation.structure import with_structure
+from distgp.representation.structure import applied_to
 from distgp.runner import TableRunner
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
@@ -201,12 +201,7 @@ class Suggester(TableRunner):
         if self.saved:
             executor.check_readable(self.saved.folder)
         Auto.precompute(graph, self.level, executor)
-        model = self.model.transferred(graph, executor)
-        if structure := model.structure_for(graph.manifest):
-            executor.check_readable(structure.folder)
-        elif model.record.structure and not graph.graphs:  # The model was pretrained on another graph.
-            executor.check_shared(output.scratch)
-            model = with_structure(model, graph, output.scratch / "model", output.scratch, executor)
+        model = applied_to(self.model, graph, output.scratch, executor, has_views=True)
         spec = TunerSpec("auto", {}, model, graph, self.level, executor.device, self.settings.seed, tables=self.tables)
         views, _ = executor.once(TunerSpec.prepared, spec)
         population = Population(self.store, self.level)

@@ -178,7 +178,7 @@ class RelationalSpec(PretrainSpec):
         )
         if plan.epochs and "steps" not in given:
             plan = plan.model_copy(update={"steps": math.ceil(plan.epochs * options.examples / plan.batch_size)})
-        return RelationalSpec("auto", options, plan, encoder, inputs, seed, structure.width, frozenset(given), until)
+        return RelationalSpec("auto", options, plan, encoder, inputs, seed, structure.width, frozenset(given), until=until)
 
     def flat(self) -> dict[str, Any]:
         return super().flat() | {"until": self.until}
@@ -186,7 +186,10 @@ class RelationalSpec(PretrainSpec):
     def growth(self, gpus: int, graphs: Sequence[Graph]) -> int:
         return 1
 
-    def untrained(self, graphs: Sequence[Graph]) -> Model:
+    def input_structure(self, graphs: Sequence[Graph]) -> int | None:
+        return None
+
+    def untrained(self, graphs: Sequence[Graph], structure: int | None = None) -> Model:
         (graph,) = graphs
         manifest = graph.manifest
         inputs = fit_inputs(graph, self.until)

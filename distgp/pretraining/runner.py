@@ -4,9 +4,11 @@ import statistics
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from distgp.errors import InputError
 from distgp.executor import Executor, Rank
 from distgp.formats.records import PROJECTION, ModelRecord
 from distgp.io.location import Location
@@ -21,6 +23,7 @@ from distgp.pretraining.relational import RelationalSpec, choose_spec
 from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import DEFAULT_FANOUT, InputConfig, PretrainSpec
 from distgp.representation.saving import with_representation
+from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.settings import PretrainSettings
@@ -99,6 +102,7 @@ class PretrainingRunner(FolderRunner[str]):
             self.spec.trainer(model, graphs, World.of(rank), executor.device, self.weights).run(output.folder)
 
         if done < steps:
+            model = _with_input_structure(model, graphs, output.folder, output.scratch, executor)
             for graph in graphs if is_plain else ():  # map the features once, and not in every rank
                 executor.once(lambda graph: model.input_rows(graph).width, graph)
             with _showing_progress(output.folder, steps):
@@ -110,6 +114,8 @@ class PretrainingRunner(FolderRunner[str]):
             )
         schedule = model.record.schedule | {"kept_step": kept}
         finished = {"structure": self.spec.structure, "projection": PROJECTION, "schedule": schedule}
+        if self.spec.structure is None:
+            finished["input_structure"] = None
         model = Model(model.record.model_copy(update=finished), model.tensors | weights)
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
@@ -148,10 +154,17 @@ class PretrainingRunner(FolderRunner[str]):
         """
         if not ModelRecord.found_in(folder):
             growth = self.spec.growth(executor.workers if executor.device == "cuda" else 1, graphs)
-            model = executor.once(self.spec.grown(growth).untrained, graphs)
+            untrained = partial(self.spec.grown(growth).untrained, structure=self.spec.input_structure(graphs))
+            model = executor.once(untrained, graphs)
             model.record.schedule["growth"] = growth
             model.save(folder).write(folder)
         model = Model.load(folder)
+        reads_structure = any(model.reads_structure(store.manifest) for store in self.stores)
+        if reads_structure and model.record.structure != self.spec.structure:
+            raise InputError(
+                f"{self.target} was begun with structure={model.record.structure}, which its encoder reads. "
+                "Repeat that setting to resume it, or pass --overwrite."
+            )
         # A run that recorded no sampler was begun by a release whose default was keyed.
         model.record.schedule.setdefault("sampler", "pyg-lib" if self.spec.input.sampler == "pyg-lib" else "keyed")
         return model
@@ -236,14 +249,23 @@ def _spec_of(record: ModelRecord, until: int | None) -> PretrainSpec:
     return PretrainSpec(record.method, options, Schedule.parse(schedule, ModelRecord.FILE), encoder, inputs, seed)
 
 
-def _trained(spec: PretrainSpec, folder: Location, device: str, graphs: Sequence[Graph]) -> Model:
-    model = spec.untrained(graphs)
+def _with_input_structure(
+    model: Model, graphs: Sequence[Graph], folder: Location, scratch: Location, executor: Executor
+) -> Model:
+    """Return the model with the structure vectors that its encoder reads, which training has to wait for."""
+    for graph in graphs:
+        if model.reads_structure(graph.manifest):
+            model = with_structure(model, graph, folder, scratch, executor)
+    return model
+
+
+def _trained(spec: PretrainSpec, model: Model, folder: Location, device: str, graphs: Sequence[Graph]) -> Model:
     steps = spec.schedule.steps
     if steps:
         spec.trainer(model, graphs, World(), device).run(folder)
     kept, weights = selected(Checkpoints(folder, steps).newest(quiet=True)[1], steps)
     model.record.schedule["kept_step"] = kept
-    return Model(model.record, model.tensors | weights)
+    return replace(model, tensors=model.tensors | weights)
 
 
 def pretrain_again(
@@ -258,7 +280,10 @@ def pretrain_again(
         folder: Where checkpoints are kept, so that an interrupted run resumes.
         executor: Where the training runs.
     """
-    again = executor.once(partial(_trained, _spec_of(model.record, until), folder, executor.device), graphs)
+    spec = _spec_of(model.record, until)
+    untrained = executor.once(partial(spec.untrained, structure=model.record.input_structure), graphs)
     history = model.record.model_dump(include={"structure", "projection"})
     history["stores"] = [graph.store.reference() for graph in graphs]
-    return Model(again.record.model_copy(update=history), again.tensors, model.structures).identified()
+    again = Model(untrained.record.model_copy(update=history), untrained.tensors, model.structures)
+    again = _with_input_structure(again, graphs, folder, folder, executor)
+    return executor.once(partial(_trained, spec, again, folder, executor.device), graphs).identified()

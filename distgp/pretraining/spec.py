@@ -114,6 +114,8 @@ class PretrainSpec:
     structure: int | None = None
     #: The settings that the user or a preset has named. All others are defaults.
     named: frozenset[str] = frozenset()
+    #: Whether it follows a preset, or the defaults of format version 1.
+    is_preset: bool = False
 
     @staticmethod
     def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
@@ -175,7 +177,9 @@ class PretrainSpec:
             schedule = schedule.model_copy(update={"steps": math.ceil(schedule.epochs * epoch)})
         inputs = inputs.model_copy(update={"fanout": fanout})
         named = frozenset({*preset, *given} - {"preset"})
-        return PretrainSpec(method, options, schedule, encoder, inputs, seed, structure.width, named)
+        return PretrainSpec(
+            method, options, schedule, encoder, inputs, seed, structure.width, named, not has_new_defaults
+        )
 
     def full_batches(self, graphs: Sequence[Graph]) -> int:
         """Return how many batches the smallest store fills, but at least 1."""
@@ -237,15 +241,25 @@ class PretrainSpec:
             return "pyg-lib" if on_host and backends.has_pyg_lib() else "keyed"
         return self.input.sampler
 
-    def untrained(self, graphs: Sequence[Graph]) -> Model:
-        """Return the model at step 0, with its feature maps fitted. Stores with the same features share a map."""
+    def input_structure(self, graphs: Sequence[Graph]) -> int | None:
+        """Return how many structure vectors the encoder's input has room for. A named input or a preset takes none."""
+        if not self.structure or self.is_preset or "inputs" in self.named:
+            return None
+        room = self.encoder.hidden if self.encoder.residual else DEFAULT_WIDTH
+        return min(self.structure, self.svd_width(graphs) or room)
+
+    def untrained(self, graphs: Sequence[Graph], structure: int | None = None) -> Model:
+        """Return the model at step 0, with its feature maps fitted. Stores with the same features share a map.
+
+        If the features are missing or weak, `structure` vectors join them. The caller must then compute those.
+        """
         svd = self.svd_width(graphs)
         spaces: list[FeatureSpace] = []
         tensors: Tensors = {}
         for space in (graph.manifest.node_features for graph in graphs):
             if space not in spaces:
                 alike = [graph for graph in graphs if graph.manifest.node_features == space]
-                mapping = fit_input_map(alike, svd, self.input.inputs)
+                mapping = fit_input_map(alike, svd, self.input.inputs, structure, self.method != "auto")
                 tensors |= prefixed(f"features.{len(spaces)}", mapping.tensors)
                 spaces.append(space)
         edges = [graph.manifest.edge_features for graph in graphs if graph.manifest.edge_features]
@@ -262,6 +276,8 @@ class PretrainSpec:
             edge_features=edges[0] if uses_edges else None,
             svd=svd,
             inputs=self.input.inputs,
+            structure=self.structure if structure else None,
+            input_structure=structure,
         )
         return Model(record, tensors | objective.state_dict())
 

@@ -158,8 +158,11 @@ def sampled_embeddings(model: Model, graph: Graph, items: Tensor, of_graphs: boo
         return ModelOnGraph(model, graph, "node", graph.device).embeddings.take(items)
     mapping = model.adapted(graph).input_map(graph.manifest.node_features)
     assert mapping is not None
-    reads_edges = mapping.kind in FLOOR_INPUTS
-    x = mapping.rows(graph) if reads_edges else _MappedFeatures(graph.features, mapping.features)
+    if mapping.kind in FLOOR_INPUTS or mapping.structure_width:
+        keep = ModelOnGraph(model, graph, "node", graph.device).keep
+        x = mapping.rows(graph, keep, model.structure_for(graph.manifest))
+    else:
+        x = _MappedFeatures(graph.features, mapping.features)
     most = min(FANOUT, max(2, int(LEAVES ** (1 / len(model.record.fanout)))))
     fanout = [most if limit < 0 else min(limit, most) for limit in model.record.fanout]
     sampler = Sampler(graph, x, fanout, graph.device)

@@ -14,8 +14,8 @@ from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours, trust_in_peers
 from distgp.ops.derived import LazyRows, MappedRows, NodeRows, neighbour_means
 from distgp.ops.pagerank import PropagatedRows
+from distgp.ops.structure import column_weights, structure_rows
 from distgp.representation.statistics import HALF_ROUNDING, Rows, Statistics, Vectors, centred_directions, gaussian
-from distgp.representation.structure import column_weights, structure_rows
 from distgp.representation.summaries import Summariser
 from distgp.sampling.batches import to_device
 from distgp.sampling.graph import Graph
@@ -59,10 +59,11 @@ class Nodes:
 
     @cached_property
     def x(self) -> FeatureStore:
-        """The nodes' features: the model's inputs, unless those are unscaled or too wide for a covariance matrix."""
+        """The nodes' features as the model maps them, unless they are then unscaled or too wide for a covariance."""
         record = self.context.model.record
-        if not record.layout and record.inputs == "scaled" and record.width_in <= 4 * DEFAULT_WIDTH:
-            return self.context.sampler.x
+        mapping = self.context.model.feature_map(self.graph.manifest.node_features)
+        if mapping and not record.layout and record.inputs == "scaled" and record.width_in <= 4 * DEFAULT_WIDTH:
+            return mapping.rows(self.graph, self.context.keep, "mapped")
         state = self.statistics.state
         name = f"{self.statistics.prefix}features"
         if not under(name, state):

@@ -23,15 +23,14 @@ from distgp.formats.records import StructureRecord
 from distgp.io.location import Location
 from distgp.log import logger, progress
 from distgp.nn.model import STRUCTURE, Model
-from distgp.ops.derived import LazyRows, Workspace, neighbour_sums
+from distgp.ops.derived import Workspace, neighbour_sums
 from distgp.ops.pagerank import IN_MEMORY_EDGES
-from distgp.ops.products import linear, row_sum
+from distgp.ops.products import linear
 from distgp.ops.saved import SavedRows
+from distgp.ops.structure import MIN_EIGENVALUE, column_weights, inverses
 from distgp.sampling import keys
-from distgp.sampling.batches import SparsityPattern
-from distgp.sampling.graph import Compute, Graph
+from distgp.sampling.graph import Graph
 from distgp.store.feature_store import FeatureStore, TensorFeatureStore
-from distgp.store.graph_store import Neighbours
 from distgp.store.saved import Structure
 
 #: τ, as a share of the mean degree.
@@ -52,66 +51,6 @@ LOWEST_TOLERANCE = 0.1
 LANCZOS_VECTORS = 10
 #: Directions with less than this share of the largest one's energy are rounding noise, as in a tiny graph.
 MIN_ENERGY = 1e-12
-#: Eigenvalues below this count as zero, and so do their vectors: linked nodes do not agree on them.
-MIN_EIGENVALUE = 1e-4
-#: An appended node gets a vector if it lies within this many edges of a node that has one.
-APPENDED_HOPS = 3
-
-
-def column_weights(width: int, power: float = 0.75) -> Tensor:
-    """Return how much each of the vectors counts. The weights fall with the rank, but the first few count alike."""
-    return (torch.arange(width) + 4.0) ** -power
-
-
-def _inverses(eigenvalues: Tensor) -> Tensor:
-    return torch.where(eigenvalues > MIN_EIGENVALUE, 1 / eigenvalues, 0)
-
-
-def from_neighbours(graph: Graph, vectors: FeatureStore, record: StructureRecord, edges: Neighbours) -> Tensor:
-    """Return the [nodes, width] vectors of nodes with these `edges` into the graph. They need not belong to it.
-
-    This is the eigenvector equation u = M u / λ, read for one more row of M (the Nyström extension).
-    """
-    weight = torch.ones_like(edges.col, dtype=torch.float32) if edges.weight is None else edges.weight
-    strength = row_sum(weight, SparsityPattern(edges.ptr, edges.col, graph.nodes))
-    weight = weight * (graph.undirected.strength[edges.col] + record.regulariser).rsqrt()
-    product = neighbour_sums(replace(edges, weight=weight), vectors) * (strength + record.regulariser).rsqrt()[:, None]
-    return product * _inverses(torch.tensor(record.eigenvalues, device=graph.device))
-
-
-class _ExtendedRows(LazyRows):
-    """The vectors of `known`, in which each appended node without a vector gets one from its neighbours."""
-
-    def __init__(self, graph: Graph, known: FeatureStore, structure: Structure) -> None:
-        super().__init__(graph, ["from neighbours", known.fingerprint], known.width)
-        self._known = known
-        self._record = structure.record
-        self._known_nodes = structure.known_nodes
-
-    def prepare(self, workspace: Workspace) -> Compute:
-        known = workspace.stored(self._known)
-        return lambda graph, *span: self._filled(graph, torch.arange(*span, device=graph.device), known)
-
-    def take(self, ids: Tensor) -> Tensor:
-        return self._filled(self.graph, ids.to(self.graph.device), self._known).to(ids.device)
-
-    def span(self, start: int, stop: int) -> Tensor:
-        return self.take(torch.arange(start, stop, device=self.graph.device))
-
-    def _filled(self, graph: Graph, ids: Tensor, known: FeatureStore) -> Tensor:
-        rows = known.take(ids)
-        lacks = (ids >= self._known_nodes) & ~rows.any(1)
-        if lacks.any():
-            rows[lacks] = from_neighbours(graph, known, self._record, graph.undirected.neighbours(ids[lacks]))
-        return rows
-
-
-def structure_rows(graph: Graph, structure: Structure) -> FeatureStore:
-    """Return structure vectors for all of the graph's nodes, including those appended since they were computed."""
-    rows: FeatureStore = SavedRows(graph, structure)
-    for _ in range(APPENDED_HOPS if graph.nodes > structure.known_nodes else 0):
-        rows = _ExtendedRows(graph, rows, structure)
-    return rows
 
 
 def _degrees(graph: Graph, tau: float, start: int, stop: int) -> Tensor:
@@ -205,7 +144,7 @@ class StructureSolver:
             w = self._filtered(workspace, w, lowest, cut)
             product = workspace.derive("product", width, _Recurrence(w, tau).rows)
             eigenvalues, rotation, residual = self._rayleigh_ritz(w, product)
-            rotation = (rotation * _inverses(eigenvalues)).T.float().contiguous()
+            rotation = (rotation * inverses(eigenvalues)).T.float().contiguous()
 
             def vectors(*span: int) -> Tensor:
                 return linear(product.span(*span), rotation) * _degrees(graph, tau, *span).sqrt()
@@ -315,3 +254,20 @@ def with_structure(model: Model, graph: Graph, folder: Location, scratch: Locati
         seed = model.record.schedule["seed"]
         structure = StructureSolver(graph, model.record.structure, seed, target, scratch).run(executor)
     return replace(model, structures=model.structures | {store: structure})
+
+
+def applied_to(model: Model, graph: Graph, scratch: Location, executor: Executor, has_views: bool = False) -> Model:
+    """Return the model with what it needs on a graph that it may not have been pretrained on.
+
+    That is a map for the graph's features, and structure vectors if the encoder reads them or the caller `has_views`
+    of them. Those of another graph are computed in `scratch`.
+    """
+    model = model.transferred(graph, executor)
+    if not (has_views or model.reads_structure(graph.manifest)):
+        return model
+    if structure := model.structure_for(graph.manifest):
+        executor.check_readable(structure.folder)
+        return model
+    if model.record.structure and not graph.graphs:
+        executor.check_shared(scratch)
+    return with_structure(model, graph, scratch / "model", scratch, executor)

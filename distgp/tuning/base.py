@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distgp.config import Config, MethodDefaults
 from distgp.executor import Executor, pause
-from distgp.formats.manifest import Level
+from distgp.formats.manifest import Level, Manifest
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors, under
 from distgp.nn.features import Normaliser
@@ -73,8 +73,8 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     NEEDS_MODEL: ClassVar[bool] = True
     #: Whether it can begin from the result of `distgp meta`.
     TAKES_START: ClassVar[bool] = False
-    #: Whether it reads the model's structure vectors. Only then are they computed for it and saved with its prompts.
-    READS_STRUCTURE: ClassVar[bool] = False
+    #: Whether it reads the views of a representation, which are then computed for a store that the model lacks.
+    HAS_VIEWS: ClassVar[bool] = False
     #: Whether it accepts labels with times. Only built-in tuners can, because only they read an item's history.
     KNOWS_TIME: ClassVar[bool] = False
     #: The most padded training examples in one chunk.
@@ -93,6 +93,11 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     def reads_history(cls, model: ModelRecord, timed: bool) -> bool:
         """Return whether it answers from each item's history, given its model and whether its labels have times."""
         return False
+
+    @classmethod
+    def reads_structure(cls, model: Model, manifest: Manifest) -> bool:
+        """Return whether it needs a store's structure vectors. Only then are they saved with its prompts."""
+        return cls.HAS_VIEWS or (cls.NEEDS_MODEL and model.reads_structure(manifest))
 
     @classmethod
     def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:

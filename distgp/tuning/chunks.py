@@ -214,12 +214,19 @@ class ChunkTuner:
                 kind=population.table_of(task.labelled),
                 population=population.name,
                 idle_limits=None if population.limits is None else population.limits.tolist(),
-                portable=prompt.portable if isinstance(prompt, ValidatedPrompt) else None,
+                portable=self._is_portable(prompt),
                 prevalence=self.calibrator.share(task, prompt),
                 correction=corrections[n],
             )
             records.append((record, prompt.tensors))
         return records
+
+    def _is_portable(self, prompt: Prompt) -> bool | None:
+        """Return `TaskRecord.portable`. No prompt is portable whose encoder reads its own store's structure vectors."""
+        if isinstance(prompt, ValidatedPrompt):
+            return prompt.portable
+        spec = self.spec
+        return False if spec.tuner.reads_structure(spec.model, spec.graph.manifest) else None
 
     def _validate(self, tasks: list[Task], prompts: list[Prompt], test_set: TestSet | None) -> list[Validation]:
         """Return each task's validation.

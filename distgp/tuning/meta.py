@@ -18,6 +18,7 @@ from distgp.nn import optim
 from distgp.nn.model import Model
 from distgp.representation import molecules
 from distgp.representation.context import ModelOnGraph
+from distgp.representation.structure import applied_to
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import MetaSettings
@@ -101,7 +102,7 @@ class HistoryRunner(_StartRunner):
         labels = sum(len(task.train.labels) for task in tasks)
         logger.info(f"Learning from {counted(labels, 'label')} of {counted(len(tasks), f'earlier {level} task')}.")
         molecules.precompute(graph, level, executor)
-        model = self.model.transferred(graph, executor)
+        model = applied_to(self.model, graph, output.scratch, executor)
         context = ModelOnGraph(model, graph, level, torch.device(executor.device), self.settings.seed)
         steps = self.settings.steps
         history = executor.once(lambda context: learn_history(context, tasks, steps), context)
@@ -186,7 +187,7 @@ class MamlRunner(_StartRunner):
             model = retrained_if_needed(
                 model, model.description, graph, self.table, self.pretraining, output.scratch, executor
             )
-        model = model.transferred(graph, executor)
+        model = applied_to(model, graph, output.scratch, executor)
         spec = TunerSpec(method, self.options, model, graph, "node", executor.device, self.settings.seed)
         maml, untrained = executor.once(Maml.prepared, Maml(spec, episodes, self.config))
         learned = _train(maml, untrained, steps, executor, output.folder)

@@ -323,8 +323,8 @@ class PromptSet:
         record = self.record
         model = Model.load_for(self.folder / MODEL, graph.store) if self.model_record else NO_MODEL
         state = self.tensors(STATE)
-        if record.method in CARRIED and (renumbering := self.renumbering(graph.store)):
+        if renumbering := self.renumbering(graph.store):
             model = carried_model(model, renumbering, graph)
-            state = carried_state(state, renumbering, graph)
+            state = carried_state(state, renumbering, graph) if record.method in CARRIED else state
         spec = TunerSpec(record.tuner, record.options, model, graph, record.level, device, record.seed, state=state)
         return replace(spec, timed=record.timed, reads_before=record.reads_before)

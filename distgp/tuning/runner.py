@@ -19,6 +19,7 @@ from distgp.log import counted, log_notes, logger
 from distgp.nn.model import REPRESENTATION, Model
 from distgp.representation import molecules
 from distgp.representation.saving import with_representation
+from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import TuneSettings
@@ -111,7 +112,7 @@ class TuningRunner(FolderRunner[DataFrame]):
         if listed := [(task, one.name) for task, one in job.source.populations.items() if one.name]:
             identity["population"] = digest(listed)
         structure = job.model.structure_for(self.store.manifest) if job.model else None
-        if structure and self.tuner.READS_STRUCTURE:
+        if job.model and structure and self.tuner.reads_structure(job.model, self.store.manifest):
             identity["structure"] = structure.record.fingerprint
         return identity
 
@@ -213,8 +214,9 @@ class TuningRunner(FolderRunner[DataFrame]):
         """
         folder = output.folder / MODEL
         structure = None
-        if self.tuner.READS_STRUCTURE and not self.job.source.timed:
-            model = with_representation(model, graph, folder, output.scratch, executor)
+        if self.tuner.reads_structure(model, graph.manifest) and not self.job.source.timed:
+            completed = with_representation if self.tuner.HAS_VIEWS else with_structure
+            model = completed(model, graph, folder, output.scratch, executor)
             structure = model.structure_for(graph.manifest)
         if saved := model.representation_for(graph.manifest):
             own = folder / REPRESENTATION / saved.record.store

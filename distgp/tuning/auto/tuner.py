@@ -61,7 +61,7 @@ class Auto(Tuner[AutoConfig]):
     Config = AutoConfig
     REGRESSION = True
     TAKES_START = True
-    READS_STRUCTURE = True
+    HAS_VIEWS = True
     KNOWS_TIME = True
     CHUNK = 1024
     COST = 5e-4

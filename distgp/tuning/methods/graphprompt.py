@@ -22,8 +22,8 @@ class GraphPromptConfig(TunerConfig):
     #: The paper's variants: no prompt, a matrix in place of the vector, or a linear classifier on the readout.
     prompt: Literal["vector", "none", "matrix", "linear"] = "vector"
     readout: Literal["sum", "mean"] = "sum"
-    #: δ: a node's subgraph holds the nodes within this many hops. None is 1, or 0 on a model with propagated inputs,
-    #: whose embeddings are already weighted sums over a node's surroundings.
+    #: δ: a node's subgraph holds the nodes within this many hops. None is 1, or 0 on a model with propagated inputs or
+    #: structure vectors, whose embeddings are already weighted sums over a node's surroundings.
     hops: int | None = Field(None, ge=0, le=8)
     #: Whether readouts go through a `Normaliser`.
     normalise: bool = True
@@ -69,7 +69,8 @@ class GraphPrompt(Tuner[GraphPromptConfig]):
         context = self.context
         hops = 0 if context.level == "graph" else self.config.hops
         if hops is None:
-            hops = int(context.model.record.inputs != "propagated")
+            model = context.model
+            hops = int(not (model.record.inputs == "propagated" or model.reads_structure(context.graph.manifest)))
         return context_sums(context.graph, context.embeddings, hops, self.config.readout, context.keep)
 
     def survey(self) -> Tensors:
