@@ -418,6 +418,7 @@ def embed(
     out: Path | None = None,
     level: Literal["node", "graph"] | None = None,
     pooling: Literal["sum", "mean"] = "sum",
+    representation: bool = False,
     workers: Workers = "auto",
     address: str | None = None,
     device: Device = "auto",
@@ -440,6 +441,7 @@ def embed(
         out: A .parquet, .csv or .tsv file.
         level: What to embed: node or graph. Default: graph for a collection of graphs, and otherwise node.
         pooling: How the vectors of a graph's nodes are combined: sum or mean.
+        representation: Add the list column representation, with all that the default tuner's linear views read.
     """
     return _run("embed", settings.EmbedSettings, _given(locals()))
 
@@ -559,7 +561,8 @@ def doctor(*, set: Mapping[str, Any] | None = None, **options: Any) -> list[dict
 def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
     """Return a model's encoder as a torch module, which is called as `encoder(x, edge_index)`.
 
-    The module is in eval mode, and its weights can be fine-tuned.
+    The module is in eval mode, and its weights can be fine-tuned. If the encoder reads structure vectors, a graph with
+    as many nodes as the store gets the store's, in the order of `to_pyg`. For a part of it, pass `n_id`.
 
     Args:
         model: A pretrained model.
@@ -571,11 +574,14 @@ def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
 
     loaded = Model.load(model)
     loaded.check_plain("load_encoder")
-    space = Store.open(store).manifest.node_features if store else loaded.record.spaces[0]
+    manifest = Store.open(store).manifest if store else None
+    space = manifest.node_features if manifest else loaded.record.spaces[0]
     inputs = loaded.input_map(space)
     if inputs is None:
         raise InputError(f"{store}: it has {space}, which {model} was not pretrained on.")
-    return PretrainedEncoder(inputs, loaded.encoder().requires_grad_(True), space.width).eval()
+    first = loaded.record.stores[0].fingerprint if loaded.record.stores else ""
+    structure = loaded.structure_for(manifest) if manifest else loaded.structures.get(first)
+    return PretrainedEncoder(inputs, loaded.encoder().requires_grad_(True), space.width, structure).eval()
 
 
 def to_pyg(store: Path) -> "Data | HeteroData":

@@ -363,6 +363,7 @@ class EmbedSettings(GraphSettings):
     out: PathText | None = None
     level: Literal["node", "graph"] | None = None
     pooling: Literal["sum", "mean"] = "sum"
+    representation: bool = False
 
 
 class RunSettings(GraphSettings):

@@ -15,7 +15,7 @@ from torch.nn.functional import one_hot, pad
 from distgp.formats.records import Inputs
 from distgp.io.tensors import Tensors, fingerprint
 from distgp.nn.features import FeatureMap, deviation, fit_feature_map, unit
-from distgp.nn.smoothness import trust_in_neighbours
+from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
 from distgp.ops.derived import Keep, LazyRows, MappedRows
 from distgp.ops.pagerank import PropagatedRows, propagate_block
 from distgp.ops.standardising import inverse_spread
@@ -39,16 +39,19 @@ SAMPLE = 8192
 NARROW = 16
 #: The length of the scaled features beside the floor's unit vector. It is enough to help where columns' units differ.
 SCALED_LENGTH = 0.7
-PROPAGATION_TENSORS = ("centre", "own_centre", "own_weight", "gain", "floor_centre")
-STRUCTURE_TENSORS = ("structure_weights", "feature_gain", "structure_gain")
-#: The share of an input's squared length that structure vectors take, where features are missing and where weak.
-SHARE_IF_MISSING = 0.8
-SHARE_IF_WEAK = 0.5
+PROPAGATION_TENSORS = ("centre", "own_centre", "own_weight", "gain", "floor_centre", "shared")
+STRUCTURE_TENSORS = ("structure_weights", "feature_gain")
+#: The length of the degree's code, and of weak features, beside structure vectors that have length 1 before they are
+#: propagated. Propagation shortens those where a node is in no clear community, and the features then count more.
+DEGREE_LENGTH = 0.14
+WEAK_LENGTH = 0.3
 #: The weights of the structure vectors fall by this power of their rank.
 STRUCTURE_POWER = 0.6
 #: Features are weak if they have at most this many columns, or if `trust_in_neighbours` is below this.
 FEW_COLUMNS = 4
-MIN_TRUST = 0.5
+MIN_TRUST = 0.05
+#: A graph with fewer nodes for each structure vector is too small for them to add anything to weak features.
+MIN_NODES_PER_VECTOR = 8
 UNIT_ROWS = FeatureMap({"unit": torch.ones(())})
 
 #: Each graph, with the nodes that its statistics come from.
@@ -72,6 +75,7 @@ def _centred(rows: Tensor, centre: Tensor) -> Tensor:
 
 
 def _mixed(x: Tensor, z: Tensor, fitted: Tensors) -> Tensor:
+    z = z @ fitted["shared"] if "shared" in fitted else z
     return _direction(_centred(z, fitted["centre"]) + fitted["own_weight"] * _centred(x, fitted["own_centre"]))
 
 
@@ -85,6 +89,7 @@ class InputMap:
 
     - `propagated`: gain · (z + own_weight · x), where z is x after personalised PageRank, and both are centred. With
       a `floor_centre`, the floor's vector stands before that, because scaling the columns can lose what it sees.
+      With `shared`, z is first stretched along the directions that linked nodes have in common.
     - `counts`: the node's degree columns, then x. Summed over a graph, these are what the floor counts.
 
     With `structure_weights`, the propagated structure vectors are added to that. Their first column goes to the last
@@ -167,7 +172,9 @@ class InputMap:
         fitted = to_device(self.tensors, x.device)
         width = max(x.shape[1], self.structure_width)
         x = pad(x * fitted["feature_gain"], (0, width - x.shape[1]))
-        return x if far is None else x + pad(unit(far) * fitted["structure_gain"], (0, width - far.shape[1])).flip(1)
+        if far is not None:
+            x = x + pad(far, (0, width - far.shape[1])).flip(1)
+        return unit(x) * width**0.5
 
     def _joined(self, x: Tensor, z: Tensor, floor: Tensor | None = None) -> Tensor:
         """Return the "propagated" inputs, scaled to entries of about 1.
@@ -203,19 +210,25 @@ def fit_input_map(
     samples = [(graph, _sample_nodes(graph)) for graph in graphs]
     features = graphs[0].manifest.node_features
     if features.origin == "degree":
-        share = SHARE_IF_MISSING
-    elif if_weak and (features.width <= FEW_COLUMNS or _trust(samples, mapping.features) < MIN_TRUST):
-        share = SHARE_IF_WEAK
+        length = DEGREE_LENGTH
+    elif if_weak and _are_weak(samples, mapping.features, structure):
+        length = WEAK_LENGTH
     else:
         return mapping
     x = _take(samples, mapping.rows)
-    length = max(x.shape[1], structure) ** 0.5  # The input has entries of about 1.
     tensors = {
         "structure_weights": column_weights(structure, STRUCTURE_POWER),
-        "feature_gain": (1 - share) ** 0.5 * length * inverse_spread(x.square().sum(1).mean().sqrt()),
-        "structure_gain": torch.tensor(share**0.5 * length),
+        "feature_gain": length * inverse_spread(x.square().sum(1).mean().sqrt()),
     }
     return InputMap(kind, mapping.tensors | tensors)
+
+
+def _are_weak(samples: Samples, features: FeatureMap, structure: int) -> bool:
+    """Return whether the features say so little of the graphs that this many structure vectors should join them."""
+    manifests = [graph.manifest for graph, _ in samples]
+    if any(manifest.nodes < MIN_NODES_PER_VECTOR * structure for manifest in manifests):
+        return False
+    return manifests[0].node_features.width <= FEW_COLUMNS or bool(_trust(samples, features) < MIN_TRUST)
 
 
 def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> InputMap:
@@ -227,7 +240,7 @@ def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> I
     has_features = graphs[0].manifest.node_features.origin != "degree"
     features = fit_feature_map(graphs, width, "scaled" if has_features else "raw")
     samples = [(graph, _sample_nodes(graph)) for graph in graphs]
-    tensors = features.tensors | _fit_mixing(samples, features)
+    tensors = features.tensors | _fit_mixing(samples, features, is_projected=width is not None and has_features)
     if has_features and width is None:  # projected rows already have unit length, as the floor's do
         floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.lazy_rows(graph)))
         tensors["floor_centre"] = unit(floor).mean(0)
@@ -247,17 +260,29 @@ def _trust(samples: Samples, features: FeatureMap) -> Tensor:
     return torch.stack(trust).mean()
 
 
-def _fit_mixing(samples: Samples, features: FeatureMap) -> Tensors:
+def _fit_mixing(samples: Samples, features: FeatureMap, is_projected: bool) -> Tensors:
     """Fit the mix of own and propagated features, in which the own ones count more where linked nodes are unlike.
 
     Their weight is squared, which leaves doubtful cases near the floor.
     """
     x = _take(samples, features.rows)
     z = _take(samples, lambda graph: _propagated(graph, features.rows(graph)))
-    fitted = {
-        "centre": _direction(z).mean(0),
+    trust = _trust(samples, features)
+    fitted = {"shared": _fit_shared(samples, features, trust)} if is_projected else {}
+    fitted |= {
+        "centre": _direction(z @ fitted["shared"] if fitted else z).mean(0),
         "own_centre": _direction(x).mean(0),
-        "own_weight": (1 - _trust(samples, features)).square(),
+        "own_weight": (1 - trust).square(),
     }
     length = _mixed(x, z, fitted).square().sum(1).mean().sqrt()
     return fitted | {"gain": torch.where(length > 0, 1 / length, 1)}
+
+
+def _fit_shared(samples: Samples, features: FeatureMap, power: Tensor) -> Tensor:
+    """Return a [width, width] map that stretches like `shared_directions` to this power, but rotates nothing."""
+    ends = []
+    for graph, nodes in samples:
+        own, linked = sample_edges(graph, nodes)
+        ends.append(torch.stack([features.rows(graph).take(one).cpu() for one in (nodes[own], linked)]))
+    directions, stretch, _ = torch.linalg.svd(shared_directions(*torch.cat(ends, 1)))
+    return directions * (stretch / stretch[0]) ** power @ directions.T

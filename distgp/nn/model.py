@@ -227,12 +227,13 @@ def _borrowed(folder: Location, reference: BorrowedRepresentation | None) -> lis
 class PretrainedEncoder(nn.Module):
     """A pretrained encoder with its feature map. It is called like a PyG model, and returns [nodes, width]."""
 
-    def __init__(self, inputs: InputMap, encoder: Encoder, width_in: int) -> None:
+    def __init__(self, inputs: InputMap, encoder: Encoder, width_in: int, structure: Structure | None) -> None:
         super().__init__()
         self.encoder = encoder
         self.width_in = width_in
         self.width = encoder.width
         self._kind = inputs.kind
+        self._structure = structure if inputs.structure_width else None
         self.features = nn.Module()
         for name, tensor in inputs.tensors.items():
             self.features.register_buffer(name, tensor)
@@ -243,11 +244,21 @@ class PretrainedEncoder(nn.Module):
         edge_index: Tensor,
         edge_weight: Tensor | None = None,
         edge_attr: Tensor | None = None,
-        structure: Tensor | None = None,
+        n_id: Tensor | None = None,
     ) -> Tensor:
-        """Embed a graph. `structure` is the nodes' column of that name from `embed`, if the encoder reads it."""
+        """Embed a graph. `n_id` numbers its nodes as the store does, if it is only a part of the store."""
         if x.dim() != 2 or x.shape[1] != self.width_in:
             raise InputError(f"x has the shape {list(x.shape)}, but the model takes [nodes, {self.width_in}].")
         block = Block.from_edges(len(x), edge_index, edge_weight, edge_attr)
         inputs = InputMap(self._kind, dict(self.features.named_buffers()))
-        return self.encoder.on_block(inputs.on_block(x, block, structure), block)
+        return self.encoder.on_block(inputs.on_block(x, block, self._structure_of(x, n_id)), block)
+
+    def _structure_of(self, x: Tensor, n_id: Tensor | None) -> Tensor | None:
+        """Return the nodes' structure vectors, or None if they are another graph's nodes. Appended nodes get zeros."""
+        if self._structure is None or (n_id is None and len(x) != self._structure.record.nodes):
+            return None
+        nodes = torch.arange(len(x)) if n_id is None else n_id.cpu()
+        is_saved = nodes < self._structure.record.nodes
+        rows = torch.zeros(len(nodes), self._structure.record.width)
+        rows[is_saved] = torch.from_numpy(self._structure.read(nodes[is_saved].numpy())).float()
+        return rows.to(x)

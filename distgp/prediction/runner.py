@@ -1,27 +1,16 @@
-"""The runs of `predict` and `embed`, which stream answers and embeddings under the user's own ids."""
+"""The run of `predict`, which streams answers under the user's own ids."""
 
-from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
-import torch
 
 from distgp.executor import Executor
 from distgp.io.output import TableOutput
-from distgp.log import log_notes, logger
-from distgp.nn.model import Model
-from distgp.ops.structure import structure_rows
+from distgp.log import log_notes
 from distgp.prediction.query import Query
 from distgp.prediction.selection import PromptsOnStore
-from distgp.representation.context import ModelOnGraph
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
-from distgp.settings import EmbedSettings, PredictSettings
-from distgp.store.reader import Store, list_column
+from distgp.settings import PredictSettings
 from distgp.tables.delimited import Hints
-from distgp.tasks.ids import Ids
-from distgp.tasks.items import Items
 from distgp.tuning.base import BLOCK, GPU_SHARE
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.prompt_set import PromptSet
@@ -64,42 +53,3 @@ class PredictRunner(TableRunner):
         spec, notes = self.saved.prepared(graph, executor, is_few and query.top is None and not query.explains)
         log_notes(note for note in notes if note not in self.saved.record.notes)
         return output.write(query.table.schema, query.tables(spec, executor), "predictions")
-
-
-class Embedder(TableRunner):
-    """The runner of `embed`."""
-
-    def __init__(self, settings: EmbedSettings) -> None:
-        self.settings = settings
-        self.pooling = settings.pooling
-        self.store = Store.open(settings.store)
-        self.stores = [self.store]
-        self.model = Model.load_for(settings.model, self.store)
-        self.ids = Ids(self.store, settings.level or ("graph" if self.store.manifest.graphs else "node"))
-        first_item = pa.table(self.ids.columns(next(self.ids.blocks(1))))
-        self.schema = pa.schema([*first_item.schema, ("z", pa.list_(pa.float32(), self.model.record.width))])
-        self.structure = self.model.structure_for(self.store.manifest)
-        if self.structure:
-            self.schema = self.schema.append(pa.field("structure", pa.list_(pa.float32(), self.structure.record.width)))
-        elif self.model.structures and self.ids.level == "node":
-            logger.info("The model's structure vectors belong to another graph, so that column is left out.")
-
-    def run(self, output: TableOutput, executor: Executor, graph: Graph) -> Any:
-        return output.write(self.schema, self._tables(graph, executor), f"{self.ids.level} embeddings")
-
-    def _tables(self, graph: Graph, executor: Executor) -> Iterator[pa.Table]:
-        model = self.model.transferred(graph, executor)
-        context = ModelOnGraph(model, graph, self.ids.level, torch.device(executor.device))
-        executor.once(lambda context: context.embeddings.width, context)
-        blocks = self.ids.blocks(max(1, graph.SPAN_VALUES // model.record.width))
-        structure = structure_rows(graph, self.structure) if self.structure else None
-        for items, z in executor.map(_vectors, (context, self.pooling), blocks):
-            columns = [*self.ids.columns(items).values(), list_column(z)]
-            if structure:  # Each block is a contiguous range of nodes.
-                columns.append(list_column(structure.span(int(items.ids[0]), int(items.ids[-1]) + 1).cpu().numpy()))
-            yield pa.table(columns, schema=self.schema)
-
-
-def _vectors(job: tuple[ModelOnGraph, str], items: Items) -> tuple[Items, np.ndarray]:
-    context, pooling = job
-    return items, context.vectors(context.embeddings, items.tensor, pooling).cpu().numpy()

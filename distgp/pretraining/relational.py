@@ -178,7 +178,9 @@ class RelationalSpec(PretrainSpec):
         )
         if plan.epochs and "steps" not in given:
             plan = plan.model_copy(update={"steps": math.ceil(plan.epochs * options.examples / plan.batch_size)})
-        return RelationalSpec("auto", options, plan, encoder, inputs, seed, structure.width, frozenset(given), until=until)
+        return RelationalSpec(
+            "auto", options, plan, encoder, inputs, seed, structure.width, frozenset(given), until=until
+        )
 
     def flat(self) -> dict[str, Any]:
         return super().flat() | {"until": self.until}

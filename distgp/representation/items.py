@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,7 +16,16 @@ from distgp.representation.history import ColumnGroup, SummarisedItems, column_g
 from distgp.representation.nodes import Nodes, TypedNodes
 from distgp.representation.pairs import pair_vectors, sample_pairs
 from distgp.representation.projection import VIEWS, projected
-from distgp.representation.statistics import SAMPLE, STORE, Statistics, Vectors, continues, sample_items, store_key
+from distgp.representation.statistics import (
+    SAMPLE,
+    STORE,
+    Projection,
+    Statistics,
+    Vectors,
+    continues,
+    sample_items,
+    store_key,
+)
 from distgp.sampling.relational import draw_nodes
 from distgp.tasks.items import Items
 
@@ -130,10 +140,22 @@ class Representation:
         return {one.name: one.fit_scaler(one.read(items.summaries).to(self.context.device)) for one in groups}
 
     def rows(self, items: Items) -> Tensor:
-        """Return the [items, width] linear vectors side by side, so that each one's products count by its prior."""
+        """Return [items, width] rows whose products are those of all linear vectors, each counted by its prior."""
         groups = self.history()
         scalers = self.fit_scalers(groups, self.pool)
         vectors = [group.vectors(scalers[group.name], False, self.context.device) for group in groups]
         items = self.prepared(items)
         linear = [one for one in [*vectors, *self.whole_graph] if one.suits in ("linear", "screened ridge")]
-        return torch.cat([one.rows(items) * one.prior**0.5 for one in linear], 1)
+        columns = [one.rows(items) * one.prior**0.5 for one in linear if not one.projection]
+        if joint := self._joint:
+            columns.insert(0, joint.rows(items) @ joint.restore)
+        return torch.cat(columns, 1)
+
+    @cached_property
+    def _joint(self) -> Projection | None:
+        """The projected vectors' part of `rows`, which needs no more columns than their projection has."""
+        members = [(one.projection, one.prior) for one in self.whole_graph if one.projection]
+        if not members:
+            return None
+        restore = torch.cat([projection.restore * prior**0.5 for projection, prior in members], 1)
+        return Projection(members[0][0].rows, torch.linalg.qr(restore.T.cpu(), "r").R.T.to(restore.device))

@@ -24,10 +24,14 @@ def _runner_factory(verb: str) -> Callable[[Any], Any]:
         from distgp.ingest.runner import AppendRunner, ShardRunner
 
         return lambda settings: AppendRunner(settings) if settings.append else ShardRunner(settings)
-    if verb in ("predict", "embed"):
-        from distgp.prediction.runner import Embedder, PredictRunner
+    if verb == "predict":
+        from distgp.prediction.runner import PredictRunner
 
-        return PredictRunner if verb == "predict" else Embedder
+        return PredictRunner
+    if verb == "embed":
+        from distgp.prediction.embedder import Embedder
+
+        return Embedder
     if verb == "suggest":
         from distgp.prediction.suggester import Suggester
 

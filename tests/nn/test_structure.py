@@ -12,11 +12,11 @@ import distgp
 from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.nn.model import Model
+from distgp.ops.structure import MIN_EIGENVALUE, from_neighbours, structure_rows
 from distgp.representation import structure as solver
-from distgp.representation.structure import StructureRows, StructureSolver, from_neighbours
+from distgp.representation.structure import StructureSolver
 from distgp.sampling.graph import Graph
 from distgp.store import decode
-from distgp.store import structure as files
 from distgp.store.graph_store import Neighbours
 from tests.graphs import edge_list, make_graph, small_graphs
 
@@ -31,9 +31,10 @@ def communities(seed=0):
 
 
 def solved(graph, folder, width):
-    return StructureSolver(graph, width, 0, Location.of(folder / "out"), Location.of(folder / "scratch")).run(
-        Executor()
-    )
+    """Return the saved vectors' record, and their rows."""
+    out, scratch = Location.of(folder / "out"), Location.of(folder / "scratch")
+    structure = StructureSolver(graph, width, 0, out, scratch).run(Executor())
+    return structure.record, structure_rows(graph, structure)
 
 
 def dense_adjacency(graph):
@@ -64,12 +65,11 @@ def largest_angle(one, other):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_they_are_the_leading_eigenvectors(tmp_path, monkeypatch, weighted, directed):
     monkeypatch.setattr(Graph, "SPAN_EDGES", 3000)
-    monkeypatch.setattr(files, "ROWS_PER_FILE", 250)
     weights = np.random.default_rng(1).uniform(0.5, 2, 4000) if weighted else None
     graph = make_graph(tmp_path, communities(), 600, edge_weight=weights, directed=directed)
-    structure = solved(graph, tmp_path, 4)
+    record, structure = solved(graph, tmp_path, 4)
     values, vectors = dense_eigenpairs(graph)
-    assert structure.record.eigenvalues == pytest.approx(values[:4], abs=1e-4)
+    assert record.eigenvalues == pytest.approx(values[:4], abs=1e-4)
     assert largest_angle(structure.span(0, 600), vectors[:, :4]) < 0.01
     assert structure.span(0, 600).square().mean(0).tolist() == pytest.approx([1] * 4, abs=0.01)
 
@@ -78,16 +78,16 @@ def test_they_are_the_leading_eigenvectors(tmp_path, monkeypatch, weighted, dire
 def test_a_graph_smaller_than_the_width_gets_all_its_positive_ones(tmp_path_factory, drawn, directed):
     folder = tmp_path_factory.mktemp("tiny")
     graph = make_graph(folder, *drawn, directed=directed)
-    ours = solved(graph, folder, 12).span(0, graph.nodes).numpy()
+    ours = solved(graph, folder, 12)[1].span(0, graph.nodes).numpy()
     values, vectors = dense_eigenpairs(graph)
-    positive = vectors[:, values > solver.MIN_EIGENVALUE]
+    positive = vectors[:, values > MIN_EIGENVALUE]
     np.testing.assert_allclose(ours @ ours.T / graph.nodes, positive @ positive.T, atol=0.01)
 
 
 def test_small_pieces_do_not_crowd_out_the_communities_and_isolated_nodes_get_zero(tmp_path):
     pairs = np.arange(600, 1000).reshape(-1, 2)
     graph = make_graph(tmp_path, np.concatenate([communities(), pairs]), 1050)
-    vectors = solved(graph, tmp_path, 4).span(0, 1050)
+    vectors = solved(graph, tmp_path, 4)[1].span(0, 1050)
     assert largest_angle(vectors[:600], np.eye(4)[Y]) < 0.35
     assert vectors[600:1000].abs().max() < 0.01 and not vectors[1000:].any()
 
@@ -95,12 +95,12 @@ def test_small_pieces_do_not_crowd_out_the_communities_and_isolated_nodes_get_ze
 def test_a_new_node_gets_the_vector_that_it_would_have_had(tmp_path):
     edges = communities()
     is_new = (edges == 599).any(1)
-    whole = solved(make_graph(tmp_path / "whole", edges, 600), tmp_path / "whole", 4).span(0, 600)
+    whole = solved(make_graph(tmp_path / "whole", edges, 600), tmp_path / "whole", 4)[1].span(0, 600)
     graph = make_graph(tmp_path, edges[~is_new], 599)
-    structure = solved(graph, tmp_path, 4)
+    record, structure = solved(graph, tmp_path, 4)
     linked = torch.from_numpy(np.setdiff1d(edges[is_new], 599))
     its_edges = Neighbours(torch.tensor([0, len(linked)]), linked)
-    vector = from_neighbours(graph, StructureRows(graph, structure), structure.record, its_edges)
+    vector = from_neighbours(graph, structure, record, its_edges)
     rotation = torch.linalg.lstsq(structure.span(0, 599), whole[:599]).solution
     assert (vector @ rotation - whole[599]).norm() < 0.05 * whole[599].norm()
 

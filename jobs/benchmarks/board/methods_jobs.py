@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from board.jobs import GRAPH_SETS, NODE_SETS, TABULAR_SETS
+from board.jobs import EDGE_SETS, GRAPH_SETS, NODE_SETS, TABULAR_SETS
 
 SHOTS = (5, 20)
 TEST_ITEMS = 1000
@@ -25,7 +25,7 @@ METHODS = [
     Pairing("AD-GCL", {"method": "adgcl"}, {"method": "linear"}),
     Pairing("GFT", {"method": "gft"}, {"method": "gft"}),
 ]
-METHOD_SETS = [*NODE_SETS, *TABULAR_SETS, "airports", "lastfm", *GRAPH_SETS, "BACE", "BBBP"]
+METHOD_SETS = [*NODE_SETS, *TABULAR_SETS, *EDGE_SETS, *GRAPH_SETS, "BACE", "BBBP"]
 
 PAPER = {"preset": "paper"}
 #: The presets, at the reduced sizes that docs/results-methods.md states.

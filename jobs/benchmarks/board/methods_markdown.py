@@ -2,12 +2,14 @@
 
 import pandas as pd
 
-from board.jobs import GRAPH_SETS
+from board.jobs import EDGE_SETS, GRAPH_SETS
 from board.markdown import ASIDE_MARK, Gain, shown, table
 from board.methods_jobs import METHOD_SETS
 from board.sets import is_set_aside
 
 COLLECTIONS = [*GRAPH_SETS, "BACE", "BBBP"]
+#: The columns that stand before the methods', with their titles.
+RIVALS = {"Default": "Default recipe", "Propagation": "Label propagation", "Floor": "Floor"}
 
 
 def _signed(value: float, digits: int = 1) -> str:
@@ -49,7 +51,13 @@ def _summary_row(title: str, rival: str, results: pd.DataFrame) -> dict[str, obj
 def _summary(results: pd.DataFrame) -> str:
     lines = []
     for title, rows in results[results.job.isin(["methods", "presets"])].groupby("method", sort=False):
-        lines += [_summary_row(str(title), rival, rows) for rival in ("Floor", "Untrained")]
+        lacks_features = rows.data.isin(EDGE_SETS)
+        comparisons = [
+            (f"{title}, with features", "Floor", rows[~lacks_features]),
+            (f"{title}, without features", "Default", rows[lacks_features]),
+            (str(title), "Untrained", rows),
+        ]
+        lines += [_summary_row(name, rival, chosen) for name, rival, chosen in comparisons if len(chosen)]
     for title, rows in results[results.job == "meta"].groupby("method", sort=False):
         lines.append(_summary_row(f"MAML start, {str(title).lower()}", "Cold", rows))
     return table(lines)
@@ -58,7 +66,10 @@ def _summary(results: pd.DataFrame) -> str:
 def _details(results: pd.DataFrame) -> str:
     lines = []
     for rows in _cells(results):
-        line = {"Data": _marked(rows.data.iloc[0]), "Shots": rows.labels.iloc[0], "Floor": f"{rows.Floor.mean():.1f}"}
+        line = {"Data": _marked(rows.data.iloc[0]), "Shots": rows.labels.iloc[0]}
+        for rival, title in RIVALS.items():
+            if rival in results and results[rival].notna().any():
+                line[title] = f"{rows[rival].mean():.1f}" if rows[rival].notna().any() else ""
         for title, own in rows.groupby("method", sort=False):
             line[str(title)] = f"{own.Score.mean():.1f} ({own.Untrained.mean():.1f})"
         lines.append(line)

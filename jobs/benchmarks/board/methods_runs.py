@@ -9,6 +9,7 @@ from harness import quietly
 
 import distgp
 from board import methods_jobs as jobs
+from board import peers
 from board import tasks as tables
 from board.jobs import TABULAR_SETS
 from board.methods_stopping import follow
@@ -35,8 +36,18 @@ class MethodRun(Run):
         return "auroc" if self.name in TABULAR_SETS else "accuracy"
 
     def _methods(self) -> Iterator[pd.DataFrame]:
+        default = self._pretrain("default", {})
+        rivals = {shots: self._rivals(self._tasks(self.labels, shots, self.tasks), default) for shots in jobs.SHOTS}
         for pairing in jobs.METHODS:
-            yield from self._beside_untrained(pairing, self.tasks)
+            for shots, scores in zip(jobs.SHOTS, self._beside_untrained(pairing, self.tasks), strict=True):
+                yield scores.join(rivals[shots])
+
+    def _rivals(self, tasks: pd.DataFrame, default: str) -> pd.DataFrame:
+        """Return the scores of the default recipe and, on nodes, of label propagation."""
+        rivals = pd.DataFrame({"Default": self._tune(tasks, default, {}).Score})
+        if "graph" in tasks:
+            return rivals
+        return rivals.assign(Propagation=peers.label_propagation(self.store, tasks, self.metric))
 
     def _presets(self) -> Iterator[pd.DataFrame]:
         for pairing in jobs.PRESETS:
@@ -49,7 +60,7 @@ class MethodRun(Run):
 
     def _pretrain(self, title: str, settings: dict[str, Any]) -> str:
         out = self.store.parent / title
-        return distgp.pretrain(self.store, out=out, seed=self.seed, structure="off", **settings, **RUN)
+        return distgp.pretrain(self.store, out=out, seed=self.seed, **settings, **RUN)
 
     def _tune(self, tasks: pd.DataFrame, model: str, settings: dict[str, Any]) -> pd.DataFrame:
         out = self.store.parent / "prompts"

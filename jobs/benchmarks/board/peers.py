@@ -19,12 +19,37 @@ from distgp.store.reader import Store
 
 #: A forest gains nothing from more.
 FOREST_TREES = 300
+#: The steps of label spreading, and the share of the labels that each adds back.
+SPREADING_STEPS = 20
+RESTART = 0.1
 
 
 def degree(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
     """Logistic regression on the log of a node's degree."""
     columns = np.log1p(adjacency(store).sum(1))[:, None]
     return _scores(lambda: make_pipeline(StandardScaler(), LogisticRegression()), store, columns, tasks, metric)
+
+
+def label_propagation(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
+    """Label spreading (Zhou and others, 2004), with each class's scores divided by their sum over all nodes."""
+    edges = adjacency(store)
+    scale = edges.sum(1).clip(1) ** -0.5
+    spread = edges.multiply(scale).multiply(scale[:, None]).tocsr()
+    ids = pd.Index(pd.read_parquet(store / "nodes", columns=["id"]).id)
+    scores = {}
+    for task, rows in tasks.groupby("task"):
+        train, test = (rows[rows.split == split] for split in ("train", "test"))
+        classes, labels = np.unique(train.label, return_inverse=True)
+        z = seeds = np.zeros((len(ids), len(classes)))
+        seeds[ids.get_indexer(train.id), labels] = 1
+        for _ in range(SPREADING_STEPS):
+            z = (1 - RESTART) * (spread @ z) + RESTART * seeds
+        z = (z / z.sum(0))[ids.get_indexer(test.id)]
+        if metric == "auroc":
+            scores[task] = roc_auc_score(test.label, (z[:, 1] - z[:, 0]) / z.sum(1).clip(1e-300))
+        else:
+            scores[task] = (classes[z.argmax(1)] == test.label).mean()
+    return 100 * pd.Series(scores)
 
 
 def boosted_trees(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:

@@ -74,7 +74,7 @@ class SetRun(Run):
             metric = self._metric(job, tasks)
             scores = self._tune(tasks, self.models["Default"], starts.get("all"))
             columns = {"Default": scores[metric], "Floor": scores[f"floor_{metric}"]}
-            columns["Baseline"] = scores[f"baseline_{metric}"]
+            columns["Baseline"] = self._baseline(tasks, scores, metric)
             columns["Untrained"] = columns["Default"]
             if starts:
                 columns |= self._with_other_histories(tasks, starts, metric)
@@ -85,6 +85,14 @@ class SetRun(Run):
             if job.peer:
                 row[job.peer[0]] = job.peer[1](self.store, tasks, metric)
             yield row.assign(job=job.title, data=self.name, labels=str(size), metric=metric)
+
+    def _baseline(self, tasks: pd.DataFrame, scores: pd.DataFrame, metric: str) -> pd.Series:
+        """Return the baseline's scores. Those that `tune` has left out to save time are computed here."""
+        found = scores.reindex(columns=[f"baseline_{metric}"]).iloc[:, 0]
+        if found.notna().all():
+            return found
+        out = self.store.parent / "prompts"
+        return distgp.tune(self.store, method="baseline", labels=tasks, out=out, **RUN).set_index("task")[metric]
 
     def _tasks(self, job: Job, labels: pd.DataFrame, size: int | str) -> pd.DataFrame:
         if size == OWN_SPLIT:
