@@ -1,5 +1,7 @@
 """Encoders built in memory, and the weights of saved models."""
 
+import json
+import shutil
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -18,3 +20,12 @@ def make_encoder(width, edge_width=0, **settings):
 def saved_weights(model):
     """Return a saved model's tensors, from the file that docs/formats.md describes."""
     return load_file(Path(model) / "weights.safetensors")
+
+
+def unsaved(model, folder):
+    """Return a copy of a model without its representation, so that all rows are derived from the store."""
+    copy = Path(shutil.copytree(model, folder / "unsaved", ignore=shutil.ignore_patterns("representation")))
+    record = json.loads((copy / "model.json").read_text())
+    record["files"] = {name: file for name, file in record["files"].items() if not name.startswith("representation/")}
+    (copy / "model.json").write_text(json.dumps(record))
+    return str(copy)

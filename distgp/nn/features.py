@@ -32,7 +32,7 @@ OUTSTANDING_RATIO = 2
 #: A column that stands out drowns out the others if it adds this share to a row's squared length.
 DROWNING_SHARE = 0.05
 #: A drowning column is scaled to `COLUMN_SHARE` of a row's squared length, and all together to `ALL_COLUMNS_SHARE`.
-COLUMN_SHARE = 0.01
+COLUMN_SHARE = 0.007
 ALL_COLUMNS_SHARE = 0.03
 #: log1p bends at 1. If a column's small values are above this, it is divided by their size before the logarithm.
 LARGE_UNITS = 10

@@ -240,7 +240,8 @@ def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> I
     has_features = graphs[0].manifest.node_features.origin != "degree"
     features = fit_feature_map(graphs, width, "scaled" if has_features else "raw")
     samples = [(graph, _sample_nodes(graph)) for graph in graphs]
-    tensors = features.tensors | _fit_mixing(samples, features, is_projected=width is not None and has_features)
+    is_projected = has_features and width is not None and width < graphs[0].manifest.node_features.width
+    tensors = features.tensors | _fit_mixing(samples, features, is_projected)
     if has_features and width is None:  # projected rows already have unit length, as the floor's do
         floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.lazy_rows(graph)))
         tensors["floor_centre"] = unit(floor).mean(0)

@@ -60,6 +60,8 @@ class _Columns(PicklesFieldsOnly):
 class Embedder(TableRunner):
     """The runner of `embed`."""
 
+    settings: EmbedSettings
+
     def __init__(self, settings: EmbedSettings) -> None:
         self.settings = settings
         self.store = Store.open(settings.store)

@@ -174,4 +174,4 @@ class _Contents:
 
 def _identity(model: Model) -> str:
     """Return a key that is equal for a model and for its copy in prompts, which may have gained a feature map."""
-    return model.record.model_dump_json(exclude={"fingerprint", "files", "spaces"})
+    return model.record.model_dump_json(exclude={"fingerprint", "files", "spaces", "borrowed"})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distgp.formats.manifest import Level
 from distgp.io.tensors import Tensors, prefixed, under
-from distgp.nn.encoder import Encoder, RelationalEncoder
+from distgp.nn.encoder import ENCODERS, Encoder, RelationalEncoder
 from distgp.nn.features import UNCHANGED, Normaliser, unit
 from distgp.nn.inference import embedded_rows, pool_graphs
 from distgp.nn.model import INPUTS, Model
@@ -111,8 +111,12 @@ class ModelOnGraph(PicklesFieldsOnly):
         return self.keep(self.embedded_rows())
 
     def embedded_rows(self) -> LazyRows:
-        """Return the array of `embeddings` for an encoder of plain graphs, without computing any of it yet."""
-        return embedded_rows(self.graph, self.encoder, self.sampler.x).named("embeddings")
+        """Return the array of `embeddings` for an encoder of plain graphs, without computing any of it yet.
+
+        That of a user's own layer is never saved, because its code may change after pretraining.
+        """
+        rows = embedded_rows(self.graph, self.encoder, self.sampler.x)
+        return rows.named("embeddings") if ENCODERS.is_built_in(self.encoder.config.encoder) else rows
 
     @cached_property
     def summariser(self) -> Summariser:

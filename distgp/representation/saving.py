@@ -23,6 +23,7 @@ from distgp.representation.projection import VIEWS
 from distgp.representation.statistics import STORE
 from distgp.representation.structure import with_structure
 from distgp.sampling.graph import Graph
+from distgp.store.cache import remove
 from distgp.store.feature_store import FeatureStore
 from distgp.store.saved import STATISTICS, SavedArray, SavedRepresentation
 
@@ -79,6 +80,9 @@ class _Saving(ModelOnGraph):
         files = save_tensors(self.folder, STATISTICS, prefixed(VIEWS, state) | prefixed(FLOOR, floor))
         record = RepresentationRecord(store=self.graph.manifest.fingerprint, arrays=self.arrays, files=files)
         record.write(self.folder)
+        for name, array in self.arrays.items():
+            if name not in (VIEWS, FLOOR, "embeddings"):  # These were steps on the way, and need not stay decoded.
+                remove(array.store, array.fingerprint)
         return SavedRepresentation(self.folder, record)
 
 

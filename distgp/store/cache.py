@@ -155,7 +155,7 @@ def has_entry(fingerprint: str, name: str) -> bool:
 
 
 def remove(fingerprint: str, name: str) -> None:
-    """Remove an entry that no other process will ask for."""
+    """Remove an entry. A process that asks for it later has to build it again."""
     remove_entry(cache_root() / fingerprint / name)
 
 

@@ -97,7 +97,7 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     @classmethod
     def reads_structure(cls, model: Model, manifest: Manifest) -> bool:
         """Return whether it needs a store's structure vectors. Only then are they saved with its prompts."""
-        return cls.HAS_VIEWS or (cls.NEEDS_MODEL and model.reads_structure(manifest))
+        return cls.HAS_VIEWS or model.reads_structure(manifest)
 
     @classmethod
     def precompute(cls, graph: Graph, level: Level, executor: Executor) -> None:

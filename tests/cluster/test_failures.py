@@ -18,6 +18,7 @@ from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import read_metrics
 from distgp.tuning.methods import TUNERS
 from tests.cluster.helpers import QUICK, die, first_time, flip_a_byte, interrupted_at, weights
+from tests.models import unsaved
 
 
 @pytest.fixture(scope="module")
@@ -218,10 +219,11 @@ def test_a_full_disk_spares_the_result_that_was_to_be_replaced(small_store, smal
     assert (small_disk / "z.parquet").read_bytes() == earlier
 
 
-def test_a_full_cache_disk_is_named(small_store, small_model, small_disk, monkeypatch):
+def test_a_full_cache_disk_is_named(small_store, small_model, small_disk, monkeypatch, tmp_path):
+    model = unsaved(small_model, tmp_path)
     monkeypatch.setenv("DISTGP_CACHE", str(small_disk))
     fill(small_disk)
     with pytest.raises(distgp.DistgpError, match=r"disk is full\. Make room or set DISTGP_CACHE"):
-        distgp.embed(small_store, model=small_model, workers=1)
+        distgp.embed(small_store, model=model, workers=1)
     (small_disk / "ballast").unlink()
-    assert len(distgp.embed(small_store, model=small_model, workers=1)) == 400
+    assert len(distgp.embed(small_store, model=model, workers=1)) == 400

@@ -13,6 +13,7 @@ import pytest
 
 import distgp
 from tests.io.killing import AMENDMENTS, COMMANDS
+from tests.models import unsaved
 
 ROOT = Path(__file__).parents[2]
 NOBODY = 65534
@@ -79,8 +80,8 @@ def test_a_place_that_cannot_be_written_is_named(tmp_path, monkeypatch, small_st
         distgp.embed(small_store, model=small_model, out=tmp_path / "file/z.csv", workers=1)
     monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "file/cache"))
     with pytest.raises(distgp.InputError, match=f"{tmp_path}/file/cache: cannot be written .* DISTGP_CACHE"):
-        distgp.embed(small_store, model=small_model, out=tmp_path / "z.csv", workers=1)
-    assert [file.name for file in tmp_path.iterdir()] == ["file"]
+        distgp.embed(small_store, model=unsaved(small_model, tmp_path), out=tmp_path / "z.csv", workers=1)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["file", "unsaved"]
 
 
 @pytest.mark.cluster

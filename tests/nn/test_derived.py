@@ -26,13 +26,12 @@ def derived(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_a_few_propagated_rows_are_appnps_and_store_nothing(tmp_path, derived, weighted):
+def test_propagated_rows_are_appnps_and_only_the_result_is_stored(tmp_path, derived, weighted):
     graph = awkward_graph(tmp_path, weighted)
     rows = PropagatedRows(graph, MappedRows(graph, "tanh", 5, torch.tanh, graph.features), 4, 0.2)
     expected = APPNP(4, 0.2)(graph.features.table.tanh(), *edge_list(graph)[:2])
     assert_close(rows.take(NODES), expected[NODES])
     assert_close(rows.take(torch.tensor([3, 7])), expected[[3, 7]])
-    assert derived() == 0
     assert_close(rows.stored().table, expected)
     assert derived() == 1
 
@@ -71,17 +70,25 @@ def test_an_array_that_edges_keep_reading_is_stored_after_all(tmp_path, derived)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_steps_in_sixteen_bits_stay_near_appnp(tmp_path, derived, weighted):
+def test_a_rough_propagation_is_appnp_after_fewer_steps_and_near_its_end(tmp_path, derived, weighted):
     graph = awkward_graph(tmp_path, weighted)
-    rows = PropagatedRows(graph, MappedRows(graph, "unit", 5, normalize, graph.features), 10, 0.1, half=True)
-    expected = APPNP(10, 0.1)(normalize(graph.features.table), *edge_list(graph)[:2])
-    assert 1e-5 < (rows.stored().table - expected).norm() / expected.norm() < 1e-3
+    rows = PropagatedRows(graph, MappedRows(graph, "unit", 5, normalize, graph.features), 10, 0.1, rough=True)
+    exact = [APPNP(steps, 0.1)(normalize(graph.features.table), *edge_list(graph)[:2]) for steps in range(1, 11)]
+    errors = [(rows.stored().table - expected).norm() / expected.norm() for expected in exact]
+    assert min(errors[:-1]) < 2**-8 and errors[-1] < 0.15
     assert derived() == 1
+
+
+def test_a_rough_propagation_takes_every_step_where_values_spread_slowly(tmp_path):
+    path = [(node, node + 1) for node in range(299)]
+    graph = make_graph(tmp_path, path, 300, torch.eye(300)[:, ::10].tolist())
+    rows = PropagatedRows(graph, graph.features, 3, 0.1, rough=True).stored().table
+    assert_close(rows, APPNP(3, 0.1)(graph.features.table, edge_list(graph)[0]), atol=1e-3, rtol=0)
 
 
 def test_a_hub_does_not_overflow_sixteen_bits(tmp_path):
     leaves = 150_000  # its plain sum would pass float16's 65,504
     graph = make_graph(tmp_path, [(0, leaf) for leaf in range(1, leaves + 1)], leaves + 1, [[1]] * (leaves + 1))
     graph.SPAN_EDGES = 1 << 19
-    half, full = (PropagatedRows(graph, graph.features, 3, 0.1, half=half).stored().table for half in (True, False))
+    half, full = (PropagatedRows(graph, graph.features, 2, 0.1, rough=rough).stored().table for rough in (True, False))
     assert_close(half, full, rtol=5e-3, atol=0)

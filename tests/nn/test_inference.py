@@ -68,7 +68,7 @@ def test_a_changed_layer_never_gets_the_embeddings_of_its_earlier_self(small_sto
         return len(list((tmp_path / "cache").rglob("array.npy")))
 
     distgp.register_encoder("own", Base)
-    distgp.pretrain(small_store, out=tmp_path / "model", encoder="own", hidden=4, steps=0)
+    distgp.pretrain(small_store, out=tmp_path / "model", method="dgi", encoder="own", hidden=4, steps=0, inputs="raw")
     entries = embedded(Base)
     assert embedded(Base) == entries
     assert embedded(OnlyAtHubs) > entries  # other code, even if few nodes would show it

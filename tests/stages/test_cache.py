@@ -18,6 +18,7 @@ import distgp
 from distgp.cli import main
 from distgp.errors import InputError
 from distgp.store import cache
+from tests.models import unsaved
 
 MEGABYTE = 10**6
 
@@ -28,7 +29,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def test_it_names_each_store_and_clear_leaves_other_files(small_store, small_model, tmp_path, capsys):
-    distgp.embed(small_store, model=small_model)
+    distgp.embed(small_store, model=unsaved(small_model, tmp_path))
     (listed,) = distgp.cache()["stores"]
     sizes = [file.stat().st_size for file in (tmp_path / "cache").glob("*/*/*/*")]
     assert (listed["store"], listed["bytes"]) == (small_store, sum(sizes))

@@ -173,6 +173,7 @@ def test_its_scores_stand_beside_both_yardsticks_unless_the_graph_is_too_large(
     summary = distgp.info(start)["summary"]
     assert summary["accuracy_baseline"]["mean"] > 0.5 and summary["accuracy_floor"]["mean"] > 0.5
     monkeypatch.setattr("distgp.tuning.methods.baseline.COMPARISON_WORK", 0)
+    monkeypatch.setattr("distgp.tuning.methods.baseline.COMPARISON_WORK_PER_SECOND", 0)
     learn(small_store, small_model, tmp_path / "start")
     shown = capsys.readouterr()
     assert "floor" in shown.out and "baseline" not in shown.out and "The baseline is left out" in shown.err

@@ -65,7 +65,7 @@ def test_the_old_model_stays_whole_until_its_replacement_is(small_store, tmp_pat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format version 3 is newer than this distgp reads"),
+        ({"version": 4}, "format version 4 is newer than this distgp reads"),
         ({"width_in": 10**9}, "does not fit model.json"),
         ({"files": {"../../secret": {"bytes": 1, "sha256": ""}}}, '"files" is'),
         ({"encoder": {"encoder": "os:system"}}, 'Unknown encoder "os:system"'),

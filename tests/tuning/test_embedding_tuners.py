@@ -13,6 +13,7 @@ from distgp.tasks.task import PaddedTasks, Task
 from distgp.tuning.methods.graphprompt import cosines
 from tests.examples import as_items, examples_of
 from tests.graphs import edge_list, make_graph, open_graph
+from tests.models import unsaved
 from tests.tuners import plain_spec
 
 CPU = torch.device("cpu")
@@ -63,7 +64,7 @@ def test_validation_labels_choose_the_step(small_store, small_model):
 
 def test_linear_equals_scikit_learn(small_store, small_model):
     context, outputs = tuned("linear", small_store, small_model, steps=1500, lr=0.02)
-    z = context.embeddings.table.numpy().astype(np.float64)
+    z = context.embeddings.span(0, 400).numpy().astype(np.float64)
     z = z - z[TASK.train.items].mean(0)
     z /= np.sqrt((z[TASK.train.items] ** 2).mean())
     expected = LogisticRegression(tol=1e-8).fit(z[TASK.train.items], TASK.train.labels).predict_proba(z[ITEMS])
@@ -75,8 +76,9 @@ def test_linear_equals_scikit_learn(small_store, small_model):
     )
 
 
-def test_the_floor_equals_its_dense_definition(small_store, small_model):
-    context, outputs = tuned("floor", small_store, small_model)
+@pytest.mark.parametrize(("is_saved", "tolerance"), [(False, 1e-4), (True, 1e-3)], ids=["derived", "in 16 bits"])
+def test_the_floor_equals_its_dense_definition(small_store, small_model, tmp_path, is_saved, tolerance):
+    context, outputs = tuned("floor", small_store, small_model if is_saved else unsaved(small_model, tmp_path))
     adjacency = torch.eye(400).index_put(tuple(edge_list(context.graph)[0]), torch.ones(()))
     root = adjacency.sum(1).rsqrt()
     z = x = normalize(context.graph.features.table)
@@ -84,7 +86,7 @@ def test_the_floor_equals_its_dense_definition(small_store, small_model):
         z = 0.9 * (root[:, None] * adjacency * root) @ z + 0.1 * x
     z = normalize(normalize(z) - normalize(z).mean(0))
     means = torch.stack([z[TASK.train.items[TASK.train.labels == c]].mean(0) for c in range(3)])
-    assert_close(outputs, (z[ITEMS] @ normalize(means).T / 0.1).softmax(1), atol=1e-4, rtol=0)
+    assert_close(outputs, (z[ITEMS] @ normalize(means).T / 0.1).softmax(1), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(

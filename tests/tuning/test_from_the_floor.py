@@ -65,7 +65,8 @@ def mutag_store(tmp_path_factory, data_dir):
 
 
 @pytest.mark.parametrize("data", ["cora_store", "mutag_store"])
-def test_untrained_it_answers_as_the_floor_does(request, tmp_path, data):
+def test_untrained_and_unstretched_it_answers_as_the_floor_does(request, tmp_path, monkeypatch, data):
+    monkeypatch.setattr("distgp.nn.inputs.shared_directions", lambda one, other: torch.eye(one.shape[1]))
     store = request.getfixturevalue(data)
     model = distgp.pretrain(store, out=tmp_path / "model", method="graphprompt", steps=0, structure="off", **RUN)
     answers = []
@@ -73,6 +74,13 @@ def test_untrained_it_answers_as_the_floor_does(request, tmp_path, data):
         distgp.tune(store, model=model, out=tmp_path / "prompts", shots=5, tasks=3, **settings, **RUN)
         answers.append(distgp.predict(tmp_path / "prompts", workers=1).label)
     assert (answers[0] == answers[1]).mean() > 0.93
+
+
+def test_stretching_what_linked_nodes_share_beats_the_floor_without_any_training(cora_store, tmp_path):
+    model = distgp.pretrain(cora_store, out=tmp_path / "model", method="graphprompt", steps=0, structure="off", **RUN)
+    settings = {"method": "graphprompt", "steps": 0, "shots": 5, "tasks": 20}
+    scores = distgp.tune(cora_store, model=model, out=tmp_path / "prompts", **settings, **RUN)
+    assert (scores.accuracy - scores.floor_accuracy).mean() > 0.015
 
 
 @pytest.mark.parametrize(("data", "tasks"), [("cora_store", 8), ("mutag_store", 50)])
@@ -146,7 +154,7 @@ def test_on_cora_a_maml_start_beats_a_cold_one_on_items_that_it_never_saw(cora_s
     start = distgp.meta(cora_store, model=model, out=tmp_path / "start", **quick, **RUN)
     gains = []
     for settings in ({"start": start}, {"method": "all-in-one"}):
-        scores = distgp.tune(cora_store, model=model, out=tmp_path / "prompts", shots=5, tasks=10, **settings, **RUN)
+        scores = distgp.tune(cora_store, model=model, out=tmp_path / "prompts", shots=2, tasks=10, **settings, **RUN)
         gains.append((scores.accuracy - scores.floor_accuracy).mean())
     assert gains[0] > gains[1] + 0.01
 

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from distgp.formats.manifest import Manifest
 from distgp.formats.prompts import TaskType
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn.features import unit
 from distgp.nn.inputs import STEPS
+from distgp.nn.model import Model
 from distgp.ops.ridge import ridge
 from distgp.representation.floor import fit_floor, floor_rows
 from distgp.representation.graphs import graph_summaries
@@ -44,6 +46,10 @@ class Reference(Tuner[C]):
     REGRESSION = True
     NEEDS_MODEL = False
     KNOWS_TIME = True
+
+    @classmethod
+    def reads_structure(cls, model: Model, manifest: Manifest) -> bool:
+        return False
 
     @property
     def on_history(self) -> bool:
