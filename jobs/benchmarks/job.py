@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
 from unittest import mock
 
 import daily
@@ -32,6 +33,18 @@ JOB = {
     "predict": "predict prompts --out answers.parquet",
 }
 FEW = "predict prompts --items few.csv --out few.parquet"
+APPEND = "shard --edges edges.parquet --nodes nodes.parquet --out store --append"
+#: This answers as a server does, and prints its private memory. After a line of input it refreshes, and does so again.
+SERVER = """
+import distgp, psutil
+predictor = distgp.Predictor("prompts")
+for wait in (input, str):
+    predictor.refresh()
+    predictor.predict("labels.csv")
+    memory = psutil.Process().memory_info()
+    print((memory.rss - memory.shared) / 1e6, flush=True)
+    wait()
+"""
 
 
 def whole_job(folder: Path, dataset: str, source: Path) -> dict[str, float]:
@@ -94,8 +107,11 @@ def after_an_append(folder: Path, store: Path) -> dict[str, float]:
     pd.DataFrame({"id": np.flatnonzero(is_new)[:FEW_ITEMS]}).to_csv(folder / "few.csv", index=False)
     found = {"pretrain": harness.cost(folder, JOB["pretrain"])[0]}
     harness.cost(folder, "tune store --model model --labels labels.csv --out prompts")
-    found["append"] = harness.cost(folder, "shard --edges edges.parquet --nodes nodes.parquet --out store --append")[0]
-    found["first answer"] = harness.cost(folder, FEW)[0]
+    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=folder, stdin=PIPE, stdout=PIPE, text=True) as server:
+        found["a server's private MB before"] = float(server.stdout.readline())
+        found["append"] = harness.cost(folder, APPEND)[0]
+        found["first answer"] = harness.cost(folder, FEW)[0]
+        found["a server's private MB after"] = float(server.communicate("\n")[0])
     answers = pd.read_parquet(folder / "few.parquet")
     return found | {"accuracy on new nodes, %": 100 * (answers.label == classes[answers.id]).mean()}
 
