@@ -26,7 +26,6 @@ from pandas import DataFrame
 from pyarrow import Table
 
 from distgp import settings
-from distgp.errors import InputError
 from distgp.settings import STALL_TIMEOUT, TEXT_MODEL, Device, Placement
 from distgp.stages import load_stage
 
@@ -561,27 +560,19 @@ def doctor(*, set: Mapping[str, Any] | None = None, **options: Any) -> list[dict
 def load_encoder(model: Path, store: Path | None = None) -> "nn.Module":
     """Return a model's encoder as a torch module, which is called as `encoder(x, edge_index)`.
 
-    The module is in eval mode, and its weights can be fine-tuned. If the encoder reads structure vectors, a graph with
-    as many nodes as the store gets the store's, in the order of `to_pyg`. For a part of it, pass `n_id`.
+    The module is in eval mode, and its weights can be fine-tuned. If the encoder reads structure vectors, call it on
+    the whole store as `to_pyg` returns it, or pass the nodes' numbers in the store as `n_id`.
 
     Args:
         model: A pretrained model.
         store: The store whose features the encoder will be given. It matters only for a model that was pretrained on
-            stores with different features. Default: the first of those.
+            several stores, or whose store has moved. Default: the first that it was pretrained on.
     """
-    from distgp.nn.model import Model, PretrainedEncoder
+    from distgp.io.location import Location
+    from distgp.nn.exported import PretrainedEncoder
     from distgp.store.reader import Store
 
-    loaded = Model.load(model)
-    loaded.check_plain("load_encoder")
-    manifest = Store.open(store).manifest if store else None
-    space = manifest.node_features if manifest else loaded.record.spaces[0]
-    inputs = loaded.input_map(space)
-    if inputs is None:
-        raise InputError(f"{store}: it has {space}, which {model} was not pretrained on.")
-    first = loaded.record.stores[0].fingerprint if loaded.record.stores else ""
-    structure = loaded.structure_for(manifest) if manifest else loaded.structures.get(first)
-    return PretrainedEncoder(inputs, loaded.encoder().requires_grad_(True), space.width, structure).eval()
+    return PretrainedEncoder.load(Location.of(model), Store.open(store) if store else None)
 
 
 def to_pyg(store: Path) -> "Data | HeteroData":

@@ -167,6 +167,8 @@ class RepresentationRecord(Document):
     FILE: ClassVar[str] = "representation.json"
 
     store: Fingerprint
+    #: The names of the segments that the store had. Any others hold rows that were appended later.
+    segments: list[str]
     arrays: dict[Annotated[str, Field(pattern=r"^\w+$")], ArrayRecord]
 
 

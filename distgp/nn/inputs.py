@@ -127,7 +127,7 @@ class InputMap:
             weights = self.tensors["structure_weights"]
             recipe = ["weighted structure", weights.tolist()]
             weighted = MappedRows(graph, recipe, len(weights), self._weighted, structure_rows(graph, structure))
-            far = PropagatedRows(graph, weighted, STEPS, RESTART, undirected=True, rough=True)
+            far = PropagatedRows(graph, weighted, STEPS, RESTART, rough=True)
             arrays.append(keep(far.named("structure_far")))
         recipe = ["inputs with structure", fingerprint(self.tensors)]
         width = max(x.width, self.structure_width)
@@ -205,9 +205,9 @@ def fit_input_map(
         if_weak: Whether they also join features that are weak.
     """
     mapping = _fit_features(graphs, width, kind)
-    if not structure or any(graph.graphs or not graph.manifest.edges for graph in graphs):
+    samples = [(graph, _sample_nodes(graph)) for graph in graphs if graph.manifest.edges and not graph.graphs]
+    if not (structure and samples):
         return mapping
-    samples = [(graph, _sample_nodes(graph)) for graph in graphs]
     features = graphs[0].manifest.node_features
     if features.origin == "degree":
         length = DEGREE_LENGTH

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
 
 from distgp.config import digest
 from distgp.errors import InputError
@@ -23,7 +22,6 @@ from distgp.nn.inputs import InputMap, fit_input_map
 from distgp.nn.layers import EncoderConfig
 from distgp.ops.derived import Keep, LazyRows
 from distgp.sampling import keys
-from distgp.sampling.batches import Block
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.store.feature_store import FeatureStore
@@ -205,7 +203,11 @@ class Model:
         mapping = self.input_map(graph.manifest.node_features)
         assert mapping is not None, "adapt the model to the graph first"
         structure = self.structure_for(graph.manifest)
-        assert structure or not self.reads_structure(graph.manifest), "compute the graph's structure vectors first"
+        if structure is None and self.reads_structure(graph.manifest):
+            raise InputError(
+                f"{graph.store.location}: the encoder reads the structure vectors of another graph, so its prompts "
+                "would answer at chance on this store. Tune on this store."
+            )
         return mapping.rows(graph, keep, structure)
 
     def sampler(self, graph: Graph, device: torch.device | str = "cpu", keep: Keep = LazyRows.stored) -> Sampler:
@@ -220,45 +222,6 @@ def _borrowed(folder: Location, reference: BorrowedRepresentation | None) -> lis
     for place in folder.places(reference.path, reference.relative):
         with suppress(InputError, OSError):
             return [reference.checksum.verify(place / RepresentationRecord.FILE).parent]
-    logger.info(f"{Location.of(reference.path)} has moved or changed, so each host derives its rows again.")
+    model = Location.of(reference.path).parent.parent
+    logger.info(f"The model {model} has moved or changed, so each host derives its rows again.")
     return []
-
-
-class PretrainedEncoder(nn.Module):
-    """A pretrained encoder with its feature map. It is called like a PyG model, and returns [nodes, width]."""
-
-    def __init__(self, inputs: InputMap, encoder: Encoder, width_in: int, structure: Structure | None) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.width_in = width_in
-        self.width = encoder.width
-        self._kind = inputs.kind
-        self._structure = structure if inputs.structure_width else None
-        self.features = nn.Module()
-        for name, tensor in inputs.tensors.items():
-            self.features.register_buffer(name, tensor)
-
-    def forward(
-        self,
-        x: Tensor,
-        edge_index: Tensor,
-        edge_weight: Tensor | None = None,
-        edge_attr: Tensor | None = None,
-        n_id: Tensor | None = None,
-    ) -> Tensor:
-        """Embed a graph. `n_id` numbers its nodes as the store does, if it is only a part of the store."""
-        if x.dim() != 2 or x.shape[1] != self.width_in:
-            raise InputError(f"x has the shape {list(x.shape)}, but the model takes [nodes, {self.width_in}].")
-        block = Block.from_edges(len(x), edge_index, edge_weight, edge_attr)
-        inputs = InputMap(self._kind, dict(self.features.named_buffers()))
-        return self.encoder.on_block(inputs.on_block(x, block, self._structure_of(x, n_id)), block)
-
-    def _structure_of(self, x: Tensor, n_id: Tensor | None) -> Tensor | None:
-        """Return the nodes' structure vectors, or None if they are another graph's nodes. Appended nodes get zeros."""
-        if self._structure is None or (n_id is None and len(x) != self._structure.record.nodes):
-            return None
-        nodes = torch.arange(len(x)) if n_id is None else n_id.cpu()
-        is_saved = nodes < self._structure.record.nodes
-        rows = torch.zeros(len(nodes), self._structure.record.width)
-        rows[is_saved] = torch.from_numpy(self._structure.read(nodes[is_saved].numpy())).float()
-        return rows.to(x)

@@ -15,6 +15,7 @@ from torch import Tensor
 from distgp.executor import pause
 from distgp.ops.derived import LazyRows, OnWholeGraphs, Workspace, neighbour_sums
 from distgp.ops.products import aggregate, gcn_weights
+from distgp.ops.rounding import survives_rounding
 from distgp.sampling import backends, keys
 from distgp.sampling.batches import Block, SparsityPattern
 from distgp.sampling.graph import Compute, Graph
@@ -143,9 +144,10 @@ class PropagatedRows(LazyRows):
         probe = torch.randint(graph.nodes, (PROBE_NODES,), generator=keys.generator("probe")).to(graph.device)
         probed = [x.take(probe)]
         compute = workspace.spans_of(x)
+        is_rounded = self._rough and survives_rounding(graph, x, torch.bfloat16)
         for number in count(1):
             scaled = partial(_scaled, compute, self._both_ways)
-            z = workspace.derive(f"{self.fingerprint} {number}", self.width, scaled, self._rough)
+            z = workspace.derive(f"{self.fingerprint} {number}", self.width, scaled, is_rounded)
             workspace.discard(f"{self.fingerprint} {number - 1}")
             step = _Step(z, x, self._restart, self._both_ways)
             compute = step.rows

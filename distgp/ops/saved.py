@@ -79,7 +79,7 @@ class UpdatedRows(FeatureStore):
 
     def __init__(self, rows: LazyRows, saved: SavedRows, nodes: Tensor) -> None:
         graph = rows.graph
-        super().__init__(graph.fingerprint_of(["updated", saved.fingerprint]), saved.width)
+        super().__init__(graph.fingerprint_of(["updated", saved.fingerprint, rows.fingerprint]), saved.width)
         self._saved = saved
         self._nodes = nodes.cpu()
         shape = (len(nodes), self.width)

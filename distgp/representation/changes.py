@@ -16,19 +16,20 @@ from distgp.store.saved import SavedRepresentation
 STRENGTH = "strength"
 #: A node keeps its saved rows until about this share of what it hears from its neighbours is new.
 TOLERATED_CHANGE = 0.05
-#: If the changed nodes have more than this share of the edges, and more than this many, updating them alone does not
-#: pay or does not fit in memory. All rows are then derived again.
-MAX_EDGE_SHARE = 0.25
-MAX_EDGES = 1 << 25
+#: If the changed nodes have more than this share of the edges, updating them alone does not pay. If they have more
+#: than this many, it does not fit in memory. In either case all rows are derived again.
+MAX_CHANGED_SHARE = 0.25
+MAX_CHANGED_EDGES = 1 << 25
 
 
 def log_strengths(graph: Graph) -> LazyRows:
-    """Return the log of each node's summed edge weights. Comparing it with the saved one shows what has changed."""
+    """Return the [nodes, 2] logs of the summed weights of each node's edges: of those into it, and of all."""
 
     def log_strength(graph: Graph, nodes: Tensor) -> Tensor:
-        return graph.undirected.strength[nodes, None].clamp(min=torch.finfo().tiny).log()
+        strengths = torch.stack([graph.topology.strength[nodes], graph.undirected.strength[nodes]], 1)
+        return strengths.clamp(min=torch.finfo().tiny).log()
 
-    return NodeRows(graph, "log strength", 1, log_strength).named(STRENGTH)
+    return NodeRows(graph, "log strengths", 2, log_strength).named(STRENGTH)
 
 
 def changed_nodes(graph: Graph, saved: SavedRepresentation) -> Tensor | None:
@@ -39,9 +40,9 @@ def changed_nodes(graph: Graph, saved: SavedRepresentation) -> Tensor | None:
     assert strengths is not None
 
     def build(folder: Path) -> None:
-        nodes = torch.arange(graph.nodes, device=graph.device)
-        growth = log_strengths(graph).take(nodes) - SavedRows(graph, strengths).take(nodes)
-        change = 1 - growth[:, 0].abs().neg().exp()
+        growth = log_strengths(graph).span(0, graph.nodes) - SavedRows(graph, strengths).span(0, graph.nodes)
+        change = 1 - growth.abs().amax(1).neg().exp()  # This also sees weights that an append has lowered.
+        change = change.maximum(_appended_share(graph, saved.record.segments))
         change[strengths.record.nodes :] = 1
         if (changed := _with_neighbours(graph, change)) is not None:
             np.save(folder / "nodes.npy", changed.cpu().numpy())
@@ -50,15 +51,29 @@ def changed_nodes(graph: Graph, saved: SavedRepresentation) -> Tensor | None:
     return torch.from_numpy(found["nodes"]).to(graph.device) if found else None
 
 
+def _appended_share(graph: Graph, earlier: list[str]) -> Tensor:
+    """Return the share of each node's edges, by weight, that are in other segments of the store than the `earlier`."""
+    manifest = graph.manifest
+    files = manifest.segment_files("edges", [segment for segment in manifest.segments if segment.name not in earlier])
+    sums = np.zeros((2, graph.nodes), np.float32)
+    for rows in graph.store.row_groups(files, ["src", "dst", "weight"] if manifest.weighted else ["src", "dst"]):
+        for total, end in zip(sums, ("dst", "src"), strict=True):
+            np.add.at(total, rows[end].to_numpy(), rows["weight"].to_numpy() if manifest.weighted else np.float32(1))
+    into, out_of = torch.from_numpy(sums).to(graph.device)
+    shares = torch.stack([into / graph.topology.strength, out_of / graph.undirected.strength])
+    return shares.nan_to_num(0).amax(0).clamp(max=1)
+
+
 def _with_neighbours(graph: Graph, change: Tensor) -> Tensor | None:
     """Return the nodes that have changed, or whose neighbours have, given the [nodes] new share of each one's edges."""
     topology = graph.undirected
-    limit = min(MAX_EDGES, MAX_EDGE_SHARE * int(topology.degree.sum()))
+    limit = min(MAX_CHANGED_EDGES, MAX_CHANGED_SHARE * int(topology.degree.sum()))
     changed = (change > TOLERATED_CHANGE).nonzero()[:, 0]
     if topology.degree[changed].sum() > limit:
         return None
     edges = topology.neighbours(changed)
     heard = change[changed][edges.rows()] * (1 if edges.weight is None else edges.weight)
-    heard = torch.zeros_like(change).index_add_(0, edges.col, heard) / topology.strength
+    incoming = graph.topology.strength  # In a directed graph, some arrays hear only through these edges.
+    heard = torch.zeros_like(change).index_add_(0, edges.col, heard) / incoming.where(incoming > 0, topology.strength)
     changed = (change.maximum(heard.nan_to_num(0)) > TOLERATED_CHANGE).nonzero()[:, 0]
     return changed if topology.degree[changed].sum() <= limit else None

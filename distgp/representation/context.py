@@ -28,6 +28,8 @@ from distgp.store.saved import SavedRepresentation
 #: The most items from which label-free statistics are computed.
 SAMPLE = 8192
 NORMALISER = "normaliser"
+#: The name of the saved array of the encoder's output.
+EMBEDDINGS = "embeddings"
 
 
 class PicklesFieldsOnly:
@@ -75,7 +77,7 @@ class ModelOnGraph(PicklesFieldsOnly):
 
     @property
     def is_rough(self) -> bool:
-        """Whether propagation may end early and arrays are rounded. Older models keep their answers without that."""
+        """Whether propagation may end early and round its steps. Older models keep their answers without that."""
         return self.model.record.projection is not None
 
     def saved_statistics(self, prefix: str) -> Tensors:
@@ -113,10 +115,10 @@ class ModelOnGraph(PicklesFieldsOnly):
     def embedded_rows(self) -> LazyRows:
         """Return the array of `embeddings` for an encoder of plain graphs, without computing any of it yet.
 
-        That of a user's own layer is never saved, because its code may change after pretraining.
+        That of a user's own layer is never saved, so that `embed` always runs the layer's present code.
         """
         rows = embedded_rows(self.graph, self.encoder, self.sampler.x)
-        return rows.named("embeddings") if ENCODERS.is_built_in(self.encoder.config.encoder) else rows
+        return rows.named(EMBEDDINGS) if ENCODERS.is_built_in(self.encoder.config.encoder) else rows
 
     @cached_property
     def summariser(self) -> Summariser:

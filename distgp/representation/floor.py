@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
-from distgp.nn.features import ROUNDING, FeatureMap, deviation, fit_wide_columns, top_directions, unit
+from distgp.nn.features import FeatureMap, deviation, fit_wide_columns, top_directions, unit
 from distgp.nn.inputs import RESTART, STEPS
 from distgp.ops.derived import MappedRows
 from distgp.ops.pagerank import PropagatedRows
 from distgp.representation.context import ModelOnGraph
-from distgp.representation.statistics import HALF_ROUNDING
 from distgp.store.feature_store import FeatureStore
 
 #: The name of the saved array, and the prefix of its statistics.
@@ -42,10 +41,9 @@ def floor_rows(context: ModelOnGraph, state: Tensors, steps: int = STEPS) -> Fea
     """Return every node's vector of length 1, after this many steps of propagation."""
     z = _smoothed(context, state, steps)
     centre = state["centre"]
-    rounding = HALF_ROUNDING if context.is_rough else ROUNDING
 
     def centred(rows: Tensor) -> Tensor:
-        return unit(deviation(unit(rows), centre, rounding))
+        return unit(deviation(unit(rows), centre))
 
     rows = MappedRows(context.graph, [FLOOR, centre.tolist()], z.width, centred, z)
     return context.keep(rows.named(FLOOR)) if context.saves and steps == STEPS else rows

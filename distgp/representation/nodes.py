@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distgp.io.tensors import fingerprint, prefixed, under
-from distgp.nn.features import DEFAULT_WIDTH, ROUNDING, FeatureMap, fit_feature_map, unit
+from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, fit_feature_map, unit
 from distgp.nn.inference import embed_alone
 from distgp.nn.inputs import NARROW
 from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours, trust_in_peers
@@ -218,8 +218,7 @@ def feature_vectors(nodes: Nodes) -> list[Vectors]:
     if isinstance(nodes, TypedNodes):  # The summaries of its history hold its own columns and its neighbours'.
         return nodes.neighbourhood(nodes.prior("neighbourhood") + nodes.prior("embedding")) if nodes.ways_back else []
     statistics = nodes.statistics
-    rounding = HALF_ROUNDING if nodes.context.is_rough else ROUNDING
-    own = Vectors("own", nodes.prior("own"), True, statistics.centred("own", nodes.rows_of(nodes.x), rounding))
+    own = Vectors("own", nodes.prior("own"), True, statistics.centred("own", nodes.rows_of(nodes.x)))
     is_table = nodes.graph.manifest.node_features.width <= DEFAULT_WIDTH // 2  # Wider ones are words or an embedding.
     one_hop = nodes.context.keep(neighbour_means(nodes.graph, nodes.x).named("neighbours"), half=not is_table)
     neighbours = nodes.vectors("neighbours", nodes.prior("neighbours"), one_hop)
@@ -245,9 +244,13 @@ def embedding_vectors(nodes: Nodes) -> list[Vectors]:
     record = context.model.record
     if record.layout or not (nodes.has_features or record.schedule.get("steps")):
         return []
+    portable = not context.model.reads_structure(nodes.graph.manifest)
+    if not (portable or nodes.statistics.is_own_store()):
+        return []
     is_alone = record.options.get("root_alone")
     h = embed_alone(nodes.graph, context.encoder, context.sampler.x) if is_alone else context.embeddings
-    return [nodes.vectors("embedding", nodes.prior("embedding"), nodes.smoothed("embedded", h, torch.ones(1)))]
+    smoothed = nodes.smoothed("embedded", h, torch.ones(1))
+    return [nodes.vectors("embedding", nodes.prior("embedding"), smoothed, portable)]
 
 
 def degree_vectors(nodes: Nodes) -> list[Vectors]:

@@ -14,9 +14,10 @@ from distgp.log import logger
 from distgp.nn.inputs import NARROW
 from distgp.nn.model import REPRESENTATION, Model
 from distgp.ops.derived import LazyRows, Workspace
+from distgp.ops.rounding import survives_rounding
 from distgp.ops.saved import SavedRows
 from distgp.representation.changes import log_strengths
-from distgp.representation.context import ModelOnGraph
+from distgp.representation.context import EMBEDDINGS, ModelOnGraph
 from distgp.representation.floor import FLOOR, fit_floor, floor_rows
 from distgp.representation.items import Representation
 from distgp.representation.projection import VIEWS
@@ -64,6 +65,7 @@ class _Saving(ModelOnGraph):
             array = rows.stored() if graph.has_derived(rows.recipe) else workspace.stored(rows)
             peak = max(float(array.span(*span).abs().max()) for span in graph.spans(rows.width))
             is_half = rows.width > NARROW and HALF_RANGE[0] <= peak <= HALF_RANGE[1]
+            is_half = is_half and survives_rounding(graph, array, torch.float16)
             record = ArrayRecord.of(graph.manifest, rows.fingerprint, rows.width, "float16" if is_half else "float32")
             return SavedArray.write(folder, record, array.span)
 
@@ -78,10 +80,12 @@ class _Saving(ModelOnGraph):
         floor = fit_floor(self)
         floor_rows(self, floor)
         files = save_tensors(self.folder, STATISTICS, prefixed(VIEWS, state) | prefixed(FLOOR, floor))
-        record = RepresentationRecord(store=self.graph.manifest.fingerprint, arrays=self.arrays, files=files)
+        manifest = self.graph.manifest
+        segments = [segment.name for segment in manifest.segments]
+        record = RepresentationRecord(store=manifest.fingerprint, segments=segments, arrays=self.arrays, files=files)
         record.write(self.folder)
         for name, array in self.arrays.items():
-            if name not in (VIEWS, FLOOR, "embeddings"):  # These were steps on the way, and need not stay decoded.
+            if name not in (VIEWS, FLOOR, EMBEDDINGS):  # These were steps on the way, and need not stay decoded.
                 remove(array.store, array.fingerprint)
         return SavedRepresentation(self.folder, record)
 

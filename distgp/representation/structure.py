@@ -253,6 +253,9 @@ def with_structure(model: Model, graph: Graph, folder: Location, scratch: Locati
         logger.info(f"Computing {model.record.structure} structure vectors for {graph.store.location}.")
         seed = model.record.schedule["seed"]
         structure = StructureSolver(graph, model.record.structure, seed, target, scratch).run(executor)
+        # Rows that were derived from other structure vectors would not fit these.
+        kept = {key: saved for key, saved in model.representations.items() if not graph.manifest.continues(key)}
+        model = replace(model, representations=kept)
     return replace(model, structures=model.structures | {store: structure})
 
 

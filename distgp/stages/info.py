@@ -121,7 +121,8 @@ def _store(manifest: Manifest) -> dict[str, Any]:
 
 
 def _plain(record: Document) -> dict[str, Any]:
-    return record.model_dump(mode="json", exclude={"files", "signatures", "spaces", "edge_features"})
+    left_out = {"files", "signatures", "spaces", "edge_features", "input_structure", "borrowed"}
+    return record.model_dump(mode="json", exclude=left_out)
 
 
 def _model(record: ModelRecord) -> dict[str, Any]:

@@ -183,6 +183,47 @@ def test_after_an_append_only_nearby_rows_are_computed_and_they_agree_with_the_w
     assert (updated.label == CLASSES)[OLD:].mean() > 0.9
 
 
+@pytest.mark.parametrize("change", ["weights moved", "edges returned"])
+def test_rows_are_updated_even_if_an_append_leaves_the_sum_of_their_edges_alone(tmp_path, change):
+    """Ten nodes first hear from class 0 or from nobody, and then from class 1."""
+    links = [(5 * j + of, v, of) for v in range(OLD, OLD + 10) for j in range(v % 99, 500, 99) for of in (0, 1)]
+    moved = pd.DataFrame(links, columns=["src", "dst", "of"])
+    edges = EDGES[IS_OLD].assign(weight=1.0)
+    if change == "weights moved":
+        before, after = (moved[["src", "dst"]].assign(weight=np.where(moved.of == c, 1, 0.01)) for c in (0, 1))
+    else:
+        after = moved.query("of == 1")[["src", "dst"]].assign(weight=0.01)
+        before = after.rename(columns={"src": "dst", "dst": "src"}).assign(weight=1.0)
+    nodes = NODE_TABLE[: OLD + 10]
+    settings = {"directed": change == "edges returned", "overlap": "replace", "out": tmp_path / "store"}
+    store = distgp.shard(edges=pd.concat([edges, before]), nodes=nodes, **settings, **ALONE)
+    model = distgp.pretrain(store, out=tmp_path / "model", method="graphprompt", **QUICK)
+    earlier = np.stack(distgp.embed(store, model=model).z)[OLD:]
+    distgp.shard(edges=after, out=store, append=True, workers=1)
+    updated, whole = (np.stack(distgp.embed(store, model=one).z)[OLD:] for one in (model, unsaved(model, tmp_path)))
+    assert np.linalg.norm(updated - whole) < 0.25 * np.linalg.norm(earlier - whole)
+
+
+def test_new_structure_vectors_are_never_mixed_with_rows_from_the_old_ones(passes, copy, tmp_path, monkeypatch):
+    distgp.tune(copy / "store", model=copy / "model", labels=LABELS, method="linear", out=copy / "linear", **ALONE)
+    distgp.shard(edges=EDGES[~IS_OLD], nodes=NODE_TABLE[OLD:], out=copy / "store", append=True, workers=1)
+    distgp.tune(copy / "store", model=copy / "linear/model", labels=LABELS, out=copy / "second", **ALONE)
+    assert list((copy / "second").rglob("representation.json"))
+    found = answers(copy / "prompts", workers=1)
+    monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "other cache"))
+    assert_frame_equal(found, answers(copy / "prompts", workers=1))
+
+
+@pytest.mark.parametrize("columns", [4, 40])
+@pytest.mark.parametrize("method", ["floor", "graphprompt"])
+def test_a_large_column_that_all_nodes_share_is_not_lost_to_rounding(tmp_path, columns, method):
+    x = np.column_stack([np.stack(NODE_TABLE.x)[:, :columns] + 2 * np.eye(5, columns)[CLASSES], np.full(NODES, 2020)])
+    store = distgp.shard(edges=EDGES, nodes=NODE_TABLE.assign(x=list(x)), out=tmp_path / "store", **ALONE)
+    model = distgp.pretrain(store, out=tmp_path / "model", method="graphprompt", **QUICK)
+    distgp.tune(store, model=model, labels=LABELS, method=method, out=tmp_path / "prompts", **ALONE)
+    assert (answers(tmp_path / "prompts", workers=1).label == CLASSES).mean() > 0.85
+
+
 def test_prompts_answer_alike_once_their_model_is_replaced_or_gone(copy, capsys):
     expected = answers(copy / "prompts", workers=1)
     assert "derives its rows again" not in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The papers' methods on graphs whose features are missing or weak, where their encoders read structure vectors."""
 
+import networkx
 import numpy as np
 import pandas as pd
 import pytest
@@ -77,6 +78,25 @@ def test_prompts_carry_to_a_new_export_and_refuse_another_graph(store, prompts, 
     other = distgp.shard(edges="other " + shuffled, out=tmp_path / "other", **ALONE)
     with pytest.raises(distgp.InputError, match="would answer at chance on this store"):
         distgp.predict(prompts, store=other, workers=1)
+    with pytest.raises(distgp.InputError, match="would answer at chance on this store"):
+        distgp.Predictor(prompts, store=other)
+
+
+def test_the_default_tuner_answers_on_another_graph_from_the_views_that_do_not_read_them(store, model, tmp_path):
+    degrees = communities.edges().stack().value_counts()
+    ends = pd.DataFrame({"id": [*degrees.index[:20], *degrees.index[-20:]], "label": ["hub"] * 20 + ["leaf"] * 20})
+    distgp.tune(store, model=model, labels=ends, out=tmp_path / "prompts", **ALONE)
+    other = distgp.shard(edges="other " + communities.edges(), out=tmp_path / "other", **ALONE)
+    found = distgp.predict(tmp_path / "prompts", store=other, workers=1).set_index("id").label
+    assert (found["other " + ends.id].to_numpy() == ends.label).mean() > 0.9
+
+
+def test_a_collection_beside_the_graph_does_not_turn_them_off(store, tmp_path):
+    graphs = distgp.shard(dataset=[networkx.path_graph(size) for size in range(3, 30)], out=tmp_path / "paths", **ALONE)
+    model = distgp.pretrain([store, graphs], out=tmp_path / "model", method="graphprompt", **QUICK)
+    distgp.tune(store, model=model, labels=LABELS, method="graphprompt", out=tmp_path / "prompts", **ALONE)
+    assert accuracy(tmp_path / "prompts") > 0.9
+    assert np.isfinite(np.stack(distgp.embed(graphs, model=model).z)).all()
 
 
 def test_the_model_can_be_tuned_and_embedded_on_another_graph(model, tmp_path):
@@ -88,7 +108,13 @@ def test_the_model_can_be_tuned_and_embedded_on_another_graph(model, tmp_path):
     assert ((z @ (centres - z.mean(0)).T).argmax(1) == COMMUNITY).mean() > 0.9
 
 
-def test_the_exported_encoder_reads_them_for_the_store_or_for_a_numbered_part_of_it(store, model):
+@pytest.mark.parametrize("directed", [False, True])
+def test_the_exported_encoder_reads_them_for_the_grown_store_or_for_a_numbered_part_of_it(tmp_path, directed):
+    edges = communities.edges()
+    is_old = ~edges.isin(IDS[-100:]).any(axis=1)
+    store = distgp.shard(edges=edges[is_old], directed=directed, out=tmp_path / "store", **ALONE)
+    model = distgp.pretrain(store, out=tmp_path / "model", method="graphprompt", **QUICK)
+    distgp.shard(edges=edges[~is_old], out=store, append=True, workers=1)
     data = distgp.to_pyg(store)
     encoder = distgp.load_encoder(model)
     expected = torch.tensor(np.stack(distgp.embed(store, model=model).z))
@@ -96,6 +122,8 @@ def test_the_exported_encoder_reads_them_for_the_store_or_for_a_numbered_part_of
     order = torch.randperm(NODES, generator=torch.Generator().manual_seed(0))
     renumbered = encoder(data.x[order], order.argsort()[data.edge_index], n_id=order)
     assert_close(renumbered, expected[order], atol=0.02, rtol=0.01)
+    with pytest.raises(distgp.InputError, match="Pass n_id"):
+        encoder(data.x, data.edge_index[:, 10:])
 
 
 def test_labelled_pairs_do_not_see_their_own_edges_through_them(tmp_path):
