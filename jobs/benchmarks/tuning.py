@@ -50,7 +50,8 @@ def main() -> None:
         with harness.quietly():
             model = distgp.pretrain(store, out=f"{folder}/model", method="graphprompt", workers=1)
         context = ModelOnGraph(Model.load(model), LocalGraph(Store.open(store)), "node", torch.device("cpu"))
-        s = context.embeddings.table - context.embeddings.table.mean(0)
+        s = context.embeddings.span(0, context.graph.nodes)
+        s = s - s.mean(0)
         tasks, test_set = DrawnTasks(context.graph.store, "node", 5, LOOPED, DrawConfig(), 0).chunk(range(LOOPED))
         accuracies = {}
 
