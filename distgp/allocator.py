@@ -1,4 +1,4 @@
-"""Tuning of glibc's allocator. It applies only to distgp's own processes: the command, and Ray's workers."""
+"""Control of glibc's allocator. Its settings change only in distgp's own processes: the command, and Ray's workers."""
 
 import ctypes
 import platform
@@ -22,3 +22,9 @@ def reuse_freed_memory() -> None:
         libc.mallopt(M_MMAP_THRESHOLD, OLD_MMAP_LIMIT)
     libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
     libc.mallopt(M_TOP_PAD, THREAD_HEAP_BYTES)
+
+
+def release_freed_memory() -> None:
+    """Give freed memory back to the system. It changes no setting, so it is safe in a user's own process too."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pandas import DataFrame
 
+from distgp.allocator import release_freed_memory
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
@@ -100,6 +101,8 @@ class LivePrompts:
             return False
         self.snapshot = Snapshot(*self._sources)
         gc.collect()  # The old tuner and its views form reference cycles.
+        pa.default_memory_pool().release_unused()
+        release_freed_memory()
         return True
 
 

@@ -25,7 +25,7 @@ import psutil
 EDGES_PER_NODE = harness.sized(250, 10)
 FEATURES = 128
 TASKS, SHOTS = harness.sized((10, 5), (1, 1))
-DISK_BYTES_PER_EDGE = 35
+DISK_BYTES_PER_EDGE = 45
 POLL_SECONDS = 0.2
 #: Walking the folders costs more than reading a process's memory.
 POLLS_PER_WALK = 10
