@@ -90,5 +90,5 @@ def test_a_hub_does_not_overflow_sixteen_bits(tmp_path):
     leaves = 150_000  # its plain sum would pass float16's 65,504
     graph = make_graph(tmp_path, [(0, leaf) for leaf in range(1, leaves + 1)], leaves + 1, [[1]] * (leaves + 1))
     graph.SPAN_EDGES = 1 << 19
-    half, full = (PropagatedRows(graph, graph.features, 2, 0.1, rough=rough).stored().table for rough in (True, False))
+    half, full = (PropagatedRows(graph, graph.features, 3, 0.1, rough=rough).stored().table for rough in (True, False))
     assert_close(half, full, rtol=5e-3, atol=0)

@@ -150,11 +150,11 @@ def test_a_task_declines_a_start_that_drowns_its_classes(small_store, floor_mode
 
 def test_on_cora_a_maml_start_beats_a_cold_one_on_items_that_it_never_saw(cora_store, tmp_path):
     model = distgp.pretrain(cora_store, out=tmp_path / "model", method="graphcl", steps=20, structure="off", **RUN)
-    quick = {"steps": 40, "episodes": 4, "test_episodes": 1, "max_nodes": 12}
+    quick = {"steps": 100, "episodes": 4, "test_episodes": 1, "max_nodes": 12}
     start = distgp.meta(cora_store, model=model, out=tmp_path / "start", **quick, **RUN)
     gains = []
     for settings in ({"start": start}, {"method": "all-in-one"}):
-        scores = distgp.tune(cora_store, model=model, out=tmp_path / "prompts", shots=2, tasks=10, **settings, **RUN)
+        scores = distgp.tune(cora_store, model=model, out=tmp_path / "prompts", shots=5, tasks=10, **settings, **RUN)
         gains.append((scores.accuracy - scores.floor_accuracy).mean())
     assert gains[0] > gains[1] + 0.01
 
