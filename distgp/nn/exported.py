@@ -11,11 +11,11 @@ from distgp.nn.model import Model
 from distgp.ops.structure import structure_rows
 from distgp.sampling.batches import Block
 from distgp.sampling.graph import LocalGraph
+from distgp.store.feature_store import FeatureStore
 from distgp.store.reader import Store, find_store
-from distgp.store.saved import Structure
 
 #: A graph, and the structure vectors of its nodes that an encoder reads.
-GraphStructure = tuple[LocalGraph, Structure]
+GraphStructure = tuple[LocalGraph, FeatureStore]
 
 
 class PretrainedEncoder(nn.Module):
@@ -62,13 +62,13 @@ class PretrainedEncoder(nn.Module):
     def _structure_rows(self, x: Tensor, edge_index: Tensor, n_id: Tensor | None) -> Tensor | None:
         if self._structure is None:
             return None
-        graph, structure = self._structure
+        graph, rows = self._structure
         if n_id is None and (len(x), edge_index.shape[1]) != (graph.nodes, graph.manifest.edges):
             raise InputError(
                 f"The encoder reads the structure vectors of {graph.store.location}, and this is not that whole graph. "
                 "Pass n_id with the nodes' numbers in it. For other graphs, pretrain with structure=off."
             )
-        return structure_rows(graph, structure).take(torch.arange(len(x)) if n_id is None else n_id.cpu()).to(x)
+        return rows.take(torch.arange(len(x)) if n_id is None else n_id.cpu()).to(x)
 
 
 def _structure_of(model: Model, folder: Location, store: Store | None) -> GraphStructure | None:
@@ -82,4 +82,5 @@ def _structure_of(model: Model, folder: Location, store: Store | None) -> GraphS
             f"{folder}: its encoder reads structure vectors, and it has none of {store.location}. "
             "Pretrain on that store, or with structure=off."
         )
-    return LocalGraph(store), structure
+    graph = LocalGraph(store)
+    return graph, structure_rows(graph, structure)

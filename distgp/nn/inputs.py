@@ -15,7 +15,7 @@ from torch.nn.functional import one_hot, pad
 from distgp.formats.records import Inputs
 from distgp.io.tensors import Tensors, fingerprint
 from distgp.nn.features import FeatureMap, deviation, fit_feature_map, unit
-from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours
+from distgp.nn.smoothness import linked_rows, shared_directions, trust_in_neighbours
 from distgp.ops.derived import Keep, LazyRows, MappedRows
 from distgp.ops.pagerank import PropagatedRows, propagate_block
 from distgp.ops.standardising import inverse_spread
@@ -102,8 +102,8 @@ class InputMap:
 
     @cached_property
     def features(self) -> FeatureMap:
-        own = self.tensors.keys() - {*PROPAGATION_TENSORS, *STRUCTURE_TENSORS}
-        return FeatureMap({name: tensor for name, tensor in self.tensors.items() if name in own})
+        others = PROPAGATION_TENSORS + STRUCTURE_TENSORS
+        return FeatureMap({name: tensor for name, tensor in self.tensors.items() if name not in others})
 
     @property
     def structure_width(self) -> int:
@@ -205,9 +205,10 @@ def fit_input_map(
         if_weak: Whether they also join features that are weak.
     """
     mapping = _fit_features(graphs, width, kind)
-    samples = [(graph, _sample_nodes(graph)) for graph in graphs if graph.manifest.edges and not graph.graphs]
-    if not (structure and samples):
+    single_graphs = [graph for graph in graphs if graph.manifest.edges and not graph.graphs]
+    if not (structure and single_graphs):
         return mapping
+    samples = [(graph, _sample_nodes(graph)) for graph in single_graphs]
     features = graphs[0].manifest.node_features
     if features.origin == "degree":
         length = DEGREE_LENGTH
@@ -281,9 +282,6 @@ def _fit_mixing(samples: Samples, features: FeatureMap, is_projected: bool) -> T
 
 def _fit_shared(samples: Samples, features: FeatureMap, power: Tensor) -> Tensor:
     """Return a [width, width] map that stretches like `shared_directions` to this power, but rotates nothing."""
-    ends = []
-    for graph, nodes in samples:
-        own, linked = sample_edges(graph, nodes)
-        ends.append(torch.stack([features.rows(graph).take(one).cpu() for one in (nodes[own], linked)]))
+    ends = [torch.stack(linked_rows(graph, features.rows(graph), nodes)).cpu() for graph, nodes in samples]
     directions, stretch, _ = torch.linalg.svd(shared_directions(*torch.cat(ends, 1)))
     return directions * (stretch / stretch[0]) ** power @ directions.T

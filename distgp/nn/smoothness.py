@@ -31,6 +31,12 @@ def sample_edges(graph: Graph, nodes: Tensor, fanout: int = SAMPLED_EDGES) -> tu
     return found.rows(), found.col
 
 
+def linked_rows(graph: Graph, x: FeatureStore, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the [edges, width] rows of `x` at these nodes and at the other ends, for a sample of their edges."""
+    own, linked = sample_edges(graph, nodes)
+    return x.take(nodes)[own], x.take(linked)
+
+
 def _correlation(one: Tensor, other: Tensor) -> Tensor:
     """Return the correlation of two [n, width] tables, pooled over the columns, or 0 if they have no rows."""
     return (unit((one - one.mean(0)).flatten()) * unit((other - other.mean(0)).flatten())).sum()

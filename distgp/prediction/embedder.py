@@ -22,6 +22,7 @@ from distgp.representation.structure import applied_to
 from distgp.runner import TableRunner
 from distgp.sampling.graph import Graph
 from distgp.settings import EmbedSettings
+from distgp.store.feature_store import FeatureStore
 from distgp.store.reader import Store, list_column
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
@@ -41,6 +42,11 @@ class _Columns(PicklesFieldsOnly):
     def _representation(self) -> Representation | None:
         return None if self.state is None else Representation(self.context, self.state)
 
+    @cached_property
+    def _structure(self) -> FeatureStore | None:
+        structure = self.context.model.structure_for(self.context.graph.manifest)
+        return structure_rows(self.context.graph, structure) if self.has_structure and structure else None
+
     def prepared(self) -> "_Columns":
         """Return this object once its arrays are in the cache and its statistics are fitted, for all workers alike."""
         self.of(Items.none(self.context.level))
@@ -50,8 +56,8 @@ class _Columns(PicklesFieldsOnly):
         """Return the items, and their [items, width] rows by the name of the column."""
         context = self.context
         columns = {"z": context.vectors(context.embeddings, items.tensor, self.pooling)}
-        if self.has_structure and (structure := context.model.structure_for(context.graph.manifest)):
-            columns["structure"] = structure_rows(context.graph, structure).take(items.tensor.to(context.graph.device))
+        if self._structure:
+            columns["structure"] = self._structure.take(items.tensor.to(context.graph.device))
         if self._representation:
             columns["representation"] = self._representation.rows(items)
         return items, {name: rows.cpu() for name, rows in columns.items()}

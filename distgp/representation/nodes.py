@@ -11,7 +11,7 @@ from distgp.io.tensors import fingerprint, prefixed, under
 from distgp.nn.features import DEFAULT_WIDTH, FeatureMap, fit_feature_map, unit
 from distgp.nn.inference import embed_alone
 from distgp.nn.inputs import NARROW
-from distgp.nn.smoothness import sample_edges, shared_directions, trust_in_neighbours, trust_in_peers
+from distgp.nn.smoothness import linked_rows, shared_directions, trust_in_neighbours, trust_in_peers
 from distgp.ops.derived import LazyRows, MappedRows, NodeRows, neighbour_means
 from distgp.ops.pagerank import PropagatedRows
 from distgp.ops.structure import column_weights, structure_rows
@@ -92,8 +92,7 @@ class Nodes:
 
     def linked_features(self) -> tuple[Tensor, Tensor]:
         """Return the [n, width] features at one end, and those at the other end, of a sample of edges."""
-        own, linked = sample_edges(self.graph, self.sample)
-        return self.x.take(self.sample)[own], self.x.take(linked)
+        return linked_rows(self.graph, self.x, self.sample)
 
     def prior(self, family: str) -> float:
         """Return the weight that a family of `PRIORS` has on this graph before any label is seen."""
