@@ -143,8 +143,6 @@ class StructureRecord(ArrayRecord):
     regulariser: float
     #: The eigenvalue of each column, in descending order.
     eigenvalues: list[float]
-    #: A bound below all of the matrix's eigenvalues.
-    lowest: float = -1.0
     #: How far the vectors are from being eigenvectors, as `StructureSolver` measures it. It is 0 if that is unknown.
     residual: float = 0.0
 

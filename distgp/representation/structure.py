@@ -1,18 +1,14 @@
 """Structure vectors: the leading eigenvectors of M = (D + τ)^-½ A (D + τ)^-½, with the edges taken as undirected.
 
 τ keeps small pieces of the graph and dangling trees from claiming the leading eigenvectors (Qin and Rohe, NeurIPS
-2013). They are found by Chebyshev-filtered subspace iteration (Zhou and Saad, 2007), which needs only sparse products,
-span by span, and dense algebra of the vectors' width.
+2013). They are found by the block Lanczos method. To bound its memory, it is restarted in rounds from its best
+vectors so far (Wu and Simon, 2000).
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import count
-from typing import Any, NamedTuple
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,59 +19,41 @@ from distgp.formats.records import StructureRecord
 from distgp.io.location import Location
 from distgp.log import logger, progress
 from distgp.nn.model import STRUCTURE, Model
-from distgp.ops.derived import Workspace, neighbour_sums
+from distgp.ops.derived import Workspace
+from distgp.ops.lanczos import BLOCK, Lanczos, RitzPairs
 from distgp.ops.pagerank import IN_MEMORY_EDGES
-from distgp.ops.products import linear
 from distgp.ops.saved import SavedRows
 from distgp.ops.structure import MIN_EIGENVALUE, column_weights, inverses
 from distgp.sampling import keys
-from distgp.sampling.graph import Graph
-from distgp.store.feature_store import FeatureStore, TensorFeatureStore
+from distgp.sampling.graph import Compute, Graph
 from distgp.store.saved import Structure
 
 #: τ, as a share of the mean degree.
 REGULARISATION = 0.5
-#: This many further vectors are iterated and then dropped, because the last ones of a subspace converge slowest.
-SPARE_VECTORS = 16
-#: Each round applies a polynomial of at most this degree. The degree is lowered where it would multiply some vectors
-#: by more than `MAX_GROWTH`, because the others would then drown in float32's rounding.
-DEGREE = 6
-MAX_GROWTH = 3e6
-#: The rounds end once the vectors' `residual` is below the tolerance, and after this many at the latest.
-MAX_ROUNDS = 5
+#: A restart keeps this many further vectors, because the last ones that are kept converge slowest.
+SPARE_VECTORS = 32
+#: Each round adds this many blocks to those vectors.
+STEPS = 7
+#: The work ends once the vectors' `residual` is below the tolerance, and after this many rounds at the latest.
+MAX_ROUNDS = 8
 TOLERANCE = 0.02
 #: A small graph costs little, so its rounds go on to this tolerance.
-SMALL_GRAPH_TOLERANCE = 0.002
-#: M's lowest eigenvalue is found to within this share, by the Lanczos method with this many vectors.
-LOWEST_TOLERANCE = 0.1
-LANCZOS_VECTORS = 10
-#: Directions with less than this share of the largest one's energy are rounding noise, as in a tiny graph.
-MIN_ENERGY = 1e-12
+SMALL_GRAPH_TOLERANCE = 0.005
 
 
-def _degrees(graph: Graph, tau: float, start: int, stop: int) -> Tensor:
-    """Return D + τ for a range of nodes, as [nodes, 1]."""
-    return graph.undirected.strength[start:stop, None] + tau
+def residual(pairs: RitzPairs) -> float:
+    """Return the root mean square of ‖M u − λ u‖ / ‖M u‖, with each vector u counted by its `column_weights`."""
+    squares = pairs.residuals.square().sum(0)
+    errors = torch.where(pairs.values > MIN_EIGENVALUE, squares / (squares + pairs.values.square()), 0)
+    weights = column_weights(len(errors)).square().double()
+    return float(errors @ weights / weights.sum()) ** 0.5
 
 
-class _Recurrence(NamedTuple):
-    """One step of the Chebyshev recurrence: gain · M x − shift · x − previous.
-
-    Every array is kept as w = (D + τ)^-½ x. M x is then (D + τ)^-1 A w in that form, which needs no factor per edge.
-    """
-
-    w: FeatureStore
-    tau: float
-    gain: float = 1.0
-    shift: float = 0.0
-    previous: FeatureStore | None = None
-
-    def rows(self, graph: Graph, start: int, stop: int) -> Tensor:
-        rows = neighbour_sums(graph.undirected.span(start, stop), self.w)
-        rows.mul_(self.gain / _degrees(graph, self.tau, start, stop))
-        if self.shift:
-            rows.sub_(self.w.span(start, stop), alpha=self.shift)
-        return rows if self.previous is None else rows.sub_(self.previous.span(start, stop))
+def _random_vectors(seed: int, graph: Graph, start: int, stop: int) -> Tensor:
+    """Return a span of the first block. Isolated nodes get zeros, and so they do in all later blocks."""
+    nodes = torch.arange(start, stop, device=graph.device)
+    noise = keys.uniform(keys.subkey(seed, "structure"), nodes[:, None], torch.arange(BLOCK, device=graph.device))
+    return (noise - 0.5) * (graph.undirected.strength[start:stop, None] > 0)
 
 
 @dataclass(frozen=True)
@@ -85,7 +63,7 @@ class StructureSolver:
     graph: Graph
     width: int
     seed: int
-    #: The result is written to `folder`. Each round is saved in `scratch` until the next one is.
+    #: The result is written to `folder`. Each round before the last is saved in `scratch` until the next one is.
     folder: Location
     scratch: Location
 
@@ -93,148 +71,58 @@ class StructureSolver:
         if StructureRecord.found_in(self.folder) and self._is_own(finished := Structure.open(self.folder)):
             return finished
         self.folder.delete()
-        number = max((number for number in range(1, MAX_ROUNDS + 1) if self._is_saved(number)), default=0)
+        number = max((one for one in range(MAX_ROUNDS) if StructureRecord.found_in(self._restart(one))), default=0)
         with progress("structure", MAX_ROUNDS) as update:
-            while not (number and self._is_last(number)):
+            while not StructureRecord.found_in(self.folder):
                 number += 1
                 executor.once(self._round, number)
-                self._saved_round(number - 1).delete()
-                update(MAX_ROUNDS if self._is_last(number) else number)
-        return executor.once(self._finish, number)
+                self._restart(number - 1).delete()
+                update(number)
+            update(MAX_ROUNDS)
+        return Structure.open(self.folder)
 
     def _is_own(self, structure: Structure) -> bool:
         return structure.record.width == self.width and structure.record.seed == self.seed
 
-    def _saved_round(self, number: int) -> Location:
-        return self.scratch / f"round-{self.graph.manifest.fingerprint}-{self.width}-{self.seed}-{number}"
-
-    def _is_saved(self, number: int) -> bool:
-        return StructureRecord.found_in(self._saved_round(number))
-
-    @property
-    def _is_small(self) -> bool:
-        return self.graph.manifest.edges <= IN_MEMORY_EDGES
-
-    def _is_last(self, number: int) -> bool:
-        residual = StructureRecord.read(self._saved_round(number)).residual
-        return number == MAX_ROUNDS or residual < (SMALL_GRAPH_TOLERANCE if self._is_small else TOLERANCE)
-
-    @cached_property
-    def _tau(self) -> float:
-        return REGULARISATION * float(self.graph.undirected.strength.double().mean()) or 1.0
+    def _restart(self, number: int) -> Location:
+        """Return the folder of a round's kept vectors, whose last columns are the block to go on with."""
+        return self.scratch / f"restart-{self.graph.manifest.fingerprint}-{self.width}-{self.seed}-{number}"
 
     def _round(self, number: int) -> None:
-        """Filter the last round's vectors, or random ones, and save the best vectors in their span.
-
-        Each node gets its saved vector from its neighbours, as a new node would. That is one more step of the iteration
-        at no cost, and it gives isolated nodes exactly zero.
-        """
+        """Extend the last round's vectors, or random ones. Save the result, or else what the next round needs."""
         graph = self.graph
-        tau = self._tau
-        width = self.width + SPARE_VECTORS
-        folder = self._saved_round(number)
-        with Workspace(graph, folder.uri) as workspace:
+        tau = REGULARISATION * float(graph.undirected.strength.double().mean()) or 1.0
+        is_large = graph.manifest.edges > IN_MEMORY_EDGES
+        tolerance = TOLERANCE if is_large else SMALL_GRAPH_TOLERANCE
+        kept = self.width + SPARE_VECTORS
+        with Workspace(graph, self._restart(number).uri) as workspace:
+            lanczos = Lanczos(graph, workspace, tau, rough=is_large)
             if number == 1:
-                start, cut, lowest = self._random_vectors(width), 0.0, self._lowest_eigenvalue(workspace)
+                lanczos.start(partial(_random_vectors, self.seed))
             else:
-                earlier = Structure.open(self._saved_round(number - 1))
-                start = SavedRows(graph, earlier).span
-                cut, lowest = max(min(earlier.record.eigenvalues), 0.0), earlier.record.lowest
-            w = workspace.derive("0", width, lambda graph, *span: start(*span) * _degrees(graph, tau, *span).rsqrt())
-            w = self._filtered(workspace, w, lowest, cut)
-            product = workspace.derive("product", width, _Recurrence(w, tau).rows)
-            eigenvalues, rotation, residual = self._rayleigh_ritz(w, product)
-            rotation = (rotation * inverses(eigenvalues)).T.float().contiguous()
+                earlier = Structure.open(self._restart(number - 1))
+                lanczos.start(workspace.spans_of(SavedRows(graph, earlier)), earlier.record.eigenvalues)
+            for _ in range(STEPS + math.ceil((kept - lanczos.size) / BLOCK)):
+                lanczos.step()
+                if is_large and lanczos.size > kept and residual(lanczos.ritz_pairs().first(self.width)) < tolerance:
+                    break
+            found = lanczos.ritz_pairs()
+            pairs = found.first(self.width)
+            if number == MAX_ROUNDS or residual(pairs) < tolerance:
+                # Each node gets M u / λ, as a new node would from its neighbours. That is one more step at no cost.
+                coefficients = torch.cat([pairs.vectors * pairs.values, pairs.residuals]) * inverses(pairs.values)
+                self._save(self.folder, lanczos.vectors(coefficients), self.width, "float16", pairs, tau)
+            else:
+                pairs = found.first(kept)
+                coefficients = torch.block_diag(pairs.vectors, torch.eye(BLOCK))
+                self._save(self._restart(number), lanczos.vectors(coefficients), kept + BLOCK, "float32", pairs, tau)
 
-            def vectors(*span: int) -> Tensor:
-                return linear(product.span(*span), rotation) * _degrees(graph, tau, *span).sqrt()
-
-            fields = {"seed": self.seed, "regulariser": tau, "lowest": lowest, "residual": residual}
-            Structure.write(folder, self._record(eigenvalues.tolist(), "float32", **fields), vectors)
-
-    def _record(self, eigenvalues: list[float], dtype: Dtype, **fields: Any) -> StructureRecord:
+    def _save(self, folder: Location, vectors: Compute, width: int, dtype: Dtype, pairs: RitzPairs, tau: float) -> None:
         manifest = self.graph.manifest
-        fingerprint = digest(manifest.fingerprint, eigenvalues)
-        return StructureRecord.of(manifest, fingerprint, len(eigenvalues), dtype, eigenvalues=eigenvalues, **fields)
-
-    def _random_vectors(self, width: int) -> Callable[[int, int], Tensor]:
-        key = keys.subkey(self.seed, "structure")
-        device = self.graph.device
-
-        def rows(start: int, stop: int) -> Tensor:
-            nodes = torch.arange(start, stop, device=device)
-            return keys.uniform(key, nodes[:, None], torch.arange(width, device=device)) - 0.5
-
-        return rows
-
-    def _lowest_eigenvalue(self, workspace: Workspace) -> float:
-        """Return a bound below M's eigenvalues. On a dense graph it lies far above −1, which halves the passes."""
-        if self._is_small:
-            return -1.0
-        from scipy.sparse.linalg import LinearOperator, eigsh  # Predicting should not wait for this import.
-
-        graph = self.graph
-        scale = _degrees(graph, self._tau, 0, graph.nodes).rsqrt()
-        names = map("lowest {}".format, count())
-
-        def times(x: np.ndarray) -> np.ndarray:
-            w = TensorFeatureStore("", torch.from_numpy(x).to(graph.device).view(-1, 1) * scale)
-            product = workspace.derive(name := next(names), 1, _Recurrence(w, self._tau).rows)
-            result = product.span(0, graph.nodes) / scale
-            workspace.discard(name)
-            return result.cpu().numpy()
-
-        matrix = LinearOperator((graph.nodes, graph.nodes), times, dtype=np.float32)
-        start = self._random_vectors(1)(0, graph.nodes).cpu().numpy()
-        found, _ = eigsh(matrix, 1, which="SA", v0=start, ncv=LANCZOS_VECTORS, tol=LOWEST_TOLERANCE)
-        return float(np.clip(found[0] * (1 + LOWEST_TOLERANCE), -1, -MIN_EIGENVALUE))
-
-    def _filtered(self, workspace: Workspace, w: FeatureStore, lowest: float, cut: float) -> FeatureStore:
-        """Return T(M) x. The Chebyshev polynomial T stays within ±1 from `lowest` to `cut`, and grows fastest above."""
-        radius = (cut - lowest) / 2
-        centre = (cut + lowest) / 2
-        degree = int(math.acosh(MAX_GROWTH) / math.acosh(max((1 - centre) / radius, 2)))
-        step = _Recurrence(w, self._tau, 1 / radius, centre / radius)
-        for number in range(1, min(max(degree, 1), DEGREE) + 1):
-            following = workspace.derive(str(number), w.width, step.rows)
-            workspace.discard(str(number - 2))
-            step = _Recurrence(following, self._tau, 2 / radius, 2 * centre / radius, step.w)
-        workspace.discard(str(number - 1))
-        return step.w
-
-    def _rayleigh_ritz(self, w: FeatureStore, product: FeatureStore) -> tuple[Tensor, Tensor, float]:
-        """Find M's eigenvectors in the span of x, given x and M x in the form of `_Recurrence`.
-
-        Returns:
-            The falling eigenvalues; the map from x to eigenvectors of mean square 1; and the residual, which is the
-            root mean square of ‖M u − λ u‖ / ‖M u‖ with each vector u counted by its `column_weights`.
-        """
-        graph = self.graph
-        gram, projected, squared = torch.zeros(3, w.width, w.width, dtype=torch.float64, device=graph.device)
-        for span in graph.spans(w.width):
-            root = _degrees(graph, self._tau, *span).sqrt()
-            rows, products = ((array.span(*span) * root).double() for array in (w, product))
-            gram.addmm_(rows.T, rows)
-            projected.addmm_(rows.T, products)
-            squared.addmm_(products.T, products)
-        scale = gram.diagonal().clamp(min=MIN_ENERGY).rsqrt()
-        energies, directions = torch.linalg.eigh(gram * scale * scale[:, None])
-        sound = energies > MIN_ENERGY * energies[-1]
-        whiten = scale[:, None] * directions * torch.where(sound, energies.rsqrt(), 0)
-        eigenvalues, vectors = torch.linalg.eigh(whiten.T @ (projected + projected.T) @ whiten / 2)
-        eigenvalues, rotation = eigenvalues.flip(0), (whiten @ vectors).flip(1)
-        errors = 1 - eigenvalues.square() / (squared @ rotation * rotation).sum(0)
-        errors = torch.where(eigenvalues > MIN_EIGENVALUE, errors, 0)[: self.width].cpu()
-        weights = column_weights(self.width).square()
-        return eigenvalues, rotation * graph.nodes**0.5, float((errors @ weights.double() / weights.sum()).abs().sqrt())
-
-    def _finish(self, number: int) -> Structure:
-        """Write the vectors of the last round in 16 bits, without the spare ones."""
-        last = Structure.open(self._saved_round(number))
-        fields = last.record.model_dump(include={"seed", "regulariser", "lowest", "residual"})
-        rows = SavedRows(self.graph, last)
-        record = self._record(last.record.eigenvalues[: self.width], "float16", **fields)
-        return Structure.write(self.folder, record, lambda *span: rows.span(*span)[:, : self.width])
+        eigenvalues = pairs.values.tolist()
+        fields = {"seed": self.seed, "regulariser": tau, "eigenvalues": eigenvalues, "residual": residual(pairs)}
+        record = StructureRecord.of(manifest, digest(manifest.fingerprint, eigenvalues), width, dtype, **fields)
+        Structure.write(folder, record, partial(vectors, self.graph))
 
 
 def with_structure(model: Model, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> Model:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeVar
 
 import numpy as np
@@ -33,8 +33,8 @@ Prepare = Callable[[], AbstractContextManager[Compute]]
 GPU_SHARE_OF_GRAPH = 0.5
 #: The widest array that the defaults derive: the structure vectors while they are iterated.
 DERIVED_WIDTH = 144
-#: A temporary array of up to this many bytes stays in memory. A pass needs at most four at a time.
-IN_MEMORY_BYTES = 144 << 20
+#: Temporary arrays stay in memory up to this many bytes in all. Further ones go to the host cache.
+IN_MEMORY_BYTES = 400 << 20
 #: An edge with features has a message of its own. This many of its values cost as much memory as one further edge.
 MESSAGE_VALUES_PER_EDGE = 16
 
@@ -150,6 +150,11 @@ class Graph(ABC):
         """Derive an array that its owner will `discard`. With `rough`, it may be rounded to bfloat16."""
         return self.derive(recipe, width, compute)
 
+    @torch.no_grad()
+    def total(self, width: int, compute: Compute) -> Tensor:
+        """Return the sum of `compute` over all spans of arrays of this width, in float64 and on the host."""
+        return reduce(torch.add, (compute(self, *span).double() for span in self.spans(width))).cpu()
+
     def has_decoded(self, saved: SavedArray) -> bool:
         """Return whether `decoded` would need to read no file."""
         return self.has_derived(["decoded", saved.record.fingerprint])
@@ -214,9 +219,8 @@ class LocalGraph(Graph):
         self._wanted_device = "cpu" if store.manifest.is_relational else device
         self._columns: dict[int, CachedColumns] = {}
         self._resident: LRUCache[str, Tensor] = LRUCache(RESIDENT_ARRAYS)
-        #: The memory of temporary arrays: of those in use by their fingerprints, and of discarded ones.
-        self._buffers: dict[str, Tensor] = {}
-        self._spare_buffers: list[Tensor] = []
+        #: The bytes of each temporary array that is in memory, by its fingerprint.
+        self._in_memory: dict[str, int] = {}
 
     def __reduce__(self) -> tuple:
         return LocalGraph, (self.store, self._wanted_device, self.gpu_share)
@@ -282,8 +286,9 @@ class LocalGraph(Graph):
         fingerprint = self.fingerprint_of(recipe)
         is_rounded = rough and self.device.type == "cpu"
         dtype = torch.bfloat16 if is_rounded else torch.float32
-        if self.nodes * width * dtype.itemsize <= IN_MEMORY_BYTES:
-            table = self._table_in_memory(fingerprint, width, dtype)
+        if sum(self._in_memory.values()) + self.nodes * width * dtype.itemsize <= IN_MEMORY_BYTES:
+            table = torch.empty(self.nodes, width, dtype=dtype, device=self.device)
+            self._in_memory[fingerprint] = table.nbytes
             for start, stop in self.spans(width):
                 table[start:stop] = compute(self, start, stop)
         elif is_rounded:  # NumPy has no bfloat16, so the cache holds the bits as float16.
@@ -297,15 +302,6 @@ class LocalGraph(Graph):
         self._derived[fingerprint] = TensorFeatureStore(fingerprint, table)
         return self._derived[fingerprint]
 
-    def _table_in_memory(self, fingerprint: str, width: int, dtype: torch.dtype) -> Tensor:
-        """Return an uninitialised table. It reuses a discarded one's memory, because fresh pages are slow to fill."""
-        size = self.nodes * width * dtype.itemsize
-        buffer = self._spare_buffers.pop() if self._spare_buffers else None
-        if buffer is None or len(buffer) < size:
-            buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-        self._buffers[fingerprint] = buffer
-        return buffer[:size].view(dtype).view(self.nodes, width)
-
     def has_decoded(self, saved: SavedArray) -> bool:
         return has_entry(saved.record.store, saved.record.fingerprint)
 
@@ -316,7 +312,5 @@ class LocalGraph(Graph):
 
     def _discard(self, fingerprint: str) -> None:
         self._resident.pop(fingerprint, None)
-        if fingerprint in self._buffers:
-            self._spare_buffers.append(self._buffers.pop(fingerprint))
-        else:
+        if self._in_memory.pop(fingerprint, None) is None:
             remove(self.manifest.fingerprint, self._entry(fingerprint))

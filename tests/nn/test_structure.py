@@ -84,6 +84,18 @@ def test_a_graph_smaller_than_the_width_gets_all_its_positive_ones(tmp_path_fact
     np.testing.assert_allclose(ours @ ours.T / graph.nodes, positive @ positive.T, atol=0.01)
 
 
+def test_a_large_graph_gets_more_faint_communities_than_a_block_holds_in_16_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(solver, "IN_MEMORY_EDGES", 0)
+    random = np.random.default_rng(0)
+    src, dst = random.integers(0, 2000, (2, 60_000))
+    dst = np.where(random.random(len(src)) < 0.3, dst // 50 * 50 + src % 50, dst)
+    graph = make_graph(tmp_path, np.column_stack([src, dst]), 2000)
+    record, structure = solved(graph, tmp_path, 64)
+    values, vectors = dense_eigenpairs(graph)
+    assert record.eigenvalues[:50] == pytest.approx(values[:50], abs=2e-3)
+    assert largest_angle(structure.span(0, 2000)[:, :50], vectors[:, :50]) < 0.25  # A missing one gives π/2.
+
+
 def test_small_pieces_do_not_crowd_out_the_communities_and_isolated_nodes_get_zero(tmp_path):
     pairs = np.arange(600, 1000).reshape(-1, 2)
     graph = make_graph(tmp_path, np.concatenate([communities(), pairs]), 1050)
@@ -146,12 +158,13 @@ def test_an_interrupted_run_resumes_after_its_last_round(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         real(self, number)
 
+    monkeypatch.setattr(solver, "STEPS", 2)
     unbroken = distgp.pretrain(store, out=tmp_path / "unbroken", structure=8, workers=1)
     monkeypatch.setattr(StructureSolver, "_round", counted)
     with pytest.raises(KeyboardInterrupt):
         distgp.pretrain(store, out=tmp_path / "model", structure=8, workers=1)
     resumed = distgp.pretrain(store, out=tmp_path / "model", structure=8, workers=1)
-    assert rounds == [1, 2, 3, 3, 4] and np.array_equal(column(store, resumed), column(store, unbroken))
+    assert rounds == [1, 2, 3, 3, 4, 5] and np.array_equal(column(store, resumed), column(store, unbroken))
 
 
 def test_they_can_be_turned_off_and_collections_have_none(tmp_path, collection_store):
