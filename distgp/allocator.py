@@ -1,7 +1,9 @@
 """Control of glibc's allocator. Its settings change only in distgp's own processes: the command, and Ray's workers."""
 
 import ctypes
+import mmap
 import platform
+from contextlib import suppress
 
 #: The parameters of glibc's mallopt.
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
@@ -28,3 +30,14 @@ def release_freed_memory() -> None:
     """Give freed memory back to the system. It changes no setting, so it is safe in a user's own process too."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def large_buffer(size: int) -> mmap.mmap:
+    """Return memory outside the heap, which therefore goes back to the system whole.
+
+    It is in huge pages where the system has them, which are quicker both to fill and to read at random.
+    """
+    buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer

@@ -11,6 +11,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from distgp.allocator import large_buffer
 from distgp.config import digest
 from distgp.executor import pause
 from distgp.sampling.backends import CsrGraphStore
@@ -37,6 +38,13 @@ DERIVED_WIDTH = 144
 IN_MEMORY_BYTES = 400 << 20
 #: An edge with features has a message of its own. This many of its values cost as much memory as one further edge.
 MESSAGE_VALUES_PER_EDGE = 16
+
+
+def empty_table(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an uninitialised table that may be large."""
+    if device.type != "cpu" or not rows * width:
+        return torch.empty(rows, width, dtype=dtype, device=device)
+    return torch.frombuffer(large_buffer(rows * width * dtype.itemsize), dtype=dtype).view(rows, width)
 
 
 class Graph(ABC):
@@ -287,7 +295,7 @@ class LocalGraph(Graph):
         is_rounded = rough and self.device.type == "cpu"
         dtype = torch.bfloat16 if is_rounded else torch.float32
         if sum(self._in_memory.values()) + self.nodes * width * dtype.itemsize <= IN_MEMORY_BYTES:
-            table = torch.empty(self.nodes, width, dtype=dtype, device=self.device)
+            table = empty_table(self.nodes, width, dtype, self.device)
             self._in_memory[fingerprint] = table.nbytes
             for start, stop in self.spans(width):
                 table[start:stop] = compute(self, start, stop)
