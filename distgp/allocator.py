@@ -11,7 +11,7 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 KEPT_BYTES = 256 << 20
 #: The highest mmap threshold that older versions of glibc accept.
 OLD_MMAP_LIMIT = 32 << 20
-#: The heap size of threads other than the main one, such as Ray Train's. With less padding, glibc frees those heaps.
+#: The heap size of threads other than the main one. With less padding, glibc frees those heaps.
 THREAD_HEAP_BYTES = 64 << 20
 
 

@@ -85,7 +85,14 @@ class Executor:
         call = getattr(factory(), method)
         yield lambda items: map(call, items)
 
-    def run_ranks(self, work: Callable[[Rank], None], scratch: Location) -> None:
+    def passes(self, work: Callable[[Any], R], graph: Any) -> R:
+        """Return `work(graph)`, whose passes over the edges all workers may share.
+
+        The work gets the `Graph` in a form that is made for that. It must resume from what it has saved.
+        """
+        return work(graph.for_passes(self.device))
+
+    def run_ranks(self, work: Callable[[Rank], None]) -> None:
         """Call `work` on every worker, as one data-parallel group. It must resume from its own checkpoints."""
         work(Rank())
 

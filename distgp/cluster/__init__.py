@@ -1,1 +1,1 @@
-"""The only code that imports Ray: start-up, task fan-out, Ray Train and shard actors."""
+"""The only code that imports Ray: start-up, task fan-out, groups of workers and shard actors."""

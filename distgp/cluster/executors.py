@@ -2,22 +2,33 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from distgp.cluster import hosts
-from distgp.cluster.worker import RETRIES, Broadcast, ObjectActor, TaskWorker, Watchdog, run_task
-from distgp.errors import DistgpError
+from distgp.cluster.worker import (
+    NOTICE_SECONDS,
+    RETRIES,
+    Broadcast,
+    TaskWorker,
+    Watchdog,
+    WorkerLost,
+    fetch,
+    run_task,
+    start_actors,
+)
 from distgp.executor import Executor, R, Rank, S, T
 from distgp.io.location import Location
 from distgp.log import logger
 
-#: The interval at which a long wait is checked, or mentioned to the user.
-NOTICE_SECONDS = 60
+if TYPE_CHECKING:
+    from distgp.cluster.group import Group
+
 #: For each worker, this many finished results may wait for an earlier one. It bounds memory.
 RESULTS_AHEAD = 4
 #: How long cancelled tasks get to stop writing, before the caller cleans up.
@@ -27,10 +38,6 @@ CANCEL_SECONDS = 10
 _alone = ContextVar("alone", default=False)
 
 
-class WorkerLost(DistgpError):
-    pass
-
-
 class RayExecutor(Executor):
     def __init__(self, workers: int, gpus: float, watchdog: Watchdog) -> None:
         """Each worker reserves one CPU, and the share `gpus` of a GPU."""
@@ -38,6 +45,18 @@ class RayExecutor(Executor):
         self.gpus = gpus
         self.watchdog = watchdog
         self._driver = ray.get_runtime_context().get_worker_id()
+        self._group: Group | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_group": None}
+
+    def close(self) -> None:
+        """End the actors that it keeps, which frees their CPUs and GPUs. The next call starts new ones."""
+        self._end_group()
+
+    def _end_group(self) -> None:
+        if self._group is not None:
+            self._group.close()
 
     @property
     def in_driver(self) -> bool:
@@ -55,17 +74,36 @@ class RayExecutor(Executor):
         task = ray.remote(num_cpus=1, max_retries=RETRIES)(run_task)
         # Where Ray has no room for more calls than workers, the next ones can wait there, and start without a gap.
         lanes = 2 * self.workers if hosts.slots(self.gpus) <= self.workers else self.workers
-        return lambda items: self._in_order(lambda _, item: task.remote(self.watchdog, job, item), items, lanes)
+
+        def call(items: Iterable[T]) -> Iterator[R]:
+            self._end_group()
+            return self._in_order(lambda _, item: task.remote(self.watchdog, job, item), items, lanes)
+
+        return call
 
     def once(self, function: Callable[[S], R], shared: S) -> R:
         if len(hosts.alive()) == 1:
             return function(shared)  # here it has every core, and it fills the cache that the workers read
         return next(self.map(run_alone, (function, shared), [None]))
 
-    def run_ranks(self, work: Callable[[Rank], None], scratch: Location) -> None:
-        from distgp.cluster.train import TrainerGroup  # Ray Train is slow to import
+    def _in_group(self, work: Callable[["Group"], R], workers: int, on_gpus: bool) -> R:
+        from distgp.cluster.group import Group  # It imports torch, which `shard` does without.
 
-        TrainerGroup(self.workers, self.gpus, self.watchdog, scratch).run(work)
+        self._group = group = Group(self.watchdog) if self._group is None else self._group
+        return group.run(lambda: work(group), workers, on_gpus)
+
+    def run_ranks(self, work: Callable[[Rank], None]) -> None:
+        job = Broadcast.of(work)
+        self._in_group(lambda group: group.call(lambda member: job.open()(member.rank)), self.workers, bool(self.gpus))
+
+    def passes(self, work: Callable[[Any], R], graph: Any) -> R:
+        from distgp.cluster import divided_graph
+
+        owners, on_gpus = divided_graph.owners_of(graph, self.workers, bool(self.gpus))
+        if owners < 2 or not self.in_driver:
+            device = self.device
+            return self.once(lambda graph: work(graph.for_passes(device)), graph)
+        return self._in_group(partial(divided_graph.run_divided, work, graph.store, self.workers), owners, on_gpus)
 
     def check_readable(self, path: Location) -> None:
         hosts.check_readable(path)
@@ -132,45 +170,6 @@ def run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
         _alone.reset(token)
 
 
-@contextmanager
-def start_actors(
-    watchdog: Watchdog, name: str, factories: Sequence[Callable[[], Any]], options: Sequence[dict]
-) -> Iterator[list[Any]]:
-    """Start an `ObjectActor` for each factory, and end them all with the block.
-
-    The actors take the `options` in turn. A failed call is repeated for as long as its actor may restart.
-    """
-    actor_class = ray.remote(max_task_retries=-1)(ObjectActor)
-    actors = []
-    try:
-        for number, (factory, own) in enumerate(zip(factories, itertools.cycle(options))):
-            arguments = (watchdog, f"{name} {number}", Broadcast.of(factory, inline=True))
-            actors.append(actor_class.options(**own).remote(*arguments))
-        yield actors
-    finally:
-        for actor in actors:
-            ray.kill(actor)
-
-
-def fetch(references: Any, waiting_for: str = "a result") -> Any:
-    """Return the results of `references` as `ray.get` does, but raise a worker's error as it was raised there."""
-    try:
-        for waited in itertools.count(NOTICE_SECONDS, NOTICE_SECONDS):
-            try:
-                return ray.get(references, timeout=NOTICE_SECONDS)
-            except ray.exceptions.GetTimeoutError:
-                logger.info(f"Still waiting for {waiting_for}, after {waited} seconds.")
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, DistgpError | OSError):
-            raise error.cause from None
-        raise
-    except ray.exceptions.RayError as error:
-        raise WorkerLost(
-            f"A worker was lost too many times ({str(error).splitlines()[0]}). "
-            "Finished work is kept: repeat the command to resume."
-        ) from None
-
-
 def even_share(workers: int, gpu_count: int, smallest: float) -> tuple[int, float]:
     """Return how many workers to start and each one's share of a GPU, such that all GPUs have equally many.
 
@@ -194,16 +193,20 @@ class GpuExecutor(RayExecutor):
         self._stack = ExitStack()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_stack": None}
+        return super().__getstate__() | {"_stack": None}
 
     def close(self) -> None:
-        """End the actors, which frees their GPUs. The next call starts new ones."""
+        super().close()
+        self._end_pool()
+
+    def _end_pool(self) -> None:
         self._stack.close()
         self._pool = []
 
     def _start(self) -> None:
         if self._pool:
             return
+        self._end_group()
         count = min(self.workers, hosts.wait_for_room(self.gpus))
         options = self.actor_options(restarts=0)  # one that waits for its lost host would hold up its items for ever
         self._pool = self._stack.enter_context(start_actors(self.watchdog, "Worker", [TaskWorker] * count, options))
@@ -225,9 +228,9 @@ class GpuExecutor(RayExecutor):
     def on_actors(self, actors: list[Any], job: Broadcast, items: Iterable[Any]) -> Iterator[Any]:
         return self._in_order(lambda lane, item: actors[lane].call.remote("run", job, item), items, len(actors))
 
-    def run_ranks(self, work: Callable[[Rank], None], scratch: Location) -> None:
-        self.close()
-        super().run_ranks(work, scratch)
+    def _in_group(self, work: Callable[["Group"], R], workers: int, on_gpus: bool) -> R:
+        self._end_pool()
+        return super()._in_group(work, workers, on_gpus)
 
     def actors(self, factory: Callable[[], Any], method: str) -> AbstractContextManager[Any]:  # type: ignore[override]
         self.close()

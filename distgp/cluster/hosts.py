@@ -48,6 +48,17 @@ def gpu_count() -> int:
     return slots(1)
 
 
+def own_cores() -> int:
+    """Return the cores that this process's host has declared to Ray."""
+    here = ray.get_runtime_context().get_node_id()
+    return next(int(host["Resources"].get("CPU", 1)) for host in alive() if host["NodeID"] == here)
+
+
+def describe(workers: int, gpus: float) -> str:
+    """Return in words what this many workers need, each with this share of a GPU."""
+    return f"{workers} CPUs and {workers * gpus:g} GPUs" if gpus else f"{workers} CPUs"
+
+
 def without_usable_gpus() -> list[str]:
     """Return the addresses of the hosts that offer Ray a GPU which their torch cannot use."""
     probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(runtime.usable_gpus)
@@ -71,7 +82,7 @@ def check_fit(workers: int, gpus: float) -> None:
     room = slots(gpus)
     if max(room, slots(gpus, runtime.first_hosts)) < workers:
         have = ray.cluster_resources()
-        need = f"{workers} CPUs and {workers * gpus:g} GPUs" if gpus else f"{workers} CPUs"
+        need = describe(workers, gpus)
         way_out = f"Pass --workers {room}" if room else "Pass --device cpu"
         raise InputError(
             f"--workers {workers} needs {need}, but the cluster has {have.get('CPU', 0):g} CPUs and "

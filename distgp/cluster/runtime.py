@@ -39,7 +39,6 @@ PATIENT_START = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
     "RAY_worker_niceness": "0",
 }
 #: Switches off metrics, events and logs. Nobody reads a private instance's, and they interrupt workers in mid-step.
@@ -50,8 +49,6 @@ QUIET = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "LOG_NAME_UPDATE_INTERVAL_S": "1e9",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
 
 #: Inside `keep_alive`, the stack that owns the connection to Ray.
@@ -141,7 +138,6 @@ def _start_private() -> Iterator[None]:
         REAL_HOME: os.path.expanduser("~"),
         "RAY_TMPDIR": folder,
         "PYTHONPATH": os.pathsep.join(sys.path),
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }

@@ -135,7 +135,7 @@ class Session(ExitStack):
             logger.info(f"Hosts have been lost. Going on with {room} of {workers} workers.")
             workers = room
         if not on_gpus:
-            return RayExecutor(workers, 0, watchdog)
+            return self.enter_context(closing(RayExecutor(workers, 0, watchdog)))
         started, share = even_share(workers, hosts.gpu_count(), self._gpus)
         if started < workers and is_named:
             logger.info(f"Using {started} of {workers} workers, so that every GPU has as many.")

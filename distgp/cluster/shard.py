@@ -3,7 +3,6 @@
 Requests and answers are NumPy arrays. torch is imported only by a shard that is asked about edges.
 """
 
-import dataclasses
 import io
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from distgp.errors import DistgpError
+from distgp.formats.manifest import Manifest
 from distgp.io.location import Location
 from distgp.store.cache import cached_array, remove
-from distgp.store.decode import CsrArrays, FeatureArray, cached_features, decode_csr, dense_rows
+from distgp.store.decode import CsrArrays, FeatureArray, cached_features, decode_csr, decode_undirected, dense_rows
 from distgp.store.history import CachedColumns, CachedHistory, History
 from distgp.store.reader import Store
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
     from distgp.store.graph_store import GraphStore, Neighbours, SamplerBackend
 
+#: A node's rows cost about as much as this many edges.
+EDGES_PER_NODE = 100
 #: `Neighbours` as arrays: each node's number of edges, their sources, and any weights and features.
 Edges = tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None]
 
@@ -36,6 +38,23 @@ class Request(NamedTuple):
 def id_type(nodes: int) -> type[np.signedinteger]:
     """Return the integer type in which the ids of a graph with this many nodes are sent."""
     return np.int32 if nodes < 2**31 else np.int64
+
+
+def divide(sizes: list[int], count: int) -> list[range]:
+    """Cut parts of these sizes into `count` runs of about equal size, or fewer if some would have only empty parts."""
+    filled = np.flatnonzero(sizes)
+    count = min(count, len(filled))
+    middles = (np.cumsum(sizes) - np.array(sizes) / 2)[filled] * count / sum(sizes)
+    firsts = [0]
+    for run in range(1, count):
+        firsts.append(int(np.clip(middles.searchsorted(run), firsts[-1] + 1, len(filled) - count + run)))
+    cuts = [0, *filled[firsts[1:]].tolist(), len(sizes)]
+    return list(map(range, cuts[:-1], cuts[1:]))
+
+
+def balanced_runs(manifest: Manifest, count: int) -> list[range]:
+    """Return the runs of parts of at most `count` owners, which take about equal time and memory."""
+    return divide([part.edges + EDGES_PER_NODE * part.nodes for part in manifest.parts], count)
 
 
 def save_piece(folder: Location, start: int, rows: np.ndarray) -> None:
@@ -64,6 +83,7 @@ class Shard:
         self.start, self.stop = self.store.bounds[[parts.start, parts.stop]].tolist()
         self._tables: dict[str | None, FeatureArray] = {}
         self._columns: dict[int, CachedColumns] = {}
+        self._graphs: dict[bool, GraphStore] = {}
 
     def answer(self, requests: list[Request]) -> list[Any]:
         return [getattr(self, request.method)(*request.arguments) for request in requests]
@@ -111,42 +131,36 @@ class Shard:
         remove(self.store.manifest.fingerprint, self._entry(name))
         return ()
 
-    @cached_property
-    def _arrays(self) -> CsrArrays:
-        return decode_csr(self.store, self.parts)
+    def _arrays(self, both_ways: bool) -> CsrArrays:
+        return (decode_undirected if both_ways else decode_csr)(self.store, self.parts)
 
-    @cached_property
-    def _own_rows(self) -> "GraphStore":
+    def _edges(self, both_ways: bool) -> "GraphStore":
+        """Return the whole graph as this shard knows it: other shards' nodes have no edges."""
         from distgp.sampling.backends import CsrGraphStore
 
-        return CsrGraphStore(self._arrays)
+        if both_ways not in self._graphs:
+            self._graphs[both_ways] = CsrGraphStore(self._arrays(both_ways).among(self.store.manifest.nodes))
+        return self._graphs[both_ways]
 
-    @cached_property
-    def _all_rows(self) -> "GraphStore":
-        """The whole graph as this shard knows it: other shards' nodes have no edges."""
-        from distgp.sampling.backends import CsrGraphStore
-
-        ptr = np.pad(self._arrays.ptr, (self.start, self.store.manifest.nodes - self.stop), "edge")
-        return CsrGraphStore(dataclasses.replace(self._arrays, first=0, ptr=ptr))
-
-    def per_node(self, name: str) -> np.ndarray:
+    def per_node(self, both_ways: bool, name: str) -> np.ndarray:
         """Return this shard's part of `GraphStore.degree`, `strength` or `loop`."""
-        return np.diff(self._arrays.ptr) if name == "degree" else getattr(self._arrays, name)
+        arrays = self._arrays(both_ways)
+        return np.diff(arrays.ptr) if name == "degree" else getattr(arrays, name)
 
-    def sample(self, fanout: int, key: int, backend: "SamplerBackend", nodes: np.ndarray) -> Edges:
+    def sample(self, both_ways: bool, fanout: int, key: int, backend: "SamplerBackend", nodes: np.ndarray) -> Edges:
         from distgp.sampling.keys import subkey
         from distgp.store.graph_store import HopInput
 
         if backend == "pyg-lib":
             key = subkey(key, self.start)  # else all shards would draw the same numbers
-        return self._packed(self._own_rows.sample(HopInput(_tensor(nodes), fanout, key, backend)))
+        return self._packed(self._edges(both_ways).sample(HopInput(_tensor(nodes), fanout, key, backend)))
 
-    def has_edges(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        return self._own_rows.has_edges(_tensor(src), _tensor(dst)).numpy()
+    def has_edges(self, both_ways: bool, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        return self._edges(both_ways).has_edges(_tensor(src), _tensor(dst)).numpy()
 
-    def induce(self, nodes: np.ndarray, groups: np.ndarray) -> Edges:
+    def induce(self, both_ways: bool, nodes: np.ndarray, groups: np.ndarray) -> Edges:
         """Compute `GraphStore.induce` for the edges into this shard's nodes only."""
-        return self._packed(self._all_rows.induce(_tensor(nodes), _tensor(groups)))
+        return self._packed(self._edges(both_ways).induce(_tensor(nodes), _tensor(groups)))
 
     def _packed(self, found: "Neighbours") -> Edges:
         index = id_type(max(self.store.manifest.nodes, len(found.ptr)))

@@ -13,9 +13,8 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from distgp.cluster import hosts
-from distgp.cluster.executors import fetch, start_actors
-from distgp.cluster.shard import Edges, Request, Shard, id_type, save_piece, saved_pieces
-from distgp.cluster.worker import Watchdog
+from distgp.cluster.shard import Edges, Request, Shard, balanced_runs, id_type, save_piece, saved_pieces
+from distgp.cluster.worker import Watchdog, fetch, start_actors
 from distgp.executor import Executor
 from distgp.io.location import Location
 from distgp.log import logger
@@ -23,9 +22,9 @@ from distgp.sampling.backends import CsrGraphStore
 from distgp.sampling.gpu import prefetch
 from distgp.sampling.graph import Compute, Graph, Prepare
 from distgp.store.cache import CODE_VERSION, cached_array
-from distgp.store.decode import decode_csr
+from distgp.store.decode import decode_csr, decode_undirected
 from distgp.store.feature_store import FeatureStore, FlatFeatures
-from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids, concat_ranges, select_optional, to_ptr
+from distgp.store.graph_store import GraphStore, HopInput, Neighbours, check_ids, concat_ranges, to_ptr
 from distgp.store.history import CachedHistory, History, HistoryStore
 from distgp.store.reader import Store
 
@@ -115,22 +114,13 @@ def _bytes(answer: np.ndarray | tuple) -> int:
     return sum(array.nbytes for array in arrays if array is not None)
 
 
-def divide(sizes: list[int], count: int) -> list[range]:
-    """Cut parts of these sizes into at most `count` runs of about equal size. No run is empty of nodes."""
-    ends = np.cumsum(sizes)
-    runs = (ends - np.array(sizes) / 2) * count // ends[-1]  # where each part's middle falls
-    filled = np.flatnonzero(sizes)
-    cuts = [0, *filled[1:][np.diff(runs[filled]) > 0].tolist(), len(sizes)]
-    return list(map(range, cuts[:-1], cuts[1:]))
-
-
 @contextmanager
 def start_shards(store: Store, scratch: Location, watchdog: Watchdog) -> Iterator[ShardClient]:
     """Start shards on every host that has CPUs. There are at least two, so that no process maps the whole store."""
     hosts.check_shared(scratch)
     derived = scratch / f"derived-{CODE_VERSION}"  # a job may be resumed after an upgrade
     places = hosts.actor_options(lambda host: max(1, int(host["Resources"]["CPU"]) // CPUS_PER_SHARD))
-    runs = divide([part.nodes for part in store.manifest.parts], max(len(places), 2))
+    runs = balanced_runs(store.manifest, max(len(places), 2))
     factories = [partial(Shard, store, parts, derived) for parts in runs]
     options = [place | {"max_restarts": RESTARTS} for place in places]
     with start_actors(watchdog, "Shard actor", factories, options) as actors:
@@ -157,40 +147,39 @@ def _joined(answers: list[Edges], rows: Tensor | None) -> Neighbours:
         None if arrays[0] is None else torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*answers, strict=True)
     )
     assert counts is not None and col is not None
-    ptr = to_ptr(counts)
-    if rows is None:
-        return Neighbours(ptr, col.long(), weight, attr)
-    counts = counts.index_select(0, rows).long()
-    edges = concat_ranges(ptr.index_select(0, rows), counts)
-    col = col.index_select(0, edges).long()
-    return Neighbours(to_ptr(counts), col, select_optional(weight, edges), select_optional(attr, edges))
+    found = Neighbours(to_ptr(counts), col.long(), weight, attr)
+    return found if rows is None else found.of_rows(rows)
 
 
 class ShardedGraphStore(GraphStore):
     """Edges that stay with the shards. Only twelve bytes for each node are copied to the host cache."""
 
-    def __init__(self, shards: ShardClient, store: Store) -> None:
+    def __init__(self, shards: ShardClient, store: Store, both_ways: bool = False) -> None:
         def copied(name: str, dtype: type) -> Tensor:
-            requests = [Request(shard, "per_node", (name,)) for shard in range(len(shards.actors))]
+            requests = [Request(shard, "per_node", (both_ways, name)) for shard in range(len(shards.actors))]
             shape = (store.manifest.nodes,)
-            array = cached_array(store.manifest.fingerprint, name, shape, dtype, lambda: shards.ask(requests))
+            entry = f"{name}-undirected" if both_ways else name
+            array = cached_array(store.manifest.fingerprint, entry, shape, dtype, lambda: shards.ask(requests))
             return torch.from_numpy(array)
 
         self.shards = shards
+        self._both_ways = both_ways
         self.degree = copied("degree", shards.id_type)
         self.strength = copied("strength", np.float32)
         self.loop = copied("loop", np.float32)
 
     def sample(self, hop: HopInput) -> Neighbours:
         distinct, index = _distinct(hop.nodes, len(self.degree))
-        return _joined(self.shards.ask_owners("sample", (int(hop.fanout), int(hop.key), hop.backend), distinct), index)
+        arguments = (self._both_ways, int(hop.fanout), int(hop.key), hop.backend)
+        return _joined(self.shards.ask_owners("sample", arguments, distinct), index)
 
     def has_edges(self, src: Tensor, dst: Tensor) -> Tensor:
         check_ids(dst, 0, len(self.degree))
         pairs = torch.stack([src, dst]).numpy().astype(self.shards.id_type)
         owners = self.shards.owners(pairs[1])
         masks = {shard: owners == shard for shard in np.unique(owners).tolist()}
-        answers = self.shards.ask([Request(shard, "has_edges", tuple(pairs[:, mask])) for shard, mask in masks.items()])
+        requests = [Request(shard, "has_edges", (self._both_ways, *pairs[:, mask])) for shard, mask in masks.items()]
+        answers = self.shards.ask(requests)
         linked = np.zeros(len(dst), bool)
         for mask, answer in zip(masks.values(), answers, strict=True):
             linked[mask] = answer
@@ -198,7 +187,7 @@ class ShardedGraphStore(GraphStore):
 
     def induce(self, nodes: Tensor, groups: Tensor) -> Neighbours:
         check_ids(nodes, 0, len(self.degree))
-        arguments = (nodes.numpy().astype(self.shards.id_type), groups.numpy())
+        arguments = (self._both_ways, nodes.numpy().astype(self.shards.id_type), groups.numpy())
         owners, answer_of_node = np.unique(self.shards.owners(nodes.numpy()), return_inverse=True)
         answers = self.shards.ask([Request(shard, "induce", arguments) for shard in owners.tolist() or [0]])
         return _joined(answers, torch.from_numpy(answer_of_node * len(nodes) + np.arange(len(nodes))))
@@ -290,6 +279,14 @@ class ShardedGraph(Graph):
         return ShardedGraphStore(self.shards, self.store)
 
     @cached_property
+    def undirected(self) -> GraphStore:
+        if not self.manifest.directed:
+            return self.topology
+        if self.local_edges:
+            return CsrGraphStore(decode_undirected(self.store))
+        return ShardedGraphStore(self.shards, self.store, both_ways=True)
+
+    @cached_property
     def features(self) -> FeatureStore:
         if self.manifest.tables:
             return FlatFeatures(self.manifest, self.columns)
@@ -342,9 +339,6 @@ class ShardedGraph(Graph):
 
     def _name(self, fingerprint: str) -> str:
         return f"{fingerprint}-{self.executor.device}"
-
-    def has_derived(self, recipe: object) -> bool:
-        return self.fingerprint_of(recipe) in self._derived
 
     def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore:
         """Compute the pieces that shared storage lacks. A shard copies its own from there when first asked for them."""

@@ -5,11 +5,12 @@ host. If it is computing, it may be in a long native call, and is left alone. Ot
 is killed. Ray then reports it lost, and its work is retried.
 """
 
+import itertools
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -22,6 +23,7 @@ from distgp.allocator import reuse_freed_memory
 from distgp.cluster import hosts
 from distgp.cluster.runtime import REAL_HOME
 from distgp.config import Registry
+from distgp.errors import DistgpError
 from distgp.log import logger
 
 #: Silence is counted in the driver's own rounds, not by a clock, so a job that is suspended as a whole loses nobody.
@@ -35,6 +37,8 @@ T = TypeVar("T")
 
 #: How often a task, an actor or a group of trainers is started again after its process or host died.
 RETRIES = 3
+#: The interval at which a long wait is checked, or mentioned to the user.
+NOTICE_SECONDS = 60
 #: A process keeps this many opened broadcasts: a stage's own, and one that it fans out in the meantime.
 KEPT_VALUES = 2
 
@@ -188,9 +192,9 @@ class ObjectActor:
     """The Ray actor around a plain object."""
 
     def __init__(self, watchdog: Watchdog, name: str, factory: Broadcast[Callable[[], Any]]) -> None:
-        watchdog.watch_this_process(name)
         self._factory = factory
         self._object: Any = None
+        watchdog.watch_this_process(name, lambda: getattr(self._object, "is_making_progress", lambda: True)())
 
     def call(self, method: str, *arguments: Any) -> Any:
         if self._object is None:  # built here, so that its errors reach the caller as they are
@@ -203,3 +207,46 @@ def prepare_process() -> None:
     reuse_freed_memory()
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches
+
+
+class WorkerLost(DistgpError):
+    pass
+
+
+@contextmanager
+def start_actors(
+    watchdog: Watchdog, name: str, factories: Sequence[Callable[[], Any]], options: Sequence[dict]
+) -> Iterator[list[Any]]:
+    """Start an `ObjectActor` for each factory, and end them all with the block.
+
+    The actors take the `options` in turn. A failed call is repeated for as long as its actor may restart.
+    """
+    actor_class = ray.remote(max_task_retries=-1)(ObjectActor)
+    actors = []
+    try:
+        for number, (factory, own) in enumerate(zip(factories, itertools.cycle(options))):
+            arguments = (watchdog, f"{name} {number}", Broadcast.of(factory, inline=True))
+            actors.append(actor_class.options(**own).remote(*arguments))
+        yield actors
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+
+
+def fetch(references: Any, waiting_for: str = "a result") -> Any:
+    """Return the results of `references` as `ray.get` does, but raise a worker's error as it was raised there."""
+    try:
+        for waited in itertools.count(NOTICE_SECONDS, NOTICE_SECONDS):
+            try:
+                return ray.get(references, timeout=NOTICE_SECONDS)
+            except ray.exceptions.GetTimeoutError:
+                logger.info(f"Still waiting for {waiting_for}, after {waited} seconds.")
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, DistgpError | OSError):
+            raise error.cause from None
+        raise
+    except ray.exceptions.RayError as error:
+        raise WorkerLost(
+            f"A worker was lost too many times ({str(error).splitlines()[0]}). "
+            "Finished work is kept: repeat the command to resume."
+        ) from error

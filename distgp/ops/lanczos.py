@@ -66,7 +66,7 @@ class Lanczos:
         kept = len(eigenvalues)
         if kept:
             self._append(kept, partial(_columns, vectors, slice(kept), self._tau))
-        self._extend(self._workspace.derive("rest", BLOCK, partial(_columns, vectors, slice(kept, None), self._tau)))
+        self._extend(partial(_columns, vectors, slice(kept, None), self._tau))
         self._projected = torch.eye(kept + BLOCK, kept) * torch.tensor(eigenvalues, dtype=torch.float64)
 
     def step(self) -> None:
@@ -76,23 +76,25 @@ class Lanczos:
         first, so that removing what rounding has left of all blocks is accurate.
         """
         latest = self._blocks[-2:]
-        product = self._workspace.derive("product", BLOCK, partial(_times_matrix, self._blocks[-1], self._tau))
+        name = f"product {len(self._blocks)}"
+        product = self._workspace.derive(name, BLOCK, partial(_times_matrix, self._blocks[-1], self._tau))
         overlaps = self._inner_products(latest, product)
-        rest = self._workspace.derive("rest", BLOCK, _combination([*latest, product], _removing(overlaps)))
-        self._workspace.discard("product")
-        column = self._extend(rest)
+        column = self._extend(_combination([*latest, product], _removing(overlaps)))
+        self._workspace.discard(name)
         column[-BLOCK - len(overlaps) : -BLOCK] += overlaps
         self._projected = torch.cat([torch.cat([self._projected, torch.zeros(BLOCK, self.size)]), column], 1)
 
-    def _extend(self, rest: FeatureStore) -> Tensor:
-        """Append the block that the basis lacks to express `rest`, and return the coefficients that express it."""
+    def _extend(self, vectors: Compute) -> Tensor:
+        """Append the block that the basis lacks to express these vectors. Return their coefficients in all blocks."""
+        name = f"rest {len(self._blocks)}"
+        rest = self._workspace.derive(name, BLOCK, vectors)
         overlaps = self._inner_products(self._blocks, rest)
         gram = self._inner_products([rest], rest, torch.float64)  # Its small eigenvalues matter too.
         energies, directions = torch.linalg.eigh(gram - overlaps.T @ overlaps)
         lengths = energies.where(energies > MIN_ENERGY, 0).sqrt()
         whiten = directions * torch.where(lengths > 0, 1 / lengths, 0) @ directions.T
         self._append(BLOCK, _combination([*self._blocks, rest], _removing(overlaps) @ whiten))
-        self._workspace.discard("rest")
+        self._workspace.discard(name)
         return torch.cat([overlaps, directions * lengths @ directions.T])
 
     def _inner_products(self, blocks: list[FeatureStore], w: FeatureStore, dtype: torch.dtype = torch.float) -> Tensor:

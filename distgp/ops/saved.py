@@ -1,10 +1,16 @@
-"""Reading a saved array as rows of a graph, which may have grown since the array was saved."""
+"""Saving an array of a graph, and reading it again once the graph may have grown."""
+
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from distgp.formats.records import ArrayRecord
+from distgp.io.document import Checksum
+from distgp.io.location import Location
 from distgp.ops.derived import LazyRows
-from distgp.sampling.graph import Graph
+from distgp.sampling.graph import Compute, Graph
 from distgp.store.cache import cached_array
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import locate
@@ -12,6 +18,19 @@ from distgp.store.saved import GROUP_ROWS, SavedArray
 
 #: Once scattered reads have decoded this share of an array for nothing, the whole array is put in the host cache.
 WASTED_SHARE = 0.5
+
+
+def save_array(graph: Graph, folder: Location, record: ArrayRecord, compute: Compute) -> SavedArray:
+    """Save an array in `folder`, and finally its record. Each part is written by the process that owns it."""
+    unwritten = SavedArray(folder, record)
+
+    @torch.no_grad()
+    def write(graph: Graph) -> list[tuple[str, Checksum]]:
+        return [unwritten.write_part(part, partial(compute, graph)) for part in graph.own_parts]
+
+    record = record.model_copy(update={"files": dict(chain(*graph.by_owner(write)))})
+    record.write(folder)
+    return SavedArray(folder, record)
 
 
 class SavedRows(FeatureStore):
@@ -61,6 +80,8 @@ class SavedRows(FeatureStore):
         return self.take(torch.arange(start, stop, device=self.graph.device))
 
     def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if self._resident and not self._decoded:
+            self._decoded = self.graph.decoded(self._saved)
         if self.graph.nodes == self._saved.record.nodes and self._decoded:
             return self._decoded.source(ids)
         return super().source(ids)

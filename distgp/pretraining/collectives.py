@@ -35,6 +35,8 @@ class World:
     seconds: float = 0.0
     #: The collectives begun so far.
     calls: int = field(default=0, init=False)
+    #: The bytes that `exchange` has brought from other ranks so far.
+    received: int = field(default=0, init=False)
     _waiting: bool = field(default=False, init=False)
     _seconds_when_asked: float = field(default=0.0, init=False)
 
@@ -83,6 +85,21 @@ class World:
     def reduce_(self, values: Tensor) -> Tensor:
         """Sum `values` over all ranks, in place and outside autograd."""
         return self.reduce_later_(values)()
+
+    def exchange(self, outgoing: Callable[[int], Tensor], incoming: Sequence[Tensor]) -> None:
+        """Send `outgoing(r)` to each rank r, and fill `incoming[r]` with what r sends here.
+
+        The ranks take turns, so that each holds only one outgoing tensor at a time.
+        """
+        incoming[self.rank].copy_(outgoing(self.rank))
+        for shift in range(1, self.size):
+            target, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+            messages = [(dist.isend, outgoing(target).contiguous(), target), (dist.irecv, incoming[source], source)]
+            operations = [dist.P2POp(*message) for message in messages if message[1].numel()]
+            with self._collective():
+                for work in dist.batch_isend_irecv(operations) if operations else ():
+                    work.wait()
+            self.received += incoming[source].nbytes
 
     def total_later(self, values: Tensor) -> Callable[[], Tensor]:
         """Begin a differentiable sum over all ranks, and return a function that waits for it.

@@ -106,7 +106,7 @@ class PretrainingRunner(FolderRunner[str]):
             for graph in graphs if is_plain else ():  # map the features once, and not in every rank
                 executor.once(lambda graph: model.input_rows(graph).width, graph)
             with _showing_progress(output.folder, steps):
-                executor.run_ranks(train, output.scratch)
+                executor.run_ranks(train)
         kept, weights = selected(checkpoints.newest(quiet=True)[1], steps)
         if kept < steps:
             logger.info(

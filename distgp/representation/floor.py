@@ -26,8 +26,8 @@ def fit_floor(context: ModelOnGraph, steps: int = STEPS) -> Tensors:
         mapping |= fit_wide_columns([graph])
         mapping["basis"] = top_directions([graph], FeatureMap(mapping), SVD_WIDTH)[0]
     z = _smoothed(context, mapping, steps)
-    sums = torch.stack([unit(z.span(*span)).sum(0) for span in graph.spans(z.width)])
-    return mapping | {"centre": sums.sum(0) / graph.nodes}
+    total = graph.total(z.width, lambda _, *span: unit(z.span(*span)).sum(0))
+    return mapping | {"centre": (total / graph.nodes).to(graph.device, torch.float32)}
 
 
 def _smoothed(context: ModelOnGraph, state: Tensors, steps: int) -> FeatureStore:

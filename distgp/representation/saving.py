@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import cast
 
 import torch
 
@@ -12,10 +14,11 @@ from distgp.io.location import Location
 from distgp.io.tensors import Tensors, prefixed, save_tensors
 from distgp.log import logger
 from distgp.nn.inputs import NARROW
+from distgp.nn.layers import Layer
 from distgp.nn.model import REPRESENTATION, Model
 from distgp.ops.derived import LazyRows, Workspace
 from distgp.ops.rounding import survives_rounding
-from distgp.ops.saved import SavedRows
+from distgp.ops.saved import SavedRows, save_array
 from distgp.representation.changes import log_strengths
 from distgp.representation.context import EMBEDDINGS, ModelOnGraph
 from distgp.representation.floor import FLOOR, fit_floor, floor_rows
@@ -30,6 +33,11 @@ from distgp.store.saved import STATISTICS, SavedArray, SavedRepresentation
 
 #: An array is saved in 16 bits if its largest value lies in this range, within which float16 keeps its precision.
 HALF_RANGE = (2.0**-6, 2.0**15)
+
+
+def _largest(rows: FeatureStore, graph: Graph) -> float:
+    """Return the largest magnitude among the rows that this process owns."""
+    return float(torch.stack([rows.span(*span).abs().max() for span in graph.spans(rows.width)]).max())
 
 
 @dataclass
@@ -63,11 +71,11 @@ class _Saving(ModelOnGraph):
         folder.delete()
         with Workspace(graph, f"{rows.fingerprint} {folder.uri}") as workspace:
             array = rows.stored() if graph.has_derived(rows.recipe) else workspace.stored(rows)
-            peak = max(float(array.span(*span).abs().max()) for span in graph.spans(rows.width))
+            peak = max(graph.by_owner(partial(_largest, array)))
             is_half = rows.width > NARROW and HALF_RANGE[0] <= peak <= HALF_RANGE[1]
             is_half = is_half and survives_rounding(graph, array, torch.float16)
             record = ArrayRecord.of(graph.manifest, rows.fingerprint, rows.width, "float16" if is_half else "float32")
-            return SavedArray.write(folder, record, array.span)
+            return save_array(graph, folder, record, lambda _, *span: array.span(*span))
 
     def save(self) -> SavedRepresentation:
         """Compute and save all arrays, and then the statistics and the record that completes the folder."""
@@ -108,5 +116,18 @@ def with_representation(model: Model, graph: Graph, folder: Location, scratch: L
         return model
     logger.info(f"Computing the representation of {graph.store.location}.")
     store = graph.manifest.fingerprint
-    context = _Saving(model, graph, "node", torch.device(executor.device), folder=folder / REPRESENTATION / store)
-    return replace(model, representations=model.representations | {store: executor.once(_Saving.save, context)})
+
+    def save(graph: Graph) -> SavedRepresentation:
+        on_device = graph.device if graph.is_divided else torch.device(device)
+        return _Saving(model, graph, "node", on_device, folder=folder / REPRESENTATION / store).save()
+
+    device = executor.device
+    saved = executor.passes(save, graph) if _is_divisible(model, graph) else executor.once(save, graph)
+    return replace(model, representations=model.representations | {store: saved})
+
+
+def _is_divisible(model: Model, graph: Graph) -> bool:
+    """Return whether every row of the representation can be computed from the node's own edges, pass by pass."""
+    structure = model.structure_for(graph.manifest)
+    is_extended = structure is not None and structure.known_nodes < graph.nodes
+    return not (is_extended or any(cast(Layer, layer).needs_whole_graph() for layer in model.encoder().layers))

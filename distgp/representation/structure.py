@@ -22,10 +22,10 @@ from distgp.nn.model import STRUCTURE, Model
 from distgp.ops.derived import Workspace
 from distgp.ops.lanczos import BLOCK, Lanczos, RitzPairs
 from distgp.ops.pagerank import IN_MEMORY_EDGES
-from distgp.ops.saved import SavedRows
+from distgp.ops.saved import SavedRows, save_array
 from distgp.ops.structure import MIN_EIGENVALUE, column_weights, inverses
 from distgp.sampling import keys
-from distgp.sampling.graph import Compute, Graph
+from distgp.sampling.graph import Graph
 from distgp.store.saved import Structure
 
 #: τ, as a share of the mean degree.
@@ -75,7 +75,7 @@ class StructureSolver:
         with progress("structure", MAX_ROUNDS) as update:
             while not StructureRecord.found_in(self.folder):
                 number += 1
-                executor.once(self._round, number)
+                executor.passes(partial(self._round, number), self.graph)
                 self._restart(number - 1).delete()
                 update(number)
             update(MAX_ROUNDS)
@@ -88,9 +88,8 @@ class StructureSolver:
         """Return the folder of a round's kept vectors, whose last columns are the block to go on with."""
         return self.scratch / f"restart-{self.graph.manifest.fingerprint}-{self.width}-{self.seed}-{number}"
 
-    def _round(self, number: int) -> None:
+    def _round(self, number: int, graph: Graph) -> None:
         """Extend the last round's vectors, or random ones. Save the result, or else what the next round needs."""
-        graph = self.graph
         tau = REGULARISATION * float(graph.undirected.strength.double().mean()) or 1.0
         is_large = graph.manifest.edges > IN_MEMORY_EDGES
         tolerance = TOLERANCE if is_large else SMALL_GRAPH_TOLERANCE
@@ -108,21 +107,23 @@ class StructureSolver:
                     break
             found = lanczos.ritz_pairs()
             pairs = found.first(self.width)
+            dtype: Dtype
             if number == MAX_ROUNDS or residual(pairs) < tolerance:
                 # Each node gets M u / λ, as a new node would from its neighbours. That is one more step at no cost.
                 coefficients = torch.cat([pairs.vectors * pairs.values, pairs.residuals]) * inverses(pairs.values)
-                self._save(self.folder, lanczos.vectors(coefficients), self.width, "float16", pairs, tau)
+                folder, dtype = self.folder, "float16"
             else:
                 pairs = found.first(kept)
                 coefficients = torch.block_diag(pairs.vectors, torch.eye(BLOCK))
-                self._save(self._restart(number), lanczos.vectors(coefficients), kept + BLOCK, "float32", pairs, tau)
+                folder, dtype = self._restart(number), "float32"
+            record = self._record(pairs, coefficients.shape[1], dtype, tau)
+            save_array(graph, folder, record, lanczos.vectors(coefficients))
 
-    def _save(self, folder: Location, vectors: Compute, width: int, dtype: Dtype, pairs: RitzPairs, tau: float) -> None:
+    def _record(self, pairs: RitzPairs, width: int, dtype: Dtype, tau: float) -> StructureRecord:
         manifest = self.graph.manifest
         eigenvalues = pairs.values.tolist()
         fields = {"seed": self.seed, "regulariser": tau, "eigenvalues": eigenvalues, "residual": residual(pairs)}
-        record = StructureRecord.of(manifest, digest(manifest.fingerprint, eigenvalues), width, dtype, **fields)
-        Structure.write(folder, record, partial(vectors, self.graph))
+        return StructureRecord.of(manifest, digest(manifest.fingerprint, eigenvalues), width, dtype, **fields)
 
 
 def with_structure(model: Model, graph: Graph, folder: Location, scratch: Location, executor: Executor) -> Model:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distgp.errors import InputError
 from distgp.sampling import keys
+from distgp.sampling.batches import to_device
 from distgp.store.decode import CsrArrays
 from distgp.store.graph_store import (
     ALL,
@@ -106,32 +107,37 @@ def pick_with_pyg_lib(starts: Tensor, degrees: Tensor, col: Tensor, fanout: int,
 
 
 class CsrGraphStore(GraphStore):
-    """Edges in the host cache or on a GPU. A shard's arrays hold only its own nodes, which start at `first`."""
+    """Edges in the host cache or on a GPU.
 
-    def __init__(self, arrays: CsrArrays, device: torch.device | str = "cpu") -> None:
-        def placed(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device)
+    If they `stay_on_host`, a GPU holds only the arrays with an entry for each node, and is sent the edges it reads.
+    """
 
-        self.first = arrays.first
-        self.ptr = placed(arrays.ptr)
-        self.col = placed(arrays.col)
-        self.weight = None if arrays.weight is None else placed(arrays.weight)
-        self.attr = None if arrays.attr is None else placed(arrays.attr)
+    def __init__(self, arrays: CsrArrays, device: torch.device | str = "cpu", stay_on_host: bool = False) -> None:
+        def per_edge(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to("cpu" if stay_on_host else device)
+
+        self.col = per_edge(arrays.col)
+        self.weight = None if arrays.weight is None else per_edge(arrays.weight)
+        self.attr = None if arrays.attr is None else per_edge(arrays.attr)
+        self.ptr = torch.from_numpy(arrays.ptr).to(device)
         self.degree = self.ptr.diff()
-        self.strength = placed(arrays.strength)
-        self.loop = placed(arrays.loop)
+        self.strength = torch.from_numpy(arrays.strength).to(device)
+        self.loop = torch.from_numpy(arrays.loop).to(device)
+        self._ptr_on_host = arrays.ptr
         if not self.col.is_cpu and len(self.col):
             self.max_padded_fanout = MAX_PADDED_FANOUT
 
     def _rows(self, nodes: Tensor) -> Tensor:
-        check_ids(nodes, self.first, self.first + len(self.degree))
-        return (nodes - self.first).contiguous()
+        check_ids(nodes, 0, len(self.degree))
+        return nodes.contiguous()
 
     def _values(self, edges: Tensor | slice) -> tuple[Tensor | None, Tensor | None]:
         return select_optional(self.weight, edges), None if self.attr is None else self.attr[edges].float()
 
     def _with_values(self, ptr: Tensor, col: Tensor, edges: Tensor | slice) -> Neighbours:
-        return Neighbours(ptr, col.long(), *self._values(edges))
+        values = (col, *self._values(edges))
+        col, weight, attr = values if col.device == ptr.device else to_device(values, ptr.device)
+        return Neighbours(ptr, col.long(), weight, attr)
 
     def sample(self, hop: HopInput) -> Neighbours:
         rows = self._rows(hop.nodes)
@@ -141,12 +147,12 @@ class CsrGraphStore(GraphStore):
         if hop.backend == "pyg-lib" and rows.is_cpu and len(rows) and 0 < fanout < len(self.col):
             edges = pick_with_pyg_lib(starts, degrees, self.col, fanout, hop.key)
         else:
-            edges = pick_keyed(starts, degrees, hop.nodes, fanout, hop.key)
+            edges = pick_keyed(starts, degrees, hop.nodes, fanout, hop.key).to(self.col.device)
         return self._with_values(to_ptr(degrees.clamp(max=fanout)), self.col.index_select(0, edges), edges)
 
     def span(self, start: int, stop: int) -> Neighbours:
-        ptr = self.ptr[start - self.first : stop - self.first + 1].long()
-        edges = slice(*ptr[[0, -1]].tolist())
+        ptr = self.ptr[start : stop + 1].long()
+        edges = slice(int(self._ptr_on_host[start]), int(self._ptr_on_host[stop]))
         return self._with_values(ptr - edges.start, self.col[edges], edges)
 
     def padded(self, nodes: Tensor, fanout: int, key: int | Tensor) -> PaddedNeighbours:

@@ -4,25 +4,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, reduce
-from typing import TypeVar
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from cachetools import LRUCache
+from scipy.sparse import csr_array
 from torch import Tensor
 
-from distgp.allocator import large_buffer
 from distgp.config import digest
 from distgp.executor import pause
 from distgp.sampling.backends import CsrGraphStore
 from distgp.sampling.gpu import RESIDENT_ARRAYS, GpuFeatureStore, prefetch
-from distgp.store.cache import cached_array, has_entry, remove, store_paths
+from distgp.store.cache import cached_array, has_entry, store_paths
 from distgp.store.decode import FeatureArray, cached_features, decode_csr, decode_undirected
 from distgp.store.feature_store import FeatureStore, FlatFeatures, SparseFeatureStore, TensorFeatureStore
 from distgp.store.graph_store import GraphStore, concat_ranges, split_by_cost, to_ptr
 from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, decode_node_column
 from distgp.store.reader import Store
 from distgp.store.saved import SavedArray
+from distgp.store.scratch import Scratch
 
 T = TypeVar("T")
 #: `compute(graph, start, stop)` returns the rows of that range of nodes. It may be pickled, with all that it holds.
@@ -32,19 +34,14 @@ Prepare = Callable[[], AbstractContextManager[Compute]]
 
 #: The share of a worker's GPU memory that a graph's edges and arrays may fill. Batches need the rest.
 GPU_SHARE_OF_GRAPH = 0.5
-#: The widest array that the defaults derive: the structure vectors while they are iterated.
-DERIVED_WIDTH = 144
-#: Temporary arrays stay in memory up to this many bytes in all. Further ones go to the host cache.
+#: The widest array that the defaults read along edges.
+DERIVED_WIDTH = 128
+#: A GPU's spans are this many times as large as a CPU's, so that they keep it busy.
+GPU_SPAN_FACTOR = 16
+#: On the host, temporary arrays stay in memory up to this many bytes in all. Further ones go to the host cache.
 IN_MEMORY_BYTES = 400 << 20
 #: An edge with features has a message of its own. This many of its values cost as much memory as one further edge.
 MESSAGE_VALUES_PER_EDGE = 16
-
-
-def empty_table(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return an uninitialised table that may be large."""
-    if device.type != "cpu" or not rows * width:
-        return torch.empty(rows, width, dtype=dtype, device=device)
-    return torch.frombuffer(large_buffer(rows * width * dtype.itemsize), dtype=dtype).view(rows, width)
 
 
 class Graph(ABC):
@@ -58,6 +55,9 @@ class Graph(ABC):
     SPAN_VALUES = 1 << 21
     #: Whether shard actors hold the graph. Users' methods may ask this, to learn what is cheap.
     remote = False
+    #: Whether the workers of a group each hold a part of it. A `Compute` may then read other rows than those of its
+    #: span only through `FeatureStore.source`, and only along the span's edges.
+    is_divided = False
 
     def __init__(self, store: Store, gpu_share: float = 1.0) -> None:
         """Open nothing yet. `gpu_share` is how much of a GPU each process that opens the graph has to itself."""
@@ -66,10 +66,17 @@ class Graph(ABC):
         self.manifest = store.manifest
         self.nodes = store.manifest.nodes
         self.graphs = store.manifest.graphs
+        #: The parts whose rows this process computes.
+        self.own_parts = range(len(store.manifest.parts))
         self._derived: dict[str, FeatureStore] = {}
+        self._columns: dict[int, CachedColumns] = {}
         store_paths[store.manifest.fingerprint] = store.location.uri
 
     @property
+    def own_nodes(self) -> range:
+        return range(self.store.bounds[self.own_parts.start], self.store.bounds[self.own_parts.stop])
+
+    @cached_property
     def device(self) -> torch.device:
         """The device on which node ids must be given, and on which rows are returned."""
         return torch.device("cpu")
@@ -80,11 +87,9 @@ class Graph(ABC):
         """The edges, as they are stored."""
 
     @cached_property
+    @abstractmethod
     def undirected(self) -> GraphStore:
-        """The edges in both directions. For a directed store each host makes a copy, whatever the placement."""
-        if self.manifest.directed:
-            return CsrGraphStore(decode_undirected(self.store), self.device)
-        return self.topology
+        """The edges in both directions. For a directed store they are a second copy."""
 
     @cached_property
     @abstractmethod
@@ -92,12 +97,14 @@ class Graph(ABC):
         """The nodes' features, as they are stored."""
 
     @cached_property
-    @abstractmethod
     def history(self) -> HistoryStore:
         """Each node's links by type and time. Only a typed or timed graph has them."""
+        return CachedHistory(self.store)
 
-    @abstractmethod
-    def _table_columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray: ...
+    def _table_columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
+        if node_type not in self._columns:
+            self._columns[node_type] = CachedColumns(self.store, node_type, self.own_parts)
+        return self._columns[node_type].take(nodes)
 
     def columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
         """Return the [nodes, width] values that the user's tables hold for nodes of one type.
@@ -119,19 +126,29 @@ class Graph(ABC):
     def node_hashes(self) -> np.ndarray:
         return decode_node_column(self.store, "hash")
 
-    @abstractmethod
     def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
         """Yield the results of calls that sample batches for `device`, in order.
 
         The calls are made ahead wherever that hides a wait.
         """
+        if device.type == self.device.type:
+            return (call() for call in calls)
+        return prefetch(([call()] for call in calls), 2, device)
+
+    def for_passes(self, device: str) -> "Graph":
+        """Return the graph in the form in which this process makes passes over its edges fastest, but cannot train."""
+        return self
+
+    def by_owner(self, function: Callable[[Any], T]) -> list[T]:
+        """Call `function(graph)` in each process that owns parts, and return the results in the parts' order."""
+        return [function(self)]
 
     @abstractmethod
     def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore: ...
 
-    @abstractmethod
     def has_derived(self, recipe: object) -> bool:
         """Return whether the array of this recipe is available without computing it."""
+        return self.fingerprint_of(recipe) in self._derived
 
     @abstractmethod
     def _discard(self, fingerprint: str) -> None: ...
@@ -158,10 +175,19 @@ class Graph(ABC):
         """Derive an array that its owner will `discard`. With `rough`, it may be rounded to bfloat16."""
         return self.derive(recipe, width, compute)
 
-    @torch.no_grad()
     def total(self, width: int, compute: Compute) -> Tensor:
         """Return the sum of `compute` over all spans of arrays of this width, in float64 and on the host."""
-        return reduce(torch.add, (compute(self, *span).double() for span in self.spans(width))).cpu()
+
+        def own(graph: Graph) -> Tensor:
+            return reduce(torch.add, map(Tensor.double, graph.blocks(width, compute))).cpu()
+
+        return reduce(torch.add, self.by_owner(own))
+
+    @torch.no_grad()
+    def blocks(self, width: int, compute: Compute) -> Iterator[Tensor]:
+        """Yield the result of `compute` for each of the `spans`."""
+        for span in self.spans(width):
+            yield compute(self, *span)
 
     def has_decoded(self, saved: SavedArray) -> bool:
         """Return whether `decoded` would need to read no file."""
@@ -192,10 +218,19 @@ class Graph(ABC):
         per_edge = 1 + width // MESSAGE_VALUES_PER_EDGE if self.manifest.edge_features else 1
         return degrees.long() * per_edge + per_node
 
-    def spans(self, width: int, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
-        """Yield (start, stop) ranges of nodes that are small enough to work on, with all their edges."""
-        for span in split_by_cost(self.costs(self.topology.degree[start:stop], width), self.SPAN_EDGES):
-            yield start + span.start, start + span.stop
+    def spans(self, width: int) -> Iterator[tuple[int, int]]:
+        """Yield (start, stop) ranges of this process's nodes that are small enough to work on, with all their edges.
+
+        No range crosses from one part into the next, so they are the same however the parts are divided.
+        """
+        budget = self.SPAN_EDGES * (1 if self.device.type == "cpu" else GPU_SPAN_FACTOR)
+        for start, stop in pairwise(self.store.bounds[self.own_parts.start : self.own_parts.stop + 1].tolist()):
+            for span in split_by_cost(self.costs(self._degrees_on_host[start:stop], width), budget):
+                yield start + span.start, start + span.stop
+
+    @cached_property
+    def _degrees_on_host(self) -> Tensor:
+        return self.topology.degree.cpu()
 
     @property
     def gpu_bytes(self) -> int:
@@ -219,60 +254,76 @@ class Graph(ABC):
 class LocalGraph(Graph):
     """A graph that is memory-mapped from the host cache.
 
-    If a GPU is asked for, the edges move there, provided that the graph's arrays fit beside them.
+    If a GPU is asked for, the edges move there, provided that the graph's arrays fit beside them. With `streams_edges`,
+    it is enough that the arrays fit: the edges then stay on the host, and each span's are copied when they are read.
     """
 
-    def __init__(self, store: Store, device: str = "cpu", gpu_share: float = 1.0) -> None:
+    def __init__(self, store: Store, device: str = "cpu", gpu_share: float = 1.0, streams_edges: bool = False) -> None:
         super().__init__(store, gpu_share)
-        self._wanted_device = "cpu" if store.manifest.is_relational else device
-        self._columns: dict[int, CachedColumns] = {}
+        self._wanted_device = device
+        self._streams_edges = streams_edges
         self._resident: LRUCache[str, Tensor] = LRUCache(RESIDENT_ARRAYS)
-        #: The bytes of each temporary array that is in memory, by its fingerprint.
-        self._in_memory: dict[str, int] = {}
 
     def __reduce__(self) -> tuple:
-        return LocalGraph, (self.store, self._wanted_device, self.gpu_share)
+        return LocalGraph, (self.store, self._wanted_device, self.gpu_share, self._streams_edges)
+
+    def for_passes(self, device: str) -> Graph:
+        if self.device.type == device:
+            return self
+        return LocalGraph(self.store, device, self.gpu_share, streams_edges=True)
+
+    @cached_property
+    def _room_on_gpu(self) -> float:
+        """The bytes that are left for edges and temporary arrays, beside the arrays that are being read."""
+        if self._wanted_device == "cpu" or self.manifest.is_relational or not torch.cuda.is_available():
+            return 0
+        feature_bytes = 0 if self._streams_edges else self.manifest.feature_bytes  # Only sampling reads them at random.
+        return self.gpu_bytes - RESIDENT_ARRAYS * max(feature_bytes, 4 * DERIVED_WIDTH * self.nodes)
+
+    @property
+    def _edge_bytes(self) -> float:
+        """The bytes of this process's edges, with those of a directed store's copy in both directions."""
+        manifest = self.manifest
+        share = sum(manifest.parts[part].edges for part in self.own_parts) / max(manifest.edges, 1)
+        return share * (manifest.decoded_bytes - manifest.feature_bytes) * (3 if manifest.directed else 1)
+
+    @property
+    def _edges_stay_on_host(self) -> bool:
+        return self._edge_bytes >= self._room_on_gpu
 
     @cached_property
     def device(self) -> torch.device:
-        manifest = self.manifest
-        edge_bytes = manifest.decoded_bytes - manifest.feature_bytes
-        two_way_copy = 2 * edge_bytes * manifest.directed
-        array_bytes = max(manifest.feature_bytes, 4 * DERIVED_WIDTH * self.nodes)
-        needed = edge_bytes + two_way_copy + RESIDENT_ARRAYS * array_bytes
-        if self._wanted_device != "cpu" and torch.cuda.is_available() and needed < self.gpu_bytes:
+        if self._room_on_gpu > 0 and (self._streams_edges or not self._edges_stay_on_host):
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
     @cached_property
+    def _scratch(self) -> Scratch:
+        on_gpu = self._room_on_gpu - (0 if self._edges_stay_on_host else self._edge_bytes)
+        return Scratch(self.manifest.fingerprint, self.device, IN_MEMORY_BYTES if self.device.type == "cpu" else on_gpu)
+
+    @cached_property
     def topology(self) -> GraphStore:
-        return CsrGraphStore(decode_csr(self.store), self.device)
+        return CsrGraphStore(decode_csr(self.store), self.device, self._edges_stay_on_host)
+
+    @cached_property
+    def undirected(self) -> GraphStore:
+        if not self.manifest.directed:
+            return self.topology
+        return CsrGraphStore(decode_undirected(self.store), self.device, self._edges_stay_on_host)
 
     @cached_property
     def features(self) -> FeatureStore:
         if self.manifest.tables:
             return FlatFeatures(self.manifest, self.columns)
-        return self._feature_store(self.manifest.fingerprint, cached_features(self.store))
+        return self._feature_store(self.manifest.fingerprint, cached_features(self.store, self.own_parts))
 
-    @cached_property
-    def history(self) -> HistoryStore:
-        return CachedHistory(self.store)
-
-    def _table_columns(self, node_type: int, nodes: np.ndarray) -> np.ndarray:
-        if node_type not in self._columns:
-            self._columns[node_type] = CachedColumns(self.store, node_type)
-        return self._columns[node_type].take(nodes)
-
-    def _feature_store(self, fingerprint: str, array: FeatureArray) -> FeatureStore:
-        if not isinstance(array, np.ndarray):
+    def _feature_store(self, fingerprint: str, array: FeatureArray | Tensor) -> FeatureStore:
+        if isinstance(array, csr_array):
             return SparseFeatureStore(fingerprint, array, self.device)
-        rows = TensorFeatureStore(fingerprint, torch.from_numpy(array))
-        return rows if self.device.type == "cpu" else GpuFeatureStore(rows, self.device, self._resident)
-
-    def stream(self, calls: Iterator[Callable[[], T]], device: torch.device) -> Generator[T, None, None]:
-        if device.type == self.device.type:
-            return (call() for call in calls)
-        return prefetch(([call()] for call in calls), 2, device)
+        rows = TensorFeatureStore(fingerprint, array if isinstance(array, Tensor) else torch.from_numpy(array))
+        is_in_place = rows.table.device.type == self.device.type
+        return rows if is_in_place else GpuFeatureStore(rows, self.device, self._resident)
 
     def _entry(self, fingerprint: str) -> str:
         return f"{fingerprint}-{self.device.type}"
@@ -283,31 +334,17 @@ class LocalGraph(Graph):
     def _derive(self, fingerprint: str, width: int, prepare: Prepare, dtype: str) -> FeatureStore:
         def blocks() -> Iterator[np.ndarray]:
             with prepare() as compute:
-                for span in self.spans(width):
-                    yield compute(self, *span).to("cpu", getattr(torch, dtype)).numpy()
+                for block in self.blocks(width, compute):
+                    yield block.to(getattr(torch, dtype)).cpu().numpy()
 
         array = cached_array(self.manifest.fingerprint, self._entry(fingerprint), (self.nodes, width), dtype, blocks)
         return self._feature_store(fingerprint, array)
 
-    @torch.no_grad()
     def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
         fingerprint = self.fingerprint_of(recipe)
-        is_rounded = rough and self.device.type == "cpu"
-        dtype = torch.bfloat16 if is_rounded else torch.float32
-        if sum(self._in_memory.values()) + self.nodes * width * dtype.itemsize <= IN_MEMORY_BYTES:
-            table = empty_table(self.nodes, width, dtype, self.device)
-            self._in_memory[fingerprint] = table.nbytes
-            for start, stop in self.spans(width):
-                table[start:stop] = compute(self, start, stop)
-        elif is_rounded:  # NumPy has no bfloat16, so the cache holds the bits as float16.
-            bits = self.derive_lazily(
-                recipe, width, lambda: nullcontext(lambda *span: compute(*span).bfloat16().view(torch.float16)), True
-            )
-            assert bits.table is not None
-            table = bits.table.view(torch.bfloat16)
-        else:
-            return self.derive(recipe, width, compute)
-        self._derived[fingerprint] = TensorFeatureStore(fingerprint, table)
+        dtype = torch.bfloat16 if rough and self.device.type == "cpu" else torch.float32
+        table = self._scratch.table(len(self.own_nodes), width, dtype, self.blocks(width, compute))
+        self._derived[fingerprint] = self._feature_store(fingerprint, table)
         return self._derived[fingerprint]
 
     def has_decoded(self, saved: SavedArray) -> bool:
@@ -320,5 +357,3 @@ class LocalGraph(Graph):
 
     def _discard(self, fingerprint: str) -> None:
         self._resident.pop(fingerprint, None)
-        if self._in_memory.pop(fingerprint, None) is None:
-            remove(self.manifest.fingerprint, self._entry(fingerprint))

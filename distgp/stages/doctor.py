@@ -124,7 +124,7 @@ def run(settings: VerbSettings) -> list[dict[str, Any]]:
         ("torch-sparse", _torch_sparse, _native_install("pytorch_sparse", "torch_sparse")),
         ("numba", _numba, f"{pip} --upgrade numba"),
         ("cuda", _cuda, _cuda_install(pip)),
-        ("ray", lambda: _version("ray"), f"{pip} 'ray[train]'"),
+        ("ray", lambda: _version("ray"), f"{pip} ray"),
         ("text", lambda: _version("sentence-transformers"), f"{pip} sentence-transformers"),
         ("molecules", lambda: _version("rdkit"), f"{pip} rdkit"),
     ]

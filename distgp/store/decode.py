@@ -1,7 +1,7 @@
 """Decode a store's edges and features into the host cache, as a CSR by target and as feature arrays."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -50,6 +50,12 @@ class CsrArrays:
     #: For each node, the summed weight of its edges, and the weight of its self-loop or -1 if it has none.
     strength: np.ndarray
     loop: np.ndarray
+
+    def among(self, nodes: int) -> "CsrArrays":
+        """Return the arrays of a graph with this many nodes, of which the others have no edges and zeros."""
+        others = (self.first, nodes - self.first - len(self.loop))
+        strength, loop = np.pad(self.strength, others), np.pad(self.loop, others)
+        return replace(self, first=0, ptr=np.pad(self.ptr, others, "edge"), strength=strength, loop=loop)
 
 
 def is_decoded(store: Store) -> bool:
@@ -189,54 +195,55 @@ def _from_entry(arrays: dict[str, np.ndarray], first: int, weighted: bool, attr:
     return CsrArrays(first, arrays["ptr"], arrays["col"][edges], weight, attr, arrays["strength"], arrays["loop"])
 
 
-def _both_ways(store: Store) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield batches of (target, source, weight), with each edge as it is and, except for self-loops, reversed."""
+def _both_ways(store: Store, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield batches of (target − start, source, weight) of the edges into a range of nodes.
+
+    Each edge counts as it is and, unless it is a self-loop, reversed.
+    """
     weighted = store.manifest.weighted
     for batch in store.batches("edges", ["src", "dst", "weight"] if weighted else ["src", "dst"]):
         src = batch["src"].to_numpy()
         dst = batch["dst"].to_numpy()
         weight = batch["weight"].to_numpy() if weighted else np.ones(len(src), np.float32)
-        yield dst, src, weight
-        yield src[src != dst], dst[src != dst], weight[src != dst]
+        for target, source, counts in ((dst, src, True), (src, dst, src != dst)):
+            inside = (target >= start) & (target < stop) & counts
+            yield target[inside] - start, source[inside], weight[inside]
 
 
 def _symmetric_rows(store: Store, start: int, stop: int) -> scipy.sparse.csr_array:
     """Return the rows from `start` to `stop` of A + Aᵀ. An unweighted pair that is linked both ways counts once."""
-    found = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))]
-    for target, source, weight in _both_ways(store):
-        inside = (target >= start) & (target < stop)
-        found.append((target[inside] - start, source[inside], weight[inside]))
-    row, col, weight = map(np.concatenate, zip(*found, strict=True))
+    none = (np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
+    row, col, weight = map(np.concatenate, zip(none, *_both_ways(store, start, stop), strict=True))
     rows = scipy.sparse.csr_array((weight, (row, col)), (stop - start, store.manifest.nodes))
     if not store.manifest.weighted:
         rows.data[:] = 1
     return rows
 
 
-def decode_undirected(store: Store) -> CsrArrays:
-    """Return a directed store's edges in both directions, from the host cache."""
-    nodes = store.manifest.nodes
-    index = np.int32 if max(2 * store.manifest.edges, nodes) < 2**31 else np.int64
+def decode_undirected(store: Store, parts: range | None = None) -> CsrArrays:
+    """Return a directed store's edges in both directions, from the host cache: all, or those into a run of parts."""
+    parts, first, count = store.span(parts)
+    index = np.int32 if max(2 * store.manifest.edges, store.manifest.nodes) < 2**31 else np.int64
 
     def build(folder: Path) -> None:
-        degree = np.zeros(nodes, np.int64)  # At first this is an upper bound, which counts every edge's reverse.
-        for target, _, _ in _both_ways(store):
-            np.add.at(degree, target, 1)
+        degree = np.zeros(count, np.int64)  # At first this is an upper bound, which counts every edge's reverse.
+        for row, _, _ in _both_ways(store, first, first + count):
+            np.add.at(degree, row, 1)
         room = (int(degree.sum()),)
         starts = np.unique(degree.cumsum() // EDGES_PER_PASS, return_index=True)[1].tolist()
-        strength = np.zeros(nodes, np.float32)
-        loop = np.zeros(nodes, np.float32)
+        strength = np.zeros(count, np.float32)
+        loop = np.zeros(count, np.float32)
         with (
             array_writer(folder / "col.npy", room, index) as append_col,
             array_writer(folder / "weight.npy", room, np.float32) as append_weight,
         ):
-            for start, stop in zip(starts, [*starts[1:], nodes], strict=True):
-                rows = _symmetric_rows(store, start, stop)
+            for start, stop in zip(starts, [*starts[1:], count], strict=True):
+                rows = _symmetric_rows(store, first + start, first + stop)
                 append_col(rows.indices)
                 append_weight(rows.data)
                 degree[start:stop] = np.diff(rows.indptr)
                 strength[start:stop] = rows.sum(1)
-                loop[start:stop] = rows.diagonal(start)
+                loop[start:stop] = rows.diagonal(first + start)
             unused = np.zeros(room[0] - degree.sum(), np.int8)
             append_col(unused)
             append_weight(unused)
@@ -244,4 +251,5 @@ def decode_undirected(store: Store) -> CsrArrays:
         np.save(folder / "strength.npy", strength)
         np.save(folder / "loop.npy", np.where(loop > 0, loop, np.float32(-1)))
 
-    return _from_entry(entry(store.manifest.fingerprint, "csr-undirected", build), 0, store.manifest.weighted, None)
+    arrays = entry(store.manifest.fingerprint, f"csr-undirected-{parts.start}-{parts.stop}", build)
+    return _from_entry(arrays, first, store.manifest.weighted, None)

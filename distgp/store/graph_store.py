@@ -46,6 +46,13 @@ class Neighbours:
         ptr = to_ptr(keep)[self.ptr]
         return Neighbours(ptr, self.col[keep], select_optional(self.weight, keep), select_optional(self.attr, keep))
 
+    def of_rows(self, rows: Tensor) -> "Neighbours":
+        """Return the edges into the nodes at these positions of the list."""
+        counts = self.ptr.diff().index_select(0, rows)
+        edges = concat_ranges(self.ptr.index_select(0, rows), counts)
+        col = self.col.index_select(0, edges)
+        return Neighbours(to_ptr(counts), col, select_optional(self.weight, edges), select_optional(self.attr, edges))
+
     @staticmethod
     def concatenate(pieces: "list[Neighbours]") -> "Neighbours":
         if len(pieces) == 1:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -37,27 +36,20 @@ class SavedArray:
     folder: Location
     record: ArrayRecord
 
-    @classmethod
-    def write(cls, folder: Location, record: ArrayRecord, rows: Callable[[int, int], Tensor]) -> Self:
-        """Save an array in `folder`. `rows(start, stop)` must return those of that range of nodes."""
+    def write_part(self, part: int, rows: Callable[[int, int], Tensor]) -> tuple[str, Checksum]:
+        """Write the file of one part, and return its name and checksum. `rows(start, stop)` gives a range of nodes."""
+        record = self.record
+        file = self.folder / f"part-{part}.parquet"
+        first, stop = self.bounds[part : part + 2].tolist()
         row_type = pa.binary(record.width * np.dtype(record.dtype).itemsize)
-        bounds = np.cumsum([0, *record.parts]).tolist()
-        files = {}
-        for part, (first, stop) in enumerate(pairwise(bounds)):
-            file = folder / f"part-{part}.parquet"
-            schema = pa.schema([pa.field(COLUMN, row_type, False)], {IDENTITY: f"{record.fingerprint}-{part}"})
-            plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-            with file.writer() as stream, pq.ParquetWriter(stream, schema, write_page_checksum=True, **plain) as writer:
-                for start in range(first, stop, BLOCK_ROWS):
-                    block = rows(start, min(start + BLOCK_ROWS, stop)).to("cpu", getattr(torch, record.dtype))
-                    column = pa.Array.from_buffers(
-                        row_type, len(block), [None, pa.py_buffer(block.contiguous().numpy())]
-                    )
-                    writer.write_table(pa.table([column], schema=schema), GROUP_ROWS)
-            files[file.name] = Checksum.of(file)
-        record = record.model_copy(update={"files": files})
-        record.write(folder)
-        return cls(folder, record)
+        schema = pa.schema([pa.field(COLUMN, row_type, False)], {IDENTITY: f"{record.fingerprint}-{part}"})
+        plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+        with file.writer() as stream, pq.ParquetWriter(stream, schema, write_page_checksum=True, **plain) as writer:
+            for start in range(first, stop, BLOCK_ROWS):
+                block = rows(start, min(start + BLOCK_ROWS, stop)).to(getattr(torch, record.dtype)).cpu()
+                column = pa.Array.from_buffers(row_type, len(block), [None, pa.py_buffer(block.contiguous().numpy())])
+                writer.write_table(pa.table([column], schema=schema), GROUP_ROWS)
+        return file.name, Checksum.of(file)
 
     @cached_property
     def bounds(self) -> np.ndarray:

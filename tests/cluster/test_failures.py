@@ -63,8 +63,8 @@ def test_training_gives_up_on_a_worker_that_keeps_dying(ray_executor, small_stor
             (tmp_path / f"life-{os.getpid()}").touch()
             die()
 
-    monkeypatch.setattr("distgp.cluster.train.RETRIES", 1)
-    with pytest.raises(distgp.DistgpError, match="Training lost a worker 2 times in a row"):
+    monkeypatch.setattr("distgp.cluster.group.RETRIES", 1)
+    with pytest.raises(distgp.DistgpError, match="The job lost a worker 2 times in a row"):
         pretrain_with(crash, small_store, tmp_path / "model", workers=2)
     assert len(list(tmp_path.glob("life-*"))) == 2
     assert Checkpoints(Location.of(tmp_path / "model"), 20).newest()[0] == 10

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from distgp.cluster import runtime, train
+from distgp.cluster import member, runtime
 from distgp.cluster.executors import even_share
 from distgp.cluster.session import Session
 from distgp.errors import DistgpError, InputError
@@ -50,10 +50,8 @@ def test_an_error_in_setting_up_nccl_is_final_and_names_the_interface(monkeypatc
 
     monkeypatch.setattr("torch.zeros", refuse)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=eth1")
-    with pytest.raises(Exception, match="ncclSystemError") as failure:
-        train._connect_gpus()
     with pytest.raises(DistgpError, match="over the interface eth1: ncclSystemError"):
-        train._raise_own_error([failure.value])
+        member.connect_gpus()
 
 
 @pytest.mark.cluster

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distgp.cluster.session import Session
-from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph, divide
+from distgp.cluster.shard import divide
+from distgp.cluster.sharded_graph import STEPS_PER_CALL, ShardedGraph
 from distgp.errors import DistgpError
 from distgp.io.location import Location
 from distgp.ops.derived import MappedRows

@@ -4,7 +4,6 @@ import ctypes
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 
@@ -80,7 +79,8 @@ def test_a_group_ends_while_gloo_still_waits_for_the_gil(session, tmp_path, caps
         World.of(rank).reduce_(torch.ones(1000))
         (tmp_path / str(os.getpid())).touch()
 
-    session.executor.run_ranks(work, Location.of(tmp_path / "scratch"))
+    session.executor.run_ranks(work)
+    session.executor.close()
     assert "lost a worker" not in capsys.readouterr().err
     ranks = [int(file.name) for file in tmp_path.iterdir() if file.name.isdigit()]
     assert len(ranks) == 2
@@ -102,21 +102,6 @@ def test_training_outlives_a_stopped_trainer_and_a_stuck_one(ray_executor, small
     distgp.register_objective("unruly", interrupted_at(11, misbehave))
     model = distgp.pretrain(small_store, out=tmp_path / "model", method="unruly", stall_timeout=TIMEOUT, **settings)
     silent = re.findall(r"Warning: (.*) \(process", capsys.readouterr().err)
-    assert silent == ["Trainer 1 of 2", "Trainer 0 of 2"]
+    assert silent == ["Worker 1", "Worker 0"]
     unbroken = distgp.pretrain(small_store, out=tmp_path / "unbroken", method="graphprompt", **settings)
     torch.testing.assert_close(weights(model), weights(unbroken), atol=0, rtol=0)
-
-
-@pytest.mark.cluster
-def test_a_stopped_controller_ends_the_command_with_its_name(small_store, tmp_path):
-    flags = ["--out", "model", "--workers", "2", "--steps", "200", "--hidden", "8", "--stall-timeout", str(TIMEOUT)]
-    command = [sys.executable, "-m", "distgp", "pretrain", small_store, *flags]
-    with psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as job:
-        while not (tmp_path / "model/metrics.jsonl").exists():
-            assert job.poll() is None, job.stderr.read()
-            time.sleep(0.1)
-        (controller,) = (child for child in job.children(recursive=True) if "ray::TrainCont" in child.name())
-        controller.suspend()
-        said = job.communicate(timeout=120)[1]
-    assert job.returncode == 1 and f"Ray Train's controller (process {controller.pid} " in said, said
-    assert "Error: Ray Train's controller was lost. Repeat the command" in said

@@ -152,11 +152,11 @@ def test_two_workers_give_what_one_does_up_to_rotation(tmp_path, ray_executor, p
 def test_an_interrupted_run_resumes_after_its_last_round(tmp_path, monkeypatch):
     store, rounds, real = edges_only(tmp_path), [], StructureSolver._round
 
-    def counted(self, number):
+    def counted(self, number, graph):
         rounds.append(number)
         if rounds == [1, 2, 3]:
             raise KeyboardInterrupt
-        real(self, number)
+        real(self, number, graph)
 
     monkeypatch.setattr(solver, "STEPS", 2)
     unbroken = distgp.pretrain(store, out=tmp_path / "unbroken", structure=8, workers=1)

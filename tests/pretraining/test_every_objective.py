@@ -1,6 +1,7 @@
 """What must hold for every registered pretraining method."""
 
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -72,7 +73,8 @@ def test_two_workers_give_one_workers_gradient(ray_executor, small_store, collec
         CheckpointRecord(step=0, files=save_tensors(own, "g", gradients_of(cases, world))).write(own)
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    ray_executor.run_ranks(work, folder / "scratch")
+    with closing(ray_executor):
+        ray_executor.run_ranks(work)
     first, second = (load_tensors(folder / rank, CheckpointRecord.read(folder / rank), "g") for rank in "01")
     for name, expected in gradients_of(cases, World()).items():
         case = cases[int(name.split(".")[0])]

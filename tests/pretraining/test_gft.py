@@ -1,5 +1,6 @@
 import copy
 import sys
+from contextlib import closing
 
 import pytest
 import safetensors.torch
@@ -7,7 +8,6 @@ import torch
 from torch.nn.functional import cosine_similarity, mse_loss, normalize
 from torch.testing import assert_close
 
-from distgp.io.location import Location
 from distgp.pretraining.collectives import World
 from distgp.pretraining.spec import PretrainSpec
 from distgp.sampling import keys
@@ -154,7 +154,8 @@ def test_two_workers_hold_one_workers_codebook_after_every_step(ray_executor, sm
         safetensors.torch.save_file(codebooks_of(small_store, world), tmp_path / f"{world.rank}-of-{world.size}")
 
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    ray_executor.run_ranks(work, Location.of(tmp_path / "scratch"))
+    with closing(ray_executor):
+        ray_executor.run_ranks(work)
     first, second = (safetensors.torch.load_file(tmp_path / f"{rank}-of-2") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, codebooks_of(small_store, World()), atol=1e-3, rtol=0)

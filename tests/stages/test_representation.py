@@ -12,7 +12,7 @@ from pandas.testing import assert_frame_equal
 from sklearn.linear_model import LogisticRegression
 
 import distgp
-from distgp.store.saved import SavedArray
+from distgp.representation import saving
 from tests.graphs import open_graph
 from tests.models import unsaved
 
@@ -255,15 +255,15 @@ def test_a_damaged_file_is_named_and_never_answered_from(passes, copy, damage):
 
 
 def test_an_interrupted_run_keeps_the_arrays_that_it_has_saved(folder, tmp_path, monkeypatch):
-    written, write = [], SavedArray.write.__func__
+    written, write = [], saving.save_array
 
-    def interrupted(cls, target, *arguments):
+    def interrupted(graph, target, *arguments):
         written.append(target.name)
         if written.count("views") == 1 and target.name == "views":
             raise KeyboardInterrupt
-        return write(cls, target, *arguments)
+        return write(graph, target, *arguments)
 
-    monkeypatch.setattr(SavedArray, "write", classmethod(interrupted))
+    monkeypatch.setattr(saving, "save_array", interrupted)
     settings = QUICK | {"out": tmp_path / "model", "overwrite": False}
     with pytest.raises(KeyboardInterrupt):
         distgp.pretrain(folder / "store", **settings)

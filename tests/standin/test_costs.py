@@ -67,7 +67,7 @@ def test_a_graph_too_large_for_the_gpu_is_fed_from_a_side_stream_and_hot_rows(st
 
 @pytest.mark.parametrize("method", OBJECTIVES.names())
 def test_training_sums_in_a_fixed_order(small_store, tmp_path, monkeypatch, method):
-    def run_ranks(self, work, scratch):
+    def run_ranks(self, work):
         gpu.reset()
         work(distgp.executor.Rank())
         assert gpu.operations and not gpu.unordered_sums

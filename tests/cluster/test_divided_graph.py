@@ -1,0 +1,111 @@
+"""Passes over the edges that several workers share give what one process gives."""
+
+import re
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import distgp
+from distgp.nn.model import Model
+from distgp.ops.derived import NodeRows, Workspace, neighbour_means
+from distgp.sampling.graph import LocalGraph
+from distgp.store.reader import Store
+from tests.cluster.helpers import die, first_time
+
+NODES = 900
+
+
+@pytest.fixture(autouse=True)
+def every_graph_is_large(monkeypatch):
+    monkeypatch.setattr("distgp.ops.pagerank.IN_MEMORY_EDGES", 0)
+
+
+def sharded(folder, reach=NODES, features=24, **settings):
+    """A weighted graph of four classes, in which an edge spans at most `reach` ids. The last nodes are isolated."""
+    random = np.random.default_rng(0)
+    src = random.integers(0, NODES - 20, 9000)
+    dst = (src + 4 * random.integers(0, reach // 4, len(src)) + (random.random(len(src)) < 0.2)) % (NODES - 20)
+    edges = pd.DataFrame({"src": src, "dst": dst, "weight": random.uniform(0.5, 2, len(src))})
+    nodes = pd.DataFrame({"id": range(NODES), "label": np.arange(NODES) % 4})
+    for column in range(features):
+        nodes[f"x{column}"] = random.normal(size=NODES) + (nodes.label == column % 4)
+    return distgp.shard(edges=edges, nodes=nodes, out=folder / "store", parts=4, workers=1, **settings)
+
+
+def saved_arrays(model):
+    model = Model.load(model)
+    (saved,) = model.representations.values()
+    arrays = {name: saved.array(name) for name in saved.record.arrays} | model.structures
+    return {name: array.read(np.arange(NODES)).astype(float) for name, array in arrays.items()}
+
+
+def assert_equal_products(ours, theirs):
+    """Rounding may rotate eigenvectors and principal components, but not change the products of rows."""
+    assert ours.keys() == theirs.keys()
+    for name, rows in ours.items():
+        expected = theirs[name] @ theirs[name].T
+        assert np.linalg.norm(rows @ rows.T - expected) <= 2e-3 * np.linalg.norm(expected), name
+
+
+CASES = {
+    "default": ({}, {"placement": "local"}),
+    "directed, sharded": ({"directed": True}, {"placement": "sharded"}),
+    "gat without features": ({"features": 0}, {"method": "graphprompt", "encoder": "gat"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_workers_save_the_representation_that_one_does(ray_executor, tmp_path, capsys, case):
+    of_store, settings = CASES[case]
+    store = sharded(tmp_path, **of_store)
+    settings = settings | {"steps": 0, "structure": 16, "hidden": 32}
+    two = distgp.pretrain(store, out=tmp_path / "two", workers=2, **settings)
+    assert "2 workers shared the passes" in capsys.readouterr().err
+    one = distgp.pretrain(store, out=tmp_path / "one", workers=1, **settings | {"placement": "local"})
+    assert_equal_products(saved_arrays(two), saved_arrays(one))
+
+
+def ids_as_rows(graph):
+    return NodeRows(graph, "ids", 250, lambda _, nodes: nodes[:, None].expand(-1, 250).float())
+
+
+def mean_ids(graph):
+    with Workspace(graph, "test") as workspace:
+        return workspace.stored(neighbour_means(graph, ids_as_rows(graph))).take(torch.arange(NODES))
+
+
+def test_workers_exchange_only_the_rows_that_their_edges_read(ray_executor, tmp_path, capsys):
+    graph = LocalGraph(Store.open(sharded(tmp_path, reach=20)))
+    with closing(ray_executor):
+        means = ray_executor.passes(mean_ids, graph)
+        cut = ray_executor.passes(lambda graph: graph.by_owner(lambda part: part.own_nodes.stop)[0], graph)
+    torch.testing.assert_close(means, mean_ids(graph))
+    edges = graph.topology.span(0, NODES)
+    boundary = edges.col[(edges.col < cut) != (edges.rows() < cut)].unique()
+    megabytes = float(re.search(r"exchanged ([\d.]+) MB", capsys.readouterr().err)[1])
+    assert len(boundary) < 0.6 * NODES and megabytes == pytest.approx(len(boundary) / 1000, abs=0.051)
+
+
+@pytest.mark.cluster
+def test_the_passes_go_on_after_a_worker_is_killed(ray_executor, tmp_path, monkeypatch, capsys):
+    from distgp.representation import saving
+
+    save_array, written, marker = saving.save_array, [], tmp_path / "killed"
+
+    def fatal(graph, folder, *arguments):
+        written.append(folder.name)
+        if folder.name == "neighbourhood" and first_time(marker):
+            graph.by_owner(lambda part: part.own_parts.start and die())
+        return save_array(graph, folder, *arguments)
+
+    store = sharded(tmp_path)
+    settings = {"steps": 0, "structure": 16}
+    unbroken = distgp.pretrain(store, out=tmp_path / "unbroken", workers=1, **settings)
+    monkeypatch.setattr(saving, "save_array", fatal)
+    model = distgp.pretrain(store, out=tmp_path / "model", workers=2, **settings)
+    assert "Resuming from the last checkpoint, on 2 of 2 workers" in capsys.readouterr().err
+    assert [name for name in set(written) if written.count(name) > 1] == ["neighbourhood"]
+    assert_equal_products(saved_arrays(model), saved_arrays(unbroken))
