@@ -69,7 +69,8 @@ setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []
 
+# A second `ray up` finds the head running, and leaves it alone.
 head_start_ray_commands:
-  - ray start --head --port=6379 --num-cpus=0 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+  - ray health-check --address=localhost:6379 || ray start --head --port=6379 --num-cpus=0 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray start --address=$RAY_HEAD_IP:6379

@@ -21,6 +21,9 @@ shift
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 address=${nodes[0]}:6379
 gpus=${SLURM_GPUS_ON_NODE:-0}
+if ((gpus > 0)); then
+    gpu_flag=--gpus-per-node=$gpus
+fi
 
 # The token reaches the nodes in the environment, so it is in no file and on no command line.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
@@ -39,7 +42,7 @@ export AWS_CONFIG_FILE=${AWS_CONFIG_FILE:-$HOME/.aws/config}
 steps=()
 trap 'kill "${steps[@]}" 2> /dev/null || true; rm -rf "$home"' EXIT
 start_ray() {
-    srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$SLURM_CPUS_PER_TASK" ${gpu_flag:+"$gpu_flag"} \
         env HOME="$2" ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$gpus" "${@:3}" &
     steps+=($!)
 }

@@ -1,4 +1,4 @@
-"""Wait until a Ray cluster has enough hosts. distgp refuses a job that does not fit the hosts that are there."""
+"""Wait until a Ray cluster has enough hosts. Without an autoscaler, distgp refuses a job that does not fit."""
 
 import argparse
 import sys

@@ -173,14 +173,16 @@ def test_a_one_rank_nccl_run_equals_a_plain_one(small_store, tmp_path):
 
 
 @gpu
-@pytest.mark.parametrize("method", TUNERS.names())
-def test_the_stages_agree_on_cpu_and_gpu(small_store, tmp_path, method):
-    model = distgp.pretrain(small_store, out=tmp_path / "model", steps=5, hidden=16, device="cuda", workers=1)
-    short = {"steps": 3} if "steps" in TUNERS[method].Config.model_fields else {}
+@pytest.mark.parametrize(("method", "level"), [(name, one) for name in TUNERS.names() for one in TUNERS[name].LEVELS])
+def test_the_stages_agree_on_cpu_and_gpu(small_store, collection_store, tmp_path, method, level):
+    store = collection_store if level == "graph" else small_store
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=5, hidden=16, device="cuda", workers=1)
+    settings = {"model": model, "method": method, "level": level, "shots": 5, "tasks": 2}
+    settings |= {"steps": 3} if "steps" in TUNERS[method].Config.model_fields else {}
     labels = []
     for device in ("cpu", "cuda"):
         common = {"device": device, "workers": 1}
-        distgp.tune(small_store, model=model, out=tmp_path / device, method=method, shots=5, tasks=2, **short, **common)
+        distgp.tune(store, out=tmp_path / device, **settings, **common)
         labels.append(distgp.predict(tmp_path / device, **common).label)
     assert (labels[0] == labels[1]).mean() > 0.95
 

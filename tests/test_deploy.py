@@ -130,7 +130,9 @@ def test_the_launcher_file_fits_rays_schema_and_its_commands_fit_its_hosts(plann
     config = yaml.safe_load(text)
     validate_config(config | {"cluster_synced_files": []})  # `ray up` fills this one in
     assert config["auth_mode"] == "token"
-    assert ray_options(shlex.split(config["head_start_ray_commands"][0]))["head"]
+    check, start = config["head_start_ray_commands"][0].split(" || ")
+    assert ray_options(shlex.split(check))["address"] == "localhost:6379"
+    assert ray_options(shlex.split(start))["head"]
     assert ray_options(shlex.split(config["worker_start_ray_commands"][0]))["address"]
     wait, job = map(shlex.split, re.findall(r'ray exec \S+ "(.*)"', text))
     kinds = [(kind.get("min_workers", 0), kind["resources"]) for kind in config["available_node_types"].values()]
@@ -162,7 +164,7 @@ def test_make_and_doctor_choose_a_torch_that_the_driver_can_run(tmp_path, monkey
 
 def submit(folder, head="exec sleep 60", job="exit 0"):
     """Run the Slurm script among stand-ins that only note their arguments. Gives its result and those calls."""
-    started = f'"$(grep -c "^ray start" {folder}/calls)"'
+    started = f'"$(grep -cs ^AWS_CONFIG_FILE {folder}/aws)"'
     bodies = {
         "scontrol": "printf 'a\\nb\\nc\\n'",
         "srun": 'while [ "$1" != env ]; do shift; done; exec "$@"',
@@ -190,6 +192,7 @@ def test_the_slurm_script_starts_each_node_runs_the_job_and_passes_on_its_status
     result, calls = submit(tmp_path, job="exit 2")
     assert result.returncode == 2
     assert sorted(call[3] for call in calls if call[0] == "srun") == [f"--nodelist={node}" for node in "abc"]
+    assert all("--gpus-per-node=2" in call for call in calls if call[0] == "srun")
     starts = [ray_options(call) for call in calls if call[:2] == ["ray", "start"]]
     assert sorted((start["head"], start["address"], start["num_gpus"]) for start in starts) == [
         (False, "a:6379", 2),

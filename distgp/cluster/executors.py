@@ -21,6 +21,7 @@ from distgp.cluster.worker import (
     fetch,
     run_task,
     start_actors,
+    threads,
 )
 from distgp.executor import Executor, R, Rank, S, T
 from distgp.io.location import Location
@@ -161,11 +162,12 @@ class RayExecutor(Executor):
 
 
 def run_alone(job: tuple[Callable[[S], R], S], _: None) -> R:
-    """Run the task of `once` in a worker, which may then fan out over the other workers."""
+    """Run the task of `once` in a worker, which has its whole host and may fan out over the other workers."""
     function, shared = job
     token = _alone.set(True)
     try:
-        return function(shared)
+        with threads(hosts.own_cores()):
+            return function(shared)
     finally:
         _alone.reset(token)
 
@@ -209,7 +211,8 @@ class GpuExecutor(RayExecutor):
         self._end_group()
         count = min(self.workers, hosts.wait_for_room(self.gpus))
         options = self.actor_options(restarts=0)  # one that waits for its lost host would hold up its items for ever
-        self._pool = self._stack.enter_context(start_actors(self.watchdog, "Worker", [TaskWorker] * count, options))
+        factories = [partial(TaskWorker, hosts.cores_for_each(self.gpus))] * count
+        self._pool = self._stack.enter_context(start_actors(self.watchdog, "Worker", factories, options))
 
     def mapper(self, function: Callable[[S, T], R], shared: S) -> Callable[[Iterable[T]], Iterator[R]]:
         if self.in_driver:

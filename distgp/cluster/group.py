@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distgp.cluster import hosts
 from distgp.cluster.member import Member
-from distgp.cluster.worker import NOTICE_SECONDS, RETRIES, Watchdog, WorkerLost, fetch, start_actors
+from distgp.cluster.worker import RETRIES, Watchdog, WorkerLost, fetch, start_actors
 from distgp.errors import PeerLost
 from distgp.executor import R
 from distgp.log import logger
@@ -71,13 +71,10 @@ class Group(ExitStack):
         return _results([actor.call.remote("run", function) for actor in self._actors])
 
     def _start(self, size: int, on_gpus: bool) -> None:
-        # All are reserved at once, so that two jobs never hold half each. CPUs are spread, to use every host's memory.
-        reserved = ray.util.placement_group([{"CPU": 1, "GPU": int(on_gpus)}] * size, "PACK" if on_gpus else "SPREAD")
-        self.callback(ray.util.remove_placement_group, reserved)
-        while not reserved.wait(NOTICE_SECONDS):
-            if hosts.slots(on_gpus) < size:
-                raise _MemberLost("its host has gone")
-            logger.info(f"Waiting until other jobs leave {hosts.describe(size, on_gpus)} free.")
+        # CPUs are spread, so that a graph is divided among the memories of all hosts.
+        reserved = self.enter_context(hosts.reserved(size, on_gpus, "PACK" if on_gpus else "SPREAD"))
+        if not hosts.wait_until_granted(reserved, size, on_gpus):
+            raise _MemberLost("its host has gone")
         places = [PlacementGroupSchedulingStrategy(reserved, bundle) for bundle in range(size)]
         options = [{"num_cpus": 1, "num_gpus": int(on_gpus), "scheduling_strategy": place} for place in places]
         self._actors = actors = self.enter_context(start_actors(self._watchdog, "Worker", [Member] * size, options))

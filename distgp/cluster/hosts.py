@@ -2,11 +2,12 @@
 
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distgp.cluster import runtime
@@ -18,6 +19,10 @@ from distgp.log import logger
 ANSWER_SECONDS = 120
 #: How long work may wait for a cluster that has no host left to run it.
 PATIENCE_SECONDS = 300
+#: How long an autoscaler gets to add hosts.
+SCALING_SECONDS = 1200
+#: A wait for busy CPUs or GPUs is first mentioned after this long.
+FIRST_NOTICE_SECONDS = 5
 #: Actors reserve this much memory, because Ray ignores the preferred host of an actor that reserves nothing at all.
 TOKEN_MEMORY = 1 << 20
 #: The share of a GPU that a task reserves only in order to see one.
@@ -54,17 +59,22 @@ def own_cores() -> int:
     return next(int(host["Resources"].get("CPU", 1)) for host in alive() if host["NodeID"] == here)
 
 
+def cores_for_each(gpus: float) -> int:
+    """Return the cores that each worker can have, if the hosts are filled with workers of this share of a GPU."""
+    return min(int(host["Resources"]["CPU"]) // room for host in working() if (room := slots(gpus, [host])))
+
+
 def describe(workers: int, gpus: float) -> str:
     """Return in words what this many workers need, each with this share of a GPU."""
     return f"{workers} CPUs and {workers * gpus:g} GPUs" if gpus else f"{workers} CPUs"
 
 
-def without_usable_gpus() -> list[str]:
-    """Return the addresses of the hosts that offer Ray a GPU which their torch cannot use."""
-    probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(runtime.usable_gpus)
+def gpu_memories() -> dict[str, int]:
+    """Return `runtime.gpu_memory` for each host that offers Ray a GPU, by the host's address."""
+    probe = ray.remote(num_cpus=0, num_gpus=TOKEN_GPU, max_calls=1)(runtime.gpu_memory)
     offering = [host for host in working() if host["Resources"].get("GPU")]
-    counts = ray.get([probe.options(scheduling_strategy=pinned_to(host["NodeID"])).remote() for host in offering])
-    return [host["NodeManagerAddress"] for host, count in zip(offering, counts, strict=True) if not count]
+    sizes = ray.get([probe.options(scheduling_strategy=pinned_to(host["NodeID"])).remote() for host in offering])
+    return {host["NodeManagerAddress"]: size for host, size in zip(offering, sizes, strict=True)}
 
 
 def actor_options(places: Callable[[dict], int]) -> list[dict]:
@@ -78,9 +88,12 @@ def actor_options(places: Callable[[dict], int]) -> list[dict]:
 
 
 def check_fit(workers: int, gpus: float) -> None:
-    """Refuse a job that Ray would keep waiting for ever. Hosts that it has lost on the way do not count against it."""
+    """Refuse a job that Ray would keep waiting for ever, unless an autoscaler can add the hosts that it needs.
+
+    Hosts that the job has lost on the way do not count against it.
+    """
     room = slots(gpus)
-    if max(room, slots(gpus, runtime.first_hosts)) < workers:
+    if max(room, slots(gpus, runtime.first_hosts)) < workers and not _scale_up(workers, gpus):
         have = ray.cluster_resources()
         need = describe(workers, gpus)
         way_out = f"Pass --workers {room}" if room else "Pass --device cpu"
@@ -89,6 +102,40 @@ def check_fit(workers: int, gpus: float) -> None:
             f"{have.get('GPU', 0):g} GPUs: room for {workers - room} of the workers is missing. "
             f"{way_out}, or add hosts."
         )
+
+
+def _scale_up(workers: int, gpus: float) -> bool:
+    """Ask the cluster's autoscaler for room for these workers, wait for it, and return whether it has come."""
+    limits = ray._private.state.state.get_max_resources_from_cluster_config()  # Ray has no public call for this.
+    if not limits or slots(gpus, [{"Resources": limits}]) < workers:
+        return False
+    logger.info(f"Waiting up to {SCALING_SECONDS // 60} minutes for the cluster to grow to {describe(workers, gpus)}.")
+    with reserved(workers, gpus, "PACK") as demand:
+        deadline = time.monotonic() + SCALING_SECONDS
+        while slots(gpus) < workers and time.monotonic() < deadline:
+            demand.wait(1)
+    return slots(gpus) >= workers
+
+
+@contextmanager
+def reserved(workers: int, gpus: float, strategy: str) -> Iterator[PlacementGroup]:
+    """Ask Ray for a CPU and this share of a GPU for each worker. It grants all at once, so no job holds only some."""
+    group = ray.util.placement_group([{"CPU": 1, "GPU": float(gpus)}] * workers, strategy)
+    try:
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def wait_until_granted(group: PlacementGroup, workers: int, gpus: float) -> bool:
+    """Wait for what is `reserved`, and say so while other jobs hold it. Return False if its hosts have gone."""
+    seconds = FIRST_NOTICE_SECONDS
+    while not group.wait(seconds):
+        if slots(gpus) < workers:
+            return False
+        logger.info(f"Waiting until other jobs leave {describe(workers, gpus)} free.")
+        seconds = min(2 * seconds, PATIENCE_SECONDS)
+    return True
 
 
 def wait_for_room(gpus: float) -> int:

@@ -185,6 +185,11 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
+def prepare_cublas() -> None:
+    """Let cuBLAS sum in a fixed order, as training needs. It reads this variable only before its first product."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
 def usable_gpus() -> int:
     """Return the number of GPUs that torch can use. Ray also counts Apple's, and those whose driver is too old."""
     import torch
@@ -192,11 +197,20 @@ def usable_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def gpu_memory() -> int:
+    """Return the bytes of the smallest GPU that torch can use, or 0 if there is none."""
+    import torch
+
+    return min((torch.cuda.get_device_properties(gpu).total_memory for gpu in range(usable_gpus())), default=0)
+
+
 def local_gpus(device: str) -> int:
     """Return the number of this machine's GPUs that `--device` allows."""
     if device == "cpu":
         return 0
     count = usable_gpus()
+    if count:
+        prepare_cublas()
     if not count and device == "cuda":
         raise InputError("--device cuda: torch can use no GPU here. `distgp doctor` says why; or pass --device cpu.")
     if not count and shutil.which("nvidia-smi"):

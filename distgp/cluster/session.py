@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self
 
 import psutil
@@ -27,7 +28,7 @@ MEMORY_SHARE = 0.5
 def execute(make_runner: Callable[[S], Runner[R]], settings: S) -> R:
     """Check a verb's input, and only then claim its output, start its workers and open its graphs."""
     runner = make_runner(settings)
-    session = Session(runner.settings, runner.large, runner.gpus, runner.useful_workers)
+    session = Session(runner.settings, runner.large, runner.gpus, runner.useful_workers, runner.stores)
     with runner.open_output() as output, session:
         graphs = [session.open_graph(store, output.scratch, runner.on_host) for store in runner.stores]
         return runner.run(output, session.executor, *graphs)
@@ -44,6 +45,7 @@ class Session(ExitStack):
         large: bool = False,
         gpus: float = 1,
         useful_workers: Callable[[str], int] = lambda device: sys.maxsize,
+        stores: Sequence[Store] = (),
     ) -> None:
         """Describe a session. Nothing starts until its block is entered.
 
@@ -52,12 +54,14 @@ class Session(ExitStack):
             large: Whether the work would repay Ray's start-up.
             gpus: The smallest share of a GPU that a worker can do with.
             useful_workers: For a device, the most workers that `--workers auto` should take.
+            stores: The stores that it will open. A worker's share of a GPU grows until they fit, if they can.
         """
         super().__init__()
         self._settings = settings
         self._large = large
         self._gpus = gpus
         self._useful_workers = useful_workers
+        self._stores = stores
         self._watchdog: Watchdog | None = None
 
     def __enter__(self) -> Self:
@@ -108,13 +112,28 @@ class Session(ExitStack):
             self.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(runtime.cores())
 
+    @cached_property
+    def _gpu_memories(self) -> dict[str, int]:
+        if self._watchdog is None:
+            return {"this host": runtime.gpu_memory()}
+        from distgp.cluster import hosts
+
+        return hosts.gpu_memories()
+
+    def _share_needed(self, store: Store) -> float:
+        """Return the share of the smallest GPU that a worker needs to keep the store there. It is 0 if unknown."""
+        from distgp.sampling.graph import gpu_bytes_needed
+
+        memory = min(self._gpu_memories.values(), default=0)
+        return gpu_bytes_needed(store.manifest) / memory if memory else 0
+
     def _cluster_has_gpus(self) -> bool:
         self._connect()
         from distgp.cluster import hosts
 
         if self._settings.device != "auto" or not hosts.gpu_count():
             return self._settings.device == "cuda"
-        if unusable := hosts.without_usable_gpus():
+        if unusable := [address for address, memory in self._gpu_memories.items() if not memory]:
             logger.warning(f"torch on {unusable[0]} cannot use its GPU. Using CPUs; run `distgp doctor` there.")
         return not unusable
 
@@ -123,6 +142,9 @@ class Session(ExitStack):
         from distgp.cluster import hosts
         from distgp.cluster.executors import GpuExecutor, RayExecutor, even_share
 
+        if on_gpus and self._gpus < 1:
+            fitting = [share for share in map(self._share_needed, self._stores) if share < 1]
+            self._gpus = 1 / int(1 / max([self._gpus, *fitting]))
         gpus = self._gpus if on_gpus else 0
         gpu_count = hosts.gpu_count() if on_gpus else 0
         is_named = workers != "auto"
@@ -139,6 +161,8 @@ class Session(ExitStack):
         started, share = even_share(workers, hosts.gpu_count(), self._gpus)
         if started < workers and is_named:
             logger.info(f"Using {started} of {workers} workers, so that every GPU has as many.")
+        with hosts.reserved(started, share, "PACK") as reserved:  # The executor's actors would wait in silence.
+            hosts.wait_until_granted(reserved, started, share)
         return self.enter_context(closing(GpuExecutor(started, share, watchdog)))
 
     def open_graph(self, store: Store, scratch: Location, on_host: bool = False) -> "Graph":
@@ -154,6 +178,8 @@ class Session(ExitStack):
             placement, reason = choose_placement(store.manifest, _host_memories())
             logger.info(f"Placement is {placement}: {reason}.")
         if placement == "local":
+            if self.executor.device == "cuda" and self._share_needed(store) >= 1:
+                logger.info("The store is too large for a GPU, so it stays on the host, which samples the batches.")
             return LocalGraph(store, "cpu" if on_host else self.executor.device, self.executor.gpu_share)
         watchdog = self._connect()
         from distgp.cluster.sharded_graph import ShardedGraph, start_shards

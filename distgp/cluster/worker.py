@@ -21,7 +21,7 @@ from cachetools import LRUCache
 
 from distgp.allocator import reuse_freed_memory
 from distgp.cluster import hosts
-from distgp.cluster.runtime import REAL_HOME
+from distgp.cluster.runtime import REAL_HOME, prepare_cublas
 from distgp.config import Registry
 from distgp.errors import DistgpError
 from distgp.log import logger
@@ -179,13 +179,33 @@ def run_task(watchdog: Watchdog, job: Broadcast[tuple[Callable, Any]], item: Any
     if watchdog not in _watched_by:
         _watched_by.add(watchdog)
         watchdog.watch_this_process("A task worker")
-    return TaskWorker().run(job, item)
+    function, shared = job.open()
+    return function(shared, item)
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Give torch this many threads inside the block. Ray starts a worker with one."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class TaskWorker:
+    """Runs pieces of work on a GPU. For the work on the host beside it, it has this many cores."""
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+
     def run(self, job: Broadcast[tuple[Callable, Any]], item: Any) -> Any:
         function, shared = job.open()
-        return function(shared, item)
+        with threads(self._cores):
+            return function(shared, item)
 
 
 class ObjectActor:
@@ -203,8 +223,9 @@ class ObjectActor:
 
 
 def prepare_process() -> None:
-    """Set up the allocator and the home folder of a process that Ray has started."""
+    """Set up the allocator, cuBLAS and the home folder of a process that Ray has started."""
     reuse_freed_memory()
+    prepare_cublas()
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]  # for credentials and caches
 

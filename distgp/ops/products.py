@@ -4,6 +4,7 @@
 differentiated twice. Two private operators of torch make products faster; without them, public ones take over.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -17,6 +18,9 @@ from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, widened
 
 #: oneDNN builds a kernel for each new shape, which only a product of about a millisecond repays.
 MIN_MULTIPLICATIONS = 1 << 25
+#: From this many edges, a GPU's sums without gradients are a CSR product. `embedding_bag` gives each row one thread
+#: for each column, so all others would wait for a hub.
+MIN_CSR_EDGES = 1 << 18
 #: LLVM's names for the instructions that multiply bfloat16: x86's two, and Arm's.
 BFLOAT16_FEATURES = ("avx512bf16", "amx-bf16", "bf16")
 
@@ -106,6 +110,13 @@ def _full(values: Tensor) -> Tensor:
     return values.float() if values.dtype == torch.bfloat16 else values
 
 
+def _csr_matrix(weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
+    values = torch.ones_like(pattern.col, dtype=torch.float32) if weight is None else weight.float()
+    shape = (pattern.targets, pattern.sources)
+    with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors a beta feature.
+        return torch.sparse_csr_tensor(pattern.ptr, pattern.col, values, shape, check_invariants=False)
+
+
 def aggregate(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
     """Sum, for each target, the weighted rows of its edges' sources.
 
@@ -117,6 +128,9 @@ def aggregate(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) ->
     Returns:
         The [targets, width] sums. A target without edges gets zeros.
     """
+    is_pass = table.is_cuda and not torch.is_grad_enabled() and len(pattern.col) >= MIN_CSR_EDGES
+    if is_pass and table.dtype == torch.float32:
+        return _csr_matrix(weight, pattern) @ table
     if table.requires_grad:
         return _Aggregate.apply(_full(table), weight, pattern)
     return widened(_Aggregate.apply(table, weight, pattern))  # the table may be all features, so it is not copied

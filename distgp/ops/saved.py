@@ -77,6 +77,8 @@ class SavedRows(FeatureStore):
         return torch.from_numpy(self._saved.read(ids.cpu().numpy())).to(ids.device, torch.float32)
 
     def span(self, start: int, stop: int) -> Tensor:
+        if self._decoded and stop <= self._saved.record.nodes:
+            return self._decoded.span(start, stop)
         return self.take(torch.arange(start, stop, device=self.graph.device))
 
     def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:

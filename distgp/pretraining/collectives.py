@@ -6,7 +6,7 @@ All ranks must make the same calls in the same order, also a rank whose part of 
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -37,6 +37,7 @@ class World:
     calls: int = field(default=0, init=False)
     #: The bytes that `exchange` has brought from other ranks so far.
     received: int = field(default=0, init=False)
+    _gpu_waits: list[tuple[Any, Any]] = field(default_factory=list, init=False)
     _waiting: bool = field(default=False, init=False)
     _seconds_when_asked: float = field(default=0.0, init=False)
 
@@ -67,6 +68,25 @@ class World:
         self._waiting = False
         self.seconds += time.perf_counter() - start
 
+    @contextmanager
+    def _timed_on_gpu(self) -> Iterator[None]:
+        """Mark a wait that only the GPU makes. NCCL returns to the host at once, so its clock cannot see that."""
+        start, end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
+        start.record()
+        yield
+        end.record()
+        self._gpu_waits.append((start, end))
+
+    def catch_up(self) -> None:
+        """Wait until the GPU has finished its collectives, and add their time to `seconds`.
+
+        The process sleeps meanwhile, where CUDA's other waits spin. So the watchdog can tell if it hangs here.
+        """
+        for start, end in self._gpu_waits:
+            end.synchronize()
+            self.seconds += start.elapsed_time(end) / 1000
+        self._gpu_waits.clear()
+
     def reduce_later_(self, values: Tensor) -> Callable[[], Tensor]:
         """Begin to sum `values` over all ranks in place, and return a function that waits for the sum."""
         if self.size == 1:
@@ -76,7 +96,7 @@ class World:
             work = dist.all_reduce(values, async_op=True)
 
         def finish() -> Tensor:
-            with self._collective():
+            with self._collective(), self._timed_on_gpu() if values.is_cuda else nullcontext():
                 work.wait()
             return values
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -30,6 +29,8 @@ from distgp.store.metrics import ACTIVITIES, MetricsLogger
 
 #: A run logs about `LOGGED_LINES` lines, and at least one every `MAX_LOG_INTERVAL` steps.
 LOGGED_LINES, MAX_LOG_INTERVAL = 200, 100
+#: A run on a GPU logs fewer, because each line makes the host wait for the GPU.
+LOGGED_LINES_ON_GPU = 20
 
 #: The steps that run as usual before a CUDA graph is captured, so that the libraries have made their workspaces.
 WARM_UP_STEPS = 3
@@ -119,7 +120,8 @@ class Meter:
             asked, fetched = time.perf_counter(), self._fetch_seconds()
 
     def line(self) -> dict[str, float]:
-        means = torch.stack(self.losses).mean(0).tolist()  # a GPU has only now caught up
+        self._objective.world.catch_up()
+        means = torch.stack(self.losses).mean(0).tolist()
         line = dict(zip(self._names, means, strict=True))
         line |= {name: float(value.detach()) for name, value in self._objective.logs.items()}
         now = time.perf_counter()
@@ -136,7 +138,6 @@ class Meter:
 @contextmanager
 def deterministic_sums() -> Iterator[None]:
     """Make CUDA add scattered values in a fixed order, so that a resumed run equals an unbroken one."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS's condition for it
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     fills = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
@@ -302,7 +303,8 @@ class Trainer:
             self.load_state(saved)
         if first and selection:
             selection.state = under("selection", saved)
-        interval = min(max(1, steps // LOGGED_LINES), MAX_LOG_INTERVAL)
+        lines = LOGGED_LINES_ON_GPU if self.device.type == "cuda" else LOGGED_LINES
+        interval = min(max(1, steps // lines), MAX_LOG_INTERVAL)
         with ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(deterministic_sums())

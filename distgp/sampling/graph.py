@@ -15,6 +15,7 @@ from torch import Tensor
 
 from distgp.config import digest
 from distgp.executor import pause
+from distgp.formats.manifest import Manifest
 from distgp.sampling.backends import CsrGraphStore
 from distgp.sampling.gpu import RESIDENT_ARRAYS, GpuFeatureStore, prefetch
 from distgp.store.cache import cached_array, has_entry, store_paths
@@ -251,6 +252,21 @@ class Graph(ABC):
         return concat_ranges(starts, sizes), to_ptr(sizes)
 
 
+def _edge_bytes(manifest: Manifest) -> int:
+    """Return the bytes of a store's edges, with those of a directed store's copy in both directions."""
+    return (manifest.decoded_bytes - manifest.feature_bytes) * (3 if manifest.directed else 1)
+
+
+def _read_bytes(manifest: Manifest, samples: bool) -> int:
+    """Return the bytes of the arrays that a GPU reads at random. Those include the features only if it `samples`."""
+    return RESIDENT_ARRAYS * max(manifest.feature_bytes * samples, 4 * DERIVED_WIDTH * manifest.nodes)
+
+
+def gpu_bytes_needed(manifest: Manifest) -> float:
+    """Return the memory that a worker needs to itself on a GPU, in order to keep the store there."""
+    return (_edge_bytes(manifest) + _read_bytes(manifest, samples=True)) / GPU_SHARE_OF_GRAPH
+
+
 class LocalGraph(Graph):
     """A graph that is memory-mapped from the host cache.
 
@@ -277,15 +293,12 @@ class LocalGraph(Graph):
         """The bytes that are left for edges and temporary arrays, beside the arrays that are being read."""
         if self._wanted_device == "cpu" or self.manifest.is_relational or not torch.cuda.is_available():
             return 0
-        feature_bytes = 0 if self._streams_edges else self.manifest.feature_bytes  # Only sampling reads them at random.
-        return self.gpu_bytes - RESIDENT_ARRAYS * max(feature_bytes, 4 * DERIVED_WIDTH * self.nodes)
+        return self.gpu_bytes - _read_bytes(self.manifest, samples=not self._streams_edges)
 
     @property
     def _edge_bytes(self) -> float:
-        """The bytes of this process's edges, with those of a directed store's copy in both directions."""
-        manifest = self.manifest
-        share = sum(manifest.parts[part].edges for part in self.own_parts) / max(manifest.edges, 1)
-        return share * (manifest.decoded_bytes - manifest.feature_bytes) * (3 if manifest.directed else 1)
+        share = sum(self.manifest.parts[part].edges for part in self.own_parts) / max(self.manifest.edges, 1)
+        return share * _edge_bytes(self.manifest)
 
     @property
     def _edges_stay_on_host(self) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, Metric, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
 from pydantic_core import to_json
 
 from distgp.errors import DistgpError, InputError
@@ -62,6 +63,19 @@ class Follower:
                 self.failures += 1
                 is_foreseen = isinstance(error, DistgpError | OSError)
                 logger.warning(f"still answering as before the latest change: {error}", exc_info=not is_foreseen)
+
+
+class _OfReplica(Collector):
+    """The metrics of a registry, each with a label that tells this process from the server's others."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        replica = {"replica": f"{os.uname().nodename}:{os.getpid()}"}
+        for metric in self._registry.collect():
+            metric.samples = [sample._replace(labels=replica | sample.labels) for sample in metric.samples]
+            yield metric
 
 
 def checked_token(token: str | None, host: str) -> str | None:
@@ -167,7 +181,7 @@ def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """Return the server's metrics, in the text format of Prometheus."""
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(_OfReplica(registry)), media_type=CONTENT_TYPE_LATEST)
 
     if token:  # This gives the /docs page a field for the token.
         schemes = {"bearer": {"type": "http", "scheme": "bearer"}}

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import ipaddress
-import os
 import time
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -78,10 +77,8 @@ class Guard:
     def __init__(self, app: ASGIApp, token: str | None, registry: CollectorRegistry) -> None:
         self.app = app
         self.token = token
-        self.replica = f"{os.uname().nodename}:{os.getpid()}"
-        labels = ("replica", "route")
-        self.requests = Counter("distgp_requests", "Answered requests.", (*labels, "status"), registry=registry)
-        self.seconds = Histogram("distgp_request_seconds", "Their time.", labels, registry=registry, buckets=SECONDS)
+        self.requests = Counter("distgp_requests", "Answered requests.", ("route", "status"), registry=registry)
+        self.seconds = Histogram("distgp_request_seconds", "Their time.", ["route"], registry=registry, buckets=SECONDS)
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
@@ -114,5 +111,5 @@ class Guard:
             if status is None:
                 await problem(500, "The server has failed. Its log has the cause.")(scope, receive, sending)
         route = scope["path"] if scope["path"] in ROUTES else "other"
-        self.requests.labels(self.replica, route, status).inc()
-        self.seconds.labels(self.replica, route).observe(time.perf_counter() - began)
+        self.requests.labels(route, status).inc()
+        self.seconds.labels(route).observe(time.perf_counter() - began)

@@ -9,18 +9,18 @@ import pytest
 import torch
 
 import distgp
-from distgp.nn.model import Model
 from distgp.ops.derived import NodeRows, Workspace, neighbour_means
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 from tests.cluster.helpers import die, first_time
+from tests.representations import assert_equal_products, saved_arrays, treat_every_graph_as_large
 
 NODES = 900
 
 
 @pytest.fixture(autouse=True)
 def every_graph_is_large(monkeypatch):
-    monkeypatch.setattr("distgp.ops.pagerank.IN_MEMORY_EDGES", 0)
+    treat_every_graph_as_large(monkeypatch)
 
 
 def sharded(folder, reach=NODES, features=24, **settings):
@@ -33,21 +33,6 @@ def sharded(folder, reach=NODES, features=24, **settings):
     for column in range(features):
         nodes[f"x{column}"] = random.normal(size=NODES) + (nodes.label == column % 4)
     return distgp.shard(edges=edges, nodes=nodes, out=folder / "store", parts=4, workers=1, **settings)
-
-
-def saved_arrays(model):
-    model = Model.load(model)
-    (saved,) = model.representations.values()
-    arrays = {name: saved.array(name) for name in saved.record.arrays} | model.structures
-    return {name: array.read(np.arange(NODES)).astype(float) for name, array in arrays.items()}
-
-
-def assert_equal_products(ours, theirs):
-    """Rounding may rotate eigenvectors and principal components, but not change the products of rows."""
-    assert ours.keys() == theirs.keys()
-    for name, rows in ours.items():
-        expected = theirs[name] @ theirs[name].T
-        assert np.linalg.norm(rows @ rows.T - expected) <= 2e-3 * np.linalg.norm(expected), name
 
 
 CASES = {

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo  # optimisers import it, and it must first see the functions that are replaced here
@@ -62,6 +63,8 @@ def install():
         "get_rng_state": lambda *_: None,  # random values come from the CPU's generator
         "set_sync_debug_mode": lambda mode: setattr(gpu, "refuses_waits", mode == "error"),
         "synchronize": lambda *_: streams.wait("synchronize"),
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=gpu.capacity),
+        "Event": streams.Event,
         "Stream": streams.Stream,
         "current_stream": streams.current,
         "set_stream": streams.set_current,
@@ -73,6 +76,7 @@ def install():
     replacements |= dict.fromkeys(["_lazy_init", "set_device", "manual_seed", "set_rng_state"], _do_nothing)
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
+    torch.sparse_csr_tensor = tensor.sparse_csr_tensor
     torch.Tensor.pin_memory = tensor.pinned
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # a CPU parameter cannot turn into our subclass
     torch.autograd.set_multithreading_enabled(False)  # the backward pass then sees the caller's stream

@@ -20,6 +20,8 @@ class Gpu:
     bytes_held: int = 0
     peak_bytes: int = 0
     bytes_from_host: int = 0
+    #: By place: the bytes that are copied to the host.
+    bytes_to_host: Counter = field(default_factory=Counter)
     #: By name: operations that would launch a kernel, or several. Views and allocations are free.
     operations: Counter = field(default_factory=Counter)
     #: By place: where the host would wait for the GPU; and where CUDA would add values in no fixed order.

@@ -26,6 +26,23 @@ class Stream:
         self.wait_event(other.record_event())
 
 
+class Event:
+    """An event that times a wait. Every wait takes a millisecond."""
+
+    def __init__(self, enable_timing=False, blocking=False):
+        self.is_recorded = False
+
+    def record(self):
+        self.is_recorded = True
+
+    def synchronize(self):
+        wait("an event")
+
+    def elapsed_time(self, end):
+        assert self.is_recorded and end.is_recorded
+        return 1.0
+
+
 default = Stream()
 _thread = threading.local()
 #: What the host has waited for, which is then finished for every stream.

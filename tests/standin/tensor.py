@@ -11,6 +11,7 @@ from tests.standin.counters import caller, gpu
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
+_sparse_csr_tensor = torch.sparse_csr_tensor
 
 
 class GpuTensor(torch.Tensor):
@@ -56,6 +57,21 @@ class GpuTensor(torch.Tensor):
         return self.detach().cpu().numpy()
 
 
+class CsrMatrix:
+    """A sparse matrix on the GPU, which can only be multiplied by a dense one."""
+
+    def __init__(self, arrays, shape):
+        self._matrix = _sparse_csr_tensor(*(array.values_on_host for array in arrays), shape)
+
+    def __matmul__(self, table):
+        gpu.operations["csr product"] += 1
+        return GpuTensor(self._matrix @ table.values_on_host)
+
+
+def sparse_csr_tensor(ptr, col, values, size, **options):
+    return CsrMatrix((ptr, col, values), size) if ptr.is_cuda else _sparse_csr_tensor(ptr, col, values, size, **options)
+
+
 def pinned(tensor):
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)  # fails if expanded
     copy.is_page_locked = True
@@ -66,6 +82,8 @@ def _note_transfer(source, to_gpu, non_blocking):
     """Only a copy from pinned memory to the GPU leaves the host free."""
     if to_gpu:
         gpu.bytes_from_host += source.nbytes
+    else:
+        gpu.bytes_to_host[caller()] += source.nbytes
     if to_gpu and non_blocking and hasattr(source, "is_page_locked") and not streams.current().graph:
         gpu.copy_streams.add(streams.current())
     else:

@@ -21,6 +21,8 @@ from distgp.tuning.propagation import RESTART_IF_SPARSE, LabelPropagator, saved_
 #: That is about 2 ms if the nodes have features, and 75 ms if not. A large graph gets this view only with many labels.
 WORK_WITH_FEATURES = 4e6
 WORK_WITHOUT_FEATURES = 1.5e8
+#: A graph on a GPU may take this many times as many, because its memory is at least that much faster.
+GPU_SPEEDUP = 30
 #: The amount that is added to what reaches a node, as a share of the mean over all nodes. Smaller amounts are noise.
 SMOOTHING = 0.01
 #: The multiplications that a ranking may spend on propagation: about 0.3 s. Beyond that, `NearbyPositives` is used.
@@ -52,6 +54,7 @@ class PropagatedLabels(View):
         graph = self.propagator.graph
         columns = (folds.count + 1) * max(folds.outputs, 2)
         work_per_label = WORK_WITH_FEATURES if self.has_features else WORK_WITHOUT_FEATURES
+        work_per_label *= 1 if graph.device.type == "cpu" else GPU_SPEEDUP
         too_slow = propagation.work(graph.manifest, columns) > work_per_label * len(folds.items)
         if too_slow or graph.nodes * columns > propagation.MAX_VALUES:
             return []
