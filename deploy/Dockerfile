@@ -31,6 +31,8 @@ ARG RAY=2.61.0
 WORKDIR /opt/distgp
 COPY pyproject.toml README.md ./
 COPY distgp distgp
+# The checkout's own extras have no version to pin.
+# hadolint ignore=DL3013
 RUN pip install ".[molecules,text]" "torch==${TORCH}" "ray[default,serve]==${RAY}" "boto3>=1.34,<2" \
     && rm -rf build distgp distgp.egg-info \
     && useradd --create-home --uid 1000 --shell /bin/bash ray

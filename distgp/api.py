@@ -469,7 +469,7 @@ def serve(
         token: The bearer token that clients must send. Default: the environment variable DISTGP_TOKEN, which, unlike
             a flag, other users of the machine cannot see.
         address: A Ray cluster on which to run the server, as replicas of Ray Serve.
-        replicas: The number of replicas on that cluster. Default: 2.
+        replicas: The number of server processes. Default: 1 on this machine, and 2 on a cluster.
     """
     _run("serve", settings.ServeSettings, _given(locals()))
 

@@ -401,8 +401,6 @@ class ServeSettings(VerbSettings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.address is None and self.replicas is not None:
-            raise ValueError("--replicas run on a Ray cluster. Name it with --address")
         if self.address is not None and not self.port:
             raise ValueError("Ray Serve cannot choose a free port. Name one with --port")
         return self

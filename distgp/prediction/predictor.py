@@ -74,13 +74,21 @@ class Snapshot:
 
     def answer(self, question: Question, items: Any, max_rows: int | None = None) -> pa.Table:
         with self._lock, muted():
+            return self._rows(Query(self.prompts, question, items, Hints()), max_rows)
+
+    def grid(self, question: Question, items: pa.Table, max_rows: int) -> pa.Table | None:
+        """Return the answer only if it runs through all rows of `items` in order, once for each task and class."""
+        with self._lock, muted():
             query = Query(self.prompts, question, items, Hints())
-            if max_rows is not None and query.rows > max_rows:
-                raise TooManyRows(
-                    f"The answer would have {query.rows:,} rows, more than the limit of {max_rows:,}. "
-                    "Ask about fewer items, tasks or classes."
-                )
-            tables = list(query.tables(self.spec, Executor()))
+            return self._rows(query, max_rows) if query.runs_through(len(items)) else None
+
+    def _rows(self, query: Query, max_rows: int | None) -> pa.Table:
+        if max_rows is not None and query.rows > max_rows:
+            raise TooManyRows(
+                f"The answer would have {query.rows:,} rows, more than the limit of {max_rows:,}. "
+                "Ask about fewer items, tasks or classes."
+            )
+        tables = list(query.tables(self.spec, Executor()))
         return pa.concat_tables(tables) if tables else query.table.schema.empty_table()
 
 

@@ -91,6 +91,10 @@ class Query:
             for index in self._choice.groups[part.group]
         )
 
+    def runs_through(self, count: int) -> bool:
+        """Return whether each task that answers does so for `count` items, in one run for each of its classes."""
+        return self.top is None and count <= BLOCK and all(self._count(part) in (0, count) for part in self._parts)
+
     def _checked(self, items: Items) -> Items:
         """Return the user's items without those from tables that no task is about.
 

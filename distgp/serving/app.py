@@ -5,30 +5,22 @@ import os
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
-from pydantic_core import to_json
 
 from distgp.errors import DistgpError, InputError
-from distgp.executor import pause
 from distgp.log import logger
-from distgp.prediction.predictor import LivePrompts, Snapshot, TooManyRows, items_table
-from distgp.serving import messages
+from distgp.prediction.predictor import LivePrompts, TooManyRows
 from distgp.serving.guard import Guard, is_loopback, problem
 from distgp.serving.messages import Health, Predictions, PredictRequest, Problem, Tasks, TaskSummary
+from distgp.serving.questions import Asked
 from distgp.serving.worker import Worker
-from distgp.settings import Question
 
 TOKEN_VARIABLE = "DISTGP_TOKEN"
-#: The number of an answer's rows that are converted to JSON between two pauses.
-JSON_ROWS = 2048
-#: A list of links is chosen from about this many scored candidates.
-LINK_CANDIDATES = 250
 _PROBLEMS: dict[int | str, dict[str, Any]] = {status: {"model": Problem} for status in (400, 401, 408, 413, 422, 503)}
 #: The seconds between two checks for appends and updates.
 POLL_SECONDS = 0.5
@@ -88,35 +80,6 @@ def checked_token(token: str | None, host: str) -> str | None:
     return token or None
 
 
-def _answer(snapshot: Snapshot, request: PredictRequest) -> bytes:
-    if request.items is None and request.top is None:
-        raise InputError('Name the "items", as in {"items": [{"id": "u7"}]}; or ask for the "top" ones.')
-    given = request.model_dump(exclude={"items", "tasks"}) | {"task": request.tasks}
-    question = Question.parse(given, "predict")
-    if request.items == []:
-        return to_json({"predictions": []})
-    items = None
-    if request.items:
-        items = items_table([item.model_dump(exclude_none=True) for item in request.items])
-        if not items.num_columns:
-            raise InputError('An item needs "id", or "src" and "dst", or "graph".')
-    rows = snapshot.answer(question, items, messages.MAX_EXPLAINED_ROWS if request.explain else messages.MAX_ROWS)
-    predictions = []
-    for piece in rows.to_batches(JSON_ROWS):
-        pause()
-        predictions += piece.to_pylist()
-    return to_json({"predictions": predictions}, inf_nan_mode="null")
-
-
-def _size(snapshot: Snapshot, request: PredictRequest) -> int:
-    """Estimate a request's work, as the number of items times the number of tasks."""
-    items = snapshot.prompts.store.manifest.nodes if request.items is None else len(request.items)
-    if snapshot.saved.record.links and not any(item.dst is not None for item in request.items or ()):
-        items *= max(LINK_CANDIDATES, request.top or 0)
-    explained = (request.top or items) * request.explain * messages.MAX_ROWS // messages.MAX_EXPLAINED_ROWS
-    return (items + explained) * len(request.tasks or snapshot.saved.tasks)
-
-
 async def _bad_input(request: Request, error: Exception) -> Response:
     return problem(413 if isinstance(error, TooManyRows) else 400, str(error))
 
@@ -157,9 +120,8 @@ def build_app(prompts: LivePrompts, token: str | None) -> FastAPI:
     @app.post("/predict", response_model=Predictions, responses=_PROBLEMS)
     async def predict(request: PredictRequest, connection: Request) -> Response:
         """Return the rows that `distgp predict` gives for these items."""
-        snapshot = prompts.snapshot
         # The body has been read, so the only message that can still come says that the client has gone.
-        body = await worker.answer(partial(_answer, snapshot, request), _size(snapshot, request), connection.receive)
+        body = await worker.answer(Asked(prompts.snapshot, request), connection.receive)
         return Response(body, media_type="application/json")
 
     @app.get("/tasks")

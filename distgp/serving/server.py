@@ -4,6 +4,9 @@ import asyncio
 import os
 import resource
 import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -13,6 +16,7 @@ from distgp.log import logger
 from distgp.prediction.predictor import LivePrompts
 from distgp.serving.app import build_app
 from distgp.serving.messages import CLIENT_SECONDS
+from distgp.serving.replicas import further_replicas
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
 
@@ -83,20 +87,28 @@ def url(host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _listener(host: str, port: int) -> socket.socket:
+def _listener(host: str, port: int, is_shared: bool = False) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family, reuse_port=is_shared)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise InputError(f"Cannot listen on {url(host, port)} ({cause}). Choose another --host or --port.") from None
 
 
-def serve_here(settings: ServeSettings, token: str | None) -> None:
-    """Serve prompts in this process until SIGTERM or Ctrl-C."""
-    _listener(settings.host, settings.port).close()  # Report a port that is in use before opening the prompts.
-    app = build_app(LivePrompts(settings.prompts, settings.store), token)
+class Server(uvicorn.Server):
+    #: Called when it begins to stop, so that its replicas finish their requests at the same time.
+    on_stop: Callable[[], None] | None = None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.on_stop:
+            self.on_stop()
+        await super().shutdown(sockets)
+
+
+def make_server(settings: ServeSettings, token: str | None) -> Server:
     config = uvicorn.Config(
-        app,
+        build_app(LivePrompts(settings.prompts, settings.store), token),
         http=Connection,
         ws="none",
         log_level="warning",
@@ -104,9 +116,25 @@ def serve_here(settings: ServeSettings, token: str | None) -> None:
         timeout_keep_alive=CLIENT_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS,
     )
-    server = uvicorn.Server(config)
-    with _listener(settings.host, settings.port) as listener, awaiting_stop(server.handle_exit):
+    return Server(config)
+
+
+@contextmanager
+def listening(settings: ServeSettings, on_stop: Callable[[int, FrameType | None], None]) -> Iterator[socket.socket]:
+    """Yield a server's socket, which its replicas may share, and call `on_stop` on SIGTERM or Ctrl-C."""
+    with _listener(settings.host, settings.port, (settings.replicas or 1) > 1) as listener, awaiting_stop(on_stop):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, UNSENT_BYTES)
-        logger.info(f"Serving on {url(settings.host, listener.getsockname()[1])}, with its routes at /docs.")
-        server.run([listener])
+        yield listener
+
+
+def serve_here(settings: ServeSettings, token: str | None) -> None:
+    """Serve prompts on this machine until SIGTERM or Ctrl-C."""
+    _listener(settings.host, settings.port).close()  # Report a port that is in use before opening the prompts.
+    server = make_server(settings, token)
+    with listening(settings, server.handle_exit) as listener:
+        settings = settings.model_copy(update={"port": listener.getsockname()[1]})
+        with further_replicas(settings, token) as stop_replicas:
+            server.on_stop = stop_replicas
+            logger.info(f"Serving on {url(settings.host, settings.port)}, with its routes at /docs.")
+            server.run([listener])

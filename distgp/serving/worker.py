@@ -1,18 +1,22 @@
 """The thread that computes the server's answers, and the bounded queue before it.
 
-Requests are answered one at a time, in the order of their arrival. Whenever the running one reaches a `pause`, the
-much smaller requests that are waiting are answered first. All of that happens in one thread, so tuners need no locks.
+Requests are answered in the order of their arrival, each together with the waiting ones of its kind. Whenever the
+running one reaches a `pause`, the much smaller requests that are waiting are answered first. All of that happens in one
+thread, so tuners need no locks.
 """
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from starlette.exceptions import HTTPException
 
 from distgp.executor import pausing
+from distgp.serving.questions import Asked
 
 #: A request overtakes another that is at least this many times its size.
 SIZE_RATIO = 4
@@ -21,11 +25,13 @@ MAX_WAITING = 128
 #: From this size on, requests take long enough that a lower limit applies.
 LARGE_SIZE = 10_000
 MAX_WAITING_LARGE = 16
+#: Requests are answered together up to this size in all, so that none waits long for the others.
+MAX_BATCH_SIZE = 8192
 
 
 @dataclass(eq=False)
 class _Job:
-    compute: Callable[[], bytes]
+    asked: Asked
     size: int
     result: Future[bytes] = field(default_factory=Future)
     is_abandoned: bool = False
@@ -43,15 +49,12 @@ class Worker:
         self._is_busy = False
         self._lock = threading.Lock()
 
-    async def answer(self, compute: Callable[[], bytes], size: int, hang_up: Callable[[], Awaitable]) -> bytes:
-        """Return the result of `compute`, or raise a 503 if the queue is full.
+    async def answer(self, asked: Asked, hang_up: Callable[[], Awaitable]) -> bytes:
+        """Return the body of the answer, or raise a 503 if the queue is full.
 
-        Args:
-            compute: Computes the answer. It runs in the worker's thread.
-            size: The approximate number of scores that it computes.
-            hang_up: Returns once the client has gone. The work is then dropped, whether it waits or runs.
+        `hang_up` returns once the client has gone. The work is then dropped, whether it waits or runs.
         """
-        job = _Job(compute, max(size, 1))
+        job = _Job(asked, max(asked.size, 1))
         self._admit(job)
         result, gone = asyncio.wrap_future(job.result), asyncio.ensure_future(hang_up())
         try:
@@ -96,16 +99,31 @@ class Worker:
     def _run(self, job: _Job) -> None:
         if not (self._take(job) and job.result.set_running_or_notify_cancel()):
             return
-        try:
-            with pausing(lambda: self._give_way(job)):
-                job.result.set_result(job.compute())
-        except Exception as error:
-            job.result.set_exception(error)
+        batch = [job, *self._companions(job)]
+        answers = None
+        if len(batch) > 1:
+            with suppress(Exception), pausing(lambda: self._give_way(batch)):  # Each then meets its own error, if any.
+                answers = job.asked.together([one.asked for one in batch])
+        for index, one in enumerate(batch):
+            try:
+                with pausing(partial(self._give_way, [one])):
+                    one.result.set_result(answers[index] if answers else one.asked.alone())
+            except Exception as error:
+                one.result.set_exception(error)
 
-    def _give_way(self, job: _Job) -> None:
-        """Answer the smaller requests that wait now. Later ones wait for the next pause, so `job` always advances."""
+    def _companions(self, job: _Job) -> Iterator[_Job]:
+        """Take from the queue the jobs that are answered together with this one."""
+        room = MAX_BATCH_SIZE - job.size
+        for other in list(self.waiting) if room > 0 and job.asked.kind is not None else ():
+            is_alike = other.size <= room and not job.overtakes(other) and other.asked.kind == job.asked.kind
+            if is_alike and self._take(other) and other.result.set_running_or_notify_cancel():
+                room -= other.size
+                yield other
+
+    def _give_way(self, batch: list[_Job]) -> None:
+        """Answer the smaller requests that wait now. Later ones wait for the next pause, so `batch` always advances."""
         for other in list(self.waiting):
-            if other.overtakes(job):
+            if other.overtakes(batch[0]):
                 self._run(other)
-        if job.is_abandoned:
+        if all(job.is_abandoned for job in batch):
             raise CancelledError

@@ -159,8 +159,8 @@ def graphs(folder: Path, options: argparse.Namespace) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def serving(prompts: Path) -> Iterator[tuple[psutil.Process, int]]:
-    command = [sys.executable, "-m", "distgp", "serve", str(prompts), "--port", "0"]
+def serving(prompts: Path, *flags: str) -> Iterator[tuple[psutil.Process, int]]:
+    command = [sys.executable, "-m", "distgp", "serve", str(prompts), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(found[1] for line in server.stderr or () if (found := re.search(r"Serving on \S+:(\d+)", line)))

@@ -14,6 +14,7 @@ from tests.serving.servers import serving
 
 pytest.importorskip("fastapi")
 SMALL = {"items": [{"id": IDS[0]}], "tasks": ["quick0"]}
+WAITING = "distgp_waiting_requests{.*}"
 ENDLESS = {"top": 1}
 LONG_ANSWER = {"items": [{"id": name} for name in IDS], "all_classes": True}
 #: It shortens the limits, and makes every top list propagate labels without end, so that no test depends on timing.
@@ -46,9 +47,9 @@ def test_small_requests_pass_large_ones_which_are_bounded_and_end_with_their_cli
     expected = server.predict(**SMALL)
     with ExitStack() as stack:
         large = [stack.enter_context(server.sent(ENDLESS)) for _ in range(2)]
-        server.wait_for(lambda: server.metric("distgp_waiting_requests") == 1)
+        server.wait_for(lambda: server.metric(WAITING) == 1)
         large += [stack.enter_context(server.sent(ENDLESS)) for _ in range(2)]
-        server.wait_for(lambda: server.metric("distgp_waiting_requests") == 3)
+        server.wait_for(lambda: server.metric(WAITING) == 3)
         refusal = stack.enter_context(server.sent(ENDLESS)).recv(1000)
         assert refusal.startswith(b"HTTP/1.1 503") and b"retry-after: 1" in refusal
         pd.testing.assert_frame_equal(server.predict(**SMALL), expected)
@@ -94,8 +95,8 @@ def test_dropped_requests_do_not_stay_in_memory_behind_a_long_one(server):
     def send_and_hang_up(times):
         for _ in range(times):
             with server.sent(large):
-                server.wait_for(lambda: server.metric("distgp_waiting_requests") == 1)
-            server.wait_for(lambda: server.metric("distgp_waiting_requests") == 0)
+                server.wait_for(lambda: server.metric(WAITING) == 1)
+            server.wait_for(lambda: server.metric(WAITING) == 0)
         return process.memory_info().rss
 
     with server.sent(ENDLESS):

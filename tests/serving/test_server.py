@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import threading
 import time
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -235,3 +237,74 @@ def test_on_ray_serve(tune_communities, tmp_path, ray_executor):
             assert server.request("/neighbour") == (200, "still here")
         finally:
             serve.shutdown()
+
+
+def asked_together(prompts, bodies):
+    """The answers to requests that all wait while the worker is busy, and the number of queries that they took."""
+    import asyncio
+
+    from distgp.prediction import predictor
+    from distgp.serving.messages import PredictRequest
+    from distgp.serving.questions import Asked
+    from distgp.serving.worker import Worker
+
+    snapshot = predictor.LivePrompts(prompts, None).snapshot
+    requests = [Asked(snapshot, PredictRequest(**body)) for body in bodies]
+    worker = Worker()
+
+    async def ask():
+        gate = threading.Event()
+        worker.thread.submit(gate.wait)
+        waits = [worker.answer(one, asyncio.Event().wait) for one in requests]
+        answers = asyncio.gather(*waits, return_exceptions=True)
+        while len(worker.waiting) < len(requests):
+            await asyncio.sleep(0)
+        gate.set()
+        return await answers
+
+    with worker.thread, mock.patch.object(predictor, "Query", wraps=predictor.Query) as queries:
+        answers = asyncio.run(ask())
+    for one, answer in zip(requests, answers, strict=True):
+        if not isinstance(answer, Exception):
+            found, alone = (pd.DataFrame(json.loads(body)["predictions"]) for body in (answer, one.alone()))
+            pd.testing.assert_frame_equal(found, alone, atol=1e-5)
+    return answers, queries.call_count
+
+
+def about(*ids, **more):
+    return {"items": [{"id": one} for one in ids], **more}
+
+
+def test_waiting_requests_of_one_kind_are_one_query_and_get_what_they_would_alone(prompts):
+    a, b, c = IDS[:3]
+    plain = [about(a, b), about(b, a), about(c, c, a), about(b)]
+    by_class = [about(c, a, all_classes=True), about(a, b, all_classes=True)]
+    answers, queries = asked_together(prompts, [*plain, *by_class, about(a, b, top=1), about(a, tasks=["t1"])])
+    assert queries == 4 and all(isinstance(answer, bytes) for answer in answers)
+
+
+def test_a_bad_request_fails_alone(prompts):
+    (first, bad, last), _ = asked_together(prompts, [about(IDS[0]), about("nobody"), about(IDS[1])])
+    assert isinstance(first, bytes) and isinstance(last, bytes) and 'row 1: node "nobody"' in str(bad)
+
+
+def test_timed_requests_share_a_query_only_if_their_times_are_the_same(typed_shop):
+    rows = shop.churn(shop.tables(), [200, 220])[["id", "time"]].astype(str).groupby("time").head(2)
+    bodies = [{"items": [item], "tasks": ["churn"]} for item in rows.to_dict("records")]
+    answers, queries = asked_together(typed_shop[2], bodies)
+    assert (len(answers), queries) == (4, 2) and all(isinstance(answer, bytes) for answer in answers)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_replicas_on_this_machine_share_the_port_and_end_with_the_first(prompts, ending):
+    import psutil
+
+    with serving(prompts, "--port", 0, "--replicas", 2) as server:
+        (replica,) = psutil.Process(server.process.pid).children()
+        pages = [server.request("/metrics")[1] for _ in range(30)]
+        series = [line for page in pages for line in page.splitlines() if not line.startswith("#")]
+        processes = {int(re.search(r'replica="[^"]*:(\d+)"', line)[1]) for line in series}
+        assert processes == {server.process.pid, replica.pid}
+        assert len(server.predict(**ONE)) == 6
+        server.process.send_signal(ending)
+        server.wait_for(lambda: not replica.is_running() or replica.status() == psutil.STATUS_ZOMBIE)

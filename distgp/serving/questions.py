@@ -1,0 +1,98 @@
+"""The work behind `POST /predict`: a request's size, and its answer, alone or in one product with others."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import pyarrow as pa
+from pydantic_core import to_json
+
+from distgp.errors import InputError
+from distgp.executor import pause
+from distgp.prediction.predictor import Snapshot, items_table
+from distgp.serving import messages
+from distgp.serving.messages import PredictRequest
+from distgp.settings import Question
+
+#: The number of an answer's rows that are converted to JSON between two pauses.
+JSON_ROWS = 2048
+#: A list of links is chosen from about this many scored candidates.
+LINK_CANDIDATES = 250
+
+
+@dataclass
+class Asked:
+    """A request, with the state of the prompts that it is answered from."""
+
+    snapshot: Snapshot
+    request: PredictRequest
+
+    @property
+    def size(self) -> int:
+        """An estimate of the work, as the number of items times the number of tasks."""
+        request = self.request
+        saved = self.snapshot.saved
+        items = self.snapshot.prompts.store.manifest.nodes if request.items is None else len(request.items)
+        if saved.record.links and not any(item.dst is not None for item in request.items or ()):
+            items *= max(LINK_CANDIDATES, request.top or 0)
+        explained = (request.top or items) * request.explain * messages.MAX_ROWS // messages.MAX_EXPLAINED_ROWS
+        return (items + explained) * len(request.tasks or saved.tasks)
+
+    @cached_property
+    def _items(self) -> list[dict[str, Any]]:
+        return [item.model_dump(exclude_none=True) for item in self.request.items or ()]
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """What requests must have in common to be answered together, or None if this one cannot be.
+
+        That is all but their items' ids. Times count too, because how they are read and shown depends on all of them.
+        """
+        request = self.request
+        if not request.items or request.top or request.explain or request.skip_unknown:
+            return None
+        shapes = frozenset((*item, item.get("kind"), str(item.get("time"))) for item in self._items)
+        return id(self.snapshot), repr((request.tasks, request.label, request.all_classes)), shapes
+
+    def _question(self) -> Question:
+        given = self.request.model_dump(exclude={"items", "tasks"}) | {"task": self.request.tasks}
+        return Question.parse(given, "predict")
+
+    def alone(self) -> bytes:
+        request = self.request
+        if request.items is None and request.top is None:
+            raise InputError('Name the "items", as in {"items": [{"id": "u7"}]}; or ask for the "top" ones.')
+        question = self._question()
+        if request.items == []:
+            return _body([])
+        items = items_table(self._items) if request.items else None
+        if items is not None and not items.num_columns:
+            raise InputError('An item needs "id", or "src" and "dst", or "graph".')
+        limit = messages.MAX_EXPLAINED_ROWS if request.explain else messages.MAX_ROWS
+        return _body(_listed(self.snapshot.answer(question, items, limit)))
+
+    def together(self, batch: Sequence[Self]) -> list[bytes] | None:
+        """Return the answers to requests of this `kind`, or None if the rows of a joint answer cannot be told apart."""
+        places: dict[tuple, int] = {}
+        chosen = [
+            dict.fromkeys(places.setdefault(tuple(item.items()), len(places)) for item in one._items) for one in batch
+        ]
+        table = self.snapshot.grid(self._question(), items_table(list(map(dict, places))), messages.MAX_ROWS)
+        if table is None:
+            return None
+        rows = _listed(table)
+        starts = range(0, len(rows), len(places))
+        return [_body([rows[start + place] for start in starts for place in own]) for own in chosen]
+
+
+def _listed(table: pa.Table) -> list[dict[str, Any]]:
+    rows = []
+    for piece in table.to_batches(JSON_ROWS):
+        pause()
+        rows += piece.to_pylist()
+    return rows
+
+
+def _body(predictions: list[dict[str, Any]]) -> bytes:
+    return to_json({"predictions": predictions}, inf_nan_mode="null")
