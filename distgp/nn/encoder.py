@@ -1,13 +1,14 @@
 """The graph encoders: a stack of layers for plain graphs, and a network for each node type of typed or timed ones."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from distgp.config import Registry
 from distgp.io.tensors import Tensors, under
-from distgp.nn.layers import BatchNorm, EncoderConfig, Layer
+from distgp.nn.layers import BatchNorm, Convolution, EncoderConfig, Layer
 from distgp.sampling.batches import Block, GraphBatch, SparsityPattern, TreeBatch
 
 ENCODERS: Registry[Callable[[int, int, int, EncoderConfig], Layer]] = Registry(
@@ -59,6 +60,12 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def mixes_inputs_linearly(self) -> bool:
+        """Whether the first layer's sums over neighbours need no weights, so that they can be computed beforehand."""
+        is_built_in = ENCODERS.is_built_in(self.config.encoder)
+        return is_built_in and isinstance(self.layers[0], Convolution) and not self.layers[0].rectified
+
     def finish(self, depth: int, h: Tensor, sample: Tensor | None = None) -> Tensor:
         """Apply the norm, activation and dropout that follow layer `depth`. Outside training this is row-wise."""
         norm = self.norms[depth]
@@ -75,18 +82,23 @@ class Encoder(nn.Module):
 
     def forward(self, batch: TreeBatch | GraphBatch) -> Tensor:
         """Return [roots, width] embeddings for a batch of trees, or [nodes, width] for a batch of graphs."""
+        blocks: list[Block | Tensor]
         if isinstance(batch, TreeBatch):
             # A whole model takes only the first block, which holds every sampled edge.
-            blocks = batch.blocks[:1] if self.layers[0].is_whole_model else batch.blocks
-            roots = batch.roots
+            blocks = list(batch.blocks[:1] if self.layers[0].is_whole_model else batch.blocks)
+            if batch.mixed is not None:
+                blocks.insert(0, batch.mixed)
         else:
             blocks = [batch.block] * len(self.layers)
-            roots = None
         h = batch.x
         outputs = []
         for depth, (layer, block) in enumerate(zip(self.layers, blocks, strict=True)):
+            roots = None
+            if isinstance(batch, TreeBatch):
+                roots = batch.roots if isinstance(block, Block) else batch.root_places
+            h = layer(h, block) if isinstance(block, Block) else cast(Convolution, layer).from_mixed(block, h)
             # Trees share rows in a way that depends on the batch. Their roots do not, so batch statistics use those.
-            h = self.finish(depth, layer(h, block), roots)
+            h = self.finish(depth, h, roots)
             if self.config.concat or depth + 1 == len(blocks):
                 outputs.append(h if roots is None else h.index_select(0, roots))
         h = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distgp.io.tensors import fingerprint
 from distgp.nn.encoder import ENCODERS, Encoder
-from distgp.nn.layers import Layer
+from distgp.nn.layers import Convolution, Layer
 from distgp.ops.derived import Keep, LazyRows, MappedRows, NeighbourhoodRows, OnWholeGraphs, Workspace, span_block
 from distgp.ops.products import aggregate, pool
 from distgp.sampling.batches import Block, SparsityPattern, to_device
@@ -53,6 +53,12 @@ def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
     encoder.eval()
     recipe = ["alone", _identity(graph, encoder, x)]
     return MappedRows(graph, recipe, encoder.width, lambda rows: encoder.alone(rows.to(encoder.device)), x)
+
+
+def mixed_inputs(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
+    """Return the first layer's `mix` of `x` over all neighbours, for an encoder that `mixes_inputs_linearly`."""
+    mix = cast(Convolution, encoder.layers[0]).mix
+    return NeighbourhoodRows(graph, ["mixed", encoder.config.encoder], x.width, mix, x).stored()
 
 
 def _identity(graph: Graph, encoder: Encoder, x: FeatureStore) -> list:

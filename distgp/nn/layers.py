@@ -121,6 +121,10 @@ class Convolution(Layer):
             mixed = aggregate(table, weight, block.pattern)
         return mixed if diagonal is None else torch.addcmul(mixed, diagonal[:, None], block.own_rows(table))
 
+    def from_mixed(self, mixed: Tensor, x: Tensor) -> Tensor:
+        """Return the output for some nodes, from their [n, width_in] `mix` of the inputs and their own inputs."""
+        return self.finish(self.linear(mixed), x, None)
+
     def message(self, x: Tensor) -> Tensor:
         return self.linear(x) if self.narrows else x
 

@@ -16,6 +16,7 @@ from distgp.io.output import Output
 from distgp.log import counted, logger, progress
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import STRUCTURE, Model
+from distgp.ops.products import multiplies_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.objectives.base import CHANCE, Schedule
@@ -31,12 +32,15 @@ from distgp.store.checkpoints import Checkpoints
 from distgp.store.metrics import ACTIVITIES, read_metrics
 from distgp.store.reader import Store
 
-#: From this many multiply-adds in the first layer, a few minutes of one core, a run repays Ray Train's start-up.
+#: From this many multiply-adds in the first layer, a few minutes of one core, a run repays Ray's start-up.
 LARGE_RUN = 2e12
 #: With fewer items of a batch, a worker spends more time summing gradients than computing them.
 MIN_ITEMS_PER_WORKER = 32
-#: From this many edges, the structure vectors take minutes of one core, which is far longer than training.
+#: From this many edges, workers that share the passes over the edges gain more over threads than Ray's start-up costs.
 LARGE_GRAPH = 10**8
+#: One GPU is estimated to need half a minute for this many edges, or for this many steps. Only then do several gain.
+LARGE_GRAPH_ON_GPUS = 5 * 10**8
+LONG_RUN_ON_GPUS = 10_000
 
 #: To tell whether a run has learned, its log is cut into this many parts, and the first is compared with the last.
 PARTS = 5
@@ -59,7 +63,9 @@ class PretrainingRunner(FolderRunner[str]):
         self.weights = settings.weights or []
         width = spec.svd_width(unopened) or self.stores[0].manifest.node_features.width
         rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
-        self.large = rows * width * spec.encoder.hidden > LARGE_RUN
+        self._trains_long = rows * width * spec.encoder.hidden > LARGE_RUN and not isinstance(spec, RelationalSpec)
+        self._edges = max(store.manifest.edges for store in self.stores)
+        self.large = self._trains_long or self._edges > LARGE_GRAPH
         self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
         self.identity = self._identity(spec)
         if not isinstance(spec, RelationalSpec):
@@ -72,9 +78,9 @@ class PretrainingRunner(FolderRunner[str]):
         batch_size = spec.schedule.batch_size
         if isinstance(spec, RelationalSpec):
             return 1  # each would make all the examples, which takes longer than the steps
-        if any(store.manifest.edges > LARGE_GRAPH for store in self.stores):
-            return batch_size  # under sharded placement they all share the passes over its edges
-        if not spec.schedule.steps:
+        if self._edges > (LARGE_GRAPH_ON_GPUS if device == "cuda" else LARGE_GRAPH):
+            return batch_size
+        if not (spec.schedule.steps > LONG_RUN_ON_GPUS if device == "cuda" else self._trains_long):
             return 1
         if device == "cuda" and "batch_size" not in spec.named:
             return spec.full_batches([LocalGraph(store) for store in self.stores])
@@ -86,7 +92,8 @@ class PretrainingRunner(FolderRunner[str]):
     def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
         executor.check_shared(output.scratch)
         model = self._initial_model(graphs, output.scratch / "initial", executor)
-        self.spec = self.spec.grown(model.record.schedule.get("growth", 1))
+        recorded = model.record.schedule
+        self.spec = spec = self.spec.grown(recorded.get("growth", 1)).in_precision(recorded.get("precision", "fp32"))
         steps = self.spec.schedule.steps
         checkpoints = Checkpoints(output.folder, steps)
         done, _ = checkpoints.newest()
@@ -103,8 +110,8 @@ class PretrainingRunner(FolderRunner[str]):
 
         if done < steps:
             model = _with_input_structure(model, graphs, output.folder, output.scratch, executor)
-            for graph in graphs if is_plain else ():  # map the features once, and not in every rank
-                executor.once(lambda graph: model.input_rows(graph).width, graph)
+            for graph in graphs if is_plain else ():  # Derive the rows once, and not in every rank.
+                executor.once(lambda graph: len(spec.training_rows(model, graph)), graph)
             with _showing_progress(output.folder, steps):
                 executor.run_ranks(train)
         kept, weights = selected(checkpoints.newest(quiet=True)[1], steps)
@@ -149,12 +156,16 @@ class PretrainingRunner(FolderRunner[str]):
     def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
         """Return the model at step 0, which is saved in `folder` on the first attempt.
 
-        A resumed run thus keeps its sampler, its batch size and its feature maps, which another machine could round
-        differently.
+        A resumed run thus keeps its sampler, its batch size, its precision and its feature maps, which another machine
+        could choose or round differently.
         """
         if not ModelRecord.found_in(folder):
             growth = self.spec.growth(executor.workers if executor.device == "cuda" else 1, graphs)
-            untrained = partial(self.spec.grown(growth).untrained, structure=self.spec.input_structure(graphs))
+            spec = self.spec.grown(growth)
+            is_open = self._trains_long and not (spec.is_preset or "precision" in spec.named)
+            if is_open and executor.once(multiplies_bfloat16, executor.device):
+                spec = spec.in_precision("bf16")
+            untrained = partial(spec.untrained, structure=spec.input_structure(graphs))
             model = executor.once(untrained, graphs)
             model.record.schedule["growth"] = growth
             model.save(folder).write(folder)

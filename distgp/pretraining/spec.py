@@ -14,6 +14,7 @@ from distgp.formats.records import Inputs, ModelRecord
 from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import DEFAULT_WIDTH
+from distgp.nn.inference import mixed_inputs
 from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, fit_input_map
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
@@ -27,6 +28,7 @@ from distgp.sampling.gpu import HotRows
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
 from distgp.settings import PretrainSettings, StructureWidth
+from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import SamplerBackend
 
 DEFAULT_FANOUT = 10
@@ -205,6 +207,9 @@ class PretrainSpec:
         options = OBJECTIVES[self.method].with_grown_batch(self.options, schedule.batch_size)
         return replace(self, schedule=schedule.model_copy(update=changes), options=options)
 
+    def in_precision(self, precision: str) -> "PretrainSpec":
+        return replace(self, schedule=self.schedule.model_copy(update={"precision": precision}))
+
     def flat(self) -> dict[str, Any]:
         """Return every setting that the encoder depends on, as JSON values."""
         values: dict[str, Any] = {"method": self.method, "seed": self.seed}
@@ -279,7 +284,16 @@ class PretrainSpec:
             structure=self.structure if structure else None,
             input_structure=structure,
         )
+        record.schedule["exact_first_layer"] = self._exact_first_layer_pays(objective, graphs)
         return Model(record, tensors | objective.state_dict())
+
+    def _exact_first_layer_pays(self, objective: Objective, graphs: Sequence[Graph]) -> bool:
+        """Return whether one pass over all edges can replace the widest hop of sampling, and reads fewer edges."""
+        edges = sum(graph.manifest.edges for graph in graphs)
+        degree = edges / sum(graph.nodes for graph in graphs)
+        leaves = math.prod(degree if count < 0 else min(count, degree) for count in self.input.fanout or ())
+        is_allowed = objective.EXACT_FIRST_LAYER and objective.encoder.mixes_inputs_linearly
+        return is_allowed and self.schedule.steps * self.schedule.batch_size * leaves > edges
 
     def _record(self, sampler: SamplerBackend, **fields: Any) -> ModelRecord:
         """Return the record of an untrained model. It gets its fingerprint when it is saved."""
@@ -301,15 +315,23 @@ class PretrainSpec:
         samplers = [self._sampler(model, graph, device, world, len(graphs)) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
 
+    def training_rows(self, model: Model, graph: Graph) -> tuple[FeatureStore, FeatureStore | None]:
+        """Return the inputs, and their exact sums if the first layer reads those. Both are in the run's precision."""
+        x = model.input_rows(graph)
+        is_exact = model.record.schedule.get("exact_first_layer")
+        mixed = mixed_inputs(graph, model.encoder(graph.device), x) if is_exact else None
+        if self.schedule.precision == "fp32":
+            return x, mixed
+        return in_bfloat16(graph, x), mixed and in_bfloat16(graph, mixed)
+
     def _sampler(self, model: Model, graph: Graph, device: str, world: World, stores: int) -> Sampler:
-        """Return a graph's sampler, with its rows in the run's precision.
+        """Return a graph's sampler of the `training_rows`.
 
         If the run is on a GPU and the graph is not, the most often read rows are kept there. `stores` graphs share it.
         """
         sampler = model.sampler(graph, device)
         sampler.backend = model.record.schedule["sampler"]
-        if self.schedule.precision == "bf16":
-            sampler.x = in_bfloat16(graph, sampler.x)
+        sampler.x, sampler.mixed = self.training_rows(model, graph)
         if sampler.device.type == "cuda" and graph.device.type == "cpu":
             roots = self.schedule.steps * self.schedule.batch_size // world.size
             # More rows would take longer to load than they save.

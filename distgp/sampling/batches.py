@@ -124,11 +124,18 @@ class TreeBatch:
     roots: Tensor
     #: In a compact batch, the node of each row of `x`.
     nodes: Tensor | None = None
+    #: If set, the first layer's exact `mix` for each row of `x`. That layer then has no block.
+    mixed: Tensor | None = None
+
+    @property
+    def root_places(self) -> Tensor:
+        """Each root's row of `x`."""
+        own = self.blocks[0].own if self.blocks else None
+        return self.roots if own is None else own.index_select(0, self.roots)
 
     def root_rows(self) -> Tensor:
         """Return the roots' own [roots, width] features."""
-        own = self.blocks[0].own
-        return widened(self.x.index_select(0, self.roots if own is None else own.index_select(0, self.roots)))
+        return widened(self.x.index_select(0, self.root_places))
 
     def with_features(self, x: Tensor) -> "TreeBatch":
         return dataclasses.replace(self, x=x)

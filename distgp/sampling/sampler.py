@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -78,6 +78,8 @@ class Sampler:
     fetch_seconds: float = 0.0
     #: If set, batches take the rows of `x` from here, where some are already on `device`.
     hot_rows: FeatureStore | None = None
+    #: If set, each node's exact first-layer sum over its neighbours. Plain `trees` then skip their widest hop.
+    mixed: FeatureStore | None = None
 
     @property
     def is_padded(self) -> bool:
@@ -125,7 +127,16 @@ class Sampler:
         Returns:
             A batch that an encoder maps to [n, width] embeddings.
         """
-        return self.attach(self.tree(roots, key, edges), compact)
+        if self.mixed is None or edges or compact:
+            return self.attach(self.tree(roots, key, edges), compact)
+        if len(self.fanout) > 1:
+            batch = self.tree(roots, key, fanout=self.fanout[:-1]).attach(self._load_rows(), compact=True)
+        else:
+            batch = TreeBatch(self._load_rows().take(roots), [], torch.arange(len(roots), device=roots.device), roots)
+        mixed = self.mixed
+        if isinstance(mixed, GpuFeatureStore):
+            mixed.load()
+        return self._fetch(lambda: dataclasses.replace(batch, mixed=mixed.take(cast(Tensor, batch.nodes))))
 
     def ego_nodes(self, centres: Tensor, key: int, fanout: Sequence[int] | None = None) -> EgoSamplerOutput:
         """Return the nodes of the subgraphs that `egos` would sample, without their edges and features."""

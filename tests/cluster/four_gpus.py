@@ -52,10 +52,15 @@ def check_workers_spread_and_stay(folder):
 
 def check_auto_takes_the_cluster(folder):
     store = distgp.shard(dataset="synthetic:small", out=folder / "store", workers=1)
-    for device, expected in (("cuda", (4, "cuda")), ("cpu", (8, "cpu")), ("auto", (8, "cpu"))):
-        runner = PretrainingRunner(
-            PretrainSettings(stores=[store], out=f"{folder}/model", address="auto", device=device)
-        )
+    for steps, device, expected in (
+        (100_000, "cuda", (4, "cuda")),
+        (100_000, "cpu", (8, "cpu")),
+        (100_000, "auto", (8, "cpu")),
+        (300, "cuda", (1, "cuda")),
+        (300, "cpu", (1, "cpu")),
+    ):
+        given = {"steps": steps, "address": "auto", "device": device, "hidden": 1024}
+        runner = PretrainingRunner(PretrainSettings(stores=[store], out=f"{folder}/model", **given))
         with Session(runner.settings, runner.large, runner.gpus, runner.useful_workers) as session:
             assert (session.executor.workers, session.executor.device) == expected
 

@@ -122,6 +122,8 @@ class Objective(nn.Module, MethodDefaults, ABC, Generic[C]):
     DRAWS_GRAPHS: ClassVar[bool] = False
     #: Whether a padded sampler gives it batches of one shape, and its loss reads no value on the host.
     FIXED_SHAPES: ClassVar[bool] = False
+    #: Whether the first layer may read all neighbours in `sampler.trees`, unless those are `compact` or filtered.
+    EXACT_FIRST_LAYER: ClassVar[bool] = False
 
     def __init__(self, config: C, encoder: Encoder, world: World, schedule: Schedule) -> None:
         super().__init__()

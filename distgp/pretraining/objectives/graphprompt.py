@@ -40,6 +40,7 @@ class GraphPrompt(Objective[GraphPromptConfig]):
     """
 
     Config = GraphPromptConfig
+    EXACT_FIRST_LAYER = True
     DEFAULTS = {"batch_size": 128, "steps": 100}
     PLAIN = {"temperature": 1.0, "context": None}
     IMPLIED = {"fanout": {"context": None}}
