@@ -11,7 +11,7 @@ import pytest
 pytestmark = pytest.mark.benchmark
 FOLDER = Path(__file__).parents[1] / "jobs/benchmarks"
 #: gpu.py needs a GPU, and dgl_peer.py an environment with DGL. The others here are no programs.
-NOT_RUN = {"__main__", "harness", "peers", "plain_job", "gpu", "dgl_peer"}
+NOT_RUN = {"__main__", "harness", "peers", "peer_methods", "plain_job", "gpu", "dgl_peer"}
 #: The arguments of the benchmarks that need others than `--tiny` alone.
 ARGUMENTS = {
     "all_in_one": ["--root", "{data}", "--tasks", "2", "--shots", "1", "--dataset", "synthetic:small"],

@@ -1,14 +1,21 @@
-"""The training step of pretrain.py on a GPU, against PyG on the same GPU, in root nodes per second of wall time.
+"""All that is measured on one GPU, by the wall clock and without Ray, as a table for docs/gpus.md.
 
-PyG gets two paths. One is its NeighborLoader with the features on the GPU, where pyg-lib is installed.
-The other is its layers on batches that already lie on the GPU, so that its sampling costs nothing.
+It runs the whole default job against one CPU thread, the steps of the four papers' methods, and the training step of
+pretrain.py against PyG on the same GPU.
+
+For that last step, PyG gets two paths. One is its NeighborLoader with the features on the GPU, where pyg-lib is
+installed. The other is its layers on batches that already lie on the GPU, so that its sampling costs nothing.
 """
 
 import os
+import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
+from unittest import mock
 
 import harness
+import methods
 import peers
 import pretrain
 import torch
@@ -18,11 +25,14 @@ from torch.nn.functional import cross_entropy
 from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
+import distgp
+from distgp.cluster import runtime
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
 from distgp.store.reader import Store
 
-STEPS = 50
+STEPS = harness.sized(50, 2)
+TASKS = harness.sized(100, 2)
 
 
 class Ready:
@@ -92,16 +102,41 @@ def compare(store: Store, batch_size: int, rounds: int, device: str) -> None:
     harness.compare(f"SAGE step on {device}, {batch_size} roots", "roots/s", rates, rounds)
 
 
+def whole_job(store: str, device: str) -> dict[str, float]:
+    """Return the seconds of each verb of the default job, from an empty cache. On a CPU it gets one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if device == "cpu" else threads)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, DISTGP_CACHE=f"{folder}/cache"):
+        model, prompts = f"{folder}/model", f"{folder}/prompts"
+        seconds = {}
+        for verb, call in {
+            "pretrain": partial(distgp.pretrain, store, out=model),
+            "tune": partial(distgp.tune, store, model=model, shots=5, tasks=TASKS, out=prompts),
+            "predict": partial(distgp.predict, prompts, out=f"{folder}/answers.parquet"),
+        }.items():
+            start = clock()
+            with harness.quietly():
+                call(device=device, workers=1)
+            seconds[f"`{verb}`"] = clock() - start
+    torch.set_num_threads(threads)
+    return seconds | {"All three": sum(seconds.values())}
+
+
 def main() -> None:
     options = harness.arguments(__doc__, pinned=False)
     if not torch.cuda.is_available():
         print("\nThe GPU benchmark is skipped: torch finds no CUDA GPU.")
         return
-    print(torch.cuda.get_device_name())
-    for batch_size in (512, 8192):
-        compare(
-            Store.open(harness.store_of(options.work, options.dataset, workers=1)), batch_size, options.rounds, "cuda"
-        )
+    runtime.prepare_cublas()
+    path = harness.store_of(options.work, options.dataset, workers=1)
+    on_gpu, on_cpu = (whole_job(path, device) for device in ("cuda", "cpu"))
+    rows = [(f"{verb}, in seconds", on_gpu[verb], "one CPU thread", on_cpu[verb] / on_gpu[verb]) for verb in on_gpu]
+    methods.compare(Store.open(path), options.rounds, "cuda", clock)
+    for batch_size in harness.sized((512, 8192), (512,)):
+        compare(Store.open(path), batch_size, options.rounds, "cuda")
+    print(f"\n| Work on {torch.cuda.get_device_name()} | distgp | Against | Ratio |\n|---|---|---|---|")
+    for work, own, other, ratio in [*rows, *harness.RATIOS]:
+        print(f"| {work} | {own:,.1f} | {other} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ ENVIRONMENT = {
 TINY = "--tiny" in sys.argv
 TINY_GRAPH = "synthetic:small,nodes=2000,edges=20000"
 T = TypeVar("T")
+#: What `show` has printed: the work, distgp's rate, the other contestant, and the ratio.
+RATIOS: list[tuple[str, float, str, float]] = []
 
 
 def sized(full: T, tiny: T) -> T:
@@ -124,3 +126,6 @@ def show(title: str, unit: str, found: Mapping[str, list[float]]) -> None:
             ratios = [a / b for a, b in zip(found[ours], theirs, strict=True)]
             spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
             print(f"      {ours} against it: {spread}", flush=True)
+            RATIOS.append(
+                (f"{title}: {ours}, in {unit}", statistics.median(found[ours]), name, statistics.median(ratios))
+            )

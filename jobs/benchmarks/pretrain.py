@@ -9,12 +9,15 @@ import argparse
 import contextlib
 import copy
 import itertools
+import math
+import os
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import harness
 import numpy as np
@@ -31,7 +34,7 @@ from distgp.ops.products import linear, multiplies_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Draw, items_of, keys_of
 from distgp.pretraining.spec import PretrainSpec
-from distgp.pretraining.trainer import Trainer
+from distgp.pretraining.trainer import Trainer, deterministic_sums
 from distgp.sampling.batches import TreeBatch
 from distgp.sampling.graph import Graph, LocalGraph
 from distgp.sampling.sampler import Sampler
@@ -42,6 +45,7 @@ BATCH, STEPS, CLASSES = 512, harness.sized(24, 1), 41
 TEST_EVERY, SCORED = 10, 4096
 #: A run of the command has so many steps, beside which its start and its checkpoints count too.
 COMMAND_STEPS = harness.sized(100, 2)
+EPOCHS = 3
 IGNORED = -100
 
 
@@ -76,12 +80,20 @@ class Classify(distgp.Objective):
         return cross_entropy(self.head(self.encoder(batch[0])), batch[1], ignore_index=IGNORED)
 
 
+class ExactClassify(Classify):
+    """The same, but its first layer reads each node's exact sum over its neighbours."""
+
+    EXACT_FIRST_LAYER = True
+    sample_steps = distgp.Objective.sample_steps
+
+
 def model_settings(encoder: str) -> dict[str, object]:
     return {"encoder": encoder, "hidden": 128, "svd": "off", "inputs": "raw", "activation": "relu", "batch_size": BATCH}
 
 
 def trainer_of(graph: Graph, method: str, encoder: str, device: str = "cpu", **settings: object) -> Trainer:
     distgp.register_objective("classify", Classify)
+    distgp.register_objective("exact", ExactClassify)
     spec = PretrainSpec.resolve(method, model_settings(encoder) | {"steps": 10_000} | settings, graphs=[graph])
     trainer = spec.trainer(spec.untrained([graph]), [graph], World(), device)
     trainer.objective.labels = training_labels(graph).to(graph.device)
@@ -92,8 +104,9 @@ def our_steps(trainer: Trainer, steps: int = STEPS) -> Callable[[], float]:
     batches = enumerate(trainer.loader.batches(0))
 
     def work() -> float:
-        for step, batch in itertools.islice(batches, steps):
-            trainer.step(step, batch)
+        with deterministic_sums() if trainer.device.type == "cuda" else contextlib.nullcontext():  # as in `pretrain`
+            for step, batch in itertools.islice(batches, steps):
+                trainer.step(step, batch)
         return steps * trainer.schedule.batch_size
 
     return work
@@ -211,12 +224,30 @@ def classifier(title: str, graph: Graph, encoder: str, options: argparse.Namespa
         rates["the first layer's products alone"] = harness.timed(matrix_products(first))
     with dgl_rates(options.dgl_python, first) if is_main else contextlib.nullcontext({}) as dgl:
         harness.compare(title, "roots/s", rates | dgl, options.rounds)
+    show_accuracies(graph, {name: logits for name, (_, logits) in sides.items()}, (options.rounds + 1) * STEPS)
+
+
+def show_accuracies(graph: Graph, sides: dict[str, Callable[[Tensor], Tensor]], steps: int) -> None:
     nodes = torch.arange(0, graph.nodes, TEST_EVERY)
     nodes = nodes[:: max(1, len(nodes) // SCORED)]
-    for name, (_, logits) in sides.items():
+    for name, logits in sides.items():
         with torch.no_grad():
             accuracy = (logits(nodes).argmax(1) == labels_of(graph)[nodes]).float().mean()
-        print(f"  Accuracy after {(options.rounds + 1) * STEPS} steps, {name}: {accuracy:.1%}")
+        print(f"  Accuracy after {steps} steps, {name}: {accuracy:.1%}")
+
+
+def epochs(title: str, graph: Graph, encoder: str, options: argparse.Namespace) -> None:
+    """Time whole runs once. distgp's includes the pass that computes the exact sums."""
+    rounds = harness.sized(math.ceil(EPOCHS * graph.nodes / BATCH / STEPS), 20)
+    theirs, their_logits = peer_classifier(trainer_of(graph, "classify", encoder))
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, DISTGP_CACHE=cache):
+        start = time.process_time()
+        trainer = trainer_of(graph, "exact", encoder, steps=rounds * STEPS)
+        our_steps(trainer, rounds * STEPS)()
+        rates = {"distgp, exact first layer": [rounds * STEPS * BATCH / (time.process_time() - start)]}
+        rates["PyG, bipartite CSR layers"] = [harness.timed(lambda: sum(theirs() for _ in range(rounds)))()]
+        harness.show(title, "roots/s", rates)
+        show_accuracies(graph, {"distgp": partial(our_logits, trainer), "PyG": their_logits}, rounds * STEPS)
 
 
 def infomax(title: str, graph: Graph, encoder: str, options: argparse.Namespace) -> None:
@@ -254,6 +285,8 @@ def main() -> None:
     for title, run, dataset, encoder in (
         ("SAGE step, all features", classifier, options.dataset, "sage"),
         ("SAGE step, 100 features", classifier, narrow, "sage"),
+        ("SAGE over three epochs, all features", epochs, options.dataset, "sage"),
+        ("SAGE over three epochs, 100 features", epochs, narrow, "sage"),
         ("DGI through the command, SAGE", infomax, options.dataset, "sage"),
         ("GCN step", classifier, options.dataset, "gcn"),
         ("GIN step", classifier, options.dataset, "gin"),

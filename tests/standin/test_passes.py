@@ -1,5 +1,8 @@
 """Where the arrays of the passes over the edges lie, on one GPU and on a worker of several."""
 
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -66,3 +69,16 @@ def test_a_member_of_a_group_computes_on_its_gpu_what_a_driver_without_one_descr
     assert member.part.device.type == "cuda" and gpu.operations["csr product"] > 20
     monkeypatch.setattr(Executor, "passes", lambda _, work, graph: work(graph))
     assert_equal_to_a_cpus(store, model, tmp_path)
+
+
+def test_the_gpu_benchmark_prints_its_table_without_ray(tmp_path):
+    program = (
+        "import runpy, sys; from tests import standin; standin.install(); "
+        "sys.path.insert(0, 'jobs/benchmarks'); runpy.run_path('jobs/benchmarks/gpu.py', run_name='__main__'); "
+        "assert 'ray' not in sys.modules"
+    )
+    command = [sys.executable, "-c", program, "--tiny", "--work", tmp_path]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    for work in ("All three", "graphprompt step", "graphcl step", "adgcl step", "gft step", "SAGE step"):
+        assert f"\n| {work}" in ended.stdout
