@@ -51,6 +51,14 @@ class CsrArrays:
     strength: np.ndarray
     loop: np.ndarray
 
+    def rows(self, start: int, stop: int) -> "CsrArrays":
+        """Return the edges into a range of a whole graph's nodes, without copying them."""
+        ptr = self.ptr[start : stop + 1]
+        edges = slice(ptr[0], ptr[-1])
+        weight, attr = (None if values is None else values[edges] for values in (self.weight, self.attr))
+        nodes = slice(start, stop)
+        return CsrArrays(start, ptr - ptr[0], self.col[edges], weight, attr, self.strength[nodes], self.loop[nodes])
+
     def among(self, nodes: int) -> "CsrArrays":
         """Return the arrays of a graph with this many nodes, of which the others have no edges and zeros."""
         others = (self.first, nodes - self.first - len(self.loop))
@@ -58,16 +66,21 @@ class CsrArrays:
         return replace(self, first=0, ptr=np.pad(self.ptr, others, "edge"), strength=strength, loop=loop)
 
 
+def _has_whole(store: Store, name: str) -> bool:
+    return has_entry(store.manifest.fingerprint, f"{name}-0-{len(store.manifest.parts)}")
+
+
 def is_decoded(store: Store) -> bool:
     """Return whether this host's cache holds the whole store's edges and features."""
-    manifest = store.manifest
-    return all(has_entry(manifest.fingerprint, f"{name}-0-{len(manifest.parts)}") for name in ("csr", "nodes-x"))
+    return _has_whole(store, "csr") and _has_whole(store, "nodes-x")
 
 
 def cached_features(store: Store, parts: range | None = None) -> FeatureArray:
     """Return the [nodes, width] features: dense in the store's own precision, or sparse in float32."""
-    parts, _, count = store.span(parts)
+    parts, first, count = store.span(parts)
     manifest = store.manifest
+    if count < manifest.nodes and _has_whole(store, "nodes-x"):
+        return cached_features(store)[first : first + count]
     shape = (count, manifest.node_features.width)
 
     def blocks() -> Iterator[np.ndarray]:
@@ -157,6 +170,8 @@ def decode_csr(store: Store, parts: range | None = None) -> CsrArrays:
     """Return the edges into a run of parts, by default all, from the host cache. They are decoded on first use."""
     parts, first, count = store.span(parts)
     manifest = store.manifest
+    if count < manifest.nodes and _has_whole(store, "csr"):
+        return decode_csr(store).rows(first, first + count)
     edges = sum(manifest.parts[part].edges for part in parts)
     # pyg-lib is about twice as fast on int32, and wants one type for all index arrays.
     index = np.int32 if max(edges, manifest.nodes) < 2**31 else np.int64
