@@ -1,6 +1,7 @@
 """Run sharding as steps on workers. Each step's files and result are kept, so that a killed run can resume.
 
 Every input is first staged: it becomes slices in the scratch space, which a `StagedGraph` lists. Nodes are numbered
+from distgp.allocator import release_freed_memory
 from 0 in the input's order. The slices are Arrow tables:
 
     node slices   `node`, and any of `id`, `kind`, `label_J` and `x_K`, which has the features from position K on.
@@ -75,6 +76,7 @@ class StepWorker:
         result = call.step(self, *call.arguments)
         done.write(result_type.dump_json(result))
         pa.default_memory_pool().release_unused()
+        release_freed_memory()
         return result
 
     def put(self, name: str, table: pa.Table) -> str:

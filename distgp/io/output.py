@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from distgp.allocator import release_freed_memory
 from distgp.errors import InputError
 from distgp.io.document import Document
 from distgp.io.location import DRAFT, Location
@@ -27,6 +28,9 @@ CHECKPOINTS = "checkpoints"
 #: What `UNFINISHED` holds in place of a job's settings while the folder is being emptied.
 DISCARDED = b"{}"
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+#: What the writer keeps of each table splits up the heap, so that large freed blocks are not used again. They are given
+#: back to the system after this many tables.
+TABLES_PER_RELEASE = 16
 #: Cells that a spreadsheet would run as formulas, and the signed numbers among them that it would not.
 _FORMULA, _NUMBER = r"^(\s*[=+\-@]|[\t\r])", r"^[+\-]\d+(\.\d+)?$"
 
@@ -243,7 +247,9 @@ class TableOutput:
         delimiter = _DELIMITERS.get(self.target.name.lower()[-4:])
         rows = escaped = 0
         with _table_writer(self.stream, schema, delimiter) as writer:
-            for table in tables:
+            for number, table in enumerate(tables, 1):
+                if number % TABLES_PER_RELEASE == 0:
+                    release_freed_memory()
                 if delimiter:
                     columns = [_as_cells(column) for column in table.columns]
                     table = pa.table([cells for cells, _ in columns], table.column_names)

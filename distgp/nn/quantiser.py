@@ -42,6 +42,7 @@ class Quantiser(nn.Module):
         with torch.no_grad():
             self.project.weight += torch.eye(width).repeat(heads, 1)
         self.project.requires_grad_(project)
+        self._projects = project
 
     @staticmethod
     def from_state(tensors: dict[str, Tensor]) -> "Quantiser":
@@ -54,7 +55,10 @@ class Quantiser(nn.Module):
 
     def forward(self, z: Tensor) -> Quantised:
         heads, size, width = self.codes.shape
-        y = unit(self.project(z).to(self.codes.dtype).unflatten(1, (heads, width)))
+        if self._projects:
+            y = unit(self.project(z).to(self.codes.dtype).unflatten(1, (heads, width)))
+        else:
+            y = unit(z.to(self.codes.dtype))[:, None].expand(-1, heads, -1)
         codebook = unit(self.codes)
         with torch.no_grad(), torch.autocast(z.device.type, enabled=False):  # bfloat16 cannot tell close codes apart
             index = (y.transpose(0, 1) @ codebook.mT).argmax(2).T

@@ -87,11 +87,18 @@ class Asked:
 
 
 def _listed(table: pa.Table) -> list[dict[str, Any]]:
-    rows = []
+    names = table.column_names
+    rows: list[dict[str, Any]] = []
     for piece in table.to_batches(JSON_ROWS):
         pause()
-        rows += piece.to_pylist()
+        rows += (dict(zip(names, row, strict=True)) for row in zip(*map(_values, piece.columns), strict=True))
     return rows
+
+
+def _values(column: pa.Array) -> list:
+    """Return a column's Python values. NumPy makes numbers and text several times as fast as Arrow does."""
+    is_plain = any(test(column.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_string))
+    return column.to_numpy(zero_copy_only=False).tolist() if is_plain and not column.null_count else column.to_pylist()
 
 
 def _body(predictions: list[dict[str, Any]]) -> bytes:
