@@ -1,7 +1,6 @@
 """Run sharding as steps on workers. Each step's files and result are kept, so that a killed run can resume.
 
 Every input is first staged: it becomes slices in the scratch space, which a `StagedGraph` lists. Nodes are numbered
-from distgp.allocator import release_freed_memory
 from 0 in the input's order. The slices are Arrow tables:
 
     node slices   `node`, and any of `id`, `kind`, `label_J` and `x_K`, which has the features from position K on.
@@ -29,6 +28,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, TypeAdapter
 
+from distgp.allocator import release_freed_memory
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.formats.manifest import Dtype, FeatureSpace, GraphDescription, Level
