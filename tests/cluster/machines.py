@@ -5,18 +5,29 @@ network is not touched. A host's first process takes all the others with it when
 """
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
+
+from distgp.cluster.runtime import PATIENT_START
+from tests.cluster import s3
 
 ROOT = Path(__file__).parents[2]
 
 
 def address(number):
     return f"10.87.0.{number + 1}"
+
+
+HEAD = f"{address(0)}:6379"
+DISTGP = (sys.executable, "-m", "distgp")
 
 
 class Machine:
@@ -75,3 +86,47 @@ class Machine:
             os.kill(self.pid, signal.SIGKILL)
             for process in (self._outer, *self._started):
                 process.wait()
+
+
+@contextmanager
+def started_cluster(folder, size):
+    """A head without CPUs, which also serves S3, and `size` hosts of one CPU each."""
+    assert s3.WEED, "needs seaweedfs: micromamba install -c conda-forge seaweedfs"
+    (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{address(n)} host{n}\n" for n in range(1 + size)))
+    environment = {
+        **s3.client_environment(address(0), 9000),
+        **PATIENT_START,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    }
+    with ExitStack() as stack:
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short, for Ray's sockets
+        machines = []
+        for number in range(1 + size):
+            machines.append(Machine(number, private, folder / "hosts", environment))
+            stack.callback(machines[-1].kill)
+        head, *workers = machines
+        head.make_bridge()
+        for worker in workers:
+            worker.plug_into(head)
+        for machine in machines:
+            assert [route.split()[0] for route in machine.run("ip", "route").splitlines()] == ["10.87.0.0/24"]
+
+        log, s3_log = (stack.enter_context((folder / name).open("w")) for name in ("log", "s3.log"))
+        head.start(*s3.server_command(folder, head.address, range(9000, 9008)), output=s3_log)
+
+        # One after the other: a raylet gives up if its agent takes long to start.
+        for machine in machines:
+            role = ["--head", "--port=6379", "--include-dashboard=false"] if machine is head else [f"--address={HEAD}"]
+            size = [f"--num-cpus={int(machine is not head)}", "--object-store-memory=200000000", "--memory=2000000000"]
+            started = machine.start("ray", "start", f"--node-ip-address={machine.address}", *role, *size, output=log)
+            assert started.wait() == 0, (folder / "log").read_text()
+        head.run(sys.executable, "-c", "from tests.cluster.s3 import make_bucket; make_bucket()")
+        yield SimpleNamespace(head=head, workers=workers, private=private)
+
+
+def fetched(head, folder, target):
+    head.run(sys.executable, "-c", f"from pyarrow import fs; fs.copy_files({folder!r}, {str(target)!r})")
+    return target

@@ -35,16 +35,16 @@ def sharded(folder, reach=NODES, features=24, **settings):
     return distgp.shard(edges=edges, nodes=nodes, out=folder / "store", parts=4, workers=1, **settings)
 
 
-CASES = {
-    "default": ({}, {"placement": "local"}),
-    "directed, sharded": ({"directed": True}, {"placement": "sharded"}),
-    "gat without features": ({"features": 0}, {"method": "graphprompt", "encoder": "gat"}),
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_two_workers_save_the_representation_that_one_does(ray_executor, tmp_path, capsys, case):
-    of_store, settings = CASES[case]
+@pytest.mark.parametrize(
+    ("of_store", "settings"),
+    [
+        ({"directed": True}, {"placement": "sharded"}),
+        pytest.param({}, {"placement": "local"}, marks=pytest.mark.cluster),
+        pytest.param({"features": 0}, {"method": "graphprompt", "encoder": "gat"}, marks=pytest.mark.cluster),
+    ],
+    ids=str,
+)
+def test_two_workers_save_the_representation_that_one_does(ray_executor, tmp_path, capsys, of_store, settings):
     store = sharded(tmp_path, **of_store)
     settings = settings | {"steps": 0, "structure": 16, "hidden": 32}
     two = distgp.pretrain(store, out=tmp_path / "two", workers=2, **settings)

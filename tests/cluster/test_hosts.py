@@ -1,12 +1,8 @@
 """A head and two worker hosts, with nothing in common but S3. Run by `make test-cluster`."""
 
 import re
-import secrets
 import sys
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -15,16 +11,13 @@ import yaml
 from safetensors.torch import load_file
 
 import distgp
-from distgp.cluster.runtime import PATIENT_START
 from distgp.tuning.start import START
 from tests.cluster import s3
 from tests.cluster.helpers import weights
-from tests.cluster.machines import Machine, address
+from tests.cluster.machines import DISTGP, HEAD, fetched, started_cluster
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
-HEAD = f"{address(0)}:6379"
-DISTGP = (sys.executable, "-m", "distgp")
 JOB = {
     "shard": {"dataset": "synthetic:small,nodes=2000,edges=20000", "parts": 4},
     # At full fan-out a step's gradient does not depend on the number of workers.
@@ -35,41 +28,8 @@ JOB = {
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    assert s3.WEED, "needs seaweedfs: micromamba install -c conda-forge seaweedfs"
-    folder = tmp_path_factory.mktemp("cluster")
-    (folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{address(n)} host{n}\n" for n in range(3)))
-    environment = {
-        **s3.client_environment(address(0), 9000),
-        **PATIENT_START,
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled",
-    }
-    with ExitStack() as stack:
-        private = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short, for Ray's sockets
-        machines = []
-        for number in range(3):
-            machines.append(Machine(number, private, folder / "hosts", environment))
-            stack.callback(machines[-1].kill)
-        head, *workers = machines
-        head.make_bridge()
-        for worker in workers:
-            worker.plug_into(head)
-        for machine in machines:
-            assert [route.split()[0] for route in machine.run("ip", "route").splitlines()] == ["10.87.0.0/24"]
-
-        log, s3_log = (stack.enter_context((folder / name).open("w")) for name in ("log", "s3.log"))
-        head.start(*s3.server_command(folder, head.address, range(9000, 9008)), output=s3_log)
-
-        # One after the other: a raylet gives up if its agent takes long to start.
-        for machine in machines:
-            role = ["--head", "--port=6379", "--include-dashboard=false"] if machine is head else [f"--address={HEAD}"]
-            size = [f"--num-cpus={int(machine is not head)}", "--object-store-memory=200000000", "--memory=2000000000"]
-            started = machine.start("ray", "start", f"--node-ip-address={machine.address}", *role, *size, output=log)
-            assert started.wait() == 0, (folder / "log").read_text()
-        head.run(sys.executable, "-c", "from tests.cluster.s3 import make_bucket; make_bucket()")
-        yield SimpleNamespace(head=head, workers=workers, private=private)
+    with started_cluster(tmp_path_factory.mktemp("cluster"), 2) as cluster:
+        yield cluster
 
 
 def test_paths_that_only_the_head_sees_are_refused_before_any_work(cluster, small_store):
@@ -85,11 +45,6 @@ def test_paths_that_only_the_head_sees_are_refused_before_any_work(cluster, smal
         assert re.search(rf"{private.name}/{hidden}\S*: the host 10\.87\.0\.[23] cannot see this", said), said
         assert "Pretraining" not in said
     assert "model" not in head.run("ls", private)
-
-
-def fetched(head, folder, target):
-    head.run(sys.executable, "-c", f"from pyarrow import fs; fs.copy_files({folder!r}, {str(target)!r})")
-    return target
 
 
 def feature_runs(cluster):

@@ -295,7 +295,7 @@ def test_timed_requests_share_a_query_only_if_their_times_are_the_same(typed_sho
     assert (len(answers), queries) == (4, 2) and all(isinstance(answer, bytes) for answer in answers)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.cluster)])
 def test_replicas_on_this_machine_share_the_port_and_end_with_the_first(prompts, ending):
     import psutil
 
