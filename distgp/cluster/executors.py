@@ -95,7 +95,7 @@ class RayExecutor(Executor):
 
     def run_ranks(self, work: Callable[[Rank], None]) -> None:
         job = Broadcast.of(work)
-        self._in_group(lambda group: group.call(lambda member: job.open()(member.rank)), self.workers, bool(self.gpus))
+        self._in_group(lambda group: group.call(lambda member: member.train(job)), self.workers, bool(self.gpus))
 
     def passes(self, work: Callable[[Any], R], graph: Any) -> R:
         from distgp.cluster import divided_graph

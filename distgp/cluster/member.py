@@ -1,5 +1,6 @@
 """One process of a `Group`, and how it joins the others in a torch process group."""
 
+import gc
 import os
 import socket
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from distgp.cluster import hosts
+from distgp.cluster.worker import Broadcast
 from distgp.errors import DistgpError, PeerLost
 from distgp.executor import R, Rank
 
@@ -52,6 +54,14 @@ class Member:
             return function(self)
         finally:
             self.rank.is_making_progress = lambda: True  # It now only waits for the next call.
+
+    def train(self, job: Broadcast[Callable[[Rank], None]]) -> None:
+        """Run one rank's work. That opens its own graph, so the member holds no other meanwhile, nor that one after."""
+        self.part = None
+        gc.collect()
+        job.open()(self.rank)
+        job.close()
+        gc.collect()
 
     def seat(self) -> Seat:
         return Seat(ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None))

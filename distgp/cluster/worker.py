@@ -174,6 +174,10 @@ class Broadcast(Generic[T]):
             Registry.ADDED.update(added)
         return _opened[self.token]
 
+    def close(self) -> None:
+        """Let this process forget the value."""
+        _opened.pop(self.token, None)
+
 
 def run_task(watchdog: Watchdog, job: Broadcast[tuple[Callable, Any]], item: Any) -> Any:
     if watchdog not in _watched_by:

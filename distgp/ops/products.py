@@ -18,7 +18,7 @@ from distgp.sampling.batches import Block, DegreeInfo, SparsityPattern, widened
 
 #: oneDNN builds a kernel for each new shape, which only a product of about a millisecond repays.
 MIN_MULTIPLICATIONS = 1 << 25
-#: From this many edges, a GPU's sums without gradients are a CSR product. `embedding_bag` gives each row one thread
+#: From this many edges, a GPU's sums outside training are a CSR product. `embedding_bag` gives each row one thread
 #: for each column, so all others would wait for a hub.
 MIN_CSR_EDGES = 1 << 18
 #: LLVM's names for the instructions that multiply bfloat16: x86's two, and Arm's.
@@ -128,8 +128,8 @@ def aggregate(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) ->
     Returns:
         The [targets, width] sums. A target without edges gets zeros.
     """
-    is_pass = table.is_cuda and not torch.is_grad_enabled() and len(pattern.col) >= MIN_CSR_EDGES
-    if is_pass and table.dtype == torch.float32:
+    is_training = torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled()
+    if table.is_cuda and not is_training and table.dtype == torch.float32 and len(pattern.col) >= MIN_CSR_EDGES:
         return _csr_matrix(weight, pattern) @ table
     if table.requires_grad:
         return _Aggregate.apply(_full(table), weight, pattern)

@@ -37,6 +37,8 @@ MIN_FLOOR_WIDTH = 32
 #: An encoder that starts as the floor takes at most one step for this many nodes. Otherwise it would learn a small
 #: graph by heart, which the selection cannot see.
 NODES_PER_STEP = 16
+#: The widest input whose exact sums are stored. They are dense, and wider inputs are mostly sparse words.
+EXACT_WIDTH = 1024
 
 
 class InputConfig(Config):
@@ -292,7 +294,8 @@ class PretrainSpec:
         edges = sum(graph.manifest.edges for graph in graphs)
         degree = edges / sum(graph.nodes for graph in graphs)
         leaves = math.prod(degree if count < 0 else min(count, degree) for count in self.input.fanout or ())
-        is_allowed = objective.EXACT_FIRST_LAYER and objective.encoder.mixes_inputs_linearly
+        encoder = objective.encoder
+        is_allowed = objective.EXACT_FIRST_LAYER and encoder.mixes_inputs_linearly and encoder.width_in <= EXACT_WIDTH
         return is_allowed and self.schedule.steps * self.schedule.batch_size * leaves > edges
 
     def _record(self, sampler: SamplerBackend, **fields: Any) -> ModelRecord:

@@ -138,6 +138,10 @@ class TreeBatch:
         return widened(self.x.index_select(0, self.root_places))
 
     def with_features(self, x: Tensor) -> "TreeBatch":
+        if self.mixed is not None:
+            raise ValueError(
+                "an exact first layer would not see changed features: sample these trees with compact=True"
+            )
         return dataclasses.replace(self, x=x)
 
 

@@ -9,7 +9,9 @@ from distgp.nn.encoder import Encoder
 from distgp.nn.inference import mixed_inputs
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
+from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import Sampler
+from distgp.store.reader import Store
 from tests.graphs import make_graph
 
 CPU = torch.device("cpu")
@@ -67,3 +69,18 @@ def test_a_long_run_takes_16_bits_where_the_hardware_has_them(
     named = Model.load(distgp.pretrain(small_store, out=tmp_path / "named", precision=expected, **settings))
     assert model.record.schedule["precision"] == expected
     torch.testing.assert_close(model.tensors, named.tensors, atol=0, rtol=0)
+
+
+def test_its_features_cannot_be_changed_unnoticed(small_store):
+    graph = LocalGraph(Store.open(small_store))
+    sampler = Sampler(graph, graph.features, [3, 3], CPU, mixed=graph.features)
+    with pytest.raises(ValueError, match="compact=True"):
+        sampler.trees(torch.arange(4), 0).with_features(torch.zeros(1))
+    assert sampler.trees(torch.arange(4), 0, compact=True).mixed is None
+
+
+def test_wide_inputs_are_sampled_because_their_sums_would_be_dense(tmp_path):
+    store = distgp.shard(dataset="synthetic:small,nodes=100,edges=500,features=1025", out=tmp_path / "store", workers=1)
+    settings = {"method": "graphprompt", "svd": "off", "inputs": "raw", "steps": 3, "structure": "off", "workers": 1}
+    model = distgp.pretrain(store, out=tmp_path / "model", **settings)
+    assert not Model.load(model).record.schedule["exact_first_layer"]
