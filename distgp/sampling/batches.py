@@ -139,9 +139,7 @@ class TreeBatch:
 
     def with_features(self, x: Tensor) -> "TreeBatch":
         if self.mixed is not None:
-            raise ValueError(
-                "an exact first layer would not see changed features: sample these trees with compact=True"
-            )
+            raise ValueError("an exact first layer cannot see changed features: sample these trees with compact=True")
         return dataclasses.replace(self, x=x)
 
 
