@@ -8,12 +8,12 @@ import copy
 from functools import cache
 from typing import Any
 
+import peers
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, mse_loss, normalize, softplus
 from torch_geometric.data import Data
-from torch_geometric.index import index2ptr
 from torch_geometric.loader import ShaDowKHopSampler
 from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 from torch_geometric.utils import dropout_node, scatter
@@ -74,8 +74,8 @@ class Residual(nn.Module):
         return x + self.correction(self.conv(x, edge_index, weight).relu())
 
     def on_hop(self, x: Tensor, src: Tensor, dst: Tensor, targets: int) -> Tensor:
-        """Embed only the first `targets` rows, by a CSR product."""
-        adjacency = torch.sparse_csr_tensor(index2ptr(dst, targets), src, x.new_ones(len(src)), (targets, len(x)))
+        """Embed only the first `targets` rows."""
+        adjacency = peers.adjacency_of(src, dst, (targets, len(x)))
         return x[:targets] + self.correction(self.conv((x, x[:targets]), adjacency).relu())
 
 

@@ -49,6 +49,14 @@ def as_pyg(encoder: Encoder) -> torch.nn.Module:
     return model
 
 
+def adjacency_of(src: Tensor, dst: Tensor, shape: tuple[int, int], weight: Tensor | None = None) -> Tensor:
+    """Edges that are sorted by target, as a [targets, sources] CSR matrix. A GPU gets PyG's usual `edge_index`."""
+    if src.is_cuda:
+        return torch.stack([src, dst])
+    values = torch.ones(len(src)) if weight is None else weight
+    return torch.sparse_csr_tensor(index2ptr(dst, shape[0]), src, values, shape)
+
+
 def bipartite(model: torch.nn.Module, batch: Data, x: Tensor) -> Tensor:
     """The roots' embeddings. Each layer computes only the rows that the next reads, by a sparse CSR product.
 
@@ -58,8 +66,8 @@ def bipartite(model: torch.nn.Module, batch: Data, x: Tensor) -> Tensor:
     edges = list(itertools.accumulate(batch.num_sampled_edges))
     for conv, targets, count in zip(model.convs, reversed(nodes), reversed(edges), strict=True):
         src, dst = batch.edge_index[:, :count]
-        weight = x.new_ones(count) if batch.edge_weight is None else batch.edge_weight[:count]
-        adjacency = torch.sparse_csr_tensor(index2ptr(dst, targets), src, weight, (targets, len(x)))
+        weight = None if batch.edge_weight is None else batch.edge_weight[:count]
+        adjacency = adjacency_of(src, dst, (targets, len(x)), weight)
         if isinstance(conv, pyg.GCNConv):  # it takes no pair, and would transform every source before it sums
             x = conv.lin(spmm(adjacency, x)) + conv.bias
         else:

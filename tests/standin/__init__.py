@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # optimisers import it, and it must first see the functions that are replaced here
 
+from distgp.sampling.backends import optional_import
 from tests.standin import streams, tensor
 from tests.standin.counters import gpu
 
@@ -76,6 +77,7 @@ def install():
     replacements |= dict.fromkeys(["_lazy_init", "set_device", "manual_seed", "set_rng_state"], _do_nothing)
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
+    optional_import("torch_sparse")  # It compiles calls of the function that is replaced next.
     torch.sparse_csr_tensor = tensor.sparse_csr_tensor
     torch.Tensor.pin_memory = tensor.pinned
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # a CPU parameter cannot turn into our subclass
