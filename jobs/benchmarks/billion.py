@@ -47,6 +47,14 @@ def bytes_in(folder: Path) -> int:
     return total
 
 
+def unnamed_bytes(process: psutil.Process, folder: Path) -> int:
+    """Return the size of the temporary arrays, which the process has mapped from files and then removed."""
+    with suppress(psutil.Error):
+        maps = process.memory_maps()
+        return sum(one.size for one in maps if one.path.startswith(str(folder)) and not os.path.exists(one.path))
+    return 0
+
+
 def children_cpu_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -63,7 +71,7 @@ def measure(folder: Path, arguments: str) -> Cost:
         memory = process.memory_info()
         private = max(private, memory.rss - memory.shared)
         if polls % POLLS_PER_WALK == 0:
-            disk = max(disk, bytes_in(folder))
+            disk = max(disk, bytes_in(folder) + unnamed_bytes(process, folder))
         polls += 1
         time.sleep(POLL_SECONDS)
     if process.returncode:

@@ -268,13 +268,15 @@ def infomax(title: str, graph: Graph, encoder: str, options: argparse.Namespace)
     dgi = pyg.DeepGraphInfomax(128, Bipartite(), lambda z, *_: z.mean(0).sigmoid(), shuffled)
     theirs = peers.training_steps(dgi, loader, lambda batch: dgi.loss(*dgi(batch.x, batch)), COMMAND_STEPS)
 
-    def command(sampler: str) -> float:
-        settings = model_settings(encoder) | {"steps": COMMAND_STEPS, "structure": "off", "sampler": sampler}
+    def command() -> float:
+        settings = model_settings(encoder) | {"steps": COMMAND_STEPS, "structure": "off"}
         with tempfile.TemporaryDirectory() as folder, harness.quietly():
             distgp.pretrain(graph.store.location.uri, out=f"{folder}/model", method="dgi", workers=1, **settings)
         return COMMAND_STEPS * BATCH
 
-    rates = {f"distgp pretrain, {name}": harness.timed(partial(command, name)) for name in ("pyg-lib", "keyed")}
+    # PyG's side only trains, so the command is also timed without the representation that it saves.
+    training = mock.patch("distgp.pretraining.runner.with_representation", lambda model, *_: model)(command)
+    rates = {"distgp pretrain": harness.timed(command), "distgp, without the representation": harness.timed(training)}
     rates["PyG DeepGraphInfomax, bipartite"] = harness.timed(theirs)
     harness.compare(title, "roots/s", rates, min(options.rounds, 3), warm=False)
 
