@@ -108,7 +108,6 @@ class GraphPart(LocalGraph):
 
     def __init__(self, store: Store, runs: Sequence[range], peers: Peers, device: str = "cpu") -> None:
         super().__init__(store, device, streams_edges=True)
-        self.runs = runs
         self.peers = peers
         self.own_parts = runs[peers.rank]
         #: The tables that the present pass has gathered, by their arrays' fingerprints.
