@@ -73,8 +73,9 @@ class DividedGraph(Graph):
 
     def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
         self.by_owner(lambda part: part.temporary(recipe, width, compute, rough).width)
-        rows = self._derived[self.fingerprint_of(recipe)] = _DividedRows(self, self.fingerprint_of(recipe), width)
-        return rows
+        fingerprint = self.fingerprint_of(recipe)
+        self._derived[fingerprint] = _DividedRows(self, fingerprint, width)
+        return self._derived[fingerprint]
 
     def _discard(self, fingerprint: str) -> None:
         self.by_owner(lambda part: part.discard(part.array(fingerprint)))

@@ -56,8 +56,8 @@ class Graph(ABC):
     SPAN_VALUES = 1 << 21
     #: Whether shard actors hold the graph. Users' methods may ask this, to learn what is cheap.
     remote = False
-    #: Whether the workers of a group each hold a part of it. A `Compute` may then read other rows than those of its
-    #: span only through `FeatureStore.source`, and only along the span's edges.
+    #: Whether it is the driver's view of a graph that a group holds in parts. A `Compute` may then read other rows than
+    #: those of its span only through `FeatureStore.source`, and only along the span's edges.
     is_divided = False
 
     def __init__(self, store: Store, gpu_share: float = 1.0) -> None:
@@ -75,7 +75,8 @@ class Graph(ABC):
 
     @property
     def own_nodes(self) -> range:
-        return range(self.store.bounds[self.own_parts.start], self.store.bounds[self.own_parts.stop])
+        _, first, count = self.store.span(self.own_parts)
+        return range(first, first + count)
 
     @cached_property
     def device(self) -> torch.device:

@@ -104,8 +104,6 @@ class GraphPart(LocalGraph):
         device: Where to compute, if the part fits there.
     """
 
-    is_divided = True
-
     def __init__(self, store: Store, runs: Sequence[range], peers: Peers, device: str = "cpu") -> None:
         super().__init__(store, device, streams_edges=True)
         self.peers = peers
