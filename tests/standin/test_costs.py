@@ -61,6 +61,9 @@ def test_a_graph_too_large_for_the_gpu_is_fed_from_a_side_stream_and_hot_rows(st
         trainer = measured_steps(store, steps=8)
         assert trainer.loader.samplers[0].graph.device.type == "cpu"
         assert gpu.copy_streams and streams.default not in gpu.copy_streams and not gpu.waits
+        # A thread makes batches ahead of the steps, so only a whole run sends the same ones each time.
+        gpu.reset()
+        assert len(list(trainer.loader.batches(trainer.schedule.steps - 8))) == 8
         sent.append(gpu.bytes_from_host)
     assert sent[1] < 0.8 * sent[0]  # the edges travel too
 
