@@ -7,7 +7,9 @@ its rows of them.
 
 import io
 import pickle
+import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -18,7 +20,7 @@ from ray.cloudpickle import CloudPickler
 from torch import Tensor
 
 from distgp.cluster import hosts
-from distgp.cluster.group import Group
+from distgp.cluster.group import Group, MemberLost
 from distgp.cluster.member import Member
 from distgp.cluster.shard import balanced_runs
 from distgp.executor import R
@@ -38,13 +40,31 @@ MEMORY_SHARE = 0.25
 
 
 class DividedGraph(Graph):
-    """The driver's view of a graph that the members of a group hold. It derives arrays there, and reads some rows."""
+    """The driver's view of a graph that the members of a group hold. It derives arrays there, and reads some rows.
+
+    If a member is lost, the group starts again, takes up the arrays that it has left in the host caches, and repeats
+    only the pass that was under way.
+
+    Args:
+        store: The whole store.
+        group: The members.
+        cores: How many cores the members without a GPU share.
+    """
 
     remote = is_divided = True
 
-    def __init__(self, store: Store, group: Group) -> None:
+    def __init__(self, store: Store, group: Group, cores: int) -> None:
         super().__init__(store)
         self._group = group
+        self._cores = cores
+        self._job = uuid.uuid4().hex
+        self._open_parts()
+
+    def _open_parts(self) -> None:
+        size = self._group.size
+        runs, threads = balanced_runs(self.manifest, size), max(1, self._cores // size)
+        if not all(self._group.call(partial(_open_part, self.store, runs, threads, self._job, list(self._derived)))):
+            raise _ArraysLost
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a divided graph can be sent only to the members of its group")
@@ -52,7 +72,12 @@ class DividedGraph(Graph):
     def by_owner(self, function: Callable[[Any], R]) -> list[R]:
         stream = io.BytesIO()
         _Packer(stream).dump(function)
-        return self._group.call(partial(_on_part, stream.getvalue()))
+        while True:
+            try:
+                return self._group.call(partial(_on_part, stream.getvalue()))
+            except MemberLost as lost:
+                self._group.recover(lost)
+                self._open_parts()
 
     @cached_property
     def topology(self) -> GraphStore:
@@ -78,7 +103,11 @@ class DividedGraph(Graph):
         return self._derived[fingerprint]
 
     def _discard(self, fingerprint: str) -> None:
-        self.by_owner(lambda part: part.discard(part.array(fingerprint)))
+        self.by_owner(lambda part: part.forget(fingerprint))
+
+
+class _ArraysLost(Exception):
+    """The members of a restarted group lack some rows, because those were on a GPU or on a host that has gone."""
 
 
 def _own(part: GraphPart, nodes: Tensor) -> Tensor:
@@ -180,12 +209,14 @@ def owners_of(graph: Graph, workers: int, on_gpus: bool) -> tuple[int, bool]:
     return min(owners, sum(part.nodes > 0 for part in manifest.parts)), on_gpus
 
 
-def _open_part(store: Store, runs: Sequence[range], threads: int, member: Member) -> None:
+def _open_part(store: Store, runs: Sequence[range], threads: int, job: str, arrays: list[str], member: Member) -> bool:
+    """Give the member its part of the store, and return whether it has found its rows of the job's `arrays`."""
     if member.device == "cpu":
         torch.set_num_threads(threads)
     if member.part is None or member.part.manifest.fingerprint != store.manifest.fingerprint:
         member.part = None  # first, so that it never holds two
         member.part = GraphPart(store, runs, World(member.rank.index, member.rank.size), member.device)
+    return member.part.take_up(job, arrays)
 
 
 def _free_arrays(member: Member) -> int:
@@ -200,8 +231,10 @@ def _free_arrays(member: Member) -> int:
 
 def run_divided(work: Callable[[Graph], R], store: Store, cores: int, group: Group) -> R:
     """Return `work(graph)` for the store, divided among the group. Members without a GPU share this many cores."""
-    group.call(partial(_open_part, store, balanced_runs(store.manifest, group.size), max(1, cores // group.size)))
-    result = work(DividedGraph(store, group))
+    while True:
+        with suppress(_ArraysLost):  # The work then starts again, from what it has saved.
+            result = work(DividedGraph(store, group, cores))
+            break
     received = sum(group.call(_free_arrays))
     logger.info(f"{group.size} workers shared the passes over the edges, and exchanged {received / 1e6:,.1f} MB.")
     return result

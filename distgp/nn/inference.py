@@ -55,10 +55,10 @@ def embed_alone(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
     return MappedRows(graph, recipe, encoder.width, lambda rows: encoder.alone(rows.to(encoder.device)), x)
 
 
-def mixed_inputs(graph: Graph, encoder: Encoder, x: FeatureStore) -> FeatureStore:
+def mixed_inputs(graph: Graph, encoder: Encoder, x: FeatureStore) -> LazyRows:
     """Return the first layer's `mix` of `x` over all neighbours, for an encoder that `mixes_inputs_linearly`."""
     mix = cast(Convolution, encoder.layers[0]).mix
-    return NeighbourhoodRows(graph, ["mixed", encoder.config.encoder], x.width, mix, x).stored()
+    return NeighbourhoodRows(graph, ["mixed", encoder.config.encoder], x.width, mix, x).named("mixed")
 
 
 def _identity(graph: Graph, encoder: Encoder, x: FeatureStore) -> list:

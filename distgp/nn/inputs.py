@@ -6,7 +6,7 @@ features are missing or weak, structure vectors are added to any of these inputs
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -56,6 +56,7 @@ UNIT_ROWS = FeatureMap({"unit": torch.ones(())})
 
 #: Each graph, with the nodes that its statistics come from.
 Samples = Sequence[tuple[Graph, Tensor]]
+RowsOf = Callable[[Graph], FeatureStore]
 
 
 def _degree_columns(degree: Tensor) -> Tensor:
@@ -79,7 +80,11 @@ def _mixed(x: Tensor, z: Tensor, fitted: Tensors) -> Tensor:
     return _direction(_centred(z, fitted["centre"]) + fitted["own_weight"] * _centred(x, fitted["own_centre"]))
 
 
-def _propagated(graph: Graph, x: FeatureStore, keep: Keep = LazyRows.stored, name: str = "") -> FeatureStore:
+def _mapped(features: FeatureMap, keep: Keep, graph: Graph) -> FeatureStore:
+    return features.rows(graph, keep, "mapped")
+
+
+def _propagated(graph: Graph, x: FeatureStore, keep: Keep, name: str) -> FeatureStore:
     return keep(PropagatedRows(graph, x, STEPS, RESTART).named(name))
 
 
@@ -134,7 +139,7 @@ class InputMap:
         return keep(MappedRows(graph, recipe, width, self._with_structure, *arrays).named("inputs_with_structure"))
 
     def _feature_rows(self, graph: Graph, keep: Keep) -> FeatureStore:
-        x = self.features.rows(graph, keep, "mapped")
+        x = _mapped(self.features, keep, graph)
         if self.kind == "propagated":
             arrays = [x, _propagated(graph, x, keep, "mapped_far")]
             if "floor_centre" in self.tensors:
@@ -193,7 +198,12 @@ class InputMap:
 
 
 def fit_input_map(
-    graphs: Sequence[Graph], width: int | None, kind: Inputs, structure: int | None = None, if_weak: bool = False
+    graphs: Sequence[Graph],
+    width: int | None,
+    kind: Inputs,
+    structure: int | None = None,
+    if_weak: bool = False,
+    keep: Keep = LazyRows.stored,
 ) -> InputMap:
     """Fit one input map for graphs with the same features.
 
@@ -203,8 +213,9 @@ def fit_input_map(
         kind: The form of the input.
         structure: How many structure vectors join the input of single graphs without features.
         if_weak: Whether they also join features that are weak.
+        keep: How the arrays that are computed on the way are kept. The map's `rows` read the same ones.
     """
-    mapping = _fit_features(graphs, width, kind)
+    mapping = _fit_features(graphs, width, kind, keep)
     single_graphs = [graph for graph in graphs if graph.manifest.edges and not graph.graphs]
     if not (structure and single_graphs):
         return mapping
@@ -212,11 +223,11 @@ def fit_input_map(
     features = graphs[0].manifest.node_features
     if features.origin == "degree":
         length = DEGREE_LENGTH
-    elif if_weak and _are_weak(samples, mapping.features, structure):
+    elif if_weak and _are_weak(samples, partial(_mapped, mapping.features, keep), structure):
         length = WEAK_LENGTH
     else:
         return mapping
-    x = _take(samples, mapping.rows)
+    x = _take(samples, partial(mapping.rows, keep=keep))
     tensors = {
         "structure_weights": column_weights(structure, STRUCTURE_POWER),
         "feature_gain": length * inverse_spread(x.square().sum(1).mean().sqrt()),
@@ -224,7 +235,7 @@ def fit_input_map(
     return InputMap(kind, mapping.tensors | tensors)
 
 
-def _are_weak(samples: Samples, features: FeatureMap, structure: int) -> bool:
+def _are_weak(samples: Samples, features: RowsOf, structure: int) -> bool:
     """Return whether the features say so little of the graphs that this many structure vectors should join them."""
     manifests = [graph.manifest for graph, _ in samples]
     if any(manifest.nodes < MIN_NODES_PER_VECTOR * structure for manifest in manifests):
@@ -232,7 +243,7 @@ def _are_weak(samples: Samples, features: FeatureMap, structure: int) -> bool:
     return manifests[0].node_features.width <= FEW_COLUMNS or bool(_trust(samples, features) < MIN_TRUST)
 
 
-def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> InputMap:
+def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs, keep: Keep) -> InputMap:
     if kind == "counts":
         return InputMap(kind, fit_feature_map(graphs, width, "uncentred").tensors)
     if kind != "propagated":
@@ -242,9 +253,9 @@ def _fit_features(graphs: Sequence[Graph], width: int | None, kind: Inputs) -> I
     features = fit_feature_map(graphs, width, "scaled" if has_features else "raw")
     samples = [(graph, _sample_nodes(graph)) for graph in graphs]
     is_projected = has_features and width is not None and width < graphs[0].manifest.node_features.width
-    tensors = features.tensors | _fit_mixing(samples, features, is_projected)
+    tensors = features.tensors | _fit_mixing(samples, partial(_mapped, features, keep), is_projected, keep)
     if has_features and width is None:  # projected rows already have unit length, as the floor's do
-        floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.lazy_rows(graph)))
+        floor = _take(samples, lambda graph: _propagated(graph, UNIT_ROWS.lazy_rows(graph), keep, "unit_far"))
         tensors["floor_centre"] = unit(floor).mean(0)
     return InputMap(kind, tensors)
 
@@ -253,22 +264,22 @@ def _sample_nodes(graph: Graph) -> Tensor:
     return torch.randperm(graph.nodes, generator=keys.generator("input sample"))[:SAMPLE].to(graph.device)
 
 
-def _take(samples: Samples, rows_of: Callable[[Graph], FeatureStore]) -> Tensor:
+def _take(samples: Samples, rows_of: RowsOf) -> Tensor:
     return torch.cat([rows_of(graph).take(nodes).cpu() for graph, nodes in samples])
 
 
-def _trust(samples: Samples, features: FeatureMap) -> Tensor:
-    trust = [trust_in_neighbours(graph, features.rows(graph), nodes).cpu() for graph, nodes in samples]
+def _trust(samples: Samples, features: RowsOf) -> Tensor:
+    trust = [trust_in_neighbours(graph, features(graph), nodes).cpu() for graph, nodes in samples]
     return torch.stack(trust).mean()
 
 
-def _fit_mixing(samples: Samples, features: FeatureMap, is_projected: bool) -> Tensors:
+def _fit_mixing(samples: Samples, features: RowsOf, is_projected: bool, keep: Keep) -> Tensors:
     """Fit the mix of own and propagated features, in which the own ones count more where linked nodes are unlike.
 
     Their weight is squared, which leaves doubtful cases near the floor.
     """
-    x = _take(samples, features.rows)
-    z = _take(samples, lambda graph: _propagated(graph, features.rows(graph)))
+    x = _take(samples, features)
+    z = _take(samples, lambda graph: _propagated(graph, features(graph), keep, "mapped_far"))
     trust = _trust(samples, features)
     fitted = {"shared": _fit_shared(samples, features, trust)} if is_projected else {}
     fitted |= {
@@ -280,8 +291,8 @@ def _fit_mixing(samples: Samples, features: FeatureMap, is_projected: bool) -> T
     return fitted | {"gain": torch.where(length > 0, 1 / length, 1)}
 
 
-def _fit_shared(samples: Samples, features: FeatureMap, power: Tensor) -> Tensor:
+def _fit_shared(samples: Samples, features: RowsOf, power: Tensor) -> Tensor:
     """Return a [width, width] map that stretches like `shared_directions` to this power, but rotates nothing."""
-    ends = [torch.stack(linked_rows(graph, features.rows(graph), nodes)).cpu() for graph, nodes in samples]
+    ends = [torch.stack(linked_rows(graph, features(graph), nodes)).cpu() for graph, nodes in samples]
     directions, stretch, _ = torch.linalg.svd(shared_directions(*torch.cat(ends, 1)))
     return directions * (stretch / stretch[0]) ** power @ directions.T

@@ -57,13 +57,17 @@ class SavedRows(FeatureStore):
     def __reduce__(self) -> tuple:
         return SavedRows, (self.graph, self._saved, self._resident)
 
+    def decoded(self) -> FeatureStore:
+        """Return the whole array in the form that a sampler reads. It has no rows for appended nodes."""
+        return self.graph.decoded(self._saved)
+
     def _decoded_for(self, ids: Tensor) -> FeatureStore | None:
         """Return the decoded array, unless it is still cheaper to read these rows from the files."""
         if self._decoded is None and len(ids):
             self._wasted += GROUP_ROWS * len((ids // GROUP_ROWS).unique()) - len(ids)
             is_worth_it = self._resident or self._wasted > WASTED_SHARE * self._saved.record.nodes
             if is_worth_it or self.graph.has_decoded(self._saved):
-                self._decoded = self.graph.decoded(self._saved)
+                self._decoded = self.decoded()
         return self._decoded
 
     def take(self, ids: Tensor) -> Tensor:
@@ -83,7 +87,7 @@ class SavedRows(FeatureStore):
 
     def source(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         if self._resident and not self._decoded:
-            self._decoded = self.graph.decoded(self._saved)
+            self._decoded = self.decoded()
         if self.graph.nodes == self._saved.record.nodes and self._decoded:
             return self._decoded.source(ids)
         return super().source(ids)

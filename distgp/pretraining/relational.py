@@ -18,9 +18,10 @@ from distgp.io.tensors import prefixed, under
 from distgp.nn.encoder import MIN_VARIANCE, Encoder, RelationalEncoder
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import INPUTS, Model
+from distgp.ops.derived import Keep, LazyRows
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Draw, Objective, ObjectiveConfig, Schedule
-from distgp.pretraining.spec import InputConfig, PretrainSpec, StructureConfig, given_settings
+from distgp.pretraining.spec import InputConfig, InputMaps, PretrainSpec, StructureConfig, given_settings
 from distgp.pretraining.trainer import Trainer
 from distgp.representation.columns import fit_inputs
 from distgp.representation.summaries import NEAR_LINKS, Summariser, step_discounts
@@ -191,7 +192,7 @@ class RelationalSpec(PretrainSpec):
     def input_structure(self, graphs: Sequence[Graph]) -> int | None:
         return None
 
-    def untrained(self, graphs: Sequence[Graph], structure: int | None = None) -> Model:
+    def untrained(self, graphs: Sequence[Graph], structure: int | None = None, maps: InputMaps | None = None) -> Model:
         (graph,) = graphs
         manifest = graph.manifest
         inputs = fit_inputs(graph, self.until)
@@ -229,7 +230,13 @@ class RelationalSpec(PretrainSpec):
             return Relational(cast(RelationalConfig, self.options), cast(Encoder, encoder), world, self.schedule)
 
     def trainer(
-        self, model: Model, graphs: Sequence[Graph], world: World, device: str = "cpu", weights: Sequence[float] = ()
+        self,
+        model: Model,
+        graphs: Sequence[Graph],
+        world: World,
+        device: str = "cpu",
+        weights: Sequence[float] = (),
+        keep: Keep = LazyRows.stored,
     ) -> Trainer:
         (graph,) = graphs
         summariser = Summariser(graph, under(INPUTS, model.tensors))

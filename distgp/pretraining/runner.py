@@ -16,6 +16,7 @@ from distgp.io.output import Output
 from distgp.log import counted, logger, progress
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import STRUCTURE, Model
+from distgp.ops.derived import Keep
 from distgp.ops.products import multiplies_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
@@ -23,7 +24,7 @@ from distgp.pretraining.objectives.base import CHANCE, Schedule
 from distgp.pretraining.relational import RelationalSpec, choose_spec
 from distgp.pretraining.selection import selected
 from distgp.pretraining.spec import DEFAULT_FANOUT, InputConfig, PretrainSpec
-from distgp.representation.saving import with_representation
+from distgp.representation.saving import keep_input, saves_inputs, with_representation
 from distgp.representation.structure import with_structure
 from distgp.runner import FolderRunner
 from distgp.sampling.graph import Graph, LocalGraph
@@ -91,7 +92,8 @@ class PretrainingRunner(FolderRunner[str]):
 
     def run(self, output: Output, executor: Executor, *graphs: Graph) -> str:
         executor.check_shared(output.scratch)
-        model = self._initial_model(graphs, output.scratch / "initial", executor)
+        keep = partial(keep_input, output.folder)
+        model = self._initial_model(graphs, output.scratch / "initial", executor, keep)
         recorded = model.record.schedule
         self.spec = spec = self.spec.grown(recorded.get("growth", 1)).in_precision(recorded.get("precision", "fp32"))
         steps = self.spec.schedule.steps
@@ -106,12 +108,14 @@ class PretrainingRunner(FolderRunner[str]):
             logger.info("The stores' edge features differ, so the encoder does not use them.")
 
         def train(rank: Rank) -> None:
-            self.spec.trainer(model, graphs, World.of(rank), executor.device, self.weights).run(output.folder)
+            self.spec.trainer(model, graphs, World.of(rank), executor.device, self.weights, keep).run(output.folder)
 
         if done < steps:
             model = _with_input_structure(model, graphs, output.folder, output.scratch, executor)
             for graph in graphs if is_plain else ():  # Derive the rows once, and not in every rank.
-                executor.once(lambda graph: len(spec.training_rows(model, graph)), graph)
+                if saves_inputs(graph):
+                    executor.passes(lambda graph: len(spec.training_rows(model, graph, keep)), graph)
+                executor.once(lambda graph: len(spec.sampled_rows(model, graph, keep)), graph)
             with _showing_progress(output.folder, steps):
                 executor.run_ranks(train)
         kept, weights = selected(checkpoints.newest(quiet=True)[1], steps)
@@ -153,7 +157,7 @@ class PretrainingRunner(FolderRunner[str]):
             f"sampler{f', resuming after step {done:,}' if done else ''}."
         )
 
-    def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Model:
+    def _initial_model(self, graphs: Sequence[Graph], folder: Location, executor: Executor, keep: Keep) -> Model:
         """Return the model at step 0, which is saved in `folder` on the first attempt.
 
         A resumed run thus keeps its sampler, its batch size, its precision and its feature maps, which another machine
@@ -165,8 +169,11 @@ class PretrainingRunner(FolderRunner[str]):
             is_open = self._trains_long and not (spec.is_preset or "precision" in spec.named)
             if is_open and executor.once(multiplies_bfloat16, executor.device):
                 spec = spec.in_precision("bf16")
-            untrained = partial(spec.untrained, structure=spec.input_structure(graphs))
-            model = executor.once(untrained, graphs)
+            structure = spec.input_structure(graphs)
+            maps = None
+            if len(graphs) == 1 and saves_inputs(graphs[0]) and not isinstance(spec, RelationalSpec):
+                maps = executor.passes(lambda graph: spec.input_maps([graph], structure, keep), graphs[0])
+            model = executor.once(partial(spec.untrained, structure=structure, maps=maps), graphs)
             model.record.schedule["growth"] = growth
             model.save(folder).write(folder)
         model = Model.load(folder)

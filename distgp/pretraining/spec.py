@@ -15,10 +15,11 @@ from distgp.io.tensors import Tensors, prefixed
 from distgp.nn.encoder import ENCODERS, Encoder
 from distgp.nn.features import DEFAULT_WIDTH
 from distgp.nn.inference import mixed_inputs
-from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, fit_input_map
+from distgp.nn.inputs import DEGREE_COLUMNS, FLOOR_INPUTS, InputMap, fit_input_map
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import Model
-from distgp.ops.derived import in_bfloat16
+from distgp.ops.derived import Keep, LazyRows, in_bfloat16
+from distgp.ops.saved import SavedRows
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.objectives.base import Objective, ObjectiveConfig, Schedule
@@ -39,6 +40,8 @@ MIN_FLOOR_WIDTH = 32
 NODES_PER_STEP = 16
 #: The widest input whose exact sums are stored. They are dense, and wider inputs are mostly sparse words.
 EXACT_WIDTH = 1024
+
+InputMaps = list[tuple[FeatureSpace, InputMap]]
 
 
 class InputConfig(Config):
@@ -255,20 +258,28 @@ class PretrainSpec:
         room = self.encoder.hidden if self.encoder.residual else DEFAULT_WIDTH
         return min(self.structure, self.svd_width(graphs) or room)
 
-    def untrained(self, graphs: Sequence[Graph], structure: int | None = None) -> Model:
-        """Return the model at step 0, with its feature maps fitted. Stores with the same features share a map.
+    def input_maps(self, graphs: Sequence[Graph], structure: int | None, keep: Keep = LazyRows.stored) -> InputMaps:
+        """Fit the maps from the stores to the encoder's input. Stores with the same features share a map.
 
         If the features are missing or weak, `structure` vectors join them. The caller must then compute those.
         """
         svd = self.svd_width(graphs)
+        maps: InputMaps = []
+        for space in (graph.manifest.node_features for graph in graphs):
+            if all(space != fitted for fitted, _ in maps):
+                alike = [graph for graph in graphs if graph.manifest.node_features == space]
+                maps.append(
+                    (space, fit_input_map(alike, svd, self.input.inputs, structure, self.method != "auto", keep))
+                )
+        return maps
+
+    def untrained(self, graphs: Sequence[Graph], structure: int | None = None, maps: InputMaps | None = None) -> Model:
+        """Return the model at step 0. Its `input_maps` are fitted unless they are given."""
         spaces: list[FeatureSpace] = []
         tensors: Tensors = {}
-        for space in (graph.manifest.node_features for graph in graphs):
-            if space not in spaces:
-                alike = [graph for graph in graphs if graph.manifest.node_features == space]
-                mapping = fit_input_map(alike, svd, self.input.inputs, structure, self.method != "auto")
-                tensors |= prefixed(f"features.{len(spaces)}", mapping.tensors)
-                spaces.append(space)
+        for space, mapping in maps or self.input_maps(graphs, structure):
+            tensors |= prefixed(f"features.{len(spaces)}", mapping.tensors)
+            spaces.append(space)
         edges = [graph.manifest.edge_features for graph in graphs if graph.manifest.edge_features]
         uses_edges = bool(edges) and self.input.edge_features and all(space == edges[0] for space in edges)
         width_in = mapping.width(spaces[-1].width)
@@ -281,7 +292,7 @@ class PretrainSpec:
             width=objective.encoder.width,
             spaces=spaces,
             edge_features=edges[0] if uses_edges else None,
-            svd=svd,
+            svd=self.svd_width(graphs),
             inputs=self.input.inputs,
             structure=self.structure if structure else None,
             input_structure=structure,
@@ -310,31 +321,40 @@ class PretrainSpec:
             return OBJECTIVES[self.method](self.options, encoder, world, self.schedule)
 
     def trainer(
-        self, model: Model, graphs: Sequence[Graph], world: World, device: str = "cpu", weights: Sequence[float] = ()
+        self,
+        model: Model,
+        graphs: Sequence[Graph],
+        world: World,
+        device: str = "cpu",
+        weights: Sequence[float] = (),
+        keep: Keep = LazyRows.stored,
     ) -> Trainer:
         """Return one worker's trainer, which starts from `model` and uses the sampler that `model` records."""
         objective = self._objective(model.record.width_in, model.record.edge_width, world)
         objective.load_state_dict({name: model.tensors[name] for name in objective.state_dict()})
-        samplers = [self._sampler(model, graph, device, world, len(graphs)) for graph in graphs]
+        samplers = [self._sampler(model, graph, device, world, len(graphs), keep) for graph in graphs]
         return Trainer(objective, samplers, weights or [1.0] * len(graphs), self.seed)
 
-    def training_rows(self, model: Model, graph: Graph) -> tuple[FeatureStore, FeatureStore | None]:
-        """Return the inputs, and their exact sums if the first layer reads those. Both are in the run's precision."""
-        x = model.input_rows(graph)
+    def training_rows(self, model: Model, graph: Graph, keep: Keep) -> list[FeatureStore]:
+        """Return the inputs, and then their exact sums if the first layer reads those."""
+        x = model.input_rows(graph, keep)
         is_exact = model.record.schedule.get("exact_first_layer")
-        mixed = mixed_inputs(graph, model.encoder(graph.device), x) if is_exact else None
-        if self.schedule.precision == "fp32":
-            return x, mixed
-        return in_bfloat16(graph, x), mixed and in_bfloat16(graph, mixed)
+        return [x, keep(mixed_inputs(graph, model.encoder(graph.device), x))] if is_exact else [x]
 
-    def _sampler(self, model: Model, graph: Graph, device: str, world: World, stores: int) -> Sampler:
-        """Return a graph's sampler of the `training_rows`.
+    def sampled_rows(self, model: Model, graph: Graph, keep: Keep) -> list[FeatureStore]:
+        """Return the `training_rows` in the run's precision, and in a form that a sampler reads fast."""
+        arrays = [x.decoded() if isinstance(x, SavedRows) else x for x in self.training_rows(model, graph, keep)]
+        return arrays if self.schedule.precision == "fp32" else [in_bfloat16(graph, x) for x in arrays]
+
+    def _sampler(self, model: Model, graph: Graph, device: str, world: World, stores: int, keep: Keep) -> Sampler:
+        """Return a graph's sampler of the `sampled_rows`.
 
         If the run is on a GPU and the graph is not, the most often read rows are kept there. `stores` graphs share it.
         """
-        sampler = model.sampler(graph, device)
+        sampler = model.sampler(graph, device, keep)
         sampler.backend = model.record.schedule["sampler"]
-        sampler.x, sampler.mixed = self.training_rows(model, graph)
+        sampler.x, *mixed = self.sampled_rows(model, graph, keep)
+        sampler.mixed = mixed[0] if mixed else None
         if sampler.device.type == "cuda" and graph.device.type == "cpu":
             roots = self.schedule.steps * self.schedule.batch_size // world.size
             # More rows would take longer to load than they save.

@@ -16,6 +16,7 @@ from distgp.log import logger
 from distgp.nn.inputs import NARROW
 from distgp.nn.layers import Layer
 from distgp.nn.model import REPRESENTATION, Model
+from distgp.ops import pagerank
 from distgp.ops.derived import LazyRows, Workspace
 from distgp.ops.rounding import survives_rounding
 from distgp.ops.saved import SavedRows, save_array
@@ -40,9 +41,40 @@ def _largest(rows: FeatureStore, graph: Graph) -> float:
     return float(torch.stack([rows.span(*span).abs().max() for span in graph.spans(rows.width)]).max())
 
 
+def _saved(rows: LazyRows, folder: Location) -> SavedArray:
+    """Return the array as it is saved under its name in `folder`. It is computed only if it is not there."""
+    graph = rows.graph
+    folder = folder / rows.name
+    with suppress(InputError):
+        record = ArrayRecord.read(folder)
+        if record.fingerprint == rows.fingerprint:
+            return SavedArray(folder, record)
+    folder.delete()
+    with Workspace(graph, f"{rows.fingerprint} {folder.uri}") as workspace:
+        array = rows.stored() if graph.has_derived(rows.recipe) else workspace.stored(rows)
+        peak = max(graph.by_owner(partial(_largest, array)))
+        is_half = rows.width > NARROW and HALF_RANGE[0] <= peak <= HALF_RANGE[1]
+        is_half = is_half and survives_rounding(graph, array, torch.float16)
+        record = ArrayRecord.of(graph.manifest, rows.fingerprint, rows.width, "float16" if is_half else "float32")
+        return save_array(graph, folder, record, lambda _, *span: array.span(*span))
+
+
+def saves_inputs(graph: Graph) -> bool:
+    """Return whether the encoder's inputs are saved before training, so that the workers can share their passes."""
+    return not graph.graphs and graph.manifest.edges > pagerank.IN_MEMORY_EDGES
+
+
+def keep_input(model_folder: Location, rows: LazyRows) -> FeatureStore:
+    """Keep an array that training reads. That of a large graph is saved where its representation will need it too."""
+    if not (rows.name and saves_inputs(rows.graph)):
+        return rows.stored()
+    saved = _saved(rows, model_folder / REPRESENTATION / rows.graph.manifest.fingerprint)
+    return SavedRows(rows.graph, saved, resident=True)
+
+
 @dataclass
 class _Saving(ModelOnGraph):
-    """A context that saves each named array in `folder` when it is first kept. An interrupted run's are reused."""
+    """A context that saves each named array in `folder` when it is first kept."""
 
     folder: Location = field(kw_only=True)
     arrays: dict[str, ArrayRecord] = field(default_factory=dict)
@@ -54,28 +86,9 @@ class _Saving(ModelOnGraph):
     def keep(self, rows: LazyRows, half: bool = False) -> FeatureStore:
         if not rows.name:
             return super().keep(rows, half)
-        saved = self._finished(rows) or self._written(rows)
+        saved = _saved(rows, self.folder)
         self.arrays[rows.name] = saved.record
         return SavedRows(self.graph, saved, resident=True)
-
-    def _finished(self, rows: LazyRows) -> SavedArray | None:
-        with suppress(InputError):
-            record = ArrayRecord.read(self.folder / rows.name)
-            if record.fingerprint == rows.fingerprint:
-                return SavedArray(self.folder / rows.name, record)
-        return None
-
-    def _written(self, rows: LazyRows) -> SavedArray:
-        graph = self.graph
-        folder = self.folder / rows.name
-        folder.delete()
-        with Workspace(graph, f"{rows.fingerprint} {folder.uri}") as workspace:
-            array = rows.stored() if graph.has_derived(rows.recipe) else workspace.stored(rows)
-            peak = max(graph.by_owner(partial(_largest, array)))
-            is_half = rows.width > NARROW and HALF_RANGE[0] <= peak <= HALF_RANGE[1]
-            is_half = is_half and survives_rounding(graph, array, torch.float16)
-            record = ArrayRecord.of(graph.manifest, rows.fingerprint, rows.width, "float16" if is_half else "float32")
-            return save_array(graph, folder, record, lambda _, *span: array.span(*span))
 
     def save(self) -> SavedRepresentation:
         """Compute and save all arrays, and then the statistics and the record that completes the folder."""
@@ -87,6 +100,9 @@ class _Saving(ModelOnGraph):
             self.keep(self.embedded_rows())
         floor = fit_floor(self)
         floor_rows(self, floor)
+        for child in self.folder.children():
+            if child.name not in self.arrays:  # Only training has read it.
+                child.delete()
         files = save_tensors(self.folder, STATISTICS, prefixed(VIEWS, state) | prefixed(FLOOR, floor))
         manifest = self.graph.manifest
         segments = [segment.name for segment in manifest.segments]

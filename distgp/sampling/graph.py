@@ -357,9 +357,12 @@ class LocalGraph(Graph):
     def temporary(self, recipe: object, width: int, compute: Compute, rough: bool = False) -> FeatureStore:
         fingerprint = self.fingerprint_of(recipe)
         dtype = torch.bfloat16 if rough and self.device.type == "cpu" else torch.float32
-        table = self._scratch.table(len(self.own_nodes), width, dtype, self.blocks(width, compute))
+        table = self._temporary_table(fingerprint, width, dtype, self.blocks(width, compute))
         self._derived[fingerprint] = self._feature_store(fingerprint, table)
         return self._derived[fingerprint]
+
+    def _temporary_table(self, fingerprint: str, width: int, dtype: torch.dtype, blocks: Iterator[Tensor]) -> Tensor:
+        return self._scratch.table(len(self.own_nodes), width, dtype, blocks)
 
     def has_decoded(self, saved: SavedArray) -> bool:
         return has_entry(saved.record.store, saved.record.fingerprint)

@@ -5,7 +5,7 @@ Their rows are exchanged when a pass first reads an array along edges, so all wo
 same order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from distgp.sampling.backends import CsrGraphStore
 from distgp.sampling.graph import Compute, Graph, LocalGraph, Prepare
+from distgp.store.cache import remove
 from distgp.store.decode import CsrArrays, FeatureArray, decode_csr, decode_undirected
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import GraphStore, check_ids
@@ -108,6 +109,8 @@ class GraphPart(LocalGraph):
         super().__init__(store, device, streams_edges=True)
         self.peers = peers
         self.own_parts = runs[peers.rank]
+        #: The job whose arrays it holds, which is part of their names in the host cache.
+        self._job = ""
         #: The tables that the present pass has gathered, by their arrays' fingerprints.
         self.gathered: dict[str, Tensor] = {}
         if peers.reduce_(torch.tensor([int(self.device.type == "cpu")])):  # Rows travel between devices of one kind.
@@ -139,10 +142,37 @@ class GraphPart(LocalGraph):
         """Derive the array of this fingerprint."""
         self._derived[fingerprint] = self._derive(fingerprint, width, lambda: nullcontext(compute), dtype)
 
+    def take_up(self, job: str, fingerprints: Sequence[str]) -> bool:
+        """Begin to work for a job. Return whether an earlier worker has left this one's rows of all these arrays."""
+        self.clear()
+        self._job = job
+        for fingerprint in fingerprints:
+            if (table := self._scratch.found(self._entry(fingerprint))) is not None:
+                self._derived[fingerprint] = self._feature_store(fingerprint, table)
+        return len(self._derived) == len(fingerprints)
+
+    def forget(self, fingerprint: str) -> None:
+        """Free a derived array, if this worker has it."""
+        self._derived.pop(fingerprint, None)
+        self._discard(fingerprint)
+
     def clear(self) -> None:
         """Free all derived arrays."""
-        self._derived.clear()
-        self._resident.clear()
+        for fingerprint in list(self._derived):
+            self.forget(fingerprint)
+
+    def _entry(self, fingerprint: str) -> str:
+        return f"{fingerprint}-{self._job}-{self.own_parts.start}-{self.own_parts.stop}"
+
+    def _discard(self, fingerprint: str) -> None:
+        super()._discard(fingerprint)
+        remove(self.manifest.fingerprint, self._entry(fingerprint))
+
+    def _temporary_table(self, fingerprint: str, width: int, dtype: torch.dtype, blocks: Iterator[Tensor]) -> Tensor:
+        """On a CPU, keep the rows in the host cache, where a worker that takes over from this one finds them."""
+        if self.device.type != "cpu":
+            return super()._temporary_table(fingerprint, width, dtype, blocks)
+        return self._scratch.mapped_table(len(self.own_nodes), width, dtype, blocks, self._entry(fingerprint))
 
     def has_derived(self, recipe: object) -> bool:
         return Graph.has_derived(self, recipe)
@@ -151,7 +181,9 @@ class GraphPart(LocalGraph):
         """Compute the array for this job alone. If one worker found it in the cache, the others would wait for it."""
         with prepare() as compute:
             blocks = self.blocks(width, compute)
-            table = self._scratch.mapped_table(len(self.own_nodes), width, getattr(torch, dtype), blocks)
+            table = self._scratch.mapped_table(
+                len(self.own_nodes), width, getattr(torch, dtype), blocks, self._entry(fingerprint)
+            )
         return self._feature_store(fingerprint, table)
 
     def has_decoded(self, saved: SavedArray) -> bool:

@@ -95,10 +95,9 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[st
 
     If the entry is missing or damaged, one process calls `build` with a folder to fill, and the others wait.
     """
+    if (arrays := existing_entry(fingerprint, name)) is not None:
+        return arrays
     folder = cache_root() / fingerprint / name
-    with suppress(FileNotFoundError):  # Another process may remove it meanwhile.
-        if is_intact(folder):
-            return _arrays_in(folder)
     limit = size_limit()
     with naming_write_errors(cache_root().parent, "set DISTGP_CACHE"), locked(folder):
         if not is_intact(folder):
@@ -108,6 +107,15 @@ def entry(fingerprint: str, name: str, build: Callable[[Path], None]) -> dict[st
         arrays = _arrays_in(folder)
     _keep_within(limit, sum(array.nbytes for array in arrays.values()))
     return arrays
+
+
+def existing_entry(fingerprint: str, name: str) -> dict[str, np.ndarray] | None:
+    """Return the arrays of an `entry`, or None if it is missing or damaged."""
+    folder = cache_root() / fingerprint / name
+    with suppress(FileNotFoundError):  # Another process may remove it meanwhile.
+        if is_intact(folder):
+            return _arrays_in(folder)
+    return None
 
 
 def _arrays_in(folder: Path) -> dict[str, np.ndarray]:

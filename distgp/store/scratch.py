@@ -4,11 +4,12 @@ import uuid
 from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distgp.allocator import large_buffer
-from distgp.store.cache import cached_array, remove
+from distgp.store.cache import cached_array, existing_entry, remove
 
 
 def empty_table(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -45,14 +46,29 @@ class Scratch:
             start += len(block)
         return table
 
-    def mapped_table(self, rows: int, width: int, dtype: torch.dtype, blocks: Iterable[Tensor]) -> Tensor:
+    def mapped_table(
+        self, rows: int, width: int, dtype: torch.dtype, blocks: Iterable[Tensor], name: str = ""
+    ) -> Tensor:
         """Return such an array on the host, mapped from a file in the host cache.
 
-        The file is removed at once, so that nothing is left of it however the process ends.
+        With a `name`, the file replaces any of that name, and stays until the caller removes it. Otherwise it is
+        removed at once, so that nothing is left of it however the process ends.
         """
-        name = uuid.uuid4().hex
-        # The file holds plain bytes, because NumPy has no bfloat16.
-        bits = (block.to(dtype).cpu().flatten().view(torch.uint8).numpy() for block in blocks)
-        array = cached_array(self._store, name, (rows, width * dtype.itemsize), "u1", lambda: bits)
-        remove(self._store, name)
-        return torch.from_numpy(array).view(dtype)
+        key = name or uuid.uuid4().hex
+        remove(self._store, key)
+        in_file = torch.int16 if dtype == torch.bfloat16 else dtype  # NumPy has no bfloat16.
+        arrays = (block.to(dtype).cpu().view(in_file).numpy() for block in blocks)
+        array = cached_array(self._store, key, (rows, width), str(in_file).removeprefix("torch."), lambda: arrays)
+        if not name:
+            remove(self._store, key)
+        return _as_table(array)
+
+    def found(self, name: str) -> Tensor | None:
+        """Return the `mapped_table` of this name, if the host cache still has it."""
+        arrays = existing_entry(self._store, name)
+        return None if arrays is None else _as_table(arrays["array"])
+
+
+def _as_table(array: np.ndarray) -> Tensor:
+    table = torch.from_numpy(array)
+    return table.view(torch.bfloat16) if table.dtype == torch.int16 else table

@@ -1,7 +1,9 @@
 """Passes over the edges that several workers share give what one process gives."""
 
 import re
+import shutil
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,8 +11,11 @@ import pytest
 import torch
 
 import distgp
+from distgp.ops import lanczos
 from distgp.ops.derived import NodeRows, Workspace, neighbour_means
+from distgp.representation import saving
 from distgp.sampling.graph import LocalGraph
+from distgp.store.cache import cache_root
 from distgp.store.reader import Store
 from tests.cluster.helpers import die, first_time
 from tests.representations import assert_equal_products, saved_arrays, treat_every_graph_as_large
@@ -75,22 +80,68 @@ def test_workers_exchange_only_the_rows_that_their_edges_read(ray_executor, tmp_
 
 
 @pytest.mark.cluster
-def test_the_passes_go_on_after_a_worker_is_killed(ray_executor, tmp_path, monkeypatch, capsys):
-    from distgp.representation import saving
+@pytest.mark.parametrize("placement", ["local", "sharded"])
+def test_the_passes_before_training_are_shared_and_made_once(ray_executor, tmp_path, monkeypatch, placement):
+    save_array, written = saving.save_array, []
 
-    save_array, written, marker = saving.save_array, [], tmp_path / "killed"
-
-    def fatal(graph, folder, *arguments):
-        written.append(folder.name)
-        if folder.name == "neighbourhood" and first_time(marker):
-            graph.by_owner(lambda part: part.own_parts.start and die())
+    def noting(graph, folder, *arguments):
+        written.append((folder.name, graph.is_divided))
         return save_array(graph, folder, *arguments)
+
+    store = sharded(tmp_path)
+    settings = {"method": "graphprompt", "steps": 12, "structure": 16, "hidden": 64, "sampler": "keyed"}
+    one = distgp.pretrain(store, out=tmp_path / "one", workers=1, **settings)
+    monkeypatch.setattr(saving, "save_array", noting)
+    two = distgp.pretrain(store, out=tmp_path / "two", workers=2, placement=placement, **settings)
+    assert {("mapped_far", True), ("inputs", True), ("mixed", True)} < set(written)
+    assert len(set(written)) == len(written)
+    assert not list(Path(two).rglob("mixed"))
+    assert_equal_products(saved_arrays(two), saved_arrays(one))
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("loses_cache", [False, True])
+def test_a_killed_worker_resumes_from_the_last_pass_if_its_rows_are_left(ray_executor, tmp_path, capsys, loses_cache):
+    graph = LocalGraph(Store.open(sharded(tmp_path)))
+    marker, passes = tmp_path / "killed", []
+
+    def fatal(part):
+        if part.own_parts.start and first_time(marker):
+            if loses_cache:
+                shutil.rmtree(cache_root() / part.manifest.fingerprint)
+            die()
+
+    def five_passes(graph):
+        with Workspace(graph, "test") as workspace:
+            rows = ids_as_rows(graph)
+            for number in range(5):
+                rows = workspace.stored(neighbour_means(graph, rows))
+                passes.append(number)
+                if number == 2 and graph.is_divided:
+                    graph.by_owner(fatal)
+            return rows.take(torch.arange(NODES))
+
+    with closing(ray_executor):
+        means = ray_executor.passes(five_passes, graph)
+    assert "Resuming from the last checkpoint, on 2 of 2 workers" in capsys.readouterr().err
+    assert passes == [0, 1, 2] * loses_cache + [0, 1, 2, 3, 4]
+    torch.testing.assert_close(means, five_passes(graph))
+
+
+@pytest.mark.cluster
+def test_pretraining_goes_on_after_a_worker_is_killed_within_a_pass(ray_executor, tmp_path, monkeypatch, capsys):
+    times_matrix, marker = lanczos._times_matrix, tmp_path / "killed"
+
+    def fatal(w, tau, graph, start, stop):
+        product = times_matrix(w, tau, graph, start, stop)
+        if stop == NODES and len(graph._derived) > 3 and first_time(marker):
+            die()
+        return product
 
     store = sharded(tmp_path)
     settings = {"steps": 0, "structure": 16}
     unbroken = distgp.pretrain(store, out=tmp_path / "unbroken", workers=1, **settings)
-    monkeypatch.setattr(saving, "save_array", fatal)
+    monkeypatch.setattr(lanczos, "_times_matrix", fatal)
     model = distgp.pretrain(store, out=tmp_path / "model", workers=2, **settings)
     assert "Resuming from the last checkpoint, on 2 of 2 workers" in capsys.readouterr().err
-    assert [name for name in set(written) if written.count(name) > 1] == ["neighbourhood"]
     assert_equal_products(saved_arrays(model), saved_arrays(unbroken))

@@ -29,7 +29,7 @@ def test_embeddings_and_gradients_equal_those_of_full_trees(tmp_path, name, more
         torch.nn.init.normal_(parameter, std=0.3)
     full = Sampler(graph, graph.features, [-1] * layers, CPU)
     exact = Sampler(graph, graph.features, [-1] * (layers - 1) + [1], CPU)
-    exact.mixed = mixed_inputs(graph, encoder, graph.features)
+    exact.mixed = mixed_inputs(graph, encoder, graph.features).stored()
     roots = torch.tensor([7, 3, 7, 59, 20, 41])
     results = []
     for sampler in (full, exact):
