@@ -235,6 +235,7 @@ def run_divided(work: Callable[[Graph], R], store: Store, cores: int, group: Gro
         with suppress(_ArraysLost):  # The work then starts again, from what it has saved.
             result = work(DividedGraph(store, group, cores))
             break
-    if received := sum(group.call(_free_arrays)):
-        logger.info(f"{group.size} workers shared the passes over the edges, and exchanged {received / 1e6:,.1f} MB.")
+        group.call(_free_arrays)
+    if megabytes := round(sum(group.call(_free_arrays)) / 1e6, 1):
+        logger.info(f"{group.size} workers shared the passes over the edges, and exchanged {megabytes:,.1f} MB.")
     return result

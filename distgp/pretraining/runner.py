@@ -14,8 +14,9 @@ from distgp.formats.records import PROJECTION, ModelRecord
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import counted, logger, progress
+from distgp.nn.features import EXACT_WIDTH
 from distgp.nn.layers import EncoderConfig
-from distgp.nn.model import STRUCTURE, Model
+from distgp.nn.model import REPRESENTATION, STRUCTURE, Model
 from distgp.ops.derived import Keep
 from distgp.ops.products import multiplies_bfloat16
 from distgp.pretraining.collectives import World
@@ -133,6 +134,8 @@ class PretrainingRunner(FolderRunner[str]):
         for graph in graphs:
             if is_plain or not graph.manifest.time:  # Vectors of the whole graph would mix all times.
                 model = with_representation(model, graph, output.folder, output.scratch, executor)
+        for store in {graph.manifest.fingerprint for graph in graphs} - model.representations.keys():
+            (output.folder / REPRESENTATION / store).delete()  # It continues another store, whose arrays serve it too.
         self._save(model, output, executor)
         logger.info(f"Wrote the model {self.target}.")
         return self.target.uri
@@ -171,7 +174,9 @@ class PretrainingRunner(FolderRunner[str]):
                 spec = spec.in_precision("bf16")
             structure = spec.input_structure(graphs)
             maps = None
-            if len(graphs) == 1 and saves_inputs(graphs[0]) and not isinstance(spec, RelationalSpec):
+            # The driver would have to fetch a sample of wider features many times over.
+            is_narrow = graphs[0].manifest.node_features.width <= EXACT_WIDTH
+            if len(graphs) == 1 and saves_inputs(graphs[0]) and is_narrow and not isinstance(spec, RelationalSpec):
                 maps = executor.passes(lambda graph: spec.input_maps([graph], structure, keep), graphs[0])
             model = executor.once(partial(spec.untrained, structure=structure, maps=maps), graphs)
             model.record.schedule["growth"] = growth

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from distgp.sampling.backends import CsrGraphStore
 from distgp.sampling.graph import Compute, Graph, LocalGraph, Prepare
-from distgp.store.cache import remove
+from distgp.store.cache import remove, remove_unmapped
 from distgp.store.decode import CsrArrays, FeatureArray, decode_csr, decode_undirected
 from distgp.store.feature_store import FeatureStore
 from distgp.store.graph_store import GraphStore, check_ids
@@ -144,7 +144,6 @@ class GraphPart(LocalGraph):
 
     def take_up(self, job: str, fingerprints: Sequence[str]) -> bool:
         """Begin to work for a job. Return whether an earlier worker has left this one's rows of all these arrays."""
-        self.clear()
         self._job = job
         for fingerprint in fingerprints:
             if (table := self._scratch.found(self._entry(fingerprint))) is not None:
@@ -157,12 +156,13 @@ class GraphPart(LocalGraph):
         self._discard(fingerprint)
 
     def clear(self) -> None:
-        """Free all derived arrays."""
+        """Free all derived arrays, and any rows that lost workers or interrupted jobs have left on this host."""
         for fingerprint in list(self._derived):
             self.forget(fingerprint)
+        remove_unmapped(self.manifest.fingerprint, "rows-*")
 
     def _entry(self, fingerprint: str) -> str:
-        return f"{fingerprint}-{self._job}-{self.own_parts.start}-{self.own_parts.stop}"
+        return f"rows-{fingerprint}-{self._job}-{self.own_parts.start}-{self.own_parts.stop}"
 
     def _discard(self, fingerprint: str) -> None:
         super()._discard(fingerprint)

@@ -337,6 +337,13 @@ def remove_entry(path: Path) -> bool:
     return True
 
 
+def remove_unmapped(fingerprint: str, pattern: str) -> None:
+    """Remove those of a store's entries that match a glob pattern, and that no process has mapped."""
+    for name in glob.glob(pattern, root_dir=cache_root() / fingerprint):
+        if not is_mapped(folder := (cache_root() / fingerprint / name).with_suffix("")):
+            remove_entry(folder)
+
+
 def _remove_if_empty(store: Path) -> None:
     """Remove a store's folder, and then its version's, unless any process is building an entry."""
     with suppress(OSError), _flocked(store.parents[1], fcntl.LOCK_EX | fcntl.LOCK_NB):
@@ -358,7 +365,7 @@ def make_room(root: Path, limit: int) -> None:
 
 
 def clear(root: Path) -> None:
-    """Remove all list_entries but those that are being built."""
+    """Remove all entries but those that are being built."""
     for store in _store_folders(root):
         with suppress(FileNotFoundError):
             for name in {Path(name).stem for name in os.listdir(store) if name != STORE_PATH}:

@@ -124,8 +124,24 @@ def test_a_killed_worker_resumes_from_the_last_pass_if_its_rows_are_left(ray_exe
     with closing(ray_executor):
         means = ray_executor.passes(five_passes, graph)
     assert "Resuming from the last checkpoint, on 2 of 2 workers" in capsys.readouterr().err
+    assert not list(cache_root().glob("*/rows-*"))
     assert passes == [0, 1, 2] * loses_cache + [0, 1, 2, 3, 4]
     torch.testing.assert_close(means, five_passes(graph))
+
+
+@pytest.mark.cluster
+def test_the_rows_of_an_interrupted_job_are_removed_by_the_next(ray_executor, tmp_path):
+    def interrupted(graph):
+        Workspace(graph, "test").stored(ids_as_rows(graph))
+        raise KeyboardInterrupt
+
+    graph = LocalGraph(Store.open(sharded(tmp_path)))
+    with closing(ray_executor):
+        with pytest.raises(KeyboardInterrupt):
+            ray_executor.passes(interrupted, graph)
+        assert list(cache_root().glob("*/rows-*"))
+        ray_executor.passes(mean_ids, graph)
+    assert not list(cache_root().glob("*/rows-*"))
 
 
 @pytest.mark.cluster
