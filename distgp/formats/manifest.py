@@ -319,6 +319,24 @@ class TableReading(Config):
     labels: list[str] = Field(default_factory=list)
 
 
+class TextModel(Config):
+    """The sentence-transformers model that embeds a store's text, with all that is needed to use it alike again."""
+
+    #: Its hub id, or its folder's name with a hash of the files; and the hub id or the path that it is loaded from.
+    name: str
+    source: str
+    #: The commit on the hub, and the width of an embedding. Stores of format versions 1 and 2 have recorded neither.
+    revision: str | None = None
+    width: int | None = None
+    #: What the model expects before a question, and before a text that is searched.
+    query_prefix: str = ""
+    document_prefix: str = ""
+
+    def __str__(self) -> str:
+        """Return the name of its embeddings, which a prefix changes."""
+        return f'{self.name} after "{self.document_prefix}"' if self.document_prefix else self.name
+
+
 class Reading(Config):
     """How a store's input was read. `shard --like` and `shard --append` read further input in the same way."""
 
@@ -332,6 +350,7 @@ class Reading(Config):
     #: The position of the two features that tell the `--kinds` apart, if the nodes have them.
     kind_features: int | None = None
     time_format: TimeFormat | None = None
+    text_model: TextModel | None = None
 
 
 class GraphDescription(Config):
@@ -407,15 +426,18 @@ class Manifest(GraphDescription, Document):
         Stores of version 1, and those made from arrays, have no record of their input tables.
         """
         manifest = super().read(folder)
-        if manifest.reading.tables:
-            return manifest
+        reading = manifest.reading
         nodes, edges = manifest.node_features, manifest.edge_features
         text_model = nodes.text_model or (edges and edges.text_model)
-        reading = Reading(
-            settings={"directed": manifest.directed, "kinds": list(manifest.kinds or ()), "text_model": text_model},
-            open_kinds=[""] if nodes.origin == "degree" else [],
-            kind_features=nodes.width - 2 if manifest.kinds and nodes.origin == "given" else None,
-        )
+        if not reading.tables:
+            reading = Reading(
+                settings={"directed": manifest.directed, "kinds": list(manifest.kinds or ()), "text_model": text_model},
+                open_kinds=[""] if nodes.origin == "degree" else [],
+                kind_features=nodes.width - 2 if manifest.kinds and nodes.origin == "given" else None,
+            )
+        if text_model and not reading.text_model:
+            described = TextModel(name=text_model, source=reading.settings.get("text_model") or text_model)
+            reading = reading.model_copy(update={"text_model": described})
         return manifest.model_copy(update={"reading": reading})
 
     @property

@@ -220,6 +220,9 @@ def gather_nodes(
         index[rows] = np.arange(len(rows))
         columns[name] = pa.concat_arrays([values for _, values in runs]).take(pa.array(index, mask=index < 0))
     order = ["id", "kind", "x"] if graph.kinds else ["id", "x"]
+    if graph.node_features and graph.node_features.origin == "text":
+        order.append("text")
+        columns.setdefault("text", pa.nulls(len(x), pa.string()))
     if graph.is_relational:
         order += ["time", "hash", "row"] if graph.tables else ["time", "hash"]
     return pa.table({name: columns[name] for name in order + graph.label_names("node")})

@@ -1,30 +1,26 @@
 """Turn columns into feature vectors: numbers, lists of numbers, categories, lists of active indices, and text."""
 
-import importlib.util
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distgp.config import digest
 from distgp.errors import InputError
-from distgp.formats.manifest import Dtype, Feature, FeatureEncoder
+from distgp.formats.manifest import Dtype, Feature, FeatureEncoder, TextModel
 from distgp.ingest.chunks import Chunk, StagedTable
 from distgp.ingest.inputs import ACTIVE
 from distgp.ingest.labels import Target, copies_label, determines_label, looks_like_id, separates_classes, value_codes
 from distgp.ingest.matrices import column_sums, feature_column, fill_values
 from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.io.location import Location
+from distgp.log import counted
 from distgp.settings import Missing
 from distgp.store.reader import list_column, matrix
 from distgp.tables import dates, names
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.tables.table import Table, as_array, is_list, is_numeric, to_numbers, unwrapped
+from distgp.text import choose_model, embed_texts, frozen_network
 
 #: A column with more distinct words than this is a feature only if the user names it.
 MAX_UNASKED_CATEGORIES = 100
@@ -33,7 +29,9 @@ FEW_CATEGORIES = 5
 MAX_NOTES = 10
 _NO_NUMBERS = "holds no numbers"
 #: Slices of text are small, to share the work out and to lose little when a run is killed.
-TEXTS_PER_SLICE = 4096
+TEXTS_PER_SLICE = 1024
+#: A store keeps this much of a node's text, which is more than the usual models read.
+KEPT_CHARACTERS = 4096
 
 
 def encode_features(table: Table, encoder: FeatureEncoder, dtype: Dtype) -> pa.Array:
@@ -253,62 +251,35 @@ def fit_encoder(steps: StepRunner, staged: StagedTable, features: list[Feature],
     return FeatureEncoder(features=features, fill=fill)
 
 
-def check_installed(table: str, column: str) -> None:
-    """Refuse to embed a column of text if sentence-transformers is missing."""
-    if importlib.util.find_spec("sentence_transformers") is None:
-        raise InputError(
-            f'{table}: embedding the column "{column}" needs sentence-transformers. '
-            f"Run `pip install sentence-transformers`, or pass --ignore {column}."
-        )
+def describe_text_model(worker: StepWorker, given: str, earlier: TextModel | None) -> TextModel:
+    return choose_model(given, earlier, worker.device)
 
 
-def model_source(model: str) -> str:
-    """Return what to load for `--text-model`: a folder's absolute path, or a full hub id."""
-    folder = os.path.abspath(os.path.expanduser(model))
-    if os.path.isdir(folder):
-        return folder
-    if model.startswith((".", "/", "~")):
-        raise InputError(f"{model}: the --text-model folder was not found. Check the path.")
-    return model if "/" in model else f"sentence-transformers/{model}"
+def embed_column(texts: pa.Array, model: TextModel, device: str) -> tuple[np.ndarray, int]:
+    """Return the [rows, width] embeddings of a column, and how many of its texts were cut."""
+    return embed_texts(frozen_network(model, device), texts, model.document_prefix)
 
 
-def model_identity(source: str) -> str:
-    """Return what a store records of a text model: its hub id, or its folder's name with a hash of the files."""
-    if not os.path.isabs(source):
-        return source
-    folder = Location(source)
-    hashes = [(name, (folder / name).sha256()) for name in folder.files() if not name.startswith(".")]
-    return f"{folder.name}@{digest(hashes)[:12]}"
+def embed_slice(worker: StepWorker, name: str, model: TextModel, column: str, dtype: Dtype) -> tuple[str, int]:
+    """Add the embedding of a slice's `text` to the end of `column`. Only nodes keep the text itself.
 
-
-@lru_cache(maxsize=1)
-def _text_model(source: str, device: str) -> Any:
-    from sentence_transformers import SentenceTransformer
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
-    try:
-        return SentenceTransformer(source, device=device, trust_remote_code=False)
-    except Exception as error:  # The hub client, the tokeniser and the weights each have their own errors.
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"The text model {source} cannot be loaded ({cause}). Check --text-model.") from None
-
-
-def embed_texts(texts: pa.Array, source: str, device: str) -> np.ndarray:
-    """Return [rows, width] embeddings of unit length, with zeros for a blank. Each distinct text is embedded once."""
-    distinct = pc.dictionary_encode(pc.utf8_trim_whitespace(texts.fill_null("")))
-    sentences = distinct.dictionary.to_pylist()
-    vectors = _text_model(source, device).encode(sentences or [""], normalize_embeddings=True, show_progress_bar=False)
-    vectors[: len(sentences)][np.array([not sentence for sentence in sentences], bool)] = 0
-    return vectors[distinct.indices.to_numpy()]
-
-
-def embed_slice(worker: StepWorker, name: str, source: str, column: str, dtype: Dtype) -> tuple[str, int]:
-    """Replace a slice's `text` by its embedding, at the end of `column`. Return the new slice and the width."""
+    Returns:
+        The new slice, and how many of its texts were cut.
+    """
     rows = worker.get(name)
-    vectors = embed_texts(rows["text"].combine_chunks(), source, worker.device).astype(dtype)
-    x = vectors
+    texts = rows["text"].combine_chunks()
+    x, cut = embed_column(texts, model, worker.device)
     if column in rows.column_names:
-        x = np.hstack([matrix(rows[column].combine_chunks()), vectors])
+        x = np.hstack([matrix(rows[column].combine_chunks()), x])
     rows = rows.select([other for other in rows.column_names if other not in ("text", column)])
-    return worker.put(f"{name}-embedded", rows.append_column(column, list_column(x))), vectors.shape[1]
+    if "node" in rows.column_names:
+        rows = rows.append_column("text", pc.utf8_slice_codeunits(texts.cast(pa.string()), 0, KEPT_CHARACTERS))
+    return worker.put(f"{name}-embedded", rows.append_column(column, list_column(x.astype(dtype)))), cut
+
+
+def cut_note(place: str, count: int | None = None) -> str:
+    texts = counted(count, "text") if count else "some texts"
+    return (
+        f"Warning: in {place}, the text model read only the beginning of {texts}, up to its limit on tokens. "
+        "Put what matters first, or choose a --text-model with a higher limit."
+    )

@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.formats.manifest import Feature, FeatureEncoder, Manifest, TableReading, TimeRange
+from distgp.formats.manifest import Feature, FeatureEncoder, Manifest, TableReading, TextModel, TimeRange
+from distgp.ingest.features import describe_text_model
 from distgp.ingest.inputs import NODE_INPUTS, InputTable, is_found
 from distgp.ingest.roles import Roles
-from distgp.ingest.steps import StagedGraph, StoreOptions
+from distgp.ingest.steps import StagedGraph, StepRunner, StoreOptions
 from distgp.settings import InputSettings
 from distgp.store.decode import DEGREE_FEATURES
 from distgp.store.reader import Store
@@ -54,6 +55,10 @@ class ShardJob:
     @property
     def stored_times(self) -> TimeRange | None:
         return self.stored.time if self.stored else None
+
+    def text_model(self, steps: StepRunner) -> TextModel:
+        """Return the model that embeds the job's text."""
+        return steps.one(describe_text_model, self.settings.text_model, self.like and self.like.reading.text_model)
 
     def with_settings(self, **changes: Any) -> "ShardJob":
         return replace(self, settings=self.settings.model_copy(update=changes))

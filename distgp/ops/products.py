@@ -21,8 +21,6 @@ MIN_MULTIPLICATIONS = 1 << 25
 #: From this many edges, a GPU's sums outside training are a CSR product. `embedding_bag` gives each row one thread
 #: for each column, so all others would wait for a hub.
 MIN_CSR_EDGES = 1 << 18
-#: LLVM's names for the instructions that multiply bfloat16: x86's two, and Arm's.
-BFLOAT16_FEATURES = ("avx512bf16", "amx-bf16", "bf16")
 
 
 def _sum_rows(table: Tensor, weight: Tensor | None, pattern: SparsityPattern) -> Tensor:
@@ -219,17 +217,6 @@ def prefers_onednn() -> bool:
     """
     is_faster = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_faster and _runs(_times_transposed, torch.ones(1, 1), torch.ones(1, 1))
-
-
-@cache
-def multiplies_bfloat16(device_type: str) -> bool:
-    """Return whether the hardware multiplies bfloat16. Where it is emulated, products are slower than in float32."""
-    if device_type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    from llvmlite.binding import get_host_cpu_features
-
-    features = get_host_cpu_features()
-    return any(features.get(name) for name in BFLOAT16_FEATURES)
 
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

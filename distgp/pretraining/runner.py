@@ -11,6 +11,7 @@ from typing import Any
 from distgp.errors import InputError
 from distgp.executor import Executor, Rank
 from distgp.formats.records import PROJECTION, ModelRecord
+from distgp.hardware import multiplies_bfloat16
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import counted, logger, progress
@@ -18,7 +19,6 @@ from distgp.nn.features import EXACT_WIDTH
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import REPRESENTATION, STRUCTURE, Model
 from distgp.ops.derived import Keep
-from distgp.ops.products import multiplies_bfloat16
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.objectives.base import CHANCE, Schedule

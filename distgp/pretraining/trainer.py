@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils import deterministic
 
 from distgp.errors import DistgpError, InputError
+from distgp.hardware import multiplies_bfloat16
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.nn import optim
 from distgp.nn.layers import BatchNorm
-from distgp.ops.products import multiplies_bfloat16
 from distgp.pretraining.collectives import GradientSum
 from distgp.pretraining.objectives.base import Draw, Objective
 from distgp.pretraining.selection import CLUSTER_ACCURACY, Selection

@@ -30,7 +30,8 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
 import distgp
-from distgp.ops.products import linear, multiplies_bfloat16
+from distgp.hardware import multiplies_bfloat16
+from distgp.ops.products import linear
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives.base import Draw, items_of, keys_of
 from distgp.pretraining.spec import PretrainSpec

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from distgp import InputError
-from distgp.ingest import features as embedding
+from distgp import text as embedding
 from tests.ingest.helpers import features, notes, run_shard, shard_files
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -54,7 +54,7 @@ def test_a_model_folder_is_known_by_its_content(tmp_path):
     for name, weights in [("a", "1"), ("b", "1"), ("c", "2")]:
         (tmp_path / name / "model").mkdir(parents=True)
         (tmp_path / name / "model/weights").write_text(weights)
-    a, b, c = (embedding.model_identity(embedding.model_source(str(tmp_path / name / "model"))) for name in "abc")
+    a, b, c = (embedding.model_name(embedding.model_source(str(tmp_path / name / "model"))) for name in "abc")
     assert a == b != c
 
 

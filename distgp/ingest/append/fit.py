@@ -18,8 +18,8 @@ from distgp.tables import names
 from distgp.tables.hashing import INTEGER, mix_hashes
 from distgp.tables.table import as_array, matches
 
-#: A text's embedding varies by about this much between batches and machines.
-TEXT_TOLERANCE = 2e-3
+#: A text's embedding varies by up to this much between batches, machines and precisions.
+TEXT_TOLERANCE = 8e-3
 #: Without `--overlap`, this many rows may equal stored ones in all that is kept, and still pass as new events.
 MAX_CHANCE_MATCHES = 10
 

@@ -93,12 +93,16 @@ class NodeAppender(Appender):
     ) -> None:
         """Refuse known nodes whose features, labels or times differ from the stored ones."""
         manifest = self.store.manifest
-        stored = self.store.take("nodes", [name for name in rows.column_names if name != "row"], internal)
+        compared = set(self.store.schema("nodes").names) - {"row"}
+        stored = self.store.take("nodes", [name for name in rows.column_names if name in compared], internal)
         differences = self._other_labels(rows, stored, "node", has_label_cells)
         if "time" in stored.column_names:
             differences["values for its time"] = rows["time"].to_numpy() != stored["time"].to_numpy()
         if manifest.node_features.origin != "degree":
             differs = differing_rows(rows["x"], stored["x"], manifest.node_features)
+            if "text" in stored.column_names:
+                given, kept = (pc.utf8_trim_whitespace(one["text"].fill_null("")) for one in (rows, stored))
+                differs |= pc.not_equal(given, kept).to_numpy()
             differences["values in its columns"] = differs & has_features
         for what, differs in differences.items():
             if differs.any():

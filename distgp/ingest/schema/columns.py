@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import DAY, NO_TIME, Column, Feature, TimeFormat, TimeRange
-from distgp.ingest.features import classify, embed_texts, feature_block
+from distgp.formats.manifest import DAY, NO_TIME, Column, Feature, TextModel, TimeFormat, TimeRange
+from distgp.ingest.features import classify, cut_note, embed_column, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.tables import dates, names
 from distgp.tables.hashing import hash_keys, read_keys
@@ -34,7 +34,7 @@ _TRUTH_WORDS = pa.array(["f", "t", "no", "yes", "n", "y"])
 class ColumnReading:
     """How the cells of one table are read."""
 
-    text_model: str
+    text_model: TextModel | None
     appends: bool
     #: The columns that have a type in the schema.
     declared: set[str]
@@ -225,7 +225,10 @@ def stored_columns(
             block = feature_block(table, Feature(name, "vector", column.width))
             table.refuse((np.abs(block) > np.finfo(np.float32).max).any(1), name, "{} is not finite. Correct it.")
         else:
-            block = embed_texts(_texts(table, name), reading.text_model, device)
+            assert reading.text_model
+            block, cut = embed_column(_texts(table, name), reading.text_model, device)
+            if cut:
+                warnings[name] = cut_note(f'column "{name}" of {table.name}')
         x[:, start : start + column.width] = block.reshape(len(x), -1)
         start += column.width
     return x

@@ -7,9 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.config import Config, digest
-from distgp.formats.manifest import Column, LabelColumn, Manifest, NodeTable, Relation, TimeFormat, TimeRange
+from distgp.formats.manifest import (
+    Column,
+    LabelColumn,
+    Manifest,
+    NodeTable,
+    Reading,
+    Relation,
+    TextModel,
+    TimeFormat,
+    TimeRange,
+)
 from distgp.ingest.chunks import Chunk, StagedTable, infer_labels, stage_table
-from distgp.ingest.features import check_installed, embed_texts, model_identity, model_source
 from distgp.ingest.labels import describe_labels, encode_labels
 from distgp.ingest.like import ShardJob, identity_columns
 from distgp.ingest.schema import links
@@ -30,6 +39,7 @@ from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
 from distgp.tables.times import TimeSample, TimeWindow, find_window
+from distgp.text import check_installed
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
 _PLURALS["blank"] = "no values yet in"
@@ -72,10 +82,6 @@ def _choose_columns(
                 choice = choose_column(rows, name, declared, has_steps).model_copy(update={"may_be_time": False})
         choices.append(choice)
     return choices
-
-
-def _text_width(worker: StepWorker, model: str) -> int:
-    return embed_texts(pa.array([""]), model, worker.device).shape[1]
 
 
 def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices:
@@ -144,7 +150,7 @@ class SchemaConverter:
         #: The input's tables by name. An append may lack some of the store's.
         self.given: dict[str, _GivenTable] = {}
         self.has_identities = True
-        self.text_model = ""
+        self.text_model: TextModel | None = None
         self.labels: list[LabelColumn] = []
         self.notes: list[str] = []
         self.time_samples: list[TimeSample] = []
@@ -193,13 +199,14 @@ class SchemaConverter:
             edges=sum(one.links for one in written),
             node_slices=[name for one in written for name in one.nodes],
             edge_slices=[one.edges for one in written],
-            node_features=links.flat_space(typed, model_identity(self.text_model) if self.text_model else text_model),
+            node_features=links.flat_space(typed, str(self.text_model) if self.text_model else text_model),
             labels={"node": self.labels},
             tables=typed,
             relations=relations,
             dated=dated if any(table.time for table in typed) else None,
             notes=self.notes + describe_labels({"node": self.labels}),
             files=[file for given in self.given.values() for file in given.staged.files],
+            reading=Reading(text_model=self.text_model),
             has_identities=self.has_identities,
             linked_rows=links.LINKED_ROWS if self.job.appends_to else None,
         )
@@ -292,8 +299,8 @@ class SchemaConverter:
         for index, column in enumerate(columns):
             if column.type == "text":
                 check_installed(given.staged.name, column.name)
-                self.text_model = model_source(self.settings.text_model)
-                columns[index] = column.model_copy(update={"width": self.steps.one(_text_width, self.text_model)})
+                self.text_model = self.text_model or self.job.text_model(self.steps)
+                columns[index] = column.model_copy(update={"width": self.text_model.width})
         return columns
 
     def _link(self, own: list[LinkedTable], tables: list[LinkedTable]) -> None:

@@ -18,7 +18,7 @@ from distgp.executor import Executor
 from distgp.ingest import like as earlier
 from distgp.ingest.arrays import is_networkx, is_pyg, networkx_tables, pyg_arrays, stage_arrays
 from distgp.ingest.chunks import StagedTable, stage_table
-from distgp.ingest.features import check_categories, model_source
+from distgp.ingest.features import check_categories
 from distgp.ingest.inputs import (
     EDGE_INPUTS,
     INPUTS,
@@ -46,6 +46,7 @@ from distgp.settings import InputSettings, LabelType
 from distgp.store.cache import CODE_VERSION
 from distgp.tables.delimited import Hints
 from distgp.tables.limits import MAX_CLASSES
+from distgp.text import model_source
 
 #: Input of this size takes one process long enough to repay Ray's start-up.
 LARGE_BYTES = 1 << 30

@@ -6,16 +6,9 @@ from itertools import chain
 from typing import Any
 
 from distgp.errors import InputError
-from distgp.formats.manifest import FeatureEncoder, FeatureSpace, Labels, Manifest, Reading, Relation
+from distgp.formats.manifest import FeatureEncoder, FeatureSpace, Labels, Manifest, Reading, Relation, TextModel
 from distgp.ingest.chunks import StagedTable, infer_labels, row_numbers
-from distgp.ingest.features import (
-    check_installed,
-    check_new_categories,
-    embed_slice,
-    feature_names,
-    fit_encoder,
-    model_identity,
-)
+from distgp.ingest.features import check_new_categories, cut_note, embed_slice, feature_names, fit_encoder
 from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.like import ShardJob
@@ -39,6 +32,7 @@ from distgp.io.location import Location
 from distgp.log import counted
 from distgp.tables.names import listing
 from distgp.tables.table import lookalikes
+from distgp.text import check_installed, text_width
 
 
 @dataclass
@@ -81,6 +75,7 @@ class TableConverter:
         #: The number of nodes that a table or a matrix lists.
         self.listed = 0
         self.kind_features: int | None = None
+        self.text_model: TextModel | None = None
         self.node_slices: list[str] = []
         self.node_features = _FeatureLayout()
         self.edge_features = _FeatureLayout()
@@ -128,6 +123,7 @@ class TableConverter:
                 open_kinds=index.open_kinds,
                 kind_features=self.kind_features,
                 time_format=times.written if times else None,
+                text_model=self.text_model,
             ),
             listed=self.listed,
             marks_held_out=len(self.edge_tables) > 1 or self.settings.hold_out_after is not None,
@@ -205,10 +201,12 @@ class TableConverter:
 
     def _embed(self, slices: Sequence[str], staged: StagedTable, features: _FeatureLayout, column: str) -> list[str]:
         check_installed(staged.name, staged.roles.columns["text"])
-        model = self.settings.text_model
+        self.text_model = model = self.text_model or self.job.text_model(self.steps)
         done = self.steps.map("Embedding text", embed_slice, slices, model, column, self.dtype)
-        features.text_model = model_identity(model)
-        features.add(done[0][1], None, f'"{staged.roles.columns["text"]}" embedded by {features.text_model}')
+        features.text_model = str(model)
+        features.add(text_width(model), None, f'"{staged.roles.columns["text"]}" embedded by {model}')
+        if cut := sum(count for _, count in done):
+            self.notes.append(cut_note(staged.name, cut))
         return [name for name, _ in done]
 
     def _encoder(
