@@ -268,6 +268,7 @@ def tune(
     preset: str | None = None,
     start: Path | None = None,
     labels: TableLike | None = None,
+    classes: TableLike | Sequence[str] | Mapping[str, str] | None = None,
     shots: int | None = None,
     tasks: int | None = None,
     level: Literal["node", "edge", "graph"] | None = None,
@@ -307,6 +308,9 @@ def tune(
         start: Begin from the result of `distgp meta`, or from earlier prompts.
         labels: A table with the columns task, the item's id and label, and optionally time and split. A task with only
             one class ranks all other items by how similar they are to its labelled ones.
+        classes: Define tasks in words, on a store with text: a table with the column label, and optionally task and
+            description. It needs no --labels. A task with one row ranks all items. In Python it may also be a list of
+            names, or a mapping from names to descriptions.
         shots: Instead of --labels, draw tasks from the store's own labels, with this many examples per class.
         tasks: The number of tasks to draw with --shots. Default: 10.
         level: What is labelled: node, edge or graph. By default it follows from the labels.
@@ -462,7 +466,8 @@ def serve(
     It returns after SIGTERM or Ctrl-C. `set` may hold the other arguments. `Predictor` does the same in Python.
 
     Args:
-        prompts: The result of `distgp tune`.
+        prompts: The result of `distgp tune`. On a store with text it may also be that of `distgp pretrain`, which
+            answers questions in words.
         store: Another store with the same features. Default: the one that the prompts were tuned on.
         host: The address to listen on. Any address other than loopback needs a token.
         port: The port to listen on; 0 takes a free one.

@@ -35,7 +35,7 @@ VERBS = (
     "doctor",
 )
 #: Flags that may be repeated. The rows of these tables are concatenated, and so are the entries of `shard`'s lists.
-TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items", "population")
+TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items", "population", "classes")
 SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
 
 

@@ -23,7 +23,9 @@ from distgp.errors import InputError
 Device = Literal["auto", "cpu", "cuda"]
 Placement = Literal["auto", "local", "sharded", "sharded-features"]
 LabelType = Literal["auto", "class", "number"]
-TableName = Literal["edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items", "population"]
+TableName = Literal[
+    "edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items", "population", "classes"
+]
 #: What to do with a feature value that is blank or NaN.
 Missing = Literal["error", "mean", "zero"]
 
@@ -304,12 +306,13 @@ class MetaSettings(MethodSettings, TableSettings):
 
 
 class TuneSettings(MethodSettings, TableSettings):
-    INPUTS = ("labels", "prevalence", "population")
+    INPUTS = ("labels", "classes", "prevalence", "population")
 
     store: PathText
     model: PathText | None = None
     start: PathText | None = None
     labels: TableSource = None
+    classes: TableSource = None
     shots: PositiveInt | None = None
     tasks: int | None = Field(None, gt=0, le=MAX_TASKS)
     level: Literal["node", "edge", "graph"] | None = None

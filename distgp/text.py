@@ -71,12 +71,17 @@ def load_network(source: str, revision: str | None, device: str) -> Any:
     return network.eval().requires_grad_(False)
 
 
-@lru_cache(maxsize=1)
-def frozen_network(model: TextModel, device: str = "cpu") -> Any:
-    """Return the network that has embedded a store. The whole process shares it, so do not change it."""
+def checked_network(model: TextModel, device: str) -> Any:
+    """Return a new copy of the network that has embedded a store."""
     if model_name(model_source(model.source)) != model.name:
         raise InputError(f"{model.source}: is no longer the text model that embedded the store. Restore it.")
     return load_network(model.source, model.revision, device)
+
+
+@lru_cache(maxsize=2)
+def frozen_network(model: TextModel, device: str = "cpu") -> Any:
+    """Return a `checked_network` that the whole process shares, and that must therefore not be changed."""
+    return checked_network(model, device)
 
 
 def choose_model(given: str, earlier: TextModel | None, device: str) -> TextModel:

@@ -13,13 +13,13 @@ from distgp.errors import DistgpError, InputError
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.prediction.predictor import LivePrompts
+from distgp.prediction.words import open_prompts
 from distgp.serving.app import build_app, checked_token
 from distgp.serving.messages import CLIENT_SECONDS
 from distgp.serving.server import GRACE_SECONDS, url
 from distgp.serving.worker import MAX_WAITING
 from distgp.settings import ServeSettings
 from distgp.signals import awaiting_stop
-from distgp.tuning.prompt_set import PromptSet
 
 APPLICATION = "distgp"
 DEFAULT_REPLICAS = 2
@@ -59,7 +59,7 @@ def application(arguments: dict[str, Any]) -> Any:
 
 def serve_on_ray(settings: ServeSettings, token: str | None) -> None:
     """Serve on the connected cluster until a signal comes, and then remove this application and no other."""
-    saved = PromptSet.open(settings.prompts)
+    saved = open_prompts(Location.of(settings.prompts), settings.store)
     for folder in (saved.folder, saved.store(settings.store).location):
         hosts.check_readable(folder)
     hosts.check_fit(settings.replicas or DEFAULT_REPLICAS, 0)

@@ -92,6 +92,7 @@ class GivenRecord(Config):
     group: str | None = None
     #: The positive class and its share, if the user gave a prevalence.
     prevalence: tuple[Label, float] | None = None
+    descriptions: dict[str, str] = Field(default_factory=dict)
 
 
 class ChunkRecord(Document):

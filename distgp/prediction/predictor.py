@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -13,18 +14,21 @@ from distgp.allocator import release_freed_memory
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.formats.manifest import Manifest
+from distgp.formats.manifest import Label, Manifest
 from distgp.formats.prompts import PromptsRecord
+from distgp.formats.records import ModelRecord
 from distgp.io.location import Location
 from distgp.log import muted
+from distgp.prediction.new_texts import TextQuery, new_texts
 from distgp.prediction.query import Query
-from distgp.prediction.selection import PromptsOnStore, saved_tasks
+from distgp.prediction.selection import KEPT_CHOICES, PromptsOnStore, saved_tasks
+from distgp.prediction.words import in_words, open_prompts
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Question
 from distgp.tables.delimited import Hints
+from distgp.tasks.classes import read_classes
 from distgp.tasks.items import Items
 from distgp.tasks.population import idle_times
-from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.scores import score_table
 
 
@@ -36,8 +40,9 @@ class Snapshot:
     """The prompts and their store as they were at one time, with all that answering needs in memory or mapped."""
 
     def __init__(self, prompts: Location, store: str | None) -> None:
-        self._seen = {prompts / PromptsRecord.FILE: _content(prompts / PromptsRecord.FILE)}
-        self.saved = saved = PromptSet.open(prompts, name="the prompts")
+        record = prompts / (ModelRecord if ModelRecord.found_in(prompts) else PromptsRecord).FILE
+        self._seen = {record: _content(record)}
+        self.saved = saved = open_prompts(prompts, store)
         file = saved.store(store).location / Manifest.FILE
         self._seen[file] = _content(file)  # This is noted before the store is read, so that no change is missed.
         self.prompts = PromptsOnStore(saved, saved.store(store), warm=True)
@@ -46,11 +51,15 @@ class Snapshot:
         self.spec, _ = saved.prepared(LocalGraph(self.prompts.store), Executor(), resident=True)
         # Tuners cache results, so threads take turns. A server re-enters the lock while a large question is paused.
         self._lock = threading.RLock()
+        self._in_words = lru_cache(KEPT_CHOICES)(self._fitted_to)
         self._warm_up()
 
     def _warm_up(self) -> None:
         """Read now all that any question may need, because the files may be gone by the time that it is asked."""
         prompts = self.prompts
+        if not self.saved.tasks:
+            self.answer(Question(top=1), None, classes=["anything"])  # This loads the text model.
+            return
         for task in saved_tasks(self.saved, None):
             prompts.reader.labelled(task)
         if prompts.has_own_items:
@@ -72,9 +81,19 @@ class Snapshot:
     def is_outdated(self) -> bool:
         return any(_content(file) != content for file, content in self._seen.items())
 
-    def answer(self, question: Question, items: Any, max_rows: int | None = None) -> pa.Table:
+    def _fitted_to(self, classes: tuple[tuple[Label, tuple[tuple[Label, str], ...]], ...]) -> PromptsOnStore:
+        return in_words(self.prompts, self.spec, {task: dict(own) for task, own in classes})
+
+    def answer(self, question: Question, items: Any, max_rows: int | None = None, classes: Any = None) -> pa.Table:
+        """Answer for a table of items or of new texts. With `classes`, those define the tasks."""
         with self._lock, muted():
-            return self._rows(Query(self.prompts, question, items, Hints()), max_rows)
+            prompts = self.prompts
+            if classes is not None:
+                defined = read_classes(classes, Hints())
+                prompts = self._in_words(tuple((task, tuple(own.items())) for task, own in defined.items()))
+            if (texts := new_texts(items)) is not None:
+                return self._rows(TextQuery(prompts, question, texts), max_rows)
+            return self._rows(Query(prompts, question, items, Hints()), max_rows)
 
     def grid(self, question: Question, items: pa.Table, max_rows: int) -> pa.Table | None:
         """Return the answer only if it runs through all rows of `items` in order, once for each task and class."""
@@ -82,7 +101,7 @@ class Snapshot:
             query = Query(self.prompts, question, items, Hints())
             return self._rows(query, max_rows) if query.runs_through(len(items)) else None
 
-    def _rows(self, query: Query, max_rows: int | None) -> pa.Table:
+    def _rows(self, query: Query | TextQuery, max_rows: int | None) -> pa.Table:
         if max_rows is not None and query.rows > max_rows:
             raise TooManyRows(
                 f"The answer would have {query.rows:,} rows, more than the limit of {max_rows:,}. "
@@ -125,7 +144,8 @@ class Predictor:
     """Saved prompts that stay open, and answer as `distgp.predict` does in milliseconds on the CPU. It is thread-safe.
 
     Args:
-        prompts: The result of `distgp tune`.
+        prompts: The result of `distgp tune`. On a store with text it may also be that of `distgp pretrain`, which
+            answers questions in words.
         store: Another store with the same features. Default: the one that the prompts were tuned on.
     """
 
@@ -141,6 +161,7 @@ class Predictor:
         self,
         items: Any = None,
         *,
+        classes: Any = None,
         task: str | int | Sequence[str | int] | None = None,
         label: str | int | None = None,
         all_classes: bool = False,
@@ -150,12 +171,14 @@ class Predictor:
     ) -> DataFrame:
         """Return predictions, with the same arguments and rows as `distgp.predict`.
 
-        `items` may also be a list such as [{"id": "u7"}].
+        `items` may also be a list such as [{"id": "u7"}]. On a store with text, it may instead hold new texts, in
+        the one column "text". `classes` asks a question in words in place of the saved tasks, and takes what
+        `distgp.tune` takes, such as ["sports", "politics"].
         """
         given = {name: value for name, value in locals().items() if name in Question.model_fields}
         if isinstance(items, list) and items and isinstance(items[0], Mapping):
             items = items_table(items)
-        return self._prompts.snapshot.answer(Question.parse(given, "predict"), items).to_pandas()
+        return self._prompts.snapshot.answer(Question.parse(given, "predict"), items, classes=classes).to_pandas()
 
     def refresh(self) -> bool:
         """Load any appended rows and updated prompts, and return whether there were any.

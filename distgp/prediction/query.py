@@ -51,14 +51,14 @@ class Query:
             check_explainable(prompts.saved)
         names = None if question.task is None else tuple(question.task)
         choose = partial(prompts.choice, names, question.label, question.all_classes or bool(question.top))
-        self._choice = choose(False)
+        self._choice = choose("")
         self.ids = prompts.ids.for_question(self._choice.tables, as_text)
         #: The items that the user has named, if any.
         self.items = None
         if items is not None:
             may_be_sources = record.method == LINKS or bool(record.links and question.top)
             self.items = self._checked(self.ids.read(items, hints, question.skip_unknown, may_be_sources))
-            self._choice = choose(self.items.is_timed and not record.timed)
+            self._choice = choose("at a time" if self.items.is_timed and not record.timed else "")
         self.tasks = self._choice.tasks
         self.top = question.top
         if record.method == LINKS and self.top is None and (self.items is None or self.items.level == "node"):

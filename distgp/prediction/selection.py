@@ -1,5 +1,6 @@
 """Saved prompts on one store, and the tasks, classes and items that a question selects."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -27,7 +28,7 @@ from distgp.tasks.items import Items
 from distgp.tasks.population import NO_LIMIT, Population, idle_times
 from distgp.tasks.task import Examples, find_label
 from distgp.tuning.carry import CARRIED, carried_prompt
-from distgp.tuning.prompt_set import LABELLED, MODEL, PROMPTS, PromptSet, TunedTask, load_chunk, widened
+from distgp.tuning.prompt_set import LABELLED, PROMPTS, PromptSet, TunedTask, load_chunk, widened
 from distgp.tuning.scores import label_array, label_type
 
 #: The number of choices of tasks and classes that are cached for further questions.
@@ -197,7 +198,7 @@ class PromptsOnStore:
         If `warm`, the prompts and an id index stay in memory.
         """
         if saved.model_record and saved.model_record.layout:
-            Model.load_for(saved.folder / MODEL, store)
+            Model.load_for(saved.model_folder, store)
         self.saved = saved
         self.store = store
         renumbering = saved.renumbering(store)
@@ -211,6 +212,15 @@ class PromptsOnStore:
         self.all_items = Population(self.ids.store, saved.record.level)
         self.choice = lru_cache(KEPT_CHOICES)(self._choice)
         self.listed = lru_cache(KEPT_CHOICES)(self._listed)
+
+    def with_tasks(self, tasks: list[TunedTask]) -> "PromptsOnStore":
+        """Return a copy whose only tasks are these, which were tuned on this very store and are not saved."""
+        prompts = copy.copy(self)
+        prompts.saved = self.saved.with_tasks([task.record for task in tasks])
+        chunks = {file: {0: tasks} for file in (PROMPTS, LABELLED)}
+        prompts.reader = PromptReader(self.saved.folder, self.saved.record.level, keeps_all=True, _chunks=chunks)
+        prompts.choice = lru_cache(KEPT_CHOICES)(prompts._choice)
+        return prompts
 
     @cached_property
     def population(self) -> Population | None:
@@ -230,9 +240,12 @@ class PromptsOnStore:
             )
         return self.all_items.listing(items)
 
-    def _choice(self, names: tuple[str, ...] | None, label: str | None, all_classes: bool, timed: bool) -> Choice:
+    def _choice(self, names: tuple[str, ...] | None, label: str | None, all_classes: bool, unusual: str = "") -> Choice:
+        """Choose tasks and classes. `unusual` says if the items are such that only portable tasks can answer."""
         saved = self.saved
         tasks = saved_tasks(saved, names)
+        if not tasks:
+            raise InputError("This is a model, which has no tasks of its own. Define one in words, with classes.")
         if saved.record.failed and names is None:
             logger.warning(f"{saved.record.failed:,} tasks failed in tuning, and have no predictions.")
         if label is not None:
@@ -242,8 +255,8 @@ class PromptsOnStore:
                 task if task.record.type is TaskType.CLASSIFICATION and not all_classes else with_all_classes(task)
                 for task in tasks
             ]
-        if not saved.record.timed and (timed or not self.has_own_items):
-            tasks = self._portable(tasks, "at a time" if timed else "on this store", strict=names is not None)
+        if not saved.record.timed and (unusual or not self.has_own_items):
+            tasks = self._portable(tasks, unusual or "on this store", strict=names is not None)
         if unreliable := [task.record.name for task in tasks if task.record.reliable is False]:
             logger.info(
                 f'Not reliable: {len(unreliable):,} of {counted(len(tasks), "task")}, such as "{unreliable[0]}".'

@@ -31,6 +31,7 @@ from distgp.tables.reader import with_exact_copies
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
 from distgp.tasks.population import Population
+from distgp.tasks.task import UNNAMED
 from distgp.tuning.auto.tuner import Auto
 from distgp.tuning.base import GPU_SHARE, TunerSpec
 from distgp.tuning.calibration import corrected
@@ -42,8 +43,6 @@ PAGE = 4096
 PICKS_PER_PAGE = 512
 #: The number of principal directions in which items are compared. Further directions are mostly noise.
 WIDTH = 64
-#: The name of the task in a labels table that has no task column.
-UNNAMED = "label"
 
 
 def cover(vectors: Tensor, weights: Tensor, covered: Tensor, count: int) -> list[int]:

@@ -36,7 +36,15 @@ DEFAULT_HIDDEN = 64
 #: Naming one of these asks for an encoder of plain graphs, which ignores node types and times.
 PLAIN_SETTINGS = ("encoder", "fanout")
 #: Settings that only an encoder of plain graphs has. Here they may be given only with these values.
-UNSUPPORTED = {"preset": None, "layers": None, "svd": "auto", "inputs": "scaled", "keep": "last", "cuda_graph": False}
+UNSUPPORTED = {
+    "text_steps": 0,
+    "preset": None,
+    "layers": None,
+    "svd": "auto",
+    "inputs": "scaled",
+    "keep": "last",
+    "cuda_graph": False,
+}
 #: The columns' means and variances come from this many examples of each node type.
 STATISTICS = 512
 #: The most values in one node type's examples.

@@ -14,11 +14,14 @@ from distgp.formats.records import PROJECTION, ModelRecord
 from distgp.hardware import multiplies_bfloat16
 from distgp.io.location import Location
 from distgp.io.output import Output
-from distgp.log import counted, logger, progress
+from distgp.io.tensors import Tensors, prefixed, under
+from distgp.log import counted, log_notes, logger, progress
 from distgp.nn.features import EXACT_WIDTH
 from distgp.nn.layers import EncoderConfig
 from distgp.nn.model import REPRESENTATION, STRUCTURE, Model
+from distgp.nn.text import TEXT_WEIGHTS
 from distgp.ops.derived import Keep
+from distgp.pretraining import text
 from distgp.pretraining.collectives import World
 from distgp.pretraining.objectives import OBJECTIVES
 from distgp.pretraining.objectives.base import CHANCE, Schedule
@@ -43,6 +46,9 @@ LARGE_GRAPH = 10**8
 #: One GPU is estimated to need half a minute for this many edges, or for this many steps. Only then do several gain.
 LARGE_GRAPH_ON_GPUS = 5 * 10**8
 LONG_RUN_ON_GPUS = 10_000
+#: From this many steps of the text encoder, several CPU workers gain, as long as each has this many pairs in a step.
+LONG_TEXT_RUN = 100
+MIN_TEXT_PAIRS_PER_WORKER = 8
 
 #: To tell whether a run has learned, its log is cut into this many parts, and the first is compared with the last.
 PARTS = 5
@@ -67,8 +73,10 @@ class PretrainingRunner(FolderRunner[str]):
         rows = spec.schedule.steps * spec.schedule.batch_size * DEFAULT_FANOUT
         self._trains_long = rows * width * spec.encoder.hidden > LARGE_RUN and not isinstance(spec, RelationalSpec)
         self._edges = max(store.manifest.edges for store in self.stores)
-        self.large = self._trains_long or self._edges > LARGE_GRAPH
+        self.large = self._trains_long or self._edges > LARGE_GRAPH or (spec.text_steps or 0) >= LONG_TEXT_RUN
         self.on_host = spec.input.sampler == "pyg-lib"  # which samples on the CPU only
+        if spec.text_steps:
+            text.check_trainable(unopened)
         self.identity = self._identity(spec)
         if not isinstance(spec, RelationalSpec):
             former = PretrainSpec.of_version_1(settings, unopened)
@@ -82,6 +90,8 @@ class PretrainingRunner(FolderRunner[str]):
             return 1  # each would make all the examples, which takes longer than the steps
         if self._edges > (LARGE_GRAPH_ON_GPUS if device == "cuda" else LARGE_GRAPH):
             return batch_size
+        if device == "cpu" and (spec.text_steps or 0) >= LONG_TEXT_RUN:
+            return text.PAIRS // MIN_TEXT_PAIRS_PER_WORKER
         if not (spec.schedule.steps > LONG_RUN_ON_GPUS if device == "cuda" else self._trains_long):
             return 1
         if device == "cuda" and "batch_size" not in spec.named:
@@ -117,7 +127,7 @@ class PretrainingRunner(FolderRunner[str]):
                 if saves_inputs(graph):
                     executor.passes(lambda graph: len(spec.training_rows(model, graph, keep)), graph)
                 executor.once(lambda graph: len(spec.sampled_rows(model, graph, keep)), graph)
-            with _showing_progress(output.folder, steps):
+            with _showing_progress("pretrain", output.folder, steps):
                 executor.run_ranks(train)
         kept, weights = selected(checkpoints.newest(quiet=True)[1], steps)
         if kept < steps:
@@ -125,9 +135,11 @@ class PretrainingRunner(FolderRunner[str]):
                 f"Keeping step {kept:,}: later ones lose the clusters in the data. --set keep=last overrides this."
             )
         schedule = model.record.schedule | {"kept_step": kept}
-        finished = {"structure": self.spec.structure, "projection": PROJECTION, "schedule": schedule}
+        finished: dict[str, Any] = {"structure": self.spec.structure, "projection": PROJECTION, "schedule": schedule}
         if self.spec.structure is None:
             finished["input_structure"] = None
+        finished["stores"] = [store.reference() for store in self.stores]
+        weights |= self._text_weights(schedule.get("text_steps", 0), graphs, output.scratch / "text", executor)
         model = Model(model.record.model_copy(update=finished), model.tensors | weights)
         if self.spec.structure is None:  # an interrupted run may have asked for them
             (output.folder / STRUCTURE).delete()
@@ -139,6 +151,43 @@ class PretrainingRunner(FolderRunner[str]):
         self._save(model, output, executor)
         logger.info(f"Wrote the model {self.target}.")
         return self.target.uri
+
+    def _text_weights(self, steps: int, graphs: Sequence[Graph], folder: Location, executor: Executor) -> Tensors:
+        """Train the text encoder from its last checkpoint in `folder`, and return the weights of its trained layers."""
+        if not steps:
+            return {}
+        checkpoints = Checkpoints(folder, steps)
+        seed = self.spec.seed
+        # Where the hardware lacks bfloat16, the trainer computes in float32 anyway.
+        precision = self.spec.schedule.precision if "precision" in self.spec.named else "bf16"
+
+        def train(rank: Rank) -> None:
+            text.text_trainer(graphs, steps, precision, seed, World.of(rank), executor.device).run(folder)
+
+        if (done := checkpoints.newest()[0]) < steps:
+            resuming = f", resuming after step {done:,}" if done else ""
+            logger.info(f"Training the text encoder on the links: {steps:,} steps{resuming}.")
+            with _showing_progress("text", folder, steps):
+                executor.run_ranks(train)
+        return prefixed(TEXT_WEIGHTS, under("objective.encoder", checkpoints.newest(quiet=True)[1]))
+
+    def _text_steps(self, graphs: Sequence[Graph], executor: Executor) -> int:
+        """Return the user's `text_steps`, or the default. Only the default recipe's tuner reads a trained encoder."""
+        spec = self.spec
+        if spec.text_steps is not None:
+            return spec.text_steps
+        has_text = all(graph.manifest.node_features.origin == "text" for graph in graphs)
+        if (
+            not has_text
+            or spec.method != "auto"
+            or spec.is_preset
+            or isinstance(spec, RelationalSpec)
+            or not spec.schedule.steps
+        ):
+            return 0
+        steps, note = executor.once(partial(text.default_steps, device=executor.device), graphs)
+        log_notes(filter(None, [note]))
+        return steps
 
     def _announcement(self, model: Model, done: int, executor: Executor) -> str:
         spec = self.spec
@@ -180,6 +229,8 @@ class PretrainingRunner(FolderRunner[str]):
                 maps = executor.passes(lambda graph: spec.input_maps([graph], structure, keep), graphs[0])
             model = executor.once(partial(spec.untrained, structure=structure, maps=maps), graphs)
             model.record.schedule["growth"] = growth
+            if text_steps := self._text_steps(graphs, executor):
+                model.record.schedule["text_steps"] = text_steps
             model.save(folder).write(folder)
         model = Model.load(folder)
         reads_structure = any(model.reads_structure(store.manifest) for store in self.stores)
@@ -195,8 +246,7 @@ class PretrainingRunner(FolderRunner[str]):
     def _save(self, model: Model, output: Output, executor: Executor) -> None:
         lines = read_metrics(output.folder)
         seconds = {activity: lines[-1][f"seconds_{activity}"] for activity in ACTIVITIES} if lines else {}
-        stores = [store.reference() for store in self.stores]
-        history = {"stores": stores, "workers": executor.workers, "device": executor.device, "seconds": seconds}
+        history = {"workers": executor.workers, "device": executor.device, "seconds": seconds}
         output.commit(model.save(output.folder).model_copy(update=history))
         if total := sum(seconds.values()):
             shares = ", ".join(f"{activity} {spent / total:.0%}" for activity, spent in seconds.items())
@@ -207,7 +257,7 @@ class PretrainingRunner(FolderRunner[str]):
 
 
 @contextmanager
-def _showing_progress(folder: Location, steps: int) -> Iterator[None]:
+def _showing_progress(title: str, folder: Location, steps: int) -> Iterator[None]:
     """Drive a progress bar from metrics.jsonl, wherever the first worker runs."""
     finished = threading.Event()
 
@@ -219,7 +269,7 @@ def _showing_progress(folder: Location, steps: int) -> Iterator[None]:
         while not finished.wait(1):
             show()
 
-    with progress("pretrain", steps) as update:
+    with progress(title, steps) as update:
         thread = threading.Thread(target=follow, daemon=True)
         thread.start()
         try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from distgp.config import Config, resolve_settings
 from distgp.errors import InputError
@@ -63,6 +63,11 @@ class StructureConfig(Config):
     @property
     def width(self) -> int | None:
         return None if self.structure == "off" else self.structure
+
+
+class TextConfig(Config):
+    #: The steps for which the text encoder is trained on the links. By default a test decides whether it is.
+    text_steps: NonNegativeInt | None = None
 
 
 def given_settings(settings: PretrainSettings) -> dict[str, Any]:
@@ -123,6 +128,8 @@ class PretrainSpec:
     named: frozenset[str] = frozenset()
     #: Whether it follows a preset, or the defaults of format version 1.
     is_preset: bool = False
+    #: The steps of the text encoder, if the user has named them.
+    text_steps: int | None = None
 
     @staticmethod
     def of(settings: PretrainSettings, graphs: Sequence[Graph] = ()) -> "PretrainSpec":
@@ -162,8 +169,8 @@ class PretrainSpec:
         defaults = [objective.DEFAULTS, objective.defaults_for(list(graphs)) if graphs else {}]
         if as_floor:
             defaults.append(_floor_defaults(objective, graphs))
-        others = (Schedule, EncoderConfig, InputConfig, StructureConfig)
-        options, schedule, encoder, inputs, structure = resolve_settings(
+        others = (Schedule, EncoderConfig, InputConfig, StructureConfig, TextConfig)
+        options, schedule, encoder, inputs, structure, text = resolve_settings(
             objective, given, place, others, as_floor=as_floor, defaults=defaults, also=PretrainSettings.names()
         )
 
@@ -185,7 +192,16 @@ class PretrainSpec:
         inputs = inputs.model_copy(update={"fanout": fanout})
         named = frozenset({*preset, *given} - {"preset"})
         return PretrainSpec(
-            method, options, schedule, encoder, inputs, seed, structure.width, named, not has_new_defaults
+            method,
+            options,
+            schedule,
+            encoder,
+            inputs,
+            seed,
+            structure.width,
+            named,
+            not has_new_defaults,
+            text.text_steps,
         )
 
     def full_batches(self, graphs: Sequence[Graph]) -> int:
@@ -220,7 +236,7 @@ class PretrainSpec:
         values: dict[str, Any] = {"method": self.method, "seed": self.seed}
         for part in (self.input, self.encoder, self.schedule, self.options):
             values |= part.model_dump(mode="json")
-        return values
+        return values | ({} if self.text_steps is None else {"text_steps": self.text_steps})
 
     def svd_width(self, graphs: Sequence[Graph]) -> int | None:
         """Return the width that all stores' features are projected to, if any. Refuse stores that cannot be mixed."""

@@ -26,7 +26,9 @@ from distgp.representation.statistics import (
     sample_items,
     store_key,
 )
+from distgp.representation.text import EMBEDDING_WIDTH, TRAINED, Texts, text_state
 from distgp.sampling.relational import draw_nodes
+from distgp.tasks.classes import tables_with_text
 from distgp.tasks.items import Items
 
 #: Each function gives some vectors of a node, or of a graph. A pair's follow from those of its ends.
@@ -45,6 +47,8 @@ GRAPH_VECTORS = [
 #: about as much as the summaries' do; or to much less, where those hold columns that each mean something.
 WHOLE_GRAPH_WEIGHT = 3.0
 WHOLE_GRAPH_WEIGHT_BESIDE_COLUMNS = 0.3
+#: The prior of the vectors by a trained text encoder.
+TRAINED_TEXT_PRIOR = 0.8
 #: This many random items stand for the unlabelled ones.
 POOL = 1024
 
@@ -67,6 +71,7 @@ class Representation:
         whole_graph: Those vectors.
         is_own_store: Whether they include those that hold only on the store which `state` was fitted on.
         pool: Some random items, if there is a `source`.
+        texts: The vectors of the nodes' texts, if `state` asks for those.
     """
 
     def __init__(self, context: ModelOnGraph, state: Tensors, node_type: int = 0) -> None:
@@ -76,6 +81,7 @@ class Representation:
         self.source: Nodes | Graphs | None = None
         self.whole_graph: list[Vectors] = []
         self.is_own_store = False
+        self.texts: Texts | None = None
         self.pool = Items.none(context.level)
         prefix = f"{node_type}." if self.reads_history else ""
         if not self.reads_history or (prefix + STORE in state and continues(context.graph, state[prefix + STORE])):
@@ -87,11 +93,14 @@ class Representation:
 
         That is what the model has saved, or a mark of each node type that gets the whole graph's vectors.
         """
-        if not context.model.record.layout or context.timed:
-            return context.saved_statistics(VIEWS)
+        if context.timed:
+            return {}
+        if not context.model.record.layout:
+            return context.saved_statistics(VIEWS) | text_state(context)
         names = [table.name for table in context.graph.manifest.tables]
         node_types = map(names.index, context.tables) if names else [0]
-        return {f"{node_type}.{STORE}": store_key(context.graph).to(context.device) for node_type in node_types}
+        marks = {f"{node_type}.{STORE}": store_key(context.graph).to(context.device) for node_type in node_types}
+        return marks | text_state(context)
 
     def _build(self, state: Tensors, prefix: str) -> None:
         context = self.context
@@ -112,6 +121,11 @@ class Representation:
             width = context.model.record.projection
             if width and self.is_own_store and not (self.reads_history or graph.graphs):
                 vectors = projected(statistics, vectors, width)
+            has_text = not is_typed or graph.manifest.tables[self.node_type].name in tables_with_text(graph.manifest)
+            if EMBEDDING_WIDTH in state and has_text and context.level == "node":
+                self.texts = Texts(statistics)
+                if self.texts.trained:
+                    vectors.append(Vectors(TRAINED, TRAINED_TEXT_PRIOR, True, self.texts.trained))
         if context.level == "edge":
             statistics = replace(statistics, sample=sample_pairs(graph, sample))
             vectors = pair_vectors(statistics, vectors)

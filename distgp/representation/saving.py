@@ -11,7 +11,7 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.records import ArrayRecord, RepresentationRecord
 from distgp.io.location import Location
-from distgp.io.tensors import Tensors, prefixed, save_tensors
+from distgp.io.tensors import prefixed, save_tensors
 from distgp.log import logger
 from distgp.nn.inputs import NARROW
 from distgp.nn.layers import Layer
@@ -27,6 +27,7 @@ from distgp.representation.items import Representation
 from distgp.representation.projection import VIEWS
 from distgp.representation.statistics import STORE
 from distgp.representation.structure import with_structure
+from distgp.representation.text import FROZEN, TRAINED, text_state
 from distgp.sampling.graph import Graph
 from distgp.store.cache import remove
 from distgp.store.feature_store import FeatureStore
@@ -93,7 +94,7 @@ class _Saving(ModelOnGraph):
     def save(self) -> SavedRepresentation:
         """Compute and save all arrays, and then the statistics and the record that completes the folder."""
         self.keep(log_strengths(self.graph))
-        state: Tensors = {}
+        state = text_state(self)
         Representation(self, state)
         del state[STORE]  # Prompts name the store that they were tuned on, which may be a later revision.
         if self.model.record.method != "auto":
@@ -109,7 +110,13 @@ class _Saving(ModelOnGraph):
         record = RepresentationRecord(store=manifest.fingerprint, segments=segments, arrays=self.arrays, files=files)
         record.write(self.folder)
         for name, array in self.arrays.items():
-            if name not in (VIEWS, FLOOR, EMBEDDINGS):  # These were steps on the way, and need not stay decoded.
+            if name not in (
+                VIEWS,
+                FLOOR,
+                EMBEDDINGS,
+                FROZEN,
+                TRAINED,
+            ):  # These were steps on the way, and need not stay decoded.
                 remove(array.store, array.fingerprint)
         return SavedRepresentation(self.folder, record)
 

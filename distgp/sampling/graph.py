@@ -26,6 +26,7 @@ from distgp.store.history import CachedColumns, CachedHistory, HistoryStore, dec
 from distgp.store.reader import Store
 from distgp.store.saved import SavedArray
 from distgp.store.scratch import Scratch
+from distgp.store.texts import CachedTexts
 
 T = TypeVar("T")
 #: `compute(graph, start, stop)` returns the rows of that range of nodes. It may be pickled, with all that it holds.
@@ -119,6 +120,14 @@ class Graph(ABC):
         if self.manifest.tables and self.manifest.tables[node_type].width:
             return self._table_columns(node_type, nodes)
         return np.zeros((len(nodes), 0), np.float32)
+
+    @cached_property
+    def _texts(self) -> CachedTexts:
+        return CachedTexts(self.store)
+
+    def texts(self, nodes: np.ndarray) -> list[str]:
+        """Return the texts of some nodes, if the store keeps them."""
+        return self._texts.take(nodes)
 
     @cached_property
     def node_times(self) -> np.ndarray:

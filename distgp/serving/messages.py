@@ -9,6 +9,9 @@ CLIENT_SECONDS = 10
 MAX_BODY_BYTES = 1 << 20
 MAX_ITEMS = 5000
 MAX_TASKS = 5000
+#: The most classes in a question in words, and the most new texts. The text model needs milliseconds for each.
+MAX_CLASSES = 256
+MAX_TEXTS = 256
 #: The most rows in an answer. Explained answers have a lower limit, because one row may take milliseconds.
 MAX_ROWS = 100_000
 MAX_EXPLAINED_ROWS = 500
@@ -18,7 +21,10 @@ Name = StrictInt | Text
 
 
 class Item(BaseModel):
-    """A node (`id`, and `kind` if there are several node types), a pair (`src` and `dst`), or a graph (`graph`)."""
+    """A node (`id`, and `kind` if there are several node types), a pair (`src` and `dst`), or a graph (`graph`).
+
+    On a store with text, it may instead be a new `text`.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -27,6 +33,7 @@ class Item(BaseModel):
     src: Name | None = None
     dst: Name | None = None
     graph: Name | None = None
+    text: Text | None = None
     time: Name | StrictFloat | None = Field(None, description="Default: the store's latest time.")
 
 
@@ -37,6 +44,9 @@ class PredictRequest(BaseModel):
 
     items: list[Item] | None = Field(None, max_length=MAX_ITEMS, description="Required unless `top` is given.")
     tasks: list[Name] | None = Field(None, min_length=1, max_length=MAX_TASKS, description="Default: all.")
+    classes: Annotated[list[Text] | dict[Text, Text], Field(min_length=1, max_length=MAX_CLASSES)] | None = Field(
+        None, description="Ask in words, in place of the saved tasks: names, or names with their descriptions."
+    )
     label: StrictBool | Name | None = Field(None, description="Report the probability of this label.")
     all_classes: StrictBool = False
     top: StrictInt | None = Field(None, ge=1, le=MAX_ROWS, description="List this many best items per task and class.")

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from distgp.errors import InputError
 from distgp.executor import pause
-from distgp.prediction.predictor import Snapshot, items_table
+from distgp.prediction.predictor import Snapshot, TooManyRows, items_table
 from distgp.serving import messages
 from distgp.serving.messages import PredictRequest
 from distgp.settings import Question
@@ -19,6 +19,8 @@ from distgp.settings import Question
 JSON_ROWS = 2048
 #: A list of links is chosen from about this many scored candidates.
 LINK_CANDIDATES = 250
+#: Embedding a text takes about as long as answering this many times for an item.
+TEXT_SIZE = 1000
 
 
 @dataclass
@@ -37,7 +39,12 @@ class Asked:
         if saved.record.links and not any(item.dst is not None for item in request.items or ()):
             items *= max(LINK_CANDIDATES, request.top or 0)
         explained = (request.top or items) * request.explain * messages.MAX_ROWS // messages.MAX_EXPLAINED_ROWS
-        return (items + explained) * len(request.tasks or saved.tasks)
+        embedded = TEXT_SIZE * (len(request.classes or ()) + self._texts)
+        return embedded + (items + explained) * (1 if request.classes else len(request.tasks or saved.tasks))
+
+    @property
+    def _texts(self) -> int:
+        return sum(item.text is not None for item in self.request.items or ())
 
     @cached_property
     def _items(self) -> list[dict[str, Any]]:
@@ -50,13 +57,20 @@ class Asked:
         That is all but their items' ids. Times count too, because how they are read and shown depends on all of them.
         """
         request = self.request
-        if not request.items or request.top or request.explain or request.skip_unknown:
+        if (
+            not request.items
+            or request.top
+            or request.explain
+            or request.skip_unknown
+            or request.classes
+            or self._texts
+        ):
             return None
         shapes = frozenset((*item, item.get("kind"), str(item.get("time"))) for item in self._items)
         return id(self.snapshot), repr((request.tasks, request.label, request.all_classes)), shapes
 
     def _question(self) -> Question:
-        given = self.request.model_dump(exclude={"items", "tasks"}) | {"task": self.request.tasks}
+        given = self.request.model_dump(exclude={"items", "tasks", "classes"}) | {"task": self.request.tasks}
         return Question.parse(given, "predict")
 
     def alone(self) -> bytes:
@@ -69,8 +83,12 @@ class Asked:
         items = items_table(self._items) if request.items else None
         if items is not None and not items.num_columns:
             raise InputError('An item needs "id", or "src" and "dst", or "graph".')
+        if self._texts > messages.MAX_TEXTS:
+            raise TooManyRows(f"A request may have at most {messages.MAX_TEXTS} new texts. Send fewer.")
+        if self._texts and items is not None and items.num_columns > 1:
+            raise InputError('Give every item only a "text", or none of them.')
         limit = messages.MAX_EXPLAINED_ROWS if request.explain else messages.MAX_ROWS
-        return _body(_listed(self.snapshot.answer(question, items, limit)))
+        return _body(_listed(self.snapshot.answer(question, items, limit, request.classes)))
 
     def together(self, batch: Sequence[Self]) -> list[bytes] | None:
         """Return the answers to requests of this `kind`, or None if the rows of a joint answer cannot be told apart."""

@@ -20,6 +20,7 @@ USUAL = {
         "kind": "kind nodekind",
         "weight": "weight weights edgeweight w",
         "text": "text",
+        "description": "description",
         "smiles": "smiles canonicalsmiles",
         "x": "x features feature feat embedding",
     }.items()

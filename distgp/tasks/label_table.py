@@ -3,13 +3,14 @@
 The table may have one row per task and item, or one column per task, or list positives alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from distgp.config import choices
 from distgp.errors import InputError
 from distgp.formats.manifest import Label, Level
 from distgp.formats.prompts import TaskType
@@ -21,10 +22,11 @@ from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table, as_written, lookalikes
+from distgp.tasks.classes import Classes
 from distgp.tasks.ids import Ids, item_columns
 from distgp.tasks.items import Items, positions_by_code
 from distgp.tasks.label_columns import TEST, TRAIN, UNUSED, LabelColumn, LabelRoles, find_list, is_blank
-from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels, find_label
+from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, UNNAMED, GivenLabels, find_label
 from distgp.tasks.times import refuse_periods, time_column
 
 #: The limit on labels × items under `--multi-label`, where every task holds 8 bytes for every item.
@@ -39,19 +41,44 @@ class EarlierLabels:
     #: The `GivenLabels.group` of each task.
     groups: Mapping[str, str | None]
     load: Callable[[str], GivenLabels]
-    timed: bool
-    #: Whether the saved tasks that the new table does not name are to be included too.
-    keeps_all: bool = False
+    #: Whether the labels had times, or None if there are no labels yet.
+    timed: bool | None
+    #: The tasks that are to be included even if the new table does not name them.
+    included: Collection[str] = ()
 
     def get(self, name: Label) -> GivenLabels | None:
         return self.load(str(name)) if str(name) in self.groups else None
+
+    def with_classes(self, defined: Classes) -> "EarlierLabels":
+        """Return these labels with the tasks of `--classes` added. A saved task of the same name keeps its labels."""
+        tasks = {}
+        for name, classes in defined.items():
+            nothing = np.zeros(0, np.int64)
+            given = GivenLabels(name, sorted(classes), Items.none("node"), nothing, nothing.astype(np.int8))
+            given = given._replace(descriptions={str(label): text for label, text in classes.items()})
+            if saved := self.get(name):
+                if saved.classes is None or saved.group is not None:
+                    raise InputError(f'--classes: task "{name}" is a regression or a task of --multi-label. Rename it.')
+                given, _ = merged(given, saved, has_split=True)
+            tasks[str(name)] = given
+        groups = {**self.groups, **dict.fromkeys(tasks)}
+        return EarlierLabels(
+            groups, lambda name: tasks.get(name) or self.load(name), self.timed, {*self.included, *tasks}
+        )
+
+
+NO_EARLIER_LABELS = EarlierLabels({}, dict[str, GivenLabels]().__getitem__, None)
 
 
 def _values(given: GivenLabels) -> np.ndarray:
     return given.labels if given.classes is None else np.array(given.classes, np.float32)[given.labels]
 
 
-def _spelled_like(label: Label, classes: list[Label]) -> Label:
+def _spelled_like(label: Label, earlier: GivenLabels) -> Label:
+    """Return a new label as a task's earlier classes spell it. In a ranking from words, "yes" means its one class."""
+    classes = earlier.classes or []
+    if len(earlier.descriptions) == 1 and str(label).strip().casefold() in POSITIVE_WORDS:
+        (label,) = earlier.descriptions
     if (index := find_label(label, classes)) is not None:
         return classes[index]
     is_integer = str(label).removeprefix("-").isdecimal() and str(int(label)) == str(label)
@@ -65,13 +92,18 @@ def _labels_of_both(earlier: GivenLabels, new: GivenLabels) -> tuple[list[Label]
     """
     if earlier.classes is None or new.classes is None:
         return None, np.concatenate([_values(earlier), _values(new)])
-    spelled = [*earlier.classes, *(_spelled_like(label, earlier.classes) for label in new.classes)]
+    spelled = [*earlier.classes, *(_spelled_like(label, earlier) for label in new.classes)]
     if any(isinstance(label, str) for label in spelled):
         spelled = list(map(str, spelled))
     classes = sorted(set(spelled))
     index_of = {label: index for index, label in enumerate(classes)}
     indices = np.array([index_of[label] for label in spelled])
     return classes, indices[np.concatenate([earlier.labels, new.labels + len(earlier.classes)])]
+
+
+def _defined(given: GivenLabels) -> np.ndarray:
+    """Return the indices of the classes that `--classes` has defined."""
+    return np.flatnonzero([str(label) in given.descriptions for label in given.classes or ()])
 
 
 def merged(earlier: GivenLabels, new: GivenLabels, has_split: bool) -> tuple[GivenLabels, np.ndarray]:
@@ -85,7 +117,7 @@ def merged(earlier: GivenLabels, new: GivenLabels, has_split: bool) -> tuple[Giv
     classes, labels = _labels_of_both(earlier, new)
     count = len(earlier.items)
     replaced = new.items.positions_in(earlier.items)
-    split = new.split if has_split else np.where(replaced >= 0, earlier.split[replaced], new.split)
+    split = new.split if has_split else np.where(replaced >= 0, np.r_[earlier.split, new.split][replaced], new.split)
     items = Items.concat([earlier.items, new.items])
     rows = np.r_[np.arange(count), count + np.flatnonzero(replaced < 0)]
     rows[replaced[replaced >= 0]] = count + np.flatnonzero(replaced >= 0)
@@ -93,8 +125,8 @@ def merged(earlier: GivenLabels, new: GivenLabels, has_split: bool) -> tuple[Giv
     both = earlier._replace(classes=classes, items=items, labels=labels, split=np.concatenate([earlier.split, split]))
     both = both.take(rows)
     if classes is not None and both.group is None:  # A correction may have emptied a class.
-        used, labels = np.unique(both.labels, return_inverse=True)
-        both = both._replace(classes=[classes[index] for index in used], labels=labels)
+        used = np.union1d(both.labels, _defined(both))
+        both = both._replace(classes=[classes[index] for index in used], labels=used.searchsorted(both.labels))
     return both, np.maximum(rows - count, -1)
 
 
@@ -130,17 +162,40 @@ class LabelTable:
         regression: bool | None,
         multi_label: bool | None,
         hints: Hints | None = None,
-        earlier: EarlierLabels | None = None,
+        earlier: EarlierLabels = NO_EARLIER_LABELS,
     ) -> None:
-        table = read_table(source, "labels", hints)
+        """Read the table `source`. If that is None, the only tasks are those that `earlier` has `included`."""
+        self._earlier = earlier
+        self._multi_label = multi_label
+        self.name = "--classes"
+        self.level: Level = "node"
+        self.timed = False
+        self.tasks: list[TaskRows] = []
+        #: Lines that tell the user how the table was read. Unlike the `notes`, they are not saved.
+        self.summary: list[str] = []
+        self.notes: list[str] = []
+        if source is not None:
+            self._read(read_table(source, "labels", hints), store, level, skip_unknown, regression)
+        named = {str(task.name) for task in self.tasks}
+        for given in (earlier.load(name) for name in earlier.groups if name in earlier.included and name not in named):
+            is_one_label = given.group is not None
+            self.tasks.append(_as_one_label(given) if is_one_label else _checked(given, lambda _: self.name))
+        shown = [_described(task) for task in self.tasks if str(task.name) in named or task.given.descriptions]
+        self.summary.append(f"Tasks: {abridged(shown, MAX_LISTED)}.")
+
+    def _read(
+        self, table: Table, store: Store, level: Level | None, skip_unknown: bool, regression: bool | None
+    ) -> None:
         self.level, id_columns = item_columns(table, store, level)
         self._roles = roles = LabelRoles.of(table, id_columns, time_column(table, store.manifest, id_columns, True))
         self.timed = roles.time is not None
-        self._earlier = earlier or EarlierLabels({}, dict[str, GivenLabels]().__getitem__, self.timed)
-        if self._earlier.timed != self.timed:
+        if self._earlier.timed not in (None, self.timed):
             had = "had" if self._earlier.timed else "had no"
             raise InputError(f"{table.name}: the prompts' labels {had} times. Give these in the same form.")
-        #: Lines that tell the user how the table was read. Unlike the `notes`, they are not saved.
+        if (self.timed or self.level != "node") and any(
+            self._earlier.load(name).descriptions for name in list(self._earlier.included)[:1]
+        ):
+            raise InputError(f"{table.name}: --classes is for labels of nodes, without times. Leave it out.")
         self.summary = [table.summary(table.has_header), roles.described(table)]
         if (span := store.manifest.time) and not self.timed:
             refuse_periods(table, span, roles.left_out, roles.labels)
@@ -148,8 +203,7 @@ class LabelTable:
                 f"The labels have no times, so they hold as of {span.show(span.last)}, the store's latest."
             )
         self.name = table.name
-        self.notes: list[str] = [table.warning] if table.warning else []
-        self._multi_label = multi_label
+        self.notes += [table.warning] if table.warning else []
         table, headers = roles.with_labels(table)
         self._table = table = self._filled_rows(table, headers)
         self._items, known = Ids(store, self.level).resolve(table, id_columns, skip_unknown, roles.time)
@@ -159,14 +213,14 @@ class LabelTable:
         if unused := int((self._split == UNUSED).sum()):
             self.notes.append(f"Skipped {counted(unused, 'row')} of {table.name} that no mask marks.")
         is_used = known & (self._split != UNUSED)
-        self.tasks: list[TaskRows] = []
         unlabelled = []
         is_only_group = len(headers) == 1 and roles.task is None
         for name, rows, column in _find_tasks(table, roles.task, headers, regression):
             rows = rows[is_used[rows] & (column.codes[rows] >= 0)]
-            if is_only_group and name == "label" and list(self._earlier.groups.values()) == [None]:
-                (name,) = self._earlier.groups  # A table that names no task updates the only saved one.
-            if len(rows) and multi_label and not self._is_one_question(column, rows):
+            names_none = name == UNNAMED or UNNAMED in self._earlier.included
+            if is_only_group and names_none and list(self._earlier.groups.values()) == [None]:
+                (name,) = self._earlier.groups  # If either side names no task, both mean the only one.
+            if len(rows) and self._multi_label and not self._is_one_question(column, rows):
                 is_bare = is_only_group and f"{name}/" not in self._earlier.groups.values()
                 self.tasks += self._one_task_per_label("" if is_bare else f"{name}/", column, rows)
             elif len(rows) and (task := self._read_task(name, column, rows)):
@@ -178,13 +232,6 @@ class LabelTable:
         if unlabelled:
             self.notes.append(f'Left out {counted(len(unlabelled), "task")} without labels, such as "{unlabelled[0]}".')
         self.notes += lookalikes([task.name for task in self.tasks], "the tasks")
-        self.summary.append(f"Tasks: {abridged([_described(task) for task in self.tasks], MAX_LISTED)}.")
-        if self._earlier.keeps_all:
-            named = {str(task.name) for task in self.tasks}
-            for given in (self._earlier.load(name) for name in self._earlier.groups if name not in named):
-                self.tasks.append(
-                    _as_one_label(given) if given.group is not None else self._checked(given, np.zeros(1, int))
-                )
 
     def _is_one_question(self, column: LabelColumn, rows: np.ndarray) -> bool:
         """Return whether the rows are yes-or-no answers to one named task, which `--multi-label` leaves as it is."""
@@ -242,34 +289,9 @@ class LabelTable:
         if earlier:
             given, positions = merged(earlier, given, bool(self._roles.split))
             rows = np.r_[rows, rows.min()][positions]
-        return self._checked(given, rows) if given.group is None else _as_one_label(given)
-
-    def _checked(self, given: GivenLabels, rows: np.ndarray) -> TaskRows:
-        """Check a task's labels and number its classes. `rows` are their rows in the table, for error messages."""
-        name, found, items, labels, split, _ = given
-        place = self._table.place(rows.min())
-        if found is None:
-            if (split == TRAIN).sum() < 2:
-                raise InputError(f'{place}: task "{name}" has fewer than two training items. Label more.')
-            return TaskRows(name, None, items, labels, split, given)
-        trained = np.unique(labels[split == TRAIN])
-        if not 1 <= len(trained) <= MAX_TASK_CLASSES:
-            raise InputError(
-                f'{place}: task "{name}" trains on {len(trained):,} classes. The limit is 1 to {MAX_TASK_CLASSES:,}.'
-            )
-        numbered = np.where(np.isin(labels, trained), np.searchsorted(trained, labels), -1)
-        unseen = numbered < 0
-        if len(trained) == 1:
-            numbered += 1
-            unseen &= split != TEST
-        if unseen.any():
-            row = unseen.argmax()
-            raise InputError(
-                f'{self._table.place(rows[row])}: class "{found[labels[row]]}" of task "{name}" has no '
-                "training item. Label one, or remove the class."
-            )
-        numbered = labels if np.array_equal(numbered, labels) else numbered
-        return TaskRows(name, [found[index] for index in trained], items, numbered, split, given)
+        if given.group is not None:
+            return _as_one_label(given)
+        return _checked(given, lambda row: self._table.place(rows.min() if row is None else rows[row]))
 
     def _refuse_lists(self, column: LabelColumn, rows: np.ndarray) -> None:
         """Refuse cells that hold lists of labels, since each combination would become a class of its own."""
@@ -323,9 +345,44 @@ class LabelTable:
             )
 
 
+def _checked(given: GivenLabels, place: Callable[[int | None], str]) -> TaskRows:
+    """Check a task's labels and number its classes. `place` says where a label was given, or with None the first."""
+    name, found, items, labels, split, *_ = given
+    if found is None:
+        if (split == TRAIN).sum() < 2:
+            raise InputError(f'{place(None)}: task "{name}" has fewer than two training items. Label more.')
+        return TaskRows(name, None, items, labels, split, given)
+    defined = _defined(given)
+    if len(defined) > 1 and not (is_defined := np.isin(labels, defined)).all():
+        row = int(is_defined.argmin())
+        known = choices(given.descriptions, found[labels[row]])
+        raise InputError(
+            f'{place(row)}: "{found[labels[row]]}" is none of the --classes of task "{name}". Add it there, or choose '
+            f"from: {known}."
+        )
+    trained = np.union1d(labels[split == TRAIN], defined)
+    if not 1 <= len(trained) <= MAX_TASK_CLASSES:
+        raise InputError(
+            f'{place(None)}: task "{name}" trains on {len(trained):,} classes. The limit is 1 to {MAX_TASK_CLASSES:,}.'
+        )
+    numbered = np.where(np.isin(labels, trained), np.searchsorted(trained, labels), -1)
+    unseen = numbered < 0
+    if len(trained) == 1:
+        numbered += 1
+        unseen &= split != TEST
+    if unseen.any():
+        row = int(unseen.argmax())
+        raise InputError(
+            f'{place(row)}: class "{found[labels[row]]}" of task "{name}" has no training item. Label one, or remove '
+            "the class."
+        )
+    numbered = labels if np.array_equal(numbered, labels) else numbered
+    return TaskRows(name, [found[index] for index in trained], items, numbered, split, given)
+
+
 def _as_one_label(given: GivenLabels) -> TaskRows:
     """Return the binary task for one label of `--multi-label`. It is a ranking if all training items have the label."""
-    name, _, items, labels, split, _ = given
+    name, _, items, labels, split, *_ = given
     classes = np.unique(labels[split == TRAIN]).tolist()
     if given.classes != [0, 1] or 1 not in classes:
         raise InputError(f'Task "{name}" says which items have that label. Give it only 1 and 0, and keep some 1.')
@@ -353,7 +410,7 @@ def _find_tasks(
         column = LabelColumn(table, header, regression)
         if task is None:
             is_nameless = len(headers) == 1 and is_unnamed(header)
-            yield "label" if is_nameless else header, np.arange(len(table.data)), column
+            yield UNNAMED if is_nameless else header, np.arange(len(table.data)), column
             continue
         names = table.written(task)
         table.refuse(names.is_null().to_numpy(False), task, "{} names no task. Fill it in.")

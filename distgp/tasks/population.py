@@ -25,7 +25,7 @@ from distgp.tasks.times import named_time_column
 #: The most items that are sampled from a population.
 SAMPLE = 100_000
 #: The number of unlabelled items that a task gets from a population which the user has listed.
-UNLABELLED = 1024
+UNLABELLED = 4096
 #: The number of random items with which a timed task's labelled items are compared, to see if those are more active.
 COMPARED_ITEMS = 2048
 #: The idle limit for a type of link that says nothing about a task's items.

@@ -65,6 +65,8 @@ class TaskSource(ABC):
     links: Literal["edges", "held-out"] | None = None
     #: Whether the items have times.
     timed = False
+    #: Whether some task has a class that only its name defines.
+    lacks_labels = False
     hidden = Hidden()
 
     def population_of(self, name: Label) -> Population:

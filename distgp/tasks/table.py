@@ -16,9 +16,10 @@ from distgp.log import counted, log_notes
 from distgp.store.reader import Store, are_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks import trials
+from distgp.tasks.classes import table_with_text
 from distgp.tasks.items import Items
 from distgp.tasks.label_columns import TEST, TRAIN
-from distgp.tasks.label_table import EarlierLabels, LabelTable, TaskRows
+from distgp.tasks.label_table import NO_EARLIER_LABELS, EarlierLabels, LabelTable, TaskRows
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.source import (
@@ -47,7 +48,7 @@ class TableTasks(TaskSource):
         regression: bool | None = None,
         multi_label: bool | None = None,
         hints: Hints | None = None,
-        earlier: EarlierLabels | None = None,
+        earlier: EarlierLabels = NO_EARLIER_LABELS,
     ) -> None:
         """Read the table. In an update, each task's `earlier` labels are merged with its new ones."""
         table = LabelTable(source, store, level, skip_unknown, regression, multi_label, hints, earlier)
@@ -63,6 +64,8 @@ class TableTasks(TaskSource):
         checksum = hashlib.sha256(repr([self.level, self.names, [task.classes for task in self._tasks]]).encode())
         for task in self._tasks:
             checksum.update(task.items.packed().tobytes() + task.labels.tobytes() + task.split.tobytes() + b";")
+            if task.given.descriptions:
+                checksum.update(repr(task.given.descriptions).encode())
         self.fingerprint = checksum.hexdigest()[:32]
 
     def _use(self, tasks: list[TaskRows]) -> None:
@@ -70,11 +73,17 @@ class TableTasks(TaskSource):
         self.names = [task.name for task in tasks]
         self.sizes = [_size(task) for task in tasks]
         self.class_counts = [len(task.classes or ()) for task in tasks]
+        self.lacks_labels = any(
+            task.given.descriptions and len(np.unique(task.labels[task.split == TRAIN])) < len(task.classes or ())
+            for task in tasks
+        )
         #: For each task, a mask of the rows that are scored.
         self._tested = [_tested_rows(task) for task in tasks]
-        self.scored = any(task.type is TaskType.RANKING for task in tasks) or any(map(np.any, self._tested))
+        self.scored = any(map(_has_trial, tasks)) or any(map(np.any, self._tested))
 
     def _checked_table(self, task: TaskRows) -> str:
+        if not len(task.items):
+            return table_with_text(self.population.store.manifest)
         if (name := self.population.table_of(task.items)) is None:
             raise InputError(
                 f'{self._table_name}: task "{task.name}" labels rows of several tables. Make a task of each.'
@@ -93,10 +102,16 @@ class TableTasks(TaskSource):
         listings = {name: self.population.listing(items) for name, items in listed.items()}
         self.shared_population = listings.get(None)
         of_type = cache(lambda population, node_type: population.listing(population.listed_of(node_type)))
+        every_node = cache(lambda: self.population.listing(Items("node", np.arange(self.population.graph.nodes))))
         populations = {}
-        for task in self._tasks:
-            if population := listings.get(str(task.name), self.shared_population):
-                if (node_type := self.population.node_type_of(task.items)) is not None:
+        for index, task in enumerate(self._tasks):
+            population = listings.get(str(task.name), self.shared_population)
+            node_type = self.population.node_type_of(task.items)
+            if self._tables and not len(_learned(task)):  # No label tells its tuner which table it is about.
+                node_type = [table.name for table in self.population.store.manifest.tables].index(self._tables[index])
+                population = population or every_node()
+            if population:
+                if node_type is not None:
                     population = of_type(population, node_type)
                 if population.listed is None or not len(population.listed):
                     raise InputError(f'--population: lists no item that task "{task.name}" could be about. Add some.')
@@ -203,7 +218,7 @@ class TableTasks(TaskSource):
                     f'{table}: task "{task.name}" gives every item the one class "{_class_of(task)}", so nothing '
                     "is left to rank. Keep only the positives."
                 )
-        if rankings:
+        if rankings := list(filter(_has_trial, rankings)):
             self.notes.append(_ranking_note(rankings))
 
     def classes_of(self, index: int) -> list[Label] | None:
@@ -247,7 +262,8 @@ class TableTasks(TaskSource):
         task = make_task(
             rows.name, rows.classes, rows.items[kept], rows.labels[kept], (rows.split[kept] == TRAIN) | self.timed
         )
-        return replace(task, unlabelled=self.population_of(rows.name).unlabelled(task))
+        unlabelled = self.population_of(rows.name).unlabelled(task)
+        return replace(task, unlabelled=unlabelled, descriptions=rows.given.descriptions)
 
     def _ranking(self, index: int) -> tuple[Task, Items, np.ndarray, float, Items]:
         """Return the task, its test items and their labels, and the `scale` and `joining` of `PositivesTestSet`."""
@@ -256,6 +272,7 @@ class TableTasks(TaskSource):
         population = self.population_of(rows.name)
         sample, size = population.sample(positives)
         task = trials.ranking_task(rows.name, _class_of(rows), positives, sample)
+        task = replace(task, descriptions=rows.given.descriptions)
         tested = rows.items[self._tested[index]]
         if not rows.labels.all():  # The user has named the negatives to rank against.
             return task, tested, rows.labels[self._tested[index]], 1.0, tested[:0]
@@ -266,6 +283,11 @@ class TableTasks(TaskSource):
             sample, size = population.sample(tested)
         items = Items.concat([tested, sample[~sample.isin(rows.items)]])
         return task, items, (np.arange(len(items)) < len(tested)).astype(np.int64), size / max(len(sample), 1), joining
+
+
+def _has_trial(task: TaskRows) -> bool:
+    """Return whether a task is a ranking that has positives, of which some can be held out and scored."""
+    return task.type is TaskType.RANKING and len(task.items) > 0
 
 
 def _class_of(ranked: TaskRows) -> Label:

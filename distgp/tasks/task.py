@@ -1,7 +1,7 @@
 """A task as a tuner sees it, with training labels and perhaps validation labels, but never a test label."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from distgp.tasks.items import Items
 #: The labels that mean yes and no, in upper or lower case.
 POSITIVE_WORDS = ("1", "true", "yes")
 NEGATIVE_WORDS = ("0", "false", "no")
+#: The name of the task in a table that has no column of tasks.
+UNNAMED = "label"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Task:
         validation: Examples on which a tuner may choose its best step.
         candidates: For a ranking, random other items of its population.
         unlabelled: If the user has listed the task's population, some of its items in random order.
+        descriptions: The description of each class that the user has defined in words, by its label as text. It may
+            be empty. Such a class may have no example.
     """
 
     name: Label
@@ -53,6 +57,7 @@ class Task:
     validation: Examples | None = None
     candidates: Items | None = None
     unlabelled: Items | None = None
+    descriptions: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def type(self) -> TaskType:
@@ -71,6 +76,18 @@ class Task:
         if self.type is TaskType.RANKING:
             return self.positives
         return Items.concat([examples.about for examples in (self.train, self.validation) if examples])
+
+    @property
+    def classes_without_labels(self) -> list[int]:
+        """The indices of the classes that only their names define."""
+        if not self.descriptions:
+            return []
+        return (self.train.labels.bincount(minlength=self.outputs) == 0).nonzero().flatten().tolist()
+
+    @property
+    def some_items(self) -> Items:
+        """Items that show which node type the task is about: its labelled ones, or else some of its population."""
+        return self.labelled if len(self.labelled) else self.unlabelled or self.candidates or self.labelled
 
     @property
     def outputs(self) -> int:
@@ -197,11 +214,13 @@ class GivenLabels(NamedTuple):
     split: np.ndarray
     #: For a task of `--multi-label`, the prefix that its name shares with the tasks of the column's other labels.
     group: str | None = None
+    #: What `--classes` has said of the task, as in `Task.descriptions`.
+    descriptions: Mapping[str, str] = {}
 
     def equals(self, other: "GivenLabels") -> bool:
         arrays = ((self.labels, other.labels), (self.split, other.split))
         return (
-            self.classes == other.classes
+            (self.classes, self.descriptions) == (other.classes, other.descriptions)
             and self.items.same_as(other.items)
             and all(np.array_equal(*pair) for pair in arrays)
         )

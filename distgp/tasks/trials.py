@@ -50,7 +50,7 @@ def pseudo_negatives(positives: int) -> int:
 
 def held_out(positives: Items) -> Items:
     """Return a random share of the positives to score on, which is never all of them."""
-    count = min(len(positives) - 1, -(-len(positives) // HELD_OUT_ONE_IN))
+    count = min(max(len(positives) - 1, 0), -(-len(positives) // HELD_OUT_ONE_IN))
     return positives[np.random.default_rng(keys.subkey("held-out positives")).permutation(len(positives))[:count]]
 
 

@@ -77,6 +77,8 @@ class Tuner(MethodDefaults, ABC, Generic[C]):
     HAS_VIEWS: ClassVar[bool] = False
     #: Whether it accepts labels with times. Only built-in tuners can, because only they read an item's history.
     KNOWS_TIME: ClassVar[bool] = False
+    #: Whether it takes classes that only their names define. Any other tuner is given pseudo-labels for those.
+    READS_NAMES: ClassVar[bool] = False
     #: The most padded training examples in one chunk.
     CHUNK: ClassVar[int] = 4096
     #: The approximate CPU seconds per training example, which `--workers auto` uses to size a job.

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from distgp.errors import DistgpError, InputError, TaskError
 from distgp.executor import Executor
@@ -19,6 +19,7 @@ from distgp.formats.prompts import (
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger, progress
+from distgp.tasks.classes import sentences
 from distgp.tasks.metrics import RARER, Evidence, TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
@@ -33,6 +34,7 @@ from distgp.tuning.calibration import (
     cross_validate,
 )
 from distgp.tuning.methods import baseline, tuner_class
+from distgp.tuning.names import NameMatcher
 from distgp.tuning.prompt_set import (
     GIVEN,
     LABELLED,
@@ -58,6 +60,8 @@ LARGE_GRAPH = 10**8
 NAMED_FAILURES = 5
 #: The most probabilities that are held at once while scoring.
 SCORING_VALUES = 1 << 23
+#: The pseudo-labels that a class without labels gets, for a tuner that does not read names.
+PSEUDO_LABELS = 20
 
 
 class Scored(NamedTuple):
@@ -81,6 +85,7 @@ class Scorer:
     def score(
         self,
         spec: TunerSpec,
+        fit: Callable[[list[Task]], list[Prompt]],
         tasks: list[Task],
         prompts: list[Prompt],
         corrections: list[Correction],
@@ -88,20 +93,22 @@ class Scorer:
     ) -> list[Scored]:
         """Return each task's scores.
 
-        A task that has learned from some of its test items is fitted again without them.
+        A task that has learned from some of its test items is given to `fit` again without them.
         """
         trials = test_set.hidden_from(tasks)
         refitted = [n for n, task in enumerate(tasks) if trials[n] is not task]
         prompts = list(prompts)
-        for n, prompt in zip(refitted, spec.tuner.fit([trials[n] for n in refitted]) if refitted else [], strict=True):
+        for n, prompt in zip(refitted, fit([trials[n] for n in refitted]) if refitted else [], strict=True):
             prompts[n] = prompt
         withheld = [0] * len(tasks)
         if self.guard:
             test_set, withheld = self.guard.cleared(tasks, test_set)
         own = self._score(spec, trials, prompts, corrections, test_set)
         scores = [dict(result.scores) for result in own]
-        compared = [n for n, task in enumerate(tasks) if task.name in self.compared]
-        for reference, chosen in ((self.floor, list(range(len(tasks)))), (self.baseline, compared)):
+        labelled = [n for n, task in enumerate(trials) if not task.classes_without_labels]
+        reads_names = not spec.graph.manifest.tables
+        compared = [n for n, task in enumerate(tasks) if task.name in self.compared and (reads_names or n in labelled)]
+        for reference, chosen in ((self.floor, labelled), (self.baseline, compared)):
             results = [own[n] for n in chosen]
             if chosen and reference is not spec:
                 results = self._fit_and_score(reference, [trials[n] for n in chosen], test_set.select(chosen))
@@ -156,6 +163,8 @@ class ChunkTuner:
     calibrator: Calibrator
     #: The scorer, or None if no task is scored.
     scorer: Scorer | None = None
+    #: The baseline, if its texts must give the tuner pseudo-labels for the classes that only their names define.
+    reader: TunerSpec | None = None
 
     def run(self, chunk: tuple[int, Sequence[int]]) -> ChunkRecord:
         """Tune and save one chunk, given its number and its tasks' indices. A chunk that is already saved is kept."""
@@ -166,9 +175,13 @@ class ChunkTuner:
             record.verified(folder, PROMPTS)
             if record.is_resumable:
                 return record
+        return save_chunk(folder, self.tuned(indices))
+
+    def tuned(self, indices: Sequence[int]) -> list[TunedTask]:
+        """Return all that is saved of the tasks with these indices."""
         tasks, test_set = self.source.chunk(indices)
         results = zip(indices, tasks, self._attempt(tasks, test_set), strict=True)
-        return save_chunk(folder, [self._with_labels(index, task, *result) for index, task, result in results])
+        return [self._with_labels(index, task, *result) for index, task, result in results]
 
     def _with_labels(self, index: int, task: Task, record: TaskRecord, prompt: Tensors) -> TunedTask:
         tensors = {PROMPTS: prompt, LABELLED: labelled_tensors(task, self.source.unused(index))}
@@ -176,7 +189,9 @@ class ChunkTuner:
             return TunedTask(record, tensors)
         wanted = self.calibrator.given.get(task.name)
         prevalence = (task.classes[wanted.positive], wanted.share) if wanted and task.classes else None
-        described = GivenRecord(classes=given.classes, group=given.group, prevalence=prevalence)
+        described = GivenRecord(
+            classes=given.classes, group=given.group, prevalence=prevalence, descriptions=dict(given.descriptions)
+        )
         return TunedTask(record, tensors | {GIVEN: given_tensors(given)}, described)
 
     def _attempt(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
@@ -191,15 +206,26 @@ class ChunkTuner:
             results += self._attempt([tasks[n] for n in half], test_set.select(list(half)) if test_set else None)
         return results
 
+    def _fit(self, tasks: list[Task]) -> list[Prompt]:
+        if self.reader:
+            matcher = NameMatcher(cast(baseline.Baseline, self.reader.tuner).texts)
+            tasks = [
+                matcher.completed(task, matcher.weight(task, sentences(task)), PSEUDO_LABELS)
+                if task.classes_without_labels
+                else task
+                for task in tasks
+            ]
+        return self.spec.tuner.fit(tasks)
+
     def _tune(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
-        prompts = self.spec.tuner.fit(tasks)
+        prompts = self._fit(tasks)
         if any(tensor.isnan().any() for prompt in prompts for tensor in prompt.tensors.values()):
             raise TaskError("the prompt is not finite; try a lower --set lr=VALUE")
         validations = self._validate(tasks, prompts, test_set)
         corrections = self.calibrator.corrections(self.spec, tasks, prompts, [one.slope for one in validations])
         results = [Scored(one.tested if isinstance(one, ValidatedPrompt) else TaskScores({})) for one in prompts]
         if test_set is not None and self.scorer is not None:
-            results = self.scorer.score(self.spec, tasks, prompts, corrections, test_set)
+            results = self.scorer.score(self.spec, self._fit, tasks, prompts, corrections, test_set)
         records = []
         for n, (task, prompt) in enumerate(zip(tasks, prompts, strict=True)):
             tested, withheld = results[n]
@@ -211,7 +237,7 @@ class ChunkTuner:
                 scores=tested.scores,
                 confusion=tested.confusion,
                 calibration=tested.calibration,
-                kind=population.table_of(task.labelled),
+                kind=population.table_of(task.some_items),
                 population=population.name,
                 idle_limits=None if population.limits is None else population.limits.tolist(),
                 portable=self._is_portable(prompt),
@@ -238,7 +264,8 @@ class ChunkTuner:
         unchecked = [
             n
             for n, task in enumerate(tasks)
-            if not isinstance(prompts[n], ValidatedPrompt) and (not is_tested[n] or self.calibrator.wanted(task))
+            if not (isinstance(prompts[n], ValidatedPrompt) or task.classes_without_labels)
+            and (not is_tested[n] or self.calibrator.wanted(task))
         ]
         for n, validation in zip(unchecked, cross_validate(self.spec, [tasks[n] for n in unchecked]), strict=True):
             validations[n] = validation
@@ -286,13 +313,18 @@ def chunk_tuner(
 ) -> tuple[ChunkTuner, list[str]]:
     """Return the run's `ChunkTuner` and, if any task is scored, a note that describes the baseline."""
     calibrator = Calibrator(source, prevalences)
+    reader = (
+        _reference("baseline", spec, executor)
+        if source.lacks_labels and not tuner_class(spec.method).READS_NAMES
+        else None
+    )
     if not source.scored:
-        return ChunkTuner(spec, source, folder, calibrator), []
+        return ChunkTuner(spec, source, folder, calibrator, reader=reader), []
     seconds = math.inf if spec.method == "baseline" else tuner_class(spec.method).COST * sum(source.sizes)
     compared, note = baseline.comparison(source, spec.graph.manifest, seconds)
     floor, simple = (_reference(method, spec, executor) for method in ("floor", "baseline"))
     scorer = Scorer(calibrator, floor, simple, set(source.names[:compared]), guard)
-    return ChunkTuner(spec, source, folder, calibrator, scorer), [note]
+    return ChunkTuner(spec, source, folder, calibrator, scorer, reader), [note]
 
 
 def _reference(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:

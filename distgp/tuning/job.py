@@ -11,9 +11,11 @@ from distgp.nn.model import Model
 from distgp.settings import TuneSettings
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
+from distgp.tasks.classes import check_has_text, read_classes
 from distgp.tasks.drawn import DrawConfig, DrawnTasks
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
+from distgp.tasks.label_table import NO_EARLIER_LABELS, EarlierLabels
 from distgp.tasks.links import LinkTasks, wants_links
 from distgp.tasks.population import read_population
 from distgp.tasks.source import TaskSource
@@ -67,7 +69,9 @@ class TuningJob:
             reading = None
         else:
             how = (settings.level, settings.skip_unknown, settings.regression, settings.multi_label)
-            source = table = TableTasks(settings.labels, store, *how, Hints.of(settings, "labels"))
+            source = table = TableTasks(
+                settings.labels, store, *how, Hints.of(settings, "labels"), with_classes(settings, store)
+            )
             table.confine(listed_items(settings, table))
             reading = LabelReading(
                 regression=settings.regression,
@@ -78,6 +82,14 @@ class TuningJob:
             )
         prevalences = read_prevalences(settings.prevalence, source, settings.encoding)
         return TuningJob(method, options, settings.seed, source, prevalences, model, start, reading)
+
+
+def with_classes(settings: TuneSettings, store: Store, saved: EarlierLabels = NO_EARLIER_LABELS) -> EarlierLabels:
+    """Return the `saved` labels together with the tasks that `--classes` defines."""
+    if settings.classes is None:
+        return saved
+    check_has_text(store.manifest, store.location)
+    return saved.with_classes(read_classes(settings.classes, Hints.of(settings, "classes")))
 
 
 def listed_items(settings: TuneSettings, source: TableTasks) -> dict[str | None, Items]:

@@ -44,6 +44,13 @@ def _resolve(
 
 def check_tune(settings: TuneSettings) -> None:
     """Refuse settings of `tune` that are wrong whatever the data."""
+    if settings.classes is not None and (
+        settings.multi_label or settings.regression or settings.level not in (None, "node")
+    ):
+        raise InputError(
+            "tune: --classes defines classes of nodes. Leave out --multi-label, --regression and --level. For labels "
+            "that do not exclude each other, give each a task of its own."
+        )
     if settings.update:
         _check_update(settings)
         return
@@ -54,16 +61,16 @@ def check_tune(settings: TuneSettings) -> None:
         raise InputError("tune: --multi-label says how to read --labels FILE. Give that too.")
     if settings.start is None or settings.method != "auto":  # else only the start says whose options they are
         tune_options(settings, settings.method, {})
-    has_table = settings.labels is not None
+    has_table = settings.labels is not None or settings.classes is not None
     if has_table == (settings.shots is not None) or (has_table and settings.tasks):
-        raise InputError("tune: give either --labels FILE, or --shots K with --tasks N, or --links.")
+        raise InputError("tune: give either --labels FILE or --classes FILE, or --shots K with --tasks N, or --links.")
     if settings.model is None and TUNERS[settings.method].NEEDS_MODEL:
         raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
 
 
 def _check_update(settings: TuneSettings) -> None:
-    if settings.labels is None:
-        raise InputError("tune: --update needs the new or corrected labels as --labels FILE.")
+    if settings.labels is None and settings.classes is None:
+        raise InputError("tune: --update needs the new or corrected labels as --labels FILE, or new --classes.")
     for name in ("shots", "tasks", "links", "overwrite"):
         if getattr(settings, name):
             raise InputError(f"tune: --update and --{name} cannot be combined. Give one of them.")
@@ -72,6 +79,7 @@ def _check_update(settings: TuneSettings) -> None:
 def _check_links(settings: TuneSettings) -> None:
     for name in (
         "labels",
+        "classes",
         "shots",
         "tasks",
         "start",

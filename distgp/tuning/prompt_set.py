@@ -104,7 +104,13 @@ def given_labels(task: TunedTask, level: Level) -> GivenLabels:
     assert task.given
     items, labels, split = (widened(task.tensors[GIVEN][name]).numpy() for name in ("items", "labels", "split"))
     return GivenLabels(
-        task.record.name, task.given.classes, Items.unpack(level, items), labels, split, task.given.group
+        task.record.name,
+        task.given.classes,
+        Items.unpack(level, items),
+        labels,
+        split,
+        task.given.group,
+        task.given.descriptions,
     )
 
 
@@ -224,10 +230,20 @@ class PromptSet:
         files = {number: self.record.verified(self.folder, chunk_file(number)) for number in self.record.chunk_numbers}
         return {number: ChunkRecord.read(file.parent) for number, file in files.items()}
 
+    def with_tasks(self, tasks: list[TaskRecord]) -> "PromptSet":
+        """Return these prompts with other tasks, which are not saved, as their only chunk."""
+        prompts = replace(self, record=self.record.model_copy(update={"tasks": len(tasks), "failed": 0}))
+        vars(prompts).update(chunks={0: ChunkRecord(tasks=tasks)}, model_record=self.model_record)
+        return prompts
+
+    @property
+    def model_folder(self) -> Location:
+        return self.folder / MODEL
+
     @cached_property
     def model_record(self) -> ModelRecord | None:
         """The record of the prompts' copy of their model. Link prompts have no model."""
-        return None if self.record.method == LINKS else ModelRecord.read(self.folder / MODEL)
+        return None if self.record.method == LINKS else ModelRecord.read(self.model_folder)
 
     @property
     def tuner_class(self) -> type[Tuner]:
@@ -321,7 +337,7 @@ class PromptSet:
     def spec(self, graph: Graph, device: str) -> TunerSpec:
         """Return the prompts' tuner on a graph. On a new export, what it keeps for single items is renumbered."""
         record = self.record
-        model = Model.load_for(self.folder / MODEL, graph.store) if self.model_record else NO_MODEL
+        model = Model.load_for(self.model_folder, graph.store) if self.model_record else NO_MODEL
         state = self.tensors(STATE)
         if renumbering := self.renumbering(graph.store):
             model = carried_model(model, renumbering, graph)

@@ -77,14 +77,20 @@ def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:
 
 
 def unreliable(tasks: Sequence[TaskRecord]) -> list[str]:
-    """Return a note on the tasks whose labels do not show that they beat chance, if there are any."""
-    names = [task.name for task in tasks if task.error is None and not task.reliable]
-    if not names:
-        return []
-    return [
-        f'Not reliable: {len(names):,} of {counted(len(tasks), "task")}, such as "{names[0]}". Their labels do not '
-        f"show that they beat chance; see {SCORES}."
-    ]
+    """Return notes on the tasks that nothing has checked, and on those whose labels do not show that they work."""
+    doubtful = [task for task in tasks if task.error is None and not task.reliable]
+    notes = []
+    if names := [task.name for task in doubtful if not (task.labelled or task.scores)]:
+        notes.append(
+            f'Nothing has checked {len(names):,} of {counted(len(tasks), "task")}, such as "{names[0]}". Without '
+            "labels they are not called reliable. `distgp suggest` picks items to label, for `tune --update`."
+        )
+    if names := [task.name for task in doubtful if task.labelled or task.scores]:
+        notes.append(
+            f'Not reliable: {len(names):,} of {counted(len(tasks), "task")}, such as "{names[0]}". Their labels do not '
+            f"show that they beat chance; see {SCORES}."
+        )
+    return notes
 
 
 def title(metric: str) -> str:

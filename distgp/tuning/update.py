@@ -27,7 +27,7 @@ from distgp.tasks.task import GivenLabels, find_label
 from distgp.tuning.base import TunerSpec
 from distgp.tuning.calibration import Prevalence, default_positive, read_prevalences
 from distgp.tuning.chunks import findings
-from distgp.tuning.job import TuningJob, listed_items
+from distgp.tuning.job import TuningJob, listed_items, with_classes
 from distgp.tuning.options import tune_options
 from distgp.tuning.prompt_set import (
     MODEL,
@@ -82,7 +82,10 @@ class Update:
         concerns_all = settings.prevalence is not None or settings.population is not None
         keeps_all = concerns_all or record.timed or record.level == "edge"
         groups = {name: one.group for name, one in self._given.items()}
-        earlier = EarlierLabels(groups, self._labels, record.timed, keeps_all)
+        if settings.classes is not None and (record.timed or record.level != "node"):
+            raise InputError(f"{self.target}: --classes is for tasks about nodes, without times. Tune them apart.")
+        saved = EarlierLabels(groups, self._labels, record.timed, groups.keys() if keeps_all else ())
+        earlier = with_classes(settings, self.store, saved)
         regression = reading.regression if settings.regression is None else settings.regression
         multi_label = reading.multi_label if settings.multi_label is None else settings.multi_label
         how = (record.level, settings.skip_unknown, regression, multi_label, Hints.of(settings, "labels"))

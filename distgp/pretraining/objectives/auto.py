@@ -65,7 +65,7 @@ class Auto(Objective[AutoConfig]):
         graph = sampler.graph
         roots = ends = draw.items(graph.nodes, graph.device)
         for step in range(self.config.walk):
-            ends = _walked(graph, ends, draw.key(f"walk {step}"))
+            ends = walked(graph, ends, draw.key(f"walk {step}"))
 
         def view(nodes: Tensor, key: int) -> TreeBatch:
             trees = sampler.trees(nodes, key, self._dropping(key), compact=True)
@@ -81,7 +81,7 @@ class Auto(Objective[AutoConfig]):
         graph = sampler.graph
         roots = ends = items_of(draws, graph.nodes, graph.device)
         for step in range(self.config.walk):
-            ends = _walked(graph, ends, keys_of(draws, f"walk {step}"))
+            ends = walked(graph, ends, keys_of(draws, f"walk {step}"))
 
         def masks(purpose: str) -> Tensor:
             return to_device(torch.stack([self._mask(sampler, draw.key(purpose)) for draw in draws]), sampler.device)
@@ -130,7 +130,7 @@ class Auto(Objective[AutoConfig]):
         return cross_entropy(logits.flatten(0, 1), labels.repeat(2), reduction="sum")
 
 
-def _walked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
+def walked(graph: Graph, nodes: Tensor, key: keys.Key) -> Tensor:
     """Take one step of each random walk. A node without neighbours stays where it is."""
     linked = draw_linked(graph, nodes, key)
     return torch.where(linked >= 0, linked, nodes)

@@ -19,6 +19,7 @@ from distgp.representation.items import POOL
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import Evidence, evidence_of_experts
 from distgp.tasks.task import Task
+from distgp.tuning.auto.names import NamesView
 from distgp.tuning.auto.prompt import (
     ELSEWHERE,
     HERE,
@@ -139,7 +140,8 @@ def fit_task(task: Task, views: Sequence[View], sample: Items, refine: bool, dev
         mixtures[HERE] = _with_class_shares(_refined(mixture, folds), folds)
     evidence = _evidence(members, folds)
     if folds.held_out:
-        mixtures = {name: _shrunk_to_shares(one, folds, evidence.signal()) for name, one in mixtures.items()}
+        signal = _signal(evidence, [(member.view, member.expert) for member in members])
+        mixtures = {name: _shrunk_to_shares(one, folds, signal) for name, one in mixtures.items()}
     notes = {
         "unlabelled_items": len(unlabelled) * refine,
         "expected_accuracy": _expected_accuracy(mixtures[HERE], folds),
@@ -174,11 +176,16 @@ def _prior(members: Sequence[_Member]) -> Tensor:
 
 
 def _evidence(members: Sequence[_Member], folds: Folds) -> Evidence:
-    members = [member for member in members if not member.view.knows_outcomes]
+    members = [member for member in members if member.view.is_evidence]
     if not (folds.held_out and members):
         return Evidence()
     scores = torch.stack([member.expert.out_of_sample * member.scale for member in members], 2)
     return evidence_of_experts(scores, folds.labels[: folds.held_out], _prior(members))
+
+
+def _signal(evidence: Evidence, experts: Sequence[tuple[View, Expert | Ranker]]) -> float:
+    """Return the probability that a task has a signal. The share of its names' expert is such a probability too."""
+    return max([evidence.signal(), *(expert.share for view, expert in experts if isinstance(view, NamesView))])
 
 
 def _softmax(logits: Tensor) -> Tensor:
@@ -313,7 +320,7 @@ class _RankerScores:
         return prior / prior.sum()
 
     def evidence(self) -> Evidence:
-        counts = torch.tensor([not view.knows_outcomes for view, _ in self.rankers], device=self.scale.device)
+        counts = torch.tensor([view.is_evidence for view, _ in self.rankers], device=self.scale.device)
         scores = torch.cat([self.held_out, self.others[:EVIDENCE_ITEMS]])[:, counts]
         is_positive = torch.arange(len(scores)) < len(self.held_out)
         return evidence_of_experts(torch.stack([-scores, scores], 1), is_positive.long(), self.prior[counts])
@@ -343,11 +350,12 @@ def fit_ranking(task: Task, views: Sequence[View], device: torch.device) -> Vali
     rankers = [(view, ranker) for view in views for ranker in view.rank(folds, task.candidates)]
     scores = _RankerScores.of(rankers, folds)
     evidence = scores.evidence()
-    mixtures = {HERE: scores.mixture(evidence.signal())}
+    signal = _signal(evidence, rankers)
+    mixtures = {HERE: scores.mixture(signal)}
     members, _ = mixtures[HERE]
     portable = [(view, ranker) for view, ranker in rankers if view.portable]
     if not all(member.view.portable for member in members):
-        mixtures[ELSEWHERE] = _RankerScores.of(portable, folds).mixture(evidence.signal())
+        mixtures[ELSEWHERE] = _RankerScores.of(portable, folds).mixture(signal)
     tensors = prompt_tensors(mixtures) | {RANKING: torch.ones(())}
     holds_elsewhere = is_portable(members, evidence, lambda: _RankerScores.of(portable, folds).evidence())
     return ValidatedPrompt(tensors, weight_notes(members, views), evidence, portable=holds_elsewhere)

@@ -8,32 +8,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distgp.errors import TaskError
+from distgp.errors import InputError, TaskError
 from distgp.executor import Executor
 from distgp.formats.manifest import Level
 from distgp.formats.prompts import TaskType
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors, prefixed, under
+from distgp.log import logger
 from distgp.representation import molecules
 from distgp.representation.context import ModelOnGraph
 from distgp.representation.graphs import Graphs
 from distgp.representation.history import ColumnGroup, SummarisedItems, node_type_of, scaled
-from distgp.representation.items import Representation
+from distgp.representation.items import POOL, Representation
 from distgp.representation.nodes import Nodes
 from distgp.representation.statistics import Vectors
 from distgp.sampling.graph import Graph
 from distgp.store.cache import release_pages
+from distgp.tasks.classes import sentences
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
 from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
 from distgp.tuning.auto.learner import fit_ranking, fit_task
 from distgp.tuning.auto.linear import LinearView, summed_weights
+from distgp.tuning.auto.names import NAMES_PRIOR, NamesView
 from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
 from distgp.tuning.auto.screened import ScreenedRidge, ScreenedTrees
 from distgp.tuning.auto.trees import BoostedTrees, TableScorer
 from distgp.tuning.auto.view import AddScores, Experts, View
 from distgp.tuning.base import Prompt, Tuner, TunerConfig, probabilities
+from distgp.tuning.names import NameMatcher
 from distgp.tuning.propagation import LabelPropagator
 
 #: The state keeps what `meta` has learned of earlier tasks under this name.
@@ -63,12 +67,15 @@ class Auto(Tuner[AutoConfig]):
     TAKES_START = True
     HAS_VIEWS = True
     KNOWS_TIME = True
+    READS_NAMES = True
     CHUNK = 1024
     COST = 5e-4
 
     def __init__(self, config: AutoConfig, context: ModelOnGraph, state: Tensors | None = None) -> None:
         super().__init__(config, context, state)
         self._of_node_type = cache(self._build)
+        #: Whether the text model, which embeds the names of classes, has loaded whenever it was needed.
+        self._reads_names = True
 
     @classmethod
     def reads_history(cls, model: ModelRecord, timed: bool) -> bool:
@@ -113,6 +120,9 @@ class Auto(Tuner[AutoConfig]):
                 views.append(NearbyPositives(**standing("labels_nearby"), graph=graph))
             if earlier := under(EARLIER, self.state):
                 views += earlier_node_views(source, earlier)
+        if texts := representation.texts:
+            of_names = representation.standing("names", NAMES_PRIOR, True)
+            views.append(NamesView(**of_names, vectors=texts.both, matcher=NameMatcher(texts)))
         if isinstance(source, Graphs) and (earlier := under(EARLIER, self.state)):
             views += earlier_graph_views(source, earlier)
         return representation, views
@@ -126,8 +136,32 @@ class Auto(Tuner[AutoConfig]):
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
         return list(map(self._fit, tasks))
 
+    def _names(self, task: Task, views: Sequence[View]) -> NamesView | None:
+        """Return the view of the task's names, if it has any and its items have text."""
+        view = next((view for view in views if isinstance(view, NamesView)), None)
+        if view is None and task.descriptions:
+            raise InputError(
+                f'Task "{task.name}" is defined in words, but its items have no text that these prompts read. '
+                "Tune afresh, on items with text."
+            )
+        if view is None or not (task.descriptions or self._reads_names) or not any(named := sentences(task)):
+            return None
+        try:
+            return replace(view, weight=view.matcher.weight(task, named))
+        except InputError as error:
+            if task.descriptions:
+                raise
+            logger.warning(f"the names of the classes are not used. {error}")
+            self._reads_names = False
+            return None
+
     def _fit(self, task: Task) -> Prompt:
-        representation, whole_graph = self.views_of(task.train.about)
+        representation, whole_graph = self.views_of(task.some_items)
+        if names := self._names(task, whole_graph):
+            if not len(task.labelled):
+                return _with_node_type(names.prompt_without_labels(task), representation)
+            task = names.completed(task)
+            whole_graph = [*whole_graph, names]
         train = _affordable(task, representation)
         task = replace(task, train=Examples(representation.prepared(train.about), train.labels))
         others, is_sample = _unlabelled(task, representation)
@@ -144,7 +178,7 @@ class Auto(Tuner[AutoConfig]):
             prompt = fit_task(task, views, others, refine, self.device)
         if not representation.reads_history:
             return prompt
-        tensors = prompt.tensors | {NODE_TYPE: torch.tensor(representation.node_type)}
+        tensors = _with_node_type(prompt, representation).tensors
         for name in views_in(prompt.tensors) & scalers.keys():
             tensors |= prefixed(f"{SCALERS}.{name}", scalers[name])
         release_pages()
@@ -198,6 +232,11 @@ class Auto(Tuner[AutoConfig]):
         return self.context.graph.nodes * len(prompt.get("labels.propagated.means", ()))
 
 
+def _with_node_type(prompt: Prompt, representation: Representation) -> Prompt:
+    node_type = {NODE_TYPE: torch.tensor(representation.node_type)} if representation.reads_history else {}
+    return replace(prompt, tensors=prompt.tensors | node_type)
+
+
 def view_of(vectors: Vectors) -> View:
     """Return the view whose experts suit these vectors."""
     standing = (vectors.name, vectors.prior, vectors.portable, vectors.rows)
@@ -220,7 +259,7 @@ def _unlabelled(task: Task, representation: Representation) -> tuple[Items, bool
         return task.train.about[::-1], False
     if task.unlabelled is None or len(task.unlabelled) < MIN_POPULATION:
         return representation.pool, task.unlabelled is None
-    return representation.prepared(task.unlabelled), True
+    return representation.prepared(task.unlabelled[:POOL]), True
 
 
 def _affordable(task: Task, representation: Representation) -> Examples:

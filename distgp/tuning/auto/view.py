@@ -154,6 +154,11 @@ class View(ABC):
         """The name that users see, which is "structure" for the view "structure_fine"."""
         return self.name.partition("_")[0]
 
+    @property
+    def is_evidence(self) -> bool:
+        """Whether its scores on held-out labels can show that a task has a signal."""
+        return not self.knows_outcomes
+
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         """Return the view's experts for a task, or none if it does not suit the task.
 

@@ -20,10 +20,13 @@ from distgp.ops.ridge import solve
 from distgp.representation import molecules
 from distgp.representation.graphs import Graphs
 from distgp.representation.pairs import popularity_and_similarity
+from distgp.representation.projection import VIEWS
 from distgp.representation.statistics import STORE, Rows, Statistics, continues, sample_items, store_key
 from distgp.representation.summaries import Segment
+from distgp.representation.text import EMBEDDING_WIDTH, TEXT, Texts, text_state
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import hops
+from distgp.tasks.classes import sentences
 from distgp.tasks.items import Items
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task, target_rows
@@ -41,6 +44,11 @@ COMPARISON_WORK_PER_SECOND = 2e8
 PENALTY = 0.3
 #: The temperature that turns predicted one-hot rows into logits. It changes no predicted class.
 TEMPERATURE = 0.25
+COSINE_TEMPERATURE = 0.05
+
+
+def _has_text(manifest: Manifest) -> bool:
+    return manifest.node_features.origin == "text"
 
 
 def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
@@ -48,7 +56,7 @@ def description(manifest: Manifest, level: Level, timed: bool = False) -> str:
     if timed:
         return "a linear model on how recently and how often an item was linked"
     if level == "node":
-        return "label propagation"
+        return "ridge regression on the propagated texts" if _has_text(manifest) else "label propagation"
     if level == "edge":
         return f"the better of popularity and {'item-to-item similarity' if manifest.kinds else 'common neighbours'}"
     if molecules.holds_molecules(manifest) and molecules.has_rdkit():
@@ -62,10 +70,12 @@ def comparison(source: TaskSource, manifest: Manifest, seconds: float) -> tuple[
     `seconds` is about how long the tuner that it is compared with takes to fit the tasks.
     """
     model = description(manifest, source.level, source.timed)
-    if source.level == "node" and not source.timed and TaskType.RANKING in source.types:
+    propagates = source.level == "node" and not source.timed and not _has_text(manifest)
+    if propagates and TaskType.RANKING in source.types:
         model += ", which for a ranking is personalised PageRank"
+    if source.lacks_labels:
+        model += ", or the cosine to the names where a class has no label"
     tasks = len(source.names)
-    propagates = source.level == "node" and not source.timed
     compared = affordable_count(source.class_counts, manifest, seconds) if propagates else tasks
     if compared == tasks:
         return compared, f"The baseline is {model}."
@@ -95,6 +105,8 @@ def _seeds(task: Task) -> Tensors:
 class Baseline(Reference[TunerConfig]):
     """The model that `description` names for each level, and for items with times."""
 
+    READS_NAMES = True
+
     @classmethod
     def reads_history(cls, model: ModelRecord, timed: bool) -> bool:
         return model.layout is not None and timed
@@ -116,14 +128,30 @@ class Baseline(Reference[TunerConfig]):
         molecules.precompute(graph, level, executor)
 
     def survey(self) -> Tensors:
-        return {STORE: store_key(self.context.graph)} if self.context.level == "node" and not self.on_history else {}
+        context = self.context
+        if context.level != "node" or self.on_history:
+            return {}
+        if _has_text(context.graph.manifest) and (state := text_state(context)):
+            return state | {name: one for name, one in context.saved_statistics(VIEWS).items() if name.startswith(TEXT)}
+        return {STORE: store_key(context.graph)}
 
     def prepare(self) -> list[str]:
-        if self.context.level == "graph":
-            self._vectors(Items.none("graph"))
+        if self.context.level != "edge" and not self._propagates and not self.on_history:
+            self._vectors(Items.none(self.context.level))
         elif STORE in self.state and not continues(self.context.graph, self.state[STORE]):
             raise InputError("Label propagation answers only for the store that it was tuned on. Leave out --store.")
         return []
+
+    @property
+    def _propagates(self) -> bool:
+        return self.context.level == "node" and EMBEDDING_WIDTH not in self.state
+
+    @cached_property
+    def texts(self) -> Texts:
+        """The vectors of the nodes' texts, by the frozen text model."""
+        if EMBEDDING_WIDTH not in self.state:
+            raise InputError("On linked tables, only the default method answers from names. Leave out --method.")
+        return Texts(Statistics(self.context, self.state, sample_items(self.context)), trained=False)
 
     @cached_property
     def _propagator(self) -> LabelPropagator:
@@ -133,12 +161,22 @@ class Baseline(Reference[TunerConfig]):
     def _vectors(self) -> Rows:
         if self.context.level == "graph":
             return Graphs(Statistics(self.context, self.state, sample_items(self.context))).for_baseline()
+        if self.context.level == "node":
+            texts = self.texts
+            return lambda nodes: torch.cat([texts.frozen(nodes), texts.stored.take(nodes.tensor).to(self.device)], 1)
         return lambda pairs: popularity_and_similarity(self.context.graph, pairs).to(self.device)
 
     def _fit_whole_graph(self, tasks: Sequence[Task]) -> list[Prompt]:
-        if self.context.level == "node":
+        if self._propagates and not any(task.classes_without_labels for task in tasks):
             return [Prompt(_seeds(task)) for task in tasks]
-        return [Prompt(self._ridge(task)) for task in tasks]
+        return [Prompt(self._cosine(task) if task.classes_without_labels else self._ridge(task)) for task in tasks]
+
+    def _cosine(self, task: Task) -> Tensors:
+        """Return the weights that compare each node's own text with the sentence of each class."""
+        embedded = self.texts.embedded(sentences(task)) / COSINE_TEMPERATURE
+        width = self._vectors(Items.none("node")).shape[1]
+        weight = pad(embedded, (width - embedded.shape[1], 0, task.outputs - len(embedded), 0))
+        return {"weight": weight, "bias": torch.zeros_like(weight[:, 0])}
 
     def _ridge(self, task: Task) -> Tensors:
         """Fit ridge regression on all columns of graphs, or on whichever column of pairs explains the labels better."""
@@ -162,7 +200,7 @@ class Baseline(Reference[TunerConfig]):
         return {"weight": (scale * weight.T).float(), "bias": (scale * (y_mean - x_mean @ weight)).float()}
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
-        if self.context.level != "node":
+        if not self._propagates:
             return affine_outputs(prompts, self._vectors(Items(self.context.level, items.numpy())))
         outputs = [self._propagated(prompt, items).T for prompt in prompts]
         return pad_sequence(outputs, batch_first=True).mT

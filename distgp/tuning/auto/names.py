@@ -1,0 +1,94 @@
+"""The view of the names of a task's classes, which its labels trust as far as they agree with them."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from distgp.formats.prompts import TaskType
+from distgp.io.tensors import Tensors
+from distgp.tasks.items import Items
+from distgp.tasks.task import Task
+from distgp.tuning.auto.linear import LinearView
+from distgp.tuning.auto.prompt import HERE, RANKING, Member, prompt_tensors, weight_notes
+from distgp.tuning.auto.view import Expert, Folds, Ranker
+from distgp.tuning.base import ValidatedPrompt
+from distgp.tuning.names import NameMatcher
+
+#: The view's prior if the names are fully trusted. Those of all other views add up to a little more than 1.
+NAMES_PRIOR = 1.0
+#: The share of labels that need not fit even the right names.
+LABEL_NOISE = 0.2
+#: Names that are trusted less than this are left out.
+MIN_TRUST = 0.02
+EXPERT = "match"
+
+
+def _log_ratios(labelled: Tensor, population: Tensor) -> Tensor:
+    """Return the log of how much likelier each class is for [n, classes] probabilities than in the population."""
+    ratios = labelled / population.mean(0).clamp(min=torch.finfo().tiny)
+    return ((1 - LABEL_NOISE) * ratios + LABEL_NOISE).log()
+
+
+def trust_in_names(agreement: Tensor) -> float:
+    """Return the probability that the names are those of their classes, rather than meaningless or mixed up.
+
+    `agreement[c, k]` is the log Bayes factor with which the labels of class c support that they are about name k.
+    """
+    from scipy.optimize import linear_sum_assignment  # Few runs need it, and it is slow to import.
+
+    table = agreement.double().cpu()
+    best = table[linear_sum_assignment(table.numpy(), maximize=True)].sum() - math.lgamma(len(table) + 1)
+    return float(torch.sigmoid(table.trace() - torch.logaddexp(best * (len(table) > 1), torch.zeros(()))))
+
+
+@dataclass
+class NamesView(LinearView):
+    """The view whose one expert is fitted to the names alone. It sees no label, so all labels can test it."""
+
+    matcher: NameMatcher = field(kw_only=True)
+    #: The [width + 1, outputs] weights for the task that is being fitted. Without them, the view only predicts.
+    weight: Tensor | None = None
+
+    @property
+    def is_evidence(self) -> bool:
+        return False  # The labels have already decided whether it takes part.
+
+    def _scores(self, items: Items) -> Tensor:
+        assert self.weight is not None
+        return self._inputs(items) @ self.weight
+
+    def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
+        if self.weight is None:
+            return []
+        labelled, pool = self._scores(folds.items), self._scores(unlabelled)
+        trust = trust_in_names(folds.targets().T @ _log_ratios(labelled.softmax(1), pool.softmax(1)))
+        expert = Expert(EXPERT, trust, labelled[: folds.held_out], pool, {"weight": self.weight})
+        return [expert] if trust >= MIN_TRUST else []
+
+    def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
+        if self.weight is None:
+            return []
+        positives, others = self._scores(folds.items), self._scores(candidates)
+        trust = trust_in_names(_log_ratios(positives.exp(), others.exp()).sum(0, keepdim=True))
+        scores = torch.cat([positives[: folds.held_out], others]).T.expand(folds.count + 1, -1)
+        return [Ranker(EXPERT, trust, scores, {"weight": self.weight})] if trust >= MIN_TRUST else []
+
+    def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> None:  # type: ignore[override]
+        return None
+
+    def completed(self, task: Task) -> Task:
+        """Return the task with one pseudo-label for each class that has no label. A single one is never held out."""
+        assert self.weight is not None
+        return self.matcher.completed(task, self.weight, 1)
+
+    def prompt_without_labels(self, task: Task) -> ValidatedPrompt:
+        """Return the prompt of a task that has only its names. It has no evidence, so it is not reliable."""
+        assert self.weight is not None
+        nothing, one = self.weight[:0], self.weight.new_ones(())
+        members = [Member(self, Expert(EXPERT, 1.0, nothing, nothing, {"weight": self.weight}), one, one)]
+        tensors = prompt_tensors({HERE: (members, torch.zeros_like(self.weight[0]))})
+        if task.type is TaskType.RANKING:
+            tensors[RANKING] = torch.ones(())
+        return ValidatedPrompt(tensors, weight_notes(members, [self]), portable=self.portable)
