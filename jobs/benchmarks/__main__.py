@@ -12,6 +12,7 @@ options = harness.arguments(__doc__, pinned=False)
 if options.only in "The stand-in's counts" and not torch.cuda.is_available():
     costs = ["--standin", "-m", "standin", "tests/standin/test_costs.py"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *costs], cwd=folder.parent.parent, check=True)
-names = "job pretrain methods inference tuning workers passes batches reading tables daily served release gpu billion"
+names = "job pretrain methods inference tuning workers passes batches reading embedding tables daily served release"
+names += " gpu billion"
 for name in names.split():
     subprocess.run([sys.executable, str(folder / f"{name}.py"), *sys.argv[1:]], check=True)

@@ -1,6 +1,6 @@
 """The tables of docs/results-*.md: the defaults and the papers' methods, beside the floor and the baseline.
 
-python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|answers|methods] [--only Cora MUTAG]
+python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|answers|methods|text] [--only Cora MUTAG]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from board import answers_runs
+from board import answers_runs, text
 from board.answers_costs import measure_answer_costs
 from board.answers_markdown import answers_leaderboard
 from board.costs import measure_costs
@@ -31,6 +31,7 @@ SETS_OF_PART = {
     "defaults": set(SETS),
     "answers": {name for _, names in answers_runs.JOBS.values() for name in names},
     "methods": {name for names in SETS_BY_JOB.values() for name in names},
+    "text": set(text.SETS),
 }
 
 
@@ -46,17 +47,17 @@ def arguments() -> argparse.Namespace:
     root = os.environ.get("DISTGP_DATA")
     parser.add_argument("--root", type=Path, default=root, required=not root, help="default: $DISTGP_DATA")
     extent = parser.add_mutually_exclusive_group()
-    extent.add_argument("--only", nargs="+", choices=sorted({*SETS, *answers_runs.SETS}), metavar="SET")
+    extent.add_argument("--only", nargs="+", choices=sorted({*SETS, *answers_runs.SETS, *text.SETS}), metavar="SET")
     extent.add_argument("--write", action="store_true", help="put the tables into docs/results-PART.md")
-    parser.add_argument("--part", choices=["defaults", "answers", "methods"], help="default: all")
-    parser.add_argument("--tasks", type=int, help="in each row; default: 30, and for the methods 20")
+    parser.add_argument("--part", choices=list(SETS_OF_PART), help="default: all")
+    parser.add_argument("--tasks", type=int, help="in each row; default: 30, and for the methods and text 20")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="sets that are measured at once")
     parser.add_argument("--work", type=Path, help="keeps each set's results, so that a stopped run can go on")
     return parser.parse_args()
 
 
-def measured(runs: Sequence[Run], given: argparse.Namespace) -> pd.DataFrame:
+def measured(runs: Sequence[Run | text.TextRun], given: argparse.Namespace) -> pd.DataFrame:
     """Each set in a process of its own."""
     files = [run.work / f"{run.job}, {run.name}, {run.tasks} tasks, seed {run.seed}.parquet" for run in runs]
     with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
@@ -93,6 +94,16 @@ def methods(given: argparse.Namespace, work: Path) -> str:
     return methods_leaderboard(measured(runs, given))
 
 
+def texts(given: argparse.Namespace, work: Path) -> str:
+    """GFT's runs come second, because each needs the stores of all sets."""
+    names = [name for name in text.SETS if name in (given.only or text.SETS)]
+    runs = (
+        [text.TextRun(job, name, given.root, work, given.tasks or 20, given.seed) for name in names]
+        for job in ("names", "gft")
+    )
+    return text.text_leaderboard(*(measured(own, given) for own in runs))
+
+
 def write(part: str, tables: str) -> None:
     """Replace what stands between the part's two comments."""
     generated = re.compile(rf"(?<=<!-- {part} -->\n).*(?=<!-- end of {part} -->)", re.DOTALL)
@@ -106,7 +117,7 @@ def main() -> None:
         work = given.work or Path(folder)
         work.mkdir(parents=True, exist_ok=True)
         os.environ |= {"OMP_NUM_THREADS": "1", "DISTGP_CACHE": str(Path(folder, "cache"))}
-        for part, measure in {"defaults": defaults, "answers": answers, "methods": methods}.items():
+        for part, measure in {"defaults": defaults, "answers": answers, "methods": methods, "text": texts}.items():
             if given.part in (None, part) and (not given.only or set(given.only) & SETS_OF_PART[part]):
                 tables = measure(given, work)
                 print(tables)

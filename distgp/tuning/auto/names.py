@@ -19,9 +19,13 @@ from distgp.tuning.names import NameMatcher
 #: The view's prior if the names are fully trusted. Those of all other views add up to a little more than 1.
 NAMES_PRIOR = 1.0
 #: The share of labels that need not fit even the right names.
-LABEL_NOISE = 0.2
-#: Names that are trusted less than this are left out.
-MIN_TRUST = 0.02
+LABEL_NOISE = 0.03
+#: The prior odds that names fit their classes; and those of a ranking that the user has defined in words, whose few
+#: positives could otherwise overrule its description by chance.
+ODDS = 0.3
+ODDS_OF_DEFINED_RANKING = 5.0
+#: Names that are trusted less than this are left out, because wrong names do much more harm than right ones do good.
+MIN_TRUST = 0.5
 EXPERT = "match"
 
 
@@ -31,7 +35,7 @@ def _log_ratios(labelled: Tensor, population: Tensor) -> Tensor:
     return ((1 - LABEL_NOISE) * ratios + LABEL_NOISE).log()
 
 
-def trust_in_names(agreement: Tensor) -> float:
+def trust_in_names(agreement: Tensor, odds: float = ODDS) -> float:
     """Return the probability that the names are those of their classes, rather than meaningless or mixed up.
 
     `agreement[c, k]` is the log Bayes factor with which the labels of class c support that they are about name k.
@@ -39,8 +43,10 @@ def trust_in_names(agreement: Tensor) -> float:
     from scipy.optimize import linear_sum_assignment  # Few runs need it, and it is slow to import.
 
     table = agreement.double().cpu()
-    best = table[linear_sum_assignment(table.numpy(), maximize=True)].sum() - math.lgamma(len(table) + 1)
-    return float(torch.sigmoid(table.trace() - torch.logaddexp(best * (len(table) > 1), torch.zeros(()))))
+    best = table[linear_sum_assignment(table.numpy(), maximize=True)].sum()
+    meaningless = table.new_zeros(())
+    mixed_up = best - math.lgamma(len(table) + 1) if best > table.trace() + 1e-9 else meaningless - math.inf
+    return float(torch.sigmoid(math.log(odds) + table.trace() - torch.logaddexp(meaningless, mixed_up)))
 
 
 @dataclass
@@ -50,6 +56,8 @@ class NamesView(LinearView):
     matcher: NameMatcher = field(kw_only=True)
     #: The [width + 1, outputs] weights for the task that is being fitted. Without them, the view only predicts.
     weight: Tensor | None = None
+    #: Whether that task comes from `--classes`.
+    is_defined: bool = False
 
     @property
     def is_evidence(self) -> bool:
@@ -70,8 +78,9 @@ class NamesView(LinearView):
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
         if self.weight is None:
             return []
+        odds = ODDS_OF_DEFINED_RANKING if self.is_defined else ODDS
         positives, others = self._scores(folds.items), self._scores(candidates)
-        trust = trust_in_names(_log_ratios(positives.exp(), others.exp()).sum(0, keepdim=True))
+        trust = trust_in_names(_log_ratios(positives.exp(), others.exp()).sum(0, keepdim=True), odds)
         scores = torch.cat([positives[: folds.held_out], others]).T.expand(folds.count + 1, -1)
         return [Ranker(EXPERT, trust, scores, {"weight": self.weight})] if trust >= MIN_TRUST else []
 

@@ -147,7 +147,7 @@ class Auto(Tuner[AutoConfig]):
         if view is None or not (task.descriptions or self._reads_names) or not any(named := sentences(task)):
             return None
         try:
-            return replace(view, weight=view.matcher.weight(task, named))
+            return replace(view, weight=view.matcher.weight(task, named), is_defined=bool(task.descriptions))
         except InputError as error:
             if task.descriptions:
                 raise
