@@ -48,7 +48,7 @@ GRAPH_VECTORS = [
 WHOLE_GRAPH_WEIGHT = 3.0
 WHOLE_GRAPH_WEIGHT_BESIDE_COLUMNS = 0.3
 #: The prior of the vectors by a trained text encoder.
-TRAINED_TEXT_PRIOR = 0.8
+TRAINED_TEXT_PRIOR = 0.5
 #: This many random items stand for the unlabelled ones.
 POOL = 1024
 

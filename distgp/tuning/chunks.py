@@ -19,7 +19,6 @@ from distgp.formats.prompts import (
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger, progress
-from distgp.tasks.classes import sentences
 from distgp.tasks.metrics import RARER, Evidence, TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
@@ -209,12 +208,7 @@ class ChunkTuner:
     def _fit(self, tasks: list[Task]) -> list[Prompt]:
         if self.reader:
             matcher = NameMatcher(cast(baseline.Baseline, self.reader.tuner).texts)
-            tasks = [
-                matcher.completed(task, matcher.weight(task, sentences(task)), PSEUDO_LABELS)
-                if task.classes_without_labels
-                else task
-                for task in tasks
-            ]
+            tasks = [matcher.completed(task, PSEUDO_LABELS) for task in tasks]
         return self.spec.tuner.fit(tasks)
 
     def _tune(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:

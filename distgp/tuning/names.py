@@ -6,6 +6,8 @@ is linear in the texts' vectors, so the result is one matrix of weights.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch.nn.functional import pad
 from distgp.formats.prompts import TaskType
 from distgp.ops.standardising import inverse_spread
 from distgp.representation.text import Texts
+from distgp.tasks.classes import TEMPLATE, sentences
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 
@@ -35,6 +38,25 @@ RANKING_PENALTY = 0.01
 RANKING_KEPT_SHARE = 0.4
 #: The factor that turns the standardised scores into logits.
 CONFIDENCE = 1.25
+#: Names that have nothing to do with each other, which show how far any names divide a population by chance.
+UNRELATED = [
+    "apple",
+    "river",
+    "window",
+    "blue",
+    "tiger",
+    "seven",
+    "cloud",
+    "paper",
+    "north",
+    "metal",
+    "chair",
+    "winter",
+    "bread",
+    "stone",
+    "lamp",
+    "shadow",
+]
 
 
 @dataclass(frozen=True)
@@ -68,7 +90,11 @@ class _Sample:
     def contrasted(self, weight: Tensor) -> Tensor:
         """Return the weights under which an item's scores have a mean of 0, and typically a variance of 1."""
         weight = weight - weight.mean(1, keepdim=True)
-        return weight * inverse_spread((self.scores(weight).square().sum(1).mean() / (weight.shape[1] - 1)).sqrt())
+        return weight * inverse_spread(self.scores(weight).var(1).mean().sqrt())
+
+    def spread(self, directions: Tensor) -> float:
+        """Return how much an item's cosines to these [width, classes] directions typically differ."""
+        return float((self.x @ directions).var(1).mean().sqrt())
 
 
 def _competing(sample: _Sample, directions: Tensor) -> Tensor:
@@ -88,6 +114,16 @@ def _each_alone(sample: _Sample, directions: Tensor) -> Tensor:
     return sample.standardised(learned.lerp(first, RANKING_KEPT_SHARE)[:-1])
 
 
+class Match(NamedTuple):
+    """What follows from a task's names alone."""
+
+    #: The [width + 1, outputs] weights that turn `Texts.both` and a one into logits. A ranking has one output.
+    weight: Tensor
+    #: How sharply the names divide the population, as a multiple of how sharply unrelated words do. It is None unless
+    #: several classes all have names.
+    distinctness: float | None
+
+
 class NameMatcher:
     """Matches the texts of a store's nodes with the sentences of any task's classes."""
 
@@ -103,23 +139,30 @@ class NameMatcher:
             self._sample = _Sample.of(items, self.texts.both(items))
         return self._sample
 
-    def weight(self, task: Task, sentences: list[str]) -> Tensor:
-        """Return the [width + 1, sentences] weights that turn `Texts.both` and a one into logits."""
+    @cached_property
+    def _unrelated(self) -> Tensor:
+        return self.texts.directions(list(map(TEMPLATE.format, UNRELATED))).T
+
+    def match(self, task: Task) -> Match | None:
+        """Match a task's names with its population, or return None if none of its classes is named in words."""
+        if not any(named := sentences(task)):
+            return None
         sample = self._sample_of(task)
-        fit = _competing if len(sentences) > 1 and all(sentences) else _each_alone
-        weight = CONFIDENCE * fit(sample, self.texts.directions(sentences).T)
-        return torch.cat([weight[:-1], weight[-1:] - sample.mean @ weight[:-1]])
+        directions = self.texts.directions(named).T
+        if len(named) > 1 and all(named):
+            weight = _competing(sample, directions)
+            distinctness = sample.spread(directions) / max(sample.spread(self._unrelated), torch.finfo().tiny)
+        else:
+            weight, distinctness = _each_alone(sample, directions), None
+        return Match(CONFIDENCE * torch.cat([weight[:-1], weight[-1:] - sample.mean @ weight[:-1]]), distinctness)
 
-    def scores(self, weight: Tensor, items: Items) -> Tensor:
-        """Return the [items, sentences] logits of some items."""
-        return self.texts.both(items) @ weight[:-1] + weight[-1]
-
-    def completed(self, task: Task, weight: Tensor, count: int) -> Task:
+    def completed(self, task: Task, count: int, match: Match | None = None) -> Task:
         """Return the task with up to `count` pseudo-labels for each class that has no label: its surest items."""
-        if not (missing := task.classes_without_labels):
+        missing = task.classes_without_labels
+        if not missing or not (match := match or self.match(task)):
             return task
         items = self._sample_of(task).items
-        scores = self.scores(weight, items).cpu()
+        scores = (self.texts.both(items) @ match.weight[:-1] + match.weight[-1]).cpu()
         scores = scores.expand(-1, 2).clone() if task.type is TaskType.RANKING else scores.log_softmax(1)
         scores[items.isin(task.train.about)] = -torch.inf
         count = max(1, min(count, len(items) // (2 * task.outputs)))

@@ -96,12 +96,15 @@ def methods(given: argparse.Namespace, work: Path) -> str:
 
 def texts(given: argparse.Namespace, work: Path) -> str:
     """GFT's runs come second, because each needs the stores of all sets."""
-    names = [name for name in text.SETS if name in (given.only or text.SETS)]
     runs = (
-        [text.TextRun(job, name, given.root, work, given.tasks or 20, given.seed) for name in names]
-        for job in ("names", "gft")
+        [
+            text.TextRun(job, name, given.root, work, given.tasks or 20, given.seed)
+            for name in names
+            if name in (given.only or names)
+        ]
+        for job, names in {"names": text.SETS, "gft": text.GFT_SETS}.items()
     )
-    return text.text_leaderboard(*(measured(own, given) for own in runs))
+    return text.text_leaderboard(*(measured(own, given) if own else pd.DataFrame() for own in runs))
 
 
 def write(part: str, tables: str) -> None:

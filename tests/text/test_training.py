@@ -95,7 +95,7 @@ def test_an_interrupted_run_resumes_and_two_workers_agree_with_one(
 
 @pytest.mark.parametrize(("kept", "told", "pays"), [(0.97, 0.7, True), (0.55, 1, False), (1, 1, False)])
 def test_the_default_trains_where_links_keep_to_topics_that_the_text_only_hints_at(network, tmp_path, kept, told, pays):
-    """A share `kept` of the links stays within a topic, and a share `told` of the texts is about its node's topic."""
+    """A share `kept` of the links stays within a topic, and a share `told` of the texts names its topic."""
     topics = np.array(
         ["apples", "rivers", "tigers", "clouds", "metals", "chairs", "winter", "violins", "taxes", "robots"]
     )

@@ -1,7 +1,7 @@
 """The view of the names of a task's classes, which its labels trust as far as they agree with them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -14,15 +14,20 @@ from distgp.tuning.auto.linear import LinearView
 from distgp.tuning.auto.prompt import HERE, RANKING, Member, prompt_tensors, weight_notes
 from distgp.tuning.auto.view import Expert, Folds, Ranker
 from distgp.tuning.base import ValidatedPrompt
-from distgp.tuning.names import NameMatcher
+from distgp.tuning.names import Match, NameMatcher
 
 #: The view's prior if the names are fully trusted. Those of all other views add up to a little more than 1.
-NAMES_PRIOR = 1.0
+NAMES_PRIOR = 2.5
 #: The share of labels that need not fit even the right names.
 LABEL_NOISE = 0.03
-#: The prior odds that names fit their classes; and those of a ranking that the user has defined in words, whose few
+#: The prior odds that names fit their classes, if they divide the population just as unrelated words do. They grow by
+#: a power of the names' distinctness, up to a limit.
+ODDS = 0.15
+DISTINCTNESS_POWER = 3
+MAX_ODDS = 0.6
+#: The prior odds of a name that stands alone; and those of a ranking that the user has defined in words, whose few
 #: positives could otherwise overrule its description by chance.
-ODDS = 0.3
+ODDS_ALONE = 0.3
 ODDS_OF_DEFINED_RANKING = 5.0
 #: Names that are trusted less than this are left out, because wrong names do much more harm than right ones do good.
 MIN_TRUST = 0.5
@@ -35,7 +40,7 @@ def _log_ratios(labelled: Tensor, population: Tensor) -> Tensor:
     return ((1 - LABEL_NOISE) * ratios + LABEL_NOISE).log()
 
 
-def trust_in_names(agreement: Tensor, odds: float = ODDS) -> float:
+def trust_in_names(agreement: Tensor, odds: float = MAX_ODDS) -> float:
     """Return the probability that the names are those of their classes, rather than meaningless or mixed up.
 
     `agreement[c, k]` is the log Bayes factor with which the labels of class c support that they are about name k.
@@ -46,7 +51,7 @@ def trust_in_names(agreement: Tensor, odds: float = ODDS) -> float:
     best = table[linear_sum_assignment(table.numpy(), maximize=True)].sum()
     meaningless = table.new_zeros(())
     mixed_up = best - math.lgamma(len(table) + 1) if best > table.trace() + 1e-9 else meaningless - math.inf
-    return float(torch.sigmoid(math.log(odds) + table.trace() - torch.logaddexp(meaningless, mixed_up)))
+    return float(torch.sigmoid(table.new_tensor(odds).log() + table.trace() - torch.logaddexp(meaningless, mixed_up)))
 
 
 @dataclass
@@ -54,50 +59,54 @@ class NamesView(LinearView):
     """The view whose one expert is fitted to the names alone. It sees no label, so all labels can test it."""
 
     matcher: NameMatcher = field(kw_only=True)
-    #: The [width + 1, outputs] weights for the task that is being fitted. Without them, the view only predicts.
-    weight: Tensor | None = None
-    #: Whether that task comes from `--classes`.
-    is_defined: bool = False
+    #: What follows from the names of the task that is being fitted, and the prior odds that they are right. Without a
+    #: match, the view only predicts.
+    match: Match | None = None
+    odds: float = ODDS_ALONE
+
+    def of(self, task: Task) -> "NamesView | None":
+        """Return the view that fits this task, or None if its classes have no names."""
+        if (match := self.matcher.match(task)) is None:
+            return None
+        if match.distinctness is not None:
+            odds = min(ODDS * match.distinctness**DISTINCTNESS_POWER, MAX_ODDS)
+        else:
+            odds = ODDS_OF_DEFINED_RANKING if task.descriptions else ODDS_ALONE
+        return replace(self, match=match, odds=odds)
 
     @property
     def is_evidence(self) -> bool:
         return False  # The labels have already decided whether it takes part.
 
     def _scores(self, items: Items) -> Tensor:
-        assert self.weight is not None
-        return self._inputs(items) @ self.weight
+        assert self.match
+        return self._inputs(items) @ self.match.weight
 
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
-        if self.weight is None:
+        if self.match is None:
             return []
         labelled, pool = self._scores(folds.items), self._scores(unlabelled)
-        trust = trust_in_names(folds.targets().T @ _log_ratios(labelled.softmax(1), pool.softmax(1)))
-        expert = Expert(EXPERT, trust, labelled[: folds.held_out], pool, {"weight": self.weight})
+        trust = trust_in_names(folds.targets().T @ _log_ratios(labelled.softmax(1), pool.softmax(1)), self.odds)
+        expert = Expert(EXPERT, trust, labelled[: folds.held_out], pool, {"weight": self.match.weight})
         return [expert] if trust >= MIN_TRUST else []
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
-        if self.weight is None:
+        if self.match is None:
             return []
-        odds = ODDS_OF_DEFINED_RANKING if self.is_defined else ODDS
         positives, others = self._scores(folds.items), self._scores(candidates)
-        trust = trust_in_names(_log_ratios(positives.exp(), others.exp()).sum(0, keepdim=True), odds)
+        trust = trust_in_names(_log_ratios(positives.exp(), others.exp()).sum(0, keepdim=True), self.odds)
         scores = torch.cat([positives[: folds.held_out], others]).T.expand(folds.count + 1, -1)
-        return [Ranker(EXPERT, trust, scores, {"weight": self.weight})] if trust >= MIN_TRUST else []
+        return [Ranker(EXPERT, trust, scores, {"weight": self.match.weight})] if trust >= MIN_TRUST else []
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> None:  # type: ignore[override]
         return None
 
-    def completed(self, task: Task) -> Task:
-        """Return the task with one pseudo-label for each class that has no label. A single one is never held out."""
-        assert self.weight is not None
-        return self.matcher.completed(task, self.weight, 1)
-
     def prompt_without_labels(self, task: Task) -> ValidatedPrompt:
         """Return the prompt of a task that has only its names. It has no evidence, so it is not reliable."""
-        assert self.weight is not None
-        nothing, one = self.weight[:0], self.weight.new_ones(())
-        members = [Member(self, Expert(EXPERT, 1.0, nothing, nothing, {"weight": self.weight}), one, one)]
-        tensors = prompt_tensors({HERE: (members, torch.zeros_like(self.weight[0]))})
+        assert self.match
+        nothing, one = self.match.weight[:0], self.match.weight.new_ones(())
+        members = [Member(self, Expert(EXPERT, 1.0, nothing, nothing, {"weight": self.match.weight}), one, one)]
+        tensors = prompt_tensors({HERE: (members, torch.zeros_like(self.match.weight[0]))})
         if task.type is TaskType.RANKING:
             tensors[RANKING] = torch.ones(())
         return ValidatedPrompt(tensors, weight_notes(members, [self]), portable=self.portable)

@@ -24,7 +24,6 @@ from distgp.representation.nodes import Nodes
 from distgp.representation.statistics import Vectors
 from distgp.sampling.graph import Graph
 from distgp.store.cache import release_pages
-from distgp.tasks.classes import sentences
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
@@ -144,10 +143,10 @@ class Auto(Tuner[AutoConfig]):
                 f'Task "{task.name}" is defined in words, but its items have no text that these prompts read. '
                 "Tune afresh, on items with text."
             )
-        if view is None or not (task.descriptions or self._reads_names) or not any(named := sentences(task)):
+        if view is None or not (task.descriptions or self._reads_names):
             return None
         try:
-            return replace(view, weight=view.matcher.weight(task, named), is_defined=bool(task.descriptions))
+            return view.of(task)
         except InputError as error:
             if task.descriptions:
                 raise
@@ -160,7 +159,7 @@ class Auto(Tuner[AutoConfig]):
         if names := self._names(task, whole_graph):
             if not len(task.labelled):
                 return _with_node_type(names.prompt_without_labels(task), representation)
-            task = names.completed(task)
+            task = names.matcher.completed(task, 1, names.match)  # A single label of a class is never held out.
             whole_graph = [*whole_graph, names]
         train = _affordable(task, representation)
         task = replace(task, train=Examples(representation.prepared(train.about), train.labels))

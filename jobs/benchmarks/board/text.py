@@ -11,7 +11,9 @@ import distgp
 from distgp.log import muted
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-SETS = ("wikispeedia", "facebook-text", "cora-text")
+SETS = ("wikispeedia", "facebook-text", "cora-text", "facebook-alone")
+#: The sets among which GFT transfers.
+GFT_SETS = SETS[:3]
 SHOTS = (1, 5)
 TEST_ITEMS = 2000
 #: A finer task is one subject's classes with at least this many articles, if there are three or more.
@@ -44,11 +46,17 @@ def _wikispeedia(root: Path) -> tuple[dict, Questions]:
 
 
 def _facebook(root: Path) -> tuple[dict, Questions]:
-    """A fifth of the pages lose all their edges."""
     pages = pd.read_csv(root / "csv/facebook/facebook_target.csv").set_index("id")
     edges = pd.read_csv(root / "csv/facebook/facebook_edges.csv")
-    inputs = {"edges": edges[(edges % 5 > 0).all(axis=1)], "nodes": pages.page_name.rename("text").reset_index()}
+    inputs = {"edges": edges, "nodes": pages.page_name.rename("text").reset_index()}
     return inputs, [("Facebook's page names", pages.page_type)]
+
+
+def _facebook_alone(root: Path) -> tuple[dict, Questions]:
+    """Every fifth page loses all its edges. Only those pages are tested, and only the others have labels."""
+    inputs, [(_, truth)] = _facebook(root)
+    edges = inputs["edges"]
+    return inputs | {"edges": edges[(edges % 5 > 0).all(axis=1)]}, [("Facebook's pages without edges", truth)]
 
 
 def _cora(root: Path) -> tuple[dict, Questions]:
@@ -60,7 +68,7 @@ def _cora(root: Path) -> tuple[dict, Questions]:
 
 def prepared(name: str, root: Path, work: Path) -> tuple[Path, Questions]:
     """The set's store, which is made only once, and its questions."""
-    inputs, questions = dict(zip(SETS, (_wikispeedia, _facebook, _cora), strict=True))[name](root)
+    inputs, questions = dict(zip(SETS, (_wikispeedia, _facebook, _cora, _facebook_alone), strict=True))[name](root)
     store = work / "text" / name
     if not (store / "manifest.json").exists():
         distgp.shard(**inputs, out=store, text_model=TEXT_MODEL, workers=1)
@@ -115,13 +123,11 @@ class TextRun:
         model = _pretrained([store], store.with_suffix(".default"))
         is_trained = "text_steps" in (model / "model.json").read_text()
         frozen = _pretrained([store], store.with_suffix(".frozen"), text_steps=0) if is_trained else None
-        cases = [(row, truth, truth, truth) for row, truth in questions]
-        if self.name == "facebook-text":
-            ((row, truth),) = questions
-            linked, alone = truth[truth.index % 5 > 0], truth[truth.index % 5 == 0]
-            cases = [(row, truth, linked, linked), ("The same, on pages without edges", truth, linked, alone)]
         rows = []
-        for row, truth, learned, tested in cases:
+        for row, truth in questions:
+            learned = tested = truth
+            if self.name == "facebook-alone":
+                learned, tested = truth[truth.index % 5 > 0], truth[truth.index % 5 == 0]
             for shots in (0, *SHOTS):
                 labels = _drawn(learned, tested, shots, self.tasks, self.seed)
                 scores = self._scores(store, model, labels, truth)
@@ -139,7 +145,7 @@ class TextRun:
 
     def _gft(self, store: Path, questions: Questions) -> list[dict]:
         """GFT is pretrained on the other two graphs, and answers this one's first question from its names."""
-        others = [prepared(name, self.root, self.work)[0] for name in SETS if name != self.name]
+        others = [prepared(name, self.root, self.work)[0] for name in GFT_SETS if name != self.name]
         row, truth = questions[0]
         labels = _drawn(truth, truth, 0, 1, self.seed)
         found: dict = {"Unseen graph": row}
