@@ -39,24 +39,7 @@ RANKING_KEPT_SHARE = 0.4
 #: The factor that turns the standardised scores into logits.
 CONFIDENCE = 1.25
 #: Names that have nothing to do with each other, which show how far any names divide a population by chance.
-UNRELATED = [
-    "apple",
-    "river",
-    "window",
-    "blue",
-    "tiger",
-    "seven",
-    "cloud",
-    "paper",
-    "north",
-    "metal",
-    "chair",
-    "winter",
-    "bread",
-    "stone",
-    "lamp",
-    "shadow",
-]
+UNRELATED = "apple river window blue tiger seven cloud paper north metal chair winter bread stone lamp shadow"
 
 
 @dataclass(frozen=True)
@@ -141,7 +124,7 @@ class NameMatcher:
 
     @cached_property
     def _unrelated(self) -> Tensor:
-        return self.texts.directions(list(map(TEMPLATE.format, UNRELATED))).T
+        return self.texts.directions(list(map(TEMPLATE.format, UNRELATED.split()))).T
 
     def match(self, task: Task) -> Match | None:
         """Match a task's names with its population, or return None if none of its classes is named in words."""
