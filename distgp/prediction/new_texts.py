@@ -115,6 +115,7 @@ class TextQuery:
 
     def tables(self, spec: TunerSpec, executor: Executor) -> Iterator[pa.Table]:
         spec = replace(spec, graph=self._graph, resident=False)
+        spec.tuner.prepare()  # A tuner that answers only on its own store says so here.
         blocks = partial(Items("node", np.arange(self._graph.nodes)).blocks, BLOCK)
         answerer = ItemAnswerer(spec, self._prompts.reader, self._choice.tasks)
         return map(self.table.of, answerer.answers(blocks, executor))

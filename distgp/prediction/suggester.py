@@ -207,6 +207,7 @@ class Suggester(TableRunner):
         rows = Ids(self.store, self.level, self.tables).rows
         like = rows.nodes_of(self.tables[0])[:1] if rows else Items.none(self.level)
         if self.saved is None:
+            population.type_without_labels = None
             return _Picker(views, None, None, population, like)
         tuned, _ = self.saved.prepared(graph, executor)
         names = {task.record.population for task in self.tasks if task}

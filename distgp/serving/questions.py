@@ -14,6 +14,7 @@ from distgp.prediction.predictor import Snapshot, TooManyRows, items_table
 from distgp.serving import messages
 from distgp.serving.messages import PredictRequest
 from distgp.settings import Question
+from distgp.tasks.classes import classes_table
 
 #: The number of an answer's rows that are converted to JSON between two pauses.
 JSON_ROWS = 2048
@@ -88,7 +89,9 @@ class Asked:
         if self._texts and items is not None and items.num_columns > 1:
             raise InputError('Give every item only a "text", or none of them.')
         limit = messages.MAX_EXPLAINED_ROWS if request.explain else messages.MAX_ROWS
-        return _body(_listed(self.snapshot.answer(question, items, limit, request.classes)))
+        return _body(
+            _listed(self.snapshot.answer(question, items, limit, request.classes and classes_table(request.classes)))
+        )
 
     def together(self, batch: Sequence[Self]) -> list[bytes] | None:
         """Return the answers to requests of this `kind`, or None if the rows of a joint answer cannot be told apart."""

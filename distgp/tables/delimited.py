@@ -243,6 +243,8 @@ class Hints:
     names: tuple[str, ...] = ()
     #: If set, a row may end once it has these columns. That happens when later columns were added to an export.
     needed: tuple[str, ...] = ()
+    #: Whether the cells hold words, so that a space is never taken for the separator.
+    has_words: bool = False
 
     @staticmethod
     def of(settings: TableSettings, what: str) -> "Hints":
@@ -272,13 +274,14 @@ def _separator(lines: Sequence[str], hints: Hints) -> str:
     lines = [line.strip(" \r\n") for line in lines if line.strip()]
     lines = ([line for line in lines if not line.startswith(COMMENT_MARKS)] or lines)[:MAX_TITLE_LINES]
     present = [separator for separator in SEPARATORS if any(separator in line for line in lines)]
+    present = [separator for separator in present if not (hints.has_words and separator == SPACE)]
     for separator in present:
         searched = lines[:1] if separator == SPACE else lines[:FEW_LINES]
         named = [line for line in searched if count_known(line.split(separator), hints.names) > 1]
         if named and (separator != SPACE or not re.search(r"[\t;,|]", named[0])):
             return separator
     tabbed = sum("\t" in line for line in lines)
-    if 0 < tabbed < len(lines) and len({len(line.split()) for line in lines}) == 1:
+    if not hints.has_words and 0 < tabbed < len(lines) and len({len(line.split()) for line in lines}) == 1:
         return SPACE
     is_one_name = count_known(lines[:1], hints.names) and not any(separator in lines[0] for separator in present)
     if 2 * tabbed > len(lines) or is_one_name:

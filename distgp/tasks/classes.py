@@ -1,7 +1,8 @@
 """Tasks that are defined in words: the table of `--classes`, and the sentence that stands for each class."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, UNNAMED, Task
 
 #: The sentence that stands for a class. Any description follows it.
 TEMPLATE = "This is about {}."
-#: A name says something only if it has two letters in a row, or one of a script that writes a word with one sign.
-_WORD = re.compile(r"[^\W\d_]{2}|[\u2e80-\ud7ff]")
+#: A name such as 7, B or x12 is a code, which says nothing of its class.
+_CODE = re.compile(r"[-+]?[A-Za-z]?[- ]?[\d.,]*|\W*")
+_FILE = re.compile(r"\.(csv|tsv|txt|parquet)(\.\w+)?$", re.IGNORECASE)
 #: Each task's classes, with their descriptions, by the task's name. A class without a description has "".
 Classes = dict[Label, dict[Label, str]]
 
@@ -43,22 +45,19 @@ def tables_with_text(manifest: Manifest) -> list[str]:
     return [table.name for table in manifest.tables if any(column.type == "text" for column in table.columns)]
 
 
-def table_with_text(manifest: Manifest) -> str:
-    """Return the linked table that a task without any label is about, which must be the only one with text."""
-    first, *others = tables_with_text(manifest)
-    if others:
-        raise InputError(
-            f'The tables "{first}" and "{others[0]}" both have text, so it is unclear which the classes are about. '
-            "Label one row for each task."
-        )
-    return first
+def type_with_text(manifest: Manifest) -> int | None:
+    """Return the node type that has text, if there are several types and only one of them does."""
+    if manifest.kinds and manifest.node_features.text_model and len(manifest.reading.open_kinds) == 1:
+        return 1 - manifest.kinds.index(manifest.reading.open_kinds[0])
+    found = tables_with_text(manifest)
+    return [table.name for table in manifest.tables].index(found[0]) if len(found) == 1 else None
 
 
 def _words(name: Label) -> str:
     """Return a name as words, or "" if it is a code, or means only yes or no."""
     words = " ".join(str(name).replace("_", " ").split())
     is_answer = words.casefold() in (*POSITIVE_WORDS, *NEGATIVE_WORDS, UNNAMED)
-    return words if _WORD.search(words) and not is_answer else ""
+    return "" if is_answer or _CODE.fullmatch(words) else words
 
 
 def _sentence(task: Label, label: Label, description: str) -> str:
@@ -76,13 +75,19 @@ def sentences(task: Task) -> list[str]:
     return [_sentence(name, label, task.descriptions.get(str(label), "")) for label in classes]
 
 
+def classes_table(classes: Sequence[str] | Mapping[str, str]) -> pa.Table:
+    """Return the table of a list of names, or of a mapping from names to descriptions."""
+    descriptions = classes.values() if isinstance(classes, Mapping) else [""] * len(classes)
+    columns = {"label": classes, "description": (one or "" for one in descriptions)}
+    return pa.table({name: pa.array(map(str, cells), pa.string()) for name, cells in columns.items()})
+
+
 def _as_table(source: Any, hints: Hints) -> Table:
-    """Read the classes. In Python they may also be a list of names, or a mapping from names to descriptions."""
-    if isinstance(source, Mapping):
-        source = pa.table({"label": list(map(str, source)), "description": [str(one or "") for one in source.values()]})
-    elif isinstance(source, list | tuple) and all(isinstance(name, str) for name in source):
-        source = pa.table({"label": pa.array(source, pa.string())})
-    return read_table(source, "classes", hints)
+    """Read the classes. They may also be a mapping, or a list of strings that are not the names of table files."""
+    is_list = isinstance(source, list | tuple) and all(isinstance(one, str) for one in source)
+    if isinstance(source, Mapping) or (is_list and not any(map(_FILE.search, source))):
+        source = classes_table(source)
+    return read_table(source, "classes", replace(hints, has_words=True))
 
 
 def read_classes(source: Any, hints: Hints) -> Classes:
@@ -123,6 +128,7 @@ def _of_task(table: Table, column: str, described: str | None, task: Label) -> d
     descriptions = table.strings(described).fill_null("").to_pylist() if described else [""] * count
     found = dict(zip(as_written(pa.array(written)).to_pylist(), map(str.strip, descriptions), strict=True))
     is_mute = np.array([not _sentence(task if count <= 2 else "", *one) for one in found.items()])
-    if is_mute.all() or count > 2:  # The other class of a binary task needs no words.
-        table.refuse(is_mute, column, "{} does not say what the class is about. Name it in words, or describe it.")
+    if count == 2 and not is_mute.all():  # The class "no" of a binary task needs no words.
+        is_mute &= [name.casefold() not in NEGATIVE_WORDS for name in written]
+    table.refuse(is_mute, column, "{} does not say what the class is about. Name it in words, or describe it.")
     return found

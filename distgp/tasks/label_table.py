@@ -52,6 +52,8 @@ class EarlierLabels:
     def with_classes(self, defined: Classes) -> "EarlierLabels":
         """Return these labels with the tasks of `--classes` added. A saved task of the same name keeps its labels."""
         tasks = {}
+        if list(defined) == [UNNAMED] and list(self.groups.values()) == [None]:
+            defined = dict.fromkeys(self.groups, defined[UNNAMED])  # A table that names no task means the only one.
         for name, classes in defined.items():
             nothing = np.zeros(0, np.int64)
             given = GivenLabels(name, sorted(classes), Items.none("node"), nothing, nothing.astype(np.int8))
@@ -60,6 +62,11 @@ class EarlierLabels:
                 if saved.classes is None or saved.group is not None:
                     raise InputError(f'--classes: task "{name}" is a regression or a task of --multi-label. Rename it.')
                 given, _ = merged(given, saved, has_split=True)
+                if lost := [one for one in saved.descriptions if find_label(one, list(classes)) is None]:
+                    raise InputError(
+                        f'--classes: lacks the class "{lost[0]}" of the saved task "{name}". List all of its classes; '
+                        "or to add a task, give it a new name in a column task."
+                    )
             tasks[str(name)] = given
         groups = {**self.groups, **dict.fromkeys(tasks)}
         return EarlierLabels(
@@ -353,9 +360,12 @@ def _checked(given: GivenLabels, place: Callable[[int | None], str]) -> TaskRows
             raise InputError(f'{place(None)}: task "{name}" has fewer than two training items. Label more.')
         return TaskRows(name, None, items, labels, split, given)
     defined = _defined(given)
-    if len(defined) > 1 and not (is_defined := np.isin(labels, defined)).all():
-        row = int(is_defined.argmin())
-        known = choices(given.descriptions, found[labels[row]])
+    is_known = np.isin(labels, defined)
+    if len(defined) == 1:  # A ranking may be told "no", and be tested against any other class.
+        is_known |= np.isin([str(label).casefold() for label in found], NEGATIVE_WORDS)[labels] | (split == TEST)
+    if len(defined) and not is_known.all():
+        row = int(is_known.argmin())
+        known = choices(given.descriptions if len(defined) > 1 else ["yes", "no"], found[labels[row]])
         raise InputError(
             f'{place(row)}: "{found[labels[row]]}" is none of the --classes of task "{name}". Add it there, or choose '
             f"from: {known}."

@@ -17,6 +17,7 @@ from distgp.sampling.relational import draw_nodes, has_appeared
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
+from distgp.tasks.classes import type_with_text
 from distgp.tasks.ids import Ids, stored_node_types, stored_pairs
 from distgp.tasks.items import Items, positions_by_code
 from distgp.tasks.task import Task
@@ -108,6 +109,8 @@ class Population:
         self.store = store
         self.level = level
         self.graph = LocalGraph(store)
+        #: The node type that a task without any label is about.
+        self.type_without_labels = type_with_text(store.manifest)
         self._samples: dict[int | None, tuple[Items, int]] = {}
         self._ordered_nodes: dict[int | None, np.ndarray] = {}
 
@@ -138,6 +141,8 @@ class Population:
 
     def node_type_of(self, labelled: Items) -> int | None:
         """Return the node type that all these items have, or None if they have none or several."""
+        if self.node_types is not None and not len(labelled):
+            return self.type_without_labels
         if self.node_types is None or len(node_types := np.unique(self.node_types_of(labelled))) != 1:
             return None
         return int(node_types[0])
@@ -168,8 +173,9 @@ class Population:
         return self.listed[self.node_types_of(self.listed) == node_type]
 
     def unlabelled(self, task: Task) -> Items | None:
-        """Return the items for `Task.unlabelled`, or None if the task is timed or no population was listed."""
-        if self.listed is None or task.train.about.is_timed:
+        """Return the items for `Task.unlabelled`, or None if the task is timed or all items will do."""
+        needs_type = not len(task.labelled) and self.type_without_labels is not None
+        if (self.listed is None and not needs_type) or task.train.about.is_timed:
             return None
         return self.sample(task.train.about)[0][:UNLABELLED]
 

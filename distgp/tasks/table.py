@@ -16,7 +16,6 @@ from distgp.log import counted, log_notes
 from distgp.store.reader import Store, are_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks import trials
-from distgp.tasks.classes import table_with_text
 from distgp.tasks.items import Items
 from distgp.tasks.label_columns import TEST, TRAIN
 from distgp.tasks.label_table import NO_EARLIER_LABELS, EarlierLabels, LabelTable, TaskRows
@@ -82,8 +81,10 @@ class TableTasks(TaskSource):
         self.scored = any(map(_has_trial, tasks)) or any(map(np.any, self._tested))
 
     def _checked_table(self, task: TaskRows) -> str:
-        if not len(task.items):
-            return table_with_text(self.population.store.manifest)
+        if not len(_learned(task)) and self.population.type_without_labels is None:
+            raise InputError(
+                f'Several tables have text, so it is unclear which one task "{task.name}" is about. Label a row for it.'
+            )
         if (name := self.population.table_of(task.items)) is None:
             raise InputError(
                 f'{self._table_name}: task "{task.name}" labels rows of several tables. Make a task of each.'
@@ -102,16 +103,10 @@ class TableTasks(TaskSource):
         listings = {name: self.population.listing(items) for name, items in listed.items()}
         self.shared_population = listings.get(None)
         of_type = cache(lambda population, node_type: population.listing(population.listed_of(node_type)))
-        every_node = cache(lambda: self.population.listing(Items("node", np.arange(self.population.graph.nodes))))
         populations = {}
-        for index, task in enumerate(self._tasks):
-            population = listings.get(str(task.name), self.shared_population)
-            node_type = self.population.node_type_of(task.items)
-            if self._tables and not len(_learned(task)):  # No label tells its tuner which table it is about.
-                node_type = [table.name for table in self.population.store.manifest.tables].index(self._tables[index])
-                population = population or every_node()
-            if population:
-                if node_type is not None:
+        for task in self._tasks:
+            if population := listings.get(str(task.name), self.shared_population):
+                if (node_type := self.population.node_type_of(task.items)) is not None:
                     population = of_type(population, node_type)
                 if population.listed is None or not len(population.listed):
                     raise InputError(f'--population: lists no item that task "{task.name}" could be about. Add some.')

@@ -69,7 +69,7 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
 def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:
     """Return a note on the views' mean weights, if the tasks have `weight_*` notes."""
     notes = DataFrame([task.notes for task in tasks if task.error is None])
-    weights = notes.filter(regex="^weight_").select_dtypes("number").mean().sort_values(ascending=False)
+    weights = notes.filter(regex="^weight_").select_dtypes("number").fillna(0).mean().sort_values(ascending=False)
     parts = [
         f"{name.removeprefix('weight_')} {weight:.0%}" for name, weight in weights.items() if weight >= NOTABLE_WEIGHT
     ]

@@ -1,5 +1,6 @@
 """Tasks that are defined in words, and the names in a labels table."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -75,7 +76,11 @@ def test_suggested_labels_are_added_even_if_some_class_gets_none(store, model, t
     distgp.tune(store, out=prompts, classes=pd.DataFrame({"task": ["sky"], "label": ["planets"]}), update=True)
     assert set(TRUTH[distgp.predict(prompts, task="sky", top=5).id]) == {"astronomy"}
     with pytest.raises(InputError, match='"tennis" is none of the --classes of task "topic"'):
-        distgp.tune(store, out=prompts, labels=asked.assign(label="tennis"), update=True)
+        distgp.tune(store, out=prompts, labels=asked.query("task == 'topic'").assign(label="tennis"), update=True)
+    with pytest.raises(InputError, match='"y" is none of the --classes of task "sky"'):
+        distgp.tune(store, out=prompts, labels=asked[:1].assign(task="sky", label="y"), update=True)
+    with pytest.raises(InputError, match='lacks the class "astronomy"'):
+        distgp.tune(store, out=prompts, classes=pd.DataFrame({"task": ["topic"], "label": ["cooking"]}), update=True)
 
 
 def test_right_names_count_and_other_names_change_nothing(tune, tmp_path):
@@ -132,6 +137,38 @@ def test_the_table_with_text_among_linked_tables(network, tmp_path):
     distgp.tune(store, model=model, classes=TOPICS, out=tmp_path / "prompts")
     answers = distgp.predict(tmp_path / "prompts")
     assert len(answers) == 48 and accuracy(answers) > 0.75
+    assert set(TRUTH[distgp.Predictor(model).predict(classes=["stars and planets"], top=3).id]) == {"astronomy"}
+    pd.DataFrame({"id": ["new"], "text": ["Comets"]}).to_csv(tmp_path / "articles.csv", index=False)
+    distgp.shard(schema=tmp_path / "schema.yaml", out=store, append=True)
+    assert "new" in set(distgp.predict(tmp_path / "prompts").id)
+
+
+def test_a_ranking_is_about_the_kind_that_has_text(network, tmp_path):
+    reads = pd.DataFrame({"src": "u" + TRUTH.to_numpy(), "dst": TRUTH.index})
+    nodes = ARTICLES.assign(kind="article")
+    store = distgp.shard(edges=reads, nodes=nodes, kinds="user,article", text_model=MODEL, out=tmp_path / "store")
+    model = distgp.pretrain(store, steps=0, structure="off", out=tmp_path / "model", workers=1)
+    assert set(distgp.Predictor(model).predict(classes=["football"], top=20).kind) == {"article"}
+
+
+def test_a_few_labels_of_one_class_do_not_overrule_the_names(tune, tmp_path):
+    scores = tune(classes=TOPICS, labels=labels(3).query("label == 'cooking' and split == 'train'"))
+    assert json.loads(scores.notes.item())["weight_names"] > 0.6
+    assert accuracy(distgp.predict(tmp_path / "prompts")) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("content", "header", "names"),
+    [
+        ("home cooking\nouter space\n", False, {"home cooking", "outer space"}),
+        ("\ufeffLabel\r\nC++\r\nR&D\r\nखेल\r\n3D\r\n", None, {"C++", "R&D", "खेल", "3D"}),
+        ("description\npages about football\n", None, {"pages about football"}),
+    ],
+)
+def test_classes_as_people_type_them(tune, tmp_path, content, header, names):
+    (tmp_path / "classes.csv").write_text(content)
+    tune(classes=[str(tmp_path / "classes.csv")], header=header)
+    assert set(distgp.predict(tmp_path / "prompts", all_classes=True).label) == names
 
 
 @pytest.mark.parametrize(

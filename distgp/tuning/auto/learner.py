@@ -41,6 +41,9 @@ CONFIDENCE = 1.2
 #: The strength of the prior on the experts' weights, which `Folds.prior_strength` scales.
 STRENGTH = 2.0
 REGRESSION_STRENGTH = 2.0
+#: Held-out labels may overrule trusted names only if they are of this share of the classes. Otherwise a view could win
+#: by favouring the few classes that have several labels.
+MIN_HELD_OUT_CLASSES = 0.75
 #: The strength of the prior on the overall confidence. That is a single number, so a weak prior is enough.
 CONFIDENCE_STRENGTH = 1.0
 #: The rounds in which unlabelled items move the prototypes, and the factor on the logits that pseudo-label them.
@@ -208,7 +211,8 @@ def _weigh_classes(members: list[_Member], folds: Folds) -> _Mixture:
     """Weigh a classification's experts. The log of the labels' class shares is one more expert, and gives the bias."""
     log_shares = _log_shares(folds)
     mixture = _Mixture(members, CONFIDENCE * _prior(members), log_shares)
-    if not folds.held_out:
+    has_names = any(isinstance(member.view, NamesView) for member in members)
+    if not folds.held_out or (has_names and (folds.sizes > 1).float().mean() < MIN_HELD_OUT_CLASSES):
         return mixture.pruned()
     labels = folds.labels[: folds.held_out]
     offset = log_shares.expand(len(labels), -1)

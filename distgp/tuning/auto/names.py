@@ -18,6 +18,8 @@ from distgp.tuning.names import Match, NameMatcher
 
 #: The view's prior if the names are fully trusted. Those of all other views add up to a little more than 1.
 NAMES_PRIOR = 2.5
+#: That prior is halved once the smallest class has this many labels beyond its first.
+HALVING_LABELS = 2
 #: The share of labels that need not fit even the right names.
 LABEL_NOISE = 0.03
 #: The prior odds that names fit their classes, if they divide the population just as unrelated words do. They grow by
@@ -25,10 +27,8 @@ LABEL_NOISE = 0.03
 ODDS = 0.15
 DISTINCTNESS_POWER = 3
 MAX_ODDS = 0.6
-#: The prior odds of a name that stands alone; and those of a ranking that the user has defined in words, whose few
-#: positives could otherwise overrule its description by chance.
+#: The prior odds of a name that stands alone. If the user has defined the task by it, it is always trusted.
 ODDS_ALONE = 0.3
-ODDS_OF_DEFINED_RANKING = 5.0
 #: Names that are trusted less than this are left out, because wrong names do much more harm than right ones do good.
 MIN_TRUST = 0.5
 EXPERT = "match"
@@ -71,8 +71,9 @@ class NamesView(LinearView):
         if match.distinctness is not None:
             odds = min(ODDS * match.distinctness**DISTINCTNESS_POWER, MAX_ODDS)
         else:
-            odds = ODDS_OF_DEFINED_RANKING if task.descriptions else ODDS_ALONE
-        return replace(self, match=match, odds=odds)
+            odds = math.inf if task.descriptions else ODDS_ALONE
+        fewest = max(int(task.train.labels.bincount(minlength=task.outputs).min()), 1)
+        return replace(self, prior=self.prior / (1 + (fewest - 1) / HALVING_LABELS), match=match, odds=odds)
 
     @property
     def is_evidence(self) -> bool:

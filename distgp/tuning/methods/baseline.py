@@ -150,7 +150,10 @@ class Baseline(Reference[TunerConfig]):
     def texts(self) -> Texts:
         """The vectors of the nodes' texts, by the frozen text model."""
         if EMBEDDING_WIDTH not in self.state:
-            raise InputError("On linked tables, only the default method answers from names. Leave out --method.")
+            raise InputError(
+                "On linked tables, and in prompts from before texts were read, only the default method answers from "
+                "names. Tune afresh, without --method."
+            )
         return Texts(Statistics(self.context, self.state, sample_items(self.context)), trained=False)
 
     @cached_property
