@@ -23,6 +23,7 @@ from distgp.tuning.start import Start
 from tests import shop
 from tests.communities import members, tag
 from tests.graphs import awkward_graph
+from tests.text import articles
 from tests.trainers import loss_and_grads, stopped_after
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -256,3 +257,19 @@ def test_a_typed_graph_gives_on_a_gpu_what_it_gives_on_a_cpu(tmp_path):
         distgp.tune(store, model=model, labels=shop.labels(tables), out=tmp_path / "prompts", **where)
         found.append(distgp.predict(tmp_path / "prompts", all_classes=True, **where).score.dropna().to_numpy())
     assert_close(*found, atol=0.02, rtol=0)
+
+
+@gpu
+def test_answers_from_names_agree_with_the_cpu(tmp_path):
+    pytest.importorskip("sentence_transformers")
+    inputs = {"edges": articles.FOLDER / "links.csv", "nodes": articles.ARTICLES, "text_model": articles.MODEL}
+    store = distgp.shard(**inputs, out=tmp_path / "store", device="cpu")
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=2, structure=8, hidden=32, device="cuda", workers=1)
+    classes = pd.DataFrame({"task": ["all"] * 3 + ["one"], "label": [*articles.TOPICS, "football"]})
+    found = []
+    for device in ("cpu", "cuda"):
+        settings = {"classes": classes, "labels": articles.labels(2).assign(task="all"), "device": device, "workers": 1}
+        scores = distgp.tune(store, model=model, out=tmp_path / device, **settings)
+        assert scores.baseline_accuracy[0] > 0.8
+        found.append(distgp.predict(tmp_path / device, all_classes=True, explain=True, device=device, workers=1).score)
+    assert (found[0] - found[1]).abs().max() < 0.02
