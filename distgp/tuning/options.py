@@ -63,7 +63,7 @@ def check_tune(settings: TuneSettings) -> None:
         tune_options(settings, settings.method, {})
     has_table = settings.labels is not None or settings.classes is not None
     if has_table == (settings.shots is not None) or (has_table and settings.tasks):
-        raise InputError("tune: give either --labels FILE or --classes FILE, or --shots K with --tasks N, or --links.")
+        raise InputError("tune: give either --labels FILE, or --shots K with --tasks N, or --classes FILE, or --links.")
     if settings.model is None and TUNERS[settings.method].NEEDS_MODEL:
         raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
 
