@@ -12,6 +12,7 @@ import scipy.sparse
 from torch_geometric import datasets
 
 from distgp.errors import InputError
+from distgp.formats.manifest import TextModel
 from distgp.tables import limits
 from tests.ingest.helpers import features, labels, pairs, run_shard
 
@@ -80,9 +81,10 @@ def test_text_datasets(tmp_path, monkeypatch, data_dir):
     pytest.importorskip("sentence_transformers")
     monkeypatch.chdir(data_dir)
     monkeypatch.setattr(
-        "distgp.ingest.features.embed_texts",
-        lambda texts, *_: np.array([[len(text)] for text in texts.to_pylist()]),
+        "distgp.ingest.features.embed_column",
+        lambda texts, *_: (np.array([[len(text)] for text in texts.to_pylist()]), 0),
     )
+    monkeypatch.setattr("distgp.ingest.features.choose_model", lambda *_: TextModel(name="length", source="", width=1))
     cora = run_shard(tmp_path, **documented("text-cora"))
     assert labels(cora) == [
         int(line) if line else None for line in Path("text/cora/group.txt").read_text().splitlines()
