@@ -24,7 +24,7 @@ from distgp.representation.text import stored_embeddings
 from distgp.sampling import keys
 from distgp.sampling.graph import Graph
 from distgp.sampling.sampler import Sampler
-from distgp.store.texts import CachedTexts, keeps_texts
+from distgp.store.texts import check_keeps_texts, keeps_texts
 from distgp.text import checked_network, encode, frozen_network, text_width
 
 #: The linked pairs in one step, the learning rate, and the temperature of the loss.
@@ -102,7 +102,7 @@ def text_trainer(graphs: Sequence[Graph], steps: int, precision: str, seed: int,
 def check_trainable(graphs: Sequence[Graph]) -> None:
     """Refuse `text_steps` unless all stores keep texts, which one model has embedded."""
     for graph in graphs:
-        CachedTexts(graph.store)
+        check_keeps_texts(graph.store)
     if len({graph.manifest.node_features.text_model for graph in graphs}) > 1:
         raise InputError("pretrain: text_steps needs stores with the same --text-model. Shard them with one.")
 

@@ -110,13 +110,8 @@ class _Saving(ModelOnGraph):
         record = RepresentationRecord(store=manifest.fingerprint, segments=segments, arrays=self.arrays, files=files)
         record.write(self.folder)
         for name, array in self.arrays.items():
-            if name not in (
-                VIEWS,
-                FLOOR,
-                EMBEDDINGS,
-                FROZEN,
-                TRAINED,
-            ):  # These were steps on the way, and need not stay decoded.
+            # The others were steps on the way, and need not stay decoded.
+            if name not in (VIEWS, FLOOR, EMBEDDINGS, FROZEN, TRAINED):
                 remove(array.store, array.fingerprint)
         return SavedRepresentation(self.folder, record)
 

@@ -15,15 +15,19 @@ def keeps_texts(store: Store) -> bool:
     return store.manifest.node_features.origin == "text" and "text" in store.schema("nodes").names
 
 
+def check_keeps_texts(store: Store) -> None:
+    if not keeps_texts(store):
+        raise InputError(
+            f"{store.location}: does not keep its nodes' texts, which a trained text encoder reads. Shard it with "
+            "a column of text in --nodes, or with --texts."
+        )
+
+
 class CachedTexts:
     """All nodes' texts, mapped from the host cache."""
 
     def __init__(self, store: Store) -> None:
-        if not keeps_texts(store):
-            raise InputError(
-                f"{store.location}: does not keep its nodes' texts, which a trained text encoder reads. Shard it with "
-                "a column of text in --nodes, or with --texts."
-            )
+        check_keeps_texts(store)
 
         def build(folder: Path) -> None:
             def encoded() -> Iterator[list[bytes]]:

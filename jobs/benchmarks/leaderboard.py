@@ -57,7 +57,7 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def measured(runs: Sequence[Run | text.TextRun], given: argparse.Namespace) -> pd.DataFrame:
+def measured(runs: Sequence[Run], given: argparse.Namespace) -> pd.DataFrame:
     """Each set in a process of its own."""
     files = [run.work / f"{run.job}, {run.name}, {run.tasks} tasks, seed {run.seed}.parquet" for run in runs]
     with ProcessPoolExecutor(given.processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -1,6 +1,5 @@
 """The text leaderboard: answers from the names of classes, with and without labels, on three graphs of text."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,8 @@ import pandas as pd
 from harness import quietly
 
 import distgp
+from board.markdown import table
+from board.runs import Run
 from distgp.log import muted
 
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -100,15 +101,7 @@ def _shuffled(labels: pd.DataFrame, seed: int) -> pd.DataFrame:
     return labels.assign(label=orders[labels.task, codes])
 
 
-@dataclass(frozen=True)
-class TextRun:
-    job: str
-    name: str
-    root: Path
-    work: Path
-    tasks: int
-    seed: int
-
+class TextRun(Run):
     def _scores(
         self, store: Path, model: Path, labels: pd.DataFrame, truth: pd.Series, **settings: object
     ) -> pd.Series:
@@ -161,11 +154,11 @@ class TextRun:
             return pd.DataFrame(self._names(store, questions) if self.job == "names" else self._gft(store, questions))
 
 
-def _markdown(table: pd.DataFrame) -> str:
-    cells = table.map(lambda cell: "" if pd.isna(cell) else f"{cell:.1f}" if isinstance(cell, float) else str(cell))
-    return "\n".join(f"| {' | '.join(row)} |" for row in [table.columns, ["---"] * table.shape[1], *cells.to_numpy()])
+def _markdown(results: pd.DataFrame) -> str:
+    cells = results.map(lambda cell: "" if pd.isna(cell) else f"{cell:.1f}" if isinstance(cell, float) else cell)
+    return table(cells.to_dict("records")) if len(cells) else ""
 
 
 def text_leaderboard(names: pd.DataFrame, gft: pd.DataFrame) -> str:
-    table = names.groupby(["Questions", "Labels a class"], sort=False).mean().reset_index()
-    return f"## Names, with and without labels\n\n{_markdown(table)}\n\n## GFT across graphs\n\n{_markdown(gft)}"
+    means = names.groupby(["Questions", "Labels a class"], sort=False).mean().reset_index()
+    return f"## Names, with and without labels\n\n{_markdown(means)}\n\n## GFT across graphs\n\n{_markdown(gft)}"
