@@ -225,7 +225,8 @@ def test_on_ray_serve(tune_communities, tmp_path, ray_executor):
         assert server.request("/predict", b"{")[0] == 400
         assert server.request("/predict", b" " * (2 << 20))[0] == 413
         assert server.request("/predict", ONE, Host="rebound.example")[0] == 403
-        assert len({server.request("/metrics")[1].partition('replica="')[2][:40] for _ in range(20)} - {""}) == 2
+        pages = "".join(server.request("/metrics")[1] for _ in range(40))
+        assert len(set(re.findall(r'replica="([^"]+)"', pages))) == 2
         check_changes(server, prompts)
         with server.sent(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{") as slow:
             neighbour = serve.deployment(lambda request: "still here", name="N", ray_actor_options={"num_cpus": 0})
