@@ -7,6 +7,8 @@ The weights w > 0 minimise
 which is convex, and gives w = prior without labels. The penalty is that of a Gamma prior, so it is additive: two
 copies of an expert that share its prior get the same total weight as the original. Many similar experts therefore
 cannot outvote a different one.
+
+Every tensor may have a leading axis of tasks. Each task then takes the same steps as it would alone.
 """
 
 from collections.abc import Callable
@@ -24,18 +26,26 @@ MAX_SHRINK = 0.1
 MIN_NOISE = 1e-3
 
 
-def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: float) -> Tensor:
+def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: float | Tensor) -> Tensor:
     """Return the [experts] weights for [n, classes, experts] logits and [n] labels, under the cross-entropy loss."""
+    of_labels = scores.take_along_dim(labels[..., None, None], -2).sum((-3, -2))
+    scores = scores.transpose(-3, -2).contiguous()  # A softmax is slow along a short last axis.
+
+    def logits(weights: Tensor) -> Tensor:
+        return _times(scores.flatten(-3, -2), weights).view(scores.shape[:-1])
 
     def loss(weights: Tensor) -> Tensor:
-        return torch.nn.functional.cross_entropy(scores @ weights, labels, reduction="sum")
+        return logits(weights).logsumexp(-2).sum(-1) - (of_labels * weights).sum(-1)
 
     def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = (scores @ weights).softmax(1)[..., None]
-        centred = scores - (probabilities * scores).sum(1, keepdim=True)
-        gradient = -centred[torch.arange(len(labels), device=labels.device), labels].sum(0)
-        weighted = centred.mul_(probabilities.sqrt()).flatten(0, 1)
-        return gradient, weighted.T @ weighted
+        probabilities = logits(weights).softmax(-2)[..., None]
+        expected = (probabilities * scores).sum(-3, keepdim=True)
+        weighted = (scores - expected).mul_(probabilities.sqrt()).flatten(-3, -2)
+        return expected.sum((-3, -2)) - of_labels, weighted.mT @ weighted
 
     return _minimise(loss, derivatives, prior, strength)
 
@@ -45,13 +55,14 @@ def weigh_regressors(predictions: Tensor, values: Tensor, prior: Tensor, strengt
 
     The best expert's error is taken as the variance of the noise.
     """
-    noise = (predictions - values[:, None]).square().mean(0).min().clamp(min=MIN_NOISE)
+    noise = (predictions - values[..., None]).square().mean(-2).amin(-1, keepdim=True).clamp(min=MIN_NOISE)
+    hessian = predictions.mT @ predictions / noise[..., None]
 
     def loss(weights: Tensor) -> Tensor:
-        return (predictions @ weights - values).square().sum() / (2 * noise)
+        return ((_times(predictions, weights) - values).square() / (2 * noise)).sum(-1)
 
     def derivatives(weights: Tensor) -> tuple[Tensor, Tensor]:
-        return predictions.T @ (predictions @ weights - values) / noise, predictions.T @ predictions / noise
+        return _times(predictions.mT, _times(predictions, weights) - values) / noise, hessian
 
     return _minimise(loss, derivatives, prior, strength)
 
@@ -82,29 +93,41 @@ def _minimise(
     loss: Callable[[Tensor], Tensor],
     derivatives: Callable[[Tensor], tuple[Tensor, Tensor]],
     prior: Tensor,
-    strength: float,
+    strength: float | Tensor,
 ) -> Tensor:
     """Minimise the penalised loss by Newton's method. `derivatives` returns the loss's gradient and Hessian."""
 
     def objective(weights: Tensor) -> Tensor:
-        return loss(weights) + strength * (weights - prior * weights.log()).sum()
+        return loss(weights) + (strength * (weights - prior * weights.log())).sum(-1)
 
-    weights = prior
-    value = objective(weights)
-    for _ in range(MAX_STEPS):
+    def newton_step(weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the step, and about how much it gains."""
         gradient, hessian = derivatives(weights)
         gradient = gradient + strength * (1 - prior / weights)
         # The second term is the curvature in log w. It keeps a weight that is pushed down from overshooting zero.
         curvature = torch.maximum(strength * prior / weights.square(), gradient / weights)
-        step = torch.linalg.solve(hessian.double() + curvature.double().diag(), gradient.double()).float()
-        if gradient @ step < TOLERANCE:
-            break
-        for halvings in range(MAX_HALVINGS):
-            proposal = torch.maximum(weights - step / 2**halvings, MAX_SHRINK * weights)
-            if (proposed := objective(proposal)) < value:
+        matrix = (hessian.double() + curvature.double().diag_embed()).detach()
+        step = torch.linalg.solve(matrix, gradient.double()).float()
+        return step, (gradient * step).sum(-1)
+
+    with torch.no_grad():
+        weights = prior.detach()
+        value = objective(weights)
+        is_moving = torch.ones_like(value, dtype=torch.bool)
+        for _ in range(MAX_STEPS):
+            step, gain = newton_step(weights)
+            is_trying = is_moving = is_moving & (gain >= TOLERANCE)
+            if not is_moving.any():
                 break
-        else:
-            break
-        weights = proposal
-        value = proposed
-    return weights
+            for halvings in range(MAX_HALVINGS):
+                proposal = torch.maximum(weights - step / 2**halvings, MAX_SHRINK * weights)
+                is_better = is_trying & ((proposed := objective(proposal)) < value)
+                weights = proposal.where(is_better[..., None], weights)
+                value = proposed.where(is_better, value)
+                if not (is_trying := is_trying & ~is_better).any():
+                    break
+            is_moving = is_moving & ~is_trying
+    if not prior.requires_grad:
+        return weights
+    step, _ = newton_step(weights)  # By the implicit function theorem, its derivative is that of the minimum.
+    return weights - (step - step.detach())

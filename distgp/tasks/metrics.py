@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy.special import expit, log_ndtr, logsumexp, ndtri
 from torch import Tensor
-from torch.special import log_ndtr, ndtri
 
 from distgp.tasks.items import Items
 from distgp.tasks.task import Task
@@ -66,9 +66,9 @@ class Evidence:
     def signal(self, odds: float = SIGNAL_ODDS) -> float:
         """Return the posterior probability that the task has a signal, if true effects are half-normal."""
         spread = TYPICAL_EFFECT**2 * self.information
-        shrunk = torch.tensor(self.deviations * (spread / (1 + spread)) ** 0.5, dtype=torch.float64)
+        shrunk = self.deviations * (spread / (1 + spread)) ** 0.5
         log_bayes_factor = math.log(2 / (1 + spread) ** 0.5) + shrunk**2 / 2 + log_ndtr(shrunk)
-        return max(float(torch.sigmoid(log_bayes_factor + math.log(odds))), MIN_SIGNAL)
+        return max(float(expit(log_bayes_factor + math.log(odds))), MIN_SIGNAL)
 
 
 def auroc_information(sizes: list[int]) -> float:
@@ -82,39 +82,35 @@ def correlation_information(count: int) -> float:
     return 4.0 * (count - 1)
 
 
-def cross_validated(scores: Tensor, labels: Tensor, prior: Tensor | None = None) -> Evidence:
-    """Return the evidence in the cross-validated scores of one or more models.
+def cross_validated(scores: Tensor, labels: Tensor, prior: Tensor | None = None) -> list[Evidence]:
+    """Return for each task the evidence in the cross-validated scores of one or more models.
 
     The best of several models would beat chance too often. Their p-values are therefore combined by the harmonic mean
     (Wilson, PNAS 2019), which is valid however similar the models are.
 
     Args:
-        scores: The [n, outputs, models] logits or values, each from a fit that has not seen its label.
-        labels: The [n] classes or values.
+        scores: The [tasks, n, outputs, models] logits or values, each from a fit that has not seen its label.
+        labels: The [tasks, n] classes or values.
         prior: The [models] weights in the harmonic mean. None stands for a single model.
     """
-    effects, information = _effects(scores.cpu(), labels.cpu())
-    information /= CROSS_VALIDATION_VARIANCE if prior is None else JOINT_VARIANCE
-    if not information:
-        return Evidence()
-    log_chances = log_ndtr(-effects.double() * information**0.5)
-    weights = torch.ones(len(effects)) if prior is None else prior.cpu()
-    chance = (-((weights / weights.sum()).log() - log_chances).logsumexp(0)).exp()
-    deviations = -ndtri(chance.clamp(MIN_CHANCE, MAX_CHANCE))
-    return Evidence(float(deviations) / information**0.5, information)
+    effects, information = _effects(scores.detach().cpu(), labels.cpu())
+    information = np.divide(information, CROSS_VALIDATION_VARIANCE if prior is None else JOINT_VARIANCE)
+    log_chances = log_ndtr(-effects * information[:, None] ** 0.5)
+    weights = np.ones(effects.shape[1]) if prior is None else prior.cpu().numpy()
+    chances = np.exp(-logsumexp(-log_chances, 1, weights / weights.sum()))
+    results = zip((-ndtri(chances.clip(MIN_CHANCE, MAX_CHANCE))).tolist(), information.tolist(), strict=True)
+    return [Evidence(deviations / known**0.5, known) if known else Evidence() for deviations, known in results]
 
 
-def _effects(scores: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-    """Return the [models] effects of the [n, outputs, models] scores, and the information that each has."""
+def _effects(scores: Tensor, labels: Tensor) -> tuple[np.ndarray, list[float]]:
+    """Return the [tasks, models] effects of the [tasks, n, outputs, models] scores, and each task's information."""
     if labels.is_floating_point():
-        correlations = torch.cosine_similarity(_centred_ranks(scores[:, 0].T), _centred_ranks(labels)[None])
-        return correlations / 2, correlation_information(len(labels))
-    sizes = labels.bincount()
-    if sizes.count_nonzero() < 2:
-        return scores.new_zeros(scores.shape[2]), 0.0
-    centred = (scores - scores.mean(1, keepdim=True)).permute(1, 2, 0)
-    areas = _macro_auroc(centred.detach().numpy(), labels.numpy())
-    return torch.from_numpy(areas - 0.5).float(), auroc_information(sizes[sizes > 0].tolist())
+        correlations = torch.cosine_similarity(_centred_ranks(scores[:, :, 0].mT), _centred_ranks(labels)[:, None], 2)
+        return correlations.double().numpy() / 2, [correlation_information(labels.shape[1])] * len(labels)
+    centred = (scores - scores.mean(2, keepdim=True)).permute(0, 2, 3, 1)
+    sizes = (np.bincount(own) for own in labels.numpy())
+    information = [auroc_information(own[own > 0].tolist()) if np.count_nonzero(own) > 1 else 0.0 for own in sizes]
+    return _macro_auroc(centred.numpy(), labels.numpy()) - 0.5, information
 
 
 def _centred_ranks(values: Tensor) -> Tensor:
@@ -125,13 +121,13 @@ def _centred_ranks(values: Tensor) -> Tensor:
     return (doubled - values.shape[-1]) / 2
 
 
-def evidence_of_experts(scores: Tensor, labels: Tensor, prior: Tensor) -> Evidence:
-    """Return the evidence in [n, outputs, experts] scores, both of each expert and of their mixture.
+def evidence_of_experts(scores: Tensor, labels: Tensor, prior: Tensor) -> list[Evidence]:
+    """Return each task's evidence in [tasks, n, outputs, experts] scores, both of each expert and of their mixture.
 
     The mixture counts as much as all experts together. It uses the `prior`, because fitted weights have seen the
     labels.
     """
-    with_mixture = torch.cat([scores, scores @ prior[:, None]], 2)
+    with_mixture = torch.cat([scores, scores @ prior[:, None]], 3)
     return cross_validated(with_mixture, labels, torch.cat([prior, prior.new_ones(1)]))
 
 
@@ -226,6 +222,7 @@ def _classification_scores(
     """Return each task's accuracy, macro-F1, macro AUROC and calibration error, from [T, classes, items]."""
     count = probabilities.shape[1]
     top, chosen = most_likely(probabilities)
+    areas = _macro_auroc(probabilities[:, :, None].numpy(), truth)[:, 0].tolist()
     results = []
     for task, scored in enumerate(truth >= 0):
         if not scored.any():
@@ -246,7 +243,7 @@ def _classification_scores(
         }
         evidence = Evidence()
         if np.count_nonzero(support) > 1:
-            scores["auroc"] = float(_macro_auroc(probabilities[task, :, None].numpy(), y_true, scored)[0])
+            scores["auroc"] = areas[task]
             evidence = Evidence(scores["auroc"] - 0.5, auroc_information(support[support > 0].tolist()))
         if (positive := positives[task]) is not None:
             if positive == RARER:
@@ -284,27 +281,27 @@ def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[i
     return np.bincount(y_true * size + y_pred, minlength=size * size).reshape(size, size).tolist()
 
 
-def _macro_auroc(scores: np.ndarray, labels: np.ndarray, scored: np.ndarray | None = None) -> np.ndarray:
-    """Return each model's mean one-against-rest AUROC over the classes that occur, by the Mann-Whitney statistic.
+def _macro_auroc(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the [tasks, models] mean one-against-rest AUROC over the classes that occur, by Mann and Whitney's U.
 
     Args:
-        scores: The [classes, models, items] scores. Tied items share their mean rank.
-        labels: The [n] classes of the scored items.
-        scored: An [items] mask of those, or None if all items are scored.
+        scores: The [tasks, classes, models, items] scores. Tied items share their mean rank.
+        labels: The [tasks, items] classes, which are -1 where an item is not scored.
     """
-    is_scored = np.ones(len(labels), bool) if scored is None else scored
-    sizes = np.bincount(labels)
-    order = labels.astype(np.min_scalar_type(len(sizes))).argsort(kind="stable")  # Narrow integers sort fastest.
-    members = np.split(np.flatnonzero(is_scored)[order], sizes.cumsum()[:-1])
-    unscored = np.flatnonzero(~is_scored)
-    areas = []
-    for label in np.flatnonzero(sizes).tolist():
-        ordered = scores[label].copy()
-        positives = np.sort(ordered.take(members[label], 1))
-        ordered[:, unscored] = np.inf
-        ordered.sort()
-        pairs = zip(ordered, positives, strict=True)
-        doubled_ranks = np.array([(row.searchsorted(own) + row.searchsorted(own, "right")).sum() for row, own in pairs])
-        size = sizes[label]
-        areas.append((doubled_ranks - size**2) / (2 * size * (len(labels) - size)))
-    return np.mean(areas, 0)
+    count = scores.shape[1]
+    order = labels.astype(np.min_scalar_type(-count)).argsort(1, kind="stable")  # Narrow integers sort fastest.
+    sizes = np.stack([np.bincount(own + 1, minlength=count + 1) for own in labels])
+    starts, sizes = sizes.cumsum(1), sizes[:, 1:]
+    pairs = sizes * (sizes.sum(1, keepdims=True) - sizes)
+    total = np.zeros((len(labels), scores.shape[2]))
+    for label in np.flatnonzero(pairs.any(0)).tolist():
+        size = sizes[:, label, None]
+        places = np.arange(size.max())
+        members = np.take_along_axis(order, (starts[:, label, None] + places).clip(max=order.shape[1] - 1), 1)
+        own = np.take_along_axis(scores[:, label], members[:, None], 2)
+        # Padding ranks below every item, and so adds nothing. Items that are not scored rank above all others.
+        own = torch.from_numpy(np.sort(np.where((places < size)[:, None], own, -np.inf))).contiguous()
+        ordered = torch.from_numpy(np.sort(np.where(labels[:, None] >= 0, scores[:, label], np.inf))).contiguous()
+        doubled_ranks = (torch.searchsorted(ordered, own) + torch.searchsorted(ordered, own, right=True)).sum(2)
+        total += (doubled_ranks.numpy() - size**2) / (2 * pairs[:, label, None].clip(1))
+    return total / np.count_nonzero(pairs, 1).clip(1)[:, None]

@@ -194,10 +194,10 @@ class PaddedTasks:
 
 
 def target_rows(labels: Tensor, outputs: int) -> Tensor:
-    """Return [n] classes as [n, outputs] one-hot rows, or [n] values as an [n, 1] column."""
+    """Return [..., n] classes as [..., n, outputs] one-hot rows, or [..., n] values as an [..., n, 1] column."""
     if labels.is_floating_point():
-        return labels[:, None]
-    return torch.zeros(len(labels), outputs, device=labels.device).scatter_(1, labels.long()[:, None], 1.0)
+        return labels[..., None]
+    return torch.zeros(*labels.shape, outputs, device=labels.device).scatter_(-1, labels.long()[..., None], 1.0)
 
 
 class GivenLabels(NamedTuple):

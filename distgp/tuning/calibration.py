@@ -255,8 +255,8 @@ def _validation(held_out: Examples, outputs: Tensor) -> Validation:
     if not len(labels) or not outputs.isfinite().all():
         return Validation()
     if labels.is_floating_point():
-        return Validation(cross_validated(outputs[..., None], labels))
-    evidence = cross_validated(outputs.clamp(min=torch.finfo().tiny).log()[..., None], labels)
+        return Validation(cross_validated(outputs[None, ..., None], labels[None])[0])
+    (evidence,) = cross_validated(outputs.clamp(min=torch.finfo().tiny).log()[None, ..., None], labels[None])
     if outputs.shape[1] != 2 or not evidence.information:
         return Validation(evidence)
     return Validation(evidence, _slope(log_odds(outputs), labels) * evidence.signal(CAUTIOUS_ODDS))

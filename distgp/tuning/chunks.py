@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
+from torch.nn.utils import get_total_norm
+
 from distgp.errors import DistgpError, InputError, TaskError
 from distgp.executor import Executor
 from distgp.formats.manifest import Label
@@ -213,7 +215,8 @@ class ChunkTuner:
 
     def _tune(self, tasks: list[Task], test_set: TestSet | None) -> list[tuple[TaskRecord, Tensors]]:
         prompts = self._fit(tasks)
-        if any(tensor.isnan().any() for prompt in prompts for tensor in prompt.tensors.values()):
+        tensors = [tensor for prompt in prompts for tensor in prompt.tensors.values() if tensor.is_floating_point()]
+        if get_total_norm(tensors).isnan():
             raise TaskError("the prompt is not finite; try a lower --set lr=VALUE")
         validations = self._validate(tasks, prompts, test_set)
         corrections = self.calibrator.corrections(self.spec, tasks, prompts, [one.slope for one in validations])

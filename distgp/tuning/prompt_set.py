@@ -1,6 +1,7 @@
 """A folder of prompts and the files of its chunks, which tuning writes and predicting opens.
 
-In each safetensors file of a chunk, the tensors of its I-th task are named `I.*`.
+In each safetensors file of a chunk, a tensor of its I-th task is named `I.NAME`. Where several tasks have a tensor of
+the same name, shape and type, those are stacked into one, which is named `I,J,K.NAME`.
 """
 
 from collections.abc import Sequence
@@ -34,7 +35,7 @@ from distgp.formats.records import ModelRecord
 from distgp.io.document import Checksum
 from distgp.io.location import Location
 from distgp.io.output import Output
-from distgp.io.tensors import Tensors, load_tensors, prefixed, save_tensors
+from distgp.io.tensors import Tensors, load_tensors, save_tensors
 from distgp.nn.model import Model
 from distgp.sampling.graph import Graph
 from distgp.store.reader import Store, find_store, unmasked, without_edges
@@ -114,13 +115,20 @@ def given_labels(task: TunedTask, level: Level) -> GivenLabels:
     )
 
 
+def _stacked(tasks: Sequence[Tensors]) -> Tensors:
+    """Return the tensors of one of a chunk's files. Few large tensors are much faster to read than many small ones."""
+    alike: dict[tuple[str, torch.Size, torch.dtype, torch.device], dict[str, Tensor]] = {}
+    for position, tensors in enumerate(tasks):
+        for name, tensor in tensors.items():
+            alike.setdefault((name, tensor.shape, tensor.dtype, tensor.device), {})[str(position)] = tensor
+    stacks = {f"{','.join(own)}.{name}": torch.stack(list(own.values())) for (name, *_), own in alike.items()}
+    return {name: stack if len(stack) > 1 else stack[0] for name, stack in stacks.items()}
+
+
 def save_chunk(folder: Location, tasks: Sequence[TunedTask]) -> ChunkRecord:
     files: dict[str, Checksum] = {}
     for name in tasks[0].tensors:
-        tensors: Tensors = {}
-        for position, task in enumerate(tasks):
-            tensors |= prefixed(str(position), task.tensors[name])
-        files |= save_tensors(folder, name, tensors)
+        files |= save_tensors(folder, name, _stacked([task.tensors[name] for task in tasks]))
     given = [task.given for task in tasks if task.given]
     record = ChunkRecord(tasks=[task.record for task in tasks], given=given, files=files)
     record.write(folder)
@@ -137,8 +145,9 @@ def load_chunk(prompts: Location, number: int, only: str | None = None) -> list[
     ]
     for file in files:
         for key, tensor in load_tensors(folder, record, file).items():
-            position, _, name = key.partition(".")
-            tasks[int(position)].tensors[file][name] = tensor
+            positions, _, name = key.partition(".")
+            for position, own in zip(positions.split(","), tensor if "," in positions else [tensor], strict=True):
+                tasks[int(position)].tensors[file][name] = own
     return tasks
 
 

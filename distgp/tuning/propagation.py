@@ -47,7 +47,7 @@ def seed_rows(labels: Tensor, outputs: int) -> Tensor:
     After propagation, the ratio of a regression's two columns is a weighted mean of the values.
     """
     if labels.is_floating_point():
-        return torch.stack([labels, torch.ones_like(labels)], 1)
+        return torch.stack([labels, torch.ones_like(labels)], -1)
     return target_rows(labels, outputs)
 
 
@@ -65,6 +65,11 @@ class LabelPropagator:
         y has the [n, columns] `rows` at the [n] `nodes`, and is zero elsewhere.
         """
         return self._diffusion(nodes, rows, STEPS, self._restart(len(nodes)))
+
+    def propagate_apart(self, nodes: Tensor, rows: Tensor) -> Tensor:
+        """Return the [all nodes, tasks, columns] results for [tasks, n] `nodes` and their [tasks, n, columns] rows."""
+        result = self._diffusion(nodes.flatten(), torch.block_diag(*rows), STEPS, self._restart(nodes.shape[1]))
+        return result.unflatten(1, (len(nodes), -1))
 
     def _restart(self, labels: int) -> float:
         return RESTART_IF_DENSE if is_dense(self.graph.manifest, labels) else RESTART_IF_SPARSE

@@ -13,7 +13,7 @@ from distgp.io.tensors import Tensors
 from distgp.jit import jit
 from distgp.tasks.items import Items
 from distgp.tuning.auto.trees import TableScorer, TableView
-from distgp.tuning.auto.view import Expert, Folds
+from distgp.tuning.auto.view import Expert, Folds, task_by_task
 
 #: The number of trees. Twice as many gave no gain.
 TREES = 150
@@ -25,6 +25,7 @@ MAX_LABELS = 160
 class Forest(TableView):
     """A view with one expert, a random forest."""
 
+    @task_by_task
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         if not (folds.count and MIN_LABELS <= len(folds.items) <= MAX_LABELS):
             return []
@@ -36,7 +37,7 @@ class Forest(TableView):
         device = folds.labels.device
         held_out = torch.stack([self.scorer(_packed(part))(table[: folds.held_out]) for part in parts]).to(device)
         tensors = _packed([tree for part in parts for tree in part])
-        pool = self.scorer(tensors)(self.table(unlabelled)).to(device)
+        pool = self.scorer(tensors)(self.table(unlabelled)).T.to(device)
         return [Expert("forest", 1.0, folds.out_of_sample(held_out), pool, tensors)]
 
     @staticmethod

@@ -1,5 +1,6 @@
 """The views that propagate a task's own labels along the edges."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,8 @@ WORK_WITH_FEATURES = 4e6
 WORK_WITHOUT_FEATURES = 1.5e8
 #: A graph on a GPU may take this many times as many, because its memory is at least that much faster.
 GPU_SPEEDUP = 30
+#: The tasks of a batch are propagated together, as long as their nodes × columns fit in a processor's cache.
+BATCH_VALUES = 1 << 18
 #: The amount that is added to what reaches a node, as a share of the mean over all nodes. Smaller amounts are noise.
 SMOOTHING = 0.01
 #: The multiplications that a ranking may spend on propagation: about 0.3 s. Beyond that, `NearbyPositives` is used.
@@ -55,19 +58,27 @@ class PropagatedLabels(View):
         columns = (folds.count + 1) * max(folds.outputs, 2)
         work_per_label = WORK_WITH_FEATURES if self.has_features else WORK_WITHOUT_FEATURES
         work_per_label *= 1 if graph.device.type == "cpu" else GPU_SPEEDUP
-        too_slow = propagation.work(graph.manifest, columns) > work_per_label * len(folds.items)
+        too_slow = propagation.work(graph.manifest, columns) > work_per_label * folds.size
         if too_slow or graph.nodes * columns > propagation.MAX_VALUES:
             return []
-        seeds = folds.used.T[..., None] * seed_rows(folds.labels, folds.outputs)[:, None]
-        reached = self.propagator.propagate(folds.items.tensor, seeds.flatten(1)).unflatten(1, seeds.shape[1:])
+        size = max(1, BATCH_VALUES // (graph.nodes * columns))
+        parts = (folds[first : first + size] for first in range(0, len(folds.labels), size))
+        return [Expert.stack([expert for part in parts for expert in self._fit_together(part, unlabelled)])]
+
+    def _fit_together(self, folds: Folds, unlabelled: Items) -> Iterator[Expert]:
+        """Yield each task's expert, from a single propagation."""
+        nodes = folds.items.tensor.view(folds.labels.shape)
+        seeds = folds.used.T[..., None] * seed_rows(folds.labels, folds.outputs)[:, :, None]
+        # This is [all nodes, tasks, fits, columns].
+        reached = self.propagator.propagate_apart(nodes, seeds.flatten(2)).unflatten(2, seeds.shape[2:])
         means = reached.mean(0)
-        saved = saved_labels(folds.items.tensor, folds.labels, folds.outputs)
-        self.propagator.keep(saved, reached[:, -1].clone())
-        held_out = _scores(reached[folds.items.tensor[: folds.held_out]], means, folds.regression).to(seeds.device)
-        pool = _scores(reached[unlabelled.tensor, -1], means[-1], folds.regression).to(seeds.device)
-        return [
-            Expert("propagated", 1.0, folds.out_of_sample(held_out.transpose(0, 1)), pool, saved | {"means": means[-1]})
-        ]
+        at_labels = reached[nodes[:, : folds.held_out].T, torch.arange(len(nodes))]
+        held_out = folds.out_of_sample(_scores(at_labels, means, folds.regression).movedim(0, 2).to(seeds.device))
+        pool = _scores(reached[unlabelled.tensor, :, -1], means[:, -1], folds.regression).movedim(0, 2).to(seeds.device)
+        for task, labels in enumerate(folds.labels):
+            saved = saved_labels(nodes[task], labels, folds.outputs)
+            self.propagator.keep(saved, reached[:, task, -1].clone())
+            yield Expert("propagated", 1.0, held_out[task], pool[task], saved | {"means": means[task, -1]})
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
         """Return a ranker that scores by personalised PageRank from the positives."""

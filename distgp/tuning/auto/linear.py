@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from distgp.ops.products import linear
 from distgp.ops.ridge import gram_matrix, ridge_likeness, solve
 from distgp.representation.statistics import Projection, Rows
 from distgp.tasks.items import Items
-from distgp.tuning.auto.view import MAX_SCORES, AddScores, Expert, Experts, Folds, Influence, Ranker, View
+from distgp.tuning.auto.discriminant import discriminant, discriminant_influence
+from distgp.tuning.auto.view import MAX_SCORES, AddScores, Expert, Experts, Folds, Influence, Pool, Ranker, View
 
+PROTOTYPES = "prototypes"
 #: The ridge penalty for vectors of length 1. It matches a Gaussian process in which half of a label's variance is
 #: noise.
 PENALTY = 1.0
@@ -32,14 +34,8 @@ WHITENING_PENALTY = 0.5
 BLOCK = 8192
 #: A lower bound that avoids dividing by zero for a class to which no unlabelled item belongs.
 MIN_MEMBERS = 1e-3
-#: The class shares π over which the discriminant averages.
-SHARES = (0.03, 0.15, 0.3, 0.5, 0.7, 0.85, 0.97)
-#: The factor that turns an estimate's squared length, in standard deviations of noise, into a log likelihood.
-EVIDENCE = 0.5
-#: The log prior, relative to each π, that the labels come from one corner of the store, so that no π fits.
-CORNER_PRIOR = -1.0
 #: A lower bound that avoids dividing by zero in a view where all items are equal.
-MIN_NOISE = 1e-12
+MIN_VARIANCE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -69,36 +65,35 @@ class LinearView(View):
     discriminates: bool = True
     #: The joint projection that the vectors are restored from, if any.
     projection: Projection | None = None
-    #: The unlabelled items of the last task, and their inputs. Most tasks of a run have the same ones.
-    _unlabelled: tuple[Items, Tensor] | None = field(default=None, repr=False)
-    _discriminant: "Discriminant | None" = field(default=None, repr=False)
+    #: Those of the latest tasks.
+    _pool: Pool | None = field(default=None, repr=False)
     _background: _Background | None = field(default=None, repr=False)
 
     def _inputs(self, items: Items) -> Tensor:
         """Return the items' vectors, with a last column of ones for the intercept."""
         return pad(self.vectors(items), (0, 1), value=1.0)
 
+    def pool(self, unlabelled: Items) -> Pool:
+        if self._pool is None or not self._pool.items.same_as(unlabelled):
+            self._pool = Pool(unlabelled, self._inputs(unlabelled))
+        return self._pool
+
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
-        if self._unlabelled is None or not self._unlabelled[0].same_as(unlabelled):
-            self._unlabelled = unlabelled, self._inputs(unlabelled).T.contiguous().T
-            self._discriminant = None
         moments = _Moments(folds, self._inputs)
-        pool = self._unlabelled[1]
+        pool = self.pool(unlabelled)
 
         def expert(name: str, share: float, weight: Tensor) -> Expert:
-            scores = folds.out_of_sample((weight.mT @ moments.held_out.T).mT)
-            return Expert(name, share, scores, _product(pool, weight[-1]), {"weight": weight[-1]})
+            scores = (weight.mT.flatten(-3, -2) @ moments.held_out.mT).unflatten(-2, (-1, folds.outputs))
+            return Expert(name, share, folds.out_of_sample(scores.mT), pool, {"weight": weight[..., -1, :, :].clone()})
 
         if folds.regression:
             return [expert("ridge", 0.5, moments.ridge(PENALTY)), expert("light", 0.5, moments.ridge(LIGHT_PENALTY))]
         experts = [expert("ridge", RIDGE_SHARE if self.clustered else 1.0, moments.ridge(PENALTY))]
         if self.clustered:
-            prototypes = expert("prototypes", 1 - RIDGE_SHARE, _directions(moments.sums))
-            experts.append(replace(prototypes, refit=partial(_pulled, prototypes, pool)))
-        if self.discriminates and folds.outputs == 2 and len(folds.items) <= DISCRIMINANT_LABELS:
-            self._discriminant = self._discriminant or Discriminant.of(pool[:, :-1])
-            weight = self._discriminant.fit(folds, moments.first[:, :-1])
+            experts.append(expert(PROTOTYPES, 1 - RIDGE_SHARE, _directions(moments.sums)))
+        if self.discriminates and folds.outputs == 2 and folds.size <= DISCRIMINANT_LABELS:
             experts = [replace(one, share=one.share * (1 - DISCRIMINANT_SHARE)) for one in experts]
+            weight = discriminant(pool, folds, moments.first[..., :-1])
             experts.append(expert("discriminant", DISCRIMINANT_SHARE, weight))
         return experts
 
@@ -131,12 +126,11 @@ class LinearView(View):
             return Influence(likeness, targets - labelled @ tensors["weight"])
         labelled = labelled[:, :-1]
         asked = asked[:, :-1]
-        if expert == "prototypes":
+        if expert == PROTOTYPES:
             sums = (folds.targets().T @ labelled)[folds.labels]
             return Influence(asked @ (unit(sums) - unit(sums - labelled)).T, folds.targets())
         if expert == "discriminant":
-            self._discriminant = self._discriminant or Discriminant.of(self.vectors(unlabelled))
-            return self._discriminant.influence(folds, labelled, asked)
+            return discriminant_influence(self.pool(unlabelled), folds, labelled, asked)
         count = len(labelled)
         shifts = (labelled - (labelled.sum(0) - labelled) / max(count - 1, 1)).T / count
         if expert == "whitened":
@@ -179,21 +173,30 @@ def summed_weights(experts: Experts, outputs: int) -> Tensor:
     return weights
 
 
-def _product(tall: Tensor, narrow: Tensor) -> Tensor:
-    """Return tall @ narrow in column-major order, which is several times faster when there are few columns."""
-    return (narrow.T.contiguous() @ tall.T).T
-
-
 def _directions(sums: Tensor) -> Tensor:
     """Turn [..., width + 1, classes] class sums into prototypes of length 1 with no intercept."""
     return pad(unit(sums[..., :-1, :].mT).mT, (0, 0, 0, 1))
 
 
-def _pulled(prototypes: Expert, pool: Tensor, members: Tensor, pull: Tensor) -> Expert:
-    """Return the prototypes, moved towards the mean of their soft members by the [classes] shares `pull`."""
-    means = _product(pool.T, members) / members.sum(0).clamp(min=MIN_MEMBERS)
-    weight = _directions(prototypes.tensors["weight"].lerp(means, pull))
-    return replace(prototypes, unlabelled=_product(pool, weight), tensors={"weight": weight})
+def pulled(prototypes: Expert, members: Tensor, pull: Tensor, whitening: Tensor) -> Expert:
+    """Return a batch's prototypes, moved towards the means of their soft members among the unlabelled items.
+
+    Args:
+        prototypes: The expert, as the labels alone have fitted it.
+        members: The [tasks, classes, unlabelled] soft labels.
+        pull: The [tasks, classes] share that each prototype takes from its members.
+        whitening: For each task, the power of the pool's variance by which each direction is discounted.
+    """
+    pool = prototypes.unlabelled
+    assert isinstance(pool, Pool)
+    variances, directions = pool.spectrum
+    variances = variances + MIN_VARIANCE
+    means = members @ pool.inputs[:, :-1] / members.sum(2, keepdim=True).clamp(min=MIN_MEMBERS)
+    moved = unit(prototypes.tensors["weight"].mT[..., :-1].lerp(means, pull[..., None])) @ directions
+    whitened = moved * (1 + variances / variances.mean()) ** -whitening[:, None, None]
+    before, after = ((rows.square() @ variances).sum(1) + MIN_VARIANCE for rows in (moved, whitened))
+    weight = (whitened * (before / after).sqrt()[:, None, None]) @ directions.T  # The scores keep their variance.
+    return replace(prototypes, tensors={"weight": pad(weight, (0, 1)).mT})
 
 
 class _Moments:
@@ -203,91 +206,35 @@ class _Moments:
         self.folds = folds
         size = max(folds.held_out, min(BLOCK, MAX_SCORES // folds.outputs), 1)
         #: The first block of X.
-        self.first = first = inputs(folds.items[:size])
-        self.held_out = first[: folds.held_out]
+        self.first = first = folds.rows(inputs, slice(size))
+        self.held_out = first[..., : folds.held_out, :]
         #: All of X, if its rows are fewer than its columns. Ridge regression is then cheaper in its dual form.
-        self.all = first if len(folds.items) <= min(size, first.shape[1]) else None
+        self.all = first if folds.size <= min(size, first.shape[-1]) else None
         #: Each fit's XᵀY, as [fits, width + 1, outputs]. Without `all`, `gram` likewise holds each fit's XᵀX.
-        self.sums = ((folds.used[:, None, :size] * folds.targets(slice(size)).T) @ first).mT
+        self.sums = (folds.members(slice(size)).flatten(-3, -2) @ first).unflatten(-2, (-1, folds.outputs)).mT
         if self.all is not None:
             return
-        always_used = gram_matrix(first[folds.held_out :])
-        for start in range(size, len(folds.items), size):
-            rows = inputs(folds.items[start : start + size])
-            self.sums += _product(rows.T, folds.targets(slice(start, start + size)))
+        always_used = gram_matrix(first[..., folds.held_out :, :])
+        for block in (slice(start, start + size) for start in range(size, folds.size, size)):
+            rows = folds.rows(inputs, block)
+            self.sums += (folds.targets(block).mT @ rows).mT[..., None, :, :]
             always_used += gram_matrix(rows)
-        of_folds = [gram_matrix(self.held_out[folds.fold == fold]) for fold in range(folds.count)]
+        of_folds = [gram_matrix(self.held_out[..., folds.fold == fold, :]) for fold in range(folds.count)]
         gram = sum(of_folds, always_used)
-        self.gram = torch.stack([*(gram - left_out for left_out in of_folds), gram])
+        self.gram = torch.stack([*(gram - left_out for left_out in of_folds), gram], -3)
 
     def ridge(self, penalty: float) -> Tensor:
         """Return the [fits, width + 1, outputs] ridge weights. The targets of classes are centred one-hot rows."""
         folds = self.folds
         if self.all is None:
-            sums = self.sums if folds.regression else self.sums - self.sums.mean(2, keepdim=True)
+            sums = self.sums if folds.regression else self.sums - self.sums.mean(-1, keepdim=True)
             return solve(self.gram, sums, penalty)
-        targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
-        kernel = gram_matrix(self.all.T) * (folds.used[:, :, None] & folds.used[:, None])  # One product for all folds.
-        return self.all.T @ solve(kernel, folds.used[..., None] * targets, penalty)
+        factors = dual_ridge(gram_matrix(self.all.mT), folds, penalty)
+        return (factors.mT.flatten(-3, -2) @ self.all).unflatten(-2, (-1, folds.outputs)).mT
 
 
-@dataclass(frozen=True)
-class Discriminant:
-    """A linear discriminant for two classes, which estimates from unlabelled items what few labels cannot show.
-
-    It uses the store's covariance. The vectors are centred on the store, so if a share π of it is in class 1, the
-    classes' means are −π δ and (1 − π) δ. Labels of the commoner class then say little of δ, and its best estimate is
-
-        δ ∝ (1 − π) · S₁ − π · S₀,      with S the sum of a class's labelled vectors.
-
-    π is unknown, so δ is averaged over several values, each by how far its estimate stands out from noise.
-    """
-
-    #: The eigenvalues and eigenvectors of the store's covariance.
-    variances: Tensor
-    directions: Tensor
-
-    @staticmethod
-    def of(unlabelled: Tensor) -> "Discriminant":
-        variances, directions = torch.linalg.eigh(unlabelled.T @ unlabelled / len(unlabelled))
-        return Discriminant(variances.clamp(min=0), directions)
-
-    def _moments(self, folds: Folds, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """Return the whitening factors, and each fit's class sizes, whitened class sums, their products and factors."""
-        whiten = (len(vectors) * self.variances + PENALTY).rsqrt()
-        z = vectors @ self.directions * whiten
-        members = folds.used[:, None] * folds.targets().T  # [fits, 2, labels]
-        sizes = members.sum(2)
-        sums = members @ z
-        # The products are [fits, 2, 2]. An item's product with itself says nothing of its class, so it is removed.
-        products = sums @ sums.mT - (members @ z.square().sum(1)).diag_embed()
-        noise = (self.variances * whiten.square()).norm().clamp(min=MIN_NOISE)
-        return whiten, sizes, sums, products, _class_factors(products / noise, sizes)
-
-    def influence(self, folds: Folds, vectors: Tensor, asked: Tensor) -> Influence:
-        whiten, *_, factors = self._moments(folds, vectors)
-        likeness = (asked @ self.directions * whiten.square()) @ (vectors @ self.directions).T
-        line = factors[-1, folds.labels]
-        return Influence(likeness, torch.stack([-line, line], 1))
-
-    def fit(self, folds: Folds, vectors: Tensor) -> Tensor:
-        """Return the [fits, width + 1, 2] weights for the labelled items' vectors. The last row is the intercept."""
-        whiten, sizes, sums, products, factors = self._moments(folds, vectors)
-        weight = ((factors[:, None] @ sums)[:, 0] * whiten) @ self.directions.T
-        # The boundary between the classes lies at (½ − π) δ, and the factors are in the ratio of −π to 1 − π.
-        gap = ((products @ factors[..., None])[..., 0] / sizes).diff().clamp(min=0)
-        threshold = gap * factors.sum(1, keepdim=True) / (2 * factors.diff())
-        line = torch.cat([weight, -threshold], 1)
-        return torch.stack([-line, line], 2)
-
-
-def _class_factors(products: Tensor, sizes: Tensor) -> Tensor:
-    """Return the [fits, 2] factors on the class sums. For labels from a corner, δ is the difference of the means."""
-    shares = products.new_tensor(SHARES)
-    for_shares = torch.stack([-shares, 1 - shares], 1).expand(len(sizes), -1, -1)
-    for_corner = (products.new_tensor([-1, 1]) / sizes)[:, None]
-    factors = torch.cat([for_shares, for_corner], 1)
-    factors = factors / (factors.square() @ sizes[..., None]).sqrt()  # Give all estimates the same noise.
-    evidence = EVIDENCE * ((factors @ products) * factors).sum(2)
-    evidence[:, -1] = EVIDENCE * (products.diagonal(0, 1, 2) / sizes).sum(1) + CORNER_PRIOR
-    return (evidence.softmax(1)[:, None] @ factors)[:, 0]
+def dual_ridge(kernel: Tensor, folds: Folds, penalty: float) -> Tensor:
+    """Return each fit's [fits, n, outputs] factors on the labelled items, given their [n, n] kernel in float64."""
+    targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
+    of_fits = kernel[..., None, :, :] * (folds.used[:, :, None] & folds.used[:, None])
+    return solve(of_fits, folds.used[..., None] * targets[..., None, :, :], penalty)

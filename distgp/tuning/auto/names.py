@@ -11,8 +11,9 @@ from distgp.io.tensors import Tensors
 from distgp.tasks.items import Items
 from distgp.tasks.task import Task
 from distgp.tuning.auto.linear import LinearView
-from distgp.tuning.auto.prompt import HERE, RANKING, Member, prompt_tensors, weight_notes
-from distgp.tuning.auto.view import Expert, Folds, Ranker
+from distgp.tuning.auto.mixture import Member, Mixture
+from distgp.tuning.auto.prompt import HERE, RANKING
+from distgp.tuning.auto.view import Expert, Folds, Ranker, task_by_task
 from distgp.tuning.base import ValidatedPrompt
 from distgp.tuning.names import Match, NameMatcher
 
@@ -83,12 +84,13 @@ class NamesView(LinearView):
         assert self.match
         return self._inputs(items) @ self.match.weight
 
+    @task_by_task
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         if self.match is None:
             return []
         labelled, pool = self._scores(folds.items), self._scores(unlabelled)
         trust = trust_in_names(folds.targets().T @ _log_ratios(labelled.softmax(1), pool.softmax(1)), self.odds)
-        expert = Expert(EXPERT, trust, labelled[: folds.held_out], pool, {"weight": self.match.weight})
+        expert = Expert(EXPERT, trust, labelled[: folds.held_out], pool.T, {"weight": self.match.weight}, trust)
         return [expert] if trust >= MIN_TRUST else []
 
     def rank(self, folds: Folds, candidates: Items) -> list[Ranker]:
@@ -97,7 +99,7 @@ class NamesView(LinearView):
         positives, others = self._scores(folds.items), self._scores(candidates)
         trust = trust_in_names(_log_ratios(positives.exp(), others.exp()).sum(0, keepdim=True), self.odds)
         scores = torch.cat([positives[: folds.held_out], others]).T.expand(folds.count + 1, -1)
-        return [Ranker(EXPERT, trust, scores, {"weight": self.match.weight})] if trust >= MIN_TRUST else []
+        return [Ranker(EXPERT, trust, scores, {"weight": self.match.weight}, trust)] if trust >= MIN_TRUST else []
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> None:  # type: ignore[override]
         return None
@@ -105,9 +107,11 @@ class NamesView(LinearView):
     def prompt_without_labels(self, task: Task) -> ValidatedPrompt:
         """Return the prompt of a task that has only its names. It has no evidence, so it is not reliable."""
         assert self.match
-        nothing, one = self.match.weight[:0], self.match.weight.new_ones(())
-        members = [Member(self, Expert(EXPERT, 1.0, nothing, nothing, {"weight": self.match.weight}), one, one)]
-        tensors = prompt_tensors({HERE: (members, torch.zeros_like(self.match.weight[0]))})
+        weight = self.match.weight
+        one = weight.new_ones(1, 1)
+        expert = Expert.stack([Expert(EXPERT, 1.0, weight[:0], weight[:0].T, {"weight": weight})])
+        mixture = Mixture([Member.of(self, expert)], one, one, torch.zeros_like(weight[:1]))
+        (tensors,) = mixture.tensors(HERE)
         if task.type is TaskType.RANKING:
             tensors[RANKING] = torch.ones(())
-        return ValidatedPrompt(tensors, weight_notes(members, [self]), portable=self.portable)
+        return ValidatedPrompt(tensors, mixture.notes([self])[0], portable=self.portable)

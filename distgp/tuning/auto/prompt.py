@@ -6,74 +6,26 @@
 its tensors. A classification's scores are logits, and a ranking's are log odds.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distgp.io.tensors import Tensors, prefixed, under
+from distgp.io.tensors import Tensors, under
 from distgp.tasks.items import Items
-from distgp.tasks.metrics import Evidence
 from distgp.tasks.task import Examples
 from distgp.tuning.auto.linear import LinearView, bind_jointly
-from distgp.tuning.auto.view import Expert, Folds, Ranker, View
+from distgp.tuning.auto.view import Folds, View
 
 #: A prompt has two mixtures: one of all its experts for its own store, and one of the portable experts for any other.
 HERE = "here"
 ELSEWHERE = "elsewhere"
 #: A ranking's prompt has a tensor of this name.
 RANKING = "ranking"
-#: An expert with less than this share of the weight is not worth refining or saving.
-NEGLIGIBLE = 0.015
 #: Scores with a smaller standard deviation than this count as constant.
 MIN_SPREAD = 1e-4
-
-
-class Member(NamedTuple):
-    """An expert in a mixture, with its standardised `weight` and the `factor` on its raw scores."""
-
-    view: View
-    expert: Expert | Ranker
-    weight: Tensor
-    factor: Tensor
-
-
-def prompt_tensors(mixtures: Mapping[str, tuple[Sequence[Member], Tensor]]) -> Tensors:
-    """Return a prompt's tensors, given each mixture's members and bias. Of a shared expert, the first's is saved."""
-    tensors: Tensors = {}
-    for name, (members, bias) in reversed(list(mixtures.items())):
-        tensors[f"{name}.bias"] = bias
-        for member in members:
-            expert = f"{member.view.name}.{member.expert.name}"
-            tensors |= {f"{name}.{expert}": member.factor} | prefixed(expert, member.expert.tensors)
-    return tensors
-
-
-def weight_notes(members: Sequence[Member], views: Sequence[View]) -> dict[str, float]:
-    """Return the `weight_*` notes, which give each family of views its share of the weight."""
-    weights = {view.family: 0.0 for view in views}
-    for member in members:
-        weights[member.view.family] += float(member.weight)
-    return {f"weight_{family}": round(weight / sum(weights.values()), 2) for family, weight in weights.items()}
-
-
-def is_portable(members: Sequence[Member], evidence: Evidence, of_portable_views: Callable[[], Evidence]) -> bool:
-    """Return whether a task can be expected to beat chance with only the views that hold on any store.
-
-    Args:
-        members: The task's mixture for its own store.
-        evidence: What cross-validation has shown of all views.
-        of_portable_views: Computes the same for the portable views alone.
-    """
-    if all(member.view.portable for member in members):
-        return True
-    alone = of_portable_views()
-    if alone.reliable:
-        return True
-    has_most_weight = sum(float(one.weight) * (1 if one.view.portable else -1) for one in members) >= 0
-    return has_most_weight and not (evidence.reliable and alone.deviations < evidence.deviations / 2)
 
 
 def views_in(prompt: Tensors) -> set[str]:

@@ -15,7 +15,7 @@ from distgp.tasks.items import Items
 from distgp.tasks.task import target_rows
 from distgp.tuning.auto.linear import LinearView
 from distgp.tuning.auto.trees import BoostedTrees
-from distgp.tuning.auto.view import Expert, Folds, Influence
+from distgp.tuning.auto.view import Expert, Folds, Influence, task_by_task
 
 #: A column is multiplied by this power of its correlation with the labels.
 SCREENING_POWER = 0.75
@@ -43,17 +43,16 @@ def correlations(x: Tensor, y: Tensor) -> Tensor:
 class ScreenedRidge(LinearView):
     """A view whose experts are ridge regressions on screened columns."""
 
+    @task_by_task
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         x = self.vectors(folds.items)
         targets = folds.targets()
         weights = torch.stack([_fit(x[used], targets[used]) for used in folds.used], 1)
         held_out = self._inputs(folds.items[: folds.held_out])
-        pool = self._inputs(unlabelled)
+        pool = self.pool(unlabelled)
         trust = len(x) / (len(x) + SCREENING_LABELS)
         return [
-            Expert(
-                name, trust * share, folds.out_of_sample(held_out @ weight), pool @ weight[-1], {"weight": weight[-1]}
-            )
+            Expert(name, trust * share, folds.out_of_sample(held_out @ weight), pool, {"weight": weight[-1]})
             for name, share, weight in zip(("ridge", "light"), (1 - LIGHT_SHARE, LIGHT_SHARE), weights, strict=True)
         ]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from distgp.io.tensors import Tensors
 from distgp.representation.statistics import Rows
 from distgp.tasks.items import Items
-from distgp.tuning.auto.view import AddScores, Expert, Experts, Folds, Influence, View
+from distgp.tuning.auto.view import AddScores, Expert, Experts, Folds, Influence, View, task_by_task
 
 #: With fewer labels than this, in total or per class on average, trees find nothing that the linear experts miss.
 MIN_LABELS = 64
@@ -96,6 +96,7 @@ class TableView(View):
 class BoostedTrees(TableView):
     """A view with one expert, LightGBM's gradient-boosted trees."""
 
+    @task_by_task
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         count = len(folds.items)
         if count < max(MIN_LABELS, MIN_LABELS_PER_CLASS * folds.outputs) or folds.outputs > MAX_CLASSES:
@@ -114,7 +115,7 @@ class BoostedTrees(TableView):
         packed = bytearray(zlib.compress(booster.model_to_string().encode()))
         tensors = {"model": torch.frombuffer(packed, dtype=torch.uint8), "outputs": torch.tensor(folds.outputs)}
         tensors["columns"] = torch.tensor(columns)
-        pool_scores = _scores(booster, pool[:, columns], folds.outputs).to(device)
+        pool_scores = _scores(booster, pool[:, columns], folds.outputs).T.to(device)
         return [Expert("boosted", 1.0, folds.out_of_sample(torch.stack(held_out).to(device)), pool_scores, tensors)]
 
     def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -28,10 +28,12 @@ from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
 from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
-from distgp.tuning.auto.learner import fit_ranking, fit_task
+from distgp.tuning.auto.learner import fit_tasks
 from distgp.tuning.auto.linear import LinearView, summed_weights
+from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.names import NAMES_PRIOR, NamesView
 from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
+from distgp.tuning.auto.rankings import fit_ranking
 from distgp.tuning.auto.screened import ScreenedRidge, ScreenedTrees
 from distgp.tuning.auto.trees import BoostedTrees, TableScorer
 from distgp.tuning.auto.view import AddScores, Experts, View
@@ -41,6 +43,8 @@ from distgp.tuning.propagation import LabelPropagator
 
 #: The state keeps what `meta` has learned of earlier tasks under this name.
 EARLIER = "history"
+#: Within that, the meta-learner's weights have this name if `meta` has adapted them.
+ADAPTED = "meta_learner"
 #: The names, in a prompt that reads histories, of its items' node type and of the scaler of each group of columns.
 NODE_TYPE, SCALERS = "kind", "scalers"
 #: The most labelled items × history columns in one task. Labels beyond that are left out.
@@ -133,7 +137,30 @@ class Auto(Tuner[AutoConfig]):
         return representation, [] if items.is_timed else views
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
-        return list(map(self._fit, tasks))
+        """Fit the tasks in groups that have the same views and the same unlabelled items."""
+        prompts: dict[int, Prompt] = {}
+        groups: dict[object, dict[int, Task]] = {}
+        views_of_groups = {}
+        for index, task in enumerate(tasks):
+            representation, views = self.views_of(task.some_items)
+            if names := self._names(task, views):
+                if not len(task.labelled):
+                    prompts[index] = _with_node_type(names.prompt_without_labels(task), representation)
+                    continue
+                task = names.matcher.completed(task, 1, names.match)  # A single label of a class is never held out.
+                views = [*views, names]
+            stands_alone = names or representation.reads_history or task.type is TaskType.RANKING
+            key = index if stands_alone else (task.unlabelled and task.unlabelled[:POOL].ids.tobytes()) or None
+            groups.setdefault(key, {})[index] = task
+            views_of_groups[key] = representation, views
+        for key, group in groups.items():
+            prompts |= zip(group, self._fit_group(list(group.values()), *views_of_groups[key]), strict=True)
+        return [prompts[index] for index in range(len(tasks))]
+
+    @cached_property
+    def meta_learner(self) -> MetaLearner:
+        """The network that a start has adapted, or else the one that ships."""
+        return MetaLearner.load(under(f"{EARLIER}.{ADAPTED}", self.state)).to(self.device)
 
     def _names(self, task: Task, views: Sequence[View]) -> NamesView | None:
         """Return the view of the task's names, if it has any and its items have text."""
@@ -154,34 +181,35 @@ class Auto(Tuner[AutoConfig]):
             self._reads_names = False
             return None
 
-    def _fit(self, task: Task) -> Prompt:
-        representation, whole_graph = self.views_of(task.some_items)
-        if names := self._names(task, whole_graph):
-            if not len(task.labelled):
-                return _with_node_type(names.prompt_without_labels(task), representation)
-            task = names.matcher.completed(task, 1, names.match)  # A single label of a class is never held out.
-            whole_graph = [*whole_graph, names]
-        train = _affordable(task, representation)
-        task = replace(task, train=Examples(representation.prepared(train.about), train.labels))
-        others, is_sample = _unlabelled(task, representation)
-        groups = representation.history(task.type is TaskType.REGRESSION)
+    def _fit_group(self, tasks: list[Task], representation: Representation, whole_graph: list[View]) -> list[Prompt]:
+        """Fit tasks that have the same unlabelled items. A ranking, or a task that reads histories, comes alone."""
+        first = tasks[0]
+        if representation.reads_history:
+            train = _affordable(first, representation)
+            tasks = [first := replace(first, train=Examples(representation.prepared(train.about), train.labels))]
+        others, is_sample = _unlabelled(first, representation)
+        groups = representation.history(first.type is TaskType.REGRESSION)
         scalers = representation.fit_scalers(groups, others)
         views = [view_of(group.vectors(scalers[group.name], others.is_timed, self.device)) for group in groups]
         if representation.reads_history and not views:
             raise TaskError("its items have no column and no link to learn from")
         views += whole_graph
-        if task.type is TaskType.RANKING:
-            prompt = fit_ranking(replace(task, candidates=others), views, self.device)
-        else:  # The sampled pairs are not like those that a task will be asked about, so they refine nothing.
-            refine = self.config.unlabelled and is_sample and self.context.level != "edge"
-            prompt = fit_task(task, views, others, refine, self.device)
+        if first.type is TaskType.RANKING:
+            prompts = [fit_ranking(replace(first, candidates=others), views, self.device)]
+        else:
+            prompts = fit_tasks(tasks, views, others, self.refines and is_sample, self.meta_learner)
         if not representation.reads_history:
-            return prompt
-        tensors = _with_node_type(prompt, representation).tensors
-        for name in views_in(prompt.tensors) & scalers.keys():
+            return list(prompts)
+        tensors = _with_node_type(prompts[0], representation).tensors
+        for name in views_in(tensors) & scalers.keys():
             tensors |= prefixed(f"{SCALERS}.{name}", scalers[name])
         release_pages()
-        return replace(prompt, tensors=tensors)
+        return [replace(prompts[0], tensors=tensors)]
+
+    @property
+    def refines(self) -> bool:
+        """Whether unlabelled items refine a task. Sampled pairs do not, as they are unlike those that are asked."""
+        return self.config.unlabelled and self.context.level != "edge"
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         return self.bind_prompts(prompts)(Items(self.context.level, items.numpy()))

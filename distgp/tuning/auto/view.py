@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from distgp.io.tensors import Tensors
 from distgp.ops.folds import stratified_folds
+from distgp.ops.products import linear
+from distgp.representation.statistics import Rows
 from distgp.tasks.items import Items
 from distgp.tasks.task import target_rows
 
@@ -27,6 +29,12 @@ TIMED_STRENGTH = 4.0
 Experts = Sequence[list[tuple[Tensor, Tensors]]]
 #: A function that adds the scores of some items to a [tasks, outputs, items] total, in place.
 AddScores = Callable[[Tensor, Items], None]
+V = TypeVar("V", bound="View")
+
+
+def family_of(view: str) -> str:
+    """Return the name that users see, which is "structure" for the view "structure_fine"."""
+    return view.partition("_")[0]
 
 
 def strength_growth(held_out: int) -> float:
@@ -39,6 +47,9 @@ class Folds:
     """A task's labelled items, divided for cross-validation, with the held-out items first.
 
     Fit f leaves out the items of fold f, and one last fit uses all items.
+
+    The folds of tasks with the same `shape` can be stacked into a *batch*. Its labels, and all that is computed from
+    them, have a leading axis of tasks. Its items are those of one task after another.
     """
 
     items: Items
@@ -65,9 +76,30 @@ class Folds:
         fold = part[is_held].to(labels.device)
         return Folds(items[rows], labels[rows.to(labels.device)], outputs, fold, count if len(fold) else 0)
 
+    @staticmethod
+    def stack(tasks: Sequence["Folds"]) -> "Folds":
+        """Return the batch of several tasks that have the same `shape`."""
+        items = Items.concat([one.items for one in tasks]) if tasks[1:] else tasks[0].items
+        return replace(tasks[0], items=items, labels=torch.stack([one.labels for one in tasks]))
+
+    def __getitem__(self, tasks: int | slice) -> "Folds":
+        """Return one task of a batch, or a smaller batch."""
+        rows = torch.arange(len(self.items)).view(-1, self.size)[tasks].flatten()
+        return replace(self, items=self.items[rows], labels=self.labels[tasks])
+
+    @property
+    def shape(self) -> tuple[int, int, bytes]:
+        """What the tasks of a batch have in common. They need no padding, so each is fitted as it would be alone."""
+        return self.size, self.outputs, self.fold.cpu().numpy().tobytes()
+
     @property
     def regression(self) -> bool:
         return self.labels.is_floating_point()
+
+    @property
+    def size(self) -> int:
+        """The number of a task's labels."""
+        return self.labels.shape[-1]
 
     @property
     def held_out(self) -> int:
@@ -81,41 +113,96 @@ class Folds:
     @cached_property
     def sizes(self) -> Tensor:
         """The [classes] number of labels in each class."""
-        return self.labels.bincount(minlength=self.outputs).float()
+        ones = torch.ones_like(self.labels, dtype=torch.float32)
+        return ones.new_zeros(*ones.shape[:-1], self.outputs).scatter_add_(-1, self.labels, ones)
 
     @cached_property
     def used(self) -> Tensor:
         """A [fits, n] mask of the items that each fit learns from."""
-        fold = torch.nn.functional.pad(self.fold, (0, len(self.labels) - self.held_out), value=-1)
+        fold = torch.nn.functional.pad(self.fold, (0, self.size - self.held_out), value=-1)
         return fold != torch.arange(self.count + 1, device=fold.device)[:, None]
 
     def with_held_out(self, items: Items) -> Items:
-        """Return the held-out items, followed by these."""
+        """Return a single task's held-out items, followed by these."""
         return Items.concat([self.items[: self.held_out], items])
+
+    def rows(self, vectors: Rows, rows: slice) -> Tensor:
+        """Return the [rows, width] vectors of some of the items."""
+        positions = torch.arange(len(self.items)).view(self.labels.shape)[..., rows]
+        return vectors(self.items[positions.flatten()]).unflatten(0, positions.shape)
 
     def targets(self, rows: slice = slice(None)) -> Tensor:
         """Return the [rows, outputs] one-hot classes or values of some rows."""
-        return target_rows(self.labels[rows], self.outputs)
+        return target_rows(self.labels[..., rows], self.outputs)
+
+    def members(self, rows: slice = slice(None)) -> Tensor:
+        """Return the [fits, outputs, rows] targets of some rows, with zeros for those that a fit leaves out."""
+        return self.used[:, None, rows] * self.targets(rows).mT[..., None, :, :]
 
     def out_of_sample(self, scores: Tensor) -> Tensor:
         """Select from [fits, held out, outputs] scores each item's score in the fit that has not seen it."""
-        return scores[self.fold, torch.arange(self.held_out, device=scores.device)]
+        return scores[..., self.fold, torch.arange(self.held_out, device=scores.device), :]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The vectors of some unlabelled items in one view. Most tasks of a run have the same ones."""
+
+    items: Items
+    #: The [items, width + 1] vectors, with a last column of ones for the intercept.
+    inputs: Tensor
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The eigenvalues and eigenvectors of the vectors' covariance. They are centred on the store already."""
+        vectors = self.inputs[:, :-1]
+        variances, directions = torch.linalg.eigh(vectors.T @ vectors / len(vectors))
+        return variances.clamp(min=0), directions
+
+    def scores(self, weight: Tensor) -> Tensor:
+        """Return the [..., outputs, items] scores by [..., width + 1, outputs] weights, from a single product."""
+        return linear(weight.mT.flatten(0, -2), self.inputs).unflatten(0, weight.mT.shape[:-1])
 
 
 @dataclass
 class Expert:
-    """One model of one view, fitted to one task."""
+    """One model of one view, fitted to one task or to a batch."""
 
     name: str
     #: The expert's share of its view's prior.
     share: float
-    #: The [held out, outputs] out-of-sample scores, and the final fit's [unlabelled, outputs] scores.
+    #: The [held out, outputs] out-of-sample scores.
     out_of_sample: Tensor
-    unlabelled: Tensor
-    #: The tensors that the prompt saves.
-    tensors: Tensors
-    #: An optional function that fits again, given [unlabelled, classes] soft labels and their [classes] weights.
-    refit: Callable[[Tensor, Tensor], "Expert"] | None = None
+    #: The final fit's [outputs, unlabelled] scores; or for a linear expert, the pool that its "weight" scores.
+    unlabelled: Tensor | Pool
+    #: The tensors that the prompt saves. In a batch, each is stacked, or is a list if its size differs between tasks.
+    tensors: dict[str, Any]
+    #: The probability that the task has a signal, by what the expert knows besides the labels.
+    signal: float = 0.0
+
+    def unlabelled_scores(self) -> Tensor:
+        return self.unlabelled.scores(self.tensors["weight"]) if isinstance(self.unlabelled, Pool) else self.unlabelled
+
+    @staticmethod
+    def stack(tasks: Sequence["Expert"]) -> "Expert":
+        """Return the expert of a batch, given that of each of its tasks."""
+        return replace(
+            tasks[0],
+            out_of_sample=torch.stack([one.out_of_sample for one in tasks]),
+            unlabelled=torch.stack([one.unlabelled_scores() for one in tasks]),
+            tensors={name: [one.tensors[name] for one in tasks] for name in tasks[0].tensors},
+        )
+
+
+def task_by_task(fit: Callable[[V, Folds, Items], list[Expert]]) -> Callable[[V, Folds, Items], list[Expert]]:
+    """Turn a `View.fit` for a single task into one for a batch. The task's shape must decide which experts it has."""
+
+    @wraps(fit)
+    def fit_batch(view: V, folds: Folds, unlabelled: Items) -> list[Expert]:
+        tasks = [fit(view, folds[task], unlabelled) for task in range(len(folds.labels))]
+        return list(map(Expert.stack, zip(*tasks, strict=True)))
+
+    return fit_batch
 
 
 @dataclass
@@ -127,6 +214,8 @@ class Ranker:
     #: Every fit's [fits, held out + candidates] scores: first of the held-out positives, and then of the candidates.
     scores: Tensor
     tensors: Tensors
+    #: As in `Expert`.
+    signal: float = 0.0
 
 
 class Influence(NamedTuple):
@@ -151,8 +240,7 @@ class View(ABC):
 
     @property
     def family(self) -> str:
-        """The name that users see, which is "structure" for the view "structure_fine"."""
-        return self.name.partition("_")[0]
+        return family_of(self.name)
 
     @property
     def is_evidence(self) -> bool:
@@ -160,7 +248,7 @@ class View(ABC):
         return not self.knows_outcomes
 
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
-        """Return the view's experts for a task, or none if it does not suit the task.
+        """Return the view's experts for a batch of tasks, or none if it does not suit them.
 
         `unlabelled` holds random items.
         """
