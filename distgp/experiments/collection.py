@@ -153,8 +153,7 @@ class Collection(StoredLabels):
         )
         test_set = TestSet(Items("graph", self.items[split.test]), torch.tensor(self.labels[None, split.test]))
         spec = TunerSpec(method, tuner_options(method, options, "tune"), model, self.graph, "graph", self.device, seed)
-        (scores,) = tune_and_score(spec, [task], test_set)
-        return scores | ({"rmse": scores["mse"] ** 0.5} if "mse" in scores else {})
+        return tune_and_score(spec, [task], test_set)[0]
 
     def constant_score(self, split: Split) -> float:
         """Return the score of always answering the test part's largest class, or the mean training value."""

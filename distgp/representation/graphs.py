@@ -1,7 +1,7 @@
 """The vectors of a whole graph. Each is computed once for every graph of the store, and is shared by all tasks."""
 
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 import torch
@@ -138,6 +138,12 @@ class Graphs:
         return lambda graphs: torch.cat([fingerprint.rows(graphs), descriptors.rows(graphs)], 1) / 2**0.5
 
 
+def molecule_kernel(a: Tensor, b: Tensor) -> Tensor:
+    """Return the mean of the kernels on substructures, atom pairs and descriptors, for rows of `Graphs.inputs`."""
+    kernels = ((tanimoto, molecules.MORGAN), (tanimoto, molecules.ATOM_PAIRS), (gaussian, molecules.DESCRIPTORS))
+    return reduce(torch.add, (kernel(a[:, columns], b[:, columns]) for kernel, columns in kernels)) / len(kernels)
+
+
 def molecule_vectors(graphs: Graphs) -> list[Vectors]:
     """Return the vectors of molecules, from RDKit's fingerprints and descriptors and from the encoder."""
     if not graphs.uses_rdkit:
@@ -150,6 +156,7 @@ def molecule_vectors(graphs: Graphs) -> list[Vectors]:
         graphs.kernel("descriptors", 0.30, graphs.descriptors, gaussian),
         graphs.vectors("descriptors_linear", 0.10, graphs.statistics.scaled("descriptors_linear", graphs.descriptors)),
         graphs.embedding(0.10),
+        Vectors("kernel", 1.0, True, graphs.inputs, "kernel"),
         Vectors("forest", 1.0, True, lambda items: torch.cat([morgan(items), descriptors(items)], 1), "forest"),
     ]
 

@@ -37,7 +37,7 @@ Rows = Callable[[Items], Tensor]
 #: A function from [n, width] and [m, width] rows to their [n, m] similarities.
 Kernel = Callable[[Tensor, Tensor], Tensor]
 #: The models that suit some vectors. The screened ones are for wide tables in which few columns matter.
-Suits = Literal["linear", "trees", "forest", "screened ridge", "screened trees"]
+Suits = Literal["linear", "trees", "forest", "kernel", "screened ridge", "screened trees"]
 
 
 class Projection(NamedTuple):

@@ -189,8 +189,15 @@ class TestSet:
 
 
 def _regression_scores(y_pred: np.ndarray, y_true: np.ndarray) -> dict[str, float]:
-    errors = (y_pred - y_true)[~np.isnan(y_true)].astype(np.float64)
-    return {"mae": float(np.abs(errors).mean()), "mse": float(np.square(errors).mean())} if len(errors) else {}
+    """Return the MAE, MSE and RMSE, and R² unless the test values are all equal."""
+    is_scored = ~np.isnan(y_true)
+    if not is_scored.any():
+        return {}
+    errors = (y_pred - y_true)[is_scored].astype(np.float64)
+    mse = float(np.square(errors).mean())
+    variance = float(y_true[is_scored].var(dtype=np.float64)) if np.ptp(y_true[is_scored]) else 0
+    scores = {"mae": float(np.abs(errors).mean()), "mse": mse, "rmse": mse**0.5}
+    return scores | ({"r2": 1 - mse / variance} if variance else {})
 
 
 def _correlation(y_pred: np.ndarray, y_true: np.ndarray) -> Evidence:

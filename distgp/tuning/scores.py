@@ -19,10 +19,19 @@ from distgp.log import counted
 SCORES = "scores.parquet"
 #: The metrics that are shares, and so are shown in per cent.
 SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits", "precision", "recall", "average_precision")
-TITLES = {"macro_f1": "macro-F1", "auroc": "AUROC", "mae": "MAE", "mse": "MSE", "mrr": "MRR", "brier": "Brier"}
+TITLES = {
+    "macro_f1": "macro-F1",
+    "auroc": "AUROC",
+    "mae": "MAE",
+    "mse": "MSE",
+    "rmse": "RMSE",
+    "r2": "R²",
+    "mrr": "MRR",
+    "brier": "Brier",
+}
 ORDER = (
     *("accuracy", "macro_f1", "auroc", "average_precision", "precision_10", "precision_100", "recall_10", "recall_100"),
-    *("mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "brier", "calibration_error"),
+    *("mrr", "hits_1", "hits_5", "hits_10", "mae", "mse", "rmse", "r2", "brier", "calibration_error"),
 )
 REFERENCES = ("floor", "baseline")
 #: The smallest share of the weight for which a view is mentioned to the user.

@@ -229,12 +229,7 @@ class _Moments:
         if self.all is None:
             sums = self.sums if folds.regression else self.sums - self.sums.mean(-1, keepdim=True)
             return solve(self.gram, sums, penalty)
-        factors = dual_ridge(gram_matrix(self.all.mT), folds, penalty)
+        targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
+        kernels = gram_matrix(self.all.mT)[..., None, :, :] * (folds.used[:, :, None] & folds.used[:, None])
+        factors = solve(kernels, folds.used[..., None] * targets[..., None, :, :], penalty)
         return (factors.mT.flatten(-3, -2) @ self.all).unflatten(-2, (-1, folds.outputs)).mT
-
-
-def dual_ridge(kernel: Tensor, folds: Folds, penalty: float) -> Tensor:
-    """Return each fit's [fits, n, outputs] factors on the labelled items, given their [n, n] kernel in float64."""
-    targets = folds.targets() if folds.regression else folds.targets() - 1 / folds.outputs
-    of_fits = kernel[..., None, :, :] * (folds.used[:, :, None] & folds.used[:, None])
-    return solve(of_fits, folds.used[..., None] * targets[..., None, :, :], penalty)

@@ -27,6 +27,7 @@ from distgp.store.cache import release_pages
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
+from distgp.tuning.auto.kernel import ExactKernel
 from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
 from distgp.tuning.auto.learner import fit_tasks
 from distgp.tuning.auto.linear import LinearView, summed_weights
@@ -271,6 +272,8 @@ def view_of(vectors: Vectors) -> View:
         from distgp.tuning.auto.forest import Forest  # Its libraries take a second to import.
 
         return Forest(*standing)
+    if vectors.suits == "kernel":
+        return ExactKernel(*standing)
     if vectors.suits in ("trees", "screened trees"):
         return (BoostedTrees if vectors.suits == "trees" else ScreenedTrees)(*standing)
     linear = LinearView if vectors.suits == "linear" else ScreenedRidge
