@@ -37,6 +37,8 @@ VERBS = (
 #: Flags that may be repeated. The rows of these tables are concatenated, and so are the entries of `shard`'s lists.
 TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items", "population", "classes")
 SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
+#: The number of new objects after which `predict` searches for garbage.
+YOUNG_OBJECTS = 200_000
 
 
 def _explanations(documented: object) -> dict[str, str]:
@@ -121,6 +123,8 @@ def _load(verb: str) -> None:
     load_stage(verb)
     if len(sys.modules) > loaded:
         gc.freeze()
+    if verb == "predict":  # Thousands of prompts are as many objects again, and no garbage either.
+        gc.set_threshold(YOUNG_OBJECTS)
     gc.enable()
 
 

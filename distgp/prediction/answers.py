@@ -13,8 +13,7 @@ from torch import Tensor
 from distgp.errors import InputError
 from distgp.executor import Executor, pause
 from distgp.formats.prompts import LINKS
-from distgp.prediction.selection import ActiveItems, AnswerLabels, PromptReader, SavedTask
-from distgp.store.graph_store import split_by_cost
+from distgp.prediction.selection import GROUP_VALUES, ActiveItems, AnswerLabels, PromptReader, SavedTask
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import most_likely
@@ -28,8 +27,6 @@ from distgp.tuning.scores import label_array
 VIEWS = pa.list_(pa.struct([("view", pa.string()), ("weight", pa.float32())]))
 #: The most probabilities in one request, which bounds a worker's memory.
 REQUEST_VALUES = 1 << 22
-#: The most numbers that a worker holds for the tasks that it answers together.
-GROUP_VALUES = 1 << 25
 #: The most entries that `ItemAnswerer.bound` keeps for later questions. Their tasks vary with the number of items.
 KEPT_GROUPS = 64
 #: The most labelled examples that an explanation names.
@@ -161,12 +158,16 @@ class ItemAnswerer:
     def _groups(self) -> Iterator[list[int]]:
         """Yield runs of tasks of one type that fit in memory together. Each run reads the items' rows once."""
         for _, alike in groupby(range(len(self.tasks)), lambda index: self.tasks[index].record.type):
-            indices = list(alike)
-            if self.reader.keeps_all:
-                yield indices
-            else:
-                costs = torch.tensor([self._values_held(self.tasks[index]) for index in indices])
-                yield from (indices[run] for run in split_by_cost(costs, GROUP_VALUES))
+            group: list[int] = []
+            held = 0
+            for index in alike:
+                values = 0 if self.reader.keeps_all else self._values_held(self.tasks[index])
+                if group and held + values > GROUP_VALUES:
+                    yield group
+                    group, held = [], 0
+                group.append(index)
+                held += values
+            yield group
 
     def _values_held(self, task: SavedTask) -> int:
         prompt = self.reader.prompt(task)

@@ -1,14 +1,15 @@
 """Saved prompts on one store, and the tasks, classes and items that a question selects."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from distgp.config import choices
@@ -19,6 +20,7 @@ from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
 from distgp.nn.model import Model
+from distgp.representation.context import PicklesFieldsOnly
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import has_appeared
 from distgp.store.reader import Store, unmasked
@@ -33,6 +35,8 @@ from distgp.tuning.scores import label_array, label_type
 
 #: The number of choices of tasks and classes that are cached for further questions.
 KEPT_CHOICES = 32
+#: The most numbers that a worker holds for the tasks that it answers together.
+GROUP_VALUES = 1 << 24
 #: Items that are active long after all others are outliers if they are at most this share of the items active before.
 OUTLIER_SHARE = 0.05
 
@@ -122,9 +126,14 @@ def with_label(tasks: Sequence[SavedTask], label: str, prompts: str) -> list[Sav
     return chosen
 
 
+def _values_in(tasks: Sequence[Tensors]) -> int:
+    """Return the size that a chunk counts for in the cache, in which any one chunk must fit."""
+    return min(GROUP_VALUES, sum(sum(map(torch.numel, tensors.values())) for tensors in tasks))
+
+
 @dataclass
-class PromptReader:
-    """Reads the tensors of saved tasks. It caches the last chunk that it has read, or all chunks if `keeps_all`."""
+class PromptReader(PicklesFieldsOnly):
+    """Reads the tensors of saved tasks. It caches the chunks of about one group of tasks, or all if `keeps_all`."""
 
     folder: Location
     level: Level
@@ -132,17 +141,17 @@ class PromptReader:
     #: On a new export of the prompts' store: the items' new ids, and whether the prompts hold ids to renumber.
     renumbering: Renumbering | None = None
     holds_ids: bool = False
-    #: The cached chunks, by the name of the file that was read and by their numbers.
-    _chunks: dict[str, dict[int, list[TunedTask]]] = field(default_factory=dict)
+
+    @cached_property
+    def cache(self) -> MutableMapping[tuple[str, int], list[Tensors]]:
+        """Each task's tensors in the latest files that were read, by the file's name and its chunk's number."""
+        return {} if self.keeps_all else LRUCache(2 * GROUP_VALUES, _values_in)
 
     def _tensors(self, task: SavedTask, file: str) -> Tensors:
         """Return a task's tensors in one file of its chunk, or an empty mapping if the chunk has no such file."""
-        cached = self._chunks.setdefault(file, {})
-        if task.chunk not in cached:
-            if not self.keeps_all:
-                cached.clear()
-            cached[task.chunk] = load_chunk(self.folder, task.chunk, file)
-        return cached[task.chunk][task.position].tensors.get(file, {})
+        if (tasks := self.cache.get(key := (file, task.chunk))) is None:
+            self.cache[key] = tasks = [one.tensors.get(file, {}) for one in load_chunk(self.folder, task.chunk, file)]
+        return tasks[task.position]
 
     def prompt(self, task: SavedTask) -> Tensors:
         prompt = self._tensors(task, PROMPTS)
@@ -217,8 +226,8 @@ class PromptsOnStore:
         """Return a copy whose only tasks are these, which were tuned on this very store and are not saved."""
         prompts = copy.copy(self)
         prompts.saved = self.saved.with_tasks([task.record for task in tasks])
-        chunks = {file: {0: tasks} for file in (PROMPTS, LABELLED)}
-        prompts.reader = PromptReader(self.saved.folder, self.saved.record.level, keeps_all=True, _chunks=chunks)
+        prompts.reader = PromptReader(self.saved.folder, self.saved.record.level, keeps_all=True)
+        prompts.reader.cache.update({(file, 0): [task.tensors[file] for task in tasks] for file in (PROMPTS, LABELLED)})
         prompts.choice = lru_cache(KEPT_CHOICES)(prompts._choice)
         return prompts
 

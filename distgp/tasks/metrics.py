@@ -94,7 +94,7 @@ def cross_validated(scores: Tensor, labels: Tensor, prior: Tensor | None = None)
         prior: The [models] weights in the harmonic mean. None stands for a single model.
     """
     effects, information = _effects(scores.detach().cpu(), labels.cpu())
-    information = np.divide(information, CROSS_VALIDATION_VARIANCE if prior is None else JOINT_VARIANCE)
+    information /= CROSS_VALIDATION_VARIANCE if prior is None else JOINT_VARIANCE
     log_chances = log_ndtr(-effects * information[:, None] ** 0.5)
     weights = np.ones(effects.shape[1]) if prior is None else prior.cpu().numpy()
     chances = np.exp(-logsumexp(-log_chances, 1, weights / weights.sum()))
@@ -102,15 +102,15 @@ def cross_validated(scores: Tensor, labels: Tensor, prior: Tensor | None = None)
     return [Evidence(deviations / known**0.5, known) if known else Evidence() for deviations, known in results]
 
 
-def _effects(scores: Tensor, labels: Tensor) -> tuple[np.ndarray, list[float]]:
+def _effects(scores: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Return the [tasks, models] effects of the [tasks, n, outputs, models] scores, and each task's information."""
     if labels.is_floating_point():
         correlations = torch.cosine_similarity(_centred_ranks(scores[:, :, 0].mT), _centred_ranks(labels)[:, None], 2)
-        return correlations.double().numpy() / 2, [correlation_information(labels.shape[1])] * len(labels)
+        return correlations.double().numpy() / 2, np.full(len(labels), correlation_information(labels.shape[1]))
     centred = (scores - scores.mean(2, keepdim=True)).permute(0, 2, 3, 1)
     sizes = (np.bincount(own) for own in labels.numpy())
     information = [auroc_information(own[own > 0].tolist()) if np.count_nonzero(own) > 1 else 0.0 for own in sizes]
-    return _macro_auroc(centred.numpy(), labels.numpy()) - 0.5, information
+    return _macro_auroc(centred.numpy(), labels.numpy()) - 0.5, np.array(information)
 
 
 def _centred_ranks(values: Tensor) -> Tensor:
@@ -288,6 +288,13 @@ def _confusion(y_true: np.ndarray, y_pred: np.ndarray, size: int) -> list[list[i
     return np.bincount(y_true * size + y_pred, minlength=size * size).reshape(size, size).tolist()
 
 
+def _sorted(values: np.ndarray) -> Tensor:
+    """Sort along the last axis. NumPy does that several times faster than torch, which in turn can search many rows."""
+    values = np.ascontiguousarray(values)
+    values.sort()
+    return torch.from_numpy(values)
+
+
 def _macro_auroc(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return the [tasks, models] mean one-against-rest AUROC over the classes that occur, by Mann and Whitney's U.
 
@@ -305,10 +312,10 @@ def _macro_auroc(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         size = sizes[:, label, None]
         places = np.arange(size.max())
         members = np.take_along_axis(order, (starts[:, label, None] + places).clip(max=order.shape[1] - 1), 1)
-        own = np.take_along_axis(scores[:, label], members[:, None], 2)
+        of_members = np.take_along_axis(scores[:, label], members[:, None], 2)
         # Padding ranks below every item, and so adds nothing. Items that are not scored rank above all others.
-        own = torch.from_numpy(np.sort(np.where((places < size)[:, None], own, -np.inf))).contiguous()
-        ordered = torch.from_numpy(np.sort(np.where(labels[:, None] >= 0, scores[:, label], np.inf))).contiguous()
+        own = _sorted(np.where((places < size)[:, None], of_members, -np.inf))
+        ordered = _sorted(np.where(labels[:, None] >= 0, scores[:, label], np.inf))
         doubled_ranks = (torch.searchsorted(ordered, own) + torch.searchsorted(ordered, own, right=True)).sum(2)
         total += (doubled_ranks.numpy() - size**2) / (2 * pairs[:, label, None].clip(1))
     return total / np.count_nonzero(pairs, 1).clip(1)[:, None]

@@ -202,8 +202,9 @@ class TunerSpec(PicklesFieldsOnly):
     @torch.no_grad()
     def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Items], Tensor]:
         """Call `Tuner.bind_prompts` with prompts that are on the CPU. The outputs come back to the CPU."""
-        placed = [{name: tensor.to(self.device) for name, tensor in prompt.items()} for prompt in prompts]
-        predict = torch.no_grad()(self.tuner.bind_prompts(placed))
+        if self.device != "cpu":
+            prompts = [to_device(prompt, torch.device(self.device)) for prompt in prompts]
+        predict = torch.no_grad()(self.tuner.bind_prompts(prompts))
 
         def on_block(items: Items) -> Tensor:
             pause()

@@ -15,14 +15,16 @@ from distgp.formats.manifest import Label
 from distgp.formats.prompts import TaskRecord, TaskType
 from distgp.log import counted
 from distgp.ops.folds import stratified_folds
+from distgp.ops.grouping import in_groups, slices_of
 from distgp.ops.stacking import weigh_classifiers
 from distgp.tables.delimited import Hints
 from distgp.tables.reader import read_table
 from distgp.tables.table import Table
+from distgp.tasks.items import Items
 from distgp.tasks.label_columns import is_blank
 from distgp.tasks.metrics import CAUTIOUS_ODDS, Evidence, cross_validated, log_odds
 from distgp.tasks.source import TaskSource
-from distgp.tasks.task import Examples, Task, find_label, positive_class
+from distgp.tasks.task import Task, find_label, positive_class
 from distgp.tuning.auto.prompt import MIN_SPREAD
 from distgp.tuning.base import Prompt, TunerSpec, ValidatedPrompt
 
@@ -35,6 +37,9 @@ SAMPLE = 8192
 RANKING_SHARE = 0.01
 #: The number of folds. Each costs a fit, so it is as small as possible.
 FOLDS = 2
+#: A tuner that takes no more than these seconds per example answers for tasks with this many labels in one call.
+CHEAP_COST = 1e-4
+TOGETHER_LABELS = 256
 #: The weight of the slope's prior, which is about that of one label. The prior gives the log odds a spread of 1.
 SLOPE_STRENGTH = 1.0
 _NEEDS = "A prevalence needs positives alone, or two classes of which one is 1, true or yes"
@@ -229,15 +234,22 @@ def cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
 def _cross_validate(spec: TunerSpec, tasks: Sequence[Task]) -> list[Validation]:
     folds = list(map(_folds, tasks))
     outputs = [torch.zeros(len(task.train.labels), task.outputs) for task in tasks]
+    # Where answers are cheap, several tasks answer for each other's items too, which saves most of the calls.
+    labels = max([1, *(len(task.train.labels) for task in tasks)])
+    together = TOGETHER_LABELS // labels if spec.tuner.COST <= CHEAP_COST else 1
     for fold in range(FOLDS):
-        fitted = [n for n in range(len(tasks)) if (folds[n] == fold).any()]
-        parts = [replace(tasks[n], train=tasks[n].train.subset(folds[n] != fold)) for n in fitted]
-        for n, prompt in zip(fitted, spec.tuner.fit(parts) if parts else [], strict=True):
-            is_held_out = folds[n] == fold
-            predicted = spec.predict([prompt.tensors], tasks[n].train.about[is_held_out])
-            outputs[n][is_held_out] = predicted[0, :, : tasks[n].outputs].float()
-    results = zip(tasks, outputs, folds, strict=True)
-    return [_validation(task.train.subset(fold >= 0), found[fold >= 0]) for task, found, fold in results]
+        held_out = {n: own == fold for n, own in enumerate(folds) if (own == fold).any()}
+        parts = [replace(tasks[n], train=tasks[n].train.subset(~is_held)) for n, is_held in held_out.items()]
+        prompts = dict(zip(held_out, spec.tuner.fit(parts) if parts else [], strict=True))
+        for group in slices_of(list(held_out), together):
+            items = [tasks[n].train.about[held_out[n]] for n in group]
+            predicted = spec.predict([prompts[n].tensors for n in group], Items.concat(items)).float()
+            for row, (n, block) in enumerate(zip(group, predicted.split(list(map(len, items)), 1), strict=True)):
+                outputs[n][held_out[n]] = block[row, :, : tasks[n].outputs]
+    scored = [
+        (task.train.labels[own >= 0], found[own >= 0]) for task, found, own in zip(tasks, outputs, folds, strict=True)
+    ]
+    return in_groups(scored, lambda pair: (pair[1].shape, pair[0].dtype), _validations)
 
 
 def _folds(task: Task) -> Tensor:
@@ -250,23 +262,27 @@ def _folds(task: Task) -> Tensor:
     return folds.where(classes.bincount()[classes] >= fewest, -1)
 
 
-def _validation(held_out: Examples, outputs: Tensor) -> Validation:
-    labels = held_out.labels
-    if not len(labels) or not outputs.isfinite().all():
-        return Validation()
+def _validations(tasks: Sequence[tuple[Tensor, Tensor]]) -> list[Validation]:
+    """Validate tasks of one shape, each by its [n] held-out labels and their [n, outputs] out-of-sample answers."""
+    labels, outputs = (torch.stack(parts) for parts in zip(*tasks, strict=True))
+    if not labels.numel():
+        return [Validation()] * len(tasks)
+    # A task whose answers are not finite gets equal ones, which show nothing.
+    outputs = outputs.where(outputs.isfinite().flatten(1).all(1)[:, None, None], 1)
     if labels.is_floating_point():
-        return Validation(cross_validated(outputs[None, ..., None], labels[None])[0])
-    (evidence,) = cross_validated(outputs.clamp(min=torch.finfo().tiny).log()[None, ..., None], labels[None])
-    if outputs.shape[1] != 2 or not evidence.information:
-        return Validation(evidence)
-    return Validation(evidence, _slope(log_odds(outputs), labels) * evidence.signal(CAUTIOUS_ODDS))
+        return list(map(Validation, cross_validated(outputs[..., None], labels)))
+    evidence = cross_validated(outputs.clamp(min=torch.finfo().tiny).log()[..., None], labels)
+    if outputs.shape[2] != 2:
+        return list(map(Validation, evidence))
+    slopes = zip(evidence, _slopes(log_odds(outputs), labels).tolist(), strict=True)
+    return [Validation(own, slope * own.signal(CAUTIOUS_ODDS) if own.information else 1.0) for own, slope in slopes]
 
 
-def _slope(scores: Tensor, labels: Tensor) -> float:
-    """Return the slope of a logistic regression on the [n] scores, with the labels' log odds as a second input."""
-    spread, mean = torch.std_mean(scores)
-    if spread < MIN_SPREAD:
-        return 1.0
-    inputs = torch.stack([(scores - mean) / spread, labels.float().mean().logit().expand(len(scores))], 1)
-    logits = torch.stack([torch.zeros_like(inputs), inputs], 1)
-    return float(weigh_classifiers(logits, labels, torch.ones(2), SLOPE_STRENGTH)[0] / spread)
+def _slopes(scores: Tensor, labels: Tensor) -> Tensor:
+    """Return the slopes of logistic regressions on [tasks, n] scores, with the labels' log odds as a second input."""
+    spread, mean = torch.std_mean(scores, 1, keepdim=True)
+    odds = labels.float().mean(1, keepdim=True).logit(MIN_SPREAD)
+    inputs = torch.stack([(scores - mean) / spread.clamp(min=MIN_SPREAD), odds.expand_as(scores)], 2)
+    logits = torch.stack([torch.zeros_like(inputs), inputs], 2)
+    slopes = weigh_classifiers(logits, labels, torch.ones(len(scores), 2), SLOPE_STRENGTH)[:, :1] / spread
+    return slopes.where(spread >= MIN_SPREAD, 1)[:, 0]

@@ -28,7 +28,9 @@ from distgp.store.reader import Store, without_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
+from distgp.tuning.auto.adapting import adapt
 from distgp.tuning.auto.earlier import LOW_TRUST, learn_history
+from distgp.tuning.auto.tuner import ADAPTED
 from distgp.tuning.base import GPU_SHARE, TunerSpec
 from distgp.tuning.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
@@ -83,7 +85,7 @@ class _StartRunner(FolderRunner[str]):
 
 
 class HistoryRunner(_StartRunner):
-    """The runner of `meta --method auto`, which learns views for the default tuner from earlier tasks."""
+    """The runner of `meta --method auto`, which learns views from earlier tasks and adapts the meta-learner."""
 
     def __init__(self, settings: MetaSettings) -> None:
         self.options = history_options(settings)
@@ -112,8 +114,13 @@ class HistoryRunner(_StartRunner):
                 "the earlier labels can hardly be predicted from this store, so new tasks will give them little "
                 "weight. Check that their ids are this store's."
             )
+        spec = TunerSpec("auto", self.options, model, graph, level, executor.device, self.settings.seed)
+        adapted = executor.once(lambda spec: adapt(spec, tasks, steps), spec)
+        logger.info(adapted.note)
+        history |= prefixed(ADAPTED, adapted.weights)
         read = read_labels(tasks, graph.graphs if level == "graph" else graph.nodes)
-        schedule = self.schedule | {"tasks": len(tasks), "labels": labels, "trust": trust}
+        learned = {"tasks": len(tasks), "labels": labels, "trust": trust, "adapted": bool(adapted.weights)}
+        schedule = self.schedule | learned
         features = self.store.manifest.node_features
         return self._commit(output, history, read, level=level, features=features, schedule=schedule)
 

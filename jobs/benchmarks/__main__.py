@@ -13,6 +13,6 @@ if options.only in "The stand-in's counts" and not torch.cuda.is_available():
     costs = ["--standin", "-m", "standin", "tests/standin/test_costs.py"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *costs], cwd=folder.parent.parent, check=True)
 names = "job pretrain methods inference tuning workers passes batches reading embedding tables daily served release"
-names += " gpu billion"
+names += " many_tasks gpu billion"
 for name in names.split():
     subprocess.run([sys.executable, str(folder / f"{name}.py"), *sys.argv[1:]], check=True)

@@ -6,6 +6,7 @@ and saving the prompts. The loop tunes the same tasks by the same formula, and c
 
 import tempfile
 import time
+from collections.abc import Callable
 
 import harness
 import torch
@@ -24,10 +25,10 @@ from distgp.tuning.methods.graphprompt import GraphPrompt
 MANY, FEW, LOOPED = harness.sized((3000, 100, 30), (100, 3, 3))
 
 
-def plain_task(s: Tensor, task: Task, truth: Tensor) -> float:
-    shots, labels = s[task.train.items], task.train.labels
+def plain_prompt(shots: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Tune one prompt on the vectors of some labelled items, and return the function from vectors to logits."""
     members = one_hot(labels).T.float()
-    prompt = torch.ones(s.shape[1], requires_grad=True)
+    prompt = torch.ones(shots.shape[1], requires_grad=True)
     optimiser = torch.optim.Adam([prompt], lr=GraphPrompt.Config().lr, fused=True)
 
     def logits(vectors: Tensor) -> Tensor:
@@ -37,6 +38,11 @@ def plain_task(s: Tensor, task: Task, truth: Tensor) -> float:
         optimiser.zero_grad()
         cross_entropy(logits(shots), labels).backward()
         optimiser.step()
+    return logits
+
+
+def plain_task(s: Tensor, task: Task, truth: Tensor) -> float:
+    logits = plain_prompt(s[task.train.items], task.train.labels)
     with torch.no_grad():
         return float((logits(s).argmax(1) == truth)[truth >= 0].float().mean())
 

@@ -36,11 +36,25 @@ def test_one_models_effect_is_its_auroc(seed, classes):
     scores = torch.randn(30, classes, generator=torch.manual_seed(seed)).round()
     centred = scores - scores.mean(1, keepdim=True)
     auroc = np.mean([metrics.roc_auc_score(labels == one, centred[:, one]) for one in range(classes)])
-    assert cross_validated(scores[..., None], labels).effect == pytest.approx(auroc - 0.5, abs=1e-5)
+    assert cross_validated(scores[None, ..., None], labels[None])[0].effect == pytest.approx(auroc - 0.5, abs=1e-5)
+
+
+@given(st.integers(0, 1000))
+def test_tasks_with_other_class_sizes_get_their_own_effects(seed):
+    generator = torch.manual_seed(seed)
+    labels = torch.stack([torch.arange(24) % 4, (torch.arange(24) < 3) * 3, torch.arange(24) * 0])
+    scores = torch.randn(3, 24, 4, 1, generator=generator).round()
+    centred = (scores - scores.mean(2, keepdim=True))[..., 0]
+    found = cross_validated(scores, labels)
+    for task, classes in enumerate([range(4), (0, 3)]):
+        auroc = np.mean([metrics.roc_auc_score(labels[task] == one, centred[task, :, one]) for one in classes])
+        assert found[task].effect == pytest.approx(auroc - 0.5, abs=1e-5)
+    assert found[2] == Evidence()
 
 
 def test_constant_scores_show_nothing_even_if_the_labels_are_in_order():
-    assert cross_validated(torch.zeros(40, 2, 3), torch.arange(40) // 20).effect == pytest.approx(0, abs=1e-6)
+    (evidence,) = cross_validated(torch.zeros(1, 40, 2, 3), torch.arange(40)[None] // 20)
+    assert evidence.effect == pytest.approx(0, abs=1e-6)
 
 
 def test_the_best_of_many_models_of_noise_is_seldom_reliable():
@@ -51,7 +65,7 @@ def test_the_best_of_many_models_of_noise_is_seldom_reliable():
     for _ in range(400):
         x = torch.randn(20, 16, generator=generator) + 0.5 * torch.randn(30, 20, 16, generator=generator)
         kernels = x @ x.mT * (1 - torch.eye(20))
-        found.append(cross_validated((kernels @ torch.eye(2)[labels]).permute(1, 2, 0), labels, torch.ones(30)))
+        found += cross_validated((kernels @ torch.eye(2)[labels]).permute(1, 2, 0)[None], labels[None], torch.ones(30))
     assert 0.01 < np.mean([one.reliable for one in found]) <= 0.1
 
 

@@ -36,5 +36,16 @@ def test_calibration_error_and_regression_errors_by_hand():
     (result,) = TestSet(as_items(torch.arange(4)), torch.tensor([[0, 1, 1, 1]])).score(probabilities)
     assert result.scores["calibration_error"] == pytest.approx((0.45 + 0.35) / 2)
     test_set = TestSet(as_items(torch.arange(3)), torch.tensor([[1.0, torch.nan, 5.0]]))
-    assert test_set.score(torch.tensor([[[2.0], [99.0], [2.0]]]))[0].scores == {"mae": 2.0, "mse": 5.0}
-    assert test_set.constant_scores([torch.tensor([0.0, 2.0])]) == [{"mean_mae": 2.0, "mean_mse": 8.0}]
+    assert test_set.score(torch.tensor([[[2.0], [99.0], [2.0]]]))[0].scores == {
+        "mae": 2.0,
+        "mse": 5.0,
+        "rmse": 5**0.5,
+        "r2": -0.25,
+    }
+    of_mean = {"mean_mae": 2.0, "mean_mse": 8.0, "mean_rmse": 8**0.5, "mean_r2": -1.0}
+    assert test_set.constant_scores([torch.tensor([0.0, 2.0])]) == [of_mean]
+
+
+def test_equal_test_values_have_no_r2():
+    test_set = TestSet(as_items(torch.arange(3)), torch.full((1, 3), 0.1))
+    assert test_set.score(torch.zeros(1, 3, 1))[0].scores.keys() == {"mae", "mse", "rmse"}

@@ -17,10 +17,12 @@ from distgp.ops.stacking import weigh_classifiers, weigh_regressors
 from distgp.representation.context import ModelOnGraph
 from distgp.representation.statistics import Statistics, gaussian, tanimoto
 from distgp.tasks.task import Task
-from distgp.tuning.auto import forest, learner, linear
-from distgp.tuning.auto.linear import Discriminant, LinearView
+from distgp.tuning.auto import classes, forest, learner, linear, mixture
+from distgp.tuning.auto.discriminant import discriminant
+from distgp.tuning.auto.linear import LinearView
+from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.prompt import bind_scores
-from distgp.tuning.auto.view import ENOUGH_HELD_OUT, Folds
+from distgp.tuning.auto.view import ENOUGH_HELD_OUT, Folds, Pool
 from tests.examples import as_items, examples_of
 from tests.graphs import make_graph
 
@@ -48,9 +50,8 @@ def view_of(name, table, prior=1.0):
 def fitted(task, views, population, refine=False):
     """Every item's [classes] probabilities, and the prompt's notes."""
     items = as_items(torch.arange(population))
-    prompt = learner.fit_task(
-        task, views, items[torch.randperm(population, generator=torch.manual_seed(0))], refine, CPU
-    )
+    sample = items[torch.randperm(population, generator=torch.manual_seed(0))]
+    (prompt,) = learner.fit_tasks([task], views, sample, refine, MetaLearner.load())
     return bind_scores([prompt.tensors], views, True)(items)[0].T.softmax(1), prompt.notes
 
 
@@ -85,7 +86,7 @@ def test_ridge_experts_equal_scikit_learn_refitted_without_each_fold(count, regr
         reference = Ridge(linear.PENALTY, fit_intercept=False).fit(x[folds.items.tensor[used]], targets[used])
         expected = reference.predict(x).reshape(80, -1)
         if used.all():
-            np.testing.assert_allclose(expert.unlabelled, expected, atol=1e-4)
+            np.testing.assert_allclose(expert.unlabelled_scores().T, expected, atol=1e-4)
         else:
             held_out = folds.items.tensor[folds.fold == fold].numpy()
             np.testing.assert_allclose(expert.out_of_sample[folds.fold == fold], expected[held_out], atol=1e-4)
@@ -124,7 +125,7 @@ def test_stacking_finds_the_mixture_that_made_the_values():
 
 @pytest.mark.parametrize("shots", [1, 3, 20])
 def test_copies_of_a_view_do_not_outvote_another(shots, monkeypatch):
-    monkeypatch.setattr(learner, "NEGLIGIBLE", 0)  # or the copies would be too light to be kept at all
+    monkeypatch.setattr(mixture, "NEGLIGIBLE", 0)  # or the copies would be too light to be kept at all
     truth = torch.arange(300) % 3
     right, wrong = unit(torch.eye(8)[truth] + normal(0, 300, 8) / 2), unit(normal(1, 300, 8))
     task = task_of(truth[: 3 * shots])
@@ -159,7 +160,7 @@ def test_unlabelled_items_mend_poor_examples():
 
 def test_unlabelled_items_show_the_larger_class(monkeypatch):
     with_shares = two_shot_accuracy(100, True)
-    monkeypatch.setattr(learner, "SHARE_ROUNDS", 0)
+    monkeypatch.setattr(classes, "SHARE_ROUNDS", 0)
     assert with_shares > two_shot_accuracy(100, True) + 0.01
 
 
@@ -180,12 +181,13 @@ def discriminant_cosines(labels_from):
     truth = (torch.arange(8000) % 20 == 0).long()
     table = normal(0, 8000, 64) / 8 + truth[:, None] * torch.eye(64)[0] / 4
     table -= table.mean(0)
-    discriminant, random, cosines = Discriminant.of(table), np.random.default_rng(0), []
+    pool = Pool(as_items(torch.arange(8000)), torch.nn.functional.pad(table, (0, 1), value=1.0))
+    random, cosines = np.random.default_rng(0), []
     for _ in range(40):
         candidates = [np.flatnonzero((truth == label) & labels_from(table)) for label in (0, 1)]
         items = torch.from_numpy(np.concatenate([random.choice(members, 24, False) for members in candidates]))
         folds = folds_of(truth[items], items)
-        ours = discriminant.fit(folds, table[folds.items.tensor])[-1, :-1, 1]
+        ours = discriminant(pool, folds, table[folds.items.tensor])[-1, :-1, 1]
         cosines.append([unit(ours)[0], unit((2 * truth[items] - 1.0) @ table[items])[0]])
     return np.mean(cosines, 0)
 

@@ -16,6 +16,7 @@ from distgp.tasks.items import Items
 from distgp.tasks.task import Task
 from distgp.tuning.auto import forest, learner
 from distgp.tuning.auto import labels as labels_view
+from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.prompt import bind_scores
 from distgp.tuning.auto.view import Folds
 from tests.examples import as_items, examples_of
@@ -28,9 +29,10 @@ FAMILIES = {
     "nodes": {"own", "neighbours", "neighbourhood", "embedding", "structure", "labels", "degree", "trees", "earlier"},
     "pairs": {"own", "neighbours", "neighbourhood", "embedding", "structure", "degree", "affinity", "overlap"},
     "graphs": {"counts", "composition", "embedding", "trees", "earlier"},
-    "molecules": {"fingerprint", "descriptors", "embedding", "forest", "earlier"},
+    "molecules": {"fingerprint", "descriptors", "embedding", "forest", "kernel", "earlier"},
 }
-ONLY_FOR_RANKINGS = ("labels_nearby", "earlier_classes")
+#: These are for rankings, or for regressions.
+NOT_FOR_CLASSES = ("labels_nearby", "earlier_classes", "kernel")
 Y = np.random.default_rng(0).permutation(np.arange(COUNT) % 2)
 #: The same training labels, and other test labels.
 SHUFFLED = np.concatenate([Y[:LABELLED], np.random.default_rng(1).permutation(Y[LABELLED:])])
@@ -91,7 +93,7 @@ def task_and_test_items(kind):
 def scores_alone(view, sample, kind):
     task, items = task_and_test_items(kind)
     view = replace(view, portable=True)  # a task needs one that is
-    prompt = learner.fit_task(task, [view], sample, True, torch.device("cpu"))
+    (prompt,) = learner.fit_tasks([task], [view], sample, True, MetaLearner.load())
     return bind_scores([prompt.tensors], [view], True)(items)[0].diff(dim=0)[0]
 
 
@@ -100,21 +102,22 @@ def test_on_noise_every_view_scores_chance_and_knows_it(views_of, kind):
     views, sample = views_of(kind, False)
     assert {view.family for view in views} == FAMILIES[kind]
     task, _ = task_and_test_items(kind)
-    folds = Folds.of(task.train.about, task.train.labels, 2)
+    folds = Folds.stack([Folds.of(task.train.about, task.train.labels, 2)])
     for view in views:
         if not view.fit(folds, sample):
-            assert view.name in ONLY_FOR_RANKINGS
+            assert view.name in NOT_FOR_CLASSES
             continue
         assert roc_auc_score(Y[LABELLED:], scores_alone(view, sample, kind)) == chance(COUNT - LABELLED), view.name
         for expert in view.fit(folds, sample):
-            assert roc_auc_score(folds.labels, expert.out_of_sample.diff(dim=1)) == chance(folds.held_out), view.name
+            auroc = roc_auc_score(folds.labels[0], expert.out_of_sample[0].diff(dim=1))
+            assert auroc == chance(folds.held_out), view.name
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_shuffling_test_labels_changes_no_view(views_of, kind):
     (views, sample), (others, other_sample) = views_of(kind, False), views_of(kind, True)
     for view, other in zip(views, others, strict=True):
-        if view.name in ONLY_FOR_RANKINGS:
+        if view.name in NOT_FOR_CLASSES:
             continue
         scores = scores_alone(view, sample, kind)
         assert scores.std() > 0 and scores.equal(scores_alone(other, other_sample, kind)), view.name

@@ -13,7 +13,7 @@ from distgp.ops.stacking import weigh_classifiers
 from distgp.tuning.auto.linear import PROTOTYPES, pulled
 from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.mixture import Mixture, pruned, signals
-from distgp.tuning.auto.panel import TINY, Panel, centred, decisiveness, logit_spread, successes
+from distgp.tuning.auto.panel import TINY, Panel, centred, decisiveness, logit_spread, standing, successes
 from distgp.tuning.auto.view import Folds
 
 #: The prior standard deviation of an item's logits over the classes.
@@ -32,8 +32,12 @@ PULL = 0.8
 PULL_LABELS = 30
 #: With more labels per class than this, the prototypes would move too little for that to be worth its cost.
 MAX_PULLED_LABELS = 211
-#: The power of the whitening of prototypes, for each unit of the meta-learner's correction.
-WHITENING = 0.25
+#: What a unit of the meta-learner's corrections adds: to the log of an expert's prior, and to the powers by which
+#: prototypes are whitened and are lengthened by their class's size. The first is small, because a few labels say
+#: little against the prior, and a network that was trained on other graphs can be confidently wrong.
+PRIOR_STEP = 0.3
+WHITENING_STEP = 0.4
+SIZE_STEP = 0.1
 #: Labels count as deliberately balanced if no class has this many times the labels of another.
 BALANCED = 1.5
 #: The estimate of class shares: its rounds of EM; the labels per class at which it is half trusted; and its smoothing,
@@ -52,15 +56,16 @@ def classify(panel: Panel, refine: bool, meta_learner: MetaLearner) -> tuple[Mix
     """
     mixer = _Mixer(panel, refine, meta_learner)
     mixer.weigh()
+    mixer.rescore()
     folds = panel.folds
     if refine and folds.size <= MAX_PULLED_LABELS * folds.outputs:
         mixer.self_train()
     mixer.calibrate()
     if folds.held_out:  # The mixture shrinks towards the labels' class shares, as far as the labels may be noise.
         signal = panel.scale.new_tensor(signals(panel.members, panel.evidence))[:, None]
-        mixer.weights = signal * mixer.weights
+        mixer.scale_by(signal)
         mixer.bias = _log_shares(folds).lerp(mixer.bias, signal)
-    return Mixture(mixer.members, mixer.weights, panel.scale, mixer.bias), mixer.scores() + mixer.bias[..., None]
+    return Mixture(mixer.members, mixer.weights, panel.scale, mixer.bias), mixer.scores + mixer.bias[..., None]
 
 
 def _log_shares(folds: Folds) -> Tensor:
@@ -85,39 +90,40 @@ class _Mixer:
         self.tokens = self.meta_learner.begin(panel.members, panel.folds.size)
         self.task_traits = panel.task_traits(self.refine)
 
-    def scores(self) -> Tensor:
-        """Return the [tasks, classes, unlabelled] scores, without the bias."""
-        return (self.weights[:, None] @ self.unlabelled.flatten(2))[:, 0].unflatten(1, self.unlabelled.shape[2:])
+    def rescore(self) -> None:
+        """Compute the [tasks, classes, unlabelled] `scores`, which leave out the bias."""
+        self.scores = (self.weights[:, None] @ self.unlabelled.flatten(2)).view_as(self.unlabelled[:, 0])
+
+    def scale_by(self, factors: Tensor) -> None:
+        """Multiply the confidence by [tasks, 1] factors."""
+        self.weights = self.weights * factors
+        self.scores = self.scores * factors[..., None]
 
     def _corrections(self, step: str) -> tuple[Tensor, Tensor]:
         """Show the meta-learner the mixture as it is now, and return its corrections for the experts and the tasks."""
         panel = self.panel
         with torch.no_grad():
-            traits = [panel.agreement(self.unlabelled, self.weights)]
             shared = [self.task_traits]
             if step == "weigh":
-                traits.append(panel.own_traits)
+                traits = [panel.own_traits, panel.agreement()]
             else:
-                spread = logit_spread(scores := self.scores())[:, None, None] + TINY
+                spread = logit_spread(self.scores)[:, None, None] + TINY
                 held_out = successes((panel.mixed(self.weights) / spread)[..., None], panel.folds)[:, 0, :2]
-                shared += [spread[:, 0].log(), decisiveness(scores / spread), held_out]
+                shared += [spread[:, 0].log(), decisiveness(self.scores / spread), held_out]
+                traits = [standing(self.unlabelled, self.scores, self.weights)]
             traits.append(torch.cat(shared, 1)[:, None].expand(-1, len(self.members), -1))
         self.tokens, *corrections = self.meta_learner(step, self.tokens, torch.cat(traits, 2), self.weights)
         return corrections[0], corrections[1]
-
-    def _reweigh(self, corrections: Tensor) -> None:
-        """Move weight among the experts that the meta-learner knows. Their sum stays as it is."""
-        is_known = self.tokens.expert_trust > 0
-        moved = self.weights * corrections.exp()
-        before, after = ((weights * is_known).sum(1, keepdim=True) + TINY for weights in (self.weights, moved))
-        self.weights = (moved * before / after).where(is_known, self.weights)
 
     def weigh(self) -> None:
         """Weigh the experts out of sample. The log of the labels' class shares is one more expert, and is the bias."""
         panel, folds = self.panel, self.panel.folds
         (prior,), (strength, confidence) = self._corrections("weigh")
-        self._reweigh(prior)
-        self.weights = self.weights * (confidence / 2).exp()
+        # Weight moves only among the experts that the meta-learner knows.
+        is_known = self.tokens.expert_trust > 0
+        moved = self.weights * (PRIOR_STEP * prior).exp()
+        before, after = ((weights * is_known).sum(1, keepdim=True) + TINY for weights in (self.weights, moved))
+        self.weights = (moved * before / after).where(is_known, self.weights) * (confidence / 2).exp()
         needs_no_labels = any(member.expert.signal for member in self.members)
         if not folds.held_out or (needs_no_labels and (folds.sizes > 1).float().mean() < MIN_HELD_OUT_CLASSES):
             self.weights = pruned(self.weights)
@@ -142,29 +148,31 @@ class _Mixer:
             return
         index = torch.tensor(moving, device=panel.scale.device)
         plain_pull = (PULL * PULL_LABELS / (PULL_LABELS + panel.folds.sizes - 1)).logit()
-        spread = logit_spread(self.scores())
+        spread = logit_spread(self.scores)
         for step in ("pull", "pull_again"):
-            (weights, pull, whitening), (sharpness, balance) = self._corrections(step)
-            self._reweigh(weights)
-            logits = SHARPNESS * (sharpness[..., None] / 2).exp() * (self.scores() + self.bias[..., None])
+            (pull, whitening, by_size), (sharpness, balance) = self._corrections(step)
+            logits = SHARPNESS * (sharpness[..., None] / 2).exp() * (self.scores + self.bias[..., None])
             shares = logits.softmax(1).mean(2, keepdim=True) + SHARE_SMOOTHING / panel.folds.outputs
             soft_labels = (logits - balance[..., None] * shares.log()).softmax(1)
             for n in moving:
-                how = ((plain_pull + pull[:, n, None]).sigmoid(), WHITENING * whitening[:, n])
+                how = (
+                    (plain_pull + pull[:, n, None]).sigmoid(),
+                    WHITENING_STEP * whitening[:, n],
+                    SIZE_STEP * by_size[:, n],
+                )
                 self.members[n] = panel.members[n]._replace(expert=pulled(panel.members[n].expert, soft_labels, *how))
             moved = centred(torch.stack([self.members[n].expert.unlabelled_scores() for n in moving], 1))
             self.unlabelled = self.unlabelled.index_copy(1, index, moved * panel.scale[:, index, None, None])
+            self.rescore()
         # Prototypes that have moved to the items score them higher, which is no reason for more confidence.
-        self.weights = self.weights / (logit_spread(self.scores()) / (spread + TINY)).clamp(min=1)[:, None]
+        self.scale_by(((spread + TINY) / (logit_spread(self.scores) + TINY)).clamp(max=1)[:, None])
 
     def calibrate(self) -> None:
-        """Set the final weights and confidence, and correct the bias for the classes' shares in the population."""
-        (weights,), (confidence, trust) = self._corrections("calibrate")
-        self._reweigh(weights)
-        self.weights = pruned(self.weights)
+        """Correct the bias for the classes' shares in the population, and set the final confidence."""
+        _, (confidence, trust) = self._corrections("calibrate")
         if self.refine:
             self.bias = self.bias + self._class_shifts(trust)
-        self.weights = self.weights * (confidence / 2).exp()
+        self.scale_by((confidence / 2).exp())
 
     def _class_shifts(self, trust_correction: Tensor) -> Tensor:
         """Estimate the class shares on the unlabelled items by EM, and return what they add to the bias.
@@ -173,7 +181,7 @@ class _Mixer:
         """
         sizes = self.panel.folds.sizes
         labelled = sizes / sizes.sum(1, keepdim=True)
-        scores = self.scores()
+        scores = self.scores
         trust = ((sizes.mean(1, keepdim=True) / SHARE_LABELS).log() + trust_correction).sigmoid()
         smoothing = SHARE_SMOOTHING / sizes.shape[1]
         shift = torch.zeros_like(sizes)

@@ -1,13 +1,13 @@
 """Train the meta-learner on episodes, which are small tasks that are drawn from tasks with many known labels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from distgp.executor import Executor
 from distgp.nn import optim
@@ -37,6 +37,8 @@ UNREFINED = 0.1
 DECISIVE = 3.0
 #: The weight of the cross-entropy, beside 1 for each of the smooth errors of accuracy and of AUROC.
 CROSS_ENTROPY = 0.5
+#: The gradient of each episode is cut off at this length, so that a few lucky draws do not decide a step.
+MAX_GRADIENT = 0.5
 WEIGHT_DECAY = 0.05
 WARM_UP = 0.05
 
@@ -59,7 +61,7 @@ class Episode:
         """Return each task's loss, which rewards right answers, right orders and honest probabilities."""
         logits = self.logits(meta_learner)
         members = target_rows(self.truth.clamp(min=0), self.folds.outputs).mT * (self.truth >= 0)[:, None]
-        shares = members / members.sum((1, 2), keepdim=True)
+        shares = members / members.sum((1, 2), keepdim=True).clamp(min=1)
         logs = logits.log_softmax(1)
         cross_entropy = -(shares * logs).sum((1, 2)) / np.log(self.folds.outputs)
         standardised = logits / (logit_spread(centred(logits))[:, None, None] + TINY)
@@ -132,12 +134,15 @@ class _Learner:
         weights, seeds = work
         parameters = list(self.network.parameters())
         vector_to_parameters(weights, parameters)
-        loss = torch.stack([self._varied(seed).losses(self.network).mean() for seed in seeds]).sum()
-        return parameters_to_vector(torch.autograd.grad(loss, parameters, materialize_grads=True)), loss.item()
+        losses = [self._varied(seed).losses(self.network).mean() for seed in seeds]
+        gradients = [
+            parameters_to_vector(torch.autograd.grad(one, parameters, materialize_grads=True)) for one in losses
+        ]
+        return torch.stack(gradients).detach().renorm(2, 0, MAX_GRADIENT).sum(0), sum(loss.item() for loss in losses)
 
     def _varied(self, seed: int) -> Episode:
         random = np.random.default_rng(seed)
-        episode = self.episodes[random.integers(len(self.episodes))]
+        episode = self.episodes[int(random.integers(len(self.episodes)))]
         families = sorted({family_of(member.view) for member in episode.members})
         missing = {family for family in families if random.random() < MISSING_VIEW}
         members = [member for member in episode.members if family_of(member.view) not in missing] or episode.members
@@ -150,14 +155,14 @@ def train(
     """Train the network in place, and yield the loss of each step. The workers divide a step's episodes."""
     weights = parameters_to_vector(network.parameters()).detach().requires_grad_()
     optimiser = optim.adamw([weights], lr, WEIGHT_DECAY)
-    gradients: Callable = executor.mapper(_Learner.gradient, _Learner(episodes, network.device))
+    gradients = executor.mapper(_Learner.gradient, _Learner(episodes, network.device))
     random = np.random.default_rng(seed)
     for step in range(steps):
         optimiser.param_groups[0]["lr"] = lr * min((step + 1) / (WARM_UP * steps), 1 - step / steps)
         shares = np.array_split(random.integers(1 << 62, size=EPISODES), min(executor.workers, EPISODES))
         parts, losses = zip(*gradients((weights.detach(), seeds) for seeds in shares), strict=True)
         weights.grad = torch.stack(parts).sum(0) / EPISODES
-        clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
+        assert weights.grad.isfinite().all()
         optimiser.step()
         vector_to_parameters(weights.detach().clone(), network.parameters())
         yield sum(losses) / EPISODES

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from distgp.ops.grouping import in_groups, slices_of
 from distgp.ops.stacking import weigh_regressors
 from distgp.representation.items import POOL
 from distgp.tasks.items import Items
@@ -51,23 +52,19 @@ def fit_tasks(
         refine: Whether those items also move the prototypes and set the class shares.
         meta_learner: The network that weighs the experts of classes. The tasks are fitted on its device.
     """
-    folds = [Folds.of(task.train.about, task.train.labels.to(meta_learner.device), task.outputs) for task in tasks]
-    alike: dict[object, list[int]] = {}
-    for index, own in enumerate(folds):
-        alike.setdefault(own.shape, []).append(index)
-    prompts: dict[int, ValidatedPrompt] = {}
-    for indices in alike.values():
-        outputs = folds[indices[0]].outputs
-        unlabelled = sample[: pool_size(outputs)]
-        size = max(1, BATCH_OUTPUTS // outputs)
-        for part in (indices[first : first + size] for first in range(0, len(indices), size)):
-            batch = Folds.stack([folds[index] for index in part])
+
+    def fit_alike(alike: list[Folds]) -> list[ValidatedPrompt]:
+        unlabelled = sample[: pool_size(alike[0].outputs)]
+        prompts = []
+        for batch in map(Folds.stack, slices_of(alike, BATCH_OUTPUTS // alike[0].outputs)):
             if batch.regression:
-                fitted = _fit_values(batch, views, unlabelled)
+                prompts += _fit_values(batch, views, unlabelled)
             else:
-                fitted = _fit_classes(batch, views, unlabelled, refine, meta_learner)
-            prompts |= zip(part, fitted, strict=True)
-    return [prompts[index] for index in range(len(tasks))]
+                prompts += _fit_classes(batch, views, unlabelled, refine, meta_learner)
+        return prompts
+
+    folds = [Folds.of(task.train.about, task.train.labels.to(meta_learner.device), task.outputs) for task in tasks]
+    return in_groups(folds, lambda own: own.shape, fit_alike)
 
 
 def _fit_classes(

@@ -1,5 +1,6 @@
 """A view of vectors, and its linear experts: class prototypes, ridge regression and a discriminant."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -165,12 +166,17 @@ def _linear_scores(weights: Tensor, vectors: Rows) -> AddScores:
 
 def summed_weights(experts: Experts, outputs: int) -> Tensor:
     """Return the [tasks, outputs, width + 1] weights of each task's linear experts, summed into one."""
-    example = next(tensors["weight"] for own in experts for _, tensors in own)
-    weights = example.new_zeros(len(experts), outputs, len(example))
-    for of_task, own in zip(weights, experts, strict=True):
+    alike: dict[torch.Size, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
+    for task, own in enumerate(experts):
         for factor, tensors in own:
-            of_task[: tensors["weight"].shape[1]] += factor * tensors["weight"].T
-    return weights
+            alike[tensors["weight"].shape].append((task, factor, tensors["weight"]))
+    example = next(iter(alike.values()))[0][2]
+    total = example.new_zeros(len(experts), outputs, len(example))
+    for (_, width), parts in alike.items():
+        tasks, factors, weights = zip(*parts, strict=True)
+        scaled = torch.stack(weights).mT * torch.stack(factors)[:, None, None]
+        total[:, :width].index_add_(0, torch.tensor(tasks, device=total.device), scaled)
+    return total
 
 
 def _directions(sums: Tensor) -> Tensor:
@@ -178,7 +184,7 @@ def _directions(sums: Tensor) -> Tensor:
     return pad(unit(sums[..., :-1, :].mT).mT, (0, 0, 0, 1))
 
 
-def pulled(prototypes: Expert, members: Tensor, pull: Tensor, whitening: Tensor) -> Expert:
+def pulled(prototypes: Expert, members: Tensor, pull: Tensor, whitening: Tensor, by_size: Tensor) -> Expert:
     """Return a batch's prototypes, moved towards the means of their soft members among the unlabelled items.
 
     Args:
@@ -186,14 +192,17 @@ def pulled(prototypes: Expert, members: Tensor, pull: Tensor, whitening: Tensor)
         members: The [tasks, classes, unlabelled] soft labels.
         pull: The [tasks, classes] share that each prototype takes from its members.
         whitening: For each task, the power of the pool's variance by which each direction is discounted.
+        by_size: For each task, the power of a class's number of members by which its prototype is lengthened.
     """
     pool = prototypes.unlabelled
     assert isinstance(pool, Pool)
     variances, directions = pool.spectrum
     variances = variances + MIN_VARIANCE
-    means = members @ pool.inputs[:, :-1] / members.sum(2, keepdim=True).clamp(min=MIN_MEMBERS)
+    sizes = members.sum(2, keepdim=True).clamp(min=MIN_MEMBERS)
+    means = members @ pool.inputs[:, :-1] / sizes
     moved = unit(prototypes.tensors["weight"].mT[..., :-1].lerp(means, pull[..., None])) @ directions
-    whitened = moved * (1 + variances / variances.mean()) ** -whitening[:, None, None]
+    half = (1 + variances / variances.mean()) ** (-whitening[:, None, None] / 2)
+    whitened = unit(moved * half) * half * sizes ** by_size[:, None, None]  # An item scores by its whitened cosine.
     before, after = ((rows.square() @ variances).sum(1) + MIN_VARIANCE for rows in (moved, whitened))
     weight = (whitened * (before / after).sqrt()[:, None, None]) @ directions.T  # The scores keep their variance.
     return replace(prototypes, tensors={"weight": pad(weight, (0, 1)).mT})

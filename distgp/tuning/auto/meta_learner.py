@@ -33,7 +33,7 @@ FADING_LABELS = 1000
 #: The bound on every correction. Most are the logarithms of factors.
 LIMIT = 4.0
 #: The numbers of traits that each step reads, and of corrections that it gives for each expert and for each task.
-STEPS = {"weigh": (28, 1, 2), "pull": (24, 3, 2), "pull_again": (24, 3, 2), "calibrate": (24, 1, 2)}
+STEPS = {"weigh": (28, 1, 2), "pull": (22, 3, 2), "pull_again": (22, 3, 2), "calibrate": (22, 1, 2)}
 CLASS_TRAITS = 5
 
 

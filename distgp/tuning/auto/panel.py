@@ -113,25 +113,23 @@ class Panel:
         """Return the [tasks, held out, classes] out-of-sample scores under [tasks, members] weights."""
         return (self.held_out * weights[:, None, None]).sum(3)
 
-    @cached_property
-    def _strangers(self) -> Tensor:
-        """A [members, members] table with ones for the pairs of experts from different families of views."""
+    def agreement(self) -> Tensor:
+        """Return [tasks, members, 5] traits: each expert's prior, and how it agrees with the others.
+
+        Experts of one family agree anyway, so some of the traits count only the strangers from other families.
+        """
         families = [family_of(member.view) for member in self.members]
         codes = torch.tensor(list(map(families.index, families)), device=self.scale.device)
-        return (codes != codes[:, None]).float()
-
-    def agreement(self, unlabelled: Tensor, weights: Tensor) -> Tensor:
-        """Return [tasks, members, 5] traits: each expert's weight, and how it agrees with the mixture and strangers."""
-        vectors = directions(unlabelled)
+        is_stranger = codes != codes[:, None]
+        vectors = directions(self.unlabelled)
         cosines = vectors @ vectors.mT
-        shares = weights / weights.sum(1, keepdim=True)
-        with_all = (cosines * shares[:, None]).sum(2)
-        of_strangers = self._strangers * (shares[:, None] + TINY)
+        with_all = (cosines * self.prior[:, None]).sum(2)
+        of_strangers = is_stranger * self.prior[:, None]
         traits = [
-            (shares + TINY).log() / 3 + 1,
-            with_all / ((with_all * shares).sum(1, keepdim=True).clamp(min=TINY)).sqrt(),
+            (self.prior + TINY).log() / 3 + 1,
+            with_all / ((with_all * self.prior).sum(1, keepdim=True).clamp(min=TINY)).sqrt(),
             (cosines * of_strangers).sum(2) / of_strangers.sum(2).clamp(min=TINY),
-            (cosines * self._strangers).amax(2),
+            (cosines * is_stranger).amax(2),
             cosines.mean(2),
         ]
         return torch.stack(traits, 2)
@@ -145,6 +143,15 @@ class Panel:
         shared.append(folds.items.level == "edge")
         own = [logs.mean(1) / 2, logs.amin(1) / 2, logs.std(1), folds.sizes.amax(1) == folds.sizes.amin(1)]
         return torch.column_stack([logs.new_tensor(shared).expand(len(logs), -1), *own, deviations.asinh() / 2])
+
+
+def standing(unlabelled: Tensor, mixed: Tensor, weights: Tensor) -> Tensor:
+    """Return [tasks, members, 3] traits: each expert's weight, its spread, and how it agrees with the mixture."""
+    probed = unlabelled[..., :PROBES].flatten(2)
+    lengths = probed.norm(dim=2) + TINY
+    cosines = (probed @ directions(mixed)[..., None])[..., 0] / lengths
+    shares = weights / weights.sum(1, keepdim=True)
+    return torch.stack([(shares + TINY).log() / 3 + 1, lengths / probed.shape[2] ** 0.5, cosines], 2)
 
 
 def successes(held_out: Tensor, folds: Folds) -> Tensor:

@@ -6,6 +6,7 @@
 its tensors. A classification's scores are logits, and a ranking's are log odds.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -33,10 +34,19 @@ def views_in(prompt: Tensors) -> set[str]:
     return {name.partition(".")[0] for mixture in (HERE, ELSEWHERE) for name in under(mixture, prompt)}
 
 
-def mixture_of(prompt: Tensors, same_store: bool) -> tuple[Tensors, Tensor]:
-    """Return the factor of each `VIEW.EXPERT` and the bias, from the mixture for the same store or for another."""
-    factors = under(HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE, prompt)
-    return factors, factors.pop("bias")
+def mixture_of(prompt: Tensors, same_store: bool) -> tuple[list[tuple[str, str, Tensor, Tensors]], Tensor]:
+    """Return the mixture for the same store or for another: each expert's view, name, factor and tensors; the bias."""
+    mixture = HERE if same_store or f"{ELSEWHERE}.bias" not in prompt else ELSEWHERE
+    tree: dict[str, Tensors] = defaultdict(dict)
+    for name, tensor in prompt.items():
+        owner, _, last = name.rpartition(".")
+        tree[owner][last] = tensor
+    experts = [
+        (view, expert, factor, tree[f"{view}.{expert}"])
+        for view in [owner[len(mixture) + 1 :] for owner in tree if owner.startswith(f"{mixture}.")]
+        for expert, factor in tree[f"{mixture}.{view}"].items()
+    ]
+    return experts, tree[mixture]["bias"]
 
 
 def bind_scores(prompts: Sequence[Tensors], views: Sequence[View], same_store: bool) -> Callable[[Items], Tensor]:
@@ -44,10 +54,10 @@ def bind_scores(prompts: Sequence[Tensors], views: Sequence[View], same_store: b
     biases = []
     experts: dict[str, list[list[tuple[Tensor, Tensors]]]] = {view.name: [[] for _ in prompts] for view in views}
     for task, prompt in enumerate(prompts):
-        factors, bias = mixture_of(prompt, same_store)
+        members, bias = mixture_of(prompt, same_store)
         biases.append(bias)
-        for expert, factor in factors.items():
-            experts[expert.partition(".")[0]][task].append((factor, under(expert, prompt)))
+        for name, _, factor, tensors in members:
+            experts[name][task].append((factor, tensors))
     bias = pad_sequence(biases, batch_first=True)
     used = [view for view in views if any(experts[view.name])]
     joint = {view.name: (view, experts[view.name]) for view in used if isinstance(view, LinearView) and view.projection}
@@ -126,12 +136,11 @@ def explain(
         items: The item of each answer.
         columns: The [answers] output column of each answer.
     """
-    factors, bias = mixture_of(prompt, same_store)
+    experts, bias = mixture_of(prompt, same_store)
     by_name = {view.name: view for view in views}
-    experts = [(by_name[name.partition(".")[0]], name.partition(".")[2], factor) for name, factor in factors.items()]
-    totals = {view.family: bias.new_zeros(1, len(bias), len(items)) for view, _, _ in experts}
-    for name in dict.fromkeys(view.name for view, _, _ in experts):
-        own = [(factor, under(f"{name}.{expert}", prompt)) for view, expert, factor in experts if view.name == name]
+    totals = {by_name[name].family: bias.new_zeros(1, len(bias), len(items)) for name, *_ in experts}
+    for name in dict.fromkeys(name for name, *_ in experts):
+        own = [(factor, tensors) for view, _, factor, tensors in experts if view == name]
         by_name[name].bind([own], len(bias))(totals[by_name[name].family], items)
     scores = sum((total[0].T for total in totals.values()), bias.expand(len(items), -1))
     contrasts = _contrasts(scores, bias, columns.to(bias.device))
@@ -139,8 +148,8 @@ def explain(
     weights = bias.new_zeros(len(items), len(examples.labels) if examples else 0)
     if examples:
         folds = _as_one_fit(examples, len(bias), bias.device)
-        for view, expert, factor in experts:
-            if found := view.influence(expert, under(f"{view.name}.{expert}", prompt), folds, unlabelled, items):
+        for name, expert, factor, tensors in experts:
+            if found := by_name[name].influence(expert, tensors, folds, unlabelled, items):
                 weights += factor * found.likeness * (contrasts @ found.effect.T)
     return Explanation(
         {family: (total[0].T * contrasts).sum(1).cpu() for family, total in totals.items()}, weights.cpu()

@@ -1,6 +1,6 @@
 """The default tuner, for plain, typed and timed graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -15,6 +15,7 @@ from distgp.formats.prompts import TaskType
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors, prefixed, under
 from distgp.log import logger
+from distgp.ops.grouping import in_groups
 from distgp.representation import molecules
 from distgp.representation.context import ModelOnGraph
 from distgp.representation.graphs import Graphs
@@ -24,6 +25,7 @@ from distgp.representation.nodes import Nodes
 from distgp.representation.statistics import Vectors
 from distgp.sampling.graph import Graph
 from distgp.store.cache import release_pages
+from distgp.tasks.classes import sentences
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
@@ -138,25 +140,15 @@ class Auto(Tuner[AutoConfig]):
         return representation, [] if items.is_timed else views
 
     def fit(self, tasks: Sequence[Task]) -> list[Prompt]:
-        """Fit the tasks in groups that have the same views and the same unlabelled items."""
-        prompts: dict[int, Prompt] = {}
-        groups: dict[object, dict[int, Task]] = {}
-        views_of_groups = {}
-        for index, task in enumerate(tasks):
-            representation, views = self.views_of(task.some_items)
-            if names := self._names(task, views):
-                if not len(task.labelled):
-                    prompts[index] = _with_node_type(names.prompt_without_labels(task), representation)
-                    continue
-                task = names.matcher.completed(task, 1, names.match)  # A single label of a class is never held out.
-                views = [*views, names]
-            stands_alone = names or representation.reads_history or task.type is TaskType.RANKING
-            key = index if stands_alone else (task.unlabelled and task.unlabelled[:POOL].ids.tobytes()) or None
-            groups.setdefault(key, {})[index] = task
-            views_of_groups[key] = representation, views
-        for key, group in groups.items():
-            prompts |= zip(group, self._fit_group(list(group.values()), *views_of_groups[key]), strict=True)
-        return [prompts[index] for index in range(len(tasks))]
+        return in_groups(tasks, self._kin, self._fit_group)
+
+    def _kin(self, task: Task) -> Hashable:
+        """Return what is equal for tasks that have the same views and the same unlabelled items."""
+        representation, _ = self.views_of(task.some_items)
+        has_names = task.descriptions or (representation.texts and any(sentences(task)))
+        if has_names or representation.reads_history or task.type is TaskType.RANKING:
+            return id(task)
+        return None if task.unlabelled is None else task.unlabelled[:POOL].ids.tobytes()
 
     @cached_property
     def meta_learner(self) -> MetaLearner:
@@ -182,9 +174,16 @@ class Auto(Tuner[AutoConfig]):
             self._reads_names = False
             return None
 
-    def _fit_group(self, tasks: list[Task], representation: Representation, whole_graph: list[View]) -> list[Prompt]:
-        """Fit tasks that have the same unlabelled items. A ranking, or a task that reads histories, comes alone."""
+    def _fit_group(self, tasks: list[Task]) -> list[Prompt]:
+        """Fit tasks of one `_kin`. A ranking comes alone, as does a task that has names or reads histories."""
         first = tasks[0]
+        representation, whole_graph = self.views_of(first.some_items)
+        if names := self._names(first, whole_graph):
+            if not len(first.labelled):
+                return [_with_node_type(names.prompt_without_labels(first), representation)]
+            # A single label of a class is never held out.
+            tasks = [first := names.matcher.completed(first, 1, names.match)]
+            whole_graph = [*whole_graph, names]
         if representation.reads_history:
             train = _affordable(first, representation)
             tasks = [first := replace(first, train=Examples(representation.prepared(train.about), train.labels))]
@@ -217,7 +216,7 @@ class Auto(Tuner[AutoConfig]):
 
     def bind_prompts(self, prompts: Sequence[Tensors]) -> Callable[[Items], Tensor]:
         representation, whole_graph = self._of_node_type(int(prompts[0].get(NODE_TYPE, 0)))
-        scalers = [under(SCALERS, prompt) for prompt in prompts]
+        scalers = [under(SCALERS, prompt) for prompt in prompts if representation.reads_history]
         history = [
             _ScaledByTask(group.name, group.prior, True, group, [under(group.name, own) for own in scalers])
             for group in representation.history()

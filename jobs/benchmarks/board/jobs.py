@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from board import peers
-from board.sets import EDGES_ONLY
+from board.sets import EDGES_ONLY, POTENCIES
 
 #: Besides a number of labels: half of all items, or the set's own split.
 HALF = "half"
@@ -27,8 +27,9 @@ class Job:
     peer: tuple[str, Callable[[Path, pd.DataFrame, str], pd.Series]] | None = None
     #: Whether two thirds of the set's tasks are a history for the others.
     earlier: bool = False
-    #: Whether tasks of two classes are scored by AUROC. All others are scored by accuracy, and numbers by MAE.
+    #: Whether tasks of two classes are scored by AUROC. All others are scored by accuracy, and numbers by `error`.
     auroc: bool = True
+    error: str = "mae"
 
 
 def _stripped(*names: str) -> list[str]:
@@ -52,6 +53,9 @@ NODE_SETS = [
 ]
 GRAPH_SETS = ["MUTAG", "PROTEINS", "ENZYMES", "NCI1", "IMDB-BINARY", "COX2", "BZR", "DD"]
 WITHOUT_EARLIER = "Without"
+PLAIN_RULES = "Plain rules"
+#: The scores that are errors, in the labels' own unit.
+ERRORS = ("mae", "rmse")
 
 JOBS = [
     Job(
@@ -69,6 +73,7 @@ JOBS = [
     Job("Assays", ["BACE", "Tox21", "BBBP", "ToxCast"], (8, 32), ["Forest"], peer=("Forest", peers.forest)),
     Job("Earlier tasks", [*TAG_SETS, "Tox21", "ToxCast"], (8, 32), [WITHOUT_EARLIER], earlier=True),
     Job("Numbers", ["ESOL", "Lipo"], (16, 64, 512), ["Baseline"], balanced=False),
+    Job("Potencies", POTENCIES, [OWN_SPLIT], ["SVR"], balanced=False, peer=("SVR", peers.svr), error="rmse"),
 ]
 #: Every set, in the order of its first job.
 SETS = list(dict.fromkeys(name for job in JOBS for name in job.sets))

@@ -1,4 +1,4 @@
-"""What a skilled user writes with scikit-learn. Each peer scores the tasks of a labels table, in per cent."""
+"""What a skilled user writes with scikit-learn. Each peer scores the tasks of a labels table, shares in per cent."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +9,14 @@ import pandas as pd
 import scipy.sparse
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVR
 
 from distgp.representation import molecules
+from distgp.representation.statistics import tanimoto
 from distgp.sampling.graph import LocalGraph
 from distgp.store.reader import Store
 
@@ -67,6 +70,21 @@ def forest(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
     rows = molecules.molecule_rows(LocalGraph(Store.open(store))).float().numpy()
     columns = np.hstack([rows[:, molecules.MORGAN], rows[:, molecules.DESCRIPTORS]])
     return _scores(lambda: RandomForestClassifier(FOREST_TREES, random_state=0), store, columns, tasks, metric)
+
+
+def svr(store: Path, tasks: pd.DataFrame, metric: str) -> pd.Series:
+    """The RMSE of support vector regression on the Tanimoto kernel of Morgan bits, with C chosen in five folds."""
+    bits = (molecules.molecule_rows(LocalGraph(Store.open(store)))[:, molecules.MORGAN] > 0).float()
+    kernel = tanimoto(bits, bits).double().numpy()
+    ids = pd.Index(pd.read_parquet(store / "graphs", columns=["graph"]).graph)
+    scores = {}
+    for task, rows in tasks.groupby("task"):
+        train, test = (rows[rows.split == split] for split in ("train", "test"))
+        known, asked = (ids.get_indexer(part.graph) for part in (train, test))
+        search = GridSearchCV(SVR(kernel="precomputed"), {"C": [1, 10, 100]}, cv=KFold(shuffle=True, random_state=0))
+        search.fit(kernel[np.ix_(known, known)], train.label)
+        scores[task] = root_mean_squared_error(test.label, search.predict(kernel[np.ix_(asked, known)]))
+    return pd.Series(scores)
 
 
 def adjacency(store: Path) -> scipy.sparse.csr_array:

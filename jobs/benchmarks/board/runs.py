@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,9 @@ from harness import quietly
 
 import distgp
 from board import tasks as tables
-from board.jobs import HALF, JOBS, OWN_SPLIT, WITHOUT_EARLIER, Job
-from board.sets import make_store
+from board.jobs import ERRORS, HALF, JOBS, OWN_SPLIT, PLAIN_RULES, WITHOUT_EARLIER, Job
+from board.sets import is_left_out, make_store
+from distgp.tuning.auto.meta_learner import MetaLearner
 
 RUN: dict[str, Any] = {"workers": 1, "overwrite": True}
 #: Tasks with hundreds of labels, or on a graph of more nodes than this, are slow and vary little. They are fewer.
@@ -81,7 +83,10 @@ class SetRun(Run):
             else:
                 other = next(title for title in self.models if title != "Default")
                 columns[other] = self._tune(tasks, self.models[other])[metric]
-            row = pd.DataFrame(columns) * (1 if metric == "mae" else 100)
+            if job.balanced and not starts and is_left_out(self.name):
+                with mock.patch.object(MetaLearner, "load", lambda _: MetaLearner()):  # Untrained, it corrects nothing.
+                    columns[PLAIN_RULES] = self._tune(tasks, self.models["Default"])[metric]
+            row = pd.DataFrame(columns) * (1 if metric in ERRORS else 100)
             if job.peer:
                 row[job.peer[0]] = job.peer[1](self.store, tasks, metric)
             yield row.assign(job=job.title, data=self.name, labels=str(size), metric=metric)
@@ -96,7 +101,12 @@ class SetRun(Run):
 
     def _tasks(self, job: Job, labels: pd.DataFrame, size: int | str) -> pd.DataFrame:
         if size == OWN_SPLIT:
-            return tables.arxiv_split(labels, self.root)
+            is_arxiv = self.name == "arxiv"
+            return (
+                tables.arxiv_split(labels, self.root)
+                if is_arxiv
+                else tables.potency_split(labels, self.root, self.name)
+            )
         count = len(labels.dropna()) // 2 if size == HALF else int(size)
         is_slow = count >= MANY_LABELS or len(labels) > LARGE_GRAPH
         draw = tables.few_shot if job.balanced else tables.sampled
@@ -104,7 +114,7 @@ class SetRun(Run):
 
     def _metric(self, job: Job, tasks: pd.DataFrame) -> str:
         if tasks.label.dtype.kind == "f":
-            return "mae"
+            return job.error
         return "auroc" if job.auroc and tasks.label.nunique() == 2 else "accuracy"
 
     def _tune(self, tasks: pd.DataFrame, model: str, start: str | None = None) -> pd.DataFrame:

@@ -23,9 +23,23 @@ SET_ASIDE = {
     "ToxCast",
     "Lipo",
     "bitcoin",
+    "CHEMBL244",
 }
 #: After a name, asks for the graph without its features.
 EDGES_ONLY = " edges"
+#: The families of sets that were set aside before the meta-learner was designed, and the sets that it is trained on.
+LEFT_OUT_FAMILIES = {
+    *("Photo", "Computers", "Wisconsin", "Texas", "airports", "ppi"),
+    *("PROTEINS", "ENZYMES", "DD", "Tox21", "ToxCast"),
+}
+META_TRAINING = [
+    *("Cora", "CiteSeer", "PubMed", "Facebook", "blogcatalog", "flickr", "tolokers", "minesweeper"),
+    *(name + EDGES_ONLY for name in ("Cora", "PubMed", "Facebook", "flickr", "tolokers")),
+    *("github", "lastfm", "blogcatalog3", "MUTAG", "NCI1", "COX2", "BZR", "IMDB-BINARY"),
+    *("BACE", "BBBP", "ESOL", "Lipo"),
+]
+
+POTENCIES = ["CHEMBL2034", "CHEMBL4792", "CHEMBL244"]
 
 NAMED = {
     **{name: f"planetoid:{name}" for name in ("Cora", "CiteSeer", "PubMed")},
@@ -60,11 +74,16 @@ TABLES: dict[str, tuple[str, dict[str, str], dict[str, Any]]] = {
     },
     "Tox21": ("moleculenet/tox21/raw", {"graphs": "tox21.csv"}, {"graph": "mol_id"}),
     "ToxCast": ("moleculenet/toxcast", {"graphs": "toxcast_data.csv.gz"}, {}),
+    **{name: ("moleculeace", {"graphs": f"{name}_Ki.csv"}, {"label": "y"}) for name in POTENCIES},
 }
 
 
 def is_set_aside(name: str) -> bool:
     return name.removesuffix(EDGES_ONLY) in SET_ASIDE
+
+
+def is_left_out(name: str) -> bool:
+    return name.removesuffix(EDGES_ONLY) in LEFT_OUT_FAMILIES
 
 
 def make_store(name: str, root: Path, work: Path) -> Path:

@@ -64,6 +64,12 @@ def arxiv_split(labels: pd.DataFrame, root: Path) -> pd.DataFrame:
     return _rows(0, labels.iloc[:, 0], split.index[split == "train"], split.index[split == "test"])
 
 
+def potency_split(labels: pd.DataFrame, root: Path, name: str) -> pd.DataFrame:
+    """MoleculeACE's, in which a fifth of each cluster of molecules is the test."""
+    split = pd.read_csv(root / f"moleculeace/{name}_Ki.csv").split
+    return _rows(0, labels.iloc[:, 0], split.index[split == "train"], split.index[split == "test"])
+
+
 def earlier_and_new(labels: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     is_new = np.arange(labels.shape[1]) % NEW_ONE_IN == 0
     return labels.loc[:, ~is_new], labels.loc[:, is_new]
