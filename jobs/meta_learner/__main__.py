@@ -7,17 +7,15 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
-from generated import collection, single_graph
 
 import distgp
 from distgp.cluster.session import Session
@@ -36,11 +34,23 @@ from distgp.tuning.base import TunerSpec
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from board.sets import META_TRAINING, make_store
+from board.tasks import stored_labels
+from generated import collection, single_graph
+from pieces import piece_of
+from saved import SavedEpisodes
 
 Labellings = list[tuple[float, np.ndarray]]
-#: The episodes of each generated graph and of each real one.
-GENERATED_EPISODES = 12
+#: The episodes of each generated graph or piece, and of each real graph.
+SMALL_EPISODES = 12
 REAL_EPISODES = 48
+#: The real graphs that pieces are cut from, in turn, and the number of generated graphs for each piece.
+CUT = [
+    *("arxiv", "Facebook", "lastfm", "Cora", "github", "PubMed", "blogcatalog3", "arxiv", "Facebook", "CiteSeer"),
+    *("lastfm", "blogcatalog", "tolokers"),
+]
+GRAPHS_PER_PIECE = 4
+#: Episodes of real graphs are drawn this many times as often as generated ones.
+REAL_WEIGHT = 3
 #: Of this many generated graphs, one is a collection, and one gets tasks about pairs of its nodes.
 ONE_IN = 10
 #: A generated graph is small, so its encoder needs fewer steps.
@@ -50,7 +60,9 @@ SUBSETS = 0.15
 MERGES = 0.1
 #: A class takes part if it has this many items among the unlabelled ones, which score the episode.
 MIN_SCORED = 5
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 7e-3
+#: The trained corrections are multiplied by this. On unseen graphs it keeps most of the gains, and few of the losses.
+CAUTION = 0.75
 
 
 def regrouped(labels: np.ndarray, pool: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -93,32 +105,39 @@ def episodes_of(tuner: Auto, labellings: Labellings, count: int, random: np.rand
 
 
 def real_labellings(store: Path) -> Labellings:
-    from board.tasks import stored_labels
-
     columns = [column for _, column in stored_labels(store).items()]
     classes = [one if (one.dropna() % 1 == 0).all() else (one > one.median()) * 1 for one in columns]
     return [(1.0, one.fillna(-1).to_numpy().astype(np.int64)) for one in classes]
 
 
-def prepare(given: argparse.Namespace, source: str | int) -> Path:
-    """Save the episodes of a real graph by its name, or of a generated one by its number, unless they are there."""
+def real_store(given: argparse.Namespace, name: str) -> Path:
+    with contextlib.redirect_stderr(io.StringIO()):
+        return make_store(name, given.root, given.work / "real")
+
+
+def prepare(given: argparse.Namespace, source: str) -> Path:
+    """Save the episodes of a real graph, of a "piece N" of one, or of the generated graph "N", unless they exist."""
     file = given.work / f"{source}.pt"
     if file.exists():
         return file
     folder = given.work / f"graph {source}"
-    random = np.random.default_rng([given.seed, *str(source).encode()])
+    random = np.random.default_rng([given.seed, *source.encode()])
     alone = {"workers": 1, "overwrite": True}
     with contextlib.redirect_stderr(io.StringIO()):
-        if isinstance(source, str):
-            store = make_store(source, given.root, folder)
-            labellings, settings, count = real_labellings(store), {}, REAL_EPISODES
+        if source in META_TRAINING:
+            store = real_store(given, source)
+            labellings, settings, count, is_paired = real_labellings(store), {}, REAL_EPISODES, False
         else:
-            tables, labellings = (single_graph if source % ONE_IN else collection)(random)
+            number = int(source.removeprefix("piece "))
+            if source.isdigit():
+                tables, labellings = (single_graph if number % ONE_IN else collection)(random)
+            else:
+                whole = real_store(given, CUT[number % len(CUT)])
+                tables, labellings = piece_of(whole, [own for _, own in real_labellings(whole)], random)
             store = Path(distgp.shard(out=folder / "store", **tables, **alone))
-            has_features = Store.open(str(store)).manifest.node_features.origin != "degree"
-            settings, count = PRETRAINING if has_features and source % ONE_IN else {}, GENERATED_EPISODES
+            is_trained = "x" in tables["nodes"] and "graph" not in tables["nodes"]
+            settings, count, is_paired = PRETRAINING if is_trained else {}, SMALL_EPISODES, number % ONE_IN == 1
         model = Path(distgp.pretrain(store, out=folder / "model", **settings, **alone))
-        is_paired = isinstance(source, int) and source % ONE_IN == 1
         level: Level = "graph" if distgp.info(store)["collection"] else "edge" if is_paired else "node"
         torch.save(list(episodes_of(tuner_of(store, model, level), labellings, count, random)), folder / "episodes")
     (folder / "episodes").rename(file)
@@ -126,48 +145,37 @@ def prepare(given: argparse.Namespace, source: str | int) -> Path:
     return file
 
 
-@dataclass
-class SavedEpisodes:
-    """The episodes in some files. Each worker maps them into memory when it first needs one."""
-
-    files: Sequence[Path]
-
-    @cached_property
-    def _all(self) -> list[Episode]:
-        return [episode for file in self.files for episode in torch.load(file, weights_only=False, mmap=True)]
-
-    def __len__(self) -> int:
-        return len(self._all)
-
-    def __getitem__(self, index: int) -> Episode:
-        return self._all[index]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--root", type=Path, help="the public datasets; without them, it trains on generated graphs")
     parser.add_argument("--work", type=Path, required=True, help="keeps the episodes, so that a stopped run can go on")
-    parser.add_argument("--graphs", type=int, default=1000, help="the number of generated graphs")
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--graphs", type=int, default=600, help="the number of generated graphs")
+    parser.add_argument("--steps", type=int, default=1800)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=WEIGHTS)
     given = parser.parse_args()
     given.work = given.work.resolve()
-    sources = [*(META_TRAINING if given.root else ()), *range(given.graphs)]
+    real = [name for name in META_TRAINING if name != "arxiv" and given.root]  # Of arxiv, it takes only pieces.
+    pieces = [f"piece {number}" for number in range(given.graphs // GRAPHS_PER_PIECE if given.root else 0)]
+    sources = [*real, *pieces, *map(str, range(given.graphs))]
+    for name in [*real, *CUT] if given.root else ():
+        real_store(given, name)
     torch.manual_seed(given.seed)
     network = MetaLearner()
     with Session(StageSettings(workers=given.workers, device="cpu")) as session:
         files = []
         with progress("graphs", len(sources)) as update:
-            for file in session.executor.map(prepare, given, sources):
-                files.append(file)
-                update(len(files))
+            for done, file in enumerate(session.executor.map(prepare, given, sources), 1):
+                files += [file] * (1 if file.stem.isdigit() else REAL_WEIGHT)
+                update(done)
         losses = train(network, SavedEpisodes(files), given.steps, LEARNING_RATE, given.seed, session.executor)
         with progress("meta", given.steps) as update:
             for step, loss in enumerate(losses, 1):
                 update(step, f"loss {loss:.3f}")
-    safetensors.torch.save_file({name: tensor.clone() for name, tensor in network.state_dict().items()}, given.out)
+    is_output = re.compile(r"per_\w+\.2\.").search
+    weights = {name: tensor * (CAUTION if is_output(name) else 1) for name, tensor in network.state_dict().items()}
+    safetensors.torch.save_file(weights, given.out)
     print(f"Wrote {given.out}.")
 
 

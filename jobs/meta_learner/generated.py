@@ -18,7 +18,7 @@ FEATURES = {"none": 0.36, "words": 0.36, "embedding": 0.16, "table": 0.12}
 
 class Generated(NamedTuple):
     #: The arguments of `shard`.
-    source: dict[str, object]
+    source: dict[str, pd.DataFrame]
     #: Several ways to label the nodes or the graphs, each as its chance in an episode and its [items] classes.
     labellings: list[tuple[float, np.ndarray]]
 
@@ -128,7 +128,7 @@ def single_graph(random: Generator) -> Generated:
             (0.03 + 0.03 * by_edges, (random.random(nodes) < chances[small] * degree**0.2 / degree.mean() ** 0.2) * 1)
         )
     table = pd.DataFrame({"id": np.arange(nodes)})
-    source: dict[str, object] = {"edges": pd.DataFrame(edges, columns=["src", "dst"]), "nodes": table}
+    source = {"edges": pd.DataFrame(edges, columns=["src", "dst"]), "nodes": table}
     if sort != "none":
         x = _features(random, sort, [classes, small, other, topics], edges)
         table["x"] = list(x)

@@ -34,7 +34,7 @@ SAMPLED = 0.2
 MISSING_VIEW = 0.06
 UNREFINED = 0.1
 #: The factor on standardised logits at which a probability is a smooth count of right answers.
-DECISIVE = 3.0
+DECISIVE = 8.0
 #: The weight of the cross-entropy, beside 1 for each of the smooth errors of accuracy and of AUROC.
 CROSS_ENTROPY = 0.5
 #: The gradient of each episode is cut off at this length, so that a few lucky draws do not decide a step.

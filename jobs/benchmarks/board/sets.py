@@ -35,7 +35,7 @@ LEFT_OUT_FAMILIES = {
 META_TRAINING = [
     *("Cora", "CiteSeer", "PubMed", "Facebook", "blogcatalog", "flickr", "tolokers", "minesweeper"),
     *(name + EDGES_ONLY for name in ("Cora", "PubMed", "Facebook", "flickr", "tolokers")),
-    *("github", "lastfm", "blogcatalog3", "MUTAG", "NCI1", "COX2", "BZR", "IMDB-BINARY"),
+    *("github", "lastfm", "blogcatalog3", "arxiv", "MUTAG", "NCI1", "COX2", "BZR", "IMDB-BINARY"),
     *("BACE", "BBBP", "ESOL", "Lipo"),
 ]
 
