@@ -30,7 +30,7 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix @ vector[..., None])[..., 0]
 
 
-def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: float | Tensor) -> Tensor:
+def weigh_classifiers(scores: Tensor, labels: Tensor, prior: Tensor, strength: float) -> Tensor:
     """Return the [experts] weights for [n, classes, experts] logits and [n] labels, under the cross-entropy loss."""
     of_labels = scores.take_along_dim(labels[..., None, None], -2).sum((-3, -2))
     scores = scores.transpose(-3, -2).contiguous()  # A softmax is slow along a short last axis.
@@ -93,41 +93,31 @@ def _minimise(
     loss: Callable[[Tensor], Tensor],
     derivatives: Callable[[Tensor], tuple[Tensor, Tensor]],
     prior: Tensor,
-    strength: float | Tensor,
+    strength: float,
 ) -> Tensor:
     """Minimise the penalised loss by Newton's method. `derivatives` returns the loss's gradient and Hessian."""
 
     def objective(weights: Tensor) -> Tensor:
         return loss(weights) + (strength * (weights - prior * weights.log())).sum(-1)
 
-    def newton_step(weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the step, and about how much it gains."""
+    weights = prior
+    value = objective(weights)
+    is_moving = torch.ones_like(value, dtype=torch.bool)
+    for _ in range(MAX_STEPS):
         gradient, hessian = derivatives(weights)
         gradient = gradient + strength * (1 - prior / weights)
         # The second term is the curvature in log w. It keeps a weight that is pushed down from overshooting zero.
         curvature = torch.maximum(strength * prior / weights.square(), gradient / weights)
-        matrix = (hessian.double() + curvature.double().diag_embed()).detach()
-        step = torch.linalg.solve(matrix, gradient.double()).float()
-        return step, (gradient * step).sum(-1)
-
-    with torch.no_grad():
-        weights = prior.detach()
-        value = objective(weights)
-        is_moving = torch.ones_like(value, dtype=torch.bool)
-        for _ in range(MAX_STEPS):
-            step, gain = newton_step(weights)
-            is_trying = is_moving = is_moving & (gain >= TOLERANCE)
-            if not is_moving.any():
+        step = torch.linalg.solve(hessian.double() + curvature.double().diag_embed(), gradient.double()).float()
+        is_trying = is_moving = is_moving & ((gradient * step).sum(-1) >= TOLERANCE)
+        if not is_moving.any():
+            break
+        for halvings in range(MAX_HALVINGS):
+            proposal = torch.maximum(weights - step / 2**halvings, MAX_SHRINK * weights)
+            is_better = is_trying & ((proposed := objective(proposal)) < value)
+            weights = proposal.where(is_better[..., None], weights)
+            value = proposed.where(is_better, value)
+            if not (is_trying := is_trying & ~is_better).any():
                 break
-            for halvings in range(MAX_HALVINGS):
-                proposal = torch.maximum(weights - step / 2**halvings, MAX_SHRINK * weights)
-                is_better = is_trying & ((proposed := objective(proposal)) < value)
-                weights = proposal.where(is_better[..., None], weights)
-                value = proposed.where(is_better, value)
-                if not (is_trying := is_trying & ~is_better).any():
-                    break
-            is_moving = is_moving & ~is_trying
-    if not prior.requires_grad:
-        return weights
-    step, _ = newton_step(weights)  # By the implicit function theorem, its derivative is that of the minimum.
-    return weights - (step - step.detach())
+        is_moving = is_moving & ~is_trying
+    return weights

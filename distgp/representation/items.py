@@ -70,8 +70,7 @@ class Representation:
             times or for other node types, or if a model that reads histories is applied to another store.
         whole_graph: Those vectors.
         is_own_store: Whether they include those that hold only on the store which `state` was fitted on.
-        sample: The random items that the statistics are fitted on, if there is a `source`.
-        pool: The first of those, which stand for the unlabelled items.
+        pool: Some random items, if there is a `source`.
         texts: The vectors of the nodes' texts, if `state` asks for those.
     """
 
@@ -83,7 +82,7 @@ class Representation:
         self.whole_graph: list[Vectors] = []
         self.is_own_store = False
         self.texts: Texts | None = None
-        self.sample = self.pool = Items.none(context.level)
+        self.pool = Items.none(context.level)
         prefix = f"{node_type}." if self.reads_history else ""
         if not self.reads_history or (prefix + STORE in state and continues(context.graph, state[prefix + STORE])):
             self._build(state, prefix)
@@ -131,8 +130,7 @@ class Representation:
             statistics = replace(statistics, sample=sample_pairs(graph, sample))
             vectors = pair_vectors(statistics, vectors)
         self.whole_graph = [replace(one, **self.standing(one.name, one.prior, one.portable)) for one in vectors]
-        self.sample = statistics.sample
-        self.pool = self.prepared(self.sample[:POOL])
+        self.pool = self.prepared(statistics.sample[:POOL])
 
     def standing(self, name: str, prior: float, portable: bool) -> dict[str, Any]:
         """Return the name, the prior and the portability that a view of the whole graph has among all others."""

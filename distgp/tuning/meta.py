@@ -28,9 +28,8 @@ from distgp.store.reader import Store, without_edges
 from distgp.tables.delimited import Hints
 from distgp.tasks.episodes import Episodes, Labels, labels_of_store, labels_of_tasks, seen_items, with_derived
 from distgp.tasks.table import TableTasks
-from distgp.tuning.auto.adapting import adapt
+from distgp.tuning.auto.adapting import WEIGHTS, learn_weights
 from distgp.tuning.auto.earlier import LOW_TRUST, learn_history
-from distgp.tuning.auto.tuner import ADAPTED
 from distgp.tuning.base import GPU_SHARE, TunerSpec
 from distgp.tuning.maml import Maml, MamlConfig, chunked
 from distgp.tuning.methods import baseline
@@ -85,7 +84,7 @@ class _StartRunner(FolderRunner[str]):
 
 
 class HistoryRunner(_StartRunner):
-    """The runner of `meta --method auto`, which learns views from earlier tasks and adapts the meta-learner."""
+    """The runner of `meta --method auto`, which learns views and priors for the default tuner from earlier tasks."""
 
     def __init__(self, settings: MetaSettings) -> None:
         self.options = history_options(settings)
@@ -115,12 +114,9 @@ class HistoryRunner(_StartRunner):
                 "weight. Check that their ids are this store's."
             )
         spec = TunerSpec("auto", self.options, model, graph, level, executor.device, self.settings.seed)
-        adapted = executor.once(lambda spec: adapt(spec, tasks, steps), spec)
-        logger.info(adapted.note)
-        history |= prefixed(ADAPTED, adapted.weights)
+        history |= prefixed(WEIGHTS, executor.once(lambda spec: learn_weights(spec, tasks), spec))
         read = read_labels(tasks, graph.graphs if level == "graph" else graph.nodes)
-        learned = {"tasks": len(tasks), "labels": labels, "trust": trust, "adapted": bool(adapted.weights)}
-        schedule = self.schedule | learned
+        schedule = self.schedule | {"tasks": len(tasks), "labels": labels, "trust": trust}
         features = self.store.manifest.node_features
         return self._commit(output, history, read, level=level, features=features, schedule=schedule)
 

@@ -20,7 +20,6 @@ from distgp.tasks.task import Task
 from distgp.tuning.auto import classes, forest, learner, linear, mixture
 from distgp.tuning.auto.discriminant import discriminant
 from distgp.tuning.auto.linear import LinearView
-from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.prompt import bind_scores
 from distgp.tuning.auto.view import ENOUGH_HELD_OUT, Folds, Pool
 from tests.examples import as_items, examples_of
@@ -51,7 +50,7 @@ def fitted(task, views, population, refine=False):
     """Every item's [classes] probabilities, and the prompt's notes."""
     items = as_items(torch.arange(population))
     sample = items[torch.randperm(population, generator=torch.manual_seed(0))]
-    (prompt,) = learner.fit_tasks([task], views, sample, refine, MetaLearner.load())
+    (prompt,) = learner.fit_tasks([task], views, sample, refine, CPU)
     return bind_scores([prompt.tensors], views, True)(items)[0].T.softmax(1), prompt.notes
 
 
@@ -86,7 +85,7 @@ def test_ridge_experts_equal_scikit_learn_refitted_without_each_fold(count, regr
         reference = Ridge(linear.PENALTY, fit_intercept=False).fit(x[folds.items.tensor[used]], targets[used])
         expected = reference.predict(x).reshape(80, -1)
         if used.all():
-            np.testing.assert_allclose(expert.unlabelled_scores().T, expected, atol=1e-4)
+            np.testing.assert_allclose(expert.unlabelled.T, expected, atol=1e-4)
         else:
             held_out = folds.items.tensor[folds.fold == fold].numpy()
             np.testing.assert_allclose(expert.out_of_sample[folds.fold == fold], expected[held_out], atol=1e-4)

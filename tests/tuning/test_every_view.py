@@ -16,7 +16,6 @@ from distgp.tasks.items import Items
 from distgp.tasks.task import Task
 from distgp.tuning.auto import forest, learner
 from distgp.tuning.auto import labels as labels_view
-from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.prompt import bind_scores
 from distgp.tuning.auto.view import Folds
 from tests.examples import as_items, examples_of
@@ -93,7 +92,7 @@ def task_and_test_items(kind):
 def scores_alone(view, sample, kind):
     task, items = task_and_test_items(kind)
     view = replace(view, portable=True)  # a task needs one that is
-    (prompt,) = learner.fit_tasks([task], [view], sample, True, MetaLearner.load())
+    (prompt,) = learner.fit_tasks([task], [view], sample, True, torch.device("cpu"))
     return bind_scores([prompt.tensors], [view], True)(items)[0].diff(dim=0)[0]
 
 

@@ -22,7 +22,7 @@ from distgp.tuning.propagation import RESTART_IF_SPARSE, LabelPropagator, saved_
 #: That is about 2 ms if the nodes have features, and 75 ms if not. A large graph gets this view only with many labels.
 WORK_WITH_FEATURES = 4e6
 WORK_WITHOUT_FEATURES = 1.5e8
-#: With fewer labels, it adds nothing to the views of the features.
+#: With fewer labels of classes, it adds nothing to the views of the features.
 MIN_LABELS_WITH_FEATURES = 64
 #: A graph on a GPU may take this many times as many, because its memory is at least that much faster.
 GPU_SPEEDUP = 30
@@ -61,7 +61,7 @@ class PropagatedLabels(View):
         work_per_label = WORK_WITH_FEATURES if self.has_features else WORK_WITHOUT_FEATURES
         work_per_label *= 1 if graph.device.type == "cpu" else GPU_SPEEDUP
         too_slow = propagation.work(graph.manifest, columns) > work_per_label * folds.size
-        adds_nothing = self.has_features and folds.size < MIN_LABELS_WITH_FEATURES
+        adds_nothing = self.has_features and not folds.regression and folds.size < MIN_LABELS_WITH_FEATURES
         if adds_nothing or too_slow or graph.nodes * columns > propagation.MAX_VALUES:
             return []
         size = max(1, BATCH_VALUES // (graph.nodes * columns))

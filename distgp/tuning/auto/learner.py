@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from distgp.ops.grouping import in_groups, slices_of
 from distgp.ops.stacking import weigh_regressors
@@ -12,10 +11,8 @@ from distgp.representation.items import POOL
 from distgp.tasks.items import Items
 from distgp.tasks.metrics import Evidence
 from distgp.tasks.task import Task
-from distgp.tuning.auto.classes import classify
-from distgp.tuning.auto.meta_learner import MetaLearner
+from distgp.tuning.auto.classes import Panel, refined, with_class_shares
 from distgp.tuning.auto.mixture import Member, Mixture, evidence_of, priors, prompts_of, pruned
-from distgp.tuning.auto.panel import Panel
 from distgp.tuning.auto.view import MAX_SCORES, Folds, View
 from distgp.tuning.base import ValidatedPrompt
 
@@ -25,13 +22,6 @@ MIN_POOL = 64
 BATCH_OUTPUTS = 128
 #: The strength of the prior on the weights of a regression's experts, which `Folds.prior_strength` scales.
 REGRESSION_STRENGTH = 2.0
-#: In the estimate of a task's accuracy, its confidence on unlabelled items counts as much as this many labels.
-CONFIDENCE_LABELS = 25
-
-
-def pool_size(outputs: int) -> int:
-    """Return how many unlabelled items a task with this many outputs is fitted with."""
-    return max(MIN_POOL, min(POOL, MAX_SCORES // outputs))
 
 
 def members_of(folds: Folds, views: Sequence[View], unlabelled: Items) -> list[Member]:
@@ -39,9 +29,8 @@ def members_of(folds: Folds, views: Sequence[View], unlabelled: Items) -> list[M
     return [Member.of(view, expert) for view in views for expert in view.fit(folds, unlabelled)]
 
 
-@torch.no_grad()
 def fit_tasks(
-    tasks: Sequence[Task], views: Sequence[View], sample: Items, refine: bool, meta_learner: MetaLearner
+    tasks: Sequence[Task], views: Sequence[View], sample: Items, refine: bool, device: torch.device
 ) -> list[ValidatedPrompt]:
     """Fit tasks that are all classifications or all regressions, and return their prompts.
 
@@ -50,46 +39,41 @@ def fit_tasks(
         views: The views whose experts are mixed.
         sample: Unlabelled items, on which the experts' scores are standardised.
         refine: Whether those items also move the prototypes and set the class shares.
-        meta_learner: The network that weighs the experts of classes. The tasks are fitted on its device.
+        device: Where to compute.
     """
 
     def fit_alike(alike: list[Folds]) -> list[ValidatedPrompt]:
-        unlabelled = sample[: pool_size(alike[0].outputs)]
+        unlabelled = sample[: max(MIN_POOL, min(POOL, MAX_SCORES // alike[0].outputs))]
         prompts = []
         for batch in map(Folds.stack, slices_of(alike, BATCH_OUTPUTS // alike[0].outputs)):
             if batch.regression:
                 prompts += _fit_values(batch, views, unlabelled)
             else:
-                prompts += _fit_classes(batch, views, unlabelled, refine, meta_learner)
+                prompts += _fit_classes(batch, views, unlabelled, refine)
         return prompts
 
-    folds = [Folds.of(task.train.about, task.train.labels.to(meta_learner.device), task.outputs) for task in tasks]
+    folds = [Folds.of(task.train.about, task.train.labels.to(device), task.outputs) for task in tasks]
     return in_groups(folds, lambda own: own.shape, fit_alike)
 
 
-def _fit_classes(
-    folds: Folds, views: Sequence[View], unlabelled: Items, refine: bool, meta_learner: MetaLearner
-) -> list[ValidatedPrompt]:
+def _fit_classes(folds: Folds, views: Sequence[View], unlabelled: Items, refine: bool) -> list[ValidatedPrompt]:
     panel = Panel.of(folds, members_of(folds, views, unlabelled))
-    mixture, logits = classify(panel, refine, meta_learner)
-    probabilities = logits.softmax(1)
-    accuracies = _expected_accuracy(panel, mixture, probabilities).tolist()
+    mixture = panel.weighed()
+    if refine:
+        mixture = with_class_shares(refined(mixture, folds), folds)
+    mixture = panel.shrunk(mixture)
+    probabilities = (mixture.unlabelled + mixture.bias[..., None]).softmax(1)
+    accuracies = panel.expected_accuracy(mixture, probabilities).tolist()
     notes = [{"unlabelled_items": len(unlabelled) * refine, "expected_accuracy": round(own, 2)} for own in accuracies]
 
     def among(chosen: list[int]) -> tuple[Mixture, list[Evidence]]:
         fewer = panel.select(chosen)
-        return classify(fewer, False, meta_learner)[0], fewer.evidence
+        return panel.shrunk(fewer.weighed()), fewer.evidence
 
     prompts = prompts_of(mixture, panel.evidence, among, views, notes)
     if not refine:
         return prompts
     return [replace(one, shares=own) for one, own in zip(prompts, probabilities.mean(2).tolist(), strict=True)]
-
-
-def _expected_accuracy(panel: Panel, mixture: Mixture, probabilities: Tensor) -> Tensor:
-    hits = (panel.mixed(mixture.weights) + mixture.bias[:, None]).argmax(2) == panel.labels
-    confidence = probabilities.amax(1).mean(1)
-    return (hits.sum(1) + CONFIDENCE_LABELS * confidence) / (hits.shape[1] + CONFIDENCE_LABELS)
 
 
 def _fit_values(folds: Folds, views: Sequence[View], unlabelled: Items) -> list[ValidatedPrompt]:

@@ -35,8 +35,6 @@ WHITENING_PENALTY = 0.5
 BLOCK = 8192
 #: A lower bound that avoids dividing by zero for a class to which no unlabelled item belongs.
 MIN_MEMBERS = 1e-3
-#: A lower bound that avoids dividing by zero in a view where all items are equal.
-MIN_VARIANCE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,8 @@ class LinearView(View):
 
         def expert(name: str, share: float, weight: Tensor) -> Expert:
             scores = (weight.mT.flatten(-3, -2) @ moments.held_out.mT).unflatten(-2, (-1, folds.outputs))
-            return Expert(name, share, folds.out_of_sample(scores.mT), pool, {"weight": weight[..., -1, :, :].clone()})
+            last = weight[..., -1, :, :]
+            return Expert(name, share, folds.out_of_sample(scores.mT), pool.scores(last), {"weight": last}, pool=pool)
 
         if folds.regression:
             return [expert("ridge", 0.5, moments.ridge(PENALTY)), expert("light", 0.5, moments.ridge(LIGHT_PENALTY))]
@@ -184,28 +183,20 @@ def _directions(sums: Tensor) -> Tensor:
     return pad(unit(sums[..., :-1, :].mT).mT, (0, 0, 0, 1))
 
 
-def pulled(prototypes: Expert, members: Tensor, pull: Tensor, whitening: Tensor, by_size: Tensor) -> Expert:
+def pulled(prototypes: Expert, members: Tensor, pull: Tensor) -> Expert:
     """Return a batch's prototypes, moved towards the means of their soft members among the unlabelled items.
 
     Args:
         prototypes: The expert, as the labels alone have fitted it.
         members: The [tasks, classes, unlabelled] soft labels.
         pull: The [tasks, classes] share that each prototype takes from its members.
-        whitening: For each task, the power of the pool's variance by which each direction is discounted.
-        by_size: For each task, the power of a class's number of members by which its prototype is lengthened.
     """
-    pool = prototypes.unlabelled
-    assert isinstance(pool, Pool)
-    variances, directions = pool.spectrum
-    variances = variances + MIN_VARIANCE
-    sizes = members.sum(2, keepdim=True).clamp(min=MIN_MEMBERS)
-    means = members @ pool.inputs[:, :-1] / sizes
-    moved = unit(prototypes.tensors["weight"].mT[..., :-1].lerp(means, pull[..., None])) @ directions
-    half = (1 + variances / variances.mean()) ** (-whitening[:, None, None] / 2)
-    whitened = unit(moved * half) * half * sizes ** by_size[:, None, None]  # An item scores by its whitened cosine.
-    before, after = ((rows.square() @ variances).sum(1) + MIN_VARIANCE for rows in (moved, whitened))
-    weight = (whitened * (before / after).sqrt()[:, None, None]) @ directions.T  # The scores keep their variance.
-    return replace(prototypes, tensors={"weight": pad(weight, (0, 1)).mT})
+    pool = prototypes.pool
+    assert pool
+    sums = linear(members.flatten(0, 1), pool.inputs.T).unflatten(0, pull.shape)
+    means = sums / sums[..., -1:].clamp(min=MIN_MEMBERS)
+    weight = _directions(prototypes.tensors["weight"].mT.lerp(means, pull[..., None]).mT)
+    return replace(prototypes, unlabelled=pool.scores(weight), tensors={"weight": weight})
 
 
 class _Moments:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from distgp.tuning.base import ValidatedPrompt
 
 #: An expert with less than this share of the weight is not worth saving.
 NEGLIGIBLE = 0.015
+#: The strength of the prior on the overall confidence. That is a single number, so a weak prior is enough.
+CONFIDENCE_STRENGTH = 1.0
 
 
 class Member(NamedTuple):
@@ -42,6 +45,14 @@ class Mixture:
     scale: Tensor
     #: The [tasks, outputs] bias.
     bias: Tensor
+
+    @cached_property
+    def unlabelled(self) -> Tensor:
+        """The [tasks, outputs, unlabelled] scores of the unlabelled items, without the bias."""
+        total = torch.zeros_like(self.members[0].expert.unlabelled)
+        for member, factors in zip(self.members, (self.weights * self.scale).T[..., None, None], strict=True):
+            total.addcmul_(factors, member.expert.unlabelled)
+        return total
 
     def tensors(self, name: str) -> list[Tensors]:
         """Return each task's tensors for the mixture of this name. Experts without weight are left out."""
@@ -73,8 +84,8 @@ def priors(members: Sequence[Member], device: torch.device) -> Tensor:
 
 
 def pruned(weights: Tensor) -> Tensor:
-    """Return [tasks, members] weights with zeros for the negligible ones, whose gradient still tells how to grow."""
-    return weights - weights.detach() * (weights < NEGLIGIBLE * weights.sum(-1, keepdim=True))
+    """Return [tasks, members] weights with zeros for the negligible ones."""
+    return weights * (weights >= NEGLIGIBLE * weights.sum(-1, keepdim=True))
 
 
 def evidence_of(members: Sequence[Member], scores: Tensor, labels: Tensor) -> list[Evidence]:

@@ -14,15 +14,22 @@ from distgp.ops.stacking import weigh_rankers
 from distgp.ops.standardising import fit_standardiser
 from distgp.tasks.metrics import Evidence
 from distgp.tasks.task import Task
-from distgp.tuning.auto.mixture import Member, Mixture, evidence_of, priors, prompts_of, pruned, signals
+from distgp.tuning.auto.mixture import (
+    CONFIDENCE_STRENGTH,
+    Member,
+    Mixture,
+    evidence_of,
+    priors,
+    prompts_of,
+    pruned,
+    signals,
+)
 from distgp.tuning.auto.prompt import MIN_SPREAD, RANKING
 from distgp.tuning.auto.view import Expert, Folds, View, strength_growth
 from distgp.tuning.base import ValidatedPrompt
 
 #: The strength of the prior on a ranking's weights, which `strength_growth` scales.
 STRENGTH = 3.0
-#: The strength of the prior on the overall confidence. That is a single number, so a weak prior is enough.
-CONFIDENCE_STRENGTH = 1.0
 #: The number of random items in a ranking's evidence. With this many, only the number of positives limits it.
 EVIDENCE_ITEMS = 512
 

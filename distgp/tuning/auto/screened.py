@@ -52,7 +52,13 @@ class ScreenedRidge(LinearView):
         pool = self.pool(unlabelled)
         trust = len(x) / (len(x) + SCREENING_LABELS)
         return [
-            Expert(name, trust * share, folds.out_of_sample(held_out @ weight), pool, {"weight": weight[-1]})
+            Expert(
+                name,
+                trust * share,
+                folds.out_of_sample(held_out @ weight),
+                pool.scores(weight[-1]),
+                {"weight": weight[-1]},
+            )
             for name, share, weight in zip(("ridge", "light"), (1 - LIGHT_SHARE, LIGHT_SHARE), weights, strict=True)
         ]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -28,12 +28,12 @@ from distgp.store.cache import release_pages
 from distgp.tasks.classes import sentences
 from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
+from distgp.tuning.auto.adapting import WEIGHTS, adapted
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
 from distgp.tuning.auto.kernel import ExactKernel
 from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
 from distgp.tuning.auto.learner import fit_tasks
 from distgp.tuning.auto.linear import LinearView, summed_weights
-from distgp.tuning.auto.meta_learner import MetaLearner
 from distgp.tuning.auto.names import NAMES_PRIOR, NamesView
 from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
 from distgp.tuning.auto.rankings import fit_ranking
@@ -46,8 +46,6 @@ from distgp.tuning.propagation import LabelPropagator
 
 #: The state keeps what `meta` has learned of earlier tasks under this name.
 EARLIER = "history"
-#: Within that, the meta-learner's weights have this name if `meta` has adapted them.
-ADAPTED = "meta_learner"
 #: The names, in a prompt that reads histories, of its items' node type and of the scaler of each group of columns.
 NODE_TYPE, SCALERS = "kind", "scalers"
 #: The most labelled items × history columns in one task. Labels beyond that are left out.
@@ -150,11 +148,6 @@ class Auto(Tuner[AutoConfig]):
             return id(task)
         return None if task.unlabelled is None else task.unlabelled[:POOL].ids.tobytes()
 
-    @cached_property
-    def meta_learner(self) -> MetaLearner:
-        """The network that a start has adapted, or else the one that ships."""
-        return MetaLearner.load(under(f"{EARLIER}.{ADAPTED}", self.state)).to(self.device)
-
     def _names(self, task: Task, views: Sequence[View]) -> NamesView | None:
         """Return the view of the task's names, if it has any and its items have text."""
         view = next((view for view in views if isinstance(view, NamesView)), None)
@@ -196,8 +189,11 @@ class Auto(Tuner[AutoConfig]):
         views += whole_graph
         if first.type is TaskType.RANKING:
             prompts = [fit_ranking(replace(first, candidates=others), views, self.device)]
-        else:
-            prompts = fit_tasks(tasks, views, others, self.refines and is_sample, self.meta_learner)
+        else:  # The sampled pairs are not like those that a task will be asked about, so they refine nothing.
+            refine = self.config.unlabelled and is_sample and self.context.level != "edge"
+            if first.type is TaskType.CLASSIFICATION:
+                views = adapted(views, under(f"{EARLIER}.{WEIGHTS}", self.state))
+            prompts = fit_tasks(tasks, views, others, refine, self.device)
         if not representation.reads_history:
             return list(prompts)
         tensors = _with_node_type(prompts[0], representation).tensors
@@ -205,11 +201,6 @@ class Auto(Tuner[AutoConfig]):
             tensors |= prefixed(f"{SCALERS}.{name}", scalers[name])
         release_pages()
         return [replace(prompts[0], tensors=tensors)]
-
-    @property
-    def refines(self) -> bool:
-        """Whether unlabelled items refine a task. Sampled pairs do not, as they are unlike those that are asked."""
-        return self.config.unlabelled and self.context.level != "edge"
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         return self.bind_prompts(prompts)(Items(self.context.level, items.numpy()))

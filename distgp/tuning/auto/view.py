@@ -173,15 +173,14 @@ class Expert:
     share: float
     #: The [held out, outputs] out-of-sample scores.
     out_of_sample: Tensor
-    #: The final fit's [outputs, unlabelled] scores; or for a linear expert, the pool that its "weight" scores.
-    unlabelled: Tensor | Pool
+    #: The final fit's [outputs, unlabelled] scores.
+    unlabelled: Tensor
     #: The tensors that the prompt saves. In a batch, each is stacked, or is a list if its size differs between tasks.
     tensors: dict[str, Any]
     #: The probability that the task has a signal, by what the expert knows besides the labels.
     signal: float = 0.0
-
-    def unlabelled_scores(self) -> Tensor:
-        return self.unlabelled.scores(self.tensors["weight"]) if isinstance(self.unlabelled, Pool) else self.unlabelled
+    #: The unlabelled items, for an expert that may be fitted to them too.
+    pool: Pool | None = None
 
     @staticmethod
     def stack(tasks: Sequence["Expert"]) -> "Expert":
@@ -189,7 +188,7 @@ class Expert:
         return replace(
             tasks[0],
             out_of_sample=torch.stack([one.out_of_sample for one in tasks]),
-            unlabelled=torch.stack([one.unlabelled_scores() for one in tasks]),
+            unlabelled=torch.stack([one.unlabelled for one in tasks]),
             tensors={name: [one.tensors[name] for one in tasks] for name in tasks[0].tensors},
         )
 

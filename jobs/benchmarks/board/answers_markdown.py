@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from board.markdown import ASIDE_MARK, Gain, marked, shown, table
+from board.markdown import ASIDE_MARK, Gain, shown, table
 from board.sets import is_set_aside
 
 #: For each job: the heading of its table, that of its column `labels`, and its rivals.
@@ -18,8 +18,7 @@ TABLES = {
 def _cells(results: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     cells = [rows for _, rows in results.groupby(["data", "labels"], sort=False)]
     for rows in sorted(cells, key=lambda rows: is_set_aside(rows.data.iloc[0])):
-        name, job = rows.iloc[0][["data", "job"]]
-        yield marked(name) if job in ("Trust", "Suggestions") else name + ASIDE_MARK * is_set_aside(name), rows
+        yield rows.data.iloc[0] + ASIDE_MARK * is_set_aside(rows.data.iloc[0]), rows
 
 
 def _against_rivals(results: pd.DataFrame, labels: str, rivals: list[str]) -> str:

@@ -53,7 +53,6 @@ NODE_SETS = [
 ]
 GRAPH_SETS = ["MUTAG", "PROTEINS", "ENZYMES", "NCI1", "IMDB-BINARY", "COX2", "BZR", "DD"]
 WITHOUT_EARLIER = "Without"
-PLAIN_RULES = "Plain rules"
 #: The scores that are errors, in the labels' own unit.
 ERRORS = ("mae", "rmse")
 

@@ -7,18 +7,11 @@ import numpy as np
 import pandas as pd
 import scipy.stats
 
-from board.jobs import ERRORS, JOBS, PLAIN_RULES, SETS, WITHOUT_EARLIER, Job
-from board.sets import META_TRAINING, is_set_aside
+from board.jobs import ERRORS, JOBS, SETS, WITHOUT_EARLIER, Job
+from board.sets import is_set_aside
 
 #: Follows the name of a set that no setting was chosen on.
 ASIDE_MARK = " †"
-#: Follows the name of a set that the meta-learner was trained on.
-TRAINED_MARK = " ‡"
-
-
-def marked(name: str) -> str:
-    """The name of a set whose tasks are classifications by the default tuner."""
-    return name + (TRAINED_MARK if name in META_TRAINING else ASIDE_MARK * is_set_aside(name))
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ def table(rows: Sequence[dict[str, object]]) -> str:
 def _cells(results: pd.DataFrame) -> list[pd.DataFrame]:
     """The tasks of each row of the leaderboard. The sets that were set aside come last."""
     cells = [rows for _, rows in results.groupby(["job", "data", "labels"], sort=False)]
-    return sorted(cells, key=lambda rows: (ASIDE_MARK in marked(rows.data.iloc[0]), SETS.index(rows.data.iloc[0])))
+    return sorted(cells, key=lambda rows: (is_set_aside(rows.data.iloc[0]), SETS.index(rows.data.iloc[0])))
 
 
 def _jobs(results: pd.DataFrame) -> Iterator[tuple[Job, pd.DataFrame]]:
@@ -74,7 +67,7 @@ def _summary_row(title: str, against: str, results: pd.DataFrame, own: str, riva
         "Job": title,
         "Against": against,
         "All sets": shown(gains),
-        f"Set aside{ASIDE_MARK}": shown([gain for gain in gains if ASIDE_MARK in marked(gain.data)]),
+        f"Set aside{ASIDE_MARK}": shown([gain for gain in gains if is_set_aside(gain.data)]),
         "Worst row": f"{worst.mean:+.1f} ({worst.data}, {worst.labels})".replace("-", "−", int(worst.mean < 0)),
     }
 
@@ -103,7 +96,7 @@ def _detail_row(job: Job, rows: pd.DataFrame) -> dict[str, object]:
     digits = 3 if metric in ERRORS else 1
     columns = dict.fromkeys(["Default", "Untrained", "Floor", "Baseline", *job.rivals])
     row: dict[str, object] = {
-        "Data": name + ASIDE_MARK * is_set_aside(name) if metric in ERRORS else marked(name),
+        "Data": name + ASIDE_MARK * is_set_aside(name),
         "Shots" if job.balanced else "Labels": labels,
         "Score": metric if metric == "accuracy" else metric.upper(),
         **{column: f"{rows[column].mean():.{digits}f}" for column in columns},
@@ -115,26 +108,10 @@ def _detail_row(job: Job, rows: pd.DataFrame) -> dict[str, object]:
     return row
 
 
-def _against_plain_rules(results: pd.DataFrame) -> str:
-    gains = [Gain.of(rows, "Default", [PLAIN_RULES]) for rows in _cells(results[results[PLAIN_RULES].notna()])]
-    shots = sorted({gain.labels for gain in gains}, key=int)
-    by_set = {name: [gain for gain in gains if gain.data == name] for name in dict.fromkeys(one.data for one in gains)}
-    return table(
-        [
-            {"Data": name}
-            | {f"Shots: {size}": shown([gain for gain in own if gain.labels == size]) for size in shots}
-            | {"Mean": shown(own)}
-            for name, own in (by_set | {"All": gains}).items()
-        ]
-    )
-
-
 def leaderboard(results: pd.DataFrame, costs: pd.DataFrame | None) -> str:
     parts = [summary(results)] if not results.metric.isin(ERRORS).all() else []
     if costs is not None:
         parts += ["### Cost", table(costs.to_dict("records"))]
-    if PLAIN_RULES in results:
-        parts += ["### The meta-learner, on families that it never saw", _against_plain_rules(results)]
     for job, rows in _jobs(results):
         parts += [f"### {job.title}", table([_detail_row(job, cell) for cell in _cells(rows)])]
     return "\n\n".join(parts)

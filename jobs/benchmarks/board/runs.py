@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,8 @@ from harness import quietly
 
 import distgp
 from board import tasks as tables
-from board.jobs import ERRORS, HALF, JOBS, OWN_SPLIT, PLAIN_RULES, WITHOUT_EARLIER, Job
-from board.sets import is_left_out, make_store
-from distgp.tuning.auto.meta_learner import MetaLearner
+from board.jobs import ERRORS, HALF, JOBS, OWN_SPLIT, WITHOUT_EARLIER, Job
+from board.sets import make_store
 
 RUN: dict[str, Any] = {"workers": 1, "overwrite": True}
 #: Tasks with hundreds of labels, or on a graph of more nodes than this, are slow and vary little. They are fewer.
@@ -83,9 +81,6 @@ class SetRun(Run):
             else:
                 other = next(title for title in self.models if title != "Default")
                 columns[other] = self._tune(tasks, self.models[other])[metric]
-            if job.balanced and not starts and is_left_out(self.name):
-                with mock.patch.object(MetaLearner, "load", lambda _: MetaLearner()):  # Untrained, it corrects nothing.
-                    columns[PLAIN_RULES] = self._tune(tasks, self.models["Default"])[metric]
             row = pd.DataFrame(columns) * (1 if metric in ERRORS else 100)
             if job.peer:
                 row[job.peer[0]] = job.peer[1](self.store, tasks, metric)

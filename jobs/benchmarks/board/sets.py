@@ -27,18 +27,6 @@ SET_ASIDE = {
 }
 #: After a name, asks for the graph without its features.
 EDGES_ONLY = " edges"
-#: The families of sets that were set aside before the meta-learner was designed, and the sets that it is trained on.
-LEFT_OUT_FAMILIES = {
-    *("Photo", "Computers", "Wisconsin", "Texas", "airports", "ppi"),
-    *("PROTEINS", "ENZYMES", "DD", "Tox21", "ToxCast"),
-}
-META_TRAINING = [
-    *("Cora", "CiteSeer", "PubMed", "Facebook", "blogcatalog", "flickr", "tolokers", "minesweeper"),
-    *(name + EDGES_ONLY for name in ("Cora", "PubMed", "Facebook", "flickr", "tolokers")),
-    *("github", "lastfm", "blogcatalog3", "arxiv", "MUTAG", "NCI1", "COX2", "BZR", "IMDB-BINARY"),
-    *("BACE", "BBBP", "ESOL", "Lipo"),
-]
-
 POTENCIES = ["CHEMBL2034", "CHEMBL4792", "CHEMBL244"]
 
 NAMED = {
@@ -80,10 +68,6 @@ TABLES: dict[str, tuple[str, dict[str, str], dict[str, Any]]] = {
 
 def is_set_aside(name: str) -> bool:
     return name.removesuffix(EDGES_ONLY) in SET_ASIDE
-
-
-def is_left_out(name: str) -> bool:
-    return name.removesuffix(EDGES_ONLY) in LEFT_OUT_FAMILIES
 
 
 def make_store(name: str, root: Path, work: Path) -> Path:
