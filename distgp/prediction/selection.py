@@ -36,7 +36,7 @@ from distgp.tuning.scores import label_array, label_type
 #: The number of choices of tasks and classes that are cached for further questions.
 KEPT_CHOICES = 32
 #: The most numbers that a worker holds for the tasks that it answers together.
-GROUP_VALUES = 1 << 24
+GROUP_VALUES = 1 << 25
 #: Items that are active long after all others are outliers if they are at most this share of the items active before.
 OUTLIER_SHARE = 0.05
 
@@ -145,7 +145,7 @@ class PromptReader(PicklesFieldsOnly):
     @cached_property
     def cache(self) -> MutableMapping[tuple[str, int], list[Tensors]]:
         """Each task's tensors in the latest files that were read, by the file's name and its chunk's number."""
-        return {} if self.keeps_all else LRUCache(2 * GROUP_VALUES, _values_in)
+        return {} if self.keeps_all else LRUCache(1.25 * GROUP_VALUES, _values_in)
 
     def _tensors(self, task: SavedTask, file: str) -> Tensors:
         """Return a task's tensors in one file of its chunk, or an empty mapping if the chunk has no such file."""

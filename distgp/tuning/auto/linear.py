@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -141,13 +140,13 @@ class LinearView(View):
 
 def bind_jointly(views: Sequence[tuple[LinearView, Experts]], outputs: int) -> AddScores:
     """Return a function that adds the scores of several views of one joint projection, by a single product."""
-    folded = []
-    for view, experts in views:
-        assert view.projection is not None
-        rows, restore = view.projection
-        weights = summed_weights(experts, outputs)
-        folded.append(torch.cat([weights[..., :-1] @ restore.T, weights[..., -1:]], 2))
-    return _linear_scores(reduce(torch.add, folded), rows)
+    projections = [view.projection for view, _ in views if view.projection]
+    weights = [summed_weights(experts, outputs) for _, experts in views]
+    factors = torch.cat([own[..., :-1] for own in weights], 2)
+    restore = torch.cat([projection.restore for projection in projections], 1)
+    folded = linear(factors.flatten(0, 1), restore).unflatten(0, factors.shape[:2])
+    intercepts = torch.stack([own[..., -1:] for own in weights]).sum(0)
+    return _linear_scores(torch.cat([folded, intercepts], 2), projections[0].rows)
 
 
 def _linear_scores(weights: Tensor, vectors: Rows) -> AddScores:
