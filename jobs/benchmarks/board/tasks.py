@@ -66,7 +66,7 @@ def arxiv_split(labels: pd.DataFrame, root: Path) -> pd.DataFrame:
 
 def potency_split(labels: pd.DataFrame, root: Path, name: str) -> pd.DataFrame:
     """MoleculeACE's, in which a fifth of each cluster of molecules is the test."""
-    split = pd.read_csv(root / f"moleculeace/{name}_Ki.csv").split
+    split = pd.read_csv(root / f"moleculeace/{name}_Ki.csv").rename_axis("graph").split
     return _rows(0, labels.iloc[:, 0], split.index[split == "train"], split.index[split == "test"])
 
 
