@@ -153,6 +153,7 @@ def main_columns(rows: list[Row]) -> list[Row]:
     lesser = ["calibration_error", "brier", "constant_brier", "precision_100", "recall_10"]
     of_references = [*lesser, "macro_f1", "auroc"]
     lesser += [f"{name}_{metric}" for name in REFERENCES for metric in of_references]
+    lesser += [f"{name}_{metric}" for name in (*REFERENCES, "mean") for metric in ("rmse", "r2")]
     return [{name: value for name, value in row.items() if name not in lesser} for row in rows]
 
 

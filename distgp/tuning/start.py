@@ -149,7 +149,7 @@ class Start:
             raise InputError(
                 f"{store.location}: it has {store.manifest.node_features}, but --start takes {self.features}."
             )
-        source.notes.append("--start was learned on another store, so only what it predicts for these graphs is used.")
+        source.notes.append("--start was learned on another store, so its labels of single graphs are left out.")
 
     def protect(self, source: TaskSource, store: Store) -> LeakGuard | None:
         """Keep the labels that the start has read out of the source's scores, or return a guard that does so."""

@@ -9,8 +9,12 @@ from torch.testing import assert_close
 
 import distgp
 from distgp.io.tensors import under
+from distgp.prediction import answers, selection
 from distgp.tasks.task import Task
 from distgp.tuning.auto import learner
+from distgp.tuning.auto.adapting import adapted
+from distgp.tuning.auto.linear import LinearView
+from distgp.tuning.calibration import cross_validate
 from tests.examples import as_items, examples_of
 from tests.graphs import open_graph, write_store
 from tests.tuners import tuner_spec
@@ -63,6 +67,43 @@ def test_tasks_of_one_shape_are_one_batch_and_get_what_they_would_alone(graph, l
         (alone,) = spec.tuner.fit([task])
         assert_close(spec.predict([prompt.tensors], asked), spec.predict([alone.tensors], asked), atol=1e-3, rtol=1e-3)
         assert prompt.evidence.deviations == pytest.approx(alone.evidence.deviations, abs=1e-3)
+
+
+def test_a_rare_class_is_refined_although_the_other_task_of_its_batch_is_not(with_features):
+    store, model, _ = with_features
+    tuner = tuner_spec("auto", model, open_graph(store)).tuner
+    plain = tuner_spec("auto", model, open_graph(store), unlabelled=False).tuner
+    tasks = [Task(size, [0, 1], examples_of(torch.arange(500), (torch.arange(500) < size).long())) for size in (5, 250)]
+    for moves, one, other in zip((True, False), tuner.fit(tasks), plain.fit(tasks), strict=True):
+        names = [name for name in other.tensors if name.endswith("prototypes.weight")]
+        assert names and moves == any((one.tensors[name] - other.tensors[name]).norm() > 1e-3 for name in names)
+
+
+def test_cross_validating_together_equals_doing_so_alone(with_features):
+    store, model, _ = with_features
+    spec, generator = tuner_spec("graphprompt", model, open_graph(store), steps=3).prepared()[0], torch.manual_seed(0)
+    drawn = [torch.randperm(NODES, generator=generator)[:size] for size in (12, 20, 12, 12)]
+    tasks = [Task(n, [0, 1], examples_of(items, (items % 3 == n % 3).long())) for n, items in enumerate(drawn)]
+    for task, together in zip(tasks, cross_validate(spec, tasks), strict=True):
+        (alone,) = cross_validate(spec, [task])
+        assert (together.slope, together.evidence.deviations) == pytest.approx(
+            (alone.slope, alone.evidence.deviations), abs=1e-3
+        )
+
+
+def test_tasks_that_are_answered_in_many_small_groups_get_the_same_answers(with_features, tmp_path, monkeypatch):
+    store, model, _ = with_features
+    distgp.tune(store, model=model, shots=2, tasks=70, out=tmp_path / "prompts", workers=1)
+    at_once = distgp.predict(tmp_path / "prompts", workers=1)
+    for module in (answers, selection):
+        monkeypatch.setattr(module, "GROUP_VALUES", 20_000)
+    pd.testing.assert_frame_equal(distgp.predict(tmp_path / "prompts", workers=1), at_once, atol=1e-5)
+
+
+def test_adapted_priors_keep_their_sum_and_leave_unused_views_alone():
+    views = [LinearView(name, prior, True, None) for name, prior in {"a": 0.6, "a_b": 0.2, "c": 0.2, "d": 1.0}.items()]
+    found = adapted(views, {"a": torch.tensor(0.1), "c": torch.tensor(0.4)})
+    assert [view.prior for view in found] == pytest.approx([0.375, 0.125, 0.5, 1.0])
 
 
 def by_degree(degree, tasks, seed):

@@ -1,5 +1,7 @@
 """The exact kernel of regressions on molecules, against scikit-learn and through the commands."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,11 +55,25 @@ def test_its_fits_and_influences_equal_scikit_learn_refitted(saved):
     np.testing.assert_allclose(likeness[:, 0] * effect[0], without_first, atol=5e-3)
 
 
+def test_its_held_out_answers_to_noise_show_nothing_and_test_values_change_none(saved, tmp_path):
+    store, model = saved
+    noise = np.random.default_rng(1).normal(size=(2, 120))
+    noise[1, :80] = noise[0, :80]
+    labels = pd.concat(
+        pd.DataFrame({"task": task, "graph": range(120), "label": own, "split": ["train"] * 80 + ["test"] * 40})
+        for task, own in enumerate(noise)
+    )
+    scores = distgp.tune(store, model=model, labels=labels, out=tmp_path / "prompts", workers=1)
+    answers = distgp.predict(tmp_path / "prompts", workers=1).pivot(index="graph", columns="task", values="label")
+    assert json.loads(scores.notes[0])["weight_kernel"] < 0.5 and scores.r2.max() < 0.1
+    np.testing.assert_allclose(answers[0], answers[1], atol=1e-5)
+
+
 def test_its_prompt_answers_alike_on_a_store_without_the_labelled_molecules(saved, tmp_path):
     store, model = saved
     labels = pd.DataFrame({"graph": range(120), "label": VALUES, "split": ["train"] * 80 + ["test"] * 40})
     scores = distgp.tune(store, model=model, labels=labels, out=tmp_path / "prompts", workers=1)
-    assert '"weight_kernel": 0.0,' not in scores.notes[0]
+    assert json.loads(scores.notes[0])["weight_kernel"] > 0.1
     other = distgp.shard(
         graphs=SMILES[80:].to_frame("smiles").reset_index(drop=True), out=tmp_path / "other", workers=1
     )

@@ -24,7 +24,7 @@ PRIOR_TASKS = 16
 
 
 def learn_weights(spec: TunerSpec, tasks: Sequence[Task]) -> Tensors:
-    """Return the mean weight of each family of views in the earlier classifications that beat chance, if any do."""
+    """Return the mean weight of each family of views that the earlier classifications which beat chance have used."""
     random = np.random.default_rng(spec.seed)
     usable = [task for task in tasks if task.outputs > 1 and task.train.labels.unique().numel() == task.outputs]
     fewer = []
@@ -34,7 +34,7 @@ def learn_weights(spec: TunerSpec, tasks: Sequence[Task]) -> Tensors:
     prompts = spec.tuner.fit(fewer)
     notes = [one.notes for one in prompts if isinstance(one, ValidatedPrompt) and one.evidence.reliable]
     totals = DataFrame(notes).filter(regex="^weight_").sum() / (len(notes) + PRIOR_TASKS)
-    return {str(name).removeprefix("weight_"): torch.tensor(float(total)) for name, total in totals.items()}
+    return {str(name).removeprefix("weight_"): torch.tensor(float(total)) for name, total in totals[totals > 0].items()}
 
 
 def adapted(views: Sequence[View], weights: Tensors) -> list[View]:

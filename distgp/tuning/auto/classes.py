@@ -28,8 +28,8 @@ SHARPNESS = 3.0
 #: The share that a prototype of one label takes from unlabelled items. With `PULL_LABELS` more labels, it takes half.
 PULL = 0.8
 PULL_LABELS = 30
-#: With more labels per class than this, the prototypes would move by less than a tenth, which is not worth its cost.
-MAX_PULLED_LABELS = 211
+#: The smallest mean share for which refining is worth its cost.
+MIN_PULL = 0.1
 #: Labels count as deliberately balanced if no class has this many times the labels of another.
 BALANCED = 1.5
 #: The estimate of class shares: its rounds of EM; the labels per class at which it is half trusted; and its smoothing,
@@ -129,9 +129,10 @@ def _log_shares(folds: Folds) -> Tensor:
 
 def refined(mixture: Mixture, folds: Folds) -> Mixture:
     """Refine a mixture by self-training. It pseudo-labels the unlabelled items, and the prototypes move to them."""
-    if folds.size > MAX_PULLED_LABELS * folds.outputs:
-        return mixture
     pull = PULL * PULL_LABELS / (PULL_LABELS + folds.sizes - 1)
+    pull *= pull.mean(1, keepdim=True) >= MIN_PULL
+    if not pull.any():
+        return mixture
     moved = mixture
     for _ in range(ROUNDS):
         soft_labels = (SHARPNESS * (moved.unlabelled + mixture.bias[..., None])).softmax(1)

@@ -5,12 +5,15 @@ so only regressions get this view.
 """
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
-from distgp.io.tensors import Tensors
+from distgp.io.tensors import Tensors, fingerprint
 from distgp.representation.graphs import molecule_kernel
 from distgp.representation.statistics import Rows
 from distgp.tasks.items import Items
@@ -20,6 +23,8 @@ from distgp.tuning.auto.view import AddScores, Expert, Experts, Folds, Influence
 MAX_LABELS = 4096
 #: The variance of the values' noise, as a share of that of the values.
 PENALTY = 0.05
+#: The most numbers that are kept between questions: the rows and the inverse kernel of one task with `MAX_LABELS`.
+KEPT_VALUES = 1 << 25
 
 
 @dataclass
@@ -28,6 +33,13 @@ class ExactKernel(View):
 
     #: Returns the rows that `molecule_kernel` compares.
     rows: Rows
+    #: The latest unpacked rows of prompts, and inverse kernels of explanations, which further questions need again.
+    _kept: LRUCache[str, Tensor] = field(default_factory=lambda: LRUCache(KEPT_VALUES, torch.numel), repr=False)
+
+    def _remembered(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        if (found := self._kept.get(key)) is None:
+            self._kept[key] = found = compute()
+        return found
 
     def _inverse(self, labelled: Tensor) -> Tensor:
         kernel = molecule_kernel(labelled, labelled).double()
@@ -52,19 +64,22 @@ class ExactKernel(View):
         return [Expert("exact", 1.0, out_of_sample, out_of_sample.new_zeros(1, 0), tensors)]
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        parts = [(task, factor, tensors) for task, own in enumerate(experts) for factor, tensors in own]
+        parts = [
+            (task, factor, own, fingerprint(own)) for task, of_task in enumerate(experts) for factor, own in of_task
+        ]
 
         def add_scores(total: Tensor, items: Items) -> None:
             asked = self.rows(items)
-            for task, factor, tensors in parts:
-                total[task, 0] += factor * molecule_kernel(asked, _labelled_rows(tensors)) @ tensors["factors"]
+            for task, factor, tensors, key in parts:
+                labelled = self._remembered(key, partial(_labelled_rows, tensors))
+                total[task, 0] += factor * molecule_kernel(asked, labelled) @ tensors["factors"]
 
         return add_scores
 
     def influence(self, expert: str, tensors: Tensors, folds: Folds, unlabelled: Items, items: Items) -> Influence:
         """Return the exact influence of each label."""
         labelled = self.rows(folds.items)
-        inverse = self._inverse(labelled)
+        inverse = self._remembered(fingerprint({"labelled": folds.items.tensor}), partial(self._inverse, labelled))
         likeness = molecule_kernel(self.rows(items), labelled).double() @ inverse / inverse.diagonal()
         return Influence(likeness.float(), (inverse @ folds.targets().double()).float())
 
