@@ -39,7 +39,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with harness.quietly():
             model = distgp.pretrain(store, out=f"{folder}/model", workers=1)
-            vectors = distgp.embed(store, model=model, workers=1).set_index("id").embedding
+            vectors = distgp.embed(store, model=model, workers=1).set_index("id").z
 
         def seconds(method: str, tasks: int) -> float:
             settings = {"labels": labels_of(classes, tasks), "out": f"{folder}/prompts", "overwrite": True}
