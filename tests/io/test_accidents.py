@@ -62,7 +62,8 @@ DAMAGE = {
 
 def test_a_damaged_cache_gives_the_same_answers(tmp_path, monkeypatch, small_store, small_model):
     monkeypatch.setenv("DISTGP_CACHE", str(tmp_path / "cache"))
-    distgp.tune(small_store, model=small_model, shots=3, tasks=1, out=tmp_path / "prompts", workers=1)
+    # With this many labels the prompt propagates them, for which it reads the edges from the cache.
+    distgp.tune(small_store, model=small_model, shots=32, tasks=1, out=tmp_path / "prompts", workers=1)
     expected = distgp.predict(tmp_path / "prompts", workers=1)
     for name, damage in DAMAGE.items():
         shutil.rmtree(tmp_path / "cache")

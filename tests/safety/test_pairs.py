@@ -28,7 +28,7 @@ def links_and_strangers(count, first=0):
     return pd.concat([EDGES[first : first + count].assign(label=1), strangers(first + count)[first:]])
 
 
-@pytest.mark.parametrize("name", ["cora", "facebook"])
+@pytest.mark.parametrize("name", ["cora", pytest.param("facebook", marks=pytest.mark.cluster)])
 def test_the_printed_auroc_is_that_on_links_which_the_store_never_held(data_dir, cora_store, tmp_path, name):
     if name == "cora":
         data = distgp.to_pyg(cora_store)

@@ -15,7 +15,7 @@ JOBS = Path(__file__).parents[2] / "jobs"
 
 @pytest.mark.parametrize(
     ("job", "items", "column", "over_floor", "over_majority"),
-    [("cora", 2708, "id", 0.04, 0.45), ("proteins", 1113, "graph", 0.005, 0.05)],
+    [("cora", 2708, "id", 0.04, 0.45), pytest.param("proteins", 1113, "graph", 0.005, 0.05, marks=pytest.mark.cluster)],
 )
 def test_the_dataset_jobs_beat_the_floor_and_the_majority_class_on_two_workers(
     ray_executor, data_dir, tmp_path, capsys, job, items, column, over_floor, over_majority
@@ -40,6 +40,7 @@ def test_the_dataset_jobs_beat_the_floor_and_the_majority_class_on_two_workers(
     assert (tmp_path / "report.html").stat().st_size
 
 
+@pytest.mark.cluster
 def test_the_facebook_csv_comes_back_under_its_own_ids_in_another_process(data_dir, tmp_path):
     folder = data_dir / "csv/facebook"
     pages = pd.read_csv(folder / "facebook_target.csv")
