@@ -13,6 +13,7 @@ from torch import Tensor
 from distgp.errors import InputError
 from distgp.executor import Executor, pause
 from distgp.formats.prompts import LINKS
+from distgp.ops.grouping import slices_of
 from distgp.prediction.selection import GROUP_VALUES, ActiveItems, AnswerLabels, PromptReader, SavedTask
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
@@ -152,8 +153,8 @@ class ItemAnswerer:
             size = 0
             for block in blocks():
                 size = size or max(1, REQUEST_VALUES // (len(block) * outputs))
-                for first in range(0, len(group), size):
-                    yield PredictRequest(group[first : first + size], block, group[0])
+                for tasks in slices_of(group, size):
+                    yield PredictRequest(tasks, block, group[0])
 
     def _groups(self) -> Iterator[list[int]]:
         """Yield runs of tasks of one type that fit in memory together. Each run reads the items' rows once."""

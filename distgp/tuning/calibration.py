@@ -37,8 +37,9 @@ SAMPLE = 8192
 RANKING_SHARE = 0.01
 #: The number of folds. Each costs a fit, so it is as small as possible.
 FOLDS = 2
-#: A tuner that takes no more than these seconds per example answers for tasks with this many labels in one call.
+#: The highest `Tuner.COST` at which cross-validation asks for several tasks' answers in one call.
 CHEAP_COST = 1e-4
+#: The most labels that those tasks have together.
 TOGETHER_LABELS = 256
 #: The weight of the slope's prior, which is about that of one label. The prior gives the log odds a spread of 1.
 SLOPE_STRENGTH = 1.0

@@ -21,6 +21,7 @@ from distgp.formats.prompts import (
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger, progress
+from distgp.ops.grouping import slices_of
 from distgp.tasks.metrics import RARER, Evidence, TaskScores, TestSet
 from distgp.tasks.source import TaskSource
 from distgp.tasks.task import Task
@@ -142,8 +143,7 @@ class Scorer:
     ) -> list[TaskScores]:
         size = max(1, SCORING_VALUES // (len(test_set.items) * max(task.outputs for task in tasks)))
         scores = []
-        for start in range(0, len(tasks), size):
-            group = list(range(start, min(start + size, len(tasks))))
+        for group in slices_of(list(range(len(tasks))), size):
             outputs = spec.predict([prompts[n].tensors for n in group], test_set.items)
             outputs = corrected(outputs, [corrections[n] for n in group])
             scores += test_set.select(group).score(outputs, [self._looked_for(tasks[n]) for n in group])

@@ -26,7 +26,7 @@ REGRESSION_STRENGTH = 2.0
 
 def members_of(folds: Folds, views: Sequence[View], unlabelled: Items) -> list[Member]:
     """Fit the experts of all views to a batch."""
-    return [Member.of(view, expert) for view in views for expert in view.fit(folds, unlabelled)]
+    return [Member(view, expert) for view in views for expert in view.fit(folds, unlabelled)]
 
 
 def fit_tasks(

@@ -63,7 +63,7 @@ class LinearView(View):
     discriminates: bool = True
     #: The joint projection that the vectors are restored from, if any.
     projection: Projection | None = None
-    #: Those of the latest tasks.
+    #: The unlabelled items of the latest tasks, and the candidates of the latest ranking, with their vectors.
     _pool: Pool | None = field(default=None, repr=False)
     _background: _Background | None = field(default=None, repr=False)
 

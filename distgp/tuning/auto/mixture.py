@@ -11,7 +11,7 @@ from torch import Tensor
 from distgp.io.tensors import Tensors
 from distgp.tasks.metrics import Evidence, evidence_of_experts
 from distgp.tuning.auto.prompt import ELSEWHERE, HERE
-from distgp.tuning.auto.view import Expert, View, family_of
+from distgp.tuning.auto.view import Expert, View
 from distgp.tuning.base import ValidatedPrompt
 
 #: An expert with less than this share of the weight is not worth saving.
@@ -21,23 +21,15 @@ CONFIDENCE_STRENGTH = 1.0
 
 
 class Member(NamedTuple):
-    """An expert of a batch, with the name of its view and what that says of it."""
+    """One expert in a mixture, with the view that has fitted it."""
 
-    view: str
+    view: View
     expert: Expert
-    #: Its weight before any label is seen, in proportion to those of the others.
-    prior: float
-    portable: bool
-    is_evidence: bool
-
-    @staticmethod
-    def of(view: View, expert: Expert) -> "Member":
-        return Member(view.name, expert, view.prior * expert.share, view.portable, view.is_evidence)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """For each task of a batch, a weighted sum of experts plus a bias."""
+    """The models of a batch of tasks. Each task adds up the experts' scores with its own weights, and adds its bias."""
 
     members: Sequence[Member]
     #: The [tasks, members] weights, and the factors on the experts' scores that make those weights comparable.
@@ -59,7 +51,7 @@ class Mixture:
         prompts = [{f"{name}.bias": bias} for bias in self.bias]
         parts = zip(self.members, (self.weights * self.scale).T, (self.weights > 0).T.tolist(), strict=True)
         for member, factors, is_kept in parts:
-            expert = f"{member.view}.{member.expert.name}"
+            expert = f"{member.view.name}.{member.expert.name}"
             own = {f"{expert}.{key}": tensors for key, tensors in member.expert.tensors.items()}
             for key, tensors in ({f"{name}.{expert}": factors} | own).items():
                 for prompt, tensor, kept in zip(prompts, tensors, is_kept, strict=True):
@@ -70,7 +62,7 @@ class Mixture:
     def notes(self, views: Sequence[View]) -> list[dict[str, float]]:
         """Return each task's `weight_*` notes, which give each family of views its share of the weight."""
         families = list(dict.fromkeys(view.family for view in views))
-        belongs = torch.tensor([[family_of(one.view) == family for family in families] for one in self.members])
+        belongs = torch.tensor([[one.view.family == family for family in families] for one in self.members])
         weights = self.weights.cpu().double()
         shares = (weights @ belongs.double() / weights.sum(1, keepdim=True)).round(decimals=2)
         names = [f"weight_{family}" for family in families]
@@ -79,7 +71,7 @@ class Mixture:
 
 def priors(members: Sequence[Member], device: torch.device) -> Tensor:
     """Return the members' shares of the weight before any label is seen."""
-    prior = torch.tensor([member.prior for member in members], device=device)
+    prior = torch.tensor([member.view.prior * member.expert.share for member in members], device=device)
     return prior / prior.sum()
 
 
@@ -90,7 +82,7 @@ def pruned(weights: Tensor) -> Tensor:
 
 def evidence_of(members: Sequence[Member], scores: Tensor, labels: Tensor) -> list[Evidence]:
     """Return each task's evidence in [tasks, n, outputs, members] out-of-sample scores of [tasks, n] labels."""
-    counted = [index for index, member in enumerate(members) if member.is_evidence]
+    counted = [index for index, member in enumerate(members) if member.view.is_evidence]
     if not (counted and labels.numel()):
         return [Evidence()] * len(labels)
     return evidence_of_experts(scores[..., counted], labels, priors([members[n] for n in counted], scores.device))
@@ -118,7 +110,7 @@ def prompts_of(
         views: All views that the tasks were offered.
         notes: Further notes for each task, if any.
     """
-    portable = [index for index, member in enumerate(mixture.members) if member.portable]
+    portable = [index for index, member in enumerate(mixture.members) if member.view.portable]
     weights = mixture.weights.cpu()
     local = weights.index_fill(1, torch.tensor(portable, dtype=torch.long), 0).sum(1)
     local_shares = (local / weights.sum(1)).tolist()

@@ -110,7 +110,7 @@ class NamesView(LinearView):
         weight = self.match.weight
         one = weight.new_ones(1, 1)
         expert = Expert.stack([Expert(EXPERT, 1.0, weight[:0], weight[:0].T, {"weight": weight})])
-        mixture = Mixture([Member.of(self, expert)], one, one, torch.zeros_like(weight[:1]))
+        mixture = Mixture([Member(self, expert)], one, one, torch.zeros_like(weight[:1]))
         (tensors,) = mixture.tensors(HERE)
         if task.type is TaskType.RANKING:
             tensors[RANKING] = torch.ones(())

@@ -48,7 +48,7 @@ def fit_ranking(task: Task, views: Sequence[View], device: torch.device) -> Vali
     held_out = (folds.out_of_sample(of_positives) - mean[folds.fold]) * scale[folds.fold]
     others = (candidates[fit, numbers] - mean[fit]) * scale[fit]
     members = [
-        Member.of(view, Expert.stack([Expert(one.name, one.share, own[:, None], final[None], one.tensors, one.signal)]))
+        Member(view, Expert.stack([Expert(one.name, one.share, own[:, None], final[None], one.tensors, one.signal)]))
         for (view, one), own, final in zip(rankers, held_out.T, candidates[-1].T, strict=True)
     ]
 

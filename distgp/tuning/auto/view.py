@@ -32,11 +32,6 @@ AddScores = Callable[[Tensor, Items], None]
 V = TypeVar("V", bound="View")
 
 
-def family_of(view: str) -> str:
-    """Return the name that users see, which is "structure" for the view "structure_fine"."""
-    return view.partition("_")[0]
-
-
 def strength_growth(held_out: int) -> float:
     """Return the factor on a prior's strength for this many held-out labels."""
     return (held_out / STRENGTH_LABELS) ** 0.5
@@ -239,7 +234,8 @@ class View(ABC):
 
     @property
     def family(self) -> str:
-        return family_of(self.name)
+        """The name that users see, which is "structure" for the view "structure_fine"."""
+        return self.name.partition("_")[0]
 
     @property
     def is_evidence(self) -> bool:
