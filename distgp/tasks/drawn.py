@@ -24,7 +24,7 @@ from distgp.tasks.items import Items, positions_by_code
 from distgp.tasks.metrics import TestSet
 from distgp.tasks.population import Population
 from distgp.tasks.source import Hidden, TaskSource, affordable_pairs, edges_among
-from distgp.tasks.task import Task, make_task
+from distgp.tasks.task import Task, check_precision, make_task
 
 #: How an edge takes a class from its ends. "pairs" uses the unordered pair of their classes. "same" uses their common
 #: class, and leaves out edges whose ends differ.
@@ -86,7 +86,10 @@ def stored_labels(store: Store, level: Level, target: str | None = None, edge_ru
         values = store.table("graphs" if level == "graph" else "nodes", [field])[field]
         items = np.arange(len(values))
     classes = columns[index].classes
-    labels = values.drop_null().to_numpy().astype(np.float32 if classes is None else np.int64)
+    labels = values.drop_null().to_numpy()
+    if classes is None:
+        check_precision(labels, f'{store.location}, label "{names[index]}"')
+    labels = labels.astype(np.float32 if classes is None else np.int64)
     return StoredLabels(names[index], classes, items[values.is_valid().to_numpy()], labels)
 
 

@@ -15,7 +15,7 @@ from distgp.settings import LabelType
 from distgp.tables import names
 from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
 from distgp.tables.table import Table, blanked, is_list
-from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels
+from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels, check_precision
 
 TRAIN, VALIDATION, TEST = range(3)
 #: The split of a row that no mask column marks.
@@ -177,7 +177,10 @@ class LabelColumn:
             part = self.table.take(rows)
             values = part.numbers(self.name)
             part.refuse(np.abs(values) >= MAX_VALUE, self.name, "{} is not a finite number. Correct it.")
-            return rows[~np.isnan(values)], values[~np.isnan(values)].astype(np.float32), None
+            rows, values = rows[~np.isnan(values)], values[~np.isnan(values)]
+            if len(rows) and not earlier:  # The few values of an update may be close by chance.
+                check_precision(values, f'{self.table.place(rows[0])}, column "{self.name}"')
+            return rows, values.astype(np.float32), None
         found = [str(label) if self._as_text and label is not None else label for label in found]
         if self._type == "auto":
             found = self._spelled_alike(found, rows, cell_of_row)

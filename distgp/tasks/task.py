@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from distgp.errors import InputError
 from distgp.formats.manifest import Label
 from distgp.formats.prompts import TaskType
 from distgp.tasks.items import Items
@@ -18,6 +19,10 @@ POSITIVE_WORDS = ("1", "true", "yes")
 NEGATIVE_WORDS = ("0", "false", "no")
 #: The name of the task in a table that has no column of tasks.
 UNNAMED = "label"
+#: The largest share of their standard deviation by which rounding may move a regression's values.
+MAX_ROUNDING = 0.1
+#: Values are constant if their standard deviation is below this share of their size. The rest is float64's rounding.
+CONSTANT = 1e-14
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,17 @@ def find_label(typed: object, labels: Sequence[Label]) -> int | None:
         return written.index(str(typed))
     alike = [index for index, label in enumerate(labels) if meaning(label) == meaning(typed)]
     return alike[0] if len(alike) == 1 else None
+
+
+def check_precision(values: np.ndarray, where: str) -> None:
+    """Refuse a regression's [n] values if float32, in which tuners compute, would round their differences away."""
+    if not len(values) or (spread := values.std(dtype=np.float64)) <= CONSTANT * np.abs(values).max():
+        return
+    if np.abs(values.astype(np.float32) - values).max() > MAX_ROUNDING * spread:
+        raise InputError(
+            f"{where}: the values lie near {values.mean():.6g} and differ by only about {spread:.2g}, but a regression "
+            "keeps seven digits. Subtract a constant from them."
+        )
 
 
 def make_task(name: Label, classes: list[Label] | None, items: Items, y: np.ndarray, is_train: np.ndarray) -> Task:

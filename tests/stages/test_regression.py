@@ -71,6 +71,24 @@ def test_molecules(data_dir, tmp_path, file, target):
     assert [errors.abs().mean(), errors.pow(2).mean()] == pytest.approx([scores.mae[0], scores.mse[0]], rel=1e-3)
 
 
+@pytest.mark.parametrize("stored", [False, True], ids=["table", "store"])
+def test_values_whose_differences_float32_would_lose_are_refused(tmp_path, stored):
+    random = np.random.default_rng(0)
+    noise = random.normal(size=60)
+    columns = {"close": 1e9 + noise, "wide": 1e9 + 1e5 * noise + 0.5, "equal": np.resize([0.3, 0.1 + 0.2], 60)}
+    nodes = pd.DataFrame({"id": range(60), "x": list(random.normal(size=(60, 4)).astype("f"))} | columns)
+    edges = pd.DataFrame({"src": range(59), "dst": range(1, 60)})
+    store = distgp.shard(edges=edges, nodes=nodes, label=list(columns), out=tmp_path / "store", workers=1)
+
+    def tune(name):
+        tasks = {"target": name, "shots": 10, "tasks": 1} if stored else {"labels": nodes[["id", name]]}
+        return distgp.tune(store, method="floor", out=tmp_path / name, workers=1, **tasks)
+
+    with pytest.raises(distgp.InputError, match=r'"close": the values lie near 1e\+09 .* Subtract a constant'):
+        tune("close")
+    assert tune("wide").error.isna().all() and tune("equal").error.isna().all()
+
+
 def test_very_many_labels_on_few_distinct_vectors(tmp_path):
     """Their Gram matrix is singular, and its rounding in float32 would be larger than the penalty."""
     rng = np.random.default_rng(0)
