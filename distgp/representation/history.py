@@ -30,6 +30,7 @@ PRIORS = {
     "summaries": 0.6,
     "own": 0.02,
     "activity": 0.04,
+    "near": 0.3,
     "vectors": 0.5,
     "embedding": 0.04,
     "forecast": 0.25,
@@ -182,8 +183,8 @@ def scaled(scaler: Tensors, x: Tensor) -> Tensor:
     return x.mul_(scaler["factors"]) if "factors" in scaler else x
 
 
-def column_groups(context: ModelOnGraph, node_type: int, regression: bool = False) -> list[ColumnGroup]:
-    """Return the groups of columns that describe items of one node type."""
+def column_groups(context: ModelOnGraph, node_type: int, regression: bool | None = None) -> list[ColumnGroup]:
+    """Return the groups of columns that describe items of one node type, for one type of task or else for any."""
     segments = context.summariser.segments(node_type)
     is_pair = context.level == "edge"
 
@@ -198,7 +199,9 @@ def column_groups(context: ModelOnGraph, node_type: int, regression: bool = Fals
         groups.append(ColumnGroup("trees", PRIORS["trees"], read, "columns", "screened trees", factors))
     own = [segment for segment in narrow if not hops(segment.path)]
     activity = [segment for segment in narrow if segment.part == "counts" and hops(segment.path) == 1]
-    for name, members in (("own", own), ("activity", activity)):
+    # These are the floor's columns. Classes gain nothing from them, but a value often follows a few of them closely.
+    near = [segment for segment in narrow if len(segment.path) <= 1 and regression is not False]
+    for name, members in (("own", own), ("activity", activity), ("near", near)):
         if members:
             groups.append(ColumnGroup(name, PRIORS[name], of_segments(members)))
     wide = [segment for segment in segments if segment.part == "vectors"]

@@ -139,7 +139,7 @@ class Representation:
         weight = WHOLE_GRAPH_WEIGHT_BESIDE_COLUMNS if is_tabular(self.context, self.node_type) else WHOLE_GRAPH_WEIGHT
         return {"name": f"{name}_plain", "prior": weight * prior, "portable": False}
 
-    def history(self, regression: bool = False) -> list[ColumnGroup]:
+    def history(self, regression: bool | None = None) -> list[ColumnGroup]:
         """Return the groups of columns that summarise an item's history, if the model reads that."""
         return column_groups(self.context, self.node_type, regression) if self.reads_history else []
 
@@ -155,7 +155,7 @@ class Representation:
 
     def rows(self, items: Items) -> Tensor:
         """Return [items, width] rows whose products are those of all linear vectors, each counted by its prior."""
-        groups = self.history()
+        groups = self.history(regression=False)
         scalers = self.fit_scalers(groups, self.pool)
         vectors = [group.vectors(scalers[group.name], False, self.context.device) for group in groups]
         items = self.prepared(items)

@@ -54,6 +54,8 @@ class Nodes:
         self.graph = self.context.graph
         self.sample = statistics.sample.tensor.to(self.graph.device)
         self.has_features = self.graph.manifest.node_features.origin != "degree"
+        #: Whether the features are columns that each mean something. Wider ones are words or an embedding.
+        self.has_table = self.has_features and self.graph.manifest.node_features.width <= DEFAULT_WIDTH // 2
         self.far = FAR
         self.near = NEAR
 
@@ -218,11 +220,10 @@ def feature_vectors(nodes: Nodes) -> list[Vectors]:
         return nodes.neighbourhood(nodes.prior("neighbourhood") + nodes.prior("embedding")) if nodes.ways_back else []
     statistics = nodes.statistics
     own = Vectors("own", nodes.prior("own"), True, statistics.centred("own", nodes.rows_of(nodes.x)))
-    is_table = nodes.graph.manifest.node_features.width <= DEFAULT_WIDTH // 2  # Wider ones are words or an embedding.
-    one_hop = nodes.context.keep(neighbour_means(nodes.graph, nodes.x).named("neighbours"), half=not is_table)
+    one_hop = nodes.context.keep(neighbour_means(nodes.graph, nodes.x).named("neighbours"), half=not nodes.has_table)
     neighbours = nodes.vectors("neighbours", nodes.prior("neighbours"), one_hop)
     around = [neighbours, *nodes.neighbourhood(nodes.prior("neighbourhood"))]
-    if not is_table:
+    if not nodes.has_table:
         return [own, *around]
     standardised = statistics.standardised("table", nodes.rows_of(nodes.x))
     two_hops = nodes.context.keep(neighbour_means(nodes.graph, one_hop).named("two_hops"))

@@ -184,13 +184,14 @@ class TunerSpec(PicklesFieldsOnly):
     reads_before: bool = False
     few_items: bool = False
     resident: bool = False
+    task_sizes: Sequence[int] = ()
 
     @cached_property
     def tuner(self) -> Tuner:
         tuner = tuner_class(self.method)
         device = torch.device(self.device)
         tasks = (self.start, self.timed, self.tables, self.reads_before, self.few_items, self.resident)
-        context = ModelOnGraph(self.model, self.graph, self.level, device, self.seed, *tasks)
+        context = ModelOnGraph(self.model, self.graph, self.level, device, self.seed, *tasks, self.task_sizes)
         return tuner(tuner.Config.parse(self.options, "tune"), context, self.state)
 
     def prepared(self) -> tuple["TunerSpec", list[str]]:

@@ -24,6 +24,7 @@ ROWS_BY_ID = {
     "items": "labels",
     "labels.propagated.items": "labels.propagated.labels",
     "labels_plain.propagated.items": "labels_plain.propagated.labels",
+    "network.residual.items": "network.residual.labels",
     "labels_nearby.pagerank.nodes": "labels_nearby.pagerank.scores",
     "labels_nearby_plain.pagerank.nodes": "labels_nearby_plain.pagerank.scores",
 }

@@ -148,7 +148,8 @@ class TuningRunner(FolderRunner[DataFrame]):
             spec, given_model = amended.spec(graph, executor), None
         else:
             spec, given_model = self._new_spec(graph, output, executor)
-        spec, notes = executor.once(TunerSpec.prepared, spec)
+        sizes = [source.sizes[task] for chunk in self.chunks for task in chunk]
+        spec, notes = executor.once(TunerSpec.prepared, replace(spec, task_sizes=sizes))
         folder = output.scratch if amended else output.folder
         tuner, on_baseline = chunk_tuner(spec, source, folder, job.prevalences, self.guard, executor)
         log_notes([] if amended else [*notes, *on_baseline])

@@ -1,6 +1,6 @@
 """The tables of docs/results-*.md: the defaults and the papers' methods, beside the floor and the baseline.
 
-python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|answers|methods|text] [--only Cora MUTAG]
+python jobs/benchmarks/leaderboard.py --root DATA [--write] [--part defaults|answers|...] [--only Cora MUTAG]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from board import answers_runs, text
+from board import answers_runs, published, text
 from board.answers_costs import measure_answer_costs
 from board.answers_markdown import answers_leaderboard
 from board.costs import measure_costs
@@ -29,6 +29,7 @@ from board.runs import Run, SetRun
 DOCS = Path(__file__).parents[2] / "docs"
 SETS_OF_PART = {
     "defaults": set(SETS),
+    "published": set(published.SETS),
     "answers": {name for _, names in answers_runs.JOBS.values() for name in names},
     "methods": {name for names in SETS_BY_JOB.values() for name in names},
     "text": set(text.SETS),
@@ -50,7 +51,9 @@ def arguments() -> argparse.Namespace:
     extent.add_argument("--only", nargs="+", choices=sorted({*SETS, *answers_runs.SETS, *text.SETS}), metavar="SET")
     extent.add_argument("--write", action="store_true", help="put the tables into docs/results-PART.md")
     parser.add_argument("--part", choices=list(SETS_OF_PART), help="default: all")
-    parser.add_argument("--tasks", type=int, help="in each row; default: 30, and for the methods and text 20")
+    parser.add_argument(
+        "--tasks", type=int, help="in each row; default: 30, for the methods and text 20, for published 3"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="sets that are measured at once")
     parser.add_argument("--work", type=Path, help="keeps each set's results, so that a stopped run can go on")
@@ -70,6 +73,12 @@ def defaults(given: argparse.Namespace, work: Path) -> str:
     results = measured(runs, given)
     costs = None if given.only else kept(work / "costs.parquet", partial(measure_costs, given.root, work / "defaults"))
     return leaderboard(results, costs)
+
+
+def beside_published(given: argparse.Namespace, work: Path) -> str:
+    names = [name for name in published.SETS if name in (given.only or published.SETS)]
+    runs = [published.PublishedRun("published", name, given.root, work, given.tasks or 3, given.seed) for name in names]
+    return published.published_leaderboard(measured(runs, given))
 
 
 def answers(given: argparse.Namespace, work: Path) -> str:
@@ -120,7 +129,7 @@ def main() -> None:
         work = given.work or Path(folder)
         work.mkdir(parents=True, exist_ok=True)
         os.environ |= {"OMP_NUM_THREADS": "1", "DISTGP_CACHE": str(Path(folder, "cache"))}
-        for part, measure in {"defaults": defaults, "answers": answers, "methods": methods, "text": texts}.items():
+        for part, measure in zip(SETS_OF_PART, (defaults, beside_published, answers, methods, texts), strict=True):
             if given.part in (None, part) and (not given.only or set(given.only) & SETS_OF_PART[part]):
                 tables = measure(given, work)
                 print(tables)

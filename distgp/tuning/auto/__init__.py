@@ -11,6 +11,7 @@ linear.py, screened.py, trees.py, forest.py and kernel.py hold the views of the 
 discriminant.py   holds one of the linear experts
 names.py          holds the view of the names of a task's classes
 labels.py         holds the views that propagate a task's own labels
+network.py        holds the view that trains a graph neural network for a task with many labels
 earlier.py        learns from a team's earlier tasks, and makes views of them
 adapting.py       adapts the views' priors to those earlier tasks
 version1.py       predicts with the prompts of the first release

@@ -52,8 +52,11 @@ def fit_tasks(
                 prompts += _fit_classes(batch, views, unlabelled, refine)
         return prompts
 
-    folds = [Folds.of(task.train.about, task.train.labels.to(device), task.outputs) for task in tasks]
-    return in_groups(folds, lambda own: own.shape, fit_alike)
+    def folds_of(task: Task) -> Folds:
+        one_fold = any(view.needs_one_fold(task.train.labels, task.outputs) for view in views)
+        return Folds.of(task.train.about, task.train.labels.to(device), task.outputs, one_fold)
+
+    return in_groups(list(map(folds_of, tasks)), lambda own: own.shape, fit_alike)
 
 
 def _fit_classes(folds: Folds, views: Sequence[View], unlabelled: Items, refine: bool) -> list[ValidatedPrompt]:

@@ -26,7 +26,7 @@ LIGHT_SHARE = 0.15
 #: The number of labels at which the view's prior is halved. With few labels, some columns correlate by chance.
 SCREENING_LABELS = 10
 #: The number of best columns that trees read.
-TREE_COLUMNS = 128
+TREE_COLUMNS = 512
 #: A lower bound that avoids dividing by zero for a column that is constant in one fit.
 MIN_SQUARES = 1e-6
 

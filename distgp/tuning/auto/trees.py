@@ -31,12 +31,14 @@ ROUNDS_PER_ROOT = 2
 #: A leaf holds at least a twentieth of the labels, within these bounds.
 MIN_LEAF = 3
 MAX_LEAF = 20
+#: Each tree reads this share of the columns, chosen at random, but no more than this many.
+COLUMN_SHARE = 0.6
+COLUMNS_PER_TREE = 64
 #: A function from an [items, columns] table to its [items, outputs] scores.
 TableScorer = Callable[[np.ndarray], Tensor]
 PARAMETERS = {
     "learning_rate": 0.07,
     "num_leaves": 12,
-    "feature_fraction": 0.6,
     "lambda_l2": 1.0,
     "max_bin": 63,
     "min_data_in_bin": 1,
@@ -143,7 +145,8 @@ def _boost(table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:
         objective = {"objective": "regression" if outputs == 1 else "binary"}
     leaf = int(np.clip(len(table) // MAX_LEAF, MIN_LEAF, MAX_LEAF))
     rounds = int(np.clip(ROUNDS_PER_ROOT * len(table) ** 0.5, MIN_ROUNDS, MAX_ROUNDS))
-    return lightgbm.train(PARAMETERS | objective | {"min_data_in_leaf": leaf}, lightgbm.Dataset(table, labels), rounds)
+    sizes = {"min_data_in_leaf": leaf, "feature_fraction": min(COLUMN_SHARE, COLUMNS_PER_TREE / table.shape[1])}
+    return lightgbm.train(PARAMETERS | objective | sizes, lightgbm.Dataset(table, labels), rounds)
 
 
 @lru_cache(maxsize=16)

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from distgp.errors import InputError, TaskError
@@ -35,6 +36,7 @@ from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
 from distgp.tuning.auto.learner import fit_tasks
 from distgp.tuning.auto.linear import LinearView, summed_weights
 from distgp.tuning.auto.names import NAMES_PRIOR, NamesView
+from distgp.tuning.auto.network import network_view
 from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
 from distgp.tuning.auto.rankings import fit_ranking
 from distgp.tuning.auto.screened import ScreenedRidge, ScreenedTrees
@@ -56,11 +58,15 @@ SCALED_VALUES = 1 << 20
 MIN_POPULATION = 32
 #: After predicting for at most this many items, the cache's mapped pages are not worth releasing.
 FEW_ITEMS = 256
+NETWORK_SECONDS = 120.0
 
 
 class AutoConfig(TunerConfig):
     #: Whether unlabelled items may move the prototypes and set the classes' shares.
     unlabelled: bool = True
+    #: The nominal CPU seconds in which a run trains networks, shared equally by its node tasks with many labels. The
+    #: default is not saved, so that prompts from before this setting have the same options.
+    network_seconds: float = Field(NETWORK_SECONDS, ge=0, exclude_if=NETWORK_SECONDS.__eq__)
 
 
 class Auto(Tuner[AutoConfig]):
@@ -122,6 +128,8 @@ class Auto(Tuner[AutoConfig]):
                     PropagatedLabels(**standing("labels"), propagator=propagator, has_features=source.has_features)
                 )
                 views.append(NearbyPositives(**standing("labels_nearby"), graph=graph))
+                if not representation.reads_history:
+                    views.append(network_view(source, representation.whole_graph, self.config.network_seconds))
             if earlier := under(EARLIER, self.state):
                 views += earlier_node_views(source, earlier)
         if texts := representation.texts:
@@ -247,7 +255,8 @@ class Auto(Tuner[AutoConfig]):
         )
 
     def values_kept(self, prompt: Tensors) -> int:
-        return self.context.graph.nodes * len(prompt.get("labels.propagated.means", ()))
+        columns = len(prompt.get("labels.propagated.means", ())) + int(prompt.get("network.residual.outputs", 0))
+        return self.context.graph.nodes * columns
 
 
 def _with_node_type(prompt: Prompt, representation: Representation) -> Prompt:

@@ -57,15 +57,15 @@ class Folds:
     count: int
 
     @staticmethod
-    def of(items: Items, labels: Tensor, outputs: int) -> "Folds":
-        """Divide labelled items into folds. The [n] `labels` are on the device that fits."""
+    def of(items: Items, labels: Tensor, outputs: int, one_fold: bool = False) -> "Folds":
+        """Divide labelled items into folds, or hold out only `one_fold`. The [n] `labels` are on the fitting device."""
         total = len(labels)
         classes = torch.zeros(total, dtype=torch.long) if labels.is_floating_point() else labels.cpu()
         sizes = classes.bincount()
         wanted = max(1, min(ENOUGH_HELD_OUT, MAX_SCORES // outputs))
         parts = max(min(MAX_FOLDS, int(sizes.max())), total // wanted)
         order, part = stratified_folds(classes, parts, items.is_timed)
-        count = min(parts, -(-wanted * parts // total))
+        count = 1 if one_fold else min(parts, -(-wanted * parts // total))
         is_held = (sizes[classes[order]] > 1) & (part < count)
         rows = torch.cat([order[is_held], order[~is_held]])
         fold = part[is_held].to(labels.device)
@@ -241,6 +241,10 @@ class View(ABC):
     def is_evidence(self) -> bool:
         """Whether its scores on held-out labels can show that a task has a signal."""
         return not self.knows_outcomes
+
+    def needs_one_fold(self, labels: Tensor, outputs: int) -> bool:
+        """Return whether it would fit a task with these labels only if a single fold is held out."""
+        return False
 
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         """Return the view's experts for a batch of tasks, or none if it does not suit them.

@@ -114,7 +114,9 @@ class SetRun(Run):
 
     def _tune(self, tasks: pd.DataFrame, model: str, start: str | None = None) -> pd.DataFrame:
         out = self.store.parent / "prompts"
-        return distgp.tune(self.store, model=model, labels=tasks, start=start, out=out, **RUN).set_index("task")
+        # Five tasks would share the time for networks, so those have a table of their own, with one task in each run.
+        settings = RUN | {"network_seconds": 0}
+        return distgp.tune(self.store, model=model, labels=tasks, start=start, out=out, **settings).set_index("task")
 
     @cached_property
     def _known(self) -> pd.Index:
