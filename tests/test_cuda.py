@@ -1,6 +1,7 @@
 """The GPU path: on a real GPU, or on the stand-in (make test-standin). The first tests need neither."""
 
 import itertools
+import json
 import shutil
 
 import pandas as pd
@@ -18,6 +19,7 @@ from distgp.sampling.batches import tensors_in, to_device
 from distgp.sampling.graph import LocalGraph
 from distgp.sampling.sampler import draw_linked
 from distgp.store.reader import Store
+from distgp.tuning.auto import network
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.start import Start
 from tests import shop
@@ -228,6 +230,18 @@ def test_rankings_top_lists_and_suggestions_agree_with_the_cpu(tune_communities,
             == 6
         )
     assert len(lists[0].merge(lists[1], on=["task", "id"])) >= 36
+
+
+@gpu
+@pytest.mark.parametrize("whole_nodes", [10**6, 10], ids=["whole graph", "subgraphs"])
+def test_a_network_that_a_gpu_has_trained_answers_alike_on_a_cpu(tune_communities, tmp_path, monkeypatch, whole_nodes):
+    limits = {"MIN_LABELS": 10, "MIN_MINORITY": 2, "MIN_STEPS": 0, "MAX_STEPS": 2, "WHOLE_NODES": whole_nodes}
+    for name, value in limits.items():
+        monkeypatch.setattr(network, name, value)
+    scores = tune_communities(labels=tag("a", 0), out=tmp_path, device="cuda")
+    assert json.loads(scores.notes.item())["weight_network"] > 0
+    on_gpu, on_cpu = (distgp.predict(tmp_path, label=1, device=device, workers=1) for device in ("cuda", "cpu"))
+    pd.testing.assert_frame_equal(on_gpu, on_cpu, atol=1e-3)
 
 
 @gpu

@@ -25,13 +25,14 @@ from tests.tuners import tuner_spec
 COUNT = 800
 LABELLED = 400
 FAMILIES = {
-    "nodes": {"own", "neighbours", "neighbourhood", "embedding", "structure", "labels", "degree", "trees", "earlier"},
+    "nodes": {"own", "neighbours", "neighbourhood", "embedding", "structure", "labels", "degree", "trees", "earlier"}
+    | {"network"},
     "pairs": {"own", "neighbours", "neighbourhood", "embedding", "structure", "degree", "affinity", "overlap"},
     "graphs": {"counts", "composition", "embedding", "trees", "earlier"},
     "molecules": {"fingerprint", "descriptors", "embedding", "forest", "kernel", "earlier"},
 }
-#: These are for rankings, or for regressions.
-NOT_FOR_CLASSES = ("labels_nearby", "earlier_classes", "kernel")
+#: These are for rankings, for regressions, or for larger tasks. test_network.py tries the last on noise.
+NOT_FOR_CLASSES = ("labels_nearby", "earlier_classes", "kernel", "network")
 Y = np.random.default_rng(0).permutation(np.arange(COUNT) % 2)
 #: The same training labels, and other test labels.
 SHUFFLED = np.concatenate([Y[:LABELLED], np.random.default_rng(1).permutation(Y[LABELLED:])])

@@ -10,7 +10,7 @@ import torch
 from cachetools import LRUCache, cachedmethod
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 from torch.optim.lr_scheduler import LambdaLR
 
 from distgp.executor import pause
@@ -185,7 +185,11 @@ class Network(View):
         outputs = int(tensors["outputs"])
         with seeded(self.context, "network"):  # The caller's random numbers stay as they are.
             network = self._untrained(outputs)
-        vector_to_parameters(tensors["weights"], network.parameters())
+        parameters = list(network.parameters())
+        for parameter, saved in zip(
+            parameters, tensors["weights"].split(list(map(torch.numel, parameters))), strict=True
+        ):
+            parameter.copy_(saved.view_as(parameter))
 
         def spans() -> Iterator[tuple[slice, Block]]:
             for span in graph.spans(HIDDEN):
@@ -197,11 +201,11 @@ class Network(View):
         return network(h, spans)
 
     def bind(self, experts: Experts, outputs: int) -> AddScores:
-        parts = [(task, factor * self.scores(tensors)) for task, own in enumerate(experts) for factor, tensors in own]
+        parts = [(task, factor, self.scores(tensors)) for task, own in enumerate(experts) for factor, tensors in own]
 
         def add_scores(total: Tensor, items: Items) -> None:
-            for task, scores in parts:
-                total[task, : scores.shape[1]] += scores[items.tensor].T
+            for task, factor, scores in parts:
+                total[task, : scores.shape[1]] += factor * scores[items.tensor].T
 
         return add_scores
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from harness import quietly
-from torch_geometric.datasets import Planetoid
+from torch_geometric.io import read_planetoid_data
 
 import distgp
 from board import tasks as tables
@@ -50,11 +50,10 @@ class PublishedRun(Run):
             return tables.sampled(self.labels, int(labels * len(self.labels)), self.tasks, self.seed)
         if labels != PUBLIC:
             return tables.arxiv_split(self.labels, self.root)
-        data = Planetoid(str(self.root / "planetoid"), self.name)[0]
+        data = read_planetoid_data(str(self.root / "planetoid" / self.name / "raw"), self.name)
         split = np.where(data.train_mask, "train", "test")
-        return pd.DataFrame({"task": 0, "id": range(len(split)), "label": data.y, "split": split})[
-            (data.train_mask | data.test_mask).numpy()
-        ]
+        rows = pd.DataFrame({"task": 0, "id": range(len(split)), "label": data.y, "split": split})
+        return rows[(data.train_mask | data.test_mask).numpy()]
 
     def _row(self, model: str, task: pd.DataFrame) -> dict[str, object]:
         metric = "auroc" if task.label.nunique() == 2 else "accuracy"
