@@ -60,7 +60,7 @@ class ModelOnGraph(PicklesFieldsOnly):
     few_items: bool = False
     #: Whether saved arrays are decoded at their first use, because a server must answer even if their files go.
     resident: bool = False
-    #: The number of labels of each task that the run fits, for a tuner that shares a budget among them.
+    #: The number of labels of each task of a run of `tune`, for a tuner that shares a budget among them.
     task_sizes: Sequence[int] = ()
 
     @cached_property

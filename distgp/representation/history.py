@@ -30,7 +30,7 @@ PRIORS = {
     "summaries": 0.6,
     "own": 0.02,
     "activity": 0.04,
-    "near": 0.3,
+    "near": 0.1,
     "vectors": 0.5,
     "embedding": 0.04,
     "forecast": 0.25,

@@ -12,7 +12,7 @@ from pandas import DataFrame
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
-from distgp.formats.prompts import LINKS, GivenModel, PromptsRecord
+from distgp.formats.prompts import LINKS, GivenModel, PromptsRecord, TaskType
 from distgp.io.location import Location
 from distgp.io.output import Output, amending
 from distgp.log import counted, log_notes, logger
@@ -148,8 +148,7 @@ class TuningRunner(FolderRunner[DataFrame]):
             spec, given_model = amended.spec(graph, executor), None
         else:
             spec, given_model = self._new_spec(graph, output, executor)
-        sizes = [source.sizes[task] for chunk in self.chunks for task in chunk]
-        spec, notes = executor.once(TunerSpec.prepared, replace(spec, task_sizes=sizes))
+        spec, notes = executor.once(TunerSpec.prepared, replace(spec, task_sizes=self._task_sizes()))
         folder = output.scratch if amended else output.folder
         tuner, on_baseline = chunk_tuner(spec, source, folder, job.prevalences, self.guard, executor)
         log_notes([] if amended else [*notes, *on_baseline])
@@ -177,6 +176,13 @@ class TuningRunner(FolderRunner[DataFrame]):
             print(aligned(summary_rows(job.method, summary)), flush=True)
         logger.info(done)
         return scores
+
+    def _task_sizes(self) -> list[int]:
+        """Return the number of labels of each task that the prompts will hold, except for rankings."""
+        source = self.job.source
+        sizes = {str(task.name): (task.labelled, task.type) for task in self.update.saved.tasks} if self.update else {}
+        sizes |= zip(map(str, source.names), zip(source.sizes, source.types, strict=True), strict=True)
+        return [size for size, task_type in sizes.values() if task_type is not TaskType.RANKING]
 
     def _new_spec(self, graph: Graph, output: Output, executor: Executor) -> tuple[TunerSpec, GivenModel | None]:
         """Return the tuner before anything is fitted, and the user's model if that had to be pretrained again."""

@@ -2,7 +2,8 @@
 
 import itertools
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -43,6 +44,9 @@ from distgp.tuning.prompt_set import (
 from distgp.tuning.retraining import allowed_until
 from distgp.tuning.scores import SCORES, summarise
 from distgp.tuning.start import Start
+
+#: The option that an update may change, because it only limits the update's own time.
+BUDGET = {"network_seconds": None}
 
 
 class Update:
@@ -107,7 +111,7 @@ class Update:
         }
         model = self.model if self.model.record.stores else None
         inputs = (prevalences, model, self.start, reading.model_copy(update=for_later_tasks), record.given_model)
-        job = TuningJob(record.method, record.options, record.seed, source, *inputs)
+        job = TuningJob(record.method, self._options, record.seed, source, *inputs)
         if not self._hides_the_same():
             logger.info("The new labels change which rows the scores may rest on, so every task is tuned again.")
             return job
@@ -142,11 +146,15 @@ class Update:
             "--start": reading.start == (self.start.fingerprint if self.start else None),
         }
         if is_same["--method"]:
-            is_same["--set or --preset"] = tune_options(settings, record.method, record.options)[0] == record.options
+            is_same["--set or --preset"] = self._options | BUDGET == record.options | BUDGET
         for what, same in is_same.items():
             if not same:
                 way_out = "Give the one that they had, or tune afresh on all labels"
                 raise InputError(f"{self.target}: these prompts were tuned with another {what}. {way_out}.")
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        return tune_options(self.settings, self.saved.record.method, self.saved.record.options)[0]
 
     def _labels(self, name: str) -> GivenLabels:
         number, position = self._places[name]
@@ -180,7 +188,7 @@ class Update:
 
     def spec(self, graph: Graph, executor: Executor) -> TunerSpec:
         """Return the prompts' own tuner. A task about a further table adds that table's statistics to its state."""
-        spec = self.saved.spec(graph, executor.device)
+        spec = replace(self.saved.spec(graph, executor.device), options=self._options)
         spec.start = self.start.tensors if self.start else None
         if self._further_tables:
             surveyed, _ = executor.once(TunerSpec.prepared, replace(spec, state=None, tables=self._further_tables))

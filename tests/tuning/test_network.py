@@ -40,7 +40,7 @@ def tune(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ring")
     store = distgp.shard(edges=EDGES, nodes=NODES, out=folder / "store", **ALONE)
     model = distgp.pretrain(store, out=folder / "model", steps=0, hidden=8, structure=8, **ALONE)
-    return lambda **settings: distgp.tune(store, model=model, **settings, **ALONE)
+    return lambda **settings: distgp.tune(store, model=model, **ALONE | settings)
 
 
 def weights(prompts):
@@ -84,14 +84,19 @@ def test_it_finds_nothing_in_noise_and_reads_no_test_label(tune, tmp_path):
     pd.testing.assert_frame_equal(distgp.predict(tmp_path / "p"), distgp.predict(tmp_path / "flipped"))
 
 
-def test_only_tasks_with_many_labels_share_the_budget(tune, tmp_path, monkeypatch):
+def test_only_tasks_with_many_labels_share_the_budget(tune, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(network, "MAX_STEPS", 20)
     seconds = 1.5 * network.MIN_STEPS * network.step_seconds(8, COUNT, 2 * COUNT)
     large = labels(BOTH.clip(max=1))
     tune(labels=pd.concat([large.assign(task=0), large[:99].assign(task=1)]), out=tmp_path, network_seconds=seconds)
     assert sorted(weight > 0 for weight in weights(tmp_path)) == [False, True]
     tune(labels=pd.concat([large.assign(task=0), large.assign(task=1)]), out=tmp_path, network_seconds=seconds)
+    assert weights(tmp_path) == [0, 0] and "get no network" in capsys.readouterr().err
+    corrected = large[SPLIT == "train"][:2].assign(task=0, label=lambda rows: 1 - rows.label)
+    tune(labels=corrected[:1], out=tmp_path, update=True, overwrite=False)
     assert weights(tmp_path) == [0, 0]
+    tune(labels=corrected[1:], out=tmp_path, update=True, overwrite=False, network_seconds=2 * seconds)
+    assert sorted(weight > 0 for weight in weights(tmp_path)) == [False, True]
 
 
 def test_its_layers_are_those_of_pyg():

@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
 
 #: A few columns that each mean something may decide the labels by exact rules. Those need depth, and inputs that are
 #: free of noise: with wide vectors beside the columns, the network learns the labels by heart instead.
-FOR_TABLES = Recipe({"own": 1.0, "degree": 0.3}, 8, 0.0, 0.2)
+FOR_TABLES = Recipe({"table": 1.0, "degree": 0.3}, 8, 0.0, 0.2)
 FOR_OTHERS = Recipe({"own": 1.0, "embedding": 0.5, "structure": 0.5, "degree": 0.5}, 4, 0.3, 0.4)
 
 
@@ -96,22 +96,23 @@ class Network(View):
     seconds: float
     _scores: LRUCache = field(default_factory=lambda: LRUCache(MAX_VALUES, torch.numel), init=False)
 
-    def _is_affordable(self, labels: int, outputs: int) -> bool:
-        """Return whether a task has enough labels for a network, and whether its budget and the memory suffice."""
+    @property
+    def is_affordable(self) -> bool:
+        """Whether a task's budget pays for enough steps."""
         manifest = self.context.graph.manifest
         whole = step_seconds(self.recipe.layers, manifest.nodes, manifest.edges * (1 + manifest.directed))
         share = 1 if manifest.nodes <= WHOLE_NODES else WHOLE_NODES / 2 / manifest.nodes
-        fits_memory = manifest.nodes * max(HIDDEN, outputs) <= MAX_VALUES
-        return labels >= MIN_LABELS and max(MIN_STEPS * share, MIN_PASSES) * whole <= self.seconds and fits_memory
+        return max(MIN_STEPS * share, MIN_PASSES) * whole <= self.seconds
 
     def needs_one_fold(self, labels: Tensor, outputs: int) -> bool:
-        return self._is_affordable(len(labels), outputs) and (
-            labels.is_floating_point() or len(labels) - int(labels.bincount().max()) >= MIN_MINORITY
-        )
+        if len(labels) < MIN_LABELS or self.context.graph.nodes * max(HIDDEN, outputs) > MAX_VALUES:
+            return False
+        minority = len(labels) if labels.is_floating_point() else len(labels) - int(labels.bincount().max())
+        return self.is_affordable and minority >= MIN_MINORITY
 
     @task_by_task
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
-        if folds.count != 1 or not self._is_affordable(folds.size, folds.outputs):
+        if not folds.one_fold:
             return []
         nodes = folds.items.tensor
         used = slice(folds.held_out, None)
@@ -119,10 +120,17 @@ class Network(View):
             network = self._untrained(folds.outputs)
             self._train(network, nodes[used], folds.labels[used], folds.outputs)
         weights = {"weights": parameters_to_vector(network.parameters()).detach()}
-        held_out = self.scores(weights | saved_labels(nodes[used], folds.labels[used], folds.outputs))
+
+        def as_unlabelled(items: Items) -> Tensor:
+            """Score some nodes without their own labels as input, as the nodes that users ask about are scored."""
+            others = torch.from_numpy(~folds.items.isin(items))
+            given = saved_labels(nodes[others], folds.labels[others], folds.outputs)
+            return self.scores(weights | given)[items.tensor]
+
         tensors = weights | saved_labels(nodes, folds.labels, folds.outputs)
-        pool = self.scores(tensors)[unlabelled.tensor].T
-        return [Expert("residual", 1.0, held_out[nodes[: folds.held_out]], pool, tensors)]
+        return [
+            Expert("residual", 1.0, as_unlabelled(folds.items[: folds.held_out]), as_unlabelled(unlabelled).T, tensors)
+        ]
 
     def _inputs(self, nodes: Tensor) -> Tensor:
         items = Items("node", nodes.cpu().numpy())
@@ -212,6 +220,9 @@ class Network(View):
 
 def network_view(nodes: Nodes, vectors: list[Vectors], seconds: float) -> Network:
     """Return the view for a graph's nodes and their vectors. The run's tasks with many labels share the `seconds`."""
-    recipe = FOR_TABLES if nodes.has_table else FOR_OTHERS
+    if nodes.has_table:
+        standardised = nodes.statistics.standardised("table", nodes.rows_of(nodes.x))
+        vectors = [Vectors("table", 0, True, lambda items: standardised(items) / nodes.x.width**0.5), *vectors]
     tasks = sum(size >= MIN_LABELS for size in nodes.context.task_sizes)
-    return Network("network", PRIOR, False, nodes.context, vectors, recipe, seconds / max(tasks, 1))
+    recipe = FOR_TABLES if nodes.has_table else FOR_OTHERS
+    return Network("network", PRIOR, False, nodes.context, vectors, recipe, tasks and seconds / tasks)

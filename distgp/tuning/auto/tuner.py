@@ -36,7 +36,7 @@ from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
 from distgp.tuning.auto.learner import fit_tasks
 from distgp.tuning.auto.linear import LinearView, summed_weights
 from distgp.tuning.auto.names import NAMES_PRIOR, NamesView
-from distgp.tuning.auto.network import network_view
+from distgp.tuning.auto.network import Network, network_view
 from distgp.tuning.auto.prompt import HERE, RANKING, Explanation, bind_scores, explain, views_in
 from distgp.tuning.auto.rankings import fit_ranking
 from distgp.tuning.auto.screened import ScreenedRidge, ScreenedTrees
@@ -102,11 +102,16 @@ class Auto(Tuner[AutoConfig]):
     def prepare(self) -> list[str]:
         node_types = len(self.context.graph.manifest.tables) if self.context.model.record.layout else 0
         for node_type in range(node_types or 1):
-            representation, _ = self._of_node_type(node_type)
+            representation, views = self._of_node_type(node_type)
         if representation.reads_history or representation.source is None:
             return []
         if representation.is_own_store:
-            return representation.source.notes()
+            if not any(isinstance(view, Network) and view.seconds and not view.is_affordable for view in views):
+                return representation.source.notes()
+            lacking = (
+                "Tasks with many labels get no network, because their share of --set network_seconds is too small."
+            )
+            return [*representation.source.notes(), lacking]
         if self.context.level == "graph" and not under(EARLIER, self.state):
             return []
         return [

@@ -55,6 +55,8 @@ class Folds:
     #: The fold of each held-out item, and the number of folds, which is 0 if no label can be held out.
     fold: Tensor
     count: int
+    #: Whether only one fold is held out because a view has asked for that.
+    one_fold: bool = False
 
     @staticmethod
     def of(items: Items, labels: Tensor, outputs: int, one_fold: bool = False) -> "Folds":
@@ -69,7 +71,7 @@ class Folds:
         is_held = (sizes[classes[order]] > 1) & (part < count)
         rows = torch.cat([order[is_held], order[~is_held]])
         fold = part[is_held].to(labels.device)
-        return Folds(items[rows], labels[rows.to(labels.device)], outputs, fold, count if len(fold) else 0)
+        return Folds(items[rows], labels[rows.to(labels.device)], outputs, fold, count if len(fold) else 0, one_fold)
 
     @staticmethod
     def stack(tasks: Sequence["Folds"]) -> "Folds":
@@ -83,9 +85,9 @@ class Folds:
         return replace(self, items=self.items[rows], labels=self.labels[tasks])
 
     @property
-    def shape(self) -> tuple[int, int, bytes]:
+    def shape(self) -> tuple[int, int, bool, bytes]:
         """What the tasks of a batch have in common. They need no padding, so each is fitted as it would be alone."""
-        return self.size, self.outputs, self.fold.cpu().numpy().tobytes()
+        return self.size, self.outputs, self.one_fold, self.fold.cpu().numpy().tobytes()
 
     @property
     def regression(self) -> bool:
