@@ -78,7 +78,7 @@ def published_leaderboard(results: pd.DataFrame) -> str:
                 "Score": "AUROC" if rows.metric.iloc[0] == "auroc" else "accuracy",
                 **{column: f"{rows[column].mean():.1f}" for column in ("Default", "Without a network")},
                 "Published": published or "",
-                "CPU seconds": f"{rows['CPU seconds'].mean():.0f}",
+                "CPU seconds": f"{rows['CPU seconds'].mean():.0f}" if rows["CPU seconds"].mean() > 0.5 else "<1",
             }
         )
     return table(lines)
