@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
         register_tuner,
         report,
         run,
+        schema,
         serve,
         shard,
         suggest,
@@ -37,7 +38,7 @@ if TYPE_CHECKING:  # for editors; at run time these load on first use, so that i
 __version__ = "0.1.0"
 __all__ = ["DistgpError", "InputError", "TaskError"]
 __all__ += ["doctor", "embed", "info", "meta", "predict", "pretrain", "report", "run", "shard", "suggest", "tune"]
-__all__ += ["Predictor", "cache", "serve"]
+__all__ += ["Predictor", "cache", "schema", "serve"]
 __all__ += ["load_encoder", "pyg_encoder", "pyg_stores", "to_pyg"]
 __all__ += ["Layer", "aggregate", "register_encoder"]
 __all__ += ["Objective", "ObjectiveConfig", "register_objective"]

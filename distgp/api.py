@@ -61,6 +61,32 @@ def _run(verb: str, settings_class: type[settings.VerbSettings], given: Mapping[
     return load_stage(verb)(checked)
 
 
+def schema(
+    paths: Path | Sequence[Path],
+    *more_paths: Path,
+    out: Path,
+    header: bool | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    overwrite: bool = False,
+    set: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> str:
+    """Draft a schema of linked tables, to check and edit before `shard`.
+
+    Returns the schema's path. `help(distgp.api)` explains header, encoding, separator and overwrite. `set` may hold the
+    other arguments.
+
+    Args:
+        paths: The tables' files, or folders in which each file or subfolder is one table.
+        out: The YAML file to write.
+    """
+    given = _given(locals())
+    if given.pop("more_paths"):
+        given["paths"] = [paths, *more_paths]
+    return _run("schema", settings.SchemaSettings, given)
+
+
 def shard(
     *,
     out: Path,
@@ -269,6 +295,7 @@ def tune(
     start: Path | None = None,
     labels: TableLike | None = None,
     classes: TableLike | Sequence[str] | Mapping[str, str] | None = None,
+    questions: Path | Mapping[str, Any] | None = None,
     shots: int | None = None,
     tasks: int | None = None,
     level: Literal["node", "edge", "graph"] | None = None,
@@ -311,6 +338,8 @@ def tune(
         classes: Define tasks in words, on a store with text: a table with the column label, and optionally task and
             description. It needs no --labels. A task with one row ranks all items. In Python it may also be a list of
             names, or a mapping from names to descriptions.
+        questions: Instead of --labels, a YAML file of questions about a timed store, whose labels are built from its
+            own history. In Python it may also be a mapping.
         shots: Instead of --labels, draw tasks from the store's own labels, with this many examples per class.
         tasks: The number of tasks to draw with --shots. Default: 10.
         level: What is labelled: node, edge or graph. By default it follows from the labels.

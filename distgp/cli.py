@@ -21,6 +21,7 @@ from distgp.stages import load_stage
 
 VERBS = (
     "run",
+    "schema",
     "shard",
     "pretrain",
     "meta",
@@ -57,7 +58,7 @@ def _flag(verb: str, argument: inspect.Parameter, explanation: str | None) -> in
     required = argument.default is argument.empty or (name == "out" and verb in ("predict", "suggest", "embed"))
     has_default = not required and argument.default is not None and argument.default is not False
     shown: dict[str, Any] = {"help": explanation, "show_default": str(argument.default) if has_default else False}
-    kind: Any = str if argument.kind is not argument.KEYWORD_ONLY and name != "stores" else list[str]
+    kind: Any = str if argument.kind is not argument.KEYWORD_ONLY and name not in ("stores", "paths") else list[str]
     if argument.kind is not argument.KEYWORD_ONLY:
         option = typer.Argument(**shown)
     elif argument.annotation in (bool, bool | None):
@@ -80,7 +81,7 @@ def _assignment(pair: str) -> tuple[str, Any]:
 
 def _value(verb: str, name: str, given: Any) -> Any:
     """Return a flag's value. The values of a repeated flag are joined where that makes sense, or else refused."""
-    if not isinstance(given, list) or name in ("stores", "task", "set"):
+    if not isinstance(given, list) or name in ("stores", "paths", "task", "set"):
         return given
     first, *others = dict.fromkeys(given)
     if not others:
@@ -144,7 +145,7 @@ def _command(verb: str) -> Callable[..., None]:
             _print_checks(result)
 
     arguments = dict(inspect.signature(function).parameters)
-    for name in ("options", "more_stores") if "workers" in arguments else ("options", "set"):
+    for name in ("options", "more_stores") if "workers" in arguments else ("options", "more_paths", "set"):
         arguments.pop(name, None)
     explanations = _explanations(api) | _explanations(function)
     flags = [_flag(verb, argument, explanations.get(name)) for name, argument in arguments.items()]

@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -106,8 +107,8 @@ def _known_encoding(name: str) -> str:
 
 def _separator(value: object) -> object:
     separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(value), value)
-    if not (isinstance(separator, str) and len(separator) == 1 and separator.isascii() and separator not in '"\r\n\0'):
-        raise ValueError("--separator takes one character, or tab, or space")
+    if not (isinstance(separator, str) and separator.isascii() and re.fullmatch('[^"\r\n\0]|::', separator)):
+        raise ValueError("--separator takes one character, or tab, or space, or ::")
     return separator
 
 
@@ -261,6 +262,12 @@ class ShardSettings(InputSettings, StageSettings):
         return self
 
 
+class SchemaSettings(VerbSettings, TableSettings):
+    paths: Annotated[list[PathText], BeforeValidator(_as_list)] = Field(min_length=1)
+    out: PathText
+    overwrite: bool = False
+
+
 class MethodSettings(GraphSettings):
     """The settings of the verbs that run a method: `pretrain`, `meta` and `tune`."""
 
@@ -306,13 +313,14 @@ class MetaSettings(MethodSettings, TableSettings):
 
 
 class TuneSettings(MethodSettings, TableSettings):
-    INPUTS = ("labels", "classes", "prevalence", "population")
+    INPUTS = ("labels", "classes", "questions", "prevalence", "population")
 
     store: PathText
     model: PathText | None = None
     start: PathText | None = None
     labels: TableSource = None
     classes: TableSource = None
+    questions: TableSource = None
     shots: PositiveInt | None = None
     tasks: int | None = Field(None, gt=0, le=MAX_TASKS)
     level: Literal["node", "edge", "graph"] | None = None

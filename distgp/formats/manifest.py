@@ -118,12 +118,12 @@ class TimeRange(Config):
 class Column(Config):
     """One column of a typed graph's table, and how it is stored.
 
-    A number is stored as it is, a date as days since 1970, a category as a 24-bit hash of its word, a text as its
-    embedding, and a blank as NaN. No statistic enters the values, so no row depends on another.
+    A number is stored as it is, a date as days since 1970, a category as a 24-bit hash of its word, tags as a 0 or 1
+    for each, a text as its embedding, and a blank as NaN. No statistic enters the values, so no row depends on another.
     """
 
     name: str
-    type: Literal["number", "category", "date", "vector", "text", "blank"]
+    type: Literal["number", "category", "tags", "date", "vector", "text", "blank"]
     width: int = 1
     #: Whether the column had no value in the first export. Its type stays "blank" until later values reveal it.
     began_blank: bool = False
@@ -132,6 +132,8 @@ class Column(Config):
     format: TimeFormat | None = None
     #: The commonest words, by their hashes. Only `to_pyg` and the methods for plain graphs read them.
     categories: dict[int, str] = Field(default_factory=dict)
+    #: Each tag with its position; or each word of a category with its hash, unless the words are many.
+    words: dict[str, int] = Field(default_factory=dict, exclude_if=lambda words: not words)
 
     @property
     def layout(self) -> tuple[str, str, int]:
@@ -180,6 +182,8 @@ class Relation(Config):
     #: The name of the PyG edge type that held the same links reversed, if there was one.
     reverse: str | None = None
     links: int = 0
+    #: Whether a link's first value is PyG's `edge_weight`.
+    weighted: bool = Field(False, exclude_if=lambda weighted: not weighted)
 
 
 class EdgeType(NamedTuple):
@@ -317,6 +321,10 @@ class TableReading(Config):
     #: The column of each role, such as "src" or "time".
     roles: dict[str, str] = Field(default_factory=dict)
     labels: list[str] = Field(default_factory=list)
+    #: The decimal mark that its numbers showed, if any.
+    decimal: str | None = None
+    #: Whether its schema said to drop links to missing rows.
+    skips_unknown: bool = False
 
 
 class TextModel(Config):

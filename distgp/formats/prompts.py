@@ -4,9 +4,9 @@ import re
 import statistics
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from distgp.config import Config
 from distgp.formats.manifest import FeatureSpace, Label, Level
@@ -27,6 +27,7 @@ ADDED_TUNING_OPTIONS: dict[str, dict[str, Any]] = {
 #: The method of `tune --links`, and the tuner that reads the `auto` prompts of format version 1.
 LINKS = "links"
 FIRST_AUTO = "auto-1"
+FUNCTIONS = ("count", "sum", "mean", "min", "max")
 
 
 class TaskType(IntEnum):
@@ -43,6 +44,55 @@ class TaskType(IntEnum):
         if classes is None:
             return TaskType.REGRESSION
         return TaskType.RANKING if len(classes) == 1 else TaskType.CLASSIFICATION
+
+
+class Measure(Config):
+    """What a question computes from each item's rows in a window of time, as the user writes it."""
+
+    #: Exactly one of these names a table, or a table's column such as "orders.amount".
+    count: str | None = None
+    sum: str | None = None
+    mean: str | None = None
+    min: str | None = None
+    max: str | None = None
+    #: The length of the window before the time, or after it. Without either, the window is the whole past.
+    last: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    next: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    #: The link column to follow, if several lead from those rows to the items.
+    via: str | None = None
+    #: The comparisons that must all hold. Without any, the result is a number, whose logarithm `log` takes.
+    above: float | None = None
+    below: float | None = None
+    equals: float | None = None
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(getattr(self, name) is not None for name in FUNCTIONS) != 1:
+            raise ValueError(f"it needs exactly one of {', '.join(FUNCTIONS)}")
+        if self.log and self.is_comparison:
+            raise ValueError('"log" is for a number, and not for a comparison')
+        return self
+
+    @property
+    def function(self) -> str:
+        return next(name for name in FUNCTIONS if getattr(self, name) is not None)
+
+    @property
+    def rows(self) -> str:
+        return getattr(self, self.function)
+
+    @property
+    def is_comparison(self) -> bool:
+        return (self.above, self.below, self.equals) != (None, None, None)
+
+
+class Asked(Config):
+    """The items that a question is about: those of one table or node type that meet all its conditions."""
+
+    table: Annotated[str, Field(alias="for", coerce_numbers_to_str=True)]
+    where: Annotated[tuple[Measure, ...], BeforeValidator(lambda one: [one] if isinstance(one, dict) else one)] = ()
+    model_config = ConfigDict(serialize_by_alias=True)
 
 
 class TaskRecord(Config):
@@ -75,6 +125,8 @@ class TaskRecord(Config):
     population: Fingerprint | None = None
     #: For a timed task without a listed population, how long its items may be idle, as `idle_limits` gives it.
     idle_limits: list[float] | None = None
+    #: For the task of a question, which items it is about.
+    question: Asked | None = None
     #: Whether the task beats chance without the views that hold only on its own store, or None if that is unknown.
     portable: bool | None = None
     #: Why this task has no prompt.

@@ -17,6 +17,10 @@ from distgp.settings import LabelType, Missing
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
 
+#: The column of a timed edge list for each attribute of PyG's.
+_TIMED_NAMES = {"t": "time", "time": "time", "edge_time": "time", "edge_weight": "weight", "msg": "x", "edge_attr": "x"}
+_TIMES_LEFT_OUT = "Warning: `time` is left out. Only one graph's edges can have times, or the nodes of a `HeteroData`."
+
 
 # Its module, name and fields are hashed into a store's `inputs` and into a job's identity, so they must not change.
 @dataclass
@@ -51,23 +55,30 @@ def _check_length(source: str, name: str, values: Any, count: int, items: str) -
         raise InputError(f"{source}: {name} has {len(values):,} rows, but there are {count:,} {items}.")
 
 
+def _named_columns(labels: Any) -> dict[str, Any]:
+    """Return the columns of [n] or [n, tasks] labels by name."""
+    columns = np.asanyarray(labels).T if np.ndim(labels) == 2 else [labels]
+    return {f"label_{index}" if len(columns) > 1 else "label": values for index, values in enumerate(columns)}
+
+
+def _labels_array(values: Any) -> pa.Array:
+    """Return labels with null for a missing one, which PyG writes as -1 among classes that count from 0."""
+    column = pa.array(values, from_pandas=True)
+    if pa.types.is_signed_integer(column.type) and pc.min(column).as_py() == -1 and pc.index(column, 0).as_py() >= 0:
+        return pc.if_else(pc.equal(column, -1), None, column)
+    return column
+
+
 def array_labels(
     source: str, name: str, given: Any, count: int, label_type: LabelType
 ) -> tuple[list[LabelColumn], dict[str, pa.Array]]:
     """Return the label columns in `given`, which has `count` rows, and their encoded values as `label_J`."""
     if given is None:
         return [], {}
-    if not isinstance(given, Mapping):
-        several = np.ndim(given) == 2 and np.shape(given)[1] > 1
-        columns = np.asanyarray(given).T if np.ndim(given) == 2 else [given]
-        given = {f"label_{index}" if several else "label": values for index, values in enumerate(columns)}
     labels, encoded = [], {}
-    for index, (title, values) in enumerate(given.items()):
+    for index, (title, values) in enumerate((given if isinstance(given, Mapping) else _named_columns(given)).items()):
         _check_length(source, name, values, count, "items to label")
-        column = pa.array(values, from_pandas=True)
-        signed = pa.types.is_signed_integer(column.type)
-        if signed and pc.min(column).as_py() == -1 and pc.index(column, 0).as_py() >= 0:
-            column = pc.if_else(pc.equal(column, -1), None, column)
+        column = _labels_array(values)
         table = Table.of(f"{source}: {name}", pa.table({title: column}), first_row=0)
         may_be_amounts = not pa.types.is_integer(column.type)  # In PyG, integers are the indices of classes.
         labels.append(infer_label(source, title, [label_values(table, title)], label_type, may_be_amounts))
@@ -245,8 +256,33 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
         edge_y=_concatenate(graphs, "edge_type", source) if edge_y is None else edge_y,
         directed=directed,
         source=source,
-        notes=["The graph is directed."] if directed else [],
+        notes=["The graph is directed."] * directed + [_TIMES_LEFT_OUT] * ("time" in graphs[0]),
     )
+
+
+def timed_tables(data: Any, directed: bool | None) -> dict[str, Any] | None:
+    """Return the settings that read a `TemporalData`, or a `Data` whose edges have times, as a timed edge list.
+
+    Return None for any other PyG object. By default it is directed if some edge lacks its reverse at the same time.
+    """
+    if not hasattr(data, "stores") or hasattr(data, "node_types") or hasattr(data, "to_data_list"):
+        return None
+    given = {name: as_numpy(data[name]) for name in _TIMED_NAMES.keys() & set(data.keys())}
+    columns = {_TIMED_NAMES[name]: values for name, values in given.items()}
+    src, dst = ends = as_numpy(data.edge_index) if "time" in columns else np.zeros((2, 0))
+    if "time" not in columns or len(columns["time"]) != len(src):
+        return None
+    edges = {"src": src, "dst": dst} | {name: list(one) if one.ndim > 1 else one for name, one in columns.items()}
+    if directed is None:
+        forth, back = (np.unique([*pair, columns["time"]], axis=1) for pair in (ends, ends[::-1]))
+        directed = not np.array_equal(forth, back)
+    is_mirrored = not directed and _is_symmetric(ends, data.num_nodes)
+    nodes = {"id": np.arange(data.num_nodes)}
+    if "t" not in given and data.y is not None and len(y := as_numpy(data.y)) == data.num_nodes:
+        nodes |= {name: _labels_array(values) for name, values in _named_columns(y).items()}
+    rows = pa.table(edges).filter((src <= dst) | (not is_mirrored))
+    x = as_numpy(data.x) if getattr(data, "x", None) is not None else None
+    return {"edges": rows, "nodes": pa.table(nodes), "features": x, "time": "time", "directed": directed}
 
 
 def _table(own: dict[str, list], attributes: Sequence[dict], what: str) -> pa.Table:

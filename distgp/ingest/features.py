@@ -26,7 +26,6 @@ from distgp.text import choose_model, embed_texts, frozen_network
 MAX_UNASKED_CATEGORIES = 100
 #: Up to this many distinct words are categories as soon as one recurs. More must occur twice each on average.
 FEW_CATEGORIES = 5
-MAX_NOTES = 10
 _NO_NUMBERS = "holds no numbers"
 #: Slices of text are small, to share the work out and to lose little when a run is killed.
 TEXTS_PER_SLICE = 1024
@@ -58,7 +57,7 @@ def feature_names(encoder: FeatureEncoder) -> list[str] | None:
     return found
 
 
-def _lists(table: Table, feature: Feature) -> pa.Array:
+def as_lists(table: Table, feature: Feature) -> pa.Array:
     """Return a column as lists. Text is split at "|" for categories, and at commas or spaces for numbers."""
     values = as_array(table.data[feature.column])
     if is_list(values.type):
@@ -73,7 +72,7 @@ def feature_block(table: Table, feature: Feature) -> np.ndarray:
     """Return the [rows, feature.width] values of one column, with NaN for missing ones."""
     if feature.kind == "number":
         return table.numbers(feature.column)[:, None]
-    lists = _lists(table, feature)
+    lists = as_lists(table, feature)
     count = len(lists)
     values = lists.flatten()
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
@@ -114,7 +113,7 @@ def classify(sample: Table, name: str) -> Feature | None:
         return Feature(name, "category")
     if holds != "lists" or not (is_numeric(cell) or cell in (pa.bool_(), pa.string())):
         return None
-    modes = pc.mode(pc.list_value_length(_lists(sample, Feature(name, "vector")))).field("mode").to_pylist()
+    modes = pc.mode(pc.list_value_length(as_lists(sample, Feature(name, "vector")))).field("mode").to_pylist()
     return Feature(name, "vector", modes[0]) if any(modes) else None
 
 
@@ -137,13 +136,13 @@ def _problem(
         if looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
             return "looks like an id", True
     else:
-        words = _lists(sample, feature).flatten().cast(pa.string())
+        words = as_lists(sample, feature).flatten().cast(pa.string())
         distinct = len(pc.unique(words))
         if distinct > MAX_UNASKED_CATEGORIES or distinct > max(len(words) / 2, min(len(words) - 1, FEW_CATEGORIES)):
             return "looks like names or ids; --text embeds it", True
         if distinct == 1 and not sample.data[name].null_count:
             return "is the same in every row", True
-        values = value_codes(pc.binary_join(_lists(sample, feature), "|"))
+        values = value_codes(pc.binary_join(as_lists(sample, feature), "|"))
     for target in targets:
         if determines_label(values, target) or (numeric and copies_label(values, target)):
             return f'gives the label "{target.column.name}" away', True
@@ -169,10 +168,10 @@ def choose_features(
             features.append(feature)
             if reason and not (staged.roles.named and reason.startswith("looks like names")):
                 notes.append(f'Warning: the feature "{name}" {reason}. To leave it out, pass --ignore.')
-    notes += [f"Not a feature: {names.listing(columns)} ({reason})." for reason, columns in dropped.items()]
+    notes += [f"Not a feature: {names.listing(columns, whole=True)} ({reason})." for reason, columns in dropped.items()]
     if dropped:
         notes[-1] += " --feature-columns overrides this."
-    return features, notes[-MAX_NOTES:]
+    return features, notes
 
 
 def _find_categories(worker: StepWorker, chunk: Chunk, features: list[Feature]) -> list[list[str] | int]:
@@ -180,7 +179,7 @@ def _find_categories(worker: StepWorker, chunk: Chunk, features: list[Feature]) 
     table = chunk.load(worker)
     found: list[list[str] | int] = []
     for feature in features:
-        lists = _lists(table, feature)
+        lists = as_lists(table, feature)
         values = lists.flatten()
         if feature.kind == "category":
             found.append(pc.unique(values.cast(pa.string())).drop_null()[: MAX_CLASSES + 1].to_pylist())

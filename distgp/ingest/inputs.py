@@ -192,13 +192,16 @@ def open_input(source: Any, what: str, hints: Hints, may_be_empty: bool) -> Inpu
     return InputTable(what, name_of(source, what), pieces, head, getattr(pieces[0], "dialect", None))
 
 
-def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints, header: bool | list | None) -> list[InputTable]:
+def open_inputs(
+    sources: Sequence[tuple[Any, str]], hints: Hints, header: bool | list | None, appends: bool
+) -> list[InputTable]:
     """Open tables, each given as its source and its flag.
 
     `header` is the value of `--header`. A list names the tables that have one, and a boolean settles those in doubt.
+    If the tables are for an append, they may have no rows.
     """
     lists_nodes = any(what in NODE_INPUTS for _, what in sources)
-    tables = [open_input(source, what, hints, what == "edges" and lists_nodes) for source, what in sources]
+    tables = [open_input(source, what, hints, appends or (what == "edges" and lists_nodes)) for source, what in sources]
     doubtful = [table for table in tables if table.dialect and table.dialect.doubtful]
     if header is None and doubtful:
         raise header_in_doubt(doubtful[0], tables)
@@ -208,7 +211,7 @@ def open_inputs(sources: Sequence[tuple[Any, str]], hints: Hints, header: bool |
         unnamed = [table for table in tables if header or names.count_known(table.head.data.column_names) < 2]
         said = {table.what: header for table in doubtful or (unnamed or tables)[:1] if header is not None}
     return [
-        open_input(source, what, replace(hints, header=said[what]), lists_nodes) if what in said else table
+        open_input(source, what, replace(hints, header=said[what]), appends or lists_nodes) if what in said else table
         for (source, what), table in zip(sources, tables, strict=True)
     ]
 

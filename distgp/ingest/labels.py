@@ -17,7 +17,7 @@ from distgp.settings import LabelType
 from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
 from distgp.tables.limits import MAX_CLASSES
 from distgp.tables.names import abridged
-from distgp.tables.table import Table, mostly_numbers
+from distgp.tables.table import NULLS, Table, mostly_numbers
 
 #: Ids and captions have at least this share of distinct values. In under `MIN_CAPTIONS` rows, classes may too.
 DISTINCT_SHARE, MIN_CAPTIONS = 0.9, 10
@@ -62,7 +62,8 @@ def _cell_counts(seen: Sequence[LabelValues]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for values in seen:
         counts.update(values.counts)
-    del counts[""]
+    for blank in NULLS.to_pylist():
+        del counts[blank]
     return counts
 
 

@@ -70,7 +70,13 @@ def with_reading(
     """Return the graph with the flags and the roles of its input's columns recorded in its `reading`."""
     flags = settings.model_dump(mode="json", include={*REPEATED, *OPTIONAL}, exclude_defaults=True)
     recorded = {
-        what: TableReading(columns=table.head.data.column_names, roles=roles.columns, labels=roles.labels)
+        what: TableReading(
+            columns=table.head.data.column_names,
+            roles=roles.columns,
+            labels=roles.labels,
+            decimal=table.head.decimal,
+            skips_unknown=roles.skips_unknown,
+        )
         for what, (table, roles) in tables.items()
     }
     reading = graph.reading.model_copy(update={"settings": flags, "tables": recorded})
@@ -96,6 +102,11 @@ def earlier_columns(settings: InputSettings, like: Manifest, tables: Sequence[In
         earlier = like.reading.tables.get(table.what, TableReading())
         columns = table.head.data.column_names
         labels += [f"{table.what}:{name}" for name in earlier.labels if name in columns]
+        lacking = [earlier.roles[end] for end in ("src", "dst") if earlier.roles.get(end, columns[0]) not in columns]
+        if lacking and table.head.has_header and set(columns) < set(earlier.columns):
+            raise InputError(
+                f'{table.name}: lacks the column "{lacking[0]}", which holds an end of the store\'s edges.'
+            )
         for flag in ("src", "dst", "id"):
             if getattr(settings, flag) is None and earlier.roles.get(flag) in columns:
                 flags[flag] = f"{table.what}:{earlier.roles[flag]}"

@@ -48,6 +48,8 @@ class Roles:
     #: Whether the weight was asked for by name.
     named_weight: bool = False
     notes: list[str] = field(default_factory=list)
+    #: Whether a schema says to drop the table's links to missing rows.
+    skips_unknown: bool = False
     #: The columns that make up a row's identity, if its rows need one.
     identity: list[str] = field(default_factory=list)
     #: Under `--like` or `--append`, how the earlier store made features of this table.
@@ -116,6 +118,12 @@ class _RoleAssigner:
         columns = self.roles.columns
         # One usual name alone, far to the right, is more likely an email's subject or the data's source.
         usual = {role: names.find_end(role, self.free) for role in ("src", "dst")}
+        typed = [
+            next((name for name in self.free if names.is_id_of(kind, name)), None) for kind in settings.kinds or ()
+        ]
+        for role, name in zip(usual, typed, strict=False):
+            if role not in self.flagged and not usual[role]:
+                self.take(role, name)
         for role, name in usual.items():
             if role in self.flagged:
                 self.take(role, self.flagged[role][0])
@@ -148,8 +156,8 @@ class _RoleAssigner:
             del free[0]
         if len(free) < len(missing):
             raise InputError(
-                f"{self.table.name}: an edge table needs a source and a target column, but it has only "
-                f"{names.listing(head.data.column_names)}. Check its separators, or name them with --src and --dst."
+                f'{self.table.name}: an edge table needs a source and a target column, but "{missing[-1]}" is missing '
+                f"among {names.listing(head.data.column_names)}. Check its separators, or pass --src and --dst."
             )
         for role, name in zip(missing, free, strict=False):
             self.take(role, name)
@@ -255,7 +263,7 @@ def _summary(table: InputTable, roles: Roles, unused: list[str], ends: pa.Array)
     if table.dialect and table.dialect.title:
         said.append(f"skipped the title {table.dialect.title[:60]!r}")
     if unused:
-        said.append(f"left out {names.listing(unused)}")
+        said.append(f"left out {names.listing(unused, whole=True)}")
     notes = [f"{table.name}: {'; '.join(said)}."]
     if roles.id_columns and not table.head.typed and len(table.head.data):
         ids = [as_array(table.head.data[name][:LOOKALIKE_ROWS]) for name in roles.id_columns]
@@ -377,8 +385,10 @@ def refuse_two_kinds(table: InputTable, ends: Sequence[str], settings: InputSett
     kinds = [names.plain(end).removesuffix("id") for end in ends]
     if re.match(r"%.* bip\b", table.banner):  # KONECT marks bipartite graphs so.
         kinds = ["user", "item"]
-    are_unlike = by_position and not settings.kinds and (kinds[0] in _ITEMS) != (kinds[1] in _ITEMS)
-    if are_unlike and shared(*(distinct_ids(table.head, name) for name in ends)):
+    are_unlike = by_position and (kinds[0] in _ITEMS) != (kinds[1] in _ITEMS)
+    if len(set(spaces := re.findall(r"_ID\((\w+)\)", " ".join(ends)))) == 2:  # Neo4j names the ends' id spaces.
+        kinds, are_unlike = spaces, not (settings.src and settings.dst)
+    if are_unlike and not settings.kinds and shared(*(distinct_ids(table.head, name) for name in ends)):
         raise InputError(
             f'{table.name}: "{ends[0]}" and "{ends[1]}" share ids, but seem to be different kinds of node. Pass --kinds'
             f' {",".join(kinds)} to keep them apart, or --src "{ends[0]}" --dst "{ends[1]}" if equal ids are one node.'

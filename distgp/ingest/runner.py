@@ -113,6 +113,9 @@ class AppendRunner(Runner[str]):
 
     def run(self, output: Output, executor: Executor) -> str:
         store = self.store
+        if self.source.is_empty:
+            logger.info(f"Appended 0 rows, because the input has none. {self.target} stays as it is.")
+            return self.target.uri
         with self.source.steps(output, executor, self.memory) as steps:
             graph = self.source.stage(steps)
             check_fits(graph, store)

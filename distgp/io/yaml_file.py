@@ -1,4 +1,4 @@
-"""Read a job or a schema from YAML, within limits, remembering the line of each key."""
+"""Read a job, a schema or questions from YAML, within limits, remembering the line of each key."""
 
 import os
 import re
@@ -43,6 +43,28 @@ class YamlFile:
         return InputError(f"{self.file}: {error}")
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads keys as they are written, so that "on" is no boolean. A list of names becomes "a,b"."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        self.flatten_mapping(node)
+        return {_key_text(key): self.construct_object(value, deep) for key, value in node.value}
+
+
+class _NamesLoader(_Loader):
+    """Reads values such as no and on as words too, because they may be the names of columns."""
+
+
+_NamesLoader.add_constructor("tag:yaml.org,2002:bool", lambda _, node: node.value)
+
+
+def _key_text(key: yaml.Node) -> str:
+    parts = key.value if isinstance(key, yaml.SequenceNode) else [key]
+    if not all(isinstance(part, yaml.ScalarNode) for part in parts):
+        raise yaml.MarkedYAMLError(problem="a key must be a plain word", problem_mark=key.start_mark)
+    return ",".join(part.value for part in parts)
+
+
 def read_yaml(path: str, what: str, example: str) -> YamlFile:
     """Read a YAML mapping and expand its environment variables.
 
@@ -62,7 +84,7 @@ def read_yaml(path: str, what: str, example: str) -> YamlFile:
             if depth > MAX_DEPTH and event.start_mark:
                 raise InputError(f"{file} line {event.start_mark.line + 1}: nested more than {MAX_DEPTH} deep.")
         lines = _key_lines(file, yaml.compose(text, yaml.SafeLoader))
-        content = yaml.safe_load(text)
+        content = yaml.load(text, _Loader if what == "job" else _NamesLoader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{file}{line}: not valid YAML ({error.problem}).") from None
@@ -87,13 +109,11 @@ def _key_lines(file: Location, root: yaml.Node | None) -> dict[tuple[str, ...], 
             seen = set()
             for key, value in node.value:
                 line = key.start_mark.line + 1
-                if not isinstance(key, yaml.ScalarNode):
-                    raise InputError(f"{file} line {line}: a key must be a plain word.")
-                if key.value in seen:
-                    raise InputError(f'{file} line {line}: "{key.value}" is given twice. Keep one.')
-                seen.add(key.value)
-                lines.setdefault((*path, key.value), line)
-                todo.append((value, (*path, key.value), depth + 1))
+                if (name := _key_text(key)) in seen:
+                    raise InputError(f'{file} line {line}: "{name}" is given twice. Keep one.')
+                seen.add(name)
+                lines.setdefault((*path, name), line)
+                todo.append((value, (*path, name), depth + 1))
     return lines
 
 
@@ -104,7 +124,7 @@ def _expanded(file: Location, value: Any) -> Any:
         return os.path.abspath(found) if match[1] in os.environ and os.path.exists(found) else found
 
     if isinstance(value, dict):
-        return {str(key): _expanded(file, item) for key, item in value.items()}
+        return {key: _expanded(file, item) for key, item in value.items()}
     if isinstance(value, list):
         return [_expanded(file, item) for item in value]
     if isinstance(value, date):  # YAML reads a name such as 2024-05-01 as a date.

@@ -122,6 +122,8 @@ class Query:
         rows = self.ids.rows
         if items is None and group.population:
             return _Part(group, self.prompts.listed(group.population).listed)
+        if items is None and group.question:
+            return _Part(group, self.prompts.meeting(group.question))
         if rows and items is None:
             return _Part(group, rows.nodes_of(str(group.table)))
         if rows and items is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from distgp.config import choices
 from distgp.errors import InputError
 from distgp.formats.manifest import Level
-from distgp.formats.prompts import TaskRecord, TaskType
+from distgp.formats.prompts import Asked, TaskRecord, TaskType
 from distgp.io.location import Location
 from distgp.io.tensors import Tensors
 from distgp.log import counted, logger
@@ -24,6 +24,7 @@ from distgp.representation.context import PicklesFieldsOnly
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import has_appeared
 from distgp.store.reader import Store, unmasked
+from distgp.tasks.events import Measurer
 from distgp.tasks.export import Renumbering
 from distgp.tasks.ids import Ids
 from distgp.tasks.items import Items
@@ -181,6 +182,8 @@ class Group(NamedTuple):
     #: The linked table that the tasks are about, and the name of their listed population. Either may be None.
     table: str | None
     population: str | None
+    #: For the tasks of a question, which items that is about.
+    question: Asked | None
 
 
 @dataclass(frozen=True)
@@ -221,6 +224,7 @@ class PromptsOnStore:
         self.all_items = Population(self.ids.store, saved.record.level)
         self.choice = lru_cache(KEPT_CHOICES)(self._choice)
         self.listed = lru_cache(KEPT_CHOICES)(self._listed)
+        self.meeting = lru_cache(KEPT_CHOICES)(self._meeting)
 
     def with_tasks(self, tasks: list[TunedTask]) -> "PromptsOnStore":
         """Return a copy whose only tasks are these, which were tuned on this very store and are not saved."""
@@ -249,6 +253,14 @@ class PromptsOnStore:
             )
         return self.all_items.listing(items)
 
+    def _meeting(self, question: Asked) -> Items:
+        """Return the items that a question is about, at the store's latest time."""
+        measurer = Measurer(self.all_items.graph, question.table)
+        items = measurer.latest_population(question.where)
+        when = f" as of {measurer.span.show(int(items.times[0]))}" if len(items) else ""
+        logger.info(f'A question is about {len(items):,} of the {len(measurer.nodes):,} "{question.table}"{when}.')
+        return items
+
     def _choice(self, names: tuple[str, ...] | None, label: str | None, all_classes: bool, unusual: str = "") -> Choice:
         """Choose tasks and classes. `unusual` says if the items are such that only portable tasks can answer."""
         saved = self.saved
@@ -272,7 +284,7 @@ class PromptsOnStore:
             )
         members: dict[Group, list[int]] = {}
         for index, task in enumerate(tasks):
-            members.setdefault(Group(task.record.kind, task.record.population), []).append(index)
+            members.setdefault(Group(task.record.kind, task.record.population, task.record.question), []).append(index)
         groups = {group: np.array(indices) for group, indices in members.items()}
         return Choice(tasks, AnswerLabels(tasks, saved.tasks), groups, {group: {} for group in groups})
 

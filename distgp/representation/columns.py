@@ -101,7 +101,7 @@ def _positions(columns: Sequence[Column]) -> dict[str, np.ndarray]:
     """Return the positions of the stored columns that are numbers, dates, categories and vectors."""
     types = [one.type for one in columns]
     for index, column in enumerate(columns):
-        if column.type in ("vector", "text"):
+        if column.type in ("vector", "text", "tags"):
             types[index] = "number" if column.width <= MAX_ATTRIBUTES else "vector"
     each = np.array(types, str).repeat([one.width for one in columns])
     if np.sum(each == "number") > DEFAULT_WIDTH:
@@ -140,11 +140,14 @@ def fit_row_map(
         stored: [n, width] the rows as paths meet them, so a row that many others link to occurs many times.
         hashes: [n] the hashes that identify the rows.
         times: [n] the times at which they are met.
-        dated: Whether those times are calendar dates.
+        dated: Whether those times are calendar dates, and not steps. Only dates of the same sort become ages.
     """
     positions = _positions(columns)
+    in_steps = np.repeat(
+        [bool(one.format and one.format.style == "numbers") for one in columns], [one.width for one in columns]
+    )
     numeric = np.concatenate([positions["date"], positions["number"]])
-    is_date = np.isin(numeric, positions["date"]) & dated
+    is_date = np.isin(numeric, positions["date"]) & (in_steps[numeric] != dated)
     values = _as_of(stored[:, numeric].astype(np.float64), np.flatnonzero(is_date), times)
     fitted = np.array([_fit_number(column[~np.isnan(column)]) for column in values.T]).reshape(-1, 3)
     has_gaps = _is_common(np.isnan(values).sum(0), len(values))

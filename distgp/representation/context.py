@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from distgp.formats.manifest import Level
@@ -28,6 +29,8 @@ from distgp.store.saved import SavedRepresentation
 #: The most items from which label-free statistics are computed.
 SAMPLE = 8192
 NORMALISER = "normaliser"
+#: The most values in the summaries of histories that a worker keeps from one task to the next.
+KEPT_SUMMARIES = 1 << 25
 #: The name of the saved array of the encoder's output.
 EMBEDDINGS = "embeddings"
 
@@ -126,6 +129,11 @@ class ModelOnGraph(PicklesFieldsOnly):
     def summariser(self) -> Summariser:
         """The summariser of items' histories. Only a model of a typed or timed graph has one."""
         return Summariser(self.graph, under(INPUTS, self.model.tensors))
+
+    @cached_property
+    def summaries(self) -> LRUCache:
+        """The `Summaries` of the latest lists of items, which the next tasks may have too."""
+        return LRUCache(KEPT_SUMMARIES, lambda summaries: max(summaries.size, KEPT_SUMMARIES // 16))
 
     @cached_property
     def relational_encoder(self) -> RelationalEncoder:

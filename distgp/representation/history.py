@@ -55,6 +55,14 @@ class Summaries:
         self._times = items.times - context.reads_before if items.is_timed else latest
         self._by_path: dict[Path, list[Summary]] = {}
 
+    def __len__(self) -> int:
+        return len(self._times)
+
+    @property
+    def size(self) -> int:
+        """The number of values in all the summaries."""
+        return self._ends.size * self._context.summariser.width(self._node_type)
+
     def _segment(self, segment: Segment) -> Tensor:
         """Return the [ends, items, width] columns of one segment. A node has one end, and a pair has two."""
         if (path := segment.path) not in self._by_path:
@@ -115,8 +123,12 @@ class SummarisedItems(Items):
 
 
 def summarised(context: ModelOnGraph, node_type: int, items: Items) -> SummarisedItems:
-    """Return items of one node type with their summaries, of which nothing is computed yet."""
+    """Return items of one node type with their summaries. The tasks of a run share those of equal items."""
+    if isinstance(items, SummarisedItems) and np.array_equal(items.positions, np.arange(len(items.summaries))):
+        return items
     summaries = Summaries(context, node_type, items)
+    if len(context.task_sizes) > 1 and summaries.size <= context.summaries.maxsize:
+        summaries = context.summaries.setdefault((node_type, items.packed().tobytes()), summaries)
     return SummarisedItems(items.level, items.ids, items.time, summaries=summaries, positions=np.arange(len(items)))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 #: The verbs that have a module of their own here, with a function `run(settings)`. Each other verb is a `Runner`.
-MODULES = ("cache", "doctor", "info", "report", "run", "serve")
+MODULES = ("cache", "doctor", "info", "report", "run", "schema", "serve")
 
 
 def load_stage(verb: str) -> Callable[[Any], Any]:

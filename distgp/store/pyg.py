@@ -93,8 +93,10 @@ def to_hetero_data(store: Store) -> HeteroData:
             directions[target, relation.reverse, source] = ends[::-1].copy()
         for name, edge_index in directions.items():
             data[name].edge_index = torch.from_numpy(edge_index)
-            if relation.width:
-                data[name].edge_attr = torch.tensor(links["x"])
+            if relation.weighted:
+                data[name].edge_weight = torch.tensor(links["x"][:, 0])
+            if relation.width > relation.weighted:
+                data[name].edge_attr = torch.tensor(links["x"][:, int(relation.weighted) :])
             if (links["time"] != NO_TIME).any():
                 data[name].time = _shown_times(store, links["time"])
     return data

@@ -29,9 +29,13 @@ from distgp.tables.table import Table, blanked, decimal_mark, is_number
 
 #: As a separator, a space stands for any run of spaces and tabs.
 SPACE = " "
+#: The one separator of several characters, as in MovieLens. Such files quote nothing.
+COLONS = "::"
 COMMENT_MARKS = ("#", "%", "//")
 _CLEAR_COMMENT = re.compile(r"(#+|%+|//)[ \t]")
 _BLANKS = " \t\r\n"
+#: What sqlcmd and psql print under a header, and after the last row.
+_DECORATION = re.compile(r"\s*(--+([-+,;|\t ]*-)?|\(\d+ rows?( affected)?\))\s*$")
 #: The separators to try. Of two that fit equally well, the earlier is taken.
 SEPARATORS = ("\t", ";", ",", "|", SPACE)
 #: A sample has at least `FEW_LINES` lines that are no comments. It then ends at either of the other limits.
@@ -118,12 +122,24 @@ def _feed(text: Text, lines: list[str], separator: str) -> Iterator[str]:
         lines.append(text.line())
 
 
-def _quoted_cells(text: Text, first: str, separator: str) -> list[str]:
-    """Split a row with quotes, which may continue on further lines. Spaces count only inside quotes."""
+def _quoted_cells(text: Text, first: str, separator: str, width: int) -> list[str]:
+    """Split a row with quotes, which may continue on further lines. Spaces count only inside quotes.
+
+    `width` is the number of cells that is expected.
+    """
     number = text.number
     lines = [first]
+    if '\\"' in first:  # Spark and MySQL write a quote as \", but elsewhere a cell may end with a backslash.
+        for escape in (None, "\\"):
+            with suppress(csv.Error):
+                if len(cells := next(csv.reader([first.rstrip(_BLANKS)], _quoting(separator, escape)))) == width:
+                    return cells
+    # Many tab-separated files quote nothing. A quote opens no cell if its line and the next are both whole rows.
+    is_stray = separator == "\t" and first.count('"') % 2 and first.count("\t") == text.peek().count("\t") == width - 1
     try:
-        cells = next(csv.reader(_feed(text, lines, separator), _quoting(separator)))
+        cells = next(
+            csv.reader(lines if is_stray and width > 1 else _feed(text, lines, separator), _quoting(separator))
+        )
     except csv.Error:  # The file ends, or text follows a closing quote, as in "Weird Al" Yankovic.
         if len(lines) > 1:
             raise InputError(f'{text.name} line {number}: a quote (") is opened and never closed. Close it.') from None
@@ -135,19 +151,21 @@ def _quoted_cells(text: Text, first: str, separator: str) -> list[str]:
 
 
 @cache
-def _quoting(separator: str) -> Any:
-    return csv.reader((), delimiter=separator, skipinitialspace=True, strict=True).dialect
+def _quoting(separator: str, escape: str | None = None) -> Any:
+    return csv.reader((), delimiter=separator, escapechar=escape, skipinitialspace=True, strict=True).dialect
 
 
-def rows_of(text: Text, block: str, separator: str) -> Iterator[Row]:
-    """Yield the rows that start in `block` and are not blank."""
+def rows_of(text: Text, block: str, separator: str, width: int) -> Iterator[Row]:
+    """Yield the rows that start in `block` and are not blank. `width` is the number of cells that is expected."""
     lines = text.unread(block)
     while lines:
         line = text.line()
         number = text.number
-        has_quotes = '"' in line and not (line.startswith(COMMENT_MARKS) and line.count('"') % 2)
-        cells = _quoted_cells(text, line, separator) if has_quotes else split(line, separator)
-        if any(cells):
+        has_quotes = (
+            '"' in line and separator != COLONS and not (line.startswith(COMMENT_MARKS) and line.count('"') % 2)
+        )
+        cells = _quoted_cells(text, line, separator, width) if has_quotes else split(line, separator)
+        if any(cells) and not (_DECORATION.match(line) and (number <= 2 or len(cells) == 1 < width)):
             yield Row(number, line, cells)
 
 
@@ -155,17 +173,19 @@ def _regular_block(block: str, dialect: Dialect, separator: str) -> pa.Table | N
     """Split a block with Arrow, or return None unless each of its lines is one ordinary row."""
     if any(mark[0] in block and (block.startswith(mark) or f"\n{mark}" in block) for mark in COMMENT_MARKS):
         return None
-    if '"' in block and (' "' in block or '" ' in block or block[block.rfind("\n", 0, -1) + 1 :].count('"') % 2):
+    last_line = block[block.rfind("\n", 0, -1) + 1 :]
+    if '"' in block and (any(odd in block for odd in (' "', '" ', '\\"')) or last_line.count('"') % 2):
         return None
-    if block.startswith("\ufeff") or (separator != "\t" and "\t" in block):
+    if block.startswith(("\ufeff", "--")) or (separator != "\t" and "\t" in block):
         return None
-    content = block.encode()
+    content = (block.replace(COLONS, "\t") if separator == COLONS else block).encode()
+    splitting = {"delimiter": "\t", "quote_char": False} if separator == COLONS else {"delimiter": separator}
     types = dict.fromkeys(dialect.names, pa.string())
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(column_names=dialect.names, use_threads=False, block_size=len(content) + 1),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(**splitting, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
         )
     except pa.ArrowInvalid:
@@ -187,7 +207,7 @@ def _blank_as_null(cells: pa.Array) -> pa.Array:
 def _checked_rows(text: Text, block: str, dialect: Dialect, separator: str) -> Iterator[Row]:
     width = len(dialect.names)
     repeated = dialect.repeated
-    for row in rows_of(text, block, separator):
+    for row in rows_of(text, block, separator, width):
         is_marked = row.is_marked
         if (is_marked and row.is_comment(separator, width)) or tuple(row.cells) == repeated:
             continue
@@ -245,6 +265,8 @@ class Hints:
     needed: tuple[str, ...] = ()
     #: Whether the cells hold words, so that a space is never taken for the separator.
     has_words: bool = False
+    #: The decimal mark that earlier files of the same table have shown.
+    decimal: str | None = None
 
     @staticmethod
     def of(settings: TableSettings, what: str) -> "Hints":
@@ -273,6 +295,9 @@ def _separator(lines: Sequence[str], hints: Hints) -> str:
     """Choose the separator. A header of usual names settles it, and so do tabs, which cells rarely hold."""
     lines = [line.strip(" \r\n") for line in lines if line.strip()]
     lines = ([line for line in lines if not line.startswith(COMMENT_MARKS)] or lines)[:MAX_TITLE_LINES]
+    even = [one for one in (*SEPARATORS, COLONS) if all(0 < line.count(one) == lines[0].count(one) for line in lines)]
+    if even == [COLONS] and lines[1:]:
+        return COLONS
     present = [separator for separator in SEPARATORS if any(separator in line for line in lines)]
     present = [separator for separator in present if not (hints.has_words and separator == SPACE)]
     for separator in present:
@@ -370,13 +395,16 @@ def find_dialect(file: Location, hints: Hints, first: Dialect | None = None) -> 
     separator = hints.separator or _separator(lines, hints)
     rows: list[Row] = []
     with suppress(InputError):  # The sample ends inside quotes. If the file does too, reading it will say so.
-        rows.extend(rows_of(Text("", io.BytesIO(), None), sample, separator))
+        rows.extend(rows_of(Text("", io.BytesIO(), None), sample, separator, len(split(lines[0], separator))))
     if not rows:
         return Dialect(separator, column_names([""])) if '"' in sample else None
     (top, *rest), title = _table_rows(rows, separator, hints)
     if len(top.cells) > MAX_COLUMNS:
         raise InputError(f"{file} line {top.line}: has more columns than the limit of {MAX_COLUMNS:,}. Transpose it?")
     is_header = _is_header(top.cells, [row.cells for row in rest], hints) if hints.header is None else hints.header
+    if title and count_known(rows[0].cells, hints.names) > 1 and not count_known(top.cells, hints.names):
+        problem = f"has {len(rows[0].cells)} names, but line {top.line} has {len(top.cells)} cells"
+        raise InputError(f"{file} line {rows[0].line}: {problem}. Give every column a name, or remove that line.")
     names = column_names(top.cells if is_header else [""] * len(top.cells))
     if first and len(first.names) == len(names):
         repeated = sorted(map(plain, top.cells)) == sorted(map(plain, first.header or ()))
@@ -384,7 +412,8 @@ def find_dialect(file: Location, hints: Hints, first: Dialect | None = None) -> 
             is_header = repeated
             names = column_names(top.cells) if repeated else first.names
     scalars = [index for index, name in enumerate(names[:200]) if separator != "," or not is_vector_name(name)]
-    decimal = decimal_mark([row.cells[at] for row in (top, *rest) for at in scalars if at < len(row.cells)], separator)
+    cells = [row.cells[at] for row in (top, *rest) for at in scalars if at < len(row.cells)]
+    decimal = decimal_mark(cells, separator, (first and first.decimal) or hints.decimal)
     banner = lines[0][:200]
     header = tuple(top.cells) if is_header else None
     needed = set(map(plain, hints.needed))

@@ -4,7 +4,7 @@ import codecs
 import glob
 import io
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import IO
@@ -20,6 +20,8 @@ from distgp.tables.limits import MAX_ROW_CHARACTERS
 START_BYTES = 512
 _WILDCARD = re.compile(r"[*?\[]")
 _HIDDEN = re.compile("(^|/)[._]")
+#: The table formats whose own log says which of their files count, by the name of the log's folder.
+_LOGGED = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}
 BLOCK_BYTES = 8 << 20
 #: A word or two fit many encodings. So `WESTERN` is assumed, unless chardet's confidence in another one reaches
 #: `MIN_CONFIDENCE`, or `MIN_LEAD` times its confidence in `WESTERN`.
@@ -61,11 +63,29 @@ def find_files(path: str, what: str) -> list[Location]:
     return sorted(found, key=lambda file: (_natural_order(file.uri), file.uri))
 
 
-def partition_values(file: Location, path: str) -> dict[str, str | None]:
-    """Return the columns that Spark and Hive keep in the names of folders below `path`, as in `year=2020/`."""
+def refuse_logged(file: Location) -> None:
+    """Refuse a data file that lies in a Delta, Hudi or Iceberg table, where other files may have replaced it."""
+    folder = file.parent
+    while "=" in folder.name or folder.name in ("data", "metadata"):
+        folder = folder.parent
+    for log, name in _LOGGED.items():
+        found = (folder / log).children()
+        if found and (name != "Iceberg" or any(one.name.endswith(".metadata.json") for one in found)):
+            raise InputError(
+                f"{folder}: is a table in the {name} format, whose files also hold deleted and outdated rows. Export "
+                f"its current rows as Parquet; or in Python, read it with the {name} library and pass that table."
+            )
+
+
+def partition_values(file: Location, path: str, wanted: Collection[str]) -> dict[str, str | None]:
+    """Return the columns that Spark and Hive keep in the names of folders, as in `year=2020/`.
+
+    The folders of `path` itself count only for the `wanted` columns.
+    """
     root, *after_wildcard = _WILDCARD.split(Location.of(path).plain)
     start = root.rfind("/") + 1 if after_wildcard else len(root)
-    folders = file.plain[start:].split("/")[:-1]
+    folders = [folder for folder in file.plain[:start].split("/") if unquote(folder.partition("=")[0]) in wanted]
+    folders += file.plain[start:].split("/")[:-1]
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
     return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 
@@ -158,9 +178,13 @@ class Text:
         self._unread = self.lines_of(block)[::-1]
         return self._unread
 
+    def peek(self) -> str:
+        """Return the next line without consuming it, or "" at the end of the file."""
+        return self._unread[-1] if self._unread or self.unread(self.block()) else ""
+
     def line(self) -> str:
         """Return the next line, or "" at the end of the file."""
-        if not self._unread and not self.unread(self.block()):
+        if not self.peek():
             return ""
         self.number += 1
         return self._unread.pop()

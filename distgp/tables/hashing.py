@@ -11,11 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.formats.manifest import NO_TIME, TimeFormat
-from distgp.tables.table import VECTOR, Table, as_written, blanked, is_list, is_numeric, matches, to_numbers, try_cast
+from distgp.tables.table import (
+    NULLS,
+    VECTOR,
+    Table,
+    as_written,
+    blanked,
+    is_list,
+    is_numeric,
+    matches,
+    to_numbers,
+    try_cast,
+)
 from distgp.tables.times import read_times
 
-#: The words that databases write for a blank key. Other words, such as NA, may be real keys.
-_NULLS = pa.array(["", "\\N", "NULL"])
 INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _BLANKS = pa.array(["", "\\N", "NULL", "NaN", "nan", "NaT"])
 _TRUE, _FALSE = (pa.array([word, word.title(), word.upper(), word[0]]) for word in ("true", "false"))
@@ -26,11 +35,19 @@ _ISO = r"^\d{4}-\d\d-\d\d($|[ T]\d\d:)"
 
 
 def read_keys(table: Table, column: str) -> pa.Array:
-    """Return keys as int64 or strings, with null for a blank. "7.0" is 7, as tools write integers with gaps so."""
+    """Return keys as int64 or strings, with null for a blank. "7.0" is 7, as tools write integers with gaps so.
+
+    A key of several columns is named "a,b". Its cells are joined by "|", and it is blank if any of them is.
+    """
+    if parts := [part for part in table.parts(column) if part != column]:
+        cells = (
+            pc.replace_substring_regex(read_keys(table, part).cast(pa.string()), r"[|\\]", r"\\\0") for part in parts
+        )
+        return pc.binary_join_element_wise(*cells, "|")
     keys = table.ids(column)
     if keys.type == pa.int64():
         return keys
-    keys = blanked(keys, pc.is_in(keys, _NULLS))
+    keys = blanked(keys, pc.is_in(keys, NULLS))
     if pc.any(pc.match_substring(keys, ".0")).as_py():
         keys = pc.replace_substring_regex(keys, r"^(-?\d+)\.0+$", r"\1")
     return keys if table.typed else as_written(keys)

@@ -123,6 +123,6 @@ def abridged(items: Sequence[str], limit: int) -> str:
     return ", ".join(items[:limit]) + more
 
 
-def listing(columns: Sequence[str]) -> str:
-    """Return some columns' names in quotes, for a message."""
-    return abridged([f'"{name[:40]}"' for name in columns], MAX_LISTED) or "nothing else"
+def listing(columns: Sequence[str], whole: bool = False) -> str:
+    """Return some columns' names in quotes, for a message. A list that the user must check is given `whole`."""
+    return abridged([f'"{name[:40]}"' for name in columns], len(columns) if whole else MAX_LISTED) or "nothing else"

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +20,9 @@ from distgp.errors import InputError
 from distgp.io.location import Location
 from distgp.tables import names
 from distgp.tables.delimited import Dialect, Hints, find_dialect, networkx_columns, read_blocks, refuse_other_formats
-from distgp.tables.files import find_files, open_text, partition_values, starts_with
+from distgp.tables.files import find_files, open_text, partition_values, refuse_logged, starts_with
 from distgp.tables.limits import MAX_COLUMNS, MAX_WHOLE_BYTES, SLICE_BYTES, SLICE_ROWS
-from distgp.tables.table import Table, as_written, concat_chunks, spark_vectors
+from distgp.tables.table import Table, as_written, concat_chunks, spark_vectors, uuid_strings
 
 #: The most rows in a chunk with Spark's sparse vectors, which grow when they are made dense.
 SPARSE_ROWS = 2048
@@ -90,7 +91,7 @@ class TableFile:
     def _parquet(self) -> Iterator[Table]:
         try:
             with self.file.open() as stream:
-                reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us")
                 if reader.metadata.num_columns > MAX_COLUMNS:
                     raise ValueError(f"it has more columns than the limit of {MAX_COLUMNS:,}; lists hold more")
                 index = reader.read([]).to_pandas().index  # pandas keeps a range index only in the metadata.
@@ -124,10 +125,12 @@ def _rows_per_chunk(rows: int, size: int) -> int:
 
 
 def _tidy(data: pa.Table) -> pa.Table:
-    """Give columns distinct names, and convert Spark's vectors and string views, which Arrow handles poorly."""
+    """Give columns distinct names, and convert UUIDs, Spark's vectors and string views, which Arrow handles poorly."""
     for index, field in enumerate(data.schema):
         if pa.types.is_string_view(field.type):
             data = data.set_column(index, field.name, data.column(index).cast(pa.large_string()))
+        elif getattr(field.type, "storage_type", field.type) == pa.binary(16):
+            data = data.set_column(index, field.name, uuid_strings(data.column(index)))
         elif pa.types.is_struct(field.type) and field.type.names == ["type", "size", "indices", "values"]:
             data = data.set_column(index, field.name, spark_vectors(data.column(index)))
     return data.rename_columns(names.column_names(data.column_names)).replace_schema_metadata()
@@ -153,9 +156,9 @@ def _from_frame(frame: Any, what: str) -> pa.Table:
         frame = frame.reset_index()
     elif column := _index_column(frame.index, list(frame.columns), what):
         frame = frame.assign(**{column: frame.index})
-    # Ids that mix integers and strings are all strings.
+    # UUIDs are strings, and so are ids that mix integers and strings.
     types = {name: set(map(type, frame[name].dropna())) for name in frame if frame[name].dtype == object}
-    mixed = [name for name in types if str in types[name] and len(types[name]) > 1]
+    mixed = [name for name in types if UUID in types[name] or (str in types[name] and len(types[name]) > 1)]
     return pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False)
 
 
@@ -190,7 +193,11 @@ def name_of(source: Any, what: str) -> str:
 
 def table_files(paths: Sequence[Location], what: str, hints: Hints) -> list[TableFile]:
     """Return the files at these paths, folders or globs. Only the first is opened, and the others follow it."""
-    found = {file: partition_values(file, path.uri) for path in paths for file in find_files(path.uri, what)}
+    found = {
+        file: partition_values(file, path.uri, hints.names) for path in paths for file in find_files(path.uri, what)
+    }
+    if found.keys() != set(paths):  # A user who names single files has chosen among them.
+        refuse_logged(next(iter(found)))
     files = [TableFile(file, what, hints, constants, None, len(found) == 1) for file, constants in found.items()]
     while len(files) > 1 and files[0].is_text and files[0].dialect is None:
         del files[0]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +16,17 @@ from distgp.tables.limits import MAX_FEATURES
 
 #: The words that stand for "no value" among numbers. Among ids and class names they are ordinary words.
 MISSING_WORDS = ["na", "n/a", "#n/a", "nan", "null", "none", "nil", "?", "-", "--", ".", "\\n", "<na>", "–", "—"]
+#: The cells that databases write for a blank key or label. Other words, such as NA, may be real ones.
+NULLS = pa.array(["", "\\N", "NULL"])
 _GAPS = "[ '’\u00a0\u202f]"
 _STYLE = (
     r"^[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:{0}|{2})[0-9]{{3}})+)(?:{1}[0-9]*)?|{1}[0-9]+)(?:[eE][+-]?[0-9]+)?$"
 )
 #: The pattern of a number for each decimal mark. "1,234" and "1.234" match both.
 NUMBER = {".": _STYLE.format(",", r"\.", _GAPS), ",": _STYLE.format(r"\.", ",", _GAPS)}
+#: In place of a decimal mark, this says that even a point may separate thousands.
+UNCLEAR = "?"
+AMBIGUOUS = "the comma or point in {} could be a decimal mark or a thousands separator. Write it without the latter."
 _UNIT = r"^([+-]?)[$€£¥]\s*|[\s\pZ]*[$€£¥%]$"
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = (
@@ -48,15 +54,21 @@ def is_number(cell: str) -> bool:
     return bool(_POINT.match(cell) or _COMMA.match(cell))
 
 
-def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """Return the decimal mark of a file with these cells, or None if neither they nor its delimiter show it."""
+def decimal_mark(cells: Iterable[str], delimiter: str, earlier: str | None = None) -> str | None:
+    """Return the decimal mark of a file with these cells, or None if nothing shows it.
+
+    The cells decide first, and then the mark of an `earlier` file. Semicolons go with decimal commas, so beside them a
+    point before three digits is `UNCLEAR`.
+    """
     marked = {cell for cell in cells if "." in cell or "," in cell}
     point = set(filter(_POINT.match, marked))
     comma = set(filter(_COMMA.match, marked))
-    if point > comma:
-        return "."
-    if comma > point or (comma == point and delimiter == ";" and any("," in cell for cell in comma)):
-        return ","
+    if point > comma or comma > point:
+        return "." if point > comma else ","
+    if earlier == "." or (earlier == "," and delimiter != ","):
+        return earlier
+    if comma and comma == point and delimiter == ";":
+        return "," if any("," in cell for cell in comma) else UNCLEAR
     return None
 
 
@@ -111,6 +123,11 @@ def spark_vectors(column: pa.ChunkedArray) -> pa.Array:
     return pa.LargeListArray.from_arrays(offsets, dense, mask=values.is_null())
 
 
+def uuid_strings(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return cells of 16 bytes in the usual spelling of a UUID."""
+    return pa.array([cell and str(UUID(bytes=cell)) for cell in column.cast(pa.binary(16)).to_pylist()], pa.string())
+
+
 def as_written(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return a column as int64 if every value is an integer that prints back identically, and else as strings.
 
@@ -136,14 +153,14 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
 
     Returns:
         The float64 values with NaN for blanks, a mask of the cells that are no numbers, and a mask of those whose comma
-        is ambiguous.
+        or point is ambiguous.
     """
     nothing = np.zeros(len(values), bool)
     if is_numeric(values.type) or values.type in (pa.bool_(), pa.null()):
         return np.asarray(values.cast(pa.float64(), safe=False)), nothing, nothing
     if values.type != pa.string():
         return np.full(len(values), np.nan), np.asarray(values.is_valid()), nothing
-    plain = None if decimal == "," else try_cast(values, pa.float64())
+    plain = None if decimal in (",", UNCLEAR) else try_cast(values, pa.float64())
     if plain is not None:
         return np.asarray(plain), nothing, nothing
 
@@ -155,8 +172,8 @@ def to_numbers(values: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.nd
     fits = {mark: matches(text, pattern) for mark, pattern in NUMBER.items()}
     if (fits["."] != fits[","]).any():
         decimal = max(fits, key=lambda mark: fits[mark].sum())
-    ambiguous = fits["."] & matches(text, ",") if decimal is None else nothing
-    good = fits[decimal or "."] | matches(text, "^[+-]?inf(inity)?$")
+    ambiguous = nothing if decimal in NUMBER else fits["."] & matches(text, "[,.]" if decimal else ",")
+    good = fits["," if decimal == "," else "."] | matches(text, "^[+-]?inf(inity)?$")
     bad = ~good & np.asarray(text.is_valid())
     thousands = r"\." if decimal == "," else ","
     text = pc.replace_substring_regex(blanked(text, ~good), f"{_GAPS}|{thousands}", "")
@@ -251,6 +268,10 @@ class Table:
         """Return the column that has one of the usual names for a role such as "id", "src" or "label"."""
         return names.find(role, self.data.column_names)
 
+    def parts(self, name: str) -> list[str]:
+        """Return the columns that a name stands for. That is one column, or several if the name is "a,b"."""
+        return [name] if name in self.data.column_names else name.split(",")
+
     def place(self, row: int) -> str:
         """Return where a row came from, such as "labels.csv line 12"."""
         return f"{next(text for first, text in reversed(self.origins) if first <= row)} {self.lines[row]}"
@@ -259,8 +280,8 @@ class Table:
         """Raise an `InputError` for the first row where `wrong` holds. "{}" in `problem` stands for its cell."""
         if wrong.any():
             row = int(wrong.argmax())
-            cell = self.data[column][row].as_py()
-            shown = "a blank" if cell is None else f'"{str(cell)[:60]}"'
+            cells = [self.data[part][row].as_py() for part in self.parts(column)]
+            shown = "a blank" if None in cells else f'"{"|".join(map(str, cells))[:60]}"'
             raise InputError(f'{self.place(row)}, column "{column}": {problem.replace("{}", shown, 1)}')
 
     def array(self, column: str) -> pa.Array:
@@ -270,8 +291,7 @@ class Table:
         """Return a column as float64 with NaN for blanks, and refuse cells that are no clear numbers."""
         values, bad, ambiguous = to_numbers(self.array(column), self.decimal)
         self.refuse(bad, column, "{} is not a number written like the others. Correct it.")
-        problem = "the comma in {} could be a decimal mark or a thousands separator."
-        self.refuse(ambiguous, column, f"{problem} Write it with a point, or with none.")
+        self.refuse(ambiguous, column, AMBIGUOUS)
         return values
 
     def written(self, column: str) -> pa.Array:
@@ -287,6 +307,8 @@ class Table:
     def ids(self, column: str) -> pa.Array:
         """Return a column of ids as int64 or strings, and refuse floats too large to tell whole numbers apart."""
         values = self.array(column)
+        if values.type == pa.binary() and pc.all(pc.equal(pc.binary_length(values), 16)).as_py():
+            return uuid_strings(values)
         if pa.types.is_floating(values.type):
             exact = 2.0 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
             problem = "the id {} is a float, which has lost digits. Save the ids as integers or text, without gaps."

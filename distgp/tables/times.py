@@ -37,17 +37,25 @@ UNITS_PER_SECOND = (1, 10**3, 10**6, 10**9)
 #: The Unix seconds of the years 1985 to 2096. Among times in a finer unit, such a number is in the wrong unit.
 USUAL_SECONDS = (5e8, 4e9)
 #: The words that stand for a blank time.
-_BLANKS = pa.array(["", *MISSING_WORDS, "nat", "0000-00-00", "0000-00-00 00:00:00"])
+_BLANKS = pa.array(["", *MISSING_WORDS, "nat", "infinity", "-infinity"])
 #: The numbers that stand for a blank among compact dates, besides rows of nines. The last is 00010101.
 _COMPACT_BLANKS = (0, -1, 10101)
-_COMPACT = r"^\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?$"
+_COMPACT = r"^\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])([0-5]\d){0,2})?$"
 #: A day and a month in either order, and a year.
 _YEAR_LAST = r"^(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)[-/.](?P<year>\d{4})"
 _SHORT_YEAR = r"(?i)^\d\d?([-/.]\d\d?[-/.]|\.?[- ][a-z]+\.?[- ])\d\d($|[ T,])"
-_ISO = r"^\d{4}-\d\d(-\d\d|$)|^\d{8}(T?\d{6}|$)"
+_ISO = r"^\d{4}-\d\d(-\d\d|$)|^\d{8}(T\d\d|$)"
 #: A zone such as CST, which may be in America or in China. pandas 2 would drop it.
 _NAMED_ZONE = r"(?i):\d\d(\.\d+)?( ?[ap]m)? *[a-z]{3,5}$"
-_WEEKDAY = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +"
+#: How times are respelled before pandas reads them.
+_RESPELLINGS = {
+    r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +": "",
+    r" +": " ",  # SQL Server pads days and hours.
+    r" (\d\d?)\.(\d\d)\.(\d\d)": r" \1:\2:\3",  # Oracle writes 10.30.00.
+    r"([+-]\d\d:\d\d|Z)\[[\w/+-]+\]$": r"\1",  # Java names the zone after its offset.
+    r"^(\d{8})((\d\d){1,3})$": r"\1T\2",
+    r" ?(?:UTC|GMT)([+-]|$)": r"\1",  # dateutil would reverse the sign of GMT+2.
+}
 _WAY_OUT = "Write it as 2024-01-31, or 2024-01-31 17:30:00+01:00."
 YEAR = 365 * DAY
 #: The days that programs and people write for "unknown" or "not yet". Days outside their range count too.
@@ -86,7 +94,7 @@ def _cells(table: Table, column: str) -> pa.Array:
     if not pa.types.is_string(cells.type):
         return cells
     cells = pc.utf8_trim_whitespace(cells)
-    return blanked(cells, pc.is_in(pc.utf8_lower(cells), _BLANKS))
+    return blanked(cells, pc.or_(pc.is_in(pc.utf8_lower(cells), _BLANKS), pc.starts_with(cells, "0000-00-00")))
 
 
 def _iso_as_stamps(cells: pa.Array) -> pa.Array:
@@ -122,7 +130,7 @@ def time_clues(table: Table, column: str) -> TimeClues:
         values = values[np.isfinite(values)]
         usual = values[~is_placeholder_number(values)]
         largest = float(np.abs(usual).max(initial=0))
-        all_compact = largest <= 1 or ((1e7 < largest < 1e8 or 1e13 < largest < 1e14) and _are_compact(usual))
+        all_compact = largest <= 1 or (1e7 < largest < 1e14 and _are_compact(usual))
         return TimeClues(numbers=len(values), largest=largest, all_compact=all_compact)
     if not is_text:
         return TimeClues(dates=len(cells))
@@ -211,11 +219,9 @@ def _from_dates(cells: pa.Array, written: TimeFormat) -> tuple[np.ndarray, dict]
 
 def _parse(text: pa.Array, day_first: bool) -> np.ndarray:
     """Parse dates in text with pandas, which is fast only for ISO 8601. A time without a zone is in UTC."""
-    text = pc.replace_substring_regex(text, _WEEKDAY, "")
+    for pattern, replacement in _RESPELLINGS.items():
+        text = pc.replace_substring_regex(text, pattern, replacement)
     text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
-    text = pc.replace_substring_regex(text, r"^(\d{8})(\d{6})$", r"\1T\2")
-    # dateutil would reverse the sign of GMT+2.
-    text = pc.replace_substring_regex(text, r" ?(?:UTC|GMT)([+-]|$)", r"\1")
     times = np.full(len(text), NO_TIME)
     is_far = matches(text, r"^(0\d{3}|1[0-6]\d\d|2[3-9]\d\d|[3-9]\d{3})-\d\d?-\d\d?($|[ T])")
     # pandas 2 knows only the years 1677 to 2262, so these are read to the day.

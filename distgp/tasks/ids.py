@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from distgp.config import choices
 from distgp.errors import InputError
-from distgp.formats.manifest import Level, Manifest, TableName
+from distgp.formats.manifest import Level, Manifest, TableName, TableReading
 from distgp.log import counted, log_notes, logger
 from distgp.store.history import stated_times
 from distgp.store.reader import NodeTypeIndex, Store
@@ -327,7 +327,7 @@ class Ids:
         self, table: Table, skip_unknown: bool, may_be_sources: bool = False, find_time: TimeFinder = time_column
     ) -> tuple[Items, np.ndarray]:
         """Return the item of each row of a table without labels, and a mask of the rows whose ids are in the store."""
-        if may_be_sources and table.find("dst") is None and (column := table.find("src") or table.find("id")):
+        if may_be_sources and (column := self._source_column(table)):
             columns = [column]
         elif self.rows:
             columns = [self.rows.id_column(table)]
@@ -343,6 +343,17 @@ class Ids:
         if not is_known.all():
             logger.info(f"Skipped {(~is_known).sum():,} rows of {table.name} with unknown ids.")
         return items, is_known
+
+    def _source_column(self, table: Table) -> str | None:
+        """Return the column of a table that lists only the sources of links. It may be named as in the edge list."""
+        ends = self.store.manifest.reading.tables.get("edges", TableReading()).roles
+
+        def find(role: str, kind: str) -> str | None:
+            own = (name for name in table.data.column_names if name == ends.get(role) or names.is_id_of(kind, name))
+            return table.find(role) or next(own, None)
+
+        source, target = self.node_types or ("src", "dst")
+        return None if find("dst", target) else find("src", source) or table.find("id")
 
     def resolve(
         self, table: Table, columns: list[str], skip_unknown: bool, time: str | None = None

@@ -1,7 +1,5 @@
 """The columns of a labels table: which role each has, and whether its cells are classes, values or lists of labels."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +11,8 @@ from distgp.errors import InputError
 from distgp.formats.manifest import Label
 from distgp.settings import LabelType
 from distgp.tables import names
-from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
-from distgp.tables.table import Table, blanked, is_list
+from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling, split_lists
+from distgp.tables.table import NULLS, Table, blanked, is_list
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels, check_precision
 
 TRAIN, VALIDATION, TEST = range(3)
@@ -26,11 +24,6 @@ _MASKS = {f"{word}mask": split for split, words in SPLITS.items() for word in wo
 MAX_VALUE = 1e30
 #: The character that joins the labels in a cell of a list column, so that equal lists become equal strings.
 _JOINER = "\0"
-#: The characters that separate the labels of a list. Commas do too, unless the column has these and a label contains
-#: one.
-_SEPARATOR = re.compile(r"[;|\n]")
-_BRACKETED = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
-_QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
 
 
 @dataclass(frozen=True)
@@ -76,7 +69,7 @@ class LabelRoles:
         }
         said = [f"{role} = {names.listing(columns)}" for role, columns in roles.items() if columns]
         if self.left_out:
-            said.append(f"left out {names.listing(self.left_out)}")
+            said.append(f"left out {names.listing(self.left_out, whole=True)}")
         return f"{table.name}: {'; '.join(said)}."
 
     def with_labels(self, table: Table) -> tuple[Table, list[str]]:
@@ -119,7 +112,7 @@ def is_blank(table: Table, name: str) -> np.ndarray:
     cells = table.array(name)
     blank = cells.is_null(nan_is_null=True)
     if pa.types.is_string(cells.type):
-        blank = pc.or_kleene(blank, pc.equal(pc.utf8_trim_whitespace(cells), ""))
+        blank = pc.or_kleene(blank, pc.is_in(pc.utf8_trim_whitespace(cells), NULLS))
     return blank.to_numpy(False)
 
 
@@ -226,51 +219,3 @@ class LabelColumn:
         if self.holds_lists:
             return [list(filter(None, cell.split(_JOINER))) for cell in cells]
         return split_lists(cells)
-
-
-def split_lists(cells: Sequence[str]) -> list[list[str]]:
-    """Split each of a column's distinct cells into its labels. A cell may look like "a;b", "a, b" or "['a', 'b']"."""
-    lists = [_split(cell) for cell in cells]
-    known = {label for labels in lists for label in labels}
-    only_commas = not any(_SEPARATOR.search(cell) for cell in cells)
-
-    def at_commas(label: str) -> list[str]:
-        parts = _trimmed(label.split(","))
-        return parts if only_commas or known.issuperset(parts) else [label]
-
-    return [
-        labels if _BRACKETED.fullmatch(cell) else [part for label in labels for part in at_commas(label)]
-        for cell, labels in zip(cells, lists, strict=True)
-    ]
-
-
-def _split(cell: str) -> list[str]:
-    if not _BRACKETED.fullmatch(cell):
-        return _trimmed(_SEPARATOR.split(cell))
-    inside = cell.strip()[1:-1]
-    if quoted := _QUOTED.findall(inside):
-        return _trimmed([label for _, label in quoted])
-    return _trimmed(re.split(r"[,;|]", inside))
-
-
-def _trimmed(parts: list[str]) -> list[str]:
-    return [part.strip() for part in parts if part.strip()]
-
-
-def find_list(cells: Sequence[str]) -> int | None:
-    """Return the position of a cell that seems to be a list of labels, because it shares a part with another cell.
-
-    Names such as "Paris, Texas" and "Paris, France" share parts too. They are told apart by having only commas, as many
-    parts as each other, and the shared part always in the same place.
-    """
-    lists = split_lists(cells)
-    places: dict[str, list[tuple[int, int]]] = {}
-    for labels in lists:
-        for place, label in enumerate(labels):
-            places.setdefault(label, []).append((place, len(labels)))
-    for position, (cell, labels) in enumerate(zip(cells, lists, strict=True)):
-        shared = [places[label] for label in labels if len(labels) > 1 and len(places[label]) > 1]
-        may_be_name = not (_SEPARATOR.search(cell) or _BRACKETED.fullmatch(cell))
-        if shared and not (may_be_name and all(len(set(found)) == 1 for found in shared)):
-            return position
-    return None

@@ -18,6 +18,7 @@ from distgp.log import counted
 from distgp.settings import MAX_TASKS
 from distgp.store.reader import Store
 from distgp.tables.delimited import Hints
+from distgp.tables.labels import find_list
 from distgp.tables.limits import MAX_TASK_CLASSES
 from distgp.tables.names import MAX_LISTED, abridged, is_unnamed
 from distgp.tables.reader import read_table
@@ -25,7 +26,7 @@ from distgp.tables.table import Table, as_written, lookalikes
 from distgp.tasks.classes import Classes
 from distgp.tasks.ids import Ids, item_columns
 from distgp.tasks.items import Items, positions_by_code
-from distgp.tasks.label_columns import TEST, TRAIN, UNUSED, LabelColumn, LabelRoles, find_list, is_blank
+from distgp.tasks.label_columns import TEST, TRAIN, UNUSED, LabelColumn, LabelRoles, is_blank
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, UNNAMED, GivenLabels, find_label
 from distgp.tasks.times import refuse_periods, time_column
 
@@ -176,7 +177,7 @@ class LabelTable:
         self._multi_label = multi_label
         self.name = "--classes"
         self.level: Level = "node"
-        self.timed = False
+        self.timed = bool(earlier.timed)
         self.tasks: list[TaskRows] = []
         #: Lines that tell the user how the table was read. Unlike the `notes`, they are not saved.
         self.summary: list[str] = []
@@ -188,7 +189,7 @@ class LabelTable:
             is_one_label = given.group is not None
             self.tasks.append(_as_one_label(given) if is_one_label else _checked(given, lambda _: self.name))
         shown = [_described(task) for task in self.tasks if str(task.name) in named or task.given.descriptions]
-        self.summary.append(f"Tasks: {abridged(shown, MAX_LISTED)}.")
+        self.summary += [f"Tasks: {abridged(shown, MAX_LISTED)}."] if shown else []
 
     def _read(
         self, table: Table, store: Store, level: Level | None, skip_unknown: bool, regression: bool | None

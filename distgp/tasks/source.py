@@ -4,15 +4,16 @@ Two things would leak labels: the edges of the labelled pairs themselves, and ro
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from distgp.formats.manifest import Label, Level
-from distgp.formats.prompts import TaskType
+from distgp.formats.prompts import Asked, TaskType
 from distgp.store.reader import Store, are_edges, edge_key, keys_of, matrix
 from distgp.tables.hashing import mix_hashes
 from distgp.tasks.items import Items, positions_in
@@ -92,6 +93,14 @@ class TaskSource(ABC):
     def given(self, index: int) -> GivenLabels | None:
         """Return a task's labels as the user gave them, if they came from a table."""
         return None
+
+    def asked(self, name: Label) -> Asked | None:
+        """Return which items a task is about, if it comes from a question."""
+        return None
+
+    def exported(self) -> Iterator[pa.Table]:
+        """Yield the labels that are saved for the user to check, because distgp has built them itself."""
+        return iter(())
 
     def withhold(self, seen: np.ndarray) -> None:
         """Stop scoring the labels of these nodes or graphs and of their edges, because a start has read them."""

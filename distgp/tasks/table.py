@@ -219,7 +219,7 @@ class TableTasks(TaskSource):
     def classes_of(self, index: int) -> list[Label] | None:
         return self._tasks[index].classes
 
-    def given(self, index: int) -> GivenLabels:
+    def given(self, index: int) -> GivenLabels | None:
         return self._tasks[index].given
 
     def withhold(self, seen: np.ndarray) -> None:

@@ -15,8 +15,8 @@ from distgp.formats.prompts import TaskType
 from distgp.tasks.items import Items
 
 #: The labels that mean yes and no, in upper or lower case.
-POSITIVE_WORDS = ("1", "true", "yes")
-NEGATIVE_WORDS = ("0", "false", "no")
+POSITIVE_WORDS = ("1", "true", "yes", "t")
+NEGATIVE_WORDS = ("0", "false", "no", "f")
 #: The name of the task in a table that has no column of tasks.
 UNNAMED = "label"
 #: The largest share of their standard deviation by which rounding may move a regression's values.
@@ -102,8 +102,9 @@ class Task:
 
 def positive_class(classes: Sequence[Label] | None) -> int | None:
     """Return the index of the class that means yes, if there are two classes and exactly one of them does."""
-    found = [n for n, label in enumerate(classes or ()) if str(label).strip().casefold() in POSITIVE_WORDS]
-    return found[0] if len(found) == 1 and len(classes or ()) == 2 else None
+    words = [str(label).strip().casefold() for label in classes or ()]
+    found = [n for n, word in enumerate(words) if word in POSITIVE_WORDS and (word != "t" or "f" in words)]
+    return found[0] if len(found) == 1 and len(words) == 2 else None
 
 
 def find_label(typed: object, labels: Sequence[Label]) -> int | None:

@@ -70,6 +70,8 @@ class Scored(NamedTuple):
     result: TaskScores
     #: The number of test items that were not scored, because a start has read their labels.
     withheld: int = 0
+    #: Whether the saved prompt has learned from the scored labels, so that any cross-validation has counted them.
+    is_trial: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,10 +123,10 @@ class Scorer:
             of_task |= constant
             if "brier" in of_task:
                 of_task["constant_brier"] = constant["majority"] * (1 - constant["majority"])
-        for n in refitted:
-            if len(trials[n].labelled) < len(tasks[n].labelled):  # Cross-validation has already counted those labels.
-                own[n] = replace(own[n], evidence=Evidence())
-        return [Scored(replace(own[n], scores=scores[n]), withheld[n]) for n in range(len(tasks))]
+        return [
+            Scored(replace(own[n], scores=scores[n]), withheld[n], len(trials[n].labelled) < len(tasks[n].labelled))
+            for n in range(len(tasks))
+        ]
 
     def _fit_and_score(self, spec: TunerSpec, tasks: list[Task], test_set: TestSet) -> list[TaskScores]:
         prompts = spec.tuner.fit(tasks)
@@ -225,11 +227,12 @@ class ChunkTuner:
             results = self.scorer.score(self.spec, self._fit, tasks, prompts, corrections, test_set)
         records = []
         for n, (task, prompt) in enumerate(zip(tasks, prompts, strict=True)):
-            tested, withheld = results[n]
+            tested, withheld, is_trial = results[n]
+            evidence = validations[n].evidence
             population = self.source.population_of(task.name)
             record = self._record(
                 task,
-                validations[n].evidence + tested.evidence,
+                evidence if is_trial and evidence.information else evidence + tested.evidence,
                 notes=prompt.notes | ({WITHHELD: withheld} if withheld else {}),
                 scores=tested.scores,
                 confusion=tested.confusion,
@@ -237,6 +240,7 @@ class ChunkTuner:
                 kind=population.table_of(task.some_items),
                 population=population.name,
                 idle_limits=None if population.limits is None else population.limits.tolist(),
+                question=self.source.asked(task.name),
                 portable=self._is_portable(prompt),
                 prevalence=self.calibrator.share(task, prompt),
                 correction=corrections[n],

@@ -18,6 +18,7 @@ from distgp.tasks.items import Items
 from distgp.tasks.label_table import NO_EARLIER_LABELS, EarlierLabels
 from distgp.tasks.links import LinkTasks, wants_links
 from distgp.tasks.population import read_population
+from distgp.tasks.questions import QuestionTasks
 from distgp.tasks.source import TaskSource
 from distgp.tasks.table import TableTasks
 from distgp.tuning.calibration import Prevalence, read_prevalences
@@ -67,6 +68,8 @@ class TuningJob:
         if settings.shots is not None:
             source: TaskSource = _drawn_tasks(settings, store, settings.shots, drawing)
             reading = None
+        elif settings.questions is not None:
+            source, reading = QuestionTasks(settings.questions, store), None
         else:
             how = (settings.level, settings.skip_unknown, settings.regression, settings.multi_label)
             source = table = TableTasks(

@@ -16,6 +16,7 @@ from distgp.tuning.methods.input_prompt import InputPrompt
 PAPER_OUTER_RATES = {"outer_lr": 0.001, "outer_head_lr": 0.001}
 #: MAML's outer rate for a method that starts as the floor. Its tokens start near zero, and have far to grow.
 FLOOR_OUTER_RATES = {"outer_lr": 0.03}
+_NOT_WITH_QUESTIONS = ("labels", "classes", "links", "level", "population", "multi_label", "regression", "update")
 
 
 def tune_options(
@@ -51,6 +52,10 @@ def check_tune(settings: TuneSettings) -> None:
             "tune: --classes defines classes of nodes. Leave out --multi-label, --regression and --level. For labels "
             "that do not exclude each other, give each a task of its own."
         )
+    for name in () if settings.questions is None else _NOT_WITH_QUESTIONS:
+        if getattr(settings, name) is not None and getattr(settings, name) is not False:
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"tune: --questions builds its tasks and labels afresh from the store. Leave out {flag}.")
     if settings.update:
         _check_update(settings)
         return
@@ -61,9 +66,12 @@ def check_tune(settings: TuneSettings) -> None:
         raise InputError("tune: --multi-label says how to read --labels FILE. Give that too.")
     if settings.start is None or settings.method != "auto":  # else only the start says whose options they are
         tune_options(settings, settings.method, {})
-    has_table = settings.labels is not None or settings.classes is not None
+    has_table = any(given is not None for given in (settings.labels, settings.classes, settings.questions))
     if has_table == (settings.shots is not None) or (has_table and settings.tasks):
-        raise InputError("tune: give either --labels FILE, or --shots K with --tasks N, or --classes FILE, or --links.")
+        raise InputError(
+            "tune: give either --labels FILE, or --shots K with --tasks N, or --classes FILE, or --questions FILE, or "
+            "--links."
+        )
     if settings.model is None and TUNERS[settings.method].NEEDS_MODEL:
         raise InputError(f"tune: {settings.method} needs --model. Make one with `distgp pretrain`.")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,8 @@ PROMPTS = "prompts.safetensors"
 LABELLED = "labelled.safetensors"
 #: The file of all rows of the tasks from a table, as `items`, `labels` and `split`.
 GIVEN = "given.safetensors"
+#: The table of the labels that were built for questions.
+LABELS = "labels.parquet"
 
 
 class TunedTask(NamedTuple):
@@ -214,6 +216,11 @@ class PromptSet:
         folder = output.folder
         if spec.model is not NO_MODEL:
             spec.model.save(folder / MODEL).write(folder / MODEL)
+        labels = source.exported()
+        if first := next(labels, None):
+            with (folder / LABELS).writer() as stream, pq.ParquetWriter(stream, first.schema) as writer:
+                for table in chain([first], labels):
+                    writer.write_table(table)
         chunks = {name: Checksum.of(folder / name) for name in map(chunk_file, range(fields["chunks"]))}
         record = PromptsRecord(
             files=chunks | save_items(folder, source) | save_tensors(folder, STATE, spec.state or {}),

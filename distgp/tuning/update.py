@@ -160,9 +160,9 @@ class Update:
         number, position = self._places[name]
         return given_labels(self._chunk(number)[position], self.saved.record.level)
 
-    def _is_unchanged(self, given: GivenLabels) -> bool:
+    def _is_unchanged(self, given: GivenLabels | None) -> bool:
         """Return whether a saved task has these labels, and the population that it has now."""
-        if (place := self._places.get(str(given.name))) is None:
+        if given is None or (place := self._places.get(str(given.name))) is None:
             return False
         population = self.saved.chunks[place[0]].tasks[place[1]].population
         return population == self.source.population_of(given.name).name and given.equals(self._labels(str(given.name)))

@@ -218,7 +218,7 @@ def test_a_slice_of_a_frame_keeps_its_words():
     words = ["a", "bb", "\\N", "7", "cccc", "dd"]
     table = read_table(pa.table({"id": words}).slice(2), "labels")
     assert read_keys(table, "id").to_pylist() == [None, "7", "cccc", "dd"]
-    assert LabelColumn(table, "id", None).cells == words[2:]
+    assert LabelColumn(table, "id", None).cells == words[3:]
 
 
 def test_a_closed_files_unread_lines_are_freed_without_a_collection(tmp_path):

@@ -1,6 +1,7 @@
 """Decide what the feature columns of a schema's tables hold, and convert them to their stored values."""
 
-from collections.abc import Sequence
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +11,22 @@ import pyarrow.compute as pc
 from distgp.config import Config
 from distgp.errors import InputError
 from distgp.formats.manifest import DAY, NO_TIME, Column, Feature, TextModel, TimeFormat, TimeRange
-from distgp.ingest.features import classify, cut_note, embed_column, feature_block
+from distgp.ingest.features import as_lists, classify, cut_note, embed_column, feature_block
 from distgp.ingest.schema.spec import DeclaredType
 from distgp.tables import dates, names
 from distgp.tables.hashing import hash_keys, read_keys
-from distgp.tables.table import MISSING_WORDS, Table, blanked, holds_amounts, is_list, matches, to_numbers
+from distgp.tables.labels import split_lists
+from distgp.tables.table import (
+    AMBIGUOUS,
+    MISSING_WORDS,
+    NULLS,
+    Table,
+    blanked,
+    holds_amounts,
+    is_list,
+    matches,
+    to_numbers,
+)
 from distgp.tables.times import read_times, time_clues, time_format
 
 #: The bits of a category's code. float32 holds whole numbers of this size exactly.
@@ -23,8 +35,13 @@ CODE_BITS = 24
 LISTED_WORDS, MIN_WORD_SHARE = 16, 0.01
 #: A column of numbers remembers this many of the words that count as blank.
 MAX_BLANK_WORDS = 100
+#: The most tags that get a value of their own, and the most words of a category that the store remembers.
+MAX_TAGS, MAX_WORDS = 256, 1000
+#: A column of text holds tags if at least this share of its cells look like lists of them.
+MIN_TAGGED_SHARE = 0.05
 
 _DIGIT = r"\d"
+_LIST = r"\||^[\[{][^:]*[\]}]$"
 _NO_WORDS = pa.array([word for word in MISSING_WORDS if word in ("nan", "null", "\\n", "<na>", "#n/a")])
 #: The words that databases write for a boolean, with false and true in turn.
 _TRUTH_WORDS = pa.array(["f", "t", "no", "yes", "n", "y"])
@@ -88,17 +105,81 @@ def choose_column(sample: Table, name: str, declared: DeclaredType | None, has_s
         return ColumnChoice(name=name, is_unused_date=True, may_be_time=may_be_time, unit=unit)
     if (feature := classify(sample, name)) is None:
         return ColumnChoice(name=name, reason=f"holds {cells.type}")
-    if feature.kind == "vector":
-        return ColumnChoice(name=name, column=Column(name=name, type="vector", width=feature.width))
-    is_number = names.why_no_feature(name) != "looks like an id" and holds_amounts(cells, sample.decimal)
-    column = _declared_column(sample, name, "number" if is_number else "category")
-    return ColumnChoice(name=name, column=column, periods=dates.find_periods(sample, name))
+    guess: DeclaredType = "category"
+    if feature.kind == "vector" and _are_vectors(sample, feature):
+        guess = "vector"
+    elif names.why_no_feature(name) != "looks like an id" and holds_amounts(cells, sample.decimal):
+        guess = "number"
+    elif _are_tags(cells):
+        guess = "tags"
+    return ColumnChoice(
+        name=name, column=_declared_column(sample, name, guess), periods=dates.find_periods(sample, name)
+    )
+
+
+def _are_vectors(sample: Table, feature: Feature) -> bool:
+    """Return whether nearly all lists are equally long. Digits with spaces, as in a phone number, are no vector."""
+    cells = sample.array(feature.column)
+    lengths = pc.list_value_length(as_lists(sample, feature)).drop_null().to_numpy()
+    is_marked = is_list(cells.type) or names.is_vector_name(feature.column) or matches(cells, r"[.,;\[({]").any()
+    return bool(is_marked and np.mean(lengths == feature.width) > 1 - MIN_TAGGED_SHARE)
+
+
+def _are_tags(cells: pa.Array) -> bool:
+    """Return whether cells are lists, such as "a|b" or "{a,b}", whose entries recur in other combinations."""
+    if not is_list(cells.type) and not (cells.type == pa.string() and matches(cells, _LIST).mean() >= MIN_TAGGED_SHARE):
+        return False
+    entries = _tags(cells if is_list(cells.type) else pc.unique(cells)).flatten()
+    return 0 < pc.count_distinct(entries).as_py() < len(entries)
+
+
+def _tags(cells: pa.Array) -> pa.Array:
+    """Return each cell as a list of tags."""
+    if is_list(cells.type):
+        return cells.cast(pa.list_(pa.string()))
+    return pa.array(split_lists(cells.cast(pa.string()).fill_null("").to_pylist()), pa.list_(pa.string()))
+
+
+def _tag_block(table: Table, column: Column, warnings: dict[str, str]) -> np.ndarray:
+    """Return the [rows, tags] zeros and ones of a column of tags."""
+    cells = table.array(column.name)
+    distinct = cells if is_list(cells.type) else pc.unique(cells)
+    lists = _tags(distinct)
+    feature = Feature(column.name, "category", column.width, tuple(column.words))
+    block = feature_block(Table.of(table.name, pa.table({column.name: lists})), feature)
+    if set(pc.unique(lists.flatten()).to_pylist()) - {None, *column.words, *NULLS.to_pylist()}:
+        warnings[column.name] = f'Warning: {table.name}, column "{column.name}": its rare or new tags are left out.'
+    return block if distinct is cells else block[pc.index_in(cells, distinct).to_numpy()]
+
+
+def category_words(table: Table, column: Column) -> dict[str, int]:
+    """Return a category's distinct cells with their codes, or one more than `MAX_WORDS` of them."""
+    if column.type != "category" or is_list(table.array(column.name).type):
+        return {}
+    distinct = replace(table, data=pa.table({column.name: pc.unique(table.array(column.name))[: MAX_WORDS + 2]}))
+    found = zip(distinct.strings(column.name).to_pylist(), _codes(_words(distinct, column.name)), strict=True)
+    return {word: int(code) for word, code in found if not np.isnan(code)}
+
+
+def with_words(column: Column, found: Iterable[dict[str, int]]) -> Column:
+    """Return a category with further words. If it then has too many, it remembers none."""
+    if column.type != "category":
+        return column
+    words = dict(sorted(ChainMap(column.words, *found).items()))
+    return column.model_copy(update={"words": words if len(words) <= MAX_WORDS else {}})
 
 
 def _declared_column(sample: Table, name: str, declared: DeclaredType) -> Column:
     """Return how to store a column of a known type, with the words or the format that a sample shows."""
     if declared == "category":
         return Column(name=name, type="category", categories=_commonest(_words(sample, name)))
+    if declared == "tags":
+        counts = Counter(_tags(sample.array(name)).flatten().drop_null().to_pylist())
+        tags = sorted({tag for tag, _ in counts.most_common(MAX_TAGS)} - set(NULLS.to_pylist())) or [""]
+        return Column(name=name, type="tags", width=len(tags), words={tag: at for at, tag in enumerate(tags)})
+    if declared == "vector":
+        lengths = pc.list_value_length(as_lists(sample, Feature(name, "vector"))).drop_null().to_numpy()
+        return Column(name=name, type="vector", width=max(1, np.bincount(lengths, minlength=1).argmax()))
     if declared == "date":
         written = time_format([time_clues(sample, name)])
         return Column(name=name, type="date", format=written)
@@ -121,10 +202,11 @@ def given_rows(table: Table, name: str) -> Table:
 def late_column(source: str, choice: ColumnChoice) -> Column:
     """Return how to store a column that was blank so far. It stays one value wide, as the store's models know it."""
     column = choice.column or Column(name=choice.name, type="blank")
-    if column.type == "vector":
+    if column.type in ("vector", "tags"):
         raise InputError(
-            f'{source}: column "{column.name}" holds vectors, for which the store has no room, because it was blank in '
-            'the first export. List it under "ignore", or shard the whole export without --like.'
+            f'{source}: column "{column.name}" holds {column.type.removesuffix("s")}s, for which the store has no '
+            'room, because it was blank in the first export. List it under "ignore", or shard the whole export without '
+            "--like."
         )
     commonest = dict(list(column.categories.items())[:1]) or {-1: ""}
     return column.model_copy(update={"began_blank": True, "categories": commonest if column.type == "category" else {}})
@@ -168,8 +250,7 @@ def _numbers(table: Table, column: Column, reading: ColumnReading, warnings: dic
     name = column.name
     cells = table.array(name)
     values, is_stray, ambiguous = to_numbers(cells, table.decimal)
-    problem = "the comma in {} could be a decimal mark or a thousands separator. Write it with a point, or with none."
-    table.refuse(ambiguous, name, problem)
+    table.refuse(ambiguous, name, AMBIGUOUS)
     is_declared = name in reading.declared
     way_out = "" if is_declared else f', or add "types: {{{name}: number}}" to have such cells count as blank'
     is_huge = np.abs(values) > np.finfo(np.float32).max
@@ -219,6 +300,8 @@ def stored_columns(
             block = _numbers(table, column, reading, warnings)
         elif column.type == "category":
             block = _codes(_words(table, name))
+        elif column.type == "tags":
+            block = _tag_block(table, column, warnings)
         elif column.type == "date":
             block = _days(table, column)
         elif column.type == "vector":

@@ -25,10 +25,12 @@ from distgp.ingest.schema import links
 from distgp.ingest.schema.columns import (
     ColumnChoice,
     ColumnReading,
+    category_words,
     choose_column,
     given_rows,
     late_column,
     stored_columns,
+    with_words,
 )
 from distgp.ingest.schema.links import LinkedTable
 from distgp.ingest.schema.spec import DeclaredType, OpenedTable
@@ -42,7 +44,7 @@ from distgp.tables.times import TimeSample, TimeWindow, find_window
 from distgp.text import check_installed
 
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
-_PLURALS["blank"] = "no values yet in"
+_PLURALS |= {"tags": "tags", "blank": "no values yet in"}
 
 
 class _Slices(Config):
@@ -53,6 +55,8 @@ class _Slices(Config):
     links: int
     #: Warnings about stray cells, by column.
     warnings: dict[str, str]
+    #: For each stored column, what `category_words` gives.
+    words: list[dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,8 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
         dst = column.to_numpy()
         edges.append(pa.table(links.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
     name = worker.put(f"staged/edges-{chunk.key}", pa.concat_tables(edges))
-    return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings)
+    words = [category_words(rows, column) for column in table.columns]
+    return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings, words=words)
 
 
 @dataclass
@@ -308,8 +313,9 @@ class SchemaConverter:
         self.steps.map("Indexing keys", links.index_keys, [one for one in tables if one.table.key and one.rows])
         if self.job.appends_to:
             self.steps.one(links.find_linked_rows, tables, self.job.appends_to)
-        rules = (self.settings.unknown == "error", self.job.appends_to is not None)
         for linked in own:
+            is_strict = self.settings.unknown == "error" and not self.given[linked.table.name].opened.spec.unknown
+            rules = (is_strict, self.job.appends_to is not None)
             missing = self.steps.map("Following links", links.resolve_links, linked.chunks, linked, tables, *rules)
             for column, count in zip(linked.links, map(sum, zip(*missing, strict=True)), strict=True):
                 if count:
@@ -336,6 +342,10 @@ class SchemaConverter:
         plan = _SlicePlan(linked, first_relation, spec.label, self.labels, integer_ids, reading)
         written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
         self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
+        columns = [
+            with_words(column, (one.words[at] for one in written)) for at, column in enumerate(linked.table.columns)
+        ]
+        linked.table = linked.table.model_copy(update={"columns": columns})
         return written
 
 
@@ -356,11 +366,11 @@ def _summary(opened: OpenedTable, columns: list[Column], choices: list[ColumnCho
     said = []
     for holds, plural in _PLURALS.items():
         if names := [column.name for column in columns if column.type == holds]:
-            said.append(f"{plural} {listing(names)}")
+            said.append(f"{plural} {listing(names, whole=True)}")
     said += [f'left out "{choice.name}", which {choice.reason}' for choice in choices if choice.reason]
     notes = [f'Table "{opened.name}": {"; ".join(said)}.'] if said else []
     if dates := [choice for choice in choices if choice.is_unused_date]:
-        left_out = listing([choice.name for choice in dates])
+        left_out = listing([choice.name for choice in dates], whole=True)
         declared = f"types: {{{dates[0].name}: {dates[0].kept_as}}}"
         notes.append(
             f'Table "{opened.name}": left out the dates in {left_out}, because a date that was overwritten later '

@@ -31,7 +31,7 @@ class HeteroArrays:
 
     #: For each node type: its size, and any of x, y, time and id.
     nodes: dict[str, dict[str, Any]]
-    #: For each edge type: `index`, and any of `attr` and `time`.
+    #: For each edge type: `index`, and any of `attr`, `weight` and `time`. With a weight, `attr` begins with that.
     edges: dict[EdgeName, dict[str, Any]]
 
 
@@ -46,7 +46,10 @@ def hetero_arrays(data: Any) -> HeteroArrays:
         if (size := data[node_type].num_nodes) is None:
             raise InputError(f'{SOURCE}: the node type "{node_type}" has no size. Give it x, or set its num_nodes.')
         nodes[node_type] = {"size": size} | arrays(data[node_type], ("x", "y", "time", "id"))
-    edges = {name: arrays(data[name], ("edge_index", "edge_attr", "edge_time", "time")) for name in data.edge_types}
+    edges = {
+        name: arrays(data[name], ("edge_index", "edge_attr", "edge_weight", "edge_time", "time"))
+        for name in data.edge_types
+    }
     for name, values in edges.items():
         index = values.get("index", np.zeros(0))
         if index.shape[:-1] != (2,) or (index.size and index.dtype.kind not in "iu"):
@@ -56,7 +59,9 @@ def hetero_arrays(data: Any) -> HeteroArrays:
             if len(wrong := np.flatnonzero((ends < 0) | (ends >= size))):
                 place = f"{SOURCE}: edge {wrong[0]} of {name}"
                 raise InputError(f'{place} ends at {ends[wrong[0]]}, but "{node_type}" has only {size:,} nodes.')
-        _check_lengths(name, values, index.shape[1], ("attr", "time"))
+        _check_lengths(name, values, index.shape[1], ("attr", "weight", "time"))
+        if "weight" in values:
+            values["attr"] = np.column_stack([values[one] for one in ("weight", "attr") if one in values])
     for node_type, values in nodes.items():
         _check_lengths(node_type, values, values["size"], ("x", "y", "time", "id"))
     return HeteroArrays(nodes, edges)
@@ -195,7 +200,9 @@ class _HeteroConverter:
             self._edges(number, name, x, max(other.width for other in attrs))
             ends = {"source": node_types.index(name[0]), "target": node_types.index(name[2])}
             reverse = reverses[name][1] if name in reverses else None
-            relations.append(Relation(name=name[1], width=x.width, reverse=reverse, **ends))
+            relations.append(
+                Relation(name=name[1], width=x.width, reverse=reverse, weighted="weight" in edges[name], **ends)
+            )
         return StagedGraph(
             source=SOURCE,
             nodes=len(self.times),

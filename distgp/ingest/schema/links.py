@@ -150,7 +150,7 @@ def _refuse_link(worker: StepWorker, rows: Table, column: str, unknown: np.ndarr
     near = ""
     if target.rows:
         known = read_keys(target.chunks[0].load(worker), target.table.key)[:NEAR_IDS]
-        near = near_match(rows.data[column][int(unknown.argmax())].as_py(), known)
+        near = near_match(read_keys(rows, column)[int(unknown.argmax())].as_py(), known)
     problem = f'{{}} is not a key of table "{target.table.name}".{near}'
     rows.refuse(unknown, column, f"{problem} Correct it, or pass --unknown skip to drop such links.")
 
@@ -217,7 +217,8 @@ def undeclared_times(
     for table in events:
         first, *others = dates[table]
         if others or not first.may_be_time:
-            problem = f'has {first.unit or "dates"} in {listing([one.name for one in dates[table]])}, but no "time"'
+            columns = listing([one.name for one in dates[table]], whole=True)
+            problem = f'has {first.unit or "dates"} in {columns}, but no "time"'
             hint = f"{_WRITE_DAYS} " if first.unit else ""
             raise InputError(f'{source}, table "{table}": {problem}. {hint}{_way_out(first.name)}')
     return {table: dates[table][0].name for table in events}

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from distgp.config import Config, did_you_mean
 from distgp.errors import InputError
@@ -17,12 +19,19 @@ from distgp.io.yaml_file import read_yaml
 from distgp.settings import Column, Columns, TableSettings, TableSource
 from distgp.tables import names
 from distgp.tables.delimited import Hints
+from distgp.tables.hashing import read_keys
 from distgp.tables.reader import unclear_header
+from distgp.tables.table import as_written
 
 #: Edge types are numbered in 16 bits.
 MAX_TABLES, MAX_RELATIONS = 1000, 10_000
 #: The types that a schema can declare for a column.
-DeclaredType = Literal["number", "category", "date"]
+DeclaredType = Literal["number", "category", "tags", "date", "vector"]
+_ROLES = ("text", "label", "ignore")
+#: One column, or several that are joined by commas.
+Key = Annotated[
+    Column, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list | tuple) else value)
+]
 
 
 class TableSpec(Config):
@@ -30,19 +39,41 @@ class TableSpec(Config):
 
     #: A path, a glob or a list of those. In Python it may also be a table.
     path: TableSource
-    key: Column | None = None
+    key: Key | None = None
     time: Column | None = None
     #: For each link column, the table whose keys it holds.
-    links: dict[Column, Column] = Field(default_factory=dict)
+    links: dict[Key, Column] = Field(default_factory=dict)
     text: Columns = Field(default_factory=list)
     label: Columns = Field(default_factory=list)
     ignore: Annotated[Columns, BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
     #: Types that overrule the guesses. A date is a feature only if it is declared here.
     types: dict[Column, DeclaredType] = Field(default_factory=dict)
+    #: Whether the rows are only the distinct values of `key` in the files, which belong to other tables.
+    distinct: bool = Field(False, exclude_if=lambda distinct: not distinct)
+    #: Whether this table's links to missing rows are dropped, whatever `--unknown` says.
+    unknown: Literal["skip"] | None = Field(None, exclude_if=lambda value: value is None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _roles_among_types(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Move the columns whose type is given as text, label or ignore into the lists of those names."""
+        if not isinstance(types := values.get("types"), Mapping):
+            return values
+        values = values | {"types": {name: one for name, one in types.items() if one not in _ROLES}}
+        for role in _ROLES:
+            if columns := [name for name, one in types.items() if one == role]:
+                values[role] = TypeAdapter(Columns).validate_python(values.get(role) or []) + columns
+        return values
+
+    @property
+    def structural_columns(self) -> list[str]:
+        """The columns of the key, the time and the links. A name with commas counts both whole and in its parts."""
+        given = [*filter(None, (self.key, self.time)), *self.links]
+        return list(dict.fromkeys([*given, *(part.strip() for name in given for part in name.split(","))]))
 
     @property
     def named_columns(self) -> list[str]:
-        return [*filter(None, (self.key, self.time)), *self.links, *self.text, *self.label, *self.ignore]
+        return [*self.structural_columns, *self.text, *self.label, *self.ignore]
 
 
 @dataclass(frozen=True)
@@ -110,13 +141,23 @@ def read_schema(
     if len(tables) > MAX_TABLES or sum(len(spec.links) for spec in tables.values()) > MAX_RELATIONS:
         raise InputError(f"{name}: has more than the limit of {MAX_TABLES:,} tables or {MAX_RELATIONS:,} links.")
     for table, spec in tables.items() if checks_links and not like else ():
-        for column, target in spec.links.items():
-            link = f'{place(table)}: column "{column}" links to table "{target}"'
-            if target not in tables:
-                raise InputError(f"{link}, which the schema lacks. {did_you_mean(target, tables)}")
-            if tables[target].key is None:
-                raise InputError(f'{link}, which has no key. Name its column of ids, as in "key: id".')
+        links = (_checked_link(place(table), column, target, tables) for column, target in spec.links.items())
+        tables[table] = spec.model_copy(update={"links": dict(links)})
     return Schema(name, tables)
+
+
+def _checked_link(place: str, column: str, target: str, tables: Mapping[str, TableSpec]) -> tuple[str, str]:
+    """Return a link's columns in the order of its target's key, and that table. The target may be "users.id"."""
+    target, _, named = (target, "", "") if target in tables or "." not in target else target.rpartition(".")
+    link = f'{place}: column "{column}" links to table "{target}"'
+    if target not in tables:
+        raise InputError(f"{link}, which the schema lacks. {did_you_mean(target, tables)}")
+    if (key := tables[target].key) is None:
+        raise InputError(f'{link}, which has no key. Name its column of ids, as in "key: id".')
+    own, theirs = ([part.strip() for part in name.split(",")] for name in (column, key))
+    if named not in ("", key) or len(theirs) != len(own):
+        raise InputError(f'{link}, whose key is "{key}". A link leads to a whole key, so change one of the two.')
+    return key if sorted(own) == sorted(theirs) else column, target
 
 
 def _like(
@@ -133,6 +174,7 @@ def _like(
             continue
         links = {relation.name: earlier[relation.target] for relation in like.relations if relation.source == node_type}
         saved: dict[str, Any] = {"key": table.key, "time": table.time, "links": links}
+        saved["unknown"] = "skip" if like.reading.tables.get(table.name, TableReading()).skips_unknown else None
         given = {setting: getattr(tables[table.name], setting) or saved[setting] for setting in saved}
         if bool(given["time"]) != bool(table.time) or sorted(given["links"].values()) != sorted(links.values()):
             raise InputError(
@@ -156,28 +198,36 @@ class OpenedTable:
     @property
     def roles(self) -> Roles:
         """The columns that are copied into the scratch space."""
-        own = [*filter(None, (self.spec.key, self.spec.time)), *self.spec.links]
+        own = [name for name in self.spec.structural_columns if name in self.input.head.data.column_names]
         columns = {"time": self.spec.time} if self.spec.time else {}
-        return Roles(columns, labels=self.spec.label, features=list(dict.fromkeys([*own, *self.others])))
+        features = list(dict.fromkeys([*own, *self.others]))
+        return Roles(columns, labels=self.spec.label, features=features, skips_unknown=bool(self.spec.unknown))
 
 
-def _open_with_header(name: str, spec: TableSpec, settings: TableSettings) -> InputTable:
+def _open_with_header(name: str, spec: TableSpec, settings: TableSettings, earlier: TableReading) -> InputTable:
     """Open one of a schema's tables. If the schema names any of its columns, it must have a header."""
-    named = [*spec.named_columns, *spec.types]
+    named = [*spec.named_columns, *spec.types, *earlier.columns]
     words = tuple(column for column in named if not column.isdecimal() and not names.is_unnamed(column))
     header = settings.header if isinstance(settings.header, bool) else None
-    needed = (*filter(None, (spec.key, spec.time)), *spec.links)
-    hints = Hints(bool(words) or header, settings.encoding, settings.separator, words, needed)
+    needed = tuple(spec.structural_columns)
+    hints = Hints(bool(words) or header, settings.encoding, settings.separator, words, needed, decimal=earlier.decimal)
     table = open_input(spec.path, f'"{name}"', hints, may_be_empty=True)
     if table.dialect and table.dialect.doubtful:
         raise unclear_header(table.head)
-    return table
+    if not spec.distinct:
+        return table
+    if spec.key is None or spec.key not in table.head.data.column_names:
+        raise InputError(f'"distinct" needs one of the columns of {table.name} as "key".')
+    chunks = (chunk for piece in table.pieces for chunk in piece.chunks() if spec.key in chunk.data.column_names)
+    keys = pa.concat_arrays([pc.unique(read_keys(chunk, spec.key)).cast(pa.string()) for chunk in chunks])
+    return open_input(pa.table({spec.key: as_written(pc.unique(keys).drop_null())}), f'"{name}"', hints, True)
 
 
 def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manifest | None) -> OpenedTable:
     """Open one of a schema's tables, and match the names and patterns in `spec` to its columns."""
+    reading = like.reading.tables.get(name, TableReading()) if like else TableReading()
     try:
-        table = _open_with_header(name, spec, settings)
+        table = _open_with_header(name, spec, settings, reading)
     except InputError as error:
         raise InputError(f'table "{name}": {error}') from None
     columns = table.head.data.column_names
@@ -192,6 +242,9 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
         hint = did_you_mean(wanted, columns[:50])
         raise InputError(f'table "{name}": {table.name} has no column "{wanted}" {purpose}. {hint}')
 
+    def find_key(wanted: str, purpose: str) -> str:
+        return ",".join(find(part.strip(), purpose) for part in table.head.parts(wanted))
+
     def find_all(patterns: list[str], purpose: str) -> list[str]:
         matches = ([column for column in columns if fnmatchcase(column, pattern)] for pattern in patterns)
         found = (some or [find(pattern, purpose)] for pattern, some in zip(patterns, matches, strict=True))
@@ -199,9 +252,10 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
 
     spelled = TableSpec(
         path=None,
-        key=spec.key and find(spec.key, "for its key"),
+        key=spec.key and find_key(spec.key, "for its key"),
         time=spec.time and find(spec.time, "for its time"),
-        links={find(column, f'to link to "{target}"'): target for column, target in spec.links.items()},
+        unknown=spec.unknown,
+        links={find_key(column, f'to link to "{target}"'): target for column, target in spec.links.items()},
         text=find_all(spec.text, "of text"),
         label=find_all(spec.label, "of labels"),
         ignore=find_all(spec.ignore, "to ignore"),
@@ -222,7 +276,7 @@ def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manife
                     f'table "{name}": the earlier store has no {declared} column "{column}". Take it out of "types", '
                     "or shard the whole export afresh, without --like or --append."
                 )
-        labels = [column for column in like.reading.tables.get(name, TableReading()).labels if column in columns]
+        labels = [column for column in reading.labels if column in columns]
         spelled = spelled.model_copy(update={"label": spelled.label or labels})
         return OpenedTable(name, table, spelled, [find(one.name, "as in the earlier store") for one in earlier.columns])
     free = [column for column in columns if column not in spelled.named_columns]

@@ -16,7 +16,7 @@ from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.ingest import like as earlier
-from distgp.ingest.arrays import is_networkx, is_pyg, networkx_tables, pyg_arrays, stage_arrays
+from distgp.ingest.arrays import is_networkx, is_pyg, networkx_tables, pyg_arrays, stage_arrays, timed_tables
 from distgp.ingest.chunks import StagedTable, stage_table
 from distgp.ingest.features import check_categories
 from distgp.ingest.inputs import (
@@ -69,6 +69,8 @@ class Source:
     embeds: bool = False
     #: The input files that workers read.
     files: tuple[Location, ...] = ()
+    #: Whether its tables have no rows at all.
+    is_empty: bool = False
 
     @contextmanager
     def steps(self, output: Output, executor: Executor, memory: int) -> Iterator[StepRunner]:
@@ -145,7 +147,10 @@ def _from_files(
     contents = content_hash([in_memory, None if isinstance(matrix, Location) else matrix])
     identity = {"input": digest(versions, contents), **_read_options(settings)}
     cost = TEXT_COST if embeds or tables[0].what == "graphs" else TABLE_COST
-    return Source(identity, stage, cost * sum(info.size for info in infos) > LARGE_BYTES, embeds, tuple(files))
+    is_empty = matrix is None and not any(len(table.head.data) for table in tables)
+    return Source(
+        identity, stage, cost * sum(info.size for info in infos) > LARGE_BYTES, embeds, tuple(files), is_empty
+    )
 
 
 def _schema(job: ShardJob) -> Source:
@@ -171,8 +176,9 @@ def _schema(job: ShardJob) -> Source:
     return source
 
 
-def _open_tables(settings: InputSettings, has_matrix: bool) -> list[InputTable]:
+def _open_tables(job: ShardJob, has_matrix: bool) -> list[InputTable]:
     """Open the tables of `--edges`, `--nodes` and the like. The edge table, if there is one, comes first."""
+    settings = job.settings
     given = {what: [getattr(settings, what)] for what in INPUTS if getattr(settings, what) is not None}
     other = [what for what in given if what != "graphs"]
     if other and settings.edges is None:
@@ -182,9 +188,11 @@ def _open_tables(settings: InputSettings, has_matrix: bool) -> list[InputTable]:
     if has_matrix:
         del given["features"]
     sources = [(source, what) for what in given for source in given[what] if source is not None]
-    return open_inputs(
-        sources, Hints(None, settings.encoding, settings.separator, flag_names(settings)), settings.header
+    marks = (table.decimal for table in job.like.reading.tables.values()) if job.like else ()
+    hints = Hints(
+        None, settings.encoding, settings.separator, flag_names(settings), decimal=next(filter(None, marks), None)
     )
+    return open_inputs(sources, hints, settings.header, job.stored is not None)
 
 
 def _tables(job: ShardJob, name: str | None = None) -> Source:
@@ -197,7 +205,7 @@ def _tables(job: ShardJob, name: str | None = None) -> Source:
     if stored and job.settings.edges is None and stored.node_features.origin != "atoms":
         job = job.with_settings(edges=earlier.no_edges(stored))
     matrix = matrix_source(job.settings.features)
-    tables = _open_tables(job.settings, matrix is not None)
+    tables = _open_tables(job, matrix is not None)
     if job.like:
         job = job.with_settings(**earlier.earlier_columns(job.settings, job.like, tables))
     settings = job.settings
@@ -287,6 +295,8 @@ def open_source(job: ShardJob) -> Source:
         tables = {what: table for what, table in tables.items() if getattr(job.settings, what) is None}
         directed = directed if settings.directed is None else settings.directed
         return _tables(job.with_settings(**tables, directed=directed), "NetworkX")
+    if is_pyg(given) and (timed := timed_tables(given, job.settings.directed)):
+        return _tables(job.with_settings(**timed), f"PyG {type(given).__name__}")
     if is_pyg(given):
         return _pyg(job)
     raise InputError(

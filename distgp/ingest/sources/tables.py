@@ -232,9 +232,10 @@ class TableConverter:
             self.notes += lookalikes(feature.categories, f'in "{feature.column}", the categories')
         check_size(staged.name, index.nodes, features.width + encoder.width)
         if encoder.width:
-            description = f"{listing([feature.column for feature in encoder.features])} of {staged.name}"
+            used = [feature.column for feature in encoder.features]
+            description = f"{listing(used, whole=not used[-1][-1].isdecimal())} of {staged.name}"
             if categorical := [feature.column for feature in encoder.features if feature.kind == "category"]:
-                description += f" (one-hot: {listing(categorical)})"
+                description += f" (one-hot: {listing(categorical, whole=True)})"
             features.add(encoder.width, feature_names(encoder), description)
         return encoder, embeds
 

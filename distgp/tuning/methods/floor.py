@@ -18,7 +18,7 @@ from distgp.nn.model import Model
 from distgp.ops.ridge import ridge
 from distgp.representation.floor import fit_floor, floor_rows
 from distgp.representation.graphs import graph_summaries
-from distgp.representation.history import Summaries, column_scaler, node_type_of, scaled
+from distgp.representation.history import column_scaler, node_type_of, scaled, summarised
 from distgp.representation.summaries import Segment
 from distgp.sampling.batches import to_device
 from distgp.store.feature_store import FeatureStore
@@ -72,7 +72,9 @@ class Reference(Tuner[C]):
         segments = list(filter(self._reads, self.context.summariser.segments(node_type)))
         if not segments:
             return torch.zeros(len(items), 1)
-        return torch.cat([Summaries(self.context, node_type, block).columns(segments) for block in items.blocks(BLOCK)])
+        return torch.cat(
+            [summarised(self.context, node_type, one).summaries.columns(segments) for one in items.blocks(BLOCK)]
+        )
 
     def _fit_history(self, task: Task) -> Prompt:
         columns = self._history_columns(task.train.about)
