@@ -95,6 +95,18 @@ class Asked(Config):
     model_config = ConfigDict(serialize_by_alias=True)
 
 
+class ColumnWeight(Config):
+    """How much a task relies on one of the user's columns."""
+
+    table: str
+    column: str
+    #: Its share of the effects that all columns have on the answers.
+    weight: float
+    #: How well it orders the labels by itself, from 0 to 1, and whether that suggests that it gives them away.
+    alone: float
+    suspicious: bool
+
+
 class TaskRecord(Config):
     """What is saved about one tuned task, apart from its tensors."""
 
@@ -129,6 +141,8 @@ class TaskRecord(Config):
     question: Asked | None = None
     #: Whether the task beats chance without the views that hold only on its own store, or None if that is unknown.
     portable: bool | None = None
+    #: In a typed or timed graph, the user's columns, with the most important one first.
+    importance: list[ColumnWeight] = Field(default_factory=list)
     #: Why this task has no prompt.
     error: str | None = None
 

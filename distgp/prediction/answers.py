@@ -26,11 +26,12 @@ from distgp.tuning.prompt_set import PromptSet
 from distgp.tuning.scores import label_array
 
 VIEWS = pa.list_(pa.struct([("view", pa.string()), ("weight", pa.float32())]))
+COLUMNS = pa.list_(pa.struct([("table", pa.string()), ("column", pa.string()), ("weight", pa.float32())]))
 #: The most probabilities in one request, which bounds a worker's memory.
 REQUEST_VALUES = 1 << 22
 #: The most entries that `ItemAnswerer.bound` keeps for later questions. Their tasks vary with the number of items.
 KEPT_GROUPS = 64
-#: The most labelled examples that an explanation names.
+#: The most labelled examples that an explanation names, and the most columns.
 EXAMPLES = 5
 #: The most labels of one task that are weighed for an explanation. They are evenly spaced among all its labels.
 MAX_LABELS = 8192
@@ -42,6 +43,7 @@ class Reasons(NamedTuple):
     """The explanations of some consecutive answers."""
 
     views: pa.Array
+    columns: pa.Array
     #: The number of labelled examples that each answer names. The next three fields list all those examples in order.
     counts: np.ndarray
     items: Items | None
@@ -82,6 +84,7 @@ class AnswerTable:
                 ("views", VIEWS),
                 ("examples", pa.list_(pa.struct([*own, *time, label, ("weight", pa.float32())]))),
             ]
+            fields += [("columns", COLUMNS)] if ids.store.manifest.is_relational else []
         self.schema = pa.schema(fields)
 
     def of(self, answers: Answers) -> pa.Table:
@@ -101,6 +104,8 @@ class AnswerTable:
         if "views" in self.schema.names:
             columns.append(pa.chunked_array([one.views for one in answers.reasons], VIEWS))
             columns.append(pa.chunked_array(map(self._examples, answers.reasons), self.schema.field("examples").type))
+        if "columns" in self.schema.names:
+            columns.append(pa.chunked_array([one.columns for one in answers.reasons], COLUMNS))
         return pa.table(columns, schema=self.schema)
 
     def _examples(self, reasons: Reasons) -> pa.Array:
@@ -243,7 +248,7 @@ class Explainer:
         examples = self.reader.examples(task)
         if not len(examples.labels):  # A new export may have none of the labelled items.
             return None
-        return examples.subset(torch.arange(0, len(examples.labels), -(-len(examples.labels) // MAX_LABELS)))
+        return examples.evenly_spaced(MAX_LABELS)
 
     def _reasons(self, task: SavedTask, examples: Examples | None, items: Items, classes: np.ndarray) -> Reasons:
         tuner = self.spec.tuner
@@ -251,19 +256,18 @@ class Explainer:
         prompt = {name: tensor.to(self.spec.device) for name, tensor in self.reader.prompt(task).items()}
         found = tuner.explain(prompt, examples, items, torch.tensor(classes))
         slope = task.record.correction[0] if task.record.correction else 1.0
-        views = slope * torch.stack([torch.zeros(len(items)), *found.views.values()], 1)[:, 1:]
-        order = views.abs().argsort(dim=1, descending=True, stable=True)
-        names = np.array(list(found.views), str)[order.numpy()]
-
+        views, columns = (
+            slope * torch.stack([torch.zeros(len(items)), *parts.values()], 1)[:, 1:]
+            for parts in (found.views, found.columns)
+        )
         weights = slope * found.examples
         leaning = torch.where(views.sum(1, keepdim=True) < 0, -1, 1)
         strengths, chosen = (weights * leaning).topk(min(EXAMPLES, weights.shape[1]))
         is_named = strengths > 0
         named = examples.subset(chosen[is_named]) if examples else None
         return Reasons(
-            views=_lists(
-                np.full(len(items), views.shape[1]), view=names.ravel(), weight=views.gather(1, order).ravel()
-            ),
+            views=_largest(views, [(name,) for name in found.views], VIEWS),
+            columns=_largest(columns, list(found.columns), COLUMNS, EXAMPLES),
             counts=is_named.sum(1).numpy(),
             items=named.about if named else None,
             labels=_labels(task, named.labels) if named else [],
@@ -271,9 +275,15 @@ class Explainer:
         )
 
 
-def _lists(counts: np.ndarray, view: np.ndarray, weight: Tensor) -> pa.Array:
-    entries = pa.StructArray.from_arrays([pa.array(view, pa.string()), pa.array(weight.numpy())], ["view", "weight"])
-    return pa.ListArray.from_arrays(np.r_[0, counts.cumsum()].astype(np.int32), entries)
+def _largest(
+    weights: Tensor, names: Sequence[tuple[str, ...]], lists: pa.DataType, count: int | None = None
+) -> pa.Array:
+    """Return for each row of [answers, names] weights a list of its `count` largest ones, each after its names."""
+    order = weights.abs().argsort(dim=1, descending=True, stable=True)[:, :count]
+    chosen = np.array(names, str).reshape(len(names), lists.value_type.num_fields - 1)[order.numpy().ravel()]
+    fields = [*(pa.array(words, pa.string()) for words in chosen.T), pa.array(weights.gather(1, order).ravel().numpy())]
+    entries = pa.StructArray.from_arrays(fields, fields=list(lists.value_type))
+    return pa.ListArray.from_arrays(np.arange(len(order) + 1, dtype=np.int32) * order.shape[1], entries)
 
 
 def _labels(task: SavedTask, labels: Tensor) -> list:

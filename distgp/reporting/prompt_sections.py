@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from distgp.executor import Executor
-from distgp.formats.prompts import PromptsRecord, TaskRecord, TaskType
+from distgp.formats.prompts import PromptsRecord, TaskRecord
 from distgp.io.tensors import Tensors
 from distgp.log import counted, muted
 from distgp.prediction.query import Query
@@ -40,14 +40,23 @@ from distgp.tasks.task import positive_class
 from distgp.tuning.links.index import Links
 from distgp.tuning.methods import TUNERS
 from distgp.tuning.prompt_set import PromptSet
-from distgp.tuning.scores import ORDER, SCORES, SHARES, summary_rows, title
+from distgp.tuning.scores import (
+    IMPORTANCE,
+    MAIN_METRICS,
+    ORDER,
+    SCORES,
+    SHARES,
+    families,
+    main_metric,
+    score_rows,
+    title,
+)
 
-#: A task is judged by the first of these that it has.
-MAIN_METRICS = ("mrr", "average_precision", "accuracy", "auroc", "precision_10", "mae")
 #: For a metric, the name and the title of the constant answer's score that is shown beside it.
 CONSTANTS = {"accuracy": ("majority", "majority class"), "mae": ("mean_mae", "training mean")}
 MAX_ROWS = 2000
 MAX_NOTES = 12
+LISTED_COLUMNS = 5
 #: The number of pictures in one row. The prompts come first, and the weakest tasks' confusion matrices fill the rest.
 PICTURES = 3
 #: The most tokens of a prompt graph that are drawn.
@@ -63,17 +72,6 @@ MAX_LINKS = 2_000_000
 #: The size of the sample that is ranked if the tuner costs more than the default one.
 COSTLY_SAMPLE = 500
 ID_CHARACTERS = 40
-
-
-def main_metric(task: TaskRecord) -> str | None:
-    """Return the metric that a task is judged by.
-
-    A task with a positive class is judged by its AUROC, because accuracy would favour the tasks with the rarest
-    positives.
-    """
-    if task.prevalence is not None and task.type is not TaskType.RANKING and "auroc" in task.scores:
-        return "auroc"
-    return next((metric for metric in MAIN_METRICS if metric in task.scores), None)
 
 
 def is_unreliable(task: TaskRecord) -> bool:
@@ -195,7 +193,8 @@ def _summed_confusion(tasks: Sequence[TaskRecord]) -> list[Element]:
 def results_section(record: PromptsRecord, tasks: Sequence[TaskRecord], embeddings: Sequence[Element]) -> Section:
     """Return the headline section, which shows the tasks' scores beside those of the floor and the baseline."""
     groups = by_metric(tasks)
-    compared = [_against_references(record.method, metric, group) for metric, group in groups.items() if metric]
+    related = groups.items() if len(families(tasks)) == 1 else ()  # Unrelated tasks are not averaged.
+    compared = [_against_references(record.method, metric, group) for metric, group in related if metric]
     elements: list[Element] = [tiles for tiles, _ in compared]
     total = counted(record.tasks, "task")
     if record.failed:
@@ -205,9 +204,8 @@ def results_section(record: PromptsRecord, tasks: Sequence[TaskRecord], embeddin
         elements.append(Note(f"{len(groups[None]):,} of {total} had no test labels, and so no score. {way_out}"))
     elements += [*(picture for _, picture in compared if picture), *calibration_picture(tasks)]
     elements += [*_summed_confusion(tasks), *embeddings]
-    if record.summary:
-        header, *rows = summary_rows(record.method, record.summary)
-        elements.append(HtmlTable("", header, rows, caption="Mean ± standard deviation over the tasks."))
+    if rows := score_rows(record.method, tasks):
+        elements.append(HtmlTable("", rows[0], rows[1:], caption="Mean ± standard deviation over related tasks."))
     facts = [record.method, counted(record.tasks, f"{record.level} task")]
     if any(task.reliable is not None for task in tasks):
         facts.append(f"{sum(bool(task.reliable) for task in tasks):,} reliable")
@@ -270,6 +268,22 @@ def _task_table(method: str, metric: str | None, tasks: Sequence[TaskRecord]) ->
     return HtmlTable(f"{status}: {heading}", header, rows, caption=" ".join(filter(captions.__getitem__, captions)))
 
 
+def _importance_table(tasks: Sequence[TaskRecord]) -> list[Element]:
+    """Return the table of the columns that each task relies on most, if any task says so."""
+    rows: list[list[str | Cell]] = []
+    for task in [task for task in tasks if task.importance][:MAX_ROWS]:
+        best = (
+            f"{one.table}.{one.column} ({one.weight:.0%})" for one in task.importance[:LISTED_COLUMNS] if one.weight
+        )
+        odd = ", ".join(f"{one.table}.{one.column}" for one in task.importance if one.suspicious)
+        rows.append([clipped(task.name), ", ".join(best), Cell(odd, "bad")])
+    header = ["task", "columns, with their shares of the effects on its answers", "suspiciously good alone"]
+    caption = f"(rows) stands for how many rows there are, and how recent. {IMPORTANCE} has all columns."
+    return (
+        [HtmlTable("What the answers rest on", header, rows, text_columns=(0, 1, 2), caption=caption)] if rows else []
+    )
+
+
 def prompt_pictures(record: PromptsRecord, prompts: Sequence[tuple[TaskRecord, Tensors]]) -> list[Element]:
     """Return pictures of what some tasks have learned: All in One's prompt graph, or GraphPrompt's weights."""
     if not prompts:
@@ -305,6 +319,7 @@ def tasks_section(record: PromptsRecord, tasks: Sequence[TaskRecord], prompts: S
     for unreliable in (False, True):
         groups = by_metric([task for task in tasks if is_unreliable(task) == unreliable])
         elements += [_task_table(record.method, metric, group) for metric, group in groups.items()]
+    elements += _importance_table(in_order(tasks))
     if failed := [(clipped(task.name), clipped(task.error)) for task in tasks if task.error is not None]:
         heading = "Failed, and without a prompt"
         elements.append(HtmlTable(heading, ["task", "cause"], failed[:MAX_ROWS], text_columns=(0, 1)))

@@ -73,6 +73,17 @@ class RowMap:
         attributes = sum(len(arrays[name]) for name in ("numbers", "gaps", "words", "hashes"))
         return attributes, wide and FeatureMap(under("vectors", self.tensors)).width(wide)
 
+    def sources(self, names: Sequence[str], key: str) -> dict[str, list[str]]:
+        """Return the names of the columns that the "attributes" and the "vectors" are made of.
+
+        `names` has one for each stored value, and `key` is that of the rows' ids.
+        """
+        arrays = self._arrays
+        positions = [*arrays["numbers"], *arrays["numbers"][arrays["gaps"]], *arrays["word_columns"]]
+        wide = ", ".join(dict.fromkeys(names[position] for position in arrays["wide"]))
+        attributes = [names[position] for position in positions] + [key] * len(arrays["hashes"])
+        return {"attributes": attributes, "vectors": [wide] * self.widths[1]}
+
     def __call__(self, stored: np.ndarray, hashes: np.ndarray, times: np.ndarray) -> RowInputs:
         arrays = self._arrays
         numbers = _as_of(stored[:, arrays["numbers"]], arrays["dates"], times)

@@ -30,12 +30,12 @@ PRIORS = {
     "summaries": 0.6,
     "own": 0.02,
     "activity": 0.04,
-    "near": 0.1,
+    "near": 0.2,
     "vectors": 0.5,
     "embedding": 0.04,
-    "forecast": 0.25,
+    "forecast": 0.15,
     "pair": 0.2,
-    "trees": 0.25,
+    "trees": 0.7,
 }
 #: This is added to a column's variance, so that one that hardly varies stays small. A row's own numbers have 1.
 MIN_VARIANCE = 0.1
@@ -50,6 +50,7 @@ class Summaries:
         """Items without a time are summarised as of the store's latest."""
         self._context = context
         self._node_type = node_type
+        self._items = items
         self._ends = items.ends
         latest = np.full(len(items), context.graph.manifest.latest)
         self._times = items.times - context.reads_before if items.is_timed else latest
@@ -76,10 +77,27 @@ class Summaries:
         parts = [end for segment in segments for end in self._segment(segment)]
         return torch.cat([*parts, self.pair] if with_pair else parts, 1)
 
+    def with_time(self, segments: Sequence[Segment]) -> Tensor:
+        """Return the columns of these segments, followed by the items' own times."""
+        times = torch.from_numpy(self._times / self._context.summariser.age_unit).float()
+        return torch.cat([self.columns(segments), times[:, None]], 1)
+
+    def table(self, rows: np.ndarray | slice) -> Tensor:
+        """Return all [ends, items, width] summaries of some of the items."""
+        return torch.cat([self._segment(one)[:, rows] for one in self._context.summariser.segments(self._node_type)], 2)
+
+    def repeated_with(self, rows: np.ndarray, table: Tensor) -> "Summaries":
+        """Return the summaries of the items at these `rows`, but with the values in an [ends, rows, width] table."""
+        items = Items(self._context.level, self._items.ids[rows], self._times[rows])
+        changed = _GivenSummaries(self._context, self._node_type, items)
+        changed.given = table
+        if self._context.level == "edge":
+            vars(changed)["pair"] = self.pair[rows]
+        return changed
+
     @cached_property
     def _encoded(self) -> Tensor:
-        table = torch.cat(list(map(self._segment, self._context.summariser.segments(self._node_type))), 2)
-        return self._context.relational_encoder.of_type(self._node_type)(table)
+        return self._context.relational_encoder.of_type(self._node_type)(self.table(slice(None)))
 
     def embeddings(self) -> Tensor:
         """Return the encoder's [items, ends · hidden] output."""
@@ -105,6 +123,15 @@ class Summaries:
         return torch.from_numpy(np.column_stack([*columns, np.log1p(common)])).float()
 
 
+class _GivenSummaries(Summaries):
+    """Summaries whose values have been changed, to see how answers depend on them."""
+
+    given: Tensor
+
+    def _segment(self, segment: Segment) -> Tensor:
+        return self.given[:, :, segment.columns]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SummarisedItems(Items):
     """Items that carry their summaries along, so that all views and all subsets of them share the work.
@@ -121,13 +148,23 @@ class SummarisedItems(Items):
         rows = rows.numpy() if isinstance(rows, Tensor) else rows
         return replace(super().__getitem__(rows), positions=self.positions[rows])
 
+    def table(self) -> Tensor:
+        """Return the items' [ends, items, width] summaries."""
+        return self.summaries.table(self.positions.copy())
+
+    def repeated_with(self, table: Tensor) -> "SummarisedItems":
+        """Return the items as many times over as an [ends, n, width] table needs, with that as their summaries."""
+        items = self[np.arange(table.shape[1]) % len(self)]
+        summaries = self.summaries.repeated_with(items.positions, table)
+        return replace(items, summaries=summaries, positions=np.arange(len(items)))
+
 
 def summarised(context: ModelOnGraph, node_type: int, items: Items) -> SummarisedItems:
     """Return items of one node type with their summaries. The tasks of a run share those of equal items."""
     if isinstance(items, SummarisedItems) and np.array_equal(items.positions, np.arange(len(items.summaries))):
         return items
     summaries = Summaries(context, node_type, items)
-    if len(context.task_sizes) > 1 and summaries.size <= context.summaries.maxsize:
+    if context.task_sizes and summaries.size <= context.summaries.maxsize:
         summaries = context.summaries.setdefault((node_type, items.packed().tobytes()), summaries)
     return SummarisedItems(items.level, items.ids, items.time, summaries=summaries, positions=np.arange(len(items)))
 
@@ -211,11 +248,12 @@ def column_groups(context: ModelOnGraph, node_type: int, regression: bool | None
         groups.append(ColumnGroup("trees", PRIORS["trees"], read, "columns", "screened trees", factors))
     own = [segment for segment in narrow if not hops(segment.path)]
     activity = [segment for segment in narrow if segment.part == "counts" and hops(segment.path) == 1]
-    # These are the floor's columns. Classes gain nothing from them, but a value often follows a few of them closely.
-    near = [segment for segment in narrow if len(segment.path) <= 1 and regression is not False]
-    for name, members in (("own", own), ("activity", activity), ("near", near)):
+    for name, members in (("own", own), ("activity", activity)):
         if members:
             groups.append(ColumnGroup(name, PRIORS[name], of_segments(members)))
+    # These are the floor's columns. Classes gain nothing from them, but a value often follows a few and a trend.
+    if near := [segment for segment in narrow if len(segment.path) <= 1 and regression is not False]:
+        groups.append(ColumnGroup("near", PRIORS["near"], partial(Summaries.with_time, segments=near)))
     wide = [segment for segment in segments if segment.part == "vectors"]
     for segment in wide:
         name = f"vectors_{'-'.join(str(step.number) for step in segment.path)}"

@@ -16,10 +16,10 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from distgp.formats.manifest import NO_TIME, EdgeType
+from distgp.formats.manifest import NO_TIME, EdgeType, NodeTable
 from distgp.io.tensors import Tensors, under
 from distgp.nn.encoder import RelationalEncoder
-from distgp.representation.columns import RowInputs, RowMap
+from distgp.representation.columns import RowInputs, RowMap, type_columns
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import Path, hops, paths_from
 from distgp.store.feature_store import FeatureStore
@@ -49,6 +49,8 @@ STEP_DISCOUNT = 0.5
 
 Part = Literal["counts", "attributes", "vectors"]
 
+#: What stands for a column's name where a summary tells how many rows a table has, and how recent they are.
+ROWS = "(rows)"
 #: The number of nodes whose summaries are held at once.
 BLOCK = 4096
 
@@ -90,7 +92,7 @@ class Summariser:
         self._row_maps = [RowMap(under(f"kind.{node_type}", inputs)) for node_type in range(len(manifest.tables) or 1)]
         self._relations = [RowMap(under(f"relation.{number}", inputs)) for number in range(len(manifest.relations))]
         self.scales = {int(number): scales.cpu().numpy() for number, scales in under("scales", inputs).items()}
-        self._age_unit = AGE_UNIT * min((scales[0] for scales in self.scales.values()), default=np.inf)
+        self.age_unit = AGE_UNIT * min((scales[0] for scales in self.scales.values()), default=np.inf)
         self._has_age = inputs["aged"].tolist()
         self._far_links = FAR_LINKS if manifest.time else FAR_LINKS_WITHOUT_TIMES
         self.segments = cache(self._segments)
@@ -104,6 +106,24 @@ class Summariser:
                 if values.shape[1]:
                     segments.append(Segment(path, part, slice(start, start + values.shape[1])))
         return segments
+
+    def sources(self, node_type: int, segment: Segment) -> list[tuple[str, str]]:
+        """Return the user's table and column that each of a segment's columns is made of."""
+        manifest = self.graph.manifest
+        path = segment.path
+        end = path[-1].end if path else node_type
+        table = manifest.tables[end] if manifest.tables else NodeTable(name="nodes")
+        links = manifest.relations[path[-1].relation].name if path and manifest.tables else "edges"
+        if segment.part == "counts":
+            return [(table.name if manifest.tables else links, ROWS)] * segment.width
+        stored = [column.name for column in type_columns(self.graph, end) for _ in range(column.width)]
+        names = self._row_maps[end].sources(stored, table.key or "id")[segment.part]
+        names += [ROWS] * (segment.part == "attributes" and self._has_age[end])
+        found = [(table.name, name) for name in names]
+        if path:
+            values = ["weight"] * manifest.weighted + ["x"] * path[-1].width
+            found += [(links, name) for name in self._relations[path[-1].relation].sources(values, "x")[segment.part]]
+        return found * (segment.width // len(found))
 
     def width(self, node_type: int) -> int:
         return max((segment.columns.stop for segment in self.segments(node_type)), default=0)
@@ -133,7 +153,7 @@ class Summariser:
         )
         if self._has_age[node_type]:
             born = self.graph.node_times[nodes]
-            ages = np.where(born == NO_TIME, -1, np.log1p((times - born).clip(min=0) / self._age_unit))
+            ages = np.where(born == NO_TIME, -1, np.log1p((times - born).clip(min=0) / self.age_unit))
             attributes = np.column_stack([attributes, ages.astype(np.float32)])
         return RowInputs(attributes, vectors)
 

@@ -40,6 +40,10 @@ class Examples:
     def subset(self, rows: Tensor) -> "Examples":
         return Examples(self.about[rows], self.labels[rows])
 
+    def evenly_spaced(self, count: int) -> "Examples":
+        """Return at most `count` of the examples."""
+        return self.subset(torch.arange(0, len(self.labels), -(-len(self.labels) // count)))
+
 
 @dataclass(frozen=True)
 class Task:

@@ -12,6 +12,7 @@ from torch import Tensor
 from distgp.config import Config, MethodDefaults
 from distgp.executor import Executor, pause
 from distgp.formats.manifest import Level, Manifest
+from distgp.formats.prompts import ColumnWeight
 from distgp.formats.records import ModelRecord
 from distgp.io.tensors import Tensors, under
 from distgp.nn.features import Normaliser
@@ -57,6 +58,8 @@ class ValidatedPrompt(Prompt):
     shares: list[float] | None = None
     #: Whether it beats chance on another store, as `TaskRecord.portable` describes.
     portable: bool | None = None
+    #: The user's columns that it relies on, if the tuner can tell.
+    importance: list[ColumnWeight] = field(default_factory=list)
     #: Its scores, if the tuner has held out test items of its own.
     tested: TaskScores = field(default_factory=lambda: TaskScores({}))
 

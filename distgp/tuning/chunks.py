@@ -47,7 +47,7 @@ from distgp.tuning.prompt_set import (
     labelled_tensors,
     save_chunk,
 )
-from distgp.tuning.scores import chosen_views, unreliable
+from distgp.tuning.scores import chosen_views, suspicious_columns, unreliable
 from distgp.tuning.start import (
     LeakGuard,
 )
@@ -241,6 +241,7 @@ class ChunkTuner:
                 population=population.name,
                 idle_limits=None if population.limits is None else population.limits.tolist(),
                 question=self.source.asked(task.name),
+                importance=prompt.importance if isinstance(prompt, ValidatedPrompt) else [],
                 portable=self._is_portable(prompt),
                 prevalence=self.calibrator.share(task, prompt),
                 correction=corrections[n],
@@ -339,7 +340,13 @@ def _reference(method: str, spec: TunerSpec, executor: Executor) -> TunerSpec:
 
 def findings(tasks: list[TaskRecord], given_prevalence: Container[Label]) -> list[str]:
     """Return the notes for the user that follow from the tasks' records."""
-    return [*chosen_views(tasks), *_leak_warnings(tasks), *unreliable(tasks), *assumed_shares(tasks, given_prevalence)]
+    return [
+        *chosen_views(tasks),
+        *_leak_warnings(tasks),
+        *suspicious_columns(tasks),
+        *unreliable(tasks),
+        *assumed_shares(tasks, given_prevalence),
+    ]
 
 
 def _leak_warnings(tasks: list[TaskRecord]) -> list[str]:

@@ -46,7 +46,7 @@ from distgp.tasks.task import GivenLabels, Task
 from distgp.tuning.base import NO_MODEL, Tuner, TunerSpec
 from distgp.tuning.carry import CARRIED, carried_model, carried_state
 from distgp.tuning.methods import tuner_class
-from distgp.tuning.scores import SCORES, score_table, summarise
+from distgp.tuning.scores import IMPORTANCE, SCORES, importance_table, score_table, summarise
 
 MODEL = "model"
 PROMPTS = "prompts.safetensors"
@@ -180,6 +180,9 @@ def save_scores(folder: Location, tasks: list[TaskRecord]) -> DataFrame:
     scores = score_table(tasks)
     with (folder / SCORES).writer() as stream:
         pq.write_table(scores, stream)
+    if any(task.importance for task in tasks):
+        with (folder / IMPORTANCE).writer() as stream:
+            pq.write_table(importance_table(tasks), stream)
     return scores.to_pandas()
 
 

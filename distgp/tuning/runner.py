@@ -32,7 +32,7 @@ from distgp.tuning.methods import tuner_class
 from distgp.tuning.options import check_tune, tune_options
 from distgp.tuning.prompt_set import MODEL, PromptSet, save_scores
 from distgp.tuning.retraining import Pretraining, retrained_if_needed
-from distgp.tuning.scores import aligned, summarise, summary_rows
+from distgp.tuning.scores import aligned, score_rows
 from distgp.tuning.update import Update
 
 
@@ -172,8 +172,8 @@ class TuningRunner(FolderRunner[DataFrame]):
             }
             PromptSet.commit(output, self.target, spec, source, tasks, **fields)
             done = f"Wrote {sum(task.error is None for task in tasks):,} {source.level}-level prompts to {self.target}."
-        if summary := summarise(tasks):
-            print(aligned(summary_rows(job.method, summary)), flush=True)
+        if rows := score_rows(job.method, tasks):
+            print(aligned(rows), flush=True)
         logger.info(done)
         return scores
 

@@ -13,10 +13,11 @@ import pyarrow as pa
 from pandas import DataFrame
 
 from distgp.formats.manifest import Label
-from distgp.formats.prompts import Spread, StartRecord, TaskRecord
+from distgp.formats.prompts import Spread, StartRecord, TaskRecord, TaskType
 from distgp.log import counted
 
 SCORES = "scores.parquet"
+IMPORTANCE = "importance.parquet"
 #: The metrics that are shares, and so are shown in per cent.
 SHARES = ("accuracy", "macro_f1", "auroc", "majority", "hits", "precision", "recall", "average_precision")
 TITLES = {
@@ -36,6 +37,10 @@ ORDER = (
 REFERENCES = ("floor", "baseline")
 #: The smallest share of the weight for which a view is mentioned to the user.
 NOTABLE_WEIGHT = 0.05
+#: A task is judged by the first of these that it has.
+MAIN_METRICS = ("mrr", "average_precision", "accuracy", "auroc", "precision_10", "mae")
+#: The most families of tasks that a summary shows.
+MAX_FAMILIES = 40
 RESULTS = "results.parquet"
 Row = dict[str, Any]
 
@@ -66,6 +71,50 @@ def score_table(tasks: Sequence[TaskRecord]) -> pa.Table:
     return pa.table(columns | {"error": pa.array([task.error for task in tasks], pa.string())})
 
 
+def importance_table(tasks: Sequence[TaskRecord]) -> pa.Table:
+    """Return the table of importance.parquet, which has one row for each task and column."""
+    names = [task.name for task in tasks for _ in task.importance]
+    weights = pa.Table.from_pylist([one.model_dump() for task in tasks for one in task.importance])
+    return weights.add_column(0, "task", label_array(names, label_type(names)))
+
+
+def suspicious_columns(tasks: Sequence[TaskRecord]) -> list[str]:
+    """Return a warning for each column that predicts some task suspiciously well by itself."""
+    found: dict[str, list[Label]] = {}
+    for task in tasks:
+        for one in (one for one in task.importance if one.suspicious):
+            found.setdefault(f'column "{one.column}" of table "{one.table}"', []).append(task.name)
+    return [
+        f'Warning: {column} alone predicts {counted(len(names), "task")} suspiciously well, such as "{names[0]}". If '
+        "it is filled in or changed after its row's time, the scores are too good. In that case list it under "
+        '"ignore", and shard again.'
+        for column, names in found.items()
+    ]
+
+
+def main_metric(task: TaskRecord) -> str | None:
+    """Return the metric that a task is judged by.
+
+    A task with a positive class is judged by its AUROC, because accuracy would favour the tasks with the rarest
+    positives.
+    """
+    if task.prevalence is not None and task.type is not TaskType.RANKING and "auroc" in task.scores:
+        return "auroc"
+    return next((metric for metric in MAIN_METRICS if metric in task.scores), None)
+
+
+def families(tasks: Sequence[TaskRecord]) -> dict[str, list[TaskRecord]]:
+    """Group the scored tasks into those whose scores may be averaged, by a name for each group.
+
+    Those are the tasks that are merely numbered, as drawn ones are, or whose names begin alike, as in "buys/toys".
+    """
+    found: dict[tuple[str, TaskType], list[TaskRecord]] = {}
+    for task in (task for task in tasks if task.scores):
+        stem, slash, _ = str(task.name).partition("/")
+        found.setdefault(("tasks" if stem.isdecimal() and not slash else stem, task.type), []).append(task)
+    return {f"{name} ({len(own):,})" if own[1:] else str(own[0].name): own for (name, _), own in found.items()}
+
+
 def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
     """Return the mean and spread of each metric over the tasks that have it."""
     values: dict[str, list[float]] = {}
@@ -73,6 +122,29 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Spread]:
         for metric, value in task.scores.items():
             values.setdefault(metric, []).append(value)
     return {metric: Spread.of(v) for metric, v in values.items()}
+
+
+def score_rows(method: str, tasks: Sequence[TaskRecord]) -> list[list[str]]:
+    """Return a header and rows with all metrics of one family of tasks, or else with the main metric of each family."""
+    groups = families(tasks)
+    if len(groups) < 2:
+        return summary_rows(method, summarise(tasks)) if groups else []
+    references = [name for name in REFERENCES if name != method]
+    rows = [["", "score", method, *references, "constant"]]
+    for name, own in list(groups.items())[:MAX_FAMILIES]:
+        metric = main_metric(own[0]) or ""
+        summary = summarise(own)
+        keys = [
+            metric,
+            *(f"{one}_{metric}" for one in references),
+            "majority" if metric == "accuracy" else f"mean_{metric}",
+        ]
+        cells = [shown(metric, summary.get(key)) for key in keys]
+        rows.append(
+            [name[:60], title(metric), *(cell if own[1:] else re.sub(r" ± [\d.]+", "", cell) for cell in cells)]
+        )
+    more = len(groups) - MAX_FAMILIES
+    return rows + [[f"{more:,} more in {SCORES}", *[""] * (len(rows[0]) - 1)]] * (more > 0)
 
 
 def chosen_views(tasks: Sequence[TaskRecord]) -> list[str]:

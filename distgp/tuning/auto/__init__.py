@@ -6,6 +6,7 @@ classes.py        weighs the experts of classifications, refines them on unlabel
 rankings.py       fits a task with only positives
 mixture.py        holds a batch's weighted experts, and turns them into prompts
 prompt.py         defines what a prompt holds, and scores and explains items with it
+importance.py     says which of the user's columns a task relies on
 view.py           defines views, experts and folds
 linear.py, screened.py, trees.py, forest.py and kernel.py hold the views of the vectors in `representation`
 discriminant.py   holds one of the linear experts

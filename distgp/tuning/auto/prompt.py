@@ -7,7 +7,7 @@ its tensors. A classification's scores are logits, and a ranking's are log odds.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,6 +84,8 @@ class Explanation(NamedTuple):
     views: dict[str, Tensor]
     #: The [answers, examples] estimates of how much lower each score would be without each example.
     examples: Tensor
+    #: In a typed or timed graph, the [answers] effects of each of the user's columns, by its table and its name.
+    columns: Mapping[tuple[str, str], Tensor] = {}
 
 
 def _contrasts(scores: Tensor, bias: Tensor, columns: Tensor) -> Tensor:

@@ -19,13 +19,16 @@ from distgp.tuning.auto.view import Expert, Folds, Influence, task_by_task
 
 #: A column is multiplied by this power of its correlation with the labels.
 SCREENING_POWER = 0.75
+#: Columns are ranked by this power of it, times their size.
+RANK_POWER = 0.5
 #: The penalty, for rows of length 1, is this power of the number of labels. A second expert has a fraction of that.
 PENALTY_POWER = 0.3
 LIGHT_PENALTY = 1 / 16
-LIGHT_SHARE = 0.15
+LIGHT_SHARE = 0.3
 #: The number of labels at which the view's prior is halved. With few labels, some columns correlate by chance.
 SCREENING_LABELS = 10
-#: The number of best columns that trees read.
+#: The numbers of best columns that ridge regression and trees read. More gain nothing, and cost their square.
+RIDGE_COLUMNS = 640
 TREE_COLUMNS = 512
 #: A lower bound that avoids dividing by zero for a column that is constant in one fit.
 MIN_SQUARES = 1e-6
@@ -75,9 +78,15 @@ class ScreenedRidge(LinearView):
         return Influence(ridge_likeness(x * factors, asked * factors, penalty), y - x @ tensors["weight"][:-1])
 
 
+def _ranked(x: Tensor, y: Tensor) -> Tensor:
+    """Return the indices of the centred columns, best first. A far path's columns are smaller, and so rank lower."""
+    return (correlations(x, y) ** RANK_POWER * x.norm(dim=0)).argsort(descending=True, stable=True)
+
+
 def _screening(x: Tensor, y: Tensor) -> Tensor:
     """Return the [columns] factors on the centred columns, scaled so that the rows have a length of about 1."""
     factors = correlations(x, y) ** SCREENING_POWER
+    factors[_ranked(x, y)[RIDGE_COLUMNS:]] = 0
     return factors / (x.square().mean(0) @ factors.square()).sqrt().clamp(min=MIN_SQUARES)
 
 
@@ -85,16 +94,24 @@ def _fit(x: Tensor, y: Tensor) -> Tensor:
     """Return the [2, columns + 1, outputs] weights under both penalties. Only a regression has an intercept."""
     x_mean = x.mean(0)
     y_mean = y.mean(0)
-    factors = _screening(x - x_mean, y - y_mean)
+    x = x - x_mean
+    factors = _screening(x, y - y_mean)
+    kept = factors.nonzero()[:, 0]
     penalties = len(x) ** PENALTY_POWER * x.new_tensor([1, LIGHT_PENALTY])[:, None, None]
-    weights = factors[:, None] * ridge((x - x_mean).mul_(factors), y - y_mean, penalties)
+    weights = x.new_zeros(2, len(factors), y.shape[1])
+    weights[:, kept] = factors[kept, None] * ridge(x[:, kept].mul_(factors[kept]), y - y_mean, penalties)
     return torch.cat([weights, (y_mean * (y.shape[1] == 1) - x_mean @ weights)[:, None]], 1)
 
 
 class ScreenedTrees(BoostedTrees):
     """Boosted trees on the columns that correlate best with the labels."""
 
+    #: So many noisy columns need slower learning, and larger leaves.
+    RATE = 0.035
+    MAX_LEAF = 50
+    MAX_VALUES = 1 << 26
+
     def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
         x = torch.from_numpy(table)
         y = target_rows(torch.from_numpy(labels), outputs)
-        return correlations(x - x.mean(0), y - y.mean(0)).argsort(descending=True, stable=True)[:TREE_COLUMNS].numpy()
+        return _ranked(x - x.mean(0), y - y.mean(0))[:TREE_COLUMNS].numpy()

@@ -22,22 +22,19 @@ MIN_LABELS = 64
 MIN_LABELS_PER_CLASS = 25
 #: The most classes for which trees are grown. Each class costs a tree in every round.
 MAX_CLASSES = 20
-#: The most rows × columns in the training table. Labels beyond that are left out at random.
-MAX_VALUES = 1 << 24
 #: The number of boosting rounds grows with the root of the number of labels, within these bounds.
 MIN_ROUNDS = 40
 MAX_ROUNDS = 300
 ROUNDS_PER_ROOT = 2
-#: A leaf holds at least a twentieth of the labels, within these bounds.
+#: A leaf holds at least this share of the labels, and this many; but no more than `BoostedTrees.MAX_LEAF` are needed.
+LEAF_SHARE = 0.05
 MIN_LEAF = 3
-MAX_LEAF = 20
 #: Each tree reads this share of the columns, chosen at random, but no more than this many.
 COLUMN_SHARE = 0.6
 COLUMNS_PER_TREE = 64
 #: A function from an [items, columns] table to its [items, outputs] scores.
 TableScorer = Callable[[np.ndarray], Tensor]
 PARAMETERS = {
-    "learning_rate": 0.07,
     "num_leaves": 12,
     "lambda_l2": 1.0,
     "max_bin": 63,
@@ -98,6 +95,11 @@ class TableView(View):
 class BoostedTrees(TableView):
     """A view with one expert, LightGBM's gradient-boosted trees."""
 
+    RATE = 0.07
+    MAX_LEAF = 20
+    #: The most rows × columns in the training table. Labels beyond that are left out at random.
+    MAX_VALUES = 1 << 24
+
     @task_by_task
     def fit(self, folds: Folds, unlabelled: Items) -> list[Expert]:
         count = len(folds.items)
@@ -105,13 +107,13 @@ class BoostedTrees(TableView):
             return []
         pool = self.table(unlabelled)
         others = folds.held_out + np.random.default_rng(0).permutation(count - folds.held_out)
-        rows = np.concatenate([np.arange(folds.held_out), others[: MAX_VALUES // pool.shape[1]]])
+        rows = np.concatenate([np.arange(folds.held_out), others[: self.MAX_VALUES // pool.shape[1]]])
         table = self.table(folds.items[rows])
         labels = folds.labels.cpu().numpy()[rows]
         held_out = []
         for used in folds.used.cpu().numpy()[:, rows]:
             columns = self.chosen_columns(table[used], labels[used], folds.outputs)
-            booster = _boost(table[np.ix_(used, columns)], labels[used], folds.outputs)
+            booster = self._boost(table[np.ix_(used, columns)], labels[used], folds.outputs)
             held_out.append(_scores(booster, table[: folds.held_out, columns], folds.outputs))
         device = folds.labels.device
         packed = bytearray(zlib.compress(booster.model_to_string().encode()))
@@ -119,6 +121,21 @@ class BoostedTrees(TableView):
         tensors["columns"] = torch.tensor(columns)
         pool_scores = _scores(booster, pool[:, columns], folds.outputs).T.to(device)
         return [Expert("boosted", 1.0, folds.out_of_sample(torch.stack(held_out).to(device)), pool_scores, tensors)]
+
+    def _boost(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:
+        import lightgbm  # It takes a second to import, and few jobs need it.
+
+        objective: dict[str, Any] = {"objective": "multiclass", "num_class": outputs}
+        if outputs <= 2:
+            objective = {"objective": "regression" if outputs == 1 else "binary"}
+        leaf = int(np.clip(LEAF_SHARE * len(table), MIN_LEAF, self.MAX_LEAF))
+        rounds = int(np.clip(ROUNDS_PER_ROOT * len(table) ** 0.5, MIN_ROUNDS, MAX_ROUNDS))
+        sizes = {
+            "learning_rate": self.RATE,
+            "min_data_in_leaf": leaf,
+            "feature_fraction": min(COLUMN_SHARE, COLUMNS_PER_TREE / table.shape[1]),
+        }
+        return lightgbm.train(PARAMETERS | objective | sizes, lightgbm.Dataset(table, labels), rounds)
 
     def chosen_columns(self, table: np.ndarray, labels: np.ndarray, outputs: int) -> np.ndarray:
         """Return the indices of the columns that one fit reads."""
@@ -135,18 +152,6 @@ class BoostedTrees(TableView):
         booster = _unpacked(tensors["model"].cpu().numpy().tobytes())
         found = booster.predict(table[:, tensors["columns"].cpu().numpy()], pred_leaf=True, num_threads=1)
         return found.reshape(len(table), -1)
-
-
-def _boost(table: np.ndarray, labels: np.ndarray, outputs: int) -> Any:
-    import lightgbm  # It takes a second to import, and few jobs need it.
-
-    objective: dict[str, Any] = {"objective": "multiclass", "num_class": outputs}
-    if outputs <= 2:
-        objective = {"objective": "regression" if outputs == 1 else "binary"}
-    leaf = int(np.clip(len(table) // MAX_LEAF, MIN_LEAF, MAX_LEAF))
-    rounds = int(np.clip(ROUNDS_PER_ROOT * len(table) ** 0.5, MIN_ROUNDS, MAX_ROUNDS))
-    sizes = {"min_data_in_leaf": leaf, "feature_fraction": min(COLUMN_SHARE, COLUMNS_PER_TREE / table.shape[1])}
-    return lightgbm.train(PARAMETERS | objective | sizes, lightgbm.Dataset(table, labels), rounds)
 
 
 @lru_cache(maxsize=16)

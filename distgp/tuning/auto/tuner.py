@@ -31,6 +31,7 @@ from distgp.tasks.items import Items
 from distgp.tasks.task import Examples, Task
 from distgp.tuning.auto.adapting import WEIGHTS, adapted
 from distgp.tuning.auto.earlier import earlier_graph_views, earlier_node_views
+from distgp.tuning.auto.importance import CHANGED_ITEMS, UserColumns
 from distgp.tuning.auto.kernel import ExactKernel
 from distgp.tuning.auto.labels import NearbyPositives, PropagatedLabels
 from distgp.tuning.auto.learner import fit_tasks
@@ -52,6 +53,8 @@ EARLIER = "history"
 NODE_TYPE, SCALERS = "kind", "scalers"
 #: The most labelled items × history columns in one task. Labels beyond that are left out.
 MAX_VALUES = 1 << 26
+#: A run with more labels than this grows no trees on histories, because those take nine tenths of the time.
+MAX_LABELS_FOR_TREES = 500_000
 #: The most tasks × items × columns that are scaled at once.
 SCALED_VALUES = 1 << 20
 #: A population with fewer items is too small to standardise experts on.
@@ -195,6 +198,8 @@ class Auto(Tuner[AutoConfig]):
             tasks = [first := replace(first, train=Examples(representation.prepared(train.about), train.labels))]
         others, is_sample = _unlabelled(first, representation)
         groups = representation.history(first.type is TaskType.REGRESSION)
+        if sum(self.context.task_sizes) > MAX_LABELS_FOR_TREES:
+            groups = [group for group in groups if group.suits != "screened trees"]
         scalers = representation.fit_scalers(groups, others)
         views = [view_of(group.vectors(scalers[group.name], others.is_timed, self.device)) for group in groups]
         if representation.reads_history and not views:
@@ -212,8 +217,9 @@ class Auto(Tuner[AutoConfig]):
         tensors = _with_node_type(prompts[0], representation).tensors
         for name in views_in(tensors) & scalers.keys():
             tensors |= prefixed(f"{SCALERS}.{name}", scalers[name])
+        importance = _user_columns(representation).weights(self.bind_prompts([tensors]), first.train)
         release_pages()
-        return [replace(prompts[0], tensors=tensors)]
+        return [replace(prompts[0], tensors=tensors, importance=importance)]
 
     def predict(self, prompts: Sequence[Tensors], items: Tensor) -> Tensor:
         return self.bind_prompts(prompts)(Items(self.context.level, items.numpy()))
@@ -249,19 +255,31 @@ class Auto(Tuner[AutoConfig]):
         history = [
             group.vectors(under(group.name, scalers), items.is_timed, self.device) for group in representation.history()
         ]
-        return explain(
+        asked = representation.prepared(items)
+        found = explain(
             prompt,
             [*map(view_of, history), *whole_graph],
             representation.is_own_store and not items.is_timed,
             examples and Examples(labelled, examples.labels),
             representation.pool if whole_graph else labelled,
-            representation.prepared(items),
+            asked,
             columns,
         )
+        others = labelled[:: len(labelled) // CHANGED_ITEMS + 1]
+        if not (isinstance(asked, SummarisedItems) and isinstance(others, SummarisedItems) and len(others)):
+            return found
+        user_columns = _user_columns(representation)
+        effects = user_columns.effects(self.bind_prompts([prompt]), asked, others.table().mean(1, keepdim=True))
+        own = effects[:, torch.arange(len(items)), columns + (RANKING in prompt)]
+        return found._replace(columns=dict(zip(user_columns.names, own, strict=True)))
 
     def values_kept(self, prompt: Tensors) -> int:
         columns = len(prompt.get("labels.propagated.means", ())) + int(prompt.get("network.residual.outputs", 0))
         return self.context.graph.nodes * columns
+
+
+def _user_columns(representation: Representation) -> UserColumns:
+    return UserColumns(representation.context.summariser, representation.node_type)
 
 
 def _with_node_type(prompt: Prompt, representation: Representation) -> Prompt:
