@@ -240,6 +240,8 @@ class PromptsRecord(Document):
     chunks: int
     #: The mean and spread of each metric over the scored tasks.
     summary: dict[str, Spread] = Field(default_factory=dict)
+    #: Whether the tasks are so alike that those means say something. A sweep compares them in any case.
+    are_related: bool = True
     notes: list[str] = Field(default_factory=list)
     seconds: float = 0.0
     #: How the labels table was read. It is None if there was no table, and in format version 1.

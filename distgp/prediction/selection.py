@@ -23,6 +23,7 @@ from distgp.nn.model import Model
 from distgp.representation.context import PicklesFieldsOnly
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import has_appeared
+from distgp.store.cache import release_pages
 from distgp.store.reader import Store, unmasked
 from distgp.tasks.events import Measurer
 from distgp.tasks.export import Renumbering
@@ -257,6 +258,7 @@ class PromptsOnStore:
         """Return the items that a question is about, at the store's latest time."""
         measurer = Measurer(self.all_items.graph, question.table)
         items = measurer.latest_population(question.where)
+        release_pages()
         when = f" as of {measurer.span.show(int(items.times[0]))}" if len(items) else ""
         logger.info(f'A question is about {len(items):,} of the {len(measurer.nodes):,} "{question.table}"{when}.')
         return items

@@ -83,6 +83,11 @@ def _changes(record: Document, folder: Location) -> dict[str, Any]:
     return {}
 
 
+def _prompts(record: PromptsRecord) -> dict[str, Any]:
+    described = _plain(record) | {"store": record.store.path, "features": record.features.width}
+    return described if described.pop("are_related") else described | {"summary": {}}
+
+
 def _store(manifest: Manifest) -> dict[str, Any]:
     labels = []
     for level, columns in manifest.labels.items():
@@ -134,7 +139,7 @@ def _model(record: ModelRecord) -> dict[str, Any]:
 _KINDS: dict[type[Document], Callable[[Any], dict[str, Any]]] = {
     Manifest: _store,
     ModelRecord: _model,
-    PromptsRecord: lambda record: _plain(record) | {"store": record.store.path, "features": record.features.width},
+    PromptsRecord: _prompts,
     StartRecord: lambda record: _plain(record) | {"features": record.features and record.features.width},
     RunRecord: _plain,
 }

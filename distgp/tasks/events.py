@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from operator import attrgetter
 
 import numpy as np
+from cachetools import LRUCache, cachedmethod
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
@@ -13,6 +14,7 @@ from distgp.formats.manifest import DAY, NO_TIME, SECOND, UNKNOWN_TIME, Column, 
 from distgp.formats.prompts import Measure
 from distgp.sampling.graph import Graph
 from distgp.sampling.relational import has_appeared
+from distgp.store.cache import release_pages
 from distgp.store.reader import NodeTypeIndex, matrix
 from distgp.tables.dates import YEARS
 from distgp.tasks.ids import Ids, stored_node_types
@@ -31,6 +33,8 @@ UNITS = {
 STRAY_SHARE = 0.01
 #: The number of rows whose links or columns are read at once.
 BLOCK = 1 << 19
+#: The number of lists of rows that are kept for further times and questions.
+KEPT_EVENTS = 6
 #: What questions call the links and the nodes of an edge list.
 EDGES, NODES = "edges", "nodes"
 
@@ -62,6 +66,8 @@ class Events:
     groups: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Events":
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            return self
         return replace(self, **{name: one[rows] for name, one in vars(self).items() if one is not None})
 
     def last_time(self, pause: int) -> int:
@@ -89,8 +95,7 @@ class Measurer:
             if manifest.kinds
             else self._index.nodes_of(self._type)
         )
-        self._rows = cache(self._read_rows)
-        self.events = cache(self._events)
+        self._kept: LRUCache[tuple, Events] = LRUCache(KEPT_EVENTS)
 
     def _table(self, name: str) -> int:
         if name not in self._names:
@@ -137,9 +142,11 @@ class Measurer:
                 links = self.graph.history.up_to(nodes[rows], np.full(len(rows), self.span.last), 2 * relation + 1, 1)
                 nodes[rows] = -1
                 nodes[rows[links.degree > 0]] = links.src
+                release_pages()
         return nodes
 
-    def _read_rows(self, table: str, via: str | None) -> Events:
+    @cachedmethod(attrgetter("_kept"))
+    def _rows(self, table: str, via: str | None) -> Events:
         """Return a table's rows that have a time and belong to an item. An edge's `nodes` is its other end."""
         manifest = self.graph.manifest
         values = None
@@ -163,7 +170,9 @@ class Measurer:
             raise InputError(f'no row of "{table}" has both a time and a link to "{self._names[self._type]}".')
         positions = np.zeros(manifest.nodes, np.int32)
         positions[self.nodes] = np.arange(len(self.nodes))
-        return Events(times, positions[owners], nodes, values)[kept[times[kept].argsort(kind="stable")]]
+        release_pages()
+        kept = kept[times[kept].argsort(kind="stable")]
+        return Events(times, positions[owners], nodes, values)[kept]
 
     def _column(self, table: str, name: str | None, nodes: np.ndarray) -> tuple[Column, np.ndarray]:
         """Return one of a table's stored columns, and its [n, width] values in these rows."""
@@ -180,7 +189,8 @@ class Measurer:
         )
         return column, np.concatenate(list(parts))
 
-    def _events(self, measure: Measure) -> Events:
+    @cachedmethod(attrgetter("_kept"))
+    def events(self, measure: Measure) -> Events:
         """Return the rows that a measure reads, with their values. Rows whose value is blank are left out."""
         table, name = self._split(measure.rows)
         events = self._rows(table, measure.via)

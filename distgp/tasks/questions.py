@@ -15,6 +15,7 @@ from distgp.io.yaml_file import read_yaml
 from distgp.log import counted
 from distgp.sampling.graph import LocalGraph
 from distgp.settings import Time
+from distgp.store.cache import release_pages
 from distgp.store.reader import Store
 from distgp.tables.hashing import mix_hashes
 from distgp.tables.names import MAX_LISTED, abridged
@@ -28,7 +29,7 @@ from distgp.tasks.table import TableTasks
 from distgp.tasks.task import GivenLabels, check_precision
 
 #: By default a task gets about this many labels, or fewer if all tasks together would get more than the second number.
-TASK_LABELS, RUN_LABELS = 30_000, 1_600_000
+TASK_LABELS, RUN_LABELS = 30_000, 3_200_000
 #: The labels are spread over at least this many times if the history has them, and over at most the second number.
 MIN_TIMES, MAX_TIMES = 10, 2000
 #: The most values of the column that `each` names.
@@ -156,6 +157,7 @@ class QuestionTasks(TableTasks):
             None, store, earlier=EarlierLabels(dict.fromkeys(tasks), tasks.__getitem__, True, tasks.keys())
         )
         self.notes = notes + self.notes
+        release_pages()
         self._hide_later_rows()
 
     @staticmethod

@@ -46,7 +46,7 @@ from distgp.tasks.task import GivenLabels, Task
 from distgp.tuning.base import NO_MODEL, Tuner, TunerSpec
 from distgp.tuning.carry import CARRIED, carried_model, carried_state
 from distgp.tuning.methods import tuner_class
-from distgp.tuning.scores import IMPORTANCE, SCORES, importance_table, score_table, summarise
+from distgp.tuning.scores import IMPORTANCE, SCORES, families, importance_table, score_table, summarise
 
 MODEL = "model"
 PROMPTS = "prompts.safetensors"
@@ -239,6 +239,7 @@ class PromptSet:
             tasks=len(tasks),
             failed=sum(task.error is not None for task in tasks),
             summary=summarise(tasks),
+            are_related=len(families(tasks)) < 2,
             **fields,
         )
         output.commit(record)

@@ -42,7 +42,7 @@ from distgp.tuning.prompt_set import (
     save_items,
 )
 from distgp.tuning.retraining import allowed_until
-from distgp.tuning.scores import SCORES, summarise
+from distgp.tuning.scores import SCORES, families, summarise
 from distgp.tuning.start import Start
 
 #: The option that an update may change, because it only limits the update's own time.
@@ -281,6 +281,7 @@ class Update:
             "failed": sum(task.error is not None for task in tasks),
             "chunks": len(chunks),
             "summary": summarise(tasks),
+            "are_related": len(families(tasks)) < 2,
             "notes": [note for note in record.notes if note not in outdated]
             + findings(tasks, _with_prevalence(chunks)),
         }
