@@ -14,7 +14,7 @@ import distgp
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
-    "From tables to predictions": ["shard", "pretrain", "meta", "tune", "predict", "suggest", "embed", "run"],
+    "From tables to predictions": ["schema", "shard", "pretrain", "meta", "tune", "predict", "suggest", "embed", "run"],
     "Serving": ["serve", "Predictor"],
     "Inspecting": ["report", "info", "cache", "doctor"],
     "Working with PyG": ["load_encoder", "to_pyg", "pyg_stores", "pyg_encoder"],

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 import distgp
 from distgp.cli import main
@@ -61,12 +62,18 @@ def test_the_readmes_commands_and_python(own_graph):
 def test_from_three_files_to_a_churn_list(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tables = shop.tables(100)
-    for name, table in (tables | {"churn": shop.churn(tables, range(25, 276, 25))}).items():
-        table.to_csv(f"{name}.csv", index=False)
-    Path("schema.yaml").write_text(blocks("docs/tables.md", "yaml")[0])
+    Path("export").mkdir()
+    for name, table in tables.items():
+        table.to_csv(f"export/{name}.csv", index=False)
+    shown, questions = blocks("docs/tables.md", "yaml")
+    Path("questions.yaml").write_text(questions)
     shop.edges(tables).rename(columns={"placed": "when"}).to_csv("ratings.csv", index=False)
     for block in blocks("docs/tables.md", "sh"):
         run(block)
+    drafted = yaml.safe_load(Path("schema.yaml").read_text())["tables"]
+    assert {name: entry | {"types": None} for name, entry in drafted.items()} == {
+        name: entry | {"types": None} for name, entry in yaml.safe_load(shown)["tables"].items()
+    }
     orders = tables["orders"]
     last = orders.groupby("customer").last()
     listed = last.loc[pd.read_csv("leaving.csv").id]

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import yaml
 from board import tables_sets as sets
-from board.tables_peers import by_hand, fit_and_answer, top_targets
+from board.tables_peers import by_hand, fit_and_answer, lags, top_targets
 from sklearn.metrics import roc_auc_score
 
 import distgp
@@ -22,6 +22,7 @@ DRAWS = harness.sized(20, 2)
 #: The generator gives about nine tenths of what it is asked for.
 ROWS = harness.sized(11_200_000, 20_000)
 PREDICTIONS = harness.sized(100_000, 100)
+CATEGORIES = harness.sized(200, 2)
 TOP = 10
 PRETRAINING = harness.sized({}, {"steps": 2, "structure": 8})
 
@@ -34,7 +35,7 @@ def score(truth: np.ndarray, answers: np.ndarray) -> float:
 def spread(values: list[float]) -> str:
     """The mean, and half of its 95% interval."""
     error = f" ± {1.96 * statistics.stdev(values) / len(values) ** 0.5:.2f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):.2f}{error}"
+    return f"{statistics.fmean(values):.3f}{error}"
 
 
 def prepare(folder: Path, name: str, until: Any = None, **source: Any) -> tuple[str, str]:
@@ -90,6 +91,30 @@ def formula_1(folder: Path, options: argparse.Namespace) -> None:
         labels = sets.f1_labels(data, task)
         x = np.hstack([by_hand(labels, events, "driverId", columns) for events, columns in chosen.values()])
         compare(f"f1 {task}", store, model, labels, {"linear, on chosen columns' decayed means": x})
+
+
+def lahman(folder: Path, options: argparse.Namespace) -> None:
+    """The drafted schema without edits, and labels from questions."""
+    source = Path(options.data) / "relational/lahman"
+    with harness.quietly():
+        schema = distgp.schema(source, out=folder / "schema.yaml")
+    store, model = prepare(folder, "lahman", sets.LAHMAN_TEST, schema=schema)
+    tables = [
+        pd.read_parquet(source / f"{name}.parquet") for name in ("Batting", "Pitching", "Salaries", "AllstarFull")
+    ]
+    born = pd.read_parquet(source / "People.parquet").set_index("playerID").birthYear
+    for name, predict in list(sets.LAHMAN_TASKS.items())[: harness.sized(None, 1)]:
+        question = {"for": "People", "where": {"count": "Batting", "last": 1, "above": 0}, "predict": predict}
+        years = {"since": harness.sized(1995, 2010), "until": harness.sized(2015, 2011)}
+        with harness.quietly():
+            distgp.tune(store, method="floor", questions={name: question | years}, out=folder / name)
+        labels = pd.read_parquet(folder / name / "labels.parquet").drop(columns="task")
+        labels["split"] = np.where(labels.time < sets.LAHMAN_TEST, "train", "test")
+        age = labels.time - labels.id.map(born).astype(float)
+        x = np.column_stack([labels.time, age.fillna(age.mean()), *(lags(labels, table) for table in tables)])
+        compare(
+            f"lahman {name}", store, model, labels, {"trees, on three seasons' totals": x, "linear, on the same": x}
+        )
 
 
 def churn(folder: Path, options: argparse.Namespace) -> None:
@@ -172,6 +197,7 @@ def later_links(folder: Path, options: argparse.Namespace) -> None:
 
 def ten_million_rows(folder: Path, options: argparse.Namespace) -> None:
     tables = sets.shop(ROWS)
+    tables["products"]["category"] = [f"c{number % CATEGORIES}" for number in tables["products"].index]
     for name, table in tables.items():
         table.to_csv(folder / f"{name}.csv", index=False)
     (folder / "schema.yaml").write_text(yaml.safe_dump(sets.shop_schema({name: f"{name}.csv" for name in tables})))
@@ -183,6 +209,7 @@ def ten_million_rows(folder: Path, options: argparse.Namespace) -> None:
     asked = orders[orders.when > "2024-07-01"].sample(PREDICTIONS, random_state=0)
     items = pd.DataFrame({"id": asked.customer, "time": asked.when + 10 * sets.DAY})
     items.to_csv(folder / "items.csv", index=False)
+    (folder / "questions.yaml").write_text(yaml.safe_dump({"buys": sets.SHOP_QUESTION}))
     print(f"\n{sum(map(len, tables.values())):,} generated rows, and {PREDICTIONS:,} items, each at a time of its own")
     del tables, orders, asked
     for line in (
@@ -190,14 +217,16 @@ def ten_million_rows(folder: Path, options: argparse.Namespace) -> None:
         "pretrain store --until 2024-04-30 --out model",
         "tune store --model model --labels labels.csv --out prompts",
         "predict prompts --items items.csv --out answers.parquet",
+        "tune store --model model --questions questions.yaml --out asked",
+        "predict asked --label 1 --top 100 --out lists.parquet",
     ):
         seconds, gigabytes = harness.cost(folder, line)
-        print(f"  {line.split()[0]:<44}{seconds:>6.0f} CPU seconds {gigabytes:>6.2f} GB", flush=True)
+        print(f"  {line.partition(' --out')[0]:<56}{seconds:>6.0f} CPU seconds {gigabytes:>6.2f} GB", flush=True)
 
 
 if __name__ == "__main__":
     given = harness.arguments(__doc__)
-    benchmarks: list[Callable] = [formula_1, churn, kinds, later_links, ten_million_rows]
+    benchmarks: list[Callable] = [formula_1, lahman, churn, kinds, later_links, ten_million_rows]
     for benchmark in benchmarks:
         if given.only in benchmark.__name__:
             with tempfile.TemporaryDirectory() as scratch:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 SCALES_IN_DAYS = (30, 180, 1000)
+TREES = {"learning_rate": 0.05, "max_leaf_nodes": 12, "random_state": 0}
 
 
 def by_hand(labels: pd.DataFrame, events: pd.DataFrame, key: str, columns: Sequence[str] = ()) -> np.ndarray:
@@ -36,12 +37,20 @@ def by_hand(labels: pd.DataFrame, events: pd.DataFrame, key: str, columns: Seque
     return np.stack(features, 1)
 
 
+def lags(labels: pd.DataFrame, seasons: pd.DataFrame) -> np.ndarray:
+    """For each label: the logs of a player's totals in that season and in the two before it."""
+    totals = seasons.assign(rows=1).groupby(["playerID", "yearID"]).sum(numeric_only=True).astype(float)
+    found = [totals.reindex(pd.MultiIndex.from_arrays([labels.id, labels.time - lag])) for lag in range(3)]
+    return np.log1p(np.nan_to_num(np.hstack(found), posinf=0))
+
+
 def fit_and_answer(x: np.ndarray, y: np.ndarray, asked: np.ndarray, trees: bool = False) -> np.ndarray:
     """Values, or the probabilities of class 1."""
     if y.dtype.kind == "f":
-        return make_pipeline(StandardScaler(), Ridge(10)).fit(x, y).predict(asked)
+        ridge = make_pipeline(StandardScaler(), Ridge(10))
+        return (HistGradientBoostingRegressor(**TREES) if trees else ridge).fit(x, y).predict(asked)
     linear = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
-    model = HistGradientBoostingClassifier(learning_rate=0.05, max_leaf_nodes=12, random_state=0) if trees else linear
+    model = HistGradientBoostingClassifier(**TREES) if trees else linear
     return model.fit(x, y).predict_proba(asked)[:, 1]
 
 

@@ -13,6 +13,20 @@ DAY = pd.Timedelta(days=1)
 F1_VALIDATION = pd.Timestamp("2005-01-01")
 F1_TEST = pd.Timestamp("2010-01-01")
 F1_TEST_WINDOWS = 40
+#: The first season whose labels are tested, and what is asked about the season after a label's.
+LAHMAN_TEST = 2011
+LAHMAN_TASKS = {
+    "plays": {"count": "Batting", "next": 1, "above": 0},
+    "star": {"count": "AllstarFull", "next": 1, "above": 0},
+    "salary": {"max": "Salaries.salary", "next": 1, "log": True},
+}
+#: One task for each category of a generated shop's products.
+SHOP_QUESTION = {
+    "for": "customers",
+    "where": {"count": "orders", "last": "90d", "above": 0},
+    "predict": {"count": "orders", "next": "30d", "above": 0},
+    "each": "products.category",
+}
 SHOP_START = pd.Timestamp("2023-01-01")
 SHOP_DAYS = 730
 

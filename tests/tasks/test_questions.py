@@ -1,0 +1,148 @@
+"""Labels that are built from a store's own history, against pandas."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import distgp
+from distgp.errors import InputError
+from tests import shop
+
+CHURN = {
+    "for": "customers",
+    "where": {"count": "orders", "last": "25d", "above": 0},
+    "predict": {"count": "orders", "next": "25d", "equals": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def tables():
+    found = shop.tables(40)
+    orders = found["orders"]
+    orders["amount"] = orders.amount.mask(orders.index % 7 == 0)
+    found["products"]["brand"] = ["Acme", "Bolt", "Core"] * 4
+    return found
+
+
+@pytest.fixture(scope="module")
+def store(tables, tmp_path_factory):
+    return distgp.shard(schema=shop.schema(tables), out=tmp_path_factory.mktemp("shop") / "store", parts=2, workers=1)
+
+
+def labels_of(store, question, out=None):
+    out = out or f"{store}-prompts"
+    distgp.tune(store, method="floor", questions={"q": question}, out=out, **shop.ALONE)
+    return pd.read_parquet(f"{out}/labels.parquet")
+
+
+def as_dict(labels):
+    return {(row.task, row.id, pd.Timestamp(row.time).tz_localize(None)): row.label for row in labels.itertuples()}
+
+
+def measured(rows, measure, time, customers):
+    """One measure for each customer, with NaN where it is undefined."""
+    length = pd.Timedelta((measure.get("next") or measure["last"]).upper())
+    start = time if "next" in measure else time - length
+    amounts = rows[(rows.placed > start) & (rows.placed <= start + length)].groupby("customer").amount
+    (function,) = measure.keys() & {"count", "sum", "mean", "min", "max"}
+    found = amounts.agg("size" if measure[function] == "orders" else function).reindex(customers).astype(float)
+    found = found.fillna(0) if function in ("count", "sum") else found
+    for key, compare in {"above": found.gt, "below": found.lt, "equals": found.eq}.items():
+        if key in measure:
+            return compare(measure[key]).astype(float).mask(found.isna())
+    return np.log1p(found) if measure.get("log") else found
+
+
+def reference(tables, question):
+    orders, customers = tables["orders"].merge(tables["products"]), tables["customers"]
+    each = question.get("each")
+    groups = {f"q/{value}": rows for value, rows in orders.groupby(each.split(".")[1])} if each else {"q": orders}
+    window = pd.Timedelta(question["predict"]["next"].upper())
+    found = {task: {} for task in groups}
+    for time in pd.date_range(orders.placed.max() - window, orders.placed.min(), freq=-window):
+        asked = customers.id[customers.joined <= time]
+        if "where" in question:
+            asked = asked[(measured(orders, question["where"], time, asked) == 1).to_numpy()]
+        for task, rows in groups.items():
+            labels = measured(rows, question["predict"], time, asked).dropna()
+            found[task] |= {(task, name, time): label for name, label in labels.items()}
+    return {key: label for own in found.values() if len(set(own.values())) > 1 for key, label in own.items()}
+
+
+def measures(window, endings):
+    functions = [{"count": "orders"}, *({name: "orders.amount"} for name in ("count", "sum", "mean", "min", "max"))]
+    parts = st.tuples(st.sampled_from(functions), st.integers(15, 70), endings)
+    return parts.map(lambda part: part[0] | {window: f"{part[1]}d"} | part[2])
+
+
+COMPARISONS = st.builds(
+    lambda key, bound: {key: bound}, st.sampled_from(["above", "below", "equals"]), st.integers(1, 4)
+)
+QUESTIONS = st.fixed_dictionaries(
+    {"for": st.just("customers"), "predict": measures("next", COMPARISONS | st.sampled_from([{}, {"log": True}]))},
+    optional={
+        "where": measures("last", COMPARISONS),
+        "each": st.sampled_from(["orders.delivery", "orders.sku", "products.brand"]),
+    },
+)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(QUESTIONS)
+def test_labels_equal_those_of_pandas(tables, store, question):
+    expected = reference(tables, question)
+    assume(expected)
+    assert as_dict(labels_of(store, question)) == pytest.approx(expected)
+
+
+def test_the_latest_labels_are_scored_and_can_be_given_back(store, tmp_path):
+    labels = labels_of(store, CHURN, tmp_path / "asked")
+    assert labels.time[labels.split == "train"].max() < labels.time[labels.split == "test"].min()
+    again = distgp.tune(store, method="floor", labels=labels, out=tmp_path / "given", workers=1)
+    assert again.auroc.item() == pd.read_parquet(tmp_path / "asked/scores.parquet").auroc.item()
+
+
+def test_a_stray_late_row_does_not_make_everybody_leave(tables, store, tmp_path):
+    stray = tables["orders"].tail(1).assign(placed=shop.START + (shop.DAYS + 100) * shop.DAY)
+    later = shop.schema(tables | {"orders": pd.concat([tables["orders"], stray], ignore_index=True)})
+    other = distgp.shard(schema=later, out=tmp_path / "store", workers=1)
+    assert as_dict(labels_of(other, CHURN)) == as_dict(labels_of(store, CHURN))
+
+
+def test_an_edge_list_gives_the_same_labels(tables, store, tmp_path):
+    edges = distgp.shard(edges=shop.edges(tables), time="placed", directed=True, out=tmp_path / "store", workers=1)
+    question = {"for": "nodes"} | {key: CHURN[key] | {"count": "edges"} for key in ("where", "predict")}
+    assert as_dict(labels_of(edges, question)) == as_dict(labels_of(store, CHURN))
+
+
+def test_answers_are_for_those_who_are_active_after_an_append(tables, tmp_path):
+    orders = tables["orders"]
+    is_new = orders.placed > shop.START + 260 * shop.DAY
+    early = tables | {"orders": orders[~is_new]}
+    store = distgp.shard(schema=shop.schema(early), out=tmp_path / "store", workers=1)
+    labels_of(store, CHURN, tmp_path / "prompts")
+    distgp.shard(schema={"tables": {"orders": {"path": orders[is_new]}}}, out=store, append=True, workers=1)
+    active = orders.customer[orders.placed > orders.placed.max() - 25 * shop.DAY]
+    assert sorted(distgp.predict(tmp_path / "prompts").id) == sorted(active.unique())
+
+
+@pytest.mark.parametrize(
+    ("predict", "cause"),
+    [
+        ("{count: order, next: 30d}", 'no table "order". Did you mean "orders"'),
+        ("{sum: orders.amont, next: 30d}", 'no column "amont" of table "orders". Did you mean "amount"'),
+        ("{sum: orders.delivery, next: 30d}", "type category, so it has no sum"),
+        ("{count: orders, next: 30d, above: 99}", "has no positives"),
+        ("{count: orders, next: 2y}", "too long for the history"),
+        ("{count: orders, next: 3m}", "no length of time"),
+        ("{count: orders, last: 30d}", 'needs "next"'),
+        ("{count: products, next: 30d}", 'no link leads from a row of "products"'),
+    ],
+)
+def test_a_wrong_question_is_refused_with_its_line(store, tmp_path, predict, cause):
+    (tmp_path / "q.yaml").write_text(f"# What sales asked for.\nwrong:\n  for: customers\n  predict: {predict}\n")
+    with pytest.raises(InputError, match=f'q.yaml line 2, question "wrong": .*{cause}'):
+        distgp.tune(store, method="floor", questions=tmp_path / "q.yaml", out=tmp_path / "prompts", workers=1)
+    assert not (tmp_path / "prompts").exists()
