@@ -63,7 +63,7 @@ def _run(verb: str, settings_class: type[settings.VerbSettings], given: Mapping[
 
 def schema(
     paths: Path | Sequence[Path],
-    *more_paths: Path,
+    *,
     out: Path,
     header: bool | None = None,
     encoding: str | None = None,
@@ -81,10 +81,7 @@ def schema(
         paths: The tables' files, or folders in which each file or subfolder is one table.
         out: The YAML file to write.
     """
-    given = _given(locals())
-    if given.pop("more_paths"):
-        given["paths"] = [paths, *more_paths]
-    return _run("schema", settings.SchemaSettings, given)
+    return _run("schema", settings.SchemaSettings, _given(locals()))
 
 
 def shard(

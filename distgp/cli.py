@@ -145,7 +145,7 @@ def _command(verb: str) -> Callable[..., None]:
             _print_checks(result)
 
     arguments = dict(inspect.signature(function).parameters)
-    for name in ("options", "more_stores") if "workers" in arguments else ("options", "more_paths", "set"):
+    for name in ("options", "more_stores") if "workers" in arguments else ("options", "set"):
         arguments.pop(name, None)
     explanations = _explanations(api) | _explanations(function)
     flags = [_flag(verb, argument, explanations.get(name)) for name, argument in arguments.items()]

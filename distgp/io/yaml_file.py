@@ -88,6 +88,8 @@ def read_yaml(path: str, what: str, example: str) -> YamlFile:
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{file}{line}: not valid YAML ({error.problem}).") from None
+    except InputError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{file}: not valid YAML ({str(error).splitlines()[0]}). Save it as UTF-8 text.") from None
     if not isinstance(content, dict) or not content:

@@ -260,7 +260,7 @@ class PromptsOnStore:
         items = measurer.latest_population(question.where)
         release_pages()
         when = f" as of {measurer.span.show(int(items.times[0]))}" if len(items) else ""
-        logger.info(f'A question is about {len(items):,} of the {len(measurer.nodes):,} "{question.table}"{when}.')
+        logger.info(f'Answering for {len(items):,} of the {len(measurer.nodes):,} "{question.table}"{when}.')
         return items
 
     def _choice(self, names: tuple[str, ...] | None, label: str | None, all_classes: bool, unusual: str = "") -> Choice:

@@ -193,8 +193,8 @@ def _summed_confusion(tasks: Sequence[TaskRecord]) -> list[Element]:
 def results_section(record: PromptsRecord, tasks: Sequence[TaskRecord], embeddings: Sequence[Element]) -> Section:
     """Return the headline section, which shows the tasks' scores beside those of the floor and the baseline."""
     groups = by_metric(tasks)
-    related = groups.items() if len(families(tasks)) == 1 else ()  # Unrelated tasks are not averaged.
-    compared = [_against_references(record.method, metric, group) for metric, group in related if metric]
+    related = {metric: own for metric, own in groups.items() if len(families(own)) == 1}  # Others are not averaged.
+    compared = [_against_references(record.method, metric, own) for metric, own in related.items() if metric]
     elements: list[Element] = [tiles for tiles, _ in compared]
     total = counted(record.tasks, "task")
     if record.failed:

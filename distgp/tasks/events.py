@@ -35,6 +35,8 @@ STRAY_SHARE = 0.01
 BLOCK = 1 << 19
 #: The number of lists of rows that are kept for further times and questions.
 KEPT_EVENTS = 6
+#: The largest relative error of a stored number, which is a float32.
+ROUNDING = 2.0**-24
 #: What questions call the links and the nodes of an edge list.
 EDGES, NODES = "edges", "nodes"
 
@@ -64,6 +66,8 @@ class Events:
     #: Each row's value, unless the rows are only counted; and its group, if a question has one task for each.
     values: np.ndarray | None = None
     groups: np.ndarray | None = None
+    #: If the rows reach their items through other rows: the time from which those exist too.
+    linked: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Events":
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
@@ -129,6 +133,10 @@ class Measurer:
                     f'several links lead from "{self._names[start]}" to "{self._names[end]}". Name one of '
                     f'{", ".join(links)}, as in "via: {links[0]}".'
                 )
+        if start == end:
+            raise InputError(
+                f'a measure reads rows that link to "{self._names[end]}", and not that table\'s own columns.'
+            )
         through = f' through "{via}"' if via else ""
         raise InputError(
             f'no link leads from a row of "{self._names[start]}" to a row of "{self._names[end]}"{through}.'
@@ -149,13 +157,14 @@ class Measurer:
     def _rows(self, table: str, via: str | None) -> Events:
         """Return a table's rows that have a time and belong to an item. An edge's `nodes` is its other end."""
         manifest = self.graph.manifest
-        values = None
+        values = linked = None
         if manifest.tables:
             nodes = self._index.nodes_of(self._table(table)).astype(np.int32)
-            times, owners = (
-                self.graph.node_times[nodes],
-                self._follow(nodes, self._route(self._table(table), self._type, via)),
-            )
+            first, *others = self._route(self._table(table), self._type, via)
+            times, owners = self.graph.node_times[nodes], self._follow(nodes, [first])
+            for relation in others:
+                linked = np.maximum(times if linked is None else linked, self.graph.node_times[owners])
+                owners = self._follow(owners, [relation])
         elif table == EDGES:
             links = self.graph.store.table("history", ["src", "dst", "edge_type", "time", *["x"] * manifest.weighted])
             links = links.filter(
@@ -172,7 +181,7 @@ class Measurer:
         positions[self.nodes] = np.arange(len(self.nodes))
         release_pages()
         kept = kept[times[kept].argsort(kind="stable")]
-        return Events(times, positions[owners], nodes, values)[kept]
+        return Events(times, positions[owners], nodes, values, linked=linked)[kept]
 
     def _column(self, table: str, name: str | None, nodes: np.ndarray) -> tuple[Column, np.ndarray]:
         """Return one of a table's stored columns, and its [n, width] values in these rows."""
@@ -193,8 +202,10 @@ class Measurer:
     def events(self, measure: Measure) -> Events:
         """Return the rows that a measure reads, with their values. Rows whose value is blank are left out."""
         table, name = self._split(measure.rows)
+        if name is None and measure.function != "count":
+            raise InputError(f'"{measure.function}" needs a table and a column, as in "orders.amount", not "{table}".')
         events = self._rows(table, measure.via)
-        if name is None and measure.function == "count":
+        if name is None:
             return events
         if not self.graph.manifest.tables:
             if name != "weight" or events.values is None:
@@ -205,9 +216,10 @@ class Measurer:
         column, values = self._column(table, name, events.nodes)
         if column.type != "number" and measure.function != "count":
             raise InputError(f'"{measure.rows}" has the type {column.type}, so it has no {measure.function}.')
-        if np.isnan(values[:, 0]).all():
+        is_given = np.asarray(values.any(1)) if column.type == "tags" else ~np.isnan(values[:, 0])
+        if not is_given.any():
             raise InputError(f'"{measure.rows}" is blank in every row.')
-        return replace(events, values=values[:, 0])[~np.isnan(values[:, 0])]
+        return replace(events, values=values[:, 0])[is_given]
 
     def grouped(self, measure: Measure, each: str) -> tuple[Events, list[str]]:
         """Return a measure's rows with their groups by the column `each`, and the names of those groups."""
@@ -262,15 +274,11 @@ class Measurer:
         column = np.full(len(self.nodes), -1)
         column[items] = np.arange(len(items))
         events = events[column[events.owners] >= 0]
+        events = events if measure.next or events.linked is None else events[events.linked <= time]
         cells = column[events.owners] + (0 if events.groups is None else events.groups * len(items))
-        counts = np.bincount(cells, minlength=groups * len(items)).astype(np.float64)
-        if measure.function in ("min", "max"):
-            results = np.full(len(counts), np.nan)
-            (np.fmin if measure.function == "min" else np.fmax).at(results, cells, np.asarray(events.values))
-        else:
-            results = counts if measure.function == "count" else np.bincount(cells, events.values, len(counts))
-            results = results / np.where(counts, counts, np.nan) if measure.function == "mean" else results
-        return _compared(measure, results).reshape(groups, len(items))
+        return _compared(measure, *_aggregated(measure, cells, events.values, groups * len(items))).reshape(
+            groups, len(items)
+        )
 
     def population(self, where: Sequence[Measure], time: int) -> np.ndarray:
         """Return the positions in `nodes` of the items that exist at a time, and then meet all conditions."""
@@ -279,21 +287,31 @@ class Measurer:
             items = items[self.measure(condition, self.events(condition), time, items)[0] == 1]
         return items
 
-    def latest_population(self, where: Sequence[Measure]) -> Items:
-        """Return the items that meet all conditions at the store's latest time.
+    def latest_time(self, where: Sequence[Measure]) -> int:
+        """Return the latest time at which some conditions can be measured.
 
-        That time is moved back to where a condition's rows end, if only strays or another table's rows lie far beyond.
+        That is the store's latest time, unless a condition's rows end a whole window before it. What lies beyond
+        their end are then only strays, or the rows of other tables.
         """
         time = self.span.last
         for events, window in ((self.events(one), duration(one.last, self.span)) for one in where if one.last):
             if (end := events.last_time(window)) <= self.span.last - window:
                 time = min(time, end)
+        return time
+
+    def latest_population(self, where: Sequence[Measure]) -> Items:
+        """Return the items that meet all conditions at the latest time."""
+        time = self.latest_time(where)
         return Items("node", self.nodes[self.population(where, time)]).at(time)
 
 
 def _value_names(column: Column, values: np.ndarray, each: str) -> list[str]:
     """Return the user's own words for some distinct stored values. Two words that share a hash are named together."""
     if column.type == "number":
+        if np.abs(values).max(initial=0) >= 1 / ROUNDING:
+            raise InputError(
+                f'"{each}" has more than seven digits. List it as a category under "types", and shard again.'
+            )
         return [np.format_float_positional(value, trim="-") for value in values]
     words: dict[int, dict[str, str]] = {}
     for word, code in column.words.items():
@@ -306,11 +324,28 @@ def _value_names(column: Column, values: np.ndarray, each: str) -> list[str]:
     return [" or ".join(words[code].values()) for code in values.tolist()]
 
 
-def _compared(measure: Measure, results: np.ndarray) -> np.ndarray:
-    """Apply a measure's comparisons or its logarithm. Values are compared in float32, in which the store keeps them."""
+def _aggregated(
+    measure: Measure, cells: np.ndarray, values: np.ndarray | None, size: int
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """Return a measure's result for the rows in each of `size` cells, and the most that rounding can have moved it."""
+    counts = np.bincount(cells, minlength=size).astype(np.float64)
+    if measure.function == "count" or values is None:
+        return counts, 0.0
+    if measure.function in ("min", "max"):
+        results = np.full(size, np.nan)
+        (np.fmin if measure.function == "min" else np.fmax).at(results, cells, values)
+        return results, ROUNDING * np.abs(results)
+    errors = ROUNDING * np.abs(values) * ((values % 1 != 0) | (np.abs(values) > 1 / ROUNDING))
+    divisors = np.where(counts, counts, np.nan) if measure.function == "mean" else 1
+    return np.bincount(cells, values, size) / divisors, np.bincount(cells, errors, size) / divisors
+
+
+def _compared(measure: Measure, results: np.ndarray, errors: np.ndarray | float) -> np.ndarray:
+    """Apply a measure's comparisons or its logarithm. A result equals a bound if it is within its rounding error."""
     if not measure.is_comparison:
         return np.copysign(np.log1p(np.abs(results)), results) if measure.log else results
     holds = np.ones(len(results), bool)
-    for compare, bound in ((np.greater, measure.above), (np.less, measure.below), (np.equal, measure.equals)):
-        holds &= True if bound is None else compare(results.astype(np.float32), np.float32(bound))
+    for sign, bound in ((1, measure.above), (-1, measure.below), (0, measure.equals)):
+        if bound is not None:
+            holds &= np.sign(results - bound) * (np.abs(results - bound) > errors) == sign
     return np.where(np.isnan(results), np.nan, holds)

@@ -76,12 +76,13 @@ def _past_times(question: Question, measurer: Measurer) -> range:
     window = duration(str(question.predict.next), span)
     rows = measurer.events(question.predict)
     first, last = int(rows.times[0]), rows.last_time(window)
-    since, until = (
-        one and read_time(one, name, span) for name, one in question.model_dump(include={"since", "until"}).items()
-    )
-    times = range(min(last - window, until or last), max(first, since or first) - 1, -window)
+    since = first if question.since is None else read_time(question.since, "since", span)
+    until = last if question.until is None else read_time(question.until, "until", span)
+    if question.since and question.until and since > until:
+        raise InputError('"since" is later than "until". Exchange them.')
+    times = range(min(last - window, until, measurer.latest_time(question.where)), max(first, since) - 1, -window)
     if len(times) < 2:
-        limits = ' within "since" and "until"' * bool(since or until)
+        limits = ' within "since" and "until"' * bool(question.since or question.until)
         raise InputError(
             f'its window of {question.predict.next} is too long for the history. "{question.predict.rows}" runs from '
             f"{span.show(first)} to {span.show(last)}, and two whole windows must fit{limits}. Shorten it."

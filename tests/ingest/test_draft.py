@@ -2,6 +2,7 @@
 
 import re
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -85,6 +86,28 @@ def test_doubts_are_marked_and_the_draft_still_shards(tmp_path, export):
     store = distgp.shard(schema=tmp_path / "schema.yaml", out=tmp_path / "store", workers=1)
     links = {relation["name"]: relation["links"] for relation in distgp.info(store)["relations"]}
     assert links == {"invited_by": len(customers), "customer": len(orders) - 1, "sku": len(orders)}
+
+
+def test_a_draft_does_not_settle_the_time_of_events_by_ignoring_it(tmp_path, export):
+    export["orders"] = export["orders"].rename(columns={"placed": "closed_at"})
+    assert re.search("# closed_at +# CHECK", draft(tmp_path, export))
+    with pytest.raises(InputError, match="closed_at"):
+        distgp.shard(schema=tmp_path / "schema.yaml", out=tmp_path / "store", workers=1)
+
+
+def test_counts_are_no_links_and_the_earliest_date_is_the_time(tmp_path, export):
+    export["rooms"] = pd.DataFrame({"id": range(1, 9), "size": 20})
+    orders = export["orders"]
+    export["orders"] = orders.assign(num_rooms=orders.amount, placed=orders.placed + 9 * shop.DAY, begun=orders.placed)
+    drafted = yaml.safe_load(draft(tmp_path, export))["tables"]["orders"]
+    assert (drafted["time"], drafted["types"]["num_rooms"]) == ("begun", "number")
+
+
+def test_two_spellings_of_an_unlisted_id_make_one_table(tmp_path, export):
+    clicks, calls = pd.DataFrame({"user_id": [*range(300)] * 2}), pd.DataFrame({"userId": [*range(200, 500)] * 2})
+    draft(tmp_path, {"clicks": clicks.assign(pages=2), "calls": calls.assign(minutes=3)})
+    store = distgp.shard(schema=tmp_path / "schema.yaml", out=tmp_path / "store", workers=1)
+    assert sorted(distgp.to_pyg(store)["users"].id) == list(range(500))
 
 
 def test_names_and_cells_stay_text(tmp_path, export):

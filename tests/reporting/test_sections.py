@@ -62,7 +62,10 @@ def test_unreliable_tasks_come_after_all_others_whatever_their_scores():
 
 
 def test_headline_figures_count_only_their_own_tasks():
-    section = results_section(prompts_record("auto", len(MIXED), failed=1), MIXED, [])
+    record = prompts_record("auto", len(MIXED), failed=1)
+    (links,) = only(results_section(record, MIXED, []), Tiles)  # The others are unrelated, and are not averaged.
+    assert links.values["mean MRR"] == "0.250"
+    section = results_section(record, [one.model_copy(update={"name": f"sales/{one.name}"}) for one in MIXED], [])
     _, classes, values = (tiles.values for tiles in only(section, Tiles))
     assert list(classes.values()) == ["75.0%", "77.5%", Cell("−2.5 points", "bad"), "1 of 2"]
     assert (values["mean MAE"], values["tasks that beat the floor"]) == ("50.450", "1 of 2")

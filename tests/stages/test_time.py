@@ -189,7 +189,7 @@ def test_scores_are_those_of_a_model_that_knows_nothing_later(typed_shop, tmp_pa
 def test_a_split_that_mixes_the_times_is_scored_on_its_latest_rows(typed_shop, tmp_path):
     """The latest labels say the opposite of the earlier ones. A trial that had learned from them would score high."""
     labels = shop.churn(TABLES, range(25, 251, 25))
-    labels["label"] = labels.label.where(labels.time <= CUTOFF, 1 - labels.label)
+    labels["label"] = labels.label.where(labels.time < labels.time.max(), 1 - labels.label)
     labels["split"] = np.resize(["train", "test"], len(labels))
     assert distgp.tune(typed_shop[0], model=typed_shop[1], labels=labels, out=tmp_path / "p", workers=1).auroc[0] < 0.1
 

@@ -117,6 +117,33 @@ def test_an_edge_list_gives_the_same_labels(tables, store, tmp_path):
     assert as_dict(labels_of(edges, question)) == as_dict(labels_of(store, CHURN))
 
 
+def ledger(folder, bills, **more):
+    """A store of steps with the users 0 and 1, and these rows of bills."""
+    users = {"path": pd.DataFrame({"id": [0, 1]}), "key": "id"}
+    bills = {"path": bills, "key": "id", "time": "at", "links": {"user": "users"}}
+    return distgp.shard(schema={"tables": {"users": users, "bills": bills, **more}}, out=folder / "store", workers=1)
+
+
+def test_where_does_not_follow_links_that_are_made_later(tmp_path):
+    """Work at each step is billed at the next, so it belongs to nobody until then."""
+    bills = pd.DataFrame({"id": range(40), "at": range(1, 41), "user": [0, 1] * 20})
+    work = {"path": pd.DataFrame({"at": range(40), "bill": range(40)}), "time": "at", "links": {"bill": "bills"}}
+    store = ledger(tmp_path, bills, work=work)
+    asked = {"for": "users", "predict": {"count": "bills", "next": 1, "above": 0}}
+    labels = labels_of(store, asked | {"where": {"count": "work", "last": 1, "equals": 0}})
+    assert labels.groupby("time").id.agg(sorted).tolist() == [[0, 1]] * 39
+
+
+def test_refunds_cancel_blank_tags_do_not_count_and_zero_is_a_time(tmp_path):
+    rows = [(at, user, one) for at in range(-20, 20) for user in (0, 1) for one in (19.99, 0.07, -20.06 + user / 100)]
+    bills = pd.DataFrame(rows, columns=["at", "user", "total"]).round(2).rename_axis("id").reset_index()
+    bills["tags"] = np.where(bills.user, np.resize(["a|b", "b", "c|a"], len(bills)), None)
+    store = ledger(tmp_path, bills)
+    for measure in ({"sum": "bills.total"}, {"count": "bills.tags"}):
+        labels = labels_of(store, {"for": "users", "predict": measure | {"next": 1, "above": 0}, "until": 0})
+        assert labels.label.tolist() == labels.id.tolist() and labels.time.max() == 0
+
+
 def test_answers_are_for_those_who_are_active_after_an_append(tables, tmp_path):
     orders = tables["orders"]
     is_new = orders.placed > shop.START + 260 * shop.DAY
@@ -138,6 +165,8 @@ def test_answers_are_for_those_who_are_active_after_an_append(tables, tmp_path):
         ("{count: orders, next: 2y}", "too long for the history"),
         ("{count: orders, next: 3m}", "no length of time"),
         ("{count: orders, last: 30d}", 'needs "next"'),
+        ("{sum: amount, next: 30d}", "needs a table and a column"),
+        ("{max: customers.age, next: 30d}", "not that table's own columns"),
         ("{count: products, next: 30d}", 'no link leads from a row of "products"'),
     ],
 )

@@ -82,6 +82,12 @@ def _holds_years(sample: Table, column: str) -> bool:
     return bool(len(values) and np.all((values >= dates.YEARS[0]) & (values <= dates.YEARS[1]) & (values % 1 == 0)))
 
 
+def _times(sample: Table, column: str) -> np.ndarray:
+    """Return the times in a column that are not blank."""
+    times = read_times(sample, column, time_format([time_clues(sample, column)]), strict=False)
+    return times[times != NO_TIME]
+
+
 def _guess_time(table: DraftTable, choices: Sequence[ColumnChoice], in_years: bool) -> Guess | None:
     """Return the column that says when a table's rows came to exist. `in_years` asks for a column of years."""
     sample = _sample(table)
@@ -92,28 +98,27 @@ def _guess_time(table: DraftTable, choices: Sequence[ColumnChoice], in_years: bo
     found = [one.name for one in choices if one.may_be_time and not dates.is_birth_date(one.name)]
     if not found:
         return None
-    name = min(found, key=lambda name: "created" not in names.words(name))
+    name = min(found, key=lambda name: ("created" not in names.words(name), np.median(_times(sample, name))))
     others = f"; it could also be {names.listing([one for one in found if one != name], whole=True)}" * (len(found) > 1)
     return Guess(name, f"it holds dates, and must say when each row came to exist{others}", len(found) > 1)
 
 
 def _span(tables: Sequence[DraftTable], dated: bool) -> TimeRange | None:
     """Return the range of the tables' real times, as `shard` will find it."""
-    samples = []
-    for rows, column in ((_sample(table), table.time.value) for table in tables if table.time):
-        times = read_times(rows, column, time_format([time_clues(rows, column)]), strict=False)
-        samples.append(sample_times(times[times != NO_TIME]))
+    samples = [sample_times(_times(_sample(table), table.time.value)) for table in tables if table.time]
     with suppress(InputError):  # `shard` will say what is wrong with them.
         return find_window("", samples, dated, None, None).span(samples, dated)
     return None
 
 
-def _guess_type(choice: ColumnChoice, sample: Table, in_years: bool) -> Guess:
+def _guess_type(choice: ColumnChoice, sample: Table, in_years: bool, has_time: bool) -> Guess:
     """Return a column's entry under `types`. Its value is empty if the column is to have none."""
     name = choice.name
     is_birth = dates.is_birth_date(name) and (_holds_years(sample, name) if in_years else choice.is_unused_date)
     if is_birth:
         return Guess("date", "a birth never changes, so it is read as an age")
+    if choice.is_unused_date and not has_time:  # Under "ignore", `shard` would no longer ask for the table's time.
+        return Guess("", "if this says when each row came to exist, make it the time; otherwise write ignore", True)
     if choice.is_unused_date:
         evidence = f"{choice.unit or 'dates'} may be overwritten later, and would then give the future away"
         return Guess("ignore", f"{evidence}; if these never change, write {choice.kept_as}")
@@ -187,6 +192,6 @@ def draft_schema(settings: SchemaSettings, out: Location) -> tuple[str, int]:
         used = {part for name in keys for part in table.rows.parts(name)}
         own = (one.within(span, bool(table.time)) if span else one for one in choices[table.name])
         sample = _sample(table)
-        types = {one.name: _guess_type(one, sample, in_years) for one in own if one.name not in used}
+        types = {one.name: _guess_type(one, sample, in_years, bool(table.time)) for one in own if one.name not in used}
         lines += _lines(table, out, types)
     return "\n".join(lines) + "\n", len(tables)

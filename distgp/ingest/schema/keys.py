@@ -1,5 +1,6 @@
 """Guess the keys of some tables and the links between them, from their columns' names and values."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +20,8 @@ from distgp.tables.table import Table, is_numeric, to_numbers
 NAMED_SHARE, UNNAMED_SHARE, MIN_VALUES = 0.5, 0.95, 3
 #: The last words in the names of columns that identify a row.
 _KEY_WORDS = ("id", "key", "code", "sku", "uuid", "guid", "no", "number", "isbn", "pk")
+#: Numbers under a name in the plural, such as rooms or max_users, count things and do not refer to one.
+_PLURAL = re.compile(r"(?i)(?<![su])(?<!serie)(?<!specie)s$")
 #: A column of ids that links to no table gets a table of its own if it has this many values, which repeat.
 MIN_IMPLIED_ROWS = 256
 #: A key of two columns is sought among this many of a table's columns.
@@ -141,6 +144,8 @@ def _candidates(table: DraftTable, target: DraftTable) -> Iterator[tuple[str, bo
     has_words = target.rows.type_of(key) != "numbers"
     for column in table.columns:
         is_own_key = bool(table.key and table.key.value == column)
+        if not has_words and column != same and _PLURAL.search(column):
+            continue
         if _names_table(column, target.name) and not (is_own_key and _names_table(column, table.name)):
             yield column, True
         elif not is_own_key and (column == same or has_words or _spans(table, column, target, key)):
@@ -179,20 +184,20 @@ def _find_links(table: DraftTable, tables: Sequence[DraftTable]) -> None:
 
 def _implied_tables(tables: Sequence[DraftTable]) -> Iterator[DraftTable]:
     """Yield a table for each column of ids that no file lists, such as the users who gave ratings, and link to it."""
-    users: dict[str, list[DraftTable]] = {}
+    users: dict[str, list[tuple[DraftTable, str]]] = {}
     for table in tables:
         used = {part for key in (*table.links, *([table.key.value] if table.key else [])) for part in key.split(",")}
         for column in (name for name in table.columns if name not in used and names.words(name)[1:][-1:] == ["id"]):
-            users.setdefault(column, []).append(table)
-    for column, own in users.items():
-        name = "_".join(names.words(column)[:-1]) + "s"
-        repeats = (MIN_IMPLIED_ROWS <= len(table.values(column)[0]) <= len(table.rows.data) / 2 for table in own)
+            users.setdefault("_".join(names.words(column)[:-1]) + "s", []).append((table, column))
+    for name, own in users.items():
+        repeats = (MIN_IMPLIED_ROWS <= len(one.values(column)[0]) <= len(one.rows.data) / 2 for one, column in own)
         if any(repeats) and all(table.name != name for table in tables):
-            for table in own:
+            for table, column in own:
                 table.links[column] = Guess(name, "that table is made of these values")
-            rows = replace(own[0].rows, data=own[0].rows.data.select([column]))
+            first, column = own[0]
+            rows = replace(first.rows, data=first.rows.data.select([column]))
             key = Guess(column, "it is named like an id, and its values repeat")
-            yield DraftTable(name, [place for table in own for place in table.places], rows, True, True, key)
+            yield DraftTable(name, [place for table, _ in own for place in table.places], rows, True, True, key)
 
 
 def with_keys_and_links(tables: list[DraftTable]) -> list[DraftTable]:

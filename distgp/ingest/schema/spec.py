@@ -211,16 +211,27 @@ def _open_with_header(name: str, spec: TableSpec, settings: TableSettings, earli
     header = settings.header if isinstance(settings.header, bool) else None
     needed = tuple(spec.structural_columns)
     hints = Hints(bool(words) or header, settings.encoding, settings.separator, words, needed, decimal=earlier.decimal)
+    if spec.distinct:
+        return open_input(_distinct_keys(name, spec, hints), f'"{name}"', hints, may_be_empty=True)
     table = open_input(spec.path, f'"{name}"', hints, may_be_empty=True)
     if table.dialect and table.dialect.doubtful:
         raise unclear_header(table.head)
-    if not spec.distinct:
-        return table
-    if spec.key is None or spec.key not in table.head.data.column_names:
-        raise InputError(f'"distinct" needs one of the columns of {table.name} as "key".')
-    chunks = (chunk for piece in table.pieces for chunk in piece.chunks() if spec.key in chunk.data.column_names)
-    keys = pa.concat_arrays([pc.unique(read_keys(chunk, spec.key)).cast(pa.string()) for chunk in chunks])
-    return open_input(pa.table({spec.key: as_written(pc.unique(keys).drop_null())}), f'"{name}"', hints, True)
+    return table
+
+
+def _distinct_keys(name: str, spec: TableSpec, hints: Hints) -> pa.Table:
+    """Return the distinct values of a key. Each path is a table with its own header, and its own spelling of the key."""
+    found = []
+    for path in spec.path if isinstance(spec.path, list) else [spec.path]:
+        table = open_input(path, f'"{name}"', hints, may_be_empty=True)
+        column = next(
+            (one for one in table.head.data.column_names if names.plain(one) == names.plain(spec.key or "")), None
+        )
+        if column is None:
+            raise InputError(f'"distinct" needs one of the columns of {table.name} as "key".')
+        chunks = (chunk for piece in table.pieces for chunk in piece.chunks())
+        found += [pc.unique(read_keys(chunk, column)).cast(pa.string()) for chunk in chunks]
+    return pa.table({spec.key: as_written(pc.unique(pa.concat_arrays(found)).drop_null())})
 
 
 def open_table(name: str, spec: TableSpec, settings: TableSettings, like: Manifest | None) -> OpenedTable:
