@@ -220,7 +220,7 @@ def _open_with_header(name: str, spec: TableSpec, settings: TableSettings, earli
 
 
 def _distinct_keys(name: str, spec: TableSpec, hints: Hints) -> pa.Table:
-    """Return the distinct values of a key. Each path is a table with its own header, and its own spelling of the key."""
+    """Return the distinct values of a key. Each path is a table of its own, which may spell the key differently."""
     found = []
     for path in spec.path if isinstance(spec.path, list) else [spec.path]:
         table = open_input(path, f'"{name}"', hints, may_be_empty=True)
