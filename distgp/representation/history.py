@@ -33,7 +33,7 @@ PRIORS = {
     "near": 0.2,
     "vectors": 0.5,
     "embedding": 0.04,
-    "forecast": 0.15,
+    "forecast": 0.25,
     "pair": 0.2,
     "trees": 0.7,
 }

@@ -24,7 +24,7 @@ RANK_POWER = 0.5
 #: The penalty, for rows of length 1, is this power of the number of labels. A second expert has a fraction of that.
 PENALTY_POWER = 0.3
 LIGHT_PENALTY = 1 / 16
-LIGHT_SHARE = 0.3
+LIGHT_SHARE = 0.15
 #: The number of labels at which the view's prior is halved. With few labels, some columns correlate by chance.
 SCREENING_LABELS = 10
 #: The numbers of best columns that ridge regression and trees read. More gain nothing, and cost their square.
