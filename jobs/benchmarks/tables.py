@@ -65,8 +65,7 @@ def few_labels(train: pd.DataFrame) -> list[pd.DataFrame]:
 
 def compare(title: str, store: str, model: str, labels: pd.DataFrame, peers: dict[str, np.ndarray]) -> None:
     """`peers` has each one's features, with a row for each label."""
-    train = labels[labels.split == "train"]
-    test = labels[labels.split == "test"]
+    train, test = (labels[labels.split == name].tail(harness.sized(len(labels), 300)) for name in ("train", "test"))
     truth = test.label.to_numpy()
     for draws in ([train], few_labels(train)):
         print(f"\n{title}: {len(draws[0]):,} labels, {len(test):,} tested")
