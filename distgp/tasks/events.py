@@ -329,8 +329,9 @@ def _aggregated(
 ) -> tuple[np.ndarray, np.ndarray | float]:
     """Return a measure's result for the rows in each of `size` cells, and the most that rounding can have moved it."""
     counts = np.bincount(cells, minlength=size).astype(np.float64)
-    if measure.function == "count" or values is None:
+    if measure.function == "count":
         return counts, 0.0
+    assert values is not None
     if measure.function in ("min", "max"):
         results = np.full(size, np.nan)
         (np.fmin if measure.function == "min" else np.fmax).at(results, cells, values)

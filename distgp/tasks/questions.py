@@ -163,7 +163,10 @@ class QuestionTasks(TableTasks):
 
     @staticmethod
     def _build(name: str, question: Question, measurer: Measurer, questions: int) -> tuple[list[GivenLabels], str]:
-        """Return the tasks of one among so many `questions`, and a note on their labels."""
+        """Return one question's tasks, and a note on their labels.
+
+        `questions` is the number of questions in the run, which share its budget of labels equally.
+        """
         events, names = measurer.events(question.predict), [name]
         if question.each:
             events, names = measurer.grouped(question.predict, question.each)

@@ -106,7 +106,7 @@ def _fit(x: Tensor, y: Tensor) -> Tensor:
 class ScreenedTrees(BoostedTrees):
     """Boosted trees on the columns that correlate best with the labels."""
 
-    #: So many noisy columns need slower learning, and larger leaves.
+    #: A history has hundreds of noisy columns, so these trees learn more slowly and have larger leaves than others.
     RATE = 0.035
     MAX_LEAF = 50
     MAX_VALUES = 1 << 26

@@ -26,7 +26,7 @@ MAX_CLASSES = 20
 MIN_ROUNDS = 40
 MAX_ROUNDS = 300
 ROUNDS_PER_ROOT = 2
-#: A leaf holds at least this share of the labels, and this many; but no more than `BoostedTrees.MAX_LEAF` are needed.
+#: A leaf must hold this share of the labels. That minimum is kept between `MIN_LEAF` and `BoostedTrees.MAX_LEAF`.
 LEAF_SHARE = 0.05
 MIN_LEAF = 3
 #: Each tree reads this share of the columns, chosen at random, but no more than this many.
