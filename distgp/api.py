@@ -119,6 +119,7 @@ def shard(
     label: Column | Sequence[Column] | None = None,
     feature_columns: Column | Sequence[Column] | None = None,
     ignore: Column | Sequence[Column] | None = None,
+    types: str | Mapping[Column, str] | None = None,
     label_type: Literal["auto", "class", "number"] = "auto",
     missing: Literal["error", "mean", "zero"] = "error",
     unknown: Literal["error", "skip", "add"] = "error",
@@ -179,6 +180,8 @@ def shard(
         label: The label columns, one per task. Patterns such as task_* work.
         feature_columns: The columns to use as features. Default: all that qualify.
         ignore: Columns to leave out.
+        types: The types of feature columns, in place of those that are guessed, such as zip=category,genres=tags. The
+            others are number, date and vector.
         label_type: How labels are read: auto, class, or number, which makes them a regression target.
         missing: What to do with a missing feature value: error refuses it, and mean or zero replaces it.
         unknown: What to do with ids that --nodes lacks, or links to missing rows: error, skip or add.

@@ -37,7 +37,7 @@ VERBS = (
 )
 #: Flags that may be repeated. The rows of these tables are concatenated, and so are the entries of `shard`'s lists.
 TABLE_FLAGS = ("edges", "nodes", "graphs", "features", "labels", "texts", "items", "population", "classes")
-SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore")
+SHARD_LISTS = ("hold_out", "label", "feature_columns", "ignore", "types")
 #: The number of new objects after which `predict` searches for garbage.
 YOUNG_OBJECTS = 200_000
 

@@ -24,6 +24,8 @@ from distgp.errors import InputError
 Device = Literal["auto", "cpu", "cuda"]
 Placement = Literal["auto", "local", "sharded", "sharded-features"]
 LabelType = Literal["auto", "class", "number"]
+#: The types that a user can declare for a column.
+DeclaredType = Literal["number", "category", "tags", "date", "vector"]
 TableName = Literal[
     "edges", "hold_out", "nodes", "features", "labels", "texts", "graphs", "items", "population", "classes"
 ]
@@ -55,6 +57,13 @@ def _as_names(value: Any) -> object:
 def _split_at_commas(value: object) -> object:
     """Return a list for a single value, or for text such as "a,b,c"."""
     return [word.strip() for word in value.split(",")] if isinstance(value, str) else _as_list(value)
+
+
+def _as_mapping(value: object) -> object:
+    """Return a mapping for text such as "zip=category,genres=tags"."""
+    if not isinstance(value, str):
+        return value
+    return {name.strip(): word.strip() for name, _, word in (pair.rpartition("=") for pair in value.split(","))}
 
 
 def _fraction_or_tables(value: Any) -> object:
@@ -216,6 +225,7 @@ class InputSettings(TableSettings):
     label: Columns | None = None
     feature_columns: Columns | None = None
     ignore: Columns | None = None
+    types: Annotated[dict[Column, DeclaredType], BeforeValidator(_as_mapping)] | None = None
     label_type: LabelType = "auto"
     missing: Missing = "error"
     unknown: Literal["error", "skip", "add"] = "error"

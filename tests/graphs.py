@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from distgp.formats.manifest import Manifest
 from distgp.ingest.arrays import Arrays, stage_arrays
 from distgp.ingest.builder import build_store
+from distgp.ingest.labels import LabelTyping
 from distgp.ingest.steps import StepRunner, StepWorker, StoreOptions
 from distgp.io.location import Location
 from distgp.io.output import open_output
@@ -38,7 +39,9 @@ def write_store(out, *, parts=1, memory=2 * 10**9, **given):
     with open_output(Location.of(out), Manifest, {}, overwrite=False) as output:
         output.scratch.delete()
         steps = StepRunner(StepWorker(output.scratch, memory))
-        build_store(steps, output, stage_arrays(steps.local, Arrays(**given), shape.dtype), shape)
+        build_store(
+            steps, output, stage_arrays(steps.local, Arrays(**given), shape.dtype, "error", LabelTyping()), shape
+        )
     return Store.open(out)
 
 

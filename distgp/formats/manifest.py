@@ -50,7 +50,6 @@ earlier file's row of the same pair. Degree features then follow from the edges,
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -76,6 +75,7 @@ Label = StrictInt | StrictStr
 
 Dtype = Literal["float32", "float16"]
 
+ColumnType = Literal["number", "category", "tags", "date", "vector", "text", "blank"]
 OverlapChoice = Literal["add", "replace"] | None
 #: What replaces a missing feature value: one number for each feature, one for all, or None to refuse the input.
 Fill = list[float] | float | None
@@ -116,14 +116,14 @@ class TimeRange(Config):
 
 
 class Column(Config):
-    """One column of a typed graph's table, and how it is stored.
+    """One column of a user's table, with the type by which every export of it is read.
 
-    A number is stored as it is, a date as days since 1970, a category as a 24-bit hash of its word, tags as a 0 or 1
-    for each, a text as its embedding, and a blank as NaN. No statistic enters the values, so no row depends on another.
+    A number is stored as it is, a date as days since 1970, tags as a 0 or 1 for each, a text as its embedding, and a
+    blank as NaN. A category is stored as a 24-bit hash of its word in a typed graph, and like tags in a plain one.
     """
 
     name: str
-    type: Literal["number", "category", "tags", "date", "vector", "text", "blank"]
+    type: ColumnType
     width: int = 1
     #: Whether the column had no value in the first export. Its type stays "blank" until later values reveal it.
     began_blank: bool = False
@@ -132,7 +132,7 @@ class Column(Config):
     format: TimeFormat | None = None
     #: The commonest words, by their hashes. Only `to_pyg` and the methods for plain graphs read them.
     categories: dict[int, str] = Field(default_factory=dict)
-    #: Each tag with its position; or each word of a category with its hash, unless the words are many.
+    #: Each word with the position of its 0 or 1. A typed graph's category lists hashes, unless its words are many.
     words: dict[str, int] = Field(default_factory=dict, exclude_if=lambda words: not words)
 
     @property
@@ -292,26 +292,25 @@ class FeatureSpace(Config):
         return self == other
 
 
-@dataclass(frozen=True)
-class Feature:
-    """A column of a plain graph's table that becomes `width` values of the feature vector."""
-
-    column: str
-    #: An "active" column lists the indices of the values that are 1.
-    kind: Literal["number", "vector", "category", "active"]
-    width: int = 1
-    categories: tuple[str, ...] = ()
-
-
 class FeatureEncoder(Config):
-    """The rule by which one table's columns become consecutive values of the feature vector."""
+    """The columns of a plain graph's table that become consecutive values of the feature vector."""
 
-    features: list[Feature] = Field(default_factory=list)
+    columns: list[Column] = Field(default_factory=list)
     fill: Fill = None
 
     @property
     def width(self) -> int:
-        return sum(feature.width for feature in self.features)
+        return sum(column.width for column in self.columns)
+
+
+def _migrated_encoder(encoder: dict[str, Any]) -> dict[str, Any]:
+    """Return an encoder of version 2, whose "active" columns listed the indices of their ones, as it is saved today."""
+    columns = []
+    for one in encoder.get("features", []):
+        words = map(str, range(min(one["width"], 10**6))) if one["kind"] == "active" else one["categories"]
+        column = {"name": one["column"], "type": one["kind"].replace("active", "tags"), "width": one["width"]}
+        columns.append(column | {"words": {word: position for position, word in enumerate(words)}})
+    return {"columns": encoder.get("columns", columns), "fill": encoder.get("fill")}
 
 
 class TableReading(Config):
@@ -425,7 +424,9 @@ class Manifest(GraphDescription, Document):
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        return content | {"reading": content.get("reading") or {}}
+        reading = content.get("reading") or {}
+        encoders = {what: _migrated_encoder(encoder) for what, encoder in reading.get("encoders", {}).items()}
+        return content | {"reading": reading | {"encoders": encoders}}
 
     @classmethod
     def read(cls, folder: Location) -> Self:

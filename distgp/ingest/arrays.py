@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.errors import InputError
-from distgp.formats.manifest import Dtype, FeatureSpace, LabelColumn, Labels
-from distgp.ingest.labels import describe_labels, encode_labels, infer_label, label_values
+from distgp.formats.manifest import Dtype, FeatureSpace, LabelColumn, Labels, Level
+from distgp.ingest.labels import LabelTyping, describe_labels, encode_labels, label_values
 from distgp.ingest.matrices import FeatureMatrix, weight_column
 from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StagedGraph, StepWorker, check_size
-from distgp.settings import LabelType, Missing
+from distgp.settings import Missing
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table
 
@@ -70,25 +70,26 @@ def _labels_array(values: Any) -> pa.Array:
 
 
 def array_labels(
-    source: str, name: str, given: Any, count: int, label_type: LabelType
+    source: str, level: Level, given: Any, count: int, typing: LabelTyping, owner: str = ""
 ) -> tuple[list[LabelColumn], dict[str, pa.Array]]:
     """Return the label columns in `given`, which has `count` rows, and their encoded values as `label_J`."""
     if given is None:
         return [], {}
+    name = "y" if level == "node" else f"{level}_y"
     labels, encoded = [], {}
     for index, (title, values) in enumerate((given if isinstance(given, Mapping) else _named_columns(given)).items()):
         _check_length(source, name, values, count, "items to label")
         column = _labels_array(values)
         table = Table.of(f"{source}: {name}", pa.table({title: column}), first_row=0)
-        may_be_amounts = not pa.types.is_integer(column.type)  # In PyG, integers are the indices of classes.
-        labels.append(infer_label(source, title, [label_values(table, title)], label_type, may_be_amounts))
+        seen = [label_values(table, title)]
+        labels.append(typing.column(source, level, title, seen, owner, pa.types.is_integer(column.type)))
         encoded[f"label_{index}"] = encode_labels(table, title, labels[-1])
     return labels, encoded
 
 
-def _stage_graphs(worker: StepWorker, arrays: Arrays, label_type: LabelType) -> tuple[np.ndarray, list[LabelColumn]]:
+def _stage_graphs(worker: StepWorker, arrays: Arrays, typing: LabelTyping) -> tuple[np.ndarray, list[LabelColumn]]:
     names, membership = np.unique(np.asarray(arrays.graph), return_inverse=True)
-    labels, columns = array_labels(arrays.source, "graph_y", arrays.graph_y, len(names), label_type)
+    labels, columns = array_labels(arrays.source, "graph", arrays.graph_y, len(names), typing)
     _check_length(arrays.source, "group", arrays.group, len(names), "graphs")
     group = {} if arrays.group is None else {"group": np.asarray(arrays.group, np.int32)}
     ids = Table.of(arrays.source, pa.table({"graph": names})).written("graph")
@@ -123,7 +124,7 @@ def _edge_columns(arrays: Arrays, rows: slice, x: FeatureMatrix, membership: np.
 
 
 def stage_arrays(
-    worker: StepWorker, arrays: Arrays, dtype: Dtype, missing: Missing = "error", label_type: LabelType = "auto"
+    worker: StepWorker, arrays: Arrays, dtype: Dtype, missing: Missing, typing: LabelTyping
 ) -> StagedGraph:
     """Check arrays, and write them to the scratch space as slices."""
     source = arrays.source
@@ -143,11 +144,11 @@ def stage_arrays(
         raise InputError(f"{source}: the nodes' ids must all be given, and all differ.")
 
     labels: Labels = {}
-    labels["node"], node_labels = array_labels(source, "y", arrays.y, nodes, label_type)
-    labels["edge"], edge_labels = array_labels(source, "edge_y", arrays.edge_y, edges, label_type)
+    labels["node"], node_labels = array_labels(source, "node", arrays.y, nodes, typing)
+    labels["edge"], edge_labels = array_labels(source, "edge", arrays.edge_y, edges, typing)
     membership = None
     if arrays.graph is not None:
-        membership, labels["graph"] = _stage_graphs(worker, arrays, label_type)
+        membership, labels["graph"] = _stage_graphs(worker, arrays, typing)
 
     node_slices, edge_slices = [], []
     for rows in row_slices(nodes, rows_per_slice(x.width)):

@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distgp.config import Config
-from distgp.formats.manifest import LabelColumn, Manifest, TimeFormat
+from distgp.formats.manifest import LabelColumn, Level, Manifest, TimeFormat
 from distgp.ingest.inputs import IngestedFiles, InputFile, InputTable, MemoryTable, Piece
-from distgp.ingest.labels import LabelValues, infer_label, label_values
+from distgp.ingest.labels import LabelTyping, LabelValues, label_values
 from distgp.ingest.roles import Roles
 from distgp.ingest.steps import StepRunner, StepWorker
-from distgp.settings import LabelType
 from distgp.tables.hashing import hash_rows, mix_hashes
 from distgp.tables.names import is_unnamed, plain
 from distgp.tables.reader import TableFile
@@ -206,7 +205,9 @@ def row_numbers(steps: StepRunner, name: str, rows: int) -> StagedTable:
     return stage_table(steps, "rows", InputTable("features", name, [piece], Table.of(name, piece.data[:0])), Roles())
 
 
-def infer_labels(tables: Sequence[StagedTable], label_type: LabelType) -> list[LabelColumn]:
+def infer_labels(
+    tables: Sequence[StagedTable], typing: LabelTyping, level: Level, owner: str = ""
+) -> list[LabelColumn]:
     """Decide what the first table's label columns hold. The other tables have more rows of the same columns."""
     names = tables[0].roles.labels
     if len(names) == 1 and (is_unnamed(names[0]) or names[0].lower() == "label"):
@@ -214,5 +215,5 @@ def infer_labels(tables: Sequence[StagedTable], label_type: LabelType) -> list[L
     labels = []
     for index, name in enumerate(names):
         seen = [values for table in tables for values in table.label_values[index]]
-        labels.append(infer_label(tables[0].name, name, seen, label_type))
+        labels.append(typing.column(tables[0].name, level, name, seen, owner))
     return labels

@@ -17,11 +17,11 @@ import pyarrow.compute as pc
 from distgp.config import Config, did_you_mean, digest
 from distgp.errors import InputError
 from distgp.io.location import Location
-from distgp.settings import InputSettings
+from distgp.settings import DeclaredType, InputSettings
 from distgp.tables import names
 from distgp.tables.delimited import MATRIX_MARKET, SPACE, Dialect, Hints
 from distgp.tables.files import open_text
-from distgp.tables.limits import MAX_JSON_BYTES
+from distgp.tables.limits import MAX_FEATURES, MAX_JSON_BYTES
 from distgp.tables.reader import (
     TableFile,
     arrow_table,
@@ -55,6 +55,7 @@ FLAGS = {
     "text": ("texts", "nodes", *EDGE_INPUTS),
     "label": ("labels", "nodes", "features", *EDGE_INPUTS, "graphs"),
     "feature_columns": ("features", "nodes", *EDGE_INPUTS),
+    "types": ("features", "nodes", *EDGE_INPUTS),
     "ignore": (*NODE_INPUTS, *EDGE_INPUTS, "graphs"),
 }
 
@@ -110,6 +111,9 @@ class JsonMap:
         if not dense and len(np.unique(values.value_lengths().fill_null(0))) == 1:
             # Lists of active indices hold no index twice.
             dense = (np.diff(np.sort(numbers.reshape(len(ids), -1))) == 0).any(axis=1).mean() > 0.5
+        if not dense and len(wrong := np.flatnonzero(~((numbers >= 0) & (numbers < MAX_FEATURES)))):
+            entry = pc.list_parent_indices(values)[wrong[0]].as_py() + 1
+            raise InputError(f"{name} entry {entry}: has an index outside 0 to {MAX_FEATURES - 1:,}, the limit.")
         data = pa.table({"id": ids, "x" if dense else ACTIVE: values})
         for start in range(0, len(data), ENTRIES_PER_CHUNK):
             rows = data.slice(start, ENTRIES_PER_CHUNK)
@@ -236,7 +240,7 @@ def flag_names(settings: InputSettings) -> tuple[str, ...]:
 
 def _patterns(settings: InputSettings, flag: str) -> list[str]:
     value = getattr(settings, flag)
-    return [value] if isinstance(value, str) else value or []
+    return [value] if isinstance(value, str) else list(value or ())
 
 
 def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
@@ -259,6 +263,11 @@ def _matching(pattern: str, table: InputTable, by_number: bool) -> list[str]:
 def is_found(pattern: str, flag: str, tables: Sequence[InputTable]) -> bool:
     """Return whether a flag's pattern matches a column in any of the tables that the flag applies to."""
     return any(_matching(pattern, table, True) for table in tables if table.what in FLAGS[flag])
+
+
+def declared_types(settings: InputSettings, table: InputTable) -> dict[str, DeclaredType]:
+    """Return the type that `--types` gives each of a table's columns."""
+    return {name: one for pattern, one in (settings.types or {}).items() for name in _matching(pattern, table, True)}
 
 
 def flagged_columns(settings: InputSettings, tables: Sequence[InputTable]) -> list[dict[str, list[str]]]:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 
 from distgp.config import Config
 from distgp.errors import InputError
-from distgp.formats.manifest import Label, LabelColumn, Labels
+from distgp.formats.manifest import Label, LabelColumn, Labels, Level
 from distgp.settings import LabelType
-from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling
+from distgp.tables.labels import are_amounts, holds_strings, read_classes, spelling
 from distgp.tables.limits import MAX_CLASSES
-from distgp.tables.names import abridged
+from distgp.tables.names import abridged, plain
 from distgp.tables.table import NULLS, Table, mostly_numbers
 
 #: Ids and captions have at least this share of distinct values. In under `MIN_CAPTIONS` rows, classes may too.
@@ -67,44 +67,62 @@ def _cell_counts(seen: Sequence[LabelValues]) -> Counter[str]:
     return counts
 
 
-def infer_label(
-    source: str, name: str, seen: Sequence[LabelValues], label_type: LabelType, may_be_amounts: bool = True
-) -> LabelColumn:
-    """Decide whether a label holds classes or numbers. Unless `may_be_amounts`, up to 1,000 integers are classes."""
-    counts = _cell_counts(seen)
-    cells = sorted(counts)
-    found = read_classes(cells, any(values.strings for values in seen), seen[0].decimal, label_type)
-    classes = None if found is None else sorted(set(found) - {None})
-    if classes and len(classes) > MAX_CLASSES:
-        raise InputError(
-            f'{source}: the label "{name}" has more classes than the limit of {MAX_CLASSES:,}. '
-            "Name the right column with --label, or pass --label-type number."
-        )
-    if found and classes and label_type == "auto":
-        refuse_respelled(source, name, [], classes)
-        if may_be_amounts and _are_amounts(source, name, found, [counts[cell] for cell in cells]):
-            classes = None
-    return LabelColumn(name=name, classes=classes, labelled=0)
+@dataclass(frozen=True)
+class LabelTyping:
+    """Decides whether label columns hold classes or numbers."""
+
+    #: The value of `--label-type`.
+    given: LabelType = "auto"
+    #: Under `--append`, the store's label columns. They keep their types, which a few new rows may not show.
+    stored: Labels = field(default_factory=dict)
+
+    def column(
+        self,
+        source: str,
+        level: Level,
+        name: str,
+        seen: Sequence[LabelValues],
+        owner: str = "",
+        are_indices: bool = False,
+    ) -> LabelColumn:
+        """Return a label column with its classes.
+
+        Args:
+            source: The input's name, for messages.
+            level: What the column labels.
+            name: The column's name.
+            seen: Its values, in each file.
+            owner: Its node type, which the store may have put in front of its name.
+            are_indices: Whether up to 1,000 different integers are always classes, as in PyG.
+        """
+        by_name = {plain(column.name): column for column in self.stored.get(level, [])}
+        stored = by_name.get(plain(owner + name)) or by_name.get(plain(name))
+        label_type = self.given
+        if stored and label_type == "auto":
+            label_type = "number" if stored.classes is None else "class"
+        counts = _cell_counts(seen)
+        cells = sorted(counts)
+        found = read_classes(cells, any(values.strings for values in seen), seen[0].decimal, label_type)
+        if found is None:
+            return LabelColumn(name=name, classes=None, labelled=0)
+        classes = sorted(set(found) - {None})
+        if len(classes) > MAX_CLASSES:
+            raise InputError(
+                f'{source}: the label "{name}" has more classes than the limit of {MAX_CLASSES:,}. '
+                "Name the right column with --label, or pass --label-type number."
+            )
+        if self.given == "auto":
+            _refuse_respelled(source, name, (stored and stored.classes) or [], classes)
+        named = source, f'the label "{name}"', "--label-type number or --label-type class"
+        is_open = label_type == "auto" and not are_indices
+        are_values = is_open and are_amounts(found, np.array([counts[cell] for cell in cells]), *named)
+        return LabelColumn(name=name, classes=None if are_values else classes, labelled=0)
 
 
-def _are_amounts(source: str, name: str, found: Sequence[Label | None], counts: Sequence[int]) -> bool:
-    """Return whether the classes that were `found` in cells with these counts are really whole-number values."""
-    if any(isinstance(label, str) for label in found):
-        return False
-    is_label = np.array([label is not None for label in found])
-    values, value_of_cell = np.unique([label for label in found if label is not None], return_inverse=True)
-    if (verdict := numbers_are_values(values, np.bincount(value_of_cell, np.array(counts)[is_label]))) is None:
-        raise InputError(
-            f'{source}: the {len(values):,} whole numbers from {values[0]} to {values[-1]} in the label "{name}" could '
-            "be amounts or the codes of classes. Pass --label-type number or --label-type class."
-        )
-    return verdict
-
-
-def refuse_respelled(source: str, name: str, known: Sequence[Label], added: Sequence[Label]) -> None:
-    """Refuse an added class that differs only in case or spacing from another one, added or known."""
+def _refuse_respelled(source: str, name: str, known: Sequence[Label], given: Sequence[Label]) -> None:
+    """Refuse a new class that differs only in case or spacing from another one, given or known."""
     spellings = {spelling(label): label for label in known if isinstance(label, str)}
-    for label in added:
+    for label in sorted(set(given) - set(known)):
         if isinstance(label, str) and (other := spellings.setdefault(spelling(label), label)) != label:
             raise InputError(
                 f'{source}: in the label "{name}", the classes "{other[:40]}" and "{label[:40]}" differ only in case '

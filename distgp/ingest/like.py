@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from distgp.config import did_you_mean
 from distgp.errors import InputError
-from distgp.formats.manifest import Feature, FeatureEncoder, Manifest, TableReading, TextModel, TimeRange
-from distgp.ingest.features import describe_text_model
+from distgp.formats.manifest import Column, FeatureEncoder, Manifest, TableReading, TextModel, TimeRange
+from distgp.ingest.features import describe_text_model, with_all_words
 from distgp.ingest.inputs import NODE_INPUTS, InputTable, is_found
+from distgp.ingest.labels import LabelTyping
 from distgp.ingest.roles import Roles
 from distgp.ingest.steps import StagedGraph, StepRunner, StoreOptions
 from distgp.settings import InputSettings
@@ -34,7 +35,7 @@ REPEATED = (
     *OF_NODES,
 )
 #: The remembered flags whose columns a new export may lack.
-OPTIONAL = ("label", "ignore")
+OPTIONAL = ("label", "ignore", "types")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class ShardJob:
     @property
     def stored_times(self) -> TimeRange | None:
         return self.stored.time if self.stored else None
+
+    @property
+    def label_typing(self) -> LabelTyping:
+        return LabelTyping(self.settings.label_type, self.stored.labels if self.stored else {})
 
     def text_model(self, steps: StepRunner) -> TextModel:
         """Return the model that embeds the job's text."""
@@ -113,7 +118,8 @@ def earlier_columns(settings: InputSettings, like: Manifest, tables: Sequence[In
     for flag in OPTIONAL:
         if getattr(settings, flag) is None:
             patterns = like.reading.settings.get(flag) or (labels if flag == "label" else [])
-            flags[flag] = [pattern for pattern in patterns if is_found(pattern, flag, tables)] or None
+            found = [pattern for pattern in patterns if is_found(pattern, flag, tables)]
+            flags[flag] = ({one: patterns[one] for one in found} if isinstance(patterns, dict) else found) or None
     return flags
 
 
@@ -162,30 +168,35 @@ def reuse_encoder(like: Manifest, table: InputTable, roles: Roles) -> None:
     if like.reading.tables:
         encoder = like.reading.encoders.get(table.what, FeatureEncoder())
     elif table.what in NODE_INPUTS and like.node_features.names:
-        encoder = FeatureEncoder(features=_from_names(like.node_features.names, roles.features))
+        encoder = FeatureEncoder(columns=_from_names(like.node_features.names, roles.features))
     else:
         return
     spelled = {names.plain(column): column for column in columns} | {column: column for column in columns}
     features = []
-    for feature in encoder.features if table.what != "hold_out" else ():
-        if (column := spelled.get(feature.column) or spelled.get(names.plain(feature.column))) is None:
-            hint = did_you_mean(feature.column, columns[:50])
-            raise InputError(f'{table.name}: has no column "{feature.column}" as in the earlier store. {hint}')
-        features.append(replace(feature, column=column))
-    roles.features = [feature.column for feature in features]
-    roles.encoder = FeatureEncoder(features=features, fill=encoder.fill)
+    for feature in encoder.columns if table.what != "hold_out" else ():
+        if (column := spelled.get(feature.name) or spelled.get(names.plain(feature.name))) is None:
+            hint = did_you_mean(feature.name, columns[:50])
+            raise InputError(f'{table.name}: has no column "{feature.name}" as in the earlier store. {hint}')
+        features.append(feature.model_copy(update={"name": column}))
+    roles.features = [feature.name for feature in features]
+    roles.encoder = FeatureEncoder(columns=features, fill=encoder.fill)
+    if changed := sorted(roles.types.items() - {(feature.name, feature.type) for feature in features}):
+        raise InputError(
+            f'{table.name}: the earlier store has no {changed[0][1]} column "{changed[0][0]}". Take it out of --types, '
+            "or shard the whole export afresh, without --like or --append."
+        )
 
 
-def _from_names(known: list[str], columns: list[str]) -> list[Feature]:
+def _from_names(known: list[str], columns: list[str]) -> list[Column]:
     """Recover how `columns` were encoded from the names of a store's features, such as "age" and "city=Oslo"."""
     found = {}
     for column in columns:
         prefix = f"{column.lower()}="
-        words = tuple(name.removeprefix(prefix) for name in known if name.startswith(prefix))
+        words = [name.removeprefix(prefix) for name in known if name.startswith(prefix)]
         if column.lower() in known:
-            found[known.index(column.lower())] = Feature(column, "number")
+            found[known.index(column.lower())] = Column(name=column, type="number")
         elif words:
-            found[known.index(prefix + words[0])] = Feature(column, "category", len(words), words)
+            found[known.index(prefix + words[0])] = with_all_words(Column(name=column, type="category"), words)
     return [found[position] for position in sorted(found)]
 
 

@@ -11,18 +11,19 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.formats.manifest import FeatureEncoder
-from distgp.ingest.inputs import EDGE_INPUTS, FLAGS, NODE_INPUTS, InputTable, flagged_columns
+from distgp.ingest.inputs import EDGE_INPUTS, FLAGS, NODE_INPUTS, InputTable, declared_types, flagged_columns
 from distgp.ingest.labels import DISTINCT_SHARE, MAX_AMOUNT, MIN_ROWS
-from distgp.settings import InputSettings
+from distgp.settings import DeclaredType, InputSettings
 from distgp.tables import names
+from distgp.tables.columns import type_of
 from distgp.tables.delimited import MATRIX_MARKET
 from distgp.tables.table import Table, as_array, is_numeric, lookalikes, matches, mostly_match, to_numbers
 
 LOOKALIKE_ROWS = 5000
 _ITEMS = ("movie", "film", "item", "product", "book", "song", "track", "business")
 _RELATIONS = ("interaction", "type", "edgetype", "relationship")
-#: Roles are guessed from at most this many rows and columns.
-MAX_ROWS, MAX_COLUMNS = 5000, 20
+#: Roles are guessed from at most this many columns.
+MAX_COLUMNS = 20
 #: Another pair of columns casts doubt on an edge's ends if it shares `BETTER_OVERLAP` times as many ids. It must also
 #: exceed `MIN_OVERLAP`, which times and amounts reach by accident.
 BETTER_OVERLAP, MIN_OVERLAP = 4, 0.1
@@ -41,6 +42,8 @@ class Roles:
     features: list[str] = field(default_factory=list)
     #: Whether the features were asked for by name, so that no check leaves any out.
     named: bool = False
+    #: The types that `--types` gives to some features. No check leaves those out either.
+    types: dict[str, DeclaredType] = field(default_factory=dict)
     #: Under `--kinds`, the node type of all rows of a node table that has no column for it.
     kind: str | None = None
     #: Whether the labels were only found by their names, in a table that is there for something else.
@@ -72,7 +75,7 @@ class _RoleAssigner:
         ignored.update(labels)
         features = [name for name in flagged.get("feature_columns", []) if name not in ignored]
         self.roles = Roles(labels=labels, features=features, named="feature_columns" in flagged)
-        used = {name for columns in flagged.values() for name in columns}
+        used = {name for flag, columns in flagged.items() for name in columns if flag != "types"}
         # A separator at the end of each line makes an empty column without a name.
         data = self.head.data
         used |= {name for name in data.column_names if names.is_unnamed(name) and data[name].null_count == len(data)}
@@ -105,7 +108,7 @@ class _RoleAssigner:
         if names.plain(name) == "rating":
             return self.table.what in ("nodes", "features")
         pair = [column for column in self.free if names.plain(column) in ("x", "y")]
-        if names.plain(name) != "y" or len(pair) != 2 or not all(holds_numbers(self.head, axis) for axis in pair):
+        if names.plain(name) != "y" or len(pair) != 2 or not all(self.head.holds_numbers(axis) for axis in pair):
             return False
         x, y = (np.nan_to_num(self.head.numbers(axis)) for axis in sorted(pair, key=names.plain))
         classes = len(np.unique(y))
@@ -139,7 +142,7 @@ class _RoleAssigner:
             self._guess_ends(missing, settings)
         refuse_two_kinds(self.table, self.roles.id_columns, settings, bool(missing))
         if not head.has_header and len(self.free) == 1 and "weight" not in columns:
-            if not holds_numbers(head, self.free[0]):
+            if not head.holds_numbers(self.free[0]):
                 self.take("label", None if self.roles.labels else self.free[0])
             elif not settings.time and not np.nanmin(head.numbers(self.free[0]), initial=np.inf) > MAX_AMOUNT:
                 self.take("weight", self.free[0])  # Larger numbers are times.
@@ -187,11 +190,11 @@ class _RoleAssigner:
         elif what == "labels" and not self.roles.labels:
             self.take("label", *filter(self._may_be_label, self.free))
         elif what in ("nodes", "features") and not self.roles.named:
-            if not head.has_header and self.free and not self.roles.labels and not holds_numbers(head, self.free[-1]):
+            if not head.has_header and self.free and not self.roles.labels and not head.holds_numbers(self.free[-1]):
                 last = head.array(self.free[-1]).drop_null()
                 self.take("label", self.free[-1] if len(pc.unique(last)) < len(last) else None)
             x = names.find("x", self.free)
-            self.take("x", *([x] if x and not holds_numbers(head, x) else self.free))
+            self.take("x", *([x] if x and type_of(head.head(), x) not in ("number", "blank") else self.free))
         if settings.kinds and "kind" not in self.roles.columns:
             self.roles.kind = self._kind(settings.kinds, edges)
 
@@ -208,7 +211,7 @@ class _RoleAssigner:
         if best and (not has_fractions or 2 * known[best] > len(values[best])):
             return distinct[0] if 2 * known[distinct[0]] > known[best] else best
         first = next(iter(self.free), "")
-        if first in distinct and (names.why_no_feature(first) or not holds_numbers(self.head, first)):
+        if first in distinct and (names.why_no_feature(first) or not self.head.holds_numbers(first)):
             return first
         return None
 
@@ -239,7 +242,7 @@ class _RoleAssigner:
             )
         if not self.roles.labels:
             self.take(
-                "label", *(name for name in filter(self._may_be_label, self.free) if holds_numbers(self.head, name))
+                "label", *(name for name in filter(self._may_be_label, self.free) if self.head.holds_numbers(name))
             )
 
     def _may_be_label(self, name: str) -> bool:
@@ -290,6 +293,10 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
             ends = pa.concat_arrays([distinct_ids(tables[0].head, name) for name in assigned[0].id_columns])
             assigner.nodes(settings, assigned[0], ends)
         roles = assigner.roles
+        roles.types = declared_types(settings, table) if "types" in flagged else {}
+        assigner.take("x", *(name for name in assigner.free if name in roles.types and not roles.named))
+        if others := [name for name in roles.types if name not in roles.features]:
+            raise InputError(f'{table.name}: --types is for features, and "{others[0]}" is none. Leave it out there.')
         roles.named_weight = "weight" in flagged
         roles.found_labels = "label" not in flagged and table.what not in ("labels", "graphs")
         if len(set(roles.id_columns)) < len(roles.id_columns):
@@ -297,11 +304,6 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
         roles.notes = _summary(table, roles, [*assigner.free, *flagged.get("ignore", [])], ends)
         assigned.append(roles)
     return assigned
-
-
-def holds_numbers(head: Table, column: str) -> bool:
-    """Return whether most of a column's first values are numbers."""
-    return head.type_of(column, MAX_ROWS) in ("numbers", "blanks")
 
 
 def distinct_ids(head: Table, column: str) -> pa.Array:
@@ -324,9 +326,9 @@ def _overlap(first: pa.Array, second: pa.Array) -> float:
 def is_triple(head: Table, columns: Sequence[str]) -> bool:
     """Return whether three columns are head, relation and tail, with words in the middle and like ids at the ends."""
     first, middle, last = (distinct_ids(head, name) for name in columns)
-    if holds_numbers(head, columns[1]) or shared(middle, first):
+    if head.holds_numbers(columns[1]) or shared(middle, first):
         return False
-    alike = holds_numbers(head, columns[0]) == holds_numbers(head, columns[2])
+    alike = head.holds_numbers(columns[0]) == head.holds_numbers(columns[2])
     return alike and (shared(last, first) > 0 or len(middle) < len(last))
 
 
@@ -358,7 +360,7 @@ def refuse_wrong_ends(table: InputTable, ends: Sequence[str], others: Sequence[s
     """Refuse ends that were guessed by their position, if other columns look more like an edge's ends."""
     ids = {name: distinct_ids(table.head, name) for name in (*ends, *others[:MAX_COLUMNS])}
     src, dst = (ids[name] for name in ends)
-    has_words = not all(holds_numbers(table.head, name) for name in others[:MAX_COLUMNS])
+    has_words = not all(table.head.holds_numbers(name) for name in others[:MAX_COLUMNS])
     is_attribute = any(
         mostly_match(ids[name], FRACTION) or names.plain(name) in _RELATIONS or (has_words and len(ids[name]) == 1)
         for name in ends

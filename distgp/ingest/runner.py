@@ -8,7 +8,7 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.manifest import SEGMENTS, Manifest
 from distgp.ingest.append.edges import write_segment
-from distgp.ingest.append.fit import LabelMap, Overlap, check_fits, stored_label_type
+from distgp.ingest.append.fit import LabelMap, Overlap, check_fits
 from distgp.ingest.append.placing import INTERNAL_IDS, place_nodes
 from distgp.ingest.builder import build_store
 from distgp.ingest.inputs import IngestedFiles
@@ -95,9 +95,6 @@ class AppendRunner(Runner[str]):
         self.ingested = IngestedFiles(store.manifest.inputs)
         self.memory = int(settings.memory)
         self.options = StoreOptions(dtype=store.manifest.dtype, seed=settings.seed)
-        self.label_type = settings.label_type
-        if settings.label_type == "auto":
-            settings = settings.model_copy(update={"label_type": stored_label_type(store)})
         self.source = open_source(ShardJob(settings, self.options, store.manifest, store))
         self.large = self.source.large
         self.settings = settings if self.source.embeds else settings.model_copy(update={"device": "cpu"})
@@ -119,7 +116,7 @@ class AppendRunner(Runner[str]):
         with self.source.steps(output, executor, self.memory) as steps:
             graph = self.source.stage(steps)
             check_fits(graph, store)
-            labels = LabelMap.of(graph, store, self.label_type)
+            labels = LabelMap.of(graph, store)
             log_notes(note for note in graph.notes if note.startswith(_NOTABLE))
             overlap = self._overlap(graph)
             placement = steps.one(place_nodes, graph, store, overlap)

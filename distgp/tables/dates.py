@@ -87,7 +87,8 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
     if _has_word(name, f"{_DATED} {_LATER}"):
         are_unix_times = is_usual.mean() >= 0.5
     else:  # Serial numbers of ten digits would lie close together.
-        are_unix_times = is_usual.mean() >= 0.95 and np.ptp(values[is_usual]) > DAY / SECOND
+        are_spread = is_usual.mean() >= 0.95 and np.ptp(values[is_usual]) > DAY / SECOND
+        are_unix_times = are_spread and not _has_word(name, _NO_DATES)
     is_date = written.style == "compact" or are_unix_times or names.why_no_feature(name) == "looks like a date"
     return written if is_date else None
 
@@ -128,12 +129,10 @@ def find_periods(sample: Table, name: str) -> Periods | None:
     return None
 
 
-def tells_time(sample: Table, name: str) -> bool:
-    """Return whether a column holds dates, steps or periods, which beside timed edges could leak the future."""
-    if is_named_like_a_step(name) and sample.type_of(name, len(sample.data)) in ("numbers", "blanks"):
-        return True
+def may_tell_time(sample: Table, name: str) -> bool:
+    """Return whether a column that holds no dates holds steps or periods, which beside timed edges could leak."""
     periods = None if names_own_year(name) else find_periods(sample, name)
-    return bool((periods and periods.is_certain) or date_format(sample, name))
+    return bool(periods and periods.is_certain) or (is_named_like_a_step(name) and sample.holds_numbers(name))
 
 
 def _names_no_date(name: str, unit: str) -> bool:

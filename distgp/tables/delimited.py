@@ -366,14 +366,19 @@ def _is_header(first: list[str], body: list[list[str]], hints: Hints) -> bool | 
             return True
         return None if below.isdisjoint("012") else False
     recurs = not below.isdisjoint(cell for cell in first if cell)
-    if known and (not recurs or len(first) == 1):
-        return True
     numeric = [is_number(cell) for cell in first if cell]
+    heads_numbers = any(
+        cell and not is_number(cell) and column and all(map(is_number, column))
+        for cell, column in zip(first, columns, strict=False)
+    )
+    # A column's name may also be a value further down, as in a table with the columns id, status and active.
+    names_ids = any(plain(cell) == "id" and cell not in below for cell in first)
+    if known and (not recurs or len(first) == 1 or heads_numbers or names_ids):
+        return True
     if recurs or all(numeric):
         return False
-    for cell, column in zip(first, columns, strict=False):
-        if cell and not is_number(cell) and column and all(map(is_number, column)):
-            return True
+    if heads_numbers:
+        return True
     # Ids such as "u17" have a shape, which a column's name does not share.
     shapes = {re.sub(r"\d+", "0", cell) for cell in below}
     if any(numeric) or any(re.sub(r"\d+", "0", cell) in shapes for cell in first if cell):

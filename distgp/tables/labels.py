@@ -1,12 +1,14 @@
 """Decide whether the cells of a label column are classes, values or lists, for every verb."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgp.errors import InputError
+from distgp.formats.manifest import Label
 from distgp.settings import LabelType
 from distgp.tables.table import MISSING_WORDS, Table, as_written, is_numeric, matches, to_numbers
 
@@ -34,7 +36,29 @@ _BRACKETED = re.compile(r"\s*(\[.*\]|\{.*\})\s*", re.DOTALL)
 _QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
 
 
-def numbers_are_values(values: np.ndarray, counts: np.ndarray) -> bool | None:
+def are_amounts(found: Sequence[Label | None], counts: np.ndarray, place: str, column: str, flags: str) -> bool:
+    """Return whether the classes that `read_classes` has found are really whole-number values, and refuse if unclear.
+
+    Args:
+        found: The class of each distinct cell.
+        counts: How many rows have each of those cells.
+        place: Where the labels are, for the message.
+        column: What the message calls their column.
+        flags: The flags that settle the question.
+    """
+    is_label = np.array([label is not None for label in found])
+    if not is_label.any() or any(isinstance(label, str) for label in found):
+        return False
+    values, value_of_cell = np.unique([label for label in found if label is not None], return_inverse=True)
+    if (verdict := _numbers_are_values(values, np.bincount(value_of_cell, counts[is_label]))) is None:
+        raise InputError(
+            f"{place}: the {len(values):,} whole numbers from {values[0]} to {values[-1]} in {column} could be amounts "
+            f"or the codes of classes. Pass {flags}."
+        )
+    return verdict
+
+
+def _numbers_are_values(values: np.ndarray, counts: np.ndarray) -> bool | None:
     """Return whether whole-number labels are amounts rather than classes, or None if they do not show which.
 
     Args:
@@ -120,15 +144,19 @@ def read_classes(cells: Sequence[str], strings: bool, decimal: str | None, label
     return whole.to_pylist()
 
 
-def split_lists(cells: Sequence[str]) -> list[list[str]]:
-    """Split each of a column's distinct cells into its labels. A cell may look like "a;b", "a, b" or "['a', 'b']"."""
+def split_lists(cells: Sequence[str], known: Collection[str] | None = None) -> list[list[str]]:
+    """Split each of a column's distinct cells into its labels. A cell may look like "a;b", "a, b" or "['a', 'b']".
+
+    A comma may also be part of a label. The `known` labels settle that, or without them the other cells.
+    """
     lists = [_split(cell) for cell in cells]
-    known = {label for labels in lists for label in labels}
+    seen = {label for labels in lists for label in labels}
     only_commas = not any(_SEPARATOR.search(cell) for cell in cells)
 
     def at_commas(label: str) -> list[str]:
         parts = _trimmed(label.split(","))
-        return parts if only_commas or known.issuperset(parts) else [label]
+        are_separate = only_commas or seen.issuperset(parts) if known is None else label not in known
+        return parts if are_separate else [label]
 
     return [
         labels if _BRACKETED.fullmatch(cell) else [part for label in labels for part in at_commas(label)]

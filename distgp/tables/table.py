@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 from uuid import UUID
 
 import numpy as np
@@ -39,15 +38,10 @@ VECTOR = rf"^[\s\[({{]*{_VALUE}([\s,;]+{_VALUE})*[\s,\])}}]*$"
 DATE = rf"(?i)^({_DAY})([ T,]+\d\d?:\d\d.*)?$"
 #: The number of known ids that are searched for one that an unknown id may be a misspelling of.
 NEAR_IDS = 1 << 21
-#: A column of numbers may have this share of stray cells, or this many distinct words that contain digits.
-MAX_STRAY_SHARE, MAX_STRAY_WORDS = 0.01, 5
-#: Whole numbers beside words are codes, not amounts, if at most this many of them are distinct.
-MAX_CODES = 12
 _POINT = re.compile(NUMBER["."])
 _COMMA = re.compile(NUMBER[","])
-ColumnType = Literal["numbers", "dates", "lists", "text", "blanks"]
-#: The numbers of rows and columns from which a table's summary tells their types.
-SAMPLED_ROWS, SAMPLED_COLUMNS = 1000, 200
+#: The number of rows by which a column is judged where no sample of the whole table is at hand.
+HEAD_ROWS = 1000
 
 
 def is_number(cell: str) -> bool:
@@ -188,36 +182,9 @@ def mostly_numbers(values: pa.Array, decimal: str | None) -> bool:
     return bool(bad.sum() <= np.sum(~np.isnan(numbers)))
 
 
-def holds_amounts(values: pa.Array, decimal: str | None) -> bool:
-    """Return whether a column holds amounts, perhaps with words such as "pending" for blanks, rather than codes.
-
-    Codes such as 1, 2 and "retired" have few distinct numbers, and codes such as 101 and "101A" have many words.
-    """
-    if is_list(values.type):
-        return False
-    numbers, is_word, _ = to_numbers(values, decimal)
-    if is_word.sum() <= MAX_STRAY_SHARE * np.isfinite(numbers).sum():
-        return True
-    distinct = len(np.unique(numbers[np.isfinite(numbers)]))
-    words = pc.unique(values.filter(is_word))
-    if mostly_match(words, r"\d") and len(words) > MAX_STRAY_WORDS:
-        return False
-    return distinct > 2 * len(words) and (distinct > MAX_CODES or bool(np.any(numbers % 1 > 0)))
-
-
 def mostly_match(values: pa.Array, pattern: str) -> bool:
     """Return whether a column is text, and more than half of its cells match a regular expression."""
     return pa.types.is_string(values.type) and (pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0) > 0.5
-
-
-def unwrapped(cells: pa.Array) -> pa.Array:
-    """Strip what Python prints around numbers, as in np.float64(0.5), tensor([0.5]) or array([0.5], dtype=f)."""
-    has_brackets = pc.any(pc.match_substring(cells, ")")).as_py()
-    return (
-        pc.replace_substring_regex(cells, r"np\.\w+\(|^(tensor|array)\(|, dtype=[\w.]+|\)", "")
-        if has_brackets
-        else cells
-    )
 
 
 def _folded(words: pa.Array) -> pa.Array:
@@ -324,27 +291,13 @@ class Table:
     def strings(self, column: str) -> pa.Array:
         return self.written(column).cast(pa.string())
 
-    def type_of(self, column: str, rows: int = SAMPLED_ROWS) -> ColumnType:
-        """Return what the first `rows` cells of a column mostly hold."""
-        given = as_array(self.data[column][:rows]).drop_null()
-        if is_list(given.type):
-            return "lists"
-        if pa.types.is_temporal(given.type) or mostly_match(given, DATE):
-            return "dates"
-        # DGL writes a vector as "2,1", which under another name would be 2.1.
-        has_commas = names.is_vector_name(column) and self.decimal != "," and mostly_match(given, ",")
-        if mostly_numbers(given, self.decimal) and not has_commas:
-            return "numbers" if len(given) else "blanks"
-        return "lists" if given.type == pa.string() and mostly_match(unwrapped(given), VECTOR) else "text"
+    def holds_numbers(self, column: str) -> bool:
+        """Return whether a column's first cells are mostly written as numbers, whatever those mean."""
+        return mostly_numbers(as_array(self.data[column][:HEAD_ROWS]), self.decimal)
 
-    def summary(self, has_header: bool) -> str:
-        """Return a line for the user, such as `Read edges.csv, with a header. Numbers: "src". Dates: "day".`"""
-        columns: dict[str, list[str]] = {}
-        for name in self.data.column_names[:SAMPLED_COLUMNS]:
-            columns.setdefault(self.type_of(name), []).append(name)
-        how = "" if self.typed else f", {'with' if has_header else 'without'} a header"
-        types = [f"{holds.capitalize()}: {names.listing(found)}." for holds, found in columns.items()]
-        return " ".join([f"Read {self.name}{how}{', with decimal commas' * (self.decimal == ',')}.", *types])
+    def head(self) -> "Table":
+        """Return the first `HEAD_ROWS` rows."""
+        return replace(self, data=self.data[:HEAD_ROWS], lines=self.lines[:HEAD_ROWS])
 
     def rows(self, run: slice) -> "Table":
         """Return a run of rows. They must all come from one file."""

@@ -243,7 +243,7 @@ class Measurer:
         events = events[nodes >= 0]
         column, values = self._column(table, name, nodes[nodes >= 0])
         if column.type == "tags":
-            rows, tags = values.nonzero()
+            rows, tags = values[:, : len(column.words)].nonzero()
             return replace(events[rows], groups=tags), list(column.words)
         if column.type not in ("category", "number"):
             raise InputError(

@@ -24,8 +24,8 @@ from distgp.tasks.items import Items
 from distgp.tasks.times import TimeCells, time_column, time_like_columns
 
 ROLES: dict[Level, tuple[str, ...]] = {"node": ("id",), "edge": ("src", "dst"), "graph": ("graph",)}
-#: The numbers of rows and columns in which ids are searched for, when no column has the expected name.
-SEARCHED_ROWS, SEARCHED_COLUMNS = 1000, 20
+#: The number of columns in which ids are searched for, when no column has the expected name.
+SEARCHED_COLUMNS = 20
 #: A function that returns a table's column of times, given the store's manifest and the table's columns of ids.
 TimeFinder = Callable[[Table, Manifest, list[str]], str | None]
 
@@ -300,7 +300,7 @@ class Ids:
 
         The first has those that are named like ids. The second has the others, except those that look like classes.
         """
-        head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
+        head = table.head()
         others = {table.find(role) for role in ("task", "label", "split", "kind")}
         others.update(time_like_columns(table, self.store.manifest, []))
         named: list[str] = []

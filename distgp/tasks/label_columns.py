@@ -11,7 +11,8 @@ from distgp.errors import InputError
 from distgp.formats.manifest import Label
 from distgp.settings import LabelType
 from distgp.tables import names
-from distgp.tables.labels import holds_strings, numbers_are_values, read_classes, spelling, split_lists
+from distgp.tables.columns import type_of
+from distgp.tables.labels import are_amounts, holds_strings, read_classes, spelling, split_lists
 from distgp.tables.table import NULLS, Table, blanked, is_list
 from distgp.tasks.task import NEGATIVE_WORDS, POSITIVE_WORDS, GivenLabels, check_precision
 
@@ -97,7 +98,10 @@ class LabelRoles:
 def _is_bookkeeping(table: Table, name: str) -> bool:
     cells = table.array(name)
     is_stray = names.is_unnamed(name) and cells.null_count == len(cells)
-    return table.is_index(name) or is_stray or table.type_of(name) == "dates" or names.plain(name) in _MASKS
+    is_date = pa.types.is_temporal(cells.type) or (
+        not table.holds_numbers(name) and type_of(table.head(), name) == "date"
+    )
+    return table.is_index(name) or is_stray or is_date or names.plain(name) in _MASKS
 
 
 def _from_words(table: Table, column: str) -> np.ndarray:
@@ -162,8 +166,9 @@ class LabelColumn:
         codes, cell_of_row = np.unique(self.codes[rows], return_inverse=True)
         cells = [self.cells[code] for code in codes]
         found = self._classes(cells, "class" if self.holds_lists else self._type)
-        if self._type == "auto" and not earlier and found and self._are_amounts(found, cell_of_row, rows):
-            found = None
+        if self._type == "auto" and not earlier and found and not self.holds_lists:
+            named = self.table.place(rows[0]), f'column "{self.name}"', "--regression or --no-regression"
+            found = None if are_amounts(found, np.bincount(cell_of_row), *named) else found
         if earlier and not self.holds_lists and (earlier.classes is None or isinstance(earlier.classes[0], str)):
             found = None if earlier.classes is None else cells
         if found is None:
@@ -198,20 +203,6 @@ class LabelColumn:
                 )
             found[cell] = first
         return found
-
-    def _are_amounts(self, found: list, cell_of_row: np.ndarray, rows: np.ndarray) -> bool:
-        """Return whether the classes that were `found` in the distinct cells are really whole-number values."""
-        is_labelled = np.array([label is not None for label in found])
-        if self.holds_lists or not is_labelled.any() or any(isinstance(label, str) for label in found):
-            return False
-        numbers = np.array([label or 0 for label in found])[cell_of_row[is_labelled[cell_of_row]]]
-        values, counts = np.unique(numbers, return_counts=True)
-        if (verdict := numbers_are_values(values, counts)) is None:
-            raise InputError(
-                f"{self.table.place(rows[0])}: the {len(values):,} whole numbers from {values[0]} to {values[-1]} in "
-                f'column "{self.name}" could be amounts or the codes of classes. Pass --regression or --no-regression.'
-            )
-        return verdict
 
     def lists(self, codes: np.ndarray) -> list[list[str]]:
         """Return the list of labels in each of the distinct `cells` with these indices."""

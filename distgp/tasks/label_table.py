@@ -17,6 +17,7 @@ from distgp.formats.prompts import TaskType
 from distgp.log import counted
 from distgp.settings import MAX_TASKS
 from distgp.store.reader import Store
+from distgp.tables.columns import summary
 from distgp.tables.delimited import Hints
 from distgp.tables.labels import find_list
 from distgp.tables.limits import MAX_TASK_CLASSES
@@ -204,7 +205,7 @@ class LabelTable:
             self._earlier.load(name).descriptions for name in list(self._earlier.included)[:1]
         ):
             raise InputError(f"{table.name}: --classes is for labels of nodes, without times. Leave it out.")
-        self.summary = [table.summary(table.has_header), roles.described(table)]
+        self.summary = [summary(table, table.has_header), roles.described(table)]
         if (span := store.manifest.time) and not self.timed:
             refuse_periods(table, span, roles.left_out, roles.labels)
             self.summary.append(

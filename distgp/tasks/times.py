@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from distgp.errors import InputError
 from distgp.formats.manifest import DAY, SECOND, Manifest, TimeRange
 from distgp.tables import names
+from distgp.tables.columns import type_of
 from distgp.tables.table import Table, as_written, is_numeric
 from distgp.tables.times import read_times, read_whole_column, time_clues, time_format
 
@@ -20,8 +21,6 @@ USUAL_NAMES = ("time", "timestamp", "date", "datetime", "asof", "cutoff")
 #: a placeholder or a typo, and a label with such a time would see its own future.
 MIN_HORIZON_DAYS = 5 * 365
 MIN_STEPS = 100
-#: The number of rows in which a column is tested for periods.
-SEARCHED_ROWS = 1000
 #: Other names of a question's time, such as cutoff_time or prediction_date.
 QUESTION_NAME = re.compile(r"cutoff|snapshot|^asof|^(label|predict|observ|ref|seed|anchor|index)\w*(time|date|ts|at)$")
 #: A column of numbers may hold times if its name has one of these words.
@@ -38,9 +37,9 @@ def _names_a_question(name: str) -> bool:
 
 def _holds_times(table: Table, name: str, span: TimeRange | None) -> bool:
     """Return whether a column holds dates, or numbers that stand for times by its name or by the store's times."""
-    if table.type_of(name) == "dates":
-        return True
-    if table.type_of(name) != "numbers" or table.is_index(name):
+    if not table.holds_numbers(name):
+        return type_of(table.head(), name) == "date"
+    if table.is_index(name) or table.data[name].null_count == len(table.data):
         return False
     is_named = _names_a_question(name) or bool(TIME_WORDS & set(names.words(name)))
     written = time_format([time_clues(table, name)])
@@ -58,7 +57,7 @@ def _lies_within(times: np.ndarray, span: TimeRange | None) -> bool:
 def _may_be_periods(table: Table, name: str, span: TimeRange) -> bool:
     """Return whether a column could hold the store's steps, or periods in its years such as 202207 or "Q3 2022"."""
     if not span.dated:
-        steps = table.numbers(name) if table.type_of(name) == "numbers" else np.full(1, np.nan)
+        steps = table.numbers(name) if table.holds_numbers(name) else np.full(1, np.nan)
         return _lies_within(steps * SECOND, span) and np.nanmax(steps) > 1 and not table.is_index(name)
     if pa.types.is_nested(table.array(name).type):
         return False
@@ -80,7 +79,7 @@ def refuse_periods(table: Table, span: TimeRange, left_out: Sequence[str], label
 
     The columns that were `left_out` are checked, and so are the `labels` columns if there are several.
     """
-    head = table.take(np.arange(min(len(table.data), SEARCHED_ROWS)))
+    head = table.head()
     tasks = [name for name in labels if len(labels) > 1 and (span.dated or TIME_WORDS & set(names.words(name)))]
     if found := [name for name in (*left_out, *tasks) if _may_be_periods(head, name, span)]:
         example = span.show(span.last)
@@ -151,7 +150,7 @@ class TimeCells:
             return times, TimeCells(distinct, cells)
         if as_text or is_numeric(as_written(cells).type):
             return times, TimeCells(distinct, as_written(cells))
-        if table.type_of(column) == "numbers":
+        if table.holds_numbers(column):
             return times, TimeCells(distinct, pa.array(table.numbers(column)[rows]))
         return times, TimeCells(distinct, pa.array(distinct, pa.timestamp("us")))
 

@@ -260,7 +260,7 @@ def test_a_refused_append_changes_nothing(tmp_path, tables, message):
         ({"customers": "id,joined,age\n7,2024-01-04,30\n"}, 'row "7" of table "customers" .* for its time'),
         ({"orders": "no,customer,placed\na,8,2024-01-06\n"}, 'row "a" of table "orders" .* column "customer"'),
         ({"orders": "no,customer,placed\na,,2024-01-06\n"}, 'row "a" of table "orders" .* column "customer"'),
-        ({"customers": "id,joined,age\n9,2024-01-05,31 years\n"}, 'line 2, column "age": "31 years" is no number'),
+        ({"customers": "id,joined,age\n9,2024-01-05,31 years\n"}, 'line 2, column "age": "31 years" is not a number'),
         ({"orders": "no,customer,placed\nd,9,2024-03-01\n"}, 'line 2, column "customer": "9" is not a key'),
         ({"notes": "order,length,mood\na,3,ok\n"}, 'notes.csv: has the column "mood"'),
     ],

@@ -229,7 +229,7 @@ def test_a_word_among_appended_numbers_is_blank_only_if_it_is_known_or_declared(
         return {"tables": {"people": {"path": pd.DataFrame({"income": cells}), **table}}}
 
     store = append(run_shard(tmp_path, schema=incomes("1.5", "2.5", "3.5", "pending")), schema=incomes("Pending"))
-    with pytest.raises(InputError, match=r'"secret" is no number.*types: \{income: number\}'):
+    with pytest.raises(InputError, match=r'"secret" is not a number.*types: \{income: number\}'):
         append(store, schema=incomes("7", "secret"))
     with pytest.raises(InputError, match='"7 EUR" is no number'):
         append(store, schema=incomes("7 EUR", types={"income": "number"}))

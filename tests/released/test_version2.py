@@ -1,5 +1,6 @@
 """What release d5b9b03 saved opens today, gives the answers that it gave then, and can be carried on."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -66,3 +67,18 @@ def test_the_starts_tune():
     on_plain = {"store": "stores/plain", "model": "models/plain", "labels": "labels.csv", **ALONE}
     assert distgp.tune(start="starts/auto", out="auto", **on_plain).notes.str.contains("weight_earlier").all()
     assert distgp.tune(start="starts/gpf", out="gpf", steps=2, **on_plain).error.isna().all()
+
+
+def test_an_append_reads_columns_by_the_types_that_release_saved():
+    """The archive's own columns are numbers. These entries are what that release wrote for the other kinds."""
+    file = Path("stores/plain/manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["reading"]["encoders"]["nodes"]["features"] = [
+        {"column": "age", "kind": "category", "width": 1, "categories": ["a, b"]},
+        {"column": "spend", "kind": "active", "width": 1, "categories": []},
+    ]
+    manifest["node_features"]["names"] = None
+    file.write_text(json.dumps(manifest))
+    nodes = pd.DataFrame({"id": ["new", "newer"], "age": ["a, b|c", None], "spend": [[], [0]], "label": 0})
+    distgp.shard(nodes=nodes, out="stores/plain", append=True, **ALONE)
+    assert distgp.to_pyg("stores/plain").x[-2:].tolist() == [[1, 0], [0, 1]]

@@ -9,10 +9,8 @@ import pyarrow.compute as pc
 
 from distgp.errors import InputError
 from distgp.formats.manifest import FeatureSpace, LabelColumn, Labels, Level, Manifest, OverlapChoice
-from distgp.ingest.labels import refuse_respelled
 from distgp.ingest.like import check_like
 from distgp.ingest.steps import StagedGraph
-from distgp.settings import LabelType
 from distgp.store.reader import NodeTypeIndex, Store
 from distgp.tables import names
 from distgp.tables.hashing import INTEGER, mix_hashes
@@ -53,12 +51,6 @@ def _typed(graph: StagedGraph | Manifest) -> list[object]:
     return [tables, relations] if tables else []
 
 
-def stored_label_type(store: Store) -> LabelType:
-    """Return the type of all the store's labels, or "auto" if they differ. An append's few rows may not show it."""
-    are_values = {column.classes is None for columns in store.manifest.labels.values() for column in columns}
-    return "auto" if len(are_values) != 1 else "number" if are_values.pop() else "class"
-
-
 @dataclass(frozen=True)
 class LabelMap:
     """The mapping from the input's label columns to the store's. New classes come after the store's own."""
@@ -68,7 +60,7 @@ class LabelMap:
     stored: Labels
 
     @staticmethod
-    def of(graph: StagedGraph, store: Store, label_type: LabelType) -> "LabelMap":
+    def of(graph: StagedGraph, store: Store) -> "LabelMap":
         """Match the input's labels to the store's by name, and refuse those that do not fit."""
         stored = {level: list(columns) for level, columns in store.manifest.labels.items()}
         for level, columns in graph.labels.items():
@@ -78,11 +70,7 @@ class LabelMap:
                     problem = f'has the {level} label "{column.name}", which {store.location} lacks'
                     raise InputError(f"{graph.source}: {problem}. Pass it to --ignore.")
                 index = known.index(names.plain(column.name))
-                before = stored[level][index].classes or []
                 stored[level][index] = _with_classes(stored[level][index], column, graph.source)
-                if label_type == "auto":
-                    added = (stored[level][index].classes or [])[len(before) :]
-                    refuse_respelled(graph.source, column.name, before, added)
         return LabelMap(graph.labels, stored)
 
     def gives(self, level: Level, column: LabelColumn) -> bool:

@@ -24,27 +24,24 @@ from distgp.ingest.like import ShardJob, identity_columns
 from distgp.ingest.schema import links
 from distgp.ingest.schema.columns import (
     ColumnChoice,
-    ColumnReading,
     category_words,
     choose_column,
-    given_rows,
     late_column,
     stored_columns,
     with_words,
 )
 from distgp.ingest.schema.links import LinkedTable
-from distgp.ingest.schema.spec import DeclaredType, OpenedTable
+from distgp.ingest.schema.spec import OpenedTable
 from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker, check_size
 from distgp.log import counted
+from distgp.settings import DeclaredType
+from distgp.tables.columns import PLURALS, CellReader, given_rows
 from distgp.tables.hashing import hash_keys, mix_hashes, read_keys
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.names import listing
 from distgp.tables.table import concat_chunks
 from distgp.tables.times import TimeSample, TimeWindow, find_window
 from distgp.text import check_installed
-
-_PLURALS = {"number": "numbers", "category": "categories", "date": "dates", "vector": "vectors", "text": "text"}
-_PLURALS |= {"tags": "tags", "blank": "no values yet in"}
 
 
 class _Slices(Config):
@@ -70,7 +67,8 @@ class _SlicePlan:
     label_names: list[str]
     labels: list[LabelColumn]
     integer_ids: bool
-    reading: ColumnReading
+    reader: CellReader
+    text_model: TextModel | None
 
 
 def _choose_columns(
@@ -110,10 +108,10 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
         hashes = mix_hashes(hashes, hash_keys(rows.strings(column.name)))
     exact = table.width - sum(column.width for column in texts)
 
-    warnings: dict[str, str] = {}
+    reader = replace(plan.reader, warnings={})
     node_slices = []
     for part in row_slices(chunk.rows, rows_per_slice(table.width)):
-        x = stored_columns(rows.rows(part), table.columns, plan.reading, worker.device, warnings)
+        x = stored_columns(rows.rows(part), table.columns, reader, plan.text_model, worker.device)
         own = hashes[part] if table.key else links.content_hashes(hashes[part], times[span][part], x[:, :exact])
         values = {name: column[part] for name, column in columns.items()}
         values |= {"hash": links.node_hashes(table.name, own), "x": links.ragged(x)}
@@ -125,7 +123,7 @@ def _write_slices(worker: StepWorker, chunk: Chunk, plan: _SlicePlan) -> _Slices
         edges.append(pa.table(links.link_columns(nodes[dst >= 0], dst[dst >= 0], relation, exists_from)))
     name = worker.put(f"staged/edges-{chunk.key}", pa.concat_tables(edges))
     words = [category_words(rows, column) for column in table.columns]
-    return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=warnings, words=words)
+    return _Slices(nodes=node_slices, edges=name, links=sum(map(len, edges)), warnings=reader.warnings, words=words)
 
 
 @dataclass
@@ -284,7 +282,7 @@ class SchemaConverter:
         """Add a table's label columns to those of the graph, and return their indices."""
         first = len(self.labels)
         earlier = {label.name for label in self.like.labels.get("node", [])} if self.like else set()
-        for label in infer_labels([staged], self.settings.label_type):
+        for label in infer_labels([staged], self.job.label_typing, "node", table):
             is_taken = f"{table}.{label.name}" in earlier or any(label.name == other.name for other in self.labels)
             self.labels.append(label.model_copy(update={"name": f"{table}.{label.name}"}) if is_taken else label)
         return list(range(first, len(self.labels)))
@@ -338,8 +336,8 @@ class SchemaConverter:
 
     def _write(self, linked: LinkedTable, first_relation: int, integer_ids: bool) -> list[_Slices]:
         spec = self.given[linked.table.name].opened.spec
-        reading = ColumnReading(self.text_model, self.job.appends_to is not None, set(spec.types))
-        plan = _SlicePlan(linked, first_relation, spec.label, self.labels, integer_ids, reading)
+        reader = CellReader(self.job.appends_to is not None, spec.types, 'add "types: {{}: number}"')
+        plan = _SlicePlan(linked, first_relation, spec.label, self.labels, integer_ids, reader, self.text_model)
         written = self.steps.map(f"Converting {linked.table.name}", _write_slices, linked.chunks, plan)
         self.notes += {name: warning for one in reversed(written) for name, warning in one.warnings.items()}.values()
         columns = [
@@ -364,7 +362,7 @@ def _named_like(
 
 def _summary(opened: OpenedTable, columns: list[Column], choices: list[ColumnChoice]) -> list[str]:
     said = []
-    for holds, plural in _PLURALS.items():
+    for holds, plural in PLURALS.items():
         if names := [column.name for column in columns if column.type == holds]:
             said.append(f"{plural} {listing(names, whole=True)}")
     said += [f'left out "{choice.name}", which {choice.reason}' for choice in choices if choice.reason]

@@ -14,13 +14,14 @@ from distgp.errors import InputError
 from distgp.formats.manifest import NO_TIME, TimeRange
 from distgp.ingest.chunks import SAMPLE_ROWS
 from distgp.ingest.inputs import open_input
-from distgp.ingest.schema.columns import ColumnChoice, choose_column, given_rows
+from distgp.ingest.schema.columns import ColumnChoice, choose_column
 from distgp.ingest.schema.keys import DraftTable, Guess, with_keys_and_links
 from distgp.ingest.schema.spec import MAX_TABLES
 from distgp.io.location import Location
 from distgp.log import logger
 from distgp.settings import SchemaSettings
 from distgp.tables import dates, names
+from distgp.tables.columns import given_rows
 from distgp.tables.delimited import Hints
 from distgp.tables.reader import table_files
 from distgp.tables.table import Table, concat_chunks, to_numbers

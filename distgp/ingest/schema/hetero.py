@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from distgp.errors import InputError
-from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, Column, LabelColumn, NodeTable, Relation, TimeRange
+from distgp.formats.manifest import NO_TIME, UNKNOWN_TIME, Column, LabelColumn, NodeTable, Relation
 from distgp.ingest.arrays import array_labels, as_numpy
 from distgp.ingest.labels import describe_labels
+from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import FeatureMatrix
 from distgp.ingest.schema.links import flat_space, link_columns, node_hashes, ragged
 from distgp.ingest.steps import StagedGraph, StepWorker, check_size
-from distgp.settings import InputSettings
 from distgp.store.reader import list_column
 from distgp.tables.hashing import hash_keys
 from distgp.tables.limits import row_slices, rows_per_slice
@@ -89,12 +89,11 @@ def _time_table(owner: object, times: np.ndarray) -> Table:
 
 
 class _HeteroConverter:
-    def __init__(
-        self, worker: StepWorker, arrays: HeteroArrays, settings: InputSettings, stored: TimeRange | None
-    ) -> None:
+    def __init__(self, worker: StepWorker, arrays: HeteroArrays, job: ShardJob) -> None:
         self.worker = worker
         self.arrays = arrays
-        self.settings = settings
+        self.settings = job.settings
+        self.typing = job.label_typing
         sizes = [values["size"] for values in arrays.nodes.values()]
         self.first = dict(zip(arrays.nodes, np.cumsum([0, *sizes]).tolist(), strict=False))
         check_size(SOURCE, sum(sizes), 0)
@@ -109,7 +108,7 @@ class _HeteroConverter:
         self.dated = written.style != "numbers" if timed else None
         read = {owner: read_times(table, "time", written) for owner, table in tables.items()}
         samples = list(map(sample_times, read.values()))
-        self.window = find_window(SOURCE, samples, bool(self.dated), settings.time_range, stored)
+        self.window = find_window(SOURCE, samples, bool(self.dated), job.settings.time_range, job.stored_times)
         #: The times of each node type and edge type that has any.
         self.stated = {owner: self.window.apply(times) for owner, times in read.items()}
 
@@ -123,7 +122,7 @@ class _HeteroConverter:
         size = values["size"]
         nodes = np.arange(size) + self.first[node_type]
         self.times[nodes] = self.stated.get(node_type, NO_TIME)
-        labels, encoded = array_labels(SOURCE, "y", values.get("y"), size, self.settings.label_type)
+        labels, encoded = array_labels(SOURCE, "node", values.get("y"), size, self.typing, node_type)
         indices = list(range(len(self.labels), len(self.labels) + len(labels)))
         self.labels += [label.model_copy(update={"name": f"{node_type}.{label.name}"}) for label in labels]
         is_integer = all(ids.type == pa.int64() for ids in self.ids.values())
@@ -218,8 +217,6 @@ class _HeteroConverter:
         )
 
 
-def stage_hetero(
-    worker: StepWorker, arrays: HeteroArrays, settings: InputSettings, stored: TimeRange | None
-) -> StagedGraph:
-    """Write the slices of a typed graph. Under `--append`, `stored` is the range of the store's times."""
-    return _HeteroConverter(worker, arrays, settings, stored).run()
+def stage_hetero(worker: StepWorker, arrays: HeteroArrays, job: ShardJob) -> StagedGraph:
+    """Write the slices of a typed graph."""
+    return _HeteroConverter(worker, arrays, job).run()

@@ -141,7 +141,7 @@ def _candidates(table: DraftTable, target: DraftTable) -> Iterator[tuple[str, bo
     if "," in key:
         yield from [(same, True)] if same else []
         return
-    has_words = target.rows.type_of(key) != "numbers"
+    has_words = not target.rows.holds_numbers(key)
     for column in table.columns:
         is_own_key = bool(table.key and table.key.value == column)
         if not has_words and column != same and _PLURAL.search(column):

@@ -16,7 +16,7 @@ from distgp.ingest.inputs import InputTable, open_input
 from distgp.ingest.roles import Roles
 from distgp.io.location import Location
 from distgp.io.yaml_file import read_yaml
-from distgp.settings import Column, Columns, TableSettings, TableSource
+from distgp.settings import Column, Columns, DeclaredType, TableSettings, TableSource
 from distgp.tables import names
 from distgp.tables.delimited import Hints
 from distgp.tables.hashing import read_keys
@@ -25,8 +25,6 @@ from distgp.tables.table import as_written
 
 #: Edge types are numbered in 16 bits.
 MAX_TABLES, MAX_RELATIONS = 1000, 10_000
-#: The types that a schema can declare for a column.
-DeclaredType = Literal["number", "category", "tags", "date", "vector"]
 _ROLES = ("text", "label", "ignore")
 #: One column, or several that are joined by commas.
 Key = Annotated[

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from distgp.config import digest
 from distgp.errors import InputError
 from distgp.executor import Executor
+from distgp.formats.manifest import Level
 from distgp.ingest import like as earlier
 from distgp.ingest.arrays import is_networkx, is_pyg, networkx_tables, pyg_arrays, stage_arrays, timed_tables
 from distgp.ingest.chunks import StagedTable, stage_table
@@ -30,7 +31,7 @@ from distgp.ingest.inputs import (
     open_inputs,
     with_header,
 )
-from distgp.ingest.labels import infer_label, label_values, why_no_label
+from distgp.ingest.labels import LabelTyping, label_values, why_no_label
 from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import matrix_source
 from distgp.ingest.roles import Roles, assign_roles
@@ -42,8 +43,9 @@ from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker
 from distgp.io.location import Location
 from distgp.io.output import Output
 from distgp.log import logger
-from distgp.settings import InputSettings, LabelType
+from distgp.settings import InputSettings
 from distgp.store.cache import CODE_VERSION
+from distgp.tables.columns import summary, type_of
 from distgp.tables.delimited import Hints
 from distgp.tables.limits import MAX_CLASSES
 from distgp.text import model_source
@@ -127,7 +129,7 @@ def _named(job: ShardJob) -> Source:
 
     def stage_dataset(worker: StepWorker) -> StagedGraph:
         arrays = dataset.arrays(settings.directed)
-        return stage_arrays(worker, arrays, job.options.dtype, settings.missing, settings.label_type)
+        return stage_arrays(worker, arrays, job.options.dtype, settings.missing, job.label_typing)
 
     identity = {"dataset": str(dataset), "root": dataset.root.uri, **_read_options(settings)}
     return Source(identity, lambda steps: steps.here(stage_dataset), dataset.family == "reddit")
@@ -220,8 +222,8 @@ def _tables(job: ShardJob, name: str | None = None) -> Source:
             known = [*own.columns.values(), *flagged.get("ignore", [])]
             earlier.refuse_further_columns(stored, table.what, table, known)
         if len(table.head.data) or not stored:
-            logger.info(table.head.summary(table.what in with_header(tables)))
-        check_limits(table, own, settings.label_type)
+            logger.info(summary(table.head, table.what in with_header(tables)))
+        check_limits(table, own, job.label_typing)
     source = name or tables[0].name
     if stored and not name:
         source = " and ".join(table.name for table in tables if len(table.head.data))
@@ -233,7 +235,7 @@ def _tables(job: ShardJob, name: str | None = None) -> Source:
     def stage(steps: StepRunner) -> StagedGraph:
         staged = [stage_table(steps, f"table{at}", table, roles[at], stored) for at, table in enumerate(tables)]
         if settings.edges is None:
-            graph = stage_molecules(steps, source, staged[0], job.options.dtype, settings.label_type)
+            graph = stage_molecules(steps, source, staged[0], job.options.dtype, job.label_typing)
         elif late := late_headers(tables, staged, settings.header):
             again = job.with_settings(header=with_header(tables) + late, text_model=settings.text_model)
             return _tables(again, name).stage(steps)
@@ -258,12 +260,12 @@ def _pyg(job: ShardJob) -> Source:
         _refuse_table_settings(settings, "HeteroData", ("missing", "label_type", "time_range"))
         typed = hetero_arrays(given)
         content = digest(content_hash(typed), missing, label_type, settings.time_range)
-        call: tuple = (stage_hetero, typed, settings, job.stored_times)
+        call: tuple = (stage_hetero, typed, job)
     else:
         _refuse_table_settings(settings, "PyG data", ("directed", "missing", "label_type"))
         arrays = pyg_arrays(given, f"PyG {type(given).__name__}", settings.directed)
         content = digest(content_hash(arrays), missing, label_type)
-        call = (stage_arrays, arrays, job.options.dtype, missing, label_type)
+        call = (stage_arrays, arrays, job.options.dtype, missing, job.label_typing)
     return Source({"data": content}, lambda steps: steps.here(*call).model_copy(update={"content": content}))
 
 
@@ -305,15 +307,16 @@ def open_source(job: ShardJob) -> Source:
     )
 
 
-def check_limits(table: InputTable, roles: Roles, label_type: LabelType) -> None:
+def check_limits(table: InputTable, roles: Roles, typing: LabelTyping) -> None:
     """Refuse too many classes or categories as soon as the first chunk shows them."""
     head = table.head
     if len(head.data) <= MAX_CLASSES:
         return
     for name in () if roles.found_labels else roles.labels:
-        infer_label(table.name, name, [label_values(head, name)], label_type, may_be_amounts=False)
-    for name in roles.features if roles.named else ():
-        if head.array(name).type == pa.string() and head.type_of(name) == "text":
+        level: Level = "edge" if table.what in EDGE_INPUTS else "graph" if table.what == "graphs" else "node"
+        typing.column(table.name, level, name, [label_values(head, name)], are_indices=True)
+    for name in roles.features if roles.named else roles.types:
+        if head.array(name).type == pa.string() and (roles.types.get(name) or type_of(head.head(), name)) == "category":
             words = pc.split_pattern(head.array(name), "|").flatten()
             check_categories(table.name, name, pc.count_distinct(words).as_py())
 

@@ -12,11 +12,10 @@ from distgp.config import Config
 from distgp.errors import InputError
 from distgp.formats.manifest import Dtype, FeatureSpace, LabelColumn
 from distgp.ingest.chunks import Chunk, StagedTable, infer_labels
-from distgp.ingest.labels import describe_labels
+from distgp.ingest.labels import LabelTyping, describe_labels
 from distgp.ingest.sources.ids import graph_ids, graph_labels, id_type
 from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StagedGraph, StepRunner, StepWorker
 from distgp.log import counted
-from distgp.settings import LabelType
 from distgp.store.reader import list_column, matrix
 from distgp.tables.limits import MAX_SMILES_CHARACTERS
 
@@ -131,7 +130,7 @@ def _collect(worker: StepWorker, staged: StagedTable, keys: Sequence[str], label
 
 
 def stage_molecules(
-    steps: StepRunner, source: str, staged: StagedTable, dtype: Dtype, label_type: LabelType
+    steps: StepRunner, source: str, staged: StagedTable, dtype: Dtype, typing: LabelTyping
 ) -> StagedGraph:
     """Stage a table of SMILES, and skip rows that do not parse. Without ids, graphs are named by their rows from 0."""
     if importlib.util.find_spec("rdkit") is None:
@@ -145,7 +144,7 @@ def stage_molecules(
         problem = "RDKit can read neither this SMILES nor any other"
         raise InputError(f"{failure}: {problem}. Name their column with --smiles.")
     slices = steps.map("Encoding atoms", _expand, list(zip(keys, starts, strict=False)), dtype)
-    labels = infer_labels([staged], label_type)
+    labels = infer_labels([staged], typing, "graph")
     graphs = steps.one(_collect, staged, keys, labels)
     notes = staged.notes + describe_labels({"graph": labels})
     if failure:

@@ -12,8 +12,8 @@ from distgp.errors import InputError
 from distgp.formats.manifest import (
     NO_TIME,
     UNKNOWN_TIME,
+    Column,
     Dtype,
-    Feature,
     FeatureEncoder,
     LabelColumn,
     Labels,
@@ -29,7 +29,6 @@ from distgp.ingest.sources.ids import NodeIndex
 from distgp.ingest.steps import GRAPHS, MEMBERSHIP, StepRunner, StepWorker
 from distgp.log import counted
 from distgp.store.reader import list_column
-from distgp.tables.dates import tells_time
 from distgp.tables.hashing import hash_keys, mix_hashes
 from distgp.tables.limits import row_slices, rows_per_slice
 from distgp.tables.table import Table, as_array, concat_chunks
@@ -162,7 +161,7 @@ def review_columns(
     labels: Labels,
     label_slices: Sequence[str],
     is_timed: bool,
-) -> tuple[list[Feature], bool, list[str]]:
+) -> tuple[list[Column], bool, list[str]]:
     """Check a sample of a table for columns that give a label away or are no features.
 
     Returns:
@@ -188,8 +187,7 @@ def review_columns(
         of_graphs = np.asarray(worker.get(GRAPHS)[f"label_{number}"], np.float64)
         targets.append(Target(label, of_graphs[worker.array(MEMBERSHIP, np.int32)[nodes]]))
 
-    times = {name for name in staged.roles.features if is_timed and tells_time(sample, name)}
-    features, notes = choose_features(sample, staged, targets, times)
+    features, notes = choose_features(sample, staged, targets, is_timed)
     if (column := staged.roles.columns.get("weight")) and not staged.roles.named_weight:
         weights = sample.numbers(column)
         for target in targets:
@@ -219,7 +217,7 @@ def feature_nodes(
     table, (nodes,) = index.load(worker, chunk, roles)
     slices = []
     for rows in row_slices(len(nodes), rows_per_slice(encoder.width)):
-        columns = {"node": nodes[rows], f"x_{offset}": encode_features(table.rows(rows), encoder, dtype)}
+        columns = {"node": nodes[rows], f"x_{offset}": encode_features(table.rows(rows), roles, encoder, dtype)}
         slices.append(worker.put(f"staged/features-{chunk.key}-{rows.start}", pa.table(columns)))
     return slices
 
@@ -279,7 +277,7 @@ def convert_edges(
         if plan.encoder.width and held:
             columns["x"] = list_column(np.zeros((count, plan.encoder.width), plan.dtype))
         elif plan.encoder.width:
-            columns["x"] = encode_features(table, plan.encoder, plan.dtype)
+            columns["x"] = encode_features(table, roles, plan.encoder, plan.dtype)
         if plan.text:
             columns["text"] = pa.nulls(count, pa.string()) if held else table.strings(roles.columns["text"])
         if roles.labels:

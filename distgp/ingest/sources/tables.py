@@ -9,7 +9,7 @@ from distgp.errors import InputError
 from distgp.formats.manifest import FeatureEncoder, FeatureSpace, Labels, Manifest, Reading, Relation, TextModel
 from distgp.ingest.chunks import StagedTable, infer_labels, row_numbers
 from distgp.ingest.features import check_new_categories, cut_note, embed_slice, feature_names, fit_encoder
-from distgp.ingest.inputs import EDGE_INPUTS, NODE_INPUTS
+from distgp.ingest.inputs import ACTIVE, EDGE_INPUTS, NODE_INPUTS
 from distgp.ingest.labels import describe_labels
 from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import stage_matrix
@@ -194,7 +194,7 @@ class TableConverter:
                     f'{self.graph_table.name}: it and the node table both need a column "graph". '
                     "Name it with --graph; or, for SMILES, leave out --edges."
                 )
-            self.labels["graph"] = infer_labels([self.graph_table], self.settings.label_type)
+            self.labels["graph"] = infer_labels([self.graph_table], self.job.label_typing, "graph")
         if not members:
             return 0
         return self.steps.one(stage_collection, index, members, self.graph_table, self.labels["graph"])
@@ -228,13 +228,15 @@ class TableConverter:
             encoder = fit_encoder(self.steps, staged, chosen, self.settings.missing)
             self.encoders[staged.what] = encoder
             self.notes += notes
-        for feature in encoder.features:
-            self.notes += lookalikes(feature.categories, f'in "{feature.column}", the categories')
+        for column in encoder.columns:
+            self.notes += lookalikes(list(column.words), f'in "{column.name}", the categories')
+            if words := column.blank_words:
+                self.notes.append(f'Warning: among the numbers in "{column.name}", {listing(words)} count as blank.')
         check_size(staged.name, index.nodes, features.width + encoder.width)
         if encoder.width:
-            used = [feature.column for feature in encoder.features]
+            used = [column.name for column in encoder.columns]
             description = f"{listing(used, whole=not used[-1][-1].isdecimal())} of {staged.name}"
-            if categorical := [feature.column for feature in encoder.features if feature.kind == "category"]:
+            if categorical := [column.name for column in encoder.columns if column.words and column.name != ACTIVE]:
                 description += f" (one-hot: {listing(categorical, whole=True)})"
             features.add(encoder.width, feature_names(encoder), description)
         return encoder, embeds
@@ -243,7 +245,7 @@ class TableConverter:
         labels = self.labels["node"]
         slices: list[str] = []
         for staged in self.node_tables:
-            if own := infer_labels([staged], self.settings.label_type):
+            if own := infer_labels([staged], self.job.label_typing, "node"):
                 shared = staged.roles, index, own, len(labels)
                 slices += self.steps.map("Reading labels", label_nodes, staged.chunks, *shared)
                 labels += own
@@ -294,7 +296,7 @@ class TableConverter:
         for staged in labelled:
             if len(staged.roles.labels) != len(main.roles.labels):
                 raise InputError(f"{staged.name}: has other label columns than {main.name}. Make them agree.")
-        self.labels["edge"] = infer_labels([main, *labelled], self.settings.label_type)
+        self.labels["edge"] = infer_labels([main, *labelled], self.job.label_typing, "edge")
         encoder, embeds = self._encoder(main, index, self.edge_features)
         has_seen_rows = any(chunk.seen_until >= 0 for chunk in main.chunks)
         weighted = "weight" in main.roles.columns
