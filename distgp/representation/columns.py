@@ -109,15 +109,16 @@ def _as_of(numbers: np.ndarray, dates: np.ndarray, times: np.ndarray) -> np.ndar
 
 
 def _positions(columns: Sequence[Column]) -> dict[str, np.ndarray]:
-    """Return the positions of the stored columns that are numbers, dates, categories and vectors."""
+    """Return the positions of the stored columns that are numbers, dates, categories, tags and vectors."""
     types = [one.type for one in columns]
     for index, column in enumerate(columns):
         if column.type in ("vector", "text", "tags"):
-            types[index] = "number" if column.width <= MAX_ATTRIBUTES else "vector"
+            narrow = "tags" if column.type == "tags" else "number"
+            types[index] = narrow if column.width <= MAX_ATTRIBUTES else "vector"
     each = np.array(types, str).repeat([one.width for one in columns])
     if np.sum(each == "number") > DEFAULT_WIDTH:
         each[each == "number"] = "vector"
-    return {name: np.flatnonzero(each == name) for name in ("number", "date", "category", "vector")}
+    return {name: np.flatnonzero(each == name) for name in ("number", "date", "category", "tags", "vector")}
 
 
 def _is_common(counts: np.ndarray, rows: int) -> np.ndarray:
@@ -173,6 +174,8 @@ def fit_row_map(
             if rows not in seen:  # a name, a code and a URL often all mark the same rows
                 seen.add(rows)
                 words.append((column, word))
+    # Standardised like numbers, a column's many tags would drown out the other columns.
+    words += [(column, 1) for column in positions["tags"] if _is_common(stored[:, column].sum(), len(stored))]
     arrays = {
         "numbers": numeric[kept],
         "dates": np.flatnonzero(is_date[kept]),
