@@ -251,9 +251,13 @@ def column_groups(context: ModelOnGraph, node_type: int, regression: bool | None
     for name, members in (("own", own), ("activity", activity)):
         if members:
             groups.append(ColumnGroup(name, PRIORS[name], of_segments(members)))
-    # These are the floor's columns. Classes gain nothing from them, but a value often follows a few and a trend.
-    if near := [segment for segment in narrow if len(segment.path) <= 1 and regression is not False]:
+    # These are the floor's columns. A value often follows a few of them and a trend. For classes, trees on them alone
+    # find what screening passes over, such as an age that matters only at its extremes.
+    near = [segment for segment in narrow if len(segment.path) <= 1]
+    if near and regression is not False:
         groups.append(ColumnGroup("near", PRIORS["near"], partial(Summaries.with_time, segments=near)))
+    if near and not regression and len(near) < len(narrow):
+        groups.append(ColumnGroup("trees_near", PRIORS["trees"], of_segments(near, is_pair), suits="screened trees"))
     wide = [segment for segment in segments if segment.part == "vectors"]
     for segment in wide:
         name = f"vectors_{'-'.join(str(step.number) for step in segment.path)}"
