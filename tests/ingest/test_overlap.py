@@ -231,7 +231,7 @@ def test_a_word_among_appended_numbers_is_blank_only_if_it_is_known_or_declared(
     store = append(run_shard(tmp_path, schema=incomes("1.5", "2.5", "3.5", "pending")), schema=incomes("Pending"))
     with pytest.raises(InputError, match=r'"secret" is not a number.*types: \{income: number\}'):
         append(store, schema=incomes("7", "secret"))
-    with pytest.raises(InputError, match='"7 EUR" is no number'):
+    with pytest.raises(InputError, match='"7 EUR" is not a number'):
         append(store, schema=incomes("7 EUR", types={"income": "number"}))
     store = append(store, schema=incomes("7", "secret", types={"income": "number"}))
     assert distgp.to_pyg(store.location.uri)["people"].x[:, 0].tolist() == [1.5, 2.5, 3.5, 0, 0, 7, 0]
