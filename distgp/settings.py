@@ -254,8 +254,6 @@ class ShardSettings(InputSettings, StageSettings):
             raise ValueError(f"--dataset and --{tables[0]} cannot be combined. Give one of them")
         if self.tables is not None and (self.dataset is not None or tables):
             raise ValueError(f"--schema and --{(tables or ['dataset'])[0]} cannot be combined. Give one of them")
-        if self.dtype != "float32" and (self.tables is not None or hasattr(self.dataset, "node_types")):
-            raise ValueError("a typed graph's columns are kept in float32. Leave out --dtype")
         if all(given is None for given in (self.dataset, self.edges, self.graphs, self.tables)) and not (
             self.append and tables
         ):

@@ -19,7 +19,7 @@ from distgp.tables.table import Table
 
 #: The column of a timed edge list for each attribute of PyG's.
 _TIMED_NAMES = {"t": "time", "time": "time", "edge_time": "time", "edge_weight": "weight", "msg": "x", "edge_attr": "x"}
-_TIMES_LEFT_OUT = "Warning: `time` is left out. Only one graph's edges can have times, or the nodes of a `HeteroData`."
+_TIMES_LEFT_OUT = "Warning: `time` is left out. A collection has no times, and nor has a store that began without."
 
 
 # Its module, name and fields are hashed into a store's `inputs` and into a job's identity, so they must not change.
@@ -261,12 +261,29 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
     )
 
 
+def _is_one_graph(data: Any) -> bool:
+    return hasattr(data, "stores") and not hasattr(data, "node_types") and not hasattr(data, "to_data_list")
+
+
+def with_node_times(data: Any) -> Any:
+    """Return a `Data` whose nodes have times as `HeteroData`, and any other PyG object as it is.
+
+    Only the nodes of a typed graph can have times. A `time` that could also be the edges' is taken for theirs.
+    """
+    if not (_is_one_graph(data) and {"time", "edge_index"} <= set(data.keys())):
+        return data
+    if np.shape(data.time)[:1] != (data.num_nodes,) or (data.num_edges == data.num_nodes and "edge_time" not in data):
+        return data
+    edge_type = data.edge_type.unique(return_inverse=True)[1] if "edge_type" in data else None
+    return data.to_heterogeneous(data.edge_index.new_zeros(data.num_nodes), edge_type, ["nodes"])
+
+
 def timed_tables(data: Any, directed: bool | None) -> dict[str, Any] | None:
     """Return the settings that read a `TemporalData`, or a `Data` whose edges have times, as a timed edge list.
 
     Return None for any other PyG object. By default it is directed if some edge lacks its reverse at the same time.
     """
-    if not hasattr(data, "stores") or hasattr(data, "node_types") or hasattr(data, "to_data_list"):
+    if not _is_one_graph(data):
         return None
     given = {name: as_numpy(data[name]) for name in _TIMED_NAMES.keys() & set(data.keys())}
     columns = {_TIMED_NAMES[name]: values for name, values in given.items()}

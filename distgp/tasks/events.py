@@ -39,6 +39,8 @@ KEPT_EVENTS = 6
 ROUNDING = 2.0**-24
 #: What questions call the links and the nodes of an edge list.
 EDGES, NODES = "edges", "nodes"
+#: The name of the group of all tags that are too rare, or too new, to have a stored value of their own.
+OTHER_TAGS = "(other tags)"
 
 
 def duration(text: str, span: TimeRange) -> int:
@@ -243,8 +245,8 @@ class Measurer:
         events = events[nodes >= 0]
         column, values = self._column(table, name, nodes[nodes >= 0])
         if column.type == "tags":
-            rows, tags = values[:, : len(column.words)].nonzero()
-            return replace(events[rows], groups=tags), list(column.words)
+            rows, tags = values.nonzero()
+            return replace(events[rows], groups=tags), [*column.words, *[OTHER_TAGS] * (len(column.words) in tags)]
         if column.type not in ("category", "number"):
             raise InputError(
                 f'"{each}" has the type {column.type}, but "each" takes a category, tags, a number or a link.'

@@ -206,6 +206,21 @@ def test_pygs_times_survive_the_way_in_and_out(tmp_path, is_temporal):
         assert np.asarray(data.id)[data.edge_index[:, order]].tolist() == ends.tolist()
 
 
+@pytest.mark.parametrize("edge_time", [None, [50, 60, 70]])
+def test_the_times_of_a_datas_nodes_survive(tmp_path, edge_time):
+    ends, times = torch.tensor([[0, 1, 2], [1, 2, 3]]), [10, 40, 20, 30, 45]
+    data = Data(torch.eye(5), ends, y=torch.tensor([0, 1, 0, 1, 1]), time=torch.tensor(times))
+    data.edge_type = torch.tensor([7, 7, 3])
+    data.edge_time = edge_time and torch.tensor(edge_time)
+    back = distgp.to_pyg(run_shard(tmp_path, dataset=data).location.uri)
+    own = back["nodes"].id
+    assert back["nodes"].time[own.argsort()].tolist() == times
+    assert back["nodes"].y[own.argsort()].tolist() == data.y.tolist()
+    found = [torch.vstack([own[one.edge_index], one.time]).T.tolist() for one in back.edge_stores]
+    first, second, third = edge_time or (40, 40, 30)  # An edge exists once both of its ends do.
+    assert list(map(sorted, found)) == [[[2, 3, third]], [[0, 1, first], [1, 2, second]]]
+
+
 def test_the_weights_of_hetero_data_survive(tmp_path):
     data = HeteroData(user={"num_nodes": 2}, song={"num_nodes": 2})
     data["user", "plays", "song"].update(

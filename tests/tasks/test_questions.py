@@ -144,6 +144,18 @@ def test_refunds_cancel_blank_tags_do_not_count_and_zero_is_a_time(tmp_path):
         assert labels.label.tolist() == labels.id.tolist() and labels.time.max() == 0
 
 
+def test_rare_tags_are_counted_and_share_one_task(tmp_path):
+    common = [f"t{number}" for number in range(256)]
+    rows = [(at, user, "|".join(common) if user else f"a{at}|a{at + 1}") for at in range(1, 9) for user in (0, 1)]
+    store = ledger(tmp_path, pd.DataFrame(rows, columns=["at", "user", "tags"]).rename_axis("id").reset_index())
+    counts = {"count": "bills.tags", "next": 1, "above": 0}
+    with pytest.raises(InputError, match="no negatives"):
+        labels_of(store, {"for": "users", "predict": counts})
+    labels = labels_of(store, {"for": "users", "predict": counts, "each": "bills.tags"})
+    assert set(labels.task) == {f"q/{tag}" for tag in [*common, "(other tags)"]}
+    assert (labels.label == (labels.id != (labels.task == "q/(other tags)"))).all()
+
+
 def test_answers_are_for_those_who_are_active_after_an_append(tables, tmp_path):
     orders = tables["orders"]
     is_new = orders.placed > shop.START + 260 * shop.DAY

@@ -17,7 +17,15 @@ from distgp.errors import InputError
 from distgp.executor import Executor
 from distgp.formats.manifest import Level
 from distgp.ingest import like as earlier
-from distgp.ingest.arrays import is_networkx, is_pyg, networkx_tables, pyg_arrays, stage_arrays, timed_tables
+from distgp.ingest.arrays import (
+    is_networkx,
+    is_pyg,
+    networkx_tables,
+    pyg_arrays,
+    stage_arrays,
+    timed_tables,
+    with_node_times,
+)
 from distgp.ingest.chunks import StagedTable, stage_table
 from distgp.ingest.features import check_categories
 from distgp.ingest.inputs import (
@@ -283,11 +291,15 @@ def open_source(job: ShardJob) -> Source:
         raise InputError("--time-range needs times. Name the edge list's column of times with --time COLUMN.")
     if settings.time is not None and (settings.hold_out is not None or job.options.hold_out):
         raise InputError("--hold-out would keep later edges in the graph. With --time, use --hold-out-after TIME.")
-    if settings.tables is not None:
-        return _schema(job)
     if is_pyg(settings.edges) or is_networkx(settings.edges):
         given = settings.edges
         job = job.with_settings(dataset=given, edges=None)
+    if is_pyg(given) and (job.like is None or job.like.tables):
+        job = job.with_settings(dataset=(given := with_node_times(given)))
+    if job.options.dtype != "float32" and (settings.tables is not None or hasattr(given, "node_types")):
+        raise InputError("A typed graph's columns are kept in float32. Leave out --dtype.")
+    if settings.tables is not None:
+        return _schema(job)
     if given is None:
         return _tables(job)
     if isinstance(given, str):
