@@ -19,7 +19,10 @@ from distgp.tables.table import Table
 
 #: The column of a timed edge list for each attribute of PyG's.
 _TIMED_NAMES = {"t": "time", "time": "time", "edge_time": "time", "edge_weight": "weight", "msg": "x", "edge_attr": "x"}
-_TIMES_LEFT_OUT = "Warning: `time` is left out. A collection has no times, and nor has a store that began without."
+_TIMES_LEFT_OUT = (
+    "Warning: the times are left out. A collection cannot have them, nor can a store that began without, nor the nodes "
+    "of a graph with `edge_label`."
+)
 
 
 # Its module, name and fields are hashed into a store's `inputs` and into a job's identity, so they must not change.
@@ -219,6 +222,12 @@ def _is_symmetric(edge_index: np.ndarray, nodes: int) -> bool:
     return np.array_equal(np.unique(src * nodes + dst), np.unique(dst * nodes + src))
 
 
+def _edge_labels(graphs: Sequence[Any], source: str) -> np.ndarray | None:
+    """Return `edge_label`, or else `edge_type`. A link split's labels belong to `edge_label_index` instead."""
+    labels = None if "edge_label_index" in graphs[0] else _concatenate(graphs, "edge_label", source)
+    return _concatenate(graphs, "edge_type", source) if labels is None else labels
+
+
 def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
     """Convert a PyG `Data`, `Batch`, dataset or list. By default it is directed if some edge lacks its reverse."""
     if hasattr(value, "to_data_list"):
@@ -241,8 +250,6 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
     nodes = int(sizes.sum())
     y = _concatenate(graphs, "y", source)
     of_graphs = y is not None and len(y) == len(graphs) and (len(graphs) > 1 or nodes > 1)
-    # A link split's edge_label belongs to its edge_label_index, not to the edges.
-    edge_y = None if "edge_label_index" in graphs[0] else _concatenate(graphs, "edge_label", source)
     if directed is None:
         directed = not _is_symmetric(edge_index, nodes)
     return Arrays(
@@ -254,10 +261,11 @@ def pyg_arrays(value: Any, source: str, directed: bool | None) -> Arrays:
         graph_y=y if of_graphs else None,
         edge_weight=_concatenate(graphs, "edge_weight", source),
         edge_x=_concatenate(graphs, "edge_attr", source),
-        edge_y=_concatenate(graphs, "edge_type", source) if edge_y is None else edge_y,
+        edge_y=_edge_labels(graphs, source),
         directed=directed,
         source=source,
-        notes=["The graph is directed."] * directed + [_TIMES_LEFT_OUT] * ("time" in graphs[0]),
+        notes=["The graph is directed."] * directed
+        + [_TIMES_LEFT_OUT] * ("time" in graphs[0] or "edge_time" in graphs[0]),
     )
 
 
@@ -268,9 +276,12 @@ def _is_one_graph(data: Any) -> bool:
 def with_node_times(data: Any) -> Any:
     """Return a `Data` whose nodes have times as `HeteroData`, and any other PyG object as it is.
 
-    Only the nodes of a typed graph can have times. A `time` that could also be the edges' is taken for theirs.
+    Only the nodes of a typed graph can have times, but its edges cannot have labels. A `time` that could also be the
+    edges' is taken for theirs.
     """
     if not (_is_one_graph(data) and {"time", "edge_index"} <= set(data.keys())):
+        return data
+    if "edge_label" in data and "edge_label_index" not in data:
         return data
     if np.shape(data.time)[:1] != (data.num_nodes,) or (data.num_edges == data.num_nodes and "edge_time" not in data):
         return data
@@ -296,8 +307,12 @@ def timed_tables(data: Any, directed: bool | None) -> dict[str, Any] | None:
         directed = not np.array_equal(forth, back)
     is_mirrored = not directed and _is_symmetric(ends, data.num_nodes)
     nodes = {"id": np.arange(data.num_nodes)}
-    if "t" not in given and data.y is not None and len(y := as_numpy(data.y)) == data.num_nodes:
-        nodes |= {name: _labels_array(values) for name, values in _named_columns(y).items()}
+    y, edge_y = _concatenate([data], "y", ""), _edge_labels([data], "")
+    if "t" in given:  # The labels of a `TemporalData` are those of its events.
+        y, edge_y = None, y
+    for table, labels, count in ((nodes, y, data.num_nodes), (edges, edge_y, len(src))):
+        if labels is not None and len(labels) == count:
+            table.update((name, _labels_array(values)) for name, values in _named_columns(labels).items())
     rows = pa.table(edges).filter((src <= dst) | (not is_mirrored))
     x = as_numpy(data.x) if getattr(data, "x", None) is not None else None
     return {"edges": rows, "nodes": pa.table(nodes), "features": x, "time": "time", "directed": directed}

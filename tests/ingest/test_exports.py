@@ -206,6 +206,32 @@ def test_pygs_times_survive_the_way_in_and_out(tmp_path, is_temporal):
         assert np.asarray(data.id)[data.edge_index[:, order]].tolist() == ends.tolist()
 
 
+@pytest.mark.parametrize("attribute", ["edge_type", "edge_label", "y"])
+def test_timed_edges_keep_their_labels(tmp_path, attribute):
+    ends, times, classes = torch.tensor([[0, 0, 1, 2], [1, 2, 2, 3]]), torch.tensor([5, 9, 7, 8]), [1, 0, 2, 1]
+    data = TemporalData(*ends, times) if attribute == "y" else Data(torch.eye(5), ends, time=times)
+    data[attribute] = torch.tensor(classes)
+    store = run_shard(tmp_path, dataset=data)
+    assert store.manifest.time
+    edges, own = store.table("edges", ["src", "dst", "label_0"]).to_pydict(), ids(store)
+    found = sorted((own[src], own[dst], label) for src, dst, label in zip(*edges.values(), strict=True))
+    assert found == list(zip(*ends.tolist(), classes, strict=True))
+
+
+def test_the_times_of_nodes_do_not_cost_the_labels_of_edges(tmp_path):
+    ends = torch.tensor([[0, 1, 2], [1, 2, 3]])
+    data = Data(torch.eye(5), ends, time=torch.arange(5), edge_label=torch.tensor([0, 1, 0]))
+    manifest = run_shard(tmp_path, dataset=data).manifest
+    assert manifest.labels["edge"][0].labelled == 3
+    assert any("the times are left out" in note for note in manifest.notes)
+
+
+def test_timed_edges_can_be_appended_to_a_store_without_times(tmp_path):
+    store = run_shard(tmp_path, dataset=Data(torch.eye(4), torch.tensor([[0, 1], [1, 2]]))).location.uri
+    later = Data(torch.eye(4), torch.tensor([[2], [3]]), edge_time=torch.tensor([9]))
+    assert distgp.to_pyg(distgp.shard(dataset=later, out=store, append=True)).num_edges == 3
+
+
 @pytest.mark.parametrize("edge_time", [None, [50, 60, 70]])
 def test_the_times_of_a_datas_nodes_survive(tmp_path, edge_time):
     ends, times = torch.tensor([[0, 1, 2], [1, 2, 3]]), [10, 40, 20, 30, 45]

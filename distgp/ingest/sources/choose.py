@@ -309,7 +309,8 @@ def open_source(job: ShardJob) -> Source:
         tables = {what: table for what, table in tables.items() if getattr(job.settings, what) is None}
         directed = directed if settings.directed is None else settings.directed
         return _tables(job.with_settings(**tables, directed=directed), "NetworkX")
-    if is_pyg(given) and (timed := timed_tables(given, job.settings.directed)):
+    may_be_timed = job.like is None or job.like.time
+    if is_pyg(given) and may_be_timed and (timed := timed_tables(given, job.settings.directed)):
         return _tables(job.with_settings(**timed), f"PyG {type(given).__name__}")
     if is_pyg(given):
         return _pyg(job)
