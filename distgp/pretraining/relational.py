@@ -49,6 +49,8 @@ UNSUPPORTED = {
 STATISTICS = 512
 #: The most values in one node type's examples.
 MAX_VALUES = 1 << 22
+#: The encoder reads far paths at this power of their discount. At full size it would learn their noise by heart.
+DISCOUNT_POWER = 4
 #: Indices into a relation's time scales: the mean delay from a link to an example, and the horizons of the forecast.
 DELAY_SCALE = 1
 HORIZON_SCALES = (0, 1)
@@ -80,13 +82,15 @@ def _moments(summariser: Summariser, node_type: int, until: int, count: int, key
     return draw_moments(summariser.graph, node_type, until, delays, count, key)
 
 
-def futures(summariser: Summariser, node_type: int, nodes: np.ndarray, times: np.ndarray, until: int) -> np.ndarray:
-    """Return the [nodes, forecasts] values that follow each node's time, with NaN where they are not known.
+def futures(
+    summariser: Summariser, node_type: int, nodes: np.ndarray, times: np.ndarray, until: int
+) -> list[np.ndarray]:
+    """Return groups of [nodes, forecasts] values that follow each node's time, with NaN where they are not known.
 
-    For each relation and horizon, they are: whether links come, the log of their number, and their rows' mean
-    attributes.
+    For each relation and horizon, one group holds whether links come, and the log of their number. The others hold the
+    mean attributes of those links' rows.
     """
-    columns = [np.zeros((len(nodes), 0), np.float32)]
+    columns = []
     paths = [one.path for one in summariser.segments(node_type) if one.part == "attributes" and hops(one.path) == 1]
     for step in edge_types(summariser.graph.manifest.relations):
         if step.start != node_type or step.number not in summariser.scales:
@@ -99,12 +103,18 @@ def futures(summariser: Summariser, node_type: int, nodes: np.ndarray, times: np
             for path in (path for path in paths if path[0] == step and len(path) <= 2):
                 means = summariser.mean_attributes(path, links, ends)
                 columns.append(np.where((links.degree > 0)[:, None], means, np.nan))
-    return np.concatenate(columns, axis=1, dtype=np.float32)
+    return columns
 
 
-def _standardised(values: Tensor) -> Tensor:
+def _targets(groups: list[np.ndarray], count: int) -> Tensor:
+    """Return the `futures` of `count` examples as one standardised table, in which each group has the same variance.
+
+    Otherwise the few forecasts of activity, which most questions are about, would be lost among those of wide tables.
+    """
+    values = torch.from_numpy(np.concatenate([np.zeros((count, 0)), *groups], axis=1, dtype=np.float32))
+    weights = torch.tensor([1 / group.shape[1] for group in groups for _ in group.T])
     centred = values - values.nanmean(0)
-    return centred * (centred.square().nanmean(0) + MIN_VARIANCE).rsqrt()
+    return centred * (weights / weights.mean() / (centred.square().nanmean(0) + MIN_VARIANCE)).sqrt()
 
 
 @dataclass
@@ -210,7 +220,7 @@ class RelationalSpec(PretrainSpec):
         for node_type in range(len(encoder.kinds)):
             table = summariser.table(node_type, *_moments(summariser, node_type, self.until, STATISTICS, 0))
             encoder.of_type(node_type).fit_columns(
-                torch.from_numpy(table), step_discounts(summariser.segments(node_type))
+                torch.from_numpy(table), step_discounts(summariser.segments(node_type)) ** DISCOUNT_POWER
             )
         record = self._record(
             "keyed",
@@ -227,7 +237,7 @@ class RelationalSpec(PretrainSpec):
     def _relational(self, summariser: Summariser, world: World) -> Relational:
         node_types = range(len(summariser.graph.manifest.tables) or 1)
         nothing = np.zeros(0, np.int64)
-        forecasts = [futures(summariser, node_type, nothing, nothing, 0).shape[1] for node_type in node_types]
+        forecasts = [_targets(futures(summariser, one, nothing, nothing, 0), 0).shape[1] for one in node_types]
         with (
             keys.seeded(keys.subkey(self.seed, "weights")),
             warnings.catch_warnings(action="ignore"),
@@ -266,7 +276,7 @@ class RelationalSpec(PretrainSpec):
         numbers: dict[tuple, int] = {}
         for segment in summariser.segments(node_type):
             paths[segment.columns] = numbers.setdefault(segment.path, len(numbers))
-        following = _standardised(torch.from_numpy(futures(summariser, node_type, nodes, times, self.until)))
+        following = _targets(futures(summariser, node_type, nodes, times, self.until), len(nodes))
         return Examples(torch.from_numpy(summariser.table(node_type, nodes, times)), following, torch.from_numpy(paths))
 
 
