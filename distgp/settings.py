@@ -63,6 +63,8 @@ def _as_mapping(value: object) -> object:
     """Return a mapping for text such as "zip=category,genres=tags"."""
     if not isinstance(value, str):
         return value
+    if not all("=" in pair for pair in value.split(",")):
+        raise ValueError("write each as COLUMN=TYPE, as in zip=category,genres=tags")
     return {name.strip(): word.strip() for name, _, word in (pair.rpartition("=") for pair in value.split(","))}
 
 

@@ -273,20 +273,16 @@ def _is_one_graph(data: Any) -> bool:
     return hasattr(data, "stores") and not hasattr(data, "node_types") and not hasattr(data, "to_data_list")
 
 
-def with_node_times(data: Any) -> Any:
-    """Return a `Data` whose nodes have times as `HeteroData`, and any other PyG object as it is.
+def has_node_times(data: Any) -> bool:
+    """Return whether this is a `Data` whose nodes have times, and whose labels a typed graph could keep.
 
-    Only the nodes of a typed graph can have times, but its edges cannot have labels. A `time` that could also be the
-    edges' is taken for theirs.
+    A `time` that could also be the edges' is taken for theirs.
     """
     if not (_is_one_graph(data) and {"time", "edge_index"} <= set(data.keys())):
-        return data
-    if "edge_label" in data and "edge_label_index" not in data:
-        return data
-    if np.shape(data.time)[:1] != (data.num_nodes,) or (data.num_edges == data.num_nodes and "edge_time" not in data):
-        return data
-    edge_type = data.edge_type.unique(return_inverse=True)[1] if "edge_type" in data else None
-    return data.to_heterogeneous(data.edge_index.new_zeros(data.num_nodes), edge_type, ["nodes"])
+        return False
+    has_edge_labels = "edge_label" in data and "edge_label_index" not in data
+    are_per_node = all(np.shape(data[name])[:1] == (data.num_nodes,) for name in {"time", "y"} & set(data.keys()))
+    return are_per_node and not has_edge_labels and (data.num_edges != data.num_nodes or "edge_time" in data)
 
 
 def timed_tables(data: Any, directed: bool | None) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from distgp.log import counted
 from distgp.settings import Missing
 from distgp.store.reader import list_column, matrix
 from distgp.tables import dates, names
-from distgp.tables.columns import CellReader, described, indicators, tag_lists, type_of
+from distgp.tables.columns import CellReader, described, indicators, tag_lists, type_of, without_blank_words
 from distgp.tables.limits import MAX_CLASSES, MAX_FEATURES
 from distgp.tables.table import Table, is_list, to_numbers
 from distgp.text import choose_model, embed_texts, frozen_network
@@ -36,19 +36,26 @@ KEPT_CHARACTERS = 4096
 _DATES, _NAMES = "looks like a date", "looks like names or ids; --text embeds it"
 
 
-def _word_lists(table: Table, column: Column) -> pa.Array:
-    """Return each cell of a category or of tags as a list of words. Even a category may have a few written as "a|b"."""
+def _word_lists(table: Table, column: Column, roles: Roles) -> pa.Array:
+    """Return each cell of a category or of tags as a list of words.
+
+    A category that was only guessed may have a few cells such as "a|b". As in a schema, "7.0" is 7 and NULL is blank,
+    unless the column already has such a word.
+    """
     if column.type == "tags" or is_list(table.array(column.name).type):
         return tag_lists(table.array(column.name), column.words or None)
-    return pc.split_pattern(table.strings(column.name), "|")
+    cells = table.strings(column.name).dictionary_encode()
+    usual = pc.replace_substring_regex(without_blank_words(cells.dictionary), r"^(-?\d+)\.0+$", r"\1")
+    words = pc.if_else(pc.is_in(cells.dictionary, pa.array(column.words, pa.string())), cells.dictionary, usual)
+    return pc.split_pattern(words, "|", max_splits=0 if column.name in roles.types else None).take(cells.indices)
 
 
 def _blocks(table: Table, columns: Sequence[Column], roles: Roles) -> list[np.ndarray]:
     """Return the [rows, width] values of each column, with NaN for missing ones."""
-    reader = CellReader(True, roles.types, "pass --types {}=number and --missing")
+    reader = CellReader(True, roles.types, "pass --types {}=category if it holds codes, or {}=number and --missing")
     return [
-        indicators(_word_lists(table, column), column) if column.type == "category" else reader.values(table, column)
-        for column in columns
+        indicators(_word_lists(table, one, roles), one) if one.type == "category" else reader.values(table, one)
+        for one in columns
     ]
 
 
@@ -75,9 +82,9 @@ def feature_names(encoder: FeatureEncoder) -> list[str] | None:
     return found
 
 
-def _problem(sample: Table, column: Column, targets: Sequence[Target], rows: int) -> tuple[str | None, bool]:
+def _problem(sample: Table, column: Column, targets: Sequence[Target], staged: StagedTable) -> tuple[str | None, bool]:
     """Return what speaks against a column as a feature, if anything, and whether that suffices to leave it out."""
-    name = column.name
+    name, rows = column.name, staged.rows
     if column.type == "vector" or name == ACTIVE:
         return None, False
     if reason := names.why_no_feature(name):
@@ -90,7 +97,7 @@ def _problem(sample: Table, column: Column, targets: Sequence[Target], rows: int
         if looks_like_id(values, rows) or (name == "column 1" and np.array_equal(values, np.arange(rows))):
             return "looks like an id", True
     else:
-        lists = _word_lists(sample, column)
+        lists = _word_lists(sample, column, staged.roles)
         distinct, words = len(pc.unique(lists.flatten())), len(lists.flatten())
         if distinct > MAX_UNASKED_CATEGORIES or distinct > max(words / 2, min(words - 1, FEW_CATEGORIES)):
             return _NAMES, True
@@ -123,12 +130,12 @@ def choose_features(
         stays_number = holds == "blank" or (holds == "date" and name not in roles.types and sample.holds_numbers(name))
         column = described(sample, name, "number" if stays_number else holds)
         tells_time = holds == "date" or (is_timed and dates.may_tell_time(sample, name))
-        reason, is_sure = (_DATES, True) if tells_time else _problem(sample, column, targets, staged.rows)
+        reason, is_sure = (_DATES, True) if tells_time else _problem(sample, column, targets, staged)
         if reason and is_sure and not is_named:
             dropped.setdefault(reason, []).append(name)
             continue
         features.append(column)
-        if reason and reason != _NAMES:
+        if reason and reason != _NAMES and roles.types.get(name) != "date":
             notes.append(f'Warning: the feature "{name}" {reason}. To leave it out, pass --ignore.')
     notes += [f"Not a feature: {names.listing(columns, whole=True)} ({reason})." for reason, columns in dropped.items()]
     if dropped:
@@ -136,15 +143,16 @@ def choose_features(
     return features, notes
 
 
-def _words_of_chunk(worker: StepWorker, chunk: Chunk, columns: list[Column]) -> list[list[str]]:
+def _words_of_chunk(worker: StepWorker, chunk: Chunk, columns: list[Column], roles: Roles) -> list[list[str]]:
     table = chunk.load(worker)
-    return [pc.unique(_word_lists(table, one).flatten()).drop_null()[: MAX_FEATURES + 1].to_pylist() for one in columns]
+    words = (_word_lists(table, column, roles).flatten() for column in columns)
+    return [pc.unique(found).drop_null()[: MAX_FEATURES + 1].to_pylist() for found in words]
 
 
 def _words_of(steps: StepRunner, staged: StagedTable, columns: Sequence[Column]) -> dict[str, set[str]]:
     """Return all the words that a table has in each of its categories and columns of tags."""
     columns = [column for column in columns if column.type in WORD_TYPES]
-    by_chunk = steps.map("Finding categories", _words_of_chunk, staged.chunks if columns else [], columns)
+    by_chunk = steps.map("Finding categories", _words_of_chunk, staged.chunks if columns else [], columns, staged.roles)
     return {one.name: {word for found in by_chunk for word in found[at]} - {""} for at, one in enumerate(columns)}
 
 
@@ -159,7 +167,8 @@ def check_new_categories(steps: StepRunner, staged: StagedTable, encoder: Featur
         if new := sorted(words - set(known[name])):
             place = f'{staged.name}: column "{name}" has {names.listing(new)}'
             is_respelled = not set(map(names.plain, new)).isdisjoint(map(names.plain, known[name]))
-            if name != ACTIVE and (is_respelled or 1 < len(new) == len(words)):
+            are_all_new = known[name] and staged.rows > 1 and 1 < len(new) == len(words)
+            if name != ACTIVE and (is_respelled or are_all_new):
                 raise InputError(
                     f"{place}, but the store's categories are {names.listing(known[name])}. Spell them alike, or shard "
                     "the whole export afresh."

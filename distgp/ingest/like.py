@@ -35,7 +35,7 @@ REPEATED = (
     *OF_NODES,
 )
 #: The remembered flags whose columns a new export may lack.
-OPTIONAL = ("label", "ignore", "types")
+OPTIONAL = ("label", "ignore")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,9 @@ def with_reading(
 ) -> StagedGraph:
     """Return the graph with the flags and the roles of its input's columns recorded in its `reading`."""
     flags = settings.model_dump(mode="json", include={*REPEATED, *OPTIONAL}, exclude_defaults=True)
+    # Patterns and numbers could mean other columns in a later file.
+    if types := {f"{what}:{name}": one for what, (_, roles) in tables.items() for name, one in roles.types.items()}:
+        flags["types"] = types
     recorded = {
         what: TableReading(
             columns=table.head.data.column_names,
@@ -118,9 +121,10 @@ def earlier_columns(settings: InputSettings, like: Manifest, tables: Sequence[In
     for flag in OPTIONAL:
         if getattr(settings, flag) is None:
             patterns = like.reading.settings.get(flag) or (labels if flag == "label" else [])
-            found = [pattern for pattern in patterns if is_found(pattern, flag, tables)]
-            flags[flag] = ({one: patterns[one] for one in found} if isinstance(patterns, dict) else found) or None
-    return flags
+            flags[flag] = [pattern for pattern in patterns if is_found(pattern, flag, tables)] or None
+    declared = like.reading.settings.get("types", {})
+    types = {name: one for name, one in declared.items() if is_found(name, "types", tables)}
+    return flags | {"types": (types | (settings.types or {})) or None}
 
 
 def no_edges(like: Manifest) -> pa.Table:

@@ -296,7 +296,8 @@ def assign_roles(settings: InputSettings, tables: Sequence[InputTable]) -> list[
         roles.types = declared_types(settings, table) if "types" in flagged else {}
         assigner.take("x", *(name for name in assigner.free if name in roles.types and not roles.named))
         if others := [name for name in roles.types if name not in roles.features]:
-            raise InputError(f'{table.name}: --types is for features, and "{others[0]}" is none. Leave it out there.')
+            hint = "Use --label-type for a label." if others[0] in roles.labels else "Take it out of --types."
+            raise InputError(f'{table.name}: --types is for features, and "{others[0]}" is not a feature. {hint}')
         roles.named_weight = "weight" in flagged
         roles.found_labels = "label" not in flagged and table.what not in ("labels", "graphs")
         if len(set(roles.id_columns)) < len(roles.id_columns):

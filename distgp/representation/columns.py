@@ -110,7 +110,7 @@ def _as_of(numbers: np.ndarray, dates: np.ndarray, times: np.ndarray) -> np.ndar
 
 def _positions(columns: Sequence[Column]) -> dict[str, np.ndarray]:
     """Return the positions of the stored columns that are numbers, dates, categories, tags and vectors."""
-    types = [one.type for one in columns]
+    types: list[str] = [one.type for one in columns]
     for index, column in enumerate(columns):
         if column.type in ("vector", "text", "tags"):
             narrow = "tags" if column.type == "tags" else "number"

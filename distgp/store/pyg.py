@@ -103,14 +103,16 @@ def to_hetero_data(store: Store) -> HeteroData:
 
 
 def _timed_edges(store: Store, data: Data) -> None:
-    """Replace the edges of `data`, which list each linked pair once, by every link with its time."""
+    """Replace the edges of `data`, which list each linked pair once, by every link. It gets its pair's label."""
     links = _links(store, 0)
+    if "edge_y" in data:
+        src, dst = data.edge_index.numpy()
+        data.edge_y = data.edge_y[np.searchsorted(dst << 32 | src, links["dst"] << 32 | links["src"])]
     weighted = int(store.manifest.weighted)
     data.edge_index = torch.from_numpy(np.stack([links["src"], links["dst"]]))
     data.time = _shown_times(store, links["time"])
     data.edge_weight = torch.tensor(links["x"][:, 0]) if weighted else None
     data.edge_attr = torch.tensor(links["x"][:, weighted:]) if store.manifest.edge_features else None
-    data.edge_y = None
 
 
 def to_data(store: Store) -> Data:

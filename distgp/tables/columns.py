@@ -4,19 +4,19 @@ Schemas, node and edge tables, labels and items all ask `type_of`. A store saves
 later export by it.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distgp.errors import InputError
 from distgp.formats.manifest import DAY, NO_TIME, Column, ColumnType
 from distgp.tables import dates, names
 from distgp.tables.labels import split_lists
 from distgp.tables.table import (
     AMBIGUOUS,
-    NULLS,
     VECTOR,
     Table,
     blanked,
@@ -55,12 +55,15 @@ _LIST = r"\||^[\[{][^:]*[\]}]$"
 _TRUTH_WORDS = pa.array(["f", "t", "no", "yes", "n", "y"])
 
 
+def without_blank_words(cells: pa.Array) -> pa.Array:
+    """Return text with null in place of the `NO_WORDS`."""
+    return blanked(cells, pc.is_in(pc.utf8_lower(cells), NO_WORDS))
+
+
 def given_rows(table: Table, name: str) -> Table:
     """Return one column of a table, in the rows in which it is not blank."""
     cells = table.array(name)
-    is_blank = cells.is_null(nan_is_null=True)
-    if pa.types.is_string(cells.type):
-        is_blank = pc.or_kleene(is_blank, pc.is_in(pc.utf8_lower(cells), NO_WORDS))
+    is_blank = (without_blank_words(cells) if cells.type == pa.string() else cells).is_null(nan_is_null=True)
     column = replace(table, data=pa.table({name: cells}))
     return column.take(np.flatnonzero(~np.asarray(is_blank))) if is_blank.true_count else column
 
@@ -68,8 +71,8 @@ def given_rows(table: Table, name: str) -> Table:
 def type_of(sample: Table, name: str, has_steps: bool = False) -> ColumnType | None:
     """Return what a column holds, judging by a sample of its rows, or None for a type that distgp cannot use.
 
-    The file's own type comes first: a typed column of strings that are all digits holds codes, not amounts. Numbers may
-    still be dates. `has_steps` says that the input's times are plain numbers, so that small numbers may be too.
+    The file's own type comes first, except that numbers may still be dates. `has_steps` says that the input's times are
+    plain numbers, so that small numbers may be too.
     """
     given = given_rows(sample, name)
     cells = given.array(name)
@@ -90,7 +93,7 @@ def type_of(sample: Table, name: str, has_steps: bool = False) -> ColumnType | N
     if _are_amounts(cells, numbers, is_word):
         if has_steps and dates.is_named_like_a_step(name):
             return "date"
-        return "category" if sample.typed and cells.type == pa.string() and matches(cells, r"^\d+$").all() else "number"
+        return "category" if _are_codes(sample, name, cells) else "number"
     if mostly_match(_unwrapped(cells), VECTOR) and _are_vectors(cells, name):
         return "vector"
     return "tags" if _are_tags(cells) else "category"
@@ -110,6 +113,13 @@ def _are_amounts(cells: pa.Array, numbers: np.ndarray, is_word: np.ndarray) -> b
         return False
     may_be_codes = not np.any(numbers % 1) and distinct < len(numbers)
     return distinct > max(2 * len(words), MAX_CODES) if may_be_codes else distinct > len(words)
+
+
+def _are_codes(sample: Table, name: str, cells: pa.Array) -> bool:
+    """Return whether numbers are marked as codes: by pandas, by being typed as strings, or by a leading zero."""
+    if cells.type != pa.string():
+        return pa.types.is_dictionary(sample.data[name].type)
+    return bool((sample.typed or matches(cells, r"^0\d\d").any()) and matches(cells, r"^\d+$").all())
 
 
 def _are_vectors(cells: pa.Array, name: str) -> bool:
@@ -137,6 +147,8 @@ def _are_tags(cells: pa.Array) -> bool:
 
 def described(sample: Table, name: str, column_type: ColumnType) -> Column:
     """Return a column of a known type, with the width, the format or the blank words that a sample shows."""
+    if not is_list(own_type := sample.array(name).type) and own_type != pa.string() and type_of(sample, name) is None:
+        raise InputError(f'{sample.name}: column "{name}" holds {own_type}, which cannot be read. Have it ignored.')
     if column_type == "vector":
         lengths = pc.list_value_length(_number_lists(sample.array(name))).drop_null().to_numpy()
         return Column(name=name, type="vector", width=max(1, np.bincount(lengths, minlength=1).argmax()))
@@ -150,13 +162,14 @@ def described(sample: Table, name: str, column_type: ColumnType) -> Column:
     return Column(name=name, type="number", blank_words=sorted(words.to_pylist())[:MAX_BLANK_WORDS])
 
 
-def summary(table: Table, has_header: bool) -> str:
+def summary(table: Table, has_header: bool, declared: Mapping[str, str] | None = None) -> str:
     """Return a line for the user, such as `Read edges.csv, with a header. Numbers: "src". Dates: "day".`"""
     head = table.head()
     words = PLURALS | {"category": "text", "blank": "blanks"}
     columns: dict[str, list[str]] = {}
     for name in table.data.column_names[:SUMMED_UP_COLUMNS]:
-        columns.setdefault(words.get(type_of(head, name) or "", "others"), []).append(name)
+        holds = (declared or {}).get(name) or type_of(head, name) or ""
+        columns.setdefault(words.get(holds, "others"), []).append(name)
     how = "" if table.typed else f", {'with' if has_header else 'without'} a header"
     types = [f"{holds.capitalize()}: {names.listing(found)}." for holds, found in columns.items()]
     return " ".join([f"Read {table.name}{how}{', with decimal commas' * (table.decimal == ',')}.", *types])
@@ -181,8 +194,7 @@ def tag_lists(cells: pa.Array, known: Collection[str] | None = None) -> pa.Array
     """Return each cell as a list of tags. A comma separates tags unless it lies within one of the `known` ones."""
     if is_list(cells.type):
         return cells.cast(pa.list_(pa.string()))
-    texts = cells.cast(pa.string())
-    encoded = blanked(texts, pc.is_in(texts, NULLS)).fill_null("").dictionary_encode()
+    encoded = without_blank_words(cells.cast(pa.string())).fill_null("").dictionary_encode()
     return pa.array(split_lists(encoded.dictionary.to_pylist(), known), pa.list_(pa.string())).take(encoded.indices)
 
 

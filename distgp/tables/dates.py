@@ -18,8 +18,8 @@ _BIRTH = "birth birthday birthdate born dob"
 _DATED = "date datetime time timestamp ts at on when day step created since joined placed signup login epoch unix"
 _PERIODS = "year yr season fy quarter month week period cohort yyyy yyyymm ym"
 #: Words in a column's name which say that its numbers are no dates, however much they look like them.
-_NO_DATES = "price cost amount total sum value count salary income revenue balance spend score rating points weight"
-_NO_DATES += " size seconds ms zip zipcode postcode postal code number"
+_AMOUNTS = "price cost amount total sum count salary income revenue balance spend score rating points weight size"
+_NO_DATES = f"{_AMOUNTS} value seconds ms zip zipcode postcode postal code number"
 _PART = rf"({MONTH}|q[1-4]|h[12]|w\d\d?|fy)"
 _YEAR = r"(?:19|20)\d\d"
 #: A month, a quarter or a week in words, such as Aug 2022, 08/2022, 2022Q3 or 2022-W31.
@@ -84,7 +84,7 @@ def date_format(sample: Table, name: str) -> TimeFormat | None:
     if written.style == "numbers" or not len(values):
         return None
     is_usual = (values > USUAL_SECONDS[0]) & (values < USUAL_SECONDS[1])
-    if _has_word(name, f"{_DATED} {_LATER}"):
+    if _has_word(name, f"{_DATED} {_LATER}") and names.words(name)[-1] not in _AMOUNTS.split():
         are_unix_times = is_usual.mean() >= 0.5
     else:  # Serial numbers of ten digits would lie close together.
         are_spread = is_usual.mean() >= 0.95 and np.ptp(values[is_usual]) > DAY / SECOND

@@ -98,9 +98,9 @@ class LabelRoles:
 def _is_bookkeeping(table: Table, name: str) -> bool:
     cells = table.array(name)
     is_stray = names.is_unnamed(name) and cells.null_count == len(cells)
-    is_date = pa.types.is_temporal(cells.type) or (
-        not table.holds_numbers(name) and type_of(table.head(), name) == "date"
-    )
+    # Large amounts can look like Unix times, so numbers need a date's name too.
+    may_be_date = not table.holds_numbers(name) or names.words(name)[-1] in ("on", "at", "date", "timestamp")
+    is_date = pa.types.is_temporal(cells.type) or (may_be_date and type_of(table.head(), name) == "date")
     return table.is_index(name) or is_stray or is_date or names.plain(name) in _MASKS
 
 

@@ -213,9 +213,40 @@ def test_timed_edges_keep_their_labels(tmp_path, attribute):
     data[attribute] = torch.tensor(classes)
     store = run_shard(tmp_path, dataset=data)
     assert store.manifest.time
-    edges, own = store.table("edges", ["src", "dst", "label_0"]).to_pydict(), ids(store)
-    found = sorted((own[src], own[dst], label) for src, dst, label in zip(*edges.values(), strict=True))
-    assert found == list(zip(*ends.tolist(), classes, strict=True))
+    back = distgp.to_pyg(store.location.uri)
+    assert sorted(torch.vstack([back.id[back.edge_index], back.edge_y]).T.tolist()) == [
+        list(edge) for edge in zip(*ends.tolist(), classes, strict=True)
+    ]
+
+
+def timed_nodes(**changes):
+    given = {"x": torch.eye(5), "y": torch.tensor([0, 1, 0, 1, 1]), "time": torch.arange(5) * 10}
+    return Data(**given | {"edge_index": torch.tensor([[0, 1, 2], [1, 2, 3]])} | changes)
+
+
+def test_timed_nodes_may_be_numpy_arrays(tmp_path):
+    data = timed_nodes()
+    arrays = Data(**{name: values.numpy() for name, values in data}, num_nodes=5)
+    back = distgp.to_pyg(run_shard(tmp_path, dataset=arrays, directed=True).location.uri)["nodes"]
+    assert all(torch.equal(back[name][back.id.argsort()], data[name]) for name in ("x", "y", "time"))
+
+
+def test_the_edge_types_of_timed_nodes_keep_their_meaning(tmp_path):
+    first = run_shard(tmp_path, dataset=timed_nodes(edge_type=torch.tensor([3, 9, 9]))).location.uri
+    later = run_shard(tmp_path, dataset=timed_nodes(edge_type=torch.tensor([9, 9, 9])), like=first)
+    assert [(one.name, one.links) for one in later.manifest.relations] == [("3", 0), ("9", 3)]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"edge_index": torch.tensor([[0, -1], [1, 2]])}, "ends at -1"),
+        ({"edge_weight": torch.ones(2)}, "edge_weight of the edges has 2 rows, but needs 3"),
+    ],
+)
+def test_the_edges_of_timed_nodes_are_checked(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        run_shard(tmp_path, dataset=timed_nodes(**change))
 
 
 def test_the_times_of_nodes_do_not_cost_the_labels_of_edges(tmp_path):

@@ -110,7 +110,8 @@ def test_like_keeps_the_columns_whatever_the_new_rows_look_like(tmp_path):
         shard_schema(tmp_path, like=first.location.uri)
 
 
-def test_a_column_of_text_is_embedded(tmp_path):
+def test_a_column_of_text_is_embedded(tmp_path, monkeypatch):
+    monkeypatch.setattr("distgp.text.multiplies_bfloat16", lambda _: False)  # The library computes in float32.
     library = pytest.importorskip("sentence_transformers")
     model = "sentence-transformers/all-MiniLM-L6-v2"
     files = {"notes": "order,body\na,The parcel was wet\nc,\\N\n"}

@@ -40,6 +40,8 @@ COLUMNS = {
     "compact": ([day.strftime("%Y%m%d") for day in DAYS], "date"),
     "unix": ([str(1_700_000_000 + 86_400 * (row // 2)) for row in range(ROWS)], "date"),
     "revenue": ([str(1_700_000_000 + 86_400 * (row // 2)) for row in range(ROWS)], "number"),
+    "last_price": ([str(1_700_000_000 + 86_400 * (row // 2)) for row in range(ROWS)], "number"),
+    "postal": (["01234", "94103", "60601"] * 20, "category"),
 }
 
 
@@ -83,6 +85,25 @@ def test_a_files_own_types_come_first(tmp_path):
     assert saved_types(run_shard(tmp_path, schema=schema), "things") == expected
 
 
+def test_numbers_that_pandas_calls_categorical_are_a_category(tmp_path):
+    nodes = pd.DataFrame({"id": IDS, "grade": pd.Categorical([1, 2, 3] * 20)})
+    assert saved_types(run_shard(tmp_path, edges=RING, nodes=nodes), "nodes") == {"grade": "category"}
+
+
+def test_a_date_in_digits_is_no_task(tmp_path):
+    store = run_shard(tmp_path, edges=RING).location.uri
+    given = pd.DataFrame({"id": IDS, "churn": ["a", "b"] * 30, "labelled_on": map(int, COLUMNS["compact"][0])})
+    scores = distgp.tune(store, labels=given.assign(fraud=[0, 0, 1] * 20), method="floor", out=tmp_path / "prompts")
+    assert sorted(scores.task) == ["churn", "fraud"]
+
+
+@pytest.mark.parametrize("declared", ["tags", "vector"])
+@pytest.mark.parametrize("cell", [{"a": 1}, b"\xff"])
+def test_a_declared_type_does_not_make_any_column_readable(tmp_path, declared, cell):
+    with pytest.raises(InputError, match=r'column "odd" holds .* cannot be read'):
+        run_shard(tmp_path, edges=RING, nodes=pa.table({"id": IDS, "odd": [cell] * ROWS}), types={"odd": declared})
+
+
 EDGES = "src,dst\na,b\nb,c\n"
 NODES = "id,zip,born,skills,size\na,10,1970-01-11,x;y,1\nb,20,1970-01-21,y,2\nc,10,1970-02-01,z;x,soon\n"
 TYPES = "zip=category,born=date,skills=tags,size=number"
@@ -104,14 +125,37 @@ def test_types_overrule_the_guesses_and_an_append_keeps_them(tmp_path):
     [
         ("zpi=category", 'has no column "zpi" for --types. Did you mean "zip"'),
         ("zip=word", "should be 'number', 'category', 'tags', 'date' or 'vector'"),
-        ("zip", "should be 'number', 'category', 'tags', 'date' or 'vector'"),
-        ("id=category", '--types is for features, and "id" is none'),
+        ("zip", "write each as COLUMN=TYPE"),
+        ("id=category", '--types is for features, and "id" is not a feature'),
         ("skills=vector", 'line 3, column "skills": "y" does not have 2 values'),
     ],
 )
 def test_wrong_types_are_refused_with_the_cause(tmp_path, types, message):
     with pytest.raises(InputError, match=message):
         shard_files(tmp_path, edges=EDGES, nodes=NODES, types=types, ignore="size")
+
+
+@pytest.mark.parametrize(("first", "later"), [("", ".0"), (".0", "")])
+def test_a_category_reads_whole_numbers_and_blanks_in_any_spelling(tmp_path, first, later):
+    nodes = f"id,code,size\na,1{first},5\nb,2{first},6\nc,NULL,7\n"
+    store = shard_files(tmp_path, edges=EDGES, nodes=nodes, types="2=category")
+    assert store.manifest.node_features.names == ["code=1", "code=2", "size"]
+    more = f"id,size,code\nd,8,2{later}\ne,9,1{later}\nf,9,\\N\n"  # The store remembers the column, not its number.
+    grown = shard_files(tmp_path, nodes=more, out=store.location.uri, append=True)
+    assert features(grown)[2:].tolist() == [[0, 0, 7], [0, 1, 8], [1, 0, 9], [0, 0, 9]]
+
+
+def test_a_declared_category_is_not_split(tmp_path):
+    store = shard_files(tmp_path, edges=EDGES, nodes="id,style\na,A|B\nb,A\nc,B\n", types="style=category")
+    assert store.manifest.node_features.names == ["style=A", "style=A|B", "style=B"]
+    grown = shard_files(tmp_path, nodes="id,style\nd,A|B\n", out=store.location.uri, append=True)
+    assert features(grown)[-1].tolist() == [0, 1, 0]
+
+
+def test_one_appended_row_may_have_only_new_tags(tmp_path):
+    store = shard_files(tmp_path, edges=EDGES, nodes="id,style\na,A|B\nb,A\nc,B\n")
+    grown = shard_files(tmp_path, nodes="id,style\nd,noir|western\n", out=store.location.uri, append=True)
+    assert features(grown)[-1].tolist() == [0, 0]
 
 
 def test_an_append_cannot_change_a_type(tmp_path):

@@ -85,3 +85,18 @@ def test_two_workers_on_shards_learn_what_one_does(typed_shop, tmp_path, ray_exe
     assert_close(Model.load(other).tensors, Model.load(model).tensors, atol=1e-4, rtol=1e-3)
     distgp.tune(store, model=model, labels=shop.labels(TABLES), out=tmp_path / "prompts", **spread)
     pd.testing.assert_frame_equal(distgp.predict(tmp_path / "prompts", **spread), distgp.predict(prompts, workers=1))
+
+
+def test_the_tags_of_linked_rows_can_answer_a_task(tmp_path):
+    rng = np.random.default_rng(0)
+    genres = ["|".join(rng.choice(["war", "noir", "drama", "comedy", "sport"], 2, replace=False)) for _ in range(300)]
+    films = pd.DataFrame({"id": range(300), "genres": genres})
+    people = pd.DataFrame({"name": [f"p{row}" for row in range(300)], "favourite": rng.permutation(300)})
+    tables = {"films": {"path": films, "key": "id"}}
+    tables["people"] = {"path": people, "key": "name", "links": {"favourite": "films"}}
+    store = distgp.shard(schema={"tables": tables}, out=tmp_path / "store", **ALONE)
+    model = distgp.pretrain(store, out=tmp_path / "model", steps=2, structure="off", workers=1)
+    truth = pd.DataFrame({"id": people.name, "label": ["war" in genres[film] for film in people.favourite]})
+    distgp.tune(store, model=model, labels=truth[:60], out=tmp_path / "prompts", workers=1)
+    found = distgp.predict(tmp_path / "prompts", items=truth[60:][["id"]], label="true")
+    assert np.mean((found.score > 0.5).to_numpy() == truth.label[60:]) > 0.95

@@ -14,7 +14,7 @@ from distgp.formats.manifest import Column, TextModel, TimeRange
 from distgp.ingest.features import cut_note, embed_column
 from distgp.settings import DeclaredType
 from distgp.tables import dates, names
-from distgp.tables.columns import NO_WORDS, CellReader, described, tag_lists, type_of
+from distgp.tables.columns import CellReader, described, tag_lists, type_of, without_blank_words
 from distgp.tables.hashing import hash_keys, read_keys
 from distgp.tables.table import Table, blanked, is_list
 
@@ -129,8 +129,7 @@ def _words(table: Table, name: str) -> pa.Array:
     words = read_keys(table, name)
     if words.type == pa.int64():
         return words
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(words))
-    return blanked(words, pc.is_in(words, NO_WORDS))
+    return without_blank_words(pc.utf8_lower(pc.utf8_trim_whitespace(words)))
 
 
 def _codes(words: pa.Array) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Stage PyG's `HeteroData` as the slices of a typed graph, without importing PyG."""
+"""Stage PyG's `HeteroData` as the slices of a typed graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,25 @@ class HeteroArrays:
     nodes: dict[str, dict[str, Any]]
     #: For each edge type: `index`, and any of `attr`, `weight` and `time`. With a weight, `attr` begins with that.
     edges: dict[EdgeName, dict[str, Any]]
+
+
+def as_hetero(data: Any, known: Sequence[Relation]) -> Any:
+    """Return a `Data` as `HeteroData`, with a relation for each of the `known` ones and each further `edge_type`."""
+    from torch_geometric.data import HeteroData  # The import is slow, but whoever has a `Data` has paid for it.
+
+    typed = HeteroData()
+    typed["nodes"].update({name: data[name] for name in ("x", "y", "time") if name in data})
+    typed["nodes"].num_nodes = data.num_nodes
+    index = as_numpy(data.edge_index)
+    names = ("edge_type", "edge_attr", "edge_weight", "edge_time")
+    columns = {name: as_numpy(data[name]) for name in names if name in data}
+    _check_lengths("the edges", columns, index.shape[-1], names)
+    types, type_of_edge = np.unique(columns.pop("edge_type", np.full(index.shape[-1], "to")), return_inverse=True)
+    for name in dict.fromkeys([*(relation.name for relation in known), *map(str, types)]):
+        rows = (types.astype(str) == name)[type_of_edge]
+        own = {attribute: values[rows] for attribute, values in columns.items()}
+        typed["nodes", name, "nodes"].update(own | {"edge_index": index[..., rows]})
+    return typed
 
 
 def hetero_arrays(data: Any) -> HeteroArrays:

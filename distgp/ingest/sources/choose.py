@@ -18,13 +18,13 @@ from distgp.executor import Executor
 from distgp.formats.manifest import Level
 from distgp.ingest import like as earlier
 from distgp.ingest.arrays import (
+    has_node_times,
     is_networkx,
     is_pyg,
     networkx_tables,
     pyg_arrays,
     stage_arrays,
     timed_tables,
-    with_node_times,
 )
 from distgp.ingest.chunks import StagedTable, stage_table
 from distgp.ingest.features import check_categories
@@ -44,7 +44,7 @@ from distgp.ingest.like import ShardJob
 from distgp.ingest.matrices import matrix_source
 from distgp.ingest.roles import Roles, assign_roles
 from distgp.ingest.schema.convert import SchemaConverter
-from distgp.ingest.schema.hetero import hetero_arrays, stage_hetero
+from distgp.ingest.schema.hetero import as_hetero, hetero_arrays, stage_hetero
 from distgp.ingest.schema.spec import open_table, read_schema
 from distgp.ingest.sources.datasets import MOLECULE_SETS, BlockModelConfig, Dataset, parse_config, stage_synthetic
 from distgp.ingest.steps import StagedGraph, StepRunner, StepWorker
@@ -230,7 +230,7 @@ def _tables(job: ShardJob, name: str | None = None) -> Source:
             known = [*own.columns.values(), *flagged.get("ignore", [])]
             earlier.refuse_further_columns(stored, table.what, table, known)
         if len(table.head.data) or not stored:
-            logger.info(summary(table.head, table.what in with_header(tables)))
+            logger.info(summary(table.head, table.what in with_header(tables), own.types))
         check_limits(table, own, job.label_typing)
     source = name or tables[0].name
     if stored and not name:
@@ -294,8 +294,9 @@ def open_source(job: ShardJob) -> Source:
     if is_pyg(settings.edges) or is_networkx(settings.edges):
         given = settings.edges
         job = job.with_settings(dataset=given, edges=None)
-    if is_pyg(given) and (job.like is None or job.like.tables):
-        job = job.with_settings(dataset=(given := with_node_times(given)))
+    if is_pyg(given) and has_node_times(given) and (job.like is None or job.like.tables):
+        given = as_hetero(given, job.like.relations if job.like else [])  # Only a typed graph's nodes can have times.
+        job = job.with_settings(dataset=given, directed=None)
     if job.options.dtype != "float32" and (settings.tables is not None or hasattr(given, "node_types")):
         raise InputError("A typed graph's columns are kept in float32. Leave out --dtype.")
     if settings.tables is not None:
