@@ -171,7 +171,8 @@ class TuningRunner(FolderRunner[DataFrame]):
                 "seconds": time.perf_counter() - self._began,
             }
             PromptSet.commit(output, self.target, spec, source, tasks, **fields)
-            done = f"Wrote {sum(task.error is None for task in tasks):,} {source.level}-level prompts to {self.target}."
+            written = counted(sum(task.error is None for task in tasks), f"{source.level}-level prompt")
+            done = f"Wrote {written} to {self.target}."
         if rows := score_rows(job.method, tasks):
             print(aligned(rows), flush=True)
         logger.info(done)
