@@ -39,23 +39,38 @@ def tasks(small_store):
     return [DrawnTasks(store, "node", 4, 1, DrawConfig(ways=ways), ways).chunk([0])[0][0] for ways in (2, 3)]
 
 
+@pytest.fixture(scope="module")
+def regressions(tasks):
+    return [Task(t.name, None, examples_of(t.train.items, 10 * t.train.labels - 50.0)) for t in tasks]
+
+
 def fitted(spec, tasks, items):
     return spec.predict([prompt.tensors for prompt in spec.tuner.fit(tasks)], as_items(items))
 
 
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
-def test_each_variant_learns_and_a_chunk_equals_one_task_alone(spec_of, tasks, options):
-    values = [Task(t.name, None, examples_of(t.train.items, 10 * t.train.labels - 50.0)) for t in tasks]
+def test_each_variant_learns(spec_of, tasks, regressions, options):
     before, after = (spec_of(steps=steps, lr=0.02, tokens=3, **options) for steps in (0, 8))
-    for some in (tasks, values):
+    for some in (tasks, regressions):
         items, labels = some[0].train.items, some[0].train.labels
-        together, alone = fitted(after, some, items)[0], fitted(after, some[:1], items)[0]
-        assert_close(together[:, : some[0].outputs], alone, atol=1e-3, rtol=1e-3)
-        untrained = fitted(before, some[:1], items)[0]
+        untrained, trained = (fitted(spec, some[:1], items)[0] for spec in (before, after))
         if some is tasks:
-            assert alone.gather(1, labels[:, None]).log().mean() > untrained.gather(1, labels[:, None]).log().mean()
+            assert trained.gather(1, labels[:, None]).log().mean() > untrained.gather(1, labels[:, None]).log().mean()
         else:  # and in the labels' own units
-            assert (alone[:, 0] - labels).square().mean() < (untrained[:, 0] - labels).square().mean() <= 100
+            assert (trained[:, 0] - labels).square().mean() < (untrained[:, 0] - labels).square().mean() <= 100
+
+
+@pytest.mark.parametrize("options", VARIANTS, ids=str)
+def test_a_chunk_equals_one_task_alone(spec_of, tasks, regressions, options, monkeypatch):
+    # In float32, some processors round a ReLU's input to either side of zero, and the two runs part from that step on.
+    spec = spec_of(steps=8, lr=0.02, tokens=3, **options)
+    spec.tuner.context.encoder.double()
+    initial = spec.tuner.initial
+    monkeypatch.setattr(spec.tuner, "initial", lambda outputs: {k: v.double() for k, v in initial(outputs).items()})
+    for some in (tasks, regressions):
+        items = some[0].train.items
+        together, alone = fitted(spec, some, items)[0], fitted(spec, some[:1], items)[0]
+        assert_close(together[:, : some[0].outputs], alone, atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("method", ["gpf", "gpf-plus", "all-in-one"])
