@@ -66,7 +66,8 @@ def bipartite(model: torch.nn.Module, batch: Data, x: Tensor) -> Tensor:
     edges = list(itertools.accumulate(batch.num_sampled_edges))
     for conv, targets, count in zip(model.convs, reversed(nodes), reversed(edges), strict=True):
         src, dst = batch.edge_index[:, :count]
-        weight = None if batch.edge_weight is None else batch.edge_weight[:count]
+        # A sparse product needs weights of the type of x, which under autocast is bfloat16 after the first layer.
+        weight = x.new_ones(count) if batch.edge_weight is None else batch.edge_weight[:count].to(x.dtype)
         adjacency = adjacency_of(src, dst, (targets, len(x)), weight)
         if isinstance(conv, pyg.GCNConv):  # it takes no pair, and would transform every source before it sums
             x = conv.lin(spmm(adjacency, x)) + conv.bias
