@@ -75,7 +75,7 @@ class Residual(nn.Module):
 
     def on_hop(self, x: Tensor, src: Tensor, dst: Tensor, targets: int) -> Tensor:
         """Embed only the first `targets` rows."""
-        adjacency = peers.adjacency_of(src, dst, (targets, len(x)))
+        adjacency = peers.adjacency_of(src, dst, targets, x)
         return x[:targets] + self.correction(self.conv((x, x[:targets]), adjacency).relu())
 
 

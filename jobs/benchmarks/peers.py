@@ -49,12 +49,15 @@ def as_pyg(encoder: Encoder) -> torch.nn.Module:
     return model
 
 
-def adjacency_of(src: Tensor, dst: Tensor, shape: tuple[int, int], weight: Tensor | None = None) -> Tensor:
-    """Edges that are sorted by target, as a [targets, sources] CSR matrix. A GPU gets PyG's usual `edge_index`."""
+def adjacency_of(src: Tensor, dst: Tensor, targets: int, x: Tensor, weight: Tensor | None = None) -> Tensor:
+    """Return edges that are sorted by target as the CSR matrix that multiplies x. A GPU gets PyG's usual `edge_index`.
+
+    The matrix has the type of x, because autocast does not convert the operands of a sparse product.
+    """
     if src.is_cuda:
         return torch.stack([src, dst])
-    values = torch.ones(len(src)) if weight is None else weight
-    return torch.sparse_csr_tensor(index2ptr(dst, shape[0]), src, values, shape)
+    values = x.new_ones(len(src)) if weight is None else weight.to(x.dtype)
+    return torch.sparse_csr_tensor(index2ptr(dst, targets), src, values, (targets, len(x)))
 
 
 def bipartite(model: torch.nn.Module, batch: Data, x: Tensor) -> Tensor:
@@ -66,9 +69,8 @@ def bipartite(model: torch.nn.Module, batch: Data, x: Tensor) -> Tensor:
     edges = list(itertools.accumulate(batch.num_sampled_edges))
     for conv, targets, count in zip(model.convs, reversed(nodes), reversed(edges), strict=True):
         src, dst = batch.edge_index[:, :count]
-        # A sparse product needs weights of the type of x, which under autocast is bfloat16 after the first layer.
-        weight = x.new_ones(count) if batch.edge_weight is None else batch.edge_weight[:count].to(x.dtype)
-        adjacency = adjacency_of(src, dst, (targets, len(x)), weight)
+        weight = None if batch.edge_weight is None else batch.edge_weight[:count]
+        adjacency = adjacency_of(src, dst, targets, x, weight)
         if isinstance(conv, pyg.GCNConv):  # it takes no pair, and would transform every source before it sums
             x = conv.lin(spmm(adjacency, x)) + conv.bias
         else:
